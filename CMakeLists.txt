@@ -1,0 +1,38 @@
+cmake_minimum_required(VERSION 3.22)
+
+find_program(CCACHE ccache)
+if(CCACHE)
+  set(CMAKE_CXX_COMPILER_LAUNCHER ${CCACHE})
+endif()
+
+# Release keeps assertions: a broken invariant must not become a wrong plan.
+set(CMAKE_CXX_FLAGS_RELEASE "-O2" CACHE STRING "")
+set(CMAKE_BUILD_TYPE Release CACHE STRING "")
+
+project(memplan VERSION 0.1.0 LANGUAGES C CXX)
+
+option(MEMPLAN_TESTS "Build the tests and benchmarks" ON)
+option(MEMPLAN_WERROR "Treat compiler warnings in the source as errors" OFF)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+
+include(cmake/dependencies.cmake)
+include(cmake/targets.cmake)
+
+add_subdirectory(schema)
+add_subdirectory(runtime)
+add_subdirectory(profiler)
+add_subdirectory(planner)
+add_subdirectory(cli)
+
+if(MEMPLAN_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+  add_subdirectory(bench)
+endif()

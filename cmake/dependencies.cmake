@@ -1,0 +1,21 @@
+find_package(PkgConfig REQUIRED)
+find_package(Threads REQUIRED)
+find_package(OpenMP REQUIRED COMPONENTS CXX)
+find_package(CLI11 REQUIRED)
+find_package(simdjson REQUIRED)
+pkg_check_modules(libzip REQUIRED IMPORTED_TARGET libzip)
+pkg_check_modules(xxhash REQUIRED IMPORTED_TARGET libxxhash)
+pkg_check_modules(flatbuffers REQUIRED IMPORTED_TARGET flatbuffers)
+find_program(FLATC flatc REQUIRED)
+
+# libcsv ships no package file, and oneDNN's demands the OpenCL headers.
+find_library(CSV_LIBRARY csv REQUIRED)
+find_library(DNNL_LIBRARY dnnl REQUIRED)
+
+file(GLOB llvm_prefixes /usr/lib/llvm-1[4-9])
+find_package(LLVM REQUIRED CONFIG HINTS ${llvm_prefixes})
+add_library(memplan_llvm INTERFACE)
+target_include_directories(memplan_llvm SYSTEM INTERFACE ${LLVM_INCLUDE_DIRS})
+target_link_libraries(memplan_llvm INTERFACE LLVMSupport)
+# LLVM Support names libraries, such as Z3, that nothing here calls.
+target_link_options(memplan_llvm INTERFACE LINKER:--as-needed)

@@ -1,0 +1,146 @@
+// The graph: storages, and nodes that read and write views of them, in order.
+// schema/primitives.h says what each node takes, and how regions nest.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "llvm/ADT/STLFunctionalExtras.h"
+#include "llvm/Support/Error.h"
+#include "planner/ir/tensor.h"
+#include "schema/primitives.h"
+
+namespace memplan {
+
+using Attributes = fb::AttributesT;
+using fb::VariableKind;
+
+enum class OriginId : uint32_t {};
+
+// Hands all the bytes of a storage to the sink, in order and in any pieces.
+using ByteSink = llvm::function_ref<void(std::string_view)>;
+using Contents = std::function<llvm::Error(ByteSink)>;
+
+// Becomes one buffer. Its size is that of `shape` elements of `dtype`, and the
+// weights file describes it so; views of it may differ in both.
+struct Storage {
+  std::string name;
+  Space space = Space::kArena;
+  DType dtype = DType::kU8;
+  Dims shape;
+  // Of weights and initial state. State without it starts as zeros. It fails
+  // when the model was saved without data.
+  Contents contents;
+
+  int64_t size_bytes() const {
+    return ElementCount(shape) * ElementBytes(dtype);
+  }
+};
+
+// Takes the values 0 to count - 1. Loops that do not nest may share one.
+struct Variable {
+  std::string name;
+  VariableKind kind = VariableKind::kLoopIndex;
+  int64_t count = 1;
+};
+
+// See Operand in plan.fbs. NumberVersions sets `version`.
+struct Operand {
+  Tensor tensor;
+  Access access = Access::kAbsent;
+  uint32_t version = 0;
+  bool may_alias = false;
+
+  bool present() const { return access != Access::kAbsent; }
+};
+
+inline Operand Read(Tensor x) { return {std::move(x), Access::kRead}; }
+inline Operand Write(Tensor x) { return {std::move(x), Access::kWrite}; }
+inline Operand Update(Tensor x) { return {std::move(x), Access::kUpdate}; }
+
+// Where a node came from in the source model. Any part may be empty.
+struct Origin {
+  std::string name;    // "mm_1"
+  std::string op;      // "aten.mm.default"
+  std::string module;  // "model.layers.0.mlp"
+  std::string file;
+  uint32_t line = 0;
+  std::string code;
+};
+
+struct Node {
+  Op op = Op::kOpaque;
+  Attributes attributes;
+  std::vector<Operand> operands;
+  OriginId origin{};
+  uint8_t stream = 0;
+};
+
+// An input is Write, or Update if the caller may read it back changed; it is
+// dense and has an arena storage to itself. An output is Read, of any storage,
+// or absent for None.
+struct Port {
+  std::string name;
+  Operand operand;
+};
+
+// Entry points share weights and state. An arena storage belongs to one.
+struct EntryPoint {
+  std::string name = "forward";
+  std::vector<Port> inputs;
+  std::vector<Node> nodes;
+  std::vector<Port> outputs;
+};
+
+// The value of a dynamic dimension.
+struct DimBinding {
+  std::string name;
+  int64_t value = 0;
+};
+
+struct Graph {
+  std::vector<Storage> storages;
+  std::vector<Variable> variables;
+  // Entry 0 is the unknown origin.
+  std::vector<Origin> origins = {Origin{}};
+  std::vector<EntryPoint> entry_points;
+  // Of the source model, so that it does not change with how we lower it.
+  uint64_t fingerprint = 0;
+  // Each bound dimension, named as `input.axis`.
+  std::vector<DimBinding> dims;
+
+  Storage& storage(StorageId id) { return storages[Index(id)]; }
+  const Storage& storage(StorageId id) const { return storages[Index(id)]; }
+
+  // A contiguous tensor over the whole of a new storage. The shape's size must
+  // have been checked.
+  Tensor AddTensor(std::string name, DType dtype, Dims shape,
+                   Space space = Space::kArena);
+  VariableId AddVariable(Variable variable);
+  OriginId AddOrigin(Origin origin);
+};
+
+// Ranks that share a program differ by the values of its kRankBinding
+// variables.
+struct Rank {
+  uint32_t program = 0;
+  std::vector<int64_t> bindings;
+};
+
+struct Job {
+  std::vector<Graph> programs;
+  std::vector<Rank> ranks;
+};
+
+// What a runtime would refuse in this node's operands or attributes.
+std::optional<const char*> SignatureFault(const Node& node);
+
+// Whether operand `input` shares bytes with a result in a way that the node's
+// kernel does not allow.
+bool ClobbersInput(const Node& node, size_t input);
+
+}  // namespace memplan

@@ -1,0 +1,82 @@
+// Placement's whole world: sizes and conflicts in, offsets out.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace memplan {
+
+enum class BufferId : uint32_t {};
+
+// Steps [begin, end). An operator's inputs and outputs all cover its step.
+struct Lifetime {
+  int64_t begin = 0;
+  int64_t end = 0;
+
+  bool empty() const { return begin >= end; }
+  bool Overlaps(Lifetime other) const {
+    return std::max(begin, other.begin) < std::min(end, other.end);
+  }
+  bool operator==(const Lifetime&) const = default;
+};
+
+// Bytes [low, high) of a buffer, over some steps.
+struct Piece {
+  Lifetime live;
+  int64_t low = 0;
+  int64_t high = 0;
+
+  bool operator==(const Piece&) const = default;
+};
+
+struct Buffer {
+  std::string name;
+  Lifetime live;
+  int64_t size_bytes = 0;
+  // Of the offset. Any positive number.
+  int64_t alignment = 1;
+  std::optional<int64_t> pinned_offset;
+  // An offset worth trying first.
+  std::optional<int64_t> hint;
+  // Over each gap only its bytes are live, often none. In order of time,
+  // disjoint, and within `live` and the size.
+  std::vector<Piece> gaps;
+
+  bool operator==(const Buffer&) const = default;
+};
+
+// Two buffers that may not share bytes although their lifetimes are disjoint,
+// because no event orders their streams.
+struct Conflict {
+  BufferId first{};
+  BufferId second{};
+};
+
+// Sizes, alignments and pinned offsets must add up to at most 2^60.
+struct Problem {
+  std::vector<Buffer> buffers;
+  std::vector<Conflict> conflicts;
+};
+
+// Calls `visit` with each non-empty piece that a buffer occupies, in order.
+template <typename Visit>
+void ForEachPiece(const Buffer& buffer, Visit visit) {
+  const auto offer = [&](const Piece& piece) {
+    if (!piece.live.empty() && piece.low < piece.high) visit(piece);
+  };
+  int64_t from = buffer.live.begin;
+  for (const Piece& gap : buffer.gaps) {
+    offer({{from, gap.live.begin}, 0, buffer.size_bytes});
+    offer(gap);
+    from = gap.live.end;
+  }
+  offer({{from, buffer.live.end}, 0, buffer.size_bytes});
+}
+
+// The most bytes that are live at once: no placement is smaller.
+int64_t LivePeak(const Problem& problem);
+
+}  // namespace memplan

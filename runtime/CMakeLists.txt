@@ -1,0 +1,2 @@
+memplan_library(memplan_core core memplan_schema)
+add_subdirectory(cpu)
