@@ -17,7 +17,8 @@ namespace memplan {
 llvm::Expected<std::vector<Buffer>> ReadBufferList(std::string_view text);
 
 // Writes the buffers with an `offset` column. ReadBufferList gives them back,
-// pinned at those offsets.
+// pinned at those offsets and without hints, if their names are distinct and
+// not blank.
 void WriteBufferList(std::span<const Buffer> buffers,
                      std::span<const int64_t> offsets, llvm::raw_ostream& out);
 

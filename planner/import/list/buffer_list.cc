@@ -1,0 +1,253 @@
+#include "planner/import/list/buffer_list.h"
+
+#include <algorithm>
+#include <cassert>
+#include <string>
+
+#include "llvm/ADT/DenseSet.h"
+#include "llvm/ADT/StringExtras.h"
+#include "llvm/Support/ConvertUTF.h"
+#include "planner/import/list/cells.h"
+#include "planner/import/list/csv_reader.h"
+#include "planner/import/list/header.h"
+#include "schema/error.h"
+#include "schema/limits.h"
+
+namespace memplan {
+namespace {
+
+using Column = ListHeader::Column;
+
+// Reads the rows under a header. Borrows it.
+class TableReader {
+ public:
+  explicit TableReader(const ListHeader& header)
+      : header_(header), row_(header.table, header.separator, header.line) {}
+
+  llvm::Expected<std::vector<Buffer>> Read() && {
+    buffers_.reserve(EstimateRows());
+    while (true) {
+      MEMPLAN_ASSIGN_OR_RETURN(const bool more, row_.Next());
+      if (!more) break;
+      // Besides the first row, pages and joined files repeat the header.
+      if (IsHeaderRow()) continue;
+      MEMPLAN_RETURN_IF_ERROR(CheckRowShape());
+      MEMPLAN_RETURN_IF_ERROR(ReadBuffer(buffers_.emplace_back()));
+      lines_.push_back(row_.line());
+    }
+    MEMPLAN_RETURN_IF_ERROR(CheckNoTotalsRow());
+    MEMPLAN_RETURN_IF_ERROR(CheckIdsDiffer());
+    return std::move(buffers_);
+  }
+
+ private:
+  size_t EstimateRows() const {
+    constexpr size_t kShortestRow = sizeof("a,0,1,1");
+    return std::min<size_t>(llvm::count(header_.table, '\n'),
+                            header_.table.size() / kShortestRow);
+  }
+
+  llvm::StringRef Cell(Column column) const {
+    const std::optional<size_t> position = header_.positions[column];
+    return position ? row_.cell(*position) : std::string_view();
+  }
+
+  bool IsBlank(Column column) const {
+    const llvm::StringRef cell = Cell(column);
+    return cell.empty() || (!llvm::isAlnum(cell[0]) && TrimCell(cell).empty());
+  }
+
+  const std::string& Title(Column column) const {
+    return header_.titles[*header_.positions[column]];
+  }
+
+  bool IsHeaderRow() const {
+    return llvm::all_of(ListHeader::kRequired, [&](Column column) {
+      return TrimCell(Cell(column)) == Title(column);
+    });
+  }
+
+  llvm::Error At(Column column, llvm::Error error) const {
+    return WithContext(
+        Format("line {0}, column {1}", row_.line(), QuoteCell(Title(column))),
+        std::move(error));
+  }
+
+  llvm::Error Refuse(Column column, const std::string& reason) const {
+    return At(column, BadInput("{0} {1}", QuoteCell(Cell(column)), reason));
+  }
+
+  llvm::Error CheckRowShape() const {
+    for (const Column column : ListHeader::kRequired) {
+      if (!IsBlank(column)) continue;
+      return At(column, BadInput("the cell is empty; fill it in, or delete the "
+                                 "row if it holds a total or a note"));
+    }
+    // An unquoted separator, as in 1,024, pushes cells past the last title.
+    size_t titled = header_.titles.size();
+    while (header_.titles[titled - 1].empty()) --titled;
+    for (size_t i = titled; i < row_.width(); ++i) {
+      const llvm::StringRef cell = TrimCell(row_.cell(i));
+      if (cell.empty()) continue;
+      if (i < header_.titles.size() && !llvm::isDigit(cell[0])) continue;
+      return BadInput(
+          "line {0}: cell {1} ({2}) has no column; write numbers without "
+          "thousands separators, quote text that holds {3}, or name the column",
+          row_.line(), i + 1, QuoteCell(cell),
+          QuoteCell(llvm::StringRef(&header_.separator, 1)));
+    }
+    return llvm::Error::success();
+  }
+
+  llvm::Expected<int64_t> Integer(Column column,
+                                  int64_t minimum = -kMaxBytes) const {
+    llvm::Expected<int64_t> value = ParseInteger(Cell(column));
+    if (!value) return At(column, value.takeError());
+    if (*value < minimum) {
+      return Refuse(column, Format("is too small; write {0} or more", minimum));
+    }
+    return value;
+  }
+
+  llvm::Expected<Lifetime> ReadLifetime() const {
+    Lifetime live;
+    MEMPLAN_ASSIGN_OR_RETURN(live.begin, Integer(Column::kLower));
+    MEMPLAN_ASSIGN_OR_RETURN(live.end, Integer(Column::kUpper));
+    if (header_.inclusive_end) ++live.end;
+    if (live.end < live.begin) {
+      return Refuse(Column::kUpper,
+                    Format("is before the first step, {0}; swap or correct "
+                           "the two",
+                           live.begin));
+    }
+    return live;
+  }
+
+  llvm::Error ReadPlacement(Buffer& buffer) const {
+    if (!IsBlank(Column::kAlignment)) {
+      MEMPLAN_ASSIGN_OR_RETURN(buffer.alignment,
+                               Integer(Column::kAlignment, 1));
+      if (buffer.alignment > kMaxAlignment) {
+        return Refuse(Column::kAlignment, "is too large; the limit is 2^30");
+      }
+    }
+    if (!IsBlank(Column::kOffset)) {
+      MEMPLAN_ASSIGN_OR_RETURN(buffer.pinned_offset,
+                               Integer(Column::kOffset, 0));
+      if (*buffer.pinned_offset % buffer.alignment != 0) {
+        return Refuse(Column::kOffset,
+                      Format("is not a multiple of the alignment, {0}; move "
+                             "it, or empty the cell to leave the buffer free",
+                             buffer.alignment));
+      }
+    }
+    if (!IsBlank(Column::kHint)) {
+      MEMPLAN_ASSIGN_OR_RETURN(const int64_t hint, Integer(Column::kHint, -1));
+      // MiniMalloc writes -1 for none.
+      if (hint >= 0) buffer.hint = hint;
+    }
+    return llvm::Error::success();
+  }
+
+  llvm::Error ReadBuffer(Buffer& buffer) {
+    llvm::Expected<std::string> name = ParseId(Cell(Column::kId));
+    if (!name) return At(Column::kId, name.takeError());
+    buffer.name = std::move(*name);
+    MEMPLAN_ASSIGN_OR_RETURN(buffer.live, ReadLifetime());
+    MEMPLAN_ASSIGN_OR_RETURN(buffer.size_bytes, Integer(Column::kSize, 0));
+    MEMPLAN_RETURN_IF_ERROR(ReadPlacement(buffer));
+    if (!IsBlank(Column::kGaps)) {
+      llvm::Expected<std::vector<Piece>> gaps =
+          ParseGaps(Cell(Column::kGaps), buffer, header_.inclusive_end);
+      if (!gaps) return At(Column::kGaps, gaps.takeError());
+      buffer.gaps = std::move(*gaps);
+    }
+    total_bytes_ +=
+        buffer.size_bytes + buffer.alignment + buffer.pinned_offset.value_or(0);
+    if (total_bytes_ > kMaxBytes) {
+      return Refuse(Column::kSize,
+                    "is too large: sizes, alignments and offsets together "
+                    "must stay within 2^60 bytes");
+    }
+    return llvm::Error::success();
+  }
+
+  // A totals row that fills every column would pass for a buffer. The name
+  // alone proves nothing: models have tensors called "total".
+  llvm::Error CheckNoTotalsRow() const {
+    if (buffers_.size() < 3) return llvm::Error::success();
+    const Buffer& last = buffers_.back();
+    if (!llvm::StringRef(last.name).contains_insensitive("total")) {
+      return llvm::Error::success();
+    }
+    int64_t sum_bytes = 0;
+    for (const Buffer& buffer : buffers_) sum_bytes += buffer.size_bytes;
+    if (sum_bytes != 2 * last.size_bytes) return llvm::Error::success();
+    return BadInput(
+        "line {0}, column {1}: {2} is the sum of the sizes above, so {3} looks "
+        "like a totals row; delete it, or rename it if it is a buffer",
+        lines_.back(), QuoteCell(Title(Column::kSize)), last.size_bytes,
+        QuoteCell(last.name));
+  }
+
+  llvm::Error CheckIdsDiffer() const {
+    llvm::DenseSet<llvm::StringRef> seen(buffers_.size());
+    for (size_t i = 0; i < buffers_.size(); ++i) {
+      const std::string& name = buffers_[i].name;
+      if (seen.insert(name).second) continue;
+      size_t first = 0;
+      while (buffers_[first].name != name) ++first;
+      return BadInput(
+          "line {0}, column {1}: {2} is already on line {3}; give each buffer "
+          "its own id",
+          lines_[i], QuoteCell(Title(Column::kId)), QuoteCell(name),
+          lines_[first]);
+    }
+    return llvm::Error::success();
+  }
+
+  const ListHeader& header_;
+  CsvReader row_;
+  std::vector<Buffer> buffers_;
+  std::vector<size_t> lines_;  // Of each buffer.
+  int64_t total_bytes_ = 0;
+};
+
+}  // namespace
+
+llvm::Expected<std::vector<Buffer>> ReadBufferList(std::string_view text) {
+  std::string converted;
+  const llvm::ArrayRef<char> bytes(text.data(), text.size());
+  if (llvm::hasUTF16ByteOrderMark(bytes)) {
+    if (!llvm::convertUTF16ToUTF8String(bytes, converted)) {
+      return BadInput("the UTF-16 text is damaged; save it as CSV UTF-8");
+    }
+    text = converted;
+  }
+  llvm::StringRef utf8 = text;
+  utf8.consume_front("\ufeff");
+  MEMPLAN_ASSIGN_OR_RETURN(const ListHeader header, FindListHeader(utf8));
+  return TableReader(header).Read();
+}
+
+void WriteBufferList(std::span<const Buffer> buffers,
+                     std::span<const int64_t> offsets, llvm::raw_ostream& out) {
+  assert(buffers.size() == offsets.size());
+  const bool aligned = llvm::any_of(
+      buffers, [](const Buffer& buffer) { return buffer.alignment != 1; });
+  const bool gapped = llvm::any_of(
+      buffers, [](const Buffer& buffer) { return !buffer.gaps.empty(); });
+  out << "id,lower,upper,size,offset" << (aligned ? ",alignment" : "")
+      << (gapped ? ",gaps" : "") << '\n';
+  for (size_t i = 0; i < buffers.size(); ++i) {
+    const Buffer& buffer = buffers[i];
+    WriteId(buffer.name, out);
+    out << ',' << buffer.live.begin << ',' << buffer.live.end << ','
+        << buffer.size_bytes << ',' << offsets[i];
+    if (aligned) out << ',' << buffer.alignment;
+    if (gapped) WriteGaps(buffer.gaps, out << ',');
+    out << '\n';
+  }
+}
+
+}  // namespace memplan
