@@ -1,0 +1,184 @@
+// kAttention, a tile of queries against a tile of keys at a time. Each query
+// keeps a running maximum and sum, so its scores never exist all at once.
+
+#include <cmath>
+#include <limits>
+
+#include "runtime/cpu/fold.h"
+#include "runtime/cpu/kernels.h"
+#include "runtime/cpu/tile.h"
+
+namespace memplan::cpu {
+namespace {
+
+enum : int { kQ, kK, kV, kMask, kY, kLogSumExp };
+
+template <typename T>
+constexpr T kHidden = -std::numeric_limits<T>::infinity();
+
+template <typename T>
+MEMPLAN_VECTORISED void ScaleKept(T* scores, T alpha, const T* keep,
+                                  int64_t count) {
+#pragma omp simd
+  for (int64_t i = 0; i < count; ++i) {
+    scores[i] = scores[i] * alpha + (keep[i] != 0 ? 0 : kHidden<T>);
+  }
+}
+
+// The softmax of one query's scores so far.
+template <typename T>
+struct RunningSoftmax {
+  T peak = kHidden<T>;
+  T sum = 0;
+
+  // Replaces scores by their weights, and returns the factor that brings the
+  // earlier weights to the same scale.
+  T Absorb(T* scores, int64_t count) {
+    const T higher = math::Maximum(peak, Fold<Reduction::kMax>(scores, count));
+    const T shift = higher == kHidden<T> ? 0 : higher;
+    const T factor = math::Exp(peak - shift);
+    sum = sum * factor + ExpAndSum(scores, count, shift, scores);
+    peak = higher;
+    return factor;
+  }
+};
+
+template <typename T>
+class Attender {
+ public:
+  explicit Attender(const Call& call)
+      : o_(call.operands),
+        alpha_(static_cast<T>(call.attributes->alpha())),
+        causal_(call.attributes->causal()),
+        keys_(o_[kK].shape[2]),
+        depth_(o_[kQ].shape[3]),
+        queries_(o_[kQ].shape[2], kTileRows),
+        features_(o_[kV].shape[3], kTileColumns) {}
+
+  ScratchSizes Scratch() const {
+    const int64_t keys = std::min(keys_, kTileColumns);
+    const int64_t depth = std::min(depth_, kTileDepth);
+    return {.left = queries_.largest() * depth,
+            .right = keys * std::max(depth, features_.largest()),
+            .result = queries_.largest() * features_.largest(),
+            .extra = queries_.largest() * keys};
+  }
+
+  Status AttendAll(Context& context) const {
+    // Without features there is still the log-sum-exp.
+    const int64_t feature_tiles = std::max<int64_t>(features_.count(), 1);
+    const int64_t heads = o_[kQ].shape[1];
+    return ForEachTile<T>(
+        context, Scratch(),
+        o_[kQ].shape[0] * heads * queries_.count() * feature_tiles,
+        ProductCost(queries_.largest(), keys_, depth_ + features_.largest()),
+        [&](int64_t tile, TileWorker<T>& worker) {
+          const int64_t features = TakeDigit(tile, feature_tiles);
+          const int64_t queries = TakeDigit(tile, queries_.count());
+          const int64_t head = TakeDigit(tile, heads);
+          Attend(tile, head, queries, features, worker);
+        });
+  }
+
+ private:
+  int64_t OffsetOf(int operand, int64_t batch, int64_t head) const {
+    return batch * StrideOf(o_[operand], 0) + head * StrideOf(o_[operand], 1);
+  }
+
+  void ScaleAndMask(Row mask, int64_t count, T* scores) const {
+    if (!o_[kMask].present()) return Scale(scores, count, alpha_);
+    alignas(64) T block[kTileColumns];
+    const T* values = Read(mask, count, block);
+    if (mask.dtype == DType::kBool) {
+      ScaleKept(scores, alpha_, values, count);
+    } else {
+      Blend<T>(alpha_, scores, 1, values, count);
+    }
+  }
+
+  void Attend(int64_t batch, int64_t head, int64_t query_tile,
+              int64_t feature_tile, TileWorker<T>& worker) const {
+    const int64_t group = head / (o_[kQ].shape[1] / o_[kK].shape[1]);
+    const auto matrix = [&](int operand, int64_t index) {
+      if (!o_[operand].present()) return Matrix{};
+      return Matrix::Of(o_[operand], OffsetOf(operand, batch, index));
+    };
+    const int64_t top = queries_.begin(query_tile);
+    const int64_t height = queries_.size(query_tile);
+    const int64_t left = features_.begin(feature_tile);
+    const int64_t width = features_.size(feature_tile);
+    const Matrix q = matrix(kQ, head).Block(top, height, 0, depth_);
+    const Matrix k = matrix(kK, group).Transposed();
+    const Matrix v = matrix(kV, group);
+    const Matrix mask = matrix(kMask, head);
+
+    RunningSoftmax<T> softmax[kTileRows];
+    T* totals = worker.result();
+    std::fill_n(totals, height * width, 0);
+    const int64_t end = causal_ ? std::min(keys_, top + height) : keys_;
+    for (int64_t first = 0; first < end; first += kTileColumns) {
+      const int64_t count = std::min(kTileColumns, end - first);
+      worker.Multiply(q, k.Block(0, depth_, first, count), false,
+                      worker.extra());
+      for (int64_t i = 0; i < height; ++i) {
+        T* scores = worker.extra() + i * count;
+        const int64_t seen =
+            causal_ ? std::clamp<int64_t>(top + i + 1 - first, 0, count)
+                    : count;
+        // Whole vectors of hidden scores are cheaper than a scalar tail.
+        const int64_t padded = std::min(RoundUp(seen, 16), count);
+        ScaleAndMask(mask.RowAt(top + i, first), padded, scores);
+        std::fill(scores + seen, scores + padded, kHidden<T>);
+        std::fill(scores + padded, scores + count, 0);
+        const T factor = softmax[i].Absorb(scores, padded);
+        if (first > 0) Scale(totals + i * width, width, factor);
+      }
+      if (width == 0) continue;
+      worker.Multiply(Matrix::Dense(worker.extra(), height, count),
+                      v.Block(first, count, left, width), true, totals);
+    }
+
+    const Matrix y = matrix(kY, head);
+    const TensorRef& log_sum_exp = o_[kLogSumExp];
+    for (int64_t i = 0; i < height; ++i) {
+      const auto [peak, sum] = softmax[i];
+      T* row = totals + i * width;
+      if (sum == 0) {
+        std::fill_n(row, width, 0);
+      } else {
+        Scale(row, width, 1 / sum);
+      }
+      Store(row, width, y.RowAt(top + i, left));
+      if (!log_sum_exp.present() || feature_tile != 0) continue;
+      math::Store(DType::kF32, log_sum_exp.data,
+                  OffsetOf(kLogSumExp, batch, head) +
+                      (top + i) * StrideOf(log_sum_exp, 2),
+                  peak + std::log(sum));
+    }
+  }
+
+  std::span<const TensorRef> o_;
+  T alpha_;
+  bool causal_;
+  int64_t keys_;
+  int64_t depth_;
+  Tiling queries_;
+  Tiling features_;
+};
+
+}  // namespace
+
+int64_t AttentionScratchBytes(const Call& call) {
+  return VisitPrecision(call, [&](auto zero) {
+    using T = decltype(zero);
+    return TileWorker<T>::Bytes(Attender<T>(call).Scratch());
+  });
+}
+
+Status Attention(const Call& call, Context& context) {
+  return VisitPrecision(call, [&](auto zero) {
+    return Attender<decltype(zero)>(call).AttendAll(context);
+  });
+}
+
+}  // namespace memplan::cpu

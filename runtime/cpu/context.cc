@@ -1,0 +1,45 @@
+#include "runtime/cpu/context.h"
+
+#include <omp.h>
+
+#include <algorithm>
+
+namespace memplan::cpu {
+namespace {
+
+// Elements' worth of work that repays handing it to another thread.
+constexpr double kGrain = 16384;
+
+}  // namespace
+
+Context::Context() : threads_(omp_get_max_threads()) {
+  ParallelFor(threads_, kGrain, [](int64_t, int64_t, int) {});
+}
+
+void Context::Distribute(int64_t count, double cost, const void* body,
+                         Invoker invoke) {
+  const auto grain =
+      static_cast<int64_t>(std::max(1.0, kGrain / std::max(cost, 1.0)));
+  std::atomic<int64_t> next = 0;
+  const auto work = [&](int thread) {
+    for (int64_t begin = 0; (begin = next.fetch_add(grain)) < count;) {
+      invoke(body, begin, std::min(begin + grain, count), thread);
+    }
+  };
+  // libgomp allocates a team whenever its size differs from the last one's, and
+  // for every team of one. So the size is fixed and `if` is no clause.
+  if (count <= grain || threads_ == 1) {
+    work(0);
+    return;
+  }
+  // oneDNN may still have left a team of another size behind.
+  ++library_calls_;
+#pragma omp parallel num_threads(threads_)
+  {
+    const int thread = omp_get_thread_num();
+    if (thread == 0) --library_calls_;
+    work(thread);
+  }
+}
+
+}  // namespace memplan::cpu

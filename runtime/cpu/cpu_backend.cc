@@ -1,0 +1,146 @@
+#include "runtime/cpu/cpu_backend.h"
+
+#include <algorithm>
+#include <cstdint>
+#include <map>
+#include <vector>
+
+#include "runtime/cpu/context.h"
+#include "runtime/cpu/kernels.h"
+#include "runtime/cpu/matmul.h"
+
+namespace memplan {
+namespace cpu {
+namespace {
+
+struct Kernel {
+  Status (*launch)(const Call&, Context&) = nullptr;
+  int64_t (*scratch_bytes)(const Call&) = nullptr;
+};
+
+Kernel KernelFor(Op op) {
+  switch (op) {
+    case Op::kCopy:
+      return {Copy};
+    case Op::kFill:
+      return {Fill};
+    case Op::kElementwise:
+      return {Elementwise};
+    case Op::kReduce:
+      return {Reduce};
+    case Op::kScan:
+      return {Scan};
+    case Op::kSoftmax:
+      return {Softmax};
+    case Op::kNorm:
+      return {Norm};
+    case Op::kBatchNorm:
+      return {BatchNorm};
+    case Op::kMatmul:
+      return {Matmul, MatmulScratchBytes};
+    case Op::kConv:
+      return {Conv, ConvScratchBytes};
+    case Op::kPool:
+      return {Pool};
+    case Op::kAttention:
+      return {Attention, AttentionScratchBytes};
+    case Op::kGather:
+      return {Gather};
+    case Op::kScatter:
+      return {Scatter};
+    default:
+      return {};
+  }
+}
+
+bool HasWork(const Call& call) {
+  const auto has_elements = [](const TensorRef& x) {
+    return ElementCount(x.shape) > 0;
+  };
+  // Every index into an empty table is an error to report.
+  if (call.op == Op::kScatter) return has_elements(call.operands.front());
+  return std::ranges::any_of(call.operands, [&](const TensorRef& x) {
+    return Writes(x.access) && has_elements(x);
+  });
+}
+
+class CpuBackend final : public Backend {
+ public:
+  Status Reserve(const ProgramCounts& counts) override {
+    steps_.resize(counts.steps);
+    return {};
+  }
+
+  Status Prepare(const Call& call) override {
+    const Kernel kernel = KernelFor(call.op);
+    if (kernel.launch == nullptr) {
+      return {Code::kNoKernel, "the CPU backend lacks this primitive",
+              call.step};
+    }
+    if (!HasWork(call)) return {};
+    Step& step = steps_[call.step];
+    step.launch = kernel.launch;
+    if (call.op == Op::kMatmul) step.library = SharedMatmul(call);
+    int64_t bytes = 0;
+    if (step.library != nullptr) {
+      bytes = step.library->workspace_bytes();
+    } else if (kernel.scratch_bytes != nullptr) {
+      bytes = kernel.scratch_bytes(call) * context_.threads();
+    }
+    workspace_bytes_ = std::max(workspace_bytes_, bytes);
+    return {};
+  }
+
+  int64_t workspace_bytes() const override { return workspace_bytes_; }
+
+  Status BindWorkspace(std::span<std::byte> workspace) override {
+    const auto address = reinterpret_cast<uintptr_t>(workspace.data());
+    if (std::ssize(workspace) < workspace_bytes_ ||
+        (workspace_bytes_ > 0 && address % kWorkspaceAlignment != 0)) {
+      return {Code::kBadArgument, "the workspace is too small or misaligned"};
+    }
+    context_.set_workspace(workspace);
+    return {};
+  }
+
+  Status Launch(const Call& call) noexcept override {
+    const Step& step = steps_[call.step];
+    if (step.launch == nullptr) return {};
+    Status status = step.library != nullptr
+                        ? Matmul(call, *step.library, context_)
+                        : step.launch(call, context_);
+    if (!status.ok()) status.step = call.step;
+    return status;
+  }
+
+  bool in_library() const noexcept override { return context_.in_library(); }
+
+ private:
+  struct Step {
+    // Null if there is nothing to do.
+    decltype(Kernel::launch) launch = nullptr;
+    const LibraryMatmul* library = nullptr;
+  };
+
+  const LibraryMatmul* SharedMatmul(const Call& call) {
+    const auto shape = LibraryShapeOf(call);
+    if (!shape) return nullptr;
+    const auto [entry, added] = matmuls_.try_emplace(*shape);
+    if (added) entry->second = LibraryMatmul::Create(*shape);
+    return entry->second.get();
+  }
+
+  Context context_;
+  std::vector<Step> steps_;
+  std::map<LibraryMatmul::Shape, std::unique_ptr<LibraryMatmul>> matmuls_;
+  int64_t workspace_bytes_ = 0;
+};
+
+}  // namespace
+}  // namespace cpu
+
+std::unique_ptr<Backend> MakeCpuBackend() {
+  return std::make_unique<cpu::CpuBackend>();
+}
+
+}  // namespace memplan

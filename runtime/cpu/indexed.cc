@@ -1,0 +1,128 @@
+// kGather and kScatter.
+
+#include <atomic>
+
+#include "runtime/cpu/kernels.h"
+#include "runtime/cpu/walk.h"
+#include "runtime/math/function.h"
+
+namespace memplan::cpu {
+namespace {
+
+constexpr Status kBadIndex{Code::kIndexOutOfRange, "an index is out of range"};
+
+// Pairs each value with its element of the table.
+class Lookup {
+ public:
+  Lookup(const Call& call, const TensorRef& values, const TensorRef& table)
+      : values_(values),
+        table_(table),
+        indices_(call.operands.subspan(1, call.operands.size() - 2)),
+        wrap_negative_(call.attributes->wrap_negative()) {
+    Walkers<kWalkers> tensors{&values, &table};
+    for (size_t i = 0; i < indices_.size(); ++i) {
+      tensors[kFirstIndex + i] = &indices_[i];
+      table_strides_[i] = StrideOf(table, values.rank() + i);
+    }
+    space_ = MemoryOrderSpace<kWalkers>(tensors);
+    const int64_t* strides = space_.inner_strides().of;
+    whole_runs_ = std::all_of(strides + kFirstIndex, strides + kWalkers,
+                              [](int64_t stride) { return stride == 0; });
+  }
+
+  int64_t count() const { return space_.count; }
+
+  // Calls visit(values, table, count) with matching rows, for values [begin,
+  // end). Passes over those with a bad index, and then returns false.
+  template <typename Visitor>
+  bool ForEachPair(int64_t begin, int64_t end, const Visitor& visit) const {
+    bool valid = true;
+    ForEachRun(space_, {}, begin, end, [&](const Run<kWalkers>& run) {
+      const int64_t length = whole_runs_ ? run.count : 1;
+      for (int64_t i = 0; i < run.count; i += length) {
+        const auto offset = TableOffset(run, i);
+        if (!offset) {
+          valid = false;
+          continue;
+        }
+        visit(
+            RowOf(values_, run.offsets[0] + i * run.strides[0], run.strides[0]),
+            RowOf(table_, *offset, run.strides[1]), length);
+      }
+    });
+    return valid;
+  }
+
+ private:
+  // The values, the table, and an index for each axis that a table can have.
+  static constexpr int kFirstIndex = 2;
+  static constexpr int kWalkers = kFirstIndex + kMaxRank;
+
+  std::optional<int64_t> TableOffset(const Run<kWalkers>& run,
+                                     int64_t i) const {
+    int64_t offset = run.offsets[1] + i * run.strides[1];
+    for (size_t k = 0; k < indices_.size(); ++k) {
+      const int walker = kFirstIndex + static_cast<int>(k);
+      auto index =
+          math::Load<int64_t>(indices_[k].dtype, indices_[k].data,
+                              run.offsets[walker] + i * run.strides[walker]);
+      if (!math::ResolveIndex(index, table_.shape[values_.rank() + k],
+                              wrap_negative_)) {
+        return std::nullopt;
+      }
+      offset += index * table_strides_[k];
+    }
+    return offset;
+  }
+
+  const TensorRef& values_;
+  const TensorRef& table_;
+  std::span<const TensorRef> indices_;
+  bool wrap_negative_;
+  std::array<int64_t, kMaxRank> table_strides_{};
+  IndexSpace<kWalkers> space_;
+  // Whether the indices are constant along a run, as an embedding's are.
+  bool whole_runs_;
+};
+
+// One element at a time, since the table's row may repeat one.
+void AddRow(Row from, int64_t count, Row to) {
+  math::VisitDType(to.dtype, [&](auto zero) {
+    using Stored = decltype(zero);
+    using T = math::Widened<Stored>;
+    const auto* values = reinterpret_cast<const Stored*>(from.data);
+    auto* table = reinterpret_cast<Stored*>(to.data);
+    for (int64_t i = 0; i < count; ++i) {
+      Stored& total = table[i * to.stride];
+      total = math::Cast<Stored>(math::Add(
+          math::Cast<T>(total), math::Cast<T>(values[i * from.stride])));
+    }
+  });
+}
+
+}  // namespace
+
+Status Gather(const Call& call, Context& context) {
+  const Lookup lookup(call, call.operands.back(), call.operands.front());
+  std::atomic<bool> valid = true;
+  context.ParallelFor(lookup.count(), 1, [&](int64_t begin, int64_t end, int) {
+    const auto copy = [](Row y, Row table, int64_t count) {
+      CopyRow(table, count, y);
+    };
+    if (!lookup.ForEachPair(begin, end, copy)) valid = false;
+  });
+  return valid ? Status{} : kBadIndex;
+}
+
+// On one thread, so that values with one destination meet in a fixed order.
+Status Scatter(const Call& call, Context& /*context*/) {
+  const Lookup lookup(call, call.operands.front(), call.operands.back());
+  const auto write = call.attributes->accumulate() ? AddRow : CopyRow;
+  const bool valid = lookup.ForEachPair(
+      0, lookup.count(), [&](Row values, Row table, int64_t count) {
+        write(values, count, table);
+      });
+  return valid ? Status{} : kBadIndex;
+}
+
+}  // namespace memplan::cpu

@@ -1,0 +1,103 @@
+#include "runtime/cpu/tap.h"
+
+#include <span>
+#include <type_traits>
+
+#include "runtime/cpu/vectorised.h"
+
+namespace memplan::cpu {
+namespace {
+
+// A Step of zero stands for the steps given, and the others for an input step
+// known to the compiler, with neighbouring positions.
+template <int Step, typename Stored, typename T, typename Stretch>
+MEMPLAN_VECTORISED void AddStretches(std::span<const Stretch> stretches,
+                                     int64_t position_step, int64_t offset_step,
+                                     const int32_t* keep, const Stored* plane,
+                                     T weight, T* sums) {
+  for (const Stretch& stretch : stretches) {
+    const Stored* x = plane + stretch.offset;
+    T* y = sums + stretch.position;
+    const int64_t count = stretch.count;
+    if constexpr (Step == 1) {
+      const int32_t* kept = keep + stretch.position;
+#pragma omp simd
+      for (int64_t i = 0; i < count; ++i) {
+        const T product = weight * math::Cast<T>(x[i]);
+        y[i] += kept[i] != 0 ? product : 0;
+      }
+    } else {
+      for (int64_t i = 0; i < count; ++i) {
+        y[i * position_step] += weight * math::Cast<T>(x[i * offset_step]);
+      }
+    }
+  }
+}
+
+}  // namespace
+
+Tap::Tap(const ConvGeometry& geometry, int64_t tap, math::Interval positions) {
+  const auto& [depth, height, width] = geometry.windows;
+  const SpatialStrides& strides = geometry.x_strides;
+  const bool transposed = geometry.transposed;
+  position_step_ = transposed ? width.stride : 1;
+  offset_step_ = strides[2] * (transposed ? 1 : width.stride);
+  const bool may_merge =
+      geometry.dense_planes && position_step_ == 1 && offset_step_ == 1;
+  keep_.fill(1);
+
+  const int64_t width_tap = TakeDigit(tap, width.taps);
+  const int64_t height_tap = TakeDigit(tap, height.taps);
+  int64_t d = positions.begin;
+  int64_t w = TakeDigit(d, width.output);
+  int64_t h = TakeDigit(d, height.output);
+  for (int64_t done = 0; done < positions.size(); w = 0) {
+    const int64_t count = std::min(width.output - w, positions.size() - done);
+    const auto layer = depth.Pairs(tap, {d, d + 1}, transposed);
+    const auto row = height.Pairs(height_tap, {h, h + 1}, transposed);
+    const auto pairs = width.Pairs(width_tap, {w, w + count}, transposed);
+    if (layer.count > 0 && row.count > 0 && pairs.count > 0) {
+      Add({.position = done + pairs.output - w,
+           .offset = layer.input * strides[0] + row.input * strides[1] +
+                     pairs.input * strides[2],
+           .count = pairs.count},
+          may_merge);
+    }
+    done += count;
+    if (++h == height.output) {
+      h = 0;
+      ++d;
+    }
+  }
+}
+
+void Tap::Add(Stretch stretch, bool may_merge) {
+  if (may_merge && stretch_count_ > 0) {
+    Stretch& last = stretches_[stretch_count_ - 1];
+    if (stretch.position - last.position == stretch.offset - last.offset) {
+      std::fill(keep_.begin() + last.position + last.count,
+                keep_.begin() + stretch.position, 0);
+      last.count = stretch.position + stretch.count - last.position;
+      return;
+    }
+  }
+  stretches_[stretch_count_++] = stretch;
+}
+
+template <typename T>
+void Tap::Accumulate(Row plane, T weight, T* sums) const {
+  const auto stretches = std::span(stretches_).first(stretch_count_);
+  math::VisitFloat(plane.dtype, [&](auto zero) {
+    using Stored = decltype(zero);
+    const auto add = position_step_ == 1 && offset_step_ == 1
+                         ? AddStretches<1, Stored, T, Stretch>
+                         : AddStretches<0, Stored, T, Stretch>;
+    add(stretches, position_step_, offset_step_, keep_.data(),
+        reinterpret_cast<const Stored*>(plane.data), weight, sums);
+  });
+}
+
+template void Tap::Accumulate(Row, float, float*) const;
+template void Tap::Accumulate(Row, double, double*) const;
+
+}  // namespace memplan::cpu

@@ -1,0 +1,173 @@
+// Products of small matrices on one thread: the building block of matmul,
+// convolution and attention. Tiles bound the workspace, and let oneDNN's f32
+// GEMM serve types and strides that it lacks or is slow on.
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+
+#include "runtime/cpu/context.h"
+#include "runtime/cpu/row.h"
+#include "runtime/cpu/walk.h"
+
+namespace memplan::cpu {
+
+// Together, a tile's operands fit a core's second-level cache.
+inline constexpr int64_t kTileRows = 128;
+inline constexpr int64_t kTileColumns = 256;
+inline constexpr int64_t kTileDepth = 256;
+
+// An extent cut into nearly equal tiles.
+class Tiling {
+ public:
+  Tiling(int64_t extent, int64_t most) : extent_(extent) {
+    constexpr int64_t kVector = 16;
+    if (extent == 0) return;
+    count_ = math::CeilDiv(extent, most);
+    size_ = std::min(
+        {RoundUp(math::CeilDiv(extent, count_), kVector), most, extent});
+  }
+
+  int64_t count() const { return count_; }
+  int64_t largest() const { return size_; }
+  int64_t begin(int64_t tile) const { return tile * size_; }
+  int64_t size(int64_t tile) const {
+    return std::min(size_, extent_ - begin(tile));
+  }
+
+ private:
+  int64_t extent_;
+  int64_t count_ = 0;
+  int64_t size_ = 0;
+};
+
+struct Matrix {
+  std::byte* data = nullptr;
+  DType dtype = DType::kF32;
+  int64_t rows = 0;
+  int64_t columns = 0;
+  int64_t row_stride = 0;
+  int64_t column_stride = 0;
+
+  // The last two axes of `tensor`, from `offset`.
+  static Matrix Of(const TensorRef& tensor, int64_t offset = 0);
+
+  template <typename T>
+  static Matrix Dense(T* values, int64_t rows, int64_t columns) {
+    return {reinterpret_cast<std::byte*>(values),
+            math::kDTypeOf<T>,
+            rows,
+            columns,
+            columns,
+            1};
+  }
+
+  Row RowAt(int64_t row, int64_t column = 0) const {
+    return {data + (row * row_stride + column * column_stride) *
+                       ElementBytes(dtype),
+            dtype, column_stride};
+  }
+
+  Matrix Block(int64_t row, int64_t height, int64_t column,
+               int64_t width) const {
+    return {RowAt(row, column).data,
+            dtype,
+            height,
+            width,
+            row_stride,
+            column_stride};
+  }
+
+  Matrix Transposed() const {
+    return {data, dtype, columns, rows, column_stride, row_stride};
+  }
+
+  // Whether each row is an array and follows the last, as BLAS requires.
+  bool IsRowMajor() const {
+    return (columns == 1 || column_stride == 1) &&
+           (rows == 1 || row_stride >= columns);
+  }
+
+  // BLAS's leading dimension, if so.
+  int64_t pitch() const { return rows == 1 ? columns : row_stride; }
+};
+
+// Elements of each part of a thread's scratch memory.
+struct ScratchSizes {
+  int64_t left = 0;
+  int64_t right = 0;
+  int64_t result = 0;
+  int64_t extra = 0;
+};
+
+// One thread's scratch memory, and the products done in it. T is float, double
+// or int64_t.
+template <typename T>
+class TileWorker {
+ public:
+  static int64_t Bytes(const ScratchSizes& sizes) {
+    return static_cast<int64_t>(sizeof(T)) *
+           (Padded(sizes.left) + Padded(sizes.right) + Padded(sizes.result) +
+            Padded(sizes.extra));
+  }
+
+  TileWorker(Context& context, const ScratchSizes& sizes, int thread)
+      : context_(context),
+        left_(reinterpret_cast<T*>(context.workspace().data() +
+                                   thread * Bytes(sizes))),
+        right_(left_ + Padded(sizes.left)),
+        result_(right_ + Padded(sizes.right)),
+        extra_(result_ + Padded(sizes.result)) {}
+
+  T* left() const { return left_; }
+  T* right() const { return right_; }
+  T* result() const { return result_; }
+  T* extra() const { return extra_; }
+  bool failed() const { return failed_; }
+
+  // c = a @ b, or c += a @ b, where c is dense. An operand that GEMM cannot
+  // read as it is goes through left() or right(), kTileDepth at a time.
+  void Multiply(const Matrix& a, const Matrix& b, bool accumulate, T* c);
+
+ private:
+  static int64_t Padded(int64_t elements) { return RoundUp(elements, 16); }
+
+  Context& context_;
+  T* left_;
+  T* right_;
+  T* result_;
+  T* extra_;
+  bool failed_ = false;
+};
+
+// Calls visit(tile, worker) for each of `count` tiles, in parallel.
+template <typename T, typename Visitor>
+Status ForEachTile(Context& context, const ScratchSizes& sizes, int64_t count,
+                   double cost, const Visitor& visit) {
+  std::atomic<bool> failed = false;
+  context.ParallelFor(count, cost, [&](int64_t begin, int64_t end, int thread) {
+    TileWorker<T> worker(context, sizes, thread);
+    for (int64_t tile = begin; tile < end; ++tile) visit(tile, worker);
+    if (worker.failed()) failed = true;
+  });
+  if (failed) return {Code::kBackendFailed, "oneDNN failed to multiply a tile"};
+  return {};
+}
+
+// A tile's cost for ParallelFor. GEMM does several multiplications in the time
+// that other kernels spend on an element.
+inline double ProductCost(int64_t rows, int64_t columns, int64_t depth) {
+  return static_cast<double>(columns) * (static_cast<double>(depth) + 1) *
+         (static_cast<double>(rows) / 8 + 1);
+}
+
+// Takes the next digit, in base `count`, off a tile's number.
+inline int64_t TakeDigit(int64_t& number, int64_t count) {
+  const int64_t digit = number % count;
+  number /= count;
+  return digit;
+}
+
+}  // namespace memplan::cpu

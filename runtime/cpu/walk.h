@@ -1,0 +1,141 @@
+// Walking several operands together, a run of their innermost axis at a time.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cstdint>
+#include <cstdlib>
+#include <span>
+
+#include "runtime/core/backend.h"
+#include "runtime/cpu/context.h"
+#include "runtime/cpu/row.h"
+#include "runtime/math/index.h"
+
+namespace memplan::cpu {
+
+using math::IndexSpace;
+using math::Offsets;
+
+// Zero where a stride does not matter, and so may hold anything: in an absent
+// or empty operand, and along an axis of one element.
+inline int64_t StrideOf(const TensorRef& tensor, size_t axis) {
+  const bool matters = tensor.present() && tensor.shape[axis] > 1 &&
+                       std::ranges::count(tensor.shape, 0) == 0;
+  return matters ? tensor.strides[axis] : 0;
+}
+
+// The first gives the shape. The others may be null or absent.
+template <int N>
+using Walkers = std::array<const TensorRef*, N>;
+
+template <int N>
+void AppendAxis(IndexSpace<N>& space, const Walkers<N>& tensors, size_t axis) {
+  Offsets<N> strides;
+  for (int i = 0; i < N; ++i) {
+    if (tensors[i] != nullptr) strides[i] = StrideOf(*tensors[i], axis);
+  }
+  space.Append(tensors[0]->shape[axis], strides);
+}
+
+// Axes [begin, end), in C order.
+template <int N>
+IndexSpace<N> SpaceOf(const Walkers<N>& tensors, size_t begin, size_t end) {
+  IndexSpace<N> space;
+  for (size_t axis = begin; axis < end; ++axis) {
+    AppendAxis<N>(space, tensors, axis);
+  }
+  return space;
+}
+
+// All axes, in the order in which the first tensor lies in memory.
+template <int N>
+IndexSpace<N> MemoryOrderSpace(const Walkers<N>& tensors) {
+  const TensorRef& lead = *tensors[0];
+  std::array<size_t, kMaxRank> order;
+  // An insertion sort, because std::stable_sort allocates.
+  for (size_t axis = 0; axis < lead.rank(); ++axis) {
+    const int64_t stride = std::abs(StrideOf(lead, axis));
+    size_t place = axis;
+    for (; place > 0 && std::abs(StrideOf(lead, order[place - 1])) < stride;
+         --place) {
+      order[place] = order[place - 1];
+    }
+    order[place] = axis;
+  }
+  IndexSpace<N> space;
+  for (size_t i = 0; i < lead.rank(); ++i) {
+    AppendAxis<N>(space, tensors, order[i]);
+  }
+  return space;
+}
+
+// At most kBlock neighbours along the innermost axis.
+template <int N>
+struct Run {
+  int64_t index = 0;  // Of the first, in the space's order.
+  int64_t count = 0;
+  Offsets<N> offsets;
+  Offsets<N> strides;
+
+  Row In(const TensorRef& tensor, int walker) const {
+    return RowOf(tensor, offsets[walker], strides[walker]);
+  }
+};
+
+// Visits the runs that make up elements [begin, end), offset by `base`.
+template <int N, typename Visitor>
+void ForEachRun(const IndexSpace<N>& space, const Offsets<N>& base,
+                int64_t begin, int64_t end, const Visitor& visit) {
+  if (begin >= end) return;
+  const int inner = space.rank - 1;
+  Run<N> run{.index = begin, .offsets = base, .strides = space.strides[inner]};
+  std::array<int64_t, kMaxRank> place{};
+  for (int64_t axis = inner, rest = begin; rest != 0; --axis) {
+    place[axis] = rest % space.shape[axis];
+    rest /= space.shape[axis];
+    run.offsets.Advance(space.strides[axis], place[axis]);
+  }
+  for (; run.index < end; run.index += run.count) {
+    run.count =
+        std::min({kBlock, end - run.index, space.shape[inner] - place[inner]});
+    visit(run);
+    place[inner] += run.count;
+    run.offsets.Advance(run.strides, run.count);
+    for (int axis = inner; axis > 0 && place[axis] == space.shape[axis];
+         --axis) {
+      place[axis] = 0;
+      ++place[axis - 1];
+      run.offsets.Advance(space.strides[axis], -space.shape[axis]);
+      run.offsets.Advance(space.strides[axis - 1], 1);
+    }
+  }
+}
+
+template <int N, typename Visitor>
+void ForEachRun(const IndexSpace<N>& space, const Offsets<N>& base,
+                const Visitor& visit) {
+  ForEachRun(space, base, 0, space.count, visit);
+}
+
+template <int N, typename Visitor>
+void ParallelForEachRun(Context& context, const IndexSpace<N>& space,
+                        const Visitor& visit) {
+  context.ParallelFor(space.count, 1, [&](int64_t begin, int64_t end, int) {
+    ForEachRun(space, {}, begin, end, visit);
+  });
+}
+
+// Calls visit(offsets) for each element of `space`, which stands for a line of
+// `length` elements.
+template <int N, typename Visitor>
+void ParallelForEachLine(Context& context, const IndexSpace<N>& space,
+                         int64_t length, const Visitor& visit) {
+  context.ParallelFor(space.count, static_cast<double>(length),
+                      [&](int64_t begin, int64_t end, int) {
+                        for (int64_t i = begin; i < end; ++i)
+                          visit(space.At(i));
+                      });
+}
+
+}  // namespace memplan::cpu
