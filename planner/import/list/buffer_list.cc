@@ -35,7 +35,6 @@ class TableReader {
       MEMPLAN_RETURN_IF_ERROR(ReadBuffer(buffers_.emplace_back()));
       lines_.push_back(row_.line());
     }
-    MEMPLAN_RETURN_IF_ERROR(CheckNoTotalsRow());
     MEMPLAN_RETURN_IF_ERROR(CheckIdsDiffer());
     return std::move(buffers_);
   }
@@ -62,6 +61,8 @@ class TableReader {
   }
 
   bool IsHeaderRow() const {
+    const llvm::StringRef size = Cell(Column::kSize);
+    if (size.empty() || llvm::isDigit(size[0])) return false;
     return llvm::all_of(ListHeader::kRequired, [&](Column column) {
       return TrimCell(Cell(column)) == Title(column);
     });
@@ -155,6 +156,12 @@ class TableReader {
     buffer.name = std::move(*name);
     MEMPLAN_ASSIGN_OR_RETURN(buffer.live, ReadLifetime());
     MEMPLAN_ASSIGN_OR_RETURN(buffer.size_bytes, Integer(Column::kSize, 0));
+    if (IsTotalsRow(buffer)) {
+      return Refuse(Column::kSize,
+                    "is the sum of the sizes above; delete this totals row, "
+                    "or rename it if it is a buffer");
+    }
+    size_sum_bytes_ += buffer.size_bytes;
     MEMPLAN_RETURN_IF_ERROR(ReadPlacement(buffer));
     if (!IsBlank(Column::kGaps)) {
       llvm::Expected<std::vector<Piece>> gaps =
@@ -174,29 +181,21 @@ class TableReader {
 
   // A totals row that fills every column would pass for a buffer. The name
   // alone proves nothing: models have tensors called "total".
-  llvm::Error CheckNoTotalsRow() const {
-    if (buffers_.size() < 3) return llvm::Error::success();
-    const Buffer& last = buffers_.back();
-    if (!llvm::StringRef(last.name).contains_insensitive("total")) {
-      return llvm::Error::success();
-    }
-    int64_t sum_bytes = 0;
-    for (const Buffer& buffer : buffers_) sum_bytes += buffer.size_bytes;
-    if (sum_bytes != 2 * last.size_bytes) return llvm::Error::success();
-    return BadInput(
-        "line {0}, column {1}: {2} is the sum of the sizes above, so {3} looks "
-        "like a totals row; delete it, or rename it if it is a buffer",
-        lines_.back(), QuoteCell(Title(Column::kSize)), last.size_bytes,
-        QuoteCell(last.name));
+  bool IsTotalsRow(const Buffer& buffer) const {
+    return buffer.size_bytes == size_sum_bytes_ && lines_.size() >= 2 &&
+           llvm::StringRef(buffer.name).contains_insensitive("total");
   }
 
   llvm::Error CheckIdsDiffer() const {
-    llvm::DenseSet<llvm::StringRef> seen(buffers_.size());
+    // A set of the names themselves would miss the cache on every probe.
+    llvm::DenseSet<size_t> hashes(buffers_.size());
     for (size_t i = 0; i < buffers_.size(); ++i) {
       const std::string& name = buffers_[i].name;
-      if (seen.insert(name).second) continue;
+      // DenseSet reserves the two largest keys.
+      if (hashes.insert(std::hash<std::string>()(name) / 2).second) continue;
       size_t first = 0;
       while (buffers_[first].name != name) ++first;
+      if (first == i) continue;
       return BadInput(
           "line {0}, column {1}: {2} is already on line {3}; give each buffer "
           "its own id",
@@ -210,7 +209,8 @@ class TableReader {
   CsvReader row_;
   std::vector<Buffer> buffers_;
   std::vector<size_t> lines_;  // Of each buffer.
-  int64_t total_bytes_ = 0;
+  int64_t size_sum_bytes_ = 0;
+  int64_t total_bytes_ = 0;  // Alignments and pinned offsets included.
 };
 
 }  // namespace

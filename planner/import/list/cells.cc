@@ -25,6 +25,11 @@ bool AllDigits(StringRef text) {
   return !text.empty() && llvm::all_of(text, llvm::isDigit);
 }
 
+llvm::Error NotWhole() {
+  return BadInput(
+      "is not a whole number; write plain digits, with no fraction or unit");
+}
+
 // The digits of "1024" or "1 024". Groups may also be Indian: "10,48,576".
 std::optional<std::string> Ungroup(StringRef text) {
   if (AllDigits(text)) return text.str();
@@ -43,14 +48,30 @@ std::optional<std::string> Ungroup(StringRef text) {
   return std::nullopt;
 }
 
-// The digits of an unsigned number that a spreadsheet has formatted.
-llvm::Expected<std::string> PlainDigits(StringRef text) {
-  const size_t exponent = text.find_first_of("eE");
-  if (exponent != StringRef::npos && llvm::isDigit(text[0]) &&
-      AllDigits(text.substr(exponent + 1).ltrim("+-"))) {
+// The digits of "6.40E+01". In "1.05E+06" the last four are unknown.
+llvm::Expected<std::string> ExpandExponent(StringRef mantissa, size_t power) {
+  const StringRef whole = mantissa.take_while(llvm::isDigit);
+  StringRef fraction = mantissa.drop_front(whole.size());
+  if (!fraction.consume_front(".")) fraction.consume_front(",");
+  if (fraction.size() < power) {
     return BadInput(
         "may have lost digits to scientific notation; format the column as "
         "whole numbers and save again");
+  }
+  std::string digits = whole.str() + fraction.take_front(power).str();
+  if (!AllDigits(digits) || !fraction.drop_front(power).ltrim('0').empty()) {
+    return NotWhole();
+  }
+  return digits;
+}
+
+// The digits of an unsigned number that a spreadsheet has formatted.
+llvm::Expected<std::string> PlainDigits(StringRef text) {
+  const size_t letter = text.find_first_of("eE");
+  size_t power = 0;
+  if (letter != StringRef::npos && llvm::isDigit(text[0]) &&
+      !text.substr(letter + 1).ltrim('+').getAsInteger(10, power)) {
+    return ExpandExponent(text.take_front(letter), power);
   }
   const size_t mark = text.find_last_of(".,");
   const StringRef whole = text.substr(0, mark);
@@ -67,8 +88,7 @@ llvm::Expected<std::string> PlainDigits(StringRef text) {
       return *digits;
     }
   }
-  return BadInput(
-      "is not a whole number; write plain digits, with no fraction or unit");
+  return NotWhole();
 }
 
 llvm::Expected<int64_t> ParseFormattedInteger(StringRef text) {

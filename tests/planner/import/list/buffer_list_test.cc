@@ -121,7 +121,8 @@ TEST(ReadBufferListTest, ReadsNumbersThatHaveOneMeaning) {
   for (const char* cell :
        {"1048576", "+1048576", "01048576", "1048576.000", "1,048,576",
         "1.048.576", "1.048.576,00", "1,048,576.0", "1 048 576", "1'048'576",
-        "1\u00a0048\u00a0576", "10,48,576", "0x100000"}) {
+        "1\u00a0048\u00a0576", "10,48,576", "0x100000", "1.048576000e+06",
+        "1,048576E+06"}) {
     EXPECT_EQ(Read(WithSize(cell)).at(0).size_bytes, 1048576) << cell;
   }
 }
@@ -132,6 +133,7 @@ TEST(ReadBufferListTest, RefusesOtherNumbersWithPlaceValueAndCause) {
       {"1.024", "ambiguous"},
       {"1.000", "ambiguous"},
       {"1.05E+06", "scientific notation"},
+      {"1.25E+01", "not a whole number"},
       {"64.5", "not a whole number"},
       {"1,024.500", "not a whole number"},
       {"1,2,3", "not a whole number"},
