@@ -1,0 +1,134 @@
+"""Runs clang-tidy in parallel, skipping files that have passed as they are now.
+
+Run from the root of the checkout. A pass is remembered under a hash of the tool,
+its configuration, the compile command and every file that the compiler would
+read. The checkout's own path is left out, so clones share the results.
+"""
+
+import argparse
+import functools
+import hashlib
+import json
+import shlex
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+ROOT = Path.cwd()
+EXTRA_FLAGS = [
+    # The compile commands are GCC's.
+    "-Wno-unknown-warning-option",
+    # Clang 19 cannot parse LLVM 14's JSON.h as C++20. With LLVM 14 in the build,
+    # this also holds the code to the API that both versions have.
+    "-isystem/usr/lib/llvm-19/include",
+]
+TIDY = ["clang-tidy-19", "-p=build", "--quiet"]
+TIDY += [f"--extra-arg-before={flag}" for flag in EXTRA_FLAGS]
+
+# An entry of compile_commands.json.
+Command = dict[str, str]
+
+
+def run(*arguments: str) -> subprocess.CompletedProcess[str]:
+    return subprocess.run(
+        arguments, capture_output=True, text=True, errors="replace", check=False
+    )
+
+
+@functools.cache
+def tool_version() -> str:
+    lines = run(*TIDY, "--version").stdout.splitlines()
+    # The other lines describe the host's processor.
+    return "".join(line for line in lines if "version" in line)
+
+
+@functools.cache
+def digest(path: Path) -> str:
+    return hashlib.sha256(path.read_bytes()).hexdigest()
+
+
+def with_extra_flags(command: Command) -> Command:
+    compiler, *flags = shlex.split(command["command"])
+    return command | {"command": shlex.join([compiler, *EXTRA_FLAGS, *flags])}
+
+
+def files_read(commands: list[Command]) -> set[Path] | None:
+    """The source and all that it includes; None if it does not preprocess."""
+    with tempfile.NamedTemporaryFile("w", suffix=".json") as database:
+        json.dump([with_extra_flags(command) for command in commands], database)
+        database.flush()
+        scan = run(
+            "clang-scan-deps-19",
+            f"--compilation-database={database.name}",
+            "--format=experimental-full",
+            "-j=1",
+        )
+    if scan.returncode != 0:
+        return None
+    return {
+        Path(name)
+        for unit in json.loads(scan.stdout)["translation-units"]
+        for command in unit["commands"]
+        for name in command["file-deps"]
+    }
+
+
+def cache_key(commands: list[Command]) -> str | None:
+    files = files_read(commands)
+    if not files:
+        return None
+    # Naming rules come from the configuration nearest to each header.
+    folders = {folder for file in files for folder in file.parents}
+    configs = (f / ".clang-tidy" for f in folders if f.is_relative_to(ROOT))
+    files.update(config for config in configs if config.exists())
+    facts = [tool_version(), *TIDY, *(command["command"] for command in commands)]
+    facts += [f"{file} {digest(file)}" for file in files]
+    portable = sorted(fact.replace(f"{ROOT}", "<root>") for fact in facts)
+    return hashlib.sha256("\n".join(portable).encode()).hexdigest()
+
+
+def check(source: Path, commands: list[Command], cache: Path) -> str:
+    """Returns "cached", "passed" or "failed", and prints any findings."""
+    if not commands:
+        print(f"{source}: no target builds it; add it to one", flush=True)
+        return "failed"
+    key = cache_key(commands)
+    if key and (cache / key).exists():
+        return "cached"
+    result = run(*TIDY, str(source))
+    if result.returncode != 0:
+        print(result.stdout + result.stderr, end="", flush=True)
+        return "failed"
+    if key:
+        (cache / key).touch()
+    return "passed"
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--jobs", type=int, required=True)
+    parser.add_argument("--cache", type=Path, required=True)
+    parser.add_argument("sources", type=Path, nargs="+")
+    options = parser.parse_args()
+
+    database = ROOT / "build" / "compile_commands.json"
+    if not database.exists():
+        sys.exit(f"{database} is missing; run scripts/build first")
+    commands: dict[Path, list[Command]] = {}
+    for command in json.loads(database.read_text()):
+        commands.setdefault(Path(command["file"]).resolve(), []).append(command)
+    options.cache.mkdir(parents=True, exist_ok=True)
+
+    def check_source(source: Path) -> str:
+        return check(source, commands.get(source.resolve(), []), options.cache)
+
+    with ThreadPoolExecutor(options.jobs) as pool:
+        results = list(pool.map(check_source, options.sources))
+    print(", ".join(f"{results.count(r)} {r}" for r in ("cached", "passed", "failed")))
+    return int("failed" in results)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
