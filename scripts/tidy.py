@@ -63,9 +63,9 @@ def files_read(commands: list[Command]) -> set[Path] | None:
             "clang-scan-deps-19",
             f"--compilation-database={database.name}",
             "--format=experimental-full",
-            "-j=1",
         )
     if scan.returncode != 0:
+        print(f"{commands[0]['file']}: not cached: {scan.stderr}", flush=True)
         return None
     return {
         Path(name)
