@@ -1,0 +1,103 @@
+// Wall time and peak memory from a model file to a verified plan on disk,
+// measured on the built program so that start-up and file reading count.
+//
+// usage: plan_bench [--benchmark_FLAG...] [MODEL.pt2...]
+
+#include <benchmark/benchmark.h>
+#include <fcntl.h>
+#include <spawn.h>
+#include <sys/resource.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "llvm/ADT/SmallString.h"
+#include "llvm/Support/FileSystem.h"
+#include "llvm/Support/Path.h"
+#include "llvm/Support/raw_ostream.h"
+
+namespace memplan {
+namespace {
+
+// Runs a command with its standard output discarded. Returns its peak resident
+// KiB, or nothing if it failed.
+std::optional<int64_t> Run(std::vector<std::string> command) {
+  std::vector<char*> argv(command.size() + 1);
+  std::ranges::transform(command, argv.begin(),
+                         [](std::string& word) { return word.data(); });
+  posix_spawn_file_actions_t actions;
+  posix_spawn_file_actions_init(&actions);
+  posix_spawn_file_actions_addopen(&actions, STDOUT_FILENO, "/dev/null",
+                                   O_WRONLY, 0);
+  pid_t child = 0;
+  const int failure =
+      posix_spawnp(&child, argv[0], &actions, nullptr, argv.data(), environ);
+  posix_spawn_file_actions_destroy(&actions);
+  int status = 0;
+  rusage usage{};
+  if (failure != 0 || wait4(child, &status, 0, &usage) < 0 || status != 0) {
+    return std::nullopt;
+  }
+  return usage.ru_maxrss;
+}
+
+void PlanModel(benchmark::State& state, const std::string& model,
+               const std::string& plan, bool* failed) {
+  int64_t peak_kib = 0;
+  while (state.KeepRunning()) {
+    const std::optional<int64_t> kib =
+        Run({MEMPLAN_PROGRAM, "plan", model, "-o", plan});
+    if (!kib) {
+      *failed = true;
+      state.SkipWithError("memplan plan failed");
+      return;
+    }
+    peak_kib = std::max(peak_kib, *kib);
+  }
+  state.counters["peak_rss_MiB"] = static_cast<double>(peak_kib) / 1024;
+}
+
+int BenchmarkModels(std::vector<std::string> models,
+                    const std::string& scratch) {
+  if (models.empty()) {
+    for (const char* layers : {"32", "320"}) {
+      models.push_back(scratch + "/llama_8b_" + layers + "_layers.pt2");
+      if (!Run({"python3", MEMPLAN_MAKE_LLAMA, "--size", "8b", "--layers",
+                layers, "-o", models.back()})) {
+        llvm::errs() << "python3 " MEMPLAN_MAKE_LLAMA " failed\n";
+        return 1;
+      }
+    }
+  }
+  bool failed = false;
+  for (const std::string& model : models) {
+    const std::string name = "plan/" + llvm::sys::path::stem(model).str();
+    benchmark::RegisterBenchmark(name.c_str(), PlanModel, model,
+                                 scratch + "/plan", &failed)
+        ->UseRealTime()
+        ->Unit(benchmark::kMillisecond);
+  }
+  benchmark::RunSpecifiedBenchmarks();
+  return failed ? 1 : 0;
+}
+
+}  // namespace
+}  // namespace memplan
+
+int main(int argc, char** argv) {
+  benchmark::Initialize(&argc, argv);
+  llvm::SmallString<128> scratch;
+  if (const std::error_code failure =
+          llvm::sys::fs::createUniqueDirectory("plan_bench", scratch)) {
+    llvm::errs() << "no temporary folder: " << failure.message() << '\n';
+    return 1;
+  }
+  const int status =
+      memplan::BenchmarkModels({argv + 1, argv + argc}, scratch.c_str());
+  return llvm::sys::fs::remove_directories(scratch) ? 1 : status;
+}
