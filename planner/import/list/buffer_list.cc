@@ -187,12 +187,16 @@ class TableReader {
   }
 
   llvm::Error CheckIdsDiffer() const {
-    // A set of the names themselves would miss the cache on every probe.
-    llvm::DenseSet<size_t> hashes(buffers_.size());
-    for (size_t i = 0; i < buffers_.size(); ++i) {
+    // Hashing first, and comparing names only on a match, lets the set's cache
+    // misses overlap. DenseSet reserves the two largest keys.
+    std::vector<size_t> hashes(buffers_.size());
+    std::ranges::transform(buffers_, hashes.begin(), [](const Buffer& buffer) {
+      return std::hash<std::string>()(buffer.name) / 2;
+    });
+    llvm::DenseSet<size_t> seen(hashes.size());
+    for (size_t i = 0; i < hashes.size(); ++i) {
+      if (seen.insert(hashes[i]).second) continue;
       const std::string& name = buffers_[i].name;
-      // DenseSet reserves the two largest keys.
-      if (hashes.insert(std::hash<std::string>()(name) / 2).second) continue;
       size_t first = 0;
       while (buffers_[first].name != name) ++first;
       if (first == i) continue;
