@@ -19,3 +19,6 @@ target_include_directories(memplan_llvm SYSTEM INTERFACE ${LLVM_INCLUDE_DIRS})
 target_link_libraries(memplan_llvm INTERFACE LLVMSupport)
 # LLVM Support names libraries, such as Z3, that nothing here calls.
 target_link_options(memplan_llvm INTERFACE LINKER:--as-needed)
+# GCC warns about LLVM 14's formatv once it has inlined it into our code.
+target_compile_options(memplan_llvm INTERFACE
+  $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
