@@ -1,0 +1,199 @@
+// kMatmul and kAttention.
+
+#include <cmath>
+
+#include "tests/runtime/conformance/harness.h"
+
+namespace memplan::conformance {
+namespace {
+
+using enum fb::DType;
+
+Values MatmulReference(const Attributes& attributes, const Tensor& a,
+                       const Tensor& b, const Tensor& bias, const Tensor& y) {
+  const int64_t m = y.shape[y.shape.size() - 2];
+  const int64_t n = y.shape.back();
+  const int64_t depth = a.shape.back();
+  const Values left = a.ToValues();
+  const Values right = b.ToValues();
+  Values result = bias.ToValues(y.count(), 0);
+  for (int64_t i = 0; i < std::ssize(result); ++i) {
+    const double* row = left.data() + i / n * depth;
+    const double* matrix = right.data() + i / (m * n) * depth * n;
+    double sum = 0;
+    for (int64_t k = 0, j = i % n; k < depth; ++k, j += n) {
+      sum += row[k] * matrix[j];
+    }
+    result[i] = attributes.alpha * sum + attributes.beta * result[i];
+  }
+  return result;
+}
+
+TEST_P(Conformance, MatmulTakesAnyTypeAndLayout) {
+  for (int trial = 0; trial < 200; ++trial) {
+    // The first few are long on one side each, and so span tiles.
+    Dims sides = {AnyExtent(), AnyExtent(), AnyExtent()};
+    if (trial < 30) sides[trial % 3] = Between(257, 600);
+    const auto [m, n, k] = std::tuple(sides[0], sides[1], sides[2]);
+    const Dims batch = AnyShape(0, trial < 30 ? 1 : 2);
+    const DType dtype = AnyNumber();
+    const DType result = IsFloat(dtype) || OneIn(4) ? AnyFloat() : kI32;
+    const Tensor a = Input(dtype, Concat(batch, {m, k}));
+    const Tensor b = Input(dtype, Concat(batch, {k, n}));
+    const Tensor y = Output(result, Concat(batch, {m, n}));
+    const Tensor bias = Maybe(Input(dtype, y.shape));
+    const Attributes attributes{.alpha = OneIn(2) ? 1.0 : -2.0,
+                                .beta = OneIn(2) ? 1.0 : 3.0};
+    Run(Op::kMatmul, attributes, {In(a), In(b), In(bias), Out(y)});
+    ASSERT_TRUE(IsClose(y, MatmulReference(attributes, a, b, bias, y), dtype,
+                        4 + static_cast<double>(k)))
+        << trial;
+  }
+}
+
+// Large enough, and plain enough, for a library's fast paths.
+TEST_P(Conformance, MatmulRunsLinearLayers) {
+  const Dims sizes[] = {{1, 301, 270},  {67, 70, 131}, {500, 1, 511},
+                        {130, 260, 17}, {3, 257, 100}, {64, 64, 64}};
+  for (int trial = 0; trial < 24; ++trial) {
+    const Dims& size = sizes[trial % 6];
+    const auto [m, n, k] = std::tuple(size[0], size[1], size[2]);
+    const DType dtype = trial < 20 ? kF32 : kBF16;
+    const auto matrix = [&](int64_t rows, int64_t columns, bool transposed) {
+      const int64_t gap = OneIn(2) ? 0 : 3;
+      return Strided(dtype, {rows, columns},
+                     transposed ? Dims{1, rows + gap} : Dims{columns + gap, 1});
+    };
+    const Tensor a = Randomised(matrix(m, k, OneIn(4)));
+    const Tensor b = Randomised(matrix(k, n, OneIn(2)));
+    const Tensor bias = Maybe(Input(dtype, {n}).Expanded(0, m));
+    const Tensor y = matrix(m, n, false);
+    const Attributes attributes{.alpha = OneIn(2) ? 1 : 0.5};
+    Run(Op::kMatmul, attributes, {In(a), In(b), In(bias), Out(y)});
+    ASSERT_TRUE(IsClose(y, MatmulReference(attributes, a, b, bias, y), dtype,
+                        static_cast<double>(k)))
+        << trial;
+  }
+}
+
+TEST_P(Conformance, MatmulSharesAWeightAcrossABatch) {
+  const Tensor a = Randomised(Dense(kF32, {3, 20, 64}));
+  const Tensor b =
+      Randomised(Dense(kF32, {90, 64})).Transposed(0, 1).Expanded(0, 3);
+  const Tensor bias = Input(kF32, {90}).Expanded(0, 20).Expanded(0, 3);
+  const Tensor y = Dense(kF32, {3, 20, 90});
+  Run(Op::kMatmul, {}, {In(a), In(b), In(bias), Out(y)});
+  EXPECT_TRUE(IsClose(y, MatmulReference({}, a, b, bias, y), kF32, 64));
+}
+
+TEST_P(Conformance, MatmulGivesKnownValues) {
+  const Tensor a = Dense(kF32, {2, 2}, {1, 2, 3, 4});
+  const Tensor nans = Dense(kF32, {2, 2}, {kNan, kNan, kNan, kNan});
+  const Tensor y = Dense(kF32, {2, 2});
+  Run(Op::kMatmul, {.beta = 0}, {In(a), In(a), In(nans), Out(y)});
+  EXPECT_TRUE(Holds(y, {7, 10, 15, 22}));
+
+  const Tensor big = Dense(kI64, {1, 1}, {(1LL << 31) + 1});
+  const Tensor square = Dense(kI64, {1, 1});
+  Run(Op::kMatmul, {}, {In(big), In(big), In({}), Out(square)});
+  EXPECT_TRUE(Holds(square, {(1LL << 62) + (1LL << 32) + 1}));
+}
+
+struct AttentionResults {
+  Values y;
+  Values log_sum_exp;
+};
+
+AttentionResults AttentionReference(const Attributes& attributes,
+                                    const Tensor& q, const Tensor& k,
+                                    const Tensor& v, const Tensor& mask) {
+  const auto [heads, queries, depth] =
+      std::tuple(q.shape[1], q.shape[2], q.shape[3]);
+  const auto [groups, keys, features] =
+      std::tuple(v.shape[1], v.shape[2], v.shape[3]);
+  const int64_t rows = q.shape[0] * heads * queries;
+  const Values qs = q.ToValues();
+  const Values ks = k.ToValues();
+  const Values vs = v.ToValues();
+  const Values masks = mask.ToValues(rows * keys, 0);
+  AttentionResults results{Values(rows * features), Values(rows)};
+  for (int64_t row = 0; row < rows; ++row) {
+    const int64_t head = row / queries % heads;
+    const int64_t group =
+        row / queries / heads * groups + head / (heads / groups);
+    double* y = results.y.data() + row * features;
+    double sum = 0;
+    for (int64_t j = 0; j < keys; ++j) {
+      if (attributes.causal && j > row % queries) break;
+      const int64_t key = group * keys + j;
+      double dot = 0;
+      for (int64_t d = 0; d < depth; ++d) {
+        dot += qs[row * depth + d] * ks[key * depth + d];
+      }
+      const double m = masks[row * keys + j];
+      const double weight = std::exp(attributes.alpha * dot) *
+                            (mask.dtype == kBool ? m : std::exp(m));
+      sum += weight;
+      for (int64_t e = 0; e < features; ++e) {
+        y[e] += weight * vs[key * features + e];
+      }
+    }
+    for (int64_t e = 0; sum > 0 && e < features; ++e) y[e] /= sum;
+    results.log_sum_exp[row] = std::log(sum);
+  }
+  return results;
+}
+
+TEST_P(Conformance, AttentionMatchesItsDefinition) {
+  // Queries, keys, and the features of keys and of values.
+  const Dims long_sides[] = {
+      {290, 270, 3, 2}, {5, 600, 8, 8}, {3, 4, 300, 2}, {3, 4, 2, 300}};
+  for (int trial = 0; trial < 120; ++trial) {
+    const bool small = trial >= 12;
+    const Dims sides = small ? AnyShape(4, 4) : long_sides[trial / 3];
+    const auto [l, s, d, e] =
+        std::tuple(sides[0], sides[1], sides[2], sides[3]);
+    const int64_t batch = small ? Between(1, 2) : 1;
+    const int64_t groups = small ? Between(1, 2) : 1;
+    const int64_t heads = small ? groups * Between(1, 3) : 1;
+    const DType dtype = AnyFloat();
+    const Tensor q = Input(dtype, {batch, heads, l, d});
+    const Tensor k = Input(dtype, {batch, groups, s, d});
+    const Tensor v = Input(dtype, {batch, groups, s, e});
+    const Tensor mask =
+        OneIn(2) ? Input(OneIn(2) ? kBool : AnyFloat(), {batch, heads, l, s})
+                 : Tensor{};
+    const Tensor y = Output(AnyFloat(), {batch, heads, l, e});
+    const Tensor log_sum_exp = Maybe(Output(kF32, {batch, heads, l}));
+    const Attributes attributes{.alpha = d > 8 ? 0.0625 : 0.5,
+                                .causal = trial % 3 == 0};
+    Run(Op::kAttention, attributes,
+        {In(q), In(k), In(v), In(mask), Out(y), Out(log_sum_exp)});
+
+    const auto expected = AttentionReference(attributes, q, k, v, mask);
+    ASSERT_TRUE(IsClose(y, expected.y, dtype, 2)) << trial;
+    ASSERT_TRUE(IsClose(log_sum_exp, expected.log_sum_exp, dtype, 2)) << trial;
+  }
+}
+
+TEST_P(Conformance, AttentionSurvivesHugeScoresAndHiddenKeys) {
+  constexpr int64_t kKeys = 600;
+  const Tensor q = Dense(kF32, {1, 1, 2, 1}, {1000, 1000});
+  const Tensor k = Dense(kF32, {1, 1, kKeys, 1});
+  const Tensor mask = Dense(kF32, {1, 1, 2, kKeys});
+  // The first query sees only late keys, and the second none.
+  for (int64_t j = 0; j < kKeys; ++j) {
+    k.Set(j, j);
+    mask.Set(j, j >= 300 && j <= 550 ? 0 : -kInf);
+    mask.Set(kKeys + j, -kInf);
+  }
+  const Tensor y = Dense(kF32, {1, 1, 2, 1});
+  const Tensor log_sum_exp = Dense(kF32, {1, 1, 2});
+  Run(Op::kAttention, {},
+      {In(q), In(k), In(k), In(mask), Out(y), Out(log_sum_exp)});
+  EXPECT_TRUE(Holds(y, {550, 0}));
+  EXPECT_TRUE(Holds(log_sum_exp, {550000, -kInf}));
+}
+
+}  // namespace
+}  // namespace memplan::conformance
