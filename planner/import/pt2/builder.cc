@@ -1,0 +1,194 @@
+#include "planner/import/pt2/builder.h"
+
+#include <algorithm>
+#include <numeric>
+#include <utility>
+
+#include "llvm/ADT/StringMap.h"
+#include "planner/import/pt2/refusal.h"
+#include "schema/limits.h"
+
+namespace memplan::pt2 {
+namespace {
+
+Dims DenseStrides(const Tensor& like) {
+  if (ElementCount(like.shape) == 0 || Compact(like).shape != like.shape) {
+    return ContiguousStrides(like.shape);
+  }
+  if (IsDense(like.layout())) return like.strides;
+  Dims order(like.rank());
+  std::iota(order.rbegin(), order.rend(), 0);
+  std::ranges::stable_sort(order, {},
+                           [&](int64_t axis) { return like.strides[axis]; });
+  Dims strides(like.rank());
+  int64_t stride = 1;
+  for (const int64_t axis : order) {
+    strides[axis] = stride;
+    stride *= like.shape[axis];
+  }
+  return strides;
+}
+
+void ForEachTensor(EntryPoint& entry, llvm::function_ref<void(Tensor&)> visit) {
+  const auto visit_operand = [&](Operand& operand) {
+    if (operand.present()) visit(operand.tensor);
+  };
+  for (Port& port : entry.inputs) visit_operand(port.operand);
+  for (Node& node : entry.nodes) {
+    std::ranges::for_each(node.operands, visit_operand);
+  }
+  for (Port& port : entry.outputs) visit_operand(port.operand);
+}
+
+void DropUnusedStorages(Graph& graph) {
+  std::vector<std::optional<StorageId>> renumbered(graph.storages.size());
+  std::vector<Storage> kept;
+  ForEachTensor(graph.entry_points.front(), [&](Tensor& tensor) {
+    std::optional<StorageId>& id = renumbered[Index(tensor.storage)];
+    if (!id) {
+      id = static_cast<StorageId>(kept.size());
+      kept.push_back(std::move(graph.storage(tensor.storage)));
+    }
+    tensor.storage = *id;
+  });
+  graph.storages = std::move(kept);
+}
+
+// Subgraphs reuse their parent's names. Weights choose first, since theirs are
+// the keys of the weights file.
+void MakeNamesDistinct(std::vector<Storage>& storages) {
+  llvm::StringMap<int> uses;
+  for (const bool arena : {false, true}) {
+    for (Storage& storage : storages) {
+      if ((storage.space == Space::kArena) != arena) continue;
+      while (const int earlier = uses[storage.name]++) {
+        storage.name += "." + std::to_string(earlier);
+      }
+    }
+  }
+}
+
+}  // namespace
+
+Tensor Compact(Tensor x) {
+  for (size_t axis = 0; axis < x.rank(); ++axis) {
+    if (x.strides[axis] == 0 && x.shape[axis] > 1) x.shape[axis] = 1;
+  }
+  return x;
+}
+
+Builder::Builder(const Program& program)
+    : program_(program), tensors_(program.values.size()) {
+  graph_.entry_points.emplace_back();
+}
+
+const Tensor& Builder::Example(ValueId id) const {
+  const Value& value = program_.value(id);
+  if (!value.fault.empty()) Refuse("tensor '{0}' {1}", value.name, value.fault);
+  return value.example;
+}
+
+const Tensor& Builder::TensorOf(ValueId id) const {
+  const std::optional<Tensor>& tensor = tensors_[Index(id)];
+  if (!tensor) Refuse("value '{0}' is undefined", program_.value(id).name);
+  return *tensor;
+}
+
+void Builder::CheckInside(const Tensor& x) const {
+  const Storage& storage = graph_.storage(x.storage);
+  const std::optional<ByteRange> extent = CheckedExtent(x.layout());
+  if (!extent || extent->begin < 0 || extent->end > storage.size_bytes()) {
+    Refuse(
+        "a view of shape {0}, strides {1} and offset {2} lies outside the {3} "
+        "bytes of '{4}'; clone the tensor that it is taken from",
+        FormatShape(x.shape), FormatShape(x.strides), x.offset,
+        storage.size_bytes(), storage.name);
+  }
+}
+
+void Builder::Bind(ValueId id, Tensor tensor) {
+  const Tensor& example = Example(id);
+  if (tensor.dtype != example.dtype || tensor.shape != example.shape) {
+    Refuse("tensor '{0}' comes out as {1}{2}, but the file says {3}{4}; {5}",
+           program_.value(id).name, DTypeName(tensor.dtype),
+           FormatShape(tensor.shape), DTypeName(example.dtype),
+           FormatShape(example.shape),
+           program_.dims.empty() ? "export the model again"
+                                 : "export it for these values of --dim");
+  }
+  // An empty view may start anywhere, even past the end of its storage.
+  if (ElementCount(tensor.shape) == 0) {
+    tensor.offset = 0;
+    tensor.strides = ContiguousStrides(tensor.shape);
+  }
+  CheckInside(tensor);
+  tensors_[Index(id)] = std::move(tensor);
+}
+
+Tensor Builder::AddLike(std::string name, const Tensor& like, Space space) {
+  const std::optional<int64_t> count = CheckedElementCount(like.shape);
+  if (!count || *count > kMaxBytes / ElementBytes(like.dtype)) {
+    Refuse("the size of '{0}', {1}, overflows", name, FormatShape(like.shape));
+  }
+  Tensor tensor =
+      graph_.AddTensor(std::move(name), like.dtype, like.shape, space);
+  tensor.strides = DenseStrides(like);
+  return tensor;
+}
+
+Tensor Builder::Snapshot(const Tensor& x, OriginId origin) {
+  const Tensor source = Compact(x);
+  const Tensor copy =
+      AddLike(graph_.storage(x.storage).name + ".before", source);
+  Append({.op = Op::kCopy,
+          .operands = {Read(source), Write(copy)},
+          .origin = origin});
+  return *Broadcast(copy, x.shape);
+}
+
+void Builder::Append(Node node) {
+  for (const Operand& operand : node.operands) {
+    if (!operand.present()) continue;
+    CheckInside(operand.tensor);
+    if (!Writes(operand.access)) continue;
+    if (frozen_.contains(Index(operand.tensor.storage))) {
+      Refuse(
+          "it writes to '{0}', which has a view that only the example inputs' "
+          "strides allow; export with contiguous example inputs",
+          graph_.storage(operand.tensor.storage).name);
+    }
+    written_.insert(Index(operand.tensor.storage));
+  }
+  // An opaque kernel gets the overlaps that PyTorch's would.
+  for (size_t i = 0; node.op != Op::kOpaque && i < node.operands.size(); ++i) {
+    Operand& operand = node.operands[i];
+    if (operand.access == Access::kRead && ClobbersInput(node, i)) {
+      operand.tensor = Snapshot(operand.tensor, node.origin);
+    }
+  }
+  entry().nodes.push_back(std::move(node));
+}
+
+Graph Builder::Finish() && {
+  for (const uint32_t id : written_) {
+    Space& space = graph_.storages[id].space;
+    if (space == Space::kWeight) space = Space::kState;
+  }
+  for (Port& port : entry().inputs) {
+    if (written_.contains(Index(port.operand.tensor.storage))) {
+      port.operand.access = Access::kUpdate;
+    }
+  }
+  DropUnusedStorages(graph_);
+  MakeNamesDistinct(graph_.storages);
+  int64_t total_bytes = 0;
+  for (const Storage& storage : graph_.storages) {
+    total_bytes += storage.size_bytes();
+    if (total_bytes > kMaxBytes) {
+      Refuse("the total size of its tensors overflows at '{0}'", storage.name);
+    }
+  }
+  return std::move(graph_);
+}
+
+}  // namespace memplan::pt2

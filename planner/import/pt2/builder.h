@@ -1,0 +1,60 @@
+// The graph under construction, and the tensor behind each source value.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "llvm/ADT/DenseSet.h"
+#include "planner/import/pt2/program.h"
+#include "planner/ir/graph.h"
+
+namespace memplan::pt2 {
+
+// Without the axes along which it repeats: they get extent 1.
+Tensor Compact(Tensor x);
+
+class Builder {
+ public:
+  explicit Builder(const Program& program);
+
+  const Program& program() const { return program_; }
+  Graph& graph() { return graph_; }
+  EntryPoint& entry() { return graph_.entry_points.front(); }
+
+  // Refuses a value that has a fault.
+  const Tensor& Example(ValueId id) const;
+
+  const Tensor& TensorOf(ValueId id) const;
+  // Refuses a tensor that leaves its storage, or is not what the file says.
+  void Bind(ValueId id, Tensor tensor);
+
+  // A dense tensor in a new storage, with axes ordered as in `like`.
+  Tensor AddLike(std::string name, const Tensor& like,
+                 Space space = Space::kArena);
+
+  // A copy of `x` as it is now.
+  Tensor Snapshot(const Tensor& x, OriginId origin);
+
+  // Inputs that the node would overwrite too early are read from snapshots.
+  void Append(Node node);
+
+  // Makes later writes to the storage an error: a copy stands in for a view of
+  // it, or it is that copy.
+  void Freeze(StorageId id) { frozen_.insert(Index(id)); }
+
+  // Marks what is written as state or as an updated input, drops storages that
+  // nothing uses and makes the names of the others distinct.
+  Graph Finish() &&;
+
+ private:
+  void CheckInside(const Tensor& x) const;
+
+  const Program& program_;
+  Graph graph_;
+  std::vector<std::optional<Tensor>> tensors_;
+  llvm::DenseSet<uint32_t> frozen_;
+  llvm::DenseSet<uint32_t> written_;
+};
+
+}  // namespace memplan::pt2

@@ -1,0 +1,214 @@
+#include "planner/import/pt2/call.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "planner/import/pt2/emit.h"
+
+namespace memplan::pt2 {
+namespace {
+
+using Kind = Argument::Kind;
+
+// Stands for the destination's storage until Commit, so that reading the old
+// value can be told from reading the new.
+constexpr auto kDestination = static_cast<StorageId>(UINT32_MAX);
+
+void Retarget(Tensor& tensor, StorageId storage) {
+  if (tensor.storage == kDestination) tensor.storage = storage;
+}
+
+}  // namespace
+
+size_t WrapAxis(int64_t axis, size_t rank) {
+  const auto count = static_cast<int64_t>(std::max<size_t>(rank, 1));
+  Require(axis >= -count && axis < count);
+  return axis < 0 ? axis + count : axis;
+}
+
+Call::Call(Builder& builder, const SourceNode& node)
+    : builder_(builder), node_(node), results_(node.results.size()) {}
+
+const Argument* Call::Find(Key key) const {
+  int position = 0;
+  for (const auto& [name, argument] : node_.arguments) {
+    if (key.name != nullptr ? name == key.name : position++ == key.position) {
+      return argument.kind == Kind::kNone ? nullptr : &argument;
+    }
+  }
+  return nullptr;
+}
+
+const Argument& Call::Get(Key key, Kind kind) const {
+  const Argument* argument = Find(key);
+  if (argument == nullptr || argument->kind != kind) throw Unsupported();
+  return *argument;
+}
+
+ValueId Call::Id(Key key) const { return Get(key, Kind::kTensor).value; }
+
+std::optional<Tensor> Call::OptionalIn(Key key) const {
+  return Has(key) ? std::optional(In(key)) : std::nullopt;
+}
+
+std::vector<std::optional<Tensor>> Call::OptionalList(Key key) const {
+  std::vector<std::optional<Tensor>> tensors;
+  for (const Argument& item : Get(key, Kind::kList).items) {
+    tensors.emplace_back();
+    if (item.kind == Kind::kNone) continue;
+    Require(item.kind == Kind::kTensor);
+    tensors.back() = builder_.TensorOf(item.value);
+  }
+  return tensors;
+}
+
+std::vector<Tensor> Call::List(Key key) const {
+  std::vector<Tensor> tensors;
+  for (std::optional<Tensor>& tensor : OptionalList(key)) {
+    tensors.push_back(Must(std::move(tensor)));
+  }
+  return tensors;
+}
+
+Input Call::TensorOrNumber(Key key) const {
+  const Argument* argument = Find(key);
+  if (argument != nullptr && argument->kind == Kind::kTensor) return In(key);
+  return Number(key);
+}
+
+Scalar Call::Number(Key key, std::optional<Scalar> fallback) const {
+  return fallback && !Has(key) ? *fallback : Get(key, Kind::kNumber).number;
+}
+
+int64_t Call::Int(Key key, std::optional<int64_t> fallback) const {
+  return fallback && !Has(key) ? *fallback : Number(key).integer;
+}
+
+double Call::Real(Key key, double fallback) const {
+  return Number(key, fallback).real;
+}
+
+bool Call::Flag(Key key, bool fallback) const {
+  return Number(key, fallback).real != 0;
+}
+
+llvm::StringRef Call::Text(Key key, llvm::StringRef fallback) const {
+  return Has(key) ? Get(key, Kind::kText).text : fallback;
+}
+
+Dims Call::Ints(Key key) const {
+  if (!Has(key)) return {};
+  if (Find(key)->kind == Kind::kNumber) return {Int(key)};
+  Dims numbers;
+  for (const Argument& item : Get(key, Kind::kList).items) {
+    Require(item.kind == Kind::kNumber);
+    numbers.push_back(item.number.integer);
+  }
+  return numbers;
+}
+
+size_t Call::Axis(Key key, size_t rank, std::optional<int64_t> fallback) const {
+  Require(rank > 0);
+  return WrapAxis(Int(key, fallback), rank);
+}
+
+const Tensor& Call::Expected(size_t index) const {
+  Require(index < result_count());
+  return builder_.Example(node_.results[index]);
+}
+
+Tensor Call::Result(size_t index) {
+  const Tensor& expected = Expected(index);
+  std::optional<Tensor>& result = results_[index];
+  if (!result) {
+    result = builder_.AddLike(
+        builder_.program().value(node_.results[index]).name.str(), expected);
+  }
+  return *result;
+}
+
+void Call::Return(const Tensor& view, size_t index) {
+  Require(index < result_count());
+  if (copies_views_ || destination_) {
+    Copy(*this, view, Result(index));
+  } else {
+    results_[index] = view;
+  }
+}
+
+Tensor Call::Temporary(DType dtype, const Dims& shape) {
+  Require(CheckedElementCount(shape).has_value());
+  return builder_.AddLike(
+      NodeName(builder_.program(), node_).str() + ".temporary",
+      {.dtype = dtype, .shape = shape, .strides = ContiguousStrides(shape)});
+}
+
+void Call::Emit(Op op, Attributes attributes, std::vector<Operand> operands) {
+  Node node{op, std::move(attributes), std::move(operands)};
+  Require(op == Op::kOpaque || !SignatureFault(node));
+  nodes_.push_back(std::move(node));
+}
+
+void Call::SetDestination(Tensor destination) {
+  Require(result_count() == 1);
+  results_[0] = destination;
+  results_[0]->storage = kDestination;
+  destination_ = std::move(destination);
+}
+
+void Call::MoveOntoDestination(OriginId origin) {
+  const StorageId storage = destination_->storage;
+  Retarget(*results_[0], storage);
+  std::vector<Node> kept;
+  bool overwritten = false;
+  for (Node& node : nodes_) {
+    bool writes = false;
+    for (Operand& operand : node.operands) {
+      if (overwritten && operand.access == Access::kRead &&
+          MayOverlap(operand.tensor, *destination_)) {
+        operand.tensor = builder_.Snapshot(operand.tensor, origin);
+      }
+      writes |=
+          Writes(operand.access) && operand.tensor.storage == kDestination;
+      Retarget(operand.tensor, storage);
+    }
+    if (node.op == Op::kCopy &&
+        node.operands[0].tensor.dtype == node.operands[1].tensor.dtype &&
+        SameElements(node.operands[0].tensor, node.operands[1].tensor)) {
+      continue;
+    }
+    overwritten |= writes;
+    kept.push_back(std::move(node));
+  }
+  nodes_ = std::move(kept);
+}
+
+void Call::Commit() {
+  const Program& program = builder_.program();
+  // Rules ignore placeholders, such as an evaluated batch norm's statistics.
+  for (size_t i = 0; i < result_count(); ++i) {
+    if (results_[i]) continue;
+    Require(ElementCount(Expected(i).shape) == 0);
+    const Tensor empty = Result(i);
+    if (program.value(node_.results[i]).used) Fill(*this, empty, 0);
+  }
+  if (!nodes_.empty()) {
+    const OriginId origin =
+        builder_.graph().AddOrigin(OriginOf(program, node_));
+    if (destination_) MoveOntoDestination(origin);
+    for (Node& node : nodes_) {
+      node.origin = origin;
+      builder_.Append(std::move(node));
+    }
+  }
+  for (size_t i = 0; i < result_count(); ++i) {
+    builder_.Bind(node_.results[i],
+                  destination_ ? *destination_ : *results_[i]);
+  }
+  if (stands_in_for_) {
+    builder_.Freeze(*stands_in_for_);
+    builder_.Freeze(results_[0]->storage);
+  }
+}
+
+}  // namespace memplan::pt2

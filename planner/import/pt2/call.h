@@ -1,0 +1,95 @@
+// One call of an operator, as the rule that lowers it sees it.
+#pragma once
+
+#include <optional>
+#include <variant>
+#include <vector>
+
+#include "planner/import/pt2/builder.h"
+#include "planner/import/pt2/refusal.h"
+
+namespace memplan::pt2 {
+
+// An argument's name, or its position. Defaults are left out of the file, so
+// only required arguments have a fixed position.
+struct Key {
+  Key(int index) : position(index) {}
+  Key(const char* text) : name(text) {}
+
+  int position = 0;
+  const char* name = nullptr;
+};
+
+using Input = std::variant<Tensor, Scalar>;
+
+// `axis` counted from the front. As in PyTorch, rank 0 accepts 0 and -1.
+size_t WrapAxis(int64_t axis, size_t rank);
+
+// A rule is written for the functional form of its operator: it reads the
+// arguments and writes Result(). The same rule serves `op_` and `out=`, where
+// Commit moves the result onto the destination.
+//
+// Any method throws Unsupported if the call is not as the rule assumes. Nothing
+// reaches the graph before Commit.
+class Call {
+ public:
+  Call(Builder& builder, const SourceNode& node);
+
+  const SourceNode& node() const { return node_; }
+  Builder& builder() { return builder_; }
+
+  // Null if the argument is left out or None.
+  const Argument* Find(Key key) const;
+  bool Has(Key key) const { return Find(key) != nullptr; }
+
+  ValueId Id(Key key) const;
+  Tensor In(Key key) const { return builder_.TensorOf(Id(key)); }
+  // The layout that the argument had when it was exported.
+  const Tensor& Example(Key key) const { return builder_.Example(Id(key)); }
+  std::optional<Tensor> OptionalIn(Key key) const;
+  std::vector<std::optional<Tensor>> OptionalList(Key key) const;
+  std::vector<Tensor> List(Key key) const;
+  Input TensorOrNumber(Key key) const;
+  Scalar Number(Key key, std::optional<Scalar> fallback = {}) const;
+  int64_t Int(Key key, std::optional<int64_t> fallback = {}) const;
+  double Real(Key key, double fallback) const;
+  bool Flag(Key key, bool fallback = false) const;
+  llvm::StringRef Text(Key key, llvm::StringRef fallback) const;
+  // A single integer counts as a list of one; an absent list is empty.
+  Dims Ints(Key key) const;
+  size_t Axis(Key key, size_t rank, std::optional<int64_t> fallback = {}) const;
+
+  size_t result_count() const { return results_.size(); }
+  // The file's account of a result.
+  const Tensor& Expected(size_t index = 0) const;
+  // Where to write a result.
+  Tensor Result(size_t index = 0);
+  // Makes a view the result, or copies it there for a `*_copy` operator.
+  void Return(const Tensor& view, size_t index = 0);
+  // For the few operators that PyTorch too computes through a hidden tensor.
+  Tensor Temporary(DType dtype, const Dims& shape);
+
+  void Emit(Op op, Attributes attributes, std::vector<Operand> operands);
+
+  void SetDestination(Tensor destination);
+  void SetCopiesViews() { copies_views_ = true; }
+  bool copies_views() const { return copies_views_; }
+  // The result is a copy where PyTorch has a view of `x`, which is right only
+  // while neither is written.
+  void SetStandsInFor(const Tensor& x) { stands_in_for_ = x.storage; }
+  void Commit();
+
+ private:
+  const Argument& Get(Key key, Argument::Kind kind) const;
+  void MoveOntoDestination(OriginId origin);
+
+  Builder& builder_;
+  const SourceNode& node_;
+  std::vector<std::optional<Tensor>> results_;
+  std::vector<Node> nodes_;
+  std::optional<Tensor> destination_;
+  std::optional<StorageId> stands_in_for_;
+  bool copies_views_ = false;
+};
+
+}  // namespace memplan::pt2

@@ -1,0 +1,137 @@
+#include "planner/import/pt2/dimensions.h"
+
+#include <algorithm>
+
+#include "llvm/ADT/StringExtras.h"
+#include "planner/import/pt2/refusal.h"
+
+namespace memplan::pt2 {
+namespace {
+
+// An axis that depends on one symbol. torch.export allows `a * symbol + b`.
+struct Dimension {
+  const DynamicAxis* axis = nullptr;
+  std::string symbol;
+
+  std::optional<int64_t> ExtentAt(int64_t value) const {
+    const auto extent = Evaluate(axis->expression, {{symbol, value}}).value;
+    return extent ? std::optional(extent->integer) : std::nullopt;
+  }
+
+  int64_t Solve(int64_t extent) const {
+    // Extents rise with the symbol, so bisect.
+    int64_t low = 0;
+    int64_t high = INT64_MAX;
+    while (low < high) {
+      const int64_t middle = low + (high - low) / 2;
+      if (ExtentAt(middle).value_or(INT64_MAX) < extent) {
+        low = middle + 1;
+      } else {
+        high = middle;
+      }
+    }
+    if (ExtentAt(low) != extent) {
+      Refuse(
+          "--dim {0}={1}: the export does not allow that size; the next is {2}",
+          axis->name, extent, ExtentAt(low).value_or(INT64_MAX));
+    }
+    return low;
+  }
+};
+
+// The axis by which each symbol is known to the user: the first that is the
+// symbol itself, or else the first derived from it.
+std::vector<Dimension> Representatives(std::vector<Dimension> all) {
+  std::ranges::stable_partition(all, [](const Dimension& dimension) {
+    return std::string_view(dimension.axis->expression).starts_with("Symbol");
+  });
+  std::set<std::string> seen;
+  std::erase_if(all, [&](const Dimension& dimension) {
+    return !seen.insert(dimension.symbol).second;
+  });
+  return all;
+}
+
+std::string Describe(std::span<const Dimension> dimensions) {
+  std::vector<std::string> names;
+  for (const Dimension& dimension : dimensions) {
+    names.push_back(
+        Format("{0} ({1})", dimension.axis->name, dimension.symbol));
+  }
+  return names.empty() ? "none" : llvm::join(names, ", ");
+}
+
+void CheckRange(const DimBinding& binding, int64_t value, SymbolRange range,
+                const Dimension& dimension) {
+  // PyTorch records 2 for dimensions that it runs at 1 as well.
+  if (range.least == 2) range.least = 1;
+  if (value >= range.least && value <= range.most) return;
+  const bool low = value < range.least;
+  int64_t limit = low ? range.least : range.most;
+  if (binding.name != dimension.symbol) {
+    limit = dimension.ExtentAt(limit).value_or(limit);
+  }
+  Refuse(
+      "--dim {0}={1} is outside the exported range, which is at {2} {3}; "
+      "change it, or export with a wider torch.export.Dim",
+      binding.name, binding.value, low ? "least" : "most", limit);
+}
+
+void CheckAllBound(std::vector<Dimension> dimensions,
+                   const SymbolValues& symbols) {
+  std::erase_if(dimensions, [&](const Dimension& dimension) {
+    return symbols.contains(dimension.symbol);
+  });
+  if (dimensions.empty()) return;
+  std::string flags;
+  for (const Dimension& dimension : dimensions) {
+    flags += Format(" --dim {0}=N", dimension.axis->name);
+  }
+  Refuse("dynamic dimensions have no value: {0}; add{1}", Describe(dimensions),
+         flags);
+}
+
+}  // namespace
+
+BoundDimensions BindDimensions(std::span<const DynamicAxis> axes,
+                               const std::map<std::string, SymbolRange>& ranges,
+                               std::span<const DimBinding> given) {
+  std::vector<Dimension> all;
+  for (const DynamicAxis& axis : axes) {
+    const std::set<std::string> symbols = Evaluate(axis.expression, {}).unbound;
+    if (symbols.size() == 1) all.push_back({&axis, *symbols.begin()});
+  }
+  const std::vector<Dimension> representatives = Representatives(all);
+
+  BoundDimensions bound;
+  std::map<std::string, const DimBinding*> bound_by;
+  for (const DimBinding& binding : given) {
+    const auto named = std::ranges::find_if(all, [&](const Dimension& each) {
+      return each.symbol == binding.name || each.axis->name == binding.name;
+    });
+    if (named == all.end()) {
+      Refuse("--dim {0}: no such dynamic dimension; the model has {1}",
+             binding.name, Describe(all));
+    }
+    const std::string& symbol = named->symbol;
+    const int64_t value =
+        symbol == binding.name ? binding.value : named->Solve(binding.value);
+    const auto range = ranges.find(symbol);
+    CheckRange(binding, value,
+               range == ranges.end() ? SymbolRange() : range->second, *named);
+    const DimBinding* first = bound_by.emplace(symbol, &binding).first->second;
+    if (bound.symbols.emplace(symbol, value).first->second != value) {
+      Refuse("--dim {0}={1} contradicts --dim {2}={3}: both set {4}",
+             binding.name, binding.value, first->name, first->value, symbol);
+    }
+  }
+  CheckAllBound(representatives, bound.symbols);
+  for (const Dimension& dimension : representatives) {
+    const auto extent = dimension.ExtentAt(bound.symbols[dimension.symbol]);
+    if (!extent) Refuse("the size of {0} overflows", dimension.axis->name);
+    bound.axes.push_back({dimension.axis->name, *extent});
+  }
+  return bound;
+}
+
+}  // namespace memplan::pt2

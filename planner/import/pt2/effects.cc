@@ -1,0 +1,88 @@
+#include "planner/import/pt2/effects.h"
+
+#include "llvm/ADT/STLExtras.h"
+#include "llvm/ADT/StringExtras.h"
+#include "llvm/ADT/StringMap.h"
+
+namespace memplan::pt2 {
+namespace {
+
+using llvm::StringRef;
+
+#include "planner/import/pt2/aten_facts.inc"
+
+// Words of the form `key` or `key:value`.
+llvm::StringMap<StringRef> ParseTable(StringRef text) {
+  llvm::SmallVector<StringRef, 0> words;
+  llvm::SplitString(text, words);
+  llvm::StringMap<StringRef> table;
+  for (const StringRef word : words) table.insert(word.split(':'));
+  return table;
+}
+
+bool IsOutName(StringRef name) { return name.rtrim("0123456789") == "out"; }
+
+bool HasTensors(const Argument& argument) {
+  std::vector<ValueId> tensors;
+  argument.CollectTensors(tensors);
+  return !tensors.empty();
+}
+
+// Batch and instance norms write their statistics, though few schemas say so.
+bool UpdatesStatistics(const SourceNode& node) {
+  for (const char* word :
+       {"functional", "no_training", "no_update", "backward"}) {
+    if (node.name.contains(word)) return false;
+  }
+  return llvm::none_of(node.arguments, [](const NamedArgument& named) {
+    return (named.name == "training" || named.name == "use_input_stats") &&
+           named.argument.kind == Argument::Kind::kNumber &&
+           named.argument.number.real == 0;
+  });
+}
+
+}  // namespace
+
+std::string FunctionalName(const SourceNode& node) {
+  StringRef name = node.name;
+  for (const char* python : {"and", "or", "xor", "lshift", "rshift"}) {
+    if (name == "__i" + std::string(python) + "__") {
+      return "__" + std::string(python) + "__";
+    }
+  }
+  if (!std::string_view(name).ends_with("__")) name.consume_back("_");
+  return name.str();
+}
+
+Effects EffectsOf(const SourceNode& node) {
+  static const auto kFresh = ParseTable(kFreshOperators);
+  static const auto kWritten = ParseTable(kWrittenArguments);
+  const bool aten = node.space == "aten";
+  const bool collective = node.space == "_c10d_functional";
+  const bool known = aten || collective;
+  const StringRef overload = aten ? node.target.split('.').second : "";
+  const auto listed = llvm::split(kWritten.lookup(overload), ',');
+  // Elsewhere in ATen, `out` is a forward result that a backward operator reads.
+  const bool writes_out = !aten || (node.overload.contains("out") && kWritten.count(overload) == 0);
+
+  Effects effects;
+  effects.fresh = aten ? kFresh.count(node.name) != 0
+                       : collective && !node.name.contains("wait");
+  bool self = FunctionalName(node) != node.name;
+  for (size_t i = 0; i < node.arguments.size(); ++i) {
+    const auto& [name, argument] = node.arguments[i];
+    if (!HasTensors(argument)) continue;
+    const bool returned = std::exchange(self, false) || (writes_out && IsOutName(name)) ||
+                          llvm::is_contained(listed, (name + "=").str());
+    if (returned && known) effects.returned.push_back(i);
+    if (returned || (aten && llvm::is_contained(listed, name)) ||
+        (!known && node.returns_nothing) ||
+        ((name == "running_mean" || name == "running_var") &&
+         UpdatesStatistics(node))) {
+      effects.written.push_back(i);
+    }
+  }
+  return effects;
+}
+
+}  // namespace memplan::pt2

@@ -1,0 +1,28 @@
+// Symbolic sizes, as sympy's srepr prints them:
+//   Add(Mul(Integer(2), Symbol('s0', positive=True)), Integer(-1))
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <set>
+#include <string>
+
+#include "llvm/ADT/StringRef.h"
+#include "planner/import/pt2/scalar.h"
+
+namespace memplan::pt2 {
+
+using SymbolValues = std::map<std::string, int64_t>;
+
+struct Evaluation {
+  std::optional<Scalar> value;
+  // The symbols that have no value.
+  std::set<std::string> unbound;
+  // Why there is no value although every symbol has one.
+  std::string fault;
+};
+
+Evaluation Evaluate(llvm::StringRef expression, const SymbolValues& symbols);
+
+}  // namespace memplan::pt2

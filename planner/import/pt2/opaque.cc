@@ -1,0 +1,119 @@
+#include "planner/import/pt2/opaque.h"
+
+#include <cmath>
+
+#include "llvm/ADT/STLExtras.h"
+#include "llvm/Support/JSON.h"
+#include "planner/import/pt2/emit.h"
+
+namespace memplan::pt2 {
+namespace {
+
+using Kind = Argument::Kind;
+
+llvm::json::Value ToJson(Scalar number) {
+  if (number.dtype == DType::kBool) return number.integer != 0;
+  if (!number.is_real()) return number.integer;
+  if (std::isnan(number.real)) return "NaN";
+  if (std::isinf(number.real)) {
+    return number.real < 0 ? "-Infinity" : "Infinity";
+  }
+  return number.real;
+}
+
+llvm::json::Value ToJson(const Argument& argument) {
+  if (argument.kind == Kind::kNumber) return ToJson(argument.number);
+  if (argument.kind == Kind::kText) return argument.text;
+  if (argument.kind != Kind::kList) return nullptr;
+  llvm::json::Array items;
+  for (const Argument& item : argument.items) items.push_back(ToJson(item));
+  return items;
+}
+
+std::vector<ValueId> TensorsIn(const Argument& argument) {
+  std::vector<ValueId> tensors;
+  argument.CollectTensors(tensors);
+  return tensors;
+}
+
+Attributes OpaqueAttributes(const SourceNode& node) {
+  llvm::json::Object arguments;
+  for (size_t i = 0; i < node.arguments.size(); ++i) {
+    const auto& [name, argument] = node.arguments[i];
+    if (argument.kind == Kind::kDevice || !TensorsIn(argument).empty())
+      continue;
+    arguments[name.empty() ? std::to_string(i) : name.str()] = ToJson(argument);
+  }
+  Attributes attributes;
+  attributes.kernel = node.target.str();
+  attributes.arguments = Format("{0}", llvm::json::Value(std::move(arguments)));
+  return attributes;
+}
+
+// A None among tensors keeps its place as an absent operand.
+void AddOperands(const Builder& builder, const Argument& argument,
+                 Access access, std::vector<Operand>& operands) {
+  if (argument.kind == Kind::kTensor) {
+    operands.push_back({builder.TensorOf(argument.value), access});
+  }
+  if (TensorsIn(argument).empty()) return;
+  for (const Argument& item : argument.items) {
+    if (item.kind == Kind::kNone) operands.emplace_back();
+    AddOperands(builder, item, access, operands);
+  }
+}
+
+}  // namespace
+
+void LowerOpaque(Call& call, const Effects& effects) {
+  const SourceNode& node = call.node();
+  const Builder& builder = call.builder();
+  std::vector<Operand> operands;
+  for (size_t i = 0; i < node.arguments.size(); ++i) {
+    const bool written = llvm::is_contained(effects.written, i);
+    AddOperands(builder, node.arguments[i].argument,
+                written ? Access::kUpdate : Access::kRead, operands);
+  }
+  std::vector<ValueId> returned;
+  for (const size_t i : effects.returned) {
+    node.arguments[i].argument.CollectTensors(returned);
+  }
+  const size_t inputs = operands.size();
+  for (size_t i = 0; i < call.result_count(); ++i) {
+    // `resize_`, and `out=` given the wrong shape, may move the tensor.
+    if (i < returned.size() &&
+        builder.TensorOf(returned[i]).shape == call.Expected(i).shape) {
+      call.Return(builder.TensorOf(returned[i]), i);
+    } else {
+      operands.push_back(Write(call.Result(i)));
+    }
+  }
+  if ((!effects.fresh || !returned.empty()) && inputs > 0 &&
+      operands.size() > inputs) {
+    for (Operand& operand : operands) operand.may_alias = operand.present();
+  }
+  call.Emit(Op::kOpaque, OpaqueAttributes(node), std::move(operands));
+}
+
+void LowerFunctionalized(Call& call) {
+  const std::vector<Tensor> bases = call.List("_all_bases");
+  Require(bases.size() <= call.result_count());
+  const size_t own_results = call.result_count() - bases.size();
+  std::vector<Operand> operands;
+  for (const auto& [name, argument] : call.node().arguments) {
+    if (name == "_all_bases") continue;
+    AddOperands(call.builder(), argument, Access::kRead, operands);
+  }
+  for (size_t i = 0; i < bases.size(); ++i) {
+    const Tensor copy = call.Result(own_results + i);
+    Copy(call, bases[i], copy);
+    operands.push_back(Update(copy));
+  }
+  // PyTorch wraps only operators whose results are not views.
+  for (size_t i = 0; i < own_results; ++i) {
+    operands.push_back(Write(call.Result(i)));
+  }
+  call.Emit(Op::kOpaque, OpaqueAttributes(call.node()), std::move(operands));
+}
+
+}  // namespace memplan::pt2

@@ -1,0 +1,15 @@
+#pragma once
+
+#include "planner/import/pt2/call.h"
+#include "planner/import/pt2/effects.h"
+
+namespace memplan::pt2 {
+
+// One kOpaque step: the tensor arguments in order, then the new results.
+void LowerOpaque(Call& call, const Effects& effects);
+
+// auto_functionalized_v2 wraps a custom operator that mutates: it copies the
+// bases of what is written, and the operator updates the copies.
+void LowerFunctionalized(Call& call);
+
+}  // namespace memplan::pt2

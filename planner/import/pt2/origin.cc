@@ -1,0 +1,65 @@
+// Module paths and source lines, from a node's metadata.
+
+#include "llvm/ADT/STLExtras.h"
+#include "planner/import/pt2/program.h"
+
+namespace memplan::pt2 {
+namespace {
+
+using llvm::StringRef;
+
+// The stack is "key,path,class;...", outermost first. A path such as
+// "layers.slice(1, 3, None).0" has commas of its own, and its key as many.
+StringRef InnermostModule(StringRef stack) {
+  StringRef path = stack.substr(stack.rfind(';') + 1).rsplit(',').first;
+  for (size_t skip = (path.count(',') + 1) / 2; skip > 0; --skip) {
+    path = path.split(',').second;
+  }
+  return path;
+}
+
+// A user's own folder may be called "torch" too.
+bool IsInsideTorch(StringRef file) {
+  constexpr const char* kPlaces[] = {"-packages/torch/", "-packages\\torch\\",
+                                     "/torch/nn/",       "/torch/_",
+                                     "/torch/fx/",       "<eval_with_key>"};
+  return std::string_view(file).starts_with("torch/") ||
+         llvm::any_of(kPlaces,
+                      [&](const char* place) { return file.contains(place); });
+}
+
+// Frames are outermost first: `File "f.py", line 7, in g`, then the code.
+void SetSource(StringRef trace, Origin& origin) {
+  constexpr llvm::StringLiteral kFrame = "File \"";
+  for (size_t at = trace.rfind(kFrame); at != StringRef::npos;
+       at = trace.rfind(kFrame)) {
+    auto [file, rest] = trace.substr(at + kFrame.size()).split("\", line ");
+    trace = trace.take_front(at);
+    uint32_t line = 0;
+    if (rest.consumeInteger(10, line)) continue;
+    const bool inside = IsInsideTorch(file);
+    if (!inside || origin.file.empty()) {
+      origin.file = file.str();
+      origin.line = line;
+      origin.code = rest.split('\n').second.split('\n').first.trim().str();
+    }
+    if (!inside) return;
+  }
+}
+
+}  // namespace
+
+StringRef NodeName(const Program& program, const SourceNode& node) {
+  return node.results.empty() ? node.name
+                              : program.value(node.results.front()).name;
+}
+
+Origin OriginOf(const Program& program, const SourceNode& node) {
+  Origin origin{.name = NodeName(program, node).str(),
+                .op = node.target.str(),
+                .module = InnermostModule(node.module_stack).str()};
+  SetSource(node.stack_trace, origin);
+  return origin;
+}
+
+}  // namespace memplan::pt2

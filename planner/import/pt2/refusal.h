@@ -1,0 +1,31 @@
+// How the reader gives up. Nearly every line of it reads something that a file
+// may have wrong, so inside this folder errors are thrown; ReadPt2 and
+// `contents` return them as llvm::Error, and none escapes.
+#pragma once
+
+#include <stdexcept>
+#include <utility>
+
+#include "schema/error.h"
+
+namespace memplan::pt2 {
+
+// The file or a flag is at fault.
+class Refusal : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+template <typename... Values>
+[[noreturn]] void Refuse(const char* format, Values&&... values) {
+  throw Refusal(Format(format, std::forward<Values>(values)...));
+}
+
+// The primitives cannot express this call of an operator, so it stays opaque.
+class Unsupported : public std::exception {};
+
+inline void Require(bool condition) {
+  if (!condition) throw Unsupported();
+}
+
+}  // namespace memplan::pt2
