@@ -1,0 +1,3 @@
+add_executable(cpu_bench cpu_bench.cc)
+target_link_libraries(cpu_bench PRIVATE memplan_cpu benchmark::benchmark)
+memplan_warnings(cpu_bench)
