@@ -1,0 +1,230 @@
+#include "runtime/core/executor.h"
+
+#include <algorithm>
+
+namespace memplan {
+namespace {
+
+Status AtStep(Status status, uint32_t step) {
+  if (!status.ok() && !status.step) status.step = step;
+  return status;
+}
+
+bool Holds(std::span<const std::byte> memory, int64_t bytes,
+           int64_t alignment) {
+  const auto address = reinterpret_cast<uintptr_t>(memory.data());
+  return bytes == 0 ||
+         (std::ssize(memory) >= bytes && address % alignment == 0);
+}
+
+}  // namespace
+
+Executor::Executor(const Plan& plan, uint32_t rank, Backend& backend)
+    : plan_(&plan), program_(plan.ProgramOfRank(rank)), backend_(&backend) {
+  auto binding = AsSpan(plan.root().ranks()->Get(rank)->bindings()).begin();
+  for (size_t i = 0; i < program_.variables.size(); ++i) {
+    if (program_.variables[i].kind() == fb::VariableKind::kRankBinding) {
+      values_[i] = *binding++;
+    }
+  }
+}
+
+Status Executor::Prepare(std::span<const Kernel> kernels) {
+  prepared_ = bound_ = false;
+  kernels_ = kernels;
+  const auto count = static_cast<uint32_t>(program_.steps.size());
+  for (uint32_t index = 0; index < count; ++index) {
+    const fb::Step& step = program_.steps[index];
+    if (step.op() != Op::kOpaque) continue;
+    if (FindKernel(step) == nullptr) {
+      return {Code::kNoKernel, "no kernel is registered for it", index};
+    }
+    if (step.operands().count() > kMaxOperands) {
+      return {Code::kNoKernel, "it has too many operands to run", index};
+    }
+  }
+  MEMPLAN_TRY(backend_->Reserve(
+      {count, program_.table->streams(), program_.table->events()}));
+  for (uint32_t index = 0; index < count; ++index) {
+    const Op op = program_.steps[index].op();
+    if (op == Op::kOpaque || IsControl(op)) continue;
+    MEMPLAN_TRY(AtStep(backend_->Prepare(MakeCall(index)), index));
+  }
+  prepared_ = true;
+  return {};
+}
+
+Status Executor::Bind(const Memory& memory) {
+  const auto refuse = [](const char* why) {
+    return Status{Code::kBadArgument, why};
+  };
+  if (!prepared_) return refuse("the executor is not prepared");
+  const auto& pools = *program_.table->pools();
+  if (memory.pools.size() != pools.size()) {
+    return refuse("the plan has another number of arenas");
+  }
+  for (uint32_t i = 0; i < pools.size(); ++i) {
+    if (!Holds(memory.pools[i], pools[i]->size(), plan_->base_alignment())) {
+      return refuse("an arena is too small or misaligned");
+    }
+  }
+  if (!Holds(memory.state, program_.table->state_bytes(),
+             plan_->base_alignment())) {
+    return refuse("the state is too small or misaligned");
+  }
+  if (!Holds(memory.weights, plan_->root().weights()->data_bytes(),
+             kWidestElementBytes)) {
+    return refuse("the weights are too small or misaligned");
+  }
+  if (!Holds(memory.workspace, backend_->workspace_bytes(),
+             kWorkspaceAlignment)) {
+    return refuse("the workspace is too small or misaligned");
+  }
+  MEMPLAN_TRY(backend_->BindWorkspace(memory.workspace));
+  memory_ = memory;
+  bound_ = true;
+  return {};
+}
+
+Status Executor::SetScalar(uint32_t variable, int64_t value) noexcept {
+  if (variable >= program_.variables.size() ||
+      program_.variables[variable].kind() != fb::VariableKind::kCallScalar) {
+    return {Code::kBadArgument, "the plan has no such scalar"};
+  }
+  if (value < 0 || value >= program_.variables[variable].count()) {
+    return {Code::kBadArgument, "the scalar is out of its range"};
+  }
+  values_[variable] = value;
+  return {};
+}
+
+TensorRef Executor::Resolve(const fb::Operand& operand) const noexcept {
+  TensorRef tensor{program_.LayoutOf(operand)};
+  if (!bound_ || !tensor.present() ||
+      std::ranges::find(tensor.shape, 0) != tensor.shape.end()) {
+    return tensor;
+  }
+  for (const fb::Term& term : program_.TermsOf(operand)) {
+    tensor.offset += term.stride() * values_[term.variable()];
+  }
+  const fb::Buffer& buffer = program_.buffers[program_.BufferOf(operand)];
+  std::byte* base = memory_.state.data();
+  if (buffer.space() == Space::kArena) {
+    base = memory_.pools[buffer.pool()].data();
+  } else if (buffer.space() == Space::kWeight) {
+    // Loading has refused any step that writes a weight.
+    base = const_cast<std::byte*>(memory_.weights.data());
+  }
+  tensor.data =
+      base + buffer.offset() + tensor.offset * ElementBytes(tensor.dtype);
+  return tensor;
+}
+
+Call Executor::MakeCall(uint32_t index) noexcept {
+  const fb::Step& step = program_.steps[index];
+  size_t count = 0;
+  for (const fb::Operand& operand : program_.OperandsOf(step)) {
+    operands_[count++] = Resolve(operand);
+  }
+  return {index, step.stream(), step.op(), &program_.AttributesOf(step),
+          std::span(operands_).first(count)};
+}
+
+const Kernel* Executor::FindKernel(const fb::Step& step) const noexcept {
+  const auto found = std::ranges::find(
+      kernels_, program_.AttributesOf(step).kernel()->string_view(),
+      &Kernel::name);
+  return found == kernels_.end() ? nullptr : &*found;
+}
+
+Status Executor::Compute(uint32_t index, Observer* observer) noexcept {
+  const Call call = MakeCall(index);
+  if (observer != nullptr) MEMPLAN_TRY(observer->Before(call));
+  if (call.op == Op::kOpaque) {
+    const Kernel& kernel = *FindKernel(program_.steps[index]);
+    MEMPLAN_TRY(kernel.run(call, kernel.context));
+  } else {
+    MEMPLAN_TRY(backend_->Launch(call));
+  }
+  return observer != nullptr ? observer->After(call) : Status{};
+}
+
+Status Executor::Test(uint32_t index, Observer* observer,
+                      bool& holds) noexcept {
+  const Call call = MakeCall(index);
+  if (call.operands.empty()) {
+    holds = values_[call.attributes->variable()] != 0;
+    return {};
+  }
+  if (observer != nullptr) MEMPLAN_TRY(observer->Before(call));
+  MEMPLAN_TRY(backend_->ReadFlag(call.stream, call.operands[0].data, holds));
+  return observer != nullptr ? observer->After(call) : Status{};
+}
+
+Status Executor::Advance(uint32_t& index, Observer* observer) noexcept {
+  const uint32_t current = index++;
+  const fb::Step& step = program_.steps[current];
+  switch (step.op()) {
+    case Op::kLoop:
+      values_[program_.AttributesOf(step).variable()] = 0;
+      return {};
+    case Op::kIf: {
+      bool holds = false;
+      MEMPLAN_TRY(Test(current, observer, holds));
+      if (!holds) index = step.partner() + 1;
+      return {};
+    }
+    case Op::kElse:
+      index = step.partner() + 1;
+      return {};
+    case Op::kEnd: {
+      const fb::Step& opener = program_.steps[step.partner()];
+      if (opener.op() != Op::kLoop) return {};
+      const uint32_t variable = program_.AttributesOf(opener).variable();
+      if (values_[variable] + 1 < program_.variables[variable].count()) {
+        ++values_[variable];
+        index = step.partner() + 1;
+      }
+      return {};
+    }
+    case Op::kRecord:
+      return backend_->Record(step.stream(),
+                              program_.AttributesOf(step).event());
+    case Op::kWait:
+      return backend_->Wait(step.stream(), program_.AttributesOf(step).event());
+    default:
+      return Compute(current, observer);
+  }
+}
+
+Status Executor::Run(uint32_t entry_point, Observer* observer) noexcept {
+  if (!bound_) return {Code::kBadArgument, "no memory is bound"};
+  if (entry_point >= program_.table->entry_points()->size()) {
+    return {Code::kBadArgument, "the plan has no such entry point"};
+  }
+  const fb::Range& steps =
+      *program_.table->entry_points()->Get(entry_point)->steps();
+  Status status;
+  for (uint32_t index = steps.begin();
+       status.ok() && index < steps.begin() + steps.count();) {
+    const uint32_t current = index;
+    status = AtStep(Advance(index, observer), current);
+  }
+  // Even after a failure, nothing may still be using the caller's memory.
+  const Status finished = backend_->Finish();
+  return status.ok() ? finished : status;
+}
+
+void InitializeState(const Program& program, std::span<const std::byte> weights,
+                     std::span<std::byte> state) {
+  std::ranges::fill(state, std::byte{0});
+  for (const fb::InitialState& initial :
+       AsSpan(program.table->initial_state())) {
+    const fb::Buffer& buffer = program.buffers[initial.buffer()];
+    if (buffer.size() == 0) continue;
+    std::copy_n(weights.data() + initial.offset(), buffer.size(),
+                state.data() + buffer.offset());
+  }
+}
+
+}  // namespace memplan

@@ -1,0 +1,88 @@
+// Runs one rank of a plan inside the caller's memory.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <string_view>
+
+#include "runtime/core/backend.h"
+#include "runtime/core/plan.h"
+#include "schema/limits.h"
+
+namespace memplan {
+
+// The embedder's implementation of an opaque operator.
+struct Kernel {
+  std::string_view name;
+  Status (*run)(const Call& call, void* context) noexcept = nullptr;
+  void* context = nullptr;
+};
+
+// On the backend's device. The executor borrows all of it, and `pools` itself.
+struct Memory {
+  std::span<const std::span<std::byte>> pools;
+  // As Plan::FindWeights gives it.
+  std::span<const std::byte> weights;
+  std::span<std::byte> state;
+  std::span<std::byte> workspace;
+};
+
+// Sees each step that reads or writes, every time that it runs.
+class Observer {
+ public:
+  virtual ~Observer() = default;
+  virtual Status Before(const Call& call) noexcept = 0;
+  virtual Status After(const Call& call) noexcept = 0;
+};
+
+// Call Prepare, then Bind, then Run any number of times. Only the backend's
+// part of the first two may allocate. Borrows the plan and the backend.
+class Executor {
+ public:
+  // `rank` must be one of the plan's.
+  Executor(const Plan& plan, uint32_t rank, Backend& backend);
+
+  // Borrows `kernels`. Afterwards the backend knows its workspace's size.
+  Status Prepare(std::span<const Kernel> kernels = {});
+
+  Status Bind(const Memory& memory);
+
+  // Gives a kCallScalar variable its value for the following runs; 0 at first.
+  Status SetScalar(uint32_t variable, int64_t value) noexcept;
+
+  // Where a port's operand lies. Requires Bind. Write the inputs before every
+  // run: it reuses their bytes, and writing them destroys the last outputs.
+  TensorRef Resolve(const fb::Operand& operand) const noexcept;
+
+  // Returns when the outputs are complete.
+  Status Run(uint32_t entry_point, Observer* observer = nullptr) noexcept;
+
+  const Program& program() const { return program_; }
+
+ private:
+  // Borrows `operands_` until the next call.
+  Call MakeCall(uint32_t index) noexcept;
+  const Kernel* FindKernel(const fb::Step& step) const noexcept;
+  Status Compute(uint32_t index, Observer* observer) noexcept;
+  Status Test(uint32_t index, Observer* observer, bool& holds) noexcept;
+  // Does the step at `index` and moves `index` to the next that is to run.
+  Status Advance(uint32_t& index, Observer* observer) noexcept;
+
+  const Plan* plan_;
+  Program program_;
+  Backend* backend_;
+  std::span<const Kernel> kernels_;
+  Memory memory_;
+  bool prepared_ = false;
+  bool bound_ = false;
+  std::array<int64_t, kMaxVariables> values_ = {};
+  std::array<TensorRef, kMaxOperands> operands_;
+};
+
+// Sets state in host memory to what the model was saved with.
+void InitializeState(const Program& program, std::span<const std::byte> weights,
+                     std::span<std::byte> state);
+
+}  // namespace memplan

@@ -1,0 +1,347 @@
+#include "runtime/core/validate.h"
+
+#include <array>
+#include <bit>
+
+#include "runtime/core/plan.h"
+#include "schema/limits.h"
+
+namespace memplan {
+namespace {
+
+Status Require(bool holds, const char* message) {
+  return holds ? Status{} : Status{Code::kDamagedPlan, message};
+}
+
+bool IsSize(int64_t bytes) { return bytes >= 0 && bytes <= kMaxBytes; }
+
+bool Fits(int64_t offset, int64_t size, int64_t room) {
+  return IsSize(offset) && IsSize(size) && (size == 0 || offset + size <= room);
+}
+
+bool Fits(const fb::Range& range, size_t room) {
+  return uint64_t{range.begin()} + range.count() <= room;
+}
+
+// FlatBuffers' verifier does not check the alignment of a vector's elements.
+template <typename... Vectors>
+bool AreAligned(const Vectors*... vectors) {
+  return ((vectors == nullptr || vectors->size() == 0 ||
+           reinterpret_cast<uintptr_t>(vectors->Data()) % 8 == 0) &&
+          ...);
+}
+
+class ProgramCheck {
+ public:
+  ProgramCheck(const fb::Plan& plan, const fb::Program& table)
+      : plan_(plan), table_(table), program_(table) {}
+
+  Status Run() const {
+    MEMPLAN_TRY(Tables());
+    MEMPLAN_TRY(Buffers());
+    MEMPLAN_TRY(ListedBuffers());
+    for (const fb::View& view : program_.views) MEMPLAN_TRY(View(view));
+    for (const fb::Operand& operand : program_.operands) {
+      MEMPLAN_TRY(Operand(operand));
+    }
+    uint32_t next_step = 0;
+    for (const fb::EntryPoint* entry : *table_.entry_points()) {
+      MEMPLAN_TRY(Require(entry->steps()->begin() == next_step &&
+                              Fits(*entry->steps(), program_.steps.size()),
+                          "entry points do not divide the steps"));
+      next_step += entry->steps()->count();
+      MEMPLAN_TRY(Ports(*entry));
+      MEMPLAN_TRY(Steps(entry->steps()->begin(), next_step));
+    }
+    return Require(next_step == program_.steps.size(),
+                   "a step belongs to no entry point");
+  }
+
+ private:
+  Status Tables() const {
+    bool aligned =
+        AreAligned(table_.buffers(), table_.initial_state(), table_.variables(),
+                   table_.terms(), table_.dims(), table_.views(),
+                   table_.spans(), table_.constraints());
+    for (const fb::Attributes* a : *table_.attributes()) {
+      aligned &= AreAligned(a->literals(), a->window(), a->strides(),
+                            a->pads_before(), a->pads_after(), a->dilations());
+    }
+    MEMPLAN_TRY(Require(aligned, "a table is misaligned"));
+    MEMPLAN_TRY(Require(table_.streams() >= 1 &&
+                            table_.streams() <= kMaxStreams &&
+                            table_.events() <= program_.steps.size() &&
+                            program_.variables.size() <= kMaxVariables,
+                        "too many streams, events or variables"));
+    for (const fb::Variable& variable : program_.variables) {
+      MEMPLAN_TRY(Require(
+          variable.count() >= 1 && variable.kind() <= fb::VariableKind::MAX,
+          "a variable has no values"));
+    }
+    return Require(IsSize(table_.weight_bytes()) &&
+                       IsSize(table_.state_bytes()) &&
+                       IsSize(table_.as_given_bytes()) &&
+                       IsSize(table_.lower_bound_bytes()),
+                   "a figure is out of range");
+  }
+
+  // Nothing for a region that does not exist.
+  std::optional<int64_t> RoomFor(const fb::Buffer& buffer) const {
+    if (buffer.space() == Space::kWeight) return plan_.weights()->data_bytes();
+    if (buffer.space() == Space::kState) return table_.state_bytes();
+    if (buffer.space() != Space::kArena ||
+        buffer.pool() >= table_.pools()->size()) {
+      return std::nullopt;
+    }
+    return table_.pools()->Get(buffer.pool())->size();
+  }
+
+  Status Buffers() const {
+    int64_t total = 0;
+    for (const fb::Pool* pool : *table_.pools()) {
+      MEMPLAN_TRY(Require(Fits(total, pool->size(), kMaxBytes),
+                          "the arena's size is out of range"));
+      total += pool->size();
+    }
+    total = 0;
+    for (const fb::Buffer& buffer : program_.buffers) {
+      const std::optional<int64_t> room = RoomFor(buffer);
+      MEMPLAN_TRY(Require(room && Fits(buffer.offset(), buffer.size(), *room),
+                          "a buffer lies outside its region"));
+      total += RoundUp(buffer.size(), plan_.alignment());
+      MEMPLAN_TRY(Require(IsSize(total), "the buffers' sizes overflow"));
+    }
+    for (const fb::InitialState& initial : AsSpan(table_.initial_state())) {
+      MEMPLAN_TRY(Require(
+          IsIn(initial.buffer(), Space::kState) &&
+              Fits(initial.offset(), program_.buffers[initial.buffer()].size(),
+                   plan_.weights()->data_bytes()),
+          "initial state lies outside the weights"));
+    }
+    return {};
+  }
+
+  Status ListedBuffers() const {
+    for (const fb::Span& span : AsSpan(table_.spans())) {
+      MEMPLAN_TRY(Require(
+          IsIn(span.buffer(), Space::kArena) && span.begin() < span.end() &&
+              span.low() >= 0 && span.low() < span.high() &&
+              span.high() <= program_.buffers[span.buffer()].size(),
+          "a span lies outside its buffer"));
+    }
+    for (const fb::Constraint& constraint : AsSpan(table_.constraints())) {
+      MEMPLAN_TRY(Require(IsIn(constraint.buffer(), Space::kArena) &&
+                              constraint.alignment() >= 1,
+                          "a constraint is out of range"));
+    }
+    return Require(
+        table_.spans()->size() == 0 || table_.entry_points()->size() == 0,
+        "a program has both spans and entry points");
+  }
+
+  bool IsIn(uint32_t buffer, Space space) const {
+    return buffer < program_.buffers.size() &&
+           program_.buffers[buffer].space() == space;
+  }
+
+  Status View(const fb::View& view) const {
+    MEMPLAN_TRY(Require(
+        view.buffer() < program_.buffers.size() && view.dtype() <= DType::MAX &&
+            view.rank() <= kMaxRank &&
+            Fits({view.dims(), 2U * view.rank()}, program_.dims.size()) &&
+            view.terms().count() <= kMaxVariables &&
+            Fits(view.terms(), program_.terms.size()),
+        "a view is out of range"));
+    constexpr const char* kOutside = "a view lies outside its buffer";
+    const auto dims = program_.dims.subspan(view.dims());
+    std::optional<ByteRange> extent =
+        CheckedExtent({view.dtype(), dims.first(view.rank()),
+                       dims.subspan(view.rank(), view.rank()), view.offset()});
+    MEMPLAN_TRY(Require(extent.has_value(), kOutside));
+    const bool empty = extent->empty();
+    const int64_t width = ElementBytes(view.dtype());
+    for (const fb::Term& term :
+         program_.terms.subspan(view.terms().begin(), view.terms().count())) {
+      int64_t reach = 0;
+      MEMPLAN_TRY(
+          Require(term.variable() < program_.variables.size() &&
+                      !__builtin_mul_overflow(
+                          program_.variables[term.variable()].count() - 1,
+                          term.stride(), &reach) &&
+                      reach >= -kMaxBytes / width && reach <= kMaxBytes / width,
+                  kOutside));
+      (reach < 0 ? extent->begin : extent->end) += reach * width;
+      MEMPLAN_TRY(Require(
+          extent->begin >= -kMaxBytes && extent->end <= kMaxBytes, kOutside));
+    }
+    if (empty) return {};
+    const fb::Buffer& buffer = program_.buffers[view.buffer()];
+    MEMPLAN_TRY(
+        Require(extent->begin >= 0 && extent->end <= buffer.size(), kOutside));
+    return Require(buffer.offset() % width == 0,
+                   "a buffer is not aligned to its elements");
+  }
+
+  Status Operand(const fb::Operand& operand) const {
+    if (operand.access() == Access::kAbsent) return {};
+    MEMPLAN_TRY(Require(operand.access() <= Access::MAX &&
+                            operand.view() < program_.views.size(),
+                        "an operand is out of range"));
+    return Require(!Writes(operand.access()) ||
+                       !IsIn(program_.BufferOf(operand), Space::kWeight),
+                   "a weight is written");
+  }
+
+  Status Ports(const fb::EntryPoint& entry) const {
+    for (const fb::Port& port : AsSpan(entry.inputs())) {
+      MEMPLAN_TRY(Operand(port.operand()));
+      MEMPLAN_TRY(
+          Require(Writes(port.operand().access()) &&
+                      IsIn(program_.BufferOf(port.operand()), Space::kArena),
+                  "an input is not written to the arena"));
+    }
+    for (const fb::Port& port : AsSpan(entry.outputs())) {
+      MEMPLAN_TRY(Operand(port.operand()));
+      MEMPLAN_TRY(
+          Require(!Writes(port.operand().access()), "an output is not read"));
+    }
+    return {};
+  }
+
+  Status Step(const fb::Step& step) const {
+    MEMPLAN_TRY(Require(step.op() <= Op::MAX &&
+                            step.stream() < table_.streams() &&
+                            step.attributes() < table_.attributes()->size() &&
+                            step.origin() < table_.origins()->size() &&
+                            Fits(step.operands(), program_.operands.size()),
+                        "a step is out of range"));
+    const auto operands = program_.OperandsOf(step);
+    const fb::Attributes& attributes = program_.AttributesOf(step);
+    if (step.op() == Op::kRecord || step.op() == Op::kWait) {
+      MEMPLAN_TRY(Require(attributes.event() < table_.events(),
+                          "an event is out of range"));
+    }
+    if (step.op() == Op::kLoop || (step.op() == Op::kIf && operands.empty())) {
+      MEMPLAN_TRY(
+          Require(attributes.variable() < program_.variables.size() &&
+                      (step.op() == Op::kIf ||
+                       program_.variables[attributes.variable()].kind() ==
+                           fb::VariableKind::kLoopIndex),
+                  "a region's variable is out of range"));
+    }
+    // No kernel ever sees the operands of these two beyond the limit.
+    MEMPLAN_TRY(Require(operands.size() <= kMaxOperands ||
+                            step.op() == Op::kOpaque || step.op() == Op::kLoop,
+                        "a step has too many operands"));
+    std::array<OperandLayout, kMaxOperands> layouts;
+    const size_t count = std::min(operands.size(), kMaxOperands);
+    for (size_t i = 0; i < count; ++i) {
+      layouts[i] = program_.LayoutOf(operands[i]);
+    }
+    const auto fault =
+        SignatureFault(step.op(), attributes, {layouts.data(), count});
+    return Require(!fault, fault.value_or(""));
+  }
+
+  // The regions that are open at a step.
+  struct Nesting {
+    struct Region {
+      uint32_t opener = 0;
+      // The opener, or its kElse once that has passed.
+      uint32_t latest = 0;
+    };
+    std::array<Region, kMaxRegionDepth> open;
+    size_t depth = 0;
+  };
+
+  Status Nest(uint32_t index, Nesting& nesting) const {
+    constexpr const char* kUnbalanced = "regions do not nest";
+    const auto steps = program_.steps;
+    const fb::Step& step = steps[index];
+    if (nesting.depth > 0) {
+      MEMPLAN_TRY(
+          Require(step.stream() == steps[nesting.open[0].opener].stream() &&
+                      step.op() != Op::kRecord && step.op() != Op::kWait,
+                  "a region holds an event or a step of another stream"));
+    }
+    if (step.op() == Op::kLoop || step.op() == Op::kIf) {
+      MEMPLAN_TRY(Require(nesting.depth < kMaxRegionDepth, kUnbalanced));
+      for (size_t i = 0; i < nesting.depth && step.op() == Op::kLoop; ++i) {
+        const fb::Step& outer = steps[nesting.open[i].opener];
+        MEMPLAN_TRY(Require(outer.op() != Op::kLoop ||
+                                program_.AttributesOf(outer).variable() !=
+                                    program_.AttributesOf(step).variable(),
+                            "nested loops share a variable"));
+      }
+      nesting.open[nesting.depth++] = {index, index};
+    } else if (step.op() == Op::kElse || step.op() == Op::kEnd) {
+      MEMPLAN_TRY(Require(nesting.depth > 0, kUnbalanced));
+      Nesting::Region& region = nesting.open[nesting.depth - 1];
+      const fb::Step& latest = steps[region.latest];
+      const bool closes = step.op() == Op::kEnd;
+      MEMPLAN_TRY(Require(
+          latest.partner() == index && (closes ? step.partner() == region.opener
+                                               : latest.op() == Op::kIf),
+          kUnbalanced));
+      region.latest = index;
+      if (closes) --nesting.depth;
+    }
+    return {};
+  }
+
+  Status Steps(uint32_t begin, uint32_t end) const {
+    Nesting nesting;
+    for (uint32_t index = begin; index < end; ++index) {
+      Status status = Step(program_.steps[index]);
+      if (status.ok()) status = Nest(index, nesting);
+      if (!status.ok()) return {status.code, status.message, index};
+    }
+    return Require(nesting.depth == 0, "a region is not closed");
+  }
+
+  const fb::Plan& plan_;
+  const fb::Program& table_;
+  Program program_;
+};
+
+Status CheckRank(const fb::Plan& plan, const fb::Rank& rank) {
+  constexpr const char* kMessage = "a rank does not match its program";
+  MEMPLAN_TRY(Require(
+      rank.program() < plan.programs()->size() && AreAligned(rank.bindings()),
+      kMessage));
+  std::span<const int64_t> values = AsSpan(rank.bindings());
+  for (const fb::Variable& variable :
+       AsSpan(plan.programs()->Get(rank.program())->variables())) {
+    if (variable.kind() != fb::VariableKind::kRankBinding) continue;
+    MEMPLAN_TRY(Require(
+        !values.empty() && values[0] >= 0 && values[0] < variable.count(),
+        kMessage));
+    values = values.subspan(1);
+  }
+  return Require(values.empty(), kMessage);
+}
+
+}  // namespace
+
+Status Validate(const fb::Plan& plan) {
+  const fb::Weights& weights = *plan.weights();
+  MEMPLAN_TRY(Require(
+      plan.format_version() >= 1 && plan.ranks()->size() >= 1 &&
+          plan.alignment() >= 1 && plan.alignment() <= kMaxAlignment &&
+          std::has_single_bit(static_cast<uint64_t>(plan.alignment())) &&
+          IsSize(weights.data_offset()) && IsSize(weights.data_bytes()) &&
+          IsSize(plan.options()->reserve()) &&
+          IsSize(plan.options()->capacity().value_or(0)) &&
+          IsSize(plan.options()->arena_budget().value_or(0)) &&
+          plan.options()->algorithm() <= fb::Algorithm::MAX,
+      "its header is out of range"));
+  for (const fb::Program* program : *plan.programs()) {
+    MEMPLAN_TRY(ProgramCheck(plan, *program).Run());
+  }
+  for (const fb::Rank* rank : *plan.ranks()) {
+    MEMPLAN_TRY(CheckRank(plan, *rank));
+  }
+  return {};
+}
+
+}  // namespace memplan
