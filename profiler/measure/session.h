@@ -1,0 +1,84 @@
+// An executor together with the memory that it runs in.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "llvm/Support/Error.h"
+#include "profiler/measure/pages.h"
+#include "profiler/npy/npy.h"
+#include "profiler/verify/names.h"
+#include "runtime/core/executor.h"
+
+namespace memplan {
+
+// Borrows what it points to.
+struct SessionOptions {
+  // As Plan::FindWeights gives them.
+  std::span<const std::byte> weights;
+  std::span<const Kernel> kernels;
+  uint32_t rank = 0;
+  uint32_t entry_point = 0;
+  // See Pages::Map.
+  bool sparse_arena = false;
+};
+
+// One for each output; nothing for None.
+using Outputs = std::vector<std::optional<Array>>;
+
+class Session {
+ public:
+  // Borrows the plan.
+  static llvm::Expected<std::unique_ptr<Session>> Load(
+      const Plan& plan, const SessionOptions& options);
+
+  void ResetState();
+
+  // Needed before every run, one array for each input. A bf16 input also takes
+  // f32, which is what NumPy has.
+  llvm::Error SetInputs(std::span<const Array> inputs);
+
+  // Allocates nothing unless the observer does.
+  Status Run(Observer* observer = nullptr) {
+    return executor_.Run(options_.entry_point, observer);
+  }
+
+  Array ReadPort(const fb::Port& port) const;
+  Outputs ReadOutputs() const;
+
+  Executor& executor() { return executor_; }
+  const Executor& executor() const { return executor_; }
+  const Backend& backend() const { return *backend_; }
+  const Program& program() const { return executor_.program(); }
+  const fb::EntryPoint& entry() const {
+    return *program().table->entry_points()->Get(options_.entry_point);
+  }
+  const Names& names() const { return names_; }
+  std::span<const std::span<std::byte>> pools() const { return pools_; }
+  std::span<std::byte> state() const { return state_; }
+
+ private:
+  Session(const Plan& plan, const SessionOptions& options);
+  llvm::Expected<std::span<std::byte>> Allocate(int64_t bytes,
+                                                int64_t alignment,
+                                                const char* purpose,
+                                                bool sparse = false);
+
+  const Plan* plan_;
+  SessionOptions options_;
+  std::vector<Pages> owned_;
+  std::unique_ptr<Backend> backend_;
+  Executor executor_;
+  Names names_;
+  std::vector<std::span<std::byte>> pools_;
+  std::span<std::byte> state_;
+};
+
+// Why the array cannot be this input, if it cannot.
+llvm::Error CheckInput(const Plan& plan, const Program& program,
+                       const fb::Port& port, const Array& array);
+
+}  // namespace memplan

@@ -1,0 +1,193 @@
+#include "profiler/report/json.h"
+
+#include <utility>
+
+#include "profiler/verify/names.h"
+
+namespace memplan {
+namespace {
+
+using llvm::json::Object;
+using llvm::json::Value;
+using List = llvm::json::Array;
+
+template <typename Maybe>
+Value OrNull(const Maybe& maybe) {
+  return maybe ? Value(*maybe) : Value(nullptr);
+}
+
+Value TextOrNull(const std::string& text) {
+  return text.empty() ? Value(nullptr) : Value(text);
+}
+
+void AddFigures(const RankSummary& rank, Object& object) {
+  object["as_given_bytes"] = rank.as_given_bytes;
+  object["lower_bound_bytes"] = rank.lower_bound_bytes;
+  object["arena_bytes"] = rank.arena_bytes;
+  object["optimal"] = rank.optimal;
+  object["weight_bytes"] = rank.weight_bytes;
+  object["state_bytes"] = rank.state_bytes;
+  object["total_bytes"] = rank.total_bytes;
+  object["required_bytes"] = rank.required_bytes;
+  // No plan of this format recomputes anything.
+  object["extra_flops_ratio"] = 0;
+  List opaque;
+  for (const auto& [name, count] : rank.opaque_operators) {
+    opaque.push_back(Object{{"name", name}, {"count", count}});
+  }
+  object["opaque_operators"] = std::move(opaque);
+}
+
+Object RankJson(const Plan& plan, const RankSummary& rank) {
+  Object coordinates;
+  auto binding =
+      AsSpan(plan.root().ranks()->Get(rank.rank)->bindings()).begin();
+  for (const fb::Variable& variable : plan.ProgramOfRank(rank.rank).variables) {
+    if (variable.kind() == fb::VariableKind::kRankBinding) {
+      coordinates[Printable(plan.string(variable.name()))] = *binding++;
+    }
+  }
+  // No primitive sends, but an opaque operator might.
+  Object object{{"rank", rank.rank},
+                {"coordinates", std::move(coordinates)},
+                {"sent_bytes",
+                 rank.opaque_operators.empty() ? Value(0) : Value(nullptr)}};
+  AddFigures(rank, object);
+  return object;
+}
+
+List PortsJson(const Plan& plan, const Program& program,
+               std::span<const fb::Port> ports) {
+  List list;
+  for (const fb::Port& port : ports) {
+    const OperandLayout layout = program.LayoutOf(port.operand());
+    if (!layout.present()) {
+      list.push_back(nullptr);
+      continue;
+    }
+    list.push_back(Object{{"name", Printable(plan.string(port.name()))},
+                          {"dtype", std::string(DTypeName(layout.dtype))},
+                          {"shape", List(layout.shape)}});
+  }
+  return list;
+}
+
+Object VerdictJson(const Verdict& verdict) {
+  const bool budget = verdict.limit == Verdict::Limit::kArenaBudget;
+  return Object{{"limit", budget ? "arena_budget" : "capacity"},
+                {"rank", verdict.rank},
+                {"allowed_bytes", verdict.allowed_bytes},
+                {"needed_bytes", verdict.needed_bytes},
+                {"fits", verdict.fits()}};
+}
+
+Value StepJson(const std::optional<StepInfo>& info) {
+  if (!info) return nullptr;
+  return Object{{"step", info->step},
+                {"operator", info->op},
+                {"module", TextOrNull(info->module)},
+                {"source", TextOrNull(info->source)}};
+}
+
+}  // namespace
+
+Object OptionsJson(const Plan& plan) {
+  const fb::Options& options = *plan.root().options();
+  constexpr const char* kAlgorithms[] = {"auto", "greedy", "none"};
+  Object dims;
+  if (options.dims() != nullptr) {
+    for (const fb::Dimension* dim : *options.dims()) {
+      dims[Printable(dim->name()->string_view())] = dim->value();
+    }
+  }
+  return Object{
+      {"as_given", options.as_given()},
+      {"algorithm", kAlgorithms[static_cast<size_t>(options.algorithm())]},
+      {"alignment", plan.root().alignment()},
+      {"dims", std::move(dims)},
+      {"arena_budget", OrNull(options.arena_budget())},
+      {"capacity", OrNull(options.capacity())},
+      {"reserve", options.reserve()},
+      {"weights_in", options.weights_in_rom() ? "rom" : "ram"}};
+}
+
+void AddSummaryJson(const Plan& plan, const Summary& summary, Object& report) {
+  AddFigures(summary.peak(), report);
+  report["producer"] = Printable(plan.root().producer()->string_view());
+  report["format_version"] = plan.root().format_version();
+  report["peak_rank"] = summary.peak_rank;
+  report["not_counted"] = List(summary.not_counted);
+
+  List ranks;
+  for (const RankSummary& rank : summary.ranks) {
+    ranks.push_back(RankJson(plan, rank));
+  }
+  report["ranks"] = std::move(ranks);
+
+  const Program program = plan.ProgramOfRank(summary.peak_rank);
+  List pools;
+  for (const fb::Pool* pool : *program.table->pools()) {
+    pools.push_back(Object{{"name", Printable(pool->name()->string_view())},
+                           {"arena_bytes", pool->size()}});
+  }
+  report["pools"] = std::move(pools);
+
+  List entries;
+  for (const fb::EntryPoint* entry : *program.table->entry_points()) {
+    entries.push_back(Object{
+        {"name", Printable(entry->name()->string_view())},
+        {"steps", entry->steps()->count()},
+        {"inputs", PortsJson(plan, program, AsSpan(entry->inputs()))},
+        {"outputs", PortsJson(plan, program, AsSpan(entry->outputs()))}});
+  }
+  report["entry_points"] = std::move(entries);
+
+  List verdicts;
+  int64_t shortfall_bytes = 0;
+  bool proved = false;
+  for (const Verdict& verdict : summary.verdicts) {
+    verdicts.push_back(VerdictJson(verdict));
+    shortfall_bytes =
+        std::max(shortfall_bytes, verdict.needed_bytes - verdict.allowed_bytes);
+    proved |= verdict.proved;
+  }
+  report["verdicts"] = std::move(verdicts);
+  report["shortfall_bytes"] = shortfall_bytes;
+  report["proved"] = summary.fits() ? Value(nullptr) : Value(proved);
+}
+
+void AddPeakJson(const Peak& peak, Object& report) {
+  List buffers;
+  for (const PeakBuffer& buffer : peak.buffers) {
+    buffers.push_back(Object{{"name", buffer.name},
+                             {"bytes", buffer.bytes},
+                             {"offset", buffer.offset},
+                             {"lower", buffer.begin},
+                             {"upper", buffer.end},
+                             {"input", buffer.is_input},
+                             {"output", buffer.is_output},
+                             {"producer", StepJson(buffer.producer)},
+                             {"last_use", StepJson(buffer.last_use)}});
+  }
+  report["peak"] = Object{{"time", peak.peak.time},
+                          {"live_bytes", peak.peak.bytes},
+                          {"at", StepJson(peak.step)},
+                          {"buffers", std::move(buffers)}};
+}
+
+void AddProfileJson(const Profile& profile, Object& report) {
+  const auto heap = [&](int64_t HeapCounts::* count) {
+    return profile.heap ? Value(*profile.heap.*count) : Value(nullptr);
+  };
+  report["measured_bytes"] = profile.measured_bytes;
+  report["measured_live_bytes"] = profile.measured_live_bytes;
+  report["workspace_bytes"] = profile.workspace_bytes;
+  report["heap_allocations"] = heap(&HeapCounts::own_allocations);
+  report["library_allocations"] = heap(&HeapCounts::library_allocations);
+  report["library_allocated_bytes"] = heap(&HeapCounts::library_bytes);
+  report["steps_run"] = profile.steps_run;
+  report["run_seconds"] = profile.run_seconds;
+  report["outputs_match"] = profile.outputs_match;
+}
+
+}  // namespace memplan

@@ -1,0 +1,22 @@
+// Reports as JSON. Scripts depend on these keys: only ever add to them.
+#pragma once
+
+#include "llvm/Support/JSON.h"
+#include "profiler/measure/profile.h"
+#include "profiler/report/peak.h"
+#include "profiler/report/summary.h"
+
+namespace memplan {
+
+inline constexpr int kJsonSchemaVersion = 1;
+
+// The resolved options that the plan was made with.
+llvm::json::Object OptionsJson(const Plan& plan);
+
+// These add their keys to a report.
+void AddSummaryJson(const Plan& plan, const Summary& summary,
+                    llvm::json::Object& report);
+void AddPeakJson(const Peak& peak, llvm::json::Object& report);
+void AddProfileJson(const Profile& profile, llvm::json::Object& report);
+
+}  // namespace memplan

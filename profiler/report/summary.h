@@ -1,0 +1,57 @@
+// A plan's figures, and whether they meet the limits that it was made under.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "runtime/core/plan.h"
+
+namespace memplan {
+
+struct RankSummary {
+  uint32_t rank = 0;
+  int64_t as_given_bytes = 0;
+  int64_t lower_bound_bytes = 0;
+  int64_t arena_bytes = 0;
+  int64_t weight_bytes = 0;
+  int64_t state_bytes = 0;
+  int64_t total_bytes = 0;
+  // The total and the reserve, less any weights in ROM.
+  int64_t required_bytes = 0;
+  bool optimal = false;
+  // How often each occurs.
+  std::map<std::string, int64_t> opaque_operators;
+};
+
+// How a rank stands against --arena-budget or --capacity.
+struct Verdict {
+  enum class Limit { kArenaBudget, kCapacity };
+
+  Limit limit = Limit::kCapacity;
+  // The rank that needs the most.
+  uint32_t rank = 0;
+  int64_t allowed_bytes = 0;
+  int64_t needed_bytes = 0;
+  // No placement of this schedule could fit.
+  bool proved = false;
+
+  bool fits() const { return needed_bytes <= allowed_bytes; }
+};
+
+struct Summary {
+  std::vector<RankSummary> ranks;
+  // The first with the largest total.
+  uint32_t peak_rank = 0;
+  std::vector<Verdict> verdicts;
+  // Memory that a run needs and a plan cannot know.
+  std::vector<std::string> not_counted;
+
+  const RankSummary& peak() const { return ranks[peak_rank]; }
+  bool fits() const;
+};
+
+Summary Summarize(const Plan& plan);
+
+}  // namespace memplan

@@ -1,0 +1,221 @@
+#include "profiler/report/text.h"
+
+#include <algorithm>
+#include <iterator>
+
+#include "llvm/ADT/StringExtras.h"
+#include "profiler/verify/names.h"
+#include "schema/error.h"
+
+namespace memplan {
+namespace {
+
+constexpr int kChartColumns = 64;
+constexpr int kChartRows = 8;
+constexpr size_t kPeakBuffersShown = 10;
+
+void PrintRow(const char* label, int64_t bytes, const std::string& note,
+              llvm::raw_ostream& out) {
+  out << llvm::StringRef(Format("{0,-14}{1,10} {2,16:N}  {3}", label,
+                                FormatBytes(bytes), bytes, note))
+             .rtrim()
+      << '\n';
+}
+
+void PrintArenaRows(const RankSummary& rank, llvm::raw_ostream& out) {
+  out << Format("{0,41}\n", "bytes");
+  PrintRow("as given", rank.as_given_bytes, "live peak as exported", out);
+  PrintRow("lower bound", rank.lower_bound_bytes, "live peak of this schedule",
+           out);
+  std::string note = rank.optimal ? "planned, optimal" : "planned";
+  if (rank.lower_bound_bytes > 0 && rank.arena_bytes > rank.lower_bound_bytes) {
+    note +=
+        Format(", {0:P} above the bound",
+               static_cast<double>(rank.arena_bytes - rank.lower_bound_bytes) /
+                   static_cast<double>(rank.lower_bound_bytes));
+  }
+  PrintRow("arena", rank.arena_bytes, note, out);
+}
+
+void PrintRanks(const Summary& summary, llvm::raw_ostream& out) {
+  constexpr const char* kRow = "{0,4} {1,12} {2,12} {3,12} {4,12}\n";
+  out << Format(kRow, "rank", "arena", "weights", "state", "total");
+  for (const RankSummary& rank : summary.ranks) {
+    out << Format(kRow, rank.rank, FormatBytes(rank.arena_bytes),
+                  FormatBytes(rank.weight_bytes), FormatBytes(rank.state_bytes),
+                  FormatBytes(rank.total_bytes));
+  }
+  out << Format("\nRank {0} needs the most:\n", summary.peak_rank);
+}
+
+// Each column shows the highest level within its stretch of time.
+void PrintChart(const Peak& peak, llvm::raw_ostream& out) {
+  const int64_t first = peak.levels.front().time;
+  const int64_t last = peak.levels.back().time;
+  const __int128 duration = __int128{last} - first;
+  const auto columns =
+      static_cast<int>(std::min<__int128>(duration, kChartColumns));
+  const auto column_of = [&](int64_t time) {
+    return static_cast<size_t>((__int128{time} - first) * columns / duration);
+  };
+  std::vector<int64_t> heights(columns);
+  for (size_t i = 0; i + 1 < peak.levels.size(); ++i) {
+    for (size_t column = column_of(peak.levels[i].time);
+         column <= column_of(peak.levels[i + 1].time - 1); ++column) {
+      heights[column] = std::max(heights[column], peak.levels[i].bytes);
+    }
+  }
+  // In eighths of a row, rounded up so that nothing live looks empty.
+  constexpr const char* kBlocks[] = {" ", "▁", "▂", "▃", "▄",
+                                     "▅", "▆", "▇", "█"};
+  out << "\nLive bytes over time\n";
+  for (int row = kChartRows; row-- > 0;) {
+    std::string line = Format(
+        "{0,10} |", row == kChartRows - 1 ? FormatBytes(peak.peak.bytes) : "");
+    for (const int64_t bytes : heights) {
+      const auto eighths = static_cast<int>(
+          (__int128{bytes} * 8 * kChartRows + peak.peak.bytes - 1) /
+          peak.peak.bytes);
+      line += kBlocks[std::clamp(eighths - 8 * row, 0, 8)];
+    }
+    out << llvm::StringRef(line).rtrim(' ') << '\n';
+  }
+  std::string axis(columns, '-');
+  axis[column_of(peak.peak.time)] = '^';
+  out << Format("{0,10} +{1}\n{2,12}steps {3} to {4}\n", 0, axis, "", first,
+                last - 1);
+}
+
+void PrintStep(const char* label, const StepInfo& info,
+               llvm::raw_ostream& out) {
+  out << Format("{0,12}{1} step {2}, {3}\n", "", label, info.step, info.op);
+  const std::string place =
+      llvm::StringRef(info.module + "  " + info.source).trim().str();
+  if (!place.empty()) out << Format("{0,14}{1}\n", "", place);
+}
+
+void PrintPeakBuffer(const PeakBuffer& buffer, llvm::raw_ostream& out) {
+  out << Format("{0,10}  {1}{2}{3}, live over [{4}, {5})\n",
+                FormatBytes(buffer.bytes), buffer.name,
+                buffer.is_input ? ", an input" : "",
+                buffer.is_output ? ", kept for the caller" : "", buffer.begin,
+                buffer.end);
+  if (buffer.producer) PrintStep("made by", *buffer.producer, out);
+  if (buffer.last_use && !buffer.is_output) {
+    PrintStep("last used by", *buffer.last_use, out);
+  }
+}
+
+}  // namespace
+
+std::string FormatBytes(int64_t bytes) {
+  constexpr const char* kUnits[] = {"KiB", "MiB", "GiB", "TiB", "PiB", "EiB"};
+  if (bytes < 1024) return Format("{0} B", bytes);
+  double value = static_cast<double>(bytes) / 1024;
+  size_t unit = 0;
+  for (; value >= 1024; value /= 1024) ++unit;
+  return Format(value < 100 ? "{0:F2} {1}" : "{0:F1} {1}", value, kUnits[unit]);
+}
+
+std::string DescribeVerdict(const Plan& plan, const Summary& summary,
+                            const Verdict& verdict) {
+  const RankSummary& rank = summary.ranks[verdict.rank];
+  const fb::Options& options = *plan.root().options();
+  std::string text = verdict.fits() ? "Fits: " : "Does not fit: ";
+  if (summary.ranks.size() > 1) text += Format("on rank {0}, ", rank.rank);
+  text += Format("arena {0:N}", rank.arena_bytes);
+  const bool capacity = verdict.limit == Verdict::Limit::kCapacity;
+  if (capacity) {
+    text +=
+        Format(" + weights {0} + state {1:N} + reserve {2:N} = {3:N}",
+               options.weights_in_rom() ? "0 (in ROM)"
+                                        : Format("{0:N}", rank.weight_bytes),
+               rank.state_bytes, options.reserve(), rank.required_bytes);
+  }
+  text += Format(" bytes, against a {0} of {1:N}",
+                 capacity ? "capacity" : "budget", verdict.allowed_bytes);
+  if (verdict.fits()) return text;
+  return text + Format("; {0:N} bytes short, and {1}",
+                       verdict.needed_bytes - verdict.allowed_bytes,
+                       verdict.proved
+                           ? "it is proved that no placement fits"
+                           : "not proved: a better placement may exist");
+}
+
+void PrintSummary(const Plan& plan, const Summary& summary,
+                  llvm::raw_ostream& out) {
+  if (summary.ranks.size() > 1) PrintRanks(summary, out);
+  const RankSummary& rank = summary.peak();
+  PrintArenaRows(rank, out);
+  const Program program = plan.ProgramOfRank(rank.rank);
+  const bool is_model = program.table->entry_points()->size() > 0;
+  if (is_model) {
+    PrintRow("weights", rank.weight_bytes, "", out);
+    PrintRow("state", rank.state_bytes, "", out);
+    PrintRow("total", rank.total_bytes, "", out);
+  }
+  out << Format(
+      "\n{0:N} arena buffers",
+      std::ranges::count(program.buffers, Space::kArena, &fb::Buffer::space));
+  if (is_model) {
+    out << Format(", {0:N} steps. The arena's size holds in memplan's runtime",
+                  program.steps.size());
+  }
+  out << ".\n";
+  if (!summary.not_counted.empty()) {
+    out << "Not counted: " << llvm::join(summary.not_counted, ", ") << ".\n";
+  }
+  if (!rank.opaque_operators.empty()) {
+    out << "Opaque operators, which are planned from their shapes and do not "
+           "run:\n";
+    for (const auto& [name, count] : rank.opaque_operators) {
+      out << Format("{0,8:N}  {1}\n", count, name);
+    }
+  }
+  for (const Verdict& verdict : summary.verdicts) {
+    if (verdict.fits()) out << DescribeVerdict(plan, summary, verdict) << ".\n";
+  }
+}
+
+void PrintPeak(const Peak& peak, llvm::raw_ostream& out) {
+  if (peak.buffers.empty()) return;
+  PrintChart(peak, out);
+  out << Format("\nLive at the peak, step {0}{1}\n", peak.peak.time,
+                peak.step ? " (" + peak.step->op + ")" : "");
+  const size_t shown = std::min(peak.buffers.size(), kPeakBuffersShown);
+  int64_t rest_bytes = peak.peak.bytes;
+  for (const PeakBuffer& buffer : std::span(peak.buffers).first(shown)) {
+    PrintPeakBuffer(buffer, out);
+    rest_bytes -= buffer.bytes;
+  }
+  if (shown < peak.buffers.size()) {
+    out << Format("{0,10}  in {1:N} more; --json lists them all\n",
+                  FormatBytes(rest_bytes), peak.buffers.size() - shown);
+  }
+}
+
+void PrintProfile(const RankSummary& planned, const Profile& profile,
+                  llvm::raw_ostream& out) {
+  PrintArenaRows(planned, out);
+  PrintRow("measured", profile.measured_bytes, "extent that the run touched",
+           out);
+  PrintRow("measured live", profile.measured_live_bytes,
+           "peak from first write to last read", out);
+  PrintRow("workspace", profile.workspace_bytes,
+           "for kernels, outside the arena", out);
+  out << Format("\n{0:N} steps ran in {1:F3} ms.\n", profile.steps_run,
+                1000 * profile.run_seconds);
+  if (profile.heap) {
+    out << Format(
+        "Heap allocations after load: {0:N} by memplan, {1:N} by "
+        "libraries ({2}).\n",
+        profile.heap->own_allocations, profile.heap->library_allocations,
+        FormatBytes(profile.heap->library_bytes));
+  }
+  if (profile.outputs_match) {
+    out << "With dead buffers poisoned, the outputs equal those of an unshared "
+           "run.\n";
+  }
+}
+
+}  // namespace memplan

@@ -1,0 +1,83 @@
+#include "profiler/verify/names.h"
+
+#include <algorithm>
+
+#include "llvm/Support/JSON.h"
+#include "llvm/Support/Path.h"
+#include "schema/error.h"
+
+namespace memplan {
+
+std::string Printable(std::string_view text) {
+  std::string clean(text);
+  if (!llvm::json::isUTF8(clean)) clean = llvm::json::fixUTF8(clean);
+  std::ranges::replace_if(
+      clean, [](unsigned char c) { return c < ' ' || c == 0x7f; }, ' ');
+  return clean;
+}
+
+std::string Names::Operator(uint32_t step) const {
+  const fb::Step& found = program_.steps[step];
+  if (found.op() == Op::kOpaque) {
+    return Printable(program_.AttributesOf(found).kernel()->string_view());
+  }
+  std::string op = Text(OriginOf(step).op());
+  return op.empty() ? std::string(OpName(found.op())) : op;
+}
+
+std::string Names::SourceLine(uint32_t step) const {
+  const fb::Origin& origin = OriginOf(step);
+  const std::string file = Text(origin.file());
+  if (file.empty()) return "";
+  // The Windows style takes both kinds of separator.
+  return Format(
+      "{0}:{1}",
+      llvm::sys::path::filename(file, llvm::sys::path::Style::windows),
+      origin.line());
+}
+
+std::string Names::Step(uint32_t step) const {
+  std::string about = Operator(step);
+  if (const std::string name = Text(OriginOf(step).name()); !name.empty()) {
+    about += " '" + name + "'";
+  }
+  if (const std::string line = SourceLine(step); !line.empty()) {
+    about += " at " + line;
+  }
+  return Format("step {0} ({1})", step, about);
+}
+
+llvm::Error ToError(const Status& status, const Names* names) {
+  if (status.ok()) return llvm::Error::success();
+  std::string message = status.message;
+  if (status.step) {
+    message = (names != nullptr ? names->Step(*status.step)
+                                : Format("step {0}", *status.step)) +
+              ": " + message;
+  }
+  switch (status.code) {
+    case Code::kBackendFailed:
+      return EnvironmentFailure("{0}", message);
+    case Code::kNotAPlan:
+      return BadInput("{0}; make one with `memplan plan MODEL -o PLAN`",
+                      message);
+    case Code::kNewerFormat:
+      return BadInput("{0}; upgrade memplan, or plan the model again", message);
+    case Code::kDamagedPlan:
+      return BadInput("the plan is damaged: {0}", message);
+    case Code::kWrongWeights:
+      return BadInput(
+          "{0}; write both with `memplan plan MODEL -o PLAN --weights-out "
+          "FILE`",
+          message);
+    case Code::kNoKernel:
+      return BadInput(
+          "{0}; an opaque operator is planned from its shapes, but runs only "
+          "where an embedder supplies a kernel",
+          message);
+    default:
+      return BadInput("{0}", message);
+  }
+}
+
+}  // namespace memplan

@@ -1,0 +1,156 @@
+#include "profiler/verify/verify.h"
+
+#include <algorithm>
+
+#include "profiler/verify/address_map.h"
+#include "profiler/verify/dataflow.h"
+#include "profiler/verify/lives.h"
+#include "schema/limits.h"
+
+namespace memplan {
+namespace {
+
+class ProgramVerifier {
+ public:
+  ProgramVerifier(const Plan& plan, const Program& program, Findings& findings)
+      : plan_(plan),
+        program_(program),
+        names_(plan, program),
+        order_(program),
+        findings_(findings) {}
+
+  void Run() {
+    for (const uint32_t step : order_.misused_events()) {
+      findings_.Add(
+          program_.steps[step].op() == Op::kWait
+              ? "{0} waits for event {1}, which no earlier step records"
+              : "{0} records event {1} a second time",
+          names_.Step(step),
+          program_.AttributesOf(program_.steps[step]).event());
+    }
+    int64_t peak_bytes = 0;
+    for (const Timeline& timeline : DeriveTimelines(plan_, program_)) {
+      if (timeline.entry != nullptr) {
+        CheckDataflow(program_, *timeline.entry, order_, names_, findings_);
+      }
+      CheckSharing(timeline);
+      peak_bytes =
+          std::max(peak_bytes, PeakOf(LiveLevels(timeline.lives)).bytes);
+    }
+    CheckOffsets();
+    CheckFigure("lower bound", program_.table->lower_bound_bytes(), peak_bytes);
+    CheckFigure("size of the weights", program_.table->weight_bytes(),
+                CheckApart(Space::kWeight));
+    CheckApart(Space::kState);
+  }
+
+ private:
+  // Each byte's owners must follow one another. That relation is transitive, so
+  // it is enough to hold each owner against the one before.
+  void CheckSharing(const Timeline& timeline) {
+    std::vector<AddressMap<const Life*>> pools(program_.table->pools()->size());
+    for (const Life& life : timeline.lives) {
+      if (findings_.full()) return;
+      const fb::Buffer& buffer = program_.buffers[life.buffer];
+      const ByteRange range{buffer.offset() + life.bytes.begin,
+                            buffer.offset() + life.bytes.end};
+      AddressMap<const Life*>& owners = pools[buffer.pool()];
+      const Life* longest = &life;
+      owners.ForEach(range, [&](const Life* earlier, ByteRange shared) {
+        CheckHandover(*earlier, life, shared);
+        if (earlier->end > longest->end) longest = earlier;
+      });
+      // After a collision, keep the owner that has more left to collide with.
+      if (longest == &life) owners.Claim(range, &life);
+    }
+  }
+
+  void CheckHandover(const Life& earlier, const Life& later, ByteRange shared) {
+    const auto both = [&] {
+      return Format("'{0}' and '{1}' share bytes [{2}, {3})",
+                    names_.Buffer(earlier.buffer), names_.Buffer(later.buffer),
+                    shared.begin, shared.end);
+    };
+    if (later.begin < earlier.end) {
+      findings_.Add("{0} while both are live, over steps [{1}, {2})", both(),
+                    later.begin, std::min(earlier.end, later.end));
+      return;
+    }
+    for (const uint32_t use : earlier.needed_until) {
+      const auto birth = static_cast<uint32_t>(later.begin);
+      if (order_.Precedes(use, birth)) continue;
+      findings_.Add(
+          "{0}, but no event orders {1} on stream {2} before {3} on stream {4}",
+          both(), names_.Step(use), int{program_.steps[use].stream()},
+          names_.Step(birth), int{program_.steps[birth].stream()});
+    }
+  }
+
+  void CheckAligned(uint32_t buffer, int64_t alignment) {
+    const int64_t offset = program_.buffers[buffer].offset();
+    if (offset % alignment == 0) return;
+    findings_.Add("'{0}' is at offset {1}, which is not a multiple of {2}",
+                  names_.Buffer(buffer), offset, alignment);
+  }
+
+  void CheckOffsets() {
+    for (uint32_t i = 0; i < program_.buffers.size(); ++i) {
+      if (program_.buffers[i].space() != Space::kWeight) {
+        CheckAligned(i, plan_.root().alignment());
+      }
+    }
+    for (const fb::Constraint& asked : AsSpan(program_.table->constraints())) {
+      CheckAligned(asked.buffer(), asked.alignment());
+      const int64_t offset = program_.buffers[asked.buffer()].offset();
+      if (asked.pinned() && offset != asked.pinned_offset()) {
+        findings_.Add("'{0}' is pinned at offset {1}, but placed at {2}",
+                      names_.Buffer(asked.buffer()), asked.pinned_offset(),
+                      offset);
+      }
+    }
+  }
+
+  // Weights and state never share. Returns their total size.
+  int64_t CheckApart(Space space) {
+    AddressMap<uint32_t> owners;
+    int64_t total_bytes = 0;
+    for (uint32_t i = 0; i < program_.buffers.size(); ++i) {
+      const fb::Buffer& buffer = program_.buffers[i];
+      if (buffer.space() != space) continue;
+      const ByteRange range{buffer.offset(), buffer.offset() + buffer.size()};
+      owners.ForEach(range, [&](uint32_t other, ByteRange) {
+        findings_.Add("'{0}' and '{1}' overlap outside the arena",
+                      names_.Buffer(other), names_.Buffer(i));
+      });
+      owners.Claim(range, i);
+      total_bytes += RoundUp(buffer.size(), plan_.root().alignment());
+    }
+    return total_bytes;
+  }
+
+  void CheckFigure(const char* what, int64_t claimed, int64_t derived) {
+    if (claimed == derived) return;
+    findings_.Add("the plan gives the {0} as {1} bytes, but it is {2}", what,
+                  claimed, derived);
+  }
+
+  const Plan& plan_;
+  const Program& program_;
+  Names names_;
+  StepOrder order_;
+  Findings& findings_;
+};
+
+}  // namespace
+
+std::vector<std::string> Verify(const Plan& plan) {
+  Findings findings;
+  for (uint32_t i = 0; i < plan.program_count(); ++i) {
+    if (plan.program_count() > 1)
+      findings.set_prefix(Format("program {0}: ", i));
+    ProgramVerifier(plan, plan.program(i), findings).Run();
+  }
+  return findings.messages();
+}
+
+}  // namespace memplan
