@@ -76,6 +76,13 @@ void ForEachPiece(const Buffer& buffer, Visit visit) {
   offer({{from, buffer.live.end}, 0, buffer.size_bytes});
 }
 
+// The size, or 0 for a buffer that is never live: it needs no room.
+inline int64_t NeededBytes(const Buffer& buffer) {
+  int64_t bytes = 0;
+  ForEachPiece(buffer, [&](const Piece&) { bytes = buffer.size_bytes; });
+  return bytes;
+}
+
 // The most bytes that are live at once: no placement is smaller.
 int64_t LivePeak(const Problem& problem);
 

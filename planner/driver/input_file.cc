@@ -1,0 +1,43 @@
+#include "planner/driver/input_file.h"
+
+#include <utility>
+
+#include "llvm/Support/Path.h"
+#include "runtime/core/plan.h"
+#include "schema/error.h"
+
+namespace memplan {
+
+llvm::Expected<InputFile> InputFile::Open(const std::string& path) {
+  auto buffer = llvm::MemoryBuffer::getFile(path, /*IsText=*/false,
+                                            /*RequiresNullTerminator=*/false);
+  if (!buffer) {
+    return BadInput("{0}: cannot read it: {1}", path,
+                    buffer.getError().message());
+  }
+  InputFile file;
+  file.path_ = path;
+  file.buffer_ = std::move(*buffer);
+  return file;
+}
+
+llvm::Expected<InputFile::Kind> InputFile::Classify() const {
+  const std::string extension = llvm::sys::path::extension(path_).lower();
+  if (LooksLikePlan(bytes()) || extension == ".mplan") return Kind::kPlan;
+  if (extension == ".xlsx" || extension == ".xls" || extension == ".ods") {
+    return BadInput("{0}: this is a workbook; save the sheet as CSV", path_);
+  }
+  if (text().starts_with("PK\3\4") || extension == ".pt2") return Kind::kPt2;
+  for (const char* foreign :
+       {".onnx", ".tflite", ".pte", ".json", ".safetensors", ".npy"}) {
+    if (extension == foreign) {
+      return BadInput(
+          "{0}: memplan plans .pt2 files (torch.export.save) and buffer lists "
+          "(CSV), not {1} files",
+          path_, extension);
+    }
+  }
+  return Kind::kBufferList;
+}
+
+}  // namespace memplan

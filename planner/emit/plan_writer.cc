@@ -1,0 +1,247 @@
+#include "planner/emit/plan_writer.h"
+
+#include <algorithm>
+#include <map>
+#include <memory>
+#include <utility>
+
+#include "schema/limits.h"
+
+namespace memplan {
+namespace {
+
+template <typename T>
+uint32_t Count(const std::vector<T>& items) {
+  return static_cast<uint32_t>(items.size());
+}
+
+// Writes a program's views and steps, and shares what repeats.
+class StepWriter {
+ public:
+  StepWriter(fb::ProgramT& program, fb::Features& features)
+      : program_(program), features_(features) {}
+
+  fb::Operand AddOperand(const Operand& operand) {
+    if (!operand.present()) return {};
+    return {AddView(operand.tensor), operand.version, operand.access,
+            operand.may_alias};
+  }
+
+  fb::Range AddNodes(const std::vector<Node>& nodes) {
+    const uint32_t first = Count(program_.steps);
+    const std::vector<uint32_t> partners = Partners(nodes, first);
+    for (size_t i = 0; i < nodes.size(); ++i) {
+      const Node& node = nodes[i];
+      const fb::Range operands(Count(program_.operands), Count(node.operands));
+      for (const Operand& operand : node.operands) {
+        program_.operands.push_back(AddOperand(operand));
+      }
+      program_.steps.emplace_back(operands, AddAttributes(node.attributes),
+                                  Index(node.origin), partners[i], node.stream,
+                                  node.op);
+      NoteNeeds(node);
+    }
+    return {first, Count(nodes)};
+  }
+
+ private:
+  // See Step.partner.
+  static std::vector<uint32_t> Partners(const std::vector<Node>& nodes,
+                                        uint32_t first) {
+    std::vector<uint32_t> partners(nodes.size());
+    // Each open region's opener, and its latest marker.
+    std::vector<std::pair<uint32_t, uint32_t>> open;
+    for (uint32_t i = 0; i < nodes.size(); ++i) {
+      const Op op = nodes[i].op;
+      if (op == Op::kLoop || op == Op::kIf) open.emplace_back(i, i);
+      if (op == Op::kElse || op == Op::kEnd) {
+        partners[std::exchange(open.back().second, i)] = first + i;
+      }
+      if (op == Op::kEnd) {
+        partners[i] = first + open.back().first;
+        open.pop_back();
+      }
+    }
+    return partners;
+  }
+
+  void NoteNeeds(const Node& node) {
+    program_.streams = std::max(program_.streams, node.stream + 1U);
+    const bool event = node.op == Op::kRecord || node.op == Op::kWait;
+    if (event) {
+      program_.events = std::max(program_.events, node.attributes.event + 1);
+    }
+    if (event || node.stream != 0) features_ |= fb::Features::kStreams;
+    if (node.op == Op::kEnd) features_ |= fb::Features::kRegions;
+    if (node.op == Op::kOpaque) features_ |= fb::Features::kOpaque;
+  }
+
+  uint32_t AddView(const Tensor& tensor) {
+    std::vector<int64_t> geometry(tensor.shape.begin(), tensor.shape.end());
+    geometry.insert(geometry.end(), tensor.strides.begin(),
+                    tensor.strides.end());
+    const auto [dims, is_new] =
+        dims_.try_emplace(geometry, Count(program_.dims));
+    if (is_new) {
+      program_.dims.insert(program_.dims.end(), geometry.begin(),
+                           geometry.end());
+    }
+    const fb::Range terms(Count(program_.terms), tensor.terms.size());
+    for (const Term& term : tensor.terms) {
+      program_.terms.emplace_back(term.stride, Index(term.variable));
+      features_ |= fb::Features::kAffineViews;
+    }
+    program_.views.emplace_back(tensor.offset, Index(tensor.storage),
+                                dims->second, terms, tensor.rank(),
+                                tensor.dtype);
+    return Count(program_.views) - 1;
+  }
+
+  uint32_t AddAttributes(const Attributes& attributes) {
+    scratch_.Clear();
+    scratch_.Finish(fb::Attributes::Pack(scratch_, &attributes));
+    const auto [found, is_new] = attributes_.try_emplace(
+        {reinterpret_cast<const char*>(scratch_.GetBufferPointer()),
+         scratch_.GetSize()},
+        Count(program_.attributes));
+    if (is_new) {
+      program_.attributes.push_back(std::make_unique<Attributes>(attributes));
+    }
+    return found->second;
+  }
+
+  fb::ProgramT& program_;
+  fb::Features& features_;
+  std::map<std::vector<int64_t>, uint32_t> dims_;
+  llvm::StringMap<uint32_t> attributes_;
+  flatbuffers::FlatBufferBuilder scratch_;
+};
+
+}  // namespace
+
+PlanWriter::PlanWriter(int64_t alignment, fb::OptionsT options,
+                       const WeightsFile& weights)
+    : weights_(&weights) {
+  plan_.format_version = kFormatVersion;
+  plan_.producer = "memplan " MEMPLAN_VERSION;
+  plan_.alignment = alignment;
+  plan_.options = std::make_unique<fb::OptionsT>(std::move(options));
+  plan_.weights = std::make_unique<fb::WeightsT>(weights.Describe());
+  Intern("");
+}
+
+uint32_t PlanWriter::Intern(const std::string& text) {
+  const auto [found, is_new] = strings_.try_emplace(text, Count(plan_.strings));
+  if (is_new) plan_.strings.push_back(text);
+  return found->second;
+}
+
+fb::ProgramT& PlanWriter::AddProgram(const ArenaLayout& layout,
+                                     uint64_t fingerprint) {
+  auto& program =
+      *plan_.programs.emplace_back(std::make_unique<fb::ProgramT>());
+  program.pools.push_back(std::make_unique<fb::PoolT>(
+      fb::PoolT{.name = "arena", .size = layout.placement.size_bytes}));
+  program.as_given_bytes = layout.as_given_bytes;
+  program.lower_bound_bytes = layout.lower_bound_bytes;
+  program.optimal = layout.placement.optimal;
+  program.fingerprint = fingerprint;
+  return program;
+}
+
+void PlanWriter::AddBuffers(const Graph& graph, const ArenaLayout& layout,
+                            fb::ProgramT& program) {
+  std::vector<int64_t> arena_offsets(graph.storages.size());
+  for (size_t i = 0; i < layout.storages.size(); ++i) {
+    arena_offsets[Index(layout.storages[i])] = layout.placement.offsets[i];
+  }
+  for (uint32_t i = 0; i < graph.storages.size(); ++i) {
+    const Storage& storage = graph.storages[i];
+    const int64_t stored_at = weights_->OffsetOf(plan_.programs.size() - 1,
+                                                 static_cast<StorageId>(i));
+    const int64_t rounded = RoundUp(storage.size_bytes(), plan_.alignment);
+    int64_t offset = arena_offsets[i];
+    if (storage.space == Space::kWeight) {
+      offset = stored_at;
+      program.weight_bytes += rounded;
+    } else if (storage.space == Space::kState) {
+      offset = RoundUp(program.state_bytes, ElementBytes(storage.dtype));
+      program.state_bytes = offset + rounded;
+      if (storage.contents) program.initial_state.emplace_back(stored_at, i);
+    }
+    program.buffers.emplace_back(offset, storage.size_bytes(),
+                                 Intern(storage.name), 0, storage.space);
+  }
+}
+
+void PlanWriter::AddGraph(const Graph& graph, const ArenaLayout& layout) {
+  fb::ProgramT& program = AddProgram(layout, graph.fingerprint);
+  AddBuffers(graph, layout, program);
+  for (const Variable& variable : graph.variables) {
+    program.variables.emplace_back(variable.count, Intern(variable.name),
+                                   variable.kind);
+  }
+  for (const Origin& origin : graph.origins) {
+    // Braces, because they intern in the same order with every compiler.
+    program.origins.push_back({Intern(origin.name), Intern(origin.op),
+                               Intern(origin.module), Intern(origin.file),
+                               origin.line, Intern(origin.code)});
+  }
+  StepWriter steps(program, plan_.features);
+  const auto add_ports = [&](const std::vector<Port>& ports) {
+    std::vector<fb::Port> added;
+    added.reserve(ports.size());
+    for (const Port& port : ports) {
+      added.emplace_back(steps.AddOperand(port.operand), Intern(port.name));
+    }
+    return added;
+  };
+  for (const EntryPoint& entry : graph.entry_points) {
+    auto& added =
+        *program.entry_points.emplace_back(std::make_unique<fb::EntryPointT>());
+    added.name = entry.name;
+    added.inputs = add_ports(entry.inputs);
+    added.steps = std::make_unique<fb::Range>(steps.AddNodes(entry.nodes));
+    added.outputs = add_ports(entry.outputs);
+  }
+}
+
+void PlanWriter::AddBufferList(const ArenaLayout& layout,
+                               uint64_t fingerprint) {
+  fb::ProgramT& program = AddProgram(layout, fingerprint);
+  for (uint32_t i = 0; i < layout.problem.buffers.size(); ++i) {
+    const Buffer& buffer = layout.problem.buffers[i];
+    // Ids are unique, so looking for them among the strings gains nothing.
+    program.buffers.emplace_back(layout.placement.offsets[i],
+                                 NeededBytes(buffer), Count(plan_.strings), 0,
+                                 Space::kArena);
+    plan_.strings.push_back(buffer.name);
+    ForEachPiece(buffer, [&](const Piece& piece) {
+      program.spans.emplace_back(piece.live.begin, piece.live.end, piece.low,
+                                 piece.high, i);
+    });
+    if (buffer.alignment != plan_.alignment || buffer.pinned_offset) {
+      program.constraints.emplace_back(buffer.alignment,
+                                       buffer.pinned_offset.value_or(0), i,
+                                       buffer.pinned_offset.has_value());
+    }
+  }
+}
+
+std::vector<std::byte> PlanWriter::Finish(std::span<const Rank> ranks) {
+  for (const Rank& rank : ranks) {
+    plan_.ranks.push_back(std::make_unique<fb::RankT>(
+        fb::RankT{.program = rank.program, .bindings = rank.bindings}));
+  }
+  return Serialize(plan_);
+}
+
+std::vector<std::byte> Serialize(const fb::PlanT& plan) {
+  flatbuffers::FlatBufferBuilder builder;
+  fb::FinishPlanBuffer(builder, fb::Plan::Pack(builder, &plan));
+  const auto* bytes =
+      reinterpret_cast<const std::byte*>(builder.GetBufferPointer());
+  return {bytes, bytes + builder.GetSize()};
+}
+
+}  // namespace memplan

@@ -1,0 +1,54 @@
+// Writes plans.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "llvm/ADT/StringMap.h"
+#include "planner/emit/weights_file.h"
+#include "planner/ir/graph.h"
+#include "planner/placement/place.h"
+
+namespace memplan {
+
+// What planning decided for one program.
+struct ArenaLayout {
+  Problem problem;
+  Placement placement;
+  // The storage behind each of the problem's buffers; none for a buffer list.
+  std::vector<StorageId> storages;
+  int64_t as_given_bytes = 0;
+  int64_t lower_bound_bytes = 0;
+};
+
+// The same calls give the same bytes.
+class PlanWriter {
+ public:
+  // Borrows `weights`.
+  PlanWriter(int64_t alignment, fb::OptionsT options,
+             const WeightsFile& weights);
+
+  // Programs are numbered in the order of these calls. Every storage of the
+  // graph must be in use, and its versions numbered.
+  void AddGraph(const Graph& graph, const ArenaLayout& layout);
+  void AddBufferList(const ArenaLayout& layout, uint64_t fingerprint);
+
+  std::vector<std::byte> Finish(std::span<const Rank> ranks);
+
+ private:
+  fb::ProgramT& AddProgram(const ArenaLayout& layout, uint64_t fingerprint);
+  void AddBuffers(const Graph& graph, const ArenaLayout& layout,
+                  fb::ProgramT& program);
+  uint32_t Intern(const std::string& text);
+
+  const WeightsFile* weights_;
+  fb::PlanT plan_;
+  llvm::StringMap<uint32_t> strings_;
+};
+
+std::vector<std::byte> Serialize(const fb::PlanT& plan);
+
+}  // namespace memplan

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "planner/placement/problem.h"
+
+namespace memplan {
+
+// Each function keeps pinned buffers where they are, even if they collide.
+struct Placement {
+  // One for each buffer.
+  std::vector<int64_t> offsets;
+  int64_t size_bytes = 0;
+  // No smaller placement exists.
+  bool optimal = false;
+};
+
+// The placement that these offsets make.
+Placement PlaceAt(const Problem& problem, std::vector<int64_t> offsets);
+
+// Shares nothing.
+Placement PlaceApart(const Problem& problem);
+
+// The largest buffer first, each at the lowest offset that is free.
+Placement PlaceGreedyBySize(const Problem& problem);
+
+// The smallest of several greedy orders.
+Placement PlaceBest(const Problem& problem);
+
+}  // namespace memplan

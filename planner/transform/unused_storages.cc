@@ -1,0 +1,40 @@
+#include "planner/transform/unused_storages.h"
+
+#include <utility>
+
+namespace memplan {
+namespace {
+
+void ForEachTensor(Graph& graph, llvm::function_ref<void(Tensor&)> visit) {
+  const auto offer = [&](Operand& operand) {
+    if (operand.present()) visit(operand.tensor);
+  };
+  for (EntryPoint& entry : graph.entry_points) {
+    for (Port& input : entry.inputs) offer(input.operand);
+    for (Node& node : entry.nodes) {
+      for (Operand& operand : node.operands) offer(operand);
+    }
+    for (Port& output : entry.outputs) offer(output.operand);
+  }
+}
+
+}  // namespace
+
+Graph DropUnusedStorages(Graph graph) {
+  std::vector<bool> used(graph.storages.size());
+  ForEachTensor(graph, [&](Tensor& x) { used[Index(x.storage)] = true; });
+
+  std::vector<StorageId> renamed(used.size());
+  std::vector<Storage> kept;
+  for (size_t i = 0; i < used.size(); ++i) {
+    if (!used[i]) continue;
+    renamed[i] = static_cast<StorageId>(kept.size());
+    kept.push_back(std::move(graph.storages[i]));
+  }
+  graph.storages = std::move(kept);
+  ForEachTensor(graph,
+                [&](Tensor& x) { x.storage = renamed[Index(x.storage)]; });
+  return graph;
+}
+
+}  // namespace memplan

@@ -1,0 +1,12 @@
+#pragma once
+
+#include "planner/ir/graph.h"
+
+namespace memplan {
+
+// Takes the graph's order as the meaning of the model: gives every operand the
+// version that it finds, and every loop its carried operands. A later transform
+// keeps these, which lets the verifier see when it has changed that meaning.
+Graph NumberVersions(Graph graph);
+
+}  // namespace memplan
