@@ -1,0 +1,150 @@
+#include "cli/arguments.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "llvm/ADT/StringExtras.h"
+#include "profiler/verify/names.h"
+#include "schema/error.h"
+#include "schema/limits.h"
+
+namespace memplan {
+namespace {
+
+llvm::Expected<int64_t> UnitBytes(const char* flag, llvm::StringRef text,
+                                  llvm::StringRef number,
+                                  llvm::StringRef unit) {
+  const std::string lower = unit.lower();
+  if (lower.empty() || lower == "b") return 1;
+  const size_t power = llvm::StringRef("kmgt").find(lower[0]);
+  if (power != llvm::StringRef::npos) {
+    const std::string rest = lower.substr(1);
+    if (rest.empty()) {
+      return BadInput("{0} {1} is ambiguous: write {2}{3}iB or {2}{3}B", flag,
+                      text, number, llvm::toUpper(lower[0]));
+    }
+    int64_t bytes = 1;
+    for (size_t i = 0; i <= power; ++i) bytes *= rest == "b" ? 1000 : 1024;
+    if (rest == "b" || rest == "ib") return bytes;
+  }
+  return BadInput("{0} '{1}' is not a size such as 4096, 256MiB or 1.5GB", flag,
+                  text);
+}
+
+llvm::Expected<DimBinding> ParseDim(llvm::StringRef text) {
+  const auto [name, digits] = text.rsplit('=');
+  int64_t value = 0;
+  if (name.trim().empty() || digits.trim().getAsInteger(10, value) ||
+      value < 0) {
+    return BadInput("--dim '{0}' is not NAME=N, such as batch=8 or x.0=8",
+                    text);
+  }
+  return DimBinding{name.trim().str(), value};
+}
+
+// The path with each run of digits as one '0'.
+std::string WithoutNumbers(const std::string& path) {
+  std::string pattern;
+  for (const char c : path) {
+    if (!llvm::isDigit(c)) {
+      pattern += c;
+    } else if (!pattern.ends_with('0')) {
+      pattern += '0';
+    }
+  }
+  return pattern;
+}
+
+}  // namespace
+
+llvm::Expected<int64_t> ParseSize(const char* flag, llvm::StringRef text) {
+  const llvm::StringRef trimmed = text.trim();
+  const llvm::StringRef number =
+      trimmed.take_while([](char c) { return llvm::isDigit(c) || c == '.'; });
+  const auto [whole, fraction] = number.split('.');
+  MEMPLAN_ASSIGN_OR_RETURN(
+      const int64_t unit,
+      UnitBytes(flag, text, number, trimmed.drop_front(number.size()).ltrim()));
+  uint64_t digits = 0;
+  constexpr size_t kMostDecimals = 18;
+  if (llvm::StringRef((whole + fraction).str()).getAsInteger(10, digits) ||
+      fraction.size() > kMostDecimals || (unit == 1 && !fraction.empty())) {
+    return BadInput("{0} '{1}' is not a size such as 4096, 256MiB or 1.5GB",
+                    flag, text);
+  }
+  __int128 bytes = __int128{digits} * unit;
+  for (size_t i = 0; i < fraction.size(); ++i) bytes /= 10;
+  if (bytes > kMaxBytes)
+    return BadInput("{0} {1} passes the limit of 2^60 bytes", flag, text);
+  return static_cast<int64_t>(bytes);
+}
+
+bool HasPlanningFlags(const Flags& flags) {
+  return flags.as_given || flags.algorithm || flags.alignment ||
+         !flags.dims.empty() || flags.arena_budget || flags.capacity ||
+         flags.reserve || flags.weights_in;
+}
+
+llvm::Expected<PlanOptions> ParsePlanOptions(const Flags& flags) {
+  PlanOptions options{.as_given = flags.as_given,
+                      .weights_in_rom = flags.weights_in == "rom",
+                      .with_weights = flags.weights_out.has_value()};
+  if (flags.algorithm == "greedy") options.algorithm = Algorithm::kGreedy;
+  if (flags.algorithm == "none") options.algorithm = Algorithm::kNone;
+  if (flags.alignment) {
+    MEMPLAN_ASSIGN_OR_RETURN(options.alignment,
+                             ParseSize("--alignment", *flags.alignment));
+  }
+  if (flags.arena_budget) {
+    MEMPLAN_ASSIGN_OR_RETURN(options.arena_budget,
+                             ParseSize("--arena-budget", *flags.arena_budget));
+  }
+  if (flags.capacity) {
+    MEMPLAN_ASSIGN_OR_RETURN(options.capacity,
+                             ParseSize("--capacity", *flags.capacity));
+  }
+  if (flags.reserve) {
+    MEMPLAN_ASSIGN_OR_RETURN(options.reserve,
+                             ParseSize("--reserve", *flags.reserve));
+  }
+  for (const std::string& dim : flags.dims) {
+    MEMPLAN_ASSIGN_OR_RETURN(options.dims.emplace_back(), ParseDim(dim));
+  }
+  return options;
+}
+
+std::vector<std::string> UndoWildcardOrder(std::vector<std::string> paths) {
+  const bool one_pattern = std::ranges::all_of(paths, [&](const auto& path) {
+    return WithoutNumbers(path) == WithoutNumbers(paths[0]);
+  });
+  // Most locales skip punctuation when they sort; C does not.
+  const auto letters_and_digits = [](std::string path) {
+    std::erase_if(path, [](char c) { return !llvm::isAlnum(c); });
+    return path;
+  };
+  if (one_pattern && (std::ranges::is_sorted(paths) ||
+                      std::ranges::is_sorted(paths, {}, letters_and_digits))) {
+    std::ranges::stable_sort(paths, [](llvm::StringRef a, llvm::StringRef b) {
+      return a.compare_numeric(b) < 0;
+    });
+  }
+  return paths;
+}
+
+llvm::Expected<std::vector<InputFile>> OpenAll(
+    const std::vector<std::string>& paths) {
+  std::vector<InputFile> files;
+  for (const std::string& path : UndoWildcardOrder(paths)) {
+    MEMPLAN_ASSIGN_OR_RETURN(files.emplace_back(), InputFile::Open(path));
+  }
+  return files;
+}
+
+llvm::Expected<Plan> LoadPlan(const InputFile& file) {
+  Plan plan;
+  MEMPLAN_RETURN_IF_ERROR(
+      WithContext(file.path(), ToError(Plan::Load(file.bytes(), plan))));
+  return plan;
+}
+
+}  // namespace memplan

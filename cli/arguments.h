@@ -1,0 +1,31 @@
+// From what the user typed to values.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "cli/commands.h"
+#include "planner/driver/planner.h"
+
+namespace memplan {
+
+// "4096", "256MiB" or "1.5GB". `flag` names it in errors.
+llvm::Expected<int64_t> ParseSize(const char* flag, llvm::StringRef text);
+
+bool HasPlanningFlags(const Flags& flags);
+llvm::Expected<PlanOptions> ParsePlanOptions(const Flags& flags);
+
+// A shell's wildcard puts rank10 before rank2. Paths in that order which differ
+// only in their numbers are put in the numbers' order; any others stay.
+std::vector<std::string> UndoWildcardOrder(std::vector<std::string> paths);
+
+// One file for each rank.
+llvm::Expected<std::vector<InputFile>> OpenAll(
+    const std::vector<std::string>& paths);
+
+// Borrows the file.
+llvm::Expected<Plan> LoadPlan(const InputFile& file);
+
+}  // namespace memplan

@@ -1,0 +1,59 @@
+// The commands, one file each, and what they share.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "llvm/Support/Error.h"
+#include "llvm/Support/JSON.h"
+#include "llvm/Support/raw_ostream.h"
+
+namespace memplan {
+
+// Flags as typed. Commands resolve them, so that their errors are ours.
+struct Flags {
+  // The positional arguments.
+  std::vector<std::string> files;
+
+  // Planning.
+  bool as_given = false;
+  std::optional<std::string> algorithm;
+  std::optional<std::string> alignment;
+  std::vector<std::string> dims;
+  std::optional<std::string> arena_budget;
+  std::optional<std::string> capacity;
+  std::optional<std::string> reserve;
+  std::optional<std::string> weights_in;
+
+  // plan
+  std::optional<std::string> output;
+  std::optional<std::string> weights_out;
+  std::optional<std::string> buffers;
+
+  // verify
+  std::vector<std::string> models;
+
+  // run and profile
+  std::optional<std::string> weights;
+  std::vector<std::string> inputs;
+  std::optional<std::string> output_dir;
+  std::optional<std::string> device;
+};
+
+// A command fills in both forms, and one of them is printed.
+struct Report {
+  llvm::json::Object json;
+  llvm::json::Object options;
+  std::string text;
+  // Why the answer is no; empty if it is yes.
+  std::vector<std::string> objections;
+};
+
+llvm::Error PlanCommand(const Flags& flags, Report& report);
+llvm::Error InspectCommand(const Flags& flags, Report& report);
+llvm::Error VerifyCommand(const Flags& flags, Report& report);
+llvm::Error RunCommand(const Flags& flags, Report& report);
+llvm::Error ProfileCommand(const Flags& flags, Report& report);
+
+}  // namespace memplan

@@ -1,0 +1,246 @@
+// The command line's grammar, and how a report becomes output and a status.
+
+#include <CLI/App.hpp>
+#include <CLI/Config.hpp>
+#include <CLI/Formatter.hpp>
+#include <algorithm>
+#include <csignal>
+#include <new>
+#include <sstream>
+#include <utility>
+
+#include "cli/commands.h"
+#include "llvm/ADT/StringExtras.h"
+#include "profiler/report/json.h"
+#include "profiler/verify/names.h"
+#include "schema/error.h"
+
+namespace memplan {
+namespace {
+
+enum ExitStatus { kYes = 0, kNo = 1, kBadInput = 2, kEnvironment = 3 };
+
+using Command = llvm::Error (*)(const Flags&, Report&);
+
+class Grammar {
+ public:
+  Grammar() {
+    app_.set_version_flag("--version",
+                          "memplan " MEMPLAN_VERSION "\nbackends: cpu");
+    app_.require_subcommand(0, 1);
+    app_.footer(
+        "Exit status: 0 yes; 1 no (does not fit, invalid plan); 2 bad input "
+        "or\n"
+        "usage; 3 the environment failed.");
+    AddPlan();
+    AddInspect();
+    AddVerify();
+    AddExecution(
+        Add("run", "Execute a plan inside its arena", RunCommand,
+            "run model.mplan --weights model.safetensors --input x.npy \\\n"
+            "    --output-dir out"))
+        ->required();
+    AddExecution(
+        Add("profile", "Run a plan and measure the memory that it uses",
+            ProfileCommand,
+            "profile model.mplan --weights model.safetensors --input x.npy"));
+  }
+
+  // Returns early with help or the version in the report.
+  llvm::Error Execute(int argc, char** argv, Report& report) {
+    try {
+      app_.parse(argc, argv);
+    } catch (const CLI::Success& request) {
+      std::ostringstream text;
+      app_.exit(request, text);
+      report.text = text.str();
+      report.json["help"] = report.text;
+      return llvm::Error::success();
+    }
+    if (command_ == nullptr) {
+      return BadInput(
+          "name a command: plan, inspect, verify, run or profile; see `memplan "
+          "--help`");
+    }
+    return command_(flags_, report);
+  }
+
+ private:
+  CLI::App& Add(const char* name, const char* about, Command command,
+                const std::string& example) {
+    CLI::App& sub = *app_.add_subcommand(name, about);
+    sub.footer("Example:\n  memplan " + example);
+    sub.add_flag("--json")->description(
+        "Print one JSON object and nothing else");
+    sub.callback([this, command] { command_ = command; });
+    return sub;
+  }
+
+  static CLI::Option* AddText(CLI::App& sub, const char* name, const char* kind,
+                              std::optional<std::string>& value,
+                              const char* about) {
+    return sub
+        .add_option_function<std::string>(
+            name, [&value](const std::string& text) { value = text; }, about)
+        ->type_name(kind);
+  }
+
+  static CLI::Option* AddChoice(CLI::App& sub, const char* name,
+                                const std::vector<std::string>& choices,
+                                std::optional<std::string>& value,
+                                const char* about) {
+    return AddText(sub, name, "", value, about)
+        ->transform(CLI::IsMember(choices, CLI::ignore_case));
+  }
+
+  // The flags that decide which buffers a model has.
+  void AddShaping(CLI::App& sub) {
+    sub.add_flag("--as-given", flags_.as_given,
+                 "Keep the exported order and operators");
+    sub.add_option("--dim", flags_.dims,
+                   "Bind a dynamic dimension: symbol or input.axis")
+        ->type_name("NAME=N")
+        ->allow_extra_args(false);
+    AddText(sub, "--alignment", "N", flags_.alignment,
+            "Default 64, and 1 for a buffer list");
+  }
+
+  void AddPlanning(CLI::App& sub) {
+    AddShaping(sub);
+    AddChoice(sub, "--algorithm", {"auto", "greedy", "none"}, flags_.algorithm,
+              "Greedy is by size; none shares nothing");
+    AddText(sub, "--arena-budget", "SIZE", flags_.arena_budget,
+            "The arena must fit, as in 256MiB");
+    AddText(sub, "--capacity", "SIZE", flags_.capacity,
+            "Arena, weights, state and reserve must fit");
+    AddText(sub, "--reserve", "SIZE", flags_.reserve,
+            "Set aside for what a plan cannot count");
+    AddChoice(sub, "--weights-in", {"ram", "rom"}, flags_.weights_in,
+              "Weights in ROM need none of the capacity");
+  }
+
+  void AddPlan() {
+    CLI::App& sub =
+        Add("plan", "Lay out a model's memory", PlanCommand,
+            "plan model.pt2 -o model.mplan --weights-out model.safetensors");
+    sub.add_option("INPUT", flags_.files,
+                   "A buffer list, or a .pt2 file for each rank")
+        ->type_name("")
+        ->required();
+    AddText(sub, "-o,--output", "PLAN", flags_.output, "Write the plan");
+    AddText(sub, "--weights-out", "FILE", flags_.weights_out,
+            "Write the weights, as safetensors");
+    AddText(sub, "--buffers", "CSV", flags_.buffers,
+            "Write the buffers with their offsets");
+    AddPlanning(sub);
+  }
+
+  void AddInspect() {
+    CLI::App& sub =
+        Add("inspect", "Explain the peak", InspectCommand, "inspect model.pt2");
+    sub.add_option("INPUT", flags_.files, "A plan, or what `plan` takes")
+        ->type_name("")
+        ->required();
+    AddPlanning(sub);
+  }
+
+  void AddVerify() {
+    CLI::App& sub = Add("verify", "Check a placement, ours or anyone's",
+                        VerifyCommand, "verify model.mplan --model model.pt2");
+    AddOneFile(sub, "A plan, or a buffer list with offsets");
+    sub.add_option("--model", flags_.models, "Check that it was made from this")
+        ->type_name("INPUT");
+    AddShaping(sub);
+  }
+
+  void AddOneFile(CLI::App& sub, const char* about) {
+    sub.add_option_function<std::string>(
+           "PLAN", [this](const std::string& path) { flags_.files = {path}; },
+           about)
+        ->type_name("")
+        ->required();
+  }
+
+  // Returns --output-dir.
+  CLI::Option* AddExecution(CLI::App& sub) {
+    AddOneFile(sub, "As `plan -o` wrote it");
+    AddText(sub, "--weights", "FILE", flags_.weights,
+            "As `plan --weights-out` wrote it");
+    sub.add_option("--input", flags_.inputs,
+                   "One for each input, in order or by name")
+        ->type_name("[NAME=]X.npy");
+    AddChoice(sub, "--device", {"cpu", "cuda"}, flags_.device, "Default cpu");
+    return AddText(sub, "--output-dir", "DIR", flags_.output_dir,
+                   "Write output_0.npy, ... here");
+  }
+
+  CLI::App app_{"Plans, runs and measures the memory of ML models.", "memplan"};
+  Flags flags_;
+  Command command_ = nullptr;
+};
+
+llvm::Error Execute(int argc, char** argv, Report& report) {
+  try {
+    return Grammar().Execute(argc, argv, report);
+  } catch (const CLI::ParseError& error) {
+    return BadInput("{0}; see --help", error.what());
+  } catch (const std::bad_alloc&) {
+    return EnvironmentFailure("out of memory");
+  }
+}
+
+void PrintJson(Report report, ExitStatus status) {
+  constexpr const char* kStatuses[] = {"ok", "no", "bad_input",
+                                       "environment_failure"};
+  llvm::json::Object& object = report.json;
+  object["schema_version"] = kJsonSchemaVersion;
+  object["status"] = kStatuses[status];
+  object["options"] = std::move(report.options);
+  if (status != kYes) object["error"] = llvm::join(report.objections, "\n");
+  llvm::outs() << llvm::formatv("{0:2}\n",
+                                llvm::json::Value(std::move(object)));
+}
+
+int Main(int argc, char** argv) {
+  // Exceeding a file size limit is then an error that we can report.
+  std::signal(SIGXFSZ, SIG_IGN);
+  Report report;
+  llvm::Error error = Execute(argc, argv, report);
+  ExitStatus status = report.objections.empty() ? kYes : kNo;
+  llvm::handleAllErrors(std::move(error), [&](const llvm::ErrorInfoBase& info) {
+    status = info.convertToErrorCode() == std::errc::io_error ? kEnvironment
+                                                              : kBadInput;
+    report = {.options = std::move(report.options),
+              .objections = {info.message()}};
+  });
+  for (std::string& objection : report.objections)
+    objection = Printable(objection);
+  const std::vector<std::string> objections = report.objections;
+
+  // From the raw arguments, so that it holds when they do not parse.
+  const bool json = std::any_of(
+      argv + 1, argv + argc,
+      [](std::string_view argument) { return argument == "--json"; });
+  if (json) {
+    PrintJson(std::move(report), status);
+  } else {
+    llvm::outs() << report.text;
+  }
+  llvm::outs().flush();
+  for (const std::string& objection : objections) {
+    llvm::errs() << "memplan: " << objection << '\n';
+  }
+  if (const std::error_code code = llvm::outs().error()) {
+    llvm::outs().clear_error();
+    llvm::errs() << "memplan: cannot write the report: " << code.message()
+                 << '\n';
+    return kEnvironment;
+  }
+  return status;
+}
+
+}  // namespace
+}  // namespace memplan
+
+// NOLINTNEXTLINE(bugprone-exception-escape): anything else thrown is a bug.
+int main(int argc, char** argv) { return memplan::Main(argc, argv); }

@@ -1,0 +1,119 @@
+#include "cli/output_files.h"
+
+#include <unistd.h>
+
+#include <cerrno>
+#include <filesystem>
+#include <utility>
+
+#include "llvm/Support/FileSystem.h"
+#include "llvm/Support/Signals.h"
+#include "schema/error.h"
+
+namespace memplan {
+namespace {
+
+namespace fs = llvm::sys::fs;
+
+llvm::Error Fill(llvm::raw_fd_ostream& out, const std::string& path,
+                 OutputFiles::Writer writer) {
+  llvm::Error error = writer(out);
+  out.flush();
+  const std::error_code code = out.error();
+  out.clear_error();
+  if (error) return error;
+  return code ? CannotWrite(path, code) : llvm::Error::success();
+}
+
+}  // namespace
+
+llvm::Error CannotWrite(const std::string& path, std::error_code code) {
+  const std::string message =
+      Format("{0}: cannot write it: {1}", path, code.message());
+  for (const int cause : {ENOSPC, EDQUOT, EFBIG, EIO, ENOMEM, EMFILE, EPIPE}) {
+    if (code.value() == cause) return EnvironmentFailure("{0}", message);
+  }
+  return BadInput("{0}", message);
+}
+
+OutputFiles::~OutputFiles() {
+  for (const Staged& staged : staged_) unlink(staged.temporary.c_str());
+}
+
+llvm::Error OutputFiles::RefuseInput(const std::string& path) const {
+  for (const std::string& input : inputs_) {
+    if (fs::equivalent(path, input)) {
+      return BadInput(
+          "{0}: it is also an input; choose another place for the output",
+          path);
+    }
+  }
+  return llvm::Error::success();
+}
+
+llvm::Error OutputFiles::Write(const std::string& path, Writer writer) {
+  if (path.empty()) return BadInput("an output's path is empty");
+  std::error_code code;
+  fs::file_status status;
+  const bool exists = !fs::status(path, status);
+  if (exists && !fs::is_regular_file(status)) {
+    // Renaming over /dev/null or a pipe would replace it.
+    llvm::raw_fd_ostream out(path, code);
+    return code ? CannotWrite(path, code) : Fill(out, path, writer);
+  }
+  MEMPLAN_RETURN_IF_ERROR(RefuseInput(path));
+
+  // Through symbolic links, so that they survive.
+  const std::filesystem::path target = std::filesystem::weakly_canonical(
+      std::filesystem::absolute(path, code), code);
+  if (code) return CannotWrite(path, code);
+  for (const Staged& staged : staged_) {
+    if (staged.target == target) {
+      return BadInput("{0}: two outputs have this path", path);
+    }
+  }
+  // LLVM's TempFile would replace a '%' in the folder's name too.
+  std::string temporary = target.parent_path() / ".memplan-XXXXXX";
+  const int descriptor = mkstemp(temporary.data());
+  if (descriptor < 0)
+    return CannotWrite(path, {errno, std::generic_category()});
+  staged_.push_back({temporary, target});
+  llvm::sys::RemoveFileOnSignal(temporary);
+
+  llvm::raw_fd_ostream out(descriptor, /*shouldClose=*/true);
+  const auto by_default =
+      static_cast<fs::perms>((fs::all_read | fs::all_write) & ~fs::getUmask());
+  code = fs::setPermissions(descriptor,
+                            exists ? status.permissions() : by_default);
+  // Some file systems have no permissions to set.
+  if (code && code != std::errc::operation_not_permitted &&
+      code != std::errc::operation_not_supported) {
+    return CannotWrite(path, code);
+  }
+  MEMPLAN_RETURN_IF_ERROR(Fill(out, path, writer));
+  if (fsync(descriptor) != 0)
+    return CannotWrite(path, {errno, std::generic_category()});
+  return llvm::Error::success();
+}
+
+llvm::Error OutputFiles::Remove(const std::string& path) {
+  MEMPLAN_RETURN_IF_ERROR(RefuseInput(path));
+  obsolete_.push_back(path);
+  return llvm::Error::success();
+}
+
+llvm::Error OutputFiles::Commit() {
+  for (; !staged_.empty(); staged_.pop_back()) {
+    const auto& [temporary, target] = staged_.back();
+    if (const std::error_code code = fs::rename(temporary, target)) {
+      return CannotWrite(target, code);
+    }
+  }
+  for (const std::string& path : obsolete_) {
+    if (const std::error_code code = fs::remove(path))
+      return CannotWrite(path, code);
+  }
+  return llvm::Error::success();
+}
+
+}  // namespace memplan

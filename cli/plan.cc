@@ -1,0 +1,54 @@
+#include "cli/arguments.h"
+#include "cli/commands.h"
+#include "cli/output_files.h"
+#include "cli/reporting.h"
+#include "planner/import/list/buffer_list.h"
+#include "schema/error.h"
+
+namespace memplan {
+namespace {
+
+llvm::Error WriteFiles(const Flags& flags, const Planned& planned,
+                       uint32_t peak_rank) {
+  OutputFiles files(flags.files);
+  if (flags.output) {
+    MEMPLAN_RETURN_IF_ERROR(
+        files.Write(*flags.output, [&](llvm::raw_ostream& out) {
+          out.write(reinterpret_cast<const char*>(planned.bytes->data()),
+                    planned.bytes->size());
+          return llvm::Error::success();
+        }));
+  }
+  if (flags.buffers) {
+    const ArenaLayout& layout =
+        planned.layouts[planned.plan.root().ranks()->Get(peak_rank)->program()];
+    MEMPLAN_RETURN_IF_ERROR(
+        files.Write(*flags.buffers, [&](llvm::raw_ostream& out) {
+          WriteBufferList(layout.problem.buffers, layout.placement.offsets,
+                          out);
+          return llvm::Error::success();
+        }));
+  }
+  if (flags.weights_out) {
+    MEMPLAN_RETURN_IF_ERROR(files.Write(
+        *flags.weights_out,
+        [&](llvm::raw_ostream& out) { return planned.weights.Write(out); }));
+  }
+  return files.Commit();
+}
+
+}  // namespace
+
+llvm::Error PlanCommand(const Flags& flags, Report& report) {
+  MEMPLAN_ASSIGN_OR_RETURN(const PlanOptions options, ParsePlanOptions(flags));
+  MEMPLAN_ASSIGN_OR_RETURN(const auto inputs, OpenAll(flags.files));
+  MEMPLAN_ASSIGN_OR_RETURN(const Planned planned, PlanFiles(inputs, options));
+  if (ReportFindings(inputs[0].path(), planned.findings, report)) {
+    return llvm::Error::success();
+  }
+  const Summary summary = ReportSummary(planned.plan, report);
+  if (!summary.fits()) return llvm::Error::success();
+  return WriteFiles(flags, planned, summary.peak_rank);
+}
+
+}  // namespace memplan

@@ -1,0 +1,19 @@
+// Parts of a report that several commands share.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "cli/commands.h"
+#include "profiler/report/summary.h"
+
+namespace memplan {
+
+// The plan's options and figures, with an objection for each limit not met.
+Summary ReportSummary(const Plan& plan, Report& report);
+
+// Objects with each finding about the file at `path`. True if there was one.
+bool ReportFindings(const std::string& path,
+                    const std::vector<std::string>& findings, Report& report);
+
+}  // namespace memplan

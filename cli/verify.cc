@@ -1,0 +1,78 @@
+#include "profiler/verify/verify.h"
+
+#include <utility>
+
+#include "cli/arguments.h"
+#include "cli/commands.h"
+#include "cli/reporting.h"
+#include "planner/driver/provenance.h"
+#include "planner/import/list/buffer_list.h"
+#include "profiler/report/json.h"
+#include "profiler/report/text.h"
+#include "schema/error.h"
+
+namespace memplan {
+namespace {
+
+// With every buffer pinned, planning only writes the placement down.
+llvm::Expected<Planned> ReadPlacement(const InputFile& file,
+                                      const PlanOptions& options) {
+  MEMPLAN_ASSIGN_OR_RETURN(std::vector<Buffer> buffers,
+                           ReadBufferList(file.text()));
+  for (const Buffer& buffer : buffers) {
+    if (!buffer.pinned_offset) {
+      return BadInput(
+          "'{0}' has no offset, so there is no placement to verify; make one "
+          "with `memplan plan LIST --buffers PLACED`",
+          buffer.name);
+    }
+  }
+  return PlanBufferList(std::move(buffers), {.algorithm = Algorithm::kNone,
+                                             .alignment = options.alignment});
+}
+
+llvm::Error Judge(const Flags& flags, const PlanOptions& options,
+                  const Plan& plan, std::vector<std::string> findings,
+                  Report& report) {
+  if (!flags.models.empty()) {
+    MEMPLAN_ASSIGN_OR_RETURN(const auto models, OpenAll(flags.models));
+    MEMPLAN_ASSIGN_OR_RETURN(const auto differences,
+                             CompareWithModels(plan, models, options));
+    findings.insert(findings.begin(), differences.begin(), differences.end());
+  }
+  const Summary summary = Summarize(plan);
+  report.options = OptionsJson(plan);
+  AddSummaryJson(plan, summary, report.json);
+  report.json["valid"] = findings.empty();
+  if (!ReportFindings(flags.files[0], findings, report)) {
+    report.text = Format(
+        "{0} is valid{1}: an arena of {2} ({3:N} bytes).\n", flags.files[0],
+        flags.models.empty() ? "" : " and belongs to the model",
+        FormatBytes(summary.peak().arena_bytes), summary.peak().arena_bytes);
+  }
+  return llvm::Error::success();
+}
+
+}  // namespace
+
+llvm::Error VerifyCommand(const Flags& flags, Report& report) {
+  MEMPLAN_ASSIGN_OR_RETURN(const PlanOptions options, ParsePlanOptions(flags));
+  MEMPLAN_ASSIGN_OR_RETURN(const InputFile file,
+                           InputFile::Open(flags.files[0]));
+  MEMPLAN_ASSIGN_OR_RETURN(const InputFile::Kind kind, file.Classify());
+  if (kind == InputFile::Kind::kPt2) {
+    return BadInput(
+        "{0}: a model holds no placement; use `memplan verify PLAN --model "
+        "{0}`",
+        file.path());
+  }
+  if (kind == InputFile::Kind::kPlan) {
+    MEMPLAN_ASSIGN_OR_RETURN(const Plan plan, LoadPlan(file));
+    return Judge(flags, options, plan, Verify(plan), report);
+  }
+  llvm::Expected<Planned> placed = ReadPlacement(file, options);
+  if (!placed) return WithContext(file.path(), placed.takeError());
+  return Judge(flags, options, placed->plan, placed->findings, report);
+}
+
+}  // namespace memplan
