@@ -148,16 +148,21 @@ Status Matmul(const Call& call, Context& context) {
 std::optional<LibraryMatmul::Shape> LibraryShapeOf(const Call& call) {
   // Below this, generating code at load costs more than it saves.
   constexpr double kLeastCost = 1 << 15;
+  constexpr int64_t kLeastRows = 16;
   const Products products(call);
   const Matrix a = products.MatrixOf(kA);
+  const Matrix b = products.MatrixOf(kB);
   const Matrix y = products.MatrixOf(kY);
+  // With few rows or a row-major b, oneDNN 2.6's primitive takes up to twice as
+  // long as its GEMM does on tiles.
+  if (y.rows < kLeastRows || !b.Transposed().IsRowMajor()) return std::nullopt;
   if (products.batch().count != 1 || a.columns == 0 || !y.IsRowMajor() ||
       ProductCost(y.rows, y.columns, a.columns) < kLeastCost) {
     return std::nullopt;
   }
   LibraryMatmul::Shape shape{y.rows, y.columns, a.columns};
   size_t next = 3;
-  for (const Matrix& m : {a, products.MatrixOf(kB), y}) {
+  for (const Matrix& m : {a, b, y}) {
     const bool by_rows = m.IsRowMajor();
     if (m.dtype != DType::kF32 || !(by_rows || m.Transposed().IsRowMajor())) {
       return std::nullopt;

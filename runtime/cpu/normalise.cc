@@ -88,7 +88,7 @@ void NormIn(const Call& call, Context& context) {
         return Read(run.In(o[i], i), run.count, block);
       };
       const Row row = run.In(o[kY], kY);
-      // x may also be the weight or the bias, and y in place.
+      // Not staged in y, which in place may also be the weight or the bias.
       Affine<T>(read(kX), run.count, moments.mean, rstd, 0, results);
       if (o[kWeight].present()) Multiply(results, read(kWeight), run.count);
       if (o[kBias].present()) Blend<T>(1, results, 1, read(kBias), run.count);

@@ -4,6 +4,7 @@
 
 #include "runtime/cpu/image.h"
 #include "runtime/cpu/kernels.h"
+#include "runtime/cpu/vectorised.h"
 #include "runtime/math/reduction.h"
 
 namespace memplan::cpu {
@@ -11,11 +12,17 @@ namespace {
 
 using math::Progression;
 
-// One window, or its extent along some of the axes.
+// One window, axis by axis.
 struct Patch {
   std::array<Progression, kSpatialAxes> inputs;
   std::array<int64_t, kSpatialAxes> divisors{};
 };
+
+template <typename T>
+MEMPLAN_VECTORISED void Raise(T* best, const T* x, int64_t count) {
+#pragma omp simd
+  for (int64_t i = 0; i < count; ++i) best[i] = math::Maximum(best[i], x[i]);
+}
 
 template <typename Stored>
 class Pooler {
@@ -41,6 +48,7 @@ class Pooler {
 
  private:
   using T = math::Widened<Stored>;
+  static constexpr T kLowest = -std::numeric_limits<T>::infinity();
 
   void Place(Patch& patch, int axis, int64_t place) const {
     const math::WindowAxis& window = windows_[axis];
@@ -60,6 +68,13 @@ class Pooler {
       Place(patch, 0, d);
       for (int64_t h = 0; h < windows_[1].output; ++h) {
         Place(patch, 1, h);
+        if (TakesWholeRows()) {
+          MaximumOfRows(
+              plane[0], patch,
+              RowOf(y_, plane[1] + d * y_strides_[0] + h * y_strides_[1],
+                    y_strides_[2]));
+          continue;
+        }
         for (int64_t w = 0; w < windows_[2].output; ++w) {
           Place(patch, 2, w);
           const auto offset = [&](const SpatialStrides& strides) {
@@ -74,6 +89,42 @@ class Pooler {
         }
       }
     }
+  }
+
+  bool TakesWholeRows() const {
+    const math::WindowAxis& width = windows_[2];
+    return pooling_ == Pooling::kMax && !indices_.present() &&
+           width.taps <= width.output && width.input <= kBlock &&
+           width.output <= kBlock;
+  }
+
+  // A row of maxima with vectors: first down the window's rows, then across.
+  void MaximumOfRows(int64_t plane, const Patch& patch, Row y) const {
+    const auto& [depths, heights, unused] = patch.inputs;
+    const math::WindowAxis& width = windows_[2];
+    alignas(64) T columns[kBlock];
+    alignas(64) T block[kBlock];
+    alignas(64) T best[kBlock];
+    std::fill_n(columns, width.input, kLowest);
+    std::fill_n(best, width.output, kLowest);
+    for (int64_t i = 0; i < depths.count; ++i) {
+      for (int64_t j = 0; j < heights.count; ++j) {
+        const int64_t offset =
+            plane + (depths.first + i * depths.step) * x_strides_[0] +
+            (heights.first + j * heights.step) * x_strides_[1];
+        Raise(columns,
+              Read(RowOf(x_, offset, x_strides_[2]), width.input, block),
+              width.input);
+      }
+    }
+    for (int64_t tap = 0; tap < width.taps; ++tap) {
+      const auto pairs = width.Pairs(tap, {0, width.output}, false);
+      if (pairs.count == 0) continue;
+      const Row row{reinterpret_cast<std::byte*>(columns + pairs.input),
+                    math::kDTypeOf<T>, width.stride};
+      Raise(best + pairs.output, Read(row, pairs.count, block), pairs.count);
+    }
+    Store(best, width.output, y);
   }
 
   // Calls visit(value, place in the plane), in C order.
@@ -96,7 +147,7 @@ class Pooler {
   }
 
   T Maximum(const Stored* x, const Patch& patch) const {
-    T best = -std::numeric_limits<T>::infinity();
+    T best = kLowest;
     ForEachInput(x, patch,
                  [&](T value, int64_t) { best = math::Maximum(best, value); });
     return best;

@@ -14,6 +14,12 @@ MEMPLAN_VECTORISED void CastArray(const From* from, int64_t count, To* to) {
   for (int64_t i = 0; i < count; ++i) to[i] = math::Cast<To>(from[i]);
 }
 
+MEMPLAN_VECTORISED void EveryOther(const float* from, int64_t count,
+                                   float* to) {
+#pragma omp simd
+  for (int64_t i = 0; i < count; ++i) to[i] = from[2 * i];
+}
+
 template <typename T>
 MEMPLAN_VECTORISED void Repeat(T value, int64_t count, T* to) {
 #pragma omp simd
@@ -26,6 +32,9 @@ void CastRow(const From* from, int64_t from_stride, int64_t count, To* to,
   // Only the casts that models spend time on are worth the clones.
   if constexpr (std::is_same_v<From, float> || std::is_same_v<To, float>) {
     if (from_stride == 1 && to_stride == 1) return CastArray(from, count, to);
+  }
+  if constexpr (std::is_same_v<From, float> && std::is_same_v<To, float>) {
+    if (from_stride == 2 && to_stride == 1) return EveryOther(from, count, to);
   }
   for (int64_t i = 0; i < count; ++i) {
     to[i * to_stride] = math::Cast<To>(from[i * from_stride]);

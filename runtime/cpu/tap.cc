@@ -26,6 +26,9 @@ MEMPLAN_VECTORISED void AddStretches(std::span<const Stretch> stretches,
         const T product = weight * math::Cast<T>(x[i]);
         y[i] += kept[i] != 0 ? product : 0;
       }
+    } else if constexpr (Step == 2) {
+#pragma omp simd
+      for (int64_t i = 0; i < count; ++i) y[i] += weight * x[2 * i];
     } else {
       for (int64_t i = 0; i < count; ++i) {
         y[i * position_step] += weight * math::Cast<T>(x[i * offset_step]);
@@ -89,9 +92,15 @@ void Tap::Accumulate(Row plane, T weight, T* sums) const {
   const auto stretches = std::span(stretches_).first(stretch_count_);
   math::VisitFloat(plane.dtype, [&](auto zero) {
     using Stored = decltype(zero);
-    const auto add = position_step_ == 1 && offset_step_ == 1
-                         ? AddStretches<1, Stored, T, Stretch>
-                         : AddStretches<0, Stored, T, Stretch>;
+    auto add = AddStretches<0, Stored, T, Stretch>;
+    if (position_step_ == 1 && offset_step_ == 1) {
+      add = AddStretches<1, Stored, T, Stretch>;
+    }
+    if constexpr (std::is_same_v<Stored, T>) {
+      if (position_step_ == 1 && offset_step_ == 2) {
+        add = AddStretches<2, Stored, T, Stretch>;
+      }
+    }
     add(stretches, position_step_, offset_step_, keep_.data(),
         reinterpret_cast<const Stored*>(plane.data), weight, sums);
   });

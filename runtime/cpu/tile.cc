@@ -83,7 +83,9 @@ void TileWorker<T>::Multiply(const Matrix& a, const Matrix& b, bool accumulate,
   if (!accumulate && (!kUsesLibrary<T> || a.columns == 0)) {
     std::fill_n(c, a.rows * b.columns, 0);
   }
-  const Tiling depth(a.columns, kTileDepth);
+  // oneDNN does better with the whole depth, where no panel limits it.
+  const bool whole = kUsesLibrary<T> && IsReadable<T>(a) && IsReadable<T>(b);
+  const Tiling depth(a.columns, whole ? a.columns : kTileDepth);
   for (int64_t k = 0; k < depth.count(); ++k) {
     const Matrix left =
         Readable(a.Block(0, a.rows, depth.begin(k), depth.size(k)), left_);
