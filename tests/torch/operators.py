@@ -291,7 +291,7 @@ def scatters(x, i, mask):
 
 @family((1, 4, 3, 5))
 def copies(x):
-    plane, wide = x[0, 0], x.view(6, 10)
+    plane, wide = x[0, 0], x.reshape(6, 10)
     return [
         [torch.cat([x, -x[:, :1]], 1), torch.stack([plane, -plane], -1)],
         [torch.hstack([plane, plane]), torch.vstack([plane, plane[0]])],

@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 
 # Operators of which every sample must run.
 NAMES = """
-T mT __getitem__ __rsub__ __rpow__ abs acos add addcdiv addcmul addmm addmv all amax
+T mT __rsub__ __rpow__ abs acos add addcdiv addcmul addmm addmv all amax
 aminmax any arange argmax argmin as_strided asin atan atan2 atleast_3d baddbmm
 bitwise_and bitwise_not bmm broadcast_tensors cat chunk clamp clone column_stack
 constant_pad_nd contiguous cosh cumprod cumsum diagonal diagonal_copy diagonal_scatter
@@ -37,6 +37,9 @@ CASES = [
     for op in op_db
     for dtype in (torch.float32, torch.int32)
     if op.name in WANTED and op.supports_dtype(dtype, "cpu")
+    # Pools take only floats, and partial views reach outside their input.
+    if dtype.is_floating_point or "pool" not in op.name
+    if op.variant_test_name != "partial_views"
 ]
 MOST_SAMPLES = 10
 

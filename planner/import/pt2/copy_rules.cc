@@ -149,9 +149,9 @@ void Pad(Call& call, llvm::StringRef mode) {
       runs[axis].insert(runs[axis].end(),
                         {{0, head, 0, 0}, {end, tail, n - 1, 0}});
     } else {
-      Require(mode == "circular" && kept == n);
+      Require(mode == "circular" && head <= kept && tail <= kept);
       runs[axis].insert(runs[axis].end(),
-                        {{0, head, n - head}, {end, tail, 0}});
+                        {{0, head, kept - before}, {end, tail, head - before}});
     }
   }
   CopyRuns(call, x, y, runs);

@@ -55,24 +55,27 @@ std::string FunctionalName(const SourceNode& node) {
 }
 
 Effects EffectsOf(const SourceNode& node) {
-  static const auto kFresh = ParseTable(kFreshOperators);
-  static const auto kWritten = ParseTable(kWrittenArguments);
+  static const auto fresh_operators = ParseTable(kFreshOperators);
+  static const auto written_arguments = ParseTable(kWrittenArguments);
   const bool aten = node.space == "aten";
   const bool collective = node.space == "_c10d_functional";
   const bool known = aten || collective;
   const StringRef overload = aten ? node.target.split('.').second : "";
-  const auto listed = llvm::split(kWritten.lookup(overload), ',');
-  // Elsewhere in ATen, `out` is a forward result that a backward operator reads.
-  const bool writes_out = !aten || (node.overload.contains("out") && kWritten.count(overload) == 0);
+  const auto listed = llvm::split(written_arguments.lookup(overload), ',');
+  // Elsewhere in ATen, `out` is a forward result that a backward operator
+  // reads.
+  const bool writes_out = !aten || (node.overload.contains("out") &&
+                                    written_arguments.count(overload) == 0);
 
   Effects effects;
-  effects.fresh = aten ? kFresh.count(node.name) != 0
+  effects.fresh = aten ? fresh_operators.count(node.name) != 0
                        : collective && !node.name.contains("wait");
   bool self = FunctionalName(node) != node.name;
   for (size_t i = 0; i < node.arguments.size(); ++i) {
     const auto& [name, argument] = node.arguments[i];
     if (!HasTensors(argument)) continue;
-    const bool returned = std::exchange(self, false) || (writes_out && IsOutName(name)) ||
+    const bool returned = std::exchange(self, false) ||
+                          (writes_out && IsOutName(name)) ||
                           llvm::is_contained(listed, (name + "=").str());
     if (returned && known) effects.returned.push_back(i);
     if (returned || (aten && llvm::is_contained(listed, name)) ||

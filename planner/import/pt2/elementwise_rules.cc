@@ -211,7 +211,10 @@ void Cosh(const Chain& f) {
 void Logit(const Chain& f) {
   Input x = f.x;
   if (const double eps = f.call.Real("eps", -1); eps >= 0) {
-    x = f.Aside(f.y.dtype, kClamp, {f.x, eps, 1 - eps});
+    // Unlike clamp, this lets the lower bound win when the two cross.
+    f(kLt, {f.x, eps});
+    x = f.Aside(f.y.dtype, kWhere,
+                {f.y, eps, f.Aside(f.y.dtype, kMinimum, {f.x, 1 - eps})});
   }
   f(kSub, {1, x});
   f(kDiv, {x, f.y});

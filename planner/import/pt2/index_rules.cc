@@ -181,6 +181,9 @@ void LowerMaskedScatter(Call& call) {
 }
 
 void LowerGather(Call& call) {
+  // An empty index may have any rank.
+  if (ElementCount(call.Expected().shape) == 0)
+    return Fill(call, call.Result(), 0);
   const Tensor x = AtLeast1d(call.In(0));
   Gather(call,
          AlongAxis(x, call.Axis("dim", x.rank()), AtLeast1d(call.In("index"))),

@@ -27,8 +27,8 @@ void Product(Call& call, Tensor a, Tensor b, std::optional<Tensor> bias = {}) {
   Tensor y = call.Result();
   Require(a.rank() > 0 && b.rank() > 0);
   Attributes attributes;
-  attributes.alpha = call.Real("alpha", 1);
-  attributes.beta = call.Real("beta", 1);
+  attributes.alpha = Convert(call.Number("alpha", 1), y.dtype).real;
+  attributes.beta = Convert(call.Number("beta", 1), y.dtype).real;
   // Then not even a NaN in the bias reaches the result.
   if (attributes.beta == 0) bias.reset();
   const DType dtype = call.Has("out_dtype") ? a.dtype : y.dtype;

@@ -67,6 +67,8 @@ void GroupNorm(Call& call, int64_t groups) {
 void BatchNorm(Call& call, bool training, const std::optional<Tensor>& mean,
                const std::optional<Tensor>& variance) {
   const Tensor x = call.In(0);
+  // PyTorch then leaves the statistics alone, and ignores their shapes.
+  if (ElementCount(x.shape) == 0) return Fill(call, call.Result(), 0);
   Require(x.rank() >= 2);
   Attributes attributes;
   attributes.training = training;

@@ -100,9 +100,9 @@ struct Scope {
 
 std::vector<DynamicAxis> DynamicAxes(Json graph, const Scope& scope) {
   std::vector<DynamicAxis> axes;
-  const auto add = [&](std::string name, Json size) {
+  const auto add = [&](const std::string& name, Json size) {
     if (const std::optional<Json> expression = size.Find("as_expr")) {
-      axes.push_back({std::move(name), (*expression)["expr_str"].Text()});
+      axes.push_back({name, (*expression)["expr_str"].Text()});
     }
   };
   for (const Json input : graph["inputs"].Items()) {

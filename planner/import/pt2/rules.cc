@@ -24,7 +24,7 @@ void Rules::Insert(llvm::StringRef names, const Rule& rule) {
 }
 
 const Rule* Rules::Find(llvm::StringRef name) {
-  static const Rules kAll = [] {
+  static const Rules all = [] {
     Rules rules;
     for (const auto add :
          {AddViewRules, AddCopyRules, AddFactoryRules, AddElementwiseRules,
@@ -34,8 +34,8 @@ const Rule* Rules::Find(llvm::StringRef name) {
     }
     return rules;
   }();
-  const auto found = kAll.rules_.find(name);
-  return found == kAll.rules_.end() ? nullptr : &found->second;
+  const auto found = all.rules_.find(name);
+  return found == all.rules_.end() ? nullptr : &found->second;
 }
 
 }  // namespace memplan::pt2
