@@ -21,7 +21,7 @@ logsumexp lt masked_fill masked_scatter matmul max maximum mean meshgrid min mov
 mul mv nan_to_num narrow narrow_copy native_batch_norm native_layer_norm outer permute
 pow prod ravel remainder repeat reshape roll round rsub scatter scatter_add select
 select_scatter sign sinh slice slice_scatter softmax split split_with_sizes squeeze
-stack std std_mean sub sum take take_along_dim tile transpose tril triu unbind
+stack std std_mean sub sum take_along_dim tile transpose tril triu unbind
 unflatten unfold unsqueeze var var_mean view vstack where
 """
 FUNCTIONAL = """
