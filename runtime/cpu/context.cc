@@ -1,7 +1,5 @@
 #include "runtime/cpu/context.h"
 
-#include <omp.h>
-
 #include <algorithm>
 
 namespace memplan::cpu {
@@ -10,11 +8,18 @@ namespace {
 // Elements' worth of work that repays handing it to another thread.
 constexpr double kGrain = 16384;
 
+// Pragmas alone serve this file: Clang's tools lack <omp.h> unless a second
+// OpenMP runtime is installed.
+int StartTeam() {
+  std::atomic<int> members = 0;
+#pragma omp parallel
+  ++members;
+  return members;
+}
+
 }  // namespace
 
-Context::Context() : threads_(omp_get_max_threads()) {
-  ParallelFor(threads_, kGrain, [](int64_t, int64_t, int) {});
-}
+Context::Context() : threads_(StartTeam()) {}
 
 void Context::Distribute(int64_t count, double cost, const void* body,
                          Invoker invoke) {
@@ -34,11 +39,12 @@ void Context::Distribute(int64_t count, double cost, const void* body,
   }
   // oneDNN may still have left a team of another size behind.
   ++library_calls_;
+  std::atomic<int> joined = 0;
 #pragma omp parallel num_threads(threads_)
   {
-    const int thread = omp_get_thread_num();
-    if (thread == 0) --library_calls_;
-    work(thread);
+#pragma omp master
+    --library_calls_;
+    work(joined++);
   }
 }
 

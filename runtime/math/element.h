@@ -75,8 +75,8 @@ MEMPLAN_HOST_DEVICE inline Half ToHalf(float x) {
 template <typename T>
 MEMPLAN_HOST_DEVICE inline int64_t ToInteger(T x) {
   if (x >= T{0x1p63}) return INT64_MAX;
-  if (x <= T{-0x1p63}) return INT64_MIN;
-  return x == x ? static_cast<int64_t>(x) : 0;
+  if (x > T{-0x1p63}) return static_cast<int64_t>(x);
+  return x < 0 ? INT64_MIN : 0;
 }
 
 // Narrower integers wrap. 16-bit floats convert by way of f32.

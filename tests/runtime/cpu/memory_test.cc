@@ -1,11 +1,11 @@
 // The CPU backend's promises about memory.
 
 #include <gtest/gtest.h>
-#include <omp.h>
 
 #include <atomic>
 #include <cstdlib>
 
+#include "runtime/cpu/context.h"
 #include "tests/runtime/cpu/layers.h"
 
 namespace {
@@ -58,7 +58,7 @@ TEST(CpuMemoryTest, OnlyLibrariesAllocateAfterLoad) {
 
 TEST(CpuMemoryTest, WorkspaceStaysSmallForHugeTensors) {
   constexpr int64_t kHuge = 1 << 15;
-  const int64_t tiles = int64_t{omp_get_max_threads()} * 640 * 1024;
+  const int64_t tiles = int64_t{cpu::Context().threads()} * 640 * 1024;
   for (const Layer& layer :
        {Linear("linear", kHuge, kHuge, kHuge, DType::kBF16),
         Conv("conv", 2048, 2048, 2048, 3, 1),
