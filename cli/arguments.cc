@@ -134,7 +134,7 @@ std::vector<std::string> UndoWildcardOrder(std::vector<std::string> paths) {
 llvm::Expected<std::vector<InputFile>> OpenAll(
     const std::vector<std::string>& paths) {
   std::vector<InputFile> files;
-  for (const std::string& path : UndoWildcardOrder(paths)) {
+  for (const std::string& path : paths) {
     MEMPLAN_ASSIGN_OR_RETURN(files.emplace_back(), InputFile::Open(path));
   }
   return files;

@@ -17,8 +17,9 @@ llvm::Expected<int64_t> ParseSize(const char* flag, llvm::StringRef text);
 bool HasPlanningFlags(const Flags& flags);
 llvm::Expected<PlanOptions> ParsePlanOptions(const Flags& flags);
 
-// A shell's wildcard puts rank10 before rank2. Paths in that order which differ
-// only in their numbers are put in the numbers' order; any others stay.
+// For one run of arguments. A shell's wildcard puts rank10 before rank2. Paths
+// in that order which differ only in their numbers are put in the numbers'
+// order; any others stay.
 std::vector<std::string> UndoWildcardOrder(std::vector<std::string> paths);
 
 // One file for each rank.

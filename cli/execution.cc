@@ -14,6 +14,7 @@
 #include "profiler/report/json.h"
 #include "schema/digest.h"
 #include "schema/error.h"
+#include "schema/weights_stamp.h"
 
 namespace memplan {
 namespace {
@@ -41,11 +42,13 @@ llvm::Error CheckRunnable(const Plan& plan) {
 llvm::Error FindWeights(const Plan& plan, const InputFile& file,
                         std::span<const std::byte>& data) {
   MEMPLAN_RETURN_IF_ERROR(ToError(plan.FindWeights(file.bytes(), data)));
-  const uint64_t expected = plan.root().weights()->content_digest();
-  if (expected == 0) return llvm::Error::success();
   Digest digest;
   digest.AddBytes(file.text().substr(file.text().size() - data.size()));
-  if (digest.value() == expected) return llvm::Error::success();
+  const WeightsStamp stamp(plan.root().weights()->layout_digest(),
+                           digest.value());
+  if (file.text().substr(kWeightsLengthBytes).starts_with(stamp.text())) {
+    return llvm::Error::success();
+  }
   return ToError({Code::kWrongWeights,
                   "the weights have changed since they were written"});
 }
@@ -95,7 +98,7 @@ llvm::Expected<std::vector<std::string>> MatchInputs(
       return BadInput("input '{0}' is given twice", name);
     }
   }
-  unnamed = UndoWildcardOrder(std::move(unnamed));
+
   std::vector<std::string> paths;
   auto next = unnamed.begin();
   for (size_t i = 0; i < names.size(); ++i) {
@@ -180,7 +183,8 @@ llvm::Error WriteOutputs(const Execution& execution, const Outputs& outputs,
   for (llvm::sys::fs::directory_iterator entry(folder, code), end;
        !code && entry != end; entry.increment(code)) {
     const std::string name = llvm::sys::path::filename(entry->path()).str();
-    if (ours.match(name) && !written.contains(name)) {
+    if (ours.match(name) && !written.contains(name) &&
+        !llvm::sys::fs::is_directory(entry->path())) {
       MEMPLAN_RETURN_IF_ERROR(files.Remove(entry->path()));
     }
   }

@@ -9,6 +9,7 @@
 #include <sstream>
 #include <utility>
 
+#include "cli/arguments.h"
 #include "cli/commands.h"
 #include "llvm/ADT/StringExtras.h"
 #include "profiler/report/json.h"
@@ -62,6 +63,9 @@ class Grammar {
           "name a command: plan, inspect, verify, run or profile; see `memplan "
           "--help`");
     }
+    for (const std::string& note : notes_) {
+      llvm::errs() << "memplan: note: " << Printable(note) << '\n';
+    }
     return command_(flags_, report);
   }
 
@@ -76,7 +80,8 @@ class Grammar {
     return sub;
   }
 
-  static CLI::Option* AddText(CLI::App& sub, const char* name, const char* kind,
+  static CLI::Option* AddText(CLI::App& sub, const char* name,
+                              const std::string& kind,
                               std::optional<std::string>& value,
                               const char* about) {
     return sub
@@ -89,8 +94,25 @@ class Grammar {
                                 const std::vector<std::string>& choices,
                                 std::optional<std::string>& value,
                                 const char* about) {
-    return AddText(sub, name, "", value, about)
-        ->transform(CLI::IsMember(choices, CLI::ignore_case));
+    return AddText(sub, name, llvm::join(choices, "|"), value, about)
+        ->transform(CLI::IsMember(choices, CLI::ignore_case).description(""));
+  }
+
+  // Each use of the flag may hold one wildcard's worth of paths.
+  CLI::Option* AddPaths(CLI::App& sub, const char* name, const char* kind,
+                        std::vector<std::string>& paths, const char* about) {
+    const auto append = [this, &paths](const std::vector<std::string>& typed) {
+      const std::vector<std::string> ordered = UndoWildcardOrder(typed);
+      if (ordered != typed) {
+        notes_.push_back("taking these in the order of their numbers: " +
+                         llvm::join(ordered, " "));
+      }
+      paths.insert(paths.end(), ordered.begin(), ordered.end());
+    };
+    return sub
+        .add_option_function<std::vector<std::string>>(name, append, about)
+        ->type_name(kind)
+        ->trigger_on_parse(name[0] == '-');
   }
 
   // The flags that decide which buffers a model has.
@@ -123,9 +145,8 @@ class Grammar {
     CLI::App& sub =
         Add("plan", "Lay out a model's memory", PlanCommand,
             "plan model.pt2 -o model.mplan --weights-out model.safetensors");
-    sub.add_option("INPUT", flags_.files,
-                   "A buffer list, or a .pt2 file for each rank")
-        ->type_name("")
+    AddPaths(sub, "INPUT", "", flags_.files,
+             "A buffer list, or a .pt2 file for each rank")
         ->required();
     AddText(sub, "-o,--output", "PLAN", flags_.output, "Write the plan");
     AddText(sub, "--weights-out", "FILE", flags_.weights_out,
@@ -138,8 +159,7 @@ class Grammar {
   void AddInspect() {
     CLI::App& sub =
         Add("inspect", "Explain the peak", InspectCommand, "inspect model.pt2");
-    sub.add_option("INPUT", flags_.files, "A plan, or what `plan` takes")
-        ->type_name("")
+    AddPaths(sub, "INPUT", "", flags_.files, "A plan, or what `plan` takes")
         ->required();
     AddPlanning(sub);
   }
@@ -148,8 +168,8 @@ class Grammar {
     CLI::App& sub = Add("verify", "Check a placement, ours or anyone's",
                         VerifyCommand, "verify model.mplan --model model.pt2");
     AddOneFile(sub, "A plan, or a buffer list with offsets");
-    sub.add_option("--model", flags_.models, "Check that it was made from this")
-        ->type_name("INPUT");
+    AddPaths(sub, "--model", "INPUT", flags_.models,
+             "Check that it was made from this");
     AddShaping(sub);
   }
 
@@ -166,9 +186,8 @@ class Grammar {
     AddOneFile(sub, "As `plan -o` wrote it");
     AddText(sub, "--weights", "FILE", flags_.weights,
             "As `plan --weights-out` wrote it");
-    sub.add_option("--input", flags_.inputs,
-                   "One for each input, in order or by name")
-        ->type_name("[NAME=]X.npy");
+    AddPaths(sub, "--input", "[NAME=]X.npy", flags_.inputs,
+             "One for each input, in order or by name");
     AddChoice(sub, "--device", {"cpu", "cuda"}, flags_.device, "Default cpu");
     return AddText(sub, "--output-dir", "DIR", flags_.output_dir,
                    "Write output_0.npy, ... here");
@@ -177,6 +196,7 @@ class Grammar {
   CLI::App app_{"Plans, runs and measures the memory of ML models.", "memplan"};
   Flags flags_;
   Command command_ = nullptr;
+  std::vector<std::string> notes_;
 };
 
 llvm::Error Execute(int argc, char** argv, Report& report) {

@@ -25,6 +25,19 @@ llvm::Error Fill(llvm::raw_fd_ostream& out, const std::string& path,
   return code ? CannotWrite(path, code) : llvm::Error::success();
 }
 
+// Also where the last link's target does not exist yet.
+std::filesystem::path FollowLinks(const std::string& path,
+                                  std::error_code& code) {
+  std::filesystem::path place = std::filesystem::absolute(path, code);
+  while (!code) {
+    // This fails on a cycle of links.
+    place = std::filesystem::weakly_canonical(place, code);
+    if (code || !fs::is_symlink_file(place.string())) break;
+    place = place.parent_path() / std::filesystem::read_symlink(place, code);
+  }
+  return place;
+}
+
 }  // namespace
 
 llvm::Error CannotWrite(const std::string& path, std::error_code code) {
@@ -64,8 +77,7 @@ llvm::Error OutputFiles::Write(const std::string& path, Writer writer) {
   MEMPLAN_RETURN_IF_ERROR(RefuseInput(path));
 
   // Through symbolic links, so that they survive.
-  const std::filesystem::path target = std::filesystem::weakly_canonical(
-      std::filesystem::absolute(path, code), code);
+  const std::filesystem::path target = FollowLinks(path, code);
   if (code) return CannotWrite(path, code);
   for (const Staged& staged : staged_) {
     if (staged.target == target) {

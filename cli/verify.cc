@@ -66,7 +66,16 @@ llvm::Error VerifyCommand(const Flags& flags, Report& report) {
         "{0}`",
         file.path());
   }
+  if (flags.models.empty() && (flags.as_given || !flags.dims.empty())) {
+    return BadInput(
+        "--as-given and --dim say how to read a model: add --model");
+  }
   if (kind == InputFile::Kind::kPlan) {
+    if (flags.alignment) {
+      return BadInput(
+          "{0}: a plan records its alignment; --alignment is for a buffer list",
+          file.path());
+    }
     MEMPLAN_ASSIGN_OR_RETURN(const Plan plan, LoadPlan(file));
     return Judge(flags, options, plan, Verify(plan), report);
   }

@@ -7,6 +7,7 @@
 #include "planner/analysis/lifetimes.h"
 #include "planner/import/list/buffer_list.h"
 #include "planner/import/pt2/reader.h"
+#include "planner/transform/one_hot_selects.h"
 #include "planner/transform/state_updates.h"
 #include "planner/transform/unused_storages.h"
 #include "planner/transform/versions.h"
@@ -118,7 +119,8 @@ llvm::Expected<T> About(const InputFile& file, llvm::Expected<T> result) {
 }  // namespace
 
 Graph Normalize(Graph graph) {
-  return NumberVersions(DropUnusedStorages(FoldStateUpdates(std::move(graph))));
+  graph = FoldStateUpdates(SplitOneHotSelects(std::move(graph)));
+  return NumberVersions(DropUnusedStorages(std::move(graph)));
 }
 
 uint64_t Fingerprint(std::span<const Buffer> buffers) {

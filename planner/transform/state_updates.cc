@@ -4,6 +4,8 @@
 #include <iterator>
 #include <utility>
 
+#include "planner/ir/relocation.h"
+
 namespace memplan {
 namespace {
 
@@ -73,51 +75,52 @@ class Folder {
  private:
   std::vector<Use>& UsesOf(StorageId id) { return uses_[Index(id)]; }
 
-  // A copy of a whole temporary to a lasting place with the same layout.
-  bool IsCandidate(const Node& node) {
+  // A copy of a whole temporary to a lasting place.
+  bool IsCandidate(const Node& node) const {
     if (node.op != Op::kCopy) return false;
     const Tensor& from = node.operands[0].tensor;
     const Tensor& to = node.operands[1].tensor;
     const Storage& temporary = storages_[Index(from.storage)];
-    if (!outlives_call_[Index(to.storage)] ||
-        temporary.space != Space::kArena || is_input_[Index(from.storage)] ||
-        from.dtype != to.dtype || !from.terms.empty() || !to.terms.empty() ||
-        !IsDense(from.layout()) ||
-        Extent(from.layout()).size() != temporary.size_bytes() ||
-        !SameElements(Moved(from, to), to)) {
-      return false;
-    }
-    return std::ranges::all_of(UsesOf(from.storage), [&](const Use& use) {
-      return ElementBytes(use.operand->tensor.dtype) == ElementBytes(to.dtype);
-    });
-  }
-
-  // A view of the temporary, were the temporary to lie at `target`.
-  static Tensor Moved(Tensor view, const Tensor& target) {
-    view.storage = target.storage;
-    view.offset += target.offset;
-    return view;
+    return outlives_call_[Index(to.storage)] &&
+           temporary.space == Space::kArena &&
+           !is_input_[Index(from.storage)] && from.dtype == to.dtype &&
+           from.terms.empty() && to.terms.empty() && IsDense(from.layout()) &&
+           Extent(from.layout()).size() == temporary.size_bytes();
   }
 
   // Moves the temporary, and moves it back if that changed a value.
   void TryFold(size_t copy) {
-    const StorageId source = nodes_[copy].operands[0].tensor.storage;
+    const Tensor source = nodes_[copy].operands[0].tensor;
     const Tensor target = nodes_[copy].operands[1].tensor;
-    std::vector<Use>& moved = UsesOf(source);
+    std::vector<Use>& moved = UsesOf(source.storage);
     std::vector<Use>& resident = UsesOf(target.storage);
+    const Relocation relocation(source, target);
+    std::vector<Tensor> other_places;
     for (const Use& use : moved) {
-      use.operand->tensor = Moved(use.operand->tensor, target);
+      std::optional<Tensor> place = relocation.Apply(use.operand->tensor);
+      // An embedder's kernel expects the layout that the model gave it.
+      const bool opaque =
+          use.node < nodes_.size() && nodes_[use.node].op == Op::kOpaque;
+      if (!place || opaque) return;
+      other_places.push_back(std::move(*place));
     }
-    if (!KeepsValues(moved, resident, copy, target)) {
-      for (const Use& use : moved) {
-        use.operand->tensor.storage = source;
-        use.operand->tensor.offset -= target.offset;
+    const auto swap_places = [&] {
+      for (size_t i = 0; i < moved.size(); ++i) {
+        std::swap(moved[i].operand->tensor, other_places[i]);
       }
+    };
+    swap_places();
+    if (!KeepsValues(moved, resident, copy, target)) {
+      swap_places();
       return;
     }
     std::vector<Use> merged;
     std::merge(resident.begin(), resident.end(), moved.begin(), moved.end(),
                std::back_inserter(merged));
+    // A copy that now does nothing needs no value, and stops no later fold.
+    std::erase_if(merged, [&](const Use& use) {
+      return use.node < nodes_.size() && CopiesOntoItself(nodes_[use.node]);
+    });
     resident = std::move(merged);
     moved.clear();
   }

@@ -62,7 +62,12 @@ void Tracer::OnWrite(const fb::Operand& operand, std::optional<uint32_t> step) {
   const uint32_t buffer = program.BufferOf(operand);
   // A loop that fills a buffer slice by slice repeats its first write.
   const bool starts_anew =
-      operand.version() == 0 && program.TermsOf(operand).empty();
+      operand.version() == 0 &&
+      std::ranges::none_of(program.TermsOf(operand), [&](const fb::Term& term) {
+        return program.variables[term.variable()].kind() ==
+                   fb::VariableKind::kLoopIndex &&
+               session_.executor().value(term.variable()) > 0;
+      });
   if (starts_anew || !latest_.contains(buffer)) {
     latest_[buffer] = values_.size();
     values_.push_back({buffer, *bytes, time_});

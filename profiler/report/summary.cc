@@ -74,7 +74,7 @@ Summary Summarize(const Plan& plan) {
                                      *capacity, &RankSummary::required_bytes));
   }
   if (!plan.ProgramOfRank(summary.peak_rank).steps.empty()) {
-    summary.not_counted = {"kernel workspace", "libraries' own memory"};
+    summary.not_counted = {"kernel workspace", "library memory"};
   }
   if (!summary.peak().opaque_operators.empty()) {
     summary.not_counted.emplace_back("opaque operators' temporaries");

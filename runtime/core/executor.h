@@ -60,6 +60,7 @@ class Executor {
   Status Run(uint32_t entry_point, Observer* observer = nullptr) noexcept;
 
   const Program& program() const { return program_; }
+  int64_t value(uint32_t variable) const { return values_[variable]; }
 
  private:
   // Borrows `operands_` until the next call.

@@ -1,0 +1,135 @@
+#include "planner/transform/one_hot_selects.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace memplan {
+namespace {
+
+// A mask that is true at one place along one axis, and the same along others.
+struct OneHot {
+  size_t axis = 0;
+  int64_t index = 0;
+};
+
+bool Applies(const Node& node, Function function, size_t literals) {
+  return node.op == Op::kElementwise && node.attributes.function == function &&
+         node.attributes.literals.size() == literals;
+}
+
+class MaskReader {
+ public:
+  MaskReader(const Graph& graph, const EntryPoint& entry)
+      : graph_(graph), writers_(graph.storages.size()) {
+    for (const Port& input : entry.inputs) {
+      writers_[Index(input.operand.tensor.storage)].push_back(nullptr);
+    }
+    for (const Node& node : entry.nodes) {
+      for (const Operand& operand : node.operands) {
+        if (!Writes(operand.access)) continue;
+        writers_[Index(operand.tensor.storage)].push_back(&node);
+      }
+    }
+  }
+
+  std::optional<OneHot> Read(const Tensor& mask) const {
+    const Node* test = SoleWriter(mask);
+    if (test == nullptr || !Applies(*test, Function::kEq, 1) ||
+        test->attributes.compute != DType::kI64) {
+      return std::nullopt;
+    }
+    const Tensor& places = test->operands[0].tensor;
+    const int64_t count = ElementCount(places.shape);
+    const int64_t index = test->attributes.literals[0].integer();
+    if (!IsArange(places) || index < 0 || index >= count) return std::nullopt;
+    std::optional<OneHot> found;
+    for (size_t axis = 0; axis < mask.rank(); ++axis) {
+      if (mask.shape[axis] == 1 || mask.strides[axis] == 0) continue;
+      if (mask.shape[axis] != count || mask.strides[axis] != 1) {
+        return std::nullopt;
+      }
+      found = OneHot{axis, index};
+    }
+    return found;
+  }
+
+ private:
+  bool IsWhole(const Tensor& x) const {
+    return x.terms.empty() && IsContiguous(x.layout()) &&
+           Extent(x.layout()).size() == graph_.storage(x.storage).size_bytes();
+  }
+
+  // The node that alone writes the tensor's storage, all of it, in C order.
+  const Node* SoleWriter(const Tensor& x) const {
+    const auto& writers = writers_[Index(x.storage)];
+    if (graph_.storage(x.storage).space != Space::kArena ||
+        writers.size() != 1 || writers[0] == nullptr) {
+      return nullptr;
+    }
+    const Tensor& result = writers[0]->operands.back().tensor;
+    return result.dtype == x.dtype && IsWhole(result) ? writers[0] : nullptr;
+  }
+
+  bool IsArange(const Tensor& x) const {
+    const Node* fill = SoleWriter(x);
+    if (fill == nullptr || fill->op != Op::kFill || !IsWhole(x) ||
+        (x.dtype != DType::kI64 && x.dtype != DType::kI32)) {
+      return false;
+    }
+    const auto& literals = fill->attributes.literals;
+    return literals.size() == 2 && literals[0].integer() == 0 &&
+           literals[1].integer() == 1;
+  }
+
+  const Graph& graph_;
+  // By storage. Null stands for the caller.
+  std::vector<llvm::SmallVector<const Node*, 1>> writers_;
+};
+
+// Whether the node is a where() whose last three operands have one type, and
+// whose result is a storage apart from the others.
+bool IsPlainWhere(const Node& node) {
+  if (!Applies(node, Function::kWhere, 0)) return false;
+  const Tensor& result = node.operands[3].tensor;
+  return std::all_of(node.operands.begin() + 1, node.operands.end() - 1,
+                     [&](const Operand& x) {
+                       return x.tensor.dtype == result.dtype &&
+                              x.tensor.storage != result.storage;
+                     });
+}
+
+}  // namespace
+
+Graph SplitOneHotSelects(Graph graph) {
+  for (EntryPoint& entry : graph.entry_points) {
+    std::vector<std::optional<OneHot>> found;
+    found.reserve(entry.nodes.size());
+    const MaskReader masks(graph, entry);
+    for (const Node& node : entry.nodes) {
+      found.push_back(IsPlainWhere(node) ? masks.Read(node.operands[0].tensor)
+                                         : std::nullopt);
+    }
+    std::vector<Node> nodes;
+    for (size_t i = 0; i < found.size(); ++i) {
+      Node& node = entry.nodes[i];
+      if (!found[i]) {
+        nodes.push_back(std::move(node));
+        continue;
+      }
+      const auto copy = [&](const Tensor& from, const Tensor& to) {
+        nodes.push_back(
+            {Op::kCopy, {}, {Read(from), Write(to)}, node.origin, node.stream});
+      };
+      const auto row = [&](size_t operand) {
+        return Select(node.operands[operand].tensor, found[i]->axis,
+                      found[i]->index);
+      };
+      copy(node.operands[2].tensor, node.operands[3].tensor);
+      copy(row(1), row(3));
+    }
+    entry.nodes = std::move(nodes);
+  }
+  return graph;
+}
+
+}  // namespace memplan

@@ -1,0 +1,25 @@
+// Seeded graphs for property tests. The same seed gives the same graph.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "planner/ir/graph.h"
+#include "profiler/npy/npy.h"
+
+namespace memplan {
+
+struct RandomGraph {
+  Graph graph;
+  std::vector<Array> inputs;
+};
+
+// Views, mutations, functional updates of state and, for odd seeds, nested
+// loops and branches. All values are small whole numbers in f32.
+RandomGraph MakeRandomGraph(uint32_t seed);
+
+// Copies on two streams. Each read of the other stream's result waits for it,
+// and there are no other events.
+Graph MakeTwoStreamGraph(uint32_t seed);
+
+}  // namespace memplan
