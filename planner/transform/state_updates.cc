@@ -62,11 +62,14 @@ class Folder {
     }
     const bool one_stream = std::ranges::all_of(
         nodes_, [](const Node& node) { return node.stream == 0; });
-    for (size_t i = nodes_.size(); one_stream && i-- > straight_from;) {
-      if (IsCandidate(nodes_[i]) &&
-          UsesOf(nodes_[i].operands[0].tensor.storage).front().node >=
-              straight_from) {
-        TryFold(i);
+    // A fold can also clear the way for one that was tried before it.
+    for (bool again = one_stream; std::exchange(again, false);) {
+      for (size_t i = nodes_.size(); i-- > straight_from;) {
+        if (IsCandidate(nodes_[i]) &&
+            UsesOf(nodes_[i].operands[0].tensor.storage).front().node >=
+                straight_from) {
+          again |= TryFold(i);
+        }
       }
     }
     std::erase_if(nodes_, CopiesOntoItself);
@@ -89,7 +92,7 @@ class Folder {
   }
 
   // Moves the temporary, and moves it back if that changed a value.
-  void TryFold(size_t copy) {
+  bool TryFold(size_t copy) {
     const Tensor source = nodes_[copy].operands[0].tensor;
     const Tensor target = nodes_[copy].operands[1].tensor;
     std::vector<Use>& moved = UsesOf(source.storage);
@@ -101,7 +104,7 @@ class Folder {
       // An embedder's kernel expects the layout that the model gave it.
       const bool opaque =
           use.node < nodes_.size() && nodes_[use.node].op == Op::kOpaque;
-      if (!place || opaque) return;
+      if (!place || opaque) return false;
       other_places.push_back(std::move(*place));
     }
     const auto swap_places = [&] {
@@ -112,7 +115,7 @@ class Folder {
     swap_places();
     if (!KeepsValues(moved, resident, copy, target)) {
       swap_places();
-      return;
+      return false;
     }
     std::vector<Use> merged;
     std::merge(resident.begin(), resident.end(), moved.begin(), moved.end(),
@@ -123,6 +126,7 @@ class Folder {
     });
     resident = std::move(merged);
     moved.clear();
+    return true;
   }
 
   // Up to the copy, the target's users must not see the temporary's writes;

@@ -68,6 +68,27 @@ TEST(StateUpdatesTest, AWhereThatPicksOneRowRunsInPlace) {
             (Floats{1, -1, 129}));
 }
 
+TEST(StateUpdatesTest, LayerAfterLayerRunsInPlace) {
+  Builder b;
+  const Tensor cache = b.Stored("cache", {2, 2}, Space::kState);
+  Tensor current = cache;
+  for (const int64_t layer : {0, 1}) {
+    const Tensor row = b.New("row", {2});
+    b.Copy(Select(current, 0, layer), row);
+    b.Fill(Select(row, 0, layer), 0);
+    const Tensor next = b.New("next", {2, 2});
+    b.Copy(current, next);
+    b.Copy(row, Select(next, 0, layer));
+    current = next;
+  }
+  b.Copy(current, cache);
+  b.Output(cache);
+  const TestPlan plan(b.graph);
+
+  EXPECT_EQ(plan.arena_bytes(), 0);
+  EXPECT_EQ(Invoke(*plan.Load(), {})[0], (Floats{0, 2, 3, 0}));
+}
+
 TEST(StateUpdatesTest, StateSurvivesFromCallToCall) {
   Builder b;
   const Tensor total = b.Stored("total", {2}, Space::kState);
