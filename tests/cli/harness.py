@@ -100,7 +100,7 @@ class CommandTest(unittest.TestCase):
         return path
 
     def prepare(self, fixture, *flags):
-        """Plans a fixture, and returns the arguments that `run` and `profile` need for it."""
+        """Plans a fixture, and returns the arguments for `run` and `profile`."""
         folder = FIXTURES / fixture
         self.call(
             "plan",

@@ -193,7 +193,7 @@ class VerifyTest(CommandTest):
             )
 
     def test_a_gap_may_be_used(self):
-        rows = "id,lower,upper,size,offset,gaps\nowner,0,3,64,0,1-2@0:32\nguest,1,2,32,{},\n"
+        rows = "id,lower,upper,size,offset,gaps\na,0,3,64,0,1-2@0:32\nb,1,2,32,{},\n"
         self.call("verify", self.write("fits.csv", rows.format(32)))
         self.call("verify", self.write("overlaps.csv", rows.format(31)), status=1)
 

@@ -15,7 +15,9 @@ class FixtureTest(CommandTest):
         )
         self.assertEqual((descr, shape), (wanted_descr, wanted_shape))
         tolerance = {"<f4": 1e-4, "<f8": 1e-6, "<f2": 4e-3}.get(descr, 0)
-        for index, (value, expected) in enumerate(zip(values, wanted_values)):
+        for index, (value, expected) in enumerate(
+            zip(values, wanted_values, strict=True)
+        ):
             close = math.isclose(
                 value, expected, rel_tol=tolerance, abs_tol=tolerance / 10
             )
@@ -35,7 +37,7 @@ class FixtureTest(CommandTest):
                 self.assertEqual(
                     [path.name for path in got], [path.name for path in wanted]
                 )
-                for pair in zip(got, wanted):
+                for pair in zip(got, wanted, strict=True):
                     self.assert_same(*pair)
                 report = self.report("profile", *arguments)
                 self.assertTrue(report["outputs_match"])
