@@ -182,6 +182,15 @@ class Parser {
 
 }  // namespace
 
+std::optional<Scalar> TryApply(StringRef function,
+                               llvm::ArrayRef<Scalar> arguments) {
+  try {
+    return Apply(function, arguments);
+  } catch (const Refusal&) {
+    return {};
+  }
+}
+
 Evaluation Evaluate(StringRef expression, const SymbolValues& symbols) {
   Evaluation result;
   try {

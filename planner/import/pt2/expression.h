@@ -8,6 +8,7 @@
 #include <set>
 #include <string>
 
+#include "llvm/ADT/ArrayRef.h"
 #include "llvm/ADT/StringRef.h"
 #include "planner/import/pt2/scalar.h"
 
@@ -24,5 +25,10 @@ struct Evaluation {
 };
 
 Evaluation Evaluate(llvm::StringRef expression, const SymbolValues& symbols);
+
+// Applies a sympy function to one or more arguments. Nothing if the function is
+// unknown, overflows or divides by zero.
+std::optional<Scalar> TryApply(llvm::StringRef function,
+                               llvm::ArrayRef<Scalar> arguments);
 
 }  // namespace memplan::pt2

@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <bit>
 
 #include "planner/import/pt2/program.h"
@@ -42,6 +43,14 @@ void AddGraph(const SourceGraph& graph, Digest& digest) {
   for (const Argument& output : graph.outputs) AddArgument(output, digest);
 }
 
+// A plan fixes the strides by which its inputs and weights are read. The stride
+// of an axis with one element is arbitrary.
+void AddStrides(const Tensor& x, Digest& digest) {
+  for (size_t axis = 0; axis < std::min(x.rank(), x.strides.size()); ++axis) {
+    if (x.shape[axis] > 1) digest.AddNumber(x.strides[axis]);
+  }
+}
+
 }  // namespace
 
 uint64_t Fingerprint(const Program& program) {
@@ -51,6 +60,10 @@ uint64_t Fingerprint(const Program& program) {
     digest.AddNumber(static_cast<int64_t>(value.example.dtype));
     AddCount(value.example.rank(), digest);
     for (const int64_t extent : value.example.shape) digest.AddNumber(extent);
+  }
+  for (const Argument& input : program.graph.inputs) {
+    if (input.kind != Argument::Kind::kTensor) continue;
+    AddStrides(program.value(input.value).example, digest);
   }
   for (const InputSpec& spec : program.input_specs) {
     digest.AddNumber(static_cast<int64_t>(spec.kind));

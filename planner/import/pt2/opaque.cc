@@ -113,7 +113,9 @@ void LowerFunctionalized(Call& call) {
   for (size_t i = 0; i < own_results; ++i) {
     operands.push_back(Write(call.Result(i)));
   }
-  call.Emit(Op::kOpaque, OpaqueAttributes(call.node()), std::move(operands));
+  Attributes attributes = OpaqueAttributes(call.node());
+  attributes.kernel = OriginOf(call.builder().program(), call.node()).op;
+  call.Emit(Op::kOpaque, std::move(attributes), std::move(operands));
 }
 
 }  // namespace memplan::pt2

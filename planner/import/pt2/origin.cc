@@ -47,6 +47,16 @@ void SetSource(StringRef trace, Origin& origin) {
   }
 }
 
+// Decomposition wraps a custom operator that mutates, passing it first.
+StringRef OperatorName(const SourceNode& node) {
+  if (node.target != "higher_order.auto_functionalized_v2" ||
+      node.arguments.empty()) {
+    return node.target;
+  }
+  StringRef wrapped = node.arguments.front().argument.text;
+  return wrapped.consume_front("torch.ops.") ? wrapped : node.target;
+}
+
 }  // namespace
 
 StringRef NodeName(const Program& program, const SourceNode& node) {
@@ -56,7 +66,7 @@ StringRef NodeName(const Program& program, const SourceNode& node) {
 
 Origin OriginOf(const Program& program, const SourceNode& node) {
   Origin origin{.name = NodeName(program, node).str(),
-                .op = node.target.str(),
+                .op = OperatorName(node).str(),
                 .module = InnermostModule(node.module_stack).str()};
   SetSource(node.stack_trace, origin);
   return origin;

@@ -5,6 +5,7 @@
 
 #include "llvm/ADT/DenseMap.h"
 #include "planner/import/pt2/dimensions.h"
+#include "planner/import/pt2/guards.h"
 #include "planner/import/pt2/json.h"
 #include "schema/limits.h"
 
@@ -153,6 +154,7 @@ class ProgramParser {
     program_.dims = std::move(bound.axes);
     program_.graph = ParseGraph(graph, scope);
     ParseSignature(root["graph_module"]["signature"]);
+    CheckGuards(root, program_);
   }
 
   void ParsePayloads(Json root, const std::string& folder) {
@@ -193,7 +195,9 @@ class ProgramParser {
                 : Format(
                       "has a size or offset that depends on data ({0}), which "
                       "cannot be planned; use a form with fixed sizes, such as "
-                      "torch.where in place of a boolean index",
+                      "torch.where in place of a boolean index, or "
+                      "index_select and index_copy_ in place of a slice at a "
+                      "position held in a tensor",
                       *result.unbound.begin());
     return 0;
   }

@@ -226,6 +226,29 @@ void LowerReshape(Call& call, bool may_copy) {
   if (!copies && !call.copies_views()) call.SetStandsInFor(x);
 }
 
+// Tracing takes a dynamic extent to be other than 1, and records no guard. The
+// rest of the graph then has its axes numbered for the wrong rank.
+void LowerSqueeze(Call& call) {
+  const Tensor x = call.In(0);
+  std::vector<bool> named(x.rank(), !call.Has("dim"));
+  for (const int64_t axis : call.Ints("dim")) {
+    if (x.rank() > 0) named[WrapAxis(axis, x.rank())] = true;
+  }
+  Dims shape;
+  for (size_t axis = 0; axis < x.rank(); ++axis) {
+    if (!named[axis] || x.shape[axis] != 1) shape.push_back(x.shape[axis]);
+  }
+  if (shape.size() < call.Expected().rank()) {
+    Refuse(
+        "PyTorch squeezes {0} to {1}, but the export recorded {2}; give "
+        "--dim a value that does not make that axis 1, or export with the axis "
+        "fixed at 1",
+        FormatShape(x.shape), FormatShape(shape),
+        FormatShape(call.Expected().shape));
+  }
+  LowerReshape(call, /*may_copy=*/false);
+}
+
 void LowerView(Call& call) {
   if (call.Has("dtype")) {
     call.Return(Reinterpret(call.In(0), call.Expected().dtype));
@@ -345,9 +368,9 @@ void AddViewRules(Rules& rules) {
       Copy(call, call.In("src"), view(call, CopyOfSelf(call)));
     });
   }
-  rules.AddView(
-      "view view_as _unsafe_view _reshape_alias unflatten squeeze unsqueeze",
-      LowerView);
+  rules.AddView("view view_as _unsafe_view _reshape_alias unflatten unsqueeze",
+                LowerView);
+  rules.AddView("squeeze", LowerSqueeze);
   rules.AddView("reshape reshape_as _reshape flatten",
                 [](Call& call) { LowerReshape(call, /*may_copy=*/true); });
   rules.AddView("ravel", [](Call& call) {

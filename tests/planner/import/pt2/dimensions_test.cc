@@ -64,6 +64,30 @@ TEST(Pt2DimensionsTest, DataDependentSizeNamesItsNode) {
               AllOf(HasSubstr("node 'nonzero'"), HasSubstr("depends on data")));
 }
 
+TEST(Pt2DimensionsTest, DataDependentOffsetSuggestsIndexing) {
+  EXPECT_THAT(Refused(FixturePath("data_dependent_offset")),
+              AllOf(HasSubstr("node 'narrow'"),
+                    HasSubstr("index_select and index_copy_")));
+}
+
+TEST(Pt2DimensionsTest, RefusesOneOnlyForAnAxisThatIsSqueezed) {
+  // x[a, b].squeeze(0), y[c, 1].squeeze(), z[d, 1, e].squeeze((1, -1))
+  const auto with_one = [](const std::string& axis) {
+    std::vector<DimBinding> dims;
+    for (const char* name : {"inputs_0.0", "inputs_0.1", "inputs_1.0",
+                             "inputs_2.0", "inputs_2.2"}) {
+      dims.push_back({name, name == axis ? 1 : 3});
+    }
+    return Refused(FixturePath("dynamic_squeeze"), dims);
+  };
+
+  for (const char* axis : {"inputs_0.0", "inputs_1.0", "inputs_2.2"}) {
+    EXPECT_THAT(with_one(axis), HasSubstr("PyTorch squeezes")) << axis;
+  }
+  EXPECT_EQ(with_one("inputs_0.1"), "(accepted)");
+  EXPECT_EQ(with_one("inputs_2.0"), "(accepted)");
+}
+
 TEST(Pt2DimensionsTest, SymbolIsReportedAsItsPlainestAxis) {
   const pt2::DynamicAxis axes[] = {{"x.0", "Mul(Integer(2), Symbol('s1'))"},
                                    {"y.1", "Symbol('s1', positive=True)"}};

@@ -261,8 +261,9 @@ TEST(Pt2OpaqueTest, MutatingOperatorsUpdateTheirOperands) {
 
 TEST(Pt2OpaqueTest, FunctionalizedOperatorUpdatesACopy) {
   const Graph graph = Fixture("opaque_effects");
-  const Node& bump = Opaque(graph, "higher_order.auto_functionalized_v2");
+  const Node& bump = Opaque(graph, "example.bump.default");
 
+  EXPECT_EQ(graph.origins[Index(bump.origin)].op, "example.bump.default");
   ASSERT_THAT(Accesses(bump), ElementsAre(Access::kUpdate));
   EXPECT_EQ(Entry(graph).nodes.back().operands[0].tensor,
             bump.operands[0].tensor);
@@ -296,6 +297,15 @@ TEST(Pt2FingerprintTest, IgnoresNamesLinesAndDevices) {
       .Replace(R"("cpu")", R"("meta")");
 
   EXPECT_EQ(Accepted(renamed.Write()).fingerprint,
+            Fixture("opaque").fingerprint);
+}
+
+TEST(Pt2FingerprintTest, CoversTheOrderOfAnInputsAxes) {
+  EditedFixture transposed("opaque");
+  transposed.Replace(R"("strides": [{"as_int": 4}, {"as_int": 1}])",
+                     R"("strides": [{"as_int": 1}, {"as_int": 4}])");
+
+  EXPECT_NE(Accepted(transposed.Write()).fingerprint,
             Fixture("opaque").fingerprint);
 }
 
