@@ -1,0 +1,342 @@
+// Streams, events, capture and graphs.
+#include <algorithm>
+#include <chrono>
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <queue>
+#include <set>
+#include <utility>
+#include <vector>
+
+#include "tests/runtime/cuda/emulator/runtime.h"
+
+namespace memplan::emulator {
+namespace {
+
+// Rises with the time of submission. No node is 0.
+using NodeId = uint64_t;
+using Clock = std::chrono::steady_clock;
+
+struct Node {
+  std::function<void()> work;
+  // One that is not among the same Nodes has finished.
+  std::vector<NodeId> after;
+};
+using Nodes = std::map<NodeId, Node>;
+
+struct Capture {
+  cudaStream_t origin = nullptr;
+  Nodes nodes;
+  bool spoiled = false;
+  bool ended = false;
+};
+
+}  // namespace
+}  // namespace memplan::emulator
+
+using namespace memplan::emulator;
+
+struct CUstream_st {
+  // Whether it takes turns with the default stream.
+  bool blocking = true;
+  NodeId last = 0;
+  std::shared_ptr<Capture> capture;
+  NodeId last_captured = 0;
+};
+
+struct CUevent_st {
+  bool timed = true;
+  NodeId node = 0;
+  // Set if it was last recorded during a capture.
+  std::shared_ptr<Capture> capture;
+  std::shared_ptr<Clock::time_point> time;
+};
+
+struct CUgraph_st {
+  // In an order that respects the dependencies.
+  std::vector<std::function<void()>> work;
+};
+
+struct CUgraphExec_st {
+  std::shared_ptr<const CUgraph_st> graph;
+  NodeId last_launch = 0;
+};
+
+namespace memplan::emulator {
+namespace {
+
+NodeId last_node = 0;
+Nodes pending;
+CUstream_st default_stream;
+std::set<cudaStream_t> streams;
+
+CUstream_st& Resolve(cudaStream_t stream) {
+  return stream == nullptr || stream == cudaStreamLegacy ? default_stream
+                                                         : *stream;
+}
+
+// Removes `targets` and all that they depend on from `nodes`, and returns their
+// work. Of those that are ready, the last submitted always goes first.
+std::vector<std::function<void()>> Take(Nodes& nodes,
+                                        std::vector<NodeId> targets) {
+  std::map<NodeId, int> waits;
+  std::map<NodeId, std::vector<NodeId>> followers;
+  std::priority_queue<NodeId> ready;
+  while (!targets.empty()) {
+    const NodeId id = targets.back();
+    targets.pop_back();
+    if (!nodes.contains(id) || !waits.emplace(id, 0).second) continue;
+    for (const NodeId earlier : nodes[id].after) {
+      if (!nodes.contains(earlier)) continue;
+      ++waits[id];
+      followers[earlier].push_back(id);
+      targets.push_back(earlier);
+    }
+    if (waits[id] == 0) ready.push(id);
+  }
+  std::vector<std::function<void()>> order;
+  while (!ready.empty()) {
+    const NodeId id = ready.top();
+    ready.pop();
+    order.push_back(std::move(nodes.extract(id).mapped().work));
+    for (const NodeId follower : followers[id]) {
+      if (--waits[follower] == 0) ready.push(follower);
+    }
+  }
+  return order;
+}
+
+void Finish(std::vector<NodeId> targets) {
+  const auto order = Take(pending, std::move(targets));
+  if (order.empty()) return;
+  SetDeviceMemoryAccessible(true);
+  for (const auto& work : order) work();
+  SetDeviceMemoryAccessible(false);
+}
+
+NodeId Add(CUstream_st& stream, std::function<void()> work, NodeId after = 0) {
+  const NodeId id = ++last_node;
+  Node node = {std::move(work), {after}};
+  if (stream.capture) {
+    node.after.push_back(std::exchange(stream.last_captured, id));
+    stream.capture->nodes.emplace(id, std::move(node));
+    return id;
+  }
+  if (&stream == &default_stream) {
+    for (const cudaStream_t other : streams) {
+      if (other->blocking) node.after.push_back(other->last);
+    }
+  }
+  if (stream.blocking) node.after.push_back(default_stream.last);
+  node.after.push_back(std::exchange(stream.last, id));
+  pending.emplace(id, std::move(node));
+  return id;
+}
+
+cudaError_t Spoil(Capture& capture, cudaError_t error) {
+  capture.spoiled = true;
+  return Fail(error);
+}
+
+}  // namespace
+
+void Enqueue(cudaStream_t stream, std::function<void()> work) {
+  Add(Resolve(stream), std::move(work));
+}
+
+cudaError_t CheckStream(cudaStream_t stream) {
+  if (&Resolve(stream) == &default_stream) {
+    for (const cudaStream_t other : streams) {
+      if (other->blocking && other->capture) {
+        return Spoil(*other->capture, cudaErrorStreamCaptureImplicit);
+      }
+    }
+    return cudaSuccess;
+  }
+  if (!streams.contains(stream)) return Fail(cudaErrorInvalidResourceHandle);
+  if (stream->capture && stream->capture->spoiled) {
+    return Fail(cudaErrorStreamCaptureInvalidated);
+  }
+  return cudaSuccess;
+}
+
+cudaError_t CheckNotCapturing() {
+  for (const cudaStream_t stream : streams) {
+    if (stream->capture) {
+      return Spoil(*stream->capture, cudaErrorStreamCaptureUnsupported);
+    }
+  }
+  return cudaSuccess;
+}
+
+}  // namespace memplan::emulator
+
+cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned flags) {
+  *stream = new CUstream_st;
+  (*stream)->blocking = (flags & cudaStreamNonBlocking) == 0;
+  streams.insert(*stream);
+  return cudaSuccess;
+}
+
+// Its work stays pending.
+cudaError_t cudaStreamDestroy(cudaStream_t stream) {
+  if (streams.erase(stream) == 0) return Fail(cudaErrorInvalidResourceHandle);
+  delete stream;
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
+  if (const cudaError_t error = CheckStream(stream)) return error;
+  if (const cudaError_t error = CheckNotCapturing()) return error;
+  Finish({Resolve(stream).last});
+  return cudaSuccess;
+}
+
+cudaError_t cudaDeviceSynchronize() {
+  if (const cudaError_t error = CheckNotCapturing()) return error;
+  std::vector<NodeId> all;
+  for (const auto& [id, node] : pending) all.push_back(id);
+  Finish(std::move(all));
+  return cudaSuccess;
+}
+
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned flags) {
+  *event = new CUevent_st;
+  (*event)->timed = (flags & cudaEventDisableTiming) == 0;
+  return cudaSuccess;
+}
+
+cudaError_t cudaEventDestroy(cudaEvent_t event) {
+  if (event == nullptr) return Fail(cudaErrorInvalidResourceHandle);
+  delete event;
+  return cudaSuccess;
+}
+
+cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
+  if (event == nullptr) return Fail(cudaErrorInvalidResourceHandle);
+  if (const cudaError_t error = CheckStream(stream)) return error;
+  CUstream_st& on = Resolve(stream);
+  event->capture = on.capture;
+  event->time = std::make_shared<Clock::time_point>();
+  event->node = on.capture
+                    ? on.last_captured
+                    : Add(on, [time = event->time] { *time = Clock::now(); });
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event,
+                                unsigned flags) {
+  if (event == nullptr) return Fail(cudaErrorInvalidResourceHandle);
+  if (flags != cudaEventWaitDefault) return Fail(cudaErrorInvalidValue);
+  if (const cudaError_t error = CheckStream(stream)) return error;
+  CUstream_st& on = Resolve(stream);
+  if (on.capture && on.capture != event->capture) {
+    return Spoil(*on.capture, cudaErrorStreamCaptureIsolation);
+  }
+  if (!on.capture && event->capture) {
+    if (event->capture->ended) return Fail(cudaErrorCapturedEvent);
+    if (&on == &default_stream) {
+      return Spoil(*event->capture, cudaErrorStreamCaptureImplicit);
+    }
+    on.capture = event->capture;
+  }
+  Add(on, [] {}, event->node);
+  return cudaSuccess;
+}
+
+cudaError_t cudaEventSynchronize(cudaEvent_t event) {
+  if (event == nullptr) return Fail(cudaErrorInvalidResourceHandle);
+  if (event->capture) return Spoil(*event->capture, cudaErrorCapturedEvent);
+  if (const cudaError_t error = CheckNotCapturing()) return error;
+  Finish({event->node});
+  return cudaSuccess;
+}
+
+cudaError_t cudaEventElapsedTime(float* ms, cudaEvent_t start,
+                                 cudaEvent_t end) {
+  for (const cudaEvent_t event : {start, end}) {
+    if (event == nullptr || !event->timed || !event->time) {
+      return Fail(cudaErrorInvalidResourceHandle);
+    }
+    if (event->capture) return Fail(cudaErrorCapturedEvent);
+    if (pending.contains(event->node)) return cudaErrorNotReady;
+  }
+  *ms = std::chrono::duration<float, std::milli>(*end->time - *start->time)
+            .count();
+  return cudaSuccess;
+}
+
+// Every mode is held to the rules of the strictest.
+cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode) {
+  if (const cudaError_t error = CheckStream(stream)) return error;
+  if (&Resolve(stream) == &default_stream) {
+    return Fail(cudaErrorStreamCaptureUnsupported);
+  }
+  if (stream->capture) return Fail(cudaErrorIllegalState);
+  stream->capture = std::make_shared<Capture>();
+  stream->capture->origin = stream;
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamIsCapturing(cudaStream_t stream,
+                                  cudaStreamCaptureStatus* status) {
+  const auto& capture = Resolve(stream).capture;
+  *status = !capture           ? cudaStreamCaptureStatusNone
+            : capture->spoiled ? cudaStreamCaptureStatusInvalidated
+                               : cudaStreamCaptureStatusActive;
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t* graph) {
+  *graph = nullptr;
+  const std::shared_ptr<Capture> capture = Resolve(stream).capture;
+  if (!capture) return Fail(cudaErrorIllegalState);
+  if (capture->origin != stream) {
+    return Spoil(*capture, cudaErrorStreamCaptureUnmatched);
+  }
+  auto work = Take(capture->nodes, {stream->last_captured});
+  capture->ended = true;
+  for (const cudaStream_t member : streams) {
+    if (member->capture == capture) member->capture = nullptr;
+  }
+  if (capture->spoiled) return Fail(cudaErrorStreamCaptureInvalidated);
+  if (!capture->nodes.empty()) return Fail(cudaErrorStreamCaptureUnjoined);
+  *graph = new CUgraph_st{std::move(work)};
+  return cudaSuccess;
+}
+
+cudaError_t cudaGraphDestroy(cudaGraph_t graph) {
+  if (graph == nullptr) return Fail(cudaErrorInvalidValue);
+  delete graph;
+  return cudaSuccess;
+}
+
+cudaError_t cudaGraphInstantiate(cudaGraphExec_t* executable, cudaGraph_t graph,
+                                 unsigned long long /*flags*/) {
+  if (graph == nullptr) return Fail(cudaErrorInvalidValue);
+  *executable = new CUgraphExec_st{std::make_shared<CUgraph_st>(*graph)};
+  return cudaSuccess;
+}
+
+cudaError_t cudaGraphUpload(cudaGraphExec_t executable, cudaStream_t stream) {
+  if (executable == nullptr) return Fail(cudaErrorInvalidValue);
+  return CheckStream(stream);
+}
+
+cudaError_t cudaGraphLaunch(cudaGraphExec_t executable, cudaStream_t stream) {
+  if (executable == nullptr) return Fail(cudaErrorInvalidValue);
+  if (const cudaError_t error = CheckStream(stream)) return error;
+  if (const cudaError_t error = CheckNotCapturing()) return error;
+  const auto run = [graph = executable->graph] {
+    for (const auto& work : graph->work) work();
+  };
+  executable->last_launch = Add(Resolve(stream), run, executable->last_launch);
+  return cudaSuccess;
+}
+
+cudaError_t cudaGraphExecDestroy(cudaGraphExec_t executable) {
+  if (executable == nullptr) return Fail(cudaErrorInvalidValue);
+  delete executable;
+  return cudaSuccess;
+}
