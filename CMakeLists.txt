@@ -13,6 +13,7 @@ project(memplan VERSION 0.1.0 LANGUAGES C CXX)
 
 option(MEMPLAN_TESTS "Build the tests and benchmarks" ON)
 option(MEMPLAN_WERROR "Treat compiler warnings in the source as errors" OFF)
+option(MEMPLAN_CUDA "Build the CUDA backend if its toolkit is found" ON)
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -24,6 +25,7 @@ set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 
 include(cmake/dependencies.cmake)
 include(cmake/targets.cmake)
+include(cmake/cuda.cmake)
 
 add_subdirectory(schema)
 add_subdirectory(runtime)

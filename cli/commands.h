@@ -39,6 +39,7 @@ struct Flags {
   std::vector<std::string> inputs;
   std::optional<std::string> output_dir;
   std::optional<std::string> device;
+  bool tf32 = false;
 };
 
 // A command fills in both forms, and one of them is printed.

@@ -12,6 +12,7 @@
 #include "llvm/Support/Path.h"
 #include "llvm/Support/Regex.h"
 #include "profiler/report/json.h"
+#include "runtime/loader/loader.h"
 #include "schema/digest.h"
 #include "schema/error.h"
 #include "schema/weights_stamp.h"
@@ -142,9 +143,13 @@ llvm::Expected<Execution> LoadExecution(const Flags& flags, Report& report) {
   MEMPLAN_ASSIGN_OR_RETURN(execution.plan, LoadPlan(execution.plan_file));
   report.options = OptionsJson(execution.plan);
   report.options["device"] = flags.device.value_or("cpu");
+  report.options["tf32"] = flags.tf32;
+  execution.options.backend.allow_tf32 = flags.tf32;
   if (flags.device == "cuda") {
-    return EnvironmentFailure(
-        "no CUDA device: this memplan has no CUDA backend");
+    MEMPLAN_RETURN_IF_ERROR(
+        ToError(OpenCudaDevice(nullptr, execution.options.device)));
+  } else if (flags.tf32) {
+    return BadInput("--tf32 is for --device cuda");
   }
   MEMPLAN_RETURN_IF_ERROR(
       WithContext(flags.files[0], CheckRunnable(execution.plan)));

@@ -14,6 +14,7 @@
 #include "llvm/ADT/StringExtras.h"
 #include "profiler/report/json.h"
 #include "profiler/verify/names.h"
+#include "runtime/loader/loader.h"
 #include "schema/error.h"
 
 namespace memplan {
@@ -26,8 +27,9 @@ using Command = llvm::Error (*)(const Flags&, Report&);
 class Grammar {
  public:
   Grammar() {
-    app_.set_version_flag("--version",
-                          "memplan " MEMPLAN_VERSION "\nbackends: cpu");
+    app_.set_version_flag(
+        "--version",
+        Format("memplan {0}\nbackends: {1}", MEMPLAN_VERSION, BuiltBackends()));
     app_.require_subcommand(0, 1);
     app_.footer(
         "Exit status: 0 yes; 1 no (does not fit, invalid plan); 2 bad input "
@@ -189,6 +191,7 @@ class Grammar {
     AddPaths(sub, "--input", "[NAME=]X.npy", flags_.inputs,
              "One for each input, in order or by name");
     AddChoice(sub, "--device", {"cpu", "cuda"}, flags_.device, "Default cpu");
+    sub.add_flag("--tf32", flags_.tf32, "On CUDA, let f32 products use TF32");
     return AddText(sub, "--output-dir", "DIR", flags_.output_dir,
                    "Write output_0.npy, ... here");
   }

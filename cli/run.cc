@@ -17,8 +17,8 @@ llvm::Error RunCommand(const Flags& flags, Report& report) {
   MEMPLAN_RETURN_IF_ERROR(session->SetInputs(execution.inputs));
   MEMPLAN_RETURN_IF_ERROR(
       WithContext(flags.files[0], ToError(session->Run(), &session->names())));
-  return WriteOutputs(execution, session->ReadOutputs(), *flags.output_dir,
-                      report);
+  MEMPLAN_ASSIGN_OR_RETURN(const Outputs outputs, session->ReadOutputs());
+  return WriteOutputs(execution, outputs, *flags.output_dir, report);
 }
 
 }  // namespace memplan

@@ -2,7 +2,7 @@ find_package(GTest REQUIRED)
 include(GoogleTest)
 
 memplan_test(schema_test schema memplan_schema)
-memplan_test(conformance_test runtime/conformance memplan_cpu)
+memplan_test(conformance_test runtime/conformance memplan_cpu memplan_loader)
 memplan_test(cpu_test runtime/cpu memplan_cpu)
 memplan_test(pt2_test planner/import/pt2 memplan_import_pt2)
 memplan_test(list_test planner/import/list memplan_import_list)
@@ -18,6 +18,28 @@ memplan_test(driver_test planner/driver memplan_test_support)
 memplan_test(verify_test profiler/verify memplan_test_support)
 memplan_test(measure_test profiler/measure memplan_test_support)
 memplan_test(core_test runtime/core memplan_test_support)
+memplan_test(cuda_test runtime/cuda memplan_test_support memplan_loader)
+
+# The CUDA backend as plain C++ on stand-ins for NVIDIA's libraries.
+set(environment MEMPLAN=$<TARGET_FILE:memplan>)
+if(MEMPLAN_HAS_CUDA)
+  set(emulated_dir ${PROJECT_BINARY_DIR}/lib/emulated)
+  file(GLOB kernels CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/runtime/cuda/kernels/*.cu)
+  set_source_files_properties(${kernels} PROPERTIES LANGUAGE CXX COMPILE_OPTIONS
+    "-include;${CMAKE_CURRENT_SOURCE_DIR}/runtime/cuda/emulator/device_code.h")
+  memplan_sources(emulator runtime/cuda/emulator)
+  memplan_cuda_module(memplan_cuda_emulated ${emulated_dir} ${kernels} ${emulator})
+  target_compile_options(memplan_cuda_emulated PRIVATE -O1 -fno-strict-aliasing -Wno-unknown-pragmas)
+  foreach(test conformance_test cuda_test)
+    target_compile_definitions(${test} PRIVATE MEMPLAN_EMULATED_DIR="${emulated_dir}")
+    add_dependencies(${test} memplan_cuda_emulated)
+  endforeach()
+  memplan_test(emulator_test runtime/cuda/emulator/tests memplan_schema)
+  target_sources(emulator_test PRIVATE runtime/cuda/emulator/runtime.cc
+    runtime/cuda/emulator/streams.cc runtime/cuda/emulator/threads.cc)
+  target_include_directories(emulator_test SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
+  list(APPEND environment MEMPLAN_EMULATED_DIR=${emulated_dir})
+endif()
 
 # Through the built program, with Python's standard library only.
 find_program(PYTHON python3 REQUIRED)
@@ -27,5 +49,5 @@ foreach(path ${command_tests})
   add_test(NAME cli.${name} COMMAND ${PYTHON} -B -m unittest ${name}
     WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}/cli)
   set_tests_properties(cli.${name} PROPERTIES
-    ENVIRONMENT MEMPLAN=$<TARGET_FILE:memplan>)
+    ENVIRONMENT "${environment}")
 endforeach()

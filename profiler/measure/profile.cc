@@ -1,10 +1,10 @@
 #include "profiler/measure/profile.h"
 
 #include <algorithm>
-#include <chrono>
 #include <functional>
 #include <utility>
 
+#include "profiler/measure/step_timer.h"
 #include "profiler/measure/tracer.h"
 #include "profiler/verify/lives.h"
 #include "schema/limits.h"
@@ -19,12 +19,12 @@ constexpr std::byte kPoison{0xFF};
 // Acts on each value's bytes right after the step that last used them.
 class Reaper final : public Observer {
  public:
-  using Action = void (*)(std::span<std::byte>);
+  using Action = Status (*)(const Session&, std::span<std::byte>);
 
   // `values` were observed under `traced`, which may have other offsets.
   Reaper(const Session& session, const Program& traced,
          std::span<const ObservedValue> values, Action action)
-      : action_(action) {
+      : session_(session), action_(action) {
     for (const ObservedValue& value : values) {
       const fb::Buffer& buffer = session.program().buffers[value.buffer];
       const int64_t moved =
@@ -41,7 +41,7 @@ class Reaper final : public Observer {
   Status After(const Call& /*call*/) noexcept override {
     for (; !deaths_.empty() && deaths_.back().first == time_;
          deaths_.pop_back()) {
-      action_(deaths_.back().second);
+      MEMPLAN_TRY(action_(session_, deaths_.back().second));
     }
     ++time_;
     return {};
@@ -50,30 +50,50 @@ class Reaper final : public Observer {
  private:
   using Death = std::pair<int64_t, std::span<std::byte>>;
 
+  const Session& session_;
   Action action_;
   // The latest first.
   std::vector<Death> deaths_;
   int64_t time_ = 0;
 };
 
-void Poison(std::span<std::byte> bytes) { std::ranges::fill(bytes, kPoison); }
+Status Poison(const Session& session, std::span<std::byte> bytes) {
+  MEMPLAN_TRY(session.backend().Finish());
+  return session.device().Fill(bytes, kPoison);
+}
+
+Status Discard(const Session& session, std::span<std::byte> bytes) {
+  session.device().Discard(bytes);
+  return {};
+}
 
 llvm::Error Begin(Session& session, std::span<const Array> inputs,
                   std::byte pattern) {
   for (const std::span<std::byte> pool : session.pools()) {
-    std::ranges::fill(pool, pattern);
+    MEMPLAN_RETURN_IF_ERROR(ToError(session.device().Fill(pool, pattern)));
   }
-  session.ResetState();
+  MEMPLAN_RETURN_IF_ERROR(session.ResetState());
   return session.SetInputs(inputs);
 }
 
 // One past the last byte that no longer holds the pattern, over all pools.
-int64_t TouchedBytes(const Session& session, int64_t alignment) {
+llvm::Expected<int64_t> TouchedBytes(const Session& session,
+                                     int64_t alignment) {
+  constexpr int64_t kChunkBytes = 1 << 20;
   int64_t total = 0;
   for (const std::span<std::byte> pool : session.pools()) {
-    const auto last = std::find_if(pool.rbegin(), pool.rend(),
-                                   [](std::byte b) { return b != kUntouched; });
-    total += std::min(RoundUp(pool.rend() - last, alignment), std::ssize(pool));
+    int64_t end = std::ssize(pool);
+    for (bool found = false; end > 0 && !found;) {
+      MEMPLAN_ASSIGN_OR_RETURN(
+          const auto chunk,
+          session.Download(pool.first(end).last(std::min(end, kChunkBytes))));
+      const auto last =
+          std::find_if(chunk.rbegin(), chunk.rend(),
+                       [](std::byte b) { return b != kUntouched; });
+      found = last != chunk.rend();
+      end -= last - chunk.rbegin();
+    }
+    total += std::min(RoundUp(end, alignment), std::ssize(pool));
   }
   return total;
 }
@@ -109,22 +129,25 @@ flatbuffers::DetachedBuffer Unshare(const Plan& plan) {
 }
 
 // Compares everything that a caller can see after a run, bit for bit.
-void Compare(const Session& planned, const Session& unshared,
-             Findings& findings) {
+llvm::Error Compare(const Session& planned, const Session& unshared,
+                    Findings& findings) {
   constexpr const char* kDiffers =
       "with dead buffers poisoned, {0} differs from a run that shares nothing";
   for (const auto* ports :
        {planned.entry().outputs(), planned.entry().inputs()}) {
     for (const fb::Port& port : AsSpan(ports)) {
-      if (Reads(port.operand().access()) &&
-          planned.ReadPort(port) != unshared.ReadPort(port)) {
+      if (!Reads(port.operand().access())) continue;
+      MEMPLAN_ASSIGN_OR_RETURN(const Array got, planned.ReadPort(port));
+      MEMPLAN_ASSIGN_OR_RETURN(const Array wanted, unshared.ReadPort(port));
+      if (got != wanted)
         findings.Add(kDiffers, "'" + planned.names().Text(port.name()) + "'");
-      }
     }
   }
-  if (!std::ranges::equal(planned.state(), unshared.state())) {
-    findings.Add(kDiffers, "the state");
-  }
+  MEMPLAN_ASSIGN_OR_RETURN(const auto got, planned.Download(planned.state()));
+  MEMPLAN_ASSIGN_OR_RETURN(const auto wanted,
+                           unshared.Download(unshared.state()));
+  if (got != wanted) findings.Add(kDiffers, "the state");
+  return llvm::Error::success();
 }
 
 class Measurement {
@@ -132,12 +155,13 @@ class Measurement {
   Measurement(const Plan& plan, Session& session, std::span<const Array> inputs)
       : plan_(plan), session_(session), inputs_(inputs) {}
 
-  llvm::Expected<Profile> Take(SessionOptions options) {
+  llvm::Expected<Profile> Take(const std::optional<MemoryUse>& before_load) {
     profile_.workspace_bytes = session_.backend().workspace_bytes();
     MEMPLAN_ASSIGN_OR_RETURN(profile_.completed, Trace());
     if (profile_.completed) {
       MEMPLAN_RETURN_IF_ERROR(Time());
-      MEMPLAN_RETURN_IF_ERROR(PoisonAndCompare(options));
+      if (before_load) MEMPLAN_RETURN_IF_ERROR(MeasureDevice(*before_load));
+      MEMPLAN_RETURN_IF_ERROR(PoisonAndCompare());
     }
     profile_.findings = findings_.messages();
     return std::move(profile_);
@@ -155,35 +179,68 @@ class Measurement {
     }
     values_ = tracer.Finish();
     profile_.steps_run = tracer.steps_run();
-    profile_.measured_bytes = TouchedBytes(session_, plan_.root().alignment());
+    MEMPLAN_ASSIGN_OR_RETURN(profile_.measured_bytes,
+                             TouchedBytes(session_, plan_.root().alignment()));
     profile_.measured_live_bytes = LivePeak(values_, plan_.root().alignment());
-    profile_.outputs = session_.ReadOutputs();
+    MEMPLAN_ASSIGN_OR_RETURN(profile_.outputs, session_.ReadOutputs());
     return true;
   }
 
   llvm::Error Time() {
     MEMPLAN_RETURN_IF_ERROR(Begin(session_, inputs_, kUntouched));
     Status status;
-    const auto start = std::chrono::steady_clock::now();
-    profile_.heap =
+    const Stopwatch watch;
+    const auto heap =
         CountAllocations(session_.backend(), [&] { status = session_.Run(); });
-    profile_.run_seconds =
-        std::chrono::duration<double>(std::chrono::steady_clock::now() - start)
-            .count();
-    return ToError(status, &session_.names());
+    profile_.run_seconds = watch.seconds();
+    MEMPLAN_RETURN_IF_ERROR(ToError(status, &session_.names()));
+    if (session_.device().is_host()) profile_.heap = heap;
+
+    MEMPLAN_RETURN_IF_ERROR(Begin(session_, inputs_, kUntouched));
+    MEMPLAN_ASSIGN_OR_RETURN(profile_.step_times, TimeSteps(session_));
+    return llvm::Error::success();
   }
 
-  llvm::Error PoisonAndCompare(SessionOptions options) {
+  llvm::Error MeasureDevice(const MemoryUse& before) {
+    std::optional<MemoryUse> after;
+    MEMPLAN_RETURN_IF_ERROR(ToError(session_.device().QueryMemory(after)));
+    profile_.device = {session_.device().name(), before.used_bytes,
+                       after->used_bytes, session_.allocated_bytes()};
+    const uint32_t entry = session_.options().entry_point;
+    const Status captured = session_.executor().Capture(entry);
+    // As for a branch on data, which is no fault.
+    if (captured.code == Code::kBadArgument) return llvm::Error::success();
+    MEMPLAN_RETURN_IF_ERROR(ToError(captured, &session_.names()));
+    // The first replay also uploads the graph.
+    for (int replay = 0; replay < 2; ++replay) {
+      MEMPLAN_RETURN_IF_ERROR(Begin(session_, inputs_, kUntouched));
+      const Stopwatch watch;
+      MEMPLAN_RETURN_IF_ERROR(
+          ToError(session_.executor().Replay(entry), &session_.names()));
+      profile_.graph_seconds = watch.seconds();
+    }
+    MEMPLAN_ASSIGN_OR_RETURN(const Outputs replayed, session_.ReadOutputs());
+    if (replayed != profile_.outputs) {
+      findings_.Add(
+          "replayed as a graph, the outputs differ from those of a plain run");
+    }
+    return llvm::Error::success();
+  }
+
+  llvm::Error PoisonAndCompare() {
     const flatbuffers::DetachedBuffer bytes = Unshare(plan_);
     Plan apart;
     MEMPLAN_RETURN_IF_ERROR(ToError(Plan::Load(
         std::as_bytes(std::span(bytes.data(), bytes.size())), apart)));
     // Its arena can be many times the machine's memory, so dead pages go back.
+    SessionOptions options = session_.options();
     options.sparse_arena = true;
-    MEMPLAN_ASSIGN_OR_RETURN(const auto unshared,
-                             Session::Load(apart, options));
+    auto loaded = Session::Load(apart, options);
+    if (!loaded)
+      return WithContext("the run that shares nothing", loaded.takeError());
+    const std::unique_ptr<Session> unshared = std::move(*loaded);
     MEMPLAN_RETURN_IF_ERROR(unshared->SetInputs(inputs_));
-    Reaper releaser(*unshared, session_.program(), values_, Pages::Release);
+    Reaper releaser(*unshared, session_.program(), values_, Discard);
     MEMPLAN_RETURN_IF_ERROR(
         ToError(unshared->Run(&releaser), &session_.names()));
 
@@ -195,7 +252,7 @@ class Measurement {
       differences.Add("with dead buffers poisoned, the run failed at {0}",
                       llvm::toString(std::move(error)));
     } else {
-      Compare(session_, *unshared, differences);
+      MEMPLAN_RETURN_IF_ERROR(Compare(session_, *unshared, differences));
     }
     profile_.outputs_match = differences.messages().empty();
     for (const std::string& message : differences.messages()) {
@@ -217,8 +274,10 @@ class Measurement {
 llvm::Expected<Profile> MeasurePlan(const Plan& plan,
                                     const SessionOptions& options,
                                     std::span<const Array> inputs) {
+  std::optional<MemoryUse> before_load;
+  MEMPLAN_RETURN_IF_ERROR(ToError(options.device->QueryMemory(before_load)));
   MEMPLAN_ASSIGN_OR_RETURN(const auto session, Session::Load(plan, options));
-  return Measurement(plan, *session, inputs).Take(options);
+  return Measurement(plan, *session, inputs).Take(before_load);
 }
 
 }  // namespace memplan

@@ -1,6 +1,7 @@
 // Measures a plan by running it.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <optional>
 #include <span>
@@ -12,6 +13,30 @@
 
 namespace memplan {
 
+struct StepTime {
+  uint32_t step = 0;
+  std::string op;
+  // Over all the times that it ran.
+  double seconds = 0;
+};
+
+// Of a GPU. What other processes hold counts as used.
+struct DeviceMemory {
+  std::string name;
+  // With the context made and nothing loaded.
+  int64_t used_before_bytes = 0;
+  // After the plan has run.
+  int64_t used_after_bytes = 0;
+  // Arena, weights, state and workspace.
+  int64_t allocated_bytes = 0;
+
+  // Libraries' own memory, kernels' code and the driver's rounding.
+  int64_t library_bytes() const {
+    return std::max<int64_t>(
+        used_after_bytes - used_before_bytes - allocated_bytes, 0);
+  }
+};
+
 struct Profile {
   // False if corruption stopped the first run. Then only `findings` is set.
   bool completed = false;
@@ -20,9 +45,15 @@ struct Profile {
   // The peak of bytes between an executed first write and last read.
   int64_t measured_live_bytes = 0;
   int64_t workspace_bytes = 0;
+  // Of a run on the CPU.
   std::optional<HeapCounts> heap;
+  std::optional<DeviceMemory> device;
   int64_t steps_run = 0;
   double run_seconds = 0;
+  // As one CUDA graph, if the entry point can be captured.
+  std::optional<double> graph_seconds;
+  // In the order of the steps.
+  std::vector<StepTime> step_times;
   // Whether a run with dead bytes poisoned equals one that shares nothing.
   bool outputs_match = false;
   // What the runs showed to be wrong with the plan.
@@ -30,7 +61,7 @@ struct Profile {
   Outputs outputs;
 };
 
-// Runs the entry point four times: traced, timed, poisoned and unshared. It
+// Runs the entry point traced, timed, step by step, unshared and poisoned. It
 // trusts no lifetime of the plan's, and does not ask the verifier.
 llvm::Expected<Profile> MeasurePlan(const Plan& plan,
                                     const SessionOptions& options,

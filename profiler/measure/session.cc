@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <utility>
 
-#include "runtime/cpu/cpu_backend.h"
 #include "schema/error.h"
 
 namespace memplan {
@@ -24,48 +23,112 @@ llvm::Error CheckInput(const Plan& plan, const Program& program,
       std::string(DTypeName(array.dtype)), FormatShape(array.shape));
 }
 
-Session::Session(const Plan& plan, const SessionOptions& options)
+Session::Session(const Plan& plan, const SessionOptions& options,
+                 std::unique_ptr<Backend> backend)
     : plan_(&plan),
       options_(options),
-      backend_(MakeCpuBackend()),
+      backend_(std::move(backend)),
       executor_(plan, options.rank, *backend_),
       names_(plan, executor_.program()) {}
 
+Session::~Session() {
+  for (const std::span<std::byte> memory : owned_) device().Free(memory);
+}
+
+int64_t Session::allocated_bytes() const {
+  int64_t bytes = 0;
+  for (const std::span<std::byte> memory : owned_) bytes += std::ssize(memory);
+  return bytes;
+}
+
 llvm::Expected<std::span<std::byte>> Session::Allocate(int64_t bytes,
-                                                       int64_t alignment,
                                                        const char* purpose,
                                                        bool sparse) {
-  MEMPLAN_ASSIGN_OR_RETURN(Pages pages,
-                           Pages::Map(bytes, alignment, purpose, sparse));
-  return owned_.emplace_back(std::move(pages)).bytes();
+  std::span<std::byte> memory;
+  if (bytes == 0) return memory;
+  const int64_t alignment = plan_->base_alignment();
+  const Status status = device().Allocate(
+      bytes + std::max<int64_t>(alignment - kWorkspaceAlignment, 0), sparse,
+      memory);
+  if (!status.ok()) {
+    std::optional<MemoryUse> use;
+    const bool known = device().QueryMemory(use).ok() && use;
+    return EnvironmentFailure(
+        "cannot allocate {0:N} bytes for the {1}{2}: {3}", bytes, purpose,
+        known ? Format(", with {0:N} free", use->free_bytes) : "",
+        status.message);
+  }
+  owned_.push_back(memory);
+  const auto address =
+      static_cast<int64_t>(reinterpret_cast<uintptr_t>(memory.data()));
+  return memory.subspan(RoundUp(address, alignment) - address, bytes);
+}
+
+llvm::Error Session::CheckRoom(int64_t weight_bytes) const {
+  std::optional<MemoryUse> use;
+  MEMPLAN_RETURN_IF_ERROR(ToError(device().QueryMemory(use)));
+  const fb::Program& table = *program().table;
+  int64_t arena_bytes = 0;
+  for (const fb::Pool* pool : *table.pools()) arena_bytes += pool->size();
+  const int64_t needed_bytes = arena_bytes + weight_bytes +
+                               table.state_bytes() +
+                               backend_->workspace_bytes();
+  if (!use || needed_bytes <= use->free_bytes) return llvm::Error::success();
+  return EnvironmentFailure(
+      "out of device memory on {0}: the plan needs {1:N} bytes (arena {2:N} + "
+      "weights {3:N} + state {4:N} + workspace {5:N}), and {6:N} are free",
+      device().name(), needed_bytes, arena_bytes, weight_bytes,
+      table.state_bytes(), backend_->workspace_bytes(), use->free_bytes);
+}
+
+llvm::Error Session::TakeMemory() {
+  const bool upload = !device().is_host() && !options_.weights_on_device;
+  MEMPLAN_RETURN_IF_ERROR(CheckRoom(upload ? std::ssize(options_.weights) : 0));
+  const fb::Program& table = *program().table;
+  for (const fb::Pool* pool : *table.pools()) {
+    MEMPLAN_ASSIGN_OR_RETURN(
+        pools_.emplace_back(),
+        Allocate(pool->size(), "arena", options_.sparse_arena));
+  }
+  if (upload) {
+    MEMPLAN_ASSIGN_OR_RETURN(const auto weights,
+                             Allocate(std::ssize(options_.weights), "weights"));
+    MEMPLAN_RETURN_IF_ERROR(
+        ToError(device().Copy(options_.weights, weights.data())));
+    options_.weights = weights;
+    options_.weights_on_device = true;
+  }
+  MEMPLAN_ASSIGN_OR_RETURN(state_, Allocate(table.state_bytes(), "state"));
+  MEMPLAN_ASSIGN_OR_RETURN(const auto workspace,
+                           Allocate(backend_->workspace_bytes(), "workspace"));
+  return ToError(executor_.Bind({pools_, options_.weights, state_, workspace}));
 }
 
 llvm::Expected<std::unique_ptr<Session>> Session::Load(
     const Plan& plan, const SessionOptions& options) {
-  std::unique_ptr<Session> session(new Session(plan, options));
-  Session& s = *session;
+  std::unique_ptr<Backend> backend;
   MEMPLAN_RETURN_IF_ERROR(
-      ToError(s.executor_.Prepare(options.kernels), &s.names_));
-  const fb::Program& table = *s.program().table;
-  for (const fb::Pool* pool : *table.pools()) {
-    MEMPLAN_ASSIGN_OR_RETURN(s.pools_.emplace_back(),
-                             s.Allocate(pool->size(), plan.base_alignment(),
-                                        "arena", options.sparse_arena));
-  }
-  MEMPLAN_ASSIGN_OR_RETURN(
-      s.state_,
-      s.Allocate(table.state_bytes(), plan.base_alignment(), "state"));
-  MEMPLAN_ASSIGN_OR_RETURN(const auto workspace,
-                           s.Allocate(s.backend_->workspace_bytes(),
-                                      kWorkspaceAlignment, "workspace"));
-  MEMPLAN_RETURN_IF_ERROR(ToError(
-      s.executor_.Bind({s.pools_, options.weights, s.state_, workspace})));
-  s.ResetState();
+      ToError(options.device->MakeBackend(options.backend, backend)));
+  std::unique_ptr<Session> session(
+      new Session(plan, options, std::move(backend)));
+  MEMPLAN_RETURN_IF_ERROR(
+      ToError(session->executor_.Prepare(options.kernels), &session->names_));
+  MEMPLAN_RETURN_IF_ERROR(session->TakeMemory());
+  MEMPLAN_RETURN_IF_ERROR(session->ResetState());
   return session;
 }
 
-void Session::ResetState() {
-  InitializeState(program(), options_.weights, state_);
+llvm::Error Session::ResetState() {
+  MEMPLAN_RETURN_IF_ERROR(ToError(device().Fill(state_, std::byte{0})));
+  for (const fb::InitialState& initial :
+       AsSpan(program().table->initial_state())) {
+    const fb::Buffer& buffer = program().buffers[initial.buffer()];
+    if (buffer.size() == 0) continue;
+    MEMPLAN_RETURN_IF_ERROR(ToError(
+        device().Copy(options_.weights.subspan(initial.offset(), buffer.size()),
+                      &state_[buffer.offset()])));
+  }
+  return llvm::Error::success();
 }
 
 llvm::Error Session::SetInputs(std::span<const Array> inputs) {
@@ -77,27 +140,43 @@ llvm::Error Session::SetInputs(std::span<const Array> inputs) {
   for (size_t i = 0; i < ports.size(); ++i) {
     MEMPLAN_RETURN_IF_ERROR(CheckInput(*plan_, program(), ports[i], inputs[i]));
     const TensorRef target = executor_.Resolve(ports[i].operand());
+    const ByteRange extent = ExtentFromData(target);
+    std::vector<std::byte> staged(extent.size());
+    std::byte* const origin = staged.data() - extent.begin;
     if (inputs[i].dtype == target.dtype) {
-      UnpackArray(inputs[i], target, target.data);
+      UnpackArray(inputs[i], target, origin);
     } else {
-      UnpackArray(RoundToBF16(inputs[i]), target, target.data);
+      UnpackArray(RoundToBF16(inputs[i]), target, origin);
     }
+    MEMPLAN_RETURN_IF_ERROR(
+        ToError(device().Copy(staged, target.data + extent.begin)));
   }
   return llvm::Error::success();
 }
 
-Array Session::ReadPort(const fb::Port& port) const {
-  const TensorRef source = executor_.Resolve(port.operand());
-  return PackArray(source, source.data);
+llvm::Expected<std::vector<std::byte>> Session::Download(
+    std::span<const std::byte> memory) const {
+  std::vector<std::byte> bytes(memory.size());
+  MEMPLAN_RETURN_IF_ERROR(ToError(device().Copy(memory, bytes.data())));
+  return bytes;
 }
 
-Outputs Session::ReadOutputs() const {
+llvm::Expected<Array> Session::ReadPort(const fb::Port& port) const {
+  const TensorRef source = executor_.Resolve(port.operand());
+  if (device().is_host()) return PackArray(source, source.data);
+  const ByteRange extent = ExtentFromData(source);
+  MEMPLAN_ASSIGN_OR_RETURN(
+      const auto staged,
+      Download({source.data + extent.begin, source.data + extent.end}));
+  return PackArray(source, staged.data() - extent.begin);
+}
+
+llvm::Expected<Outputs> Session::ReadOutputs() const {
   Outputs outputs;
   for (const fb::Port& port : AsSpan(entry().outputs())) {
     outputs.emplace_back();
-    if (port.operand().access() != Access::kAbsent) {
-      outputs.back() = ReadPort(port);
-    }
+    if (port.operand().access() == Access::kAbsent) continue;
+    MEMPLAN_ASSIGN_OR_RETURN(outputs.back(), ReadPort(port));
   }
   return outputs;
 }

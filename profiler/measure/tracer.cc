@@ -14,13 +14,12 @@ Tracer::Tracer(const Session& session, Findings& findings)
 
 std::optional<ByteRange> Tracer::AddressesOf(const fb::Operand& operand) const {
   const Program& program = session_.program();
-  TensorRef tensor = session_.executor().Resolve(operand);
+  const TensorRef tensor = session_.executor().Resolve(operand);
   if (tensor.data == nullptr) return std::nullopt;
   const fb::Buffer& buffer = program.buffers[program.BufferOf(operand)];
   if (buffer.space() != Space::kArena) return std::nullopt;
   const int64_t at = tensor.data - session_.pools()[buffer.pool()].data();
-  tensor.offset = 0;
-  const ByteRange extent = Extent(tensor);
+  const ByteRange extent = ExtentFromData(tensor);
   return ByteRange{at + extent.begin, at + extent.end};
 }
 

@@ -187,7 +187,23 @@ void AddProfileJson(const Profile& profile, Object& report) {
   report["library_allocated_bytes"] = heap(&HeapCounts::library_bytes);
   report["steps_run"] = profile.steps_run;
   report["run_seconds"] = profile.run_seconds;
+  report["graph_seconds"] = OrNull(profile.graph_seconds);
   report["outputs_match"] = profile.outputs_match;
+  List times;
+  for (const StepTime& time : profile.step_times) {
+    times.push_back(Object{
+        {"step", time.step}, {"operator", time.op}, {"seconds", time.seconds}});
+  }
+  report["step_times"] = std::move(times);
+  report["device"] = nullptr;
+  if (const auto& device = profile.device) {
+    report["device"] = Object{{"name", Printable(device->name)},
+                              {"used_before_bytes", device->used_before_bytes},
+                              {"used_after_bytes", device->used_after_bytes},
+                              {"context_bytes", device->used_before_bytes},
+                              {"allocated_bytes", device->allocated_bytes},
+                              {"library_bytes", device->library_bytes()}};
+  }
 }
 
 }  // namespace memplan

@@ -13,6 +13,7 @@ namespace {
 constexpr int kChartColumns = 64;
 constexpr int kChartRows = 8;
 constexpr size_t kPeakBuffersShown = 10;
+constexpr size_t kSlowStepsShown = 3;
 
 void PrintRow(const char* label, int64_t bytes, const std::string& note,
               llvm::raw_ostream& out) {
@@ -92,6 +93,15 @@ void PrintStep(const char* label, const StepInfo& info,
   const std::string place =
       llvm::StringRef(info.module + "  " + info.source).trim().str();
   if (!place.empty()) out << Format("{0,14}{1}\n", "", place);
+}
+
+void PrintSlowestSteps(std::vector<StepTime> times, llvm::raw_ostream& out) {
+  std::ranges::stable_sort(times, std::greater<>(), &StepTime::seconds);
+  times.resize(std::min(times.size(), kSlowStepsShown));
+  for (const StepTime& time : times) {
+    out << Format("{0,10:F3} ms  step {1}, {2}\n", 1000 * time.seconds,
+                  time.step, time.op);
+  }
 }
 
 void PrintPeakBuffer(const PeakBuffer& buffer, llvm::raw_ostream& out) {
@@ -203,8 +213,24 @@ void PrintProfile(const RankSummary& planned, const Profile& profile,
            "peak from first write to last read", out);
   PrintRow("workspace", profile.workspace_bytes,
            "for kernels, outside the arena", out);
-  out << Format("\n{0:N} steps ran in {1:F3} ms.\n", profile.steps_run,
+  if (const auto& device = profile.device) {
+    out << "\nIn use on " << Printable(device->name) << '\n';
+    PrintRow("before load", device->used_before_bytes,
+             "the context, and other processes", out);
+    PrintRow("memplan", device->allocated_bytes,
+             "arena, weights, state, workspace", out);
+    PrintRow("libraries", device->library_bytes(),
+             "their memory, and kernels' code", out);
+    PrintRow("after the run", device->used_after_bytes, "", out);
+  }
+  out << Format("\n{0:N} steps ran in {1:F3} ms", profile.steps_run,
                 1000 * profile.run_seconds);
+  if (profile.graph_seconds) {
+    out << Format(", and in {0:F3} ms as a CUDA graph",
+                  1000 * *profile.graph_seconds);
+  }
+  out << ".\n";
+  PrintSlowestSteps(profile.step_times, out);
   if (profile.heap) {
     out << Format(
         "Heap allocations after load: {0:N} by memplan, {1:N} by "

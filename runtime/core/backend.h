@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <span>
 
 #include "runtime/core/status.h"
@@ -32,6 +33,9 @@ struct ProgramCounts {
 };
 
 inline constexpr int64_t kWorkspaceAlignment = 256;
+
+inline constexpr Status kCannotCapture = {Code::kBadArgument,
+                                          "this backend cannot capture steps"};
 
 // Serves one executor. Loading is Reserve, Prepare for each primitive step, and
 // BindWorkspace; only those may allocate. The defaults suit a backend that does
@@ -64,6 +68,24 @@ class Backend {
   virtual Status ReadFlag(uint32_t /*stream*/, const std::byte* flag,
                           bool& value) noexcept {
     value = *flag != std::byte{0};
+    return {};
+  }
+
+  // Between these two, steps are recorded instead of run. Replay then runs them
+  // all at once, on the same addresses. A new capture of a slot replaces it.
+  virtual Status BeginCapture() { return kCannotCapture; }
+  virtual Status EndCapture(uint32_t /*slot*/) { return kCannotCapture; }
+  virtual Status Replay(uint32_t /*slot*/) noexcept { return kCannotCapture; }
+
+  // Around a Launch, for the profiler. `label` names the step to the device's
+  // own tools. EndSpan waits for the step, and gives its time on the device if
+  // that differs from the host's.
+  virtual Status BeginSpan(uint32_t /*stream*/,
+                           const char* /*label*/) noexcept {
+    return {};
+  }
+  virtual Status EndSpan(uint32_t /*stream*/,
+                         std::optional<double>& /*seconds*/) noexcept {
     return {};
   }
 

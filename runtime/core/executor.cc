@@ -5,6 +5,8 @@
 namespace memplan {
 namespace {
 
+constexpr uint32_t kCapturableEntries = 64;
+
 Status AtStep(Status status, uint32_t step) {
   if (!status.ok() && !status.step) status.step = step;
   return status;
@@ -83,6 +85,7 @@ Status Executor::Bind(const Memory& memory) {
   MEMPLAN_TRY(backend_->BindWorkspace(memory.workspace));
   memory_ = memory;
   bound_ = true;
+  captured_ = 0;
   return {};
 }
 
@@ -94,6 +97,7 @@ Status Executor::SetScalar(uint32_t variable, int64_t value) noexcept {
   if (value < 0 || value >= program_.variables[variable].count()) {
     return {Code::kBadArgument, "the scalar is out of its range"};
   }
+  if (values_[variable] != value) captured_ = 0;
   values_[variable] = value;
   return {};
 }
@@ -197,34 +201,58 @@ Status Executor::Advance(uint32_t& index, Observer* observer) noexcept {
   }
 }
 
-Status Executor::Run(uint32_t entry_point, Observer* observer) noexcept {
+Status Executor::CheckEntry(uint32_t entry_point) const noexcept {
   if (!bound_) return {Code::kBadArgument, "no memory is bound"};
   if (entry_point >= program_.table->entry_points()->size()) {
     return {Code::kBadArgument, "the plan has no such entry point"};
   }
+  return {};
+}
+
+Status Executor::Issue(uint32_t entry_point, Observer* observer) noexcept {
   const fb::Range& steps =
       *program_.table->entry_points()->Get(entry_point)->steps();
-  Status status;
-  for (uint32_t index = steps.begin();
-       status.ok() && index < steps.begin() + steps.count();) {
+  for (uint32_t index = steps.begin(); index < steps.begin() + steps.count();) {
     const uint32_t current = index;
-    status = AtStep(Advance(index, observer), current);
+    MEMPLAN_TRY(AtStep(Advance(index, observer), current));
   }
-  // Even after a failure, nothing may still be using the caller's memory.
+  return {};
+}
+
+// Even after a failure, nothing may still be using the caller's memory.
+Status Executor::FinishAfter(Status status) noexcept {
   const Status finished = backend_->Finish();
   return status.ok() ? finished : status;
 }
 
-void InitializeState(const Program& program, std::span<const std::byte> weights,
-                     std::span<std::byte> state) {
-  std::ranges::fill(state, std::byte{0});
-  for (const fb::InitialState& initial :
-       AsSpan(program.table->initial_state())) {
-    const fb::Buffer& buffer = program.buffers[initial.buffer()];
-    if (buffer.size() == 0) continue;
-    std::copy_n(weights.data() + initial.offset(), buffer.size(),
-                state.data() + buffer.offset());
+Status Executor::Run(uint32_t entry_point, Observer* observer) noexcept {
+  MEMPLAN_TRY(CheckEntry(entry_point));
+  return FinishAfter(Issue(entry_point, observer));
+}
+
+Status Executor::Capture(uint32_t entry_point) {
+  MEMPLAN_TRY(CheckEntry(entry_point));
+  if (entry_point >= kCapturableEntries) {
+    return {Code::kBadArgument,
+            "only the first 64 entry points can be captured"};
   }
+  captured_ &= ~(uint64_t{1} << entry_point);
+  Status status = backend_->BeginCapture();
+  if (status.ok()) status = Issue(entry_point, nullptr);
+  const Status ended = backend_->EndCapture(entry_point);
+  MEMPLAN_TRY(status);
+  MEMPLAN_TRY(ended);
+  captured_ |= uint64_t{1} << entry_point;
+  return {};
+}
+
+Status Executor::Replay(uint32_t entry_point) noexcept {
+  MEMPLAN_TRY(CheckEntry(entry_point));
+  if (entry_point >= kCapturableEntries ||
+      (captured_ >> entry_point & 1) == 0) {
+    return {Code::kBadArgument, "the entry point has no current capture"};
+  }
+  return FinishAfter(backend_->Replay(entry_point));
 }
 
 }  // namespace memplan

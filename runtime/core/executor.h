@@ -59,6 +59,13 @@ class Executor {
   // Returns when the outputs are complete.
   Status Run(uint32_t entry_point, Observer* observer = nullptr) noexcept;
 
+  // Records an entry point without running it, where the backend can. Replay
+  // then runs it as Run does, with one launch. It fails on a branch on data.
+  // Addresses are recorded, so Bind, or a scalar's new value, discards it. Run
+  // once first: libraries finish setting up on their first call.
+  Status Capture(uint32_t entry_point);
+  Status Replay(uint32_t entry_point) noexcept;
+
   const Program& program() const { return program_; }
   int64_t value(uint32_t variable) const { return values_[variable]; }
 
@@ -71,6 +78,10 @@ class Executor {
   // Does the step at `index` and moves `index` to the next that is to run.
   Status Advance(uint32_t& index, Observer* observer) noexcept;
 
+  Status CheckEntry(uint32_t entry_point) const noexcept;
+  Status Issue(uint32_t entry_point, Observer* observer) noexcept;
+  Status FinishAfter(Status status) noexcept;
+
   const Plan* plan_;
   Program program_;
   Backend* backend_;
@@ -78,12 +89,15 @@ class Executor {
   Memory memory_;
   bool prepared_ = false;
   bool bound_ = false;
+  // One bit for each entry point whose capture is current.
+  uint64_t captured_ = 0;
   std::array<int64_t, kMaxVariables> values_ = {};
   std::array<TensorRef, kMaxOperands> operands_;
 };
 
-// Sets state in host memory to what the model was saved with.
-void InitializeState(const Program& program, std::span<const std::byte> weights,
-                     std::span<std::byte> state);
+// The bytes that a tensor's elements span, counted from its `data`.
+inline ByteRange ExtentFromData(const TensorRef& tensor) {
+  return Extent({tensor.dtype, tensor.shape, tensor.strides});
+}
 
 }  // namespace memplan

@@ -53,17 +53,6 @@ Kernel KernelFor(Op op) {
   }
 }
 
-bool HasWork(const Call& call) {
-  const auto has_elements = [](const TensorRef& x) {
-    return ElementCount(x.shape) > 0;
-  };
-  // Every index into an empty table is an error to report.
-  if (call.op == Op::kScatter) return has_elements(call.operands.front());
-  return std::ranges::any_of(call.operands, [&](const TensorRef& x) {
-    return Writes(x.access) && has_elements(x);
-  });
-}
-
 class CpuBackend final : public Backend {
  public:
   Status Reserve(const ProgramCounts& counts) override {
@@ -77,7 +66,7 @@ class CpuBackend final : public Backend {
       return {Code::kNoKernel, "the CPU backend lacks this primitive",
               call.step};
     }
-    if (!HasWork(call)) return {};
+    if (!math::HasWork(call)) return {};
     Step& step = steps_[call.step];
     step.launch = kernel.launch;
     if (call.op == Op::kMatmul) step.library = SharedMatmul(call);

@@ -2,11 +2,11 @@
 // that has passed SignatureFault and has something to write.
 #pragma once
 
-#include <algorithm>
 #include <cstdint>
 
 #include "runtime/core/backend.h"
 #include "runtime/cpu/context.h"
+#include "runtime/math/operands.h"
 
 namespace memplan::cpu {
 
@@ -30,20 +30,7 @@ int64_t ConvScratchBytes(const Call& call);
 Status Attention(const Call& call, Context& context);
 int64_t AttentionScratchBytes(const Call& call);
 
-// Calls `visit` with a zero of the type that holds `dtype`'s values.
-template <typename Visitor>
-auto VisitWidened(DType dtype, const Visitor& visit) {
-  if (!IsFloat(dtype)) return visit(int64_t{});
-  return dtype == DType::kF64 ? visit(double{}) : visit(float{});
-}
-
-// Calls `visit` with a double if any operand is one, else with a float.
-template <typename Visitor>
-auto VisitPrecision(const Call& call, const Visitor& visit) {
-  const bool wide = std::ranges::any_of(call.operands, [](const TensorRef& x) {
-    return x.present() && x.dtype == DType::kF64;
-  });
-  return wide ? visit(double{}) : visit(float{});
-}
+using math::VisitPrecision;
+using math::VisitWidened;
 
 }  // namespace memplan::cpu

@@ -4,71 +4,22 @@
 #include <algorithm>
 #include <array>
 #include <cstdint>
-#include <cstdlib>
 #include <span>
 
 #include "runtime/core/backend.h"
 #include "runtime/cpu/context.h"
 #include "runtime/cpu/row.h"
-#include "runtime/math/index.h"
+#include "runtime/math/operands.h"
 
 namespace memplan::cpu {
 
+using math::AppendAxis;
 using math::IndexSpace;
+using math::MemoryOrderSpace;
 using math::Offsets;
-
-// Zero where a stride does not matter, and so may hold anything: in an absent
-// or empty operand, and along an axis of one element.
-inline int64_t StrideOf(const TensorRef& tensor, size_t axis) {
-  const bool matters = tensor.present() && tensor.shape[axis] > 1 &&
-                       std::ranges::count(tensor.shape, 0) == 0;
-  return matters ? tensor.strides[axis] : 0;
-}
-
-// The first gives the shape. The others may be null or absent.
-template <int N>
-using Walkers = std::array<const TensorRef*, N>;
-
-template <int N>
-void AppendAxis(IndexSpace<N>& space, const Walkers<N>& tensors, size_t axis) {
-  Offsets<N> strides;
-  for (int i = 0; i < N; ++i) {
-    if (tensors[i] != nullptr) strides[i] = StrideOf(*tensors[i], axis);
-  }
-  space.Append(tensors[0]->shape[axis], strides);
-}
-
-// Axes [begin, end), in C order.
-template <int N>
-IndexSpace<N> SpaceOf(const Walkers<N>& tensors, size_t begin, size_t end) {
-  IndexSpace<N> space;
-  for (size_t axis = begin; axis < end; ++axis) {
-    AppendAxis<N>(space, tensors, axis);
-  }
-  return space;
-}
-
-// All axes, in the order in which the first tensor lies in memory.
-template <int N>
-IndexSpace<N> MemoryOrderSpace(const Walkers<N>& tensors) {
-  const TensorRef& lead = *tensors[0];
-  std::array<size_t, kMaxRank> order;
-  // An insertion sort, because std::stable_sort allocates.
-  for (size_t axis = 0; axis < lead.rank(); ++axis) {
-    const int64_t stride = std::abs(StrideOf(lead, axis));
-    size_t place = axis;
-    for (; place > 0 && std::abs(StrideOf(lead, order[place - 1])) < stride;
-         --place) {
-      order[place] = order[place - 1];
-    }
-    order[place] = axis;
-  }
-  IndexSpace<N> space;
-  for (size_t i = 0; i < lead.rank(); ++i) {
-    AppendAxis<N>(space, tensors, order[i]);
-  }
-  return space;
-}
+using math::SpaceOf;
+using math::StrideOf;
+using math::Walkers;
 
 // At most kBlock neighbours along the innermost axis.
 template <int N>

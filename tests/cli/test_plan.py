@@ -173,7 +173,7 @@ class VerifyTest(CommandTest):
     def test_a_plan_remembers_its_dimensions(self):
         model = FIXTURES / "dynamic" / "model.pt2"
         self.call("plan", model, status=2, says=["--dim inputs_0.0=N"])
-        dims = ["--dim=inputs_0.0=4", "--dim=inputs_0.1=6", "--dim=inputs_1.0=4"]
+        dims = ["--dim=inputs_0.0=4", "--dim=inputs_0.1=6", "--dim=inputs_1.0=8"]
         self.call("plan", model, *dims, "-o", self.plan)
         self.call("verify", self.plan, "--model", model)
         self.call(

@@ -86,7 +86,7 @@ std::vector<Floats> Invoke(Session& session, const std::vector<Array>& inputs) {
   MustSucceed(session.SetInputs(inputs));
   MustSucceed(ToError(session.Run(), &session.names()));
   std::vector<Floats> outputs;
-  for (const auto& output : session.ReadOutputs())
+  for (const auto& output : Must(session.ReadOutputs()))
     outputs.push_back(ToFloats(*output));
   return outputs;
 }

@@ -86,8 +86,8 @@ TEST(ExecutorTest, EntryPointsShareTheArenaAndTheState) {
 
   EXPECT_THAT(Verify(plan.plan()), IsEmpty());
   EXPECT_EQ(plan.arena_bytes(), 64);
-  EXPECT_EQ(ToFloats(session->ReadPort(
-                *plan.table().entry_points()->Get(1)->outputs()->Get(0))),
+  EXPECT_EQ(ToFloats(Must(session->ReadPort(
+                *plan.table().entry_points()->Get(1)->outputs()->Get(0)))),
             Floats(16, -3));
 }
 
@@ -119,13 +119,11 @@ TEST(ExecutorTest, MemoryThatIsShortOrMisalignedIsRefused) {
   const auto backend = MakeCpuBackend();
   Executor executor(plan.plan(), 0, *backend);
   ASSERT_TRUE(executor.Prepare().ok());
-  const Pages workspace = Must(
-      Pages::Map(backend->workspace_bytes(), kWorkspaceAlignment, "workspace"));
+
   alignas(64) std::array<std::byte, 128> memory;
   const auto bind = [&](size_t offset, size_t size) {
     const std::span<std::byte> pool = std::span(memory).subspan(offset, size);
-    return executor.Bind({.pools = {&pool, 1}, .workspace = workspace.bytes()})
-        .code;
+    return executor.Bind({.pools = {&pool, 1}}).code;
   };
 
   EXPECT_EQ(executor.Run(0).code, Code::kBadArgument);

@@ -1,0 +1,9 @@
+#pragma once
+
+#include "runtime/core/device.h"
+
+namespace memplan {
+
+Device& CpuDevice();
+
+}  // namespace memplan

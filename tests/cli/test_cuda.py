@@ -1,0 +1,101 @@
+"""`--device cuda`, on a GPU and on the emulator, where each is at hand."""
+
+import math
+import os
+import subprocess
+
+from harness import FIXTURES, MEMPLAN, CommandTest, numbered, read_npy
+
+NO_DEVICE = "there is no CUDA device"
+
+
+class GpuTest(CommandTest):
+    environment = os.environ
+
+    def setUp(self):
+        super().setUp()
+        arguments = [MEMPLAN, "profile", *self.prepare("no_nodes"), "--device=cuda"]
+        done = subprocess.run(
+            arguments, capture_output=True, text=True, env=self.environment, check=False
+        )
+        if NO_DEVICE in done.stderr:
+            self.skipTest(done.stderr.strip())
+
+    def assert_close(self, got, wanted):
+        (descr, shape, values), (*header, expected) = read_npy(got), read_npy(wanted)
+        self.assertEqual([descr, shape], header)
+        tolerance = {"<f4": 1e-4, "<f8": 1e-6, "<f2": 2e-2}.get(descr, 0)
+        for pair in zip(values, expected, strict=True):
+            close = math.isclose(*pair, rel_tol=tolerance, abs_tol=tolerance)
+            self.assertTrue(close or all(map(math.isnan, pair)), f"{got.name}: {pair}")
+
+    def test_small_models_match_the_cpu(self):
+        for folder in sorted(path.parent for path in FIXTURES.glob("*/output_0.npy")):
+            with self.subTest(folder.name):
+                arguments = ["profile", *self.prepare(folder.name), "--output-dir"]
+                cpu = self.report(*arguments, "cpu")
+                gpu = self.report(
+                    *arguments, "gpu", "--device=cuda", env=self.environment
+                )
+                outputs = (
+                    numbered(self.tmp / name, "output") for name in ("gpu", "cpu")
+                )
+                for pair in zip(*outputs, strict=True):
+                    self.assert_close(*pair)
+                for key in ("measured_bytes", "measured_live_bytes", "steps_run"):
+                    self.assertEqual(gpu[key], cpu[key], key)
+                self.assertGreaterEqual(
+                    gpu["device"]["allocated_bytes"], gpu["arena_bytes"]
+                )
+
+
+class EmulatorTest(GpuTest):
+    def setUp(self):
+        if "MEMPLAN_EMULATED_DIR" not in os.environ:
+            self.skipTest("the emulator was not built")
+        self.environment = {
+            **os.environ,
+            "MEMPLAN_MODULE_DIR": os.environ["MEMPLAN_EMULATED_DIR"],
+        }
+        super().setUp()
+
+    def test_too_little_memory_gives_needed_and_free_bytes(self):
+        arguments = ["run", *self.prepare("products"), "--output-dir", self.out]
+        small = {**self.environment, "MEMPLAN_EMULATED_BYTES": "256"}
+        self.call(
+            *arguments,
+            "--device=cuda",
+            env=small,
+            status=3,
+            says=["needs", "256 are free"],
+        )
+
+
+class AbsenceTest(CommandTest):
+    def test_no_device_is_the_environment_s_fault(self):
+        arguments = ["run", *self.prepare("no_nodes"), "--output-dir", self.out]
+        for hidden in (
+            {"CUDA_VISIBLE_DEVICES": "-1"},
+            {"MEMPLAN_MODULE_DIR": "absent"},
+        ):
+            self.call(
+                *arguments,
+                "--device=cuda",
+                env={**os.environ, **hidden},
+                status=3,
+                says=[NO_DEVICE],
+            )
+        self.assertFalse(self.out.exists())
+
+    def test_the_version_lists_the_backends(self):
+        built = "cpu, cuda" if "MEMPLAN_EMULATED_DIR" in os.environ else "cpu"
+        self.call("--version", says=[f"backends: {built}"])
+
+    def test_the_cpu_loads_none_of_nvidia_s_libraries(self):
+        arguments = [MEMPLAN, "profile", *self.prepare("products")]
+        traced = {**os.environ, "LD_DEBUG": "files"}
+        done = subprocess.run(
+            arguments, capture_output=True, text=True, env=traced, check=True
+        )
+        self.assertIn("file=libdnnl", done.stderr)
+        self.assertNotRegex(done.stderr, "file=.*(libcu|memplan_cuda)")
