@@ -1,0 +1,337 @@
+// What the two attention kernels share. A thread block takes a tile of one
+// head's queries and walks the keys a block at a time. Each query keeps a
+// running maximum and sum, so its scores never exist all at once.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <type_traits>
+
+#include "runtime/cuda/kernels/attention_ptx.cuh"
+#include "runtime/cuda/kernels/launch.cuh"
+#include "runtime/math/element.h"
+#include "runtime/math/index.h"
+
+namespace memplan::cuda::attention {
+
+inline constexpr int kWarpQueries = 16;
+inline constexpr int kWarps = 4;
+inline constexpr int kTileQueries = kWarps * kWarpQueries;
+inline constexpr int kThreads = kWarps * kWarp;
+
+// [batch, head, row, column]. `data` is null if the operand is absent.
+struct Operand {
+  std::byte* data = nullptr;
+  DType dtype = DType::kF32;
+  int64_t batch_stride = 0;
+  int64_t head_stride = 0;
+  int64_t row_stride = 0;
+  int64_t column_stride = 0;
+
+  template <typename Stored>
+  __device__ __forceinline__ Stored* At(int64_t batch, int64_t head,
+                                        int64_t row, int64_t column = 0) const {
+    return reinterpret_cast<Stored*>(data) +
+           (batch * batch_stride + head * head_stride + row * row_stride +
+            column * column_stride);
+  }
+
+  // Whether the rows from `corner` on can be moved `bytes` at a time.
+  template <typename Stored>
+  __device__ __forceinline__ bool MovesBy(size_t bytes,
+                                          const Stored* corner) const {
+    const uintptr_t starts =
+        reinterpret_cast<uintptr_t>(corner) |
+        static_cast<uintptr_t>(row_stride) * sizeof(Stored);
+    return column_stride == 1 && starts % bytes == 0;
+  }
+};
+
+struct Problem {
+  Operand q, k, v, mask, y, log_sum_exp;
+  int64_t heads = 0;
+  int64_t heads_per_group = 0;
+  int64_t queries = 0;
+  int64_t keys = 0;
+  int64_t depth = 0;
+  int64_t features = 0;
+  int64_t tiles = 0;  // Of queries, over all batches and heads.
+  double alpha = 1;
+  bool causal = false;
+};
+
+Status LaunchGeneral(const Problem& problem, bool in_double,
+                     const Context& context) noexcept;
+
+// The answer depends on types and shapes, and never on addresses.
+bool SuitsTensorCores(const Problem& problem) noexcept;
+Status LaunchOnTensorCores(const Problem& problem,
+                           const Context& context) noexcept;
+
+// How many of the `size` places from `first` on lie before `end`.
+__device__ __forceinline__ int CountBefore(int64_t end, int64_t first,
+                                           int size) {
+  const int64_t left = end - first;
+  return left < 0 ? 0 : left < size ? static_cast<int>(left) : size;
+}
+
+struct Tile {
+  int64_t batch;
+  int64_t head;
+  int64_t group;
+  int64_t top;  // The first query.
+  int height;
+
+  // The last queries come first: under a causal mask they take longest.
+  __device__ __forceinline__ Tile(const Problem& p, int64_t index) {
+    const int64_t per_head = math::CeilDiv(p.queries, kTileQueries);
+    head = index % p.heads;
+    index /= p.heads;
+    batch = index / per_head;
+    group = head / p.heads_per_group;
+    top = (per_head - 1 - index % per_head) * kTileQueries;
+    height = CountBefore(p.queries, top, kTileQueries);
+  }
+
+  // A warp without any only helps to load.
+  __device__ __forceinline__ bool WarpHasQueries() const {
+    return static_cast<int>(threadIdx.x) / kWarp * kWarpQueries < height;
+  }
+};
+
+struct KeyBlock {
+  int64_t first = 0;
+  int count = 0;            // Zero after the last block.
+  bool needs_mask = false;  // Whether the mask operand changes any score.
+};
+
+// The blocks of kKeys keys in which a tile sees anything. All the threads of a
+// thread block walk together.
+template <int kKeys>
+class KeyWalk {
+ public:
+  enum class Sight : uint8_t { kNone, kSome, kAll };
+  // A bool mask is surveyed many blocks at a time, so that a hidden block costs
+  // no barrier of its own.
+  static constexpr int kSurveyBlocks = 32;
+  using Survey = Sight[kSurveyBlocks];
+
+  // `survey` is in shared memory.
+  __device__ __forceinline__ KeyWalk(const Problem& p, const Tile& tile,
+                                     Survey& survey)
+      : p_(p),
+        tile_(tile),
+        survey_(survey),
+        end_(p.causal ? std::min(p.keys, tile.top + tile.height) : p.keys) {}
+
+  __device__ __forceinline__ KeyBlock Next() {
+    const bool masked = p_.mask.data != nullptr;
+    while (block_ * kKeys < end_) {
+      Sight sight = masked ? Sight::kSome : Sight::kAll;
+      if (masked && p_.mask.dtype == DType::kBool) {
+        if (block_ % kSurveyBlocks == 0) SurveyAhead();
+        sight = survey_[block_ % kSurveyBlocks];
+      }
+      const int64_t first = block_++ * kKeys;
+      if (sight == Sight::kNone) continue;
+      return {first, CountBefore(end_, first, kKeys), sight == Sight::kSome};
+    }
+    return {};
+  }
+
+ private:
+  __device__ __forceinline__ void SurveyAhead() {
+    __syncthreads();
+    for (int i = static_cast<int>(threadIdx.x) / kWarp;
+         i < kSurveyBlocks && (block_ + i) * kKeys < end_; i += kWarps) {
+      const Sight sight = Inspect((block_ + i) * kKeys);
+      if (threadIdx.x % kWarp == 0) survey_[i] = sight;
+    }
+    __syncthreads();
+  }
+
+  // One warp reads the tile's mask over one block.
+  __device__ __forceinline__ Sight Inspect(int64_t first) const {
+    const Operand& mask = p_.mask;
+    const auto* corner =
+        mask.At<const uint8_t>(tile_.batch, tile_.head, tile_.top, first);
+    const int count = CountBefore(end_, first, kKeys);
+    const int lane = static_cast<int>(threadIdx.x) % kWarp;
+    bool keeps = false;
+    bool hides = false;
+    if (count == kKeys && mask.MovesBy(sizeof(uint4), corner)) {
+      constexpr int kPerRow = kKeys / sizeof(uint4);
+#pragma unroll
+      for (int top = 0; top < kTileQueries; top += kWarp / kPerRow) {
+        // Repeating the last row, rather than branching, lets the loads
+        // overlap.
+        const int row = std::min(top + lane / kPerRow, tile_.height - 1);
+        const uint4 piece = reinterpret_cast<const uint4*>(
+            corner + row * mask.row_stride)[lane % kPerRow];
+        keeps |= (piece.x | piece.y | piece.z | piece.w) != 0;
+        hides |= (ZeroBytes(piece.x) | ZeroBytes(piece.y) | ZeroBytes(piece.z) |
+                  ZeroBytes(piece.w)) != 0;
+      }
+    } else {
+      for (int key = lane; key < count; key += kWarp) {
+        for (int row = 0; row < tile_.height; ++row) {
+          const bool kept =
+              corner[row * mask.row_stride + key * mask.column_stride] != 0;
+          keeps |= kept;
+          hides |= !kept;
+        }
+      }
+    }
+    if (!__any_sync(kAllLanes, keeps)) return Sight::kNone;
+    return __any_sync(kAllLanes, hides) ? Sight::kSome : Sight::kAll;
+  }
+
+  // Not zero exactly if one of the word's bytes is.
+  __device__ __forceinline__ static uint32_t ZeroBytes(uint32_t word) {
+    return (word - 0x01010101U) & ~word & 0x80808080U;
+  }
+
+  const Problem& p_;
+  const Tile& tile_;
+  Survey& survey_;
+  int64_t end_;
+  int64_t block_ = 0;
+};
+
+// One lane's share of a query, in registers. kLanes neighbouring lanes split
+// each eight columns, whether keys or features, into equal runs:
+//
+//   column            0 1 2 3 4 5 6 7 8 9 ..
+//   lane, kLanes = 4  0 0 1 1 2 2 3 3 0 0     as mma leaves its results
+//   lane, kLanes = 8  0 1 2 3 4 5 6 7 0 1
+//
+// Absorb and Finish need the whole warp, even where `row` is past the tile.
+// The loops use indices: nvcc keeps the arrays in memory under a range-for.
+template <typename T, int kLanes, int kKeys, int kFeatures>
+class Query {
+ public:
+  static constexpr int kScores = kKeys / kLanes;
+  static constexpr int kTotals = kFeatures / kLanes;
+
+  T scores[kScores];
+  T totals[kTotals] = {};  // The weighted sum of the values so far.
+
+  __device__ __forceinline__ static int Column(int i) {
+    constexpr int kRun = 8 / kLanes;
+    return i / kRun * 8 + static_cast<int>(threadIdx.x % kLanes) * kRun +
+           i % kRun;
+  }
+
+  __device__ __forceinline__ void ClearScores() {
+#pragma unroll
+    for (int i = 0; i < kScores; ++i) scores[i] = 0;
+  }
+
+  // Replaces the products in `scores` by their weights, and brings `totals` to
+  // the same scale.
+  __device__ __forceinline__ void Absorb(const Problem& p, const Tile& tile,
+                                         int row, const KeyBlock& block) {
+    ScaleAndMask(p, tile, row, block);
+    // fmax drops a NaN, which still reaches the sum through its weight.
+    T higher = peak_;
+#pragma unroll
+    for (int i = 0; i < kScores; ++i) higher = std::fmax(higher, scores[i]);
+#pragma unroll
+    for (int step = 1; step < kLanes; step *= 2) {
+      higher = std::fmax(higher, __shfl_xor_sync(kAllLanes, higher, step));
+    }
+    const T shift = higher == kHidden ? 0 : higher;
+    const T factor = FastExp(peak_ - shift);
+    peak_ = higher;
+    sum_ *= factor;
+#pragma unroll
+    for (int i = 0; i < kTotals; ++i) totals[i] *= factor;
+#pragma unroll
+    for (int i = 0; i < kScores; ++i) {
+      scores[i] = FastExp(scores[i] - shift);
+      sum_ += scores[i];
+    }
+  }
+
+  // Leaves the result in `totals`, and returns the log-sum-exp.
+  __device__ __forceinline__ T Finish() {
+#pragma unroll
+    for (int step = 1; step < kLanes; step *= 2) {
+      sum_ += __shfl_xor_sync(kAllLanes, sum_, step);
+    }
+    const T inverse = 1 / sum_;
+#pragma unroll
+    for (int i = 0; i < kTotals; ++i) {
+      totals[i] = sum_ == 0 ? 0 : totals[i] * inverse;
+    }
+    return peak_ + std::log(sum_);
+  }
+
+  __device__ __forceinline__ static void StoreLogSumExp(const Problem& p,
+                                                        const Tile& tile,
+                                                        int row, T value) {
+    if (p.log_sum_exp.data == nullptr || Column(0) != 0) return;
+    *p.log_sum_exp.At<float>(tile.batch, tile.head, tile.top + row) =
+        static_cast<float>(value);
+  }
+
+ private:
+  static constexpr T kHidden = -INFINITY;
+
+  struct Biases {
+    T of[kScores];
+  };
+
+  __device__ __forceinline__ void ScaleAndMask(const Problem& p,
+                                               const Tile& tile, int row,
+                                               const KeyBlock& block) {
+    const auto alpha = static_cast<T>(p.alpha);
+#pragma unroll
+    for (int i = 0; i < kScores; ++i) scores[i] *= alpha;
+
+    const int64_t query = tile.top + row;
+    const int seen = p.causal ? CountBefore(query + 1, block.first, block.count)
+                              : block.count;
+    if (block.needs_mask && row < tile.height) {
+      const auto load = [&](auto zero) {
+        return LoadBiases(p.mask.At<const decltype(zero)>(tile.batch, tile.head,
+                                                          query, block.first),
+                          p.mask.column_stride, block.count);
+      };
+      const Biases biases = p.mask.dtype == DType::kBool
+                                ? load(math::Bool{})
+                                : math::VisitFloat(p.mask.dtype, load);
+#pragma unroll
+      for (int i = 0; i < kScores; ++i) scores[i] += biases.of[i];
+    }
+    if (seen == kKeys) return;
+#pragma unroll
+    for (int i = 0; i < kScores; ++i) {
+      scores[i] = Column(i) < seen ? scores[i] : kHidden;
+    }
+  }
+
+  template <typename Stored>
+  __device__ __forceinline__ static Biases LoadBiases(const Stored* mask,
+                                                      int64_t stride,
+                                                      int count) {
+    Biases biases;
+#pragma unroll
+    for (int i = 0; i < kScores; ++i) {
+      // The scores past `count` are about to be hidden.
+      const Stored element = mask[std::min(Column(i), count - 1) * stride];
+      if constexpr (std::is_same_v<Stored, math::Bool>) {
+        biases.of[i] = element.bits != 0 ? 0 : kHidden;
+      } else {
+        biases.of[i] = math::Cast<T>(element);
+      }
+    }
+    return biases;
+  }
+
+  T peak_ = kHidden;
+  T sum_ = 0;  // Over this lane's keys alone, until Finish.
+};
+
+}  // namespace memplan::cuda::attention
