@@ -20,6 +20,8 @@ ROOT = Path.cwd()
 EXTRA_FLAGS = [
     # The compile commands are GCC's.
     "-Wno-unknown-warning-option",
+    # GCC 12's std::stable_sort calls a function that its own headers deprecate.
+    "-Wno-deprecated-declarations",
     # Clang 19 cannot parse LLVM 14's JSON.h as C++20. With LLVM 14 in the build,
     # this also holds the code to the API that both versions have.
     "-isystem/usr/lib/llvm-19/include",
