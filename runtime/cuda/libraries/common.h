@@ -1,0 +1,64 @@
+// What the steps of both libraries share.
+#pragma once
+
+#include <cstdint>
+
+#include "runtime/cuda/step.h"
+
+namespace memplan::cuda {
+
+// The most that one step may ask for.
+inline constexpr int64_t kLibraryWorkspaceBytes = int64_t{32} << 20;
+// The most library calls that one step may be split into.
+inline constexpr int64_t kMostLibraryCalls = 64;
+// Assumed of every buffer at load, and the most that a library is promised.
+inline constexpr int64_t kBufferAlignment = 16;
+
+// The largest power of two, up to kBufferAlignment, that divides `bytes`.
+inline int64_t AlignmentOf(int64_t bytes) {
+  const int64_t bits = bytes | kBufferAlignment;
+  return bits & -bits;
+}
+
+// What to expect of `data`, before there is any.
+inline int64_t ExpectedAlignment(const TensorRef& tensor) {
+  return AlignmentOf(tensor.offset * ElementBytes(tensor.dtype));
+}
+
+inline int64_t ActualAlignment(const TensorRef& tensor) {
+  return AlignmentOf(reinterpret_cast<intptr_t>(tensor.data));
+}
+
+inline bool IsLibraryType(DType dtype) {
+  return dtype == DType::kF32 || dtype == DType::kF16 || dtype == DType::kBF16;
+}
+
+// Both libraries' kernels index with 32 bits.
+inline bool FitsInt(int64_t value) { return value >= 0 && value <= INT32_MAX; }
+
+// Enqueues y = bias, where `bias` has y's shape and type. A library then adds
+// its sums to y before it rounds them, whatever the bias's layout.
+Status StageBias(const Call& call, const TensorRef& bias, const TensorRef& y,
+                 const Context& context) noexcept;
+
+// The one owner of a library's handle or descriptor.
+template <typename Handle, auto Destroy>
+class Owned {
+ public:
+  Owned() = default;
+  Owned(const Owned&) = delete;
+  Owned& operator=(const Owned&) = delete;
+  ~Owned() {
+    // A destructor has nobody to report a failure to.
+    if (handle_ != nullptr) static_cast<void>(Destroy(handle_));
+  }
+
+  Handle get() const { return handle_; }
+  // For the library's create function, once.
+  Handle* out() { return &handle_; }
+
+ private:
+  Handle handle_ = nullptr;
+};
+
+}  // namespace memplan::cuda

@@ -1,0 +1,96 @@
+#include "runtime/cuda/libraries/libraries.h"
+
+#include <algorithm>
+#include <bit>
+#include <map>
+#include <utility>
+#include <vector>
+
+#include "runtime/cuda/libraries/cublas_lt.h"
+#include "runtime/cuda/libraries/cudnn_steps.h"
+#include "runtime/math/operands.h"
+
+namespace memplan::cuda {
+namespace {
+
+bool MaySuitALibrary(const Call& call) {
+  return (call.op == Op::kMatmul || call.op == Op::kConv ||
+          call.op == Op::kPool) &&
+         std::ranges::none_of(call.operands, [](const TensorRef& tensor) {
+           return tensor.present() && ElementCount(tensor.shape) == 0;
+         });
+}
+
+// All that preparing a step may depend on.
+using Key = std::vector<int64_t>;
+
+Key KeyOf(const Call& call) {
+  const fb::Attributes& a = *call.attributes;
+  Key key = {static_cast<int64_t>(call.op),
+             std::bit_cast<int64_t>(a.alpha()),
+             std::bit_cast<int64_t>(a.beta()),
+             static_cast<int64_t>(a.pooling()),
+             a.groups(),
+             a.transposed()};
+  const auto append = [&](std::span<const int64_t> values) {
+    key.push_back(std::ssize(values));
+    key.insert(key.end(), values.begin(), values.end());
+  };
+  for (const auto* values : {a.window(), a.strides(), a.dilations(),
+                             a.pads_before(), a.pads_after()}) {
+    append(AsSpan(values));
+  }
+  for (const TensorRef& tensor : call.operands) {
+    key.push_back(tensor.present());
+    if (!tensor.present()) continue;
+    key.push_back(static_cast<int64_t>(tensor.dtype));
+    key.push_back(ExpectedAlignment(tensor));
+    append(tensor.shape);
+    for (size_t axis = 0; axis < tensor.rank(); ++axis) {
+      key.push_back(math::StrideOf(tensor, axis));
+    }
+  }
+  return key;
+}
+
+class NvidiaLibraries final : public Libraries {
+ public:
+  explicit NvidiaLibraries(const BackendOptions& options) : options_(options) {}
+
+  Status Prepare(const Call& call, const LibraryStep*& step) override {
+    step = nullptr;
+    if (!MaySuitALibrary(call)) return {};
+    Key key = KeyOf(call);
+    auto found = steps_.find(key);
+    if (found == steps_.end()) {
+      std::unique_ptr<LibraryStep> made;
+      MEMPLAN_TRY(Make(call, made));
+      found = steps_.emplace(std::move(key), std::move(made)).first;
+    }
+    step = found->second.get();
+    return {};
+  }
+
+ private:
+  Status Make(const Call& call, std::unique_ptr<LibraryStep>& step) {
+    if (call.op == Op::kMatmul) {
+      return PrepareMatmul(call, options_, cublas_lt_, step);
+    }
+    if (call.op == Op::kConv) return PrepareConv(call, options_, cudnn_, step);
+    return PreparePool(call, cudnn_, step);
+  }
+
+  BackendOptions options_;
+  CublasLt cublas_lt_;
+  Cudnn cudnn_;
+  // Null for a call that was turned down. Destroyed before the handles.
+  std::map<Key, std::unique_ptr<LibraryStep>> steps_;
+};
+
+}  // namespace
+
+std::unique_ptr<Libraries> MakeLibraries(const BackendOptions& options) {
+  return std::make_unique<NvidiaLibraries>(options);
+}
+
+}  // namespace memplan::cuda
