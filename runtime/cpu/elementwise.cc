@@ -7,21 +7,13 @@
 #include "runtime/cpu/kernels.h"
 #include "runtime/cpu/vectorised.h"
 #include "runtime/cpu/walk.h"
+#include "runtime/math/attributes.h"
 #include "runtime/math/function.h"
 
 namespace memplan::cpu {
 namespace {
 
 constexpr int kMaxArity = 3;
-
-template <typename T>
-T ValueOf(const fb::Literal& literal) {
-  if constexpr (std::is_integral_v<T>) {
-    return literal.integer();
-  } else {
-    return static_cast<T>(literal.real());
-  }
-}
 
 template <typename T>
 using Loop = void (*)(const T* a, const T* b, const T* c, int64_t count, T* y);
@@ -60,12 +52,8 @@ MEMPLAN_VECTORISED void PowerLoop(const T* a, const T*, const T*, int64_t count,
 template <typename T>
 Loop<T> ChooseLoop(const fb::Attributes& attributes) {
   if constexpr (std::is_same_v<T, float>) {
-    // RMS norm squares and GPT-2's GELU cubes; pow would dominate both.
-    for (const fb::Literal& literal : AsSpan(attributes.literals())) {
-      if (attributes.function() != Function::kPow || literal.slot() != 1) break;
-      if (literal.real() == 2) return &PowerLoop<2, T>;
-      if (literal.real() == 3) return &PowerLoop<3, T>;
-    }
+    const int power = math::SmallPower(attributes);
+    if (power != 0) return power == 2 ? &PowerLoop<2, T> : &PowerLoop<3, T>;
   }
   static constexpr auto kLoops = Loops<T>(
       std::make_index_sequence<static_cast<size_t>(Function::MAX) + 1>());
@@ -95,7 +83,7 @@ void ElementwiseIn(const Call& call, Context& context) {
     for (int slot = 0; slot < arity; ++slot) {
       if (literals[slot] == nullptr) continue;
       std::fill_n(blocks[slot], std::min(kBlock, end - begin),
-                  ValueOf<T>(*literals[slot]));
+                  math::ValueOf<T>(*literals[slot]));
     }
     ForEachRun(space, {}, begin, end, [&](const auto& run) {
       for (int slot = 0; slot < kMaxArity; ++slot) {
@@ -117,8 +105,8 @@ template <typename T>
 void FillIn(const Call& call, Context& context) {
   const TensorRef& y = call.operands[0];
   const auto literals = AsSpan(call.attributes->literals());
-  const T first = ValueOf<T>(literals.front());
-  const T step = ValueOf<T>(literals.back());
+  const T first = math::ValueOf<T>(literals.front());
+  const T step = math::ValueOf<T>(literals.back());
   const bool counts = literals.size() == 2;
   const auto space =
       counts ? SpaceOf<1>({&y}, 0, y.rank()) : MemoryOrderSpace<1>({&y});

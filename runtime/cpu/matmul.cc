@@ -7,6 +7,7 @@
 #include "runtime/cpu/fold.h"
 #include "runtime/cpu/kernels.h"
 #include "runtime/cpu/tile.h"
+#include "runtime/math/attributes.h"
 
 namespace memplan::cpu {
 namespace {
@@ -53,34 +54,17 @@ class Products {
   Offsets<kCount> row_strides_;
 };
 
-// As in PyTorch, a bias that is multiplied by zero is not read.
-bool HasBias(const Call& call) {
-  return call.operands[kBias].present() && call.attributes->beta() != 0;
-}
-
 // Turns at most kBlock products into results. `bias` is read if HasBias.
 template <typename T>
 void ScaleAndBias(const Call& call, Row bias, int64_t count, T* values) {
   const T alpha = math::Cast<T>(call.attributes->alpha());
-  if (HasBias(call)) {
+  if (math::HasBias(call)) {
     alignas(64) T block[kBlock];
     Blend(alpha, values, math::Cast<T>(call.attributes->beta()),
           Read(bias, count, block), count);
   } else if (alpha != 1) {
     Scale(values, count, alpha);
   }
-}
-
-// Integers stay exact, and wrap, unless something in the call is fractional.
-template <typename Visitor>
-auto VisitComputeType(const Call& call, const Visitor& visit) {
-  if (IsFloat(call.operands[kA].dtype)) return VisitPrecision(call, visit);
-  const auto whole = [](double x) { return x == std::trunc(x); };
-  const bool exact = !IsFloat(call.operands[kY].dtype) &&
-                     whole(call.attributes->alpha()) &&
-                     (!HasBias(call) || (!IsFloat(call.operands[kBias].dtype) &&
-                                         whole(call.attributes->beta())));
-  return exact ? visit(int64_t{}) : visit(double{});
 }
 
 struct Tiles {
@@ -118,7 +102,8 @@ Status MatmulIn(const Call& call, Context& context) {
         products.MatrixOf(kB, at).Block(0, tiles.depth, left, width), false,
         worker.result());
     const Matrix y = products.MatrixOf(kY, at);
-    const Matrix bias = HasBias(call) ? products.MatrixOf(kBias, at) : Matrix{};
+    const Matrix bias =
+        math::HasBias(call) ? products.MatrixOf(kBias, at) : Matrix{};
     for (int64_t row = 0; row < height; ++row) {
       T* values = worker.result() + row * width;
       ScaleAndBias(call, bias.RowAt(top + row, left), width, values);
@@ -135,13 +120,13 @@ Status MatmulIn(const Call& call, Context& context) {
 }  // namespace
 
 int64_t MatmulScratchBytes(const Call& call) {
-  return VisitComputeType(call, [&](auto zero) {
+  return math::VisitProductType(call, [&](auto zero) {
     return TileWorker<decltype(zero)>::Bytes(Tiles(Products(call)).Scratch());
   });
 }
 
 Status Matmul(const Call& call, Context& context) {
-  return VisitComputeType(
+  return math::VisitProductType(
       call, [&](auto zero) { return MatmulIn<decltype(zero)>(call, context); });
 }
 
@@ -177,7 +162,7 @@ Status Matmul(const Call& call, const LibraryMatmul& library,
               Context& context) {
   const auto o = call.operands;
   MEMPLAN_TRY(library.Multiply(o[kA].data, o[kB].data, o[kY].data, context));
-  if (!HasBias(call) && call.attributes->alpha() == 1) return {};
+  if (!math::HasBias(call) && call.attributes->alpha() == 1) return {};
   // y's rows are arrays, but a single column of them need not be.
   const auto space = MemoryOrderSpace<2>({&o[kY], &o[kBias]});
   ParallelForEachRun(context, space, [&](const Run<2>& run) {

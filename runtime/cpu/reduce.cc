@@ -5,6 +5,7 @@
 #include "runtime/cpu/fold.h"
 #include "runtime/cpu/kernels.h"
 #include "runtime/cpu/walk.h"
+#include "runtime/math/attributes.h"
 
 namespace memplan::cpu {
 namespace {
@@ -62,13 +63,6 @@ double Statistic(const fb::Attributes& attributes, const TensorRef& x,
                   : std::sqrt(squares);
 }
 
-// PyTorch casts x to y's type before it sums or multiplies. For bools, that
-// makes the two "any" and "all".
-Reduction ForResultType(Reduction reduction, DType result) {
-  if (result != DType::kBool || reduction > Reduction::kProd) return reduction;
-  return reduction == Reduction::kSum ? Reduction::kAny : Reduction::kAll;
-}
-
 template <Reduction R, typename T>
 void ScanLines(const Call& call, Context& context) {
   using Reducer = math::Reducer<R, T>;
@@ -95,7 +89,7 @@ void ScanLines(const Call& call, Context& context) {
 Status Reduce(const Call& call, Context& context) {
   const DType from = call.operands[0].dtype;
   const DType to = call.operands[1].dtype;
-  const Reduction reduction = ForResultType(call.attributes->reduction(), to);
+  const Reduction reduction = math::ReductionOf(call);
   switch (reduction) {
     case Reduction::kSum:
       FoldLines<Reduction::kSum>(call, context, IsFloat(to));
@@ -138,7 +132,7 @@ Status Scan(const Call& call, Context& context) {
   const DType to = call.operands[1].dtype;
   const auto scan_in = [&](auto zero) {
     using T = decltype(zero);
-    switch (ForResultType(call.attributes->reduction(), to)) {
+    switch (math::ReductionOf(call)) {
       case Reduction::kSum:
         return ScanLines<Reduction::kSum, T>(call, context);
       case Reduction::kProd:

@@ -5,18 +5,13 @@
 
 #include "runtime/cuda/kernels/elements.cuh"
 #include "runtime/cuda/kernels/kernels.h"
+#include "runtime/math/attributes.h"
 #include "runtime/math/function.h"
 
 namespace memplan::cuda {
 namespace {
 
 constexpr int kMaxArity = 3;
-
-template <typename T>
-T ValueOf(const fb::Literal& literal) {
-  return std::is_integral_v<T> ? static_cast<T>(literal.integer())
-                               : static_cast<T>(literal.real());
-}
 
 template <typename T>
 struct FillArguments {
@@ -50,8 +45,8 @@ Status FillIn(const Call& call, const Context& context) {
                                    : math::MemoryOrderSpace<1>({&y}),
                             Width},
                            Elements(y),
-                           ValueOf<T>(literals.front()),
-                           ValueOf<T>(literals.back()),
+                           math::ValueOf<T>(literals.front()),
+                           math::ValueOf<T>(literals.back()),
                            counts};
   return LaunchThreads(FillKernel<T, Width>, a.packs.count(), context, a);
 }
@@ -140,7 +135,7 @@ Status ElementwiseIn(const Call& call, const Context& context, int power) {
   bool is_literal[kMaxArity] = {};
   for (const fb::Literal& literal : AsSpan(call.attributes->literals())) {
     is_literal[literal.slot()] = true;
-    a.literals[literal.slot()] = ValueOf<T>(literal);
+    a.literals[literal.slot()] = math::ValueOf<T>(literal);
   }
   math::Walkers<1 + kMaxArity> tensors{&y};
   for (size_t slot = 0, next = 0; slot < Arity(a.function); ++slot) {
@@ -151,17 +146,6 @@ Status ElementwiseIn(const Call& call, const Context& context, int power) {
   a.packs = {math::MemoryOrderSpace<1 + kMaxArity>(tensors), Width};
   return LaunchThreads(ElementwiseKernel<T, Width, Held>, a.packs.count(),
                        context, a);
-}
-
-// RMS norm squares and GPT-2's GELU cubes. Zero for anything else.
-int SmallPower(const fb::Attributes& attributes) {
-  if (attributes.function() != Function::kPow) return 0;
-  for (const fb::Literal& literal : AsSpan(attributes.literals())) {
-    if (literal.slot() == 1 && (literal.real() == 2 || literal.real() == 3)) {
-      return static_cast<int>(literal.real());
-    }
-  }
-  return 0;
 }
 
 }  // namespace
@@ -178,7 +162,7 @@ Status Fill(const Call& call, const Context& context) noexcept {
 Status Elementwise(const Call& call, const Context& context) noexcept {
   const fb::Attributes& attributes = *call.attributes;
   if (attributes.compute() == DType::kF32) {
-    const int power = SmallPower(attributes);
+    const int power = math::SmallPower(attributes);
     if (power != 0 || CommonFunctions::Has(attributes.function())) {
       return ElementwiseIn<float, kPackWidth, CommonFunctions>(call, context,
                                                                power);

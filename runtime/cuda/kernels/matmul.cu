@@ -4,6 +4,7 @@
 
 #include "runtime/cuda/kernels/elements.cuh"
 #include "runtime/cuda/kernels/kernels.h"
+#include "runtime/math/attributes.h"
 #include "runtime/math/function.h"
 
 namespace memplan::cuda {
@@ -41,8 +42,6 @@ __global__ void __launch_bounds__(kBlockThreads)
   });
 }
 
-bool IsWholeNumber(double x) { return x == std::trunc(x); }
-
 }  // namespace
 
 Status Matmul(const Call& call, const Context& context) noexcept {
@@ -66,18 +65,11 @@ Status Matmul(const Call& call, const Context& context) noexcept {
   m.b_step = math::StrideOf(o[kB], rows);
   m.alpha = call.attributes->alpha();
   m.beta = call.attributes->beta();
-  // As in PyTorch, a bias that is multiplied by zero is not read.
-  if (m.beta == 0) m.operands[kBias] = {};
+  if (!math::HasBias(call)) m.operands[kBias] = {};
 
-  const auto launch = [&](auto zero) {
+  return math::VisitProductType(call, [&](auto zero) {
     return LaunchThreads(MatmulKernel<decltype(zero)>, space.count, context, m);
-  };
-  if (IsFloat(o[kA].dtype)) return math::VisitPrecision(call, launch);
-  // Integers stay exact, and wrap, unless something in the call is fractional.
-  const bool exact = !IsFloat(o[kY].dtype) && IsWholeNumber(m.alpha) &&
-                     (!m.operands[kBias].present() ||
-                      (!IsFloat(o[kBias].dtype) && IsWholeNumber(m.beta)));
-  return exact ? launch(int64_t{}) : launch(double{});
+  });
 }
 
 }  // namespace memplan::cuda

@@ -4,6 +4,7 @@
 
 #include "runtime/cuda/kernels/kernels.h"
 #include "runtime/cuda/kernels/lines.cuh"
+#include "runtime/math/attributes.h"
 
 namespace memplan::cuda {
 namespace {
@@ -102,16 +103,6 @@ __global__ void __launch_bounds__(kBlockThreads)
 
 using Kernel = void (*)(ReduceArguments);
 
-// PyTorch casts x to y's type before it sums or multiplies. For bools, that
-// makes the two "any" and "all".
-Reduction ReductionOf(const Call& call) {
-  const Reduction reduction = call.attributes->reduction();
-  if (call.operands[kY].dtype != DType::kBool || reduction > Reduction::kProd) {
-    return reduction;
-  }
-  return reduction == Reduction::kSum ? Reduction::kAny : Reduction::kAll;
-}
-
 template <Reduction R>
 Kernel ExtremeKernel(DType from) {
   return math::VisitWidened(from, [](auto zero) -> Kernel {
@@ -168,7 +159,7 @@ Status LaunchOver(const Lines<kCount>& lines, Kernel kernel, const Call& call,
   return LaunchThreads(
       kernel, lines.threads(), context,
       ReduceArguments{lines, Elements(call.operands[kX]),
-                      Elements(call.operands[kY]), ReductionOf(call),
+                      Elements(call.operands[kY]), math::ReductionOf(call),
                       call.attributes->correction()});
 }
 
@@ -179,8 +170,8 @@ Status Reduce(const Call& call, const Context& context) noexcept {
   const TensorRef& y = call.operands[kY];
   return LaunchOver({math::SpaceOf<kCount>({&x, &y}, 0, y.rank()),
                      math::SpaceOf<kCount>({&x}, y.rank(), x.rank())},
-                    ReduceKernelFor(ReductionOf(call), x.dtype, y.dtype), call,
-                    context);
+                    ReduceKernelFor(math::ReductionOf(call), x.dtype, y.dtype),
+                    call, context);
 }
 
 Status Scan(const Call& call, const Context& context) noexcept {
@@ -189,7 +180,8 @@ Status Scan(const Call& call, const Context& context) noexcept {
   const size_t last = x.rank() - 1;
   return LaunchOver({math::SpaceOf<kCount>({&x, &y}, 0, last),
                      math::SpaceOf<kCount>({&x, &y}, last, last + 1), kWarp},
-                    ScanKernelFor(ReductionOf(call), y.dtype), call, context);
+                    ScanKernelFor(math::ReductionOf(call), y.dtype), call,
+                    context);
 }
 
 }  // namespace memplan::cuda
