@@ -4,13 +4,12 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
 #include <map>
 #include <span>
-#include <utility>
-#include <vector>
 
 #include "schema/limits.h"
 
@@ -29,7 +28,6 @@ struct Allocation {
 };
 
 std::map<const char*, Allocation> allocations;
-cudaError_t last_error = cudaSuccess;
 
 size_t TotalBytes() {
   const char* text = std::getenv("MEMPLAN_EMULATED_BYTES");
@@ -57,12 +55,12 @@ cudaError_t Allocate(void** pointer, size_t bytes, bool on_device) {
   if (const cudaError_t error = CheckNotCapturing()) return error;
   *pointer = nullptr;
   if (bytes == 0) return cudaSuccess;
-  if (on_device && bytes > FreeBytes()) return Fail(cudaErrorMemoryAllocation);
+  if (on_device && bytes > FreeBytes()) return cudaErrorMemoryAllocation;
   const int64_t page = sysconf(_SC_PAGESIZE);
   const size_t usable = RoundUp(static_cast<int64_t>(bytes), page);
   void* mapping = mmap(nullptr, usable + 2 * page, PROT_NONE,
                        MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (mapping == MAP_FAILED) return Fail(cudaErrorMemoryAllocation);
+  if (mapping == MAP_FAILED) return cudaErrorMemoryAllocation;
   const std::span pages(static_cast<char*>(mapping) + page, usable);
   Protect(pages, true);
   std::memset(pages.data(), kRubbish, usable);
@@ -79,7 +77,7 @@ cudaError_t Release(void* pointer, bool on_device) {
   if (pointer == nullptr) return cudaSuccess;
   const auto found = allocations.find(static_cast<char*>(pointer));
   if (found == allocations.end() || found->second.on_device != on_device) {
-    return Fail(cudaErrorInvalidValue);
+    return cudaErrorInvalidValue;
   }
   if (const cudaError_t error = cudaDeviceSynchronize()) return error;
   const int64_t page = sysconf(_SC_PAGESIZE);
@@ -112,8 +110,6 @@ cudaMemcpyKind Direction(Place from, Place to) {
 
 }  // namespace
 
-cudaError_t Fail(cudaError_t error) { return last_error = error; }
-
 void SetDeviceMemoryAccessible(bool accessible) {
   for (const auto& [address, allocation] : allocations) {
     if (allocation.on_device) Protect(allocation.pages, accessible);
@@ -123,10 +119,6 @@ void SetDeviceMemoryAccessible(bool accessible) {
 }  // namespace memplan::emulator
 
 using namespace memplan::emulator;
-
-cudaError_t cudaGetLastError() {
-  return std::exchange(last_error, cudaSuccess);
-}
 
 const char* cudaGetErrorString(cudaError_t error) {
   switch (error) {
@@ -170,17 +162,12 @@ cudaError_t cudaGetDeviceCount(int* count) {
   return cudaSuccess;
 }
 
-cudaError_t cudaGetDevice(int* device) {
-  *device = 0;
-  return cudaSuccess;
-}
-
 cudaError_t cudaSetDevice(int device) {
-  return device == 0 ? cudaSuccess : Fail(cudaErrorInvalidDevice);
+  return device == 0 ? cudaSuccess : cudaErrorInvalidDevice;
 }
 
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int device) {
-  if (device != 0) return Fail(cudaErrorInvalidDevice);
+  if (device != 0) return cudaErrorInvalidDevice;
   *properties = {};
   std::snprintf(properties->name, sizeof(properties->name), "emulated GPU");
   properties->major = 8;
@@ -211,7 +198,7 @@ cudaError_t cudaFreeHost(void* pointer) { return Release(pointer, false); }
 cudaError_t cudaHostGetDevicePointer(void** device, void* host,
                                      unsigned flags) {
   if (flags != 0 || Locate(host, 1) != Place::kPinned) {
-    return Fail(cudaErrorInvalidValue);
+    return cudaErrorInvalidValue;
   }
   *device = host;
   return cudaSuccess;
@@ -225,45 +212,17 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes,
   const Place target = Locate(to, bytes);
   if (source == Place::kOverrun || target == Place::kOverrun ||
       (kind != cudaMemcpyDefault && kind != Direction(source, target))) {
-    return Fail(cudaErrorInvalidValue);
+    return cudaErrorInvalidValue;
   }
   Enqueue(stream, [=] { std::memcpy(to, from, bytes); });
   return cudaSuccess;
-}
-
-// As documented, a copy to the device may still be under way on return, unless
-// it is from pinned memory.
-cudaError_t cudaMemcpy(void* to, const void* from, size_t bytes,
-                       cudaMemcpyKind kind) {
-  if (const cudaError_t error = CheckNotCapturing()) return error;
-  const Place source = Locate(from, bytes);
-  const bool waits =
-      Locate(to, bytes) != Place::kDevice || source == Place::kPinned;
-  std::vector<char> staged;
-  if (!waits && source == Place::kPageable) {
-    const char* start = static_cast<const char*>(from);
-    staged.assign(start, start + bytes);
-    from = staged.data();
-  }
-  if (const cudaError_t error =
-          cudaMemcpyAsync(to, from, bytes, kind, nullptr)) {
-    return error;
-  }
-  Enqueue(nullptr, [kept_until_copied = std::move(staged)] {});
-  return waits ? cudaStreamSynchronize(nullptr) : cudaSuccess;
 }
 
 cudaError_t cudaMemsetAsync(void* to, int value, size_t bytes,
                             cudaStream_t stream) {
   if (const cudaError_t error = CheckStream(stream)) return error;
   if (bytes == 0) return cudaSuccess;
-  if (Locate(to, bytes) != Place::kDevice) return Fail(cudaErrorInvalidValue);
+  if (Locate(to, bytes) != Place::kDevice) return cudaErrorInvalidValue;
   Enqueue(stream, [=] { std::memset(to, value, bytes); });
   return cudaSuccess;
-}
-
-// As documented, this does not wait either.
-cudaError_t cudaMemset(void* to, int value, size_t bytes) {
-  if (const cudaError_t error = CheckNotCapturing()) return error;
-  return cudaMemsetAsync(to, value, bytes, nullptr);
 }

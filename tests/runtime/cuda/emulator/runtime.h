@@ -16,14 +16,10 @@ namespace memplan::emulator {
 // Adds `work` to the stream, or to the graph that the stream is capturing.
 void Enqueue(cudaStream_t stream, std::function<void()> work);
 
-// The rest is for the emulator's own files.
-
 // Fails if `stream` can take no work now, as in a capture that has failed.
 cudaError_t CheckStream(cudaStream_t stream);
 // For a call that no capture allows. Fails, and spoils it, if one is open.
 cudaError_t CheckNotCapturing();
-// Keeps a failure for cudaGetLastError, and returns it.
-cudaError_t Fail(cudaError_t error);
 void SetDeviceMemoryAccessible(bool accessible);
 
 }  // namespace memplan::emulator

@@ -136,7 +136,7 @@ NodeId Add(CUstream_st& stream, std::function<void()> work, NodeId after = 0) {
 
 cudaError_t Spoil(Capture& capture, cudaError_t error) {
   capture.spoiled = true;
-  return Fail(error);
+  return error;
 }
 
 }  // namespace
@@ -154,9 +154,9 @@ cudaError_t CheckStream(cudaStream_t stream) {
     }
     return cudaSuccess;
   }
-  if (!streams.contains(stream)) return Fail(cudaErrorInvalidResourceHandle);
+  if (!streams.contains(stream)) return cudaErrorInvalidResourceHandle;
   if (stream->capture && stream->capture->spoiled) {
-    return Fail(cudaErrorStreamCaptureInvalidated);
+    return cudaErrorStreamCaptureInvalidated;
   }
   return cudaSuccess;
 }
@@ -181,7 +181,7 @@ cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned flags) {
 
 // Its work stays pending.
 cudaError_t cudaStreamDestroy(cudaStream_t stream) {
-  if (streams.erase(stream) == 0) return Fail(cudaErrorInvalidResourceHandle);
+  if (streams.erase(stream) == 0) return cudaErrorInvalidResourceHandle;
   delete stream;
   return cudaSuccess;
 }
@@ -208,13 +208,13 @@ cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned flags) {
 }
 
 cudaError_t cudaEventDestroy(cudaEvent_t event) {
-  if (event == nullptr) return Fail(cudaErrorInvalidResourceHandle);
+  if (event == nullptr) return cudaErrorInvalidResourceHandle;
   delete event;
   return cudaSuccess;
 }
 
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
-  if (event == nullptr) return Fail(cudaErrorInvalidResourceHandle);
+  if (event == nullptr) return cudaErrorInvalidResourceHandle;
   if (const cudaError_t error = CheckStream(stream)) return error;
   CUstream_st& on = Resolve(stream);
   event->capture = on.capture;
@@ -227,15 +227,15 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
 
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event,
                                 unsigned flags) {
-  if (event == nullptr) return Fail(cudaErrorInvalidResourceHandle);
-  if (flags != cudaEventWaitDefault) return Fail(cudaErrorInvalidValue);
+  if (event == nullptr) return cudaErrorInvalidResourceHandle;
+  if (flags != cudaEventWaitDefault) return cudaErrorInvalidValue;
   if (const cudaError_t error = CheckStream(stream)) return error;
   CUstream_st& on = Resolve(stream);
   if (on.capture && on.capture != event->capture) {
     return Spoil(*on.capture, cudaErrorStreamCaptureIsolation);
   }
   if (!on.capture && event->capture) {
-    if (event->capture->ended) return Fail(cudaErrorCapturedEvent);
+    if (event->capture->ended) return cudaErrorCapturedEvent;
     if (&on == &default_stream) {
       return Spoil(*event->capture, cudaErrorStreamCaptureImplicit);
     }
@@ -246,7 +246,7 @@ cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event,
 }
 
 cudaError_t cudaEventSynchronize(cudaEvent_t event) {
-  if (event == nullptr) return Fail(cudaErrorInvalidResourceHandle);
+  if (event == nullptr) return cudaErrorInvalidResourceHandle;
   if (event->capture) return Spoil(*event->capture, cudaErrorCapturedEvent);
   if (const cudaError_t error = CheckNotCapturing()) return error;
   Finish({event->node});
@@ -257,9 +257,9 @@ cudaError_t cudaEventElapsedTime(float* ms, cudaEvent_t start,
                                  cudaEvent_t end) {
   for (const cudaEvent_t event : {start, end}) {
     if (event == nullptr || !event->timed || !event->time) {
-      return Fail(cudaErrorInvalidResourceHandle);
+      return cudaErrorInvalidResourceHandle;
     }
-    if (event->capture) return Fail(cudaErrorCapturedEvent);
+    if (event->capture) return cudaErrorCapturedEvent;
     if (pending.contains(event->node)) return cudaErrorNotReady;
   }
   *ms = std::chrono::duration<float, std::milli>(*end->time - *start->time)
@@ -271,27 +271,18 @@ cudaError_t cudaEventElapsedTime(float* ms, cudaEvent_t start,
 cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode) {
   if (const cudaError_t error = CheckStream(stream)) return error;
   if (&Resolve(stream) == &default_stream) {
-    return Fail(cudaErrorStreamCaptureUnsupported);
+    return cudaErrorStreamCaptureUnsupported;
   }
-  if (stream->capture) return Fail(cudaErrorIllegalState);
+  if (stream->capture) return cudaErrorIllegalState;
   stream->capture = std::make_shared<Capture>();
   stream->capture->origin = stream;
-  return cudaSuccess;
-}
-
-cudaError_t cudaStreamIsCapturing(cudaStream_t stream,
-                                  cudaStreamCaptureStatus* status) {
-  const auto& capture = Resolve(stream).capture;
-  *status = !capture           ? cudaStreamCaptureStatusNone
-            : capture->spoiled ? cudaStreamCaptureStatusInvalidated
-                               : cudaStreamCaptureStatusActive;
   return cudaSuccess;
 }
 
 cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t* graph) {
   *graph = nullptr;
   const std::shared_ptr<Capture> capture = Resolve(stream).capture;
-  if (!capture) return Fail(cudaErrorIllegalState);
+  if (!capture) return cudaErrorIllegalState;
   if (capture->origin != stream) {
     return Spoil(*capture, cudaErrorStreamCaptureUnmatched);
   }
@@ -300,32 +291,27 @@ cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t* graph) {
   for (const cudaStream_t member : streams) {
     if (member->capture == capture) member->capture = nullptr;
   }
-  if (capture->spoiled) return Fail(cudaErrorStreamCaptureInvalidated);
-  if (!capture->nodes.empty()) return Fail(cudaErrorStreamCaptureUnjoined);
+  if (capture->spoiled) return cudaErrorStreamCaptureInvalidated;
+  if (!capture->nodes.empty()) return cudaErrorStreamCaptureUnjoined;
   *graph = new CUgraph_st{std::move(work)};
   return cudaSuccess;
 }
 
 cudaError_t cudaGraphDestroy(cudaGraph_t graph) {
-  if (graph == nullptr) return Fail(cudaErrorInvalidValue);
+  if (graph == nullptr) return cudaErrorInvalidValue;
   delete graph;
   return cudaSuccess;
 }
 
 cudaError_t cudaGraphInstantiate(cudaGraphExec_t* executable, cudaGraph_t graph,
                                  unsigned long long /*flags*/) {
-  if (graph == nullptr) return Fail(cudaErrorInvalidValue);
+  if (graph == nullptr) return cudaErrorInvalidValue;
   *executable = new CUgraphExec_st{std::make_shared<CUgraph_st>(*graph)};
   return cudaSuccess;
 }
 
-cudaError_t cudaGraphUpload(cudaGraphExec_t executable, cudaStream_t stream) {
-  if (executable == nullptr) return Fail(cudaErrorInvalidValue);
-  return CheckStream(stream);
-}
-
 cudaError_t cudaGraphLaunch(cudaGraphExec_t executable, cudaStream_t stream) {
-  if (executable == nullptr) return Fail(cudaErrorInvalidValue);
+  if (executable == nullptr) return cudaErrorInvalidValue;
   if (const cudaError_t error = CheckStream(stream)) return error;
   if (const cudaError_t error = CheckNotCapturing()) return error;
   const auto run = [graph = executable->graph] {
@@ -336,7 +322,7 @@ cudaError_t cudaGraphLaunch(cudaGraphExec_t executable, cudaStream_t stream) {
 }
 
 cudaError_t cudaGraphExecDestroy(cudaGraphExec_t executable) {
-  if (executable == nullptr) return Fail(cudaErrorInvalidValue);
+  if (executable == nullptr) return cudaErrorInvalidValue;
   delete executable;
   return cudaSuccess;
 }

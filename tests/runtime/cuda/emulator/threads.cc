@@ -2,6 +2,7 @@
 #include <sys/mman.h>
 #include <ucontext.h>
 
+#include <algorithm>
 #include <cstdio>
 #include <cstdlib>
 #include <utility>
@@ -174,7 +175,7 @@ cudaError_t LaunchOnHost(std::function<void()> kernel, unsigned grid,
                          int threads, cudaStream_t stream) {
   using namespace memplan::emulator;
   if (grid == 0 || grid > INT32_MAX || threads < 1 || threads > kMostThreads) {
-    return Fail(cudaErrorInvalidConfiguration);
+    return cudaErrorInvalidConfiguration;
   }
   if (const cudaError_t error = CheckStream(stream)) return error;
   Enqueue(stream, [body = std::move(kernel), grid, threads] {
