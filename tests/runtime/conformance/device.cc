@@ -5,8 +5,11 @@
 
 #include <algorithm>
 #include <new>
+#include <optional>
+#include <stdexcept>
 
 #include "runtime/cpu/cpu_backend.h"
+#include "runtime/loader/loader.h"
 #include "schema/limits.h"
 
 namespace memplan::conformance {
@@ -45,11 +48,88 @@ class Cpu final : public Device {
   }
 };
 
+void Require(Status status) {
+  if (!status.ok()) throw std::runtime_error(status.message);
+}
+
+// The CUDA backend's module, opened by the first test that needs it.
+class Cuda : public Device {
+ public:
+  std::string name() const override { return "cuda"; }
+
+  std::string Absence() const override {
+    if (!absence_) {
+      const Status status = Open(device_);
+      absence_ = status.ok() ? "" : status.message;
+    }
+    return *absence_;
+  }
+
+  std::unique_ptr<Backend> MakeBackend() const override {
+    std::unique_ptr<Backend> backend;
+    Require(device_->MakeBackend({}, backend));
+    return backend;
+  }
+
+  std::shared_ptr<std::byte> Upload(std::span<const uint8_t> bytes,
+                                    Fence fence) const override {
+    // With less, our kernels would stand in for the libraries in one of a
+    // test's two runs, and round differently.
+    constexpr int64_t kLibraryAlignment = 16;
+    const int64_t size = std::max<int64_t>(std::ssize(bytes), 1);
+    std::span<std::byte> memory;
+    Require(device_->Allocate(FencedBytes(size), false, memory));
+    const int64_t slack = fence == Fence::kEnd ? FencedBytes(size) - size : 0;
+    std::shared_ptr<std::byte> start(
+        memory.data() + slack - slack % kLibraryAlignment,
+        [this, memory](std::byte*) { device_->Free(memory); });
+    Require(device_->Copy(std::as_bytes(bytes), start.get()));
+    return start;
+  }
+
+  void Download(const std::byte* memory,
+                std::span<uint8_t> bytes) const override {
+    Require(device_->Copy({memory, bytes.size()},
+                          std::as_writable_bytes(bytes).data()));
+  }
+
+ private:
+  virtual Status Open(memplan::Device*& device) const {
+    return OpenCudaDevice(nullptr, device);
+  }
+  // compute-sanitizer fences both ends of an allocation of any size.
+  virtual int64_t FencedBytes(int64_t bytes) const { return bytes; }
+
+  mutable memplan::Device* device_ = nullptr;
+  mutable std::optional<std::string> absence_;
+};
+
+class EmulatedCuda final : public Cuda {
+ public:
+  std::string name() const override { return "emulated_cuda"; }
+
+ private:
+  Status Open([[maybe_unused]] memplan::Device*& device) const override {
+#ifdef MEMPLAN_EMULATED_DIR
+    // It needs no GPU, so a failure here is no reason to skip.
+    Require(OpenCudaDevice(MEMPLAN_EMULATED_DIR, device));
+    return {};
+#else
+    return {Code::kBackendFailed, "this build found no CUDA toolkit"};
+#endif
+  }
+  int64_t FencedBytes(int64_t bytes) const override {
+    return RoundUp(bytes, sysconf(_SC_PAGESIZE));
+  }
+};
+
 }  // namespace
 
 std::vector<const Device*> Devices() {
   static const Cpu cpu;
-  return {&cpu};
+  static const Cuda cuda;
+  static const EmulatedCuda emulated_cuda;
+  return {&cpu, &cuda, &emulated_cuda};
 }
 
 }  // namespace memplan::conformance

@@ -15,7 +15,8 @@ namespace memplan::conformance {
 
 // The end of an allocation past which an access should fault, if the device
 // can arrange it. An allocation fenced at its start is kWorkspaceAlignment
-// aligned; one fenced at its end, to any power of two that divides its size.
+// aligned; one fenced at its end, to any power of two up to that which divides
+// its size.
 enum class Fence : uint8_t { kStart, kEnd };
 
 class Device {
@@ -23,7 +24,7 @@ class Device {
   virtual ~Device() = default;
 
   virtual std::string name() const = 0;
-  // Why its tests must be skipped here; empty if they can run.
+  // Why its tests must be skipped here; empty if they can run. Ask this first.
   virtual std::string Absence() const { return ""; }
 
   virtual std::unique_ptr<Backend> MakeBackend() const = 0;
