@@ -1,0 +1,265 @@
+#!/usr/bin/env python3
+"""Checks memplan's CUDA backend on this machine's GPU, and prints one table.
+
+Exits with 0 only if every chosen step ran on a GPU and passed. The benchmark
+needs a Python with PyTorch, transformers and torchvision. scripts/gpu-bundle
+installs this file as the bundle's `run`.
+"""
+
+import argparse
+import contextlib
+import importlib.util
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent
+MEMPLAN = ROOT / "bin" / "memplan"
+TOOLKIT = Path("/usr/local/cuda")
+PASSED, FAILED, NOT_RUN = "passed", "FAILED", "NOT RUN"
+NO_DEVICE_STATUS = 3
+SHARDS = min(8, os.cpu_count() or 1)
+
+Command = Sequence[str | Path]
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    result: str
+    lines: list[str]
+
+
+@dataclass(frozen=True)
+class Exit:
+    # None if it ran out of time.
+    status: int | None
+    output: str
+    log: Path
+
+    def last_line(self) -> str:
+        return self.output.strip().rpartition("\n")[2][:200]
+
+
+@dataclass(frozen=True)
+class Job:
+    """A step's name, and the folder and time that it is given."""
+
+    name: str
+    logs: Path
+    deadline: float
+
+    def run(self, commands: Sequence[Command], cwd: Path = ROOT) -> list[Exit]:
+        """Runs the commands at once, and ends those that pass the deadline."""
+        started = []
+        try:
+            for i, command in enumerate(commands):
+                log = self.logs / f"{self.name}-{i}.log"
+                with log.open("w") as file:
+                    process = subprocess.Popen(
+                        command,
+                        cwd=cwd,
+                        stdout=file,
+                        stderr=subprocess.STDOUT,
+                        start_new_session=True,
+                    )
+                started.append((process, log))
+            for process, _ in started:
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    process.wait(max(0, self.deadline - time.monotonic()))
+            return [
+                Exit(process.poll(), log.read_text(errors="replace"), log)
+                for process, log in started
+            ]
+        finally:
+            for process, _ in started:
+                if process.poll() is None:
+                    os.killpg(process.pid, signal.SIGKILL)
+                    process.wait()
+
+    def failure(self, exits: Sequence[Exit], lines: Sequence[str] = ()) -> Row | None:
+        bad = [done for done in exits if done.status != 0]
+        if not bad:
+            return None
+        done = next((done for done in bad if done.status is not None), bad[0])
+        print(f"--- the end of {done.log}\n{done.output[-1500:]}", file=sys.stderr)
+        why = f"exited with {done.status}: {done.last_line()}"
+        if done.status is None:
+            why = f"out of time; `run {self.name}` gives it all there is"
+        return Row(self.name, FAILED, [*lines, why, f"see {done.log}"])
+
+    def not_run(self, why: str) -> list[Row]:
+        return [Row(self.name, NOT_RUN, [why])]
+
+
+def prepare_environment() -> None:
+    """PyTorch's copies of NVIDIA's libraries go first, so both sides use the same."""
+    wheels = importlib.util.find_spec("nvidia")
+    roots = (wheels and wheels.submodule_search_locations) or []
+    folders = [path for root in roots for path in sorted(Path(root).glob("*/lib"))]
+    paths = [*map(str, folders), str(TOOLKIT / "lib64")]
+    paths += filter(None, [os.environ.get("LD_LIBRARY_PATH")])
+    os.environ.update(LD_LIBRARY_PATH=":".join(paths), MEMPLAN=str(MEMPLAN))
+    os.environ.pop("MEMPLAN_MODULE_DIR", None)
+
+
+def find_device(job: Job) -> Row:
+    """Profiles the smallest of models."""
+    model = ROOT / "tests" / "fixtures" / "pt2" / "no_inputs"
+    plan, weights = job.logs / "probe.mplan", job.logs / "probe.safetensors"
+    exits = job.run(
+        [[MEMPLAN, "plan", model / "model.pt2", "-o", plan, "--weights-out", weights]]
+    )
+    if failure := job.failure(exits):
+        return failure
+    profile: Command = [MEMPLAN, "profile", plan, "--weights", weights]
+    (done,) = job.run([[*profile, "--device", "cuda", "--json"]])
+    with contextlib.suppress(ValueError, KeyError):
+        report, _ = json.JSONDecoder().raw_decode(done.output, done.output.index("{"))
+        if done.status == 0:
+            return Row(job.name, PASSED, [report["device"]["name"]])
+        if done.status == NO_DEVICE_STATUS:
+            return Row(job.name, NOT_RUN, [report["error"]])
+    return job.failure([done]) or Row(job.name, FAILED, [f"no report in {done.log}"])
+
+
+def conformance_commands(wrapper: Command = ()) -> list[Command]:
+    program: Command = [ROOT / "bin" / "conformance_test", "--gtest_filter=*/cuda"]
+    shards = f"GTEST_TOTAL_SHARDS={SHARDS}"
+    return [
+        ["env", shards, f"GTEST_SHARD_INDEX={i}", *wrapper, *program]
+        for i in range(SHARDS)
+    ]
+
+
+def backend_command(wrapper: Command = ()) -> Command:
+    return [*wrapper, ROOT / "bin" / "cuda_test", "--gtest_filter=-*mulat*"]
+
+
+def summarise_gtest(job: Job, exits: Sequence[Exit]) -> list[Row]:
+    output = "\n".join(done.output for done in exits)
+
+    def tests(result: str) -> list[str]:
+        return re.findall(rf"\[ +{result} +\] ([\w./]+).* \(\d+ ms\)", output)
+
+    passed, failed, skipped = tests("OK"), tests("FAILED"), tests("SKIPPED")
+    lines = [f"{len(passed)} passed, {len(failed)} failed, {len(skipped)} skipped"]
+    if failure := job.failure(exits, lines + failed[:8]):
+        return [failure]
+    reasons = sorted(set(re.findall(r": Skipped\n(.+)", output)))
+    return [
+        Row(job.name, NOT_RUN if skipped or not passed else PASSED, lines + reasons)
+    ]
+
+
+def conformance(job: Job) -> list[Row]:
+    return summarise_gtest(job, job.run(conformance_commands()))
+
+
+def backend(job: Job) -> list[Row]:
+    return summarise_gtest(job, job.run([backend_command()]))
+
+
+def models(job: Job) -> list[Row]:
+    command = [sys.executable, "-B", "-m", "unittest", "-v", "test_cuda.GpuTest"]
+    (done,) = job.run([command], ROOT / "tests" / "cli")
+    failed = re.findall(r"^(?:FAIL|ERROR): .*", done.output, re.MULTILINE)
+    if failure := job.failure([done], failed[:8]):
+        return [failure]
+    if skipped := re.search(r"\.\.\. skipped (.+)", done.output):
+        return job.not_run(skipped[1])
+    return [Row(job.name, PASSED, ["the small models' outputs match the CPU's"])]
+
+
+def sanitize(job: Job) -> list[Row]:
+    """Runs the test programs under the tool that the step is named for."""
+    search = f"{os.environ.get('PATH', os.defpath)}:{TOOLKIT / 'bin'}"
+    program = shutil.which("compute-sanitizer", path=search)
+    if program is None:
+        return job.not_run("compute-sanitizer is not installed")
+    wrapper = [program, "--tool", job.name, "--error-exitcode", "1"]
+    # The backend checks each call itself, and some tests make one fail.
+    wrapper += ["--report-api-errors", "no"]
+    if job.name == "racecheck":
+        # NVIDIA's kernels are slow to check, and not ours to mend.
+        wrapper += ["--kernel-name", "kns=memplan"]
+    exits = job.run(conformance_commands(wrapper))
+    if any("Device not supported" in done.output for done in exits):
+        return job.not_run("compute-sanitizer says: Device not supported")
+    # Alone, because it reads how much of the whole device is in use.
+    alone = Job(f"{job.name}-cuda_test", job.logs, job.deadline)
+    return summarise_gtest(job, exits + alone.run([backend_command(wrapper)]))
+
+
+def benchmark(job: Job) -> list[Row]:
+    for package in "torch", "transformers", "torchvision":
+        if importlib.util.find_spec(package) is None:
+            return job.not_run(f"{sys.executable} has no {package}")
+    (done,) = job.run([[sys.executable, "-B", "bench/gpu/compare.py", "--json"]])
+    rows = []
+    for line in re.findall(r'^\{"name": .*\}$', done.output, re.MULTILINE):
+        case = json.loads(line)
+        result = PASSED if case["passed"] else FAILED
+        rows.append(Row(case["name"], result, case["lines"]))
+    if failure := job.failure([done]):
+        rows.append(failure)
+    return rows or job.not_run(f"it reported nothing; see {done.log}")
+
+
+# With each, its share of the time. What one leaves goes to those after it.
+STEPS: dict[str, tuple[Callable[[Job], list[Row]], int]] = {
+    "conformance": (conformance, 2),
+    "cuda_test": (backend, 1),
+    "models": (models, 4),
+    "memcheck": (sanitize, 3),
+    "racecheck": (sanitize, 3),
+    "benchmark": (benchmark, 6),
+}
+
+
+def print_table(rows: Sequence[Row]) -> None:
+    for row in [Row("step", "result", ["details"]), *rows]:
+        print(f"{row.name:13}{row.result:9}" + f"\n{'':22}".join(row.lines))
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("steps", nargs="*", help=f"default: {' '.join(STEPS)}")
+    parser.add_argument("--seconds", type=int, default=570, help="for all the steps")
+    parser.add_argument("--logs", type=Path, help="default: a new temporary folder")
+    options = parser.parse_args()
+    names: list[str] = options.steps or list(STEPS)
+    if unknown := [name for name in names if name not in STEPS]:
+        parser.error(f"no step is named {unknown[0]}; choose from {', '.join(STEPS)}")
+    logs = (options.logs or Path(tempfile.mkdtemp(prefix="memplan-gpu-"))).resolve()
+    logs.mkdir(parents=True, exist_ok=True)
+    deadline = time.monotonic() + options.seconds
+
+    prepare_environment()
+    device = find_device(Job("device", logs, min(deadline, time.monotonic() + 60)))
+    rows = [device]
+    for i, name in enumerate(names):
+        step, share = STEPS[name]
+        start = time.monotonic()
+        fraction = share / sum(STEPS[later][1] for later in names[i:])
+        job = Job(name, logs, start + fraction * (deadline - start))
+        if device.result == NOT_RUN:
+            rows += job.not_run("there is no usable device")
+            continue
+        rows += step(job)
+        print(f"{name} took {time.monotonic() - start:.0f} s", file=sys.stderr)
+    print_table(rows)
+    return 0 if all(row.result == PASSED for row in rows) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
