@@ -28,7 +28,7 @@ function(memplan_cuda_objects result)
     add_custom_command(
       OUTPUT ${object}
       COMMAND ${CMAKE_CXX_COMPILER_LAUNCHER} ${CUDAToolkit_NVCC_EXECUTABLE}
-              -std=c++20 -O2 --expt-relaxed-constexpr
+              -std=c++20 -O2 -DNDEBUG --expt-relaxed-constexpr
               -ccbin ${CMAKE_CXX_COMPILER} -Xcompiler ${host_flags}
               "$<$<BOOL:${MEMPLAN_WERROR}>:-Werror;all-warnings>"
               # One pass of the front end serves both GPUs and the PTX.

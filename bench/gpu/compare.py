@@ -96,7 +96,7 @@ def describe(ours: dict[str, Any], eager: dict[str, Any]) -> list[str]:
 
 
 def compare(case: Case, folder: Path, device: str, toy: bool) -> tuple[bool, list[str]]:
-    """Whether the outputs agree, and the figures."""
+    """Whether the outputs agree and the libraries ran, and the figures."""
     flags = ["--device", device] + ["--tf32"] * case.tf32
     # In a process of its own, so that it has left the device when ours starts.
     eager_command = [HERE / "eager.py", case.model, folder, *flags, *["--toy"] * toy]
@@ -112,9 +112,11 @@ def compare(case: Case, folder: Path, device: str, toy: bool) -> tuple[bool, lis
     our_error = error(folder / "output_0.npy", reference)
     eager_error = error(folder / "eager.npy", reference)
     limit = max(case.tolerance, 1.5 * eager_error)
-    return our_error <= limit, [
+    fallbacks = ours["fallback_launches"]
+    return our_error <= limit and fallbacks == 0, [
         *describe(ours, json.loads((folder / "eager.json").read_text())),
         f"error {our_error:.1e}; eager {eager_error:.1e}; limit {limit:.1e}",
+        f"{fallbacks} products or convolutions that no library took",
     ]
 
 

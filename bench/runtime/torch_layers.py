@@ -1,31 +1,37 @@
 """Times the layers of cpu_bench in PyTorch eager, in milliseconds."""
 
 import timeit
+from collections.abc import Callable
+from typing import Any
 
-import torch
-import torch.nn.functional as F
+import torch  # type: ignore[import-not-found]
+
+F = torch.nn.functional
+Layer = Callable[[], Any]
 
 
-def full(*shape, dtype=torch.float32):
+def full(*shape: int, dtype: Any = torch.float32) -> Any:
     return torch.full(shape, 0.0115, dtype=dtype)
 
 
-def linear(m, n, k, dtype=torch.float32):
+def linear(m: int, n: int, k: int, dtype: Any = torch.float32) -> Layer:
     operands = [full(*shape, dtype=dtype) for shape in ((m, k), (n, k), (n,))]
     return lambda: F.linear(*operands)
 
 
-def conv(inputs, outputs, side, taps, stride, groups=1):
+def conv(
+    inputs: int, outputs: int, side: int, taps: int, stride: int, groups: int = 1
+) -> Layer:
     x = full(1, inputs, side, side)
     weight = full(outputs, inputs // groups, taps, taps)
     return lambda: F.conv2d(x, weight, None, stride, taps // 2, 1, groups)
 
 
-def main():
+def main() -> None:
     heads, scores = full(1, 12, 1024, 64), full(12, 128, 128)
     hidden, wide, other = full(128, 768), full(128, 3072), full(128, 3072)
     image, channel, feature = full(1, 64, 112, 112), full(64), full(768)
-    layers = {
+    layers: dict[str, Layer] = {
         "linear": linear(128, 3072, 768),
         "linear_one_token": linear(1, 3072, 768),
         "linear_bf16": linear(128, 3072, 768, torch.bfloat16),

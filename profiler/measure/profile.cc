@@ -118,9 +118,11 @@ flatbuffers::DetachedBuffer Unshare(const Plan& plan) {
     for (fb::Buffer& buffer : program->buffers) {
       if (buffer.space() != Space::kArena) continue;
       int64_t& top = program->pools[buffer.pool()]->size;
+      // A library picks its kernel, and so its rounding, by alignment.
+      top += buffer.offset() % kWorkspaceAlignment;
       buffer = {top, buffer.size(), buffer.name(), buffer.pool(),
                 buffer.space()};
-      top += RoundUp(buffer.size(), plan.base_alignment());
+      top = RoundUp(top + buffer.size(), kWorkspaceAlignment);
     }
   }
   flatbuffers::FlatBufferBuilder builder;
@@ -179,6 +181,7 @@ class Measurement {
     }
     values_ = tracer.Finish();
     profile_.steps_run = tracer.steps_run();
+    profile_.fallback_launches = session_.backend().fallback_launches();
     MEMPLAN_ASSIGN_OR_RETURN(profile_.measured_bytes,
                              TouchedBytes(session_, plan_.root().alignment()));
     profile_.measured_live_bytes = LivePeak(values_, plan_.root().alignment());
@@ -236,8 +239,10 @@ class Measurement {
     SessionOptions options = session_.options();
     options.sparse_arena = true;
     auto loaded = Session::Load(apart, options);
-    if (!loaded)
-      return WithContext("the run that shares nothing", loaded.takeError());
+    if (!loaded) {
+      profile_.not_compared = llvm::toString(loaded.takeError());
+      return llvm::Error::success();
+    }
     const std::unique_ptr<Session> unshared = std::move(*loaded);
     MEMPLAN_RETURN_IF_ERROR(unshared->SetInputs(inputs_));
     Reaper releaser(*unshared, session_.program(), values_, Discard);

@@ -49,6 +49,8 @@ struct Profile {
   std::optional<HeapCounts> heap;
   std::optional<DeviceMemory> device;
   int64_t steps_run = 0;
+  // Of one run. See Backend::fallback_launches.
+  int64_t fallback_launches = 0;
   double run_seconds = 0;
   // As one CUDA graph, if the entry point can be captured.
   std::optional<double> graph_seconds;
@@ -56,6 +58,8 @@ struct Profile {
   std::vector<StepTime> step_times;
   // Whether a run with dead bytes poisoned equals one that shares nothing.
   bool outputs_match = false;
+  // Why that run could not be loaded, as when a GPU cannot hold it; else empty.
+  std::string not_compared;
   // What the runs showed to be wrong with the plan.
   std::vector<std::string> findings;
   Outputs outputs;

@@ -70,15 +70,18 @@ llvm::Error Session::CheckRoom(int64_t weight_bytes) const {
   const fb::Program& table = *program().table;
   int64_t arena_bytes = 0;
   for (const fb::Pool* pool : *table.pools()) arena_bytes += pool->size();
+  const int64_t reserve_bytes = plan_->root().options()->reserve();
   const int64_t needed_bytes = arena_bytes + weight_bytes +
                                table.state_bytes() +
-                               backend_->workspace_bytes();
+                               backend_->workspace_bytes() + reserve_bytes;
   if (!use || needed_bytes <= use->free_bytes) return llvm::Error::success();
   return EnvironmentFailure(
       "out of device memory on {0}: the plan needs {1:N} bytes (arena {2:N} + "
-      "weights {3:N} + state {4:N} + workspace {5:N}), and {6:N} are free",
+      "weights {3:N} + state {4:N} + workspace {5:N} + reserve {6:N}), and "
+      "{7:N} are free",
       device().name(), needed_bytes, arena_bytes, weight_bytes,
-      table.state_bytes(), backend_->workspace_bytes(), use->free_bytes);
+      table.state_bytes(), backend_->workspace_bytes(), reserve_bytes,
+      use->free_bytes);
 }
 
 llvm::Error Session::TakeMemory() {

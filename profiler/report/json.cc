@@ -188,7 +188,10 @@ void AddProfileJson(const Profile& profile, Object& report) {
   report["steps_run"] = profile.steps_run;
   report["run_seconds"] = profile.run_seconds;
   report["graph_seconds"] = OrNull(profile.graph_seconds);
-  report["outputs_match"] = profile.outputs_match;
+  report["fallback_launches"] = profile.fallback_launches;
+  report["outputs_match"] = profile.not_compared.empty()
+                                ? Value(profile.outputs_match)
+                                : Value(nullptr);
   List times;
   for (const StepTime& time : profile.step_times) {
     times.push_back(Object{

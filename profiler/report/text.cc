@@ -238,6 +238,16 @@ void PrintProfile(const RankSummary& planned, const Profile& profile,
         profile.heap->own_allocations, profile.heap->library_allocations,
         FormatBytes(profile.heap->library_bytes));
   }
+  if (profile.fallback_launches > 0) {
+    out << Format(
+        "{0:N} products or convolutions took a slow kernel: no library took "
+        "them.\n",
+        profile.fallback_launches);
+  }
+  if (!profile.not_compared.empty()) {
+    out << "Not compared with an unshared run, which did not load: "
+        << profile.not_compared << ".\n";
+  }
   if (profile.outputs_match) {
     out << "With dead buffers poisoned, the outputs equal those of an unshared "
            "run.\n";

@@ -92,6 +92,12 @@ class Backend {
   // Returns when every stream is idle, with any failure that it held back.
   virtual Status Finish() noexcept { return {}; }
 
+  // Whether steps run on the host, in order, as an embedder's kernel expects.
+  virtual bool runs_on_host() const noexcept { return true; }
+
+  // How many launches so far took a slow kernel because a library refused them.
+  virtual int64_t fallback_launches() const noexcept { return 0; }
+
   // Whether a call into a third-party library is under way, on any thread. The
   // profiler asks this from inside malloc, to tell whose allocation it is.
   virtual bool in_library() const noexcept { return false; }

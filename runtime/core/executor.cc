@@ -38,6 +38,10 @@ Status Executor::Prepare(std::span<const Kernel> kernels) {
   for (uint32_t index = 0; index < count; ++index) {
     const fb::Step& step = program_.steps[index];
     if (step.op() != Op::kOpaque) continue;
+    if (!backend_->runs_on_host()) {
+      return {Code::kNoKernel, "an embedder's kernel runs only on the CPU",
+              index};
+    }
     if (FindKernel(step) == nullptr) {
       return {Code::kNoKernel, "no kernel is registered for it", index};
     }

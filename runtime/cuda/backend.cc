@@ -115,6 +115,7 @@ class CudaBackend final : public Backend {
     if (step.library != nullptr && step.library->Accepts(call)) {
       return step.library->Launch(call, context);
     }
+    if (call.op == Op::kMatmul || call.op == Op::kConv) ++fallback_launches_;
     return step.kernel(call, context);
   }
 
@@ -213,6 +214,11 @@ class CudaBackend final : public Backend {
     return {};
   }
 
+  bool runs_on_host() const noexcept override { return false; }
+  int64_t fallback_launches() const noexcept override {
+    return fallback_launches_;
+  }
+
   // Every launch passes through the driver, on threads that we cannot see, so
   // the host's heap says nothing about our own code here.
   bool in_library() const noexcept override { return true; }
@@ -251,6 +257,7 @@ class CudaBackend final : public Backend {
   std::vector<Step> steps_;
   std::map<uint32_t, Unique<cudaGraphExec_t, cudaGraphExecDestroy>> graphs_;
   bool capturing_ = false;
+  int64_t fallback_launches_ = 0;
 };
 
 }  // namespace

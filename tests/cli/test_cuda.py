@@ -48,6 +48,10 @@ class GpuTest(CommandTest):
                     gpu["device"]["allocated_bytes"], gpu["arena_bytes"]
                 )
 
+    def test_loose_alignment_is_no_fault(self):
+        arguments = self.prepare("convolutions", "--alignment=4")
+        self.call("profile", *arguments, "--device=cuda", env=self.environment)
+
 
 class EmulatorTest(GpuTest):
     def setUp(self):
@@ -69,6 +73,26 @@ class EmulatorTest(GpuTest):
             status=3,
             says=["needs", "256 are free"],
         )
+
+    def test_the_reserve_must_be_free_too(self):
+        arguments = ["profile", *self.prepare("products", "--reserve=2GiB")]
+        self.call(
+            *arguments,
+            "--device=cuda",
+            env=self.environment,
+            status=3,
+            says=["reserve 2,147,483,648"],
+        )
+
+    def test_measurements_survive_an_unshared_run_that_does_not_fit(self):
+        arguments = ["profile", *self.prepare("unary"), "--device=cuda"]
+        roomy = self.report(*arguments, env=self.environment)
+        room = str(roomy["device"]["used_after_bytes"] + 256)
+        tight = self.report(
+            *arguments, env={**self.environment, "MEMPLAN_EMULATED_BYTES": room}
+        )
+        self.assertEqual((roomy["outputs_match"], tight["outputs_match"]), (True, None))
+        self.assertEqual(tight["measured_bytes"], roomy["measured_bytes"])
 
 
 class AbsenceTest(CommandTest):

@@ -136,6 +136,59 @@ TEST_P(CudaTest, RunsTakeNoDeviceMemory) {
   EXPECT_EQ(UsedBytes(), before);
 }
 
+TEST_P(CudaTest, TheLibrariesTakeOrdinaryLayersAlsoInAGraph) {
+  Builder b;
+  const Tensor image = b.New("image", {2, 8, 8, 8});
+  b.Fill(image, 1);
+  const Tensor features = b.New("features", {2, 8, 6, 6});
+  Attributes& conv =
+      b.Add(Op::kConv, {Read(image),
+                        Read(b.Stored("filter", {8, 8, 3, 3}, Space::kWeight)),
+                        {},
+                        Write(features)})
+          .attributes;
+  conv.strides = conv.dilations = {1, 1};
+  conv.pads_before = conv.pads_after = {0, 0};
+  const Tensor linear = b.New("linear", {16, 16});
+  b.Add(Op::kMatmul,
+        {Read(*Reshape(features, {16, 36})),
+         Read(Transpose(b.Stored("weight", {16, 36}, Space::kWeight), 0, 1)),
+         {},
+         Write(linear)});
+  const Tensor heads = *Reshape(linear, {4, 8, 8});
+  const Tensor scores = b.New("scores", {4, 8, 8});
+  b.Add(Op::kMatmul,
+        {Read(heads), Read(Transpose(heads, 1, 2)), {}, Write(scores)});
+  b.Output(scores);
+  // No library multiplies integers.
+  const Tensor whole = b.New("whole", {2, 2}, DType::kI64);
+  b.Fill(whole, 1);
+  b.Add(Op::kMatmul, {Read(whole),
+                      Read(whole),
+                      {},
+                      Write(b.New("square", {2, 2}, DType::kI64))});
+  const TestPlan plan(b.graph);
+
+  const Profile profile =
+      Must(MeasurePlan(plan.plan(), plan.Complete(OnDevice()), {}));
+
+  EXPECT_EQ(profile.fallback_launches, 1);
+  EXPECT_TRUE(profile.graph_seconds.has_value());
+  EXPECT_THAT(profile.findings, IsEmpty());
+}
+
+TEST_P(CudaTest, AnEmbeddersKernelIsRefused) {
+  Builder b;
+  b.Add(Op::kOpaque).attributes.kernel = "custom";
+  const TestPlan plan(b.graph);
+  const Kernel kernel{"custom",
+                      [](const Call&, void*) noexcept { return Status{}; }};
+  SessionOptions options = OnDevice();
+  options.kernels = {&kernel, 1};
+  EXPECT_THAT(llvm::toString(Session::Load(plan.plan(), options).takeError()),
+              HasSubstr("only on the CPU"));
+}
+
 TEST_P(CudaTest, TooLittleMemoryIsReportedAtLoad) {
   Builder b;
   b.Fill(b.New("huge", {int64_t{1} << 40}), 0);
