@@ -140,7 +140,8 @@ TEST_P(Conformance, ScatteredRowsReturnByGather) {
   const Tensor minor = Dense(kI64, {kRows});
   for (int64_t i = 0; i < kRows; ++i) {
     major.Set(i, i % 8);
-    minor.Set(i, i / 8);
+    const int64_t group = i / 8;
+    minor.Set(i, group);
   }
   const Operand first = In(major.Expanded(1, kFeatures));
   const Operand second = In(minor.Expanded(1, kFeatures));
