@@ -1,0 +1,153 @@
+#include "planner/placement/pools/split.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "planner/placement/pools/load.h"
+
+namespace memplan {
+namespace {
+
+constexpr size_t kMostToEnumerate = 16;
+// Beyond this, trying every arena for every buffer is no longer near-linear.
+constexpr size_t kMostArenasToCompare = 32;
+
+std::pair<int64_t, size_t> Cost(const Arenas& arenas) {
+  return {TotalBytes(arenas), arenas.size()};
+}
+
+// The highest key first, after the pinned buffers.
+template <typename Key>
+Ids OrderBy(const Problem& problem, const Ids& ids, Key key) {
+  return Descending(ids, [&](uint32_t id) {
+    return std::pair(problem.buffers[id].pinned_offset.has_value(), key(id));
+  });
+}
+
+Ids BySize(const Problem& problem, const Ids& ids) {
+  return OrderBy(problem, ids,
+                 [&](uint32_t id) { return problem.buffers[id].size_bytes; });
+}
+
+// `whole` is a tight placement without the cap. Taking its buffers from the
+// bottom up keeps much of its shape.
+Arenas SplitGreedily(const Problem& problem, const Arena& whole,
+                     int64_t cap_bytes) {
+  const auto lowest = [&](uint32_t id) {
+    return -whole.offsets[std::ranges::lower_bound(whole.ids, id) -
+                          whole.ids.begin()];
+  };
+  const auto length = [&](uint32_t id) {
+    const Buffer& buffer = problem.buffers[id];
+    return static_cast<double>(buffer.live.end - buffer.live.begin);
+  };
+  const auto area = [&](uint32_t id) {
+    return length(id) * static_cast<double>(problem.buffers[id].size_bytes);
+  };
+  Arenas best;
+  for (const Ids& order :
+       {OrderBy(problem, whole.ids, lowest), BySize(problem, whole.ids),
+        OrderBy(problem, whole.ids, area)}) {
+    for (const ArenaChoice choice :
+         {ArenaChoice::kFirst, ArenaChoice::kLeastGrowth}) {
+      if (choice != ArenaChoice::kFirst && best.size() > kMostArenasToCompare) {
+        continue;
+      }
+      Arenas arenas =
+          FirstFit(problem, {}, order, {.cap_bytes = cap_bytes}, choice);
+      if (best.empty() || Cost(arenas) < Cost(best)) best = std::move(arenas);
+    }
+  }
+  return best;
+}
+
+// Branch and bound over the ways to divide the buffers. Live peaks bound a
+// division, and only one that might win is packed.
+class Divider {
+ public:
+  Divider(Packer& packer, int64_t cap_bytes, Arenas& best)
+      : packer_(packer),
+        order_(BySize(packer.problem(), IdsOf(best))),
+        cap_bytes_(cap_bytes),
+        live_peak_bytes_(LivePeakOf(packer.problem(), order_)),
+        reserved_work_(packer.work_left() - packer.Share(32)),
+        loads_(order_.size(), Load(packer.problem(), order_)),
+        groups_(order_.size()),
+        best_(best) {}
+
+  // The first `placed` buffers fill `used` groups, whose peaks add up to
+  // `bound_bytes`.
+  void Visit(size_t placed, size_t used, int64_t bound_bytes) {
+    // Two arenas are the fewest: one has been tried.
+    const std::pair bound(std::max(bound_bytes, live_peak_bytes_),
+                          std::max<size_t>(used, 2));
+    if (bound >= Cost(best_) || !packer_.Step(reserved_work_)) return;
+    if (placed == order_.size()) return Try(used);
+    const uint32_t id = order_[placed];
+    const bool pinned = packer_.problem().buffers[id].pinned_offset.has_value();
+    for (size_t group = 0; group <= (pinned ? 0 : used); ++group) {
+      Load& load = loads_[group];
+      const int64_t before = load.peak_bytes();
+      load.Add(id);
+      groups_[group].push_back(id);
+      if (load.peak_bytes() <= cap_bytes_) {
+        Visit(placed + 1, std::max(used, group + 1),
+              bound_bytes + load.peak_bytes() - before);
+      }
+      groups_[group].pop_back();
+      load.Remove(id);
+    }
+  }
+
+ private:
+  void Try(size_t used) {
+    Arenas arenas;
+    for (size_t group = 0; group < used; ++group) {
+      Packed packed = packer_.Probe([&](Packer& probe) {
+        return probe.Pack(groups_[group], std::nullopt, std::nullopt,
+                          probe.work_left());
+      });
+      if (packed.arenas[0].size_bytes > cap_bytes_) return;
+      arenas.push_back(std::move(packed.arenas[0]));
+    }
+    if (Cost(arenas) < Cost(best_)) best_ = std::move(arenas);
+  }
+
+  Packer& packer_;
+  Ids order_;
+  int64_t cap_bytes_;
+  int64_t live_peak_bytes_;
+  int64_t reserved_work_;
+  std::vector<Load> loads_;
+  std::vector<Ids> groups_;
+  Arenas& best_;
+};
+
+}  // namespace
+
+Packed PackUnderCap(Packer& packer, Ids ids, const Room& room,
+                    std::optional<int64_t> goal_bytes, int64_t work) {
+  if (!room.cap_bytes) {
+    return packer.Pack(std::move(ids), goal_bytes, room.capacity_bytes, work);
+  }
+  const int64_t work_before = packer.work_left();
+  const size_t count = ids.size();
+  // A budget's long search is not for avoiding a split that may meet it.
+  const int64_t whole_work =
+      goal_bytes > room.cap_bytes ? std::min(work / 2, packer.Share(1)) : work;
+  Packed whole =
+      packer.Pack(std::move(ids), goal_bytes, room.cap_bytes, whole_work);
+  if (whole.arenas[0].size_bytes <= *room.cap_bytes) return whole;
+
+  Arenas arenas =
+      SplitGreedily(packer.problem(), whole.arenas[0], *room.cap_bytes);
+  if (count <= kMostToEnumerate) {
+    Divider(packer, *room.cap_bytes, arenas).Visit(0, 0, 0);
+  }
+  if (!goal_bytes || TotalBytes(arenas) > *goal_bytes || !room.Holds(arenas)) {
+    packer.Tighten(arenas, work - (work_before - packer.work_left()));
+  }
+  return {std::move(arenas)};
+}
+
+}  // namespace memplan

@@ -1,0 +1,162 @@
+// Chooses by live bytes alone, as if they packed perfectly; packs the choice;
+// drops what sticks out; and fills the holes. Search comes so close to the live
+// peak that little is dropped.
+
+#include <algorithm>
+#include <cmath>
+#include <utility>
+
+#include "planner/placement/pools/load.h"
+#include "planner/placement/pools/split.h"
+#include "planner/placement/pools/tiers.h"
+
+namespace memplan {
+namespace {
+
+// Sums, over a lifetime, the part of the demand that the tier must turn away.
+// Room costs nothing at the times when there is enough for all.
+class Scarcity {
+ public:
+  Scarcity(const Load& demand, int64_t capacity_bytes) : demand_(demand) {
+    for (size_t i = 0; i < demand.section_count(); ++i) {
+      const int64_t bytes = demand.PeakOver(i, i + 1);
+      const double refused = bytes <= capacity_bytes
+                                 ? 0
+                                 : static_cast<double>(bytes - capacity_bytes) /
+                                       static_cast<double>(bytes);
+      sums_.push_back(sums_.back() + refused);
+    }
+  }
+
+  // Positive, so that it can divide.
+  double Over(const Buffer& buffer) const {
+    double sum = 1e-9;
+    ForEachPiece(buffer, [&](const Piece& piece) {
+      const auto [first, last] = demand_.SectionsOf(piece.live);
+      sum += sums_[last] - sums_[first];
+    });
+    return sum;
+  }
+
+ private:
+  const Load& demand_;
+  std::vector<double> sums_ = {0};
+};
+
+std::vector<Ids> OrdersByWorth(const TierProblem& tiers, const Ids& free,
+                               const Scarcity& scarcity) {
+  std::vector<Ids> orders;
+  const auto add = [&](auto key) {
+    orders.push_back(Descending(free, [&](uint32_t id) {
+      const Buffer& buffer = tiers.problem.buffers[id];
+      return std::pair(
+          key(static_cast<double>(tiers.UsesOf(id)),
+              static_cast<double>(buffer.size_bytes), scarcity.Over(buffer)),
+          buffer.size_bytes);
+    }));
+  };
+  // Worth for the room taken suits many small buffers, and worth alone a few
+  // large ones. The third lies between.
+  add([](double uses, double, double time) { return uses / time; });
+  add([](double uses, double size, double) { return uses * size; });
+  add([](double uses, double size, double time) {
+    return uses * std::sqrt(std::sqrt(size)) / time;
+  });
+  add([](double uses, double, double) { return uses; });
+  return orders;
+}
+
+// First the largest of those that are live when the slower tiers overflow.
+Ids OrderForRelief(const TierProblem& tiers, size_t tier, const Ids& free) {
+  Ids rest = free;
+  for (size_t slower = tier + 1; slower < tiers.rooms.size(); ++slower) {
+    rest = Joined(std::move(rest), tiers.bound[slower]);
+  }
+  Load load(tiers.problem, rest);
+  load.AddAll(rest);
+  const int64_t room_bytes = *tiers.CapacityFrom(tier + 1);
+  return Descending(free, [&](uint32_t id) {
+    const int64_t bytes = NeededBytes(tiers.problem.buffers[id]);
+    return std::pair(load.PeakWith(id) - bytes > room_bytes, bytes);
+  });
+}
+
+Ids ChooseByLoad(Load load, const Ids& order, int64_t capacity_bytes) {
+  Ids chosen;
+  for (const uint32_t id : order) {
+    if (load.PeakWith(id) > capacity_bytes) continue;
+    load.Add(id);
+    chosen.push_back(id);
+  }
+  return chosen;
+}
+
+// Without the buffers that lie beyond the capacity.
+Arenas Trim(const Problem& problem, const Arenas& arenas,
+            int64_t capacity_bytes) {
+  Arenas kept;
+  for (const Arena& arena : arenas) {
+    Arena part;
+    for (size_t i = 0; i < arena.ids.size(); ++i) {
+      const int64_t bytes = NeededBytes(problem.buffers[arena.ids[i]]);
+      if (bytes == 0 || arena.offsets[i] + bytes <= capacity_bytes) {
+        part.Add(problem, arena.ids[i], arena.offsets[i]);
+      }
+    }
+    capacity_bytes -= part.size_bytes;
+    if (!part.ids.empty()) kept.push_back(std::move(part));
+  }
+  return kept;
+}
+
+}  // namespace
+
+Arenas FillTier(Packer& packer, const TierProblem& tiers, size_t tier,
+                const Ids& free, FillAim aim) {
+  const Problem& problem = tiers.problem;
+  const Room& room = tiers.rooms[tier];
+  const int64_t capacity_bytes = *room.capacity_bytes;
+  const Ids& bound = tiers.bound[tier];
+  const Ids all = Joined(bound, free);
+  Load start(problem, all);
+  start.AddAll(bound);
+
+  std::vector<Ids> orders;
+  if (aim == FillAim::kRelief) {
+    orders.push_back(OrderForRelief(tiers, tier, free));
+  } else {
+    Load demand = start;
+    demand.AddAll(free);
+    orders = OrdersByWorth(tiers, free, Scarcity(demand, capacity_bytes));
+  }
+  const Ids* order = nullptr;
+  Ids chosen;
+  for (const Ids& candidate : orders) {
+    Ids ids = ChooseByLoad(start, candidate, capacity_bytes);
+    if (order == nullptr || tiers.WorthOf(ids) > tiers.WorthOf(chosen)) {
+      order = &candidate;
+      chosen = std::move(ids);
+    }
+  }
+
+  const auto pack = [&](Ids ids) {
+    return PackUnderCap(packer, std::move(ids), room, capacity_bytes,
+                        packer.Share(4))
+        .arenas;
+  };
+  const auto fill_holes = [&](Arenas arenas) {
+    const Ids rest = Without(*order, IdsOf(arenas));
+    return FirstFit(problem, std::move(arenas), rest, room);
+  };
+  Arenas plain = fill_holes(pack(bound));
+  // Trimming drops any buffer, however badly it was wanted.
+  Arenas packed = pack(Joined(bound, chosen));
+  if (aim == FillAim::kRelief && !room.Holds(packed)) return plain;
+  packed = Trim(problem, packed, capacity_bytes);
+  if (!Without(bound, IdsOf(packed)).empty()) return plain;
+  packed = fill_holes(std::move(packed));
+  return tiers.WorthOf(IdsOf(packed)) >= tiers.WorthOf(IdsOf(plain)) ? packed
+                                                                     : plain;
+}
+
+}  // namespace memplan
