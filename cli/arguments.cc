@@ -42,6 +42,44 @@ llvm::Expected<DimBinding> ParseDim(llvm::StringRef text) {
   return DimBinding{name.trim().str(), value};
 }
 
+llvm::Expected<Tier> ParsePool(llvm::StringRef text) {
+  const auto [name, size] = text.split('=');
+  Tier tier{name.trim().str()};
+  if (text.contains('=')) {
+    MEMPLAN_ASSIGN_OR_RETURN(tier.capacity_bytes, ParseSize("--pool", size));
+  }
+  return tier;
+}
+
+llvm::Error ParseSearchFlags(const Flags& flags, PlanOptions& options) {
+  for (const std::string& pool : flags.pools) {
+    MEMPLAN_ASSIGN_OR_RETURN(options.tiers.emplace_back(), ParsePool(pool));
+  }
+  if (flags.max_allocation) {
+    MEMPLAN_ASSIGN_OR_RETURN(
+        options.max_allocation,
+        ParseSize("--max-allocation", *flags.max_allocation));
+  }
+  if (flags.time_limit) {
+    const llvm::StringRef text = llvm::StringRef(*flags.time_limit).trim();
+    if (text.empty() ||
+        !llvm::to_float(text, options.time_limit_seconds.emplace())) {
+      return BadInput("--time-limit '{0}' is not seconds, such as 30 or 0.5",
+                      text);
+    }
+  }
+  constexpr unsigned kMostThreads = 1024;
+  if (flags.threads &&
+      (llvm::StringRef(*flags.threads)
+           .trim()
+           .getAsInteger(10, options.threads) ||
+       options.threads < 1 || options.threads > kMostThreads)) {
+    return BadInput("--threads '{0}' is not a number from 1 to {1}",
+                    *flags.threads, kMostThreads);
+  }
+  return llvm::Error::success();
+}
+
 // The path with each run of digits as one '0'.
 std::string WithoutNumbers(const std::string& path) {
   std::string pattern;
@@ -82,7 +120,8 @@ llvm::Expected<int64_t> ParseSize(const char* flag, llvm::StringRef text) {
 bool HasPlanningFlags(const Flags& flags) {
   return flags.as_given || flags.algorithm || flags.alignment ||
          !flags.dims.empty() || flags.arena_budget || flags.capacity ||
-         flags.reserve || flags.weights_in;
+         flags.reserve || flags.weights_in || !flags.pools.empty() ||
+         flags.max_allocation || flags.time_limit || flags.threads;
 }
 
 llvm::Expected<PlanOptions> ParsePlanOptions(const Flags& flags) {
@@ -110,6 +149,7 @@ llvm::Expected<PlanOptions> ParsePlanOptions(const Flags& flags) {
   for (const std::string& dim : flags.dims) {
     MEMPLAN_ASSIGN_OR_RETURN(options.dims.emplace_back(), ParseDim(dim));
   }
+  MEMPLAN_RETURN_IF_ERROR(ParseSearchFlags(flags, options));
   return options;
 }
 

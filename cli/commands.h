@@ -25,6 +25,10 @@ struct Flags {
   std::optional<std::string> capacity;
   std::optional<std::string> reserve;
   std::optional<std::string> weights_in;
+  std::vector<std::string> pools;
+  std::optional<std::string> max_allocation;
+  std::optional<std::string> time_limit;
+  std::optional<std::string> threads;
 
   // plan
   std::optional<std::string> output;

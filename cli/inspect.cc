@@ -1,6 +1,7 @@
 #include "cli/arguments.h"
 #include "cli/commands.h"
 #include "cli/reporting.h"
+#include "cli/search_watch.h"
 #include "profiler/report/json.h"
 #include "profiler/report/text.h"
 #include "profiler/verify/verify.h"
@@ -21,7 +22,9 @@ void Inspect(const InputFile& file, const Plan& plan,
 }  // namespace
 
 llvm::Error InspectCommand(const Flags& flags, Report& report) {
-  MEMPLAN_ASSIGN_OR_RETURN(const PlanOptions options, ParsePlanOptions(flags));
+  MEMPLAN_ASSIGN_OR_RETURN(PlanOptions options, ParsePlanOptions(flags));
+  SearchWatch watch;
+  options.observer = &watch;
   MEMPLAN_ASSIGN_OR_RETURN(const auto inputs, OpenAll(flags.files));
   MEMPLAN_ASSIGN_OR_RETURN(const InputFile::Kind kind, inputs[0].Classify());
   if (kind != InputFile::Kind::kPlan) {

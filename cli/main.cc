@@ -132,15 +132,25 @@ class Grammar {
   void AddPlanning(CLI::App& sub) {
     AddShaping(sub);
     AddChoice(sub, "--algorithm", {"auto", "greedy", "none"}, flags_.algorithm,
-              "Greedy is by size; none shares nothing");
+              "Auto searches; greedy is by size; none shares nothing");
     AddText(sub, "--arena-budget", "SIZE", flags_.arena_budget,
-            "The arena must fit, as in 256MiB");
+            "Search until the arena fits, as in 256MiB");
     AddText(sub, "--capacity", "SIZE", flags_.capacity,
             "Arena, weights, state and reserve must fit");
     AddText(sub, "--reserve", "SIZE", flags_.reserve,
             "Set aside for what a plan cannot count");
     AddChoice(sub, "--weights-in", {"ram", "rom"}, flags_.weights_in,
               "Weights in ROM need none of the capacity");
+    sub.add_option("--pool", flags_.pools,
+                   "A kind of memory; repeat it, the fastest first")
+        ->type_name("NAME[=SIZE]")
+        ->allow_extra_args(false);
+    AddText(sub, "--max-allocation", "SIZE", flags_.max_allocation,
+            "Split arenas so that none is larger");
+    AddText(sub, "--time-limit", "SECONDS", flags_.time_limit,
+            "Limit the search by time, not by counted work");
+    AddText(sub, "--threads", "N", flags_.threads,
+            "For the search; default one a core");
   }
 
   void AddPlan() {

@@ -2,6 +2,7 @@
 #include "cli/commands.h"
 #include "cli/output_files.h"
 #include "cli/reporting.h"
+#include "cli/search_watch.h"
 #include "planner/import/list/buffer_list.h"
 #include "schema/error.h"
 
@@ -24,8 +25,8 @@ llvm::Error WriteFiles(const Flags& flags, const Planned& planned,
         planned.layouts[planned.plan.root().ranks()->Get(peak_rank)->program()];
     MEMPLAN_RETURN_IF_ERROR(
         files.Write(*flags.buffers, [&](llvm::raw_ostream& out) {
-          WriteBufferList(layout.problem.buffers, layout.placement.offsets,
-                          out);
+          WriteBufferList(layout.problem.buffers, layout.placement.offsets, out,
+                          layout.pool_names, layout.placement.pool_of);
           return llvm::Error::success();
         }));
   }
@@ -40,7 +41,9 @@ llvm::Error WriteFiles(const Flags& flags, const Planned& planned,
 }  // namespace
 
 llvm::Error PlanCommand(const Flags& flags, Report& report) {
-  MEMPLAN_ASSIGN_OR_RETURN(const PlanOptions options, ParsePlanOptions(flags));
+  MEMPLAN_ASSIGN_OR_RETURN(PlanOptions options, ParsePlanOptions(flags));
+  SearchWatch watch;
+  options.observer = &watch;
   MEMPLAN_ASSIGN_OR_RETURN(const auto inputs, OpenAll(flags.files));
   MEMPLAN_ASSIGN_OR_RETURN(const Planned planned, PlanFiles(inputs, options));
   if (ReportFindings(inputs[0].path(), planned.findings, report)) {

@@ -17,9 +17,9 @@ namespace {
 // With every buffer pinned, planning only writes the placement down.
 llvm::Expected<Planned> ReadPlacement(const InputFile& file,
                                       const PlanOptions& options) {
-  MEMPLAN_ASSIGN_OR_RETURN(std::vector<Buffer> buffers,
-                           ReadBufferList(file.text()));
-  for (const Buffer& buffer : buffers) {
+  MEMPLAN_ASSIGN_OR_RETURN(PooledList list,
+                           ReadPooledList(file.text(), /*with_uses=*/false));
+  for (const Buffer& buffer : list.buffers) {
     if (!buffer.pinned_offset) {
       return BadInput(
           "'{0}' has no offset, so there is no placement to verify; make one "
@@ -27,8 +27,8 @@ llvm::Expected<Planned> ReadPlacement(const InputFile& file,
           buffer.name);
     }
   }
-  return PlanBufferList(std::move(buffers), {.algorithm = Algorithm::kNone,
-                                             .alignment = options.alignment});
+  return PlanBufferList(std::move(list), {.algorithm = Algorithm::kNone,
+                                          .alignment = options.alignment});
 }
 
 llvm::Error Judge(const Flags& flags, const PlanOptions& options,
@@ -45,9 +45,12 @@ llvm::Error Judge(const Flags& flags, const PlanOptions& options,
   AddSummaryJson(plan, summary, report.json);
   report.json["valid"] = findings.empty();
   if (!ReportFindings(flags.files[0], findings, report)) {
+    const size_t pools =
+        plan.ProgramOfRank(summary.peak_rank).table->pools()->size();
     report.text = Format(
-        "{0} is valid{1}: an arena of {2} ({3:N} bytes).\n", flags.files[0],
+        "{0} is valid{1}: {2} {3} ({4:N} bytes).\n", flags.files[0],
         flags.models.empty() ? "" : " and belongs to the model",
+        pools > 1 ? Format("{0:N} arenas that total", pools) : "an arena of",
         FormatBytes(summary.peak().arena_bytes), summary.peak().arena_bytes);
   }
   return llvm::Error::success();

@@ -1,12 +1,13 @@
 memplan_library(memplan_ir ir memplan_offline)
 memplan_library(memplan_placement placement Threads::Threads)
+memplan_library(memplan_pools placement/pools memplan_placement)
 memplan_library(memplan_import_pt2 import/pt2
   memplan_ir simdjson::simdjson PkgConfig::libzip)
 memplan_library(memplan_import_list import/list
   memplan_offline memplan_placement ${CSV_LIBRARY})
 memplan_library(memplan_analysis analysis memplan_ir memplan_placement)
 memplan_library(memplan_transform transform memplan_ir)
-memplan_library(memplan_emit emit memplan_ir memplan_placement)
+memplan_library(memplan_emit emit memplan_ir memplan_pools)
 memplan_library(memplan_driver driver
   memplan_import_pt2 memplan_import_list memplan_analysis memplan_transform
   memplan_emit memplan_verify)

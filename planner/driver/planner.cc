@@ -4,8 +4,10 @@
 #include <numeric>
 #include <utility>
 
+#include "llvm/ADT/STLExtras.h"
 #include "planner/analysis/lifetimes.h"
-#include "planner/import/list/buffer_list.h"
+#include "planner/analysis/uses.h"
+#include "planner/driver/layout.h"
 #include "planner/import/pt2/reader.h"
 #include "planner/transform/one_hot_selects.h"
 #include "planner/transform/state_updates.h"
@@ -42,6 +44,15 @@ fb::OptionsT Record(const PlanOptions& options,
   recorded.weights_in_rom = options.weights_in_rom;
   if (options.arena_budget) recorded.arena_budget = *options.arena_budget;
   if (options.capacity) recorded.capacity = *options.capacity;
+  if (options.max_allocation) recorded.max_allocation = *options.max_allocation;
+  if (options.time_limit_seconds) {
+    recorded.time_limit_seconds = *options.time_limit_seconds;
+  }
+  for (const Tier& tier : options.tiers) {
+    auto& added = *recorded.tiers.emplace_back(std::make_unique<fb::TierT>());
+    added.name = tier.name;
+    if (tier.capacity_bytes) added.capacity = *tier.capacity_bytes;
+  }
   for (const DimBinding& dim : dims) {
     recorded.dims.push_back(std::make_unique<fb::DimensionT>(
         fb::DimensionT{.name = dim.name, .value = dim.value}));
@@ -49,32 +60,18 @@ fb::OptionsT Record(const PlanOptions& options,
   return recorded;
 }
 
-ArenaLayout LayOut(Problem problem, std::vector<StorageId> storages,
-                   const PlanOptions& options) {
-  Placement placement;
-  switch (options.algorithm) {
-    case Algorithm::kAuto:
-      placement = PlaceBest(problem);
-      break;
-    case Algorithm::kGreedy:
-      placement = PlaceGreedyBySize(problem);
-      break;
-    case Algorithm::kNone:
-      placement = PlaceApart(problem);
-      break;
-  }
-  const int64_t peak_bytes = LivePeak(problem);
-  return {std::move(problem), std::move(placement), std::move(storages),
-          peak_bytes, peak_bytes};
-}
-
 llvm::Expected<Planned> Check(std::vector<std::byte> bytes, WeightsFile weights,
                               std::vector<ArenaLayout> layouts) {
   auto owned = std::make_unique<const std::vector<std::byte>>(std::move(bytes));
   Plan plan;
   MEMPLAN_RETURN_IF_ERROR(ToError(Plan::Load(*owned, plan)));
-  return Planned{std::move(owned), plan, Verify(plan), std::move(weights),
-                 std::move(layouts)};
+  // Pools that are known to be too small are a verdict, not a fault.
+  const bool overflows = llvm::any_of(layouts, [](const ArenaLayout& layout) {
+    return layout.placement.overflows;
+  });
+  return Planned{std::move(owned), plan,
+                 overflows ? VerifyPlacement(plan) : Verify(plan),
+                 std::move(weights), std::move(layouts)};
 }
 
 llvm::Error AlignAll(std::vector<Buffer>& buffers, int64_t alignment) {
@@ -99,15 +96,47 @@ llvm::Error AlignAll(std::vector<Buffer>& buffers, int64_t alignment) {
   return llvm::Error::success();
 }
 
+// The tier of each buffer that asks for one. If there are no `tiers`, the
+// list's pools become them, and an empty cell means the default pool.
+llvm::Expected<std::vector<std::optional<uint32_t>>> BindToTiers(
+    const PooledList& list, std::vector<Tier>& tiers) {
+  std::vector<std::optional<uint32_t>> bound = list.pools.of_buffer;
+  const auto find = [&](const std::string& name) -> uint32_t {
+    return std::ranges::find(tiers, name, &Tier::name) - tiers.begin();
+  };
+  if (tiers.empty()) {
+    for (const std::string& name : list.pools.names) tiers.push_back({name});
+    const uint32_t fallback = find(kDefaultPool);
+    for (std::optional<uint32_t>& tier : bound) {
+      if (!tier) tier = fallback;
+      if (tier == tiers.size()) tiers.push_back({kDefaultPool});
+    }
+    return bound;
+  }
+  for (size_t i = 0; i < bound.size(); ++i) {
+    if (!bound[i]) continue;
+    const std::string& name = list.pools.names[*bound[i]];
+    bound[i] = find(name);
+    if (bound[i] == tiers.size()) {
+      return BadInput(
+          "buffer '{0}' asks for pool '{1}', which no --pool names; add it, or "
+          "empty the cell",
+          Printable(list.buffers[i].name), Printable(name));
+    }
+  }
+  return bound;
+}
+
 llvm::Expected<Planned> PlanListFile(const InputFile& file,
                                      const PlanOptions& options) {
   if (!options.dims.empty())
     return BadInput("a buffer list has no dimensions to bind");
   if (options.with_weights)
     return BadInput("a buffer list has no weights to write");
-  MEMPLAN_ASSIGN_OR_RETURN(std::vector<Buffer> buffers,
-                           ReadBufferList(file.text()));
-  return PlanBufferList(std::move(buffers), options);
+  MEMPLAN_ASSIGN_OR_RETURN(
+      PooledList list,
+      ReadPooledList(file.text(), /*with_uses=*/options.tiers.size() > 1));
+  return PlanBufferList(std::move(list), options);
 }
 
 template <typename T>
@@ -140,15 +169,22 @@ uint64_t Fingerprint(std::span<const Buffer> buffers) {
 llvm::Expected<Planned> PlanJob(const Job& job, const PlanOptions& options) {
   MEMPLAN_ASSIGN_OR_RETURN(const int64_t alignment,
                            ResolveAlignment(options, kModelAlignment));
-  std::vector<ArenaLayout> layouts;
+  MEMPLAN_RETURN_IF_ERROR(CheckLayoutOptions(options));
+  std::vector<LayoutTask> tasks;
   for (const Graph& graph : job.programs) {
     MEMPLAN_ASSIGN_OR_RETURN(ArenaProblem found,
                              FindLifetimes(graph, alignment));
-    layouts.push_back(
-        LayOut(std::move(found.problem), std::move(found.storages), options));
+    LayoutTask& task = tasks.emplace_back();
+    task.problem = std::move(found.problem);
+    task.storages = std::move(found.storages);
+    task.uses = CountUses(graph, task.storages);
+    task.stored = LayOutStored(graph, alignment);
   }
+  // Before the search, so that a model without data does not waste one.
   WeightsFile weights(job);
   if (options.with_weights) MEMPLAN_RETURN_IF_ERROR(weights.DigestContents());
+  MEMPLAN_ASSIGN_OR_RETURN(std::vector<ArenaLayout> layouts,
+                           LayOut(std::move(tasks), options));
   PlanWriter writer(alignment, Record(options, job.programs.front().dims),
                     weights);
   for (size_t i = 0; i < layouts.size(); ++i) {
@@ -158,14 +194,18 @@ llvm::Expected<Planned> PlanJob(const Job& job, const PlanOptions& options) {
   return Check(std::move(bytes), std::move(weights), std::move(layouts));
 }
 
-llvm::Expected<Planned> PlanBufferList(std::vector<Buffer> buffers,
-                                       const PlanOptions& options) {
+llvm::Expected<Planned> PlanBufferList(PooledList list, PlanOptions options) {
   MEMPLAN_ASSIGN_OR_RETURN(const int64_t alignment,
                            ResolveAlignment(options, 1));
-  MEMPLAN_RETURN_IF_ERROR(AlignAll(buffers, alignment));
-  const uint64_t fingerprint = Fingerprint(buffers);
-  std::vector<ArenaLayout> layouts;
-  layouts.push_back(LayOut({std::move(buffers)}, {}, options));
+  MEMPLAN_RETURN_IF_ERROR(CheckLayoutOptions(options));
+  MEMPLAN_RETURN_IF_ERROR(AlignAll(list.buffers, alignment));
+  const uint64_t fingerprint = Fingerprint(list.buffers);
+  std::vector<LayoutTask> tasks(1);
+  MEMPLAN_ASSIGN_OR_RETURN(tasks[0].tiers, BindToTiers(list, options.tiers));
+  tasks[0].problem.buffers = std::move(list.buffers);
+  tasks[0].uses = std::move(list.uses);
+  MEMPLAN_ASSIGN_OR_RETURN(std::vector<ArenaLayout> layouts,
+                           LayOut(std::move(tasks), options));
   WeightsFile weights({});
   std::vector<std::byte> bytes;
   {
@@ -173,12 +213,17 @@ llvm::Expected<Planned> PlanBufferList(std::vector<Buffer> buffers,
     writer.AddBufferList(layouts[0], fingerprint);
     bytes = writer.Finish(std::vector<Rank>(1));
   }
-  return Check(std::move(bytes), std::move(weights), std::move(layouts));
+  MEMPLAN_ASSIGN_OR_RETURN(
+      Planned planned,
+      Check(std::move(bytes), std::move(weights), std::move(layouts)));
+  planned.listed_pools = std::move(list.pools);
+  return planned;
 }
 
 llvm::Expected<Planned> PlanFiles(std::span<const InputFile> files,
                                   const PlanOptions& options) {
   MEMPLAN_RETURN_IF_ERROR(ResolveAlignment(options, 1).takeError());
+  MEMPLAN_RETURN_IF_ERROR(CheckLayoutOptions(options));
   Job job;
   for (const InputFile& file : files) {
     MEMPLAN_ASSIGN_OR_RETURN(const InputFile::Kind kind, file.Classify());

@@ -9,16 +9,39 @@
 namespace memplan {
 namespace {
 
-// The plan has the problem's buffers, but may have lost what they asked for.
-void CheckConstraints(const Plan& plan, const Problem& problem,
+// Whether `pool` is the one of that name, or a part of it under a cap.
+bool IsPartOf(llvm::StringRef pool, llvm::StringRef name) {
+  return pool == name || pool.rsplit('.').first == name;
+}
+
+// The plan has the model's buffers, but may have lost what they asked for.
+void CheckConstraints(const Plan& plan, const Planned& model,
                       std::vector<std::string>& differences) {
-  llvm::StringMap<int64_t> offsets;
-  for (const fb::Buffer& buffer : plan.program(0).buffers) {
-    offsets[plan.string(buffer.name())] = buffer.offset();
+  const Program program = plan.program(0);
+  llvm::StringMap<fb::Buffer> placed;
+  for (const fb::Buffer& buffer : program.buffers) {
+    placed[plan.string(buffer.name())] = buffer;
   }
+  const ListPools& asked = model.listed_pools;
+  const std::vector<Buffer>& buffers = model.layouts[0].problem.buffers;
+  const auto& pools = *program.table->pools();
   Findings findings;
-  for (const Buffer& buffer : problem.buffers) {
-    const int64_t offset = offsets.lookup(buffer.name);
+  for (size_t i = 0; i < buffers.size(); ++i) {
+    const Buffer& buffer = buffers[i];
+    const fb::Buffer found = placed.lookup(buffer.name);
+    const int64_t offset = found.offset();
+    // A placed list names no pool when all that its model names are one.
+    if ((pools.size() > 1 || asked.names.size() > 1) && pools.size() > 0 &&
+        !asked.names.empty() && asked.of_buffer[i] &&
+        found.space() == Space::kArena) {
+      const std::string pool = pools[found.pool()]->name()->str();
+      const std::string& wanted = asked.names[*asked.of_buffer[i]];
+      if (!IsPartOf(pool, wanted)) {
+        findings.Add("'{0}' is in pool '{1}', but the model puts it in '{2}'",
+                     Printable(buffer.name), Printable(pool),
+                     Printable(wanted));
+      }
+    }
     if (offset != buffer.pinned_offset.value_or(offset)) {
       findings.Add("'{0}' is at offset {1}, but the model pins it at {2}",
                    Printable(buffer.name), offset, *buffer.pinned_offset);
@@ -80,7 +103,7 @@ llvm::Expected<std::vector<std::string>> CompareWithModels(
               ? "buffers' ids, lifetimes or sizes (which --alignment rounds)"
               : "operators, edges or shapes"));
     } else if (ours.entry_points()->size() == 0) {
-      CheckConstraints(plan, fresh->layouts[0].problem, differences);
+      CheckConstraints(plan, *fresh, differences);
     }
   }
   return differences;

@@ -117,7 +117,35 @@ class StepWriter {
   flatbuffers::FlatBufferBuilder scratch_;
 };
 
+// About the size of a buffer list's plan, and less than that of a model's.
+size_t BulkBytes(const fb::PlanT& plan) {
+  size_t bytes = 4096;
+  // Its reference, length, terminator and padding.
+  for (const std::string& text : plan.strings) bytes += text.size() + 12;
+  for (const auto& program : plan.programs) {
+    bytes += std::span(program->buffers).size_bytes() +
+             std::span(program->spans).size_bytes() +
+             std::span(program->constraints).size_bytes();
+  }
+  return bytes;
+}
+
 }  // namespace
+
+StoredLayout LayOutStored(const Graph& graph, int64_t alignment) {
+  StoredLayout stored;
+  for (const Storage& storage : graph.storages) {
+    const int64_t rounded = RoundUp(storage.size_bytes(), alignment);
+    int64_t& offset = stored.state_offsets.emplace_back();
+    if (storage.space == Space::kWeight) {
+      stored.weight_bytes += rounded;
+    } else if (storage.space == Space::kState) {
+      offset = RoundUp(stored.state_bytes, ElementBytes(storage.dtype));
+      stored.state_bytes = offset + rounded;
+    }
+  }
+  return stored;
+}
 
 PlanWriter::PlanWriter(int64_t alignment, fb::OptionsT options,
                        const WeightsFile& weights)
@@ -140,37 +168,45 @@ fb::ProgramT& PlanWriter::AddProgram(const ArenaLayout& layout,
                                      uint64_t fingerprint) {
   auto& program =
       *plan_.programs.emplace_back(std::make_unique<fb::ProgramT>());
-  program.pools.push_back(std::make_unique<fb::PoolT>(
-      fb::PoolT{.name = "arena", .size = layout.placement.size_bytes}));
+  const PoolPlacement& placement = layout.placement;
+  for (size_t i = 0; i < placement.pools.size(); ++i) {
+    program.pools.push_back(std::make_unique<fb::PoolT>(
+        fb::PoolT{.name = layout.pool_names[i],
+                  .size = placement.pools[i].size_bytes,
+                  .tier = placement.pools[i].tier}));
+  }
+  program.weight_bytes = layout.stored.weight_bytes;
+  program.state_bytes = layout.stored.state_bytes;
   program.as_given_bytes = layout.as_given_bytes;
-  program.lower_bound_bytes = layout.lower_bound_bytes;
-  program.optimal = layout.placement.optimal;
+  program.lower_bound_bytes = placement.live_peak_bytes;
+  program.floor_bytes = placement.floor_bytes;
+  program.optimal = placement.total_bytes == placement.floor_bytes;
+  program.ending = layout.ending;
+  program.work_limit = layout.work_limit;
+  program.tiers_too_small = placement.must_overflow;
   program.fingerprint = fingerprint;
   return program;
 }
 
 void PlanWriter::AddBuffers(const Graph& graph, const ArenaLayout& layout,
                             fb::ProgramT& program) {
-  std::vector<int64_t> arena_offsets(graph.storages.size());
+  std::vector<int64_t> offsets = layout.stored.state_offsets;
+  std::vector<uint16_t> pools(graph.storages.size());
   for (size_t i = 0; i < layout.storages.size(); ++i) {
-    arena_offsets[Index(layout.storages[i])] = layout.placement.offsets[i];
+    offsets[Index(layout.storages[i])] = layout.placement.offsets[i];
+    pools[Index(layout.storages[i])] = layout.placement.pool_of[i];
   }
   for (uint32_t i = 0; i < graph.storages.size(); ++i) {
     const Storage& storage = graph.storages[i];
     const int64_t stored_at = weights_->OffsetOf(plan_.programs.size() - 1,
                                                  static_cast<StorageId>(i));
-    const int64_t rounded = RoundUp(storage.size_bytes(), plan_.alignment);
-    int64_t offset = arena_offsets[i];
     if (storage.space == Space::kWeight) {
-      offset = stored_at;
-      program.weight_bytes += rounded;
-    } else if (storage.space == Space::kState) {
-      offset = RoundUp(program.state_bytes, ElementBytes(storage.dtype));
-      program.state_bytes = offset + rounded;
-      if (storage.contents) program.initial_state.emplace_back(stored_at, i);
+      offsets[i] = stored_at;
+    } else if (storage.space == Space::kState && storage.contents) {
+      program.initial_state.emplace_back(stored_at, i);
     }
-    program.buffers.emplace_back(offset, storage.size_bytes(),
-                                 Intern(storage.name), 0, storage.space);
+    program.buffers.emplace_back(offsets[i], storage.size_bytes(),
+                                 Intern(storage.name), pools[i], storage.space);
   }
 }
 
@@ -209,12 +245,16 @@ void PlanWriter::AddGraph(const Graph& graph, const ArenaLayout& layout) {
 void PlanWriter::AddBufferList(const ArenaLayout& layout,
                                uint64_t fingerprint) {
   fb::ProgramT& program = AddProgram(layout, fingerprint);
-  for (uint32_t i = 0; i < layout.problem.buffers.size(); ++i) {
+  const size_t count = layout.problem.buffers.size();
+  program.buffers.reserve(count);
+  program.spans.reserve(count);
+  plan_.strings.reserve(plan_.strings.size() + count);
+  for (uint32_t i = 0; i < count; ++i) {
     const Buffer& buffer = layout.problem.buffers[i];
     // Ids are unique, so looking for them among the strings gains nothing.
     program.buffers.emplace_back(layout.placement.offsets[i],
-                                 NeededBytes(buffer), Count(plan_.strings), 0,
-                                 Space::kArena);
+                                 NeededBytes(buffer), Count(plan_.strings),
+                                 layout.placement.pool_of[i], Space::kArena);
     plan_.strings.push_back(buffer.name);
     ForEachPiece(buffer, [&](const Piece& piece) {
       program.spans.emplace_back(piece.live.begin, piece.live.end, piece.low,
@@ -237,7 +277,8 @@ std::vector<std::byte> PlanWriter::Finish(std::span<const Rank> ranks) {
 }
 
 std::vector<std::byte> Serialize(const fb::PlanT& plan) {
-  flatbuffers::FlatBufferBuilder builder;
+  // A builder that grows copies everything, which a long list notices.
+  flatbuffers::FlatBufferBuilder builder(BulkBytes(plan));
   fb::FinishPlanBuffer(builder, fb::Plan::Pack(builder, &plan));
   const auto* bytes =
       reinterpret_cast<const std::byte*>(builder.GetBufferPointer());

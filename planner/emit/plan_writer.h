@@ -10,18 +10,33 @@
 #include "llvm/ADT/StringMap.h"
 #include "planner/emit/weights_file.h"
 #include "planner/ir/graph.h"
-#include "planner/placement/place.h"
+#include "planner/placement/pools/pools.h"
 
 namespace memplan {
+
+// What a program keeps outside the arena.
+struct StoredLayout {
+  int64_t weight_bytes = 0;
+  int64_t state_bytes = 0;
+  // By storage; 0 for those that are not state.
+  std::vector<int64_t> state_offsets;
+};
+
+StoredLayout LayOutStored(const Graph& graph, int64_t alignment);
 
 // What planning decided for one program.
 struct ArenaLayout {
   Problem problem;
-  Placement placement;
+  PoolPlacement placement;
+  // One for each of the placement's pools.
+  std::vector<std::string> pool_names;
   // The storage behind each of the problem's buffers; none for a buffer list.
   std::vector<StorageId> storages;
+  StoredLayout stored;
   int64_t as_given_bytes = 0;
-  int64_t lower_bound_bytes = 0;
+  // See Program in plan.fbs.
+  fb::Ending ending = fb::Ending::kNotSearched;
+  int64_t work_limit = 0;
 };
 
 // The same calls give the same bytes.

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "profiler/verify/names.h"
+#include "profiler/verify/verify.h"
 
 namespace memplan {
 namespace {
@@ -20,11 +21,21 @@ Value TextOrNull(const std::string& text) {
   return text.empty() ? Value(nullptr) : Value(text);
 }
 
+Value EndingJson(fb::Ending ending) {
+  constexpr const char* kEndings[] = {"", "answered", "work_limit",
+                                      "time_limit", "interrupted"};
+  return TextOrNull(kEndings[static_cast<size_t>(ending)]);
+}
+
 void AddFigures(const RankSummary& rank, Object& object) {
   object["as_given_bytes"] = rank.as_given_bytes;
   object["lower_bound_bytes"] = rank.lower_bound_bytes;
   object["arena_bytes"] = rank.arena_bytes;
   object["optimal"] = rank.optimal;
+  object["floor_bytes"] = rank.floor_bytes;
+  object["search_ended"] = EndingJson(rank.ending);
+  object["work_limit"] =
+      rank.work_limit > 0 ? Value(rank.work_limit) : Value(nullptr);
   object["weight_bytes"] = rank.weight_bytes;
   object["state_bytes"] = rank.state_bytes;
   object["total_bytes"] = rank.total_bytes;
@@ -36,6 +47,24 @@ void AddFigures(const RankSummary& rank, Object& object) {
     opaque.push_back(Object{{"name", name}, {"count", count}});
   }
   object["opaque_operators"] = std::move(opaque);
+}
+
+List PoolsJson(const Plan& plan, const Program& program) {
+  const std::vector<TierUse> uses = TierUses(plan, program);
+  List pools;
+  for (const fb::Pool* pool : *program.table->pools()) {
+    Object object{{"name", Printable(pool->name()->string_view())},
+                  {"arena_bytes", pool->size()},
+                  {"tier", nullptr},
+                  {"capacity_bytes", nullptr}};
+    if (!uses.empty()) {
+      const fb::Tier& tier = *uses[pool->tier()].tier;
+      object["tier"] = Printable(tier.name()->string_view());
+      object["capacity_bytes"] = OrNull(tier.capacity());
+    }
+    pools.push_back(std::move(object));
+  }
+  return pools;
 }
 
 Object RankJson(const Plan& plan, const RankSummary& rank) {
@@ -53,6 +82,7 @@ Object RankJson(const Plan& plan, const RankSummary& rank) {
                 {"sent_bytes",
                  rank.opaque_operators.empty() ? Value(0) : Value(nullptr)}};
   AddFigures(rank, object);
+  object["pools"] = PoolsJson(plan, plan.ProgramOfRank(rank.rank));
   return object;
 }
 
@@ -73,8 +103,9 @@ List PortsJson(const Plan& plan, const Program& program,
 }
 
 Object VerdictJson(const Verdict& verdict) {
-  const bool budget = verdict.limit == Verdict::Limit::kArenaBudget;
-  return Object{{"limit", budget ? "arena_budget" : "capacity"},
+  constexpr const char* kLimits[] = {"arena_budget", "capacity", "pool"};
+  return Object{{"limit", kLimits[static_cast<size_t>(verdict.limit)]},
+                {"pool", TextOrNull(verdict.pool)},
                 {"rank", verdict.rank},
                 {"allowed_bytes", verdict.allowed_bytes},
                 {"needed_bytes", verdict.needed_bytes},
@@ -100,7 +131,15 @@ Object OptionsJson(const Plan& plan) {
       dims[Printable(dim->name()->string_view())] = dim->value();
     }
   }
+  List pools;
+  for (const TierUse& use : TierUses(plan, plan.ProgramOfRank(0))) {
+    pools.push_back(Object{{"name", Printable(use.tier->name()->string_view())},
+                           {"size", OrNull(use.tier->capacity())}});
+  }
   return Object{
+      {"pools", std::move(pools)},
+      {"max_allocation", OrNull(options.max_allocation())},
+      {"time_limit", OrNull(options.time_limit_seconds())},
       {"as_given", options.as_given()},
       {"algorithm", kAlgorithms[static_cast<size_t>(options.algorithm())]},
       {"alignment", plan.root().alignment()},
@@ -125,12 +164,7 @@ void AddSummaryJson(const Plan& plan, const Summary& summary, Object& report) {
   report["ranks"] = std::move(ranks);
 
   const Program program = plan.ProgramOfRank(summary.peak_rank);
-  List pools;
-  for (const fb::Pool* pool : *program.table->pools()) {
-    pools.push_back(Object{{"name", Printable(pool->name()->string_view())},
-                           {"arena_bytes", pool->size()}});
-  }
-  report["pools"] = std::move(pools);
+  report["pools"] = PoolsJson(plan, program);
 
   List entries;
   for (const fb::EntryPoint* entry : *program.table->entry_points()) {
@@ -147,8 +181,7 @@ void AddSummaryJson(const Plan& plan, const Summary& summary, Object& report) {
   bool proved = false;
   for (const Verdict& verdict : summary.verdicts) {
     verdicts.push_back(VerdictJson(verdict));
-    shortfall_bytes =
-        std::max(shortfall_bytes, verdict.needed_bytes - verdict.allowed_bytes);
+    shortfall_bytes = std::max(shortfall_bytes, verdict.shortfall_bytes);
     proved |= verdict.proved;
   }
   report["verdicts"] = std::move(verdicts);
@@ -161,6 +194,7 @@ void AddPeakJson(const Peak& peak, Object& report) {
   for (const PeakBuffer& buffer : peak.buffers) {
     buffers.push_back(Object{{"name", buffer.name},
                              {"bytes", buffer.bytes},
+                             {"pool", buffer.pool},
                              {"offset", buffer.offset},
                              {"lower", buffer.begin},
                              {"upper", buffer.end},

@@ -34,11 +34,13 @@ Peak ExplainPeak(const Plan& plan, uint32_t rank) {
         life.bytes.empty()) {
       continue;
     }
-    result.buffers.push_back({names.Buffer(life.buffer), life.bytes.size(),
-                              program.buffers[life.buffer].offset(), life.begin,
-                              life.end, life.from_start, life.to_end,
-                              describe(life.producer),
-                              describe(life.last_user)});
+    const fb::Buffer& buffer = program.buffers[life.buffer];
+    const fb::Pool& pool = *program.table->pools()->Get(buffer.pool());
+    result.buffers.push_back(
+        {names.Buffer(life.buffer), life.bytes.size(),
+         Printable(pool.name()->string_view()), buffer.offset(), life.begin,
+         life.end, life.from_start, life.to_end, describe(life.producer),
+         describe(life.last_user)});
   }
   std::ranges::stable_sort(result.buffers, std::greater<>(),
                            &PeakBuffer::bytes);

@@ -22,6 +22,7 @@ struct PeakBuffer {
   std::string name;
   // Those that are live at the peak.
   int64_t bytes = 0;
+  std::string pool;
   int64_t offset = 0;
   int64_t begin = 0;
   int64_t end = 0;

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "profiler/verify/names.h"
+#include "profiler/verify/verify.h"
 
 namespace memplan {
 namespace {
@@ -13,9 +14,15 @@ RankSummary SummarizeProgram(const Plan& plan, const Program& program) {
                       .lower_bound_bytes = table.lower_bound_bytes(),
                       .weight_bytes = table.weight_bytes(),
                       .state_bytes = table.state_bytes(),
-                      .optimal = table.optimal()};
+                      .optimal = table.optimal(),
+                      .ending = table.ending(),
+                      .work_limit = table.work_limit()};
   for (const fb::Pool* pool : *table.pools())
     summary.arena_bytes += pool->size();
+  // Older plans record no floor.
+  summary.floor_bytes = summary.optimal ? summary.arena_bytes
+                                        : std::max(table.floor_bytes(),
+                                                   summary.lower_bound_bytes);
   summary.total_bytes =
       summary.arena_bytes + summary.weight_bytes + summary.state_bytes;
   const fb::Options& options = *plan.root().options();
@@ -34,12 +41,42 @@ RankSummary SummarizeProgram(const Plan& plan, const Program& program) {
 Verdict Judge(const std::vector<RankSummary>& ranks, Verdict::Limit limit,
               int64_t allowed_bytes, int64_t RankSummary::* needed) {
   const RankSummary& worst = *std::ranges::max_element(ranks, {}, needed);
-  const bool proved = std::ranges::any_of(ranks, [&](const RankSummary& rank) {
-    const int64_t room_to_shrink =
-        rank.optimal ? 0 : rank.arena_bytes - rank.lower_bound_bytes;
-    return rank.*needed - room_to_shrink > allowed_bytes;
-  });
-  return {limit, worst.rank, allowed_bytes, worst.*needed, proved};
+  int64_t least_bytes = 0;
+  for (const RankSummary& rank : ranks) {
+    least_bytes = std::max(least_bytes,
+                           rank.*needed - rank.arena_bytes + rank.floor_bytes);
+  }
+  const bool proved = least_bytes > allowed_bytes;
+  const bool searched = worst.ending != fb::Ending::kNotSearched;
+  const int64_t missed_bytes =
+      (proved && searched ? least_bytes : worst.*needed) - allowed_bytes;
+  return {limit,         worst.rank, allowed_bytes,
+          worst.*needed, proved,     std::max<int64_t>(missed_bytes, 0)};
+}
+
+// One verdict for each pool that has a size.
+void JudgePools(const Plan& plan, std::vector<Verdict>& verdicts) {
+  std::map<size_t, Verdict> by_tier;
+  for (uint32_t rank = 0; rank < plan.rank_count(); ++rank) {
+    const Program program = plan.ProgramOfRank(rank);
+    const std::vector<TierUse> uses = TierUses(plan, program);
+    for (size_t i = 0; i < uses.size(); ++i) {
+      const auto [tier, bytes] = uses[i];
+      if (!tier->capacity()) continue;
+      Verdict& verdict = by_tier[i];
+      verdict.limit = Verdict::Limit::kPool;
+      verdict.pool = Printable(tier->name()->string_view());
+      verdict.allowed_bytes = *tier->capacity();
+      verdict.proved |=
+          bytes > verdict.allowed_bytes && program.table->tiers_too_small();
+      if (bytes <= verdict.needed_bytes) continue;
+      verdict.rank = rank;
+      verdict.needed_bytes = bytes;
+      verdict.shortfall_bytes =
+          std::max<int64_t>(bytes - verdict.allowed_bytes, 0);
+    }
+  }
+  for (const auto& [tier, verdict] : by_tier) verdicts.push_back(verdict);
 }
 
 }  // namespace
@@ -73,6 +110,7 @@ Summary Summarize(const Plan& plan) {
     summary.verdicts.push_back(Judge(summary.ranks, Verdict::Limit::kCapacity,
                                      *capacity, &RankSummary::required_bytes));
   }
+  JudgePools(plan, summary.verdicts);
   if (!plan.ProgramOfRank(summary.peak_rank).steps.empty()) {
     summary.not_counted = {"kernel workspace", "library memory"};
   }

@@ -14,20 +14,26 @@ struct RankSummary {
   uint32_t rank = 0;
   int64_t as_given_bytes = 0;
   int64_t lower_bound_bytes = 0;
+  // Of all pools together.
   int64_t arena_bytes = 0;
+  // Proved: no placement has a smaller arena. At least the lower bound.
+  int64_t floor_bytes = 0;
   int64_t weight_bytes = 0;
   int64_t state_bytes = 0;
   int64_t total_bytes = 0;
   // The total and the reserve, less any weights in ROM.
   int64_t required_bytes = 0;
   bool optimal = false;
+  fb::Ending ending = fb::Ending::kNotSearched;
+  // 0 if work was not counted.
+  int64_t work_limit = 0;
   // How often each occurs.
   std::map<std::string, int64_t> opaque_operators;
 };
 
-// How a rank stands against --arena-budget or --capacity.
+// How a rank stands against --arena-budget, --capacity or a pool's size.
 struct Verdict {
-  enum class Limit { kArenaBudget, kCapacity };
+  enum class Limit { kArenaBudget, kCapacity, kPool };
 
   Limit limit = Limit::kCapacity;
   // The rank that needs the most.
@@ -36,6 +42,11 @@ struct Verdict {
   int64_t needed_bytes = 0;
   // No placement of this schedule could fit.
   bool proved = false;
+  // Where a search has proved that, by how much even the floor misses;
+  // otherwise by how much this placement does.
+  int64_t shortfall_bytes = 0;
+  // Of kPool.
+  std::string pool;
 
   bool fits() const { return needed_bytes <= allowed_bytes; }
 };

@@ -4,7 +4,10 @@
 #include <iterator>
 
 #include "llvm/ADT/StringExtras.h"
+#include "llvm/Support/Format.h"
+#include "llvm/Support/ScopedPrinter.h"
 #include "profiler/verify/names.h"
+#include "profiler/verify/verify.h"
 #include "schema/error.h"
 
 namespace memplan {
@@ -13,9 +16,10 @@ namespace {
 constexpr int kChartColumns = 64;
 constexpr int kChartRows = 8;
 constexpr size_t kPeakBuffersShown = 10;
+constexpr size_t kPoolsShown = 16;
 constexpr size_t kSlowStepsShown = 3;
 
-void PrintRow(const char* label, int64_t bytes, const std::string& note,
+void PrintRow(const std::string& label, int64_t bytes, const std::string& note,
               llvm::raw_ostream& out) {
   out << llvm::StringRef(Format("{0,-14}{1,10} {2,16:N}  {3}", label,
                                 FormatBytes(bytes), bytes, note))
@@ -36,6 +40,48 @@ void PrintArenaRows(const RankSummary& rank, llvm::raw_ostream& out) {
                    static_cast<double>(rank.lower_bound_bytes));
   }
   PrintRow("arena", rank.arena_bytes, note, out);
+}
+
+void PrintPoolRows(const Plan& plan, const Program& program,
+                   llvm::raw_ostream& out) {
+  const auto& pools = *program.table->pools();
+  const std::vector<TierUse> uses = TierUses(plan, program);
+  if (pools.size() < 2 && uses.empty()) return;
+  std::vector<int64_t> counts(pools.size());
+  for (const fb::Buffer& buffer : program.buffers) {
+    if (buffer.space() == Space::kArena) ++counts[buffer.pool()];
+  }
+  for (uint32_t i = 0; i < std::min<size_t>(pools.size(), kPoolsShown); ++i) {
+    PrintRow(
+        "  " + Printable(pools[i]->name()->string_view()), pools[i]->size(),
+        Format("{0:N} buffer{1}", counts[i], counts[i] == 1 ? "" : "s"), out);
+  }
+  if (pools.size() > kPoolsShown) {
+    out << Format("  and {0:N} more; --json lists them all\n",
+                  pools.size() - kPoolsShown);
+  }
+}
+
+// What cut the search short, as the end of a sentence; empty if nothing did.
+std::string DescribeEnding(const Plan& plan, const RankSummary& rank) {
+  const auto seconds = plan.root().options()->time_limit_seconds();
+  switch (rank.ending) {
+    case fb::Ending::kWorkLimit:
+      // Under a time limit, the lesser searches among pools still count work.
+      if (rank.work_limit == 0) return "used up the work allowed for one arena";
+      return Format("reached {0}its work limit of {1:N}; see --time-limit",
+                    plan.ProgramOfRank(rank.rank).table->pools()->size() > 1
+                        ? "part of "
+                        : "",
+                    rank.work_limit);
+    case fb::Ending::kTimeLimit:
+      return "reached its time limit of " +
+             llvm::to_string(llvm::format("%g", seconds.value_or(0))) + " s";
+    case fb::Ending::kInterrupted:
+      return "was interrupted; this is the best placement so far";
+    default:
+      return "";
+  }
 }
 
 void PrintRanks(const Summary& summary, llvm::raw_ostream& out) {
@@ -133,7 +179,9 @@ std::string DescribeVerdict(const Plan& plan, const Summary& summary,
   const fb::Options& options = *plan.root().options();
   std::string text = verdict.fits() ? "Fits: " : "Does not fit: ";
   if (summary.ranks.size() > 1) text += Format("on rank {0}, ", rank.rank);
-  text += Format("arena {0:N}", rank.arena_bytes);
+  const bool pool = verdict.limit == Verdict::Limit::kPool;
+  text += pool ? Format("pool {0} {1:N}", verdict.pool, verdict.needed_bytes)
+               : Format("arena {0:N}", rank.arena_bytes);
   const bool capacity = verdict.limit == Verdict::Limit::kCapacity;
   if (capacity) {
     text +=
@@ -142,14 +190,19 @@ std::string DescribeVerdict(const Plan& plan, const Summary& summary,
                                         : Format("{0:N}", rank.weight_bytes),
                rank.state_bytes, options.reserve(), rank.required_bytes);
   }
+  constexpr const char* kLimits[] = {"budget", "capacity", "size"};
   text += Format(" bytes, against a {0} of {1:N}",
-                 capacity ? "capacity" : "budget", verdict.allowed_bytes);
+                 kLimits[static_cast<size_t>(verdict.limit)],
+                 verdict.allowed_bytes);
   if (verdict.fits()) return text;
-  return text + Format("; {0:N} bytes short, and {1}",
-                       verdict.needed_bytes - verdict.allowed_bytes,
-                       verdict.proved
-                           ? "it is proved that no placement fits"
-                           : "not proved: a better placement may exist");
+  const bool exact =
+      verdict.shortfall_bytes == verdict.needed_bytes - verdict.allowed_bytes;
+  text += Format("; {0}{1:N} bytes short, and ", exact ? "" : "at least ",
+                 verdict.shortfall_bytes);
+  if (verdict.proved) return text + "it is proved that no placement fits";
+  text += "not proved: a better placement may exist";
+  const std::string ending = DescribeEnding(plan, rank);
+  return ending.empty() ? text : text + ". The search " + ending;
 }
 
 void PrintSummary(const Plan& plan, const Summary& summary,
@@ -158,6 +211,7 @@ void PrintSummary(const Plan& plan, const Summary& summary,
   const RankSummary& rank = summary.peak();
   PrintArenaRows(rank, out);
   const Program program = plan.ProgramOfRank(rank.rank);
+  PrintPoolRows(plan, program, out);
   const bool is_model = program.table->entry_points()->size() > 0;
   if (is_model) {
     PrintRow("weights", rank.weight_bytes, "", out);
@@ -172,6 +226,10 @@ void PrintSummary(const Plan& plan, const Summary& summary,
                   program.steps.size());
   }
   out << ".\n";
+  // The endings are in order of how much they matter.
+  const std::string ending = DescribeEnding(
+      plan, *std::ranges::max_element(summary.ranks, {}, &RankSummary::ending));
+  if (!ending.empty()) out << "The search " << ending << ".\n";
   if (!summary.not_counted.empty()) {
     out << "Not counted: " << llvm::join(summary.not_counted, ", ") << ".\n";
   }

@@ -141,16 +141,52 @@ class ProgramVerifier {
   Findings& findings_;
 };
 
-}  // namespace
+void CheckPoolLimits(const Plan& plan, const Program& program,
+                     Findings& findings) {
+  for (const auto& [tier, bytes] : TierUses(plan, program)) {
+    if (bytes <= tier->capacity().value_or(bytes)) continue;
+    findings.Add("pool '{0}' holds {1} bytes, but its size is {2}",
+                 Printable(tier->name()->string_view()), bytes,
+                 *tier->capacity());
+  }
+  const auto cap = plan.root().options()->max_allocation();
+  for (const fb::Pool* pool : *program.table->pools()) {
+    if (!cap || pool->size() <= *cap) continue;
+    findings.Add("arena '{0}' has {1} bytes, but one allocation may have {2}",
+                 Printable(pool->name()->string_view()), pool->size(), *cap);
+  }
+}
 
-std::vector<std::string> Verify(const Plan& plan) {
+std::vector<std::string> VerifyPrograms(const Plan& plan, bool with_limits) {
   Findings findings;
   for (uint32_t i = 0; i < plan.program_count(); ++i) {
     if (plan.program_count() > 1)
       findings.set_prefix(Format("program {0}: ", i));
     ProgramVerifier(plan, plan.program(i), findings).Run();
+    if (with_limits) CheckPoolLimits(plan, plan.program(i), findings);
   }
   return findings.messages();
+}
+
+}  // namespace
+
+std::vector<std::string> Verify(const Plan& plan) {
+  return VerifyPrograms(plan, /*with_limits=*/true);
+}
+
+std::vector<std::string> VerifyPlacement(const Plan& plan) {
+  return VerifyPrograms(plan, /*with_limits=*/false);
+}
+
+std::vector<TierUse> TierUses(const Plan& plan, const Program& program) {
+  std::vector<TierUse> uses;
+  const auto* tiers = plan.root().options()->tiers();
+  if (tiers == nullptr || tiers->size() == 0) return uses;
+  for (const fb::Tier* tier : *tiers) uses.push_back({tier});
+  for (const fb::Pool* pool : *program.table->pools()) {
+    uses[pool->tier()].bytes += pool->size();
+  }
+  return uses;
 }
 
 }  // namespace memplan

@@ -2,6 +2,7 @@
 
 #include <array>
 #include <bit>
+#include <cmath>
 
 #include "runtime/core/plan.h"
 #include "schema/limits.h"
@@ -78,11 +79,12 @@ class ProgramCheck {
           variable.count() >= 1 && variable.kind() <= fb::VariableKind::MAX,
           "a variable has no values"));
     }
-    return Require(IsSize(table_.weight_bytes()) &&
-                       IsSize(table_.state_bytes()) &&
-                       IsSize(table_.as_given_bytes()) &&
-                       IsSize(table_.lower_bound_bytes()),
-                   "a figure is out of range");
+    return Require(
+        IsSize(table_.weight_bytes()) && IsSize(table_.state_bytes()) &&
+            IsSize(table_.as_given_bytes()) &&
+            IsSize(table_.lower_bound_bytes()) &&
+            IsSize(table_.floor_bytes()) && table_.ending() <= fb::Ending::MAX,
+        "a figure is out of range");
   }
 
   // Nothing for a region that does not exist.
@@ -102,6 +104,10 @@ class ProgramCheck {
       MEMPLAN_TRY(Require(Fits(total, pool->size(), kMaxBytes),
                           "the arena's size is out of range"));
       total += pool->size();
+      const auto* tiers = plan_.options()->tiers();
+      MEMPLAN_TRY(Require(tiers == nullptr || tiers->size() == 0 ||
+                              pool->tier() < tiers->size(),
+                          "an arena's tier does not exist"));
     }
     total = 0;
     for (const fb::Buffer& buffer : program_.buffers) {
@@ -333,8 +339,16 @@ Status Validate(const fb::Plan& plan) {
           IsSize(plan.options()->reserve()) &&
           IsSize(plan.options()->capacity().value_or(0)) &&
           IsSize(plan.options()->arena_budget().value_or(0)) &&
+          IsSize(plan.options()->max_allocation().value_or(0)) &&
+          std::isfinite(plan.options()->time_limit_seconds().value_or(0)) &&
           plan.options()->algorithm() <= fb::Algorithm::MAX,
       "its header is out of range"));
+  if (const auto* tiers = plan.options()->tiers()) {
+    for (const fb::Tier* tier : *tiers) {
+      MEMPLAN_TRY(Require(IsSize(tier->capacity().value_or(0)),
+                          "a tier's capacity is out of range"));
+    }
+  }
   for (const fb::Program* program : *plan.programs()) {
     MEMPLAN_TRY(ProgramCheck(plan, *program).Run());
   }

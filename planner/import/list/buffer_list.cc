@@ -6,6 +6,7 @@
 
 #include "llvm/ADT/DenseSet.h"
 #include "llvm/ADT/StringExtras.h"
+#include "llvm/ADT/StringMap.h"
 #include "llvm/Support/ConvertUTF.h"
 #include "planner/import/list/cells.h"
 #include "planner/import/list/csv_reader.h"
@@ -21,10 +22,12 @@ using Column = ListHeader::Column;
 // Reads the rows under a header. Borrows it.
 class TableReader {
  public:
-  explicit TableReader(const ListHeader& header)
-      : header_(header), row_(header.table, header.separator, header.line) {}
+  TableReader(const ListHeader& header, bool with_uses)
+      : header_(header),
+        with_uses_(with_uses && header.positions[Column::kUses]),
+        row_(header.table, header.separator, header.line) {}
 
-  llvm::Expected<std::vector<Buffer>> Read() && {
+  llvm::Expected<PooledList> Read() && {
     buffers_.reserve(EstimateRows());
     while (true) {
       MEMPLAN_ASSIGN_OR_RETURN(const bool more, row_.Next());
@@ -33,10 +36,13 @@ class TableReader {
       if (IsHeaderRow()) continue;
       MEMPLAN_RETURN_IF_ERROR(CheckRowShape());
       MEMPLAN_RETURN_IF_ERROR(ReadBuffer(buffers_.emplace_back()));
+      MEMPLAN_RETURN_IF_ERROR(ReadPool());
+      MEMPLAN_RETURN_IF_ERROR(ReadUses());
       lines_.push_back(row_.line());
     }
     MEMPLAN_RETURN_IF_ERROR(CheckIdsDiffer());
-    return std::move(buffers_);
+    if (pools_.names.empty()) pools_ = {};
+    return PooledList{std::move(buffers_), std::move(pools_), std::move(uses_)};
   }
 
  private:
@@ -179,6 +185,27 @@ class TableReader {
     return llvm::Error::success();
   }
 
+  llvm::Error ReadPool() {
+    if (!header_.positions[Column::kPool]) return llvm::Error::success();
+    std::optional<uint32_t>& pool = pools_.of_buffer.emplace_back();
+    if (IsBlank(Column::kPool)) return llvm::Error::success();
+    llvm::Expected<std::string> name = ParseId(TrimCell(Cell(Column::kPool)));
+    if (!name) return At(Column::kPool, name.takeError());
+    const auto [found, is_new] =
+        pool_numbers_.try_emplace(*name, pools_.names.size());
+    if (is_new) pools_.names.push_back(std::move(*name));
+    pool = found->second;
+    return llvm::Error::success();
+  }
+
+  llvm::Error ReadUses() {
+    if (!with_uses_) return llvm::Error::success();
+    uses_.push_back(1);
+    if (IsBlank(Column::kUses)) return llvm::Error::success();
+    MEMPLAN_ASSIGN_OR_RETURN(uses_.back(), Integer(Column::kUses, 0));
+    return llvm::Error::success();
+  }
+
   // A totals row that fills every column would pass for a buffer. The name
   // alone proves nothing: models have tensors called "total".
   bool IsTotalsRow(const Buffer& buffer) const {
@@ -210,8 +237,12 @@ class TableReader {
   }
 
   const ListHeader& header_;
+  bool with_uses_;
   CsvReader row_;
   std::vector<Buffer> buffers_;
+  ListPools pools_;
+  llvm::StringMap<uint32_t> pool_numbers_;
+  std::vector<int64_t> uses_;
   std::vector<size_t> lines_;  // Of each buffer.
   int64_t size_sum_bytes_ = 0;
   int64_t total_bytes_ = 0;  // Alignments and pinned offsets included.
@@ -220,6 +251,13 @@ class TableReader {
 }  // namespace
 
 llvm::Expected<std::vector<Buffer>> ReadBufferList(std::string_view text) {
+  MEMPLAN_ASSIGN_OR_RETURN(PooledList list,
+                           ReadPooledList(text, /*with_uses=*/false));
+  return std::move(list.buffers);
+}
+
+llvm::Expected<PooledList> ReadPooledList(std::string_view text,
+                                          bool with_uses) {
   std::string converted;
   const llvm::ArrayRef<char> bytes(text.data(), text.size());
   if (llvm::hasUTF16ByteOrderMark(bytes)) {
@@ -231,23 +269,27 @@ llvm::Expected<std::vector<Buffer>> ReadBufferList(std::string_view text) {
   llvm::StringRef utf8 = text;
   utf8.consume_front("\ufeff");
   MEMPLAN_ASSIGN_OR_RETURN(const ListHeader header, FindListHeader(utf8));
-  return TableReader(header).Read();
+  return TableReader(header, with_uses).Read();
 }
 
 void WriteBufferList(std::span<const Buffer> buffers,
-                     std::span<const int64_t> offsets, llvm::raw_ostream& out) {
+                     std::span<const int64_t> offsets, llvm::raw_ostream& out,
+                     std::span<const std::string> pool_names,
+                     std::span<const uint32_t> pool_of) {
   assert(buffers.size() == offsets.size());
   const bool aligned = llvm::any_of(
       buffers, [](const Buffer& buffer) { return buffer.alignment != 1; });
   const bool gapped = llvm::any_of(
       buffers, [](const Buffer& buffer) { return !buffer.gaps.empty(); });
-  out << "id,lower,upper,size,offset" << (aligned ? ",alignment" : "")
-      << (gapped ? ",gaps" : "") << '\n';
+  const bool pooled = pool_names.size() > 1;
+  out << "id,lower,upper,size,offset" << (pooled ? ",pool" : "")
+      << (aligned ? ",alignment" : "") << (gapped ? ",gaps" : "") << '\n';
   for (size_t i = 0; i < buffers.size(); ++i) {
     const Buffer& buffer = buffers[i];
     WriteId(buffer.name, out);
     out << ',' << buffer.live.begin << ',' << buffer.live.end << ','
         << buffer.size_bytes << ',' << offsets[i];
+    if (pooled) WriteId(pool_names[pool_of[i]], out << ',');
     if (aligned) out << ',' << buffer.alignment;
     if (gapped) WriteGaps(buffer.gaps, out << ',');
     out << '\n';

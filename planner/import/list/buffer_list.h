@@ -2,7 +2,9 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <span>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -16,10 +18,34 @@ namespace memplan {
 // that problem.h states. Errors name the line and column, not the file.
 llvm::Expected<std::vector<Buffer>> ReadBufferList(std::string_view text);
 
+// The `pool` column.
+struct ListPools {
+  // In the order in which they first appear.
+  std::vector<std::string> names;
+  // For each buffer, an index into `names` unless its cell is empty. Empty if
+  // every cell is.
+  std::vector<std::optional<uint32_t>> of_buffer;
+};
+
+// A list with the columns that only matter among several pools.
+struct PooledList {
+  std::vector<Buffer> buffers;
+  ListPools pools;
+  // One for each buffer, or empty.
+  std::vector<int64_t> uses;
+};
+
+// Without `with_uses`, that column is ignored like any unknown one.
+llvm::Expected<PooledList> ReadPooledList(std::string_view text,
+                                          bool with_uses);
+
 // Writes the buffers with an `offset` column. ReadBufferList gives them back,
 // pinned at those offsets and without hints, if their names are distinct and
-// not blank.
+// not blank. With several `pool_names`, which `pool_of` indexes, there is a
+// `pool` column.
 void WriteBufferList(std::span<const Buffer> buffers,
-                     std::span<const int64_t> offsets, llvm::raw_ostream& out);
+                     std::span<const int64_t> offsets, llvm::raw_ostream& out,
+                     std::span<const std::string> pool_names = {},
+                     std::span<const uint32_t> pool_of = {});
 
 }  // namespace memplan

@@ -28,6 +28,8 @@ constexpr Spelling kSpellings[] = {
     {"offset", Column::kOffset},
     {"hint", Column::kHint},
     {"gaps", Column::kGaps},
+    {"pool", Column::kPool},
+    {"uses", Column::kUses},
     {"buffer", Column::kId},
     {"bufferid", Column::kId},
     {"begin", Column::kLower},

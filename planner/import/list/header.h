@@ -13,8 +13,19 @@
 namespace memplan {
 
 struct ListHeader {
-  enum Column { kId, kLower, kUpper, kSize, kAlignment, kOffset, kHint, kGaps };
-  static constexpr size_t kColumnCount = kGaps + 1;
+  enum Column {
+    kId,
+    kLower,
+    kUpper,
+    kSize,
+    kAlignment,
+    kOffset,
+    kHint,
+    kGaps,
+    kPool,
+    kUses
+  };
+  static constexpr size_t kColumnCount = kUses + 1;
   static constexpr std::array kRequired = {kId, kLower, kUpper, kSize};
 
   // The text from the header row on, and the line where that starts.

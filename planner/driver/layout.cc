@@ -1,0 +1,236 @@
+#include "planner/driver/layout.h"
+
+#include <algorithm>
+#include <chrono>
+#include <limits>
+#include <utility>
+
+#include "llvm/ADT/ScopeExit.h"
+#include "llvm/ADT/StringExtras.h"
+#include "llvm/ADT/StringSet.h"
+#include "profiler/verify/names.h"
+#include "schema/error.h"
+
+namespace memplan {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+constexpr size_t kLongestName = 32;
+// A buffer's pool is 16 bits in the plan.
+constexpr size_t kMostArenas = std::numeric_limits<uint16_t>::max();
+// Thirty years, which the clock can still add.
+constexpr double kMostSeconds = 1e9;
+// Never reached, and safe to add to.
+constexpr int64_t kEndlessWork = int64_t{1} << 60;
+
+llvm::Error CheckTiers(const std::vector<Tier>& tiers) {
+  llvm::StringSet<> names;
+  for (const Tier& tier : tiers) {
+    const bool plain = llvm::all_of(tier.name, [](char c) {
+      return llvm::isAlnum(c) || c == '_' || c == '-';
+    });
+    // A size without a name is the likely mistake.
+    if (!plain || tier.name.empty() || !llvm::isAlpha(tier.name[0]) ||
+        tier.name.size() > kLongestName) {
+      return BadInput(
+          "'{0}' cannot name a pool: write a letter and up to {1} more "
+          "letters, digits, '_' or '-', as in --pool sram=256KiB",
+          tier.name, kLongestName - 1);
+    }
+    if (!names.insert(tier.name).second) {
+      return BadInput("pool '{0}' is given twice", tier.name);
+    }
+  }
+  return llvm::Error::success();
+}
+
+// Pools behind one without a size get only the buffers that ask for them.
+llvm::Error CheckReachable(const LayoutTask& task,
+                           const std::vector<Tier>& tiers) {
+  for (size_t i = 0; task.tiers.empty() && i + 1 < tiers.size(); ++i) {
+    if (tiers[i].capacity_bytes) continue;
+    return BadInput(
+        "pool '{0}' has no size, so nothing would be left for '{1}'; give it "
+        "one, or list the pools from the fastest to the slowest",
+        tiers[i].name, tiers[i + 1].name);
+  }
+  return llvm::Error::success();
+}
+
+llvm::Error CheckUnderCap(const Problem& problem, int64_t cap_bytes) {
+  for (const Buffer& buffer : problem.buffers) {
+    const int64_t bytes = NeededBytes(buffer);
+    if (bytes > cap_bytes) {
+      return BadInput(
+          "buffer '{0}' has {1:N} bytes, more than the {2:N} of "
+          "--max-allocation, and a buffer cannot be split; raise the cap or "
+          "make the buffer smaller",
+          Printable(buffer.name), bytes, cap_bytes);
+    }
+    if (bytes > 0 && buffer.pinned_offset.value_or(0) + bytes > cap_bytes) {
+      return BadInput(
+          "buffer '{0}' is pinned at {1:N} and so ends past the {2:N} bytes of "
+          "--max-allocation; move it or raise the cap",
+          Printable(buffer.name), *buffer.pinned_offset, cap_bytes);
+    }
+  }
+  return llvm::Error::success();
+}
+
+// The most that the arenas may hold for every verdict to be yes.
+std::optional<int64_t> ArenaBudget(const StoredLayout& stored,
+                                   const PlanOptions& options) {
+  if (!options.capacity) return options.arena_budget;
+  const int64_t left = *options.capacity - options.reserve -
+                       stored.state_bytes -
+                       (options.weights_in_rom ? 0 : stored.weight_bytes);
+  return std::max<int64_t>(std::min(left, options.arena_budget.value_or(left)),
+                           0);
+}
+
+int64_t WorkLimit(const PlanOptions& options) {
+  if (options.time_limit_seconds) return kEndlessWork;
+  if (options.arena_budget || options.capacity) return kBudgetWork;
+  // Twice, so that the first search is the one that no limit would have had.
+  const bool limited =
+      options.max_allocation ||
+      (!options.tiers.empty() && options.tiers[0].capacity_bytes);
+  return limited ? 2 * kDefaultWork : kDefaultWork;
+}
+
+PoolRequest MakeRequest(LayoutTask& task, const PlanOptions& options,
+                        std::optional<Clock::time_point> deadline) {
+  PoolRequest request{.cap_bytes = options.max_allocation,
+                      .uses = std::move(task.uses),
+                      .tiers = std::move(task.tiers)};
+  if (!options.tiers.empty()) request.capacities.clear();
+  for (const Tier& tier : options.tiers) {
+    request.capacities.push_back(tier.capacity_bytes);
+  }
+  if (options.algorithm != Algorithm::kAuto) {
+    request.method = options.algorithm == Algorithm::kGreedy
+                         ? Method::kGreedyBySize
+                         : Method::kApart;
+    return request;
+  }
+  request.search = {.budget_bytes = ArenaBudget(task.stored, options),
+                    .work_limit = WorkLimit(options),
+                    .threads = options.threads};
+  SearchObserver* const observer = options.observer;
+  request.search.should_stop = [observer, deadline] {
+    return (observer != nullptr && observer->Interrupted()) ||
+           (deadline && Clock::now() >= *deadline);
+  };
+  if (observer != nullptr) {
+    request.search.on_progress = [observer](const SearchProgress& progress) {
+      observer->Progress(progress);
+    };
+  }
+  return request;
+}
+
+fb::Ending EndingOf(SearchEnd end, const PlanOptions& options) {
+  if (options.algorithm != Algorithm::kAuto) return fb::Ending::kNotSearched;
+  if (end == SearchEnd::kAnswered) return fb::Ending::kAnswered;
+  if (end == SearchEnd::kWorkLimit) return fb::Ending::kWorkLimit;
+  return options.observer != nullptr && options.observer->Interrupted()
+             ? fb::Ending::kInterrupted
+             : fb::Ending::kTimeLimit;
+}
+
+// A tier's name, or NAME.0, NAME.1, ... where it is split. A list's own pools
+// may have any name, so a number is skipped if one has it.
+std::vector<std::string> NamePools(const PoolPlacement& placement,
+                                   std::vector<Tier> tiers) {
+  if (tiers.empty()) tiers.push_back({kDefaultPool});
+  llvm::StringSet<> taken;
+  for (const Tier& tier : tiers) taken.insert(tier.name);
+  std::vector<size_t> counts(tiers.size());
+  for (const PoolPlacement::Pool& pool : placement.pools) ++counts[pool.tier];
+  std::vector<size_t> numbers(tiers.size());
+  std::vector<std::string> names;
+  for (const PoolPlacement::Pool& pool : placement.pools) {
+    std::string name = tiers[pool.tier].name;
+    while (counts[pool.tier] > 1 && !taken.insert(name).second) {
+      name = Format("{0}.{1}", tiers[pool.tier].name, numbers[pool.tier]++);
+    }
+    names.push_back(std::move(name));
+  }
+  return names;
+}
+
+llvm::Expected<ArenaLayout> LayOutOne(
+    LayoutTask task, const PlanOptions& options,
+    std::optional<Clock::time_point> deadline) {
+  ArenaLayout layout;
+  layout.placement =
+      PlaceInPools(task.problem, MakeRequest(task, options, deadline));
+  if (layout.placement.pools.size() > kMostArenas) {
+    return BadInput(
+        "this takes {0:N} arenas, and a plan holds at most {1:N}; raise "
+        "--max-allocation or name fewer pools",
+        layout.placement.pools.size(), kMostArenas);
+  }
+  layout.problem = std::move(task.problem);
+  layout.storages = std::move(task.storages);
+  layout.stored = std::move(task.stored);
+  layout.pool_names = NamePools(layout.placement, options.tiers);
+  layout.as_given_bytes = layout.placement.live_peak_bytes;
+  layout.ending = EndingOf(layout.placement.end, options);
+  if (options.algorithm == Algorithm::kAuto && !deadline) {
+    layout.work_limit = WorkLimit(options);
+  }
+  return layout;
+}
+
+}  // namespace
+
+llvm::Error CheckLayoutOptions(const PlanOptions& options) {
+  if (options.max_allocation && *options.max_allocation < 1) {
+    return BadInput("--max-allocation must be at least one byte");
+  }
+  const double seconds = options.time_limit_seconds.value_or(0);
+  if (!(seconds >= 0 && seconds <= kMostSeconds)) {
+    return BadInput("--time-limit must be from 0 to 10^9 seconds");
+  }
+  return CheckTiers(options.tiers);
+}
+
+llvm::Expected<std::vector<ArenaLayout>> LayOut(std::vector<LayoutTask> tasks,
+                                                const PlanOptions& options) {
+  for (const LayoutTask& task : tasks) {
+    MEMPLAN_RETURN_IF_ERROR(CheckReachable(task, options.tiers));
+    if (!options.max_allocation) continue;
+    MEMPLAN_RETURN_IF_ERROR(
+        CheckUnderCap(task.problem, *options.max_allocation));
+  }
+  SearchObserver* const observer =
+      options.algorithm == Algorithm::kAuto ? options.observer : nullptr;
+  if (observer != nullptr) observer->Begin();
+  const auto end_watch = llvm::make_scope_exit([observer] {
+    if (observer != nullptr) observer->End();
+  });
+
+  std::optional<Clock::time_point> last_deadline;
+  if (options.time_limit_seconds) {
+    last_deadline =
+        Clock::now() +
+        std::chrono::duration_cast<Clock::duration>(
+            std::chrono::duration<double>(*options.time_limit_seconds));
+  }
+  std::vector<ArenaLayout> layouts;
+  for (LayoutTask& task : tasks) {
+    std::optional<Clock::time_point> deadline;
+    if (last_deadline) {
+      const Clock::time_point now = Clock::now();
+      deadline = now + (*last_deadline - now) /
+                           (std::ssize(tasks) - std::ssize(layouts));
+    }
+    MEMPLAN_ASSIGN_OR_RETURN(layouts.emplace_back(),
+                             LayOutOne(std::move(task), options, deadline));
+  }
+  return layouts;
+}
+
+}  // namespace memplan

@@ -1,0 +1,60 @@
+// What a caller asks of the planner.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "planner/ir/graph.h"
+#include "planner/placement/portfolio.h"
+
+namespace memplan {
+
+using fb::Algorithm;
+
+// A kind of memory.
+struct Tier {
+  std::string name;
+  std::optional<int64_t> capacity_bytes;
+};
+
+// Watches the search for offsets, and can end it.
+class SearchObserver {
+ public:
+  virtual ~SearchObserver() = default;
+
+  // Once for a job, around the searches of all its programs.
+  virtual void Begin() = 0;
+  virtual void End() = 0;
+  // Many times a second, on the planner's thread, for one arena at a time.
+  virtual void Progress(const SearchProgress& progress) = 0;
+  // Polled from any thread. Once true, the best placement so far is used.
+  virtual bool Interrupted() const = 0;
+};
+
+struct PlanOptions {
+  bool as_given = false;
+  Algorithm algorithm = Algorithm::kAuto;
+  // A power of two; by default 64 for a model and 1 for a buffer list.
+  std::optional<int64_t> alignment;
+  std::vector<DimBinding> dims;
+  std::optional<int64_t> arena_budget;
+  std::optional<int64_t> capacity;
+  int64_t reserve = 0;
+  bool weights_in_rom = false;
+  // The caller will write the weights, so the plan names their contents.
+  bool with_weights = false;
+
+  // The fastest first. None is one pool of any size.
+  std::vector<Tier> tiers;
+  std::optional<int64_t> max_allocation;
+  // Of the search, in place of its limit on counted work.
+  std::optional<double> time_limit_seconds;
+  // 0 is one for each core. The plan does not depend on it.
+  unsigned threads = 0;
+  // Borrowed.
+  SearchObserver* observer = nullptr;
+};
+
+}  // namespace memplan
