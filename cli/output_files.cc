@@ -17,6 +17,8 @@ namespace fs = llvm::sys::fs;
 
 llvm::Error Fill(llvm::raw_fd_ostream& out, const std::string& path,
                  OutputFiles::Writer writer) {
+  // The default of one block costs a long list ten thousand system calls.
+  out.SetBufferSize(size_t{1} << 18);
   llvm::Error error = writer(out);
   out.flush();
   const std::error_code code = out.error();

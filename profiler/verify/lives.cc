@@ -167,10 +167,21 @@ std::vector<Level> LiveLevels(std::span<const Life> lives) {
   changes.reserve(2 * lives.size());
   for (const Life& life : lives) {
     changes.push_back({life.begin, life.bytes.size()});
+  }
+  for (const Life& life : lives) {
     changes.push_back({life.end, -life.bytes.size()});
   }
-  std::ranges::sort(changes, {}, &Level::time);
+  // A timeline's births are in order already.
+  const auto births = std::span(changes).first(lives.size());
+  const auto deaths = std::span(changes).last(lives.size());
+  if (!std::ranges::is_sorted(births, {}, &Level::time)) {
+    std::ranges::sort(births, {}, &Level::time);
+  }
+  std::ranges::sort(deaths, {}, &Level::time);
+  std::ranges::inplace_merge(changes, changes.begin() + std::ssize(lives), {},
+                             &Level::time);
   std::vector<Level> levels;
+  levels.reserve(changes.size());
   // Unsigned, because a damaged plan's spans can add up to anything.
   uint64_t live = 0;
   for (const Level& change : changes) {

@@ -1,7 +1,9 @@
 #include "planner/import/list/buffer_list.h"
 
 #include <algorithm>
+#include <array>
 #include <cassert>
+#include <charconv>
 #include <string>
 
 #include "llvm/ADT/DenseSet.h"
@@ -248,6 +250,18 @@ class TableReader {
   int64_t total_bytes_ = 0;  // Alignments and pinned offsets included.
 };
 
+// Each after a comma. Faster than the stream's own formatting.
+void WriteNumbers(const std::array<int64_t, 4>& numbers,
+                  llvm::raw_ostream& out) {
+  std::array<char, 4 * sizeof(",-9223372036854775808")> text;
+  char* end = text.data();
+  for (const int64_t number : numbers) {
+    *end++ = ',';
+    end = std::to_chars(end, end + 20, number).ptr;
+  }
+  out.write(text.data(), end - text.data());
+}
+
 }  // namespace
 
 llvm::Expected<std::vector<Buffer>> ReadBufferList(std::string_view text) {
@@ -287,8 +301,9 @@ void WriteBufferList(std::span<const Buffer> buffers,
   for (size_t i = 0; i < buffers.size(); ++i) {
     const Buffer& buffer = buffers[i];
     WriteId(buffer.name, out);
-    out << ',' << buffer.live.begin << ',' << buffer.live.end << ','
-        << buffer.size_bytes << ',' << offsets[i];
+    WriteNumbers(
+        {buffer.live.begin, buffer.live.end, buffer.size_bytes, offsets[i]},
+        out);
     if (pooled) WriteId(pool_names[pool_of[i]], out << ',');
     if (aligned) out << ',' << buffer.alignment;
     if (gapped) WriteGaps(buffer.gaps, out << ',');

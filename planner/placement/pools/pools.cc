@@ -1,6 +1,7 @@
 #include "planner/placement/pools/pools.h"
 
 #include <algorithm>
+#include <future>
 #include <utility>
 
 #include "planner/placement/pools/load.h"
@@ -12,6 +13,7 @@ namespace {
 
 // Free buffers. About 20 always finish; up to here, many problems do.
 constexpr size_t kMostToEnumerate = 48;
+constexpr size_t kFewestForAThread = 100'000;
 
 // With all buffers live at once, no step below lets two share.
 Problem AllLiveAtOnce(Problem problem) {
@@ -185,12 +187,19 @@ class PoolPlanner {
 }  // namespace
 
 PoolPlacement PlaceInPools(const Problem& problem, const PoolRequest& request) {
+  // A third of a second for a million buffers, which need not be waited for.
+  const bool beside = problem.buffers.size() >= kFewestForAThread &&
+                      request.search.threads != 1;
+  std::future<int64_t> live_peak =
+      std::async(beside ? std::launch::async | std::launch::deferred
+                        : std::launch::deferred,
+                 [&] { return LivePeak(problem); });
   const bool stretch = request.method == Method::kApart &&
                        (request.cap_bytes || request.capacities[0]);
   const Problem stretched = stretch ? AllLiveAtOnce(problem) : Problem();
   PoolPlanner planner(stretch ? stretched : problem, request);
   PoolPlacement result = planner.Run();
-  result.live_peak_bytes = LivePeak(problem);
+  result.live_peak_bytes = live_peak.get();
   result.floor_bytes = std::max(result.floor_bytes, result.live_peak_bytes);
   // What holds of the stretched problem proves nothing about the real one.
   if (stretch) result.must_overflow = false;
