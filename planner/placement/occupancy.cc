@@ -68,6 +68,7 @@ std::pair<size_t, size_t> Occupancy::Leaves(Lifetime live) const {
 void Occupancy::Insert(const Buffer& buffer, int64_t offset) {
   ForEachPiece(buffer, [&](const Piece& piece) {
     const Range range{offset + piece.low, offset + piece.high};
+    work_ += 200 + 50 * levels_;
     const auto [first, last] = Leaves(piece.live);
     ForEachTile(first, last, [&](size_t node) { Add(covering_[node], range); });
     for (int level = 0; level < levels_; ++level) {
@@ -92,8 +93,7 @@ int64_t Occupancy::LowestFit(const Buffer& buffer, int64_t from,
   });
 
   const auto align = [&](int64_t offset) {
-    return (offset + buffer.alignment - 1) / buffer.alignment *
-           buffer.alignment;
+    return AlignUp(offset, buffer.alignment);
   };
   // Each set in turn pushes the offset up, until all have accepted it.
   int64_t offset = align(from);
@@ -101,10 +101,12 @@ int64_t Occupancy::LowestFit(const Buffer& buffer, int64_t from,
     auto& [ahead, low, high] = sets[i];
     for (; !ahead.empty() && ahead[0].low < offset + high;
          ahead = ahead.subspan(1)) {
+      work_ += 2;
       if (ahead[0].high <= offset + low) continue;
       offset = align(ahead[0].high - low);
       accepted = 0;
     }
+    work_ += 2;
     if (++i == sets.size()) i = 0;
   }
   return offset;

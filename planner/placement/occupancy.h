@@ -29,6 +29,9 @@ class Occupancy {
   int64_t LowestFit(const Buffer& buffer, int64_t from,
                     std::span<const Range> avoid) const;
 
+  // Elementary steps so far.
+  int64_t work() const { return work_; }
+
  private:
   // Sorted, and neither overlapping nor touching.
   using RangeSet = std::vector<Range>;
@@ -44,6 +47,7 @@ class Occupancy {
   std::vector<RangeSet> covering_;
   std::vector<RangeSet> born_;
   int levels_ = 0;
+  mutable int64_t work_ = 0;
 };
 
 }  // namespace memplan

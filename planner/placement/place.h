@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 #include <vector>
 
 #include "planner/placement/problem.h"
@@ -16,6 +17,9 @@ struct Placement {
   bool optimal = false;
 };
 
+// The size of the arena that these offsets need.
+int64_t Height(const Problem& problem, std::span<const int64_t> offsets);
+
 // The placement that these offsets make.
 Placement PlaceAt(const Problem& problem, std::vector<int64_t> offsets);
 
@@ -24,8 +28,5 @@ Placement PlaceApart(const Problem& problem);
 
 // The largest buffer first, each at the lowest offset that is free.
 Placement PlaceGreedyBySize(const Problem& problem);
-
-// The smallest of several greedy orders.
-Placement PlaceBest(const Problem& problem);
 
 }  // namespace memplan

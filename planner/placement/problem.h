@@ -49,7 +49,7 @@ struct Buffer {
 };
 
 // Two buffers that may not share bytes although their lifetimes are disjoint,
-// because no event orders their streams.
+// because no event orders their streams. Void if either needs no room.
 struct Conflict {
   BufferId first{};
   BufferId second{};
@@ -74,6 +74,14 @@ void ForEachPiece(const Buffer& buffer, Visit visit) {
     from = gap.live.end;
   }
   offer({{from, buffer.live.end}, 0, buffer.size_bytes});
+}
+
+inline int64_t AlignUp(int64_t offset, int64_t alignment) {
+  // Division is slow, and alignments are seldom anything but powers of two.
+  if ((alignment & (alignment - 1)) == 0) {
+    return (offset + alignment - 1) & -alignment;
+  }
+  return (offset + alignment - 1) / alignment * alignment;
 }
 
 // The size, or 0 for a buffer that is never live: it needs no room.

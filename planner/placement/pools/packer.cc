@@ -81,13 +81,6 @@ Packed Packer::Pack(Ids ids, std::optional<int64_t> goal_bytes,
     return method_ == Method::kSearch && end_ != SearchEnd::kStopped &&
            best.floor_bytes <= bytes && best.placement.size_bytes > bytes;
   };
-  if (goal_bytes && best.floor_bytes > *goal_bytes &&
-      could_reach(best.floor_bytes)) {
-    // The answer is no, and the next question is what would do instead.
-    const SearchEnd answered = end_;
-    KeepBetter(Run(part, std::nullopt, std::min(first_work, Share(2))), best);
-    if (end_ == SearchEnd::kWorkLimit) end_ = answered;
-  }
   if (limit_bytes && could_reach(*limit_bytes)) {
     KeepBetter(Run(part, limit_bytes, work / 2), best);
   }

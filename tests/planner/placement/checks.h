@@ -37,7 +37,8 @@ inline bool Collide(const Problem& problem, const std::vector<int64_t>& offsets,
   }
   const BufferId x{static_cast<uint32_t>(a)};
   const BufferId y{static_cast<uint32_t>(b)};
-  return meet({offsets[a], offsets[a] + first.size_bytes},
+  return NeededBytes(first) > 0 && NeededBytes(second) > 0 &&
+         meet({offsets[a], offsets[a] + first.size_bytes},
               {offsets[b], offsets[b] + second.size_bytes}) &&
          std::ranges::any_of(problem.conflicts, [&](const Conflict& c) {
            return (c.first == x && c.second == y) ||

@@ -62,15 +62,11 @@ TEST(PlaceTest, GreedyTakesTheLowestFreeOffsetLargestFirst) {
   }
 }
 
-TEST(PlaceTest, EveryAlgorithmIsValidAndAutoIsNoWorseThanGreedy) {
+TEST(PlaceTest, PlacingApartIsValid) {
   for (uint32_t seed = 0; seed < 60; ++seed) {
     const Problem problem =
         RandomProblem(seed, 1 + seed % 30, 100, seed % 2 == 1);
-    const Placement best = PlaceBest(problem);
-    ASSERT_TRUE(IsValid(problem, best)) << seed;
     ASSERT_TRUE(IsValid(problem, PlaceApart(problem))) << seed;
-    ASSERT_GE(best.size_bytes, LivePeak(problem)) << seed;
-    ASSERT_LE(best.size_bytes, PlaceGreedyBySize(problem).size_bytes) << seed;
   }
 }
 

@@ -1,0 +1,81 @@
+#include "planner/placement/team.h"
+
+#include <algorithm>
+#include <array>
+
+#include "planner/placement/clique.h"
+#include "planner/placement/complete_search.h"
+#include "planner/placement/local_search.h"
+
+namespace memplan {
+namespace {
+
+// Beyond these, a complete search would spend its effort on a few attempts.
+constexpr int64_t kMostBuffers = 4096;
+constexpr int64_t kMostIncidences = 500'000;
+constexpr int64_t kMostPiecesForPairs = 256;
+// Bounds the memory of a team of local searches.
+constexpr size_t kBuffersInHand = 2'000'000;
+
+// None stands for a local search.
+constexpr std::array<std::optional<Aim>, kLargestTeam> kRoles = {
+    std::nullopt, Aim::kGoal,       std::nullopt, Aim::kProveBest,
+    Aim::kStep,   Aim::kRaiseFloor, Aim::kGoal,   std::nullopt,
+    Aim::kStep,   Aim::kGoal,       Aim::kStep,   Aim::kProveBest,
+    std::nullopt, Aim::kGoal,       Aim::kStep,   Aim::kGoal};
+
+bool SuitsCompleteSearch(const Part& part) {
+  int64_t incidences = std::ssize(part.problem.conflicts);
+  for (const Buffer& buffer : part.problem.buffers) {
+    incidences += buffer.live.end - buffer.live.begin;
+  }
+  return std::ssize(part.ids) <= kMostBuffers && incidences <= kMostIncidences;
+}
+
+int64_t CountPieces(const Part& part) {
+  int64_t pieces = 0;
+  for (const Buffer& buffer : part.problem.buffers) {
+    ForEachPiece(buffer, [&](const Piece&) { ++pieces; });
+  }
+  return pieces;
+}
+
+}  // namespace
+
+Team::Team(const Part& part)
+    : part_(part),
+      greedy_(part),
+      searches_completely_(SuitsCompleteSearch(part)),
+      members_(std::clamp<size_t>(kBuffersInHand / part.ids.size(), 2,
+                                  kLargestTeam)) {}
+
+Finding Team::Turn(size_t member, const Standing& standing, int64_t work) {
+  const bool recruited = !members_[member];
+  if (recruited) members_[member] = Recruit(member);
+  Finding finding = members_[member]->Turn(standing, work);
+  if (recruited && kRoles[member] == Aim::kRaiseFloor && searches_completely_ &&
+      !part_.problem.conflicts.empty()) {
+    finding.floor_bytes =
+        std::max(finding.floor_bytes, CliqueBytes(*contacts_, finding.work));
+  }
+  return finding;
+}
+
+std::unique_ptr<Strategy> Team::Recruit(size_t member) {
+  const auto variant = static_cast<uint32_t>(member);
+  if (!searches_completely_) return MakeLocalSearch(greedy_, variant);
+  if (!kRoles[member]) {
+    return MakeLocalSearch(
+        greedy_,
+        std::count(kRoles.begin(), kRoles.begin() + member, std::nullopt));
+  }
+  std::call_once(contacts_once_, [&] { contacts_.emplace(part_); });
+  if (!contacts_->complete && kRoles[member] == Aim::kProveBest &&
+      CountPieces(part_) <= kMostPiecesForPairs) {
+    return MakePairwiseSearch(part_.problem);
+  }
+  return MakeBottomUpSearch(*contacts_, greedy_.traits(), *kRoles[member],
+                            variant);
+}
+
+}  // namespace memplan
