@@ -91,21 +91,34 @@ def cache_key(commands: list[Command]) -> str | None:
     return hashlib.sha256("\n".join(portable).encode()).hexdigest()
 
 
-def check(source: Path, commands: list[Command], cache: Path) -> str:
-    """Returns "cached", "passed" or "failed", and prints any findings."""
-    if not commands:
-        print(f"{source}: no target builds it; add it to one", flush=True)
-        return "failed"
-    key = cache_key(commands)
-    if key and (cache / key).exists():
-        return "cached"
-    result = run(*TIDY, str(source))
-    if result.returncode != 0:
+def flags_of(commands: list[Command]) -> tuple[str, ...]:
+    """What sources must share to be checked together."""
+    return tuple(
+        f"{Path(command['file']).parent} {command['command'].partition(' -o ')[0]}"
+        for command in commands
+    )
+
+
+def check(batch: list[Path]) -> list[Path]:
+    """Returns the sources that fail, and prints their findings.
+
+    Nearly all of clang-tidy's time goes to the libraries' headers, so a batch is
+    read as one unit. File-local names may then clash, so only a source that is
+    checked alone can fail.
+    """
+    first, *others = batch
+    includes = [f"--extra-arg=-include{source}" for source in others]
+    result = run(*TIDY, *includes, str(first))
+    if result.returncode == 0:
+        return []
+    if not others:
         print(result.stdout + result.stderr, end="", flush=True)
-        return "failed"
-    if key:
-        (cache / key).touch()
-    return "passed"
+        return batch
+    errors = "".join(line for line in result.stdout.splitlines() if ": error: " in line)
+    named = [source for source in batch if f"{source}:" in errors]
+    if len(named) in (0, len(batch)):
+        named = batch[::2]
+    return check([source for source in batch if source not in named]) + check(named)
 
 
 def main() -> int:
@@ -123,13 +136,32 @@ def main() -> int:
         commands.setdefault(Path(command["file"]).resolve(), []).append(command)
     options.cache.mkdir(parents=True, exist_ok=True)
 
-    def check_source(source: Path) -> str:
-        return check(source, commands.get(source.resolve(), []), options.cache)
+    sources = [source.resolve() for source in options.sources]
+    failed = [source for source in sources if source not in commands]
+    for source in failed:
+        print(f"{source}: no target builds it; add it to one", flush=True)
+    built = [source for source in sources if source in commands]
 
     with ThreadPoolExecutor(options.jobs) as pool:
-        results = list(pool.map(check_source, options.sources))
-    print(", ".join(f"{results.count(r)} {r}" for r in ("cached", "passed", "failed")))
-    return int("failed" in results)
+        found = pool.map(cache_key, (commands[source] for source in built))
+        keys = dict(zip(built, found, strict=True))
+        batches: dict[tuple[str, ...], list[Path]] = {}
+        for source, key in keys.items():
+            if not key or not (options.cache / key).exists():
+                batches.setdefault(flags_of(commands[source]), []).append(source)
+
+        def check_and_remember(batch: list[Path]) -> None:
+            failures = check(batch)
+            failed.extend(failures)
+            for source in batch:
+                if source not in failures and (key := keys[source]):
+                    (options.cache / key).touch()
+
+        work = sorted(batches.values(), key=len, reverse=True)
+        list(pool.map(check_and_remember, work))
+    checked = sum(map(len, work))
+    print(f"{len(built) - checked} cached, {checked} checked, {len(failed)} failed")
+    return int(bool(failed))
 
 
 if __name__ == "__main__":
