@@ -6,6 +6,8 @@
 #include <atomic>
 #include <cstdlib>
 #include <string>
+#include <string_view>
+#include <tuple>
 
 #include "llvm/Support/raw_ostream.h"
 #include "profiler/report/text.h"
@@ -22,7 +24,16 @@ constexpr const char* kEraseLine = "\r\x1b[K";
 std::atomic<bool> interrupted;
 static_assert(std::atomic<bool>::is_always_lock_free);
 
-void OnInterrupt(int /*signal*/) { interrupted = true; }
+std::atomic<bool> acknowledge;
+
+// A long list's first placement can take seconds more, and a second Ctrl-C
+// would lose it.
+void OnInterrupt(int /*signal*/) {
+  interrupted = true;
+  constexpr std::string_view kLine = "\r\x1b[KFinishing the plan...";
+  if (acknowledge)
+    std::ignore = write(STDERR_FILENO, kLine.data(), kLine.size());
+}
 
 bool CanRedraw() {
   const char* const kind = std::getenv("TERM");
@@ -40,7 +51,7 @@ size_t TerminalColumns() {
 
 void SearchWatch::Begin() {
   interrupted = false;
-  on_terminal_ = CanRedraw();
+  acknowledge = on_terminal_ = CanRedraw();
   if (on_terminal_) {
     began_ = Clock::now();
     next_draw_ = began_ + kQuietTime;
@@ -56,7 +67,7 @@ void SearchWatch::Begin() {
 
 void SearchWatch::End() {
   sigaction(SIGINT, &earlier_action_, nullptr);
-  if (drawn_) llvm::errs() << kEraseLine;
+  if (drawn_ || (on_terminal_ && interrupted)) llvm::errs() << kEraseLine;
   drawn_ = false;
 }
 

@@ -136,6 +136,13 @@ llvm::Expected<Planned> PlanListFile(const InputFile& file,
   MEMPLAN_ASSIGN_OR_RETURN(
       PooledList list,
       ReadPooledList(file.text(), /*with_uses=*/options.tiers.size() > 1));
+  // Unless the list is placed or pools are asked for, the column is a comment.
+  if (options.tiers.empty() &&
+      llvm::none_of(list.buffers, [](const Buffer& buffer) {
+        return buffer.pinned_offset.has_value();
+      })) {
+    list.pools = {};
+  }
   return PlanBufferList(std::move(list), options);
 }
 

@@ -20,7 +20,7 @@ std::vector<int64_t> SectionTimes(std::span<const Buffer> buffers) {
       deaths.push_back(piece.live.end);
     });
   }
-  std::ranges::sort(births);
+  if (!std::ranges::is_sorted(births)) std::ranges::sort(births);
   std::ranges::sort(deaths);
   std::vector<int64_t> times;
   size_t born = 0;
@@ -30,6 +30,18 @@ std::vector<int64_t> SectionTimes(std::span<const Buffer> buffers) {
     if (born > before) times.push_back(births[born - 1]);
   }
   return times;
+}
+
+// The first section at or after `time`, which is seldom far beyond `from`.
+int64_t SectionAt(std::span<const int64_t> times, int64_t from, int64_t time) {
+  int64_t to = from;
+  for (int64_t step = 1; to < std::ssize(times) && times[to] < time;
+       step *= 2) {
+    from = to;
+    to = std::min<int64_t>(to + step, std::ssize(times));
+  }
+  return std::lower_bound(times.begin() + from, times.begin() + to, time) -
+         times.begin();
 }
 
 std::vector<int64_t> Loads(std::span<const Buffer> buffers, int64_t sections) {
@@ -63,12 +75,14 @@ Part MakePart(const Problem& whole, std::span<const uint32_t> members) {
     part.hinted |= from.hint.has_value();
   }
   const std::vector<int64_t> times = SectionTimes(buffers);
+  int64_t from = 0;
   const auto renumber = [&](Lifetime& live) {
-    live = {std::ranges::lower_bound(times, live.begin) - times.begin(),
-            std::ranges::lower_bound(times, live.end) - times.begin()};
+    live = {SectionAt(times, from, live.begin),
+            SectionAt(times, from, live.end)};
   };
   for (Buffer& buffer : buffers) {
     renumber(buffer.live);
+    from = buffer.live.begin;
     for (Piece& gap : buffer.gaps) renumber(gap.live);
   }
   part.load = Loads(buffers, std::ssize(times));
@@ -83,7 +97,7 @@ std::vector<uint32_t> BirthOrder(std::span<const Buffer> buffers) {
       births.emplace_back(buffers[i].live.begin, i);
     }
   }
-  std::ranges::sort(births);
+  if (!std::ranges::is_sorted(births)) std::ranges::sort(births);
   std::vector<uint32_t> order;
   order.reserve(births.size());
   for (const auto& [time, id] : births) order.push_back(id);

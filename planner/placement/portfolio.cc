@@ -20,9 +20,13 @@ namespace {
 
 // A part with more buffers is cut, if that is harmless.
 constexpr size_t kLongPart = 32'768;
+constexpr size_t kMostTeams = 12;
 // A turn's work grows with the part's failures, from this to 64 times as much.
 constexpr int64_t kShortestTurn = 32'000;
 constexpr int kMostDoublings = 6;
+// For preparing a buffer, reading and checking it. Leaves a very long list less
+// for its search, so that the whole command stays within seconds.
+constexpr int64_t kWorkPerBuffer = 700;
 // Spent even on an arena that is within its budget: it settles small problems.
 constexpr int64_t kLeastWork = 30'000'000;
 
@@ -92,7 +96,7 @@ class Portfolio {
     }
     for (Part& part : parts) {
       std::vector<Part> pieces;
-      work_ += 200 * std::ssize(part.ids);
+      work_ += kWorkPerBuffer * std::ssize(part.ids);
       if (SuitsCutting(part)) {
         pieces = CutPart(part, floor_bytes_, offsets_);
       }
@@ -176,7 +180,11 @@ class Portfolio {
     for (const auto& [negated_size, index] : ranking_) {
       Site& site = sites_[index];
       if (site.size_bytes <= std::max(goal_bytes(), site.floor_bytes)) break;
-      if (!site.team) site.team = std::make_unique<Team>(site.part);
+      if (!site.team) {
+        site.team = std::make_unique<Team>(site.part, site.rounds);
+        work_ += site.team->setup_work();
+        expected_work += site.team->setup_work();
+      }
       const size_t share =
           std::min(site.team->size(), size_t{2} << std::min(site.rounds++, 8));
       for (size_t i = 0; i < share; ++i) {
@@ -191,8 +199,20 @@ class Portfolio {
     return turns;
   }
 
+  // Keeps the memory of many parts from adding up.
+  void DisbandIdleTeams(const std::vector<Turn>& turns) {
+    for (const Turn& turn : turns) staffed_.insert(turn.site);
+    if (staffed_.size() <= kMostTeams) return;
+    std::erase_if(staffed_, [&](size_t site) {
+      if (std::ranges::count(turns, site, &Turn::site) > 0) return false;
+      sites_[site].team.reset();
+      return true;
+    });
+  }
+
   void PlayRound() {
     std::vector<Turn> turns = Deal();
+    DisbandIdleTeams(turns);
     InParallel(turns.size(), options_.threads, [&](size_t i) {
       if (ShouldStop()) return;
       const Site& site = sites_[turns[i].site];
@@ -215,8 +235,6 @@ class Portfolio {
         floor_bytes_ = std::max(floor_bytes_, site.floor_bytes);
       }
       if (!finding.offsets.empty()) Offer(index, std::move(finding.offsets));
-      // Its memory is needed no longer, unless the goal falls.
-      if (site.size_bytes <= goal_bytes()) site.team.reset();
     }
   }
 
@@ -243,6 +261,7 @@ class Portfolio {
     Collect();
     sites_.clear();
     ranking_.clear();
+    staffed_.clear();
     for (Part& part : SplitIntoParts(problem_)) {
       std::vector<int64_t> offsets;
       for (const BufferId id : part.ids) {
@@ -258,6 +277,8 @@ class Portfolio {
   std::vector<Site> sites_;
   // The sites, tallest first: negated sizes and indices.
   std::set<std::pair<int64_t, size_t>> ranking_;
+  // The sites that have a team.
+  std::set<size_t> staffed_;
   // Current only for buffers of no site, until Collect().
   std::vector<int64_t> offsets_;
 

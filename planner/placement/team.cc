@@ -10,9 +10,11 @@
 namespace memplan {
 namespace {
 
-// Beyond these, a complete search would spend its effort on a few attempts.
+// Beyond these, a complete search would spend its effort on a few attempts, and
+// much memory on its contacts.
 constexpr int64_t kMostBuffers = 4096;
-constexpr int64_t kMostIncidences = 500'000;
+constexpr int64_t kMostPairs = 400'000;
+constexpr int64_t kWorkPerPair = 60;
 constexpr int64_t kMostPiecesForPairs = 256;
 // Bounds the memory of a team of local searches.
 constexpr size_t kBuffersInHand = 2'000'000;
@@ -24,12 +26,17 @@ constexpr std::array<std::optional<Aim>, kLargestTeam> kRoles = {
     Aim::kStep,   Aim::kGoal,       Aim::kStep,   Aim::kProveBest,
     std::nullopt, Aim::kGoal,       Aim::kStep,   Aim::kGoal};
 
-bool SuitsCompleteSearch(const Part& part) {
-  int64_t incidences = std::ssize(part.problem.conflicts);
-  for (const Buffer& buffer : part.problem.buffers) {
-    incidences += buffer.live.end - buffer.live.begin;
+// No fewer than the pairs of buffers that meet.
+int64_t CountPairs(const Part& part) {
+  const std::vector<Buffer>& buffers = part.problem.buffers;
+  int64_t pairs = std::ssize(part.problem.conflicts);
+  for (auto at = buffers.begin(); at != buffers.end(); ++at) {
+    pairs += std::partition_point(
+                 at + 1, buffers.end(),
+                 [&](const Buffer& b) { return b.live.begin < at->live.end; }) -
+             (at + 1);
   }
-  return std::ssize(part.ids) <= kMostBuffers && incidences <= kMostIncidences;
+  return pairs;
 }
 
 int64_t CountPieces(const Part& part) {
@@ -42,12 +49,20 @@ int64_t CountPieces(const Part& part) {
 
 }  // namespace
 
-Team::Team(const Part& part)
+Team::Team(const Part& part, uint32_t generation)
     : part_(part),
       greedy_(part),
-      searches_completely_(SuitsCompleteSearch(part)),
+      first_variant_(generation * kLargestTeam),
+      pairs_(CountPairs(part)),
+      searches_completely_(std::ssize(part.ids) <= kMostBuffers &&
+                           pairs_ <= kMostPairs),
       members_(std::clamp<size_t>(kBuffersInHand / part.ids.size(), 2,
                                   kLargestTeam)) {}
+
+int64_t Team::setup_work() const {
+  return 100 * std::ssize(part_.ids) +
+         (searches_completely_ ? kWorkPerPair * pairs_ : 0);
+}
 
 Finding Team::Turn(size_t member, const Standing& standing, int64_t work) {
   const bool recruited = !members_[member];
@@ -62,12 +77,13 @@ Finding Team::Turn(size_t member, const Standing& standing, int64_t work) {
 }
 
 std::unique_ptr<Strategy> Team::Recruit(size_t member) {
-  const auto variant = static_cast<uint32_t>(member);
+  const auto variant = static_cast<uint32_t>(first_variant_ + member);
   if (!searches_completely_) return MakeLocalSearch(greedy_, variant);
   if (!kRoles[member]) {
     return MakeLocalSearch(
         greedy_,
-        std::count(kRoles.begin(), kRoles.begin() + member, std::nullopt));
+        first_variant_ +
+            std::count(kRoles.begin(), kRoles.begin() + member, std::nullopt));
   }
   std::call_once(contacts_once_, [&] { contacts_.emplace(part_); });
   if (!contacts_->complete && kRoles[member] == Aim::kProveBest &&

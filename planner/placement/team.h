@@ -19,8 +19,11 @@ constexpr size_t kLargestTeam = 16;
 
 class Team {
  public:
-  // Borrows `part`.
-  explicit Team(const Part& part);
+  // Borrows `part`. Each generation searches differently.
+  Team(const Part& part, uint32_t generation);
+
+  // What it costs to form, apart from its turns.
+  int64_t setup_work() const;
 
   size_t size() const { return members_.size(); }
 
@@ -32,6 +35,8 @@ class Team {
 
   const Part& part_;
   Greedy greedy_;
+  size_t first_variant_;
+  int64_t pairs_;
   bool searches_completely_;
   std::once_flag contacts_once_;
   std::optional<Contacts> contacts_;

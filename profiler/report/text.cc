@@ -197,10 +197,16 @@ std::string DescribeVerdict(const Plan& plan, const Summary& summary,
   if (verdict.fits()) return text;
   const bool exact =
       verdict.shortfall_bytes == verdict.needed_bytes - verdict.allowed_bytes;
-  text += Format("; {0}{1:N} bytes short, and ", exact ? "" : "at least ",
-                 verdict.shortfall_bytes);
+  text +=
+      Format("; {0}{1:N} byte{2} short, and ", exact ? "" : "at least ",
+             verdict.shortfall_bytes, verdict.shortfall_bytes == 1 ? "" : "s");
   if (verdict.proved) return text + "it is proved that no placement fits";
   text += "not proved: a better placement may exist";
+  if (!pool && options.tiers() != nullptr && options.tiers()->size() > 1) {
+    text +=
+        ". Fast pools are filled first; fewer or smaller ones can lower the "
+        "total";
+  }
   const std::string ending = DescribeEnding(plan, rank);
   return ending.empty() ? text : text + ". The search " + ending;
 }

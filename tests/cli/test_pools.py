@@ -85,6 +85,10 @@ class ListTest(CommandTest):
         self.assertEqual(sizes(report), {"sram": 16, "dram": 16})
         self.refuse(text, "--pool", "dram", says=["'b' asks for pool 'sram'"])
 
+    def test_a_pool_column_alone_is_a_comment(self):
+        path = self.write("list.csv", f"{HEADER},pool\na,0,1,8,x\nb,1,2,8,y\n")
+        self.assertEqual(self.report("plan", path)["arena_bytes"], 8)
+
     def test_verify_tells_pools_apart(self):
         rows = f"{HEADER},offset,pool\na,0,1,8,0,x\nb,0,1,8,0,{{}}\n"
         self.call("verify", self.write("apart.csv", rows.format("y")))

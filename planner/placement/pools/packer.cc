@@ -84,6 +84,13 @@ Packed Packer::Pack(Ids ids, std::optional<int64_t> goal_bytes,
   if (limit_bytes && could_reach(*limit_bytes)) {
     KeepBetter(Run(part, limit_bytes, work / 2), best);
   }
+  // Under a time limit, a size that does not bind must not end the search.
+  if (whole && limit_bytes && !goal_bytes && work > kBudgetWork &&
+      best.placement.size_bytes <= *limit_bytes &&
+      could_reach(best.floor_bytes)) {
+    end_ = SearchEnd::kAnswered;
+    KeepBetter(Run(part, std::nullopt, work), best);
+  }
 
   Packed packed{.floor_bytes = best.floor_bytes};
   packed.arenas.push_back({std::move(ids), std::move(best.placement.offsets),
