@@ -1,8 +1,9 @@
 memplan_library(memplan_ir ir memplan_offline)
 memplan_library(memplan_placement placement Threads::Threads)
 memplan_library(memplan_pools placement/pools memplan_placement)
+memplan_library(memplan_import_common import/common memplan_ir)
 memplan_library(memplan_import_pt2 import/pt2
-  memplan_ir simdjson::simdjson PkgConfig::libzip)
+  memplan_import_common simdjson::simdjson PkgConfig::libzip)
 memplan_library(memplan_import_list import/list
   memplan_offline memplan_placement ${CSV_LIBRARY})
 memplan_library(memplan_analysis analysis memplan_ir memplan_placement)

@@ -4,8 +4,8 @@
 #include <numeric>
 #include <utility>
 
-#include "llvm/ADT/StringMap.h"
-#include "planner/import/pt2/refusal.h"
+#include "planner/import/common/steps.h"
+#include "planner/import/common/storages.h"
 #include "schema/limits.h"
 
 namespace memplan::pt2 {
@@ -29,53 +29,7 @@ Dims DenseStrides(const Tensor& like) {
   return strides;
 }
 
-void ForEachTensor(EntryPoint& entry, llvm::function_ref<void(Tensor&)> visit) {
-  const auto visit_operand = [&](Operand& operand) {
-    if (operand.present()) visit(operand.tensor);
-  };
-  for (Port& port : entry.inputs) visit_operand(port.operand);
-  for (Node& node : entry.nodes) {
-    std::ranges::for_each(node.operands, visit_operand);
-  }
-  for (Port& port : entry.outputs) visit_operand(port.operand);
-}
-
-void DropUnusedStorages(Graph& graph) {
-  std::vector<std::optional<StorageId>> renumbered(graph.storages.size());
-  std::vector<Storage> kept;
-  ForEachTensor(graph.entry_points.front(), [&](Tensor& tensor) {
-    std::optional<StorageId>& id = renumbered[Index(tensor.storage)];
-    if (!id) {
-      id = static_cast<StorageId>(kept.size());
-      kept.push_back(std::move(graph.storage(tensor.storage)));
-    }
-    tensor.storage = *id;
-  });
-  graph.storages = std::move(kept);
-}
-
-// Subgraphs reuse their parent's names. Weights choose first, since theirs are
-// the keys of the weights file.
-void MakeNamesDistinct(std::vector<Storage>& storages) {
-  llvm::StringMap<int> uses;
-  for (const bool arena : {false, true}) {
-    for (Storage& storage : storages) {
-      if ((storage.space == Space::kArena) != arena) continue;
-      while (const int earlier = uses[storage.name]++) {
-        storage.name += "." + std::to_string(earlier);
-      }
-    }
-  }
-}
-
 }  // namespace
-
-Tensor Compact(Tensor x) {
-  for (size_t axis = 0; axis < x.rank(); ++axis) {
-    if (x.strides[axis] == 0 && x.shape[axis] > 1) x.shape[axis] = 1;
-  }
-  return x;
-}
 
 Builder::Builder(const Program& program)
     : program_(program), tensors_(program.values.size()) {
@@ -179,15 +133,7 @@ Graph Builder::Finish() && {
       port.operand.access = Access::kUpdate;
     }
   }
-  DropUnusedStorages(graph_);
-  MakeNamesDistinct(graph_.storages);
-  int64_t total_bytes = 0;
-  for (const Storage& storage : graph_.storages) {
-    total_bytes += storage.size_bytes();
-    if (total_bytes > kMaxBytes) {
-      Refuse("the total size of its tensors overflows at '{0}'", storage.name);
-    }
-  }
+  TidyStorages(graph_);
   return std::move(graph_);
 }
 

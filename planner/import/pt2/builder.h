@@ -11,9 +11,6 @@
 
 namespace memplan::pt2 {
 
-// Without the axes along which it repeats: they get extent 1.
-Tensor Compact(Tensor x);
-
 class Builder {
  public:
   explicit Builder(const Program& program);

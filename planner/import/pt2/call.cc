@@ -20,12 +20,6 @@ void Retarget(Tensor& tensor, StorageId storage) {
 
 }  // namespace
 
-size_t WrapAxis(int64_t axis, size_t rank) {
-  const auto count = static_cast<int64_t>(std::max<size_t>(rank, 1));
-  Require(axis >= -count && axis < count);
-  return axis < 0 ? axis + count : axis;
-}
-
 Call::Call(Builder& builder, const SourceNode& node)
     : builder_(builder), node_(node), results_(node.results.size()) {}
 

@@ -2,11 +2,10 @@
 #pragma once
 
 #include <optional>
-#include <variant>
 #include <vector>
 
+#include "planner/import/common/steps.h"
 #include "planner/import/pt2/builder.h"
-#include "planner/import/pt2/refusal.h"
 
 namespace memplan::pt2 {
 
@@ -20,18 +19,13 @@ struct Key {
   const char* name = nullptr;
 };
 
-using Input = std::variant<Tensor, Scalar>;
-
-// `axis` counted from the front. As in PyTorch, rank 0 accepts 0 and -1.
-size_t WrapAxis(int64_t axis, size_t rank);
-
 // A rule is written for the functional form of its operator: it reads the
 // arguments and writes Result(). The same rule serves `op_` and `out=`, where
 // Commit moves the result onto the destination.
 //
 // Any method throws Unsupported if the call is not as the rule assumes. Nothing
 // reaches the graph before Commit.
-class Call {
+class Call : public Emitter {
  public:
   Call(Builder& builder, const SourceNode& node);
 
@@ -67,9 +61,10 @@ class Call {
   // Makes a view the result, or copies it there for a `*_copy` operator.
   void Return(const Tensor& view, size_t index = 0);
   // For the few operators that PyTorch too computes through a hidden tensor.
-  Tensor Temporary(DType dtype, const Dims& shape);
+  Tensor Temporary(DType dtype, const Dims& shape) override;
 
-  void Emit(Op op, Attributes attributes, std::vector<Operand> operands);
+  void Emit(Op op, Attributes attributes,
+            std::vector<Operand> operands) override;
 
   void SetDestination(Tensor destination);
   void SetCopiesViews() { copies_views_ = true; }

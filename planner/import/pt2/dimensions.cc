@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "llvm/ADT/StringExtras.h"
-#include "planner/import/pt2/refusal.h"
+#include "planner/import/common/refusal.h"
 
 namespace memplan::pt2 {
 namespace {

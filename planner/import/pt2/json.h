@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "llvm/ADT/StringRef.h"
-#include "planner/import/pt2/refusal.h"
+#include "planner/import/common/refusal.h"
 
 namespace memplan::pt2 {
 

@@ -11,8 +11,8 @@
 
 #include "llvm/ADT/StringMap.h"
 #include "llvm/ADT/StringRef.h"
+#include "planner/import/common/scalar.h"
 #include "planner/import/pt2/archive.h"
-#include "planner/import/pt2/scalar.h"
 #include "planner/ir/graph.h"
 
 namespace memplan::pt2 {

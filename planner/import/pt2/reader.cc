@@ -129,7 +129,7 @@ llvm::Expected<Graph> ReadPt2(const std::string& path,
                               std::span<const DimBinding> dims) {
   try {
     return pt2::ReadGraph(path, dims);
-  } catch (const pt2::Refusal& refusal) {
+  } catch (const Refusal& refusal) {
     return BadInput("{0}", refusal.what());
   } catch (const std::bad_alloc&) {
     return EnvironmentFailure("out of memory while reading the graph");

@@ -5,7 +5,7 @@
 #include <span>
 #include <vector>
 
-#include "planner/import/pt2/refusal.h"
+#include "planner/import/common/refusal.h"
 
 namespace memplan::pt2 {
 namespace {

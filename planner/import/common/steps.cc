@@ -1,4 +1,4 @@
-#include "planner/import/pt2/emit.h"
+#include "planner/import/common/steps.h"
 
 #include <algorithm>
 #include <array>
@@ -6,7 +6,7 @@
 #include "llvm/ADT/APFloat.h"
 #include "llvm/ADT/STLExtras.h"
 
-namespace memplan::pt2 {
+namespace memplan {
 namespace {
 
 fb::Literal ToLiteral(Scalar number, size_t slot) {
@@ -35,7 +35,7 @@ std::optional<DType> PromotedFloat(const std::vector<Input>& inputs) {
 }
 
 // Comparisons see their inputs rounded to the promoted type.
-void RoundInputs(Call& call, std::vector<Input>& inputs, DType dtype) {
+void RoundInputs(Emitter& call, std::vector<Input>& inputs, DType dtype) {
   for (Input& input : inputs) {
     if (const Tensor* x = std::get_if<Tensor>(&input)) {
       input = Cast(call, *x, dtype);
@@ -56,6 +56,19 @@ void RoundInputs(Call& call, std::vector<Input>& inputs, DType dtype) {
 
 }  // namespace
 
+size_t WrapAxis(int64_t axis, size_t rank) {
+  const auto count = static_cast<int64_t>(std::max<size_t>(rank, 1));
+  Require(axis >= -count && axis < count);
+  return axis < 0 ? axis + count : axis;
+}
+
+Tensor Compact(Tensor x) {
+  for (size_t axis = 0; axis < x.rank(); ++axis) {
+    if (x.strides[axis] == 0 && x.shape[axis] > 1) x.shape[axis] = 1;
+  }
+  return x;
+}
+
 Operand Optional(const std::optional<Tensor>& x, Access access) {
   return x ? Operand{*x, access} : Operand();
 }
@@ -74,17 +87,11 @@ Tensor AtLeast1d(const Tensor& x) {
   return x.rank() == 0 ? Unsqueeze(x, 0) : x;
 }
 
-void Copy(Call& call, const Tensor& x, const Tensor& y) {
+void Copy(Emitter& call, const Tensor& x, const Tensor& y) {
   call.Emit(Op::kCopy, {}, {Read(Must(Broadcast(x, y.shape))), Write(y)});
 }
 
-Tensor CopyOfSelf(Call& call) {
-  Tensor y = call.Result();
-  Copy(call, call.In(0), y);
-  return y;
-}
-
-Tensor Cast(Call& call, const Tensor& x, DType dtype) {
+Tensor Cast(Emitter& call, const Tensor& x, DType dtype) {
   if (x.dtype == dtype) return x;
   const Tensor source = Compact(x);
   const Tensor cast = call.Temporary(dtype, source.shape);
@@ -92,14 +99,14 @@ Tensor Cast(Call& call, const Tensor& x, DType dtype) {
   return Must(Broadcast(cast, x.shape));
 }
 
-Tensor ReshapeOrCopy(Call& call, const Tensor& x, const Dims& shape) {
+Tensor ReshapeOrCopy(Emitter& call, const Tensor& x, const Dims& shape) {
   if (std::optional<Tensor> view = Reshape(x, shape)) return *std::move(view);
   const Tensor copy = call.Temporary(x.dtype, x.shape);
   Copy(call, x, copy);
   return Must(Reshape(copy, shape));
 }
 
-Tensor ToTensor(Call& call, const Input& x, DType dtype) {
+Tensor ToTensor(Emitter& call, const Input& x, DType dtype) {
   if (const Tensor* tensor = std::get_if<Tensor>(&x)) {
     return Cast(call, *tensor, dtype);
   }
@@ -123,13 +130,13 @@ Node FillNode(const Tensor& y, Scalar value, std::optional<Scalar> step) {
   return node;
 }
 
-void Fill(Call& call, const Tensor& y, Scalar value,
+void Fill(Emitter& call, const Tensor& y, Scalar value,
           std::optional<Scalar> step) {
   Node node = FillNode(y, value, step);
   call.Emit(node.op, std::move(node.attributes), std::move(node.operands));
 }
 
-void Map(Call& call, Function function, std::vector<Input> inputs,
+void Map(Emitter& call, Function function, std::vector<Input> inputs,
          const Tensor& y) {
   const std::optional<DType> promoted = PromotedFloat(inputs);
   if (function >= Function::kEq && function <= Function::kGe && promoted &&
@@ -157,7 +164,7 @@ void Map(Call& call, Function function, std::vector<Input> inputs,
   call.Emit(Op::kElementwise, std::move(attributes), std::move(operands));
 }
 
-void MaskedFill(Call& call, const Tensor& mask, const Input& value,
+void MaskedFill(Emitter& call, const Tensor& mask, const Input& value,
                 const Input& otherwise, const Tensor& y) {
   Input converted = value;
   if (const Scalar* number = std::get_if<Scalar>(&value)) {
@@ -168,7 +175,7 @@ void MaskedFill(Call& call, const Tensor& mask, const Input& value,
   Map(call, Function::kWhere, {mask, converted, otherwise}, y);
 }
 
-void Reduce(Call& call, Reduction reduction, const Tensor& x,
+void Reduce(Emitter& call, Reduction reduction, const Tensor& x,
             llvm::ArrayRef<int64_t> axes, const Tensor& y, double correction) {
   const Tensor moved = MoveToBack(x, axes);
   Attributes attributes;
@@ -180,7 +187,7 @@ void Reduce(Call& call, Reduction reduction, const Tensor& x,
             {Read(moved), Write(Must(Reshape(y, kept)))});
 }
 
-void Scan(Call& call, Reduction reduction, const Tensor& x, int64_t axis,
+void Scan(Emitter& call, Reduction reduction, const Tensor& x, int64_t axis,
           const Tensor& y) {
   Attributes attributes;
   attributes.reduction = reduction;
@@ -188,4 +195,4 @@ void Scan(Call& call, Reduction reduction, const Tensor& x, int64_t axis,
             {Read(MoveToBack(x, {axis})), Write(MoveToBack(y, {axis}))});
 }
 
-}  // namespace memplan::pt2
+}  // namespace memplan

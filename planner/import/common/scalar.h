@@ -5,9 +5,9 @@
 
 #include "schema/dtype.h"
 
-namespace memplan::pt2 {
+namespace memplan {
 
-// A Python bool, int or float, readable as either kind of number.
+// A bool, integer or real, readable as either kind of number.
 struct Scalar {
   DType dtype = DType::kI64;
   int64_t integer = 0;
@@ -30,4 +30,4 @@ struct Scalar {
   bool is_real() const { return dtype == DType::kF64; }
 };
 
-}  // namespace memplan::pt2
+}  // namespace memplan

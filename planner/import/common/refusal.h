@@ -1,5 +1,5 @@
-// How the reader gives up. Nearly every line of it reads something that a file
-// may have wrong, so inside this folder errors are thrown; ReadPt2 and
+// How a reader gives up. Nearly every line of one reads something that a file
+// may have wrong, so inside it errors are thrown; its entry point and
 // `contents` return them as llvm::Error, and none escapes.
 #pragma once
 
@@ -8,7 +8,7 @@
 
 #include "schema/error.h"
 
-namespace memplan::pt2 {
+namespace memplan {
 
 // The file or a flag is at fault.
 class Refusal : public std::runtime_error {
@@ -28,4 +28,4 @@ inline void Require(bool condition) {
   if (!condition) throw Unsupported();
 }
 
-}  // namespace memplan::pt2
+}  // namespace memplan

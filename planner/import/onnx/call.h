@@ -1,0 +1,139 @@
+// One call of an operator, as the rule that lowers it sees it.
+#pragma once
+
+#include <optional>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+#include "llvm/ADT/StringRef.h"
+#include "planner/import/common/steps.h"
+#include "planner/import/onnx/type.h"
+
+namespace memplan::onnx {
+
+class Builder;
+struct Site;
+struct Value;
+
+// The shape of a result depends on data. The message finishes the sentence
+// "its shape depends on ...".
+class DataDependent : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+// By NumPy's rules. Refuses shapes that do not fit.
+Dims BroadcastShapes(const Dims& a, const Dims& b);
+
+// `axis` counted from the front. Refuses one outside [-rank, rank).
+size_t CheckAxis(int64_t axis, size_t rank);
+
+// Arithmetic on numbers from a file. Refuses an overflow.
+int64_t CheckedAdd(int64_t a, int64_t b);
+int64_t CheckedMul(int64_t a, int64_t b);
+
+// A rule first declares the type and shape of each result, then emits the steps
+// that write them. It can end in four ways:
+//  - It has written or returned every wanted result: the steps stand.
+//  - It has declared them all, and returns without that or throws Unsupported
+//    (Require, Must): the call is one opaque step with those results.
+//  - It throws Unsupported or DataDependent earlier: the call is opaque, and
+//    `value_info` must give the shapes that are not declared.
+//  - It calls Refuse: the model is wrong. The caller adds the node's name.
+//
+// Rules need not treat constants apart: steps that read only constants are run
+// when their values are first needed, and their results are weights.
+class Call : public Emitter {
+ public:
+  Call(Builder& builder, const Site& site);
+  ~Call() override;
+
+  // Without the domain: "Add".
+  llvm::StringRef op() const;
+  // The version of the operator's domain that the model imports.
+  int64_t opset() const;
+
+  // Inputs, by position. The methods that need one refuse its absence.
+  size_t input_count() const;
+  bool Has(size_t input) const;
+  Type TypeOf(size_t input) const;
+  // In elements, even if they are packed.
+  const Dims& Shape(size_t input) const;
+  // With any strides. Unsupported for a packed type.
+  Tensor In(size_t input) const;
+  std::optional<Tensor> OptionalIn(size_t input) const;
+  // The bytes of an input of a packed type: kU8, of rank 1.
+  Tensor PackedIn(size_t input) const;
+
+  // The elements of a small input, in C order. They throw DataDependent unless
+  // it is a constant. ConstantNumber refuses any count but one.
+  bool IsConstant(size_t input) const;
+  std::vector<Scalar> ConstantNumbers(size_t input) const;
+  Dims ConstantInts(size_t input) const;
+  Scalar ConstantNumber(size_t input) const;
+
+  // Attributes, by name. They refuse one of another kind, or one that is absent
+  // and has no fallback. An absent list is empty.
+  bool HasAttribute(llvm::StringRef name) const;
+  int64_t Int(llvm::StringRef name, std::optional<int64_t> fallback = {}) const;
+  bool Flag(llvm::StringRef name, bool fallback = false) const;
+  double Real(llvm::StringRef name, std::optional<double> fallback = {}) const;
+  llvm::StringRef Text(llvm::StringRef name,
+                       llvm::StringRef fallback = "") const;
+  Dims Ints(llvm::StringRef name) const;
+  std::vector<double> Reals(llvm::StringRef name) const;
+  std::vector<llvm::StringRef> Texts(llvm::StringRef name) const;
+  size_t Axis(llvm::StringRef name, size_t rank,
+              std::optional<int64_t> fallback = {}) const;
+  // For a list that later opsets moved from an attribute to an input.
+  Dims IntsOrInput(llvm::StringRef name, size_t input) const;
+
+  // Counts results that the node leaves out by an empty name.
+  size_t result_count() const;
+  // Whether the node names the result.
+  bool Wants(size_t index) const;
+  // Does nothing to a result that is not wanted. Refuses a shape that is
+  // negative or overflows.
+  void Declare(size_t index, Type type, const Dims& shape);
+  // Where to write a declared result: contiguous, and the same on each call.
+  // The rule must then write all of it. Unsupported for a packed type, or a
+  // result that is not wanted.
+  Tensor Result(size_t index = 0);
+  // Declare, then Result.
+  Tensor Result(size_t index, Type type, const Dims& shape);
+  // Makes a view of an input, a temporary or a literal the result, which need
+  // not have been declared.
+  void Return(const Tensor& view, size_t index = 0);
+
+  // A weight with these elements, in C order. Only for compute types.
+  Tensor Literal(DType dtype, const Dims& shape,
+                 const std::vector<Scalar>& elements);
+
+  // Inputs must not be written. A step may write the elements that it reads
+  // only where IsInPlaceSafe.
+  Tensor Temporary(DType dtype, const Dims& shape) override;
+  void Emit(Op op, Attributes attributes,
+            std::vector<Operand> operands) override;
+
+  // For the reader itself, and rules that pass values on whatever their type.
+  Builder& builder() { return builder_; }
+  const Site& site() const { return site_; }
+  const Value& ValueOf(size_t input) const;
+  void ReturnValue(const Value& value, size_t index = 0);
+  // Null if the result is not declared.
+  const Value* Declared(size_t index) const;
+  // Adds the steps to the graph and gives the results, with a default for each
+  // that is not wanted. Nothing if a wanted one is not written.
+  std::optional<std::vector<Value>> Commit();
+
+ private:
+  struct Slot;
+
+  Builder& builder_;
+  const Site& site_;
+  std::vector<Slot> results_;
+  std::vector<Node> nodes_;
+};
+
+}  // namespace memplan::onnx
