@@ -121,13 +121,20 @@ bool HasPlanningFlags(const Flags& flags) {
   return flags.as_given || flags.algorithm || flags.alignment ||
          !flags.dims.empty() || flags.arena_budget || flags.capacity ||
          flags.reserve || flags.weights_in || !flags.pools.empty() ||
-         flags.max_allocation || flags.time_limit || flags.threads;
+         flags.max_allocation || flags.time_limit || flags.threads ||
+         flags.runtime || flags.in_place;
 }
 
 llvm::Expected<PlanOptions> ParsePlanOptions(const Flags& flags) {
   PlanOptions options{.as_given = flags.as_given,
-                      .weights_in_rom = flags.weights_in == "rom",
-                      .with_weights = flags.weights_out.has_value()};
+
+                      .with_weights = flags.weights_out.has_value(),
+                      .in_place = flags.in_place};
+  if (flags.weights_in) options.weights_in_rom = flags.weights_in == "rom";
+  if (flags.runtime) {
+    options.runtime =
+        flags.runtime == "host" ? Runtime::kHost : Runtime::kMemplan;
+  }
   if (flags.algorithm == "greedy") options.algorithm = Algorithm::kGreedy;
   if (flags.algorithm == "none") options.algorithm = Algorithm::kNone;
   if (flags.alignment) {

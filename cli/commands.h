@@ -29,6 +29,8 @@ struct Flags {
   std::optional<std::string> max_allocation;
   std::optional<std::string> time_limit;
   std::optional<std::string> threads;
+  std::optional<std::string> runtime;
+  bool in_place = false;
 
   // plan
   std::optional<std::string> output;
@@ -58,6 +60,7 @@ struct Report {
 llvm::Error PlanCommand(const Flags& flags, Report& report);
 llvm::Error InspectCommand(const Flags& flags, Report& report);
 llvm::Error VerifyCommand(const Flags& flags, Report& report);
+llvm::Error ApplyCommand(const Flags& flags, Report& report);
 llvm::Error RunCommand(const Flags& flags, Report& report);
 llvm::Error ProfileCommand(const Flags& flags, Report& report);
 

@@ -11,9 +11,11 @@ namespace memplan {
 namespace {
 
 void Inspect(const InputFile& file, const Plan& plan,
-             const std::vector<std::string>& findings, Report& report) {
+             const std::vector<std::string>& findings,
+             const std::vector<std::string>& notes, Report& report) {
   ReportFindings(file.path(), findings, report);
   const Peak peak = ExplainPeak(plan, ReportSummary(plan, report).peak_rank);
+  ReportNotes(notes, report);
   AddPeakJson(peak, report.json);
   llvm::raw_string_ostream text(report.text);
   PrintPeak(peak, text);
@@ -29,7 +31,7 @@ llvm::Error InspectCommand(const Flags& flags, Report& report) {
   MEMPLAN_ASSIGN_OR_RETURN(const InputFile::Kind kind, inputs[0].Classify());
   if (kind != InputFile::Kind::kPlan) {
     MEMPLAN_ASSIGN_OR_RETURN(const Planned planned, PlanFiles(inputs, options));
-    Inspect(inputs[0], planned.plan, planned.findings, report);
+    Inspect(inputs[0], planned.plan, planned.findings, planned.notes, report);
     return llvm::Error::success();
   }
   if (inputs.size() > 1 || HasPlanningFlags(flags)) {
@@ -39,7 +41,7 @@ llvm::Error InspectCommand(const Flags& flags, Report& report) {
         inputs[0].path());
   }
   MEMPLAN_ASSIGN_OR_RETURN(const Plan plan, LoadPlan(inputs[0]));
-  Inspect(inputs[0], plan, Verify(plan), report);
+  Inspect(inputs[0], plan, Verify(plan), {}, report);
   return llvm::Error::success();
 }
 

@@ -38,6 +38,7 @@ class Grammar {
     AddPlan();
     AddInspect();
     AddVerify();
+    AddApply();
     AddExecution(
         Add("run", "Execute a plan inside its arena", RunCommand,
             "run model.mplan --weights model.safetensors --input x.npy \\\n"
@@ -62,8 +63,8 @@ class Grammar {
     }
     if (command_ == nullptr) {
       return BadInput(
-          "name a command: plan, inspect, verify, run or profile; see `memplan "
-          "--help`");
+          "name a command: plan, inspect, verify, apply, run or profile; see "
+          "`memplan --help`");
     }
     for (const std::string& note : notes_) {
       llvm::errs() << "memplan: note: " << Printable(note) << '\n';
@@ -126,7 +127,7 @@ class Grammar {
         ->type_name("NAME=N")
         ->allow_extra_args(false);
     AddText(sub, "--alignment", "N", flags_.alignment,
-            "Default 64, and 1 for a buffer list");
+            "Default 64; 16 for .tflite and .pte; 1 for a list");
   }
 
   void AddPlanning(CLI::App& sub) {
@@ -151,6 +152,10 @@ class Grammar {
             "Limit the search by time, not by counted work");
     AddText(sub, "--threads", "N", flags_.threads,
             "For the search; default one a core");
+    AddChoice(sub, "--runtime", {"memplan", "host"}, flags_.runtime,
+              "Default host for .tflite and .pte");
+    sub.add_flag("--in-place", flags_.in_place,
+                 "Let a host's reference kernels overwrite inputs");
   }
 
   void AddPlan() {
@@ -158,7 +163,7 @@ class Grammar {
         Add("plan", "Lay out a model's memory", PlanCommand,
             "plan model.pt2 -o model.mplan --weights-out model.safetensors");
     AddPaths(sub, "INPUT", "", flags_.files,
-             "A buffer list, or a .pt2 file for each rank")
+             "A .pt2 (one a rank), .onnx, .tflite, .pte or CSV")
         ->required();
     AddText(sub, "-o,--output", "PLAN", flags_.output, "Write the plan");
     AddText(sub, "--weights-out", "FILE", flags_.weights_out,
@@ -179,15 +184,26 @@ class Grammar {
   void AddVerify() {
     CLI::App& sub = Add("verify", "Check a placement, ours or anyone's",
                         VerifyCommand, "verify model.mplan --model model.pt2");
-    AddOneFile(sub, "A plan, or a buffer list with offsets");
+    AddOneFile(sub, "A plan, a list with offsets, a .tflite or a .pte");
     AddPaths(sub, "--model", "INPUT", flags_.models,
              "Check that it was made from this");
     AddShaping(sub);
   }
 
-  void AddOneFile(CLI::App& sub, const char* about) {
+  void AddApply() {
+    CLI::App& sub =
+        Add("apply", "Write a tighter plan into a .tflite or .pte file",
+            ApplyCommand, "apply model.tflite -o planned.tflite");
+    AddOneFile(sub, "For TFLite Micro or ExecuTorch", "MODEL");
+    AddText(sub, "-o,--output", "MODEL", flags_.output,
+            "Write it here; may be the input")
+        ->required();
+    AddPlanning(sub);
+  }
+
+  void AddOneFile(CLI::App& sub, const char* about, const char* name = "PLAN") {
     sub.add_option_function<std::string>(
-           "PLAN", [this](const std::string& path) { flags_.files = {path}; },
+           name, [this](const std::string& path) { flags_.files = {path}; },
            about)
         ->type_name("")
         ->required();

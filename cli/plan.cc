@@ -50,6 +50,7 @@ llvm::Error PlanCommand(const Flags& flags, Report& report) {
     return llvm::Error::success();
   }
   const Summary summary = ReportSummary(planned.plan, report);
+  ReportNotes(planned.notes, report);
   if (!summary.fits()) return llvm::Error::success();
   return WriteFiles(flags, planned, summary.peak_rank);
 }

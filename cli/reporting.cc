@@ -2,6 +2,7 @@
 
 #include "profiler/report/json.h"
 #include "profiler/report/text.h"
+#include "profiler/verify/names.h"
 #include "schema/error.h"
 
 namespace memplan {
@@ -18,6 +19,16 @@ Summary ReportSummary(const Plan& plan, Report& report) {
     }
   }
   return summary;
+}
+
+void ReportNotes(const std::vector<std::string>& notes, Report& report) {
+  llvm::json::Array list;
+  for (const std::string& note : notes) {
+    const std::string text = Printable(llvm::StringRef(note).rtrim('.').str());
+    report.text += "Note: " + text + ".\n";
+    list.push_back(text);
+  }
+  report.json["notes"] = std::move(list);
 }
 
 bool ReportFindings(const std::string& path,

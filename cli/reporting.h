@@ -16,4 +16,6 @@ Summary ReportSummary(const Plan& plan, Report& report);
 bool ReportFindings(const std::string& path,
                     const std::vector<std::string>& findings, Report& report);
 
+void ReportNotes(const std::vector<std::string>& notes, Report& report);
+
 }  // namespace memplan

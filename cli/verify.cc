@@ -5,6 +5,7 @@
 #include "cli/arguments.h"
 #include "cli/commands.h"
 #include "cli/reporting.h"
+#include "planner/driver/host.h"
 #include "planner/driver/provenance.h"
 #include "planner/import/list/buffer_list.h"
 #include "profiler/report/json.h"
@@ -47,12 +48,36 @@ llvm::Error Judge(const Flags& flags, const PlanOptions& options,
   if (!ReportFindings(flags.files[0], findings, report)) {
     const size_t pools =
         plan.ProgramOfRank(summary.peak_rank).table->pools()->size();
+
     report.text = Format(
         "{0} is valid{1}: {2} {3} ({4:N} bytes).\n", flags.files[0],
         flags.models.empty() ? "" : " and belongs to the model",
         pools > 1 ? Format("{0:N} arenas that total", pools) : "an arena of",
         FormatBytes(summary.peak().arena_bytes), summary.peak().arena_bytes);
   }
+  return llvm::Error::success();
+}
+
+llvm::Error VerifyHostFile(const Flags& flags, const PlanOptions& options,
+                           const HostFormat& format, const InputFile& file,
+                           Report& report) {
+  llvm::Expected<HostAudit> audit =
+      AuditHostFile(format, file.bytes(), options.alignment);
+  if (!audit) return WithContext(file.path(), audit.takeError());
+  if (!audit->has_plan && audit->findings.empty()) {
+    return BadInput(
+        "{0}: it carries no plan, so its host makes one at load; add ours with "
+        "`memplan apply`",
+        file.path());
+  }
+  if (audit->planned) {
+    MEMPLAN_RETURN_IF_ERROR(
+        Judge(flags, options, audit->planned->plan, audit->findings, report));
+  } else {
+    report.json["valid"] =
+        !ReportFindings(file.path(), audit->findings, report);
+  }
+  ReportNotes(audit->notes, report);
   return llvm::Error::success();
 }
 
@@ -72,6 +97,9 @@ llvm::Error VerifyCommand(const Flags& flags, Report& report) {
   if (flags.models.empty() && (flags.as_given || !flags.dims.empty())) {
     return BadInput(
         "--as-given and --dim say how to read a model: add --model");
+  }
+  if (const HostFormat* const format = HostFormatOf(kind)) {
+    return VerifyHostFile(flags, options, *format, file, report);
   }
   if (kind == InputFile::Kind::kPlan) {
     if (flags.alignment) {

@@ -24,16 +24,21 @@ llvm::Expected<InputFile> InputFile::Open(const std::string& path) {
 llvm::Expected<InputFile::Kind> InputFile::Classify() const {
   const std::string extension = llvm::sys::path::extension(path_).lower();
   if (LooksLikePlan(bytes()) || extension == ".mplan") return Kind::kPlan;
+  const llvm::StringRef identifier = llvm::StringRef(text()).substr(4, 4);
+  if (identifier == "TFL3") return Kind::kTflite;
+  if (identifier == "ET12") return Kind::kPte;
+  if (extension == ".tflite") return Kind::kTflite;
+  if (extension == ".pte") return Kind::kPte;
   if (extension == ".xlsx" || extension == ".xls" || extension == ".ods") {
     return BadInput("{0}: this is a workbook; save the sheet as CSV", path_);
   }
   if (text().starts_with("PK\3\4") || extension == ".pt2") return Kind::kPt2;
-  for (const char* foreign :
-       {".onnx", ".tflite", ".pte", ".json", ".safetensors", ".npy"}) {
+  for (const char* foreign : {".onnx", ".json", ".safetensors", ".npy"}) {
     if (extension == foreign) {
       return BadInput(
-          "{0}: memplan plans .pt2 files (torch.export.save) and buffer lists "
-          "(CSV), not {1} files",
+          "{0}: memplan plans .pt2 (torch.export.save), .onnx, .tflite and "
+          ".pte "
+          "files and buffer lists (CSV), not {1} files",
           path_, extension);
     }
   }

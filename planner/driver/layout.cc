@@ -82,9 +82,9 @@ llvm::Error CheckUnderCap(const Problem& problem, int64_t cap_bytes) {
 std::optional<int64_t> ArenaBudget(const StoredLayout& stored,
                                    const PlanOptions& options) {
   if (!options.capacity) return options.arena_budget;
-  const int64_t left = *options.capacity - options.reserve -
-                       stored.state_bytes -
-                       (options.weights_in_rom ? 0 : stored.weight_bytes);
+  const int64_t left =
+      *options.capacity - options.reserve - stored.state_bytes -
+      (options.weights_in_rom.value_or(false) ? 0 : stored.weight_bytes);
   return std::max<int64_t>(std::min(left, options.arena_budget.value_or(left)),
                            0);
 }

@@ -33,18 +33,28 @@ class SearchObserver {
   virtual bool Interrupted() const = 0;
 };
 
+// Whose rules a plan follows.
+enum class Runtime : uint8_t { kMemplan, kHost };
+
 struct PlanOptions {
   bool as_given = false;
   Algorithm algorithm = Algorithm::kAuto;
-  // A power of two; by default 64 for a model and 1 for a buffer list.
+  // A power of two; by default 64, 16 for a host's model and 1 for a list.
   std::optional<int64_t> alignment;
   std::vector<DimBinding> dims;
   std::optional<int64_t> arena_budget;
   std::optional<int64_t> capacity;
   int64_t reserve = 0;
-  bool weights_in_rom = false;
+  // By default only for a .tflite file.
+  std::optional<bool> weights_in_rom;
   // The caller will write the weights, so the plan names their contents.
   bool with_weights = false;
+
+  // By default the host, for a model that has one.
+  std::optional<Runtime> runtime;
+  // Lets a host's operators write over an input where its reference kernels
+  // can.
+  bool in_place = false;
 
   // The fastest first. None is one pool of any size.
   std::vector<Tier> tiers;

@@ -1,12 +1,11 @@
 #include "planner/driver/planner.h"
 
-#include <bit>
 #include <numeric>
 #include <utility>
 
 #include "llvm/ADT/STLExtras.h"
-#include "planner/analysis/lifetimes.h"
-#include "planner/analysis/uses.h"
+#include "planner/driver/assembly.h"
+#include "planner/driver/host.h"
 #include "planner/driver/layout.h"
 #include "planner/import/pt2/reader.h"
 #include "planner/transform/one_hot_selects.h"
@@ -14,7 +13,6 @@
 #include "planner/transform/unused_storages.h"
 #include "planner/transform/versions.h"
 #include "profiler/verify/names.h"
-#include "profiler/verify/verify.h"
 #include "schema/digest.h"
 #include "schema/error.h"
 #include "schema/limits.h"
@@ -23,56 +21,6 @@ namespace memplan {
 namespace {
 
 constexpr int64_t kModelAlignment = 64;
-
-llvm::Expected<int64_t> ResolveAlignment(const PlanOptions& options,
-                                         int64_t by_default) {
-  const int64_t alignment = options.alignment.value_or(by_default);
-  if (alignment < 1 || alignment > kMaxAlignment ||
-      !std::has_single_bit(static_cast<uint64_t>(alignment))) {
-    return BadInput("the alignment must be a power of two up to 2^30, not {0}",
-                    alignment);
-  }
-  return alignment;
-}
-
-fb::OptionsT Record(const PlanOptions& options,
-                    std::span<const DimBinding> dims) {
-  fb::OptionsT recorded;
-  recorded.as_given = options.as_given;
-  recorded.algorithm = options.algorithm;
-  recorded.reserve = options.reserve;
-  recorded.weights_in_rom = options.weights_in_rom;
-  if (options.arena_budget) recorded.arena_budget = *options.arena_budget;
-  if (options.capacity) recorded.capacity = *options.capacity;
-  if (options.max_allocation) recorded.max_allocation = *options.max_allocation;
-  if (options.time_limit_seconds) {
-    recorded.time_limit_seconds = *options.time_limit_seconds;
-  }
-  for (const Tier& tier : options.tiers) {
-    auto& added = *recorded.tiers.emplace_back(std::make_unique<fb::TierT>());
-    added.name = tier.name;
-    if (tier.capacity_bytes) added.capacity = *tier.capacity_bytes;
-  }
-  for (const DimBinding& dim : dims) {
-    recorded.dims.push_back(std::make_unique<fb::DimensionT>(
-        fb::DimensionT{.name = dim.name, .value = dim.value}));
-  }
-  return recorded;
-}
-
-llvm::Expected<Planned> Check(std::vector<std::byte> bytes, WeightsFile weights,
-                              std::vector<ArenaLayout> layouts) {
-  auto owned = std::make_unique<const std::vector<std::byte>>(std::move(bytes));
-  Plan plan;
-  MEMPLAN_RETURN_IF_ERROR(ToError(Plan::Load(*owned, plan)));
-  // Pools that are known to be too small are a verdict, not a fault.
-  const bool overflows = llvm::any_of(layouts, [](const ArenaLayout& layout) {
-    return layout.placement.overflows;
-  });
-  return Planned{std::move(owned), plan,
-                 overflows ? VerifyPlacement(plan) : Verify(plan),
-                 std::move(weights), std::move(layouts)};
-}
 
 llvm::Error AlignAll(std::vector<Buffer>& buffers, int64_t alignment) {
   __int128 total = 0;
@@ -179,26 +127,15 @@ llvm::Expected<Planned> PlanJob(const Job& job, const PlanOptions& options) {
   MEMPLAN_RETURN_IF_ERROR(CheckLayoutOptions(options));
   std::vector<LayoutTask> tasks;
   for (const Graph& graph : job.programs) {
-    MEMPLAN_ASSIGN_OR_RETURN(ArenaProblem found,
-                             FindLifetimes(graph, alignment));
-    LayoutTask& task = tasks.emplace_back();
-    task.problem = std::move(found.problem);
-    task.storages = std::move(found.storages);
-    task.uses = CountUses(graph, task.storages);
-    task.stored = LayOutStored(graph, alignment);
+    MEMPLAN_ASSIGN_OR_RETURN(tasks.emplace_back(), TaskFor(graph, alignment));
   }
   // Before the search, so that a model without data does not waste one.
   WeightsFile weights(job);
   if (options.with_weights) MEMPLAN_RETURN_IF_ERROR(weights.DigestContents());
   MEMPLAN_ASSIGN_OR_RETURN(std::vector<ArenaLayout> layouts,
                            LayOut(std::move(tasks), options));
-  PlanWriter writer(alignment, Record(options, job.programs.front().dims),
-                    weights);
-  for (size_t i = 0; i < layouts.size(); ++i) {
-    writer.AddGraph(job.programs[i], layouts[i]);
-  }
-  std::vector<std::byte> bytes = writer.Finish(job.ranks);
-  return Check(std::move(bytes), std::move(weights), std::move(layouts));
+  return Assemble(job, alignment, Record(options, job.programs.front().dims),
+                  std::move(weights), std::move(layouts));
 }
 
 llvm::Expected<Planned> PlanBufferList(PooledList list, PlanOptions options) {
@@ -238,10 +175,22 @@ llvm::Expected<Planned> PlanFiles(std::span<const InputFile> files,
       return BadInput("{0}: this is a plan, not a model; see `memplan inspect`",
                       file.path());
     }
-    if (kind == InputFile::Kind::kBufferList) {
-      if (files.size() == 1) return About(file, PlanListFile(file, options));
-      return BadInput("{0}: only .pt2 files can be planned together, as ranks",
-                      file.path());
+    const HostFormat* const host = HostFormatOf(kind);
+    if (host == nullptr &&
+        (options.runtime == Runtime::kHost || options.in_place)) {
+      return BadInput(
+          "{0}: --runtime host and --in-place are for .tflite and .pte files",
+          file.path());
+    }
+    if (host != nullptr || kind == InputFile::Kind::kBufferList) {
+      if (files.size() > 1) {
+        return BadInput(
+            "{0}: only .pt2 files can be planned together, as ranks",
+            file.path());
+      }
+      return About(file, host != nullptr
+                             ? PlanHostFile(*host, file.bytes(), options)
+                             : PlanListFile(file, options));
     }
     MEMPLAN_ASSIGN_OR_RETURN(Graph graph,
                              About(file, ReadPt2(file.path(), options.dims)));

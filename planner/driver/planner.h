@@ -31,6 +31,8 @@ struct Planned {
   std::vector<ArenaLayout> layouts;
   // The pools that a buffer list asked for.
   ListPools listed_pools;
+  // What else the user should know.
+  std::vector<std::string> notes;
 };
 
 // A graph as a reader left it, ready to be planned.

@@ -185,6 +185,8 @@ fb::ProgramT& PlanWriter::AddProgram(const ArenaLayout& layout,
   program.work_limit = layout.work_limit;
   program.tiers_too_small = placement.must_overflow;
   program.fingerprint = fingerprint;
+  if (layout.host_bytes) program.host_bytes = *layout.host_bytes;
+  if (layout.applied_bytes) program.applied_bytes = *layout.applied_bytes;
   return program;
 }
 

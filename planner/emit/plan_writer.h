@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -37,6 +38,8 @@ struct ArenaLayout {
   // See Program in plan.fbs.
   fb::Ending ending = fb::Ending::kNotSearched;
   int64_t work_limit = 0;
+  std::optional<int64_t> host_bytes;
+  std::optional<int64_t> applied_bytes;
 };
 
 // The same calls give the same bytes.

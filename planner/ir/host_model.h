@@ -45,6 +45,8 @@ struct HostModel {
   // By storage. Every arena storage has one, and so has state that the host
   // keeps in one of the arenas.
   std::vector<std::optional<HostSlot>> slots;
+  // What a new plan keeps to, unless the user asks otherwise.
+  int64_t alignment = 16;
   // False if the slots are what the host's own planner would choose at load.
   bool has_plan = false;
   // Why that plan must be left alone, if so.

@@ -36,6 +36,8 @@ void AddFigures(const RankSummary& rank, Object& object) {
   object["search_ended"] = EndingJson(rank.ending);
   object["work_limit"] =
       rank.work_limit > 0 ? Value(rank.work_limit) : Value(nullptr);
+  object["host_bytes"] = OrNull(rank.host_bytes);
+  object["applied_bytes"] = OrNull(rank.applied_bytes);
   object["weight_bytes"] = rank.weight_bytes;
   object["state_bytes"] = rank.state_bytes;
   object["total_bytes"] = rank.total_bytes;
@@ -140,6 +142,8 @@ Object OptionsJson(const Plan& plan) {
       {"pools", std::move(pools)},
       {"max_allocation", OrNull(options.max_allocation())},
       {"time_limit", OrNull(options.time_limit_seconds())},
+      {"runtime", options.host() == fb::Host::kMemplan ? "memplan" : "host"},
+      {"in_place", options.in_place()},
       {"as_given", options.as_given()},
       {"algorithm", kAlgorithms[static_cast<size_t>(options.algorithm())]},
       {"alignment", plan.root().alignment()},

@@ -16,7 +16,9 @@ RankSummary SummarizeProgram(const Plan& plan, const Program& program) {
                       .state_bytes = table.state_bytes(),
                       .optimal = table.optimal(),
                       .ending = table.ending(),
-                      .work_limit = table.work_limit()};
+                      .work_limit = table.work_limit(),
+                      .host_bytes = table.host_bytes(),
+                      .applied_bytes = table.applied_bytes()};
   for (const fb::Pool* pool : *table.pools())
     summary.arena_bytes += pool->size();
   // Older plans record no floor.
@@ -111,6 +113,14 @@ Summary Summarize(const Plan& plan) {
                                      *capacity, &RankSummary::required_bytes));
   }
   JudgePools(plan, summary.verdicts);
+  if (options.host() != fb::Host::kMemplan) {
+    summary.not_counted = {"the host's scratch buffers",
+                           "the host's persistent bytes"};
+    if (options.host() == fb::Host::kExecuTorch) {
+      summary.not_counted.emplace_back("delegates' memory");
+    }
+    return summary;
+  }
   if (!plan.ProgramOfRank(summary.peak_rank).steps.empty()) {
     summary.not_counted = {"kernel workspace", "library memory"};
   }

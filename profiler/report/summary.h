@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <map>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -27,6 +28,9 @@ struct RankSummary {
   fb::Ending ending = fb::Ending::kNotSearched;
   // 0 if work was not counted.
   int64_t work_limit = 0;
+  // See Program in plan.fbs.
+  std::optional<int64_t> host_bytes;
+  std::optional<int64_t> applied_bytes;
   // How often each occurs.
   std::map<std::string, int64_t> opaque_operators;
 };

@@ -84,6 +84,12 @@ std::string DescribeEnding(const Plan& plan, const RankSummary& rank) {
   }
 }
 
+const char* HostName(fb::Host host) {
+  if (host == fb::Host::kMemplan) return "memplan's runtime";
+  if (host == fb::Host::kTfliteMicro) return "TFLite Micro";
+  return host == fb::Host::kExecuTorch ? "ExecuTorch" : "another runtime";
+}
+
 void PrintRanks(const Summary& summary, llvm::raw_ostream& out) {
   constexpr const char* kRow = "{0,4} {1,12} {2,12} {3,12} {4,12}\n";
   out << Format(kRow, "rank", "arena", "weights", "state", "total");
@@ -224,12 +230,20 @@ void PrintSummary(const Plan& plan, const Summary& summary,
     PrintRow("state", rank.state_bytes, "", out);
     PrintRow("total", rank.total_bytes, "", out);
   }
+  if (rank.host_bytes) {
+    PrintRow("host", *rank.host_bytes, "its arenas for the file as it is", out);
+  }
+  if (rank.applied_bytes) {
+    PrintRow("applied", *rank.applied_bytes, "the same after `memplan apply`",
+             out);
+  }
+  const fb::Host host = plan.root().options()->host();
   out << Format(
       "\n{0:N} arena buffers",
       std::ranges::count(program.buffers, Space::kArena, &fb::Buffer::space));
   if (is_model) {
-    out << Format(", {0:N} steps. The arena's size holds in memplan's runtime",
-                  program.steps.size());
+    out << Format(", {0:N} steps. The arena's size holds in {1}",
+                  program.steps.size(), HostName(host));
   }
   out << ".\n";
   // The endings are in order of how much they matter.
@@ -239,7 +253,7 @@ void PrintSummary(const Plan& plan, const Summary& summary,
   if (!summary.not_counted.empty()) {
     out << "Not counted: " << llvm::join(summary.not_counted, ", ") << ".\n";
   }
-  if (!rank.opaque_operators.empty()) {
+  if (!rank.opaque_operators.empty() && host == fb::Host::kMemplan) {
     out << "Opaque operators, which are planned from their shapes and do not "
            "run:\n";
     for (const auto& [name, count] : rank.opaque_operators) {

@@ -1,0 +1,60 @@
+#include "cli/arguments.h"
+#include "cli/commands.h"
+#include "cli/output_files.h"
+#include "cli/reporting.h"
+#include "cli/search_watch.h"
+#include "planner/driver/host.h"
+#include "schema/error.h"
+
+namespace memplan {
+namespace {
+
+std::string DescribeOutcome(const Applied& applied, const std::string& path) {
+  if (applied.applied_bytes != applied.host_bytes) {
+    return Format("Wrote {0}: the host needs {1:N} bytes in place of {2:N}.\n",
+                  path, applied.applied_bytes, applied.host_bytes);
+  }
+  return Format("Wrote {0}{1}: the host needs {2:N} bytes, as before.\n", path,
+                applied.file ? "" : " unchanged", applied.host_bytes);
+}
+
+}  // namespace
+
+llvm::Error ApplyCommand(const Flags& flags, Report& report) {
+  MEMPLAN_ASSIGN_OR_RETURN(PlanOptions options, ParsePlanOptions(flags));
+  SearchWatch watch;
+  options.observer = &watch;
+  MEMPLAN_ASSIGN_OR_RETURN(const InputFile file,
+                           InputFile::Open(flags.files[0]));
+  MEMPLAN_ASSIGN_OR_RETURN(const InputFile::Kind kind, file.Classify());
+  const HostFormat* const format = HostFormatOf(kind);
+  if (format == nullptr) {
+    return BadInput(
+        "{0}: only .tflite and .pte files can carry a plan; see `memplan plan`",
+        file.path());
+  }
+  llvm::Expected<Applied> applied =
+      ApplyToHostFile(*format, file.bytes(), options);
+  if (!applied) return WithContext(file.path(), applied.takeError());
+  if (ReportFindings(file.path(), applied->planned.findings, report)) {
+    return llvm::Error::success();
+  }
+  const bool fits = ReportSummary(applied->planned.plan, report).fits();
+  ReportNotes(applied->planned.notes, report);
+  report.json["applied_bytes"] = applied->applied_bytes;
+  report.json["changed"] = fits && applied->file.has_value();
+  if (!fits) return llvm::Error::success();
+
+  // The output may be the input, which stays mapped until it is replaced.
+  OutputFiles files({});
+  MEMPLAN_RETURN_IF_ERROR(
+      files.Write(*flags.output, [&](llvm::raw_ostream& out) {
+        out << (applied->file ? *applied->file : file.text());
+        return llvm::Error::success();
+      }));
+  MEMPLAN_RETURN_IF_ERROR(files.Commit());
+  report.text += DescribeOutcome(*applied, *flags.output);
+  return llvm::Error::success();
+}
+
+}  // namespace memplan

@@ -1,0 +1,86 @@
+#include "planner/driver/assembly.h"
+
+#include <bit>
+#include <utility>
+
+#include "llvm/ADT/STLExtras.h"
+#include "planner/analysis/lifetimes.h"
+#include "planner/analysis/uses.h"
+#include "profiler/verify/names.h"
+#include "profiler/verify/verify.h"
+#include "schema/error.h"
+#include "schema/limits.h"
+
+namespace memplan {
+
+llvm::Expected<int64_t> ResolveAlignment(const PlanOptions& options,
+                                         int64_t by_default) {
+  const int64_t alignment = options.alignment.value_or(by_default);
+  if (alignment < 1 || alignment > kMaxAlignment ||
+      !std::has_single_bit(static_cast<uint64_t>(alignment))) {
+    return BadInput("the alignment must be a power of two up to 2^30, not {0}",
+                    alignment);
+  }
+  return alignment;
+}
+
+fb::OptionsT Record(const PlanOptions& options,
+                    std::span<const DimBinding> dims) {
+  fb::OptionsT recorded;
+  recorded.as_given = options.as_given;
+  recorded.algorithm = options.algorithm;
+  recorded.reserve = options.reserve;
+  recorded.weights_in_rom = options.weights_in_rom.value_or(false);
+  recorded.in_place = options.in_place;
+  if (options.arena_budget) recorded.arena_budget = *options.arena_budget;
+  if (options.capacity) recorded.capacity = *options.capacity;
+  if (options.max_allocation) recorded.max_allocation = *options.max_allocation;
+  if (options.time_limit_seconds) {
+    recorded.time_limit_seconds = *options.time_limit_seconds;
+  }
+  for (const Tier& tier : options.tiers) {
+    auto& added = *recorded.tiers.emplace_back(std::make_unique<fb::TierT>());
+    added.name = tier.name;
+    if (tier.capacity_bytes) added.capacity = *tier.capacity_bytes;
+  }
+  for (const DimBinding& dim : dims) {
+    recorded.dims.push_back(std::make_unique<fb::DimensionT>(
+        fb::DimensionT{.name = dim.name, .value = dim.value}));
+  }
+  return recorded;
+}
+
+llvm::Expected<Planned> Check(std::vector<std::byte> bytes, WeightsFile weights,
+                              std::vector<ArenaLayout> layouts) {
+  auto owned = std::make_unique<const std::vector<std::byte>>(std::move(bytes));
+  Plan plan;
+  MEMPLAN_RETURN_IF_ERROR(ToError(Plan::Load(*owned, plan)));
+  // Pools that are known to be too small are a verdict, not a fault.
+  const bool overflows = llvm::any_of(layouts, [](const ArenaLayout& layout) {
+    return layout.placement.overflows;
+  });
+  return Planned{std::move(owned), plan,
+                 overflows ? VerifyPlacement(plan) : Verify(plan),
+                 std::move(weights), std::move(layouts)};
+}
+
+llvm::Expected<LayoutTask> TaskFor(const Graph& graph, int64_t alignment) {
+  MEMPLAN_ASSIGN_OR_RETURN(ArenaProblem found, FindLifetimes(graph, alignment));
+  LayoutTask task{std::move(found.problem), std::move(found.storages)};
+  task.uses = CountUses(graph, task.storages);
+  task.stored = LayOutStored(graph, alignment);
+  return task;
+}
+
+llvm::Expected<Planned> Assemble(const Job& job, int64_t alignment,
+                                 fb::OptionsT options, WeightsFile weights,
+                                 std::vector<ArenaLayout> layouts) {
+  PlanWriter writer(alignment, std::move(options), weights);
+  for (size_t i = 0; i < layouts.size(); ++i) {
+    writer.AddGraph(job.programs[i], layouts[i]);
+  }
+  std::vector<std::byte> bytes = writer.Finish(job.ranks);
+  return Check(std::move(bytes), std::move(weights), std::move(layouts));
+}
+
+}  // namespace memplan

@@ -1,0 +1,18 @@
+#include "planner/driver/host_formats.h"
+
+#include <vector>
+
+namespace memplan {
+
+const HostFormat* HostFormatOf(InputFile::Kind kind) {
+  // {InputFile::Kind::kTflite, fb::Host::kTfliteMicro, ReadTflite, WriteTflite,
+  // /*weights_in_rom=*/true} {InputFile::Kind::kPte, fb::Host::kExecuTorch,
+  // ReadPte, WritePte, /*weights_in_rom=*/false, /*aliases_by_offset=*/true}
+  static const std::vector<HostFormat> formats = {};
+  for (const HostFormat& format : formats) {
+    if (format.kind == kind) return &format;
+  }
+  return nullptr;
+}
+
+}  // namespace memplan
