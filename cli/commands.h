@@ -36,6 +36,7 @@ struct Flags {
   std::optional<std::string> output;
   std::optional<std::string> weights_out;
   std::optional<std::string> buffers;
+  std::optional<std::string> header;
 
   // verify
   std::vector<std::string> models;

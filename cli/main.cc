@@ -170,6 +170,8 @@ class Grammar {
             "Write the weights, as safetensors");
     AddText(sub, "--buffers", "CSV", flags_.buffers,
             "Write the buffers with their offsets");
+    AddText(sub, "--header", "FILE", flags_.header,
+            "Write offsets and sizes as a C header");
     AddPlanning(sub);
   }
 

@@ -4,6 +4,7 @@
 #include "cli/reporting.h"
 #include "cli/search_watch.h"
 #include "planner/import/list/buffer_list.h"
+#include "profiler/report/c_header.h"
 #include "schema/error.h"
 
 namespace memplan {
@@ -28,6 +29,12 @@ llvm::Error WriteFiles(const Flags& flags, const Planned& planned,
           WriteBufferList(layout.problem.buffers, layout.placement.offsets, out,
                           layout.pool_names, layout.placement.pool_of);
           return llvm::Error::success();
+        }));
+  }
+  if (flags.header) {
+    MEMPLAN_RETURN_IF_ERROR(
+        files.Write(*flags.header, [&](llvm::raw_ostream& out) {
+          return WriteCHeader(planned.plan, *flags.header, out);
         }));
   }
   if (flags.weights_out) {
