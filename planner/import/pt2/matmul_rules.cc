@@ -3,70 +3,27 @@
 
 #include <cmath>
 
+#include "planner/import/common/product.h"
 #include "planner/import/pt2/emit.h"
 #include "planner/import/pt2/rules.h"
 
 namespace memplan::pt2 {
 namespace {
 
-// The leading axes of `like`, then two more.
-Dims Batched(const Tensor& like, int64_t rows, int64_t columns) {
-  Dims shape(like.shape.begin(), like.shape.end() - 2);
-  shape.append({rows, columns});
-  return shape;
-}
-
-// All axes but the last as one, if the strides allow.
-std::optional<Tensor> AsRows(const Tensor& x) {
-  const std::span<const int64_t> shape = x.shape;
-  return Reshape(x, {ElementCount(shape.first(x.rank() - 1)), x.shape.back()});
-}
-
-// torch.matmul's rules: vectors gain an axis, and batches broadcast.
-void Product(Call& call, Tensor a, Tensor b, std::optional<Tensor> bias = {}) {
-  Tensor y = call.Result();
-  Require(a.rank() > 0 && b.rank() > 0);
-  Attributes attributes;
-  attributes.alpha = Convert(call.Number("alpha", 1), y.dtype).real;
-  attributes.beta = Convert(call.Number("beta", 1), y.dtype).real;
-  // Then not even a NaN in the bias reaches the result.
-  if (attributes.beta == 0) bias.reset();
+void Multiply(Call& call, Tensor a, Tensor b,
+              const std::optional<Tensor>& bias = {}) {
+  const Tensor y = call.Result();
   const DType dtype = call.Has("out_dtype") ? a.dtype : y.dtype;
   a = Cast(call, a, dtype);
   b = Cast(call, b, dtype);
-  if (bias) bias = Must(Broadcast(Cast(call, *bias, y.dtype), y.shape));
-  const auto add_result_axis = [&](size_t from_end) {
-    Require(y.rank() >= from_end);
-    if (bias) bias = Unsqueeze(*bias, y.rank() - from_end);
-    y = Unsqueeze(y, y.rank() - from_end);
-  };
-  if (b.rank() == 1) {
-    b = Unsqueeze(b, 1);
-    add_result_axis(0);
-  }
-  if (a.rank() == 1) {
-    a = Unsqueeze(a, 0);
-    add_result_axis(1);
-  }
-  Require(y.rank() >= 2);
-  // One tall product runs faster than a batch that shares b.
-  if (b.rank() == 2 && AsRows(a) && AsRows(y) && (!bias || AsRows(*bias))) {
-    a = *AsRows(a);
-    y = *AsRows(y);
-    if (bias) bias = AsRows(*bias);
-  }
-  const auto batch = [&](const Tensor& x) {
-    return Read(
-        Must(Broadcast(x, Batched(y, x.shape[x.rank() - 2], x.shape.back()))));
-  };
-  call.Emit(Op::kMatmul, std::move(attributes),
-            {batch(a), batch(b), Optional(bias), Write(y)});
+  Product(call, a, b, bias, y, Convert(call.Number("alpha", 1), y.dtype).real,
+          Convert(call.Number("beta", 1), y.dtype).real);
 }
 
 void LowerLinear(Call& call) {
   Tensor weight = call.In("weight");
   if (weight.rank() == 2) weight = Transpose(weight, 0, 1);
-  Product(call, call.In(0), weight, call.OptionalIn("bias"));
+  Multiply(call, call.In(0), weight, call.OptionalIn("bias"));
 }
 
 // [B, H, rows, columns], from a tensor with any number of batch axes.
@@ -121,9 +78,9 @@ void LowerAttention(Call& call) {
 
 void AddMatmulRules(Rules& rules) {
   rules.Add("matmul linalg_matmul mm bmm mv dot vdot",
-            [](Call& call) { Product(call, call.In(0), call.In(1)); });
+            [](Call& call) { Multiply(call, call.In(0), call.In(1)); });
   rules.Add("addmm addmv baddbmm", [](Call& call) {
-    Product(call, call.In(1), call.In(2), call.In(0));
+    Multiply(call, call.In(1), call.In(2), call.In(0));
   });
   rules.Add("linear", LowerLinear);
   rules.Add(

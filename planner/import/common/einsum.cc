@@ -1,0 +1,197 @@
+#include "planner/import/common/einsum.h"
+
+#include <algorithm>
+
+#include "llvm/ADT/STLExtras.h"
+#include "llvm/ADT/StringExtras.h"
+#include "schema/limits.h"
+
+namespace memplan {
+namespace {
+
+// One letter an axis. The axes of an ellipsis get the codes below 'A', counted
+// from its end so that they broadcast.
+using Labels = std::string;
+
+using Labelled = Einsum::Labelled;
+
+bool Has(const Labels& labels, char label) {
+  return labels.find(label) != Labels::npos;
+}
+
+Labels Expand(llvm::StringRef term, size_t rank) {
+  const auto [before, after] = term.split("...");
+  Require(llvm::all_of(before, llvm::isAlpha) &&
+          llvm::all_of(after, llvm::isAlpha));
+  Labels labels = before.str();
+  const size_t named = before.size() + after.size();
+  Require(term.contains("...") ? named <= rank : named == rank);
+  for (size_t code = rank - named; code > 0; --code) {
+    labels += static_cast<char>(code);
+  }
+  return labels + after.str();
+}
+
+// The distinct labels that pass the test, in order.
+Labels Filter(const Labels& labels, llvm::function_ref<bool(char)> keep) {
+  Labels kept;
+  for (const char label : labels) {
+    if (!Has(kept, label) && keep(label)) kept += label;
+  }
+  return kept;
+}
+
+Labels Within(const Labels& labels, const Labels& others) {
+  return Filter(labels, [&](char label) { return Has(others, label); });
+}
+
+Labels Without(const Labels& labels, const Labels& others) {
+  return Filter(labels, [&](char label) { return !Has(others, label); });
+}
+
+}  // namespace
+
+Einsum::Einsum(llvm::StringRef equation, const std::vector<Tensor>& operands) {
+  std::string compact = equation.str();
+  std::erase(compact, ' ');
+  auto [terms, result] = llvm::StringRef(compact).split("->");
+  std::string implicit = "...";
+  for (char label = 'A'; label <= 'z'; ++label) {
+    if (terms.count(label) == 1) implicit += label;
+  }
+  if (compact.find("->") == std::string::npos) result = implicit;
+  for (const Tensor& tensor : operands) {
+    const auto [term, rest] = terms.split(',');
+    terms = rest;
+    AddOperand({tensor, Expand(term, tensor.rank())});
+  }
+  Require(!operands_.empty() && terms.empty());
+  size_t rank = result.size();
+  if (result.contains("...")) {
+    rank -= llvm::StringRef("...").size();
+    for (const auto& entry : extents_) rank += entry.first < 'A' ? 1 : 0;
+  }
+  result_ = Expand(result, rank);
+  for (const char label : result_) {
+    Require(extents_.contains(label) && llvm::count(result_, label) == 1);
+  }
+}
+
+std::optional<Tensor> Einsum::View() const {
+  const Labelled& x = operands_.front();
+  if (operands_.size() > 1 || !Without(x.labels, result_).empty()) return {};
+  return Arrange(x, result_);
+}
+
+void Einsum::Lower(Emitter& call, const Tensor& y) const {
+  Labelled left = operands_.front();
+  if (operands_.size() == 1) return SumInto(call, left, {y, result_});
+  for (size_t i = 1; i < operands_.size(); ++i) {
+    Labels needed = result_;
+    for (const Labelled& later : llvm::drop_begin(operands_, i + 1)) {
+      needed += later.labels;
+    }
+    const Labelled& right = operands_[i];
+    const Labelled product =
+        i + 1 == operands_.size()
+            ? Labelled{y, result_}
+            : Temporary(call, Within(left.labels + right.labels, needed),
+                        y.dtype);
+    const Labelled a = SumUnneeded(call, left, needed + right.labels, y.dtype);
+    const Labelled b = SumUnneeded(call, right, needed + left.labels, y.dtype);
+    Multiply(call, a, b, product);
+    left = product;
+  }
+}
+
+void Einsum::AddOperand(Labelled operand) {
+  for (size_t axis = 0; axis < operand.labels.size(); ++axis) {
+    const int64_t extent = operand.tensor.shape[axis];
+    int64_t& known = extents_.emplace(operand.labels[axis], 1).first->second;
+    Require(extent == 1 || known == 1 || known == extent);
+    if (extent != 1) known = extent;
+  }
+  operands_.push_back(std::move(operand));
+}
+
+Dims Einsum::Shape(const Labels& labels) const {
+  Dims shape;
+  for (const char label : labels) shape.push_back(extents_.at(label));
+  Require(shape.size() <= kMaxRank && CheckedElementCount(shape));
+  return shape;
+}
+
+// Broadcasts along the labels that `x` lacks, and takes the diagonal of those
+// that it repeats.
+Tensor Einsum::Arrange(const Labelled& x, const Labels& labels) const {
+  Tensor view = x.tensor;
+  view.shape = Shape(labels);
+  view.strides.assign(labels.size(), 0);
+  for (size_t axis = 0; axis < x.labels.size(); ++axis) {
+    if (x.tensor.shape[axis] == 1) continue;
+    Require(Has(labels, x.labels[axis]));
+    view.strides[labels.find(x.labels[axis])] += x.tensor.strides[axis];
+  }
+  return view;
+}
+
+Labelled Einsum::Temporary(Emitter& call, const Labels& labels,
+                           DType dtype) const {
+  return {call.Temporary(dtype, Shape(labels)), labels};
+}
+
+void Einsum::SumInto(Emitter& call, const Labelled& x,
+                     const Labelled& y) const {
+  const Labels all = y.labels + Without(x.labels, y.labels);
+  Dims axes;
+  for (size_t axis = y.labels.size(); axis < all.size(); ++axis) {
+    axes.push_back(static_cast<int64_t>(axis));
+  }
+  Reduce(call, Reduction::kSum, Arrange(x, all), axes, y.tensor);
+}
+
+Labelled Einsum::SumUnneeded(Emitter& call, const Labelled& x,
+                             const Labels& needed, DType dtype) const {
+  if (Without(x.labels, needed).empty()) return x;
+  Labelled sum = Temporary(call, Within(x.labels, needed), dtype);
+  SumInto(call, x, sum);
+  return sum;
+}
+
+// The longest of the labels, or none: the others become batch axes.
+Labels Einsum::Longest(const Labels& labels) const {
+  if (labels.empty()) return {};
+  return {std::ranges::max(labels, {},
+                           [&](char label) { return extents_.at(label); })};
+}
+
+void Einsum::Multiply(Emitter& call, Labelled a, Labelled b,
+                      const Labelled& y) const {
+  const Labels inner = Without(a.labels, y.labels);
+  if (inner.empty()) {
+    return Map(call, Function::kMul,
+               {Arrange(a, y.labels), Arrange(b, y.labels)}, y.tensor);
+  }
+  a.tensor = Cast(call, a.tensor, y.tensor.dtype);
+  b.tensor = Cast(call, b.tensor, y.tensor.dtype);
+  const Labels row = Longest(Without(y.labels, b.labels));
+  const Labels column = Longest(Without(y.labels, a.labels));
+  const Labels batch = Without(y.labels, row + column);
+  const auto matrices = [&](const Labelled& x, const Labels& first,
+                            const Labels& second) {
+    Tensor view = Arrange(x, batch + first + second);
+    Dims shape = Shape(batch);
+    shape.append({ElementCount(Shape(first)), ElementCount(Shape(second))});
+    // A copy, if one is needed, leaves out the broadcast.
+    Dims compact = shape;
+    for (size_t axis = 0; axis < batch.size(); ++axis) {
+      if (!Has(x.labels, batch[axis])) view.shape[axis] = compact[axis] = 1;
+    }
+    return Must(Broadcast(ReshapeOrCopy(call, view, compact), shape));
+  };
+  call.Emit(Op::kMatmul, {},
+            {Read(matrices(a, row, inner)), Read(matrices(b, inner, column)),
+             Operand(), Write(matrices(y, row, column))});
+}
+
+}  // namespace memplan

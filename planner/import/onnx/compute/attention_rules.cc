@@ -1,0 +1,412 @@
+// Attention and rotary embeddings: the standard's and ONNX Runtime's.
+
+#include <algorithm>
+#include <cmath>
+
+#include "planner/import/common/product.h"
+#include "planner/import/onnx/compute/compute.h"
+
+namespace memplan::onnx {
+namespace {
+
+// [B, H, L, D], from that or from [B, L, H * D].
+Dims HeadShape(const Dims& shape, int64_t heads) {
+  if (shape.size() == 4) return shape;
+  return {shape[0], heads, shape[1], Divide(shape[2], heads)};
+}
+
+Tensor AsHeads(const Tensor& x, int64_t heads) {
+  if (x.rank() == 4) return x;
+  const Dims shape = HeadShape(x.shape, heads);
+  return Transpose(Must(Reshape(x, {shape[0], shape[2], shape[1], shape[3]})),
+                   1, 2);
+}
+
+// The length of the cache at `input`, whose last axis but one counts tokens.
+int64_t PastLength(const Call& call, size_t input) {
+  if (!call.Has(input)) return 0;
+  const Dims& shape = RankedShape(call, input, 4, 5);
+  return shape[shape.size() - 2];
+}
+
+Dims WithLength(Dims shape, int64_t length) {
+  shape[shape.size() - 2] = length;
+  return shape;
+}
+
+// The past keys or values at `input`, then `x`, in the result `index`.
+Tensor Extend(Call& call, size_t input, const Tensor& x, size_t index) {
+  if (!call.Has(input) && !call.Wants(index)) return x;
+  const int64_t past = PastLength(call, input);
+  Tensor all =
+      call.Wants(index)
+          ? call.Result(index)
+          : call.Temporary(x.dtype,
+                           WithLength(x.shape, CheckedAdd(past, x.shape[2])));
+  Require(all.shape[2] - past == x.shape[2]);
+  if (past > 0) Copy(call, call.In(input), Slice(all, 2, 0, past));
+  Copy(call, x, Slice(all, 2, past, x.shape[2]));
+  return all;
+}
+
+// Gathers the conditions on which keys a query sees into the primitive's mask.
+class Attention {
+ public:
+  Attention(Call& call, Tensor q, Tensor k, Tensor v)
+      : call_(call), q_(std::move(q)), k_(std::move(k)), v_(std::move(v)) {}
+
+  // A bool mask keeps its true places, and any other is added to the scores.
+  void Mask(const Tensor& mask) {
+    if (!mask_) {
+      mask_ = mask;
+      return;
+    }
+    const Tensor& old = *mask_;
+    const bool old_selects = old.dtype == DType::kBool;
+    const bool selects = mask.dtype == DType::kBool;
+    const Tensor both = call_.Temporary(selects ? old.dtype : mask.dtype,
+                                        BroadcastShapes(old.shape, mask.shape));
+    if (selects == old_selects) {
+      Map(call_, selects ? Function::kLogicalAnd : Function::kAdd, {old, mask},
+          both);
+    } else {
+      Map(call_, Function::kWhere,
+          {selects ? mask : old, selects ? old : mask, -HUGE_VAL}, both);
+    }
+    mask_ = both;
+  }
+
+  // Whether each key's position stands in the relation to `bound`.
+  Tensor CompareKeys(Function relation, const Tensor& bound) {
+    const Dims keys = {k_.shape[2]};
+    Tensor holds =
+        call_.Temporary(DType::kBool, BroadcastShapes(bound.shape, keys));
+    Map(call_, relation, {Count(call_, keys), bound}, holds);
+    return holds;
+  }
+
+  // Query i sees the keys in the relation to position first + i, counted from
+  // the batch's `base` if there is one.
+  void Bound(Function relation, int64_t first,
+             const std::optional<Tensor>& base = {}) {
+    if (!base && relation == Function::kLe) {
+      if (first >= k_.shape[2] - 1) return;
+      if (first == 0) {
+        causal_ = true;
+        return;
+      }
+    }
+    Tensor bound = Count(call_, {q_.shape[2], 1}, first);
+    if (base) {
+      const Tensor sum = call_.Temporary(
+          DType::kI64, BroadcastShapes(base->shape, bound.shape));
+      Map(call_, Function::kAdd, {*base, bound}, sum);
+      bound = sum;
+    }
+    Mask(CompareKeys(relation, bound));
+  }
+
+  // ONNX Runtime's mask: a length or a row of flags for each batch entry, or
+  // flags for each query. What it hides has a finite penalty.
+  void Penalize(const Tensor& given) {
+    const int64_t batch = q_.shape[0];
+    Require(given.rank() >= 1 && given.rank() <= 3 && given.shape[0] == batch);
+    Tensor keep = given;
+    while (keep.rank() < 4) keep = Unsqueeze(keep, 1);
+    if (given.rank() == 1) keep = CompareKeys(Function::kLt, keep);
+    const Tensor penalty = call_.Temporary(Widened(q_.dtype), keep.shape);
+    Map(call_, Function::kWhere,
+        {keep, 0, call_.Real("mask_filter_value", -10000)}, penalty);
+    Mask(penalty);
+  }
+
+  // Unless `scaled`, the scale has its default.
+  void Emit(bool scaled) {
+    Attributes attributes;
+    attributes.causal = causal_;
+    attributes.alpha = scaled ? call_.Real("scale")
+                              : 1 / std::sqrt(static_cast<double>(q_.shape[3]));
+    const Dims scores = {q_.shape[0], q_.shape[1], q_.shape[2], k_.shape[2]};
+    call_.Emit(Op::kAttention, std::move(attributes),
+               {Read(q_), Read(k_), Read(v_),
+                mask_ ? Read(Must(Broadcast(*mask_, scores))) : Operand(),
+                Write(AsHeads(call_.Result(), q_.shape[1])), Operand()});
+  }
+
+ private:
+  Call& call_;
+  Tensor q_;
+  Tensor k_;
+  Tensor v_;
+  std::optional<Tensor> mask_;
+  bool causal_ = false;
+};
+
+// The result, the two caches of `length` tokens and the scores, from the
+// operands' shapes as heads.
+void DeclareAttention(Call& call, const Dims& q, const Dims& k, const Dims& v,
+                      int64_t length, bool merged, Type key_type,
+                      Type value_type) {
+  const Type type = call.TypeOf(0);
+  call.Declare(0, type,
+               merged ? Dims{q[0], q[2], CheckedMul(q[1], v[3])}
+                      : Dims{q[0], q[1], q[2], v[3]});
+  call.Declare(1, key_type, WithLength(k, length));
+  call.Declare(2, value_type, WithLength(v, length));
+  call.Declare(3, type, {q[0], q[1], q[2], length});
+}
+
+void LowerAttention(Call& call) {
+  const size_t rank = RankedShape(call, 0, 3, 4).size();
+  const auto heads = [&](size_t input, llvm::StringRef count) {
+    return HeadShape(RankedShape(call, input, rank, rank), call.Int(count, 0));
+  };
+  const Dims q = heads(0, "q_num_heads");
+  const Dims k = heads(1, "kv_num_heads");
+  const Dims v = heads(2, "kv_num_heads");
+  const int64_t past = PastLength(call, 4);
+  const int64_t length = CheckedAdd(past, k[2]);
+  DeclareAttention(call, q, k, v, length, rank == 3, call.TypeOf(1),
+                   call.TypeOf(2));
+  Require(call.Real("softcap", 0) == 0 && !call.Wants(3));
+
+  Tensor keys = Extend(call, 4, AsHeads(call.In(1), k[1]), 1);
+  Tensor values = Extend(call, 5, AsHeads(call.In(2), v[1]), 2);
+  Require(values.shape[2] == length);
+  const std::optional<Tensor> mask = call.OptionalIn(3);
+  if (mask && mask->rank() > 0 && mask->shape.back() < length) {
+    // A short mask hides the keys after it. The standard also has masks
+    // broadcast, so one of extent 1 is ambiguous.
+    Require(mask->shape.back() > 1);
+    keys = Slice(keys, 2, 0, mask->shape.back());
+    values = Slice(values, 2, 0, mask->shape.back());
+  }
+  Attention attention(call, AsHeads(call.In(0), q[1]), keys, values);
+  // The queries are the last of a batch entry's valid tokens, if those are
+  // counted, and otherwise follow the past.
+  std::optional<Tensor> valid = call.OptionalIn(6);
+  if (valid) {
+    Require(!call.Has(4));
+    valid = Must(Reshape(*valid, {q[0], 1, 1, 1}));
+    attention.Mask(attention.CompareKeys(Function::kLt, *valid));
+  }
+  const int64_t first = valid ? -q[2] : past;
+  const int64_t left = call.Int("left_window_size", -1);
+  const int64_t right =
+      call.Flag("is_causal") ? 0 : call.Int("right_window_size", -1);
+  if (right >= 0)
+    attention.Bound(Function::kLe, CheckedAdd(first, right), valid);
+  if (left >= 0)
+    attention.Bound(Function::kGe, CheckedAdd(first, -left), valid);
+  if (mask) attention.Mask(*mask);
+  attention.Emit(call.HasAttribute("scale"));
+}
+
+// What ONNX Runtime's Attention and MultiHeadAttention end with.
+void AttendMasked(Call& call, Attention attention, int64_t past,
+                  size_t padding_input) {
+  if (call.Has(padding_input)) attention.Penalize(call.In(padding_input));
+  if (call.Has(5)) attention.Mask(call.In(5));
+  if (call.Flag("unidirectional")) attention.Bound(Function::kLe, past);
+  attention.Emit(call.Real("scale", 0) != 0);
+}
+
+void LowerMultiHeadAttention(Call& call) {
+  const int64_t heads = call.Int("num_heads");
+  // Rank 5 packs several operands: [B, L, H, count, D].
+  const auto shape_of = [&](size_t input) {
+    while (input > 0 && !call.Has(input)) --input;
+    const Dims& x = RankedShape(call, input, 3, 5);
+    return x.size() == 5 ? Dims{x[0], x[2], x[1], x[4]} : HeadShape(x, heads);
+  };
+  const Dims q = shape_of(0);
+  const Dims k = shape_of(1);
+  const int64_t past = PastLength(call, 6);
+  // With a past length as an input, the cache has room for the new tokens.
+  const int64_t length = call.Has(8) ? past : CheckedAdd(past, k[2]);
+  DeclareAttention(call, q, k, shape_of(2), length, true, call.TypeOf(0),
+                   call.TypeOf(0));
+  Require(call.Has(1) && call.Has(2) && !call.Has(8) && !call.Has(9) &&
+          !call.Wants(3));
+  Require(!call.Flag("unidirectional") || q[2] == k[2]);
+
+  std::vector<Tensor> operands;
+  int64_t biased = 0;
+  for (size_t input = 0; input < 3; ++input) {
+    Tensor x = call.In(input);
+    Require(x.rank() == 3 ||
+            (x.rank() == 4 && input > 0 && !call.Has(3) && !call.Has(6)));
+    if (call.Has(3)) {
+      Require(x.shape[2] <= RankedShape(call, 3, 1, 1)[0] - biased);
+      const Tensor sum = call.Temporary(x.dtype, x.shape);
+      Map(call, Function::kAdd, {x, Slice(call.In(3), 0, biased, x.shape[2])},
+          sum);
+      biased += x.shape[2];
+      x = sum;
+    }
+    operands.push_back(AsHeads(x, heads));
+  }
+  AttendMasked(call,
+               {call, operands[0], Extend(call, 6, operands[1], 1),
+                Extend(call, 7, operands[2], 2)},
+               past, 4);
+}
+
+// Of an operator that projects its input with one weight. Gives the widths of
+// queries, keys and values.
+Dims DeclareSelfAttention(Call& call, Type type, size_t past_input) {
+  const Dims& x = RankedShape(call, 0, 3, 3);
+  const int64_t heads = call.Int("num_heads");
+  const int64_t columns = RankedShape(call, 1, 2, 2)[1];
+  Dims widths = call.Ints("qkv_hidden_sizes");
+  if (widths.empty()) widths.assign(3, Divide(columns, 3));
+  if (widths.size() != 3 || std::ranges::min(widths) < 0 ||
+      CheckedAdd(CheckedAdd(widths[0], widths[1]), widths[2]) != columns) {
+    Refuse("its qkv_hidden_sizes do not add up to its weight's {0} columns",
+           columns);
+  }
+  const int64_t past = PastLength(call, past_input);
+  const int64_t length =
+      call.Flag("past_present_share_buffer") ? past : CheckedAdd(past, x[1]);
+  call.Declare(0, type, {x[0], x[1], widths[2]});
+  call.Declare(1, type, {2, x[0], heads, length, Divide(widths[1], heads)});
+  return widths;
+}
+
+void LowerSelfAttention(Call& call) {
+  const Dims widths = DeclareSelfAttention(call, call.TypeOf(0), 4);
+  Require(!call.Has(4) && !call.Wants(1) && !call.Flag("do_rotary"));
+  const Tensor x = call.In(0);
+  const Tensor all =
+      call.Temporary(x.dtype, ProductShape(x.shape, call.Shape(1)));
+  Product(call, x, call.In(1), call.OptionalIn(2), all);
+  const auto part = [&](int64_t start, int64_t width) {
+    return AsHeads(Slice(all, 2, start, width), call.Int("num_heads"));
+  };
+  AttendMasked(call,
+               {call, part(0, widths[0]), part(widths[0], widths[1]),
+                part(widths[0] + widths[1], widths[2])},
+               0, 3);
+}
+
+void SizeGroupQueryAttention(Call& call) {
+  const Dims& x = RankedShape(call, 0, 3, 3);
+  const int64_t heads = call.Int("num_heads");
+  const int64_t groups = call.Int("kv_num_heads");
+  // Without a key, the first input packs queries, keys and values.
+  const int64_t width = Divide(
+      x[2], call.Has(1) ? heads : CheckedAdd(heads, CheckedMul(2, groups)));
+  // A cache that is longer than the total is one that is updated where it is.
+  const int64_t past = PastLength(call, 3);
+  int64_t length = call.IsConstant(6)
+                       ? std::max(past, call.ConstantNumber(6).integer)
+                       : CheckedAdd(past, x[1]);
+  if (call.Flag("sliding_window_cache")) length = past;
+  // A cache may be quantised, and its heads packed.
+  const bool cached = call.Has(3);
+  const Dims cache =
+      cached ? RankedShape(call, 3, 4, 4) : Dims{x[0], groups, 0, width};
+  const Type type = call.TypeOf(cached ? 3 : 0);
+  call.Declare(0, call.TypeOf(0), {x[0], x[1], CheckedMul(heads, width)});
+  call.Declare(1, type, WithLength(cache, length));
+  call.Declare(2, type, WithLength(cache, length));
+  call.Declare(3, call.TypeOf(0), {x[0], heads, x[1], length});
+}
+
+void SizeLinearAttention(Call& call) {
+  const Dims q = HeadShape(RankedShape(call, 0, 3, 3), call.Int("q_num_heads"));
+  const int64_t own = call.Int("v_num_heads", 0);
+  const Dims v = HeadShape(RankedShape(call, 2, 3, 3),
+                           own > 0 ? own : call.Int("kv_num_heads"));
+  const Type state = call.TypeOf(call.Has(3) ? 3 : 0);
+  call.Declare(0, call.TypeOf(0),
+               {q[0], q[2], CheckedMul(own > 0 ? own : q[1], v[3])});
+  call.Declare(1, state, {q[0], v[1], q[3], v[3]});
+  call.Declare(2, state, {q[0], q[2], v[1], q[3], v[3]});
+}
+
+// Turns the first pairs of each head by angles whose cosines and sines are at
+// `tables` and the input after it: [B, L, pairs], or rows chosen by
+// `positions`.
+void Rotate(Call& call, int64_t heads, size_t tables,
+            const std::optional<Tensor>& positions) {
+  const Tensor x = AsHeads(call.In(0), heads);
+  const Tensor y = AsHeads(call.Result(), heads);
+  const int64_t given = call.Int("rotary_embedding_dim", 0);
+  const int64_t width = given == 0 ? x.shape[3] : given;
+  const int64_t pairs = width / 2;
+  Require(IsFloat(x.dtype) && pairs > 0 && width % 2 == 0 &&
+          width <= x.shape[3]);
+  const auto angles = [&](size_t input) {
+    Tensor table = call.In(input);
+    Require(table.rank() > 0 && table.shape.back() == pairs);
+    if (positions) {
+      Dims shape = positions->shape;
+      shape.push_back(pairs);
+      const Tensor rows = call.Temporary(table.dtype, shape);
+      GatherRows(call, table, *positions, rows);
+      table = rows;
+    }
+    Require(table.rank() == 3);
+    return Unsqueeze(table, 1);
+  };
+  const Tensor cos = angles(tables);
+  const Tensor sin = angles(tables + 1);
+  const auto half = [&](const Tensor& whole, int64_t which) {
+    return call.Flag("interleaved") ? Slice(whole, 3, which, pairs, 2)
+                                    : Slice(whole, 3, which * pairs, pairs);
+  };
+  for (const int64_t which : {0, 1}) {
+    const Tensor part = half(y, which);
+    Map(call, Function::kMul, {half(x, 1 - which), sin}, part);
+    if (which == 0) Map(call, Function::kNeg, {part}, part);
+    Map(call, Function::kMulAdd, {part, half(x, which), cos}, part);
+  }
+  if (const int64_t rest = x.shape[3] - width; rest > 0) {
+    Copy(call, Slice(x, 3, width, rest), Slice(y, 3, width, rest));
+  }
+}
+
+void LowerRotaryEmbedding(Call& call) {
+  RankedShape(call, 0, 3, 4);
+  DeclareLikeInput(call);
+  Rotate(call, call.Int("num_heads", 0), 1, call.OptionalIn(3));
+}
+
+void LowerRuntimeRotaryEmbedding(Call& call) {
+  DeclareLikeInput(call);
+  Require(!call.Flag("is_packed_batching") && call.Real("scale", 1) == 1);
+  const Dims& x = RankedShape(call, 0, 3, 4);
+  int64_t heads = call.Int("num_heads", 0);
+  if (call.Int("rotary_embedding_dim", 0) == 0) {
+    heads = Divide(x.back(), CheckedMul(2, RankedShape(call, 2, 2, 2)[1]));
+  }
+  Tensor positions = call.In(1);
+  // One number is the position of the first token.
+  if (positions.rank() < 2) {
+    const Dims shape = {1, x[x.size() - 2]};
+    const Tensor sum = call.Temporary(DType::kI64, shape);
+    Map(call, Function::kAdd,
+        {Must(Reshape(positions, {})), Count(call, shape)}, sum);
+    positions = sum;
+  }
+  Rotate(call, heads, 2, positions);
+}
+
+}  // namespace
+
+void AddAttentionRules(Rules& rules) {
+  rules.Add("Attention", LowerAttention);
+  rules.Add("RotaryEmbedding", LowerRotaryEmbedding);
+  rules.Add("com.microsoft.Attention", LowerSelfAttention);
+  rules.Add("com.microsoft.MultiHeadAttention", LowerMultiHeadAttention);
+  rules.Add("com.microsoft.RotaryEmbedding", LowerRuntimeRotaryEmbedding);
+  rules.AddPlanned("com.microsoft.QAttention", [](Call& call) {
+    DeclareSelfAttention(call, call.TypeOf(2), 8);
+  });
+  rules.AddPlanned("com.microsoft.GroupQueryAttention",
+                   SizeGroupQueryAttention);
+  rules.AddPlanned("LinearAttention", SizeLinearAttention);
+}
+
+}  // namespace memplan::onnx

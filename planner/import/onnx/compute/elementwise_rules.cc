@@ -1,0 +1,384 @@
+// Arithmetic, comparisons, logic and activations. A formula of several steps
+// builds its value in the result, so that it needs no other storage.
+
+#include <cmath>
+#include <utility>
+
+#include "planner/import/onnx/compute/compute.h"
+
+namespace memplan::onnx {
+namespace {
+
+using enum fb::Function;
+using Named = std::pair<const char*, Function>;
+
+constexpr Named kUnary[] = {{"Abs", kAbs},
+                            {"BitwiseNot", kBitwiseNot},
+                            {"Ceil", kCeil},
+                            {"Cos", kCos},
+                            {"Erf", kErf},
+                            {"Exp", kExp},
+                            {"Expm1", kExpm1},
+                            {"Floor", kFloor},
+                            {"HardSwish", kHardSwish},
+                            {"Log", kLog},
+                            {"Log1p", kLog1p},
+                            {"Mish", kMish},
+                            {"Neg", kNeg},
+                            {"Not", kLogicalNot},
+                            {"Reciprocal", kReciprocal},
+                            {"Relu", kRelu},
+                            {"Round", kRound},
+                            {"Sigmoid", kSigmoid},
+                            {"Sign", kSign},
+                            {"Sin", kSin},
+                            {"Sqrt", kSqrt},
+                            {"Tan", kTan},
+                            {"Tanh", kTanh},
+                            {"com.microsoft.Gelu", kGelu}};
+
+// Folded over any number of inputs.
+constexpr Named kArithmetic[] = {{"Add Sum", kAdd},
+                                 {"Sub", kSub},
+                                 {"Mul", kMul},
+                                 {"Min", kMinimum},
+                                 {"Max", kMaximum},
+                                 {"And", kLogicalAnd},
+                                 {"Or", kLogicalOr},
+                                 {"Xor", kLogicalXor},
+                                 {"BitwiseAnd", kBitwiseAnd},
+                                 {"BitwiseOr", kBitwiseOr},
+                                 {"BitwiseXor", kBitwiseXor},
+                                 {"PRelu", kLeakyRelu},
+                                 {"com.microsoft.BiasAdd", kAdd}};
+
+constexpr Named kComparisons[] = {{"Equal", kEq},
+                                  {"Less", kLt},
+                                  {"LessOrEqual", kLe},
+                                  {"Greater", kGt},
+                                  {"GreaterOrEqual", kGe}};
+
+// The shape that all inputs broadcast to.
+Dims CommonShape(const Call& call) {
+  Dims shape = call.Shape(0);
+  for (size_t i = 1; i < call.input_count(); ++i) {
+    shape = BroadcastShapes(shape, call.Shape(i));
+  }
+  return shape;
+}
+
+// The type of the inputs from `first` on.
+Type CommonType(const Call& call, size_t first = 0) {
+  const Type type = call.TypeOf(first);
+  for (size_t i = first + 1; i < call.input_count(); ++i) {
+    if (call.TypeOf(i) != type) {
+      Refuse("its inputs must have one type, and are {0} and {1}",
+             std::string(type.name()), std::string(call.TypeOf(i).name()));
+    }
+  }
+  return type;
+}
+
+bool IsVariadic(const Call& call) {
+  const llvm::StringRef op = call.op();
+  return op == "Sum" || op == "Mean" || op == "Min" || op == "Max";
+}
+
+Tensor Fold(Call& call, Function function) {
+  Tensor y = call.Result(0, CommonType(call), CommonShape(call));
+  if (call.input_count() == 1 && IsVariadic(call)) {
+    Copy(call, call.In(0), y);
+    return y;
+  }
+  Map(call, function, {call.In(0), call.In(1)}, y);
+  for (size_t i = 2; i < call.input_count(); ++i) {
+    Map(call, function, {y, call.In(i)}, y);
+  }
+  return y;
+}
+
+void LowerPow(Call& call) {
+  const Tensor y = call.Result(0, call.TypeOf(0), CommonShape(call));
+  Tensor exponent = call.In(1);
+  // f32 does not hold every integer.
+  if (!IsFloat(y.dtype) && IsFloat(exponent.dtype)) {
+    exponent = Cast(call, exponent, DType::kF64);
+  }
+  Map(call, kPow, {call.In(0), exponent}, y);
+}
+
+void LowerBitShift(Call& call) {
+  const llvm::StringRef direction = call.Text("direction");
+  if (direction != "LEFT" && direction != "RIGHT") {
+    Refuse("its direction must be LEFT or RIGHT");
+  }
+  Fold(call, direction == "LEFT" ? kShiftLeft : kShiftRight);
+}
+
+void LowerIsInf(Call& call) {
+  const Tensor y = call.Result(0, DType::kBool, call.Shape(0));
+  const bool positive = call.Flag("detect_positive", true);
+  const bool negative = call.Flag("detect_negative", true);
+  if (positive && negative) {
+    Map(call, kIsInf, {call.In(0)}, y);
+  } else if (positive || negative) {
+    Map(call, kEq, {call.In(0), positive ? HUGE_VAL : -HUGE_VAL}, y);
+  } else {
+    Fill(call, y, false);
+  }
+}
+
+void LowerClip(Call& call) {
+  const Tensor y = ResultLikeInput(call);
+  const auto bound = [&](const char* name, size_t i) -> std::optional<Input> {
+    if (call.HasAttribute(name)) return Scalar(call.Real(name));
+    if (call.Has(i)) return Must(Reshape(call.In(i), {}));
+    return {};
+  };
+  const std::optional<Input> low = bound("min", 1);
+  const std::optional<Input> high = bound("max", 2);
+  if (low && high) {
+    Map(call, kClamp, {call.In(0), *low, *high}, y);
+  } else if (low || high) {
+    Map(call, low ? kMaximum : kMinimum, {call.In(0), low ? *low : *high}, y);
+  } else {
+    Copy(call, call.In(0), y);
+  }
+}
+
+// The rules below compute a float `y` from an `x` of its type and shape.
+using Formula = void (*)(Call& call, const Tensor& x, const Tensor& y);
+
+void HardSigmoid(Call& call, const Tensor& x, double slope, double shift,
+                 const Tensor& y) {
+  Map(call, kMulAdd, {shift, x, slope}, y);
+  Map(call, kClamp, {y, 0, 1}, y);
+}
+
+void Swish(Call& call, const Tensor& x, double slope, const Tensor& y) {
+  if (slope == 1) return Map(call, kSilu, {x}, y);
+  Map(call, kMul, {x, slope}, y);
+  Map(call, kSigmoid, {y}, y);
+  Map(call, kMul, {y, x}, y);
+}
+
+void Gelu(Call& call, const Tensor& x, const Tensor& y) {
+  const llvm::StringRef approximation = call.Text("approximate", "none");
+  Require(approximation == "none" || approximation == "tanh");
+  Map(call, approximation == "tanh" ? kGeluTanh : kGelu, {x}, y);
+}
+
+// function(x + bias), where the bias is the second input, if any.
+void Biased(Call& call, Function function, const Tensor& x, const Tensor& y) {
+  if (call.Has(1)) Map(call, kAdd, {x, call.In(1)}, y);
+  Map(call, function, {call.Has(1) ? y : x}, y);
+}
+
+void Selu(Call& call, const Tensor& x, const Tensor& y) {
+  Map(call, kElu, {x, call.Real("alpha", 1.67326319217681884765625)}, y);
+  Map(call, kMul, {y, call.Real("gamma", 1.05070102214813232421875)}, y);
+}
+
+void Celu(Call& call, const Tensor& x, const Tensor& y) {
+  const double alpha = call.Real("alpha", 1);
+  Require(alpha > 0);
+  const Tensor t = Workspace(call, y);
+  Map(call, kDiv, {x, alpha}, t);
+  Map(call, kElu, {t, 1}, t);
+  Map(call, kMul, {t, alpha}, y);
+}
+
+void ThresholdedRelu(Call& call, const Tensor& x, const Tensor& y) {
+  Map(call, kGt, {x, call.Real("alpha", 1)}, y);
+  Map(call, kWhere, {y, x, 0}, y);
+}
+
+void Shrink(Call& call, const Tensor& x, const Tensor& y) {
+  const double threshold = call.Real("lambd", 0.5);
+  Require(threshold >= 0);
+  const Tensor outside = call.Temporary(DType::kBool, y.shape);
+  Map(call, kAbs, {x}, y);
+  Map(call, kGt, {y, threshold}, outside);
+  Map(call, kSign, {x}, y);
+  Map(call, kMulAdd, {x, y, -call.Real("bias", 0)}, y);
+  Map(call, kWhere, {outside, y, 0}, y);
+}
+
+void Softsign(Call& call, const Tensor& x, const Tensor& y) {
+  Map(call, kAbs, {x}, y);
+  Map(call, kAdd, {y, 1}, y);
+  Map(call, kDiv, {x, y}, y);
+}
+
+// sqrt((1 - x) (1 + x)), the other leg of the triangle in asin and acos.
+Tensor OtherLeg(Call& call, const Tensor& x, const Tensor& y) {
+  Tensor t = Workspace(call, y);
+  Map(call, kSub, {1, x}, t);
+  Map(call, kMulAdd, {t, t, x}, t);
+  Map(call, kSqrt, {t}, t);
+  return t;
+}
+
+// (f(x) combine f(-x)) / 2.
+void Mirrored(Call& call, Function f, Function combine, const Tensor& x,
+              const Tensor& y) {
+  const Tensor t = Workspace(call, y);
+  const Tensor mirror = call.Temporary(t.dtype, t.shape);
+  Map(call, kNeg, {x}, mirror);
+  Map(call, f, {mirror}, mirror);
+  Map(call, f, {x}, t);
+  Map(call, combine, {t, mirror}, t);
+  Map(call, kMul, {t, 0.5}, y);
+}
+
+// sign(x) log1p(|x| + x tan(atan(x) / 2)), which neither overflows nor cancels.
+void Asinh(Call& call, const Tensor& x, const Tensor& y) {
+  const Tensor t = Workspace(call, y);
+  const Tensor other = call.Temporary(t.dtype, t.shape);
+  Map(call, kAtan2, {x, 1}, t);
+  Map(call, kMul, {t, 0.5}, t);
+  Map(call, kTan, {t}, t);
+  Map(call, kAbs, {x}, other);
+  Map(call, kMulAdd, {other, x, t}, t);
+  Map(call, kLog1p, {t}, t);
+  Map(call, kSign, {x}, other);
+  Map(call, kMul, {t, other}, y);
+}
+
+// log(x + sqrt(x - 1) sqrt(x + 1)).
+void Acosh(Call& call, const Tensor& x, const Tensor& y) {
+  const Tensor t = Workspace(call, y);
+  const Tensor other = call.Temporary(t.dtype, t.shape);
+  Map(call, kSub, {x, 1}, t);
+  Map(call, kSqrt, {t}, t);
+  Map(call, kAdd, {x, 1}, other);
+  Map(call, kSqrt, {other}, other);
+  Map(call, kMulAdd, {x, t, other}, t);
+  Map(call, kLog, {t}, y);
+}
+
+using In = const Tensor&;
+
+constexpr std::pair<const char*, Formula> kFormulas[] = {
+    {"Acos", [](Call& call, In x,
+                In y) { Map(call, kAtan2, {OtherLeg(call, x, y), x}, y); }},
+    {"Acosh", Acosh},
+    {"Asin", [](Call& call, In x,
+                In y) { Map(call, kAtan2, {x, OtherLeg(call, x, y)}, y); }},
+    {"Asinh", Asinh},
+    {"Atan", [](Call& call, In x, In y) { Map(call, kAtan2, {x, 1}, y); }},
+    {"Atanh",
+     [](Call& call, In x, In y) { Mirrored(call, kLog1p, kSub, x, y); }},
+    {"Celu", Celu},
+    {"Cosh", [](Call& call, In x, In y) { Mirrored(call, kExp, kAdd, x, y); }},
+    {"Elu", [](Call& call, In x,
+               In y) { Map(call, kElu, {x, call.Real("alpha", 1)}, y); }},
+    {"GeGLU",
+     [](Call& call, In x, In y) {
+       Gelu(call, x, y);
+       Map(call, kMul, {y, call.In(1)}, y);
+     }},
+    {"Gelu", Gelu},
+    {"HardSigmoid",
+     [](Call& call, In x, In y) {
+       HardSigmoid(call, x, call.Real("alpha", 0.2F), call.Real("beta", 0.5),
+                   y);
+     }},
+    {"LeakyRelu",
+     [](Call& call, In x, In y) {
+       Map(call, kLeakyRelu, {x, call.Real("alpha", 0.01F)}, y);
+     }},
+    {"Selu", Selu},
+    {"Shrink", Shrink},
+    {"Sinh",
+     [](Call& call, In x, In y) { Mirrored(call, kExpm1, kSub, x, y); }},
+    // Above 40, log1p(exp(x)) is x even in f64.
+    {"Softplus",
+     [](Call& call, In x, In y) { Map(call, kSoftplus, {x, 1, 40}, y); }},
+    {"Softsign", Softsign},
+    {"SwiGLU",
+     [](Call& call, In x, In y) {
+       Swish(call, x, call.Real("alpha", 1), y);
+       Map(call, kMul, {y, call.In(1)}, y);
+     }},
+    {"Swish",
+     [](Call& call, In x, In y) { Swish(call, x, call.Real("alpha", 1), y); }},
+    {"ThresholdedRelu", ThresholdedRelu},
+    {"com.microsoft.BiasGelu",
+     [](Call& call, In x, In y) { Biased(call, kGelu, x, y); }},
+    {"com.microsoft.FastGelu",
+     [](Call& call, In x, In y) { Biased(call, kGeluTanh, x, y); }},
+    {"com.microsoft.QuickGelu", [](Call& call, In x, In y) {
+       Swish(call, x, call.Real("alpha", 1.702F), y);
+     }}};
+
+}  // namespace
+
+void ActivateFused(Call& call, const Tensor& y,
+                   const std::vector<double>& parameters) {
+  const llvm::StringRef name = call.Text("activation");
+  if (name.empty()) return;
+  for (const auto& [unary, function] : kUnary) {
+    if (name == unary) return Map(call, function, {y}, y);
+  }
+  if (name == "LeakyRelu" && !parameters.empty()) {
+    return Map(call, kLeakyRelu, {y, parameters[0]}, y);
+  }
+  Require(parameters.size() == 2 && (name == "Clip" || name == "HardSigmoid"));
+  if (name == "Clip") {
+    Map(call, kClamp, {y, parameters[0], parameters[1]}, y);
+  } else {
+    HardSigmoid(call, y, parameters[0], parameters[1], y);
+  }
+}
+
+void AddElementwiseRules(Rules& rules) {
+  for (const Named& entry : kUnary) {
+    rules.Add(entry.first, [function = entry.second](Call& call) {
+      const Tensor y = ResultLikeInput(call);
+      Map(call, function, {call.In(0)}, y);
+    });
+  }
+  for (const Named& entry : kArithmetic) {
+    rules.Add(entry.first,
+              [function = entry.second](Call& call) { Fold(call, function); });
+  }
+  for (const Named& entry : kComparisons) {
+    rules.Add(entry.first, [function = entry.second](Call& call) {
+      CommonType(call);
+      const Tensor y = call.Result(0, DType::kBool, CommonShape(call));
+      Map(call, function, {call.In(0), call.In(1)}, y);
+    });
+  }
+  for (const auto& entry : kFormulas) {
+    rules.Add(entry.first, [formula = entry.second](Call& call) {
+      const Tensor y = ResultLikeInput(call);
+      Require(IsFloat(y.dtype));
+      formula(call, call.In(0), y);
+    });
+  }
+  rules.Add("Div", [](Call& call) {
+    Fold(call, IsFloat(call.TypeOf(0).dtype()) ? kDiv : kDivTrunc);
+  });
+  rules.Add("Mod", [](Call& call) {
+    Fold(call, call.Flag("fmod") ? kFmod : kRemainder);
+  });
+  rules.Add("Mean", [](Call& call) {
+    const Tensor y = Fold(call, kAdd);
+    Map(call, kDiv, {y, static_cast<int64_t>(call.input_count())}, y);
+  });
+  rules.Add("Where", [](Call& call) {
+    const Tensor y = call.Result(0, CommonType(call, 1), CommonShape(call));
+    Map(call, kWhere, {call.In(0), call.In(1), call.In(2)}, y);
+  });
+  rules.Add("IsNaN", [](Call& call) {
+    const Tensor y = call.Result(0, DType::kBool, call.Shape(0));
+    Map(call, kIsNan, {call.In(0)}, y);
+  });
+  rules.Add("IsInf", LowerIsInf);
+  rules.Add("Pow", LowerPow);
+  rules.Add("BitShift", LowerBitShift);
+  rules.Add("Clip", LowerClip);
+}
+
+}  // namespace memplan::onnx

@@ -1,0 +1,113 @@
+// Matrix products.
+
+#include "planner/import/common/einsum.h"
+#include "planner/import/common/product.h"
+#include "planner/import/onnx/compute/compute.h"
+
+namespace memplan::onnx {
+namespace {
+
+void LowerMatMul(Call& call) {
+  const Tensor y = call.Result(0, call.TypeOf(0),
+                               ProductShape(call.Shape(0), call.Shape(1)));
+  Product(call, call.In(0), call.In(1), {}, y);
+}
+
+Tensor TransposedIf(bool transposed, const Tensor& x) {
+  if (!transposed || x.rank() < 2) return x;
+  return Transpose(x, x.rank() - 2, x.rank() - 1);
+}
+
+void LowerGemm(Call& call) {
+  const Tensor y = call.Result(0, call.TypeOf(0), GemmShape(call, 0, 1));
+  const double alpha = call.Real("alpha", 1);
+  const double beta = call.Real("beta", 1);
+  Require(IsFloat(y.dtype) || (alpha == 1 && (beta == 0 || beta == 1)));
+  Product(call, TransposedIf(call.Flag("transA"), call.In(0)),
+          TransposedIf(call.Flag("transB"), call.In(1)), call.OptionalIn(2), y,
+          alpha, beta);
+}
+
+void LowerFusedGemm(Call& call) {
+  LowerGemm(call);
+  std::vector<double> parameters;
+  for (const char* name : {"activation_alpha", "activation_beta"}) {
+    if (call.HasAttribute(name)) parameters.push_back(call.Real(name));
+  }
+  ActivateFused(call, call.Result(), parameters);
+}
+
+void LowerFusedMatMul(Call& call) {
+  const auto factor = [&](size_t input, llvm::StringRef transposed,
+                          llvm::StringRef batch_transposed) {
+    Tensor x = call.In(input);
+    // The rows then come first, before the batch axes.
+    if (call.Flag(batch_transposed)) {
+      for (size_t axis = 1; axis + 1 < x.rank(); ++axis) {
+        x = Transpose(x, axis - 1, axis);
+      }
+    }
+    return TransposedIf(call.Flag(transposed), x);
+  };
+  const Tensor a = factor(0, "transA", "transBatchA");
+  const Tensor b = factor(1, "transB", "transBatchB");
+  const Tensor y = call.Result(0, a.dtype, ProductShape(a.shape, b.shape));
+  Product(call, a, b, {}, y, call.Real("alpha", 1));
+}
+
+void LowerGemmFastGelu(Call& call) {
+  const Tensor y = call.Result(0, call.TypeOf(0),
+                               ProductShape(call.Shape(0), call.Shape(1)));
+  Product(call, call.In(0), call.In(1), call.OptionalIn(2), y);
+  Map(call, Function::kGeluTanh, {y}, y);
+}
+
+void LowerEinsum(Call& call) {
+  std::vector<Tensor> operands;
+  operands.reserve(call.input_count());
+  for (size_t i = 0; i < call.input_count(); ++i) {
+    operands.push_back(call.In(i));
+  }
+  const Einsum einsum(call.Text("equation"), operands);
+  if (const std::optional<Tensor> view = einsum.View()) {
+    return call.Return(*view);
+  }
+  einsum.Lower(call, call.Result(0, call.TypeOf(0), einsum.ResultShape()));
+}
+
+}  // namespace
+
+Dims ProductShape(const Dims& a, const Dims& b) {
+  if (a.empty() || b.empty()) Refuse("it cannot multiply a scalar");
+  const int64_t inner = b[b.size() < 2 ? 0 : b.size() - 2];
+  if (a.back() != inner) {
+    Refuse("its first factor has {0} columns and its second {1} rows", a.back(),
+           inner);
+  }
+  const auto batch = [](const Dims& x) {
+    return x.size() < 2 ? Dims() : Dims(x.begin(), x.end() - 2);
+  };
+  Dims shape = BroadcastShapes(batch(a), batch(b));
+  if (a.size() > 1) shape.push_back(a[a.size() - 2]);
+  if (b.size() > 1) shape.push_back(b.back());
+  return shape;
+}
+
+Dims GemmShape(const Call& call, size_t a, size_t b) {
+  const auto factor = [&](size_t input, llvm::StringRef transposed) {
+    const Dims& shape = RankedShape(call, input, 2, 2);
+    return call.Flag(transposed) ? Dims{shape[1], shape[0]} : shape;
+  };
+  return ProductShape(factor(a, "transA"), factor(b, "transB"));
+}
+
+void AddMatmulRules(Rules& rules) {
+  rules.Add("MatMul", LowerMatMul);
+  rules.Add("Gemm", LowerGemm);
+  rules.Add("Einsum", LowerEinsum);
+  rules.Add("com.microsoft.FusedGemm", LowerFusedGemm);
+  rules.Add("com.microsoft.FusedMatMul", LowerFusedMatMul);
+  rules.Add("com.microsoft.GemmFastGelu", LowerGemmFastGelu);
+}
+
+}  // namespace memplan::onnx

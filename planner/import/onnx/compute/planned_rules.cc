@@ -1,0 +1,176 @@
+// The results of operators that no primitive computes: recurrent networks,
+// sampling, signal processing and losses.
+
+#include <algorithm>
+
+#include "planner/import/onnx/compute/compute.h"
+
+namespace memplan::onnx {
+namespace {
+
+// `hidden_axis` is that of the recurrence weight which has the hidden size.
+void DeclareRecurrent(Call& call, size_t hidden_axis) {
+  const Dims& x = RankedShape(call, 0, 3, 3);
+  const int64_t hidden = RankedShape(call, 2, 3, 3)[hidden_axis];
+  const int64_t directions = call.Text("direction") == "bidirectional" ? 2 : 1;
+  const bool batch_first = call.Flag("layout");
+  call.Declare(0, call.TypeOf(0),
+               batch_first ? Dims{x[0], x[1], directions, hidden}
+                           : Dims{x[0], directions, x[1], hidden});
+  for (const size_t state : {1, 2}) {
+    call.Declare(state, call.TypeOf(0),
+                 batch_first ? Dims{x[0], directions, hidden}
+                             : Dims{directions, x[1], hidden});
+  }
+}
+
+void SizeTopK(Call& call) {
+  Dims shape = call.Shape(0);
+  int64_t& extent = shape[call.Axis("axis", shape.size(), -1)];
+  const int64_t k =
+      call.opset() < 10 ? call.Int("k") : call.ConstantNumber(1).integer;
+  if (k > extent) Refuse("it takes {0} of {1} elements", k, extent);
+  extent = k;
+  call.Declare(0, call.TypeOf(0), shape);
+  call.Declare(1, DType::kI64, shape);
+}
+
+void SizeGridSample(Call& call) {
+  Dims shape = RankedShape(call, 0, 3);
+  const Dims& grid = RankedShape(call, 1, shape.size(), shape.size());
+  std::copy(grid.begin() + 1, grid.end() - 1, shape.begin() + 2);
+  call.Declare(0, call.TypeOf(0), shape);
+}
+
+void SizeAffineGrid(Call& call) {
+  Dims shape = call.ConstantInts(1);
+  if (shape.size() != 4 && shape.size() != 5) {
+    Refuse("its size has {0} values, and must have 4 or 5", shape.size());
+  }
+  shape.erase(shape.begin() + 1);
+  shape.push_back(std::ssize(shape) - 1);
+  call.Declare(0, call.TypeOf(0), shape);
+}
+
+void DeclareRegions(Call& call, const Dims& pooled) {
+  if (pooled.size() != 2) Refuse("its pooled_shape must have 2 values");
+  call.Declare(0, call.TypeOf(0),
+               {RankedShape(call, 1, 2, 2)[0], RankedShape(call, 0, 4, 4)[1],
+                pooled[0], pooled[1]});
+}
+
+// The last axis holds the real and the imaginary part.
+void SizeDft(Call& call) {
+  Dims shape = RankedShape(call, 0, 2);
+  int64_t axis = call.opset() < 20 ? call.Int("axis", 1) : -2;
+  if (call.Has(2)) axis = call.ConstantNumber(2).integer;
+  int64_t& extent = shape[CheckAxis(axis, shape.size())];
+  const bool one_sided = call.Flag("onesided");
+  const bool to_real = one_sided && call.Flag("inverse");
+  if (call.Has(1)) {
+    extent = call.ConstantNumber(1).integer;
+  } else if (to_real) {
+    extent = CheckedMul(extent - 1, 2);
+  }
+  if (one_sided && !to_real) extent = extent / 2 + 1;
+  shape.back() = to_real ? 1 : 2;
+  call.Declare(0, call.TypeOf(0), shape);
+}
+
+void SizeStft(Call& call) {
+  const Dims& signal = RankedShape(call, 0, 2, 3);
+  const int64_t step = call.ConstantNumber(1).integer;
+  int64_t frame = signal[1];
+  if (call.Has(2)) {
+    frame = RankedShape(call, 2, 1, 1)[0];
+  } else if (call.Has(3)) {
+    frame = call.ConstantNumber(3).integer;
+  }
+  if (step <= 0 || frame <= 0 || frame > signal[1]) {
+    Refuse("frames of {0} samples, {1} apart, do not fit a signal of {2}",
+           frame, step, signal[1]);
+  }
+  call.Declare(0, call.TypeOf(0),
+               {signal[0], (signal[1] - frame) / step + 1,
+                call.Flag("onesided", true) ? frame / 2 + 1 : frame, 2});
+}
+
+void SizeWindowFunction(Call& call) {
+  call.Declare(0, TypeAttribute(call, "output_datatype", DType::kF32),
+               {call.ConstantNumber(0).integer});
+}
+
+void SizeMelWeights(Call& call) {
+  call.Declare(
+      0, TypeAttribute(call, "output_datatype", DType::kF32),
+      {call.ConstantNumber(1).integer / 2 + 1, call.ConstantNumber(0).integer});
+}
+
+void SizeLoss(Call& call) {
+  call.Declare(0, call.TypeOf(0),
+               call.Text("reduction") == "none" ? call.Shape(1) : Dims());
+  call.Declare(1, call.TypeOf(0), call.Shape(0));
+}
+
+void SizeDet(Call& call) {
+  const Dims& x = RankedShape(call, 0, 2);
+  call.Declare(0, call.TypeOf(0), Dims(x.begin(), x.end() - 2));
+}
+
+void SizeGroupedMatMul(Call& call) {
+  Dims shape = RankedShape(call, 2, 2, 2);
+  shape.push_back(RankedShape(call, 1, 3, 3)[call.Flag("transB") ? 1 : 2]);
+  call.Declare(0, call.TypeOf(0), shape);
+}
+
+void SizeTfIdf(Call& call) {
+  Dims shape = RankedShape(call, 0, 1, 2);
+  const Dims places = call.Ints("ngram_indexes");
+  shape.back() = places.empty() ? 0 : CheckedAdd(std::ranges::max(places), 1);
+  call.Declare(0, DType::kF32, shape);
+}
+
+void SizeSplitGelu(Call& call) {
+  Dims shape = RankedShape(call, 0, 1);
+  shape.back() = Divide(shape.back(), 2);
+  call.Declare(0, call.TypeOf(0), shape);
+}
+
+}  // namespace
+
+void AddPlannedRules(Rules& rules) {
+  rules.AddPlanned("RNN GRU LSTM",
+                   [](Call& call) { DeclareRecurrent(call, 2); });
+  rules.AddPlanned("com.microsoft.DynamicQuantizeLSTM",
+                   [](Call& call) { DeclareRecurrent(call, 1); });
+  rules.AddPlanned("TopK", SizeTopK);
+  rules.AddPlanned("GridSample com.microsoft.GridSample", SizeGridSample);
+  rules.AddPlanned("AffineGrid", SizeAffineGrid);
+  rules.AddPlanned("RoiAlign", [](Call& call) {
+    DeclareRegions(call,
+                   {call.Int("output_height", 1), call.Int("output_width", 1)});
+  });
+  rules.AddPlanned("MaxRoiPool", [](Call& call) {
+    DeclareRegions(call, call.Ints("pooled_shape"));
+  });
+  rules.AddPlanned("NonMaxSuppression", [](Call&) {
+    throw DataDependent("how many boxes it keeps");
+  });
+  rules.AddPlanned("DFT", SizeDft);
+  rules.AddPlanned("STFT", SizeStft);
+  rules.AddPlanned("BlackmanWindow HammingWindow HannWindow",
+                   SizeWindowFunction);
+  rules.AddPlanned("MelWeightMatrix", SizeMelWeights);
+  rules.AddPlanned("NegativeLogLikelihoodLoss SoftmaxCrossEntropyLoss",
+                   SizeLoss);
+  rules.AddPlanned("Det", SizeDet);
+  rules.AddPlanned("GroupedMatMul", SizeGroupedMatMul);
+  rules.AddPlanned("TfIdfVectorizer", SizeTfIdf);
+  rules.AddPlanned("com.microsoft.BiasSplitGelu", SizeSplitGelu);
+  rules.AddPlanned(
+      "LogCumSumExp com.microsoft.BiasSoftmax com.microsoft.MoE "
+      "com.microsoft.QMoE",
+      DeclareLikeInput);
+}
+
+}  // namespace memplan::onnx

@@ -1,0 +1,299 @@
+// Convolutions and pools, and other operators that slide a window.
+
+#include <algorithm>
+
+#include "planner/import/onnx/compute/compute.h"
+
+namespace memplan::onnx {
+namespace {
+
+using Extents = std::vector<int64_t>;
+
+Dims Spatial(const Dims& shape) { return {shape.begin() + 2, shape.end()}; }
+
+Dims Image(int64_t batch, int64_t channels, const Dims& spatial) {
+  Dims shape = {batch, channels};
+  shape.append(spatial);
+  return shape;
+}
+
+// Refuses a wrong count, and bounds the values so that no window overflows.
+Extents CheckList(llvm::StringRef name, const Dims& values, size_t count,
+                  int64_t least) {
+  if (values.size() != count) {
+    Refuse("its {0} has {1} values, and must have {2}", name, values.size(),
+           count);
+  }
+  for (const int64_t value : values) {
+    if (value < least || value > INT32_MAX / 2) {
+      Refuse("its {0} holds {1}, which is out of range", name, value);
+    }
+  }
+  return {values.begin(), values.end()};
+}
+
+// A list attribute whose default is also its least value.
+Extents List(const Call& call, llvm::StringRef name, size_t count,
+             int64_t least) {
+  const Dims given = call.Ints(name);
+  return CheckList(name, given.empty() ? Dims(count, least) : given, count,
+                   least);
+}
+
+// How a window slides over the spatial axes, by the node's attributes.
+class Window {
+ public:
+  Window(const Call& call, const Dims& kernel, size_t axes)
+      : padding_(call.Text("auto_pad", "NOTSET")) {
+    const bool explicit_pads = padding_ == "NOTSET" || padding_.empty();
+    if (!explicit_pads && padding_ != "VALID" && !same()) {
+      Refuse("its auto_pad must be NOTSET, VALID, SAME_UPPER or SAME_LOWER");
+    }
+    attributes_.window = CheckList("kernel", kernel, axes, 1);
+    attributes_.strides = List(call, "strides", axes, 1);
+    attributes_.dilations = List(call, "dilations", axes, 1);
+    const Extents pads =
+        explicit_pads ? List(call, "pads", 2 * axes, 0) : Extents(2 * axes);
+    const auto middle = pads.begin() + static_cast<ptrdiff_t>(axes);
+    attributes_.pads_before.assign(pads.begin(), middle);
+    attributes_.pads_after.assign(middle, pads.end());
+  }
+
+  // With the pads that Places or Spread has settled.
+  const Attributes& attributes() const { return attributes_; }
+
+  // How many places the window takes along each axis of `wide`.
+  Dims Places(const Dims& wide, bool round_up = false) {
+    Dims places;
+    for (size_t i = 0; i < wide.size(); ++i) {
+      const int64_t stride = attributes_.strides[i];
+      const int64_t extent = wide[i];
+      if (same()) {
+        places.push_back(CheckedAdd(extent, stride - 1) / stride);
+        const int64_t reach = CheckedAdd((places[i] - 1) * stride, Span(i));
+        SplitPad(i, std::max<int64_t>(reach - extent, 0));
+        continue;
+      }
+      const int64_t padded = CheckedAdd(extent, Pads(i));
+      const int64_t room = CheckedAdd(padded, stride) - Span(i);
+      if (room < 0) {
+        Refuse("its window spans {0} along an axis that is {1} with its pads",
+               Span(i), padded);
+      }
+      places.push_back(room / stride);
+      // The extra window must not start in the pad after the input.
+      if (round_up && room % stride != 0 &&
+          places[i] * stride < extent + attributes_.pads_before[i]) {
+        ++places[i];
+      }
+    }
+    return places;
+  }
+
+  // The extents that the window covers from `narrow` places, or `wanted` ones.
+  Dims Spread(const Dims& narrow, const Extents& extra,
+              const Extents& wanted = {}) {
+    Dims wide;
+    for (size_t i = 0; i < narrow.size(); ++i) {
+      const int64_t stride = attributes_.strides[i];
+      const int64_t full =
+          CheckedAdd(CheckedMul(narrow[i] - 1, stride), Span(i) + extra[i]);
+      if (!wanted.empty()) {
+        SplitPad(i, full - wanted[i]);
+      } else if (same()) {
+        SplitPad(i, full - CheckedMul(narrow[i], stride));
+      }
+      wide.push_back(full - Pads(i));
+      attributes_.pads_after[i] -= extra[i];
+    }
+    return wide;
+  }
+
+ private:
+  bool same() const {
+    return padding_ == "SAME_UPPER" || padding_ == "SAME_LOWER";
+  }
+
+  int64_t Span(size_t i) const {
+    return (attributes_.window[i] - 1) * attributes_.dilations[i] + 1;
+  }
+
+  int64_t Pads(size_t i) const {
+    return attributes_.pads_before[i] + attributes_.pads_after[i];
+  }
+
+  // A negative total lengthens the end.
+  void SplitPad(size_t i, int64_t total) {
+    const int64_t half =
+        padding_ == "SAME_UPPER" ? total / 2 : total - total / 2;
+    attributes_.pads_before[i] = std::max<int64_t>(half, 0);
+    attributes_.pads_after[i] = total - attributes_.pads_before[i];
+  }
+
+  llvm::StringRef padding_;
+  Attributes attributes_;
+};
+
+// Quantised operators of ONNX Runtime may keep the channels last.
+Dims ChannelsFirst(Dims shape, bool channels_last) {
+  if (channels_last)
+    std::rotate(shape.begin() + 1, shape.end() - 1, shape.end());
+  return shape;
+}
+
+Dims AsStored(Dims shape, bool channels_last) {
+  if (channels_last) {
+    std::rotate(shape.begin() + 1, shape.begin() + 2, shape.end());
+  }
+  return shape;
+}
+
+Attributes DeclareConv(Call& call, size_t weight_input, Type type) {
+  const bool channels_last = call.Flag("channels_last");
+  const Dims x = ChannelsFirst(RankedShape(call, 0, 3), channels_last);
+  const Dims& weight = RankedShape(call, weight_input, x.size(), x.size());
+  const int64_t groups = call.Int("group", 1);
+  if (Divide(x[1], groups) != weight[1]) {
+    Refuse(
+        "its input has {0} channels, and its weight {1} for each of {2} groups",
+        x[1], weight[1], groups);
+  }
+  Window window(call, Spatial(weight), x.size() - 2);
+  const Dims y = Image(x[0], weight[0], window.Places(Spatial(x)));
+  call.Declare(0, type, AsStored(y, channels_last));
+  Attributes attributes = window.attributes();
+  attributes.groups = groups;
+  return attributes;
+}
+
+void EmitConv(Call& call, Attributes attributes) {
+  attributes.window.clear();
+  call.Emit(Op::kConv, std::move(attributes),
+            {Read(call.In(0)), Read(call.In(1)), Optional(call.OptionalIn(2)),
+             Write(call.Result())});
+}
+
+void LowerConv(Call& call) {
+  EmitConv(call, DeclareConv(call, 1, call.TypeOf(0)));
+}
+
+void LowerFusedConv(Call& call) {
+  LowerConv(call);
+  const Tensor y = call.Result();
+  if (call.Has(3)) Map(call, Function::kAdd, {y, call.In(3)}, y);
+  ActivateFused(call, y, call.Reals("activation_params"));
+}
+
+void LowerConvTranspose(Call& call) {
+  const Dims& x = RankedShape(call, 0, 3);
+  const Dims& weight = RankedShape(call, 1, x.size(), x.size());
+  const size_t axes = x.size() - 2;
+  const int64_t groups = call.Int("group", 1);
+  if (x[1] != weight[0]) {
+    Refuse("its input has {0} channels and its weight {1}", x[1], weight[0]);
+  }
+  Dims wanted = call.Ints("output_shape");
+  if (wanted.size() == x.size()) wanted = Spatial(wanted);
+  Window window(call, Spatial(weight), axes);
+  const Dims wide = window.Spread(
+      Spatial(x), List(call, "output_padding", axes, 0),
+      wanted.empty() ? Extents() : CheckList("output_shape", wanted, axes, 0));
+  call.Declare(0, call.TypeOf(0),
+               Image(x[0], CheckedMul(weight[1], groups), wide));
+  Attributes attributes = window.attributes();
+  attributes.transposed = true;
+  attributes.groups = groups;
+  EmitConv(call, std::move(attributes));
+}
+
+Attributes DeclarePool(Call& call, bool channels_last = false) {
+  const Dims x = ChannelsFirst(RankedShape(call, 0, 3), channels_last);
+  Window window(call, call.Ints("kernel_shape"), x.size() - 2);
+  const Dims y =
+      Image(x[0], x[1], window.Places(Spatial(x), call.Flag("ceil_mode")));
+  call.Declare(0, call.TypeOf(0), AsStored(y, channels_last));
+  call.Declare(1, DType::kI64, y);
+  return window.attributes();
+}
+
+void Pool(Call& call, Pooling pooling) {
+  Attributes attributes = DeclarePool(call);
+  attributes.pooling = pooling;
+  const Tensor x = call.In(0);
+  const bool indexed = call.Wants(1);
+  call.Emit(Op::kPool, std::move(attributes),
+            {Read(x), Write(call.Result()),
+             indexed ? Write(call.Result(1)) : Operand()});
+  if (!indexed) return;
+  // ONNX counts through the whole input, and the primitive through one plane.
+  Require(!call.Flag("storage_order") && ElementCount(x.shape) > 0);
+  const Tensor planes =
+      Count(call, ReducedShape(x.shape, AxesFrom(2, x.rank())), 0,
+            ElementCount(Spatial(x.shape)));
+  Map(call, Function::kAdd, {call.Result(1), planes}, call.Result(1));
+}
+
+void SizeMaxUnpool(Call& call) {
+  if (call.Has(2)) return call.Declare(0, call.TypeOf(0), call.ConstantInts(2));
+  const Dims& x = RankedShape(call, 0, 3);
+  const size_t axes = x.size() - 2;
+  Window window(call, call.Ints("kernel_shape"), axes);
+  call.Declare(0, call.TypeOf(0),
+               Image(x[0], x[1], window.Spread(Spatial(x), Extents(axes))));
+}
+
+void SizeGlobalPool(Call& call) {
+  const bool channels_last = call.Flag("channels_last");
+  const Dims x = ChannelsFirst(RankedShape(call, 0, 2), channels_last);
+  call.Declare(0, call.TypeOf(0),
+               AsStored(ReducedShape(x, AxesFrom(2, x.size())), channels_last));
+}
+
+void SizeCol2Im(Call& call) {
+  const Dims& x = RankedShape(call, 0, 3, 3);
+  int64_t block = 1;
+  for (const int64_t extent : call.ConstantInts(2)) {
+    block = CheckedMul(block, extent);
+  }
+  call.Declare(0, call.TypeOf(0),
+               Image(x[0], Divide(x[1], block), call.ConstantInts(1)));
+}
+
+void SizeCausalConv(Call& call) {
+  const Dims& x = RankedShape(call, 0, 3, 3);
+  const int64_t kernel = RankedShape(call, 1, 3, 3)[2];
+  DeclareLikeInput(call);
+  call.Declare(1, call.TypeOf(0),
+               {x[0], x[1], CheckedMul(kernel - 1, call.Int("dilation", 1))});
+}
+
+}  // namespace
+
+void AddWindowRules(Rules& rules) {
+  rules.Add("Conv", LowerConv);
+  rules.Add("com.microsoft.FusedConv", LowerFusedConv);
+  rules.Add("ConvTranspose", LowerConvTranspose);
+  rules.Add("MaxPool", [](Call& call) { Pool(call, Pooling::kMax); });
+  rules.Add("AveragePool", [](Call& call) {
+    Pool(call, call.Flag("count_include_pad") ? Pooling::kAverage
+                                              : Pooling::kAverageInside);
+  });
+  rules.AddPlanned("LpPool com.microsoft.QLinearAveragePool", [](Call& call) {
+    DeclarePool(call, call.Flag("channels_last"));
+  });
+  rules.AddPlanned("com.microsoft.NhwcMaxPool", [](Call& call) {
+    DeclarePool(call, /*channels_last=*/true);
+  });
+  rules.AddPlanned("com.microsoft.QLinearGlobalAveragePool", SizeGlobalPool);
+  rules.AddPlanned("DeformConv",
+                   [](Call& call) { DeclareConv(call, 1, call.TypeOf(0)); });
+  rules.AddPlanned("ConvInteger",
+                   [](Call& call) { DeclareConv(call, 1, DType::kI32); });
+  rules.AddPlanned("QLinearConv com.microsoft.QLinearConv",
+                   [](Call& call) { DeclareConv(call, 3, call.TypeOf(7)); });
+  rules.AddPlanned("MaxUnpool", SizeMaxUnpool);
+  rules.AddPlanned("Col2Im", SizeCol2Im);
+  rules.AddPlanned("CausalConvWithState", SizeCausalConv);
+}
+
+}  // namespace memplan::onnx
