@@ -53,19 +53,31 @@ class Folder {
   }
 
   // Backwards, since folding a copy exposes the one that filled its source.
-  // What precedes the last region or event is left alone: there, the order of
-  // the list is not the order of execution.
+  // What precedes the last loop or event is left alone: there, the order of the
+  // list is not the order of execution. A branch only skips nodes, so it is
+  // safe to take both arms as running, provided that the copy is in neither.
   void Run() {
-    size_t straight_from = nodes_.size();
-    while (straight_from > 0 && !IsControl(nodes_[straight_from - 1].op)) {
-      --straight_from;
+    size_t straight_from = 0;
+    std::vector<Op> open;
+    std::vector<bool> always_runs(nodes_.size());
+    for (size_t i = 0; i < nodes_.size(); ++i) {
+      Op op = nodes_[i].op;
+      if (op == Op::kLoop || op == Op::kIf) open.push_back(op);
+      if (op == Op::kEnd) {
+        op = open.back();
+        open.pop_back();
+      }
+      if (IsControl(op) && op != Op::kIf && op != Op::kElse) {
+        straight_from = i + 1;
+      }
+      always_runs[i] = open.empty();
     }
     const bool one_stream = std::ranges::all_of(
         nodes_, [](const Node& node) { return node.stream == 0; });
     // A fold can also clear the way for one that was tried before it.
     for (bool again = one_stream; std::exchange(again, false);) {
       for (size_t i = nodes_.size(); i-- > straight_from;) {
-        if (IsCandidate(nodes_[i]) &&
+        if (always_runs[i] && IsCandidate(nodes_[i]) &&
             UsesOf(nodes_[i].operands[0].tensor.storage).front().node >=
                 straight_from) {
           again |= TryFold(i);

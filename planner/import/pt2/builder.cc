@@ -4,6 +4,7 @@
 #include <numeric>
 #include <utility>
 
+#include "llvm/ADT/STLExtras.h"
 #include "planner/import/common/steps.h"
 #include "planner/import/common/storages.h"
 #include "schema/limits.h"
@@ -32,13 +33,18 @@ Dims DenseStrides(const Tensor& like) {
 }  // namespace
 
 Builder::Builder(const Program& program)
-    : program_(program), tensors_(program.values.size()) {
+    : program_(program),
+      tensors_(program.values.size()),
+      numbers_(program.numbers.size()) {
   graph_.entry_points.emplace_back();
 }
 
 const Tensor& Builder::Example(ValueId id) const {
   const Value& value = program_.value(id);
-  if (!value.fault.empty()) Refuse("tensor '{0}' {1}", value.name, value.fault);
+  if (!value.fault.empty()) {
+    Refuse("tensor '{0}' {1}{2}", value.name, value.fault,
+           value.fault == kDataFault ? program_.data_remedy : "");
+  }
   return value.example;
 }
 
@@ -77,6 +83,69 @@ void Builder::Bind(ValueId id, Tensor tensor) {
   }
   CheckInside(tensor);
   tensors_[Index(id)] = std::move(tensor);
+}
+
+Tensor Builder::TensorOf(const Argument& leaf, OriginId origin) {
+  if (leaf.kind == Argument::Kind::kTensor) return TensorOf(leaf.value);
+  if (leaf.run_number && numbers_[Index(*leaf.run_number)]) {
+    return *numbers_[Index(*leaf.run_number)];
+  }
+  const Tensor number = AddFor(leaf);
+  Node node = FillNode(number, leaf.number);
+  if (leaf.kind != Argument::Kind::kNumber) {
+    // An opaque operator returned it, and its kernel has no place for that.
+    node = {.operands = {Write(number)}};
+    node.attributes.kernel = "memplan.unknown_number";
+  }
+  node.origin = origin;
+  Append(std::move(node));
+  return number;
+}
+
+void Builder::Bind(const Argument& leaf, const Tensor& tensor) {
+  if (leaf.kind == Argument::Kind::kTensor) Bind(leaf.value, tensor);
+  if (!leaf.run_number) return;
+  if (tensor.rank() != 0) Refuse("a tensor stands where a number should");
+  numbers_[Index(*leaf.run_number)] = tensor;
+}
+
+Tensor Builder::AddFor(const Argument& leaf) {
+  if (leaf.kind == Argument::Kind::kTensor) {
+    return AddLike(program_.value(leaf.value).name.str(), Example(leaf.value));
+  }
+  if (!leaf.run_number) return AddNumber("number", leaf.number.dtype);
+  const RunNumber& number = program_.numbers[Index(*leaf.run_number)];
+  return AddNumber(number.name.str(), number.dtype);
+}
+
+Tensor Builder::AddNumber(std::string name, DType dtype) {
+  const Tensor number = AddLike(std::move(name), {.dtype = dtype});
+  number_storages_.insert(Index(number.storage));
+  return number;
+}
+
+void Builder::Open(Node node) {
+  if (++depth_ > kMaxRegionDepth) {
+    Refuse("branches and loops nest more than {0} deep", kMaxRegionDepth);
+  }
+  Append(std::move(node));
+}
+
+void Builder::Close(OriginId origin) {
+  --depth_;
+  Append({.op = Op::kEnd, .origin = origin});
+}
+
+VariableId Builder::LoopIndex(int64_t count) {
+  const auto [entry, added] = loop_indices_.try_emplace({depth_, count});
+  if (loop_indices_.size() > kMaxVariables) {
+    Refuse("the model has loops of more than {0} lengths", kMaxVariables);
+  }
+  if (added) {
+    entry->second = graph_.AddVariable(
+        {.name = Format("row{0}", graph_.variables.size()), .count = count});
+  }
+  return entry->second;
 }
 
 Tensor Builder::AddLike(std::string name, const Tensor& like, Space space) {
@@ -123,7 +192,30 @@ void Builder::Append(Node node) {
   entry().nodes.push_back(std::move(node));
 }
 
+// No number is carried around a loop, so one pass backwards finds every reader.
+void Builder::DropUnneededNumbers() {
+  if (number_storages_.empty()) return;
+  const auto need = [&](const Operand& operand) {
+    if (operand.present())
+      number_storages_.erase(Index(operand.tensor.storage));
+  };
+  for (const Port& output : entry().outputs) need(output.operand);
+  std::vector<Node> kept;
+  for (Node& node : llvm::reverse(entry().nodes)) {
+    if (!node.operands.empty() &&
+        node.operands.back().access == Access::kWrite &&
+        number_storages_.contains(Index(node.operands.back().tensor.storage))) {
+      continue;
+    }
+    std::ranges::for_each(node.operands, need);
+    kept.push_back(std::move(node));
+  }
+  std::ranges::reverse(kept);
+  entry().nodes = std::move(kept);
+}
+
 Graph Builder::Finish() && {
+  DropUnneededNumbers();
   for (const uint32_t id : written_) {
     Space& space = graph_.storages[id].space;
     if (space == Space::kWeight) space = Space::kState;

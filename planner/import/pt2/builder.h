@@ -1,6 +1,7 @@
 // The graph under construction, and the tensor behind each source value.
 #pragma once
 
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -26,6 +27,20 @@ class Builder {
   // Refuses a tensor that leaves its storage, or is not what the file says.
   void Bind(ValueId id, Tensor tensor);
 
+  // Of a tensor or a number. A number is a tensor of rank 0, whose steps are
+  // dropped unless something else needs it.
+  Tensor TensorOf(const Argument& leaf, OriginId origin);
+  void Bind(const Argument& leaf, const Tensor& tensor);
+  // A new storage for it.
+  Tensor AddFor(const Argument& leaf);
+  Tensor AddNumber(std::string name, DType dtype);
+
+  // Appends a kIf or kLoop, and its kEnd.
+  void Open(Node node);
+  void Close(OriginId origin);
+  // An index that no open loop has.
+  VariableId LoopIndex(int64_t count);
+
   // A dense tensor in a new storage, with axes ordered as in `like`.
   Tensor AddLike(std::string name, const Tensor& like,
                  Space space = Space::kArena);
@@ -46,10 +61,16 @@ class Builder {
 
  private:
   void CheckInside(const Tensor& x) const;
+  void DropUnneededNumbers();
 
   const Program& program_;
   Graph graph_;
   std::vector<std::optional<Tensor>> tensors_;
+  std::vector<std::optional<Tensor>> numbers_;
+  llvm::DenseSet<uint32_t> number_storages_;
+  size_t depth_ = 0;
+  // By depth and count.
+  std::map<std::pair<size_t, int64_t>, VariableId> loop_indices_;
   llvm::DenseSet<uint32_t> frozen_;
   llvm::DenseSet<uint32_t> written_;
 };

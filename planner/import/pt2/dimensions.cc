@@ -1,6 +1,7 @@
 #include "planner/import/pt2/dimensions.h"
 
 #include <algorithm>
+#include <functional>
 
 #include "llvm/ADT/StringExtras.h"
 #include "planner/import/common/refusal.h"
@@ -39,11 +40,15 @@ struct Dimension {
   }
 };
 
+bool IsSymbol(const DynamicAxis& axis) {
+  return std::string_view(axis.expression).starts_with("Symbol");
+}
+
 // The axis by which each symbol is known to the user: the first that is the
 // symbol itself, or else the first derived from it.
 std::vector<Dimension> Representatives(std::vector<Dimension> all) {
   std::ranges::stable_partition(all, [](const Dimension& dimension) {
-    return std::string_view(dimension.axis->expression).starts_with("Symbol");
+    return IsSymbol(*dimension.axis);
   });
   std::set<std::string> seen;
   std::erase_if(all, [&](const Dimension& dimension) {
@@ -105,11 +110,32 @@ BoundDimensions BindDimensions(std::span<const DynamicAxis> axes,
 
   BoundDimensions bound;
   std::map<std::string, const DimBinding*> bound_by;
-  for (const DimBinding& binding : given) {
+  // Extents that other flags may already decide, and that need not decide their
+  // symbols: `n // 2`, or `a + b`.
+  const auto derived = [&](const DimBinding& binding) {
+    const auto axis = std::ranges::find(axes, binding.name, &DynamicAxis::name);
+    return axis == axes.end() || IsSymbol(*axis) ? nullptr : &*axis;
+  };
+  const auto is_decided = [&](const DimBinding& binding) {
+    const DynamicAxis* axis = derived(binding);
+    if (axis == nullptr) return false;
+    const auto extent = Evaluate(axis->expression, bound.symbols).value;
+    if (extent && extent->integer != binding.value) {
+      Refuse(
+          "--dim {0}={1} contradicts the other dimensions, which make it {2}",
+          binding.name, binding.value, extent->integer);
+    }
+    return extent.has_value();
+  };
+  std::vector<DimBinding> ordered(given.begin(), given.end());
+  std::ranges::stable_partition(ordered, std::not_fn(derived));
+  for (const DimBinding& binding : ordered) {
+    if (is_decided(binding)) continue;
     const auto named = std::ranges::find_if(all, [&](const Dimension& each) {
       return each.symbol == binding.name || each.axis->name == binding.name;
     });
     if (named == all.end()) {
+      if (derived(binding) != nullptr) continue;
       Refuse("--dim {0}: no such dynamic dimension; the model has {1}",
              binding.name, Describe(all));
     }
@@ -126,6 +152,7 @@ BoundDimensions BindDimensions(std::span<const DynamicAxis> axes,
     }
   }
   CheckAllBound(representatives, bound.symbols);
+  std::ranges::for_each(ordered, is_decided);
   for (const Dimension& dimension : representatives) {
     const auto extent = dimension.ExtentAt(bound.symbols[dimension.symbol]);
     if (!extent) Refuse("the size of {0} overflows", dimension.axis->name);

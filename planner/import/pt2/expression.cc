@@ -85,6 +85,10 @@ std::optional<Scalar> ApplyUnary(StringRef name, Scalar a) {
   if (name == "OpaqueUnaryFn_exp") return std::exp(a.real);
   if (name == "OpaqueUnaryFn_log") return std::log(a.real);
   if (name == "OpaqueUnaryFn_log2") return std::log2(a.real);
+  if (name == "OpaqueUnaryFn_sin") return std::sin(a.real);
+  if (name == "OpaqueUnaryFn_cos") return std::cos(a.real);
+  if (name == "OpaqueUnaryFn_tan") return std::tan(a.real);
+  if (name == "OpaqueUnaryFn_tanh") return std::tanh(a.real);
   return {};
 }
 
@@ -102,6 +106,12 @@ std::optional<Scalar> ApplyBinary(StringRef name, Scalar a, Scalar b) {
   if (IsOneOf(name, {"Rational", "IntTrueDiv", "FloatTrueDiv"})) {
     return a.real / b.real;
   }
+  if (name == "BitwiseFn_bitwise_and") return a.integer & b.integer;
+  if (name == "BitwiseFn_bitwise_or") return a.integer | b.integer;
+  if (name == "BitwiseFn_bitwise_xor") return a.integer ^ b.integer;
+  if (name == "LShift") return Multiply(a, Power(2, b));
+  if (name == "RShift") return FloorDivide(a, Power(2, b));
+  if (name == "Xor") return (a.real != 0) != (b.real != 0);
   if (name == "And") return a.real != 0 && b.real != 0;
   if (name == "Or") return a.real != 0 || b.real != 0;
   if (name == "Equality") return !Less(a, b) && !Less(b, a);
@@ -114,7 +124,16 @@ std::optional<Scalar> ApplyBinary(StringRef name, Scalar a, Scalar b) {
 }
 
 Scalar Apply(StringRef name, llvm::ArrayRef<Scalar> arguments) {
-  if (name == "Where" && arguments.size() == 3) {
+  if (name == "Piecewise") {
+    for (size_t i = 0; i + 1 < arguments.size(); i += 2) {
+      if (arguments[i + 1].real != 0) return arguments[i];
+    }
+  }
+  if (name == "ModularIndexing" && arguments.size() == 3) {
+    return Apply("Mod",
+                 {FloorDivide(arguments[0], arguments[1]), arguments[2]});
+  }
+  if (IsOneOf(name, {"Where", "ITE"}) && arguments.size() == 3) {
     return arguments[arguments[0].real != 0 ? 1 : 2];
   }
   std::optional<Scalar> result = arguments.front();
@@ -126,30 +145,113 @@ Scalar Apply(StringRef name, llvm::ArrayRef<Scalar> arguments) {
   return *result;
 }
 
+// The values that an expression can take, both ends included.
+struct Interval {
+  Scalar low;
+  Scalar high;
+
+  Interval(Scalar only) : low(only), high(only) {}
+  Interval(Scalar least, Scalar most) : low(least), high(most) {}
+
+  bool exact() const { return !Less(low, high); }
+  void Include(const Interval& other) {
+    if (Less(other.low, low)) low = other.low;
+    if (Less(high, other.high)) high = other.high;
+  }
+};
+
+// Whether its extremes lie at the ends of its arguments' intervals.
+bool IsMonotonic(StringRef name, const Interval& a, const Interval& b) {
+  if (IsOneOf(name, {"FloorDiv", "CleanDiv", "CeilDiv", "IntTrueDiv",
+                     "FloatTrueDiv"})) {
+    return b.low.real > 0 || b.high.real < 0;
+  }
+  if (IsOneOf(name, {"Pow", "PowByNatural", "FloatPow"})) {
+    return a.low.real >= 0 && b.low.real >= 0;
+  }
+  return IsOneOf(name, {"Add", "Mul", "Max", "Min"});
+}
+
+Interval Bound(StringRef name, const Interval& a, const Interval& b) {
+  if (IsOneOf(name, {"Mod", "PythonMod"}) && b.low.real >= 0) {
+    return {0, b.high.is_real() || a.high.is_real() ? b.high : Add(b.high, -1)};
+  }
+  if (IsOneOf(name, {"And", "Or", "Xor", "Equality", "Unequality", "LessThan",
+                     "GreaterThan", "StrictLessThan", "StrictGreaterThan"})) {
+    return {false, true};
+  }
+  if (!IsMonotonic(name, a, b)) {
+    Refuse("uses '{0}', which memplan cannot bound", name);
+  }
+  Interval result = Apply(name, {a.low, b.low});
+  result.Include(Apply(name, {a.low, b.high}));
+  result.Include(Apply(name, {a.high, b.low}));
+  result.Include(Apply(name, {a.high, b.high}));
+  return result;
+}
+
+Interval Bound(StringRef name, const std::vector<Interval>& arguments) {
+  if (std::ranges::all_of(arguments, &Interval::exact)) {
+    llvm::SmallVector<Scalar, 4> values;
+    for (const Interval& argument : arguments) values.push_back(argument.low);
+    return Apply(name, values);
+  }
+  Interval result = arguments.front();
+  if (name == "Not") return {false, true};
+  if (name == "Piecewise") {
+    for (size_t i = 0; i < arguments.size(); i += 2) {
+      result.Include(arguments[i]);
+    }
+    return result;
+  }
+  if (arguments.size() == 1 &&
+      IsOneOf(name, {"Identity", "ToFloat", "TruncToFloat", "floor", "ceiling",
+                     "FloorToInt", "CeilToInt", "TruncToInt", "RoundToInt"})) {
+    return {Apply(name, result.low), Apply(name, result.high)};
+  }
+  if (arguments.size() == 1) {
+    if (name != "Abs") Refuse("uses '{0}', which memplan cannot bound", name);
+    return {0, Apply("Max", {Negate(result.low), result.high})};
+  }
+  for (const Interval& next : llvm::drop_begin(arguments)) {
+    result = Bound(name, result, next);
+  }
+  return result;
+}
+
 class Parser {
  public:
   Parser(StringRef text, const SymbolValues& symbols,
-         std::set<std::string>& unbound)
-      : rest_(text), symbols_(symbols), unbound_(unbound) {}
+         const SymbolBounds& bounds, std::set<std::string>& unbound)
+      : rest_(text), symbols_(symbols), bounds_(bounds), unbound_(unbound) {}
 
   // Meaningless once a symbol is unbound; it goes on to find the others.
-  Scalar Parse(int depth) {
+  Interval Parse(int depth) {
     if (depth > kMaxDepth) Refuse("is nested too deeply");
     rest_ = rest_.ltrim();
-    if (int64_t number = 0; !rest_.consumeInteger(10, number)) return number;
+    if (int64_t number = 0; !rest_.consumeInteger(10, number)) {
+      return Scalar(number);
+    }
     const StringRef name =
         rest_.take_while([](char c) { return llvm::isAlnum(c) || c == '_'; });
     rest_ = rest_.drop_front(name.size());
-    if (name == "true" || name == "false") return name == "true";
+    if (name == "true" || name == "false") return Scalar(name == "true");
     Expect("(");
     if (name == "Symbol" || name == "Float") return ParseQuoted(name);
-    std::vector<Scalar> arguments;
+    std::vector<Interval> arguments;
     do {
+      // Piecewise takes its values and their conditions in turn.
+      rest_ = rest_.ltrim();
+      const bool pair = rest_.consume_front("ExprCondPair(");
       arguments.push_back(Parse(depth + 1));
+      if (!pair) continue;
+      Expect(",");
+      arguments.push_back(Parse(depth + 1));
+      Expect(")");
     } while (rest_.consume_front(","));
     Expect(")");
     if (name == "Integer" || !unbound_.empty()) return arguments.front();
-    return Apply(name, arguments);
+    return Bound(name, arguments);
   }
 
   bool done() const { return rest_.empty(); }
@@ -159,7 +261,7 @@ class Parser {
     if (!rest_.consume_front(token)) Refuse("is not a sympy expression");
   }
 
-  Scalar ParseQuoted(StringRef kind) {
+  Interval ParseQuoted(StringRef kind) {
     Expect("'");
     const StringRef text = rest_.split('\'').first;
     rest_ = rest_.drop_until([](char c) { return c == ')'; });
@@ -167,16 +269,20 @@ class Parser {
     if (kind == "Float") {
       double real = 0;
       if (text.getAsDouble(real)) Refuse("is not a sympy expression");
-      return real;
+      return Scalar(real);
     }
     const auto found = symbols_.find(text.str());
-    if (found != symbols_.end()) return found->second;
+    if (found != symbols_.end()) return Scalar(found->second);
+    if (const auto bound = bounds_.find(text.str()); bound != bounds_.end()) {
+      return {bound->second.first, bound->second.second};
+    }
     unbound_.insert(text.str());
-    return {};
+    return Scalar();
   }
 
   StringRef rest_;
   const SymbolValues& symbols_;
+  const SymbolBounds& bounds_;
   std::set<std::string>& unbound_;
 };
 
@@ -191,11 +297,12 @@ std::optional<Scalar> TryApply(StringRef function,
   }
 }
 
-Evaluation Evaluate(StringRef expression, const SymbolValues& symbols) {
+Evaluation Evaluate(StringRef expression, const SymbolValues& symbols,
+                    const SymbolBounds& bounds) {
   Evaluation result;
   try {
-    Parser parser(expression, symbols, result.unbound);
-    const Scalar value = parser.Parse(0);
+    Parser parser(expression, symbols, bounds, result.unbound);
+    const Scalar value = parser.Parse(0).high;
     if (!parser.done()) Refuse("is not a sympy expression");
     if (result.unbound.empty()) result.value = value;
   } catch (const Refusal& refusal) {

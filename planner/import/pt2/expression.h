@@ -16,6 +16,9 @@ namespace memplan::pt2 {
 
 using SymbolValues = std::map<std::string, int64_t>;
 
+// The least and the greatest value, both allowed.
+using SymbolBounds = std::map<std::string, std::pair<int64_t, int64_t>>;
+
 struct Evaluation {
   std::optional<Scalar> value;
   // The symbols that have no value.
@@ -24,7 +27,9 @@ struct Evaluation {
   std::string fault;
 };
 
-Evaluation Evaluate(llvm::StringRef expression, const SymbolValues& symbols);
+// If it uses any of `bounds`, the value is one that it cannot exceed.
+Evaluation Evaluate(llvm::StringRef expression, const SymbolValues& symbols,
+                    const SymbolBounds& bounds = {});
 
 // Applies a sympy function to one or more arguments. Nothing if the function is
 // unknown, overflows or divides by zero.

@@ -7,13 +7,14 @@
 namespace memplan::pt2 {
 namespace {
 
-void AddGraph(const SourceGraph& graph, Digest& digest);
+void AddGraph(const SourceGraph& graph, bool numbers, Digest& digest);
 
 void AddCount(size_t count, Digest& digest) {
   digest.AddNumber(static_cast<int64_t>(count));
 }
 
-void AddArgument(const Argument& argument, Digest& digest) {
+// Run-time numbers count only if `numbers`: most serve dropped assertions.
+void AddArgument(const Argument& argument, bool numbers, Digest& digest) {
   digest.AddNumber(static_cast<int64_t>(argument.kind));
   digest.AddNumber(Index(argument.value));
   digest.AddNumber(argument.number.is_real());
@@ -21,26 +22,36 @@ void AddArgument(const Argument& argument, Digest& digest) {
                        ? std::bit_cast<int64_t>(argument.number.real)
                        : argument.number.integer);
   digest.AddText(argument.text);
+  if (numbers && argument.run_number) {
+    digest.AddNumber(Index(*argument.run_number));
+  }
   AddCount(argument.items.size(), digest);
-  for (const Argument& item : argument.items) AddArgument(item, digest);
-  if (argument.graph) AddGraph(*argument.graph, digest);
+  for (const Argument& item : argument.items)
+    AddArgument(item, numbers, digest);
+  if (argument.graph) AddGraph(*argument.graph, numbers, digest);
 }
 
-void AddGraph(const SourceGraph& graph, Digest& digest) {
+void AddGraph(const SourceGraph& graph, bool numbers, Digest& digest) {
   AddCount(graph.inputs.size(), digest);
-  for (const Argument& input : graph.inputs) AddArgument(input, digest);
-  AddCount(graph.nodes.size(), digest);
+  for (const Argument& input : graph.inputs)
+    AddArgument(input, numbers, digest);
+  const auto counts = [&](const SourceNode& node) {
+    return numbers || !node.computes_number;
+  };
+  AddCount(std::ranges::count_if(graph.nodes, counts), digest);
   for (const SourceNode& node : graph.nodes) {
+    if (!counts(node)) continue;
     digest.AddText(node.target);
     for (const auto& [name, argument] : node.arguments) {
       if (name == "device" || argument.kind == Argument::Kind::kDevice)
         continue;
       digest.AddText(name);
-      AddArgument(argument, digest);
+      AddArgument(argument, numbers, digest);
     }
     AddCount(node.results.size(), digest);
   }
-  for (const Argument& output : graph.outputs) AddArgument(output, digest);
+  for (const Argument& output : graph.outputs)
+    AddArgument(output, numbers, digest);
 }
 
 // A plan fixes the strides by which its inputs and weights are read. The stride
@@ -55,7 +66,7 @@ void AddStrides(const Tensor& x, Digest& digest) {
 
 uint64_t Fingerprint(const Program& program) {
   Digest digest;
-  AddGraph(program.graph, digest);
+  AddGraph(program.graph, program.needs_numbers, digest);
   for (const Value& value : program.values) {
     digest.AddNumber(static_cast<int64_t>(value.example.dtype));
     AddCount(value.example.rank(), digest);

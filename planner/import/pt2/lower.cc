@@ -3,8 +3,10 @@
 #include <algorithm>
 
 #include "planner/import/pt2/effects.h"
+#include "planner/import/pt2/numbers.h"
 #include "planner/import/pt2/opaque.h"
 #include "planner/import/pt2/rules.h"
+#include "planner/import/pt2/subgraphs.h"
 
 namespace memplan::pt2 {
 namespace {
@@ -54,39 +56,27 @@ bool LowerByRule(const SourceNode& node, const Effects& effects,
   });
 }
 
-// Grad mode does not change what is computed, and autocast shows in the types
-// of the results. The arguments after the subgraph are its inputs.
-void Inline(const SourceNode& node, Builder& builder) {
-  const auto body = std::ranges::find_if(node.arguments, [](const auto& named) {
-    return named.argument.graph != nullptr;
-  });
-  if (body == node.arguments.end())
-    Refuse("'{0}' has no subgraph", node.target);
-  const SourceGraph& graph = *body->argument.graph;
-  std::vector<ValueId> given;
-  std::vector<ValueId> inputs;
-  std::vector<ValueId> outputs;
-  for (auto named = body + 1; named != node.arguments.end(); ++named) {
-    named->argument.CollectTensors(given);
+// A primitive would take a bound for the size, and compute the wrong thing.
+bool TouchesBounded(const SourceNode& node, const Program& program) {
+  std::vector<ValueId> tensors = node.results;
+  for (const NamedArgument& named : node.arguments) {
+    named.argument.CollectTensors(tensors);
   }
-  for (const Argument& input : graph.inputs) input.CollectTensors(inputs);
-  for (const Argument& output : graph.outputs) output.CollectTensors(outputs);
-  if (given.size() != inputs.size() || node.results.size() > outputs.size()) {
-    Refuse("'{0}' does not match its subgraph; export the model again",
-           node.target);
-  }
-  for (size_t i = 0; i < inputs.size(); ++i) {
-    builder.Bind(inputs[i], builder.TensorOf(given[i]));
-  }
-  LowerNodes(graph, builder);
-  for (size_t i = 0; i < node.results.size(); ++i) {
-    builder.Bind(node.results[i], builder.TensorOf(outputs[i]));
-  }
+  return std::ranges::any_of(
+      tensors, [&](ValueId id) { return program.value(id).bounded; });
 }
 
 void LowerNode(const SourceNode& node, Builder& builder) {
+  if (node.computes_number) {
+    LowerNumber(node, builder);
+    return;
+  }
+  if (LowerControlFlow(node, builder)) return;
   const Effects effects = EffectsOf(node);
-  if (LowerByRule(node, effects, builder)) return;
+  if (!TouchesBounded(node, builder.program()) &&
+      LowerByRule(node, effects, builder)) {
+    return;
+  }
   Call call(builder, node);
   LowerOpaque(call, effects);
   call.Commit();
@@ -95,12 +85,9 @@ void LowerNode(const SourceNode& node, Builder& builder) {
 }  // namespace
 
 void LowerNodes(const SourceGraph& graph, Builder& builder) {
+  if (!graph.objection.empty()) Refuse("{0}", graph.objection);
   for (const SourceNode& node : graph.nodes) {
-    if (node.target == "higher_order.wrap_with_set_grad_enabled" ||
-        node.target == "higher_order.wrap_with_autocast") {
-      Inline(node, builder);
-      continue;
-    }
+    if (InlineWrapper(node, builder)) continue;
     try {
       LowerNode(node, builder);
     } catch (const Refusal& refusal) {

@@ -60,6 +60,9 @@ StringRef OperatorName(const SourceNode& node) {
 }  // namespace
 
 StringRef NodeName(const Program& program, const SourceNode& node) {
+  if (node.computes_number) {
+    return program.numbers[Index(*node.outputs[0].run_number)].name;
+  }
   return node.results.empty() ? node.name
                               : program.value(node.results.front()).name;
 }

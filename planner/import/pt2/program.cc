@@ -4,10 +4,9 @@
 #include <limits>
 
 #include "llvm/ADT/DenseMap.h"
-#include "planner/import/pt2/dimensions.h"
+#include "llvm/ADT/STLExtras.h"
 #include "planner/import/pt2/guards.h"
-#include "planner/import/pt2/json.h"
-#include "schema/limits.h"
+#include "planner/import/pt2/values.h"
 
 namespace memplan::pt2 {
 namespace {
@@ -17,23 +16,6 @@ using Kind = Argument::Kind;
 
 // Minor versions only add to the format.
 constexpr int64_t kSchemaMajor = 8;
-
-std::optional<DType> DTypeOf(int64_t code) {
-  using enum DType;
-  constexpr std::pair<int64_t, DType> kCodes[] = {
-      {1, kU8},          {2, kI8},          {3, kI16},         {4, kI32},
-      {5, kI64},         {6, kF16},         {7, kF32},         {8, kF64},
-      {9, kComplex32},   {10, kComplex64},  {11, kComplex128}, {12, kBool},
-      {13, kBF16},       {28, kU16},        {29, kF8E4M3FN},   {30, kF8E5M2},
-      {31, kF8E4M3FNUZ}, {32, kF8E5M2FNUZ}, {33, kF8E8M0},     {34, kU32},
-      {35, kU64}};
-  for (const auto& [known, dtype] : kCodes) {
-    if (known == code) return dtype;
-  }
-  return {};
-}
-
-constexpr int64_t kStridedLayout = 7;
 
 StringRef MemoryFormatName(int64_t code) {
   constexpr const char* kNames[] = {"unknown", "contiguous_format",
@@ -74,6 +56,7 @@ struct Scope {
   llvm::DenseMap<StringRef, Json> tensor_metadata;
   llvm::DenseMap<StringRef, Json> scalars;
   llvm::DenseMap<StringRef, ValueId> defined;
+  llvm::DenseMap<StringRef, NumberId> numbers;
 
   explicit Scope(Json graph) {
     for (const Json field : graph["tensor_values"].Fields()) {
@@ -123,16 +106,6 @@ std::vector<DynamicAxis> DynamicAxes(Json graph, const Scope& scope) {
   return axes;
 }
 
-std::map<std::string, SymbolRange> SymbolRanges(Json constraints) {
-  std::map<std::string, SymbolRange> ranges;
-  for (const Json field : constraints.Fields()) {
-    SymbolRange& range = ranges[field.key().str()];
-    if (const auto least = field.Find("min_val")) range.least = least->Int();
-    if (const auto most = field.Find("max_val")) range.most = most->Int();
-  }
-  return ranges;
-}
-
 class ProgramParser {
  public:
   explicit ProgramParser(Program& program) : program_(program) {}
@@ -147,12 +120,22 @@ class ProgramParser {
     }
     const Json graph = root["graph_module"]["graph"];
     Scope scope(graph);
-    BoundDimensions bound =
-        BindDimensions(DynamicAxes(graph, scope),
-                       SymbolRanges(root["range_constraints"]), dims);
-    symbols_ = std::move(bound.symbols);
-    program_.dims = std::move(bound.axes);
+    program_.dims = values_.Bind(DynamicAxes(graph, scope),
+                                 root["range_constraints"], dims);
+    for (const Json input : graph["inputs"].Items()) {
+      if (const std::optional<Json> tensor = input.Find("as_tensor")) {
+        values_.BindLayout(
+            Scope::Lookup(scope.tensor_metadata, (*tensor)["name"].Text()));
+      }
+    }
     program_.graph = ParseGraph(graph, scope);
+    if (!program_.graph.objection.empty()) {
+      Refuse("{0}", program_.graph.objection);
+    }
+    for (const Argument& output : program_.graph.outputs) {
+      program_.needs_numbers |= output.run_number.has_value();
+    }
+    program_.data_remedy = values_.Finish();
     ParseSignature(root["graph_module"]["signature"]);
     CheckGuards(root, program_);
   }
@@ -163,7 +146,7 @@ class ProgramParser {
       payload.entry = folder + field["path_name"].Text().str();
       payload.pickled = field["use_pickle"].Bool();
       if (!payload.pickled) {
-        payload.value = ParseValue(field.key(), field["tensor_meta"]);
+        payload.value = values_.Parse(field.key(), field["tensor_meta"]);
       }
     }
   }
@@ -172,85 +155,12 @@ class ProgramParser {
   // Whether a tensor's name introduces it or refers to it.
   enum class Role { kDefine, kUse };
 
-  const Evaluation& EvaluateOnce(Json expression) {
-    const StringRef text = expression["expr_str"].Text();
-    const auto [entry, added] = evaluations_.try_emplace(text);
-    if (added) entry->second = Evaluate(text, symbols_);
-    return entry->second;
-  }
-
-  int64_t ParseSize(Json size, std::string& fault) {
-    const Json choice = size.Choice();
-    if (choice.key() != "as_expr") return choice.Int();
-    const Evaluation& result = EvaluateOnce(choice);
-    if (result.value) {
-      if (result.value->is_real() &&
-          result.value->real != std::trunc(result.value->real)) {
-        fault = "has a fractional size; choose other values for --dim";
-      }
-      return result.value->integer;
-    }
-    fault = result.unbound.empty()
-                ? "has a size that " + result.fault
-                : Format(
-                      "has a size or offset that depends on data ({0}), which "
-                      "cannot be planned; use a form with fixed sizes, such as "
-                      "torch.where in place of a boolean index, or "
-                      "index_select and index_copy_ in place of a slice at a "
-                      "position held in a tensor",
-                      *result.unbound.begin());
-    return 0;
-  }
-
-  Value ParseValue(StringRef name, Json metadata) {
-    Value value{.name = name};
-    Tensor& example = value.example;
-    for (const Json size : metadata["sizes"].Items()) {
-      example.shape.push_back(ParseSize(size, value.fault));
-    }
-    for (const Json stride : metadata["strides"].Items()) {
-      example.strides.push_back(ParseSize(stride, value.fault));
-    }
-    example.offset = ParseSize(metadata["storage_offset"], value.fault);
-    value.device = metadata["device"]["type"].Text().str();
-    if (const auto index = metadata["device"].Find("index")) {
-      value.device += ":" + std::to_string(index->Int());
-    }
-    const std::optional<DType> dtype = DTypeOf(metadata["dtype"].Int());
-    example.dtype = dtype.value_or(DType::kU8);
-    if (!dtype) {
-      value.fault = Format("has the unknown dtype {0}; update memplan",
-                           metadata["dtype"].Int());
-    } else if (metadata["layout"].Int() != kStridedLayout) {
-      value.fault = "is sparse or not strided; export it as a dense tensor";
-    } else if (value.fault.empty()) {
-      value.fault = LayoutFault(example);
-    }
-    return value;
-  }
-
-  static std::string LayoutFault(const Tensor& x) {
-    if (x.rank() > kMaxRank) {
-      return Format("has {0} axes, over the limit of {1}", x.rank(), kMaxRank);
-    }
-    if (x.strides.size() != x.rank()) return "has the wrong number of strides";
-    const auto in_range = [](int64_t n) { return n >= 0 && n <= kMaxBytes; };
-    if (!CheckedExtent(x.layout()) || !in_range(x.offset) ||
-        !std::ranges::all_of(x.strides, in_range) ||
-        ElementCount(x.shape) > kMaxBytes / ElementBytes(x.dtype)) {
-      return Format(
-          "has a size that is negative or overflows: {0}, strides {1}",
-          FormatShape(x.shape), FormatShape(x.strides));
-    }
-    return {};
-  }
-
   Argument ParseTensor(Json json, Scope& scope, Role role) {
     const StringRef name = json["name"].Text();
     if (role == Role::kDefine) {
       scope.defined[name] = static_cast<ValueId>(program_.values.size());
       program_.values.push_back(
-          ParseValue(name, Scope::Lookup(scope.tensor_metadata, name)));
+          values_.Parse(name, Scope::Lookup(scope.tensor_metadata, name)));
     }
     const auto found = scope.defined.find(name);
     if (found == scope.defined.end()) {
@@ -258,6 +168,17 @@ class ProgramParser {
              name);
     }
     return {.kind = Kind::kTensor, .value = found->second};
+  }
+
+  Argument ParseNumber(Json json, DType dtype, Scope& scope, Role role) {
+    Argument number = ParseArgument(json, scope, role);
+    const std::optional<Json> name = json.Find("as_name");
+    if (number.kind != Kind::kUnknown || !name) return number;
+    const auto [entry, added] = scope.numbers.try_emplace(
+        name->Text(), static_cast<NumberId>(program_.numbers.size()));
+    if (added) program_.numbers.push_back({name->Text(), dtype});
+    number.run_number = entry->second;
+    return number;
   }
 
   Argument ParseArgument(Json json, Scope& scope, Role role) {
@@ -283,17 +204,17 @@ class ProgramParser {
       const std::string_view name = DTypeName(*DTypeOf(json.Int()));
       return Text({name.data(), name.size()});
     }
-    if (kind == "sym_int" || kind == "sym_float" || kind == "sym_bool" ||
-        kind == "optional_tensor") {
-      return ParseArgument(json, scope, role);
-    }
+    if (kind == "sym_int") return ParseNumber(json, DType::kI64, scope, role);
+    if (kind == "sym_float") return ParseNumber(json, DType::kF64, scope, role);
+    if (kind == "sym_bool") return ParseNumber(json, DType::kBool, scope, role);
+    if (kind == "optional_tensor") return ParseArgument(json, scope, role);
     if (kind == "name") {
       const Json scalar = Scope::Lookup(scope.scalars, json.Text());
       if (scalar.Choice().key() == "as_name") return {.kind = Kind::kUnknown};
       return ParseArgument(scalar, scope, role);
     }
     if (kind == "expr") {
-      if (const auto& value = EvaluateOnce(json).value) return Number(*value);
+      if (const auto& value = values_.Exact(json).value) return Number(*value);
     }
     if (kind == "graph") {
       Scope inner(json["graph"]);
@@ -332,6 +253,48 @@ class ProgramParser {
     return list;
   }
 
+  // The extents of a tensor or the value of an integer, if known exactly.
+  std::optional<Dims> SizesOf(const Argument& leaf) const {
+    if (leaf.kind == Kind::kNumber && leaf.number.dtype == DType::kI64) {
+      return Dims{leaf.number.integer};
+    }
+    if (leaf.kind != Kind::kTensor) return {};
+    const Value& value = program_.value(leaf.value);
+    if (value.bounded || !value.fault.empty()) return {};
+    return value.example.shape;
+  }
+
+  // Where the arms' sizes differ, PyTorch gives the result a symbol that
+  // depends on data. It does not if --dim picks the arm, or makes the two
+  // agree.
+  void SettleResults(const SourceNode& node, const Branch& branch,
+                     const Scope& scope) {
+    const Leaves results = LeavesOf(node.outputs);
+    const SourceGraph* taken = branch.Taken();
+    const Leaves first = LeavesOf((taken ? taken : branch.arms[0])->outputs);
+    const Leaves second = LeavesOf((taken ? taken : branch.arms[1])->outputs);
+    if (first.size() != results.size() || second.size() != results.size()) {
+      return;
+    }
+    for (size_t i = 0; i < results.size(); ++i) {
+      const std::optional<Dims> sizes = SizesOf(*first[i]);
+      if (!sizes || sizes != SizesOf(*second[i])) continue;
+      if (const auto id = results[i]->run_number; id && sizes->size() == 1) {
+        const StringRef name = program_.numbers[Index(*id)].name;
+        values_.Settle(Scope::Lookup(scope.scalars, name), sizes->front());
+      }
+      if (results[i]->kind != Kind::kTensor) continue;
+      Value& value = program_.values[Index(results[i]->value)];
+      if (!value.bounded) continue;
+      const Json metadata = Scope::Lookup(scope.tensor_metadata, value.name);
+      const std::vector<Json> extents = metadata["sizes"].Items();
+      for (const auto& [extent, size] : llvm::zip(extents, *sizes)) {
+        values_.Settle(extent, size);
+      }
+      value = values_.Parse(value.name, metadata);
+    }
+  }
+
   SourceNode ParseNode(Json json, Scope& scope) {
     SourceNode node{.target = json["target"].Text()};
     if (node.target.consume_front("torch.ops.")) {
@@ -345,9 +308,16 @@ class ProgramParser {
     }
     node.returns_nothing = true;
     for (const Json output : json["outputs"].Items()) {
-      const Argument result = ParseArgument(output, scope, Role::kDefine);
+      const Argument& result = node.outputs.emplace_back(
+          ParseArgument(output, scope, Role::kDefine));
       result.CollectTensors(node.results);
       node.returns_nothing &= result.kind == Kind::kNone;
+    }
+    node.computes_number = ComputesNothing(node) && node.outputs.size() == 1 &&
+                           node.outputs[0].run_number;
+    if (const std::optional<Branch> branch = AsBranch(node)) {
+      program_.needs_numbers |= branch->predicate->run_number.has_value();
+      SettleResults(node, *branch, scope);
     }
     const Json metadata = json["metadata"];
     if (const auto stack = metadata.Find("nn_module_stack")) {
@@ -359,12 +329,14 @@ class ProgramParser {
     return node;
   }
 
-  static void CheckAssertion(const SourceNode& node) {
+  static void CheckAssertion(const SourceNode& node, SourceGraph& graph) {
     if (node.name != "_assert_scalar" || node.arguments.size() < 2) return;
     const Argument& condition = node.arguments[0].argument;
-    if (condition.kind == Kind::kNumber && condition.number.real == 0) {
-      Refuse("the model does not accept these values of --dim: {0}",
-             node.arguments[1].argument.text);
+    if (condition.kind == Kind::kNumber && condition.number.real == 0 &&
+        graph.objection.empty()) {
+      graph.objection =
+          Format("the model does not accept these values of --dim: {0}",
+                 node.arguments[1].argument.text);
     }
   }
 
@@ -381,8 +353,8 @@ class ProgramParser {
     }
     for (const Json item : json["nodes"].Items()) {
       SourceNode node = ParseNode(item, scope);
-      CheckAssertion(node);
-      if (ComputesNothing(node)) continue;
+      CheckAssertion(node, graph);
+      if (ComputesNothing(node) && !node.computes_number) continue;
       for (const NamedArgument& named : node.arguments) {
         MarkUsed(named.argument);
       }
@@ -447,11 +419,21 @@ class ProgramParser {
   }
 
   Program& program_;
-  SymbolValues symbols_;
-  llvm::StringMap<Evaluation> evaluations_;
+  ValueParser values_;
 };
 
 }  // namespace
+
+std::optional<Branch> AsBranch(const SourceNode& node) {
+  const std::vector<NamedArgument>& arguments = node.arguments;
+  if (node.target != "higher_order.cond" || arguments.size() < 3 ||
+      !arguments[1].argument.graph || !arguments[2].argument.graph) {
+    return {};
+  }
+  return Branch{
+      &arguments[0].argument,
+      {arguments[1].argument.graph.get(), arguments[2].argument.graph.get()}};
+}
 
 Program ParseProgram(const Archive& archive, std::span<const DimBinding> dims) {
   const auto documents =

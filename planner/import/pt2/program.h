@@ -2,6 +2,7 @@
 // every name resolved. torch/_export/serde/schema.py defines the format.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <memory>
 #include <optional>
@@ -18,6 +19,10 @@
 namespace memplan::pt2 {
 
 enum class ValueId : uint32_t {};
+enum class NumberId : uint32_t {};
+
+inline constexpr const char* kDataFault =
+    "has a size or offset that depends on data";
 
 // A tensor of the source graph. Values are numbered in order of definition.
 struct Value {
@@ -30,6 +35,15 @@ struct Value {
   std::string fault;
   // By an output or by a node that computes.
   bool used = false;
+  // Its layout depends on data, and `example` has the largest that --dim
+  // allows.
+  bool bounded = false;
+};
+
+// A number that only a run can tell, such as `x.item() > 0`.
+struct RunNumber {
+  llvm::StringRef name;
+  DType dtype = DType::kI64;
 };
 
 struct SourceGraph;
@@ -49,6 +63,8 @@ struct Argument {
   Kind kind = Kind::kNone;
   ValueId value{};
   Scalar number;
+  // Of kUnknown, unless it is an object.
+  std::optional<NumberId> run_number;
   llvm::StringRef text;
   std::vector<Argument> items;
   std::unique_ptr<SourceGraph> graph;
@@ -58,7 +74,23 @@ struct Argument {
     if (kind == Kind::kTensor) tensors.push_back(value);
     for (const Argument& item : items) item.CollectTensors(tensors);
   }
+
+  // Every tensor and number in it, in order.
+  void CollectLeaves(std::vector<const Argument*>& leaves) const {
+    if (kind == Kind::kTensor || kind == Kind::kNumber || run_number) {
+      leaves.push_back(this);
+    }
+    for (const Argument& item : items) item.CollectLeaves(leaves);
+  }
 };
+
+using Leaves = std::vector<const Argument*>;
+
+inline Leaves LeavesOf(std::span<const Argument> arguments) {
+  Leaves leaves;
+  for (const Argument& argument : arguments) argument.CollectLeaves(leaves);
+  return leaves;
+}
 
 struct NamedArgument {
   llvm::StringRef name;
@@ -75,7 +107,11 @@ struct SourceNode {
   std::vector<NamedArgument> arguments;
   // The tensors among its results, with lists flattened.
   std::vector<ValueId> results;
+  // All its results, as the file nests them.
+  std::vector<Argument> outputs;
   bool returns_nothing = false;
+  // Its one result is a RunNumber, and it has no other effect.
+  bool computes_number = false;
   llvm::StringRef module_stack;
   llvm::StringRef stack_trace;
 };
@@ -85,7 +121,25 @@ struct SourceGraph {
   std::vector<Argument> inputs;
   std::vector<SourceNode> nodes;
   std::vector<Argument> outputs;
+  // Why it cannot run with these values of --dim, if so. An arm that is never
+  // taken may say that.
+  std::string objection;
 };
+
+// `torch.cond`. The arguments after the arms are the inputs of both.
+struct Branch {
+  const Argument* predicate = nullptr;
+  // For true, then for false.
+  std::array<const SourceGraph*, 2> arms = {};
+
+  // Null unless the predicate is known before the run.
+  const SourceGraph* Taken() const {
+    if (predicate->kind != Argument::Kind::kNumber) return nullptr;
+    return arms[predicate->number.real != 0 ? 0 : 1];
+  }
+};
+
+std::optional<Branch> AsBranch(const SourceNode& node);
 
 struct InputSpec {
   enum class Kind { kUser, kWeight, kOther };
@@ -115,6 +169,11 @@ struct Program {
   // Keeps the text that every StringRef here points into.
   std::shared_ptr<void> text;
   std::vector<Value> values;
+  std::vector<RunNumber> numbers;
+  // Whether one of them decides a branch or is an output.
+  bool needs_numbers = false;
+  // What to tell the user after kDataFault.
+  std::string data_remedy;
   SourceGraph graph;
   // One for each input and each output of `graph`.
   std::vector<InputSpec> input_specs;

@@ -50,10 +50,9 @@ Port OutputPort(const Argument& output, Builder& builder) {
     case Argument::Kind::kNone:
       return {name, {}};
     default:
-      Refuse(
-          "output {0} is not a tensor, None or a number known before the run; "
-          "return a tensor",
-          position);
+      if (output.run_number) return {name, Read(builder.TensorOf(output, {}))};
+      Refuse("output {0} is not a tensor, None or a number; return a tensor",
+             position);
   }
 }
 

@@ -46,6 +46,31 @@ TEST(StateUpdatesTest, ATemporaryMovesIntoAStridedPartOfTheState) {
   EXPECT_EQ(Invoke(*plan.Load(), {})[0], (Floats{1, 2, 0, 4, 5, 0}));
 }
 
+TEST(StateUpdatesTest, AnUpdateBeforeABranchRunsInPlaceUnlessAnArmNeedsTheOld) {
+  for (const bool reads_old : {false, true}) {
+    Builder b;
+    const Tensor cache = b.Stored("cache", {256}, Space::kState);
+    const Tensor flag = b.New("flag", {}, DType::kBool);
+    b.Copy(b.Input("x", {}), flag);
+    const Tensor next = b.New("next", {256});
+    b.Copy(cache, next);
+    b.Fill(Slice(next, 0, 0, 1), 9);
+    const Tensor y = b.New("y", {2});
+    b.Add(Op::kIf, {Read(flag)});
+    b.Fill(y, 0);
+    b.Add(Op::kElse);
+    b.Copy(Slice(reads_old ? cache : next, 0, 0, 2), y);
+    b.Add(Op::kEnd);
+    b.Copy(next, cache);
+    b.Output(y);
+    const TestPlan plan(b.graph);
+
+    EXPECT_EQ(plan.arena_bytes() > 1024, reads_old);
+    EXPECT_EQ(Invoke(*plan.Load(), {ToArray({0}, {})})[0],
+              (Floats{reads_old ? 1.0F : 9.0F, 2}));
+  }
+}
+
 TEST(StateUpdatesTest, AWhereThatPicksOneRowRunsInPlace) {
   Builder b;
   const Tensor cache = b.Stored("cache", {3, 64}, Space::kState);

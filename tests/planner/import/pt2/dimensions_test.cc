@@ -105,12 +105,39 @@ TEST(Pt2ExpressionTest, FollowsPython) {
       {"CeilToInt(IntTrueDiv(Symbol('n'), Integer(2)))", 4},
       {"Max(Integer(1), Min(Pow(Symbol('n'), Integer(2)), Integer(50)))", 49},
       {"Mul(ToFloat(Symbol('n')), Float('-0.5', precision=53))", -3.5},
+      {"Piecewise(ExprCondPair(Integer(1), Equality(Symbol('n'), Integer(1))), "
+       "ExprCondPair(Integer(4), true))",
+       4},
+      {"BitwiseFn_bitwise_and(Symbol('n'), Integer(12))", 4},
       {"And(LessThan(Symbol('n'), Integer(7)), Not(false))", 1},
   };
   for (const auto& [text, expected] : cases) {
     EXPECT_EQ(pt2::Evaluate(text, {{"n", 7}}).value.value().real, expected)
         << text;
   }
+}
+
+TEST(Pt2ExpressionTest, BoundsWhatDependsOnData) {
+  const std::pair<const char*, int64_t> cases[] = {
+      {"Add(Integer(20), Mul(Integer(-1), Symbol('u')))", 18},
+      {"FloorDiv(Integer(20), Symbol('u'))", 10},
+      {"Mul(Symbol('u'), Symbol('n'))", 63},
+      {"Mod(Symbol('u'), Integer(9))", 8},
+      {"Abs(Add(Symbol('u'), Integer(-8)))", 6},
+      {"Piecewise(ExprCondPair(Integer(3), Equality(Symbol('u'), Integer(9))), "
+       "ExprCondPair(Integer(5), true))",
+       5},
+  };
+  for (const auto& [text, expected] : cases) {
+    EXPECT_EQ(
+        pt2::Evaluate(text, {{"n", 7}}, {{"u", {2, 9}}}).value.value().integer,
+        expected)
+        << text;
+  }
+  EXPECT_THAT(
+      pt2::Evaluate("FloorDiv(Integer(9), Symbol('u'))", {}, {{"u", {-1, 1}}})
+          .fault,
+      HasSubstr("cannot bound"));
 }
 
 TEST(Pt2ExpressionTest, SaysWhyThereIsNoValue) {

@@ -245,7 +245,6 @@ TEST(Pt2OpaqueTest, KnownOperatorReturnsFreshStorage) {
   for (const Operand& operand : Opaque(graph, "aten.sort.default").operands) {
     EXPECT_FALSE(operand.may_alias);
   }
-  EXPECT_TRUE(Opaque(graph, "higher_order.cond").operands.back().may_alias);
 }
 
 TEST(Pt2OpaqueTest, MutatingOperatorsUpdateTheirOperands) {

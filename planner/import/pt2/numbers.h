@@ -1,0 +1,11 @@
+// Python's arithmetic on numbers that come from tensors.
+#pragma once
+
+#include "planner/import/pt2/builder.h"
+
+namespace memplan::pt2 {
+
+// The node must be one that `computes_number`.
+void LowerNumber(const SourceNode& node, Builder& builder);
+
+}  // namespace memplan::pt2
