@@ -49,14 +49,6 @@ Type TypeAttribute(const Call& call, llvm::StringRef name, Type fallback) {
   return code == 0 ? fallback : Type::FromCode(code);
 }
 
-Dims CheckAxes(Dims axes, size_t rank) {
-  for (int64_t& axis : axes) axis = static_cast<int64_t>(CheckAxis(axis, rank));
-  std::sort(axes.begin(), axes.end());
-  const auto* twice = std::adjacent_find(axes.begin(), axes.end());
-  if (twice != axes.end()) Refuse("axis {0} is given twice", *twice);
-  return axes;
-}
-
 Dims AxesFrom(size_t first, size_t rank) {
   Dims axes;
   for (size_t axis = first; axis < rank; ++axis) {

@@ -29,9 +29,6 @@ Tensor ResultLikeInput(Call& call);
 // The type that an attribute names, unless it is absent or 0.
 Type TypeAttribute(const Call& call, llvm::StringRef name, Type fallback);
 
-// Sorted and counted from the front. Refuses one that is given twice.
-Dims CheckAxes(Dims axes, size_t rank);
-
 // The axes [first, rank).
 Dims AxesFrom(size_t first, size_t rank);
 

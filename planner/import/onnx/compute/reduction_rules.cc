@@ -38,9 +38,7 @@ Reducer Prepare(Call& call, const Dims& axes, bool keep_axes) {
 
 Reducer PrepareReduce(Call& call) {
   const size_t rank = call.Shape(0).size();
-  // An empty list says all that there is to know, constant or not.
-  const bool empty = call.Has(1) && ElementCount(call.Shape(1)) == 0;
-  Dims axes = CheckAxes(empty ? Dims() : call.IntsOrInput("axes", 1), rank);
+  Dims axes = CheckAxes(call.IntsOrInput("axes", 1), rank);
   if (axes.empty() && !call.Flag("noop_with_empty_axes")) {
     axes = AxesFrom(0, rank);
   }

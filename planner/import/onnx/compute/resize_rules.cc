@@ -31,22 +31,20 @@ bool IsEarly(const Call& call) {
   return call.opset() < 11 || call.op() != "Resize";
 }
 
-std::vector<size_t> ListedAxes(const Call& call, size_t count) {
+Dims ListedAxes(const Call& call, size_t count) {
   const size_t rank = call.Shape(0).size();
   Dims given = call.Ints("axes");
   if (given.empty()) given = AxesFrom(0, rank);
-  if (CheckAxes(given, rank).size() != count) {
+  if (given.size() != count) {
     Refuse("it has {0} scales or sizes for {1} axes", count, given.size());
   }
-  std::vector<size_t> axes;
-  for (const int64_t axis : given) axes.push_back(CheckAxis(axis, rank));
-  return axes;
+  return CheckAxes(given, rank);
 }
 
 void ApplySizes(const Call& call, Scaling& scaling) {
   const Dims& x = call.Shape(0);
   const Dims sizes = call.ConstantInts(3);
-  const std::vector<size_t> axes = ListedAxes(call, sizes.size());
+  const Dims axes = ListedAxes(call, sizes.size());
   std::vector<float> ratios;
   for (size_t i = 0; i < axes.size(); ++i) {
     ratios.push_back(static_cast<float>(sizes[i]) /
@@ -62,7 +60,7 @@ void ApplySizes(const Call& call, Scaling& scaling) {
   }
   const float scale = policy == "not_larger" ? std::ranges::min(ratios)
                                              : std::ranges::max(ratios);
-  for (const size_t axis : axes) {
+  for (const int64_t axis : axes) {
     scaling.scales[axis] = scale;
     scaling.shape[axis] =
         ToExtent(std::round(scale * static_cast<float>(x[axis])));
@@ -83,7 +81,7 @@ Scaling ReadScaling(const Call& call) {
       scales.push_back(scale.real);
     }
   }
-  const std::vector<size_t> axes = ListedAxes(call, scales.size());
+  const Dims axes = ListedAxes(call, scales.size());
   for (size_t i = 0; i < axes.size(); ++i) {
     const auto scale = static_cast<float>(scales[i]);
     scaling.scales[axes[i]] = scale;
