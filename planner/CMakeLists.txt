@@ -6,6 +6,9 @@ memplan_library(memplan_import_pt2 import/pt2
   memplan_import_common simdjson::simdjson PkgConfig::libzip)
 memplan_library(memplan_import_list import/list
   memplan_offline memplan_placement ${CSV_LIBRARY})
+memplan_library(memplan_import_tflite import/tflite
+  memplan_ir memplan_schema_tflite)
+memplan_library(memplan_emit_tflite emit/tflite memplan_import_tflite)
 memplan_library(memplan_analysis analysis memplan_ir memplan_placement)
 memplan_library(memplan_transform transform memplan_ir)
 memplan_library(memplan_emit emit memplan_ir memplan_pools)

@@ -1,0 +1,19 @@
+#pragma once
+
+#include <cstddef>
+#include <span>
+#include <string>
+
+#include "llvm/Support/Error.h"
+#include "planner/ir/host_model.h"
+
+namespace memplan {
+
+// The file with `plan` as its OfflineMemoryAllocation. `plan` is for what
+// ReadTflite makes of the same file and sharing. If the host, which adds its
+// kernels' scratch, would need a larger head with it, the file's own offsets
+// are written instead: -1 where it has none.
+llvm::Expected<std::string> WriteTflite(std::span<const std::byte> file,
+                                        Sharing sharing, const HostPlan& plan);
+
+}  // namespace memplan

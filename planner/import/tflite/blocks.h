@@ -1,0 +1,46 @@
+// The head as the blocks that we place, each where the host has it.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "planner/import/tflite/host_planner.h"
+#include "planner/ir/host_model.h"
+
+namespace memplan::tflite {
+
+struct Block {
+  // Those that take turns in it, the earliest first. None in room for scratch.
+  std::vector<TensorIndex> tensors;
+  Request place;
+};
+
+struct HeadLayout {
+  std::vector<Block> blocks;
+  int64_t host_bytes = 0;
+  // The blocks are one, which holds Vela's whole plan.
+  bool vela = false;
+  std::optional<std::string> untouchable;
+  std::vector<std::string> findings;
+  std::vector<std::string> notes;
+};
+
+// What the file says, and what follows from it by the host's rules.
+struct Analysis {
+  Model model;
+  Timeline timeline;
+  OfflinePlan plan;
+  std::vector<Request> tensors;
+  std::vector<Request> scratch;
+  // An operator whose scratch is not in that list.
+  std::optional<std::string> unknown_scratch;
+};
+
+llvm::Expected<Analysis> Analyse(std::span<const std::byte> file);
+
+// Block i becomes storage i of the graph.
+HeadLayout FormBlocks(const Analysis& analysis, Sharing sharing);
+
+}  // namespace memplan::tflite

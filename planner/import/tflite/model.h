@@ -1,0 +1,93 @@
+// A .tflite file with every index checked and every tensor sized.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "llvm/Support/Error.h"
+#include "planner/ir/tensor.h"
+
+namespace memplan::tflite {
+
+namespace wire {
+struct Model;
+struct Operator;
+}  // namespace wire
+
+// Tensors are numbered through all subgraphs, as in an offline plan.
+using TensorIndex = uint32_t;
+
+enum class Home : uint8_t {
+  // The part of the host's arena that a plan lays out.
+  kHead,
+  kConstant,
+  kVariable,
+  // The result of VAR_HANDLE, which lies in the kernel's own data.
+  kHandle,
+};
+
+struct TensorInfo {
+  std::string name;
+  Home home = Home::kHead;
+  DType dtype = DType::kU8;
+  // Narrower than `dtype`, though the host gives each element a byte.
+  bool sub_byte = false;
+  Dims shape;
+  // Of a constant, as stored.
+  int64_t bytes = 0;
+  // Of a constant in this file.
+  std::string_view data;
+  // Of a constant in another file.
+  uint32_t external_buffer = 0;
+};
+
+struct OperatorInfo {
+  // A builtin's, such as CONV_2D, or a custom operator's own.
+  std::string name;
+  bool custom = false;
+  // Nothing for an omitted operand.
+  std::vector<std::optional<TensorIndex>> inputs;
+  std::vector<TensorIndex> outputs;
+  // The subgraphs that it enters, in the order in which the host walks them.
+  std::vector<uint32_t> callees;
+  const wire::Operator* table = nullptr;
+
+  bool Is(std::string_view builtin) const { return !custom && name == builtin; }
+  bool IsCustom(std::string_view code) const { return custom && name == code; }
+};
+
+struct SubgraphInfo {
+  std::string name;
+  // Its tensors are [begin, end).
+  TensorIndex begin = 0;
+  TensorIndex end = 0;
+  std::vector<TensorIndex> inputs;
+  std::vector<TensorIndex> outputs;
+  std::vector<OperatorInfo> operators;
+};
+
+// Borrows from the file.
+struct Model {
+  const wire::Model* root = nullptr;
+  std::vector<TensorInfo> tensors;
+  std::vector<SubgraphInfo> subgraphs;
+  // An operator whose subgraphs the host's planner does not walk.
+  std::optional<std::string> unwalked_caller;
+  std::vector<std::string> notes;
+
+  // Null if the operator has no such input.
+  const TensorInfo* Input(const OperatorInfo& op, size_t position) const {
+    return position < op.inputs.size() && op.inputs[position]
+               ? &tensors[*op.inputs[position]]
+               : nullptr;
+  }
+};
+
+llvm::Expected<Model> ParseModel(std::span<const std::byte> file);
+
+}  // namespace memplan::tflite
