@@ -1,7 +1,8 @@
 #include "planner/emit/tflite/writer.h"
 
-#include <algorithm>
 #include <limits>
+#include <optional>
+#include <vector>
 
 #include "planner/emit/tflite/splice.h"
 #include "planner/import/tflite/blocks.h"
@@ -13,17 +14,25 @@ namespace {
 // By tensor.
 using Offsets = std::vector<int32_t>;
 
-// Without a gain, the host's own: they need no tensors to share.
+bool IsTheHosts(const HeadLayout& layout, const HostPlan& plan) {
+  for (size_t i = 0; i < layout.blocks.size(); ++i) {
+    if (plan.offsets[i] != layout.blocks[i].place.offset) return false;
+  }
+  return plan.arena_bytes[0] == layout.host_bytes;
+}
+
 Offsets Proposed(const Analysis& analysis, const HeadLayout& layout,
-                 const HostPlan& plan, bool gains) {
-  const Head host = PlaceLikeHost(analysis.tensors);
+                 const HostPlan& plan) {
+  // The host may keep the tensors of a block apart.
+  std::optional<Head> host;
+  if (IsTheHosts(layout, plan)) host = PlaceLikeHost(analysis.tensors);
   const std::vector<bool> online = EntriesOfVariables(analysis.model);
   Offsets offsets(analysis.tensors.size(), kOnline);
   for (size_t i = 0; i < layout.blocks.size(); ++i) {
     for (const TensorIndex tensor : layout.blocks[i].tensors) {
       if (online[tensor]) continue;
       offsets[tensor] = static_cast<int32_t>(
-          gains ? plan.offsets[i] : host.placed[tensor].offset);
+          host ? host->placed[tensor].offset : plan.offsets[i]);
     }
   }
   return offsets;
@@ -40,14 +49,16 @@ llvm::Expected<Offsets> ChooseOffsets(const Analysis& analysis, Sharing sharing,
                                       const HostPlan& plan) {
   const HeadLayout layout = FormBlocks(analysis, sharing);
   const Offsets& before = analysis.plan.offsets;
-  const bool gains = plan.arena_bytes[0] < layout.host_bytes;
-  if (layout.untouchable || (!gains && analysis.unknown_scratch)) return before;
+  const bool kept = IsTheHosts(layout, plan);
+  if (layout.untouchable || (kept && analysis.unknown_scratch)) return before;
   if (plan.arena_bytes[0] > std::numeric_limits<int32_t>::max()) {
     return BadInput(
         "the arena needs {0} bytes, and TFLite Micro's offsets end at 2 GiB",
         plan.arena_bytes[0]);
   }
-  const Offsets after = Proposed(analysis, layout, plan, gains);
+  const Offsets after = Proposed(analysis, layout, plan);
+  // It repairs the file's plan, or its size was asked for.
+  if (!kept && plan.arena_bytes[0] >= layout.host_bytes) return after;
   return RealHeadBytes(analysis, after) <= RealHeadBytes(analysis, before)
              ? after
              : before;

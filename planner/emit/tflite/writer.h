@@ -10,9 +10,9 @@
 namespace memplan {
 
 // The file with `plan` as its OfflineMemoryAllocation. `plan` is for what
-// ReadTflite makes of the same file and sharing. If the host, which adds its
-// kernels' scratch, would need a larger head with it, the file's own offsets
-// are written instead: -1 where it has none.
+// ReadTflite makes of the same file and sharing. If a plan that seems no larger
+// would enlarge the head once the host adds its kernels' scratch, the file's own
+// offsets are written instead: -1 where it has none.
 llvm::Expected<std::string> WriteTflite(std::span<const std::byte> file,
                                         Sharing sharing, const HostPlan& plan);
 

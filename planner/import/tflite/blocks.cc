@@ -118,13 +118,11 @@ std::vector<Block> Chain(const Donors& donors,
   return blocks;
 }
 
-std::vector<Request> Online(const std::vector<Block>& blocks) {
-  std::vector<Request> requests;
-  requests.reserve(blocks.size());
-  for (const Block& block : blocks) {
-    requests.push_back({block.place.bytes, block.place.life});
-  }
-  return requests;
+std::vector<Request> Places(const std::vector<Block>& blocks) {
+  std::vector<Request> places;
+  places.reserve(blocks.size());
+  for (const Block& block : blocks) places.push_back(block.place);
+  return places;
 }
 
 int64_t LivePeak(const std::vector<Request>& requests, size_t ticks) {
@@ -147,7 +145,7 @@ HeadLayout Arrange(const Analysis& analysis, const Donors& donors,
   HeadLayout layout{Chain(donors, bare.placed), bare.bytes};
   if (!may_reserve || analysis.scratch.empty()) return layout;
   const size_t ticks = analysis.timeline.ticks.size();
-  const int64_t best = LivePeak(Online(layout.blocks), ticks);
+  const int64_t best = LivePeak(Places(layout.blocks), ticks);
   const Head real = PlaceLikeHost(analysis.tensors, analysis.scratch);
   if (best >= bare.bytes ||
       best + LivePeak(analysis.scratch, ticks) <= real.bytes) {
@@ -157,24 +155,6 @@ HeadLayout Arrange(const Analysis& analysis, const Donors& donors,
           .host_bytes = real.bytes,
           .notes = {"the arena and the host's figure include the reference "
                     "kernels' scratch, which could otherwise undo the gain"}};
-}
-
-// The host has no one offset for tensors that only we join, so its planner
-// places the blocks afresh. Nothing if they then need more than the file does.
-std::optional<HeadLayout> ArrangeInPlace(const Analysis& analysis,
-                                         const Donors& in_file) {
-  const std::vector<bool> online = EntriesOfVariables(analysis.model);
-  const Donors donors = WithDonors(
-      analysis, in_file,
-      [&](TensorIndex x, TensorIndex y) { return !online[x] && !online[y]; });
-  if (donors == in_file) return std::nullopt;
-  HeadLayout layout = Arrange(analysis, donors, /*may_reserve=*/true);
-  const Head head = PlaceLikeHost(Online(layout.blocks));
-  if (head.bytes > layout.host_bytes) return std::nullopt;
-  for (size_t i = 0; i < layout.blocks.size(); ++i) {
-    layout.blocks[i].place = head.placed[i];
-  }
-  return layout;
 }
 
 // Vela lays its scratch tensors over the whole arena, and may lay an NPU
@@ -283,13 +263,15 @@ HeadLayout FormBlocks(const Analysis& analysis, Sharing sharing) {
         return offsets[x] != kOnline && offsets[x] == offsets[y];
       });
 
-  std::optional<HeadLayout> in_place;
-  if (sharing == Sharing::kInPlace && !untouchable) {
-    in_place = ArrangeInPlace(analysis, in_file);
-  }
   const bool replans = sharing != Sharing::kAsInFile && !untouchable;
-  HeadLayout layout =
-      in_place ? std::move(*in_place) : Arrange(analysis, in_file, replans);
+  Donors donors = in_file;
+  if (replans && sharing == Sharing::kInPlace) {
+    const std::vector<bool> online = EntriesOfVariables(analysis.model);
+    donors = WithDonors(analysis, in_file, [&](TensorIndex x, TensorIndex y) {
+      return !online[x] && !online[y];
+    });
+  }
+  HeadLayout layout = Arrange(analysis, donors, replans);
   layout.untouchable = untouchable;
   if (vela) JoinForVela(analysis, layout);
 

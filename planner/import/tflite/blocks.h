@@ -14,6 +14,7 @@ namespace memplan::tflite {
 struct Block {
   // Those that take turns in it, the earliest first. None in room for scratch.
   std::vector<TensorIndex> tensors;
+  // The offset is that of the first.
   Request place;
 };
 

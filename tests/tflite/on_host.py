@@ -1,0 +1,127 @@
+"""Runs models on TFLite Micro before and after `memplan apply`, and prints a table.
+
+The outputs must be the same bits over several invocations, and the head no
+larger. The MEMPLAN environment variable names the program.
+"""
+
+import argparse
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+from tflite_micro import runtime
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "cli"))
+
+import tflite_models
+from harness import MEMPLAN
+from tflite_files import Table
+
+INVOCATIONS = 6
+ARENA_BYTES = 64 << 20
+
+
+def head_bytes(interpreter):
+    """The host only prints it, from C++."""
+    with tempfile.TemporaryFile() as log:
+        saved = os.dup(2)
+        os.dup2(log.fileno(), 2)
+        try:
+            interpreter.print_allocations()
+        finally:
+            os.dup2(saved, 2)
+            os.close(saved)
+        log.seek(0)
+        return int(re.search(rb"head (\d+) bytes", log.read())[1])
+
+
+def run(data):
+    interpreter = runtime.Interpreter.from_bytes(data, arena_size=ARENA_BYTES)
+    main = Table(data).tables(2)[0]
+    inputs, outputs = (len(main.bytes(number)) for number in (1, 2))
+    rng = np.random.default_rng(0)
+    results = []
+    for _ in range(INVOCATIONS):
+        for i in range(inputs):
+            details = interpreter.get_input_details(i)
+            spread = 2 if np.issubdtype(details["dtype"], np.floating) else 127
+            values = rng.uniform(-spread, spread, details["shape"])
+            interpreter.set_input(values.astype(details["dtype"]), i)
+        interpreter.invoke()
+        results += [interpreter.get_output(i).tobytes() for i in range(outputs)]
+    return results, head_bytes(interpreter)
+
+
+def memplan(*arguments):
+    command = [MEMPLAN, *map(str, arguments), "--json"]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return json.loads(done.stdout)
+
+
+def apply(data, *flags):
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder) / "model.tflite"
+        path.write_bytes(data)
+        report = memplan("apply", path, "-o", path, *flags)
+        applied = path.read_bytes()
+        memplan("verify", path)
+        memplan("apply", path, "-o", path, *flags)
+        assert path.read_bytes() == applied, "applying again changed the file"
+    return applied, report
+
+
+def heads(data, exact):
+    """Before, after, and after in place. `exact`: no scratch and no variables."""
+    expected, before = run(data)
+    found = [before]
+    for flags in ([], ["--in-place"]):
+        applied, report = apply(data, *flags)
+        outputs, after = run(applied)
+        assert outputs == expected, f"the outputs differ with {flags}"
+        assert after <= before, f"the head grew from {before} to {after} with {flags}"
+        reported = report["host_bytes"], report["arena_bytes"]
+        if exact or any("scratch, which" in note for note in report["notes"]):
+            assert reported[0] == before, f"{reported} for a head of {before}"
+        if exact:
+            assert reported[1] == after, f"{reported} for a new head of {after}"
+        found.append(after)
+    return found
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path, nargs="?", help="with .tflite files")
+    parser.add_argument("--random", type=int, default=200, help="how many models")
+    options = parser.parse_args()
+    paths = sorted(options.folder.glob("*.tflite")) if options.folder else []
+    cases = [(path.stem, path.read_bytes(), False) for path in paths]
+    for build in tflite_models.BUILT:
+        exact = build not in (tflite_models.variables, tflite_models.large_scratch)
+        cases.append((build.__name__, build().file(), exact))
+
+    print("| Model | Before | After | With `--in-place` |\n|---|--:|--:|--:|")
+    for name, data, exact in cases:
+        print(f"| {name} | ", end="", flush=True)
+        if b"ethos-u" in data:
+            assert apply(data, "--in-place")[0] == data, "Vela's plan changed"
+            print("needs an NPU | same file | same file |")
+        else:
+            print(" | ".join(f"{head:,}" for head in heads(data, exact)), "|")
+    totals = np.zeros(3, int)
+    for seed in range(options.random):
+        scratch = seed % 2 == 1
+        try:
+            totals += heads(tflite_models.random_model(seed, scratch).file(), not scratch)
+        except AssertionError as failure:
+            raise AssertionError(f"random model {seed}: {failure}") from failure
+    print(f"| {options.random} random models |", *(f"{total:,} |" for total in totals))
+
+
+if __name__ == "__main__":
+    main()
