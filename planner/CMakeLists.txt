@@ -14,5 +14,6 @@ memplan_library(memplan_transform transform memplan_ir)
 memplan_library(memplan_emit emit memplan_ir memplan_pools)
 memplan_library(memplan_driver driver
   memplan_import_pt2 memplan_import_list memplan_analysis memplan_transform
+  memplan_emit_tflite
   memplan_emit memplan_verify)
 target_compile_definitions(memplan_ir PUBLIC MEMPLAN_VERSION="${PROJECT_VERSION}")

@@ -202,7 +202,9 @@ llvm::Expected<Applied> ApplyToHostFile(const HostFormat& format,
   // What the host will read is checked, not what was meant.
   MEMPLAN_ASSIGN_OR_RETURN(HostAudit after, Audit(format, bytes, {}));
   applied.planned.findings = std::move(after.findings);
-  applied.applied_bytes = after.host_bytes;
+  // Room that the plan leaves for the host's scratch does not show in the file.
+  applied.applied_bytes = std::max(
+      after.host_bytes, applied.planned.layouts[0].applied_bytes.value());
   if (!std::ranges::equal(bytes, file)) applied.file = std::move(written);
   return applied;
 }

@@ -192,7 +192,9 @@ def rewritten_shapes():
         return g.op("GATHER_ND", [x, g.constant([3, 1], [0, 0, 0], "i32")], wrong)
 
     model = whole(layers)
-    model.main.outputs = [op.outputs[0] for op in model.main.operators]
+    g = model.main
+    results = zip(g.operators[1:], (64, 64, 24, 24, 40, 120), strict=True)
+    g.outputs = [g.op("RESHAPE", op.outputs, [size]) for op, size in results]
     return model
 
 

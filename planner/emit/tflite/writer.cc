@@ -31,8 +31,8 @@ Offsets Proposed(const Analysis& analysis, const HeadLayout& layout,
   for (size_t i = 0; i < layout.blocks.size(); ++i) {
     for (const TensorIndex tensor : layout.blocks[i].tensors) {
       if (online[tensor]) continue;
-      offsets[tensor] = static_cast<int32_t>(
-          host ? host->placed[tensor].offset : plan.offsets[i]);
+      offsets[tensor] = static_cast<int32_t>(host ? host->placed[tensor].offset
+                                                  : plan.offsets[i]);
     }
   }
   return offsets;
