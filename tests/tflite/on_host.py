@@ -117,7 +117,9 @@ def main():
     for seed in range(options.random):
         scratch = seed % 2 == 1
         try:
-            totals += heads(tflite_models.random_model(seed, scratch).file(), not scratch)
+            totals += heads(
+                tflite_models.random_model(seed, scratch).file(), not scratch
+            )
         except AssertionError as failure:
             raise AssertionError(f"random model {seed}: {failure}") from failure
     print(f"| {options.random} random models |", *(f"{total:,} |" for total in totals))
