@@ -199,3 +199,7 @@ class SymbolTest(ControlFlowTest):
         self.assertEqual((sizes["index"], sizes["zeros"]), ("160", "400"))
         arguments = *self.prepare("masked", *flags), "--output-dir", self.out
         self.call("run", *arguments, status=2, says=["aten.index"])
+
+    def test_a_write_at_a_place_that_depends_on_data_makes_state(self):
+        report = self.make(model("write_at_item"), "--dim=u2=60")
+        self.assertEqual((report["state_bytes"], report["weight_bytes"]), (256, 0))

@@ -53,8 +53,10 @@ EXAMPLES = {
 }
 
 
-@pytest.mark.parametrize("form", FORMS)
-@pytest.mark.parametrize("example", EXAMPLES)
+# PyTorch fails to decompose most dynamic programs whose example is a view.
+@pytest.mark.parametrize(
+    "example, form", [("dense", "core"), *((name, "raw") for name in EXAMPLES)]
+)
 @pytest.mark.parametrize(
     "function",
     [control_flow.by_size, control_flow.uneven_by_size, windows, pairs, rows],

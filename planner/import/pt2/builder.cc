@@ -180,7 +180,7 @@ void Builder::Append(Node node) {
           "strides allow; export with contiguous example inputs",
           graph_.storage(operand.tensor.storage).name);
     }
-    written_.insert(Index(operand.tensor.storage));
+    written_.insert(Index(BaseOf(operand.tensor.storage)));
   }
   // An opaque kernel gets the overlaps that PyTorch's would.
   for (size_t i = 0; node.op != Op::kOpaque && i < node.operands.size(); ++i) {
@@ -190,6 +190,15 @@ void Builder::Append(Node node) {
     }
   }
   entry().nodes.push_back(std::move(node));
+}
+
+StorageId Builder::BaseOf(StorageId id) const {
+  const auto found = bases_.find(id);
+  return found == bases_.end() ? id : found->second;
+}
+
+void Builder::NoteView(StorageId view, StorageId base) {
+  bases_.emplace(view, BaseOf(base));
 }
 
 // No number is carried around a loop, so one pass backwards finds every reader.

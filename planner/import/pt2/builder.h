@@ -55,12 +55,17 @@ class Builder {
   // it, or it is that copy.
   void Freeze(StorageId id) { frozen_.insert(Index(id)); }
 
+  // Makes a later write to `view`, which has a storage of its own, count as one
+  // to `base`.
+  void NoteView(StorageId view, StorageId base);
+
   // Marks what is written as state or as an updated input, drops storages that
   // nothing uses and makes the names of the others distinct.
   Graph Finish() &&;
 
  private:
   void CheckInside(const Tensor& x) const;
+  StorageId BaseOf(StorageId id) const;
   void DropUnneededNumbers();
 
   const Program& program_;
@@ -73,6 +78,7 @@ class Builder {
   std::map<std::pair<size_t, int64_t>, VariableId> loop_indices_;
   llvm::DenseSet<uint32_t> frozen_;
   llvm::DenseSet<uint32_t> written_;
+  std::map<StorageId, StorageId> bases_;
 };
 
 }  // namespace memplan::pt2

@@ -73,13 +73,19 @@ void LowerNode(const SourceNode& node, Builder& builder) {
   }
   if (LowerControlFlow(node, builder)) return;
   const Effects effects = EffectsOf(node);
-  if (!TouchesBounded(node, builder.program()) &&
-      LowerByRule(node, effects, builder)) {
-    return;
-  }
+  const bool bounded = TouchesBounded(node, builder.program());
+  if (!bounded && LowerByRule(node, effects, builder)) return;
   Call call(builder, node);
   LowerOpaque(call, effects);
   call.Commit();
+  // `cache[n.item()] = x` must still make the cache state.
+  const Argument* self = call.Find(0);
+  if (bounded && node.space == "aten" && !effects.fresh && self != nullptr &&
+      self->kind == Argument::Kind::kTensor) {
+    for (const ValueId id : node.results) {
+      builder.NoteView(builder.TensorOf(id).storage, call.In(0).storage);
+    }
+  }
 }
 
 }  // namespace
