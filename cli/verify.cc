@@ -88,7 +88,7 @@ llvm::Error VerifyCommand(const Flags& flags, Report& report) {
   MEMPLAN_ASSIGN_OR_RETURN(const InputFile file,
                            InputFile::Open(flags.files[0]));
   MEMPLAN_ASSIGN_OR_RETURN(const InputFile::Kind kind, file.Classify());
-  if (kind == InputFile::Kind::kPt2) {
+  if (kind == InputFile::Kind::kPt2 || kind == InputFile::Kind::kOnnx) {
     return BadInput(
         "{0}: a model holds no placement; use `memplan verify PLAN --model "
         "{0}`",

@@ -8,6 +8,10 @@ pkg_check_modules(xxhash REQUIRED IMPORTED_TARGET libxxhash)
 pkg_check_modules(flatbuffers REQUIRED IMPORTED_TARGET flatbuffers)
 find_program(FLATC flatc REQUIRED)
 
+# Static, so that the program does not depend on a version of protobuf.
+find_library(PROTOBUF_LITE_LIBRARY NAMES libprotobuf-lite.a protobuf-lite REQUIRED)
+find_program(PROTOC protoc REQUIRED)
+
 # libcsv ships no package file, and oneDNN's demands the OpenCL headers.
 find_library(CSV_LIBRARY csv REQUIRED)
 find_library(DNNL_LIBRARY dnnl REQUIRED)

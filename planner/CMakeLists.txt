@@ -4,6 +4,10 @@ memplan_library(memplan_pools placement/pools memplan_placement)
 memplan_library(memplan_import_common import/common memplan_ir)
 memplan_library(memplan_import_pt2 import/pt2
   memplan_import_common simdjson::simdjson PkgConfig::libzip)
+memplan_library(memplan_import_onnx import/onnx
+  memplan_import_common memplan_schema_onnx memplan_cpu)
+memplan_sources(onnx_compute import/onnx/compute)
+target_sources(memplan_import_onnx PRIVATE ${onnx_compute})
 memplan_library(memplan_import_list import/list
   memplan_offline memplan_placement ${CSV_LIBRARY})
 memplan_library(memplan_import_tflite import/tflite
@@ -16,6 +20,6 @@ memplan_library(memplan_transform transform memplan_ir)
 memplan_library(memplan_emit emit memplan_ir memplan_pools)
 memplan_library(memplan_driver driver
   memplan_import_pt2 memplan_import_list memplan_analysis memplan_transform
-  memplan_emit_tflite
+  memplan_emit_tflite memplan_import_onnx
   memplan_emit memplan_verify)
 target_compile_definitions(memplan_ir PUBLIC MEMPLAN_VERSION="${PROJECT_VERSION}")

@@ -15,3 +15,4 @@ add_library(memplan_offline INTERFACE)
 target_link_libraries(memplan_offline INTERFACE
   memplan_schema memplan_llvm PkgConfig::xxhash)
 add_subdirectory(tflite)
+add_subdirectory(onnx)

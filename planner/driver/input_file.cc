@@ -27,13 +27,14 @@ llvm::Expected<InputFile::Kind> InputFile::Classify() const {
   const llvm::StringRef identifier = llvm::StringRef(text()).substr(4, 4);
   if (identifier == "TFL3") return Kind::kTflite;
   if (identifier == "ET12") return Kind::kPte;
+  if (extension == ".onnx") return Kind::kOnnx;
   if (extension == ".tflite") return Kind::kTflite;
   if (extension == ".pte") return Kind::kPte;
   if (extension == ".xlsx" || extension == ".xls" || extension == ".ods") {
     return BadInput("{0}: this is a workbook; save the sheet as CSV", path_);
   }
   if (text().starts_with("PK\3\4") || extension == ".pt2") return Kind::kPt2;
-  for (const char* foreign : {".onnx", ".json", ".safetensors", ".npy"}) {
+  for (const char* foreign : {".json", ".safetensors", ".npy"}) {
     if (extension == foreign) {
       return BadInput(
           "{0}: memplan plans .pt2 (torch.export.save), .onnx, .tflite and "

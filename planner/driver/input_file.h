@@ -14,7 +14,7 @@ namespace memplan {
 // A file, mapped where possible, so that unread parts cost nothing.
 class InputFile {
  public:
-  enum class Kind { kPlan, kPt2, kBufferList, kTflite, kPte };
+  enum class Kind { kPlan, kPt2, kOnnx, kBufferList, kTflite, kPte };
 
   // Errors here and below name the file.
   static llvm::Expected<InputFile> Open(const std::string& path);

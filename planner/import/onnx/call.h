@@ -17,7 +17,7 @@ struct Site;
 struct Value;
 
 // The shape of a result depends on data. The message finishes the sentence
-// "its shape depends on ...".
+// "it depends on ...".
 class DataDependent : public std::runtime_error {
  public:
   using std::runtime_error::runtime_error;
@@ -28,6 +28,12 @@ Dims BroadcastShapes(const Dims& a, const Dims& b);
 
 // `axis` counted from the front. Refuses one outside [-rank, rank).
 size_t CheckAxis(int64_t axis, size_t rank);
+
+// The same for each; refuses one that is given twice.
+Dims CheckAxes(Dims axes, size_t rank);
+
+// An extent that depends on data, for DeclarePartly.
+inline constexpr int64_t kUnknownExtent = -1;
 
 // Arithmetic on numbers from a file. Refuses an overflow.
 int64_t CheckedAdd(int64_t a, int64_t b);
@@ -96,6 +102,9 @@ class Call : public Emitter {
   // Does nothing to a result that is not wanted. Refuses a shape that is
   // negative or overflows.
   void Declare(size_t index, Type type, const Dims& shape);
+  // What is known of a shape before the rule reads what may be data. If it
+  // is, `value_info` or --dim must supply each kUnknownExtent.
+  void DeclarePartly(size_t index, Type type, const Dims& shape);
   // Where to write a declared result: contiguous, and the same on each call.
   // The rule must then write all of it. Unsupported for a packed type, or a
   // result that is not wanted.
@@ -120,6 +129,7 @@ class Call : public Emitter {
   Builder& builder() { return builder_; }
   const Site& site() const { return site_; }
   const Value& ValueOf(size_t input) const;
+  Value TensorAttribute(llvm::StringRef name);
   void ReturnValue(const Value& value, size_t index = 0);
   // Null if the result is not declared.
   const Value* Declared(size_t index) const;
@@ -130,10 +140,19 @@ class Call : public Emitter {
  private:
   struct Slot;
 
+  // Whether it is one of the call's results or temporaries.
+  bool Owns(const Tensor& x) const;
+
   Builder& builder_;
   const Site& site_;
+  size_t first_storage_ = 0;
   std::vector<Slot> results_;
   std::vector<Node> nodes_;
 };
+
+// Declares that the first result has an axis for each element of `input`, and
+// at least `least_rank`.
+void DeclareRankFrom(Call& call, Type type, size_t input,
+                     size_t least_rank = 0);
 
 }  // namespace memplan::onnx

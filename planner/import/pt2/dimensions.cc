@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <functional>
 
-#include "llvm/ADT/StringExtras.h"
+#include "planner/import/common/dynamic_axes.h"
 #include "planner/import/common/refusal.h"
 
 namespace memplan::pt2 {
@@ -57,13 +57,12 @@ std::vector<Dimension> Representatives(std::vector<Dimension> all) {
   return all;
 }
 
-std::string Describe(std::span<const Dimension> dimensions) {
-  std::vector<std::string> names;
+std::vector<NamedAxis> Named(std::span<const Dimension> dimensions) {
+  std::vector<NamedAxis> axes;
   for (const Dimension& dimension : dimensions) {
-    names.push_back(
-        Format("{0} ({1})", dimension.axis->name, dimension.symbol));
+    axes.push_back({dimension.axis->name, dimension.symbol});
   }
-  return names.empty() ? "none" : llvm::join(names, ", ");
+  return axes;
 }
 
 void CheckRange(const DimBinding& binding, int64_t value, SymbolRange range,
@@ -87,13 +86,7 @@ void CheckAllBound(std::vector<Dimension> dimensions,
   std::erase_if(dimensions, [&](const Dimension& dimension) {
     return symbols.contains(dimension.symbol);
   });
-  if (dimensions.empty()) return;
-  std::string flags;
-  for (const Dimension& dimension : dimensions) {
-    flags += Format(" --dim {0}=N", dimension.axis->name);
-  }
-  Refuse("dynamic dimensions have no value: {0}; add{1}", Describe(dimensions),
-         flags);
+  if (!dimensions.empty()) RefuseUnbound(Named(dimensions));
 }
 
 }  // namespace
@@ -136,8 +129,7 @@ BoundDimensions BindDimensions(std::span<const DynamicAxis> axes,
     });
     if (named == all.end()) {
       if (derived(binding) != nullptr) continue;
-      Refuse("--dim {0}: no such dynamic dimension; the model has {1}",
-             binding.name, Describe(all));
+      RefuseUnknownDim(binding, Named(all));
     }
     const std::string& symbol = named->symbol;
     const int64_t value =
@@ -147,8 +139,7 @@ BoundDimensions BindDimensions(std::span<const DynamicAxis> axes,
                range == ranges.end() ? SymbolRange() : range->second, *named);
     const DimBinding* first = bound_by.emplace(symbol, &binding).first->second;
     if (bound.symbols.emplace(symbol, value).first->second != value) {
-      Refuse("--dim {0}={1} contradicts --dim {2}={3}: both set {4}",
-             binding.name, binding.value, first->name, first->value, symbol);
+      RefuseContradiction(binding, *first, symbol);
     }
   }
   CheckAllBound(representatives, bound.symbols);

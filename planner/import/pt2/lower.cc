@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "planner/import/common/origins.h"
 #include "planner/import/pt2/effects.h"
 #include "planner/import/pt2/numbers.h"
 #include "planner/import/pt2/opaque.h"
@@ -97,12 +98,8 @@ void LowerNodes(const SourceGraph& graph, Builder& builder) {
     try {
       LowerNode(node, builder);
     } catch (const Refusal& refusal) {
-      const Origin origin = OriginOf(builder.program(), node);
-      Refuse("node '{0}' ({1}{2}): {3}", origin.name, origin.op,
-             origin.file.empty()
-                 ? ""
-                 : Format(" at {0}:{1}", origin.file, origin.line),
-             refusal.what());
+      throw Refusal(
+          AboutNode(OriginOf(builder.program(), node), refusal.what()));
     }
   }
 }

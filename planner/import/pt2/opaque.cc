@@ -1,9 +1,7 @@
 #include "planner/import/pt2/opaque.h"
 
-#include <cmath>
-
 #include "llvm/ADT/STLExtras.h"
-#include "llvm/Support/JSON.h"
+#include "planner/import/common/scalar_json.h"
 #include "planner/import/pt2/emit.h"
 
 namespace memplan::pt2 {
@@ -11,18 +9,8 @@ namespace {
 
 using Kind = Argument::Kind;
 
-llvm::json::Value ToJson(Scalar number) {
-  if (number.dtype == DType::kBool) return number.integer != 0;
-  if (!number.is_real()) return number.integer;
-  if (std::isnan(number.real)) return "NaN";
-  if (std::isinf(number.real)) {
-    return number.real < 0 ? "-Infinity" : "Infinity";
-  }
-  return number.real;
-}
-
 llvm::json::Value ToJson(const Argument& argument) {
-  if (argument.kind == Kind::kNumber) return ToJson(argument.number);
+  if (argument.kind == Kind::kNumber) return ScalarJson(argument.number);
   if (argument.kind == Kind::kText) return argument.text;
   if (argument.kind != Kind::kList) return nullptr;
   llvm::json::Array items;

@@ -1,6 +1,6 @@
 // Module paths and source lines, from a node's metadata.
 
-#include "llvm/ADT/STLExtras.h"
+#include "planner/import/common/origins.h"
 #include "planner/import/pt2/program.h"
 
 namespace memplan::pt2 {
@@ -16,35 +16,6 @@ StringRef InnermostModule(StringRef stack) {
     path = path.split(',').second;
   }
   return path;
-}
-
-// A user's own folder may be called "torch" too.
-bool IsInsideTorch(StringRef file) {
-  constexpr const char* kPlaces[] = {"-packages/torch/", "-packages\\torch\\",
-                                     "/torch/nn/",       "/torch/_",
-                                     "/torch/fx/",       "<eval_with_key>"};
-  return std::string_view(file).starts_with("torch/") ||
-         llvm::any_of(kPlaces,
-                      [&](const char* place) { return file.contains(place); });
-}
-
-// Frames are outermost first: `File "f.py", line 7, in g`, then the code.
-void SetSource(StringRef trace, Origin& origin) {
-  constexpr llvm::StringLiteral kFrame = "File \"";
-  for (size_t at = trace.rfind(kFrame); at != StringRef::npos;
-       at = trace.rfind(kFrame)) {
-    auto [file, rest] = trace.substr(at + kFrame.size()).split("\", line ");
-    trace = trace.take_front(at);
-    uint32_t line = 0;
-    if (rest.consumeInteger(10, line)) continue;
-    const bool inside = IsInsideTorch(file);
-    if (!inside || origin.file.empty()) {
-      origin.file = file.str();
-      origin.line = line;
-      origin.code = rest.split('\n').second.split('\n').first.trim().str();
-    }
-    if (!inside) return;
-  }
 }
 
 // Decomposition wraps a custom operator that mutates, passing it first.

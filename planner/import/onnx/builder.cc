@@ -1,0 +1,121 @@
+#include "planner/import/onnx/builder.h"
+
+#include <algorithm>
+#include <bit>
+#include <utility>
+
+#include "planner/import/common/refusal.h"
+#include "planner/import/common/storages.h"
+#include "planner/import/onnx/external_data.h"
+#include "schema/limits.h"
+
+namespace memplan::onnx {
+
+std::string Describe(const Value& value) {
+  return std::string(value.type.name()) + FormatShape(value.shape);
+}
+
+void CheckShape(Type type, const Dims& shape) {
+  if (shape.size() > kMaxRank) {
+    Refuse("a tensor has {0} axes; the limit is {1}", shape.size(), kMaxRank);
+  }
+  // Even an empty tensor has strides, which must not overflow.
+  int64_t room = kMaxBytes / ElementBytes(type.dtype());
+  for (const int64_t extent : shape) {
+    if (extent < 0) Refuse("the shape {0} is negative", FormatShape(shape));
+    room /= std::max<int64_t>(extent, 1);
+  }
+  if (room == 0) Refuse("the size of {0} overflows", FormatShape(shape));
+}
+
+Builder::Builder(std::string model_path) : model_path_(std::move(model_path)) {
+  graph_.entry_points.emplace_back();
+}
+
+Value Builder::Add(std::string name, Type type, const Dims& shape) {
+  CheckShape(type, shape);
+  const Dims stored =
+      type.packed() ? Dims{(ElementCount(shape) * type.bits() + 7) / 8} : shape;
+  return {type, shape, graph_.AddTensor(std::move(name), type.dtype(), stored)};
+}
+
+void Builder::MakeStored(StorageId id, Contents contents) {
+  Storage& storage = graph_.storage(id);
+  storage.space = Space::kWeight;
+  storage.contents = std::move(contents);
+  constants_->AddStored(id, storage);
+}
+
+Value Builder::Weight(const SourceTensor& tensor, const std::string& name) {
+  if (weights_.contains(&tensor)) return weights_.at(&tensor);
+  try {
+    if (!tensor.fault.empty()) Refuse("{0}", tensor.fault);
+    Value value = Add(name, Type::FromCode(tensor.type_code), tensor.shape);
+    const int64_t bytes = graph_.storage(value.tensor.storage).size_bytes();
+    if (tensor.stored_bytes.value_or(bytes) != bytes) {
+      Refuse("{0} takes {1} bytes, but its data has {2}", Describe(value),
+             bytes, *tensor.stored_bytes);
+    }
+    MakeStored(value.tensor.storage,
+               tensor.location.empty()
+                   ? tensor.contents
+                   : ExternalContents(model_path_, tensor, bytes));
+    return weights_[&tensor] = std::move(value);
+  } catch (const Refusal& refusal) {
+    Refuse("tensor '{0}': {1}", name, refusal.what());
+  }
+}
+
+Value Builder::Empty(std::string name, Type type, const Dims& shape) {
+  Value value = Add(std::move(name), type, shape);
+  MakeStored(value.tensor.storage, {});
+  return value;
+}
+
+Tensor Builder::Literal(std::string name, DType dtype, const Dims& shape,
+                        const std::vector<Scalar>& elements) {
+  // Stored in the widest type of its kind, and cast as any constant is.
+  const DType wide = IsFloat(dtype) ? DType::kF64 : DType::kI64;
+  Tensor stored = Add(name, wide, shape).tensor;
+  Require(IsComputeType(dtype) && ElementCount(shape) == std::ssize(elements));
+  std::vector<int64_t> words;
+  for (const Scalar& element : elements) {
+    words.push_back(IsFloat(dtype) ? std::bit_cast<int64_t>(element.real)
+                                   : element.integer);
+  }
+  MakeStored(stored.storage, [words = std::move(words)](ByteSink sink) {
+    sink({reinterpret_cast<const char*>(words.data()), 8 * words.size()});
+    return llvm::Error::success();
+  });
+  if (dtype == wide) return stored;
+  Tensor cast = Add(std::move(name), dtype, shape).tensor;
+  Fold({{.op = Op::kCopy, .operands = {Read(stored), Write(cast)}}});
+  return cast;
+}
+
+bool Builder::IsConstant(const Tensor& x) const {
+  // A view with terms moves with the index of a loop.
+  return graph_.storage(x.storage).space == Space::kWeight && x.terms.empty();
+}
+
+void Builder::Fold(std::vector<Node> steps) {
+  for (const Node& step : steps) {
+    for (const Operand& operand : step.operands) {
+      if (!operand.present() || IsConstant(operand.tensor)) continue;
+      const StorageId id = operand.tensor.storage;
+      graph_.storage(id).space = Space::kWeight;
+      graph_.storage(id).contents = [constants = constants_,
+                                     id](ByteSink sink) {
+        return constants->Stream(id, sink);
+      };
+    }
+  }
+  constants_->AddComputed(std::move(steps), graph_);
+}
+
+Graph Builder::Finish() && {
+  TidyStorages(graph_);
+  return std::move(graph_);
+}
+
+}  // namespace memplan::onnx

@@ -1,0 +1,163 @@
+#include "planner/import/onnx/dimensions.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "llvm/ADT/STLExtras.h"
+#include "planner/import/common/refusal.h"
+#include "planner/import/onnx/expression.h"
+
+namespace memplan::onnx {
+namespace {
+
+// Whether a flag might be meant for a result or a whole input, which shows only
+// once the nodes are lowered.
+bool MayBindLater(const SourceGraph& graph, const std::string& name) {
+  const std::string value = llvm::StringRef(name).rsplit('.').first.str();
+  for (const SourceNode& node : graph.nodes) {
+    if (llvm::is_contained(node.outputs, value)) return true;
+  }
+  for (const auto& [key, info] : graph.infos) {
+    if (info.shape &&
+        std::ranges::count(*info.shape, name, &SourceExtent::symbol) > 0) {
+      return true;
+    }
+  }
+  return std::ranges::count(graph.inputs, name, &ValueInfo::name) > 0;
+}
+
+}  // namespace
+
+std::string AxisName(const std::string& value, size_t axis) {
+  return Format("{0}.{1}", value, axis);
+}
+
+Dimensions::Dimensions(const SourceGraph& graph,
+                       std::span<const DimBinding> given)
+    : given_(given) {
+  for (const DimBinding& binding : given) {
+    if (binding.value < 0) {
+      Refuse("--dim {0}={1} is negative", binding.name, binding.value);
+    }
+  }
+  for (const ValueInfo& input : graph.inputs) {
+    for (size_t axis = 0; input.shape && axis < input.shape->size(); ++axis) {
+      const SourceExtent& extent = (*input.shape)[axis];
+      if (extent.number) continue;
+      axes_.push_back({AxisName(input.name, axis), extent.symbol});
+      BindSymbol(axes_.back());
+    }
+  }
+  CheckAllBound(graph);
+}
+
+const DimBinding* Dimensions::Use(const std::string& name) {
+  const DimBinding* first = nullptr;
+  for (const DimBinding& binding : given_) {
+    if (binding.name != name) continue;
+    if (first == nullptr) first = &binding;
+    if (binding.value != first->value)
+      RefuseContradiction(binding, *first, name);
+    used_.insert(name);
+  }
+  return first;
+}
+
+// An axis without a symbol is independent of all others: it goes by its name.
+void Dimensions::BindSymbol(const NamedAxis& axis) {
+  const std::string& key = axis.symbol.empty() ? axis.name : axis.symbol;
+  for (const DimBinding* binding : {Use(key), Use(axis.name)}) {
+    if (binding == nullptr) continue;
+    const DimBinding& first = *bound_.emplace(key, binding).first->second;
+    if (binding->value != first.value)
+      RefuseContradiction(*binding, first, key);
+  }
+}
+
+std::optional<int64_t> Dimensions::ValueOfSymbol(llvm::StringRef symbol) {
+  const std::string name = symbol.str();
+  if (bound_.contains(name)) return bound_[name]->value;
+  if (const DimBinding* binding = Use(name)) return binding->value;
+  return learned_.contains(name) ? learned_[name] : std::nullopt;
+}
+
+void Dimensions::CheckAllBound(const SourceGraph& graph) {
+  std::set<std::string> symbols;
+  for (const NamedAxis& axis : axes_) symbols.insert(axis.symbol);
+  std::set<std::string> seen;
+  std::vector<NamedAxis> unbound;
+  for (const NamedAxis& axis : axes_) {
+    const std::string& key = axis.symbol.empty() ? axis.name : axis.symbol;
+    if (!seen.insert(key).second) continue;
+    if (bound_.contains(key)) {
+      recorded_.push_back({axis.name, bound_[key]->value});
+      continue;
+    }
+    // A formula over the other axes needs no flag of its own.
+    bool derived = true;
+    bool waits = false;
+    const std::optional<int64_t> value =
+        EvaluateFormula(axis.symbol, [&](llvm::StringRef symbol) {
+          const std::optional<int64_t> known = ValueOfSymbol(symbol);
+          derived &= symbol != axis.symbol && symbols.contains(symbol.str());
+          waits |= !known;
+          return known;
+        });
+    if (!value && !(derived && waits)) unbound.push_back(axis);
+    if (value && !derived) recorded_.push_back({axis.name, *value});
+  }
+  if (unbound.empty()) return;
+  for (const DimBinding& binding : given_) {
+    if (!used_.contains(binding.name) && !MayBindLater(graph, binding.name)) {
+      RefuseUnknownDim(binding, axes_);
+    }
+  }
+  RefuseUnbound(unbound);
+}
+
+std::optional<int64_t> Dimensions::Extent(const std::string& name, size_t axis,
+                                          const SourceExtent& extent) {
+  if (extent.number) return extent.number;
+  const size_t used_before = used_.size();
+  const NamedAxis named{AxisName(name, axis), extent.symbol};
+  BindSymbol(named);
+  std::optional<int64_t> value =
+      ValueOfSymbol(extent.symbol.empty() ? named.name : extent.symbol);
+  if (!value) {
+    value = EvaluateFormula(extent.symbol, [&](llvm::StringRef symbol) {
+      return ValueOfSymbol(symbol);
+    });
+  }
+  if (value && used_.size() > used_before) {
+    recorded_.push_back({named.name, *value});
+  }
+  return value;
+}
+
+std::optional<int64_t> Dimensions::Pinned(const std::string& input) {
+  // A symbol of the same name comes first.
+  const DimBinding* binding = used_.contains(input) ? nullptr : Use(input);
+  if (binding == nullptr) return {};
+  recorded_.push_back(*binding);
+  return binding->value;
+}
+
+void Dimensions::Learn(const ValueInfo& info, const Dims& shape) {
+  if (!info.shape || info.shape->size() != shape.size()) return;
+  for (size_t axis = 0; axis < shape.size(); ++axis) {
+    const std::string& symbol = (*info.shape)[axis].symbol;
+    if (symbol.empty()) continue;
+    std::optional<int64_t>& known =
+        learned_.emplace(symbol, shape[axis]).first->second;
+    if (known != shape[axis]) known.reset();
+  }
+}
+
+std::vector<DimBinding> Dimensions::Finish() && {
+  for (const DimBinding& binding : given_) {
+    if (!used_.contains(binding.name)) RefuseUnknownDim(binding, axes_);
+  }
+  return std::move(recorded_);
+}
+
+}  // namespace memplan::onnx

@@ -1,0 +1,45 @@
+// Walks a graph's nodes and lowers each to steps.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "planner/import/onnx/call.h"
+#include "planner/import/onnx/dimensions.h"
+#include "planner/import/onnx/scope.h"
+
+namespace memplan::onnx {
+
+class Lowerer {
+ public:
+  Lowerer(const Model& model, Builder& builder, Dimensions& dimensions);
+
+  Builder& builder() { return builder_; }
+  Dimensions& dimensions() { return dimensions_; }
+
+  // The scope's inputs must be bound. Gives the graph's outputs.
+  std::vector<Value> LowerGraph(Scope& scope);
+
+  // An index for a loop that opens at the present depth.
+  VariableId LoopIndex(int64_t count);
+  // Appends a kIf or kLoop, and its kEnd.
+  void OpenRegion(Node opener);
+  void CloseRegion(OriginId origin);
+
+ private:
+  Site MakeSite(const SourceNode& node, Scope& scope);
+  std::vector<Value> LowerNode(const Site& site);
+  std::vector<Value> Inline(const Site& site, const SourceFunction& function);
+
+  const Model& model_;
+  Builder& builder_;
+  Dimensions& dimensions_;
+  size_t graph_depth_ = 0;
+  size_t region_depth_ = 0;
+  // Functions that call functions can describe more nodes than fit in memory.
+  int64_t work_left_ = 0;
+  // By depth and count.
+  std::map<std::pair<size_t, int64_t>, VariableId> loop_indices_;
+};
+
+}  // namespace memplan::onnx

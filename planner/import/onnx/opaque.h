@@ -1,0 +1,30 @@
+// Calls that do not lower to primitives, and values that only the file sizes.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "planner/import/onnx/builder.h"
+#include "planner/import/onnx/call.h"
+#include "planner/import/onnx/dimensions.h"
+
+namespace memplan::onnx {
+
+// Refuses what is not a tensor.
+void CheckIsTensor(const ValueInfo& info);
+
+// A result's type and shape, without a tensor: what the rule has declared,
+// completed from `value_info` and --dim. If they do not suffice, refuses with
+// `why` the rule could not tell and with what to supply.
+Value SizeResult(const Call& call, size_t index, Dimensions& dimensions,
+                 const std::string& why);
+
+// A step that an embedder's kernel for the call's operator would run.
+Node OpaqueStep(const Call& call, std::vector<Operand> operands,
+                OriginId origin);
+
+// The whole call as one such step. Gives its results.
+std::vector<Value> LowerOpaque(Call& call, Dimensions& dimensions,
+                               bool may_alias, const std::string& why);
+
+}  // namespace memplan::onnx

@@ -1,0 +1,20 @@
+#pragma once
+
+#include <span>
+#include <string>
+
+#include "llvm/Support/Error.h"
+#include "planner/ir/graph.h"
+
+namespace memplan {
+
+// Reads an ONNX model and lowers it to primitives, in the file's order. A node
+// that computes only from constants becomes a weight.
+//
+// `dims` binds dynamic dimensions, by symbol or as `value.axis`. Only constants
+// that decide a shape are read or computed before a storage's `contents` is
+// called. Versions are not yet numbered. Errors do not name the file.
+llvm::Expected<Graph> ReadOnnx(const std::string& path,
+                               std::span<const DimBinding> dims);
+
+}  // namespace memplan

@@ -1,0 +1,70 @@
+// The names that a graph's nodes can see.
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+
+#include "planner/import/common/refusal.h"
+#include "planner/import/onnx/builder.h"
+
+namespace memplan::onnx {
+
+// What the subgraphs of the model, or of one call of a function, have in
+// common.
+struct Frame {
+  Opsets opsets;
+  // The function's own, which its nodes' attributes may refer to.
+  BoundAttributes attributes;
+  // The node that calls the function; empty for the model.
+  Origin caller;
+};
+
+class Scope {
+ public:
+  // For the model's graph or a function's body, which capture nothing.
+  Scope(const SourceGraph& graph, const Frame& frame)
+      : graph_(graph), frame_(frame) {}
+  Scope(const SourceGraph& graph, Scope& parent)
+      : graph_(graph), frame_(parent.frame_), parent_(&parent) {}
+
+  const SourceGraph& graph() const { return graph_; }
+  const Frame& frame() const { return frame_; }
+
+  // Nothing stands for an input that a function's caller leaves out.
+  void Bind(const std::string& name, std::optional<Value> value) {
+    if (!name.empty()) values_[name] = std::move(value);
+  }
+
+  // Nothing for an operand that is left out. Refuses an undefined name.
+  std::optional<Value> Find(const std::string& name, Builder& builder) const {
+    if (name.empty()) return {};
+    if (values_.contains(name)) return values_.at(name);
+    if (graph_.initializers.contains(name)) {
+      return builder.Weight(graph_.initializers.at(name), name);
+    }
+    if (parent_ == nullptr) Refuse("value '{0}' is undefined", name);
+    return parent_->Find(name, builder);
+  }
+
+  // Null if the file says nothing of the value.
+  const ValueInfo* Info(const std::string& name) const {
+    const auto found = graph_.infos.find(name);
+    if (found != graph_.infos.end()) return &found->second;
+    return outer_infos_.contains(name) ? outer_infos_.at(name) : nullptr;
+  }
+
+  // What the graph that calls a function says of one of its outputs.
+  void SetOuterInfo(const std::string& name, const ValueInfo* info) {
+    outer_infos_[name] = info;
+  }
+
+ private:
+  const SourceGraph& graph_;
+  const Frame& frame_;
+  const Scope* parent_ = nullptr;
+  std::map<std::string, std::optional<Value>> values_;
+  std::map<std::string, const ValueInfo*> outer_infos_;
+};
+
+}  // namespace memplan::onnx
