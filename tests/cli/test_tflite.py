@@ -196,11 +196,15 @@ class ApplyingTest(TfliteTest):
         self.assertEqual(self.planned(model, "--in-place")["arena_bytes"], 128)
 
     def test_room_is_left_for_scratch_that_could_undo_the_gain(self):
-        report, data = self.apply(models.large_scratch())
+        report, _ = self.apply(models.small_scratch())
         self.assertIn("scratch", " ".join(report["notes"]))
+        self.assertEqual((report["host_bytes"], report["applied_bytes"]), (704, 576))
+
+    def test_offsets_that_would_push_scratch_up_are_not_written(self):
+        report, data = self.apply(models.large_scratch())
         # The transposed convolution has 192 bytes in, 48 out and 192 of scratch.
         self.assertEqual(report["applied_bytes"], 432)
-        self.assertEqual(offsets_in(data).count(-1), 16)
+        self.assertEqual(set(offsets_in(data)), {-1})
 
     def test_unknown_scratch_and_no_gain_leave_the_choice_to_the_host(self):
         report, data = self.apply(unary("NEG", "secret"))

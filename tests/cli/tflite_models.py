@@ -160,6 +160,23 @@ def large_scratch():
     return model
 
 
+def small_scratch():
+    """160 bytes, which fit beside the tensors but could land above them."""
+    return whole(lambda g, x: wasteful(g, svdf(g, dense(g, x, 4), 40)))
+
+
+def int4_filter():
+    def layers(g, x):
+        int8 = {"dtype": "i8", "scale": 0.05}
+        x = g.op("QUANTIZE", [g.op("QUANTIZE", [x], dtype="i8", scale=0.1)], **int8)
+        packed = [(37 * i) % 251 - 125 for i in range(400)]
+        matrix = g.constant([100, 8], packed, "i4", scale=0.05)
+        x = g.op("FULLY_CONNECTED", [x, matrix, -1], [1, 100], **int8)
+        return wasteful(g, dense(g, g.op("DEQUANTIZE", [x]), 4))
+
+    return whole(layers)
+
+
 def elementwise():
     def layers(g, x):
         x = dense(g, x, 128)
@@ -172,6 +189,8 @@ def elementwise():
         x = g.op("DIV", [weights(g, [1, 128]), x])
         x = g.op("MUL", [x, weights(g, [1, 1])])
         x = g.op("RELU6", [g.op("RELU", [g.op("NEG", [x])])])
+        for name in ("ROUND", "CEIL"):
+            x = g.op(name, [g.op("ADD", [x, x])])
         x = g.op("EXPAND_DIMS", [x, g.constant([1], [0], "i32")], [1, 1, 128])
         return dense(g, g.op("RESHAPE", [x], [1, 128]), 4)
 
@@ -195,6 +214,11 @@ def rewritten_shapes():
     g = model.main
     results = zip(g.operators[1:], (64, 64, 24, 24, 40, 120), strict=True)
     g.outputs = [g.op("RESHAPE", op.outputs, [size]) for op, size in results]
+    rows = [g.constant([2], [3, 1], "i32"), weights(g, [4, 8])]
+    x = g.op("EMBEDDING_LOOKUP", rows, [9, 9])
+    x = g.op("BATCH_MATMUL", [x, weights(g, [3, 8, 5])], [1, 1, 30], [Scalar("?", 0)])
+    x = g.op("GATHER", [x, g.constant([1], [2], "i32")], [1, 1, 1], [0])
+    g.outputs.append(g.op("RESHAPE", [x], [10]))
     return model
 
 
@@ -221,7 +245,9 @@ BUILT = [
     called_twice_and_never,
     variables,
     resource_variables,
+    small_scratch,
     large_scratch,
+    int4_filter,
     elementwise,
     rewritten_shapes,
     awkward,

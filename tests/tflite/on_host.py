@@ -14,6 +14,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+from flatbuffers import flexbuffers
 from tflite_micro import runtime
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "cli"))
@@ -24,6 +25,24 @@ from tflite_files import Table
 
 INVOCATIONS = 6
 ARENA_BYTES = 64 << 20
+
+
+def detection():
+    """Its scratch depends on custom options, which only FlexBuffers can write."""
+    options = {"max_detections": 3, "max_classes_per_detection": 1, "num_classes": 2}
+    options |= {"nms_score_threshold": -9.0, "nms_iou_threshold": 0.5}
+    options |= dict.fromkeys(["x_scale", "y_scale", "w_scale", "h_scale"], 10.0)
+    model = tflite_models.chain()
+    g = model.main
+    inputs = [
+        g.op("RESHAPE", [tflite_models.dense(g, g.outputs[0], 6 * n)], [1, 6, n])
+        for n in (4, 3)
+    ]
+    inputs.append(g.constant([6, 4], [v for i in range(6) for v in (9 * i, 0, 1, 1)]))
+    g.outputs = [g.tensor(shape) for shape in ([1, 3, 4], [1, 3], [1, 3], [1])]
+    fields = {5: bytes(flexbuffers.Dumps(options))}
+    g.add("TFLite_Detection_PostProcess", inputs, g.outputs, fields=fields)
+    return model
 
 
 def head_bytes(interpreter):
@@ -77,7 +96,7 @@ def apply(data, *flags):
 
 
 def heads(data, exact):
-    """Before, after, and after in place. `exact`: no scratch and no variables."""
+    """Before, after, and after in place. `exact`: as memplan reports them."""
     expected, before = run(data)
     found = [before]
     for flags in ([], ["--in-place"]):
@@ -85,7 +104,7 @@ def heads(data, exact):
         outputs, after = run(applied)
         assert outputs == expected, f"the outputs differ with {flags}"
         assert after <= before, f"the head grew from {before} to {after} with {flags}"
-        reported = report["host_bytes"], report["arena_bytes"]
+        reported = report["host_bytes"], report["applied_bytes"]
         if exact or any("scratch, which" in note for note in report["notes"]):
             assert reported[0] == before, f"{reported} for a head of {before}"
         if exact:
@@ -101,8 +120,8 @@ def main():
     options = parser.parse_args()
     paths = sorted(options.folder.glob("*.tflite")) if options.folder else []
     cases = [(path.stem, path.read_bytes(), False) for path in paths]
-    for build in tflite_models.BUILT:
-        exact = build not in (tflite_models.variables, tflite_models.large_scratch)
+    for build in [*tflite_models.BUILT, detection]:
+        exact = build is not tflite_models.variables
         cases.append((build.__name__, build().file(), exact))
 
     print("| Model | Before | After | With `--in-place` |\n|---|--:|--:|--:|")

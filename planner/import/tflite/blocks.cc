@@ -109,6 +109,12 @@ std::vector<Block> Chain(const Donors& donors,
   for (TensorIndex i = 0; i < placed.size(); ++i) {
     const bool scratch = i >= donors.size();
     if (placed[i].bytes == 0 || (!scratch && donors[i])) continue;
+    // The host would not find separate gaps in the order that we meant.
+    if (scratch && i > donors.size() &&
+        placed[i].life.begin == placed[i - 1].life.begin) {
+      blocks.back().place.bytes += placed[i].bytes;
+      continue;
+    }
     Block& block = blocks.emplace_back(Block{.place = placed[i]});
     if (scratch) continue;
     for (std::optional<TensorIndex> next = i; next; next = heirs[*next]) {

@@ -12,7 +12,8 @@
 namespace memplan::tflite {
 
 struct Block {
-  // Those that take turns in it, the earliest first. None in room for scratch.
+  // Those that take turns in it, the earliest first. None in the room for an
+  // operator's scratch.
   std::vector<TensorIndex> tensors;
   // The offset is that of the first.
   Request place;
