@@ -15,11 +15,14 @@ memplan_library(memplan_import_tflite import/tflite
 # Otherwise reading custom options would need the FlatBuffers library linked.
 target_compile_definitions(memplan_import_tflite PRIVATE FLATBUFFERS_LOCALE_INDEPENDENT=0)
 memplan_library(memplan_emit_tflite emit/tflite memplan_import_tflite)
+memplan_library(memplan_import_pte import/pte memplan_ir)
+add_dependencies(memplan_import_pte memplan_schema_pte)
 memplan_library(memplan_analysis analysis memplan_ir memplan_placement)
 memplan_library(memplan_transform transform memplan_ir)
 memplan_library(memplan_emit emit memplan_ir memplan_pools)
+memplan_library(memplan_emit_pte emit/pte memplan_import_pte)
 memplan_library(memplan_driver driver
   memplan_import_pt2 memplan_import_list memplan_analysis memplan_transform
-  memplan_emit_tflite memplan_import_onnx
+  memplan_emit_tflite memplan_emit_pte memplan_import_onnx
   memplan_emit memplan_verify)
 target_compile_definitions(memplan_ir PUBLIC MEMPLAN_VERSION="${PROJECT_VERSION}")

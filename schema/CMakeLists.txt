@@ -16,3 +16,4 @@ target_link_libraries(memplan_offline INTERFACE
   memplan_schema memplan_llvm PkgConfig::xxhash)
 add_subdirectory(tflite)
 add_subdirectory(onnx)
+add_subdirectory(pte)
