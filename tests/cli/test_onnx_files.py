@@ -144,7 +144,9 @@ class DimensionTest(OnnxTest):
     FLAGS = ("--dim", "b.1=3", "--dim", "a.1=4", "--dim", "b.0=0")
 
     def test_all_unbound_dimensions_are_listed(self):
-        self.refused(self.SOURCE, "a.0 (n)", "add --dim a.0=N --dim a.1=N --dim b.0=N\n")
+        self.refused(
+            self.SOURCE, "a.0 (n)", "add --dim a.0=N --dim a.1=N --dim b.0=N\n"
+        )
 
     def test_symbols_are_shared_and_unnamed_axes_are_not(self):
         self.assertEqual(self.shapes(self.SOURCE, *self.FLAGS), [[3, 4], [0, 3], [7]])
@@ -152,7 +154,9 @@ class DimensionTest(OnnxTest):
         self.assertEqual(dims, {"a.0": 3, "a.1": 4, "b.0": 0})
 
     def test_a_flag_overrides_a_formula(self):
-        self.assertEqual(self.shapes(self.SOURCE, *self.FLAGS, "--dim", "c.0=9")[2], [9])
+        self.assertEqual(
+            self.shapes(self.SOURCE, *self.FLAGS, "--dim", "c.0=9")[2], [9]
+        )
 
     def test_wrong_flags_are_refused(self):
         self.refused(self.SOURCE, "contradicts", flags=[*self.FLAGS, "--dim", "n=4"])
@@ -166,6 +170,15 @@ class DimensionTest(OnnxTest):
         named = graph(X, nodes, "y", infos=[info("y", [1, "found"], I64)])
         report = self.planned(named, "--dim", "found=2", "-o", self.plan)
         self.assertEqual(report["options"]["dims"], {"y.1": 2})
+        self.call("verify", self.plan, "--model", "model.onnx")
+
+    def test_a_plan_records_what_a_symbol_inside_formulas_decided(self):
+        infos = [info("y", ["2*k"]), info("z", ["k + 1"])]
+        source = graph(
+            [info("x", ["3*k"])], [node("my.Op", "x", "y z")], "y z", infos=infos
+        )
+        report = self.planned(source, "--dim", "k=2", "-o", self.plan)
+        self.assertEqual(report["options"]["dims"], {"x.0": 6, "y.0": 4, "z.0": 3})
         self.call("verify", self.plan, "--model", "model.onnx")
 
     def test_a_flag_can_fix_an_integer_input(self):
@@ -207,7 +220,7 @@ class StructureTest(OnnxTest):
             9,
             {
                 "pkg.torch.onnx.name_scopes": "['', 'layer1', 'layer1.0.relu', 'relu']",
-                "pkg.torch.onnx.stack_trace": 'File "net.py", line 12, in forward\n f()',
+                "pkg.torch.onnx.stack_trace": 'File "net.py", line 12, in f\n g()',
             },
         )
         for extra in script, dynamo:
@@ -224,11 +237,17 @@ class StructureTest(OnnxTest):
         self.call("verify", self.plan, "--model", subtracting("x z", "other"))
         self.call("verify", self.plan, "--model", subtracting("z x", "y"), status=1)
 
+    def test_the_fingerprint_covers_shapes_from_value_info(self):
+        def giving(extent):
+            infos = [info("y", [extent])]
+            return self.save(graph(X, [node("my.Op", "x", "y")], "y", infos=infos))
+
+        self.call("plan", giving(2), "-o", self.plan)
+        self.call("verify", self.plan, "--model", giving(3), status=1)
+
 
 class DamageTest(OnnxTest):
-    BODY = graph(
-        [info("i"), info("on"), info("v")], [node("Neg", "v", "u")], "on u u"
-    )
+    BODY = graph([info("i"), info("on"), info("v")], [node("Neg", "v", "u")], "on u u")
     WHOLE = model(
         graph(
             [info("x", [2, 3])],

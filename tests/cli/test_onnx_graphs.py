@@ -69,7 +69,9 @@ class ConstantTest(OnnxTest):
         self.refused(graph(X, nodes, "y", constants), "Reshape", "too much")
 
     def test_random_numbers_are_not_constants(self):
-        report = self.planned(graph([], [node("RandomNormal", "", "y", shape=[16])], "y"))
+        report = self.planned(
+            graph([], [node("RandomNormal", "", "y", shape=[16])], "y")
+        )
         self.assertEqual((report["arena_bytes"], report["weight_bytes"]), (64, 0))
 
 
@@ -107,6 +109,10 @@ class MovementTest(OnnxTest):
             [0, 1, 10, 12, 4, 5],
         )
         self.assertEqual(self.moved("Tile", ints("a", 1, 2))[:7], [0, 1, 2] * 2 + [3])
+
+    def test_concat_ignores_the_shape_of_an_empty_input(self):
+        empty = tensor("a", F32, [0], [])
+        self.assertEqual(self.moved("Concat", empty, axis=1), list(range(6)))
 
     def test_reshaping_a_transpose_copies(self):
         nodes = [node("Transpose", "x", "t"), node("Flatten", "t", "y", axis=0)]
@@ -167,6 +173,15 @@ class FunctionTest(OnnxTest):
         call = [node("local.F", "x", "y")]
         functions = [function("F", "x", call, "y")]
         self.refused(model(graph(X, call, "y"), functions=functions), "themselves")
+
+    def test_functions_that_double_at_each_level_are_refused(self):
+        def calls(level):
+            name = f"local.F{level}"
+            return [node(name, "x", "a" * 2000), node(name, "x", "y")]
+
+        functions = [function(f"F{i}", "x", calls(i + 1), "y") for i in range(40)]
+        functions.append(function("F40", "x", [node("Identity", "x", "y")], "y"))
+        self.refused(model(graph(X, calls(0), "y"), functions=functions), "too many")
 
 
 class BranchTest(OnnxTest):
@@ -260,6 +275,8 @@ class LoopTest(OnnxTest):
         )
         constants = [tensor("zero", F32, [2], [0, 0]), tensor("w", F32, [3], [0, 1, 5])]
         self.assertEqual(
-            self.outputs(graph(MATRIX, [scan], "total sums", constants), counting(2, 3)),
+            self.outputs(
+                graph(MATRIX, [scan], "total sums", constants), counting(2, 3)
+            ),
             [[-3, 6], [2, 2, -3, 5, 8, 6]],
         )

@@ -110,6 +110,7 @@ void Builder::Fold(std::vector<Node> steps) {
       };
     }
   }
+  folded_steps_ += std::ssize(steps);
   constants_->AddComputed(std::move(steps), graph_);
 }
 

@@ -80,6 +80,11 @@ class Builder {
   // Makes weights of all that the steps write, instead of running them.
   void Fold(std::vector<Node> steps);
 
+  // Those of the entry point and those folded.
+  int64_t step_count() const {
+    return std::ssize(graph_.entry_points.front().nodes) + folded_steps_;
+  }
+
   // Drops the storages that nothing uses.
   Graph Finish() &&;
 
@@ -91,6 +96,7 @@ class Builder {
   // Shared with the `contents` of computed weights.
   std::shared_ptr<Constants> constants_ = std::make_shared<Constants>();
   std::map<const SourceTensor*, Value> weights_;
+  int64_t folded_steps_ = 0;
 };
 
 }  // namespace memplan::onnx

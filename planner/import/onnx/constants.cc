@@ -203,7 +203,8 @@ std::vector<Scalar> Constants::Numbers(const Tensor& x) {
            entries_.at(x.storage).name, count);
   }
   Require(IsComputeType(x.dtype));
-  work_ += static_cast<double>(count);
+  // Rules may keep what they read, so this bounds their memory too.
+  work_ += 64 * static_cast<double>(count);
   Charge(x.storage);
   Held held = Compute(x.storage);
   std::byte* const base = Fetch(x.storage, held);

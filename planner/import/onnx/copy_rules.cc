@@ -19,25 +19,35 @@ void CastTo(Call& call, Type type) {
 }
 
 void LowerConcat(Call& call) {
-  Dims shape = call.Shape(0);
+  // As in ONNX Runtime, an empty input beside others may have any shape.
+  std::vector<size_t> parts;
+  for (size_t i = 0; i < call.input_count(); ++i) {
+    if (ElementCount(call.Shape(i)) > 0) parts.push_back(i);
+  }
+  if (parts.empty()) {
+    parts.resize(std::max<size_t>(call.input_count(), 1));
+    std::iota(parts.begin(), parts.end(), 0);
+  }
+  const Value& first = call.ValueOf(parts.front());
+  Dims shape = first.shape;
   const size_t axis = call.Axis("axis", shape.size());
   int64_t total = 0;
-  for (size_t i = 0; i < call.input_count(); ++i) {
-    const Dims& part = call.Shape(i);
-    if (part.size() == shape.size()) shape[axis] = part[axis];
-    if (part != shape || call.TypeOf(i) != call.TypeOf(0)) {
-      Refuse("it cannot join {0} and {1} along axis {2}",
-             Describe(call.ValueOf(0)), Describe(call.ValueOf(i)), axis);
+  for (const size_t i : parts) {
+    const Value& part = call.ValueOf(i);
+    if (part.shape.size() == shape.size()) shape[axis] = part.shape[axis];
+    if (part.shape != shape || part.type != first.type) {
+      Refuse("it cannot join {0} and {1} along axis {2}", Describe(first),
+             Describe(part), axis);
     }
-    total = CheckedAdd(total, part[axis]);
+    total = CheckedAdd(total, shape[axis]);
   }
   shape[axis] = total;
-  const Tensor y = call.Result(0, call.TypeOf(0), shape);
+  const Tensor y = call.Result(0, first.type, shape);
+  if (ElementCount(shape) == 0) return;
   int64_t start = 0;
-  for (size_t i = 0; i < call.input_count(); ++i) {
-    const int64_t count = call.Shape(i)[axis];
-    if (count > 0) Copy(call, call.In(i), Slice(y, axis, start, count));
-    start += count;
+  for (const size_t i : parts) {
+    Copy(call, call.In(i), Slice(y, axis, start, call.Shape(i)[axis]));
+    start += call.Shape(i)[axis];
   }
 }
 

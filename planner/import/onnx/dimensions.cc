@@ -77,7 +77,10 @@ void Dimensions::BindSymbol(const NamedAxis& axis) {
 std::optional<int64_t> Dimensions::ValueOfSymbol(llvm::StringRef symbol) {
   const std::string name = symbol.str();
   if (bound_.contains(name)) return bound_[name]->value;
-  if (const DimBinding* binding = Use(name)) return binding->value;
+  if (const DimBinding* binding = Use(name)) {
+    ++flags_read_;
+    return binding->value;
+  }
   return learned_.contains(name) ? learned_[name] : std::nullopt;
 }
 
@@ -118,7 +121,7 @@ void Dimensions::CheckAllBound(const SourceGraph& graph) {
 std::optional<int64_t> Dimensions::Extent(const std::string& name, size_t axis,
                                           const SourceExtent& extent) {
   if (extent.number) return extent.number;
-  const size_t used_before = used_.size();
+  const size_t read_before = used_.size() + flags_read_;
   const NamedAxis named{AxisName(name, axis), extent.symbol};
   BindSymbol(named);
   std::optional<int64_t> value =
@@ -128,7 +131,8 @@ std::optional<int64_t> Dimensions::Extent(const std::string& name, size_t axis,
       return ValueOfSymbol(symbol);
     });
   }
-  if (value && used_.size() > used_before) {
+  if (value && used_.size() + flags_read_ > read_before &&
+      std::ranges::count(recorded_, named.name, &DimBinding::name) == 0) {
     recorded_.push_back({named.name, *value});
   }
   return value;

@@ -41,6 +41,9 @@ class Dimensions {
 
   std::span<const DimBinding> given_;
   std::set<std::string> used_;
+  // How often a flag has given a symbol that only formulas mention. No axis
+  // stands for such a symbol, so each extent that it decides is recorded.
+  size_t flags_read_ = 0;
   // The dynamic axes of the inputs.
   std::vector<NamedAxis> axes_;
   std::map<std::string, const DimBinding*> bound_;

@@ -4,6 +4,7 @@
 #include "planner/import/onnx/model.h"
 #include "planner/import/onnx/type.h"
 #include "schema/digest.h"
+#include "schema/limits.h"
 
 namespace memplan::onnx {
 namespace {
@@ -65,7 +66,7 @@ class Hasher {
   void AddTensor(const SourceTensor& tensor) {
     constexpr int64_t kShortBytes = 256;
     digest_.AddNumber(tensor.type_code);
-    AddNumbers(tensor.shape);
+    if (tensor.shape.size() <= kMaxRank) AddNumbers(tensor.shape);
     const bool integers = tensor.type_code == Type(DType::kI64).code() ||
                           tensor.type_code == Type(DType::kI32).code();
     if (tensor.contents && tensor.stored_bytes <= kShortBytes &&
@@ -96,8 +97,10 @@ class Hasher {
 
 }  // namespace
 
-uint64_t Fingerprint(const Model& model, const std::vector<DimBinding>& dims) {
+uint64_t Fingerprint(const Model& model, const std::vector<DimBinding>& dims,
+                     uint64_t shapes_digest) {
   Hasher hasher;
+  hasher.digest().AddNumber(std::bit_cast<int64_t>(shapes_digest));
   hasher.AddOpsets(model.opsets);
   hasher.AddGraph(model.graph);
   for (const auto& [key, function] : model.functions) {

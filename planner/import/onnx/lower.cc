@@ -12,9 +12,10 @@ namespace memplan::onnx {
 namespace {
 
 constexpr size_t kMaxGraphDepth = 64;
-// In operands, beyond the one for each byte of the file that no graph without
-// functions can exceed.
-constexpr int64_t kInliningAllowance = 1 << 19;
+// Beyond the one for each byte of the file, which a graph without functions
+// cannot exceed.
+constexpr int64_t kInliningAllowance = 1 << 21;
+constexpr int64_t kStepAllowance = 1 << 19;
 
 // Already names the innermost node, so enclosing ones add nothing.
 class NodeRefusal : public Refusal {
@@ -29,6 +30,31 @@ Origin OriginIn(const Frame& frame, const SourceNode& node) {
   origin.name += "/" + node.origin.name;
   origin.op = node.origin.op;
   return origin;
+}
+
+// Roughly the words that lowering it reads and keeps.
+int64_t CostOf(const Site& site) {
+  const SourceNode& node = site.node;
+  const Origin& origin = site.origin;
+  size_t text = origin.name.size() + origin.op.size() + origin.module.size() +
+                origin.file.size() + origin.code.size();
+  size_t items = 4 + node.attributes.size();
+  for (const auto* names : {&node.inputs, &node.outputs}) {
+    items += names->size();
+    for (const std::string& name : *names)
+      text += site.prefix.size() + name.size();
+  }
+  for (const auto& [name, bound] : site.attributes) {
+    const Attribute& attribute = *bound.attribute;
+    items +=
+        attribute.ints.size() + attribute.reals.size() + attribute.texts.size();
+    text += name.size();
+    for (const std::string& each : attribute.texts) text += each.size();
+    for (const SourceGraph& graph : attribute.graphs) {
+      items += graph.captures.size() + graph.outputs.size();
+    }
+  }
+  return static_cast<int64_t>(items + text / 32);
 }
 
 void CheckSupported(const Call& call) {
@@ -75,9 +101,11 @@ Site Lowerer::MakeSite(const SourceNode& node, Scope& scope) {
     }
   }
   if (!frame.caller.name.empty()) site.prefix = frame.caller.name + "/";
-  work_left_ -= 1 + std::ssize(node.inputs) + std::ssize(node.outputs) +
-                std::ssize(node.attributes) + std::ssize(site.prefix) / 64;
-  if (work_left_ < 0) Refuse("the model's functions expand to too many nodes");
+  work_left_ -= CostOf(site);
+  if (work_left_ < 0 ||
+      builder_.step_count() > kStepAllowance + model_.size_bytes / 16) {
+    Refuse("the model expands to too many steps");
+  }
   return site;
 }
 
@@ -145,6 +173,8 @@ std::vector<Value> Lowerer::LowerGraph(Scope& scope) {
       const std::vector<Value> results = LowerNode(MakeSite(node, scope));
       for (size_t i = 0; i < node.outputs.size(); ++i) {
         scope.Bind(node.outputs[i], results[i]);
+        if (node.outputs[i].empty()) continue;
+        shapes_.AddText(Describe(results[i]));
         // Elsewhere, a symbol's value may hold for one arm or call only.
         const ValueInfo* info = scope.Info(node.outputs[i]);
         if (info != nullptr && graph_depth_ == 1) {

@@ -7,6 +7,7 @@
 #include "planner/import/onnx/call.h"
 #include "planner/import/onnx/dimensions.h"
 #include "planner/import/onnx/scope.h"
+#include "schema/digest.h"
 
 namespace memplan::onnx {
 
@@ -19,6 +20,9 @@ class Lowerer {
 
   // The scope's inputs must be bound. Gives the graph's outputs.
   std::vector<Value> LowerGraph(Scope& scope);
+
+  // Of the type and shape of every result so far.
+  uint64_t shapes_digest() const { return shapes_.value(); }
 
   // An index for a loop that opens at the present depth.
   VariableId LoopIndex(int64_t count);
@@ -34,6 +38,7 @@ class Lowerer {
   const Model& model_;
   Builder& builder_;
   Dimensions& dimensions_;
+  Digest shapes_;
   size_t graph_depth_ = 0;
   size_t region_depth_ = 0;
   // Functions that call functions can describe more nodes than fit in memory.

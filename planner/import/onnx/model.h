@@ -128,6 +128,7 @@ void AddSourcePlace(llvm::StringRef doc,
                     Origin& origin);
 
 // Of operators, attributes, edges and shapes; not of names or of weights' data.
-uint64_t Fingerprint(const Model& model, const std::vector<DimBinding>& dims);
+uint64_t Fingerprint(const Model& model, const std::vector<DimBinding>& dims,
+                     uint64_t shapes_digest);
 
 }  // namespace memplan::onnx

@@ -56,15 +56,15 @@ Graph ReadGraph(const std::string& path, std::span<const DimBinding> dims) {
       Refuse("input '{0}': {1}", input.name, refusal.what());
     }
   }
-  const std::vector<Value> outputs =
-      Lowerer(model, builder, dimensions).LowerGraph(scope);
+  Lowerer lowerer(model, builder, dimensions);
+  const std::vector<Value> outputs = lowerer.LowerGraph(scope);
   for (size_t i = 0; i < outputs.size(); ++i) {
     builder.entry().outputs.push_back(
         {model.graph.outputs[i], Read(outputs[i].tensor)});
   }
   Graph graph = std::move(builder).Finish();
   graph.dims = std::move(dimensions).Finish();
-  graph.fingerprint = Fingerprint(model, graph.dims);
+  graph.fingerprint = Fingerprint(model, graph.dims, lowerer.shapes_digest());
   return graph;
 }
 
