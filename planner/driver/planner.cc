@@ -186,7 +186,7 @@ llvm::Expected<Planned> PlanFiles(std::span<const InputFile> files,
     if (host != nullptr || kind == InputFile::Kind::kBufferList) {
       if (files.size() > 1) {
         return BadInput(
-            "{0}: only .pt2 files can be planned together, as ranks",
+            "{0}: only .pt2 and .onnx files can be planned together, as ranks",
             file.path());
       }
       return About(file, host != nullptr
