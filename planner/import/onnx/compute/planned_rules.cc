@@ -2,6 +2,7 @@
 // sampling, signal processing and losses.
 
 #include <algorithm>
+#include <utility>
 
 #include "planner/import/onnx/compute/compute.h"
 
@@ -27,9 +28,12 @@ void DeclareRecurrent(Call& call, size_t hidden_axis) {
 void SizeTopK(Call& call) {
   Dims shape = call.Shape(0);
   int64_t& extent = shape[call.Axis("axis", shape.size(), -1)];
+  const int64_t count = std::exchange(extent, kUnknownExtent);
+  call.DeclarePartly(0, call.TypeOf(0), shape);
+  call.DeclarePartly(1, DType::kI64, shape);
   const int64_t k =
       call.opset() < 10 ? call.Int("k") : call.ConstantNumber(1).integer;
-  if (k > extent) Refuse("it takes {0} of {1} elements", k, extent);
+  if (k > count) Refuse("it takes {0} of {1} elements", k, count);
   extent = k;
   call.Declare(0, call.TypeOf(0), shape);
   call.Declare(1, DType::kI64, shape);
@@ -153,7 +157,8 @@ void AddPlannedRules(Rules& rules) {
   rules.AddPlanned("MaxRoiPool", [](Call& call) {
     DeclareRegions(call, call.Ints("pooled_shape"));
   });
-  rules.AddPlanned("NonMaxSuppression", [](Call&) {
+  rules.AddPlanned("NonMaxSuppression", [](Call& call) {
+    call.DeclarePartly(0, DType::kI64, {kUnknownExtent, 3});
     throw DataDependent("how many boxes it keeps");
   });
   rules.AddPlanned("DFT", SizeDft);

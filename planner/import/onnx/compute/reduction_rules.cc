@@ -82,7 +82,12 @@ void L1(const Reducer& r) {
   Reduce(r.call, Reduction::kSum, magnitudes, r.axes, r.y);
 }
 
-void L2(const Reducer& r) { r.Into(Reduction::kNorm2, r.y); }
+void L2(const Reducer& r) {
+  if (IsFloat(r.y.dtype)) return r.Into(Reduction::kNorm2, r.y);
+  const Tensor norm = r.call.Temporary(DType::kF64, r.y.shape);
+  r.Into(Reduction::kNorm2, norm);
+  Copy(r.call, norm, r.y);
+}
 
 void SumSquare(const Reducer& r) {
   if (IsFloat(r.y.dtype)) {

@@ -103,7 +103,8 @@ float Source(llvm::StringRef mode, float position, float from, float to,
     return to > 1 ? position * (from - 1) / (to - 1) : 0;
   }
   Require(mode == "half_pixel_symmetric");
-  return from / 2 * (1 - to / (scale * from)) + centered - 0.5F;
+  const float offset = from / 2 * (1 - to / (scale * from));
+  return static_cast<float>(offset + (position + 0.5) / scale - 0.5);
 }
 
 float Nearest(llvm::StringRef mode, float position) {
@@ -136,6 +137,8 @@ std::vector<Scalar> NearestIndices(const Call& call, int64_t from, int64_t to,
 }
 
 void LowerResize(Call& call) {
+  call.DeclarePartly(0, call.TypeOf(0),
+                     Dims(call.Shape(0).size(), kUnknownExtent));
   const Scaling scaling = ReadScaling(call);
   const Tensor y = call.Result(0, call.TypeOf(0), scaling.shape);
   const Tensor x = call.In(0);
