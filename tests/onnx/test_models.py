@@ -5,6 +5,8 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import onnx
+import onnxruntime
 import pytest
 from harness import CACHE, check, session
 
@@ -59,3 +61,16 @@ def test_model(name, size, tmp_path):
     flags = ["--as-given"] if size and name.endswith("static") else []
     _, error = check(model, random_inputs(model, SIZES[size]), tmp_path, *flags)
     print(f"{name}: relative error {error:.1e}")
+
+
+@pytest.mark.parametrize("family", ["bert", "llama", "whisper", "mobilenet_v3"])
+def test_optimised_by_onnx_runtime(family, tmp_path):
+    """Its fusions are in the com.microsoft domain."""
+    source, model = CACHE / f"{family}-script-dynamic.onnx", tmp_path / "fused.onnx"
+    options = onnxruntime.SessionOptions()
+    levels = onnxruntime.GraphOptimizationLevel
+    options.graph_optimization_level = levels.ORT_ENABLE_EXTENDED
+    options.optimized_model_filepath = str(model)
+    onnxruntime.InferenceSession(source, options, ["CPUExecutionProvider"])
+    assert any(node.domain for node in onnx.load(model).graph.node)
+    check(model, random_inputs(source, SIZES[1]), tmp_path)

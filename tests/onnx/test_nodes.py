@@ -12,7 +12,7 @@ import warnings
 import numpy as np
 import onnx
 import pytest
-from harness import CACHE, ROOT, Refused, output_shapes, plan, run
+from harness import CACHE, ROOT, Refused, output_shapes, plan, run, session
 from onnx import numpy_helper
 from onnx.backend.test.case.node import collect_testcases
 
@@ -20,6 +20,11 @@ RUNS, PLANNED, REFUSED = "runs", "planned", "refused"
 # What the program writes for types that .npy files lack.
 NPY_TYPES = {"bfloat16": np.float32}
 COMPUTE_TYPES = "bool uint8 int8 int16 int32 int64 float16 bfloat16 float32 float64"
+# This case counts the part of a window that ceil_mode puts beyond the pads.
+# ONNX Runtime and PyTorch do not, and ONNX Runtime's result is expected instead.
+DISPUTED = (
+    "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
+)
 
 
 def load_cases():
@@ -114,6 +119,8 @@ def attempt(case, is_constant, folder):
     except Refused as refusal:
         return REFUSED, str(refusal)
     expected = [as_array(value) for value in case.data_sets[0][1]]
+    if case.name == DISPUTED:
+        expected = session(folder / "m.onnx").run(None, inputs)
     ports = report["entry_points"][0]["outputs"]
     for port, shape, y in zip(ports, output_shapes(report), expected, strict=True):
         if y is None:
