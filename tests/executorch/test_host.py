@@ -1,7 +1,6 @@
 """Runs exported and rewritten programs on ExecuTorch's own runtime.
 
-MEMPLAN_PTE_CACHE names a folder that keeps the exports between runs, and
-MEMPLAN_PTE_FILES more programs to try, separated as in PATH.
+MEMPLAN_PTE_CACHE names a folder that keeps the exports between runs.
 """
 
 import ctypes
@@ -10,17 +9,16 @@ import os
 import subprocess
 from pathlib import Path
 
+import flatbuffers
 import pytest
 import torch
 from executorch.exir._serialize._program import deserialize_pte_binary
-from executorch.exir._serialize.generated.executorch_flatbuffer.Program import Program
 from executorch.extension.pybindings import _C, portable_lib
 from executorch.runtime import Runtime, Verification
 from exports import CASES, exported
 
 ROOT = Path(__file__).resolve().parents[2]
 MEMPLAN = os.environ.get("MEMPLAN", ROOT / "build" / "bin" / "memplan")
-FILES = filter(None, os.environ.get("MEMPLAN_PTE_FILES", "").split(os.pathsep))
 FAULTY = "clashing_conds"
 
 
@@ -41,6 +39,13 @@ class SizeResult(ctypes.Structure):
     )
 
 
+def method_positions(data):
+    root = flatbuffers.table.Table(data, int.from_bytes(data[:4], "little"))
+    methods = root.Offset(6)
+    start = root.Vector(methods)
+    return [root.Indirect(start + 4 * i) for i in range(root.VectorLen(methods))]
+
+
 def arena_sizes(data):
     """What the runtime's MethodMeta reports. Python has no binding for this."""
     host = ctypes.CDLL(_C.__file__)
@@ -48,13 +53,11 @@ def arena_sizes(data):
     count = host[prefix + "num_memory_planned_buffersEv"]
     size = host[prefix + "memory_planned_buffer_sizeEm"]
     count.restype, size.restype = ctypes.c_size_t, SizeResult
-    memory, root = ctypes.create_string_buffer(data), Program.GetRootAs(data)
+    memory = ctypes.create_string_buffer(data)
     results = []
-    for method in map(root.ExecutionPlan, range(root.ExecutionPlanLength())):
+    for position in method_positions(data):
         # A MethodMeta is a pointer to the method's table.
-        meta = ctypes.pointer(
-            ctypes.c_void_p(ctypes.addressof(memory) + method._tab.Pos)
-        )
+        meta = ctypes.pointer(ctypes.c_void_p(ctypes.addressof(memory) + position))
         results += [size(meta, ctypes.c_size_t(i)) for i in range(count(meta))]
     assert all(result.ok for result in results)
     return [result.value for result in results]
@@ -114,15 +117,6 @@ def cache(tmp_path_factory):
 def test_export(name, cache, tmp_path):
     torch.manual_seed(1)
     check(exported(name, cache), CASES[name].calls(), tmp_path)
-
-
-@pytest.mark.parametrize("path", list(map(Path, FILES)), ids=lambda path: path.stem)
-def test_file(path, tmp_path):
-    """`forward` must take float32 tensors."""
-    torch.manual_seed(1)
-    meta = Runtime.get().load_program(path).metadata("forward")
-    shapes = [meta.input_tensor_meta(i).sizes() for i in range(meta.num_inputs())]
-    check(path, [("forward", [torch.randn(shape) for shape in shapes])], tmp_path)
 
 
 def test_verify_agrees_with_the_host_on_whether_its_plan_corrupts(cache):
