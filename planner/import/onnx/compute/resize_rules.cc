@@ -112,9 +112,11 @@ float Nearest(llvm::StringRef mode, float position) {
   if (mode == "ceil") return std::ceil(position);
   const float below = std::floor(position);
   const float excess = position - below;
-  if (mode == "round_prefer_ceil") return excess < 0.5F ? below : below + 1;
-  Require(mode == "round_prefer_floor");
-  return excess <= 0.5F ? below : below + 1;
+  Require(mode == "round_prefer_floor" || mode == "round_prefer_ceil");
+  // A scale such as 0.6 is inexact, and so is a tie that it makes.
+  const bool tie = std::abs(excess - 0.5F) <= 1e-6F;
+  const bool up = tie ? mode == "round_prefer_ceil" : excess > 0.5F;
+  return up ? below + 1 : below;
 }
 
 std::vector<Scalar> NearestIndices(const Call& call, int64_t from, int64_t to,
