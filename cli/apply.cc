@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include "cli/arguments.h"
 #include "cli/commands.h"
 #include "cli/output_files.h"
@@ -16,6 +18,24 @@ std::string DescribeOutcome(const Applied& applied, const std::string& path) {
   }
   return Format("Wrote {0}{1}: the host needs {2:N} bytes, as before.\n", path,
                 applied.file ? "" : " unchanged", applied.host_bytes);
+}
+
+// The verdicts are on our placement, which the host cannot always be given.
+void JudgeExcess(const Applied& applied, const Summary& summary,
+                 Report& report) {
+  const int64_t excess =
+      applied.applied_bytes - applied.planned.layouts[0].applied_bytes.value();
+  int64_t shortfall = 0;
+  for (const Verdict& verdict : summary.verdicts) {
+    const int64_t needed = verdict.needed_bytes + excess;
+    if (needed <= verdict.allowed_bytes) continue;
+    shortfall = std::max(shortfall, needed - verdict.allowed_bytes);
+    report.objections.push_back(
+        Format("Does not fit: the host places some tensors by itself, and so "
+               "needs {0:N} bytes, against a limit of {1:N}",
+               needed, verdict.allowed_bytes));
+  }
+  report.json["shortfall_bytes"] = shortfall;
 }
 
 }  // namespace
@@ -39,7 +59,9 @@ llvm::Error ApplyCommand(const Flags& flags, Report& report) {
   if (ReportFindings(file.path(), applied->planned.findings, report)) {
     return llvm::Error::success();
   }
-  const bool fits = ReportSummary(applied->planned.plan, report).fits();
+  const Summary summary = ReportSummary(applied->planned.plan, report);
+  if (summary.fits()) JudgeExcess(*applied, summary, report);
+  const bool fits = report.objections.empty();
   ReportNotes(applied->planned.notes, report);
   report.json["applied_bytes"] = applied->applied_bytes;
   report.json["changed"] = fits && applied->file.has_value();

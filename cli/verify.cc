@@ -77,6 +77,10 @@ llvm::Error VerifyHostFile(const Flags& flags, const PlanOptions& options,
     report.json["valid"] =
         !ReportFindings(file.path(), audit->findings, report);
   }
+  if (report.objections.empty()) {
+    report.text +=
+        Format("The host needs {0:N} bytes for it.\n", audit->host_bytes);
+  }
   ReportNotes(audit->notes, report);
   return llvm::Error::success();
 }

@@ -47,6 +47,14 @@ int64_t AlignmentInFile(const HostModel& model, int64_t alignment) {
   return alignment;
 }
 
+// Whether a new plan could bring some offset to a multiple of `alignment`.
+bool CanRealign(const HostModel& model, int64_t alignment) {
+  return std::ranges::any_of(
+      model.slots, [&](const std::optional<HostSlot>& slot) {
+        return slot && !slot->fixed && slot->offset % alignment != 0;
+      });
+}
+
 // `options` go into the plan, so that their limits are judged.
 llvm::Expected<HostAudit> Audit(const HostFormat& format,
                                 std::span<const std::byte> file,
@@ -100,7 +108,7 @@ llvm::Expected<Replanned> Replan(const HostFormat& format,
   if (!sound && (format.aliases_by_offset || model.untouchable)) {
     return BadInput(
         "its plan is invalid and cannot be redone from the file alone: {0}; "
-        "export the model again",
+        "`memplan verify` lists the faults to avoid in a new export",
         before.findings[0]);
   }
   if (model.untouchable) {
@@ -111,9 +119,14 @@ llvm::Expected<Replanned> Replan(const HostFormat& format,
 
   MEMPLAN_ASSIGN_OR_RETURN(const int64_t alignment,
                            ResolveAlignment(options, model.alignment));
+  if (alignment < model.least_alignment) {
+    return BadInput(
+        "the host puts its own buffers right after ours, so an --alignment "
+        "below {0} needs --runtime memplan",
+        model.least_alignment);
+  }
   // Only what is asked for is worth a larger arena.
-  const bool realign =
-      options.alignment && AlignmentInFile(model, alignment) != alignment;
+  const bool realign = options.alignment && CanRealign(model, alignment);
   options.alignment = alignment;
   options.weights_in_rom =
       options.weights_in_rom.value_or(format.weights_in_rom);
@@ -202,9 +215,16 @@ llvm::Expected<Applied> ApplyToHostFile(const HostFormat& format,
   // What the host will read is checked, not what was meant.
   MEMPLAN_ASSIGN_OR_RETURN(HostAudit after, Audit(format, bytes, {}));
   applied.planned.findings = std::move(after.findings);
-  // Room that the plan leaves for the host's scratch does not show in the file.
-  applied.applied_bytes = std::max(
-      after.host_bytes, applied.planned.layouts[0].applied_bytes.value());
+  // Read as the old file was, so that both figures count the same scratch.
+  MEMPLAN_ASSIGN_OR_RETURN(const HostModel model,
+                           format.read(bytes, SharingOf(options)));
+  applied.applied_bytes = HostBytes(model);
+  if (const int64_t asked = options.alignment.value_or(1);
+      AlignmentInFile(model, asked) < asked) {
+    applied.planned.notes.push_back(Format(
+        "Some offsets are the host's to choose, and are not multiples of {0}",
+        asked));
+  }
   if (!std::ranges::equal(bytes, file)) applied.file = std::move(written);
   return applied;
 }

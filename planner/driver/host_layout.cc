@@ -167,7 +167,7 @@ HostPlan ToHostPlan(const HostModel& model, const ArenaLayout& layout,
                     int64_t alignment, bool keep_smaller) {
   const std::vector<Storage>& storages = model.graph.storages;
   HostPlan plan{std::vector<int64_t>(storages.size()),
-                std::vector<int64_t>(model.arenas.size())};
+                std::vector<int64_t>(model.arenas.size()), !keep_smaller};
   for (const bool fixed : {true, false}) {
     for (size_t i = 0; i < storages.size(); ++i) {
       const std::optional<HostSlot>& slot = model.slots[i];

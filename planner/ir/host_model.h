@@ -33,7 +33,8 @@ struct HostArena {
 struct HostSlot {
   uint32_t arena = 0;
   int64_t offset = 0;
-  // State that must keep this offset.
+  // A new plan cannot set it: state that must stay, or a buffer that the host
+  // always places by itself.
   bool fixed = false;
 };
 
@@ -47,6 +48,9 @@ struct HostModel {
   std::vector<std::optional<HostSlot>> slots;
   // What a new plan keeps to, unless the user asks otherwise.
   int64_t alignment = 16;
+  // Below this, the buffers that the host places after ours would be
+  // misaligned.
+  int64_t least_alignment = 1;
   // False if the slots are what the host's own planner would choose at load.
   bool has_plan = false;
   // Why that plan must be left alone, if so.
@@ -64,6 +68,8 @@ struct HostPlan {
   // By arena, state and slack included. One that could not be made smaller has
   // the host's size and offsets.
   std::vector<int64_t> arena_bytes;
+  // It repairs the file's plan or was asked for, so it may be the larger.
+  bool at_any_size = false;
 };
 
 }  // namespace memplan

@@ -170,6 +170,41 @@ class ApplyingTest(TfliteTest):
                     self.assertLessEqual(report["applied_bytes"], report["host_bytes"])
                     Replay(model, offsets_in(data), bool(flags)).run(model.main)
 
+    def test_an_alignment_is_reached_in_one_go_despite_scratch_and_variables(self):
+        for seed in (1003, 1021, 1066, 1085):
+            for flags in ([], ["--in-place"]):
+                with self.subTest(seed=seed, flags=flags):
+                    model = models.random_model(seed, scratch=True)
+                    data = self.apply(model, "--alignment", 64, *flags)[1]
+                    self.assertFalse([n for n in offsets_in(data) if n > 0 and n % 64])
+
+    def test_an_alignment_that_would_misalign_the_hosts_buffers_is_refused(self):
+        path = self.save(models.chain())
+        self.call("apply", path, "-o", path, "--alignment", 4, status=2, says=["16"])
+        self.call("plan", path, "--alignment", 4, "--runtime", "memplan")
+
+    def test_a_budget_counts_the_tensors_that_the_host_places(self):
+        model = Model()
+        g = model.main
+        g.outputs = [models.wasteful(g, g.input([1, 8]))]
+        later = model.subgraph()
+        for _ in g.tensors:
+            later.tensor([4], variable=True)
+        path, out = self.save(model), self.tmp / "out.tflite"
+        report = self.report("apply", path, "-o", out, "--arena-budget", 600, status=1)
+        self.assertEqual(report["shortfall_bytes"], 704 - 600)
+        self.assertFalse(out.exists())
+
+    def test_a_header_gives_an_output_its_own_shape_and_place(self):
+        reshaped = unary("NEG")
+        reshaped.main.outputs = [reshaped.main.op("RESHAPE", [1], [4, 4])]
+        for model, macro in (
+            (reshaped, "M_OUTPUT_0_SHAPE {4, 4}"),
+            (vela([0, 0, 0, 512]), "M_OUTPUT_0_OFFSET INT64_C(512)"),
+        ):
+            self.planned(model, "--in-place", "--header", "m.h")
+            self.assertIn(macro, (self.tmp / "m.h").read_text())
+
     def test_variables_and_the_entries_they_are_sought_at_stay_online(self):
         model = models.variables()
         offsets = offsets_in(self.apply(model, "--in-place")[1])
@@ -317,6 +352,13 @@ class VerifyingTest(TfliteTest):
         shared = unary("NEG", "NEG")
         shared.main.operators[0].inputs.append(shared.main.tensor([4], variable=True))
         self.invalid(shared.with_plan([0, 64, 128, 128]), "between calls")
+
+    def test_scratch_that_would_land_on_a_variable_is_a_fault(self):
+        model = unary("NEG")
+        g = model.main
+        g.operators[0].inputs.append(g.tensor([4], variable=True))
+        g.outputs = [g.op("ADD_N", [1, 1])]
+        self.invalid(model.with_plan([16, 80, 0, 16]), "scratch on the variable")
 
     def test_only_velas_own_overlaps_are_excused(self):
         path = self.save(vela([0, 0, 0, 512]))

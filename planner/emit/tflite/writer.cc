@@ -57,8 +57,7 @@ llvm::Expected<Offsets> ChooseOffsets(const Analysis& analysis, Sharing sharing,
         plan.arena_bytes[0]);
   }
   const Offsets after = Proposed(analysis, layout, plan);
-  // It repairs the file's plan, or its size was asked for.
-  if (!kept && plan.arena_bytes[0] >= layout.host_bytes) return after;
+  if (plan.at_any_size) return after;
   return RealHeadBytes(analysis, after) <= RealHeadBytes(analysis, before)
              ? after
              : before;

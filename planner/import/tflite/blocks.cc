@@ -145,6 +145,7 @@ int64_t LivePeak(const std::vector<Request>& requests, size_t ticks) {
 
 // Scratch goes wherever our offsets leave a gap, and at worst above them all.
 // Where that could cost more than a better placement gains, it is planned too.
+// The file's offsets have no say in that, or a second plan would differ.
 HeadLayout Arrange(const Analysis& analysis, const Donors& donors,
                    bool may_reserve) {
   const Head bare = PlaceLikeHost(analysis.tensors);
@@ -152,15 +153,22 @@ HeadLayout Arrange(const Analysis& analysis, const Donors& donors,
   if (!may_reserve || analysis.scratch.empty()) return layout;
   const size_t ticks = analysis.timeline.ticks.size();
   const int64_t best = LivePeak(Places(layout.blocks), ticks);
-  const Head real = PlaceLikeHost(analysis.tensors, analysis.scratch);
-  if (best >= bare.bytes ||
-      best + LivePeak(analysis.scratch, ticks) <= real.bytes) {
+  std::vector<Request> online = analysis.tensors;
+  for (Request& request : online) request.offset = kOnline;
+  if (best >= PlaceLikeHost(online).bytes ||
+      best + LivePeak(analysis.scratch, ticks) <=
+          PlaceLikeHost(online, analysis.scratch).bytes) {
     return layout;
   }
+  const Head real = PlaceLikeHost(analysis.tensors, analysis.scratch);
   return {.blocks = Chain(donors, real.placed),
           .host_bytes = real.bytes,
           .notes = {"the arena and the host's figure include the reference "
                     "kernels' scratch, which could otherwise undo the gain"}};
+}
+
+bool ShareBytes(const Request& a, const Request& b) {
+  return a.offset < b.offset + b.bytes && b.offset < a.offset + a.bytes;
 }
 
 // Vela lays its scratch tensors over the whole arena, and may lay an NPU
@@ -189,8 +197,7 @@ std::optional<std::string> VelaFault(const Analysis& analysis,
       const Request& b = blocks[i].place;
       const int64_t begin = std::max(a.life.begin, b.life.begin);
       const int64_t shared = std::min(a.life.end, b.life.end) - begin;
-      if (shared > (on_npu[begin] ? 1 : 0) && a.offset < b.offset + b.bytes &&
-          b.offset < a.offset + a.bytes) {
+      if (shared > (on_npu[begin] ? 1 : 0) && ShareBytes(a, b)) {
         return Format("'{0}' at {1} and '{2}' at {3} overlap while both live",
                       model.tensors[blocks[k].tensors[0]].name, a.offset,
                       model.tensors[blocks[i].tensors[0]].name, b.offset);
@@ -216,6 +223,24 @@ void JoinForVela(const Analysis& analysis, HeadLayout& layout) {
     }
   }
   layout.blocks = {std::move(whole)};
+}
+
+// The host lends a variable's bytes to scratch outside the variable's uses.
+void CheckScratchSparesVariables(const Analysis& analysis, HeadLayout& layout) {
+  const std::vector<TensorInfo>& tensors = analysis.model.tensors;
+  const Head head = PlaceLikeHost(analysis.tensors, analysis.scratch);
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    const Request& variable = head.placed[i];
+    if (tensors[i].home != Home::kVariable || variable.bytes == 0) continue;
+    for (size_t k = tensors.size(); k < head.placed.size(); ++k) {
+      if (!ShareBytes(variable, head.placed[k])) continue;
+      layout.findings.push_back(Format(
+          "the host would put a kernel's scratch on the variable '{0}', which "
+          "must keep its value between calls",
+          tensors[i].name));
+      return;
+    }
+  }
 }
 
 std::optional<std::string> Untouchable(const Analysis& analysis, bool vela) {
@@ -279,6 +304,7 @@ HeadLayout FormBlocks(const Analysis& analysis, Sharing sharing) {
   }
   HeadLayout layout = Arrange(analysis, donors, replans);
   layout.untouchable = untouchable;
+  if (untouchable) CheckScratchSparesVariables(analysis, layout);
   if (vela) JoinForVela(analysis, layout);
 
   const auto overlaid = std::ranges::count_if(

@@ -80,7 +80,9 @@ class Builder {
  public:
   Builder(const Analysis& analysis, const HeadLayout& layout, HostModel& host)
       : model_(analysis.model),
+        requests_(analysis.tensors),
         ticks_(analysis.timeline.ticks),
+        always_online_(EntriesOfVariables(model_)),
         layout_(layout),
         host_(host),
         storages_(model_.tensors.size()),
@@ -100,9 +102,7 @@ class Builder {
       AddNode(tick);
     }
     for (const TensorIndex output : main.outputs) {
-      const std::optional<StorageId> id = StorageOf(output);
-      entry_.outputs.push_back(
-          {model_.tensors[output].name, id ? Read(Whole(*id)) : Operand()});
+      entry_.outputs.push_back({model_.tensors[output].name, Result(output)});
     }
     host_.graph.entry_points.push_back(std::move(entry_));
   }
@@ -119,6 +119,23 @@ class Builder {
     return {id, storage.dtype, storage.shape, ContiguousStrides(storage.shape)};
   }
 
+  // In its own type and shape, though its block is described by another tensor.
+  Operand Result(TensorIndex index) {
+    const std::optional<StorageId> id = StorageOf(index);
+    if (!id) return {};
+    const TensorInfo& tensor = model_.tensors[index];
+    if (tensor.home != Home::kHead) return Read(Whole(*id));
+    const Storage own = Describe(tensor, Space::kArena);
+    Tensor view{*id, own.dtype, own.shape, ContiguousStrides(own.shape)};
+    if (layout_.vela) {
+      const int64_t offset = requests_[index].offset;
+      const int64_t width = ElementBytes(own.dtype);
+      if (offset < 0 || offset % width != 0) return Read(Whole(*id));
+      view.offset = offset / width;
+    }
+    return Read(std::move(view));
+  }
+
   void AddBlock(const Block& block) {
     const Request& place = block.place;
     Storage storage{layout_.vela ? "Vela's arena" : "scratch",
@@ -131,8 +148,10 @@ class Builder {
           first, first.home == Home::kVariable ? Space::kState : Space::kArena);
     }
     const bool state = storage.space == Space::kState;
+    const bool fixed =
+        block.tensors.empty() || always_online_[block.tensors[0]];
     const StorageId id =
-        Add(std::move(storage), HostSlot{0, place.offset, state});
+        Add(std::move(storage), HostSlot{0, place.offset, fixed});
     for (const TensorIndex tensor : block.tensors) storages_[tensor] = id;
     if (!state) births_[place.life.begin].push_back(id);
     deaths_[std::max<int64_t>(place.life.end - 1, state ? 1 : 0)].push_back(id);
@@ -260,7 +279,10 @@ class Builder {
   };
 
   const Model& model_;
+  const std::vector<Request>& requests_;
   const std::vector<Tick>& ticks_;
+  // By tensor.
+  std::vector<bool> always_online_;
   const HeadLayout& layout_;
   HostModel& host_;
   EntryPoint entry_;
@@ -289,6 +311,7 @@ llvm::Expected<HostModel> ReadTflite(std::span<const std::byte> file,
                            tflite::Analyse(file));
   const tflite::HeadLayout layout = tflite::FormBlocks(analysis, sharing);
   HostModel host{.arenas = {{.name = "head", .host_bytes = layout.host_bytes}},
+                 .least_alignment = tflite::kHostAlignment,
                  .has_plan = analysis.plan.stored != nullptr,
                  .untouchable = layout.untouchable,
                  .findings = analysis.plan.faults,
