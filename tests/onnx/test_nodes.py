@@ -175,8 +175,12 @@ def test_claims():
         kind = claims.get(op, "Unlisted" if op else "Several nodes")
         kind = "Runs" if kind == "View" else kind
         counts[kind, outcome] += 1
-        by_operator[op].add(outcome)
-        if op in claims and outcome != (PLANNED if kind == "Planned" else RUNS):
+        for node in CASES[name].model.graph.node:
+            if op or outcome == RUNS:
+                by_operator[node.op_type].add(outcome)
+        if op in claims and outcome == REFUSED:
+            assert re.search("no fixed size|it depends on|opset 9 or later", reason)
+        if kind == "Runs" and outcome != RUNS:
             print(f"{name}: {outcome}: {' '.join(reason.split())[-150:]}")
     print(*sorted(counts.items()), sep="\n")
     print("Without cases:", *(op for op in claims if op not in by_operator))

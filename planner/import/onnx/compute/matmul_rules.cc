@@ -94,11 +94,15 @@ Dims ProductShape(const Dims& a, const Dims& b) {
 }
 
 Dims GemmShape(const Call& call, size_t a, size_t b) {
-  const auto factor = [&](size_t input, llvm::StringRef transposed) {
-    const Dims& shape = RankedShape(call, input, 2, 2);
-    return call.Flag(transposed) ? Dims{shape[1], shape[0]} : shape;
+  const auto factor = [&](Dims shape, llvm::StringRef transposed) {
+    if (call.Flag(transposed) && shape.size() > 1) {
+      std::swap(shape[shape.size() - 2], shape.back());
+    }
+    return shape;
   };
-  return ProductShape(factor(a, "transA"), factor(b, "transB"));
+  // From opset 29 on, the first factor may have any rank.
+  return ProductShape(factor(call.Shape(a), "transA"),
+                      factor(RankedShape(call, b, 2, 2), "transB"));
 }
 
 void AddMatmulRules(Rules& rules) {
