@@ -89,6 +89,8 @@ struct Replanned {
   Planned planned;
   // None if the file should stay as it is.
   std::optional<HostPlan> plan;
+  // Of a plan in the file that cannot be redone.
+  std::vector<std::string> faults;
 };
 
 llvm::Expected<Replanned> Replan(const HostFormat& format,
@@ -105,13 +107,7 @@ llvm::Expected<Replanned> Replan(const HostFormat& format,
   as_it_is.alignment.reset();
   MEMPLAN_ASSIGN_OR_RETURN(HostAudit before, Audit(format, file, as_it_is));
   const bool sound = before.findings.empty();
-  if (!sound && (format.aliases_by_offset || model.untouchable)) {
-    return BadInput(
-        "its plan is invalid and cannot be redone from the file alone: {0}; "
-        "`memplan verify` lists the faults to avoid in a new export",
-        before.findings[0]);
-  }
-  if (model.untouchable) {
+  if (sound && model.untouchable) {
     before.planned->notes.push_back("Its plan is left alone: " +
                                     *model.untouchable);
     return Replanned{std::move(*before.planned)};
@@ -140,10 +136,24 @@ llvm::Expected<Replanned> Replan(const HostFormat& format,
   HostPlan plan = ToHostPlan(model, layout, alignment, keep_smaller);
   const int64_t applied_bytes =
       std::reduce(plan.arena_bytes.begin(), plan.arena_bytes.end());
-  layout.applied_bytes = applied_bytes;
+  const bool beyond_repair =
+      !sound && (format.aliases_by_offset || model.untouchable);
+  if (!beyond_repair) layout.applied_bytes = applied_bytes;
   MEMPLAN_ASSIGN_OR_RETURN(
       Planned planned,
       AssembleForHost(format, model, job, options, std::move(layout)));
+  if (beyond_repair) {
+    planned.notes.push_back(
+        "The plan that it carries is invalid, so the host may compute wrong "
+        "numbers and `apply` refuses it: " +
+        before.findings[0]);
+    before.findings.emplace_back(
+        "the plan cannot be redone from the file alone. If the file is as "
+        "exported and has a `cond`, pass each result of one through an "
+        "operator before anything else uses it");
+    return Replanned{std::move(planned), std::nullopt,
+                     std::move(before.findings)};
+  }
   if (!sound) {
     planned.notes.push_back(
         "The plan that it carries is invalid, so `apply` replaces it: " +
@@ -206,6 +216,8 @@ llvm::Expected<Applied> ApplyToHostFile(const HostFormat& format,
   const int64_t host_bytes = replanned.planned.layouts[0].host_bytes.value();
   Applied applied{std::move(replanned.planned), std::nullopt, host_bytes,
                   host_bytes};
+  if (!replanned.faults.empty())
+    applied.planned.findings = std::move(replanned.faults);
   if (!replanned.plan || !applied.planned.findings.empty()) return applied;
 
   MEMPLAN_ASSIGN_OR_RETURN(

@@ -161,7 +161,7 @@ class PteTest(CommandTest):
     def invalid(self, method, *words):
         path = self.save(program(method))
         self.call("verify", path, status=1, says=words)
-        self.call("apply", path, "-o", "out.pte", status=2, says=["invalid"])
+        self.call("apply", path, "-o", "out.pte", status=1, says=["invalid"])
         self.assertFalse((self.tmp / "out.pte").exists())
 
     def test_a_chain_takes_two_places(self):
