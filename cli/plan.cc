@@ -3,16 +3,33 @@
 #include "cli/output_files.h"
 #include "cli/reporting.h"
 #include "cli/search_watch.h"
+#include "llvm/ADT/STLExtras.h"
 #include "planner/import/list/buffer_list.h"
+#include "planner/import/onnx/reader.h"
 #include "profiler/report/c_header.h"
 #include "schema/error.h"
 
 namespace memplan {
 namespace {
 
-llvm::Error WriteFiles(const Flags& flags, const Planned& planned,
-                       uint32_t peak_rank) {
-  OutputFiles files(flags.files);
+// With the external data of ONNX models, which may be a safetensors file too.
+llvm::Expected<std::vector<std::string>> SourcePaths(
+    std::span<const InputFile> inputs) {
+  std::vector<std::string> paths;
+  for (const InputFile& input : inputs) {
+    paths.push_back(input.path());
+    MEMPLAN_ASSIGN_OR_RETURN(const InputFile::Kind kind, input.Classify());
+    if (kind != InputFile::Kind::kOnnx) continue;
+    MEMPLAN_ASSIGN_OR_RETURN(const auto data, OnnxDataFiles(input.path()));
+    llvm::append_range(paths, data);
+  }
+  return paths;
+}
+
+llvm::Error WriteFiles(const Flags& flags, std::span<const InputFile> inputs,
+                       const Planned& planned, uint32_t peak_rank) {
+  MEMPLAN_ASSIGN_OR_RETURN(const auto sources, SourcePaths(inputs));
+  OutputFiles files(sources);
   if (flags.output) {
     MEMPLAN_RETURN_IF_ERROR(
         files.Write(*flags.output, [&](llvm::raw_ostream& out) {
@@ -59,7 +76,7 @@ llvm::Error PlanCommand(const Flags& flags, Report& report) {
   const Summary summary = ReportSummary(planned.plan, report);
   ReportNotes(planned.notes, report);
   if (!summary.fits()) return llvm::Error::success();
-  return WriteFiles(flags, planned, summary.peak_rank);
+  return WriteFiles(flags, inputs, planned, summary.peak_rank);
 }
 
 }  // namespace memplan

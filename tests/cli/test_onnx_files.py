@@ -109,6 +109,13 @@ class ExternalDataTest(OnnxTest):
         (self.tmp / "w.bin").write_bytes(self.DATA)
         self.assertEqual(self.outputs(self.SOURCE, counting(2)), [[5, 7]])
 
+    def test_no_output_replaces_the_data(self):
+        data = self.tmp / "w.bin"
+        data.write_bytes(self.DATA)
+        for flag in "--weights-out", "-o":
+            self.refused(self.SOURCE, "also an input", flags=[flag, data])
+        self.assertEqual(data.read_bytes(), self.DATA)
+
     def test_locations_outside_the_folder_are_refused(self):
         for location in "../w.bin", "a/../../w.bin", str(self.tmp / "w.bin"):
             self.refused(adding(external("w", [2], location=location)), "outside")

@@ -1,5 +1,6 @@
 #include "planner/import/onnx/reader.h"
 
+#include <filesystem>
 #include <new>
 #include <utility>
 
@@ -68,6 +69,57 @@ Graph ReadGraph(const std::string& path, std::span<const DimBinding> dims) {
   return graph;
 }
 
+void AddLocations(const SourceGraph& graph, std::set<std::string>& locations);
+
+void AddLocations(const std::vector<Attribute>& attributes,
+                  std::set<std::string>& locations) {
+  for (const Attribute& attribute : attributes) {
+    for (const SourceTensor& tensor : attribute.tensors) {
+      locations.insert(tensor.location);
+    }
+    for (const SourceGraph& graph : attribute.graphs) {
+      AddLocations(graph, locations);
+    }
+  }
+}
+
+void AddLocations(const SourceGraph& graph, std::set<std::string>& locations) {
+  for (const auto& [name, tensor] : graph.initializers) {
+    locations.insert(tensor.location);
+  }
+  for (const SourceNode& node : graph.nodes) {
+    AddLocations(node.attributes, locations);
+  }
+}
+
+std::vector<std::string> DataFiles(const std::filesystem::path& path) {
+  const Model model = ParseModel(path.string());
+  std::set<std::string> locations;
+  AddLocations(model.graph, locations);
+  for (const auto& [key, function] : model.functions) {
+    AddLocations(function.body, locations);
+    AddLocations(function.defaults, locations);
+  }
+  locations.erase("");
+  std::vector<std::string> files;
+  files.reserve(locations.size());
+  for (const std::string& location : locations) {
+    files.push_back((path.parent_path() / location).string());
+  }
+  return files;
+}
+
+template <typename Result>
+llvm::Expected<Result> CatchRefusal(llvm::function_ref<Result()> read) {
+  try {
+    return read();
+  } catch (const Refusal& refusal) {
+    return BadInput("{0}", refusal.what());
+  } catch (const std::bad_alloc&) {
+    return EnvironmentFailure("out of memory while reading the graph");
+  }
+}
+
 }  // namespace
 }  // namespace memplan::onnx
 
@@ -75,13 +127,13 @@ namespace memplan {
 
 llvm::Expected<Graph> ReadOnnx(const std::string& path,
                                std::span<const DimBinding> dims) {
-  try {
-    return onnx::ReadGraph(path, dims);
-  } catch (const Refusal& refusal) {
-    return BadInput("{0}", refusal.what());
-  } catch (const std::bad_alloc&) {
-    return EnvironmentFailure("out of memory while reading the graph");
-  }
+  return onnx::CatchRefusal<Graph>([&] { return onnx::ReadGraph(path, dims); });
+}
+
+llvm::Expected<std::vector<std::string>> OnnxDataFiles(
+    const std::string& path) {
+  return onnx::CatchRefusal<std::vector<std::string>>(
+      [&] { return onnx::DataFiles(path); });
 }
 
 }  // namespace memplan

@@ -2,6 +2,7 @@
 
 #include <span>
 #include <string>
+#include <vector>
 
 #include "llvm/Support/Error.h"
 #include "planner/ir/graph.h"
@@ -16,5 +17,8 @@ namespace memplan {
 // called. Versions are not yet numbered. Errors do not name the file.
 llvm::Expected<Graph> ReadOnnx(const std::string& path,
                                std::span<const DimBinding> dims);
+
+// The paths of the files that the model names as external data.
+llvm::Expected<std::vector<std::string>> OnnxDataFiles(const std::string& path);
 
 }  // namespace memplan
