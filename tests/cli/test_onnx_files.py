@@ -179,6 +179,17 @@ class DimensionTest(OnnxTest):
         self.assertEqual(report["options"]["dims"], {"y.1": 2})
         self.call("verify", self.plan, "--model", "model.onnx")
 
+    def test_numbers_in_value_info_count_until_one_proves_wrong(self):
+        nodes = [node("Relu", "x", "r"), node("my.Op", "r", "y")]
+        infos = [info("r", [1]), info("y", [1])]
+        source = graph([info("x", ["n"])], nodes, "y", infos=infos)
+        self.assertEqual(self.shapes(source, "--dim", "n=1"), [[1]])
+        flags = ["--dim", "n=8"]
+        self.refused(source, "out of date", "'r'", "--dim y.0=N", flags=flags)
+        flags += ["--dim", "y.0=8", "-o", self.plan]
+        self.assertEqual(self.shapes(source, *flags), [[8]])
+        self.call("verify", self.plan, "--model", "model.onnx")
+
     def test_a_plan_records_what_a_symbol_inside_formulas_decided(self):
         infos = [info("y", ["2*k"]), info("z", ["k + 1"])]
         source = graph(

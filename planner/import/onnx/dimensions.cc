@@ -149,7 +149,10 @@ std::optional<int64_t> Dimensions::Pinned(const std::string& input) {
 void Dimensions::Learn(const ValueInfo& info, const Dims& shape) {
   if (!info.shape || info.shape->size() != shape.size()) return;
   for (size_t axis = 0; axis < shape.size(); ++axis) {
-    const std::string& symbol = (*info.shape)[axis].symbol;
+    const auto& [number, symbol] = (*info.shape)[axis];
+    if (number && number != shape[axis] && contradicted_.empty()) {
+      contradicted_ = info.name;
+    }
     if (symbol.empty()) continue;
     std::optional<int64_t>& known =
         learned_.emplace(symbol, shape[axis]).first->second;

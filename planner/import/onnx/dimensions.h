@@ -29,6 +29,10 @@ class Dimensions {
   // Takes the values of the symbols in `info` from a shape that was computed.
   void Learn(const ValueInfo& info, const Dims& shape);
 
+  // A value whose computed shape has contradicted a number in `value_info`, or
+  // else empty. The file's other numbers may then be those of an example too.
+  const std::string& contradicted() const { return contradicted_; }
+
   // Flags that bind the same again, as `value.axis`. Refuses a flag that
   // nothing has used.
   std::vector<DimBinding> Finish() &&;
@@ -50,6 +54,7 @@ class Dimensions {
   // Nothing for a symbol that the file uses for different extents.
   std::map<std::string, std::optional<int64_t>> learned_;
   std::vector<DimBinding> recorded_;
+  std::string contradicted_;
 };
 
 // "x.1".

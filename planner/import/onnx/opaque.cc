@@ -61,20 +61,30 @@ Value SizeResult(const Call& call, size_t index, Dimensions& dimensions,
   }
   const bool described = info.shape && info.shape->size() == value.shape.size();
   std::string flags;
+  std::string doubt;
   for (size_t axis = 0; axis < value.shape.size(); ++axis) {
     if (value.shape[axis] != kUnknownExtent) continue;
     const SourceExtent extent =
         described ? (*info.shape)[axis] : SourceExtent();
-    if (const auto known = dimensions.Extent(info.name, axis, extent)) {
+    // A flag comes before the file's number, which may be an example's.
+    if (const auto known =
+            dimensions.Extent(info.name, axis, {.symbol = extent.symbol})) {
       value.shape[axis] = *known;
+    } else if (extent.number && dimensions.contradicted().empty()) {
+      value.shape[axis] = *extent.number;
     } else {
+      if (extent.number) {
+        doubt = Format(
+            ", and value_info is out of date, since it is wrong about '{0}'",
+            dimensions.contradicted());
+      }
       flags += Format(" --dim {0}=N", AxisName(info.name, axis));
       if (!extent.symbol.empty()) flags += Format(" ({0})", extent.symbol);
     }
   }
   if (!flags.empty()) {
-    Refuse("cannot size '{0}': {1}; give an upper bound with{2}", name, why,
-           flags);
+    Refuse("cannot size '{0}': {1}; give an upper bound with{2}", name,
+           why + doubt, flags);
   }
   return value;
 }
