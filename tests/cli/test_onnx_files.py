@@ -190,6 +190,13 @@ class DimensionTest(OnnxTest):
         self.assertEqual(self.shapes(source, *flags), [[8]])
         self.call("verify", self.plan, "--model", "model.onnx")
 
+    def test_a_plan_records_a_symbol_that_a_formula_read_first(self):
+        nodes = [node("my.Op", "x", "y")]
+        source = graph([info("x", ["2*k"])], nodes, "y", infos=[info("y", ["k"])])
+        report = self.planned(source, "--dim", "k=3", "-o", self.plan)
+        self.assertEqual(report["options"]["dims"], {"x.0": 6, "y.0": 3})
+        self.call("verify", self.plan, "--model", "model.onnx")
+
     def test_a_plan_records_what_a_symbol_inside_formulas_decided(self):
         infos = [info("y", ["2*k"]), info("z", ["k + 1"])]
         source = graph(

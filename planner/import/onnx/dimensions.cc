@@ -121,7 +121,9 @@ void Dimensions::CheckAllBound(const SourceGraph& graph) {
 std::optional<int64_t> Dimensions::Extent(const std::string& name, size_t axis,
                                           const SourceExtent& extent) {
   if (extent.number) return extent.number;
-  const size_t read_before = used_.size() + flags_read_;
+  // A flag that a formula has already read may bind its first axis only now.
+  const auto uses = [&] { return used_.size() + bound_.size() + flags_read_; };
+  const size_t uses_before = uses();
   const NamedAxis named{AxisName(name, axis), extent.symbol};
   BindSymbol(named);
   std::optional<int64_t> value =
@@ -131,7 +133,7 @@ std::optional<int64_t> Dimensions::Extent(const std::string& name, size_t axis,
       return ValueOfSymbol(symbol);
     });
   }
-  if (value && used_.size() + flags_read_ > read_before &&
+  if (value && uses() > uses_before &&
       std::ranges::count(recorded_, named.name, &DimBinding::name) == 0) {
     recorded_.push_back({named.name, *value});
   }
