@@ -233,6 +233,19 @@ class PteTest(CommandTest):
         m.outputs = [m.cond(m.flag(), m.tensor(1, 1), arm(2), arm(12))]
         self.assertEqual(self.cells(m), [11])
 
+    def test_a_header_numbers_outputs_as_the_method_does(self):
+        m = Method()
+        x = m.input(1, 0)
+        arms = [lambda at=at: m.call([x], m.tensor(2, at)) for at in (4, 8)]
+        picked = m.cond(m.flag(), m.tensor(2, 12), *arms)
+        m.outputs = [picked, m.call([x], m.tensor(5)), m.call([x], m.tensor(3, 16))]
+        self.rewritten(m)
+        self.call("plan", self.save(program(m)), "--header", "m.h")
+        header = (self.tmp / "m.h").read_text()
+        self.assertIn("M_OUTPUT_COUNT 3", header)
+        self.assertIn("M_OUTPUT_2_SHAPE {3, 4}", header)
+        self.assertNotRegex(header, "M_OUTPUT_[01]_OFFSET")
+
     def test_one_arm_may_reuse_the_other_arms_result(self):
         m = Method()
         x = m.input(1, 20)
@@ -362,6 +375,17 @@ class PteTest(CommandTest):
             m.map(
                 m.tensor(3, 2),
                 lambda: m.call([m.call([x], m.tensor(1, 1))], m.tensor(1, 0)),
+            )
+        ]
+        self.invalid(m, "overwritten")
+
+    def test_a_loop_that_overwrites_its_earlier_rows_is_reported(self):
+        m = Method()
+        x = m.input(1, 0)
+        m.outputs = [
+            m.map(
+                m.tensor(3, 2),
+                lambda: m.call([m.call([x], m.tensor(1, 2))], m.tensor(1, 1)),
             )
         ]
         self.invalid(m, "overwritten")

@@ -81,7 +81,11 @@ class Walk {
   llvm::Expected<Dataflow> Run() {
     Enter();
     MEMPLAN_RETURN_IF_ERROR(FollowInstructions());
-    for (const uint32_t output : method_.outputs) Read(output);
+    for (const uint32_t output : method_.outputs) {
+      const Tensors holders = Read(output);
+      flow_.output_holders.emplace_back();
+      if (holders.size() == 1) flow_.output_holders.back() = holders[0];
+    }
     for (const uint32_t input : method_.inputs) {
       if (updated_[input]) Note(input, /*writes=*/false);
     }
@@ -384,6 +388,18 @@ class Walk {
     facts_.lost[alias].reset();
   }
 
+  // Whether the innermost loop around the current instruction holds that one.
+  bool InThisLoop(uint32_t position) {
+    for (uint32_t end = position_; end < method_.instructions.size(); ++end) {
+      budget_.Spend(1);
+      const Instruction& jump = method_.instructions[end];
+      if (jump.kind == Kind::kJump && jump.destination <= position_) {
+        return jump.destination <= position && position <= end;
+      }
+    }
+    return false;
+  }
+
   void Execute(const Instruction& instruction) {
     Tensors operands;
     Tensors results;
@@ -409,7 +425,13 @@ class Walk {
     }
     for (const uint32_t value : results) {
       if (budget_.spent()) return;
+      const std::optional<Loss> earlier = facts_.lost[value];
       Write(value, instruction.overlap, operands);
+      // One new row does not bring back those of the earlier turns.
+      if (instruction.writes_a_row && earlier &&
+          InThisLoop(earlier->position)) {
+        facts_.lost[value] = earlier;
+      }
     }
     if (instruction.alias) Point(instruction);
   }

@@ -28,6 +28,9 @@ struct Dataflow {
   std::vector<std::vector<Touch>> touches;
   // What the caller reads afterwards.
   std::vector<Touch> results;
+  // By output: the planned tensor that has its bytes on every path, if one
+  // does.
+  std::vector<std::optional<uint32_t>> output_holders;
   // Tensors that must keep their distance from each other.
   std::vector<std::pair<uint32_t, uint32_t>> ties;
   // By tensor.

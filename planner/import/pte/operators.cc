@@ -63,7 +63,8 @@ Instruction DescribeKernel(std::string_view name, std::string_view overload,
   const bool out_variant = overload.find("out") != std::string_view::npos ||
                            (IsStandard(name) && !overload.empty());
   if (name == "executorch_prim::et_copy_index") {
-    // It writes a row at a time, but its loop keeps the whole alive.
+    // Its loop keeps the whole alive.
+    call.writes_a_row = true;
     call.mentions[0].role = Role::kWrite;
   } else if (in_place) {
     call.mentions[0].role =

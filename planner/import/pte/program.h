@@ -91,6 +91,8 @@ struct Instruction {
   std::vector<Mention> mentions;
   // The tensor that now has, or may have, the bytes of the first mention.
   std::optional<uint32_t> alias;
+  // Its result gains a row in each turn of the loop around it.
+  bool writes_a_row = false;
   // Of a jump.
   uint32_t destination = 0;
   bool always_jumps = false;

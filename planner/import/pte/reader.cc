@@ -255,15 +255,42 @@ class Builder {
         entry.inputs.push_back(port(id, Access::kWrite));
       }
     }
+    std::set<StorageId> unlisted;
     for (const Touch& result : flow.results) {
-      entry.outputs.push_back(
-          port(blocks_[*groups.block_of[result.data]], Access::kRead));
+      unlisted.insert(blocks_[*groups.block_of[result.data]]);
     }
-    for (const uint32_t output : method.outputs) {
-      if (const auto weight = method.data[output].weight) {
-        entry.outputs.push_back(port(WeightStorage(*weight), Access::kRead));
-      }
+    for (size_t i = 0; i < method.outputs.size(); ++i) {
+      const Operand output = Output(method, analysis, i);
+      if (output.present()) unlisted.erase(output.tensor.storage);
+      entry.outputs.push_back({method.NameOf(method.outputs[i]), output});
     }
+    // Changed inputs, and the arms' results of a cond, also last to the end.
+    if (entry.nodes.empty()) return;
+    std::vector<Operand>& last = entry.nodes.back().operands;
+    for (const Operand& operand : last) unlisted.erase(operand.tensor.storage);
+    for (const StorageId id : unlisted)
+      last.push_back(Whole(id, Access::kRead));
+  }
+
+  // Absent if it has no one place: the caller supplies it, or a cond picks it.
+  Operand Output(const Method& method, const Analysis& analysis,
+                 size_t number) {
+    const auto& [flow, groups] = analysis;
+    const uint32_t output = method.outputs[number];
+    const Data& data = method.data[output];
+    if (data.weight) return Whole(WeightStorage(*data.weight), Access::kRead);
+    const std::optional<uint32_t> holder = flow.output_holders[number];
+    if (!holder) return {};
+    const uint32_t block = *groups.block_of[*holder];
+    const Place& whole = groups.blocks[block].place;
+    const Data& placed =
+        groups.block_of[output] == block ? data : method.data[*holder];
+    const int64_t offset = placed.place->begin - whole.begin;
+    const int64_t width = ElementBytes(data.dtype);
+    if (offset % width != 0 || offset + data.size_bytes > whole.size())
+      return {};
+    return Read({blocks_[block], data.dtype, data.shape,
+                 ContiguousStrides(data.shape), offset / width});
   }
 
   const Program& program_;
