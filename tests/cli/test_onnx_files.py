@@ -179,6 +179,11 @@ class DimensionTest(OnnxTest):
         self.assertEqual(report["options"]["dims"], {"y.1": 2})
         self.call("verify", self.plan, "--model", "model.onnx")
 
+    def test_an_example_count_is_no_bound_for_dynamic_inputs(self):
+        nodes, infos = [node("NonZero", "x", "y")], [info("y", [1, 1], I64)]
+        source = graph([info("x", ["n"])], nodes, "y", infos=infos)
+        self.refused(source, "--dim y.1=N", flags=["--dim", "n=5"])
+
     def test_numbers_in_value_info_count_until_one_proves_wrong(self):
         nodes = [node("Relu", "x", "r"), node("my.Op", "r", "y")]
         infos = [info("r", [1]), info("y", [1])]

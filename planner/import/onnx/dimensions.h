@@ -33,6 +33,8 @@ class Dimensions {
   // else empty. The file's other numbers may then be those of an example too.
   const std::string& contradicted() const { return contradicted_; }
 
+  bool has_dynamic_inputs() const { return !axes_.empty(); }
+
   // Flags that bind the same again, as `value.axis`. Refuses a flag that
   // nothing has used.
   std::vector<DimBinding> Finish() &&;

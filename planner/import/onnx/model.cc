@@ -303,6 +303,11 @@ SourceFunction ToFunction(const proto::Function& from) {
   }
   body.outputs = Utf8(from.outputs());
   AddInfos(from.value_infos(), body);
+  // Its symbols are not the model's, and may differ from call to call.
+  for (auto& [name, info] : body.infos) {
+    if (!info.shape) continue;
+    for (SourceExtent& extent : *info.shape) extent.symbol.clear();
+  }
   for (const proto::Node& node : from.nodes()) {
     body.nodes.push_back(ToNode(node));
   }

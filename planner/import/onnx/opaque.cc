@@ -29,6 +29,11 @@ llvm::json::Value AttributeJson(const Attribute& attribute) {
   }
 }
 
+bool CountsItsData(const std::string& op) {
+  return op == "NonZero" || op == "Unique" || op == "Compress" ||
+         op == "NonMaxSuppression";
+}
+
 }  // namespace
 
 void CheckIsTensor(const ValueInfo& info) {
@@ -60,6 +65,9 @@ Value SizeResult(const Call& call, size_t index, Dimensions& dimensions,
     value.shape.assign(info.shape->size(), kUnknownExtent);
   }
   const bool described = info.shape && info.shape->size() == value.shape.size();
+  // No one number bounds such a result for inputs of every size.
+  const bool example =
+      dimensions.has_dynamic_inputs() && CountsItsData(call.site().origin.op);
   std::string flags;
   std::string doubt;
   for (size_t axis = 0; axis < value.shape.size(); ++axis) {
@@ -70,10 +78,10 @@ Value SizeResult(const Call& call, size_t index, Dimensions& dimensions,
     if (const auto known =
             dimensions.Extent(info.name, axis, {.symbol = extent.symbol})) {
       value.shape[axis] = *known;
-    } else if (extent.number && dimensions.contradicted().empty()) {
+    } else if (extent.number && !example && dimensions.contradicted().empty()) {
       value.shape[axis] = *extent.number;
     } else {
-      if (extent.number) {
+      if (extent.number && !example) {
         doubt = Format(
             ", and value_info is out of date, since it is wrong about '{0}'",
             dimensions.contradicted());
