@@ -85,7 +85,7 @@ class Waiting {
   }
 
   bool Promising(size_t node) const {
-    return (nodes_[node].key < best_) & Within(nodes_[node]);
+    return nodes_[node].key < best_ && Within(nodes_[node]);
   }
 
   void Descend(size_t node) {
