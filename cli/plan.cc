@@ -28,6 +28,10 @@ llvm::Expected<std::vector<std::string>> SourcePaths(
 
 llvm::Error WriteFiles(const Flags& flags, std::span<const InputFile> inputs,
                        const Planned& planned, uint32_t peak_rank) {
+  // Finding the sources parses an ONNX model again.
+  if (!flags.output && !flags.buffers && !flags.weights_out && !flags.header) {
+    return llvm::Error::success();
+  }
   MEMPLAN_ASSIGN_OR_RETURN(const auto sources, SourcePaths(inputs));
   OutputFiles files(sources);
   if (flags.output) {

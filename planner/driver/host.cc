@@ -16,6 +16,15 @@ Sharing SharingOf(const PlanOptions& options) {
   return options.in_place ? Sharing::kInPlace : Sharing::kHost;
 }
 
+// With the defaults that depend on the file filled in.
+PlanOptions Resolved(const HostFormat& format, PlanOptions options,
+                     int64_t alignment) {
+  options.alignment = alignment;
+  options.weights_in_rom =
+      options.weights_in_rom.value_or(format.weights_in_rom);
+  return options;
+}
+
 Job JobOf(const HostModel& model) {
   Job job{.ranks = {Rank{}}};
   job.programs.push_back(NumberVersions(model.graph));
@@ -64,9 +73,7 @@ llvm::Expected<HostAudit> Audit(const HostFormat& format,
   MEMPLAN_ASSIGN_OR_RETURN(
       const int64_t alignment,
       ResolveAlignment(options, AlignmentInFile(model, model.alignment)));
-  options.alignment = alignment;
-  options.weights_in_rom =
-      options.weights_in_rom.value_or(format.weights_in_rom);
+  options = Resolved(format, options, alignment);
   HostAudit audit{model.has_plan, std::nullopt, SlotFaults(model, alignment),
                   model.notes, HostBytes(model)};
   if (audit.findings.empty()) {
@@ -123,9 +130,7 @@ llvm::Expected<Replanned> Replan(const HostFormat& format,
   }
   // Only what is asked for is worth a larger arena.
   const bool realign = options.alignment && CanRealign(model, alignment);
-  options.alignment = alignment;
-  options.weights_in_rom =
-      options.weights_in_rom.value_or(format.weights_in_rom);
+  options = Resolved(format, options, alignment);
   const Job job = JobOf(model);
   MEMPLAN_ASSIGN_OR_RETURN(LayoutTask task,
                            TaskFor(job.programs[0], alignment));
@@ -192,11 +197,9 @@ llvm::Expected<Planned> PlanHostFile(const HostFormat& format,
   }
   MEMPLAN_ASSIGN_OR_RETURN(const HostModel model,
                            format.read(file, SharingOf(options)));
-  PlanOptions resolved = options;
-  resolved.alignment = options.alignment.value_or(model.alignment);
-  resolved.weights_in_rom =
-      options.weights_in_rom.value_or(format.weights_in_rom);
-  return PlanJob(JobOf(model), resolved);
+  return PlanJob(
+      JobOf(model),
+      Resolved(format, options, options.alignment.value_or(model.alignment)));
 }
 
 llvm::Expected<HostAudit> AuditHostFile(const HostFormat& format,

@@ -9,7 +9,7 @@
 namespace memplan {
 namespace {
 
-// Each is the best of these on some real workload.
+// No one style suits every list, so walks take them in turn.
 constexpr std::array<Style, 8> kStyles = {{
     {.size = kDoubling / 3, .load = 10'000 * kDoubling},
     {.size = kDoubling, .load = 40 * kDoubling},

@@ -1,6 +1,8 @@
 #include "planner/placement/opening.h"
 
 #include <algorithm>
+#include <numeric>
+#include <utility>
 
 #include "planner/placement/first_fit.h"
 #include "planner/placement/greedy.h"
@@ -16,29 +18,27 @@ constexpr size_t kMostForEveryOrder = 10'000;
 
 constexpr Style kFirstStyle{.size = kDoubling / 2, .load = 40 * kDoubling};
 
-// Each buffer's place in the order of `key`, with ties as in the whole problem.
-template <typename Key>
-std::vector<int64_t> Ranks(const Part& part, Key key) {
+// Lower goes first.
+__int128 Key(const Buffer& buffer, Opening opening) {
+  const __int128 length = buffer.live.end - buffer.live.begin;
+  if (opening == Opening::kByArea) return -length * buffer.size_bytes;
+  if (opening == Opening::kByLength) return -length;
+  if (opening == Opening::kByHint && buffer.hint) return INT64_MIN;
+  return -buffer.size_bytes;
+}
+
+// By key, with ties as in the whole problem.
+std::vector<int64_t> FirstFitPriorities(const Part& part, Opening opening) {
   std::vector<uint32_t> order(part.ids.size());
-  for (uint32_t i = 0; i < order.size(); ++i) order[i] = i;
+  std::iota(order.begin(), order.end(), 0);
   std::ranges::sort(order, {}, [&](uint32_t i) {
-    return std::pair(key(part.problem.buffers[i]), part.ids[i]);
+    return std::pair(Key(part.problem.buffers[i], opening), part.ids[i]);
   });
   std::vector<int64_t> priorities(order.size());
   for (size_t i = 0; i < order.size(); ++i) {
     priorities[order[i]] = -static_cast<int64_t>(i);
   }
   return priorities;
-}
-
-std::vector<int64_t> FirstFitPriorities(const Part& part, Opening opening) {
-  return Ranks(part, [&](const Buffer& buffer) -> __int128 {
-    const __int128 length = buffer.live.end - buffer.live.begin;
-    if (opening == Opening::kByArea) return -length * buffer.size_bytes;
-    if (opening == Opening::kByLength) return -length;
-    if (opening == Opening::kByHint && buffer.hint) return INT64_MIN;
-    return -buffer.size_bytes;
-  });
 }
 
 }  // namespace
