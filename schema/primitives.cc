@@ -5,11 +5,32 @@
 namespace memplan {
 
 std::string_view OpName(Op op) {
-  constexpr std::string_view kNames[] = {
-      "opaque",    "loop",   "if",         "else",        "end",    "record",
-      "wait",      "copy",   "fill",       "elementwise", "reduce", "scan",
-      "softmax",   "norm",   "batch_norm", "matmul",      "conv",   "pool",
-      "attention", "gather", "scatter"};
+  constexpr std::string_view kNames[] = {"opaque",
+                                         "loop",
+                                         "if",
+                                         "else",
+                                         "end",
+                                         "record",
+                                         "wait",
+                                         "copy",
+                                         "fill",
+                                         "elementwise",
+                                         "reduce",
+                                         "scan",
+                                         "softmax",
+                                         "norm",
+                                         "batch_norm",
+                                         "matmul",
+                                         "conv",
+                                         "pool",
+                                         "attention",
+                                         "gather",
+                                         "scatter",
+                                         "chain",
+                                         "softmax_backward",
+                                         "norm_backward",
+                                         "pool_backward",
+                                         "attention_backward"};
   static_assert(std::size(kNames) == static_cast<size_t>(Op::MAX) + 1);
   return kNames[static_cast<size_t>(op)];
 }
@@ -47,7 +68,11 @@ bool TakesFloats(Function function) {
 bool IsInPlaceSafe(Op op, size_t input) {
   switch (op) {
     case Op::kElementwise:
+    case Op::kChain:
+    case Op::kSoftmaxBackward:
       return true;
+    case Op::kNormBackward:
+      return input <= 1;
     case Op::kCopy:
     case Op::kScan:
     case Op::kSoftmax:

@@ -17,6 +17,11 @@
 //   halves to even; kMinimum, kMaximum, kClamp and kRelu propagate NaN;
 //   kRemainder has the sign of b and kFmod that of a. Integers wrap, and their
 //   division by zero gives 0.
+// kChain   x... -> y
+//   Several elementwise operations in one step. Values are numbered: the
+//   operands, then `literals`, then the results of `links`, each of which uses
+//   earlier ones. All are held in `compute`. A link's result is rounded to its
+//   `dtype`, as if it had been stored and read again, and y is the last one's.
 // kReduce   x -> y
 //   Applies `reduction` over the last `axes` axes of x; y has the others.
 //   kArgMax and kArgMin give the first such position, in C order. kVariance
@@ -59,6 +64,16 @@
 // kScatter   values[P...] index1[P...] .. indexk[P...] -> table[P...,N1..Nk]
 //   The mirror of kGather, which updates table. Adds if `accumulate`; else,
 //   of values with the same destination, any one wins.
+//
+// The backward forms take the gradient g of the forward result, with the
+// forward step's attributes, and give the gradients of its operands.
+//
+// kSoftmaxBackward   g y -> dx
+// kNormBackward   g x weight? mean? rstd -> dx
+//   Mean is present if `centered`.
+// kPoolBackward   g -> dx
+//   For the averages. That of kMax is a kScatter.
+// kAttentionBackward   g q k v mask? y log_sum_exp -> dq dk dv
 //
 // kOpaque   anything
 //   Runs the embedder's kernel named `kernel`. `arguments` holds the
@@ -104,6 +119,15 @@ constexpr bool Reads(Access access) {
 constexpr bool Writes(Access access) {
   return access == Access::kWrite || access == Access::kUpdate;
 }
+
+constexpr bool IsBackward(Op op) {
+  return op >= Op::kSoftmaxBackward && op <= Op::kAttentionBackward;
+}
+
+// Of a kChain.
+inline constexpr size_t kMaxChainInputs = 6;
+inline constexpr size_t kMaxChainLiterals = 10;
+inline constexpr size_t kMaxChainLinks = 16;
 
 size_t Arity(Function function);
 

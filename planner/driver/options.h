@@ -36,6 +36,12 @@ class SearchObserver {
 // Whose rules a plan follows.
 enum class Runtime : uint8_t { kMemplan, kHost };
 
+// An empty name stands for every input that no other rule names.
+struct InputRule {
+  std::string name;
+  InputPolicy policy = InputPolicy::kOverwrite;
+};
+
 struct PlanOptions {
   bool as_given = false;
   Algorithm algorithm = Algorithm::kAuto;
@@ -65,6 +71,12 @@ struct PlanOptions {
   unsigned threads = 0;
   // Borrowed.
   SearchObserver* observer = nullptr;
+
+  // Instead of a budget: the smallest arena for a little more arithmetic.
+  bool smallest = false;
+  // Without a budget, also find what `smallest` would reach.
+  bool estimate_smallest = false;
+  std::vector<InputRule> input_rules;
 };
 
 }  // namespace memplan

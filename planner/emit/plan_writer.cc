@@ -74,6 +74,8 @@ class StepWriter {
     if (event || node.stream != 0) features_ |= fb::Features::kStreams;
     if (node.op == Op::kEnd) features_ |= fb::Features::kRegions;
     if (node.op == Op::kOpaque) features_ |= fb::Features::kOpaque;
+    if (node.op == Op::kChain) features_ |= fb::Features::kChains;
+    if (IsBackward(node.op)) features_ |= fb::Features::kBackward;
   }
 
   uint32_t AddView(const Tensor& tensor) {
@@ -187,6 +189,11 @@ fb::ProgramT& PlanWriter::AddProgram(const ArenaLayout& layout,
   program.fingerprint = fingerprint;
   if (layout.host_bytes) program.host_bytes = *layout.host_bytes;
   if (layout.applied_bytes) program.applied_bytes = *layout.applied_bytes;
+  for (const fb::RewriteT& rewrite : layout.rewrites) {
+    program.rewrites.push_back(std::make_unique<fb::RewriteT>(rewrite));
+  }
+  program.flops = layout.flops;
+  if (layout.smallest_bytes) program.smallest_bytes = *layout.smallest_bytes;
   return program;
 }
 

@@ -40,6 +40,9 @@ struct ArenaLayout {
   int64_t work_limit = 0;
   std::optional<int64_t> host_bytes;
   std::optional<int64_t> applied_bytes;
+  std::vector<fb::RewriteT> rewrites;
+  double flops = 0;
+  std::optional<int64_t> smallest_bytes;
 };
 
 // The same calls give the same bytes.

@@ -17,6 +17,7 @@
 namespace memplan {
 
 using Attributes = fb::AttributesT;
+using fb::InputPolicy;
 using fb::VariableKind;
 
 enum class OriginId : uint32_t {};
@@ -86,6 +87,8 @@ struct Node {
 struct Port {
   std::string name;
   Operand operand;
+  // Of an input.
+  InputPolicy policy = InputPolicy::kOverwrite;
 };
 
 // Entry points share weights and state. An arena storage belongs to one.
@@ -112,6 +115,8 @@ struct Graph {
   uint64_t fingerprint = 0;
   // Each bound dimension, named as `input.axis`.
   std::vector<DimBinding> dims;
+  // Whether it computes gradients.
+  bool training = false;
 
   Storage& storage(StorageId id) { return storages[Index(id)]; }
   const Storage& storage(StorageId id) const { return storages[Index(id)]; }

@@ -1,0 +1,25 @@
+// What the transforms that save memory take and give.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "planner/ir/graph.h"
+
+namespace memplan {
+
+// A transform with a cost acts only where more than `bytes` are live, as
+// LiveBytes counts them. With 0 it does all that it can.
+struct Goal {
+  int64_t bytes = 0;
+  int64_t alignment = 1;
+};
+
+// The graph may have storages that nothing uses any more.
+struct Rewritten {
+  Graph graph;
+  // For each place that changed, the origin of one node there.
+  std::vector<OriginId> sites;
+};
+
+}  // namespace memplan
