@@ -18,6 +18,11 @@ struct RandomGraph {
 // loops and branches. All values are small whole numbers in f32.
 RandomGraph MakeRandomGraph(uint32_t seed);
 
+// The same, woven with pieces of models that the transforms look for, and with
+// near misses of them. Outputs are f32 and never NaN, and a change in rounding
+// changes them only a little. The state shows in the outputs.
+RandomGraph MakeRandomModel(uint32_t seed);
+
 // Copies on two streams. Each read of the other stream's result waits for it,
 // and there are no other events.
 Graph MakeTwoStreamGraph(uint32_t seed);
