@@ -190,7 +190,7 @@ void LowerRepeatInterleave(Call& call) {
 }
 
 // Only whole factors, for which every rounding rule picks the same source.
-void LowerUpsampleNearest(Call& call) {
+void RequireWholeFactors(const Call& call) {
   for (const auto& [name, argument] : call.node().arguments) {
     if (!name.contains("scale")) continue;
     const auto require_whole = [](const Argument& factor) {
@@ -199,7 +199,27 @@ void LowerUpsampleNearest(Call& call) {
     require_whole(argument);
     std::ranges::for_each(argument.items, require_whole);
   }
+}
+
+void LowerUpsampleNearest(Call& call) {
+  RequireWholeFactors(call);
   Repeat(call, call.In(0), call.Result(), /*interleave=*/true);
+}
+
+void LowerUpsampleNearestBackward(Call& call) {
+  RequireWholeFactors(call);
+  const Tensor g = call.In(0);
+  const Tensor dx = call.Result();
+  Require(g.rank() == dx.rank() && ElementCount(dx.shape) > 0);
+  Dims shape;
+  Dims repeats;
+  for (size_t axis = 0; axis < g.rank(); ++axis) {
+    shape.push_back(dx.shape[axis]);
+    if (g.shape[axis] == dx.shape[axis]) continue;
+    repeats.push_back(std::ssize(shape));
+    shape.push_back(g.shape[axis] / dx.shape[axis]);
+  }
+  Reduce(call, Reduction::kSum, Must(Reshape(g, shape)), repeats, dx);
 }
 
 // [..., C * r * r, H, W] and [..., C, H * r, W * r] as the same elements.
@@ -308,11 +328,13 @@ void AddCopyRules(Rules& rules) {
     Repeat(call, call.In(0), call.Result(), /*interleave=*/false);
   });
   rules.Add("repeat_interleave", LowerRepeatInterleave);
-  rules.Add(
-      "upsample_nearest1d upsample_nearest2d upsample_nearest3d "
-      "_upsample_nearest_exact1d _upsample_nearest_exact2d "
-      "_upsample_nearest_exact3d",
-      LowerUpsampleNearest);
+  for (const char* form : {"upsample_nearest", "_upsample_nearest_exact"}) {
+    for (const int axes : {1, 2, 3}) {
+      const std::string name = Format("{0}{1}d", form, axes);
+      rules.Add(name, LowerUpsampleNearest);
+      rules.Add(name + "_backward", LowerUpsampleNearestBackward);
+    }
+  }
   rules.Add("pixel_shuffle", [](Call& call) {
     const auto [x, y] = PairPixels(call.In(0), call.Result(), call.Int(1));
     Copy(call, x, y);

@@ -242,6 +242,40 @@ void LowerOneHot(Call& call) {
   Scatter(call, AlongAxis(y, y.rank() - 1, Unsqueeze(x, x.rank())), 1, false);
 }
 
+void LowerEmbeddingBackward(Call& call) {
+  const Tensor dw = call.Result();
+  const Indices indices = {call.In("indices")};
+  Require(dw.rank() == 2);
+  Fill(call, dw, 0);
+  Scatter(call, Advanced(dw, indices, false), call.In(0), true);
+  if (call.Flag("scale_grad_by_freq")) {
+    const Tensor counts = call.Temporary(DType::kI64, {dw.shape[0]});
+    Fill(call, counts, 0);
+    Scatter(call, Advanced(counts, indices, false), 1, true);
+    Map(call, Function::kMaximum, {counts, 1}, counts);
+    Map(call, Function::kDiv, {dw, Unsqueeze(counts, 1)}, dw);
+  }
+  const int64_t padding = call.Int("padding_idx");
+  if (padding >= 0 && padding < dw.shape[0]) {
+    Fill(call, Select(dw, 0, padding), 0);
+  }
+}
+
+// Each gradient goes to its maximum's place in its plane of `axes` axes.
+void MaxPoolBackward(Call& call, size_t axes) {
+  const Tensor dx = call.Result();
+  const Tensor index = call.In("indices");
+  Require(dx.rank() > axes && index.rank() == dx.rank());
+  const size_t planes = dx.rank() - axes;
+  Dims shape(dx.shape.begin(), dx.shape.begin() + planes);
+  shape.append(axes, 1);
+  shape.push_back(ElementCount(std::span<const int64_t>(dx.shape).last(axes)));
+  const Tensor flat = Must(Reshape(dx, shape));
+  std::ranges::copy(index.shape, shape.begin());
+  Fill(call, dx, 0);
+  Scatter(call, {Must(Broadcast(flat, shape)), {index}}, call.In(0), true);
+}
+
 }  // namespace
 
 void AddIndexRules(Rules& rules) {
@@ -272,6 +306,14 @@ void AddIndexRules(Rules& rules) {
   });
   rules.Add("index_add", LowerIndexAdd);
   rules.Add("one_hot", LowerOneHot);
+  rules.Add("embedding_dense_backward", LowerEmbeddingBackward);
+  for (const size_t axes : {2, 3}) {
+    rules.Add(
+        Format(
+            "max_pool{0}d_with_indices_backward adaptive_max_pool{0}d_backward",
+            axes),
+        [axes](Call& call) { MaxPoolBackward(call, axes); });
+  }
 }
 
 }  // namespace memplan::pt2

@@ -37,8 +37,47 @@ Dims FourAxes(Dims shape) {
   return shape;
 }
 
-void LowerAttention(Call& call) {
+// Of any attention operator, forward or backward.
+Attributes AttentionAttributes(const Call& call, const Tensor& q,
+                               const Tensor& k) {
   Require(call.Real("dropout_p", 0) == 0);
+  Attributes attributes;
+  attributes.causal = call.Flag("is_causal");
+  attributes.alpha =
+      call.Real("scale", 1 / std::sqrt(static_cast<double>(q.shape.back())));
+  // The GPU's flash attention aligns its triangle with the last key.
+  const llvm::StringRef name = call.node().name;
+  Require(!attributes.causal || !name.contains("flash") ||
+          name.contains("cpu") ||
+          q.shape[q.rank() - 2] == k.shape[k.rank() - 2]);
+  return attributes;
+}
+
+std::optional<Tensor> AttentionMask(const Call& call) {
+  return call.OptionalIn(call.Has("attn_bias") ? "attn_bias" : "attn_mask");
+}
+
+// [B, H, L], from a kernel's log-sum-exp, which may be padded or have a fourth
+// axis.
+Tensor PerQuery(Tensor sums, int64_t queries) {
+  if (sums.rank() == 4 && sums.shape[3] == 1) sums = Select(sums, 3, 0);
+  Require(sums.rank() == 3 && sums.shape[2] >= queries);
+  return Slice(sums, 2, 0, queries);
+}
+
+// Zeroes the results from `first` on, of any type, if they have elements.
+void ZeroResults(Call& call, size_t first) {
+  for (size_t i = first; i < call.result_count(); ++i) {
+    if (ElementCount(call.Expected(i).shape) == 0) continue;
+    Tensor y = call.Result(i);
+    if (y.dtype == DType::kU64) y.dtype = DType::kI64;
+    Fill(call, y, 0);
+  }
+}
+
+void LowerAttention(Call& call) {
+  Require(!call.Flag("return_debug_mask") &&
+          call.node().overload != "quantized");
   const Tensor y = call.Result();
   const Tensor q = call.In("query");
   const Tensor k = call.In("key");
@@ -62,16 +101,39 @@ void LowerAttention(Call& call) {
                                    {},
                                    Write(Must(Reshape(y, FourAxes(y.shape)))),
                                    {}};
-  if (call.Has("attn_mask")) {
-    operands[3] = read(call.In("attn_mask"), Batched(y, y.shape[y.rank() - 2],
-                                                     k.shape[k.rank() - 2]));
+  const int64_t queries = y.shape[y.rank() - 2];
+  if (const std::optional<Tensor> mask = AttentionMask(call)) {
+    operands[3] = read(*mask, Batched(y, queries, k.shape[k.rank() - 2]));
   }
-  if (call.result_count() > 1) operands[5] = Write(call.Result(1));
-  Attributes attributes;
-  attributes.causal = call.Flag("is_causal");
-  attributes.alpha =
-      call.Real("scale", 1 / std::sqrt(static_cast<double>(q.shape.back())));
-  call.Emit(Op::kAttention, std::move(attributes), std::move(operands));
+  bool padded = false;
+  if (call.result_count() > 1 && ElementCount(call.Expected(1).shape) > 0) {
+    operands[5] = Write(PerQuery(call.Result(1), queries));
+    padded = call.Expected(1).shape[2] > queries;
+  }
+  // The GPU's kernels also return the state of their dropout.
+  ZeroResults(call, padded ? 1 : 2);
+  call.Emit(Op::kAttention, AttentionAttributes(call, q, k),
+            std::move(operands));
+}
+
+void LowerAttentionBackward(Call& call) {
+  const Tensor q = call.In("query");
+  const Tensor k = call.In("key");
+  const Dims wanted = call.Ints("grad_input_mask");
+  // The fourth is the mask's gradient. Tensors of lengths mark a ragged batch.
+  Require(q.rank() == 4 && k.rank() == 4 &&
+          (wanted.size() < 4 || wanted[3] == 0) &&
+          (!call.Has("cum_seq_q") ||
+           ElementCount(call.In("cum_seq_q").shape) == 0));
+  std::optional<Tensor> mask = AttentionMask(call);
+  if (mask) mask = Must(Broadcast(*mask, Batched(q, q.shape[2], k.shape[2])));
+  ZeroResults(call, 3);
+  call.Emit(
+      Op::kAttentionBackward, AttentionAttributes(call, q, k),
+      {Read(call.In(0)), Read(q), Read(k), Read(call.In("value")),
+       Optional(mask), Read(call.In("out")),
+       Read(PerQuery(call.In("logsumexp"), q.shape[2])), Write(call.Result(0)),
+       Write(call.Result(1)), Write(call.Result(2))});
 }
 
 }  // namespace
@@ -83,10 +145,13 @@ void AddMatmulRules(Rules& rules) {
     Multiply(call, call.In(1), call.In(2), call.In(0));
   });
   rules.Add("linear", LowerLinear);
-  rules.Add(
-      "scaled_dot_product_attention "
-      "_scaled_dot_product_flash_attention_for_cpu",
-      LowerAttention);
+  rules.Add("scaled_dot_product_attention", LowerAttention);
+  for (const char* kernel : {"flash_attention_for_cpu", "flash_attention",
+                             "efficient_attention", "cudnn_attention"}) {
+    const std::string name = Format("_scaled_dot_product_{0}", kernel);
+    rules.Add(name, LowerAttention);
+    rules.Add(name + "_backward", LowerAttentionBackward);
+  }
 }
 
 }  // namespace memplan::pt2

@@ -406,6 +406,8 @@ class ProgramParser {
       StringRef kind = spec.key();
       OutputSpec& parsed = program_.output_specs.emplace_back();
       if (kind == "token") parsed.kind = OutputSpec::Kind::kToken;
+      program_.names_gradients |=
+          kind == "loss_output" || kind.contains("gradient");
       if (!kind.consume_back("_mutation")) continue;
       const std::string key = kind.str() + "_name";
       const StringRef name = spec[key.c_str()].Text();

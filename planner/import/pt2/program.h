@@ -178,6 +178,8 @@ struct Program {
   // One for each input and each output of `graph`.
   std::vector<InputSpec> input_specs;
   std::vector<OutputSpec> output_specs;
+  // Whether the signature calls an output a loss or a gradient.
+  bool names_gradients = false;
   llvm::StringMap<Payload> payloads;
   std::vector<DimBinding> dims;
 

@@ -5,6 +5,7 @@
 
 #include "llvm/ADT/STLExtras.h"
 #include "planner/import/pt2/emit.h"
+#include "planner/import/pt2/gradients.h"
 #include "planner/import/pt2/lower.h"
 #include "planner/import/pt2/weights.h"
 
@@ -116,6 +117,7 @@ Graph ReadGraph(const std::string& path, std::span<const DimBinding> dims) {
   Graph graph = std::move(builder).Finish();
   graph.fingerprint = Fingerprint(program);
   graph.dims = program.dims;
+  graph.training = ComputesGradients(program);
   return graph;
 }
 

@@ -126,6 +126,19 @@ void LowerSoftmax(Call& call) {
             {Read(MoveToBack(x, {axis})), Write(MoveToBack(y, {axis}))});
 }
 
+void LowerSoftmaxBackward(Call& call) {
+  const auto axis =
+      static_cast<int64_t>(call.Axis("dim", AtLeast1d(call.In(0)).rank()));
+  const auto rows = [&](const Tensor& x) {
+    return MoveToBack(AtLeast1d(x), {axis});
+  };
+  Attributes attributes;
+  attributes.log = call.node().name.contains("log");
+  call.Emit(Op::kSoftmaxBackward, std::move(attributes),
+            {Read(rows(call.In(0))), Read(rows(call.In(1))),
+             Write(rows(call.Result()))});
+}
+
 }  // namespace
 
 void AddReductionRules(Rules& rules) {
@@ -176,6 +189,8 @@ void AddReductionRules(Rules& rules) {
       "softmax _softmax _safe_softmax special_softmax log_softmax "
       "_log_softmax special_log_softmax",
       LowerSoftmax);
+  rules.Add("_softmax_backward_data _log_softmax_backward_data",
+            LowerSoftmaxBackward);
 }
 
 }  // namespace memplan::pt2

@@ -29,7 +29,8 @@ const Rule* Rules::Find(llvm::StringRef name) {
     for (const auto add :
          {AddViewRules, AddCopyRules, AddFactoryRules, AddElementwiseRules,
           AddReductionRules, AddNormRules, AddMatmulRules, AddEinsumRules,
-          AddWindowRules, AddIndexRules}) {
+          AddWindowRules, AddIndexRules, AddLossRules, AddDerivativeRules,
+          AddNormBackwardRules}) {
       add(rules);
     }
     return rules;

@@ -41,5 +41,8 @@ void AddMatmulRules(Rules& rules);
 void AddEinsumRules(Rules& rules);
 void AddWindowRules(Rules& rules);
 void AddIndexRules(Rules& rules);
+void AddLossRules(Rules& rules);
+void AddDerivativeRules(Rules& rules);
+void AddNormBackwardRules(Rules& rules);
 
 }  // namespace memplan::pt2

@@ -329,6 +329,30 @@ void LowerMeshgrid(Call& call) {
   }
 }
 
+// Zeros, but for the gradient in the place of the forward operator's view.
+void ViewBackward(Call& call, ViewOf view) {
+  const Tensor dx = call.Result();
+  Fill(call, dx, 0);
+  Copy(call, call.In(0), view(call, dx));
+}
+
+// A concatenation of zeros, the gradient and zeros, which writes nothing twice.
+void LowerSliceBackward(Call& call) {
+  const Tensor dx = call.Result();
+  const Tensor part = Sliced(call, dx);
+  if (call.Int("step", 1) != 1 || ElementCount(part.shape) == 0) {
+    return ViewBackward(call, Sliced);
+  }
+  const size_t axis = call.Axis("dim", dx.rank());
+  const int64_t start = ClampIndex(call.Int("start", 0), dx.shape[axis]);
+  const int64_t end = start + part.shape[axis];
+  Copy(call, call.In(0), part);
+  if (start > 0) Fill(call, Slice(dx, axis, 0, start), 0);
+  if (end < dx.shape[axis]) {
+    Fill(call, Slice(dx, axis, end, dx.shape[axis] - end), 0);
+  }
+}
+
 }  // namespace
 
 void AddViewRules(Rules& rules) {
@@ -368,6 +392,11 @@ void AddViewRules(Rules& rules) {
       Copy(call, call.In("src"), view(call, CopyOfSelf(call)));
     });
   }
+  rules.Add("slice_backward", LowerSliceBackward);
+  rules.Add("select_backward",
+            [](Call& call) { ViewBackward(call, Selected); });
+  rules.Add("diagonal_backward",
+            [](Call& call) { ViewBackward(call, Diagonal); });
   rules.AddView("view view_as _unsafe_view _reshape_alias unflatten unsqueeze",
                 LowerView);
   rules.AddView("squeeze", LowerSqueeze);

@@ -1,8 +1,10 @@
-// Convolutions and pools.
+// Convolutions and pools, and their backward operators.
 
+#include <algorithm>
 #include <string>
 
 #include "planner/import/pt2/emit.h"
+#include "planner/import/pt2/gradients.h"
 #include "planner/import/pt2/rules.h"
 
 namespace memplan::pt2 {
@@ -56,8 +58,112 @@ void Convolve(Call& call, bool transposed) {
              Optional(bias), Write(WithBatch(call.Result(), axes))});
 }
 
+// One convolution, whose pads after are whatever gives y its shape.
+void FittedConv(Call& call, Attributes attributes, Tensor x,
+                const Tensor& weight, const Tensor& y) {
+  attributes.pads_after.clear();
+  for (size_t axis = 2; axis < x.rank(); ++axis) {
+    const int64_t wide = (attributes.transposed ? y : x).shape[axis];
+    const int64_t narrow = (attributes.transposed ? x : y).shape[axis];
+    Require(std::max(narrow, weight.shape[axis]) <= INT32_MAX / 2);
+    int64_t after = (narrow - 1) * attributes.strides[axis - 2] +
+                    (weight.shape[axis] - 1) * attributes.dilations[axis - 2] +
+                    1 - attributes.pads_before[axis - 2] - wide;
+    if (after < 0 && !attributes.transposed) {
+      Require(wide + after > 0);
+      x.shape[axis] += std::exchange(after, 0);
+    }
+    attributes.pads_after.push_back(after);
+  }
+  call.Emit(Op::kConv, std::move(attributes),
+            {Read(x), Read(weight), {}, Write(y)});
+}
+
+// The weight's gradient for a convolution from `wide` to `narrow`: `narrow`
+// slides over `wide`, with the batch as channels and stride and dilation
+// exchanged.
+void FilterGradient(Call& call, Attributes attributes, const Tensor& wide,
+                    const Tensor& narrow, const Tensor& dw) {
+  const int64_t groups = std::exchange(attributes.groups, 1);
+  const int64_t batch = wide.shape[0];
+  const int64_t inputs = dw.shape[1];
+  Require(groups > 0 && groups <= wide.shape[1] && narrow.shape[0] == batch &&
+          wide.shape[1] / groups == inputs && narrow.shape[1] == dw.shape[0] &&
+          dw.shape[0] % groups == 0);
+  attributes.transposed = false;
+  std::swap(attributes.strides, attributes.dilations);
+  const auto regroup = [](const Tensor& x, int64_t first, int64_t second) {
+    Dims shape = x.shape;
+    shape[0] = first;
+    shape[1] = second;
+    return Reshape(x, shape);
+  };
+  // Many groups would be many steps. Their filters are small, so one step finds
+  // each image's share, as a group of its own, and another sums the shares.
+  constexpr int64_t kMostGroupSteps = 32;
+  const auto images = regroup(wide, batch * groups, inputs);
+  const auto filters = regroup(narrow, batch * dw.shape[0], 1);
+  if (groups > kMostGroupSteps && batch > 0 && images && filters) {
+    Dims shape = dw.shape;
+    shape.insert(shape.begin(), batch);
+    const Tensor shares =
+        call.Temporary(std::max(dw.dtype, DType::kF32), shape);
+    shape.erase(shape.begin());
+    shape[0] *= batch;
+    attributes.groups = batch * groups;
+    FittedConv(call, std::move(attributes), Transpose(*images, 0, 1), *filters,
+               Transpose(Must(Reshape(shares, shape)), 0, 1));
+    return Reduce(call, Reduction::kSum, shares, {0}, dw);
+  }
+  constexpr int64_t kMostGroups = 1 << 16;
+  Require(groups <= kMostGroups);
+  const int64_t outputs = dw.shape[0] / groups;
+  for (int64_t i = 0; i < groups; ++i) {
+    FittedConv(call, attributes,
+               Transpose(Slice(wide, 1, i * inputs, inputs), 0, 1),
+               Transpose(Slice(narrow, 1, i * outputs, outputs), 0, 1),
+               Transpose(Slice(dw, 0, i * outputs, outputs), 0, 1));
+  }
+}
+
+// The input's gradient comes last, so that it is not live beside the input.
+void LowerConvolutionBackward(Call& call) {
+  const Tensor g = call.In(0);
+  const Tensor x = call.In("input");
+  const Tensor weight = call.In("weight");
+  Require(weight.rank() > 2 && g.rank() == weight.rank() &&
+          x.rank() == weight.rank());
+  const size_t axes = weight.rank() - 2;
+  const bool transposed = call.Flag("transposed");
+  Attributes attributes;
+  attributes.transposed = !transposed;
+  attributes.groups = call.Int("groups");
+  attributes.strides = PerAxis(call, "stride", axes, 1);
+  attributes.dilations = PerAxis(call, "dilation", axes, 1);
+  attributes.pads_before = PerAxis(call, "padding", axes, 0);
+  if (const auto bias = WantedGradient(call, 2)) {
+    Dims summed = {0};
+    for (int64_t i = 2; i < std::ssize(g.shape); ++i) summed.push_back(i);
+    Reduce(call, Reduction::kSum, g, summed, *bias);
+  }
+  if (const auto dw = WantedGradient(call, 1)) {
+    Require(dw->shape == weight.shape);
+    FilterGradient(call, attributes, transposed ? g : x, transposed ? x : g,
+                   *dw);
+  }
+  if (const auto dx = WantedGradient(call, 0)) {
+    Require(dx->shape == x.shape);
+    FittedConv(call, std::move(attributes), g, weight, *dx);
+  }
+}
+
+// Also for an average's backward operator, which has the same attributes.
 void EmitPool(Call& call, Attributes attributes, size_t axes) {
   const Tensor y = WithBatch(call.Result(), axes);
+  if (call.node().name.contains("backward")) {
+    return call.Emit(Op::kPoolBackward, std::move(attributes),
+                     {Read(WithBatch(call.In(0), axes)), Write(y)});
+  }
   call.Emit(Op::kPool, std::move(attributes),
             {Read(WithBatch(Cast(call, call.In(0), y.dtype), axes)), Write(y),
              call.result_count() > 1 ? Write(WithBatch(call.Result(1), axes))
@@ -114,12 +220,15 @@ void AddWindowRules(Rules& rules) {
             [](Call& call) { Convolve(call, call.Flag("transposed")); });
   rules.Add("conv_transpose1d conv_transpose2d conv_transpose3d",
             [](Call& call) { Convolve(call, /*transposed=*/true); });
+  rules.Add("convolution_backward", LowerConvolutionBackward);
   for (size_t axes = 1; axes <= 3; ++axes) {
     rules.Add(Format("max_pool{0}d max_pool{0}d_with_indices", axes),
               [axes](Call& call) { Pool(call, Pooling::kMax, axes); });
-    rules.Add(Format("avg_pool{0}d", axes),
+    rules.Add(Format("avg_pool{0}d avg_pool{0}d_backward", axes),
               [axes](Call& call) { AveragePool(call, axes); });
-    rules.Add(Format("adaptive_avg_pool{0}d _adaptive_avg_pool{0}d", axes),
+    rules.Add(Format("adaptive_avg_pool{0}d _adaptive_avg_pool{0}d "
+                     "_adaptive_avg_pool{0}d_backward",
+                     axes),
               [axes](Call& call) { AdaptiveAveragePool(call, axes); });
     rules.Add(Format("adaptive_max_pool{0}d", axes),
               [axes](Call& call) { AdaptiveMaxPool(call, axes); });

@@ -1,0 +1,158 @@
+// The backward operators of activations. Each is one step, and takes PyTorch's
+// side at the points where the function has no derivative.
+
+#include <numbers>
+
+#include "planner/import/pt2/emit.h"
+#include "planner/import/pt2/pointwise.h"
+#include "planner/import/pt2/rules.h"
+
+namespace memplan::pt2 {
+namespace {
+
+using enum Function;
+using P = const Pointwise&;
+
+Pointwise GeluGradient(const Call& call, P g, P x) {
+  constexpr double kRootHalf = std::numbers::sqrt2 / 2;
+  constexpr double kBeta = std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
+  constexpr double kKappa = 0.044715;
+  const Pointwise square = x * x;
+  if (call.Text("approximate", "") != "tanh") {
+    const Pointwise below = 0.5 * (1 + Pointwise(kErf, {x * kRootHalf}));
+    return g * (below + x * (Pointwise(kExp, {square * -0.5}) * (kBeta / 2)));
+  }
+  const Pointwise t(kTanh, {x * (kBeta + kBeta * kKappa * square)});
+  const Pointwise inner = kBeta + 3 * kBeta * kKappa * square;
+  return g * (0.5 * (1 + t + x * (1 - t * t) * inner));
+}
+
+Pointwise LogitGradient(const Call& call, P g, P x) {
+  const double eps = call.Real("eps", -1);
+  const double low = eps < 0 ? 0 : eps;
+  return Choose({kLogicalOr, {{kLt, {x, low}}, {kGt, {x, 1 - low}}}},
+                eps < 0 ? std::nan("") : 0, g / (x * (1 - x)));
+}
+
+// `x` is the forward operator's argument, or its result for tanh and sigmoid.
+using Derivative = Pointwise (*)(const Call& call, P g, P x);
+
+constexpr std::pair<const char*, Derivative> kDerivatives[] = {
+    {"gelu_backward", GeluGradient},
+    {"logit_backward", LogitGradient},
+    {"tanh_backward", [](const Call&, P g, P y) { return g * (1 - y * y); }},
+    {"sigmoid_backward", [](const Call&, P g, P y) { return g * (1 - y) * y; }},
+    {"log_sigmoid_backward",
+     [](const Call&, P g, P x) {
+       return g * Pointwise(kSigmoid, {Pointwise(kNeg, {x})});
+     }},
+    {"silu_backward",
+     [](const Call&, P g, P x) {
+       const Pointwise s(kSigmoid, {x});
+       return g * s * (1 + x * (1 - s));
+     }},
+    {"mish_backward",
+     [](const Call&, P g, P x) {
+       const Pointwise t(kTanh, {Pointwise(kSoftplus, {x, 1, 20})});
+       return g * (t + x * Pointwise(kSigmoid, {x}) * (1 - t * t));
+     }},
+    {"softplus_backward",
+     [](const Call& call, P g, P x) {
+       const Pointwise z = x * call.Real("beta", 1);
+       return Choose({kGt, {z, call.Real("threshold", 20)}}, g,
+                     g * Pointwise(kSigmoid, {z}));
+     }},
+    {"threshold_backward",
+     [](const Call& call, P g, P x) {
+       return Choose({kLe, {x, call.Number("threshold").real}}, 0, g);
+     }},
+    {"leaky_relu_backward",
+     [](const Call& call, P g, P x) {
+       return Choose({kGt, {x, 0}}, g, g * call.Number("negative_slope").real);
+     }},
+    {"hardtanh_backward",
+     [](const Call& call, P g, P x) {
+       const Pointwise low(kLe, {x, call.Number("min_val").real});
+       const Pointwise high(kGe, {x, call.Number("max_val").real});
+       return Choose({kLogicalOr, {low, high}}, 0, g);
+     }},
+    {"hardsigmoid_backward",
+     [](const Call&, P g, P x) {
+       return Choose({kLt, {Pointwise(kAbs, {x}), 3}}, g / 6, 0);
+     }},
+    {"hardswish_backward",
+     [](const Call&, P g, P x) {
+       return Choose({kLe, {x, -3}}, 0,
+                     Choose({kLt, {x, 3}}, g * (x / 3 + 0.5), g));
+     }},
+    {"hardshrink_backward softshrink_backward",
+     [](const Call& call, P g, P x) {
+       return Choose({kLe, {Pointwise(kAbs, {x}), call.Number("lambd").real}},
+                     0, g);
+     }},
+    {"native_dropout_backward",
+     [](const Call& call, P g, P mask) {
+       return g * mask * call.Number("scale").real;
+     }},
+};
+
+void LowerEluBackward(Call& call) {
+  const Pointwise g = call.In(0);
+  const Pointwise x = call.In("self_or_result");
+  const double scale = call.Number("scale").real;
+  const double floor = call.Number("alpha").real * scale;
+  const double input_scale = call.Number("input_scale").real;
+  const Pointwise height = call.Flag("is_result")
+                               ? x + floor
+                               : floor * Pointwise(kExp, {x * input_scale});
+  Choose({kLe, {x, 0}}, g * input_scale * height, g * scale)
+      .Store(call, call.Result());
+}
+
+void LowerGluBackward(Call& call) {
+  const Pointwise g = call.In(0);
+  const Tensor x = call.In(1);
+  const Tensor dx = call.Result();
+  Require(dx.shape == x.shape);
+  const size_t axis = call.Axis("dim", x.rank());
+  const int64_t half = x.shape[axis] / 2;
+  Require(2 * half == x.shape[axis]);
+  const Pointwise s(kSigmoid, {Slice(x, axis, half, half)});
+  (g * s).Store(call, Slice(dx, axis, 0, half));
+  ((1 - s) * s * Slice(x, axis, 0, half) * g)
+      .Store(call, Slice(dx, axis, half, half));
+}
+
+// The weight's gradient has x's shape: the graph goes on to sum it.
+void LowerPreluBackward(Call& call) {
+  const Pointwise g = call.In(0);
+  const Pointwise x = call.In(1);
+  const Pointwise positive(kGt, {x, 0});
+  Choose(positive, 0, g * x).Store(call, call.Result(1));
+  Choose(positive, g, g * call.In(2)).Store(call, call.Result(0));
+}
+
+// The second result is PyTorch's scratch, which only its CPU kernels have.
+void LowerLogSigmoidForward(Call& call) {
+  const Tensor x = call.In(0);
+  if (ElementCount(call.Expected(1).shape) > 0) {
+    Pointwise(kExp, {0 - Pointwise(kAbs, {x})}).Store(call, call.Result(1));
+  }
+  Rules::Find("log_sigmoid")->lower(call);
+}
+
+}  // namespace
+
+void AddDerivativeRules(Rules& rules) {
+  for (const auto& [names, each] : kDerivatives) {
+    rules.Add(names, [derivative = each](Call& call) {
+      derivative(call, call.In(0), call.In(1)).Store(call, call.Result());
+    });
+  }
+  rules.Add("elu_backward", LowerEluBackward);
+  rules.Add("glu_backward", LowerGluBackward);
+  rules.Add("_prelu_kernel_backward", LowerPreluBackward);
+  rules.Add("log_sigmoid_forward", LowerLogSigmoidForward);
+}
+
+}  // namespace memplan::pt2

@@ -1,0 +1,108 @@
+#include "planner/import/pt2/pointwise.h"
+
+#include <algorithm>
+#include <array>
+#include <cassert>
+#include <optional>
+
+#include "llvm/ADT/STLExtras.h"
+
+namespace memplan::pt2 {
+
+// A tensor, a function of arguments, or else a number.
+struct Pointwise::Part {
+  std::optional<Tensor> tensor;
+  double number = 0;
+  Function function{};
+  std::vector<Pointwise> arguments;
+
+  // A chain numbers its operands, then its literals, then its links.
+  int section() const {
+    if (tensor) return 0;
+    return arguments.empty() ? 1 : 2;
+  }
+
+  bool SameValue(const Part& other) const {
+    return this == &other || (arguments.empty() && other.arguments.empty() &&
+                              tensor == other.tensor && number == other.number);
+  }
+};
+
+Pointwise::Pointwise(Tensor x)
+    : part_(std::make_shared<Part>(Part{.tensor = std::move(x)})) {}
+
+Pointwise::Pointwise(double number)
+    : part_(std::make_shared<Part>(Part{.number = number})) {}
+
+Pointwise::Pointwise(Function function, std::vector<Pointwise> arguments)
+    : part_(std::make_shared<Part>(
+          Part{.function = function, .arguments = std::move(arguments)})) {
+  assert(part_->arguments.size() == Arity(function));
+}
+
+// Each once, and after its arguments.
+void Pointwise::CollectParts(std::vector<const Part*>& parts) const {
+  const auto same = [&](const Part* part) { return part_->SameValue(*part); };
+  if (llvm::any_of(parts, same)) return;
+  for (const Pointwise& argument : part_->arguments) {
+    argument.CollectParts(parts);
+  }
+  parts.push_back(part_.get());
+}
+
+void Pointwise::Store(Emitter& call, const Tensor& y) const {
+  Require(IsFloat(y.dtype));
+  std::vector<const Part*> parts;
+  CollectParts(parts);
+  std::ranges::stable_sort(parts, {}, &Part::section);
+  Attributes attributes;
+  if (y.dtype == DType::kF64) attributes.compute = DType::kF64;
+  std::vector<Operand> operands;
+  for (const Part* part : parts) {
+    if (part->tensor) {
+      if (part->tensor->dtype == DType::kF64) attributes.compute = DType::kF64;
+      operands.push_back(Read(Must(Broadcast(*part->tensor, y.shape))));
+      continue;
+    }
+    if (part->arguments.empty()) {
+      attributes.literals.emplace_back(Scalar(part->number).integer,
+                                       part->number, 0);
+      continue;
+    }
+    std::array<uint8_t, 3> places = {};
+    for (size_t i = 0; i < part->arguments.size(); ++i) {
+      const auto found = llvm::find_if(parts, [&](const Part* other) {
+        return part->arguments[i].part_->SameValue(*other);
+      });
+      places[i] = static_cast<uint8_t>(found - parts.begin());
+    }
+    attributes.links.emplace_back(
+        part->function, false,
+        part == part_.get() ? y.dtype : attributes.compute, places[0],
+        places[1], places[2]);
+  }
+  operands.push_back(Write(y));
+  call.Emit(Op::kChain, std::move(attributes), std::move(operands));
+}
+
+Pointwise operator+(Pointwise a, Pointwise b) {
+  return {Function::kAdd, {std::move(a), std::move(b)}};
+}
+
+Pointwise operator-(Pointwise a, Pointwise b) {
+  return {Function::kSub, {std::move(a), std::move(b)}};
+}
+
+Pointwise operator*(Pointwise a, Pointwise b) {
+  return {Function::kMul, {std::move(a), std::move(b)}};
+}
+
+Pointwise operator/(Pointwise a, Pointwise b) {
+  return {Function::kDiv, {std::move(a), std::move(b)}};
+}
+
+Pointwise Choose(Pointwise condition, Pointwise a, Pointwise b) {
+  return {Function::kWhere, {std::move(condition), std::move(a), std::move(b)}};
+}
+
+}  // namespace memplan::pt2
