@@ -73,6 +73,8 @@ bool IsInPlaceSafe(Op op, size_t input) {
       return true;
     case Op::kNormBackward:
       return input <= 1;
+    case Op::kMatmul:
+      return input == 2;
     case Op::kCopy:
     case Op::kScan:
     case Op::kSoftmax:

@@ -1,6 +1,7 @@
 // SignatureFault: the shapes and types that primitives.h describes, checked.
 
 #include <algorithm>
+#include <array>
 
 #include "schema/limits.h"
 #include "schema/primitives.h"
@@ -54,6 +55,16 @@ bool AllOfType(Operands operands, bool (*holds)(DType)) {
       operands, [&](const auto& x) { return !x.present() || holds(x.dtype); });
 }
 
+// A backward form is checked as the forward step that it implies.
+OperandLayout With(Access access, OperandLayout operand) {
+  if (operand.present()) operand.access = access;
+  return operand;
+}
+
+OperandLayout Written(const OperandLayout& operand) {
+  return With(Access::kWrite, operand);
+}
+
 bool RepeatsElements(const Layout& layout) {
   for (size_t axis = 0; axis < layout.rank(); ++axis) {
     if (layout.shape[axis] > 1 && layout.strides[axis] == 0) {
@@ -78,6 +89,12 @@ Fault CheckFill(const fb::Attributes& a, Operands o) {
   return {};
 }
 
+bool IsComputable(Function function, DType compute) {
+  if (compute == DType::kI64) return TakesIntegers(function);
+  return (compute == DType::kF32 || compute == DType::kF64) &&
+         TakesFloats(function);
+}
+
 Fault CheckElementwise(const fb::Attributes& a, Operands o) {
   if (a.function() > Function::MAX) return kAttributes;
   const size_t arity = Arity(a.function());
@@ -93,11 +110,46 @@ Fault CheckElementwise(const fb::Attributes& a, Operands o) {
     }
     taken |= 1U << literal.slot();
   }
-  const bool real = a.compute() == DType::kF32 || a.compute() == DType::kF64;
-  const bool computable =
-      real ? TakesFloats(a.function())
-           : a.compute() == DType::kI64 && TakesIntegers(a.function());
-  if (!computable || !AllOfType(o, IsComputeType)) return kTypes;
+  if (!IsComputable(a.function(), a.compute()) ||
+      !AllOfType(o, IsComputeType)) {
+    return kTypes;
+  }
+  if (!AllHaveShape(o, o.back().shape)) return kShapes;
+  return {};
+}
+
+// `values` precede the link. Arguments that it does not take may hold anything.
+Fault CheckLink(const fb::Link& link, size_t values, DType compute) {
+  if (link.function() > Function::MAX) return kAttributes;
+  const size_t arity = link.cast() ? 1 : Arity(link.function());
+  if (link.a() >= values || (arity > 1 && link.b() >= values) ||
+      (arity > 2 && link.c() >= values)) {
+    return "a link uses a value that does not precede it";
+  }
+  // Every type that steps compute in can be negated.
+  const Function function = link.cast() ? Function::kNeg : link.function();
+  if (!IsComputable(function, compute) || !IsComputeType(link.dtype())) {
+    return kTypes;
+  }
+  return {};
+}
+
+Fault CheckChain(const fb::Attributes& a, Operands o) {
+  if (!ReadsThen(o, Access::kWrite) || o.size() - 1 > kMaxChainInputs) {
+    return kAccesses;
+  }
+  const size_t literals = AsSpan(a.literals()).size();
+  const auto links = AsSpan(a.links());
+  if (literals > kMaxChainLiterals || links.empty() ||
+      links.size() > kMaxChainLinks) {
+    return kAttributes;
+  }
+  size_t values = o.size() - 1 + literals;
+  for (const fb::Link& link : links) {
+    if (const Fault fault = CheckLink(link, values++, a.compute()))
+      return fault;
+  }
+  if (!AllOfType(o, IsComputeType)) return kTypes;
   if (!AllHaveShape(o, o.back().shape)) return kShapes;
   return {};
 }
@@ -129,11 +181,12 @@ Fault CheckReduce(const fb::Attributes& a, Operands o) {
   return {};
 }
 
-// kScan and kSoftmax.
-Fault CheckAlongLastAxis(Operands o, bool (*takes)(DType)) {
-  if (!HasAccesses(o, "rw")) return kAccesses;
+// kScan, kSoftmax and kSoftmaxBackward.
+Fault CheckAlongLastAxis(Operands o, std::string_view accesses,
+                         bool (*takes)(DType)) {
+  if (!HasAccesses(o, accesses)) return kAccesses;
   if (!AllOfType(o, takes)) return kTypes;
-  if (o[0].rank() == 0 || !HasShape(o[1], o[0].shape)) return kShapes;
+  if (o[0].rank() == 0 || !AllHaveShape(o, o[0].shape)) return kShapes;
   return {};
 }
 
@@ -146,6 +199,16 @@ Fault CheckNorm(const fb::Attributes& a, Operands o) {
     return kShapes;
   }
   return {};
+}
+
+Fault CheckNormBackward(const fb::Attributes& a, Operands o) {
+  if (!HasAccesses(o, "rrRRrw") || o[3].present() != a.centered()) {
+    return kAccesses;
+  }
+  if (!IsFloat(o[5].dtype)) return kTypes;
+  if (!HasShape(o[5], o[0].shape)) return kShapes;
+  return CheckNorm(a, std::array{o[1], o[2], OperandLayout{}, Written(o[0]),
+                                 Written(o[3]), Written(o[4])});
 }
 
 Fault CheckBatchNorm(const fb::Attributes& a, Operands o) {
@@ -254,6 +317,13 @@ Fault CheckPool(const fb::Attributes& a, Operands o) {
                       o[1].shape.subspan(2), 1, 0);
 }
 
+Fault CheckPoolBackward(const fb::Attributes& a, Operands o) {
+  if (!HasAccesses(o, "rw")) return kAccesses;
+  if (a.pooling() == Pooling::kMax) return kAttributes;
+  return CheckPool(
+      a, std::array{With(Access::kRead, o[1]), Written(o[0]), OperandLayout{}});
+}
+
 Fault CheckAttention(Operands o) {
   if (!HasAccesses(o, "rrrRwW")) return kAccesses;
   const DType dtype = o[0].dtype;
@@ -274,6 +344,17 @@ Fault CheckAttention(Operands o) {
     return kShapes;
   }
   return {};
+}
+
+Fault CheckAttentionBackward(Operands o) {
+  if (!HasAccesses(o, "rrrrRrrwww")) return kAccesses;
+  if (!IsFloat(o[0].dtype) || !AllOfType(o.last(3), IsFloat)) return kTypes;
+  if (!HasShape(o[0], o[5].shape) || !HasShape(o[7], o[1].shape) ||
+      !HasShape(o[8], o[2].shape) || !HasShape(o[9], o[3].shape)) {
+    return kShapes;
+  }
+  return CheckAttention(
+      std::array{o[1], o[2], o[3], o[4], Written(o[5]), Written(o[6])});
 }
 
 // kGather and kScatter.
@@ -326,9 +407,9 @@ Fault SignatureFault(Op op, const fb::Attributes& a, Operands o) {
       return CheckReduce(a, o);
     case Op::kScan:
       if (a.reduction() > Reduction::kProd) return kAttributes;
-      return CheckAlongLastAxis(o, IsComputeType);
+      return CheckAlongLastAxis(o, "rw", IsComputeType);
     case Op::kSoftmax:
-      return CheckAlongLastAxis(o, IsFloat);
+      return CheckAlongLastAxis(o, "rw", IsFloat);
     case Op::kNorm:
       return CheckNorm(a, o);
     case Op::kBatchNorm:
@@ -348,6 +429,16 @@ Fault SignatureFault(Op op, const fb::Attributes& a, Operands o) {
       if (o.size() < 3 || !ReadsThen(o, Access::kUpdate)) return kAccesses;
       if (a.accumulate() && !IsComputeType(o[0].dtype)) return kTypes;
       return CheckIndexed(o.back(), o.subspan(1, o.size() - 2), o.front());
+    case Op::kChain:
+      return CheckChain(a, o);
+    case Op::kSoftmaxBackward:
+      return CheckAlongLastAxis(o, "rrw", IsFloat);
+    case Op::kNormBackward:
+      return CheckNormBackward(a, o);
+    case Op::kPoolBackward:
+      return CheckPoolBackward(a, o);
+    case Op::kAttentionBackward:
+      return CheckAttentionBackward(o);
     default:
       return "unknown primitive";
   }

@@ -2,28 +2,16 @@
 // keeps a running maximum and sum, so its scores never exist all at once.
 
 #include <cmath>
-#include <limits>
 
 #include "runtime/cpu/fold.h"
 #include "runtime/cpu/kernels.h"
+#include "runtime/cpu/scores.h"
 #include "runtime/cpu/tile.h"
 
 namespace memplan::cpu {
 namespace {
 
 enum : int { kQ, kK, kV, kMask, kY, kLogSumExp };
-
-template <typename T>
-constexpr T kHidden = -std::numeric_limits<T>::infinity();
-
-template <typename T>
-MEMPLAN_VECTORISED void ScaleKept(T* scores, T alpha, const T* keep,
-                                  int64_t count) {
-#pragma omp simd
-  for (int64_t i = 0; i < count; ++i) {
-    scores[i] = scores[i] * alpha + (keep[i] != 0 ? 0 : kHidden<T>);
-  }
-}
 
 // The softmax of one query's scores so far.
 template <typename T>
@@ -48,8 +36,7 @@ class Attender {
  public:
   explicit Attender(const Call& call)
       : o_(call.operands),
-        alpha_(static_cast<T>(call.attributes->alpha())),
-        causal_(call.attributes->causal()),
+        attributes_(*call.attributes),
         keys_(o_[kK].shape[2]),
         depth_(o_[kQ].shape[3]),
         queries_(o_[kQ].shape[2], kTileRows),
@@ -81,56 +68,32 @@ class Attender {
   }
 
  private:
-  int64_t OffsetOf(int operand, int64_t batch, int64_t head) const {
-    return batch * StrideOf(o_[operand], 0) + head * StrideOf(o_[operand], 1);
-  }
-
-  void ScaleAndMask(Row mask, int64_t count, T* scores) const {
-    if (!o_[kMask].present()) return Scale(scores, count, alpha_);
-    alignas(64) T block[kTileColumns];
-    const T* values = Read(mask, count, block);
-    if (mask.dtype == DType::kBool) {
-      ScaleKept(scores, alpha_, values, count);
-    } else {
-      Blend<T>(alpha_, scores, 1, values, count);
-    }
-  }
-
   void Attend(int64_t batch, int64_t head, int64_t query_tile,
               int64_t feature_tile, TileWorker<T>& worker) const {
     const int64_t group = head / (o_[kQ].shape[1] / o_[kK].shape[1]);
-    const auto matrix = [&](int operand, int64_t index) {
-      if (!o_[operand].present()) return Matrix{};
-      return Matrix::Of(o_[operand], OffsetOf(operand, batch, index));
-    };
     const int64_t top = queries_.begin(query_tile);
     const int64_t height = queries_.size(query_tile);
     const int64_t left = features_.begin(feature_tile);
     const int64_t width = features_.size(feature_tile);
-    const Matrix q = matrix(kQ, head).Block(top, height, 0, depth_);
-    const Matrix k = matrix(kK, group).Transposed();
-    const Matrix v = matrix(kV, group);
-    const Matrix mask = matrix(kMask, head);
+    const Matrix q = HeadOf(o_[kQ], batch, head).Block(top, height, 0, depth_);
+    const Matrix k = HeadOf(o_[kK], batch, group).Transposed();
+    const Matrix v = HeadOf(o_[kV], batch, group);
+    const Masking<T> masking(attributes_, o_[kMask], batch, head);
 
     RunningSoftmax<T> softmax[kTileRows];
     T* totals = worker.result();
     std::fill_n(totals, height * width, 0);
-    const int64_t end = causal_ ? std::min(keys_, top + height) : keys_;
-    for (int64_t first = 0; first < end; first += kTileColumns) {
-      const int64_t count = std::min(kTileColumns, end - first);
+    for (int64_t tile = 0; tile < keys_; tile += kTileColumns) {
+      const auto [first, end] = masking.Visible(
+          {top, top + height}, {tile, std::min(tile + kTileColumns, keys_)});
+      const int64_t count = end - first;
+      if (count == 0) continue;
       worker.Multiply(q, k.Block(0, depth_, first, count), false,
                       worker.extra());
       for (int64_t i = 0; i < height; ++i) {
         T* scores = worker.extra() + i * count;
-        const int64_t seen =
-            causal_ ? std::clamp<int64_t>(top + i + 1 - first, 0, count)
-                    : count;
-        // Whole vectors of hidden scores are cheaper than a scalar tail.
-        const int64_t padded = std::min(RoundUp(seen, 16), count);
-        ScaleAndMask(mask.RowAt(top + i, first), padded, scores);
-        std::fill(scores + seen, scores + padded, kHidden<T>);
-        std::fill(scores + padded, scores + count, 0);
-        const T factor = softmax[i].Absorb(scores, padded);
+        const T factor = softmax[i].Absorb(
+            scores, masking.Apply(top + i, first, count, scores));
         if (first > 0) Scale(totals + i * width, width, factor);
       }
       if (width == 0) continue;
@@ -138,7 +101,7 @@ class Attender {
                       v.Block(first, count, left, width), true, totals);
     }
 
-    const Matrix y = matrix(kY, head);
+    const Matrix y = HeadOf(o_[kY], batch, head);
     const TensorRef& log_sum_exp = o_[kLogSumExp];
     for (int64_t i = 0; i < height; ++i) {
       const auto [peak, sum] = softmax[i];
@@ -150,16 +113,13 @@ class Attender {
       }
       Store(row, width, y.RowAt(top + i, left));
       if (!log_sum_exp.present() || feature_tile != 0) continue;
-      math::Store(DType::kF32, log_sum_exp.data,
-                  OffsetOf(kLogSumExp, batch, head) +
-                      (top + i) * StrideOf(log_sum_exp, 2),
-                  peak + std::log(sum));
+      LogSumExpAt(log_sum_exp, batch, head, top + i) =
+          static_cast<float>(peak + std::log(sum));
     }
   }
 
   std::span<const TensorRef> o_;
-  T alpha_;
-  bool causal_;
+  const fb::Attributes& attributes_;
   int64_t keys_;
   int64_t depth_;
   Tiling queries_;

@@ -48,6 +48,16 @@ Kernel KernelFor(Op op) {
       return {Gather};
     case Op::kScatter:
       return {Scatter};
+    case Op::kChain:
+      return {Chain};
+    case Op::kSoftmaxBackward:
+      return {SoftmaxBackward};
+    case Op::kNormBackward:
+      return {NormBackward};
+    case Op::kPoolBackward:
+      return {PoolBackward};
+    case Op::kAttentionBackward:
+      return {AttentionBackward, AttentionBackwardScratchBytes};
     default:
       return {};
   }

@@ -1,6 +1,7 @@
-// kCopy, kFill and kElementwise.
+// kCopy, kFill, kElementwise and kChain.
 
 #include <array>
+#include <cstring>
 #include <type_traits>
 #include <utility>
 
@@ -50,20 +51,25 @@ MEMPLAN_VECTORISED void PowerLoop(const T* a, const T*, const T*, int64_t count,
 }
 
 template <typename T>
-Loop<T> ChooseLoop(const fb::Attributes& attributes) {
+void PassOn(const T* a, const T*, const T*, int64_t count, T* y) {
+  std::memmove(y, a, count * sizeof(T));
+}
+
+template <typename T>
+Loop<T> ChooseLoop(Function function, [[maybe_unused]] int power) {
   if constexpr (std::is_same_v<T, float>) {
-    const int power = math::SmallPower(attributes);
     if (power != 0) return power == 2 ? &PowerLoop<2, T> : &PowerLoop<3, T>;
   }
   static constexpr auto kLoops = Loops<T>(
       std::make_index_sequence<static_cast<size_t>(Function::MAX) + 1>());
-  return kLoops[static_cast<size_t>(attributes.function())];
+  return kLoops[static_cast<size_t>(function)];
 }
 
 template <typename T>
 void ElementwiseIn(const Call& call, Context& context) {
   const auto arity = static_cast<int>(Arity(call.attributes->function()));
-  const Loop<T> loop = ChooseLoop<T>(*call.attributes);
+  const Loop<T> loop = ChooseLoop<T>(call.attributes->function(),
+                                     math::SmallPower(*call.attributes));
   const TensorRef& y = call.operands.back();
 
   std::array<const fb::Literal*, kMaxArity> literals{};
@@ -100,6 +106,84 @@ void ElementwiseIn(const Call& call, Context& context) {
     });
   });
 }
+
+// Runs each link over a block that stays in the first-level cache. Only the
+// last link writes y, so y may be any input.
+template <typename T>
+class ChainRunner {
+ public:
+  explicit ChainRunner(const Call& call)
+      : inputs_(call.operands.first(call.operands.size() - 1)),
+        y_(call.operands.back()),
+        literals_(AsSpan(call.attributes->literals())),
+        links_(call.attributes->links()->size()) {
+    for (size_t i = 0; i < links_; ++i) {
+      const math::Operation& link = operations_[i] = math::OperationOf(call, i);
+      loops_[i] =
+          link.cast ? &PassOn<T> : ChooseLoop<T>(link.function, link.power);
+    }
+  }
+
+  void RunAll(Context& context) const {
+    Walkers<kWalkers> tensors{&y_};
+    for (size_t i = 0; i < inputs_.size(); ++i) tensors[1 + i] = &inputs_[i];
+    const auto space = MemoryOrderSpace<kWalkers>(tensors);
+    context.ParallelFor(space.count, 1, [&](int64_t begin, int64_t end, int) {
+      alignas(64) T blocks[kValues][kLength];
+      for (size_t i = 0; i < literals_.size(); ++i) {
+        std::fill_n(blocks[inputs_.size() + i], std::min(kLength, end - begin),
+                    math::ValueOf<T>(literals_[i]));
+      }
+      ForEachRun(space, {}, begin, end, [&](Run<kWalkers> run) {
+        for (int64_t left = run.count; left > 0; left -= run.count) {
+          run.count = std::min(left, kLength);
+          Evaluate(run, blocks);
+          run.offsets.Advance(run.strides, run.count);
+        }
+      });
+    });
+  }
+
+ private:
+  static constexpr int kWalkers = 1 + kMaxChainInputs;
+  static constexpr size_t kValues =
+      kMaxChainInputs + kMaxChainLiterals + kMaxChainLinks;
+  static constexpr int64_t kLength = 2048 / sizeof(T);
+
+  static void RoundTo(DType dtype, int64_t count, T* values) {
+    alignas(64) std::byte stored[kLength * sizeof(int64_t)];
+    Store(values, count, {stored, dtype, 1});
+    Load({stored, dtype, 1}, count, values);
+  }
+
+  void Evaluate(const Run<kWalkers>& run, T (*blocks)[kLength]) const {
+    std::array<const T*, kValues> values;
+    int next = 0;
+    for (const TensorRef& x : inputs_) {
+      values[next] = Read(run.In(x, 1 + next), run.count, blocks[next]);
+      ++next;
+    }
+    for (size_t i = 0; i < literals_.size(); ++i, ++next)
+      values[next] = blocks[next];
+    const Row row = run.In(y_, 0);
+    for (size_t i = 0; i < links_; ++i, ++next) {
+      const math::Operation& link = operations_[i];
+      T* results = i + 1 == links_ ? Staging(row, blocks[next]) : blocks[next];
+      const auto [a, b, c] = link.arguments;
+      loops_[i](values[a], values[b], values[c], run.count, results);
+      if (link.rounds) RoundTo(link.dtype, run.count, results);
+      values[next] = results;
+    }
+    Store(values[next - 1], run.count, row);
+  }
+
+  std::span<const TensorRef> inputs_;
+  const TensorRef& y_;
+  std::span<const fb::Literal> literals_;
+  size_t links_;
+  std::array<math::Operation, kMaxChainLinks> operations_;
+  std::array<Loop<T>, kMaxChainLinks> loops_{};
+};
 
 template <typename T>
 void FillIn(const Call& call, Context& context) {
@@ -153,6 +237,13 @@ Status Fill(const Call& call, Context& context) {
 Status Elementwise(const Call& call, Context& context) {
   VisitWidened(call.attributes->compute(), [&](auto zero) {
     ElementwiseIn<decltype(zero)>(call, context);
+  });
+  return {};
+}
+
+Status Chain(const Call& call, Context& context) {
+  VisitWidened(call.attributes->compute(), [&](auto zero) {
+    ChainRunner<decltype(zero)>(call).RunAll(context);
   });
   return {};
 }

@@ -102,6 +102,23 @@ MEMPLAN_VECTORISED static void Blend(T alpha, T* y, T beta, const T* x,
   }
 }
 
+// y = a * b. y may be either.
+template <typename T>
+MEMPLAN_VECTORISED static void Multiply(const T* a, const T* b, int64_t count,
+                                        T* y) {
+#pragma omp simd
+  for (int64_t i = 0; i < count; ++i) y[i] = a[i] * b[i];
+}
+
+// The sum of products of at most kBlock elements.
+template <typename T>
+T Dot(Row a, Row b, int64_t count) {
+  alignas(64) T left[kBlock];
+  alignas(64) T right[kBlock];
+  Multiply(Read(a, count, left), Read(b, count, right), count, left);
+  return Fold<Reduction::kSum>(left, count);
+}
+
 template <typename T>
 MEMPLAN_VECTORISED static void Scale(T* y, int64_t count, T factor) {
 #pragma omp simd

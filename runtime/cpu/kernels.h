@@ -21,6 +21,10 @@ Status BatchNorm(const Call& call, Context& context);
 Status Pool(const Call& call, Context& context);
 Status Gather(const Call& call, Context& context);
 Status Scatter(const Call& call, Context& context);
+Status Chain(const Call& call, Context& context);
+Status SoftmaxBackward(const Call& call, Context& context);
+Status NormBackward(const Call& call, Context& context);
+Status PoolBackward(const Call& call, Context& context);
 
 // These work in tiles, and need so many bytes of workspace for each thread.
 Status Matmul(const Call& call, Context& context);
@@ -29,6 +33,8 @@ Status Conv(const Call& call, Context& context);
 int64_t ConvScratchBytes(const Call& call);
 Status Attention(const Call& call, Context& context);
 int64_t AttentionScratchBytes(const Call& call);
+Status AttentionBackward(const Call& call, Context& context);
+int64_t AttentionBackwardScratchBytes(const Call& call);
 
 using math::VisitPrecision;
 using math::VisitWidened;

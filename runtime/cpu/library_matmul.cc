@@ -26,6 +26,11 @@ dnnl::matmul::primitive_desc Describe(const LibraryMatmul::Shape& shape,
   const auto y = matrix(shape[0], shape[1], 7);
   dnnl::primitive_attr attributes;
   attributes.set_scratchpad_mode(dnnl::scratchpad_mode::user);
+  if (shape.back() != 0) {
+    dnnl::post_ops sum;
+    sum.append_sum();
+    attributes.set_post_ops(sum);
+  }
 #if DNNL_VERSION_MAJOR >= 3
   return {engine, a, b, y, attributes};
 #else

@@ -117,6 +117,21 @@ Status MatmulIn(const Call& call, Context& context) {
       multiply);
 }
 
+// y = beta * bias, in f32.
+void StartFromBias(const Call& call, Context& context) {
+  const TensorRef& bias = call.operands[kBias];
+  const TensorRef& y = call.operands[kY];
+  const auto beta = static_cast<float>(call.attributes->beta());
+  if (bias.data == y.data && bias.dtype == y.dtype && beta == 1) return;
+  const auto space = MemoryOrderSpace<2>({&y, &bias});
+  ParallelForEachRun(context, space, [&](const Run<2>& run) {
+    alignas(64) float block[kBlock];
+    Load(run.In(bias, 1), run.count, block);
+    if (beta != 1) Scale(block, run.count, beta);
+    Store(block, run.count, run.In(y, 0));
+  });
+}
+
 }  // namespace
 
 int64_t MatmulScratchBytes(const Call& call) {
@@ -146,6 +161,11 @@ std::optional<LibraryMatmul::Shape> LibraryShapeOf(const Call& call) {
     return std::nullopt;
   }
   LibraryMatmul::Shape shape{y.rows, y.columns, a.columns};
+  if (math::BiasMayBeResult(call)) {
+    // The primitive does not scale its product. Tiles do.
+    if (call.attributes->alpha() != 1) return std::nullopt;
+    shape.back() = 1;
+  }
   size_t next = 3;
   for (const Matrix& m : {a, b, y}) {
     const bool by_rows = m.IsRowMajor();
@@ -161,8 +181,12 @@ std::optional<LibraryMatmul::Shape> LibraryShapeOf(const Call& call) {
 Status Matmul(const Call& call, const LibraryMatmul& library,
               Context& context) {
   const auto o = call.operands;
+  // Whether or not it is this time, so that addresses change no rounding.
+  const bool accumulates = math::BiasMayBeResult(call);
+  if (accumulates) StartFromBias(call, context);
   MEMPLAN_TRY(library.Multiply(o[kA].data, o[kB].data, o[kY].data, context));
-  if (!math::HasBias(call) && call.attributes->alpha() == 1) return {};
+  if (accumulates || (!math::HasBias(call) && call.attributes->alpha() == 1))
+    return {};
   // y's rows are arrays, but a single column of them need not be.
   const auto space = MemoryOrderSpace<2>({&o[kY], &o[kBias]});
   ParallelForEachRun(context, space, [&](const Run<2>& run) {

@@ -15,9 +15,9 @@ namespace memplan::cpu {
 // spreads over the threads itself. It keeps nothing of its operands.
 class LibraryMatmul {
  public:
-  // M, N, K, then the row and column strides of a, b and y. Calls with equal
-  // shapes can share one object.
-  using Shape = std::array<int64_t, 9>;
+  // M, N, K, the row and column strides of a, b and y, and whether it adds to
+  // y. Calls with equal shapes can share one object.
+  using Shape = std::array<int64_t, 10>;
 
   // Null if oneDNN has no fast code for it, or wants too much workspace.
   static std::unique_ptr<LibraryMatmul> Create(const Shape& shape);
@@ -25,7 +25,7 @@ class LibraryMatmul {
 
   int64_t workspace_bytes() const;
 
-  // y = a @ b.
+  // y = a @ b, or y += a @ b.
   Status Multiply(std::byte* a, std::byte* b, std::byte* y,
                   Context& context) const;
 

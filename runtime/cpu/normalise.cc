@@ -54,12 +54,6 @@ void SoftmaxLine(const Call& call, const IndexSpace<2>& line,
   });
 }
 
-template <typename T>
-MEMPLAN_VECTORISED void Multiply(T* y, const T* x, int64_t count) {
-#pragma omp simd
-  for (int64_t i = 0; i < count; ++i) y[i] *= x[i];
-}
-
 double ReciprocalDeviation(double variance, const Call& call) {
   return 1 / std::sqrt(variance + call.attributes->epsilon());
 }
@@ -90,7 +84,8 @@ void NormIn(const Call& call, Context& context) {
       const Row row = run.In(o[kY], kY);
       // Not staged in y, which in place may also be the weight or the bias.
       Affine<T>(read(kX), run.count, moments.mean, rstd, 0, results);
-      if (o[kWeight].present()) Multiply(results, read(kWeight), run.count);
+      if (o[kWeight].present())
+        Multiply(results, read(kWeight), run.count, results);
       if (o[kBias].present()) Blend<T>(1, results, 1, read(kBias), run.count);
       Store(results, run.count, row);
     });

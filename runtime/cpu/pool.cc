@@ -32,10 +32,7 @@ class Pooler {
         y_(call.operands[1]),
         indices_(call.operands[2]),
         pooling_(call.attributes->pooling()),
-        windows_(WindowsOf(*call.attributes, x_, y_,
-                           pooling_ == Pooling::kAdaptiveAverage
-                               ? std::span<const int64_t>()
-                               : AsSpan(call.attributes->window()))),
+        windows_(math::PoolWindowsOf(*call.attributes, x_, y_)),
         x_strides_(SpatialStridesOf(x_)),
         y_strides_(SpatialStridesOf(y_)),
         index_strides_(SpatialStridesOf(indices_)) {}

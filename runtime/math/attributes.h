@@ -19,14 +19,58 @@ T ValueOf(const fb::Literal& literal) {
 
 // 2 or 3 for that constant power, else 0. RMS norm squares and GPT-2's GELU
 // cubes; pow would dominate both.
+inline int SmallPower(const fb::Literal& exponent) {
+  const double power = exponent.real();
+  return power == 2 || power == 3 ? static_cast<int>(power) : 0;
+}
+
+// The same of a kElementwise.
 inline int SmallPower(const fb::Attributes& attributes) {
   if (attributes.function() != Function::kPow) return 0;
   for (const fb::Literal& literal : AsSpan(attributes.literals())) {
-    if (literal.slot() == 1 && (literal.real() == 2 || literal.real() == 3)) {
-      return static_cast<int>(literal.real());
-    }
+    if (literal.slot() == 1) return SmallPower(literal);
   }
   return 0;
+}
+
+// A link of a kChain, as kernels run it.
+struct Operation {
+  Function function = Function::kNeg;
+  bool cast = false;
+  // SmallPower, in f32. If not 0, it replaces `function`.
+  uint8_t power = 0;
+  // Whether the result has to pass through `dtype`. Not where that changes
+  // nothing, or storing it in y does the same.
+  bool rounds = false;
+  DType dtype = DType::kF32;
+  // Those beyond the function's arity repeat the first.
+  uint8_t arguments[3] = {};
+};
+
+inline Operation OperationOf(const Call& call, size_t index) {
+  const auto links = AsSpan(call.attributes->links());
+  const auto literals = AsSpan(call.attributes->literals());
+  const size_t inputs = call.operands.size() - 1;
+  const DType compute = call.attributes->compute();
+  const fb::Link& link = links[index];
+  const size_t arity = link.cast() ? 1 : Arity(link.function());
+  const bool exact = link.dtype() == compute ||
+                     (link.dtype() == DType::kF64 && compute == DType::kF32);
+  const bool stored =
+      index + 1 == links.size() && link.dtype() == call.operands.back().dtype;
+  Operation operation{.function = link.function(),
+                      .cast = link.cast(),
+                      .rounds = !exact && !stored,
+                      .dtype = link.dtype(),
+                      .arguments = {link.a(), arity > 1 ? link.b() : link.a(),
+                                    arity > 2 ? link.c() : link.a()}};
+  if (!link.cast() && link.function() == Function::kPow &&
+      compute == DType::kF32 && link.b() >= inputs &&
+      link.b() < inputs + literals.size()) {
+    operation.power =
+        static_cast<uint8_t>(SmallPower(literals[link.b() - inputs]));
+  }
+  return operation;
 }
 
 // Of a kReduce or kScan. PyTorch casts x to y's type before it sums or
@@ -42,6 +86,19 @@ inline Reduction ReductionOf(const Call& call) {
 // Of a kMatmul. As in PyTorch, a bias that is multiplied by zero is not read.
 inline bool HasBias(const Call& call) {
   return call.operands[2].present() && call.attributes->beta() != 0;
+}
+
+// Whether a kMatmul reads a bias that, at some launch, may be its result.
+inline bool BiasMayBeResult(const Call& call) {
+  const TensorRef& bias = call.operands[2];
+  const TensorRef& y = call.operands[3];
+  if (!HasBias(call) || ElementBytes(bias.dtype) != ElementBytes(y.dtype)) {
+    return false;
+  }
+  for (size_t axis = 0; axis < y.rank(); ++axis) {
+    if (StrideOf(bias, axis) != StrideOf(y, axis)) return false;
+  }
+  return true;
 }
 
 // Calls `visit` with a zero of the type that a kMatmul sums in. Integers stay

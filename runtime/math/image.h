@@ -33,6 +33,14 @@ inline Windows WindowsOf(const fb::Attributes& attributes, const TensorRef& x,
   return windows;
 }
 
+inline Windows PoolWindowsOf(const fb::Attributes& attributes,
+                             const TensorRef& x, const TensorRef& y) {
+  return WindowsOf(attributes, x, y,
+                   attributes.pooling() == Pooling::kAdaptiveAverage
+                       ? std::span<const int64_t>()
+                       : AsSpan(attributes.window()));
+}
+
 inline SpatialStrides SpatialStridesOf(const TensorRef& image) {
   SpatialStrides strides{};
   for (size_t axis = 2; axis < image.rank(); ++axis) {

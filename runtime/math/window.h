@@ -65,6 +65,16 @@ struct WindowAxis {
     return {first, 1, CeilDiv((place + 1) * input, output) - first};
   }
 
+  // The outputs whose windows span an input. With a dilation, some miss it.
+  MEMPLAN_HOST_DEVICE Interval Outputs(int64_t place) const {
+    return StepsWithin(-pad_before, stride, output,
+                       {place - (taps - 1) * dilation, place + 1});
+  }
+
+  MEMPLAN_HOST_DEVICE Interval AdaptiveOutputs(int64_t place) const {
+    return {place * output / input, CeilDiv((place + 1) * output, input)};
+  }
+
   // How many of an output's taps fall on the input or its padding.
   MEMPLAN_HOST_DEVICE int64_t PaddedTaps(int64_t place) const {
     return StepsWithin(place * stride, dilation, taps,

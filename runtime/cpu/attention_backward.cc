@@ -1,0 +1,218 @@
+// kAttentionBackward. A tile of weights is found again from its scores and the
+// log-sum-exp whenever it is needed: once for dq, and once for dk and dv. In
+// return each tile of a gradient has one owner, which sums it in a fixed order
+// and at full precision, in a workspace that does not grow with the sequence.
+
+#include "runtime/cpu/fold.h"
+#include "runtime/cpu/kernels.h"
+#include "runtime/cpu/scores.h"
+#include "runtime/cpu/tile.h"
+
+namespace memplan::cpu {
+namespace {
+
+using math::Interval;
+
+Interval PlacesOf(const Tiling& tiling, int64_t tile) {
+  if (tile >= tiling.count()) return {};
+  return {tiling.begin(tile), tiling.begin(tile) + tiling.size(tile)};
+}
+
+Matrix Part(const Matrix& matrix, Interval rows, Interval columns) {
+  return matrix.Block(rows.begin, rows.size(), columns.begin, columns.size());
+}
+
+Matrix Part(const Matrix& matrix, Interval rows) {
+  return Part(matrix, rows, {0, matrix.columns});
+}
+
+template <typename T>
+class AttentionDifferentiator {
+ public:
+  explicit AttentionDifferentiator(const Call& call)
+      : o_(call.operands),
+        attributes_(*call.attributes),
+        heads_(o_[kQ].shape[1]),
+        groups_(o_[kK].shape[1]),
+        queries_(o_[kQ].shape[2], kTileRows),
+        keys_(o_[kK].shape[2], kTileRows),
+        depth_(o_[kQ].shape[3], kTileColumns),
+        features_(o_[kV].shape[3], kTileColumns) {}
+
+  ScratchSizes Scratch() const {
+    const int64_t rows = std::max(queries_.largest(), keys_.largest());
+    const int64_t columns =
+        std::min(std::max(o_[kQ].shape[3], o_[kV].shape[3]), kTileDepth);
+    return {.left = rows * std::max(rows, columns),
+            .right = rows * columns,
+            .result = rows * (depth_.largest() + features_.largest()),
+            .extra = 2 * queries_.largest() * keys_.largest()};
+  }
+
+  Status FindAll(Context& context) const {
+    const int64_t batches = o_[kQ].shape[0];
+    const int64_t columns = std::max(depth_.count(), features_.count());
+    const int64_t of_keys = batches * groups_ * keys_.count() * columns;
+    const int64_t of_queries =
+        batches * heads_ * queries_.count() * depth_.count();
+    // Tiles of keys take longer, so they go first.
+    return ForEachTile<T>(
+        context, Scratch(), of_keys + of_queries,
+        ProductCost(queries_.largest(), o_[kK].shape[2],
+                    2 * depth_.largest() + features_.largest()),
+        [&](int64_t tile, TileWorker<T>& worker) {
+          if (tile < of_keys) {
+            const int64_t column = TakeDigit(tile, columns);
+            const Interval keys =
+                PlacesOf(keys_, TakeDigit(tile, keys_.count()));
+            FindForKeys(tile / groups_, tile % groups_, keys, column, worker);
+            return;
+          }
+          tile -= of_keys;
+          const Interval depth =
+              PlacesOf(depth_, TakeDigit(tile, depth_.count()));
+          const Interval queries =
+              PlacesOf(queries_, TakeDigit(tile, queries_.count()));
+          FindForQueries(tile / heads_, tile % heads_, queries, depth, worker);
+        });
+  }
+
+ private:
+  enum : int { kG, kQ, kK, kV, kMask, kY, kLogSumExp, kDq, kDk, kDv };
+
+  // Of some queries against the keys that they see.
+  struct ScoreTile {
+    Interval keys;
+    Matrix weights;
+    // The gradient of q @ k^T.
+    Matrix slopes;
+  };
+
+  int64_t GroupOf(int64_t head) const { return head / (heads_ / groups_); }
+
+  // For each query, g . y: the mean, by weight, of its weights' gradients.
+  void FindMeans(int64_t batch, int64_t head, Interval queries,
+                 T* means) const {
+    const Matrix g = Part(HeadOf(o_[kG], batch, head), queries);
+    const Matrix y = Part(HeadOf(o_[kY], batch, head), queries);
+    for (int64_t i = 0; i < g.rows; ++i) {
+      means[i] = 0;
+      for (int64_t j = 0; j < g.columns; j += kBlock) {
+        means[i] += Dot<T>(g.RowAt(i, j), y.RowAt(i, j),
+                           std::min(kBlock, g.columns - j));
+      }
+    }
+  }
+
+  ScoreTile Weigh(int64_t batch, int64_t head, Interval queries, Interval keys,
+                  TileWorker<T>& worker) const {
+    const Masking<T> masking(attributes_, o_[kMask], batch, head);
+    keys = masking.Visible(queries, keys);
+    const int64_t count = keys.size();
+    if (count == 0) return {};
+    T* weights = worker.extra();
+    T* slopes = weights + queries.size() * count;
+    const auto multiply = [&](int of_queries, int of_keys, T* product) {
+      worker.Multiply(
+          Part(HeadOf(o_[of_queries], batch, head), queries),
+          Part(HeadOf(o_[of_keys], batch, GroupOf(head)), keys).Transposed(),
+          false, product);
+    };
+    multiply(kQ, kK, weights);
+    multiply(kG, kV, slopes);
+    const ScoreTile tile{keys, Matrix::Dense(weights, queries.size(), count),
+                         Matrix::Dense(slopes, queries.size(), count)};
+    T means[kTileRows];
+    FindMeans(batch, head, queries, means);
+    const auto alpha = static_cast<T>(attributes_.alpha());
+    for (int64_t i = 0; i < queries.size();
+         ++i, weights += count, slopes += count) {
+      const int64_t query = queries.begin + i;
+      const T shift = LogSumExpAt(o_[kLogSumExp], batch, head, query);
+      const int64_t seen =
+          shift == kHidden<T>
+              ? 0
+              : masking.Apply(query, keys.begin, count, weights);
+      ExpAndSum(weights, seen, shift, weights);
+      Affine<T>(slopes, seen, means[i], alpha, 0, slopes);
+      Multiply(slopes, weights, seen, slopes);
+      std::fill(weights + seen, weights + count, 0);
+      std::fill(slopes + seen, slopes + count, 0);
+    }
+    return tile;
+  }
+
+  static void StoreAll(const T* totals, const Matrix& gradient) {
+    for (int64_t i = 0; i < gradient.rows; ++i) {
+      Store(totals + i * gradient.columns, gradient.columns, gradient.RowAt(i));
+    }
+  }
+
+  void FindForQueries(int64_t batch, int64_t head, Interval queries,
+                      Interval depth, TileWorker<T>& worker) const {
+    const Matrix k = HeadOf(o_[kK], batch, GroupOf(head));
+    T* dq = worker.result();
+    std::fill_n(dq, queries.size() * depth.size(), 0);
+    for (int64_t i = 0; i < keys_.count(); ++i) {
+      const ScoreTile tile =
+          Weigh(batch, head, queries, PlacesOf(keys_, i), worker);
+      if (tile.keys.size() == 0) continue;
+      worker.Multiply(tile.slopes, Part(k, tile.keys, depth), true, dq);
+    }
+    StoreAll(dq, Part(HeadOf(o_[kDq], batch, head), queries, depth));
+  }
+
+  void FindForKeys(int64_t batch, int64_t group, Interval keys, int64_t column,
+                   TileWorker<T>& worker) const {
+    const Interval depth = PlacesOf(depth_, column);
+    const Interval features = PlacesOf(features_, column);
+    T* dk = worker.result();
+    T* dv = dk + keys.size() * depth.size();
+    std::fill(dk, dv + keys.size() * features.size(), 0);
+    const int64_t sharers = heads_ / groups_;
+    for (int64_t head = group * sharers; head < (group + 1) * sharers; ++head) {
+      for (int64_t i = 0; i < queries_.count(); ++i) {
+        const Interval queries = PlacesOf(queries_, i);
+        const ScoreTile tile = Weigh(batch, head, queries, keys, worker);
+        const auto add = [&](const Matrix& factors, int operand,
+                             Interval columns, T* totals) {
+          if (tile.keys.size() == 0 || columns.size() == 0) return;
+          worker.Multiply(
+              factors.Transposed(),
+              Part(HeadOf(o_[operand], batch, head), queries, columns), true,
+              totals + (tile.keys.begin - keys.begin) * columns.size());
+        };
+        add(tile.slopes, kQ, depth, dk);
+        add(tile.weights, kG, features, dv);
+      }
+    }
+    StoreAll(dk, Part(HeadOf(o_[kDk], batch, group), keys, depth));
+    StoreAll(dv, Part(HeadOf(o_[kDv], batch, group), keys, features));
+  }
+
+  std::span<const TensorRef> o_;
+  const fb::Attributes& attributes_;
+  int64_t heads_;
+  int64_t groups_;
+  Tiling queries_;
+  Tiling keys_;
+  Tiling depth_;
+  Tiling features_;
+};
+
+}  // namespace
+
+int64_t AttentionBackwardScratchBytes(const Call& call) {
+  return VisitPrecision(call, [&](auto zero) {
+    using T = decltype(zero);
+    return TileWorker<T>::Bytes(AttentionDifferentiator<T>(call).Scratch());
+  });
+}
+
+Status AttentionBackward(const Call& call, Context& context) {
+  return VisitPrecision(call, [&](auto zero) {
+    return AttentionDifferentiator<decltype(zero)>(call).FindAll(context);
+  });
+}
+
+}  // namespace memplan::cpu
