@@ -141,7 +141,10 @@ llvm::Expected<PlanOptions> ParsePlanOptions(const Flags& flags) {
     MEMPLAN_ASSIGN_OR_RETURN(options.alignment,
                              ParseSize("--alignment", *flags.alignment));
   }
-  if (flags.arena_budget) {
+  options.smallest = llvm::StringRef(flags.arena_budget.value_or(""))
+                         .trim()
+                         .equals_insensitive("min");
+  if (flags.arena_budget && !options.smallest) {
     MEMPLAN_ASSIGN_OR_RETURN(options.arena_budget,
                              ParseSize("--arena-budget", *flags.arena_budget));
   }

@@ -27,6 +27,7 @@ llvm::Error InspectCommand(const Flags& flags, Report& report) {
   MEMPLAN_ASSIGN_OR_RETURN(PlanOptions options, ParsePlanOptions(flags));
   SearchWatch watch;
   options.observer = &watch;
+  options.estimate_smallest = true;
   MEMPLAN_ASSIGN_OR_RETURN(const auto inputs, OpenAll(flags.files));
   MEMPLAN_ASSIGN_OR_RETURN(const InputFile::Kind kind, inputs[0].Classify());
   if (kind != InputFile::Kind::kPlan) {

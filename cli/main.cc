@@ -134,8 +134,8 @@ class Grammar {
     AddShaping(sub);
     AddChoice(sub, "--algorithm", {"auto", "greedy", "none"}, flags_.algorithm,
               "Auto searches; greedy is by size; none shares nothing");
-    AddText(sub, "--arena-budget", "SIZE", flags_.arena_budget,
-            "Search until the arena fits, as in 256MiB");
+    AddText(sub, "--arena-budget", "SIZE|min", flags_.arena_budget,
+            "Fuse, tile and recompute until the arena fits");
     AddText(sub, "--capacity", "SIZE", flags_.capacity,
             "Arena, weights, state and reserve must fit");
     AddText(sub, "--reserve", "SIZE", flags_.reserve,

@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include "cli/arguments.h"
 #include "cli/commands.h"
 #include "cli/output_files.h"
@@ -7,6 +9,8 @@
 #include "planner/import/list/buffer_list.h"
 #include "planner/import/onnx/reader.h"
 #include "profiler/report/c_header.h"
+#include "profiler/report/json.h"
+#include "profiler/report/text.h"
 #include "schema/error.h"
 
 namespace memplan {
@@ -72,6 +76,14 @@ llvm::Error PlanCommand(const Flags& flags, Report& report) {
   MEMPLAN_ASSIGN_OR_RETURN(PlanOptions options, ParsePlanOptions(flags));
   SearchWatch watch;
   options.observer = &watch;
+  options.estimate_smallest = true;
+  // The header's users run the model's own operators, with their own kernels.
+  if (flags.header && options.smallest) {
+    return BadInput(
+        "--header describes the graph as given, which --arena-budget min would "
+        "rewrite; leave one of them out");
+  }
+  options.as_given |= flags.header.has_value();
   MEMPLAN_ASSIGN_OR_RETURN(const auto inputs, OpenAll(flags.files));
   MEMPLAN_ASSIGN_OR_RETURN(const Planned planned, PlanFiles(inputs, options));
   if (ReportFindings(inputs[0].path(), planned.findings, report)) {
@@ -79,7 +91,15 @@ llvm::Error PlanCommand(const Flags& flags, Report& report) {
   }
   const Summary summary = ReportSummary(planned.plan, report);
   ReportNotes(planned.notes, report);
-  if (!summary.fits()) return llvm::Error::success();
+  if (!summary.fits()) {
+    const auto missed =
+        std::ranges::find_if_not(summary.verdicts, &Verdict::fits);
+    const Peak peak = ExplainPeak(planned.plan, missed->rank);
+    AddPeakJson(peak, report.json);
+    llvm::raw_string_ostream text(report.text);
+    PrintPeakBuffers(peak, text);
+    return llvm::Error::success();
+  }
   return WriteFiles(flags, inputs, planned, summary.peak_rank);
 }
 

@@ -25,7 +25,7 @@ namespace memplan {
 namespace {
 
 // Runs a command with its standard output discarded. Returns its peak resident
-// KiB, or nothing if it failed.
+// KiB, or nothing if it failed. Status 1, "does not fit", is an answer too.
 std::optional<int64_t> Run(std::vector<std::string> command) {
   std::vector<char*> argv(command.size() + 1);
   std::ranges::transform(command, argv.begin(),
@@ -40,18 +40,20 @@ std::optional<int64_t> Run(std::vector<std::string> command) {
   posix_spawn_file_actions_destroy(&actions);
   int status = 0;
   rusage usage{};
-  if (failure != 0 || wait4(child, &status, 0, &usage) < 0 || status != 0) {
+  if (failure != 0 || wait4(child, &status, 0, &usage) < 0 ||
+      !WIFEXITED(status) || WEXITSTATUS(status) > 1) {
     return std::nullopt;
   }
   return usage.ru_maxrss;
 }
 
 void PlanModel(benchmark::State& state, const std::string& model,
-               const std::string& plan, bool* failed) {
+               const std::vector<std::string>& flags, bool* failed) {
+  std::vector<std::string> command = {MEMPLAN_PROGRAM, "plan", model};
+  command.insert(command.end(), flags.begin(), flags.end());
   int64_t peak_kib = 0;
   while (state.KeepRunning()) {
-    const std::optional<int64_t> kib =
-        Run({MEMPLAN_PROGRAM, "plan", model, "-o", plan});
+    const std::optional<int64_t> kib = Run(command);
     if (!kib) {
       *failed = true;
       state.SkipWithError("memplan plan failed");
@@ -76,11 +78,18 @@ int BenchmarkModels(std::vector<std::string> models,
   }
   bool failed = false;
   for (const std::string& model : models) {
-    const std::string name = "plan/" + llvm::sys::path::stem(model).str();
-    benchmark::RegisterBenchmark(name.c_str(), PlanModel, model,
-                                 scratch + "/plan", &failed)
-        ->UseRealTime()
-        ->Unit(benchmark::kMillisecond);
+    for (const std::string budget : {"", "min", "256MiB"}) {
+      std::string name = "plan/" + llvm::sys::path::stem(model).str();
+      std::vector<std::string> flags = {"-o", scratch + "/plan"};
+      if (!budget.empty()) {
+        name += "/" + budget;
+        flags.insert(flags.end(), {"--arena-budget", budget});
+      }
+      benchmark::RegisterBenchmark(name.c_str(), PlanModel, model, flags,
+                                   &failed)
+          ->UseRealTime()
+          ->Unit(benchmark::kMillisecond);
+    }
   }
   benchmark::RunSpecifiedBenchmarks();
   return failed ? 1 : 0;

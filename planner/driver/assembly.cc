@@ -32,6 +32,7 @@ fb::OptionsT Record(const PlanOptions& options,
   recorded.reserve = options.reserve;
   recorded.weights_in_rom = options.weights_in_rom.value_or(false);
   recorded.in_place = options.in_place;
+  recorded.smallest = options.smallest;
   if (options.arena_budget) recorded.arena_budget = *options.arena_budget;
   if (options.capacity) recorded.capacity = *options.capacity;
   if (options.max_allocation) recorded.max_allocation = *options.max_allocation;

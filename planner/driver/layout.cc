@@ -5,7 +5,6 @@
 #include <limits>
 #include <utility>
 
-#include "llvm/ADT/ScopeExit.h"
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/ADT/StringSet.h"
 #include "profiler/verify/names.h"
@@ -23,6 +22,7 @@ constexpr size_t kMostArenas = std::numeric_limits<uint16_t>::max();
 constexpr double kMostSeconds = 1e9;
 // Never reached, and safe to add to.
 constexpr int64_t kEndlessWork = int64_t{1} << 60;
+constexpr int64_t kQuickWork = kDefaultWork / 8;
 
 llvm::Error CheckTiers(const std::vector<Tier>& tiers) {
   llvm::StringSet<> names;
@@ -78,20 +78,11 @@ llvm::Error CheckUnderCap(const Problem& problem, int64_t cap_bytes) {
   return llvm::Error::success();
 }
 
-// The most that the arenas may hold for every verdict to be yes.
-std::optional<int64_t> ArenaBudget(const StoredLayout& stored,
-                                   const PlanOptions& options) {
-  if (!options.capacity) return options.arena_budget;
-  const int64_t left =
-      *options.capacity - options.reserve - stored.state_bytes -
-      (options.weights_in_rom.value_or(false) ? 0 : stored.weight_bytes);
-  return std::max<int64_t>(std::min(left, options.arena_budget.value_or(left)),
-                           0);
-}
-
 int64_t WorkLimit(const PlanOptions& options) {
   if (options.time_limit_seconds) return kEndlessWork;
-  if (options.arena_budget || options.capacity) return kBudgetWork;
+  if ((options.arena_budget || options.capacity) && !options.smallest) {
+    return kBudgetWork;
+  }
   // Twice, so that the first search is the one that no limit would have had.
   const bool limited =
       options.max_allocation ||
@@ -100,6 +91,7 @@ int64_t WorkLimit(const PlanOptions& options) {
 }
 
 PoolRequest MakeRequest(LayoutTask& task, const PlanOptions& options,
+                        int64_t work_limit,
                         std::optional<Clock::time_point> deadline) {
   PoolRequest request{.cap_bytes = options.max_allocation,
                       .uses = std::move(task.uses),
@@ -114,8 +106,10 @@ PoolRequest MakeRequest(LayoutTask& task, const PlanOptions& options,
                          : Method::kApart;
     return request;
   }
-  request.search = {.budget_bytes = ArenaBudget(task.stored, options),
-                    .work_limit = WorkLimit(options),
+  request.search = {.budget_bytes = options.smallest
+                                        ? std::nullopt
+                                        : ArenaBudget(task.stored, options),
+                    .work_limit = work_limit,
                     .threads = options.threads};
   SearchObserver* const observer = options.observer;
   request.search.should_stop = [observer, deadline] {
@@ -160,30 +154,6 @@ std::vector<std::string> NamePools(const PoolPlacement& placement,
   return names;
 }
 
-llvm::Expected<ArenaLayout> LayOutOne(
-    LayoutTask task, const PlanOptions& options,
-    std::optional<Clock::time_point> deadline) {
-  ArenaLayout layout;
-  layout.placement =
-      PlaceInPools(task.problem, MakeRequest(task, options, deadline));
-  if (layout.placement.pools.size() > kMostArenas) {
-    return BadInput(
-        "this takes {0:N} arenas, and a plan holds at most {1:N}; raise "
-        "--max-allocation or name fewer pools",
-        layout.placement.pools.size(), kMostArenas);
-  }
-  layout.problem = std::move(task.problem);
-  layout.storages = std::move(task.storages);
-  layout.stored = std::move(task.stored);
-  layout.pool_names = NamePools(layout.placement, options.tiers);
-  layout.as_given_bytes = layout.placement.live_peak_bytes;
-  layout.ending = EndingOf(layout.placement.end, options);
-  if (options.algorithm == Algorithm::kAuto && !deadline) {
-    layout.work_limit = WorkLimit(options);
-  }
-  return layout;
-}
-
 }  // namespace
 
 llvm::Error CheckLayoutOptions(const PlanOptions& options) {
@@ -197,38 +167,78 @@ llvm::Error CheckLayoutOptions(const PlanOptions& options) {
   return CheckTiers(options.tiers);
 }
 
-llvm::Expected<std::vector<ArenaLayout>> LayOut(std::vector<LayoutTask> tasks,
-                                                const PlanOptions& options) {
-  for (const LayoutTask& task : tasks) {
-    MEMPLAN_RETURN_IF_ERROR(CheckReachable(task, options.tiers));
-    if (!options.max_allocation) continue;
-    MEMPLAN_RETURN_IF_ERROR(
-        CheckUnderCap(task.problem, *options.max_allocation));
-  }
-  SearchObserver* const observer =
-      options.algorithm == Algorithm::kAuto ? options.observer : nullptr;
-  if (observer != nullptr) observer->Begin();
-  const auto end_watch = llvm::make_scope_exit([observer] {
-    if (observer != nullptr) observer->End();
-  });
+std::optional<int64_t> ArenaBudget(const StoredLayout& stored,
+                                   const PlanOptions& options) {
+  if (!options.capacity) return options.arena_budget;
+  const int64_t left =
+      *options.capacity - options.reserve - stored.state_bytes -
+      (options.weights_in_rom.value_or(false) ? 0 : stored.weight_bytes);
+  return std::max<int64_t>(std::min(left, options.arena_budget.value_or(left)),
+                           0);
+}
 
-  std::optional<Clock::time_point> last_deadline;
+LayoutSearch::LayoutSearch(const PlanOptions& options, size_t programs)
+    : options_(options),
+      observer_(options.algorithm == Algorithm::kAuto ? options.observer
+                                                      : nullptr),
+      programs_left_(static_cast<int64_t>(programs)) {
+  if (observer_ != nullptr) observer_->Begin();
   if (options.time_limit_seconds) {
-    last_deadline =
+    last_deadline_ =
         Clock::now() +
         std::chrono::duration_cast<Clock::duration>(
             std::chrono::duration<double>(*options.time_limit_seconds));
   }
+}
+
+LayoutSearch::~LayoutSearch() {
+  if (observer_ != nullptr) observer_->End();
+}
+
+void LayoutSearch::NextProgram() {
+  if (!last_deadline_) return;
+  const Clock::time_point now = Clock::now();
+  deadline_ = now + (*last_deadline_ - now) / programs_left_--;
+}
+
+llvm::Expected<ArenaLayout> LayoutSearch::Place(LayoutTask task,
+                                                Effort effort) {
+  MEMPLAN_RETURN_IF_ERROR(CheckReachable(task, options_.tiers));
+  if (options_.max_allocation) {
+    MEMPLAN_RETURN_IF_ERROR(
+        CheckUnderCap(task.problem, *options_.max_allocation));
+  }
+  const int64_t work_limit =
+      effort == Effort::kQuick ? kQuickWork : WorkLimit(options_);
+  ArenaLayout layout;
+  layout.placement = PlaceInPools(
+      task.problem, MakeRequest(task, options_, work_limit, deadline_));
+  if (layout.placement.pools.size() > kMostArenas) {
+    return BadInput(
+        "this takes {0:N} arenas, and a plan holds at most {1:N}; raise "
+        "--max-allocation or name fewer pools",
+        layout.placement.pools.size(), kMostArenas);
+  }
+  layout.problem = std::move(task.problem);
+  layout.storages = std::move(task.storages);
+  layout.stored = std::move(task.stored);
+  layout.pool_names = NamePools(layout.placement, options_.tiers);
+  layout.as_given_bytes = layout.placement.live_peak_bytes;
+  layout.ending = EndingOf(layout.placement.end, options_);
+  if (options_.algorithm == Algorithm::kAuto && work_limit != kEndlessWork) {
+    layout.work_limit = work_limit;
+  }
+  return layout;
+}
+
+llvm::Expected<std::vector<ArenaLayout>> LayOut(std::vector<LayoutTask> tasks,
+                                                const PlanOptions& options) {
+  LayoutSearch search(options, tasks.size());
   std::vector<ArenaLayout> layouts;
   for (LayoutTask& task : tasks) {
-    std::optional<Clock::time_point> deadline;
-    if (last_deadline) {
-      const Clock::time_point now = Clock::now();
-      deadline = now + (*last_deadline - now) /
-                           (std::ssize(tasks) - std::ssize(layouts));
-    }
+    search.NextProgram();
     MEMPLAN_ASSIGN_OR_RETURN(layouts.emplace_back(),
-                             LayOutOne(std::move(task), options, deadline));
+                             search.Place(std::move(task), Effort::kFull));
   }
   return layouts;
 }

@@ -1,6 +1,7 @@
 // From the options to a request for placement, and from its answer to a layout.
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 #include <optional>
 #include <vector>
@@ -28,8 +29,38 @@ struct LayoutTask {
 // Refuses tiers, a cap or a time limit that make no sense for any input.
 llvm::Error CheckLayoutOptions(const PlanOptions& options);
 
-// One layout for each task. Each has its own limit on work, and they share the
-// time limit. Fails if a buffer cannot fit under the cap.
+// The most that the arenas may hold for every verdict to be yes.
+std::optional<int64_t> ArenaBudget(const StoredLayout& stored,
+                                   const PlanOptions& options);
+
+enum class Effort : uint8_t { kQuick, kFull };
+
+// The searches for one job. Each has its own limit on work, and the programs
+// share the time limit. Borrows the options.
+class LayoutSearch {
+ public:
+  LayoutSearch(const PlanOptions& options, size_t programs);
+  ~LayoutSearch();
+  LayoutSearch(const LayoutSearch&) = delete;
+  LayoutSearch& operator=(const LayoutSearch&) = delete;
+
+  // Before each program's searches.
+  void NextProgram();
+
+  // Fails if a buffer cannot fit under the cap.
+  llvm::Expected<ArenaLayout> Place(LayoutTask task, Effort effort);
+
+ private:
+  using Time = std::chrono::steady_clock::time_point;
+
+  const PlanOptions& options_;
+  SearchObserver* observer_;
+  int64_t programs_left_;
+  std::optional<Time> last_deadline_;
+  std::optional<Time> deadline_;
+};
+
+// One layout for each task, each as a program of its own.
 llvm::Expected<std::vector<ArenaLayout>> LayOut(std::vector<LayoutTask> tasks,
                                                 const PlanOptions& options);
 

@@ -6,7 +6,7 @@
 #include "llvm/ADT/STLExtras.h"
 #include "planner/driver/assembly.h"
 #include "planner/driver/host.h"
-#include "planner/driver/layout.h"
+#include "planner/driver/schedules.h"
 #include "planner/import/onnx/reader.h"
 #include "planner/import/pt2/reader.h"
 #include "planner/transform/one_hot_selects.h"
@@ -126,16 +126,22 @@ llvm::Expected<Planned> PlanJob(const Job& job, const PlanOptions& options) {
   MEMPLAN_ASSIGN_OR_RETURN(const int64_t alignment,
                            ResolveAlignment(options, kModelAlignment));
   MEMPLAN_RETURN_IF_ERROR(CheckLayoutOptions(options));
-  std::vector<LayoutTask> tasks;
-  for (const Graph& graph : job.programs) {
-    MEMPLAN_ASSIGN_OR_RETURN(tasks.emplace_back(), TaskFor(graph, alignment));
+  Job scheduled{.ranks = job.ranks};
+  std::vector<ArenaLayout> layouts;
+  {
+    LayoutSearch search(options, job.programs.size());
+    for (const Graph& graph : job.programs) {
+      search.NextProgram();
+      MEMPLAN_ASSIGN_OR_RETURN(Scheduled best,
+                               Schedule(graph, alignment, options, search));
+      scheduled.programs.push_back(std::move(best.graph));
+      layouts.push_back(std::move(best.layout));
+    }
   }
-  // Before the search, so that a model without data does not waste one.
-  WeightsFile weights(job);
+  WeightsFile weights(scheduled);
   if (options.with_weights) MEMPLAN_RETURN_IF_ERROR(weights.DigestContents());
-  MEMPLAN_ASSIGN_OR_RETURN(std::vector<ArenaLayout> layouts,
-                           LayOut(std::move(tasks), options));
-  return Assemble(job, alignment, Record(options, job.programs.front().dims),
+  return Assemble(scheduled, alignment,
+                  Record(options, job.programs.front().dims),
                   std::move(weights), std::move(layouts));
 }
 

@@ -76,6 +76,10 @@ class StepWriter {
     if (node.op == Op::kOpaque) features_ |= fb::Features::kOpaque;
     if (node.op == Op::kChain) features_ |= fb::Features::kChains;
     if (IsBackward(node.op)) features_ |= fb::Features::kBackward;
+    if (node.op == Op::kMatmul && node.operands[2].present() &&
+        MayOverlap(node.operands[2].tensor, node.operands[3].tensor)) {
+      features_ |= fb::Features::kAccumulation;
+    }
   }
 
   uint32_t AddView(const Tensor& tensor) {

@@ -2,23 +2,9 @@
 
 #include <utility>
 
+#include "planner/ir/visit.h"
+
 namespace memplan {
-namespace {
-
-void ForEachTensor(Graph& graph, llvm::function_ref<void(Tensor&)> visit) {
-  const auto offer = [&](Operand& operand) {
-    if (operand.present()) visit(operand.tensor);
-  };
-  for (EntryPoint& entry : graph.entry_points) {
-    for (Port& input : entry.inputs) offer(input.operand);
-    for (Node& node : entry.nodes) {
-      for (Operand& operand : node.operands) offer(operand);
-    }
-    for (Port& output : entry.outputs) offer(output.operand);
-  }
-}
-
-}  // namespace
 
 Graph DropUnusedStorages(Graph graph) {
   std::vector<bool> used(graph.storages.size());

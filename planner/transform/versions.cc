@@ -113,4 +113,15 @@ Graph NumberVersions(Graph graph) {
   return graph;
 }
 
+Graph ForgetVersions(Graph graph) {
+  for (EntryPoint& entry : graph.entry_points) {
+    for (Node& node : entry.nodes) {
+      if (node.op == Op::kLoop) node.operands.clear();
+      for (Operand& operand : node.operands) operand.version = 0;
+    }
+    for (Port& output : entry.outputs) output.operand.version = 0;
+  }
+  return graph;
+}
+
 }  // namespace memplan

@@ -9,4 +9,7 @@ namespace memplan {
 // keeps these, which lets the verifier see when it has changed that meaning.
 Graph NumberVersions(Graph graph);
 
+// The reverse, for the transforms that change which values there are.
+Graph ForgetVersions(Graph graph);
+
 }  // namespace memplan

@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "profiler/report/rewrites.h"
 #include "profiler/verify/names.h"
 #include "profiler/verify/verify.h"
 
@@ -27,6 +28,18 @@ Value EndingJson(fb::Ending ending) {
   return TextOrNull(kEndings[static_cast<size_t>(ending)]);
 }
 
+List RewritesJson(const RankSummary& rank) {
+  List list;
+  for (const RewriteSummary& rewrite : rank.rewrites) {
+    list.push_back(Object{{"kind", WordsFor(rewrite.kind).key},
+                          {"count", std::ssize(rewrite.sites)},
+                          {"sites", List(rewrite.sites)},
+                          {"saved_bytes", rewrite.saved_bytes},
+                          {"extra_flops_ratio", rewrite.extra_flops_ratio}});
+  }
+  return list;
+}
+
 void AddFigures(const RankSummary& rank, Object& object) {
   object["as_given_bytes"] = rank.as_given_bytes;
   object["lower_bound_bytes"] = rank.lower_bound_bytes;
@@ -42,8 +55,9 @@ void AddFigures(const RankSummary& rank, Object& object) {
   object["state_bytes"] = rank.state_bytes;
   object["total_bytes"] = rank.total_bytes;
   object["required_bytes"] = rank.required_bytes;
-  // No plan of this format recomputes anything.
-  object["extra_flops_ratio"] = 0;
+  object["extra_flops_ratio"] = rank.extra_flops_ratio;
+  object["rewrites"] = RewritesJson(rank);
+  object["smallest_bytes"] = OrNull(rank.smallest_bytes);
   List opaque;
   for (const auto& [name, count] : rank.opaque_operators) {
     opaque.push_back(Object{{"name", name}, {"count", count}});
@@ -149,6 +163,7 @@ Object OptionsJson(const Plan& plan) {
       {"alignment", plan.root().alignment()},
       {"dims", std::move(dims)},
       {"arena_budget", OrNull(options.arena_budget())},
+      {"arena_budget_min", options.smallest()},
       {"capacity", OrNull(options.capacity())},
       {"reserve", options.reserve()},
       {"weights_in", options.weights_in_rom() ? "rom" : "ram"}};

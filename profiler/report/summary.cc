@@ -8,6 +8,31 @@
 namespace memplan {
 namespace {
 
+void AddRewrites(const Program& program, const Names& names,
+                 RankSummary& summary) {
+  const fb::Program& table = *program.table;
+  if (table.rewrites() == nullptr) return;
+  const auto share = [&](double flops) {
+    return table.flops() > 0 ? std::max(flops / table.flops(), 0.0) : 0;
+  };
+  double added_flops = 0;
+  for (const fb::Rewrite* rewrite : *table.rewrites()) {
+    RewriteSummary& added = summary.rewrites.emplace_back(
+        RewriteSummary{rewrite->kind(),
+                       {},
+                       rewrite->saved_bytes(),
+                       share(rewrite->added_flops())});
+    for (const uint32_t site : *rewrite->sites()) {
+      const fb::Origin& origin = *table.origins()->Get(site);
+      const std::string module = names.Text(origin.module_path());
+      added.sites.push_back(module.empty() ? names.Text(origin.name())
+                                           : module);
+    }
+    added_flops += rewrite->added_flops();
+  }
+  summary.extra_flops_ratio = share(added_flops);
+}
+
 RankSummary SummarizeProgram(const Plan& plan, const Program& program) {
   const fb::Program& table = *program.table;
   RankSummary summary{.as_given_bytes = table.as_given_bytes(),
@@ -18,7 +43,8 @@ RankSummary SummarizeProgram(const Plan& plan, const Program& program) {
                       .ending = table.ending(),
                       .work_limit = table.work_limit(),
                       .host_bytes = table.host_bytes(),
-                      .applied_bytes = table.applied_bytes()};
+                      .applied_bytes = table.applied_bytes(),
+                      .smallest_bytes = table.smallest_bytes()};
   for (const fb::Pool* pool : *table.pools())
     summary.arena_bytes += pool->size();
   // Older plans record no floor.
@@ -32,6 +58,7 @@ RankSummary SummarizeProgram(const Plan& plan, const Program& program) {
       summary.total_bytes + options.reserve() -
       (options.weights_in_rom() ? summary.weight_bytes : 0);
   const Names names(plan, program);
+  AddRewrites(program, names, summary);
   for (uint32_t i = 0; i < program.steps.size(); ++i) {
     if (program.steps[i].op() == Op::kOpaque) {
       ++summary.opaque_operators[names.Operator(i)];

@@ -11,6 +11,16 @@
 
 namespace memplan {
 
+// See Rewrite in plan.fbs.
+struct RewriteSummary {
+  fb::RewriteKind kind = fb::RewriteKind::kDeadCode;
+  // For each place, its module, or else the name of its node; may be empty.
+  std::vector<std::string> sites;
+  int64_t saved_bytes = 0;
+  // As a share of the model's own arithmetic. Never negative.
+  double extra_flops_ratio = 0;
+};
+
 struct RankSummary {
   uint32_t rank = 0;
   int64_t as_given_bytes = 0;
@@ -33,6 +43,10 @@ struct RankSummary {
   std::optional<int64_t> applied_bytes;
   // How often each occurs.
   std::map<std::string, int64_t> opaque_operators;
+  std::vector<RewriteSummary> rewrites;
+  // Of all the rewrites together.
+  double extra_flops_ratio = 0;
+  std::optional<int64_t> smallest_bytes;
 };
 
 // How a rank stands against --arena-budget, --capacity or a pool's size.

@@ -6,6 +6,7 @@
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/Format.h"
 #include "llvm/Support/ScopedPrinter.h"
+#include "profiler/report/rewrites.h"
 #include "profiler/verify/names.h"
 #include "profiler/verify/verify.h"
 #include "schema/error.h"
@@ -206,7 +207,13 @@ std::string DescribeVerdict(const Plan& plan, const Summary& summary,
   text +=
       Format("; {0}{1:N} byte{2} short, and ", exact ? "" : "at least ",
              verdict.shortfall_bytes, verdict.shortfall_bytes == 1 ? "" : "s");
-  if (verdict.proved) return text + "it is proved that no placement fits";
+  if (verdict.proved) {
+    text += "it is proved that no placement fits";
+    // Other rewrites might.
+    return rank.rewrites.empty() || pool
+               ? text
+               : text + " for the smallest schedule found";
+  }
   text += "not proved: a better placement may exist";
   if (!pool && options.tiers() != nullptr && options.tiers()->size() > 1) {
     text +=
@@ -237,6 +244,7 @@ void PrintSummary(const Plan& plan, const Summary& summary,
     PrintRow("applied", *rank.applied_bytes, "the same after `memplan apply`",
              out);
   }
+  PrintRewrites(rank, out);
   const fb::Host host = plan.root().options()->host();
   out << Format(
       "\n{0:N} arena buffers",
@@ -268,6 +276,11 @@ void PrintSummary(const Plan& plan, const Summary& summary,
 void PrintPeak(const Peak& peak, llvm::raw_ostream& out) {
   if (peak.buffers.empty()) return;
   PrintChart(peak, out);
+  PrintPeakBuffers(peak, out);
+}
+
+void PrintPeakBuffers(const Peak& peak, llvm::raw_ostream& out) {
+  if (peak.buffers.empty()) return;
   out << Format("\nLive at the peak, step {0}{1}\n", peak.peak.time,
                 peak.step ? " (" + peak.step->op + ")" : "");
   const size_t shown = std::min(peak.buffers.size(), kPeakBuffersShown);

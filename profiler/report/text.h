@@ -23,6 +23,7 @@ void PrintSummary(const Plan& plan, const Summary& summary,
 
 // Live bytes over time, and the buffers at the peak.
 void PrintPeak(const Peak& peak, llvm::raw_ostream& out);
+void PrintPeakBuffers(const Peak& peak, llvm::raw_ostream& out);
 
 void PrintProfile(const RankSummary& planned, const Profile& profile,
                   llvm::raw_ostream& out);

@@ -41,6 +41,7 @@ class ProgramCheck {
     MEMPLAN_TRY(Tables());
     MEMPLAN_TRY(Buffers());
     MEMPLAN_TRY(ListedBuffers());
+    MEMPLAN_TRY(Rewrites());
     for (const fb::View& view : program_.views) MEMPLAN_TRY(View(view));
     for (const fb::Operand& operand : program_.operands) {
       MEMPLAN_TRY(Operand(operand));
@@ -143,6 +144,24 @@ class ProgramCheck {
     return Require(
         table_.spans()->size() == 0 || table_.entry_points()->size() == 0,
         "a program has both spans and entry points");
+  }
+
+  Status Rewrites() const {
+    constexpr const char* kMessage = "a rewrite is out of range";
+    MEMPLAN_TRY(Require(std::isfinite(table_.flops()) &&
+                            IsSize(table_.smallest_bytes().value_or(0)),
+                        kMessage));
+    if (table_.rewrites() == nullptr) return {};
+    for (const fb::Rewrite* rewrite : *table_.rewrites()) {
+      MEMPLAN_TRY(Require(rewrite->kind() <= fb::RewriteKind::MAX &&
+
+                              std::isfinite(rewrite->added_flops()),
+                          kMessage));
+      for (const uint32_t site : *rewrite->sites()) {
+        MEMPLAN_TRY(Require(site < table_.origins()->size(), kMessage));
+      }
+    }
+    return {};
   }
 
   bool IsIn(uint32_t buffer, Space space) const {

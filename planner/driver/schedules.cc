@@ -1,0 +1,128 @@
+#include "planner/driver/schedules.h"
+
+#include <optional>
+#include <utility>
+
+#include "planner/driver/assembly.h"
+#include "planner/driver/shrink.h"
+#include "schema/error.h"
+
+namespace memplan {
+namespace {
+
+// How often rewrites may be redone because their placement missed the budget.
+constexpr int kRetries = 3;
+
+// Keeps the best of the schedules that are offered to it.
+class Contest {
+ public:
+  Contest(int64_t alignment, LayoutSearch& search)
+      : alignment_(alignment), search_(search) {}
+
+  llvm::Error Offer(Draft draft, Effort effort) {
+    MEMPLAN_ASSIGN_OR_RETURN(LayoutTask task, TaskFor(draft.graph, alignment_));
+    MEMPLAN_ASSIGN_OR_RETURN(ArenaLayout layout,
+                             search_.Place(std::move(task), effort));
+    layout.rewrites = std::move(draft.rewrites);
+    stopped_ = layout.ending == fb::Ending::kTimeLimit ||
+               layout.ending == fb::Ending::kInterrupted;
+    if (!best_ || layout.placement.total_bytes <= arena_bytes()) {
+      best_ = {std::move(draft.graph), std::move(layout)};
+    }
+    return llvm::Error::success();
+  }
+
+  // Whether it is worth, and allowed, to look for an arena of at most `bytes`.
+  bool Misses(int64_t bytes) const {
+    return !best_ || (!stopped_ && arena_bytes() > bytes);
+  }
+
+  int64_t arena_bytes() const { return best_->layout.placement.total_bytes; }
+  Scheduled Winner() && { return *std::move(best_); }
+
+ private:
+  int64_t alignment_;
+  LayoutSearch& search_;
+  std::optional<Scheduled> best_;
+  bool stopped_ = false;
+};
+
+// Searches hard before it changes any arithmetic. After that, rewriting a
+// little more is quicker than a long search, which is left for last.
+llvm::Error MeetBudget(const Shrinker& shrinker, int64_t budget_bytes,
+                       Contest& contest) {
+  int64_t goal_bytes = budget_bytes;
+  const auto offer = [&](const Draft& draft, Effort effort) {
+    return contest.Offer(shrinker.Finish(draft), effort);
+  };
+  const Draft& by_default = shrinker.by_default();
+  if (by_default.peak_bytes <= budget_bytes) {
+    MEMPLAN_RETURN_IF_ERROR(offer(by_default, Effort::kFull));
+    goal_bytes = by_default.peak_bytes - (contest.arena_bytes() - budget_bytes);
+  }
+  std::optional<Draft> last;
+  for (int retry = 0; retry <= kRetries && contest.Misses(budget_bytes);
+       ++retry) {
+    Draft draft = retry < kRetries
+                      ? shrinker.Within(std::max<int64_t>(goal_bytes, 0))
+                      : shrinker.Smallest();
+    const Draft& before = last ? *last : by_default;
+    const bool placed = last || by_default.peak_bytes <= budget_bytes;
+    if (placed && draft.peak_bytes >= before.peak_bytes) break;
+    last = std::move(draft);
+    if (last->peak_bytes > budget_bytes) break;
+    MEMPLAN_RETURN_IF_ERROR(offer(*last, Effort::kQuick));
+    goal_bytes = last->peak_bytes - (contest.arena_bytes() - budget_bytes);
+  }
+  if (!last || !contest.Misses(budget_bytes)) return llvm::Error::success();
+  return offer(*last, Effort::kFull);
+}
+
+llvm::Expected<Scheduled> Rewrite(const Graph& given, int64_t as_given_bytes,
+                                  int64_t alignment, const PlanOptions& options,
+                                  LayoutSearch& search) {
+  const Shrinker shrinker(given, alignment);
+  const Draft& by_default = shrinker.by_default();
+  const std::optional<int64_t> budget_bytes =
+      ArenaBudget(LayOutStored(by_default.graph, alignment), options);
+  Contest contest(alignment, search);
+  if (options.smallest) {
+    MEMPLAN_RETURN_IF_ERROR(
+        contest.Offer(shrinker.Finish(shrinker.Smallest()), Effort::kFull));
+  }
+  if (budget_bytes && contest.Misses(*budget_bytes)) {
+    MEMPLAN_RETURN_IF_ERROR(MeetBudget(shrinker, *budget_bytes, contest));
+  }
+  // A lower peak can still place worse.
+  if (!budget_bytes && contest.Misses(by_default.peak_bytes)) {
+    MEMPLAN_RETURN_IF_ERROR(
+        contest.Offer(shrinker.Finish(by_default), Effort::kFull));
+  }
+  if (contest.Misses(std::max(as_given_bytes, budget_bytes.value_or(0))) &&
+      !shrinker.Finish(by_default).rewrites.empty()) {
+    MEMPLAN_RETURN_IF_ERROR(contest.Offer({given}, Effort::kFull));
+  }
+  Scheduled best = std::move(contest).Winner();
+  best.layout.as_given_bytes = as_given_bytes;
+  best.layout.flops = shrinker.given_flops();
+  if (options.estimate_smallest && !options.smallest && !budget_bytes) {
+    best.layout.smallest_bytes = shrinker.Smallest().peak_bytes;
+  }
+  return best;
+}
+
+}  // namespace
+
+llvm::Expected<Scheduled> Schedule(const Graph& given, int64_t alignment,
+                                   const PlanOptions& options,
+                                   LayoutSearch& search) {
+  MEMPLAN_ASSIGN_OR_RETURN(LayoutTask task, TaskFor(given, alignment));
+  if (!options.as_given && options.algorithm != Algorithm::kNone) {
+    return Rewrite(given, LivePeak(task.problem), alignment, options, search);
+  }
+  MEMPLAN_ASSIGN_OR_RETURN(ArenaLayout layout,
+                           search.Place(std::move(task), Effort::kFull));
+  return Scheduled{given, std::move(layout)};
+}
+
+}  // namespace memplan

@@ -1,0 +1,166 @@
+#include "planner/driver/shrink.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "planner/analysis/flops.h"
+#include "planner/analysis/footprint.h"
+#include "planner/transform/rewrite.h"
+#include "planner/transform/tile/tile.h"
+#include "planner/transform/unused_storages.h"
+#include "planner/transform/versions.h"
+
+namespace memplan {
+namespace {
+
+using Kind = fb::RewriteKind;
+
+// The most arithmetic that may be added, as a share of the model's own.
+constexpr double kSmallestShare = 0.05;
+constexpr double kSmallestTrainingShare = 0.35;
+constexpr double kBudgetShare = 1;
+
+void Credit(Draft& draft, Kind kind, const std::vector<OriginId>& sites,
+            int64_t peak_bytes, double flops) {
+  auto rewrite = std::ranges::find(draft.rewrites, kind, &fb::RewriteT::kind);
+  if (rewrite == draft.rewrites.end()) {
+    rewrite = draft.rewrites.insert(rewrite, {.kind = kind});
+  }
+  for (const OriginId site : sites) rewrite->sites.push_back(Index(site));
+  rewrite->saved_bytes +=
+      std::exchange(draft.peak_bytes, peak_bytes) - peak_bytes;
+  rewrite->added_flops += flops - std::exchange(draft.flops, flops);
+}
+
+// Applies transforms towards one goal.
+class Editor {
+ public:
+  Editor(Draft draft, Goal goal) : draft_(std::move(draft)), goal_(goal) {}
+
+  const Draft& draft() const { return draft_; }
+  Draft Release() && { return std::move(draft_); }
+  bool done() const { return draft_.peak_bytes <= goal_.bytes; }
+
+  void Simplify() {
+    // SIMPLIFY: Offer(Kind::kDeadCode, RemoveDeadCode(draft_.graph)); and so on
+  }
+
+  void Fuse() {
+    // FUSE: if (!done() && Offer(Kind::kAttentionFusion,
+    // FuseAttention(draft_.graph, goal_))) Simplify(); and so on
+  }
+
+  // `slack_bytes` are left for tiling to save.
+  bool Repeat(int64_t /*slack_bytes*/, double /*most_flops*/) {
+    // RECOMPUTE: return Offer(Kind::kRecomputation, Recompute(draft_.graph,
+    // {goal_.bytes + slack_bytes, goal_.alignment}, most_flops -
+    // draft_.flops));
+    return false;
+  }
+
+  void Slice(Grain grain) {
+    if (!done()) Offer(Kind::kTiling, Tile(draft_.graph, goal_, grain));
+  }
+
+ private:
+  // Takes it unless it changes nothing or raises the peak.
+  bool Offer(Kind kind, Rewritten rewritten) {
+    if (rewritten.sites.empty()) return false;
+    const int64_t peak_bytes = PeakBytes(rewritten.graph, goal_.alignment);
+    // A later transform may gain from it, unless it is the last.
+    if (peak_bytes > draft_.peak_bytes ||
+        (peak_bytes == draft_.peak_bytes && kind == Kind::kTiling)) {
+      return false;
+    }
+    Credit(draft_, kind, rewritten.sites, peak_bytes,
+           CountFlops(rewritten.graph));
+    draft_.graph = DropUnusedStorages(std::move(rewritten.graph));
+    return true;
+  }
+
+  Draft draft_;
+  Goal goal_;
+};
+
+// Cheapest first: fusion is free, tiling costs a little time, and recomputation
+// costs arithmetic. That must still come before the loops, which would hide
+// values from it. Slices that slow the kernels down are the last resort.
+Draft Tighten(const Draft& start, Goal goal, double most_flops, Grain finest) {
+  Editor fused(start, goal);
+  fused.Fuse();
+  Draft best = start;
+  const auto reaches_goal = [&](Editor editor, Grain grain) {
+    editor.Slice(grain);
+    if (editor.draft().peak_bytes < best.peak_bytes &&
+        editor.draft().flops <= most_flops) {
+      best = std::move(editor).Release();
+    }
+    return best.peak_bytes <= goal.bytes;
+  };
+  if (reaches_goal(fused, Grain::kEfficient)) return best;
+
+  std::vector<int64_t> slacks = {0};
+  if (goal.bytes > 0 && best.peak_bytes < fused.draft().peak_bytes) {
+    slacks.insert(slacks.begin(), fused.draft().peak_bytes - best.peak_bytes);
+  }
+  Editor repeated = fused;
+  for (const int64_t slack_bytes : slacks) {
+    repeated = fused;
+    if (!repeated.Repeat(slack_bytes, most_flops)) continue;
+    repeated.Fuse();
+    if (reaches_goal(repeated, Grain::kEfficient)) return best;
+  }
+  if (finest == Grain::kAny) reaches_goal(std::move(repeated), finest);
+  return best;
+}
+
+}  // namespace
+
+Shrinker::Shrinker(Graph given, int64_t alignment)
+    : alignment_(alignment), given_flops_(CountFlops(given)) {
+  Draft draft{ForgetVersions(std::move(given))};
+  draft.peak_bytes = PeakBytes(draft.graph, alignment, /*in_place=*/false);
+  draft.flops = given_flops_;
+  // It runs last, but every other transform counts on it.
+  Credit(draft, Kind::kInPlace, {}, PeakBytes(draft.graph, alignment),
+         given_flops_);
+  Editor editor(std::move(draft), {0, alignment});
+  editor.Simplify();
+  default_ = std::move(editor).Release();
+}
+
+Draft Shrinker::Within(int64_t bytes) const {
+  if (default_.peak_bytes <= bytes) return default_;
+  Draft found = Tighten(default_, {bytes, alignment_},
+                        (1 + kBudgetShare) * given_flops_, Grain::kAny);
+  if (found.peak_bytes <= bytes) return found;
+  // So that a budget is never missed which `min` would meet.
+  Draft smallest = Smallest();
+  return smallest.peak_bytes <= found.peak_bytes ? smallest : found;
+}
+
+Draft Shrinker::Smallest() const {
+  const double share =
+      default_.graph.training ? kSmallestTrainingShare : kSmallestShare;
+  return Tighten(default_, {0, alignment_}, (1 + share) * given_flops_,
+                 Grain::kEfficient);
+}
+
+Draft Shrinker::Finish(Draft draft) const {
+  draft.graph = NumberVersions(std::move(draft.graph));
+  // SCHEDULE: Rewritten merged = RunInPlace(std::move(draft.graph));
+  // draft.graph = DropUnusedStorages(std::move(merged.graph));
+  const Rewritten merged;
+  Credit(draft, Kind::kInPlace, merged.sites,
+         PeakBytes(draft.graph, alignment_, /*in_place=*/false), draft.flops);
+  // Another rewrite has removed the steps that were to run in place.
+  if (merged.sites.empty()) {
+    if (draft.rewrites.size() > 1) {
+      draft.rewrites[1].saved_bytes += draft.rewrites[0].saved_bytes;
+    }
+    draft.rewrites.erase(draft.rewrites.begin());
+  }
+  return draft;
+}
+
+}  // namespace memplan

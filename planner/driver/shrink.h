@@ -1,0 +1,48 @@
+// Which transforms a graph gets, and in what order.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "planner/ir/graph.h"
+
+namespace memplan {
+
+// A graph on its way to a smaller peak.
+struct Draft {
+  // Its versions are not numbered, and it does not yet run in place.
+  Graph graph;
+  // As it will be in place.
+  int64_t peak_bytes = 0;
+  double flops = 0;
+  // At most one of each kind.
+  std::vector<fb::RewriteT> rewrites;
+};
+
+class Shrinker {
+ public:
+  // Takes a normalised graph whose sizes do not overflow.
+  Shrinker(Graph given, int64_t alignment);
+
+  double given_flops() const { return given_flops_; }
+
+  // With the model's own arithmetic.
+  const Draft& by_default() const { return default_; }
+
+  // The cheapest rewrites that bring the live peak down to `bytes`; if none do,
+  // those that come closest.
+  Draft Within(int64_t bytes) const;
+
+  // Within 5% more arithmetic, or 35% if it computes gradients.
+  Draft Smallest() const;
+
+  // The graph is then numbered, runs in place and is ready to be placed.
+  Draft Finish(Draft draft) const;
+
+ private:
+  int64_t alignment_;
+  double given_flops_;
+  Draft default_;
+};
+
+}  // namespace memplan

@@ -1,0 +1,54 @@
+// One node's work in slices, and what those take of each storage.
+//
+// Producer and consumer may see a storage in different shapes. They can share a
+// loop if they cut it with the same period: slice i of n is then the i-th n-th
+// of every period, whichever view addresses it.
+//
+//   storage   |0 0 1 1 2 2|0 0 1 1 2 2|
+//             <- period  ->
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "planner/ir/graph.h"
+#include "planner/transform/tile/work_axes.h"
+
+namespace memplan {
+
+// An axis, seen as `outer` equal runs. A slice takes the same part of each.
+struct Slicing {
+  const WorkAxis* axis = nullptr;
+  int64_t outer = 1;
+
+  // What the slices share out.
+  int64_t units() const { return axis->extent / outer; }
+};
+
+// In elements. Nothing if the operand's slices do not keep to any period.
+std::optional<int64_t> PeriodOf(const Graph& graph, const Node& node,
+                                Slicing slicing, size_t operand);
+
+// The slicing along `axis` that could cut the operand with this period.
+std::optional<Slicing> SlicingFor(const Node& node, const WorkAxis& axis,
+                                  size_t operand, int64_t period);
+
+// Units [first, first + count) of `total`, which divides each node's own. With
+// an index, the next `count` for each of its steps.
+struct Portion {
+  int64_t total = 1;
+  int64_t first = 0;
+  int64_t count = 1;
+  std::optional<VariableId> index;
+
+  int64_t Of(int64_t whole) const { return whole / total * count; }
+};
+
+// Gives the storage that holds only the current slice of another, if any does.
+using SliceStorages = llvm::function_ref<std::optional<StorageId>(StorageId)>;
+
+// The node for one portion. A summed one gives only its own part of the sum.
+Node SliceNode(const Node& node, Slicing slicing, const Portion& portion,
+               SliceStorages slice_storages);
+
+}  // namespace memplan

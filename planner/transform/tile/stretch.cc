@@ -1,0 +1,195 @@
+#include "planner/transform/tile/stretch.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "llvm/ADT/STLExtras.h"
+#include "planner/analysis/footprint.h"
+#include "planner/analysis/usage.h"
+#include "schema/limits.h"
+
+namespace memplan {
+namespace {
+
+// A write to a storage that may have an alias conflicts with unlisted uses.
+bool ChangesAnAlias(const Node& node, const UseLists& uses) {
+  return llvm::any_of(node.operands, [&](const Operand& operand) {
+    const StorageId id = operand.tensor.storage;
+    return Writes(operand.access) && uses.MayAlias(id) && !uses.Definition(id);
+  });
+}
+
+std::vector<int64_t> WaitingBytes(const TilingFacts& facts) {
+  const auto count = std::ssize(facts.entry.nodes);
+  std::vector<int64_t> bytes(count + 2);
+  const std::vector<Usage> usages = FindUsages(facts.graph, facts.entry);
+  for (size_t i = 0; i < usages.size(); ++i) {
+    const auto id = static_cast<StorageId>(i);
+    if (!usages[i].first) continue;
+    const int64_t from = facts.uses.IsInput(id) ? 0 : *usages[i].first + 1;
+    const int64_t to = facts.uses.Escapes(id) ? count + 1 : usages[i].end();
+    bytes[from] += facts.ArenaBytes(id);
+    bytes[to] -= facts.ArenaBytes(id);
+  }
+  bytes.pop_back();
+  std::partial_sum(bytes.begin(), bytes.end(), bytes.begin());
+  return bytes;
+}
+
+}  // namespace
+
+TilingFacts::TilingFacts(const Graph& graph_in, const EntryPoint& entry_in,
+                         int64_t alignment_in)
+    : graph(graph_in),
+      entry(entry_in),
+      alignment(alignment_in),
+      uses(graph, entry) {
+  for (const Storage& storage : graph.storages) {
+    arena_bytes.push_back(storage.space == Space::kArena
+                              ? RoundUp(storage.size_bytes(), alignment)
+                              : 0);
+  }
+  size_t depth = 0;
+  for (uint32_t i = 0; i < entry.nodes.size(); ++i) {
+    const Node& node = entry.nodes[i];
+    if (node.op == Op::kLoop || node.op == Op::kIf) ++depth;
+    if (node.op == Op::kEnd) --depth;
+    depths.push_back(depth);
+    fixed.push_back(node.op == Op::kOpaque || IsControl(node.op) ||
+                    depth >= kMaxRegionDepth || ChangesAnAlias(node, uses));
+    axes.push_back(WorkAxes(node));
+    overwritable.push_back(Overwritable(graph, entry, uses, i));
+  }
+  if (!entry.nodes.empty()) waiting_bytes = WaitingBytes(*this);
+}
+
+std::optional<Stretch> Stretch::From(const TilingFacts& facts, uint32_t last,
+                                     const WorkAxis& axis) {
+  Stretch stretch(facts, last + 1);
+  if (facts.fixed[last] || !stretch.CanSliceNext({&axis})) return std::nullopt;
+  stretch.Take(Role::kInside, {&axis});
+  return stretch;
+}
+
+bool Stretch::Grow() {
+  const bool awaits_a_writer = llvm::any_of(touched_, [&](const Touched& x) {
+    return x.period && !x.usage(Role::kBefore).written &&
+           facts_->ArenaBytes(x.storage) > 0 &&
+           facts_->uses.of(x.storage).front().node < begin();
+  });
+  if (!awaits_a_writer || facts_->fixed[begin() - 1] ||
+      next().stream != facts_->entry.nodes[begin()].stream) {
+    return false;
+  }
+  const bool hoisted = NextConflictsWith(Role::kBefore);
+  if (const auto slicing = hoisted ? std::nullopt : SliceNext()) {
+    Take(Role::kInside, *slicing);
+  } else {
+    // Before the loop, a node would take all that it reads there too.
+    Take(hoisted || NextConflictsWith(Role::kInside) ? Role::kBefore
+                                                     : Role::kAfter);
+  }
+  return true;
+}
+
+bool Stretch::IsBornHere(const Touched& x) const {
+  const UseLists& uses = facts_->uses;
+  return facts_->ArenaBytes(x.storage) > 0 && !uses.IsInput(x.storage) &&
+         uses.of(x.storage).front().node >= begin();
+}
+
+bool Stretch::DiesHere(const Touched& x) const {
+  const UseLists& uses = facts_->uses;
+  // Inside a region, an older value may serve another iteration or arm.
+  return facts_->ArenaBytes(x.storage) > 0 && !uses.Escapes(x.storage) &&
+         !uses.MayAlias(x.storage) && uses.of(x.storage).back().node < end_ &&
+         (facts_->depths[begin()] == 0 || IsBornHere(x));
+}
+
+bool Stretch::IsSliceOnly(const Touched& x) const {
+  return x.period && !x.usage(Role::kBefore).used &&
+         !x.usage(Role::kAfter).used && IsBornHere(x) && DiesHere(x);
+}
+
+const Stretch::Touched* Stretch::Find(StorageId id) const {
+  const auto found = std::ranges::find(touched_, id, &Touched::storage);
+  return found == touched_.end() ? nullptr : &*found;
+}
+
+bool Stretch::NextConflictsWith(Role role) const {
+  return llvm::any_of(next().operands, [&](const Operand& operand) {
+    const Touched* x =
+        operand.present() ? Find(operand.tensor.storage) : nullptr;
+    return x != nullptr && x->usage(role).ConflictsWith(operand.access);
+  });
+}
+
+// Slices are independent if all the uses of each storage that is written inside
+// cut it alike. A sum is complete only after the loop, so has no other use.
+bool Stretch::CanSliceNext(Slicing slicing) const {
+  if (std::gcd(units_, slicing.units()) < 2) return false;
+  const std::vector<Operand>& operands = next().operands;
+  const auto period_of = [&](size_t i) {
+    return PeriodOf(facts_->graph, next(), slicing, i);
+  };
+  for (size_t i = 0; i < operands.size(); ++i) {
+    const Operand& operand = operands[i];
+    if (!operand.present()) continue;
+    const std::optional<int64_t> period = period_of(i);
+    const Touched* x = Find(operand.tensor.storage);
+    if (x != nullptr && x->usage(Role::kInside).ConflictsWith(operand.access) &&
+        (!period || period != x->period)) {
+      return false;
+    }
+    if (!Writes(operand.access)) continue;
+    if (!period && !slicing.axis->summed) return false;
+    for (size_t j = 0; j < operands.size(); ++j) {
+      if (j != i && operands[j].present() &&
+          operands[j].tensor.storage == operand.tensor.storage &&
+          (!period || period != period_of(j))) {
+        return false;
+      }
+    }
+  }
+  return true;
+}
+
+// Follows the cut of a storage that it shares with the nodes inside, a result
+// before an input.
+std::optional<Slicing> Stretch::SliceNext() const {
+  const std::vector<Operand>& operands = next().operands;
+  for (size_t i = operands.size(); i-- > 0;) {
+    const Touched* x =
+        operands[i].present() ? Find(operands[i].tensor.storage) : nullptr;
+    if (x == nullptr || !x->period) continue;
+    for (const WorkAxis& axis : facts_->axes[begin() - 1]) {
+      const auto slicing = SlicingFor(next(), axis, i, *x->period);
+      if (slicing && CanSliceNext(*slicing)) return slicing;
+    }
+  }
+  return std::nullopt;
+}
+
+void Stretch::Take(Role role, Slicing slicing) {
+  Member member{role, slicing};
+  const Node& node = next();
+  for (size_t i = 0; i < node.operands.size(); ++i) {
+    const Operand& operand = node.operands[i];
+    if (!operand.present()) continue;
+    const Touched* found = Find(operand.tensor.storage);
+    member.touched.push_back(found == nullptr ? touched_.size()
+                                              : found - touched_.data());
+    if (found == nullptr) touched_.push_back({operand.tensor.storage});
+    Touched& x = touched_[member.touched.back()];
+    Usage& usage = x.by_role[static_cast<size_t>(role)];
+    if (role == Role::kInside) {
+      const auto period = PeriodOf(facts_->graph, node, slicing, i);
+      x.period = !usage.used || period == x.period ? period : std::nullopt;
+    }
+    usage = {true, usage.written || Writes(operand.access)};
+  }
+  if (role == Role::kInside) units_ = std::gcd(units_, slicing.units());
+  members_.push_back(std::move(member));
+}
+
+}  // namespace memplan

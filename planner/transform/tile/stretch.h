@@ -1,0 +1,116 @@
+// Consecutive nodes, of which some run in one loop, a slice at a time, and the
+// others wholly before or after it.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "planner/analysis/use_lists.h"
+#include "planner/transform/tile/slicing.h"
+
+namespace memplan {
+
+// What is asked again and again about one entry point. Borrows the graph.
+struct TilingFacts {
+  TilingFacts(const Graph& graph, const EntryPoint& entry, int64_t alignment);
+
+  int64_t ArenaBytes(StorageId id) const { return arena_bytes[Index(id)]; }
+
+  const Graph& graph;
+  const EntryPoint& entry;
+  int64_t alignment;
+  UseLists uses;
+  // By storage: rounded up, and 0 outside the arena.
+  std::vector<int64_t> arena_bytes;
+  // The rest are by node.
+  std::vector<std::vector<WorkAxis>> axes;
+  std::vector<llvm::SmallVector<StorageId, 2>> overwritable;
+  // How many regions are open.
+  std::vector<size_t> depths;
+  // No node may move across it.
+  std::vector<bool> fixed;
+  // Live just before it. The last entry is for after the last node.
+  std::vector<int64_t> waiting_bytes;
+};
+
+// Grows from its last node towards the start, since a reader decides how the
+// storage that it reads must be cut.
+class Stretch {
+ public:
+  // In the order in which they run.
+  enum class Role : uint8_t { kBefore, kInside, kAfter };
+
+  struct Member {
+    Role role = Role::kBefore;
+    // Of a node inside.
+    Slicing slicing;
+    // For each operand that is present, its place in `touched`.
+    llvm::SmallVector<uint16_t, 6> touched;
+  };
+
+  // How the nodes of one role use a storage.
+  struct Usage {
+    bool used = false;
+    bool written = false;
+
+    bool ConflictsWith(Access access) const {
+      return written || (used && Writes(access));
+    }
+  };
+
+  struct Touched {
+    StorageId storage{};
+    std::array<Usage, 3> by_role;
+    // That of all the uses inside, if they have one.
+    std::optional<int64_t> period;
+
+    const Usage& usage(Role role) const {
+      return by_role[static_cast<size_t>(role)];
+    }
+  };
+
+  // Nothing if the node cannot be sliced along that axis.
+  static std::optional<Stretch> From(const TilingFacts& facts, uint32_t last,
+                                     const WorkAxis& axis);
+
+  // Takes the node before the first. False once that is of no use.
+  bool Grow();
+
+  const TilingFacts& facts() const { return *facts_; }
+  uint32_t begin() const { return end_ - members_.size(); }
+  uint32_t end() const { return end_; }
+  const Member& member(uint32_t node) const {
+    return members_[end_ - 1 - node];
+  }
+  const std::vector<Touched>& touched() const { return touched_; }
+  // What the slices share out: it divides the units of every node inside.
+  int64_t units() const { return units_; }
+
+  // No earlier node, nor the caller, has given it a value.
+  bool IsBornHere(const Touched& x) const;
+  // No later node, nor the caller, needs it.
+  bool DiesHere(const Touched& x) const;
+  // Only one slice of it need exist at a time.
+  bool IsSliceOnly(const Touched& x) const;
+
+ private:
+  Stretch(const TilingFacts& facts, uint32_t end) : facts_(&facts), end_(end) {}
+
+  const Node& next() const { return facts_->entry.nodes[begin() - 1]; }
+  const Touched* Find(StorageId id) const;
+  bool NextConflictsWith(Role role) const;
+  bool CanSliceNext(Slicing slicing) const;
+  std::optional<Slicing> SliceNext() const;
+  void Take(Role role, Slicing slicing = {});
+
+  const TilingFacts* facts_;
+  uint32_t end_;
+  // The last node first.
+  std::vector<Member> members_;
+  std::vector<Touched> touched_;
+  int64_t units_ = 0;
+};
+
+}  // namespace memplan

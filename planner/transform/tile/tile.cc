@@ -1,0 +1,236 @@
+#include "planner/transform/tile/tile.h"
+
+#include <algorithm>
+#include <deque>
+#include <limits>
+#include <map>
+#include <utility>
+
+#include "planner/analysis/footprint.h"
+#include "planner/ir/visit.h"
+#include "planner/transform/tile/loop_writer.h"
+#include "planner/transform/tile/stretch_cost.h"
+#include "schema/limits.h"
+
+namespace memplan {
+namespace {
+
+constexpr int64_t kMostEfficientSlices = 64;
+constexpr int64_t kMostSlices = 1024;
+// Each node may end a stretch of each length, and each is costed node by node.
+// Longer graphs get shorter stretches, to bound that work.
+constexpr size_t kLongestStretch = 64;
+constexpr size_t kLongestStretchOfMany = 16;
+constexpr size_t kManyNodes = 10'000;
+
+struct Candidate {
+  uint32_t begin = 0;
+  uint32_t end = 0;
+  // Of the last node.
+  const WorkAxis* axis = nullptr;
+  StretchCost cost;
+  // Units in a slice, at the least.
+  int64_t thinnest = 1;
+};
+
+struct ChosenLoop {
+  const Candidate* candidate = nullptr;
+  // Units in a slice.
+  int64_t count = 0;
+};
+
+int64_t DivideUp(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+// The thickest slice that keeps within `bytes`, which the thinnest must.
+int64_t ChooseThickness(const Candidate& candidate, int64_t bytes) {
+  const StretchCost& cost = candidate.cost;
+  const auto fitting = static_cast<int64_t>(std::min<__int128>(
+      __int128{bytes - cost.whole_bytes} * cost.units / cost.sliced_bytes,
+      cost.units / 2));
+  // A few more slices are better than the body twice, for a remainder.
+  const int64_t fewest = DivideUp(cost.units, fitting);
+  for (int64_t slices = fewest;
+       slices < 2 * fewest && cost.units / slices >= candidate.thinnest;
+       ++slices) {
+    if (cost.units % slices == 0) return cost.units / slices;
+  }
+  return std::max(DivideUp(cost.units, fewest), candidate.thinnest);
+}
+
+// Covers the nodes of one entry point with stretches that do not overlap.
+class Cover {
+ public:
+  Cover(const Graph& graph, const EntryPoint& entry, const Goal& goal,
+        Grain grain)
+      : facts_(graph, entry, goal.alignment),
+        live_(LiveBytes(graph, entry, goal.alignment)) {
+    for (uint32_t last = 0; last < entry.nodes.size(); ++last) {
+      for (const WorkAxis& axis : facts_.axes[last]) {
+        AddCandidates(last, axis, goal.bytes, grain);
+      }
+    }
+  }
+
+  const TilingFacts& facts() const { return facts_; }
+
+  int64_t LowestPeak() const {
+    std::vector<int64_t> lowest(size() + 1);
+    auto next = candidates_.begin();
+    for (uint32_t end = 1; end <= size(); ++end) {
+      lowest[end] = std::max(lowest[end - 1], live_[end - 1]);
+      for (; next != candidates_.end() && next->end == end; ++next) {
+        lowest[end] = std::min(lowest[end],
+                               std::max(lowest[next->begin],
+                                        next->cost.PeakBytes(next->thinnest)));
+      }
+    }
+    return lowest.back();
+  }
+
+  // In order. `bytes` is at least LowestPeak.
+  std::vector<ChosenLoop> CheapestWithin(int64_t bytes) const {
+    constexpr double kNever = std::numeric_limits<double>::infinity();
+    std::vector<double> costs(size() + 1);
+    std::vector<ChosenLoop> ending_at(size() + 1);
+    auto next = candidates_.begin();
+    for (uint32_t end = 1; end <= size(); ++end) {
+      costs[end] = live_[end - 1] <= bytes ? costs[end - 1] : kNever;
+      for (; next != candidates_.end() && next->end == end; ++next) {
+        if (next->cost.PeakBytes(next->thinnest) > bytes) continue;
+        const int64_t count = ChooseThickness(*next, bytes);
+        const double cost =
+            costs[next->begin] +
+            next->cost.overhead_bytes *
+                static_cast<double>(DivideUp(next->cost.units, count) - 1);
+        if (cost >= costs[end]) continue;
+        costs[end] = cost;
+        ending_at[end] = {&*next, count};
+      }
+    }
+    std::vector<ChosenLoop> chosen;
+    for (uint32_t end = size(); end > 0;) {
+      const ChosenLoop& loop = ending_at[end];
+      if (loop.candidate != nullptr) chosen.push_back(loop);
+      end = loop.candidate != nullptr ? loop.candidate->begin : end - 1;
+    }
+    std::ranges::reverse(chosen);
+    return chosen;
+  }
+
+ private:
+  uint32_t size() const { return facts_.entry.nodes.size(); }
+
+  void AddCandidates(uint32_t last, const WorkAxis& axis, int64_t goal_bytes,
+                     Grain grain) {
+    const size_t longest =
+        size() > kManyNodes ? kLongestStretchOfMany : kLongestStretch;
+    std::optional<Stretch> stretch = Stretch::From(facts_, last, axis);
+    int64_t untiled_bytes = live_[last];
+    for (size_t length = 1; stretch && length < longest && stretch->Grow();
+         ++length) {
+      const uint32_t begin = stretch->begin();
+      untiled_bytes = std::max(untiled_bytes, live_[begin]);
+      if (untiled_bytes <= goal_bytes ||
+          stretch->member(begin).role != Stretch::Role::kInside) {
+        continue;
+      }
+      const StretchCost cost = CostOf(*stretch);
+      const int64_t slices =
+          grain == Grain::kAny
+              ? kMostSlices
+              : std::min(cost.efficient_slices, kMostEfficientSlices);
+      const int64_t thinnest =
+          std::min(DivideUp(cost.units, slices), cost.units / 2);
+      if (slices > 1 && cost.sliced_bytes > 0 &&
+          cost.PeakBytes(thinnest) < untiled_bytes) {
+        candidates_.push_back({begin, last + 1, &axis, cost, thinnest});
+      }
+    }
+  }
+
+  TilingFacts facts_;
+  std::vector<int64_t> live_;
+  // In order of their ends.
+  std::vector<Candidate> candidates_;
+};
+
+class Tiler {
+ public:
+  explicit Tiler(const Graph& graph)
+      : result_{graph}, renamed_(graph.storages.size()) {
+    for (uint32_t i = 0; i < renamed_.size(); ++i) {
+      renamed_[i] = static_cast<StorageId>(i);
+    }
+  }
+
+  void Rewrite(size_t entry, const TilingFacts& facts,
+               const std::vector<ChosenLoop>& loops) {
+    std::vector<Node>& old = result_.graph.entry_points[entry].nodes;
+    std::vector<Node> nodes;
+    uint32_t done = 0;
+    const auto keep_until = [&](uint32_t end) {
+      for (; done < end; ++done) nodes.push_back(std::move(old[done]));
+    };
+    for (const auto& [candidate, count] : loops) {
+      const auto index = IndexOver(candidate->cost.units / count);
+      if (!index) continue;
+      Stretch stretch =
+          Stretch::From(facts, candidate->end - 1, *candidate->axis).value();
+      while (stretch.begin() > candidate->begin) stretch.Grow();
+      keep_until(stretch.begin());
+      for (Node& node : WriteLoop(stretch, count, *index, result_.graph)) {
+        nodes.push_back(std::move(node));
+      }
+      for (const auto& [result, source] : FindSuccessions(stretch)) {
+        renamed_[Index(result)] = renamed_[Index(source)];
+      }
+      result_.sites.push_back(old[stretch.end() - 1].origin);
+      done = stretch.end();
+    }
+    keep_until(old.size());
+    old = std::move(nodes);
+  }
+
+  Rewritten Finish() && {
+    ForEachTensor(result_.graph, [&](Tensor& x) {
+      if (Index(x.storage) < renamed_.size()) {
+        x.storage = renamed_[Index(x.storage)];
+      }
+    });
+    return std::move(result_);
+  }
+
+ private:
+  // These loops never nest, so those of one length share their index.
+  std::optional<VariableId> IndexOver(int64_t count) {
+    if (!indices_.contains(count)) {
+      if (result_.graph.variables.size() >= kMaxVariables) return std::nullopt;
+      indices_[count] =
+          result_.graph.AddVariable({"slice", VariableKind::kLoopIndex, count});
+    }
+    return indices_[count];
+  }
+
+  Rewritten result_;
+  // For each of the given storages, the one that it has taken over, or itself.
+  std::vector<StorageId> renamed_;
+  std::map<int64_t, VariableId> indices_;
+};
+
+}  // namespace
+
+Rewritten Tile(const Graph& graph, const Goal& goal, Grain grain) {
+  std::deque<Cover> covers;
+  int64_t bytes = goal.bytes;
+  for (const EntryPoint& entry : graph.entry_points) {
+    bytes = std::max(
+        bytes, covers.emplace_back(graph, entry, goal, grain).LowestPeak());
+  }
+  Tiler tiler(graph);
+  for (size_t i = 0; i < covers.size(); ++i) {
+    tiler.Rewrite(i, covers[i].facts(), covers[i].CheapestWithin(bytes));
+  }
+  return std::move(tiler).Finish();
+}
+
+}  // namespace memplan

@@ -1,0 +1,57 @@
+#include "profiler/report/rewrites.h"
+
+#include <iterator>
+
+#include "profiler/report/text.h"
+#include "schema/error.h"
+
+namespace memplan {
+namespace {
+
+std::string FormatShare(double share) {
+  if (share == 0) return "none";
+  return share < 0.0001 ? "<0.01%" : Format("{0:P}", share);
+}
+
+}  // namespace
+
+RewriteWords WordsFor(fb::RewriteKind kind) {
+  constexpr RewriteWords kWords[] = {{"dead_code", "dead code removed"},
+                                     {"copy_elision", "copies removed"},
+                                     {"concat_elision", "concats in place"},
+                                     {"in_place", "steps in place"},
+                                     {"reordering", "steps reordered"},
+                                     {"attention_fusion", "attention fused"},
+                                     {"norm_fusion", "norms fused"},
+                                     {"chain_fusion", "elementwise fused"},
+                                     {"tiling", "chains tiled"},
+                                     {"recomputation", "values recomputed"}};
+  static_assert(std::size(kWords) ==
+                static_cast<size_t>(fb::RewriteKind::MAX) + 1);
+  return kWords[static_cast<size_t>(kind)];
+}
+
+void PrintRewrites(const RankSummary& rank, llvm::raw_ostream& out) {
+  constexpr const char* kRow = "{0,-20}{1,7}{2,14}{3,19}\n";
+  if (!rank.rewrites.empty()) {
+    out << '\n'
+        << Format(kRow, "rewrite", "places", "peak saved", "arithmetic added");
+  }
+  for (const RewriteSummary& rewrite : rank.rewrites) {
+    out << Format(kRow, WordsFor(rewrite.kind).label, rewrite.sites.size(),
+                  FormatBytes(rewrite.saved_bytes),
+                  FormatShare(rewrite.extra_flops_ratio));
+  }
+  if (!rank.smallest_bytes) return;
+  if (*rank.smallest_bytes < rank.lower_bound_bytes) {
+    out << Format(
+        "\n--arena-budget min would save another {0}, for a live peak of "
+        "{1}.\n",
+        FormatBytes(rank.lower_bound_bytes - *rank.smallest_bytes),
+        FormatBytes(*rank.smallest_bytes));
+  } else {
+    out << "\n--arena-budget min would save no more.\n";
+  }
+}
+
+}  // namespace memplan

@@ -1,0 +1,20 @@
+// What the rewrites of a plan saved and cost.
+#pragma once
+
+#include "llvm/Support/raw_ostream.h"
+#include "profiler/report/summary.h"
+
+namespace memplan {
+
+struct RewriteWords {
+  // In JSON.
+  const char* key;
+  const char* label;
+};
+
+RewriteWords WordsFor(fb::RewriteKind kind);
+
+// Also what `--arena-budget min` would save, if the plan knows.
+void PrintRewrites(const RankSummary& rank, llvm::raw_ostream& out);
+
+}  // namespace memplan
