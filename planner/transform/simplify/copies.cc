@@ -1,0 +1,93 @@
+#include "planner/transform/simplify/copies.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "llvm/ADT/STLExtras.h"
+#include "planner/ir/relocation.h"
+#include "planner/transform/simplify/merger.h"
+
+namespace memplan {
+namespace {
+
+// Bounds the search; models have tens.
+constexpr int64_t kMostHeadGroups = 1024;
+
+// Whether a copy made each `times` neighbouring heads of x[B,G,S,D] the same.
+bool RepeatsEachHead(const EntryPoint& entry, const UseLists& uses,
+                     const Tensor& x, int64_t times) {
+  const std::optional<Use> definition = uses.Definition(x.storage);
+  if (!definition || uses.MayAlias(x.storage)) return false;
+  const Node& copy = entry.nodes[definition->node];
+  if (!IsPlainCopy(copy)) return false;
+  Tensor split = Unsqueeze(Slice(x, 1, 0, x.shape[1] / times, times), 2);
+  split.shape[2] = times;
+  split.strides[2] = x.strides[1];
+  const std::optional<Tensor> source =
+      Relocation(copy.operands[1].tensor, copy.operands[0].tensor).Apply(split);
+  return source && source->strides[2] == 0;
+}
+
+// Attention shares a key and value head among queries by itself. No strides can
+// say "each four times", so the copies that repeat heads could not go
+// otherwise.
+void ReadRepeatedHeadsOnce(const Graph& graph, EntryPoint& entry,
+                           std::vector<OriginId>& sites) {
+  const UseLists uses(graph, entry);
+  for (Node& node : entry.nodes) {
+    if (node.op != Op::kAttention) continue;
+    Tensor& k = node.operands[1].tensor;
+    Tensor& v = node.operands[2].tensor;
+    if (ElementCount(k.shape) == 0 || ElementCount(v.shape) == 0) continue;
+    const int64_t heads = k.shape[1];
+    for (int64_t groups = 1; groups <= std::min(heads / 2, kMostHeadGroups);
+         ++groups) {
+      const int64_t times = heads / groups;
+      if (heads % groups != 0 || !RepeatsEachHead(entry, uses, k, times) ||
+          !RepeatsEachHead(entry, uses, v, times)) {
+        continue;
+      }
+      k = Slice(k, 1, 0, groups, times);
+      v = Slice(v, 1, 0, groups, times);
+      sites.push_back(node.origin);
+      break;
+    }
+  }
+}
+
+// Each pass goes the way that moves a value in a chain of copies only once.
+void MergeWholeCopies(Merger& merger) {
+  for (std::vector<uint32_t>& copies : GroupCopies(merger, 0)) {
+    // The result that dies first keeps the source alive least.
+    std::ranges::stable_sort(
+        copies, {}, [&](uint32_t copy) { return merger.LifeOf(copy, 1).end; });
+    merger.Try(Merge::kIntoSource, copies);
+  }
+  const std::vector<Node>& nodes = merger.nodes();
+  for (auto i = static_cast<uint32_t>(nodes.size()); i-- > 0;) {
+    if (!merger.IsRemoved(i) && IsPlainCopy(nodes[i]) &&
+        CoversStorage(merger.graph(), nodes[i].operands[1].tensor)) {
+      merger.Try(Merge::kIntoDestination, i);
+    }
+  }
+  for (uint32_t i = 0; i < nodes.size(); ++i) {
+    if (nodes[i].op == Op::kFill && nodes[i].attributes.literals.size() == 1) {
+      merger.Try(Merge::kIntoScalar, i);
+    }
+  }
+}
+
+}  // namespace
+
+Rewritten ElideCopies(Graph graph, int64_t alignment) {
+  std::vector<OriginId> sites;
+  for (EntryPoint& entry : graph.entry_points) {
+    ReadRepeatedHeadsOnce(graph, entry, sites);
+  }
+  Rewritten merged =
+      MergeStorages(std::move(graph), alignment, MergeWholeCopies);
+  llvm::append_range(merged.sites, sites);
+  return merged;
+}
+
+}  // namespace memplan

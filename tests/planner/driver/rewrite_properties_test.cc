@@ -1,0 +1,138 @@
+// Every transform that saves memory, alone and together, on random models.
+
+#include <gmock/gmock.h>
+
+#include <cmath>
+#include <map>
+
+#include "planner/analysis/footprint.h"
+#include "planner/transform/simplify/concats.h"
+#include "planner/transform/simplify/copies.h"
+#include "planner/transform/simplify/dead_code.h"
+#include "planner/transform/unused_storages.h"
+#include "planner/transform/versions.h"
+#include "profiler/verify/verify.h"
+#include "tests/support/random_graph.h"
+#include "tests/support/test_plan.h"
+
+namespace memplan {
+namespace {
+
+using Kind = fb::RewriteKind;
+
+constexpr int64_t kWordAlignment = 4;
+constexpr Goal kAllItCan = {0, kWordAlignment};
+// A better placement would show nothing more here.
+const PlanOptions kQuickly = {.algorithm = Algorithm::kGreedy,
+                              .alignment = kWordAlignment};
+
+bool KeepsRounding(Kind kind) {
+  return kind <= Kind::kReordering || kind == Kind::kRecomputation;
+}
+
+// No transform touches a graph that is numbered already.
+TestPlan PlanAsItIs(Graph numbered, Algorithm algorithm) {
+  return {
+      Job{{DropUnusedStorages(std::move(numbered))}, std::vector<Rank>(1)},
+      {.as_given = true, .algorithm = algorithm, .alignment = kWordAlignment}};
+}
+
+// Errors are relative to the largest value, since sums cancel.
+void ExpectClose(const Floats& ours, const Floats& expected) {
+  ASSERT_EQ(ours.size(), expected.size());
+  float largest = 1;
+  for (const float x : expected) {
+    if (std::isfinite(x)) largest = std::max(largest, std::abs(x));
+  }
+  for (size_t i = 0; i < ours.size(); ++i) {
+    if (ours[i] == expected[i]) continue;
+    ASSERT_NEAR(ours[i], expected[i], 1e-3 * largest) << "element " << i;
+  }
+}
+
+// A random model, and what it gives untransformed with nothing shared.
+class Specimen {
+ public:
+  explicit Specimen(uint32_t seed) : model_(MakeRandomModel(seed)) {
+    const TestPlan unshared =
+        PlanAsItIs(NumberVersions(model_.graph), Algorithm::kNone);
+    const auto session = unshared.Load();
+    // The second call shows the state that the first one left.
+    for (auto& outputs : calls_) outputs = Invoke(*session, model_.inputs);
+  }
+
+  const Graph& graph() const { return model_.graph; }
+
+  void Check(const TestPlan& plan, bool exactly) const {
+    ASSERT_THAT(Verify(plan.plan()), testing::IsEmpty());
+    const auto session = plan.Load();
+    for (const std::vector<Floats>& expected : calls_) {
+      const std::vector<Floats> ours = Invoke(*session, model_.inputs);
+      ASSERT_EQ(ours.size(), expected.size());
+      for (size_t i = 0; i < ours.size(); ++i) {
+        SCOPED_TRACE("output " + std::to_string(i));
+        if (exactly) {
+          ASSERT_EQ(ours[i], expected[i]);
+        }
+        ASSERT_NO_FATAL_FAILURE(ExpectClose(ours[i], expected[i]));
+      }
+    }
+    const Profile profile = plan.Measure(model_.inputs);
+    ASSERT_THAT(profile.findings, testing::IsEmpty());
+    ASSERT_LE(profile.measured_bytes, plan.arena_bytes());
+    ASSERT_LE(profile.measured_live_bytes, plan.table().lower_bound_bytes());
+  }
+
+ private:
+  RandomGraph model_;
+  std::array<std::vector<Floats>, 2> calls_;
+};
+
+struct Transform {
+  const char* name;
+  Kind kind;
+  Rewritten (*apply)(Graph);
+  // Of the seeds, on how many it must change something.
+  int least_fired;
+  bool after_versions = false;
+};
+
+constexpr uint32_t kSeedsAlone = 120;
+
+constexpr Transform kTransforms[] = {
+    {"RemoveDeadCode", Kind::kDeadCode, RemoveDeadCode, 100},
+    {"ElideCopies", Kind::kCopyElision,
+     [](Graph g) { return ElideCopies(std::move(g), kWordAlignment); }, 60},
+    {"ElideConcats", Kind::kConcatElision,
+     [](Graph g) { return ElideConcats(std::move(g), kWordAlignment); }, 20},
+};
+
+class OneTransformTest : public testing::TestWithParam<Transform> {};
+
+TEST_P(OneTransformTest, KeepsTheResultsAndRaisesNoPeak) {
+  const Transform& transform = GetParam();
+  int fired = 0;
+  for (uint32_t seed = 0; seed < kSeedsAlone; ++seed) {
+    SCOPED_TRACE("seed " + std::to_string(seed));
+    Graph given = MakeRandomModel(seed).graph;
+    if (transform.after_versions) given = NumberVersions(std::move(given));
+    const int64_t peak = PeakBytes(given, kWordAlignment);
+    auto [graph, sites] = transform.apply(std::move(given));
+    if (sites.empty()) continue;
+    ++fired;
+    const bool in_place_to_come = transform.kind != Kind::kInPlace;
+    ASSERT_LE(PeakBytes(graph, kWordAlignment, in_place_to_come), peak);
+    if (!transform.after_versions) graph = NumberVersions(std::move(graph));
+    ASSERT_NO_FATAL_FAILURE(
+        Specimen(seed).Check(PlanAsItIs(std::move(graph), Algorithm::kGreedy),
+                             KeepsRounding(transform.kind)));
+  }
+  EXPECT_GE(fired, transform.least_fired);
+  std::cout << "FIRED " << transform.name << fired << "\n";
+}
+
+INSTANTIATE_TEST_SUITE_P(Each, OneTransformTest, testing::ValuesIn(kTransforms),
+                         [](const auto& row) { return row.param.name; });
+
+}  // namespace
+}  // namespace memplan
