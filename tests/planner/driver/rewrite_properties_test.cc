@@ -134,5 +134,86 @@ TEST_P(OneTransformTest, KeepsTheResultsAndRaisesNoPeak) {
 INSTANTIATE_TEST_SUITE_P(Each, OneTransformTest, testing::ValuesIn(kTransforms),
                          [](const auto& row) { return row.param.name; });
 
+constexpr uint32_t kSeedsTogether = 60;
+
+// On how many plans each kind of rewrite appeared.
+class Tally {
+ public:
+  // Returns whether the plan's rewrites all keep the rounding.
+  bool Add(const TestPlan& plan) {
+    bool exact = true;
+    if (plan.table().rewrites() == nullptr) return exact;
+    for (const fb::Rewrite* rewrite : *plan.table().rewrites()) {
+      ++plans_[rewrite->kind()];
+      exact &= KeepsRounding(rewrite->kind());
+    }
+    return exact;
+  }
+
+  void ExpectEachUpTo(Kind last, int least) {
+    for (const Kind kind : fb::EnumValuesRewriteKind()) {
+      if (kind > last) break;
+      EXPECT_GE(plans_[kind], least) << fb::EnumNameRewriteKind(kind);
+      std::cout << "FIRED " << fb::EnumNameRewriteKind(kind) << plans_[kind] << "\n";
+    }
+  }
+
+ private:
+  std::map<Kind, int> plans_;
+};
+
+int64_t LivePeakOf(const TestPlan& plan) {
+  return plan.table().lower_bound_bytes();
+}
+
+TEST(AllTransformsTest, TheDefaultsKeepEveryBit) {
+  Tally tally;
+  for (uint32_t seed = 0; seed < kSeedsTogether; ++seed) {
+    SCOPED_TRACE("seed " + std::to_string(seed));
+    const Specimen specimen(seed);
+    const TestPlan plan(specimen.graph(), kQuickly);
+    ASSERT_TRUE(tally.Add(plan));
+    ASSERT_NO_FATAL_FAILURE(specimen.Check(plan, /*exactly=*/true));
+    ASSERT_LE(LivePeakOf(plan), plan.table().as_given_bytes());
+  }
+  tally.ExpectEachUpTo(Kind::kReordering, 10);
+}
+
+TEST(AllTransformsTest, TheSmallestPlanKeepsTheResults) {
+  Tally tally;
+  PlanOptions options = kQuickly;
+  options.smallest = true;
+  for (uint32_t seed = 0; seed < kSeedsTogether; ++seed) {
+    SCOPED_TRACE("seed " + std::to_string(seed));
+    Specimen specimen(seed);
+    Graph graph = specimen.graph();
+    // It allows more recomputation.
+    graph.training = seed % 4 < 2;
+    const TestPlan plan(graph, options);
+    ASSERT_NO_FATAL_FAILURE(specimen.Check(plan, tally.Add(plan)));
+    ASSERT_LE(plan.arena_bytes(), TestPlan(graph, kQuickly).arena_bytes());
+  }
+  tally.ExpectEachUpTo(Kind::MAX, 3);
+}
+
+TEST(AllTransformsTest, ABudgetKeepsTheResults) {
+  Tally tally;
+  int met = 0;
+  for (uint32_t seed = 0; seed < kSeedsTogether; ++seed) {
+    SCOPED_TRACE("seed " + std::to_string(seed));
+    const Specimen specimen(kSeedsTogether + seed);
+    const int64_t by_default = TestPlan(specimen.graph(), kQuickly).arena_bytes();
+    PlanOptions options = kQuickly;
+    options.arena_budget = by_default * (9 - seed % 7) / 10;
+    const TestPlan plan(specimen.graph(), options);
+    ASSERT_NO_FATAL_FAILURE(specimen.Check(plan, tally.Add(plan)));
+    ASSERT_LE(plan.arena_bytes(), by_default);
+    met += plan.arena_bytes() <= *options.arena_budget;
+  }
+  EXPECT_GE(met, 10);
+  std::cout << "FIRED met" << met << "\n";
+  tally.ExpectEachUpTo(Kind::MAX, 3);
+}
+
 }  // namespace
 }  // namespace memplan
