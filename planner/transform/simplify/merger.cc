@@ -175,20 +175,22 @@ bool Merger::TryTogether(Merge merge, llvm::ArrayRef<uint32_t> candidates) {
   for (const uint32_t node : candidates) {
     affected = HullOf(affected, LifeOf(node, vacated));
   }
-  const auto frozen = frozen_.lower_bound(affected.begin);
-  if (frozen != frozen_.end() && *frozen < affected.end) return false;
+  if (IsFrozen(affected)) return false;
 
   const int64_t peak = live_.Peak(affected);
   const size_t merged_before = merged_at_.size();
   for (const uint32_t node : candidates) {
     const size_t mark = undo_.size();
-    const std::optional<Move> move = SafeMove(merge, node);
-    if (move && Redirect(*move, node)) {
-      Account(*move, node);
+    const std::optional<Move> move = MoveFor(merge, node);
+    if (move && Make(*move, node)) {
       merged_at_.push_back(node);
     } else {
       RollBack(mark);
     }
+  }
+  if (merge == Merge::kIntoDestination) {
+    for (const Takeover& step : std::vector(lost_))
+      RestoreTakeovers(step, peak);
   }
   const bool pays = live_.Peak(affected) <= peak;
   if (!pays) {
@@ -196,46 +198,102 @@ bool Merger::TryTogether(Merge merge, llvm::ArrayRef<uint32_t> candidates) {
     merged_at_.resize(merged_before);
   }
   undo_.clear();
+  lost_.clear();
   return pays;
 }
 
-std::optional<Merger::Move> Merger::SafeMove(Merge merge, uint32_t node) {
-  const std::vector<Operand>& operands = nodes_[node].operands;
-  const bool forwards = merge == Merge::kIntoSource;
-  const Tensor from = operands[forwards ? 1 : 0].tensor;
-  const Tracked& moving = Of(from);
+// A step that now writes a part of a storage runs in place again if its operand
+// is made there too, as with a convolution and a ReLU before a concatenation.
+// The step before it may then be in the same position. Values that share a
+// storage hide from fusion, so only a chain of moves that gains is kept.
+void Merger::RestoreTakeovers(Takeover step, int64_t most_bytes) {
+  Lifetime chain = {step.node, step.node + 1};
+  int64_t best_bytes = live_.Peak(chain);
+  size_t mark = undo_.size();
+  while (step.node == chain.begin && !removed_[step.node]) {
+    const Move move = {At({step.node, step.operand}).tensor,
+                       At({step.node, step.result}).tensor};
+    const Lifetime life = Of(move.from).life;
+    if (move.from.dtype != move.to.dtype || life.end != step.node + 1 ||
+        IsFrozen(life) || !CanVacate(move.from, step.node) ||
+        !CanHost(move, step.node, /*written=*/true)) {
+      break;
+    }
+    const int64_t earlier_bytes = live_.Peak({life.begin, step.node});
+    most_bytes = std::max(most_bytes, earlier_bytes);
+    best_bytes = std::max(best_bytes, earlier_bytes);
+    if (!Redirect(move, step.node)) break;
+    Account(move);
+    chain.begin = life.begin;
+    const int64_t bytes = live_.Peak(chain);
+    if (bytes < best_bytes && bytes <= most_bytes) {
+      best_bytes = bytes;
+      mark = undo_.size();
+    }
+    step = lost_.back();
+  }
+  RollBack(mark);
+}
+
+bool Merger::IsFrozen(Lifetime nodes) const {
+  const auto frozen = frozen_.lower_bound(nodes.begin);
+  return frozen != frozen_.end() && *frozen < nodes.end;
+}
+
+// Whether `x` is a whole temporary that is born and dies each time that the
+// node runs.
+bool Merger::CanVacate(const Tensor& x, uint32_t node) const {
+  const Tracked& moving = Of(x);
   const Lifetime body = nesting_[node].body;
-  // Then each time that the node runs, the storage is born and dies anew.
-  const bool local =
-      body.begin <= moving.life.begin && moving.life.end <= body.end;
+  return body.begin <= moving.life.begin && moving.life.end <= body.end &&
+         moving.bytes > 0 && moving.stream && !moving.input &&
+         !moving.escapes && !moving.may_alias && CoversStorage(graph_, x);
+}
+
+// Whether the new place is free for the value's life before the node, in which
+// it may be `written`, and keeps the value after the node.
+bool Merger::CanHost(const Move& move, uint32_t node, bool written) const {
+  const Tracked& moving = Of(move.from);
+  const Tracked& host = Of(move.to);
+  const bool constant = graph_.storage(move.to.storage).space == Space::kWeight;
+  if (move.to.storage == move.from.storage || host.may_alias ||
+      (!constant && host.stream != moving.stream) ||
+      MayTouch(host.writes, {node + 1, moving.life.end}, move.to)) {
+    return false;
+  }
   const Lifetime before = {moving.life.begin, node};
-  const Lifetime after = {node + 1, moving.life.end};
-  if (!local || moving.bytes == 0 || !CoversStorage(graph_, from) ||
-      moving.input || moving.escapes || moving.may_alias || !moving.stream ||
-      (merge != Merge::kIntoDestination && before.begin < before.end)) {
+  return !written ||
+         (host.bytes > 0 && !host.input && HasDistinctElements(move.to) &&
+          !MayTouch(host.reads, {before.begin, node + 1}, move.to) &&
+          !MayTouch(host.writes, before, move.to));
+}
+
+std::optional<Merger::Move> Merger::MoveFor(Merge merge, uint32_t node) {
+  const std::vector<Operand>& operands = nodes_[node].operands;
+  const bool backwards = merge == Merge::kIntoDestination;
+  const Tensor from = (backwards ? operands.front() : operands.back()).tensor;
+  if (!CanVacate(from, node) || (!backwards && Of(from).life.begin != node)) {
     return std::nullopt;
   }
   if (merge == Merge::kIntoScalar) {
-    if (moving.bytes <= RoundUp(ElementBytes(from.dtype), alignment_)) {
+    if (Of(from).bytes <= RoundUp(ElementBytes(from.dtype), alignment_)) {
       return std::nullopt;
     }
     return Move{from, NewScalarFor(node)};
   }
+  Move move = {from, (backwards ? operands.back() : operands.front()).tensor};
+  if (!CanHost(move, node, backwards)) return std::nullopt;
+  return move;
+}
 
-  const Tensor& to = operands[forwards ? 0 : 1].tensor;
-  const Tracked& host = Of(to);
-  const bool constant = graph_.storage(to.storage).space == Space::kWeight;
-  if (to.storage == from.storage ||
-      (!constant && host.stream != moving.stream) || host.may_alias ||
-      MayTouch(host.writes, after, to)) {
-    return std::nullopt;
+bool Merger::Make(const Move& move, uint32_t node) {
+  if (nodes_[node].op != Op::kFill) {
+    removed_[node] = true;
+    undo_.push_back([this, node] { removed_[node] = false; });
   }
-  if (!forwards &&
-      (host.bytes == 0 || host.input || !HasDistinctElements(to) ||
-       MayTouch(host.reads, before, to) || MayTouch(host.writes, before, to))) {
-    return std::nullopt;
-  }
-  return Move{from, to};
+  if (!Redirect(move, node)) return false;
+  Account(move);
+  return true;
 }
 
 Tensor Merger::NewScalarFor(uint32_t fill) {
@@ -268,7 +326,11 @@ bool Merger::Redirect(const Move& move, uint32_t node) {
   for (const auto member : {&Tracked::reads, &Tracked::writes}) {
     std::set<Slot>& joined = Of(move.to).*member;
     for (const Slot& slot : Of(move.from).*member) {
-      if (slot.first == node || removed_[slot.first]) continue;
+      // A fill has been given its scalar already.
+      if (removed_[slot.first] ||
+          At(slot).tensor.storage != move.from.storage) {
+        continue;
+      }
       if (member == &Tracked::writes && slot.first > node) return false;
       std::optional<Tensor> view =
           MovedView(At(slot).tensor, move.from, move.to);
@@ -285,7 +347,7 @@ bool Merger::Redirect(const Move& move, uint32_t node) {
       users, [&](uint32_t user) { return ClobbersAnOperand(nodes_[user]); });
 }
 
-void Merger::Account(const Move& move, uint32_t node) {
+void Merger::Account(const Move& move) {
   const Tracked& moving = Of(move.from);
   Tracked& host = Of(move.to);
   const Lifetime old = host.life;
@@ -293,10 +355,6 @@ void Merger::Account(const Move& move, uint32_t node) {
   AddLive(moving.life, -moving.bytes);
   AddLive({host.life.begin, old.begin}, host.bytes);
   AddLive({old.end, host.life.end}, host.bytes);
-  if (nodes_[node].op != Op::kFill) {
-    removed_[node] = true;
-    undo_.push_back([this, node] { removed_[node] = false; });
-  }
   const bool same_strides = HaveEqualStrides(move.from, move.to);
   for (const Lifetime life : {old, moving.life}) {
     if (life.begin == life.end) continue;
@@ -331,6 +389,8 @@ void Merger::RecheckTakeover(int64_t position, bool same_strides) {
     }
   }
   AddLive({position, position + 1}, counted->bytes);
+  lost_.push_back(counted->step);
+  undo_.push_back([this] { lost_.pop_back(); });
   Set(counted, {});
 }
 

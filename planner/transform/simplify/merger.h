@@ -89,12 +89,17 @@ class Merger {
   }
 
   bool TryTogether(Merge merge, llvm::ArrayRef<uint32_t> candidates);
-  std::optional<Move> SafeMove(Merge merge, uint32_t node);
+  void RestoreTakeovers(Takeover step, int64_t most_bytes);
+  bool IsFrozen(Lifetime nodes) const;
+  bool CanVacate(const Tensor& x, uint32_t node) const;
+  bool CanHost(const Move& move, uint32_t node, bool written) const;
+  std::optional<Move> MoveFor(Merge merge, uint32_t node);
+  bool Make(const Move& move, uint32_t node);
   Tensor NewScalarFor(uint32_t fill);
   bool MayTouch(const std::set<Slot>& slots, Lifetime when,
                 const Tensor& x) const;
   bool Redirect(const Move& move, uint32_t node);
-  void Account(const Move& move, uint32_t node);
+  void Account(const Move& move);
   void RecheckTakeover(int64_t position, bool same_strides);
   void AddLive(Lifetime nodes, int64_t bytes);
   void RollBack(size_t mark);
@@ -115,6 +120,8 @@ class Merger {
   std::deque<Tracked> tracked_;
   // By node: those that `live_` counts on. A merge adds none.
   std::vector<std::optional<Counted>> takeovers_;
+  // Those that the merges being tried have ended.
+  std::vector<Takeover> lost_;
   LiveProfile live_;
   std::vector<bool> removed_;
   std::vector<uint32_t> merged_at_;

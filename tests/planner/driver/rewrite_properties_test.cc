@@ -6,6 +6,7 @@
 #include <map>
 
 #include "planner/analysis/footprint.h"
+#include "planner/transform/schedule/in_place.h"
 #include "planner/transform/simplify/concats.h"
 #include "planner/transform/simplify/copies.h"
 #include "planner/transform/simplify/dead_code.h"
@@ -105,6 +106,7 @@ constexpr Transform kTransforms[] = {
      [](Graph g) { return ElideCopies(std::move(g), kWordAlignment); }, 60},
     {"ElideConcats", Kind::kConcatElision,
      [](Graph g) { return ElideConcats(std::move(g), kWordAlignment); }, 20},
+    {"RunInPlace", Kind::kInPlace, RunInPlace, 100, true},
 };
 
 class OneTransformTest : public testing::TestWithParam<Transform> {};
@@ -154,7 +156,8 @@ class Tally {
     for (const Kind kind : fb::EnumValuesRewriteKind()) {
       if (kind > last) break;
       EXPECT_GE(plans_[kind], least) << fb::EnumNameRewriteKind(kind);
-      std::cout << "FIRED " << fb::EnumNameRewriteKind(kind) << plans_[kind] << "\n";
+      std::cout << "FIRED " << fb::EnumNameRewriteKind(kind) << plans_[kind]
+                << "\n";
     }
   }
 
@@ -202,7 +205,8 @@ TEST(AllTransformsTest, ABudgetKeepsTheResults) {
   for (uint32_t seed = 0; seed < kSeedsTogether; ++seed) {
     SCOPED_TRACE("seed " + std::to_string(seed));
     const Specimen specimen(kSeedsTogether + seed);
-    const int64_t by_default = TestPlan(specimen.graph(), kQuickly).arena_bytes();
+    const int64_t by_default =
+        TestPlan(specimen.graph(), kQuickly).arena_bytes();
     PlanOptions options = kQuickly;
     options.arena_budget = by_default * (9 - seed % 7) / 10;
     const TestPlan plan(specimen.graph(), options);

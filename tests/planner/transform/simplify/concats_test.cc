@@ -39,6 +39,17 @@ TEST(ConcatsTest, ProducersWriteIntoNestedConcatenations) {
   EXPECT_EQ(PeakBytes(graph, kTestAlignment), 32 + 128);
 }
 
+TEST(ConcatsTest, AStepThatRanInPlaceStillDoes) {
+  Builder b;
+  const Tensor x = b.Input("x", {1, 4});
+  const Tensor weight = b.Stored("w", {4, 32}, Space::kWeight);
+  const auto branch = [&] {
+    return b.Negated("twice", b.Negated("once", Multiplied(b, x, weight)));
+  };
+  b.Output(Concatenated(b, {branch(), branch()}));
+  EXPECT_EQ(PeakBytes(WithoutConcats(b), kTestAlignment), 16 + 256);
+}
+
 TEST(ConcatsTest, APartMayHaveOtherReadersAndAppearTwice) {
   Builder b;
   const Tensor part = b.Negated("part", b.Input("x", {4}));
@@ -77,7 +88,8 @@ TEST(ConcatsTest, TheWholeIsNotBornBeforeAPeak) {
   Builder b;
   const Tensor early = b.Negated("early", b.Input("x", {4}));
   const Tensor large = Cloned(b, *Broadcast(early, {64, 4}));
-  const Tensor small = Cloned(b, Select(large, 0, 0));
+  const Tensor small =
+      *Broadcast(Cloned(b, Slice(Select(large, 0, 0), 0, 0, 1)), {4});
   b.Output(Concatenated(b, {early, b.Negated("late", small)}));
   EXPECT_EQ(Steps(WithoutConcats(b)), "elementwise copy copy elementwise copy");
 }
