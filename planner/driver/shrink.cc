@@ -6,6 +6,9 @@
 #include "planner/analysis/flops.h"
 #include "planner/analysis/footprint.h"
 #include "planner/transform/rewrite.h"
+#include "planner/transform/simplify/concats.h"
+#include "planner/transform/simplify/copies.h"
+#include "planner/transform/simplify/dead_code.h"
 #include "planner/transform/tile/tile.h"
 #include "planner/transform/unused_storages.h"
 #include "planner/transform/versions.h"
@@ -42,7 +45,9 @@ class Editor {
   bool done() const { return draft_.peak_bytes <= goal_.bytes; }
 
   void Simplify() {
-    // SIMPLIFY: Offer(Kind::kDeadCode, RemoveDeadCode(draft_.graph)); and so on
+    Offer(Kind::kDeadCode, RemoveDeadCode(draft_.graph));
+    Offer(Kind::kCopyElision, ElideCopies(draft_.graph, goal_.alignment));
+    Offer(Kind::kConcatElision, ElideConcats(draft_.graph, goal_.alignment));
   }
 
   void Fuse() {

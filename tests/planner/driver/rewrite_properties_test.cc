@@ -10,6 +10,7 @@
 #include "planner/transform/simplify/concats.h"
 #include "planner/transform/simplify/copies.h"
 #include "planner/transform/simplify/dead_code.h"
+#include "planner/transform/tile/tile.h"
 #include "planner/transform/unused_storages.h"
 #include "planner/transform/versions.h"
 #include "profiler/verify/verify.h"
@@ -107,6 +108,9 @@ constexpr Transform kTransforms[] = {
     {"ElideConcats", Kind::kConcatElision,
      [](Graph g) { return ElideConcats(std::move(g), kWordAlignment); }, 20},
     {"RunInPlace", Kind::kInPlace, RunInPlace, 100, true},
+    {"Tile", Kind::kTiling, [](Graph g) { return Tile(g, kAllItCan); }, 5},
+    {"TileThinly", Kind::kTiling,
+     [](Graph g) { return Tile(g, kAllItCan, Grain::kAny); }, 60},
 };
 
 class OneTransformTest : public testing::TestWithParam<Transform> {};
