@@ -4,13 +4,11 @@
 #include <limits>
 #include <tuple>
 
-#include "llvm/ADT/STLExtras.h"
-
 namespace memplan {
 namespace {
 
 // These keep a search short. The first forces a checkpoint on longer chains.
-constexpr size_t kMaxRemade = 192;
+constexpr size_t kMaxRemade = 128;
 constexpr size_t kMaxReaders = 32;
 
 }  // namespace
@@ -30,10 +28,11 @@ int DropFinder::IdleReaders(StorageId id) const {
 void DropFinder::Require(StorageId id, uint32_t stage) {
   const Around around = timeline_.VisitsAround(id, stage);
   if (around.held() || (around.from && around.from->stage == stage) ||
-      llvm::is_contained(missed_, id)) {
+      is_missed_[Index(id)]) {
     return;
   }
   missed_.push_back(id);
+  is_missed_[Index(id)] = true;
   const bool freely = reuse_ == Reuse::kFreely;
   if (freely && around.before->stage >= crowded_) return;
   const Recipe& recipe = timeline_.recipes().of(id);
@@ -61,6 +60,7 @@ std::optional<Drop> DropFinder::Find(StorageId id, uint32_t crowded,
   crowded_ = crowded;
   reuse_ = reuse;
   missing_.clear();
+  for (const StorageId input : missed_) is_missed_[Index(input)] = false;
   missed_.clear();
   const Recipes& recipes = timeline_.recipes();
   const std::optional<Around> gap = timeline_.IdleOver(id, crowded);

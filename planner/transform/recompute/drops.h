@@ -29,7 +29,7 @@ struct Drop {
 class DropFinder {
  public:
   // Borrows the timeline, and follows its changes.
-  explicit DropFinder(const Timeline& timeline) : timeline_(timeline) {}
+  explicit DropFinder(const Timeline& timeline) : timeline_(timeline), is_missed_(timeline.recipes().recipes.size()) {}
 
   // Nothing if the storage is not idle over `crowded`, cannot be made again, or
   // needs as many bytes held for that. Bytes below `target` are worth nothing.
@@ -60,6 +60,8 @@ class DropFinder {
   Reuse reuse_ = Reuse::kFreely;
   std::vector<Missing> missing_;
   std::vector<StorageId> missed_;
+  // By storage.
+  std::vector<bool> is_missed_;
 };
 
 // Leaves the timeline settled, with its changes neither kept nor reverted.

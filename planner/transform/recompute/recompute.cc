@@ -16,7 +16,9 @@ namespace {
 // sweeps.
 constexpr int64_t kPeakPrecision = 512;
 constexpr int kMaxSweeps = 16;
-// A sweep gives up beyond this, which keeps the whole near-linear.
+// A sweep, and the search, give up beyond these, which keeps them near-linear.
+constexpr int64_t kSearchWorkPerStage = 1200;
+constexpr int64_t kLeastSearchWork = 20'000'000;
 constexpr int64_t kSweepWorkPerStage = 1000;
 constexpr int64_t kLeastSweepWork = 1'000'000;
 // The timeline can be off where a step in place changes a layout, or in a
@@ -53,9 +55,14 @@ Timelines ChooseRepeats(const Timelines& given, int64_t goal,
   Timelines best = given;
   int64_t high = PeakOfAll(best);
   int64_t target = low;
-  for (int sweep = 0; sweep < kMaxSweeps && low < high; ++sweep) {
+  int64_t work_left = kLeastSearchWork;
+  for (const Timeline& timeline : given) {
+    work_left += kSearchWorkPerStage * timeline.size();
+  }
+  for (int sweep = 0; sweep < kMaxSweeps && low < high && work_left > 0; ++sweep) {
     Timelines tried = given;
     const int64_t reached = RelieveAll(tried, target, max_flops);
+    for (const Timeline& timeline : tried) work_left -= timeline.work();
     if (reached <= target) {
       best = std::move(tried);
       high = PeakOfAll(best);
