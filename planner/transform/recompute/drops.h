@@ -29,7 +29,8 @@ struct Drop {
 class DropFinder {
  public:
   // Borrows the timeline, and follows its changes.
-  explicit DropFinder(const Timeline& timeline) : timeline_(timeline), is_missed_(timeline.recipes().recipes.size()) {}
+  explicit DropFinder(const Timeline& timeline)
+      : timeline_(timeline), is_missed_(timeline.recipes().recipes.size()) {}
 
   // Nothing if the storage is not idle over `crowded`, cannot be made again, or
   // needs as many bytes held for that. Bytes below `target` are worth nothing.

@@ -59,7 +59,8 @@ Timelines ChooseRepeats(const Timelines& given, int64_t goal,
   for (const Timeline& timeline : given) {
     work_left += kSearchWorkPerStage * timeline.size();
   }
-  for (int sweep = 0; sweep < kMaxSweeps && low < high && work_left > 0; ++sweep) {
+  for (int sweep = 0; sweep < kMaxSweeps && low < high && work_left > 0;
+       ++sweep) {
     Timelines tried = given;
     const int64_t reached = RelieveAll(tried, target, max_flops);
     for (const Timeline& timeline : tried) work_left -= timeline.work();
