@@ -4,7 +4,7 @@
 #include <limits>
 #include <tuple>
 
-namespace memplan {
+namespace memplan::recompute {
 namespace {
 
 // These keep a search short. The first forces a checkpoint on longer chains.
@@ -135,4 +135,4 @@ void ApplyDrop(const Drop& drop, Timeline& timeline) {
   timeline.Settle();
 }
 
-}  // namespace memplan
+}  // namespace memplan::recompute

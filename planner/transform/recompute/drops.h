@@ -6,7 +6,7 @@
 
 #include "planner/transform/recompute/timeline.h"
 
-namespace memplan {
+namespace memplan::recompute {
 
 enum class Reuse : uint8_t {
   // Inputs that exist or are made after the stage are held for the drop's sake.
@@ -68,4 +68,4 @@ class DropFinder {
 // Leaves the timeline settled, with its changes neither kept nor reverted.
 void ApplyDrop(const Drop& drop, Timeline& timeline);
 
-}  // namespace memplan
+}  // namespace memplan::recompute

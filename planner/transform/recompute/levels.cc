@@ -4,7 +4,7 @@
 #include <bit>
 #include <limits>
 
-namespace memplan {
+namespace memplan::recompute {
 namespace {
 
 constexpr int64_t kNoLevel = std::numeric_limits<int64_t>::min();
@@ -61,4 +61,4 @@ int64_t Levels::Highest(uint32_t begin, uint32_t end) const {
   return highest;
 }
 
-}  // namespace memplan
+}  // namespace memplan::recompute

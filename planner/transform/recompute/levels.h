@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <vector>
 
-namespace memplan {
+namespace memplan::recompute {
 
 // A row of byte counts, all 0 at first. Each operation takes logarithmic time.
 class Levels {
@@ -28,4 +28,4 @@ class Levels {
   std::vector<int64_t> highest_;
 };
 
-}  // namespace memplan
+}  // namespace memplan::recompute

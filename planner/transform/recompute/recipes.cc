@@ -8,7 +8,7 @@
 #include "planner/analysis/use_lists.h"
 #include "schema/limits.h"
 
-namespace memplan {
+namespace memplan::recompute {
 namespace {
 
 // Low enough that arithmetic decides wherever there is any to speak of.
@@ -168,4 +168,4 @@ Recipes FindRecipes(const Graph& graph, const EntryPoint& entry,
   return RecipeFinder(graph, entry).Find(alignment);
 }
 
-}  // namespace memplan
+}  // namespace memplan::recompute

@@ -7,7 +7,7 @@
 #include "llvm/ADT/SmallVector.h"
 #include "planner/ir/graph.h"
 
-namespace memplan {
+namespace memplan::recompute {
 
 // A node outside all regions, or a whole region. Only storages in the arena
 // are listed, each once.
@@ -61,4 +61,4 @@ Recipes FindRecipes(const Graph& graph, const EntryPoint& entry,
 // normalises by the batch's own statistics, so its results do not change.
 bool IsRunningStatistic(const Node& node, size_t operand);
 
-}  // namespace memplan
+}  // namespace memplan::recompute

@@ -10,6 +10,7 @@
 #include "schema/limits.h"
 
 namespace memplan {
+namespace recompute {
 namespace {
 
 // The search for the lowest peak stops within this part of it, or after so many
@@ -163,9 +164,7 @@ bool HasSummableSizes(const Graph& graph, int64_t alignment) {
   return total <= kMaxBytes;
 }
 
-}  // namespace
-
-Rewritten Recompute(Graph graph, const Goal& goal, double max_added_flops) {
+Rewritten RepeatTowards(Graph graph, const Goal& goal, double max_added_flops) {
   int64_t peak = PeakBytes(graph, goal.alignment);
   if (peak <= goal.bytes || !HasSummableSizes(graph, goal.alignment)) {
     return {std::move(graph)};
@@ -196,6 +195,13 @@ Rewritten Recompute(Graph graph, const Goal& goal, double max_added_flops) {
     aim = expected - (reached - goal.bytes);
   }
   return best ? std::move(*best) : Rewritten{std::move(graph)};
+}
+
+}  // namespace
+}  // namespace recompute
+
+Rewritten Recompute(Graph graph, const Goal& goal, double max_added_flops) {
+  return recompute::RepeatTowards(std::move(graph), goal, max_added_flops);
 }
 
 }  // namespace memplan

@@ -7,7 +7,7 @@
 
 #include "planner/transform/recompute/drops.h"
 
-namespace memplan {
+namespace memplan::recompute {
 namespace {
 
 // Goes from the last stage to the first, and at each takes the cheapest drops
@@ -216,4 +216,4 @@ void HoldWhatFits(Timeline& timeline, int64_t target) {
   }
 }
 
-}  // namespace memplan
+}  // namespace memplan::recompute

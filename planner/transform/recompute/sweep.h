@@ -5,7 +5,7 @@
 
 #include "planner/transform/recompute/timeline.h"
 
-namespace memplan {
+namespace memplan::recompute {
 
 // Drops storages until no stage holds more than `target`, which it returns. If
 // it finds no way within `max_flops` and `max_work`, it returns the bytes at
@@ -16,4 +16,4 @@ int64_t Relieve(Timeline& timeline, int64_t target, double max_flops,
 // Takes back each repeat that is not needed to stay within `target`.
 void HoldWhatFits(Timeline& timeline, int64_t target);
 
-}  // namespace memplan
+}  // namespace memplan::recompute

@@ -7,7 +7,7 @@
 #include "llvm/ADT/STLExtras.h"
 #include "planner/analysis/footprint.h"
 
-namespace memplan {
+namespace memplan::recompute {
 
 Timeline::Timeline(const Graph& graph, const EntryPoint& entry,
                    const Recipes& recipes, int64_t alignment)
@@ -272,4 +272,4 @@ int64_t Timeline::MeasureBlock(uint32_t stage) {
   return peak;
 }
 
-}  // namespace memplan
+}  // namespace memplan::recompute

@@ -19,7 +19,7 @@
 #include "planner/transform/recompute/levels.h"
 #include "planner/transform/recompute/recipes.h"
 
-namespace memplan {
+namespace memplan::recompute {
 
 struct Visit {
   uint32_t stage = 0;
@@ -129,4 +129,4 @@ class Timeline {
   std::vector<Span> spans_;
 };
 
-}  // namespace memplan
+}  // namespace memplan::recompute

@@ -131,7 +131,7 @@ TEST(RecomputeSearchTest, ComesCloseToBruteForce) {
 TEST(LevelsTest, AgreesWithAPlainRow) {
   std::mt19937 random(1);
   for (uint32_t count = 1; count < 20; ++count) {
-    Levels levels(count);
+    recompute::Levels levels(count);
     std::vector<int64_t> row(count);
     for (int round = 0; round < 200; ++round) {
       const uint32_t begin = random() % count;
