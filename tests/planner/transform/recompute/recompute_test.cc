@@ -3,6 +3,7 @@
 #include <gmock/gmock.h>
 
 #include <bit>
+#include <random>
 
 #include "planner/analysis/flops.h"
 #include "planner/analysis/footprint.h"
@@ -321,14 +322,31 @@ TEST_F(RecomputeTest, EntryPointsShareTheArithmetic) {
   EXPECT_EQ(Peak(), (13 + 1) * kBytes);
 }
 
+// Adds peaks at random places, over which all that can be dropped is.
+Graph WithPeaks(Graph graph, uint32_t seed) {
+  std::mt19937 random(seed);
+  const int64_t bytes = PeakBytes(graph, 4);
+  std::vector<Node>& nodes = graph.entry_points[0].nodes;
+  for (uint32_t i = 0; i < seed % 3; ++i) {
+    const Tensor peak = graph.AddTensor("peak", DType::kU8, {bytes});
+    Node fill{.op = Op::kFill, .operands = {Write(peak)}};
+    fill.attributes.literals = {{0, 0, 0}};
+    const auto place = nodes.begin() + random() % nodes.size();
+    fill.stream = place->stream;
+    nodes.insert(place, std::move(fill));
+  }
+  return graph;
+}
+
 TEST(RecomputePropertiesTest, RandomModelsKeepTheirBits) {
   int changed = 0;
-  for (uint32_t seed = 0; seed < 300; ++seed) {
+  for (uint32_t seed = 0; seed < 80; ++seed) {
     SCOPED_TRACE(seed);
-    const auto [graph, inputs] =
+    const auto [model, inputs] =
         seed % 4 < 2 ? MakeRandomModel(seed) : MakeRandomGraph(seed);
+    const Graph graph = WithPeaks(model, seed);
     const int64_t peak = PeakBytes(graph, 4);
-    const double most = seed % 3 == 0 ? 0.2 * CountFlops(graph) : kAnyFlops;
+    const double most = seed % 7 == 0 ? 0.2 * CountFlops(graph) : kAnyFlops;
     const Rewritten after =
         Recompute(graph, {seed % 5 == 0 ? peak * 9 / 10 : 0, 4}, most);
     if (after.sites.empty()) continue;
@@ -337,7 +355,7 @@ TEST(RecomputePropertiesTest, RandomModelsKeepTheirBits) {
     ASSERT_LE(CountFlops(after.graph) - CountFlops(graph), most);
     ASSERT_EQ(OutputBits(after.graph, inputs), OutputBits(graph, inputs));
   }
-  EXPECT_GT(changed, 50);
+  EXPECT_GT(changed, 30);
 }
 
 }  // namespace

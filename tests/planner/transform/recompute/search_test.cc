@@ -122,10 +122,9 @@ TEST(RecomputeSearchTest, ComesCloseToBruteForce) {
           CountFlops(after) - CountFlops(graph) <= static_cast<double>(least);
     }
   }
-  std::printf("DBG %d %d %d\n", goals, reached, as_cheap);
-  EXPECT_GT(goals, 50);
-  EXPECT_GE(reached, 0.8 * goals);
-  EXPECT_GE(as_cheap, 0.9 * reached);
+  EXPECT_GT(goals, 100);
+  EXPECT_GE(reached, 0.95 * goals);
+  EXPECT_GE(as_cheap, 0.95 * reached);
 }
 
 TEST(LevelsTest, AgreesWithAPlainRow) {
