@@ -1,6 +1,7 @@
 #include "planner/transform/recompute/recipes.h"
 
 #include <algorithm>
+#include <optional>
 
 #include "llvm/ADT/STLExtras.h"
 #include "planner/analysis/flops.h"
@@ -13,6 +14,8 @@ namespace {
 
 // Low enough that arithmetic decides wherever there is any to speak of.
 constexpr double kPricePerByte = 0.25;
+// Past so many writes to other parts of an input, it counts as changed.
+constexpr int kMaxDisjointWrites = 64;
 
 void KeepEachOnce(llvm::SmallVectorImpl<StorageId>& ids) {
   llvm::sort(ids);
@@ -26,7 +29,8 @@ class RecipeFinder {
         entry_(entry),
         uses_(graph, entry),
         one_stream_(llvm::all_of(
-            entry.nodes, [](const Node& node) { return node.stream == 0; })) {}
+            entry.nodes, [](const Node& node) { return node.stream == 0; })),
+        read_unfinished_(graph.storages.size()) {}
 
   Recipes Find(int64_t alignment) {
     ListStages();
@@ -36,12 +40,15 @@ class RecipeFinder {
       if (!InArena(id)) continue;
       Recipe& recipe = found_.recipes[i];
       recipe.bytes = RoundUp(graph_.storage(id).size_bytes(), alignment);
-      if (!uses_.IsPrivate(id) || !Collect(id, recipe)) {
-        recipe.stages.clear();
-        recipe.inputs.clear();
-      }
+      if (!uses_.IsPrivate(id) || !Collect(id, recipe)) recipe.stages.clear();
+    }
+    for (uint32_t i = 0; i < graph_.storages.size(); ++i) {
+      Recipe& recipe = found_.recipes[i];
+      if (read_unfinished_[i]) recipe.stages.clear();
+      if (recipe.stages.empty()) recipe.inputs.clear();
       for (const StorageId input : recipe.inputs) {
-        found_.recipes[Index(input)].readers.push_back(id);
+        found_.recipes[Index(input)].readers.push_back(
+            static_cast<StorageId>(i));
       }
     }
     return std::move(found_);
@@ -93,7 +100,7 @@ class RecipeFinder {
   }
 
   // False if the storage cannot be computed again.
-  bool Collect(StorageId id, Recipe& recipe) const {
+  bool Collect(StorageId id, Recipe& recipe) {
     recipe.deadline = found_.stages.size();
     for (const Use& use : uses_.of(id)) {
       const Node& node = entry_.nodes[use.node];
@@ -114,7 +121,7 @@ class RecipeFinder {
     return recipe.stages.empty() || recipe.stages.back() < recipe.deadline;
   }
 
-  bool AddOperands(StorageId result, uint32_t position, Recipe& recipe) const {
+  bool AddOperands(StorageId result, uint32_t position, Recipe& recipe) {
     const Node& node = entry_.nodes[position];
     for (size_t i = 0; i < node.operands.size(); ++i) {
       const Operand& operand = node.operands[i];
@@ -128,14 +135,32 @@ class RecipeFinder {
         continue;
       }
       if (InArena(id)) recipe.inputs.push_back(id);
-      const auto end = static_cast<uint32_t>(entry_.nodes.size());
-      if (!uses_.IsWrittenIn(id, position, end)) continue;
+      const std::optional<uint32_t> change =
+          NextChange(operand.tensor, position);
+      if (!change) continue;
       // A writer on another stream waits for the original read alone.
       if (!one_stream_) return false;
-      recipe.deadline =
-          std::min(recipe.deadline, stage_of_[NextWriter(id, position, end)]);
+      recipe.deadline = std::min(recipe.deadline, stage_of_[*change]);
     }
     return true;
+  }
+
+  // The first node from `position` on that may change `x`.
+  std::optional<uint32_t> NextChange(const Tensor& x, uint32_t position) {
+    const auto end = static_cast<uint32_t>(entry_.nodes.size());
+    if (!uses_.IsWrittenIn(x.storage, position, end)) return std::nullopt;
+    uint32_t node = NextWriter(x.storage, position, end);
+    if (uses_.MayAlias(x.storage) || node == position) return node;
+    for (int skipped = 0; skipped < kMaxDisjointWrites; ++skipped) {
+      for (const Operand& operand : entry_.nodes[node].operands) {
+        if (Writes(operand.access) && MayOverlap(operand.tensor, x))
+          return node;
+      }
+      read_unfinished_[Index(x.storage)] = true;
+      if (!uses_.IsWrittenIn(x.storage, node + 1, end)) return std::nullopt;
+      node = NextWriter(x.storage, node + 1, end);
+    }
+    return node;
   }
 
   // There must be one in [begin, end).
@@ -151,6 +176,9 @@ class RecipeFinder {
   const EntryPoint& entry_;
   const UseLists uses_;
   const bool one_stream_;
+  // By storage: a recipe reads one part of it before another is written. Such a
+  // storage gets no recipe, which might need that one and so go in a circle.
+  std::vector<bool> read_unfinished_;
   // By node.
   std::vector<uint32_t> stage_of_;
   Recipes found_;

@@ -255,6 +255,18 @@ TEST_F(RecomputeTest, LeavesAValueWhoseInputHasChanged) {
   EXPECT_THAT(Shrink(), ElementsAre("fresh"));
 }
 
+TEST_F(RecomputeTest, ReadsAConcatThatHasOnlyGrownSince) {
+  const Tensor joined = New("joined", {2 * kCount});
+  const Tensor first = Slice(joined, 0, 0, kCount);
+  Copy(Weight(), first);
+  const Tensor inner = Of("inner", Function::kSin, {first});
+  Apply(Function::kCos, {inner}, Slice(joined, 0, kCount, kCount));
+  Crowd();
+  Use(inner);
+  Use(joined);
+  EXPECT_THAT(Shrink(), ElementsAre("inner"));
+}
+
 TEST_F(RecomputeTest, LeavesAValueThatIsStillBeingWritten) {
   const Tensor x = Of("x", Function::kSin, {Weight()});
   Crowd();
