@@ -5,6 +5,7 @@
 
 #include "planner/analysis/flops.h"
 #include "planner/analysis/footprint.h"
+#include "planner/transform/recompute/recompute.h"
 #include "planner/transform/rewrite.h"
 #include "planner/transform/simplify/concats.h"
 #include "planner/transform/simplify/copies.h"
@@ -56,11 +57,15 @@ class Editor {
   }
 
   // `slack_bytes` are left for tiling to save.
-  bool Repeat(int64_t /*slack_bytes*/, double /*most_flops*/) {
-    // RECOMPUTE: return Offer(Kind::kRecomputation, Recompute(draft_.graph,
-    // {goal_.bytes + slack_bytes, goal_.alignment}, most_flops -
-    // draft_.flops));
-    return false;
+  bool Repeat(int64_t slack_bytes, double most_flops) {
+    const Goal goal{goal_.bytes + slack_bytes, goal_.alignment};
+    if (!Offer(Kind::kRecomputation,
+               Recompute(draft_.graph, goal, most_flops - draft_.flops))) {
+      return false;
+    }
+    // A value may have had no reader before it was dropped.
+    Offer(Kind::kDeadCode, RemoveDeadCode(draft_.graph));
+    return true;
   }
 
   void Slice(Grain grain) {
