@@ -7,6 +7,7 @@
 #include "planner/analysis/footprint.h"
 #include "planner/transform/recompute/recompute.h"
 #include "planner/transform/rewrite.h"
+#include "planner/transform/schedule/in_place.h"
 #include "planner/transform/simplify/concats.h"
 #include "planner/transform/simplify/copies.h"
 #include "planner/transform/simplify/dead_code.h"
@@ -157,10 +158,8 @@ Draft Shrinker::Smallest() const {
 }
 
 Draft Shrinker::Finish(Draft draft) const {
-  draft.graph = NumberVersions(std::move(draft.graph));
-  // SCHEDULE: Rewritten merged = RunInPlace(std::move(draft.graph));
-  // draft.graph = DropUnusedStorages(std::move(merged.graph));
-  const Rewritten merged;
+  Rewritten merged = RunInPlace(NumberVersions(std::move(draft.graph)));
+  draft.graph = DropUnusedStorages(std::move(merged.graph));
   Credit(draft, Kind::kInPlace, merged.sites,
          PeakBytes(draft.graph, alignment_, /*in_place=*/false), draft.flops);
   // Another rewrite has removed the steps that were to run in place.
