@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "llvm/ADT/StringExtras.h"
+#include "llvm/ADT/StringSwitch.h"
 #include "profiler/verify/names.h"
 #include "schema/error.h"
 #include "schema/limits.h"
@@ -49,6 +50,25 @@ llvm::Expected<Tier> ParsePool(llvm::StringRef text) {
     MEMPLAN_ASSIGN_OR_RETURN(tier.capacity_bytes, ParseSize("--pool", size));
   }
   return tier;
+}
+
+llvm::Expected<InputRule> ParseInputRule(llvm::StringRef text) {
+  const bool named = text.contains('=');
+  const auto [name, word] =
+      named ? text.rsplit('=') : std::pair(llvm::StringRef(), text);
+  const auto policy =
+      llvm::StringSwitch<std::optional<InputPolicy>>(word.trim())
+          .CaseLower("overwrite", InputPolicy::kOverwrite)
+          .CaseLower("preserve", InputPolicy::kPreserve)
+          .CaseLower("external", InputPolicy::kExternal)
+          .Default(std::nullopt);
+  if (!policy || (named && name.trim().empty())) {
+    return BadInput(
+        "--input-policy '{0}' is not overwrite, preserve or external, alone or "
+        "after NAME=",
+        text);
+  }
+  return InputRule{name.trim().str(), *policy};
 }
 
 llvm::Error ParseSearchFlags(const Flags& flags, PlanOptions& options) {
@@ -122,7 +142,7 @@ bool HasPlanningFlags(const Flags& flags) {
          !flags.dims.empty() || flags.arena_budget || flags.capacity ||
          flags.reserve || flags.weights_in || !flags.pools.empty() ||
          flags.max_allocation || flags.time_limit || flags.threads ||
-         flags.runtime || flags.in_place;
+         flags.runtime || flags.in_place || !flags.input_policies.empty();
 }
 
 llvm::Expected<PlanOptions> ParsePlanOptions(const Flags& flags) {
@@ -158,6 +178,10 @@ llvm::Expected<PlanOptions> ParsePlanOptions(const Flags& flags) {
   }
   for (const std::string& dim : flags.dims) {
     MEMPLAN_ASSIGN_OR_RETURN(options.dims.emplace_back(), ParseDim(dim));
+  }
+  for (const std::string& rule : flags.input_policies) {
+    MEMPLAN_ASSIGN_OR_RETURN(options.input_rules.emplace_back(),
+                             ParseInputRule(rule));
   }
   MEMPLAN_RETURN_IF_ERROR(ParseSearchFlags(flags, options));
   return options;

@@ -31,6 +31,7 @@ struct Flags {
   std::optional<std::string> threads;
   std::optional<std::string> runtime;
   bool in_place = false;
+  std::vector<std::string> input_policies;
 
   // plan
   std::optional<std::string> output;

@@ -136,6 +136,10 @@ class Grammar {
               "Auto searches; greedy is by size; none shares nothing");
     AddText(sub, "--arena-budget", "SIZE|min", flags_.arena_budget,
             "Fuse, tile and recompute until the arena fits");
+    sub.add_option("--input-policy", flags_.input_policies,
+                   "overwrite (default), preserve or external")
+        ->type_name("[NAME=]POLICY")
+        ->allow_extra_args(false);
     AddText(sub, "--capacity", "SIZE", flags_.capacity,
             "Arena, weights, state and reserve must fit");
     AddText(sub, "--reserve", "SIZE", flags_.reserve,

@@ -44,6 +44,10 @@ fb::OptionsT Record(const PlanOptions& options,
     added.name = tier.name;
     if (tier.capacity_bytes) added.capacity = *tier.capacity_bytes;
   }
+  for (const InputRule& rule : options.input_rules) {
+    recorded.input_rules.push_back(std::make_unique<fb::InputRuleT>(
+        fb::InputRuleT{.name = rule.name, .policy = rule.policy}));
+  }
   for (const DimBinding& dim : dims) {
     recorded.dims.push_back(std::make_unique<fb::DimensionT>(
         fb::DimensionT{.name = dim.name, .value = dim.value}));

@@ -181,6 +181,11 @@ llvm::Error CheckHostOptions(const PlanOptions& options) {
         "only its own runtime can run it, so there are no weights to write; "
         "see `memplan apply`");
   }
+  if (!options.input_rules.empty()) {
+    return BadInput(
+        "the file decides where its inputs lie; --input-policy is for .pt2 and "
+        ".onnx models");
+  }
   return CheckLayoutOptions(options);
 }
 

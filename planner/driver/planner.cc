@@ -6,6 +6,7 @@
 #include "llvm/ADT/STLExtras.h"
 #include "planner/driver/assembly.h"
 #include "planner/driver/host.h"
+#include "planner/driver/input_rules.h"
 #include "planner/driver/schedules.h"
 #include "planner/import/onnx/reader.h"
 #include "planner/import/pt2/reader.h"
@@ -82,6 +83,8 @@ llvm::Expected<Planned> PlanListFile(const InputFile& file,
     return BadInput("a buffer list has no dimensions to bind");
   if (options.with_weights)
     return BadInput("a buffer list has no weights to write");
+  if (!options.input_rules.empty())
+    return BadInput("a buffer list has no inputs for --input-policy");
   MEMPLAN_ASSIGN_OR_RETURN(
       PooledList list,
       ReadPooledList(file.text(), /*with_uses=*/options.tiers.size() > 1));
@@ -126,15 +129,16 @@ llvm::Expected<Planned> PlanJob(const Job& job, const PlanOptions& options) {
   MEMPLAN_ASSIGN_OR_RETURN(const int64_t alignment,
                            ResolveAlignment(options, kModelAlignment));
   MEMPLAN_RETURN_IF_ERROR(CheckLayoutOptions(options));
-  Job scheduled{.ranks = job.ranks};
+  MEMPLAN_ASSIGN_OR_RETURN(Job scheduled,
+                           ApplyInputRules(job, options.input_rules));
   std::vector<ArenaLayout> layouts;
   {
     LayoutSearch search(options, job.programs.size());
-    for (const Graph& graph : job.programs) {
+    for (Graph& graph : scheduled.programs) {
       search.NextProgram();
       MEMPLAN_ASSIGN_OR_RETURN(Scheduled best,
                                Schedule(graph, alignment, options, search));
-      scheduled.programs.push_back(std::move(best.graph));
+      graph = std::move(best.graph);
       layouts.push_back(std::move(best.layout));
     }
   }

@@ -209,6 +209,7 @@ void PlanWriter::AddBuffers(const Graph& graph, const ArenaLayout& layout,
     offsets[Index(layout.storages[i])] = layout.placement.offsets[i];
     pools[Index(layout.storages[i])] = layout.placement.pool_of[i];
   }
+  uint16_t external = 0;
   for (uint32_t i = 0; i < graph.storages.size(); ++i) {
     const Storage& storage = graph.storages[i];
     const int64_t stored_at = weights_->OffsetOf(plan_.programs.size() - 1,
@@ -217,6 +218,9 @@ void PlanWriter::AddBuffers(const Graph& graph, const ArenaLayout& layout,
       offsets[i] = stored_at;
     } else if (storage.space == Space::kState && storage.contents) {
       program.initial_state.emplace_back(stored_at, i);
+    } else if (storage.space == Space::kCaller) {
+      pools[i] = external++;
+      plan_.features |= fb::Features::kCallerMemory;
     }
     program.buffers.emplace_back(offsets[i], storage.size_bytes(),
                                  Intern(storage.name), pools[i], storage.space);
@@ -250,6 +254,11 @@ void PlanWriter::AddGraph(const Graph& graph, const ArenaLayout& layout) {
         *program.entry_points.emplace_back(std::make_unique<fb::EntryPointT>());
     added.name = entry.name;
     added.inputs = add_ports(entry.inputs);
+    for (size_t i = 0; i < entry.inputs.size(); ++i) {
+      if (entry.inputs[i].policy == InputPolicy::kOverwrite) continue;
+      added.input_policies.resize(entry.inputs.size());
+      added.input_policies[i] = entry.inputs[i].policy;
+    }
     added.steps = std::make_unique<fb::Range>(steps.AddNodes(entry.nodes));
     added.outputs = add_ports(entry.outputs);
   }

@@ -172,6 +172,11 @@ class Measurement {
  private:
   llvm::Expected<bool> Trace() {
     MEMPLAN_RETURN_IF_ERROR(Begin(session_, inputs_, kUntouched));
+    std::vector<std::pair<fb::Port, Array>> kept;
+    for (const fb::Port& port : UnchangedInputs(session_.entry())) {
+      MEMPLAN_ASSIGN_OR_RETURN(Array before, session_.ReadPort(port));
+      kept.emplace_back(port, std::move(before));
+    }
     Tracer tracer(session_, findings_);
     const Status status = session_.Run(&tracer);
     if (!status.ok()) {
@@ -180,6 +185,12 @@ class Measurement {
       return ToError(status, &session_.names());
     }
     values_ = tracer.Finish();
+    for (const auto& [port, before] : kept) {
+      MEMPLAN_ASSIGN_OR_RETURN(const Array after, session_.ReadPort(port));
+      if (after == before) continue;
+      findings_.Add("the run changed input '{0}', which the caller keeps",
+                    session_.names().Text(port.name()));
+    }
     profile_.steps_run = tracer.steps_run();
     profile_.fallback_launches = session_.backend().fallback_launches();
     MEMPLAN_ASSIGN_OR_RETURN(profile_.measured_bytes,

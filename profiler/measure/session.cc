@@ -104,7 +104,14 @@ llvm::Error Session::TakeMemory() {
   MEMPLAN_ASSIGN_OR_RETURN(state_, Allocate(table.state_bytes(), "state"));
   MEMPLAN_ASSIGN_OR_RETURN(const auto workspace,
                            Allocate(backend_->workspace_bytes(), "workspace"));
-  return ToError(executor_.Bind({pools_, options_.weights, state_, workspace}));
+  for (const fb::Buffer& buffer : program().buffers) {
+    if (buffer.space() != Space::kCaller) continue;
+    external_.resize(std::max<size_t>(external_.size(), buffer.pool() + 1));
+    MEMPLAN_ASSIGN_OR_RETURN(external_[buffer.pool()],
+                             Allocate(buffer.size(), "external input"));
+  }
+  return ToError(
+      executor_.Bind({pools_, options_.weights, state_, workspace, external_}));
 }
 
 llvm::Expected<std::unique_ptr<Session>> Session::Load(

@@ -90,6 +90,7 @@ class Session {
   Names names_;
   std::vector<std::span<std::byte>> pools_;
   std::span<std::byte> state_;
+  std::vector<std::span<std::byte>> external_;
 };
 
 // Why the array cannot be this input, if it cannot.

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "profiler/verify/lives.h"
+
 namespace memplan {
 
 Tracer::Tracer(const Session& session, Findings& findings)
@@ -104,6 +106,9 @@ std::vector<ObservedValue> Tracer::Finish() {
     for (const fb::Port& port : AsSpan(ports)) {
       if (Reads(port.operand().access())) OnRead(port.operand(), std::nullopt);
     }
+  }
+  for (const fb::Port& port : UnchangedInputs(session_.entry())) {
+    OnRead(port.operand(), std::nullopt);
   }
   return std::move(values_);
 }

@@ -65,8 +65,9 @@ std::string Braced(std::span<const int64_t> numbers) {
 }
 
 // By Space.
-constexpr const char* kSpaceNames[] = {"ARENA", "WEIGHTS", "STATE"};
-constexpr const char* kBufferKinds[] = {"BUFFER", "WEIGHT", "STATE"};
+constexpr const char* kSpaceNames[] = {"ARENA", "WEIGHTS", "STATE", "CALLER"};
+constexpr const char* kBufferKinds[] = {"BUFFER", "WEIGHT", "STATE",
+                                        "EXTERNAL"};
 
 // A macro is a stem and one word, so distinct stems give distinct macros.
 class HeaderWriter {

@@ -53,6 +53,7 @@ void AddFigures(const RankSummary& rank, Object& object) {
   object["applied_bytes"] = OrNull(rank.applied_bytes);
   object["weight_bytes"] = rank.weight_bytes;
   object["state_bytes"] = rank.state_bytes;
+  object["external_bytes"] = rank.external_bytes;
   object["total_bytes"] = rank.total_bytes;
   object["required_bytes"] = rank.required_bytes;
   object["extra_flops_ratio"] = rank.extra_flops_ratio;
@@ -147,12 +148,22 @@ Object OptionsJson(const Plan& plan) {
       dims[Printable(dim->name()->string_view())] = dim->value();
     }
   }
+  List rules;
+  if (options.input_rules() != nullptr) {
+    constexpr const char* kPolicies[] = {"overwrite", "preserve", "external"};
+    for (const fb::InputRule* rule : *options.input_rules()) {
+      rules.push_back(
+          Object{{"name", TextOrNull(Printable(rule->name()->string_view()))},
+                 {"policy", kPolicies[static_cast<size_t>(rule->policy())]}});
+    }
+  }
   List pools;
   for (const TierUse& use : TierUses(plan, plan.ProgramOfRank(0))) {
     pools.push_back(Object{{"name", Printable(use.tier->name()->string_view())},
                            {"size", OrNull(use.tier->capacity())}});
   }
   return Object{
+      {"input_policy", std::move(rules)},
       {"pools", std::move(pools)},
       {"max_allocation", OrNull(options.max_allocation())},
       {"time_limit", OrNull(options.time_limit_seconds())},

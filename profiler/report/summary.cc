@@ -47,6 +47,10 @@ RankSummary SummarizeProgram(const Plan& plan, const Program& program) {
                       .smallest_bytes = table.smallest_bytes()};
   for (const fb::Pool* pool : *table.pools())
     summary.arena_bytes += pool->size();
+  for (const fb::Buffer& buffer : program.buffers) {
+    if (buffer.space() == Space::kCaller)
+      summary.external_bytes += buffer.size();
+  }
   // Older plans record no floor.
   summary.floor_bytes = summary.optimal ? summary.arena_bytes
                                         : std::max(table.floor_bytes(),

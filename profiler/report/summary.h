@@ -31,6 +31,8 @@ struct RankSummary {
   int64_t floor_bytes = 0;
   int64_t weight_bytes = 0;
   int64_t state_bytes = 0;
+  // Inputs in the caller's own memory, which are not in the total.
+  int64_t external_bytes = 0;
   int64_t total_bytes = 0;
   // The total and the reserve, less any weights in ROM.
   int64_t required_bytes = 0;

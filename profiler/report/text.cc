@@ -237,6 +237,10 @@ void PrintSummary(const Plan& plan, const Summary& summary,
     PrintRow("state", rank.state_bytes, "", out);
     PrintRow("total", rank.total_bytes, "", out);
   }
+  if (rank.external_bytes > 0) {
+    PrintRow("external", rank.external_bytes, "inputs in the caller's memory",
+             out);
+  }
   if (rank.host_bytes) {
     PrintRow("host", *rank.host_bytes, "its arenas for the file as it is", out);
   }

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "llvm/ADT/SmallVector.h"
+#include "profiler/verify/lives.h"
 
 namespace memplan {
 namespace {
@@ -50,7 +51,9 @@ class Walk {
 
   void Run(const fb::EntryPoint& entry) {
     for (size_t i = 0; i < values_.size(); ++i) {
-      if (program_.buffers[i].space() != Space::kArena) values_[i] = {1, true};
+      const Space space = program_.buffers[i].space();
+      if (space == Space::kWeight || space == Space::kState)
+        values_[i] = {1, true};
     }
     for (const fb::Port& input : AsSpan(entry.inputs())) {
       const uint32_t buffer = program_.BufferOf(input.operand());
@@ -63,6 +66,13 @@ class Walk {
     for (uint32_t i = begin; i < begin + entry.steps()->count(); ++i) {
       if (findings_.full()) return;
       Visit(i);
+    }
+    for (const fb::Port& input : UnchangedInputs(entry)) {
+      if (const auto writer =
+              values_[program_.BufferOf(input.operand())].writer) {
+        findings_.Add("{0} overwrites input '{1}', which the caller keeps",
+                      names_.Step(*writer), names_.Text(input.name()));
+      }
     }
     for (const fb::Port& output : AsSpan(entry.outputs())) {
       if (output.operand().access() == Access::kAbsent) continue;

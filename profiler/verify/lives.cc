@@ -25,6 +25,9 @@ class LifeDeriver {
       life.from_start = true;
       life.to_end = input.operand().access() == Access::kUpdate;
     }
+    for (const fb::Port& input : UnchangedInputs(entry_)) {
+      LifeOf(input.operand(), begin_).to_end = true;
+    }
     WalkSteps();
     for (const fb::Port& output : AsSpan(entry_.outputs())) {
       if (output.operand().access() == Access::kAbsent) continue;
@@ -136,6 +139,23 @@ class LifeDeriver {
 };
 
 }  // namespace
+
+fb::InputPolicy PolicyOf(const fb::EntryPoint& entry, uint32_t input) {
+  if (entry.input_policies() == nullptr) return fb::InputPolicy::kOverwrite;
+  return entry.input_policies()->GetEnum<fb::InputPolicy>(input);
+}
+
+std::vector<fb::Port> UnchangedInputs(const fb::EntryPoint& entry) {
+  std::vector<fb::Port> unchanged;
+  for (uint32_t i = 0; i < entry.inputs()->size(); ++i) {
+    const fb::Port& port = *entry.inputs()->Get(i);
+    if (port.operand().access() == Access::kWrite &&
+        PolicyOf(entry, i) != fb::InputPolicy::kOverwrite) {
+      unchanged.push_back(port);
+    }
+  }
+  return unchanged;
+}
 
 std::vector<Timeline> DeriveTimelines(const Plan& plan,
                                       const Program& program) {

@@ -39,6 +39,11 @@ struct Timeline {
   std::vector<Life> lives;
 };
 
+fb::InputPolicy PolicyOf(const fb::EntryPoint& entry, uint32_t input);
+
+// The inputs that must be the same after a call as before it.
+std::vector<fb::Port> UnchangedInputs(const fb::EntryPoint& entry);
+
 std::vector<Timeline> DeriveTimelines(const Plan& plan, const Program& program);
 
 // The bytes that are live from `time` until the next level's.

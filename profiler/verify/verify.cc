@@ -1,6 +1,7 @@
 #include "profiler/verify/verify.h"
 
 #include <algorithm>
+#include <set>
 
 #include "profiler/verify/address_map.h"
 #include "profiler/verify/dataflow.h"
@@ -42,6 +43,7 @@ class ProgramVerifier {
     CheckFigure("size of the weights", program_.table->weight_bytes(),
                 CheckApart(Space::kWeight));
     CheckApart(Space::kState);
+    CheckExternal();
   }
 
  private:
@@ -126,6 +128,18 @@ class ProgramVerifier {
       total_bytes += RoundUp(buffer.size(), plan_.root().alignment());
     }
     return total_bytes;
+  }
+
+  void CheckExternal() {
+    std::set<uint16_t> taken;
+    for (uint32_t i = 0; i < program_.buffers.size(); ++i) {
+      const fb::Buffer& buffer = program_.buffers[i];
+      if (buffer.space() != Space::kCaller ||
+          taken.insert(buffer.pool()).second)
+        continue;
+      findings_.Add("'{0}' shares the caller's memory with another input",
+                    names_.Buffer(i));
+    }
   }
 
   void CheckFigure(const char* what, int64_t claimed, int64_t derived) {

@@ -86,6 +86,15 @@ Status Executor::Bind(const Memory& memory) {
              kWorkspaceAlignment)) {
     return refuse("the workspace is too small or misaligned");
   }
+  for (const fb::View& view : program_.views) {
+    const fb::Buffer& buffer = program_.buffers[view.buffer()];
+    if (buffer.space() == Space::kCaller &&
+        (buffer.pool() >= memory.external.size() ||
+         !Holds(memory.external[buffer.pool()], buffer.size(),
+                ElementBytes(view.dtype())))) {
+      return refuse("an external input is missing, too small or misaligned");
+    }
+  }
   MEMPLAN_TRY(backend_->BindWorkspace(memory.workspace));
   memory_ = memory;
   bound_ = true;
@@ -119,6 +128,8 @@ TensorRef Executor::Resolve(const fb::Operand& operand) const noexcept {
   std::byte* base = memory_.state.data();
   if (buffer.space() == Space::kArena) {
     base = memory_.pools[buffer.pool()].data();
+  } else if (buffer.space() == Space::kCaller) {
+    base = memory_.external[buffer.pool()].data();
   } else if (buffer.space() == Space::kWeight) {
     // Loading has refused any step that writes a weight.
     base = const_cast<std::byte*>(memory_.weights.data());

@@ -27,6 +27,9 @@ struct Memory {
   std::span<const std::byte> weights;
   std::span<std::byte> state;
   std::span<std::byte> workspace;
+  // The external inputs, each at the index that is its buffer's `pool`. Bind
+  // again to move one.
+  std::span<const std::span<std::byte>> external;
 };
 
 // Sees each step that reads or writes, every time that it runs.

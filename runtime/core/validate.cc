@@ -92,6 +92,8 @@ class ProgramCheck {
   std::optional<int64_t> RoomFor(const fb::Buffer& buffer) const {
     if (buffer.space() == Space::kWeight) return plan_.weights()->data_bytes();
     if (buffer.space() == Space::kState) return table_.state_bytes();
+    // Binding checks the caller's memory against the size.
+    if (buffer.space() == Space::kCaller) return buffer.size();
     if (buffer.space() != Space::kArena ||
         buffer.pool() >= table_.pools()->size()) {
       return std::nullopt;
@@ -218,11 +220,21 @@ class ProgramCheck {
   }
 
   Status Ports(const fb::EntryPoint& entry) const {
+    if (const auto* policies = entry.input_policies()) {
+      MEMPLAN_TRY(Require(policies->size() == entry.inputs()->size(),
+                          "an input has no policy"));
+      for (uint32_t i = 0; i < policies->size(); ++i) {
+        MEMPLAN_TRY(Require(
+            policies->GetEnum<fb::InputPolicy>(i) <= fb::InputPolicy::MAX,
+            "an input's policy is out of range"));
+      }
+    }
     for (const fb::Port& port : AsSpan(entry.inputs())) {
       MEMPLAN_TRY(Operand(port.operand()));
       MEMPLAN_TRY(
           Require(Writes(port.operand().access()) &&
-                      IsIn(program_.BufferOf(port.operand()), Space::kArena),
+                      (IsIn(program_.BufferOf(port.operand()), Space::kArena) ||
+                       IsIn(program_.BufferOf(port.operand()), Space::kCaller)),
                   "an input is not written to the arena"));
     }
     for (const fb::Port& port : AsSpan(entry.outputs())) {
@@ -366,6 +378,12 @@ Status Validate(const fb::Plan& plan) {
     for (const fb::Tier* tier : *tiers) {
       MEMPLAN_TRY(Require(IsSize(tier->capacity().value_or(0)),
                           "a tier's capacity is out of range"));
+    }
+  }
+  if (const auto* rules = plan.options()->input_rules()) {
+    for (const fb::InputRule* rule : *rules) {
+      MEMPLAN_TRY(Require(rule->policy() <= fb::InputPolicy::MAX,
+                          "an input's policy is out of range"));
     }
   }
   for (const fb::Program* program : *plan.programs()) {

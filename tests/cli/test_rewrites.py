@@ -36,7 +36,7 @@ class RewriteTest(CommandTest):
         return report
 
     def profiled(self, *flags):
-        plan, weights = self.tmp / "llama.mplan", self.tmp / "llama.safetensors"
+        plan, weights = self.plan, self.weights
         self.planned("-o", plan, "--weights-out", weights, *flags)
         self.call("verify", plan, "--model", self.model)
         arguments = ["--weights", weights, "--input", self.tokens]
@@ -102,3 +102,17 @@ class RewriteTest(CommandTest):
         self.assertEqual(self.planned(*flags)["rewrites"], [])
         flags += ["--arena-budget", "min"]
         self.call("plan", self.model, *flags, status=2, says=["as given"])
+
+    def test_input_policies(self):
+        wanted = self.profiled()[1]
+        report, got = self.profiled("--input-policy", "External")
+        self.assertEqual(got, wanted)
+        self.assertEqual(report["external_bytes"], 8 * len(read_npy(self.tokens)[2]))
+        name = report["entry_points"][0]["inputs"][0]["name"]
+        report, got = self.profiled("--input-policy", f"{name}=preserve")
+        self.assertEqual(got, wanted)
+        rules = report["options"]["input_policy"]
+        self.assertEqual(rules, [{"name": name, "policy": "preserve"}])
+        for text, words in (("keep", "preserve or"), ("nope=external", name)):
+            flags = ["--input-policy", text]
+            self.call("plan", self.model, *flags, status=2, says=[words])
