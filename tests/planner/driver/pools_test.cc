@@ -84,8 +84,9 @@ TEST(PoolsTest, PoolsDoNotChangeTheOutputs) {
 TEST(PoolsTest, StreamsStayApartInEveryPool) {
   for (uint32_t seed = 0; seed < 20; ++seed) {
     const Graph graph = MakeTwoStreamGraph(seed);
-    const int64_t bytes = TestPlan(graph).arena_bytes();
-    const TestPlan plan(graph, {.algorithm = Algorithm::kGreedy,
+    const int64_t bytes = TestPlan(graph, {.as_given = true}).arena_bytes();
+    const TestPlan plan(graph, {.as_given = true,
+                                .algorithm = Algorithm::kGreedy,
                                 .tiers = {{"sram", bytes / 3}, {"dram"}},
                                 .max_allocation = bytes / 2});
     ASSERT_THAT(Verify(plan.plan()), IsEmpty()) << seed;

@@ -22,15 +22,16 @@ TEST(PropertiesTest, PlannedAndUnsharedGiveTheSameOutputs) {
   for (uint32_t seed = 0; seed < 300; ++seed) {
     SCOPED_TRACE(seed);
     const auto [graph, inputs] = MakeRandomGraph(seed);
-    const TestPlan planned(graph, {.alignment = 4});
+    // Dead code would hide most steps, and whether state updates are folded.
+    const TestPlan planned(graph, {.as_given = seed % 4 < 2, .alignment = 4});
     // No transform has touched this one.
     const TestPlan unshared(
         Job{{NumberVersions(DropUnusedStorages(graph))}, std::vector<Rank>(1)},
         {.algorithm = Algorithm::kNone});
     ASSERT_THAT(Verify(planned.plan()), IsEmpty());
     ASSERT_THAT(Verify(unshared.plan()), IsEmpty());
-    folded +=
-        planned.table().steps()->size() < unshared.table().steps()->size();
+    folded += seed % 4 < 2 && planned.table().steps()->size() <
+                                  unshared.table().steps()->size();
 
     const auto ours = planned.Load();
     const auto reference = unshared.Load();
@@ -42,7 +43,7 @@ TEST(PropertiesTest, PlannedAndUnsharedGiveTheSameOutputs) {
     ASSERT_LE(profile.measured_bytes, planned.arena_bytes());
     ASSERT_LE(profile.measured_live_bytes, planned.table().lower_bound_bytes());
   }
-  EXPECT_GT(folded, 50);
+  EXPECT_GT(folded, 25);
 }
 
 TEST(PropertiesTest, TheVerifierAndTheProfilerEachCatchABrokenOffset) {
@@ -50,7 +51,7 @@ TEST(PropertiesTest, TheVerifierAndTheProfilerEachCatchABrokenOffset) {
   for (uint32_t seed = 0; seed < 100; seed += 2) {
     SCOPED_TRACE(seed);
     const auto [graph, inputs] = MakeRandomGraph(seed);
-    TestPlan plan(graph);
+    TestPlan plan(graph, {.as_given = true});
     const Program program = plan.plan().program(0);
     const Names names(plan.plan(), program);
     const std::vector<Life> lives =
@@ -98,7 +99,7 @@ std::vector<std::bitset<128>> Closure(const Program& program) {
 TEST(PropertiesTest, TwoStreamsNeverShareBytesWithoutAnOrdering) {
   int shared_across_streams = 0;
   for (uint32_t seed = 0; seed < 150; ++seed) {
-    const TestPlan plan(MakeTwoStreamGraph(seed));
+    const TestPlan plan(MakeTwoStreamGraph(seed), {.as_given = true});
     ASSERT_THAT(Verify(plan.plan()), IsEmpty()) << seed;
     const Program program = plan.plan().program(0);
     const auto before = Closure(program);
@@ -125,9 +126,18 @@ TEST(PropertiesTest, TwoStreamsNeverShareBytesWithoutAnOrdering) {
   EXPECT_GT(shared_across_streams, 150);
 }
 
+TEST(PropertiesTest, RewritesKeepTwoStreamsInOrder) {
+  const std::vector<Array> inputs = {ToArray(Floats(16, 3), {16})};
+  for (uint32_t seed = 0; seed < 50; ++seed) {
+    const TestPlan plan(MakeTwoStreamGraph(seed), {.smallest = true});
+    ASSERT_THAT(Verify(plan.plan()), IsEmpty()) << seed;
+    ASSERT_THAT(Invoke(*plan.Load(), inputs)[0], testing::Each(3)) << seed;
+  }
+}
+
 TEST(PropertiesTest, TheVerifierCatchesAMissingEvent) {
   for (uint32_t seed = 0; seed < 50; ++seed) {
-    TestPlan plan(MakeTwoStreamGraph(seed));
+    TestPlan plan(MakeTwoStreamGraph(seed), {.as_given = true});
     // Nothing else can order what the first wait orders.
     ASSERT_TRUE(plan.Edit([](fb::ProgramT& program) {
                       const auto wait = std::ranges::find(

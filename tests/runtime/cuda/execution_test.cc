@@ -73,7 +73,7 @@ TEST_P(CudaTest, RandomGraphsGiveWhatTheCpuGives) {
 TEST_P(CudaTest, TwoStreamsRunAndReplayInOrder) {
   for (uint32_t seed = 0; seed < 20; ++seed) {
     SCOPED_TRACE(seed);
-    const TestPlan plan(MakeTwoStreamGraph(seed));
+    const TestPlan plan(MakeTwoStreamGraph(seed), {.as_given = true});
     const auto session = plan.Load(OnDevice());
     ASSERT_THAT(Invoke(*session, {Ramp(1)})[0], testing::Each(1));
     ASSERT_TRUE(session->executor().Capture(0).ok());
