@@ -8,6 +8,7 @@
 #include "planner/transform/recompute/recompute.h"
 #include "planner/transform/rewrite.h"
 #include "planner/transform/schedule/in_place.h"
+#include "planner/transform/schedule/reorder.h"
 #include "planner/transform/simplify/concats.h"
 #include "planner/transform/simplify/copies.h"
 #include "planner/transform/simplify/dead_code.h"
@@ -50,6 +51,7 @@ class Editor {
     Offer(Kind::kDeadCode, RemoveDeadCode(draft_.graph));
     Offer(Kind::kCopyElision, ElideCopies(draft_.graph, goal_.alignment));
     Offer(Kind::kConcatElision, ElideConcats(draft_.graph, goal_.alignment));
+    Schedule();
   }
 
   void Fuse() {
@@ -74,6 +76,15 @@ class Editor {
   }
 
  private:
+  void Schedule() {
+    auto [graph, sites] =
+        Reorder(NumberVersions(draft_.graph), goal_.alignment);
+    if (sites.empty()) return;
+    if (Offer(Kind::kReordering, {ForgetVersions(graph), std::move(sites)})) {
+      draft_.numbered = std::make_shared<const Graph>(std::move(graph));
+    }
+  }
+
   // Takes it unless it changes nothing or raises the peak.
   bool Offer(Kind kind, Rewritten rewritten) {
     if (rewritten.sites.empty()) return false;
@@ -86,6 +97,7 @@ class Editor {
     Credit(draft_, kind, rewritten.sites, peak_bytes,
            CountFlops(rewritten.graph));
     draft_.graph = DropUnusedStorages(std::move(rewritten.graph));
+    draft_.numbered.reset();
     return true;
   }
 
@@ -158,7 +170,10 @@ Draft Shrinker::Smallest() const {
 }
 
 Draft Shrinker::Finish(Draft draft) const {
-  Rewritten merged = RunInPlace(NumberVersions(std::move(draft.graph)));
+  Rewritten merged =
+      RunInPlace(draft.numbered ? *draft.numbered
+                                : NumberVersions(std::move(draft.graph)));
+  draft.numbered.reset();
   draft.graph = DropUnusedStorages(std::move(merged.graph));
   Credit(draft, Kind::kInPlace, merged.sites,
          PeakBytes(draft.graph, alignment_, /*in_place=*/false), draft.flops);

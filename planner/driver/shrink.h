@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <vector>
 
 #include "planner/ir/graph.h"
@@ -17,6 +18,9 @@ struct Draft {
   double flops = 0;
   // At most one of each kind.
   std::vector<fb::RewriteT> rewrites;
+  // If reordering was the last change: the graph with the versions from before
+  // it, by which the verifier can check the new order.
+  std::shared_ptr<const Graph> numbered;
 };
 
 class Shrinker {

@@ -7,6 +7,7 @@
 
 #include "planner/analysis/footprint.h"
 #include "planner/transform/schedule/in_place.h"
+#include "planner/transform/schedule/reorder.h"
 #include "planner/transform/simplify/concats.h"
 #include "planner/transform/simplify/copies.h"
 #include "planner/transform/simplify/dead_code.h"
@@ -107,6 +108,8 @@ constexpr Transform kTransforms[] = {
      [](Graph g) { return ElideCopies(std::move(g), kWordAlignment); }, 60},
     {"ElideConcats", Kind::kConcatElision,
      [](Graph g) { return ElideConcats(std::move(g), kWordAlignment); }, 20},
+    {"Reorder", Kind::kReordering,
+     [](Graph g) { return Reorder(std::move(g), kWordAlignment); }, 60, true},
     {"RunInPlace", Kind::kInPlace, RunInPlace, 100, true},
     {"Tile", Kind::kTiling, [](Graph g) { return Tile(g, kAllItCan); }, 5},
     {"TileThinly", Kind::kTiling,

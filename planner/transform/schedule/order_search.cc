@@ -1,0 +1,194 @@
+#include "planner/transform/schedule/order_search.h"
+
+#include <algorithm>
+#include <utility>
+#include <vector>
+
+#include "llvm/ADT/STLExtras.h"
+#include "planner/transform/schedule/exact_order.h"
+
+namespace memplan {
+namespace {
+
+constexpr int kOrderRounds = 4;
+// The most tasks that move together.
+constexpr size_t kMaxConvoy = 8;
+// How far a window reaches to each side of a peak that is not the highest.
+constexpr int64_t kLocalReach = 10;
+
+// Work counts the tasks looked at. Moves have a share for each task.
+constexpr int64_t kMoveWorkPerTask = 1500;
+constexpr int64_t kLocalWindowWork = 300;
+constexpr int64_t kHighestWindowsWork = 100'000;
+
+enum class Direction { kEarlier = -1, kLater = 1 };
+
+class PeakSearch {
+ public:
+  explicit PeakSearch(TaskOrder& order)
+      : order_(order),
+        move_work_(kMoveWorkPerTask * order.size()),
+        tied_in_(order.size()) {}
+
+  // Moves come first: they seldom raise one peak to lower another.
+  void Run() {
+    for (int round = 0; round < kOrderRounds; ++round) {
+      bool improved = MoveAll(Direction::kEarlier);
+      improved |= MoveAll(Direction::kLater);
+      if (round == 0) improved |= order_.Offer(0, OnDemand());
+      improved |= SearchWindows();
+      if (!improved) return;
+    }
+  }
+
+ private:
+  bool MoveAll(Direction direction) {
+    std::vector<uint32_t> ids = order_.ids();
+    // Those ahead go first, and so make way.
+    if (direction == Direction::kLater) std::ranges::reverse(ids);
+    bool improved = false;
+    for (const uint32_t id : ids) improved |= Move(id, direction);
+    return improved;
+  }
+
+  // Sinks a task that takes memory, or hoists one that frees it, up to the next
+  // task that is tied to it. Failing that, the two go on as a convoy.
+  bool Move(uint32_t id, Direction direction) {
+    const int64_t step = static_cast<int64_t>(direction);
+    const int64_t start = order_.position(id);
+    const auto goes_on = [&](int64_t at) {
+      return at >= 0 && at < order_.size() && move_work_ > 0;
+    };
+    ++move_;
+    convoy_.clear();
+    passed_.clear();
+    // The most that the tasks passed can be relieved of.
+    int64_t relief_bytes = 0;
+    for (int64_t at = start; goes_on(at) && convoy_.size() < kMaxConvoy;) {
+      Join(order_.ids()[at], direction);
+      relief_bytes +=
+          step * (order_.bytes_before(at + 1) - order_.bytes_before(at));
+      const size_t passed_before = passed_.size();
+      for (at += step; goes_on(at) && tied_in_[order_.ids()[at]] != move_;
+           at += step) {
+        passed_.push_back(order_.ids()[at]);
+        --move_work_;
+      }
+      if (relief_bytes > 0 && passed_.size() > passed_before &&
+          OfferMove(start, direction)) {
+        return true;
+      }
+    }
+    return false;
+  }
+
+  void Join(uint32_t id, Direction direction) {
+    convoy_.push_back(id);
+    const Task& task = order_.task(id);
+    const auto& tied =
+        direction == Direction::kLater ? task.successors : task.predecessors;
+    for (const uint32_t other : tied) tied_in_[other] = move_;
+    move_work_ -= std::ssize(tied);
+  }
+
+  bool OfferMove(int64_t start, Direction direction) {
+    std::vector<uint32_t> ids = passed_;
+    llvm::append_range(ids, convoy_);
+    move_work_ -= std::ssize(ids);
+    if (direction == Direction::kLater) return order_.Offer(start, ids);
+    std::ranges::reverse(ids);
+    return order_.Offer(start + 1 - std::ssize(ids), ids);
+  }
+
+  // Depth first from the tasks that nothing follows, which finishes one branch
+  // before it starts the next, however long they are.
+  std::vector<uint32_t> OnDemand() const {
+    std::vector<uint32_t> ids;
+    std::vector<bool> reached(order_.size());
+    // A task, and how many of its predecessors have been seen to.
+    std::vector<std::pair<uint32_t, size_t>> stack;
+    for (const uint32_t root : order_.ids()) {
+      if (order_.task(root).successors.empty()) stack.emplace_back(root, 0);
+      while (!stack.empty()) {
+        auto& [id, seen] = stack.back();
+        const auto& predecessors = order_.task(id).predecessors;
+        if (seen == predecessors.size()) {
+          ids.push_back(id);
+          stack.pop_back();
+        } else if (const uint32_t next = predecessors[seen++]; !reached[next]) {
+          reached[next] = true;
+          stack.emplace_back(next, 0);
+        }
+      }
+    }
+    return ids;
+  }
+
+  bool IsLocalPeak(int64_t at) const {
+    const int64_t bytes = order_.bytes_during(at);
+    return (at == 0 || order_.bytes_during(at - 1) < bytes) &&
+           (at + 1 == order_.size() || order_.bytes_during(at + 1) <= bytes);
+  }
+
+  // The last position of a window on one side of `peak`. It stops short of any
+  // higher task, or else at the narrowest point in the far half of its reach.
+  int64_t WindowEdge(int64_t peak, int64_t reach, Direction direction) const {
+    const int64_t step = static_cast<int64_t>(direction);
+    const auto crossing_bytes = [&](int64_t at) {
+      return order_.bytes_before(step > 0 ? at + 1 : at);
+    };
+    int64_t edge = peak;
+    for (int64_t distance = 1; distance <= reach; ++distance) {
+      const int64_t at = peak + step * distance;
+      if (at < 0 || at == order_.size() ||
+          order_.bytes_during(at) > order_.bytes_during(peak)) {
+        return at - step;
+      }
+      if (2 * distance <= reach || crossing_bytes(at) <= crossing_bytes(edge)) {
+        edge = at;
+      }
+    }
+    return edge;
+  }
+
+  bool SearchAround(int64_t peak, int64_t reach, int64_t& work) {
+    const int64_t begin = WindowEdge(peak, reach, Direction::kEarlier);
+    const int64_t end = WindowEdge(peak, reach, Direction::kLater) + 1;
+    return work > 0 && end - begin > 1 &&
+           OrderExactly(order_, begin, end, work);
+  }
+
+  bool SearchWindows() {
+    const bool small = order_.size() <= kMaxExactTasks;
+    bool improved =
+        small && OrderExactly(order_, 0, order_.size(), highest_work_);
+    const int64_t highest_bytes = order_.Peak(0, order_.size());
+    for (int64_t at = 0; at < order_.size(); ++at) {
+      if (!IsLocalPeak(at)) continue;
+      int64_t work = kLocalWindowWork;
+      improved |= SearchAround(at, kLocalReach, work);
+      if (!small && order_.bytes_during(at) == highest_bytes) {
+        improved |= SearchAround(at, kMaxExactTasks / 2 - 1, highest_work_);
+      }
+    }
+    return improved;
+  }
+
+  TaskOrder& order_;
+  int64_t move_work_;
+  int64_t highest_work_ = kHighestWindowsWork;
+  // Of the current move, in the order in which it met them.
+  std::vector<uint32_t> convoy_;
+  std::vector<uint32_t> passed_;
+  // By task, the last move whose convoy could not pass it.
+  std::vector<int64_t> tied_in_;
+  int64_t move_ = 0;
+};
+
+}  // namespace
+
+void LowerPeaks(TaskOrder& order) {
+  if (order.size() > 1) PeakSearch(order).Run();
+}
+
+}  // namespace memplan
