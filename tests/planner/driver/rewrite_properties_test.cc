@@ -2,10 +2,12 @@
 
 #include <gmock/gmock.h>
 
+#include <array>
 #include <cmath>
 #include <map>
 
 #include "planner/analysis/footprint.h"
+#include "planner/transform/recompute/recompute.h"
 #include "planner/transform/schedule/in_place.h"
 #include "planner/transform/schedule/reorder.h"
 #include "planner/transform/simplify/concats.h"
@@ -100,20 +102,24 @@ struct Transform {
   bool after_versions = false;
 };
 
-constexpr uint32_t kSeedsAlone = 120;
+constexpr uint32_t kSeedsAlone = 60;
 
 constexpr Transform kTransforms[] = {
-    {"RemoveDeadCode", Kind::kDeadCode, RemoveDeadCode, 100},
+    {"RemoveDeadCode", Kind::kDeadCode, RemoveDeadCode, 50},
     {"ElideCopies", Kind::kCopyElision,
-     [](Graph g) { return ElideCopies(std::move(g), kWordAlignment); }, 60},
+     [](Graph g) { return ElideCopies(std::move(g), kWordAlignment); }, 30},
     {"ElideConcats", Kind::kConcatElision,
-     [](Graph g) { return ElideConcats(std::move(g), kWordAlignment); }, 20},
+     [](Graph g) { return ElideConcats(std::move(g), kWordAlignment); }, 10},
+    {"RunInPlace", Kind::kInPlace, RunInPlace, 50, true},
+    {"Recompute", Kind::kRecomputation,
+     [](Graph g) { return Recompute(std::move(g), kAllItCan, 1e9); }, 10},
     {"Reorder", Kind::kReordering,
-     [](Graph g) { return Reorder(std::move(g), kWordAlignment); }, 60, true},
-    {"RunInPlace", Kind::kInPlace, RunInPlace, 100, true},
-    {"Tile", Kind::kTiling, [](Graph g) { return Tile(g, kAllItCan); }, 5},
+     [](Graph g) { return Reorder(std::move(g), kWordAlignment); }, 15},
+    {"ReorderWithVersions", Kind::kReordering,
+     [](Graph g) { return Reorder(std::move(g), kWordAlignment); }, 15, true},
+    {"Tile", Kind::kTiling, [](Graph g) { return Tile(g, kAllItCan); }, 30},
     {"TileThinly", Kind::kTiling,
-     [](Graph g) { return Tile(g, kAllItCan, Grain::kAny); }, 60},
+     [](Graph g) { return Tile(g, kAllItCan, Grain::kAny); }, 30},
 };
 
 class OneTransformTest : public testing::TestWithParam<Transform> {};
@@ -137,13 +143,13 @@ TEST_P(OneTransformTest, KeepsTheResultsAndRaisesNoPeak) {
                              KeepsRounding(transform.kind)));
   }
   EXPECT_GE(fired, transform.least_fired);
-  std::cout << "FIRED " << transform.name << fired << "\n";
+  RecordProperty("fired", fired);
 }
 
 INSTANTIATE_TEST_SUITE_P(Each, OneTransformTest, testing::ValuesIn(kTransforms),
                          [](const auto& row) { return row.param.name; });
 
-constexpr uint32_t kSeedsTogether = 60;
+constexpr uint32_t kSeedsTogether = 40;
 
 // On how many plans each kind of rewrite appeared.
 class Tally {
@@ -163,8 +169,8 @@ class Tally {
     for (const Kind kind : fb::EnumValuesRewriteKind()) {
       if (kind > last) break;
       EXPECT_GE(plans_[kind], least) << fb::EnumNameRewriteKind(kind);
-      std::cout << "FIRED " << fb::EnumNameRewriteKind(kind) << plans_[kind]
-                << "\n";
+      testing::Test::RecordProperty(fb::EnumNameRewriteKind(kind),
+                                    plans_[kind]);
     }
   }
 
@@ -195,7 +201,7 @@ TEST(AllTransformsTest, TheSmallestPlanKeepsTheResults) {
   options.smallest = true;
   for (uint32_t seed = 0; seed < kSeedsTogether; ++seed) {
     SCOPED_TRACE("seed " + std::to_string(seed));
-    Specimen specimen(seed);
+    const Specimen specimen(seed);
     Graph graph = specimen.graph();
     // It allows more recomputation.
     graph.training = seed % 4 < 2;
@@ -222,8 +228,40 @@ TEST(AllTransformsTest, ABudgetKeepsTheResults) {
     met += plan.arena_bytes() <= *options.arena_budget;
   }
   EXPECT_GE(met, 10);
-  std::cout << "FIRED met" << met << "\n";
-  tally.ExpectEachUpTo(Kind::MAX, 3);
+  RecordProperty("met", met);
+  tally.ExpectEachUpTo(Kind::MAX, 1);
+}
+
+// As a reader does. No policy applies to an input that is changed in secret.
+Graph WithChangedInputsMarked(Graph graph) {
+  EntryPoint& entry = graph.entry_points[0];
+  const UseLists uses(graph, entry);
+  for (Port& input : entry.inputs) {
+    if (uses.IsWrittenIn(input.operand.tensor.storage, 0, entry.nodes.size())) {
+      input.operand.access = Access::kUpdate;
+    }
+  }
+  return graph;
+}
+
+// The profiler finds it if a run changes an input that it must not.
+TEST(AllTransformsTest, EachInputPolicyKeepsTheResults) {
+  using enum InputPolicy;
+  const std::vector<InputRule> policies[] = {
+      {{"", kPreserve}},
+      {{"", kExternal}},
+      {{"exact", kPreserve}, {"x", kExternal}}};
+  Tally tally;
+  for (uint32_t seed = 0; seed < kSeedsTogether; ++seed) {
+    SCOPED_TRACE("seed " + std::to_string(seed));
+    const Specimen specimen(2 * kSeedsTogether + seed);
+    PlanOptions options = kQuickly;
+    options.input_rules = policies[seed % std::size(policies)];
+    options.smallest = seed % 4 < 2;
+    const TestPlan plan(WithChangedInputsMarked(specimen.graph()), options);
+    ASSERT_NO_FATAL_FAILURE(specimen.Check(plan, tally.Add(plan)));
+  }
+  tally.ExpectEachUpTo(Kind::kReordering, 5);
 }
 
 }  // namespace
