@@ -1,10 +1,12 @@
 """Real weights from the Hugging Face Hub: about 900 MB of downloads."""
 
+import json
+
 import pytest
 import timm
 import torch
 import transformers as hf
-from harness import FORMS, FirstOutput, check
+from harness import FORMS, FirstOutput, check, export, memplan
 
 
 def language_model(name):
@@ -37,3 +39,37 @@ def test_pretrained(name, form, tmp_path):
     print(f"{name} ({form}): relative error {error:.1e}")
     for large in ("m.pt2", "m.safetensors"):
         (tmp_path / large).unlink()
+
+
+class NextToken(FirstOutput):
+    def forward(self, x):
+        return self.model(x, logits_to_keep=1).logits
+
+
+LONG_PROMPTS = {
+    "openai-community/gpt2": 1024,
+    "HuggingFaceTB/SmolLM2-135M-Instruct": 2048,
+}
+
+
+def long_prompt(name):
+    model, prompt = language_model(name)
+    tokens = LONG_PROMPTS[name]
+    return NextToken(model).eval(), prompt.repeat(1, tokens)[:, :tokens].clone()
+
+
+@pytest.mark.parametrize("name", LONG_PROMPTS)
+def test_smallest_arena(name, tmp_path):
+    model, x = long_prompt(name)
+    program = export(model, [x], "core")
+    plan, weights = tmp_path / "m.mplan", tmp_path / "m.safetensors"
+    measured = []
+    for flags in ([], ["--arena-budget", "min"]):
+        error = check(model, [x], "core", tmp_path, 1e-4, flags, program)
+        arguments = plan, "--weights", weights, "--input", tmp_path / "input_0.npy"
+        report = json.loads(memplan("profile", *arguments, "--json"))
+        measured.append(report["measured_bytes"])
+        print(f"{name} {flags}: relative error {error:.1e}, {measured[-1]} bytes")
+    assert measured[1] < measured[0] / 2
+    for large in (tmp_path / "m.pt2", weights):
+        large.unlink()

@@ -119,6 +119,8 @@ TEST(Pt2GraphTest, TrainingGraphReturnsItsLossAndGradients) {
   ASSERT_EQ(Entry(graph).outputs.size(), 3);
   EXPECT_THAT(Output(graph, 0).shape, IsEmpty());
   EXPECT_THAT(Output(graph, 1).shape, ElementsAre(2, 3));
+  EXPECT_TRUE(graph.training);
+  EXPECT_FALSE(Fixture("training_batch_norm").training);
 }
 
 TEST(Pt2GraphTest, AutocastInsertsCasts) {
