@@ -57,8 +57,7 @@ def core(module, inputs):
 
 
 def joint(module, inputs):
-    with sdpa_kernel(SDPBackend.MATH):
-        return _export_forward_backward(export(copy.deepcopy(module), inputs, "raw"))
+    return _export_forward_backward(export(copy.deepcopy(module), inputs, "raw"))
 
 
 CAPTURES = {"traced": traced, "core": core, "joint": joint}
@@ -71,7 +70,7 @@ def loss_and_gradients(module, inputs):
     return dict(enumerate(map(as_array, outputs)))
 
 
-def text_step(family, **config):
+def text_step(family, batch=2, **config):
     config = hf.AutoConfig.for_model(
         family,
         vocab_size=97,
@@ -87,10 +86,11 @@ def text_step(family, **config):
     auto = hf.AutoModelForTokenClassification
     if family != "bert":
         auto = hf.AutoModelForCausalLM
-    labels = torch.randint(97, (2, 128))
+    labels = torch.randint(97, (batch, 128))
     labels[0, :9] = -100
     # Evaluation turns off dropout, whose random numbers are opaque.
-    return Loss(auto.from_config(config)).eval(), [torch.randint(97, (2, 128)), labels]
+    model = Loss(auto.from_config(config)).eval()
+    return model, [torch.randint(97, (batch, 128)), labels]
 
 
 def resnet_step():
@@ -112,7 +112,8 @@ def resnet_step():
 
 STEPS = {
     "llama": lambda: text_step("llama", intermediate_size=96, num_key_value_heads=2),
-    "gpt2": lambda: text_step("gpt2"),
+    # PyTorch 2.16 fails to make GPT-2's joint graph with a larger batch.
+    "gpt2": lambda: text_step("gpt2", batch=1),
     "bert": lambda: text_step("bert", intermediate_size=96, num_labels=97),
     "resnet": resnet_step,
 }

@@ -127,13 +127,25 @@ void LowerAttentionBackward(Call& call) {
            ElementCount(call.In("cum_seq_q").shape) == 0));
   std::optional<Tensor> mask = AttentionMask(call);
   if (mask) mask = Must(Broadcast(*mask, Batched(q, q.shape[2], k.shape[2])));
+  const Attributes attributes = AttentionAttributes(call, q, k);
+  const Tensor v = call.In("value");
+  const Tensor y = call.In("out");
+  const Tensor dq = call.Result(0);
+  Tensor sums = call.In("logsumexp");
+  // A joint graph decomposes the CPU's forward operator alone, and then passes
+  // the attention weights here. Attend again, with dq as scratch.
+  if (sums.rank() == 4 && call.node().name.contains("cpu")) {
+    sums = call.Temporary(DType::kF32, {q.shape[0], q.shape[1], q.shape[2]});
+    Require(q.dtype != DType::kF64);
+    call.Emit(
+        Op::kAttention, attributes,
+        {Read(q), Read(k), Read(v), Optional(mask), Write(dq), Write(sums)});
+  }
   ZeroResults(call, 3);
-  call.Emit(
-      Op::kAttentionBackward, AttentionAttributes(call, q, k),
-      {Read(call.In(0)), Read(q), Read(k), Read(call.In("value")),
-       Optional(mask), Read(call.In("out")),
-       Read(PerQuery(call.In("logsumexp"), q.shape[2])), Write(call.Result(0)),
-       Write(call.Result(1)), Write(call.Result(2))});
+  call.Emit(Op::kAttentionBackward, attributes,
+            {Read(call.In(0)), Read(q), Read(k), Read(v), Optional(mask),
+             Read(y), Read(PerQuery(sums, q.shape[2])), Write(dq),
+             Write(call.Result(1)), Write(call.Result(2))});
 }
 
 }  // namespace
