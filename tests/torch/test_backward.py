@@ -126,14 +126,19 @@ def class_losses(loss):
 
 def losses():
     def binary(x, target, **options):
-        return F.binary_cross_entropy(x.sigmoid(), target.to(x), x.detach(), **options)
+        weight = x.detach().abs()
+        return F.binary_cross_entropy(x.sigmoid(), target.to(x), weight, **options)
 
     def logits(x, target, **options):
-        weights = {"weight": x.detach(), "pos_weight": x[0].detach().exp()}
+        weights = {"weight": x.detach().abs(), "pos_weight": x[0].detach().exp()}
         loss = F.binary_cross_entropy_with_logits
         return loss(x, target.to(x), **weights, **options)
 
-    yield from class_losses(F.nll_loss)
+    # Terms of one sign: PyTorch's bf16 sums are too coarse for any that cancel.
+    def likelihood(x, *arguments, **options):
+        return F.nll_loss(-x.abs(), *arguments, **options)
+
+    yield from class_losses(likelihood)
     smoothed = partial(F.cross_entropy, label_smoothing=0.1)
     yield smoothed, (3, 4), torch.tensor([1, -100, 3])
     for reduction in REDUCTIONS:
