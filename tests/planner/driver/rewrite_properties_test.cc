@@ -7,6 +7,9 @@
 #include <map>
 
 #include "planner/analysis/footprint.h"
+#include "planner/transform/fuse/attention.h"
+#include "planner/transform/fuse/chains.h"
+#include "planner/transform/fuse/norms.h"
 #include "planner/transform/recompute/recompute.h"
 #include "planner/transform/schedule/in_place.h"
 #include "planner/transform/schedule/reorder.h"
@@ -111,6 +114,12 @@ constexpr Transform kTransforms[] = {
     {"ElideConcats", Kind::kConcatElision,
      [](Graph g) { return ElideConcats(std::move(g), kWordAlignment); }, 10},
     {"RunInPlace", Kind::kInPlace, RunInPlace, 50, true},
+    {"FuseAttention", Kind::kAttentionFusion,
+     [](Graph g) { return FuseAttention(std::move(g), kAllItCan); }, 5},
+    {"FuseNorms", Kind::kNormFusion,
+     [](Graph g) { return FuseNorms(std::move(g), kAllItCan); }, 5},
+    {"FuseChains", Kind::kChainFusion,
+     [](Graph g) { return FuseChains(std::move(g), kAllItCan); }, 15},
     {"Recompute", Kind::kRecomputation,
      [](Graph g) { return Recompute(std::move(g), kAllItCan, 1e9); }, 10},
     {"Reorder", Kind::kReordering,
