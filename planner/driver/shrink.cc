@@ -5,6 +5,9 @@
 
 #include "planner/analysis/flops.h"
 #include "planner/analysis/footprint.h"
+#include "planner/transform/fuse/attention.h"
+#include "planner/transform/fuse/chains.h"
+#include "planner/transform/fuse/norms.h"
 #include "planner/transform/recompute/recompute.h"
 #include "planner/transform/rewrite.h"
 #include "planner/transform/schedule/in_place.h"
@@ -55,8 +58,14 @@ class Editor {
   }
 
   void Fuse() {
-    // FUSE: if (!done() && Offer(Kind::kAttentionFusion,
-    // FuseAttention(draft_.graph, goal_))) Simplify(); and so on
+    bool changed = false;
+    for (const auto& [kind, fuse] :
+         {std::pair(Kind::kAttentionFusion, &FuseAttention),
+          std::pair(Kind::kNormFusion, &FuseNorms),
+          std::pair(Kind::kChainFusion, &FuseChains)}) {
+      if (!done()) changed |= Offer(kind, fuse(draft_.graph, goal_));
+    }
+    if (changed) Simplify();
   }
 
   // `slack_bytes` are left for tiling to save.

@@ -1,0 +1,175 @@
+#include "planner/transform/fuse/sites.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "llvm/ADT/STLExtras.h"
+#include "planner/analysis/footprint.h"
+
+namespace memplan::fuse {
+namespace {
+
+// Sites are judged together, so dropping one can expose another.
+constexpr int kMostRounds = 6;
+
+// The most bytes live in a range of nodes, from a binary tree of maxima.
+class Heights {
+ public:
+  explicit Heights(const std::vector<int64_t>& live) : tree_(live.size()) {
+    tree_.insert(tree_.end(), live.begin(), live.end());
+    for (size_t i = live.size(); i-- > 1;) {
+      tree_[i] = std::max(tree_[2 * i], tree_[2 * i + 1]);
+    }
+  }
+
+  int64_t peak() const { return tree_[1]; }
+
+  int64_t Over(const Site& site) const {
+    size_t low = site.last;
+    for (const size_t index : site.replaced) low = std::min(low, index);
+    low += tree_.size() / 2;
+    size_t high = site.last + 1 + tree_.size() / 2;
+    int64_t most = 0;
+    for (; low < high; low /= 2, high /= 2) {
+      if (low % 2 == 1) most = std::max(most, tree_[low++]);
+      if (high % 2 == 1) most = std::max(most, tree_[--high]);
+    }
+    return most;
+  }
+
+ private:
+  std::vector<int64_t> tree_;
+};
+
+bool IsRunnable(const Node& node) {
+  for (size_t i = 0; i < node.operands.size(); ++i) {
+    if (Reads(node.operands[i].access) && ClobbersInput(node, i)) return false;
+  }
+  return !SignatureFault(node);
+}
+
+// No two of the sites replace one node, nor does one look through a node that
+// another replaces.
+std::vector<Site> FindSites(Graph& graph, const Flow& flow,
+                            const Heights& heights, const Goal& goal,
+                            SiteFinder find) {
+  std::vector<Site> sites;
+  std::vector<bool> taken(flow.size());
+  std::vector<bool> passed(flow.size());
+  for (uint32_t index = flow.size(); index-- > 0;) {
+    if (taken[index]) continue;
+    std::optional<Site> site = find(graph, flow, index, taken);
+    if (!site || heights.Over(*site) <= goal.bytes) continue;
+    NodeList own = site->replaced;
+    own.push_back(site->last);
+    if (llvm::any_of(own, [&](uint32_t i) { return taken[i] || passed[i]; }) ||
+        llvm::any_of(site->bypassed, [&](uint32_t i) { return taken[i]; }) ||
+        !llvm::all_of(site->fused, IsRunnable)) {
+      continue;
+    }
+    for (const uint32_t i : own) taken[i] = true;
+    for (const uint32_t i : site->bypassed) passed[i] = true;
+    for (Node& node : site->fused) {
+      node.origin = flow.node(site->last).origin;
+      node.stream = flow.node(site->last).stream;
+    }
+    sites.push_back(*std::move(site));
+  }
+  return sites;
+}
+
+std::vector<bool> RemovedNodes(const Flow& flow,
+                               const std::vector<Site>& sites) {
+  std::vector<bool> removed(flow.size());
+  std::vector<bool> passed(flow.size());
+  std::vector<bool> needed(flow.graph().storages.size());
+  for (const Site& site : sites) {
+    removed[site.last] = true;
+    for (const uint32_t index : site.replaced) removed[index] = true;
+    for (const uint32_t index : site.bypassed) passed[index] = true;
+    for (const Node& node : site.fused) {
+      for (const Operand& operand : node.operands) {
+        if (Reads(operand.access)) needed[Index(operand.tensor.storage)] = true;
+      }
+    }
+  }
+  for (uint32_t index = flow.size(); index-- > 0;) {
+    if (removed[index] || !passed[index] || flow.IsExposed(index) ||
+        needed[Index(flow.result(index).storage)]) {
+      continue;
+    }
+    removed[index] = llvm::all_of(flow.readers(index),
+                                  [&](uint32_t i) { return removed[i]; });
+  }
+  return removed;
+}
+
+struct Trial {
+  EntryPoint entry;
+  // The bytes live at each node of the old entry point, or 0 if it is gone.
+  std::vector<int64_t> live;
+};
+
+Trial Try(const Flow& flow, const EntryPoint& entry,
+          const std::vector<Site>& sites, int64_t alignment) {
+  const std::vector<bool> removed = RemovedNodes(flow, sites);
+  Trial trial{{entry.name, entry.inputs, {}, entry.outputs},
+              std::vector<int64_t>(flow.size())};
+  std::vector<Node>& nodes = trial.entry.nodes;
+  nodes.reserve(flow.size());
+  std::vector<uint32_t> places;
+  auto site = sites.begin();
+  for (uint32_t index = 0; index < flow.size(); ++index) {
+    if (!removed[index]) nodes.push_back(flow.node(index));
+    if (site != sites.end() && site->last == index) {
+      llvm::append_range(nodes, (site++)->fused);
+    }
+    places.resize(nodes.size(), index);
+  }
+  const std::vector<int64_t> live =
+      LiveBytes(flow.graph(), trial.entry, alignment);
+  for (size_t i = 0; i < places.size(); ++i) {
+    trial.live[places[i]] = std::max(trial.live[places[i]], live[i]);
+  }
+  return trial;
+}
+
+void FuseEntry(Graph& graph, EntryPoint& entry, const Goal& goal,
+               SiteFinder find, std::vector<OriginId>& origins) {
+  if (entry.nodes.empty()) return;
+  const Heights before(LiveBytes(graph, entry, goal.alignment));
+  if (before.peak() <= goal.bytes) return;
+  const Flow flow(graph, entry);
+  std::vector<Site> sites = FindSites(graph, flow, before, goal, find);
+  std::ranges::sort(sites, {}, &Site::last);
+  for (int round = 0; round < kMostRounds && !sites.empty(); ++round) {
+    Trial trial = Try(flow, entry, sites, goal.alignment);
+    const Heights after(trial.live);
+    const auto rises = [&](const Site& site) {
+      return after.Over(site) > before.Over(site);
+    };
+    if (std::erase_if(sites, rises) > 0) continue;
+    if (after.peak() > before.peak()) return;
+    for (const Site& site : sites) origins.push_back(site.fused.back().origin);
+    entry = std::move(trial.entry);
+    return;
+  }
+}
+
+}  // namespace
+
+bool Site::Encloses(const Flow& flow, uint32_t index) const {
+  NodeList nodes = replaced;
+  nodes.push_back(last);
+  return flow.IsReadOnlyBy(index, nodes);
+}
+
+Rewritten FuseSites(Graph graph, const Goal& goal, SiteFinder find) {
+  std::vector<OriginId> origins;
+  for (EntryPoint& entry : graph.entry_points) {
+    FuseEntry(graph, entry, goal, find, origins);
+  }
+  return {std::move(graph), std::move(origins)};
+}
+
+}  // namespace memplan::fuse
