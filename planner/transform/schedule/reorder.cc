@@ -70,9 +70,12 @@ class TaskMaker {
       if (other != id) tasks_[id].predecessors.push_back(other);
     };
     if (hazards.writer) after(*hazards.writer);
-    if (!writes) return hazards.readers.push_back(id);
-    llvm::for_each(hazards.readers, after);
-    hazards = {id};
+    if (writes) {
+      llvm::for_each(hazards.readers, after);
+      hazards = {id};
+    } else {
+      hazards.readers.push_back(id);
+    }
   }
 
   void Describe(uint32_t id) {

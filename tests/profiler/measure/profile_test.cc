@@ -21,7 +21,8 @@ Graph Chain() {
 }
 
 TEST(ProfileTest, LiveBytesDoNotDependOnThePlacement) {
-  const Profile planned = TestPlan(Chain()).Measure({Ones()});
+  const Profile planned =
+      TestPlan(Chain(), {.as_given = true}).Measure({Ones()});
   const Profile apart =
       TestPlan(Chain(), {.algorithm = Algorithm::kNone}).Measure({Ones()});
 
