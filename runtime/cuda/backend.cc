@@ -32,7 +32,12 @@ OwnKernel KernelFor(Op op) {
       {Op::kPool, Pool},
       {Op::kAttention, Attention},
       {Op::kGather, Gather},
-      {Op::kScatter, Scatter}};
+      {Op::kScatter, Scatter},
+      {Op::kChain, Chain},
+      {Op::kSoftmaxBackward, SoftmaxBackward},
+      {Op::kNormBackward, NormBackward},
+      {Op::kPoolBackward, PoolBackward},
+      {Op::kAttentionBackward, AttentionBackward}};
   for (const auto& [known, kernel] : kKernels) {
     if (known == op) return kernel;
   }

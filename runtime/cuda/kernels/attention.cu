@@ -5,11 +5,9 @@
 #include "runtime/math/operands.h"
 
 namespace memplan::cuda {
-namespace {
+namespace attention {
 
-enum : int { kQ, kK, kV, kMask, kY, kLogSumExp };
-
-attention::Operand Describe(const TensorRef& tensor) {
+Operand Describe(const TensorRef& tensor) noexcept {
   if (!tensor.present()) return {};
   return {.data = tensor.data,
           .dtype = tensor.dtype,
@@ -19,28 +17,33 @@ attention::Operand Describe(const TensorRef& tensor) {
           .column_stride = tensor.rank() > 3 ? math::StrideOf(tensor, 3) : 0};
 }
 
-}  // namespace
-
-Status Attention(const Call& call, const Context& context) noexcept {
-  const auto o = call.operands;
+Problem ProblemOf(const fb::Attributes& attributes,
+                  std::span<const TensorRef> o) noexcept {
+  enum : int { kQ, kK, kV, kMask, kY, kLogSumExp };
   const auto q = o[kQ].shape;
   const auto v = o[kV].shape;
-  const attention::Problem problem = {
-      .q = Describe(o[kQ]),
-      .k = Describe(o[kK]),
-      .v = Describe(o[kV]),
-      .mask = Describe(o[kMask]),
-      .y = Describe(o[kY]),
-      .log_sum_exp = Describe(o[kLogSumExp]),
-      .heads = q[1],
-      .heads_per_group = q[1] / v[1],
-      .queries = q[2],
-      .keys = v[2],
-      .depth = q[3],
-      .features = v[3],
-      .tiles = q[0] * q[1] * math::CeilDiv(q[2], attention::kTileQueries),
-      .alpha = call.attributes->alpha(),
-      .causal = call.attributes->causal()};
+  return {.q = Describe(o[kQ]),
+          .k = Describe(o[kK]),
+          .v = Describe(o[kV]),
+          .mask = Describe(o[kMask]),
+          .y = Describe(o[kY]),
+          .log_sum_exp = Describe(o[kLogSumExp]),
+          .heads = q[1],
+          .heads_per_group = q[1] / v[1],
+          .queries = q[2],
+          .keys = v[2],
+          .depth = q[3],
+          .features = v[3],
+          .tiles = q[0] * q[1] * math::CeilDiv(q[2], kTileQueries),
+          .alpha = attributes.alpha(),
+          .causal = attributes.causal()};
+}
+
+}  // namespace attention
+
+Status Attention(const Call& call, const Context& context) noexcept {
+  const attention::Problem problem =
+      attention::ProblemOf(*call.attributes, call.operands);
   const bool in_double = math::VisitPrecision(
       call, [](auto zero) { return std::is_same_v<decltype(zero), double>; });
   if (!in_double && attention::SuitsTensorCores(problem)) {

@@ -61,6 +61,11 @@ struct Problem {
   bool causal = false;
 };
 
+Operand Describe(const TensorRef& tensor) noexcept;
+// `o` begins with the operands of a kAttention.
+Problem ProblemOf(const fb::Attributes& attributes,
+                  std::span<const TensorRef> o) noexcept;
+
 Status LaunchGeneral(const Problem& problem, bool in_double,
                      const Context& context) noexcept;
 

@@ -1,4 +1,4 @@
-// kFill and kElementwise.
+// kFill, kElementwise and kChain.
 
 #include <type_traits>
 #include <utility>
@@ -90,6 +90,13 @@ using CommonFunctions =
               Function::kLeakyRelu, Function::kHardSigmoid,
               Function::kHardSwish, Function::kLerp>;
 
+// For an `exponent` of 2 or 3.
+template <typename T>
+__device__ __forceinline__ T SmallPowerOf(T base, int exponent) {
+  const T square = math::Mul(base, base);
+  return exponent == 2 ? square : math::Mul(square, base);
+}
+
 template <typename T>
 struct ElementwiseArguments {
   Packs<1 + kMaxArity> packs;
@@ -116,10 +123,7 @@ __global__ void __launch_bounds__(kBlockThreads)
       Held::Apply(a.function, x);
     } else {
       MEMPLAN_UNROLLED
-      for (int i = 0; i < Width; ++i) {
-        const T square = math::Mul(x[0][i], x[0][i]);
-        x[0][i] = a.power == 2 ? square : math::Mul(square, x[0][i]);
-      }
+      for (int i = 0; i < Width; ++i) x[0][i] = SmallPowerOf(x[0][i], a.power);
     }
     a.y.Store(pack[0], x[0]);
   });
@@ -148,6 +152,80 @@ Status ElementwiseIn(const Call& call, const Context& context, int power) {
                        context, a);
 }
 
+constexpr int kChainWalkers = 1 + kMaxChainInputs;
+
+template <typename T>
+struct ChainArguments {
+  Packs<kChainWalkers> elements;
+  Elements y;
+  Elements inputs[kMaxChainInputs];
+  T literals[kMaxChainLiterals] = {};
+  math::Operation links[kMaxChainLinks];
+  int input_count = 0;
+  int literal_count = 0;
+  int link_count = 0;
+};
+
+// A thread for each element, which reads all its inputs before it writes.
+template <typename T>
+__global__ void __launch_bounds__(kBlockThreads)
+    ChainKernel(const ChainArguments<T> a) {
+  // Links pick values at run time, so these live in local memory.
+  T values[kMaxChainInputs + kMaxChainLiterals + kMaxChainLinks];
+  for (int i = 0; i < a.literal_count; ++i) {
+    values[a.input_count + i] = a.literals[i];
+  }
+  ForEachIndex(a.elements.count(), [&](int64_t index) {
+    const auto at = a.elements.At(index).offsets;
+    MEMPLAN_ROLLED
+    for (int i = 0; i < a.input_count; ++i) {
+      values[i] = a.inputs[i].template Get<T>(at[1 + i]);
+    }
+    T result = 0;
+    MEMPLAN_ROLLED
+    for (int i = 0; i < a.link_count; ++i) {
+      const math::Operation& link = a.links[i];
+      T x[kMaxArity][1] = {{values[link.arguments[0]]},
+                           {values[link.arguments[1]]},
+                           {values[link.arguments[2]]}};
+      if (link.power != 0) {
+        x[0][0] = SmallPowerOf(x[0][0], link.power);
+      } else if (!link.cast) {
+        AllFunctions::Apply(link.function, x);
+      }
+      result = x[0][0];
+      if (link.rounds) {
+        result = math::VisitDType(link.dtype, [result](auto zero) {
+          return math::Cast<T>(math::Cast<decltype(zero)>(result));
+        });
+      }
+      values[a.input_count + a.literal_count + i] = result;
+    }
+    a.y.Set(at[0], result);
+  });
+}
+
+template <typename T>
+Status ChainIn(const Call& call, const Context& context) {
+  const TensorRef& y = call.operands.back();
+  ChainArguments<T> a;
+  a.y = Elements(y);
+  math::Walkers<kChainWalkers> tensors{&y};
+  for (const TensorRef& x : call.operands.first(call.operands.size() - 1)) {
+    tensors[1 + a.input_count] = &x;
+    a.inputs[a.input_count++] = Elements(x);
+  }
+  for (const fb::Literal& literal : AsSpan(call.attributes->literals())) {
+    a.literals[a.literal_count++] = math::ValueOf<T>(literal);
+  }
+  a.link_count = static_cast<int>(call.attributes->links()->size());
+  for (int i = 0; i < a.link_count; ++i) {
+    a.links[i] = math::OperationOf(call, i);
+  }
+  a.elements = {math::MemoryOrderSpace<kChainWalkers>(tensors), 1};
+  return LaunchThreads(ChainKernel<T>, a.elements.count(), context, a);
+}
+
 }  // namespace
 
 Status Fill(const Call& call, const Context& context) noexcept {
@@ -170,6 +248,12 @@ Status Elementwise(const Call& call, const Context& context) noexcept {
   }
   return math::VisitWidened(attributes.compute(), [&](auto zero) {
     return ElementwiseIn<decltype(zero), 1, AllFunctions>(call, context, 0);
+  });
+}
+
+Status Chain(const Call& call, const Context& context) noexcept {
+  return math::VisitWidened(call.attributes->compute(), [&](auto zero) {
+    return ChainIn<decltype(zero)>(call, context);
   });
 }
 

@@ -18,6 +18,11 @@ Status BatchNorm(const Call& call, const Context& context) noexcept;
 Status Gather(const Call& call, const Context& context) noexcept;
 Status Scatter(const Call& call, const Context& context) noexcept;
 Status Attention(const Call& call, const Context& context) noexcept;
+Status Chain(const Call& call, const Context& context) noexcept;
+Status SoftmaxBackward(const Call& call, const Context& context) noexcept;
+Status NormBackward(const Call& call, const Context& context) noexcept;
+Status PoolBackward(const Call& call, const Context& context) noexcept;
+Status AttentionBackward(const Call& call, const Context& context) noexcept;
 
 // For the types, layouts and addresses that the libraries do not take.
 Status Matmul(const Call& call, const Context& context) noexcept;

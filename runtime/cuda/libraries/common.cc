@@ -8,6 +8,7 @@ namespace memplan::cuda {
 
 Status StageBias(const Call& call, const TensorRef& bias, const TensorRef& y,
                  const Context& context) noexcept {
+  if (bias.data == y.data) return {};
   const std::array operands = {bias, y};
   Call copy = call;
   copy.op = Op::kCopy;

@@ -147,9 +147,12 @@ class MatmulStep final : public LibraryStep {
       if (gemm_.bias == Gemm::Bias::kEpilogue) {
         MEMPLAN_TRY(SetBias(at(Gemm::kBias)));
       }
+      // In place, the library asks for one descriptor for both.
+      const MatrixLayout& c =
+          at(gemm_.c.operand) == at(gemm_.d.operand) ? d_ : c_;
       MEMPLAN_CUDA_TRY(cublasLtMatmul, library_, operation_.get(), &alpha,
                        at(gemm_.a.operand), a_.get(), at(gemm_.b.operand),
-                       b_.get(), &beta, at(gemm_.c.operand), c_.get(),
+                       b_.get(), &beta, at(gemm_.c.operand), c.get(),
                        at(gemm_.d.operand), d_.get(), &choice_.algo,
                        context.workspace.data(), choice_.workspaceSize,
                        context.stream);

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "runtime/cuda/libraries/common.h"
+#include "runtime/math/attributes.h"
 #include "runtime/math/operands.h"
 
 namespace memplan::cuda {
@@ -89,8 +90,10 @@ void PlaceBias(const Call& call, const View& bias, Gemm& gemm) {
   const auto o = call.operands;
   const bool shared = gemm.batch.inner_strides()[kBias] == 0;
   const std::optional<Gemm::Matrix> matrix = MatrixOf(bias, gemm);
+  // The library lets C be D, but promises nothing of an epilogue's vector.
   if (call.attributes->beta() == 1 && bias.HasPackedColumns() &&
-      bias.column_stride == 0 && shared && o[kA].dtype == o[kY].dtype) {
+      bias.column_stride == 0 && shared && o[kA].dtype == o[kY].dtype &&
+      !math::BiasMayBeResult(call)) {
     gemm.bias = Gemm::Bias::kEpilogue;
     gemm.alignments[kBias] =
         ColumnAlignment(call, gemm, {.operand = kBias, .rows = bias.rows});
