@@ -3,8 +3,9 @@
 import math
 import os
 import subprocess
+import sys
 
-from harness import FIXTURES, MEMPLAN, CommandTest, numbered, read_npy
+from harness import FIXTURES, MEMPLAN, ROOT, CommandTest, numbered, read_npy
 
 NO_DEVICE = "there is no CUDA device"
 
@@ -62,6 +63,23 @@ class EmulatorTest(GpuTest):
             "MEMPLAN_MODULE_DIR": os.environ["MEMPLAN_EMULATED_DIR"],
         }
         super().setUp()
+
+    def test_a_fused_and_tiled_plan_matches_the_cpu_s_plain_one(self):
+        model, tokens = self.tmp / "llama.pt2", self.tmp / "tokens.npy"
+        command = [sys.executable, "-B", ROOT / "examples" / "make_llama.py"]
+        command += ["--layers=1", "--seq=32", "-o", model, "--input-out", tokens]
+        subprocess.run(command, check=True, capture_output=True)
+        plan = ["plan", model, "-o", self.plan, "--weights-out", self.weights]
+        run = [self.plan, "--weights", self.weights, "--input", tokens, "--output-dir"]
+        self.call(*plan, "--as-given")
+        self.call("run", *run, "cpu")
+        rewrites = self.report(*plan, "--arena-budget=min")["rewrites"]
+        kinds = {rewrite["kind"] for rewrite in rewrites}
+        self.assertLessEqual({"chain_fusion", "tiling"}, kinds)
+        gpu = self.report("profile", *run, "gpu", "--device=cuda", env=self.environment)
+        self.assert_close(*(self.tmp / on / "output_0.npy" for on in ("gpu", "cpu")))
+        self.assertIsNotNone(gpu["graph_seconds"])
+        self.assertEqual(gpu["fallback_launches"], 0)
 
     def test_too_little_memory_gives_needed_and_free_bytes(self):
         arguments = ["run", *self.prepare("products"), "--output-dir", self.out]

@@ -76,6 +76,39 @@ TEST_P(Conformance, MatmulRunsLinearLayers) {
   }
 }
 
+TEST_P(Conformance, MatmulAddsOntoItsBias) {
+  // With one row or column, a bias of y's layout is also a vector.
+  const Dims sizes[] = {{1, 72, 40}, {64, 48, 32}, {40, 1, 24}, {133, 270, 9}};
+  for (int trial = 0; trial < 100; ++trial) {
+    const bool plain = trial < 48;
+    const Dims size = plain ? sizes[trial % 4] : AnyShape(3, 3);
+    const auto [m, n, k] = std::tuple(size[0], size[1], size[2]);
+    const Dims batch = plain ? Dims(trial / 40, 2) : AnyShape(0, 2);
+    const DType dtype = !plain ? AnyNumber() : trial % 5 == 4 ? kBF16 : kF32;
+    const auto matrix = [&](int64_t rows, int64_t columns, bool transposed) {
+      const Dims shape = Concat(batch, {rows, columns});
+      if (!plain) return Filled(IsFloat(dtype) ? dtype : kI32, shape);
+      return Randomised(transposed
+                            ? Dense(dtype, Concat(batch, {columns, rows}))
+                                  .Transposed(batch.size(), batch.size() + 1)
+                            : Dense(dtype, shape));
+    };
+    const Tensor a = matrix(m, k, false);
+    const Tensor b = matrix(k, n, !OneIn(4));
+    const Tensor y = matrix(m, n, OneIn(6));
+    const Attributes attributes{.alpha = OneIn(4) ? -2.0 : 1.0,
+                                .beta = OneIn(3) ? 3.0 : 1.0};
+    const Values expected = MatmulReference(attributes, a, b, y, y);
+    Tensor apart = y;
+    apart.storage = std::make_shared<std::vector<uint8_t>>(*y.storage);
+    Run(Op::kMatmul, attributes, {In(a), In(b), In(y), Out(apart)});
+    Run(Op::kMatmul, attributes, {In(a), In(b), In(y), Out(y)});
+    ASSERT_TRUE(IsClose(y, expected, dtype, 4 + static_cast<double>(k)))
+        << trial;
+    ASSERT_TRUE(*y.storage == *apart.storage) << trial;
+  }
+}
+
 TEST_P(Conformance, MatmulSharesAWeightAcrossABatch) {
   const Tensor a = Randomised(Dense(kF32, {3, 20, 64}));
   const Tensor b =

@@ -1,4 +1,4 @@
-// kConv and kPool.
+// kConv, kPool and kPoolBackward.
 
 #include <algorithm>
 #include <cmath>
@@ -207,7 +207,7 @@ Window WindowAt(const Attributes& a, const Dims& at, const Dims& wide,
   return window;
 }
 
-TEST_P(Conformance, PoolsMatchTheirDefinitions) {
+TEST_P(Conformance, PoolsAndTheirGradientsMatchTheirDefinitions) {
   for (int trial = 0; trial < 200; ++trial) {
     Attributes a{.pooling = fb::EnumValuesPooling()[trial % 4]};
     const int64_t axes = Between(1, 3);
@@ -238,7 +238,10 @@ TEST_P(Conformance, PoolsMatchTheirDefinitions) {
         a.pooling == Pooling::kMax ? Maybe(Output(kI64, y.shape)) : Tensor{};
     Run(Op::kPool, a, {In(x), Out(y), Out(indices)});
 
+    const Tensor g = Input(x.dtype, y.shape);
+    const Values gs = g.ToValues();
     const Values xs = x.ToValues();
+    Values slopes(x.count());
     Values expected(y.count());
     Values firsts(y.count());
     for (int64_t p = 0; p < Count(narrow); ++p) {
@@ -253,6 +256,7 @@ TEST_P(Conformance, PoolsMatchTheirDefinitions) {
           const double value = xs[plane * Count(wide) + place];
           if (a.pooling != Pooling::kMax) {
             expected[i] += value / divisor;
+            slopes[plane * Count(wide) + place] += gs[i] / divisor;
           } else if (value > expected[i]) {
             expected[i] = value;
             firsts[i] = static_cast<double>(place);
@@ -262,6 +266,10 @@ TEST_P(Conformance, PoolsMatchTheirDefinitions) {
     }
     ASSERT_TRUE(IsClose(y, expected, x.dtype)) << trial;
     ASSERT_TRUE(IsClose(indices, firsts)) << trial;
+    if (a.pooling == Pooling::kMax) continue;
+    const Tensor dx = Output(x.dtype, x.shape);
+    Run(Op::kPoolBackward, a, {In(g), Out(dx)});
+    ASSERT_TRUE(IsClose(dx, slopes, x.dtype, 4)) << trial;
   }
 }
 
