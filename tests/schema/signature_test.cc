@@ -1,0 +1,166 @@
+#include <gtest/gtest.h>
+
+#include <functional>
+#include <vector>
+
+#include "schema/primitives.h"
+
+namespace memplan {
+namespace {
+
+using enum fb::DType;
+using fb::Access::kRead;
+using fb::Access::kUpdate;
+using fb::Access::kWrite;
+
+struct Described {
+  Access access = Access::kAbsent;
+  std::vector<int64_t> shape;
+  DType dtype = kF32;
+};
+
+struct SignedStep {
+  Op op;
+  fb::AttributesT attributes;
+  std::vector<Described> operands;
+};
+
+bool IsAccepted(const SignedStep& step) {
+  flatbuffers::FlatBufferBuilder builder;
+  builder.Finish(fb::Attributes::Pack(builder, &step.attributes));
+  constexpr int64_t kStrides[] = {1000, 100, 10, 1};
+  std::vector<OperandLayout> layouts;
+  layouts.reserve(step.operands.size());
+  for (const auto& [access, shape, dtype] : step.operands) {
+    layouts.push_back(
+        {{dtype, shape, std::span(kStrides).last(shape.size())}, access});
+  }
+  return !SignatureFault(
+      step.op,
+      *flatbuffers::GetRoot<fb::Attributes>(builder.GetBufferPointer()),
+      layouts);
+}
+
+using Damage = std::function<void(SignedStep&)>;
+
+// Beyond `damages`, it tries each operand with another shape, type and access.
+void ExpectOnlyIntactAccepted(const SignedStep& step,
+                              std::vector<Damage> damages) {
+  EXPECT_TRUE(IsAccepted(step));
+  damages.emplace_back([](SignedStep& s) { s.operands.pop_back(); });
+  damages.emplace_back([](SignedStep& s) { s.operands.clear(); });
+  for (size_t i = 0; i < step.operands.size(); ++i) {
+    damages.emplace_back([i](SignedStep& s) { ++s.operands[i].shape[0]; });
+    damages.emplace_back(
+        [i](SignedStep& s) { s.operands[i].shape.pop_back(); });
+    damages.emplace_back(
+        [i](SignedStep& s) { s.operands[i].dtype = kComplex64; });
+    damages.emplace_back(
+        [i](SignedStep& s) { s.operands[i].access = kUpdate; });
+  }
+  for (size_t i = 0; i < damages.size(); ++i) {
+    SignedStep damaged = step;
+    damages[i](damaged);
+    EXPECT_FALSE(IsAccepted(damaged)) << "damage " << i;
+  }
+}
+
+Damage Without(size_t operand) {
+  return [operand](SignedStep& s) { s.operands[operand] = {}; };
+}
+
+TEST(SignatureTest, ChecksEveryLinkOfAChain) {
+  using enum fb::Function;
+  SignedStep step{
+      Op::kChain, {}, {{kRead, {2, 3}}, {kRead, {2, 3}}, {kWrite, {2, 3}}}};
+  step.attributes.literals.resize(1);
+  step.attributes.links = {{kExp, false, kF16, 2, 255, 255},
+                           {kWhere, false, kF32, 0, 1, 3}};
+  const auto last = [](fb::Link link) -> Damage {
+    return [link](SignedStep& s) { s.attributes.links.back() = link; };
+  };
+  ExpectOnlyIntactAccepted(
+      step,
+      {last({kWhere, false, kF32, 4, 1, 3}),
+       last({kWhere, false, kF32, 0, 4, 3}),
+       last({kWhere, false, kF32, 0, 1, 4}), last({kNeg, true, kF32, 4, 0, 0}),
+       last({kBitwiseAnd, false, kF32, 0, 1, 0}),
+       last({static_cast<Function>(200), false, kF32, 0, 0, 0}),
+       last({kNeg, false, kComplex64, 0, 0, 0}),
+       last({kNeg, true, static_cast<DType>(200), 0, 0, 0}), Without(0),
+       [](SignedStep& s) { s.attributes.compute = kI64; },
+       [](SignedStep& s) { s.attributes.compute = kF16; },
+       [](SignedStep& s) { s.attributes.links.clear(); },
+       [](SignedStep& s) {
+         s.attributes.links.resize(kMaxChainLinks + 1,
+                                   {kNeg, false, kF32, 0, 0, 0});
+       },
+       [](SignedStep& s) {
+         s.attributes.literals.resize(kMaxChainLiterals + 1);
+       },
+       [](SignedStep& s) {
+         s.operands.insert(s.operands.begin(), kMaxChainInputs - 1,
+                           {kRead, {2, 3}});
+       }});
+}
+
+TEST(SignatureTest, ChecksSoftmaxBackward) {
+  ExpectOnlyIntactAccepted(
+      {Op::kSoftmaxBackward,
+       {},
+       {{kRead, {2, 3}}, {kRead, {2, 3}}, {kWrite, {2, 3}}}},
+      {Without(1), [](SignedStep& s) {
+         for (Described& operand : s.operands) operand.shape.clear();
+       }});
+}
+
+TEST(SignatureTest, ChecksNormBackward) {
+  ExpectOnlyIntactAccepted(
+      {Op::kNormBackward,
+       {.axes = 1, .centered = true},
+       {{kRead, {2, 3}},
+        {kRead, {2, 3}},
+        {kRead, {2, 3}},
+        {kRead, {2}},
+        {kRead, {2}},
+        {kWrite, {2, 3}}}},
+      {Without(3), Without(4),
+       [](SignedStep& s) { s.attributes.centered = false; },
+       [](SignedStep& s) { s.attributes.axes = 3; }});
+}
+
+TEST(SignatureTest, ChecksPoolBackward) {
+  ExpectOnlyIntactAccepted(
+      {Op::kPoolBackward,
+       {.pooling = Pooling::kAverage,
+        .window = {2},
+        .strides = {2},
+        .pads_before = {0},
+        .pads_after = {0},
+        .dilations = {1}},
+       {{kRead, {1, 2, 3}}, {kWrite, {1, 2, 6}}}},
+      {[](SignedStep& s) { s.attributes.pooling = Pooling::kMax; },
+       [](SignedStep& s) { s.attributes.strides = {0}; },
+       [](SignedStep& s) { s.attributes.window.clear(); },
+       [](SignedStep& s) { s.operands[0].shape[2] = 6; }});
+}
+
+TEST(SignatureTest, ChecksAttentionBackward) {
+  ExpectOnlyIntactAccepted({Op::kAttentionBackward,
+                            {},
+                            {{kRead, {1, 4, 3, 7}},
+                             {kRead, {1, 4, 3, 6}},
+                             {kRead, {1, 2, 5, 6}},
+                             {kRead, {1, 2, 5, 7}},
+                             {kRead, {1, 4, 3, 5}, kBool},
+                             {kRead, {1, 4, 3, 7}},
+                             {kRead, {1, 4, 3}},
+                             {kWrite, {1, 4, 3, 6}},
+                             {kWrite, {1, 2, 5, 6}},
+                             {kWrite, {1, 2, 5, 7}}}},
+                           {Without(5), Without(6), Without(9),
+                            [](SignedStep& s) { s.operands[6].dtype = kF16; }});
+}
+
+}  // namespace
+}  // namespace memplan
