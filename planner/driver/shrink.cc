@@ -8,6 +8,7 @@
 #include "planner/transform/fuse/attention.h"
 #include "planner/transform/fuse/chains.h"
 #include "planner/transform/fuse/norms.h"
+#include "planner/transform/overwrites.h"
 #include "planner/transform/recompute/recompute.h"
 #include "planner/transform/rewrite.h"
 #include "planner/transform/schedule/in_place.h"
@@ -57,6 +58,13 @@ class Editor {
     Schedule();
   }
 
+  void SplitValues() {
+    Graph split = SplitOverwrites(draft_.graph);
+    if (split.storages.size() == draft_.graph.storages.size()) return;
+    // The steps that run in place are counted at the end.
+    Take(Kind::kInPlace, {std::move(split)});
+  }
+
   void Fuse() {
     bool changed = false;
     for (const auto& [kind, fuse] :
@@ -96,7 +104,10 @@ class Editor {
 
   // Takes it unless it changes nothing or raises the peak.
   bool Offer(Kind kind, Rewritten rewritten) {
-    if (rewritten.sites.empty()) return false;
+    return !rewritten.sites.empty() && Take(kind, std::move(rewritten));
+  }
+
+  bool Take(Kind kind, Rewritten rewritten) {
     const int64_t peak_bytes = PeakBytes(rewritten.graph, goal_.alignment);
     // A later transform may gain from it, unless it is the last.
     if (peak_bytes > draft_.peak_bytes ||
@@ -119,6 +130,7 @@ class Editor {
 // values from it. Slices that slow the kernels down are the last resort.
 Draft Tighten(const Draft& start, Goal goal, double most_flops, Grain finest) {
   Editor fused(start, goal);
+  fused.SplitValues();
   fused.Fuse();
   Draft best = start;
   const auto reaches_goal = [&](Editor editor, Grain grain) {

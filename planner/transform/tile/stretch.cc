@@ -19,15 +19,22 @@ bool ChangesAnAlias(const Node& node, const UseLists& uses) {
   });
 }
 
-std::vector<int64_t> WaitingBytes(const TilingFacts& facts) {
+// The bytes that are live just before each node, and after the last. Each life
+// leaves out `margin` nodes after its first use and before its last.
+std::vector<int64_t> WaitingBytes(const TilingFacts& facts,
+                                  const std::vector<Usage>& usages,
+                                  int64_t margin) {
   const auto count = std::ssize(facts.entry.nodes);
   std::vector<int64_t> bytes(count + 2);
-  const std::vector<Usage> usages = FindUsages(facts.graph, facts.entry);
   for (size_t i = 0; i < usages.size(); ++i) {
     const auto id = static_cast<StorageId>(i);
     if (!usages[i].first) continue;
-    const int64_t from = facts.uses.IsInput(id) ? 0 : *usages[i].first + 1;
-    const int64_t to = facts.uses.Escapes(id) ? count + 1 : usages[i].end();
+    const int64_t from = facts.uses.IsInput(id)
+                             ? 0
+                             : std::min(*usages[i].first + 1 + margin, count);
+    const int64_t to =
+        facts.uses.Escapes(id) ? count + 1 : usages[i].end() - margin;
+    if (from >= to) continue;
     bytes[from] += facts.ArenaBytes(id);
     bytes[to] -= facts.ArenaBytes(id);
   }
@@ -39,7 +46,7 @@ std::vector<int64_t> WaitingBytes(const TilingFacts& facts) {
 }  // namespace
 
 TilingFacts::TilingFacts(const Graph& graph_in, const EntryPoint& entry_in,
-                         int64_t alignment_in)
+                         int64_t alignment_in, int64_t longest)
     : graph(graph_in),
       entry(entry_in),
       alignment(alignment_in),
@@ -60,7 +67,10 @@ TilingFacts::TilingFacts(const Graph& graph_in, const EntryPoint& entry_in,
     axes.push_back(WorkAxes(node));
     overwritable.push_back(Overwritable(graph, entry, uses, i));
   }
-  if (!entry.nodes.empty()) waiting_bytes = WaitingBytes(*this);
+  if (entry.nodes.empty()) return;
+  const std::vector<Usage> usages = FindUsages(graph, entry);
+  waiting_bytes = WaitingBytes(*this, usages, 0);
+  floor_bytes = std::ranges::max(WaitingBytes(*this, usages, longest));
 }
 
 std::optional<Stretch> Stretch::From(const TilingFacts& facts, uint32_t last,
@@ -92,23 +102,14 @@ bool Stretch::Grow() {
   return true;
 }
 
-bool Stretch::IsBornHere(const Touched& x) const {
+Stretch::Touched Stretch::Describe(StorageId id) const {
   const UseLists& uses = facts_->uses;
-  return facts_->ArenaBytes(x.storage) > 0 && !uses.IsInput(x.storage) &&
-         uses.of(x.storage).front().node >= begin();
-}
-
-bool Stretch::DiesHere(const Touched& x) const {
-  const UseLists& uses = facts_->uses;
-  // Inside a region, an older value may serve another iteration or arm.
-  return facts_->ArenaBytes(x.storage) > 0 && !uses.Escapes(x.storage) &&
-         !uses.MayAlias(x.storage) && uses.of(x.storage).back().node < end_ &&
-         (facts_->depths[begin()] == 0 || IsBornHere(x));
-}
-
-bool Stretch::IsSliceOnly(const Touched& x) const {
-  return x.period && !x.usage(Role::kBefore).used &&
-         !x.usage(Role::kAfter).used && IsBornHere(x) && DiesHere(x);
+  Touched x{id};
+  if (facts_->ArenaBytes(id) == 0) return x;
+  if (!uses.IsInput(id)) x.birth = uses.of(id).front().node;
+  x.unused_later =
+      !uses.Escapes(id) && !uses.MayAlias(id) && uses.of(id).back().node < end_;
+  return x;
 }
 
 const Stretch::Touched* Stretch::Find(StorageId id) const {
@@ -179,7 +180,7 @@ void Stretch::Take(Role role, Slicing slicing) {
     const Touched* found = Find(operand.tensor.storage);
     member.touched.push_back(found == nullptr ? touched_.size()
                                               : found - touched_.data());
-    if (found == nullptr) touched_.push_back({operand.tensor.storage});
+    if (found == nullptr) touched_.push_back(Describe(operand.tensor.storage));
     Touched& x = touched_[member.touched.back()];
     Usage& usage = x.by_role[static_cast<size_t>(role)];
     if (role == Role::kInside) {

@@ -14,7 +14,9 @@ namespace memplan {
 
 // What is asked again and again about one entry point. Borrows the graph.
 struct TilingFacts {
-  TilingFacts(const Graph& graph, const EntryPoint& entry, int64_t alignment);
+  // A stretch has at most `longest` nodes.
+  TilingFacts(const Graph& graph, const EntryPoint& entry, int64_t alignment,
+              int64_t longest);
 
   int64_t ArenaBytes(StorageId id) const { return arena_bytes[Index(id)]; }
 
@@ -33,6 +35,8 @@ struct TilingFacts {
   std::vector<bool> fixed;
   // Live just before it. The last entry is for after the last node.
   std::vector<int64_t> waiting_bytes;
+  // No stretches bring the peak below this.
+  int64_t floor_bytes = 0;
 };
 
 // Grows from its last node towards the start, since a reader decides how the
@@ -65,6 +69,10 @@ class Stretch {
     std::array<Usage, 3> by_role;
     // That of all the uses inside, if they have one.
     std::optional<int64_t> period;
+    // Its value begins in this stretch if that reaches back to this node.
+    std::optional<uint32_t> birth;
+    // Neither a later node nor the caller needs it.
+    bool unused_later = false;
 
     const Usage& usage(Role role) const {
       return by_role[static_cast<size_t>(role)];
@@ -89,17 +97,24 @@ class Stretch {
   int64_t units() const { return units_; }
 
   // No earlier node, nor the caller, has given it a value.
-  bool IsBornHere(const Touched& x) const;
+  bool IsBornHere(const Touched& x) const { return x.birth >= begin(); }
   // No later node, nor the caller, needs it.
-  bool DiesHere(const Touched& x) const;
+  bool DiesHere(const Touched& x) const {
+    // Inside a region, an older value may serve another iteration or arm.
+    return x.unused_later && (facts_->depths[end_ - 1] == 0 || IsBornHere(x));
+  }
   // Only one slice of it need exist at a time.
-  bool IsSliceOnly(const Touched& x) const;
+  bool IsSliceOnly(const Touched& x) const {
+    return x.period && x.unused_later && IsBornHere(x) &&
+           !x.usage(Role::kBefore).used && !x.usage(Role::kAfter).used;
+  }
 
  private:
   Stretch(const TilingFacts& facts, uint32_t end) : facts_(&facts), end_(end) {}
 
   const Node& next() const { return facts_->entry.nodes[begin() - 1]; }
   const Touched* Find(StorageId id) const;
+  Touched Describe(StorageId id) const;
   bool NextConflictsWith(Role role) const;
   bool CanSliceNext(Slicing slicing) const;
   std::optional<Slicing> SliceNext() const;

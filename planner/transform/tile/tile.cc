@@ -19,8 +19,8 @@ constexpr int64_t kMostEfficientSlices = 64;
 constexpr int64_t kMostSlices = 1024;
 // Each node may end a stretch of each length, and each is costed node by node.
 // Longer graphs get shorter stretches, to bound that work.
-constexpr size_t kLongestStretch = 64;
-constexpr size_t kLongestStretchOfMany = 16;
+constexpr int64_t kLongestStretch = 64;
+constexpr int64_t kLongestStretchOfMany = 16;
 constexpr size_t kManyNodes = 10'000;
 
 struct Candidate {
@@ -62,11 +62,18 @@ class Cover {
  public:
   Cover(const Graph& graph, const EntryPoint& entry, const Goal& goal,
         Grain grain)
-      : facts_(graph, entry, goal.alignment),
+      : longest_(entry.nodes.size() > kManyNodes ? kLongestStretchOfMany
+                                                 : kLongestStretch),
+        facts_(graph, entry, goal.alignment, longest_),
         live_(LiveBytes(graph, entry, goal.alignment)) {
+    const int64_t bytes = std::max(goal.bytes, facts_.floor_bytes);
+    // One past the latest node that holds too much.
+    int64_t pressed = 0;
     for (uint32_t last = 0; last < entry.nodes.size(); ++last) {
+      if (live_[last] > bytes) pressed = last + 1;
+      if (pressed == 0 || last - pressed >= longest_) continue;
       for (const WorkAxis& axis : facts_.axes[last]) {
-        AddCandidates(last, axis, goal.bytes, grain);
+        AddCandidates(last, axis, bytes, grain);
       }
     }
   }
@@ -122,11 +129,9 @@ class Cover {
 
   void AddCandidates(uint32_t last, const WorkAxis& axis, int64_t goal_bytes,
                      Grain grain) {
-    const size_t longest =
-        size() > kManyNodes ? kLongestStretchOfMany : kLongestStretch;
     std::optional<Stretch> stretch = Stretch::From(facts_, last, axis);
     int64_t untiled_bytes = live_[last];
-    for (size_t length = 1; stretch && length < longest && stretch->Grow();
+    for (int64_t length = 1; stretch && length < longest_ && stretch->Grow();
          ++length) {
       const uint32_t begin = stretch->begin();
       untiled_bytes = std::max(untiled_bytes, live_[begin]);
@@ -148,6 +153,7 @@ class Cover {
     }
   }
 
+  int64_t longest_;
   TilingFacts facts_;
   std::vector<int64_t> live_;
   // In order of their ends.

@@ -185,6 +185,17 @@ TEST_F(TileTest, ARowThatEverySliceReadsIsNotOverwritten) {
   EXPECT_LT(TileTo(0), PeakBytes(b_.graph, 4) / 2);
 }
 
+TEST_F(TileTest, AResidualAddedInPlaceStillTakesItsInputsPlace) {
+  const Tensor x = Input({512, 4});
+  const Tensor y = Mlp(x);
+  b_.Apply(Function::kAdd, {y, x}, y);
+  b_.Output(y);
+  const TestPlan given(b_.graph, {.as_given = true});
+  const TestPlan smallest(b_.graph, {.smallest = true});
+  EXPECT_EQ(smallest.arena_bytes(), (512 * 4 + 128 * (64 + 4)) * 4);
+  EXPECT_EQ(Invoke(*smallest.Load(), inputs_), Invoke(*given.Load(), inputs_));
+}
+
 TEST_F(TileTest, TilesInsideALoopOfTheModel) {
   const Tensor x = Input({512, 4});
   b_.Loop(2);
