@@ -26,6 +26,8 @@ class Config:
     heads: int
     kv_heads: int
     has_data: bool
+    # Of how many of the last positions; None is all.
+    logits: int | None = None
     rope_theta: float = 500_000.0
     norm_epsilon: float = 1e-5
 
@@ -44,6 +46,7 @@ SIZES = {
         heads=32,
         kv_heads=8,
         has_data=False,
+        logits=1,
     ),
     "tiny": Config(
         layers=4,
@@ -84,8 +87,10 @@ class Llama:
                 with g.module(f"layers.{index}", "LlamaDecoderLayer"):
                     x = self.layer(x, positions)
             x = self.rms_norm("norm", x)
+        if c.logits:
+            x = g.slice(x, 0, c.seq - c.logits, c.seq)
         logits = self.linear("lm_head", x, c.vocabulary)
-        return g.view(logits, 1, c.seq, c.vocabulary)
+        return g.view(logits, 1, *logits.shape)
 
     def weight(self, *shape: int, mean: float = 0, deviation: float) -> Tensor:
         return self.graph.parameter(
@@ -228,7 +233,7 @@ def main() -> None:
         "--size",
         choices=SIZES,
         default="tiny",
-        help="8b: Llama 3 8B's shapes and no weight data, like a meta-device export; "
+        help="8b: Llama 3 8B's shapes, the last token's logits and no weight data; "
         "tiny (default): runnable, with seeded random weights",
     )
     parser.add_argument("--layers", type=positive, help="default: 32 for 8b, else 4")

@@ -54,6 +54,22 @@ void CheckConstraints(const Plan& plan, const Planned& model,
                      findings.messages().end());
 }
 
+// A list does not say which rewrites its model had. Replaces `model`, which is
+// as given, by the schedule of it that has this fingerprint, if one does.
+llvm::Error FindSchedule(std::span<const InputFile> file, PlanOptions options,
+                         uint64_t fingerprint, Planned& model) {
+  options.algorithm = Algorithm::kGreedy;
+  for (const bool smallest : {false, true}) {
+    if (Fingerprint(model.layouts[0].problem.buffers) == fingerprint ||
+        model.plan.program(0).steps.empty()) {
+      break;
+    }
+    options.smallest = smallest;
+    MEMPLAN_ASSIGN_OR_RETURN(model, PlanFiles(file, options));
+  }
+  return llvm::Error::success();
+}
+
 }  // namespace
 
 llvm::Expected<std::vector<std::string>> CompareWithModels(
@@ -92,6 +108,10 @@ llvm::Expected<std::vector<std::string>> CompareWithModels(
     }
     if (!fresh) return fresh.takeError();
     const fb::Program& ours = *plan.ProgramOfRank(rank).table;
+    if (ours.entry_points()->size() == 0) {
+      MEMPLAN_RETURN_IF_ERROR(FindSchedule(models.subspan(rank, 1), options,
+                                           ours.fingerprint(), *fresh));
+    }
     const uint64_t fingerprint =
         ours.entry_points()->size() == 0
             ? Fingerprint(fresh->layouts[0].problem.buffers)

@@ -116,7 +116,7 @@ class BranchTest(ControlFlowTest):
         flags = *first, "--dim", "inputs_1.0=500"
         self.call("plan", path, *flags, status=2, says=["order.cond", "--dim u0=N"])
         self.call("plan", path, *flags, "--dim", "u0=499", status=2, says=["raise it"])
-        report = self.make(path, *flags, "--dim", "u0=500")
+        report = self.make(path, *flags, "--dim", "u0=500", "--as-given")
         self.assertGreaterEqual(report["arena_bytes"], 3 * 4000)
         self.assertTrue(report["opaque_operators"])
 
@@ -130,7 +130,7 @@ class BranchTest(ControlFlowTest):
         self.call("verify", self.plan, "--model", other, status=1)
 
     def test_a_while_loop_s_body_is_counted_but_does_not_run(self):
-        report = self.make(model("while_loop"))
+        report = self.make(model("while_loop"), "--as-given")
         self.assertGreater(report["arena_bytes"], 64 * 4 * 4 * 4)
         arguments = *self.prepare("while_loop"), "--output-dir", self.out
         self.call("run", *arguments, status=2, says=["while_loop"])

@@ -15,7 +15,8 @@ using Lives = std::map<std::string, std::pair<int64_t, int64_t>>;
 
 // Also has the verifier, which derives them again, agree on the peak.
 Lives LivesOf(const Builder& b) {
-  EXPECT_THAT(Verify(TestPlan(b.graph).plan()), testing::IsEmpty());
+  EXPECT_THAT(Verify(TestPlan(b.graph, {.as_given = true}).plan()),
+              testing::IsEmpty());
   const ArenaProblem found = Must(FindLifetimes(Normalize(b.graph), 64));
   Lives lives;
   for (const Buffer& buffer : found.problem.buffers) {
@@ -97,7 +98,7 @@ TEST(LifetimesTest, TheArmsOfABranchShare) {
   b.Copy(b.Negated("else", x), y);
   b.Add(Op::kEnd);
   b.Output(y);
-  EXPECT_EQ(TestPlan(b.graph).arena_bytes(), 3 * 64);
+  EXPECT_EQ(TestPlan(b.graph, {.as_given = true}).arena_bytes(), 3 * 64);
 }
 
 TEST(LifetimesTest, StreamsShareOnlyOnceAnEventOrdersThem) {
@@ -108,7 +109,7 @@ TEST(LifetimesTest, StreamsShareOnlyOnceAnEventOrdersThem) {
     b.stream = 1;
     if (ordered) b.Wait(0);
     b.Fill(b.New("second", {16}), 2);
-    const TestPlan plan(b.graph);
+    const TestPlan plan(b.graph, {.as_given = true});
     EXPECT_EQ(plan.table().lower_bound_bytes(), 64);
     EXPECT_EQ(plan.arena_bytes(), ordered ? 64 : 128);
   }

@@ -22,7 +22,7 @@ TEST(StateUpdatesTest, AFunctionalUpdateRunsInPlace) {
   b.Output(b.Negated("y", Slice(Select(next, 0, 1), 0, 0, 4)));
   b.Copy(next, cache);
 
-  const TestPlan plan(b.graph);
+  const TestPlan plan(b.graph, {.as_given = true});
 
   EXPECT_EQ(plan.table().steps()->size(), 2);
   EXPECT_EQ(plan.arena_bytes(), 64);
@@ -40,7 +40,7 @@ TEST(StateUpdatesTest, ATemporaryMovesIntoAStridedPartOfTheState) {
   b.Fill(Select(next, 0, 1), 0);
   b.Copy(next, part);
   b.Output(cache);
-  const TestPlan plan(b.graph);
+  const TestPlan plan(b.graph, {.as_given = true});
 
   EXPECT_EQ(plan.arena_bytes(), 0);
   EXPECT_EQ(Invoke(*plan.Load(), {})[0], (Floats{1, 2, 0, 4, 5, 0}));
@@ -63,7 +63,7 @@ TEST(StateUpdatesTest, AnUpdateBeforeABranchRunsInPlaceUnlessAnArmNeedsTheOld) {
     b.Add(Op::kEnd);
     b.Copy(next, cache);
     b.Output(y);
-    const TestPlan plan(b.graph);
+    const TestPlan plan(b.graph, {.as_given = true});
 
     EXPECT_EQ(plan.arena_bytes() > 1024, reads_old);
     EXPECT_EQ(Invoke(*plan.Load(), {ToArray({0}, {})})[0],
@@ -86,7 +86,7 @@ TEST(StateUpdatesTest, AWhereThatPicksOneRowRunsInPlace) {
   b.Apply(Function::kWhere, {*Broadcast(mask, {3, 64}), row, cache}, next);
   b.Copy(next, cache);
   b.Output(Select(cache, 1, 0));
-  const TestPlan plan(b.graph);
+  const TestPlan plan(b.graph, {.as_given = true});
 
   EXPECT_EQ(plan.arena_bytes(), 3 * 64);
   EXPECT_EQ(Invoke(*plan.Load(), {ToArray({-1}, {1})})[0],
@@ -108,7 +108,7 @@ TEST(StateUpdatesTest, LayerAfterLayerRunsInPlace) {
   }
   b.Copy(current, cache);
   b.Output(cache);
-  const TestPlan plan(b.graph);
+  const TestPlan plan(b.graph, {.as_given = true});
 
   EXPECT_EQ(plan.arena_bytes(), 0);
   EXPECT_EQ(Invoke(*plan.Load(), {})[0], (Floats{0, 2, 3, 0}));
@@ -122,7 +122,7 @@ TEST(StateUpdatesTest, StateSurvivesFromCallToCall) {
   b.Copy(next, total);
   b.Output(next);
 
-  const TestPlan plan(b.graph);
+  const TestPlan plan(b.graph, {.as_given = true});
   const auto session = plan.Load();
 
   EXPECT_EQ(plan.table().steps()->size(), 1);
@@ -138,7 +138,8 @@ TEST(StateUpdatesTest, TheCopyStaysWhileTheOldValueIsNeeded) {
   b.Apply(Function::kSub, {next, state}, change);
   b.Copy(next, state);
   b.Output(change);
-  EXPECT_EQ(Invoke(*TestPlan(b.graph).Load(), {})[0], (Floats{-2, -4}));
+  EXPECT_EQ(Invoke(*TestPlan(b.graph, {.as_given = true}).Load(), {})[0],
+            (Floats{-2, -4}));
 }
 
 TEST(StateUpdatesTest, AShiftIsNotRunOverItsSource) {
@@ -149,7 +150,8 @@ TEST(StateUpdatesTest, AShiftIsNotRunOverItsSource) {
   b.Copy(Slice(window, 0, 0, 3), Slice(next, 0, 1, 3));
   b.Copy(next, window);
   b.Output(window);
-  EXPECT_EQ(Invoke(*TestPlan(b.graph).Load(), {})[0], (Floats{0, 1, 2, 3}));
+  EXPECT_EQ(Invoke(*TestPlan(b.graph, {.as_given = true}).Load(), {})[0],
+            (Floats{0, 1, 2, 3}));
 }
 
 }  // namespace

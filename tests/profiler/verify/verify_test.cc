@@ -27,7 +27,7 @@ TestPlan RunInPlace(const Builder& b, const Tensor& result,
     std::ranges::for_each(node.operands, merge);
   }
   for (Port& output : graph.entry_points[0].outputs) merge(output.operand);
-  return {Job{{graph}, std::vector<Rank>(1)}, {}};
+  return {Job{{graph}, std::vector<Rank>(1)}, {.as_given = true}};
 }
 
 TEST(VerifyTest, InPlaceOverADeadValueIsValid) {
@@ -89,7 +89,7 @@ TEST(VerifyTest, InPlaceOverWhatTheNextIterationNeedsIsCaught) {
 TEST(VerifyTest, AnOverlapNamesBothBuffers) {
   Builder b;
   b.Output(b.Negated("second", b.Input("first", {16})));
-  TestPlan plan(b.graph);
+  TestPlan plan(b.graph, {.as_given = true});
   plan.MoveOnto("second", "first");
   EXPECT_THAT(Verify(plan.plan()),
               Contains(HasSubstr("'first' and 'second' share bytes")));
@@ -101,7 +101,7 @@ TEST(VerifyTest, ABufferOfTheBodyMayNotTakeWhatTheLoopStillReads) {
   b.Loop(2);
   b.Negated("later", b.Negated("first", x));
   b.Add(Op::kEnd);
-  TestPlan plan(b.graph);
+  TestPlan plan(b.graph, {.as_given = true});
   plan.MoveOnto("later", "x");
   EXPECT_THAT(Verify(plan.plan()),
               Contains(HasSubstr("'x' and 'later' share bytes")));
@@ -112,7 +112,7 @@ TEST(VerifyTest, SharingAcrossStreamsNeedsAnEvent) {
   b.Fill(b.New("first", {16}), 1);
   b.stream = 1;
   b.Fill(b.New("second", {16}), 2);
-  TestPlan plan(b.graph);
+  TestPlan plan(b.graph, {.as_given = true});
   plan.MoveOnto("second", "first");
   EXPECT_THAT(Verify(plan.plan()),
               Contains(HasSubstr("no event orders step 0")));
@@ -124,7 +124,7 @@ TEST(VerifyTest, AWriteMustWaitForAnotherStreamsRead) {
   b.Output(b.Negated("y", x));
   b.stream = 1;
   b.Fill(x, 0);
-  EXPECT_THAT(Verify(TestPlan(b.graph).plan()),
+  EXPECT_THAT(Verify(TestPlan(b.graph, {.as_given = true}).plan()),
               Contains(HasSubstr("race for 'x'")));
 }
 
@@ -133,7 +133,7 @@ TEST(VerifyTest, AWaitNeedsAnEarlierRecord) {
   b.Wait(0);
   b.stream = 1;
   b.Record(0);
-  EXPECT_THAT(Verify(TestPlan(b.graph).plan()),
+  EXPECT_THAT(Verify(TestPlan(b.graph, {.as_given = true}).plan()),
               Contains(HasSubstr("no earlier step records")));
 }
 
@@ -144,14 +144,14 @@ TEST(VerifyTest, AResultOfOnlyOneArmMayBeUnwritten) {
   b.Fill(y, 1);
   b.Add(Op::kEnd);
   b.Output(y);
-  EXPECT_THAT(Verify(TestPlan(b.graph).plan()),
+  EXPECT_THAT(Verify(TestPlan(b.graph, {.as_given = true}).plan()),
               Contains(HasSubstr("may not have been written")));
 }
 
 TEST(VerifyTest, AFalseFigureIsCaught) {
   Builder b;
   b.Output(b.Input("x", {16}));
-  TestPlan plan(b.graph);
+  TestPlan plan(b.graph, {.as_given = true});
   ASSERT_TRUE(
       plan.Edit([](fb::ProgramT& p) { p.lower_bound_bytes = 32; }).ok());
   EXPECT_THAT(Verify(plan.plan()),

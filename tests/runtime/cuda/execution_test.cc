@@ -93,7 +93,7 @@ TEST_P(CudaTest, CapturingRunsNothingAndAScalarMakesItStale) {
   b.Apply(Function::kAdd, {total, total}, total);
   b.Add(Op::kEnd);
   b.Output(totals);
-  const TestPlan plan(b.graph);
+  const TestPlan plan(b.graph, {.as_given = true});
   const auto session = plan.Load(OnDevice());
   Executor& executor = session->executor();
 
@@ -114,7 +114,7 @@ TEST_P(CudaTest, ABranchOnDataRunsButIsNotCaptured) {
   b.Fill(y, 2);
   b.Add(Op::kEnd);
   b.Output(y);
-  const TestPlan plan(b.graph);
+  const TestPlan plan(b.graph, {.as_given = true});
   const auto session = plan.Load(OnDevice());
 
   EXPECT_THAT(session->executor().Capture(0).message,
@@ -127,7 +127,7 @@ TEST_P(CudaTest, ABranchOnDataRunsButIsNotCaptured) {
 }
 
 TEST_P(CudaTest, RunsTakeNoDeviceMemory) {
-  const TestPlan plan(MakeTwoStreamGraph(1));
+  const TestPlan plan(MakeTwoStreamGraph(1), {.as_given = true});
   const auto session = plan.Load(OnDevice());
   // The driver loads a kernel's code when it first runs.
   Invoke(*session, {Ramp(0)});
@@ -167,7 +167,7 @@ TEST_P(CudaTest, TheLibrariesTakeOrdinaryLayersAlsoInAGraph) {
                       Read(whole),
                       {},
                       Write(b.New("square", {2, 2}, DType::kI64))});
-  const TestPlan plan(b.graph);
+  const TestPlan plan(b.graph, {.as_given = true});
 
   const Profile profile =
       Must(MeasurePlan(plan.plan(), plan.Complete(OnDevice()), {}));
@@ -180,7 +180,7 @@ TEST_P(CudaTest, TheLibrariesTakeOrdinaryLayersAlsoInAGraph) {
 TEST_P(CudaTest, AnEmbeddersKernelIsRefused) {
   Builder b;
   b.Add(Op::kOpaque).attributes.kernel = "custom";
-  const TestPlan plan(b.graph);
+  const TestPlan plan(b.graph, {.as_given = true});
   const Kernel kernel{"custom",
                       [](const Call&, void*) noexcept { return Status{}; }};
   SessionOptions options = OnDevice();
@@ -192,7 +192,7 @@ TEST_P(CudaTest, AnEmbeddersKernelIsRefused) {
 TEST_P(CudaTest, TooLittleMemoryIsReportedAtLoad) {
   Builder b;
   b.Fill(b.New("huge", {int64_t{1} << 40}), 0);
-  const TestPlan plan(b.graph);
+  const TestPlan plan(b.graph, {.as_given = true});
   EXPECT_THAT(
       llvm::toString(Session::Load(plan.plan(), OnDevice()).takeError()),
       testing::AllOf(HasSubstr("needs 4,398,046,511,104 bytes"),
