@@ -132,7 +132,7 @@ class ListTest(CommandTest):
 
 class RunTest(CommandTest):
     def outputs(self, fixture, *flags):
-        arguments = self.prepare(fixture, *flags)
+        arguments = self.prepare(fixture, "--as-given", *flags)
         self.call("verify", self.plan, "--model", FIXTURES / fixture / "model.pt2")
         self.call("run", *arguments, "--output-dir", self.out)
         report = self.report("profile", *arguments)

@@ -116,3 +116,11 @@ class RewriteTest(CommandTest):
         for text, words in (("keep", "preserve or"), ("nope=external", name)):
             flags = ["--input-policy", text]
             self.call("plan", self.model, *flags, status=2, says=[words])
+
+    def test_a_rewritten_plan_runs_in_pools(self):
+        flags = ["--arena-budget", "min"]
+        whole, wanted = self.profiled(*flags)
+        flags += ["--pool", f"sram={whole['arena_bytes'] // 4}", "--pool", "dram"]
+        report, got = self.profiled(*flags)
+        self.assertTrue(all(pool["arena_bytes"] for pool in report["pools"]))
+        self.assertEqual(got, wanted)
