@@ -19,6 +19,12 @@ bool ChangesAnAlias(const Node& node, const UseLists& uses) {
   });
 }
 
+bool CrossesStreams(const EntryPoint& entry, std::span<const Use> uses) {
+  return llvm::any_of(uses, [&](const Use& use) {
+    return entry.nodes[use.node].stream != entry.nodes[uses[0].node].stream;
+  });
+}
+
 // The bytes that are live just before each node, and after the last. Each life
 // leaves out `margin` nodes after its first use and before its last.
 std::vector<int64_t> WaitingBytes(const TilingFacts& facts,
@@ -51,7 +57,10 @@ TilingFacts::TilingFacts(const Graph& graph_in, const EntryPoint& entry_in,
       entry(entry_in),
       alignment(alignment_in),
       uses(graph, entry) {
-  for (const Storage& storage : graph.storages) {
+  for (size_t i = 0; i < graph.storages.size(); ++i) {
+    const Storage& storage = graph.storages[i];
+    crosses_streams.push_back(
+        CrossesStreams(entry, uses.of(static_cast<StorageId>(i))));
     arena_bytes.push_back(storage.space == Space::kArena
                               ? RoundUp(storage.size_bytes(), alignment)
                               : 0);

@@ -26,6 +26,8 @@ struct TilingFacts {
   UseLists uses;
   // By storage: rounded up, and 0 outside the arena.
   std::vector<int64_t> arena_bytes;
+  // By storage: whether more than one stream uses it.
+  std::vector<bool> crosses_streams;
   // The rest are by node.
   std::vector<std::vector<WorkAxis>> axes;
   std::vector<llvm::SmallVector<StorageId, 2>> overwritable;

@@ -135,7 +135,11 @@ std::vector<Succession> FindSuccessions(const Stretch& stretch) {
   for (size_t i = 0; i < touched.size(); ++i) {
     const Stretch::Touched& x = touched[i];
     if (!x.period || stretch.IsSliceOnly(x)) continue;
-    if (DiesIn(stretch, x, Role::kInside)) sources.push_back(i);
+    // Another stream's use may be listed earlier and yet run later.
+    if (DiesIn(stretch, x, Role::kInside) &&
+        !facts.crosses_streams[Index(x.storage)]) {
+      sources.push_back(i);
+    }
     if (IsBornIn(stretch, x, Role::kInside) &&
         !facts.uses.MayAlias(x.storage)) {
       results.push_back(i);
