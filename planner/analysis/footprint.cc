@@ -6,6 +6,7 @@
 
 #include "llvm/ADT/STLExtras.h"
 #include "planner/analysis/happens_before.h"
+#include "planner/analysis/nesting.h"
 #include "planner/analysis/usage.h"
 #include "planner/ir/relocation.h"
 #include "schema/limits.h"
@@ -104,21 +105,6 @@ bool CanRelocate(const EntryPoint& entry, const UseLists& uses,
   });
 }
 
-// For each node, the position of the kElse or kEnd that closes the innermost
-// region around it; past any lifetime for a node outside all regions.
-std::vector<int64_t> RegionEnds(const std::vector<Node>& nodes) {
-  std::vector<int64_t> ends(nodes.size());
-  std::vector<int64_t> open = {std::ssize(nodes)};
-  for (int64_t i = std::ssize(nodes); i-- > 0;) {
-    const Op op = nodes[i].op;
-    if (op == Op::kLoop || op == Op::kIf) open.pop_back();
-    ends[i] = open.back();
-    if (op == Op::kElse) open.back() = i;
-    if (op == Op::kEnd) open.push_back(i);
-  }
-  return ends;
-}
-
 class TakeoverFinder {
  public:
   TakeoverFinder(const Graph& graph, const EntryPoint& entry,
@@ -130,7 +116,7 @@ class TakeoverFinder {
         order_(entry.nodes) {}
 
   std::vector<Takeover> Find() {
-    const std::vector<int64_t> region_ends = RegionEnds(entry_.nodes);
+    const std::vector<Nesting> nesting = FindNesting(entry_.nodes);
     std::vector<Takeover> found;
     for (uint32_t i = 0; i < entry_.nodes.size(); ++i) {
       const Node& node = entry_.nodes[i];
@@ -139,7 +125,7 @@ class TakeoverFinder {
       if (!result) continue;
       // Another arm, or another iteration, would find other versions.
       const Usage& usage = UsageOf(node.operands[*result].tensor);
-      if (usage.first != i || usage.end() > region_ends[i]) continue;
+      if (usage.first != i || usage.end() > nesting[i].body.end) continue;
       if (const auto operand = Choose(i, node.operands[*result].tensor)) {
         found.push_back({i, *operand, *result});
       }

@@ -51,8 +51,7 @@ class UsageFinder {
       }
     }
     for (const Port& input : entry_.inputs) {
-      if (Reads(input.operand.access) ||
-          input.policy != InputPolicy::kOverwrite) {
+      if (CallerKeeps(input)) {
         KeepToEnd(input.operand);
       }
     }

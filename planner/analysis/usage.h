@@ -34,4 +34,9 @@ inline int64_t Duration(const EntryPoint& entry) {
 // By storage. One that the entry point does not name has no `first`.
 std::vector<Usage> FindUsages(const Graph& graph, const EntryPoint& entry);
 
+// Whether the caller may read an input after the run.
+inline bool CallerKeeps(const Port& input) {
+  return Reads(input.operand.access) || input.policy != InputPolicy::kOverwrite;
+}
+
 }  // namespace memplan

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "planner/analysis/usage.h"
+
 namespace memplan {
 
 bool CoversStorage(const Graph& graph, const Tensor& x) {
@@ -15,8 +17,7 @@ UseLists::UseLists(const Graph& graph, const EntryPoint& entry)
   for (const Port& input : entry.inputs) {
     Facts& facts = facts_[Index(input.operand.tensor.storage)];
     facts.input = true;
-    facts.escapes =
-        Reads(input.operand.access) || input.policy != InputPolicy::kOverwrite;
+    facts.escapes = CallerKeeps(input);
   }
   for (const Port& output : entry.outputs) {
     if (!output.operand.present()) continue;

@@ -5,6 +5,7 @@
 
 #include "llvm/ADT/STLExtras.h"
 #include "planner/analysis/footprint.h"
+#include "planner/analysis/live_profile.h"
 
 namespace memplan::fuse {
 namespace {
@@ -12,34 +13,12 @@ namespace {
 // Sites are judged together, so dropping one can expose another.
 constexpr int kMostRounds = 6;
 
-// The most bytes live in a range of nodes, from a binary tree of maxima.
-class Heights {
- public:
-  explicit Heights(const std::vector<int64_t>& live) : tree_(live.size()) {
-    tree_.insert(tree_.end(), live.begin(), live.end());
-    for (size_t i = live.size(); i-- > 1;) {
-      tree_[i] = std::max(tree_[2 * i], tree_[2 * i + 1]);
-    }
-  }
-
-  int64_t peak() const { return tree_[1]; }
-
-  int64_t Over(const Site& site) const {
-    size_t low = site.last;
-    for (const size_t index : site.replaced) low = std::min(low, index);
-    low += tree_.size() / 2;
-    size_t high = site.last + 1 + tree_.size() / 2;
-    int64_t most = 0;
-    for (; low < high; low /= 2, high /= 2) {
-      if (low % 2 == 1) most = std::max(most, tree_[low++]);
-      if (high % 2 == 1) most = std::max(most, tree_[--high]);
-    }
-    return most;
-  }
-
- private:
-  std::vector<int64_t> tree_;
-};
+// From the first node that the site replaces to its last.
+Lifetime NodesOf(const Site& site) {
+  uint32_t first = site.last;
+  for (const uint32_t index : site.replaced) first = std::min(first, index);
+  return {first, site.last + 1};
+}
 
 bool IsRunnable(const Node& node) {
   for (size_t i = 0; i < node.operands.size(); ++i) {
@@ -51,7 +30,7 @@ bool IsRunnable(const Node& node) {
 // No two of the sites replace one node, nor does one look through a node that
 // another replaces.
 std::vector<Site> FindSites(Graph& graph, const Flow& flow,
-                            const Heights& heights, const Goal& goal,
+                            const LiveProfile& live, const Goal& goal,
                             SiteFinder find) {
   std::vector<Site> sites;
   std::vector<bool> taken(flow.size());
@@ -59,7 +38,7 @@ std::vector<Site> FindSites(Graph& graph, const Flow& flow,
   for (uint32_t index = flow.size(); index-- > 0;) {
     if (taken[index]) continue;
     std::optional<Site> site = find(graph, flow, index, taken);
-    if (!site || heights.Over(*site) <= goal.bytes) continue;
+    if (!site || live.Peak(NodesOf(*site)) <= goal.bytes) continue;
     NodeList own = site->replaced;
     own.push_back(site->last);
     if (llvm::any_of(own, [&](uint32_t i) { return taken[i] || passed[i]; }) ||
@@ -137,19 +116,19 @@ Trial Try(const Flow& flow, const EntryPoint& entry,
 void FuseEntry(Graph& graph, EntryPoint& entry, const Goal& goal,
                SiteFinder find, std::vector<OriginId>& origins) {
   if (entry.nodes.empty()) return;
-  const Heights before(LiveBytes(graph, entry, goal.alignment));
-  if (before.peak() <= goal.bytes) return;
+  const LiveProfile before(LiveBytes(graph, entry, goal.alignment));
+  if (before.Peak() <= goal.bytes) return;
   const Flow flow(graph, entry);
   std::vector<Site> sites = FindSites(graph, flow, before, goal, find);
   std::ranges::sort(sites, {}, &Site::last);
   for (int round = 0; round < kMostRounds && !sites.empty(); ++round) {
     Trial trial = Try(flow, entry, sites, goal.alignment);
-    const Heights after(trial.live);
+    const LiveProfile after(trial.live);
     const auto rises = [&](const Site& site) {
-      return after.Over(site) > before.Over(site);
+      return after.Peak(NodesOf(site)) > before.Peak(NodesOf(site));
     };
     if (std::erase_if(sites, rises) > 0) continue;
-    if (after.peak() > before.peak()) return;
+    if (after.Peak() > before.Peak()) return;
     for (const Site& site : sites) origins.push_back(site.fused.back().origin);
     entry = std::move(trial.entry);
     return;

@@ -6,6 +6,7 @@
 
 #include "llvm/ADT/STLExtras.h"
 #include "planner/analysis/footprint.h"
+#include "planner/analysis/usage.h"
 
 namespace memplan::recompute {
 
@@ -53,8 +54,7 @@ void Timeline::AddFirstVisits(const EntryPoint& entry) {
     for (const StorageId id : recipes_->stages[i].named) add(id, i);
   }
   for (const Port& input : entry.inputs) {
-    if (Reads(input.operand.access) ||
-        input.policy != InputPolicy::kOverwrite) {
+    if (CallerKeeps(input)) {
       add(input.operand.tensor.storage, size());
     }
   }

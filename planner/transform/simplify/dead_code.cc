@@ -2,8 +2,8 @@
 
 #include <utility>
 
+#include "planner/analysis/nesting.h"
 #include "planner/analysis/use_lists.h"
-#include "planner/transform/simplify/nesting.h"
 
 namespace memplan {
 namespace {

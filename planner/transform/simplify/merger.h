@@ -11,9 +11,9 @@
 
 #include "llvm/ADT/ArrayRef.h"
 #include "planner/analysis/footprint.h"
+#include "planner/analysis/live_profile.h"
+#include "planner/analysis/nesting.h"
 #include "planner/transform/rewrite.h"
-#include "planner/transform/simplify/live_profile.h"
-#include "planner/transform/simplify/nesting.h"
 
 namespace memplan {
 

@@ -17,6 +17,7 @@ class LiveProfile {
   void Add(Lifetime nodes, int64_t bytes) { Add(1, all_, nodes, bytes); }
   // The range must not be empty.
   int64_t Peak(Lifetime nodes) const { return Peak(1, all_, nodes); }
+  int64_t Peak() const { return Peak(all_); }
 
  private:
   // A segment tree: cell i has the halves 2i and 2i + 1.

@@ -1,4 +1,4 @@
-#include "planner/transform/simplify/live_profile.h"
+#include "planner/analysis/live_profile.h"
 
 #include <algorithm>
 #include <bit>

@@ -1,4 +1,4 @@
-#include "planner/transform/simplify/nesting.h"
+#include "planner/analysis/nesting.h"
 
 #include <algorithm>
 
