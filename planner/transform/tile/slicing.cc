@@ -43,8 +43,9 @@ Tensor Narrowed(const Tensor& x, size_t axis, const Portion& portion) {
 std::optional<int64_t> PeriodOf(const Graph& graph, const Node& node,
                                 Slicing slicing, size_t operand) {
   const std::optional<uint8_t> axis = slicing.axis->of_operand[operand];
-  const Tensor& x = node.operands[operand].tensor;
-  if (!axis || !x.terms.empty() || x.strides[*axis] <= 0) return std::nullopt;
+  if (!axis) return std::nullopt;
+  const Tensor x = OperandAlong(node, *slicing.axis, operand);
+  if (!x.terms.empty() || x.strides[*axis] <= 0) return std::nullopt;
   const Storage& storage = graph.storage(x.storage);
   const int64_t step = x.strides[*axis];
   const int64_t period = x.shape[*axis] / slicing.outer * step;
@@ -67,7 +68,7 @@ std::optional<Slicing> SlicingFor(const Node& node, const WorkAxis& axis,
                                   size_t operand, int64_t period) {
   const std::optional<uint8_t> index = axis.of_operand[operand];
   if (!index) return std::nullopt;
-  const Tensor& x = node.operands[operand].tensor;
+  const Tensor x = OperandAlong(node, axis, operand);
   const int64_t span = x.shape[*index] * x.strides[*index];
   if (span <= 0 || span % period != 0) return std::nullopt;
   const int64_t outer = span / period;
@@ -86,6 +87,7 @@ Node SliceNode(const Node& node, Slicing slicing, const Portion& portion,
   for (size_t i = 0; i < slice.operands.size(); ++i) {
     if (!slice.operands[i].present()) continue;
     Tensor& x = slice.operands[i].tensor;
+    x = OperandAlong(node, *slicing.axis, i);
     std::optional<uint8_t> axis = slicing.axis->of_operand[i];
     if (slicing.outer > 1) {
       x = SplitRuns(x, axis, slicing.outer);

@@ -11,6 +11,9 @@
 namespace memplan {
 namespace {
 
+// A node is small if some storage of the loop is this many times its own.
+constexpr int64_t kSmallRatio = 64;
+
 // A write to a storage that may have an alias conflicts with unlisted uses.
 bool ChangesAnAlias(const Node& node, const UseLists& uses) {
   return llvm::any_of(node.operands, [&](const Operand& operand) {
@@ -165,19 +168,42 @@ bool Stretch::CanSliceNext(Slicing slicing) const {
 }
 
 // Follows the cut of a storage that it shares with the nodes inside, a result
-// before an input.
+// before an input, along the axis that leaves the most units.
 std::optional<Slicing> Stretch::SliceNext() const {
   const std::vector<Operand>& operands = next().operands;
   for (size_t i = operands.size(); i-- > 0;) {
     const Touched* x =
         operands[i].present() ? Find(operands[i].tensor.storage) : nullptr;
     if (x == nullptr || !x->period) continue;
+    std::optional<Slicing> best;
+    int64_t most_units = 0;
     for (const WorkAxis& axis : facts_->axes[begin() - 1]) {
       const auto slicing = SlicingFor(next(), axis, i, *x->period);
-      if (slicing && CanSliceNext(*slicing)) return slicing;
+      const int64_t units = slicing ? std::gcd(units_, slicing->units()) : 0;
+      if (units > most_units && CanSliceNext(*slicing)) {
+        best = slicing;
+        most_units = units;
+      }
     }
+    if (best && IsNextWorth(*best)) return best;
   }
   return std::nullopt;
+}
+
+// A small node, such as one that shifts a batch's labels, had better stay out
+// than leave the large ones only a few thick slices.
+bool Stretch::IsNextWorth(Slicing slicing) const {
+  if (std::gcd(units_, slicing.units()) >= std::min(units_, kSmallRatio)) {
+    return true;
+  }
+  int64_t bytes = 0;
+  for (const Operand& operand : next().operands) {
+    if (!operand.present()) continue;
+    bytes = std::max(bytes, facts_->ArenaBytes(operand.tensor.storage));
+  }
+  return llvm::none_of(touched_, [&](const Touched& x) {
+    return x.period && facts_->ArenaBytes(x.storage) / kSmallRatio > bytes;
+  });
 }
 
 void Stretch::Take(Role role, Slicing slicing) {

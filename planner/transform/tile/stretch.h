@@ -120,6 +120,7 @@ class Stretch {
   bool NextConflictsWith(Role role) const;
   bool CanSliceNext(Slicing slicing) const;
   std::optional<Slicing> SliceNext() const;
+  bool IsNextWorth(Slicing slicing) const;
   void Take(Role role, Slicing slicing = {});
 
   const TilingFacts* facts_;

@@ -108,9 +108,9 @@ void AddOverheads(const Stretch& stretch, uint32_t index, StretchCost& cost) {
   const WorkAxis& axis = *stretch.member(index).slicing.axis;
   double again_bytes = 0;
   for (size_t i = 0; i < node.operands.size(); ++i) {
-    const Tensor& x = node.operands[i].tensor;
-    if (node.operands[i].present() &&
-        (!axis.of_operand[i] || x.strides[*axis.of_operand[i]] == 0)) {
+    if (!node.operands[i].present()) continue;
+    const Tensor x = OperandAlong(node, axis, i);
+    if (!axis.of_operand[i] || x.strides[*axis.of_operand[i]] == 0) {
       // A gather reads only some of its table.
       if (node.op == Op::kGather && i == 0) continue;
       again_bytes += static_cast<double>(Extent(x.layout()).size());

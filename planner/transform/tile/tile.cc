@@ -73,7 +73,7 @@ class Cover {
       if (live_[last] > bytes) pressed = last + 1;
       if (pressed == 0 || last - pressed >= longest_) continue;
       for (const WorkAxis& axis : facts_.axes[last]) {
-        AddCandidates(last, axis, bytes, grain);
+        if (!axis.folded) AddCandidates(last, axis, bytes, grain);
       }
     }
   }

@@ -1,5 +1,6 @@
 #include "planner/transform/tile/work_axes.h"
 
+#include <algorithm>
 #include <initializer_list>
 #include <utility>
 
@@ -12,6 +13,13 @@ namespace {
 constexpr int kWhole = -1;
 constexpr int64_t kEfficientRows = 128;
 constexpr int64_t kEfficientChannels = 16;
+
+// With the axes before `last` taken into it, if one stride steps through all.
+std::optional<Tensor> Folded(const Tensor& x, size_t last) {
+  Dims shape = x.shape;
+  for (size_t i = 0; i < last; ++i) shape[last] *= std::exchange(shape[i], 1);
+  return Reshape(x, shape);
+}
 
 class AxisList {
  public:
@@ -105,6 +113,23 @@ class AxisList {
     for (size_t i = 0; i < count; ++i) {
       AddShared(i, {.extent = Shape(0)[i], .splittable = true});
     }
+    AddFolded(count);
+  }
+
+  // As many of the first `count` axes as every operand can see as one.
+  void AddFolded(size_t count) {
+    for (size_t last = count; last-- > 1;) {
+      int64_t extent = 1;
+      for (size_t i = 0; i <= last; ++i) extent *= Shape(0)[i];
+      const auto first = Shape(0).begin();
+      if (*std::max_element(first, first + last + 1) == extent) return;
+      if (llvm::all_of(node_.operands, [&](const Operand& operand) {
+            return !operand.present() || Folded(operand.tensor, last);
+          })) {
+        return AddShared(
+            last, {.extent = extent, .splittable = true, .folded = true});
+      }
+    }
   }
 
   // Partial sums that were stored in fewer bits would lose accuracy.
@@ -182,6 +207,11 @@ class AxisList {
 };
 
 }  // namespace
+
+Tensor OperandAlong(const Node& node, const WorkAxis& axis, size_t operand) {
+  const Tensor& x = node.operands[operand].tensor;
+  return axis.folded ? Folded(x, axis.of_operand[operand].value()).value() : x;
+}
 
 std::vector<WorkAxis> WorkAxes(const Node& node) {
   const bool empty = llvm::any_of(node.operands, [](const Operand& operand) {

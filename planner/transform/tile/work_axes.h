@@ -24,7 +24,12 @@ struct WorkAxis {
   bool counts_groups = false;
   // A thinner slice leaves the kernel waiting for the operands needed whole.
   int64_t efficient_extent = 1;
+  // It takes in all the axes before it, as rows do a batch and its sequence.
+  bool folded = false;
 };
+
+// The operand as the axis sees it: the same elements, in the same rank.
+Tensor OperandAlong(const Node& node, const WorkAxis& axis, size_t operand);
 
 // Those of extent 2 or more. None for an opaque or control node.
 std::vector<WorkAxis> WorkAxes(const Node& node);

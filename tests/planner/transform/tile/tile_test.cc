@@ -169,6 +169,22 @@ TEST_F(TileTest, CausalGroupedAttentionRunsByHeads) {
   EXPECT_LT(TileTo(0), PeakBytes(b_.graph, 4) * 2 / 3);
 }
 
+TEST_F(TileTest, ABatchOfTwoDoesNotLimitItsRowsToTwoSlices) {
+  const Tensor wide = Product(Input({1022, 4}), Weight({4, 64}));
+  const Tensor kept = Map(Function::kAbs, {*Reshape(wide, {2, 511, 64})});
+  b_.Output(Product(*Reshape(kept, {1022, 64}), Weight({64, 4})));
+  EXPECT_LT(TileTo(0), PeakBytes(b_.graph, 4) / 4);
+}
+
+TEST_F(TileTest, NorDoesASmallStepThatCanOnlyBeCutByBatch) {
+  const Tensor wide = Product(Input({1022, 4}), Weight({4, 128}));
+  const Tensor labels =
+      Map(Function::kNeg, {Slice(Input({2, 512}), 1, 1, 511)});
+  const Tensor each = *Broadcast(*Reshape(labels, {1022, 1}), wide.shape);
+  b_.Output(Product(Map(Function::kMul, {wide, each}), Weight({128, 4})));
+  EXPECT_LT(TileTo(0), PeakBytes(b_.graph, 4) / 4);
+}
+
 TEST_F(TileTest, AValueThatIsAlsoReadTransposedStaysWhole) {
   const Tensor square = Product(Input({64, 4}), Weight({4, 64}));
   const Tensor both = Map(Function::kSub, {square, Transpose(square, 0, 1)});
