@@ -78,7 +78,9 @@ class AttentionWriter {
     std::optional<Successor> next = flow_.SuccessorOf(product_, y_);
     if (!next || next->formula.function || !IsFloat(next->result.dtype) ||
         ElementBytes(next->result.dtype) >= ElementBytes(y_.dtype) ||
-        !Reshape(next->result, y_.shape)) {
+        llvm::none_of(Batches(), [&](int64_t batch) {
+          return Fits(next->result, batch);
+        })) {
       return std::nullopt;
     }
     site_.replaced.push_back(std::exchange(site_.last, next->formula.node));
@@ -111,20 +113,23 @@ class AttentionWriter {
     return {batch, matrices_ / batch, rows, width};
   }
 
-  std::optional<Arrangement> Arrange(const Sources& q, const Sources& k,
-                                     const Sources& v, int64_t batch,
-                                     DType dtype) const {
+  // Whether a result, the masks and the factors can be parted that way.
+  bool Fits(const Tensor& y, int64_t batch) const {
     const auto mask_fits = [&](const Mask& mask) {
       return Reshape(mask.x.elements, Shape(batch, queries_, keys_));
     };
     const auto factor_fits = [&](const Factor& factor) {
       return Reshape(factor.by.elements, Shape(batch, queries_, 1));
     };
-    if (!Reshape(y_, Shape(batch, queries_, features_)) ||
-        !llvm::all_of(scores_.masks, mask_fits) ||
-        !llvm::all_of(scores_.factors, factor_fits)) {
-      return std::nullopt;
-    }
+    return Reshape(y, Shape(batch, queries_, features_)) &&
+           llvm::all_of(scores_.masks, mask_fits) &&
+           llvm::all_of(scores_.factors, factor_fits);
+  }
+
+  std::optional<Arrangement> Arrange(const Sources& q, const Sources& k,
+                                     const Sources& v, int64_t batch,
+                                     DType dtype) const {
+    if (!Fits(y_, batch)) return std::nullopt;
     const std::optional<Choice> queries =
         Choose(q, dtype, Shape(batch, queries_, scores_.depth));
     const std::optional<KeysAndValues> grouped =

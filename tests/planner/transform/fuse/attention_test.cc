@@ -85,6 +85,19 @@ TEST_F(AttentionTest, TheCoreAtenFormGetsGroupedHeadsAndABoolMask) {
   EXPECT_LT(PeakBytes(FuseAttention(graph, {}).graph, 1), 8 * 24 * 32 * 4);
 }
 
+TEST_F(AttentionTest, ABatchIsNarrowedStraightIntoRowsOfAllItsHeads) {
+  const auto widened = [&](int64_t rows) {
+    return Cast(Given({2, 4, rows, 3}, DType::kBF16), DType::kF32);
+  };
+  const Tensor q = widened(24);
+  const Tensor k = widened(32);
+  const Tensor v = widened(32);
+  const Tensor y = Product(Softmax(Product(q, Transpose(k, 2, 3))), v);
+  Output(Cast(Cast(Transpose(y, 1, 2), DType::kBF16), DType::kF32));
+
+  EXPECT_EQ(Fused(2e-2F).operands[1].tensor.dtype, DType::kBF16);
+}
+
 TEST_F(AttentionTest, ScalesInWeightsStayThere) {
   const Tensor scale = Weight(0.7);
   const Tensor k = Map(kMul, {Repeated(Given({2, 2, 32, 3})), scale});
