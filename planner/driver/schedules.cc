@@ -1,5 +1,6 @@
 #include "planner/driver/schedules.h"
 
+#include <algorithm>
 #include <optional>
 #include <utility>
 
@@ -47,13 +48,29 @@ class Contest {
   bool stopped_ = false;
 };
 
+// A buffer that no allocation could hold may yet be tiled, so this aims lower
+// for as long as there is one.
+Draft UnderCap(const Shrinker& shrinker, Draft draft,
+               std::optional<int64_t> cap_bytes) {
+  const auto is_too_large = [&](const Storage& storage) {
+    return storage.space == Space::kArena && storage.size_bytes() > *cap_bytes;
+  };
+  while (cap_bytes && std::ranges::any_of(draft.graph.storages, is_too_large)) {
+    Draft next = shrinker.Within(draft.peak_bytes / 8 * 7);
+    if (next.peak_bytes >= draft.peak_bytes) break;
+    draft = std::move(next);
+  }
+  return draft;
+}
+
 // Searches hard before it changes any arithmetic. After that, rewriting a
 // little more is quicker than a long search, which is left for last.
 llvm::Error MeetBudget(const Shrinker& shrinker, int64_t budget_bytes,
-                       Contest& contest) {
+                       std::optional<int64_t> cap_bytes, Contest& contest) {
   int64_t goal_bytes = budget_bytes;
   const auto offer = [&](const Draft& draft, Effort effort) {
-    return contest.Offer(shrinker.Finish(draft), effort);
+    return contest.Offer(shrinker.Finish(UnderCap(shrinker, draft, cap_bytes)),
+                         effort);
   };
   const Draft& by_default = shrinker.by_default();
   if (by_default.peak_bytes <= budget_bytes) {
@@ -88,10 +105,13 @@ llvm::Expected<Scheduled> Rewrite(const Graph& given, int64_t as_given_bytes,
   Contest contest(alignment, search);
   if (options.smallest) {
     MEMPLAN_RETURN_IF_ERROR(
-        contest.Offer(shrinker.Finish(shrinker.Smallest()), Effort::kFull));
+        contest.Offer(shrinker.Finish(UnderCap(shrinker, shrinker.Smallest(),
+                                               options.max_allocation)),
+                      Effort::kFull));
   }
   if (budget_bytes && contest.Misses(*budget_bytes)) {
-    MEMPLAN_RETURN_IF_ERROR(MeetBudget(shrinker, *budget_bytes, contest));
+    MEMPLAN_RETURN_IF_ERROR(
+        MeetBudget(shrinker, *budget_bytes, options.max_allocation, contest));
   }
   // A lower peak can still place worse.
   if (!budget_bytes && contest.Misses(by_default.peak_bytes)) {

@@ -97,6 +97,14 @@ class RewriteTest(CommandTest):
         self.assertLessEqual(report["arena_bytes"], 256 << 20)
         self.assertLessEqual(report["extra_flops_ratio"], 0.05)
 
+    def test_a_budget_also_shrinks_buffers_that_are_over_the_cap(self):
+        default = self.planned()["arena_bytes"]
+        smallest = self.planned("--arena-budget", "min")["arena_bytes"]
+        cap = ["--max-allocation", smallest]
+        self.call("plan", self.model, *cap, status=2, says=["cannot be split"])
+        report = self.planned(*cap, "--arena-budget", 2 * default)
+        self.assertLessEqual(max(p["arena_bytes"] for p in report["pools"]), smallest)
+
     def test_a_header_describes_the_graph_as_given(self):
         flags = ["--header", self.tmp / "llama.h"]
         self.assertEqual(self.planned(*flags)["rewrites"], [])
