@@ -258,6 +258,9 @@ void PrintSummary(const Plan& plan, const Summary& summary,
                   program.steps.size(), HostName(host));
   }
   out << ".\n";
+  if (plan.root().options()->smallest() && rank.rewrites.empty()) {
+    out << "Nothing was rewritten, so `min` is the best placement found.\n";
+  }
   // The endings are in order of how much they matter.
   const std::string ending = DescribeEnding(
       plan, *std::ranges::max_element(summary.ranks, {}, &RankSummary::ending));
