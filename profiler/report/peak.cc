@@ -14,10 +14,7 @@ Peak ExplainPeak(const Plan& plan, uint32_t rank) {
       [&](std::optional<int64_t> time) -> std::optional<StepInfo> {
     if (!time || *time < 0 || *time >= std::ssize(program.steps))
       return std::nullopt;
-    const auto step = static_cast<uint32_t>(*time);
-    return StepInfo{step, names.Operator(step),
-                    names.Text(names.OriginOf(step).module_path()),
-                    names.SourceLine(step)};
+    return DescribeStep(names, static_cast<uint32_t>(*time));
   };
 
   Peak result;

@@ -6,17 +6,9 @@
 #include <string>
 #include <vector>
 
-#include "profiler/verify/lives.h"
+#include "profiler/report/buffer_facts.h"
 
 namespace memplan {
-
-// Where a step came from. Unknown parts are empty.
-struct StepInfo {
-  uint32_t step = 0;
-  std::string op;
-  std::string module;
-  std::string source;
-};
 
 struct PeakBuffer {
   std::string name;
