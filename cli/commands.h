@@ -39,6 +39,20 @@ struct Flags {
   std::optional<std::string> buffers;
   std::optional<std::string> header;
 
+  // inspect and profile
+  std::optional<std::string> html;
+  std::optional<std::string> rank;
+
+  // check
+  std::optional<std::string> baseline;
+  std::optional<std::string> tolerance;
+  std::optional<std::string> markdown;
+  std::optional<std::string> junit;
+  bool update = false;
+
+  // fit
+  std::optional<std::string> vary;
+
   // verify
   std::vector<std::string> models;
 
@@ -48,6 +62,7 @@ struct Flags {
   std::optional<std::string> output_dir;
   std::optional<std::string> device;
   bool tf32 = false;
+  std::optional<std::string> trace;
 };
 
 // A command fills in both forms, and one of them is printed.
@@ -63,6 +78,7 @@ llvm::Error PlanCommand(const Flags& flags, Report& report);
 llvm::Error InspectCommand(const Flags& flags, Report& report);
 llvm::Error VerifyCommand(const Flags& flags, Report& report);
 llvm::Error ApplyCommand(const Flags& flags, Report& report);
+llvm::Error FitCommand(const Flags& flags, Report& report);
 llvm::Error RunCommand(const Flags& flags, Report& report);
 llvm::Error ProfileCommand(const Flags& flags, Report& report);
 

@@ -39,6 +39,7 @@ class Grammar {
     AddInspect();
     AddVerify();
     AddApply();
+    AddFit();
     AddExecution(
         Add("run", "Execute a plan inside its arena", RunCommand,
             "run model.mplan --weights model.safetensors --input x.npy \\\n"
@@ -63,8 +64,8 @@ class Grammar {
     }
     if (command_ == nullptr) {
       return BadInput(
-          "name a command: plan, inspect, verify, apply, run or profile; see "
-          "`memplan --help`");
+          "name a command: plan, inspect, check, fit, verify, apply, run or "
+          "profile; see `memplan --help`");
     }
     for (const std::string& note : notes_) {
       llvm::errs() << "memplan: note: " << Printable(note) << '\n';
@@ -205,6 +206,20 @@ class Grammar {
             "Write it here; may be the input")
         ->required();
     AddPlanning(sub);
+  }
+
+  void AddFit() {
+    CLI::App& sub =
+        Add("fit", "Find the largest size that fits a capacity", FitCommand,
+            "fit model.pt2 --vary seq --dim input_ids.0=4 --capacity 24GiB");
+    AddPaths(sub, "INPUT", "", flags_.files,
+             "A .pt2 (one a rank) or .onnx with a dynamic dimension")
+        ->required();
+    AddText(sub, "--vary", "DIM", flags_.vary,
+            "batch, seq, or a name that --dim takes")
+        ->required();
+    AddPlanning(sub);
+    sub.get_option("--capacity")->required();
   }
 
   void AddOneFile(CLI::App& sub, const char* about, const char* name = "PLAN") {

@@ -167,14 +167,19 @@ llvm::Error CheckLayoutOptions(const PlanOptions& options) {
   return CheckTiers(options.tiers);
 }
 
-std::optional<int64_t> ArenaBudget(const StoredLayout& stored,
-                                   const PlanOptions& options) {
+std::optional<int64_t> ArenaRoom(const StoredLayout& stored,
+                                 const PlanOptions& options) {
   if (!options.capacity) return options.arena_budget;
   const int64_t left =
       *options.capacity - options.reserve - stored.state_bytes -
       (options.weights_in_rom.value_or(false) ? 0 : stored.weight_bytes);
-  return std::max<int64_t>(std::min(left, options.arena_budget.value_or(left)),
-                           0);
+  return std::min(left, options.arena_budget.value_or(left));
+}
+
+std::optional<int64_t> ArenaBudget(const StoredLayout& stored,
+                                   const PlanOptions& options) {
+  const std::optional<int64_t> room = ArenaRoom(stored, options);
+  return room && *room < 0 ? 0 : room;
 }
 
 LayoutSearch::LayoutSearch(const PlanOptions& options, size_t programs)

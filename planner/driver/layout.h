@@ -29,7 +29,10 @@ struct LayoutTask {
 // Refuses tiers, a cap or a time limit that make no sense for any input.
 llvm::Error CheckLayoutOptions(const PlanOptions& options);
 
-// The most that the arenas may hold for every verdict to be yes.
+// The most that the arenas may hold for every verdict to be yes. The room can
+// be negative, and the budget is then 0.
+std::optional<int64_t> ArenaRoom(const StoredLayout& stored,
+                                 const PlanOptions& options);
 std::optional<int64_t> ArenaBudget(const StoredLayout& stored,
                                    const PlanOptions& options);
 

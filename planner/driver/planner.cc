@@ -7,9 +7,8 @@
 #include "planner/driver/assembly.h"
 #include "planner/driver/host.h"
 #include "planner/driver/input_rules.h"
+#include "planner/driver/read_model.h"
 #include "planner/driver/schedules.h"
-#include "planner/import/onnx/reader.h"
-#include "planner/import/pt2/reader.h"
 #include "planner/transform/one_hot_selects.h"
 #include "planner/transform/state_updates.h"
 #include "planner/transform/unused_storages.h"
@@ -203,9 +202,8 @@ llvm::Expected<Planned> PlanFiles(std::span<const InputFile> files,
                              ? PlanHostFile(*host, file.bytes(), options)
                              : PlanListFile(file, options));
     }
-    const auto read = kind == InputFile::Kind::kOnnx ? ReadOnnx : ReadPt2;
     MEMPLAN_ASSIGN_OR_RETURN(Graph graph,
-                             About(file, read(file.path(), options.dims)));
+                             About(file, ReadModel(file, options.dims)));
     job.ranks.push_back({static_cast<uint32_t>(job.programs.size())});
     job.programs.push_back(Normalize(std::move(graph)));
   }

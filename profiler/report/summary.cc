@@ -118,7 +118,7 @@ bool Summary::fits() const {
   return std::ranges::all_of(verdicts, &Verdict::fits);
 }
 
-Summary Summarize(const Plan& plan) {
+Summary Summarize(const Plan& plan, std::optional<int64_t> capacity) {
   std::vector<RankSummary> programs;
   programs.reserve(plan.program_count());
   for (uint32_t i = 0; i < plan.program_count(); ++i) {
@@ -139,7 +139,8 @@ Summary Summarize(const Plan& plan) {
                                      Verdict::Limit::kArenaBudget, *budget,
                                      &RankSummary::arena_bytes));
   }
-  if (const auto capacity = options.capacity()) {
+  if (!capacity) capacity = options.capacity();
+  if (capacity) {
     summary.verdicts.push_back(Judge(summary.ranks, Verdict::Limit::kCapacity,
                                      *capacity, &RankSummary::required_bytes));
   }

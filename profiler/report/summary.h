@@ -83,6 +83,7 @@ struct Summary {
   bool fits() const;
 };
 
-Summary Summarize(const Plan& plan);
+// With `capacity`, that is judged in place of the plan's own.
+Summary Summarize(const Plan& plan, std::optional<int64_t> capacity = {});
 
 }  // namespace memplan

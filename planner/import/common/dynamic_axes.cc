@@ -1,9 +1,10 @@
 #include "planner/import/common/dynamic_axes.h"
 
+#include <utility>
 #include <vector>
 
 #include "llvm/ADT/StringExtras.h"
-#include "planner/import/common/refusal.h"
+#include "planner/import/common/open_axes.h"
 
 namespace memplan {
 namespace {
@@ -18,6 +19,15 @@ std::string ListAxes(std::span<const NamedAxis> axes) {
   return names.empty() ? "none" : llvm::join(names, ", ");
 }
 
+std::string AskFor(std::span<const NamedAxis> unbound) {
+  std::string flags;
+  for (const NamedAxis& axis : unbound) {
+    flags += Format(" --dim {0}=N", axis.name);
+  }
+  return Format("dynamic dimensions have no value: {0}; add{1}",
+                ListAxes(unbound), flags);
+}
+
 }  // namespace
 
 void RefuseUnknownDim(const DimBinding& binding,
@@ -26,13 +36,14 @@ void RefuseUnknownDim(const DimBinding& binding,
          binding.name, ListAxes(all));
 }
 
+UnboundRefusal::UnboundRefusal(std::span<const NamedAxis> listed,
+                               std::vector<OpenAxis> all)
+    : Refusal(AskFor(listed)), axes_(std::move(all)) {}
+
 void RefuseUnbound(std::span<const NamedAxis> unbound) {
-  std::string flags;
-  for (const NamedAxis& axis : unbound) {
-    flags += Format(" --dim {0}=N", axis.name);
-  }
-  Refuse("dynamic dimensions have no value: {0}; add{1}", ListAxes(unbound),
-         flags);
+  std::vector<OpenAxis> all;
+  for (const NamedAxis& axis : unbound) all.push_back({axis.name, axis.symbol});
+  throw UnboundRefusal(unbound, std::move(all));
 }
 
 void RefuseContradiction(const DimBinding& binding, const DimBinding& earlier,

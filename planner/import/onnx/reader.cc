@@ -4,6 +4,7 @@
 #include <new>
 #include <utility>
 
+#include "planner/import/common/open_axes.h"
 #include "planner/import/onnx/lower.h"
 #include "planner/import/onnx/opaque.h"
 
@@ -113,6 +114,8 @@ template <typename Result>
 llvm::Expected<Result> CatchRefusal(llvm::function_ref<Result()> read) {
   try {
     return read();
+  } catch (const UnboundRefusal& refusal) {
+    return refusal.ToError();
   } catch (const Refusal& refusal) {
     return BadInput("{0}", refusal.what());
   } catch (const std::bad_alloc&) {

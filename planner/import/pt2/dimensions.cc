@@ -3,8 +3,7 @@
 #include <algorithm>
 #include <functional>
 
-#include "planner/import/common/dynamic_axes.h"
-#include "planner/import/common/refusal.h"
+#include "planner/import/common/open_axes.h"
 
 namespace memplan::pt2 {
 namespace {
@@ -65,10 +64,18 @@ std::vector<NamedAxis> Named(std::span<const Dimension> dimensions) {
   return axes;
 }
 
-void CheckRange(const DimBinding& binding, int64_t value, SymbolRange range,
-                const Dimension& dimension) {
+using Ranges = std::map<std::string, SymbolRange>;
+
+SymbolRange RangeOf(const Ranges& ranges, const std::string& symbol) {
+  const auto found = ranges.find(symbol);
+  SymbolRange range = found == ranges.end() ? SymbolRange() : found->second;
   // PyTorch records 2 for dimensions that it runs at 1 as well.
   if (range.least == 2) range.least = 1;
+  return range;
+}
+
+void CheckRange(const DimBinding& binding, int64_t value, SymbolRange range,
+                const Dimension& dimension) {
   if (value >= range.least && value <= range.most) return;
   const bool low = value < range.least;
   int64_t limit = low ? range.least : range.most;
@@ -81,12 +88,29 @@ void CheckRange(const DimBinding& binding, int64_t value, SymbolRange range,
       binding.name, binding.value, low ? "least" : "most", limit);
 }
 
-void CheckAllBound(std::vector<Dimension> dimensions,
+OpenAxis Opened(const Dimension& dimension, SymbolRange range) {
+  const int64_t least = std::clamp<int64_t>(range.least, 1, INT64_MAX - 1);
+  const int64_t first = dimension.ExtentAt(least).value_or(1);
+  const int64_t second = dimension.ExtentAt(least + 1).value_or(first);
+  return {dimension.axis->name,
+          dimension.symbol,
+          {first, first >= 0 && second > first ? second - first : 1,
+           dimension.ExtentAt(range.most).value_or(INT64_MAX)},
+          {least, 1, range.most}};
+}
+
+void CheckAllBound(std::vector<Dimension> dimensions, const Ranges& ranges,
                    const SymbolValues& symbols) {
   std::erase_if(dimensions, [&](const Dimension& dimension) {
     return symbols.contains(dimension.symbol);
   });
-  if (!dimensions.empty()) RefuseUnbound(Named(dimensions));
+  if (dimensions.empty()) return;
+  std::vector<OpenAxis> open;
+  open.reserve(dimensions.size());
+  for (const Dimension& dimension : dimensions) {
+    open.push_back(Opened(dimension, RangeOf(ranges, dimension.symbol)));
+  }
+  throw UnboundRefusal(Named(Representatives(dimensions)), std::move(open));
 }
 
 }  // namespace
@@ -134,15 +158,13 @@ BoundDimensions BindDimensions(std::span<const DynamicAxis> axes,
     const std::string& symbol = named->symbol;
     const int64_t value =
         symbol == binding.name ? binding.value : named->Solve(binding.value);
-    const auto range = ranges.find(symbol);
-    CheckRange(binding, value,
-               range == ranges.end() ? SymbolRange() : range->second, *named);
+    CheckRange(binding, value, RangeOf(ranges, symbol), *named);
     const DimBinding* first = bound_by.emplace(symbol, &binding).first->second;
     if (bound.symbols.emplace(symbol, value).first->second != value) {
       RefuseContradiction(binding, *first, symbol);
     }
   }
-  CheckAllBound(representatives, bound.symbols);
+  CheckAllBound(all, ranges, bound.symbols);
   std::ranges::for_each(ordered, is_decided);
   for (const Dimension& dimension : representatives) {
     const auto extent = dimension.ExtentAt(bound.symbols[dimension.symbol]);

@@ -4,6 +4,7 @@
 #include <new>
 
 #include "llvm/ADT/STLExtras.h"
+#include "planner/import/common/open_axes.h"
 #include "planner/import/pt2/emit.h"
 #include "planner/import/pt2/gradients.h"
 #include "planner/import/pt2/lower.h"
@@ -130,6 +131,8 @@ llvm::Expected<Graph> ReadPt2(const std::string& path,
                               std::span<const DimBinding> dims) {
   try {
     return pt2::ReadGraph(path, dims);
+  } catch (const UnboundRefusal& refusal) {
+    return refusal.ToError();
   } catch (const Refusal& refusal) {
     return BadInput("{0}", refusal.what());
   } catch (const std::bad_alloc&) {

@@ -1,0 +1,160 @@
+#include "planner/driver/varied.h"
+
+#include <algorithm>
+#include <set>
+#include <utility>
+
+#include "llvm/ADT/STLExtras.h"
+#include "llvm/ADT/StringExtras.h"
+#include "planner/driver/read_model.h"
+#include "schema/error.h"
+
+namespace memplan {
+namespace {
+
+// A model may take only multiples of some number, and shows that by refusing
+// the others. This is the largest such number that is found.
+constexpr int kLongestGap = 256;
+// More than any memory holds, and safe to do arithmetic on.
+constexpr int64_t kMostValue = int64_t{1} << 48;
+
+llvm::Expected<std::vector<OpenAxis>> UnboundAxes(
+    const InputFile& file, std::span<const DimBinding> dims) {
+  MEMPLAN_ASSIGN_OR_RETURN(const InputFile::Kind kind, file.Classify());
+  if (kind != InputFile::Kind::kPt2 && kind != InputFile::Kind::kOnnx) {
+    return BadInput(
+        "its sizes are fixed; `fit` takes a .pt2 or .onnx model with a dynamic "
+        "dimension");
+  }
+  std::vector<OpenAxis> axes;
+  MEMPLAN_RETURN_IF_ERROR(llvm::handleErrors(
+      ReadModel(file, dims).takeError(),
+      [&](const UnboundDimensions& unbound) { axes = unbound.axes(); }));
+  if (!axes.empty()) return axes;
+  return dims.empty()
+             ? BadInput(
+                   "it has no dynamic dimension to vary; export it with "
+                   "dynamic_shapes, or for ONNX with named axes")
+             : BadInput(
+                   "--dim has bound every dynamic dimension; leave out the one "
+                   "to vary");
+}
+
+// Exporters rename dimensions, so the usual words go by their place.
+const char* UsualAxis(llvm::StringRef word) {
+  if (word.equals_insensitive("batch")) return ".0";
+  if (word.equals_insensitive("seq") || word.equals_insensitive("context")) {
+    return ".1";
+  }
+  return nullptr;
+}
+
+// The axes that `batch` or `seq` could mean, one for each symbol. A symbol that
+// is called so comes before any place.
+std::vector<OpenAxis> Meanings(std::vector<OpenAxis> axes, const char* place) {
+  const auto is_called = [&](const OpenAxis& axis) {
+    return llvm::StringRef(axis.symbol)
+        .startswith_insensitive(llvm::StringRef(place) == ".0" ? "batch"
+                                                               : "seq");
+  };
+  const bool called = llvm::any_of(axes, is_called);
+  std::set<std::string> seen;
+  std::erase_if(axes, [&](const OpenAxis& axis) {
+    return !(called ? is_called(axis) : axis.name.ends_with(place)) ||
+           !seen.insert(axis.symbol.empty() ? axis.name : axis.symbol).second;
+  });
+  return axes;
+}
+
+llvm::Expected<Varied> Resolve(const std::vector<OpenAxis>& axes,
+                               const std::string& vary) {
+  std::vector<std::string> names;
+  for (const OpenAxis& axis : axes) {
+    if (axis.name == vary) return Varied{.name = vary, .rest = axis.extents};
+    if (axis.symbol == vary) {
+      return Varied{.name = vary, .rest = axis.symbol_values};
+    }
+    names.push_back(axis.symbol.empty()
+                        ? axis.name
+                        : Format("{0} ({1})", axis.name, axis.symbol));
+  }
+  if (const char* place = UsualAxis(vary)) {
+    const std::vector<OpenAxis> meanings = Meanings(axes, place);
+    if (meanings.size() == 1) {
+      return Varied{.name = meanings[0].name, .rest = meanings[0].extents};
+    }
+  }
+  return BadInput(
+      "--vary {0} is not one of its dimensions without a --dim, which are: {1}",
+      vary, llvm::join(names, ", "));
+}
+
+// The first three values that every file reads with, or as many as there are.
+llvm::Expected<std::vector<int64_t>> FirstAllowed(
+    std::span<const InputFile> files, const Varied& varied,
+    std::vector<DimBinding> dims) {
+  const Progression& values = varied.rest;
+  std::vector<int64_t> allowed;
+  std::string refusal;
+  int64_t& value = dims.emplace_back(DimBinding{varied.name}).value;
+  int gap = 0;
+  for (value = values.least;
+       value <= values.most && allowed.size() < 3 && gap++ < kLongestGap;
+       value += values.step) {
+    // Ranks are exported alike, so the first speaks for all.
+    llvm::Error error = ReadModel(files[0], dims).takeError();
+    if (error.isA<UnboundDimensions>()) return error;
+    if (error) {
+      MEMPLAN_ASSIGN_OR_RETURN(refusal, RefusalIn(std::move(error)));
+    } else {
+      allowed.push_back(value);
+      gap = 0;
+    }
+  }
+  if (allowed.empty()) {
+    return BadInput("no value of {0} from {1} to {2} is allowed: {3}",
+                    varied.name, values.least, value - values.step, refusal);
+  }
+  return allowed;
+}
+
+llvm::Expected<Varied> FindIn(std::span<const InputFile> files,
+                              const std::string& vary,
+                              std::vector<DimBinding> dims) {
+  MEMPLAN_ASSIGN_OR_RETURN(const auto axes, UnboundAxes(files[0], dims));
+  MEMPLAN_ASSIGN_OR_RETURN(Varied varied, Resolve(axes, vary));
+  Progression& rest = varied.rest;
+  rest.most = std::min(rest.most, kMostValue);
+  MEMPLAN_ASSIGN_OR_RETURN(const auto allowed,
+                           FirstAllowed(files, varied, std::move(dims)));
+  varied.first = allowed[0];
+  rest.least = allowed.size() > 1 ? allowed[1] : allowed[0] + rest.step;
+  if (allowed.size() > 2) rest.step = allowed[2] - allowed[1];
+  return varied;
+}
+
+}  // namespace
+
+llvm::Expected<Varied> FindVaried(std::span<const InputFile> files,
+                                  const std::string& vary,
+                                  std::vector<DimBinding> dims) {
+  llvm::Expected<Varied> varied = FindIn(files, vary, std::move(dims));
+  if (!varied) return WithContext(files[0].path(), varied.takeError());
+  return varied;
+}
+
+llvm::Expected<std::string> RefusalIn(llvm::Error error) {
+  std::string message;
+  MEMPLAN_RETURN_IF_ERROR(llvm::handleErrors(
+      std::move(error),
+      [&](std::unique_ptr<llvm::ErrorInfoBase> info) -> llvm::Error {
+        if (info->convertToErrorCode() != std::errc::invalid_argument) {
+          return {std::move(info)};
+        }
+        message = info->message();
+        return llvm::Error::success();
+      }));
+  return message;
+}
+
+}  // namespace memplan

@@ -1,0 +1,114 @@
+#include "profiler/report/fit.h"
+
+#include <algorithm>
+
+#include "profiler/report/json.h"
+#include "profiler/report/text.h"
+#include "profiler/verify/names.h"
+#include "schema/error.h"
+
+namespace memplan {
+namespace {
+
+const Verdict& MissedBy(const FitPoint& point) {
+  return *std::ranges::find_if_not(point.summary.verdicts, &Verdict::fits);
+}
+
+const RankSummary& FullestOf(const FitPoint& point) {
+  return *std::ranges::max_element(point.summary.ranks, {},
+                                   &RankSummary::required_bytes);
+}
+
+// The part of memory that the next value would grow most. If no value fits, the
+// largest part.
+const char* LimitOf(const FitResult& result) {
+  if (!result.next) return result.refusal.empty() ? "range" : "model";
+  const Verdict& missed = MissedBy(*result.next);
+  if (missed.limit != Verdict::Limit::kCapacity) return "arena";
+  const RankSummary& after = result.next->summary.ranks[missed.rank];
+  const RankSummary before = result.largest
+                                 ? result.largest->summary.ranks[missed.rank]
+                                 : RankSummary();
+  const int64_t arena = after.arena_bytes - before.arena_bytes;
+  const int64_t state = after.state_bytes - before.state_bytes;
+  const int64_t weights = result.next->plan.root().options()->weights_in_rom()
+                              ? 0
+                              : after.weight_bytes - before.weight_bytes;
+  if (weights > std::max(arena, state)) return "weights";
+  return state > arena ? "state" : "arena";
+}
+
+void PrintPoints(const FitResult& result, llvm::raw_ostream& out) {
+  constexpr const char* kRow = "{0,12}{1,13}{2,13}{3,13}{4,13}  {5}\n";
+  out << '\n'
+      << Format("{0,12}{1,13}{2,13}{3,13}{4,13}\n", "value", "arena", "weights",
+                "state", "required");
+  for (const auto* point : {&result.largest, &result.next}) {
+    if (!*point) continue;
+    const RankSummary& rank = FullestOf(**point);
+    out << Format(kRow, Format("{0:N}", (*point)->value),
+                  FormatBytes(rank.arena_bytes), FormatBytes(rank.weight_bytes),
+                  FormatBytes(rank.state_bytes),
+                  FormatBytes(rank.required_bytes),
+                  point == &result.largest ? "fits" : "does not");
+  }
+  out << '\n';
+}
+
+}  // namespace
+
+std::string DescribeMiss(const FitResult& result) {
+  const FitPoint& next = result.next.value();
+  return Format("At {0:N}. {1}", next.value,
+                DescribeVerdict(next.plan, next.summary, MissedBy(next)));
+}
+
+void PrintFit(const FitResult& result, llvm::raw_ostream& out) {
+  const std::string name = Printable(result.dimension);
+  const llvm::StringRef limit = LimitOf(result);
+  out << (result.largest ? Format("The largest {0} that fits is {1:N}", name,
+                                  result.largest->value)
+                         : Format("No {0} fits", name))
+      << (limit == "range" ? ", the end of its exported range.\n"
+                           : Format(", limited by the {0}.\n", limit));
+  PrintPoints(result, out);
+  if (result.largest) {
+    const FitPoint& largest = *result.largest;
+    for (const Verdict& verdict : largest.summary.verdicts) {
+      out << DescribeVerdict(largest.plan, largest.summary, verdict) << ".\n";
+    }
+  }
+  if (!result.refusal.empty()) {
+    out << "The next is refused: " << Printable(result.refusal) << ".\n";
+  }
+  if (limit != "arena") return;
+  const FitPoint& next = *result.next;
+  const fb::Options& options = *next.plan.root().options();
+  if (!options.smallest() && !options.as_given()) {
+    out << "More may fit with --arena-budget min.\n";
+  }
+  PrintPeakBuffers(ExplainPeak(next.plan, MissedBy(next).rank), out);
+}
+
+void AddFitJson(const FitResult& result, llvm::json::Object& report) {
+  const FitPoint& shown =
+      result.largest ? *result.largest : result.next.value();
+  AddSummaryJson(shown.plan, shown.summary, report);
+  AddPeakJson(ExplainPeak(shown.plan, FullestOf(shown).rank), report);
+  report["dimension"] = Printable(result.dimension);
+  report["limited_by"] = LimitOf(result);
+  report["value"] = nullptr;
+  report["next"] = nullptr;
+  report["refusal"] = nullptr;
+  if (result.largest) report["value"] = result.largest->value;
+  if (!result.refusal.empty()) report["refusal"] = Printable(result.refusal);
+  if (!result.next) return;
+  const RankSummary& rank = FullestOf(*result.next);
+  report["next"] = llvm::json::Object{{"value", result.next->value},
+                                      {"arena_bytes", rank.arena_bytes},
+                                      {"weight_bytes", rank.weight_bytes},
+                                      {"state_bytes", rank.state_bytes},
+                                      {"required_bytes", rank.required_bytes}};
+}
+
+}  // namespace memplan
