@@ -1,4 +1,4 @@
-// Wall time and peak memory from a model file to a verified plan on disk,
+// Wall time and peak memory of `plan`, `check` and `fit`,
 // measured on the built program so that start-up and file reading count.
 //
 // usage: plan_bench [--benchmark_FLAG...] [MODEL.pt2...]
@@ -14,6 +14,7 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "llvm/ADT/SmallString.h"
@@ -24,9 +25,11 @@
 namespace memplan {
 namespace {
 
+using Command = std::vector<std::string>;
+
 // Runs a command with its standard output discarded. Returns its peak resident
 // KiB, or nothing if it failed. Status 1, "does not fit", is an answer too.
-std::optional<int64_t> Run(std::vector<std::string> command) {
+std::optional<int64_t> Run(Command command) {
   std::vector<char*> argv(command.size() + 1);
   std::ranges::transform(command, argv.begin(),
                          [](std::string& word) { return word.data(); });
@@ -47,21 +50,38 @@ std::optional<int64_t> Run(std::vector<std::string> command) {
   return usage.ru_maxrss;
 }
 
-void PlanModel(benchmark::State& state, const std::string& model,
-               const std::vector<std::string>& flags, bool* failed) {
-  std::vector<std::string> command = {MEMPLAN_PROGRAM, "plan", model};
-  command.insert(command.end(), flags.begin(), flags.end());
+void TimeCommand(benchmark::State& state, const Command& command,
+                 bool* failed) {
   int64_t peak_kib = 0;
   while (state.KeepRunning()) {
     const std::optional<int64_t> kib = Run(command);
     if (!kib) {
       *failed = true;
-      state.SkipWithError("memplan plan failed");
+      state.SkipWithError("memplan failed");
       return;
     }
     peak_kib = std::max(peak_kib, *kib);
   }
   state.counters["peak_rss_MiB"] = static_cast<double>(peak_kib) / 1024;
+}
+
+// A model that does not plan as it is should have a dynamic sequence length.
+std::vector<std::pair<std::string, Command>> CommandsFor(
+    const std::string& model, const std::string& plan) {
+  const std::string baseline = plan + ".baseline";
+  if (!Run({MEMPLAN_PROGRAM, "plan", model, "-o", baseline})) {
+    return {{"fit",
+             {MEMPLAN_PROGRAM, "fit", model, "--vary", "seq", "--capacity",
+              "40GiB"}}};
+  }
+  return {
+      {"plan", {MEMPLAN_PROGRAM, "plan", model, "-o", plan}},
+      {"min",
+       {MEMPLAN_PROGRAM, "plan", model, "-o", plan, "--arena-budget", "min"}},
+      {"256MiB",
+       {MEMPLAN_PROGRAM, "plan", model, "-o", plan, "--arena-budget",
+        "256MiB"}},
+      {"check", {MEMPLAN_PROGRAM, "check", model, "--baseline", baseline}}};
 }
 
 int BenchmarkModels(std::vector<std::string> models,
@@ -78,15 +98,11 @@ int BenchmarkModels(std::vector<std::string> models,
   }
   bool failed = false;
   for (const std::string& model : models) {
-    for (const std::string budget : {"", "min", "256MiB"}) {
-      std::string name = "plan/" + llvm::sys::path::stem(model).str();
-      std::vector<std::string> flags = {"-o", scratch + "/plan"};
-      if (!budget.empty()) {
-        name += "/" + budget;
-        flags.insert(flags.end(), {"--arena-budget", budget});
-      }
-      benchmark::RegisterBenchmark(name.c_str(), PlanModel, model, flags,
-                                   &failed)
+    const llvm::StringRef stem = llvm::sys::path::stem(model);
+    for (const auto& [label, command] :
+         CommandsFor(model, (scratch + "/" + stem).str())) {
+      benchmark::RegisterBenchmark((label + "/" + stem).str().c_str(),
+                                   TimeCommand, command, &failed)
           ->UseRealTime()
           ->Unit(benchmark::kMillisecond);
     }

@@ -1,7 +1,7 @@
 """`fit`."""
 
 from harness import FIXTURES
-from onnx_writer import OnnxTest, graph, info, ints, node
+from onnx_writer import I64, OnnxTest, graph, info, ints, node
 
 DYNAMIC = FIXTURES / "dynamic" / "model.pt2"
 GUARDED = FIXTURES / "guards" / "model.pt2"
@@ -11,7 +11,7 @@ def scores(*shape):
     """x times its transpose: 4 * (n * 16 + n * n) bytes for x of [n, 16]."""
     order = [*range(len(shape) - 2), len(shape) - 1, len(shape) - 2]
     nodes = [node("Transpose", "x", "t", perm=order), node("MatMul", "x t", "y")]
-    return graph(nodes, [info("x", shape)], [info("y")])
+    return graph([info("x", shape)], nodes, "y")
 
 
 class FitTest(OnnxTest):
@@ -76,7 +76,7 @@ class FitTest(OnnxTest):
             node("Add", "x rows", "y"),
         ]
         constants = [ints("table", *range(300)), ints("zero", 0)]
-        source = graph(nodes, [info("x", ["n"], 7)], [info("y", None, 7)], constants)
+        source = graph([info("x", ["n"], I64)], nodes, "y", constants)
         report = self.fit(self.save(source), "x.0", "1GiB")
         self.assertEqual((report["value"], report["limited_by"]), (300, "model"))
         self.assertIn("Add", report["refusal"])
@@ -88,7 +88,7 @@ class FitTest(OnnxTest):
             node("Softmax", "s", "p"),
             node("MatMul", "p x", "y"),
         ]
-        path = self.save(graph(nodes, [info("x", ["n", 16])], [info("y")]))
+        path = self.save(graph([info("x", ["n", 16])], nodes, "y"))
         plain = self.fit(path, "n", "1MiB")
         self.assertLess(plain["value"], 512)
         smallest = self.fit(path, "n", "1MiB", "--arena-budget", "min")
