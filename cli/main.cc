@@ -11,6 +11,7 @@
 
 #include "cli/arguments.h"
 #include "cli/commands.h"
+#include "cli/usage.h"
 #include "llvm/ADT/StringExtras.h"
 #include "profiler/report/json.h"
 #include "profiler/verify/names.h"
@@ -32,6 +33,14 @@ class Grammar {
         Format("memplan {0}\nbackends: {1}", MEMPLAN_VERSION, BuiltBackends()));
     app_.require_subcommand(0, 1);
     app_.footer(
+        "Start here:\n"
+        "  memplan inspect model.pt2\n"
+        "      How much memory it needs, and which source lines make the "
+        "peak.\n"
+        "  memplan check model.pt2 --baseline memory.json --update\n"
+        "      Record that; without --update, fail when it has grown.\n"
+        "  memplan COMMAND --help\n"
+        "      A command's flags, and an example.\n\n"
         "Exit status: 0 yes; 1 no (does not fit, invalid plan); 2 bad input "
         "or\n"
         "usage; 3 the environment failed.");
@@ -45,10 +54,7 @@ class Grammar {
             "run model.mplan --weights model.safetensors --input x.npy \\\n"
             "    --output-dir out"))
         ->required();
-    AddExecution(
-        Add("profile", "Run a plan and measure the memory that it uses",
-            ProfileCommand,
-            "profile model.mplan --weights model.safetensors --input x.npy"));
+    AddProfile();
   }
 
   // Returns early with help or the version in the report.
@@ -61,11 +67,12 @@ class Grammar {
       report.text = text.str();
       report.json["help"] = report.text;
       return llvm::Error::success();
+    } catch (const CLI::ParseError& error) {
+      return Explain(error);
     }
     if (command_ == nullptr) {
-      return BadInput(
-          "name a command: plan, inspect, check, fit, verify, apply, run or "
-          "profile; see `memplan --help`");
+      return BadInput("name a command: {0}; see `memplan --help`",
+                      ListCommands(Words()));
     }
     for (const std::string& note : notes_) {
       llvm::errs() << "memplan: note: " << Printable(note) << '\n';
@@ -74,6 +81,41 @@ class Grammar {
   }
 
  private:
+  std::vector<CommandWords> Words() const {
+    std::vector<CommandWords> commands;
+    for (const CLI::App* sub : app_.get_subcommands({})) {
+      CommandWords& words = commands.emplace_back();
+      words.name = sub->get_name();
+      for (const CLI::Option* option : sub->get_options()) {
+        for (const std::string& name : option->get_lnames()) {
+          words.flags.push_back("--" + name);
+        }
+      }
+    }
+    return commands;
+  }
+
+  // An unknown word comes first: what CLI11 complains of may follow from it.
+  llvm::Error Explain(const CLI::ParseError& error) const {
+    std::vector<std::string> unknown = app_.remaining();
+    std::erase(unknown, "--");
+    if (!unknown.empty()) {
+      return BadInput("{0} (see `memplan --help`)",
+                      ExplainUnknownCommand(Words(), unknown[0]));
+    }
+    if (app_.get_subcommands().empty()) {
+      return BadInput("{0} (see `memplan --help`)", error.what());
+    }
+    const CLI::App& sub = *app_.get_subcommands()[0];
+    unknown = sub.remaining();
+    std::erase(unknown, "--");
+    return BadInput("{0} (see `memplan {1} --help`)",
+                    unknown.empty() ? error.what()
+                                    : ExplainUnknownArgument(
+                                          Words(), sub.get_name(), unknown[0]),
+                    sub.get_name());
+  }
+
   CLI::App& Add(const char* name, const char* about, Command command,
                 const std::string& example) {
     CLI::App& sub = *app_.add_subcommand(name, about);
@@ -222,6 +264,17 @@ class Grammar {
     sub.get_option("--capacity")->required();
   }
 
+  void AddProfile() {
+    CLI::App& sub =
+        Add("profile", "Run a plan and measure the memory that it uses",
+            ProfileCommand,
+            "profile model.mplan --weights model.safetensors --input x.npy \\\n"
+            "    --trace trace.json");
+    AddExecution(sub);
+    AddText(sub, "--trace", "FILE", flags_.trace,
+            "Write the steps and live bytes for Perfetto");
+  }
+
   void AddOneFile(CLI::App& sub, const char* about, const char* name = "PLAN") {
     sub.add_option_function<std::string>(
            name, [this](const std::string& path) { flags_.files = {path}; },
@@ -252,8 +305,6 @@ class Grammar {
 llvm::Error Execute(int argc, char** argv, Report& report) {
   try {
     return Grammar().Execute(argc, argv, report);
-  } catch (const CLI::ParseError& error) {
-    return BadInput("{0}; see --help", error.what());
   } catch (const std::bad_alloc&) {
     return EnvironmentFailure("out of memory");
   }

@@ -2,9 +2,11 @@
 
 #include "cli/commands.h"
 #include "cli/execution.h"
+#include "cli/output_files.h"
 #include "cli/reporting.h"
 #include "profiler/report/json.h"
 #include "profiler/report/text.h"
+#include "profiler/trace/chrome_trace.h"
 #include "schema/error.h"
 
 namespace memplan {
@@ -23,11 +25,25 @@ llvm::Error ProfileCommand(const Flags& flags, Report& report) {
     llvm::raw_string_ostream text(report.text);
     PrintProfile(summary.peak(), *profile, text);
   }
-  if (ReportFindings(flags.files[0], profile->findings, report) ||
-      !flags.output_dir) {
-    return llvm::Error::success();
+  OutputFiles files(execution.paths);
+  // Also of a faulty plan, which it helps to understand.
+  if (flags.trace && profile->completed) {
+    MEMPLAN_RETURN_IF_ERROR(
+        files.Write(*flags.trace, [&](llvm::raw_ostream& out) {
+          WriteChromeTrace(execution.plan, execution.options.rank, *profile,
+                           out);
+          return llvm::Error::success();
+        }));
+    report.json["trace"] = Printable(*flags.trace);
+    report.text += Format("{0}: open it at https://ui.perfetto.dev\n",
+                          Printable(*flags.trace));
   }
-  return WriteOutputs(execution, profile->outputs, *flags.output_dir, report);
+  if (!ReportFindings(flags.files[0], profile->findings, report) &&
+      flags.output_dir) {
+    MEMPLAN_RETURN_IF_ERROR(
+        WriteOutputs(execution, profile->outputs, *flags.output_dir, report));
+  }
+  return files.Commit();
 }
 
 }  // namespace memplan

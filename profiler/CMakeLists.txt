@@ -1,4 +1,5 @@
 memplan_library(memplan_verify verify memplan_core memplan_offline)
 memplan_library(memplan_npy npy memplan_offline)
 memplan_library(memplan_measure measure memplan_verify memplan_npy memplan_cpu)
+memplan_library(memplan_trace trace memplan_measure)
 memplan_library(memplan_report report memplan_verify memplan_measure)

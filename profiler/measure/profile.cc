@@ -1,10 +1,13 @@
 #include "profiler/measure/profile.h"
 
 #include <algorithm>
-#include <functional>
+#include <iterator>
 #include <utility>
 
+#include "profiler/measure/margin_device.h"
+#include "profiler/measure/reaper.h"
 #include "profiler/measure/step_timer.h"
+#include "profiler/measure/stray_writes.h"
 #include "profiler/measure/tracer.h"
 #include "profiler/verify/lives.h"
 #include "schema/limits.h"
@@ -12,59 +15,12 @@
 namespace memplan {
 namespace {
 
-constexpr std::byte kUntouched{0xA5};
 // NaN in every float type, -1 as an index, and true.
 constexpr std::byte kPoison{0xFF};
-
-// Acts on each value's bytes right after the step that last used them.
-class Reaper final : public Observer {
- public:
-  using Action = Status (*)(const Session&, std::span<std::byte>);
-
-  // `values` were observed under `traced`, which may have other offsets.
-  Reaper(const Session& session, const Program& traced,
-         std::span<const ObservedValue> values, Action action)
-      : session_(session), action_(action) {
-    for (const ObservedValue& value : values) {
-      const fb::Buffer& buffer = session.program().buffers[value.buffer];
-      const int64_t moved =
-          buffer.offset() - traced.buffers[value.buffer].offset();
-      deaths_.emplace_back(value.last,
-                           session.pools()[buffer.pool()].subspan(
-                               value.bytes.begin + moved, value.bytes.size()));
-    }
-    std::ranges::sort(deaths_, std::greater<>(), &Death::first);
-  }
-
-  Status Before(const Call& /*call*/) noexcept override { return {}; }
-
-  Status After(const Call& /*call*/) noexcept override {
-    for (; !deaths_.empty() && deaths_.back().first == time_;
-         deaths_.pop_back()) {
-      MEMPLAN_TRY(action_(session_, deaths_.back().second));
-    }
-    ++time_;
-    return {};
-  }
-
- private:
-  using Death = std::pair<int64_t, std::span<std::byte>>;
-
-  const Session& session_;
-  Action action_;
-  // The latest first.
-  std::vector<Death> deaths_;
-  int64_t time_ = 0;
-};
 
 Status Poison(const Session& session, std::span<std::byte> bytes) {
   MEMPLAN_TRY(session.backend().Finish());
   return session.device().Fill(bytes, kPoison);
-}
-
-Status Discard(const Session& session, std::span<std::byte> bytes) {
-  session.device().Discard(bytes);
-  return {};
 }
 
 llvm::Error Begin(Session& session, std::span<const Array> inputs,
@@ -98,7 +54,8 @@ llvm::Expected<int64_t> TouchedBytes(const Session& session,
   return total;
 }
 
-int64_t LivePeak(std::span<const ObservedValue> values, int64_t alignment) {
+std::vector<Level> ObservedLevels(std::span<const ObservedValue> values,
+                                  int64_t alignment) {
   std::vector<Life> lives;
   for (const ObservedValue& value : values) {
     lives.push_back({value.buffer,
@@ -106,7 +63,12 @@ int64_t LivePeak(std::span<const ObservedValue> values, int64_t alignment) {
                      value.first,
                      value.last + 1});
   }
-  return PeakOf(LiveLevels(lives)).bytes;
+  return LiveLevels(lives);
+}
+
+int64_t BytesLiveAt(std::span<const Level> levels, int64_t time) {
+  const auto next = std::ranges::upper_bound(levels, time, {}, &Level::time);
+  return next == levels.begin() ? 0 : std::prev(next)->bytes;
 }
 
 // The same plan with every arena buffer in bytes of its own.
@@ -154,23 +116,49 @@ llvm::Error Compare(const Session& planned, const Session& unshared,
 
 class Measurement {
  public:
-  Measurement(const Plan& plan, Session& session, std::span<const Array> inputs)
-      : plan_(plan), session_(session), inputs_(inputs) {}
+  Measurement(const Plan& plan, Session& session, const MarginDevice& device,
+              std::span<const Array> inputs)
+      : plan_(plan),
+        session_(session),
+        device_(device),
+        inputs_(inputs),
+        lives_(std::move(
+            DeriveTimelines(plan,
+                            session.program())[session.options().entry_point]
+                .lives)) {}
 
   llvm::Expected<Profile> Take(const std::optional<MemoryUse>& before_load) {
     profile_.workspace_bytes = session_.backend().workspace_bytes();
-    MEMPLAN_ASSIGN_OR_RETURN(profile_.completed, Trace());
-    if (profile_.completed) {
-      MEMPLAN_RETURN_IF_ERROR(Time());
-      if (before_load) MEMPLAN_RETURN_IF_ERROR(MeasureDevice(*before_load));
-      MEMPLAN_RETURN_IF_ERROR(PoisonAndCompare());
+    MEMPLAN_ASSIGN_OR_RETURN(const Status traced, Trace());
+    Findings strays;
+    // A device that has failed can run nothing more.
+    if (traced.code != Code::kBackendFailed) {
+      MEMPLAN_RETURN_IF_ERROR(FindStrayWrites(
+          session_, device_,
+          [&] { return Begin(session_, inputs_, kUntouched); }, values_, lives_,
+          strays));
     }
+    // Under other offsets, a stray write could reach beyond the margins.
+    if (!strays.messages().empty())
+      return Profile{.findings = strays.messages()};
+    if (!traced.ok()) {
+      // After corruption, a bad index is the plan's fault and not the input's.
+      if (findings_.messages().empty())
+        return ToError(traced, &session_.names());
+      return Profile{.findings = findings_.messages()};
+    }
+    MEMPLAN_RETURN_IF_ERROR(Time());
+    if (before_load) MEMPLAN_RETURN_IF_ERROR(MeasureDevice(*before_load));
+    MEMPLAN_RETURN_IF_ERROR(PoisonAndCompare());
+    FindUntimelyWrites(session_, lives_, profile_.step_times, findings_);
+    profile_.completed = true;
     profile_.findings = findings_.messages();
     return std::move(profile_);
   }
 
  private:
-  llvm::Expected<bool> Trace() {
+  // Returns how the run ended.
+  llvm::Expected<Status> Trace() {
     MEMPLAN_RETURN_IF_ERROR(Begin(session_, inputs_, kUntouched));
     std::vector<std::pair<fb::Port, Array>> kept;
     for (const fb::Port& port : UnchangedInputs(session_.entry())) {
@@ -179,11 +167,7 @@ class Measurement {
     }
     Tracer tracer(session_, findings_);
     const Status status = session_.Run(&tracer);
-    if (!status.ok()) {
-      // After corruption, a bad index is the plan's fault and not the input's.
-      if (!findings_.messages().empty()) return false;
-      return ToError(status, &session_.names());
-    }
+    if (!status.ok()) return status;
     values_ = tracer.Finish();
     for (const auto& [port, before] : kept) {
       MEMPLAN_ASSIGN_OR_RETURN(const Array after, session_.ReadPort(port));
@@ -195,9 +179,10 @@ class Measurement {
     profile_.fallback_launches = session_.backend().fallback_launches();
     MEMPLAN_ASSIGN_OR_RETURN(profile_.measured_bytes,
                              TouchedBytes(session_, plan_.root().alignment()));
-    profile_.measured_live_bytes = LivePeak(values_, plan_.root().alignment());
+    observed_ = ObservedLevels(values_, plan_.root().alignment());
+    profile_.measured_live_bytes = PeakOf(observed_).bytes;
     MEMPLAN_ASSIGN_OR_RETURN(profile_.outputs, session_.ReadOutputs());
-    return true;
+    return status;
   }
 
   llvm::Error Time() {
@@ -211,7 +196,14 @@ class Measurement {
     if (session_.device().is_host()) profile_.heap = heap;
 
     MEMPLAN_RETURN_IF_ERROR(Begin(session_, inputs_, kUntouched));
-    MEMPLAN_ASSIGN_OR_RETURN(profile_.step_times, TimeSteps(session_));
+    MEMPLAN_ASSIGN_OR_RETURN(profile_.executed, TimeSteps(session_));
+    profile_.step_times = SumByStep(profile_.executed, session_.names());
+    const std::vector<Level> planned = LiveLevels(lives_);
+    int64_t time = 0;
+    for (ExecutedStep& executed : profile_.executed) {
+      executed.measured_live_bytes = BytesLiveAt(observed_, time++);
+      executed.planned_live_bytes = BytesLiveAt(planned, executed.step);
+    }
     return llvm::Error::success();
   }
 
@@ -256,12 +248,18 @@ class Measurement {
     }
     const std::unique_ptr<Session> unshared = std::move(*loaded);
     MEMPLAN_RETURN_IF_ERROR(unshared->SetInputs(inputs_));
-    Reaper releaser(*unshared, session_.program(), values_, Discard);
+    Reaper releaser(*unshared, session_.program(), values_,
+                    [&](std::span<std::byte> dead) {
+                      unshared->device().Discard(dead);
+                      return Status{};
+                    });
     MEMPLAN_RETURN_IF_ERROR(
         ToError(unshared->Run(&releaser), &session_.names()));
 
     MEMPLAN_RETURN_IF_ERROR(Begin(session_, inputs_, kPoison));
-    Reaper poisoner(session_, session_.program(), values_, Poison);
+    Reaper poisoner(
+        session_, session_.program(), values_,
+        [&](std::span<std::byte> dead) { return Poison(session_, dead); });
     Findings differences;
     if (llvm::Error error =
             ToError(session_.Run(&poisoner), &session_.names())) {
@@ -279,9 +277,14 @@ class Measurement {
 
   const Plan& plan_;
   Session& session_;
+  const MarginDevice& device_;
   std::span<const Array> inputs_;
+  // As the plan's steps imply them.
+  std::vector<Life> lives_;
   Findings findings_;
   std::vector<ObservedValue> values_;
+  // Over executed steps.
+  std::vector<Level> observed_;
   Profile profile_;
 };
 
@@ -292,8 +295,12 @@ llvm::Expected<Profile> MeasurePlan(const Plan& plan,
                                     std::span<const Array> inputs) {
   std::optional<MemoryUse> before_load;
   MEMPLAN_RETURN_IF_ERROR(ToError(options.device->QueryMemory(before_load)));
-  MEMPLAN_ASSIGN_OR_RETURN(const auto session, Session::Load(plan, options));
-  return Measurement(plan, *session, inputs).Take(before_load);
+  MarginDevice device(*options.device);
+  SessionOptions with_margins = options;
+  with_margins.device = &device;
+  MEMPLAN_ASSIGN_OR_RETURN(const auto session,
+                           Session::Load(plan, with_margins));
+  return Measurement(plan, *session, device, inputs).Take(before_load);
 }
 
 }  // namespace memplan

@@ -20,6 +20,15 @@ struct StepTime {
   double seconds = 0;
 };
 
+// One time that a step ran.
+struct ExecutedStep {
+  uint32_t step = 0;
+  double seconds = 0;
+  // Of the arenas during the step: as observed, and by the plan's lifetimes.
+  int64_t measured_live_bytes = 0;
+  int64_t planned_live_bytes = 0;
+};
+
 // Of a GPU. What other processes hold counts as used.
 struct DeviceMemory {
   std::string name;
@@ -38,7 +47,8 @@ struct DeviceMemory {
 };
 
 struct Profile {
-  // False if corruption stopped the first run. Then only `findings` is set.
+  // False if corruption stopped the first run, or a kernel wrote outside its
+  // results. Then only `findings` is set.
   bool completed = false;
   // The extent of the arena that the run changed.
   int64_t measured_bytes = 0;
@@ -56,6 +66,8 @@ struct Profile {
   std::optional<double> graph_seconds;
   // In the order of the steps.
   std::vector<StepTime> step_times;
+  // In the order of their running.
+  std::vector<ExecutedStep> executed;
   // Whether a run with dead bytes poisoned equals one that shares nothing.
   bool outputs_match = false;
   // Why that run could not be loaded, as when a GPU cannot hold it; else empty.
@@ -65,8 +77,8 @@ struct Profile {
   Outputs outputs;
 };
 
-// Runs the entry point traced, timed, step by step, unshared and poisoned. It
-// trusts no lifetime of the plan's, and does not ask the verifier.
+// Runs the entry point traced, watched, timed, step by step, unshared and
+// poisoned. It trusts no lifetime of the plan's, and does not ask the verifier.
 llvm::Expected<Profile> MeasurePlan(const Plan& plan,
                                     const SessionOptions& options,
                                     std::span<const Array> inputs);

@@ -71,6 +71,8 @@ class Session {
   const Names& names() const { return names_; }
   std::span<const std::span<std::byte>> pools() const { return pools_; }
   std::span<std::byte> state() const { return state_; }
+  // As Memory::external.
+  std::span<const std::span<std::byte>> external() const { return external_; }
   int64_t allocated_bytes() const;
 
  private:

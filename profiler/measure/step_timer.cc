@@ -1,6 +1,7 @@
 #include "profiler/measure/step_timer.h"
 
 #include <map>
+#include <utility>
 
 #include "schema/error.h"
 
@@ -22,26 +23,34 @@ class StepTimer final : public Observer {
     const double on_host = watch_.seconds();
     std::optional<double> on_device;
     MEMPLAN_TRY(session_.backend().EndSpan(call.stream, on_device));
-    seconds_[call.step] += on_device.value_or(on_host);
+    executed_.push_back({call.step, on_device.value_or(on_host)});
     return {};
   }
 
-  const std::map<uint32_t, double>& seconds() const { return seconds_; }
+  std::vector<ExecutedStep> Take() { return std::move(executed_); }
 
  private:
   const Session& session_;
   Stopwatch watch_;
-  std::map<uint32_t, double> seconds_;
+  std::vector<ExecutedStep> executed_;
 };
 
 }  // namespace
 
-llvm::Expected<std::vector<StepTime>> TimeSteps(Session& session) {
+llvm::Expected<std::vector<ExecutedStep>> TimeSteps(Session& session) {
   StepTimer timer(session);
   MEMPLAN_RETURN_IF_ERROR(ToError(session.Run(&timer), &session.names()));
+  return timer.Take();
+}
+
+std::vector<StepTime> SumByStep(std::span<const ExecutedStep> executed,
+                                const Names& names) {
+  std::map<uint32_t, double> sums;
+  for (const ExecutedStep& run : executed) sums[run.step] += run.seconds;
   std::vector<StepTime> times;
-  for (const auto& [step, seconds] : timer.seconds()) {
-    times.push_back({step, session.names().Operator(step), seconds});
+  times.reserve(sums.size());
+  for (const auto& [step, seconds] : sums) {
+    times.push_back({step, names.Operator(step), seconds});
   }
   return times;
 }

@@ -18,7 +18,11 @@ class Stopwatch {
   Clock::time_point start_ = Clock::now();
 };
 
-// Runs the session, whose inputs must be set, one step at a time.
-llvm::Expected<std::vector<StepTime>> TimeSteps(Session& session);
+// Runs the session, whose inputs must be set, one step at a time. Leaves the
+// live bytes unset.
+llvm::Expected<std::vector<ExecutedStep>> TimeSteps(Session& session);
+
+std::vector<StepTime> SumByStep(std::span<const ExecutedStep> executed,
+                                const Names& names);
 
 }  // namespace memplan

@@ -1,0 +1,294 @@
+#include "profiler/measure/stray_writes.h"
+
+#include <algorithm>
+#include <functional>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "profiler/measure/reaper.h"
+#include "profiler/measure/shadow.h"
+
+namespace memplan {
+namespace {
+
+// Memory that a plan's buffers lie in.
+struct Dwelling {
+  std::string name;
+  std::span<const std::byte> memory;
+  Space space = Space::kArena;
+  uint32_t pool = 0;
+};
+
+std::vector<Dwelling> DwellingsOf(const Session& session) {
+  const Program& program = session.program();
+  std::vector<Dwelling> dwellings;
+  for (uint32_t i = 0; i < session.pools().size(); ++i) {
+    dwellings.push_back(
+        {session.pools().size() == 1 ? "the arena" : Format("arena {0}", i),
+         session.pools()[i], Space::kArena, i});
+  }
+  dwellings.push_back({"the state", session.state(), Space::kState});
+  for (uint32_t i = 0; i < program.buffers.size(); ++i) {
+    const fb::Buffer& buffer = program.buffers[i];
+    if (buffer.space() != Space::kCaller) continue;
+    dwellings.push_back({Format("input '{0}'", session.names().Buffer(i)),
+                         session.external()[buffer.pool()], Space::kCaller});
+  }
+  return dwellings;
+}
+
+bool Encloses(std::span<const std::byte> memory, const std::byte* address) {
+  return std::less_equal<>()(memory.data(), address) &&
+         std::less<>()(address, memory.data() + memory.size());
+}
+
+// Null for the workspace and for a device's copy of the weights.
+const Dwelling* DwellingIn(std::span<const std::byte> allocation,
+                           std::span<const Dwelling> dwellings) {
+  const auto found = std::ranges::find_if(dwellings, [&](const Dwelling& each) {
+    return Encloses(allocation, each.memory.data());
+  });
+  return found == dwellings.end() ? nullptr : &*found;
+}
+
+// A byte that changed when no step should have changed it.
+struct Stray {
+  const std::byte* address = nullptr;
+  std::optional<uint32_t> step;
+};
+
+// Comparing all memory after every step would cost steps times arena. But a
+// stray write stays visible until its bytes are next written, so it is enough
+// to compare bytes just before that, and everything at the end. A second run
+// then looks at the few bytes found after every step.
+class WriteWatcher final : public Observer {
+ public:
+  // Adds to `strays` if there are none yet, and otherwise finds their steps.
+  WriteWatcher(const Session& session, std::span<const ObservedValue> values,
+               std::vector<Stray>& strays)
+      : session_(session),
+        shadow_(session.device()),
+        reaper_(session, session.program(), values,
+                [this](std::span<std::byte> bytes) { return Wipe(bytes); }),
+        strays_(strays),
+        blaming_(!strays.empty()) {}
+
+  Status Cover(std::span<const std::byte> memory) {
+    covered_.push_back(memory);
+    return shadow_.Cover(memory);
+  }
+
+  Status Before(const Call& call) noexcept override {
+    for (const TensorRef& operand : call.operands) {
+      if (!Writes(operand.access) || operand.data == nullptr) continue;
+      const std::byte* changed = nullptr;
+      MEMPLAN_TRY(shadow_.Check(operand, changed));
+      Note(changed);
+    }
+    unfinished_ = call;
+    return {};
+  }
+
+  Status After(const Call& call) noexcept override {
+    MEMPLAN_TRY(session_.backend().Finish());
+    MEMPLAN_TRY(Settle(call));
+    return reaper_.After(call);
+  }
+
+  Status Finish() {
+    // A step that failed may have written its results, or anything else.
+    if (unfinished_) MEMPLAN_TRY(Settle(Call(*unfinished_)));
+    for (const std::span<const std::byte> memory : covered_) {
+      MEMPLAN_TRY(CheckRange(memory));
+    }
+    return {};
+  }
+
+ private:
+  // Each costs the second run a read after every step.
+  static constexpr size_t kMostStrays = 8;
+
+  void Note(const std::byte* changed) {
+    if (changed != nullptr && !blaming_ && strays_.size() < kMostStrays) {
+      strays_.push_back({changed});
+    }
+  }
+
+  Status CheckRange(std::span<const std::byte> range) {
+    const std::byte* changed = nullptr;
+    MEMPLAN_TRY(shadow_.Check(range, changed));
+    Note(changed);
+    return {};
+  }
+
+  // Or a stray zero would not show on a dead zero.
+  Status Wipe(std::span<std::byte> dead) {
+    MEMPLAN_TRY(CheckRange(dead));
+    return shadow_.Fill(dead, kUntouched);
+  }
+
+  Status Settle(const Call& call) {
+    unfinished_.reset();
+    for (const TensorRef& operand : call.operands) {
+      if (!Writes(operand.access) || operand.data == nullptr) continue;
+      MEMPLAN_TRY(shadow_.Accept(operand));
+    }
+    if (!blaming_) return {};
+    for (Stray& stray : strays_) {
+      if (stray.step) continue;
+      const std::byte* changed = nullptr;
+      MEMPLAN_TRY(shadow_.Check(std::span(stray.address, 1), changed));
+      if (changed != nullptr) stray.step = call.step;
+    }
+    return {};
+  }
+
+  const Session& session_;
+  Shadow shadow_;
+  Reaper reaper_;
+  std::vector<Stray>& strays_;
+  bool blaming_;
+  std::vector<std::span<const std::byte>> covered_;
+  // Its operands are the executor's, which a failed run leaves as they were.
+  std::optional<Call> unfinished_;
+};
+
+Status WatchOneRun(Session& session, const MarginDevice& device,
+                   std::span<const Dwelling> dwellings, WriteWatcher& watcher) {
+  for (const std::span<std::byte> allocation : device.allocations()) {
+    const bool whole = DwellingIn(allocation, dwellings) != nullptr;
+    for (const std::span<std::byte> margin :
+         {allocation.first(MarginDevice::kMarginBytes),
+          allocation.last(MarginDevice::kMarginBytes)}) {
+      MEMPLAN_TRY(session.device().Fill(margin, kUntouched));
+      if (!whole) MEMPLAN_TRY(watcher.Cover(margin));
+    }
+    if (whole) MEMPLAN_TRY(watcher.Cover(allocation));
+  }
+  // Other failures are for the other runs to report: a stray write may be why.
+  const Status status = session.Run(&watcher);
+  if (status.code == Code::kBackendFailed) return status;
+  return watcher.Finish();
+}
+
+// Whose byte `at` of the dwelling was during the step, as the end of a
+// sentence.
+std::string DescribeOwner(const Session& session, std::span<const Life> lives,
+                          const Dwelling& dwelling, int64_t at, uint32_t step) {
+  const auto holds = [&](uint32_t index) {
+    const fb::Buffer& buffer = session.program().buffers[index];
+    return buffer.space() == dwelling.space && buffer.pool() == dwelling.pool &&
+           buffer.offset() <= at && at < buffer.offset() + buffer.size();
+  };
+  if (dwelling.space == Space::kCaller) return "";
+  if (dwelling.space == Space::kState) {
+    for (uint32_t i = 0; i < session.program().buffers.size(); ++i) {
+      if (holds(i)) return Format(", in '{0}'", session.names().Buffer(i));
+    }
+  }
+  for (const Life& life : lives) {
+    if (life.begin <= step && step < life.end && holds(life.buffer)) {
+      return Format(", in the live buffer '{0}'",
+                    session.names().Buffer(life.buffer));
+    }
+  }
+  return ", where no buffer is live";
+}
+
+std::string DescribePlace(const Session& session, std::span<const Life> lives,
+                          const Dwelling* dwelling, const Stray& stray) {
+  if (dwelling == nullptr) return "beside the workspace or the weights";
+  const int64_t at = stray.address - dwelling->memory.data();
+  const int64_t size = std::ssize(dwelling->memory);
+  const std::string place = Format("at byte {0} of {1}", at, dwelling->name);
+  if (at < 0) return place + ", before its start";
+  if (at >= size) return Format("{0}, which ends at {1}", place, size);
+  if (!stray.step) return place;
+  return place + DescribeOwner(session, lives, *dwelling, at, *stray.step);
+}
+
+// By buffer, the lives of others that lie on its bytes during its own life.
+using Clashes = std::multimap<uint32_t, const Life*>;
+
+Clashes FindClashes(const Session& session, std::span<const Life> lives) {
+  Clashes clashes;
+  std::vector<AddressMap<const Life*>> owners(session.pools().size());
+  for (const Life& life : lives) {
+    const fb::Buffer& buffer = session.program().buffers[life.buffer];
+    const ByteRange bytes{buffer.offset(), buffer.offset() + buffer.size()};
+    owners[buffer.pool()].ForEach(bytes, [&](const Life* owner, ByteRange) {
+      if (owner->end <= life.begin) return;
+      clashes.emplace(life.buffer, owner);
+      clashes.emplace(owner->buffer, &life);
+    });
+    owners[buffer.pool()].Claim(bytes, &life);
+  }
+  return clashes;
+}
+
+}  // namespace
+
+llvm::Error FindStrayWrites(Session& session, const MarginDevice& device,
+                            llvm::function_ref<llvm::Error()> prepare,
+                            std::span<const ObservedValue> values,
+                            std::span<const Life> lives, Findings& findings) {
+  const std::vector<Dwelling> dwellings = DwellingsOf(session);
+  std::vector<Stray> strays;
+  const auto watch = [&]() -> llvm::Error {
+    MEMPLAN_RETURN_IF_ERROR(prepare());
+    WriteWatcher watcher(session, values, strays);
+    return ToError(WatchOneRun(session, device, dwellings, watcher),
+                   &session.names());
+  };
+  MEMPLAN_RETURN_IF_ERROR(watch());
+  if (strays.empty()) return llvm::Error::success();
+  MEMPLAN_RETURN_IF_ERROR(watch());
+
+  // Each step is reported once, with the lowest byte that it reached.
+  std::ranges::sort(strays, {}, &Stray::address);
+  std::map<std::optional<uint32_t>, const Stray*> by_step;
+  for (const Stray& stray : strays) by_step.emplace(stray.step, &stray);
+  for (const auto& [step, stray] : by_step) {
+    const Dwelling* dwelling = nullptr;
+    for (const std::span<std::byte> allocation : device.allocations()) {
+      if (Encloses(allocation, stray->address)) {
+        dwelling = DwellingIn(allocation, dwellings);
+      }
+    }
+    findings.Add("{0} wrote outside its results, {1}{2}",
+                 step ? session.names().Step(*step) : "a step",
+                 DescribePlace(session, lives, dwelling, *stray),
+                 step ? "" : "; it did not in a second run, so is not known");
+  }
+  return llvm::Error::success();
+}
+
+void FindUntimelyWrites(const Session& session, std::span<const Life> lives,
+                        std::span<const StepTime> steps_run,
+                        Findings& findings) {
+  const Program& program = session.program();
+  const Names& names = session.names();
+  const Clashes clashes = FindClashes(session, lives);
+  for (const StepTime& run : steps_run) {
+    if (findings.full()) return;
+    for (const fb::Operand& operand :
+         program.OperandsOf(program.steps[run.step])) {
+      if (!Writes(operand.access())) continue;
+      const uint32_t buffer = program.BufferOf(operand);
+      const auto [first, last] = clashes.equal_range(buffer);
+      for (auto clash = first; clash != last; ++clash) {
+        const Life& other = *clash->second;
+        if (run.step < other.begin || run.step >= other.end) continue;
+        findings.Add(
+            "{0} wrote '{1}' while its bytes belonged to '{2}', which is live "
+            "over steps [{3}, {4})",
+            names.Step(run.step), names.Buffer(buffer),
+            names.Buffer(other.buffer), other.begin, other.end);
+      }
+    }
+  }
+}
+
+}  // namespace memplan
