@@ -1,24 +1,50 @@
+#include <utility>
+
 #include "cli/arguments.h"
 #include "cli/commands.h"
 #include "cli/reporting.h"
 #include "cli/search_watch.h"
+#include "cli/terminal.h"
+#include "profiler/report/columns.h"
+#include "profiler/report/inspection_text.h"
 #include "profiler/report/json.h"
-#include "profiler/report/text.h"
 #include "profiler/verify/verify.h"
 #include "schema/error.h"
 
 namespace memplan {
 namespace {
 
-void Inspect(const InputFile& file, const Plan& plan,
-             const std::vector<std::string>& findings,
-             const std::vector<std::string>& notes, Report& report) {
+llvm::Expected<uint32_t> ChooseRank(const Flags& flags,
+                                    const Summary& summary) {
+  uint32_t rank = summary.peak_rank;
+  if (flags.rank && (llvm::StringRef(*flags.rank).getAsInteger(10, rank) ||
+                     rank >= summary.ranks.size())) {
+    return BadInput("--rank '{0}' is not one of the plan's: it has {1}",
+                    *flags.rank,
+                    summary.ranks.size() == 1
+                        ? "only rank 0"
+                        : Format("ranks 0 to {0}", summary.ranks.size() - 1));
+  }
+  return rank;
+}
+
+llvm::Error Inspect(const Flags& flags, const InputFile& file, const Plan& plan,
+                    const std::vector<std::string>& findings,
+                    const std::vector<std::string>& notes, Report& report) {
   ReportFindings(file.path(), findings, report);
-  const Peak peak = ExplainPeak(plan, ReportSummary(plan, report).peak_rank);
+  const Summary summary = ReportSummary(plan, report);
+  MEMPLAN_ASSIGN_OR_RETURN(const uint32_t rank, ChooseRank(flags, summary));
+  const Inspection inspection = InspectRank(plan, summary.ranks[rank]);
+  AddInspectionJson(inspection, report.json);
+
+  // The inspection has the summary at its end.
+  report.text.clear();
   ReportNotes(notes, report);
-  AddPeakJson(peak, report.json);
+  const std::string notes_text = std::exchange(report.text, "");
   llvm::raw_string_ostream text(report.text);
-  PrintPeak(peak, text);
+  PrintInspection(plan, summary, inspection, WantsColour(), text);
+  text << WrapLines(notes_text);
+  return llvm::Error::success();
 }
 
 }  // namespace
@@ -32,8 +58,8 @@ llvm::Error InspectCommand(const Flags& flags, Report& report) {
   MEMPLAN_ASSIGN_OR_RETURN(const InputFile::Kind kind, inputs[0].Classify());
   if (kind != InputFile::Kind::kPlan) {
     MEMPLAN_ASSIGN_OR_RETURN(const Planned planned, PlanFiles(inputs, options));
-    Inspect(inputs[0], planned.plan, planned.findings, planned.notes, report);
-    return llvm::Error::success();
+    return Inspect(flags, inputs[0], planned.plan, planned.findings,
+                   planned.notes, report);
   }
   if (inputs.size() > 1 || HasPlanningFlags(flags)) {
     return BadInput(
@@ -42,8 +68,7 @@ llvm::Error InspectCommand(const Flags& flags, Report& report) {
         inputs[0].path());
   }
   MEMPLAN_ASSIGN_OR_RETURN(const Plan plan, LoadPlan(inputs[0]));
-  Inspect(inputs[0], plan, Verify(plan), {}, report);
-  return llvm::Error::success();
+  return Inspect(flags, inputs[0], plan, Verify(plan), {}, report);
 }
 
 }  // namespace memplan

@@ -227,6 +227,8 @@ class Grammar {
         Add("inspect", "Explain the peak", InspectCommand, "inspect model.pt2");
     AddPaths(sub, "INPUT", "", flags_.files, "A plan, or what `plan` takes")
         ->required();
+    AddText(sub, "--rank", "N", flags_.rank,
+            "Explain this rank; default the one that needs most");
     AddPlanning(sub);
   }
 

@@ -9,6 +9,7 @@
 #include <string_view>
 #include <tuple>
 
+#include "cli/terminal.h"
 #include "llvm/Support/raw_ostream.h"
 #include "profiler/report/text.h"
 #include "schema/error.h"
@@ -35,12 +36,6 @@ void OnInterrupt(int /*signal*/) {
     std::ignore = write(STDERR_FILENO, kLine.data(), kLine.size());
 }
 
-bool CanRedraw() {
-  const char* const kind = std::getenv("TERM");
-  return isatty(STDERR_FILENO) != 0 &&
-         (kind == nullptr || llvm::StringRef(kind) != "dumb");
-}
-
 size_t TerminalColumns() {
   winsize size{};
   const bool known = ioctl(STDERR_FILENO, TIOCGWINSZ, &size) == 0;
@@ -51,7 +46,7 @@ size_t TerminalColumns() {
 
 void SearchWatch::Begin() {
   interrupted = false;
-  acknowledge = on_terminal_ = CanRedraw();
+  acknowledge = on_terminal_ = TakesEscapes(STDERR_FILENO);
   if (on_terminal_) {
     began_ = Clock::now();
     next_draw_ = began_ + kQuietTime;

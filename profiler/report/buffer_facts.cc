@@ -15,11 +15,6 @@ bool IsCollective(const Program& program, const fb::Step& step) {
   return kernel.starts_with("_c10d_functional") || kernel.starts_with("c10d");
 }
 
-bool CoversBuffer(const Layout& layout, int64_t bytes) {
-  return IsDense(layout) &&
-         ElementCount(layout.shape) == bytes / ElementBytes(layout.dtype);
-}
-
 // The shape of the tensor that `part` is a slice of, as its strides imply it.
 // Loops and concatenations make buffers that no step views whole.
 std::vector<int64_t> ShapeAround(const Layout& part, int64_t bytes) {
@@ -175,6 +170,11 @@ std::vector<BufferFacts> DescribeLives(const Plan& plan, const Program& program,
     describer.AddLife(life, all.emplace_back(describer.Describe(life.buffer)));
   }
   return all;
+}
+
+bool CoversBuffer(const Layout& layout, int64_t bytes) {
+  return IsDense(layout) &&
+         ElementCount(layout.shape) == bytes / ElementBytes(layout.dtype);
 }
 
 std::string DescribeLayout(const Layout& layout) {

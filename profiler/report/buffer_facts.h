@@ -74,6 +74,9 @@ std::vector<BufferFacts> DescribeBuffers(const Plan& plan, uint32_t rank);
 std::vector<BufferFacts> DescribeLives(const Plan& plan, const Program& program,
                                        std::span<const Life> lives);
 
+// Whether the view holds each element of a buffer of this size once.
+bool CoversBuffer(const Layout& layout, int64_t bytes);
+
 // "bfloat16[1, 2048, 4096]".
 std::string DescribeLayout(const Layout& layout);
 

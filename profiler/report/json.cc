@@ -129,12 +129,105 @@ Object VerdictJson(const Verdict& verdict) {
                 {"fits", verdict.fits()}};
 }
 
-Value StepJson(const std::optional<StepInfo>& info) {
+// `info` is a pointer or an optional.
+template <typename Maybe>
+Value StepJson(const Maybe& info) {
   if (!info) return nullptr;
   return Object{{"step", info->step},
                 {"operator", info->op},
+                {"name", TextOrNull(info->name)},
                 {"module", TextOrNull(info->module)},
-                {"source", TextOrNull(info->source)}};
+                {"source", TextOrNull(info->source)},
+                {"code", TextOrNull(info->code)}};
+}
+
+Object PeakBufferJson(const PeakBuffer& buffer) {
+  Object object{{"name", buffer.name},
+                {"bytes", buffer.bytes},
+                {"pool", buffer.pool_name},
+                {"offset", buffer.offset},
+                {"lower", buffer.begin},
+                {"upper", buffer.end},
+                {"input", buffer.is_input},
+                {"output", buffer.is_output},
+                {"producer", StepJson(buffer.producer)},
+                {"last_use", StepJson(buffer.last_use)}};
+  // A list knows none of the rest, and may have a million buffers.
+  if (buffer.shape.empty()) return object;
+  constexpr const char* kRoles[] = {
+      "",           "input",         "output",
+      "kept_input", "mutated_input", "input_then_output"};
+  List values;
+  for (const HeldValue& value : buffer.values) {
+    values.push_back(
+        Object{{"name", value.name},
+               {"step", OrNull(value.step)},
+               {"at_peak", values.size() == buffer.value_at_peak}});
+  }
+  List views;
+  for (const BufferView& view : buffer.views) {
+    views.push_back(
+        Object{{"shape", view.shape}, {"how", view.how}, {"step", view.step}});
+  }
+  object["kind"] = MemoryKindName(buffer.kind);
+  object["shape"] = buffer.shape;
+  object["role"] = TextOrNull(kRoles[static_cast<size_t>(buffer.role)]);
+  object["values"] = std::move(values);
+  object["views"] = std::move(views);
+  object["idle_steps"] = buffer.idle_steps;
+  object["next_use"] = StepJson(buffer.next_use);
+  object["kept_by"] = StepJson(buffer.kept_by);
+  return object;
+}
+
+Object KindsJson(const Inspection& inspection) {
+  const KindShares& kinds = inspection.kinds;
+  return Object{{"weights", inspection.rank.weight_bytes},
+                {"state", inspection.rank.state_bytes},
+                {"activations", kinds.activation_bytes},
+                {"inputs", kinds.input_bytes},
+                {"outputs", kinds.output_bytes},
+                {"communication", kinds.communication_bytes},
+                {"unused", inspection.unused_bytes()}};
+}
+
+List ModulesJson(const std::vector<ModuleShare>& modules) {
+  List list;
+  for (const ModuleShare& module : modules) {
+    list.push_back(Object{{"module", TextOrNull(module.path)},
+                          {"depth", module.depth},
+                          {"instances", module.instances},
+                          {"live_bytes", module.live_bytes},
+                          {"weight_bytes", module.weight_bytes},
+                          {"state_bytes", module.state_bytes}});
+  }
+  return list;
+}
+
+// `common` gives the keys that say what a group's buffers have in common.
+List GroupsJson(const Peak& peak, const std::vector<BufferGroup>& groups,
+                Object (*common)(const PeakBuffer&)) {
+  List list;
+  for (const BufferGroup& group : groups) {
+    Object object = common(peak.buffers[group.first]);
+    object["bytes"] = group.bytes;
+    object["buffers"] = group.count;
+    list.push_back(std::move(object));
+  }
+  return list;
+}
+
+List SummitsJson(const Inspection& inspection) {
+  List list;
+  for (const Summit& summit : inspection.summits) {
+    list.push_back(Object{
+        {"time", summit.level.time},
+        {"live_bytes", summit.level.bytes},
+        {"below_peak_bytes", inspection.peak.peak.bytes - summit.level.bytes},
+        {"count", summit.count},
+        {"at", StepJson(summit.step)}});
+  }
+  return list;
 }
 
 }  // namespace
@@ -222,21 +315,43 @@ void AddSummaryJson(const Plan& plan, const Summary& summary, Object& report) {
 void AddPeakJson(const Peak& peak, Object& report) {
   List buffers;
   for (const PeakBuffer& buffer : peak.buffers) {
-    buffers.push_back(Object{{"name", buffer.name},
-                             {"bytes", buffer.bytes},
-                             {"pool", buffer.pool},
-                             {"offset", buffer.offset},
-                             {"lower", buffer.begin},
-                             {"upper", buffer.end},
-                             {"input", buffer.is_input},
-                             {"output", buffer.is_output},
-                             {"producer", StepJson(buffer.producer)},
-                             {"last_use", StepJson(buffer.last_use)}});
+    buffers.push_back(PeakBufferJson(buffer));
   }
   report["peak"] = Object{{"time", peak.peak.time},
                           {"live_bytes", peak.peak.bytes},
                           {"at", StepJson(peak.step)},
                           {"buffers", std::move(buffers)}};
+}
+
+void AddInspectionJson(const Inspection& inspection, Object& report) {
+  const Peak& peak = inspection.peak;
+  AddPeakJson(peak, report);
+  Object& object = *report.getObject("peak");
+  object["rank"] = inspection.rank.rank;
+  object["by_kind"] = KindsJson(inspection);
+  object["by_module"] = ModulesJson(inspection.modules);
+  object["by_line"] =
+      GroupsJson(peak, inspection.lines, [](const PeakBuffer& buffer) {
+        return Object{{"source", buffer.producer->source},
+                      {"code", TextOrNull(buffer.producer->code)}};
+      });
+  object["by_operator"] =
+      GroupsJson(peak, inspection.operators, [](const PeakBuffer& buffer) {
+        return Object{{"operator", buffer.producer->op}};
+      });
+  std::vector<BufferGroup> repeated = inspection.alike;
+  std::erase_if(repeated,
+                [](const BufferGroup& group) { return group.count == 1; });
+  object["alike"] = GroupsJson(peak, repeated, [](const PeakBuffer& buffer) {
+    return Object{{"name", buffer.name}};
+  });
+  report["peaks"] = SummitsJson(inspection);
+  List advice;
+  for (const Advice& item : inspection.advice) {
+    advice.push_back(
+        Object{{"kind", item.key}, {"bytes", item.bytes}, {"text", item.text}});
+  }
+  report["advice"] = std::move(advice);
 }
 
 void AddProfileJson(const Profile& profile, Object& report) {

@@ -3,7 +3,7 @@
 
 #include "llvm/Support/JSON.h"
 #include "profiler/measure/profile.h"
-#include "profiler/report/peak.h"
+#include "profiler/report/inspection.h"
 #include "profiler/report/summary.h"
 
 namespace memplan {
@@ -17,6 +17,8 @@ llvm::json::Object OptionsJson(const Plan& plan);
 void AddSummaryJson(const Plan& plan, const Summary& summary,
                     llvm::json::Object& report);
 void AddPeakJson(const Peak& peak, llvm::json::Object& report);
+void AddInspectionJson(const Inspection& inspection,
+                       llvm::json::Object& report);
 void AddProfileJson(const Profile& profile, llvm::json::Object& report);
 
 }  // namespace memplan

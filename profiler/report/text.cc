@@ -2,10 +2,13 @@
 
 #include <algorithm>
 #include <iterator>
+#include <tuple>
 
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/Format.h"
 #include "llvm/Support/ScopedPrinter.h"
+#include "profiler/report/columns.h"
+#include "profiler/report/peak_text.h"
 #include "profiler/report/rewrites.h"
 #include "profiler/verify/names.h"
 #include "profiler/verify/verify.h"
@@ -14,9 +17,7 @@
 namespace memplan {
 namespace {
 
-constexpr int kChartColumns = 64;
-constexpr int kChartRows = 8;
-constexpr size_t kPeakBuffersShown = 10;
+constexpr size_t kRanksUnfolded = 8;
 constexpr size_t kPoolsShown = 16;
 constexpr size_t kSlowStepsShown = 3;
 
@@ -91,81 +92,12 @@ const char* HostName(fb::Host host) {
   return host == fb::Host::kExecuTorch ? "ExecuTorch" : "another runtime";
 }
 
-void PrintRanks(const Summary& summary, llvm::raw_ostream& out) {
-  constexpr const char* kRow = "{0,4} {1,12} {2,12} {3,12} {4,12}\n";
-  out << Format(kRow, "rank", "arena", "weights", "state", "total");
-  for (const RankSummary& rank : summary.ranks) {
-    out << Format(kRow, rank.rank, FormatBytes(rank.arena_bytes),
-                  FormatBytes(rank.weight_bytes), FormatBytes(rank.state_bytes),
-                  FormatBytes(rank.total_bytes));
-  }
-  out << Format("\nRank {0} needs the most:\n", summary.peak_rank);
-}
-
-// Each column shows the highest level within its stretch of time.
-void PrintChart(const Peak& peak, llvm::raw_ostream& out) {
-  const int64_t first = peak.levels.front().time;
-  const int64_t last = peak.levels.back().time;
-  const __int128 duration = __int128{last} - first;
-  const auto columns =
-      static_cast<int>(std::min<__int128>(duration, kChartColumns));
-  const auto column_of = [&](int64_t time) {
-    return static_cast<size_t>((__int128{time} - first) * columns / duration);
-  };
-  std::vector<int64_t> heights(columns);
-  for (size_t i = 0; i + 1 < peak.levels.size(); ++i) {
-    for (size_t column = column_of(peak.levels[i].time);
-         column <= column_of(peak.levels[i + 1].time - 1); ++column) {
-      heights[column] = std::max(heights[column], peak.levels[i].bytes);
-    }
-  }
-  // In eighths of a row, rounded up so that nothing live looks empty.
-  constexpr const char* kBlocks[] = {" ", "▁", "▂", "▃", "▄",
-                                     "▅", "▆", "▇", "█"};
-  out << "\nLive bytes over time\n";
-  for (int row = kChartRows; row-- > 0;) {
-    std::string line = Format(
-        "{0,10} |", row == kChartRows - 1 ? FormatBytes(peak.peak.bytes) : "");
-    for (const int64_t bytes : heights) {
-      const auto eighths = static_cast<int>(
-          (__int128{bytes} * 8 * kChartRows + peak.peak.bytes - 1) /
-          peak.peak.bytes);
-      line += kBlocks[std::clamp(eighths - 8 * row, 0, 8)];
-    }
-    out << llvm::StringRef(line).rtrim(' ') << '\n';
-  }
-  std::string axis(columns, '-');
-  axis[column_of(peak.peak.time)] = '^';
-  out << Format("{0,10} +{1}\n{2,12}steps {3} to {4}\n", 0, axis, "", first,
-                last - 1);
-}
-
-void PrintStep(const char* label, const StepInfo& info,
-               llvm::raw_ostream& out) {
-  out << Format("{0,12}{1} step {2}, {3}\n", "", label, info.step, info.op);
-  const std::string place =
-      llvm::StringRef(info.module + "  " + info.source).trim().str();
-  if (!place.empty()) out << Format("{0,14}{1}\n", "", place);
-}
-
 void PrintSlowestSteps(std::vector<StepTime> times, llvm::raw_ostream& out) {
   std::ranges::stable_sort(times, std::greater<>(), &StepTime::seconds);
   times.resize(std::min(times.size(), kSlowStepsShown));
   for (const StepTime& time : times) {
     out << Format("{0,10:F3} ms  step {1}, {2}\n", 1000 * time.seconds,
                   time.step, time.op);
-  }
-}
-
-void PrintPeakBuffer(const PeakBuffer& buffer, llvm::raw_ostream& out) {
-  out << Format("{0,10}  {1}{2}{3}, live over [{4}, {5})\n",
-                FormatBytes(buffer.bytes), buffer.name,
-                buffer.is_input ? ", an input" : "",
-                buffer.is_output ? ", kept for the caller" : "", buffer.begin,
-                buffer.end);
-  if (buffer.producer) PrintStep("made by", *buffer.producer, out);
-  if (buffer.last_use && !buffer.is_output) {
-    PrintStep("last used by", *buffer.last_use, out);
   }
 }
 
@@ -178,6 +110,14 @@ std::string FormatBytes(int64_t bytes) {
   size_t unit = 0;
   for (; value >= 1024; value /= 1024) ++unit;
   return Format(value < 100 ? "{0:F2} {1}" : "{0:F1} {1}", value, kUnits[unit]);
+}
+
+std::string FormatPercent(int64_t part, int64_t whole) {
+  if (part <= 0 || whole <= 0) return "0%";
+  const double percent =
+      100 * static_cast<double>(part) / static_cast<double>(whole);
+  if (percent < 1) return "<1%";
+  return part < whole && percent > 99 ? ">99%" : Format("{0:F0}%", percent);
 }
 
 std::string DescribeVerdict(const Plan& plan, const Summary& summary,
@@ -224,10 +164,41 @@ std::string DescribeVerdict(const Plan& plan, const Summary& summary,
   return ending.empty() ? text : text + ". The search " + ending;
 }
 
+void PrintRanks(const Summary& summary, llvm::raw_ostream& out) {
+  constexpr const char* kRow = "{0,9} {1,12} {2,12} {3,12} {4,12} {5,12}\n";
+  const auto figures = [](const RankSummary& rank) {
+    return std::tie(rank.lower_bound_bytes, rank.arena_bytes, rank.weight_bytes,
+                    rank.state_bytes);
+  };
+  out << Format(kRow, "rank", "live peak", "arena", "weights", "state",
+                "total");
+  const std::vector<RankSummary>& ranks = summary.ranks;
+  for (size_t first = 0, last = 0; first < ranks.size(); first = ++last) {
+    const RankSummary& rank = ranks[first];
+    while (ranks.size() > kRanksUnfolded && last + 1 < ranks.size() &&
+           figures(ranks[last + 1]) == figures(rank)) {
+      ++last;
+    }
+    out << Format(
+        kRow,
+        first == last ? Format("{0}", first) : Format("{0}-{1}", first, last),
+        FormatBytes(rank.lower_bound_bytes), FormatBytes(rank.arena_bytes),
+        FormatBytes(rank.weight_bytes), FormatBytes(rank.state_bytes),
+        FormatBytes(rank.total_bytes));
+  }
+}
+
 void PrintSummary(const Plan& plan, const Summary& summary,
                   llvm::raw_ostream& out) {
-  if (summary.ranks.size() > 1) PrintRanks(summary, out);
-  const RankSummary& rank = summary.peak();
+  if (summary.ranks.size() > 1) {
+    PrintRanks(summary, out);
+    out << Format("\nRank {0} needs the most:\n", summary.peak_rank);
+  }
+  PrintRankFigures(plan, summary, summary.peak(), out);
+}
+
+void PrintRankFigures(const Plan& plan, const Summary& summary,
+                      const RankSummary& rank, llvm::raw_ostream& out) {
   PrintArenaRows(rank, out);
   const Program program = plan.ProgramOfRank(rank.rank);
   PrintPoolRows(plan, program, out);
@@ -280,26 +251,14 @@ void PrintSummary(const Plan& plan, const Summary& summary,
   }
 }
 
-void PrintPeak(const Peak& peak, llvm::raw_ostream& out) {
-  if (peak.buffers.empty()) return;
-  PrintChart(peak, out);
-  PrintPeakBuffers(peak, out);
-}
-
 void PrintPeakBuffers(const Peak& peak, llvm::raw_ostream& out) {
   if (peak.buffers.empty()) return;
-  out << Format("\nLive at the peak, step {0}{1}\n", peak.peak.time,
-                peak.step ? " (" + peak.step->op + ")" : "");
-  const size_t shown = std::min(peak.buffers.size(), kPeakBuffersShown);
-  int64_t rest_bytes = peak.peak.bytes;
-  for (const PeakBuffer& buffer : std::span(peak.buffers).first(shown)) {
-    PrintPeakBuffer(buffer, out);
-    rest_bytes -= buffer.bytes;
-  }
-  if (shown < peak.buffers.size()) {
-    out << Format("{0,10}  in {1:N} more; --json lists them all\n",
-                  FormatBytes(rest_bytes), peak.buffers.size() - shown);
-  }
+  out << '\n'
+      << ClipEnd(Format("Live at the peak, step {0}{1}", peak.peak.time,
+                        peak.step ? " (" + peak.step->op + ")" : ""),
+                 kTerminalColumns)
+      << '\n';
+  PrintBufferGroups(peak, GroupAlike(peak), out);
 }
 
 void PrintProfile(const RankSummary& planned, const Profile& profile,

@@ -52,7 +52,7 @@ class LimitTest(CommandTest):
         self.write("list.csv", endless())
         flags = ("plan", "list.csv", "--time-limit", 0)
         text = self.call(*flags, "-o", self.plan, says=["time limit of 0 s"])
-        self.assertTrue(self.call("inspect", self.plan).startswith(text))
+        self.assertTrue(self.call("inspect", self.plan).endswith(text))
         report = self.report("verify", self.plan)
         self.assertEqual(
             (report["search_ended"], report["work_limit"]), ("time_limit", None)

@@ -1,0 +1,196 @@
+#include "profiler/report/inspection.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "profiler/report/columns.h"
+#include "profiler/report/peak_text.h"
+#include "profiler/report/text.h"
+#include "schema/error.h"
+
+namespace memplan {
+namespace {
+
+constexpr int kAdvisedNameColumns = 32;
+
+int64_t Float32WeightBytes(const Program& program) {
+  std::vector<bool> counted(program.buffers.size());
+  int64_t bytes = 0;
+  for (const fb::View& view : program.views) {
+    const fb::Buffer& buffer = program.buffers[view.buffer()];
+    if (buffer.space() == Space::kWeight && view.dtype() == DType::kF32 &&
+        !counted[view.buffer()]) {
+      counted[view.buffer()] = true;
+      // Weights may overlap in their file.
+      bytes = std::min(bytes + buffer.size(), program.table->weight_bytes());
+    }
+  }
+  return bytes;
+}
+
+class Adviser {
+ public:
+  Adviser(const Plan& plan, const Inspection& inspection)
+      : options_(*plan.root().options()),
+        program_(plan.ProgramOfRank(inspection.rank.rank)),
+        inspection_(inspection),
+        rank_(inspection.rank),
+        live_bytes_(inspection.peak.peak.bytes) {}
+
+  std::vector<Advice> Advise() {
+    OnRewrites();
+    OnPlacement();
+    OnResidents();
+    OnBuffers();
+    OnInputs();
+    std::ranges::stable_sort(advice_, std::greater<>(), &Advice::bytes);
+    return std::move(advice_);
+  }
+
+ private:
+  void Add(const char* key, int64_t bytes, std::string text) {
+    if (bytes > 0) advice_.push_back({key, bytes, std::move(text)});
+  }
+
+  bool IsOurModel() const {
+    return options_.host() == fb::Host::kMemplan && !program_.steps.empty();
+  }
+
+  void OnRewrites() {
+    if (rank_.smallest_bytes) {
+      const int64_t saved = rank_.lower_bound_bytes - *rank_.smallest_bytes;
+      Add("arena_budget", saved,
+          Format("--arena-budget min would save another {0}, for a live peak "
+                 "of {1}.",
+                 FormatBytes(saved), FormatBytes(*rank_.smallest_bytes)));
+    } else if (options_.as_given() && IsOurModel()) {
+      Add("rewrites", live_bytes_,
+          "Leave out --as-given, so that rewrites can lower the peak.");
+    }
+    if (rank_.host_bytes && rank_.applied_bytes) {
+      const int64_t saved = *rank_.host_bytes - *rank_.applied_bytes;
+      Add("apply", saved,
+          Format("`memplan apply` would save {0} of the host's {1}.",
+                 FormatBytes(saved), FormatBytes(*rank_.host_bytes)));
+    }
+  }
+
+  void OnPlacement() {
+    const int64_t slack = rank_.arena_bytes - rank_.floor_bytes;
+    if (slack < rank_.arena_bytes / 100) return;
+    const char* remedy = "A longer search, with --time-limit,";
+    if (options_.algorithm() != fb::Algorithm::kAuto) {
+      remedy = "--algorithm auto";
+    } else if (rank_.ending == fb::Ending::kAnswered) {
+      // The search stopped because it had met its limit.
+      if (!options_.arena_budget() && !options_.capacity()) return;
+      remedy = "A lower limit";
+    }
+    Add("placement", slack,
+        Format("{0} could close up to {1} of gaps in the arena.", remedy,
+               FormatBytes(slack)));
+  }
+
+  // Rewrites and placement do nothing for these.
+  void OnResidents() {
+    if (!options_.weights_in_rom() &&
+        rank_.weight_bytes > rank_.total_bytes / 2) {
+      const int64_t wide = Float32WeightBytes(program_);
+      const bool halves = wide > rank_.weight_bytes / 2;
+      Add("weights", halves ? wide / 2 : rank_.weight_bytes,
+          Format("Weights are {0} of the total. {1}",
+                 FormatPercent(rank_.weight_bytes, rank_.total_bytes),
+                 halves ? Format("16 bits in place of float32 would save {0}.",
+                                 FormatBytes(wide / 2))
+                        : "Quantise them, or shard them over more ranks."));
+    }
+    if (rank_.state_bytes > rank_.total_bytes / 4) {
+      Add("state", rank_.state_bytes,
+          Format("State is {0} of the total. If it is a cache, export a "
+                 "shorter or narrower one.",
+                 FormatPercent(rank_.state_bytes, rank_.total_bytes)));
+    }
+  }
+
+  static std::string NameGroup(const PeakBuffer& buffer,
+                               const BufferGroup& group) {
+    const std::string name = ClipEnd(buffer.name, kAdvisedNameColumns);
+    return group.count == 1
+               ? name
+               : Format("{0} and {1:N} like it", name, group.count - 1);
+  }
+
+  static std::string NameUse(const StepInfo& info) {
+    return ShortOperator(info.op) + (info.source.empty()
+                                         ? Format(" at step {0}", info.step)
+                                         : " at " + info.source);
+  }
+
+  // The largest buffers that wait for a late use, and the largest of all.
+  void OnBuffers() {
+    const std::vector<BufferGroup>& groups = inspection_.alike;
+    for (const BufferGroup& group : groups) {
+      if (group.bytes < live_bytes_ / 10) break;
+      const PeakBuffer& buffer = inspection_.peak.buffers[group.first];
+      if (!buffer.next_use || !MostlyIdle(buffer)) continue;
+      Add("idle", group.bytes,
+          Format("{0} ({1}) wait{2} {3:N} step{4} for {5}. Move that use "
+                 "earlier{6}.",
+                 NameGroup(buffer, group), FormatBytes(group.bytes),
+                 group.count == 1 ? "s" : " about", buffer.idle_steps,
+                 buffer.idle_steps == 1 ? "" : "s", NameUse(*buffer.next_use),
+                 buffer.producer ? ", or compute the value again there" : ""));
+      if (&group == &groups.front()) return;
+      break;
+    }
+    if (groups.empty() || groups[0].bytes < live_bytes_ / 4) return;
+    const PeakBuffer& buffer = inspection_.peak.buffers[groups[0].first];
+    if (!buffer.producer) return;
+    int64_t bytes = groups[0].bytes;
+    if (inspection_.summits.size() > 1) {
+      bytes = std::min(bytes, live_bytes_ - inspection_.summits[1].level.bytes);
+    }
+    Add("largest", bytes,
+        Format("{0} {1} {2} of the peak. Make the result of {3} smaller.",
+               NameGroup(buffer, groups[0]),
+               groups[0].count == 1 ? "is" : "are",
+               FormatPercent(groups[0].bytes, live_bytes_),
+               NameUse(*buffer.producer)));
+  }
+
+  void OnInputs() {
+    int64_t bytes = 0;
+    for (const PeakBuffer& buffer : inspection_.peak.buffers) {
+      if (buffer.role == CallerRole::kKeptInput) bytes += buffer.bytes;
+    }
+    if (!IsOurModel() || bytes < live_bytes_ / 10) return;
+    Add("inputs", bytes,
+        Format("--input-policy external would leave {0} of preserved inputs in "
+               "the caller's memory.",
+               FormatBytes(bytes)));
+  }
+
+  const fb::Options& options_;
+  Program program_;
+  const Inspection& inspection_;
+  const RankSummary& rank_;
+  int64_t live_bytes_;
+  std::vector<Advice> advice_;
+};
+
+}  // namespace
+
+Inspection InspectRank(const Plan& plan, const RankSummary& rank) {
+  Inspection inspection{rank, ExplainPeak(plan, rank.rank)};
+  const Peak& peak = inspection.peak;
+  inspection.kinds = RollUpKinds(peak);
+  inspection.modules = RollUpModules(plan, rank.rank, peak);
+  inspection.lines = GroupByLine(peak);
+  inspection.operators = GroupByOperator(peak);
+  inspection.alike = GroupAlike(peak);
+  inspection.summits = FindSummits(plan, rank.rank, peak);
+  inspection.advice = Adviser(plan, inspection).Advise();
+  return inspection;
+}
+
+}  // namespace memplan

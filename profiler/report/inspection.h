@@ -1,0 +1,40 @@
+// All that `inspect` finds out about one rank.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "profiler/report/rollups.h"
+#include "profiler/report/summary.h"
+#include "profiler/report/summits.h"
+
+namespace memplan {
+
+struct Advice {
+  // Names the kind of advice in JSON.
+  const char* key = "";
+  // The most that following it could save.
+  int64_t bytes = 0;
+  std::string text;
+};
+
+struct Inspection {
+  RankSummary rank;
+  Peak peak;
+  KindShares kinds;
+  std::vector<ModuleShare> modules;
+  std::vector<BufferGroup> lines;
+  std::vector<BufferGroup> operators;
+  std::vector<BufferGroup> alike;
+  std::vector<Summit> summits;
+  // The most bytes first.
+  std::vector<Advice> advice;
+
+  // What the arena has beyond the live peak.
+  int64_t unused_bytes() const { return rank.arena_bytes - peak.peak.bytes; }
+};
+
+Inspection InspectRank(const Plan& plan, const RankSummary& rank);
+
+}  // namespace memplan

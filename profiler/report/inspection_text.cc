@@ -1,0 +1,316 @@
+#include "profiler/report/inspection_text.h"
+
+#include <algorithm>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "profiler/report/columns.h"
+#include "profiler/report/peak_text.h"
+#include "profiler/report/text.h"
+#include "schema/error.h"
+
+namespace memplan {
+namespace {
+
+constexpr size_t kAdviceShown = 3;
+constexpr size_t kModulesShown = 8;
+constexpr size_t kLinesShown = 4;
+constexpr size_t kSummitsShown = 4;
+// What a row has left after its bytes and its percentage.
+constexpr int kShareColumns = kTerminalColumns - 17;
+constexpr int kBarColumns = 20;
+
+constexpr const char* kBold = "1";
+constexpr const char* kBoldRed = "1;31";
+constexpr const char* kCyan = "36";
+
+double ShareOf(int64_t part, int64_t whole) {
+  return whole > 0 ? static_cast<double>(part) / static_cast<double>(whole) : 0;
+}
+
+class InspectionPrinter {
+ public:
+  InspectionPrinter(const Plan& plan, const Summary& summary,
+                    const Inspection& inspection, bool colour,
+                    llvm::raw_ostream& out)
+      : plan_(plan),
+        summary_(summary),
+        inspection_(inspection),
+        rank_(inspection.rank),
+        peak_(inspection.peak),
+        colour_(colour),
+        out_(out) {}
+
+  void Print() {
+    PrintMisses();
+    PrintHeadline();
+    PrintAdvice();
+    if (summary_.ranks.size() > 1) {
+      Heading("By rank; choose one with --rank");
+      PrintRanks(summary_, out_);
+    }
+    if (plan_.ProgramOfRank(rank_.rank).table->entry_points()->size() > 0) {
+      PrintKinds();
+    }
+    if (!peak_.buffers.empty()) {
+      PrintModules();
+      PrintLines();
+      Heading("Largest buffers at the peak");
+      PrintBufferGroups(peak_, inspection_.alike, out_);
+      PrintSummits();
+      Heading("Live bytes over time");
+      PrintChart(peak_, out_);
+    }
+    PrintFigures();
+  }
+
+ private:
+  std::string Paint(const char* style, const std::string& text) const {
+    return colour_ ? Format("\x1b[{0}m{1}\x1b[0m", style, text) : text;
+  }
+
+  void Heading(const std::string& text) {
+    out_ << '\n' << Paint(kBold, text) << '\n';
+  }
+
+  static std::string ShareCells(int64_t bytes, int64_t whole) {
+    return Format("{0,10} {1,4}  ", FormatBytes(bytes),
+                  FormatPercent(bytes, whole));
+  }
+
+  void PrintMisses() {
+    for (const Verdict& verdict : summary_.verdicts) {
+      if (verdict.fits()) continue;
+      const std::string limits[] = {"the arena's budget", "the capacity",
+                                    "pool " + verdict.pool + "'s size"};
+      const std::string text = Format(
+          "Does not fit: {0}{1} is {2} over {3} of {4}.",
+          summary_.ranks.size() > 1 ? Format("on rank {0}, ", verdict.rank)
+                                    : "",
+          FormatBytes(verdict.needed_bytes),
+          FormatBytes(verdict.needed_bytes - verdict.allowed_bytes),
+          limits[static_cast<size_t>(verdict.limit)],
+          FormatBytes(verdict.allowed_bytes));
+      out_ << Paint(kBoldRed, WrapLines(text)) << '\n';
+    }
+  }
+
+  void PrintHeadline() {
+    std::string text = summary_.ranks.size() > 1
+                           ? Format("Rank {0} needs", rank_.rank)
+                           : "Needs";
+    const bool in_rom = plan_.root().options()->weights_in_rom();
+    text += ' ' +
+            FormatBytes(rank_.total_bytes - (in_rom ? rank_.weight_bytes : 0));
+    if (in_rom && rank_.weight_bytes > 0) text += " of RAM";
+    text += peak_.buffers.empty()
+                ? ". Nothing is ever live in the arena."
+                : Format(". The live peak is {0}, at step {1}{2}",
+                         FormatBytes(peak_.peak.bytes), peak_.peak.time,
+                         peak_.step ? ":" : ".");
+    out_ << Paint(kBold, WrapLines(text)) << '\n';
+    if (peak_.step) {
+      out_ << "  " << DescribePlace(*peak_.step, kTerminalColumns - 2) << '\n';
+      if (!peak_.step->code.empty()) {
+        out_ << "    "
+             << Paint(kCyan, ClipEnd(peak_.step->code, kTerminalColumns - 4))
+             << '\n';
+      }
+    }
+    const std::vector<Summit>& summits = inspection_.summits;
+    if (summits.empty()) return;
+    text = summits[0].count > 1
+               ? Format("It occurs {0:N} times. ", summits[0].count)
+               : "";
+    if (summits.size() > 1) {
+      const int64_t gain = peak_.peak.bytes - summits[1].level.bytes;
+      text += gain == 0 ? "Another peak is as high, so both must fall."
+                        : Format(
+                              "Lowering {0} gains at most {1}, down to the "
+                              "next peak.",
+                              text.empty() ? "it" : "all", FormatBytes(gain));
+    }
+    if (!text.empty()) {
+      out_ << WrapLines(llvm::StringRef(text).rtrim(), 0) << '\n';
+    }
+  }
+
+  void PrintAdvice() {
+    const std::vector<Advice>& advice = inspection_.advice;
+    if (!advice.empty()) Heading("What to try");
+    for (size_t i = 0; i < std::min(advice.size(), kAdviceShown); ++i) {
+      out_ << WrapLines("- " + advice[i].text) << '\n';
+    }
+  }
+
+  void PrintKind(const char* label, int64_t bytes, const std::string& note) {
+    if (bytes <= 0) return;
+    const int length = std::clamp(
+        static_cast<int>(std::min(ShareOf(bytes, rank_.total_bytes), 1.0) *
+                         kBarColumns),
+        1, kBarColumns);
+    std::string bar;
+    for (int i = 0; i < length; ++i) bar += "█";
+    out_ << ShareCells(bytes, rank_.total_bytes) << Format("{0,-14}", label)
+         << Paint(kCyan, bar)
+         << (note.empty() ? ""
+                          : ClipEnd(' ' + note, kShareColumns - 14 - length))
+         << '\n';
+  }
+
+  void PrintKinds() {
+    if (rank_.total_bytes == 0) return;
+    const KindShares& kinds = inspection_.kinds;
+    std::string ports;
+    if (kinds.input_bytes > 0)
+      ports = "inputs " + FormatBytes(kinds.input_bytes);
+    if (kinds.output_bytes > 0) {
+      ports += (ports.empty() ? "outputs " : ", outputs ") +
+               FormatBytes(kinds.output_bytes);
+    }
+    Heading("By kind");
+    PrintKind("weights", rank_.weight_bytes,
+              plan_.root().options()->weights_in_rom() ? "in ROM" : "");
+    PrintKind("state", rank_.state_bytes, "");
+    PrintKind("activations", kinds.activation_bytes, ports);
+    PrintKind("communication", kinds.communication_bytes, "");
+    PrintKind("unused", inspection_.unused_bytes(), "gaps in the arena");
+  }
+
+  // Never more than a parent's, so that the rows shown form a tree. Live bytes
+  // count for more: they are what the peak is made of.
+  double Importance(const ModuleShare& module) const {
+    return std::max(
+        ShareOf(module.live_bytes, peak_.peak.bytes),
+        ShareOf(module.weight_bytes + module.state_bytes, rank_.total_bytes) /
+            4);
+  }
+
+  void PrintModules() {
+    constexpr double kLeastImportance = 0.02;
+    std::vector<const ModuleShare*> shown;
+    for (const ModuleShare& module : inspection_.modules) {
+      if (Importance(module) >= kLeastImportance) shown.push_back(&module);
+    }
+    if (shown.empty()) return;
+    std::ranges::stable_sort(
+        shown, std::greater<>(),
+        [&](const ModuleShare* module) { return Importance(*module); });
+    shown.resize(std::min(shown.size(), kModulesShown));
+    std::ranges::sort(shown);
+    Heading(Format("{0,-60}{1,20}", "The peak by module",
+                   rank_.state_bytes > 0 ? "weights and state" : "weights"));
+    constexpr int kLabelColumns = kShareColumns - 12;
+    for (const ModuleShare* module : shown) {
+      std::string label = module->path.empty() ? "(no module)" : module->label;
+      if (module->instances > 1 && label.find('*') != std::string::npos) {
+        label += Format(" ({0:N})", module->instances);
+      }
+      const int indent = 2 * module->depth;
+      label =
+          std::string(indent, ' ') + ClipStart(label, kLabelColumns - indent);
+      out_ << ShareCells(module->live_bytes, peak_.peak.bytes) << label;
+      out_.indent(kLabelColumns - ColumnsOf(label)) << Format(
+          "{0,12}\n", FormatBytes(module->weight_bytes + module->state_bytes));
+    }
+  }
+
+  // The first few that hold at least 1% of the peak.
+  std::span<const BufferGroup> Largest(
+      std::span<const BufferGroup> groups) const {
+    size_t count = 0;
+    while (count < std::min(groups.size(), kLinesShown) &&
+           groups[count].bytes >= peak_.peak.bytes / 100) {
+      ++count;
+    }
+    return groups.first(count);
+  }
+
+  void PrintLines() {
+    const auto lines = Largest(inspection_.lines);
+    if (!lines.empty()) Heading("The peak by source line");
+    for (const BufferGroup& group : lines) {
+      const StepInfo& made = *peak_.buffers[group.first].producer;
+      const std::string source = ClipStart(made.source, kShareColumns / 2);
+      out_ << ShareCells(group.bytes, peak_.peak.bytes) << source;
+      if (!made.code.empty()) {
+        out_ << "  "
+             << Paint(kCyan, ClipEnd(made.code,
+                                     kShareColumns - 2 - ColumnsOf(source)));
+      }
+      out_ << '\n';
+    }
+    // Operators stand in where modules and lines tell nothing apart.
+    const auto operators = Largest(inspection_.operators);
+    if (!inspection_.modules.empty() || inspection_.lines.size() > 1 ||
+        operators.empty()) {
+      return;
+    }
+    Heading("The peak by operator");
+    for (const BufferGroup& group : operators) {
+      const StepInfo& made = *peak_.buffers[group.first].producer;
+      out_ << ShareCells(group.bytes, peak_.peak.bytes)
+           << ClipEnd(Format("{0}, {1:N} buffer{2}", ShortOperator(made.op),
+                             group.count, group.count == 1 ? "" : "s"),
+                      kShareColumns)
+           << '\n';
+    }
+  }
+
+  void PrintSummits() {
+    const std::vector<Summit>& summits = inspection_.summits;
+    if (summits.size() < 2) return;
+    Heading("Highest peaks");
+    for (size_t i = 0; i < std::min(summits.size(), kSummitsShown); ++i) {
+      const Summit& summit = summits[i];
+      std::string text = summit.count > 1
+                             ? Format("{0:N} times", summit.count)
+                             : Format("step {0}", summit.level.time);
+      if (summit.step) {
+        StepInfo info = *summit.step;
+        if (summit.count > 1) info.module = FoldLayers(info.module);
+        text += ", ";
+        text += DescribePlace(info, kShareColumns - ColumnsOf(text));
+      } else if (summit.count > 1) {
+        text += Format(", as at step {0}", summit.level.time);
+      }
+      out_ << ShareCells(summit.level.bytes, peak_.peak.bytes) << text << '\n';
+    }
+  }
+
+  void PrintFigures() {
+    RankSummary rank = rank_;
+    // The advice has said it.
+    const auto shown =
+        std::span(inspection_.advice)
+            .first(std::min(inspection_.advice.size(), kAdviceShown));
+    if (std::ranges::any_of(shown, [](const Advice& advice) {
+          return advice.key == std::string_view("arena_budget");
+        })) {
+      rank.smallest_bytes.reset();
+    }
+    std::string text;
+    llvm::raw_string_ostream figures(text);
+    PrintRankFigures(plan_, summary_, rank, figures);
+    out_ << '\n' << WrapLines(text);
+  }
+
+  const Plan& plan_;
+  const Summary& summary_;
+  const Inspection& inspection_;
+  const RankSummary& rank_;
+  const Peak& peak_;
+  bool colour_;
+  llvm::raw_ostream& out_;
+};
+
+}  // namespace
+
+void PrintInspection(const Plan& plan, const Summary& summary,
+                     const Inspection& inspection, bool colour,
+                     llvm::raw_ostream& out) {
+  InspectionPrinter(plan, summary, inspection, colour, out).Print();
+}
+
+}  // namespace memplan

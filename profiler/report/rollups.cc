@@ -1,0 +1,176 @@
+#include "profiler/report/rollups.h"
+
+#include <algorithm>
+#include <map>
+#include <set>
+#include <utility>
+
+#include "llvm/ADT/StringExtras.h"
+
+namespace memplan {
+namespace {
+
+// Bounds the recursion. What lies deeper stays part of the last label.
+constexpr int kMaxModuleDepth = 16;
+
+struct ModuleNode {
+  ModuleShare share;
+  std::set<std::string> instances;
+  // The bytes of the module itself, not of its children, are not zero.
+  bool has_own = false;
+  std::map<std::string, std::unique_ptr<ModuleNode>> children;
+};
+
+void AddToModules(ModuleNode& root, llvm::StringRef module,
+                  int64_t ModuleShare::* figure, int64_t bytes) {
+  llvm::SmallVector<llvm::StringRef> parts;
+  module.split(parts, '.', kMaxModuleDepth);
+  ModuleNode* node = &root;
+  for (const llvm::StringRef part : parts) {
+    auto& child = node->children[FoldLayers(part)];
+    if (!child) child = std::make_unique<ModuleNode>();
+    node = child.get();
+    // Unsigned, because a damaged plan's sizes can add up to anything.
+    node->share.*figure = static_cast<int64_t>(
+        static_cast<uint64_t>(node->share.*figure) + bytes);
+    node->instances.emplace(module.begin(), part.end());
+  }
+  node->has_own = true;
+}
+
+void ListModules(const ModuleNode& parent, const std::string& prefix, int depth,
+                 std::vector<ModuleShare>& list) {
+  std::vector<std::pair<std::string, const ModuleNode*>> children;
+  for (const auto& [label, child] : parent.children) {
+    children.emplace_back(label, child.get());
+  }
+  std::ranges::stable_sort(children, std::greater<>(), [](const auto& child) {
+    return std::pair(child.second->share.live_bytes,
+                     child.second->share.weight_bytes);
+  });
+  for (auto& [label, node] : children) {
+    // A mere wrapper shares its child's row.
+    while (!node->has_own && node->children.size() == 1) {
+      label += '.' + node->children.begin()->first;
+      node = node->children.begin()->second.get();
+    }
+    ModuleShare& share = list.emplace_back(node->share);
+    share.path = prefix + label;
+    share.label = label;
+    share.depth = depth;
+    share.instances = std::ssize(node->instances);
+    ListModules(*node, prefix + label + '.', depth + 1, list);
+  }
+}
+
+// Buffers with an empty key are left out, or with `singles` stand alone.
+std::vector<BufferGroup> GroupByKey(const Peak& peak,
+                                    std::string (*key_of)(const PeakBuffer&),
+                                    bool singles = false) {
+  std::vector<BufferGroup> groups;
+  std::map<std::string, size_t> known;
+  for (size_t i = 0; i < peak.buffers.size(); ++i) {
+    const PeakBuffer& buffer = peak.buffers[i];
+    const std::string key = buffer.producer ? key_of(buffer) : "";
+    if (key.empty() && !singles) continue;
+    const size_t group = key.empty()
+                             ? groups.size()
+                             : known.emplace(key, groups.size()).first->second;
+    if (group == groups.size()) groups.push_back({i});
+    ++groups[group].count;
+    groups[group].bytes += buffer.bytes;
+  }
+  std::ranges::stable_sort(groups, std::greater<>(), &BufferGroup::bytes);
+  return groups;
+}
+
+}  // namespace
+
+std::string FoldLayers(std::string_view module) {
+  llvm::SmallVector<llvm::StringRef> parts;
+  llvm::StringRef(module).split(parts, '.');
+  for (llvm::StringRef& part : parts) {
+    if (!part.empty() && llvm::all_of(part, llvm::isDigit)) part = "*";
+  }
+  return llvm::join(parts, ".");
+}
+
+KindShares RollUpKinds(const Peak& peak) {
+  KindShares shares;
+  for (const PeakBuffer& buffer : peak.buffers) {
+    if (buffer.kind == MemoryKind::kCommunication) {
+      shares.communication_bytes += buffer.bytes;
+      continue;
+    }
+    if (buffer.role == CallerRole::kOutput ||
+        (buffer.role == CallerRole::kInputThenOutput &&
+         buffer.value_at_peak + 1 == buffer.values.size())) {
+      shares.output_bytes += buffer.bytes;
+    } else if (buffer.is_input && (buffer.value_at_peak == 0 ||
+                                   buffer.role == CallerRole::kMutatedInput)) {
+      shares.input_bytes += buffer.bytes;
+    }
+  }
+  shares.activation_bytes = peak.peak.bytes - shares.communication_bytes;
+  return shares;
+}
+
+std::vector<ModuleShare> RollUpModules(const Plan& plan, uint32_t rank,
+                                       const Peak& peak) {
+  const Program program = plan.ProgramOfRank(rank);
+  if (program.steps.empty()) return {};
+  const Names names(plan, program);
+  ModuleNode root;
+  for (const PeakBuffer& buffer : peak.buffers) {
+    AddToModules(root, buffer.producer ? buffer.producer->module : "",
+                 &ModuleShare::live_bytes, buffer.bytes);
+  }
+  std::vector<bool> counted(program.buffers.size());
+  for (uint32_t i = 0; i < program.steps.size(); ++i) {
+    for (const fb::Operand& operand : program.OperandsOf(program.steps[i])) {
+      if (operand.access() == Access::kAbsent) continue;
+      const uint32_t index = program.BufferOf(operand);
+      const fb::Buffer& buffer = program.buffers[index];
+      const bool weight = buffer.space() == Space::kWeight;
+      if (counted[index] || (!weight && buffer.space() != Space::kState)) {
+        continue;
+      }
+      counted[index] = true;
+      AddToModules(
+          root, names.Text(names.OriginOf(i).module_path()),
+          weight ? &ModuleShare::weight_bytes : &ModuleShare::state_bytes,
+          buffer.size());
+    }
+  }
+  std::vector<ModuleShare> list;
+  ListModules(root, "", 0, list);
+  if (list.size() == 1 && list[0].path.empty()) list.clear();
+  return list;
+}
+
+std::vector<BufferGroup> GroupByLine(const Peak& peak) {
+  return GroupByKey(peak, [](const PeakBuffer& buffer) {
+    // Files in different folders may share a name.
+    const StepInfo& made = *buffer.producer;
+    return made.source.empty() ? "" : made.source + '\n' + made.code;
+  });
+}
+
+std::vector<BufferGroup> GroupByOperator(const Peak& peak) {
+  return GroupByKey(
+      peak, [](const PeakBuffer& buffer) { return buffer.producer->op; });
+}
+
+std::vector<BufferGroup> GroupAlike(const Peak& peak) {
+  const auto key_of = [](const PeakBuffer& buffer) {
+    std::string key = buffer.shape + (buffer.is_output ? "\noutput" : "");
+    for (const auto& step : {buffer.producer, buffer.last_use}) {
+      key += '\n' + step->op + '\n' + FoldLayers(step->module) + '\n' +
+             step->source;
+    }
+    return key;
+  };
+  return GroupByKey(peak, key_of, /*singles=*/true);
+}
+
+}  // namespace memplan

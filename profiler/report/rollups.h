@@ -1,0 +1,62 @@
+// A peak's bytes, added up by kind, module, source line and likeness.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "profiler/report/peak.h"
+
+namespace memplan {
+
+// "layers.7.mlp" as "layers.*.mlp".
+std::string FoldLayers(std::string_view module);
+
+// Of the bytes that are live at the peak.
+struct KindShares {
+  int64_t activation_bytes = 0;
+  int64_t communication_bytes = 0;
+  // Within the activations.
+  int64_t input_bytes = 0;
+  int64_t output_bytes = 0;
+};
+
+KindShares RollUpKinds(const Peak& peak);
+
+// A module with all that it contains. A buffer counts where it was made, and a
+// weight or state where it is first used.
+struct ModuleShare {
+  // Folded. Empty for what belongs to no module.
+  std::string path;
+  // The end of the path, after its parent's.
+  std::string label;
+  int depth = 0;
+  // How many modules were folded into it.
+  int64_t instances = 0;
+  int64_t live_bytes = 0;
+  int64_t weight_bytes = 0;
+  int64_t state_bytes = 0;
+};
+
+// A tree, parents first and the most live bytes first among siblings. Empty if
+// the model names no modules.
+std::vector<ModuleShare> RollUpModules(const Plan& plan, uint32_t rank,
+                                       const Peak& peak);
+
+// Buffers of a peak that have something in common.
+struct BufferGroup {
+  // Indexes Peak::buffers: the largest.
+  size_t first = 0;
+  int64_t count = 0;
+  int64_t bytes = 0;
+};
+
+// Each gives the most bytes first. The first two leave out buffers whose line
+// or producer is unknown.
+std::vector<BufferGroup> GroupByLine(const Peak& peak);
+std::vector<BufferGroup> GroupByOperator(const Peak& peak);
+// The same buffer in each layer: one shape, made and last used alike.
+std::vector<BufferGroup> GroupAlike(const Peak& peak);
+
+}  // namespace memplan
