@@ -210,8 +210,12 @@ class Measurement {
   llvm::Error MeasureDevice(const MemoryUse& before) {
     std::optional<MemoryUse> after;
     MEMPLAN_RETURN_IF_ERROR(ToError(session_.device().QueryMemory(after)));
+    // Or they would pass for the libraries' memory.
+    const int64_t margin_bytes =
+        2 * MarginDevice::kMarginBytes * std::ssize(device_.allocations());
     profile_.device = {session_.device().name(), before.used_bytes,
-                       after->used_bytes, session_.allocated_bytes()};
+                       after->used_bytes,
+                       session_.allocated_bytes() + margin_bytes};
     const uint32_t entry = session_.options().entry_point;
     const Status captured = session_.executor().Capture(entry);
     // As for a branch on data, which is no fault.
