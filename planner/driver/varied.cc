@@ -54,8 +54,8 @@ const char* UsualAxis(llvm::StringRef word) {
 std::vector<OpenAxis> Meanings(std::vector<OpenAxis> axes, const char* place) {
   const auto is_called = [&](const OpenAxis& axis) {
     return llvm::StringRef(axis.symbol)
-        .startswith_insensitive(llvm::StringRef(place) == ".0" ? "batch"
-                                                               : "seq");
+        .lower()
+        .starts_with(llvm::StringRef(place) == ".0" ? "batch" : "seq");
   };
   const bool called = llvm::any_of(axes, is_called);
   std::set<std::string> seen;

@@ -105,7 +105,7 @@ void LowerNllLoss(Call& call) {
 // log(sum(exp(x - shift))) for each row. Attention computes that without a
 // tensor of x's size: x is its mask, and its queries, of one element each, are
 // the shifts.
-Tensor ShiftedLogSumExp(Call& call, Tensor x, Tensor shift) {
+Tensor ShiftedLogSumExp(Call& call, Tensor x, const Tensor& shift) {
   Tensor result = call.Temporary(DType::kF32, shift.shape);
   while (x.rank() < 4) x = Unsqueeze(x, 0);
   Require(x.rank() == 4 && x.dtype != DType::kF64);

@@ -51,7 +51,7 @@ std::optional<Tensor> NormWeight(const Call& call, const NormView& view,
 
 // Of a norm by the input's own statistics, which the forward step saved.
 void NormGradients(Call& call, const NormView& view, std::optional<Tensor> mean,
-                   Tensor rstd) {
+                   const Tensor& rstd) {
   const Tensor x = view.of(call.In(1));
   const auto rows = llvm::ArrayRef<int64_t>(x.shape).drop_back(view.axes);
   Dims kept(rows.begin(), rows.end());

@@ -187,8 +187,9 @@ class ScoresMatcher {
     if (step.function == Function::kWhere) {
       std::optional<Mask> mask =
           ReplacingMask(flow_, step, slot, scores.bypassed);
-      if (mask) scores.masks.push_back(*std::move(mask));
-      return mask.has_value();
+      if (!mask) return false;
+      scores.masks.push_back(*std::move(mask));
+      return true;
     }
     std::optional<Scaling> scaling =
         AsScaling(flow_, step, slot, scores.bypassed);

@@ -27,10 +27,8 @@ PlanOptions With(std::vector<InputRule> rules) {
   return {.alignment = 4, .input_rules = std::move(rules)};
 }
 
-const std::vector<Array>& Inputs() {
-  static const std::vector<Array> kInputs = {ToArray({1, 2, 3, 4}, {4}),
-                                             ToArray({5, 5, 5, 5}, {4})};
-  return kInputs;
+std::vector<Array> Inputs() {
+  return {ToArray({1, 2, 3, 4}, {4}), ToArray({5, 5, 5, 5}, {4})};
 }
 
 TEST(InputRulesTest, EachPolicyHasItsOwnArena) {

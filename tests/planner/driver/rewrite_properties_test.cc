@@ -99,7 +99,7 @@ class Specimen {
 struct Transform {
   const char* name;
   Kind kind;
-  Rewritten (*apply)(Graph);
+  std::function<Rewritten(Graph)> apply;
   // Of the seeds, on how many it must change something.
   int least_fired;
   bool after_versions = false;
@@ -126,9 +126,10 @@ constexpr Transform kTransforms[] = {
      [](Graph g) { return Reorder(std::move(g), kWordAlignment); }, 15},
     {"ReorderWithVersions", Kind::kReordering,
      [](Graph g) { return Reorder(std::move(g), kWordAlignment); }, 15, true},
-    {"Tile", Kind::kTiling, [](Graph g) { return Tile(g, kAllItCan); }, 30},
+    {"Tile", Kind::kTiling, [](const Graph& g) { return Tile(g, kAllItCan); },
+     30},
     {"TileThinly", Kind::kTiling,
-     [](Graph g) { return Tile(g, kAllItCan, Grain::kAny); }, 30},
+     [](const Graph& g) { return Tile(g, kAllItCan, Grain::kAny); }, 30},
 };
 
 class OneTransformTest : public testing::TestWithParam<Transform> {};
