@@ -5,6 +5,7 @@
 
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/ADT/StringSwitch.h"
+#include "planner/import/onnx/reader.h"
 #include "profiler/verify/names.h"
 #include "schema/error.h"
 #include "schema/limits.h"
@@ -212,6 +213,19 @@ llvm::Expected<std::vector<InputFile>> OpenAll(
     MEMPLAN_ASSIGN_OR_RETURN(files.emplace_back(), InputFile::Open(path));
   }
   return files;
+}
+
+llvm::Expected<std::vector<std::string>> SourcePaths(
+    std::span<const InputFile> inputs) {
+  std::vector<std::string> paths;
+  for (const InputFile& input : inputs) {
+    paths.push_back(input.path());
+    MEMPLAN_ASSIGN_OR_RETURN(const InputFile::Kind kind, input.Classify());
+    if (kind != InputFile::Kind::kOnnx) continue;
+    MEMPLAN_ASSIGN_OR_RETURN(const auto data, OnnxDataFiles(input.path()));
+    llvm::append_range(paths, data);
+  }
+  return paths;
 }
 
 llvm::Expected<Plan> LoadPlan(const InputFile& file) {

@@ -26,6 +26,10 @@ std::vector<std::string> UndoWildcardOrder(std::vector<std::string> paths);
 llvm::Expected<std::vector<InputFile>> OpenAll(
     const std::vector<std::string>& paths);
 
+// With the external data of ONNX models, which may be a safetensors file too.
+llvm::Expected<std::vector<std::string>> SourcePaths(
+    std::span<const InputFile> inputs);
+
 // Borrows the file.
 llvm::Expected<Plan> LoadPlan(const InputFile& file);
 

@@ -78,6 +78,7 @@ llvm::Error PlanCommand(const Flags& flags, Report& report);
 llvm::Error InspectCommand(const Flags& flags, Report& report);
 llvm::Error VerifyCommand(const Flags& flags, Report& report);
 llvm::Error ApplyCommand(const Flags& flags, Report& report);
+llvm::Error CheckCommand(const Flags& flags, Report& report);
 llvm::Error FitCommand(const Flags& flags, Report& report);
 llvm::Error RunCommand(const Flags& flags, Report& report);
 llvm::Error ProfileCommand(const Flags& flags, Report& report);

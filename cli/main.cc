@@ -48,6 +48,7 @@ class Grammar {
     AddInspect();
     AddVerify();
     AddApply();
+    AddCheck();
     AddFit();
     AddExecution(
         Add("run", "Execute a plan inside its arena", RunCommand,
@@ -250,6 +251,32 @@ class Grammar {
             "Write it here; may be the input")
         ->required();
     AddPlanning(sub);
+  }
+
+  void AddCheck() {
+    CLI::App& sub = Add(
+        "check", "Fail if a model needs more memory than before", CheckCommand,
+        "check model.pt2 --baseline memory.json --update\n"
+        "  memplan check model.pt2 --baseline memory.json --tolerance 1%");
+    AddPaths(sub, "INPUT", "", flags_.files, "What `plan` takes")->required();
+    AddText(sub, "--baseline", "FILE", flags_.baseline,
+            "A plan, or a .json file; its options are used");
+    AddText(sub, "--tolerance", "N%|SIZE", flags_.tolerance,
+            "By how much each figure may grow; default 0");
+    sub.add_flag("--update", flags_.update, "Write the baseline");
+    const auto not_over_json = [&sub](const std::string& path) -> std::string {
+      return path == "/dev/stdout" && sub.count("--json") > 0
+                 ? "--json has standard output to itself, so name a file"
+                 : "";
+    };
+    AddText(sub, "--markdown", "FILE", flags_.markdown,
+            "Write a report for a pull request")
+        ->check(not_over_json);
+    AddText(sub, "--junit", "FILE", flags_.junit, "Write JUnit XML")
+        ->check(not_over_json);
+    AddPlanning(sub);
+    // Declared, so that the refusal can give its reason.
+    sub.get_option("--time-limit")->group("");
   }
 
   void AddFit() {

@@ -5,9 +5,7 @@
 #include "cli/output_files.h"
 #include "cli/reporting.h"
 #include "cli/search_watch.h"
-#include "llvm/ADT/STLExtras.h"
 #include "planner/import/list/buffer_list.h"
-#include "planner/import/onnx/reader.h"
 #include "profiler/report/c_header.h"
 #include "profiler/report/json.h"
 #include "profiler/report/text.h"
@@ -15,20 +13,6 @@
 
 namespace memplan {
 namespace {
-
-// With the external data of ONNX models, which may be a safetensors file too.
-llvm::Expected<std::vector<std::string>> SourcePaths(
-    std::span<const InputFile> inputs) {
-  std::vector<std::string> paths;
-  for (const InputFile& input : inputs) {
-    paths.push_back(input.path());
-    MEMPLAN_ASSIGN_OR_RETURN(const InputFile::Kind kind, input.Classify());
-    if (kind != InputFile::Kind::kOnnx) continue;
-    MEMPLAN_ASSIGN_OR_RETURN(const auto data, OnnxDataFiles(input.path()));
-    llvm::append_range(paths, data);
-  }
-  return paths;
-}
 
 llvm::Error WriteFiles(const Flags& flags, std::span<const InputFile> inputs,
                        const Planned& planned, uint32_t peak_rank) {

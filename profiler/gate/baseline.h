@@ -1,0 +1,106 @@
+// What the gate remembers of a plan. All text is Printable().
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "llvm/Support/JSON.h"
+#include "profiler/report/buffer_facts.h"
+
+namespace memplan {
+
+// Stand for an operator where the caller writes or reads a value.
+inline constexpr const char* kCallerInput = "input";
+inline constexpr const char* kCallerOutput = "output";
+
+// A step, by what stays the same when a model is exported again.
+struct StepMark {
+  std::string op;
+  std::string code;
+
+  bool operator==(const StepMark&) const = default;
+};
+
+// Values that look alike, such as one from each layer. A buffer that steps
+// overwrite in place holds several values in turn, so a step that stops
+// running in place makes no new one.
+struct ValueGroup {
+  Space space = Space::kArena;
+  // Of weights and state, with numbers as '*'; of an input; and of a listed
+  // buffer that is alone in its group.
+  std::string name;
+  // With numbers as '*'.
+  std::string module;
+  StepMark made;
+  std::string shape;
+  // Of each.
+  int64_t bytes = 0;
+  StepMark until;
+  // The steps that name it after the first.
+  int64_t uses = 0;
+  // Its last use writes another value over it.
+  bool overwritten = false;
+  // The length of a life in a buffer list; 0 in a model.
+  int64_t duration = 0;
+
+  int64_t count = 0;
+  // The most that are live together.
+  int64_t at_once = 0;
+
+  // The same for groups that differ at most in their counts.
+  std::string Key() const;
+};
+
+// One value that is live at the peak, or a weight, or state.
+struct LiveValue {
+  struct Use {
+    int64_t time = 0;
+    StepMark mark;
+  };
+
+  // Indexes RankBaseline::groups.
+  size_t group = 0;
+  std::string name;
+  int64_t begin = 0;
+  // For weights and state, the first step that uses them.
+  std::optional<StepInfo> producer;
+  // None for an output.
+  std::optional<StepInfo> last_use;
+  std::vector<Use> uses;
+};
+
+struct RankBaseline {
+  int64_t arena_bytes = 0;
+  int64_t weight_bytes = 0;
+  int64_t state_bytes = 0;
+  int64_t lower_bound_bytes = 0;
+  // What fusion, tiling and recomputation took off the live peak.
+  int64_t rewritten_bytes = 0;
+  double extra_flops_ratio = 0;
+  // In the order of their first members.
+  std::vector<ValueGroup> groups;
+  // Smaller values are missing from `groups`.
+  int64_t listed_from_bytes = 0;
+
+  // These are known only from a plan.
+  int64_t peak_time = 0;
+  std::optional<StepInfo> peak_step;
+  std::vector<LiveValue> held;
+};
+
+struct Baseline {
+  // "memplan 0.1.0".
+  std::string producer;
+  // As OptionsJson gives them.
+  llvm::json::Object options;
+  std::vector<RankBaseline> ranks;
+};
+
+Baseline CaptureBaseline(const Plan& plan);
+
+// "layers.12.fc1" as "layers.*.fc1".
+std::string FoldLayerNumbers(llvm::StringRef path);
+
+}  // namespace memplan

@@ -1,0 +1,354 @@
+#include "profiler/gate/baseline_file.h"
+
+#include <algorithm>
+#include <bit>
+#include <utility>
+
+#include "llvm/ADT/StringExtras.h"
+#include "llvm/Support/ConvertUTF.h"
+#include "schema/error.h"
+#include "schema/limits.h"
+
+namespace memplan {
+namespace {
+
+namespace json = llvm::json;
+
+constexpr int64_t kBaselineVersion = 1;
+constexpr const char* kVersionKey = "memplan_baseline";
+// For each rank. It bounds the file for a list of a million buffers.
+constexpr size_t kMostGroupsStored = 2000;
+constexpr const char* kAfresh =
+    "restore it, or delete it and run with --update and its planning flags";
+
+constexpr std::pair<const char*, Space> kSections[] = {
+    {"buffers", Space::kArena},
+    {"state", Space::kState},
+    {"weights", Space::kWeight}};
+
+std::string JsonText(const json::Value& value) { return Format("{0}", value); }
+
+// Defaults are left out, and the keys are in the order that one reads them.
+std::string GroupLine(const ValueGroup& group) {
+  std::vector<std::string> members;
+  const auto add = [&](const char* key, bool wanted, const json::Value& value) {
+    if (wanted) members.push_back(Format("\"{0}\": {1}", key, value));
+  };
+  const auto add_text = [&](const char* key, const std::string& text) {
+    add(key, !text.empty(), text);
+  };
+  add_text("name", group.name);
+  add_text("module", group.module);
+  add_text("op", group.made.op);
+  add_text("shape", group.shape);
+  add("bytes", true, group.bytes);
+  add("count", group.count > 1, group.count);
+  add("at_once", group.space == Space::kArena && group.at_once > 1,
+      group.at_once);
+  add("duration", group.duration > 0, group.duration);
+  add_text("code", group.made.code);
+  add("uses", group.uses > 0, group.uses);
+  add_text("until", group.until.op);
+  add_text("until_code", group.until.code);
+  add("overwritten", group.overwritten, true);
+  return "{" + llvm::join(members, ", ") + "}";
+}
+
+// A power of two, so that it seldom changes.
+int64_t SmallestStored(const RankBaseline& rank) {
+  if (rank.groups.size() <= kMostGroupsStored) return 0;
+  std::vector<int64_t> sizes;
+  for (const ValueGroup& group : rank.groups) sizes.push_back(group.bytes);
+  const auto dropped = sizes.begin() + kMostGroupsStored;
+  std::ranges::nth_element(sizes, dropped, std::greater<>());
+  return static_cast<int64_t>(std::bit_ceil<uint64_t>(*dropped + 1));
+}
+
+// The items one a line, between brackets of which the last is at `indent`.
+std::string JsonBlock(const char* brackets,
+                      const std::vector<std::string>& items, size_t indent) {
+  if (items.empty()) return brackets;
+  const std::string margin = "\n" + std::string(indent, ' ');
+  return brackets[0] + margin + "  " + llvm::join(items, "," + margin + "  ") +
+         margin + brackets[1];
+}
+
+std::string RankBlock(const RankBaseline& rank) {
+  std::vector<std::string> members = {
+      Format("\"arena_bytes\": {0}", rank.arena_bytes),
+      Format("\"weight_bytes\": {0}", rank.weight_bytes),
+      Format("\"state_bytes\": {0}", rank.state_bytes),
+      Format("\"lower_bound_bytes\": {0}", rank.lower_bound_bytes)};
+  if (rank.rewritten_bytes > 0) {
+    members.push_back(Format("\"rewritten_bytes\": {0}", rank.rewritten_bytes));
+    members.push_back(
+        Format("\"extra_flops_ratio\": {0:F4}", rank.extra_flops_ratio));
+  }
+  const int64_t smallest = SmallestStored(rank);
+  if (smallest > 0) {
+    members.push_back(Format("\"listed_from_bytes\": {0}", smallest));
+  }
+  for (const auto& [key, space] : kSections) {
+    std::vector<std::string> lines;
+    for (const ValueGroup& group : rank.groups) {
+      if (group.space == space && group.bytes >= smallest) {
+        lines.push_back(GroupLine(group));
+      }
+    }
+    // Their order in the plan follows the schedule, and means nothing.
+    if (space != Space::kArena) std::ranges::sort(lines);
+    members.push_back(Format("\"{0}\": {1}", key, JsonBlock("[]", lines, 6)));
+  }
+  return JsonBlock("{}", members, 4);
+}
+
+// Typed access to an object's members. Null is the same as absent. The first
+// fault goes to `fault`, and reading goes on with defaults.
+class Members {
+ public:
+  Members(const json::Value* value, std::string path, std::string& fault)
+      : object_(value != nullptr ? value->getAsObject() : nullptr),
+        path_(std::move(path)),
+        fault_(&fault) {
+    if (value != nullptr && object_ == nullptr) Refuse("", "an object", value);
+  }
+
+  const json::Object* object() const { return object_; }
+
+  void Require(const char* key) const {
+    if (Find(key) == nullptr) Refuse(key, "", nullptr);
+  }
+
+  int64_t Count(llvm::StringRef key, int64_t absent = 0) const {
+    const json::Value* value = Find(key);
+    if (value == nullptr) return absent;
+    const auto number = value->getAsInteger();
+    if (number && *number >= 0 && *number <= 2 * kMaxBytes) return *number;
+    Refuse(key, "a whole number from 0 to 2^61", value);
+    return absent;
+  }
+
+  double Real(const char* key) const {
+    const json::Value* value = Find(key);
+    if (value == nullptr) return 0;
+    if (const auto number = value->getAsNumber()) return *number;
+    Refuse(key, "a number", value);
+    return 0;
+  }
+
+  bool Flag(const char* key) const {
+    const json::Value* value = Find(key);
+    if (value == nullptr) return false;
+    if (const auto flag = value->getAsBoolean()) return *flag;
+    Refuse(key, "true or false", value);
+    return false;
+  }
+
+  std::string Text(const char* key) const {
+    const json::Value* value = Find(key);
+    if (value == nullptr) return "";
+    if (const auto text = value->getAsString()) return Printable(text->str());
+    Refuse(key, "a string", value);
+    return "";
+  }
+
+  void Choice(const char* key, const std::vector<std::string>& words) const {
+    if (Find(key) != nullptr && !llvm::is_contained(words, Text(key))) {
+      Refuse(key, "one of " + llvm::join(words, ", "), Find(key));
+    }
+  }
+
+  Members Child(const char* key) const {
+    return {Find(key), PathOf(key), *fault_};
+  }
+
+  std::vector<Members> Items(const char* key) const {
+    std::vector<Members> items;
+    const json::Value* value = Find(key);
+    if (value == nullptr) return items;
+    if (value->getAsArray() == nullptr) {
+      Refuse(key, "a list", value);
+      return items;
+    }
+    for (const json::Value& item : *value->getAsArray()) {
+      items.emplace_back(&item, Format("{0}[{1}]", PathOf(key), items.size()),
+                         *fault_);
+    }
+    return items;
+  }
+
+ private:
+  const json::Value* Find(llvm::StringRef key) const {
+    const json::Value* value = object_ != nullptr ? object_->get(key) : nullptr;
+    return value != nullptr && value->getAsNull() ? nullptr : value;
+  }
+
+  std::string PathOf(llvm::StringRef key) const {
+    return path_ + (path_.empty() || key.empty() ? "" : ".") + key.str();
+  }
+
+  void Refuse(llvm::StringRef key, const std::string& wanted,
+              const json::Value* found) const {
+    constexpr size_t kMostQuoted = 40;
+    if (!fault_->empty()) return;
+    *fault_ = found == nullptr
+                  ? PathOf(key) + " is missing"
+                  : Format("{0} must be {1}, not {2}", PathOf(key), wanted,
+                           JsonText(*found).substr(0, kMostQuoted));
+  }
+
+  const json::Object* object_;
+  std::string path_;
+  std::string* fault_;
+};
+
+json::Object ReadStoredOptions(const Members& options) {
+  if (options.object() == nullptr) return {};
+  for (const char* key :
+       {"alignment", "arena_budget", "capacity", "max_allocation", "reserve"}) {
+    options.Count(key);
+  }
+  for (const char* key : {"arena_budget_min", "as_given", "in_place"}) {
+    options.Flag(key);
+  }
+  options.Choice("algorithm", {"auto", "greedy", "none"});
+  options.Choice("runtime", {"memplan", "host"});
+  options.Choice("weights_in", {"ram", "rom"});
+  if (const Members dims = options.Child("dims"); dims.object() != nullptr) {
+    for (const auto& dim : *dims.object()) dims.Count(dim.first);
+  }
+  for (const Members& pool : options.Items("pools")) {
+    pool.Require("name");
+    pool.Text("name");
+    pool.Count("size");
+  }
+  for (const Members& rule : options.Items("input_policy")) {
+    rule.Text("name");
+    rule.Require("policy");
+    rule.Choice("policy", {"overwrite", "preserve", "external"});
+  }
+  return *options.object();
+}
+
+RankBaseline ReadStoredRank(const Members& stored) {
+  for (const char* key : {"arena_bytes", "weight_bytes", "state_bytes"}) {
+    stored.Require(key);
+  }
+  const int64_t arena_bytes = stored.Count("arena_bytes");
+  RankBaseline rank{
+      .arena_bytes = arena_bytes,
+      .weight_bytes = stored.Count("weight_bytes"),
+      .state_bytes = stored.Count("state_bytes"),
+      .lower_bound_bytes = stored.Count("lower_bound_bytes", arena_bytes),
+      .rewritten_bytes = stored.Count("rewritten_bytes"),
+      .extra_flops_ratio = stored.Real("extra_flops_ratio"),
+      .listed_from_bytes = stored.Count("listed_from_bytes")};
+  for (const auto& [key, space] : kSections) {
+    for (const Members& line : stored.Items(key)) {
+      line.Require("bytes");
+      const int64_t count = line.Count("count", 1);
+      rank.groups.push_back(
+          {.space = space,
+           .name = line.Text("name"),
+           .module = line.Text("module"),
+           .made = {line.Text("op"), line.Text("code")},
+           .shape = line.Text("shape"),
+           .bytes = line.Count("bytes"),
+           .until = {line.Text("until"), line.Text("until_code")},
+           .uses = line.Count("uses"),
+           .overwritten = line.Flag("overwritten"),
+           .duration = line.Count("duration"),
+           .count = count,
+           .at_once =
+               space == Space::kArena ? line.Count("at_once", 1) : count});
+    }
+  }
+  return rank;
+}
+
+// Says what happened to a file that is not JSON.
+llvm::Error ExplainUnparsed(llvm::StringRef text, const std::string& why) {
+  const std::string lines = "\n" + text.str();
+  if (const size_t marker = lines.find("\n<<<<<<<");
+      marker != std::string::npos) {
+    return BadInput(
+        "line {0} starts a merge conflict; take either side, then run with "
+        "--update",
+        text.take_front(marker).count('\n') + 1);
+  }
+  if (lines.starts_with("\nversion https://git-lfs")) {
+    return BadInput(
+        "this is a Git LFS pointer, not the baseline; run `git lfs pull`");
+  }
+  if (text.trim().empty()) {
+    return BadInput("the baseline is empty; write it with --update");
+  }
+  if (text.ltrim().front() != '{') {
+    return BadInput(
+        "this is neither a plan nor a JSON baseline; --baseline takes what "
+        "`check --update` or `plan -o` wrote");
+  }
+  return BadInput("the baseline is not valid JSON: {0}; {1}", why, kAfresh);
+}
+
+}  // namespace
+
+void WriteBaselineJson(const Baseline& baseline, llvm::raw_ostream& out) {
+  std::vector<std::string> options;
+  for (const auto& option : baseline.options) {
+    options.push_back(
+        Format("\"{0}\": {1}", option.first.str(), option.second));
+  }
+  std::ranges::sort(options);
+  std::vector<std::string> ranks;
+  for (const RankBaseline& rank : baseline.ranks) {
+    ranks.push_back(RankBlock(rank));
+  }
+  out << JsonBlock("{}",
+                   {Format("\"{0}\": {1}", kVersionKey, kBaselineVersion),
+                    "\"producer\": " + JsonText(baseline.producer),
+                    "\"options\": " + JsonBlock("{}", options, 2),
+                    "\"ranks\": " + JsonBlock("[]", ranks, 2)},
+                   0)
+      << '\n';
+}
+
+llvm::Expected<Baseline> ReadBaselineJson(llvm::StringRef text) {
+  std::string converted;
+  const llvm::ArrayRef<char> bytes(text.data(), text.size());
+  if (llvm::hasUTF16ByteOrderMark(bytes) &&
+      llvm::convertUTF16ToUTF8String(bytes, converted)) {
+    text = converted;
+  }
+  text.consume_front("\xEF\xBB\xBF");
+  llvm::Expected<json::Value> parsed = json::parse(text);
+  if (!parsed) return ExplainUnparsed(text, llvm::toString(parsed.takeError()));
+
+  std::string fault;
+  const Members root(&*parsed, "", fault);
+  if (root.object() == nullptr || root.object()->get(kVersionKey) == nullptr) {
+    return BadInput(
+        "this JSON is not a baseline, as it has no \"{0}\"; `check --update` "
+        "writes one, to a path that is free",
+        kVersionKey);
+  }
+  if (const int64_t version = root.Count(kVersionKey);
+      version > kBaselineVersion) {
+    return BadInput(
+        "the baseline has format {0}, and this memplan reads up to {1}; "
+        "upgrade memplan",
+        version, kBaselineVersion);
+  }
+  root.Require("options");
+  root.Require("ranks");
+  Baseline baseline{root.Text("producer"),
+                    ReadStoredOptions(root.Child("options"))};
+  for (const Members& rank : root.Items("ranks")) {
+    baseline.ranks.push_back(ReadStoredRank(rank));
+  }
+  if (fault.empty() && baseline.ranks.empty()) fault = "ranks is empty";
+  if (!fault.empty()) return BadInput("{0}; correct it, {1}", fault, kAfresh);
+  return baseline;
+}
+
+}  // namespace memplan

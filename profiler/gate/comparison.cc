@@ -1,0 +1,150 @@
+#include "profiler/gate/comparison.h"
+
+#include <algorithm>
+#include <set>
+#include <utility>
+
+#include "llvm/ADT/StringMap.h"
+#include "profiler/report/text.h"
+#include "schema/error.h"
+
+namespace memplan {
+namespace {
+
+using Figure = FigureChange::Figure;
+using Outcome = FigureChange::Outcome;
+
+// A stored ratio has four decimals.
+constexpr double kLeastFlopsChange = 1e-4;
+
+FigureChange JudgeFigure(uint32_t rank, Figure figure, int64_t before,
+                         int64_t now, GrowthTolerance tolerance) {
+  const int64_t growth = now - before;
+  // The margin keeps growth of exactly 0.3% within "0.3%".
+  const bool tolerated =
+      growth <= tolerance.bytes ||
+      100 * static_cast<double>(growth) <=
+          tolerance.percent * static_cast<double>(before) * (1 + 1e-15);
+  Outcome outcome = tolerated ? Outcome::kTolerated : Outcome::kRegressed;
+  if (growth <= 0) outcome = growth < 0 ? Outcome::kImproved : Outcome::kSame;
+  return {rank, figure, before, now, outcome};
+}
+
+int64_t UnrewrittenPeak(const RankBaseline& rank) {
+  return rank.lower_bound_bytes + rank.rewritten_bytes;
+}
+
+std::string RankPrefix(const GateResult& result, uint32_t rank) {
+  return result.rank_count > 1 ? Format("On rank {0}, the", rank) : "The";
+}
+
+void CompareRank(uint32_t rank, const RankBaseline& before,
+                 const RankBaseline& now, const llvm::json::Object& options,
+                 GrowthTolerance tolerance, GateResult& result) {
+  FigureChange arena = JudgeFigure(rank, Figure::kArena, before.arena_bytes,
+                                   now.arena_bytes, tolerance);
+  const bool capacity = static_cast<bool>(options.getInteger("capacity"));
+  const bool limited = (capacity || options.getInteger("arena_budget")) &&
+                       options.getBoolean("arena_budget_min") != true;
+  // The planner stops once it meets the limit, so a smaller model can be given
+  // a larger arena.
+  const bool relaxed =
+      UnrewrittenPeak(now) < UnrewrittenPeak(before) ||
+      (capacity && UnrewrittenPeak(now) == UnrewrittenPeak(before) &&
+       now.weight_bytes + now.state_bytes <
+           before.weight_bytes + before.state_bytes);
+  if (limited && relaxed && arena.regressed()) {
+    arena.outcome = Outcome::kTolerated;
+    result.notes.push_back(RankPrefix(result, rank) +
+                           " model needs less, so less was done to meet the "
+                           "baseline's limit, and the arena is larger.");
+  }
+  result.figures.push_back(arena);
+  result.figures.push_back(JudgeFigure(rank, Figure::kWeights,
+                                       before.weight_bytes, now.weight_bytes,
+                                       tolerance));
+  result.figures.push_back(JudgeFigure(rank, Figure::kState, before.state_bytes,
+                                       now.state_bytes, tolerance));
+  if (limited && (before.rewritten_bytes > 0 || now.rewritten_bytes > 0)) {
+    result.figures.push_back(JudgeFigure(rank, Figure::kUnrewrittenPeak,
+                                         UnrewrittenPeak(before),
+                                         UnrewrittenPeak(now), tolerance));
+  }
+  if (now.rewritten_bytes > before.rewritten_bytes ||
+      now.extra_flops_ratio > before.extra_flops_ratio + kLeastFlopsChange) {
+    result.notes.push_back(Format(
+        "{0} plan is rewritten more: fusion, tiling and recomputation save {1} "
+        "for {2:P} more arithmetic, against {3} for {4:P} in the baseline.",
+        RankPrefix(result, rank), FormatBytes(now.rewritten_bytes),
+        now.extra_flops_ratio, FormatBytes(before.rewritten_bytes),
+        before.extra_flops_ratio));
+  }
+}
+
+Space SpaceOfFigure(Figure figure) {
+  if (figure == Figure::kWeights) return Space::kWeight;
+  return figure == Figure::kState ? Space::kState : Space::kArena;
+}
+
+}  // namespace
+
+bool GateResult::passed() const {
+  return std::ranges::all_of(conditions, &GateCondition::met) &&
+         (updated || std::ranges::none_of(figures, &FigureChange::regressed));
+}
+
+void CompareFigures(const Baseline& before, const Baseline& now,
+                    GrowthTolerance tolerance, GateResult& result) {
+  if (!before.producer.empty() && before.producer != now.producer) {
+    result.notes.push_back(Format(
+        "The baseline is from {0} and this is {1}, which may plan differently.",
+        before.producer, now.producer));
+  }
+  if (before.ranks.size() != now.ranks.size()) {
+    result.conditions.push_back(
+        {"ranks", result.updated,
+         Format("The number of ranks changed from {0} to {1}",
+                before.ranks.size(), now.ranks.size())});
+  }
+  for (uint32_t i = 0; i < std::min(before.ranks.size(), now.ranks.size());
+       ++i) {
+    CompareRank(i, before.ranks[i], now.ranks[i], before.options, tolerance,
+                result);
+  }
+}
+
+void ExplainRegressions(const Baseline& before, const Baseline& now,
+                        GateResult& result) {
+  std::set<std::pair<uint32_t, Space>> regressed;
+  for (const FigureChange& figure : result.figures) {
+    if (figure.regressed()) {
+      regressed.emplace(figure.rank, SpaceOfFigure(figure.figure));
+    }
+  }
+  llvm::StringMap<size_t> places;
+  for (const auto& [rank, space] : regressed) {
+    const RankBaseline& old_rank = before.ranks[rank];
+    const RankBaseline& new_rank = now.ranks[rank];
+    if (space == Space::kArena &&
+        new_rank.lower_bound_bytes <= old_rank.lower_bound_bytes &&
+        UnrewrittenPeak(new_rank) <= UnrewrittenPeak(old_rank)) {
+      result.notes.push_back(
+          RankPrefix(result, rank) +
+          " live peak did not grow: the buffers are placed less tightly.");
+    }
+    for (GrowthCause& cause : FindGrowthCauses(old_rank, new_rank, space)) {
+      const auto [place, added] = places.try_emplace(
+          Format("{0} {1} {2}", static_cast<int>(cause.change),
+                 cause.added_bytes, cause.now.Key()),
+          result.causes.size());
+      if (added) result.causes.push_back(std::move(cause));
+      result.causes[place->second].ranks.push_back(rank);
+    }
+  }
+  std::ranges::stable_sort(result.causes, {}, [](const GrowthCause& cause) {
+    return std::pair(cause.change == GrowthCause::Change::kHeld,
+                     -cause.added_bytes);
+  });
+}
+
+}  // namespace memplan

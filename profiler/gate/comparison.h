@@ -1,0 +1,66 @@
+// The gate's judgement of a plan.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "profiler/gate/causes.h"
+
+namespace memplan {
+
+// By how much each figure may grow. At most one is not 0.
+struct GrowthTolerance {
+  int64_t bytes = 0;
+  double percent = 0;
+};
+
+// One figure of one rank.
+struct FigureChange {
+  // kUnrewrittenPeak is the live peak before fusion, tiling and recomputation.
+  // Under a limit they would otherwise absorb a regression.
+  enum class Figure : uint8_t { kArena, kWeights, kState, kUnrewrittenPeak };
+  enum class Outcome : uint8_t { kSame, kImproved, kTolerated, kRegressed };
+
+  uint32_t rank = 0;
+  Figure figure = Figure::kArena;
+  int64_t before_bytes = 0;
+  int64_t now_bytes = 0;
+  Outcome outcome = Outcome::kSame;
+
+  bool regressed() const { return outcome == Outcome::kRegressed; }
+};
+
+// A test of the whole plan, such as a capacity.
+struct GateCondition {
+  std::string name;
+  bool met = false;
+  std::string sentence;
+};
+
+struct GateResult {
+  // What was checked, and against what; the latter may be empty.
+  std::string model;
+  std::string baseline;
+  size_t rank_count = 1;
+  std::vector<FigureChange> figures;
+  // Of the figures that regressed; the changes first, and the largest of them.
+  std::vector<GrowthCause> causes;
+  std::vector<GateCondition> conditions;
+  std::vector<std::string> notes;
+  // The baseline is rewritten, so no difference from it is a failure.
+  bool updated = false;
+
+  bool passed() const;
+};
+
+// Adds figures, notes and a condition on the number of ranks.
+void CompareFigures(const Baseline& before, const Baseline& now,
+                    GrowthTolerance tolerance, GateResult& result);
+
+// Adds the causes of the figures that regressed.
+void ExplainRegressions(const Baseline& before, const Baseline& now,
+                        GateResult& result);
+
+}  // namespace memplan
