@@ -2,6 +2,7 @@
 
 #include "cli/arguments.h"
 #include "cli/commands.h"
+#include "cli/page_file.h"
 #include "cli/reporting.h"
 #include "cli/search_watch.h"
 #include "cli/terminal.h"
@@ -28,10 +29,10 @@ llvm::Expected<uint32_t> ChooseRank(const Flags& flags,
   return rank;
 }
 
-llvm::Error Inspect(const Flags& flags, const InputFile& file, const Plan& plan,
-                    const std::vector<std::string>& findings,
+llvm::Error Inspect(const Flags& flags, const std::vector<std::string>& sources,
+                    const Plan& plan, const std::vector<std::string>& findings,
                     const std::vector<std::string>& notes, Report& report) {
-  ReportFindings(file.path(), findings, report);
+  ReportFindings(flags.files[0], findings, report);
   const Summary summary = ReportSummary(plan, report);
   MEMPLAN_ASSIGN_OR_RETURN(const uint32_t rank, ChooseRank(flags, summary));
   const Inspection inspection = InspectRank(plan, summary.ranks[rank]);
@@ -44,7 +45,10 @@ llvm::Error Inspect(const Flags& flags, const InputFile& file, const Plan& plan,
   llvm::raw_string_ostream text(report.text);
   PrintInspection(plan, summary, inspection, WantsColour(), text);
   text << WrapLines(notes_text);
-  return llvm::Error::success();
+  OutputFiles files(sources);
+  MEMPLAN_RETURN_IF_ERROR(StagePage(
+      flags, plan, {.rank = rank, .findings = findings}, files, report));
+  return files.Commit();
 }
 
 }  // namespace
@@ -58,7 +62,9 @@ llvm::Error InspectCommand(const Flags& flags, Report& report) {
   MEMPLAN_ASSIGN_OR_RETURN(const InputFile::Kind kind, inputs[0].Classify());
   if (kind != InputFile::Kind::kPlan) {
     MEMPLAN_ASSIGN_OR_RETURN(const Planned planned, PlanFiles(inputs, options));
-    return Inspect(flags, inputs[0], planned.plan, planned.findings,
+    MEMPLAN_ASSIGN_OR_RETURN(const auto sources,
+                             flags.html ? SourcePaths(inputs) : flags.files);
+    return Inspect(flags, sources, planned.plan, planned.findings,
                    planned.notes, report);
   }
   if (inputs.size() > 1 || HasPlanningFlags(flags)) {
@@ -68,7 +74,7 @@ llvm::Error InspectCommand(const Flags& flags, Report& report) {
         inputs[0].path());
   }
   MEMPLAN_ASSIGN_OR_RETURN(const Plan plan, LoadPlan(inputs[0]));
-  return Inspect(flags, inputs[0], plan, Verify(plan), {}, report);
+  return Inspect(flags, flags.files, plan, Verify(plan), {}, report);
 }
 
 }  // namespace memplan

@@ -56,6 +56,10 @@ class Grammar {
             "    --output-dir out"))
         ->required();
     AddProfile();
+    for (const char* command : {"inspect", "profile"}) {
+      AddText(*app_.get_subcommand(command), "--html", "FILE", flags_.html,
+              "Write a page to explore in a browser, offline");
+    }
   }
 
   // Returns early with help or the version in the report.

@@ -3,6 +3,7 @@
 #include "cli/commands.h"
 #include "cli/execution.h"
 #include "cli/output_files.h"
+#include "cli/page_file.h"
 #include "cli/reporting.h"
 #include "profiler/report/json.h"
 #include "profiler/report/text.h"
@@ -38,6 +39,14 @@ llvm::Error ProfileCommand(const Flags& flags, Report& report) {
     report.text += Format("{0}: open it at https://ui.perfetto.dev\n",
                           Printable(*flags.trace));
   }
+  PageOptions page{.rank = execution.options.rank,
+                   .findings = profile->findings};
+  if (profile->completed) {
+    page.measured = {execution.options.entry_point, profile->measured_bytes,
+                     profile->measured_live_bytes};
+  }
+  MEMPLAN_RETURN_IF_ERROR(
+      StagePage(flags, execution.plan, page, files, report));
   if (!ReportFindings(flags.files[0], profile->findings, report) &&
       flags.output_dir) {
     MEMPLAN_RETURN_IF_ERROR(

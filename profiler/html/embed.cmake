@@ -1,0 +1,15 @@
+# Writes the page's markup, style and SCRIPTS to the header OUTPUT, as strings.
+function(embed name)
+  file(APPEND ${OUTPUT} "inline constexpr char ${name}[] = R\"embedded(")
+  foreach(path ${ARGN})
+    file(READ ${path} text)
+    file(APPEND ${OUTPUT} "${text}")
+  endforeach()
+  file(APPEND ${OUTPUT} ")embedded\";\n")
+endfunction()
+
+file(WRITE ${OUTPUT} "#pragma once\nnamespace memplan {\n")
+embed(kPageMarkup page.html)
+embed(kPageStyle page.css)
+embed(kPageScript ${SCRIPTS})
+file(APPEND ${OUTPUT} "}\n")

@@ -1,0 +1,284 @@
+#include "profiler/html/page_data.h"
+
+#include <algorithm>
+#include <map>
+#include <utility>
+
+#include "llvm/ADT/StringExtras.h"
+#include "llvm/ADT/StringMap.h"
+#include "llvm/Support/JSON.h"
+#include "profiler/report/buffer_facts.h"
+#include "profiler/report/summary.h"
+#include "profiler/report/text.h"
+#include "schema/error.h"
+
+namespace memplan {
+namespace {
+
+using Column = std::vector<int64_t>;
+
+// A program that is on the page, under the first rank that has it.
+struct ShownProgram {
+  uint32_t rank = 0;
+  std::vector<Timeline> timelines;
+
+  int64_t CountLives() const {
+    int64_t count = 0;
+    for (const Timeline& timeline : timelines)
+      count += std::ssize(timeline.lives);
+    return count;
+  }
+};
+
+uint32_t ProgramIndex(const Plan& plan, uint32_t rank) {
+  return plan.root().ranks()->Get(rank)->program();
+}
+
+// Every step, and every time at which a life begins or ends. A list's times
+// can be far apart, and the page spaces them evenly.
+Column TimesOf(const Timeline& timeline) {
+  Column times;
+  if (timeline.entry != nullptr) {
+    const fb::Range& steps = *timeline.entry->steps();
+    for (int64_t i = 0; i <= steps.count(); ++i)
+      times.push_back(steps.begin() + i);
+  }
+  for (const Life& life : timeline.lives) {
+    times.push_back(life.begin);
+    times.push_back(life.end);
+  }
+  std::ranges::sort(times);
+  times.erase(std::unique(times.begin(), times.end()), times.end());
+  return times;
+}
+
+std::string RoleOf(const BufferFacts& facts) {
+  if (facts.is_input) return facts.is_output ? "input, kept" : "input";
+  if (facts.is_output) return "output";
+  return facts.kind == MemoryKind::kActivations ? ""
+                                                : MemoryKindName(facts.kind);
+}
+
+class DataWriter {
+ public:
+  DataWriter(const Plan& plan, llvm::raw_ostream& out)
+      : plan_(plan), summary_(Summarize(plan)), json_(out) {
+    Intern("");
+  }
+
+  // `programs` is by the plan's index of each.
+  void Write(const PageOptions& options,
+             const std::map<uint32_t, ShownProgram>& programs, bool reduced) {
+    json_.object([&] {
+      json_.attribute("title", Printable(options.title));
+      json_.attribute("producer",
+                      Printable(plan_.root().producer()->string_view()));
+      json_.attribute("not_counted", llvm::join(summary_.not_counted, ", "));
+      json_.attribute("first_rank", options.rank);
+      json_.attributeArray("messages",
+                           [&] { WriteMessages(options, reduced); });
+      if (const auto& measured = options.measured) {
+        json_.attributeObject("measured", [&] {
+          Integer("rank", options.rank);
+          Integer("entry", measured->entry_point);
+          Integer("bytes", measured->bytes);
+          Integer("live_bytes", measured->live_bytes);
+        });
+      }
+      json_.attributeArray("ranks", [&] {
+        for (uint32_t rank = 0; rank < plan_.rank_count(); ++rank) {
+          if (!programs.contains(ProgramIndex(plan_, rank))) continue;
+          json_.value(llvm::json::Object{
+              {"rank", rank}, {"program", ProgramIndex(plan_, rank)}});
+        }
+      });
+      json_.attributeObject("programs", [&] {
+        for (const auto& entry : programs) {
+          json_.attributeObject(std::to_string(entry.first),
+                                [&] { WriteProgram(entry.second); });
+        }
+      });
+      json_.attributeArray("strings", [&] {
+        for (const llvm::StringRef text : strings_) json_.value(text);
+      });
+    });
+  }
+
+ private:
+  using Table = std::map<std::string_view, Column>;
+
+  int64_t Intern(const std::string& text) {
+    const auto [entry, added] = indices_.try_emplace(text, strings_.size());
+    if (added) strings_.push_back(entry->getKey());
+    return entry->second;
+  }
+
+  static llvm::json::Value Exact(int64_t value) {
+    constexpr int64_t kSafe = int64_t{1} << 53;
+    if (value > -kSafe && value < kSafe) return value;
+    return std::to_string(value);
+  }
+
+  void Integer(const char* key, int64_t value) {
+    json_.attribute(key, Exact(value));
+  }
+
+  void Integers(llvm::StringRef key, const Column& column) {
+    json_.attributeArray(key, [&] {
+      for (const int64_t value : column) json_.value(Exact(value));
+    });
+  }
+
+  void WriteTexts(const Table& table) {
+    for (const auto& [key, column] : table) {
+      if (std::ranges::max(column) > 0) Integers(key, column);
+    }
+  }
+
+  void Message(const std::string& text, bool bad) {
+    json_.value(llvm::json::Object{{"text", Printable(text)}, {"bad", bad}});
+  }
+
+  void WriteMessages(const PageOptions& options, bool reduced) {
+    for (const Verdict& verdict : summary_.verdicts) {
+      Message(DescribeVerdict(plan_, summary_, verdict), !verdict.fits());
+    }
+    for (const std::string& finding : options.findings) {
+      Message("Invalid: " + finding, true);
+    }
+    if (!reduced) return;
+    Message(Format("Rank {0} of {1}: together they have more than {2:N} "
+                   "buffers. `memplan inspect --rank` writes another's page.",
+                   options.rank, plan_.rank_count(), kMostPageBuffers),
+            false);
+  }
+
+  void WriteProgram(const ShownProgram& shown) {
+    const Program program = plan_.ProgramOfRank(shown.rank);
+    const RankSummary& figures = summary_.ranks[shown.rank];
+    json_.attribute("optimal", figures.optimal);
+    Integer("arena_bytes", figures.arena_bytes);
+    Integer("lower_bound_bytes", figures.lower_bound_bytes);
+    Integer("as_given_bytes", figures.as_given_bytes);
+    Integer("weight_bytes", figures.weight_bytes);
+    Integer("state_bytes", figures.state_bytes);
+    Integer("external_bytes", figures.external_bytes);
+    Integer("total_bytes", figures.total_bytes);
+    json_.attributeArray("pools", [&] {
+      for (const fb::Pool* pool : *program.table->pools()) {
+        json_.value(
+            llvm::json::Object{{"name", Printable(pool->name()->string_view())},
+                               {"bytes", Exact(pool->size())}});
+      }
+    });
+    Column peaks;
+    json_.attributeArray("timelines", [&] {
+      for (const Timeline& timeline : shown.timelines) {
+        peaks.push_back(PeakOf(LiveLevels(timeline.lives)).bytes);
+        json_.object([&] { WriteTimeline(program, timeline); });
+      }
+    });
+    Integer("highest", std::ranges::max_element(peaks) - peaks.begin());
+  }
+
+  void WriteTimeline(const Program& program, const Timeline& timeline) {
+    const Column times = TimesOf(timeline);
+    Integers("times", times);
+    json_.attributeObject("lives",
+                          [&] { WriteLives(program, timeline, times); });
+    if (timeline.entry == nullptr) return;
+    json_.attribute("name", Printable(timeline.entry->name()->string_view()));
+    const Names names(plan_, program);
+    const fb::Range& steps = *timeline.entry->steps();
+    Table texts;
+    for (uint32_t i = 0; i < steps.count(); ++i) {
+      AddStep(DescribeStep(names, steps.begin() + i), texts);
+    }
+    json_.attributeObject("steps", [&] { WriteTexts(texts); });
+  }
+
+  void AddStep(const StepInfo& step, Table& texts) {
+    texts["op"].push_back(Intern(step.op));
+    texts["module"].push_back(Intern(step.module));
+    texts["source"].push_back(Intern(step.source));
+    texts["code"].push_back(Intern(step.code));
+  }
+
+  void WriteLives(const Program& program, const Timeline& timeline,
+                  const Column& times) {
+    const auto column_of = [&](int64_t time) {
+      return std::ranges::lower_bound(times, time) - times.begin();
+    };
+    const std::vector<BufferFacts> all =
+        DescribeLives(plan_, program, timeline.lives);
+    Column size, offset, pool, begin, end, producer, last_use;
+    Table texts;
+    for (size_t i = 0; i < all.size(); ++i) {
+      const BufferFacts& facts = all[i];
+      const Life& life = timeline.lives[i];
+      size.push_back(life.bytes.size());
+      offset.push_back(facts.offset + life.bytes.begin);
+      pool.push_back(facts.pool);
+      begin.push_back(column_of(life.begin));
+      end.push_back(column_of(life.end));
+      texts["name"].push_back(Intern(facts.name));
+      if (timeline.entry == nullptr) continue;
+      // -1 if there is none.
+      producer.push_back(life.producer ? column_of(*life.producer) : -1);
+      last_use.push_back(life.last_user ? column_of(*life.last_user) : -1);
+      texts["tensor"].push_back(Intern(facts.shape));
+      texts["role"].push_back(Intern(RoleOf(facts)));
+      AddStep(facts.producer ? *facts.producer : StepInfo{}, texts);
+    }
+    Integers("size", size);
+    Integers("offset", offset);
+    Integers("pool", pool);
+    Integers("begin", begin);
+    Integers("end", end);
+    Integers("producer", producer);
+    Integers("last_use", last_use);
+    WriteTexts(texts);
+  }
+
+  const Plan& plan_;
+  Summary summary_;
+  llvm::json::OStream json_;
+  llvm::StringMap<int64_t> indices_;
+  // The keys of `indices_`, in their order.
+  std::vector<llvm::StringRef> strings_;
+};
+
+}  // namespace
+
+llvm::Expected<std::string> PageData(const Plan& plan,
+                                     const PageOptions& options) {
+  std::map<uint32_t, ShownProgram> programs;
+  int64_t lives = 0;
+  const auto show = [&](uint32_t rank) {
+    const auto [entry, added] = programs.try_emplace(ProgramIndex(plan, rank));
+    if (!added) return;
+    entry->second = {rank, DeriveTimelines(plan, plan.ProgramOfRank(rank))};
+    lives += entry->second.CountLives();
+  };
+  show(options.rank);
+  if (lives > kMostPageBuffers) {
+    return BadInput(
+        "a page holds at most {0:N} buffers and this one would have {1:N}; "
+        "leave out --html, or list them with `plan --buffers`",
+        kMostPageBuffers, lives);
+  }
+  for (uint32_t rank = 0; rank < plan.rank_count() && lives <= kMostPageBuffers;
+       ++rank) {
+    show(rank);
+  }
+  const bool reduced = lives > kMostPageBuffers;
+  std::erase_if(programs, [&](const auto& entry) {
+    return reduced && entry.second.rank != options.rank;
+  });
+  std::string data;
+  llvm::raw_string_ostream out(data);
+  DataWriter(plan, out).Write(options, programs, reduced);
+  return data;
+}
+
+}  // namespace memplan
