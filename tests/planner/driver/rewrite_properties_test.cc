@@ -4,6 +4,7 @@
 
 #include <array>
 #include <cmath>
+#include <functional>
 #include <map>
 
 #include "planner/analysis/footprint.h"
@@ -107,7 +108,7 @@ struct Transform {
 
 constexpr uint32_t kSeedsAlone = 60;
 
-constexpr Transform kTransforms[] = {
+const Transform kTransforms[] = {
     {"RemoveDeadCode", Kind::kDeadCode, RemoveDeadCode, 50},
     {"ElideCopies", Kind::kCopyElision,
      [](Graph g) { return ElideCopies(std::move(g), kWordAlignment); }, 30},
