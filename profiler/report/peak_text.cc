@@ -120,7 +120,7 @@ void PrintBufferGroup(const PeakBuffer& buffer, const BufferGroup& group,
   const int room =
       std::max(kDetailColumns - ColumnsOf(tail), kValueColumns / 2);
   out << Format("{0,10}  {1}\n", FormatBytes(group.bytes),
-                ClipEnd(ClipStart(buffer.name, room) + tail, kDetailColumns));
+                ClipEnd(ClipEnd(buffer.name, room) + tail, kDetailColumns));
   if (group.count > 1) {
     PrintDetail(Format("and {0:N} more like it, {1} each", group.count - 1,
                        FormatBytes(buffer.bytes)),

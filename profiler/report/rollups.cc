@@ -16,7 +16,7 @@ constexpr int kMaxModuleDepth = 16;
 struct ModuleNode {
   ModuleShare share;
   std::set<std::string> instances;
-  // The bytes of the module itself, not of its children, are not zero.
+  // Some bytes are the module's own, not its children's.
   bool has_own = false;
   std::map<std::string, std::unique_ptr<ModuleNode>> children;
 };
@@ -144,7 +144,7 @@ std::vector<ModuleShare> RollUpModules(const Plan& plan, uint32_t rank,
   }
   std::vector<ModuleShare> list;
   ListModules(root, "", 0, list);
-  if (list.size() == 1 && list[0].path.empty()) list.clear();
+  if (list.size() == 1 && list[0].instances == 1) list.clear();
   return list;
 }
 

@@ -40,7 +40,7 @@ struct ModuleShare {
 };
 
 // A tree, parents first and the most live bytes first among siblings. Empty if
-// the model names no modules.
+// the model names no modules, or only one.
 std::vector<ModuleShare> RollUpModules(const Plan& plan, uint32_t rank,
                                        const Peak& peak);
 

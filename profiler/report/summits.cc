@@ -66,7 +66,9 @@ std::vector<Level> ProminentLevels(std::vector<Level> levels) {
 
 // The same for a step and its counterparts in other layers.
 std::string PlaceInLayer(const Program& program, const StepInfo& info) {
-  if (!info.module.empty()) return FoldLayers(info.module) + '\n' + info.source;
+  if (!info.module.empty() && !info.source.empty()) {
+    return FoldLayers(info.module) + '\n' + info.source;
+  }
   std::string place = info.op + '\n' + info.source;
   for (const fb::Operand& operand :
        program.OperandsOf(program.steps[info.step])) {
