@@ -8,13 +8,6 @@
 namespace memplan {
 namespace {
 
-bool IsCollective(const Program& program, const fb::Step& step) {
-  if (step.op() != Op::kOpaque) return false;
-  const std::string_view kernel =
-      program.AttributesOf(step).kernel()->string_view();
-  return kernel.starts_with("_c10d_functional") || kernel.starts_with("c10d");
-}
-
 // The shape of the tensor that `part` is a slice of, as its strides imply it.
 // Loops and concatenations make buffers that no step views whole.
 std::vector<int64_t> ShapeAround(const Layout& part, int64_t bytes) {
@@ -50,7 +43,9 @@ class BufferDescriber {
       }
     }
     for (const fb::Step& step : program.steps) {
-      const bool collective = IsCollective(program, step);
+      const bool collective =
+          step.op() == Op::kOpaque &&
+          IsCollective(program.AttributesOf(step).kernel()->string_view());
       for (const fb::Operand& operand : program.OperandsOf(step)) {
         See(operand, collective);
       }
@@ -136,6 +131,10 @@ const char* MemoryKindName(MemoryKind kind) {
   constexpr const char* kNames[] = {"weights", "state", "activations",
                                     "communication"};
   return kNames[static_cast<size_t>(kind)];
+}
+
+bool IsCollective(std::string_view kernel) {
+  return kernel.starts_with("_c10d_functional") || kernel.starts_with("c10d");
 }
 
 std::vector<BufferFacts> DescribeBuffers(const Plan& plan, uint32_t rank) {

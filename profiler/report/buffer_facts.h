@@ -5,6 +5,7 @@
 #include <memory>
 #include <span>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "profiler/verify/lives.h"
@@ -38,6 +39,9 @@ enum class MemoryKind : uint8_t {
 
 // "weights", "state", "activations" or "communication".
 const char* MemoryKindName(MemoryKind kind);
+
+// By the name of an opaque operator.
+bool IsCollective(std::string_view kernel);
 
 // Only buffers in Space::kArena have a pool, a life and steps. The offsets of
 // the others count from the start of the weights or the state.

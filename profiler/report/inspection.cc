@@ -97,12 +97,15 @@ class Adviser {
         rank_.weight_bytes > rank_.total_bytes / 2) {
       const int64_t wide = Float32WeightBytes(program_);
       const bool halves = wide > rank_.weight_bytes / 2;
+      const char* remedy =
+          IsOurModel() ? "quantise them, or shard them over more ranks."
+                       : "if they stay in flash, pass --weights-in rom.";
       Add("weights", halves ? wide / 2 : rank_.weight_bytes,
-          Format("Weights are {0} of the total. {1}",
+          Format("Weights are {0} of the total; {1}",
                  FormatPercent(rank_.weight_bytes, rank_.total_bytes),
-                 halves ? Format("16 bits in place of float32 would save {0}.",
+                 halves ? Format("16 bits for float32 would save {0}.",
                                  FormatBytes(wide / 2))
-                        : "Quantise them, or shard them over more ranks."));
+                        : remedy));
     }
     if (rank_.state_bytes > rank_.total_bytes / 4) {
       Add("state", rank_.state_bytes,
@@ -132,7 +135,10 @@ class Adviser {
     for (const BufferGroup& group : groups) {
       if (group.bytes < live_bytes_ / 10) break;
       const PeakBuffer& buffer = inspection_.peak.buffers[group.first];
-      if (!buffer.next_use || !MostlyIdle(buffer)) continue;
+      if (!buffer.next_use ||
+          4 * buffer.idle_steps < buffer.end - buffer.begin) {
+        continue;
+      }
       Add("idle", group.bytes,
           Format("{0} ({1}) wait{2} {3:N} step{4} for {5}. Move that use "
                  "earlier{6}.",
@@ -151,11 +157,13 @@ class Adviser {
       bytes = std::min(bytes, live_bytes_ - inspection_.summits[1].level.bytes);
     }
     Add("largest", bytes,
-        Format("{0} {1} {2} of the peak. Make the result of {3} smaller.",
+        Format("{0} {1} {2} of the peak; shrink {3}.",
                NameGroup(buffer, groups[0]),
                groups[0].count == 1 ? "is" : "are",
                FormatPercent(groups[0].bytes, live_bytes_),
-               NameUse(*buffer.producer)));
+               buffer.producer->source.empty()
+                   ? "the result of " + NameUse(*buffer.producer)
+                   : "what " + buffer.producer->source + " makes"));
   }
 
   void OnInputs() {

@@ -29,6 +29,10 @@ double ShareOf(int64_t part, int64_t whole) {
   return whole > 0 ? static_cast<double>(part) / static_cast<double>(whole) : 0;
 }
 
+std::string Times(int64_t count) {
+  return count == 2 ? "twice" : Format("{0:N} times", count);
+}
+
 class InspectionPrinter {
  public:
   InspectionPrinter(const Plan& plan, const Summary& summary,
@@ -120,9 +124,8 @@ class InspectionPrinter {
     }
     const std::vector<Summit>& summits = inspection_.summits;
     if (summits.empty()) return;
-    text = summits[0].count > 1
-               ? Format("It occurs {0:N} times. ", summits[0].count)
-               : "";
+    text = summits[0].count > 1 ? "It occurs " + Times(summits[0].count) + ". "
+                                : "";
     if (summits.size() > 1) {
       const int64_t gain = peak_.peak.bytes - summits[1].level.bytes;
       text += gain == 0 ? "Another peak is as high, so both must fall."
@@ -175,6 +178,12 @@ class InspectionPrinter {
     PrintKind("state", rank_.state_bytes, "");
     PrintKind("activations", kinds.activation_bytes, ports);
     PrintKind("communication", kinds.communication_bytes, "");
+    if (kinds.communication_bytes == 0 &&
+        std::ranges::any_of(rank_.opaque_operators, [](const auto& entry) {
+          return IsCollective(entry.first);
+        })) {
+      out_ << ShareCells(0, 0) << "communication, at the peak\n";
+    }
     PrintKind("unused", inspection_.unused_bytes(), "gaps in the arena");
   }
 
@@ -190,7 +199,11 @@ class InspectionPrinter {
   void PrintModules() {
     constexpr double kLeastImportance = 0.02;
     std::vector<const ModuleShare*> shown;
+    // A module with nothing live is not broken down.
+    int deepest = 0;
     for (const ModuleShare& module : inspection_.modules) {
+      if (module.depth > deepest) continue;
+      deepest = module.depth + (module.live_bytes > 0 ? 1 : 0);
       if (Importance(module) >= kLeastImportance) shown.push_back(&module);
     }
     if (shown.empty()) return;
@@ -264,8 +277,10 @@ class InspectionPrinter {
     Heading("Highest peaks");
     for (size_t i = 0; i < std::min(summits.size(), kSummitsShown); ++i) {
       const Summit& summit = summits[i];
+      // The next peak is always of interest, and low ones after it are not.
+      if (i > 1 && summit.level.bytes < peak_.peak.bytes / 10) break;
       std::string text = summit.count > 1
-                             ? Format("{0:N} times", summit.count)
+                             ? Times(summit.count)
                              : Format("step {0}", summit.level.time);
       if (summit.step) {
         StepInfo info = *summit.step;

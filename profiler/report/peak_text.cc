@@ -22,6 +22,14 @@ constexpr size_t kListGroupsShown = 10;
 // Less than one part in this many of the peak is not worth those lines.
 constexpr int64_t kNegligibleParts = 50;
 
+// Drops whole components from its start, where it can.
+std::string ClipModule(const std::string& module, int columns) {
+  std::string clipped = ClipStart(module, columns);
+  const llvm::StringRef rest = llvm::StringRef(clipped).split('.').second;
+  if (ColumnsOf(module) <= columns || rest.empty()) return clipped;
+  return "…" + rest.str();
+}
+
 void PrintDetail(const std::string& text, llvm::raw_ostream& out) {
   out.indent(kDetailIndent) << ClipEnd(text, kDetailColumns) << '\n';
 }
@@ -90,6 +98,19 @@ void PrintOrigin(const PeakBuffer& buffer, llvm::raw_ostream& out) {
   }
 }
 
+void PrintIdleness(const PeakBuffer& buffer, llvm::raw_ostream& out) {
+  // Its steps do not tell how long a loop or a possible view leaves it idle.
+  if (buffer.idle_steps == 0 || buffer.kept_by) return;
+  const std::string idle = Format("idle for {0:N} step{1}", buffer.idle_steps,
+                                  buffer.idle_steps == 1 ? "" : "s");
+  if (buffer.next_use &&
+      (buffer.is_output || buffer.next_use->step != buffer.last_use->step)) {
+    PrintUse(idle + ", until ", *buffer.next_use, out);
+  } else {
+    PrintDetail(idle + " over the peak", out);
+  }
+}
+
 void PrintFate(const PeakBuffer& buffer, llvm::raw_ostream& out) {
   if (buffer.role == CallerRole::kOutput) {
     PrintDetail("an output, kept for the caller", out);
@@ -99,24 +120,17 @@ void PrintFate(const PeakBuffer& buffer, llvm::raw_ostream& out) {
     PrintUse(buffer.kept_by_loop ? "last used in a loop by " : "last used by ",
              *buffer.last_use, out);
   }
-  if (buffer.idle_steps == 0 || buffer.kept_by) return;
-  const std::string idle = Format("idle for {0:N} step{1}", buffer.idle_steps,
-                                  buffer.idle_steps == 1 ? "" : "s");
-  if (!buffer.next_use) {
-    PrintDetail(idle + " at the end", out);
-  } else if (buffer.next_use->step == buffer.last_use->step &&
-             !buffer.is_output) {
-    PrintDetail(idle + " before that, over the peak", out);
-  } else {
-    PrintUse(idle + ", until ", *buffer.next_use, out);
-  }
 }
 
 void PrintBufferGroup(const PeakBuffer& buffer, const BufferGroup& group,
                       llvm::raw_ostream& out) {
-  const std::string tail = Format(
-      "{0}{1}, steps {2} to {3}", buffer.shape.empty() ? "" : ", ",
-      ClipEnd(buffer.shape, kDetailColumns / 2), buffer.begin, buffer.end - 1);
+  std::string tail =
+      buffer.begin == buffer.end - 1
+          ? Format(", step {0}", buffer.begin)
+          : Format(", steps {0} to {1}", buffer.begin, buffer.end - 1);
+  if (!buffer.shape.empty()) {
+    tail = ", " + ClipEnd(buffer.shape, kDetailColumns / 2) + tail;
+  }
   const int room =
       std::max(kDetailColumns - ColumnsOf(tail), kValueColumns / 2);
   out << Format("{0,10}  {1}\n", FormatBytes(group.bytes),
@@ -129,6 +143,7 @@ void PrintBufferGroup(const PeakBuffer& buffer, const BufferGroup& group,
   PrintOrigin(buffer, out);
   if (buffer.values.size() > 1) PrintDetail(DescribeValues(buffer), out);
   if (!buffer.views.empty()) PrintDetail(DescribeViews(buffer), out);
+  PrintIdleness(buffer, out);
   PrintFate(buffer, out);
 }
 
@@ -155,16 +170,12 @@ std::string DescribePlace(const StepInfo& info, int columns) {
   const bool by_name = info.module.empty() && source.empty();
   const std::string& within = by_name ? info.name : info.module;
   const int room = columns - ColumnsOf(text) - 4;
-  if (within.empty() || room < std::min(kLeastColumns, ColumnsOf(within))) {
+  if (within.empty() || within == text ||
+      room < std::min(kLeastColumns, ColumnsOf(within))) {
     return text;
   }
   return by_name ? text + " '" + ClipStart(within, room) + "'"
-                 : text + " in " + ClipStart(within, room);
-}
-
-bool MostlyIdle(const PeakBuffer& buffer) {
-  return buffer.idle_steps > 0 &&
-         2 * buffer.idle_steps >= buffer.end - buffer.begin;
+                 : text + " in " + ClipModule(within, room);
 }
 
 void PrintBufferGroups(const Peak& peak, std::span<const BufferGroup> alike,

@@ -16,9 +16,6 @@ std::string ShortOperator(llvm::StringRef op);
 // "mm at model.py:12 in layers.0.mlp". The module is the first to be cut.
 std::string DescribePlace(const StepInfo& info, int columns);
 
-// Whether it spends at least half of its life waiting over the peak.
-bool MostlyIdle(const PeakBuffer& buffer);
-
 // The largest of `alike` in detail, and the sum of the rest.
 void PrintBufferGroups(const Peak& peak, std::span<const BufferGroup> alike,
                        llvm::raw_ostream& out);

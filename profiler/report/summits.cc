@@ -1,6 +1,7 @@
 #include "profiler/report/summits.h"
 
 #include <algorithm>
+#include <set>
 #include <span>
 #include <string>
 #include <utility>
@@ -64,9 +65,13 @@ std::vector<Level> ProminentLevels(std::vector<Level> levels) {
   return prominent;
 }
 
+bool HasLineAndModule(const StepInfo& info) {
+  return !info.module.empty() && !info.source.empty();
+}
+
 // The same for a step and its counterparts in other layers.
 std::string PlaceInLayer(const Program& program, const StepInfo& info) {
-  if (!info.module.empty() && !info.source.empty()) {
+  if (HasLineAndModule(info)) {
     return FoldLayers(info.module) + '\n' + info.source;
   }
   std::string place = info.op + '\n' + info.source;
@@ -90,6 +95,8 @@ std::vector<Summit> FindSummits(const Plan& plan, uint32_t rank,
 
   std::vector<Summit> summits;
   std::vector<std::string> places;
+  // The places of the summits' repeats, with the modules that they are in.
+  std::set<std::pair<std::string, std::string>> visited;
   for (const Level& level : ProminentLevels(std::move(levels))) {
     Summit found{level};
     std::string place;
@@ -102,9 +109,12 @@ std::vector<Summit> FindSummits(const Plan& plan, uint32_t rank,
       const int64_t top = summits[i].level.bytes;
       if (places[i] == place && level.bytes >= top - top / parts) break;
     }
+    // A lower peak that the same line makes in the same module goes with it.
+    const bool known = found.step && HasLineAndModule(*found.step) &&
+                       !visited.emplace(place, found.step->module).second;
     if (i < summits.size()) {
       ++summits[i].count;
-    } else if (i < kSummitsKept) {
+    } else if (i < kSummitsKept && !known) {
       summits.push_back(std::move(found));
       places.push_back(std::move(place));
     }

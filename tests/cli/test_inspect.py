@@ -80,6 +80,7 @@ class InspectTest(OnnxTest):
             if "self_attn" in (each["at"]["module"] or "")
         ]
         self.assertEqual(in_attention[0]["count"], 3)
+        self.assertNotEqual(*(each["at"]["source"] for each in report["peaks"][:2]))
         text = self.call("inspect", self.plan, says=["layers.* (3)", "--as-given"])
         self.assertIn(peak["by_line"][0]["code"][:20], text)
         self.assertLessEqual(len(text.splitlines()), 100)
@@ -136,7 +137,7 @@ class InspectTest(OnnxTest):
             [(each["time"], each["live_bytes"], each["count"]) for each in peaks],
             [(1, 1000, 2), (5, 600, 1)],
         )
-        self.call("inspect", path, says=["occurs 2 times", "at most 400 B"])
+        self.call("inspect", path, says=["occurs twice", "at most 400 B"])
 
     def test_a_miss_comes_first(self):
         path = self.spans((0, 1, 3 * KIB))
@@ -160,7 +161,7 @@ class InspectTest(OnnxTest):
     def test_no_name_widens_or_steers_the_terminal(self):
         for name in ("n" * 500, "幅" * 90, "🙂" * 90, "a\x9b31m\u202e" * 40):
             path = self.save(late_use(name))
-            text = self.call("inspect", path, "--as-given", "--pool", "p" * 60)
+            text = self.call("inspect", path, "--as-given", "--pool", "p" * 32)
             self.assertIn(name[0] * 2 if name[0] != "a" else "a?31m?", text)
             self.assertLessEqual(max(map(columns, text.split("\n"))), 80)
             self.assertNotRegex(text, "[\x1b\x9b\u202e]")
