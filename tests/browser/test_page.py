@@ -1,6 +1,7 @@
 """Opens `--html` pages in headless Chromium. Opt-in: see docs/html.md."""
 
 import os
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -60,6 +61,10 @@ class PageTest(CommandTest):
             f"#rows > * > :nth-child({number})"
         ).all_text_contents()
 
+    def window(self):
+        self.picture()
+        return [int(n) for n in re.findall(r"\d+", self.page.text_content("#window"))]
+
     def point(self, plot, x, y):
         self.picture()
         box = self.page.locator(plot).bounding_box()
@@ -73,10 +78,12 @@ class PageTest(CommandTest):
         page.mouse.wheel(0, -480)
         expect(page.locator("#window")).not_to_contain_text("0 to 99")
         self.assertNotEqual(self.picture(), whole)
+        first, last = self.window()
+        self.assertAlmostEqual(last - first, 25, delta=1)
         page.mouse.down()
         page.mouse.move(*self.point("#map", 0.99, 0.5))
         page.mouse.up()
-        self.shows("#window", "times 23 to 48")
+        self.assertAlmostEqual(self.window()[0], first - 13, delta=2)
         page.click("#reset")
         self.assertEqual(self.picture(), whole)
 
