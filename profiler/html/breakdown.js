@@ -17,7 +17,7 @@ function showBreakdown(scene, mark, choose) {
     const percent = 100 * bytes / total;
     const row = element(
         tag, {className: 'share', ...properties},
-        element('span', {}, ...breakable(label)),
+        element('span', {title: label}, ...breakable(label)),
         element('span', {}, formatBytes(bytes)),
         element('span', {}, percent < 1 ? '<1%' : `${percent.toFixed(0)}%`));
     row.style.setProperty('--share', `${percent}%`);
@@ -46,7 +46,7 @@ function showBreakdown(scene, mark, choose) {
     return [element('h3', {}, title), ...rows];
   };
   const lists = [
-    ...list('By module', 'module'),
+    ...scene.varies('module') ? list('By module', 'module') : [],
     ...list('By source line', 'source'),
   ];
   if (lists.length === 0) {

@@ -8,8 +8,8 @@ const foldIndices = (module) => module.replace(/(?<=^|\.)\d+(?=\.|$)/g, '*');
 
 // Those that tell the scene's lives apart, each {label, keyOf, bySize}.
 function colourSchemes(scene) {
-  const byText = (label, field, fold = (text) => text) =>
-      scene.has(field) && {label, keyOf: (id) => fold(scene.text(field, id))};
+  const byText = (label, field, fold = (text) => text) => scene.varies(field) &&
+      {label, keyOf: (id) => fold(scene.text(field, id))};
   return [
     byText('module', 'module', foldIndices),
     byText('operator', 'op'),

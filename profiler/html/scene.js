@@ -73,6 +73,14 @@ class Scene {
     return field in this.lives;
   }
 
+  // False also where every life that has one has the same, as the "main" that
+  // is a .tflite file's only module.
+  varies(field) {
+    const column = this.lives[field] ?? [];
+    const first = column.find(Boolean);
+    return column.some((text) => text && text !== first);
+  }
+
   time(column) {
     return formatExact(this.times[column] ?? 0);
   }
