@@ -22,6 +22,7 @@ struct Tenure {
   std::vector<uint32_t> uses;
   // What wrote it over an earlier value; null for a buffer's first.
   const fb::Operand* result = nullptr;
+  bool was_read = false;
   bool overwritten = false;
 };
 
@@ -48,11 +49,19 @@ std::vector<Tenure> SplitLives(const Program& program,
       if (found == latest.end()) continue;
       Tenure& tenure = tenures[found->second];
       if (tenure.producer == i) continue;
-      const bool read = !tenure.uses.empty() && tenure.uses.back() == i;
-      if (!read) tenure.uses.push_back(i);
-      if (Writes(operand.access()) && (read || Reads(operand.access())) &&
-          CoversBuffer(program.LayoutOf(operand),
-                       program.buffers[found->first].size())) {
+      const bool used = !tenure.uses.empty() && tenure.uses.back() == i;
+      const bool reads = Reads(operand.access());
+      tenure.was_read |= reads;
+      // A tiled loop overwrites a value one slice at a time.
+      const bool replaces =
+          Writes(operand.access()) &&
+          (program.TermsOf(operand).empty()
+               ? (used || reads) &&
+                     CoversBuffer(program.LayoutOf(operand),
+                                  program.buffers[found->first].size())
+               : tenure.was_read);
+      if (!used && (reads || !replaces)) tenure.uses.push_back(i);
+      if (replaces) {
         Tenure next{tenure.life, i, tenure.end, i, {}, &operand};
         tenure.end = i;
         tenure.overwritten = true;
@@ -155,7 +164,7 @@ class RankRecorder {
     return group;
   }
 
-  void Hold(const Tenure& tenure, size_t group) {
+  LiveValue ValueOf(const Tenure& tenure, size_t group) const {
     LiveValue held{group, names_.Buffer(tenure.life->buffer), tenure.begin};
     if (tenure.producer) held.producer = DescribeStep(names_, *tenure.producer);
     // The buffer has the name of its first value.
@@ -168,7 +177,7 @@ class RankRecorder {
     if (!tenure.uses.empty() && !IsOutput(tenure)) {
       held.last_use = DescribeStep(names_, tenure.uses.back());
     }
-    rank_.held.push_back(std::move(held));
+    return held;
   }
 
   void AddTimeline(const Timeline& timeline, bool has_peak) {
@@ -188,7 +197,10 @@ class RankRecorder {
       at_once = std::max<int64_t>(at_once, std::ssize(ends));
       if (has_peak && tenure.begin <= rank_.peak_time &&
           rank_.peak_time < tenure.end) {
-        Hold(tenure, group);
+        rank_.held.push_back(ValueOf(tenure, group));
+      }
+      if (rank_.rewritten_bytes > 0 && rank_.groups[group].count == 1) {
+        rank_.samples.push_back(ValueOf(tenure, group));
       }
     }
   }

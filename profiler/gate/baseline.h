@@ -53,7 +53,7 @@ struct ValueGroup {
   std::string Key() const;
 };
 
-// One value that is live at the peak, or a weight, or state.
+// One value of the arena, or a weight, or state.
 struct LiveValue {
   struct Use {
     int64_t time = 0;
@@ -87,7 +87,10 @@ struct RankBaseline {
   // These are known only from a plan.
   int64_t peak_time = 0;
   std::optional<StepInfo> peak_step;
+  // Those at the peak, the weights and the state.
   std::vector<LiveValue> held;
+  // If `rewritten_bytes` is not 0, the first member of each arena group.
+  std::vector<LiveValue> samples;
 };
 
 struct Baseline {

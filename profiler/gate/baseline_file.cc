@@ -283,7 +283,7 @@ llvm::Error ExplainUnparsed(llvm::StringRef text, const std::string& why) {
   if (text.trim().empty()) {
     return BadInput("the baseline is empty; write it with --update");
   }
-  if (text.ltrim().front() != '{') {
+  if (text.ltrim().front() != '{' && !text.contains(kVersionKey)) {
     return BadInput(
         "this is neither a plan nor a JSON baseline; --baseline takes what "
         "`check --update` or `plan -o` wrote");

@@ -1,6 +1,7 @@
 #include "profiler/gate/causes.h"
 
 #include <algorithm>
+#include <limits>
 #include <utility>
 
 #include "llvm/ADT/StringExtras.h"
@@ -206,8 +207,9 @@ bool OutlivesFormer(const LiveValue& held, const ValueGroup& former,
     const LiveValue::Use& counted = held.uses[former.uses - 1];
     if (ended == nullptr || counted.mark == former.until) ended = &counted;
   }
-  return ended != nullptr &&
-         (ended->time < peak || (ended->time == peak && former.overwritten));
+  if (ended == nullptr) return false;
+  if (ended->time == peak) return former.overwritten;
+  return ended->time < peak && (ended != &held.uses.back() || !held.last_use);
 }
 
 // Folds the causes that read the same but for a layer's number.
@@ -327,6 +329,20 @@ void AddWaitingValues(const GroupMatcher& matcher, const RankBaseline& before,
   }
 }
 
+// A budget's rewrites level the peak, so that its first step says little.
+std::vector<GrowthCause> FindChangesAnywhere(const RankBaseline& before,
+                                             const RankBaseline& now) {
+  const RankBaseline whole{.groups = now.groups,
+                           .peak_time = std::numeric_limits<int64_t>::max(),
+                           .held = now.samples};
+  const GroupMatcher matcher(before, whole, Space::kArena);
+  CauseList causes(whole);
+  for (size_t i = 0; i < whole.groups.size(); ++i) {
+    AddChanges(matcher, whole, i, causes);
+  }
+  return causes.empty() ? ListHeldValues(now) : std::move(causes).Ranked();
+}
+
 }  // namespace
 
 std::vector<GrowthCause> FindGrowthCauses(const RankBaseline& before,
@@ -338,6 +354,9 @@ std::vector<GrowthCause> FindGrowthCauses(const RankBaseline& before,
     AddChanges(matcher, now, i, causes);
   }
   if (space == Space::kArena) {
+    if (causes.empty() && !now.samples.empty()) {
+      return FindChangesAnywhere(before, now);
+    }
     if (causes.empty()) AddWaitingValues(matcher, before, now, causes);
     if (causes.empty()) return ListHeldValues(now);
   }

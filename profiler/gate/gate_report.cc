@@ -120,13 +120,16 @@ std::string SizeInWords(const ValueGroup& group) {
          FormatBytes(group.bytes);
 }
 
+// Which of the weights that are alike is the new one is not known.
+bool InSomeLayer(const GrowthCause& cause) {
+  return cause.space != Space::kArena && cause.count < cause.now.count;
+}
+
 std::string Subject(const GrowthCause& cause) {
   std::string text = cause.space == Space::kWeight  ? "weight "
                      : cause.space == Space::kState ? "state "
                                                     : "";
-  // Which layer is the new one is not known.
-  const bool any_layer =
-      cause.space != Space::kArena && cause.count < cause.now.count;
+  const bool any_layer = InSomeLayer(cause);
   text += Format("{0}'{1}' ({2})", any_layer ? "like " : "",
                  Abridged(any_layer ? cause.now.name : cause.name),
                  SizeInWords(cause.now));
@@ -140,7 +143,7 @@ std::vector<std::string> CauseLines(const GrowthCause& cause) {
   const std::string subject = Subject(cause);
   const std::string module =
       cause.producer && !cause.producer->module.empty()
-          ? " in " + Abridged(cause.count > 1
+          ? " in " + Abridged(cause.count > 1 || InSomeLayer(cause)
                                   ? FoldLayerNumbers(cause.producer->module)
                                   : cause.producer->module)
           : "";

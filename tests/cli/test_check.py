@@ -134,6 +134,19 @@ class CausesTest(GateTest):
         self.check(wide(256), *flags, status=1, says=says)
         self.assertEqual(self.causes(wide(256), *flags), [("grew", "h", 1, 192 * KIB)])
 
+    def test_a_change_away_from_a_budget_s_peak_is_named(self):
+        def blocks(result):
+            nodes = []
+            for source, target in ("xp", "pq", "qr"):
+                nodes.append(node("MatMul", f"{source} w", f"{target}_wide"))
+                nodes.append(node("Gemm", f"{target}_wide w", target, transB=1))
+            nodes.append(node("Add", result, "y"))
+            return graph([info("x", [1024, 16])], nodes, "y", [weight("w", 256)])
+
+        self.record(blocks("r r"), "--arena-budget", "512KiB")
+        change, name, *_ = self.causes(blocks("r p"))[0]
+        self.assertEqual((change, name.split(".")[0]), ("lives_longer", "p"))
+
 
 class PlanAsBaselineTest(CausesTest):
     baseline = "memory.mplan"
