@@ -10,7 +10,7 @@ namespace memplan {
 namespace {
 
 // No one style suits every list, so walks take them in turn.
-constexpr std::array<Style, 8> kStyles = {{
+constexpr std::array<Style, 8> kLocalStyles = {{
     {.size = kDoubling / 3, .load = 10'000 * kDoubling},
     {.size = kDoubling, .load = 40 * kDoubling},
     {.size = kDoubling / 3, .load = 0},
@@ -55,7 +55,7 @@ class LocalSearch : public Strategy {
   static constexpr int64_t kPatience = 48;
 
   void BeginWalk() {
-    Style style = kStyles[walks_++ % kStyles.size()];
+    Style style = kLocalStyles[walks_++ % kLocalStyles.size()];
     if (fit_ == Fit::kFirst) style.size *= 1 + Below(random_, 8);
     priorities_ = greedy_.traits().Priorities(style);
     shake_ = 0;

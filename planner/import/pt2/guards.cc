@@ -13,7 +13,7 @@ namespace {
 
 using llvm::StringRef;
 
-constexpr int kMaxDepth = 200;
+constexpr int kMaxGuardDepth = 200;
 
 // Empty if unknown. That is not yet a failure: `n == 0 or 8 % n == 0` holds
 // at 0.
@@ -185,7 +185,7 @@ class GuardParser {
   }
 
   Number Negation(int depth) {
-    Require(depth < kMaxDepth);
+    Require(depth < kMaxGuardDepth);
     if (Take("not")) return Compute("Not", {Negation(depth + 1)});
     return Comparison(depth);
   }
@@ -234,7 +234,7 @@ class GuardParser {
   }
 
   Number Factor(int depth) {
-    Require(depth < kMaxDepth);
+    Require(depth < kMaxGuardDepth);
     if (Take("-")) return Negate(Factor(depth + 1));
     const Number base = Atom(depth);
     return Take("**") ? Compute("Pow", {base, Factor(depth + 1)}) : base;

@@ -11,7 +11,7 @@
 namespace memplan::pte {
 namespace {
 
-constexpr size_t kMostFindings = 20;
+constexpr size_t kMostBlockFindings = 20;
 
 // Times [first, last].
 struct Span {
@@ -132,7 +132,7 @@ class Grouping {
   }
 
   void ReportSharedState(uint32_t state, uint32_t other) {
-    if (findings_.size() >= kMostFindings) return;
+    if (findings_.size() >= kMostBlockFindings) return;
     findings_.push_back(
         Format("'{0}' is read before any write, so it must keep its value "
                "between calls, but '{1}' shares its bytes",

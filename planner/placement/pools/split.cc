@@ -8,7 +8,7 @@
 namespace memplan {
 namespace {
 
-constexpr size_t kMostToEnumerate = 16;
+constexpr size_t kMostToSplitExactly = 16;
 // Beyond this, trying every arena for every buffer is no longer near-linear.
 constexpr size_t kMostArenasToCompare = 32;
 
@@ -141,7 +141,7 @@ Packed PackUnderCap(Packer& packer, Ids ids, const Room& room,
 
   Arenas arenas =
       SplitGreedily(packer.problem(), whole.arenas[0], *room.cap_bytes);
-  if (count <= kMostToEnumerate) {
+  if (count <= kMostToSplitExactly) {
     Divider(packer, *room.cap_bytes, arenas).Visit(0, 0, 0);
   }
   if (!goal_bytes || TotalBytes(arenas) > *goal_bytes || !room.Holds(arenas)) {
