@@ -77,6 +77,14 @@ llvm::Error OutputFiles::Write(const std::string& path, Writer writer) {
     return code ? CannotWrite(path, code) : Fill(out, path, writer);
   }
   MEMPLAN_RETURN_IF_ERROR(RefuseInput(path));
+  if (path == "/dev/stderr" ||
+      (path == "/dev/stdout" && exists && status.getSize() > 0)) {
+    // The shell has opened a log, which a rename would replace.
+    llvm::raw_fd_ostream out(
+        path == "/dev/stderr" ? STDERR_FILENO : STDOUT_FILENO,
+        /*shouldClose=*/false);
+    return Fill(out, path, writer);
+  }
 
   // Through symbolic links, so that they survive.
   const std::filesystem::path target = FollowLinks(path, code);
