@@ -18,6 +18,8 @@ constexpr int64_t kBaselineVersion = 1;
 constexpr const char* kVersionKey = "memplan_baseline";
 // For each rank. It bounds the file for a list of a million buffers.
 constexpr size_t kMostGroupsStored = 2000;
+// A baseline has five levels, and LLVM's parser recurses without a limit.
+constexpr int kDeepestBaseline = 64;
 constexpr const char* kAfresh =
     "restore it, or delete it and run with --update and its planning flags";
 
@@ -54,14 +56,17 @@ std::string GroupLine(const ValueGroup& group) {
   return "{" + llvm::join(members, ", ") + "}";
 }
 
-// A power of two, so that it seldom changes.
+// A round number, so that it seldom changes. A power of two would be so coarse
+// that it could drop every group.
 int64_t SmallestStored(const RankBaseline& rank) {
   if (rank.groups.size() <= kMostGroupsStored) return 0;
   std::vector<int64_t> sizes;
   for (const ValueGroup& group : rank.groups) sizes.push_back(group.bytes);
   const auto dropped = sizes.begin() + kMostGroupsStored;
   std::ranges::nth_element(sizes, dropped, std::greater<>());
-  return static_cast<int64_t>(std::bit_ceil<uint64_t>(*dropped + 1));
+  const int64_t step = std::max<int64_t>(
+      1, static_cast<int64_t>(std::bit_floor<uint64_t>(*dropped) / 8));
+  return (*dropped / step + 1) * step;
 }
 
 // The items one a line, between brackets of which the last is at `indent`.
@@ -266,6 +271,24 @@ RankBaseline ReadStoredRank(const Members& stored) {
   return rank;
 }
 
+bool NestsTooDeeply(llvm::StringRef text) {
+  int64_t depth = 0;
+  bool quoted = false;
+  for (size_t i = 0; i < text.size(); ++i) {
+    const char c = text[i];
+    if (c == '"') {
+      quoted = !quoted;
+    } else if (quoted) {
+      if (c == '\\') ++i;
+    } else if (c == '[' || c == '{') {
+      if (++depth > kDeepestBaseline) return true;
+    } else if (c == ']' || c == '}') {
+      --depth;
+    }
+  }
+  return false;
+}
+
 // Says what happened to a file that is not JSON.
 llvm::Error ExplainUnparsed(llvm::StringRef text, const std::string& why) {
   const std::string lines = "\n" + text.str();
@@ -321,6 +344,10 @@ llvm::Expected<Baseline> ReadBaselineJson(llvm::StringRef text) {
     text = converted;
   }
   text.consume_front("\xEF\xBB\xBF");
+  if (NestsTooDeeply(text)) {
+    return ExplainUnparsed(
+        text, Format("it nests deeper than {0} levels", kDeepestBaseline));
+  }
   llvm::Expected<json::Value> parsed = json::parse(text);
   if (!parsed) return ExplainUnparsed(text, llvm::toString(parsed.takeError()));
 

@@ -263,8 +263,36 @@ class ReportsTest(GateTest):
         self.assertEqual(log.read_text().count("Passed"), 2)
         self.check(chain(), "--markdown", "/dev/stdout", "--json", status=2)
 
+    def test_a_log_behind_either_standard_stream_survives(self):
+        self.record(chain())
+        for stream, command, words in (
+            ("stderr", ["check", "--capacity", "1", "--junit"], "memplan: Does not"),
+            ("stdout", ["inspect", "--html"], "</html>"),
+        ):
+            log = self.write("log", "earlier\n")
+            with log.open("a") as out:
+                subprocess.run(
+                    [MEMPLAN, *command, f"/dev/{stream}", "model.onnx"],
+                    cwd=self.tmp,
+                    check=False,
+                    **{"stdout": subprocess.DEVNULL, stream: out},
+                )
+            self.assertTrue(log.read_text().startswith("earlier\n<"))
+            self.assertIn(words, log.read_text())
+
 
 class StoredTest(GateTest):
+    def test_of_too_many_groups_the_largest_are_kept(self):
+        def listed(last):
+            sizes = [*range(2001, 5000), last]
+            rows = "".join(f"b{i},0,1,{size}\n" for i, size in enumerate(sizes))
+            return self.write("list.csv", "id,lower,upper,size\n" + rows)
+
+        rank = json.loads(self.record(listed(5000)))["ranks"][0]
+        self.assertEqual(rank["listed_from_bytes"], 3072)
+        self.assertEqual(len(rank["buffers"]), 1929)
+        self.assertEqual(self.causes(listed(6000)), [("grew", "b2999", 1, 1000)])
+
     def test_renumbering_changes_no_byte_and_layers_add_no_lines(self):
         stored = self.record(layers(3))
         self.assertEqual(self.record(layers(3, shift=5)), stored)
@@ -302,6 +330,7 @@ class StoredTest(GateTest):
             (text.replace('"auto"', '"best"'), "options.algorithm must be"),
             (text[:200], "not valid JSON"),
             ("{}", "not a baseline"),
+            ('{"a\\"]": ' + "[" * 200_000, "nests deeper than 64"),
         ):
             path = self.write(self.baseline, damaged)
             self.check(chain(), "--update", status=2, says=[self.baseline, words])
