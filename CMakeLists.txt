@@ -9,7 +9,7 @@ endif()
 set(CMAKE_CXX_FLAGS_RELEASE "-O2" CACHE STRING "")
 set(CMAKE_BUILD_TYPE Release CACHE STRING "")
 
-project(memplan VERSION 0.1.0 LANGUAGES C CXX)
+project(memplan VERSION 0.2.0 LANGUAGES C CXX)
 
 option(MEMPLAN_TESTS "Build the tests and benchmarks" ON)
 option(MEMPLAN_WERROR "Treat compiler warnings in the source as errors" OFF)

@@ -34,6 +34,9 @@ const char* LimitOf(const FitResult& result) {
   const int64_t weights = result.next->plan.root().options()->weights_in_rom()
                               ? 0
                               : after.weight_bytes - before.weight_bytes;
+  const int64_t reserve =
+      result.largest ? 0 : result.next->plan.root().options()->reserve();
+  if (reserve > std::max({arena, state, weights})) return "reserve";
   if (weights > std::max(arena, state)) return "weights";
   return state > arena ? "state" : "arena";
 }

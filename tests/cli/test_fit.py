@@ -38,6 +38,9 @@ class FitTest(OnnxTest):
         self.assertIsNone(report["value"])
         self.assertEqual(report["shortfall_bytes"], 8)
         self.assertIn("reserve 40", report["error"])
+        self.assertEqual(report["limited_by"], "arena")
+        report = self.fit(path, "n", 100, "--reserve", 100, status=1)
+        self.assertEqual(report["limited_by"], "reserve")
 
     def test_batch_and_seq_go_by_name_and_else_by_place(self):
         for batch, seq in (("b", "s"), ("batch_size", "sequence_length")):
