@@ -135,8 +135,9 @@ llvm::Expected<Fitted> Fit(std::span<const InputFile> files,
         "`fit` plans many times and must be repeatable; leave out "
         "--time-limit");
   }
+  // Ranks are exported alike, so the first speaks for all.
   MEMPLAN_ASSIGN_OR_RETURN(const Varied varied,
-                           FindVaried(files, vary, options.dims));
+                           FindVaried(files[0], vary, options.dims));
   return FitSearch(files, varied, std::move(options)).Run();
 }
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <set>
+#include <span>
 #include <utility>
 
 #include "llvm/ADT/STLExtras.h"
@@ -89,10 +90,9 @@ llvm::Expected<Varied> Resolve(const std::vector<OpenAxis>& axes,
       vary, llvm::join(names, ", "));
 }
 
-// The first three values that every file reads with, or as many as there are.
+// The first three values that the file reads with, or as many as there are.
 llvm::Expected<std::vector<int64_t>> FirstAllowed(
-    std::span<const InputFile> files, const Varied& varied,
-    std::vector<DimBinding> dims) {
+    const InputFile& file, const Varied& varied, std::vector<DimBinding> dims) {
   const Progression& values = varied.rest;
   std::vector<int64_t> allowed;
   std::string refusal;
@@ -101,8 +101,7 @@ llvm::Expected<std::vector<int64_t>> FirstAllowed(
   for (value = values.least;
        value <= values.most && allowed.size() < 3 && gap++ < kLongestGap;
        value += values.step) {
-    // Ranks are exported alike, so the first speaks for all.
-    llvm::Error error = ReadModel(files[0], dims).takeError();
+    llvm::Error error = ReadModel(file, dims).takeError();
     if (error.isA<UnboundDimensions>()) return error;
     if (error) {
       MEMPLAN_ASSIGN_OR_RETURN(refusal, RefusalIn(std::move(error)));
@@ -118,15 +117,14 @@ llvm::Expected<std::vector<int64_t>> FirstAllowed(
   return allowed;
 }
 
-llvm::Expected<Varied> FindIn(std::span<const InputFile> files,
-                              const std::string& vary,
+llvm::Expected<Varied> FindIn(const InputFile& file, const std::string& vary,
                               std::vector<DimBinding> dims) {
-  MEMPLAN_ASSIGN_OR_RETURN(const auto axes, UnboundAxes(files[0], dims));
+  MEMPLAN_ASSIGN_OR_RETURN(const auto axes, UnboundAxes(file, dims));
   MEMPLAN_ASSIGN_OR_RETURN(Varied varied, Resolve(axes, vary));
   Progression& rest = varied.rest;
   rest.most = std::min(rest.most, kMostValue);
   MEMPLAN_ASSIGN_OR_RETURN(const auto allowed,
-                           FirstAllowed(files, varied, std::move(dims)));
+                           FirstAllowed(file, varied, std::move(dims)));
   varied.first = allowed[0];
   rest.least = allowed.size() > 1 ? allowed[1] : allowed[0] + rest.step;
   if (allowed.size() > 2) rest.step = allowed[2] - allowed[1];
@@ -135,11 +133,11 @@ llvm::Expected<Varied> FindIn(std::span<const InputFile> files,
 
 }  // namespace
 
-llvm::Expected<Varied> FindVaried(std::span<const InputFile> files,
+llvm::Expected<Varied> FindVaried(const InputFile& file,
                                   const std::string& vary,
                                   std::vector<DimBinding> dims) {
-  llvm::Expected<Varied> varied = FindIn(files, vary, std::move(dims));
-  if (!varied) return WithContext(files[0].path(), varied.takeError());
+  llvm::Expected<Varied> varied = FindIn(file, vary, std::move(dims));
+  if (!varied) return WithContext(file.path(), varied.takeError());
   return varied;
 }
 

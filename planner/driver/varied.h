@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cstdint>
-#include <span>
 #include <string>
 #include <vector>
 
@@ -30,7 +29,7 @@ struct Varied {
 };
 
 // `dims` must bind all the other dimensions.
-llvm::Expected<Varied> FindVaried(std::span<const InputFile> files,
+llvm::Expected<Varied> FindVaried(const InputFile& file,
                                   const std::string& vary,
                                   std::vector<DimBinding> dims);
 
