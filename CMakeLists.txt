@@ -9,7 +9,10 @@ endif()
 set(CMAKE_CXX_FLAGS_RELEASE "-O2" CACHE STRING "")
 set(CMAKE_BUILD_TYPE Release CACHE STRING "")
 
-project(memplan VERSION 0.2.0 LANGUAGES C CXX)
+# Most of a source's time goes to the libraries' headers, so several share them.
+set(CMAKE_UNITY_BUILD ON CACHE BOOL "Compile a few sources as one")
+
+project(memplan VERSION 0.3.0 LANGUAGES C CXX)
 
 option(MEMPLAN_TESTS "Build the tests and benchmarks" ON)
 option(MEMPLAN_WERROR "Treat compiler warnings in the source as errors" OFF)

@@ -1,6 +1,7 @@
 // The commands, one file each, and what they share.
 #pragma once
 
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -32,6 +33,8 @@ struct Flags {
   std::optional<std::string> runtime;
   bool in_place = false;
   std::vector<std::string> input_policies;
+  // As PlanOptions::settings.
+  std::map<std::string, std::string> settings;
 
   // plan
   std::optional<std::string> output;
@@ -63,6 +66,15 @@ struct Flags {
   std::optional<std::string> device;
   bool tf32 = false;
   std::optional<std::string> trace;
+  std::optional<std::string> entry;
+  std::optional<std::string> lane;
+  std::optional<std::string> timeout;
+
+  // generate
+  std::vector<std::string> prompts;
+  std::optional<std::string> prompts_file;
+  std::optional<std::string> max_new_tokens;
+  std::vector<std::string> stop_tokens;
 };
 
 // A command fills in both forms, and one of them is printed.

@@ -10,7 +10,8 @@ inline constexpr uint32_t kFormatVersion = 1;
 
 inline constexpr size_t kMaxRank = 12;
 inline constexpr size_t kMaxRegionDepth = 16;
-inline constexpr size_t kMaxVariables = 64;
+inline constexpr size_t kMaxVariables = 160;
+inline constexpr size_t kMaxWorldSize = 65536;
 inline constexpr size_t kMaxStreams = 32;
 // Of a step that runs. An opaque step with more is still planned.
 inline constexpr size_t kMaxOperands = 32;

@@ -30,7 +30,11 @@ std::string_view OpName(Op op) {
                                          "softmax_backward",
                                          "norm_backward",
                                          "pool_backward",
-                                         "attention_backward"};
+                                         "attention_backward",
+                                         "all_reduce",
+                                         "all_gather",
+                                         "reduce_scatter",
+                                         "exchange"};
   static_assert(std::size(kNames) == static_cast<size_t>(Op::MAX) + 1);
   return kNames[static_cast<size_t>(op)];
 }
@@ -80,6 +84,7 @@ bool IsInPlaceSafe(Op op, size_t input) {
     case Op::kSoftmax:
     case Op::kNorm:
     case Op::kBatchNorm:
+    case Op::kAllReduce:
       return input == 0;
     default:
       return false;

@@ -75,6 +75,23 @@
 //   For the averages. That of kMax is a kScatter.
 // kAttentionBackward   g q k v mask? y log_sum_exp -> dq dk dv
 //
+// Every member of the group that `communicator` names takes these steps
+// together. Their operands are contiguous, of any shape, and stand outside
+// regions. All members get the same bits from a reduction, which is kSum, kMax
+// or kMin. The step's stream is busy until this member's part is done.
+//
+// kAllReduce   x -> y
+//   Applies `reduction` across the members' x.
+// kAllGather   x -> y
+//   y is the members' x, one after another. x may be this member's part of y.
+// kReduceScatter   x -> y
+//   y is this member's equal part of what kAllReduce would give. It may be that
+//   part of x.
+// kExchange   sent... -> received...
+//   Operand i goes to, or comes from, the member `peers`[i] places further on,
+//   counting round the group. All make progress together. Messages from one
+//   member to another match in order, in type and in size.
+//
 // kOpaque   anything
 //   Runs the embedder's kernel named `kernel`. `arguments` holds the
 //   operator's other arguments as JSON.
@@ -84,9 +101,12 @@
 // kIf condition?  body  [kElse  body]  kEnd
 //   The condition is one bool; without it, `variable` != 0.
 //   A region sits on one stream and holds no events.
-// kRecord, kWait
+// kRecord, kWait held...
+
 //   Steps after a kWait on its stream follow the steps before the kRecord of
-//   `event` on its stream. An event is recorded once, and before any wait.
+//   `event` on its stream. An event is recorded once, and before any wait. The
+//   wait reads, in name only, the operands of the transfers that it waits for,
+//   so that they are live for as long as those may be under way.
 #pragma once
 
 #include <cstddef>
@@ -124,6 +144,15 @@ constexpr bool IsBackward(Op op) {
   return op >= Op::kSoftmaxBackward && op <= Op::kAttentionBackward;
 }
 
+constexpr bool Communicates(Op op) {
+  return op >= Op::kAllReduce && op <= Op::kExchange;
+}
+
+// Such steps are never dropped, repeated or changed, and keep their order.
+constexpr bool HasEffects(Op op) {
+  return op == Op::kOpaque || Communicates(op);
+}
+
 // Of a kChain.
 inline constexpr size_t kMaxChainInputs = 6;
 inline constexpr size_t kMaxChainLiterals = 10;
@@ -136,7 +165,8 @@ bool TakesIntegers(Function function);
 bool TakesFloats(Function function);
 
 // Whether every backend gives the right answer when the operand at `input` and
-// the first result have the same elements. No other overlap is ever safe.
+// the first result have the same elements. No other overlap is ever safe,
+// except those that kAllGather and kReduceScatter name.
 bool IsInPlaceSafe(Op op, size_t input);
 
 struct OperandLayout : Layout {

@@ -374,7 +374,46 @@ Fault CheckIndexed(const Layout& table, Operands indices,
   return {};
 }
 
+bool AllContiguous(Operands operands) {
+  return std::ranges::all_of(operands,
+                             [](const auto& x) { return IsContiguous(x); });
+}
+
+constexpr const char* kScattered = "a transfer's operand is not contiguous";
+
+// Whoever knows the group's size checks the operands' against it.
+Fault CheckCollective(Op op, const fb::Attributes& a, Operands o) {
+  if (!HasAccesses(o, "rw")) return kAccesses;
+  if (o[0].dtype != o[1].dtype) return kTypes;
+  if (!AllContiguous(o)) return kScattered;
+  if (op == Op::kAllGather) return {};
+  if (!IsComputeType(o[0].dtype) || o[0].dtype == DType::kBool ||
+      o[0].dtype == DType::kI16) {
+    return kTypes;
+  }
+  const bool known = a.reduction() == Reduction::kSum ||
+                     a.reduction() == Reduction::kMax ||
+                     a.reduction() == Reduction::kMin;
+  return known ? Fault() : kAttributes;
+}
+
+Fault CheckExchange(const fb::Attributes& a, Operands o) {
+  Access least = Access::kRead;
+  for (const OperandLayout& operand : o) {
+    if (operand.access < least || operand.access > Access::kWrite) {
+      return kAccesses;
+    }
+    least = operand.access;
+  }
+  if (!AllWithin(AsSpan(a.peers()), o.size(), 1)) return kAttributes;
+  return AllContiguous(o) ? Fault() : kScattered;
+}
+
 Fault CheckControl(Op op, Operands o) {
+  if (op == Op::kWait) {
+    const auto reads = [](auto& x) { return x.access == Access::kRead; };
+    return std::ranges::all_of(o, reads) ? Fault() : kAccesses;
+  }
   if (op == Op::kLoop) {
     const auto updates = [](auto& x) { return x.access == Access::kUpdate; };
     return std::ranges::all_of(o, updates) ? Fault() : kAccesses;
@@ -439,6 +478,12 @@ Fault SignatureFault(Op op, const fb::Attributes& a, Operands o) {
       return CheckPoolBackward(a, o);
     case Op::kAttentionBackward:
       return CheckAttentionBackward(o);
+    case Op::kAllReduce:
+    case Op::kAllGather:
+    case Op::kReduceScatter:
+      return CheckCollective(op, a, o);
+    case Op::kExchange:
+      return CheckExchange(a, o);
     default:
       return "unknown primitive";
   }

@@ -93,6 +93,10 @@ double CountFlops(const Node& node) {
     case Op::kCopy:
     case Op::kFill:
     case Op::kGather:
+    case Op::kAllReduce:
+    case Op::kAllGather:
+    case Op::kReduceScatter:
+    case Op::kExchange:
       break;
     case Op::kElementwise:
       return FunctionFlops(attributes.function) * ElementsAt(node, last);

@@ -84,7 +84,7 @@ llvm::Expected<Planned> Assemble(const Job& job, int64_t alignment,
   for (size_t i = 0; i < layouts.size(); ++i) {
     writer.AddGraph(job.programs[i], layouts[i]);
   }
-  std::vector<std::byte> bytes = writer.Finish(job.ranks);
+  std::vector<std::byte> bytes = writer.Finish(job);
   return Check(std::move(bytes), std::move(weights), std::move(layouts));
 }
 

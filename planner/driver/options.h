@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -77,6 +78,8 @@ struct PlanOptions {
   // Without a budget, also find what `smallest` would reach.
   bool estimate_smallest = false;
   std::vector<InputRule> input_rules;
+  // For a model's configuration: "tp" is "2". See planner/import/hf/recipe.h.
+  std::map<std::string, std::string> settings;
 };
 
 }  // namespace memplan

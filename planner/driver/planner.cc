@@ -165,7 +165,7 @@ llvm::Expected<Planned> PlanBufferList(PooledList list, PlanOptions options) {
   {
     PlanWriter writer(alignment, Record(options, {}), weights);
     writer.AddBufferList(layouts[0], fingerprint);
-    bytes = writer.Finish(std::vector<Rank>(1));
+    bytes = writer.Finish({.ranks = {Rank{}}});
   }
   MEMPLAN_ASSIGN_OR_RETURN(
       Planned planned,

@@ -75,6 +75,7 @@ class StepWriter {
     if (node.op == Op::kEnd) features_ |= fb::Features::kRegions;
     if (node.op == Op::kOpaque) features_ |= fb::Features::kOpaque;
     if (node.op == Op::kChain) features_ |= fb::Features::kChains;
+    if (Communicates(node.op)) features_ |= fb::Features::kDistribution;
     if (IsBackward(node.op)) features_ |= fb::Features::kBackward;
     if (node.op == Op::kMatmul && node.operands[2].present() &&
         MayOverlap(node.operands[2].tensor, node.operands[3].tensor)) {
@@ -122,6 +123,19 @@ class StepWriter {
   llvm::StringMap<uint32_t> attributes_;
   flatbuffers::FlatBufferBuilder scratch_;
 };
+
+std::vector<std::unique_ptr<fb::ShardingT>> ShardingsOf(
+    const std::vector<Port>& ports) {
+  std::vector<std::unique_ptr<fb::ShardingT>> shardings;
+  const auto is_whole = [](const Port& port) {
+    return port.sharding.splits.empty();
+  };
+  if (std::ranges::all_of(ports, is_whole)) return shardings;
+  for (const Port& port : ports) {
+    shardings.push_back(std::make_unique<fb::ShardingT>(port.sharding));
+  }
+  return shardings;
+}
 
 // About the size of a buffer list's plan, and less than that of a model's.
 size_t BulkBytes(const fb::PlanT& plan) {
@@ -216,7 +230,7 @@ void PlanWriter::AddBuffers(const Graph& graph, const ArenaLayout& layout,
                                                  static_cast<StorageId>(i));
     if (storage.space == Space::kWeight) {
       offsets[i] = stored_at;
-    } else if (storage.space == Space::kState && storage.contents) {
+    } else if (storage.space == Space::kState && storage.has_contents()) {
       program.initial_state.emplace_back(stored_at, i);
     } else if (storage.space == Space::kCaller) {
       pools[i] = external++;
@@ -224,6 +238,14 @@ void PlanWriter::AddBuffers(const Graph& graph, const ArenaLayout& layout,
     }
     program.buffers.emplace_back(offsets[i], storage.size_bytes(),
                                  Intern(storage.name), pools[i], storage.space);
+    if (storage.role != Role::kUnknown) {
+      program.roles.resize(graph.storages.size());
+      program.roles[i] = storage.role;
+    }
+  }
+  if (const auto bytes = weights_->PartBytes(plan_.programs.size() - 1)) {
+    program.weights_part_bytes = *bytes;
+    plan_.features |= fb::Features::kDistribution;
   }
 }
 
@@ -233,6 +255,10 @@ void PlanWriter::AddGraph(const Graph& graph, const ArenaLayout& layout) {
   for (const Variable& variable : graph.variables) {
     program.variables.emplace_back(variable.count, Intern(variable.name),
                                    variable.kind);
+  }
+  for (const Communicator& communicator : graph.communicators) {
+    program.communicators.emplace_back(communicator.size,
+                                       Intern(communicator.name));
   }
   for (const Origin& origin : graph.origins) {
     // Braces, because they intern in the same order with every compiler.
@@ -261,6 +287,8 @@ void PlanWriter::AddGraph(const Graph& graph, const ArenaLayout& layout) {
     }
     added.steps = std::make_unique<fb::Range>(steps.AddNodes(entry.nodes));
     added.outputs = add_ports(entry.outputs);
+    added.input_shardings = ShardingsOf(entry.inputs);
+    added.output_shardings = ShardingsOf(entry.outputs);
   }
 }
 
@@ -290,10 +318,22 @@ void PlanWriter::AddBufferList(const ArenaLayout& layout,
   }
 }
 
-std::vector<std::byte> PlanWriter::Finish(std::span<const Rank> ranks) {
-  for (const Rank& rank : ranks) {
+std::vector<std::byte> PlanWriter::Finish(const Job& job) {
+  for (const Rank& rank : job.ranks) {
     plan_.ranks.push_back(std::make_unique<fb::RankT>(
-        fb::RankT{.program = rank.program, .bindings = rank.bindings}));
+        fb::RankT{.program = rank.program,
+                  .bindings = rank.bindings,
+                  .groups = rank.groups,
+                  .coordinates = rank.coordinates,
+                  .weights_offset = weights_->PartOffset(rank)}));
+  }
+  for (const std::vector<uint32_t>& members : job.groups) {
+    plan_.groups.push_back(
+        std::make_unique<fb::GroupT>(fb::GroupT{.members = members}));
+  }
+  plan_.axes = job.axes;
+  for (const fb::SettingT& setting : job.settings) {
+    plan_.options->settings.push_back(std::make_unique<fb::SettingT>(setting));
   }
   return Serialize(plan_);
 }

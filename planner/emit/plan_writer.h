@@ -57,7 +57,8 @@ class PlanWriter {
   void AddGraph(const Graph& graph, const ArenaLayout& layout);
   void AddBufferList(const ArenaLayout& layout, uint64_t fingerprint);
 
-  std::vector<std::byte> Finish(std::span<const Rank> ranks);
+  // Takes all of the job but its programs.
+  std::vector<std::byte> Finish(const Job& job);
 
  private:
   fb::ProgramT& AddProgram(const ArenaLayout& layout, uint64_t fingerprint);

@@ -47,51 +47,105 @@ std::string_view SafetensorsName(DType dtype) {
   return {};
 }
 
-std::string DescribeEntry(const Storage& storage, int64_t offset) {
+std::string DescribeEntry(const std::string& prefix, const Storage& storage,
+                          int64_t offset) {
   const std::string_view dtype = SafetensorsName(storage.dtype);
   const Dims bytes = {storage.size_bytes()};
   return Format(R"(,{0}:{{"dtype":"{1}","shape":{2},"data_offsets":[{3},{4}]})",
-                llvm::json::Value(storage.name),
+                llvm::json::Value(prefix + storage.name),
                 std::string(dtype.empty() ? "U8" : dtype),
                 FormatShape(dtype.empty() ? bytes : storage.shape), offset,
                 offset + storage.size_bytes());
 }
 
+// The plan's validation then refuses the sizes.
+int64_t AddSaturating(int64_t a, int64_t b) {
+  return std::min(a + b, 2 * kMaxBytes);
+}
+
+// Ends a rank's part where the next may begin.
+Storage Padding(int64_t bytes) {
+  return {
+      .name = "padding", .shape = {bytes}, .contents = [bytes](ByteSink sink) {
+        sink(std::string(bytes, '\0'));
+        return llvm::Error::success();
+      }};
+}
+
+llvm::Error ReadEntry(const Storage& entry, uint32_t shard, ByteSink sink) {
+  if (entry.size_bytes() == 0) return llvm::Error::success();
+  if (!entry.has_contents())
+    return BadInput("weight '{0}' has no data", entry.name);
+  int64_t read_bytes = 0;
+  const auto count = [&](std::string_view bytes) {
+    read_bytes += std::ssize(bytes);
+    sink(bytes);
+  };
+  MEMPLAN_RETURN_IF_ERROR(entry.contents ? entry.contents(count)
+                                         : entry.shard_contents(shard, count));
+  if (read_bytes == entry.size_bytes()) return llvm::Error::success();
+  return BadInput("weight '{0}' has {1} bytes of data instead of {2}",
+                  entry.name, read_bytes, entry.size_bytes());
+}
+
 }  // namespace
 
-WeightsFile::WeightsFile(const Job& job) {
-  struct Stored {
-    size_t program;
-    size_t index;
-    const Storage* storage;
-  };
-  std::vector<Stored> stored;
-  for (size_t program = 0; program < job.programs.size(); ++program) {
+int64_t WeightsFile::AddLayout(const Job& job, size_t begin, size_t end) {
+  std::vector<Stored>& stored = layouts_.emplace_back();
+  for (size_t program = begin; program < end; ++program) {
     const std::vector<Storage>& storages = job.programs[program].storages;
     offsets_.emplace_back(storages.size());
     for (size_t i = 0; i < storages.size(); ++i) {
       if (storages[i].space == Space::kWeight ||
-          (storages[i].space == Space::kState && storages[i].contents)) {
-        stored.push_back({program, i, &storages[i]});
+          (storages[i].space == Space::kState && storages[i].has_contents())) {
+        stored.push_back({program, i, storages[i]});
       }
     }
   }
   std::ranges::stable_sort(stored, std::greater<>(), [](const Stored& s) {
-    return AlignmentGiven(*s.storage);
+    return AlignmentGiven(s.storage);
   });
 
   llvm::StringSet<> names = {"__metadata__"};
-  for (const auto& [program, index, storage] : stored) {
-    Storage& entry = entries_.emplace_back(*storage);
-    if (job.programs.size() > 1) {
+  int64_t bytes = 0;
+  for (auto& [program, index, entry] : stored) {
+    if (end - begin > 1)
       entry.name = Format("program{0}.{1}", program, entry.name);
-    }
     while (!names.insert(entry.name).second)
       entry.name += Format("#{0}", index);
-    offsets_[program][index] = data_bytes_;
-    table_ += DescribeEntry(entry, data_bytes_);
-    // Saturates: the plan's validation then refuses the sizes.
-    data_bytes_ = std::min(data_bytes_ + entry.size_bytes(), 2 * kMaxBytes);
+    offsets_[program][index] = bytes;
+    bytes = AddSaturating(bytes, entry.size_bytes());
+  }
+  return bytes;
+}
+
+void WeightsFile::AddPart(Part part, const std::string& prefix) {
+  parts_.push_back(part);
+  for (const Stored& stored : layouts_[part.layout]) {
+    table_ += DescribeEntry(prefix, stored.storage, data_bytes_);
+    data_bytes_ = AddSaturating(data_bytes_, stored.storage.size_bytes());
+  }
+}
+
+WeightsFile::WeightsFile(const Job& job) {
+  if (job.ranks.empty() || !job.ranks[0].shard) {
+    AddLayout(job, 0, job.programs.size());
+    AddPart({}, "");
+  } else {
+    for (size_t program = 0; program < job.programs.size(); ++program) {
+      const int64_t bytes = AddLayout(job, program, program + 1);
+      part_bytes_.push_back(RoundUp(bytes, kDataAlignment));
+      if (part_bytes_.back() == bytes) continue;
+      layouts_.back().push_back(
+          {.storage = Padding(part_bytes_.back() - bytes)});
+    }
+    for (size_t i = 0; i < job.ranks.size(); ++i) {
+      const Rank& rank = job.ranks[i];
+      if (part_offsets_.try_emplace({rank.program, *rank.shard}, data_bytes_)
+              .second) {
+        AddPart({rank.program, *rank.shard}, Format("rank{0}.", i));
+      }
+    }
   }
   table_ += '}';
   const int64_t unpadded = Describe().data_offset;
@@ -111,19 +165,19 @@ fb::WeightsT WeightsFile::Describe() const {
           .content_digest = content_digest_};
 }
 
+int64_t WeightsFile::PartOffset(const Rank& rank) const {
+  return rank.shard ? part_offsets_.at({rank.program, *rank.shard}) : 0;
+}
+
+std::optional<int64_t> WeightsFile::PartBytes(size_t program) const {
+  if (part_bytes_.empty()) return std::nullopt;
+  return part_bytes_[program];
+}
+
 llvm::Error WeightsFile::ReadAll(ByteSink sink) const {
-  for (const Storage& entry : entries_) {
-    if (entry.size_bytes() == 0) continue;
-    if (!entry.contents)
-      return BadInput("weight '{0}' has no data", entry.name);
-    int64_t read_bytes = 0;
-    MEMPLAN_RETURN_IF_ERROR(entry.contents([&](std::string_view bytes) {
-      read_bytes += std::ssize(bytes);
-      sink(bytes);
-    }));
-    if (read_bytes != entry.size_bytes()) {
-      return BadInput("weight '{0}' has {1} bytes of data instead of {2}",
-                      entry.name, read_bytes, entry.size_bytes());
+  for (const Part& part : parts_) {
+    for (const Stored& stored : layouts_[part.layout]) {
+      MEMPLAN_RETURN_IF_ERROR(ReadEntry(stored.storage, part.shard, sink));
     }
   }
   return llvm::Error::success();

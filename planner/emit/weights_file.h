@@ -2,7 +2,10 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
+#include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "llvm/Support/Error.h"
@@ -22,18 +25,44 @@ class WeightsFile {
   // Requires DigestContents.
   llvm::Error Write(llvm::raw_ostream& out) const;
 
-  // Where a weight, or state that has contents, lies in the data.
+  // Where a weight, or state that has contents, lies in a rank's part of the
+  // data.
   int64_t OffsetOf(size_t program, StorageId storage) const {
     return offsets_[program][Index(storage)];
   }
 
+  // See Rank.weights_offset and Program.weights_part_bytes in plan.fbs.
+  int64_t PartOffset(const Rank& rank) const;
+  std::optional<int64_t> PartBytes(size_t program) const;
+
   fb::WeightsT Describe() const;
 
  private:
+  struct Stored {
+    size_t program = 0;
+    size_t index = 0;
+    Storage storage;
+  };
+
+  // What some ranks see of the data.
+  struct Part {
+    // Indexes `layouts_`.
+    size_t layout = 0;
+    uint32_t shard = 0;
+  };
+
+  // Returns its size.
+  int64_t AddLayout(const Job& job, size_t begin, size_t end);
+  void AddPart(Part part, const std::string& prefix);
   llvm::Error ReadAll(ByteSink sink) const;
 
-  // In the order of the file.
-  std::vector<Storage> entries_;
+  // Each in the order of the file. One for each program of a job with shards,
+  // else one for all.
+  std::vector<std::vector<Stored>> layouts_;
+  std::vector<Part> parts_;
+  // By program and shard.
+  std::map<std::pair<uint32_t, uint32_t>, int64_t> part_offsets_;
+  std::vector<int64_t> part_bytes_;
   std::vector<std::vector<int64_t>> offsets_;
   // The header's JSON after the stamp, padded.
   std::string table_;

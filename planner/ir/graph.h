@@ -18,6 +18,7 @@ namespace memplan {
 
 using Attributes = fb::AttributesT;
 using fb::InputPolicy;
+using fb::Role;
 using fb::VariableKind;
 
 enum class OriginId : uint32_t {};
@@ -36,6 +37,11 @@ struct Storage {
   // Of weights and initial state. State without it starts as zeros. It fails
   // when the model was saved without data.
   Contents contents;
+  // In their place, where they differ by Rank::shard.
+  std::function<llvm::Error(uint32_t shard, ByteSink)> shard_contents;
+  Role role = Role::kUnknown;
+
+  bool has_contents() const { return contents || shard_contents; }
 
   int64_t size_bytes() const {
     return ElementCount(shape) * ElementBytes(dtype);
@@ -89,6 +95,7 @@ struct Port {
   Operand operand;
   // Of an input.
   InputPolicy policy = InputPolicy::kOverwrite;
+  fb::ShardingT sharding;
 };
 
 // Entry points share weights and state. An arena storage belongs to one.
@@ -105,6 +112,12 @@ struct DimBinding {
   int64_t value = 0;
 };
 
+// A group of ranks, as a program sees it.
+struct Communicator {
+  std::string name;
+  uint32_t size = 1;
+};
+
 struct Graph {
   std::vector<Storage> storages;
   std::vector<Variable> variables;
@@ -117,6 +130,7 @@ struct Graph {
   std::vector<DimBinding> dims;
   // Whether it computes gradients.
   bool training = false;
+  std::vector<Communicator> communicators;
 
   Storage& storage(StorageId id) { return storages[Index(id)]; }
   const Storage& storage(StorageId id) const { return storages[Index(id)]; }
@@ -134,11 +148,20 @@ struct Graph {
 struct Rank {
   uint32_t program = 0;
   std::vector<int64_t> bindings;
+  // See Rank in plan.fbs.
+  std::vector<uint32_t> groups;
+  std::vector<uint32_t> coordinates;
+  // Ranks of one program and one shard have the same weights. All ranks of a
+  // job have one, or none does and all see the whole weights file.
+  std::optional<uint32_t> shard;
 };
 
 struct Job {
   std::vector<Graph> programs;
   std::vector<Rank> ranks;
+  std::vector<std::vector<uint32_t>> groups;
+  std::vector<std::string> axes;
+  std::vector<fb::SettingT> settings;
 };
 
 // What a runtime would refuse in this node's operands or attributes.

@@ -35,7 +35,7 @@ void SplitOverwritesIn(EntryPoint& entry, Graph& graph) {
     if (node.op == Op::kEnd) --depth;
     // In a region, the old value is still there if the node does not run.
     const auto result = llvm::find_if(node.operands, [&](const Operand& x) {
-      return depth == 0 && node.op != Op::kOpaque &&
+      return depth == 0 && !HasEffects(node.op) &&
              ReplacesAValue(graph, uses, i, x);
     });
     const bool splits = result != node.operands.end();

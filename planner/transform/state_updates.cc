@@ -115,7 +115,7 @@ class Folder {
       std::optional<Tensor> place = relocation.Apply(use.operand->tensor);
       // An embedder's kernel expects the layout that the model gave it.
       const bool opaque =
-          use.node < nodes_.size() && nodes_[use.node].op == Op::kOpaque;
+          use.node < nodes_.size() && HasEffects(nodes_[use.node].op);
       if (!place || opaque) return false;
       other_places.push_back(std::move(*place));
     }

@@ -64,6 +64,12 @@ class Backend {
     return {};
   }
 
+  // Returns when the stream's earlier steps are done.
+  virtual Status Drain(uint32_t /*stream*/) noexcept { return {}; }
+
+  // The device's own handle, for a library that enqueues work there.
+  virtual void* native_stream(uint32_t /*stream*/) noexcept { return nullptr; }
+
   // Reads one bool after the stream's earlier steps.
   virtual Status ReadFlag(uint32_t /*stream*/, const std::byte* flag,
                           bool& value) noexcept {

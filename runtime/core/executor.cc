@@ -21,8 +21,13 @@ bool Holds(std::span<const std::byte> memory, int64_t bytes,
 
 }  // namespace
 
-Executor::Executor(const Plan& plan, uint32_t rank, Backend& backend)
-    : plan_(&plan), program_(plan.ProgramOfRank(rank)), backend_(&backend) {
+Executor::Executor(const Plan& plan, uint32_t rank, Backend& backend,
+                   Transport* transport)
+    : plan_(&plan),
+      rank_(rank),
+      program_(plan.ProgramOfRank(rank)),
+      backend_(&backend),
+      transport_(transport) {
   auto binding = AsSpan(plan.root().ranks()->Get(rank)->bindings()).begin();
   for (size_t i = 0; i < program_.variables.size(); ++i) {
     if (program_.variables[i].kind() == fb::VariableKind::kRankBinding) {
@@ -37,6 +42,10 @@ Status Executor::Prepare(std::span<const Kernel> kernels) {
   const auto count = static_cast<uint32_t>(program_.steps.size());
   for (uint32_t index = 0; index < count; ++index) {
     const fb::Step& step = program_.steps[index];
+    if (Communicates(step.op()) && transport_ == nullptr) {
+      return {Code::kBadArgument, "it communicates, and there is no transport",
+              index};
+    }
     if (step.op() != Op::kOpaque) continue;
     if (!backend_->runs_on_host()) {
       return {Code::kNoKernel, "an embedder's kernel runs only on the CPU",
@@ -53,7 +62,7 @@ Status Executor::Prepare(std::span<const Kernel> kernels) {
       {count, program_.table->streams(), program_.table->events()}));
   for (uint32_t index = 0; index < count; ++index) {
     const Op op = program_.steps[index].op();
-    if (op == Op::kOpaque || IsControl(op)) continue;
+    if (HasEffects(op) || IsControl(op)) continue;
     MEMPLAN_TRY(AtStep(backend_->Prepare(MakeCall(index)), index));
   }
   prepared_ = true;
@@ -78,7 +87,7 @@ Status Executor::Bind(const Memory& memory) {
              plan_->base_alignment())) {
     return refuse("the state is too small or misaligned");
   }
-  if (!Holds(memory.weights, plan_->root().weights()->data_bytes(),
+  if (!Holds(memory.weights, plan_->WeightsRange(rank_).size(),
              kWidestElementBytes)) {
     return refuse("the weights are too small or misaligned");
   }
@@ -162,10 +171,27 @@ Status Executor::Compute(uint32_t index, Observer* observer) noexcept {
   if (call.op == Op::kOpaque) {
     const Kernel& kernel = *FindKernel(program_.steps[index]);
     MEMPLAN_TRY(kernel.run(call, kernel.context));
+  } else if (Communicates(call.op)) {
+    MEMPLAN_TRY(transport_->Start(call));
+    // Stream 0 computes, and its next step may need the result.
+    if (call.stream == 0 || observer != nullptr) {
+      MEMPLAN_TRY(transport_->Complete(call.stream));
+    }
   } else {
+    if (transport_ != nullptr) MEMPLAN_TRY(transport_->Complete(call.stream));
     MEMPLAN_TRY(backend_->Launch(call));
   }
   return observer != nullptr ? observer->After(call) : Status{};
+}
+
+Status Executor::Wait(uint32_t index, Observer* observer) noexcept {
+  const Call call = MakeCall(index);
+  const bool seen = observer != nullptr && !call.operands.empty();
+  if (seen) MEMPLAN_TRY(observer->Before(call));
+  const uint32_t event = call.attributes->event();
+  if (transport_ != nullptr) MEMPLAN_TRY(transport_->Wait(call.stream, event));
+  MEMPLAN_TRY(backend_->Wait(call.stream, event));
+  return seen ? observer->After(call) : Status{};
 }
 
 Status Executor::Test(uint32_t index, Observer* observer,
@@ -206,11 +232,14 @@ Status Executor::Advance(uint32_t& index, Observer* observer) noexcept {
       }
       return {};
     }
-    case Op::kRecord:
-      return backend_->Record(step.stream(),
-                              program_.AttributesOf(step).event());
+    case Op::kRecord: {
+      const uint32_t event = program_.AttributesOf(step).event();
+      if (transport_ != nullptr)
+        MEMPLAN_TRY(transport_->Record(step.stream(), event));
+      return backend_->Record(step.stream(), event);
+    }
     case Op::kWait:
-      return backend_->Wait(step.stream(), program_.AttributesOf(step).event());
+      return Wait(current, observer);
     default:
       return Compute(current, observer);
   }
@@ -236,6 +265,7 @@ Status Executor::Issue(uint32_t entry_point, Observer* observer) noexcept {
 
 // Even after a failure, nothing may still be using the caller's memory.
 Status Executor::FinishAfter(Status status) noexcept {
+  if (transport_ != nullptr) status = transport_->Finish(status);
   const Status finished = backend_->Finish();
   return status.ok() ? finished : status;
 }

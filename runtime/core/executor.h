@@ -9,6 +9,7 @@
 
 #include "runtime/core/backend.h"
 #include "runtime/core/plan.h"
+#include "runtime/core/transport.h"
 #include "schema/limits.h"
 
 namespace memplan {
@@ -23,7 +24,7 @@ struct Kernel {
 // On the backend's device. The executor borrows all of it, and `pools` itself.
 struct Memory {
   std::span<const std::span<std::byte>> pools;
-  // As Plan::FindWeights gives it.
+  // As Plan::WeightsOf gives it.
   std::span<const std::byte> weights;
   std::span<std::byte> state;
   std::span<std::byte> workspace;
@@ -32,7 +33,8 @@ struct Memory {
   std::span<const std::span<std::byte>> external;
 };
 
-// Sees each step that reads or writes, every time that it runs.
+// Sees each step that reads or writes, and each wait that holds operands, every
+// time that it runs. A transfer that it sees is complete before After.
 class Observer {
  public:
   virtual ~Observer() = default;
@@ -44,8 +46,10 @@ class Observer {
 // part of the first two may allocate. Borrows the plan and the backend.
 class Executor {
  public:
-  // `rank` must be one of the plan's.
-  Executor(const Plan& plan, uint32_t rank, Backend& backend);
+  // `rank` must be one of the plan's. A program that communicates needs a
+  // `transport`, which is borrowed.
+  Executor(const Plan& plan, uint32_t rank, Backend& backend,
+           Transport* transport = nullptr);
 
   // Borrows `kernels`. Afterwards the backend knows its workspace's size.
   Status Prepare(std::span<const Kernel> kernels = {});
@@ -77,6 +81,7 @@ class Executor {
   Call MakeCall(uint32_t index) noexcept;
   const Kernel* FindKernel(const fb::Step& step) const noexcept;
   Status Compute(uint32_t index, Observer* observer) noexcept;
+  Status Wait(uint32_t index, Observer* observer) noexcept;
   Status Test(uint32_t index, Observer* observer, bool& holds) noexcept;
   // Does the step at `index` and moves `index` to the next that is to run.
   Status Advance(uint32_t& index, Observer* observer) noexcept;
@@ -86,8 +91,10 @@ class Executor {
   Status FinishAfter(Status status) noexcept;
 
   const Plan* plan_;
+  uint32_t rank_;
   Program program_;
   Backend* backend_;
+  Transport* transport_;
   std::span<const Kernel> kernels_;
   Memory memory_;
   bool prepared_ = false;

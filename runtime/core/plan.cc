@@ -16,7 +16,8 @@ Program::Program(const fb::Program& program)
       dims(AsSpan(program.dims())),
       views(AsSpan(program.views())),
       operands(AsSpan(program.operands())),
-      steps(AsSpan(program.steps())) {}
+      steps(AsSpan(program.steps())),
+      communicators(AsSpan(program.communicators())) {}
 
 OperandLayout Program::LayoutOf(const fb::Operand& operand) const {
   if (operand.access() == Access::kAbsent) return {};
@@ -58,6 +59,27 @@ Status Plan::Load(std::span<const std::byte> bytes, Plan& plan) {
   MEMPLAN_TRY(Validate(root));
   plan.root_ = &root;
   return {};
+}
+
+std::span<const uint32_t> Plan::Members(uint32_t rank,
+                                        uint32_t communicator) const {
+  const uint32_t group = root_->ranks()->Get(rank)->groups()->Get(communicator);
+  return AsSpan(root_->groups()->Get(group)->members());
+}
+
+ByteRange Plan::WeightsRange(uint32_t rank) const {
+  const fb::Rank& table = *root_->ranks()->Get(rank);
+  const int64_t bytes = root_->programs()
+                            ->Get(table.program())
+                            ->weights_part_bytes()
+                            .value_or(root_->weights()->data_bytes());
+  return {table.weights_offset(), table.weights_offset() + bytes};
+}
+
+std::span<const std::byte> Plan::WeightsOf(
+    uint32_t rank, std::span<const std::byte> data) const {
+  const ByteRange range = WeightsRange(rank);
+  return data.subspan(range.begin, range.size());
 }
 
 std::string_view Plan::string(uint32_t index) const {

@@ -40,6 +40,7 @@ struct Program {
   std::span<const fb::View> views;
   std::span<const fb::Operand> operands;
   std::span<const fb::Step> steps;
+  std::span<const fb::Communicator> communicators;
 };
 
 // Loading proves that no step can touch memory outside its buffers' regions.
@@ -59,6 +60,10 @@ class Plan {
     return program(root_->ranks()->Get(rank)->program());
   }
 
+  // The ranks of the group that a communicator names for `rank`, which is one
+  // of them.
+  std::span<const uint32_t> Members(uint32_t rank, uint32_t communicator) const;
+
   // Empty for an index that the plan lacks.
   std::string_view string(uint32_t index) const;
 
@@ -68,6 +73,11 @@ class Plan {
   // Finds the data in a weights file, if the file was written for this plan.
   Status FindWeights(std::span<const std::byte> file,
                      std::span<const std::byte>& data) const;
+
+  // A rank's part of that data.
+  ByteRange WeightsRange(uint32_t rank) const;
+  std::span<const std::byte> WeightsOf(uint32_t rank,
+                                       std::span<const std::byte> data) const;
 
  private:
   const fb::Plan* root_ = nullptr;

@@ -15,6 +15,8 @@ enum class Code : uint8_t {
   kNoKernel,
   kIndexOutOfRange,
   kBackendFailed,
+  // Another rank has failed, fallen silent or holds another plan.
+  kRankLost,
 };
 
 struct [[nodiscard]] Status {

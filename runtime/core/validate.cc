@@ -5,32 +5,17 @@
 #include <cmath>
 
 #include "runtime/core/plan.h"
+#include "runtime/core/validate_ranks.h"
+#include "runtime/core/validation.h"
 #include "schema/limits.h"
 
 namespace memplan {
 namespace {
 
-Status Require(bool holds, const char* message) {
-  return holds ? Status{} : Status{Code::kDamagedPlan, message};
-}
-
-bool IsSize(int64_t bytes) { return bytes >= 0 && bytes <= kMaxBytes; }
-
-bool Fits(int64_t offset, int64_t size, int64_t room) {
-  return IsSize(offset) && IsSize(size) && (size == 0 || offset + size <= room);
-}
-
-bool Fits(const fb::Range& range, size_t room) {
-  return uint64_t{range.begin()} + range.count() <= room;
-}
-
-// FlatBuffers' verifier does not check the alignment of a vector's elements.
-template <typename... Vectors>
-bool AreAligned(const Vectors*... vectors) {
-  return ((vectors == nullptr || vectors->size() == 0 ||
-           reinterpret_cast<uintptr_t>(vectors->Data()) % 8 == 0) &&
-          ...);
-}
+using validation::AreAligned;
+using validation::Fits;
+using validation::IsSize;
+using validation::Require;
 
 class ProgramCheck {
  public:
@@ -53,6 +38,7 @@ class ProgramCheck {
                           "entry points do not divide the steps"));
       next_step += entry->steps()->count();
       MEMPLAN_TRY(Ports(*entry));
+      MEMPLAN_TRY(ValidateShardings(program_, *entry));
       MEMPLAN_TRY(Steps(entry->steps()->begin(), next_step));
     }
     return Require(next_step == program_.steps.size(),
@@ -60,14 +46,19 @@ class ProgramCheck {
   }
 
  private:
+  int64_t weights_room() const {
+    return table_.weights_part_bytes().value_or(plan_.weights()->data_bytes());
+  }
+
   Status Tables() const {
     bool aligned =
         AreAligned(table_.buffers(), table_.initial_state(), table_.variables(),
                    table_.terms(), table_.dims(), table_.views(),
                    table_.spans(), table_.constraints());
     for (const fb::Attributes* a : *table_.attributes()) {
-      aligned &= AreAligned(a->literals(), a->window(), a->strides(),
-                            a->pads_before(), a->pads_after(), a->dilations());
+      aligned &=
+          AreAligned(a->literals(), a->window(), a->strides(), a->pads_before(),
+                     a->pads_after(), a->dilations(), a->peers());
     }
     MEMPLAN_TRY(Require(aligned, "a table is misaligned"));
     MEMPLAN_TRY(Require(table_.streams() >= 1 &&
@@ -80,9 +71,17 @@ class ProgramCheck {
           variable.count() >= 1 && variable.kind() <= fb::VariableKind::MAX,
           "a variable has no values"));
     }
+    if (const auto* roles = table_.roles()) {
+      MEMPLAN_TRY(Require(roles->size() == program_.buffers.size(),
+                          "a buffer has no role"));
+      for (uint32_t i = 0; i < roles->size(); ++i) {
+        MEMPLAN_TRY(Require(roles->GetEnum<fb::Role>(i) <= fb::Role::MAX,
+                            "a buffer's role is out of range"));
+      }
+    }
     return Require(
-        IsSize(table_.weight_bytes()) && IsSize(table_.state_bytes()) &&
-            IsSize(table_.as_given_bytes()) &&
+        IsSize(weights_room()) && IsSize(table_.weight_bytes()) &&
+            IsSize(table_.state_bytes()) && IsSize(table_.as_given_bytes()) &&
             IsSize(table_.lower_bound_bytes()) &&
             IsSize(table_.floor_bytes()) && table_.ending() <= fb::Ending::MAX,
         "a figure is out of range");
@@ -90,7 +89,7 @@ class ProgramCheck {
 
   // Nothing for a region that does not exist.
   std::optional<int64_t> RoomFor(const fb::Buffer& buffer) const {
-    if (buffer.space() == Space::kWeight) return plan_.weights()->data_bytes();
+    if (buffer.space() == Space::kWeight) return weights_room();
     if (buffer.space() == Space::kState) return table_.state_bytes();
     // Binding checks the caller's memory against the size.
     if (buffer.space() == Space::kCaller) return buffer.size();
@@ -124,7 +123,7 @@ class ProgramCheck {
       MEMPLAN_TRY(Require(
           IsIn(initial.buffer(), Space::kState) &&
               Fits(initial.offset(), program_.buffers[initial.buffer()].size(),
-                   plan_.weights()->data_bytes()),
+                   weights_room()),
           "initial state lies outside the weights"));
     }
     return {};
@@ -277,7 +276,9 @@ class ProgramCheck {
     }
     const auto fault =
         SignatureFault(step.op(), attributes, {layouts.data(), count});
-    return Require(!fault, fault.value_or(""));
+    MEMPLAN_TRY(Require(!fault, fault.value_or("")));
+    return Communicates(step.op()) ? ValidateTransfer(program_, step)
+                                   : Status{};
   }
 
   // The regions that are open at a step.
@@ -300,6 +301,8 @@ class ProgramCheck {
           Require(step.stream() == steps[nesting.open[0].opener].stream() &&
                       step.op() != Op::kRecord && step.op() != Op::kWait,
                   "a region holds an event or a step of another stream"));
+      MEMPLAN_TRY(Require(!Communicates(step.op()),
+                          "a region holds a step that communicates"));
     }
     if (step.op() == Op::kLoop || step.op() == Op::kIf) {
       MEMPLAN_TRY(Require(nesting.depth < kMaxRegionDepth, kUnbalanced));
@@ -341,23 +344,6 @@ class ProgramCheck {
   Program program_;
 };
 
-Status CheckRank(const fb::Plan& plan, const fb::Rank& rank) {
-  constexpr const char* kMessage = "a rank does not match its program";
-  MEMPLAN_TRY(Require(
-      rank.program() < plan.programs()->size() && AreAligned(rank.bindings()),
-      kMessage));
-  std::span<const int64_t> values = AsSpan(rank.bindings());
-  for (const fb::Variable& variable :
-       AsSpan(plan.programs()->Get(rank.program())->variables())) {
-    if (variable.kind() != fb::VariableKind::kRankBinding) continue;
-    MEMPLAN_TRY(Require(
-        !values.empty() && values[0] >= 0 && values[0] < variable.count(),
-        kMessage));
-    values = values.subspan(1);
-  }
-  return Require(values.empty(), kMessage);
-}
-
 }  // namespace
 
 Status Validate(const fb::Plan& plan) {
@@ -389,10 +375,7 @@ Status Validate(const fb::Plan& plan) {
   for (const fb::Program* program : *plan.programs()) {
     MEMPLAN_TRY(ProgramCheck(plan, *program).Run());
   }
-  for (const fb::Rank* rank : *plan.ranks()) {
-    MEMPLAN_TRY(CheckRank(plan, *rank));
-  }
-  return {};
+  return ValidateRanks(plan);
 }
 
 }  // namespace memplan

@@ -72,7 +72,7 @@ bool Flow::HoldsWholeValues(StorageId id,
     const Node& user = nodes_[use.node];
     return !Writes(use.access) ||
            (use.access == Access::kWrite &&
-            (user.op != Op::kOpaque || uses_.Definition(id)) &&
+            (!HasEffects(user.op) || uses_.Definition(id)) &&
             stretches[use.node] == stretches[first] &&
             user.stream == nodes_[first].stream &&
             CoversStorage(graph_, user.operands[use.operand].tensor));

@@ -108,7 +108,7 @@ class RecipeFinder {
       if (!Writes(use.access)) continue;
       const uint32_t index = stage_of_[use.node];
       const Stage& stage = found_.stages[index];
-      if (node.op == Op::kOpaque || stage.end != stage.begin + 1 ||
+      if (HasEffects(node.op) || stage.end != stage.begin + 1 ||
           IsRunningStatistic(node, use.operand) ||
           !AddOperands(id, use.node, recipe)) {
         return false;

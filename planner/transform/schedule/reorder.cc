@@ -90,7 +90,7 @@ class TaskMaker {
     }
     for (uint32_t at = begin; at < end; ++at) {
       const Node& node = given_.entry.nodes[at];
-      if (node.op == Op::kOpaque) Follow(side_effects_, id, /*writes=*/true);
+      if (HasEffects(node.op)) Follow(side_effects_, id, /*writes=*/true);
       for (const Operand& operand : node.operands) {
         if (operand.present()) Name(id, at, operand);
       }

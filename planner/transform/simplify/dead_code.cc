@@ -35,7 +35,7 @@ class Need {
         settled_(graph.storages.size()) {
     for (uint32_t i = 0; i < nodes_.size(); ++i) {
       const Op op = nodes_[i].op;
-      if (op == Op::kOpaque || op == Op::kRecord || op == Op::kWait) Keep(i);
+      if (HasEffects(op) || op == Op::kRecord || op == Op::kWait) Keep(i);
     }
     for (size_t i = 0; i < graph.storages.size(); ++i) {
       const auto id = static_cast<StorageId>(i);

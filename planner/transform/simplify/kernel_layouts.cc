@@ -115,9 +115,8 @@ bool HaveEqualStrides(const Tensor& a, const Tensor& b) {
 
 bool TakesInstead(const Node& node, size_t operand, const Tensor& view) {
   const Tensor& old = node.operands[operand].tensor;
+  if (HasEffects(node.op) || node.op == Op::kWait) return false;
   switch (node.op) {
-    case Op::kOpaque:
-      return false;
     case Op::kIf:
     case Op::kCopy:
     case Op::kFill:

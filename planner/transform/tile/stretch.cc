@@ -74,7 +74,7 @@ TilingFacts::TilingFacts(const Graph& graph_in, const EntryPoint& entry_in,
     if (node.op == Op::kLoop || node.op == Op::kIf) ++depth;
     if (node.op == Op::kEnd) --depth;
     depths.push_back(depth);
-    fixed.push_back(node.op == Op::kOpaque || IsControl(node.op) ||
+    fixed.push_back(HasEffects(node.op) || IsControl(node.op) ||
                     depth >= kMaxRegionDepth || ChangesAnAlias(node, uses));
     axes.push_back(WorkAxes(node));
     overwritable.push_back(Overwritable(graph, entry, uses, i));

@@ -217,7 +217,7 @@ std::vector<WorkAxis> WorkAxes(const Node& node) {
   const bool empty = llvm::any_of(node.operands, [](const Operand& operand) {
     return operand.present() && ElementCount(operand.tensor.shape) == 0;
   });
-  if (node.op == Op::kOpaque || IsControl(node.op) || empty) return {};
+  if (HasEffects(node.op) || IsControl(node.op) || empty) return {};
   return AxisList(node).Find();
 }
 

@@ -1,0 +1,34 @@
+// What the checks of a plan at load are written with.
+#pragma once
+
+#include <cstdint>
+
+#include "runtime/core/status.h"
+#include "schema/limits.h"
+#include "schema/plan_generated.h"
+
+namespace memplan::validation {
+
+inline Status Require(bool holds, const char* message) {
+  return holds ? Status{} : Status{Code::kDamagedPlan, message};
+}
+
+inline bool IsSize(int64_t bytes) { return bytes >= 0 && bytes <= kMaxBytes; }
+
+inline bool Fits(int64_t offset, int64_t size, int64_t room) {
+  return IsSize(offset) && IsSize(size) && (size == 0 || offset + size <= room);
+}
+
+inline bool Fits(const fb::Range& range, size_t room) {
+  return uint64_t{range.begin()} + range.count() <= room;
+}
+
+// FlatBuffers' verifier does not check the alignment of a vector's elements.
+template <typename... Vectors>
+bool AreAligned(const Vectors*... vectors) {
+  return ((vectors == nullptr || vectors->size() == 0 ||
+           reinterpret_cast<uintptr_t>(vectors->Data()) % 8 == 0) &&
+          ...);
+}
+
+}  // namespace memplan::validation
