@@ -9,6 +9,7 @@ import argparse
 import functools
 import hashlib
 import json
+import re
 import shlex
 import subprocess
 import sys
@@ -26,7 +27,9 @@ EXTRA_FLAGS = [
     # this also holds the code to the API that both versions have.
     "-isystem/usr/lib/llvm-19/include",
 ]
-TIDY = ["clang-tidy-19", "-p=build", "--quiet"]
+# Gets a compile command for each source, as editors also want.
+DATABASE = Path("build/sources")
+TIDY = ["clang-tidy-19", f"-p={DATABASE}", "--quiet"]
 TIDY += [f"--extra-arg-before={flag}" for flag in EXTRA_FLAGS]
 
 # An entry of compile_commands.json.
@@ -94,7 +97,7 @@ def cache_key(commands: list[Command]) -> str | None:
 def flags_of(commands: list[Command]) -> tuple[str, ...]:
     """What sources must share to be checked together."""
     return tuple(
-        f"{Path(command['file']).parent} {command['command'].partition(' -o ')[0]}"
+        f"{Path(command['file']).parent} {command['command'].rpartition(' -c ')[0]}"
         for command in commands
     )
 
@@ -121,6 +124,23 @@ def check(batch: list[Path]) -> list[Path]:
     return check([source for source in batch if source not in named]) + check(named)
 
 
+def commands_by_source(database: Path) -> dict[Path, list[Command]]:
+    """A unit that CMake made of several sources stands for each of them."""
+    commands: dict[Path, list[Command]] = {}
+    for command in json.loads(database.read_text()):
+        unit = command["file"]
+        sources = [unit]
+        if Path(unit).parent.name == "Unity":
+            sources = re.findall(r'#include "(.*)"', Path(unit).read_text())
+        for source in sources:
+            flags = command["command"].partition(" -o ")[0]
+            line = f"{flags} -c {shlex.quote(source)}"
+            commands.setdefault(Path(source).resolve(), []).append(
+                {"directory": command["directory"], "command": line, "file": source}
+            )
+    return commands
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--jobs", type=int, required=True)
@@ -131,9 +151,10 @@ def main() -> int:
     database = ROOT / "build" / "compile_commands.json"
     if not database.exists():
         sys.exit(f"{database} is missing; run scripts/build first")
-    commands: dict[Path, list[Command]] = {}
-    for command in json.loads(database.read_text()):
-        commands.setdefault(Path(command["file"]).resolve(), []).append(command)
+    commands = commands_by_source(database)
+    DATABASE.mkdir(exist_ok=True)
+    listed = [command for group in commands.values() for command in group]
+    (DATABASE / database.name).write_text(json.dumps(listed))
     options.cache.mkdir(parents=True, exist_ok=True)
 
     sources = [source.resolve() for source in options.sources]

@@ -238,7 +238,7 @@ void PlanWriter::AddBuffers(const Graph& graph, const ArenaLayout& layout,
     }
     program.buffers.emplace_back(offsets[i], storage.size_bytes(),
                                  Intern(storage.name), pools[i], storage.space);
-    if (storage.role != Role::kUnknown) {
+    if (storage.role != BufferRole::kUnknown) {
       program.roles.resize(graph.storages.size());
       program.roles[i] = storage.role;
     }

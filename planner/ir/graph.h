@@ -18,7 +18,7 @@ namespace memplan {
 
 using Attributes = fb::AttributesT;
 using fb::InputPolicy;
-using fb::Role;
+using BufferRole = fb::Role;
 using fb::VariableKind;
 
 enum class OriginId : uint32_t {};
@@ -39,7 +39,7 @@ struct Storage {
   Contents contents;
   // In their place, where they differ by Rank::shard.
   std::function<llvm::Error(uint32_t shard, ByteSink)> shard_contents;
-  Role role = Role::kUnknown;
+  BufferRole role = BufferRole::kUnknown;
 
   bool has_contents() const { return contents || shard_contents; }
 

@@ -1,0 +1,69 @@
+// What to build from a configuration: the flags' values, checked and resolved.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "llvm/Support/Error.h"
+#include "planner/import/hf/config.h"
+
+namespace memplan::hf {
+
+// By a flag's name without its dashes. A switch's value is "true".
+using Settings = std::map<std::string, std::string>;
+
+// For the command line's help.
+struct SettingInfo {
+  const char* name;
+  // Such as "N" or "all|last"; empty for a switch.
+  const char* value;
+  const char* help;
+};
+
+std::span<const SettingInfo> KnownSettings();
+
+enum class Mode : uint8_t { kForward, kDecode };
+
+struct Recipe {
+  Mode mode = Mode::kForward;
+  int64_t batch = 1;
+  int64_t seq = 0;
+  DType dtype = DType::kF32;
+  bool last_logits = false;
+  // At most `seq`.
+  int64_t prefill_chunk = 0;
+  // Of what is not quantised.
+  DType weight_dtype = DType::kF32;
+  DType kv_dtype = DType::kF32;
+  std::optional<Quantization> quantization;
+  std::optional<Quantization> kv_quantization;
+
+  // Divides the heads, and divides or is a multiple of the key-value heads.
+  int64_t tp = 1;
+  // Never with a `tp` of 1.
+  bool sequence_parallel = false;
+  int64_t cp = 1;
+  int64_t pp = 1;
+  int64_t dp = 1;
+  int64_t lanes = 1;
+  // How many layers each of the `pp` stages has; at least one.
+  std::vector<int64_t> stage_layers;
+
+  // Every setting that applies to the mode, for the plan to record.
+  std::vector<fb::SettingT> resolved;
+  // What the user should know of the defaults that were taken.
+  std::vector<std::string> notes;
+};
+
+// The ring takes one of the plan's variables for each of its steps.
+inline constexpr int64_t kMaxRing = 128;
+
+// Errors name the flags. `config.dtype` is the default type, else f32.
+llvm::Expected<Recipe> ResolveRecipe(const Config& config,
+                                     const Settings& settings);
+
+}  // namespace memplan::hf
