@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "llvm/ADT/SmallVector.h"
+#include "profiler/verify/collective_overlaps.h"
 #include "profiler/verify/lives.h"
 
 namespace memplan {
@@ -93,7 +94,9 @@ class Walk {
       CheckIndices(operand, index);
       if (Writes(operand.access())) written.insert(program_.BufferOf(operand));
     }
-    if (!IsControl(step.op())) CheckOverlaps(index);
+    if (!IsControl(step.op()) && !IsCollectiveOp(step.op())) {
+      CheckOverlaps(index);
+    }
     for (const uint32_t buffer : written) Overwrite(buffer, index);
 
     if (step.op() == Op::kLoop || step.op() == Op::kIf) {

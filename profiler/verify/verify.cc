@@ -4,8 +4,11 @@
 #include <set>
 
 #include "profiler/verify/address_map.h"
+#include "profiler/verify/collective_overlaps.h"
 #include "profiler/verify/dataflow.h"
 #include "profiler/verify/lives.h"
+#include "profiler/verify/rendezvous.h"
+#include "profiler/verify/shared_ports.h"
 #include "schema/limits.h"
 
 namespace memplan {
@@ -173,12 +176,17 @@ void CheckPoolLimits(const Plan& plan, const Program& program,
 
 std::vector<std::string> VerifyPrograms(const Plan& plan, bool with_limits) {
   Findings findings;
+  const Seating seating = SeatRanks(plan);
   for (uint32_t i = 0; i < plan.program_count(); ++i) {
     if (plan.program_count() > 1)
       findings.set_prefix(Format("program {0}: ", i));
     ProgramVerifier(plan, plan.program(i), findings).Run();
+    CheckCollectiveOverlaps(plan.program(i), seating[i],
+                            Names(plan, plan.program(i)), findings);
     if (with_limits) CheckPoolLimits(plan, plan.program(i), findings);
   }
+  CheckTransfers(plan, seating, findings);
+  CheckSharedPorts(plan, seating, findings);
   return findings.messages();
 }
 

@@ -1,0 +1,22 @@
+#pragma once
+
+#include <span>
+
+#include "profiler/verify/findings.h"
+#include "profiler/verify/names.h"
+#include "profiler/verify/seats.h"
+
+namespace memplan {
+
+// Whether CheckCollectiveOverlaps judges how the step's operands overlap.
+constexpr bool IsCollectiveOp(Op op) {
+  return Communicates(op) && op != Op::kExchange;
+}
+
+// On each of the program's ranks, a collective's operands must either be apart
+// or the smaller must be exactly that member's part of the larger.
+void CheckCollectiveOverlaps(const Program& program,
+                             std::span<const SeatedRank> ranks,
+                             const Names& names, Findings& findings);
+
+}  // namespace memplan
