@@ -30,7 +30,8 @@ class Grammar {
   Grammar() {
     app_.set_version_flag(
         "--version",
-        Format("memplan {0}\nbackends: {1}", MEMPLAN_VERSION, BuiltBackends()));
+        Format("memplan {0}\nbackends: {1}\ntransports: {2}", MEMPLAN_VERSION,
+               BuiltBackends(), BuiltTransports()));
     app_.require_subcommand(0, 1);
     app_.footer(
         "Start here:\n"

@@ -1,9 +1,11 @@
 memplan_library(memplan_core core memplan_schema)
 add_subdirectory(cpu)
+add_subdirectory(comm)
 
-memplan_library(memplan_loader loader memplan_core ${CMAKE_DL_LIBS})
+memplan_library(memplan_loader loader memplan_comm memplan_cpu ${CMAKE_DL_LIBS})
 target_compile_definitions(memplan_loader PRIVATE
-  MEMPLAN_VERSION="${PROJECT_VERSION}" MEMPLAN_HAS_CUDA=$<BOOL:${MEMPLAN_HAS_CUDA}>)
+  MEMPLAN_VERSION="${PROJECT_VERSION}" MEMPLAN_HAS_CUDA=$<BOOL:${MEMPLAN_HAS_CUDA}>
+  MEMPLAN_HAS_MPI=$<BOOL:${MEMPLAN_HAS_MPI}> MEMPLAN_HAS_NCCL=$<BOOL:${MEMPLAN_HAS_NCCL}>)
 if(MEMPLAN_HAS_CUDA)
   add_subdirectory(cuda)
 endif()

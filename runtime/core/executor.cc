@@ -173,9 +173,12 @@ Status Executor::Compute(uint32_t index, Observer* observer) noexcept {
     MEMPLAN_TRY(kernel.run(call, kernel.context));
   } else if (Communicates(call.op)) {
     MEMPLAN_TRY(transport_->Start(call));
-    // Stream 0 computes, and its next step may need the result.
-    if (call.stream == 0 || observer != nullptr) {
-      MEMPLAN_TRY(transport_->Complete(call.stream));
+    // An observer waits on the device with no deadline, so the transport must
+    // have waited first. Stream 0 computes, and may need the result next.
+    if (observer != nullptr) {
+      MEMPLAN_TRY(transport_->Finish({}));
+    } else if (call.stream == 0) {
+      MEMPLAN_TRY(transport_->Complete(0));
     }
   } else {
     if (transport_ != nullptr) MEMPLAN_TRY(transport_->Complete(call.stream));
@@ -202,6 +205,8 @@ Status Executor::Test(uint32_t index, Observer* observer,
     return {};
   }
   if (observer != nullptr) MEMPLAN_TRY(observer->Before(call));
+  // A transfer may write the flag, and reading it has no deadline.
+  if (transport_ != nullptr) MEMPLAN_TRY(transport_->Finish({}));
   MEMPLAN_TRY(backend_->ReadFlag(call.stream, call.operands[0].data, holds));
   return observer != nullptr ? observer->After(call) : Status{};
 }

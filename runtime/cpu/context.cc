@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "runtime/cpu/cores.h"
+
 namespace memplan::cpu {
 namespace {
 
@@ -11,6 +13,7 @@ constexpr double kGrain = 16384;
 // Pragmas alone serve this file: Clang's tools lack <omp.h> unless a second
 // OpenMP runtime is installed.
 int StartTeam() {
+  UseCores(CoreShare());
   std::atomic<int> members = 0;
 #pragma omp parallel
   ++members;

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "runtime/cpu/context.h"
+#include "runtime/cpu/cores.h"
 #include "runtime/cpu/kernels.h"
 #include "runtime/cpu/matmul.h"
 
@@ -105,6 +106,8 @@ class CpuBackend final : public Backend {
   Status Launch(const Call& call) noexcept override {
     const Step& step = steps_[call.step];
     if (step.launch == nullptr) return {};
+    // oneDNN sized its scratch for these threads, maybe on another one.
+    if (step.library != nullptr) UseCores(context_.threads());
     Status status = step.library != nullptr
                         ? Matmul(call, *step.library, context_)
                         : step.launch(call, context_);
@@ -124,6 +127,7 @@ class CpuBackend final : public Backend {
   const LibraryMatmul* SharedMatmul(const Call& call) {
     const auto shape = LibraryShapeOf(call);
     if (!shape) return nullptr;
+    UseCores(context_.threads());
     const auto [entry, added] = matmuls_.try_emplace(*shape);
     if (added) entry->second = LibraryMatmul::Create(*shape);
     return entry->second.get();

@@ -135,6 +135,19 @@ class CudaBackend final : public Backend {
     return {};
   }
 
+  Status Drain(uint32_t stream) noexcept override {
+    if (capturing_) {
+      return {Code::kBadArgument,
+              "a step that communicates cannot be captured"};
+    }
+    MEMPLAN_CUDA_TRY(cudaStreamSynchronize, StreamOf(stream));
+    return {};
+  }
+
+  void* native_stream(uint32_t stream) noexcept override {
+    return StreamOf(stream);
+  }
+
   Status ReadFlag(uint32_t stream, const std::byte* flag,
                   bool& value) noexcept override {
     if (capturing_) {

@@ -5,18 +5,26 @@
 #include <cstdlib>
 #include <filesystem>
 #include <string>
+#include <utility>
+
+#include "runtime/comm/launch.h"
+#include "runtime/comm/module.h"
+#include "runtime/comm/thread_world.h"
+#include "runtime/cpu/cores.h"
 
 namespace memplan {
+namespace {
 
-const char* BuiltBackends() { return MEMPLAN_HAS_CUDA ? "cpu, cuda" : "cpu"; }
+Status LoaderFailure(Code code, std::string text) {
+  thread_local std::string message;
+  message = std::move(text);
+  return {code, message.c_str()};
+}
 
-Status OpenCudaDevice(const char* folder, Device*& device) {
-  if (folder == nullptr) folder = std::getenv("MEMPLAN_MODULE_DIR");
-  if (folder == nullptr && !MEMPLAN_HAS_CUDA) {
-    return {Code::kBackendFailed,
-            "there is no CUDA device: this memplan was built without the CUDA "
-            "toolkit"};
-  }
+const char* ChosenModuleFolder() { return std::getenv("MEMPLAN_MODULE_DIR"); }
+
+// Null on failure, which dlerror explains.
+void* FindInModule(const char* folder, const char* file, const char* symbol) {
   std::error_code ignored;
   const std::filesystem::path place =
       folder != nullptr
@@ -24,18 +32,81 @@ Status OpenCudaDevice(const char* folder, Device*& device) {
           : std::filesystem::read_symlink("/proc/self/exe", ignored)
                     .parent_path() /
                 "../lib";
-  void* module =
-      dlopen((place / "libmemplan_cuda.so").c_str(), RTLD_NOW | RTLD_LOCAL);
-  void* open = module != nullptr ? dlsym(module, kOpenDeviceSymbol) : nullptr;
+  void* module = dlopen((place / file).c_str(), RTLD_NOW | RTLD_LOCAL);
+  return module != nullptr ? dlsym(module, symbol) : nullptr;
+}
+
+Status FindWorldModule(const std::string& library, const char* file, bool built,
+                       const Plan& plan, OpenWorldFunction& open) {
+  const char* folder = ChosenModuleFolder();
+  std::string why = "this memplan was built without it";
+  if (built || folder != nullptr) {
+    open = reinterpret_cast<OpenWorldFunction>(
+        FindInModule(folder, file, kOpenWorldSymbol));
+    if (open != nullptr) return {};
+    why = dlerror();
+  }
+  return LoaderFailure(
+      Code::kBadArgument,
+      "the launcher started " + std::to_string(FindLaunch().processes) +
+          " processes, which need " + library + ": " + why +
+          "; without a launcher, the plan's " +
+          std::to_string(plan.rank_count()) + " ranks run as threads");
+}
+
+}  // namespace
+
+const char* BuiltBackends() { return MEMPLAN_HAS_CUDA ? "cpu, cuda" : "cpu"; }
+
+const char* BuiltTransports() {
+  if (MEMPLAN_HAS_NCCL) return "threads, mpi, nccl";
+  return MEMPLAN_HAS_MPI ? "threads, mpi" : "threads";
+}
+
+Status OpenCudaDevice(const char* folder, Device*& device) {
+  if (folder == nullptr) folder = ChosenModuleFolder();
+  if (folder == nullptr && !MEMPLAN_HAS_CUDA) {
+    return {Code::kBackendFailed,
+            "there is no CUDA device: this memplan was built without the CUDA "
+            "toolkit"};
+  }
+  void* open = FindInModule(folder, "libmemplan_cuda.so", kOpenDeviceSymbol);
   if (open == nullptr) {
-    thread_local std::string message;
-    message =
+    return LoaderFailure(
+        Code::kBackendFailed,
         std::string("there is no CUDA device: cannot load the backend: ") +
-        dlerror();
-    return {Code::kBackendFailed, message.c_str()};
+            dlerror());
   }
   Status status;
   reinterpret_cast<OpenDeviceFunction>(open)(MEMPLAN_VERSION, &device, &status);
+  return status;
+}
+
+Status OpenWorld(const Plan& plan, const WorldOptions& options,
+                 std::unique_ptr<World>& world) {
+  if (options.device == nullptr || !(options.timeout_seconds > 0)) {
+    return {Code::kBadArgument, "ranks need a device and a positive timeout"};
+  }
+  const LaunchInfo launch = FindLaunch();
+  if (launch.processes <= 1) {
+    ShareCores(plan.rank_count(), 1);
+    world = MakeThreadWorld(plan, options);
+    return {};
+  }
+  ShareCores(1, launch.local_processes);
+  OpenWorldFunction open_mpi = nullptr;
+  OpenWorldFunction open_nccl = nullptr;
+  MEMPLAN_TRY(FindWorldModule("MPI", "libmemplan_mpi.so", MEMPLAN_HAS_MPI, plan,
+                              open_mpi));
+  if (!options.device->is_host()) {
+    MEMPLAN_TRY(FindWorldModule("NCCL", "libmemplan_nccl.so", MEMPLAN_HAS_NCCL,
+                                plan, open_nccl));
+  }
+  Status status;
+  open_mpi(MEMPLAN_VERSION, &plan, &options, &world, &status);
+  if (status.ok() && open_nccl != nullptr) {
+    open_nccl(MEMPLAN_VERSION, &plan, &options, &world, &status);
+  }
   return status;
 }
 

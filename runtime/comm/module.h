@@ -1,0 +1,19 @@
+// How the loader opens a world that lives in a module.
+#pragma once
+
+#include <memory>
+
+#include "runtime/comm/world.h"
+
+namespace memplan {
+
+// What such a module exports under kOpenWorldSymbol. `version` is the caller's,
+// since the two sides share C++ types. NCCL's module finds MPI's world in
+// `world`, and wraps it. A failure's message lasts until the next call.
+using OpenWorldFunction = void (*)(const char* version, const Plan* plan,
+                                   const WorldOptions* options,
+                                   std::unique_ptr<World>* world,
+                                   Status* status);
+inline constexpr const char* kOpenWorldSymbol = "MemplanOpenWorld";
+
+}  // namespace memplan

@@ -1,0 +1,67 @@
+// A step that communicates, as one member of its group sees it.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <span>
+
+#include "runtime/core/backend.h"
+#include "runtime/core/plan.h"
+#include "schema/limits.h"
+
+namespace memplan::comm {
+
+struct Payload {
+  std::byte* data = nullptr;
+  int64_t bytes = 0;
+  DType dtype = DType::kU8;
+  bool sent = false;
+  // In an exchange, the member at the other end.
+  uint32_t peer = 0;
+};
+
+// What the two ends of a message, or all members of a collective, agree on.
+struct Envelope {
+  int64_t bytes = 0;
+  Op op = Op::kExchange;
+  DType dtype = DType::kU8;
+  Reduction reduction = Reduction::kSum;
+
+  bool operator==(const Envelope&) const = default;
+};
+
+// Unlike a Call, it borrows only the plan.
+struct Transfer {
+  Transfer() = default;
+  Transfer(const Plan& plan, uint32_t rank, const Call& call);
+
+  uint32_t size() const { return static_cast<uint32_t>(members.size()); }
+  std::span<const Payload> payloads() const {
+    return std::span(slots).first(payload_count);
+  }
+
+  // Of a collective.
+  const Payload& x() const { return slots[0]; }
+  const Payload& y() const { return slots[1]; }
+  // The bytes that member `owner` reduces or contributes, of the larger
+  // operand. Only an all-reduce's parts can be unequal.
+  ByteRange PartOf(uint32_t owner) const;
+
+  Envelope EnvelopeOf(const Payload& payload) const {
+    return {payload.bytes, op, payload.dtype, reduction};
+  }
+
+  uint32_t step = 0;
+  uint32_t stream = 0;
+  Op op = Op::kExchange;
+  Reduction reduction = Reduction::kSum;
+  // Indexes the plan's groups.
+  uint32_t group = 0;
+  std::span<const uint32_t> members;
+  uint32_t member = 0;
+  uint32_t payload_count = 0;
+  std::array<Payload, kMaxOperands> slots;
+};
+
+}  // namespace memplan::comm
