@@ -5,6 +5,7 @@
 
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/ADT/StringSwitch.h"
+#include "planner/driver/config_input.h"
 #include "planner/import/onnx/reader.h"
 #include "profiler/verify/names.h"
 #include "schema/error.h"
@@ -143,14 +144,16 @@ bool HasPlanningFlags(const Flags& flags) {
          !flags.dims.empty() || flags.arena_budget || flags.capacity ||
          flags.reserve || flags.weights_in || !flags.pools.empty() ||
          flags.max_allocation || flags.time_limit || flags.threads ||
-         flags.runtime || flags.in_place || !flags.input_policies.empty();
+         flags.runtime || flags.in_place || !flags.input_policies.empty() ||
+         !flags.settings.empty();
 }
 
 llvm::Expected<PlanOptions> ParsePlanOptions(const Flags& flags) {
   PlanOptions options{.as_given = flags.as_given,
 
                       .with_weights = flags.weights_out.has_value(),
-                      .in_place = flags.in_place};
+                      .in_place = flags.in_place,
+                      .settings = flags.settings};
   if (flags.weights_in) options.weights_in_rom = flags.weights_in == "rom";
   if (flags.runtime) {
     options.runtime =
@@ -221,8 +224,11 @@ llvm::Expected<std::vector<std::string>> SourcePaths(
   for (const InputFile& input : inputs) {
     paths.push_back(input.path());
     MEMPLAN_ASSIGN_OR_RETURN(const InputFile::Kind kind, input.Classify());
-    if (kind != InputFile::Kind::kOnnx) continue;
-    MEMPLAN_ASSIGN_OR_RETURN(const auto data, OnnxDataFiles(input.path()));
+    const bool config = kind == InputFile::Kind::kConfig;
+    if (!config && kind != InputFile::Kind::kOnnx) continue;
+    MEMPLAN_ASSIGN_OR_RETURN(
+        const auto data,
+        config ? CheckpointPaths(input) : OnnxDataFiles(input.path()));
     llvm::append_range(paths, data);
   }
   return paths;

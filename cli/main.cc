@@ -13,6 +13,7 @@
 #include "cli/commands.h"
 #include "cli/usage.h"
 #include "llvm/ADT/StringExtras.h"
+#include "planner/import/hf/recipe.h"
 #include "profiler/report/json.h"
 #include "profiler/verify/names.h"
 #include "runtime/loader/loader.h"
@@ -167,6 +168,23 @@ class Grammar {
         ->trigger_on_parse(name[0] == '-');
   }
 
+  void AddSettings(CLI::App& sub) {
+    for (const hf::SettingInfo& info : hf::KnownSettings()) {
+      const std::string name = info.name;
+      const auto set = [this, name](const std::string& text) {
+        flags_.settings[name] = text;
+      };
+      CLI::Option* const option =
+          *info.value == '\0'
+              ? sub.add_flag_callback(
+                    "--" + name, [set] { set("true"); }, info.help)
+              : sub.add_option_function<std::string>("--" + name, set,
+                                                     info.help)
+                    ->type_name(info.value);
+      option->group("For a Hugging Face folder or config.json");
+    }
+  }
+
   // The flags that decide which buffers a model has.
   void AddShaping(CLI::App& sub) {
     sub.add_flag("--as-given", flags_.as_given,
@@ -177,6 +195,7 @@ class Grammar {
         ->allow_extra_args(false);
     AddText(sub, "--alignment", "N", flags_.alignment,
             "Default 64; 16 for .tflite and .pte; 1 for a list");
+    if (sub.get_name() != "apply") AddSettings(sub);
   }
 
   void AddPlanning(CLI::App& sub) {
@@ -216,7 +235,7 @@ class Grammar {
         Add("plan", "Lay out a model's memory", PlanCommand,
             "plan model.pt2 -o model.mplan --weights-out model.safetensors");
     AddPaths(sub, "INPUT", "", flags_.files,
-             "A .pt2 (one a rank), .onnx, .tflite, .pte or CSV")
+             "A .pt2 (one a rank), .onnx, .tflite, .pte, config or CSV")
         ->required();
     AddText(sub, "-o,--output", "PLAN", flags_.output, "Write the plan");
     AddText(sub, "--weights-out", "FILE", flags_.weights_out,
@@ -289,7 +308,7 @@ class Grammar {
         Add("fit", "Find the largest size that fits a capacity", FitCommand,
             "fit model.pt2 --vary seq --dim input_ids.0=4 --capacity 24GiB");
     AddPaths(sub, "INPUT", "", flags_.files,
-             "A .pt2 (one a rank) or .onnx with a dynamic dimension")
+             "A config, or a dynamic .pt2 (one a rank) or .onnx")
         ->required();
     AddText(sub, "--vary", "DIM", flags_.vary,
             "batch, seq, or a name that --dim takes")

@@ -92,7 +92,8 @@ llvm::Error VerifyCommand(const Flags& flags, Report& report) {
   MEMPLAN_ASSIGN_OR_RETURN(const InputFile file,
                            InputFile::Open(flags.files[0]));
   MEMPLAN_ASSIGN_OR_RETURN(const InputFile::Kind kind, file.Classify());
-  if (kind == InputFile::Kind::kPt2 || kind == InputFile::Kind::kOnnx) {
+  if (kind == InputFile::Kind::kPt2 || kind == InputFile::Kind::kOnnx ||
+      kind == InputFile::Kind::kConfig) {
     return BadInput(
         "{0}: a model holds no placement; use `memplan verify PLAN --model "
         "{0}`",
@@ -101,6 +102,10 @@ llvm::Error VerifyCommand(const Flags& flags, Report& report) {
   if (flags.models.empty() && (flags.as_given || !flags.dims.empty())) {
     return BadInput(
         "--as-given and --dim say how to read a model: add --model");
+  }
+  if (flags.models.empty() && !flags.settings.empty()) {
+    return BadInput("--{0} says what to build from a config: add --model",
+                    flags.settings.begin()->first);
   }
   if (const HostFormat* const format = HostFormatOf(kind)) {
     return VerifyHostFile(flags, options, *format, file, report);

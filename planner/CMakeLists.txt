@@ -24,10 +24,12 @@ foreach(folder simplify schedule fuse tile recompute)
   memplan_library(memplan_${folder} transform/${folder} memplan_transform)
   target_link_libraries(memplan_transform PUBLIC memplan_${folder})
 endforeach()
+memplan_library(memplan_import_hf import/hf
+  memplan_import_common memplan_transform)
 memplan_library(memplan_emit emit memplan_ir memplan_pools)
 memplan_library(memplan_emit_pte emit/pte memplan_import_pte)
 memplan_library(memplan_driver driver
   memplan_import_pt2 memplan_import_list memplan_analysis memplan_transform
-  memplan_emit_tflite memplan_emit_pte memplan_import_onnx
+  memplan_emit_tflite memplan_emit_pte memplan_import_onnx memplan_import_hf
   memplan_emit memplan_verify)
 target_compile_definitions(memplan_ir PUBLIC MEMPLAN_VERSION="${PROJECT_VERSION}")

@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "llvm/Support/FileSystem.h"
 #include "llvm/Support/Path.h"
 #include "runtime/core/plan.h"
 #include "schema/error.h"
@@ -9,6 +10,16 @@
 namespace memplan {
 
 llvm::Expected<InputFile> InputFile::Open(const std::string& path) {
+  if (llvm::sys::fs::is_directory(path)) {
+    llvm::SmallString<256> config(path);
+    llvm::sys::path::append(config, "config.json");
+    if (llvm::sys::fs::is_regular_file(config)) return Open(config.str().str());
+    return BadInput(
+        "{0}: cannot read it: this folder has no config.json; name {1}", path,
+        llvm::sys::fs::is_directory(path + "/snapshots")
+            ? "a folder in its snapshots/"
+            : "a file, or a Hugging Face model's folder");
+  }
   auto buffer = llvm::MemoryBuffer::getFile(path, /*IsText=*/false,
                                             /*RequiresNullTerminator=*/false);
   if (!buffer) {
@@ -34,14 +45,15 @@ llvm::Expected<InputFile::Kind> InputFile::Classify() const {
     return BadInput("{0}: this is a workbook; save the sheet as CSV", path_);
   }
   if (text().starts_with("PK\3\4") || extension == ".pt2") return Kind::kPt2;
-  for (const char* foreign : {".json", ".safetensors", ".npy"}) {
-    if (extension == foreign) {
-      return BadInput(
-          "{0}: memplan plans .pt2 (torch.export.save), .onnx, .tflite and "
-          ".pte "
-          "files and buffer lists (CSV), not {1} files",
-          path_, extension);
-    }
+  if (extension == ".json") return Kind::kConfig;
+  if (extension == ".safetensors" || extension == ".npy" ||
+      extension == ".gguf") {
+    return BadInput(
+        "{0}: memplan plans .pt2 (torch.export.save), .onnx, .tflite and .pte "
+        "files, "
+        "Hugging Face folders with a config.json and buffer lists (CSV), not "
+        "{1} files",
+        path_, extension);
   }
   return Kind::kBufferList;
 }

@@ -5,6 +5,7 @@
 
 #include "llvm/ADT/STLExtras.h"
 #include "planner/driver/assembly.h"
+#include "planner/driver/config_input.h"
 #include "planner/driver/host.h"
 #include "planner/driver/input_rules.h"
 #include "planner/driver/read_model.h"
@@ -192,12 +193,15 @@ llvm::Expected<Planned> PlanFiles(std::span<const InputFile> files,
           "{0}: --runtime host and --in-place are for .tflite and .pte files",
           file.path());
     }
-    if (host != nullptr || kind == InputFile::Kind::kBufferList) {
+    const bool config = kind == InputFile::Kind::kConfig;
+    if (!config) MEMPLAN_RETURN_IF_ERROR(RefuseSettings(file, options));
+    if (host != nullptr || config || kind == InputFile::Kind::kBufferList) {
       if (files.size() > 1) {
         return BadInput(
             "{0}: only .pt2 and .onnx files can be planned together, as ranks",
             file.path());
       }
+      if (config) return About(file, PlanConfigFile(file, options));
       return About(file, host != nullptr
                              ? PlanHostFile(*host, file.bytes(), options)
                              : PlanListFile(file, options));

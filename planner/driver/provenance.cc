@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "planner/driver/config_input.h"
 #include "profiler/verify/findings.h"
 #include "profiler/verify/names.h"
 #include "schema/error.h"
@@ -70,11 +71,58 @@ llvm::Error FindSchedule(std::span<const InputFile> file, PlanOptions options,
   return llvm::Error::success();
 }
 
+// Flags that were typed replace those that the plan was given.
+llvm::Expected<std::vector<std::string>> CompareWithConfig(
+    const Plan& plan, const InputFile& file, PlanOptions options) {
+  const std::vector<std::string> different = {Format(
+      "it was not made from {0}: the model, its sizes or its layout differ",
+      file.path())};
+  const auto* const recorded = plan.root().options()->settings();
+  if (recorded == nullptr || recorded->size() == 0) return different;
+  const PlanOptions typed = options;
+  for (const fb::Setting* setting : *recorded) {
+    if (setting->given()) {
+      options.settings.try_emplace(setting->name()->str(),
+                                   setting->value()->str());
+    }
+  }
+  llvm::Expected<ConfigJob> built = BuildFromConfig(file, options);
+  if (!built) {
+    llvm::Error error = WithContext(file.path(), built.takeError());
+    if (!typed.settings.empty() || !typed.dims.empty()) return error;
+    // A config that reads well but cannot take the layout is another model's.
+    if (auto config = ReadConfigFile(file, options); !config) {
+      llvm::consumeError(config.takeError());
+      return error;
+    }
+    llvm::consumeError(std::move(error));
+    return different;
+  }
+  const Job& job = built->job;
+  if (job.ranks.size() != plan.rank_count()) return different;
+  for (uint32_t rank = 0; rank < plan.rank_count(); ++rank) {
+    if (plan.root()
+            .programs()
+            ->Get(plan.root().ranks()->Get(rank)->program())
+            ->fingerprint() !=
+        job.programs[job.ranks[rank].program].fingerprint) {
+      return different;
+    }
+  }
+  return std::vector<std::string>();
+}
+
 }  // namespace
 
 llvm::Expected<std::vector<std::string>> CompareWithModels(
     const Plan& plan, std::span<const InputFile> models, PlanOptions options) {
   using Differences = std::vector<std::string>;
+  if (models.size() == 1) {
+    MEMPLAN_ASSIGN_OR_RETURN(const InputFile::Kind kind, models[0].Classify());
+    if (kind == InputFile::Kind::kConfig) {
+      return CompareWithConfig(plan, models[0], std::move(options));
+    }
+  }
   if (models.size() != plan.rank_count()) {
     return Differences{
         Format("the plan has {0} ranks, but {1} models were given",

@@ -1,0 +1,96 @@
+#include "planner/driver/config_input.h"
+
+#include <memory>
+#include <utility>
+
+#include "llvm/Support/Path.h"
+#include "planner/import/hf/decoder.h"
+#include "schema/error.h"
+
+namespace memplan {
+namespace {
+
+// Not where the file's links lead: the Hub's cache keeps those apart.
+std::string FolderOfConfig(const InputFile& file) {
+  return llvm::sys::path::parent_path(file.path()).str();
+}
+
+llvm::Error RefuseToRunQuantized(const hf::Config& config,
+                                 const hf::Recipe& recipe) {
+  for (const auto& [what, quantization] :
+       {std::pair("weights", &config.quantization),
+        std::pair("weights", &recipe.quantization),
+        std::pair("caches", &recipe.kv_quantization)}) {
+    if (*quantization) {
+      return BadInput(
+          "{0} {1} are sized for planning, but cannot be run; leave out "
+          "--weights-out, or use a floating-point model and types",
+          (*quantization)->method, what);
+    }
+  }
+  return llvm::Error::success();
+}
+
+}  // namespace
+
+llvm::Expected<hf::Config> ReadConfigFile(const InputFile& file,
+                                          const PlanOptions& options) {
+  MEMPLAN_ASSIGN_OR_RETURN(hf::Config config, hf::ReadConfig(file.text()));
+  if (!config.dtype && !options.settings.contains("dtype")) {
+    auto stored = hf::Checkpoint(FolderOfConfig(file)).StoredType();
+    if (!stored) {
+      return WithContext(
+          "it names no dtype, nor does --dtype, and its weights are unreadable",
+          stored.takeError());
+    }
+    config.dtype = *stored;
+  }
+  return config;
+}
+
+llvm::Expected<ConfigJob> BuildFromConfig(const InputFile& file,
+                                          const PlanOptions& options) {
+  if (!options.dims.empty()) {
+    return BadInput(
+        "--dim is for exported models; size a config with --batch and --seq");
+  }
+  MEMPLAN_ASSIGN_OR_RETURN(const hf::Config config,
+                           ReadConfigFile(file, options));
+  MEMPLAN_ASSIGN_OR_RETURN(hf::Recipe recipe,
+                           hf::ResolveRecipe(config, options.settings));
+  if (options.with_weights) {
+    MEMPLAN_RETURN_IF_ERROR(RefuseToRunQuantized(config, recipe));
+  }
+  // MEMPLAN_ASSIGN_OR_RETURN(Job job, hf::BuildDecoder(config, recipe,
+  //     std::make_shared<hf::Checkpoint>(FolderOfConfig(file))));
+  Job job;
+  if (job.programs.empty()) return BadInput("decoders are not built yet");
+  for (Graph& graph : job.programs) graph = Normalize(std::move(graph));
+  job.settings = std::move(recipe.resolved);
+  return ConfigJob{std::move(job), std::move(recipe.notes)};
+}
+
+llvm::Expected<Planned> PlanConfigFile(const InputFile& file,
+                                       const PlanOptions& options) {
+  MEMPLAN_ASSIGN_OR_RETURN(ConfigJob built, BuildFromConfig(file, options));
+  MEMPLAN_ASSIGN_OR_RETURN(Planned planned, PlanJob(built.job, options));
+  llvm::append_range(planned.notes, built.notes);
+  return planned;
+}
+
+llvm::Expected<std::vector<std::string>> CheckpointPaths(
+    const InputFile& file) {
+  return hf::Checkpoint(FolderOfConfig(file)).Paths();
+}
+
+llvm::Error RefuseSettings(const InputFile& file, const PlanOptions& options) {
+  if (options.settings.empty()) return llvm::Error::success();
+  const std::string& name = options.settings.begin()->first;
+  return BadInput("{0}: --{1} is for a Hugging Face folder or config.json{2}",
+                  file.path(), name,
+                  name == "batch" || name == "seq"
+                      ? "; bind an exported model's dimensions with --dim"
+                      : "");
+}
+
+}  // namespace memplan

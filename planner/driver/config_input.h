@@ -1,0 +1,35 @@
+// A Hugging Face config.json, and the weights beside it, as an input.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "planner/driver/planner.h"
+#include "planner/import/hf/config.h"
+
+namespace memplan {
+
+// Errors here and below do not name the config. One without a dtype takes that
+// of its weights, unless the settings have one.
+llvm::Expected<hf::Config> ReadConfigFile(const InputFile& file,
+                                          const PlanOptions& options);
+
+struct ConfigJob {
+  // Normalised, with the resolved settings.
+  Job job;
+  std::vector<std::string> notes;
+};
+
+llvm::Expected<ConfigJob> BuildFromConfig(const InputFile& file,
+                                          const PlanOptions& options);
+
+llvm::Expected<Planned> PlanConfigFile(const InputFile& file,
+                                       const PlanOptions& options);
+
+// The files beside the config that its weights would be read from.
+llvm::Expected<std::vector<std::string>> CheckpointPaths(const InputFile& file);
+
+// Fails if there are settings, which `file` cannot take since it is no config.
+llvm::Error RefuseSettings(const InputFile& file, const PlanOptions& options);
+
+}  // namespace memplan

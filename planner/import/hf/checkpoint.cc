@@ -1,0 +1,336 @@
+#include "planner/import/hf/checkpoint.h"
+
+#include <algorithm>
+#include <cstring>
+#include <map>
+#include <set>
+#include <utility>
+
+#include "llvm/Support/Endian.h"
+#include "llvm/Support/FileSystem.h"
+#include "llvm/Support/MemoryBuffer.h"
+#include "llvm/Support/Path.h"
+#include "planner/import/hf/json_fields.h"
+#include "runtime/math/element.h"
+#include "schema/limits.h"
+
+namespace memplan::hf {
+
+struct SavedTensor {
+  // As safetensors names it.
+  std::string type;
+  Dims shape;
+  std::string_view data;
+
+  std::optional<DType> float_type() const {
+    if (type == "BF16") return DType::kBF16;
+    if (type == "F16") return DType::kF16;
+    if (type == "F32") return DType::kF32;
+    if (type == "F64") return DType::kF64;
+    return std::nullopt;
+  }
+};
+
+struct SafetensorsFile {
+  std::unique_ptr<llvm::MemoryBuffer> mapping;
+  std::map<std::string, SavedTensor> tensors;
+};
+
+namespace {
+
+constexpr const char* kWholeCheckpoint = "model.safetensors";
+constexpr const char* kCheckpointIndex = "model.safetensors.index.json";
+
+// Calls `read` with the mapped file, and names the file in its refusals.
+template <typename Reader>
+auto ReadMapped(const std::string& path, Reader read) {
+  auto buffer = llvm::MemoryBuffer::getFile(path, /*IsText=*/false,
+                                            /*RequiresNullTerminator=*/false);
+  if (!buffer) {
+    Refuse("{0}: cannot read it: {1}", path, buffer.getError().message());
+  }
+  try {
+    if (std::string_view((*buffer)->getBuffer())
+            .starts_with("version https://git-lfs")) {
+      Refuse("this is a Git LFS pointer; fetch the file with `git lfs pull`");
+    }
+    return read(std::move(*buffer));
+  } catch (const Refusal& refusal) {
+    Refuse("{0}: {1}", path, refusal.what());
+  }
+}
+
+SavedTensor ReadSavedTensor(const JsonField& entry, std::string_view data) {
+  SavedTensor tensor{.type = entry["dtype"].Text()};
+  const std::vector<JsonField> ends = entry["data_offsets"].Items();
+  if (ends.size() != 2) entry["data_offsets"].Reject("not two numbers");
+  const int64_t begin = ends[0].Int(0, kMaxBytes);
+  const int64_t end = ends[1].Int(begin, kMaxBytes);
+  if (end > std::ssize(data)) {
+    Refuse("it ends before tensor '{0}' does; download it again", entry.path());
+  }
+  tensor.data = data.substr(begin, end - begin);
+  __int128 count = 1;
+  for (const JsonField& side : entry["shape"].Items()) {
+    tensor.shape.push_back(side.Int(0, kMaxBytes));
+    count = std::min<__int128>(count * tensor.shape.back(), kMaxBytes);
+  }
+  const std::optional<DType> dtype = tensor.float_type();
+  if (dtype && count * ElementBytes(*dtype) != end - begin) {
+    Refuse("tensor '{0}' has {1} bytes, which is not {2} of {3}", entry.path(),
+           end - begin, FormatShape(tensor.shape), tensor.type);
+  }
+  return tensor;
+}
+
+SafetensorsFile ReadSafetensors(std::unique_ptr<llvm::MemoryBuffer> mapping) {
+  constexpr size_t kLengthBytes = 8;
+  // The format's own limit.
+  constexpr size_t kLongestHeader = 100'000'000;
+  const std::string_view bytes = mapping->getBuffer();
+  const uint64_t length = bytes.size() < kLengthBytes
+                              ? UINT64_MAX
+                              : llvm::support::endian::read64le(bytes.data());
+  if (length > kLongestHeader || kLengthBytes + length > bytes.size()) {
+    Refuse("it is cut short, or not a safetensors file; download it again");
+  }
+  const llvm::json::Value document =
+      ParsePythonJson(bytes.substr(kLengthBytes, length));
+  const JsonField header(document);
+  SafetensorsFile file{std::move(mapping)};
+  for (const std::string& name : header.Keys()) {
+    if (name == "__metadata__") continue;
+    file.tensors[name] =
+        ReadSavedTensor(header[name], bytes.substr(kLengthBytes + length));
+  }
+  return file;
+}
+
+// The name of each tensor's file.
+std::map<std::string, std::string> ReadCheckpointIndex(
+    std::unique_ptr<llvm::MemoryBuffer> mapping) {
+  const llvm::json::Value document = ParsePythonJson(mapping->getBuffer());
+  const JsonField map = JsonField(document)["weight_map"];
+  std::map<std::string, std::string> files;
+  for (const std::string& tensor : map.Keys()) {
+    const std::string file = map[tensor].Text();
+    if (file.empty() || file.starts_with('/') ||
+        ("/" + file + "/").find("/../") != std::string::npos) {
+      map[tensor].Reject("not a file in the model's folder");
+    }
+    files[tensor] = file;
+  }
+  return files;
+}
+
+// The file's elements need not be aligned.
+template <typename From, typename To>
+void ConvertSaved(const char* from, size_t count, char* to) {
+  for (size_t i = 0; i < count; ++i) {
+    From value;
+    std::memcpy(&value, from + i * sizeof(From), sizeof(From));
+    const To converted = math::Cast<To>(value);
+    std::memcpy(to + i * sizeof(To), &converted, sizeof(To));
+  }
+}
+
+// Hands on elements, in pieces of a bounded size.
+class ConvertingSink {
+ public:
+  ConvertingSink(DType from, DType to, ByteSink sink)
+      : from_(from), to_(to), sink_(sink) {}
+
+  void Copy(std::string_view elements) {
+    if (from_ == to_) {
+      if (!elements.empty()) sink_(elements);
+      return;
+    }
+    const size_t width = ElementBytes(from_);
+    while (!elements.empty()) {
+      const size_t count = std::min(elements.size() / width, kPieceElements);
+      piece_.resize(count * ElementBytes(to_));
+      math::VisitFloat(from_, [&](auto from) {
+        math::VisitFloat(to_, [&](auto to) {
+          ConvertSaved<decltype(from), decltype(to)>(elements.data(), count,
+                                                     piece_.data());
+        });
+      });
+      sink_(piece_);
+      elements.remove_prefix(count * width);
+    }
+  }
+
+  void Zeros(size_t count) {
+    while (count > 0) {
+      const size_t now = std::min(count, kPieceElements);
+      piece_.assign(now * ElementBytes(to_), '\0');
+      sink_(piece_);
+      count -= now;
+    }
+  }
+
+ private:
+  static constexpr size_t kPieceElements = size_t{1} << 16;
+
+  DType from_;
+  DType to_;
+  ByteSink sink_;
+  std::string piece_;
+};
+
+}  // namespace
+
+// Its methods throw a Refusal.
+struct Checkpoint::Files {
+  std::string folder;
+  bool listed = false;
+  // As in transformers, the one file wins over an index.
+  bool whole = false;
+  std::map<std::string, std::string> index;
+  std::map<std::string, SafetensorsFile> opened;
+
+  std::string PathOf(const std::string& name) const {
+    llvm::SmallString<256> path(folder);
+    llvm::sys::path::append(path, name);
+    return path.str().str();
+  }
+
+  bool Holds(const std::string& name) const {
+    return llvm::sys::fs::exists(PathOf(name));
+  }
+
+  void List() {
+    if (listed) return;
+    whole = Holds(kWholeCheckpoint);
+    if (!whole && Holds(kCheckpointIndex)) {
+      index = ReadMapped(PathOf(kCheckpointIndex), ReadCheckpointIndex);
+    }
+    listed = true;
+  }
+
+  std::set<std::string> Names() {
+    List();
+    std::set<std::string> names;
+    if (whole) names.insert(kWholeCheckpoint);
+    for (const auto& [tensor, file] : index) names.insert(file);
+    return names;
+  }
+
+  const SafetensorsFile& Open(const std::string& name) {
+    auto found = opened.find(name);
+    if (found == opened.end()) {
+      found =
+          opened.emplace(name, ReadMapped(PathOf(name), ReadSafetensors)).first;
+    }
+    return found->second;
+  }
+
+  [[noreturn]] void RefuseAsEmpty() const {
+    const std::string place = folder.empty() ? "." : folder;
+    if (Holds("pytorch_model.bin") || Holds("pytorch_model.bin.index.json")) {
+      Refuse(
+          "{0} has its weights as pickled .bin files, which memplan does not "
+          "read; load the model in transformers and save_pretrained() it as "
+          "safetensors",
+          place);
+    }
+    Refuse(
+        "{0} has no {1} or {2}; download the weights, or leave out "
+        "--weights-out",
+        place, kWholeCheckpoint, kCheckpointIndex);
+  }
+
+  // With the path of its file.
+  std::pair<const SavedTensor*, std::string> Find(const std::string& name) {
+    List();
+    if (!whole && index.empty()) RefuseAsEmpty();
+    // A model saved without its head has no prefix, and either of two tied
+    // matrices may be the one that was saved.
+    std::vector<std::string> spellings = {name};
+    if (name.starts_with("model.")) spellings.push_back(name.substr(6));
+    if (name == "model.embed_tokens.weight") {
+      spellings.emplace_back("lm_head.weight");
+    }
+    std::string file = whole ? kWholeCheckpoint : kCheckpointIndex;
+    for (const std::string& spelling : spellings) {
+      if (!whole) {
+        if (!index.contains(spelling)) continue;
+        file = index[spelling];
+      }
+      const auto& tensors = Open(file).tensors;
+      if (const auto found = tensors.find(spelling); found != tensors.end()) {
+        return {&found->second, PathOf(file)};
+      }
+    }
+    Refuse("{0} has no tensor '{1}', which the config implies", PathOf(file),
+           name);
+  }
+};
+
+Checkpoint::Checkpoint(std::string folder)
+    : folder_(std::move(folder)),
+      files_(std::make_unique<Files>(Files{folder_})) {}
+
+Checkpoint::~Checkpoint() = default;
+
+llvm::Error Checkpoint::Read(const std::string& name, const Dims& shape,
+                             std::optional<AxisRange> range, DType dtype,
+                             ByteSink sink) try {
+  const auto [tensor, path] = files_->Find(name);
+  const std::optional<DType> saved = tensor->float_type();
+  if (!saved) {
+    return BadInput(
+        "{0}: tensor '{1}' is {2}, and quantised weights cannot be run", path,
+        name, tensor->type);
+  }
+  if (tensor->shape != shape) {
+    return BadInput("{0}: tensor '{1}' is {2}, but the config implies {3}",
+                    path, name, FormatShape(tensor->shape), FormatShape(shape));
+  }
+  const auto [axis, begin, count] = range.value_or(AxisRange{0, 0, shape[0]});
+  const llvm::ArrayRef<int64_t> sides = shape;
+  const int64_t runs = ElementCount(sides.take_front(axis));
+  const int64_t inner = ElementCount(sides.drop_front(axis + 1));
+  const int64_t first = std::min(begin, shape[axis]);
+  const int64_t present = std::min(count, shape[axis] - first);
+  const int64_t step_bytes = inner * ElementBytes(*saved);
+  ConvertingSink out(*saved, dtype, sink);
+  for (int64_t run = 0; run < runs; ++run) {
+    out.Copy(tensor->data.substr((run * shape[axis] + first) * step_bytes,
+                                 present * step_bytes));
+    out.Zeros((count - present) * inner);
+  }
+  return llvm::Error::success();
+} catch (const Refusal& refusal) {
+  return BadInput("{0}", refusal.what());
+}
+
+llvm::Expected<std::optional<DType>> Checkpoint::StoredType() try {
+  std::optional<DType> dtype;
+  size_t most_bytes = 0;
+  for (const std::string& name : files_->Names()) {
+    // An index is often downloaded without its files.
+    if (!files_->Holds(name)) continue;
+    for (const auto& [key, tensor] : files_->Open(name).tensors) {
+      if (tensor.float_type() && tensor.data.size() > most_bytes) {
+        most_bytes = tensor.data.size();
+        dtype = tensor.float_type();
+      }
+    }
+  }
+  return dtype;
+} catch (const Refusal& refusal) {
+  return BadInput("{0}", refusal.what());
+}
+
+llvm::Expected<std::vector<std::string>> Checkpoint::Paths() try {
+  std::vector<std::string> paths = {files_->PathOf(kCheckpointIndex)};
+  for (const std::string& name : files_->Names()) {
+    paths.push_back(files_->PathOf(name));
+  }
+  return paths;
+} catch (const Refusal& refusal) {
+  return BadInput("{0}", refusal.what());
+}
+
+}  // namespace memplan::hf

@@ -1,0 +1,278 @@
+#include "planner/import/hf/config.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "llvm/ADT/StringSwitch.h"
+#include "planner/import/hf/config_parts.h"
+
+namespace memplan::hf {
+namespace {
+
+constexpr const char* kExportAdvice =
+    "export the model with torch.export.save and plan the .pt2";
+
+// With transformers' defaults for the keys that a file lacks.
+struct FamilyDefaults {
+  const char* model_type;
+  const char* family;
+  const char* architecture;
+  int64_t vocabulary;
+  int64_t intermediate;
+  int64_t max_positions;
+  // 0 is derived from the other sizes.
+  int64_t kv_heads;
+  int64_t head_size;
+};
+
+constexpr FamilyDefaults kFamilyDefaults[] = {
+    {"llama", "llama", "LlamaForCausalLM", 32000, 11008, 2048, 0, 0},
+    {"mistral", "mistral", "MistralForCausalLM", 32000, 14336, 131072, 8, 0},
+    // What transformers saves a Mistral with layer_types as.
+    {"ministral", "mistral", "MinistralForCausalLM", 32000, 14336, 131072, 8,
+     0},
+    {"qwen2", "qwen2", "Qwen2ForCausalLM", 151936, 22016, 32768, 32, 0},
+    {"qwen3", "qwen3", "Qwen3ForCausalLM", 151936, 22016, 32768, 32, 128},
+};
+
+const FamilyDefaults& IdentifyFamily(const JsonField& root) {
+  std::vector<JsonField> architectures;
+  if (const auto list = root.Find("architectures")) {
+    architectures = list->Items();
+  }
+  const std::optional<JsonField> type = root.FindSet("model_type");
+  if (!type && architectures.empty()) {
+    Refuse(
+        "it has neither 'model_type' nor 'architectures', so it is not a "
+        "model's config.json");
+  }
+  const JsonField& key = type ? *type : architectures[0];
+  const auto* const found = llvm::find_if(kFamilyDefaults, [&](const auto& f) {
+    return key.Text() == (type ? f.model_type : f.architecture);
+  });
+  if (found == std::end(kFamilyDefaults)) {
+    key.Reject(Format(
+        "but only Llama, Mistral, Qwen2 and Qwen3 are built from a config; {0}",
+        kExportAdvice));
+  }
+  for (const JsonField& architecture : architectures) {
+    // Early Llama files have LLaMAForCausalLM.
+    const std::string name = architecture.Text();
+    if (llvm::none_of(kFamilyDefaults, [&](const FamilyDefaults& f) {
+          return llvm::StringRef(name).equals_insensitive(f.architecture);
+        })) {
+      architecture.Reject(Format("but only {0} is built from a config; {1}",
+                                 found->architecture, kExportAdvice));
+    }
+  }
+  return *found;
+}
+
+void RefuseOtherArithmetic(const JsonField& root) {
+  constexpr std::pair<const char*, const char*> kKeys[] = {
+      {"num_local_experts", "a mixture of experts"},
+      {"num_experts", "a mixture of experts"},
+      {"n_routed_experts", "a mixture of experts"},
+      {"attention_chunk_size", "chunked attention"},
+      {"attn_logit_softcapping", "a cap on attention scores"},
+      {"final_logit_softcapping", "a cap on logits"},
+      {"per_layer_config", "a model whose layers differ in size"},
+      {"is_encoder_decoder", "an encoder"},
+      {"add_cross_attention", "cross attention"},
+  };
+  const auto refuse = [](const JsonField& field, const char* what) {
+    field.Reject(
+        Format("but {0} is not built from a config; {1}", what, kExportAdvice));
+  };
+  for (const auto& [key, what] : kKeys) {
+    if (const auto field = root.FindSet(key)) refuse(*field, what);
+  }
+  if (!root.BoolOr("is_causal", true)) {
+    refuse(root["is_causal"], "attention in both directions");
+  }
+}
+
+void ReadConfigSizes(const JsonField& root, const FamilyDefaults& defaults,
+                     Config& config) {
+  const auto width = [&](const char* key, int64_t fallback) {
+    return root.IntOr(key, fallback, 1, kMaxConfigWidth);
+  };
+  config.vocabulary =
+      root.IntOr("vocab_size", defaults.vocabulary, 1, kMaxConfigVocabulary);
+  config.hidden = width("hidden_size", 4096);
+  config.intermediate = width("intermediate_size", defaults.intermediate);
+  config.layers = root.IntOr("num_hidden_layers", 32, 1, kMaxConfigLayers);
+  config.heads = width("num_attention_heads", 32);
+  config.max_positions =
+      root.IntOr("max_position_embeddings", defaults.max_positions, 1,
+                 kMaxConfigPositions);
+
+  // A null is not the default, but the derived value.
+  const auto derivable = [&](const char* key, int64_t preset, int64_t derived) {
+    return width(key, preset != 0 && !root.Has(key) ? preset : derived);
+  };
+  config.kv_heads =
+      derivable("num_key_value_heads", defaults.kv_heads, config.heads);
+  config.head_size =
+      derivable("head_dim", defaults.head_size, config.hidden / config.heads);
+  if (config.heads % config.kv_heads != 0) {
+    Refuse(
+        "'num_attention_heads' ({0}) is not a multiple of "
+        "'num_key_value_heads' ({1})",
+        config.heads, config.kv_heads);
+  }
+  if (config.head_size == 0 || config.head_size % 2 != 0) {
+    Refuse(
+        "a head has {0} features ('head_dim', or else 'hidden_size' over "
+        "'num_attention_heads'), but RoPE needs a positive even number",
+        config.head_size);
+  }
+  if (config.heads * config.head_size > kMaxConfigWidth) {
+    Refuse("'num_attention_heads' times 'head_dim' passes the limit of {0}",
+           kMaxConfigWidth);
+  }
+}
+
+Function ReadActivation(const JsonField& root) {
+  constexpr std::pair<const char*, Function> kNames[] = {
+      {"silu", Function::kSilu},
+      {"swish", Function::kSilu},
+      {"gelu", Function::kGelu},
+      {"gelu_python", Function::kGelu},
+      {"gelu_new", Function::kGeluTanh},
+      {"gelu_fast", Function::kGeluTanh},
+      {"gelu_accurate", Function::kGeluTanh},
+      {"gelu_pytorch_tanh", Function::kGeluTanh},
+      {"gelu_python_tanh", Function::kGeluTanh},
+      {"relu", Function::kRelu},
+  };
+  const std::string name = root.TextOr("hidden_act", "silu");
+  for (const auto& [known, function] : kNames) {
+    if (name == known) return function;
+  }
+  root["hidden_act"].Reject(
+      Format("not silu, gelu, gelu_pytorch_tanh or relu; {0}", kExportAdvice));
+}
+
+std::vector<int64_t> ReadLayerWindows(const JsonField& root,
+                                      const Config& config) {
+  std::vector<int64_t> windows(config.layers);
+  if (config.family == "llama") return windows;
+  const bool mistral = config.family == "mistral";
+  int64_t window = 0;
+  if (mistral || root.BoolOr("use_sliding_window", false)) {
+    window = root.IntOr("sliding_window", root.Has("sliding_window") ? 0 : 4096,
+                        1, INT64_MAX);
+  }
+  // No sequence is longer, and sums of positions then cannot overflow.
+  window = std::min(window, kMaxConfigPositions);
+  const std::optional<JsonField> types = root.Find("layer_types");
+  if (!types) {
+    const int64_t first =
+        mistral || window == 0
+            ? 0
+            : root.IntOr("max_window_layers", 28, 0, INT64_MAX);
+    std::fill(windows.begin() + std::min(first, config.layers), windows.end(),
+              window);
+    return windows;
+  }
+  const std::vector<JsonField> items = types->Items();
+  if (items.size() != windows.size()) {
+    Refuse("'layer_types' has {0} entries, but 'num_hidden_layers' is {1}",
+           items.size(), config.layers);
+  }
+  for (size_t i = 0; i < items.size(); ++i) {
+    if (items[i].Text() == "full_attention") continue;
+    if (items[i].Text() != "sliding_attention") {
+      items[i].Reject(Format("not full_attention or sliding_attention; {0}",
+                             kExportAdvice));
+    }
+    if (window == 0) {
+      items[i].Reject(
+          "but 'sliding_window' is null or 'use_sliding_window' is false");
+    }
+    windows[i] = window;
+  }
+  return windows;
+}
+
+std::optional<DType> ReadConfigType(const JsonField& root) {
+  std::optional<JsonField> field = root.Find("dtype");
+  if (!field) field = root.Find("torch_dtype");
+  if (!field || field->Text() == "auto") return std::nullopt;
+  const std::optional<DType> dtype = FloatTypeNamed(field->Text());
+  if (!dtype) field->Reject("not bfloat16, float16, float32 or float64");
+  return dtype;
+}
+
+Config ReadConfigObject(const JsonField& root) {
+  const FamilyDefaults& defaults = IdentifyFamily(root);
+  RefuseOtherArithmetic(root);
+  Config config;
+  config.family = defaults.family;
+  ReadConfigSizes(root, defaults, config);
+  config.norm_epsilon = 1e-6;
+  if (const auto epsilon = root.Find("rms_norm_eps")) {
+    config.norm_epsilon = epsilon->Truthy() ? epsilon->Positive() : 0;
+  }
+  config.activation = ReadActivation(root);
+  config.tied_embeddings = root.BoolOr("tie_word_embeddings", false);
+
+  // Each family's code reads only its own keys.
+  const bool llama = config.family == "llama";
+  config.head_norms = config.family == "qwen3";
+  config.output_bias =
+      (llama || config.head_norms) && root.BoolOr("attention_bias", false);
+  config.qkv_bias = config.output_bias || config.family == "qwen2";
+  config.mlp_bias = llama && root.BoolOr("mlp_bias", false);
+  config.windows = ReadLayerWindows(root, config);
+  if (const auto padding = root.Find("pad_token_id")) {
+    // PyTorch counts a negative one from the end. One past it pads nothing.
+    const int64_t id = padding->Int(-config.vocabulary, INT64_MAX);
+    if (id < config.vocabulary) {
+      config.padding_id = id < 0 ? id + config.vocabulary : id;
+    }
+  }
+  config.dtype = ReadConfigType(root);
+  config.rope = ReadRopeScaling(root, config);
+  // The second is compressed-tensors' earlier key.
+  for (const char* key : {"quantization_config", "compression_config"}) {
+    if (const auto field = root.FindSet(key)) {
+      ReadQuantization(*field, config);
+      return config;
+    }
+  }
+  if (const auto mlx = root.FindSet("quantization")) {
+    mlx->Reject("which memplan cannot size; remove it and give --weight-dtype");
+  }
+  return config;
+}
+
+}  // namespace
+
+std::optional<DType> FloatTypeNamed(llvm::StringRef name) {
+  const std::string lower = name.lower();
+  llvm::StringRef bare = lower;
+  bare.consume_front("torch.");
+  return llvm::StringSwitch<std::optional<DType>>(bare)
+      .Cases("bf16", "bfloat16", DType::kBF16)
+      .Cases("f16", "fp16", "float16", "half", DType::kF16)
+      .Cases("f32", "fp32", "float32", "float", DType::kF32)
+      .Cases("f64", "fp64", "float64", "double", DType::kF64)
+      .Default(std::nullopt);
+}
+
+llvm::Expected<Config> ReadConfig(std::string_view json) {
+  constexpr size_t kMostBytes = size_t{16} << 20;
+  if (json.size() > kMostBytes) {
+    return BadInput("it passes 16 MiB, so it is not a model's config.json");
+  }
+  try {
+    const llvm::json::Value document = ParsePythonJson(json);
+    return ReadConfigObject(JsonField(document));
+  } catch (const Refusal& refusal) {
+    return BadInput("{0}", refusal.what());
+  }
+}
+
+}  // namespace memplan::hf

@@ -1,0 +1,66 @@
+// The JSON of a Hugging Face folder. All of this throws a Refusal.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "llvm/Support/JSON.h"
+#include "planner/import/common/refusal.h"
+
+namespace memplan::hf {
+
+// Also takes a byte order mark, and Infinity and NaN as Python writes them.
+llvm::json::Value ParsePythonJson(std::string_view text);
+
+// A value, and where it was found. Borrows the value.
+class JsonField {
+ public:
+  explicit JsonField(const llvm::json::Value& value, std::string path = "")
+      : value_(&value), path_(std::move(path)) {}
+
+  // Such as "rope_scaling.factor".
+  const std::string& path() const { return path_; }
+  llvm::json::Value::Kind kind() const { return value_->kind(); }
+  // Whether Python takes it for true: not null, false, 0 or empty.
+  bool Truthy() const;
+
+  int64_t Int(int64_t least, int64_t most) const;
+  // Finite, as an f32 too.
+  double Real() const;
+  double Positive() const;
+  bool Bool() const;
+  std::string Text() const;
+  std::vector<JsonField> Items() const;
+  // In ascending order.
+  std::vector<std::string> Keys() const;
+
+  // Even if it is null.
+  bool Has(llvm::StringRef key) const;
+  // Nothing if it is absent or null.
+  std::optional<JsonField> Find(llvm::StringRef key) const;
+  // Nothing unless it is truthy.
+  std::optional<JsonField> FindSet(llvm::StringRef key) const;
+  JsonField operator[](llvm::StringRef key) const;
+
+  int64_t IntOr(llvm::StringRef key, int64_t fallback, int64_t least,
+                int64_t most) const;
+  double PositiveOr(llvm::StringRef key, double fallback) const;
+  bool BoolOr(llvm::StringRef key, bool fallback) const;
+  std::string TextOr(llvm::StringRef key, const std::string& fallback) const;
+
+  // "'PATH' is VALUE, `complaint`".
+  [[noreturn]] void Reject(const std::string& complaint) const;
+
+ private:
+  const llvm::json::Object& Object() const;
+  std::string PathOf(llvm::StringRef key) const;
+
+  const llvm::json::Value* value_;
+  std::string path_;
+};
+
+}  // namespace memplan::hf
