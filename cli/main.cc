@@ -235,7 +235,8 @@ class Grammar {
         Add("plan", "Lay out a model's memory", PlanCommand,
             "plan model.pt2 -o model.mplan --weights-out model.safetensors");
     AddPaths(sub, "INPUT", "", flags_.files,
-             "A .pt2 (one a rank), .onnx, .tflite, .pte, config or CSV")
+             "A .pt2 (one a rank), .onnx, .tflite, .pte, CSV, or "
+             "Hugging Face folder or config.json")
         ->required();
     AddText(sub, "-o,--output", "PLAN", flags_.output, "Write the plan");
     AddText(sub, "--weights-out", "FILE", flags_.weights_out,

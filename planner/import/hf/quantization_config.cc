@@ -29,11 +29,13 @@ class ModulePatterns {
     for (const JsonField& item : list->Items()) {
       const std::string text = item.Text();
       llvm::StringRef pattern = text;
-      if (pattern.consume_front("re:") ||
-          text.find_first_of("*+?[(|\\$^") != std::string::npos) {
+      if (pattern.consume_front("re:")) {
         AddExpression(item, pattern);
+      } else if (text.find_first_of("*+?[(|\\$^") != std::string::npos) {
+        // transformers ends these at a part's end.
+        AddExpression(item, "(" + pattern.rtrim("\\.").str() + ")(\\.|$)");
       } else {
-        Add(text);
+        Add(pattern.trim('.').str());
       }
     }
     return true;
@@ -183,6 +185,10 @@ Quantization ReadFp8Rows(const JsonField& keys, QuantizedModules& modules) {
 
 Quantization ReadFp8Blocks(const JsonField& keys, QuantizedModules& modules) {
   Quantization result = ReadFp8Rows(keys, modules);
+  for (const char* key : {"modules_to_convert", "dequantize"}) {
+    if (const auto field = keys.FindSet(key)) RefuseToSize(*field);
+  }
+  if (keys.TextOr("scale_fmt", "float") == "ue8m0") result.scale_bits = 8;
   if (const auto block = keys.Find("weight_block_size")) {
     ReadBlockShape(*block, result);
   } else {
