@@ -61,10 +61,10 @@ llvm::Expected<ConfigJob> BuildFromConfig(const InputFile& file,
   if (options.with_weights) {
     MEMPLAN_RETURN_IF_ERROR(RefuseToRunQuantized(config, recipe));
   }
-  // MEMPLAN_ASSIGN_OR_RETURN(Job job, hf::BuildDecoder(config, recipe,
-  //     std::make_shared<hf::Checkpoint>(FolderOfConfig(file))));
-  Job job;
-  if (job.programs.empty()) return BadInput("decoders are not built yet");
+  MEMPLAN_ASSIGN_OR_RETURN(
+      Job job,
+      hf::BuildDecoder(config, recipe,
+                       std::make_shared<hf::Checkpoint>(FolderOfConfig(file))));
   for (Graph& graph : job.programs) graph = Normalize(std::move(graph));
   job.settings = std::move(recipe.resolved);
   return ConfigJob{std::move(job), std::move(recipe.notes)};

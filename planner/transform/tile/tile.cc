@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "planner/analysis/footprint.h"
+#include "planner/ir/divide.h"
 #include "planner/ir/visit.h"
 #include "planner/transform/tile/loop_writer.h"
 #include "planner/transform/tile/stretch_cost.h"
@@ -38,8 +39,6 @@ struct ChosenLoop {
   // Units in a slice.
   int64_t count = 0;
 };
-
-int64_t DivideUp(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 // The thickest slice that keeps within `bytes`, which the thinnest must.
 int64_t ChooseThickness(const Candidate& candidate, int64_t bytes) {

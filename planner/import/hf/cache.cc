@@ -1,0 +1,204 @@
+#include "planner/import/hf/cache.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "planner/import/hf/layers.h"
+#include "planner/import/hf/quantized.h"
+#include "planner/ir/divide.h"
+
+namespace memplan::hf {
+namespace {
+
+// [tokens, batch] against [tokens, batch, heads, head_size].
+Tensor ForEachFeature(const Tensor& x) { return Unsqueeze(Unsqueeze(x, 2), 3); }
+
+// `x` with its axis `axis` last, repeated for each of `tokens`.
+Tensor AsTable(const Tensor& x, int64_t axis, int64_t tokens) {
+  const Tensor table = MoveToBack(x, {axis});
+  Dims shape = table.shape;
+  shape.insert(shape.begin(), tokens);
+  return Must(Broadcast(table, shape));
+}
+
+}  // namespace
+
+CachedAttention::CachedAttention(Pass& pass, Tensor positions, Tensor lengths)
+    : pass_(pass),
+      positions_(std::move(positions)),
+      lengths_(std::move(lengths)) {
+  pass.Enter("model", "cache_positions", "kept_tokens");
+  const Axis& cp = pass.mesh.cp;
+  const int64_t count = DivideUp(pass.tokens.count, cp.size);
+  kept_ = pass.Temporary(DType::kI64, {count, pass.recipe.batch});
+  Formula next(DType::kI64);
+  const auto ahead =
+      next(Function::kSub, {pass.ValueOf(cp.member), positions_});
+  next(Function::kAdd, {next(Function::kRemainder, {ahead, cp.size}),
+                        Unsqueeze(pass.Count(count, 0, cp.size), 1)});
+  next.Into(pass, kept_);
+  present_ = pass.Apply(Function::kLt, {kept_, lengths_}, DType::kBool);
+}
+
+const CachedAttention::Addressing& CachedAttention::AddressingFor(
+    int64_t window) {
+  const Recipe& recipe = pass_.recipe;
+  if (window == 0 || window > recipe.seq) window = recipe.seq;
+  const auto [found, is_new] = by_window_.try_emplace(window);
+  Addressing& made = found->second;
+  if (!is_new) return made;
+  const Axis& cp = pass_.mesh.cp;
+  made.slots = DivideUp(std::min(window + recipe.prefill_chunk - 1, recipe.seq),
+                        cp.size);
+
+  // A token that the row lacks has a slot of its own too, and leaves it as it
+  // is.
+  made.slot = pass_.New(".slots", DType::kI64, kept_.shape);
+  Formula place(DType::kI64);
+  const auto position = place(Function::kAdd, {positions_, kept_});
+  const auto outside =
+      place(Function::kNe,
+            {position, place(Function::kClamp, {position, 0, recipe.seq - 1})});
+  const auto slot =
+      place(Function::kRemainder,
+            {place(Function::kDivFloor, {position, cp.size}), made.slots});
+  place(Function::kWhere,
+        {place(Function::kLogicalAnd, {present_, outside}), -1, slot});
+  place.Into(pass_, made.slot);
+
+  // Slots that this request has not written lie further back than its first
+  // token, so whatever an earlier one left there is hidden.
+  const int64_t queries =
+      pass_.tokens.local * (pass_.tokens.spread ? cp.size : 1);
+  const Tensor token = Unsqueeze(pass_.Count(queries), 1);
+  const Tensor query = pass_.Apply(
+      Function::kAdd, {ViewAs(positions_, {recipe.batch, 1, 1, 1}), token},
+      DType::kI64);
+  const Tensor reach = pass_.New(".reach", DType::kI64, query.shape);
+  Formula limit(DType::kI64);
+  const auto real =
+      limit(Function::kLt, {token, ViewAs(lengths_, {recipe.batch, 1, 1, 1})});
+  limit(Function::kMul,
+        {real, limit(Function::kMinimum,
+                     {limit(Function::kAdd, {query, 1}), window})});
+  limit.Into(pass_, reach);
+
+  const Tensor key = pass_.Apply(
+      Function::kAdd,
+      {pass_.Count(made.slots, 0, cp.size), pass_.ValueOf(cp.member)},
+      DType::kI64);
+  const int64_t period = made.slots * cp.size;
+  const Tensor wrapped =
+      pass_.Apply(Function::kRemainder, {query, period}, DType::kI64);
+  made.mask =
+      pass_.New(".mask", DType::kBool, {recipe.batch, 1, queries, made.slots});
+  Formula sees(DType::kI64);
+  const auto back = sees(Function::kSub, {wrapped, key});
+  sees(Function::kLt,
+       {sees(Function::kMulAdd, {back, sees(Function::kLt, {back, 0}), period}),
+        reach});
+  sees.Into(pass_, made.mask);
+  return made;
+}
+
+Tensor CachedAttention::FromAllRanks(const Tensor& x) {
+  return pass_.tokens.spread ? pass_.AllGather(x, pass_.mesh.cp.communicator)
+                             : x;
+}
+
+std::vector<Tensor> CachedAttention::Store(const std::string& name,
+                                           const Tensor& x,
+                                           const Addressing& addressing) {
+  const Recipe& recipe = pass_.recipe;
+  const Dims shape = {recipe.lanes, recipe.batch, x.shape[2], addressing.slots,
+                      x.shape[3]};
+  std::vector<Tensor> cache = pass_.stage.Shared(name, [&] {
+    if (recipe.kv_quantization) {
+      return AddQuantized(pass_, name, *recipe.kv_quantization, shape,
+                          BufferRole::kCache, Space::kState);
+    }
+    return std::vector{pass_.New(name, recipe.kv_dtype, shape,
+                                 BufferRole::kCache, Space::kState)};
+  });
+  for (Tensor& part : cache) part = Select(part, 0, pass_.mesh.lane);
+
+  const int64_t count = kept_.shape[0];
+  Tensor fresh = FromAllRanks(x);
+  if (pass_.mesh.cp.size == 1) {
+    fresh = Slice(fresh, 0, 0, count);
+  } else {
+    const Tensor nearest = pass_.Apply(
+        Function::kMinimum, {kept_, fresh.shape[0] - 1}, DType::kI64);
+    fresh = pass_.Take(AsTable(fresh, 0, count), ForEachFeature(nearest));
+  }
+  if (recipe.kv_quantization) {
+    std::vector<Operand> operands = {Read(fresh), Read(addressing.slot),
+                                     Read(present_)};
+    for (const Tensor& part : cache) operands.push_back(Update(part));
+    pass_.Emit(Op::kOpaque,
+               QuantizedKernel(*recipe.kv_quantization, "cache_write"),
+               std::move(operands));
+    return cache;
+  }
+  const Tensor table = AsTable(cache[0], 2, count);
+  const Tensor slot =
+      Must(Broadcast(ForEachFeature(addressing.slot), fresh.shape));
+  const Tensor values = pass_.Apply(
+      Function::kWhere,
+      {ForEachFeature(present_), fresh, pass_.Take(table, slot)}, table.dtype);
+  pass_.Emit(Op::kScatter, {}, {Read(values), Read(slot), Update(table)});
+  return cache;
+}
+
+Tensor CachedAttention::MergeRanks(const Tensor& y, const Tensor& log_sum_exp) {
+  const Axis& cp = pass_.mesh.cp;
+  const Tensor all =
+      pass_.AllGather(Unsqueeze(log_sum_exp, 0), cp.communicator);
+  const Tensor shares = pass_.New(".shares", DType::kF32, all.shape);
+  pass_.Emit(Op::kSoftmax, {.safe = true},
+             {Read(MoveToBack(all, {0})), Write(MoveToBack(shares, {0}))});
+  const Tensor part = pass_.Apply(
+      Function::kMul, {y, Unsqueeze(Select(shares, 0, cp.member), 3)}, y.dtype);
+  return pass_.tokens.spread ? pass_.ReduceScatter(part, cp.communicator)
+                             : pass_.AllReduce(part, cp.communicator);
+}
+
+Tensor CachedAttention::operator()(int64_t layer, const Tensor& q,
+                                   const Tensor& k, const Tensor& v) {
+  const Recipe& recipe = pass_.recipe;
+  const Addressing& addressing = AddressingFor(pass_.config.windows[layer]);
+  const std::string module = LayerName(layer) + ".self_attn";
+  const std::vector<Tensor> keys = Store(module + ".key_cache", k, addressing);
+  const std::vector<Tensor> values =
+      Store(module + ".value_cache", v, addressing);
+  const Tensor queries = FromAllRanks(
+      recipe.kv_quantization ? q : Cast(pass_, q, recipe.kv_dtype));
+
+  std::vector<Operand> operands = {Read(HeadsFirst(queries))};
+  for (const auto* cache : {&keys, &values}) {
+    for (const Tensor& part : *cache) operands.push_back(Read(part));
+  }
+  operands.push_back(Read(
+      Must(Broadcast(addressing.mask, {recipe.batch, q.shape[2],
+                                       queries.shape[0], addressing.slots}))));
+  Tensor y = pass_.Temporary(q.dtype, queries.shape);
+  operands.push_back(Write(HeadsFirst(y)));
+  std::optional<Tensor> log_sum_exp;
+  if (pass_.mesh.cp.size > 1) {
+    log_sum_exp = pass_.New(".log_sum_exp", DType::kF32,
+                            {y.shape[0], y.shape[1], y.shape[2]});
+  }
+  operands.push_back(log_sum_exp ? Write(Permute(*log_sum_exp, {1, 2, 0}))
+                                 : Operand());
+  if (recipe.kv_quantization) {
+    pass_.Emit(Op::kOpaque,
+               QuantizedKernel(*recipe.kv_quantization, "attention"),
+               std::move(operands));
+  } else {
+    pass_.Emit(Op::kAttention, {.alpha = AttentionScale(pass_.config)},
+               std::move(operands));
+  }
+  return log_sum_exp ? MergeRanks(y, *log_sum_exp) : y;
+}
+
+}  // namespace memplan::hf

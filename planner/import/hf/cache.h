@@ -1,0 +1,53 @@
+// Attention through the key-value caches.
+//
+// Context-parallel ranks deal a row's positions out in turn, so that all hold
+// as much at every length. Each attends to its own with all the call's queries.
+// The cache of a layer with a sliding window is a ring just long enough for the
+// window and one chunk.
+#pragma once
+
+#include <cstdint>
+#include <map>
+
+#include "planner/import/hf/stage.h"
+
+namespace memplan::hf {
+
+// For one entry point. Borrows the pass.
+class CachedAttention {
+ public:
+  // The call's inputs, each [batch].
+  CachedAttention(Pass& pass, Tensor positions, Tensor lengths);
+
+  // As Attend in layers.h.
+  Tensor operator()(int64_t layer, const Tensor& q, const Tensor& k,
+                    const Tensor& v);
+
+ private:
+  // What layers with the same window share.
+  struct Addressing {
+    // How many positions this rank keeps of a row.
+    int64_t slots = 0;
+    // [tokens that this rank may keep, batch].
+    Tensor slot;
+    // [batch, 1, the call's tokens, slots].
+    Tensor mask;
+  };
+
+  const Addressing& AddressingFor(int64_t window);
+  Tensor FromAllRanks(const Tensor& x);
+  // Gives the lane's cache, and any scales.
+  std::vector<Tensor> Store(const std::string& name, const Tensor& x,
+                            const Addressing& addressing);
+  Tensor MergeRanks(const Tensor& y, const Tensor& log_sum_exp);
+
+  Pass& pass_;
+  Tensor positions_;
+  Tensor lengths_;
+  // Which of the call's tokens this rank keeps, and whether the row has each.
+  Tensor kept_;
+  Tensor present_;
+  std::map<int64_t, Addressing> by_window_;
+};
+
+}  // namespace memplan::hf

@@ -1,0 +1,68 @@
+// Where a decoder's graph gets its parameters from.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "planner/import/hf/checkpoint.h"
+#include "planner/import/hf/mesh.h"
+#include "planner/transform/node_writer.h"
+
+namespace memplan::hf {
+
+// What every part of a decoder is built from.
+struct Model {
+  Config config;
+  Recipe recipe;
+  Mesh mesh;
+  std::shared_ptr<Checkpoint> checkpoint;
+};
+
+// How tensor-parallel ranks divide a parameter.
+enum class Cut : uint8_t {
+  kNone,
+  // Along the first axis, or the last, padded to equal parts.
+  kRows,
+  kColumns,
+  // As kRows, but ranks that share a key-value head have the same part.
+  kKvRows,
+};
+
+struct Parameter {
+  // As in the checkpoint.
+  std::string name;
+  Dims shape;
+  Cut cut = Cut::kNone;
+
+  size_t axis() const { return cut == Cut::kColumns ? shape.size() - 1 : 0; }
+  Dims LocalShape(const Mesh& mesh) const;
+  // What the rank with this tensor-parallel coordinate has of it.
+  std::optional<AxisRange> RangeAt(const Mesh& mesh, int64_t tp) const;
+};
+
+// Serves one graph, and all of its entry points.
+class Parameters {
+ public:
+  virtual ~Parameters() = default;
+
+  // This rank's part, in the type that it is stored in.
+  virtual Tensor Get(NodeWriter& out, const Parameter& parameter) = 0;
+};
+
+// For inference: each is a weight.
+class FrozenParameters : public Parameters {
+ public:
+  explicit FrozenParameters(std::shared_ptr<const Model> model)
+      : model_(std::move(model)) {}
+
+  Tensor Get(NodeWriter& out, const Parameter& parameter) override;
+
+ private:
+  std::shared_ptr<const Model> model_;
+  std::map<std::string, Tensor> known_;
+};
+
+}  // namespace memplan::hf

@@ -1,0 +1,170 @@
+#include "planner/transform/node_writer.h"
+
+#include <algorithm>
+#include <array>
+#include <utility>
+
+#include "llvm/ADT/STLExtras.h"
+
+namespace memplan {
+
+Tensor NodeWriter::New(std::string name, DType dtype, const Dims& shape,
+                       BufferRole role, Space space) {
+  const std::optional<int64_t> count = CheckedElementCount(shape);
+  if (!count || !CheckedElementCount(Dims{*count, ElementBytes(dtype)})) {
+    Refuse("the size of '{0}' {1} overflows; lower --batch or --seq", name,
+           FormatShape(shape));
+  }
+  Tensor tensor = graph_->AddTensor(std::move(name), dtype, shape, space);
+  graph_->storages.back().role = role;
+  return tensor;
+}
+
+Tensor NodeWriter::New(const char* suffix, DType dtype, const Dims& shape) {
+  return New(graph_->origins[Index(origin_)].name + suffix, dtype, shape,
+             role_);
+}
+
+void NodeWriter::Emit(Op op, Attributes attributes,
+                      std::vector<Operand> operands) {
+  Append({op, std::move(attributes), std::move(operands), origin_});
+}
+
+void NodeWriter::Append(Node node) {
+  if (std::ssize(*nodes_) == kMaxWrittenNodes) {
+    Refuse("a rank would take more than {0:N} steps; raise --pp, or lower --cp",
+           kMaxWrittenNodes);
+  }
+  nodes_->push_back(std::move(node));
+}
+
+Tensor NodeWriter::Apply(Function function, std::vector<Input> inputs,
+                         DType dtype) {
+  Dims shape;
+  for (const Input& input : inputs) {
+    const Tensor* x = std::get_if<Tensor>(&input);
+    if (x == nullptr) continue;
+    if (x->rank() > shape.size())
+      shape.insert(shape.begin(), x->rank() - shape.size(), 1);
+    for (auto [joint, own] :
+         llvm::zip(llvm::reverse(shape), llvm::reverse(x->shape))) {
+      joint = std::max(joint, own);
+    }
+  }
+  Tensor y = Temporary(dtype, shape);
+  Map(*this, function, std::move(inputs), y);
+  return y;
+}
+
+Tensor NodeWriter::Count(int64_t count, int64_t first, int64_t step) {
+  Tensor y = New(".indices", DType::kI64, {count});
+  Fill(*this, y, first, step);
+  return y;
+}
+
+Tensor NodeWriter::ValueOf(VariableId variable, int64_t scale) {
+  return Select(Count(graph_->variables[Index(variable)].count, 0, scale), 0,
+                variable);
+}
+
+Tensor NodeWriter::Collective(Op op, const Tensor& x, const Dims& shape,
+                              Attributes attributes, uint8_t stream) {
+  if (GroupSize(attributes.communicator) == 1) return x;
+  Tensor y = New(
+      Format("{0}.{1}", graph_->origins[Index(origin_)].name,
+             std::string(OpName(op))),
+      x.dtype, shape,
+      role_ == BufferRole::kActivation ? BufferRole::kCommunication : role_);
+  Append({op, std::move(attributes), {Read(x), Write(y)}, origin_, stream});
+  return y;
+}
+
+Tensor NodeWriter::AllReduce(const Tensor& x, uint32_t communicator,
+                             Reduction reduction, uint8_t stream) {
+  return Collective(Op::kAllReduce, x, x.shape,
+                    {.reduction = reduction, .communicator = communicator},
+                    stream);
+}
+
+Tensor NodeWriter::AllGather(const Tensor& x, uint32_t communicator,
+                             uint8_t stream) {
+  Dims shape = x.shape;
+  shape[0] *= GroupSize(communicator);
+  return Collective(Op::kAllGather, x, shape, {.communicator = communicator},
+                    stream);
+}
+
+Tensor NodeWriter::ReduceScatter(const Tensor& x, uint32_t communicator,
+                                 uint8_t stream) {
+  Dims shape = x.shape;
+  shape[0] /= GroupSize(communicator);
+  return Collective(Op::kReduceScatter, x, shape,
+                    {.communicator = communicator}, stream);
+}
+
+void NodeWriter::Exchange(uint32_t communicator,
+                          const std::vector<Message>& sent,
+                          const std::vector<Message>& received,
+                          uint8_t stream) {
+  Node node{Op::kExchange, {.communicator = communicator}, {}, origin_, stream};
+  const int64_t size = GroupSize(communicator);
+  for (const auto& [messages, access] :
+       {std::pair(&sent, Access::kRead),
+        std::pair(&received, Access::kWrite)}) {
+    for (const Message& message : *messages) {
+      node.operands.push_back({message.tensor, access});
+      node.attributes.peers.push_back((message.shift + size) % size);
+    }
+  }
+  if (!node.operands.empty()) Append(std::move(node));
+}
+
+Formula::Result Formula::operator()(Function function,
+                                    std::vector<Argument> arguments) {
+  uses_.push_back({function, std::move(arguments)});
+  return static_cast<Result>(uses_.size() - 1);
+}
+
+void Formula::Into(Emitter& out, const Tensor& y) const {
+  std::vector<Tensor> tensors;
+  size_t literals = 0;
+  for (const Use& use : uses_) {
+    for (const Argument& argument : use.arguments) {
+      literals += std::holds_alternative<Scalar>(argument) ? 1 : 0;
+      const Tensor* x = std::get_if<Tensor>(&argument);
+      if (x != nullptr && !llvm::is_contained(tensors, *x))
+        tensors.push_back(*x);
+    }
+  }
+  Attributes attributes{.compute = compute_};
+  const auto number_of = [&](const Argument& argument) -> size_t {
+    if (const Tensor* x = std::get_if<Tensor>(&argument)) {
+      return llvm::find(tensors, *x) - tensors.begin();
+    }
+    if (const Scalar* number = std::get_if<Scalar>(&argument)) {
+      attributes.literals.emplace_back(number->integer, number->real, 0);
+      return tensors.size() + attributes.literals.size() - 1;
+    }
+    return tensors.size() + literals + Index(std::get<Result>(argument));
+  };
+  for (const Use& use : uses_) {
+    std::array<uint8_t, 3> numbers = {};
+    std::ranges::transform(use.arguments, numbers.begin(), number_of);
+    attributes.links.emplace_back(use.function, false, compute_, numbers[0],
+                                  numbers[1], numbers[2]);
+  }
+  std::vector<Operand> operands;
+  operands.reserve(tensors.size() + 1);
+  for (const Tensor& x : tensors)
+    operands.push_back(Read(Must(Broadcast(x, y.shape))));
+  operands.push_back(Write(y));
+  out.Emit(Op::kChain, std::move(attributes), std::move(operands));
+}
+
+Tensor Reverse(Tensor x, size_t axis) {
+  x.offset += (x.shape[axis] - 1) * x.strides[axis];
+  x.strides[axis] = -x.strides[axis];
+  return x;
+}
+
+}  // namespace memplan
