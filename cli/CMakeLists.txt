@@ -1,5 +1,5 @@
 memplan_sources(sources .)
 add_executable(memplan ${sources})
 target_link_libraries(memplan PRIVATE memplan_driver memplan_gate memplan_report memplan_loader CLI11::CLI11)
-target_link_libraries(memplan PRIVATE memplan_html memplan_trace)
+target_link_libraries(memplan PRIVATE memplan_html memplan_ranks memplan_trace)
 memplan_warnings(memplan)

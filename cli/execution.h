@@ -1,33 +1,43 @@
-// The files that `run` and `profile` read and write.
+// What `run`, `profile` and `generate` share: a plan, its weights and its
+// ranks.
 #pragma once
 
-#include <optional>
 #include <string>
 #include <vector>
 
 #include "cli/commands.h"
 #include "planner/driver/input_file.h"
 #include "profiler/measure/session.h"
+#include "profiler/ranks/interface.h"
+#include "profiler/ranks/team.h"
 
 namespace memplan {
 
 struct Execution {
-  InputFile plan_file;
   Plan plan;
-  InputFile weights_file;
+  Team& team;
+  // The job's, with all of the weights.
   SessionOptions options;
-  // In the order of the entry point's inputs.
-  std::vector<Array> inputs;
+  InputFile weights_file;
   // Of every file read.
   std::vector<std::string> paths;
 };
 
-// Reads the plan, weights and inputs, and checks that they go together.
-llvm::Expected<Execution> LoadExecution(const Flags& flags, Report& report);
+// Whether this is a command that runs plans, in a launcher's process other than
+// the first. Such a process prints only its errors.
+bool FollowsAnotherProcess(llvm::StringRef command);
 
-// Writes output_N.npy for each output but None, and deletes the other files of
-// that pattern, which an earlier run left.
-llvm::Error WriteOutputs(const Execution& execution, const Outputs& outputs,
-                         const std::string& folder, Report& report);
+// Reads a plan that can be run, and joins the job's other processes. If `work`
+// fails in any of them, it fails in all.
+llvm::Error WithExecution(const Flags& flags, Report& report,
+                          llvm::function_ref<llvm::Error(Execution&)> work);
+
+// Reads the weights, and checks that they are the plan's.
+llvm::Error LoadWeights(const Flags& flags, Execution& execution);
+
+// The entry point that --entry names, or else the first. Also applies --lane.
+llvm::Expected<Interface> ChooseEntryPoint(const Flags& flags,
+                                           Execution& execution,
+                                           Report& report);
 
 }  // namespace memplan

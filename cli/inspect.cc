@@ -15,20 +15,6 @@
 namespace memplan {
 namespace {
 
-llvm::Expected<uint32_t> ChooseRank(const Flags& flags,
-                                    const Summary& summary) {
-  uint32_t rank = summary.peak_rank;
-  if (flags.rank && (llvm::StringRef(*flags.rank).getAsInteger(10, rank) ||
-                     rank >= summary.ranks.size())) {
-    return BadInput("--rank '{0}' is not one of the plan's: it has {1}",
-                    *flags.rank,
-                    summary.ranks.size() == 1
-                        ? "only rank 0"
-                        : Format("ranks 0 to {0}", summary.ranks.size() - 1));
-  }
-  return rank;
-}
-
 llvm::Error Inspect(const Flags& flags, const std::vector<std::string>& sources,
                     const Plan& plan, const std::vector<std::string>& findings,
                     const std::vector<std::string>& notes, Report& report) {

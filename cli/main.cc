@@ -11,6 +11,8 @@
 
 #include "cli/arguments.h"
 #include "cli/commands.h"
+#include "cli/execution.h"
+#include "cli/generate.h"
 #include "cli/usage.h"
 #include "llvm/ADT/StringExtras.h"
 #include "planner/import/hf/recipe.h"
@@ -58,6 +60,7 @@ class Grammar {
             "    --output-dir out"))
         ->required();
     AddProfile();
+    AddGenerate();
     for (const char* command : {"inspect", "profile"}) {
       AddText(*app_.get_subcommand(command), "--html", "FILE", flags_.html,
               "Write a page to explore in a browser, offline");
@@ -327,6 +330,32 @@ class Grammar {
     AddExecution(sub);
     AddText(sub, "--trace", "FILE", flags_.trace,
             "Write the steps and live bytes for Perfetto");
+    AddText(sub, "--rank", "N", flags_.rank,
+            "Show this rank; default the one that needs most");
+  }
+
+  void AddGenerate() {
+    CLI::App& sub =
+        Add("generate", "Decode token ids greedily through a decode plan",
+            GenerateCommand,
+            "generate model.mplan --weights model.safetensors \\\n"
+            "    --prompt 1,2,3 --max-new-tokens 32");
+    AddLoading(sub);
+    // CLI11 would split a value in brackets into several.
+    sub.add_option_function<std::string>(
+           "--prompt",
+           [this](const std::string& ids) { flags_.prompts.push_back(ids); },
+           "Token ids, such as 1,2,3; repeat it")
+        ->type_name("IDS")
+        ->trigger_on_parse();
+    AddText(sub, "--prompts", "FILE", flags_.prompts_file,
+            "A prompt a line, or a JSON list of lists");
+    AddText(sub, "--max-new-tokens", "N", flags_.max_new_tokens,
+            "The most to generate for each prompt")
+        ->required();
+    sub.add_option("--stop", flags_.stop_tokens,
+                   "End a request after any of these tokens")
+        ->type_name("ID");
   }
 
   void AddOneFile(CLI::App& sub, const char* about, const char* name = "PLAN") {
@@ -337,15 +366,24 @@ class Grammar {
         ->required();
   }
 
-  // Returns --output-dir.
-  CLI::Option* AddExecution(CLI::App& sub) {
+  void AddLoading(CLI::App& sub) {
     AddOneFile(sub, "As `plan -o` wrote it");
     AddText(sub, "--weights", "FILE", flags_.weights,
             "As `plan --weights-out` wrote it");
-    AddPaths(sub, "--input", "[NAME=]X.npy", flags_.inputs,
-             "One for each input, in order or by name");
     AddChoice(sub, "--device", {"cpu", "cuda"}, flags_.device, "Default cpu");
     sub.add_flag("--tf32", flags_.tf32, "On CUDA, let f32 products use TF32");
+    AddText(sub, "--timeout", "SECONDS", flags_.timeout,
+            "How long a rank waits for another; default 300");
+  }
+
+  // Returns --output-dir.
+  CLI::Option* AddExecution(CLI::App& sub) {
+    AddLoading(sub);
+    AddPaths(sub, "--input", "[[RANK:]NAME=]X.npy", flags_.inputs,
+             "One for each input, in order or by name");
+    AddText(sub, "--entry", "NAME", flags_.entry,
+            "The entry point to call, such as prefill or decode");
+    AddText(sub, "--lane", "N", flags_.lane, "The KV cache to use; default 0");
     return AddText(sub, "--output-dir", "DIR", flags_.output_dir,
                    "Write output_0.npy, ... here");
   }
@@ -396,9 +434,10 @@ int Main(int argc, char** argv) {
   const bool json = std::any_of(
       argv + 1, argv + argc,
       [](std::string_view argument) { return argument == "--json"; });
-  if (json) {
+  const bool prints = argc < 2 || !FollowsAnotherProcess(argv[1]);
+  if (prints && json) {
     PrintJson(std::move(report), status);
-  } else {
+  } else if (prints) {
     llvm::outs() << report.text;
   }
   llvm::outs().flush();

@@ -1,58 +1,125 @@
-#include "profiler/measure/profile.h"
+#include <array>
+#include <utility>
 
 #include "cli/commands.h"
-#include "cli/execution.h"
 #include "cli/output_files.h"
 #include "cli/page_file.h"
 #include "cli/reporting.h"
+#include "cli/tensor_files.h"
+#include "profiler/ranks/job_report.h"
+#include "profiler/ranks/token_inputs.h"
 #include "profiler/report/json.h"
-#include "profiler/report/text.h"
 #include "profiler/trace/chrome_trace.h"
 #include "schema/error.h"
 
 namespace memplan {
+namespace {
 
-llvm::Error ProfileCommand(const Flags& flags, Report& report) {
-  MEMPLAN_ASSIGN_OR_RETURN(const Execution execution,
-                           LoadExecution(flags, report));
-  llvm::Expected<Profile> profile =
-      MeasurePlan(execution.plan, execution.options, execution.inputs);
-  if (!profile) return WithContext(flags.files[0], profile.takeError());
-  const Summary summary = Summarize(execution.plan);
-  AddSummaryJson(execution.plan, summary, report.json);
-  // A run that a broken plan cut short has measured nothing.
-  if (profile->completed) {
-    AddProfileJson(*profile, report.json);
-    llvm::raw_string_ostream text(report.text);
-    PrintProfile(summary.peak(), *profile, text);
+// The first is the one that --input and --output-dir are for.
+llvm::Expected<std::vector<EntryCall>> ChooseCalls(const Flags& flags,
+                                                   Execution& execution,
+                                                   Report& report) {
+  const Plan& plan = execution.plan;
+  std::vector<EntryCall> calls(1);
+  MEMPLAN_ASSIGN_OR_RETURN(calls[0].interface,
+                           ChooseEntryPoint(flags, execution, report));
+  MEMPLAN_RETURN_IF_ERROR(LoadWeights(flags, execution));
+  // A decoder's memory does not depend on its tokens.
+  if (flags.inputs.empty() && !flags.output_dir && IsPlanOfConfig(plan)) {
+    calls[0].inputs = MadeUpInputs(plan, calls[0].interface);
+  } else {
+    MEMPLAN_ASSIGN_OR_RETURN(calls[0].inputs,
+                             LoadInputs(flags, calls[0].interface, execution));
   }
+  if (flags.entry) return calls;
+  for (const std::string& name : EntryPointNames(plan)) {
+    if (name == calls[0].interface.name) continue;
+    EntryCall& call = calls.emplace_back();
+    MEMPLAN_ASSIGN_OR_RETURN(call.interface, DescribeEntryPoint(plan, name));
+    call.inputs = MadeUpInputs(plan, call.interface);
+  }
+  if (calls.size() > 1) report.options["entry"] = nullptr;
+  return calls;
+}
+
+// Sets `job` as the first rank of this process has it.
+llvm::Error MeasureRanks(Execution& execution, std::span<const EntryCall> calls,
+                         std::span<const uint32_t> detailed_ranks,
+                         JobProfile& job) {
+  return llvm::handleErrors(
+      execution.team.OnEachRank([&](Peers& peers) -> llvm::Error {
+        MEMPLAN_ASSIGN_OR_RETURN(JobProfile measured,
+                                 MeasureJob(execution.plan, execution.options,
+                                            calls, detailed_ranks, peers));
+        if (peers.rank() == execution.team.ranks()[0])
+          job = std::move(measured);
+        return llvm::Error::success();
+      }),
+      [&](std::unique_ptr<llvm::ErrorInfoBase> info) -> llvm::Error {
+        if (info->convertToErrorCode() != kPlanAtFault)
+          return {std::move(info)};
+        job = {.findings = {info->message()}};
+        return llvm::Error::success();
+      });
+}
+
+llvm::Error StageTrace(const Flags& flags, const Plan& plan, uint32_t rank,
+                       const Profile& profile, OutputFiles& files,
+                       Report& report) {
+  if (!flags.trace) return llvm::Error::success();
+  report.json["trace"] = Printable(*flags.trace);
+  report.text += Format("{0}: open it at https://ui.perfetto.dev\n",
+                        Printable(*flags.trace));
+  return files.Write(*flags.trace, [&](llvm::raw_ostream& out) {
+    WriteChromeTrace(plan, rank, profile, out);
+    return llvm::Error::success();
+  });
+}
+
+llvm::Error ProfileEntryPoints(const Flags& flags, Execution& execution,
+                               Report& report) {
+  const Plan& plan = execution.plan;
+  const Summary summary = Summarize(plan);
+  MEMPLAN_ASSIGN_OR_RETURN(const uint32_t rank, ChooseRank(flags, summary));
+  MEMPLAN_ASSIGN_OR_RETURN(const auto calls,
+                           ChooseCalls(flags, execution, report));
+  JobProfile job;
+  MEMPLAN_RETURN_IF_ERROR(WithContext(
+      flags.files[0], MeasureRanks(execution, calls,
+                                   std::array{summary.peak_rank, rank}, job)));
+  const bool faulty = ReportFindings(flags.files[0], job.findings, report);
+  if (!execution.team.leads()) return llvm::Error::success();
+
+  AddSummaryJson(plan, summary, report.json);
   OutputFiles files(execution.paths);
-  // Also of a faulty plan, which it helps to understand.
-  if (flags.trace && profile->completed) {
+  PageOptions page{.rank = rank, .findings = job.findings};
+  // A run that a broken plan cut short has measured nothing. Any other is
+  // shown, since it helps to understand a fault.
+  if (!job.ranks.empty()) {
+    AddJobProfileJson(summary, calls, job, report.json);
+    llvm::raw_string_ostream text(report.text);
+    PrintJobProfile(summary, calls, job, rank, text);
+    const size_t call = job.ranks[rank].Fullest();
+    const Profile& profile = job.ranks[rank].calls[call];
     MEMPLAN_RETURN_IF_ERROR(
-        files.Write(*flags.trace, [&](llvm::raw_ostream& out) {
-          WriteChromeTrace(execution.plan, execution.options.rank, *profile,
-                           out);
-          return llvm::Error::success();
-        }));
-    report.json["trace"] = Printable(*flags.trace);
-    report.text += Format("{0}: open it at https://ui.perfetto.dev\n",
-                          Printable(*flags.trace));
+        StageTrace(flags, plan, rank, profile, files, report));
+    page.measured = {calls[call].interface.entry_points[rank],
+                     profile.measured_bytes, profile.measured_live_bytes};
   }
-  PageOptions page{.rank = execution.options.rank,
-                   .findings = profile->findings};
-  if (profile->completed) {
-    page.measured = {execution.options.entry_point, profile->measured_bytes,
-                     profile->measured_live_bytes};
-  }
-  MEMPLAN_RETURN_IF_ERROR(
-      StagePage(flags, execution.plan, page, files, report));
-  if (!ReportFindings(flags.files[0], profile->findings, report) &&
-      flags.output_dir) {
-    MEMPLAN_RETURN_IF_ERROR(
-        WriteOutputs(execution, profile->outputs, *flags.output_dir, report));
+  MEMPLAN_RETURN_IF_ERROR(StagePage(flags, plan, page, files, report));
+  if (!faulty && flags.output_dir) {
+    MEMPLAN_RETURN_IF_ERROR(WriteOutputs(
+        execution, calls[0].interface, job.outputs, *flags.output_dir, report));
   }
   return files.Commit();
+}
+
+}  // namespace
+
+llvm::Error ProfileCommand(const Flags& flags, Report& report) {
+  return WithExecution(flags, report, [&](Execution& execution) {
+    return ProfileEntryPoints(flags, execution, report);
+  });
 }
 
 }  // namespace memplan

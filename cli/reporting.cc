@@ -21,6 +21,20 @@ Summary ReportSummary(const Plan& plan, Report& report) {
   return summary;
 }
 
+llvm::Expected<uint32_t> ChooseRank(const Flags& flags,
+                                    const Summary& summary) {
+  uint32_t rank = summary.peak_rank;
+  if (flags.rank && (llvm::StringRef(*flags.rank).getAsInteger(10, rank) ||
+                     rank >= summary.ranks.size())) {
+    return BadInput("--rank '{0}' is not one of the plan's: it has {1}",
+                    *flags.rank,
+                    summary.ranks.size() == 1
+                        ? "only rank 0"
+                        : Format("ranks 0 to {0}", summary.ranks.size() - 1));
+  }
+  return rank;
+}
+
 void ReportNotes(const std::vector<std::string>& notes, Report& report) {
   llvm::json::Array list;
   for (const std::string& note : notes) {

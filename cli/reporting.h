@@ -16,6 +16,9 @@ Summary ReportSummary(const Plan& plan, Report& report);
 bool ReportFindings(const std::string& path,
                     const std::vector<std::string>& findings, Report& report);
 
+// The one that --rank names, or else the one that needs most.
+llvm::Expected<uint32_t> ChooseRank(const Flags& flags, const Summary& summary);
+
 void ReportNotes(const std::vector<std::string>& notes, Report& report);
 
 }  // namespace memplan

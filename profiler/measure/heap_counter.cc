@@ -15,32 +15,47 @@
 namespace memplan {
 namespace {
 
+struct HeapTally {
+  llvm::function_ref<bool()> in_library;
+  std::atomic<int64_t> own_allocations;
+  std::atomic<int64_t> library_allocations;
+  std::atomic<int64_t> library_bytes;
+};
+
+// Static, since another thread may be in malloc as the count ends.
+HeapTally process_tally;
 // Null while nothing is counted.
-std::atomic<const Backend*> watched;
-std::atomic<int64_t> own_allocations;
-std::atomic<int64_t> library_allocations;
-std::atomic<int64_t> library_bytes;
+std::atomic<HeapTally*> of_all_threads;
+thread_local std::atomic<HeapTally*> of_this_thread;
 
 void Count(size_t bytes) {
-  const Backend* backend = watched.load(std::memory_order_acquire);
-  if (backend == nullptr) return;
-  if (backend->in_library()) {
-    ++library_allocations;
-    library_bytes += static_cast<int64_t>(bytes);
+  HeapTally* tally = of_this_thread.load(std::memory_order_relaxed);
+  if (tally == nullptr) tally = of_all_threads.load(std::memory_order_acquire);
+  if (tally == nullptr) return;
+  if (tally->in_library()) {
+    ++tally->library_allocations;
+    tally->library_bytes += static_cast<int64_t>(bytes);
   } else {
-    ++own_allocations;
+    ++tally->own_allocations;
   }
 }
 
 }  // namespace
 
-std::optional<HeapCounts> CountAllocations(const Backend& backend,
-                                           llvm::function_ref<void()> work) {
-  own_allocations = library_allocations = library_bytes = 0;
-  watched = &backend;
+std::optional<HeapCounts> CountAllocations(
+    CountedThreads threads, llvm::function_ref<bool()> in_library,
+    llvm::function_ref<void()> work) {
+  HeapTally thread_tally{};
+  const bool all = threads == CountedThreads::kAll;
+  HeapTally& tally = all ? process_tally : thread_tally;
+  std::atomic<HeapTally*>& watched = all ? of_all_threads : of_this_thread;
+  tally.in_library = in_library;
+  tally.own_allocations = tally.library_allocations = tally.library_bytes = 0;
+  watched = &tally;
   work();
   watched = nullptr;
-  return HeapCounts{own_allocations, library_allocations, library_bytes};
+  return HeapCounts{tally.own_allocations, tally.library_allocations,
+                    tally.library_bytes};
 }
 
 }  // namespace memplan
@@ -91,7 +106,8 @@ int posix_memalign(void** result, size_t alignment, size_t size) noexcept {
 #else
 
 std::optional<memplan::HeapCounts> memplan::CountAllocations(
-    const Backend& /*backend*/, llvm::function_ref<void()> work) {
+    CountedThreads /*threads*/, llvm::function_ref<bool()> /*in_library*/,
+    llvm::function_ref<void()> work) {
   work();
   return std::nullopt;
 }

@@ -4,21 +4,24 @@
 #include <optional>
 
 #include "llvm/ADT/STLFunctionalExtras.h"
-#include "runtime/core/backend.h"
 
 namespace memplan {
 
 struct HeapCounts {
   int64_t own_allocations = 0;
-  // Made while the backend was inside a third-party library.
+  // Made while inside a third-party library.
   int64_t library_allocations = 0;
   int64_t library_bytes = 0;
 };
 
-// Runs `work` and counts the heap allocations of all threads meanwhile. Linking
-// this interposes glibc's malloc; under a sanitizer, which does so itself,
-// nothing is counted. One call at a time.
-std::optional<HeapCounts> CountAllocations(const Backend& backend,
-                                           llvm::function_ref<void()> work);
+// One count at a time may be of all threads.
+enum class CountedThreads : uint8_t { kAll, kCalling };
+
+// Runs `work` and counts the heap allocations meanwhile. `in_library` is asked
+// from inside malloc. Linking this interposes glibc's malloc; under a
+// sanitizer, which does so itself, nothing is counted.
+std::optional<HeapCounts> CountAllocations(
+    CountedThreads threads, llvm::function_ref<bool()> in_library,
+    llvm::function_ref<void()> work);
 
 }  // namespace memplan

@@ -18,6 +18,9 @@ namespace {
 // NaN in every float type, -1 as an index, and true.
 constexpr std::byte kPoison{0xFF};
 
+constexpr const char* kPoisonedRunFailed =
+    "with dead buffers poisoned, the run failed at {0}";
+
 Status Poison(const Session& session, std::span<std::byte> bytes) {
   MEMPLAN_TRY(session.backend().Finish());
   return session.device().Fill(bytes, kPoison);
@@ -97,21 +100,32 @@ llvm::Error Compare(const Session& planned, const Session& unshared,
                     Findings& findings) {
   constexpr const char* kDiffers =
       "with dead buffers poisoned, {0} differs from a run that shares nothing";
-  for (const auto* ports :
-       {planned.entry().outputs(), planned.entry().inputs()}) {
-    for (const fb::Port& port : AsSpan(ports)) {
-      if (!Reads(port.operand().access())) continue;
-      MEMPLAN_ASSIGN_OR_RETURN(const Array got, planned.ReadPort(port));
-      MEMPLAN_ASSIGN_OR_RETURN(const Array wanted, unshared.ReadPort(port));
-      if (got != wanted)
-        findings.Add(kDiffers, "'" + planned.names().Text(port.name()) + "'");
-    }
+  const auto differs = [&](const fb::Port& port) {
+    findings.Add(kDiffers, "'" + planned.names().Text(port.name()) + "'");
+  };
+  const auto outputs = AsSpan(planned.entry().outputs());
+  for (uint32_t i = 0; i < outputs.size(); ++i) {
+    MEMPLAN_ASSIGN_OR_RETURN(const auto got, planned.ReadOutput(i));
+    MEMPLAN_ASSIGN_OR_RETURN(const auto wanted, unshared.ReadOutput(i));
+    if (got != wanted) differs(outputs[i]);
+  }
+  for (const fb::Port& port : AsSpan(planned.entry().inputs())) {
+    if (!Reads(port.operand().access())) continue;
+    MEMPLAN_ASSIGN_OR_RETURN(const Array got, planned.ReadPort(port));
+    MEMPLAN_ASSIGN_OR_RETURN(const Array wanted, unshared.ReadPort(port));
+    if (got != wanted) differs(port);
   }
   MEMPLAN_ASSIGN_OR_RETURN(const auto got, planned.Download(planned.state()));
   MEMPLAN_ASSIGN_OR_RETURN(const auto wanted,
                            unshared.Download(unshared.state()));
   if (got != wanted) findings.Add(kDiffers, "the state");
   return llvm::Error::success();
+}
+
+llvm::Error HandOver(Session& connected, Session& next) {
+  connected.Disconnect();
+  MEMPLAN_RETURN_IF_ERROR(MeetPeers(next.options().peers));
+  return next.Connect();
 }
 
 class Measurement {
@@ -122,6 +136,7 @@ class Measurement {
         session_(session),
         device_(device),
         inputs_(inputs),
+        peers_(session.options().peers),
         lives_(std::move(
             DeriveTimelines(plan,
                             session.program())[session.options().entry_point]
@@ -129,7 +144,12 @@ class Measurement {
 
   llvm::Expected<Profile> Take(const std::optional<MemoryUse>& before_load) {
     profile_.workspace_bytes = session_.backend().workspace_bytes();
+    session_.ExplainFailuresBy(
+        [this](const Status& status) { return Explain(status); });
+    MEMPLAN_RETURN_IF_ERROR(session_.Connect());
     MEMPLAN_ASSIGN_OR_RETURN(const Status traced, Trace());
+    // The failure has ended the other ranks.
+    if (!traced.ok() && peers_ != nullptr) return Explain(traced);
     Findings strays;
     // A device that has failed can run nothing more.
     if (traced.code != Code::kBackendFailed) {
@@ -139,8 +159,9 @@ class Measurement {
           strays));
     }
     // Under other offsets, a stray write could reach beyond the margins.
-    if (!strays.messages().empty())
-      return Profile{.findings = strays.messages()};
+    MEMPLAN_ASSIGN_OR_RETURN(const bool strayed,
+                             OnAnyRank(peers_, !strays.messages().empty()));
+    if (strayed) return Profile{.findings = strays.messages()};
     if (!traced.ok()) {
       // After corruption, a bad index is the plan's fault and not the input's.
       if (findings_.messages().empty())
@@ -157,6 +178,21 @@ class Measurement {
   }
 
  private:
+  // A failed run of one of several ranks, with what the plan did to cause it.
+  llvm::Error Explain(const Status& status) const {
+    llvm::Error error = ToError(status, &session_.names());
+    if (status.code == Code::kRankLost || status.code == Code::kBackendFailed ||
+        (!poisoning_ && findings_.messages().empty())) {
+      return error;
+    }
+    const std::string failure = llvm::toString(std::move(error));
+    return llvm::make_error<llvm::StringError>(
+        poisoning_ ? Format(kPoisonedRunFailed, failure)
+                   : Format("{0}; the run then failed at {1}",
+                            findings_.messages()[0], failure),
+        std::make_error_code(kPlanAtFault));
+  }
+
   // Returns how the run ended.
   llvm::Expected<Status> Trace() {
     MEMPLAN_RETURN_IF_ERROR(Begin(session_, inputs_, kUntouched));
@@ -187,13 +223,27 @@ class Measurement {
 
   llvm::Error Time() {
     MEMPLAN_RETURN_IF_ERROR(Begin(session_, inputs_, kUntouched));
+    MEMPLAN_RETURN_IF_ERROR(MeetPeers(peers_));
     Status status;
     const Stopwatch watch;
-    const auto heap =
-        CountAllocations(session_.backend(), [&] { status = session_.Run(); });
+    // Other threads are other ranks', or MPI's.
+    const auto heap = CountAllocations(
+        peers_ != nullptr ? CountedThreads::kCalling : CountedThreads::kAll,
+        [&] { return session_.in_library(); },
+        [&] { status = session_.Run(); });
     profile_.run_seconds = watch.seconds();
     MEMPLAN_RETURN_IF_ERROR(ToError(status, &session_.names()));
     if (session_.device().is_host()) profile_.heap = heap;
+    // Only in this run do transfers overlap other steps.
+    if (peers_ != nullptr) {
+      MEMPLAN_ASSIGN_OR_RETURN(const Outputs overlapped,
+                               session_.ReadOutputs());
+      if (overlapped != profile_.outputs) {
+        findings_.Add(
+            "with transfers overlapped, the outputs differ from those of a run "
+            "step by step");
+      }
+    }
 
     MEMPLAN_RETURN_IF_ERROR(Begin(session_, inputs_, kUntouched));
     MEMPLAN_ASSIGN_OR_RETURN(profile_.executed, TimeSteps(session_));
@@ -216,6 +266,14 @@ class Measurement {
     profile_.device = {session_.device().name(), before.used_bytes,
                        after->used_bytes,
                        session_.allocated_bytes() + margin_bytes};
+    if (peers_ != nullptr) {
+      MEMPLAN_ASSIGN_OR_RETURN(const int64_t of_all,
+                               peers_->Sum(profile_.device->allocated_bytes));
+      // Ranks that are threads share their device.
+      if (peers_->world().local_ranks().size() > 1)
+        profile_.device->allocated_bytes = of_all;
+      return llvm::Error::success();
+    }
     const uint32_t entry = session_.options().entry_point;
     const Status captured = session_.executor().Capture(entry);
     // As for a branch on data, which is no fault.
@@ -246,11 +304,14 @@ class Measurement {
     SessionOptions options = session_.options();
     options.sparse_arena = true;
     auto loaded = Session::Load(apart, options);
-    if (!loaded) {
-      profile_.not_compared = llvm::toString(loaded.takeError());
+    if (!loaded) profile_.not_compared = llvm::toString(loaded.takeError());
+    MEMPLAN_ASSIGN_OR_RETURN(const bool refused, OnAnyRank(peers_, !loaded));
+    if (refused) {
+      if (loaded) profile_.not_compared = "another rank's did not";
       return llvm::Error::success();
     }
     const std::unique_ptr<Session> unshared = std::move(*loaded);
+    MEMPLAN_RETURN_IF_ERROR(HandOver(session_, *unshared));
     MEMPLAN_RETURN_IF_ERROR(unshared->SetInputs(inputs_));
     Reaper releaser(*unshared, session_.program(), values_,
                     [&](std::span<std::byte> dead) {
@@ -260,15 +321,17 @@ class Measurement {
     MEMPLAN_RETURN_IF_ERROR(
         ToError(unshared->Run(&releaser), &session_.names()));
 
+    MEMPLAN_RETURN_IF_ERROR(HandOver(*unshared, session_));
     MEMPLAN_RETURN_IF_ERROR(Begin(session_, inputs_, kPoison));
     Reaper poisoner(
         session_, session_.program(), values_,
         [&](std::span<std::byte> dead) { return Poison(session_, dead); });
     Findings differences;
-    if (llvm::Error error =
-            ToError(session_.Run(&poisoner), &session_.names())) {
-      differences.Add("with dead buffers poisoned, the run failed at {0}",
-                      llvm::toString(std::move(error)));
+    poisoning_ = true;
+    const Status poisoned = session_.Run(&poisoner);
+    if (!poisoned.ok() && peers_ != nullptr) return Explain(poisoned);
+    if (llvm::Error error = ToError(poisoned, &session_.names())) {
+      differences.Add(kPoisonedRunFailed, llvm::toString(std::move(error)));
     } else {
       MEMPLAN_RETURN_IF_ERROR(Compare(session_, *unshared, differences));
     }
@@ -283,6 +346,8 @@ class Measurement {
   Session& session_;
   const MarginDevice& device_;
   std::span<const Array> inputs_;
+  Peers* peers_;
+  bool poisoning_ = false;
   // As the plan's steps imply them.
   std::vector<Life> lives_;
   Findings findings_;
@@ -298,7 +363,10 @@ llvm::Expected<Profile> MeasurePlan(const Plan& plan,
                                     const SessionOptions& options,
                                     std::span<const Array> inputs) {
   std::optional<MemoryUse> before_load;
+  // While no rank that shares the device holds anything on it.
+  MEMPLAN_RETURN_IF_ERROR(MeetPeers(options.peers));
   MEMPLAN_RETURN_IF_ERROR(ToError(options.device->QueryMemory(before_load)));
+  MEMPLAN_RETURN_IF_ERROR(MeetPeers(options.peers));
   MarginDevice device(*options.device);
   SessionOptions with_margins = options;
   with_margins.device = &device;

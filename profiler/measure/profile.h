@@ -79,6 +79,7 @@ struct Profile {
 
 // Runs the entry point traced, watched, timed, step by step, unshared and
 // poisoned. It trusts no lifetime of the plan's, and does not ask the verifier.
+// A rank's peers call it at the same time, and all make the same runs.
 llvm::Expected<Profile> MeasurePlan(const Plan& plan,
                                     const SessionOptions& options,
                                     std::span<const Array> inputs);

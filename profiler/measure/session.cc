@@ -3,24 +3,34 @@
 #include <algorithm>
 #include <utility>
 
+#include "profiler/measure/port_part.h"
 #include "schema/error.h"
 
 namespace memplan {
 
-llvm::Error CheckInput(const Plan& plan, const Program& program,
-                       const fb::Port& port, const Array& array) {
-  const Layout wanted = program.LayoutOf(port.operand());
-  const bool same_type =
-      array.dtype == wanted.dtype ||
-      (array.dtype == DType::kF32 && wanted.dtype == DType::kBF16);
-  if (same_type && std::ranges::equal(array.shape, wanted.shape)) {
+llvm::Error CheckInput(const std::string& name, DType dtype,
+                       std::span<const int64_t> shape, const Array& array) {
+  const bool same_type = array.dtype == dtype ||
+                         (array.dtype == DType::kF32 && dtype == DType::kBF16);
+  if (same_type && std::ranges::equal(array.shape, shape)) {
     return llvm::Error::success();
   }
   return BadInput(
       "input '{0}' has the wrong {1}: the plan takes {2} {3}, not {4} {5}",
-      Printable(plan.string(port.name())), same_type ? "shape" : "dtype",
-      std::string(DTypeName(wanted.dtype)), FormatShape(wanted.shape),
-      std::string(DTypeName(array.dtype)), FormatShape(array.shape));
+      name, same_type ? "shape" : "dtype", std::string(DTypeName(dtype)),
+      FormatShape(shape), std::string(DTypeName(array.dtype)),
+      FormatShape(array.shape));
+}
+
+std::optional<uint32_t> FindLaneVariable(const Plan& plan,
+                                         const Program& program) {
+  for (uint32_t i = 0; i < program.variables.size(); ++i) {
+    if (program.variables[i].kind() == fb::VariableKind::kCallScalar &&
+        plan.string(program.variables[i].name()) == "lane") {
+      return i;
+    }
+  }
+  return std::nullopt;
 }
 
 Session::Session(const Plan& plan, const SessionOptions& options,
@@ -28,10 +38,15 @@ Session::Session(const Plan& plan, const SessionOptions& options,
     : plan_(&plan),
       options_(options),
       backend_(std::move(backend)),
-      executor_(plan, options.rank, *backend_),
-      names_(plan, executor_.program()) {}
+      executor_(plan, options.rank, *backend_,
+                options.peers != nullptr ? &link_ : nullptr),
+      names_(plan, executor_.program()) {
+  ExplainFailuresBy(
+      [this](const Status& status) { return ToError(status, &names_); });
+}
 
 Session::~Session() {
+  Disconnect();
   for (const std::span<std::byte> memory : owned_) device().Free(memory);
 }
 
@@ -125,7 +140,21 @@ llvm::Expected<std::unique_ptr<Session>> Session::Load(
       ToError(session->executor_.Prepare(options.kernels), &session->names_));
   MEMPLAN_RETURN_IF_ERROR(session->TakeMemory());
   MEMPLAN_RETURN_IF_ERROR(session->ResetState());
+  MEMPLAN_RETURN_IF_ERROR(session->Select(options.entry_point, options.lane));
   return session;
+}
+
+llvm::Error Session::Connect() {
+  if (options_.peers == nullptr) return llvm::Error::success();
+  return link_.Connect(*options_.peers, *backend_);
+}
+
+llvm::Error Session::Select(uint32_t entry_point, int64_t lane) {
+  options_.entry_point = entry_point;
+  options_.lane = lane;
+  const std::optional<uint32_t> variable = FindLaneVariable(*plan_, program());
+  if (!variable) return llvm::Error::success();
+  return ToError(executor_.SetScalar(*variable, lane));
 }
 
 llvm::Error Session::ResetState() {
@@ -148,8 +177,9 @@ llvm::Error Session::SetInputs(std::span<const Array> inputs) {
                     inputs.size());
   }
   for (size_t i = 0; i < ports.size(); ++i) {
-    MEMPLAN_RETURN_IF_ERROR(CheckInput(*plan_, program(), ports[i], inputs[i]));
     const TensorRef target = executor_.Resolve(ports[i].operand());
+    MEMPLAN_RETURN_IF_ERROR(CheckInput(names_.Text(ports[i].name()),
+                                       target.dtype, target.shape, inputs[i]));
     const ByteRange extent = ExtentFromData(target);
     std::vector<std::byte> staged(extent.size());
     std::byte* const origin = staged.data() - extent.begin;
@@ -181,12 +211,19 @@ llvm::Expected<Array> Session::ReadPort(const fb::Port& port) const {
   return PackArray(source, staged.data() - extent.begin);
 }
 
+llvm::Expected<std::optional<Array>> Session::ReadOutput(uint32_t index) const {
+  const fb::Port& port = *entry().outputs()->Get(index);
+  if (port.operand().access() == Access::kAbsent) return std::nullopt;
+  MEMPLAN_ASSIGN_OR_RETURN(Array array, ReadPort(port));
+  return PortPart(*plan_, options_.rank, options_.entry_point,
+                  PortSide::kOutput, index)
+      .WithoutPadding(std::move(array));
+}
+
 llvm::Expected<Outputs> Session::ReadOutputs() const {
   Outputs outputs;
-  for (const fb::Port& port : AsSpan(entry().outputs())) {
-    outputs.emplace_back();
-    if (port.operand().access() == Access::kAbsent) continue;
-    MEMPLAN_ASSIGN_OR_RETURN(outputs.back(), ReadPort(port));
+  for (uint32_t i = 0; i < entry().outputs()->size(); ++i) {
+    MEMPLAN_ASSIGN_OR_RETURN(outputs.emplace_back(), ReadOutput(i));
   }
   return outputs;
 }

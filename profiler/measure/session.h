@@ -5,9 +5,12 @@
 #include <memory>
 #include <optional>
 #include <span>
+#include <string>
+#include <utility>
 #include <vector>
 
 #include "llvm/Support/Error.h"
+#include "profiler/measure/rank_link.h"
 #include "profiler/npy/npy.h"
 #include "profiler/verify/names.h"
 #include "runtime/core/executor.h"
@@ -17,12 +20,16 @@ namespace memplan {
 
 // Borrows what it points to.
 struct SessionOptions {
-  // As Plan::FindWeights gives them, or another session's.
+  // As Plan::WeightsOf gives them, or another session's.
   std::span<const std::byte> weights;
   bool weights_on_device = false;
   std::span<const Kernel> kernels;
   uint32_t rank = 0;
+  // Null for a rank that is alone.
+  Peers* peers = nullptr;
   uint32_t entry_point = 0;
+  // The value of the call scalar "lane", if the program has one.
+  int64_t lane = 0;
   Device* device = &CpuDevice();
   BackendOptions backend;
   // See Device::Allocate.
@@ -41,6 +48,18 @@ class Session {
   Session& operator=(const Session&) = delete;
   ~Session();
 
+  // A rank that has peers connects before it runs, when they do. Only one of
+  // its sessions may be connected at a time.
+  llvm::Error Connect();
+  void Disconnect() { link_.Disconnect(); }
+  // By default the peers hear of a failed run as ToError words it.
+  void ExplainFailuresBy(RankLink::Explainer explain) {
+    link_.set_explainer(std::move(explain));
+  }
+
+  // For the following inputs, runs and outputs. The state stays.
+  llvm::Error Select(uint32_t entry_point, int64_t lane);
+
   // To what the model was saved with.
   llvm::Error ResetState();
 
@@ -56,6 +75,8 @@ class Session {
   llvm::Expected<std::vector<std::byte>> Download(
       std::span<const std::byte> memory) const;
   llvm::Expected<Array> ReadPort(const fb::Port& port) const;
+  // With zeros as their padding.
+  llvm::Expected<std::optional<Array>> ReadOutput(uint32_t index) const;
   llvm::Expected<Outputs> ReadOutputs() const;
 
   // With the weights as the device sees them.
@@ -74,6 +95,10 @@ class Session {
   // As Memory::external.
   std::span<const std::span<std::byte>> external() const { return external_; }
   int64_t allocated_bytes() const;
+  // Of the backend or of the transport.
+  bool in_library() const {
+    return backend_->in_library() || link_.in_library();
+  }
 
  private:
   Session(const Plan& plan, const SessionOptions& options,
@@ -88,6 +113,7 @@ class Session {
   SessionOptions options_;
   std::vector<std::span<std::byte>> owned_;
   std::unique_ptr<Backend> backend_;
+  RankLink link_;
   Executor executor_;
   Names names_;
   std::vector<std::span<std::byte>> pools_;
@@ -96,7 +122,11 @@ class Session {
 };
 
 // Why the array cannot be this input, if it cannot.
-llvm::Error CheckInput(const Plan& plan, const Program& program,
-                       const fb::Port& port, const Array& array);
+llvm::Error CheckInput(const std::string& name, DType dtype,
+                       std::span<const int64_t> shape, const Array& array);
+
+// The index of the call scalar "lane".
+std::optional<uint32_t> FindLaneVariable(const Plan& plan,
+                                         const Program& program);
 
 }  // namespace memplan

@@ -168,8 +168,11 @@ Status WatchOneRun(Session& session, const MarginDevice& device,
     if (whole) MEMPLAN_TRY(watcher.Cover(allocation));
   }
   // Other failures are for the other runs to report: a stray write may be why.
+  // But after a failure among several ranks, there are no other runs.
   const Status status = session.Run(&watcher);
-  if (status.code == Code::kBackendFailed) return status;
+  if (status.code == Code::kBackendFailed ||
+      (!status.ok() && session.options().peers != nullptr))
+    return status;
   return watcher.Finish();
 }
 
@@ -243,7 +246,9 @@ llvm::Error FindStrayWrites(Session& session, const MarginDevice& device,
                    &session.names());
   };
   MEMPLAN_RETURN_IF_ERROR(watch());
-  if (strays.empty()) return llvm::Error::success();
+  MEMPLAN_ASSIGN_OR_RETURN(const bool again,
+                           OnAnyRank(session.options().peers, !strays.empty()));
+  if (!again) return llvm::Error::success();
   MEMPLAN_RETURN_IF_ERROR(watch());
 
   // Each step is reported once, with the lowest byte that it reached.

@@ -57,6 +57,7 @@ llvm::Error ToError(const Status& status, const Names* names) {
   }
   switch (status.code) {
     case Code::kBackendFailed:
+    case Code::kRankLost:
       return EnvironmentFailure("{0}", message);
     case Code::kNotAPlan:
       return BadInput("{0}; make one with `memplan plan MODEL -o PLAN`",

@@ -1,0 +1,48 @@
+// Measures every rank of a plan, over several entry points.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "profiler/measure/profile.h"
+#include "profiler/ranks/interface.h"
+
+namespace memplan {
+
+// An entry point, and whole inputs for it.
+struct EntryCall {
+  Interface interface;
+  std::vector<Array> inputs;
+};
+
+struct RankProfile {
+  // The first of those with the most live bytes.
+  size_t Fullest() const;
+  // The fullest's, but with the extent, the heap counts and the comparison
+  // taken over all.
+  Profile Overall() const;
+
+  // One for each call, without findings or outputs.
+  std::vector<Profile> calls;
+};
+
+struct JobProfile {
+  // On every rank. Each names its rank and entry point if there are several.
+  std::vector<std::string> findings;
+  // The others are set only on rank 0, and only if every run was completed.
+  std::vector<RankProfile> ranks;
+  // Of the first call, whole.
+  Outputs outputs;
+};
+
+// Every rank calls it, with the job's `options`. Only `detailed_ranks` keep the
+// times of their steps. Each call starts from the initial state.
+llvm::Expected<JobProfile> MeasureJob(const Plan& plan,
+                                      const SessionOptions& options,
+                                      std::span<const EntryCall> calls,
+                                      std::span<const uint32_t> detailed_ranks,
+                                      Peers& peers);
+
+}  // namespace memplan

@@ -1,0 +1,159 @@
+#include "profiler/ranks/token_inputs.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "schema/error.h"
+
+namespace memplan {
+namespace {
+
+template <typename Integer>
+std::vector<int64_t> WidenIntegers(const Array& array) {
+  std::vector<Integer> values(array.bytes.size() / sizeof(Integer));
+  std::ranges::copy(array.bytes,
+                    std::as_writable_bytes(std::span(values)).begin());
+  return {values.begin(), values.end()};
+}
+
+// The index of an input of i64 with that many axes.
+std::optional<uint32_t> FindIntegerInput(const Interface& interface,
+                                         std::string_view name, size_t axes) {
+  const auto index = FindWholePort(interface.inputs, name);
+  if (!index) return std::nullopt;
+  const WholePort& port = interface.inputs[*index];
+  if (port.dtype != DType::kI64 || port.shape.size() != axes) {
+    return std::nullopt;
+  }
+  return index;
+}
+
+llvm::Error CheckRowExtent(int64_t row, int64_t position, int64_t length,
+                           int64_t width, int64_t cache_length) {
+  if (length < 0 || length > width) {
+    return BadInput(
+        "input 'lengths': row {0} has {1}, and this entry point takes 0 to {2} "
+        "tokens a row",
+        row, length, width);
+  }
+  if (length > 0 && (position < 0 || position > cache_length - length)) {
+    return BadInput(
+        "input 'positions': row {0} puts {1} tokens at {2}, outside the cache, "
+        "which holds {3} (--seq)",
+        row, length, position, cache_length);
+  }
+  return llvm::Error::success();
+}
+
+}  // namespace
+
+bool IsPlanOfConfig(const Plan& plan) {
+  const auto* settings = plan.root().options()->settings();
+  return settings != nullptr && settings->size() > 0;
+}
+
+std::optional<int64_t> NumericSetting(const Plan& plan, std::string_view name) {
+  if (!IsPlanOfConfig(plan)) return std::nullopt;
+  for (const fb::Setting* setting : *plan.root().options()->settings()) {
+    int64_t value = 0;
+    if (setting->name()->string_view() == name &&
+        !llvm::StringRef(setting->value()->string_view())
+             .getAsInteger(10, value)) {
+      return value;
+    }
+  }
+  return std::nullopt;
+}
+
+std::optional<int64_t> VocabularySize(const Interface& interface) {
+  const auto index = FindWholePort(interface.outputs, "logits");
+  if (!index || interface.outputs[*index].shape.empty()) return std::nullopt;
+  return interface.outputs[*index].shape.back();
+}
+
+Array ArrayOfIntegers(std::vector<int64_t> shape,
+                      std::span<const int64_t> values) {
+  const auto bytes = std::as_bytes(values);
+  return {DType::kI64, std::move(shape), {bytes.begin(), bytes.end()}};
+}
+
+std::vector<int64_t> IntegersOf(const Array& array) {
+  return WidenIntegers<int64_t>(array);
+}
+
+Array AdaptTokenInput(const WholePort& port, Array array) {
+  if (port.dtype != DType::kI64) return array;
+  if (port.shape.size() == 2 && port.shape[0] == 1 &&
+      array.shape == std::vector{port.shape[1]}) {
+    array.shape = port.shape;
+  }
+  switch (array.dtype) {
+    case DType::kI16:
+      return ArrayOfIntegers(array.shape, WidenIntegers<int16_t>(array));
+    case DType::kU16:
+      return ArrayOfIntegers(array.shape, WidenIntegers<uint16_t>(array));
+    case DType::kI32:
+      return ArrayOfIntegers(array.shape, WidenIntegers<int32_t>(array));
+    case DType::kU32:
+      return ArrayOfIntegers(array.shape, WidenIntegers<uint32_t>(array));
+    default:
+      return array;
+  }
+}
+
+llvm::Error CheckTokenId(int64_t id, int64_t vocabulary_size) {
+  if (id >= 0 && id < vocabulary_size) return llvm::Error::success();
+  return BadInput(
+      "token id {0} is outside the vocabulary, which has ids 0 to {1}; use "
+      "this model's tokenizer",
+      id, vocabulary_size - 1);
+}
+
+llvm::Error CheckTokenInputs(const Plan& plan, const Interface& interface,
+                             std::span<const Array> inputs) {
+  const auto ids_at = FindIntegerInput(interface, "input_ids", 2);
+  const auto vocabulary_size = VocabularySize(interface);
+  if (!ids_at || !vocabulary_size) return llvm::Error::success();
+  const int64_t rows = inputs[*ids_at].shape[0];
+  const int64_t width = inputs[*ids_at].shape[1];
+  const auto by_row = [&](std::string_view name, int64_t otherwise) {
+    const auto at = FindIntegerInput(interface, name, 1);
+    return at && inputs[*at].shape[0] == rows
+               ? IntegersOf(inputs[*at])
+               : std::vector<int64_t>(rows, otherwise);
+  };
+  const std::vector<int64_t> ids = IntegersOf(inputs[*ids_at]);
+  const std::vector<int64_t> positions = by_row("positions", 0);
+  const std::vector<int64_t> lengths = by_row("lengths", width);
+  const int64_t cache_length = NumericSetting(plan, "seq").value_or(width);
+  for (int64_t row = 0; row < rows; ++row) {
+    MEMPLAN_RETURN_IF_ERROR(
+        CheckRowExtent(row, positions[row], lengths[row], width, cache_length));
+    for (int64_t i = 0; i < lengths[row]; ++i) {
+      if (llvm::Error error =
+              CheckTokenId(ids[row * width + i], *vocabulary_size)) {
+        return WithContext(Format("input 'input_ids' at [{0}, {1}]", row, i),
+                           std::move(error));
+      }
+    }
+  }
+  return llvm::Error::success();
+}
+
+std::vector<Array> MadeUpInputs(const Plan& plan, const Interface& interface) {
+  std::vector<Array> inputs;
+  inputs.reserve(interface.inputs.size());
+  for (const WholePort& port : interface.inputs) {
+    inputs.push_back(ZerosFor(port));
+  }
+  const auto ids_at = FindIntegerInput(interface, "input_ids", 2);
+  const auto lengths_at = FindIntegerInput(interface, "lengths", 1);
+  if (IsPlanOfConfig(plan) && ids_at && lengths_at) {
+    const std::vector<int64_t>& shape = interface.inputs[*lengths_at].shape;
+    inputs[*lengths_at] = ArrayOfIntegers(
+        shape, std::vector<int64_t>(shape[0], inputs[*ids_at].shape[1]));
+  }
+  return inputs;
+}
+
+}  // namespace memplan
