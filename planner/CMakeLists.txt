@@ -18,7 +18,7 @@ memplan_library(memplan_emit_tflite emit/tflite memplan_import_tflite)
 memplan_library(memplan_import_pte import/pte memplan_ir)
 add_dependencies(memplan_import_pte memplan_schema_pte)
 memplan_library(memplan_analysis analysis memplan_ir memplan_placement)
-memplan_library(memplan_transform transform memplan_analysis memplan_import_common)
+memplan_library(memplan_transform transform memplan_analysis)
 foreach(folder simplify schedule fuse tile recompute distribute)
   # A library each, since file-local names are unique only within a folder.
   memplan_library(memplan_${folder} transform/${folder} memplan_transform)

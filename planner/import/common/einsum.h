@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "llvm/ADT/StringRef.h"
-#include "planner/import/common/steps.h"
+#include "planner/ir/steps.h"
 
 namespace memplan {
 

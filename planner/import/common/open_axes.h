@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "planner/import/common/dynamic_axes.h"
-#include "planner/import/common/refusal.h"
+#include "planner/ir/refusal.h"
 #include "planner/ir/unbound.h"
 
 namespace memplan {

@@ -4,7 +4,7 @@
 
 #include <optional>
 
-#include "planner/import/common/steps.h"
+#include "planner/ir/steps.h"
 
 namespace memplan {
 

@@ -3,7 +3,7 @@
 #include <cmath>
 
 #include "llvm/Support/JSON.h"
-#include "planner/import/common/scalar.h"
+#include "planner/ir/scalar.h"
 
 namespace memplan {
 

@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "llvm/ADT/StringMap.h"
-#include "planner/import/common/refusal.h"
+#include "planner/ir/refusal.h"
 #include "schema/limits.h"
 
 namespace memplan {

@@ -30,13 +30,9 @@ CachedAttention::CachedAttention(Pass& pass, Tensor positions, Tensor lengths)
   pass.Enter("model", "cache_positions", "kept_tokens");
   const Axis& cp = pass.mesh.cp;
   const int64_t count = DivideUp(pass.tokens.count, cp.size);
-  kept_ = pass.Temporary(DType::kI64, {count, pass.recipe.batch});
-  Formula next(DType::kI64);
-  const auto ahead =
-      next(Function::kSub, {pass.ValueOf(cp.member), positions_});
-  next(Function::kAdd, {next(Function::kRemainder, {ahead, cp.size}),
-                        Unsqueeze(pass.Count(count, 0, cp.size), 1)});
-  next.Into(pass, kept_);
+  const Pointwise first = (pass.ValueOf(cp.member) - positions_) % cp.size;
+  kept_ = pass.Compute("", DType::kI64, {count, pass.recipe.batch},
+                       first + Unsqueeze(pass.Count(count, 0, cp.size), 1));
   present_ = pass.Apply(Function::kLt, {kept_, lengths_}, DType::kBool);
 }
 
@@ -53,18 +49,12 @@ const CachedAttention::Addressing& CachedAttention::AddressingFor(
 
   // A token that the row lacks has a slot of its own too, and leaves it as it
   // is.
-  made.slot = pass_.New(".slots", DType::kI64, kept_.shape);
-  Formula place(DType::kI64);
-  const auto position = place(Function::kAdd, {positions_, kept_});
-  const auto outside =
-      place(Function::kNe,
-            {position, place(Function::kClamp, {position, 0, recipe.seq - 1})});
-  const auto slot =
-      place(Function::kRemainder,
-            {place(Function::kDivFloor, {position, cp.size}), made.slots});
-  place(Function::kWhere,
-        {place(Function::kLogicalAnd, {present_, outside}), -1, slot});
-  place.Into(pass_, made.slot);
+  const Pointwise position = positions_ + kept_;
+  const Pointwise slot =
+      Pointwise(Function::kDivFloor, {position, cp.size}) % made.slots;
+  made.slot = pass_.Compute(".slots", DType::kI64, kept_.shape,
+                            Choose(IsWithin(position, 0, recipe.seq), slot,
+                                   Choose(present_, -1, slot)));
 
   // Slots that this request has not written lie further back than its first
   // token, so whatever an earlier one left there is hidden.
@@ -74,15 +64,10 @@ const CachedAttention::Addressing& CachedAttention::AddressingFor(
   const Tensor query = pass_.Apply(
       Function::kAdd, {ViewAs(positions_, {recipe.batch, 1, 1, 1}), token},
       DType::kI64);
-  const Tensor reach = pass_.New(".reach", DType::kI64, query.shape);
-  Formula limit(DType::kI64);
-  const auto real =
-      limit(Function::kLt, {token, ViewAs(lengths_, {recipe.batch, 1, 1, 1})});
-  limit(Function::kMul,
-        {real, limit(Function::kMinimum,
-                     {limit(Function::kAdd, {query, 1}), window})});
-  limit.Into(pass_, reach);
-
+  const Tensor reach =
+      pass_.Compute(".reach", DType::kI64, query.shape,
+                    Choose(token < ViewAs(lengths_, {recipe.batch, 1, 1, 1}),
+                           {Function::kMinimum, {query + 1, window}}, 0));
   const Tensor key = pass_.Apply(
       Function::kAdd,
       {pass_.Count(made.slots, 0, cp.size), pass_.ValueOf(cp.member)},
@@ -90,14 +75,10 @@ const CachedAttention::Addressing& CachedAttention::AddressingFor(
   const int64_t period = made.slots * cp.size;
   const Tensor wrapped =
       pass_.Apply(Function::kRemainder, {query, period}, DType::kI64);
-  made.mask =
-      pass_.New(".mask", DType::kBool, {recipe.batch, 1, queries, made.slots});
-  Formula sees(DType::kI64);
-  const auto back = sees(Function::kSub, {wrapped, key});
-  sees(Function::kLt,
-       {sees(Function::kMulAdd, {back, sees(Function::kLt, {back, 0}), period}),
-        reach});
-  sees.Into(pass_, made.mask);
+  const Pointwise back = wrapped - key;
+  made.mask = pass_.Compute(".mask", DType::kBool,
+                            {recipe.batch, 1, queries, made.slots},
+                            Choose(back < 0, back + period, back) < reach);
   return made;
 }
 

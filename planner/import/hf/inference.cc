@@ -74,10 +74,8 @@ EntryPoint WriteCached(Stage& stage, const char* name, Tokens tokens) {
   if (!hidden) return entry;
 
   pass.Enter("model", "select", "last_token");
-  const Tensor last = pass.Temporary(DType::kI64, lengths.shape);
-  Formula before(DType::kI64);
-  before(Function::kMaximum, {before(Function::kSub, {lengths, 1}), 0});
-  before.Into(pass, last);
+  const Tensor last = pass.Compute("", DType::kI64, lengths.shape,
+                                   {Function::kMaximum, {lengths - 1, 0}});
   const Tensor logits = LogitsOfToken(pass, *hidden, last, tokens.count);
   if (pass.recipe.last_logits || tokens.count == 1) {
     AddLogits(pass, logits, std::nullopt);

@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "llvm/Support/JSON.h"
-#include "planner/import/common/refusal.h"
+#include "planner/ir/refusal.h"
 
 namespace memplan::hf {
 

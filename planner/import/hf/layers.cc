@@ -202,13 +202,10 @@ Rotation RotationAt(Pass& pass, const Tensor& positions) {
   const auto table = [&](const char* name, Function function,
                          const Tensor& of) {
     pass.Enter("model.rotary_emb", "rope", name);
-    Formula factor(DType::kF32);
-    const auto unit = factor(function, {factor(Function::kMul, {at, of})});
-    if (rope.magnitude != 1) factor(Function::kMul, {unit, rope.magnitude});
-    Tensor y = pass.Temporary(pass.recipe.dtype, {at.shape[0], at.shape[1], 1,
-                                                  of.shape[0], of.shape[1]});
-    factor.Into(pass, y);
-    return y;
+    const Pointwise unit(function, {at * of});
+    return pass.Compute("", pass.recipe.dtype,
+                        {at.shape[0], at.shape[1], 1, of.shape[0], of.shape[1]},
+                        rope.magnitude == 1 ? unit : unit * rope.magnitude);
   };
   return {table("cos", Function::kCos, Slice(frequencies, 0, 1, 1)),
           table("sin", Function::kSin, frequencies)};
@@ -275,13 +272,11 @@ Tensor LogitsOfToken(Pass& pass, const Tensor& hidden, const Tensor& wanted,
 Tensor WithoutPadding(Pass& pass, const Tensor& logits) {
   const int64_t width = logits.shape.back();
   if (width * pass.mesh.tp.size == pass.config.vocabulary) return logits;
-  const Tensor real = pass.New(".real", DType::kBool, {width});
-  Formula test(DType::kI64);
-  test(Function::kLt,
-       {test(Function::kAdd,
-             {pass.Count(width), pass.ValueOf(pass.mesh.tp.member, width)}),
-        pass.config.vocabulary});
-  test.Into(pass, real);
+  const Tensor column = pass.Count(width);
+  const Tensor real =
+      pass.Compute(".real", DType::kBool, {width},
+                   column + pass.ValueOf(pass.mesh.tp.member, width) <
+                       pass.config.vocabulary);
   return pass.Apply(Function::kWhere,
                     {real, logits, -std::numeric_limits<double>::infinity()},
                     logits.dtype);

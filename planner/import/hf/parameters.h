@@ -9,7 +9,7 @@
 
 #include "planner/import/hf/checkpoint.h"
 #include "planner/import/hf/mesh.h"
-#include "planner/transform/node_writer.h"
+#include "planner/ir/node_writer.h"
 
 namespace memplan::hf {
 

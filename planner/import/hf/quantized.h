@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "planner/import/hf/config.h"
-#include "planner/transform/node_writer.h"
+#include "planner/ir/node_writer.h"
 
 namespace memplan::hf {
 

@@ -15,15 +15,12 @@ Tensor SequencePositions(Pass& pass) {
   const Axis& cp = pass.mesh.cp;
   if (cp.size == 1) return Unsqueeze(pass.Count(pass.tokens.local), 1);
   const int64_t chunk = pass.tokens.local / 2;
-  const Tensor positions = pass.Temporary(DType::kI64, {2, chunk});
   // The chunks start at r and at 2C - 1 - r times their length.
-  Formula at(DType::kI64);
-  const auto start =
-      at(Function::kMulAdd,
-         {Unsqueeze(pass.Count(2, 0, (2 * cp.size - 1) * chunk), 1),
-          Unsqueeze(pass.Count(2, 1, -2), 1), pass.ValueOf(cp.member, chunk)});
-  at(Function::kAdd, {start, pass.Count(chunk)});
-  at.Into(pass, positions);
+  const Tensor base = Unsqueeze(pass.Count(2, 0, (2 * cp.size - 1) * chunk), 1);
+  const Tensor sign = Unsqueeze(pass.Count(2, 1, -2), 1);
+  const Pointwise start = base + sign * pass.ValueOf(cp.member, chunk);
+  const Tensor positions =
+      pass.Compute("", DType::kI64, {2, chunk}, start + pass.Count(chunk));
   return ViewAs(positions, {2 * chunk, 1});
 }
 

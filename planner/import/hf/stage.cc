@@ -95,20 +95,12 @@ Tensor Pass::Take(const Tensor& table, const Tensor& wanted) {
 
 Tensor Pass::TakeOwn(const Tensor& table, const Tensor& wanted,
                      const Tensor& first, int64_t limit) {
-  const Scalar last = table.shape.back() - 1;
-  const Tensor index = New(".index", DType::kI64, wanted.shape);
-  Formula find(DType::kI64);
-  const auto nearest =
-      find(Function::kClamp, {find(Function::kSub, {wanted, first}), 0, last});
-  const auto known = find(
-      Function::kEq, {wanted, find(Function::kClamp, {wanted, 0, limit - 1})});
-  find(Function::kWhere, {known, nearest, -1});
-  find.Into(*this, index);
-
-  const Tensor own = New(".own", DType::kBool, wanted.shape);
-  Formula test(DType::kI64);
-  test(Function::kEq, {wanted, test(Function::kAdd, {index, first})});
-  test.Into(*this, own);
+  const Pointwise nearest(Function::kClamp,
+                          {wanted - first, 0, table.shape.back() - 1});
+  const Tensor index = Compute(".index", DType::kI64, wanted.shape,
+                               Choose(IsWithin(wanted, 0, limit), nearest, -1));
+  const Tensor own = Compute(".own", DType::kBool, wanted.shape,
+                             {Function::kEq, {wanted, index + first}});
   return Apply(Function::kWhere, {own, Take(table, index), 0}, table.dtype);
 }
 

@@ -4,9 +4,9 @@
 #include <bit>
 #include <utility>
 
-#include "planner/import/common/refusal.h"
 #include "planner/import/common/storages.h"
 #include "planner/import/onnx/external_data.h"
+#include "planner/ir/refusal.h"
 #include "schema/limits.h"
 
 namespace memplan::onnx {

@@ -7,8 +7,8 @@
 #include <vector>
 
 #include "llvm/ADT/StringRef.h"
-#include "planner/import/common/steps.h"
 #include "planner/import/onnx/type.h"
+#include "planner/ir/steps.h"
 
 namespace memplan::onnx {
 

@@ -5,7 +5,7 @@
 #include <set>
 #include <utility>
 
-#include "planner/import/common/refusal.h"
+#include "planner/ir/refusal.h"
 #include "runtime/cpu/cpu_backend.h"
 
 namespace memplan::onnx {

@@ -5,8 +5,8 @@
 #include <map>
 #include <vector>
 
-#include "planner/import/common/scalar.h"
 #include "planner/ir/graph.h"
+#include "planner/ir/scalar.h"
 
 namespace memplan::onnx {
 

@@ -4,8 +4,8 @@
 #include <utility>
 
 #include "llvm/ADT/STLExtras.h"
-#include "planner/import/common/refusal.h"
 #include "planner/import/onnx/expression.h"
+#include "planner/ir/refusal.h"
 
 namespace memplan::onnx {
 namespace {

@@ -4,7 +4,7 @@
 #include <filesystem>
 #include <fstream>
 
-#include "planner/import/common/refusal.h"
+#include "planner/ir/refusal.h"
 
 namespace memplan::onnx {
 namespace {

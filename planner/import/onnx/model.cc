@@ -10,8 +10,8 @@
 #include "llvm/ADT/STLExtras.h"
 #include "llvm/Support/JSON.h"
 #include "llvm/Support/MemoryBuffer.h"
-#include "planner/import/common/refusal.h"
 #include "planner/import/onnx/type.h"
+#include "planner/ir/refusal.h"
 #include "schema/onnx/model.pb.h"
 
 namespace memplan::onnx {

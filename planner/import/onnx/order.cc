@@ -3,8 +3,8 @@
 #include <utility>
 
 #include "llvm/ADT/StringMap.h"
-#include "planner/import/common/refusal.h"
 #include "planner/import/onnx/model.h"
+#include "planner/ir/refusal.h"
 
 namespace memplan::onnx {
 namespace {

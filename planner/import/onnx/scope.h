@@ -5,8 +5,8 @@
 #include <optional>
 #include <string>
 
-#include "planner/import/common/refusal.h"
 #include "planner/import/onnx/builder.h"
+#include "planner/ir/refusal.h"
 
 namespace memplan::onnx {
 

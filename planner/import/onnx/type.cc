@@ -1,6 +1,6 @@
 #include "planner/import/onnx/type.h"
 
-#include "planner/import/common/refusal.h"
+#include "planner/ir/refusal.h"
 
 namespace memplan::onnx {
 namespace {

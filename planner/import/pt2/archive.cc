@@ -7,7 +7,7 @@
 
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/FileSystem.h"
-#include "planner/import/common/refusal.h"
+#include "planner/ir/refusal.h"
 #include "schema/limits.h"
 
 namespace memplan::pt2 {

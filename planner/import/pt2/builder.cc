@@ -5,8 +5,8 @@
 #include <utility>
 
 #include "llvm/ADT/STLExtras.h"
-#include "planner/import/common/steps.h"
 #include "planner/import/common/storages.h"
+#include "planner/ir/steps.h"
 #include "schema/limits.h"
 
 namespace memplan::pt2 {

@@ -4,8 +4,8 @@
 #include <optional>
 #include <vector>
 
-#include "planner/import/common/steps.h"
 #include "planner/import/pt2/builder.h"
+#include "planner/ir/steps.h"
 
 namespace memplan::pt2 {
 

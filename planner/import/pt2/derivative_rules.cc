@@ -4,8 +4,8 @@
 #include <numbers>
 
 #include "planner/import/pt2/emit.h"
-#include "planner/import/pt2/pointwise.h"
 #include "planner/import/pt2/rules.h"
+#include "planner/ir/pointwise.h"
 
 namespace memplan::pt2 {
 namespace {

@@ -1,8 +1,8 @@
 // The steps that rules are made of.
 #pragma once
 
-#include "planner/import/common/steps.h"
 #include "planner/import/pt2/call.h"
+#include "planner/ir/steps.h"
 
 namespace memplan::pt2 {
 

@@ -7,7 +7,7 @@
 #include "llvm/ADT/ArrayRef.h"
 #include "llvm/ADT/STLExtras.h"
 #include "llvm/ADT/StringExtras.h"
-#include "planner/import/common/refusal.h"
+#include "planner/ir/refusal.h"
 
 namespace memplan::pt2 {
 namespace {

@@ -10,7 +10,7 @@
 
 #include "llvm/ADT/ArrayRef.h"
 #include "llvm/ADT/StringRef.h"
-#include "planner/import/common/scalar.h"
+#include "planner/ir/scalar.h"
 
 namespace memplan::pt2 {
 

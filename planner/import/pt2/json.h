@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "llvm/ADT/StringRef.h"
-#include "planner/import/common/refusal.h"
+#include "planner/ir/refusal.h"
 
 namespace memplan::pt2 {
 

@@ -2,8 +2,8 @@
 
 #include "planner/import/pt2/emit.h"
 #include "planner/import/pt2/gradients.h"
-#include "planner/import/pt2/pointwise.h"
 #include "planner/import/pt2/rules.h"
+#include "planner/ir/pointwise.h"
 
 namespace memplan::pt2 {
 namespace {

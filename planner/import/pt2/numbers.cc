@@ -1,7 +1,7 @@
 #include "planner/import/pt2/numbers.h"
 
 #include "llvm/ADT/STLExtras.h"
-#include "planner/import/common/steps.h"
+#include "planner/ir/steps.h"
 
 namespace memplan::pt2 {
 namespace {

@@ -12,9 +12,9 @@
 
 #include "llvm/ADT/StringMap.h"
 #include "llvm/ADT/StringRef.h"
-#include "planner/import/common/scalar.h"
 #include "planner/import/pt2/archive.h"
 #include "planner/ir/graph.h"
+#include "planner/ir/scalar.h"
 
 namespace memplan::pt2 {
 

@@ -5,8 +5,8 @@
 
 #include "llvm/ADT/STLExtras.h"
 #include "planner/import/common/arms.h"
-#include "planner/import/common/steps.h"
 #include "planner/import/pt2/lower.h"
+#include "planner/ir/steps.h"
 
 namespace memplan::pt2 {
 namespace {

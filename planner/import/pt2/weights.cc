@@ -5,7 +5,7 @@
 #include <span>
 #include <vector>
 
-#include "planner/import/common/refusal.h"
+#include "planner/ir/refusal.h"
 
 namespace memplan::pt2 {
 namespace {

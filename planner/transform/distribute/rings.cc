@@ -4,7 +4,7 @@
 #include <optional>
 #include <utility>
 
-#include "planner/transform/node_writer.h"
+#include "planner/ir/node_writer.h"
 
 namespace memplan {
 namespace {
@@ -153,16 +153,11 @@ class RingWriter {
   void Merge(const Tensor& part, const Tensor& part_total, const Tensor& sum,
              const Tensor& total) {
     const Tensor share = Like(total, DType::kF32, ".share");
-    Formula weigh(DType::kF32);
-    weigh(Function::kSigmoid, {weigh(Function::kSub, {part_total, total})});
-    weigh.Into(out_, share);
+    const Pointwise excess = Pointwise(part_total) - total;
+    Pointwise(Function::kSigmoid, {excess}).Store(out_, share);
     Map(out_, Function::kLerp, {sum, part, Unsqueeze(share, 3)}, sum);
-    Formula add(DType::kF32);
-    const auto excess = add(Function::kSub, {part_total, total});
-    add(Function::kAdd,
-        {total, add(Function::kSoftplus,
-                    {excess, Scalar(1.0), Scalar(kSoftplusThreshold)})});
-    add.Into(out_, total);
+    (total + Pointwise(Function::kSoftplus, {excess, 1, kSoftplusThreshold}))
+        .Store(out_, total);
   }
 
   void Attend(const ChunkPair& pair, const KeyBlock& block, const Tensor& sums,

@@ -71,7 +71,7 @@ void SizeBlockGather(Call& call) {
   call.Declare(0, call.TypeOf(2), shape);
 }
 
-int64_t DivideUp(int64_t whole, int64_t part) {
+int64_t GroupCount(int64_t whole, int64_t part) {
   if (part <= 0) Refuse("its group_size must be positive");
   return CheckedAdd(whole, part - 1) / part;
 }
@@ -89,10 +89,10 @@ void SizePack(Call& call) {
       values = CheckedMul(values, radix);
     }
     bits = llvm::Log2_64_Ceil(values);
-    extent = DivideUp(extent, call.Int("group_size"));
+    extent = GroupCount(extent, call.Int("group_size"));
   }
   const Type word = TypeAttribute(call, "output_type", DType::kU8);
-  extent = DivideUp(CheckedMul(extent, bits), word.bits());
+  extent = GroupCount(CheckedMul(extent, bits), word.bits());
   call.Declare(0, word, shape);
 }
 

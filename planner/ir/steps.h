@@ -6,9 +6,9 @@
 #include <variant>
 #include <vector>
 
-#include "planner/import/common/refusal.h"
-#include "planner/import/common/scalar.h"
 #include "planner/ir/graph.h"
+#include "planner/ir/refusal.h"
+#include "planner/ir/scalar.h"
 
 namespace memplan {
 

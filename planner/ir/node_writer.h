@@ -4,11 +4,11 @@
 #include <cstdint>
 #include <optional>
 #include <string>
-#include <variant>
 #include <vector>
 
-#include "planner/import/common/steps.h"
 #include "planner/ir/graph.h"
+#include "planner/ir/pointwise.h"
+#include "planner/ir/steps.h"
 
 namespace memplan {
 
@@ -42,6 +42,10 @@ class NodeWriter : public Emitter {
 
   // The result has the shape that the inputs broadcast to.
   Tensor Apply(Function function, std::vector<Input> inputs, DType dtype);
+
+  // A new tensor, as New names it. An integer or a bool is computed exactly.
+  Tensor Compute(const char* suffix, DType dtype, const Dims& shape,
+                 const Pointwise& value);
 
   // first, first + step, and so on, as i64.
   Tensor Count(int64_t count, int64_t first = 0, int64_t step = 1);
@@ -77,30 +81,6 @@ class NodeWriter : public Emitter {
   std::vector<Node>* nodes_;
   OriginId origin_{};
   BufferRole role_ = BufferRole::kActivation;
-};
-
-// Elementwise functions in one kChain step, whose values take no memory.
-class Formula {
- public:
-  // The result of an earlier call.
-  enum class Result : uint8_t {};
-  using Argument = std::variant<Tensor, Scalar, Result>;
-
-  explicit Formula(DType compute) : compute_(compute) {}
-
-  Result operator()(Function function, std::vector<Argument> arguments);
-
-  // Stores the last result. The tensors broadcast to `y`.
-  void Into(Emitter& out, const Tensor& y) const;
-
- private:
-  struct Use {
-    Function function;
-    std::vector<Argument> arguments;
-  };
-
-  DType compute_;
-  std::vector<Use> uses_;
 };
 
 // A view that must exist.

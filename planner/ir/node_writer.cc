@@ -1,7 +1,6 @@
-#include "planner/transform/node_writer.h"
+#include "planner/ir/node_writer.h"
 
 #include <algorithm>
-#include <array>
 #include <utility>
 
 #include "llvm/ADT/STLExtras.h"
@@ -53,6 +52,17 @@ Tensor NodeWriter::Apply(Function function, std::vector<Input> inputs,
   }
   Tensor y = Temporary(dtype, shape);
   Map(*this, function, std::move(inputs), y);
+  return y;
+}
+
+Tensor NodeWriter::Compute(const char* suffix, DType dtype, const Dims& shape,
+                           const Pointwise& value) {
+  Tensor y = New(suffix, dtype, shape);
+  if (IsFloat(dtype)) {
+    value.Store(*this, y);
+  } else {
+    value.StoreExact(*this, y);
+  }
   return y;
 }
 
@@ -117,48 +127,6 @@ void NodeWriter::Exchange(uint32_t communicator,
     }
   }
   if (!node.operands.empty()) Append(std::move(node));
-}
-
-Formula::Result Formula::operator()(Function function,
-                                    std::vector<Argument> arguments) {
-  uses_.push_back({function, std::move(arguments)});
-  return static_cast<Result>(uses_.size() - 1);
-}
-
-void Formula::Into(Emitter& out, const Tensor& y) const {
-  std::vector<Tensor> tensors;
-  size_t literals = 0;
-  for (const Use& use : uses_) {
-    for (const Argument& argument : use.arguments) {
-      literals += std::holds_alternative<Scalar>(argument) ? 1 : 0;
-      const Tensor* x = std::get_if<Tensor>(&argument);
-      if (x != nullptr && !llvm::is_contained(tensors, *x))
-        tensors.push_back(*x);
-    }
-  }
-  Attributes attributes{.compute = compute_};
-  const auto number_of = [&](const Argument& argument) -> size_t {
-    if (const Tensor* x = std::get_if<Tensor>(&argument)) {
-      return llvm::find(tensors, *x) - tensors.begin();
-    }
-    if (const Scalar* number = std::get_if<Scalar>(&argument)) {
-      attributes.literals.emplace_back(number->integer, number->real, 0);
-      return tensors.size() + attributes.literals.size() - 1;
-    }
-    return tensors.size() + literals + Index(std::get<Result>(argument));
-  };
-  for (const Use& use : uses_) {
-    std::array<uint8_t, 3> numbers = {};
-    std::ranges::transform(use.arguments, numbers.begin(), number_of);
-    attributes.links.emplace_back(use.function, false, compute_, numbers[0],
-                                  numbers[1], numbers[2]);
-  }
-  std::vector<Operand> operands;
-  operands.reserve(tensors.size() + 1);
-  for (const Tensor& x : tensors)
-    operands.push_back(Read(Must(Broadcast(x, y.shape))));
-  operands.push_back(Write(y));
-  out.Emit(Op::kChain, std::move(attributes), std::move(operands));
 }
 
 Tensor Reverse(Tensor x, size_t axis) {

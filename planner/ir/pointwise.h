@@ -1,13 +1,14 @@
 // Formulas of several elementwise functions that take one step and no memory.
 #pragma once
 
+#include <concepts>
 #include <memory>
 #include <utility>
 #include <vector>
 
-#include "planner/import/common/steps.h"
+#include "planner/ir/steps.h"
 
-namespace memplan::pt2 {
+namespace memplan {
 
 // Copies share their parts, and a part that is used twice is computed once.
 class Pointwise {
@@ -15,15 +16,20 @@ class Pointwise {
   // These are implicit so that formulas can be written with plain operands.
   Pointwise(Tensor x);
   Pointwise(double number);
+  template <std::integral T>
+  Pointwise(T number) : Pointwise(static_cast<double>(number)) {}
   Pointwise(Function function, std::vector<Pointwise> arguments);
 
   // Emits y = this, which must apply a function. Tensors broadcast to y, a
   // float. Intermediate values are f32, or f64 if any tensor is.
   void Store(Emitter& call, const Tensor& y) const;
+  // The same in i64, for a y of any type. Numbers must be below 2^53.
+  void StoreExact(Emitter& call, const Tensor& y) const;
 
  private:
   struct Part;
 
+  void StoreIn(DType compute, Emitter& call, const Tensor& y) const;
   void CollectParts(std::vector<const Part*>& parts) const;
 
   std::shared_ptr<const Part> part_;
@@ -34,7 +40,14 @@ Pointwise operator-(Pointwise a, Pointwise b);
 Pointwise operator*(Pointwise a, Pointwise b);
 Pointwise operator/(Pointwise a, Pointwise b);
 
+// With the sign of b.
+Pointwise operator%(Pointwise a, Pointwise b);
+Pointwise operator<(Pointwise a, Pointwise b);
+
+// Whether low <= x < high.
+Pointwise IsWithin(const Pointwise& x, int64_t low, int64_t high);
+
 // condition ? a : b
 Pointwise Choose(Pointwise condition, Pointwise a, Pointwise b);
 
-}  // namespace memplan::pt2
+}  // namespace memplan

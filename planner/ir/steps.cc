@@ -1,4 +1,4 @@
-#include "planner/import/common/steps.h"
+#include "planner/ir/steps.h"
 
 #include <algorithm>
 #include <array>

@@ -1,4 +1,4 @@
-#include "planner/import/pt2/pointwise.h"
+#include "planner/ir/pointwise.h"
 
 #include <algorithm>
 #include <array>
@@ -7,7 +7,7 @@
 
 #include "llvm/ADT/STLExtras.h"
 
-namespace memplan::pt2 {
+namespace memplan {
 
 // A tensor, a function of arguments, or else a number.
 struct Pointwise::Part {
@@ -52,11 +52,18 @@ void Pointwise::CollectParts(std::vector<const Part*>& parts) const {
 
 void Pointwise::Store(Emitter& call, const Tensor& y) const {
   Require(IsFloat(y.dtype));
+  StoreIn(y.dtype == DType::kF64 ? DType::kF64 : DType::kF32, call, y);
+}
+
+void Pointwise::StoreExact(Emitter& call, const Tensor& y) const {
+  StoreIn(DType::kI64, call, y);
+}
+
+void Pointwise::StoreIn(DType compute, Emitter& call, const Tensor& y) const {
   std::vector<const Part*> parts;
   CollectParts(parts);
   std::ranges::stable_sort(parts, {}, &Part::section);
-  Attributes attributes;
-  if (y.dtype == DType::kF64) attributes.compute = DType::kF64;
+  Attributes attributes{.compute = compute};
   std::vector<Operand> operands;
   for (const Part* part : parts) {
     if (part->tensor) {
@@ -101,8 +108,20 @@ Pointwise operator/(Pointwise a, Pointwise b) {
   return {Function::kDiv, {std::move(a), std::move(b)}};
 }
 
+Pointwise operator%(Pointwise a, Pointwise b) {
+  return {Function::kRemainder, {std::move(a), std::move(b)}};
+}
+
+Pointwise operator<(Pointwise a, Pointwise b) {
+  return {Function::kLt, {std::move(a), std::move(b)}};
+}
+
+Pointwise IsWithin(const Pointwise& x, int64_t low, int64_t high) {
+  return {Function::kEq, {x, {Function::kClamp, {x, low, high - 1}}}};
+}
+
 Pointwise Choose(Pointwise condition, Pointwise a, Pointwise b) {
   return {Function::kWhere, {std::move(condition), std::move(a), std::move(b)}};
 }
 
-}  // namespace memplan::pt2
+}  // namespace memplan
