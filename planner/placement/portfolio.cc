@@ -37,7 +37,7 @@ struct Site {
   int64_t size_bytes = INT64_MAX;
   // With a ground, this holds only for the part as it was cut.
   int64_t floor_bytes = 0;
-  std::unique_ptr<Team> team;
+  std::unique_ptr<SearchTeam> team;
   size_t next_member = 0;
   int rounds = 0;
   // The most that a turn has cost.
@@ -181,7 +181,7 @@ class Portfolio {
       Site& site = sites_[index];
       if (site.size_bytes <= std::max(goal_bytes(), site.floor_bytes)) break;
       if (!site.team) {
-        site.team = std::make_unique<Team>(site.part, site.rounds);
+        site.team = std::make_unique<SearchTeam>(site.part, site.rounds);
         work_ += site.team->setup_work();
         expected_work += site.team->setup_work();
       }

@@ -49,7 +49,7 @@ int64_t CountPieces(const Part& part) {
 
 }  // namespace
 
-Team::Team(const Part& part, uint32_t generation)
+SearchTeam::SearchTeam(const Part& part, uint32_t generation)
     : part_(part),
       greedy_(part),
       first_variant_(generation * kLargestTeam),
@@ -59,12 +59,13 @@ Team::Team(const Part& part, uint32_t generation)
       members_(std::clamp<size_t>(kBuffersInHand / part.ids.size(), 2,
                                   kLargestTeam)) {}
 
-int64_t Team::setup_work() const {
+int64_t SearchTeam::setup_work() const {
   return 100 * std::ssize(part_.ids) +
          (searches_completely_ ? kWorkPerPair * pairs_ : 0);
 }
 
-Finding Team::Turn(size_t member, const Standing& standing, int64_t work) {
+Finding SearchTeam::Turn(size_t member, const Standing& standing,
+                         int64_t work) {
   const bool recruited = !members_[member];
   if (recruited) members_[member] = Recruit(member);
   Finding finding = members_[member]->Turn(standing, work);
@@ -76,7 +77,7 @@ Finding Team::Turn(size_t member, const Standing& standing, int64_t work) {
   return finding;
 }
 
-std::unique_ptr<Strategy> Team::Recruit(size_t member) {
+std::unique_ptr<Strategy> SearchTeam::Recruit(size_t member) {
   const auto variant = static_cast<uint32_t>(first_variant_ + member);
   if (!searches_completely_) return MakeLocalSearch(greedy_, variant);
   if (!kRoles[member]) {

@@ -17,10 +17,10 @@ namespace memplan {
 // The most members of a team, and so the most cores that one part keeps busy.
 constexpr size_t kLargestTeam = 16;
 
-class Team {
+class SearchTeam {
  public:
   // Borrows `part`. Each generation searches differently.
-  Team(const Part& part, uint32_t generation);
+  SearchTeam(const Part& part, uint32_t generation);
 
   // What it costs to form, apart from its turns.
   int64_t setup_work() const;
