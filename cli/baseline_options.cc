@@ -5,6 +5,7 @@
 
 #include "cli/arguments.h"
 #include "profiler/report/json.h"
+#include "profiler/report/settings.h"
 #include "schema/error.h"
 
 namespace memplan {
@@ -50,6 +51,20 @@ std::vector<std::string> OverlayPairs(std::vector<std::string> stored,
   return stored;
 }
 
+// Those that were given. The rest follow the configuration again.
+void AddStoredSettings(const llvm::json::Object& stored, Flags& flags) {
+  const llvm::json::Array* given = stored.getArray(kGivenSettingsKey);
+  if (given == nullptr) return;
+  for (const llvm::json::Value& item : *given) {
+    const std::string key = item.getAsString()->str();
+    // A switch that is off is as good as not given.
+    if (stored.getBoolean(key) == false) continue;
+    flags.settings.try_emplace(
+        SettingOfKey(key),
+        StoredText(stored, key).value_or(Format("{0}", *stored.get(key))));
+  }
+}
+
 Flags WithStoredOptions(Flags flags, const llvm::json::Object& stored) {
   const auto is_set = [&](const char* key) {
     const auto value = stored.getBoolean(key);
@@ -85,6 +100,7 @@ Flags WithStoredOptions(Flags flags, const llvm::json::Object& stored) {
   }
   std::ranges::sort(dims);
   flags.dims = OverlayPairs(std::move(dims), flags.dims);
+  AddStoredSettings(stored, flags);
   return flags;
 }
 
@@ -95,6 +111,7 @@ llvm::Expected<Planned> PlanWithFlags(std::span<const InputFile> inputs,
 }
 
 bool FlagSetsOption(const Flags& flags, llvm::StringRef key, bool limited) {
+  if (flags.settings.contains(SettingOfKey(key.str()))) return true;
   const std::pair<const char*, bool> typed[] = {
       {"algorithm", flags.algorithm.has_value()},
       {"alignment", flags.alignment.has_value()},
@@ -136,6 +153,8 @@ llvm::Error CompareOptions(const Flags& flags, llvm::json::Object stored,
   std::ranges::sort(keys);
   const bool limited = static_cast<bool>(stored.getInteger("capacity"));
   for (const std::string& key : keys) {
+    // A flag that repeats a default changes nothing.
+    if (key == kGivenSettingsKey) continue;
     if (used.get(key) == nullptr) {
       notes.push_back(Format(
           "The baseline's option '{0}' is unknown, and is ignored.", key));

@@ -103,7 +103,7 @@ llvm::Error ExplainGrowth(std::span<const InputFile> inputs, const Flags& flags,
                           const Baseline& before, const Baseline& now,
                           GateResult& result) {
   const auto rewritten = [](const Baseline& baseline) {
-    return llvm::any_of(baseline.ranks, [](const RankBaseline& rank) {
+    return llvm::any_of(baseline.runs, [](const RankBaseline& rank) {
       return rank.rewritten_bytes > 0;
     });
   };
@@ -207,7 +207,7 @@ llvm::Error CheckCommand(const Flags& flags, Report& report) {
 
   const Baseline now = CaptureBaseline(planned.plan);
   const Summary summary = Summarize(planned.plan, typed.capacity);
-  result.rank_count = now.ranks.size();
+  result.rank_count = now.CountRanks();
   JudgeLimits(planned.plan, summary, result);
   result.updated = flags.update && result.passed();
   if (flags.update && !result.updated) {
@@ -220,7 +220,7 @@ llvm::Error CheckCommand(const Flags& flags, Report& report) {
   if (!summary.fits() && result.causes.empty()) {
     const uint32_t rank =
         std::ranges::find_if_not(summary.verdicts, &Verdict::fits)->rank;
-    result.causes = ListHeldValues(now.ranks[rank]);
+    result.causes = ListHeldValues(now.OfRank(rank));
     for (GrowthCause& cause : result.causes) cause.ranks = {rank};
   }
   if (!before && result.updated) {

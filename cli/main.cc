@@ -315,7 +315,7 @@ class Grammar {
              "A config, or a dynamic .pt2 (one a rank) or .onnx")
         ->required();
     AddText(sub, "--vary", "DIM", flags_.vary,
-            "batch, seq, or a name that --dim takes")
+            "batch, seq, lanes, or a name that --dim takes")
         ->required();
     AddPlanning(sub);
     sub.get_option("--capacity")->required();

@@ -26,7 +26,7 @@ class FitSearch {
         limits_(options),
         options_(std::move(options)) {
     options_.capacity.reset();
-    options_.dims.push_back({varied.name});
+    if (!varied.is_setting) options_.dims.push_back({varied.name});
     fitted_.dimension = varied.name;
   }
 
@@ -85,7 +85,12 @@ class FitSearch {
   }
 
   llvm::Error Try(int64_t position) {
-    const int64_t value = options_.dims.back().value = varied_.At(position);
+    const int64_t value = varied_.At(position);
+    if (varied_.is_setting) {
+      options_.settings[varied_.name] = std::to_string(value);
+    } else {
+      options_.dims.back().value = value;
+    }
     ++fitted_.trials;
     llvm::Expected<Planned> planned = PlanFiles(files_, options_);
     if (!planned) {
@@ -137,7 +142,7 @@ llvm::Expected<Fitted> Fit(std::span<const InputFile> files,
   }
   // Ranks are exported alike, so the first speaks for all.
   MEMPLAN_ASSIGN_OR_RETURN(const Varied varied,
-                           FindVaried(files[0], vary, options.dims));
+                           FindVaried(files[0], vary, options));
   return FitSearch(files, varied, std::move(options)).Run();
 }
 

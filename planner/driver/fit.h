@@ -1,4 +1,5 @@
-// The largest value of a dynamic dimension at which a model fits a capacity.
+// The largest value of a dynamic dimension, or of a configuration's setting,
+// at which a model fits a capacity.
 #pragma once
 
 #include <cstdint>
@@ -16,7 +17,7 @@ struct Trial {
 };
 
 struct Fitted {
-  // As `--dim` takes it.
+  // As `--dim` takes it, or the setting.
   std::string dimension;
   // Nothing if not even the least value fits.
   std::optional<Trial> largest;
@@ -27,9 +28,10 @@ struct Fitted {
   int trials = 0;
 };
 
-// `vary` is a name that `--dim` takes, or `batch`, `seq` or `context`. The
-// options' capacity only judges: the plans are made without it. Assumes that
-// memory does not fall as the value grows.
+// `vary` is a name that `--dim` takes, or `batch`, `seq` or `context`; for
+// a configuration, those three or `lanes`. The options' capacity only judges:
+// the plans are made without it. Assumes that memory does not fall as the value
+// grows.
 llvm::Expected<Fitted> Fit(std::span<const InputFile> files,
                            const std::string& vary, PlanOptions options);
 

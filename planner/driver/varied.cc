@@ -8,6 +8,7 @@
 #include "llvm/ADT/STLExtras.h"
 #include "llvm/ADT/StringExtras.h"
 #include "planner/driver/read_model.h"
+#include "planner/import/hf/config.h"
 #include "schema/error.h"
 
 namespace memplan {
@@ -20,12 +21,12 @@ constexpr int kLongestGap = 256;
 constexpr int64_t kMostValue = int64_t{1} << 48;
 
 llvm::Expected<std::vector<OpenAxis>> UnboundAxes(
-    const InputFile& file, std::span<const DimBinding> dims) {
-  MEMPLAN_ASSIGN_OR_RETURN(const InputFile::Kind kind, file.Classify());
+    const InputFile& file, InputFile::Kind kind,
+    std::span<const DimBinding> dims) {
   if (kind != InputFile::Kind::kPt2 && kind != InputFile::Kind::kOnnx) {
     return BadInput(
         "its sizes are fixed; `fit` takes a .pt2 or .onnx model with a dynamic "
-        "dimension");
+        "dimension, or a Hugging Face configuration");
   }
   std::vector<OpenAxis> axes;
   MEMPLAN_RETURN_IF_ERROR(llvm::handleErrors(
@@ -117,14 +118,41 @@ llvm::Expected<std::vector<int64_t>> FirstAllowed(
   return allowed;
 }
 
+llvm::Expected<Varied> FindSetting(const InputFile& file,
+                                   const std::string& vary,
+                                   const PlanOptions& options) {
+  const std::string name = vary == "context" ? "seq" : vary;
+  if (name != "batch" && name != "seq" && name != "lanes") {
+    return BadInput(
+        "--vary takes batch, seq or lanes for a configuration, not '{0}'",
+        vary);
+  }
+  if (options.settings.contains(name)) {
+    return BadInput("--vary {0} finds the value of --{1}; leave that flag out",
+                    vary, name);
+  }
+  Varied varied{.name = name, .is_setting = true};
+  varied.rest.least = 2;
+  varied.rest.most = kMostValue;
+  if (name == "seq") {
+    MEMPLAN_ASSIGN_OR_RETURN(const hf::Config config,
+                             hf::ReadConfig(file.text()));
+    varied.rest.most = std::min(config.max_positions, kMostValue);
+  }
+  return varied;
+}
+
 llvm::Expected<Varied> FindIn(const InputFile& file, const std::string& vary,
-                              std::vector<DimBinding> dims) {
-  MEMPLAN_ASSIGN_OR_RETURN(const auto axes, UnboundAxes(file, dims));
+                              const PlanOptions& options) {
+  MEMPLAN_ASSIGN_OR_RETURN(const InputFile::Kind kind, file.Classify());
+  if (kind == InputFile::Kind::kConfig) return FindSetting(file, vary, options);
+  MEMPLAN_ASSIGN_OR_RETURN(const auto axes,
+                           UnboundAxes(file, kind, options.dims));
   MEMPLAN_ASSIGN_OR_RETURN(Varied varied, Resolve(axes, vary));
   Progression& rest = varied.rest;
   rest.most = std::min(rest.most, kMostValue);
   MEMPLAN_ASSIGN_OR_RETURN(const auto allowed,
-                           FirstAllowed(file, varied, std::move(dims)));
+                           FirstAllowed(file, varied, options.dims));
   varied.first = allowed[0];
   rest.least = allowed.size() > 1 ? allowed[1] : allowed[0] + rest.step;
   if (allowed.size() > 2) rest.step = allowed[2] - allowed[1];
@@ -135,8 +163,8 @@ llvm::Expected<Varied> FindIn(const InputFile& file, const std::string& vary,
 
 llvm::Expected<Varied> FindVaried(const InputFile& file,
                                   const std::string& vary,
-                                  std::vector<DimBinding> dims) {
-  llvm::Expected<Varied> varied = FindIn(file, vary, std::move(dims));
+                                  const PlanOptions& options) {
+  llvm::Expected<Varied> varied = FindIn(file, vary, options);
   if (!varied) return WithContext(file.path(), varied.takeError());
   return varied;
 }

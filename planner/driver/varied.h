@@ -7,14 +7,16 @@
 
 #include "llvm/Support/Error.h"
 #include "planner/driver/input_file.h"
+#include "planner/driver/options.h"
 #include "planner/ir/graph.h"
 #include "planner/ir/unbound.h"
 
 namespace memplan {
 
 struct Varied {
-  // As `--dim` takes it.
+  // As `--dim` takes it, or a configuration's setting.
   std::string name;
+  bool is_setting = false;
   // The least value, which need not be in step with the rest.
   int64_t first = 1;
   Progression rest;
@@ -28,10 +30,10 @@ struct Varied {
   }
 };
 
-// `dims` must bind all the other dimensions.
+// The options must bind all the other dimensions.
 llvm::Expected<Varied> FindVaried(const InputFile& file,
                                   const std::string& vary,
-                                  std::vector<DimBinding> dims);
+                                  const PlanOptions& options);
 
 // The message of bad input. Any other error stays one.
 llvm::Expected<std::string> RefusalIn(llvm::Error error);

@@ -7,6 +7,7 @@
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/ADT/StringMap.h"
 #include "profiler/report/json.h"
+#include "profiler/report/settings.h"
 #include "profiler/report/summary.h"
 #include "schema/error.h"
 
@@ -128,6 +129,11 @@ class RankRecorder {
     return {names_.Operator(step), names_.Text(names_.OriginOf(step).code())};
   }
 
+  std::optional<MemoryKind> RoleOfBuffer(uint32_t buffer) const {
+    if (program_.table->roles() == nullptr) return std::nullopt;
+    return DeclaredKind(program_, buffer);
+  }
+
   size_t Join(ValueGroup group) {
     const auto [place, added] =
         by_key_.try_emplace(group.Key(), rank_.groups.size());
@@ -142,7 +148,8 @@ class RankRecorder {
   }
 
   ValueGroup GroupOf(const Tenure& tenure, bool listed) const {
-    ValueGroup group{.bytes = tenure.life->bytes.size(),
+    ValueGroup group{.role = RoleOfBuffer(tenure.life->buffer),
+                     .bytes = tenure.life->bytes.size(),
                      .uses = std::ssize(tenure.uses),
                      .overwritten = tenure.overwritten};
     if (!tenure.producer) group.name = names_.Buffer(tenure.life->buffer);
@@ -218,6 +225,7 @@ class RankRecorder {
       if (buffer.space() != space || buffer.size() == 0) continue;
       LiveValue held{.name = names_.Buffer(i)};
       held.group = Join({.space = space,
+                         .role = RoleOfBuffer(i),
                          .name = FoldLayerNumbers(held.name),
                          .bytes = buffer.size()});
       ++rank_.groups[held.group].at_once;
@@ -261,11 +269,29 @@ std::string FoldLayerNumbers(llvm::StringRef path) {
   return folded;
 }
 
+size_t Baseline::CountRanks() const {
+  size_t count = 0;
+  for (const RankBaseline& run : runs) count += run.rank_count;
+  return count;
+}
+
+const RankBaseline& Baseline::OfRank(uint32_t rank) const {
+  auto run = runs.begin();
+  for (; rank >= run->rank_count; ++run) rank -= run->rank_count;
+  return *run;
+}
+
 Baseline CaptureBaseline(const Plan& plan) {
   Baseline baseline{Printable(plan.root().producer()->string_view()),
                     OptionsJson(plan)};
+  std::optional<uint32_t> previous;
   for (const RankSummary& rank : Summarize(plan).ranks) {
-    baseline.ranks.push_back(RankRecorder(plan, rank).Record());
+    if (HasAxes(plan) &&
+        std::exchange(previous, rank.program) == rank.program) {
+      ++baseline.runs.back().rank_count;
+    } else {
+      baseline.runs.push_back(RankRecorder(plan, rank).Record());
+    }
   }
   return baseline;
 }

@@ -28,6 +28,8 @@ struct StepMark {
 // running in place makes no new one.
 struct ValueGroup {
   Space space = Space::kArena;
+  // Only where a plan gives the buffer a role. Not part of the key.
+  std::optional<MemoryKind> role;
   // Of weights and state, with numbers as '*'; of an input; and of a listed
   // buffer that is alone in its group.
   std::string name;
@@ -72,6 +74,8 @@ struct LiveValue {
 };
 
 struct RankBaseline {
+  // It stands for this many ranks in a row.
+  uint32_t rank_count = 1;
   int64_t arena_bytes = 0;
   int64_t weight_bytes = 0;
   int64_t state_bytes = 0;
@@ -98,7 +102,11 @@ struct Baseline {
   std::string producer;
   // As OptionsJson gives them.
   llvm::json::Object options;
-  std::vector<RankBaseline> ranks;
+  // In the order of their ranks.
+  std::vector<RankBaseline> runs;
+
+  size_t CountRanks() const;
+  const RankBaseline& OfRank(uint32_t rank) const;
 };
 
 Baseline CaptureBaseline(const Plan& plan);

@@ -6,6 +6,7 @@
 
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/ConvertUTF.h"
+#include "profiler/report/settings.h"
 #include "schema/error.h"
 #include "schema/limits.h"
 
@@ -14,7 +15,9 @@ namespace {
 
 namespace json = llvm::json;
 
-constexpr int64_t kBaselineVersion = 1;
+// Format 2 adds settings and runs of ranks. A file without them is written as
+// format 1, which older releases read.
+constexpr int64_t kBaselineVersion = 2;
 constexpr const char* kVersionKey = "memplan_baseline";
 // For each rank. It bounds the file for a list of a million buffers.
 constexpr size_t kMostGroupsStored = 2000;
@@ -84,6 +87,10 @@ std::string RankBlock(const RankBaseline& rank) {
       Format("\"weight_bytes\": {0}", rank.weight_bytes),
       Format("\"state_bytes\": {0}", rank.state_bytes),
       Format("\"lower_bound_bytes\": {0}", rank.lower_bound_bytes)};
+  if (rank.rank_count > 1) {
+    members.insert(members.begin(),
+                   Format("\"rank_count\": {0}", rank.rank_count));
+  }
   if (rank.rewritten_bytes > 0) {
     members.push_back(Format("\"rewritten_bytes\": {0}", rank.rewritten_bytes));
     members.push_back(
@@ -163,6 +170,27 @@ class Members {
     }
   }
 
+  // The names in a list, each of which must be a member's key.
+  void Keys(const char* key) const {
+    const json::Value* value = Find(key);
+    if (value == nullptr) return;
+    const json::Array* list = value->getAsArray();
+    if (list == nullptr || !llvm::all_of(*list, [&](const json::Value& item) {
+          const auto name = item.getAsString();
+          return name && Find(*name) != nullptr;
+        })) {
+      Refuse(key, "a list of the keys beside it", value);
+    }
+  }
+
+  uint32_t RankCount(const char* key) const {
+    const int64_t count = Count(key, 1);
+    if (count >= 1 && std::cmp_less_equal(count, kMaxWorldSize))
+      return static_cast<uint32_t>(count);
+    Refuse(key, Format("from 1 to {0}", kMaxWorldSize), Find(key));
+    return 1;
+  }
+
   Members Child(const char* key) const {
     return {Find(key), PathOf(key), *fault_};
   }
@@ -216,6 +244,7 @@ json::Object ReadStoredOptions(const Members& options) {
   for (const char* key : {"arena_budget_min", "as_given", "in_place"}) {
     options.Flag(key);
   }
+  options.Keys(kGivenSettingsKey);
   options.Choice("algorithm", {"auto", "greedy", "none"});
   options.Choice("runtime", {"memplan", "host"});
   options.Choice("weights_in", {"ram", "rom"});
@@ -241,6 +270,7 @@ RankBaseline ReadStoredRank(const Members& stored) {
   }
   const int64_t arena_bytes = stored.Count("arena_bytes");
   RankBaseline rank{
+      .rank_count = stored.RankCount("rank_count"),
       .arena_bytes = arena_bytes,
       .weight_bytes = stored.Count("weight_bytes"),
       .state_bytes = stored.Count("state_bytes"),
@@ -324,15 +354,18 @@ void WriteBaselineJson(const Baseline& baseline, llvm::raw_ostream& out) {
   }
   std::ranges::sort(options);
   std::vector<std::string> ranks;
-  for (const RankBaseline& rank : baseline.ranks) {
+  for (const RankBaseline& rank : baseline.runs) {
     ranks.push_back(RankBlock(rank));
   }
-  out << JsonBlock("{}",
-                   {Format("\"{0}\": {1}", kVersionKey, kBaselineVersion),
-                    "\"producer\": " + JsonText(baseline.producer),
-                    "\"options\": " + JsonBlock("{}", options, 2),
-                    "\"ranks\": " + JsonBlock("[]", ranks, 2)},
-                   0)
+  const bool plain = baseline.CountRanks() == baseline.runs.size() &&
+                     baseline.options.get(kGivenSettingsKey) == nullptr;
+  out << JsonBlock(
+             "{}",
+             {Format("\"{0}\": {1}", kVersionKey, plain ? 1 : kBaselineVersion),
+              "\"producer\": " + JsonText(baseline.producer),
+              "\"options\": " + JsonBlock("{}", options, 2),
+              "\"ranks\": " + JsonBlock("[]", ranks, 2)},
+             0)
       << '\n';
 }
 
@@ -371,9 +404,9 @@ llvm::Expected<Baseline> ReadBaselineJson(llvm::StringRef text) {
   Baseline baseline{root.Text("producer"),
                     ReadStoredOptions(root.Child("options"))};
   for (const Members& rank : root.Items("ranks")) {
-    baseline.ranks.push_back(ReadStoredRank(rank));
+    baseline.runs.push_back(ReadStoredRank(rank));
   }
-  if (fault.empty() && baseline.ranks.empty()) fault = "ranks is empty";
+  if (fault.empty() && baseline.runs.empty()) fault = "ranks is empty";
   if (!fault.empty()) return BadInput("{0}; correct it, {1}", fault, kAfresh);
   return baseline;
 }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <set>
+#include <tuple>
 #include <utility>
 
 #include "llvm/ADT/StringMap.h"
@@ -17,7 +18,13 @@ using Outcome = FigureChange::Outcome;
 // A stored ratio has four decimals.
 constexpr double kLeastFlopsChange = 1e-4;
 
-FigureChange JudgeFigure(uint32_t rank, Figure figure, int64_t before,
+// Ranks that are equal both in the baseline and now.
+struct RankRun {
+  uint32_t first = 0;
+  uint32_t count = 1;
+};
+
+FigureChange JudgeFigure(RankRun ranks, Figure figure, int64_t before,
                          int64_t now, GrowthTolerance tolerance) {
   const int64_t growth = now - before;
   // The margin keeps growth of exactly 0.3% within "0.3%".
@@ -27,21 +34,23 @@ FigureChange JudgeFigure(uint32_t rank, Figure figure, int64_t before,
           tolerance.percent * static_cast<double>(before) * (1 + 1e-15);
   Outcome outcome = tolerated ? Outcome::kTolerated : Outcome::kRegressed;
   if (growth <= 0) outcome = growth < 0 ? Outcome::kImproved : Outcome::kSame;
-  return {rank, figure, before, now, outcome};
+  return {ranks.first, ranks.count, figure, before, now, outcome};
 }
 
 int64_t UnrewrittenPeak(const RankBaseline& rank) {
   return rank.lower_bound_bytes + rank.rewritten_bytes;
 }
 
-std::string RankPrefix(const GateResult& result, uint32_t rank) {
-  return result.rank_count > 1 ? Format("On rank {0}, the", rank) : "The";
+std::string RankPrefix(const GateResult& result, RankRun ranks) {
+  if (result.rank_count == 1) return "The";
+  return Format("On rank{0} {1}, the", ranks.count > 1 ? "s" : "",
+                FormatRankRun(ranks.first, ranks.count));
 }
 
-void CompareRank(uint32_t rank, const RankBaseline& before,
-                 const RankBaseline& now, const llvm::json::Object& options,
-                 GrowthTolerance tolerance, GateResult& result) {
-  FigureChange arena = JudgeFigure(rank, Figure::kArena, before.arena_bytes,
+void CompareRanks(RankRun ranks, const RankBaseline& before,
+                  const RankBaseline& now, const llvm::json::Object& options,
+                  GrowthTolerance tolerance, GateResult& result) {
+  FigureChange arena = JudgeFigure(ranks, Figure::kArena, before.arena_bytes,
                                    now.arena_bytes, tolerance);
   const bool capacity = static_cast<bool>(options.getInteger("capacity"));
   const bool limited = (capacity || options.getInteger("arena_budget")) &&
@@ -55,18 +64,18 @@ void CompareRank(uint32_t rank, const RankBaseline& before,
            before.weight_bytes + before.state_bytes);
   if (limited && relaxed && arena.regressed()) {
     arena.outcome = Outcome::kTolerated;
-    result.notes.push_back(RankPrefix(result, rank) +
+    result.notes.push_back(RankPrefix(result, ranks) +
                            " model needs less, so less was done to meet the "
                            "baseline's limit, and the arena is larger.");
   }
   result.figures.push_back(arena);
-  result.figures.push_back(JudgeFigure(rank, Figure::kWeights,
+  result.figures.push_back(JudgeFigure(ranks, Figure::kWeights,
                                        before.weight_bytes, now.weight_bytes,
                                        tolerance));
-  result.figures.push_back(JudgeFigure(rank, Figure::kState, before.state_bytes,
-                                       now.state_bytes, tolerance));
+  result.figures.push_back(JudgeFigure(
+      ranks, Figure::kState, before.state_bytes, now.state_bytes, tolerance));
   if (limited && (before.rewritten_bytes > 0 || now.rewritten_bytes > 0)) {
-    result.figures.push_back(JudgeFigure(rank, Figure::kUnrewrittenPeak,
+    result.figures.push_back(JudgeFigure(ranks, Figure::kUnrewrittenPeak,
                                          UnrewrittenPeak(before),
                                          UnrewrittenPeak(now), tolerance));
   }
@@ -75,7 +84,7 @@ void CompareRank(uint32_t rank, const RankBaseline& before,
     result.notes.push_back(Format(
         "{0} plan is rewritten more: fusion, tiling and recomputation save {1} "
         "for {2:P} more arithmetic, against {3} for {4:P} in the baseline.",
-        RankPrefix(result, rank), FormatBytes(now.rewritten_bytes),
+        RankPrefix(result, ranks), FormatBytes(now.rewritten_bytes),
         now.extra_flops_ratio, FormatBytes(before.rewritten_bytes),
         before.extra_flops_ratio));
   }
@@ -100,36 +109,52 @@ void CompareFigures(const Baseline& before, const Baseline& now,
         "The baseline is from {0} and this is {1}, which may plan differently.",
         before.producer, now.producer));
   }
-  if (before.ranks.size() != now.ranks.size()) {
+  if (before.CountRanks() != now.CountRanks()) {
     result.conditions.push_back(
         {"ranks", result.updated,
          Format("The number of ranks changed from {0} to {1}",
-                before.ranks.size(), now.ranks.size())});
+                before.CountRanks(), now.CountRanks())});
   }
-  for (uint32_t i = 0; i < std::min(before.ranks.size(), now.ranks.size());
-       ++i) {
-    CompareRank(i, before.ranks[i], now.ranks[i], before.options, tolerance,
-                result);
+  auto old_run = before.runs.begin();
+  auto new_run = now.runs.begin();
+  // Where those two begin.
+  uint32_t old_first = 0;
+  uint32_t new_first = 0;
+  while (old_run != before.runs.end() && new_run != now.runs.end()) {
+    const uint32_t first = std::max(old_first, new_first);
+    const uint32_t old_end = old_first + old_run->rank_count;
+    const uint32_t new_end = new_first + new_run->rank_count;
+    CompareRanks({first, std::min(old_end, new_end) - first}, *old_run,
+                 *new_run, before.options, tolerance, result);
+    if (old_end <= new_end) {
+      old_first = old_end;
+      ++old_run;
+    }
+    if (new_end <= old_end) {
+      new_first = new_end;
+      ++new_run;
+    }
   }
 }
 
 void ExplainRegressions(const Baseline& before, const Baseline& now,
                         GateResult& result) {
-  std::set<std::pair<uint32_t, Space>> regressed;
+  std::set<std::tuple<uint32_t, uint32_t, Space>> regressed;
   for (const FigureChange& figure : result.figures) {
     if (figure.regressed()) {
-      regressed.emplace(figure.rank, SpaceOfFigure(figure.figure));
+      regressed.emplace(figure.rank, figure.rank_count,
+                        SpaceOfFigure(figure.figure));
     }
   }
   llvm::StringMap<size_t> places;
-  for (const auto& [rank, space] : regressed) {
-    const RankBaseline& old_rank = before.ranks[rank];
-    const RankBaseline& new_rank = now.ranks[rank];
+  for (const auto& [rank, count, space] : regressed) {
+    const RankBaseline& old_rank = before.OfRank(rank);
+    const RankBaseline& new_rank = now.OfRank(rank);
     if (space == Space::kArena &&
         new_rank.lower_bound_bytes <= old_rank.lower_bound_bytes &&
         UnrewrittenPeak(new_rank) <= UnrewrittenPeak(old_rank)) {
       result.notes.push_back(
-          RankPrefix(result, rank) +
+          RankPrefix(result, {rank, count}) +
           " live peak did not grow: the buffers are placed less tightly.");
     }
     for (GrowthCause& cause : FindGrowthCauses(old_rank, new_rank, space)) {
@@ -138,7 +163,9 @@ void ExplainRegressions(const Baseline& before, const Baseline& now,
                  cause.added_bytes, cause.now.Key()),
           result.causes.size());
       if (added) result.causes.push_back(std::move(cause));
-      result.causes[place->second].ranks.push_back(rank);
+      for (uint32_t i = 0; i < count; ++i) {
+        result.causes[place->second].ranks.push_back(rank + i);
+      }
     }
   }
   std::ranges::stable_sort(result.causes, {}, [](const GrowthCause& cause) {

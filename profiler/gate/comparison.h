@@ -16,7 +16,7 @@ struct GrowthTolerance {
   double percent = 0;
 };
 
-// One figure of one rank.
+// One figure of a run of equal ranks.
 struct FigureChange {
   // kUnrewrittenPeak is the live peak before fusion, tiling and recomputation.
   // Under a limit they would otherwise absorb a regression.
@@ -24,6 +24,7 @@ struct FigureChange {
   enum class Outcome : uint8_t { kSame, kImproved, kTolerated, kRegressed };
 
   uint32_t rank = 0;
+  uint32_t rank_count = 1;
   Figure figure = Figure::kArena;
   int64_t before_bytes = 0;
   int64_t now_bytes = 0;

@@ -57,8 +57,10 @@ std::string Difference(const FigureChange& figure) {
 }
 
 std::string FigureName(const GateResult& result, const FigureChange& figure) {
-  return (result.rank_count > 1 ? Format("rank {0} ", figure.rank) : "") +
-         FigureLabel(figure);
+  if (result.rank_count == 1) return FigureLabel(figure);
+  return Format("rank{0} {1} {2}", figure.rank_count > 1 ? "s" : "",
+                FormatRankRun(figure.rank, figure.rank_count),
+                FigureLabel(figure));
 }
 
 std::string FigureSentence(const GateResult& result,
@@ -125,10 +127,35 @@ bool InSomeLayer(const GrowthCause& cause) {
   return cause.space != Space::kArena && cause.count < cause.now.count;
 }
 
+// Ends in a space, unless it is empty.
+const char* SubjectNoun(const GrowthCause& cause) {
+  constexpr const char* kNouns[kMemoryKinds] = {
+      "weight ", "parameter ", "gradient ", "optimizer state ",
+      "cache ",  "state ",     "",          "communication buffer "};
+  if (cause.now.role) return kNouns[static_cast<size_t>(*cause.now.role)];
+  if (cause.space == Space::kWeight) return "weight ";
+  return cause.space == Space::kState ? "state " : "";
+}
+
+// "on ranks 0, 1, 8-15".
+std::string NameRanks(const std::vector<uint32_t>& ranks) {
+  std::vector<std::string> runs;
+  size_t first = 0;
+  while (first < ranks.size() && runs.size() < kRanksNamed) {
+    size_t count = 1;
+    while (ranks.size() > kRanksNamed && first + count < ranks.size() &&
+           ranks[first + count] == ranks[first] + count) {
+      ++count;
+    }
+    runs.push_back(FormatRankRun(ranks[first], count));
+    first += count;
+  }
+  return Format("on rank{0} {1}{2}", ranks.size() > 1 ? "s" : "",
+                llvm::join(runs, ", "), first < ranks.size() ? ", ..." : "");
+}
+
 std::string Subject(const GrowthCause& cause) {
-  std::string text = cause.space == Space::kWeight  ? "weight "
-                     : cause.space == Space::kState ? "state "
-                                                    : "";
+  std::string text = SubjectNoun(cause);
   const bool any_layer = InSomeLayer(cause);
   text += Format("{0}'{1}' ({2})", any_layer ? "like " : "",
                  Abridged(any_layer ? cause.now.name : cause.name),
@@ -191,13 +218,7 @@ std::string CausesText(const GateResult& result,
     if (only_rank && !llvm::is_contained(cause.ranks, *only_rank)) continue;
     if (++count > kCausesShown) continue;
     std::vector<std::string> lines = CauseLines(cause);
-    if (result.rank_count > 1) {
-      const size_t named = std::min(cause.ranks.size(), kRanksNamed);
-      lines.push_back(Format(
-          "on rank{0} {1}{2}", named > 1 ? "s" : "",
-          llvm::make_range(cause.ranks.data(), cause.ranks.data() + named),
-          named < cause.ranks.size() ? ", ..." : ""));
-    }
+    if (result.rank_count > 1) lines.push_back(NameRanks(cause.ranks));
     std::string size = (cause.change == CauseChange::kHeld ? "" : "+") +
                        FormatBytes(cause.added_bytes);
     for (const std::string& line : lines) {
@@ -295,6 +316,8 @@ llvm::json::Value CauseJson(const GrowthCause& cause) {
   return llvm::json::Object{
       {"change", kChanges[static_cast<size_t>(cause.change)]},
       {"kind", kSpaces[static_cast<size_t>(cause.space)]},
+      {"role",
+       KnownText(cause.now.role ? MemoryKindName(*cause.now.role) : "")},
       {"ranks", llvm::json::Array(cause.ranks)},
       {"name", cause.name},
       {"count", cause.count},
@@ -397,12 +420,14 @@ void AddGateJson(const GateResult& result, llvm::json::Object& report) {
   for (const FigureChange& figure : result.figures) {
     std::string kind = FigureLabel(figure);
     std::ranges::replace(kind, ' ', '_');
-    figures.push_back(
-        llvm::json::Object{{"rank", figure.rank},
-                           {"kind", std::move(kind)},
-                           {"baseline_bytes", figure.before_bytes},
-                           {"bytes", figure.now_bytes},
-                           {"outcome", OutcomeLabel(figure)}});
+    for (uint32_t i = 0; i < figure.rank_count; ++i) {
+      figures.push_back(
+          llvm::json::Object{{"rank", figure.rank + i},
+                             {"kind", kind},
+                             {"baseline_bytes", figure.before_bytes},
+                             {"bytes", figure.now_bytes},
+                             {"outcome", OutcomeLabel(figure)}});
+    }
   }
   llvm::json::Array causes;
   for (const GrowthCause& cause : result.causes) {

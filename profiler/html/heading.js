@@ -7,7 +7,7 @@ function showHeading(data) {
       .replaceChildren(...data.messages.map(
           ({text, bad}) => element('li', {className: bad ? 'bad' : ''}, text)));
   const missing = data.not_counted;
-  byId('footer').textContent =
+  byId('footer').textContent = data.build +
       `${missing && `Not counted: ${missing}. `}Planned by ${data.producer}.`;
 }
 
@@ -25,8 +25,13 @@ function showFigures(program, measured) {
     figure('As given', program.as_given_bytes),
     unlessZero('Weights', program.weight_bytes),
     unlessZero('State', program.state_bytes),
+    unlessZero('Caches, in the state', program.cache_bytes),
     unlessZero('External inputs', program.external_bytes),
     figure('Total', program.total_bytes),
+    unlessZero('Parameters', program.parameter_bytes),
+    unlessZero('Gradients', program.gradient_bytes),
+    unlessZero('Optimizer', program.optimizer_bytes),
+    unlessZero('Sent in a call', program.sent_bytes),
   ];
   byId('figures').replaceChildren(...figures.filter(Boolean));
 }

@@ -221,8 +221,8 @@ showHeading(data);
 offer(
     byId('rank'),
     data.ranks.map(
-        ({rank, program}) =>
-            `${rank}: ${formatBytes(data.programs[program].total_bytes)}`),
+        ({rank, program, place}) => `${rank}${place && ` (${place})`}: ` +
+            formatBytes(data.programs[program].total_bytes)),
     data.ranks.findIndex(({rank}) => rank === data.first_rank));
 loadRank();
 followTheme(redraw);

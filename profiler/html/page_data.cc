@@ -8,6 +8,7 @@
 #include "llvm/ADT/StringMap.h"
 #include "llvm/Support/JSON.h"
 #include "profiler/report/buffer_facts.h"
+#include "profiler/report/settings.h"
 #include "profiler/report/summary.h"
 #include "profiler/report/text.h"
 #include "schema/error.h"
@@ -74,6 +75,7 @@ class DataWriter {
       json_.attribute("producer",
                       Printable(plan_.root().producer()->string_view()));
       json_.attribute("not_counted", llvm::join(summary_.not_counted, ", "));
+      json_.attribute("build", DescribeBuild(plan_));
       json_.attribute("first_rank", options.rank);
       json_.attributeArray("messages",
                            [&] { WriteMessages(options, reduced); });
@@ -88,8 +90,10 @@ class DataWriter {
       json_.attributeArray("ranks", [&] {
         for (uint32_t rank = 0; rank < plan_.rank_count(); ++rank) {
           if (!programs.contains(ProgramIndex(plan_, rank))) continue;
-          json_.value(llvm::json::Object{
-              {"rank", rank}, {"program", ProgramIndex(plan_, rank)}});
+          json_.value(
+              llvm::json::Object{{"rank", rank},
+                                 {"program", ProgramIndex(plan_, rank)},
+                                 {"place", DescribeCoordinates(plan_, rank)}});
         }
       });
       json_.attributeObject("programs", [&] {
@@ -162,6 +166,12 @@ class DataWriter {
     Integer("as_given_bytes", figures.as_given_bytes);
     Integer("weight_bytes", figures.weight_bytes);
     Integer("state_bytes", figures.state_bytes);
+    Integer("cache_bytes", figures.cache_bytes);
+    Integer("sent_bytes", figures.sent_bytes.value_or(0));
+    const PeakSplit split = figures.peak_split.value_or(PeakSplit());
+    Integer("parameter_bytes", split.parameters);
+    Integer("gradient_bytes", split.gradients);
+    Integer("optimizer_bytes", split.optimizer);
     Integer("external_bytes", figures.external_bytes);
     Integer("total_bytes", figures.total_bytes);
     json_.attributeArray("pools", [&] {

@@ -44,8 +44,9 @@ class BufferDescriber {
     }
     for (const fb::Step& step : program.steps) {
       const bool collective =
-          step.op() == Op::kOpaque &&
-          IsCollective(program.AttributesOf(step).kernel()->string_view());
+          Communicates(step.op()) ||
+          (step.op() == Op::kOpaque &&
+           IsCollective(program.AttributesOf(step).kernel()->string_view()));
       for (const fb::Operand& operand : program.OperandsOf(step)) {
         See(operand, collective);
       }
@@ -69,8 +70,7 @@ class BufferDescriber {
       facts.shape = DescribeLayout(layout);
       if (seen.communicated) facts.kind = MemoryKind::kCommunication;
     }
-    if (buffer.space() == Space::kWeight) facts.kind = MemoryKind::kWeights;
-    if (buffer.space() == Space::kState) facts.kind = MemoryKind::kState;
+    facts.kind = DeclaredKind(program_, index).value_or(facts.kind);
     return facts;
   }
 
@@ -128,9 +128,37 @@ StepInfo DescribeStep(const Names& names, uint32_t step) {
 }
 
 const char* MemoryKindName(MemoryKind kind) {
-  constexpr const char* kNames[] = {"weights", "state", "activations",
-                                    "communication"};
+  constexpr const char* kNames[kMemoryKinds] = {
+      "weights", "parameters", "gradients",   "optimizer",
+      "cache",   "state",      "activations", "communication"};
   return kNames[static_cast<size_t>(kind)];
+}
+
+std::optional<MemoryKind> DeclaredKind(const Program& program,
+                                       uint32_t buffer) {
+  const Space space = program.buffers[buffer].space();
+  const auto* roles = program.table->roles();
+  switch (roles == nullptr ? fb::Role::kUnknown
+                           : roles->GetEnum<fb::Role>(buffer)) {
+    case fb::Role::kActivation:
+      return MemoryKind::kActivations;
+    case fb::Role::kParameter:
+      return space == Space::kWeight ? MemoryKind::kWeights
+                                     : MemoryKind::kParameters;
+    case fb::Role::kGradient:
+      return MemoryKind::kGradients;
+    case fb::Role::kOptimizer:
+      return MemoryKind::kOptimizer;
+    case fb::Role::kCommunication:
+      return MemoryKind::kCommunication;
+    case fb::Role::kCache:
+      return MemoryKind::kCache;
+    case fb::Role::kUnknown:
+      break;
+  }
+  if (space == Space::kWeight) return MemoryKind::kWeights;
+  if (space == Space::kState) return MemoryKind::kState;
+  return std::nullopt;
 }
 
 bool IsCollective(std::string_view kernel) {

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -28,17 +29,27 @@ struct StepInfo {
 
 StepInfo DescribeStep(const Names& names, uint32_t step);
 
-// Inputs and outputs are activations. Communication is what a collective
-// makes or changes.
+// A buffer's role decides, where the plan has one. Otherwise inputs and outputs
+// are activations, and communication is what a collective makes or changes in
+// the arena. Parameters that never change are weights.
 enum class MemoryKind : uint8_t {
   kWeights,
+  kParameters,
+  kGradients,
+  kOptimizer,
+  kCache,
   kState,
   kActivations,
   kCommunication,
 };
 
-// "weights", "state", "activations" or "communication".
+inline constexpr size_t kMemoryKinds = 8;
+
+// Lower case, such as "weights".
 const char* MemoryKindName(MemoryKind kind);
+
+// Nothing for an arena's or the caller's buffer that has no role.
+std::optional<MemoryKind> DeclaredKind(const Program& program, uint32_t buffer);
 
 // By the name of an opaque operator.
 bool IsCollective(std::string_view kernel);

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "profiler/report/json.h"
+#include "profiler/report/settings.h"
 #include "profiler/report/text.h"
 #include "profiler/verify/names.h"
 #include "schema/error.h"
@@ -41,6 +42,25 @@ const char* LimitOf(const FitResult& result) {
   return state > arena ? "state" : "arena";
 }
 
+const char* DescribeRangeEnd(const FitPoint& largest) {
+  return IsFromConfig(largest.plan)
+             ? "the configuration's max_position_embeddings"
+             : "the end of its exported range";
+}
+
+void PrintRequests(const FitPoint& largest, llvm::raw_ostream& out) {
+  const std::optional<RequestCount> requests = CountRequests(largest.plan);
+  if (!requests) return;
+  out << Format(
+             "That is {0:N} request{1} at once: batch {2:N} x lanes {3:N} x dp "
+             "{4:N}.\n",
+             requests->total(), requests->total() == 1 ? "" : "s",
+             requests->batch, requests->lanes, requests->dp)
+      << Format("Each takes {0} of cache on the fullest rank.\n",
+                FormatBytes(FullestOf(largest).cache_bytes /
+                            requests->on_a_rank()));
+}
+
 void PrintPoints(const FitResult& result, llvm::raw_ostream& out) {
   constexpr const char* kRow = "{0,12}{1,13}{2,13}{3,13}{4,13}  {5}\n";
   out << '\n'
@@ -72,8 +92,11 @@ void PrintFit(const FitResult& result, llvm::raw_ostream& out) {
   out << (result.largest ? Format("The largest {0} that fits is {1:N}", name,
                                   result.largest->value)
                          : Format("No {0} fits", name))
-      << (limit == "range" ? ", the end of its exported range.\n"
-                           : Format(", limited by the {0}.\n", limit));
+      << (limit == "range"
+              ? Format(", {0}.\n", DescribeRangeEnd(*result.largest))
+              : Format(", limited by the {0}.\n", limit));
+  if (result.largest) PrintRequests(*result.largest, out);
+  out << DescribeBuild((result.largest ? result.largest : result.next)->plan);
   PrintPoints(result, out);
   if (result.largest) {
     const FitPoint& largest = *result.largest;
@@ -104,6 +127,10 @@ void AddFitJson(const FitResult& result, llvm::json::Object& report) {
   report["next"] = nullptr;
   report["refusal"] = nullptr;
   if (result.largest) report["value"] = result.largest->value;
+  report["requests"] = nullptr;
+  if (const auto requests = CountRequests(shown.plan)) {
+    report["requests"] = result.largest ? requests->total() : 0;
+  }
   if (!result.refusal.empty()) report["refusal"] = Printable(result.refusal);
   if (!result.next) return;
   const RankSummary& rank = FullestOf(*result.next);

@@ -5,6 +5,7 @@
 
 #include "profiler/report/columns.h"
 #include "profiler/report/peak_text.h"
+#include "profiler/report/settings.h"
 #include "profiler/report/text.h"
 #include "schema/error.h"
 
@@ -33,6 +34,7 @@ class Adviser {
   Adviser(const Plan& plan, const Inspection& inspection)
       : options_(*plan.root().options()),
         program_(plan.ProgramOfRank(inspection.rank.rank)),
+        from_config_(IsFromConfig(plan)),
         inspection_(inspection),
         rank_(inspection.rank),
         live_bytes_(inspection.peak.peak.bytes) {}
@@ -41,6 +43,7 @@ class Adviser {
     OnRewrites();
     OnPlacement();
     OnResidents();
+    OnState();
     OnBuffers();
     OnInputs();
     std::ranges::stable_sort(advice_, std::greater<>(), &Advice::bytes);
@@ -100,6 +103,10 @@ class Adviser {
       const char* remedy =
           IsOurModel() ? "quantise them, or shard them over more ranks."
                        : "if they stay in flash, pass --weights-in rom.";
+      if (from_config_) {
+        remedy =
+            "narrow them with --weight-dtype, or shard them with --tp or --pp.";
+      }
       Add("weights", halves ? wide / 2 : rank_.weight_bytes,
           Format("Weights are {0} of the total; {1}",
                  FormatPercent(rank_.weight_bytes, rank_.total_bytes),
@@ -107,7 +114,15 @@ class Adviser {
                                  FormatBytes(wide / 2))
                         : remedy));
     }
-    if (rank_.state_bytes > rank_.total_bytes / 4) {
+  }
+
+  void OnState() {
+    if (rank_.cache_bytes > rank_.total_bytes / 4) {
+      Add("cache", rank_.cache_bytes,
+          Format("Caches are {0} of the total; narrow them with --kv-dtype, "
+                 "lower --batch, --lanes or --seq, or raise --tp or --pp.",
+                 FormatPercent(rank_.cache_bytes, rank_.total_bytes)));
+    } else if (rank_.state_bytes > rank_.total_bytes / 4 && !from_config_) {
       Add("state", rank_.state_bytes,
           Format("State is {0} of the total. If it is a cache, export a "
                  "shorter or narrower one.",
@@ -180,6 +195,7 @@ class Adviser {
 
   const fb::Options& options_;
   Program program_;
+  bool from_config_;
   const Inspection& inspection_;
   const RankSummary& rank_;
   int64_t live_bytes_;
@@ -191,7 +207,8 @@ class Adviser {
 Inspection InspectRank(const Plan& plan, const RankSummary& rank) {
   Inspection inspection{rank, ExplainPeak(plan, rank.rank)};
   const Peak& peak = inspection.peak;
-  inspection.kinds = RollUpKinds(peak);
+  inspection.kinds = RollUpKinds(plan, rank.rank, peak);
+  inspection.state = GroupState(plan, rank.rank);
   inspection.modules = RollUpModules(plan, rank.rank, peak);
   inspection.lines = GroupByLine(peak);
   inspection.operators = GroupByOperator(peak);

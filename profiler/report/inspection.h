@@ -23,6 +23,7 @@ struct Inspection {
   RankSummary rank;
   Peak peak;
   KindShares kinds;
+  std::vector<StateGroup> state;
   std::vector<ModuleShare> modules;
   std::vector<BufferGroup> lines;
   std::vector<BufferGroup> operators;

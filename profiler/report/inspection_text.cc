@@ -7,6 +7,8 @@
 
 #include "profiler/report/columns.h"
 #include "profiler/report/peak_text.h"
+#include "profiler/report/rank_table.h"
+#include "profiler/report/settings.h"
 #include "profiler/report/text.h"
 #include "schema/error.h"
 
@@ -15,6 +17,7 @@ namespace {
 
 constexpr size_t kAdviceShown = 3;
 constexpr size_t kModulesShown = 8;
+constexpr size_t kStateGroupsShown = 6;
 constexpr size_t kLinesShown = 4;
 constexpr size_t kSummitsShown = 4;
 // What a row has left after its bytes and its percentage.
@@ -49,6 +52,7 @@ class InspectionPrinter {
   void Print() {
     PrintMisses();
     PrintHeadline();
+    out_ << DescribeBuild(plan_);
     PrintAdvice();
     if (summary_.ranks.size() > 1) {
       Heading("By rank; choose one with --rank");
@@ -56,6 +60,7 @@ class InspectionPrinter {
     }
     if (plan_.ProgramOfRank(rank_.rank).table->entry_points()->size() > 0) {
       PrintKinds();
+      PrintState();
     }
     if (!peak_.buffers.empty()) {
       PrintModules();
@@ -173,18 +178,45 @@ class InspectionPrinter {
                FormatBytes(kinds.output_bytes);
     }
     Heading("By kind");
-    PrintKind("weights", rank_.weight_bytes,
-              plan_.root().options()->weights_in_rom() ? "in ROM" : "");
-    PrintKind("state", rank_.state_bytes, "");
-    PrintKind("activations", kinds.activation_bytes, ports);
-    PrintKind("communication", kinds.communication_bytes, "");
-    if (kinds.communication_bytes == 0 &&
+    const bool in_rom = plan_.root().options()->weights_in_rom();
+    for (size_t i = 0; i < kMemoryKinds; ++i) {
+      const auto kind = static_cast<MemoryKind>(i);
+      std::string note = kind == MemoryKind::kActivations ? ports : "";
+      if (kind == MemoryKind::kWeights && in_rom) note = "in ROM";
+      PrintKind(MemoryKindName(kind), kinds[kind], note);
+    }
+    if (kinds[MemoryKind::kCommunication] == 0 &&
         std::ranges::any_of(rank_.opaque_operators, [](const auto& entry) {
           return IsCollective(entry.first);
         })) {
       out_ << ShareCells(0, 0) << "communication, at the peak\n";
     }
     PrintKind("unused", inspection_.unused_bytes(), "gaps in the arena");
+  }
+
+  void PrintState() {
+    const std::vector<StateGroup>& groups = inspection_.state;
+    if (groups.empty()) return;
+    Heading("State, which stays between calls");
+    int64_t rest = 0;
+    for (size_t i = 0; i < groups.size(); ++i) {
+      const StateGroup& group = groups[i];
+      if (i >= kStateGroupsShown) {
+        rest += group.bytes;
+        continue;
+      }
+      const std::string shape = ClipEnd(
+          (group.count > 1 ? Format(", {0:N} of ", group.count) : ", ") +
+              group.shape,
+          2 * kShareColumns / 3);
+      out_ << ShareCells(group.bytes, rank_.state_bytes)
+           << ClipStart(group.name, kShareColumns - ColumnsOf(shape))
+           << llvm::StringRef(shape).rtrim(", ") << '\n';
+    }
+    if (rest > 0) {
+      out_ << ShareCells(rest, rank_.state_bytes)
+           << "the rest; --json lists it\n";
+    }
   }
 
   // Never more than a parent's, so that the rows shown form a tree. Live bytes

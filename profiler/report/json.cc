@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "profiler/report/rewrites.h"
+#include "profiler/report/settings.h"
 #include "profiler/verify/names.h"
 #include "profiler/verify/verify.h"
 
@@ -28,19 +29,30 @@ Value EndingJson(fb::Ending ending) {
   return TextOrNull(kEndings[static_cast<size_t>(ending)]);
 }
 
-List RewritesJson(const RankSummary& rank) {
+List RewritesJson(const RankSummary& rank, bool with_sites) {
   List list;
   for (const RewriteSummary& rewrite : rank.rewrites) {
-    list.push_back(Object{{"kind", WordsFor(rewrite.kind).key},
-                          {"count", std::ssize(rewrite.sites)},
-                          {"sites", List(rewrite.sites)},
-                          {"saved_bytes", rewrite.saved_bytes},
-                          {"extra_flops_ratio", rewrite.extra_flops_ratio}});
+    list.push_back(Object{
+        {"kind", WordsFor(rewrite.kind).key},
+        {"count", std::ssize(*rewrite.sites)},
+        {"sites", with_sites ? Value(List(*rewrite.sites)) : Value(nullptr)},
+        {"saved_bytes", rewrite.saved_bytes},
+        {"extra_flops_ratio", rewrite.extra_flops_ratio}});
   }
   return list;
 }
 
-void AddFigures(const RankSummary& rank, Object& object) {
+Value PeakSplitJson(const std::optional<PeakSplit>& split) {
+  if (!split) return nullptr;
+  return Object{{"parameters", split->parameters},
+                {"gradients", split->gradients},
+                {"optimizer", split->optimizer},
+                {"activations", split->activations},
+                {"communication", split->communication},
+                {"unused", split->unused}};
+}
+
+void AddFigures(const RankSummary& rank, bool with_sites, Object& object) {
   object["as_given_bytes"] = rank.as_given_bytes;
   object["lower_bound_bytes"] = rank.lower_bound_bytes;
   object["arena_bytes"] = rank.arena_bytes;
@@ -53,11 +65,14 @@ void AddFigures(const RankSummary& rank, Object& object) {
   object["applied_bytes"] = OrNull(rank.applied_bytes);
   object["weight_bytes"] = rank.weight_bytes;
   object["state_bytes"] = rank.state_bytes;
+  object["cache_bytes"] = rank.cache_bytes;
+  object["sent_bytes"] = OrNull(rank.sent_bytes);
+  object["peak_split"] = PeakSplitJson(rank.peak_split);
   object["external_bytes"] = rank.external_bytes;
   object["total_bytes"] = rank.total_bytes;
   object["required_bytes"] = rank.required_bytes;
   object["extra_flops_ratio"] = rank.extra_flops_ratio;
-  object["rewrites"] = RewritesJson(rank);
+  object["rewrites"] = RewritesJson(rank, with_sites);
   object["smallest_bytes"] = OrNull(rank.smallest_bytes);
   List opaque;
   for (const auto& [name, count] : rank.opaque_operators) {
@@ -84,21 +99,37 @@ List PoolsJson(const Plan& plan, const Program& program) {
   return pools;
 }
 
-Object RankJson(const Plan& plan, const RankSummary& rank) {
+Object CoordinatesJson(const Plan& plan, uint32_t rank) {
+  const fb::Rank& table = *plan.root().ranks()->Get(rank);
   Object coordinates;
-  auto binding =
-      AsSpan(plan.root().ranks()->Get(rank.rank)->bindings()).begin();
-  for (const fb::Variable& variable : plan.ProgramOfRank(rank.rank).variables) {
+  if (HasAxes(plan)) {
+    for (uint32_t i = 0; i < plan.root().axes()->size(); ++i) {
+      coordinates[Printable(plan.root().axes()->Get(i)->string_view())] =
+          table.coordinates()->Get(i);
+    }
+    return coordinates;
+  }
+  auto binding = AsSpan(table.bindings()).begin();
+  for (const fb::Variable& variable : plan.ProgramOfRank(rank).variables) {
     if (variable.kind() == fb::VariableKind::kRankBinding) {
       coordinates[Printable(plan.string(variable.name()))] = *binding++;
     }
   }
-  // No primitive sends, but an opaque operator might.
+  return coordinates;
+}
+
+Object RankJson(const Plan& plan, const RankSummary& rank, bool with_sites) {
+  const auto& entries = *plan.ProgramOfRank(rank.rank).table->entry_points();
+  Object sent;
+  for (uint32_t i = 0; i < entries.size(); ++i) {
+    sent[Printable(entries[i]->name()->string_view())] =
+        OrNull(rank.sent_by_entry[i]);
+  }
   Object object{{"rank", rank.rank},
-                {"coordinates", std::move(coordinates)},
-                {"sent_bytes",
-                 rank.opaque_operators.empty() ? Value(0) : Value(nullptr)}};
-  AddFigures(rank, object);
+                {"program", rank.program},
+                {"coordinates", CoordinatesJson(plan, rank.rank)},
+                {"sent_bytes_by_entry_point", std::move(sent)}};
+  AddFigures(rank, with_sites, object);
   object["pools"] = PoolsJson(plan, plan.ProgramOfRank(rank.rank));
   return object;
 }
@@ -182,13 +213,25 @@ Object PeakBufferJson(const PeakBuffer& buffer) {
 
 Object KindsJson(const Inspection& inspection) {
   const KindShares& kinds = inspection.kinds;
-  return Object{{"weights", inspection.rank.weight_bytes},
-                {"state", inspection.rank.state_bytes},
-                {"activations", kinds.activation_bytes},
-                {"inputs", kinds.input_bytes},
+  Object object{{"inputs", kinds.input_bytes},
                 {"outputs", kinds.output_bytes},
-                {"communication", kinds.communication_bytes},
                 {"unused", inspection.unused_bytes()}};
+  for (size_t i = 0; i < kMemoryKinds; ++i) {
+    object[MemoryKindName(static_cast<MemoryKind>(i))] = kinds.bytes[i];
+  }
+  return object;
+}
+
+List StateJson(const std::vector<StateGroup>& groups) {
+  List list;
+  for (const StateGroup& group : groups) {
+    list.push_back(Object{{"name", group.name},
+                          {"kind", MemoryKindName(group.kind)},
+                          {"shape", TextOrNull(group.shape)},
+                          {"buffers", group.count},
+                          {"bytes", group.bytes}});
+  }
+  return list;
 }
 
 List ModulesJson(const std::vector<ModuleShare>& modules) {
@@ -255,7 +298,7 @@ Object OptionsJson(const Plan& plan) {
     pools.push_back(Object{{"name", Printable(use.tier->name()->string_view())},
                            {"size", OrNull(use.tier->capacity())}});
   }
-  return Object{
+  Object object{
       {"input_policy", std::move(rules)},
       {"pools", std::move(pools)},
       {"max_allocation", OrNull(options.max_allocation())},
@@ -271,18 +314,23 @@ Object OptionsJson(const Plan& plan) {
       {"capacity", OrNull(options.capacity())},
       {"reserve", options.reserve()},
       {"weights_in", options.weights_in_rom() ? "rom" : "ram"}};
+  AddSettingsJson(plan, object);
+  return object;
 }
 
 void AddSummaryJson(const Plan& plan, const Summary& summary, Object& report) {
-  AddFigures(summary.peak(), report);
+  AddFigures(summary.peak(), /*with_sites=*/true, report);
   report["producer"] = Printable(plan.root().producer()->string_view());
   report["format_version"] = plan.root().format_version();
   report["peak_rank"] = summary.peak_rank;
   report["not_counted"] = List(summary.not_counted);
 
   List ranks;
+  // A thousand ranks would repeat each of a program's thousands of sites.
+  std::vector<bool> listed(plan.program_count());
   for (const RankSummary& rank : summary.ranks) {
-    ranks.push_back(RankJson(plan, rank));
+    ranks.push_back(RankJson(plan, rank, !listed[rank.program]));
+    listed[rank.program] = HasAxes(plan);
   }
   report["ranks"] = std::move(ranks);
 
@@ -294,6 +342,7 @@ void AddSummaryJson(const Plan& plan, const Summary& summary, Object& report) {
     entries.push_back(Object{
         {"name", Printable(entry->name()->string_view())},
         {"steps", entry->steps()->count()},
+        {"sent_bytes", OrNull(summary.peak().sent_by_entry[entries.size()])},
         {"inputs", PortsJson(plan, program, AsSpan(entry->inputs()))},
         {"outputs", PortsJson(plan, program, AsSpan(entry->outputs()))}});
   }
@@ -329,6 +378,7 @@ void AddInspectionJson(const Inspection& inspection, Object& report) {
   Object& object = *report.getObject("peak");
   object["rank"] = inspection.rank.rank;
   object["by_kind"] = KindsJson(inspection);
+  object["state"] = StateJson(inspection.state);
   object["by_module"] = ModulesJson(inspection.modules);
   object["by_line"] =
       GroupsJson(peak, inspection.lines, [](const PeakBuffer& buffer) {

@@ -38,7 +38,7 @@ void PrintRewrites(const RankSummary& rank, llvm::raw_ostream& out) {
         << Format(kRow, "rewrite", "places", "peak saved", "arithmetic added");
   }
   for (const RewriteSummary& rewrite : rank.rewrites) {
-    out << Format(kRow, WordsFor(rewrite.kind).label, rewrite.sites.size(),
+    out << Format(kRow, WordsFor(rewrite.kind).label, rewrite.sites->size(),
                   FormatBytes(rewrite.saved_bytes),
                   FormatShare(rewrite.extra_flops_ratio));
   }

@@ -3,9 +3,11 @@
 #include <algorithm>
 #include <map>
 #include <set>
+#include <tuple>
 #include <utility>
 
 #include "llvm/ADT/StringExtras.h"
+#include "schema/limits.h"
 
 namespace memplan {
 namespace {
@@ -95,11 +97,30 @@ std::string FoldLayers(std::string_view module) {
   return llvm::join(parts, ".");
 }
 
-KindShares RollUpKinds(const Peak& peak) {
+KindShares RollUpKinds(const Plan& plan, uint32_t rank, const Peak& peak) {
+  const Program program = plan.ProgramOfRank(rank);
   KindShares shares;
+  // Each region's figure, less what belongs to other kinds, so that they add
+  // up.
+  int64_t weights = program.table->weight_bytes();
+  int64_t state = program.table->state_bytes();
+  int64_t live = peak.peak.bytes;
+  const auto take = [&](MemoryKind kind, int64_t bytes, int64_t& from) {
+    bytes = std::min(bytes, from);
+    shares[kind] += bytes;
+    from -= bytes;
+  };
+  for (uint32_t i = 0; i < program.buffers.size(); ++i) {
+    const fb::Buffer& buffer = program.buffers[i];
+    const bool weight = buffer.space() == Space::kWeight;
+    if (!weight && buffer.space() != Space::kState) continue;
+    take(DeclaredKind(program, i).value_or(MemoryKind::kState),
+         RoundUp(buffer.size(), plan.root().alignment()),
+         weight ? weights : state);
+  }
   for (const PeakBuffer& buffer : peak.buffers) {
-    if (buffer.kind == MemoryKind::kCommunication) {
-      shares.communication_bytes += buffer.bytes;
+    if (buffer.kind != MemoryKind::kActivations) {
+      take(buffer.kind, buffer.bytes, live);
       continue;
     }
     if (buffer.role == CallerRole::kOutput ||
@@ -111,8 +132,28 @@ KindShares RollUpKinds(const Peak& peak) {
       shares.input_bytes += buffer.bytes;
     }
   }
-  shares.activation_bytes = peak.peak.bytes - shares.communication_bytes;
+  shares[MemoryKind::kWeights] += weights;
+  shares[MemoryKind::kState] += state;
+  shares[MemoryKind::kActivations] += live;
   return shares;
+}
+
+std::vector<StateGroup> GroupState(const Plan& plan, uint32_t rank) {
+  std::vector<StateGroup> groups;
+  if (plan.ProgramOfRank(rank).table->state_bytes() == 0) return groups;
+  std::map<std::tuple<std::string, MemoryKind, std::string>, size_t> known;
+  for (const BufferFacts& facts : DescribeBuffers(plan, rank)) {
+    if (facts.space != Space::kState) continue;
+    const std::string folded = FoldLayers(facts.name);
+    const auto [place, added] =
+        known.try_emplace({folded, facts.kind, facts.shape}, groups.size());
+    if (added) groups.push_back({facts.name, facts.kind, facts.shape});
+    StateGroup& group = groups[place->second];
+    if (++group.count > 1) group.name = folded;
+    group.bytes += facts.bytes;
+  }
+  std::ranges::stable_sort(groups, std::greater<>(), &StateGroup::bytes);
+  return groups;
 }
 
 std::vector<ModuleShare> RollUpModules(const Plan& plan, uint32_t rank,

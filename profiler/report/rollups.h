@@ -1,6 +1,7 @@
 // A peak's bytes, added up by kind, module, source line and likeness.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <string>
 #include <string_view>
@@ -13,16 +14,34 @@ namespace memplan {
 // "layers.7.mlp" as "layers.*.mlp".
 std::string FoldLayers(std::string_view module);
 
-// Of the bytes that are live at the peak.
+// Of the weights, the state and the bytes that are live at the peak.
 struct KindShares {
-  int64_t activation_bytes = 0;
-  int64_t communication_bytes = 0;
+  std::array<int64_t, kMemoryKinds> bytes = {};
   // Within the activations.
   int64_t input_bytes = 0;
   int64_t output_bytes = 0;
+
+  int64_t& operator[](MemoryKind kind) {
+    return bytes[static_cast<size_t>(kind)];
+  }
+  int64_t operator[](MemoryKind kind) const {
+    return bytes[static_cast<size_t>(kind)];
+  }
 };
 
-KindShares RollUpKinds(const Peak& peak);
+KindShares RollUpKinds(const Plan& plan, uint32_t rank, const Peak& peak);
+
+// The same state in each layer: one kind and shape, and one name when folded.
+struct StateGroup {
+  std::string name;
+  MemoryKind kind = MemoryKind::kState;
+  std::string shape;
+  int64_t count = 0;
+  int64_t bytes = 0;
+};
+
+// The most bytes first.
+std::vector<StateGroup> GroupState(const Plan& plan, uint32_t rank);
 
 // A module with all that it contains. A buffer counts where it was made, and a
 // weight or state where it is first used.

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "profiler/report/rollups.h"
+#include "profiler/report/traffic.h"
 #include "profiler/verify/names.h"
 #include "profiler/verify/verify.h"
 
@@ -17,25 +19,67 @@ void AddRewrites(const Program& program, const Names& names,
   };
   double added_flops = 0;
   for (const fb::Rewrite* rewrite : *table.rewrites()) {
-    RewriteSummary& added = summary.rewrites.emplace_back(
-        RewriteSummary{rewrite->kind(),
-                       {},
-                       rewrite->saved_bytes(),
-                       share(rewrite->added_flops())});
+    auto sites = std::make_shared<std::vector<std::string>>();
     for (const uint32_t site : *rewrite->sites()) {
       const fb::Origin& origin = *table.origins()->Get(site);
       const std::string module = names.Text(origin.module_path());
-      added.sites.push_back(module.empty() ? names.Text(origin.name())
-                                           : module);
+      sites->push_back(module.empty() ? names.Text(origin.name()) : module);
     }
+    summary.rewrites.push_back({rewrite->kind(), std::move(sites),
+                                rewrite->saved_bytes(),
+                                share(rewrite->added_flops())});
     added_flops += rewrite->added_flops();
   }
   summary.extra_flops_ratio = share(added_flops);
 }
 
-RankSummary SummarizeProgram(const Plan& plan, const Program& program) {
+void AddTraffic(const Plan& plan, const Program& program,
+                RankSummary& summary) {
+  summary.sent_by_entry = CountSentBytes(plan, program);
+  summary.sent_bytes = 0;
+  for (const std::optional<int64_t>& bytes : summary.sent_by_entry) {
+    summary.sent_bytes = bytes ? std::max(summary.sent_bytes, bytes) : bytes;
+    if (!bytes) return;
+  }
+}
+
+bool HoldsTrainingBuffers(const Plan& plan) {
+  for (uint32_t index = 0; index < plan.program_count(); ++index) {
+    const Program program = plan.program(index);
+    if (program.table->roles() == nullptr) continue;
+    for (uint32_t i = 0; i < program.buffers.size(); ++i) {
+      const MemoryKind kind =
+          DeclaredKind(program, i).value_or(MemoryKind::kState);
+      if (program.buffers[i].space() != Space::kWeight &&
+          (kind == MemoryKind::kParameters || kind == MemoryKind::kGradients ||
+           kind == MemoryKind::kOptimizer)) {
+        return true;
+      }
+    }
+  }
+  return false;
+}
+
+PeakSplit SplitPeak(const Plan& plan, const RankSummary& rank) {
+  const Peak peak = ExplainPeak(plan, rank.rank);
+  const KindShares kinds = RollUpKinds(plan, rank.rank, peak);
+  return {.parameters =
+              kinds[MemoryKind::kParameters] + kinds[MemoryKind::kWeights],
+          .gradients = kinds[MemoryKind::kGradients],
+          .optimizer = kinds[MemoryKind::kOptimizer],
+          .activations = kinds[MemoryKind::kActivations] +
+                         kinds[MemoryKind::kState] + kinds[MemoryKind::kCache],
+          .communication = kinds[MemoryKind::kCommunication],
+          .unused = rank.arena_bytes - peak.peak.bytes};
+}
+
+// With the first rank that runs it.
+RankSummary SummarizeProgram(const Plan& plan, uint32_t rank, bool trains) {
+  const Program program = plan.ProgramOfRank(rank);
   const fb::Program& table = *program.table;
-  RankSummary summary{.as_given_bytes = table.as_given_bytes(),
+  RankSummary summary{.rank = rank,
+                      .program = plan.root().ranks()->Get(rank)->program(),
+                      .as_given_bytes = table.as_given_bytes(),
                       .lower_bound_bytes = table.lower_bound_bytes(),
                       .weight_bytes = table.weight_bytes(),
                       .state_bytes = table.state_bytes(),
@@ -68,6 +112,9 @@ RankSummary SummarizeProgram(const Plan& plan, const Program& program) {
       ++summary.opaque_operators[names.Operator(i)];
     }
   }
+  AddTraffic(plan, program, summary);
+  summary.cache_bytes = RollUpKinds(plan, rank, {})[MemoryKind::kCache];
+  if (trains) summary.peak_split = SplitPeak(plan, summary);
   return summary;
 }
 
@@ -119,15 +166,14 @@ bool Summary::fits() const {
 }
 
 Summary Summarize(const Plan& plan, std::optional<int64_t> capacity) {
-  std::vector<RankSummary> programs;
-  programs.reserve(plan.program_count());
-  for (uint32_t i = 0; i < plan.program_count(); ++i) {
-    programs.push_back(SummarizeProgram(plan, plan.program(i)));
-  }
+  const bool trains = HoldsTrainingBuffers(plan);
+  std::vector<std::optional<RankSummary>> programs(plan.program_count());
   Summary summary;
+  summary.ranks.reserve(plan.rank_count());
   for (uint32_t i = 0; i < plan.rank_count(); ++i) {
-    summary.ranks.push_back(programs[plan.root().ranks()->Get(i)->program()]);
-    summary.ranks.back().rank = i;
+    auto& program = programs[plan.root().ranks()->Get(i)->program()];
+    if (!program) program = SummarizeProgram(plan, i, trains);
+    summary.ranks.emplace_back(*program).rank = i;
   }
   summary.peak_rank =
       std::ranges::max_element(summary.ranks, {}, &RankSummary::total_bytes)
@@ -158,6 +204,11 @@ Summary Summarize(const Plan& plan, std::optional<int64_t> capacity) {
   }
   if (!summary.peak().opaque_operators.empty()) {
     summary.not_counted.emplace_back("opaque operators' temporaries");
+  }
+  if (std::ranges::any_of(summary.ranks, [](const RankSummary& rank) {
+        return rank.sent_bytes > 0;
+      })) {
+    summary.not_counted.emplace_back("NCCL's and MPI's buffers");
   }
   return summary;
 }

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <map>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -15,14 +16,29 @@ namespace memplan {
 struct RewriteSummary {
   fb::RewriteKind kind = fb::RewriteKind::kDeadCode;
   // For each place, its module, or else the name of its node; may be empty.
-  std::vector<std::string> sites;
+  // Shared by the ranks of a program, and never null.
+  std::shared_ptr<const std::vector<std::string>> sites;
   int64_t saved_bytes = 0;
   // As a share of the model's own arithmetic. Never negative.
   double extra_flops_ratio = 0;
 };
 
+// A training rank's total, in bytes, with the arena as it is at its peak.
+struct PeakSplit {
+  int64_t parameters = 0;
+  int64_t gradients = 0;
+  int64_t optimizer = 0;
+  // With any state that is none of the others.
+  int64_t activations = 0;
+  int64_t communication = 0;
+  int64_t unused = 0;
+
+  bool operator==(const PeakSplit&) const = default;
+};
+
 struct RankSummary {
   uint32_t rank = 0;
+  uint32_t program = 0;
   int64_t as_given_bytes = 0;
   int64_t lower_bound_bytes = 0;
   // Of all pools together.
@@ -31,6 +47,8 @@ struct RankSummary {
   int64_t floor_bytes = 0;
   int64_t weight_bytes = 0;
   int64_t state_bytes = 0;
+  // Within the state.
+  int64_t cache_bytes = 0;
   // Inputs in the caller's own memory, which are not in the total.
   int64_t external_bytes = 0;
   int64_t total_bytes = 0;
@@ -49,6 +67,11 @@ struct RankSummary {
   // Of all the rewrites together.
   double extra_flops_ratio = 0;
   std::optional<int64_t> smallest_bytes;
+  // See CountSentBytes. The first is the most of the second.
+  std::optional<int64_t> sent_bytes;
+  std::vector<std::optional<int64_t>> sent_by_entry;
+  // Where the plan has parameters, gradients or an optimizer that change.
+  std::optional<PeakSplit> peak_split;
 };
 
 // How a rank stands against --arena-budget, --capacity or a pool's size.

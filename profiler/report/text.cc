@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <iterator>
-#include <tuple>
 
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/Format.h"
@@ -10,6 +9,7 @@
 #include "profiler/report/columns.h"
 #include "profiler/report/peak_text.h"
 #include "profiler/report/rewrites.h"
+#include "profiler/report/settings.h"
 #include "profiler/verify/names.h"
 #include "profiler/verify/verify.h"
 #include "schema/error.h"
@@ -17,7 +17,6 @@
 namespace memplan {
 namespace {
 
-constexpr size_t kRanksUnfolded = 8;
 constexpr size_t kPoolsShown = 16;
 constexpr size_t kSlowStepsShown = 3;
 
@@ -42,6 +41,30 @@ void PrintArenaRows(const RankSummary& rank, llvm::raw_ostream& out) {
                    static_cast<double>(rank.lower_bound_bytes));
   }
   PrintRow("arena", rank.arena_bytes, note, out);
+}
+
+void PrintCacheRow(const Plan& plan, const RankSummary& rank,
+                   llvm::raw_ostream& out) {
+  if (rank.cache_bytes == 0) return;
+  std::string note;
+  if (const auto requests = CountRequests(plan)) {
+    const int64_t count = requests->on_a_rank();
+    note = count == 1 ? "for one request"
+                      : Format("{0:N} requests of {1}", count,
+                               FormatBytes(rank.cache_bytes / count));
+  }
+  PrintRow("  caches", rank.cache_bytes, note, out);
+}
+
+void PrintPeakSplit(const PeakSplit& split, llvm::raw_ostream& out) {
+  PrintRow("  parameters", split.parameters, "the total, as it is at the peak",
+           out);
+  PrintRow("  gradients", split.gradients, "", out);
+  PrintRow("  optimizer", split.optimizer, "", out);
+  PrintRow("  activations", split.activations, "", out);
+  PrintRow("  transfers", split.communication, "buffers for communication",
+           out);
+  PrintRow("  unused", split.unused, "gaps in the arena", out);
 }
 
 void PrintPoolRows(const Plan& plan, const Program& program,
@@ -164,35 +187,35 @@ std::string DescribeVerdict(const Plan& plan, const Summary& summary,
   return ending.empty() ? text : text + ". The search " + ending;
 }
 
-void PrintRanks(const Summary& summary, llvm::raw_ostream& out) {
-  constexpr const char* kRow = "{0,9} {1,12} {2,12} {3,12} {4,12} {5,12}\n";
-  const auto figures = [](const RankSummary& rank) {
-    return std::tie(rank.lower_bound_bytes, rank.arena_bytes, rank.weight_bytes,
-                    rank.state_bytes);
-  };
-  out << Format(kRow, "rank", "live peak", "arena", "weights", "state",
-                "total");
-  const std::vector<RankSummary>& ranks = summary.ranks;
-  for (size_t first = 0, last = 0; first < ranks.size(); first = ++last) {
-    const RankSummary& rank = ranks[first];
-    while (ranks.size() > kRanksUnfolded && last + 1 < ranks.size() &&
-           figures(ranks[last + 1]) == figures(rank)) {
-      ++last;
-    }
-    out << Format(
-        kRow,
-        first == last ? Format("{0}", first) : Format("{0}-{1}", first, last),
-        FormatBytes(rank.lower_bound_bytes), FormatBytes(rank.arena_bytes),
-        FormatBytes(rank.weight_bytes), FormatBytes(rank.state_bytes),
-        FormatBytes(rank.total_bytes));
+std::string FormatRankRun(size_t first, size_t count) {
+  return count == 1 ? Format("{0}", first)
+                    : Format("{0}-{1}", first, first + count - 1);
+}
+
+std::string DescribeBuild(const Plan& plan) {
+  std::string text;
+  if (const std::string axes = DescribeAxes(plan); !axes.empty()) {
+    text += "Layout: " + axes + ".\n";
   }
+  if (const std::string settings = DescribeSettings(plan); !settings.empty()) {
+    text += "Settings: " + settings + ".\n";
+  }
+  return WrapLines(text);
 }
 
 void PrintSummary(const Plan& plan, const Summary& summary,
                   llvm::raw_ostream& out) {
+  if (const std::string build = DescribeBuild(plan); !build.empty()) {
+    out << build << '\n';
+  }
   if (summary.ranks.size() > 1) {
     PrintRanks(summary, out);
-    out << Format("\nRank {0} needs the most:\n", summary.peak_rank);
+    const bool equal =
+        std::ranges::all_of(summary.ranks, [&](const RankSummary& rank) {
+          return rank.program == summary.peak().program;
+        });
+    out << (equal ? "\nEach rank needs:\n"
+                  : Format("\nRank {0} needs the most:\n", summary.peak_rank));
   }
   PrintRankFigures(plan, summary, summary.peak(), out);
 }
@@ -206,8 +229,10 @@ void PrintRankFigures(const Plan& plan, const Summary& summary,
   if (is_model) {
     PrintRow("weights", rank.weight_bytes, "", out);
     PrintRow("state", rank.state_bytes, "", out);
+    PrintCacheRow(plan, rank, out);
     PrintRow("total", rank.total_bytes, "", out);
   }
+  if (rank.peak_split) PrintPeakSplit(*rank.peak_split, out);
   if (rank.external_bytes > 0) {
     PrintRow("external", rank.external_bytes, "inputs in the caller's memory",
              out);

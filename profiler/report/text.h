@@ -7,6 +7,7 @@
 #include "llvm/Support/raw_ostream.h"
 #include "profiler/measure/profile.h"
 #include "profiler/report/peak.h"
+#include "profiler/report/rank_table.h"
 #include "profiler/report/summary.h"
 
 namespace memplan {
@@ -24,8 +25,13 @@ std::string DescribeVerdict(const Plan& plan, const Summary& summary,
 void PrintSummary(const Plan& plan, const Summary& summary,
                   llvm::raw_ostream& out);
 
-// The two parts of a summary: a table of all ranks, and one rank in detail.
-void PrintRanks(const Summary& summary, llvm::raw_ostream& out);
+// "3", or "0-7".
+std::string FormatRankRun(size_t first, size_t count);
+
+// Whole lines on the layout and the settings; empty for an exported model.
+std::string DescribeBuild(const Plan& plan);
+
+// One rank in detail.
 void PrintRankFigures(const Plan& plan, const Summary& summary,
                       const RankSummary& rank, llvm::raw_ostream& out);
 

@@ -324,7 +324,7 @@ class StoredTest(GateTest):
         for damaged, words in (
             (text.replace('  "ranks', '<<<<<<< HEAD\n  "ranks'), "merge conflict"),
             ("version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
-            (text.replace('baseline": 1', 'baseline": 2'), "upgrade memplan"),
+            (text.replace('baseline": 1', 'baseline": 3'), "upgrade memplan"),
             (text.replace(": 2048", ': "2KiB"'), "ranks[0].arena_bytes must be"),
             (text.replace("state_bytes", "state"), "state_bytes is missing"),
             (text.replace('"auto"', '"best"'), "options.algorithm must be"),

@@ -1,0 +1,49 @@
+// What a plan records of the flags that built it from a model's configuration.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include "llvm/Support/JSON.h"
+#include "runtime/core/plan.h"
+
+namespace memplan {
+
+// In JSON `options`, lists the keys of the settings that are not defaults.
+inline constexpr const char* kGivenSettingsKey = "given";
+
+// "prefill-chunk" as "prefill_chunk", and back.
+std::string KeyOfSetting(std::string name);
+std::string SettingOfKey(std::string key);
+
+bool IsFromConfig(const Plan& plan);
+
+// Whether its ranks have coordinates, as opposed to being separate models.
+bool HasAxes(const Plan& plan);
+
+// How many sequences a decode plan caches.
+struct RequestCount {
+  int64_t batch = 1;
+  int64_t lanes = 1;
+  int64_t dp = 1;
+
+  int64_t on_a_rank() const { return batch * lanes; }
+  int64_t total() const { return batch * lanes * dp; }
+};
+
+// Nothing for any other plan.
+std::optional<RequestCount> CountRequests(const Plan& plan);
+
+void AddSettingsJson(const Plan& plan, llvm::json::Object& options);
+
+// "pp 2 x tp 4 = 8 ranks"; empty without an axis longer than 1.
+std::string DescribeAxes(const Plan& plan);
+
+// "pp 1, tp 3", along the same axes.
+std::string DescribeCoordinates(const Plan& plan, uint32_t rank);
+
+// "mode decode, batch 4", without axes and switches that are off.
+std::string DescribeSettings(const Plan& plan);
+
+}  // namespace memplan
