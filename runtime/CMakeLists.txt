@@ -9,3 +9,8 @@ target_compile_definitions(memplan_loader PRIVATE
 if(MEMPLAN_HAS_CUDA)
   add_subdirectory(cuda)
 endif()
+
+# So that building the program alone builds what it loads for several ranks.
+if(MEMPLAN_HAS_MPI)
+  add_dependencies(memplan_loader memplan_mpi)
+endif()

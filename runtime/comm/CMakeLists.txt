@@ -12,3 +12,8 @@ function(memplan_world_module name folder)
     LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib CXX_VISIBILITY_PRESET hidden)
   memplan_warnings(${name})
 endfunction()
+
+if(MEMPLAN_HAS_MPI)
+  memplan_world_module(memplan_mpi mpi MPI::MPI_C)
+  target_compile_definitions(memplan_mpi PRIVATE OMPI_SKIP_MPICXX MPICH_SKIP_MPICXX)
+endif()

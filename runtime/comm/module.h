@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <string>
 
 #include "runtime/comm/world.h"
 
@@ -15,5 +16,13 @@ using OpenWorldFunction = void (*)(const char* version, const Plan* plan,
                                    std::unique_ptr<World>* world,
                                    Status* status);
 inline constexpr const char* kOpenWorldSymbol = "MemplanOpenWorld";
+
+// Copies the message from an owner that is about to go.
+inline Status Outliving(Status status) {
+  thread_local std::string message;
+  message = status.message;
+  status.message = message.c_str();
+  return status;
+}
 
 }  // namespace memplan

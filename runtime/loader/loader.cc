@@ -5,7 +5,6 @@
 #include <cstdlib>
 #include <filesystem>
 #include <string>
-#include <utility>
 
 #include "runtime/comm/launch.h"
 #include "runtime/comm/module.h"
@@ -15,10 +14,8 @@
 namespace memplan {
 namespace {
 
-Status LoaderFailure(Code code, std::string text) {
-  thread_local std::string message;
-  message = std::move(text);
-  return {code, message.c_str()};
+Status LoaderFailure(Code code, const std::string& text) {
+  return Outliving({code, text.c_str()});
 }
 
 const char* ChosenModuleFolder() { return std::getenv("MEMPLAN_MODULE_DIR"); }
