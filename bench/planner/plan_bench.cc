@@ -18,6 +18,7 @@
 #include <vector>
 
 #include "llvm/ADT/SmallString.h"
+#include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/FileSystem.h"
 #include "llvm/Support/Path.h"
 #include "llvm/Support/raw_ostream.h"
@@ -84,27 +85,47 @@ std::vector<std::pair<std::string, Command>> CommandsFor(
       {"check", {MEMPLAN_PROGRAM, "check", model, "--baseline", baseline}}};
 }
 
+void Register(const std::string& name, const Command& command, bool* failed) {
+  benchmark::RegisterBenchmark(name.c_str(), TimeCommand, command, failed)
+      ->UseRealTime()
+      ->Unit(benchmark::kMillisecond);
+}
+
+// A folder of examples/, and its flags.
+constexpr std::pair<const char*, const char*> kLayouts[] = {
+    {"llama3_405b", "--seq=131072 --tp=8 --cp=4 --pp=4"},
+};
+
+void RegisterLayouts(const std::string& scratch, bool* failed) {
+  for (const auto& [model, flags] : kLayouts) {
+    Command command = {MEMPLAN_PROGRAM, "plan",
+                       std::string(MEMPLAN_EXAMPLES "/") + model, "-o",
+                       scratch + "/layout"};
+    for (const llvm::StringRef flag : llvm::split(flags, ' '))
+      command.push_back(flag.str());
+    Register(std::string("layout/") + model + " " + flags, command, failed);
+  }
+}
+
 int BenchmarkModels(std::vector<std::string> models,
                     const std::string& scratch) {
+  bool failed = false;
   if (models.empty()) {
+    RegisterLayouts(scratch, &failed);
     for (const char* layers : {"32", "320"}) {
       models.push_back(scratch + "/llama_8b_" + layers + "_layers.pt2");
-      if (!Run({"python3", MEMPLAN_MAKE_LLAMA, "--size", "8b", "--layers",
-                layers, "-o", models.back()})) {
-        llvm::errs() << "python3 " MEMPLAN_MAKE_LLAMA " failed\n";
+      if (!Run({"python3", MEMPLAN_EXAMPLES "/make_llama.py", "--size", "8b",
+                "--layers", layers, "-o", models.back()})) {
+        llvm::errs() << "examples/make_llama.py failed\n";
         return 1;
       }
     }
   }
-  bool failed = false;
   for (const std::string& model : models) {
     const llvm::StringRef stem = llvm::sys::path::stem(model);
     for (const auto& [label, command] :
          CommandsFor(model, (scratch + "/" + stem).str())) {
-      benchmark::RegisterBenchmark((label + "/" + stem).str().c_str(),
-                                   TimeCommand, command, &failed)
-          ->UseRealTime()
-          ->Unit(benchmark::kMillisecond);
+      Register((label + "/" + stem).str(), command, &failed);
     }
   }
   benchmark::RunSpecifiedBenchmarks();
