@@ -94,7 +94,7 @@ class ReadingTest(ConfigTest):
             with self.subTest(family):
                 report = self.sized({"model_type": family, "num_hidden_layers": 1})
                 # RoPE's frequencies are weights too.
-                self.assertEqual(report["weight_bytes"], 4 * parameters + 256)
+                self.assertEqual(report["weight_bytes"], 4 * parameters + 512)
 
     def test_what_is_not_built_is_refused_by_name(self):
         for changes, says in (
@@ -151,10 +151,14 @@ class ReadingTest(ConfigTest):
             head_dim=128,
             dtype="float64",
         )
-        report = self.report("plan", self.save(config), "--seq", 2**29)
+        report = self.report("plan", self.save(config), "--seq", 2**16 - 2)
         self.assertGreater(report["weight_bytes"], 2**48)
-        self.assertGreaterEqual(report["arena_bytes"], 2**56)
-        self.refused(config, f"--seq {2**30} --batch 2", "--batch 2", "too large")
+        self.assertGreater(report["arena_bytes"], 2**42)
+        self.refused(config, f"--seq {2**17}", "--seq 131072", "too large")
+        decode = ["--mode", "decode", "--seq", 2**29]
+        report = self.report("plan", self.save(config), *decode)
+        self.assertEqual(report["state_bytes"], 2**42)
+        self.refused(config, f"--mode decode --seq {2**30} --lanes 2", "too large")
 
 
 class FlagsTest(ConfigTest):

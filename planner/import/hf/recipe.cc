@@ -323,7 +323,14 @@ void CheckRecipeSize(const Config& config, const Recipe& recipe) {
   const int64_t width =
       std::max({config.vocabulary, config.intermediate, config.hidden,
                 2 * config.layers * config.heads * config.head_size});
-  if (tokens * width > kMaxBytes / 64) {
+  // A step may view a matrix once for each token of a call.
+  const __int128 products =
+      __int128{recipe.batch} * config.hidden *
+      ((recipe.mode == Mode::kDecode ? recipe.prefill_chunk : recipe.seq) +
+       2 * recipe.cp * recipe.tp) *
+      std::max({config.vocabulary, config.intermediate,
+                config.heads * config.head_size});
+  if (tokens * width > kMaxBytes / 64 || products > kMaxBytes) {
     Refuse(
         "--batch {0}, --seq {1}, --lanes {2} and --dp {3} make tensors too "
         "large to count in 64 bits; lower one of them",
