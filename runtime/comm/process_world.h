@@ -13,7 +13,7 @@ namespace memplan::comm {
 // Tags of Post that are the worlds' own.
 enum OwnTag : uint32_t {
   kPlanTag = kMessageTags,
-  kLeaveTag,
+  kBarrierTag,
   kNcclIdTag,
   kSignalTag,
   // The plan's groups follow in order.
@@ -36,6 +36,9 @@ class Watch {
     return AwaitPoll(partners, std::cref(poll));
   }
 
+  // Returns when each of the `partners` has answered, or fails as Await does.
+  virtual Status CallRoll(std::span<const uint32_t> partners) = 0;
+
   // Tells the others, unless the job has failed already. Gives the job's fate.
   virtual Status Fail(const Complaint& complaint) = 0;
 
@@ -47,6 +50,9 @@ class Watch {
 class ProcessWorld : public World {
  public:
   virtual Watch& watch() = 0;
+
+  // Returns when every rank has called it.
+  virtual Status Barrier() = 0;
 };
 
 }  // namespace memplan::comm

@@ -7,6 +7,7 @@
 #include <utility>
 #include <vector>
 
+#include "runtime/cuda/gpu.h"
 #include "runtime/cuda/handles.h"
 #include "runtime/cuda/kernels/kernels.h"
 #include "runtime/cuda/libraries/libraries.h"
@@ -56,6 +57,7 @@ class CudaBackend final : public Backend {
       : libraries_(MakeLibraries(options)) {}
 
   Status Reserve(const ProgramCounts& counts) override {
+    MEMPLAN_TRY(UseOwnGpu());
     steps_.assign(counts.steps, {});
     graphs_.clear();
     lanes_ = std::vector<Lane>(counts.streams);
@@ -116,6 +118,7 @@ class CudaBackend final : public Backend {
   Status Launch(const Call& call) noexcept override {
     const Step& step = steps_[call.step];
     if (step.kernel == nullptr) return {};
+    MEMPLAN_TRY(UseOwnGpu());
     const Context& context = lanes_[call.stream].context;
     if (step.library != nullptr && step.library->Accepts(call)) {
       return step.library->Launch(call, context);
@@ -136,10 +139,7 @@ class CudaBackend final : public Backend {
   }
 
   Status Drain(uint32_t stream) noexcept override {
-    if (capturing_) {
-      return {Code::kBadArgument,
-              "a step that communicates cannot be captured"};
-    }
+    if (capturing_) return kCannotCaptureTransfer;
     MEMPLAN_CUDA_TRY(cudaStreamSynchronize, StreamOf(stream));
     return {};
   }

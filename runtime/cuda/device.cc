@@ -1,4 +1,4 @@
-// The first visible GPU as a Device, and the module's entry point.
+// This process's GPU as a Device, and the module's entry point.
 
 #include "runtime/core/device.h"
 
@@ -6,6 +6,7 @@
 #include <type_traits>
 
 #include "runtime/cuda/backend.h"
+#include "runtime/cuda/gpu.h"
 #include "runtime/cuda/handles.h"
 
 namespace memplan::cuda {
@@ -24,12 +25,12 @@ class CudaDevice final : public Device {
               : cudaGetErrorString(counted == cudaSuccess ? cudaErrorNoDevice
                                                           : counted));
     }
-    MEMPLAN_CUDA_TRY(cudaGetDeviceProperties, &properties_, 0);
+    MEMPLAN_CUDA_TRY(cudaGetDeviceProperties, &properties_, OwnGpu(count));
     if (properties_.major < 8) {
       return Failure(properties_.name,
                      "memplan needs compute capability 8.0 or later");
     }
-    MEMPLAN_CUDA_TRY(cudaSetDevice, 0);
+    MEMPLAN_TRY(UseOwnGpu());
     return Create(stream_);
   }
 
@@ -37,6 +38,7 @@ class CudaDevice final : public Device {
   bool is_host() const override { return false; }
 
   Status QueryMemory(std::optional<MemoryUse>& use) override {
+    MEMPLAN_TRY(UseOwnGpu());
     size_t free = 0;
     size_t total = 0;
     MEMPLAN_CUDA_TRY(cudaMemGetInfo, &free, &total);
@@ -46,12 +48,14 @@ class CudaDevice final : public Device {
 
   Status MakeBackend(const BackendOptions& options,
                      std::unique_ptr<Backend>& backend) override {
+    MEMPLAN_TRY(UseOwnGpu());
     backend = MakeCudaBackend(options);
     return {};
   }
 
   Status Allocate(int64_t bytes, bool /*sparse*/,
                   std::span<std::byte>& memory) override {
+    MEMPLAN_TRY(UseOwnGpu());
     void* start = nullptr;
     const auto size = static_cast<size_t>(bytes);
     MEMPLAN_CUDA_TRY(cudaMalloc, &start, size);
@@ -60,13 +64,14 @@ class CudaDevice final : public Device {
   }
 
   void Free(std::span<std::byte> memory) override {
-    Releaser<cudaFree>()(memory.data());
+    if (UseOwnGpu().ok()) Releaser<cudaFree>()(memory.data());
   }
 
   // cudaMemcpy and cudaMemset can return before they are done, and a backend's
   // streams would not wait for them.
   Status Copy(std::span<const std::byte> from, std::byte* to) override {
     if (from.empty()) return {};
+    MEMPLAN_TRY(UseOwnGpu());
     MEMPLAN_CUDA_TRY(cudaMemcpyAsync, to, from.data(), from.size(),
                      cudaMemcpyDefault, stream_.get());
     MEMPLAN_CUDA_TRY(cudaStreamSynchronize, stream_.get());
@@ -75,6 +80,7 @@ class CudaDevice final : public Device {
 
   Status Fill(std::span<std::byte> range, std::byte value) override {
     if (range.empty()) return {};
+    MEMPLAN_TRY(UseOwnGpu());
     MEMPLAN_CUDA_TRY(cudaMemsetAsync, range.data(), static_cast<int>(value),
                      range.size(), stream_.get());
     MEMPLAN_CUDA_TRY(cudaStreamSynchronize, stream_.get());

@@ -132,6 +132,16 @@ Status MpiWatch::AwaitPoll(std::span<const uint32_t> partners,
   }
 }
 
+Status MpiWatch::CallRoll(std::span<const uint32_t> partners) {
+  const double since = NowSeconds();
+  return Await(partners, [&](bool& done) {
+    done = std::ranges::all_of(partners, [&](uint32_t partner) {
+      return partner == rank_ || peers_[partner].heard_at > since;
+    });
+    return Status{};
+  });
+}
+
 Status MpiWatch::Fail(const Complaint& complaint) {
   // What looks like a failure here may be the echo of one that is on its way.
   if (!failed_) Listen(0);

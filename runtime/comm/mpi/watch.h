@@ -29,6 +29,7 @@ class MpiWatch final : public Watch {
   }
 
   Status Pulse() override;
+  Status CallRoll(std::span<const uint32_t> partners) override;
   Status Fail(const Complaint& complaint) override;
 
   // Fails the job if a call that concerns `peer` has failed.

@@ -114,16 +114,21 @@ class MpiWorld final : public ProcessWorld {
       static_cast<void>(watch_->Fail(Complaint::Failed(rank, reason)));
   }
 
-  Status Leave(uint32_t /*rank*/) override {
+  Status Barrier() override {
     std::vector<std::vector<std::byte>> ignored;
-    MEMPLAN_TRY(GatherAtFirst(kLeaveTag, {}, ignored));
-    MEMPLAN_TRY(ReleaseFromFirst(kLeaveTag));
+    MEMPLAN_TRY(GatherAtFirst(kBarrierTag, {}, ignored));
+    MEMPLAN_TRY(ReleaseFromFirst(kBarrierTag));
     // A letter that nobody collected may never be complete.
     for (Letter& letter : letters_) {
-      if (letter.tag == kLeaveTag) {
+      if (letter.tag == kBarrierTag) {
         MEMPLAN_TRY(AwaitRequest(letter.to, letter.request));
       }
     }
+    return {};
+  }
+
+  Status Leave(uint32_t /*rank*/) override {
+    MEMPLAN_TRY(Barrier());
     watch_->Close();
     left_ = true;
     if (session_.End(options_.timeout_seconds)) return {};
