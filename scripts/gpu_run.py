@@ -27,6 +27,15 @@ MEMPLAN = ROOT / "bin" / "memplan"
 TOOLKIT = Path("/usr/local/cuda")
 PASSED, FAILED, NOT_RUN = "passed", "FAILED", "NOT RUN"
 NO_DEVICE_STATUS = 3
+NCCL_THAT_SHARES_A_GPU = 23003
+NCCL_PROBE = """
+from ctypes import CDLL, byref, c_int
+CDLL("lib/libmemplan_mpi.so"), CDLL("lib/libmemplan_nccl.so")
+version, gpus, driver = c_int(), c_int(), CDLL("libcuda.so.1")
+CDLL("libnccl.so.2").ncclGetVersion(byref(version))
+driver.cuInit(0), driver.cuDeviceGetCount(byref(gpus))
+print(version.value, gpus.value)
+"""
 SHARDS = min(8, os.cpu_count() or 1)
 
 Command = Sequence[str | Path]
@@ -169,15 +178,44 @@ def backend(job: Job) -> list[Row]:
     return summarise_gtest(job, job.run([backend_command()]))
 
 
-def models(job: Job) -> list[Row]:
-    command = [sys.executable, "-B", "-m", "unittest", "-v", "test_cuda.GpuTest"]
+def command_test(job: Job, name: str, proves: str, *settings: str) -> list[Row]:
+    command = ["env", *settings, sys.executable, "-B", "-m", "unittest", "-v", name]
     (done,) = job.run([command], ROOT / "tests" / "cli")
     failed = re.findall(r"^(?:FAIL|ERROR): .*", done.output, re.MULTILINE)
     if failure := job.failure([done], failed[:8]):
         return [failure]
     if skipped := re.search(r"\.\.\. skipped (.+)", done.output):
         return job.not_run(skipped[1])
-    return [Row(job.name, PASSED, ["the small models' outputs match the CPU's"])]
+    return [Row(job.name, PASSED, [proves])]
+
+
+def models(job: Job) -> list[Row]:
+    proves = "the small models' outputs match the CPU's"
+    return command_test(job, "test_cuda.GpuTest", proves)
+
+
+def threads(job: Job) -> list[Row]:
+    name = "test_transports.GpuRanksTest.test_threads_share_a_gpu"
+    proves = "a tiny Llama's layouts on one GPU match the CPU"
+    return command_test(job, name, proves, "MEMPLAN_TEST_GPUS=1")
+
+
+def nccl(job: Job) -> list[Row]:
+    if shutil.which("mpirun") is None:
+        return job.not_run("there is no mpirun; install Open MPI 4")
+    # In a process of its own, which starts with our LD_LIBRARY_PATH.
+    (probe,) = job.run([[sys.executable, "-c", NCCL_PROBE]])
+    if probe.status != 0:
+        return job.not_run(probe.last_line())
+    version, gpus = map(int, probe.last_line().split())
+    found = f"NCCL {version} on {gpus} GPU(s)"
+    settings = [f"MEMPLAN_TEST_GPUS={gpus}"]
+    if gpus < 2:
+        if version < NCCL_THAT_SHARES_A_GPU:
+            return job.not_run(f"{found}; two ranks on one GPU need NCCL 2.30.3")
+        settings.append("NCCL_MULTI_RANK_GPU_ENABLE=1")
+    name = "test_transports.GpuRanksTest.test_nccl"
+    return command_test(job, name, f"{found} matches the CPU", *settings)
 
 
 def sanitize(job: Job) -> list[Row]:
@@ -220,6 +258,8 @@ STEPS: dict[str, tuple[Callable[[Job], list[Row]], int]] = {
     "conformance": (conformance, 2),
     "cuda_test": (backend, 1),
     "models": (models, 4),
+    "threads": (threads, 1),
+    "nccl": (nccl, 2),
     "memcheck": (sanitize, 3),
     "racecheck": (sanitize, 3),
     "benchmark": (benchmark, 6),

@@ -26,13 +26,18 @@ class DecoderTest(CommandTest):
         self.call("plan", "model", *outputs, "--algorithm", "greedy", *flags.split())
         return [self.plan, "--weights", self.weights]
 
-    def launch(self, *commands):
-        """Starts a process for each list of arguments. Gives their statuses too."""
+    def mpirun(self):
         if not shutil.which("mpirun") or "mpi" not in self.call("--version"):
             self.skipTest("there is no MPI")
-        words = ["mpirun", "--oversubscribe"]
+        # The job goes on when a process ends without finalising MPI.
+        words = ["mpirun", "--oversubscribe", "--enable-recovery"]
         if os.getuid() == 0:
             words.append("--allow-run-as-root")
+        return words
+
+    def launch(self, *commands):
+        """Starts a process for each list of arguments. Gives their statuses too."""
+        words = self.mpirun()
         # mpirun would report one status, and kill the processes that remain.
         for rank, command in enumerate(commands):
             script = f'"$@"; echo $? > status_{rank}'

@@ -35,6 +35,7 @@ size_t TotalBytes() {
 }
 
 size_t FreeBytes() {
+  const std::scoped_lock lock(turn);
   size_t left = TotalBytes();
   for (const auto& [address, allocation] : allocations) {
     if (allocation.on_device) left -= std::min(left, allocation.pages.size());
@@ -52,6 +53,7 @@ void Protect(std::span<char> pages, bool accessible) {
 
 // Ends as near to the following inaccessible page as its alignment allows.
 cudaError_t Allocate(void** pointer, size_t bytes, bool on_device) {
+  const std::scoped_lock lock(turn);
   if (const cudaError_t error = CheckNotCapturing()) return error;
   *pointer = nullptr;
   if (bytes == 0) return cudaSuccess;
@@ -73,6 +75,7 @@ cudaError_t Allocate(void** pointer, size_t bytes, bool on_device) {
 }
 
 cudaError_t Release(void* pointer, bool on_device) {
+  const std::scoped_lock lock(turn);
   if (const cudaError_t error = CheckNotCapturing()) return error;
   if (pointer == nullptr) return cudaSuccess;
   const auto found = allocations.find(static_cast<char*>(pointer));
@@ -91,6 +94,7 @@ cudaError_t Release(void* pointer, bool on_device) {
 enum class Place : uint8_t { kPageable, kPinned, kDevice, kOverrun };
 
 Place Locate(const void* pointer, size_t bytes) {
+  const std::scoped_lock lock(turn);
   const char* start = static_cast<const char*>(pointer);
   const auto next = allocations.upper_bound(start);
   if (next == allocations.begin()) return Place::kPageable;

@@ -1,4 +1,4 @@
-// The CUDA runtime's functions, emulated on the host for one OS thread. Where
+// The CUDA runtime's functions, emulated on the host, one call at a time. Where
 // CUDA leaves something open, the emulator takes the choice most likely to
 // expose a mistake:
 //  - work runs only when something that depends on it is synchronised, and then
@@ -10,8 +10,12 @@
 #include <cuda_runtime_api.h>
 
 #include <functional>
+#include <mutex>
 
 namespace memplan::emulator {
+
+// Every call holds it, and so does all enqueued work.
+inline std::recursive_mutex turn;
 
 // Adds `work` to the stream, or to the graph that the stream is capturing.
 void Enqueue(cudaStream_t stream, std::function<void()> work);

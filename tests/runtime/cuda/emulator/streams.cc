@@ -142,10 +142,12 @@ cudaError_t Spoil(Capture& capture, cudaError_t error) {
 }  // namespace
 
 void Enqueue(cudaStream_t stream, std::function<void()> work) {
+  const std::scoped_lock lock(turn);
   Add(Resolve(stream), std::move(work));
 }
 
 cudaError_t CheckStream(cudaStream_t stream) {
+  const std::scoped_lock lock(turn);
   if (&Resolve(stream) == &default_stream) {
     for (const cudaStream_t other : streams) {
       if (other->blocking && other->capture) {
@@ -162,6 +164,7 @@ cudaError_t CheckStream(cudaStream_t stream) {
 }
 
 cudaError_t CheckNotCapturing() {
+  const std::scoped_lock lock(turn);
   for (const cudaStream_t stream : streams) {
     if (stream->capture) {
       return Spoil(*stream->capture, cudaErrorStreamCaptureUnsupported);
@@ -173,6 +176,7 @@ cudaError_t CheckNotCapturing() {
 }  // namespace memplan::emulator
 
 cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned flags) {
+  const std::scoped_lock lock(turn);
   *stream = new CUstream_st;
   (*stream)->blocking = (flags & cudaStreamNonBlocking) == 0;
   streams.insert(*stream);
@@ -181,12 +185,14 @@ cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned flags) {
 
 // Its work stays pending.
 cudaError_t cudaStreamDestroy(cudaStream_t stream) {
+  const std::scoped_lock lock(turn);
   if (streams.erase(stream) == 0) return cudaErrorInvalidResourceHandle;
   delete stream;
   return cudaSuccess;
 }
 
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
+  const std::scoped_lock lock(turn);
   if (const cudaError_t error = CheckStream(stream)) return error;
   if (const cudaError_t error = CheckNotCapturing()) return error;
   Finish({Resolve(stream).last});
@@ -194,6 +200,7 @@ cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
 }
 
 cudaError_t cudaDeviceSynchronize() {
+  const std::scoped_lock lock(turn);
   if (const cudaError_t error = CheckNotCapturing()) return error;
   std::vector<NodeId> all;
   for (const auto& [id, node] : pending) all.push_back(id);
@@ -214,6 +221,7 @@ cudaError_t cudaEventDestroy(cudaEvent_t event) {
 }
 
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
+  const std::scoped_lock lock(turn);
   if (event == nullptr) return cudaErrorInvalidResourceHandle;
   if (const cudaError_t error = CheckStream(stream)) return error;
   CUstream_st& on = Resolve(stream);
@@ -227,6 +235,7 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
 
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event,
                                 unsigned flags) {
+  const std::scoped_lock lock(turn);
   if (event == nullptr) return cudaErrorInvalidResourceHandle;
   if (flags != cudaEventWaitDefault) return cudaErrorInvalidValue;
   if (const cudaError_t error = CheckStream(stream)) return error;
@@ -246,6 +255,7 @@ cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event,
 }
 
 cudaError_t cudaEventSynchronize(cudaEvent_t event) {
+  const std::scoped_lock lock(turn);
   if (event == nullptr) return cudaErrorInvalidResourceHandle;
   if (event->capture) return Spoil(*event->capture, cudaErrorCapturedEvent);
   if (const cudaError_t error = CheckNotCapturing()) return error;
@@ -253,8 +263,26 @@ cudaError_t cudaEventSynchronize(cudaEvent_t event) {
   return cudaSuccess;
 }
 
+// Not ready the first time, so that a caller must poll.
+cudaError_t cudaEventQuery(cudaEvent_t event) {
+  const std::scoped_lock lock(turn);
+  if (event == nullptr) return cudaErrorInvalidResourceHandle;
+  if (!pending.contains(event->node)) return cudaSuccess;
+  const cudaError_t error = cudaEventSynchronize(event);
+  return error != cudaSuccess ? error : cudaErrorNotReady;
+}
+
+cudaError_t cudaStreamIsCapturing(cudaStream_t stream,
+                                  cudaStreamCaptureStatus* status) {
+  const std::scoped_lock lock(turn);
+  *status = Resolve(stream).capture ? cudaStreamCaptureStatusActive
+                                    : cudaStreamCaptureStatusNone;
+  return cudaSuccess;
+}
+
 cudaError_t cudaEventElapsedTime(float* ms, cudaEvent_t start,
                                  cudaEvent_t end) {
+  const std::scoped_lock lock(turn);
   for (const cudaEvent_t event : {start, end}) {
     if (event == nullptr || !event->timed || !event->time) {
       return cudaErrorInvalidResourceHandle;
@@ -269,6 +297,7 @@ cudaError_t cudaEventElapsedTime(float* ms, cudaEvent_t start,
 
 // Every mode is held to the rules of the strictest.
 cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode) {
+  const std::scoped_lock lock(turn);
   if (const cudaError_t error = CheckStream(stream)) return error;
   if (&Resolve(stream) == &default_stream) {
     return cudaErrorStreamCaptureUnsupported;
@@ -280,6 +309,7 @@ cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode) {
 }
 
 cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t* graph) {
+  const std::scoped_lock lock(turn);
   *graph = nullptr;
   const std::shared_ptr<Capture> capture = Resolve(stream).capture;
   if (!capture) return cudaErrorIllegalState;
@@ -311,6 +341,7 @@ cudaError_t cudaGraphInstantiate(cudaGraphExec_t* executable, cudaGraph_t graph,
 }
 
 cudaError_t cudaGraphLaunch(cudaGraphExec_t executable, cudaStream_t stream) {
+  const std::scoped_lock lock(turn);
   if (executable == nullptr) return cudaErrorInvalidValue;
   if (const cudaError_t error = CheckStream(stream)) return error;
   if (const cudaError_t error = CheckNotCapturing()) return error;

@@ -1,0 +1,175 @@
+"""Ranks as processes and on GPUs, and what the others say when one fails."""
+
+import json
+import math
+import os
+import shlex
+import signal
+import subprocess
+import time
+from pathlib import Path
+from unittest import mock
+
+from decoder_harness import DecoderTest, token_rows
+from harness import MEMPLAN, read_npy, write_npy
+
+LAYOUTS = {"--tp 2 --sequence-parallel": 2, "--cp 2": 2, "--pp 2": 2}
+SILENT = "rank 2 has died or hangs"
+
+
+class TransportTest(DecoderTest):
+    def setUp(self):
+        super().setUp()
+        self.make_model()
+        write_npy(self.tmp / "ids.npy", "<i8", (1, 7), token_rows([7])[0])
+
+    def command(self, layout):
+        files = self.plan_model(f"--batch 1 --seq 7 {layout}")
+        return ["run", *files, "--output-dir", self.out, "--input", "ids.npy"]
+
+    def take_logits(self):
+        _, _, values = read_npy(self.out / "output_0.npy")
+        (self.out / "output_0.npy").unlink()
+        return values
+
+    def run_processes(self, command, count, transport):
+        done, statuses = self.launch(*[[*command, "--json"]] * count)
+        self.assertEqual(statuses, [0] * count, done.stdout + done.stderr)
+        self.assertEqual(json.loads(done.stdout)["transport"], transport)
+
+
+class MpiTest(TransportTest):
+    def test_processes_give_the_same_bits_as_threads(self):
+        command = self.command("--tp 2 --cp 3")
+        self.call(*command)
+        wanted = self.take_logits()
+        self.run_processes(command, 6, "mpi")
+        self.assertEqual(self.take_logits(), wanted)
+
+    def test_every_step_and_type(self):
+        program = Path(MEMPLAN).with_name("comm_test")
+        words = [*self.mpirun(), "-n", "3", program, "--gtest_color=no"]
+        if not program.exists():
+            self.skipTest("comm_test was not built")
+        for name in "Reduces", "Large", "SideStreams", "ARankAtWork":
+            done = subprocess.run(
+                [*words, f"--gtest_filter=TransportTest.{name}*"],
+                capture_output=True,
+                text=True,
+                check=False,
+            )
+            self.assertEqual(done.stdout.count("PASSED  ] 1 test"), 3, done)
+
+    def test_another_number_of_processes(self):
+        done, statuses = self.launch(*[self.command("--tp 2")] * 3)
+        self.assertEqual(statuses, [2] * 3)
+        self.assertIn("started 3 processes, but the plan has 2 ranks", done.stderr)
+
+    def test_the_odd_plan_is_named_even_at_rank_0(self):
+        odd = self.command("--tp 2")
+        odd[1] = self.plan.rename(self.tmp / "odd.mplan")
+        done, statuses = self.launch(odd, *[self.command("--cp 3")] * 2)
+        self.assertNotIn(0, statuses)
+        self.assertIn("rank 0 holds another plan than rank 1", done.stderr)
+
+    def test_a_launcher_without_the_module(self):
+        launched = {"MEMPLAN_MODULE_DIR": "absent", "SLURM_PROCID": "0"}
+        launched |= {"SLURM_LOCALID": "0", "SLURM_STEP_NUM_TASKS": "4"}
+        launched |= {"SLURM_STEP_TASKS_PER_NODE": "2(x2)"}
+        says = ["started 4 processes, which need MPI", "2 ranks"]
+        command = self.command("--tp 2")
+        self.call(*command, env=os.environ | launched, status=2, says=says)
+
+
+class LostRankTest(TransportTest):
+    def lose_rank_2(self, fate):
+        """It stalls reading its input, after it has joined the others."""
+        command = [MEMPLAN, *self.command("--tp 2 --pp 2"), "--timeout", "2"]
+        words = self.mpirun()
+        os.mkfifo(self.tmp / "never")
+        for rank in range(4):
+            line = shlex.join(map(str, command))
+            script = f"{line} > log_{rank} 2>&1; echo $? > {rank}; mv {rank} end_{rank}"
+            if rank == 2:
+                script = f"echo $$ > pid; exec {line.replace('ids.npy', 'never')}"
+            words += ["-n", "1", "sh", "-c", script, ":"]
+        quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+        launcher = subprocess.Popen(words[:-1], cwd=self.tmp, **quiet)
+        self.addCleanup(launcher.wait)
+        self.addCleanup(launcher.terminate)
+        pipe = self.eventually(
+            lambda: os.open(self.tmp / "never", os.O_WRONLY | os.O_NONBLOCK)
+        )
+        self.addCleanup(os.close, pipe)
+        victim = int((self.tmp / "pid").read_text())
+        if fate:
+            os.kill(victim, fate)
+        try:
+            for rank in 0, 1, 3:
+                status = self.eventually((self.tmp / f"end_{rank}").read_text)
+                self.assertNotEqual(int(status), 0)
+                self.assertIn(SILENT, (self.tmp / f"log_{rank}").read_text())
+        finally:
+            if fate != signal.SIGKILL:
+                os.kill(victim, signal.SIGKILL)
+
+    def eventually(self, attempt):
+        for _ in range(3000):
+            try:
+                return attempt()
+            except OSError:
+                time.sleep(0.01)
+        return attempt()
+
+    def test_one_that_dies(self):
+        self.lose_rank_2(signal.SIGKILL)
+
+    def test_one_that_is_stopped(self):
+        self.lose_rank_2(signal.SIGSTOP)
+
+    def test_one_that_never_arrives(self):
+        self.lose_rank_2(None)
+
+
+class GpuRanksTest(TransportTest):
+    """The GPU bundle runs these, and sets $MEMPLAN_TEST_GPUS."""
+
+    def check_layouts(self, layouts, run):
+        for layout, count in layouts.items():
+            command = self.command(layout)
+            self.call(*command)
+            wanted = self.take_logits()
+            run([*command, "--device=cuda"], count)
+            error = math.dist(self.take_logits(), wanted)
+            self.assertLess(error, 1e-4 * math.hypot(*wanted), layout)
+
+    def gpus(self):
+        if "MEMPLAN_TEST_GPUS" not in os.environ:
+            self.skipTest("no GPU was offered")
+        return int(os.environ["MEMPLAN_TEST_GPUS"])
+
+    def test_threads_share_a_gpu(self):
+        self.gpus()
+        layouts = LAYOUTS | {"--tp 2 --cp 3 --pp 2": 12}
+        self.check_layouts(layouts, lambda command, _: self.call(*command))
+
+    def test_nccl(self):
+        if "nccl" not in self.call("--version"):
+            self.skipTest("NCCL was not built")
+        gpus = self.gpus()
+        layouts = LAYOUTS | ({f"--cp {gpus}": gpus} if gpus > 2 else {})
+        layouts |= {"--tp 2 --cp 2": 4} if gpus >= 4 else {}
+        self.check_layouts(
+            layouts, lambda command, count: self.run_processes(command, count, "nccl")
+        )
+
+
+class EmulatedRanksTest(GpuRanksTest):
+    def gpus(self):
+        if "MEMPLAN_EMULATED_DIR" not in os.environ:
+            self.skipTest("the emulator was not built")
+        folder = os.environ["MEMPLAN_EMULATED_DIR"]
+        patch = mock.patch.dict(os.environ, MEMPLAN_MODULE_DIR=folder)
+        patch.start()
+        self.addCleanup(patch.stop)
+        return 3
