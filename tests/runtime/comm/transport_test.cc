@@ -244,7 +244,7 @@ TEST(TransportTest, ARankAtWorkIsWaitedForPastTheTimeout) {
   OnEachRank(
       [](Member& m) {
         std::vector<std::byte> bytes;
-        for (int step = 0; m.rank == 2 && step < 120; ++step) {
+        for (int step = 0; m.rank == 2 && step < 230; ++step) {
           std::this_thread::sleep_for(std::chrono::milliseconds(10));
           EXPECT_OK(m.transport->Complete(0));
         }
@@ -252,7 +252,7 @@ TEST(TransportTest, ARankAtWorkIsWaitedForPastTheTimeout) {
           EXPECT_OK(m.world->Collect(m.rank + 1, m.rank, 0, bytes));
         if (m.rank > 0) EXPECT_OK(m.world->Post(m.rank, m.rank - 1, 0, bytes));
       },
-      1);
+      2);
 }
 
 }  // namespace
