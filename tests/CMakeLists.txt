@@ -25,6 +25,7 @@ memplan_test(fuse_test planner/transform/fuse memplan_test_support)
 memplan_test(driver_test planner/driver memplan_test_support)
 memplan_test(verify_test profiler/verify memplan_test_support)
 memplan_test(measure_test profiler/measure memplan_test_support)
+memplan_test(team_test profiler/ranks memplan_test_support memplan_ranks)
 memplan_test(core_test runtime/core memplan_test_support)
 memplan_test(cuda_test runtime/cuda memplan_test_support memplan_loader)
 
