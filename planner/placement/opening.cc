@@ -50,7 +50,8 @@ std::vector<Opening> FurtherOpenings(const Part& part) {
   if (part.plain) openings.push_back(Opening::kSlots);
   if (part.ids.size() <= kMostForGreedy) openings.push_back(Opening::kBySize);
   if (part.ids.size() <= kMostForEveryOrder) {
-    openings.insert(openings.end(), {Opening::kByArea, Opening::kByLength});
+    openings.push_back(Opening::kByArea);
+    openings.push_back(Opening::kByLength);
   }
   if (part.hinted) openings.push_back(Opening::kByHint);
   return openings;
