@@ -5,7 +5,8 @@ target_link_libraries(memplan_cuda_host PUBLIC memplan_schema)
 target_include_directories(memplan_cuda_host SYSTEM PUBLIC
   ${CUDAToolkit_INCLUDE_DIRS} ${CUDNN_INCLUDE_DIR})
 target_compile_definitions(memplan_cuda_host PRIVATE MEMPLAN_VERSION="${PROJECT_VERSION}")
-set_target_properties(memplan_cuda_host PROPERTIES CXX_VISIBILITY_PRESET hidden)
+# Each library's source has its own Check, which the others would hide.
+set_target_properties(memplan_cuda_host PROPERTIES CXX_VISIBILITY_PRESET hidden UNITY_BUILD OFF)
 memplan_warnings(memplan_cuda_host)
 
 file(GLOB kernels CONFIGURE_DEPENDS kernels/*.cu)
