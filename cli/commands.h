@@ -84,6 +84,8 @@ struct Report {
   std::string text;
   // Why the answer is no; empty if it is yes.
   std::vector<std::string> objections;
+  // Another process of the job prints the rest.
+  bool only_errors = false;
 };
 
 llvm::Error PlanCommand(const Flags& flags, Report& report);

@@ -79,16 +79,12 @@ llvm::Expected<WorldOptions> ParseWorldOptions(const Flags& flags,
 
 }  // namespace
 
-bool FollowsAnotherProcess(llvm::StringRef command) {
-  return (command == "run" || command == "profile" || command == "generate") &&
-         FindLaunch().rank > 0;
-}
-
 llvm::Error WithExecution(const Flags& flags, Report& report,
                           llvm::function_ref<llvm::Error(Execution&)> work) {
   MEMPLAN_ASSIGN_OR_RETURN(const InputFile plan_file,
                            InputFile::Open(flags.files[0]));
   MEMPLAN_ASSIGN_OR_RETURN(const Plan plan, LoadPlan(plan_file));
+  report.only_errors = plan.rank_count() > 1 && FindLaunch().rank > 0;
   report.options = OptionsJson(plan);
   report.options["device"] = flags.device.value_or("cpu");
   report.options["tf32"] = flags.tf32;

@@ -23,10 +23,6 @@ struct Execution {
   std::vector<std::string> paths;
 };
 
-// Whether this is a command that runs plans, in a launcher's process other than
-// the first. Such a process prints only its errors.
-bool FollowsAnotherProcess(llvm::StringRef command);
-
 // Reads a plan that can be run, and joins the job's other processes. If `work`
 // fails in any of them, it fails in all.
 llvm::Error WithExecution(const Flags& flags, Report& report,

@@ -11,7 +11,6 @@
 
 #include "cli/arguments.h"
 #include "cli/commands.h"
-#include "cli/execution.h"
 #include "cli/generate.h"
 #include "cli/usage.h"
 #include "llvm/ADT/StringExtras.h"
@@ -424,7 +423,8 @@ int Main(int argc, char** argv) {
     status = info.convertToErrorCode() == std::errc::io_error ? kEnvironment
                                                               : kBadInput;
     report = {.options = std::move(report.options),
-              .objections = {info.message()}};
+              .objections = {info.message()},
+              .only_errors = report.only_errors};
   });
   for (std::string& objection : report.objections)
     objection = Printable(objection);
@@ -434,7 +434,7 @@ int Main(int argc, char** argv) {
   const bool json = std::any_of(
       argv + 1, argv + argc,
       [](std::string_view argument) { return argument == "--json"; });
-  const bool prints = argc < 2 || !FollowsAnotherProcess(argv[1]);
+  const bool prints = !report.only_errors;
   if (prints && json) {
     PrintJson(std::move(report), status);
   } else if (prints) {

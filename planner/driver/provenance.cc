@@ -77,6 +77,12 @@ llvm::Expected<std::vector<std::string>> CompareWithConfig(
   const std::vector<std::string> different = {Format(
       "it was not made from {0}: the model, its sizes or its layout differ",
       file.path())};
+  if (plan.program(0).table->entry_points()->size() == 0) {
+    return BadInput(
+        "{0}: a buffer list does not say which layout and rank of a config it "
+        "is of; verify it without --model, or verify the plan",
+        file.path());
+  }
   const auto* const recorded = plan.root().options()->settings();
   if (recorded == nullptr || recorded->size() == 0) return different;
   const PlanOptions typed = options;

@@ -91,7 +91,7 @@ class HeaderWriter {
       const std::string scope = plan_.rank_count() == 1
                                     ? prefix_
                                     : Format("{0}_RANK{1}", prefix_, rank);
-      MEMPLAN_RETURN_IF_ERROR(WriteRank(plan_.ProgramOfRank(rank), scope));
+      MEMPLAN_RETURN_IF_ERROR(WriteRank(rank, scope));
     }
     return llvm::Error::success();
   }
@@ -169,7 +169,14 @@ struct )" << lower
     return "  {" + llvm::join(cells, ", ") + "},\n";
   }
 
-  llvm::Error WriteRank(const Program& program, const std::string& scope) {
+  int64_t OffsetOf(const fb::Buffer& buffer) const {
+    return buffer.offset() +
+           (buffer.space() == Space::kWeight ? own_weights_ : 0);
+  }
+
+  llvm::Error WriteRank(uint32_t rank, const std::string& scope) {
+    const Program program = plan_.ProgramOfRank(rank);
+    own_weights_ = plan_.WeightsRange(rank).begin;
     const fb::Program& table = *program.table;
     int64_t arena_bytes = 0;
     for (const fb::Pool* pool : *table.pools()) arena_bytes += pool->size();
@@ -246,7 +253,7 @@ struct )" << lower
       Define(stem, "SPACE", SpaceOf(buffer));
       Define(stem, "POOL", buffer.pool());
       Define(stem, "OFFSET",
-             Wide(buffer.offset() + (count == 0 ? 0 : layout.offset * width)));
+             Wide(OffsetOf(buffer) + (count == 0 ? 0 : layout.offset * width)));
       Define(stem, "BYTES", Wide(Extent(layout).size()));
       Define(stem, "DTYPE", Quote(DTypeName(layout.dtype)));
       Define(stem, "ITEMSIZE", width);
@@ -283,7 +290,7 @@ struct )" << lower
     std::map<uint32_t, int64_t> initial;
     for (const fb::InitialState& state :
          AsSpan(program.table->initial_state())) {
-      initial[state.buffer()] = state.offset();
+      initial[state.buffer()] = own_weights_ + state.offset();
     }
     auto live = LiveSteps(program);
     std::string rows;
@@ -294,7 +301,7 @@ struct )" << lower
       if (buffer.space() == Space::kArena) {
         Define(stems[i], "POOL", buffer.pool());
       }
-      Define(stems[i], "OFFSET", Wide(buffer.offset()));
+      Define(stems[i], "OFFSET", Wide(OffsetOf(buffer)));
       Define(stems[i], "BYTES", Wide(buffer.size()));
       if (initial.contains(i)) Define(stems[i], "INITIAL", Wide(initial[i]));
       rows +=
@@ -318,6 +325,8 @@ struct )" << lower
   }
 
   const Plan& plan_;
+  // Where the part of the rank that is being written begins.
+  int64_t own_weights_ = 0;
   std::string prefix_;
   llvm::raw_ostream& out_;
   llvm::StringSet<> taken_;

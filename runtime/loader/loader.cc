@@ -85,7 +85,8 @@ Status OpenWorld(const Plan& plan, const WorldOptions& options,
     return {Code::kBadArgument, "ranks need a device and a positive timeout"};
   }
   const LaunchInfo launch = FindLaunch();
-  if (launch.processes <= 1) {
+  // A launcher may start many runs of one rank, each with its own inputs.
+  if (launch.processes <= 1 || plan.rank_count() == 1) {
     ShareCores(plan.rank_count(), 1);
     world = MakeThreadWorld(plan, options);
     return {};

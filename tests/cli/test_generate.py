@@ -2,6 +2,7 @@
 
 import json
 
+import llama_files
 import llama_reference
 from decoder_harness import DecoderTest, token_rows
 
@@ -130,6 +131,17 @@ class GenerateTest(DecoderTest):
                 self.call(*command, *flags, status=2, says=[says])
         self.plan_model("--seq 4")
         self.call(*command, 1, "--prompt", "1", status=2, says=["--mode decode"])
+
+    def test_a_request_that_overflows_leaves_nothing_in_its_row(self):
+        for token, row in enumerate(self.tensors["model.embed_tokens.weight"]):
+            row[0] = 1.5 if token == 7 else 0
+        self.tensors["model.layers.0.self_attn.v_proj.weight"][0][0] = 60000
+        stored = llama_files.safetensors(self.tensors)
+        (self.tmp / "model" / "model.safetensors").write_bytes(stored)
+        self.plan_decode("--kv-dtype f16 --cp 2")
+        spoilt, healthy = self.generate([[3] * 9 + [7], [1, 2]], 3)["outputs"]
+        self.assertEqual(spoilt["tokens"], [0, 0, 0])
+        self.assertEqual(healthy["tokens"], self.reference([1, 2], 3))
 
     def test_processes_of_mpirun(self):
         self.plan_decode("--pp 2 --lanes 2")

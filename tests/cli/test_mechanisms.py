@@ -101,6 +101,16 @@ class MechanismTest(CommandTest):
                 names = " ".join(row["id"] for row in large)
                 self.assertNotRegex(names, r"proj\.(all_reduce|reduce_scatter)")
 
+    def test_a_header_finds_each_ranks_weights(self):
+        llama_files.write(self.tmp / "model", llama_files.config())
+        outputs = ["--header", "h.h", "--weights-out", self.weights]
+        self.call("plan", "model", "--seq", 8, "--tp", 2, *outputs)
+        stored = self.weights.read_bytes()
+        table = json.loads(stored[8 : 8 + int.from_bytes(stored[:8], "little")])
+        macro = r"H_RANK1_WEIGHT_LM_HEAD_WEIGHT_OFFSET \D*(?:64_C\()?(\d+)"
+        offset = re.search(macro, (self.tmp / "h.h").read_text())[1]
+        self.assertEqual(int(offset), table["rank1.lm_head.weight"]["data_offsets"][0])
+
     def test_caches_divide_among_ranks_and_stop_at_a_window(self):
         def state(config, *flags):
             decode = ["--mode", "decode", "--seq", 1024, "--prefill-chunk", 33]

@@ -72,6 +72,15 @@ class MpiTest(TransportTest):
         self.assertNotIn(0, statuses)
         self.assertIn("rank 0 holds another plan than rank 1", done.stderr)
 
+    def test_one_rank_runs_in_every_process(self):
+        command = self.command("")
+        done, statuses = self.launch(command, [*command[:-3], "other", *command[-2:]])
+        self.assertEqual(statuses, [0, 0], done.stderr)
+        self.assertIn("other/output_0.npy", done.stdout)
+        self.assertEqual(
+            read_npy(self.tmp / "other/output_0.npy")[2], self.take_logits()
+        )
+
     def test_a_launcher_without_the_module(self):
         launched = {"MEMPLAN_MODULE_DIR": "absent", "SLURM_PROCID": "0"}
         launched |= {"SLURM_LOCALID": "0", "SLURM_STEP_NUM_TASKS": "4"}

@@ -21,6 +21,16 @@ Tensor AsTable(const Tensor& x, int64_t axis, int64_t tokens) {
   return Must(Broadcast(table, shape));
 }
 
+int64_t WindowOf(const Pass& pass, int64_t layer) {
+  const int64_t window = pass.config.windows[layer];
+  return window == 0 ? pass.recipe.seq : std::min(window, pass.recipe.seq);
+}
+
+int64_t SlotsFor(const Recipe& recipe, int64_t window) {
+  return DivideUp(std::min(window + recipe.prefill_chunk - 1, recipe.seq),
+                  recipe.cp);
+}
+
 }  // namespace
 
 CachedAttention::CachedAttention(Pass& pass, Tensor positions, Tensor lengths)
@@ -39,13 +49,12 @@ CachedAttention::CachedAttention(Pass& pass, Tensor positions, Tensor lengths)
 const CachedAttention::Addressing& CachedAttention::AddressingFor(
     int64_t window) {
   const Recipe& recipe = pass_.recipe;
-  if (window == 0 || window > recipe.seq) window = recipe.seq;
+
   const auto [found, is_new] = by_window_.try_emplace(window);
   Addressing& made = found->second;
   if (!is_new) return made;
   const Axis& cp = pass_.mesh.cp;
-  made.slots = DivideUp(std::min(window + recipe.prefill_chunk - 1, recipe.seq),
-                        cp.size);
+  made.slots = SlotsFor(recipe, window);
 
   // A token that the row lacks has a slot of its own too, and leaves it as it
   // is.
@@ -87,12 +96,14 @@ Tensor CachedAttention::FromAllRanks(const Tensor& x) {
                              : x;
 }
 
-std::vector<Tensor> CachedAttention::Store(const std::string& name,
-                                           const Tensor& x,
-                                           const Addressing& addressing) {
+std::vector<Tensor> CachedAttention::CacheOf(int64_t layer, const char* which) {
   const Recipe& recipe = pass_.recipe;
-  const Dims shape = {recipe.lanes, recipe.batch, x.shape[2], addressing.slots,
-                      x.shape[3]};
+  const Config& config = pass_.config;
+  const std::string name =
+      Format("{0}.self_attn.{1}_cache", LayerName(layer), which);
+  const Dims shape = {
+      recipe.lanes, recipe.batch, DivideUp(config.kv_heads, recipe.tp),
+      SlotsFor(recipe, WindowOf(pass_, layer)), config.head_size};
   std::vector<Tensor> cache = pass_.stage.Shared(name, [&] {
     if (recipe.kv_quantization) {
       return AddQuantized(pass_, name, *recipe.kv_quantization, shape,
@@ -102,6 +113,33 @@ std::vector<Tensor> CachedAttention::Store(const std::string& name,
                                  BufferRole::kCache, Space::kState)};
   });
   for (Tensor& part : cache) part = Select(part, 0, pass_.mesh.lane);
+  return cache;
+}
+
+void CachedAttention::ClearNewRows() {
+  pass_.Enter("model", "clear_cache", "new_rows");
+  const Tensor fresh = pass_.Compute("", DType::kBool, lengths_.shape,
+                                     Choose(positions_, 0, 0 < lengths_));
+  const Tensor any = pass_.Temporary(DType::kBool, {});
+  Reduce(pass_, Reduction::kAny, fresh, {0}, any);
+  pass_.Emit(Op::kIf, {}, {Read(any)});
+  const Stage& stage = pass_.stage;
+  for (int64_t layer = stage.begin_layer(); layer < stage.end_layer();
+       ++layer) {
+    for (const char* which : {"key", "value"}) {
+      for (const Tensor& part : CacheOf(layer, which)) {
+        Dims rows(part.rank(), 1);
+        rows[0] = part.shape[0];
+        Map(pass_, Function::kWhere, {ViewAs(fresh, rows), 0, part}, part);
+      }
+    }
+  }
+  pass_.Emit(Op::kEnd, {}, {});
+}
+
+void CachedAttention::Store(const std::vector<Tensor>& cache, const Tensor& x,
+                            const Addressing& addressing) {
+  const Recipe& recipe = pass_.recipe;
 
   const int64_t count = kept_.shape[0];
   Tensor fresh = FromAllRanks(x);
@@ -119,7 +157,7 @@ std::vector<Tensor> CachedAttention::Store(const std::string& name,
     pass_.Emit(Op::kOpaque,
                QuantizedKernel(*recipe.kv_quantization, "cache_write"),
                std::move(operands));
-    return cache;
+    return;
   }
   const Tensor table = AsTable(cache[0], 2, count);
   const Tensor slot =
@@ -128,7 +166,6 @@ std::vector<Tensor> CachedAttention::Store(const std::string& name,
       Function::kWhere,
       {ForEachFeature(present_), fresh, pass_.Take(table, slot)}, table.dtype);
   pass_.Emit(Op::kScatter, {}, {Read(values), Read(slot), Update(table)});
-  return cache;
 }
 
 Tensor CachedAttention::MergeRanks(const Tensor& y, const Tensor& log_sum_exp) {
@@ -147,11 +184,11 @@ Tensor CachedAttention::MergeRanks(const Tensor& y, const Tensor& log_sum_exp) {
 Tensor CachedAttention::operator()(int64_t layer, const Tensor& q,
                                    const Tensor& k, const Tensor& v) {
   const Recipe& recipe = pass_.recipe;
-  const Addressing& addressing = AddressingFor(pass_.config.windows[layer]);
-  const std::string module = LayerName(layer) + ".self_attn";
-  const std::vector<Tensor> keys = Store(module + ".key_cache", k, addressing);
-  const std::vector<Tensor> values =
-      Store(module + ".value_cache", v, addressing);
+  const Addressing& addressing = AddressingFor(WindowOf(pass_, layer));
+  const std::vector<Tensor> keys = CacheOf(layer, "key");
+  const std::vector<Tensor> values = CacheOf(layer, "value");
+  Store(keys, k, addressing);
+  Store(values, v, addressing);
   const Tensor queries = FromAllRanks(
       recipe.kv_quantization ? q : Cast(pass_, q, recipe.kv_dtype));
 

@@ -19,6 +19,10 @@ class CachedAttention {
   // The call's inputs, each [batch].
   CachedAttention(Pass& pass, Tensor positions, Tensor lengths);
 
+  // Zeros the rows that start a request. A mask alone would not do: zero times
+  // an infinity that the last request left is NaN.
+  void ClearNewRows();
+
   // As Attend in layers.h.
   Tensor operator()(int64_t layer, const Tensor& q, const Tensor& k,
                     const Tensor& v);
@@ -36,9 +40,10 @@ class CachedAttention {
 
   const Addressing& AddressingFor(int64_t window);
   Tensor FromAllRanks(const Tensor& x);
-  // Gives the lane's cache, and any scales.
-  std::vector<Tensor> Store(const std::string& name, const Tensor& x,
-                            const Addressing& addressing);
+  // The lane's keys or values, and any scales.
+  std::vector<Tensor> CacheOf(int64_t layer, const char* which);
+  void Store(const std::vector<Tensor>& cache, const Tensor& x,
+             const Addressing& addressing);
   Tensor MergeRanks(const Tensor& y, const Tensor& log_sum_exp);
 
   Pass& pass_;

@@ -8,8 +8,9 @@
 //   decode   input_ids[batch, 1]     positions[batch] lengths[batch]
 //            -> logits[batch, tokens or 1, vocabulary] next_ids[batch]
 // A row's first `lengths` ids are its tokens from `positions` on. Its other ids
-// are ignored, and a row of length 0 leaves its cache alone. `next_ids` is the
-// first largest logit after a row's last token. All but the logits are i64.
+// are ignored, and a row of length 0 leaves its cache alone. A prefill at
+// position 0 clears it. `next_ids` is the first largest logit after a row's
+// last token. All but the logits are i64.
 //
 // Only a pipeline's first stage takes the ids, and only its last has outputs.
 // Data-parallel ranks split the rows of every port.

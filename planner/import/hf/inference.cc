@@ -46,8 +46,8 @@ void AddLogits(Pass& pass, const Tensor& logits,
                  std::move(splits));
 }
 
-EntryPoint WriteCached(Stage& stage, const char* name, Tokens tokens) {
-  EntryPoint entry{.name = name};
+EntryPoint WriteCached(Stage& stage, bool prefills, Tokens tokens) {
+  EntryPoint entry{.name = prefills ? "prefill" : "decode"};
   Pass pass(stage, entry, tokens);
   std::optional<Tensor> ids;
   if (stage.is_first()) ids = pass.AddInput("input_ids", fb::SplitKind::kBlock);
@@ -69,6 +69,7 @@ EntryPoint WriteCached(Stage& stage, const char* name, Tokens tokens) {
                      DType::kI64);
   }
   CachedAttention attention(pass, starts, lengths);
+  if (prefills) attention.ClearNewRows();
   const std::optional<Tensor> hidden =
       ThroughStage(pass, ids, positions, std::ref(attention));
   if (!hidden) return entry;
@@ -114,12 +115,12 @@ EntryPoint WriteForward(Stage& stage) {
 
 EntryPoint WritePrefill(Stage& stage) {
   const Recipe& recipe = stage.model().recipe;
-  return WriteCached(stage, "prefill",
+  return WriteCached(stage, /*prefills=*/true,
                      DivideTokens(recipe, recipe.prefill_chunk, 1));
 }
 
 EntryPoint WriteDecode(Stage& stage) {
-  return WriteCached(stage, "decode", {.count = 1, .local = 1});
+  return WriteCached(stage, /*prefills=*/false, {.count = 1, .local = 1});
 }
 
 }  // namespace memplan::hf

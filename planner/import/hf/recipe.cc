@@ -305,8 +305,11 @@ constexpr SettingRule kSettingRules[] = {
   for (size_t i = 0; i < std::size(kModeNames); ++i) {
     if ((rule.modes >> i & 1) != 0) modes.emplace_back(kModeNames[i]);
   }
-  Refuse("--{0} is for --mode {1}, not {2}", rule.info.name,
-         llvm::join(modes, " or "), kModeNames[static_cast<size_t>(mode)]);
+  Refuse(
+      "--{0} is for --mode {1}, not {2}; leave it out, or if a baseline has "
+      "it, start a new one",
+      rule.info.name, llvm::join(modes, " or "),
+      kModeNames[static_cast<size_t>(mode)]);
 }
 
 void CheckRecipeSize(const Config& config, const Recipe& recipe) {
