@@ -35,6 +35,7 @@ struct Flags {
   std::vector<std::string> input_policies;
   // As PlanOptions::settings.
   std::map<std::string, std::string> settings;
+  std::vector<std::string> groups;
 
   // plan
   std::optional<std::string> output;
@@ -75,6 +76,13 @@ struct Flags {
   std::optional<std::string> prompts_file;
   std::optional<std::string> max_new_tokens;
   std::vector<std::string> stop_tokens;
+
+  // train
+  std::optional<std::string> targets;
+  std::optional<std::string> steps;
+  // By a flag's name: the optimizer's settings.
+  std::map<std::string, std::string> optimizer;
+  bool poison = false;
 };
 
 // A command fills in both forms, and one of them is printed.

@@ -80,6 +80,9 @@ struct PlanOptions {
   std::vector<InputRule> input_rules;
   // For a model's configuration: "tp" is "2". See planner/import/hf/recipe.h.
   std::map<std::string, std::string> settings;
+  // For exported ranks: by a process group's name, the sets of ranks that use
+  // that name among themselves. Any other name is all the ranks'.
+  std::map<std::string, std::vector<std::vector<uint32_t>>> groups;
 };
 
 }  // namespace memplan

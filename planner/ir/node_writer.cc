@@ -31,8 +31,10 @@ void NodeWriter::Emit(Op op, Attributes attributes,
 
 void NodeWriter::Append(Node node) {
   if (std::ssize(*nodes_) == kMaxWrittenNodes) {
-    Refuse("a rank would take more than {0:N} steps; raise --pp, or lower --cp",
-           kMaxWrittenNodes);
+    Refuse(
+        "a rank would take more than {0:N} steps; raise --pp, or lower --cp or "
+        "--microbatches",
+        kMaxWrittenNodes);
   }
   nodes_->push_back(std::move(node));
 }
@@ -110,6 +112,16 @@ Tensor NodeWriter::ReduceScatter(const Tensor& x, uint32_t communicator,
   shape[0] /= GroupSize(communicator);
   return Collective(Op::kReduceScatter, x, shape,
                     {.communicator = communicator}, stream);
+}
+
+void NodeWriter::SumInPlace(const Tensor& x, uint32_t communicator,
+                            uint8_t stream) {
+  if (GroupSize(communicator) == 1 || ElementCount(x.shape) == 0) return;
+  Append({Op::kAllReduce,
+          {.communicator = communicator},
+          {Read(x), Write(x)},
+          origin_,
+          stream});
 }
 
 void NodeWriter::Exchange(uint32_t communicator,

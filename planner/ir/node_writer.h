@@ -61,6 +61,8 @@ class NodeWriter : public Emitter {
   Tensor ReduceScatter(const Tensor& x, uint32_t communicator,
                        uint8_t stream = 0);
 
+  void SumInPlace(const Tensor& x, uint32_t communicator, uint8_t stream = 0);
+
   // Sends to the member `shift` places on, or receives from it.
   struct Message {
     Tensor tensor;

@@ -164,7 +164,7 @@ class ReadingTest(ConfigTest):
 class FlagsTest(ConfigTest):
     def test_flags_that_cannot_work_are_named(self):
         for flags, says in {
-            "--mode serve": "--mode 'serve' is not forward or decode",
+            "--mode serve": "--mode 'serve' is not forward or decode or train",
             "--batch 0": "--batch '0' is not a whole number",
             "--seq 4k": "--seq '4k' is not a whole number",
             "--dtype int8": "--weight-dtype",

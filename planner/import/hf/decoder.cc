@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "planner/import/hf/inference.h"
+#include "planner/import/hf/train/step.h"
 #include "planner/transform/distribute/collectives.h"
 #include "planner/transform/distribute/streams.h"
 #include "schema/digest.h"
@@ -39,6 +40,12 @@ uint64_t FingerprintOf(const Model& model, int64_t stage) {
     facts += Format(" {0} {1} {2} {3}", q.method, q.bits, q.block_rows,
                     q.block_columns);
   }
+  if (r.mode == Mode::kTrain) {
+    facts +=
+        Format(" {0} {1} {2} {3} {4} {5} {6} {7}", r.fsdp, r.microbatches,
+               static_cast<int>(r.schedule), static_cast<int>(r.checkpointing),
+               r.reshard, r.sync_last, r.prefetch, c.padding_id.value_or(-1));
+  }
   Digest digest;
   digest.AddBytes(facts);
   return digest.value();
@@ -49,7 +56,9 @@ Graph BuildStage(const std::shared_ptr<const Model>& model, int64_t index) {
   Graph graph = mesh.blank();
   FrozenParameters parameters(model);
   Stage stage(*model, index, graph, parameters);
-  if (model->recipe.mode == Mode::kForward) {
+  if (model->recipe.mode == Mode::kTrain) {
+    WriteTraining(model, index, graph);
+  } else if (model->recipe.mode == Mode::kForward) {
     graph.entry_points.push_back(WriteForward(stage));
   } else {
     graph.entry_points.push_back(WritePrefill(stage));

@@ -12,6 +12,8 @@
 // position 0 clears it. `next_ids` is the first largest logit after a row's
 // last token. All but the logits are i64.
 //
+// train/step.h has those of --mode train.
+//
 // Only a pipeline's first stage takes the ids, and only its last has outputs.
 // Data-parallel ranks split the rows of every port.
 #pragma once

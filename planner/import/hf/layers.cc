@@ -9,8 +9,6 @@
 namespace memplan::hf {
 namespace {
 
-constexpr const char* kEmbedding = "model.embed_tokens";
-
 Tensor ParameterToCompute(Pass& pass, const Parameter& parameter) {
   const Tensor stored = pass.stage.parameters().Get(pass, parameter);
   pass.set_role(BufferRole::kParameter);

@@ -41,7 +41,8 @@ Coordinates CoordinatesIn(const Coordinates& sizes, int64_t rank) {
 
 Mesh::Mesh(const Config& config, const Recipe& recipe)
     : kv_copies(std::max<int64_t>(recipe.tp / config.kv_heads, 1)),
-      sizes_{recipe.pp, recipe.dp, 1, recipe.cp, recipe.tp} {
+      sizes_{recipe.pp, recipe.dp, recipe.fsdp, recipe.cp, recipe.tp},
+      trains_(recipe.mode == Mode::kTrain) {
   pp = AddAxis("pp", {&Coordinates::pp});
   data = AddAxis("data", {&Coordinates::dp, &Coordinates::fsdp});
   cp = AddAxis("cp", {&Coordinates::cp});
@@ -50,6 +51,16 @@ Mesh::Mesh(const Config& config, const Recipe& recipe)
       "kv_part", tp.size / kv_copies,
       [copies = kv_copies](const Coordinates& at) { return at.tp / copies; });
   ring = {cp.communicator, cp.member};
+  if (trains_) {
+    shard = AddAxis("fsdp", {&Coordinates::fsdp, &Coordinates::cp});
+    dp = AddAxis("dp", {&Coordinates::dp});
+    kv = AddGroups(
+        "kv", kv_copies,
+        [copies = kv_copies](const Coordinates& at) { return at.tp % copies; },
+        [copies = kv_copies, sizes = sizes_](const Coordinates& at) {
+          return RankIn(sizes, at) / copies;
+        });
+  }
   if (recipe.mode == Mode::kDecode) {
     lane =
         blank_.AddVariable({"lane", VariableKind::kCallScalar, recipe.lanes});
@@ -94,8 +105,8 @@ Axis Mesh::AddAxis(const std::string& name,
       });
 }
 
-Coordinates Mesh::OfShard(uint32_t shard) const {
-  return CoordinatesIn(sizes_, shard);
+Coordinates Mesh::OfShard(uint32_t number) const {
+  return CoordinatesIn(sizes_, number);
 }
 
 Job Mesh::MakeJob() const {
@@ -110,7 +121,11 @@ Job Mesh::MakeJob() const {
     const Coordinates at = CoordinatesIn(sizes_, index);
     Rank& rank = job.ranks.emplace_back();
     rank.program = at.pp;
-    if (count > 1) rank.shard = RankIn(sizes_, {.tp = at.tp});
+    if (count > 1) {
+      rank.shard =
+          RankIn(sizes_, trains_ ? Coordinates{0, 0, at.fsdp, at.cp, at.tp}
+                                 : Coordinates{.tp = at.tp});
+    }
     for (const auto& [name, axis] : kMeshAxes)
       rank.coordinates.push_back(at.*axis);
     for (const Number& value : bindings_) rank.bindings.push_back(value(at));

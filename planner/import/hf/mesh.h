@@ -31,6 +31,8 @@ struct Axis {
 
 // Transfers that overlap compute.
 inline constexpr uint8_t kRingStream = 1;
+inline constexpr uint8_t kReduceStream = 2;
+inline constexpr uint8_t kFirstGatherStream = 3;
 
 // Every stage's graph has the same variables and communicators.
 class Mesh {
@@ -45,7 +47,7 @@ class Mesh {
   // The ranks, groups and axes, for one program a stage.
   Job MakeJob() const;
   // Of the ranks that have a Rank::shard; 0 along axes that weights ignore.
-  Coordinates OfShard(uint32_t shard) const;
+  Coordinates OfShard(uint32_t number) const;
 
   Axis pp;
   // Ranks that have different rows of the batch.
@@ -59,6 +61,12 @@ class Mesh {
   VariableId lane{};
   Ring ring;
 
+  // In training only: the ranks that divide a unit, those that have the same
+  // shard of it, and those that share a key-value head.
+  Axis shard;
+  Axis dp;
+  Axis kv;
+
  private:
   using Number = std::function<int64_t(const Coordinates&)>;
 
@@ -71,6 +79,7 @@ class Mesh {
                const std::vector<int64_t Coordinates::*>& along);
 
   Coordinates sizes_;
+  bool trains_;
   Graph blank_;
   std::vector<VariableId> members_;
   std::vector<Number> bindings_;

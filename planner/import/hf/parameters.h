@@ -21,6 +21,8 @@ struct Model {
   std::shared_ptr<Checkpoint> checkpoint;
 };
 
+inline constexpr const char* kEmbedding = "model.embed_tokens";
+
 // How tensor-parallel ranks divide a parameter.
 enum class Cut : uint8_t {
   kNone,

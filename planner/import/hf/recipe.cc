@@ -12,13 +12,15 @@ namespace memplan::hf {
 namespace {
 
 // In the order of Mode.
-constexpr const char* kModeNames[] = {"forward", "decode"};
+constexpr const char* kModeNames[] = {"forward", "decode", "train"};
 
 constexpr unsigned ModeBit(Mode mode) {
   return 1U << static_cast<unsigned>(mode);
 }
 constexpr unsigned kInEveryMode = ~0U;
 constexpr unsigned kInDecode = ModeBit(Mode::kDecode);
+constexpr unsigned kInTraining = ModeBit(Mode::kTrain);
+constexpr unsigned kInInference = ~kInTraining;
 
 // One setting, on its way into a recipe that has those before it in the table.
 // Each method returns the value as the plan records it, or throws a Refusal.
@@ -33,11 +35,12 @@ struct SettingReader {
     Refuse("--{0} '{1}' is not {2}", name, text.value_or(""), expected);
   }
 
-  std::string Count(int64_t& value, int64_t fallback, int64_t most) const {
+  std::string Count(int64_t& value, int64_t fallback, int64_t most,
+                    int64_t least = 1) const {
     value = fallback;
-    if (text && (llvm::StringRef(*text).getAsInteger(10, value) || value < 1 ||
-                 value > most)) {
-      RefuseAsNot(Format("a whole number from 1 to {0}", most));
+    if (text && (llvm::StringRef(*text).getAsInteger(10, value) ||
+                 value < least || value > most)) {
+      RefuseAsNot(Format("a whole number from {0} to {1}", least, most));
     }
     return std::to_string(value);
   }
@@ -248,12 +251,13 @@ struct SettingRule {
 
 // In the order in which they are resolved and shown.
 constexpr SettingRule kSettingRules[] = {
-    {{"mode", "forward|decode", "One pass (default), or prefill and decode"},
+    {{"mode", "forward|decode|train",
+      "One pass (default), serving, or a training step"},
      kInEveryMode,
      [](const SettingReader& in) {
        return in.Choice(in.recipe.mode, Mode::kForward, kModeNames);
      }},
-    {{"batch", "N", "Rows for each lane and --dp rank; default 1"},
+    {{"batch", "N", "Rows for each micro-batch, lane and data-parallel rank"},
      kInEveryMode,
      ResolveCount<&Recipe::batch, 1 << 24>},
     {{"seq", "N", "Tokens in a row; in decode, in its cache"},
@@ -263,7 +267,7 @@ constexpr SettingRule kSettingRules[] = {
      kInEveryMode,
      ResolveComputeType},
     {{"logits", "all|last", "Default all; last in decode"},
-     kInEveryMode,
+     kInInference,
      [](const SettingReader& in) {
        return in.Choice(in.recipe.last_logits, in.recipe.mode == Mode::kDecode,
                         {"all", "last"});
@@ -272,7 +276,7 @@ constexpr SettingRule kSettingRules[] = {
      kInDecode,
      ResolvePrefillChunk},
     {{"weight-dtype", "TYPE", "Store weights as a --dtype, int8, int4 or fp8"},
-     kInEveryMode,
+     kInInference,
      ResolveWeightType},
     {{"kv-dtype", "TYPE", "Store caches as a --dtype, int8, int4 or fp8"},
      kInDecode,
@@ -298,6 +302,43 @@ constexpr SettingRule kSettingRules[] = {
     {{"lanes", "N", "Caches, one for each batch in flight"},
      kInDecode,
      ResolveCount<&Recipe::lanes, 4096>},
+    {{"fsdp", "N", "Shard parameters over N ranks, each with its own rows"},
+     kInTraining,
+     ResolveCount<&Recipe::fsdp, kMaxWorldSize>},
+    {{"microbatches", "N", "Micro-batches in a step; default --pp"},
+     kInTraining,
+     [](const SettingReader& in) {
+       return in.Count(in.recipe.microbatches, in.recipe.pp, 4096);
+     }},
+    {{"schedule", "1f1b|gpipe", "Their order; default 1f1b"},
+     kInTraining,
+     [](const SettingReader& in) {
+       return in.Choice(in.recipe.schedule, PipelineSchedule::k1F1B,
+                        {"1f1b", "gpipe"});
+     }},
+    {{"checkpoint", "none|selective|full",
+      "What each layer computes again; default none"},
+     kInTraining,
+     [](const SettingReader& in) {
+       return in.Choice(in.recipe.checkpointing, Checkpointing::kNone,
+                        {"none", "selective", "full"});
+     }},
+    {{"reshard", "on|off", "Gather parameters again for each pass; default on"},
+     kInTraining,
+     [](const SettingReader& in) {
+       return in.Choice(in.recipe.reshard, true, {"off", "on"});
+     }},
+    {{"grad-sync", "every|last",
+      "After which micro-batches to reduce; default every"},
+     kInTraining,
+     [](const SettingReader& in) {
+       return in.Choice(in.recipe.sync_last, false, {"every", "last"});
+     }},
+    {{"prefetch", "N", "Layers gathered ahead; default 1"},
+     kInTraining,
+     [](const SettingReader& in) {
+       return in.Count(in.recipe.prefetch, 1, 16, 0);
+     }},
 };
 
 [[noreturn]] void RefuseInThisMode(const SettingRule& rule, Mode mode) {
@@ -313,15 +354,19 @@ constexpr SettingRule kSettingRules[] = {
 }
 
 void CheckRecipeSize(const Config& config, const Recipe& recipe) {
-  const int64_t ranks = recipe.pp * recipe.dp * recipe.cp * recipe.tp;
-  if (std::cmp_greater(ranks, kMaxWorldSize)) {
+  const int64_t replicas = recipe.dp * recipe.fsdp;
+  const int64_t ranks = recipe.pp * recipe.cp * recipe.tp;
+  if (std::cmp_greater(ranks, kMaxWorldSize / replicas)) {
     Refuse(
-        "--pp {0}, --dp {1}, --cp {2} and --tp {3} make {4} ranks, past the "
-        "limit of {5}",
-        recipe.pp, recipe.dp, recipe.cp, recipe.tp, ranks, kMaxWorldSize);
+        "--pp {0}, --dp {1}, --fsdp {2}, --cp {3} and --tp {4} make {5:F0} "
+        "ranks, past the limit of {6}",
+        recipe.pp, recipe.dp, recipe.fsdp, recipe.cp, recipe.tp,
+        static_cast<double>(ranks) * static_cast<double>(replicas),
+        kMaxWorldSize);
   }
   // Bounds every tensor, and all the caches together, with their padding.
-  const __int128 tokens = __int128{recipe.batch} * recipe.dp * recipe.lanes *
+  const __int128 tokens = __int128{recipe.batch} * replicas * recipe.lanes *
+                          recipe.microbatches *
                           (recipe.seq + 2 * recipe.cp * recipe.tp);
   const int64_t width =
       std::max({config.vocabulary, config.intermediate, config.hidden,
@@ -371,6 +416,12 @@ llvm::Expected<Recipe> ResolveRecipe(const Config& config,
   }
   if (!left.empty()) {
     Refuse("this version of memplan has no flag --{0}", left.begin()->first);
+  }
+  if (recipe.mode == Mode::kTrain && config.quantization) {
+    Refuse(
+        "--mode train cannot train {0} weights; remove quantization_config to "
+        "plan the full ones",
+        config.quantization->method);
   }
   CheckRecipeSize(config, recipe);
   return recipe;

@@ -26,7 +26,9 @@ struct SettingInfo {
 
 std::span<const SettingInfo> KnownSettings();
 
-enum class Mode : uint8_t { kForward, kDecode };
+enum class Mode : uint8_t { kForward, kDecode, kTrain };
+enum class PipelineSchedule : uint8_t { k1F1B, kGPipe };
+enum class Checkpointing : uint8_t { kNone, kSelective, kFull };
 
 struct Recipe {
   Mode mode = Mode::kForward;
@@ -52,6 +54,16 @@ struct Recipe {
   int64_t lanes = 1;
   // How many layers each of the `pp` stages has; at least one.
   std::vector<int64_t> stage_layers;
+
+  int64_t fsdp = 1;
+  int64_t microbatches = 1;
+  PipelineSchedule schedule = PipelineSchedule::k1F1B;
+  Checkpointing checkpointing = Checkpointing::kNone;
+  bool reshard = true;
+  // Gradients are summed over ranks only after the last micro-batch.
+  bool sync_last = false;
+  // How many units are gathered ahead of the one in use.
+  int64_t prefetch = 1;
 
   // Every setting that applies to the mode, for the plan to record.
   std::vector<fb::SettingT> resolved;

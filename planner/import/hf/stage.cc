@@ -60,7 +60,7 @@ fb::ShardingT Pass::ShardingOf(const Tensor& x, Dims shape,
 
 Tensor Pass::AddInput(const std::string& name,
                       std::optional<fb::SplitKind> token_split) {
-  Dims shape = {recipe.batch};
+  Dims shape = {recipe.batch * recipe.microbatches};
   Dims whole = shape;
   std::vector<fb::Split> splits;
   if (token_split) {

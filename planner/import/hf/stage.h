@@ -74,8 +74,8 @@ class Pass : public NodeWriter {
   void Enter(const std::string& module, const std::string& op,
              const std::string& detail = "");
 
-  // A port of i64 with a row for each of the batch. `token_split` adds an axis
-  // of this rank's tokens.
+  // A port of i64 with a row for each of all the micro-batches. `token_split`
+  // adds an axis of this rank's tokens.
   Tensor AddInput(const std::string& name,
                   std::optional<fb::SplitKind> token_split);
 

@@ -1,11 +1,11 @@
 // The backward operators of activations. Each is one step, and takes PyTorch's
 // side at the points where the function has no derivative.
 
-#include <numbers>
+#include <cmath>
 
 #include "planner/import/pt2/emit.h"
 #include "planner/import/pt2/rules.h"
-#include "planner/ir/pointwise.h"
+#include "planner/ir/slopes.h"
 
 namespace memplan::pt2 {
 namespace {
@@ -14,17 +14,8 @@ using enum Function;
 using P = const Pointwise&;
 
 Pointwise GeluGradient(const Call& call, P g, P x) {
-  constexpr double kRootHalf = std::numbers::sqrt2 / 2;
-  constexpr double kBeta = std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
-  constexpr double kKappa = 0.044715;
-  const Pointwise square = x * x;
-  if (call.Text("approximate", "") != "tanh") {
-    const Pointwise below = 0.5 * (1 + Pointwise(kErf, {x * kRootHalf}));
-    return g * (below + x * (Pointwise(kExp, {square * -0.5}) * (kBeta / 2)));
-  }
-  const Pointwise t(kTanh, {x * (kBeta + kBeta * kKappa * square)});
-  const Pointwise inner = kBeta + 3 * kBeta * kKappa * square;
-  return g * (0.5 * (1 + t + x * (1 - t * t) * inner));
+  return ActivationGradient(
+      call.Text("approximate", "") == "tanh" ? kGeluTanh : kGelu, g, x);
 }
 
 Pointwise LogitGradient(const Call& call, P g, P x) {
@@ -47,10 +38,7 @@ constexpr std::pair<const char*, Derivative> kDerivatives[] = {
        return g * Pointwise(kSigmoid, {Pointwise(kNeg, {x})});
      }},
     {"silu_backward",
-     [](const Call&, P g, P x) {
-       const Pointwise s(kSigmoid, {x});
-       return g * s * (1 + x * (1 - s));
-     }},
+     [](const Call&, P g, P x) { return ActivationGradient(kSilu, g, x); }},
     {"mish_backward",
      [](const Call&, P g, P x) {
        const Pointwise t(kTanh, {Pointwise(kSoftplus, {x, 1, 20})});

@@ -50,6 +50,7 @@ void JoinEntry(EntryPoint& entry, uint32_t& events) {
       }
     }
     flying = std::move(still);
+    if (node.op == Op::kRecord) node.attributes.event = events++;
     const uint8_t stream = node.stream;
     const OriginId origin = node.origin;
     if (stream != 0) {

@@ -8,7 +8,8 @@ namespace memplan {
 // starts after the nodes listed before it. Stream 0 waits for it before the
 // first node that needs it to be over, and at the latest before the next
 // transfer of its stream. That wait holds its operands, so lifetimes in the
-// order of the list are exact.
+// order of the list are exact. A kRecord that is there already gets a new
+// event.
 Graph JoinStreams(Graph graph);
 
 }  // namespace memplan

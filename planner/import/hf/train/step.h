@@ -1,0 +1,21 @@
+// The entry points of --mode train.
+//
+//   train       input_ids[rows, seq] targets[rows, seq] adamw[5] -> loss
+//   parameters  -> each parameter, by its name in the checkpoint
+//
+// `rows` is batch x microbatches x fsdp x dp. A target is the token that
+// follows the id at its place, or -100 if that does not count. The loss is the
+// mean over those that do, before the update. adamw.h says what `adamw` holds.
+#pragma once
+
+#include <memory>
+
+#include "planner/import/hf/parameters.h"
+
+namespace memplan::hf {
+
+// Adds both to the graph of a stage. Leaves nodes for ExpandRings.
+void WriteTraining(const std::shared_ptr<const Model>& model, int64_t stage,
+                   Graph& graph);
+
+}  // namespace memplan::hf

@@ -1,0 +1,18 @@
+#pragma once
+
+#include <set>
+#include <span>
+#include <vector>
+
+#include "planner/ir/graph.h"
+
+namespace memplan {
+
+// Gives `backward` its own copies of the nodes of `forward` whose results are
+// `dropped`, each just before the first node that needs it. Every storage is
+// written once in `forward`.
+std::vector<Node> RepeatDropped(Graph& graph, std::span<const Node> forward,
+                                const std::set<StorageId>& dropped,
+                                std::vector<Node> backward);
+
+}  // namespace memplan
