@@ -12,6 +12,7 @@
 #include "cli/arguments.h"
 #include "cli/commands.h"
 #include "cli/generate.h"
+#include "cli/train.h"
 #include "cli/usage.h"
 #include "llvm/ADT/StringExtras.h"
 #include "planner/import/hf/recipe.h"
@@ -60,6 +61,7 @@ class Grammar {
         ->required();
     AddProfile();
     AddGenerate();
+    AddTrain();
     for (const char* command : {"inspect", "profile"}) {
       AddText(*app_.get_subcommand(command), "--html", "FILE", flags_.html,
               "Write a page to explore in a browser, offline");
@@ -355,6 +357,42 @@ class Grammar {
     sub.add_option("--stop", flags_.stop_tokens,
                    "End a request after any of these tokens")
         ->type_name("ID");
+  }
+
+  void AddTrain() {
+    CLI::App& sub =
+        Add("train", "Run training steps through a train plan", TrainCommand,
+            "train step.mplan --weights step.safetensors --input ids.npy \\\n"
+            "    --lr 1e-4 --output-dir trained");
+    AddLoading(sub);
+    sub.add_option_function<std::string>(
+           "--input",
+           [this](const std::string& path) { flags_.inputs = {path}; },
+           "Token ids: [steps, rows, seq] or [rows, seq]")
+        ->type_name("IDS.npy")
+        ->required();
+    AddText(sub, "--targets", "T.npy", flags_.targets,
+            "As the ids; -100 is ignored; default the next id");
+    AddText(sub, "--steps", "N", flags_.steps,
+            "Default one a batch; a single batch is repeated");
+    const auto add_setting = [&](const std::string& name, const char* kind,
+                                 const char* about) {
+      sub.add_option_function<std::string>(
+             "--" + name,
+             [this, name](const std::string& text) {
+               flags_.optimizer[name] = text;
+             },
+             about)
+          ->type_name(kind);
+    };
+    add_setting("lr", "X", "AdamW's learning rate; default 1e-3");
+    add_setting("betas", "A,B", "Default 0.9,0.999");
+    add_setting("eps", "X", "Default 1e-8");
+    add_setting("weight-decay", "X", "Of every parameter; default 0.01");
+    sub.add_flag("--poison", flags_.poison,
+                 "Overwrite each buffer once it is dead");
+    AddText(sub, "--output-dir", "DIR", flags_.output_dir,
+            "Write the parameters here, as model.safetensors");
   }
 
   void AddOneFile(CLI::App& sub, const char* about, const char* name = "PLAN") {

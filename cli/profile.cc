@@ -15,6 +15,15 @@
 namespace memplan {
 namespace {
 
+bool HasSteps(const Plan& plan, const Interface& interface) {
+  for (uint32_t rank = 0; rank < plan.rank_count(); ++rank) {
+    const auto* entries = plan.ProgramOfRank(rank).table->entry_points();
+    if (entries->Get(interface.entry_points[rank])->steps()->count() > 0)
+      return true;
+  }
+  return false;
+}
+
 // The first is the one that --input and --output-dir are for.
 llvm::Expected<std::vector<EntryCall>> ChooseCalls(const Flags& flags,
                                                    Execution& execution,
@@ -34,9 +43,11 @@ llvm::Expected<std::vector<EntryCall>> ChooseCalls(const Flags& flags,
   if (flags.entry) return calls;
   for (const std::string& name : EntryPointNames(plan)) {
     if (name == calls[0].interface.name) continue;
-    EntryCall& call = calls.emplace_back();
+    EntryCall call;
     MEMPLAN_ASSIGN_OR_RETURN(call.interface, DescribeEntryPoint(plan, name));
+    if (!HasSteps(plan, call.interface)) continue;
     call.inputs = MadeUpInputs(plan, call.interface);
+    calls.push_back(std::move(call));
   }
   if (calls.size() > 1) report.options["entry"] = nullptr;
   return calls;

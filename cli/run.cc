@@ -4,6 +4,7 @@
 #include "cli/reporting.h"
 #include "cli/tensor_files.h"
 #include "profiler/ranks/runner.h"
+#include "profiler/ranks/token_inputs.h"
 #include "profiler/verify/verify.h"
 #include "schema/error.h"
 
@@ -15,8 +16,14 @@ llvm::Error RunEntryPoint(const Flags& flags, Execution& execution,
   MEMPLAN_ASSIGN_OR_RETURN(const Interface interface,
                            ChooseEntryPoint(flags, execution, report));
   MEMPLAN_RETURN_IF_ERROR(LoadWeights(flags, execution));
-  MEMPLAN_ASSIGN_OR_RETURN(const auto inputs,
-                           LoadInputs(flags, interface, execution));
+  auto inputs = LoadInputs(flags, interface, execution);
+  if (!inputs) {
+    if (!IsTrainPlan(execution.plan)) return inputs.takeError();
+    return BadInput(
+        "{0}; `memplan train` takes token ids alone, and keeps the updated "
+        "weights",
+        llvm::toString(inputs.takeError()));
+  }
   if (ReportFindings(flags.files[0], Verify(execution.plan), report)) {
     return llvm::Error::success();
   }
@@ -25,7 +32,7 @@ llvm::Error RunEntryPoint(const Flags& flags, Execution& execution,
     MEMPLAN_ASSIGN_OR_RETURN(
         Runner runner, Runner::Load(execution.plan, execution.options, peers));
     MEMPLAN_RETURN_IF_ERROR(
-        runner.Call(interface, inputs, execution.options.lane));
+        runner.Call(interface, *inputs, execution.options.lane));
     MEMPLAN_ASSIGN_OR_RETURN(Outputs gathered, runner.Gather(interface));
     if (peers.rank() == 0) outputs = std::move(gathered);
     return llvm::Error::success();

@@ -151,13 +151,13 @@ llvm::Error RemoveStaleOutputs(const std::string& folder, bool with_ranks,
   return code ? CannotWrite(folder, code) : llvm::Error::success();
 }
 
+}  // namespace
+
 llvm::Error MakeOutputFolder(const std::string& folder) {
   std::error_code code;
   std::filesystem::create_directories(folder, code);
   return code ? CannotWrite(folder, code) : llvm::Error::success();
 }
-
-}  // namespace
 
 llvm::Expected<std::vector<Array>> LoadInputs(const Flags& flags,
                                               const Interface& interface,

@@ -8,6 +8,8 @@
 
 namespace memplan {
 
+llvm::Error MakeOutputFolder(const std::string& folder);
+
 // One for each of the interface's inputs. Those of separate ranks that are in
 // other processes stay empty.
 llvm::Expected<std::vector<Array>> LoadInputs(const Flags& flags,

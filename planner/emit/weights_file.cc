@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "llvm/ADT/StringSet.h"
-#include "llvm/Support/JSON.h"
+#include "planner/emit/safetensors.h"
 #include "schema/digest.h"
 #include "schema/error.h"
 #include "schema/limits.h"
@@ -20,42 +20,6 @@ constexpr int64_t kDataAlignment = 256;
 int64_t AlignmentGiven(const Storage& storage) {
   const int64_t bits = storage.size_bytes() | kDataAlignment;
   return bits & -bits;
-}
-
-// Empty for a type that safetensors lacks.
-std::string_view SafetensorsName(DType dtype) {
-  constexpr std::pair<DType, std::string_view> kNames[] = {
-      {DType::kBool, "BOOL"},
-      {DType::kU8, "U8"},
-      {DType::kI8, "I8"},
-      {DType::kI16, "I16"},
-      {DType::kI32, "I32"},
-      {DType::kI64, "I64"},
-      {DType::kF16, "F16"},
-      {DType::kBF16, "BF16"},
-      {DType::kF32, "F32"},
-      {DType::kF64, "F64"},
-      {DType::kU16, "U16"},
-      {DType::kU32, "U32"},
-      {DType::kU64, "U64"},
-      {DType::kComplex64, "C64"},
-      {DType::kF8E4M3FN, "F8_E4M3"},
-      {DType::kF8E5M2, "F8_E5M2"}};
-  for (const auto& [known, name] : kNames) {
-    if (known == dtype) return name;
-  }
-  return {};
-}
-
-std::string DescribeEntry(const std::string& prefix, const Storage& storage,
-                          int64_t offset) {
-  const std::string_view dtype = SafetensorsName(storage.dtype);
-  const Dims bytes = {storage.size_bytes()};
-  return Format(R"(,{0}:{{"dtype":"{1}","shape":{2},"data_offsets":[{3},{4}]})",
-                llvm::json::Value(prefix + storage.name),
-                std::string(dtype.empty() ? "U8" : dtype),
-                FormatShape(dtype.empty() ? bytes : storage.shape), offset,
-                offset + storage.size_bytes());
 }
 
 // The plan's validation then refuses the sizes.
@@ -122,8 +86,10 @@ int64_t WeightsFile::AddLayout(const Job& job, size_t begin, size_t end) {
 void WeightsFile::AddPart(Part part, const std::string& prefix) {
   parts_.push_back(part);
   for (const Stored& stored : layouts_[part.layout]) {
-    table_ += DescribeEntry(prefix, stored.storage, data_bytes_);
-    data_bytes_ = AddSaturating(data_bytes_, stored.storage.size_bytes());
+    const Storage& entry = stored.storage;
+    table_ += SafetensorsEntry(prefix + entry.name, entry.dtype, entry.shape,
+                               data_bytes_, entry.size_bytes());
+    data_bytes_ = AddSaturating(data_bytes_, entry.size_bytes());
   }
 }
 

@@ -15,16 +15,8 @@
 namespace memplan {
 namespace {
 
-// NaN in every float type, -1 as an index, and true.
-constexpr std::byte kPoison{0xFF};
-
 constexpr const char* kPoisonedRunFailed =
     "with dead buffers poisoned, the run failed at {0}";
-
-Status Poison(const Session& session, std::span<std::byte> bytes) {
-  MEMPLAN_TRY(session.backend().Finish());
-  return session.device().Fill(bytes, kPoison);
-}
 
 llvm::Error Begin(Session& session, std::span<const Array> inputs,
                   std::byte pattern) {
@@ -323,9 +315,7 @@ class Measurement {
 
     MEMPLAN_RETURN_IF_ERROR(HandOver(*unshared, session_));
     MEMPLAN_RETURN_IF_ERROR(Begin(session_, inputs_, kPoison));
-    Reaper poisoner(
-        session_, session_.program(), values_,
-        [&](std::span<std::byte> dead) { return Poison(session_, dead); });
+    Reaper poisoner = Poisoner(session_, values_);
     Findings differences;
     poisoning_ = true;
     const Status poisoned = session_.Run(&poisoner);

@@ -27,4 +27,12 @@ Status Reaper::After(const Call& /*call*/) noexcept {
   return {};
 }
 
+Reaper Poisoner(const Session& session, std::span<const ObservedValue> values) {
+  return {session, session.program(), values,
+          [&session](std::span<std::byte> dead) -> Status {
+            MEMPLAN_TRY(session.backend().Finish());
+            return session.device().Fill(dead, kPoison);
+          }};
+}
+
 }  // namespace memplan

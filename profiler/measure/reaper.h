@@ -31,4 +31,10 @@ class Reaper final : public Observer {
   int64_t time_ = 0;
 };
 
+// NaN in every float type, -1 as an index, and true.
+inline constexpr std::byte kPoison{0xFF};
+
+// Fills dead bytes with that, for one run. Borrows the session.
+Reaper Poisoner(const Session& session, std::span<const ObservedValue> values);
+
 }  // namespace memplan

@@ -242,13 +242,7 @@ llvm::Error AgreeOnRequest(const GenerationRequest& request, Peers& peers) {
   digest.AddNumber(request.max_new_tokens);
   add(request.stop_tokens);
   for (const std::vector<int64_t>& prompt : request.prompts) add(prompt);
-  const auto own = static_cast<int64_t>(digest.value());
-  MEMPLAN_ASSIGN_OR_RETURN(const int64_t first,
-                           peers.Sum(peers.rank() == 0 ? own : 0));
-  if (own == first) return llvm::Error::success();
-  return BadInput(
-      "its prompts or limits differ from rank 0's; give every process the same "
-      "flags and files");
+  return AgreeWithFirstRank(digest.value(), "prompts or limits", peers);
 }
 
 llvm::Expected<Generation> GenerateGreedily(const DecodePlan& plan,

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "profiler/measure/port_part.h"
+#include "profiler/measure/reaper.h"
 #include "schema/error.h"
 
 namespace memplan {
@@ -58,14 +59,39 @@ llvm::Expected<Runner> Runner::Load(const Plan& plan,
   return Runner(plan, peers, std::move(session));
 }
 
-llvm::Error Runner::Call(const Interface& interface,
-                         std::span<const Array> inputs, int64_t lane) {
+llvm::Error Runner::Prepare(const Interface& interface,
+                            std::span<const Array> inputs, int64_t lane) {
   const uint32_t rank = peers_->rank();
   MEMPLAN_ASSIGN_OR_RETURN(const auto parts,
                            CutInputs(*plan_, interface, rank, inputs));
   MEMPLAN_RETURN_IF_ERROR(session_->Select(interface.entry_points[rank], lane));
-  MEMPLAN_RETURN_IF_ERROR(session_->SetInputs(parts));
-  return ToError(session_->Run(), &session_->names());
+  if (observed_.contains(interface.entry_points[rank])) {
+    for (const std::span<std::byte> pool : session_->pools()) {
+      MEMPLAN_RETURN_IF_ERROR(ToError(session_->device().Fill(pool, kPoison)));
+    }
+  }
+  return session_->SetInputs(parts);
+}
+
+llvm::Error Runner::Call(const Interface& interface,
+                         std::span<const Array> inputs, int64_t lane) {
+  MEMPLAN_RETURN_IF_ERROR(Prepare(interface, inputs, lane));
+  const auto values = observed_.find(session_->options().entry_point);
+  if (values == observed_.end())
+    return ToError(session_->Run(), &session_->names());
+  Reaper poisoner = Poisoner(*session_, values->second);
+  return ToError(session_->Run(&poisoner), &session_->names());
+}
+
+llvm::Error Runner::StartPoisoning(const Interface& interface,
+                                   std::span<const Array> inputs) {
+  MEMPLAN_RETURN_IF_ERROR(Prepare(interface, inputs, 0));
+  Findings findings;
+  Tracer tracer(*session_, findings);
+  MEMPLAN_RETURN_IF_ERROR(ToError(session_->Run(&tracer), &session_->names()));
+  observed_[session_->options().entry_point] = tracer.Finish();
+  if (findings.messages().empty()) return session_->ResetState();
+  return BadInput("the plan is at fault: {0}", findings.messages()[0]);
 }
 
 llvm::Expected<Outputs> Runner::Gather(const Interface& interface) {
@@ -93,6 +119,18 @@ llvm::Error Runner::Share(const WholePort& output) {
 llvm::Expected<Array> Runner::Receive(const Interface& interface,
                                       const WholePort& output) {
   return JoinParts(*plan_, interface, output, *peers_);
+}
+
+llvm::Error AgreeWithFirstRank(uint64_t digest, const char* what,
+                               Peers& peers) {
+  const auto own = static_cast<int64_t>(digest);
+  MEMPLAN_ASSIGN_OR_RETURN(const int64_t first,
+                           peers.Sum(peers.rank() == 0 ? own : 0));
+  if (own == first) return llvm::Error::success();
+  return BadInput(
+      "its {0} differ from rank 0's; give every process the same flags and "
+      "files",
+      what);
 }
 
 llvm::Expected<Outputs> GatherOutputs(const Plan& plan,

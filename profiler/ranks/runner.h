@@ -2,11 +2,14 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <span>
 #include <utility>
+#include <vector>
 
 #include "profiler/measure/session.h"
+#include "profiler/measure/tracer.h"
 #include "profiler/ranks/interface.h"
 
 namespace memplan {
@@ -29,6 +32,12 @@ class Runner {
   llvm::Error Call(const Interface& interface, std::span<const Array> inputs,
                    int64_t lane = 0);
 
+  // Makes a call to see when each buffer dies, then resets the state. Later
+  // calls of the entry point, which must take the same steps, overwrite the
+  // arena's bytes wherever they are dead.
+  llvm::Error StartPoisoning(const Interface& interface,
+                             std::span<const Array> inputs);
+
   // The last call's outputs on rank 0, and none on the others.
   llvm::Expected<Outputs> Gather(const Interface& interface);
 
@@ -43,10 +52,19 @@ class Runner {
   Runner(const Plan& plan, Peers& peers, std::unique_ptr<Session> session)
       : plan_(&plan), peers_(&peers), session_(std::move(session)) {}
 
+  llvm::Error Prepare(const Interface& interface, std::span<const Array> inputs,
+                      int64_t lane);
+
   const Plan* plan_;
   Peers* peers_;
   std::unique_ptr<Session> session_;
+  // For each entry point that is poisoned.
+  std::map<uint32_t, std::vector<ObservedValue>> observed_;
 };
+
+// Every rank calls it. Fails where the digest is not rank 0's; `what` says
+// what it is of.
+llvm::Error AgreeWithFirstRank(uint64_t digest, const char* what, Peers& peers);
 
 // As Runner::Gather, of outputs that the rank has read already.
 llvm::Expected<Outputs> GatherOutputs(const Plan& plan,

@@ -8,14 +8,6 @@
 namespace memplan {
 namespace {
 
-template <typename Integer>
-std::vector<int64_t> WidenIntegers(const Array& array) {
-  std::vector<Integer> values(array.bytes.size() / sizeof(Integer));
-  std::ranges::copy(array.bytes,
-                    std::as_writable_bytes(std::span(values)).begin());
-  return {values.begin(), values.end()};
-}
-
 // The index of an input of i64 with that many axes.
 std::optional<uint32_t> FindIntegerInput(const Interface& interface,
                                          std::string_view name, size_t axes) {
@@ -45,11 +37,37 @@ llvm::Error CheckRowExtent(int64_t row, int64_t position, int64_t length,
   return llvm::Error::success();
 }
 
+llvm::Error CheckTrainingInputs(const Plan& plan, const Interface& interface,
+                                std::span<const Array> inputs) {
+  MEMPLAN_ASSIGN_OR_RETURN(const Interface parameters,
+                           DescribeEntryPoint(plan, "parameters"));
+  const auto vocabulary_size = VocabularySize(parameters);
+  for (const auto& [name, use] : {std::pair{"input_ids", TokenUse::kId},
+                                  {"targets", TokenUse::kTarget}}) {
+    const auto at = FindIntegerInput(interface, name, 2);
+    if (!at || !vocabulary_size) continue;
+    MEMPLAN_RETURN_IF_ERROR(
+        WithContext(Format("input '{0}'", name),
+                    CheckTokens(inputs[*at], use, *vocabulary_size)));
+  }
+  return llvm::Error::success();
+}
+
 }  // namespace
+
+Array AdamWSettings::AsInput() const {
+  const double values[] = {learning_rate, beta1, beta2, epsilon, weight_decay};
+  const auto bytes = std::as_bytes(std::span(values));
+  return {DType::kF64, {std::ssize(values)}, {bytes.begin(), bytes.end()}};
+}
 
 bool IsPlanOfConfig(const Plan& plan) {
   const auto* settings = plan.root().options()->settings();
   return settings != nullptr && settings->size() > 0;
+}
+
+bool IsTrainPlan(const Plan& plan) {
+  return IsPlanOfConfig(plan) && EntryPointNames(plan)[0] == "train";
 }
 
 std::optional<int64_t> NumericSetting(const Plan& plan, std::string_view name) {
@@ -66,9 +84,12 @@ std::optional<int64_t> NumericSetting(const Plan& plan, std::string_view name) {
 }
 
 std::optional<int64_t> VocabularySize(const Interface& interface) {
-  const auto index = FindWholePort(interface.outputs, "logits");
-  if (!index || interface.outputs[*index].shape.empty()) return std::nullopt;
-  return interface.outputs[*index].shape.back();
+  for (const WholePort& port : interface.outputs) {
+    if (port.shape.empty()) continue;
+    if (port.name == "logits") return port.shape.back();
+    if (port.name == "model.embed_tokens.weight") return port.shape[0];
+  }
+  return std::nullopt;
 }
 
 Array ArrayOfIntegers(std::vector<int64_t> shape,
@@ -78,7 +99,7 @@ Array ArrayOfIntegers(std::vector<int64_t> shape,
 }
 
 std::vector<int64_t> IntegersOf(const Array& array) {
-  return WidenIntegers<int64_t>(array);
+  return ElementsAs<int64_t, int64_t>(array);
 }
 
 Array AdaptTokenInput(const WholePort& port, Array array) {
@@ -89,13 +110,13 @@ Array AdaptTokenInput(const WholePort& port, Array array) {
   }
   switch (array.dtype) {
     case DType::kI16:
-      return ArrayOfIntegers(array.shape, WidenIntegers<int16_t>(array));
+      return ArrayOfIntegers(array.shape, ElementsAs<int64_t, int16_t>(array));
     case DType::kU16:
-      return ArrayOfIntegers(array.shape, WidenIntegers<uint16_t>(array));
+      return ArrayOfIntegers(array.shape, ElementsAs<int64_t, uint16_t>(array));
     case DType::kI32:
-      return ArrayOfIntegers(array.shape, WidenIntegers<int32_t>(array));
+      return ArrayOfIntegers(array.shape, ElementsAs<int64_t, int32_t>(array));
     case DType::kU32:
-      return ArrayOfIntegers(array.shape, WidenIntegers<uint32_t>(array));
+      return ArrayOfIntegers(array.shape, ElementsAs<int64_t, uint32_t>(array));
     default:
       return array;
   }
@@ -109,8 +130,29 @@ llvm::Error CheckTokenId(int64_t id, int64_t vocabulary_size) {
       id, vocabulary_size - 1);
 }
 
+llvm::Error CheckTokens(const Array& tokens, TokenUse use,
+                        int64_t vocabulary_size) {
+  const std::vector<int64_t> ids = IntegersOf(tokens);
+  for (int64_t i = 0; i < std::ssize(ids); ++i) {
+    if (use == TokenUse::kTarget && ids[i] == kNoTarget) continue;
+    llvm::Error error = CheckTokenId(ids[i], vocabulary_size);
+    if (!error) continue;
+    std::vector<int64_t> place = tokens.shape;
+    int64_t rest = i;
+    for (size_t axis = place.size(); axis-- > 0; rest /= tokens.shape[axis]) {
+      place[axis] = rest % tokens.shape[axis];
+    }
+    return BadInput(
+        "at {0}: {1}{2}", FormatShape(place), llvm::toString(std::move(error)),
+        use == TokenUse::kTarget ? ", or -100 for a target that does not count"
+                                 : "");
+  }
+  return llvm::Error::success();
+}
+
 llvm::Error CheckTokenInputs(const Plan& plan, const Interface& interface,
                              std::span<const Array> inputs) {
+  if (IsTrainPlan(plan)) return CheckTrainingInputs(plan, interface, inputs);
   const auto ids_at = FindIntegerInput(interface, "input_ids", 2);
   const auto vocabulary_size = VocabularySize(interface);
   if (!ids_at || !vocabulary_size) return llvm::Error::success();
@@ -153,6 +195,9 @@ std::vector<Array> MadeUpInputs(const Plan& plan, const Interface& interface) {
     inputs[*lengths_at] = ArrayOfIntegers(
         shape, std::vector<int64_t>(shape[0], inputs[*ids_at].shape[1]));
   }
+  const auto adamw_at = FindWholePort(interface.inputs, "adamw");
+  if (IsTrainPlan(plan) && adamw_at)
+    inputs[*adamw_at] = AdamWSettings().AsInput();
   return inputs;
 }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <set>
 
+#include "llvm/ADT/StringExtras.h"
 #include "profiler/verify/address_map.h"
 #include "profiler/verify/collective_overlaps.h"
 #include "profiler/verify/dataflow.h"
@@ -70,6 +71,33 @@ class ProgramVerifier {
     }
   }
 
+  // The end of a message: the first step from `time` on that reads the buffer,
+  // if one does. Micro-batches share their origins, so it takes the step's
+  // other operands to tell which one it is in.
+  std::string NextReader(const Life& life, int64_t time) const {
+    if (!life.last_user) return "";
+    for (int64_t step = time; step <= *life.last_user; ++step) {
+      bool reads = false;
+      std::set<std::string> others;
+      for (const fb::Operand& operand :
+           program_.OperandsOf(program_.steps[step])) {
+        if (operand.access() == Access::kAbsent) continue;
+        const uint32_t buffer = program_.BufferOf(operand);
+        if (buffer == life.buffer) {
+          reads |= Reads(operand.access());
+        } else {
+          others.insert("'" + names_.Buffer(buffer) + "'");
+        }
+      }
+      if (!reads) continue;
+      return Format(
+          "; {0} still reads '{1}'{2}{3}",
+          names_.Step(static_cast<uint32_t>(step)), names_.Buffer(life.buffer),
+          others.empty() ? "" : ", and also uses ", llvm::join(others, ", "));
+    }
+    return "";
+  }
+
   void CheckHandover(const Life& earlier, const Life& later, ByteRange shared) {
     const auto both = [&] {
       return Format("'{0}' and '{1}' share bytes [{2}, {3})",
@@ -77,8 +105,9 @@ class ProgramVerifier {
                     shared.begin, shared.end);
     };
     if (later.begin < earlier.end) {
-      findings_.Add("{0} while both are live, over steps [{1}, {2})", both(),
-                    later.begin, std::min(earlier.end, later.end));
+      findings_.Add("{0} while both are live, over steps [{1}, {2}){3}", both(),
+                    later.begin, std::min(earlier.end, later.end),
+                    NextReader(earlier, later.begin));
       return;
     }
     for (const uint32_t use : earlier.needed_until) {

@@ -235,11 +235,12 @@ void WriteTraining(const std::shared_ptr<const Model>& model, int64_t index,
   std::optional<Tensor> ids;
   std::optional<Tensor> targets;
   if (stage.is_first()) ids = pass.AddInput("input_ids", SequenceSplit(recipe));
-  if (stage.is_last())
-    targets = pass.AddInput("targets", SequenceSplit(recipe));
   const Tensor settings =
       pass.New("adamw", DType::kF64, {kAdamWSettings}, BufferRole::kOptimizer);
   entry.inputs.push_back({"adamw", Write(settings)});
+  // Last, so that the job's inputs have one order with and without a pipeline.
+  if (stage.is_last())
+    targets = pass.AddInput("targets", SequenceSplit(recipe));
 
   const Tensor positions = SequencePositions(pass);
   StepValues shared{RotationAt(pass, positions)};

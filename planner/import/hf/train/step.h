@@ -1,6 +1,6 @@
 // The entry points of --mode train.
 //
-//   train       input_ids[rows, seq] targets[rows, seq] adamw[5] -> loss
+//   train       input_ids[rows, seq] adamw[5] targets[rows, seq] -> loss
 //   parameters  -> each parameter, by its name in the checkpoint
 //
 // `rows` is batch x microbatches x fsdp x dp. A target is the token that

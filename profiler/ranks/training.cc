@@ -1,0 +1,144 @@
+#include "profiler/ranks/training.h"
+
+#include <algorithm>
+#include <cmath>
+#include <utility>
+
+#include "schema/digest.h"
+#include "schema/error.h"
+
+namespace memplan {
+namespace {
+
+llvm::Error NotATrainPlan() {
+  return BadInput(
+      "this is not a plan of a training step; make one with `memplan plan "
+      "FOLDER --mode train -o PLAN --weights-out FILE`");
+}
+
+bool IsWideFloat(const WholePort& port) {
+  return !port.absent &&
+         (port.dtype == DType::kF32 || port.dtype == DType::kF64);
+}
+
+// Of a port that IsWideFloat.
+std::vector<double> RealsOf(const Array& array) {
+  return array.dtype == DType::kF32 ? ElementsAs<double, float>(array)
+                                    : ElementsAs<double, double>(array);
+}
+
+Array BatchOfStep(const Array& batches, int64_t step) {
+  const int64_t count = batches.shape[0];
+  const int64_t bytes = std::ssize(batches.bytes) / count;
+  const auto begin = batches.bytes.begin() + step % count * bytes;
+  return {batches.dtype,
+          {batches.shape[1], batches.shape[2]},
+          {begin, begin + bytes}};
+}
+
+// Processes read their own files.
+llvm::Error AgreeOnTraining(const TrainingRequest& request, Peers& peers) {
+  Digest digest;
+  const auto add = [&](const Array& array) {
+    digest.AddBytes({reinterpret_cast<const char*>(array.bytes.data()),
+                     array.bytes.size()});
+  };
+  add(request.ids);
+  add(request.targets);
+  add(request.adamw.AsInput());
+  digest.AddNumber(request.steps);
+  digest.AddNumber(request.poison ? 1 : 0);
+  digest.AddNumber(request.wants_parameters ? 1 : 0);
+  return AgreeWithFirstRank(digest.value(), "tokens or settings", peers);
+}
+
+}  // namespace
+
+llvm::Expected<TrainPlan> TrainPlan::Of(const Plan& plan) {
+  if (!IsTrainPlan(plan)) return NotATrainPlan();
+  TrainPlan found;
+  MEMPLAN_ASSIGN_OR_RETURN(found.step, DescribeEntryPoint(plan, "train"));
+  MEMPLAN_ASSIGN_OR_RETURN(found.parameters,
+                           DescribeEntryPoint(plan, "parameters"));
+  const std::vector<WholePort>& inputs = found.step.inputs;
+  const std::vector<WholePort>& outputs = found.step.outputs;
+  const auto ids = FindWholePort(inputs, "input_ids");
+  const auto targets = FindWholePort(inputs, "targets");
+  const auto adamw = FindWholePort(inputs, "adamw");
+  const auto vocabulary_size = VocabularySize(found.parameters);
+  if (!ids || !targets || !adamw || !vocabulary_size || inputs.size() != 3 ||
+      inputs[*ids].shape.size() != 2 ||
+      inputs[*ids].shape != inputs[*targets].shape || outputs.size() != 1 ||
+      !IsWideFloat(outputs[0]) || !outputs[0].shape.empty() ||
+      !std::ranges::all_of(found.parameters.outputs, IsWideFloat)) {
+    return NotATrainPlan();
+  }
+  found.ids = *ids;
+  found.targets = *targets;
+  found.adamw = *adamw;
+  found.vocabulary_size = *vocabulary_size;
+  return found;
+}
+
+llvm::Expected<Array> TrainPlan::Batches(Array tokens, TokenUse use) const {
+  const WholePort& port = step.inputs[ids];
+  tokens = AdaptTokenInput(port, std::move(tokens));
+  if (tokens.dtype != DType::kI64) {
+    return BadInput("it holds {0}; save tokens as integers of 16 to 64 bits",
+                    std::string(DTypeName(tokens.dtype)));
+  }
+  std::vector<int64_t> shape = tokens.shape;
+  if (shape.size() == 2) shape.insert(shape.begin(), 1);
+  if (tokens.bytes.empty() || shape.size() != 3 || shape[1] != port.shape[0] ||
+      shape[2] != port.shape[1]) {
+    return BadInput(
+        "its shape is {0}, and the plan takes [{1}, {2}] or [steps, {1}, {2}]: "
+        "--batch x --microbatches x --fsdp x --dp rows of --seq tokens",
+        FormatShape(tokens.shape), port.shape[0], port.shape[1]);
+  }
+  MEMPLAN_RETURN_IF_ERROR(CheckTokens(tokens, use, vocabulary_size));
+  tokens.shape = std::move(shape);
+  return tokens;
+}
+
+Array NextTokenTargets(const Array& ids) {
+  std::vector<int64_t> targets = IntegersOf(ids);
+  for (int64_t i = 0; i < std::ssize(targets); ++i) {
+    targets[i] = (i + 1) % ids.shape.back() == 0 ? kNoTarget : targets[i + 1];
+  }
+  return ArrayOfIntegers(ids.shape, targets);
+}
+
+llvm::Expected<TrainingResult> Train(const TrainPlan& plan,
+                                     const TrainingRequest& request,
+                                     Runner& runner, Peers& peers) {
+  MEMPLAN_RETURN_IF_ERROR(AgreeOnTraining(request, peers));
+  TrainingResult result;
+  std::vector<Array> inputs(plan.step.inputs.size());
+  inputs[plan.adamw] = request.adamw.AsInput();
+  for (int64_t step = 0; step < request.steps; ++step) {
+    inputs[plan.ids] = BatchOfStep(request.ids, step);
+    inputs[plan.targets] = BatchOfStep(request.targets, step);
+    if (request.poison && step == 0)
+      MEMPLAN_RETURN_IF_ERROR(runner.StartPoisoning(plan.step, inputs));
+    MEMPLAN_RETURN_IF_ERROR(runner.Call(plan.step, inputs));
+    MEMPLAN_RETURN_IF_ERROR(runner.Share(plan.step.outputs[0]));
+    MEMPLAN_ASSIGN_OR_RETURN(const Array loss,
+                             runner.Receive(plan.step, plan.step.outputs[0]));
+    result.losses.push_back(RealsOf(loss)[0]);
+    if (!std::isfinite(result.losses.back())) return result;
+  }
+  if (!request.wants_parameters) return result;
+  MEMPLAN_RETURN_IF_ERROR(runner.Call(plan.parameters, {}));
+  MEMPLAN_ASSIGN_OR_RETURN(result.parameters, runner.Gather(plan.parameters));
+  for (size_t i = 0; i < result.parameters.size(); ++i) {
+    if (!std::ranges::all_of(RealsOf(*result.parameters[i]),
+                             [](double x) { return std::isfinite(x); })) {
+      result.spoilt_parameter = plan.parameters.outputs[i].name;
+      break;
+    }
+  }
+  return result;
+}
+
+}  // namespace memplan
