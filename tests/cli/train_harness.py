@@ -13,7 +13,9 @@ ADAMW = ["--lr", "0.1", "--eps", "0.1"]
 
 
 def flat(nested):
-    return flat([x for row in nested for x in row]) if type(nested[0]) is list else nested
+    return (
+        flat([x for row in nested for x in row]) if type(nested[0]) is list else nested
+    )
 
 
 def read_safetensors(path):
@@ -25,7 +27,8 @@ def read_safetensors(path):
     tensors = {}
     for name, entry in header.items():
         begin, end = entry["data_offsets"]
-        code = f"<{math.prod(entry['shape'])}" + {"F32": "f", "F64": "d"}[entry["dtype"]]
+        letter = {"F32": "f", "F64": "d"}[entry["dtype"]]
+        code = f"<{math.prod(entry['shape'])}{letter}"
         values = struct.unpack(code, data[start + begin : start + end])
         tensors[name] = tuple(entry["shape"]), values
     return tensors
