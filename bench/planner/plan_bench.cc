@@ -94,6 +94,11 @@ void Register(const std::string& name, const Command& command, bool* failed) {
 // A folder of examples/, and its flags.
 constexpr std::pair<const char*, const char*> kLayouts[] = {
     {"llama3_405b", "--seq=131072 --tp=8 --cp=4 --pp=4"},
+    {"llama3_70b",
+     "--mode=train --seq=8192 --microbatches=32 --tp=8 --sequence-parallel "
+     "--pp=4 --fsdp=32 --checkpoint=selective"},
+    {"llama3_70b",
+     "--mode=train --seq=8192 --microbatches=32 --fsdp=1024 --checkpoint=full"},
 };
 
 void RegisterLayouts(const std::string& scratch, bool* failed) {
