@@ -73,7 +73,16 @@ llvm::Expected<ConfigJob> BuildFromConfig(const InputFile& file,
 llvm::Expected<Planned> PlanConfigFile(const InputFile& file,
                                        const PlanOptions& options) {
   MEMPLAN_ASSIGN_OR_RETURN(ConfigJob built, BuildFromConfig(file, options));
-  MEMPLAN_ASSIGN_OR_RETURN(Planned planned, PlanJob(built.job, options));
+  // Past so many steps, the hint would cost more than the plan.
+  constexpr size_t kMostNodesToEstimate = 20'000;
+  size_t nodes = 0;
+  for (const Graph& graph : built.job.programs) {
+    for (const EntryPoint& entry : graph.entry_points)
+      nodes += entry.nodes.size();
+  }
+  PlanOptions sparing = options;
+  sparing.estimate_smallest &= nodes <= kMostNodesToEstimate;
+  MEMPLAN_ASSIGN_OR_RETURN(Planned planned, PlanJob(built.job, sparing));
   llvm::append_range(planned.notes, built.notes);
   return planned;
 }

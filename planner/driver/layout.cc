@@ -78,7 +78,7 @@ llvm::Error CheckUnderCap(const Problem& problem, int64_t cap_bytes) {
   return llvm::Error::success();
 }
 
-int64_t WorkLimit(const PlanOptions& options) {
+int64_t WorkLimit(const PlanOptions& options, int64_t default_work) {
   if (options.time_limit_seconds) return kEndlessWork;
   if ((options.arena_budget || options.capacity) && !options.smallest) {
     return kBudgetWork;
@@ -87,7 +87,7 @@ int64_t WorkLimit(const PlanOptions& options) {
   const bool limited =
       options.max_allocation ||
       (!options.tiers.empty() && options.tiers[0].capacity_bytes);
-  return limited ? 2 * kDefaultWork : kDefaultWork;
+  return limited ? 2 * default_work : default_work;
 }
 
 PoolRequest MakeRequest(LayoutTask& task, const PlanOptions& options,
@@ -182,11 +182,15 @@ std::optional<int64_t> ArenaBudget(const StoredLayout& stored,
   return room && *room < 0 ? 0 : room;
 }
 
-LayoutSearch::LayoutSearch(const PlanOptions& options, size_t programs)
+LayoutSearch::LayoutSearch(const PlanOptions& options, size_t programs,
+                           bool frugal)
     : options_(options),
       observer_(options.algorithm == Algorithm::kAuto ? options.observer
                                                       : nullptr),
-      programs_left_(static_cast<int64_t>(programs)) {
+      programs_left_(static_cast<int64_t>(programs)),
+      frugal_(frugal),
+      default_work_(frugal ? std::max(kDefaultWork / programs_left_, kQuickWork)
+                           : kDefaultWork) {
   if (observer_ != nullptr) observer_->Begin();
   if (options.time_limit_seconds) {
     last_deadline_ =
@@ -213,8 +217,9 @@ llvm::Expected<ArenaLayout> LayoutSearch::Place(LayoutTask task,
     MEMPLAN_RETURN_IF_ERROR(
         CheckUnderCap(task.problem, *options_.max_allocation));
   }
-  const int64_t work_limit =
-      effort == Effort::kQuick ? kQuickWork : WorkLimit(options_);
+  const int64_t work_limit = effort == Effort::kQuick
+                                 ? kQuickWork
+                                 : WorkLimit(options_, default_work_);
   ArenaLayout layout;
   layout.placement = PlaceInPools(
       task.problem, MakeRequest(task, options_, work_limit, deadline_));

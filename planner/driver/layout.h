@@ -42,10 +42,14 @@ enum class Effort : uint8_t { kQuick, kFull };
 // share the time limit. Borrows the options.
 class LayoutSearch {
  public:
-  LayoutSearch(const PlanOptions& options, size_t programs);
+  // With `frugal`, they also share the default limit on work.
+  LayoutSearch(const PlanOptions& options, size_t programs,
+               bool frugal = false);
   ~LayoutSearch();
   LayoutSearch(const LayoutSearch&) = delete;
   LayoutSearch& operator=(const LayoutSearch&) = delete;
+
+  bool frugal() const { return frugal_; }
 
   // Before each program's searches.
   void NextProgram();
@@ -59,6 +63,8 @@ class LayoutSearch {
   const PlanOptions& options_;
   SearchObserver* observer_;
   int64_t programs_left_;
+  bool frugal_;
+  int64_t default_work_;
   std::optional<Time> last_deadline_;
   std::optional<Time> deadline_;
 };

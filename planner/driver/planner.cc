@@ -133,7 +133,9 @@ llvm::Expected<Planned> PlanJob(const Job& job, const PlanOptions& options) {
                            ApplyInputRules(job, options.input_rules));
   std::vector<ArenaLayout> layouts;
   {
-    LayoutSearch search(options, job.programs.size());
+    // A layout has many long programs, and is planned many times over.
+    LayoutSearch search(options, job.programs.size(),
+                        /*frugal=*/!job.axes.empty());
     for (Graph& graph : scheduled.programs) {
       search.NextProgram();
       MEMPLAN_ASSIGN_OR_RETURN(Scheduled best,

@@ -121,7 +121,8 @@ llvm::Expected<Scheduled> Rewrite(const Graph& given, int64_t as_given_bytes,
   if (contest.Misses(std::max(as_given_bytes, budget_bytes.value_or(0))) &&
       !shrinker.Finish(by_default).rewrites.empty()) {
     // It may have a buffer over the cap, which the rewrites have removed.
-    llvm::consumeError(contest.Offer({given}, Effort::kFull));
+    llvm::consumeError(contest.Offer(
+        {given}, search.frugal() ? Effort::kQuick : Effort::kFull));
   }
   Scheduled best = std::move(contest).Winner();
   best.layout.as_given_bytes = as_given_bytes;
