@@ -73,6 +73,37 @@ llvm::Expected<InputRule> ParseInputRule(llvm::StringRef text) {
   return InputRule{name.trim().str(), *policy};
 }
 
+// Adds to the sets that the name already has.
+llvm::Error ParseGroup(llvm::StringRef text, PlanOptions& options) {
+  const auto [name, listed] = text.rsplit('=');
+  const auto malformed = [&] {
+    return BadInput(
+        "--group '{0}' is not NAME=RANKS, such as 1=0,1/2,3 or 0=0-7, with "
+        "ranks below {1}",
+        text, kMaxWorldSize);
+  };
+  if (name.trim().empty()) return malformed();
+  auto& sets = options.groups[name.trim().str()];
+  for (const llvm::StringRef set : llvm::split(listed, '/')) {
+    std::vector<uint32_t>& members = sets.emplace_back();
+    for (const llvm::StringRef range : llvm::split(set, ',')) {
+      const auto [from, to] =
+          range.contains('-') ? range.split('-') : std::pair(range, range);
+      uint32_t first = 0;
+      uint32_t last = 0;
+      if (from.trim().getAsInteger(10, first) ||
+          to.trim().getAsInteger(10, last) || first > last ||
+          last >= kMaxWorldSize) {
+        return malformed();
+      }
+      while (first <= last) members.push_back(first++);
+    }
+    std::ranges::sort(members);
+  }
+  std::ranges::sort(sets);
+  return llvm::Error::success();
+}
+
 llvm::Error ParseSearchFlags(const Flags& flags, PlanOptions& options) {
   for (const std::string& pool : flags.pools) {
     MEMPLAN_ASSIGN_OR_RETURN(options.tiers.emplace_back(), ParsePool(pool));
@@ -145,7 +176,7 @@ bool HasPlanningFlags(const Flags& flags) {
          flags.reserve || flags.weights_in || !flags.pools.empty() ||
          flags.max_allocation || flags.time_limit || flags.threads ||
          flags.runtime || flags.in_place || !flags.input_policies.empty() ||
-         !flags.settings.empty();
+         !flags.settings.empty() || !flags.groups.empty();
 }
 
 llvm::Expected<PlanOptions> ParsePlanOptions(const Flags& flags) {
@@ -186,6 +217,9 @@ llvm::Expected<PlanOptions> ParsePlanOptions(const Flags& flags) {
   for (const std::string& rule : flags.input_policies) {
     MEMPLAN_ASSIGN_OR_RETURN(options.input_rules.emplace_back(),
                              ParseInputRule(rule));
+  }
+  for (const std::string& group : flags.groups) {
+    MEMPLAN_RETURN_IF_ERROR(ParseGroup(group, options));
   }
   MEMPLAN_RETURN_IF_ERROR(ParseSearchFlags(flags, options));
   return options;

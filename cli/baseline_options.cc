@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "cli/arguments.h"
+#include "planner/driver/exported_ranks.h"
 #include "profiler/report/json.h"
 #include "profiler/report/settings.h"
 #include "schema/error.h"
@@ -88,6 +89,8 @@ Flags WithStoredOptions(Flags flags, const llvm::json::Object& stored) {
     if (!*flag) *flag = StoredText(stored, key);
   }
   if (flags.pools.empty()) flags.pools = StoredPairs(stored, "pools", "size");
+  if (flags.groups.empty())
+    flags.groups = StoredPairs(stored, "groups", "ranks");
   flags.input_policies = OverlayPairs(
       StoredPairs(stored, "input_policy", "policy"), flags.input_policies);
   std::vector<std::string> dims;
@@ -110,6 +113,30 @@ llvm::Expected<Planned> PlanWithFlags(std::span<const InputFile> inputs,
   return PlanFiles(inputs, options);
 }
 
+// A second try, for when the groups are what is wrong. A baseline from before
+// collectives were lowered names none and must still hold, and an updated model
+// may have lost one.
+std::optional<Planned> PlanWithoutGroups(std::span<const InputFile> inputs,
+                                         const Flags& merged,
+                                         std::vector<std::string>& notes) {
+  PlanOptions options;
+  if (auto parsed = llvm::expectedToOptional(ParsePlanOptions(merged))) {
+    options = std::move(*parsed);
+  } else {
+    return std::nullopt;
+  }
+  options.groups.clear();
+  if (!merged.update) options.groups[kNoGroups] = {};
+  auto planned = llvm::expectedToOptional(PlanFiles(inputs, options));
+  if (!planned) return std::nullopt;
+  if (!merged.update) {
+    notes.emplace_back(
+        "The collectives stay opaque, as in the baseline, since they do not "
+        "match among all ranks; add --group and --update to check them.");
+  }
+  return std::move(*planned);
+}
+
 bool FlagSetsOption(const Flags& flags, llvm::StringRef key, bool limited) {
   if (flags.settings.contains(SettingOfKey(key.str()))) return true;
   const std::pair<const char*, bool> typed[] = {
@@ -119,6 +146,7 @@ bool FlagSetsOption(const Flags& flags, llvm::StringRef key, bool limited) {
       {"arena_budget_min", flags.arena_budget.has_value()},
       {"as_given", flags.as_given},
       {"dims", !flags.dims.empty()},
+      {"groups", !flags.groups.empty()},
       {"in_place", flags.in_place},
       {"input_policy", !flags.input_policies.empty()},
       {"max_allocation", flags.max_allocation.has_value()},
@@ -194,6 +222,13 @@ llvm::Expected<Planned> PlanLikeBaseline(std::span<const InputFile> inputs,
       planned = std::move(again);
     } else {
       llvm::consumeError(again.takeError());
+    }
+  }
+  if (!planned && flags.groups.empty() &&
+      flags.update == (stored.get("groups") != nullptr)) {
+    if (auto again = PlanWithoutGroups(inputs, merged, notes)) {
+      llvm::consumeError(planned.takeError());
+      planned = std::move(*again);
     }
   }
   if (!planned) {

@@ -199,7 +199,12 @@ class Grammar {
         ->allow_extra_args(false);
     AddText(sub, "--alignment", "N", flags_.alignment,
             "Default 64; 16 for .tflite and .pte; 1 for a list");
-    if (sub.get_name() != "apply") AddSettings(sub);
+    if (sub.get_name() == "apply") return;
+    sub.add_option("--group", flags_.groups,
+                   "A process group's members; default all the files")
+        ->type_name("NAME=0,1/2,3")
+        ->allow_extra_args(false);
+    AddSettings(sub);
   }
 
   void AddPlanning(CLI::App& sub) {
@@ -316,7 +321,7 @@ class Grammar {
              "A config, or a dynamic .pt2 (one a rank) or .onnx")
         ->required();
     AddText(sub, "--vary", "DIM", flags_.vary,
-            "batch, seq, lanes, or a name that --dim takes")
+            "batch, seq, lanes, microbatches, or as in --dim")
         ->required();
     AddPlanning(sub);
     sub.get_option("--capacity")->required();

@@ -103,6 +103,9 @@ llvm::Error VerifyCommand(const Flags& flags, Report& report) {
     return BadInput(
         "--as-given and --dim say how to read a model: add --model");
   }
+  if (flags.models.empty() && !flags.groups.empty()) {
+    return BadInput("--group says how to read the ranks' files: add --model");
+  }
   if (flags.models.empty() && !flags.settings.empty()) {
     return BadInput("--{0} says what to build from a config: add --model",
                     flags.settings.begin()->first);

@@ -29,9 +29,9 @@ struct Fitted {
 };
 
 // `vary` is a name that `--dim` takes, or `batch`, `seq` or `context`; for
-// a configuration, those three or `lanes`. The options' capacity only judges:
-// the plans are made without it. Assumes that memory does not fall as the value
-// grows.
+// a configuration, those three, `lanes` or `microbatches`. The options'
+// capacity only judges: the plans are made without it. Assumes that memory does
+// not fall as the value grows.
 llvm::Expected<Fitted> Fit(std::span<const InputFile> files,
                            const std::string& vary, PlanOptions options);
 

@@ -6,6 +6,7 @@
 #include "llvm/ADT/STLExtras.h"
 #include "planner/driver/assembly.h"
 #include "planner/driver/config_input.h"
+#include "planner/driver/exported_ranks.h"
 #include "planner/driver/host.h"
 #include "planner/driver/input_rules.h"
 #include "planner/driver/read_model.h"
@@ -203,6 +204,10 @@ llvm::Expected<Planned> PlanFiles(std::span<const InputFile> files,
             "{0}: only .pt2 and .onnx files can be planned together, as ranks",
             file.path());
       }
+      if (!options.groups.empty()) {
+        return BadInput("{0}: --group is for .pt2 files, one for each rank",
+                        file.path());
+      }
       if (config) return About(file, PlanConfigFile(file, options));
       return About(file, host != nullptr
                              ? PlanHostFile(*host, file.bytes(), options)
@@ -213,8 +218,10 @@ llvm::Expected<Planned> PlanFiles(std::span<const InputFile> files,
     job.ranks.push_back({static_cast<uint32_t>(job.programs.size())});
     job.programs.push_back(Normalize(std::move(graph)));
   }
-  if (files.size() > 1) return PlanJob(job, options);
-  return About(files[0], PlanJob(job, options));
+  llvm::Expected<Planned> planned =
+      PlanExportedRanks(std::move(job), files, options);
+  if (files.size() > 1) return planned;
+  return About(files[0], std::move(planned));
 }
 
 }  // namespace memplan

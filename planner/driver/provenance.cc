@@ -4,6 +4,7 @@
 
 #include "planner/driver/config_input.h"
 #include "profiler/verify/findings.h"
+#include "profiler/verify/named_groups.h"
 #include "profiler/verify/names.h"
 #include "schema/error.h"
 
@@ -71,6 +72,20 @@ llvm::Error FindSchedule(std::span<const InputFile> file, PlanOptions options,
   return llvm::Error::success();
 }
 
+std::vector<std::string> CompareGroups(const Plan& plan,
+                                       const PlanOptions& options) {
+  std::vector<std::string> differences;
+  std::map<std::string, RankSets> recorded = NamedGroups(plan);
+  for (const auto& [name, sets] : options.groups) {
+    if (recorded[name] == sets) continue;
+    differences.push_back(Format(
+        "it was not made with --group {0}={1}: its group of that name is {2}",
+        name, FormatRankSets(sets),
+        recorded[name].empty() ? "absent" : FormatRankSets(recorded[name])));
+  }
+  return differences;
+}
+
 // Flags that were typed replace those that the plan was given.
 llvm::Expected<std::vector<std::string>> CompareWithConfig(
     const Plan& plan, const InputFile& file, PlanOptions options) {
@@ -126,6 +141,9 @@ llvm::Expected<std::vector<std::string>> CompareWithModels(
   if (models.size() == 1) {
     MEMPLAN_ASSIGN_OR_RETURN(const InputFile::Kind kind, models[0].Classify());
     if (kind == InputFile::Kind::kConfig) {
+      if (!options.groups.empty()) {
+        return BadInput("--group is for .pt2 files, one for each rank");
+      }
       return CompareWithConfig(plan, models[0], std::move(options));
     }
   }
@@ -146,7 +164,9 @@ llvm::Expected<std::vector<std::string>> CompareWithModels(
     options.alignment = plan.root().alignment();
   }
 
-  Differences differences;
+  // A fingerprint does not depend on the groups, so each model is read alone.
+  Differences differences = CompareGroups(plan, options);
+  options.groups.clear();
   for (uint32_t rank = 0; rank < models.size(); ++rank) {
     llvm::Expected<Planned> fresh = PlanFiles(models.subspan(rank, 1), options);
     if (!fresh && use_recorded) {

@@ -9,6 +9,8 @@
 #include "llvm/ADT/StringExtras.h"
 #include "planner/driver/read_model.h"
 #include "planner/import/hf/config.h"
+#include "planner/import/hf/recipe.h"
+#include "planner/import/hf/train/step.h"
 #include "schema/error.h"
 
 namespace memplan {
@@ -122,9 +124,11 @@ llvm::Expected<Varied> FindSetting(const InputFile& file,
                                    const std::string& vary,
                                    const PlanOptions& options) {
   const std::string name = vary == "context" ? "seq" : vary;
-  if (name != "batch" && name != "seq" && name != "lanes") {
+  if (name != "batch" && name != "seq" && name != "lanes" &&
+      name != "microbatches") {
     return BadInput(
-        "--vary takes batch, seq or lanes for a configuration, not '{0}'",
+        "--vary takes batch, seq, lanes or microbatches for a configuration, "
+        "not '{0}'",
         vary);
   }
   if (options.settings.contains(name)) {
@@ -134,10 +138,19 @@ llvm::Expected<Varied> FindSetting(const InputFile& file,
   Varied varied{.name = name, .is_setting = true};
   varied.rest.least = 2;
   varied.rest.most = kMostValue;
+  MEMPLAN_ASSIGN_OR_RETURN(const hf::Config config,
+                           hf::ReadConfig(file.text()));
   if (name == "seq") {
-    MEMPLAN_ASSIGN_OR_RETURN(const hf::Config config,
-                             hf::ReadConfig(file.text()));
     varied.rest.most = std::min(config.max_positions, kMostValue);
+  } else if (name == "microbatches") {
+    MEMPLAN_ASSIGN_OR_RETURN(const hf::Recipe recipe,
+                             hf::ResolveRecipe(config, options.settings));
+    varied.rest.most = hf::kMaxMicrobatches;
+    // By then the first stage has been full while it held gradients, in a pass
+    // that is not the last. Longer steps repeat that, and are slow to plan.
+    if (recipe.schedule == hf::PipelineSchedule::k1F1B) {
+      varied.rest.most = std::min(recipe.pp + 2, varied.rest.most);
+    }
   }
   return varied;
 }

@@ -256,6 +256,12 @@ json::Object ReadStoredOptions(const Members& options) {
     pool.Text("name");
     pool.Count("size");
   }
+  for (const Members& group : options.Items("groups")) {
+    for (const char* key : {"name", "ranks"}) {
+      group.Require(key);
+      group.Text(key);
+    }
+  }
   for (const Members& rule : options.Items("input_policy")) {
     rule.Text("name");
     rule.Require("policy");

@@ -2,9 +2,11 @@
 
 #include <algorithm>
 
+#include "profiler/report/columns.h"
 #include "profiler/report/json.h"
 #include "profiler/report/settings.h"
 #include "profiler/report/text.h"
+#include "profiler/report/training_advice.h"
 #include "profiler/verify/names.h"
 #include "schema/error.h"
 
@@ -20,10 +22,20 @@ const RankSummary& FullestOf(const FitPoint& point) {
                                    &RankSummary::required_bytes);
 }
 
+bool VariesMicrobatches(const FitResult& result) {
+  return result.dimension == "microbatches";
+}
+
 // The part of memory that the next value would grow most. If no value fits, the
 // largest part.
 const char* LimitOf(const FitResult& result) {
-  if (!result.next) return result.refusal.empty() ? "range" : "model";
+  if (!result.next) {
+    if (!result.refusal.empty()) return "model";
+    return VariesMicrobatches(result) &&
+                   SettingText(result.largest->plan, "schedule") == "1f1b"
+               ? "plateau"
+               : "range";
+  }
   const Verdict& missed = MissedBy(*result.next);
   if (missed.limit != Verdict::Limit::kCapacity) return "arena";
   const RankSummary& after = result.next->summary.ranks[missed.rank];
@@ -42,10 +54,30 @@ const char* LimitOf(const FitResult& result) {
   return state > arena ? "state" : "arena";
 }
 
-const char* DescribeRangeEnd(const FitPoint& largest) {
-  return IsFromConfig(largest.plan)
-             ? "the configuration's max_position_embeddings"
-             : "the end of its exported range";
+const char* DescribeRangeEnd(const FitResult& result) {
+  if (!IsFromConfig(result.largest->plan)) {
+    return "the end of its exported range";
+  }
+  return VariesMicrobatches(result)
+             ? "the most that --microbatches takes"
+             : "the configuration's max_position_embeddings";
+}
+
+std::string DescribeAnswer(const FitResult& result, llvm::StringRef limit) {
+  const std::string name = Printable(result.dimension);
+  if (!result.largest) {
+    return Format("No {0} fits, limited by the {1}.\n", name, limit);
+  }
+  const int64_t value = result.largest->value;
+  if (limit == "plateau") {
+    return Format(
+        "{0:N} micro-batches fit, and there memory levels off: under 1F1B, "
+        "each further one\nadds only its token ids and targets.\n",
+        value);
+  }
+  return Format("The largest {0} that fits is {1:N}, {2}.\n", name, value,
+                limit == "range" ? DescribeRangeEnd(result)
+                                 : Format("limited by the {0}", limit));
 }
 
 void PrintRequests(const FitPoint& largest, llvm::raw_ostream& out) {
@@ -87,14 +119,8 @@ std::string DescribeMiss(const FitResult& result) {
 }
 
 void PrintFit(const FitResult& result, llvm::raw_ostream& out) {
-  const std::string name = Printable(result.dimension);
   const llvm::StringRef limit = LimitOf(result);
-  out << (result.largest ? Format("The largest {0} that fits is {1:N}", name,
-                                  result.largest->value)
-                         : Format("No {0} fits", name))
-      << (limit == "range"
-              ? Format(", {0}.\n", DescribeRangeEnd(*result.largest))
-              : Format(", limited by the {0}.\n", limit));
+  out << DescribeAnswer(result, limit);
   if (result.largest) PrintRequests(*result.largest, out);
   out << DescribeBuild((result.largest ? result.largest : result.next)->plan);
   PrintPoints(result, out);
@@ -107,13 +133,19 @@ void PrintFit(const FitResult& result, llvm::raw_ostream& out) {
   if (!result.refusal.empty()) {
     out << "The next is refused: " << Printable(result.refusal) << ".\n";
   }
-  if (limit != "arena") return;
+  if (!result.next) return;
   const FitPoint& next = *result.next;
+  const RankSummary& missing = next.summary.ranks[MissedBy(next).rank];
+  const Peak peak = ExplainPeak(next.plan, missing.rank);
+  for (const Advice& advice : AdviseOnTraining(next.plan, missing, peak)) {
+    out << WrapLines(advice.text + '\n');
+  }
+  if (limit != "arena") return;
   const fb::Options& options = *next.plan.root().options();
   if (!options.smallest() && !options.as_given()) {
     out << "More may fit with --arena-budget min.\n";
   }
-  PrintPeakBuffers(ExplainPeak(next.plan, MissedBy(next).rank), out);
+  PrintPeakBuffers(peak, out);
 }
 
 void AddFitJson(const FitResult& result, llvm::json::Object& report) {

@@ -7,6 +7,7 @@
 #include "profiler/report/peak_text.h"
 #include "profiler/report/settings.h"
 #include "profiler/report/text.h"
+#include "profiler/report/training_advice.h"
 #include "schema/error.h"
 
 namespace memplan {
@@ -37,14 +38,16 @@ class Adviser {
         from_config_(IsFromConfig(plan)),
         inspection_(inspection),
         rank_(inspection.rank),
-        live_bytes_(inspection.peak.peak.bytes) {}
+        live_bytes_(inspection.peak.peak.bytes),
+        advice_(AdviseOnTraining(plan, rank_, inspection.peak)) {}
 
   std::vector<Advice> Advise() {
     OnRewrites();
     OnPlacement();
     OnResidents();
     OnState();
-    OnBuffers();
+    // A training step that we built has no source for its user to change.
+    if (!from_config_ || !rank_.sharded) OnBuffers();
     OnInputs();
     std::ranges::stable_sort(advice_, std::greater<>(), &Advice::bytes);
     return std::move(advice_);

@@ -52,6 +52,13 @@ Value PeakSplitJson(const std::optional<PeakSplit>& split) {
                 {"unused", split->unused}};
 }
 
+Value ShardedJson(const std::optional<ShardedSizes>& sharded) {
+  if (!sharded) return nullptr;
+  return Object{{"parameters", sharded->parameters},
+                {"gradients", sharded->gradients},
+                {"optimizer", sharded->optimizer}};
+}
+
 void AddFigures(const RankSummary& rank, bool with_sites, Object& object) {
   object["as_given_bytes"] = rank.as_given_bytes;
   object["lower_bound_bytes"] = rank.lower_bound_bytes;
@@ -68,6 +75,7 @@ void AddFigures(const RankSummary& rank, bool with_sites, Object& object) {
   object["cache_bytes"] = rank.cache_bytes;
   object["sent_bytes"] = OrNull(rank.sent_bytes);
   object["peak_split"] = PeakSplitJson(rank.peak_split);
+  object["sharded"] = ShardedJson(rank.sharded);
   object["external_bytes"] = rank.external_bytes;
   object["total_bytes"] = rank.total_bytes;
   object["required_bytes"] = rank.required_bytes;
@@ -315,6 +323,7 @@ Object OptionsJson(const Plan& plan) {
       {"reserve", options.reserve()},
       {"weights_in", options.weights_in_rom() ? "rom" : "ram"}};
   AddSettingsJson(plan, object);
+  AddGroupsJson(plan, object);
   return object;
 }
 

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "llvm/ADT/StringExtras.h"
+#include "profiler/verify/named_groups.h"
 #include "profiler/verify/names.h"
 #include "schema/error.h"
 #include "schema/limits.h"
@@ -80,21 +81,29 @@ bool IsFromConfig(const Plan& plan) {
   return settings != nullptr && settings->size() > 0;
 }
 
+std::string SettingText(const Plan& plan, const std::string& name) {
+  for (const StoredSetting& setting : StoredSettings(plan)) {
+    if (setting.name == name) return setting.value;
+  }
+  return "";
+}
+
+int64_t SettingCount(const Plan& plan, const std::string& name) {
+  int64_t count = 1;
+  llvm::to_integer(SettingText(plan, name), count, 10);
+  return std::max<int64_t>(count, 1);
+}
+
 bool HasAxes(const Plan& plan) {
   return plan.root().axes() != nullptr && plan.root().axes()->size() > 0;
 }
 
 std::optional<RequestCount> CountRequests(const Plan& plan) {
-  RequestCount count;
-  bool decodes = false;
-  for (const auto& [name, value, given] : StoredSettings(plan)) {
-    decodes |= name == "mode" && value == "decode";
-    if (name == "batch") llvm::to_integer(value, count.batch, 10);
-    if (name == "lanes") llvm::to_integer(value, count.lanes, 10);
-    if (name == "dp") llvm::to_integer(value, count.dp, 10);
-  }
+  const RequestCount count{SettingCount(plan, "batch"),
+                           SettingCount(plan, "lanes"),
+                           SettingCount(plan, "dp")};
   // Loading does not check settings.
-  if (!decodes || std::min({count.batch, count.lanes, count.dp}) < 1 ||
+  if (SettingText(plan, "mode") != "decode" ||
       count.batch > kMaxBytes / count.lanes / count.dp) {
     return std::nullopt;
   }
@@ -110,6 +119,19 @@ void AddSettingsJson(const Plan& plan, llvm::json::Object& options) {
   }
   std::ranges::sort(typed);
   options[kGivenSettingsKey] = llvm::json::Array(typed);
+}
+
+void AddGroupsJson(const Plan& plan, llvm::json::Object& options) {
+  if (IsFromConfig(plan)) return;
+  const std::map<std::string, RankSets> groups = NamedGroups(plan);
+  if (groups.empty()) return;
+  llvm::json::Array list;
+  for (const auto& [name, sets] : groups) {
+    if (plan.rank_count() > 1 && sets[0].size() == plan.rank_count()) continue;
+    list.push_back(llvm::json::Object{{"name", Printable(name)},
+                                      {"ranks", FormatRankSets(sets)}});
+  }
+  options["groups"] = std::move(list);
 }
 
 std::string DescribeAxes(const Plan& plan) {

@@ -19,6 +19,12 @@ std::string SettingOfKey(std::string key);
 
 bool IsFromConfig(const Plan& plan);
 
+// Empty if the plan has no such setting.
+std::string SettingText(const Plan& plan, const std::string& name);
+
+// 1 if it has no such positive number.
+int64_t SettingCount(const Plan& plan, const std::string& name);
+
 // Whether its ranks have coordinates, as opposed to being separate models.
 bool HasAxes(const Plan& plan);
 
@@ -36,6 +42,9 @@ struct RequestCount {
 std::optional<RequestCount> CountRequests(const Plan& plan);
 
 void AddSettingsJson(const Plan& plan, llvm::json::Object& options);
+
+// For exported ranks that communicate: the process groups that need --group.
+void AddGroupsJson(const Plan& plan, llvm::json::Object& options);
 
 // "pp 2 x tp 4 = 8 ranks"; empty without an axis longer than 1.
 std::string DescribeAxes(const Plan& plan);

@@ -6,6 +6,7 @@
 #include "profiler/report/traffic.h"
 #include "profiler/verify/names.h"
 #include "profiler/verify/verify.h"
+#include "schema/limits.h"
 
 namespace memplan {
 namespace {
@@ -73,6 +74,33 @@ PeakSplit SplitPeak(const Plan& plan, const RankSummary& rank) {
           .unused = rank.arena_bytes - peak.peak.bytes};
 }
 
+// Only the finished gradients meet the optimizer's buffers in a step. A whole
+// layer's, or one micro-batch's, never do.
+int64_t GradientBytesOfUpdate(const Program& program) {
+  std::vector<bool> counted(program.buffers.size());
+  const auto holds = [&](const fb::Operand& operand, MemoryKind kind) {
+    return operand.access() != Access::kAbsent &&
+           DeclaredKind(program, program.BufferOf(operand)) == kind;
+  };
+  int64_t bytes = 0;
+  for (const fb::Step& step : program.steps) {
+    const auto operands = program.OperandsOf(step);
+    if (std::ranges::none_of(operands, [&](const fb::Operand& operand) {
+          return holds(operand, MemoryKind::kOptimizer);
+        })) {
+      continue;
+    }
+    for (const fb::Operand& operand : operands) {
+      if (!holds(operand, MemoryKind::kGradients)) continue;
+      const uint32_t buffer = program.BufferOf(operand);
+      if (counted[buffer]) continue;
+      counted[buffer] = true;
+      bytes = std::min(bytes + program.buffers[buffer].size(), kMaxBytes);
+    }
+  }
+  return bytes;
+}
+
 // With the first rank that runs it.
 RankSummary SummarizeProgram(const Plan& plan, uint32_t rank, bool trains) {
   const Program program = plan.ProgramOfRank(rank);
@@ -113,7 +141,13 @@ RankSummary SummarizeProgram(const Plan& plan, uint32_t rank, bool trains) {
     }
   }
   AddTraffic(plan, program, summary);
-  summary.cache_bytes = RollUpKinds(plan, rank, {})[MemoryKind::kCache];
+  const KindShares resident = RollUpKinds(plan, rank, {});
+  summary.cache_bytes = resident[MemoryKind::kCache];
+  if (resident[MemoryKind::kOptimizer] > 0) {
+    summary.sharded = {.parameters = resident[MemoryKind::kParameters],
+                       .gradients = GradientBytesOfUpdate(program),
+                       .optimizer = resident[MemoryKind::kOptimizer]};
+  }
   if (trains) summary.peak_split = SplitPeak(plan, summary);
   return summary;
 }

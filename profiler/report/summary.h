@@ -36,6 +36,17 @@ struct PeakSplit {
   bool operator==(const PeakSplit&) const = default;
 };
 
+// What a training rank owns of each kind, in bytes, whenever that is live.
+struct ShardedSizes {
+  // Those in the state, not their gathered copies.
+  int64_t parameters = 0;
+  // Those that the optimizer reads.
+  int64_t gradients = 0;
+  int64_t optimizer = 0;
+
+  int64_t total() const { return parameters + gradients + optimizer; }
+};
+
 struct RankSummary {
   uint32_t rank = 0;
   uint32_t program = 0;
@@ -72,6 +83,8 @@ struct RankSummary {
   std::vector<std::optional<int64_t>> sent_by_entry;
   // Where the plan has parameters, gradients or an optimizer that change.
   std::optional<PeakSplit> peak_split;
+  // Where it has an optimizer.
+  std::optional<ShardedSizes> sharded;
 };
 
 // How a rank stands against --arena-budget, --capacity or a pool's size.

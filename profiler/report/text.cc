@@ -17,13 +17,18 @@
 namespace memplan {
 namespace {
 
+constexpr int kLabelAndSizeColumns = 24;
 constexpr size_t kPoolsShown = 16;
 constexpr size_t kSlowStepsShown = 3;
 
 void PrintRow(const std::string& label, int64_t bytes, const std::string& note,
               llvm::raw_ostream& out) {
-  out << llvm::StringRef(Format("{0,-14}{1,10} {2,16:N}  {3}", label,
-                                FormatBytes(bytes), bytes, note))
+  // A long label takes the room that the size leaves.
+  const std::string size = FormatBytes(bytes);
+  const int64_t gap = kLabelAndSizeColumns - ColumnsOf(label + size);
+  out << llvm::StringRef(Format("{0}{1}{2} {3,16:N}  {4}", label,
+                                std::string(std::max<int64_t>(gap, 1), ' '),
+                                size, bytes, note))
              .rtrim()
       << '\n';
 }
@@ -62,8 +67,7 @@ void PrintPeakSplit(const PeakSplit& split, llvm::raw_ostream& out) {
   PrintRow("  gradients", split.gradients, "", out);
   PrintRow("  optimizer", split.optimizer, "", out);
   PrintRow("  activations", split.activations, "", out);
-  PrintRow("  transfers", split.communication, "buffers for communication",
-           out);
+  PrintRow("  communication", split.communication, "", out);
   PrintRow("  unused", split.unused, "gaps in the arena", out);
 }
 
@@ -243,6 +247,12 @@ void PrintRankFigures(const Plan& plan, const Summary& summary,
   if (rank.applied_bytes) {
     PrintRow("applied", *rank.applied_bytes, "the same after `memplan apply`",
              out);
+  }
+  if (const auto& sharded = rank.sharded) {
+    out << Format("\nSharded: parameters {0}, gradients {1}, optimizer {2}.\n",
+                  FormatBytes(sharded->parameters),
+                  FormatBytes(sharded->gradients),
+                  FormatBytes(sharded->optimizer));
   }
   PrintRewrites(rank, out);
   const fb::Host host = plan.root().options()->host();

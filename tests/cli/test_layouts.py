@@ -190,6 +190,6 @@ class FitTest(LayoutTest):
         self.assertEqual((report["limited_by"], report["requests"]), ("weights", 0))
 
     def test_what_cannot_vary_is_refused(self):
-        self.fit("tp", "1GiB", status=2, says=["batch, seq or lanes"])
+        self.fit("tp", "1GiB", status=2, says=["batch, seq, lanes or"])
         self.fit("batch", "1GiB", "--batch", 2, status=2, says=["leave that flag out"])
         self.fit("lanes", "1GiB", status=2, says=["--mode decode"])

@@ -102,8 +102,8 @@ def sparse_targets():
 
 
 @functools.cache
-def theirs(name, sparse=False, defaults=False):
-    """The losses, and the parameters before and after."""
+def theirs(name, sparse=False, defaults=False, dtype=torch.float32):
+    """The losses, and the f32 parameters before and after."""
     with tempfile.TemporaryDirectory() as folder:
         write(name, Path(folder))
         model = load(folder)
@@ -112,11 +112,13 @@ def theirs(name, sparse=False, defaults=False):
     for ids, targets in zip(
         torch.from_numpy(IDS), torch.from_numpy(sparse_targets()), strict=True
     ):
+        cast = {key: p.to(dtype) for key, p in model.named_parameters()}
+        call = functools.partial(torch.func.functional_call, model, cast, ids)
         if sparse:
-            logits = model(ids).logits.flatten(0, 1)
+            logits = call().logits.flatten(0, 1)
             loss = torch.nn.functional.cross_entropy(logits, targets.flatten())
         else:
-            loss = model(ids, labels=ids).loss
+            loss = call({"labels": ids}).loss
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
@@ -197,9 +199,20 @@ def test_the_defaults_are_pytorchs(tmp_path):
 
 
 @pytest.mark.parametrize("layout", ["", "--fsdp 3 --cp 2", EVERYTHING])
-@pytest.mark.parametrize(("dtype", "tolerance"), [("bf16", 0.2), ("f16", 0.03)])
-def test_mixed_precision(dtype, tolerance, layout, tmp_path):
-    check("llama", f"--dtype {dtype} {layout}", tmp_path, tolerance)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_narrow_types_stray_about_as_far_as_pytorchs(dtype, layout, tmp_path):
+    """Both keep f32 masters. Steps this large magnify the rounding."""
+    losses, after = ours(
+        "llama", f"--dtype {dtype} {layout}", tmp_path, False, False, ()
+    )
+    exact_losses, _, exact = theirs("llama")
+    error, their_error = (
+        sum(np.abs(found[key] - exact[key]).sum() for key in exact)
+        for found in (after, theirs("llama", dtype=dtype)[2])
+    )
+    print(f"errors: {error / their_error:.2f} of PyTorch's")
+    assert 0 < error < 2 * their_error
+    assert losses == pytest.approx(exact_losses, rel=0.01)
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@
 
 #include "llvm/ADT/StringExtras.h"
 #include "planner/import/hf/config_parts.h"
+#include "planner/import/hf/train/step.h"
 #include "schema/limits.h"
 
 namespace memplan::hf {
@@ -308,7 +309,7 @@ constexpr SettingRule kSettingRules[] = {
     {{"microbatches", "N", "Micro-batches in a step; default --pp"},
      kInTraining,
      [](const SettingReader& in) {
-       return in.Count(in.recipe.microbatches, in.recipe.pp, 4096);
+       return in.Count(in.recipe.microbatches, in.recipe.pp, kMaxMicrobatches);
      }},
     {{"schedule", "1f1b|gpipe", "Their order; default 1f1b"},
      kInTraining,

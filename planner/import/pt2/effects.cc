@@ -3,6 +3,7 @@
 #include "llvm/ADT/STLExtras.h"
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/ADT/StringMap.h"
+#include "planner/import/pt2/collectives.h"
 
 namespace memplan::pt2 {
 namespace {
@@ -58,7 +59,7 @@ Effects EffectsOf(const SourceNode& node) {
   static const auto fresh_operators = ParseTable(kFreshOperators);
   static const auto written_arguments = ParseTable(kWrittenArguments);
   const bool aten = node.space == "aten";
-  const bool collective = node.space == "_c10d_functional";
+  const bool collective = IsCollectiveSpace(node.space);
   const bool known = aten || collective;
   const StringRef overload = aten ? node.target.split('.').second : "";
   const auto listed = llvm::split(written_arguments.lookup(overload), ',');

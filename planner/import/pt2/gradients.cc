@@ -53,6 +53,21 @@ bool ComputesGradients(const Program& program) {
          ReturnsLossAndGradients(program);
 }
 
+void MarkTrainingRoles(Builder& builder) {
+  const Program& program = builder.program();
+  if (!program.names_gradients) return;
+  const auto storage_of = [&](ValueId id) -> Storage& {
+    return builder.graph().storage(builder.TensorOf(id).storage);
+  };
+  for (const ValueId id : program.parameters) {
+    if (program.value(id).used) storage_of(id).role = BufferRole::kParameter;
+  }
+  for (const ValueId id : program.gradients) {
+    Storage& storage = storage_of(id);
+    if (storage.space == Space::kArena) storage.role = BufferRole::kGradient;
+  }
+}
+
 std::optional<Tensor> WantedGradient(Call& call, size_t position) {
   const std::vector<Argument>& outputs = call.node().outputs;
   const Dims mask = call.Ints("output_mask");

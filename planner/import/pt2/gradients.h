@@ -11,6 +11,10 @@ namespace memplan::pt2 {
 // returns only a loss and tensors that are shaped like its weights and inputs.
 bool ComputesGradients(const Program& program);
 
+// Gives a joint graph's parameters and gradients their roles, once all values
+// are bound.
+void MarkTrainingRoles(Builder& builder);
+
 // Where to write result `position` of a backward operator, counting those that
 // are None. Nothing if `output_mask` does not ask for it.
 std::optional<Tensor> WantedGradient(Call& call, size_t position);

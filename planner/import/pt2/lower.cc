@@ -3,11 +3,13 @@
 #include <algorithm>
 
 #include "planner/import/common/origins.h"
+#include "planner/import/pt2/collectives.h"
 #include "planner/import/pt2/effects.h"
 #include "planner/import/pt2/numbers.h"
 #include "planner/import/pt2/opaque.h"
 #include "planner/import/pt2/rules.h"
 #include "planner/import/pt2/subgraphs.h"
+#include "planner/import/pt2/waits.h"
 
 namespace memplan::pt2 {
 namespace {
@@ -73,11 +75,17 @@ void LowerNode(const SourceNode& node, Builder& builder) {
     return;
   }
   if (LowerControlFlow(node, builder)) return;
+  const bool collective = IsCollectiveSpace(node.space);
+  if (collective &&
+      (node.name == "wait_tensor" || node.name == "wait_tensors")) {
+    if (Attempt(node, builder, LowerWait)) return;
+    Refuse("it does not wait for a tensor; export the model again");
+  }
   const Effects effects = EffectsOf(node);
   const bool bounded = TouchesBounded(node, builder.program());
   if (!bounded && LowerByRule(node, effects, builder)) return;
   Call call(builder, node);
-  LowerOpaque(call, effects);
+  LowerOpaque(call, effects, /*mark_bounded=*/bounded && collective);
   call.Commit();
   // `cache[n.item()] = x` must still make the cache state.
   const Argument* self = call.Find(0);

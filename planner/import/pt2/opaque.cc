@@ -2,6 +2,7 @@
 
 #include "llvm/ADT/STLExtras.h"
 #include "planner/import/common/scalar_json.h"
+#include "planner/import/pt2/collectives.h"
 #include "planner/import/pt2/emit.h"
 
 namespace memplan::pt2 {
@@ -24,8 +25,9 @@ std::vector<ValueId> TensorsIn(const Argument& argument) {
   return tensors;
 }
 
-Attributes OpaqueAttributes(const SourceNode& node) {
+Attributes OpaqueAttributes(const SourceNode& node, bool mark_bounded = false) {
   llvm::json::Object arguments;
+  if (mark_bounded) arguments[kBoundedArgument] = true;
   for (size_t i = 0; i < node.arguments.size(); ++i) {
     const auto& [name, argument] = node.arguments[i];
     if (argument.kind == Kind::kDevice || !TensorsIn(argument).empty())
@@ -53,7 +55,7 @@ void AddOperands(const Builder& builder, const Argument& argument,
 
 }  // namespace
 
-void LowerOpaque(Call& call, const Effects& effects) {
+void LowerOpaque(Call& call, const Effects& effects, bool mark_bounded) {
   const SourceNode& node = call.node();
   const Builder& builder = call.builder();
   std::vector<Operand> operands;
@@ -80,7 +82,8 @@ void LowerOpaque(Call& call, const Effects& effects) {
       operands.size() > inputs) {
     for (Operand& operand : operands) operand.may_alias = operand.present();
   }
-  call.Emit(Op::kOpaque, OpaqueAttributes(node), std::move(operands));
+  call.Emit(Op::kOpaque, OpaqueAttributes(node, mark_bounded),
+            std::move(operands));
 }
 
 void LowerFunctionalized(Call& call) {

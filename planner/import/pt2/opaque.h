@@ -5,8 +5,9 @@
 
 namespace memplan::pt2 {
 
-// One kOpaque step: the tensor arguments in order, then the new results.
-void LowerOpaque(Call& call, const Effects& effects);
+// One kOpaque step: the tensor arguments in order, then the new results. See
+// kBoundedArgument for the mark.
+void LowerOpaque(Call& call, const Effects& effects, bool mark_bounded = false);
 
 // auto_functionalized_v2 wraps a custom operator that mutates: it copies the
 // bases of what is written, and the operator updates the copies.

@@ -399,11 +399,19 @@ class ProgramParser {
         weights[spec.name] = input.value;
       }
       if (spec.kind == InputSpec::Kind::kUser) users[spec.name] = input.value;
+      if (inputs[i].Choice().key() == "parameter" &&
+          input.kind == Kind::kTensor) {
+        program_.parameters.push_back(input.value);
+      }
       program_.input_specs.push_back(spec);
     }
     for (const Json output : outputs) {
       const Json spec = output.Choice();
       StringRef kind = spec.key();
+      if (kind.contains("gradient")) {
+        program_.graph.outputs[program_.output_specs.size()].CollectTensors(
+            program_.gradients);
+      }
       OutputSpec& parsed = program_.output_specs.emplace_back();
       if (kind == "token") parsed.kind = OutputSpec::Kind::kToken;
       program_.names_gradients |=

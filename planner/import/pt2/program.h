@@ -180,6 +180,9 @@ struct Program {
   std::vector<OutputSpec> output_specs;
   // Whether the signature calls an output a loss or a gradient.
   bool names_gradients = false;
+  // The inputs and outputs that it calls so.
+  std::vector<ValueId> parameters;
+  std::vector<ValueId> gradients;
   llvm::StringMap<Payload> payloads;
   std::vector<DimBinding> dims;
 

@@ -8,6 +8,7 @@
 #include "planner/import/pt2/emit.h"
 #include "planner/import/pt2/gradients.h"
 #include "planner/import/pt2/lower.h"
+#include "planner/import/pt2/waits.h"
 #include "planner/import/pt2/weights.h"
 
 namespace memplan::pt2 {
@@ -115,7 +116,9 @@ Graph ReadGraph(const std::string& path, std::span<const DimBinding> dims) {
     builder.entry().outputs.push_back(std::move(port));
   }
   AppendWriteBacks(builder);
+  MarkTrainingRoles(builder);
   Graph graph = std::move(builder).Finish();
+  HoldUntilWaits(graph.entry_points.front());
   graph.fingerprint = Fingerprint(program);
   graph.dims = program.dims;
   graph.training = ComputesGradients(program);

@@ -15,7 +15,9 @@ struct InFlight {
 };
 
 bool MustFollow(const Node& node, const Node& transfer) {
-  if (node.stream == transfer.stream) return true;
+  const uint32_t name = transfer.attributes.event;
+  if (node.op == Op::kWait) return name != 0 && node.attributes.event == name;
+  if (node.stream == transfer.stream && name == 0) return true;
   return llvm::any_of(node.operands, [&](const Operand& a) {
     return a.present() &&
            llvm::any_of(transfer.operands, [&](const Operand& b) {
@@ -34,7 +36,8 @@ void JoinEntry(EntryPoint& entry, uint32_t& events) {
   nodes.reserve(entry.nodes.size());
   std::vector<InFlight> flying;
   const auto join = [&](const InFlight& flight) {
-    const Node& transfer = nodes[flight.position];
+    Node& transfer = nodes[flight.position];
+    transfer.attributes.event = 0;
     Node wait = EventNode(Op::kWait, flight.event, 0, transfer.origin);
     for (const Operand& operand : transfer.operands)
       wait.operands.push_back(Read(operand.tensor));
@@ -50,6 +53,7 @@ void JoinEntry(EntryPoint& entry, uint32_t& events) {
       }
     }
     flying = std::move(still);
+    if (node.op == Op::kWait) continue;
     if (node.op == Op::kRecord) node.attributes.event = events++;
     const uint8_t stream = node.stream;
     const OriginId origin = node.origin;

@@ -10,6 +10,9 @@ namespace memplan {
 // transfer of its stream. That wait holds its operands, so lifetimes in the
 // order of the list are exact. A kRecord that is there already gets a new
 // event.
+//
+// A transfer may choose its own wait: it has an `event` other than 0, which a
+// later kWait without operands repeats. Other transfers then queue behind it.
 Graph JoinStreams(Graph graph);
 
 }  // namespace memplan

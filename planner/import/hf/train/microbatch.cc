@@ -31,6 +31,16 @@ void DropFromLayer(std::span<const Node> layer, Checkpointing policy,
   }
 }
 
+// What tensor-parallel ranks gather or sum on the way forward is saved for the
+// way back, or overwritten by what is, like any other activation.
+void CountAsActivations(Graph& graph, std::span<const Node> forward) {
+  for (const Node& node : forward) {
+    if (!Communicates(node.op)) continue;
+    graph.storages[Index(node.operands.back().tensor.storage)].role =
+        BufferRole::kActivation;
+  }
+}
+
 // The embedding's scatter is the last node of a first stage's backward pass.
 void SparePaddingRow(Graph& graph, std::vector<Node>& backward,
                      const Tensor& ids, int64_t padding_id) {
@@ -98,6 +108,7 @@ Microbatch WriteMicrobatch(Stage& stage, const TrainedParameters& parameters,
   }
   if (made.input) variables.push_back(made.input->storage);
   const std::span<Node> forward = std::span(entry.nodes).first(model_nodes);
+  CountAsActivations(graph, forward);
   Derivative derivative =
       Differentiate(graph, forward, variables, result.storage, seed.storage);
   if (made.input) {

@@ -14,6 +14,9 @@
 
 namespace memplan::hf {
 
+// Each is a copy of a pass's nodes.
+inline constexpr int64_t kMaxMicrobatches = 4096;
+
 // Adds both to the graph of a stage. Leaves nodes for ExpandRings.
 void WriteTraining(const std::shared_ptr<const Model>& model, int64_t stage,
                    Graph& graph);
