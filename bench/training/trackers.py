@@ -16,6 +16,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import eager_llama
 import torch  # type: ignore[import-not-found]
@@ -135,19 +136,20 @@ def listing(tracker_class: Any) -> Any:
             self.origins = weak.WeakIdKeyDictionary()
             self.live: list[tuple[str, str, int]] = []
             self.peak_bytes = 0
+            self.part = LAYERS
 
         def __torch_dispatch__(self, op: Any, *arguments: Any, **named: Any) -> Any:
             result = super().__torch_dispatch__(op, *arguments, **named)
-            inside = any(
-                ".layers." in name or name.endswith(".embedding")
-                for name in self._mod_tracker.parents
-            )
+            # A module's part lasts through its hooks, until the next begins.
+            for name in self._mod_tracker.parents:
+                if ".layers." in name:
+                    self.part = LAYERS
+                elif name.endswith(".norm"):
+                    self.part = LOSS
             for x in _pytree.tree_leaves(result):
                 if isinstance(x, torch.Tensor):
                     origin = f"{op.__name__} {x.dtype}{list(x.shape)}"
-                    self.origins.setdefault(
-                        x.untyped_storage(), (LAYERS if inside else LOSS, origin)
-                    )
+                    self.origins.setdefault(x.untyped_storage(), (self.part, origin))
             if sum(self._peak_mem.values()) > self.peak_bytes:
                 self.peak_bytes = sum(self._peak_mem.values())
                 self.live = [self.describe(*item) for item in self._WINFO.items()]
@@ -183,6 +185,10 @@ def tracked(case: Case) -> Figures:
         if mesh and case.tp > 1:
             eager_llama.split_tensors(model, mesh["tp"])
             stack.enter_context(parallel.loss_parallel())
+            # DTensor infers shapes on fake tensors of the unsplit size, which
+            # the tracker counts as memory unless they have a mode of their own.
+            inference = "torch.distributed.tensor._sharding_prop.detect_fake_mode"
+            stack.enter_context(mock.patch(inference, lambda: None))
         if mesh:
             eager_llama.shard(model, mesh["fsdp"], getattr(torch, case.dtype))
         stack.enter_context(fake)
