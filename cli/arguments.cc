@@ -82,7 +82,7 @@ llvm::Error ParseGroup(llvm::StringRef text, PlanOptions& options) {
         "ranks below {1}",
         text, kMaxWorldSize);
   };
-  if (name.trim().empty()) return malformed();
+  if (name.trim().empty() || listed.empty()) return malformed();
   auto& sets = options.groups[name.trim().str()];
   for (const llvm::StringRef set : llvm::split(listed, '/')) {
     std::vector<uint32_t>& members = sets.emplace_back();
@@ -98,6 +98,7 @@ llvm::Error ParseGroup(llvm::StringRef text, PlanOptions& options) {
       }
       while (first <= last) members.push_back(first++);
     }
+    if (members.empty()) return malformed();
     std::ranges::sort(members);
   }
   std::ranges::sort(sets);

@@ -184,6 +184,8 @@ llvm::Error CompareOptions(const Flags& flags, llvm::json::Object stored,
     // A flag that repeats a default changes nothing.
     if (key == kGivenSettingsKey) continue;
     if (used.get(key) == nullptr) {
+      // A model without collectives has none.
+      if (key == "groups") continue;
       notes.push_back(Format(
           "The baseline's option '{0}' is unknown, and is ignored.", key));
       continue;

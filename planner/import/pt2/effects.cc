@@ -69,9 +69,11 @@ Effects EffectsOf(const SourceNode& node) {
                                     written_arguments.count(overload) == 0);
 
   Effects effects;
+  // Whatever its schema says, a receive fills and returns its argument.
   effects.fresh = aten ? fresh_operators.count(node.name) != 0
-                       : collective && !node.name.contains("wait");
-  bool self = FunctionalName(node) != node.name;
+                       : collective && node.name != "batch_p2p_ops";
+  bool self =
+      FunctionalName(node) != node.name || (collective && node.name == "irecv");
   for (size_t i = 0; i < node.arguments.size(); ++i) {
     const auto& [name, argument] = node.arguments[i];
     if (!HasTensors(argument)) continue;
