@@ -72,7 +72,8 @@ std::string DescribeAnswer(const FitResult& result, llvm::StringRef limit) {
   if (limit == "plateau") {
     return Format(
         "{0:N} micro-batches fit, and there memory levels off: under 1F1B, "
-        "each further one\nadds only its token ids and targets.\n",
+        "each further one\nadds only its token ids and targets. Rewrites may "
+        "save less on a longer step, so\nplan the number that you will use.\n",
         value);
   }
   return Format("The largest {0} that fits is {1:N}, {2}.\n", name, value,

@@ -161,7 +161,9 @@ class ActivationTest(TrainingLayoutTest):
 
 class AdviceTest(TrainingLayoutTest):
     def advice(self, flags):
-        return {row["kind"]: row["text"] for row in self.ask(flags, "inspect")["advice"]}
+        return {
+            row["kind"]: row["text"] for row in self.ask(flags, "inspect")["advice"]
+        }
 
     def test_it_names_the_flags_that_would_help(self):
         heavy = self.advice("--batch 16 --pp 2 --microbatches 4 --schedule gpipe")
@@ -198,7 +200,8 @@ class FitTest(TrainingLayoutTest):
                 self.assertEqual(report["limited_by"], "plateau")
                 longer = self.ask(f"{layout} --microbatches {report['value'] + 4}")
                 for short, long in zip(report["ranks"], longer["ranks"], strict=True):
-                    growth = long["lower_bound_bytes"] - short["lower_bound_bytes"]
+                    # What reordering saves depends on the step's length.
+                    growth = long["as_given_bytes"] - short["as_given_bytes"]
                     # An id and a target for each token, in i64.
                     self.assertLessEqual(growth, 4 * SEQ * 2 * 8)
 
