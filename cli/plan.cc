@@ -7,8 +7,10 @@
 #include "cli/search_watch.h"
 #include "planner/import/list/buffer_list.h"
 #include "profiler/report/c_header.h"
+#include "profiler/report/columns.h"
 #include "profiler/report/json.h"
 #include "profiler/report/text.h"
+#include "profiler/report/training_advice.h"
 #include "schema/error.h"
 
 namespace memplan {
@@ -82,6 +84,10 @@ llvm::Error PlanCommand(const Flags& flags, Report& report) {
     AddPeakJson(peak, report.json);
     llvm::raw_string_ostream text(report.text);
     PrintPeakBuffers(peak, text);
+    for (const Advice& advice :
+         AdviseOnTraining(planned.plan, summary.ranks[missed->rank], peak)) {
+      text << WrapLines(advice.text + '\n');
+    }
     return llvm::Error::success();
   }
   return WriteFiles(flags, inputs, planned, summary.peak_rank);

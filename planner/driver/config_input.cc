@@ -1,5 +1,6 @@
 #include "planner/driver/config_input.h"
 
+#include <algorithm>
 #include <memory>
 #include <utility>
 
@@ -29,6 +30,27 @@ llvm::Error RefuseToRunQuantized(const hf::Config& config,
     }
   }
   return llvm::Error::success();
+}
+
+// A training step under each policy that keeps less than its own.
+std::vector<JobVariant> StricterCheckpoints(const InputFile& file,
+                                            const PlanOptions& options,
+                                            const Job& job) {
+  const auto own =
+      std::ranges::find(job.settings, "checkpoint", &fb::SettingT::name);
+  if (own == job.settings.end() || own->value == "full") return {};
+  std::vector<JobVariant> variants;
+  for (const char* policy : {"selective", "full"}) {
+    if (own->value == policy) continue;
+    variants.emplace_back([&file, &options, policy]() -> llvm::Expected<Job> {
+      PlanOptions stricter = options;
+      stricter.settings["checkpoint"] = policy;
+      MEMPLAN_ASSIGN_OR_RETURN(ConfigJob built,
+                               BuildFromConfig(file, stricter));
+      return std::move(built.job);
+    });
+  }
+  return variants;
 }
 
 }  // namespace
@@ -82,7 +104,9 @@ llvm::Expected<Planned> PlanConfigFile(const InputFile& file,
   }
   PlanOptions sparing = options;
   sparing.estimate_smallest &= nodes <= kMostNodesToEstimate;
-  MEMPLAN_ASSIGN_OR_RETURN(Planned planned, PlanJob(built.job, sparing));
+  MEMPLAN_ASSIGN_OR_RETURN(
+      Planned planned, PlanJob(built.job, sparing,
+                               StricterCheckpoints(file, options, built.job)));
   llvm::append_range(planned.notes, built.notes);
   return planned;
 }

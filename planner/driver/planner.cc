@@ -126,7 +126,8 @@ uint64_t Fingerprint(std::span<const Buffer> buffers) {
   return sum;
 }
 
-llvm::Expected<Planned> PlanJob(const Job& job, const PlanOptions& options) {
+llvm::Expected<Planned> PlanJob(const Job& job, const PlanOptions& options,
+                                std::span<const JobVariant> variants) {
   MEMPLAN_ASSIGN_OR_RETURN(const int64_t alignment,
                            ResolveAlignment(options, kModelAlignment));
   MEMPLAN_RETURN_IF_ERROR(CheckLayoutOptions(options));
@@ -137,10 +138,24 @@ llvm::Expected<Planned> PlanJob(const Job& job, const PlanOptions& options) {
     // A layout has many long programs, and is planned many times over.
     LayoutSearch search(options, job.programs.size(),
                         /*frugal=*/!job.axes.empty());
+    std::vector<std::optional<Job>> made(variants.size());
+    std::vector<GraphVariant> of_program;
+    for (size_t i = 0; i < variants.size(); ++i) {
+      of_program.emplace_back([&, i]() -> llvm::Expected<Graph> {
+        if (!made[i]) {
+          MEMPLAN_ASSIGN_OR_RETURN(Job variant, variants[i]());
+          MEMPLAN_ASSIGN_OR_RETURN(
+              made[i],
+              ApplyInputRules(std::move(variant), options.input_rules));
+        }
+        return made[i]->programs[layouts.size()];
+      });
+    }
     for (Graph& graph : scheduled.programs) {
       search.NextProgram();
-      MEMPLAN_ASSIGN_OR_RETURN(Scheduled best,
-                               Schedule(graph, alignment, options, search));
+      MEMPLAN_ASSIGN_OR_RETURN(
+          Scheduled best,
+          Schedule(graph, of_program, alignment, options, search));
       graph = std::move(best.graph);
       layouts.push_back(std::move(best.layout));
     }

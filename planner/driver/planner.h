@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <span>
@@ -38,8 +39,14 @@ struct Planned {
 // A graph as a reader left it, ready to be planned.
 Graph Normalize(Graph graph);
 
-// The job's graphs must be normalised.
-llvm::Expected<Planned> PlanJob(const Job& job, const PlanOptions& options);
+// Makes the same job with more of its values computed again. Any of its
+// programs can take the place of the original.
+using JobVariant = std::function<llvm::Expected<Job>()>;
+
+// The jobs' graphs must be normalised. A variant is made only if a budget needs
+// it; list the cheapest first.
+llvm::Expected<Planned> PlanJob(const Job& job, const PlanOptions& options,
+                                std::span<const JobVariant> variants = {});
 
 // Without tiers in the options, those that the list names are used.
 llvm::Expected<Planned> PlanBufferList(PooledList list, PlanOptions options);

@@ -4,6 +4,7 @@
 #include <optional>
 #include <utility>
 
+#include "llvm/ADT/STLExtras.h"
 #include "planner/driver/assembly.h"
 #include "planner/driver/shrink.h"
 #include "schema/error.h"
@@ -95,8 +96,27 @@ llvm::Error MeetBudget(const Shrinker& shrinker, int64_t budget_bytes,
   return offer(*last, Effort::kFull);
 }
 
-llvm::Expected<Scheduled> Rewrite(const Graph& given, int64_t as_given_bytes,
-                                  int64_t alignment, const PlanOptions& options,
+// Of the graph and of the dearest variant that is within the arithmetic
+// allowed.
+llvm::Expected<Draft> SmallestOf(const Shrinker& shrinker,
+                                 std::span<const GraphVariant> variants,
+                                 std::optional<int64_t> cap_bytes) {
+  Draft best = UnderCap(shrinker, shrinker.Smallest(), cap_bytes);
+  for (const GraphVariant& make : llvm::reverse(variants)) {
+    MEMPLAN_ASSIGN_OR_RETURN(Graph graph, make());
+    const Shrinker variant = shrinker.From(std::move(graph));
+    if (variant.by_default().flops > variant.smallest_flops()) continue;
+    Draft draft = UnderCap(variant, variant.Smallest(), cap_bytes);
+    if (draft.peak_bytes < best.peak_bytes) best = std::move(draft);
+    break;
+  }
+  return best;
+}
+
+llvm::Expected<Scheduled> Rewrite(const Graph& given,
+                                  std::span<const GraphVariant> variants,
+                                  int64_t as_given_bytes, int64_t alignment,
+                                  const PlanOptions& options,
                                   LayoutSearch& search) {
   const Shrinker shrinker(given, alignment);
   const Draft& by_default = shrinker.by_default();
@@ -104,14 +124,21 @@ llvm::Expected<Scheduled> Rewrite(const Graph& given, int64_t as_given_bytes,
       ArenaBudget(LayOutStored(by_default.graph, alignment), options);
   Contest contest(alignment, search);
   if (options.smallest) {
+    MEMPLAN_ASSIGN_OR_RETURN(
+        Draft smallest, SmallestOf(shrinker, variants, options.max_allocation));
     MEMPLAN_RETURN_IF_ERROR(
-        contest.Offer(shrinker.Finish(UnderCap(shrinker, shrinker.Smallest(),
-                                               options.max_allocation)),
-                      Effort::kFull));
+        contest.Offer(shrinker.Finish(std::move(smallest)), Effort::kFull));
   }
   if (budget_bytes && contest.Misses(*budget_bytes)) {
     MEMPLAN_RETURN_IF_ERROR(
         MeetBudget(shrinker, *budget_bytes, options.max_allocation, contest));
+  }
+  for (const GraphVariant& make : variants) {
+    if (!budget_bytes || !contest.Misses(*budget_bytes)) break;
+    MEMPLAN_ASSIGN_OR_RETURN(Graph graph, make());
+    MEMPLAN_RETURN_IF_ERROR(MeetBudget(shrinker.From(std::move(graph)),
+                                       *budget_bytes, options.max_allocation,
+                                       contest));
   }
   // A lower peak can still place worse.
   if (!budget_bytes && contest.Misses(by_default.peak_bytes)) {
@@ -128,19 +155,24 @@ llvm::Expected<Scheduled> Rewrite(const Graph& given, int64_t as_given_bytes,
   best.layout.as_given_bytes = as_given_bytes;
   best.layout.flops = shrinker.given_flops();
   if (options.estimate_smallest && !options.smallest && !budget_bytes) {
-    best.layout.smallest_bytes = shrinker.Smallest().peak_bytes;
+    MEMPLAN_ASSIGN_OR_RETURN(const Draft smallest,
+                             SmallestOf(shrinker, variants, std::nullopt));
+    best.layout.smallest_bytes = smallest.peak_bytes;
   }
   return best;
 }
 
 }  // namespace
 
-llvm::Expected<Scheduled> Schedule(const Graph& given, int64_t alignment,
+llvm::Expected<Scheduled> Schedule(const Graph& given,
+                                   std::span<const GraphVariant> variants,
+                                   int64_t alignment,
                                    const PlanOptions& options,
                                    LayoutSearch& search) {
   MEMPLAN_ASSIGN_OR_RETURN(LayoutTask task, TaskFor(given, alignment));
   if (!options.as_given && options.algorithm != Algorithm::kNone) {
-    return Rewrite(given, LivePeak(task.problem), alignment, options, search);
+    return Rewrite(given, variants, LivePeak(task.problem), alignment, options,
+                   search);
   }
   MEMPLAN_ASSIGN_OR_RETURN(ArenaLayout layout,
                            search.Place(std::move(task), Effort::kFull));

@@ -2,6 +2,8 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
+#include <span>
 
 #include "llvm/Support/Error.h"
 #include "planner/driver/layout.h"
@@ -14,9 +16,16 @@ struct Scheduled {
   ArenaLayout layout;
 };
 
-// Takes a normalised graph. Under a budget that it cannot meet, gives the
-// smallest arena that it found.
-llvm::Expected<Scheduled> Schedule(const Graph& given, int64_t alignment,
+// Makes a graph that computes the same with fewer values held and more
+// arithmetic. Rewrites cannot find every such graph themselves: they repeat no
+// transfer, and do not know that two gathers give the same parameters.
+using GraphVariant = std::function<llvm::Expected<Graph>()>;
+
+// Takes normalised graphs, and the variants from the cheapest on. Under a
+// budget that it cannot meet, gives the smallest arena that it found.
+llvm::Expected<Scheduled> Schedule(const Graph& given,
+                                   std::span<const GraphVariant> variants,
+                                   int64_t alignment,
                                    const PlanOptions& options,
                                    LayoutSearch& search);
 

@@ -3,8 +3,10 @@
 #include <algorithm>
 #include <utility>
 
+#include "llvm/ADT/STLExtras.h"
 #include "planner/analysis/flops.h"
 #include "planner/analysis/footprint.h"
+#include "planner/transform/differentiate/checkpoints.h"
 #include "planner/transform/fuse/attention.h"
 #include "planner/transform/fuse/chains.h"
 #include "planner/transform/fuse/norms.h"
@@ -168,9 +170,31 @@ Shrinker::Shrinker(Graph given, int64_t alignment)
   // It runs last, but every other transform counts on it.
   Credit(draft, Kind::kInPlace, {}, PeakBytes(draft.graph, alignment),
          given_flops_);
-  Editor editor(std::move(draft), {0, alignment});
+  Begin(std::move(draft));
+}
+
+void Shrinker::Begin(Draft draft) {
+  Editor editor(std::move(draft), {0, alignment_});
   editor.Simplify();
   default_ = std::move(editor).Release();
+}
+
+Shrinker Shrinker::From(Graph checkpointed) const {
+  checkpointed.fingerprint = default_.graph.fingerprint;
+  Draft draft{ForgetVersions(std::move(checkpointed)),
+              default_.peak_bytes,
+              default_.flops,
+              {default_.rewrites.front()}};
+  // The other rewrites are made anew.
+  for (const fb::RewriteT& rewrite : llvm::drop_begin(default_.rewrites)) {
+    draft.peak_bytes += rewrite.saved_bytes;
+    draft.flops -= rewrite.added_flops;
+  }
+  Credit(draft, Kind::kRecomputation, RepeatedSites(draft.graph),
+         PeakBytes(draft.graph, alignment_), CountFlops(draft.graph));
+  Shrinker from = *this;
+  from.Begin(std::move(draft));
+  return from;
 }
 
 Draft Shrinker::Within(int64_t bytes) const {
@@ -184,10 +208,14 @@ Draft Shrinker::Within(int64_t bytes) const {
 }
 
 Draft Shrinker::Smallest() const {
+  return Tighten(default_, {0, alignment_}, smallest_flops(),
+                 Grain::kEfficient);
+}
+
+double Shrinker::smallest_flops() const {
   const double share =
       default_.graph.training ? kSmallestTrainingShare : kSmallestShare;
-  return Tighten(default_, {0, alignment_}, (1 + share) * given_flops_,
-                 Grain::kEfficient);
+  return (1 + share) * given_flops_;
 }
 
 Draft Shrinker::Finish(Draft draft) const {

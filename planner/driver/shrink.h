@@ -28,6 +28,10 @@ class Shrinker {
   // Takes a normalised graph whose sizes do not overflow.
   Shrinker(Graph given, int64_t alignment);
 
+  // Starts from a graph with the same results, which holds fewer values by
+  // computing them again. That counts as a rewrite of the given one.
+  Shrinker From(Graph checkpointed) const;
+
   double given_flops() const { return given_flops_; }
 
   // With the model's own arithmetic.
@@ -39,11 +43,14 @@ class Shrinker {
 
   // Within 5% more arithmetic, or 35% if it computes gradients.
   Draft Smallest() const;
+  double smallest_flops() const;
 
   // The graph is then numbered, runs in place and is ready to be placed.
   Draft Finish(Draft draft) const;
 
  private:
+  void Begin(Draft draft);
+
   int64_t alignment_;
   double given_flops_;
   Draft default_;

@@ -64,11 +64,12 @@ const char* DescribeRangeEnd(const FitResult& result) {
 }
 
 std::string DescribeAnswer(const FitResult& result, llvm::StringRef limit) {
-  const std::string name = Printable(result.dimension);
+  std::string name = Printable(result.dimension);
   if (!result.largest) {
     return Format("No {0} fits, limited by the {1}.\n", name, limit);
   }
   const int64_t value = result.largest->value;
+  if (name == "microbatches" || name == "lanes") name = "number of " + name;
   if (limit == "plateau") {
     return Format(
         "{0:N} micro-batches fit, and there memory levels off: under 1F1B, "
@@ -139,7 +140,7 @@ void PrintFit(const FitResult& result, llvm::raw_ostream& out) {
   const RankSummary& missing = next.summary.ranks[MissedBy(next).rank];
   const Peak peak = ExplainPeak(next.plan, missing.rank);
   for (const Advice& advice : AdviseOnTraining(next.plan, missing, peak)) {
-    out << WrapLines(advice.text + '\n');
+    out << WrapLines(Format("At {0:N}: {1}\n", next.value, advice.text));
   }
   if (limit != "arena") return;
   const fb::Options& options = *next.plan.root().options();

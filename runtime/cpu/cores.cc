@@ -20,10 +20,10 @@ std::atomic<int> core_share = 0;
 
 void ShareCores(uint32_t ranks_in_process, uint32_t processes_on_host) {
   // Already fewer than the host's if a launcher has bound this process.
-  static const auto kAllowed = static_cast<uint32_t>(omp_get_max_threads());
+  static const auto allowed = static_cast<uint32_t>(omp_get_max_threads());
   if (ranks_in_process <= 1 && processes_on_host <= 1 && core_share == 0)
     return;
-  uint32_t cores = kAllowed;
+  uint32_t cores = allowed;
   if (processes_on_host > 1 && std::getenv("OMP_NUM_THREADS") == nullptr) {
     cores = std::min(cores,
                      std::thread::hardware_concurrency() / processes_on_host);

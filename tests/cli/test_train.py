@@ -36,6 +36,40 @@ class NumbersTest(TrainingTest):
         ]
         return sum(terms) / len(terms)
 
+    def test_a_frequent_token_keeps_its_gradient_in_bf16(self):
+        rows = 512
+        changes = []
+        for tied in (False, True):
+            self.make_model(num_hidden_layers=1, tie_word_embeddings=tied)
+            write_npy(self.tmp / "ids.npy", "<i8", (rows, SEQ), [5] * (rows * SEQ))
+            for dtype in ("f32", "bf16"):
+                self.plan_step(f"--dtype {dtype}", rows)
+                self.call(
+                    *self.command(
+                        "--lr", "1000", "--eps", "1000", "--weight-decay", "0"
+                    )
+                )
+                changes.append(self.changes()["model.embed_tokens.weight"])
+            wide, narrow = changes[-2:]
+            self.assertLess(math.dist(wide, narrow), 0.1 * math.hypot(*wide))
+
+    def test_a_budget_reaches_what_full_checkpointing_does_under_fsdp(self):
+        self.make_model(num_hidden_layers=6)
+        self.save_ids(2, 16)
+        self.plan_step("--fsdp 2", 16)
+        wanted = self.train()
+        sizes = self.report("inspect", self.files[0])
+        self.plan_step("--fsdp 2 --checkpoint full", 16)
+        budget = self.report("inspect", self.files[0])["arena_bytes"]
+        for asked in (budget, "min"):
+            self.plan_step(f"--fsdp 2 --arena-budget {asked}", 16)
+            report = self.report("inspect", self.files[0])
+            self.assertLessEqual(report["arena_bytes"], budget)
+            self.assertEqual(report["as_given_bytes"], sizes["as_given_bytes"])
+            self.assertGreater(report["extra_flops_ratio"], 0)
+            self.call("verify", self.files[0], "--model", "model")
+            self.assert_alike(self.train(), wanted)
+
     def test_the_update_follows_the_slope_of_the_reference_loss(self):
         self.make_model("qwen3", attention_bias=True)
         self.plan_step("--dtype f64")

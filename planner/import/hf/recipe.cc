@@ -125,6 +125,12 @@ std::string ResolveComputeType(const SettingReader& in) {
                    "bf16, f16, f32 or f64; --weight-dtype and --kv-dtype take "
                    "fewer bits");
   in.recipe.weight_dtype = in.recipe.kv_dtype = in.recipe.dtype;
+  if (in.recipe.mode == Mode::kTrain && in.recipe.dtype == DType::kF16) {
+    in.recipe.notes.emplace_back(
+        "The loss is not scaled, so small gradients vanish in f16; --dtype "
+        "bf16 "
+        "needs the same memory.");
+  }
   return value;
 }
 

@@ -6,6 +6,8 @@
 namespace memplan {
 namespace {
 
+constexpr const char* kRepeatSuffix = ".recomputed";
+
 class Repeater {
  public:
   Repeater(Graph& graph, std::span<const Node> forward,
@@ -42,7 +44,7 @@ class Repeater {
     for (Operand& result : node.operands) {
       if (!Writes(result.access)) continue;
       Storage copy = graph_.storage(result.tensor.storage);
-      copy.name += ".recomputed";
+      copy.name += kRepeatSuffix;
       result.tensor.storage = copies_[result.tensor.storage] =
           static_cast<StorageId>(graph_.storages.size());
       graph_.storages.push_back(std::move(copy));
@@ -64,6 +66,21 @@ std::vector<Node> RepeatDropped(Graph& graph, std::span<const Node> forward,
   Repeater repeater(graph, forward, dropped);
   for (Node& node : backward) repeater.Append(std::move(node));
   return std::move(repeater).Release();
+}
+
+std::vector<OriginId> RepeatedSites(const Graph& graph) {
+  std::set<OriginId> sites;
+  for (const EntryPoint& entry : graph.entry_points) {
+    for (const Node& node : entry.nodes) {
+      for (const Operand& result : node.operands) {
+        if (Writes(result.access) && graph.storage(result.tensor.storage)
+                                         .name.ends_with(kRepeatSuffix)) {
+          sites.insert(node.origin);
+        }
+      }
+    }
+  }
+  return {sites.begin(), sites.end()};
 }
 
 }  // namespace memplan

@@ -15,4 +15,7 @@ std::vector<Node> RepeatDropped(Graph& graph, std::span<const Node> forward,
                                 const std::set<StorageId>& dropped,
                                 std::vector<Node> backward);
 
+// Where the nodes that it has repeated came from.
+std::vector<OriginId> RepeatedSites(const Graph& graph);
+
 }  // namespace memplan

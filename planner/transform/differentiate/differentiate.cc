@@ -1,5 +1,6 @@
 #include "planner/transform/differentiate/differentiate.h"
 
+#include <algorithm>
 #include <optional>
 #include <set>
 #include <utility>
@@ -86,12 +87,14 @@ class Differentiator {
   }
 
   // The same view of a new storage.
-  Tensor Mirror(const Tensor& x) {
+  Tensor Mirror(Tensor x, std::optional<DType> dtype = std::nullopt) {
     Require(CoversStorage(out_.graph(), Compact(x)));
     const Storage storage = out_.graph().storage(x.storage);
-    return OnStorage(x, out_.New(storage.name + ".grad", storage.dtype,
-                                 storage.shape, BufferRole::kActivation)
-                            .storage);
+    x.dtype = dtype.value_or(x.dtype);
+    return OnStorage(
+        x, out_.New(storage.name + ".grad", dtype.value_or(storage.dtype),
+                    storage.shape, BufferRole::kActivation)
+               .storage);
   }
 
   // `part` is a mirror of x. Sums are new values, which may yet run in place.
@@ -293,17 +296,27 @@ class Differentiator {
   void Gather(const Node& node, const Tensor& g) {
     const Tensor& table = node.operands[0].tensor;
     Require(variables_.contains(table.storage));
-    if (!GradientOf(table)) {
-      const Tensor zeros = Mirror(Compact(table));
-      Fill(out_, zeros, 0);
-      gradients_[table.storage] = zeros.storage;
+    const Tensor whole = Compact(table);
+    const std::optional<Tensor> earlier = GradientOf(whole);
+    const Tensor gradient = earlier ? *earlier : Mirror(whole);
+    gradients_[table.storage] = gradient.storage;
+    // In 16 bits, a frequent index's sum would stop growing after a few hundred
+    // terms.
+    const DType wide = std::max(table.dtype, DType::kF32);
+    const Tensor sums = wide == table.dtype ? gradient : Mirror(whole, wide);
+    if (!earlier) {
+      Fill(out_, sums, 0);
+    } else if (sums != gradient) {
+      Copy(out_, gradient, sums);
     }
     std::vector<Operand> operands = node.operands;
-    operands.front() = Read(g);
-    operands.back() = Update(*GradientOf(table));
+    operands.front() = Read(Cast(out_, g, wide));
+    operands.back() = Update(OnStorage(table, sums.storage));
+    operands.back().tensor.dtype = wide;
     Attributes attributes = node.attributes;
     attributes.accumulate = true;
     out_.Emit(Op::kScatter, std::move(attributes), std::move(operands));
+    if (sums != gradient) Copy(out_, sums, gradient);
   }
 
   NodeWriter out_;

@@ -1,5 +1,6 @@
 #include "planner/import/hf/train/microbatch.h"
 
+#include <algorithm>
 #include <set>
 #include <span>
 #include <utility>
@@ -41,18 +42,23 @@ void CountAsActivations(Graph& graph, std::span<const Node> forward) {
   }
 }
 
-// The embedding's scatter is the last node of a first stage's backward pass.
+// The embedding's scatter is the last one in a first stage's backward pass.
 void SparePaddingRow(Graph& graph, std::vector<Node>& backward,
                      const Tensor& ids, int64_t padding_id) {
-  Node scatter = std::move(backward.back());
-  backward.pop_back();
+  const auto place = std::ranges::find(backward.rbegin(), backward.rend(),
+                                       Op::kScatter, &Node::op)
+                         .base() -
+                     1;
+  std::vector<Node> rest(place, backward.end());
+  backward.erase(place, backward.end());
+  Node& scatter = rest.front();
   NodeWriter out(graph, backward);
   out.set_origin(scatter.origin);
   Tensor& values = scatter.operands[0].tensor;
   values = out.Compute(
       "", values.dtype, values.shape,
       Choose({Function::kEq, {Unsqueeze(ids, 2), padding_id}}, 0, values));
-  out.Append(std::move(scatter));
+  for (Node& node : rest) out.Append(std::move(node));
 }
 
 }  // namespace
