@@ -189,8 +189,8 @@ LayoutSearch::LayoutSearch(const PlanOptions& options, size_t programs,
                                                       : nullptr),
       programs_left_(static_cast<int64_t>(programs)),
       frugal_(frugal),
-      default_work_(frugal ? std::max(kDefaultWork / programs_left_, kQuickWork)
-                           : kDefaultWork) {
+      shared_work_(frugal ? std::max(kDefaultWork / programs_left_, kQuickWork)
+                          : kDefaultWork) {
   if (observer_ != nullptr) observer_->Begin();
   if (options.time_limit_seconds) {
     last_deadline_ =
@@ -205,6 +205,7 @@ LayoutSearch::~LayoutSearch() {
 }
 
 void LayoutSearch::NextProgram() {
+  tallest_bytes_ = std::max(tallest_bytes_, latest_bytes_);
   if (!last_deadline_) return;
   const Clock::time_point now = Clock::now();
   deadline_ = now + (*last_deadline_ - now) / programs_left_--;
@@ -217,9 +218,15 @@ llvm::Expected<ArenaLayout> LayoutSearch::Place(LayoutTask task,
     MEMPLAN_RETURN_IF_ERROR(
         CheckUnderCap(task.problem, *options_.max_allocation));
   }
-  const int64_t work_limit = effort == Effort::kQuick
-                                 ? kQuickWork
-                                 : WorkLimit(options_, default_work_);
+  if (frugal_ && effort != Effort::kQuick) {
+    latest_bytes_ = LivePeak(task.problem) + task.stored.weight_bytes +
+                    task.stored.state_bytes;
+  }
+  const int64_t work_limit =
+      effort == Effort::kQuick
+          ? kQuickWork
+          : WorkLimit(options_, latest_bytes_ > tallest_bytes_ ? kDefaultWork
+                                                               : shared_work_);
   ArenaLayout layout;
   layout.placement = PlaceInPools(
       task.problem, MakeRequest(task, options_, work_limit, deadline_));

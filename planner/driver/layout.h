@@ -42,7 +42,8 @@ enum class Effort : uint8_t { kQuick, kFull };
 // share the time limit. Borrows the options.
 class LayoutSearch {
  public:
-  // With `frugal`, they also share the default limit on work.
+  // With `frugal`, they also share the default limit on work, but for one that
+  // needs more memory than all before it and so may set the job's figure.
   LayoutSearch(const PlanOptions& options, size_t programs,
                bool frugal = false);
   ~LayoutSearch();
@@ -64,7 +65,10 @@ class LayoutSearch {
   SearchObserver* observer_;
   int64_t programs_left_;
   bool frugal_;
-  int64_t default_work_;
+  int64_t shared_work_;
+  // With weights and state: of the earlier programs, and of the current one.
+  int64_t tallest_bytes_ = 0;
+  int64_t latest_bytes_ = 0;
   std::optional<Time> last_deadline_;
   std::optional<Time> deadline_;
 };

@@ -74,12 +74,12 @@ ncclResult_t Defer(ncclComm_t comm, cudaStream_t stream,
 ncclResult_t DeferReduction(const void* x, void* y, size_t count, size_t stride,
                             ncclDataType_t type, ncclRedOp_t op,
                             ncclComm_t comm, cudaStream_t stream) {
-  static const std::map<ncclDataType_t, DType> kTypes = {
+  static const std::map<ncclDataType_t, DType> types = {
       {ncclUint8, DType::kU8},    {ncclInt8, DType::kI8},
       {ncclInt32, DType::kI32},   {ncclInt64, DType::kI64},
       {ncclFloat16, DType::kF16}, {ncclBfloat16, DType::kBF16},
       {ncclFloat32, DType::kF32}, {ncclFloat64, DType::kF64}};
-  const DType dtype = kTypes.at(type);
+  const DType dtype = types.at(type);
   const size_t width = ElementBytes(dtype);
   return Defer(comm, stream, [=] {
     for (int to = 0; to < comm->size; ++to) {
