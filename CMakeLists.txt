@@ -27,6 +27,10 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 
+# Binaries name no folder of the machine that built them, and clones share ccache.
+add_compile_options(-ffile-prefix-map=${PROJECT_SOURCE_DIR}/=)
+include_directories(runtime/include)
+
 include(cmake/dependencies.cmake)
 include(cmake/targets.cmake)
 include(cmake/cuda.cmake)
@@ -37,6 +41,7 @@ add_subdirectory(runtime)
 add_subdirectory(profiler)
 add_subdirectory(planner)
 add_subdirectory(cli)
+include(cmake/install.cmake)
 
 if(MEMPLAN_TESTS)
   enable_testing()

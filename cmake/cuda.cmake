@@ -45,9 +45,10 @@ function(memplan_cuda_objects result)
   set(${result} ${objects} PARENT_SCOPE)
 endfunction()
 
-# memplan_cuda_module(NAME FOLDER SOURCE...) links libmemplan_cuda.so in FOLDER.
+# memplan_cuda_module(NAME FOLDER SOURCE...) links libmemplan_cuda.so in FOLDER. The
+# program loads it when asked to, and an embedder links it.
 function(memplan_cuda_module name folder)
-  add_library(${name} MODULE ${ARGN})
+  add_library(${name} SHARED ${ARGN})
   target_link_libraries(${name} PRIVATE memplan_cuda_host ${CMAKE_DL_LIBS})
   target_link_options(${name} PRIVATE LINKER:--no-undefined LINKER:--exclude-libs,ALL)
   set_target_properties(${name} PROPERTIES

@@ -30,3 +30,26 @@ function(memplan_test name folder)
   target_compile_options(${name} PRIVATE -O0)
   gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES)
 endfunction()
+
+# memplan_public_library(NAME SOURCES source... LINK dependency...) makes
+# libmemplan_NAME.so, which exports only the C API, and installs it as
+# memplan::NAME. It holds its own copy of the static libraries that it links.
+function(memplan_public_library name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;LINK")
+  set(target memplan_public_${name})
+  set(exports ${PROJECT_SOURCE_DIR}/cmake/exports.map)
+  add_library(${target} SHARED ${arg_SOURCES})
+  add_library(memplan::${name} ALIAS ${target})
+  target_link_libraries(${target} PRIVATE ${arg_LINK})
+  target_include_directories(${target} PUBLIC
+    $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/runtime/include> $<INSTALL_INTERFACE:include>)
+  target_compile_definitions(${target} PRIVATE MEMPLAN_VERSION="${PROJECT_VERSION}")
+  target_link_options(${target} PRIVATE LINKER:--version-script=${exports} LINKER:--gc-sections)
+  # The C API only grows, so the SOVERSION stays.
+  set_target_properties(${target} PROPERTIES
+    OUTPUT_NAME memplan_${name} EXPORT_NAME ${name} SOVERSION 0 LINK_DEPENDS ${exports}
+    LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib INSTALL_RPATH $ORIGIN)
+  memplan_warnings(${target})
+  install(TARGETS ${target} EXPORT memplan DESTINATION lib COMPONENT libraries)
+  set_property(GLOBAL APPEND PROPERTY MEMPLAN_PUBLIC_LIBRARIES ${name})
+endfunction()

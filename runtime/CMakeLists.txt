@@ -10,6 +10,8 @@ if(MEMPLAN_HAS_CUDA)
   add_subdirectory(cuda)
 endif()
 
+add_subdirectory(api)
+
 # So that building the program alone builds what it loads for several ranks.
 if(MEMPLAN_HAS_MPI)
   add_dependencies(memplan_loader memplan_mpi)

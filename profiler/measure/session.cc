@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "profiler/measure/port_part.h"
+#include "runtime/core/host_access.h"
 #include "schema/error.h"
 
 namespace memplan {
@@ -20,17 +21,6 @@ llvm::Error CheckInput(const std::string& name, DType dtype,
       name, same_type ? "shape" : "dtype", std::string(DTypeName(dtype)),
       FormatShape(shape), std::string(DTypeName(array.dtype)),
       FormatShape(array.shape));
-}
-
-std::optional<uint32_t> FindLaneVariable(const Plan& plan,
-                                         const Program& program) {
-  for (uint32_t i = 0; i < program.variables.size(); ++i) {
-    if (program.variables[i].kind() == fb::VariableKind::kCallScalar &&
-        plan.string(program.variables[i].name()) == "lane") {
-      return i;
-    }
-  }
-  return std::nullopt;
 }
 
 Session::Session(const Plan& plan, const SessionOptions& options,
@@ -152,22 +142,14 @@ llvm::Error Session::Connect() {
 llvm::Error Session::Select(uint32_t entry_point, int64_t lane) {
   options_.entry_point = entry_point;
   options_.lane = lane;
-  const std::optional<uint32_t> variable = FindLaneVariable(*plan_, program());
+  const std::optional<uint32_t> variable =
+      plan_->FindScalar(program(), kLaneScalar);
   if (!variable) return llvm::Error::success();
   return ToError(executor_.SetScalar(*variable, lane));
 }
 
 llvm::Error Session::ResetState() {
-  MEMPLAN_RETURN_IF_ERROR(ToError(device().Fill(state_, std::byte{0})));
-  for (const fb::InitialState& initial :
-       AsSpan(program().table->initial_state())) {
-    const fb::Buffer& buffer = program().buffers[initial.buffer()];
-    if (buffer.size() == 0) continue;
-    MEMPLAN_RETURN_IF_ERROR(ToError(
-        device().Copy(options_.weights.subspan(initial.offset(), buffer.size()),
-                      &state_[buffer.offset()])));
-  }
-  return llvm::Error::success();
+  return ToError(InitializeState(executor_, &device()));
 }
 
 llvm::Error Session::SetInputs(std::span<const Array> inputs) {

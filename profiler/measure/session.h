@@ -125,8 +125,7 @@ class Session {
 llvm::Error CheckInput(const std::string& name, DType dtype,
                        std::span<const int64_t> shape, const Array& array);
 
-// The index of the call scalar "lane".
-std::optional<uint32_t> FindLaneVariable(const Plan& plan,
-                                         const Program& program);
+// The call scalar that chooses a cache.
+inline constexpr const char* kLaneScalar = "lane";
 
 }  // namespace memplan

@@ -9,6 +9,7 @@
 #include <string>
 
 #include "profiler/npy/npy_header.h"
+#include "schema/byte_runs.h"
 #include "schema/error.h"
 #include "schema/limits.h"
 
@@ -16,32 +17,6 @@ namespace memplan {
 namespace {
 
 static_assert(std::endian::native == std::endian::little);
-
-// Calls `visit(byte_offset, size_bytes)` for each run of adjacent elements of a
-// view, in C order.
-template <typename Visit>
-void ForEachRun(const Layout& layout, Visit visit) {
-  if (ElementCount(layout.shape) == 0) return;
-  size_t outer = layout.rank();
-  int64_t run = 1;
-  while (outer > 0 &&
-         (layout.shape[outer - 1] == 1 || layout.strides[outer - 1] == run)) {
-    run *= layout.shape[--outer];
-  }
-  const int64_t width = ElementBytes(layout.dtype);
-  std::vector<int64_t> index(outer);
-  int64_t offset = 0;
-  while (true) {
-    visit(offset * width, run * width);
-    size_t axis = outer;
-    for (; axis > 0 && ++index[axis - 1] == layout.shape[axis - 1]; --axis) {
-      offset -= (layout.shape[axis - 1] - 1) * layout.strides[axis - 1];
-      index[axis - 1] = 0;
-    }
-    if (axis == 0) return;
-    offset += layout.strides[axis - 1];
-  }
-}
 
 // Of a non-empty array, whose size bounds them.
 std::vector<int64_t> StridesInFile(const NpyHeader& header) {
@@ -130,7 +105,7 @@ llvm::Error WriteNpy(const Array& array, llvm::raw_ostream& out) {
 Array PackArray(const Layout& layout, const std::byte* data) {
   Array array{layout.dtype, {layout.shape.begin(), layout.shape.end()}, {}};
   array.bytes.reserve(ElementCount(layout.shape) * ElementBytes(layout.dtype));
-  ForEachRun(layout, [&](int64_t offset, int64_t size_bytes) {
+  ForEachByteRun(layout, [&](int64_t offset, int64_t size_bytes) {
     array.bytes.insert(array.bytes.end(), data + offset,
                        data + offset + size_bytes);
   });
@@ -141,7 +116,7 @@ void UnpackArray(const Array& array, const Layout& layout, std::byte* data) {
   assert(array.dtype == layout.dtype &&
          std::ranges::equal(array.shape, layout.shape));
   const std::byte* next = array.bytes.data();
-  ForEachRun(layout, [&](int64_t offset, int64_t size_bytes) {
+  ForEachByteRun(layout, [&](int64_t offset, int64_t size_bytes) {
     std::memcpy(data + offset, next, size_bytes);
     next += size_bytes;
   });

@@ -135,7 +135,7 @@ int64_t CountLanes(const Plan& plan) {
   int64_t lanes = 1;
   for (uint32_t i = 0; i < plan.program_count(); ++i) {
     const Program program = plan.program(i);
-    if (const auto variable = FindLaneVariable(plan, program)) {
+    if (const auto variable = plan.FindScalar(program, kLaneScalar)) {
       lanes = std::max(lanes, program.variables[*variable].count());
     }
   }

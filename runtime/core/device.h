@@ -15,6 +15,8 @@ namespace memplan {
 struct BackendOptions {
   // Lets f32 products round their factors to 10 bits, where that is faster.
   bool allow_tf32 = false;
+  // On the CPU; 0 is the rank's share of the cores.
+  uint32_t threads = 0;
 };
 
 // Of the whole device, other processes included.

@@ -74,6 +74,7 @@ class Executor {
   Status Replay(uint32_t entry_point) noexcept;
 
   const Program& program() const { return program_; }
+  const Memory& memory() const { return memory_; }
   int64_t value(uint32_t variable) const { return values_[variable]; }
 
  private:

@@ -87,6 +87,17 @@ std::string_view Plan::string(uint32_t index) const {
   return root_->strings()->Get(index)->string_view();
 }
 
+std::optional<uint32_t> Plan::FindScalar(const Program& program,
+                                         std::string_view name) const {
+  for (uint32_t i = 0; i < program.variables.size(); ++i) {
+    if (program.variables[i].kind() == fb::VariableKind::kCallScalar &&
+        string(program.variables[i].name()) == name) {
+      return i;
+    }
+  }
+  return std::nullopt;
+}
+
 int64_t Plan::base_alignment() const {
   return std::max(root_->alignment(), kWidestElementBytes);
 }

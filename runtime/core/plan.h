@@ -67,6 +67,10 @@ class Plan {
   // Empty for an index that the plan lacks.
   std::string_view string(uint32_t index) const;
 
+  // The index of the program's kCallScalar variable of that name.
+  std::optional<uint32_t> FindScalar(const Program& program,
+                                     std::string_view name) const;
+
   // What arenas and state must be aligned to.
   int64_t base_alignment() const;
 

@@ -12,8 +12,8 @@ constexpr double kGrain = 16384;
 
 // Pragmas alone serve this file: Clang's tools lack <omp.h> unless a second
 // OpenMP runtime is installed.
-int StartTeam() {
-  UseCores(CoreShare());
+int StartTeam(uint32_t threads) {
+  UseCores(threads > 0 ? static_cast<int>(threads) : CoreShare());
   std::atomic<int> members = 0;
 #pragma omp parallel
   ++members;
@@ -22,7 +22,7 @@ int StartTeam() {
 
 }  // namespace
 
-Context::Context() : threads_(StartTeam()) {}
+Context::Context(uint32_t threads) : threads_(StartTeam(threads)) {}
 
 void Context::Distribute(int64_t count, double cost, const void* body,
                          Invoker invoke) {

@@ -11,7 +11,7 @@ namespace memplan::cpu {
 class Context {
  public:
   // Starts the threads.
-  Context();
+  explicit Context(uint32_t threads);
 
   int threads() const { return threads_; }
 

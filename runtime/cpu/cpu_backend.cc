@@ -66,6 +66,8 @@ Kernel KernelFor(Op op) {
 
 class CpuBackend final : public Backend {
  public:
+  explicit CpuBackend(uint32_t threads) : context_(threads) {}
+
   Status Reserve(const ProgramCounts& counts) override {
     steps_.resize(counts.steps);
     return {};
@@ -142,8 +144,8 @@ class CpuBackend final : public Backend {
 }  // namespace
 }  // namespace cpu
 
-std::unique_ptr<Backend> MakeCpuBackend() {
-  return std::make_unique<cpu::CpuBackend>();
+std::unique_ptr<Backend> MakeCpuBackend(uint32_t threads) {
+  return std::make_unique<cpu::CpuBackend>(threads);
 }
 
 }  // namespace memplan

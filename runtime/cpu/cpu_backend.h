@@ -6,7 +6,8 @@
 
 namespace memplan {
 
-// Runs every primitive on the host, with as many threads as OpenMP allows.
-std::unique_ptr<Backend> MakeCpuBackend();
+// Runs every primitive on the host. 0 threads are the rank's share of the
+// cores.
+std::unique_ptr<Backend> MakeCpuBackend(uint32_t threads = 0);
 
 }  // namespace memplan

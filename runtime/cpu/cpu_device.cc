@@ -18,9 +18,9 @@ class Host final : public Device {
   bool is_host() const override { return true; }
   Status QueryMemory(std::optional<MemoryUse>& /*use*/) override { return {}; }
 
-  Status MakeBackend(const BackendOptions& /*options*/,
+  Status MakeBackend(const BackendOptions& options,
                      std::unique_ptr<Backend>& backend) override {
-    backend = MakeCpuBackend();
+    backend = MakeCpuBackend(options.threads);
     return {};
   }
 

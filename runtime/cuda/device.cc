@@ -3,8 +3,10 @@
 #include "runtime/core/device.h"
 
 #include <cstring>
+#include <mutex>
 #include <type_traits>
 
+#include "runtime/api/handles.h"
 #include "runtime/cuda/backend.h"
 #include "runtime/cuda/gpu.h"
 #include "runtime/cuda/handles.h"
@@ -115,3 +117,16 @@ extern "C" __attribute__((visibility("default"))) void MemplanOpenDevice(
 static_assert(std::is_same_v<decltype(&MemplanOpenDevice), OpenDeviceFunction>);
 
 }  // namespace memplan::cuda
+
+const memplan_backend* memplan_cuda_backend() {
+  static constexpr memplan_backend kHandle =
+      memplan::api::DeviceBackend([](memplan::Device*& device) {
+        // Instances may be created on several threads at once.
+        static std::mutex opening;
+        const std::lock_guard lock(opening);
+        memplan::Status status;
+        memplan::cuda::MemplanOpenDevice(MEMPLAN_VERSION, &device, &status);
+        return status;
+      });
+  return &kHandle;
+}

@@ -1,6 +1,7 @@
 #include "runtime/loader/loader.h"
 
 #include <dlfcn.h>
+#include <link.h>
 
 #include <cstdlib>
 #include <filesystem>
@@ -20,15 +21,24 @@ Status LoaderFailure(Code code, const std::string& text) {
 
 const char* ChosenModuleFolder() { return std::getenv("MEMPLAN_MODULE_DIR"); }
 
+// The program or the library that this code is in.
+std::filesystem::path OwnFile() {
+  Dl_info info;
+  link_map* file = nullptr;
+  dladdr1(reinterpret_cast<void*>(&OwnFile), &info,
+          reinterpret_cast<void**>(&file), RTLD_DL_LINKMAP);
+  // The program has no name there.
+  std::error_code ignored;
+  return std::filesystem::canonical(file != nullptr && *file->l_name != '\0'
+                                        ? file->l_name
+                                        : "/proc/self/exe",
+                                    ignored);
+}
+
 // Null on failure, which dlerror explains.
 void* FindInModule(const char* folder, const char* file, const char* symbol) {
-  std::error_code ignored;
   const std::filesystem::path place =
-      folder != nullptr
-          ? folder
-          : std::filesystem::read_symlink("/proc/self/exe", ignored)
-                    .parent_path() /
-                "../lib";
+      folder != nullptr ? folder : OwnFile().parent_path() / "../lib";
   void* module = dlopen((place / file).c_str(), RTLD_NOW | RTLD_LOCAL);
   return module != nullptr ? dlsym(module, symbol) : nullptr;
 }

@@ -1,0 +1,7 @@
+memplan_sources(sources .)
+memplan_public_library(core SOURCES ${sources} LINK memplan_core)
+memplan_public_library(cpu SOURCES backends/cpu.cc LINK memplan_cpu)
+memplan_public_library(ranks SOURCES backends/ranks.cc arguments.cc LINK memplan_loader)
+foreach(name cpu ranks)
+  target_link_libraries(memplan_public_${name} INTERFACE memplan::core)
+endforeach()

@@ -1,0 +1,11 @@
+#include "runtime/api/handles.h"
+#include "runtime/cpu/cpu_device.h"
+
+const memplan_backend* memplan_cpu_backend() {
+  static constexpr memplan_backend kHandle =
+      memplan::api::DeviceBackend([](memplan::Device*& device) {
+        device = &memplan::CpuDevice();
+        return memplan::Status{};
+      });
+  return &kHandle;
+}
