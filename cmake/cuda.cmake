@@ -50,7 +50,7 @@ endfunction()
 function(memplan_cuda_module name folder)
   add_library(${name} SHARED ${ARGN})
   target_link_libraries(${name} PRIVATE memplan_cuda_host ${CMAKE_DL_LIBS})
-  target_link_options(${name} PRIVATE LINKER:--no-undefined LINKER:--exclude-libs,ALL)
+  target_link_options(${name} PRIVATE ${MEMPLAN_NO_UNDEFINED} LINKER:--exclude-libs,ALL)
   set_target_properties(${name} PROPERTIES
     OUTPUT_NAME memplan_cuda LIBRARY_OUTPUT_DIRECTORY ${folder}
     CXX_VISIBILITY_PRESET hidden LINKER_LANGUAGE CXX)

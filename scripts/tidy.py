@@ -23,13 +23,14 @@ EXTRA_FLAGS = [
     "-Wno-unknown-warning-option",
     # GCC 12's std::stable_sort calls a function that its own headers deprecate.
     "-Wno-deprecated-declarations",
-    # Clang 19 cannot parse LLVM 14's JSON.h as C++20. With LLVM 14 in the build,
+    # Clang cannot parse LLVM 14's JSON.h as C++20. With LLVM 14 in the build,
     # this also holds the code to the API that both versions have.
     "-isystem/usr/lib/llvm-19/include",
 ]
 # Gets a compile command for each source, as editors also want.
 DATABASE = Path("build/sources")
-TIDY = ["clang-tidy-19", f"-p={DATABASE}", "--quiet"]
+# This version skips the libraries' headers, which halves its time.
+TIDY = ["clang-tidy-22", f"-p={DATABASE}", "--quiet"]
 TIDY += [f"--extra-arg-before={flag}" for flag in EXTRA_FLAGS]
 
 # An entry of compile_commands.json.
@@ -65,7 +66,7 @@ def files_read(commands: list[Command]) -> set[Path] | None:
         json.dump([with_extra_flags(command) for command in commands], database)
         database.flush()
         scan = run(
-            "clang-scan-deps-19",
+            "clang-scan-deps-22",
             f"--compilation-database={database.name}",
             "--format=experimental-full",
         )

@@ -27,10 +27,13 @@ memplan_test(verify_test profiler/verify memplan_test_support)
 memplan_test(measure_test profiler/measure memplan_test_support)
 memplan_test(team_test profiler/ranks memplan_test_support memplan_ranks)
 memplan_test(core_test runtime/core memplan_test_support)
+memplan_test(api_test runtime/api memplan_test_support memplan::cpu memplan::ranks)
 memplan_test(cuda_test runtime/cuda memplan_test_support memplan_loader)
 
 # The CUDA backend as plain C++ on stand-ins for NVIDIA's libraries.
-set(environment MEMPLAN=$<TARGET_FILE:memplan>)
+list(JOIN MEMPLAN_SANITIZER_FLAGS " " flags)
+set(environment MEMPLAN=$<TARGET_FILE:memplan>
+  CC=${CMAKE_C_COMPILER} CXX=${CMAKE_CXX_COMPILER} CFLAGS=${flags} CXXFLAGS=${flags})
 if(MEMPLAN_HAS_CUDA)
   set(emulated_dir ${PROJECT_BINARY_DIR}/lib/emulated)
   file(GLOB kernels CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/runtime/cuda/kernels/*.cu)

@@ -6,7 +6,7 @@ function(memplan_world_module name folder)
   memplan_sources(sources ${folder})
   add_library(${name} MODULE ${sources})
   target_link_libraries(${name} PRIVATE memplan_comm ${ARGN})
-  target_link_options(${name} PRIVATE LINKER:--no-undefined LINKER:--exclude-libs,ALL)
+  target_link_options(${name} PRIVATE ${MEMPLAN_NO_UNDEFINED} LINKER:--exclude-libs,ALL)
   target_compile_definitions(${name} PRIVATE MEMPLAN_VERSION="${PROJECT_VERSION}")
   set_target_properties(${name} PROPERTIES
     LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib CXX_VISIBILITY_PRESET hidden)

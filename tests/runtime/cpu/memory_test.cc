@@ -58,7 +58,7 @@ TEST(CpuMemoryTest, OnlyLibrariesAllocateAfterLoad) {
 
 TEST(CpuMemoryTest, WorkspaceStaysSmallForHugeTensors) {
   constexpr int64_t kHuge = 1 << 15;
-  const int64_t tiles = int64_t{cpu::Context().threads()} * 640 * 1024;
+  const int64_t tiles = int64_t{cpu::Context(0).threads()} * 640 * 1024;
   for (const Layer& layer :
        {Linear("linear", kHuge, kHuge, kHuge, DType::kBF16),
         Conv("conv", 2048, 2048, 2048, 3, 1),
