@@ -1,11 +1,13 @@
 #include "cli/output_files.h"
 
+#include <fcntl.h>
 #include <unistd.h>
 
 #include <cerrno>
 #include <filesystem>
 #include <utility>
 
+#include "llvm/ADT/SmallString.h"
 #include "llvm/Support/FileSystem.h"
 #include "llvm/Support/Signals.h"
 #include "schema/error.h"
@@ -25,6 +27,42 @@ llvm::Error Fill(llvm::raw_fd_ostream& out, const std::string& path,
   out.clear_error();
   if (error) return error;
   return code ? CannotWrite(path, code) : llvm::Error::success();
+}
+
+// The file gets its name only when it is whole, so that not even SIGKILL leaves
+// a part behind. File systems such as NFS cannot do that, and name it at once.
+llvm::Error WriteNew(const std::string& name, const std::string& shown,
+                     fs::perms permissions, OutputFiles::Writer writer) {
+  const auto failure = [&] {
+    return CannotWrite(shown, {errno, std::generic_category()});
+  };
+  constexpr int kFlags = O_WRONLY | O_CLOEXEC;
+  const std::string folder = std::filesystem::path(name).parent_path();
+  int descriptor = fs::exists("/proc/self/fd")
+                       ? open(folder.c_str(), kFlags | O_TMPFILE, 0666)
+                       : -1;
+  const bool unnamed = descriptor >= 0;
+  if (!unnamed)
+    descriptor = open(name.c_str(), kFlags | O_CREAT | O_EXCL, 0666);
+  if (descriptor < 0) return failure();
+
+  llvm::raw_fd_ostream out(descriptor, /*shouldClose=*/true);
+  if (permissions != fs::perms_not_known) {
+    const std::error_code code = fs::setPermissions(descriptor, permissions);
+    // Some file systems have no permissions to set.
+    if (code && code != std::errc::operation_not_permitted &&
+        code != std::errc::operation_not_supported) {
+      return CannotWrite(shown, code);
+    }
+  }
+  MEMPLAN_RETURN_IF_ERROR(Fill(out, shown, writer));
+  if (fsync(descriptor) != 0) return failure();
+  const std::string handle = Format("/proc/self/fd/{0}", descriptor);
+  if (unnamed && linkat(AT_FDCWD, handle.c_str(), AT_FDCWD, name.c_str(),
+                        AT_SYMLINK_FOLLOW) != 0) {
+    return failure();
+  }
+  return llvm::Error::success();
 }
 
 // Also where the last link's target does not exist yet.
@@ -95,27 +133,13 @@ llvm::Error OutputFiles::Write(const std::string& path, Writer writer) {
     }
   }
   // LLVM's TempFile would replace a '%' in the folder's name too.
-  std::string temporary = target.parent_path() / ".memplan-XXXXXX";
-  const int descriptor = mkstemp(temporary.data());
-  if (descriptor < 0)
-    return CannotWrite(path, {errno, std::generic_category()});
+  llvm::SmallString<32> name;
+  fs::createUniquePath(".memplan-%%%%%%%%%%%%", name, /*MakeAbsolute=*/false);
+  const std::string temporary = target.parent_path() / name.c_str();
   staged_.push_back({temporary, target});
   llvm::sys::RemoveFileOnSignal(temporary);
-
-  llvm::raw_fd_ostream out(descriptor, /*shouldClose=*/true);
-  const auto by_default =
-      static_cast<fs::perms>((fs::all_read | fs::all_write) & ~fs::getUmask());
-  code = fs::setPermissions(descriptor,
-                            exists ? status.permissions() : by_default);
-  // Some file systems have no permissions to set.
-  if (code && code != std::errc::operation_not_permitted &&
-      code != std::errc::operation_not_supported) {
-    return CannotWrite(path, code);
-  }
-  MEMPLAN_RETURN_IF_ERROR(Fill(out, path, writer));
-  if (fsync(descriptor) != 0)
-    return CannotWrite(path, {errno, std::generic_category()});
-  return llvm::Error::success();
+  return WriteNew(temporary, path,
+                  exists ? status.permissions() : fs::perms_not_known, writer);
 }
 
 llvm::Error OutputFiles::Remove(const std::string& path) {
