@@ -1,9 +1,16 @@
 """Files that a released memplan wrote, in format 1. Never write them again."""
 
-from harness import FIXTURES, CommandTest, numbered, read_npy
+import json
+import re
+import subprocess
+
+from harness import FIXTURES, ROOT, CommandTest, numbered, read_npy, write_npy
 
 RELEASED = FIXTURES.parent / "released"
 KV_CACHE = FIXTURES / "kv_cache"
+# What llama_reference gives for the decoder of config.json.
+DECODER = RELEASED / "decoder_results.json"
+SCHEMA = ROOT / "schema" / "plan.fbs"
 
 
 class ReleasedTest(CommandTest):
@@ -39,3 +46,57 @@ class ReleasedTest(CommandTest):
         plan = RELEASED / "list.mplan"
         self.call("verify", plan, "--model", RELEASED / "list.csv")
         self.call("inspect", plan, says=["arena 320 bytes, against a budget of 1,024"])
+
+    def test_a_decode_plan_of_four_ranks_generates(self):
+        plan, wanted = RELEASED / "decode.mplan", json.loads(DECODER.read_text())
+        self.call("verify", plan, "--model", RELEASED / "config.json")
+        self.write("prompts.json", json.dumps(wanted["prompts"]))
+        report = self.report(
+            *("generate", plan, "--weights", plan.with_suffix(".safetensors")),
+            *("--prompts", "prompts.json", "--max-new-tokens", 4),
+        )
+        self.assertEqual([row["tokens"] for row in report["outputs"]], wanted["tokens"])
+
+    def test_a_sharded_training_plan_steps(self):
+        plan, wanted = RELEASED / "train.mplan", json.loads(DECODER.read_text())
+        self.call("verify", plan, "--model", RELEASED / "config.json")
+        ids = [token for row in wanted["prompts"] for token in row]
+        write_npy(self.tmp / "ids.npy", "<i8", (2, 2, 5), ids * 2)
+        first, second = self.report(
+            *("train", plan, "--weights", plan.with_suffix(".safetensors")),
+            *("--input", "ids.npy", "--output-dir", self.out),
+        )["losses"]
+        self.assertAlmostEqual(first, wanted["loss"], places=4)
+        self.assertLess(second, first)
+
+    def test_a_layout_s_baseline_gates(self):
+        config = json.loads((RELEASED / "config.json").read_text())
+        baseline = ("--baseline", RELEASED / "decode.json")
+        self.call("check", RELEASED / "config.json", *baseline)
+        self.write("config.json", json.dumps(config | {"intermediate_size": 96}))
+        self.call("check", "config.json", *baseline, status=1)
+
+
+class SchemaTest(CommandTest):
+    def conforms(self, schema):
+        command = ["flatc", "--conform", RELEASED / "plan.fbs", schema]
+        return subprocess.run(command, capture_output=True, check=False).returncode == 0
+
+    def test_the_schema_conforms_to_the_released_one(self):
+        self.assertTrue(self.conforms(SCHEMA))
+
+    def test_a_moved_field_does_not_conform(self):
+        moved = SCHEMA.read_text().replace("table Plan {", "table Plan { first: int;")
+        self.assertFalse(self.conforms(self.write("moved.fbs", moved)))
+
+    def test_structs_are_as_released(self):
+        """flatc lets one grow, which changes the stride of every vector of them."""
+
+        def structs(schema):
+            text = re.sub(r"//.*", "", schema.read_text())
+            found = re.findall(r"struct (\w+)\s*{(.*?)}", text, re.DOTALL)
+            return {name: re.findall(r":([^;]*);", body) for name, body in found}
+
+        released, now = structs(RELEASED / "plan.fbs"), structs(SCHEMA)
+        self.assertIn("Step", released)
+        self.assertEqual({name: now.get(name) for name in released}, released)
