@@ -1,6 +1,5 @@
 find_package(PkgConfig REQUIRED)
 find_package(Threads REQUIRED)
-find_package(OpenMP REQUIRED COMPONENTS CXX)
 find_package(CLI11 REQUIRED)
 find_package(simdjson REQUIRED)
 pkg_check_modules(libzip REQUIRED IMPORTED_TARGET libzip)
@@ -8,13 +7,16 @@ pkg_check_modules(xxhash REQUIRED IMPORTED_TARGET libxxhash)
 pkg_check_modules(flatbuffers REQUIRED IMPORTED_TARGET flatbuffers)
 find_program(FLATC flatc REQUIRED)
 
-# Static, so that the program does not depend on a version of protobuf.
-find_library(PROTOBUF_LITE_LIBRARY NAMES libprotobuf-lite.a protobuf-lite REQUIRED)
+# Static in a program, which then does not depend on a version of protobuf.
+# Debian's archive cannot go into a shared library.
+find_library(PROTOBUF_LITE_ARCHIVE NAMES libprotobuf-lite.a protobuf-lite REQUIRED)
+find_library(PROTOBUF_LITE_SHARED protobuf-lite REQUIRED)
+set(PROTOBUF_LITE_LIBRARY
+  $<IF:$<STREQUAL:$<TARGET_PROPERTY:TYPE>,EXECUTABLE>,${PROTOBUF_LITE_ARCHIVE},${PROTOBUF_LITE_SHARED}>)
 find_program(PROTOC protoc REQUIRED)
 
-# libcsv ships no package file, and oneDNN's demands the OpenCL headers.
+# libcsv ships no package file.
 find_library(CSV_LIBRARY csv REQUIRED)
-find_library(DNNL_LIBRARY dnnl REQUIRED)
 
 file(GLOB llvm_prefixes /usr/lib/llvm-1[4-9])
 find_package(LLVM REQUIRED CONFIG HINTS ${llvm_prefixes})

@@ -1,7 +1,8 @@
-memplan_library(memplan_cpu . memplan_core OpenMP::OpenMP_CXX ${DNNL_LIBRARY})
+memplan_library(memplan_cpu . memplan_core Threads::Threads)
 
 # Without errno and traps, square roots and selections vectorise; no result
 # changes. Without contraction, an element gets the same bits from a loop's
-# vector body as from its scalar tail.
+# vector body as from its scalar tail. Products fuse every multiply and add.
 target_compile_options(memplan_cpu PRIVATE
-  -fno-math-errno -fno-trapping-math -ffp-contract=off)
+  -fopenmp-simd -fno-math-errno -fno-trapping-math -ffp-contract=off)
+set_source_files_properties(gemm.cc PROPERTIES COMPILE_OPTIONS -ffp-contract=fast)

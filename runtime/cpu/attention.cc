@@ -46,16 +46,17 @@ class Attender {
     const int64_t keys = std::min(keys_, kTileColumns);
     const int64_t depth = std::min(depth_, kTileDepth);
     return {.left = queries_.largest() * depth,
-            .right = keys * std::max(depth, features_.largest()),
+            .right = std::max(PanelElements(depth, keys),
+                              PanelElements(keys, features_.largest())),
             .result = queries_.largest() * features_.largest(),
             .extra = queries_.largest() * keys};
   }
 
-  Status AttendAll(Context& context) const {
+  void AttendAll(Context& context) const {
     // Without features there is still the log-sum-exp.
     const int64_t feature_tiles = std::max<int64_t>(features_.count(), 1);
     const int64_t heads = o_[kQ].shape[1];
-    return ForEachTile<T>(
+    ForEachTile<T>(
         context, Scratch(),
         o_[kQ].shape[0] * heads * queries_.count() * feature_tiles,
         ProductCost(queries_.largest(), keys_, depth_ + features_.largest()),
@@ -136,9 +137,10 @@ int64_t AttentionScratchBytes(const Call& call) {
 }
 
 Status Attention(const Call& call, Context& context) {
-  return VisitPrecision(call, [&](auto zero) {
-    return Attender<decltype(zero)>(call).AttendAll(context);
+  VisitPrecision(call, [&](auto zero) {
+    Attender<decltype(zero)>(call).AttendAll(context);
   });
+  return {};
 }
 
 }  // namespace memplan::cpu

@@ -44,19 +44,20 @@ class AttentionDifferentiator {
     const int64_t columns =
         std::min(std::max(o_[kQ].shape[3], o_[kV].shape[3]), kTileDepth);
     return {.left = rows * std::max(rows, columns),
-            .right = rows * columns,
+            .right = std::max(PanelElements(rows, columns),
+                              PanelElements(columns, rows)),
             .result = rows * (depth_.largest() + features_.largest()),
             .extra = 2 * queries_.largest() * keys_.largest()};
   }
 
-  Status FindAll(Context& context) const {
+  void FindAll(Context& context) const {
     const int64_t batches = o_[kQ].shape[0];
     const int64_t columns = std::max(depth_.count(), features_.count());
     const int64_t of_keys = batches * groups_ * keys_.count() * columns;
     const int64_t of_queries =
         batches * heads_ * queries_.count() * depth_.count();
     // Tiles of keys take longer, so they go first.
-    return ForEachTile<T>(
+    ForEachTile<T>(
         context, Scratch(), of_keys + of_queries,
         ProductCost(queries_.largest(), o_[kK].shape[2],
                     2 * depth_.largest() + features_.largest()),
@@ -210,9 +211,10 @@ int64_t AttentionBackwardScratchBytes(const Call& call) {
 }
 
 Status AttentionBackward(const Call& call, Context& context) {
-  return VisitPrecision(call, [&](auto zero) {
-    return AttentionDifferentiator<decltype(zero)>(call).FindAll(context);
+  VisitPrecision(call, [&](auto zero) {
+    AttentionDifferentiator<decltype(zero)>(call).FindAll(context);
   });
+  return {};
 }
 
 }  // namespace memplan::cpu

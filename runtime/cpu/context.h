@@ -1,10 +1,11 @@
 // What kernels run with: threads and the workspace.
 #pragma once
 
-#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <span>
+
+#include "runtime/cpu/thread_pool.h"
 
 namespace memplan::cpu {
 
@@ -13,7 +14,7 @@ class Context {
   // Starts the threads.
   explicit Context(uint32_t threads);
 
-  int threads() const { return threads_; }
+  int threads() const { return pool_.threads(); }
 
   std::span<std::byte> workspace() const { return workspace_; }
   void set_workspace(std::span<std::byte> workspace) { workspace_ = workspace; }
@@ -29,26 +30,14 @@ class Context {
                });
   }
 
-  // Returns call(), during which allocations are a library's and not ours.
-  template <typename Callable>
-  auto InLibrary(const Callable& call) {
-    ++library_calls_;
-    const auto result = call();
-    --library_calls_;
-    return result;
-  }
-
-  bool in_library() const { return library_calls_ > 0; }
-
  private:
   using Invoker = void (*)(const void* body, int64_t begin, int64_t end,
                            int thread);
 
   void Distribute(int64_t count, double cost, const void* body, Invoker invoke);
 
-  int threads_;
+  ThreadPool pool_;
   std::span<std::byte> workspace_;
-  std::atomic<int> library_calls_ = 0;
 };
 
 }  // namespace memplan::cpu

@@ -3,8 +3,7 @@
 //   y[channels, positions] = weight[channels, taps] @ patches[taps, positions]
 //
 // where a tap is one input channel at one place of the window. Only a panel of
-// the patches ever exists. oneDNN's own convolution is fast only on its blocked
-// layouts, which would need whole copies of x, y and the weights.
+// the patches ever exists.
 
 #include "runtime/cpu/fold.h"
 #include "runtime/cpu/kernels.h"
@@ -35,38 +34,38 @@ class Convolver {
         outputs_(y_.shape[1] / call.attributes->groups()),
         depthwise_(inputs_ == 1 && outputs_ <= kMaxMultiplier),
         sections_(depthwise_ ? 1 : call.attributes->groups()),
-        channels_(y_.shape[1] / sections_,
-                  depthwise_ ? kDepthwiseRows : kTileRows),
-        positions_(y_plane_.count, kTileColumns) {
-    filter_.Append(inputs_,
-                   {{StrideOf(weight_, geometry_.transposed ? 0 : 1)}});
-    for (size_t axis = 2; axis < weight_.rank(); ++axis) {
-      AppendAxis<1>(filter_, {&weight_}, axis);
-    }
-  }
+        filter_(FilterSpace()),
+        sums_in_y_(y_.dtype == math::kDTypeOf<T> && y_plane_.rank == 1 &&
+                   y_plane_.strides[0][0] == 1),
+        copies_filters_(weight_.dtype != math::kDTypeOf<T> || filter_.rank > 1),
+        grid_{{y_.shape[1] / sections_, MostRows()},
+              {y_plane_.count, kTileColumns}} {}
 
   ScratchSizes Scratch() const {
     const int64_t panel = depthwise_ ? 0 : std::min(filter_.count, kTileDepth);
-    return {.left = channels_.largest() * panel,
-            .right = panel * positions_.largest(),
-            .result = channels_.largest() * positions_.largest()};
+    const int64_t rows = grid_.rows.largest();
+    return {.left = copies_filters_ ? rows * panel : 0,
+            .right = PanelElements(panel, grid_.columns.largest()),
+            .result = sums_in_y_ ? 0 : rows * grid_.columns.largest()};
   }
 
-  Status ConvolveAll(Context& context) const {
-    const int64_t rows = channels_.largest() * (depthwise_ ? 8 : 1);
-    return ForEachTile<T>(
-        context, Scratch(),
-        y_.shape[0] * sections_ * channels_.count() * positions_.count(),
-        ProductCost(rows, positions_.largest(), filter_.count),
-        [&](int64_t number, TileWorker<T>& worker) {
-          const Tile tile = TileAt(number);
-          if (depthwise_) {
-            SumTaps(tile, worker.result());
-          } else {
-            MultiplyPatches(tile, worker);
-          }
-          Finish(tile, worker.result());
-        });
+  void ConvolveAll(Context& context) {
+    const ScratchSizes scratch = Scratch();
+    const int64_t copies = y_.shape[0] * sections_;
+    grid_.ShareAmong(context.threads(), copies);
+    const int64_t rows = grid_.rows.largest() * (depthwise_ ? 8 : 1);
+    ForEachTile<T>(context, scratch, copies * grid_.count(),
+                   ProductCost(rows, grid_.columns.largest(), filter_.count),
+                   [&](int64_t number, TileWorker<T>& worker) {
+                     const Tile tile = TileAt(number);
+                     const Matrix sums = SumsOf(tile, worker);
+                     if (depthwise_) {
+                       SumTaps(tile, sums);
+                     } else {
+                       MultiplyPatches(tile, sums, worker);
+                     }
+                     Finish(tile, sums);
+                   });
   }
 
  private:
@@ -81,14 +80,47 @@ class Convolver {
     math::Interval positions;
   };
 
+  IndexSpace<1> FilterSpace() const {
+    IndexSpace<1> filter;
+    filter.Append(inputs_, {{StrideOf(weight_, geometry_.transposed ? 0 : 1)}});
+    for (size_t axis = 2; axis < weight_.rank(); ++axis) {
+      AppendAxis<1>(filter, {&weight_}, axis);
+    }
+    return filter;
+  }
+
+  int64_t MostRows() const {
+    if (depthwise_) return kDepthwiseRows;
+    return sums_in_y_ && !copies_filters_ ? kTallTileRows : kTileRows;
+  }
+
   Tile TileAt(int64_t number) const {
-    const int64_t i = TakeDigit(number, channels_.count());
-    const int64_t j = TakeDigit(number, positions_.count());
+    const auto& [channels, positions] = grid_;
+    const int64_t i = TakeDigit(number, channels.count());
+    const int64_t j = TakeDigit(number, positions.count());
     const int64_t section = TakeDigit(number, sections_);
     return {number,
-            section * outputs_ + channels_.begin(i),
-            channels_.size(i),
-            {positions_.begin(j), positions_.begin(j) + positions_.size(j)}};
+            section * outputs_ + channels.begin(i),
+            channels.size(i),
+            {positions.begin(j), positions.begin(j) + positions.size(j)}};
+  }
+
+  int64_t OutputOffset(const Tile& tile) const {
+    return tile.image * StrideOf(y_, 0) + tile.channel * StrideOf(y_, 1);
+  }
+
+  Matrix SumsOf(const Tile& tile, const TileWorker<T>& worker) const {
+    Matrix sums =
+        Matrix::Dense(worker.result(), tile.channels, tile.positions.size());
+    if (sums_in_y_) {
+      sums.data = RowOf(y_, OutputOffset(tile) + tile.positions.begin, 1).data;
+      sums.row_stride = StrideOf(y_, 1);
+    }
+    return sums;
+  }
+
+  static T* ChannelOf(const Matrix& sums, int64_t channel) {
+    return reinterpret_cast<T*>(sums.data) + channel * sums.row_stride;
   }
 
   // Of the first input channel that an output channel reads.
@@ -103,14 +135,13 @@ class Convolver {
            channel % outputs_ * StrideOf(weight_, 1);
   }
 
-  void SumTaps(const Tile& tile, T* sums) const {
-    const int64_t width = tile.positions.size();
-    std::fill_n(sums, tile.channels * width, 0);
+  void SumTaps(const Tile& tile, const Matrix& sums) const {
     std::array<Row, kDepthwiseRows> planes;
     std::array<int64_t, kDepthwiseRows> filters;
     for (int64_t i = 0; i < tile.channels; ++i) {
       planes[i] = RowOf(x_, InputOffset(tile.image, tile.channel + i), 1);
       filters[i] = FilterOffset(tile.channel + i);
+      std::fill_n(ChannelOf(sums, i), sums.columns, 0);
     }
     for (int64_t place = 0; place < window_.count; ++place) {
       const Tap tap(geometry_, place, tile.positions);
@@ -118,7 +149,7 @@ class Convolver {
       for (int64_t i = 0; i < tile.channels; ++i) {
         const T weight =
             math::Load<T>(weight_.dtype, weight_.data, filters[i] + offset);
-        tap.Accumulate(planes[i], weight, sums + i * width);
+        tap.Accumulate(planes[i], weight, ChannelOf(sums, i));
       }
     }
   }
@@ -128,8 +159,8 @@ class Convolver {
                  T* panel) const {
     const int64_t base = FilterOffset(tile.channel);
     const int64_t pitch = StrideOf(weight_, geometry_.transposed ? 1 : 0);
-    if (filter_.rank == 1) {
-      const Row row = RowOf(weight_, base + filter_.At(first)[0], 1);
+    if (filter_.rank == 1 || count == 0) {
+      const Row row = RowOf(weight_, base + first * filter_.strides[0][0], 1);
       return {row.data, row.dtype, tile.channels,
               count,    pitch,     filter_.strides[0][0]};
     }
@@ -151,60 +182,65 @@ class Convolver {
            });
   }
 
-  // What those taps read at the tile's positions.
-  Matrix Patches(const Tile& tile, int64_t first, int64_t count,
-                 T* panel) const {
+  // What those taps read at the tile's positions becomes the right operand.
+  void GatherPatches(const Tile& tile, int64_t first, int64_t count,
+                     TileWorker<T>& worker) const {
     const int64_t base = InputOffset(tile.image, tile.channel);
     const int64_t pitch = StrideOf(x_, 1);
-    const int64_t width = tile.positions.size();
-    if (IsPointwise()) {
-      const Matrix image{
-          RowOf(x_, base, 1).data, x_.dtype, inputs_,
-          x_plane_.count,          pitch,    x_plane_.strides[0][0]};
-      return image.Block(first, count, tile.positions.begin, width);
-    }
-    std::fill_n(panel, count * width, 0);
     const int64_t places = window_.count;
+    alignas(64) T values[kTileColumns];
     for (int64_t i = 0; i < std::min(places, count); ++i) {
       const Tap tap(geometry_, (first + i) % places, tile.positions);
+      // Each channel has its padding in the same places.
+      std::fill_n(values, tile.positions.size(), 0);
       int64_t offset = base + (first + i) / places * pitch;
       for (int64_t row = i; row < count; row += places, offset += pitch) {
-        tap.Accumulate<T>(RowOf(x_, offset, 1), 1, panel + row * width);
+        tap.Gather(RowOf(x_, offset, 1), values);
+        worker.SetRightRow(values, row, count, tile.positions.size());
       }
     }
-    return Matrix::Dense(panel, count, width);
   }
 
-  void MultiplyPatches(const Tile& tile, TileWorker<T>& worker) const {
-    if (filter_.count == 0) {
-      std::fill_n(worker.result(), tile.channels * tile.positions.size(), 0);
+  void MultiplyPatches(const Tile& tile, const Matrix& sums,
+                       TileWorker<T>& worker) const {
+    const Matrix image{RowOf(x_, InputOffset(tile.image, tile.channel), 1).data,
+                       x_.dtype,
+                       inputs_,
+                       x_plane_.count,
+                       StrideOf(x_, 1),
+                       x_plane_.strides[0][0]};
+    if (filter_.count == 0 || (IsPointwise() && filter_.rank == 1)) {
+      return worker.Multiply(
+          Filters(tile, 0, filter_.count, worker.left()),
+          image.Block(0, filter_.count, tile.positions.begin, sums.columns),
+          false, sums);
     }
     const Tiling taps(filter_.count, kTileDepth);
     for (int64_t k = 0; k < taps.count(); ++k) {
-      worker.Multiply(
-          Filters(tile, taps.begin(k), taps.size(k), worker.left()),
-          Patches(tile, taps.begin(k), taps.size(k), worker.right()), k > 0,
-          worker.result());
+      GatherPatches(tile, taps.begin(k), taps.size(k), worker);
+      worker.MultiplyByRight(
+          Filters(tile, taps.begin(k), taps.size(k), worker.left()), k > 0,
+          sums);
     }
   }
 
-  void Finish(const Tile& tile, T* sums) const {
+  void Finish(const Tile& tile, const Matrix& sums) const {
     const auto [begin, end] = tile.positions;
-    const int64_t width = end - begin;
     if (bias_.present()) {
       const int64_t step = StrideOf(bias_, 0);
-      T biases[kTileRows];
+      T biases[kTallTileRows];
       Load(RowOf(bias_, tile.channel * step, step), tile.channels, biases);
       for (int64_t i = 0; i < tile.channels; ++i) {
-        Affine<T>(sums + i * width, width, 0, 1, biases[i], sums + i * width);
+        T* values = ChannelOf(sums, i);
+        Affine<T>(values, sums.columns, 0, 1, biases[i], values);
       }
     }
+    if (sums_in_y_) return;
     const int64_t pitch = StrideOf(y_, 1);
-    const int64_t base = tile.image * StrideOf(y_, 0) + tile.channel * pitch;
+    const int64_t base = OutputOffset(tile);
     ForEachRun(y_plane_, {{base}}, begin, end, [&](const Run<1>& run) {
-      const T* values = sums + (run.index - tile.positions.begin);
       for (int64_t i = 0; i < tile.channels; ++i) {
-        Store(values + i * width, run.count,
+        Store(ChannelOf(sums, i) + run.index - tile.positions.begin, run.count,
               RowOf(y_, run.offsets[0] + i * pitch, run.strides[0]));
       }
     });
@@ -217,15 +253,16 @@ class Convolver {
   IndexSpace<1> x_plane_;
   IndexSpace<1> y_plane_;
   IndexSpace<1> window_;
-  IndexSpace<1> filter_;  // One output channel's weights.
   ConvGeometry geometry_;
   int64_t inputs_;  // Channels in a group.
   int64_t outputs_;
   bool depthwise_;
   // Runs of y's channels that no tile crosses: the groups, unless depthwise.
   int64_t sections_;
-  Tiling channels_;
-  Tiling positions_;
+  IndexSpace<1> filter_;  // One output channel's weights.
+  bool sums_in_y_;
+  bool copies_filters_;
+  Grid grid_;  // Of channels by positions.
 };
 
 }  // namespace
@@ -238,9 +275,10 @@ int64_t ConvScratchBytes(const Call& call) {
 }
 
 Status Conv(const Call& call, Context& context) {
-  return VisitPrecision(call, [&](auto zero) {
-    return Convolver<decltype(zero)>(call).ConvolveAll(context);
+  VisitPrecision(call, [&](auto zero) {
+    Convolver<decltype(zero)>(call).ConvolveAll(context);
   });
+  return {};
 }
 
 }  // namespace memplan::cpu

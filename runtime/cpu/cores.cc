@@ -1,44 +1,43 @@
 #include "runtime/cpu/cores.h"
 
+#include <sched.h>
+
 #include <algorithm>
 #include <atomic>
 #include <cstdlib>
 #include <thread>
 
-// Clang's tools lack <omp.h> unless a second OpenMP runtime is installed.
-// NOLINTBEGIN(readability-identifier-naming,readability-redundant-declaration)
-extern "C" int omp_get_max_threads() noexcept;
-extern "C" void omp_set_num_threads(int) noexcept;
-// NOLINTEND(readability-identifier-naming,readability-redundant-declaration)
-
 namespace memplan {
 namespace {
 
-std::atomic<int> core_share = 0;
+constexpr uint32_t kMaxThreads = 1024;
+
+std::atomic<uint32_t> sharing_ranks = 1;
+std::atomic<uint32_t> sharing_processes = 1;
+
+uint32_t CoresOfProcess() {
+  if (const char* setting = std::getenv("OMP_NUM_THREADS")) {
+    const int64_t count = std::strtoll(setting, nullptr, 10);
+    if (count > 0) return std::min<int64_t>(count, kMaxThreads);
+  }
+  const uint32_t share =
+      std::thread::hardware_concurrency() / sharing_processes;
+  // Fewer than the host's if a launcher has bound this process.
+  cpu_set_t allowed;
+  if (sched_getaffinity(0, sizeof allowed, &allowed) != 0) return share;
+  return std::min<uint32_t>(CPU_COUNT(&allowed), share);
+}
 
 }  // namespace
 
 void ShareCores(uint32_t ranks_in_process, uint32_t processes_on_host) {
-  // Already fewer than the host's if a launcher has bound this process.
-  static const auto allowed = static_cast<uint32_t>(omp_get_max_threads());
-  if (ranks_in_process <= 1 && processes_on_host <= 1 && core_share == 0)
-    return;
-  uint32_t cores = allowed;
-  if (processes_on_host > 1 && std::getenv("OMP_NUM_THREADS") == nullptr) {
-    cores = std::min(cores,
-                     std::thread::hardware_concurrency() / processes_on_host);
-  }
-  core_share =
-      static_cast<int>(std::max(1U, cores / std::max(1U, ranks_in_process)));
+  sharing_ranks = std::max(1U, ranks_in_process);
+  sharing_processes = std::max(1U, processes_on_host);
 }
 
-namespace cpu {
-
-int CoreShare() { return core_share; }
-
-void UseCores(int count) {
-  if (count > 0 && count != omp_get_max_threads()) omp_set_num_threads(count);
+int cpu::ThreadCount(uint32_t wanted) {
+  if (wanted == 0) wanted = CoresOfProcess() / sharing_ranks;
+  return static_cast<int>(std::clamp(wanted, 1U, kMaxThreads));
 }
 
-}  // namespace cpu
 }  // namespace memplan

@@ -11,12 +11,8 @@ void ShareCores(uint32_t ranks_in_process, uint32_t processes_on_host);
 
 namespace cpu {
 
-// Nothing to share gives 0.
-int CoreShare();
-
-// Sets the size of the calling thread's OpenMP teams, which are also oneDNN's.
-// 0 leaves it alone.
-void UseCores(int count);
+// `wanted`, up to 1,024. For 0, a rank's share of the cores.
+int ThreadCount(uint32_t wanted);
 
 }  // namespace cpu
 }  // namespace memplan

@@ -2,13 +2,10 @@
 
 #include <algorithm>
 #include <cstdint>
-#include <map>
 #include <vector>
 
 #include "runtime/cpu/context.h"
-#include "runtime/cpu/cores.h"
 #include "runtime/cpu/kernels.h"
-#include "runtime/cpu/matmul.h"
 
 namespace memplan {
 namespace cpu {
@@ -69,7 +66,7 @@ class CpuBackend final : public Backend {
   explicit CpuBackend(uint32_t threads) : context_(threads) {}
 
   Status Reserve(const ProgramCounts& counts) override {
-    steps_.resize(counts.steps);
+    launchers_.resize(counts.steps);
     return {};
   }
 
@@ -80,16 +77,11 @@ class CpuBackend final : public Backend {
               call.step};
     }
     if (!math::HasWork(call)) return {};
-    Step& step = steps_[call.step];
-    step.launch = kernel.launch;
-    if (call.op == Op::kMatmul) step.library = SharedMatmul(call);
-    int64_t bytes = 0;
-    if (step.library != nullptr) {
-      bytes = step.library->workspace_bytes();
-    } else if (kernel.scratch_bytes != nullptr) {
-      bytes = kernel.scratch_bytes(call) * context_.threads();
+    launchers_[call.step] = kernel.launch;
+    if (kernel.scratch_bytes != nullptr) {
+      workspace_bytes_ = std::max(
+          workspace_bytes_, kernel.scratch_bytes(call) * context_.threads());
     }
-    workspace_bytes_ = std::max(workspace_bytes_, bytes);
     return {};
   }
 
@@ -106,38 +98,17 @@ class CpuBackend final : public Backend {
   }
 
   Status Launch(const Call& call) noexcept override {
-    const Step& step = steps_[call.step];
-    if (step.launch == nullptr) return {};
-    // oneDNN sized its scratch for these threads, maybe on another one.
-    if (step.library != nullptr) UseCores(context_.threads());
-    Status status = step.library != nullptr
-                        ? Matmul(call, *step.library, context_)
-                        : step.launch(call, context_);
+    const auto launch = launchers_[call.step];
+    if (launch == nullptr) return {};
+    Status status = launch(call, context_);
     if (!status.ok()) status.step = call.step;
     return status;
   }
 
-  bool in_library() const noexcept override { return context_.in_library(); }
-
  private:
-  struct Step {
-    // Null if there is nothing to do.
-    decltype(Kernel::launch) launch = nullptr;
-    const LibraryMatmul* library = nullptr;
-  };
-
-  const LibraryMatmul* SharedMatmul(const Call& call) {
-    const auto shape = LibraryShapeOf(call);
-    if (!shape) return nullptr;
-    UseCores(context_.threads());
-    const auto [entry, added] = matmuls_.try_emplace(*shape);
-    if (added) entry->second = LibraryMatmul::Create(*shape);
-    return entry->second.get();
-  }
-
   Context context_;
-  std::vector<Step> steps_;
-  std::map<LibraryMatmul::Shape, std::unique_ptr<LibraryMatmul>> matmuls_;
+  // Null for a step with nothing to do.
+  std::vector<decltype(Kernel::launch)> launchers_;
   int64_t workspace_bytes_ = 0;
 };
 

@@ -1,9 +1,5 @@
 // kMatmul.
 
-#include "runtime/cpu/matmul.h"
-
-#include <cmath>
-
 #include "runtime/cpu/fold.h"
 #include "runtime/cpu/kernels.h"
 #include "runtime/cpu/tile.h"
@@ -67,135 +63,83 @@ void ScaleAndBias(const Call& call, Row bias, int64_t count, T* values) {
   }
 }
 
-struct Tiles {
-  explicit Tiles(const Products& products)
-      : rows(products.MatrixOf(kY).rows, kTileRows),
-        columns(products.MatrixOf(kY).columns, kTileColumns),
-        depth(products.MatrixOf(kA).columns) {}
+template <typename T>
+class Multiplier {
+ public:
+  explicit Multiplier(const Call& call)
+      : call_(call),
+        products_(call),
+        depth_(products_.MatrixOf(kA).columns),
+        converts_a_(call.operands[kA].dtype != math::kDTypeOf<T>),
+        sums_in_y_(products_.MatrixOf(kY).HasRowsOf<T>() &&
+                   !math::BiasMayBeResult(call)),
+        grid_{{products_.MatrixOf(kY).rows,
+               sums_in_y_ && !converts_a_ ? kTallTileRows : kTileRows},
+              {products_.MatrixOf(kY).columns, kTileColumns}} {}
 
   ScratchSizes Scratch() const {
-    const int64_t panel = std::min(depth, kTileDepth);
-    return {.left = rows.largest() * panel,
-            .right = panel * columns.largest(),
-            .result = rows.largest() * columns.largest()};
+    const int64_t panel = std::min(depth_, kTileDepth);
+    const int64_t rows = grid_.rows.largest();
+    return {.left = converts_a_ ? rows * panel : 0,
+            .right = PanelElements(panel, grid_.columns.largest()),
+            .result = sums_in_y_ ? 0 : rows * grid_.columns.largest()};
   }
 
-  Tiling rows;
-  Tiling columns;
-  int64_t depth;
-};
+  void MultiplyAll(Context& context) {
+    const ScratchSizes scratch = Scratch();
+    grid_.ShareAmong(context.threads(), products_.batch().count);
+    ForEachTile<T>(
+        context, scratch, products_.batch().count * grid_.count(),
+        ProductCost(grid_.rows.largest(), grid_.columns.largest(), depth_),
+        [&](int64_t tile, TileWorker<T>& worker) {
+          MultiplyTile(tile, worker);
+        });
+  }
 
-template <typename T>
-Status MatmulIn(const Call& call, Context& context) {
-  const Products products(call);
-  const Tiles tiles(products);
-  const auto multiply = [&](int64_t tile, TileWorker<T>& worker) {
-    const int64_t i = TakeDigit(tile, tiles.rows.count());
-    const int64_t j = TakeDigit(tile, tiles.columns.count());
-    const Offsets<kCount> at = products.batch().At(tile);
-    const int64_t top = tiles.rows.begin(i);
-    const int64_t height = tiles.rows.size(i);
-    const int64_t left = tiles.columns.begin(j);
-    const int64_t width = tiles.columns.size(j);
-    worker.Multiply(
-        products.MatrixOf(kA, at).Block(top, height, 0, tiles.depth),
-        products.MatrixOf(kB, at).Block(0, tiles.depth, left, width), false,
-        worker.result());
-    const Matrix y = products.MatrixOf(kY, at);
+ private:
+  void MultiplyTile(int64_t tile, TileWorker<T>& worker) const {
+    const int64_t i = TakeDigit(tile, grid_.rows.count());
+    const int64_t j = TakeDigit(tile, grid_.columns.count());
+    const Offsets<kCount> at = products_.batch().At(tile);
+    const int64_t top = grid_.rows.begin(i);
+    const int64_t height = grid_.rows.size(i);
+    const int64_t left = grid_.columns.begin(j);
+    const int64_t width = grid_.columns.size(j);
+    const Matrix y = products_.MatrixOf(kY, at).Block(top, height, left, width);
+    const Matrix sums =
+        sums_in_y_ ? y : Matrix::Dense(worker.result(), height, width);
+    worker.Multiply(products_.MatrixOf(kA, at).Block(top, height, 0, depth_),
+                    products_.MatrixOf(kB, at).Block(0, depth_, left, width),
+                    false, sums);
     const Matrix bias =
-        math::HasBias(call) ? products.MatrixOf(kBias, at) : Matrix{};
+        math::HasBias(call_) ? products_.MatrixOf(kBias, at) : Matrix{};
     for (int64_t row = 0; row < height; ++row) {
-      T* values = worker.result() + row * width;
-      ScaleAndBias(call, bias.RowAt(top + row, left), width, values);
-      Store(values, width, y.RowAt(top + row, left));
+      T* values = reinterpret_cast<T*>(sums.RowAt(row).data);
+      ScaleAndBias(call_, bias.RowAt(top + row, left), width, values);
+      if (!sums_in_y_) Store(values, width, y.RowAt(row));
     }
-  };
-  return ForEachTile<T>(
-      context, tiles.Scratch(),
-      products.batch().count * tiles.rows.count() * tiles.columns.count(),
-      ProductCost(tiles.rows.largest(), tiles.columns.largest(), tiles.depth),
-      multiply);
-}
+  }
 
-// y = beta * bias, in f32.
-void StartFromBias(const Call& call, Context& context) {
-  const TensorRef& bias = call.operands[kBias];
-  const TensorRef& y = call.operands[kY];
-  const auto beta = static_cast<float>(call.attributes->beta());
-  if (bias.data == y.data && bias.dtype == y.dtype && beta == 1) return;
-  const auto space = MemoryOrderSpace<2>({&y, &bias});
-  ParallelForEachRun(context, space, [&](const Run<2>& run) {
-    alignas(64) float block[kBlock];
-    Load(run.In(bias, 1), run.count, block);
-    if (beta != 1) Scale(block, run.count, beta);
-    Store(block, run.count, run.In(y, 0));
-  });
-}
+  const Call& call_;
+  Products products_;
+  int64_t depth_;
+  bool converts_a_;
+  bool sums_in_y_;
+  Grid grid_;
+};
 
 }  // namespace
 
 int64_t MatmulScratchBytes(const Call& call) {
   return math::VisitProductType(call, [&](auto zero) {
-    return TileWorker<decltype(zero)>::Bytes(Tiles(Products(call)).Scratch());
+    using T = decltype(zero);
+    return TileWorker<T>::Bytes(Multiplier<T>(call).Scratch());
   });
 }
 
 Status Matmul(const Call& call, Context& context) {
-  return math::VisitProductType(
-      call, [&](auto zero) { return MatmulIn<decltype(zero)>(call, context); });
-}
-
-std::optional<LibraryMatmul::Shape> LibraryShapeOf(const Call& call) {
-  // Below this, generating code at load costs more than it saves.
-  constexpr double kLeastCost = 1 << 15;
-  constexpr int64_t kLeastRows = 16;
-  const Products products(call);
-  const Matrix a = products.MatrixOf(kA);
-  const Matrix b = products.MatrixOf(kB);
-  const Matrix y = products.MatrixOf(kY);
-  // With few rows or a row-major b, oneDNN 2.6's primitive takes up to twice as
-  // long as its GEMM does on tiles.
-  if (y.rows < kLeastRows || !b.Transposed().IsRowMajor()) return std::nullopt;
-  if (products.batch().count != 1 || a.columns == 0 || !y.IsRowMajor() ||
-      ProductCost(y.rows, y.columns, a.columns) < kLeastCost) {
-    return std::nullopt;
-  }
-  LibraryMatmul::Shape shape{y.rows, y.columns, a.columns};
-  if (math::BiasMayBeResult(call)) {
-    // The primitive does not scale its product. Tiles do.
-    if (call.attributes->alpha() != 1) return std::nullopt;
-    shape.back() = 1;
-  }
-  size_t next = 3;
-  for (const Matrix& m : {a, b, y}) {
-    const bool by_rows = m.IsRowMajor();
-    if (m.dtype != DType::kF32 || !(by_rows || m.Transposed().IsRowMajor())) {
-      return std::nullopt;
-    }
-    shape[next++] = by_rows ? m.pitch() : 1;
-    shape[next++] = by_rows ? 1 : m.Transposed().pitch();
-  }
-  return shape;
-}
-
-Status Matmul(const Call& call, const LibraryMatmul& library,
-              Context& context) {
-  const auto o = call.operands;
-  // Whether or not it is this time, so that addresses change no rounding.
-  const bool accumulates = math::BiasMayBeResult(call);
-  if (accumulates) StartFromBias(call, context);
-  MEMPLAN_TRY(library.Multiply(o[kA].data, o[kB].data, o[kY].data, context));
-  if (accumulates || (!math::HasBias(call) && call.attributes->alpha() == 1))
-    return {};
-  // y's rows are arrays, but a single column of them need not be.
-  const auto space = MemoryOrderSpace<2>({&o[kY], &o[kBias]});
-  ParallelForEachRun(context, space, [&](const Run<2>& run) {
-    alignas(64) float block[kBlock];
-    const Row row = run.In(o[kY], 0);
-    float* values = Staging(row, block);
-    if (values == block) Load(row, run.count, block);
-    ScaleAndBias(call, run.In(o[kBias], 1), run.count, values);
-    Store(values, run.count, row);
+  math::VisitProductType(call, [&](auto zero) {
+    Multiplier<decltype(zero)>(call).MultiplyAll(context);
   });
   return {};
 }

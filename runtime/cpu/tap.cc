@@ -10,11 +10,19 @@ namespace {
 
 // A Step of zero stands for the steps given, and the others for an input step
 // known to the compiler, with neighbouring positions.
-template <int Step, typename Stored, typename T, typename Stretch>
-MEMPLAN_VECTORISED void AddStretches(std::span<const Stretch> stretches,
-                                     int64_t position_step, int64_t offset_step,
-                                     const int32_t* keep, const Stored* plane,
-                                     T weight, T* sums) {
+template <bool Adds, int Step, typename Stored, typename T, typename Stretch>
+MEMPLAN_VECTORISED void ReadStretches(std::span<const Stretch> stretches,
+                                      int64_t position_step,
+                                      int64_t offset_step, const int32_t* keep,
+                                      const Stored* plane, T weight, T* sums) {
+  const auto take = [weight](T& to, Stored from, bool kept) {
+    if constexpr (Adds) {
+      const T product = weight * math::Cast<T>(from);
+      to += kept ? product : 0;
+    } else {
+      to = kept ? math::Cast<T>(from) : 0;
+    }
+  };
   for (const Stretch& stretch : stretches) {
     const Stored* x = plane + stretch.offset;
     T* y = sums + stretch.position;
@@ -22,16 +30,13 @@ MEMPLAN_VECTORISED void AddStretches(std::span<const Stretch> stretches,
     if constexpr (Step == 1) {
       const int32_t* kept = keep + stretch.position;
 #pragma omp simd
-      for (int64_t i = 0; i < count; ++i) {
-        const T product = weight * math::Cast<T>(x[i]);
-        y[i] += kept[i] != 0 ? product : 0;
-      }
+      for (int64_t i = 0; i < count; ++i) take(y[i], x[i], kept[i] != 0);
     } else if constexpr (Step == 2) {
 #pragma omp simd
-      for (int64_t i = 0; i < count; ++i) y[i] += weight * x[2 * i];
+      for (int64_t i = 0; i < count; ++i) take(y[i], x[2 * i], true);
     } else {
       for (int64_t i = 0; i < count; ++i) {
-        y[i * position_step] += weight * math::Cast<T>(x[i * offset_step]);
+        take(y[i * position_step], x[i * offset_step], true);
       }
     }
   }
@@ -87,25 +92,37 @@ void Tap::Add(Stretch stretch, bool may_merge) {
   stretches_[stretch_count_++] = stretch;
 }
 
-template <typename T>
-void Tap::Accumulate(Row plane, T weight, T* sums) const {
+template <bool Adds, typename T>
+void Tap::Apply(Row plane, T weight, T* sums) const {
   const auto stretches = std::span(stretches_).first(stretch_count_);
   math::VisitFloat(plane.dtype, [&](auto zero) {
     using Stored = decltype(zero);
-    auto add = AddStretches<0, Stored, T, Stretch>;
+    auto read = ReadStretches<Adds, 0, Stored, T, Stretch>;
     if (position_step_ == 1 && offset_step_ == 1) {
-      add = AddStretches<1, Stored, T, Stretch>;
+      read = ReadStretches<Adds, 1, Stored, T, Stretch>;
     }
     if constexpr (std::is_same_v<Stored, T>) {
       if (position_step_ == 1 && offset_step_ == 2) {
-        add = AddStretches<2, Stored, T, Stretch>;
+        read = ReadStretches<Adds, 2, Stored, T, Stretch>;
       }
     }
-    add(stretches, position_step_, offset_step_, keep_.data(),
-        reinterpret_cast<const Stored*>(plane.data), weight, sums);
+    read(stretches, position_step_, offset_step_, keep_.data(),
+         reinterpret_cast<const Stored*>(plane.data), weight, sums);
   });
 }
 
+template <typename T>
+void Tap::Accumulate(Row plane, T weight, T* sums) const {
+  Apply<true>(plane, weight, sums);
+}
+
+template <typename T>
+void Tap::Gather(Row plane, T* values) const {
+  Apply<false, T>(plane, 1, values);
+}
+
+template void Tap::Gather(Row, float*) const;
+template void Tap::Gather(Row, double*) const;
 template void Tap::Accumulate(Row, float, float*) const;
 template void Tap::Accumulate(Row, double, double*) const;
 

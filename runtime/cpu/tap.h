@@ -28,6 +28,10 @@ class Tap {
   template <typename T>
   void Accumulate(Row plane, T weight, T* sums) const;
 
+  // values[p] = the same, unweighted. Those that read padding must be zero.
+  template <typename T>
+  void Gather(Row plane, T* values) const;
+
  private:
   // Evenly spaced positions that read evenly spaced inputs.
   struct Stretch {
@@ -37,6 +41,8 @@ class Tap {
   };
 
   void Add(Stretch stretch, bool may_merge);
+  template <bool Adds, typename T>
+  void Apply(Row plane, T weight, T* sums) const;
 
   int64_t position_step_;
   int64_t offset_step_;

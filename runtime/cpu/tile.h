@@ -1,14 +1,14 @@
 // Products of small matrices on one thread: the building block of matmul,
-// convolution and attention. Tiles bound the workspace, and let oneDNN's f32
-// GEMM serve types and strides that it lacks or is slow on.
+// convolution and attention. Tiles bound the workspace, and let one f32 kernel
+// serve every type and stride.
 #pragma once
 
 #include <algorithm>
-#include <atomic>
 #include <cstddef>
 #include <cstdint>
 
 #include "runtime/cpu/context.h"
+#include "runtime/cpu/gemm.h"
 #include "runtime/cpu/row.h"
 #include "runtime/cpu/walk.h"
 
@@ -18,6 +18,9 @@ namespace memplan::cpu {
 inline constexpr int64_t kTileRows = 128;
 inline constexpr int64_t kTileColumns = 256;
 inline constexpr int64_t kTileDepth = 256;
+// For a tile that needs no scratch memory for each of its rows. Its right
+// operand is then packed less often.
+inline constexpr int64_t kTallTileRows = 512;
 
 // An extent cut into nearly equal tiles.
 class Tiling {
@@ -25,11 +28,12 @@ class Tiling {
   Tiling(int64_t extent, int64_t most) : extent_(extent) {
     constexpr int64_t kVector = 16;
     if (extent == 0) return;
-    count_ = math::CeilDiv(extent, most);
-    size_ = std::min(
-        {RoundUp(math::CeilDiv(extent, count_), kVector), most, extent});
+    const int64_t even = math::CeilDiv(extent, math::CeilDiv(extent, most));
+    size_ = std::min({RoundUp(even, kVector), most, extent});
+    count_ = math::CeilDiv(extent, size_);
   }
 
+  int64_t extent() const { return extent_; }
   int64_t count() const { return count_; }
   int64_t largest() const { return size_; }
   int64_t begin(int64_t tile) const { return tile * size_; }
@@ -41,6 +45,18 @@ class Tiling {
   int64_t extent_;
   int64_t count_ = 0;
   int64_t size_ = 0;
+};
+
+// The tiles of a product's result.
+struct Grid {
+  // Splits them further, if that gives each thread the same work on `copies`
+  // such results. None grows.
+  void ShareAmong(int threads, int64_t copies);
+
+  int64_t count() const { return rows.count() * columns.count(); }
+
+  Tiling rows;
+  Tiling columns;
 };
 
 struct Matrix {
@@ -84,20 +100,17 @@ struct Matrix {
     return {data, dtype, columns, rows, column_stride, row_stride};
   }
 
-  // Whether each row is an array and follows the last, as BLAS requires.
-  bool IsRowMajor() const {
-    return (columns == 1 || column_stride == 1) &&
-           (rows == 1 || row_stride >= columns);
+  // Whether each row is an array of T.
+  template <typename T>
+  bool HasRowsOf() const {
+    return dtype == math::kDTypeOf<T> && (columns == 1 || column_stride == 1);
   }
-
-  // BLAS's leading dimension, if so.
-  int64_t pitch() const { return rows == 1 ? columns : row_stride; }
 };
 
 // Elements of each part of a thread's scratch memory.
 struct ScratchSizes {
   int64_t left = 0;
-  int64_t right = 0;
+  int64_t right = 0;  // As PanelElements gives it.
   int64_t result = 0;
   int64_t extra = 0;
 };
@@ -114,46 +127,51 @@ class TileWorker {
   }
 
   TileWorker(Context& context, const ScratchSizes& sizes, int thread)
-      : context_(context),
-        left_(reinterpret_cast<T*>(context.workspace().data() +
+      : left_(reinterpret_cast<T*>(context.workspace().data() +
                                    thread * Bytes(sizes))),
         right_(left_ + Padded(sizes.left)),
         result_(right_ + Padded(sizes.right)),
         extra_(result_ + Padded(sizes.result)) {}
 
   T* left() const { return left_; }
-  T* right() const { return right_; }
   T* result() const { return result_; }
   T* extra() const { return extra_; }
-  bool failed() const { return failed_; }
 
-  // c = a @ b, or c += a @ b, where c is dense. An operand that GEMM cannot
-  // read as it is goes through left() or right(), kTileDepth at a time.
-  void Multiply(const Matrix& a, const Matrix& b, bool accumulate, T* c);
+  // c = a @ b, or c += a @ b, where c HasRowsOf T. b goes through the right
+  // part of the scratch memory, and a through the left unless it is of type T,
+  // kTileDepth at a time.
+  void Multiply(const Matrix& a, const Matrix& b, bool accumulate,
+                const Matrix& c);
+  // The same for a dense c.
+  void Multiply(const Matrix& a, const Matrix& b, bool accumulate, T* c) {
+    Multiply(a, b, accumulate, Matrix::Dense(c, a.rows, b.columns));
+  }
+
+  // The same for a b of at most kTileDepth rows, which the caller makes one by
+  // one.
+  void SetRightRow(const T* values, int64_t row, int64_t depth, int64_t width);
+  void MultiplyByRight(const Matrix& a, bool accumulate, const Matrix& c,
+                       const Upcoming& upcoming = {});
 
  private:
   static int64_t Padded(int64_t elements) { return RoundUp(elements, 16); }
 
-  Context& context_;
+  void SetRight(const Matrix& b);
+
   T* left_;
   T* right_;
   T* result_;
   T* extra_;
-  bool failed_ = false;
 };
 
 // Calls visit(tile, worker) for each of `count` tiles, in parallel.
 template <typename T, typename Visitor>
-Status ForEachTile(Context& context, const ScratchSizes& sizes, int64_t count,
-                   double cost, const Visitor& visit) {
-  std::atomic<bool> failed = false;
+void ForEachTile(Context& context, const ScratchSizes& sizes, int64_t count,
+                 double cost, const Visitor& visit) {
   context.ParallelFor(count, cost, [&](int64_t begin, int64_t end, int thread) {
     TileWorker<T> worker(context, sizes, thread);
     for (int64_t tile = begin; tile < end; ++tile) visit(tile, worker);
-    if (worker.failed()) failed = true;
   });
-  if (failed) return {Code::kBackendFailed, "oneDNN failed to multiply a tile"};
-  return {};
 }
 
 // A tile's cost for ParallelFor. GEMM does several multiplications in the time

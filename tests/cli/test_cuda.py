@@ -139,5 +139,5 @@ class AbsenceTest(CommandTest):
         done = subprocess.run(
             arguments, capture_output=True, text=True, env=traced, check=True
         )
-        self.assertIn("file=libdnnl", done.stderr)
+        self.assertIn("file=libzip", done.stderr)
         self.assertNotRegex(done.stderr, "file=.*(libcu|memplan_cuda)")

@@ -60,7 +60,7 @@ Status RunStep(const Node& step, const std::vector<std::byte*>& bases) {
                            .attributes = flatbuffers::GetRoot<fb::Attributes>(
                                packed.GetBufferPointer()),
                            .operands = operands};
-  const std::unique_ptr<Backend> backend = MakeCpuBackend();
+  const std::unique_ptr<Backend> backend = MakeCpuBackend(1);
   MEMPLAN_TRY(backend->Reserve({.steps = 1}));
   MEMPLAN_TRY(backend->Prepare(call));
   const auto size = static_cast<size_t>(backend->workspace_bytes());

@@ -2,56 +2,23 @@
 
 #include <gtest/gtest.h>
 
-#include <atomic>
-#include <cstdlib>
-
+#include "profiler/measure/heap_counter.h"
 #include "runtime/cpu/context.h"
 #include "tests/runtime/cpu/layers.h"
-
-namespace {
-
-std::atomic<const memplan::Backend*> watched = nullptr;
-std::atomic<int> own_allocations = 0;
-
-}  // namespace
-
-// Sanitizers bring their own malloc.
-#if defined(__GLIBC__) && !defined(__SANITIZE_ADDRESS__) && \
-    !defined(__SANITIZE_THREAD__)
-extern "C" void* __libc_malloc(size_t bytes);
-
-extern "C" void* malloc(size_t bytes) noexcept {
-  const memplan::Backend* backend = watched;
-  if (backend != nullptr && !backend->in_library()) ++own_allocations;
-  return __libc_malloc(bytes);
-}
-#endif
 
 namespace memplan::layers {
 namespace {
 
-template <typename Action>
-int OwnAllocationsDuring(const Backend& backend, const Action& action) {
-  own_allocations = 0;
-  watched = &backend;
-  action();
-  watched = nullptr;
-  return own_allocations;
-}
-
-TEST(CpuMemoryTest, OnlyLibrariesAllocateAfterLoad) {
-  const auto allocate = [] { std::free(std::malloc(1)); };
-  if (OwnAllocationsDuring(*MakeCpuBackend(), allocate) == 0) {
-    GTEST_SKIP() << "malloc cannot be watched in this build";
-  }
+TEST(CpuMemoryTest, NothingAllocatesAfterLoad) {
+  if (!malloc_is_watched) GTEST_SKIP() << "this build cannot watch malloc";
   for (const Layer& layer : ModelLayers()) {
     Loaded loaded(layer);
     ASSERT_TRUE(loaded.Allocate());
     bool ok = false;
-    EXPECT_EQ(
-        OwnAllocationsDuring(loaded.backend(), [&] { ok = loaded.Launch(); }),
-        0)
-        << layer.name;
+    const auto counts = CountAllocations(
+        CountedThreads::kAll, [] { return false; },
+        [&] { ok = loaded.Launch(); });
+    EXPECT_EQ(counts.value_or(HeapCounts{1}).own_allocations, 0) << layer.name;
     EXPECT_TRUE(ok) << layer.name;
   }
 }
@@ -61,12 +28,11 @@ TEST(CpuMemoryTest, WorkspaceStaysSmallForHugeTensors) {
   const int64_t tiles = int64_t{cpu::Context(0).threads()} * 640 * 1024;
   for (const Layer& layer :
        {Linear("linear", kHuge, kHuge, kHuge, DType::kBF16),
+        Linear("linear f32", kHuge, kHuge, kHuge),
         Conv("conv", 2048, 2048, 2048, 3, 1),
         CausalAttention("attention", 32 * kHuge)}) {
     EXPECT_LE(Loaded(layer).backend().workspace_bytes(), tiles) << layer.name;
   }
-  EXPECT_LE(Loaded(Linear("", kHuge, kHuge, kHuge)).backend().workspace_bytes(),
-            std::max<int64_t>(tiles, 8 << 20));
 }
 
 }  // namespace
