@@ -4,7 +4,6 @@
 #include "cli/commands.h"
 #include "cli/output_files.h"
 #include "cli/reporting.h"
-#include "cli/search_watch.h"
 #include "planner/driver/host.h"
 #include "schema/error.h"
 
@@ -42,8 +41,7 @@ void JudgeExcess(const Applied& applied, const Summary& summary,
 
 llvm::Error ApplyCommand(const Flags& flags, Report& report) {
   MEMPLAN_ASSIGN_OR_RETURN(PlanOptions options, ParsePlanOptions(flags));
-  SearchWatch watch;
-  options.observer = &watch;
+  options.observer = flags.caller.observer;
   MEMPLAN_ASSIGN_OR_RETURN(const InputFile file,
                            InputFile::Open(flags.files[0]));
   MEMPLAN_ASSIGN_OR_RETURN(const InputFile::Kind kind, file.Classify());

@@ -12,8 +12,21 @@
 
 namespace memplan {
 
+class SearchObserver;
+
+// What differs between the program and the planner's library.
+struct Caller {
+  SearchObserver* observer = nullptr;
+  bool colour = false;
+  // Running a plan takes over a process: its cores, its signals and MPI.
+  bool may_run_plans = false;
+  // For remarks on the arguments.
+  llvm::raw_ostream* remarks = &llvm::nulls();
+};
+
 // Flags as typed. Commands resolve them, so that their errors are ours.
 struct Flags {
+  Caller caller;
   // The positional arguments.
   std::vector<std::string> files;
 

@@ -1,11 +1,9 @@
-// The command line's grammar, and how a report becomes output and a status.
+#include "cli/grammar.h"
 
 #include <CLI/App.hpp>
 #include <CLI/Config.hpp>
 #include <CLI/Formatter.hpp>
 #include <algorithm>
-#include <csignal>
-#include <new>
 #include <sstream>
 #include <utility>
 
@@ -16,7 +14,6 @@
 #include "cli/usage.h"
 #include "llvm/ADT/StringExtras.h"
 #include "planner/import/hf/recipe.h"
-#include "profiler/report/json.h"
 #include "profiler/verify/names.h"
 #include "runtime/loader/loader.h"
 #include "schema/error.h"
@@ -24,13 +21,11 @@
 namespace memplan {
 namespace {
 
-enum ExitStatus { kYes = 0, kNo = 1, kBadInput = 2, kEnvironment = 3 };
-
 using Command = llvm::Error (*)(const Flags&, Report&);
 
 class Grammar {
  public:
-  Grammar() {
+  explicit Grammar(const Caller& caller) : flags_{.caller = caller} {
     app_.set_version_flag(
         "--version",
         Format("memplan {0}\nbackends: {1}\ntransports: {2}", MEMPLAN_VERSION,
@@ -54,6 +49,8 @@ class Grammar {
     AddApply();
     AddCheck();
     AddFit();
+    AddPage("inspect");
+    if (!caller.may_run_plans) return;
     AddExecution(
         Add("run", "Execute a plan inside its arena", RunCommand,
             "run model.mplan --weights model.safetensors --input x.npy \\\n"
@@ -62,16 +59,14 @@ class Grammar {
     AddProfile();
     AddGenerate();
     AddTrain();
-    for (const char* command : {"inspect", "profile"}) {
-      AddText(*app_.get_subcommand(command), "--html", "FILE", flags_.html,
-              "Write a page to explore in a browser, offline");
-    }
+    AddPage("profile");
   }
 
   // Returns early with help or the version in the report.
-  llvm::Error Execute(int argc, char** argv, Report& report) {
+  llvm::Error Execute(std::span<const std::string> arguments, Report& report) {
     try {
-      app_.parse(argc, argv);
+      app_.parse(
+          std::vector<std::string>(arguments.rbegin(), arguments.rend()));
     } catch (const CLI::Success& request) {
       std::ostringstream text;
       app_.exit(request, text);
@@ -86,7 +81,7 @@ class Grammar {
                       ListCommands(Words()));
     }
     for (const std::string& note : notes_) {
-      llvm::errs() << "memplan: note: " << Printable(note) << '\n';
+      *flags_.caller.remarks << "memplan: note: " << Printable(note) << '\n';
     }
     return command_(flags_, report);
   }
@@ -237,6 +232,11 @@ class Grammar {
               "Default host for .tflite and .pte");
     sub.add_flag("--in-place", flags_.in_place,
                  "Let a host's reference kernels overwrite inputs");
+  }
+
+  void AddPage(const char* command) {
+    AddText(*app_.get_subcommand(command), "--html", "FILE", flags_.html,
+            "Write a page to explore in a browser, offline");
   }
 
   void AddPlan() {
@@ -436,68 +436,11 @@ class Grammar {
   std::vector<std::string> notes_;
 };
 
-llvm::Error Execute(int argc, char** argv, Report& report) {
-  try {
-    return Grammar().Execute(argc, argv, report);
-  } catch (const std::bad_alloc&) {
-    return EnvironmentFailure("out of memory");
-  }
-}
-
-void PrintJson(Report report, ExitStatus status) {
-  constexpr const char* kStatuses[] = {"ok", "no", "bad_input",
-                                       "environment_failure"};
-  llvm::json::Object& object = report.json;
-  object["schema_version"] = kJsonSchemaVersion;
-  object["status"] = kStatuses[status];
-  object["options"] = std::move(report.options);
-  if (status != kYes) object["error"] = llvm::join(report.objections, "\n");
-  llvm::outs() << llvm::formatv("{0:2}\n",
-                                llvm::json::Value(std::move(object)));
-}
-
-int Main(int argc, char** argv) {
-  // Exceeding a file size limit is then an error that we can report.
-  std::signal(SIGXFSZ, SIG_IGN);
-  Report report;
-  llvm::Error error = Execute(argc, argv, report);
-  ExitStatus status = report.objections.empty() ? kYes : kNo;
-  llvm::handleAllErrors(std::move(error), [&](const llvm::ErrorInfoBase& info) {
-    status = info.convertToErrorCode() == std::errc::io_error ? kEnvironment
-                                                              : kBadInput;
-    report = {.options = std::move(report.options),
-              .objections = {info.message()},
-              .only_errors = report.only_errors};
-  });
-  for (std::string& objection : report.objections)
-    objection = Printable(objection);
-  const std::vector<std::string> objections = report.objections;
-
-  // From the raw arguments, so that it holds when they do not parse.
-  const bool json = std::any_of(
-      argv + 1, argv + argc,
-      [](std::string_view argument) { return argument == "--json"; });
-  const bool prints = !report.only_errors;
-  if (prints && json) {
-    PrintJson(std::move(report), status);
-  } else if (prints) {
-    llvm::outs() << report.text;
-  }
-  llvm::outs().flush();
-  for (const std::string& objection : objections) {
-    llvm::errs() << "memplan: " << objection << '\n';
-  }
-  if (const std::error_code code = llvm::outs().error()) {
-    llvm::outs().clear_error();
-    llvm::errs() << "memplan: cannot write the report: " << code.message()
-                 << '\n';
-    return kEnvironment;
-  }
-  return status;
-}
-
 }  // namespace
-}  // namespace memplan
 
-// NOLINTNEXTLINE(bugprone-exception-escape): anything else thrown is a bug.
-int main(int argc, char** argv) { return memplan::Main(argc, argv); }
+llvm::Error ParseAndExecute(std::span<const std::string> arguments,
+                            const Caller& caller, Report& report) {
+  return Grammar(caller).Execute(arguments, report);
+}
+
+}  // namespace memplan

@@ -4,8 +4,6 @@
 #include "cli/commands.h"
 #include "cli/page_file.h"
 #include "cli/reporting.h"
-#include "cli/search_watch.h"
-#include "cli/terminal.h"
 #include "profiler/report/columns.h"
 #include "profiler/report/inspection_text.h"
 #include "profiler/report/json.h"
@@ -29,7 +27,7 @@ llvm::Error Inspect(const Flags& flags, const std::vector<std::string>& sources,
   ReportNotes(notes, report);
   const std::string notes_text = std::exchange(report.text, "");
   llvm::raw_string_ostream text(report.text);
-  PrintInspection(plan, summary, inspection, WantsColour(), text);
+  PrintInspection(plan, summary, inspection, flags.caller.colour, text);
   text << WrapLines(notes_text);
   OutputFiles files(sources);
   MEMPLAN_RETURN_IF_ERROR(StagePage(
@@ -41,8 +39,7 @@ llvm::Error Inspect(const Flags& flags, const std::vector<std::string>& sources,
 
 llvm::Error InspectCommand(const Flags& flags, Report& report) {
   MEMPLAN_ASSIGN_OR_RETURN(PlanOptions options, ParsePlanOptions(flags));
-  SearchWatch watch;
-  options.observer = &watch;
+  options.observer = flags.caller.observer;
   options.estimate_smallest = true;
   MEMPLAN_ASSIGN_OR_RETURN(const auto inputs, OpenAll(flags.files));
   MEMPLAN_ASSIGN_OR_RETURN(const InputFile::Kind kind, inputs[0].Classify());

@@ -33,7 +33,7 @@ llvm::Error Fill(llvm::raw_fd_ostream& out, const std::string& path,
 // a part behind. File systems such as NFS cannot do that, and name it at once.
 llvm::Error WriteNew(const std::string& name, const std::string& shown,
                      fs::perms permissions, OutputFiles::Writer writer) {
-  const auto failure = [&] {
+  const auto last_error = [&] {
     return CannotWrite(shown, {errno, std::generic_category()});
   };
   constexpr int kFlags = O_WRONLY | O_CLOEXEC;
@@ -44,7 +44,7 @@ llvm::Error WriteNew(const std::string& name, const std::string& shown,
   const bool unnamed = descriptor >= 0;
   if (!unnamed)
     descriptor = open(name.c_str(), kFlags | O_CREAT | O_EXCL, 0666);
-  if (descriptor < 0) return failure();
+  if (descriptor < 0) return last_error();
 
   llvm::raw_fd_ostream out(descriptor, /*shouldClose=*/true);
   if (permissions != fs::perms_not_known) {
@@ -56,11 +56,11 @@ llvm::Error WriteNew(const std::string& name, const std::string& shown,
     }
   }
   MEMPLAN_RETURN_IF_ERROR(Fill(out, shown, writer));
-  if (fsync(descriptor) != 0) return failure();
+  if (fsync(descriptor) != 0) return last_error();
   const std::string handle = Format("/proc/self/fd/{0}", descriptor);
   if (unnamed && linkat(AT_FDCWD, handle.c_str(), AT_FDCWD, name.c_str(),
                         AT_SYMLINK_FOLLOW) != 0) {
-    return failure();
+    return last_error();
   }
   return llvm::Error::success();
 }

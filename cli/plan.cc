@@ -4,7 +4,6 @@
 #include "cli/commands.h"
 #include "cli/output_files.h"
 #include "cli/reporting.h"
-#include "cli/search_watch.h"
 #include "planner/import/list/buffer_list.h"
 #include "profiler/report/c_header.h"
 #include "profiler/report/columns.h"
@@ -60,8 +59,7 @@ llvm::Error WriteFiles(const Flags& flags, std::span<const InputFile> inputs,
 
 llvm::Error PlanCommand(const Flags& flags, Report& report) {
   MEMPLAN_ASSIGN_OR_RETURN(PlanOptions options, ParsePlanOptions(flags));
-  SearchWatch watch;
-  options.observer = &watch;
+  options.observer = flags.caller.observer;
   options.estimate_smallest = true;
   // The header's users run the model's own operators, with their own kernels.
   if (flags.header && options.smallest) {

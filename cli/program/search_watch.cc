@@ -1,4 +1,4 @@
-#include "cli/search_watch.h"
+#include "cli/program/search_watch.h"
 
 #include <sys/ioctl.h>
 #include <unistd.h>
@@ -9,7 +9,7 @@
 #include <string_view>
 #include <tuple>
 
-#include "cli/terminal.h"
+#include "cli/program/terminal.h"
 #include "llvm/Support/raw_ostream.h"
 #include "profiler/report/text.h"
 #include "schema/error.h"

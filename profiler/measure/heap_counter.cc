@@ -1,16 +1,6 @@
 #include "profiler/measure/heap_counter.h"
 
-#include <malloc.h>
-
 #include <atomic>
-#include <bit>
-#include <cerrno>
-#include <cstdlib>
-
-#include "llvm/Support/Compiler.h"
-
-#if defined(__GLIBC__) && !LLVM_ADDRESS_SANITIZER_BUILD && \
-    !LLVM_THREAD_SANITIZER_BUILD
 
 namespace memplan {
 namespace {
@@ -28,7 +18,9 @@ HeapTally process_tally;
 std::atomic<HeapTally*> of_all_threads;
 thread_local std::atomic<HeapTally*> of_this_thread;
 
-void Count(size_t bytes) {
+}  // namespace
+
+void NoteAllocation(size_t bytes) {
   HeapTally* tally = of_this_thread.load(std::memory_order_relaxed);
   if (tally == nullptr) tally = of_all_threads.load(std::memory_order_acquire);
   if (tally == nullptr) return;
@@ -40,11 +32,13 @@ void Count(size_t bytes) {
   }
 }
 
-}  // namespace
-
 std::optional<HeapCounts> CountAllocations(
     CountedThreads threads, llvm::function_ref<bool()> in_library,
     llvm::function_ref<void()> work) {
+  if (!malloc_is_watched) {
+    work();
+    return std::nullopt;
+  }
   HeapTally thread_tally{};
   const bool all = threads == CountedThreads::kAll;
   HeapTally& tally = all ? process_tally : thread_tally;
@@ -59,57 +53,3 @@ std::optional<HeapCounts> CountAllocations(
 }
 
 }  // namespace memplan
-
-extern "C" {
-
-void* __libc_malloc(size_t size);
-void* __libc_calloc(size_t count, size_t size);
-void* __libc_realloc(void* old, size_t size);
-void* __libc_memalign(size_t alignment, size_t size);
-
-void* malloc(size_t size) noexcept {
-  memplan::Count(size);
-  return __libc_malloc(size);
-}
-
-void* calloc(size_t count, size_t size) noexcept {
-  memplan::Count(count * size);
-  return __libc_calloc(count, size);
-}
-
-void* realloc(void* old, size_t size) noexcept {
-  memplan::Count(size);
-  return __libc_realloc(old, size);
-}
-
-void* memalign(size_t alignment, size_t size) noexcept {
-  memplan::Count(size);
-  return __libc_memalign(alignment, size);
-}
-
-void* aligned_alloc(size_t alignment, size_t size) noexcept {
-  return memalign(alignment, size);
-}
-
-int posix_memalign(void** result, size_t alignment, size_t size) noexcept {
-  if (alignment < sizeof(void*) || !std::has_single_bit(alignment)) {
-    return EINVAL;
-  }
-  void* memory = memalign(alignment, size);
-  if (memory == nullptr) return ENOMEM;
-  *result = memory;
-  return 0;
-}
-
-}  // extern "C"
-
-#else
-
-std::optional<memplan::HeapCounts> memplan::CountAllocations(
-    CountedThreads /*threads*/, llvm::function_ref<bool()> /*in_library*/,
-    llvm::function_ref<void()> work) {
-  work();
-  return std::nullopt;
-}
-
-#endif

@@ -18,10 +18,13 @@ struct HeapCounts {
 enum class CountedThreads : uint8_t { kAll, kCalling };
 
 // Runs `work` and counts the heap allocations meanwhile. `in_library` is asked
-// from inside malloc. Linking this interposes glibc's malloc; under a
-// sanitizer, which does so itself, nothing is counted.
+// from inside malloc. Nothing is counted unless malloc is watched.
 std::optional<HeapCounts> CountAllocations(
     CountedThreads threads, llvm::function_ref<bool()> in_library,
     llvm::function_ref<void()> work);
+
+// For interpose/malloc.cc.
+inline bool malloc_is_watched = false;
+void NoteAllocation(size_t bytes);
 
 }  // namespace memplan

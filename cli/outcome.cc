@@ -1,0 +1,58 @@
+#include "cli/outcome.h"
+
+#include <new>
+#include <utility>
+
+#include "cli/grammar.h"
+#include "llvm/ADT/StringExtras.h"
+#include "profiler/report/json.h"
+#include "profiler/verify/names.h"
+#include "schema/error.h"
+
+namespace memplan {
+namespace {
+
+llvm::Error ExecuteWithinMemory(std::span<const std::string> arguments,
+                                const Caller& caller, Report& report) {
+  try {
+    return ParseAndExecute(arguments, caller, report);
+  } catch (const std::bad_alloc&) {
+    return EnvironmentFailure("out of memory");
+  }
+}
+
+}  // namespace
+
+Outcome RunCommandLine(std::span<const std::string> arguments,
+                       const Caller& caller) {
+  Report report;
+  llvm::Error error = ExecuteWithinMemory(arguments, caller, report);
+  ExitStatus status = report.objections.empty() ? kYes : kNo;
+  llvm::handleAllErrors(std::move(error), [&](const llvm::ErrorInfoBase& info) {
+    status = info.convertToErrorCode() == std::errc::io_error ? kEnvironment
+                                                              : kBadInput;
+    report = {.options = std::move(report.options),
+              .objections = {info.message()},
+              .only_errors = report.only_errors};
+  });
+  for (std::string& objection : report.objections) {
+    objection = Printable(objection);
+  }
+  return {status, std::move(report)};
+}
+
+void PrintJson(Outcome& outcome, llvm::raw_ostream& out) {
+  constexpr const char* kStatuses[] = {"ok", "no", "bad_input",
+                                       "environment_failure"};
+  Report& report = outcome.report;
+  llvm::json::Object& object = report.json;
+  object["schema_version"] = kJsonSchemaVersion;
+  object["status"] = kStatuses[outcome.status];
+  object["options"] = std::move(report.options);
+  if (outcome.status != kYes) {
+    object["error"] = llvm::join(report.objections, "\n");
+  }
+  out << llvm::formatv("{0:2}\n", llvm::json::Value(std::move(object)));
+}
+
+}  // namespace memplan
