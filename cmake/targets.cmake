@@ -31,6 +31,17 @@ function(memplan_test name folder)
   gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES)
 endfunction()
 
+# Installs a library of the C API as memplan::NAME.
+function(memplan_publish target name)
+  target_include_directories(${target} PUBLIC
+    $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/runtime/include> $<INSTALL_INTERFACE:include>)
+  target_compile_definitions(${target} PRIVATE MEMPLAN_VERSION="${PROJECT_VERSION}")
+  set_target_properties(${target} PROPERTIES EXPORT_NAME ${name})
+  memplan_warnings(${target})
+  install(TARGETS ${target} EXPORT memplan DESTINATION lib COMPONENT libraries)
+  set_property(GLOBAL APPEND PROPERTY MEMPLAN_PUBLIC_LIBRARIES ${name})
+endfunction()
+
 # memplan_public_library(NAME SOURCES source... LINK dependency...) makes
 # libmemplan_NAME.so, which exports only the C API, and installs it as
 # memplan::NAME. It holds its own copy of the static libraries that it links.
@@ -41,15 +52,10 @@ function(memplan_public_library name)
   add_library(${target} SHARED ${arg_SOURCES})
   add_library(memplan::${name} ALIAS ${target})
   target_link_libraries(${target} PRIVATE ${arg_LINK})
-  target_include_directories(${target} PUBLIC
-    $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/runtime/include> $<INSTALL_INTERFACE:include>)
-  target_compile_definitions(${target} PRIVATE MEMPLAN_VERSION="${PROJECT_VERSION}")
   target_link_options(${target} PRIVATE LINKER:--version-script=${exports} LINKER:--gc-sections)
   # The C API only grows, so the SOVERSION stays.
   set_target_properties(${target} PROPERTIES
-    OUTPUT_NAME memplan_${name} EXPORT_NAME ${name} SOVERSION 0 LINK_DEPENDS ${exports}
+    OUTPUT_NAME memplan_${name} SOVERSION 0 LINK_DEPENDS ${exports}
     LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib INSTALL_RPATH $ORIGIN)
-  memplan_warnings(${target})
-  install(TARGETS ${target} EXPORT memplan DESTINATION lib COMPONENT libraries)
-  set_property(GLOBAL APPEND PROPERTY MEMPLAN_PUBLIC_LIBRARIES ${name})
+  memplan_publish(${target} ${name})
 endfunction()

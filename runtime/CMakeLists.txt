@@ -1,4 +1,5 @@
 memplan_library(memplan_core core memplan_schema)
+memplan_library(memplan_reference reference memplan_core)
 add_subdirectory(cpu)
 add_subdirectory(comm)
 

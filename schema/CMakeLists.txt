@@ -1,12 +1,6 @@
-set(generated ${PROJECT_BINARY_DIR}/generated)
-add_custom_command(
-  OUTPUT ${generated}/schema/plan_generated.h
-  COMMAND ${FLATC} --cpp --cpp-std c++17 --scoped-enums --gen-object-api
-          -o ${generated}/schema ${CMAKE_CURRENT_SOURCE_DIR}/plan.fbs
-  DEPENDS plan.fbs)
-
+include(../cmake/plan_schema.cmake)
 memplan_library(memplan_schema .)
-target_sources(memplan_schema PRIVATE ${generated}/schema/plan_generated.h)
+add_dependencies(memplan_schema memplan_plan_header)
 target_include_directories(memplan_schema SYSTEM PUBLIC
   ${generated} ${flatbuffers_INCLUDE_DIRS})
 

@@ -24,7 +24,7 @@ class WeightsStamp {
   std::string_view text() const { return {text_.data(), text_.size()}; }
 
   // The beginning, which does not depend on the contents.
-  std::string_view layout_text() const { return text().substr(0, kContentAt); }
+  std::string_view layout_text() const { return {text().data(), kContentAt}; }
 
  private:
   static constexpr std::string_view kPattern =

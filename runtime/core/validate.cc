@@ -33,9 +33,9 @@ class ProgramCheck {
     }
     uint32_t next_step = 0;
     for (const fb::EntryPoint* entry : *table_.entry_points()) {
-      MEMPLAN_TRY(Require(entry->steps()->begin() == next_step &&
-                              Fits(*entry->steps(), program_.steps.size()),
-                          "entry points do not divide the steps"));
+      MEMPLAN_REQUIRE(entry->steps()->begin() == next_step &&
+                          Fits(*entry->steps(), program_.steps.size()),
+                      "entry points do not divide the steps");
       next_step += entry->steps()->count();
       MEMPLAN_TRY(Ports(*entry));
       MEMPLAN_TRY(ValidateShardings(program_, *entry));
@@ -60,23 +60,22 @@ class ProgramCheck {
           AreAligned(a->literals(), a->window(), a->strides(), a->pads_before(),
                      a->pads_after(), a->dilations(), a->peers());
     }
-    MEMPLAN_TRY(Require(aligned, "a table is misaligned"));
-    MEMPLAN_TRY(Require(table_.streams() >= 1 &&
-                            table_.streams() <= kMaxStreams &&
-                            table_.events() <= program_.steps.size() &&
-                            program_.variables.size() <= kMaxVariables,
-                        "too many streams, events or variables"));
+    MEMPLAN_REQUIRE(aligned, "a table is misaligned");
+    MEMPLAN_REQUIRE(table_.streams() >= 1 && table_.streams() <= kMaxStreams &&
+                        table_.events() <= program_.steps.size() &&
+                        program_.variables.size() <= kMaxVariables,
+                    "too many streams, events or variables");
     for (const fb::Variable& variable : program_.variables) {
-      MEMPLAN_TRY(Require(
+      MEMPLAN_REQUIRE(
           variable.count() >= 1 && variable.kind() <= fb::VariableKind::MAX,
-          "a variable has no values"));
+          "a variable has no values");
     }
     if (const auto* roles = table_.roles()) {
-      MEMPLAN_TRY(Require(roles->size() == program_.buffers.size(),
-                          "a buffer has no role"));
+      MEMPLAN_REQUIRE(roles->size() == program_.buffers.size(),
+                      "a buffer has no role");
       for (uint32_t i = 0; i < roles->size(); ++i) {
-        MEMPLAN_TRY(Require(roles->GetEnum<fb::Role>(i) <= fb::Role::MAX,
-                            "a buffer's role is out of range"));
+        MEMPLAN_REQUIRE(roles->GetEnum<fb::Role>(i) <= fb::Role::MAX,
+                        "a buffer's role is out of range");
       }
     }
     return Require(
@@ -103,44 +102,44 @@ class ProgramCheck {
   Status Buffers() const {
     int64_t total = 0;
     for (const fb::Pool* pool : *table_.pools()) {
-      MEMPLAN_TRY(Require(Fits(total, pool->size(), kMaxBytes),
-                          "the arena's size is out of range"));
+      MEMPLAN_REQUIRE(Fits(total, pool->size(), kMaxBytes),
+                      "the arena's size is out of range");
       total += pool->size();
       const auto* tiers = plan_.options()->tiers();
-      MEMPLAN_TRY(Require(tiers == nullptr || tiers->size() == 0 ||
-                              pool->tier() < tiers->size(),
-                          "an arena's tier does not exist"));
+      MEMPLAN_REQUIRE(tiers == nullptr || tiers->size() == 0 ||
+                          pool->tier() < tiers->size(),
+                      "an arena's tier does not exist");
     }
     total = 0;
     for (const fb::Buffer& buffer : program_.buffers) {
       const std::optional<int64_t> room = RoomFor(buffer);
-      MEMPLAN_TRY(Require(room && Fits(buffer.offset(), buffer.size(), *room),
-                          "a buffer lies outside its region"));
+      MEMPLAN_REQUIRE(room && Fits(buffer.offset(), buffer.size(), *room),
+                      "a buffer lies outside its region");
       total += RoundUp(buffer.size(), plan_.alignment());
-      MEMPLAN_TRY(Require(IsSize(total), "the buffers' sizes overflow"));
+      MEMPLAN_REQUIRE(IsSize(total), "the buffers' sizes overflow");
     }
     for (const fb::InitialState& initial : AsSpan(table_.initial_state())) {
-      MEMPLAN_TRY(Require(
+      MEMPLAN_REQUIRE(
           IsIn(initial.buffer(), Space::kState) &&
               Fits(initial.offset(), program_.buffers[initial.buffer()].size(),
                    weights_room()),
-          "initial state lies outside the weights"));
+          "initial state lies outside the weights");
     }
     return {};
   }
 
   Status ListedBuffers() const {
     for (const fb::Span& span : AsSpan(table_.spans())) {
-      MEMPLAN_TRY(Require(
-          IsIn(span.buffer(), Space::kArena) && span.begin() < span.end() &&
-              span.low() >= 0 && span.low() < span.high() &&
-              span.high() <= program_.buffers[span.buffer()].size(),
-          "a span lies outside its buffer"));
+      MEMPLAN_REQUIRE(IsIn(span.buffer(), Space::kArena) &&
+                          span.begin() < span.end() && span.low() >= 0 &&
+                          span.low() < span.high() &&
+                          span.high() <= program_.buffers[span.buffer()].size(),
+                      "a span lies outside its buffer");
     }
     for (const fb::Constraint& constraint : AsSpan(table_.constraints())) {
-      MEMPLAN_TRY(Require(IsIn(constraint.buffer(), Space::kArena) &&
-                              constraint.alignment() >= 1,
-                          "a constraint is out of range"));
+      MEMPLAN_REQUIRE(IsIn(constraint.buffer(), Space::kArena) &&
+                          constraint.alignment() >= 1,
+                      "a constraint is out of range");
     }
     return Require(
         table_.spans()->size() == 0 || table_.entry_points()->size() == 0,
@@ -149,17 +148,17 @@ class ProgramCheck {
 
   Status Rewrites() const {
     constexpr const char* kMessage = "a rewrite is out of range";
-    MEMPLAN_TRY(Require(std::isfinite(table_.flops()) &&
-                            IsSize(table_.smallest_bytes().value_or(0)),
-                        kMessage));
+    MEMPLAN_REQUIRE(std::isfinite(table_.flops()) &&
+                        IsSize(table_.smallest_bytes().value_or(0)),
+                    kMessage);
     if (table_.rewrites() == nullptr) return {};
     for (const fb::Rewrite* rewrite : *table_.rewrites()) {
-      MEMPLAN_TRY(Require(rewrite->kind() <= fb::RewriteKind::MAX &&
+      MEMPLAN_REQUIRE(rewrite->kind() <= fb::RewriteKind::MAX &&
 
-                              std::isfinite(rewrite->added_flops()),
-                          kMessage));
+                          std::isfinite(rewrite->added_flops()),
+                      kMessage);
       for (const uint32_t site : *rewrite->sites()) {
-        MEMPLAN_TRY(Require(site < table_.origins()->size(), kMessage));
+        MEMPLAN_REQUIRE(site < table_.origins()->size(), kMessage);
       }
     }
     return {};
@@ -171,48 +170,48 @@ class ProgramCheck {
   }
 
   Status View(const fb::View& view) const {
-    MEMPLAN_TRY(Require(
+    MEMPLAN_REQUIRE(
         view.buffer() < program_.buffers.size() && view.dtype() <= DType::MAX &&
             view.rank() <= kMaxRank &&
             Fits({view.dims(), 2U * view.rank()}, program_.dims.size()) &&
             view.terms().count() <= kMaxVariables &&
             Fits(view.terms(), program_.terms.size()),
-        "a view is out of range"));
+        "a view is out of range");
     constexpr const char* kOutside = "a view lies outside its buffer";
     const auto dims = program_.dims.subspan(view.dims());
     std::optional<ByteRange> extent =
         CheckedExtent({view.dtype(), dims.first(view.rank()),
                        dims.subspan(view.rank(), view.rank()), view.offset()});
-    MEMPLAN_TRY(Require(extent.has_value(), kOutside));
+    MEMPLAN_REQUIRE(extent.has_value(), kOutside);
     const bool empty = extent->empty();
     const int64_t width = ElementBytes(view.dtype());
     for (const fb::Term& term :
          program_.terms.subspan(view.terms().begin(), view.terms().count())) {
       int64_t reach = 0;
-      MEMPLAN_TRY(
-          Require(term.variable() < program_.variables.size() &&
-                      !__builtin_mul_overflow(
-                          program_.variables[term.variable()].count() - 1,
-                          term.stride(), &reach) &&
-                      reach >= -kMaxBytes / width && reach <= kMaxBytes / width,
-                  kOutside));
+      MEMPLAN_REQUIRE(term.variable() < program_.variables.size() &&
+                          !__builtin_mul_overflow(
+                              program_.variables[term.variable()].count() - 1,
+                              term.stride(), &reach) &&
+                          reach >= -kMaxBytes / width &&
+                          reach <= kMaxBytes / width,
+                      kOutside);
       (reach < 0 ? extent->begin : extent->end) += reach * width;
-      MEMPLAN_TRY(Require(
-          extent->begin >= -kMaxBytes && extent->end <= kMaxBytes, kOutside));
+      MEMPLAN_REQUIRE(extent->begin >= -kMaxBytes && extent->end <= kMaxBytes,
+                      kOutside);
     }
     if (empty) return {};
     const fb::Buffer& buffer = program_.buffers[view.buffer()];
-    MEMPLAN_TRY(
-        Require(extent->begin >= 0 && extent->end <= buffer.size(), kOutside));
+    MEMPLAN_REQUIRE(extent->begin >= 0 && extent->end <= buffer.size(),
+                    kOutside);
     return Require(buffer.offset() % width == 0,
                    "a buffer is not aligned to its elements");
   }
 
   Status Operand(const fb::Operand& operand) const {
     if (operand.access() == Access::kAbsent) return {};
-    MEMPLAN_TRY(Require(operand.access() <= Access::MAX &&
-                            operand.view() < program_.views.size(),
-                        "an operand is out of range"));
+    MEMPLAN_REQUIRE(operand.access() <= Access::MAX &&
+                        operand.view() < program_.views.size(),
+                    "an operand is out of range");
     return Require(!Writes(operand.access()) ||
                        !IsIn(program_.BufferOf(operand), Space::kWeight),
                    "a weight is written");
@@ -220,55 +219,53 @@ class ProgramCheck {
 
   Status Ports(const fb::EntryPoint& entry) const {
     if (const auto* policies = entry.input_policies()) {
-      MEMPLAN_TRY(Require(policies->size() == entry.inputs()->size(),
-                          "an input has no policy"));
+      MEMPLAN_REQUIRE(policies->size() == entry.inputs()->size(),
+                      "an input has no policy");
       for (uint32_t i = 0; i < policies->size(); ++i) {
-        MEMPLAN_TRY(Require(
+        MEMPLAN_REQUIRE(
             policies->GetEnum<fb::InputPolicy>(i) <= fb::InputPolicy::MAX,
-            "an input's policy is out of range"));
+            "an input's policy is out of range");
       }
     }
     for (const fb::Port& port : AsSpan(entry.inputs())) {
       MEMPLAN_TRY(Operand(port.operand()));
-      MEMPLAN_TRY(
-          Require(Writes(port.operand().access()) &&
-                      (IsIn(program_.BufferOf(port.operand()), Space::kArena) ||
-                       IsIn(program_.BufferOf(port.operand()), Space::kCaller)),
-                  "an input is not written to the arena"));
+      MEMPLAN_REQUIRE(
+          Writes(port.operand().access()) &&
+              (IsIn(program_.BufferOf(port.operand()), Space::kArena) ||
+               IsIn(program_.BufferOf(port.operand()), Space::kCaller)),
+          "an input is not written to the arena");
     }
     for (const fb::Port& port : AsSpan(entry.outputs())) {
       MEMPLAN_TRY(Operand(port.operand()));
-      MEMPLAN_TRY(
-          Require(!Writes(port.operand().access()), "an output is not read"));
+      MEMPLAN_REQUIRE(!Writes(port.operand().access()),
+                      "an output is not read");
     }
     return {};
   }
 
   Status Step(const fb::Step& step) const {
-    MEMPLAN_TRY(Require(step.op() <= Op::MAX &&
-                            step.stream() < table_.streams() &&
-                            step.attributes() < table_.attributes()->size() &&
-                            step.origin() < table_.origins()->size() &&
-                            Fits(step.operands(), program_.operands.size()),
-                        "a step is out of range"));
+    MEMPLAN_REQUIRE(step.op() <= Op::MAX && step.stream() < table_.streams() &&
+                        step.attributes() < table_.attributes()->size() &&
+                        step.origin() < table_.origins()->size() &&
+                        Fits(step.operands(), program_.operands.size()),
+                    "a step is out of range");
     const auto operands = program_.OperandsOf(step);
     const fb::Attributes& attributes = program_.AttributesOf(step);
     if (step.op() == Op::kRecord || step.op() == Op::kWait) {
-      MEMPLAN_TRY(Require(attributes.event() < table_.events(),
-                          "an event is out of range"));
+      MEMPLAN_REQUIRE(attributes.event() < table_.events(),
+                      "an event is out of range");
     }
     if (step.op() == Op::kLoop || (step.op() == Op::kIf && operands.empty())) {
-      MEMPLAN_TRY(
-          Require(attributes.variable() < program_.variables.size() &&
-                      (step.op() == Op::kIf ||
-                       program_.variables[attributes.variable()].kind() ==
-                           fb::VariableKind::kLoopIndex),
-                  "a region's variable is out of range"));
+      MEMPLAN_REQUIRE(attributes.variable() < program_.variables.size() &&
+                          (step.op() == Op::kIf ||
+                           program_.variables[attributes.variable()].kind() ==
+                               fb::VariableKind::kLoopIndex),
+                      "a region's variable is out of range");
     }
     // No kernel ever sees the operands of these two beyond the limit.
-    MEMPLAN_TRY(Require(operands.size() <= kMaxOperands ||
-                            step.op() == Op::kOpaque || step.op() == Op::kLoop,
-                        "a step has too many operands"));
+    MEMPLAN_REQUIRE(operands.size() <= kMaxOperands ||
+                        step.op() == Op::kOpaque || step.op() == Op::kLoop,
+                    "a step has too many operands");
     std::array<OperandLayout, kMaxOperands> layouts;
     const size_t count = std::min(operands.size(), kMaxOperands);
     for (size_t i = 0; i < count; ++i) {
@@ -276,7 +273,7 @@ class ProgramCheck {
     }
     const auto fault =
         SignatureFault(step.op(), attributes, {layouts.data(), count});
-    MEMPLAN_TRY(Require(!fault, fault.value_or("")));
+    MEMPLAN_REQUIRE(!fault, fault.value_or(""));
     return Communicates(step.op()) ? ValidateTransfer(program_, step)
                                    : Status{};
   }
@@ -297,32 +294,31 @@ class ProgramCheck {
     const auto steps = program_.steps;
     const fb::Step& step = steps[index];
     if (nesting.depth > 0) {
-      MEMPLAN_TRY(
-          Require(step.stream() == steps[nesting.open[0].opener].stream() &&
-                      step.op() != Op::kRecord && step.op() != Op::kWait,
-                  "a region holds an event or a step of another stream"));
-      MEMPLAN_TRY(Require(!Communicates(step.op()),
-                          "a region holds a step that communicates"));
+      MEMPLAN_REQUIRE(step.stream() == steps[nesting.open[0].opener].stream() &&
+                          step.op() != Op::kRecord && step.op() != Op::kWait,
+                      "a region holds an event or a step of another stream");
+      MEMPLAN_REQUIRE(!Communicates(step.op()),
+                      "a region holds a step that communicates");
     }
     if (step.op() == Op::kLoop || step.op() == Op::kIf) {
-      MEMPLAN_TRY(Require(nesting.depth < kMaxRegionDepth, kUnbalanced));
+      MEMPLAN_REQUIRE(nesting.depth < kMaxRegionDepth, kUnbalanced);
       for (size_t i = 0; i < nesting.depth && step.op() == Op::kLoop; ++i) {
         const fb::Step& outer = steps[nesting.open[i].opener];
-        MEMPLAN_TRY(Require(outer.op() != Op::kLoop ||
-                                program_.AttributesOf(outer).variable() !=
-                                    program_.AttributesOf(step).variable(),
-                            "nested loops share a variable"));
+        MEMPLAN_REQUIRE(outer.op() != Op::kLoop ||
+                            program_.AttributesOf(outer).variable() !=
+                                program_.AttributesOf(step).variable(),
+                        "nested loops share a variable");
       }
       nesting.open[nesting.depth++] = {index, index};
     } else if (step.op() == Op::kElse || step.op() == Op::kEnd) {
-      MEMPLAN_TRY(Require(nesting.depth > 0, kUnbalanced));
+      MEMPLAN_REQUIRE(nesting.depth > 0, kUnbalanced);
       Nesting::Region& region = nesting.open[nesting.depth - 1];
       const fb::Step& latest = steps[region.latest];
       const bool closes = step.op() == Op::kEnd;
-      MEMPLAN_TRY(Require(
+      MEMPLAN_REQUIRE(
           latest.partner() == index && (closes ? step.partner() == region.opener
                                                : latest.op() == Op::kIf),
-          kUnbalanced));
+          kUnbalanced);
       region.latest = index;
       if (closes) --nesting.depth;
     }
@@ -348,7 +344,7 @@ class ProgramCheck {
 
 Status Validate(const fb::Plan& plan) {
   const fb::Weights& weights = *plan.weights();
-  MEMPLAN_TRY(Require(
+  MEMPLAN_REQUIRE(
       plan.format_version() >= 1 && plan.ranks()->size() >= 1 &&
           plan.alignment() >= 1 && plan.alignment() <= kMaxAlignment &&
           std::has_single_bit(static_cast<uint64_t>(plan.alignment())) &&
@@ -359,17 +355,17 @@ Status Validate(const fb::Plan& plan) {
           IsSize(plan.options()->max_allocation().value_or(0)) &&
           std::isfinite(plan.options()->time_limit_seconds().value_or(0)) &&
           plan.options()->algorithm() <= fb::Algorithm::MAX,
-      "its header is out of range"));
+      "its header is out of range");
   if (const auto* tiers = plan.options()->tiers()) {
     for (const fb::Tier* tier : *tiers) {
-      MEMPLAN_TRY(Require(IsSize(tier->capacity().value_or(0)),
-                          "a tier's capacity is out of range"));
+      MEMPLAN_REQUIRE(IsSize(tier->capacity().value_or(0)),
+                      "a tier's capacity is out of range");
     }
   }
   if (const auto* rules = plan.options()->input_rules()) {
     for (const fb::InputRule* rule : *rules) {
-      MEMPLAN_TRY(Require(rule->policy() <= fb::InputPolicy::MAX,
-                          "an input's policy is out of range"));
+      MEMPLAN_REQUIRE(rule->policy() <= fb::InputPolicy::MAX,
+                      "an input's policy is out of range");
     }
   }
   for (const fb::Program* program : *plan.programs()) {

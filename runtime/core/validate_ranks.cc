@@ -23,34 +23,32 @@ size_t LengthOf(const Vector* vector) {
 Status CheckSharding(const Program& program, const fb::Port& port,
                      const fb::Sharding& sharding) {
   constexpr const char* kMessage = "a port does not match its sharding";
-  MEMPLAN_TRY(
-      Require(AreAligned(sharding.shape(), sharding.splits()), kMessage));
+  MEMPLAN_REQUIRE(AreAligned(sharding.shape(), sharding.splits()), kMessage);
   if (LengthOf(sharding.splits()) == 0) return {};
   const auto whole = AsSpan(sharding.shape());
-  MEMPLAN_TRY(Require(
-      port.operand().access() != Access::kAbsent && whole.size() <= kMaxRank &&
-          CheckedElementCount(whole) && sharding.splits()->size() <= kMaxRank,
-      kMessage));
+  MEMPLAN_REQUIRE(port.operand().access() != Access::kAbsent &&
+                      whole.size() <= kMaxRank && CheckedElementCount(whole) &&
+                      sharding.splits()->size() <= kMaxRank,
+                  kMessage);
   std::array<int64_t, kMaxRank> shape = {};
   std::ranges::copy(whole, shape.begin());
   size_t rank = whole.size();
   for (const fb::Split& split : AsSpan(sharding.splits())) {
     if (split.kind() == fb::SplitKind::kFlat) rank = 1;
-    MEMPLAN_TRY(Require(split.kind() <= fb::SplitKind::MAX &&
-                            split.axis() < rank &&
-                            split.variable() < program.variables.size() &&
-                            IsSize(split.begin()),
-                        kMessage));
+    MEMPLAN_REQUIRE(split.kind() <= fb::SplitKind::MAX && split.axis() < rank &&
+                        split.variable() < program.variables.size() &&
+                        IsSize(split.begin()),
+                    kMessage);
     const fb::Variable& variable = program.variables[split.variable()];
-    MEMPLAN_TRY(Require(variable.kind() == fb::VariableKind::kRankBinding &&
-                            split.width() >= 1 &&
-                            split.width() <= kMaxBytes / variable.count(),
-                        kMessage));
+    MEMPLAN_REQUIRE(variable.kind() == fb::VariableKind::kRankBinding &&
+                        split.width() >= 1 &&
+                        split.width() <= kMaxBytes / variable.count(),
+                    kMessage);
     shape[split.axis()] =
         split.width() * (split.kind() == fb::SplitKind::kZigZag ? 2 : 1);
-    MEMPLAN_TRY(
-        Require(CheckedElementCount(std::span(shape).first(rank)).has_value(),
-                kMessage));
+    MEMPLAN_REQUIRE(
+        CheckedElementCount(std::span(shape).first(rank)).has_value(),
+        kMessage);
   }
   return Require(std::ranges::equal(std::span(shape).first(rank),
                                     program.LayoutOf(port.operand()).shape),
@@ -61,8 +59,7 @@ Status CheckShardings(
     const Program& program, std::span<const fb::Port> ports,
     const flatbuffers::Vector<flatbuffers::Offset<fb::Sharding>>* shardings) {
   if (shardings == nullptr) return {};
-  MEMPLAN_TRY(
-      Require(shardings->size() == ports.size(), "a port has no sharding"));
+  MEMPLAN_REQUIRE(shardings->size() == ports.size(), "a port has no sharding");
   for (uint32_t i = 0; i < ports.size(); ++i) {
     MEMPLAN_TRY(CheckSharding(program, ports[i], *shardings->Get(i)));
   }
@@ -71,16 +68,16 @@ Status CheckShardings(
 
 Status CheckBindings(const fb::Plan& plan, const fb::Rank& rank) {
   constexpr const char* kMessage = "a rank does not match its program";
-  MEMPLAN_TRY(Require(
+  MEMPLAN_REQUIRE(
       rank.program() < plan.programs()->size() && AreAligned(rank.bindings()),
-      kMessage));
+      kMessage);
   std::span<const int64_t> values = AsSpan(rank.bindings());
   for (const fb::Variable& variable :
        AsSpan(plan.programs()->Get(rank.program())->variables())) {
     if (variable.kind() != fb::VariableKind::kRankBinding) continue;
-    MEMPLAN_TRY(Require(
+    MEMPLAN_REQUIRE(
         !values.empty() && values[0] >= 0 && values[0] < variable.count(),
-        kMessage));
+        kMessage);
     values = values.subspan(1);
   }
   return Require(values.empty(), kMessage);
@@ -92,15 +89,15 @@ Status CheckMembership(const fb::Plan& plan, uint32_t index) {
   const auto communicators =
       AsSpan(plan.programs()->Get(rank.program())->communicators());
   const auto groups = AsSpan(rank.groups());
-  MEMPLAN_TRY(Require(groups.size() == communicators.size() &&
-                          LengthOf(rank.coordinates()) == LengthOf(plan.axes()),
-                      kMessage));
+  MEMPLAN_REQUIRE(groups.size() == communicators.size() &&
+                      LengthOf(rank.coordinates()) == LengthOf(plan.axes()),
+                  kMessage);
   for (size_t i = 0; i < groups.size(); ++i) {
-    MEMPLAN_TRY(Require(groups[i] < LengthOf(plan.groups()), kMessage));
+    MEMPLAN_REQUIRE(groups[i] < LengthOf(plan.groups()), kMessage);
     const auto members = AsSpan(plan.groups()->Get(groups[i])->members());
-    MEMPLAN_TRY(Require(members.size() == communicators[i].size() &&
-                            std::ranges::binary_search(members, index),
-                        kMessage));
+    MEMPLAN_REQUIRE(members.size() == communicators[i].size() &&
+                        std::ranges::binary_search(members, index),
+                    kMessage);
   }
   return {};
 }
@@ -109,8 +106,8 @@ Status CheckMembership(const fb::Plan& plan, uint32_t index) {
 
 Status ValidateTransfer(const Program& program, const fb::Step& step) {
   const fb::Attributes& attributes = program.AttributesOf(step);
-  MEMPLAN_TRY(Require(attributes.communicator() < program.communicators.size(),
-                      "a communicator is out of range"));
+  MEMPLAN_REQUIRE(attributes.communicator() < program.communicators.size(),
+                  "a communicator is out of range");
   const int64_t members =
       program.communicators[attributes.communicator()].size();
   if (step.op() == Op::kExchange) {
@@ -137,13 +134,13 @@ Status ValidateShardings(const Program& program, const fb::EntryPoint& entry) {
 
 Status ValidateRanks(const fb::Plan& plan) {
   const uint32_t count = plan.ranks()->size();
-  MEMPLAN_TRY(Require(count <= kMaxWorldSize, "there are too many ranks"));
+  MEMPLAN_REQUIRE(count <= kMaxWorldSize, "there are too many ranks");
   for (uint32_t i = 0; i < LengthOf(plan.groups()); ++i) {
     const auto members = AsSpan(plan.groups()->Get(i)->members());
-    MEMPLAN_TRY(Require(!members.empty() && members.back() < count &&
-                            std::ranges::adjacent_find(
-                                members, std::greater_equal()) == members.end(),
-                        "a group's members are out of range or out of order"));
+    MEMPLAN_REQUIRE(!members.empty() && members.back() < count &&
+                        std::ranges::adjacent_find(
+                            members, std::greater_equal()) == members.end(),
+                    "a group's members are out of range or out of order");
   }
   const int64_t data_bytes = plan.weights()->data_bytes();
   for (uint32_t i = 0; i < count; ++i) {
@@ -154,11 +151,10 @@ Status ValidateRanks(const fb::Plan& plan) {
                                    ->Get(rank.program())
                                    ->weights_part_bytes()
                                    .value_or(data_bytes);
-    MEMPLAN_TRY(
-        Require(rank.weights_offset() <= data_bytes &&
-                    Fits(rank.weights_offset(), part_bytes, data_bytes) &&
-                    rank.weights_offset() % kWidestElementBytes == 0,
-                "a rank's weights lie outside the file"));
+    MEMPLAN_REQUIRE(rank.weights_offset() <= data_bytes &&
+                        Fits(rank.weights_offset(), part_bytes, data_bytes) &&
+                        rank.weights_offset() % kWidestElementBytes == 0,
+                    "a rank's weights lie outside the file");
   }
   return {};
 }

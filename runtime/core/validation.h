@@ -9,8 +9,13 @@
 
 namespace memplan::validation {
 
+// A call is shorter than a status, and firmware holds dozens of them.
+[[gnu::noinline]] inline Status Damaged(const char* message) {
+  return {Code::kDamagedPlan, message};
+}
+
 inline Status Require(bool holds, const char* message) {
-  return holds ? Status{} : Status{Code::kDamagedPlan, message};
+  return holds ? Status{} : Damaged(message);
 }
 
 inline bool IsSize(int64_t bytes) { return bytes >= 0 && bytes <= kMaxBytes; }
@@ -32,3 +37,8 @@ bool AreAligned(const Vectors*... vectors) {
 }
 
 }  // namespace memplan::validation
+
+#define MEMPLAN_REQUIRE(holds, message)                           \
+  do {                                                            \
+    if (!(holds)) return ::memplan::validation::Damaged(message); \
+  } while (false)

@@ -26,6 +26,11 @@ struct AttentionOperands {
 
 class Backward : public Conformance {
  protected:
+  void SetUp() override {
+    if (!GetParam()->trains()) GTEST_SKIP() << "it has no backward kernels";
+    Conformance::SetUp();
+  }
+
   // The slopes of g . y along each element of x, which is f64. `operands`
   // include x and y.
   Values Differences(Op op, const Attributes& attributes,

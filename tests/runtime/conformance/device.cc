@@ -10,12 +10,13 @@
 
 #include "runtime/cpu/cpu_backend.h"
 #include "runtime/loader/loader.h"
+#include "runtime/reference/reference_backend.h"
 #include "schema/limits.h"
 
 namespace memplan::conformance {
 namespace {
 
-class Cpu final : public Device {
+class Cpu : public Device {
  public:
   std::string name() const override { return "cpu"; }
 
@@ -23,8 +24,7 @@ class Cpu final : public Device {
     return MakeCpuBackend();
   }
 
-  // Between two inaccessible pages, which catch what sanitizers cannot: the
-  // accesses of oneDNN's generated code.
+  // Between two inaccessible pages, which catch stray accesses in any build.
   std::shared_ptr<std::byte> Upload(std::span<const uint8_t> bytes,
                                     Fence fence) const override {
     const int64_t page = sysconf(_SC_PAGESIZE);
@@ -46,6 +46,36 @@ class Cpu final : public Device {
                 std::span<uint8_t> bytes) const override {
     std::copy_n(memory, bytes.size(), std::as_writable_bytes(bytes).data());
   }
+};
+
+class Reference final : public Cpu {
+ public:
+  std::string name() const override { return "reference"; }
+  bool trains() const override { return false; }
+
+  // Deleting the shared one would end it.
+  std::unique_ptr<Backend> MakeBackend() const override {
+    return std::make_unique<Borrowed>();
+  }
+
+ private:
+  class Borrowed final : public Backend {
+    Status Reserve(const ProgramCounts& counts) override {
+      return ReferenceBackend().Reserve(counts);
+    }
+    Status Prepare(const Call& call) override {
+      return ReferenceBackend().Prepare(call);
+    }
+    int64_t workspace_bytes() const override {
+      return ReferenceBackend().workspace_bytes();
+    }
+    Status BindWorkspace(std::span<std::byte> workspace) override {
+      return ReferenceBackend().BindWorkspace(workspace);
+    }
+    Status Launch(const Call& call) noexcept override {
+      return ReferenceBackend().Launch(call);
+    }
+  };
 };
 
 void Require(Status status) {
@@ -127,9 +157,10 @@ class EmulatedCuda final : public Cuda {
 
 std::vector<const Device*> Devices() {
   static const Cpu cpu;
+  static const Reference reference;
   static const Cuda cuda;
   static const EmulatedCuda emulated_cuda;
-  return {&cpu, &cuda, &emulated_cuda};
+  return {&cpu, &reference, &cuda, &emulated_cuda};
 }
 
 }  // namespace memplan::conformance

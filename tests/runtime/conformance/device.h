@@ -26,6 +26,8 @@ class Device {
   virtual std::string name() const = 0;
   // Why its tests must be skipped here; empty if they can run. Ask this first.
   virtual std::string Absence() const { return ""; }
+  // Whether it has the backward primitives.
+  virtual bool trains() const { return true; }
 
   virtual std::unique_ptr<Backend> MakeBackend() const = 0;
   virtual std::shared_ptr<std::byte> Upload(std::span<const uint8_t> bytes,

@@ -1,0 +1,101 @@
+#include "runtime/reference/elements.h"
+
+#include "runtime/math/function.h"
+
+namespace memplan::reference {
+namespace {
+
+// Offsets are summed modulo the size of a pointer, which on a 32-bit core is
+// cheap, and is exact because the sum lies within a buffer.
+size_t OffsetOf(const TensorRef& tensor, const Place& place) {
+  size_t offset = 0;
+  for (size_t axis = 0; axis < tensor.rank(); ++axis) {
+    offset += static_cast<size_t>(place[axis]) *
+              static_cast<size_t>(tensor.strides[axis]);
+  }
+  return offset;
+}
+
+template <typename T>
+[[gnu::noinline]] T LoadAt(const TensorRef& tensor, size_t offset) {
+  return math::Load<T>(tensor.dtype, tensor.data,
+                       static_cast<ptrdiff_t>(offset));
+}
+
+template <typename T, typename Loader>
+T SumProducts(const Line& a, const Line& b, int64_t count, const Loader& load) {
+  size_t in_a = OffsetOf(a.tensor, a.first);
+  size_t in_b = OffsetOf(b.tensor, b.first);
+  T sum = 0;
+  for (; count > 0; --count) {
+    sum = math::Add(sum, math::Mul(load(a.tensor, in_a), load(b.tensor, in_b)));
+    in_a += static_cast<size_t>(a.tensor.strides[a.axis]);
+    in_b += static_cast<size_t>(b.tensor.strides[b.axis]);
+  }
+  return sum;
+}
+
+}  // namespace
+
+Walk::Walk(Place& place, std::span<const int64_t> shape, Axes axes)
+    : place_(place), shape_(shape), axes_(axes) {
+  for (size_t axis = 0; axis < shape.size(); ++axis) {
+    if ((axes >> axis & 1) == 0) continue;
+    place[axis] = 0;
+    if (shape[axis] == 0) done_ = true;
+  }
+}
+
+void Walk::operator++() {
+  ++index_;
+  for (size_t axis = shape_.size(); axis-- > 0;) {
+    if ((axes_ >> axis & 1) == 0) continue;
+    if (++place_[axis] < shape_[axis]) return;
+    place_[axis] = 0;
+  }
+  done_ = true;
+}
+
+std::byte* Address(const TensorRef& tensor, const Place& place) {
+  return tensor.data + static_cast<ptrdiff_t>(OffsetOf(tensor, place)) *
+                           ElementBytes(tensor.dtype);
+}
+
+template <typename T>
+T Get(const TensorRef& tensor, const Place& place, T fallback) {
+  return tensor.present() ? LoadAt<T>(tensor, OffsetOf(tensor, place))
+                          : fallback;
+}
+
+template <typename T>
+void Set(const TensorRef& tensor, const Place& place, T value) {
+  if (!tensor.present()) return;
+  math::Store(tensor.dtype, tensor.data,
+              static_cast<ptrdiff_t>(OffsetOf(tensor, place)), value);
+}
+
+template <typename T>
+T Dot(const Line& a, const Line& b, int64_t count) {
+  // Where models spend their time.
+  if constexpr (std::is_same_v<T, float>) {
+    if (a.tensor.dtype == DType::kF32) {
+      return SumProducts<T>(a, b, count, [](const TensorRef& x, size_t offset) {
+        return reinterpret_cast<const T*>(
+            x.data)[static_cast<ptrdiff_t>(offset)];
+      });
+    }
+  }
+  return SumProducts<T>(a, b, count, LoadAt<T>);
+}
+
+template float Get(const TensorRef&, const Place&, float);
+template double Get(const TensorRef&, const Place&, double);
+template int64_t Get(const TensorRef&, const Place&, int64_t);
+template void Set(const TensorRef&, const Place&, float);
+template void Set(const TensorRef&, const Place&, double);
+template void Set(const TensorRef&, const Place&, int64_t);
+template float Dot(const Line&, const Line&, int64_t);
+template double Dot(const Line&, const Line&, int64_t);
+template int64_t Dot(const Line&, const Line&, int64_t);
+
+}  // namespace memplan::reference

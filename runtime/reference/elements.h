@@ -1,0 +1,67 @@
+// How the reference kernels reach elements. Every type and layout goes through
+// these few functions, which is what keeps the kernels small.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <span>
+
+#include "runtime/core/backend.h"
+#include "schema/limits.h"
+
+namespace memplan::reference {
+
+// An index along each axis. A tensor ignores those beyond its rank.
+using Place = std::array<int64_t, kMaxRank>;
+
+// A set of axes, one bit each.
+using Axes = uint32_t;
+
+constexpr Axes AxesFrom(size_t first) { return ~Axes{0} << first; }
+constexpr Axes AxesBefore(size_t end) { return ~AxesFrom(end); }
+
+// Takes some axes of a place through a shape, in C order, and leaves them at 0.
+//
+//   for (Walk walk(place, x.shape); walk; ++walk) Get<float>(x, place);
+class Walk {
+ public:
+  Walk(Place& place, std::span<const int64_t> shape, Axes axes = AxesFrom(0));
+
+  explicit operator bool() const { return !done_; }
+  void operator++();
+
+  // How many places it has passed.
+  int64_t index() const { return index_; }
+
+ private:
+  Place& place_;
+  std::span<const int64_t> shape_;
+  Axes axes_;
+  bool done_ = false;
+  int64_t index_ = 0;
+};
+
+// Here and below, the place must be one of the tensor's, and T is float, double
+// or int64_t.
+std::byte* Address(const TensorRef& tensor, const Place& place);
+
+// An absent tensor gives `fallback`.
+template <typename T>
+T Get(const TensorRef& tensor, const Place& place, T fallback = 0);
+
+// Does nothing to an absent tensor.
+template <typename T>
+void Set(const TensorRef& tensor, const Place& place, T value);
+
+// The elements from a place onward, along an axis.
+struct Line {
+  const TensorRef& tensor;
+  const Place& first;
+  size_t axis;
+};
+
+// Of two tensors of one type. With no elements, the places may be anything.
+template <typename T>
+T Dot(const Line& a, const Line& b, int64_t count);
+
+}  // namespace memplan::reference

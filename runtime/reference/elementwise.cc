@@ -1,0 +1,167 @@
+// The kernels that take one element at a time.
+
+#include <cstring>
+#include <utility>
+
+#include "runtime/math/attributes.h"
+#include "runtime/math/function.h"
+#include "runtime/reference/elements.h"
+#include "runtime/reference/kernels.h"
+
+namespace memplan::reference {
+namespace {
+
+template <typename T, size_t... F>
+T ApplyOneOf(Function function, T a, T b, T c, std::index_sequence<F...>) {
+  static constexpr T (*kFunctions[])(
+      T, T, T) = {&math::Apply<static_cast<Function>(F), T>...};
+  return kFunctions[static_cast<size_t>(function)](a, b, c);
+}
+
+template <typename T>
+T Evaluate(const math::Operation& link, const T* values) {
+  T x = values[link.arguments[0]];
+  if (std::is_same_v<T, float> && link.power != 0) {
+    x = link.power == 2 ? x * x : x * x * x;
+  } else if (!link.cast) {
+    x = ApplyOneOf(
+        link.function, x, values[link.arguments[1]], values[link.arguments[2]],
+        std::make_index_sequence<static_cast<size_t>(Function::MAX) + 1>());
+  }
+  if (!link.rounds) return x;
+  alignas(int64_t) std::byte stored[sizeof(int64_t)];
+  const TensorRef scalar{{{link.dtype}, Access::kUpdate}, stored};
+  Set(scalar, {}, x);
+  return Get<T>(scalar, {});
+}
+
+// A kElementwise is a chain of this one link.
+math::Operation OnlyLinkOf(const Call& call) {
+  const fb::Attributes& attributes = *call.attributes;
+  math::Operation link{
+      .function = attributes.function(),
+      .power = static_cast<uint8_t>(math::SmallPower(attributes))};
+  const auto literals = AsSpan(attributes.literals());
+  for (size_t slot = 0, input = 0; slot < Arity(link.function); ++slot) {
+    const auto found = std::ranges::find(literals, slot, &fb::Literal::slot);
+    link.arguments[slot] =
+        found == literals.end()
+            ? input++
+            : call.operands.size() - 1 + (found - literals.begin());
+  }
+  return link;
+}
+
+template <typename T>
+void RunChain(const Call& call, std::span<const math::Operation> links) {
+  const auto inputs = call.operands.first(call.operands.size() - 1);
+  const TensorRef& y = call.operands.back();
+  T values[kMaxChainInputs + kMaxChainLiterals + kMaxChainLinks];
+  T* results = values + inputs.size();
+  for (const fb::Literal& literal : AsSpan(call.attributes->literals())) {
+    *results++ = math::ValueOf<T>(literal);
+  }
+  Place place;
+  for (Walk walk(place, y.shape); walk; ++walk) {
+    for (size_t i = 0; i < inputs.size(); ++i) {
+      values[i] = Get<T>(inputs[i], place);
+    }
+    for (size_t i = 0; i < links.size(); ++i) {
+      results[i] = Evaluate(links[i], values);
+    }
+    Set(y, place, results[links.size() - 1]);
+  }
+}
+
+template <typename T>
+void FillWith(const Call& call) {
+  const TensorRef& y = call.operands[0];
+  const auto literals = AsSpan(call.attributes->literals());
+  const T first = math::ValueOf<T>(literals.front());
+  const T step = math::ValueOf<T>(literals.back());
+  Place place;
+  for (Walk walk(place, y.shape); walk; ++walk) {
+    Set(y, place,
+        literals.size() == 1
+            ? first
+            : math::Add(first, math::Mul(static_cast<T>(walk.index()), step)));
+  }
+}
+
+using Mover = void (*)(const TensorRef& x, const TensorRef& y, const Place&);
+
+void CopyElement(const TensorRef& x, const TensorRef& y, const Place& place) {
+  if (x.dtype == y.dtype) {
+    std::memmove(Address(y, place), Address(x, place), ElementBytes(x.dtype));
+    return;
+  }
+  math::VisitWidened(x.dtype, [&](auto zero) {
+    Set(y, place, Get<decltype(zero)>(x, place));
+  });
+}
+
+void AddElement(const TensorRef& x, const TensorRef& y, const Place& place) {
+  math::VisitWidened(x.dtype, [&](auto zero) {
+    using T = decltype(zero);
+    Set(y, place, math::Add(Get<T>(y, place), Get<T>(x, place)));
+  });
+}
+
+// The indices complete a value's place to its place in the table.
+Status MoveIndexed(const Call& call, const TensorRef& values,
+                   const TensorRef& table, Mover move) {
+  Place place;
+  for (Walk walk(place, values.shape); walk; ++walk) {
+    const TensorRef* index = &call.operands[1];
+    for (size_t axis = values.rank(); axis < table.rank(); ++axis) {
+      place[axis] = Get<int64_t>(*index++, place);
+      if (!math::ResolveIndex(place[axis], table.shape[axis],
+                              call.attributes->wrap_negative())) {
+        return {Code::kIndexOutOfRange, "an index is out of range", call.step};
+      }
+    }
+    move(call.operands.front(), call.operands.back(), place);
+  }
+  return {};
+}
+
+}  // namespace
+
+Status Copy(const Call& call) {
+  Place place;
+  for (Walk walk(place, call.operands[0].shape); walk; ++walk) {
+    CopyElement(call.operands[0], call.operands[1], place);
+  }
+  return {};
+}
+
+Status Fill(const Call& call) {
+  IsFloat(call.operands[0].dtype) ? FillWith<double>(call)
+                                  : FillWith<int64_t>(call);
+  return {};
+}
+
+Status Elementwise(const Call& call) {
+  std::array<math::Operation, kMaxChainLinks> links;
+  const bool chain = call.op == Op::kChain;
+  const size_t count = chain ? call.attributes->links()->size() : 1;
+  for (size_t i = 0; i < count; ++i) {
+    links[i] = chain ? math::OperationOf(call, i) : OnlyLinkOf(call);
+  }
+  math::VisitWidened(call.attributes->compute(), [&](auto zero) {
+    RunChain<decltype(zero)>(call, std::span(links).first(count));
+  });
+  return {};
+}
+
+Status Gather(const Call& call) {
+  return MoveIndexed(call, call.operands.back(), call.operands.front(),
+                     CopyElement);
+}
+
+Status Scatter(const Call& call) {
+  return MoveIndexed(call, call.operands.front(), call.operands.back(),
+                     call.attributes->accumulate() ? AddElement : CopyElement);
+}
+
+}  // namespace memplan::reference

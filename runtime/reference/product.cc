@@ -1,0 +1,127 @@
+// kMatmul and kAttention.
+
+#include <cmath>
+
+#include "runtime/math/attributes.h"
+#include "runtime/math/function.h"
+#include "runtime/reference/elements.h"
+#include "runtime/reference/kernels.h"
+
+namespace memplan::reference {
+namespace {
+
+template <typename T>
+void MatmulIn(const Call& call) {
+  enum : int { kA, kB, kBias, kY };
+  const auto o = call.operands;
+  const size_t rows = o[kY].rank() - 2;
+  const size_t columns = rows + 1;
+  const T alpha = math::Cast<T>(call.attributes->alpha());
+  const T beta = math::Cast<T>(call.attributes->beta());
+  const bool has_bias = math::HasBias(call);
+  Place place = {};
+  for (Walk walk(place, o[kY].shape); walk; ++walk) {
+    Place row = place;
+    Place column = place;
+    row[columns] = column[rows] = 0;
+    T value =
+        math::Mul(alpha, Dot<T>({o[kA], row, columns}, {o[kB], column, rows},
+                                o[kA].shape[columns]));
+    if (has_bias) {
+      value = math::Add(value, math::Mul(beta, Get<T>(o[kBias], place)));
+    }
+    Set(o[kY], place, value);
+  }
+}
+
+// One query's row of the result. With nowhere to keep the scores, it computes
+// them once for their maximum, and again for each few features.
+template <typename T>
+class QueryRow {
+ public:
+  QueryRow(const Call& call, const Place& query)
+      : o_(call.operands),
+        alpha_(static_cast<T>(call.attributes->alpha())),
+        keys_(call.attributes->causal()
+                  ? std::min(query[2] + 1, o_[kK].shape[2])
+                  : o_[kK].shape[2]),
+        query_(query),
+        key_{query[0], query[1] / (o_[kQ].shape[1] / o_[kK].shape[1])} {}
+
+  void Attend() {
+    T peak = kUnseen;
+    for (int64_t key = 0; key < keys_; ++key) {
+      peak = math::Maximum(peak, Score(key));
+    }
+    const int64_t features = o_[kY].shape[3];
+    // Without features there is still the log-sum-exp.
+    for (int64_t first = 0; first == 0 || first < features;
+         first += kFeatures) {
+      Mix(peak, first, static_cast<int>(std::min(kFeatures, features - first)));
+    }
+  }
+
+ private:
+  enum : int { kQ, kK, kV, kMask, kY, kLogSumExp };
+  static constexpr int64_t kFeatures = 32;
+  static constexpr T kUnseen = -INFINITY;
+
+  T Score(int64_t key) {
+    query_[3] = key_[2] = key;
+    T mask = Get<T>(o_[kMask], query_);
+    query_[3] = key_[3] = 0;
+    if (o_[kMask].present() && o_[kMask].dtype == DType::kBool) {
+      if (mask == 0) return kUnseen;
+      mask = 0;
+    }
+    return mask + alpha_ * Dot<T>({o_[kQ], query_, 3}, {o_[kK], key_, 3},
+                                  o_[kQ].shape[3]);
+  }
+
+  void Mix(T peak, int64_t first, int count) {
+    T totals[kFeatures] = {};
+    T sum = 0;
+    for (int64_t key = 0; key < keys_; ++key) {
+      const T score = Score(key);
+      if (score == kUnseen) continue;
+      const T weight = math::Exp(score - peak);
+      sum += weight;
+      for (int i = 0; i < count; ++i) {
+        key_[3] = first + i;
+        totals[i] += weight * Get<T>(o_[kV], key_);
+      }
+    }
+    for (int i = 0; i < count; ++i) {
+      query_[3] = first + i;
+      Set<T>(o_[kY], query_, sum == 0 ? 0 : totals[i] / sum);
+    }
+    Set(o_[kLogSumExp], query_, peak + std::log(sum));
+  }
+
+  std::span<const TensorRef> o_;
+  T alpha_;
+  int64_t keys_;
+  // In q, the mask and the results; and in k and v.
+  Place query_;
+  Place key_;
+};
+
+}  // namespace
+
+Status Matmul(const Call& call) {
+  math::VisitProductType(call,
+                         [&](auto zero) { MatmulIn<decltype(zero)>(call); });
+  return {};
+}
+
+Status Attention(const Call& call) {
+  Place query = {};
+  for (Walk walk(query, call.operands[0].shape, AxesBefore(3)); walk; ++walk) {
+    math::VisitPrecision(call, [&](auto zero) {
+      QueryRow<decltype(zero)>(call, query).Attend();
+    });
+  }
+  return {};
+}
+
+}  // namespace memplan::reference
