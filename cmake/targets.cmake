@@ -1,6 +1,8 @@
 function(memplan_warnings target)
   target_compile_options(${target} PRIVATE
     "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wshadow;-Wno-missing-field-initializers>"
+    # GCC 12's std::stable_sort calls a function that its own headers deprecate.
+    $<$<CXX_COMPILER_ID:Clang>:-Wno-deprecated-declarations>
     "$<$<AND:$<COMPILE_LANGUAGE:CXX>,$<BOOL:${MEMPLAN_WERROR}>>:-Werror>")
 endfunction()
 
@@ -28,7 +30,12 @@ function(memplan_test name folder)
     MEMPLAN_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
   # Test bodies are long to optimise and quick to run.
   target_compile_options(${name} PRIVATE -O0)
-  gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES)
+  set(label plain)
+  if(name IN_LIST threaded_tests)
+    set(label threaded)
+  endif()
+  gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES
+    PROPERTIES LABELS ${label})
 endfunction()
 
 # Installs a library of the C API as memplan::NAME.

@@ -29,6 +29,8 @@ EXTRA_FLAGS = [
 ]
 # Gets a compile command for each source, as editors also want.
 DATABASE = Path("build/sources")
+# Only the wheel's build compiles the Python extension.
+WHEEL_DATABASE = Path("build-wheel/compile_commands.json")
 # This version skips the libraries' headers, which halves its time.
 TIDY = ["clang-tidy-22", f"-p={DATABASE}", "--quiet"]
 TIDY += [f"--extra-arg-before={flag}" for flag in EXTRA_FLAGS]
@@ -153,6 +155,8 @@ def main() -> int:
     if not database.exists():
         sys.exit(f"{database} is missing; run scripts/build first")
     commands = commands_by_source(database)
+    if WHEEL_DATABASE.exists():
+        commands = commands_by_source(WHEEL_DATABASE) | commands
     DATABASE.mkdir(exist_ok=True)
     listed = [command for group in commands.values() for command in group]
     (DATABASE / database.name).write_text(json.dumps(listed))

@@ -1,6 +1,10 @@
 find_package(GTest REQUIRED)
 include(GoogleTest)
 
+# Those that `scripts/test --sanitize thread` builds and runs.
+set(threaded_tests
+  api_test comm_test conformance_test cpu_test placement_test pools_test team_test)
+
 memplan_test(schema_test schema memplan_schema)
 memplan_test(conformance_test runtime/conformance memplan_reference memplan_loader)
 memplan_test(cpu_test runtime/cpu memplan_interpose)
@@ -29,7 +33,10 @@ memplan_test(team_test profiler/ranks memplan_test_support memplan_ranks memplan
 memplan_test(core_test runtime/core memplan_test_support)
 memplan_test(api_test runtime/api memplan_test_support memplan_interpose
   memplan::reference memplan::cpu memplan::ranks)
+memplan_test(planner_library_test cli/library memplan::planner)
 memplan_test(cuda_test runtime/cuda memplan_test_support memplan_loader)
+
+add_custom_target(threaded_tests DEPENDS ${threaded_tests})
 
 # The CUDA backend as plain C++ on stand-ins for NVIDIA's libraries.
 list(JOIN MEMPLAN_SANITIZER_FLAGS " " flags)

@@ -4,5 +4,7 @@ memplan_library(memplan_cpu . memplan_core Threads::Threads)
 # changes. Without contraction, an element gets the same bits from a loop's
 # vector body as from its scalar tail. Products fuse every multiply and add.
 target_compile_options(memplan_cpu PRIVATE
-  -fopenmp-simd -fno-math-errno -fno-trapping-math -ffp-contract=off)
+  -fopenmp-simd -fno-math-errno -fno-trapping-math -ffp-contract=off
+  # Clang warns of each loop that it leaves scalar, as it does when it instruments.
+  $<$<CXX_COMPILER_ID:Clang>:-Wno-pass-failed>)
 set_source_files_properties(gemm.cc PROPERTIES COMPILE_OPTIONS -ffp-contract=fast)

@@ -11,6 +11,9 @@ from harness import FIXTURES, MEMPLAN, ROOT, CommandTest, numbered, read_npy
 
 EXAMPLES = ROOT / "examples" / "embed"
 FOLDER = FIXTURES / "attention"
+# A build folder, or an installation.
+HOME = Path(MEMPLAN).parents[1]
+IS_BUILT = (HOME / "cmake_install.cmake").exists()
 
 
 def shell(script, cwd):
@@ -21,9 +24,7 @@ def shell(script, cwd):
     return done.stdout
 
 
-@unittest.skipUnless(
-    (Path(MEMPLAN).parents[1] / "cmake_install.cmake").exists(), "needs a build folder"
-)
+@unittest.skipUnless(IS_BUILT or (HOME / "include").exists(), "needs the libraries")
 class EmbeddingTest(CommandTest):
     @classmethod
     def setUpClass(cls):
@@ -31,8 +32,11 @@ class EmbeddingTest(CommandTest):
         cls.addClassCleanup(scratch.cleanup)
         cls.home = Path(scratch.name)
         # An installation may be moved.
+        install = (
+            f'cmake --install "{HOME}" --prefix' if IS_BUILT else f'cp -a "{HOME}"'
+        )
         shell(
-            f'cmake --install "{Path(MEMPLAN).parents[1]}" --prefix first; mv first prefix\n'
+            f"{install} first; mv first prefix\n"
             f'cmake -S "{EXAMPLES}" -B out -G Ninja -DCMAKE_PREFIX_PATH="$PWD/prefix"\n'
             "cmake --build out",
             cls.home,
@@ -41,7 +45,8 @@ class EmbeddingTest(CommandTest):
     def setUp(self):
         super().setUp()
         shell(
-            f'"{self.home}/prefix/bin/memplan" plan "{FOLDER}/model.pt2" -o "{self.plan}" --weights-out "{self.weights}"',
+            f'"{self.home}/prefix/bin/memplan" plan "{FOLDER}/model.pt2" '
+            f'-o "{self.plan}" --weights-out "{self.weights}"',
             self.tmp,
         )
         self.inputs = [read_npy(path)[2] for path in numbered(FOLDER, "input")]
@@ -65,8 +70,10 @@ class EmbeddingTest(CommandTest):
     def test_the_c_program_builds_with_pkg_config(self):
         lib = self.home / "prefix" / "lib"
         shell(
-            f'${{CC:-cc}} $CFLAGS -std=c11 -Wall -Wpedantic -Werror "{EXAMPLES}/static_arena.c" -o program '
-            f'$(PKG_CONFIG_PATH="{lib}/pkgconfig" pkg-config --cflags --libs memplan-cpu)',
+            f"${{CC:-cc}} $CFLAGS -std=c11 -Wall -Wpedantic -Werror "
+            f'"{EXAMPLES}/static_arena.c" -o program '
+            f'$(PKG_CONFIG_PATH="{lib}/pkgconfig" '
+            "pkg-config --cflags --libs memplan-cpu)",
             self.tmp,
         )
         self.run_static_arena(f'LD_LIBRARY_PATH="{lib}" ./program')
@@ -87,7 +94,7 @@ class EmbeddingTest(CommandTest):
     def test_the_libraries_export_only_the_c_api(self):
         if "sanitize" in os.environ.get("CFLAGS", ""):
             self.skipTest("a sanitizer adds its own")
-        for name in ("core", "cpu", "ranks"):
+        for name in ("core", "reference", "cpu", "ranks", "planner"):
             listing = shell(
                 f"nm -D --defined-only -j prefix/lib/libmemplan_{name}.so", self.home
             ).split()

@@ -98,7 +98,7 @@ CASES = {
 }
 
 
-def exported(name, folder):
+def exported(name, folder, algorithm=None):
     """The file's path, after exporting it if the folder lacks it."""
     path, case = Path(folder) / f"{name}.pte", CASES[name]
     if path.exists():
@@ -117,7 +117,8 @@ def exported(name, folder):
 
         partitioners.append(xnnpack_partitioner.XnnpackPartitioner())
     config = ExecutorchBackendConfig(
-        memory_planning_pass=MemoryPlanningPass(**case.planning), **case.config
+        memory_planning_pass=MemoryPlanningPass(algorithm, **case.planning),
+        **case.config,
     )
     edge = to_edge_transform_and_lower(programs, partitioner=partitioners)
     path.write_bytes(edge.to_executorch(config).buffer)
