@@ -1,4 +1,6 @@
 memplan_library(memplan_core core memplan_schema)
+# Otherwise GCC inlines no method of the executor, which doubles a step's cost.
+target_compile_options(memplan_core PRIVATE -fno-semantic-interposition)
 memplan_library(memplan_reference reference memplan_core)
 add_subdirectory(cpu)
 add_subdirectory(comm)

@@ -42,7 +42,13 @@ class Memplan:
         self.call("find_weights", loaded, 0, *file, c.byref(weights))
 
         options = struct(
-            backend=pointer, kernels=pointer, kernel_count=u32, threads=u32
+            backend=pointer,
+            kernels=pointer,
+            kernel_count=u32,
+            threads=u32,
+            world=pointer,
+            rank=u32,
+            allow_tf32=c.c_bool,
         )
         options.backend, options.threads = cpu.memplan_cpu_backend(), threads
         books = self.allocate(
@@ -62,6 +68,9 @@ class Memplan:
             weight_bytes=size,
             state=size * 2,
             workspace=size * 2,
+            externals=pointer,
+            external_count=u32,
+            keep_state=c.c_bool,
         )
         arena = region(sizes.arena)
         memory.arenas, memory.arena_count = c.addressof(arena), 1

@@ -1,5 +1,7 @@
 #include "planner/driver/input_file.h"
 
+#include <cerrno>
+#include <cstdio>
 #include <utility>
 
 #include "llvm/Support/FileSystem.h"
@@ -8,6 +10,29 @@
 #include "schema/error.h"
 
 namespace memplan {
+namespace {
+
+// LLVM would read one that never ends until memory does.
+llvm::ErrorOr<std::unique_ptr<llvm::MemoryBuffer>> ReadStream(
+    const std::string& path) {
+  constexpr size_t kMostStreamBytes = size_t{1} << 30;
+  const std::unique_ptr<FILE, int (*)(FILE*)> stream(
+      std::fopen(path.c_str(), "rbe"), std::fclose);
+  if (!stream) return std::error_code(errno, std::generic_category());
+  std::string bytes;
+  std::string chunk(size_t{1} << 20, '\0');
+  while (!std::feof(stream.get())) {
+    const size_t got = std::fread(chunk.data(), 1, chunk.size(), stream.get());
+    if (std::ferror(stream.get())) {
+      return std::error_code(errno, std::generic_category());
+    }
+    if (bytes.size() + got > kMostStreamBytes) return std::errc::file_too_large;
+    bytes.append(chunk, 0, got);
+  }
+  return llvm::MemoryBuffer::getMemBufferCopy(bytes);
+}
+
+}  // namespace
 
 llvm::Expected<InputFile> InputFile::Open(const std::string& path) {
   if (llvm::sys::fs::is_directory(path)) {
@@ -20,8 +45,16 @@ llvm::Expected<InputFile> InputFile::Open(const std::string& path) {
             ? "a folder in its snapshots/"
             : "a file, or a Hugging Face model's folder");
   }
-  auto buffer = llvm::MemoryBuffer::getFile(path, /*IsText=*/false,
-                                            /*RequiresNullTerminator=*/false);
+  bool is_stream = false;
+  auto buffer =
+      !llvm::sys::fs::is_other(path, is_stream) && is_stream
+          ? ReadStream(path)
+          : llvm::MemoryBuffer::getFile(path, /*IsText=*/false,
+                                        /*RequiresNullTerminator=*/false);
+  if (buffer.getError() == std::errc::file_too_large) {
+    return BadInput("{0}: a pipe or a device may give 1 GiB; name a file",
+                    path);
+  }
   if (!buffer) {
     return BadInput("{0}: cannot read it: {1}", path,
                     buffer.getError().message());

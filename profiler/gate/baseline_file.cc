@@ -9,6 +9,7 @@
 #include "profiler/report/settings.h"
 #include "schema/error.h"
 #include "schema/limits.h"
+#include "schema/text_limit.h"
 
 namespace memplan {
 namespace {
@@ -376,6 +377,7 @@ void WriteBaselineJson(const Baseline& baseline, llvm::raw_ostream& out) {
 }
 
 llvm::Expected<Baseline> ReadBaselineJson(llvm::StringRef text) {
+  MEMPLAN_RETURN_IF_ERROR(RefuseOverMib(text.size(), 256, "a JSON baseline"));
   std::string converted;
   const llvm::ArrayRef<char> bytes(text.data(), text.size());
   if (llvm::hasUTF16ByteOrderMark(bytes) &&

@@ -4,6 +4,7 @@
 
 #include "profiler/verify/names.h"
 #include "schema/error.h"
+#include "schema/text_limit.h"
 
 namespace memplan {
 namespace {
@@ -90,6 +91,7 @@ class IdListParser {
 
 llvm::Expected<std::vector<TypedIds>> ParseIdLists(llvm::StringRef text,
                                                    bool lines_separate) {
+  MEMPLAN_RETURN_IF_ERROR(RefuseOverMib(text.size(), 256, "token ids"));
   IdListParser parser(text, lines_separate);
   auto lists = parser.Parse();
   if (lists || !lines_separate) return lists;

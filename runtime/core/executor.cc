@@ -1,6 +1,7 @@
 #include "runtime/core/executor.h"
 
 #include <algorithm>
+#include <new>
 
 namespace memplan {
 namespace {
@@ -152,7 +153,8 @@ Call Executor::MakeCall(uint32_t index) noexcept {
   const fb::Step& step = program_.steps[index];
   size_t count = 0;
   for (const fb::Operand& operand : program_.OperandsOf(step)) {
-    operands_[count++] = Resolve(operand);
+    // In place: copying a struct that was just written stalls the processor.
+    new (&operands_[count++]) TensorRef(Resolve(operand));
   }
   return {index, step.stream(), step.op(), &program_.AttributesOf(step),
           std::span(operands_).first(count)};

@@ -1,9 +1,11 @@
 // What kernels run with: threads and the workspace.
 #pragma once
 
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <span>
+#include <vector>
 
 #include "runtime/cpu/thread_pool.h"
 
@@ -36,7 +38,15 @@ class Context {
 
   void Distribute(int64_t count, double cost, const void* body, Invoker invoke);
 
+  // Each thread begins with a share of its own, and so finds in its cache what
+  // it wrote in the last step. Then it helps with the others'.
+  struct alignas(64) Share {
+    std::atomic<int64_t> next = 0;
+    int64_t end = 0;
+  };
+
   ThreadPool pool_;
+  std::vector<Share> shares_;
   std::span<std::byte> workspace_;
 };
 

@@ -5,10 +5,11 @@
 // An attribute cannot be a template's argument.
 #define MEMPLAN_GEMM_KERNELS(lanes, vectors, attributes)                      \
   GemmKernels {                                                               \
-    [](const float* values, int64_t row, const Panels& panels)                \
-        __attribute__(attributes) {                                           \
-          GemmLoops<lanes, vectors>::PackRow(values, row, panels);            \
-        },                                                                    \
+    lanes,                                                                    \
+        [](const float* values, int64_t row, const Panels& panels)            \
+            __attribute__(attributes) {                                       \
+              GemmLoops<lanes, vectors>::PackRow(values, row, panels);        \
+            },                                                                \
         [](const float* const* columns, int64_t first, const Panels& panels)  \
             __attribute__(attributes) {                                       \
               GemmLoops<lanes, vectors>::PackColumns(columns, first, panels); \

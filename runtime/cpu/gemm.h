@@ -49,6 +49,7 @@ struct PanelProduct {
 inline constexpr int kColumnGroup = 8;
 
 struct GemmKernels {
+  int lanes;
   void (*pack_row)(const float* values, int64_t row, const Panels& panels);
   // The kColumnGroup columns from `first`, a multiple of that. Those beyond the
   // width must be readable too, and affect no result.

@@ -120,7 +120,8 @@ void Grid::ShareAmong(int threads, int64_t copies) {
   while (copies * count() % threads != 0 &&
          copies * count() < kManyRounds * threads) {
     const auto split = [](Tiling& tiling, int64_t least) {
-      const Tiling finer(tiling.extent(), (tiling.largest() - 1) / 16 * 16);
+      const Tiling finer(tiling.extent(), (tiling.largest() - 1) / 16 * 16,
+                         Gemm().lanes);
       if (finer.largest() < least) return false;
       tiling = finer;
       return true;

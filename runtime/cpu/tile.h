@@ -25,11 +25,11 @@ inline constexpr int64_t kTallTileRows = 512;
 // An extent cut into nearly equal tiles.
 class Tiling {
  public:
-  Tiling(int64_t extent, int64_t most) : extent_(extent) {
-    constexpr int64_t kVector = 16;
+  Tiling(int64_t extent, int64_t most, int64_t multiple = 16)
+      : extent_(extent) {
     if (extent == 0) return;
     const int64_t even = math::CeilDiv(extent, math::CeilDiv(extent, most));
-    size_ = std::min({RoundUp(even, kVector), most, extent});
+    size_ = std::min({RoundUp(even, multiple), most, extent});
     count_ = math::CeilDiv(extent, size_);
   }
 

@@ -13,6 +13,7 @@
 #include "planner/import/hf/json_fields.h"
 #include "runtime/math/element.h"
 #include "schema/limits.h"
+#include "schema/text_limit.h"
 
 namespace memplan::hf {
 
@@ -109,6 +110,9 @@ SafetensorsFile ReadSafetensors(std::unique_ptr<llvm::MemoryBuffer> mapping) {
 // The name of each tensor's file.
 std::map<std::string, std::string> ReadCheckpointIndex(
     std::unique_ptr<llvm::MemoryBuffer> mapping) {
+  if (auto error = RefuseOverMib(mapping->getBufferSize(), 100, "an index")) {
+    Refuse("{0}", llvm::toString(std::move(error)));
+  }
   const llvm::json::Value document = ParsePythonJson(mapping->getBuffer());
   const JsonField map = JsonField(document)["weight_map"];
   std::map<std::string, std::string> files;

@@ -5,6 +5,7 @@
 
 #include "llvm/ADT/StringSwitch.h"
 #include "planner/import/hf/config_parts.h"
+#include "schema/text_limit.h"
 
 namespace memplan::hf {
 namespace {
@@ -263,10 +264,8 @@ std::optional<DType> FloatTypeNamed(llvm::StringRef name) {
 }
 
 llvm::Expected<Config> ReadConfig(std::string_view json) {
-  constexpr size_t kMostBytes = size_t{16} << 20;
-  if (json.size() > kMostBytes) {
-    return BadInput("it passes 16 MiB, so it is not a model's config.json");
-  }
+  MEMPLAN_RETURN_IF_ERROR(
+      RefuseOverMib(json.size(), 16, "a model's config.json"));
   try {
     const llvm::json::Value document = ParsePythonJson(json);
     return ReadConfigObject(JsonField(document));

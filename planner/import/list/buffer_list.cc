@@ -15,6 +15,7 @@
 #include "planner/import/list/header.h"
 #include "schema/error.h"
 #include "schema/limits.h"
+#include "schema/text_limit.h"
 
 namespace memplan {
 namespace {
@@ -272,6 +273,7 @@ llvm::Expected<std::vector<Buffer>> ReadBufferList(std::string_view text) {
 
 llvm::Expected<PooledList> ReadPooledList(std::string_view text,
                                           bool with_uses) {
+  MEMPLAN_RETURN_IF_ERROR(RefuseOverMib(text.size(), 1024, "a buffer list"));
   std::string converted;
   const llvm::ArrayRef<char> bytes(text.data(), text.size());
   if (llvm::hasUTF16ByteOrderMark(bytes)) {

@@ -89,7 +89,9 @@ std::optional<Value> DecodeMessage(llvm::StringRef bytes, uint64_t outer,
       field = {'f', int64_t{data.getU32(at)}};
     } else if (tag % 8 == 2) {
       const uint64_t length = data.getULEB128(at);
-      field = DecodeBytes(data.getBytes(at, length), tag / 8, depth);
+      const llvm::StringRef rest = data.getData().substr(at.tell());
+      data.skip(at, length);
+      field = DecodeBytes(rest.take_front(length), tag / 8, depth);
     }
     valid = tag >= 8 && field.second != nullptr;
     const std::string key = Format("{0}{1}/{2}", field.first, tag / 8, outer);
