@@ -135,6 +135,9 @@ class ProgramCheck {
                           span.low() < span.high() &&
                           span.high() <= program_.buffers[span.buffer()].size(),
                       "a span lies outside its buffer");
+      MEMPLAN_REQUIRE(
+          span.begin() >= -2 * kMaxBytes && span.end() <= 2 * kMaxBytes,
+          "a span's time is out of range");
     }
     for (const fb::Constraint& constraint : AsSpan(table_.constraints())) {
       MEMPLAN_REQUIRE(IsIn(constraint.buffer(), Space::kArena) &&
@@ -154,7 +157,6 @@ class ProgramCheck {
     if (table_.rewrites() == nullptr) return {};
     for (const fb::Rewrite* rewrite : *table_.rewrites()) {
       MEMPLAN_REQUIRE(rewrite->kind() <= fb::RewriteKind::MAX &&
-
                           std::isfinite(rewrite->added_flops()),
                       kMessage);
       for (const uint32_t site : *rewrite->sites()) {

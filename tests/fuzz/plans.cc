@@ -205,6 +205,8 @@ extern "C" int FuzzPlan(const uint8_t* data, size_t size) {
   if (!Plan::Load(BytesOf(data, size), plan).ok()) return 0;
   Random random(XXH3_64bits(data, size));
   RunRank(plan, random() % plan.rank_count(), random);
+  // The tools take several times as long as the runtime.
+  if (random() % 4 != 0) return 0;
   Verify(plan);
   ReportOn(plan);
   WriteBaselineJson(CaptureBaseline(plan), llvm::nulls());

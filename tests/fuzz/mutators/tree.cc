@@ -57,7 +57,11 @@ void ChangeList(llvm::json::Array& items, Random& random) {
       return items.clear();
     case 1:
     case 2:
-      return std::swap(items[at], Pick(items, random));
+      // A value does not survive being moved to itself.
+      if (Value& other = Pick(items, random); &other != &items[at]) {
+        std::swap(items[at], other);
+      }
+      return;
     case 3:
     case 4:
       std::rotate(items.begin() + at, items.begin() + at + 1, items.end());
