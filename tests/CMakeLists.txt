@@ -69,6 +69,7 @@ if(MEMPLAN_HAS_CUDA)
   memplan_test(emulator_test runtime/cuda/emulator/tests memplan_schema)
   target_sources(emulator_test PRIVATE runtime/cuda/emulator/runtime.cc
     runtime/cuda/emulator/streams.cc runtime/cuda/emulator/threads.cc)
+  set_target_properties(emulator_test PROPERTIES UNITY_BUILD OFF)
   target_include_directories(emulator_test SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
   list(APPEND environment MEMPLAN_EMULATED_DIR=${emulated_dir})
 endif()

@@ -1,13 +1,12 @@
 // Loads a plan, reports on it and runs it, whether or not it verifies.
 
-#include <sanitizer/asan_interface.h>
-
 #include <algorithm>
 #include <cstring>
 #include <deque>
 #include <new>
 #include <vector>
 
+#include "llvm/Support/Compiler.h"
 #include "profiler/gate/baseline_file.h"
 #include "profiler/html/page.h"
 #include "profiler/ranks/interface.h"
@@ -53,7 +52,7 @@ class FencedMemory final : public Observer {
     const std::span bytes(
         static_cast<std::byte*>(operator new(size, kAlignment)), size);
     std::memset(bytes.data(), 0, size);
-    if (fenced) ASAN_POISON_MEMORY_REGION(bytes.data(), size);
+    __asan_poison_memory_region(bytes.data(), fenced ? size : 0);
     regions_.push_back({bytes, fenced});
     return bytes;
   }
@@ -78,7 +77,7 @@ class FencedMemory final : public Observer {
   Status After(const Call& /*call*/) noexcept override {
     for (const Region& region : regions_) {
       if (!region.fenced) continue;
-      ASAN_POISON_MEMORY_REGION(region.bytes.data(), region.bytes.size());
+      __asan_poison_memory_region(region.bytes.data(), region.bytes.size());
     }
     return {};
   }
@@ -102,7 +101,7 @@ class FencedMemory final : public Observer {
              begin + extent.size() <= each.bytes.data() + each.bytes.size();
     });
     if (!inside) std::abort();
-    ASAN_UNPOISON_MEMORY_REGION(begin, extent.size());
+    __asan_unpoison_memory_region(begin, extent.size());
     const int64_t width = std::min<int64_t>(ElementBytes(operand.dtype), 8);
     const int64_t count = extent.size() / width;
     Random& random = *random_;

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <cstring>
 #include <optional>
 #include <utility>
 
@@ -22,6 +23,18 @@ using Encoder = llvm::function_ref<std::optional<std::string>(const Value&)>;
 
 size_t ChangeBytes(const Mutation& input) {
   return LLVMFuzzerMutate(input.data, input.size, input.max_size);
+}
+
+// Many times faster than a tree, and most of a FlatBuffer is numbers.
+template <typename Word>
+size_t ChangeWord(const Mutation& input, Random& random) {
+  uint8_t* const place =
+      input.data + random() % (input.size / sizeof(Word)) * sizeof(Word);
+  Word word = 0;
+  std::memcpy(&word, place, sizeof word);
+  word = static_cast<Word>(ChangeNumber(word, random));
+  std::memcpy(place, &word, sizeof word);
+  return input.size;
 }
 
 size_t Replace(const Mutation& input, const std::string& bytes) {
@@ -171,6 +184,10 @@ size_t MutateProtobuf(const Mutation& input) {
 
 size_t MutateFlatBuffer(const Mutation& input, const char* schema,
                         bool verified) {
+  if (Random random(~input.seed); verified && random() % 8 != 0) {
+    return random() % 2 == 0 ? ChangeWord<int32_t>(input, random)
+                             : ChangeWord<int64_t>(input, random);
+  }
   static std::unique_ptr<flatbuffers::Parser> parser = ParserFor(schema);
   const auto decode = [&](llvm::StringRef bytes) -> std::optional<Value> {
     std::string text;

@@ -81,7 +81,13 @@ void ChangeObject(const std::string& key, Value& value, Random& random) {
     const auto& [name, field] = Pick(*donor, random);
     fields[name.str()] = field;
   } else if (!fields.empty()) {
-    fields.erase(Pick(fields, random).first.str());
+    // A copy of an object brings back a key that `erase` took out of it.
+    const std::string dropped = Pick(fields, random).first.str();
+    llvm::json::Object rest;
+    for (auto& [name, field] : fields) {
+      if (name.str() != dropped) rest[name] = std::move(field);
+    }
+    fields = std::move(rest);
   }
 }
 

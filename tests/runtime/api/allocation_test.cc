@@ -1,3 +1,5 @@
+#include <filesystem>
+
 #include "profiler/measure/heap_counter.h"
 #include "tests/runtime/api/embedded.h"
 
@@ -34,9 +36,14 @@ TEST_P(CApiAllocationTest, AThousandRunsAllocateNothing) {
   ASSERT_EQ(memplan_get_entry(model.plan, 0, 0, &entry, nullptr), MEMPLAN_OK);
   std::vector<Array> inputs;
   for (uint32_t i = 0; i < entry.input_count; ++i) {
-    const InputFile npy =
-        Must(InputFile::Open(folder + "/input_" + std::to_string(i) + ".npy"));
-    inputs.push_back(Must(ReadNpy(npy.text())));
+    const std::string path = folder + "/input_" + std::to_string(i) + ".npy";
+    if (std::filesystem::exists(path)) {
+      inputs.push_back(Must(ReadNpy(Must(InputFile::Open(path)).text())));
+      continue;
+    }
+    memplan_tensor zeros = {sizeof zeros};
+    ASSERT_EQ(memplan_get_input(e.instance, 0, i, &zeros, nullptr), MEMPLAN_OK);
+    inputs.emplace_back().bytes.resize(zeros.bytes);
   }
 
   int failures = 0;

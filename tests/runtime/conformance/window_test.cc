@@ -266,7 +266,7 @@ TEST_P(Conformance, PoolsAndTheirGradientsMatchTheirDefinitions) {
     }
     ASSERT_TRUE(IsClose(y, expected, x.dtype)) << trial;
     ASSERT_TRUE(IsClose(indices, firsts)) << trial;
-    if (a.pooling == Pooling::kMax) continue;
+    if (a.pooling == Pooling::kMax || !GetParam()->trains()) continue;
     const Tensor dx = Output(x.dtype, x.shape);
     Run(Op::kPoolBackward, a, {In(g), Out(dx)});
     ASSERT_TRUE(IsClose(dx, slopes, x.dtype, 4)) << trial;
