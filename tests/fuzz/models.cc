@@ -18,6 +18,7 @@ namespace memplan::fuzz {
 namespace {
 
 constexpr int64_t kMostDataBytes = 1 << 16;
+constexpr uint32_t kMostReportedRanks = 256;
 
 // Holds the files of one input.
 class Folder {
@@ -52,7 +53,7 @@ void Judge(llvm::Expected<Planned> planned, bool may_be_invalid = false) {
     llvm::errs() << "invalid plan: " << planned->findings[0] << '\n';
     std::abort();
   }
-  ReportOn(planned->plan);
+  if (planned->plan.rank_count() <= kMostReportedRanks) ReportOn(planned->plan);
   if (planned->plan.root().weights()->data_bytes() <= kMostDataBytes) {
     llvm::consumeError(planned->weights.Write(llvm::nulls()));
   }
@@ -96,6 +97,29 @@ void WriteZip(const llvm::json::Object& entries, const std::string& path) {
     if (index >= 0) zip_set_file_compression(zip, index, ZIP_CM_STORE, 0);
   }
   if (zip_close(zip) != 0) zip_discard(zip);
+}
+
+// FlatBuffers verifies a union without a type, and then crashes printing it.
+bool UnionsHaveTypes(const et::Program& program) {
+  const auto all = [](const auto* items, auto holds) {
+    return items == nullptr || std::all_of(items->begin(), items->end(), holds);
+  };
+  const auto known = [](auto type) {
+    using Type = decltype(type);
+    return type != Type::NONE && type <= Type::MAX;
+  };
+  const auto valued = [&](const et::Value* v) {
+    return known(v->content_type());
+  };
+  const auto acts = [&](const et::Instruction* i) {
+    return known(i->action_type());
+  };
+  return all(program.methods(), [&](const et::Method* method) {
+    return all(method->values(), valued) &&
+           all(method->chains(), [&](const et::Chain* chain) {
+             return all(chain->instructions(), acts);
+           });
+  });
 }
 
 void PlanForHost(InputFile::Kind kind, std::span<const std::byte> file) {
@@ -215,7 +239,8 @@ extern "C" size_t MutatePte(uint8_t* data, size_t size, size_t max_size,
                             unsigned seed) {
   flatbuffers::Verifier verifier(data, size);
   return MutateFlatBuffer({data, size, max_size, seed}, "pte/program.fbs",
-                          et::VerifyProgramBuffer(verifier));
+                          et::VerifyProgramBuffer(verifier) &&
+                              UnionsHaveTypes(*et::GetProgram(data)));
 }
 
 extern "C" size_t MutateConfig(uint8_t* data, size_t size, size_t max_size,

@@ -116,8 +116,8 @@ class PlaceTest(CommandTest):
         self.assertEqual(memplan.place([]).offsets, [])
 
     def test_bad_buffers_are_refused(self):
-        with self.assertRaisesRegex(memplan.BadInputError, "^buffers.*backwards"):
-            memplan.place([memplan.Buffer(3, 1, 8, "backwards")])
+        with self.assertRaisesRegex(memplan.BadInputError, "^buffers: line 2.*upper"):
+            memplan.place([memplan.Buffer(3, 1, 8)])
         with self.assertRaises(TypeError):
             memplan.place([(0, 1, 8.5)])
 
