@@ -12,18 +12,28 @@ install(FILES cmake/memplanConfig.cmake cmake/MemplanCheck.cmake
   DESTINATION ${package_dir} COMPONENT development)
 install(FILES schema/plan.fbs DESTINATION share/memplan COMPONENT development)
 
-get_property(libraries GLOBAL PROPERTY MEMPLAN_PUBLIC_LIBRARIES)
-foreach(library ${libraries})
+function(memplan_pkg_config name library component)
   set(requires "memplan-core = ${PROJECT_VERSION}")
   if(library MATCHES "^(core|planner)$")
     set(requires)
   endif()
-  configure_file(cmake/memplan.pc.in pkgconfig/memplan-${library}.pc @ONLY)
+  configure_file(cmake/memplan.pc.in pkgconfig/${name}.pc @ONLY)
+  install(FILES ${PROJECT_BINARY_DIR}/pkgconfig/${name}.pc
+    DESTINATION lib/pkgconfig COMPONENT ${component})
+endfunction()
+
+get_property(libraries GLOBAL PROPERTY MEMPLAN_PUBLIC_LIBRARIES)
+foreach(library ${libraries})
+  memplan_pkg_config(memplan-${library} ${library} development)
 endforeach()
-# The name that most people try first.
 if(cpu IN_LIST libraries)
-  set(library cpu)
-  set(requires "memplan-core = ${PROJECT_VERSION}")
-  configure_file(cmake/memplan.pc.in pkgconfig/memplan.pc @ONLY)
+  # The name that most people try first.
+  memplan_pkg_config(memplan cpu development)
 endif()
-install(DIRECTORY ${PROJECT_BINARY_DIR}/pkgconfig DESTINATION lib COMPONENT development)
+
+# Apart, since a package may leave CUDA out.
+if(MEMPLAN_HAS_CUDA)
+  install(EXPORT memplan_cuda NAMESPACE memplan:: FILE memplanCuda.cmake
+    DESTINATION ${package_dir} COMPONENT cuda_development)
+  memplan_pkg_config(memplan-cuda cuda cuda_development)
+endif()

@@ -1,6 +1,7 @@
 """Calls the planner's commands, and turns their statuses into exceptions."""
 
 import json
+import numbers
 import os
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -15,6 +16,8 @@ Option = (
 """A flag's value. A list or a mapping repeats the flag; None leaves it out."""
 Report = dict[str, Any]
 
+_FILE_OPTIONS = ("output", "weights_out", "buffers", "header")
+
 
 class BadInputError(ValueError):
     """A model, a buffer or an option is wrong; the message says which."""
@@ -28,22 +31,35 @@ class DoesNotFitError(Exception):
         self.report = report or {}
 
 
-def _text(value: Scalar) -> str:
-    return os.fspath(value) if isinstance(value, os.PathLike) else str(value)
+def _text(name: str, value: object) -> str:
+    if isinstance(value, str | os.PathLike):
+        return os.fsdecode(value)
+    if isinstance(value, float) and value.is_integer():
+        return str(int(value))
+    if isinstance(value, numbers.Real) and not isinstance(value, bool):
+        return str(value)
+    raise TypeError(f"`{name}` cannot be a {type(value).__name__}")
 
 
 def flags(options: Mapping[str, Option]) -> Iterator[str]:
+    """A flag and its value are one word, so that neither can take another's."""
     for name, value in options.items():
         flag = "--" + name.replace("_", "-")
-        if value is True:
-            yield flag
-        elif isinstance(value, Mapping):
+        if isinstance(value, Mapping):
             for key, item in value.items():
-                yield f"{flag}={key}" + ("" if item is None else f"={_text(item)}")
+                yield f"{flag}={key}" + (
+                    "" if item is None else f"={_text(name, item)}"
+                )
         elif isinstance(value, list | tuple):
-            yield from (f"{flag}={item}" for item in value)
+            yield from (f"{flag}={_text(name, item)}" for item in value)
+        elif value is True:
+            if name in _FILE_OPTIONS:
+                raise TypeError(f"`{name}` must be a path")
+            yield f"{flag}=true"
+        elif value == "":
+            raise BadInputError(f"`{name}` is empty")
         elif value is not None and value is not False:
-            yield from (flag, _text(value))
+            yield f"{flag}={_text(name, value)}"
 
 
 def execute(

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from memplan._commands import Option
+from memplan._commands import BadInputError, Option
 from memplan._plan import Plan, plan_files
 
 
@@ -27,7 +27,7 @@ class Buffer(NamedTuple):
     """Keeps it in one of those that the `pool` option names."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Placement(Plan):
     offsets: list[int] = field(repr=False)
     """In the buffers' order, each from the start of its arena."""
@@ -54,6 +54,9 @@ def place(
     """
     if "buffers" in options:
         raise TypeError("the offsets are in the result; `buffers` is not an option")
+    listed = [Buffer(*each) for each in buffers]
+    if not options.get("pool") and any(buffer.pool for buffer in listed):
+        raise BadInputError("a buffer names a pool, but no `pool` option lists any")
     with tempfile.TemporaryDirectory() as folder:
         given, placed = (os.path.join(folder, name) for name in ("in.csv", "out.csv"))
         with open(given, "w", newline="", encoding="utf-8") as file:
@@ -61,7 +64,7 @@ def place(
             writer.writerow(
                 ["id", "lower", "upper", "size", "alignment", "offset", "pool"]
             )
-            writer.writerows(_row(i, Buffer(*each)) for i, each in enumerate(buffers))
+            writer.writerows(_row(i, buffer) for i, buffer in enumerate(listed))
         options["buffers"] = placed
         plan = plan_files([given], "buffers", options, folder, {given: "buffers"})
         with open(placed, newline="", encoding="utf-8") as file:

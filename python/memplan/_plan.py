@@ -23,7 +23,7 @@ class ExportedProgram(Protocol):
 Model = StrPath | ExportedProgram
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Plan:
     """A verified plan. The figures are those of the rank that needs most."""
 
@@ -75,6 +75,9 @@ def plan_files(
     output = options.get("output") or os.path.join(folder, "plan")
     if not isinstance(output, str | os.PathLike):
         raise TypeError("`output` must be a path")
+    # The result is read back from it.
+    if os.path.exists(output) and not os.path.isfile(output):
+        raise BadInputError(f"{output}: `output` must be a regular file")
     # So that no path can pass for a flag.
     paths = [f"./{path}" if path.startswith("-") else path for path in paths]
     arguments = ["plan", *paths, *flags({**options, "output": output})]
@@ -111,7 +114,7 @@ def plan(model: Model | Sequence[Model], /, **options: Option) -> Plan:
     """Plans a model, or one for each rank.
 
     The options are the flags of `memplan plan`, such as `arena_budget="256MiB"`,
-    `dim={"batch": 8}`, `output=path` and `weights_out=path`.
+    `dim={"x.0": 8}`, `output=path` and `weights_out=path`.
     """
     several = isinstance(model, Sequence) and not isinstance(model, str | bytes)
     models: Sequence[object] = model if several else [model]  # type: ignore[assignment]

@@ -38,7 +38,7 @@ def _separate_subgraphs(graph_module: Any, alignment: int) -> dict[int, int]:
         for argument in node.all_input_nodes:
             if argument.op != "get_attr":
                 continue
-            arm = getattr(graph_module, argument.target, None)
+            arm: Any = getattr(graph_module, argument.target, None)
             if not hasattr(arm, "graph") or arm not in _placed:
                 continue
             for spec in _placed.pop(arm):

@@ -15,7 +15,8 @@ inline Status Expect(bool holds, const char* message) {
   return holds ? Status{} : Status{Code::kBadArgument, message};
 }
 
-// A later release that appends a field must still take the present sizes.
+// A later release that appends a field must still take the present sizes. The
+// field must make the struct larger, so it cannot lie in the final padding.
 template <typename Struct>
 Status ExpectStruct(const Struct* given) {
   return Expect(given != nullptr && given->size >= sizeof(Struct),

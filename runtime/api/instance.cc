@@ -2,8 +2,10 @@
 
 #include <algorithm>
 #include <array>
+#include <functional>
 #include <memory>
 #include <new>
+#include <utility>
 
 #include "runtime/api/arguments.h"
 #include "runtime/core/host_access.h"
@@ -44,6 +46,25 @@ Status TakeRegions(const memplan_region* given, uint32_t count,
       count == regions.size() && (count == 0 || given != nullptr), complaint));
   std::transform(given, given + count, regions.begin(), BytesOf);
   return {};
+}
+
+bool Overlap(Region a, Region b) {
+  const std::less<> before;
+  return !a.empty() && !b.empty() && before(a.data(), b.data() + b.size()) &&
+         before(b.data(), a.data() + a.size());
+}
+
+// Of the bytes that the plan uses.
+bool RegionsOverlap(const Executor& executor, int64_t workspace_bytes) {
+  const Memory& memory = executor.memory();
+  const fb::Program& table = *executor.program().table;
+  const Region state = memory.state.first(table.state_bytes());
+  const Region workspace = memory.workspace.first(workspace_bytes);
+  for (uint32_t i = 0; i < memory.pools.size(); ++i) {
+    const Region arena = memory.pools[i].first(table.pools()->Get(i)->size());
+    if (Overlap(arena, state) || Overlap(arena, workspace)) return true;
+  }
+  return Overlap(state, workspace);
 }
 
 }  // namespace
@@ -122,14 +143,20 @@ Status Instance::Bind(const memplan_memory* memory) {
                           "the plan has another number of arenas"));
   MEMPLAN_TRY(TakeRegions(memory->externals, memory->external_count, externals_,
                           "the plan has another number of external inputs"));
-  const Region state = BytesOf(memory->state);
-  MEMPLAN_TRY(
-      executor_->Bind({pools_, BytesAt(memory->weights, memory->weight_bytes),
-                       state, BytesOf(memory->workspace), externals_}));
-  if (state.data() != state_ && !memory->keep_state) {
+  // The whole file would pass for its data, and give wrong numbers.
+  const int64_t weight_bytes = plan_.WeightsRange(rank_).size();
+  MEMPLAN_TRY(Expect(
+      weight_bytes == 0 || std::cmp_equal(memory->weight_bytes, weight_bytes),
+      "weight_bytes is not the plan's; use memplan_find_weights"));
+  MEMPLAN_TRY(executor_->Bind(
+      {pools_, BytesAt(memory->weights, memory->weight_bytes),
+       BytesOf(memory->state), BytesOf(memory->workspace), externals_}));
+  MEMPLAN_TRY(Expect(!RegionsOverlap(*executor_, workspace_bytes()),
+                     "the state or the workspace overlaps another region"));
+  if (!ever_bound_ && !memory->keep_state) {
     MEMPLAN_TRY(InitializeState(*executor_, device_));
   }
-  state_ = state.data();
+  ever_bound_ = true;
   bound_ = true;
   return {};
 }

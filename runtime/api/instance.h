@@ -60,8 +60,7 @@ class Instance {
   std::span<std::span<std::byte>> externals_;
   std::span<Kernel> kernels_;
   std::span<memplan_kernel> given_kernels_;
-  // That of the last binding that held.
-  const std::byte* state_ = nullptr;
+  bool ever_bound_ = false;
   bool bound_ = false;
 };
 

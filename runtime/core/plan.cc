@@ -43,7 +43,9 @@ Status Plan::Load(std::span<const std::byte> bytes, Plan& plan) {
     return {Code::kBadArgument, "the plan's bytes are not aligned to 8"};
   }
   constexpr Status kCutOff = {Code::kDamagedPlan, "it is cut off or corrupt"};
-  if (bytes.size() >= FLATBUFFERS_MAX_BUFFER_SIZE) return kCutOff;
+  if (bytes.size() >= FLATBUFFERS_MAX_BUFFER_SIZE) {
+    return {Code::kDamagedPlan, "it passes 2 GiB, the limit for a plan"};
+  }
   flatbuffers::Verifier verifier(reinterpret_cast<const uint8_t*>(bytes.data()),
                                  bytes.size());
   if (!fb::VerifyPlanBuffer(verifier)) return kCutOff;

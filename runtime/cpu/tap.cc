@@ -15,7 +15,7 @@ MEMPLAN_VECTORISED void ReadStretches(std::span<const Stretch> stretches,
                                       int64_t position_step,
                                       int64_t offset_step, const int32_t* keep,
                                       const Stored* plane, T weight, T* sums) {
-  const auto take = [weight](T& to, Stored from, bool kept) {
+  const auto take = [=](T& to, Stored from, bool kept) {
     if constexpr (Adds) {
       const T product = weight * math::Cast<T>(from);
       to += kept ? product : 0;

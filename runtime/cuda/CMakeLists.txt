@@ -16,5 +16,4 @@ target_link_libraries(memplan_cuda PRIVATE
   CUDA::cudart_static CUDA::cublasLt ${CUDNN_LIBRARY})
 target_link_libraries(memplan_cuda INTERFACE memplan::core)
 set_target_properties(memplan_cuda PROPERTIES EXPORT_NAME cuda INSTALL_RPATH_USE_LINK_PATH ON)
-install(TARGETS memplan_cuda EXPORT memplan DESTINATION lib COMPONENT cuda)
-set_property(GLOBAL APPEND PROPERTY MEMPLAN_PUBLIC_LIBRARIES cuda)
+install(TARGETS memplan_cuda EXPORT memplan_cuda DESTINATION lib COMPONENT cuda)

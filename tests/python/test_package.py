@@ -70,6 +70,22 @@ class PlanTest(CommandTest):
         with self.assertRaisesRegex(OSError, "No space"):
             memplan.plan(CNN, weights_out="/dev/full")
 
+    def test_an_option_s_type_cannot_mislead(self):
+        plan = memplan.plan(CNN, as_given=1, capacity=1e6, in_place=False)
+        options = plan.report["options"]
+        self.assertEqual((options["as_given"], options["capacity"]), (True, 10**6))
+        config = ROOT / "examples" / "llama3_8b"
+        for given in (True, False, 0):
+            plan = memplan.plan(config, seq=64, tp=2, sequence_parallel=given)
+            wanted = ["--sequence-parallel"] if given else []
+            report = self.report("plan", config, "--seq=64", "--tp=2", *wanted)
+            self.assertEqual(plan.report, report)
+        for wrong in (True, b"w"):
+            with self.assertRaises(TypeError):
+                memplan.plan(CNN, weights_out=wrong)
+        with self.assertRaises(memplan.BadInputError):
+            memplan.plan(CNN, output="/dev/null")
+
     def test_threads_get_the_same_plan(self):
         with ThreadPoolExecutor(4) as pool:
             plans = set(pool.map(lambda _: memplan.plan(CNN).data, range(8)))
@@ -120,6 +136,8 @@ class PlaceTest(CommandTest):
             memplan.place([memplan.Buffer(3, 1, 8)])
         with self.assertRaises(TypeError):
             memplan.place([(0, 1, 8.5)])
+        with self.assertRaisesRegex(memplan.BadInputError, "pool"):
+            memplan.place([memplan.Buffer(0, 1, 8, pool="sram")])
 
     def test_ctrl_c_ends_a_search(self):
         timer = threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGINT))

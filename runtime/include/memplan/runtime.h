@@ -228,7 +228,7 @@ typedef struct memplan_options {
 } memplan_options;
 
 /* The host memory, of any alignment, that an instance keeps its books in: about
- * 4 KiB. 0 if the arguments are ones that memplan_create would refuse. */
+ * 4 KiB. 0 if an argument is null or out of range. */
 size_t memplan_instance_bytes(const memplan_plan* plan,
                               const memplan_options* options);
 
@@ -253,7 +253,7 @@ typedef struct memplan_region {
 } memplan_region;
 
 /* The memory is borrowed, and the two arrays are copied. A region of which the
- * plan needs no bytes may be left zero. */
+ * plan needs no bytes may be left zero. Regions must not overlap. */
 typedef struct memplan_memory {
   size_t size;
   const memplan_region* arenas;
@@ -266,7 +266,8 @@ typedef struct memplan_memory {
   /* Each aligned to its elements. Bind again to move one. */
   const memplan_region* externals;
   uint32_t external_count;
-  /* State that was not bound until now is reset, unless this is set. */
+  /* An instance's first binding resets the state, unless this is set. Later
+   * ones never do. */
   bool keep_state;
 } memplan_memory;
 

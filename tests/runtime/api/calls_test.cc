@@ -39,6 +39,41 @@ TEST(CApiTest, StateStartsAsSavedAndSurvivesRunsAndRebinding) {
   EXPECT_EQ(heir.Run({1, 1}), (Floats{3, 8}));
 }
 
+TEST(CApiTest, AnInstanceCanSwitchBetweenStates) {
+  const TestPlan plan(Accumulator());
+  const EmbeddedModel model(plan);
+  Embedded e(model);
+  e.Start();
+  const Floats first = e.Run({1, 1});
+  const Floats second = e.Run({1, 1});
+  const memplan_region own = e.memory.state;
+
+  e.memory.state = e.blocks.Take(own.bytes);
+  ASSERT_EQ(e.Bind(), MEMPLAN_OK);
+  ASSERT_EQ(memplan_reset_state(e.instance, nullptr), MEMPLAN_OK);
+  EXPECT_EQ(e.Run({1, 1}), first);
+  e.memory.state = own;
+  ASSERT_EQ(e.Bind(), MEMPLAN_OK);
+  EXPECT_EQ(e.Run({0, 0}), second);
+}
+
+TEST(CApiTest, BindingRefusesTheWholeFileAndSharedRegions) {
+  const TestPlan plan(Accumulator());
+  const EmbeddedModel model(plan);
+  Embedded e(model);
+  e.Start();
+  const memplan_memory right = e.memory;
+
+  e.memory.weights = model.file.data;
+  e.memory.weight_bytes = model.file.bytes;
+  EXPECT_EQ(e.Bind(), MEMPLAN_BAD_ARGUMENT);
+  EXPECT_THAT(e.error.message, testing::HasSubstr("memplan_find_weights"));
+  e.memory = right;
+  e.memory.state = e.arenas[0];
+  EXPECT_EQ(e.Bind(), MEMPLAN_BAD_ARGUMENT);
+  EXPECT_THAT(e.error.message, testing::HasSubstr("overlaps"));
+}
+
 TEST(CApiTest, StridedPortsAreCopiedInCOrder) {
   Builder b;
   b.Output(Transpose(b.Negated("y", b.Input("x", {2, 3})), 0, 1));
