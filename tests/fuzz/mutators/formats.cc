@@ -167,6 +167,12 @@ std::unique_ptr<flatbuffers::Parser> ParserFor(const char* schema) {
       !parser->Parse(text.c_str())) {
     llvm::report_fatal_error(llvm::Twine("cannot read ") + path);
   }
+  // A deprecated field is not verified, so it must seem absent when printed.
+  for (const flatbuffers::StructDef* table : parser->structs_.vec) {
+    for (flatbuffers::FieldDef* field : table->fields.vec) {
+      if (field->deprecated) field->value.offset = UINT16_MAX - 1;
+    }
+  }
   return parser;
 }
 
