@@ -20,6 +20,11 @@ inline constexpr size_t kMaxOperands = 32;
 inline constexpr int64_t kMaxBytes = int64_t{1} << 60;
 inline constexpr int64_t kMaxAlignment = int64_t{1} << 30;
 
+// `part` is positive.
+constexpr int64_t DivideUp(int64_t whole, int64_t part) {
+  return whole / part + (whole % part > 0 ? 1 : 0);
+}
+
 constexpr int64_t RoundUp(int64_t value, int64_t multiple) {
   return (value + multiple - 1) / multiple * multiple;
 }

@@ -8,6 +8,7 @@
 #include "llvm/ADT/STLExtras.h"
 #include "llvm/ADT/StringExtras.h"
 #include "planner/driver/read_model.h"
+#include "planner/import/common/dynamic_axes.h"
 #include "planner/import/hf/config.h"
 #include "planner/import/hf/recipe.h"
 #include "planner/import/hf/train/step.h"
@@ -72,15 +73,13 @@ std::vector<OpenAxis> Meanings(std::vector<OpenAxis> axes, const char* place) {
 
 llvm::Expected<Varied> Resolve(const std::vector<OpenAxis>& axes,
                                const std::string& vary) {
-  std::vector<std::string> names;
+  std::vector<NamedAxis> names;
   for (const OpenAxis& axis : axes) {
     if (axis.name == vary) return Varied{.name = vary, .rest = axis.extents};
     if (axis.symbol == vary) {
       return Varied{.name = vary, .rest = axis.symbol_values};
     }
-    names.push_back(axis.symbol.empty()
-                        ? axis.name
-                        : Format("{0} ({1})", axis.name, axis.symbol));
+    names.push_back({axis.name, axis.symbol});
   }
   if (const char* place = UsualAxis(vary)) {
     const std::vector<OpenAxis> meanings = Meanings(axes, place);
@@ -90,7 +89,7 @@ llvm::Expected<Varied> Resolve(const std::vector<OpenAxis>& axes,
   }
   return BadInput(
       "--vary {0} is not one of its dimensions without a --dim, which are: {1}",
-      vary, llvm::join(names, ", "));
+      vary, ListAxes(names));
 }
 
 // The first three values that the file reads with, or as many as there are.

@@ -29,8 +29,9 @@ class Transport {
     return {};
   }
 
-  // Ends a run that has gone as `status` says, and gives its outcome.
-  // Afterwards no transfer uses this rank's memory.
+  // Ends the transfers of a run that has gone as `status` says so far, and
+  // gives its outcome. Afterwards none uses this rank's memory. A run may go on
+  // after a success.
   virtual Status Finish(Status status) noexcept = 0;
 };
 

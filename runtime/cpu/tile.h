@@ -28,9 +28,9 @@ class Tiling {
   Tiling(int64_t extent, int64_t most, int64_t multiple = 16)
       : extent_(extent) {
     if (extent == 0) return;
-    const int64_t even = math::CeilDiv(extent, math::CeilDiv(extent, most));
+    const int64_t even = DivideUp(extent, DivideUp(extent, most));
     size_ = std::min({RoundUp(even, multiple), most, extent});
-    count_ = math::CeilDiv(extent, size_);
+    count_ = DivideUp(extent, size_);
   }
 
   int64_t extent() const { return extent_; }

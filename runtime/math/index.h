@@ -8,11 +8,6 @@
 
 namespace memplan::math {
 
-// For a >= 0 and b > 0.
-MEMPLAN_HOST_DEVICE constexpr int64_t CeilDiv(int64_t a, int64_t b) {
-  return (a + b - 1) / b;
-}
-
 // One number of elements for each of N operands.
 template <int N>
 struct Offsets {

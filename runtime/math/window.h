@@ -22,7 +22,7 @@ MEMPLAN_HOST_DEVICE inline Interval StepsWithin(int64_t origin, int64_t step,
                                                 Interval bounds) {
   const auto steps_to = [=](int64_t place) {
     if (place <= origin) return int64_t{0};
-    return Minimum(step == 1 ? place - origin : CeilDiv(place - origin, step),
+    return Minimum(step == 1 ? place - origin : DivideUp(place - origin, step),
                    count);
   };
   return {steps_to(bounds.begin), steps_to(bounds.end)};
@@ -62,7 +62,7 @@ struct WindowAxis {
   // The same for adaptive pooling, which reads only `input` and `output`.
   MEMPLAN_HOST_DEVICE Progression AdaptiveInputs(int64_t place) const {
     const int64_t first = place * input / output;
-    return {first, 1, CeilDiv((place + 1) * input, output) - first};
+    return {first, 1, DivideUp((place + 1) * input, output) - first};
   }
 
   // The outputs whose windows span an input. With a dilation, some miss it.
@@ -72,7 +72,7 @@ struct WindowAxis {
   }
 
   MEMPLAN_HOST_DEVICE Interval AdaptiveOutputs(int64_t place) const {
-    return {place * output / input, CeilDiv((place + 1) * output, input)};
+    return {place * output / input, DivideUp((place + 1) * output, input)};
   }
 
   // How many of an output's taps fall on the input or its padding.

@@ -9,16 +9,6 @@
 namespace memplan {
 namespace {
 
-std::string ListAxes(std::span<const NamedAxis> axes) {
-  std::vector<std::string> names;
-  for (const NamedAxis& axis : axes) {
-    names.push_back(axis.symbol.empty()
-                        ? axis.name
-                        : Format("{0} ({1})", axis.name, axis.symbol));
-  }
-  return names.empty() ? "none" : llvm::join(names, ", ");
-}
-
 std::string AskFor(std::span<const NamedAxis> unbound) {
   std::string flags;
   for (const NamedAxis& axis : unbound) {
@@ -29,6 +19,16 @@ std::string AskFor(std::span<const NamedAxis> unbound) {
 }
 
 }  // namespace
+
+std::string ListAxes(std::span<const NamedAxis> axes) {
+  std::vector<std::string> names;
+  for (const NamedAxis& axis : axes) {
+    names.push_back(axis.symbol.empty()
+                        ? axis.name
+                        : Format("{0} ({1})", axis.name, axis.symbol));
+  }
+  return names.empty() ? "none" : llvm::join(names, ", ");
+}
 
 void RefuseUnknownDim(const DimBinding& binding,
                       std::span<const NamedAxis> all) {

@@ -13,6 +13,9 @@ struct NamedAxis {
   std::string symbol;  // May be empty.
 };
 
+// "input_ids.0 (batch), input_ids.1", or "none".
+std::string ListAxes(std::span<const NamedAxis> axes);
+
 [[noreturn]] void RefuseUnknownDim(const DimBinding& binding,
                                    std::span<const NamedAxis> all);
 

@@ -5,7 +5,7 @@
 
 #include "planner/import/hf/layers.h"
 #include "planner/import/hf/quantized.h"
-#include "planner/ir/divide.h"
+#include "schema/limits.h"
 
 namespace memplan::hf {
 namespace {

@@ -1,6 +1,6 @@
 #include "planner/import/hf/parameters.h"
 
-#include "planner/ir/divide.h"
+#include "schema/limits.h"
 
 namespace memplan::hf {
 

@@ -3,7 +3,7 @@
 #include <cmath>
 #include <utility>
 
-#include "planner/ir/divide.h"
+#include "schema/limits.h"
 
 namespace memplan::hf {
 

@@ -3,7 +3,6 @@
 #include <numeric>
 #include <utility>
 
-#include "planner/ir/divide.h"
 #include "schema/limits.h"
 
 namespace memplan::hf {

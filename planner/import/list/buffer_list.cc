@@ -265,12 +265,6 @@ void WriteNumbers(const std::array<int64_t, 4>& numbers,
 
 }  // namespace
 
-llvm::Expected<std::vector<Buffer>> ReadBufferList(std::string_view text) {
-  MEMPLAN_ASSIGN_OR_RETURN(PooledList list,
-                           ReadPooledList(text, /*with_uses=*/false));
-  return std::move(list.buffers);
-}
-
 llvm::Expected<PooledList> ReadPooledList(std::string_view text,
                                           bool with_uses) {
   MEMPLAN_RETURN_IF_ERROR(RefuseOverMib(text.size(), 1024, "a buffer list"));

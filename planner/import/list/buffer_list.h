@@ -14,10 +14,6 @@
 
 namespace memplan {
 
-// The buffers in file order, with sizes as written. They meet every condition
-// that problem.h states. Errors name the line and column, not the file.
-llvm::Expected<std::vector<Buffer>> ReadBufferList(std::string_view text);
-
 // The `pool` column.
 struct ListPools {
   // In the order in which they first appear.
@@ -35,11 +31,13 @@ struct PooledList {
   std::vector<int64_t> uses;
 };
 
+// The buffers in file order, with sizes as written. They meet every condition
+// that problem.h states. Errors name the line and column, not the file.
 // Without `with_uses`, that column is ignored like any unknown one.
 llvm::Expected<PooledList> ReadPooledList(std::string_view text,
                                           bool with_uses);
 
-// Writes the buffers with an `offset` column. ReadBufferList gives them back,
+// Writes the buffers with an `offset` column. ReadPooledList gives them back,
 // pinned at those offsets and without hints, if their names are distinct and
 // not blank. With several `pool_names`, which `pool_of` indexes, there is a
 // `pool` column.

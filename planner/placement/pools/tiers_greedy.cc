@@ -18,8 +18,8 @@ namespace {
 class Scarcity {
  public:
   Scarcity(const Load& demand, int64_t capacity_bytes) : demand_(demand) {
-    for (size_t i = 0; i < demand.section_count(); ++i) {
-      const int64_t bytes = demand.PeakOver(i, i + 1);
+    for (int64_t i = 0; i < demand.section_count(); ++i) {
+      const int64_t bytes = demand.PeakOver({i, i + 1});
       const double refused = bytes <= capacity_bytes
                                  ? 0
                                  : static_cast<double>(bytes - capacity_bytes) /

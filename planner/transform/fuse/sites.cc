@@ -5,7 +5,7 @@
 
 #include "llvm/ADT/STLExtras.h"
 #include "planner/analysis/footprint.h"
-#include "planner/analysis/live_profile.h"
+#include "planner/placement/live_profile.h"
 
 namespace memplan::fuse {
 namespace {

@@ -31,7 +31,7 @@ Timeline::Timeline(const Graph& graph, const EntryPoint& entry,
       blocks_[i].correction = missing;
       MarkStale(i);
     } else {
-      levels_.Add(i, i + 1, missing);
+      levels_.Add({i, i + 1}, missing);
     }
   }
   Settle();
@@ -64,17 +64,17 @@ void Timeline::AddFirstVisits(const EntryPoint& entry) {
 }
 
 int64_t Timeline::Floor() const {
-  Levels least = levels_;
+  LiveProfile least = levels_;
   for (uint32_t i = 0; i < visits_.size(); ++i) {
     const Recipe& recipe = recipes_->recipes[i];
     for (size_t k = 1; k < visits_[i].size(); ++k) {
       const uint32_t next = visits_[i][k].stage;
       if (recipe.WorksBefore(next)) {
-        least.Add(visits_[i][k - 1].stage + 1, next, -recipe.bytes);
+        least.Add({visits_[i][k - 1].stage + 1, next}, -recipe.bytes);
       }
     }
   }
-  return least.Highest(0, size());
+  return least.Peak({0, size()});
 }
 
 Around Timeline::VisitsAround(StorageId id, uint32_t stage) const {
@@ -124,12 +124,12 @@ void Timeline::Put(StorageId id, Visit visit) {
     const bool was_held = existed ? !made : held_after;
     const bool is_held = exists ? !visit.makes : held_after;
     if (was_held != is_held) {
-      levels_.Add(previous + 1, stage, is_held ? bytes : -bytes);
+      levels_.Add({previous + 1, stage}, is_held ? bytes : -bytes);
       MarkStale(previous);
     }
     // A block counts what it visits by itself.
     if (held_after && existed != exists) {
-      levels_.Add(stage, stage + 1, exists ? -bytes : bytes);
+      levels_.Add({stage, stage + 1}, exists ? -bytes : bytes);
     }
     if (made) {
       auto& remade = blocks_[stage].remade;
@@ -209,7 +209,7 @@ void Timeline::Settle() {
     for (const uint32_t i : block.repeats) flops += recipes_->stages[i].flops;
     added_flops_ += flops - std::exchange(block.flops, flops);
     const int64_t bytes = MeasureBlock(stage);
-    levels_.Add(stage, stage + 1, bytes - std::exchange(block.bytes, bytes));
+    levels_.Add({stage, stage + 1}, bytes - std::exchange(block.bytes, bytes));
   }
   stale_.clear();
 }

@@ -16,7 +16,7 @@
 #include <vector>
 
 #include "llvm/ADT/ArrayRef.h"
-#include "planner/transform/recompute/levels.h"
+#include "planner/placement/live_profile.h"
 #include "planner/transform/recompute/recipes.h"
 
 namespace memplan::recompute {
@@ -56,7 +56,7 @@ class Timeline {
 
   // The most bytes live in these stages and the repeats before each.
   int64_t Peak(uint32_t begin, uint32_t end) const {
-    return levels_.Highest(begin, end);
+    return levels_.Peak({begin, end});
   }
   int64_t Peak() const { return Peak(0, size()); }
 
@@ -120,7 +120,7 @@ class Timeline {
   // By storage, in order. The caller visits what it keeps at stage size().
   std::vector<llvm::SmallVector<Visit, 3>> visits_;
   std::vector<Block> blocks_;
-  Levels levels_;
+  LiveProfile levels_;
   double added_flops_ = 0;
   int64_t work_ = 0;
   std::vector<uint32_t> stale_;

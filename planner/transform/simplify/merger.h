@@ -11,8 +11,8 @@
 
 #include "llvm/ADT/ArrayRef.h"
 #include "planner/analysis/footprint.h"
-#include "planner/analysis/live_profile.h"
 #include "planner/analysis/nesting.h"
+#include "planner/placement/live_profile.h"
 #include "planner/transform/rewrite.h"
 
 namespace memplan {

@@ -7,7 +7,6 @@
 #include <utility>
 
 #include "planner/analysis/footprint.h"
-#include "planner/ir/divide.h"
 #include "planner/ir/visit.h"
 #include "planner/transform/tile/loop_writer.h"
 #include "planner/transform/tile/stretch_cost.h"

@@ -34,7 +34,7 @@ Problem ProblemOf(const fb::Attributes& attributes,
           .keys = v[2],
           .depth = q[3],
           .features = v[3],
-          .tiles = q[0] * q[1] * math::CeilDiv(q[2], kTileQueries),
+          .tiles = q[0] * q[1] * DivideUp(q[2], kTileQueries),
           .alpha = attributes.alpha(),
           .causal = attributes.causal()};
 }

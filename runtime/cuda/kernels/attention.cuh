@@ -90,7 +90,7 @@ struct Tile {
 
   // The last queries come first: under a causal mask they take longest.
   __device__ __forceinline__ Tile(const Problem& p, int64_t index) {
-    const int64_t per_head = math::CeilDiv(p.queries, kTileQueries);
+    const int64_t per_head = DivideUp(p.queries, kTileQueries);
     head = index % p.heads;
     index /= p.heads;
     batch = index / per_head;

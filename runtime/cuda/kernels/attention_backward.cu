@@ -232,9 +232,9 @@ Status AttentionBackward(const Call& call, const Context& context) noexcept {
   for (const bool of_keys : {false, true}) {
     const auto shape = o[of_keys ? kDk : kDq].shape;
     a.of_keys = of_keys;
-    a.parts = math::CeilDiv(std::max(shape[3], of_keys ? o[kDv].shape[3] : 0),
-                            attention::kOwnedColumns);
-    a.bands = math::CeilDiv(shape[2], attention::kSide);
+    a.parts = DivideUp(std::max(shape[3], of_keys ? o[kDv].shape[3] : 0),
+                       attention::kOwnedColumns);
+    a.bands = DivideUp(shape[2], attention::kSide);
     a.heads = shape[1];
     a.blocks = shape[0] * a.heads * a.bands * a.parts;
     if (a.blocks == 0) continue;

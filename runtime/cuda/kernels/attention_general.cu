@@ -28,7 +28,7 @@ struct Shared {
 
 // Without features there is still the log-sum-exp.
 MEMPLAN_HOST_DEVICE int64_t FeatureTiles(const Problem& p) {
-  return p.features == 0 ? 1 : math::CeilDiv(p.features, kFeatures);
+  return p.features == 0 ? 1 : DivideUp(p.features, kFeatures);
 }
 
 struct Region {

@@ -253,7 +253,7 @@ Status LaunchScatter(const IndexedOperands& o, const Call& call,
   if (rivals == 1) return LaunchDirect<N>(o, call, context);
 
   const Packs<2> packs(row, Elements(o.values).copy_width());
-  const int64_t row_warps = math::CeilDiv(packs.count(), kWarp);
+  const int64_t row_warps = DivideUp(packs.count(), kWarp);
   // Every bucket reads every index, so more than fill the device only cost.
   constexpr int64_t kFullDeviceWarps = 4096;
   const int64_t entries = ElementCount(o.table.shape.last(o.indices.size()));

@@ -167,7 +167,7 @@ template <int N, typename Visitor>
 __device__ __forceinline__ void ForEachLine(const Lines<N>& lines,
                                             Visitor visit) {
   const int64_t in_whole_blocks =
-      math::CeilDiv(lines.threads(), kBlockThreads) * kBlockThreads;
+      DivideUp(lines.threads(), kBlockThreads) * kBlockThreads;
   ForEachIndex(in_whole_blocks,
                [&](int64_t thread) { visit(Team<N>(lines, thread)); });
 }

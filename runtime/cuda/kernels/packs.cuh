@@ -86,7 +86,7 @@ class Packs {
       const int axis = rank_ - 1 - i;
       axes_[i] = {Divisor(space.shape[axis]), space.strides[axis]};
     }
-    axes_[0].extent = Divisor(math::CeilDiv(length_, width));
+    axes_[0].extent = Divisor(DivideUp(length_, width));
     axes_[0].strides.Advance(steps_, std::min<int64_t>(width, length_));
     count_ = space.count / length_ * axes_[0].extent.value();
   }
@@ -162,7 +162,7 @@ Status LaunchThreads(void (*kernel)(Arguments), int64_t threads,
                      const Context& context,
                      const Arguments& arguments) noexcept {
   if (threads == 0) return {};
-  return Launch(kernel, math::CeilDiv(threads, kBlockThreads), kBlockThreads,
+  return Launch(kernel, DivideUp(threads, kBlockThreads), kBlockThreads,
                 context, arguments);
 }
 

@@ -62,6 +62,16 @@ TEST(PlanTest, NothingMayReachOutsideItsRegion) {
               HasSubstr("a weight is written"));
 }
 
+TEST(PlanTest, TheLengthOfASpanCannotOverflow) {
+  EXPECT_THAT(FaultAfter([](fb::ProgramT& p) {
+                const auto in_arena = std::ranges::find(
+                    p.buffers, Space::kArena, &fb::Buffer::space);
+                p.spans.emplace_back(INT64_MIN, INT64_MAX, 0, 1,
+                                     in_arena - p.buffers.begin());
+              }),
+              HasSubstr("time is out of range"));
+}
+
 TEST(PlanTest, StepsMustBeWellFormed) {
   EXPECT_THAT(
       FaultAfter([](fb::ProgramT& p) { std::swap(p.steps[0], p.steps[2]); }),

@@ -14,6 +14,12 @@ using ::testing::ElementsAre;
 using ::testing::HasSubstr;
 using ::testing::IsEmpty;
 
+llvm::Expected<std::vector<Buffer>> ReadBufferList(std::string_view text) {
+  llvm::Expected<PooledList> list = ReadPooledList(text, /*with_uses=*/false);
+  if (!list) return list.takeError();
+  return std::move(list->buffers);
+}
+
 std::vector<Buffer> Read(std::string_view text) {
   llvm::Expected<std::vector<Buffer>> buffers = ReadBufferList(text);
   if (buffers) return *buffers;

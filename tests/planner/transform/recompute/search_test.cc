@@ -7,7 +7,6 @@
 
 #include "planner/analysis/flops.h"
 #include "planner/analysis/footprint.h"
-#include "planner/transform/recompute/levels.h"
 #include "planner/transform/recompute/recompute.h"
 #include "tests/support/builder.h"
 
@@ -125,23 +124,6 @@ TEST(RecomputeSearchTest, ComesCloseToBruteForce) {
   EXPECT_GT(goals, 100);
   EXPECT_GE(reached, 0.95 * goals);
   EXPECT_GE(as_cheap, 0.95 * reached);
-}
-
-TEST(LevelsTest, AgreesWithAPlainRow) {
-  std::mt19937 random(1);
-  for (uint32_t count = 1; count < 20; ++count) {
-    recompute::Levels levels(count);
-    std::vector<int64_t> row(count);
-    for (int round = 0; round < 200; ++round) {
-      const uint32_t begin = random() % count;
-      const uint32_t end = begin + 1 + random() % (count - begin);
-      ASSERT_EQ(levels.Highest(begin, end),
-                *std::max_element(row.begin() + begin, row.begin() + end));
-      const int64_t bytes = static_cast<int64_t>(random() % 21) - 10;
-      levels.Add(begin, end, bytes);
-      for (uint32_t i = begin; i < end; ++i) row[i] += bytes;
-    }
-  }
 }
 
 }  // namespace
