@@ -57,7 +57,8 @@ if(MEMPLAN_PYTHON)
 endif()
 include(cmake/install.cmake)
 include(cmake/debian.cmake)
-memplan_optimise_when_sanitized(memplan_schema memplan_core memplan_cpu memplan_placement memplan_pools)
+memplan_optimise_when_sanitized(schema core cpu reference placement pools ir analysis
+  transform schedule recompute tile verify)
 
 if(MEMPLAN_TESTS)
   enable_testing()

@@ -38,10 +38,12 @@ memplan_test(cuda_test runtime/cuda memplan_test_support memplan_loader)
 
 add_custom_target(threaded_tests DEPENDS ${threaded_tests})
 
-# The CUDA backend as plain C++ on stand-ins for NVIDIA's libraries.
+# For the programs that tests build against the installed libraries.
 list(JOIN MEMPLAN_SANITIZER_FLAGS " " flags)
 set(environment MEMPLAN=$<TARGET_FILE:memplan>
   CC=${CMAKE_C_COMPILER} CXX=${CMAKE_CXX_COMPILER} CFLAGS=${flags} CXXFLAGS=${flags})
+
+# The CUDA backend as plain C++ on stand-ins for NVIDIA's libraries.
 if(MEMPLAN_HAS_CUDA)
   set(emulated_dir ${PROJECT_BINARY_DIR}/lib/emulated)
   file(GLOB kernels CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/runtime/cuda/kernels/*.cu)
@@ -81,6 +83,6 @@ foreach(path ${command_tests})
   get_filename_component(name ${path} NAME_WE)
   add_test(NAME cli.${name} COMMAND ${PYTHON} -B -m unittest ${name}
     WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}/cli)
-  set_tests_properties(cli.${name} PROPERTIES
-    ENVIRONMENT "${environment}")
+  # These are the longest, and a cost starts them first.
+  set_tests_properties(cli.${name} PROPERTIES ENVIRONMENT "${environment}" COST 1000)
 endforeach()

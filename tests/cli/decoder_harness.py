@@ -29,8 +29,10 @@ class DecoderTest(CommandTest):
     def mpirun(self):
         if not shutil.which("mpirun") or "mpi" not in self.call("--version"):
             self.skipTest("there is no MPI")
+        # Open MPI leaks from modules that it unloads, so no suppression can match.
+        words = ["env", "LSAN_OPTIONS=detect_leaks=0", "mpirun", "--oversubscribe"]
         # The job goes on when a process ends without finalising MPI.
-        words = ["mpirun", "--oversubscribe", "--enable-recovery"]
+        words.append("--enable-recovery")
         if os.getuid() == 0:
             words.append("--allow-run-as-root")
         return words
