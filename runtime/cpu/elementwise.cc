@@ -50,6 +50,18 @@ MEMPLAN_VECTORISED void PowerLoop(const T* a, const T*, const T*, int64_t count,
   }
 }
 
+// ONNX keeps even a constant exponent in a tensor. Each element's bits depend
+// on its own exponent alone, however the work is cut.
+void AnyPowerLoop(const float* a, const float* b, const float*, int64_t count,
+                  float* y) {
+  for (int64_t i = 0; i < count; ++i) {
+    const float square = a[i] * a[i];
+    y[i] = b[i] == 2   ? square
+           : b[i] == 3 ? square * a[i]
+                       : math::Apply<Function::kPow>(a[i], b[i], b[i]);
+  }
+}
+
 template <typename T>
 void PassOn(const T* a, const T*, const T*, int64_t count, T* y) {
   std::memmove(y, a, count * sizeof(T));
@@ -59,6 +71,7 @@ template <typename T>
 Loop<T> ChooseLoop(Function function, [[maybe_unused]] int power) {
   if constexpr (std::is_same_v<T, float>) {
     if (power != 0) return power == 2 ? &PowerLoop<2, T> : &PowerLoop<3, T>;
+    if (function == Function::kPow) return &AnyPowerLoop;
   }
   static constexpr auto kLoops = Loops<T>(
       std::make_index_sequence<static_cast<size_t>(Function::MAX) + 1>());

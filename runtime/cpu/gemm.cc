@@ -15,7 +15,7 @@
               GemmLoops<lanes, vectors>::PackColumns(columns, first, panels); \
             },                                                                \
         [](const PanelProduct& product) __attribute__(attributes) {           \
-          GemmLoops<lanes, vectors>::Multiply(PanelProduct(product));         \
+          GemmLoops<lanes, vectors>::Multiply(product);                       \
         },                                                                    \
         [](const float* x, const float* const* columns, int64_t count,        \
            float* sums) __attribute__(attributes) {                           \

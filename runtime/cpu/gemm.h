@@ -12,9 +12,11 @@
 
 namespace memplan::cpu {
 
+inline constexpr int64_t kWidestPanel = 64;
+inline constexpr int64_t kMaxPanelDepth = 256;
+
 // Room for a right operand, whichever kernels pack it.
 inline int64_t PanelElements(int64_t depth, int64_t width) {
-  constexpr int64_t kWidestPanel = 64;
   return depth * RoundUp(width, kWidestPanel);
 }
 

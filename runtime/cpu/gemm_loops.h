@@ -34,8 +34,7 @@ class GemmLoops {
   [[gnu::always_inline]] static void PackColumns(const float* const* columns,
                                                  int64_t first,
                                                  const Panels& panels) {
-    float* to =
-        panels.data + first / kPanel * kPanel * panels.depth + first % kPanel;
+    float* to = panels.data + OffsetOf(panels, first);
     const int64_t depth = panels.depth;
     if (Lanes > kColumnGroup && first % Lanes == 0 &&
         first + kColumnGroup >= panels.width) {
@@ -50,36 +49,39 @@ class GemmLoops {
     }
   }
 
-  [[gnu::always_inline]] static void Multiply(const PanelProduct& product) {
-    const int64_t blocks = ((product.rows - 1) / kBlockRows + 1) *
-                           ((product.b.width - 1) / kPanel + 1);
+  [[gnu::always_inline]] static void Multiply(PanelProduct product) {
+    alignas(64) float last[kFewColumns][kMaxPanelDepth];
+    const int64_t few = TakeLastColumns(product, last);
+    const int64_t blocks =
+        DivideUp(product.rows, kBlockRows) * DivideUp(product.b.width, kPanel);
     Fetcher fetcher(product.upcoming, blocks);
     for (int64_t top = 0; top < product.rows; top += kBlockRows) {
       for (int64_t left = 0; left < product.b.width; left += kPanel) {
         fetcher.FetchShare();
         ChooseBlock<kBlockRows, PanelVectors>(product, top, left);
       }
+      for (int64_t j = 0; j < few; ++j) {
+        MultiplyColumn(product, last[j], top, product.b.width + j);
+      }
     }
   }
 
+  template <int Columns = kColumnGroup>
   [[gnu::always_inline]] static void Dots(const float* x,
                                           const float* const* columns,
                                           int64_t count, float* sums) {
-    Vector totals[kColumnGroup] = {};
+    Vector totals[Columns] = {};
     int64_t k = 0;
     for (; k + Lanes <= count; k += Lanes) {
       const Vector factors = At(x + k);
 #pragma GCC unroll 8
-      for (int j = 0; j < kColumnGroup; ++j) {
+      for (int j = 0; j < Columns; ++j) {
         totals[j] += factors * At(columns[j] + k);
       }
     }
 #pragma GCC unroll 8
-    for (int j = 0; j < kColumnGroup; ++j) {
-      float sum = 0;
-      alignas(64) float parts[Lanes];
-      At(parts) = totals[j];
-      for (const float part : parts) sum += part;
+    for (int j = 0; j < Columns; ++j) {
+      float sum = SumOfLanes(totals[j]);
       for (int64_t i = k; i < count; ++i) sum += x[i] * columns[j][i];
       sums[j] += sum;
     }
@@ -88,6 +90,7 @@ class GemmLoops {
  private:
   static constexpr int kPanel = Lanes * PanelVectors;
   static constexpr int kBlockRows = 6;
+  static constexpr int kFewColumns = Lanes / 4;
   static constexpr int kLineBytes = 64;
   static constexpr int kLineFloats = kLineBytes / sizeof(float);
 
@@ -129,6 +132,55 @@ class GemmLoops {
   }
   [[gnu::always_inline]] static const Vector& At(const float* values) {
     return *reinterpret_cast<const Vector*>(values);
+  }
+
+  [[gnu::always_inline]] static float SumOfLanes(const Vector& values) {
+    Four parts[Lanes / 4];
+    std::memcpy(parts, &values, sizeof(parts));
+#pragma GCC unroll 4
+    for (int i = 1; i < Lanes / 4; ++i) parts[0] += parts[i];
+    return (parts[0][0] + parts[0][2]) + (parts[0][1] + parts[0][3]);
+  }
+
+  // Images of 7 x 7 or 14 x 14 end in a nearly empty vector, whose columns are
+  // quicker as dot products. Moves those to `columns`, and counts them.
+  [[gnu::always_inline]] static int64_t TakeLastColumns(
+      PanelProduct& product, float (*columns)[kMaxPanelDepth]) {
+    Panels& b = product.b;
+    const int64_t few = b.width % Lanes;
+    if (few > kFewColumns || b.width < Lanes || product.depth_stride != 1 ||
+        b.depth % Lanes != 0) {
+      return 0;
+    }
+    b.width -= few;
+    for (int64_t j = 0; j < few; ++j) {
+      const float* from = b.data + OffsetOf(b, b.width + j);
+      for (int64_t k = 0; k < b.depth; ++k) columns[j][k] = from[k * kPanel];
+    }
+    return few;
+  }
+
+  [[gnu::always_inline]] static void MultiplyColumn(const PanelProduct& product,
+                                                    const float* column,
+                                                    int64_t top, int64_t left) {
+    const int64_t height = std::min<int64_t>(kBlockRows, product.rows - top);
+    const float* rows[kBlockRows];
+    for (int64_t i = 0; i < kBlockRows; ++i) {
+      rows[i] =
+          product.a + (top + std::min(i, height - 1)) * product.row_stride;
+    }
+    float sums[kBlockRows] = {};
+    Dots<kBlockRows>(column, rows, product.b.depth, sums);
+    float* to = product.c + top * product.c_pitch + left;
+    for (int64_t i = 0; i < height; ++i) {
+      float& result = to[i * product.c_pitch];
+      result = product.accumulate ? result + sums[i] : sums[i];
+    }
+  }
+
+  // Of a column's first element.
+  static int64_t OffsetOf(const Panels& panels, int64_t column) {
+    return column / kPanel * kPanel * panels.depth + column % kPanel;
   }
 
   // Fewer than a vector, without a call.

@@ -93,7 +93,7 @@ void Tap::Add(Stretch stretch, bool may_merge) {
 }
 
 template <bool Adds, typename T>
-void Tap::Apply(Row plane, T weight, T* sums) const {
+void Tap::Apply(const Row& plane, T weight, T* sums) const {
   const auto stretches = std::span(stretches_).first(stretch_count_);
   math::VisitFloat(plane.dtype, [&](auto zero) {
     using Stored = decltype(zero);
@@ -112,18 +112,18 @@ void Tap::Apply(Row plane, T weight, T* sums) const {
 }
 
 template <typename T>
-void Tap::Accumulate(Row plane, T weight, T* sums) const {
+void Tap::Accumulate(const Row& plane, T weight, T* sums) const {
   Apply<true>(plane, weight, sums);
 }
 
 template <typename T>
-void Tap::Gather(Row plane, T* values) const {
+void Tap::Gather(const Row& plane, T* values) const {
   Apply<false, T>(plane, 1, values);
 }
 
-template void Tap::Gather(Row, float*) const;
-template void Tap::Gather(Row, double*) const;
-template void Tap::Accumulate(Row, float, float*) const;
-template void Tap::Accumulate(Row, double, double*) const;
+template void Tap::Gather(const Row&, float*) const;
+template void Tap::Gather(const Row&, double*) const;
+template void Tap::Accumulate(const Row&, float, float*) const;
+template void Tap::Accumulate(const Row&, double, double*) const;
 
 }  // namespace memplan::cpu

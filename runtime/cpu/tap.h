@@ -26,11 +26,11 @@ class Tap {
   // sums[p] += weight * (what position p reads from the channel at `plane`).
   // T is float or double.
   template <typename T>
-  void Accumulate(Row plane, T weight, T* sums) const;
+  void Accumulate(const Row& plane, T weight, T* sums) const;
 
   // values[p] = the same, unweighted. Those that read padding must be zero.
   template <typename T>
-  void Gather(Row plane, T* values) const;
+  void Gather(const Row& plane, T* values) const;
 
  private:
   // Evenly spaced positions that read evenly spaced inputs.
@@ -42,7 +42,7 @@ class Tap {
 
   void Add(Stretch stretch, bool may_merge);
   template <bool Adds, typename T>
-  void Apply(Row plane, T weight, T* sums) const;
+  void Apply(const Row& plane, T weight, T* sums) const;
 
   int64_t position_step_;
   int64_t offset_step_;

@@ -196,7 +196,7 @@ void TileWorker<T>::Multiply(const Matrix& a, const Matrix& b, bool accumulate,
   if (!accumulate && (dots || a.columns == 0)) Clear<T>(c);
   if (dots) return AddDots(a, b, c);
   const Tiling depth(a.columns, kTileDepth);
-  const Tiling width(b.columns, kPackedColumns);
+  const Tiling width(b.columns, kPackedColumns, kWidestPanel);
   const auto part = [&](int64_t k, int64_t j) {
     return b.Block(depth.begin(k), depth.size(k), width.begin(j),
                    width.size(j));

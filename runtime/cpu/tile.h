@@ -17,7 +17,7 @@ namespace memplan::cpu {
 // Together, a tile's operands fit a core's second-level cache.
 inline constexpr int64_t kTileRows = 128;
 inline constexpr int64_t kTileColumns = 256;
-inline constexpr int64_t kTileDepth = 256;
+inline constexpr int64_t kTileDepth = kMaxPanelDepth;
 // For a tile that needs no scratch memory for each of its rows. Its right
 // operand is then packed less often.
 inline constexpr int64_t kTallTileRows = 512;

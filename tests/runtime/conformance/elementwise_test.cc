@@ -241,6 +241,14 @@ TEST_P(Conformance, SmallWholePowersAreProducts) {
   EXPECT_TRUE(Holds(y, {-27, 0.125}));
 }
 
+TEST_P(Conformance, EachElementOfAPowerHasItsOwnExponent) {
+  const Tensor x = Vector(kF32, {-3, -3, 4, 2});
+  const Tensor exponent = Vector(kF32, {2, 3, 0.5, -2});
+  const Tensor y = Dense(kF32, {4});
+  Run(Op::kElementwise, {.function = F::kPow}, {In(x), In(exponent), Out(y)});
+  EXPECT_TRUE(IsClose(y, {9, -27, 2, 0.25}));
+}
+
 TEST_P(Conformance, CopyCastsBetweenAllComputeTypes) {
   for (const DType from : fb::EnumValuesDType()) {
     for (const DType to : fb::EnumValuesDType()) {

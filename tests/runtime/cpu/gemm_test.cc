@@ -67,6 +67,9 @@ void CheckProducts() {
     for (const bool by_columns : {false, true}) {
       CheckProduct<Loops>(1 + width % 13, 1 + width * 7 % 37, width,
                           by_columns);
+      // At whole vectors of depth, the last few columns are dot products.
+      CheckProduct<Loops>(1 + width % 13, width % 3 == 0 ? kMaxPanelDepth : 32,
+                          width, by_columns);
     }
   }
 }
