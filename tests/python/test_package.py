@@ -140,6 +140,9 @@ class PlaceTest(CommandTest):
             memplan.place([memplan.Buffer(0, 1, 8, pool="sram")])
 
     def test_ctrl_c_ends_a_search(self):
+        # A shell starts its background jobs with SIGINT ignored.
+        before = signal.signal(signal.SIGINT, signal.default_int_handler)
+        self.addCleanup(signal.signal, signal.SIGINT, before)
         timer = threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGINT))
         self.addCleanup(timer.cancel)
         timer.start()
