@@ -11,7 +11,7 @@ target_sources(memplan_import_onnx PRIVATE ${onnx_compute})
 memplan_library(memplan_import_list import/list
   memplan_offline memplan_placement ${CSV_LIBRARY})
 memplan_library(memplan_import_tflite import/tflite
-  memplan_ir memplan_schema_tflite)
+  memplan_ir memplan_placement memplan_schema_tflite)
 # Otherwise reading custom options would need the FlatBuffers library linked.
 target_compile_definitions(memplan_import_tflite PRIVATE FLATBUFFERS_LOCALE_INDEPENDENT=0)
 memplan_library(memplan_emit_tflite emit/tflite memplan_import_tflite)

@@ -60,14 +60,17 @@ void CheckConstraints(const Plan& plan, const Planned& model,
 // as given, by the schedule of it that has this fingerprint, if one does.
 llvm::Error FindSchedule(std::span<const InputFile> file, PlanOptions options,
                          uint64_t fingerprint, Planned& model) {
-  options.algorithm = Algorithm::kGreedy;
-  for (const bool smallest : {false, true}) {
-    if (Fingerprint(model.layouts[0].problem.buffers) == fingerprint ||
-        model.plan.program(0).steps.empty()) {
-      break;
+  // Which schedule wins can depend on how well each is placed.
+  for (const Algorithm algorithm : {Algorithm::kGreedy, Algorithm::kAuto}) {
+    for (const bool smallest : {false, true}) {
+      if (Fingerprint(model.layouts[0].problem.buffers) == fingerprint ||
+          model.plan.program(0).steps.empty()) {
+        return llvm::Error::success();
+      }
+      options.algorithm = algorithm;
+      options.smallest = smallest;
+      MEMPLAN_ASSIGN_OR_RETURN(model, PlanFiles(file, options));
     }
-    options.smallest = smallest;
-    MEMPLAN_ASSIGN_OR_RETURN(model, PlanFiles(file, options));
   }
   return llvm::Error::success();
 }

@@ -184,6 +184,20 @@ class FunctionTest(OnnxTest):
         self.refused(model(graph(X, calls(0), "y"), functions=functions), "too many")
 
 
+class BufferListTest(OnnxTest):
+    def test_a_schedule_that_only_the_search_prefers_belongs_to_its_model(self):
+        nodes = [
+            node("Relu", "x", "a"),
+            node("Concat", "a a", "b", axis=0),
+            node("Concat", "b x x", "c", axis=0),
+            node("ReduceMax", "c", "d"),
+            node("Concat", "d b b", "y", axis=0),
+        ]
+        path = self.save(graph([info("x", [32])], nodes, "y"))
+        self.call("plan", path, "--buffers", "b.csv")
+        self.call("verify", "b.csv", "--model", path, says=["belongs to the model"])
+
+
 class BranchTest(OnnxTest):
     def branching(self, first, second, outputs="y", constants=()):
         nodes = [node("If", "c", outputs, then_branch=first, else_branch=second)]

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "planner/import/tflite/kernels.h"
+#include "planner/placement/problem.h"
 #include "schema/error.h"
 #include "schema/tflite/model_generated.h"
 
@@ -131,16 +132,13 @@ std::vector<Request> Places(const std::vector<Block>& blocks) {
   return places;
 }
 
-int64_t LivePeak(const std::vector<Request>& requests, size_t ticks) {
-  std::vector<int64_t> changes(ticks + 1);
+int64_t PeakOf(const std::vector<Request>& requests) {
+  Problem problem;
   for (const Request& request : requests) {
-    changes[request.life.begin] += request.bytes;
-    changes[request.life.end] -= request.bytes;
+    problem.buffers.push_back({.live = {request.life.begin, request.life.end},
+                               .size_bytes = request.bytes});
   }
-  int64_t live = 0;
-  int64_t peak = 0;
-  for (const int64_t change : changes) peak = std::max(peak, live += change);
-  return peak;
+  return LivePeak(problem);
 }
 
 // Scratch goes wherever our offsets leave a gap, and at worst above them all.
@@ -151,12 +149,11 @@ HeadLayout Arrange(const Analysis& analysis, const Donors& donors,
   const Head bare = PlaceLikeHost(analysis.tensors);
   HeadLayout layout{Chain(donors, bare.placed), bare.bytes};
   if (!may_reserve || analysis.scratch.empty()) return layout;
-  const size_t ticks = analysis.timeline.ticks.size();
-  const int64_t best = LivePeak(Places(layout.blocks), ticks);
+  const int64_t best = PeakOf(Places(layout.blocks));
   std::vector<Request> online = analysis.tensors;
   for (Request& request : online) request.offset = kOnline;
   if (best >= PlaceLikeHost(online).bytes ||
-      best + LivePeak(analysis.scratch, ticks) <=
+      best + PeakOf(analysis.scratch) <=
           PlaceLikeHost(online, analysis.scratch).bytes) {
     return layout;
   }
