@@ -11,7 +11,6 @@ set(CMAKE_BUILD_TYPE Release CACHE STRING "")
 
 # Most of a source's time goes to the libraries' headers, so several share them.
 set(CMAKE_UNITY_BUILD ON CACHE BOOL "Compile a few sources as one")
-set(CMAKE_UNITY_BUILD_BATCH_SIZE 16)
 
 project(memplan VERSION 0.3.0 LANGUAGES C CXX)
 
