@@ -82,6 +82,7 @@ struct Flags {
   std::optional<std::string> trace;
   std::optional<std::string> entry;
   std::optional<std::string> lane;
+  std::optional<std::string> repeat;
   std::optional<std::string> timeout;
 
   // generate

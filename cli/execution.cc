@@ -1,9 +1,12 @@
 #include "cli/execution.h"
 
 #include <cmath>
+#include <mutex>
+#include <set>
 #include <utility>
 
 #include "cli/arguments.h"
+#include "cli/reporting.h"
 #include "llvm/ADT/StringExtras.h"
 #include "profiler/report/json.h"
 #include "runtime/comm/launch.h"
@@ -99,7 +102,14 @@ llvm::Error WithExecution(const Flags& flags, Report& report,
                                   .backend = {.allow_tf32 = flags.tf32}},
                       .paths = flags.files};
   llvm::Error outcome = WithContext(flags.files[0], CheckRunnable(plan));
+  std::mutex warning;
+  std::set<std::string> warnings;
+  execution.options.warn = [&](const char* text) {
+    const std::scoped_lock lock(warning);
+    warnings.insert(text);
+  };
   if (!outcome) outcome = work(execution);
+  ReportNotes({warnings.begin(), warnings.end()}, report);
   return team.End(std::move(outcome));
 }
 

@@ -95,8 +95,10 @@ void ReportGeneration(const DecodePlan& plan, const Generation& generation,
         llvm::make_range(completion.tokens.begin(), completion.tokens.end()));
   }
   report.json["outputs"] = std::move(outputs);
-  report.json["prefill_calls"] = generation.prefill_calls;
-  report.json["decode_calls"] = generation.decode_calls;
+  report.json["prefill_calls"] = generation.prefill.calls;
+  report.json["prefill_seconds"] = generation.prefill.seconds;
+  report.json["decode_calls"] = generation.decode.calls;
+  report.json["decode_seconds"] = generation.decode.seconds;
   ReportNotes(notes, report);
 }
 

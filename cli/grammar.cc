@@ -51,11 +51,7 @@ class Grammar {
     AddFit();
     AddPage("inspect");
     if (!caller.may_run_plans) return;
-    AddExecution(
-        Add("run", "Execute a plan inside its arena", RunCommand,
-            "run model.mplan --weights model.safetensors --input x.npy \\\n"
-            "    --output-dir out"))
-        ->required();
+    AddRun();
     AddProfile();
     AddGenerate();
     AddTrain();
@@ -325,6 +321,16 @@ class Grammar {
         ->required();
     AddPlanning(sub);
     sub.get_option("--capacity")->required();
+  }
+
+  void AddRun() {
+    CLI::App& sub =
+        Add("run", "Execute a plan inside its arena", RunCommand,
+            "run model.mplan --weights model.safetensors --input x.npy \\\n"
+            "    --output-dir out");
+    AddExecution(sub)->required();
+    AddText(sub, "--repeat", "N", flags_.repeat,
+            "Then time N more calls, and give their median");
   }
 
   void AddProfile() {

@@ -36,13 +36,14 @@ llvm::Expected<uint32_t> ChooseRank(const Flags& flags,
 }
 
 void ReportNotes(const std::vector<std::string>& notes, Report& report) {
-  llvm::json::Array list;
+  llvm::json::Array& list =
+      *report.json.try_emplace("notes", llvm::json::Array())
+           .first->second.getAsArray();
   for (const std::string& note : notes) {
     const std::string text = Printable(llvm::StringRef(note).rtrim('.').str());
     report.text += "Note: " + text + ".\n";
     list.push_back(text);
   }
-  report.json["notes"] = std::move(list);
 }
 
 bool ReportFindings(const std::string& path,

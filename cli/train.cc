@@ -141,6 +141,7 @@ void ReportLosses(const TrainingResult& result, Report& report) {
                *result.spoilt_parameter, kRemedy));
   }
   report.json["losses"] = std::move(losses);
+  report.json["step_seconds"] = llvm::json::Array(result.step_seconds);
 }
 
 llvm::Error TrainAndSave(const Flags& flags, Execution& execution,

@@ -34,7 +34,8 @@ std::string_view OpName(Op op) {
                                          "all_reduce",
                                          "all_gather",
                                          "reduce_scatter",
-                                         "exchange"};
+                                         "exchange",
+                                         "cache_write"};
   static_assert(std::size(kNames) == static_cast<size_t>(Op::MAX) + 1);
   return kNames[static_cast<size_t>(op)];
 }

@@ -64,6 +64,11 @@
 // kScatter   values[P...] index1[P...] .. indexk[P...] -> table[P...,N1..Nk]
 //   The mirror of kGather, which updates table. Adds if `accumulate`; else,
 //   of values with the same destination, any one wins.
+// kCacheWrite   k[B,G,L,D] v[B,G,L,E]? slots[B,L] keeps[B,L]
+//               -> keys[B,G,S,D] values[B,G,S,E]?
+//   Updates one cache or two. Where `keeps` (bool) holds, a token's rows are
+//   copied to its slot (i64), which fails the run if it is out of range. Of a
+//   batch's tokens with the same slot, any one wins each element.
 //
 // The backward forms take the gradient g of the forward result, with the
 // forward step's attributes, and give the gradients of its operands.

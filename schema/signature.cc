@@ -374,6 +374,30 @@ Fault CheckIndexed(const Layout& table, Operands indices,
   return {};
 }
 
+Fault CheckCacheWrite(Operands o) {
+  enum : size_t { kK, kV, kSlots, kKeeps, kKeys, kValues };
+  if (!HasAccesses(o, "rRrruU") || o[kV].present() != o[kValues].present()) {
+    return kAccesses;
+  }
+  if (o[kSlots].dtype != DType::kI64 || o[kKeeps].dtype != DType::kBool) {
+    return kTypes;
+  }
+  if (o[kK].rank() != 4 || o[kKeys].rank() != 4) return kShapes;
+  const Shape k = o[kK].shape;
+  for (const size_t i : {kK, kV}) {
+    const OperandLayout& cache = o[kKeys + i];
+    if (!cache.present()) continue;
+    if (o[i].dtype != cache.dtype) return kTypes;
+    if (cache.rank() != 4 ||
+        !HasShape(o[i], {k[0], k[1], k[2], cache.shape[3]}) ||
+        !HasShape(cache, {k[0], k[1], o[kKeys].shape[2], cache.shape[3]})) {
+      return kShapes;
+    }
+  }
+  const std::array tokens = {k[0], k[2]};
+  return AllHaveShape(o.subspan(kSlots, 2), tokens) ? Fault() : kShapes;
+}
+
 bool AllContiguous(Operands operands) {
   return std::ranges::all_of(operands,
                              [](const auto& x) { return IsContiguous(x); });
@@ -468,6 +492,8 @@ Fault SignatureFault(Op op, const fb::Attributes& a, Operands o) {
       if (o.size() < 3 || !ReadsThen(o, Access::kUpdate)) return kAccesses;
       if (a.accumulate() && !IsComputeType(o[0].dtype)) return kTypes;
       return CheckIndexed(o.back(), o.subspan(1, o.size() - 2), o.front());
+    case Op::kCacheWrite:
+      return CheckCacheWrite(o);
     case Op::kChain:
       return CheckChain(a, o);
     case Op::kSoftmaxBackward:

@@ -1,9 +1,9 @@
 #!/usr/bin/env python3
 """Checks memplan's CUDA backend on this machine's GPU, and prints one table.
 
-Exits with 0 only if every chosen step ran on a GPU and passed. The benchmark
-needs a Python with PyTorch, transformers and torchvision. scripts/gpu-bundle
-installs this file as the bundle's `run`.
+Exits with 1 if a step fails, if there is no GPU, or if a step that was asked
+for by name cannot run. The benchmarks need a Python with PyTorch, transformers
+and torchvision. scripts/gpu-bundle installs this file as the bundle's `run`.
 """
 
 import argparse
@@ -27,7 +27,6 @@ MEMPLAN = ROOT / "bin" / "memplan"
 TOOLKIT = Path("/usr/local/cuda")
 PASSED, FAILED, NOT_RUN = "passed", "FAILED", "NOT RUN"
 NO_DEVICE_STATUS = 3
-NCCL_THAT_SHARES_A_GPU = 23003
 NCCL_PROBE = """
 from ctypes import CDLL, byref, c_int
 CDLL("lib/libmemplan_mpi.so"), CDLL("lib/libmemplan_nccl.so")
@@ -53,7 +52,6 @@ class Exit:
     # None if it ran out of time.
     status: int | None
     output: str
-    log: Path
 
     def last_line(self) -> str:
         return self.output.strip().rpartition("\n")[2][:200]
@@ -67,12 +65,28 @@ class Job:
     logs: Path
     deadline: float
 
+    @property
+    def log(self) -> Path:
+        return self.logs / f"{self.name}.log"
+
     def run(self, commands: Sequence[Command], cwd: Path = ROOT) -> list[Exit]:
-        """Runs the commands at once, and ends those that pass the deadline."""
+        """Runs the commands at once, and ends those that pass the deadline.
+
+        Their output is added to the step's log.
+        """
+        with tempfile.TemporaryDirectory() as folder:
+            exits = self.run_in(Path(folder), commands, cwd)
+        with self.log.open("a") as file:
+            file.writelines(done.output for done in exits)
+        return exits
+
+    def run_in(
+        self, folder: Path, commands: Sequence[Command], cwd: Path
+    ) -> list[Exit]:
         started = []
         try:
             for i, command in enumerate(commands):
-                log = self.logs / f"{self.name}-{i}.log"
+                log = folder / str(i)
                 with log.open("w") as file:
                     process = subprocess.Popen(
                         command,
@@ -86,7 +100,7 @@ class Job:
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     process.wait(max(0, self.deadline - time.monotonic()))
             return [
-                Exit(process.poll(), log.read_text(errors="replace"), log)
+                Exit(process.poll(), log.read_text(errors="replace"))
                 for process, log in started
             ]
         finally:
@@ -100,11 +114,11 @@ class Job:
         if not bad:
             return None
         done = next((done for done in bad if done.status is not None), bad[0])
-        print(f"--- the end of {done.log}\n{done.output[-1500:]}", file=sys.stderr)
+        print(f"--- the end of {self.name}\n{done.output[-1500:]}", file=sys.stderr)
         why = f"exited with {done.status}: {done.last_line()}"
         if done.status is None:
-            why = f"out of time; `run {self.name}` gives it all there is"
-        return Row(self.name, FAILED, [*lines, why, f"see {done.log}"])
+            why = "out of time; raise --seconds"
+        return Row(self.name, FAILED, [*lines, why, f"see {self.log}"])
 
     def not_run(self, why: str) -> list[Row]:
         return [Row(self.name, NOT_RUN, [why])]
@@ -122,23 +136,24 @@ def prepare_environment() -> None:
 
 
 def find_device(job: Job) -> Row:
-    """Profiles the smallest of models."""
-    model = ROOT / "tests" / "fixtures" / "pt2" / "no_inputs"
-    plan, weights = job.logs / "probe.mplan", job.logs / "probe.safetensors"
-    exits = job.run(
-        [[MEMPLAN, "plan", model / "model.pt2", "-o", plan, "--weights-out", weights]]
-    )
-    if failure := job.failure(exits):
-        return failure
-    profile: Command = [MEMPLAN, "profile", plan, "--weights", weights]
-    (done,) = job.run([[*profile, "--device", "cuda", "--json"]])
+    """Profiles the smallest of models, which shows what a context takes."""
+    model = ROOT / "tests" / "fixtures" / "pt2" / "no_inputs" / "model.pt2"
+    with tempfile.TemporaryDirectory() as folder:
+        files = ["-o", "plan", "--weights-out", "weights"]
+        exits = job.run([[MEMPLAN, "plan", model, *files]], Path(folder))
+        if failure := job.failure(exits):
+            return failure
+        flags = ["--weights", "weights", "--device", "cuda", "--json"]
+        (done,) = job.run([[MEMPLAN, "profile", "plan", *flags]], Path(folder))
     with contextlib.suppress(ValueError, KeyError):
         report, _ = json.JSONDecoder().raw_decode(done.output, done.output.index("{"))
         if done.status == 0:
-            return Row(job.name, PASSED, [report["device"]["name"]])
+            device = report["device"]
+            used = f"{device['context_bytes'] / 2**20:,.0f} MiB in use before loading"
+            return Row(job.name, PASSED, [f"{device['name']}; {used}"])
         if done.status == NO_DEVICE_STATUS:
             return Row(job.name, NOT_RUN, [report["error"]])
-    return job.failure([done]) or Row(job.name, FAILED, [f"no report in {done.log}"])
+    return job.failure([done]) or Row(job.name, FAILED, [f"no report in {job.log}"])
 
 
 def conformance_commands(wrapper: Command = ()) -> list[Command]:
@@ -151,7 +166,7 @@ def conformance_commands(wrapper: Command = ()) -> list[Command]:
 
 
 def backend_command(wrapper: Command = ()) -> Command:
-    return [*wrapper, ROOT / "bin" / "cuda_test", "--gtest_filter=-*mulat*"]
+    return [*wrapper, ROOT / "bin" / "cuda_test", "--gtest_filter=*/cuda"]
 
 
 def summarise_gtest(job: Job, exits: Sequence[Exit]) -> list[Row]:
@@ -165,9 +180,7 @@ def summarise_gtest(job: Job, exits: Sequence[Exit]) -> list[Row]:
     if failure := job.failure(exits, lines + failed[:8]):
         return [failure]
     reasons = sorted(set(re.findall(r": Skipped\n(.+)", output)))
-    return [
-        Row(job.name, NOT_RUN if skipped or not passed else PASSED, lines + reasons)
-    ]
+    return [Row(job.name, PASSED if passed else NOT_RUN, lines + reasons)]
 
 
 def conformance(job: Job) -> list[Row]:
@@ -178,26 +191,29 @@ def backend(job: Job) -> list[Row]:
     return summarise_gtest(job, job.run([backend_command()]))
 
 
-def command_test(job: Job, name: str, proves: str, *settings: str) -> list[Row]:
-    command = ["env", *settings, sys.executable, "-B", "-m", "unittest", "-v", name]
-    (done,) = job.run([command], ROOT / "tests" / "cli")
-    failed = re.findall(r"^(?:FAIL|ERROR): .*", done.output, re.MULTILINE)
-    if failure := job.failure([done], failed[:8]):
+def command_test(job: Job, names: list[str], proves: str, gpus: int = 1) -> list[Row]:
+    python = ["env", f"MEMPLAN_TEST_GPUS={gpus}", sys.executable, "-B"]
+    exits = job.run(
+        [[*python, "-m", "unittest", "-v", name] for name in names],
+        ROOT / "tests" / "cli",
+    )
+    output = "".join(done.output for done in exits)
+    failed = re.findall(r"^(?:FAIL|ERROR): .*", output, re.MULTILINE)
+    if failure := job.failure(exits, failed[:8]):
         return [failure]
-    if skipped := re.search(r"\.\.\. skipped (.+)", done.output):
+    if skipped := re.search(r"\.\.\. skipped (.+)", output):
         return job.not_run(skipped[1])
     return [Row(job.name, PASSED, [proves])]
 
 
 def models(job: Job) -> list[Row]:
-    proves = "the small models' outputs match the CPU's"
-    return command_test(job, "test_cuda.GpuTest", proves)
+    proves = "small models, `generate` and `train` match the CPU"
+    return command_test(job, ["test_cuda.GpuTest"], proves)
 
 
 def threads(job: Job) -> list[Row]:
     name = "test_transports.GpuRanksTest.test_threads_share_a_gpu"
-    proves = "a tiny Llama's layouts on one GPU match the CPU"
-    return command_test(job, name, proves, "MEMPLAN_TEST_GPUS=1")
+    return command_test(job, [name], "a tiny Llama's layouts on one GPU match the CPU")
 
 
 def nccl(job: Job) -> list[Row]:
@@ -208,14 +224,11 @@ def nccl(job: Job) -> list[Row]:
     if probe.status != 0:
         return job.not_run(probe.last_line())
     version, gpus = map(int, probe.last_line().split())
-    found = f"NCCL {version} on {gpus} GPU(s)"
-    settings = [f"MEMPLAN_TEST_GPUS={gpus}"]
-    if gpus < 2:
-        if version < NCCL_THAT_SHARES_A_GPU:
-            return job.not_run(f"{found}; two ranks on one GPU need NCCL 2.30.3")
-        settings.append("NCCL_MULTI_RANK_GPU_ENABLE=1")
-    name = "test_transports.GpuRanksTest.test_nccl"
-    return command_test(job, name, f"{found} matches the CPU", *settings)
+    tests = ["", "_replays_decoding", "_replays_training"]
+    tests.append("_names_a_rank_that_stops_during_replays")
+    names = [f"test_transports.GpuRanksTest.test_nccl{test}" for test in tests]
+    proves = f"NCCL {version} on {gpus} GPU(s) matches the CPU, and names a lost rank"
+    return command_test(job, names, proves, gpus)
 
 
 def sanitize(job: Job) -> list[Row]:
@@ -234,15 +247,16 @@ def sanitize(job: Job) -> list[Row]:
     if any("Device not supported" in done.output for done in exits):
         return job.not_run("compute-sanitizer says: Device not supported")
     # Alone, because it reads how much of the whole device is in use.
-    alone = Job(f"{job.name}-cuda_test", job.logs, job.deadline)
-    return summarise_gtest(job, exits + alone.run([backend_command(wrapper)]))
+    return summarise_gtest(job, exits + job.run([backend_command(wrapper)]))
 
 
 def benchmark(job: Job) -> list[Row]:
+    """Runs the group of cases that the step is named for."""
     for package in "torch", "transformers", "torchvision":
         if importlib.util.find_spec(package) is None:
             return job.not_run(f"{sys.executable} has no {package}")
-    (done,) = job.run([[sys.executable, "-B", "bench/gpu/compare.py", "--json"]])
+    script = [sys.executable, "-B", "bench/gpu/compare.py", job.name, "--json"]
+    (done,) = job.run([script])
     rows = []
     for line in re.findall(r'^\{"name": .*\}$', done.output, re.MULTILINE):
         case = json.loads(line)
@@ -250,31 +264,31 @@ def benchmark(job: Job) -> list[Row]:
         rows.append(Row(case["name"], result, case["lines"]))
     if failure := job.failure([done]):
         rows.append(failure)
-    return rows or job.not_run(f"it reported nothing; see {done.log}")
+    return rows or job.not_run(f"it reported nothing; see {job.log}")
 
 
-# With each, its share of the time. What one leaves goes to those after it.
-STEPS: dict[str, tuple[Callable[[Job], list[Row]], int]] = {
-    "conformance": (conformance, 2),
-    "cuda_test": (backend, 1),
-    "models": (models, 4),
-    "threads": (threads, 1),
-    "nccl": (nccl, 2),
-    "memcheck": (sanitize, 3),
-    "racecheck": (sanitize, 3),
-    "benchmark": (benchmark, 6),
+STEPS: dict[str, Callable[[Job], list[Row]]] = {
+    "conformance": conformance,
+    "cuda_test": backend,
+    "models": models,
+    "threads": threads,
+    "nccl": nccl,
+    "memcheck": sanitize,
+    "racecheck": sanitize,
+    "decoder": benchmark,
+    "exported": benchmark,
 }
 
 
 def print_table(rows: Sequence[Row]) -> None:
     for row in [Row("step", "result", ["details"]), *rows]:
-        print(f"{row.name:13}{row.result:9}" + f"\n{'':22}".join(row.lines))
+        print(f"{row.name:14}{row.result:9}" + f"\n{'':23}".join(row.lines))
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("steps", nargs="*", help=f"default: {' '.join(STEPS)}")
-    parser.add_argument("--seconds", type=int, default=570, help="for all the steps")
+    parser.add_argument("--seconds", type=int, default=480, help="for each step")
     parser.add_argument("--logs", type=Path, help="default: a new temporary folder")
     options = parser.parse_args()
     names: list[str] = options.steps or list(STEPS)
@@ -282,23 +296,21 @@ def main() -> int:
         parser.error(f"no step is named {unknown[0]}; choose from {', '.join(STEPS)}")
     logs = (options.logs or Path(tempfile.mkdtemp(prefix="memplan-gpu-"))).resolve()
     logs.mkdir(parents=True, exist_ok=True)
-    deadline = time.monotonic() + options.seconds
 
     prepare_environment()
-    device = find_device(Job("device", logs, min(deadline, time.monotonic() + 60)))
-    rows = [device]
-    for i, name in enumerate(names):
-        step, share = STEPS[name]
+    rows = [find_device(Job("device", logs, time.monotonic() + options.seconds))]
+    for name in names if rows[0].result == PASSED else []:
         start = time.monotonic()
-        fraction = share / sum(STEPS[later][1] for later in names[i:])
-        job = Job(name, logs, start + fraction * (deadline - start))
-        if device.result == NOT_RUN:
-            rows += job.not_run("there is no usable device")
-            continue
-        rows += step(job)
+        rows += STEPS[name](Job(name, logs, start + options.seconds))
         print(f"{name} took {time.monotonic() - start:.0f} s", file=sys.stderr)
     print_table(rows)
-    return 0 if all(row.result == PASSED for row in rows) else 1
+    required = {"device", *options.steps}
+    return int(
+        any(
+            row.result == FAILED or (row.result == NOT_RUN and row.name in required)
+            for row in rows
+        )
+    )
 
 
 if __name__ == "__main__":

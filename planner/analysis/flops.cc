@@ -93,6 +93,7 @@ double CountFlops(const Node& node) {
     case Op::kCopy:
     case Op::kFill:
     case Op::kGather:
+    case Op::kCacheWrite:
     case Op::kAllReduce:
     case Op::kAllGather:
     case Op::kReduceScatter:

@@ -75,6 +75,7 @@ class StepWriter {
     if (node.op == Op::kEnd) features_ |= fb::Features::kRegions;
     if (node.op == Op::kOpaque) features_ |= fb::Features::kOpaque;
     if (node.op == Op::kChain) features_ |= fb::Features::kChains;
+    if (node.op == Op::kCacheWrite) features_ |= fb::Features::kCacheWrites;
     if (Communicates(node.op)) features_ |= fb::Features::kDistribution;
     if (IsBackward(node.op)) features_ |= fb::Features::kBackward;
     if (node.op == Op::kMatmul && node.operands[2].present() &&

@@ -161,7 +161,10 @@ class Measurement {
       return Profile{.findings = findings_.messages()};
     }
     MEMPLAN_RETURN_IF_ERROR(Time());
-    if (before_load) MEMPLAN_RETURN_IF_ERROR(MeasureDevice(*before_load));
+    if (before_load) {
+      MEMPLAN_RETURN_IF_ERROR(TimeReplay());
+      MEMPLAN_RETURN_IF_ERROR(MeasureDevice(*before_load));
+    }
     MEMPLAN_RETURN_IF_ERROR(PoisonAndCompare());
     FindUntimelyWrites(session_, lives_, profile_.step_times, findings_);
     profile_.completed = true;
@@ -204,7 +207,7 @@ class Measurement {
                     session_.names().Text(port.name()));
     }
     profile_.steps_run = tracer.steps_run();
-    profile_.fallback_launches = session_.backend().fallback_launches();
+    profile_.fallback_launches = session_.backend().report().fallback_launches;
     MEMPLAN_ASSIGN_OR_RETURN(profile_.measured_bytes,
                              TouchedBytes(session_, plan_.root().alignment()));
     observed_ = ObservedLevels(values_, plan_.root().alignment());
@@ -264,20 +267,24 @@ class Measurement {
       // Ranks that are threads share their device.
       if (peers_->world().local_ranks().size() > 1)
         profile_.device->allocated_bytes = of_all;
-      return llvm::Error::success();
     }
-    const uint32_t entry = session_.options().entry_point;
-    const Status captured = session_.executor().Capture(entry);
-    // As for a branch on data, which is no fault.
-    if (captured.code == Code::kBadArgument) return llvm::Error::success();
-    MEMPLAN_RETURN_IF_ERROR(ToError(captured, &session_.names()));
-    // The first replay also uploads the graph.
-    for (int replay = 0; replay < 2; ++replay) {
+    return llvm::Error::success();
+  }
+
+  // After one plain run, the next records the graphs and the last replays them.
+  llvm::Error TimeReplay() {
+    for (int run = 0; run < 2; ++run) {
       MEMPLAN_RETURN_IF_ERROR(Begin(session_, inputs_, kUntouched));
+      MEMPLAN_RETURN_IF_ERROR(MeetPeers(peers_));
+      const BackendReport before = session_.backend().report();
       const Stopwatch watch;
-      MEMPLAN_RETURN_IF_ERROR(
-          ToError(session_.executor().Replay(entry), &session_.names()));
+      MEMPLAN_RETURN_IF_ERROR(ToError(session_.Run(), &session_.names()));
+      const BackendReport after = session_.backend().report();
+      if (after.replays == before.replays) continue;
       profile_.graph_seconds = watch.seconds();
+      profile_.graphs = after.replays - before.replays;
+      profile_.graph_launches =
+          after.replayed_launches - before.replayed_launches;
     }
     MEMPLAN_ASSIGN_OR_RETURN(const Outputs replayed, session_.ReadOutputs());
     if (replayed != profile_.outputs) {

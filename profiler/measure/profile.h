@@ -59,11 +59,14 @@ struct Profile {
   std::optional<HeapCounts> heap;
   std::optional<DeviceMemory> device;
   int64_t steps_run = 0;
-  // Of one run. See Backend::fallback_launches.
+  // Of one run. See BackendReport.
   int64_t fallback_launches = 0;
   double run_seconds = 0;
-  // As one CUDA graph, if the entry point can be captured.
+  // Of a run that replays CUDA graphs, if any could be recorded: its time, how
+  // many it replays, and the kernels, copies and fills in them.
   std::optional<double> graph_seconds;
+  int64_t graphs = 0;
+  int64_t graph_launches = 0;
   // In the order of the steps.
   std::vector<StepTime> step_times;
   // In the order of their running.

@@ -42,6 +42,12 @@ class RankLink final : public Transport {
   Status Wait(uint32_t stream, uint32_t event) noexcept override {
     return Pass([&] { return transport_->Wait(stream, event); });
   }
+  bool enqueues() const noexcept override {
+    return transport_ && transport_->enqueues();
+  }
+  Status AwaitReplay() noexcept override {
+    return Pass([&] { return transport_->AwaitReplay(); });
+  }
   Status Finish(Status status) noexcept override {
     // Before the transport tells them, which knows no step's name.
     if (!status.ok() && status.code != Code::kRankLost && peers_ != nullptr) {

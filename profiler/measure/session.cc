@@ -37,6 +37,8 @@ Session::Session(const Plan& plan, const SessionOptions& options,
 
 Session::~Session() {
   Disconnect();
+  const char* warning = backend_->report().warning;
+  if (warning != nullptr && options_.warn) options_.warn(warning);
   for (const std::span<std::byte> memory : owned_) device().Free(memory);
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <span>
@@ -34,6 +35,8 @@ struct SessionOptions {
   BackendOptions backend;
   // See Device::Allocate.
   bool sparse_arena = false;
+  // Gets BackendReport::warning when the session ends, on the rank's thread.
+  std::function<void(const char*)> warn;
 };
 
 // One for each output; nothing for None.

@@ -4,6 +4,7 @@
 #include <optional>
 #include <utility>
 
+#include "profiler/measure/step_timer.h"
 #include "profiler/ranks/token_inputs.h"
 #include "schema/digest.h"
 #include "schema/error.h"
@@ -78,8 +79,8 @@ class LaneScheduler {
       for (int64_t lane = 0; lane < std::ssize(lanes_); ++lane) {
         MEMPLAN_RETURN_IF_ERROR(ReceiveTokens(lanes_[lane]));
         for (int64_t row = 0; row < plan_.rows; ++row) Admit(lane, row);
-        MEMPLAN_RETURN_IF_ERROR(Feed(prefill_, lane, result_.prefill_calls));
-        MEMPLAN_RETURN_IF_ERROR(Feed(decode_, lane, result_.decode_calls));
+        MEMPLAN_RETURN_IF_ERROR(Feed(prefill_, lane, result_.prefill));
+        MEMPLAN_RETURN_IF_ERROR(Feed(decode_, lane, result_.decode));
       }
     }
     return std::move(result_);
@@ -120,7 +121,7 @@ class LaneScheduler {
     return std::span(request_.prompts[row.prompt]).subspan(row.position);
   }
 
-  llvm::Error Feed(const DecodePorts& ports, int64_t lane, int64_t& calls) {
+  llvm::Error Feed(const DecodePorts& ports, int64_t lane, CallTally& tally) {
     std::vector<int64_t> ids(ports.rows * ports.width);
     std::vector<int64_t> positions(ports.rows);
     std::vector<int64_t> lengths(ports.rows);
@@ -142,8 +143,10 @@ class LaneScheduler {
     inputs[ports.ids] = ArrayOfIntegers({ports.rows, ports.width}, ids);
     inputs[ports.positions] = ArrayOfIntegers({ports.rows}, positions);
     inputs[ports.lengths] = ArrayOfIntegers({ports.rows}, lengths);
-    ++calls;
+    const Stopwatch watch;
     MEMPLAN_RETURN_IF_ERROR(runner_.Call(*ports.entry, inputs, lane));
+    ++tally.calls;
+    tally.seconds += watch.seconds();
     if (awaited.rows.empty()) return llvm::Error::success();
     lanes_[lane].awaited.push_back(std::move(awaited));
     return runner_.Share(*ports.next_ids);

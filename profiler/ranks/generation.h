@@ -44,11 +44,17 @@ struct Completion {
   int64_t row = 0;
 };
 
+// Of this rank's calls of one entry point.
+struct CallTally {
+  int64_t calls = 0;
+  double seconds = 0;
+};
+
 struct Generation {
   // In the prompts' order.
   std::vector<Completion> completions;
-  int64_t prefill_calls = 0;
-  int64_t decode_calls = 0;
+  CallTally prefill;
+  CallTally decode;
 };
 
 // Fails unless every rank has the same request. Processes read their own files.

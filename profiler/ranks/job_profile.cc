@@ -25,9 +25,9 @@ static void Carry(Message& message, Profile& profile) {
   message(profile.completed, profile.measured_bytes,
           profile.measured_live_bytes, profile.workspace_bytes, profile.heap,
           profile.device, profile.steps_run, profile.fallback_launches,
-          profile.run_seconds, profile.graph_seconds, profile.step_times,
-          profile.executed, profile.outputs_match, profile.not_compared,
-          profile.findings);
+          profile.run_seconds, profile.graph_seconds, profile.graphs,
+          profile.graph_launches, profile.step_times, profile.executed,
+          profile.outputs_match, profile.not_compared, profile.findings);
 }
 // NOLINTEND(misc-use-anonymous-namespace)
 

@@ -4,6 +4,7 @@
 
 #include "profiler/measure/port_part.h"
 #include "profiler/measure/reaper.h"
+#include "profiler/measure/step_timer.h"
 #include "schema/error.h"
 
 namespace memplan {
@@ -77,10 +78,13 @@ llvm::Error Runner::Call(const Interface& interface,
                          std::span<const Array> inputs, int64_t lane) {
   MEMPLAN_RETURN_IF_ERROR(Prepare(interface, inputs, lane));
   const auto values = observed_.find(session_->options().entry_point);
-  if (values == observed_.end())
-    return ToError(session_->Run(), &session_->names());
-  Reaper poisoner = Poisoner(*session_, values->second);
-  return ToError(session_->Run(&poisoner), &session_->names());
+  std::optional<Reaper> poisoner;
+  if (values != observed_.end())
+    poisoner.emplace(Poisoner(*session_, values->second));
+  const Stopwatch watch;
+  const Status status = session_->Run(poisoner ? &*poisoner : nullptr);
+  seconds_ = watch.seconds();
+  return ToError(status, &session_->names());
 }
 
 llvm::Error Runner::StartPoisoning(const Interface& interface,

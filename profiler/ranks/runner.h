@@ -32,6 +32,11 @@ class Runner {
   llvm::Error Call(const Interface& interface, std::span<const Array> inputs,
                    int64_t lane = 0);
 
+  // How long the last call's steps took, without writing its inputs.
+  double seconds() const { return seconds_; }
+
+  llvm::Error ResetState() { return session_->ResetState(); }
+
   // Makes a call to see when each buffer dies, then resets the state. Later
   // calls of the entry point, which must take the same steps, overwrite the
   // arena's bytes wherever they are dead.
@@ -60,6 +65,7 @@ class Runner {
   std::unique_ptr<Session> session_;
   // For each entry point that is poisoned.
   std::map<uint32_t, std::vector<ObservedValue>> observed_;
+  double seconds_ = 0;
 };
 
 // Every rank calls it. Fails where the digest is not rank 0's; `what` says

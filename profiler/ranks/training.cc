@@ -122,6 +122,7 @@ llvm::Expected<TrainingResult> Train(const TrainPlan& plan,
     if (request.poison && step == 0)
       MEMPLAN_RETURN_IF_ERROR(runner.StartPoisoning(plan.step, inputs));
     MEMPLAN_RETURN_IF_ERROR(runner.Call(plan.step, inputs));
+    result.step_seconds.push_back(runner.seconds());
     MEMPLAN_RETURN_IF_ERROR(runner.Share(plan.step.outputs[0]));
     MEMPLAN_ASSIGN_OR_RETURN(const Array loss,
                              runner.Receive(plan.step, plan.step.outputs[0]));

@@ -45,6 +45,7 @@ struct TrainingRequest {
 struct TrainingResult {
   // Before each update. Training ends with one that is not finite.
   std::vector<double> losses;
+  std::vector<double> step_seconds;
   // On rank 0, if they were wanted and every loss is finite.
   Outputs parameters;
   // The first of them that has a value which is not finite.

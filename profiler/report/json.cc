@@ -426,6 +426,8 @@ void AddProfileJson(const Profile& profile, Object& report) {
   report["steps_run"] = profile.steps_run;
   report["run_seconds"] = profile.run_seconds;
   report["graph_seconds"] = OrNull(profile.graph_seconds);
+  report["graphs"] = profile.graphs;
+  report["graph_launches"] = profile.graph_launches;
   report["fallback_launches"] = profile.fallback_launches;
   report["outputs_match"] = profile.not_compared.empty()
                                 ? Value(profile.outputs_match)

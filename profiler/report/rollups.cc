@@ -166,22 +166,35 @@ std::vector<ModuleShare> RollUpModules(const Plan& plan, uint32_t rank,
     AddToModules(root, buffer.producer ? buffer.producer->module : "",
                  &ModuleShare::live_bytes, buffer.bytes);
   }
-  std::vector<bool> counted(program.buffers.size());
+  struct Owner {
+    std::string module;
+    int64_t first_offset = 0;
+  };
+  std::map<uint32_t, Owner> owners;
   for (uint32_t i = 0; i < program.steps.size(); ++i) {
     for (const fb::Operand& operand : program.OperandsOf(program.steps[i])) {
       if (operand.access() == Access::kAbsent) continue;
       const uint32_t index = program.BufferOf(operand);
-      const fb::Buffer& buffer = program.buffers[index];
-      const bool weight = buffer.space() == Space::kWeight;
-      if (counted[index] || (!weight && buffer.space() != Space::kState)) {
-        continue;
+      const Space space = program.buffers[index].space();
+      if (space != Space::kWeight && space != Space::kState) continue;
+      const Owner user{names.Text(names.OriginOf(i).module_path()),
+                       program.views[operand.view()].offset()};
+      Owner& owner = owners.try_emplace(index, user).first->second;
+      const auto parent = [](const Owner& of) {
+        return llvm::StringRef(of.module).rsplit('.').first.str();
+      };
+      if (space == Space::kWeight && user.first_offset != owner.first_offset &&
+          user.module != owner.module && parent(user) == parent(owner)) {
+        owner.module = parent(user);
       }
-      counted[index] = true;
-      AddToModules(
-          root, names.Text(names.OriginOf(i).module_path()),
-          weight ? &ModuleShare::weight_bytes : &ModuleShare::state_bytes,
-          buffer.size());
     }
+  }
+  for (const auto& [index, owner] : owners) {
+    const fb::Buffer& buffer = program.buffers[index];
+    AddToModules(root, owner.module,
+                 buffer.space() == Space::kWeight ? &ModuleShare::weight_bytes
+                                                  : &ModuleShare::state_bytes,
+                 buffer.size());
   }
   std::vector<ModuleShare> list;
   ListModules(root, "", 0, list);

@@ -44,7 +44,8 @@ struct StateGroup {
 std::vector<StateGroup> GroupState(const Plan& plan, uint32_t rank);
 
 // A module with all that it contains. A buffer counts where it was made, and a
-// weight or state where it is first used.
+// weight or state where it is first used. A weight of which sibling modules use
+// different parts counts in their parent.
 struct ModuleShare {
   // Folded. Empty for what belongs to no module.
   std::string path;

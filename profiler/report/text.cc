@@ -318,8 +318,8 @@ void PrintProfile(const RankSummary& planned, const Profile& profile,
   out << Format("\n{0:N} steps ran in {1:F3} ms", profile.steps_run,
                 1000 * profile.run_seconds);
   if (profile.graph_seconds) {
-    out << Format(", and in {0:F3} ms as a CUDA graph",
-                  1000 * *profile.graph_seconds);
+    out << Format(", and in {0:F3} ms as {1:N} launches in CUDA graphs",
+                  1000 * *profile.graph_seconds, profile.graph_launches);
   }
   out << ".\n";
   PrintSlowestSteps(profile.step_times, out);

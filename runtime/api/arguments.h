@@ -15,11 +15,12 @@ inline Status Expect(bool holds, const char* message) {
   return holds ? Status{} : Status{Code::kBadArgument, message};
 }
 
-// A later release that appends a field must still take the present sizes. The
-// field must make the struct larger, so it cannot lie in the final padding.
+// A caller's struct may end before the fields that were appended since its
+// release. Such a field must make the struct larger, so it cannot lie in the
+// final padding.
 template <typename Struct>
-Status ExpectStruct(const Struct* given) {
-  return Expect(given != nullptr && given->size >= sizeof(Struct),
+Status ExpectStruct(const Struct* given, size_t least_bytes = sizeof(Struct)) {
+  return Expect(given != nullptr && given->size >= least_bytes,
                 "a struct is null, or its first field is not its size");
 }
 

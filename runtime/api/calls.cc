@@ -134,6 +134,10 @@ memplan_code memplan_run(memplan_instance* instance, uint32_t entry,
   return Invoke(instance, error, &Instance::Run, entry);
 }
 
+const char* memplan_warning(const memplan_instance* instance) {
+  return instance != nullptr ? InstanceOf(instance)->warning() : nullptr;
+}
+
 uint32_t memplan_call_operand_count(const memplan_call* call) {
   return CallOf(call).operands.size();
 }

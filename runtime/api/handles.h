@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 
 #include "memplan/runtime.h"
 #include "runtime/core/device.h"
@@ -12,11 +13,14 @@
 
 struct memplan_backend {
   // Null for a backend that needs no more of the host than memcpy.
-  memplan::Status (*open_device)(memplan::Device*& device);
+  memplan::Status (*open_device)(std::optional<int> ordinal,
+                                 memplan::Device*& device);
   memplan::Status (*make)(memplan::Device* device,
                           const memplan::BackendOptions& options,
                           memplan::Backend*& backend);
   void (*destroy)(memplan::Backend* backend);
+  // Of the device, if the caller has named one.
+  std::optional<int> ordinal;
 };
 
 struct memplan_world {
@@ -36,7 +40,9 @@ struct memplan_world {
 namespace memplan::api {
 
 // The handle of a backend that its device makes.
-constexpr memplan_backend DeviceBackend(Status (*open_device)(Device*&)) {
+constexpr memplan_backend DeviceBackend(
+    Status (*open_device)(std::optional<int>, Device*&),
+    std::optional<int> ordinal = std::nullopt) {
   return {open_device,
           [](Device* device, const BackendOptions& options, Backend*& backend) {
             std::unique_ptr<Backend> made;
@@ -44,7 +50,7 @@ constexpr memplan_backend DeviceBackend(Status (*open_device)(Device*&)) {
             backend = made.release();
             return status;
           },
-          [](Backend* backend) { delete backend; }};
+          [](Backend* backend) { delete backend; }, ordinal};
 }
 
 }  // namespace memplan::api

@@ -71,7 +71,7 @@ bool RegionsOverlap(const Executor& executor, int64_t workspace_bytes) {
 
 Status Instance::Measure(const memplan_plan* plan,
                          const memplan_options* options, size_t& bytes) {
-  MEMPLAN_TRY(ExpectStruct(options));
+  MEMPLAN_TRY(ExpectStruct(options, offsetof(memplan_options, stream)));
   MEMPLAN_TRY(ExpectRank(plan, options->rank));
   MEMPLAN_TRY(
       Expect(options->backend != nullptr, "the options name no backend"));
@@ -117,10 +117,15 @@ Instance::Instance(const memplan_plan* plan, const memplan_options& options)
 }
 
 Status Instance::Start(const memplan_options& options) {
-  if (maker_->open_device != nullptr) MEMPLAN_TRY(maker_->open_device(device_));
-  MEMPLAN_TRY(maker_->make(
-      device_, {.allow_tf32 = options.allow_tf32, .threads = options.threads},
-      backend_));
+  if (maker_->open_device != nullptr) {
+    MEMPLAN_TRY(maker_->open_device(maker_->ordinal, device_));
+  }
+  const bool has_stream = options.size > offsetof(memplan_options, stream);
+  MEMPLAN_TRY(maker_->make(device_,
+                           {.allow_tf32 = options.allow_tf32,
+                            .threads = options.threads,
+                            .stream = has_stream ? options.stream : nullptr},
+                           backend_));
   Transport* transport = nullptr;
   if (options.world != nullptr) {
     MEMPLAN_TRY(options.world->Connect(HandleOf(plan_), rank_, device_,

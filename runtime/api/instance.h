@@ -25,6 +25,7 @@ class Instance {
   ~Instance();
 
   int64_t workspace_bytes() const { return backend_->workspace_bytes(); }
+  const char* warning() const { return backend_->report().warning; }
   Status Bind(const memplan_memory* memory);
   Status ResetState();
   Status SetScalar(const char* name, int64_t value);

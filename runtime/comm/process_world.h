@@ -51,6 +51,9 @@ class ProcessWorld : public World {
  public:
   virtual Watch& watch() = 0;
 
+  // Fails if the calling thread may not use this world.
+  virtual Status CheckThread() = 0;
+
   // Returns when every rank has called it.
   virtual Status Barrier() = 0;
 };

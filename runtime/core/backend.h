@@ -30,16 +30,58 @@ struct ProgramCounts {
   uint32_t steps = 0;
   uint32_t streams = 1;
   uint32_t events = 0;
+  // Of the call scalars, the arenas and the external inputs together.
+  uint32_t bindings = 0;
 };
 
 inline constexpr int64_t kWorkspaceAlignment = 256;
 
-inline constexpr Status kCannotCapture = {Code::kBadArgument,
-                                          "this backend cannot capture steps"};
+// On the backend's device. The executor borrows all of it, and `pools` itself.
+struct Memory {
+  std::span<const std::span<std::byte>> pools;
+  // As Plan::WeightsOf gives it.
+  std::span<const std::byte> weights;
+  std::span<std::byte> state;
+  std::span<std::byte> workspace;
+  // The external inputs, each at the index that is its buffer's `pool`. Bind
+  // again to move one.
+  std::span<const std::span<std::byte>> external;
+};
 
-// Serves one executor. Loading is Reserve, Prepare for each primitive step, and
-// BindWorkspace; only those may allocate. The defaults suit a backend that does
-// each step at once, in the order given.
+// Steps that need nothing of the host on their way, with all that their
+// addresses depend on. Equal segments enqueue the same work.
+struct Segment {
+  uint32_t first_step = 0;
+  const Memory& memory;
+  // Only the call scalars matter.
+  std::span<const fb::Variable> variables;
+  std::span<const int64_t> values;
+};
+
+// Launches a segment's steps one by one.
+class SegmentIssuer {
+ public:
+  virtual Status Issue() noexcept = 0;
+
+ protected:
+  ~SegmentIssuer() = default;
+};
+
+// What a backend has done so far.
+struct BackendReport {
+  // Launches that took a slow kernel because no library took them.
+  int64_t fallback_launches = 0;
+  // Segments that were enqueued in one piece, and the launches in them.
+  int64_t replays = 0;
+  int64_t replayed_launches = 0;
+  // The first failure that it has worked round, at a cost in speed; else null.
+  // It lasts as long as the backend.
+  const char* warning = nullptr;
+};
+
+// Serves one executor. Loading is Reserve, Prepare for each primitive step,
+// BindWorkspace and Preload; only those may allocate. The defaults suit a
+// backend that does each step at once, in the order given.
 class Backend {
  public:
   virtual ~Backend() = default;
@@ -53,6 +95,13 @@ class Backend {
   // The scratch memory that the prepared steps need, as one region.
   virtual int64_t workspace_bytes() const = 0;
   virtual Status BindWorkspace(std::span<std::byte> workspace) = 0;
+
+  // Called once for each prepared step, when it first has addresses. Does what
+  // its first launch would otherwise do besides the work, such as loading code.
+  virtual Status Preload(const Call& /*call*/) { return {}; }
+
+  // Comes before the steps of each run.
+  virtual Status Start() noexcept { return {}; }
 
   // Does, or enqueues, a prepared step.
   virtual Status Launch(const Call& call) noexcept = 0;
@@ -77,11 +126,15 @@ class Backend {
     return {};
   }
 
-  // Between these two, steps are recorded instead of run. Replay then runs them
-  // all at once, on the same addresses. A new capture of a slot replaces it.
-  virtual Status BeginCapture() { return kCannotCapture; }
-  virtual Status EndCapture(uint32_t /*slot*/) { return kCannotCapture; }
-  virtual Status Replay(uint32_t /*slot*/) noexcept { return kCannotCapture; }
+  // Has the segment issued, or enqueues in one piece what that would enqueue.
+  // To learn it, a backend may first have the steps issued without effect.
+  virtual Status Enqueue(const Segment& /*segment*/, SegmentIssuer& issuer,
+                         bool& replayed) noexcept {
+    replayed = false;
+    return issuer.Issue();
+  }
+  // Drops what Enqueue has learnt, which may hold on to a transport's objects.
+  virtual void ForgetSegments() noexcept {}
 
   // Around a Launch, for the profiler. `label` names the step to the device's
   // own tools. EndSpan waits for the step, and gives its time on the device if
@@ -101,8 +154,7 @@ class Backend {
   // Whether steps run on the host, in order, as an embedder's kernel expects.
   virtual bool runs_on_host() const noexcept { return true; }
 
-  // How many launches so far took a slow kernel because a library refused them.
-  virtual int64_t fallback_launches() const noexcept { return 0; }
+  virtual BackendReport report() const noexcept { return {}; }
 
   // Whether a call into a third-party library is under way, on any thread. The
   // profiler asks this from inside malloc, to tell whose allocation it is.

@@ -17,6 +17,8 @@ struct BackendOptions {
   bool allow_tf32 = false;
   // On the CPU; 0 is the rank's share of the cores.
   uint32_t threads = 0;
+  // On CUDA, the caller's cudaStream_t to use as stream 0.
+  void* stream = nullptr;
 };
 
 // Of the whole device, other processes included.
@@ -35,6 +37,8 @@ class Device {
   virtual const char* name() const = 0;
   // Whether the host can use this memory directly, and the device the host's.
   virtual bool is_host() const = 0;
+  // Its number among the visible GPUs.
+  virtual int ordinal() const { return 0; }
   // Nothing for the host.
   virtual Status QueryMemory(std::optional<MemoryUse>& use) = 0;
 

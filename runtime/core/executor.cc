@@ -6,8 +6,6 @@
 namespace memplan {
 namespace {
 
-constexpr uint32_t kCapturableEntries = 64;
-
 Status AtStep(Status status, uint32_t step) {
   if (!status.ok() && !status.step) status.step = step;
   return status;
@@ -38,12 +36,13 @@ Executor::Executor(const Plan& plan, uint32_t rank, Backend& backend,
 }
 
 Status Executor::Prepare(std::span<const Kernel> kernels) {
-  prepared_ = bound_ = false;
+  prepared_ = bound_ = preloaded_ = false;
   kernels_ = kernels;
   const auto count = static_cast<uint32_t>(program_.steps.size());
   for (uint32_t index = 0; index < count; ++index) {
     const fb::Step& step = program_.steps[index];
-    if (Communicates(step.op()) && transport_ == nullptr) {
+    communicates_ |= Communicates(step.op());
+    if (communicates_ && transport_ == nullptr) {
       return {Code::kBadArgument, "it communicates, and there is no transport",
               index};
     }
@@ -59,14 +58,26 @@ Status Executor::Prepare(std::span<const Kernel> kernels) {
       return {Code::kNoKernel, "it has too many operands to run", index};
     }
   }
+  uint32_t bindings = program_.table->pools()->size();
+  for (const fb::Variable& variable : program_.variables) {
+    if (variable.kind() == fb::VariableKind::kCallScalar) ++bindings;
+  }
+  for (const fb::Buffer& buffer : program_.buffers) {
+    if (buffer.space() == Space::kCaller) ++bindings;
+  }
   MEMPLAN_TRY(backend_->Reserve(
-      {count, program_.table->streams(), program_.table->events()}));
-  for (uint32_t index = 0; index < count; ++index) {
+      {count, program_.table->streams(), program_.table->events(), bindings}));
+  MEMPLAN_TRY(ForEachPrimitive(&Backend::Prepare));
+  prepared_ = true;
+  return {};
+}
+
+Status Executor::ForEachPrimitive(Status (Backend::*visit)(const Call&)) {
+  for (uint32_t index = 0; index < program_.steps.size(); ++index) {
     const Op op = program_.steps[index].op();
     if (HasEffects(op) || IsControl(op)) continue;
-    MEMPLAN_TRY(AtStep(backend_->Prepare(MakeCall(index)), index));
+    MEMPLAN_TRY(AtStep((backend_->*visit)(MakeCall(index)), index));
   }
-  prepared_ = true;
   return {};
 }
 
@@ -108,8 +119,10 @@ Status Executor::Bind(const Memory& memory) {
   MEMPLAN_TRY(backend_->BindWorkspace(memory.workspace));
   memory_ = memory;
   bound_ = true;
-  captured_ = 0;
-  return {};
+  if (preloaded_ || backend_->runs_on_host()) return {};
+  const Status status = ForEachPrimitive(&Backend::Preload);
+  bound_ = preloaded_ = status.ok();
+  return status;
 }
 
 Status Executor::SetScalar(uint32_t variable, int64_t value) noexcept {
@@ -120,7 +133,6 @@ Status Executor::SetScalar(uint32_t variable, int64_t value) noexcept {
   if (value < 0 || value >= program_.variables[variable].count()) {
     return {Code::kBadArgument, "the scalar is out of its range"};
   }
-  if (values_[variable] != value) captured_ = 0;
   values_[variable] = value;
   return {};
 }
@@ -252,59 +264,80 @@ Status Executor::Advance(uint32_t& index, Observer* observer) noexcept {
   }
 }
 
-Status Executor::CheckEntry(uint32_t entry_point) const noexcept {
-  if (!bound_) return {Code::kBadArgument, "no memory is bound"};
-  if (entry_point >= program_.table->entry_points()->size()) {
-    return {Code::kBadArgument, "the plan has no such entry point"};
-  }
-  return {};
-}
-
-Status Executor::Issue(uint32_t entry_point, Observer* observer) noexcept {
-  const fb::Range& steps =
-      *program_.table->entry_points()->Get(entry_point)->steps();
-  for (uint32_t index = steps.begin(); index < steps.begin() + steps.count();) {
+Status Executor::Issue(uint32_t begin, uint32_t end,
+                       Observer* observer) noexcept {
+  for (uint32_t index = begin; index < end;) {
     const uint32_t current = index;
     MEMPLAN_TRY(AtStep(Advance(index, observer), current));
   }
   return {};
 }
 
-// Even after a failure, nothing may still be using the caller's memory.
-Status Executor::FinishAfter(Status status) noexcept {
-  if (transport_ != nullptr) status = transport_->Finish(status);
-  const Status finished = backend_->Finish();
-  return status.ok() ? finished : status;
-}
-
-Status Executor::Run(uint32_t entry_point, Observer* observer) noexcept {
-  MEMPLAN_TRY(CheckEntry(entry_point));
-  return FinishAfter(Issue(entry_point, observer));
-}
-
-Status Executor::Capture(uint32_t entry_point) {
-  MEMPLAN_TRY(CheckEntry(entry_point));
-  if (entry_point >= kCapturableEntries) {
-    return {Code::kBadArgument,
-            "only the first 64 entry points can be captured"};
+std::pair<uint32_t, uint32_t> Executor::NextBranch(
+    uint32_t begin, uint32_t end) const noexcept {
+  uint32_t depth = 0;
+  bool branches = false;
+  for (uint32_t index = begin; index < end; ++index) {
+    const fb::Step& step = program_.steps[index];
+    if (step.op() == Op::kLoop || step.op() == Op::kIf) {
+      ++depth;
+      branches |= step.op() == Op::kIf && step.operands().count() > 0;
+    } else if (step.op() == Op::kEnd && --depth == 0 && branches) {
+      return {step.partner(), index + 1};
+    }
   }
-  captured_ &= ~(uint64_t{1} << entry_point);
-  Status status = backend_->BeginCapture();
-  if (status.ok()) status = Issue(entry_point, nullptr);
-  const Status ended = backend_->EndCapture(entry_point);
-  MEMPLAN_TRY(status);
-  MEMPLAN_TRY(ended);
-  captured_ |= uint64_t{1} << entry_point;
+  return {end, end};
+}
+
+Status Executor::EnqueueSegment(uint32_t begin, uint32_t end) noexcept {
+  struct Issuer final : SegmentIssuer {
+    Issuer(Executor& of, uint32_t first, uint32_t last)
+        : executor(of), begin(first), end(last) {}
+    Status Issue() noexcept override {
+      return executor.Issue(begin, end, nullptr);
+    }
+
+    Executor& executor;
+    uint32_t begin;
+    uint32_t end;
+  } issuer(*this, begin, end);
+  // The transport cannot wait for earlier transfers while steps have no effect.
+  if (communicates_) MEMPLAN_TRY(transport_->Finish({}));
+  bool replayed = false;
+  MEMPLAN_TRY(backend_->Enqueue({begin, memory_, program_.variables, values_},
+                                issuer, replayed));
+  return replayed && communicates_ ? transport_->AwaitReplay() : Status{};
+}
+
+Status Executor::IssueEntry(const fb::EntryPoint& entry,
+                            Observer* observer) noexcept {
+  MEMPLAN_TRY(backend_->Start());
+  uint32_t begin = entry.steps()->begin();
+  const uint32_t end = begin + entry.steps()->count();
+  const bool needs_host = communicates_ && !transport_->enqueues();
+  if (observer != nullptr || backend_->runs_on_host() || needs_host) {
+    return Issue(begin, end, observer);
+  }
+  while (begin < end) {
+    const auto [branch, after] = NextBranch(begin, end);
+    if (begin < branch) MEMPLAN_TRY(EnqueueSegment(begin, branch));
+    MEMPLAN_TRY(Issue(branch, after, nullptr));
+    begin = after;
+  }
   return {};
 }
 
-Status Executor::Replay(uint32_t entry_point) noexcept {
-  MEMPLAN_TRY(CheckEntry(entry_point));
-  if (entry_point >= kCapturableEntries ||
-      (captured_ >> entry_point & 1) == 0) {
-    return {Code::kBadArgument, "the entry point has no current capture"};
+Status Executor::Run(uint32_t entry_point, Observer* observer) noexcept {
+  if (!bound_) return {Code::kBadArgument, "no memory is bound"};
+  const auto& entries = *program_.table->entry_points();
+  if (entry_point >= entries.size()) {
+    return {Code::kBadArgument, "the plan has no such entry point"};
   }
-  return FinishAfter(backend_->Replay(entry_point));
+  Status status = IssueEntry(*entries[entry_point], observer);
+  // Even after a failure, nothing may still be using the caller's memory.
+  if (transport_ != nullptr) status = transport_->Finish(status);
+  const Status finished = backend_->Finish();
+  return status.ok() ? finished : status;
 }
 
 }  // namespace memplan

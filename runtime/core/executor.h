@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <span>
 #include <string_view>
+#include <utility>
 
 #include "runtime/core/backend.h"
 #include "runtime/core/plan.h"
@@ -19,18 +20,6 @@ struct Kernel {
   std::string_view name;
   Status (*run)(const Call& call, void* context) noexcept = nullptr;
   void* context = nullptr;
-};
-
-// On the backend's device. The executor borrows all of it, and `pools` itself.
-struct Memory {
-  std::span<const std::span<std::byte>> pools;
-  // As Plan::WeightsOf gives it.
-  std::span<const std::byte> weights;
-  std::span<std::byte> state;
-  std::span<std::byte> workspace;
-  // The external inputs, each at the index that is its buffer's `pool`. Bind
-  // again to move one.
-  std::span<const std::span<std::byte>> external;
 };
 
 // Sees each step that reads or writes, and each wait that holds operands, every
@@ -63,15 +52,9 @@ class Executor {
   // run: it reuses their bytes, and writing them destroys the last outputs.
   TensorRef Resolve(const fb::Operand& operand) const noexcept;
 
-  // Returns when the outputs are complete.
+  // Returns when the outputs are complete. Without an observer, the backend is
+  // offered whole segments.
   Status Run(uint32_t entry_point, Observer* observer = nullptr) noexcept;
-
-  // Records an entry point without running it, where the backend can. Replay
-  // then runs it as Run does, with one launch. It fails on a branch on data.
-  // Addresses are recorded, so Bind, or a scalar's new value, discards it. Run
-  // once first: libraries finish setting up on their first call.
-  Status Capture(uint32_t entry_point);
-  Status Replay(uint32_t entry_point) noexcept;
 
   const Program& program() const { return program_; }
   const Memory& memory() const { return memory_; }
@@ -87,9 +70,15 @@ class Executor {
   // Does the step at `index` and moves `index` to the next that is to run.
   Status Advance(uint32_t& index, Observer* observer) noexcept;
 
-  Status CheckEntry(uint32_t entry_point) const noexcept;
-  Status Issue(uint32_t entry_point, Observer* observer) noexcept;
-  Status FinishAfter(Status status) noexcept;
+  Status Issue(uint32_t begin, uint32_t end, Observer* observer) noexcept;
+  // The first outermost region of [begin, end) with a branch on data in it, as
+  // steps [first, second); both are `end` if there is none.
+  std::pair<uint32_t, uint32_t> NextBranch(uint32_t begin,
+                                           uint32_t end) const noexcept;
+  Status EnqueueSegment(uint32_t begin, uint32_t end) noexcept;
+  Status IssueEntry(const fb::EntryPoint& entry, Observer* observer) noexcept;
+  // Calls `visit` on each step that has a kernel.
+  Status ForEachPrimitive(Status (Backend::*visit)(const Call&));
 
   const Plan* plan_;
   uint32_t rank_;
@@ -100,8 +89,8 @@ class Executor {
   Memory memory_;
   bool prepared_ = false;
   bool bound_ = false;
-  // One bit for each entry point whose capture is current.
-  uint64_t captured_ = 0;
+  bool preloaded_ = false;
+  bool communicates_ = false;
   std::array<int64_t, kMaxVariables> values_ = {};
   std::array<TensorRef, kMaxOperands> operands_;
 };

@@ -29,6 +29,11 @@ class Transport {
     return {};
   }
 
+  // Whether Start only enqueues on the backend's streams, so that the backend
+  // may replay it. After a replay, AwaitReplay waits for the transfers in it.
+  virtual bool enqueues() const noexcept { return false; }
+  virtual Status AwaitReplay() noexcept { return {}; }
+
   // Ends the transfers of a run that has gone as `status` says so far, and
   // gives its outcome. Afterwards none uses this rank's memory. A run may go on
   // after a success.

@@ -46,6 +46,8 @@ Kernel KernelFor(Op op) {
       return {Gather};
     case Op::kScatter:
       return {Scatter};
+    case Op::kCacheWrite:
+      return {CacheWrite};
     case Op::kChain:
       return {Chain};
     case Op::kSoftmaxBackward:

@@ -1,9 +1,10 @@
-// kGather and kScatter.
+// kGather, kScatter and kCacheWrite.
 
 #include <atomic>
 
 #include "runtime/cpu/kernels.h"
 #include "runtime/cpu/walk.h"
+#include "runtime/math/cache_write.h"
 #include "runtime/math/function.h"
 
 namespace memplan::cpu {
@@ -123,6 +124,24 @@ Status Scatter(const Call& call, Context& /*context*/) {
         write(values, count, table);
       });
   return valid ? Status{} : kBadIndex;
+}
+
+Status CacheWrite(const Call& call, Context& /*context*/) {
+  using enum math::CacheWrite::Walker;
+  for (size_t which = 0; which < math::CacheWrite::CountOf(call); ++which) {
+    const math::CacheWrite w(call, which);
+    for (int64_t i = 0; w.elements.count > 0 && i < w.rows.count; ++i) {
+      const auto at = w.rows.At(i);
+      if (w.keeps.data[at[kKeeps]] == std::byte{0}) continue;
+      auto slot = math::Load<int64_t>(DType::kI64, w.slots.data, at[kSlot]);
+      if (!math::ResolveIndex(slot, w.slot_count, false)) return kBadIndex;
+      CopyRow(RowOf(w.fresh, at[kFresh], StrideOf(w.fresh, 3)),
+              w.fresh.shape[3],
+              RowOf(w.cache, at[kCache] + slot * w.slot_stride,
+                    StrideOf(w.cache, 3)));
+    }
+  }
+  return {};
 }
 
 }  // namespace memplan::cpu

@@ -21,6 +21,7 @@ Status BatchNorm(const Call& call, Context& context);
 Status Pool(const Call& call, Context& context);
 Status Gather(const Call& call, Context& context);
 Status Scatter(const Call& call, Context& context);
+Status CacheWrite(const Call& call, Context& context);
 Status Chain(const Call& call, Context& context);
 Status SoftmaxBackward(const Call& call, Context& context);
 Status NormBackward(const Call& call, Context& context);

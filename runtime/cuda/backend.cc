@@ -3,47 +3,55 @@
 #include <nvtx3/nvToolsExt.h>
 
 #include <algorithm>
+#include <array>
+#include <cstdio>
 #include <map>
+#include <optional>
 #include <utility>
 #include <vector>
 
-#include "runtime/cuda/gpu.h"
-#include "runtime/cuda/handles.h"
+#include "runtime/cuda/graph_cache.h"
 #include "runtime/cuda/kernels/kernels.h"
 #include "runtime/cuda/libraries/libraries.h"
+#include "runtime/cuda/streams.h"
 #include "runtime/math/operands.h"
 
 namespace memplan::cuda {
 namespace {
 
-using OwnKernel = Status (*)(const Call&, const Context&) noexcept;
+struct OwnKernel {
+  Op op;
+  Status (*launch)(const Call&, const Context&) noexcept;
+  int64_t (*workspace_bytes)(const Call&) noexcept = nullptr;
+  // Whether it only stands in for a library, and is many times slower.
+  bool is_fallback = false;
+};
 
-OwnKernel KernelFor(Op op) {
-  constexpr std::pair<Op, OwnKernel> kKernels[] = {
-      {Op::kCopy, Copy},
-      {Op::kFill, Fill},
-      {Op::kElementwise, Elementwise},
-      {Op::kReduce, Reduce},
-      {Op::kScan, Scan},
-      {Op::kSoftmax, Softmax},
-      {Op::kNorm, Norm},
-      {Op::kBatchNorm, BatchNorm},
-      {Op::kMatmul, Matmul},
-      {Op::kConv, Conv},
-      {Op::kPool, Pool},
-      {Op::kAttention, Attention},
-      {Op::kGather, Gather},
-      {Op::kScatter, Scatter},
-      {Op::kChain, Chain},
-      {Op::kSoftmaxBackward, SoftmaxBackward},
-      {Op::kNormBackward, NormBackward},
-      {Op::kPoolBackward, PoolBackward},
-      {Op::kAttentionBackward, AttentionBackward}};
-  for (const auto& [known, kernel] : kKernels) {
-    if (known == op) return kernel;
-  }
-  return nullptr;
-}
+constexpr OwnKernel kOwnKernels[] = {
+    {Op::kCopy, Copy},
+    {Op::kFill, Fill},
+    {Op::kElementwise, Chain},
+    {Op::kReduce, Reduce, ReduceWorkspaceBytes},
+    {Op::kScan, Scan},
+    {Op::kSoftmax, Softmax},
+    {Op::kNorm, Norm},
+    {Op::kBatchNorm, BatchNorm},
+    {.op = Op::kMatmul, .launch = Matmul, .is_fallback = true},
+    {.op = Op::kConv, .launch = Conv, .is_fallback = true},
+    {Op::kPool, Pool},
+    {Op::kAttention, Attention, AttentionWorkspaceBytes},
+    {Op::kGather, Gather},
+    {Op::kScatter, Scatter},
+    {Op::kCacheWrite, CacheWrite},
+    {Op::kChain, Chain},
+    {Op::kSoftmaxBackward, SoftmaxBackward},
+    {Op::kNormBackward, NormBackward},
+    {Op::kPoolBackward, PoolBackward},
+    {Op::kAttentionBackward, AttentionBackward,
+     AttentionBackwardWorkspaceBytes}};
+
+// A graph unrolls loops, and takes device memory for each launch.
+constexpr int64_t kMostStepsInGraph = 32768;
 
 // Host memory that the device can write.
 struct Mailbox {
@@ -53,54 +61,60 @@ struct Mailbox {
 
 class CudaBackend final : public Backend {
  public:
-  explicit CudaBackend(const BackendOptions& options)
-      : libraries_(MakeLibraries(options)) {}
+  CudaBackend(const Gpu& gpu, const BackendOptions& options)
+      : gpu_(gpu),
+        callers_stream_(static_cast<cudaStream_t>(options.stream)),
+        libraries_(MakeLibraries(options)) {}
+
+  ~CudaBackend() override { closing_.emplace(gpu_); }
 
   Status Reserve(const ProgramCounts& counts) override {
-    MEMPLAN_TRY(UseOwnGpu());
+    const Gpu::Scope scope(gpu_);
     steps_.assign(counts.steps, {});
-    graphs_.clear();
-    lanes_ = std::vector<Lane>(counts.streams);
-    events_ = std::vector<Event>(counts.events);
+    workspaces_.assign(counts.streams, {});
+    graphs_.Reserve(counts.bindings);
+    MEMPLAN_TRY(
+        streams_.Create(counts.streams, counts.events, callers_stream_));
     void* host = nullptr;
     MEMPLAN_CUDA_TRY(cudaHostAlloc, &host, sizeof(Mailbox),
                      cudaHostAllocMapped);
     mailbox_.reset(new (host) Mailbox);
     void* on_device = nullptr;
     MEMPLAN_CUDA_TRY(cudaHostGetDevicePointer, &on_device, host, 0);
-    for (Lane& lane : lanes_) {
-      MEMPLAN_TRY(Create(lane.stream));
-      MEMPLAN_TRY(Create(lane.marker));
-      lane.context.stream = lane.stream.get();
-      lane.context.bad_index_step =
-          &static_cast<Mailbox*>(on_device)->bad_index_step;
-    }
-    for (Event& event : events_) MEMPLAN_TRY(Create(event));
+    bad_index_step_ = &static_cast<Mailbox*>(on_device)->bad_index_step;
     MEMPLAN_TRY(Create(span_start_, cudaEventDefault));
     return Create(span_end_, cudaEventDefault);
   }
 
   Status Prepare(const Call& call) override {
-    const OwnKernel kernel = KernelFor(call.op);
-    if (kernel == nullptr) {
+    const Gpu::Scope scope(gpu_);
+    const auto* kernel =
+        std::ranges::find(kOwnKernels, call.op, &OwnKernel::op);
+    if (kernel == std::end(kOwnKernels)) {
       return {Code::kNoKernel, "the CUDA backend lacks this primitive"};
     }
     if (!math::HasWork(call)) return {};
     Step& step = steps_[call.step];
     step.kernel = kernel;
-    MEMPLAN_TRY(libraries_->Prepare(call, step.library));
-    if (step.library != nullptr) {
-      int64_t& bytes = lanes_[call.stream].workspace_bytes;
-      bytes = std::max(
-          bytes, RoundUp(step.library->workspace_bytes(), kWorkspaceAlignment));
+    const LibraryStep* library = nullptr;
+    MEMPLAN_TRY(libraries_->Prepare(call, library));
+    if (library != nullptr) {
+      step.library = &trials_.try_emplace(library, library).first->second;
     }
+    int64_t& bytes = workspaces_[call.stream].bytes;
+    bytes = RoundUp(
+        std::max({bytes, library != nullptr ? library->workspace_bytes() : 0,
+                  kernel->workspace_bytes != nullptr
+                      ? kernel->workspace_bytes(call)
+                      : 0}),
+        kWorkspaceAlignment);
     return {};
   }
 
   // Streams run at the same time, so each has a part of its own.
   int64_t workspace_bytes() const override {
     int64_t bytes = 0;
-    for (const Lane& lane : lanes_) bytes += lane.workspace_bytes;
+    for (const Workspace& part : workspaces_) bytes += part.bytes;
     return bytes;
   }
 
@@ -108,107 +122,128 @@ class CudaBackend final : public Backend {
     if (std::ssize(workspace) < workspace_bytes()) {
       return {Code::kBadArgument, "the workspace is too small"};
     }
-    for (Lane& lane : lanes_) {
-      lane.context.workspace = workspace.first(lane.workspace_bytes);
-      workspace = workspace.subspan(lane.workspace_bytes);
+    for (Workspace& part : workspaces_) {
+      part.memory = workspace.first(part.bytes);
+      workspace = workspace.subspan(part.bytes);
     }
     return {};
+  }
+
+  // The driver loads a kernel when it is first launched. That takes memory, and
+  // waits for running kernels, such as a collective that waits for another
+  // rank.
+  Status Preload(const Call& call) override {
+    const Step& step = steps_[call.step];
+    if (step.kernel == nullptr) return {};
+    const Gpu::Scope scope(gpu_);
+    if (GoesToLibrary(call) && !std::exchange(step.library->loaded, true)) {
+      // A library can only be made to load by a launch, here one that never
+      // runs. Whatever fails is dealt with when it fails in a run.
+      GraphInstance unused;
+      int64_t launches = 0;
+      static_cast<void>(Capture(
+          [&] { return step.library->step->Launch(call, ContextOf(call)); },
+          unused, launches));
+    }
+    Context context = ContextOf(call);
+    context.only_loads = true;
+    return step.kernel->launch(call, context);
+  }
+
+  Status Start() noexcept override {
+    const Gpu::Scope scope(gpu_);
+    return callers_stream_ != nullptr ? streams_.Fork() : Status{};
   }
 
   Status Launch(const Call& call) noexcept override {
     const Step& step = steps_[call.step];
     if (step.kernel == nullptr) return {};
-    MEMPLAN_TRY(UseOwnGpu());
-    const Context& context = lanes_[call.stream].context;
-    if (step.library != nullptr && step.library->Accepts(call)) {
-      return step.library->Launch(call, context);
+    const Gpu::Scope scope(gpu_);
+    if (streams_.capturing() && ++captured_steps_ > kMostStepsInGraph) {
+      return {Code::kBackendFailed, "it would have too many steps"};
     }
-    if (call.op == Op::kMatmul || call.op == Op::kConv) ++fallback_launches_;
-    return step.kernel(call, context);
+    const Context context = ContextOf(call);
+    if (GoesToLibrary(call)) {
+      const Status status = step.library->step->Launch(call, context);
+      // It has run outside a capture before, so the capture is what fails.
+      if (status.code != Code::kNoKernel || streams_.capturing()) return status;
+      step.library->refused = true;
+      Warn("a library refused a step, so a slower kernel of ours runs it",
+           status);
+    }
+    if (step.kernel->is_fallback) ++report_.fallback_launches;
+    return step.kernel->launch(call, context);
   }
 
   Status Record(uint32_t stream, uint32_t event) noexcept override {
-    MEMPLAN_CUDA_TRY(cudaEventRecord, events_[event].get(), StreamOf(stream));
-    return {};
+    const Gpu::Scope scope(gpu_);
+    return streams_.Record(stream, event);
   }
 
   Status Wait(uint32_t stream, uint32_t event) noexcept override {
-    MEMPLAN_CUDA_TRY(cudaStreamWaitEvent, StreamOf(stream),
-                     events_[event].get(), 0);
-    return {};
+    const Gpu::Scope scope(gpu_);
+    return streams_.Wait(stream, event);
   }
 
   Status Drain(uint32_t stream) noexcept override {
-    if (capturing_) return kCannotCaptureTransfer;
-    MEMPLAN_CUDA_TRY(cudaStreamSynchronize, StreamOf(stream));
+    const Gpu::Scope scope(gpu_);
+    MEMPLAN_CUDA_TRY(cudaStreamSynchronize, streams_[stream]);
     return {};
   }
 
   void* native_stream(uint32_t stream) noexcept override {
-    return StreamOf(stream);
+    return streams_[stream];
   }
 
   Status ReadFlag(uint32_t stream, const std::byte* flag,
                   bool& value) noexcept override {
-    if (capturing_) {
-      return {Code::kBadArgument, "a branch on data cannot be captured"};
-    }
+    const Gpu::Scope scope(gpu_);
     MEMPLAN_CUDA_TRY(cudaMemcpyAsync, &mailbox_->flag, flag, 1,
-                     cudaMemcpyDeviceToHost, StreamOf(stream));
-    MEMPLAN_CUDA_TRY(cudaStreamSynchronize, StreamOf(stream));
+                     cudaMemcpyDeviceToHost, streams_[stream]);
+    MEMPLAN_TRY(Drain(stream));
     value = mailbox_->flag != 0;
     return {};
   }
 
-  // The capture starts on stream 0, forks to the others and joins them again.
-  Status BeginCapture() override {
-    MEMPLAN_CUDA_TRY(cudaStreamBeginCapture, StreamOf(0),
-                     cudaStreamCaptureModeThreadLocal);
-    capturing_ = true;
-    for (uint32_t stream = 1; stream < lanes_.size(); ++stream) {
-      MEMPLAN_TRY(Follow(stream, 0));
+  // The first run is plain: a single call would not repay a graph, and NCCL
+  // connects ranks when they first communicate. The second is recorded.
+  Status Enqueue(const Segment& segment, SegmentIssuer& issuer,
+                 bool& replayed) noexcept override {
+    const Gpu::Scope scope(gpu_);
+    GraphCache::Entry& entry = graphs_.Find(segment);
+    if (++entry.runs == 2) {
+      const Status status =
+          Capture([&] { return issuer.Issue(); }, entry.graph, entry.launches);
+      if (status.code == Code::kRankLost) return status;
+      if (!status.ok()) {
+        Warn("no CUDA graph was recorded, so steps are launched one by one",
+             status);
+      }
     }
-    return {};
+    replayed = entry.graph != nullptr;
+    if (!replayed) return issuer.Issue();
+    ++report_.replays;
+    report_.replayed_launches += entry.launches;
+    return streams_.Replay(entry.graph);
   }
 
-  Status EndCapture(uint32_t slot) override {
-    if (!std::exchange(capturing_, false)) {
-      return {Code::kBadArgument, "no capture has begun"};
-    }
-    Status joined;
-    for (uint32_t stream = 1; joined.ok() && stream < lanes_.size(); ++stream) {
-      joined = Follow(0, stream);
-    }
-    // Also after a failure, which would otherwise leave the streams capturing.
-    cudaGraph_t captured = nullptr;
-    const cudaError_t ended = cudaStreamEndCapture(StreamOf(0), &captured);
-    const Unique<cudaGraph_t, cudaGraphDestroy> graph(captured);
-    MEMPLAN_TRY(joined);
-    MEMPLAN_TRY(Check(ended, "cudaStreamEndCapture"));
-    cudaGraphExec_t instance = nullptr;
-    MEMPLAN_CUDA_TRY(cudaGraphInstantiate, &instance, graph.get(), 0);
-    graphs_[slot].reset(instance);
-    return {};
-  }
-
-  Status Replay(uint32_t slot) noexcept override {
-    const auto found = graphs_.find(slot);
-    if (found == graphs_.end())
-      return {Code::kBadArgument, "nothing was captured"};
-    MEMPLAN_CUDA_TRY(cudaGraphLaunch, found->second.get(), StreamOf(0));
-    return {};
+  void ForgetSegments() noexcept override {
+    const Gpu::Scope scope(gpu_);
+    graphs_.Clear();
   }
 
   Status BeginSpan(uint32_t stream, const char* label) noexcept override {
+    const Gpu::Scope scope(gpu_);
     nvtxRangePushA(label);
-    MEMPLAN_CUDA_TRY(cudaEventRecord, span_start_.get(), StreamOf(stream));
+    MEMPLAN_CUDA_TRY(cudaEventRecord, span_start_.get(), streams_[stream]);
     return {};
   }
 
   Status EndSpan(uint32_t stream,
                  std::optional<double>& seconds) noexcept override {
+    const Gpu::Scope scope(gpu_);
     const cudaError_t recorded =
-        cudaEventRecord(span_end_.get(), StreamOf(stream));
+        cudaEventRecord(span_end_.get(), streams_[stream]);
     nvtxRangePop();
     MEMPLAN_TRY(Check(recorded, "cudaEventRecord"));
     MEMPLAN_CUDA_TRY(cudaEventSynchronize, span_end_.get());
@@ -220,12 +255,8 @@ class CudaBackend final : public Backend {
   }
 
   Status Finish() noexcept override {
-    cudaError_t first_error = cudaSuccess;
-    for (const Lane& lane : lanes_) {
-      const cudaError_t error = cudaStreamSynchronize(lane.stream.get());
-      if (first_error == cudaSuccess) first_error = error;
-    }
-    MEMPLAN_TRY(Check(first_error, "cudaStreamSynchronize"));
+    const Gpu::Scope scope(gpu_);
+    MEMPLAN_TRY(streams_.Synchronize());
     if (const uint32_t step = std::exchange(mailbox_->bad_index_step, 0)) {
       return {Code::kIndexOutOfRange, "an index is out of range", step - 1};
     }
@@ -233,55 +264,94 @@ class CudaBackend final : public Backend {
   }
 
   bool runs_on_host() const noexcept override { return false; }
-  int64_t fallback_launches() const noexcept override {
-    return fallback_launches_;
-  }
+  BackendReport report() const noexcept override { return report_; }
 
   // Every launch passes through the driver, on threads that we cannot see, so
   // the host's heap says nothing about our own code here.
   bool in_library() const noexcept override { return true; }
 
  private:
+  // How a library's step has fared. Equal steps share one.
+  struct Trial {
+    explicit Trial(const LibraryStep* of) : step(of) {}
+
+    const LibraryStep* step;
+    bool loaded = false;
+    bool refused = false;
+  };
+
   struct Step {
     // Null if there is nothing to do.
-    OwnKernel kernel = nullptr;
-    const LibraryStep* library = nullptr;
+    const OwnKernel* kernel = nullptr;
+    Trial* library = nullptr;
   };
 
-  struct Lane {
-    Stream stream;
-    Event marker;
-    Context context;
-    int64_t workspace_bytes = 0;
+  struct Workspace {
+    int64_t bytes = 0;
+    std::span<std::byte> memory;
   };
 
-  cudaStream_t StreamOf(uint32_t stream) const {
-    return lanes_[stream].stream.get();
+  Context ContextOf(const Call& call) const {
+    return {streams_[call.stream], workspaces_[call.stream].memory,
+            bad_index_step_};
   }
 
-  Status Follow(uint32_t follower, uint32_t leader) {
-    cudaEvent_t marker = lanes_[leader].marker.get();
-    MEMPLAN_CUDA_TRY(cudaEventRecord, marker, StreamOf(leader));
-    MEMPLAN_CUDA_TRY(cudaStreamWaitEvent, StreamOf(follower), marker, 0);
+  bool GoesToLibrary(const Call& call) const {
+    const Trial* library = steps_[call.step].library;
+    return library != nullptr && !library->refused &&
+           library->step->Accepts(call);
+  }
+
+  template <typename Issue>
+  Status Capture(const Issue& issue, GraphInstance& instance,
+                 int64_t& launches) {
+    captured_steps_ = 0;
+    Status issued = streams_.BeginCapture();
+    if (issued.ok()) issued = issue();
+    Graph graph;
+    const Status ended = streams_.EndCapture(graph);
+    MEMPLAN_TRY(issued);
+    MEMPLAN_TRY(ended);
+    size_t nodes = 0;
+    MEMPLAN_CUDA_TRY(cudaGraphGetNodes, graph.get(), nullptr, &nodes);
+    launches = static_cast<int64_t>(nodes);
+    cudaGraphExec_t made = nullptr;
+    MEMPLAN_CUDA_TRY(cudaGraphInstantiate, &made, graph.get(), 0);
+    instance.reset(made);
     return {};
   }
 
+  void Warn(const char* what, const Status& why) {
+    if (report_.warning != nullptr) return;
+    std::snprintf(warning_.data(), warning_.size(), "%s (%s)", what,
+                  why.message);
+    report_.warning = warning_.data();
+  }
+
+  const Gpu& gpu_;
+  // Holds the GPU while the members below are destroyed.
+  std::optional<Gpu::Scope> closing_;
+  cudaStream_t callers_stream_;
   Unique<Mailbox*, cudaFreeHost> mailbox_;
-  std::vector<Lane> lanes_;
-  std::vector<Event> events_;
+  uint32_t* bad_index_step_ = nullptr;
+  Streams streams_;
+  std::vector<Workspace> workspaces_;
   Event span_start_;
   Event span_end_;
   std::unique_ptr<Libraries> libraries_;
+  std::map<const LibraryStep*, Trial> trials_;
   std::vector<Step> steps_;
-  std::map<uint32_t, Unique<cudaGraphExec_t, cudaGraphExecDestroy>> graphs_;
-  bool capturing_ = false;
-  int64_t fallback_launches_ = 0;
+  GraphCache graphs_;
+  int64_t captured_steps_ = 0;
+  BackendReport report_;
+  std::array<char, 384> warning_ = {};
 };
 
 }  // namespace
 
-std::unique_ptr<Backend> MakeCudaBackend(const BackendOptions& options) {
-  return std::make_unique<CudaBackend>(options);
+std::unique_ptr<Backend> MakeCudaBackend(const Gpu& gpu,
+                                         const BackendOptions& options) {
+  return std::make_unique<CudaBackend>(gpu, options);
 }
 
 }  // namespace memplan::cuda

@@ -3,10 +3,12 @@
 #include <memory>
 
 #include "runtime/core/device.h"
+#include "runtime/cuda/gpu.h"
 
 namespace memplan::cuda {
 
-// On the calling thread's current device.
-std::unique_ptr<Backend> MakeCudaBackend(const BackendOptions& options);
+// Borrows the GPU.
+std::unique_ptr<Backend> MakeCudaBackend(const Gpu& gpu,
+                                         const BackendOptions& options);
 
 }  // namespace memplan::cuda

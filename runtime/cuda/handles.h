@@ -25,6 +25,8 @@ using Unique =
 
 using Stream = Unique<cudaStream_t, cudaStreamDestroy>;
 using Event = Unique<cudaEvent_t, cudaEventDestroy>;
+using Graph = Unique<cudaGraph_t, cudaGraphDestroy>;
+using GraphInstance = Unique<cudaGraphExec_t, cudaGraphExecDestroy>;
 
 // It does not wait for the default stream.
 inline Status Create(Stream& stream) {

@@ -20,6 +20,8 @@ struct Context {
   // A kernel that meets an index out of range skips it and stores
   // Call::step + 1 here, with a plain write.
   uint32_t* bad_index_step = nullptr;
+  // Our kernels are then loaded onto the GPU, and not launched.
+  bool only_loads = false;
 };
 
 // A step that a library runs, prepared at load. Equal steps share one.
@@ -31,6 +33,8 @@ class LibraryStep {
   // Whether the operands' addresses are as aligned as the prepared algorithm
   // needs. If not, the backend runs our own kernel instead.
   virtual bool Accepts(const Call& call) const noexcept = 0;
+  // Code::kNoKernel means that the library has refused, and that no input has
+  // changed, so our own kernel can still do the step.
   virtual Status Launch(const Call& call,
                         const Context& context) const noexcept = 0;
 };

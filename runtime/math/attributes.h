@@ -47,7 +47,34 @@ struct Operation {
   uint8_t arguments[3] = {};
 };
 
+// A kElementwise is a chain of one link.
+inline size_t LinkCount(const Call& call) {
+  return call.op == Op::kChain ? call.attributes->links()->size() : 1;
+}
+
+inline Operation OnlyOperationOf(const Call& call) {
+  const fb::Attributes& attributes = *call.attributes;
+  Operation link{.function = attributes.function()};
+  if (attributes.compute() == DType::kF32) {
+    link.power = static_cast<uint8_t>(SmallPower(attributes));
+  }
+  const auto literals = AsSpan(attributes.literals());
+  for (size_t slot = 0, input = 0; slot < 3; ++slot) {
+    const auto found = std::ranges::find(literals, slot, &fb::Literal::slot);
+    if (slot >= Arity(link.function)) {
+      link.arguments[slot] = link.arguments[0];
+    } else if (found == literals.end()) {
+      link.arguments[slot] = input++;
+    } else {
+      link.arguments[slot] =
+          call.operands.size() - 1 + (found - literals.begin());
+    }
+  }
+  return link;
+}
+
 inline Operation OperationOf(const Call& call, size_t index) {
+  if (call.op == Op::kElementwise) return OnlyOperationOf(call);
   const auto links = AsSpan(call.attributes->links());
   const auto literals = AsSpan(call.attributes->literals());
   const size_t inputs = call.operands.size() - 1;

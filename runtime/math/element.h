@@ -33,13 +33,19 @@ MEMPLAN_HOST_DEVICE inline To BitCast(From from) {
   return to;
 }
 
-// The 16-bit conversions select rather than branch, so that they vectorise.
+// The 16-bit conversions select rather than branch, so that they vectorise. A
+// GPU has instructions for them.
 
 MEMPLAN_HOST_DEVICE inline float ToFloat(BFloat16 x) {
   return BitCast<float>(uint32_t{x.bits} << 16);
 }
 
 MEMPLAN_HOST_DEVICE inline float ToFloat(Half x) {
+#ifdef __CUDA_ARCH__
+  float wide;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(x.bits));
+  return wide;
+#else
   constexpr uint32_t kRebias = uint32_t{127 - 15} << 23;
   const uint32_t bits = x.bits;
   const uint32_t size = bits & 0x7fff;
@@ -49,15 +55,27 @@ MEMPLAN_HOST_DEVICE inline float ToFloat(Half x) {
       static_cast<float>(static_cast<int32_t>(size)) * 0x1p-24F);
   return BitCast<float>((size < 0x400 ? subnormal : normal) | (bits & 0x8000)
                                                                   << 16);
+#endif
 }
 
 MEMPLAN_HOST_DEVICE inline BFloat16 ToBFloat16(float x) {
+#ifdef __CUDA_ARCH__
+  BFloat16 narrow;
+  asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(narrow.bits) : "f"(x));
+  return narrow;
+#else
   const auto bits = BitCast<uint32_t>(x);
   const uint32_t rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
   return {static_cast<uint16_t>(x != x ? 0x7fc0 : rounded)};
+#endif
 }
 
 MEMPLAN_HOST_DEVICE inline Half ToHalf(float x) {
+#ifdef __CUDA_ARCH__
+  Half narrow;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(narrow.bits) : "f"(x));
+  return narrow;
+#else
   constexpr uint32_t kRebias = uint32_t{127 - 15} << 23;
   const auto bits = BitCast<uint32_t>(x);
   const uint32_t size = bits & 0x7fffffff;
@@ -69,6 +87,7 @@ MEMPLAN_HOST_DEVICE inline Half ToHalf(float x) {
   result = size >= 0x477ff000 ? 0x7c00 : result;
   result = size > 0x7f800000 ? 0x7e00 : result;
   return {static_cast<uint16_t>(result | (bits >> 16 & 0x8000))};
+#endif
 }
 
 // Truncates. NaN gives 0, and what lies outside the range its nearer end.

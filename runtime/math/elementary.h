@@ -23,6 +23,10 @@ MEMPLAN_HOST_DEVICE inline float Polynomial(float x, float first,
 }
 
 MEMPLAN_HOST_DEVICE inline float Exp(float x) {
+#ifdef __CUDA_ARCH__
+  // It is built on an instruction, and is as exact.
+  return expf(x);
+#else
   // Masked scores are common, and arithmetic that underflows is slow.
   const bool vanishes = x < -104.0F;
   x = vanishes ? 0.0F : x;
@@ -43,6 +47,7 @@ MEMPLAN_HOST_DEVICE inline float Exp(float x) {
                        BitCast<float>(half << 23) *
                        BitCast<float>((biased - half) << 23);
   return vanishes ? 0.0F : result;
+#endif
 }
 
 MEMPLAN_HOST_DEVICE inline float Tanh(float x) {

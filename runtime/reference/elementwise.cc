@@ -35,23 +35,6 @@ T Evaluate(const math::Operation& link, const T* values) {
   return Get<T>(scalar, {});
 }
 
-// A kElementwise is a chain of this one link.
-math::Operation OnlyLinkOf(const Call& call) {
-  const fb::Attributes& attributes = *call.attributes;
-  math::Operation link{
-      .function = attributes.function(),
-      .power = static_cast<uint8_t>(math::SmallPower(attributes))};
-  const auto literals = AsSpan(attributes.literals());
-  for (size_t slot = 0, input = 0; slot < Arity(link.function); ++slot) {
-    const auto found = std::ranges::find(literals, slot, &fb::Literal::slot);
-    link.arguments[slot] =
-        found == literals.end()
-            ? input++
-            : call.operands.size() - 1 + (found - literals.begin());
-  }
-  return link;
-}
-
 template <typename T>
 void RunChain(const Call& call, std::span<const math::Operation> links) {
   const auto inputs = call.operands.first(call.operands.size() - 1);
@@ -143,11 +126,8 @@ Status Fill(const Call& call) {
 
 Status Elementwise(const Call& call) {
   std::array<math::Operation, kMaxChainLinks> links;
-  const bool chain = call.op == Op::kChain;
-  const size_t count = chain ? call.attributes->links()->size() : 1;
-  for (size_t i = 0; i < count; ++i) {
-    links[i] = chain ? math::OperationOf(call, i) : OnlyLinkOf(call);
-  }
+  const size_t count = math::LinkCount(call);
+  for (size_t i = 0; i < count; ++i) links[i] = math::OperationOf(call, i);
   math::VisitWidened(call.attributes->compute(), [&](auto zero) {
     RunChain<decltype(zero)>(call, std::span(links).first(count));
   });
@@ -162,6 +142,27 @@ Status Gather(const Call& call) {
 Status Scatter(const Call& call) {
   return MoveIndexed(call, call.operands.front(), call.operands.back(),
                      call.attributes->accumulate() ? AddElement : CopyElement);
+}
+
+Status CacheWrite(const Call& call) {
+  const auto o = call.operands;
+  for (const size_t which : {0, 1}) {
+    const TensorRef& fresh = o[which];
+    const TensorRef& cache = o[4 + which];
+    if (!cache.present()) continue;
+    Place from;
+    for (Walk walk(from, fresh.shape); walk; ++walk) {
+      const Place token = {from[0], from[2]};
+      if (Get<int64_t>(o[3], token) == 0) continue;
+      Place to = {from[0], from[1], Get<int64_t>(o[2], token), from[3]};
+      if (!math::ResolveIndex(to[2], cache.shape[2], false)) {
+        return {Code::kIndexOutOfRange, "an index is out of range", call.step};
+      }
+      std::memmove(Address(cache, to), Address(fresh, from),
+                   ElementBytes(fresh.dtype));
+    }
+  }
+  return {};
 }
 
 }  // namespace memplan::reference

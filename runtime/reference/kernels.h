@@ -11,6 +11,7 @@ Status Fill(const Call& call);
 Status Elementwise(const Call& call);
 Status Gather(const Call& call);
 Status Scatter(const Call& call);
+Status CacheWrite(const Call& call);
 
 Status Reduce(const Call& call);
 Status Scan(const Call& call);

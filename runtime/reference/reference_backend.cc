@@ -42,6 +42,8 @@ Launcher LauncherOf(Op op) {
       return Gather;
     case Op::kScatter:
       return Scatter;
+    case Op::kCacheWrite:
+      return CacheWrite;
     default:
       return nullptr;
   }

@@ -37,12 +37,16 @@ class DecoderTest(CommandTest):
             words.append("--allow-run-as-root")
         return words
 
+    def setting(self, rank):
+        """Variables for one process, as a shell takes them."""
+        return ""
+
     def launch(self, *commands):
         """Starts a process for each list of arguments. Gives their statuses too."""
         words = self.mpirun()
         # mpirun would report one status, and kill the processes that remain.
         for rank, command in enumerate(commands):
-            script = f'"$@"; echo $? > status_{rank}'
+            script = f'{self.setting(rank)} "$@"; echo $? > status_{rank}'
             words += ["-n", "1", "sh", "-c", script, "sh", MEMPLAN, *command, ":"]
         done = subprocess.run(
             [str(word) for word in words[:-1]],

@@ -5,12 +5,14 @@ import os
 import subprocess
 import sys
 
+from decoder_harness import token_rows
 from harness import FIXTURES, MEMPLAN, ROOT, CommandTest, numbered, read_npy
+from train_harness import ADAMW, TrainingTest
 
 NO_DEVICE = "there is no CUDA device"
 
 
-class GpuTest(CommandTest):
+class GpuTest(TrainingTest):
     environment = os.environ
 
     def setUp(self):
@@ -52,6 +54,41 @@ class GpuTest(CommandTest):
     def test_loose_alignment_is_no_fault(self):
         arguments = self.prepare("convolutions", "--alignment=4")
         self.call("profile", *arguments, "--device=cuda", env=self.environment)
+
+    def on_gpu(self, *arguments):
+        report = self.report(*arguments, "--device=cuda", env=self.environment)
+        self.assertEqual(report["notes"], [])
+        return report
+
+    def test_generate_matches_the_cpu(self):
+        prompts = [",".join(map(str, row)) for row in token_rows([7, 3, 5])]
+        asked = [word for prompt in prompts for word in ("--prompt", prompt)]
+        for family, layout in (("llama", "--lanes 2"), ("qwen3", "--batch 2")):
+            with self.subTest(family):
+                self.make_model(family)
+                flags = f"--mode decode --seq 12 --prefill-chunk 3 {layout}"
+                command = ["generate", *self.plan_model(flags), *asked]
+                command += ["--max-new-tokens", 4]
+                wanted = self.report(*command)["outputs"]
+                self.assertEqual(self.on_gpu(*command)["outputs"], wanted)
+
+    def test_train_matches_the_cpu(self):
+        self.make_model()
+        self.plan_step()
+        self.save_ids(steps=3)
+        wanted = self.train()
+        losses = self.on_gpu(*self.command(*ADAMW))["losses"]
+        self.assert_alike((losses, self.changes()), wanted)
+
+    def test_a_decoded_token_is_one_graph_of_few_launches(self):
+        launches = []
+        for layers in 1, 2:
+            self.make_model(num_hidden_layers=layers)
+            flags = "--mode decode --seq 256 --prefill-chunk 2 --dtype bf16"
+            report = self.on_gpu("profile", *self.plan_model(flags), "--entry=decode")
+            self.assertEqual(report["graphs"], 1)
+            launches.append(report["graph_launches"])
+        self.assertIn(launches[1] - launches[0], range(1, 13))
 
 
 class EmulatorTest(GpuTest):

@@ -53,6 +53,22 @@ class GenerateTest(DecoderTest):
             "--dp 2 --lanes 2 --tp 2 --sequence-parallel --cp 2 --pp 2",
         )
 
+    def test_calls_are_counted_and_timed(self):
+        self.plan_decode()
+        report = self.generate(token_rows([4]), 1)
+        self.assertEqual((report["prefill_calls"], report["decode_calls"]), (2, 0))
+        self.assertGreater(report["prefill_seconds"], 0)
+        self.assertEqual(report["decode_seconds"], 0)
+
+    def test_stacked_weights_count_in_the_module_that_holds_their_layers(self):
+        self.plan_decode()
+        modules = self.report("inspect", self.plan)["peak"]["by_module"]
+        weights = {
+            str(row["module"]).split(".")[-1]: row["weight_bytes"] for row in modules
+        }
+        self.assertEqual(weights.get("q_proj", 0) + weights.get("k_proj", 0), 0)
+        self.assertGreater(weights["self_attn"], 2 * weights["o_proj"])
+
     def test_a_sliding_window(self):
         self.make_model("mistral", sliding_window=4)
         self.check_layouts("--batch 2", "--batch 2 --cp 2 --pp 2 --lanes 2")

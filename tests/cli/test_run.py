@@ -26,6 +26,15 @@ class FixtureTest(CommandTest):
                 f"{got.name}[{index}] is {value}, not {expected}",
             )
 
+    def test_repeat_times_calls_and_keeps_the_first_one_s_outputs(self):
+        arguments = ["run", *self.prepare("kv_cache"), "--output-dir"]
+        self.assertNotIn("run_seconds", self.report(*arguments, "once"))
+        timed = self.report(*arguments, "often", "--repeat=3")
+        self.assertGreater(timed["run_seconds"], 0)
+        once, often = (self.tmp / name / "output_0.npy" for name in ("once", "often"))
+        self.assertEqual(once.read_bytes(), often.read_bytes())
+        self.call(*arguments, "never", "--repeat=0", status=2, says=["--repeat '0'"])
+
     def test_outputs_are_pytorch_s_and_the_profile_is_clean(self):
         folders = sorted(path.parent for path in FIXTURES.glob("*/output_0.npy"))
         self.assertGreater(len(folders), 30)

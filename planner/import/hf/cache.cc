@@ -137,35 +137,43 @@ void CachedAttention::ClearNewRows() {
   pass_.Emit(Op::kEnd, {}, {});
 }
 
-void CachedAttention::Store(const std::vector<Tensor>& cache, const Tensor& x,
-                            const Addressing& addressing) {
-  const Recipe& recipe = pass_.recipe;
-
+Tensor CachedAttention::KeptRows(const Tensor& x) {
   const int64_t count = kept_.shape[0];
-  Tensor fresh = FromAllRanks(x);
-  if (pass_.mesh.cp.size == 1) {
-    fresh = Slice(fresh, 0, 0, count);
-  } else {
-    const Tensor nearest = pass_.Apply(
-        Function::kMinimum, {kept_, fresh.shape[0] - 1}, DType::kI64);
-    fresh = pass_.Take(AsTable(fresh, 0, count), ForEachFeature(nearest));
+  const Tensor all = FromAllRanks(x);
+  if (pass_.mesh.cp.size == 1) return Slice(all, 0, 0, count);
+  const Tensor nearest =
+      pass_.Apply(Function::kMinimum, {kept_, all.shape[0] - 1}, DType::kI64);
+  return pass_.Take(AsTable(all, 0, count), ForEachFeature(nearest));
+}
+
+void CachedAttention::Store(const std::vector<Tensor>& keys,
+                            const std::vector<Tensor>& values, const Tensor& k,
+                            const Tensor& v, const Tensor& slots) {
+  const Recipe& recipe = pass_.recipe;
+  const auto rows = [&](const Tensor& x) {
+    return Read(HeadsFirst(Cast(pass_, KeptRows(x), recipe.kv_dtype)));
+  };
+  const Operand places = Read(Transpose(slots, 0, 1));
+  const Operand keeps = Read(Transpose(present_, 0, 1));
+  if (pass_.joins() && !recipe.kv_quantization) {
+    return pass_.Emit(
+        Op::kCacheWrite, {},
+        {rows(k), rows(v), places, keeps, Update(keys[0]), Update(values[0])});
   }
-  if (recipe.kv_quantization) {
-    std::vector<Operand> operands = {Read(fresh), Read(addressing.slot),
+  for (const auto& [cache, x] :
+       {std::pair(&keys, &k), std::pair(&values, &v)}) {
+    if (!recipe.kv_quantization) {
+      pass_.Emit(Op::kCacheWrite, {},
+                 {rows(*x), {}, places, keeps, Update(cache->front()), {}});
+      continue;
+    }
+    std::vector<Operand> operands = {Read(KeptRows(*x)), Read(slots),
                                      Read(present_)};
-    for (const Tensor& part : cache) operands.push_back(Update(part));
+    for (const Tensor& part : *cache) operands.push_back(Update(part));
     pass_.Emit(Op::kOpaque,
                QuantizedKernel(*recipe.kv_quantization, "cache_write"),
                std::move(operands));
-    return;
   }
-  const Tensor table = AsTable(cache[0], 2, count);
-  const Tensor slot =
-      Must(Broadcast(ForEachFeature(addressing.slot), fresh.shape));
-  const Tensor values = pass_.Apply(
-      Function::kWhere,
-      {ForEachFeature(present_), fresh, pass_.Take(table, slot)}, table.dtype);
-  pass_.Emit(Op::kScatter, {}, {Read(values), Read(slot), Update(table)});
 }
 
 Tensor CachedAttention::MergeRanks(const Tensor& y, const Tensor& log_sum_exp) {
@@ -187,8 +195,7 @@ Tensor CachedAttention::operator()(int64_t layer, const Tensor& q,
   const Addressing& addressing = AddressingFor(WindowOf(pass_, layer));
   const std::vector<Tensor> keys = CacheOf(layer, "key");
   const std::vector<Tensor> values = CacheOf(layer, "value");
-  Store(keys, k, addressing);
-  Store(values, v, addressing);
+  Store(keys, values, k, v, addressing.slot);
   const Tensor queries = FromAllRanks(
       recipe.kv_quantization ? q : Cast(pass_, q, recipe.kv_dtype));
 

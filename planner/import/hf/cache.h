@@ -42,8 +42,10 @@ class CachedAttention {
   Tensor FromAllRanks(const Tensor& x);
   // The lane's keys or values, and any scales.
   std::vector<Tensor> CacheOf(int64_t layer, const char* which);
-  void Store(const std::vector<Tensor>& cache, const Tensor& x,
-             const Addressing& addressing);
+  // Of the tokens that this rank may keep.
+  Tensor KeptRows(const Tensor& x);
+  void Store(const std::vector<Tensor>& keys, const std::vector<Tensor>& values,
+             const Tensor& k, const Tensor& v, const Tensor& slots);
   Tensor MergeRanks(const Tensor& y, const Tensor& log_sum_exp);
 
   Pass& pass_;

@@ -4,86 +4,22 @@
 #include <limits>
 #include <utility>
 
-#include "planner/import/hf/quantized.h"
+#include "planner/import/hf/linear.h"
 
 namespace memplan::hf {
 namespace {
 
-Tensor ParameterToCompute(Pass& pass, const Parameter& parameter) {
-  const Tensor stored = pass.stage.parameters().Get(pass, parameter);
-  pass.set_role(BufferRole::kParameter);
-  Tensor cast = Cast(pass, stored, pass.recipe.dtype);
-  pass.set_role(BufferRole::kActivation);
-  return cast;
-}
-
-Tensor Project(Pass& pass, const std::string& module, const Parameter& weight,
-               const Tensor& x, const std::optional<Tensor>& bias) {
-  const Dims shape = weight.LocalShape(pass.mesh);
-  Tensor y = pass.Temporary(x.dtype, {x.shape[0], shape[0]});
-  const Operand added =
-      bias ? Read(Must(Broadcast(*bias, y.shape))) : Operand();
-  const std::optional<Quantization>& method = pass.recipe.quantization;
-  if (!method || module == kEmbedding || method->Skips(module)) {
-    const Tensor matrix = ParameterToCompute(pass, weight);
-    pass.Emit(Op::kMatmul, {},
-              {Read(x), Read(Transpose(matrix, 0, 1)), added, Write(y)});
-    return y;
-  }
-  std::vector<Operand> operands = {Read(x), added};
-  for (const Tensor& part : pass.stage.Shared(weight.name, [&] {
-         return AddQuantized(pass, weight.name, *method, shape,
-                             BufferRole::kParameter, Space::kWeight);
-       })) {
-    operands.push_back(Read(part));
-  }
-  operands.push_back(Write(y));
-  pass.Emit(Op::kOpaque, QuantizedKernel(*method, "matmul"),
-            std::move(operands));
-  return y;
-}
-
-// Sums the ranks' partial results into the hidden state's shape.
-Tensor SumOverRanks(Pass& pass, const Tensor& x) {
-  const uint32_t group = pass.mesh.tp.communicator;
-  return pass.tokens.scattered ? pass.ReduceScatter(x, group)
-                               : pass.AllReduce(x, group);
-}
-
-// Each rank computes some of the `features`.
-Tensor ColumnParallel(Pass& pass, const std::string& module, const Tensor& x,
-                      int64_t features, bool biased, Cut cut = Cut::kRows) {
-  pass.Enter(module, "linear");
-  std::optional<Tensor> bias;
-  if (biased)
-    bias = ParameterToCompute(pass, {module + ".bias", {features}, cut});
-  return Project(pass, module,
-                 {module + ".weight", {features, pass.config.hidden}, cut}, x,
-                 bias);
-}
-
-// Each rank has some of the `features` of `x`.
-Tensor RowParallel(Pass& pass, const std::string& module, const Tensor& x,
-                   int64_t features, bool biased) {
-  pass.Enter(module, "linear");
-  const Parameter weight{
-      module + ".weight", {pass.config.hidden, features}, Cut::kColumns};
-  Tensor y = SumOverRanks(pass, Project(pass, module, weight, x, std::nullopt));
-  if (!biased) return y;
-  const Tensor bias =
-      ParameterToCompute(pass, {module + ".bias", {pass.config.hidden}});
-  return pass.Apply(Function::kAdd, {y, bias}, y.dtype);
-}
-
-Tensor RmsNorm(Pass& pass, const std::string& module, const Tensor& x) {
+// The result is new unless `y` is given.
+Tensor RmsNorm(Pass& pass, const std::string& module, const Tensor& x,
+               std::optional<Tensor> y = std::nullopt) {
   pass.Enter(module, "rms_norm");
   const Tensor weight =
       ParameterToCompute(pass, {module + ".weight", {x.shape.back()}});
-  Tensor y = pass.Temporary(x.dtype, x.shape);
+  if (!y) y = pass.Temporary(x.dtype, x.shape);
   pass.Emit(
       Op::kNorm, {.epsilon = pass.config.norm_epsilon},
-      {Read(x), Read(Must(Broadcast(weight, x.shape))), {}, Write(y), {}, {}});
-  return y;
+      {Read(x), Read(Must(Broadcast(weight, x.shape))), {}, Write(*y), {}, {}});
+  return *y;
 }
 
 // For all of this rank's tokens.
@@ -100,6 +36,12 @@ Tensor Rotate(Pass& pass, const std::string& module, const Tensor& x,
   pass.Enter(module, "rope", "rotated");
   const Tensor halves =
       ViewAs(x, {x.shape[0], x.shape[1], x.shape[2], 2, x.shape[3] / 2});
+  if (pass.fuses()) {
+    return ViewAs(pass.Compute("", x.dtype, halves.shape,
+                               Reverse(halves, 3) * rotation.sines +
+                                   halves * rotation.cosines),
+                  x.shape);
+  }
   const Tensor turned =
       pass.Apply(Function::kMul, {Reverse(halves, 3), rotation.sines}, x.dtype);
   return ViewAs(pass.Apply(Function::kMulAdd,
@@ -107,42 +49,108 @@ Tensor Rotate(Pass& pass, const std::string& module, const Tensor& x,
                 x.shape);
 }
 
-Tensor SelfAttention(Pass& pass, int64_t layer, const Tensor& x,
-                     const Rotation& rotation, const Attend& attend) {
+// Each is [tokens, batch, heads, head_size].
+struct Heads {
+  Tensor q;
+  Tensor k;
+  Tensor v;
+};
+
+Tensor AsHeads(const Pass& pass, const Tensor& x) {
+  const int64_t size = pass.config.head_size;
+  return ViewAs(
+      x, {pass.tokens.local, pass.recipe.batch, x.shape[1] / size, size});
+}
+
+// `all` has the queries, keys and values side by side, and one step turns the
+// first two.
+Heads SplitHeads(Pass& pass, const std::string& module, const Tensor& all,
+                 const Rotation& rotation) {
+  const int64_t queries = pass.config.heads / pass.mesh.tp.size;
+  const int64_t keys = (all.shape[2] - queries) / 2;
+  const auto q = [&](const Tensor& x) { return Slice(x, 2, 0, queries); };
+  const auto k = [&](const Tensor& x) { return Slice(x, 2, queries, keys); };
+  Tensor both = Slice(all, 2, 0, queries + keys);
+  if (pass.config.head_norms) {
+    both = pass.New(".normed", both.dtype, both.shape);
+    RmsNorm(pass, module + ".q_norm", q(all), q(both));
+    RmsNorm(pass, module + ".k_norm", k(all), k(both));
+  }
+  both = Rotate(pass, module + ".qkv_proj", both, rotation);
+  return {q(both), k(both), Slice(all, 2, queries + keys, keys)};
+}
+
+Heads ProjectHeads(Pass& pass, const std::string& module, const Tensor& x,
+                   const Rotation& rotation) {
   const Config& config = pass.config;
-  const std::string module = LayerName(layer) + ".self_attn";
-  const auto heads_of = [&](char which, int64_t heads, Cut cut) {
-    const std::string prefix = module + "." + which;
-    Tensor y = ColumnParallel(pass, prefix + "_proj", x,
-                              heads * config.head_size, config.qkv_bias, cut);
-    y = ViewAs(y, {pass.tokens.local, pass.recipe.batch,
-                   y.shape[1] / config.head_size, config.head_size});
-    if (which == 'v') return y;
+  const int64_t kv_features = config.kv_heads * config.head_size;
+  const ColumnParallel linear(pass, module, "qkv_proj",
+                              {{"q_proj", config.heads * config.head_size},
+                               {"k_proj", kv_features, Cut::kKvRows},
+                               {"v_proj", kv_features, Cut::kKvRows}},
+                              config.qkv_bias);
+  if (const std::optional<Tensor> all = linear.All(x)) {
+    return SplitHeads(pass, module, AsHeads(pass, *all), rotation);
+  }
+  const auto turned = [&](size_t layer, const std::string& prefix) {
+    Tensor y = AsHeads(pass, linear.One(layer, x));
     if (config.head_norms) y = RmsNorm(pass, prefix + "_norm", y);
     return Rotate(pass, prefix + "_proj", y, rotation);
   };
-  const Tensor q = heads_of('q', config.heads, Cut::kRows);
-  const Tensor k = heads_of('k', config.kv_heads, Cut::kKvRows);
-  const Tensor v = heads_of('v', config.kv_heads, Cut::kKvRows);
+  return {turned(0, module + ".q"), turned(1, module + ".k"),
+          AsHeads(pass, linear.One(2, x))};
+}
+
+// Adds its result to `hidden`, as does Mlp.
+Tensor SelfAttention(Pass& pass, int64_t layer, const Tensor& hidden,
+                     const Rotation& rotation, const Attend& attend) {
+  const Config& config = pass.config;
+  const std::string module = LayerName(layer) + ".self_attn";
+  const Tensor x =
+      NormOfHidden(pass, LayerName(layer) + ".input_layernorm", hidden);
+  const auto [q, k, v] = ProjectHeads(pass, module, x, rotation);
   pass.Enter(module, "attention");
   const Tensor y = attend(layer, q, k, v);
   return RowParallel(pass, module + ".o_proj",
                      ViewAs(y, {x.shape[0], q.shape[2] * q.shape[3]}),
-                     config.heads * config.head_size, config.output_bias);
+                     config.heads * config.head_size, config.output_bias,
+                     hidden, "attended");
 }
 
-Tensor Mlp(Pass& pass, const std::string& module, const Tensor& x) {
+// The activation of the gate, times the other projection.
+Tensor Gated(Pass& pass, const std::string& module, const Tensor& x) {
   const Config& config = pass.config;
-  const Tensor gate = ColumnParallel(pass, module + ".gate_proj", x,
-                                     config.intermediate, config.mlp_bias);
-  pass.Enter(module + ".act_fn", "activation");
-  const Tensor opened = pass.Apply(config.activation, {gate}, x.dtype);
-  const Tensor up = ColumnParallel(pass, module + ".up_proj", x,
-                                   config.intermediate, config.mlp_bias);
+  const ColumnParallel linear(
+      pass, module, "gate_up_proj",
+      {{"gate_proj", config.intermediate}, {"up_proj", config.intermediate}},
+      config.mlp_bias);
+  if (!pass.fuses()) {
+    const Tensor gate = linear.One(0, x);
+    pass.Enter(module + ".act_fn", "activation");
+    const Tensor opened = pass.Apply(config.activation, {gate}, x.dtype);
+    const Tensor up = linear.One(1, x);
+    pass.Enter(module, "mul", "gated");
+    return pass.Apply(Function::kMul, {opened, up}, x.dtype);
+  }
+  const std::optional<Tensor> both = linear.All(x);
+  const auto half = [&](int64_t index) {
+    if (!both) return linear.One(index, x);
+    return Slice(*both, 1, index * both->shape[1] / 2, both->shape[1] / 2);
+  };
+  const Tensor gate = half(0);
+  const Tensor up = half(1);
   pass.Enter(module, "mul", "gated");
-  const Tensor gated = pass.Apply(Function::kMul, {opened, up}, x.dtype);
-  return RowParallel(pass, module + ".down_proj", gated, config.intermediate,
-                     config.mlp_bias);
+  return pass.Compute("", x.dtype, gate.shape,
+                      Pointwise(config.activation, {gate}) * up);
+}
+
+Tensor Mlp(Pass& pass, int64_t layer, const Tensor& hidden) {
+  const std::string module = LayerName(layer) + ".mlp";
+  const Tensor x = NormOfHidden(
+      pass, LayerName(layer) + ".post_attention_layernorm", hidden);
+  return RowParallel(pass, module + ".down_proj", Gated(pass, module, x),
+                     pass.config.intermediate, pass.config.mlp_bias, hidden,
+                     "output");
 }
 
 Parameter TableOf(const Config& config, const std::string& module) {
@@ -231,17 +239,7 @@ Tensor Embed(Pass& pass, const Tensor& ids) {
 
 Tensor DecoderLayer(Pass& pass, int64_t layer, const Tensor& hidden,
                     const Rotation& rotation, const Attend& attend) {
-  const std::string module = LayerName(layer);
-  const auto add = [&](const char* name, const Tensor& x,
-                       const Tensor& change) {
-    pass.Enter(module, "add", name);
-    return pass.Apply(Function::kAdd, {x, change}, x.dtype);
-  };
-  Tensor x = NormOfHidden(pass, module + ".input_layernorm", hidden);
-  const Tensor attended =
-      add("attended", hidden, SelfAttention(pass, layer, x, rotation, attend));
-  x = NormOfHidden(pass, module + ".post_attention_layernorm", attended);
-  return add("output", attended, Mlp(pass, module + ".mlp", x));
+  return Mlp(pass, layer, SelfAttention(pass, layer, hidden, rotation, attend));
 }
 
 Tensor AllLogits(Pass& pass, const Tensor& hidden) {

@@ -1,5 +1,6 @@
 #include "planner/import/hf/parameters.h"
 
+#include "schema/error.h"
 #include "schema/limits.h"
 
 namespace memplan::hf {
@@ -19,18 +20,31 @@ std::optional<AxisRange> Parameter::RangeAt(const Mesh& mesh,
 }
 
 Tensor FrozenParameters::Get(NodeWriter& out, const Parameter& parameter) {
-  const auto [found, is_new] = known_.try_emplace(parameter.name);
+  return *GetStacked(out, parameter.name, {parameter});
+}
+
+std::optional<Tensor> FrozenParameters::GetStacked(
+    NodeWriter& out, const std::string& name,
+    const std::vector<Parameter>& parts) {
+  const auto [found, is_new] = known_.try_emplace(name);
   if (!is_new) return found->second;
-  found->second = out.New(parameter.name, model_->recipe.weight_dtype,
-                          parameter.LocalShape(model_->mesh),
+  Dims shape = parts[0].LocalShape(model_->mesh);
+  shape[0] = 0;
+  for (const Parameter& part : parts) {
+    shape[0] += part.LocalShape(model_->mesh)[0];
+  }
+  found->second = out.New(name, model_->recipe.weight_dtype, shape,
                           BufferRole::kParameter, Space::kWeight);
   out.graph().storages.back().shard_contents =
-      [model = model_, parameter](uint32_t shard, ByteSink sink) {
-        return model->checkpoint->Read(
-            parameter.name, parameter.shape,
-            parameter.RangeAt(model->mesh, model->mesh.OfShard(shard).tp),
-            model->recipe.weight_dtype, sink);
-      };
+      [model = model_, parts](uint32_t shard, ByteSink sink) -> llvm::Error {
+    for (const Parameter& part : parts) {
+      MEMPLAN_RETURN_IF_ERROR(model->checkpoint->Read(
+          part.name, part.shape,
+          part.RangeAt(model->mesh, model->mesh.OfShard(shard).tp),
+          model->recipe.weight_dtype, sink));
+    }
+    return llvm::Error::success();
+  };
   return found->second;
 }
 

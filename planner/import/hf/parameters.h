@@ -52,6 +52,14 @@ class Parameters {
 
   // This rank's part, in the type that it is stored in.
   virtual Tensor Get(NodeWriter& out, const Parameter& parameter) = 0;
+
+  // This rank's parts, one after another along the first axis, in one tensor.
+  // Nothing if they are stored apart; otherwise they are not to be got singly.
+  virtual std::optional<Tensor> GetStacked(
+      NodeWriter& /*out*/, const std::string& /*name*/,
+      const std::vector<Parameter>& /*parts*/) {
+    return std::nullopt;
+  }
 };
 
 // For inference: each is a weight.
@@ -61,6 +69,9 @@ class FrozenParameters : public Parameters {
       : model_(std::move(model)) {}
 
   Tensor Get(NodeWriter& out, const Parameter& parameter) override;
+  std::optional<Tensor> GetStacked(
+      NodeWriter& out, const std::string& name,
+      const std::vector<Parameter>& parts) override;
 
  private:
   std::shared_ptr<const Model> model_;

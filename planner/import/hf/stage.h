@@ -83,6 +83,13 @@ class Pass : public NodeWriter {
   void AddOutput(const std::string& name, const Tensor& x, Dims shape,
                  std::vector<fb::Split> splits);
 
+  // Whether elementwise steps are fused with their neighbours.
+  bool fuses() const { return recipe.mode == Mode::kDecode; }
+  // Whether steps that could stand side by side are one step. A single token is
+  // so little work that the number of steps sets its speed. With more it would
+  // cost memory, since all their operands are then live together.
+  bool joins() const { return fuses() && tokens.count == 1 && !tokens.spread; }
+
   fb::Split TokenSplit(fb::SplitKind kind) const;
 
   // `table`[P..., N] holds the entries from `first` on of one that ranks share.

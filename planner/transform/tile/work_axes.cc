@@ -54,6 +54,9 @@ class AxisList {
       case Op::kScatter:
         AddLeading(Shape(1).size());
         break;
+      case Op::kCacheWrite:
+        AddShared(0, {.extent = Shape(0)[0], .splittable = true});
+        break;
       case Op::kMatmul:
         AddMatmul(static_cast<int>(rank) - 2);
         break;

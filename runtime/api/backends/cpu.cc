@@ -2,8 +2,8 @@
 #include "runtime/cpu/cpu_device.h"
 
 const memplan_backend* memplan_cpu_backend() {
-  static constexpr memplan_backend kHandle =
-      memplan::api::DeviceBackend([](memplan::Device*& device) {
+  static constexpr memplan_backend kHandle = memplan::api::DeviceBackend(
+      [](std::optional<int>, memplan::Device*& device) {
         device = &memplan::CpuDevice();
         return memplan::Status{};
       });

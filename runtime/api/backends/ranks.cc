@@ -19,7 +19,7 @@ class EmbeddedWorld final : public memplan_world {
     MEMPLAN_TRY(Plan::Load(bytes, plan_));
     MEMPLAN_TRY(Expect(backend != nullptr && backend->open_device != nullptr,
                        "ranks need the CPU or the CUDA backend"));
-    MEMPLAN_TRY(backend->open_device(device_));
+    MEMPLAN_TRY(backend->open_device(backend->ordinal, device_));
     const std::string_view text(reinterpret_cast<const char*>(bytes.data()),
                                 bytes.size());
     MEMPLAN_TRY(OpenWorld(

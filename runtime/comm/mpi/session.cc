@@ -51,6 +51,17 @@ bool MpiSession::Start(double timeout_seconds) {
   return true;
 }
 
+Status MpiSession::CheckThread() {
+  int level = MPI_THREAD_SINGLE;
+  int is_main = 0;
+  MPI_Query_thread(&level);
+  MPI_Is_thread_main(&is_main);
+  if (level >= MPI_THREAD_SERIALIZED || is_main != 0) return {};
+  return {Code::kBackendFailed,
+          "MPI serves only the thread that started it; memplan needs "
+          "MPI_THREAD_SERIALIZED, or to be called from that thread"};
+}
+
 bool MpiSession::End(double timeout_seconds) {
   if (!ended_.valid()) return true;
   finalise_.set_value(true);

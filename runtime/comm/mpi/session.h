@@ -5,6 +5,8 @@
 
 #include <future>
 
+#include "runtime/core/status.h"
+
 namespace memplan::comm {
 
 // MPI_Init and MPI_Finalize wait for every process without end, so they run on
@@ -16,6 +18,9 @@ class MpiSession {
   // False if the time ran out.
   bool Start(double timeout_seconds);
   bool End(double timeout_seconds);
+
+  // Fails unless the level of threading that MPI grants lets this one call it.
+  static Status CheckThread();
 
   // All processes. Calls on it return their errors.
   MPI_Comm all() const { return all_; }

@@ -35,6 +35,7 @@ class MpiWorld final : public ProcessWorld {
   Status Open() {
     const LaunchInfo launch = FindLaunch();
     if (!session_.Start(options_.timeout_seconds)) return NotStarted(launch);
+    MEMPLAN_TRY(CheckThread());
     watch_ =
         std::make_unique<MpiWatch>(session_.all(), options_.timeout_seconds);
     rank_ = watch_->rank();
@@ -60,9 +61,11 @@ class MpiWorld final : public ProcessWorld {
   const char* name() const override { return "mpi"; }
   std::span<const uint32_t> local_ranks() const override { return {&rank_, 1}; }
   Watch& watch() override { return *watch_; }
+  Status CheckThread() override { return MpiSession::CheckThread(); }
 
   Status Connect(uint32_t /*rank*/, Backend& backend,
                  std::unique_ptr<Transport>& transport) override {
+    MEMPLAN_TRY(CheckThread());
     MEMPLAN_TRY(watch_->Pulse());
     transport = MakeMpiTransport(plan_, backend, *watch_);
     return {};

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdlib>
 #include <cstring>
+#include <set>
 #include <utility>
 #include <vector>
 
@@ -82,6 +83,7 @@ Status NcclCommunicators::Join(uint32_t index,
 
 // All ranks take the groups in the same order, so none waits in a circle.
 Status NcclCommunicators::Create(const Plan& plan) {
+  const cuda::Gpu::Scope scope(*gpu_);
   int version = 0;
   MEMPLAN_TRY(Check(ncclGetVersion(&version), "ncclGetVersion", {}));
   if (version < kOldestNccl) {
@@ -91,18 +93,30 @@ Status NcclCommunicators::Create(const Plan& plan) {
   // Kernels of several communicators could otherwise start in another order on
   // each GPU, and wait for one another.
   setenv("NCCL_LAUNCH_ORDER_IMPLICIT", "1", /*replace=*/0);
+  // Registering a graph's buffers would have ranks meet while they record it,
+  // and fail unless all of them do record.
+  setenv("NCCL_GRAPH_REGISTER", "0", /*replace=*/0);
+  std::set<uint32_t> partners;
   const auto* groups = plan.root().groups();
   for (uint32_t index = 0; groups != nullptr && index < groups->size();
        ++index) {
     const auto members = AsSpan(groups->Get(index)->members());
     if (std::ranges::binary_search(members, rank_)) {
       MEMPLAN_TRY(Join(index, members));
+      partners.insert(members.begin(), members.end());
     }
   }
+  partners_.assign(partners.begin(), partners.end());
   return {};
 }
 
+void NcclCommunicators::SetUser(Backend* backend) {
+  if (user_ != nullptr) user_->ForgetSegments();
+  user_ = backend;
+}
+
 Status NcclCommunicators::Close() {
+  const cuda::Gpu::Scope scope(*gpu_);
   for (auto& [index, group] : groups_) {
     const ncclResult_t result = ncclCommFinalize(group.handle);
     MEMPLAN_TRY(Settle(index, group.members,
@@ -118,6 +132,8 @@ Status NcclCommunicators::Close() {
 // As a group, since one's abort can wait for the kernels of another.
 void NcclCommunicators::Abort() {
   if (groups_.empty()) return;
+  const cuda::Gpu::Scope scope(*gpu_);
+  SetUser(nullptr);
   static_cast<void>(ncclGroupStart());
   for (const auto& [index, group] : groups_) {
     if (group.handle != nullptr) static_cast<void>(ncclCommAbort(group.handle));

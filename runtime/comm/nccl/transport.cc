@@ -92,39 +92,38 @@ class NcclTransport final : public Transport {
         rank_(rank),
         backend_(&backend),
         communicators_(&communicators),
-        watch_(&watch) {}
+        watch_(&watch) {
+    communicators.SetUser(&backend);
+  }
+
+  ~NcclTransport() override { communicators_->SetUser(nullptr); }
 
   Status CreateEvents() {
-    MEMPLAN_TRY(cuda::UseOwnGpu());
+    const cuda::Gpu::Scope scope(communicators_->gpu());
     for (Enqueued& enqueued : ring_) {
       MEMPLAN_TRY(cuda::Create(enqueued.before));
       MEMPLAN_TRY(cuda::Create(enqueued.after));
     }
-    return {};
+    return cuda::Create(replayed_);
   }
 
   Status Start(const Call& call) noexcept override {
     // After a failure the communicators are gone.
     MEMPLAN_TRY(watch_->Pulse());
-    MEMPLAN_TRY(cuda::UseOwnGpu());
-    auto* stream =
-        static_cast<cudaStream_t>(backend_->native_stream(call.stream));
+    const cuda::Gpu::Scope scope(communicators_->gpu());
+    cudaStream_t stream = StreamOf(call.stream);
     cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
     MEMPLAN_CUDA_TRY(cudaStreamIsCapturing, stream, &capture);
-    if (capture != cudaStreamCaptureStatusNone)
-      return cuda::kCannotCaptureTransfer;
+    if (capture != cudaStreamCaptureStatusNone) {
+      return Enqueue(Transfer(*plan_, rank_, call), stream);
+    }
     if (started_ - retired_ == ring_.size()) MEMPLAN_TRY(RetireOldest());
 
     Enqueued& enqueued = ring_[started_ % ring_.size()];
     enqueued.transfer = Transfer(*plan_, rank_, call);
     enqueued.steps_before = steps_;
-    const Transfer& transfer = enqueued.transfer;
     MEMPLAN_CUDA_TRY(cudaEventRecord, enqueued.before.get(), stream);
-    // Nothing may follow it on the stream until NCCL has really enqueued it.
-    MEMPLAN_TRY(communicators_->Settle(
-        transfer.group, PartnersOf(transfer),
-        EnqueueTransfer(transfer, communicators_->Of(transfer.group), stream),
-        "enqueueing a transfer"));
+    MEMPLAN_TRY(Enqueue(enqueued.transfer, stream));
     MEMPLAN_CUDA_TRY(cudaEventRecord, enqueued.after.get(), stream);
     ++started_;
     return {};
@@ -138,6 +137,16 @@ class NcclTransport final : public Transport {
       MEMPLAN_TRY(RetireOldest());
     }
     return watch_->Pulse();
+  }
+
+  bool enqueues() const noexcept override { return true; }
+
+  // Which transfer a graph has reached cannot be told, so any partner may be
+  // the one that holds it up.
+  Status AwaitReplay() noexcept override {
+    const cuda::Gpu::Scope scope(communicators_->gpu());
+    MEMPLAN_CUDA_TRY(cudaEventRecord, replayed_.get(), StreamOf(0));
+    return AwaitEvent(replayed_, communicators_->partners());
   }
 
   Status Finish(Status status) noexcept override {
@@ -159,6 +168,19 @@ class NcclTransport final : public Transport {
 
   const Enqueued& Oldest() const { return ring_[retired_ % ring_.size()]; }
 
+  cudaStream_t StreamOf(uint32_t stream) const {
+    return static_cast<cudaStream_t>(backend_->native_stream(stream));
+  }
+
+  // Nothing may follow it on the stream until NCCL has really enqueued it,
+  // which a thread of NCCL's does. A replay needs no such thread.
+  Status Enqueue(const Transfer& transfer, cudaStream_t stream) {
+    return communicators_->Settle(
+        transfer.group, PartnersOf(transfer),
+        EnqueueTransfer(transfer, communicators_->Of(transfer.group), stream),
+        "enqueueing a transfer");
+  }
+
   // Lasts until the next call.
   std::span<const uint32_t> PartnersOf(const Transfer& transfer) {
     if (transfer.op != Op::kExchange) return transfer.members;
@@ -170,6 +192,7 @@ class NcclTransport final : public Transport {
 
   Status AwaitEvent(const cuda::Event& event,
                     std::span<const uint32_t> partners) {
+    const cuda::Gpu::Scope scope(communicators_->gpu());
     return watch_->Await(partners, [&](bool& done) {
       MEMPLAN_TRY(HasPassed(event, done));
       return done ? Status{} : communicators_->CheckAll(partners);
@@ -191,6 +214,7 @@ class NcclTransport final : public Transport {
   NcclCommunicators* communicators_;
   Watch* watch_;
   std::array<Enqueued, kMostTransfersAhead> ring_;
+  cuda::Event replayed_;
   uint64_t started_ = 0;
   uint64_t retired_ = 0;
   uint64_t steps_ = 0;

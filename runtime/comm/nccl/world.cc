@@ -16,10 +16,10 @@ namespace {
 class NcclWorld final : public World {
  public:
   NcclWorld(const Plan& plan, std::unique_ptr<ProcessWorld> hosts)
-      : plan_(plan), hosts_(std::move(hosts)), communicators_(*hosts_) {}
+      : plan_(plan), hosts_(std::move(hosts)), communicators_(*hosts_, gpu_) {}
 
-  Status Open() {
-    MEMPLAN_TRY(cuda::UseOwnGpu());
+  Status Open(const Device& device) {
+    MEMPLAN_TRY(gpu_.Open(device.ordinal()));
     return communicators_.Create(plan_);
   }
 
@@ -30,6 +30,7 @@ class NcclWorld final : public World {
 
   Status Connect(uint32_t rank, Backend& backend,
                  std::unique_ptr<Transport>& transport) override {
+    MEMPLAN_TRY(hosts_->CheckThread());
     MEMPLAN_TRY(hosts_->watch().Pulse());
     return MakeNcclTransport(plan_, rank, backend, communicators_,
                              hosts_->watch(), transport);
@@ -53,7 +54,6 @@ class NcclWorld final : public World {
   // ncclCommDestroy may wait for other ranks, so all must be known to be here.
   Status Leave(uint32_t rank) override {
     MEMPLAN_TRY(hosts_->Barrier());
-    MEMPLAN_TRY(cuda::UseOwnGpu());
     MEMPLAN_TRY(communicators_.Close());
     return hosts_->Leave(rank);
   }
@@ -61,13 +61,14 @@ class NcclWorld final : public World {
  private:
   Plan plan_;
   std::unique_ptr<ProcessWorld> hosts_;
+  cuda::Gpu gpu_;
   NcclCommunicators communicators_;
 };
 
 }  // namespace
 
 extern "C" __attribute__((visibility("default"))) void MemplanOpenWorld(
-    const char* version, const Plan* plan, const WorldOptions* /*options*/,
+    const char* version, const Plan* plan, const WorldOptions* options,
     std::unique_ptr<World>* world, Status* status) {
   if (std::strcmp(version, MEMPLAN_VERSION) != 0) {
     *status = {Code::kBackendFailed,
@@ -78,7 +79,7 @@ extern "C" __attribute__((visibility("default"))) void MemplanOpenWorld(
   auto fresh = std::make_unique<NcclWorld>(
       *plan, std::unique_ptr<ProcessWorld>(
                  static_cast<ProcessWorld*>(world->release())));
-  *status = Outliving(fresh->Open());
+  *status = Outliving(fresh->Open(*options->device));
   if (status->ok()) *world = std::move(fresh);
 }
 

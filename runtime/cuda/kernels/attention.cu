@@ -1,7 +1,8 @@
-// kAttention: describes a call to the kernel that suits it.
+// kAttention: divides a call among thread blocks, and merges what they find.
 
 #include "runtime/cuda/kernels/attention.cuh"
 #include "runtime/cuda/kernels/kernels.h"
+#include "runtime/cuda/kernels/packs.cuh"
 #include "runtime/math/operands.h"
 
 namespace memplan::cuda {
@@ -39,17 +40,100 @@ Problem ProblemOf(const fb::Attributes& attributes,
           .causal = attributes.causal()};
 }
 
+namespace {
+
+bool IsInDouble(const Call& call) {
+  return math::VisitPrecision(
+      call, [](auto zero) { return std::is_same_v<decltype(zero), double>; });
+}
+
+// It follows from shapes alone, so the bits are the same on every GPU.
+Problem DividedProblemOf(const Call& call) {
+  Problem p = ProblemOf(*call.attributes, call.operands);
+  p.tile_heads = static_cast<int>(
+      std::clamp<int64_t>(kTileQueries / p.queries, 1, p.heads_per_group));
+  while (p.heads_per_group % p.tile_heads != 0) --p.tile_heads;
+  p.tiles /= p.tile_heads;
+  // Three for each multiprocessor of a large GPU.
+  constexpr int64_t kWantedBlocks = 384;
+  constexpr int64_t kLeastKeys = 128;
+  constexpr int64_t kMostSplits = 64;
+  if (p.queries <= kTileQueries && !p.causal && !IsInDouble(call)) {
+    p.splits = static_cast<int>(std::clamp<int64_t>(
+        std::min(kWantedBlocks / p.tiles, p.keys / kLeastKeys), 1,
+        kMostSplits));
+  }
+  return p;
+}
+
+// Of all batches and heads.
+int64_t QueryCount(const Call& call) {
+  return ElementCount(call.operands[0].shape.first(3));
+}
+
+struct MergeArguments {
+  Problem problem;
+  int64_t threads;
+};
+
+// A thread for each element of y, and one more for each log-sum-exp.
+__global__ void __launch_bounds__(kBlockThreads)
+    MergeSplitsKernel(const MergeArguments a) {
+  const Problem& p = a.problem;
+  ForEachIndex(a.threads, [&](int64_t index) {
+    const int64_t query = index / (p.features + 1);
+    const int64_t feature = index % (p.features + 1);
+    float peak = -INFINITY;
+#pragma unroll 16
+    for (int split = 0; split < p.splits; ++split) {
+      peak = std::fmax(peak, p.PartialOf(query, split)[p.features]);
+    }
+    const float shift = peak == -INFINITY ? 0 : peak;
+    float total = 0;
+    float sum = 0;
+#pragma unroll 16
+    for (int split = 0; split < p.splits; ++split) {
+      const float* partial = p.PartialOf(query, split);
+      const float factor = FastExp(partial[p.features] - shift);
+      total += factor * partial[feature];
+      sum += factor * partial[p.features + 1];
+    }
+    const int64_t batch = query / p.queries / p.heads;
+    const int64_t head = query / p.queries % p.heads;
+    const int64_t row = query % p.queries;
+    if (feature < p.features) {
+      math::VisitFloat(p.y.dtype, [&](auto zero) {
+        using Stored = decltype(zero);
+        *p.y.At<Stored>(batch, head, row, feature) =
+            math::Cast<Stored>(sum == 0 ? 0 : total / sum);
+      });
+    } else if (p.log_sum_exp.data != nullptr) {
+      *p.log_sum_exp.At<float>(batch, head, row) = peak + std::log(sum);
+    }
+  });
+}
+
+}  // namespace
 }  // namespace attention
 
+int64_t AttentionWorkspaceBytes(const Call& call) noexcept {
+  const attention::Problem p = attention::DividedProblemOf(call);
+  if (p.splits == 1) return 0;
+  return attention::QueryCount(call) * p.splits * (p.features + 2) *
+         int64_t{sizeof(float)};
+}
+
 Status Attention(const Call& call, const Context& context) noexcept {
-  const attention::Problem problem =
-      attention::ProblemOf(*call.attributes, call.operands);
-  const bool in_double = math::VisitPrecision(
-      call, [](auto zero) { return std::is_same_v<decltype(zero), double>; });
-  if (!in_double && attention::SuitsTensorCores(problem)) {
-    return attention::LaunchOnTensorCores(problem, context);
-  }
-  return attention::LaunchGeneral(problem, in_double, context);
+  using namespace attention;
+  Problem p = DividedProblemOf(call);
+  p.partials = reinterpret_cast<float*>(context.workspace.data());
+  const bool in_double = IsInDouble(call);
+  MEMPLAN_TRY(!in_double && SuitsTensorCores(p)
+                  ? LaunchOnTensorCores(p, context)
+                  : LaunchGeneral(p, in_double, context));
+  if (p.splits == 1) return {};
+  const MergeArguments merge{p, QueryCount(call) * (p.features + 1)};
+  return LaunchThreads(MergeSplitsKernel, merge.threads, context, merge);
 }
 
 }  // namespace memplan::cuda

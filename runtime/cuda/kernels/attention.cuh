@@ -1,6 +1,10 @@
-// What the two attention kernels share. A thread block takes a tile of one
-// head's queries and walks the keys a block at a time. Each query keeps a
-// running maximum and sum, so its scores never exist all at once.
+// What the attention kernels share. A thread block takes a tile of queries and
+// walks the keys a block at a time. Each query keeps a running maximum and sum,
+// so its scores never exist all at once.
+//
+// Where there are few queries, a tile takes those of several heads of a group,
+// which then read their keys once. Where there are few tiles, several thread
+// blocks split a tile's keys, and a second launch merges what they found.
 #pragma once
 
 #include <algorithm>
@@ -43,7 +47,7 @@ struct Operand {
                                           const Stored* corner) const {
     const uintptr_t starts =
         reinterpret_cast<uintptr_t>(corner) |
-        static_cast<uintptr_t>(row_stride) * sizeof(Stored);
+        static_cast<uintptr_t>(row_stride | head_stride) * sizeof(Stored);
     return column_stride == 1 && starts % bytes == 0;
   }
 };
@@ -59,10 +63,22 @@ struct Problem {
   int64_t tiles = 0;  // Of queries, over all batches and heads.
   double alpha = 1;
   bool causal = false;
+  // If above 1, a tile has all the queries of so many heads.
+  int tile_heads = 1;
+  // If above 1, each split leaves its part of each query in `partials`: the
+  // weighted sum of the values, then the peak score and the sum of the weights.
+  int splits = 1;
+  float* partials = nullptr;
+
+  // `query` counts those of all batches and heads.
+  __device__ __forceinline__ float* PartialOf(int64_t query, int split) const {
+    return partials + (query * splits + split) * (features + 2);
+  }
 };
 
 Operand Describe(const TensorRef& tensor) noexcept;
-// `o` begins with the operands of a kAttention.
+// `o` begins with the operands of a kAttention. Each tile has one head, and all
+// of its keys.
 Problem ProblemOf(const fb::Attributes& attributes,
                   std::span<const TensorRef> o) noexcept;
 
@@ -83,25 +99,47 @@ __device__ __forceinline__ int CountBefore(int64_t end, int64_t first,
 
 struct Tile {
   int64_t batch;
-  int64_t head;
+  int64_t head;  // The first.
   int64_t group;
   int64_t top;  // The first query.
-  int height;
+  int height;   // Of each head.
+  int rows;     // Of all its heads, one after another.
+  int split;
 
   // The last queries come first: under a causal mask they take longest.
   __device__ __forceinline__ Tile(const Problem& p, int64_t index) {
+    split = static_cast<int>(index % p.splits);
+    index /= p.splits;
     const int64_t per_head = DivideUp(p.queries, kTileQueries);
-    head = index % p.heads;
-    index /= p.heads;
+    const int64_t across = p.heads / p.tile_heads;
+    head = index % across * p.tile_heads;
+    index /= across;
     batch = index / per_head;
     group = head / p.heads_per_group;
     top = (per_head - 1 - index % per_head) * kTileQueries;
     height = CountBefore(p.queries, top, kTileQueries);
+    rows = height * p.tile_heads;
+  }
+
+  // How many heads on from the first a row's is, and its query's distance from
+  // `top`.
+  __device__ __forceinline__ int HeadOf(int row) const {
+    return rows == height ? 0 : row / height;
+  }
+  __device__ __forceinline__ int QueryOf(int row) const {
+    return row - HeadOf(row) * height;
+  }
+
+  // In an operand that has a row for each query.
+  template <typename Stored>
+  __device__ __forceinline__ Stored* At(const Operand& x, int row,
+                                        int64_t column = 0) const {
+    return x.At<Stored>(batch, head + HeadOf(row), top + QueryOf(row), column);
   }
 
   // A warp without any only helps to load.
   __device__ __forceinline__ bool WarpHasQueries() const {
-    return static_cast<int>(threadIdx.x) / kWarp * kWarpQueries < height;
+    return static_cast<int>(threadIdx.x) / kWarp * kWarpQueries < rows;
   }
 };
 
@@ -111,8 +149,9 @@ struct KeyBlock {
   bool needs_mask = false;  // Whether the mask operand changes any score.
 };
 
-// The blocks of kKeys keys in which a tile sees anything. All the threads of a
-// thread block walk together.
+// The blocks of kKeys keys in which a tile sees anything. Splits take them in
+// turn, so that they share a cache evenly however full it is. All the threads
+// of a thread block walk together.
 template <int kKeys>
 class KeyWalk {
  public:
@@ -132,13 +171,13 @@ class KeyWalk {
 
   __device__ __forceinline__ KeyBlock Next() {
     const bool masked = p_.mask.data != nullptr;
-    while (block_ * kKeys < end_) {
+    while (FirstOf(block_) < end_) {
       Sight sight = masked ? Sight::kSome : Sight::kAll;
       if (masked && p_.mask.dtype == DType::kBool) {
         if (block_ % kSurveyBlocks == 0) SurveyAhead();
         sight = survey_[block_ % kSurveyBlocks];
       }
-      const int64_t first = block_++ * kKeys;
+      const int64_t first = FirstOf(block_++);
       if (sight == Sight::kNone) continue;
       return {first, CountBefore(end_, first, kKeys), sight == Sight::kSome};
     }
@@ -146,11 +185,15 @@ class KeyWalk {
   }
 
  private:
+  __device__ __forceinline__ int64_t FirstOf(int64_t block) const {
+    return (block * p_.splits + tile_.split) * kKeys;
+  }
+
   __device__ __forceinline__ void SurveyAhead() {
     __syncthreads();
     for (int i = static_cast<int>(threadIdx.x) / kWarp;
-         i < kSurveyBlocks && (block_ + i) * kKeys < end_; i += kWarps) {
-      const Sight sight = Inspect((block_ + i) * kKeys);
+         i < kSurveyBlocks && FirstOf(block_ + i) < end_; i += kWarps) {
+      const Sight sight = Inspect(FirstOf(block_ + i));
       if (threadIdx.x % kWarp == 0) survey_[i] = sight;
     }
     __syncthreads();
@@ -159,13 +202,15 @@ class KeyWalk {
   // One warp reads the tile's mask over one block.
   __device__ __forceinline__ Sight Inspect(int64_t first) const {
     const Operand& mask = p_.mask;
-    const auto* corner =
-        mask.At<const uint8_t>(tile_.batch, tile_.head, tile_.top, first);
+    const auto* corner = tile_.At<const uint8_t>(mask, 0, first);
+    // Heads mostly share their mask.
+    const int rows = mask.head_stride == 0 ? tile_.height : tile_.rows;
     const int count = CountBefore(end_, first, kKeys);
     const int lane = static_cast<int>(threadIdx.x) % kWarp;
     bool keeps = false;
     bool hides = false;
-    if (count == kKeys && mask.MovesBy(sizeof(uint4), corner)) {
+    if (count == kKeys && rows == tile_.height &&
+        mask.MovesBy(sizeof(uint4), corner)) {
       constexpr int kPerRow = kKeys / sizeof(uint4);
 #pragma unroll
       for (int top = 0; top < kTileQueries; top += kWarp / kPerRow) {
@@ -179,10 +224,10 @@ class KeyWalk {
                   ZeroBytes(piece.w)) != 0;
       }
     } else {
-      for (int key = lane; key < count; key += kWarp) {
-        for (int row = 0; row < tile_.height; ++row) {
-          const bool kept =
-              corner[row * mask.row_stride + key * mask.column_stride] != 0;
+      for (int row = 0; row < rows; ++row) {
+        const auto* places = tile_.At<const uint8_t>(mask, row, first);
+        for (int key = lane; key < count; key += kWarp) {
+          const bool kept = places[key * mask.column_stride] != 0;
           keeps |= kept;
           hides |= !kept;
         }
@@ -259,26 +304,40 @@ class Query {
     }
   }
 
-  // Leaves the result in `totals`, and returns the log-sum-exp.
-  __device__ __forceinline__ T Finish() {
+  // `totals` has the features from `left` on. Stores all that there is to store
+  // but y, and returns whether `totals` is then to be stored there.
+  __device__ __forceinline__ bool Finish(const Problem& p, const Tile& tile,
+                                         int row, int64_t left) {
 #pragma unroll
     for (int step = 1; step < kLanes; step *= 2) {
       sum_ += __shfl_xor_sync(kAllLanes, sum_, step);
+    }
+    if (row >= tile.rows) return false;
+    const bool leads = left == 0 && Column(0) == 0;
+    if (p.splits > 1) {
+      float* partial = p.PartialOf(
+          (tile.batch * p.heads + tile.head) * p.queries + tile.top + row,
+          tile.split);
+#pragma unroll
+      for (int i = 0; i < kTotals; ++i) {
+        if (left + Column(i) >= p.features) continue;
+        partial[left + Column(i)] = static_cast<float>(totals[i]);
+      }
+      if (!leads) return false;
+      partial[p.features] = static_cast<float>(peak_);
+      partial[p.features + 1] = static_cast<float>(sum_);
+      return false;
     }
     const T inverse = 1 / sum_;
 #pragma unroll
     for (int i = 0; i < kTotals; ++i) {
       totals[i] = sum_ == 0 ? 0 : totals[i] * inverse;
     }
-    return peak_ + std::log(sum_);
-  }
-
-  __device__ __forceinline__ static void StoreLogSumExp(const Problem& p,
-                                                        const Tile& tile,
-                                                        int row, T value) {
-    if (p.log_sum_exp.data == nullptr || Column(0) != 0) return;
-    *p.log_sum_exp.At<float>(tile.batch, tile.head, tile.top + row) =
-        static_cast<float>(value);
+    if (leads && p.log_sum_exp.data != nullptr) {
+      *tile.At<float>(p.log_sum_exp, row) =
+          static_cast<float>(peak_ + std::log(sum_));
+    }
+    return true;
   }
 
  private:
@@ -295,14 +354,11 @@ class Query {
 #pragma unroll
     for (int i = 0; i < kScores; ++i) scores[i] *= alpha;
 
-    const int64_t query = tile.top + row;
-    const int seen = p.causal ? CountBefore(query + 1, block.first, block.count)
-                              : block.count;
-    if (block.needs_mask && row < tile.height) {
+    if (block.needs_mask && row < tile.rows) {
       const auto load = [&](auto zero) {
-        return LoadBiases(p.mask.At<const decltype(zero)>(tile.batch, tile.head,
-                                                          query, block.first),
-                          p.mask.column_stride, block.count);
+        return LoadBiases(
+            tile.At<const decltype(zero)>(p.mask, row, block.first),
+            p.mask.column_stride, block.count);
       };
       const Biases biases = p.mask.dtype == DType::kBool
                                 ? load(math::Bool{})
@@ -310,6 +366,9 @@ class Query {
 #pragma unroll
       for (int i = 0; i < kScores; ++i) scores[i] += biases.of[i];
     }
+    const int seen = p.causal ? CountBefore(tile.top + tile.QueryOf(row) + 1,
+                                            block.first, block.count)
+                              : block.count;
     if (seen == kKeys) return;
 #pragma unroll
     for (int i = 0; i < kScores; ++i) {

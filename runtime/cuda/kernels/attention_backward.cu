@@ -1,9 +1,7 @@
-// kAttentionBackward. A thread block owns a few rows of dq, or of dk and dv,
-// and walks the keys or queries that they meet, a square of pairs at a time and
-// a thread for each pair. The weights are thus found twice, but every sum has
-// one owner and a fixed order, and there is no workspace.
+// kAttentionBackward, and its kernel for any float type and head size. That
+// takes a square of pairs at a time, with a thread for each pair.
 
-#include "runtime/cuda/kernels/attention.cuh"
+#include "runtime/cuda/kernels/attention_backward.cuh"
 #include "runtime/cuda/kernels/kernels.h"
 #include "runtime/cuda/kernels/packs.cuh"
 
@@ -15,26 +13,6 @@ static_assert(kSide * kSide == kBlockThreads);
 // Wider gradients take several thread blocks, each weighing the pairs anew.
 constexpr int kOwnedColumns = 128;
 constexpr int kSums = kOwnedColumns / kSide;
-
-struct Gradients {
-  Problem forward;
-  Operand g, dq, dk, dv;
-  // Whether this launch finds dk and dv, or dq.
-  bool of_keys = false;
-  // The thread blocks' shares: of columns, of rows, of heads, and in all.
-  int64_t parts = 0;
-  int64_t bands = 0;
-  int64_t heads = 0;
-  int64_t blocks = 0;
-};
-
-// At most kSide rows of one head.
-struct Band {
-  int64_t batch;
-  int64_t head;
-  int64_t top;
-  int height;
-};
 
 // The odd width keeps a column's elements in different banks.
 template <typename T>
@@ -174,19 +152,12 @@ __device__ __forceinline__ void Differentiate(const Gradients& a,
                                               const Band& own, int64_t left,
                                               Squares<T>& shared) {
   const Problem& p = a.forward;
-  // The heads and rows that `own` meets.
-  const int64_t heads = a.of_keys ? p.heads_per_group : 1;
-  const int64_t first_head =
-      a.of_keys ? own.head * heads : own.head / p.heads_per_group;
-  const int64_t begin = a.of_keys && p.causal ? own.top : 0;
-  int64_t end = a.of_keys ? p.queries : p.keys;
-  if (!a.of_keys && p.causal) end = std::min(end, own.top + own.height);
-
+  const Reach reach(p, own, a.of_keys);
   RowSums<T> of_scores(left, p.depth);
   RowSums<T> of_values(left, p.features);
-  for (int64_t head = first_head; head < first_head + heads; ++head) {
-    for (int64_t top = begin; top < end; top += kSide) {
-      const Band met{own.batch, head, top, CountBefore(end, top, kSide)};
+  for (int64_t head = reach.first_head; head < reach.end_head; ++head) {
+    for (int64_t top = reach.begin; top < reach.end; top += kSide) {
+      const Band met{own.batch, head, top, CountBefore(reach.end, top, kSide)};
       if (!Weigh(a, a.of_keys ? met : own, a.of_keys ? own : met, shared)) {
         continue;
       }
@@ -212,33 +183,54 @@ __global__ void __launch_bounds__(kBlockThreads)
   }
 }
 
+enum : int { kG, kQ, kK, kV, kMask, kY, kLogSumExp, kDq, kDk, kDv };
+
+bool GradientsSuitTensorCores(const Call& call) {
+  const auto o = call.operands;
+  const Problem p = ProblemOf(*call.attributes, o.subspan(kQ));
+  return SuitsTensorCores(p) &&
+         std::max({p.heads, p.queries, p.keys}) <= 1 << 30 &&
+         !(o[kMask].present() && o[kMask].dtype == DType::kF64) &&
+         std::ranges::all_of(std::array{kG, kDq, kDk, kDv},
+                             [&](int i) { return o[i].dtype == o[kQ].dtype; });
+}
+
 }  // namespace
 }  // namespace memplan::cuda::attention
 
 namespace memplan::cuda {
 
+int64_t AttentionBackwardWorkspaceBytes(const Call& call) noexcept {
+  if (!attention::GradientsSuitTensorCores(call)) return 0;
+  const auto q = call.operands[attention::kQ].shape;
+  return q[0] * q[1] * RoundUp(q[2], attention::kTileQueries) *
+         int64_t{sizeof(attention::QueryTerms)};
+}
+
 Status AttentionBackward(const Call& call, const Context& context) noexcept {
-  enum : int { kG, kQ, kK, kV, kMask, kY, kLogSumExp, kDq, kDk, kDv };
+  using namespace attention;
   const auto o = call.operands;
-  attention::Gradients a{
-      .forward = attention::ProblemOf(*call.attributes, o.subspan(kQ)),
-      .g = attention::Describe(o[kG]),
-      .dq = attention::Describe(o[kDq]),
-      .dk = attention::Describe(o[kDk]),
-      .dv = attention::Describe(o[kDv])};
-  const auto kernel = math::VisitPrecision(call, [](auto zero) {
-    return &attention::AttentionBackwardKernel<decltype(zero)>;
-  });
+  Gradients a{.forward = ProblemOf(*call.attributes, o.subspan(kQ)),
+              .g = Describe(o[kG]),
+              .dq = Describe(o[kDq]),
+              .dk = Describe(o[kDk]),
+              .dv = Describe(o[kDv]),
+              .terms = reinterpret_cast<QueryTerms*>(context.workspace.data())};
+  const bool on_tensor_cores = GradientsSuitTensorCores(call);
+  const auto general = math::VisitPrecision(
+      call, [](auto zero) { return &AttentionBackwardKernel<decltype(zero)>; });
   for (const bool of_keys : {false, true}) {
     const auto shape = o[of_keys ? kDk : kDq].shape;
     a.of_keys = of_keys;
     a.parts = DivideUp(std::max(shape[3], of_keys ? o[kDv].shape[3] : 0),
-                       attention::kOwnedColumns);
-    a.bands = DivideUp(shape[2], attention::kSide);
+                       kOwnedColumns);
+    a.bands = DivideUp(shape[2], on_tensor_cores ? kTileQueries : kSide);
     a.heads = shape[1];
     a.blocks = shape[0] * a.heads * a.bands * a.parts;
     if (a.blocks == 0) continue;
-    MEMPLAN_TRY(Launch(kernel, a.blocks, kBlockThreads, context, a));
+    MEMPLAN_TRY(on_tensor_cores
+                    ? LaunchGradientsOnTensorCores(a, context)
+                    : Launch(general, a.blocks, kBlockThreads, context, a));
   }
   return {};
 }

@@ -31,33 +31,37 @@ MEMPLAN_HOST_DEVICE int64_t FeatureTiles(const Problem& p) {
   return p.features == 0 ? 1 : DivideUp(p.features, kFeatures);
 }
 
-struct Region {
-  int64_t batch;
-  int64_t head;
-  int64_t top;
-  int height;
-  int64_t left;
-  int width;
-};
-
-// Fills the rest of the tile with zeros.
-template <typename T, int kHeight, int kPitch>
-__device__ __forceinline__ void LoadTile(const Operand& from, const Region& r,
+// `height` rows of `width` columns, where start(row, zero) gives a row's first
+// element as the type of `zero`. Fills the rest of the tile with zeros.
+template <typename T, int kHeight, int kPitch, typename Start>
+__device__ __forceinline__ void LoadTile(const Operand& from, int height,
+                                         int width, const Start& start,
                                          T (&to)[kHeight][kPitch]) {
   constexpr int kWidth = kPitch - 1;
   const int column = static_cast<int>(threadIdx.x) % kWidth;
   math::VisitFloat(from.dtype, [&](auto zero) {
-    const auto* corner =
-        from.At<const decltype(zero)>(r.batch, r.head, r.top, r.left);
     for (int row = static_cast<int>(threadIdx.x) / kWidth; row < kHeight;
          row += kThreads / kWidth) {
       to[row][column] =
-          row < r.height && column < r.width
-              ? math::Cast<T>(
-                    corner[row * from.row_stride + column * from.column_stride])
+          row < height && column < width
+              ? math::Cast<T>(start(row, zero)[column * from.column_stride])
               : 0;
     }
   });
+}
+
+template <typename T, int kPitch>
+__device__ __forceinline__ void LoadKeyRows(const Operand& from,
+                                            const Tile& tile,
+                                            const KeyBlock& block, int64_t left,
+                                            int width, T (&to)[kKeys][kPitch]) {
+  LoadTile(
+      from, block.count, width,
+      [&](int row, auto zero) {
+        return from.At<const decltype(zero)>(tile.batch, tile.group,
+                                             block.first + row, left);
+      },
+      to);
 }
 
 // Adds left[r][i] * right(i, column) over i < count to sums(r).
@@ -91,11 +95,13 @@ __device__ __forceinline__ void Attend(const Problem& p, const Tile& tile,
     for (int64_t d = 0; d < p.depth; d += kDepth) {
       const int depth = CountBefore(p.depth, d, kDepth);
       __syncthreads();
-      LoadTile(p.q, {tile.batch, tile.head, tile.top, tile.height, d, depth},
-               shared.queries_then_weights);
-      LoadTile(p.k,
-               {tile.batch, tile.group, block.first, block.count, d, depth},
-               shared.keys);
+      LoadTile(
+          p.q, tile.rows, depth,
+          [&](int row, auto zero) {
+            return tile.At<const decltype(zero)>(p.q, row, d);
+          },
+          shared.queries_then_weights);
+      LoadKeyRows(p.k, tile, block, d, depth, shared.keys);
       __syncthreads();
       if (!works) continue;
       Accumulate<Row<T>::kScores>(
@@ -104,9 +110,7 @@ __device__ __forceinline__ void Attend(const Problem& p, const Tile& tile,
     }
 
     __syncthreads();
-    LoadTile(p.v,
-             {tile.batch, tile.group, block.first, block.count, left, width},
-             shared.values);
+    LoadKeyRows(p.v, tile, block, left, width, shared.values);
     if (works) {
 #pragma unroll
       for (int r = 0; r < kRows; ++r) {
@@ -128,12 +132,10 @@ __device__ __forceinline__ void Attend(const Problem& p, const Tile& tile,
 #pragma unroll
   for (int r = 0; r < kRows; ++r) {
     const int row = first_row + r;
-    const T log_sum_exp = rows[r].Finish();
-    if (row >= tile.height) continue;
-    if (left == 0) Row<T>::StoreLogSumExp(p, tile, row, log_sum_exp);
+    if (!rows[r].Finish(p, tile, row, left)) continue;
     math::VisitFloat(p.y.dtype, [&](auto zero) {
       using Stored = decltype(zero);
-      auto* y = p.y.At<Stored>(tile.batch, tile.head, tile.top + row, left);
+      auto* y = tile.At<Stored>(p.y, row, left);
 #pragma unroll
       for (int i = 0; i < Row<T>::kTotals; ++i) {
         const int column = Row<T>::Column(i);
@@ -148,7 +150,7 @@ template <typename T>
 __global__ void __launch_bounds__(kThreads) GeneralAttention(Problem p) {
   __shared__ Shared<T> shared;
   const int64_t parts = FeatureTiles(p);
-  for (int64_t b = blockIdx.x; b < p.tiles * parts; b += gridDim.x) {
+  for (int64_t b = blockIdx.x; b < p.tiles * p.splits * parts; b += gridDim.x) {
     Attend(p, Tile(p, b / parts), b % parts * kFeatures, shared);
   }
 }
@@ -158,8 +160,8 @@ __global__ void __launch_bounds__(kThreads) GeneralAttention(Problem p) {
 Status LaunchGeneral(const Problem& problem, bool in_double,
                      const Context& context) noexcept {
   return Launch(in_double ? GeneralAttention<double> : GeneralAttention<float>,
-                problem.tiles * FeatureTiles(problem), kThreads, context,
-                problem);
+                problem.tiles * problem.splits * FeatureTiles(problem),
+                kThreads, context, problem);
 }
 
 }  // namespace memplan::cuda::attention

@@ -10,7 +10,7 @@
 #include <cstring>
 #include <type_traits>
 
-#include "runtime/cuda/kernels/launch.cuh"
+#include "runtime/cuda/kernels/async_copy.cuh"
 #include "runtime/math/element.h"
 
 namespace memplan::cuda::attention {
@@ -44,29 +44,6 @@ __device__ __forceinline__ uint32_t Pack(float low, float high) {
   return math::Cast<Element>(low).bits |
          uint32_t{math::Cast<Element>(high).bits} << 16;
 #endif
-}
-
-// Starts to copy 16 bytes from global to shared memory, both aligned to 16.
-__device__ __forceinline__ void StartCopy(uint16_t* to, const uint16_t* from) {
-#ifdef __CUDA_ARCH__
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;"
-               :
-               : "r"(static_cast<uint32_t>(__cvta_generic_to_shared(to))),
-                 "l"(__cvta_generic_to_global(from))
-               : "memory");
-#else
-  assert(reinterpret_cast<uintptr_t>(to) % 16 == 0);
-  assert(reinterpret_cast<uintptr_t>(from) % 16 == 0);
-  memcpy(to, from, 16);
-#endif
-}
-
-// A barrier after which every thread's copies have arrived.
-__device__ __forceinline__ void AwaitCopies() {
-#ifdef __CUDA_ARCH__
-  asm volatile("cp.async.wait_all;" : : : "memory");
-#endif
-  __syncthreads();
 }
 
 // ldmatrix: four 8x8 matrices from shared memory, one to a register. Lane

@@ -30,6 +30,40 @@ __device__ __forceinline__ bool IsWide(const Stored* first, Strip strip,
          reinterpret_cast<uintptr_t>(first) % kWideBytes == 0;
 }
 
+// Four floats, or eight of 16 bits.
+template <typename Stored>
+__device__ __forceinline__ void Unpack(uint4 wide, float* values) {
+  const uint32_t words[] = {wide.x, wide.y, wide.z, wide.w};
+  MEMPLAN_UNROLLED
+  for (int j = 0; j < static_cast<int>(kWideBytes / sizeof(Stored)); ++j) {
+    if constexpr (std::is_same_v<Stored, float>) {
+      values[j] = math::BitCast<float>(words[j]);
+    } else {
+      values[j] = math::ToFloat(
+          Stored{static_cast<uint16_t>(words[j / 2] >> (j % 2 * 16))});
+    }
+  }
+}
+
+template <typename Stored, typename T, int Width>
+__device__ __forceinline__ void LoadEach(const Stored* first, Strip strip,
+                                         T (&values)[Width]) {
+  if (strip.step == 0) {
+    const auto value = math::Cast<T>(*first);
+    MEMPLAN_UNROLLED
+    for (int i = 0; i < Width; ++i) values[i] = value;
+    return;
+  }
+  // Converting afterwards lets all the loads be in flight together.
+  Stored stored[Width] = {};
+  MEMPLAN_UNROLLED
+  for (int i = 0; i < Width; ++i) {
+    if (i < strip.count) stored[i] = first[i * strip.step];
+  }
+  MEMPLAN_UNROLLED
+  for (int i = 0; i < Width; ++i) values[i] = math::Cast<T>(stored[i]);
+}
+
 template <typename Stored>
 __device__ __forceinline__ void LoadFloats(const void* data, Strip strip,
                                            float (&values)[kPackWidth]) {
@@ -38,33 +72,10 @@ __device__ __forceinline__ void LoadFloats(const void* data, Strip strip,
     constexpr int kPerAccess = kWideBytes / sizeof(Stored);
     MEMPLAN_UNROLLED
     for (int i = 0; i < kPackWidth; i += kPerAccess) {
-      const uint4 wide = *reinterpret_cast<const uint4*>(first + i);
-      const uint32_t words[] = {wide.x, wide.y, wide.z, wide.w};
-      MEMPLAN_UNROLLED
-      for (int j = 0; j < kPerAccess; ++j) {
-        if constexpr (std::is_same_v<Stored, float>) {
-          values[i + j] = math::BitCast<float>(words[j]);
-        } else {
-          values[j] = math::ToFloat(
-              Stored{static_cast<uint16_t>(words[j / 2] >> (j % 2 * 16))});
-        }
-      }
+      Unpack<Stored>(*reinterpret_cast<const uint4*>(first + i), values + i);
     }
-  } else if (strip.step == 0) {
-    const auto value = math::Cast<float>(*first);
-    MEMPLAN_UNROLLED
-    for (int i = 0; i < kPackWidth; ++i) values[i] = value;
   } else {
-    // Converting afterwards lets all the loads be in flight together.
-    Stored stored[kPackWidth] = {};
-    MEMPLAN_UNROLLED
-    for (int i = 0; i < kPackWidth; ++i) {
-      if (i < strip.count) stored[i] = first[i * strip.step];
-    }
-    MEMPLAN_UNROLLED
-    for (int i = 0; i < kPackWidth; ++i) {
-      values[i] = math::Cast<float>(stored[i]);
-    }
+    LoadEach(first, strip, values);
   }
 }
 

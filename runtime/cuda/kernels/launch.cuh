@@ -27,12 +27,19 @@ Status Launch(void (*kernel)(Arguments), int64_t blocks, int threads,
   const auto grid =
       static_cast<unsigned>(std::clamp<int64_t>(blocks, 1, kMostBlocks));
 #ifdef __CUDACC__
+  if (context.only_loads) {
+    cudaFuncAttributes attributes;
+    return Check(cudaFuncGetAttributes(&attributes,
+                                       reinterpret_cast<const void*>(kernel)),
+                 "cudaFuncGetAttributes");
+  }
   void* pointers[] = {const_cast<Arguments*>(&arguments)};
   return Check(
       cudaLaunchKernel(reinterpret_cast<const void*>(kernel), dim3(grid),
                        dim3(threads), pointers, 0, context.stream),
       "cudaLaunchKernel");
 #else
+  if (context.only_loads) return {};
   return Check(LaunchOnHost([kernel, arguments] { kernel(arguments); }, grid,
                             threads, context.stream),
                "cudaLaunchKernel");

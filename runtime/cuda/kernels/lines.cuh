@@ -1,6 +1,6 @@
 // Kernels that reduce lines of elements. A team of neighbouring threads, from
 // one to a whole block, takes each line, and its threads take the line's packs
-// in turn. A line is never split between blocks, as that needs a workspace.
+// in turn. A line is never split between blocks.
 #pragma once
 
 #include <cstdint>

@@ -105,6 +105,8 @@ class Packs {
 
   __host__ __device__ int64_t count() const { return count_; }
 
+  __device__ int64_t step(int walker) const { return steps_[walker]; }
+
   // Requires 0 <= index < count().
   __device__ __forceinline__ Pack<N> At(int64_t index) const {
     Pack<N> pack;

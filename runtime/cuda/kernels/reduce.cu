@@ -17,6 +17,8 @@ struct ReduceArguments {
   Elements y;
   Reduction reduction;
   double correction;
+  // What a mean divides by.
+  int64_t count;
 };
 
 // The first place in the line that holds `extreme`, which may be NaN.
@@ -57,7 +59,7 @@ __global__ void __launch_bounds__(kBlockThreads)
       if (a.reduction == R) {
         store(total);
       } else if constexpr (R == Reduction::kSum) {
-        store(static_cast<double>(total) / static_cast<double>(a.lines.length));
+        store(static_cast<double>(total) / static_cast<double>(a.count));
       } else if constexpr (R == Reduction::kMax || R == Reduction::kMin) {
         store(FirstPlaceOf(static_cast<T>(total), team, a));
       }
@@ -160,18 +162,87 @@ Status LaunchOver(const Lines<kCount>& lines, Kernel kernel, const Call& call,
       kernel, lines.threads(), context,
       ReduceArguments{lines, Elements(call.operands[kX]),
                       Elements(call.operands[kY]), math::ReductionOf(call),
-                      call.attributes->correction()});
+                      call.attributes->correction(), lines.length});
+}
+
+// A sum or mean whose lines are too few to fill the device is done in two
+// launches. The first cuts each line into `parts`, and leaves their sums in the
+// workspace as doubles, [parts, lines].
+struct SplitSum {
+  explicit SplitSum(const Call& call) {
+    const TensorRef& x = call.operands[kX];
+    const TensorRef& y = call.operands[kY];
+    outer = math::SpaceOf<kCount>({&x, &y}, 0, y.rank());
+    inner = math::SpaceOf<kCount>({&x}, y.rank(), x.rank());
+    const Reduction reduction = call.attributes->reduction();
+    if ((reduction != Reduction::kSum && reduction != Reduction::kMean) ||
+        !IsNarrowFloat(x.dtype) || !IsNarrowFloat(y.dtype)) {
+      return;
+    }
+    // Lines that lie side by side get a thread each, and others a block.
+    const bool side_by_side = outer.inner_strides()[kX] == 1;
+    const int64_t most_lines = side_by_side ? 1 << 17 : 1 << 9;
+    const int64_t least_length = side_by_side ? 32 : 8192;
+    parts = std::max<int64_t>(
+        1, std::min(most_lines / outer.count, inner.count / least_length));
+    while (inner.shape[0] % parts != 0) --parts;
+  }
+
+  math::IndexSpace<kCount> outer;
+  math::IndexSpace<kCount> inner;
+  int64_t parts = 1;
+};
+
+Status SumInParts(SplitSum sum, const Call& call, const Context& context) {
+  const int64_t lines = sum.outer.count;
+  const int64_t length = sum.inner.count;
+  sum.inner.shape[0] /= sum.parts;
+  sum.inner.count /= sum.parts;
+  math::IndexSpace<kCount> pieces;
+  pieces.Append(sum.parts,
+                {{sum.inner.shape[0] * sum.inner.strides[0][kX], lines}});
+  int64_t stride = lines;
+  for (int axis = 0; axis < sum.outer.rank; ++axis) {
+    stride /= sum.outer.shape[axis];
+    pieces.Append(sum.outer.shape[axis],
+                  {{sum.outer.strides[axis][kX], stride}});
+    sum.outer.strides[axis][kX] = stride;
+  }
+  math::IndexSpace<kCount> across;
+  across.Append(sum.parts, {{lines, 0}});
+  const Elements partial(
+      TensorRef{{{DType::kF64}, Access::kUpdate}, context.workspace.data()});
+  const ReduceArguments first{{pieces, sum.inner},
+                              Elements(call.operands[kX]),
+                              partial,
+                              Reduction::kSum};
+  MEMPLAN_TRY(LaunchThreads(ReduceKernel<Reduction::kSum, float>,
+                            first.lines.threads(), context, first));
+  const ReduceArguments second{.lines = {sum.outer, across},
+                               .x = partial,
+                               .y = Elements(call.operands[kY]),
+                               .reduction = call.attributes->reduction(),
+                               .count = length};
+  return LaunchThreads(ReduceKernel<Reduction::kSum, double>,
+                       second.lines.threads(), context, second);
 }
 
 }  // namespace
 
+int64_t ReduceWorkspaceBytes(const Call& call) noexcept {
+  const SplitSum sum(call);
+  return sum.parts > 1 ? sum.parts * sum.outer.count * int64_t{sizeof(double)}
+                       : 0;
+}
+
 Status Reduce(const Call& call, const Context& context) noexcept {
-  const TensorRef& x = call.operands[kX];
-  const TensorRef& y = call.operands[kY];
-  return LaunchOver({math::SpaceOf<kCount>({&x, &y}, 0, y.rank()),
-                     math::SpaceOf<kCount>({&x}, y.rank(), x.rank())},
-                    ReduceKernelFor(math::ReductionOf(call), x.dtype, y.dtype),
-                    call, context);
+  const SplitSum sum(call);
+  if (sum.parts > 1) return SumInParts(sum, call, context);
+  return LaunchOver(
+      {sum.outer, sum.inner},
+      ReduceKernelFor(math::ReductionOf(call), call.operands[kX].dtype,
+                      call.operands[kY].dtype),
+      call, context);
 }
 
 Status Scan(const Call& call, const Context& context) noexcept {

@@ -1,4 +1,4 @@
-// kConv and kPool for what cuDNN refuses: a thread for each result.
+// kPool, and kConv for what cuDNN refuses: a thread for each result.
 
 #include <algorithm>
 #include <array>

@@ -6,10 +6,10 @@
 
 namespace memplan::cuda {
 
-Status StageBias(const Call& call, const TensorRef& bias, const TensorRef& y,
-                 const Context& context) noexcept {
-  if (bias.data == y.data) return {};
-  const std::array operands = {bias, y};
+Status CopyBetween(const Call& call, const TensorRef& x, const TensorRef& y,
+                   const Context& context) noexcept {
+  if (x.data == y.data) return {};
+  const std::array operands = {x, y};
   Call copy = call;
   copy.op = Op::kCopy;
   copy.operands = operands;

@@ -36,10 +36,15 @@ inline bool IsLibraryType(DType dtype) {
 // Both libraries' kernels index with 32 bits.
 inline bool FitsInt(int64_t value) { return value >= 0 && value <= INT32_MAX; }
 
-// Enqueues y = bias, where `bias` has y's shape and type. A library then adds
-// its sums to y before it rounds them, whatever the bias's layout.
-Status StageBias(const Call& call, const TensorRef& bias, const TensorRef& y,
-                 const Context& context) noexcept;
+// Enqueues y = x, as a part of `call`, unless they are the same elements.
+Status CopyBetween(const Call& call, const TensorRef& x, const TensorRef& y,
+                   const Context& context) noexcept;
+
+// A failed launch that has changed no input; see LibraryStep::Launch.
+inline Status Refusal(Status failure) {
+  failure.code = Code::kNoKernel;
+  return failure;
+}
 
 // The one owner of a library's handle or descriptor.
 template <typename Handle, auto Destroy>

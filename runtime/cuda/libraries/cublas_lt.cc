@@ -132,7 +132,7 @@ class MatmulStep final : public LibraryStep {
                 const Context& context) const noexcept override {
     const auto o = call.operands;
     if (gemm_.bias == Gemm::Bias::kStaged) {
-      MEMPLAN_TRY(StageBias(call, o[Gemm::kBias], o[Gemm::kY], context));
+      MEMPLAN_TRY(CopyBetween(call, o[Gemm::kBias], o[Gemm::kY], context));
     }
     const bool reads_c =
         gemm_.bias == Gemm::Bias::kMatrix || gemm_.bias == Gemm::Bias::kStaged;
@@ -150,12 +150,16 @@ class MatmulStep final : public LibraryStep {
       // In place, the library asks for one descriptor for both.
       const MatrixLayout& c =
           at(gemm_.c.operand) == at(gemm_.d.operand) ? d_ : c_;
-      MEMPLAN_CUDA_TRY(cublasLtMatmul, library_, operation_.get(), &alpha,
-                       at(gemm_.a.operand), a_.get(), at(gemm_.b.operand),
-                       b_.get(), &beta, at(gemm_.c.operand), c.get(),
-                       at(gemm_.d.operand), d_.get(), &choice_.algo,
-                       context.workspace.data(), choice_.workspaceSize,
-                       context.stream);
+      const Status status = Check(
+          cublasLtMatmul(
+              library_, operation_.get(), &alpha, at(gemm_.a.operand), a_.get(),
+              at(gemm_.b.operand), b_.get(), &beta, at(gemm_.c.operand),
+              c.get(), at(gemm_.d.operand), d_.get(), &choice_.algo,
+              context.workspace.data(), choice_.workspaceSize, context.stream),
+          "cuBLASLt");
+      if (status.ok()) continue;
+      const bool spent_bias = i > 0 && o[Gemm::kBias].data == o[Gemm::kY].data;
+      return spent_bias ? status : Refusal(status);
     }
     return {};
   }

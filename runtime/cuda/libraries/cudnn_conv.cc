@@ -1,134 +1,166 @@
-// kConv. A transposed convolution is cuDNN's gradient of the data.
+// kConv. A transposed one is cuDNN's gradient of the input. One whose operands
+// have their first two axes exchanged, which is how readers write the gradient
+// of a filter, is cuDNN's gradient of the filter.
 
 #include <algorithm>
 #include <array>
+#include <optional>
 #include <utility>
 
-#include "runtime/cuda/libraries/cudnn_image.h"
+#include "runtime/cuda/libraries/cudnn_graph.h"
 #include "runtime/cuda/libraries/cudnn_steps.h"
+#include "runtime/math/attributes.h"
 
 namespace memplan::cuda {
 namespace {
 
 enum : int { kX, kWeight, kBias, kY };
 
-struct Conv {
-  cudnnTensorFormat_t image_format;
-  cudnnTensorFormat_t filter_format;
-  Sliding sliding;
+// The operands that are cuDNN's input, filter and output, by ConvResult.
+constexpr std::array<int, 3> kOperandsFor[] = {
+    {kX, kWeight, kY}, {kY, kWeight, kX}, {kX, kY, kWeight}};
+
+struct Convolution {
+  ConvResult result;
+  CudnnLayout input;
+  CudnnLayout filter;
+  CudnnLayout output;
+  CudnnWindow window;
 };
 
-std::optional<Conv> ConvOf(const Call& call) {
-  const auto o = call.operands;
-  const DType dtype = o[kY].dtype;
-  if (o[kX].dtype != dtype || o[kWeight].dtype != dtype ||
-      (o[kBias].present() && o[kBias].dtype != dtype)) {
-    return std::nullopt;
+// cuDNN has no one-dimensional images, so those gain a height of one.
+CudnnLayout ImageLayout(const TensorRef& tensor) {
+  CudnnLayout layout{CudnnTypeOf(tensor.dtype),
+                     {tensor.shape.begin(), tensor.shape.end()},
+                     {tensor.strides.begin(), tensor.strides.end()}};
+  if (tensor.rank() == 3) {
+    layout.shape.insert(layout.shape.begin() + 2, 1);
+    layout.strides.insert(layout.strides.begin() + 2, 0);
   }
-  const bool transposed = call.attributes->transposed();
-  const std::optional<Sliding> sliding = SlidingOf(
-      math::WindowsOf(*call.attributes, o[transposed ? kY : kX],
-                      o[transposed ? kX : kY], o[kWeight].shape.subspan(2)),
-      o[kX].rank());
-  if (!sliding) return std::nullopt;
-  for (const auto& [images, filter] :
-       {std::pair(CUDNN_TENSOR_NCHW, CUDNN_TENSOR_NCHW),
-        std::pair(CUDNN_TENSOR_NHWC, CUDNN_TENSOR_NHWC),
-        std::pair(CUDNN_TENSOR_NHWC, CUDNN_TENSOR_NCHW)}) {
-    if (IsPacked(o[kX], images) && IsPacked(o[kY], images) &&
-        IsPacked(o[kWeight], filter)) {
-      return Conv{images, filter, *sliding};
+  return layout;
+}
+
+// Whether the axes lie in the order NCHW, or else NHWC. If so, axes of one
+// element get the strides from which the library tells that order.
+bool Arrange(CudnnLayout& layout, bool channels_last, bool may_have_gaps) {
+  std::vector<size_t> inner_first;
+  if (channels_last) inner_first.push_back(1);
+  for (size_t axis = layout.shape.size() - 1; axis > 1; --axis) {
+    inner_first.push_back(axis);
+  }
+  if (!channels_last) inner_first.push_back(1);
+  inner_first.push_back(0);
+  std::vector<int64_t> strides = layout.strides;
+  int64_t reach = 1;
+  for (const size_t axis : inner_first) {
+    if (layout.shape[axis] == 1) strides[axis] = reach;
+    const bool gap = may_have_gaps && axis != inner_first[0];
+    if (gap ? strides[axis] < reach : strides[axis] != reach) return false;
+    if (!FitsInt(strides[axis]) || !FitsInt(layout.shape[axis])) return false;
+    reach = strides[axis] * layout.shape[axis];
+  }
+  if (!FitsInt(reach)) return false;
+  layout.strides = std::move(strides);
+  return true;
+}
+
+// Gives the window the pads after that produce the output: those before if they
+// do, since more engines take even padding.
+bool FitPads(Convolution& conv) {
+  CudnnWindow& w = conv.window;
+  for (size_t i = 0; i < w.strides.size(); ++i) {
+    const int64_t before = w.pads_before[i];
+    if (!FitsInt(before) || !FitsInt(w.strides[i]) || !FitsInt(w.dilations[i]))
+      return false;
+    const int64_t reach = (conv.filter.shape[2 + i] - 1) * w.dilations[i] + 1;
+    const int64_t least = (conv.output.shape[2 + i] - 1) * w.strides[i] +
+                          reach - before - conv.input.shape[2 + i];
+    const int64_t after = std::clamp(before, least, least + w.strides[i] - 1);
+    if (after < 0 || std::max(before, after) >= reach || !FitsInt(reach))
+      return false;
+    w.pads_after.push_back(after);
+  }
+  return true;
+}
+
+std::optional<Convolution> ConvolutionOf(const Call& call, ConvResult result) {
+  const fb::Attributes& a = *call.attributes;
+  const auto per_axis = [&](const flatbuffers::Vector<int64_t>* given,
+                            int64_t of_height) {
+    std::vector<int64_t> values(given->begin(), given->end());
+    if (values.size() == 1) values.insert(values.begin(), of_height);
+    return values;
+  };
+  const bool of_filter = result == ConvResult::kFilter;
+  const auto layout = [&](size_t role) {
+    const int operand = kOperandsFor[static_cast<size_t>(result)][role];
+    const CudnnLayout image = ImageLayout(call.operands[operand]);
+    return of_filter ? image.Transposed(0, 1) : image;
+  };
+  Convolution conv{result,
+                   layout(0),
+                   layout(1),
+                   layout(2),
+                   {.pads_before = per_axis(a.pads_before(), 0),
+                    .strides = per_axis(a.strides(), 1),
+                    .dilations = per_axis(a.dilations(), 1)}};
+  if (of_filter) std::swap(conv.window.strides, conv.window.dilations);
+  for (const bool channels_last : {false, true}) {
+    // A filter's gradient reads one group's channels, and leaves out the places
+    // that no window reaches.
+    Convolution arranged = conv;
+    if (Arrange(arranged.input, channels_last, of_filter) &&
+        Arrange(arranged.output, channels_last, of_filter) &&
+        (Arrange(arranged.filter, channels_last, false) ||
+         Arrange(arranged.filter, false, false)) &&
+        FitPads(arranged)) {
+      return arranged;
     }
   }
   return std::nullopt;
 }
 
-cudnnMathType_t MathOf(DType dtype, const BackendOptions& options) {
-  if (dtype != DType::kF32) return CUDNN_TENSOR_OP_MATH;
-  // cuDNN's default is to use TF32.
-  return options.allow_tf32 ? CUDNN_DEFAULT_MATH : CUDNN_FMA_MATH;
+std::optional<Convolution> ConvolutionOf(const Call& call) {
+  const auto o = call.operands;
+  for (const TensorRef& x : o) {
+    if (x.present() && (x.dtype != o[kY].dtype || !IsLibraryType(x.dtype)))
+      return std::nullopt;
+  }
+  for (const int i : {kX, kWeight, kY}) {
+    if (ExpectedAlignment(o[i]) != kBufferAlignment) return std::nullopt;
+  }
+  if (call.attributes->transposed()) {
+    return ConvolutionOf(call, ConvResult::kInput);
+  }
+  const auto conv = ConvolutionOf(call, ConvResult::kOutput);
+  if (conv || call.attributes->groups() > 1) return conv;
+  return ConvolutionOf(call, ConvResult::kFilter);
 }
 
-// Whether an algorithm just sums products. FFT and Winograd lose precision, and
-// spread a NaN to outputs whose windows do not hold it.
-bool IsDirect(cudnnConvolutionFwdAlgo_t algorithm) {
-  return algorithm == CUDNN_CONVOLUTION_FWD_ALGO_IMPLICIT_GEMM ||
-         algorithm == CUDNN_CONVOLUTION_FWD_ALGO_IMPLICIT_PRECOMP_GEMM ||
-         algorithm == CUDNN_CONVOLUTION_FWD_ALGO_GEMM;
-}
-
-bool IsDirect(cudnnConvolutionBwdDataAlgo_t algorithm) {
-  return algorithm == CUDNN_CONVOLUTION_BWD_DATA_ALGO_0 ||
-         algorithm == CUDNN_CONVOLUTION_BWD_DATA_ALGO_1;
-}
-
-// The queries give either kind of status for a problem that has no code.
-bool IsRefusal(cudnnStatus_t result) {
-  const int category = CUDNN_STATUS_CATEGORY(result);
-  return category == CUDNN_STATUS_NOT_SUPPORTED ||
-         category == CUDNN_STATUS_BAD_PARAM;
-}
-
-int64_t ImageBytes(const TensorRef& tensor) {
-  return ElementCount(tensor.shape.subspan(1)) * ElementBytes(tensor.dtype);
-}
-
-struct Algorithm {
-  // A cudnnConvolutionFwdAlgo_t, or if transposed a BwdDataAlgo_t.
-  int id = 0;
-  size_t workspace_bytes = 0;
-
-  bool Fits() const { return workspace_bytes <= kLibraryWorkspaceBytes; }
-};
-
-// Works through the batch `images` at a time.
+// Works through the batch in equal parts.
 class ConvStep final : public LibraryStep {
  public:
-  ConvStep(cudnnHandle_t library, int64_t images)
-      : library_(library), images_(images) {}
-
-  Status Describe(const Call& call, const Conv& conv,
-                  const BackendOptions& options) {
-    const auto o = call.operands;
-    MEMPLAN_TRY(DescribeImages(o[kX], conv.image_format, images_, x_));
-    MEMPLAN_TRY(DescribeImages(o[kY], conv.image_format, images_, y_));
-    const std::vector<int> dimensions = DimensionsOf(o[kWeight]);
-    MEMPLAN_CUDA_TRY(cudnnCreateFilterDescriptor, filter_.out());
-    MEMPLAN_CUDA_TRY(cudnnSetFilterNdDescriptor, filter_.get(),
-                     CudnnTypeOf(o[kWeight].dtype), conv.filter_format,
-                     static_cast<int>(dimensions.size()), dimensions.data());
-    const Sliding& sliding = conv.sliding;
-    MEMPLAN_CUDA_TRY(cudnnCreateConvolutionDescriptor, conv_.out());
-    MEMPLAN_CUDA_TRY(cudnnSetConvolutionNdDescriptor, conv_.get(),
-                     sliding.axes(), sliding.pads.data(),
-                     sliding.strides.data(), sliding.dilations.data(),
-                     CUDNN_CROSS_CORRELATION, CUDNN_DATA_FLOAT);
-    MEMPLAN_CUDA_TRY(cudnnSetConvolutionGroupCount, conv_.get(),
-                     static_cast<int>(call.attributes->groups()));
-    MEMPLAN_CUDA_TRY(cudnnSetConvolutionMathType, conv_.get(),
-                     MathOf(o[kX].dtype, options));
-    return {};
+  ConvStep(cudnnHandle_t library, const Call& call, Convolution conv,
+           int64_t parts)
+      : graph_(library), result_(conv.result), parts_(parts) {
+    const int64_t images = conv.input.shape[0] / parts;
+    const int64_t bytes = parts > 1 ? ElementBytes(call.operands[kY].dtype) : 0;
+    conv.input.shape[0] = conv.output.shape[0] = images;
+    part_bytes_ = {images * conv.input.strides[0] * bytes, 0,
+                   images * conv.output.strides[0] * bytes};
+    const CudnnGraph::Value input = graph_.Bound(conv.input);
+    const CudnnGraph::Value filter = graph_.Bound(conv.filter);
+    const CudnnGraph::Value output = graph_.Bound(conv.output);
+    graph_.Convolve(result_, conv.window, input, filter, output,
+                    call.operands[kBias].present());
   }
 
-  // The direct and deterministic algorithms, the heuristic's favourite first.
-  Status Rank(const Call& call, std::vector<Algorithm>& ranking) const {
-    if (call.attributes->transposed()) {
-      return RankWith<cudnnConvolutionBwdDataAlgoPerf_t>(
-          cudnnGetConvolutionBackwardDataAlgorithm_v7,
-          cudnnGetConvolutionBackwardDataWorkspaceSize, filter_.get(), x_.get(),
-          ranking);
-    }
-    return RankWith<cudnnConvolutionFwdAlgoPerf_t>(
-        cudnnGetConvolutionForwardAlgorithm_v7,
-        cudnnGetConvolutionForwardWorkspaceSize, x_.get(), filter_.get(),
-        ranking);
+  bool PartsAreAligned() const {
+    return (part_bytes_[0] | part_bytes_[2]) % kBufferAlignment == 0;
   }
+  CudnnGraph& graph() { return graph_; }
 
-  void Choose(Algorithm algorithm) { algorithm_ = algorithm; }
-
-  int64_t workspace_bytes() const override {
-    return static_cast<int64_t>(algorithm_.workspace_bytes);
-  }
+  int64_t workspace_bytes() const override { return graph_.workspace_bytes(); }
 
   bool Accepts(const Call& call) const noexcept override {
     return std::ranges::all_of(std::array{kX, kWeight, kY}, [&](int i) {
@@ -140,113 +172,61 @@ class ConvStep final : public LibraryStep {
                 const Context& context) const noexcept override {
     const auto o = call.operands;
     if (o[kBias].present()) {
-      std::array<int64_t, 2 + math::kSpatialAxes> strides{};
+      std::array<int64_t, kMaxRank> strides{};
       strides[1] = math::StrideOf(o[kBias], 0);
       TensorRef bias = o[kBias];
       bias.shape = o[kY].shape;
       bias.strides = std::span(strides).first(o[kY].rank());
-      MEMPLAN_TRY(StageBias(call, bias, o[kY], context));
+      MEMPLAN_TRY(CopyBetween(call, bias, o[kY], context));
     }
-    const float alpha = 1;
-    const float beta = o[kBias].present() ? 1 : 0;
-    MEMPLAN_CUDA_TRY(cudnnSetStream, library_, context.stream);
-    for (int64_t image = 0; image < o[kX].shape[0]; image += images_) {
-      const std::byte* x = o[kX].data + image * ImageBytes(o[kX]);
-      std::byte* y = o[kY].data + image * ImageBytes(o[kY]);
-      if (call.attributes->transposed()) {
-        MEMPLAN_CUDA_TRY(
-            cudnnConvolutionBackwardData, library_, &alpha, filter_.get(),
-            o[kWeight].data, x_.get(), x, conv_.get(),
-            static_cast<cudnnConvolutionBwdDataAlgo_t>(algorithm_.id),
-            context.workspace.data(), algorithm_.workspace_bytes, &beta,
-            y_.get(), y);
-      } else {
-        MEMPLAN_CUDA_TRY(cudnnConvolutionForward, library_, &alpha, x_.get(), x,
-                         filter_.get(), o[kWeight].data, conv_.get(),
-                         static_cast<cudnnConvolutionFwdAlgo_t>(algorithm_.id),
-                         context.workspace.data(), algorithm_.workspace_bytes,
-                         &beta, y_.get(), y);
+    for (int64_t part = 0; part < parts_; ++part) {
+      std::array<std::byte*, 3> addresses{};
+      for (size_t i = 0; i < addresses.size(); ++i) {
+        addresses[i] = o[kOperandsFor[static_cast<size_t>(result_)][i]].data +
+                       part * part_bytes_[i];
       }
+      MEMPLAN_TRY(
+          graph_.Launch(addresses, context.workspace.data(), context.stream));
     }
     return {};
   }
 
  private:
-  // The two directions take the same descriptors, but for the first two's
-  // order.
-  template <typename Estimate>
-  Status RankWith(auto heuristic, auto measure, auto first, auto second,
-                  std::vector<Algorithm>& ranking) const {
-    // An algorithm may be listed with tensor cores and without.
-    constexpr int kMostEstimates = 2 * CUDNN_CONVOLUTION_FWD_ALGO_COUNT;
-    std::array<Estimate, kMostEstimates> estimates{};
-    int count = 0;
-    const cudnnStatus_t listed =
-        heuristic(library_, first, second, conv_.get(), y_.get(),
-                  kMostEstimates, &count, estimates.data());
-    if (IsRefusal(listed)) return {};
-    MEMPLAN_TRY(Check(listed, "listing cuDNN's convolution algorithms"));
-    for (const Estimate& estimate : std::span(estimates).first(count)) {
-      if (estimate.status != CUDNN_STATUS_SUCCESS || !IsDirect(estimate.algo) ||
-          estimate.determinism != CUDNN_DETERMINISTIC) {
-        continue;
-      }
-      // The estimate's own size may be for another math type than ours.
-      size_t bytes = 0;
-      const cudnnStatus_t measured =
-          measure(library_, first, second, conv_.get(), y_.get(), estimate.algo,
-                  &bytes);
-      if (IsRefusal(measured)) continue;
-      MEMPLAN_TRY(Check(measured, "sizing cuDNN's convolution workspace"));
-      ranking.push_back({estimate.algo, bytes});
-    }
-    return {};
-  }
-
-  cudnnHandle_t library_;
-  int64_t images_;
-  TensorDescriptor x_;
-  TensorDescriptor y_;
-  Owned<cudnnFilterDescriptor_t, cudnnDestroyFilterDescriptor> filter_;
-  Owned<cudnnConvolutionDescriptor_t, cudnnDestroyConvolutionDescriptor> conv_;
-  Algorithm algorithm_;
+  CudnnGraph graph_;
+  ConvResult result_;
+  int64_t parts_;
+  std::array<int64_t, 3> part_bytes_{};
 };
-
-// Whether the batch has so many equal parts, all aligned.
-bool Splits(const Call& call, int64_t parts) {
-  const auto o = call.operands;
-  const int64_t images = o[kX].shape[0] / parts;
-  return parts == 1 || (o[kX].shape[0] % parts == 0 &&
-                        images * ImageBytes(o[kX]) % kBufferAlignment == 0 &&
-                        images * ImageBytes(o[kY]) % kBufferAlignment == 0);
-}
 
 }  // namespace
 
 Status PrepareConv(const Call& call, const BackendOptions& options,
                    Cudnn& library, std::unique_ptr<LibraryStep>& step) {
-  const std::optional<Conv> conv = ConvOf(call);
+  using enum CudnnGraph::Outcome;
+  const std::optional<Convolution> conv = ConvolutionOf(call);
   if (!conv) return {};
-  if (library.get() == nullptr) MEMPLAN_CUDA_TRY(cudnnCreate, library.out());
-  // The best algorithm's workspace often grows with the batch, since it holds
-  // the images in another layout. Splitting the batch keeps that algorithm;
-  // failing that, the first that fitted stays.
-  const int64_t batch = call.operands[kX].shape[0];
-  for (int64_t parts = 1; parts <= std::min(batch, kMostLibraryCalls);
-       ++parts) {
-    if (!Splits(call, parts)) continue;
-    auto candidate = std::make_unique<ConvStep>(library.get(), batch / parts);
-    std::vector<Algorithm> ranking;
-    MEMPLAN_TRY(candidate->Describe(call, *conv, options));
-    MEMPLAN_TRY(candidate->Rank(call, ranking));
-    if (ranking.empty()) break;
-    const auto fitting = std::ranges::find_if(ranking, &Algorithm::Fits);
-    const bool best = fitting == ranking.begin();
-    if (best || (fitting != ranking.end() && step == nullptr)) {
-      candidate->Choose(*fitting);
+  MEMPLAN_TRY(Open(library));
+  // On f32, tensor cores mean TF32.
+  const EngineRules rules{.tensor_cores =
+                              options.allow_tf32 ||
+                              call.operands[kY].dtype != DType::kF32};
+  // The best engine's workspace often grows with the batch, since it holds the
+  // images in another layout. Splitting the batch keeps that engine; failing
+  // that, the first that fitted stays. A filter's gradient sums over the batch.
+  const int64_t batch = conv->input.shape[0];
+  const int64_t most_parts = conv->result == ConvResult::kFilter
+                                 ? 1
+                                 : std::min(batch, kMostLibraryCalls);
+  for (int64_t parts = 1; parts <= most_parts; ++parts) {
+    if (batch % parts != 0) continue;
+    auto candidate =
+        std::make_unique<ConvStep>(library.get(), call, *conv, parts);
+    if (!candidate->PartsAreAligned()) continue;
+    const CudnnGraph::Outcome outcome = candidate->graph().Build(rules);
+    if (outcome == kBest || (outcome == kSecondBest && step == nullptr)) {
       step = std::move(candidate);
     }
-    if (best) break;
+    if (outcome == kBest) break;
   }
   return {};
 }

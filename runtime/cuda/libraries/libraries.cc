@@ -15,7 +15,7 @@ namespace {
 
 bool MaySuitALibrary(const Call& call) {
   return (call.op == Op::kMatmul || call.op == Op::kConv ||
-          call.op == Op::kPool) &&
+          call.op == Op::kAttention || call.op == Op::kAttentionBackward) &&
          std::ranges::none_of(call.operands, [](const TensorRef& tensor) {
            return tensor.present() && ElementCount(tensor.shape) == 0;
          });
@@ -29,15 +29,15 @@ Key KeyOf(const Call& call) {
   Key key = {static_cast<int64_t>(call.op),
              std::bit_cast<int64_t>(a.alpha()),
              std::bit_cast<int64_t>(a.beta()),
-             static_cast<int64_t>(a.pooling()),
+             a.causal(),
              a.groups(),
              a.transposed()};
   const auto append = [&](std::span<const int64_t> values) {
     key.push_back(std::ssize(values));
     key.insert(key.end(), values.begin(), values.end());
   };
-  for (const auto* values : {a.window(), a.strides(), a.dilations(),
-                             a.pads_before(), a.pads_after()}) {
+  for (const auto* values :
+       {a.strides(), a.dilations(), a.pads_before(), a.pads_after()}) {
     append(AsSpan(values));
   }
   for (const TensorRef& tensor : call.operands) {
@@ -77,7 +77,7 @@ class NvidiaLibraries final : public Libraries {
       return PrepareMatmul(call, options_, cublas_lt_, step);
     }
     if (call.op == Op::kConv) return PrepareConv(call, options_, cudnn_, step);
-    return PreparePool(call, cudnn_, step);
+    return PrepareAttention(call, cudnn_, step);
   }
 
   BackendOptions options_;

@@ -1,4 +1,4 @@
-// cuBLASLt for matmul, and cuDNN for convolution and pooling.
+// cuBLASLt for matmul, and cuDNN for convolution and attention.
 #pragma once
 
 #include <memory>

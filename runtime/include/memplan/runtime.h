@@ -186,8 +186,13 @@ typedef struct memplan_backend memplan_backend;
 const memplan_backend* memplan_reference_backend(void);
 /* memplan::cpu */
 const memplan_backend* memplan_cpu_backend(void);
-/* memplan::cuda. All memory that is bound must be the GPU's. */
+/* memplan::cuda. All memory that is bound must be the GPU's. That is the
+ * current device of the thread that calls memplan_create or memplan_open_world.
+ * A thread without one gets GPU 0, or under a launcher the GPU whose turn it
+ * is. No call changes a device that a thread has chosen. */
 const memplan_backend* memplan_cuda_backend(void);
+/* The same on the GPU that cudaSetDevice numbers so. Null unless 0 to 63. */
+const memplan_backend* memplan_cuda_backend_on(int32_t device);
 
 /* Several ranks, in memplan::ranks */
 
@@ -225,6 +230,9 @@ typedef struct memplan_options {
   uint32_t rank;
   /* On CUDA, lets f32 products round their factors to 10 bits. */
   bool allow_tf32;
+  /* On CUDA, a cudaStream_t of that GPU, or null. memplan_run then runs on it,
+   * after the work that is there. Borrowed. */
+  void* stream;
 } memplan_options;
 
 /* The host memory, of any alignment, that an instance keeps its books in: about
@@ -305,6 +313,10 @@ memplan_code memplan_read_output(const memplan_instance* instance,
  * undefined; an instance without a world can run again. */
 memplan_code memplan_run(memplan_instance* instance, uint32_t entry,
                          memplan_error* error);
+
+/* Null, or the first failure that the backend has worked round at a cost in
+ * speed, such as a library that refused a step. Lasts as long as `instance`. */
+const char* memplan_warning(const memplan_instance* instance);
 
 #if defined(__GNUC__)
 #pragma GCC visibility pop

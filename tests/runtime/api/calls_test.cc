@@ -39,6 +39,18 @@ TEST(CApiTest, StateStartsAsSavedAndSurvivesRunsAndRebinding) {
   EXPECT_EQ(heir.Run({1, 1}), (Floats{3, 8}));
 }
 
+TEST(CApiTest, OptionsMayEndBeforeTheStream) {
+  const TestPlan plan(Accumulator());
+  const EmbeddedModel model(plan);
+  Embedded e(model);
+  e.options.size = offsetof(memplan_options, stream) - 1;
+  EXPECT_EQ(e.Create(), MEMPLAN_BAD_ARGUMENT);
+  ++e.options.size;
+  e.Start();
+  EXPECT_EQ(e.Run({10, 20}), (Floats{11, 44}));
+  EXPECT_EQ(memplan_warning(e.instance), nullptr);
+}
+
 TEST(CApiTest, AnInstanceCanSwitchBetweenStates) {
   const TestPlan plan(Accumulator());
   const EmbeddedModel model(plan);

@@ -168,6 +168,43 @@ TEST_P(Attention, FindsTheFewKeysOfALongCache) {
   }
 }
 
+// A device may then take a group's heads together, and split the keys.
+TEST_P(Attention, TakesFewQueriesOfGroupedHeads) {
+  const std::pair<DType, Sizes> cases[] = {
+      {kBF16, {.batch = 2, .heads = 8, .groups = 2, .keys = 400}},
+      {kF16, {.heads = 7, .queries = 3, .keys = 261, .head_size = 128}},
+      {kBF16, {.heads = 6, .queries = 20, .keys = 256}},
+      {kF32,
+       {.heads = 4, .groups = 2, .queries = 2, .keys = 270, .head_size = 80}}};
+  for (const auto& [dtype, s] : cases) {
+    SCOPED_TRACE(s.keys);
+    Step step = ModelStep(dtype, s);
+    EXPECT_TRUE(MatchesF64(step));
+    // The first query sees nothing, or with one query the first 70 keys.
+    step.mask = BoolMask(s, [&](int64_t query, int64_t key) {
+      return key < (s.queries == 1 ? 70 : query * 90);
+    });
+    EXPECT_TRUE(MatchesF64(step));
+    step.mask = Filled(kBool, {s.batch, s.heads, s.queries, s.keys});
+    EXPECT_TRUE(MatchesF64(step));
+  }
+}
+
+// The shapes that a library may take.
+TEST_P(Attention, TakesWholeSequences) {
+  const std::pair<DType, Sizes> cases[] = {
+      {kBF16, {.batch = 2, .heads = 2, .queries = 64, .keys = 64}},
+      {kF16,
+       {.heads = 2, .groups = 2, .queries = 66, .keys = 81, .head_size = 32}}};
+  for (const auto& [dtype, sizes] : cases) {
+    Step step = ModelStep(dtype, sizes);
+    for (const bool causal : {false, true}) {
+      step.causal = causal;
+      EXPECT_TRUE(MatchesF64(step)) << sizes.queries << " queries, " << causal;
+    }
+  }
+}
+
 TEST_P(Attention, TakesAnyLayoutAndMask) {
   constexpr DType kMasks[] = {kBool, kBF16, kBool, kF16, kF32};
   for (int trial = 0; trial < 10; ++trial) {
@@ -205,13 +242,18 @@ TEST_P(Attention, GivesTheSameBitsAtOddAddresses) {
 // Models hide keys with their type's lowest number. It swamps the scores but is
 // finite, so a row of it averages the values.
 TEST_P(Attention, AveragesARowOfLowestNumbers) {
-  const Step step = ModelStep(kBF16, {.keys = 2});
-  for (int64_t i = 0; i < step.v.count(); ++i) step.v.Set(i, i < 64 ? 1 : 2);
-  constexpr Exact kLowest = -0x1.fep127;
-  const Tensor mask = Dense(kBF16, {1, 1, 1, 2}, {kLowest, kLowest});
-  Run(Op::kAttention, {},
-      {In(step.q), In(step.k), In(step.v), In(mask), Out(step.y), Out({})});
-  EXPECT_TRUE(Holds(step.y, std::vector<Exact>(64, 1.5)));
+  for (const int64_t keys : {2, 320}) {
+    const Step step = ModelStep(kBF16, {.keys = keys});
+    for (int64_t i = 0; i < step.v.count(); ++i) {
+      step.v.Set(i, i < step.v.count() / 2 ? 1 : 2);
+    }
+    constexpr Exact kLowest = -0x1.fep127;
+    const Tensor mask =
+        Dense(kBF16, {1, 1, 1, keys}, std::vector<Exact>(keys, kLowest));
+    Run(Op::kAttention, {},
+        {In(step.q), In(step.k), In(step.v), In(mask), Out(step.y), Out({})});
+    EXPECT_TRUE(Holds(step.y, std::vector<Exact>(64, 1.5))) << keys;
+  }
 }
 
 INSTANTIATE_TEST_SUITE_P(, Attention, testing::ValuesIn(Devices()),

@@ -24,6 +24,31 @@ struct AttentionOperands {
   }
 };
 
+struct Sums {
+  explicit Sums(size_t count) : totals(count), sizes(count) {}
+
+  void Add(int64_t index, double term) {
+    totals[index] += term;
+    sizes[index] += std::abs(term);
+  }
+
+  // The totals nearest to `actual` that terms with this relative error give.
+  Values Nearest(const Tensor& actual, double rounding) const {
+    Values nearest = actual.ToValues();
+    for (size_t i = 0; i < totals.size(); ++i) {
+      const double slack = rounding * sizes[i];
+      nearest[i] = slack > 0
+                       ? std::fmin(std::fmax(nearest[i], totals[i] - slack),
+                                   totals[i] + slack)
+                       : totals[i];
+    }
+    return nearest;
+  }
+
+  Values totals;
+  Values sizes;
+};
+
 class Backward : public Conformance {
  protected:
   void SetUp() override {
@@ -71,7 +96,9 @@ class Backward : public Conformance {
             .dv = Output(dtype, v)};
   }
 
-  void CheckAttention(const Attributes& attributes, const AttentionOperands& o);
+  // `rounding` is the relative error that each term of a sum may have.
+  void CheckAttention(const Attributes& attributes, const AttentionOperands& o,
+                      double rounding = 0);
 };
 
 TEST_P(Backward, SoftmaxTakesAnyTypeAndLayoutAndRunsInPlace) {
@@ -182,7 +209,7 @@ TEST_P(Backward, NormMatchesDifferences) {
 }
 
 void Backward::CheckAttention(const Attributes& attributes,
-                              const AttentionOperands& o) {
+                              const AttentionOperands& o, double rounding) {
   Run(Op::kAttention, attributes, o.OfForward());
   Run(Op::kAttentionBackward, attributes, o.OfBackward());
 
@@ -202,9 +229,9 @@ void Backward::CheckAttention(const Attributes& attributes,
     const double* left = a.data() + i * length;
     return std::inner_product(left, left + length, b.data() + j * length, 0.0);
   };
-  Values dq(q.size());
-  Values dk(k.size());
-  Values dv(v.size());
+  Sums dq(q.size());
+  Sums dk(k.size());
+  Sums dv(v.size());
   for (int64_t row = 0; row < std::ssize(shifts); ++row) {
     if (shifts[row] == -kInf) continue;
     const int64_t group = row / queries / (heads / groups);
@@ -220,18 +247,18 @@ void Backward::CheckAttention(const Attributes& attributes,
       const double slope =
           attributes.alpha * weight * (dot(g, row, v, key, features) - mean);
       for (int64_t d = 0; d < depth; ++d) {
-        dq[row * depth + d] += slope * k[key * depth + d];
-        dk[key * depth + d] += slope * q[row * depth + d];
+        dq.Add(row * depth + d, slope * k[key * depth + d]);
+        dk.Add(key * depth + d, slope * q[row * depth + d]);
       }
       for (int64_t e = 0; e < features; ++e) {
-        dv[key * features + e] += weight * g[row * features + e];
+        dv.Add(key * features + e, weight * g[row * features + e]);
       }
     }
   }
   const double scale = 8 + std::sqrt(queries * features);
-  EXPECT_TRUE(IsClose(o.dq, dq, o.q.dtype, scale));
-  EXPECT_TRUE(IsClose(o.dk, dk, o.q.dtype, scale));
-  EXPECT_TRUE(IsClose(o.dv, dv, o.q.dtype, scale));
+  EXPECT_TRUE(IsClose(o.dq, dq.Nearest(o.dq, rounding), o.q.dtype, scale));
+  EXPECT_TRUE(IsClose(o.dk, dk.Nearest(o.dk, rounding), o.q.dtype, scale));
+  EXPECT_TRUE(IsClose(o.dv, dv.Nearest(o.dv, rounding), o.q.dtype, scale));
 }
 
 TEST_P(Backward, AttentionTakesAnyTypeLayoutAndMask) {
@@ -267,6 +294,43 @@ TEST_P(Backward, AttentionFollowsASlidingWindow) {
     }
     o.mask = mask.Expanded(0, 2).Expanded(0, 1);
     CheckAttention({.alpha = 0.5}, o);
+  }
+}
+
+// These may run on tensor cores, which take weights rounded to the operands'
+// type. A library also rounds each head's share of a group's sum.
+TEST_P(Backward, AttentionTakesTheHeadsOfRealModels) {
+  const auto projected = [&](Tensor& x) {
+    const Dims s = x.shape;
+    x = Randomised(Dense(x.dtype, {s[0], s[2], s[1], s[3]})).Transposed(1, 2);
+  };
+  const Dims sides[] = {
+      {70, 70, 64, 64}, {65, 97, 128, 128}, {130, 66, 64, 64}};
+  for (int trial = 0; trial < 9; ++trial) {
+    SCOPED_TRACE(trial);
+    const Dims& side = sides[trial % 3];
+    const int64_t batch = trial == 0 ? 2 : 1;
+    const int64_t heads = trial % 4 == 0 ? 2 : 1;
+    AttentionOperands o =
+        AnyAttention(trial % 2 == 0 ? kBF16 : kF16, batch, heads, 1, side);
+    if (trial < 6) {
+      for (Tensor* x : {&o.g, &o.q, &o.k, &o.v, &o.y, &o.dq, &o.dk, &o.dv}) {
+        projected(*x);
+      }
+    } else if (trial < 8) {
+      o.mask =
+          Input(trial == 6 ? kBool : kF32, {batch, heads, side[0], side[1]});
+    } else {
+      // It hides whole bands, and all that one query could see.
+      const Tensor mask = Dense(kBool, {side[0], side[1]});
+      for (int64_t i = 0; i < mask.count(); ++i) {
+        const int64_t behind = i / side[1] - i % side[1];
+        *mask.Address(i) = i / side[1] != 7 && behind >= 0 && behind < 40;
+      }
+      o.mask = mask.Expanded(0, heads).Expanded(0, batch);
+    }
+    CheckAttention({.alpha = 0.125, .causal = trial < 3 || trial == 7}, o,
+                   o.q.dtype == kBF16 ? 0x1p-7 : 0x1p-10);
   }
 }
 

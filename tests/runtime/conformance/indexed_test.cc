@@ -100,5 +100,63 @@ TEST_P(Conformance, BadIndicesFailTheRun) {
   }
 }
 
+TEST_P(Conformance, CacheWriteMovesOnlyTheTokensThatItKeeps) {
+  for (int trial = 0; trial < 60; ++trial) {
+    SCOPED_TRACE(trial);
+    const Dims rows = AnyShape(3, 3);
+    const int64_t tokens = rows[2];
+    const int64_t slot_count = tokens + Between(1, 3);
+    const Tensor keeps = Input(kBool, {rows[0], tokens});
+    const Tensor slots = Output(kI64, keeps.shape);
+    const int64_t shift = Between(0, slot_count);
+    for (int64_t i = 0; i < slots.count(); ++i) {
+      slots.Set(i, keeps.Get(i) != 0 ? (i + shift) % slot_count : -7);
+    }
+    std::vector<Tensor> fresh;
+    std::vector<Tensor> caches;
+    std::vector<Values> expected;
+    for (int which = 0; which < 2; ++which) {
+      const int64_t width = OneIn(3) ? 24 : AnyExtent();
+      const Tensor& x =
+          fresh.emplace_back(Input(AnyNumber(), Concat(rows, {width})));
+      caches.push_back(Filled(x.dtype, {rows[0], rows[1], slot_count, width}));
+      Values& cache = expected.emplace_back(caches.back().ToValues());
+      for (int64_t i = 0; i < x.count(); ++i) {
+        const int64_t matrix = i / width / tokens;
+        const int64_t token = matrix / rows[1] * tokens + i / width % tokens;
+        if (keeps.Get(token) == 0) continue;
+        const auto slot = static_cast<int64_t>(slots.Get(token));
+        cache[(matrix * slot_count + slot) * width + i % width] =
+            static_cast<double>(x.Get(i));
+      }
+    }
+    if (trial % 2 == 0) {
+      Run(Op::kCacheWrite, {},
+          {In(fresh[0]), In(fresh[1]), In(slots), In(keeps), InOut(caches[0]),
+           InOut(caches[1])});
+    } else {
+      for (const int i : {0, 1}) {
+        Run(Op::kCacheWrite, {},
+            {In(fresh[i]), In({}), In(slots), In(keeps), InOut(caches[i]),
+             InOut({})});
+      }
+    }
+    EXPECT_EQ(caches[0].ToValues(), expected[0]);
+    EXPECT_EQ(caches[1].ToValues(), expected[1]);
+  }
+}
+
+TEST_P(Conformance, CacheWriteRefusesASlotOutOfRange) {
+  const Tensor x = Filled(kF32, {1, 1, 1, 2});
+  for (const Exact slot : {-1, 3}) {
+    EXPECT_EQ(TryRun(Op::kCacheWrite, {},
+                     {In(x), In(x), In(Dense(kI64, {1, 1}, {slot})),
+                      In(Dense(kBool, {1, 1}, {1})),
+                      InOut(Filled(kF32, {1, 1, 3, 2})),
+                      InOut(Filled(kF32, {1, 1, 3, 2}))}),
+              Code::kIndexOutOfRange);
+  }
+}
+
 }  // namespace
 }  // namespace memplan::conformance

@@ -1,4 +1,4 @@
-// kMatmul, kConv and kPool in the layouts that models have, which on CUDA go to
+// kMatmul and kConv in the layouts that models have, which on CUDA go to
 // cuBLASLt and cuDNN. On the emulator, these also count the libraries' calls.
 
 #include <dlfcn.h>
@@ -109,9 +109,7 @@ class Libraries : public Conformance {
   static constexpr int64_t kRuns = 2;
 
  private:
-  int64_t Calls() const {
-    return state_->matmuls + state_->convolutions + state_->poolings;
-  }
+  int64_t Calls() const { return state_->matmuls + state_->convolutions; }
 
   LibraryState unused_;
   LibraryState* state_ = &unused_;
@@ -260,15 +258,62 @@ TEST_P(Libraries, ConvTakesBothFormatsInBothDirections) {
   }
 }
 
+TEST_P(Libraries, ConvTakesUnevenPadding) {
+  for (const DType dtype : {kF32, kBF16}) {
+    for (const bool channels_last : {false, true}) {
+      Attributes same = Sliding(2, 2, 0);
+      same.pads_after = {1, 1};
+      const Tensor wide = Whole(Image(dtype, {2, 8, 8, 8}, channels_last));
+      const Tensor narrow = Whole(Image(dtype, {2, 8, 4, 4}, channels_last));
+      const Tensor weight = Whole(Image(dtype, {8, 8, 3, 3}, channels_last));
+      Check(Op::kConv, same, {In(wide), In(weight), In({}), Out(narrow)}, 1);
+      same.transposed = true;
+      Check(Op::kConv, same, {In(Whole(narrow)), In(weight), In({}), Out(wide)},
+            1);
+    }
+    Attributes causal = Sliding(1, 1, 0);
+    causal.pads_before = {2};
+    Check(
+        Op::kConv, causal,
+        {In(Whole(Dense(dtype, {1, 2, 8}))), In(Whole(Dense(dtype, {2, 2, 3}))),
+         In({}), Out(Dense(dtype, {1, 2, 8}))},
+        1);
+  }
+}
+
+// As readers write it: the output's gradient slides over the input, with the
+// batch as channels and with stride and dilation exchanged.
+TEST_P(Libraries, ConvTakesTheGradientOfAFilter) {
+  for (int trial = 0; trial < 32; ++trial) {
+    SCOPED_TRACE(trial);
+    const DType dtype = trial % 2 == 0 ? kF32 : kBF16;
+    const bool channels_last = trial / 2 % 2 == 1;
+    const int64_t stride = 1 + trial / 4 % 2;
+    const int64_t taps = trial / 8 % 2 == 0 ? 1 : 3;
+    const int64_t groups = 1 + trial / 16;
+    const int64_t side = 8 / stride;
+    Tensor x = Whole(Image(dtype, {3, 8 * groups, 8, 8}, channels_last));
+    Tensor g = Whole(Image(dtype, {3, 16 * groups, side, side}, channels_last));
+    x.shape[1] = 8;
+    g.shape[1] = 16;
+    Attributes a = Sliding(2, 1, taps / 2);
+    a.dilations = {stride, stride};
+    const int64_t after = (side - 1) * stride + taps - taps / 2 - 8;
+    a.pads_after = Dims(2, std::max<int64_t>(after, 0));
+    x.shape[2] = x.shape[3] = 8 + std::min<int64_t>(after, 0);
+    const Tensor dw = Image(dtype, {16, 8, taps, taps}, channels_last);
+    Check(Op::kConv, a,
+          {In(x.Transposed(0, 1)), In(g.Transposed(0, 1)), In({}),
+           Out(dw.Transposed(0, 1))},
+          1);
+  }
+}
+
 TEST_P(Libraries, ConvKeepsWhatCudnnCannotExpress) {
-  const Tensor x = Whole(Dense(kF32, {1, 2, 8}));
-  const Tensor weight = Whole(Dense(kF32, {2, 2, 3}));
-  const Tensor y = Dense(kF32, x.shape);
-  Attributes causal = Sliding(1, 1, 0);
-  causal.pads_before = {2};
-  Check(Op::kConv, causal, {In(x), In(weight), In({}), Out(y)}, 0);
-  const Tensor gapped = Whole(Strided(kF32, x.shape, {24, 12, 1}));
-  Check(Op::kConv, Sliding(1, 1, 1), {In(gapped), In(weight), In({}), Out(y)},
+  const Tensor gapped = Whole(Strided(kF32, {1, 2, 8}, {48, 24, 2}));
+  Check(Op::kConv, Sliding(1, 1, 1),
+        {In(gapped), In(Whole(Dense(kF32, {2, 2, 3}))), In({}),
+         Out(Dense(kF32, gapped.shape))},
         0);
 }
 
@@ -284,37 +329,27 @@ TEST_P(Libraries, ConvSplitsABatchToFitTheWorkspace) {
   Check(Op::kConv, Sliding(2, 1, 1), operands, 1);
 }
 
-TEST_P(Libraries, OurKernelsRunWhatTheHeuristicsRefuse) {
-  state().has_algorithms = false;
-  const Tensor x = Whole(Dense(kF32, {4, 4, 4}));
-  const Tensor y = Dense(kF32, x.shape);
-  Check(Op::kMatmul, {}, {In(x), In(x), In(x), Out(y)}, 0);
-  Check(Op::kConv, Sliding(1, 1, 1),
-        {In(x), In(Whole(Dense(kF32, {4, 4, 3}))), In({}), Out(y)}, 0);
+TEST_P(Libraries, OurKernelsRunWhatALibraryRefuses) {
+  for (const bool at_launch : {false, true}) {
+    state().has_algorithms = state().refuses_launches = at_launch;
+    const Tensor x = Whole(Dense(kF32, {4, 4, 4}));
+    const Tensor y = Dense(kF32, x.shape);
+    Check(Op::kMatmul, {}, {In(x), In(x), In(x), Out(y)}, 0);
+    Check(Op::kConv, Sliding(1, 1, 1),
+          {In(x), In(Whole(Dense(kF32, {4, 4, 3}))),
+           In(Whole(Dense(kF32, {4}))), Out(y)},
+          0);
+  }
 }
 
-TEST_P(Libraries, PoolsTakeAveragesOverWholeWindows) {
-  for (const DType dtype : {kF32, kBF16, kF16}) {
-    for (const size_t axes : {1, 2, 3}) {
-      const Tensor x = Whole(Dense(dtype, Concat({2, 3}, Dims(axes, 6))));
-      x.Set(1, kNan);
-      const auto check = [&](const Attributes& a, int64_t side, int64_t calls) {
-        const Tensor y = Dense(dtype, Concat({2, 3}, Dims(axes, side)));
-        Check(Op::kPool, a, {In(x), Out(y), Out({})}, calls);
-      };
-      Attributes a = Sliding(axes, 2, 1);
-      a.window = Dims(axes, 3);
-      for (const Pooling pooling :
-           {Pooling::kAverage, Pooling::kAverageInside, Pooling::kMax}) {
-        a.pooling = pooling;
-        check(a, 3, pooling == Pooling::kMax ? 0 : 1);
-        check(a, 4, 0);  // ceil_mode
-      }
-      check({.pooling = Pooling::kAdaptiveAverage}, 1, 1);
-      check({.pooling = Pooling::kAdaptiveAverage}, 2, 1);
-      check({.pooling = Pooling::kAdaptiveAverage}, 4, 0);
-    }
-  }
+TEST_P(Libraries, BatchesMayPassAGridsSecondDimension) {
+  if (GetParam()->name() != "cuda") GTEST_SKIP() << "only a GPU has that limit";
+  const Tensor x = Whole(Dense(kF32, {65537, 1, 2}));
+  const Tensor y = Dense(kF32, {65537, 1, 1});
+  Check(Op::kPool, {.pooling = Pooling::kAdaptiveAverage},
+        {In(x), Out(y), Out({})}, 0);
+  Check(Op::kConv, Sliding(1, 1, 0),
+        {In(x), In(Whole(Dense(kF32, {1, 1, 2}))), In({}), Out(y)}, 1);
 }
 
 // Prepares y = x * x twice, for tensors of one element, and runs it `shift`

@@ -261,5 +261,28 @@ TEST_P(Conformance, BatchNormMatchesItsDefinition) {
   }
 }
 
+// A device may cut such lines into parts.
+TEST_P(Conformance, SumsFewLongLines) {
+  const Tensor inputs[] = {Dense(kBF16, {2, 16400}),
+                           Dense(kF32, {130, 5}).Transposed(0, 1),
+                           Dense(kF16, {67, 3}).Transposed(0, 1),
+                           Dense(kF32, {2, 96, 3}).Transposed(1, 2)};
+  for (const Tensor& x : inputs) {
+    const int64_t length = x.shape.back();
+    const Tensor y = Output(kF32, Dims(x.shape.begin(), x.shape.end() - 1));
+    Values sums(y.count());
+    for (int64_t i = 0; i < x.count(); ++i) {
+      const int64_t value = Between(-9, 9);
+      x.Set(i, value);
+      sums[i / length] += static_cast<double>(value);
+    }
+    Run(Op::kReduce, {.reduction = Reduction::kSum}, {In(x), Out(y)});
+    EXPECT_EQ(y.ToValues(), sums);
+    for (double& sum : sums) sum /= static_cast<double>(length);
+    Run(Op::kReduce, {.reduction = Reduction::kMean}, {In(x), Out(y)});
+    EXPECT_TRUE(IsClose(y, sums, kF32));
+  }
+}
+
 }  // namespace
 }  // namespace memplan::conformance

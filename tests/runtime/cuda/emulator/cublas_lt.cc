@@ -331,6 +331,7 @@ cublasStatus_t cublasLtMatmul(
     return kUnsupported;
   }
   if (CheckStream(stream) != cudaSuccess) return CUBLAS_STATUS_EXECUTION_FAILED;
+  if (Libraries().refuses_launches) return CUBLAS_STATUS_NOT_SUPPORTED;
   ++Libraries().matmuls;
   if (p.biased()) ++Libraries().bias_epilogues;
   const float scale = *static_cast<const float*>(alpha);

@@ -12,7 +12,6 @@ struct LibraryState {
   int64_t matmuls = 0;
   int64_t bias_epilogues = 0;
   int64_t convolutions = 0;
-  int64_t poolings = 0;
   // Handles and descriptors not yet destroyed.
   int64_t objects = 0;
 
@@ -20,6 +19,8 @@ struct LibraryState {
   bool has_algorithms = true;
   bool has_bias_epilogue = true;
   int64_t workspace_bytes_per_image = 512;
+  // Whether they go back on that when a step is launched.
+  bool refuses_launches = false;
 };
 
 LibraryState& Libraries();

@@ -20,6 +20,21 @@ constexpr int64_t kAlignment = 256;
 // A NaN in every floating type.
 constexpr int kRubbish = 0xff;
 
+// They share their memory. A context is the address of one of these.
+constexpr int kGpus = 2;
+char contexts[kGpus];
+thread_local char* current_context = nullptr;
+
+int GetContext(char** context) {
+  *context = current_context;
+  return 0;
+}
+
+int SetContext(char* context) {
+  current_context = context;
+  return 0;
+}
+
 struct Allocation {
   size_t bytes = 0;
   bool on_device = false;
@@ -114,6 +129,12 @@ cudaMemcpyKind Direction(Place from, Place to) {
 
 }  // namespace
 
+int CurrentGpu() {
+  return current_context != nullptr
+             ? static_cast<int>(current_context - contexts)
+             : 0;
+}
+
 void SetDeviceMemoryAccessible(bool accessible) {
   for (const auto& [address, allocation] : allocations) {
     if (allocation.on_device) Protect(allocation.pages, accessible);
@@ -162,16 +183,37 @@ const char* cudaGetErrorString(cudaError_t error) {
 }
 
 cudaError_t cudaGetDeviceCount(int* count) {
-  *count = 1;
+  *count = kGpus;
   return cudaSuccess;
 }
 
 cudaError_t cudaSetDevice(int device) {
-  return device == 0 ? cudaSuccess : cudaErrorInvalidDevice;
+  if (device < 0 || device >= kGpus) return cudaErrorInvalidDevice;
+  current_context = &contexts[device];
+  return cudaSuccess;
+}
+
+cudaError_t cudaGetDevice(int* device) {
+  *device = CurrentGpu();
+  return cudaSuccess;
+}
+
+#if CUDART_VERSION >= 12050
+cudaError_t cudaGetDriverEntryPointByVersion(
+    const char* symbol, void** function, unsigned /*version*/,
+#else
+cudaError_t cudaGetDriverEntryPoint(
+    const char* symbol, void** function,
+#endif
+    unsigned long long /*flags*/, cudaDriverEntryPointQueryResult* /*found*/) {
+  *function = std::strcmp(symbol, "cuCtxGetCurrent") == 0
+                  ? reinterpret_cast<void*>(GetContext)
+                  : reinterpret_cast<void*>(SetContext);
+  return cudaSuccess;
 }
 
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int device) {
-  if (device != 0) return cudaErrorInvalidDevice;
+  if (device < 0 || device >= kGpus) return cudaErrorInvalidDevice;
   *properties = {};
   std::snprintf(properties->name, sizeof(properties->name), "emulated GPU");
   properties->major = 8;

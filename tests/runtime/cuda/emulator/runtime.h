@@ -20,7 +20,10 @@ inline std::recursive_mutex turn;
 // Adds `work` to the stream, or to the graph that the stream is capturing.
 void Enqueue(cudaStream_t stream, std::function<void()> work);
 
-// Fails if `stream` can take no work now, as in a capture that has failed.
+int CurrentGpu();
+
+// Fails if `stream` can take no work now, as in a capture that has failed or
+// while another GPU is current.
 cudaError_t CheckStream(cudaStream_t stream);
 // For a call that no capture allows. Fails, and spoils it, if one is open.
 cudaError_t CheckNotCapturing();

@@ -40,6 +40,7 @@ using namespace memplan::emulator;
 struct CUstream_st {
   // Whether it takes turns with the default stream.
   bool blocking = true;
+  int gpu = CurrentGpu();
   NodeId last = 0;
   std::shared_ptr<Capture> capture;
   NodeId last_captured = 0;
@@ -156,7 +157,8 @@ cudaError_t CheckStream(cudaStream_t stream) {
     }
     return cudaSuccess;
   }
-  if (!streams.contains(stream)) return cudaErrorInvalidResourceHandle;
+  if (!streams.contains(stream) || stream->gpu != CurrentGpu())
+    return cudaErrorInvalidResourceHandle;
   if (stream->capture && stream->capture->spoiled) {
     return cudaErrorStreamCaptureInvalidated;
   }
@@ -324,6 +326,13 @@ cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t* graph) {
   if (capture->spoiled) return cudaErrorStreamCaptureInvalidated;
   if (!capture->nodes.empty()) return cudaErrorStreamCaptureUnjoined;
   *graph = new CUgraph_st{std::move(work)};
+  return cudaSuccess;
+}
+
+// Waits for events count too.
+cudaError_t cudaGraphGetNodes(cudaGraph_t graph, cudaGraphNode_t* /*nodes*/,
+                              size_t* count) {
+  *count = graph->work.size();
   return cudaSuccess;
 }
 
