@@ -25,14 +25,20 @@ function(memplan_cuda_objects result)
   foreach(source ${ARGN})
     get_filename_component(name ${source} NAME)
     set(object ${CMAKE_CURRENT_BINARY_DIR}/${name}.o)
+    # One pass of the front end serves both GPUs and the PTX, unless the source
+    # tells the GPUs apart.
+    set(gpus -gencode "arch=compute_80,code=[sm_80,sm_90,compute_80]")
+    if(name MATCHES tensor_core)
+      set(gpus -gencode "arch=compute_80,code=[sm_80,compute_80]"
+               -gencode arch=compute_90,code=sm_90)
+    endif()
     add_custom_command(
       OUTPUT ${object}
       COMMAND ${CMAKE_CXX_COMPILER_LAUNCHER} ${CUDAToolkit_NVCC_EXECUTABLE}
               -std=c++20 -O2 -DNDEBUG --expt-relaxed-constexpr
               -ccbin ${CMAKE_CXX_COMPILER} -Xcompiler ${host_flags}
               "$<$<BOOL:${MEMPLAN_WERROR}>:-Werror;all-warnings>"
-              # One pass of the front end serves both GPUs and the PTX.
-              -gencode "arch=compute_80,code=[sm_80,sm_90,compute_80]"
+              ${gpus}
               -I${PROJECT_SOURCE_DIR} -isystem ${PROJECT_BINARY_DIR}/generated
               -MD -MF ${object}.d -c ${source} -o ${object}
       DEPENDS ${source} memplan_schema

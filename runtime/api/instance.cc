@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cstring>
 #include <functional>
 #include <memory>
 #include <new>
@@ -120,11 +121,14 @@ Status Instance::Start(const memplan_options& options) {
   if (maker_->open_device != nullptr) {
     MEMPLAN_TRY(maker_->open_device(maker_->ordinal, device_));
   }
-  const bool has_stream = options.size > offsetof(memplan_options, stream);
+  // The fields that the caller's struct lacks are zero.
+  memplan_options whole = {};
+  std::memcpy(&whole, &options, std::min(options.size, sizeof whole));
   MEMPLAN_TRY(maker_->make(device_,
-                           {.allow_tf32 = options.allow_tf32,
-                            .threads = options.threads,
-                            .stream = has_stream ? options.stream : nullptr},
+                           {.allow_tf32 = whole.allow_tf32,
+                            .threads = whole.threads,
+                            .stream = whole.stream,
+                            .no_graphs = whole.no_graphs},
                            backend_));
   Transport* transport = nullptr;
   if (options.world != nullptr) {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <thread>
 
 namespace memplan::comm {
 
@@ -14,6 +15,13 @@ inline double NowSeconds() {
 // Cut to a year, since the library's own arithmetic overflows on long waits.
 inline std::chrono::duration<double> WaitOf(double seconds) {
   return std::chrono::duration<double>(std::min(seconds, 3e7));
+}
+
+// Polls without sleeping, for at most so long.
+template <typename Done>
+void SpinUntil(const Done& done, double seconds) {
+  const double deadline = NowSeconds() + seconds;
+  while (!done() && NowSeconds() < deadline) std::this_thread::yield();
 }
 
 }  // namespace memplan::comm

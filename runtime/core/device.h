@@ -19,6 +19,8 @@ struct BackendOptions {
   uint32_t threads = 0;
   // On CUDA, the caller's cudaStream_t to use as stream 0.
   void* stream = nullptr;
+  // On CUDA, never captures a stream.
+  bool no_graphs = false;
 };
 
 // Of the whole device, other processes included.

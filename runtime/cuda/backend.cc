@@ -64,6 +64,7 @@ class CudaBackend final : public Backend {
   CudaBackend(const Gpu& gpu, const BackendOptions& options)
       : gpu_(gpu),
         callers_stream_(static_cast<cudaStream_t>(options.stream)),
+        captures_(!options.no_graphs),
         libraries_(MakeLibraries(options)) {}
 
   ~CudaBackend() override { closing_.emplace(gpu_); }
@@ -136,7 +137,8 @@ class CudaBackend final : public Backend {
     const Step& step = steps_[call.step];
     if (step.kernel == nullptr) return {};
     const Gpu::Scope scope(gpu_);
-    if (GoesToLibrary(call) && !std::exchange(step.library->loaded, true)) {
+    if (captures_ && GoesToLibrary(call) &&
+        !std::exchange(step.library->loaded, true)) {
       // A library can only be made to load by a launch, here one that never
       // runs. Whatever fails is dealt with when it fails in a run.
       GraphInstance unused;
@@ -211,7 +213,7 @@ class CudaBackend final : public Backend {
                  bool& replayed) noexcept override {
     const Gpu::Scope scope(gpu_);
     GraphCache::Entry& entry = graphs_.Find(segment);
-    if (++entry.runs == 2) {
+    if (++entry.runs == 2 && captures_) {
       const Status status =
           Capture([&] { return issuer.Issue(); }, entry.graph, entry.launches);
       if (status.code == Code::kRankLost) return status;
@@ -332,6 +334,7 @@ class CudaBackend final : public Backend {
   // Holds the GPU while the members below are destroyed.
   std::optional<Gpu::Scope> closing_;
   cudaStream_t callers_stream_;
+  bool captures_;
   Unique<Mailbox*, cudaFreeHost> mailbox_;
   uint32_t* bad_index_step_ = nullptr;
   Streams streams_;

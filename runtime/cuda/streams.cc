@@ -4,6 +4,11 @@ namespace memplan::cuda {
 
 Status Streams::Create(uint32_t streams, uint32_t events,
                        cudaStream_t borrowed) {
+  if (borrowed == cudaStreamPerThread) {
+    return {Code::kBadArgument,
+            "cudaStreamPerThread is another stream on each thread, NCCL's too; "
+            "give a stream that you have created"};
+  }
   borrowed_ = borrowed;
   streams_ = std::vector<Owned>(streams);
   marks_ = std::vector<Mark>(events);
@@ -58,8 +63,9 @@ Status Streams::BeginCapture() noexcept {
   MEMPLAN_TRY(Join());
   MEMPLAN_TRY(Fork());
   ++epoch_;
+  // A library may set itself up, and allocate, when it is first called.
   MEMPLAN_CUDA_TRY(cudaStreamBeginCapture, streams_[0].stream.get(),
-                   cudaStreamCaptureModeThreadLocal);
+                   cudaStreamCaptureModeRelaxed);
   capturing_ = true;
   return Fork();
 }

@@ -7,6 +7,8 @@
 #include <utility>
 #include <vector>
 
+#include "runtime/comm/clock.h"
+
 namespace memplan::comm {
 namespace {
 
@@ -36,13 +38,21 @@ Status NcclCommunicators::Settle(uint32_t group,
                                  std::span<const uint32_t> partners,
                                  ncclResult_t result, const char* call) {
   if (result != ncclInProgress) return Check(result, call, partners);
-  MEMPLAN_TRY(world_->watch().Await(partners, [&](bool& done) {
+  const auto has_ended = [&] {
     const ncclResult_t asked = ncclCommGetAsyncError(Of(group), &result);
     if (asked != ncclSuccess) result = asked;
-    done = result != ncclInProgress;
+    return result != ncclInProgress;
+  };
+  const Status awaited = world_->watch().Await(partners, [&](bool& done) {
+    done = has_ended();
     return Status{};
-  }));
-  return Check(result, call, partners);
+  });
+  if (awaited.ok()) return Check(result, call, partners);
+  // NCCL's thread may be adding to a graph that our caller is about to destroy.
+  // That needs no other rank, so it soon ends.
+  constexpr double kGraceSeconds = 1;
+  SpinUntil(has_ended, kGraceSeconds);
+  return awaited;
 }
 
 Status NcclCommunicators::CheckAll(std::span<const uint32_t> partners) {

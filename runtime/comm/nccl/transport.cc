@@ -3,6 +3,7 @@
 #include <array>
 #include <utility>
 
+#include "runtime/comm/clock.h"
 #include "runtime/comm/transfer.h"
 #include "runtime/cuda/gpu.h"
 #include "runtime/cuda/handles.h"
@@ -146,6 +147,11 @@ class NcclTransport final : public Transport {
   Status AwaitReplay() noexcept override {
     const cuda::Gpu::Scope scope(communicators_->gpu());
     MEMPLAN_CUDA_TRY(cudaEventRecord, replayed_.get(), StreamOf(0));
+    // The watch sleeps between polls, which would add to every decoded token.
+    constexpr double kEagerSeconds = 0.05;
+    SpinUntil(
+        [&] { return cudaEventQuery(replayed_.get()) != cudaErrorNotReady; },
+        kEagerSeconds);
     return AwaitEvent(replayed_, communicators_->partners());
   }
 

@@ -255,7 +255,7 @@ __device__ __forceinline__ void DifferentiateBand(
 }
 
 template <typename Element, int kHead, bool kOfKeys>
-__global__ void __launch_bounds__(kThreads, kHead == 64 ? 3 : 2)
+__global__ void __launch_bounds__(kThreads, kResidentBlocks<kHead>)
     TensorCoreGradients(const Gradients a) {
   __shared__ GradientStorage<kHead> shared;
   const int64_t matrices = a.blocks / a.bands;

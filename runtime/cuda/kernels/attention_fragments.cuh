@@ -14,6 +14,15 @@ inline constexpr int kSquare = 16;
 // That share a row.
 inline constexpr int kRowLanes = 4;
 
+// The thread blocks that a multiprocessor holds without spilling registers.
+// Left alone, the compiler spends so many on addresses that only two fit.
+template <int kHead>
+#if __CUDA_ARCH__ >= 900
+inline constexpr int kResidentBlocks = kHead == 64 ? 3 : 2;
+#else
+inline constexpr int kResidentBlocks = 2;
+#endif
+
 __device__ __forceinline__ int WarpTop() {
   return static_cast<int>(threadIdx.x / kWarp) * kSquare;
 }

@@ -11,7 +11,7 @@ namespace {
 constexpr int kKeys = 64;
 
 template <typename Element, int kHead>
-__global__ void __launch_bounds__(kThreads, kHead == 64 ? 3 : 2)
+__global__ void __launch_bounds__(kThreads, kResidentBlocks<kHead>)
     TensorCoreAttention(Problem p) {
   using Rows = SharedRows<kHead>;
   __shared__ __align__(16) uint16_t storage[2][kKeys * Rows::kPitch];

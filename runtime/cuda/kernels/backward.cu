@@ -28,7 +28,7 @@ struct SoftmaxBackwardArguments {
 
 // y (g - sum(g y)), or for a logarithm g - exp(y) sum(g).
 template <typename T>
-__global__ void __launch_bounds__(kBlockThreads)
+__global__ void __launch_bounds__(kBlockThreads, 2)
     SoftmaxBackwardKernel(const SoftmaxBackwardArguments a) {
   using A = SoftmaxBackwardArguments;
   ForEachLine(a.lines, [&](const Team<A::kCount>& team) {
@@ -67,7 +67,7 @@ struct NormBackwardArguments {
 // With n for normalised x and h for g times the weight,
 // rstd (h - mean(h) - n mean(h n)). RMS norm lacks the middle term.
 template <typename T>
-__global__ void __launch_bounds__(kBlockThreads)
+__global__ void __launch_bounds__(kBlockThreads, 2)
     NormBackwardKernel(const NormBackwardArguments a) {
   using A = NormBackwardArguments;
   ForEachLine(a.lines, [&](const Team<A::kCount>& team) {

@@ -23,7 +23,7 @@ __global__ void __launch_bounds__(kBlockThreads)
 }
 
 template <typename T, int Width>
-__global__ void __launch_bounds__(kBlockThreads)
+__global__ void __launch_bounds__(kBlockThreads, 6)
     CastKernel(const CopyArguments a) {
   ForEachIndex(a.packs.count(), [&](int64_t index) {
     const Pack<kCount> pack = a.packs.At(index);

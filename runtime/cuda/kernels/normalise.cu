@@ -17,7 +17,7 @@ struct SoftmaxArguments {
 };
 
 template <typename T>
-__global__ void __launch_bounds__(kBlockThreads)
+__global__ void __launch_bounds__(kBlockThreads, 3)
     SoftmaxKernel(const SoftmaxArguments a) {
   ForEachLine(a.lines, [&](const Team<2>& team) {
     const auto peak = static_cast<T>(team.Fold<Reduction::kMax, T>(a.x));
@@ -49,7 +49,7 @@ struct NormArguments {
 };
 
 template <typename T>
-__global__ void __launch_bounds__(kBlockThreads)
+__global__ void __launch_bounds__(kBlockThreads, 2)
     NormKernel(const NormArguments a) {
   ForEachLine(a.lines, [&](const Team<kCount>& team) {
     const Moments moments = team.MomentsOf<T>(a.operands[kX], a.centered);

@@ -22,6 +22,8 @@
 
 namespace memplan::cuda {
 
+// A kernel that also names its blocks for a multiprocessor does so to keep the
+// compiler from spilling registers for the sake of more.
 inline constexpr int kBlockThreads = 256;
 
 // A GPU has no instruction for integer division, so numbers below 2^31 are

@@ -43,7 +43,7 @@ __device__ __forceinline__ int64_t FirstPlaceOf(T extreme,
 
 // R is the fold that a.reduction is built from.
 template <Reduction R, typename T>
-__global__ void __launch_bounds__(kBlockThreads)
+__global__ void __launch_bounds__(kBlockThreads, 4)
     ReduceKernel(const ReduceArguments a) {
   ForEachLine(a.lines, [&](const Team<kCount>& team) {
     const auto store = [&](auto value) {

@@ -233,6 +233,10 @@ typedef struct memplan_options {
   /* On CUDA, a cudaStream_t of that GPU, or null. memplan_run then runs on it,
    * after the work that is there. Borrowed. */
   void* stream;
+  /* On CUDA, records no graphs. Set it if another thread may synchronise the
+   * whole device during memplan_bind or memplan_run, which CUDA does not allow
+   * while a graph is being recorded. */
+  bool no_graphs;
 } memplan_options;
 
 /* The host memory, of any alignment, that an instance keeps its books in: about

@@ -110,6 +110,17 @@ TEST_P(CudaTest, TwoStreamsRunAndReplayInOrder) {
   }
 }
 
+TEST_P(CudaTest, AnEmbedderCanDoWithoutGraphs) {
+  const TestPlan plan(MakeTwoStreamGraph(1), {.as_given = true});
+  SessionOptions options = OnDevice();
+  options.backend.no_graphs = true;
+  const auto session = plan.Load(options);
+  for (const float start : {1.0F, 2.0F, 3.0F}) {
+    EXPECT_THAT(Invoke(*session, {Ramp(start)})[0], testing::Each(start));
+  }
+  EXPECT_EQ(Replays(*session), 0);
+}
+
 TEST_P(CudaTest, EachValueOfAScalarKeepsItsGraph) {
   Builder b;
   const VariableId lane =
