@@ -4,6 +4,7 @@
 #include "cli/commands.h"
 #include "cli/output_files.h"
 #include "cli/reporting.h"
+#include "llvm/Support/FileSystem.h"
 #include "planner/driver/host.h"
 #include "schema/error.h"
 
@@ -37,6 +38,29 @@ void JudgeExcess(const Applied& applied, const Summary& summary,
   report.json["shortfall_bytes"] = shortfall;
 }
 
+llvm::Error WriteApplied(const InputFile& input, std::string_view written,
+                         const std::string& path) {
+  // The output may be the input, which stays mapped until it is replaced.
+  const bool in_place = llvm::sys::fs::equivalent(path, input.path());
+  bool same_model = in_place;
+  if (!in_place && llvm::sys::fs::is_regular_file(path)) {
+    MEMPLAN_ASSIGN_OR_RETURN(const InputFile old, InputFile::Open(path));
+    same_model = old.text() == written || old.text() == input.text();
+  }
+  OutputFiles files({});
+  MEMPLAN_RETURN_IF_ERROR(files.Write(
+      path,
+      [&](llvm::raw_ostream& out) {
+        out << written;
+        return llvm::Error::success();
+      },
+      same_model ? Product::kSameModel : Product::kApplied));
+  MEMPLAN_RETURN_IF_ERROR(files.Commit());
+  // In place, it may be the only copy, and stays the user's.
+  if (!in_place) MarkAsApplied(path, written);
+  return llvm::Error::success();
+}
+
 }  // namespace
 
 llvm::Error ApplyCommand(const Flags& flags, Report& report) {
@@ -65,14 +89,8 @@ llvm::Error ApplyCommand(const Flags& flags, Report& report) {
   report.json["changed"] = fits && applied->file.has_value();
   if (!fits) return llvm::Error::success();
 
-  // The output may be the input, which stays mapped until it is replaced.
-  OutputFiles files({});
-  MEMPLAN_RETURN_IF_ERROR(
-      files.Write(*flags.output, [&](llvm::raw_ostream& out) {
-        out << (applied->file ? *applied->file : file.text());
-        return llvm::Error::success();
-      }));
-  MEMPLAN_RETURN_IF_ERROR(files.Commit());
+  const std::string_view written = applied->file ? *applied->file : file.text();
+  MEMPLAN_RETURN_IF_ERROR(WriteApplied(file, written, *flags.output));
   report.text += DescribeOutcome(*applied, *flags.output);
   return llvm::Error::success();
 }

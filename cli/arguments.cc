@@ -7,6 +7,7 @@
 #include "llvm/ADT/StringSwitch.h"
 #include "planner/driver/config_input.h"
 #include "planner/import/onnx/reader.h"
+#include "profiler/report/scope.h"
 #include "profiler/verify/names.h"
 #include "schema/error.h"
 #include "schema/limits.h"
@@ -134,6 +135,27 @@ llvm::Error ParseSearchFlags(const Flags& flags, PlanOptions& options) {
   return llvm::Error::success();
 }
 
+llvm::Error ParseTarget(const Flags& flags, PlanOptions& options) {
+  if (flags.target) {
+    options.target = TargetNamed(*flags.target);
+    if (!options.target)
+      return BadInput("--target '{0}' is unknown", *flags.target);
+  }
+  if (!flags.target_threads) return llvm::Error::success();
+  if (flags.target && options.target != fb::Target::kCpu) {
+    return BadInput("--target-threads is for --target cpu, not {0}",
+                    *flags.target);
+  }
+  constexpr uint32_t kMostTargetThreads = 1024;
+  uint32_t& threads = options.target_threads.emplace();
+  if (llvm::StringRef(*flags.target_threads).trim().getAsInteger(10, threads) ||
+      threads < 1 || threads > kMostTargetThreads) {
+    return BadInput("--target-threads '{0}' is not a number from 1 to {1}",
+                    *flags.target_threads, kMostTargetThreads);
+  }
+  return llvm::Error::success();
+}
+
 // The path with each run of digits as one '0'.
 std::string WithoutNumbers(const std::string& path) {
   std::string pattern;
@@ -176,7 +198,8 @@ bool HasPlanningFlags(const Flags& flags) {
          !flags.dims.empty() || flags.arena_budget || flags.capacity ||
          flags.reserve || flags.weights_in || !flags.pools.empty() ||
          flags.max_allocation || flags.time_limit || flags.threads ||
-         flags.runtime || flags.in_place || !flags.input_policies.empty() ||
+         flags.target || flags.target_threads || flags.runtime ||
+         flags.in_place || !flags.input_policies.empty() ||
          !flags.settings.empty() || !flags.groups.empty();
 }
 
@@ -187,6 +210,7 @@ llvm::Expected<PlanOptions> ParsePlanOptions(const Flags& flags) {
                       .in_place = flags.in_place,
                       .settings = flags.settings};
   if (flags.weights_in) options.weights_in_rom = flags.weights_in == "rom";
+  MEMPLAN_RETURN_IF_ERROR(ParseTarget(flags, options));
   if (flags.runtime) {
     options.runtime =
         flags.runtime == "host" ? Runtime::kHost : Runtime::kMemplan;

@@ -88,6 +88,12 @@ Flags WithStoredOptions(Flags flags, const llvm::json::Object& stored) {
         std::pair("weights_in", &flags.weights_in)}) {
     if (!*flag) *flag = StoredText(stored, key);
   }
+  if (!flags.target && flags.runtime != "host") {
+    flags.target = StoredText(stored, "target");
+  }
+  if (!flags.target_threads && flags.target == "cpu") {
+    flags.target_threads = StoredText(stored, "target_threads");
+  }
   if (flags.pools.empty()) flags.pools = StoredPairs(stored, "pools", "size");
   if (flags.groups.empty())
     flags.groups = StoredPairs(stored, "groups", "ranks");
@@ -152,7 +158,9 @@ bool FlagSetsOption(const Flags& flags, llvm::StringRef key, bool limited) {
       {"max_allocation", flags.max_allocation.has_value()},
       {"pools", !flags.pools.empty()},
       {"runtime", flags.runtime.has_value()},
-      // These two change a plan only through a capacity that it is made under.
+      // These change a plan only through a capacity that it is made under.
+      {"target", limited && flags.target},
+      {"target_threads", limited && flags.target_threads},
       {"reserve", limited && flags.reserve},
       {"weights_in", limited && flags.weights_in}};
   return std::ranges::any_of(typed, [&](const auto& each) {
@@ -186,6 +194,8 @@ llvm::Error CompareOptions(const Flags& flags, llvm::json::Object stored,
     if (used.get(key) == nullptr) {
       // A model without collectives has none.
       if (key == "groups") continue;
+      // A host has no target, and only the CPU has threads.
+      if (key == "target" || key == "target_threads") continue;
       notes.push_back(Format(
           "The baseline's option '{0}' is unknown, and is ignored.", key));
       continue;
@@ -213,6 +223,11 @@ llvm::Expected<Planned> PlanLikeBaseline(std::span<const InputFile> inputs,
                                          std::vector<std::string>& notes) {
   Flags merged = WithStoredOptions(flags, stored);
   if (stored.empty()) return PlanWithFlags(inputs, merged);
+  // A capacity from before workspace was counted keeps its meaning.
+  const bool uncounted = merged.capacity && !merged.target &&
+                         !merged.target_threads && !flags.update &&
+                         !flags.capacity;
+  if (uncounted) merged.target = "custom";
   llvm::Expected<Planned> planned = PlanWithFlags(inputs, merged);
   // A flag may call a stored dimension by its symbol, and an updated model may
   // have lost one.
@@ -236,6 +251,12 @@ llvm::Expected<Planned> PlanLikeBaseline(std::span<const InputFile> inputs,
   if (!planned) {
     return WithContext("with the options of " + *flags.baseline,
                        planned.takeError());
+  }
+  if (uncounted &&
+      planned->plan.root().options()->target() == fb::Target::kCustom) {
+    notes.emplace_back(
+        "The baseline's capacity did not count the kernels' workspace, so "
+        "neither does this check; --update counts it from now on.");
   }
   MEMPLAN_RETURN_IF_ERROR(
       CompareOptions(flags, stored, OptionsJson(planned->plan), notes));

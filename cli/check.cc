@@ -14,6 +14,7 @@
 #include "profiler/gate/baseline_file.h"
 #include "profiler/gate/gate_report.h"
 #include "profiler/report/json.h"
+#include "profiler/report/scope.h"
 #include "profiler/report/text.h"
 #include "schema/error.h"
 
@@ -97,8 +98,25 @@ void JudgeLimits(const Plan& plan, const Summary& summary, GateResult& result) {
   }
 }
 
-// If only the new plan needed the budget's rewrites, they have removed the
-// very buffers to blame. The model is then explained without its limits.
+// The model without the limits among `options`.
+llvm::Expected<Baseline> CaptureUnlimited(std::span<const InputFile> inputs,
+                                          const Flags& flags,
+                                          llvm::json::Object options) {
+  for (const char* key : {"arena_budget", "capacity", "max_allocation"}) {
+    options.erase(key);
+  }
+  // Only the lives matter, so no search is needed.
+  options["algorithm"] = "greedy";
+  std::vector<std::string> ignored;
+  MEMPLAN_ASSIGN_OR_RETURN(
+      const Planned plain,
+      PlanLikeBaseline(inputs, {.baseline = flags.baseline}, options, ignored));
+  return CaptureBaseline(plain.plan);
+}
+
+// Rewrites may have removed the very buffers to blame. The model is then
+// explained as given or, if only the new plan needed a budget's rewrites,
+// without its limits.
 llvm::Error ExplainGrowth(std::span<const InputFile> inputs, const Flags& flags,
                           const Baseline& before, const Baseline& now,
                           GateResult& result) {
@@ -110,22 +128,21 @@ llvm::Error ExplainGrowth(std::span<const InputFile> inputs, const Flags& flags,
   if (llvm::none_of(result.figures, std::mem_fn(&FigureChange::regressed))) {
     return llvm::Error::success();
   }
-  if (rewritten(before) || !rewritten(now)) {
-    ExplainRegressions(before, now, result);
-    return llvm::Error::success();
+  std::optional<Baseline> exported;
+  if (RewritesHideRegression(result)) {
+    llvm::json::Object as_given = now.options;
+    as_given["as_given"] = true;
+    as_given.erase("arena_budget_min");
+    MEMPLAN_ASSIGN_OR_RETURN(
+        exported, CaptureUnlimited(inputs, flags, std::move(as_given)));
   }
-  llvm::json::Object unlimited = now.options;
-  for (const char* key : {"arena_budget", "capacity", "max_allocation"}) {
-    unlimited.erase(key);
+  std::optional<Baseline> plain;
+  if (!rewritten(before) && rewritten(now)) {
+    MEMPLAN_ASSIGN_OR_RETURN(plain,
+                             CaptureUnlimited(inputs, flags, now.options));
   }
-  // Only the lives matter, so no search is needed.
-  unlimited["algorithm"] = "greedy";
-  std::vector<std::string> ignored;
-  MEMPLAN_ASSIGN_OR_RETURN(
-      const Planned plain,
-      PlanLikeBaseline(inputs, {.baseline = flags.baseline}, unlimited,
-                       ignored));
-  ExplainRegressions(before, CaptureBaseline(plain.plan), result);
+  ExplainRegressions(before, plain ? *plain : now, exported ? *exported : now,
+                     result);
   return llvm::Error::success();
 }
 
@@ -205,9 +222,13 @@ llvm::Error CheckCommand(const Flags& flags, Report& report) {
     result.conditions.push_back({"valid plan", false, report.objections[0]});
   }
 
+  for (const std::string& note : planned.notes)
+    result.notes.push_back(note + '.');
+
   const Baseline now = CaptureBaseline(planned.plan);
   const Summary summary = Summarize(planned.plan, typed.capacity);
   result.rank_count = now.CountRanks();
+  result.scope = DescribeScope(summary.scope);
   JudgeLimits(planned.plan, summary, result);
   result.updated = flags.update && result.passed();
   if (flags.update && !result.updated) {
@@ -236,7 +257,7 @@ llvm::Error CheckCommand(const Flags& flags, Report& report) {
   if (typed.capacity) report.options["capacity"] = *typed.capacity;
   report.options["tolerance_bytes"] = tolerance.bytes;
   report.options["tolerance_percent"] = tolerance.percent;
-  AddSummaryJson(planned.plan, summary, report.json);
+  report.ranks = AddSummaryJson(planned.plan, summary, report.json);
   AddGateJson(result, report.json);
   report.json["baseline_producer"] =
       before ? llvm::json::Value(before->producer) : nullptr;

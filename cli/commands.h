@@ -9,6 +9,7 @@
 #include "llvm/Support/Error.h"
 #include "llvm/Support/JSON.h"
 #include "llvm/Support/raw_ostream.h"
+#include "profiler/report/json_rows.h"
 
 namespace memplan {
 
@@ -39,6 +40,8 @@ struct Flags {
   std::optional<std::string> capacity;
   std::optional<std::string> reserve;
   std::optional<std::string> weights_in;
+  std::optional<std::string> target;
+  std::optional<std::string> target_threads;
   std::vector<std::string> pools;
   std::optional<std::string> max_allocation;
   std::optional<std::string> time_limit;
@@ -94,6 +97,7 @@ struct Flags {
   // train
   std::optional<std::string> targets;
   std::optional<std::string> steps;
+  std::optional<std::string> resume;
   // By a flag's name: the optimizer's settings.
   std::map<std::string, std::string> optimizer;
   bool poison = false;
@@ -102,6 +106,8 @@ struct Flags {
 // A command fills in both forms, and one of them is printed.
 struct Report {
   llvm::json::Object json;
+  // If there are any, they are its "ranks".
+  JsonRows ranks;
   llvm::json::Object options;
   std::string text;
   // Why the answer is no; empty if it is yes.

@@ -60,6 +60,16 @@ llvm::Error FindWeights(const Plan& plan, const InputFile& file,
                   "the weights have changed since they were written"});
 }
 
+// Such a change explains any other failure.
+llvm::Error UnlessWeightsChanged(const Execution& execution,
+                                 llvm::Error outcome) {
+  if (!execution.weights_watch) return outcome;
+  llvm::Error change = execution.weights_watch->CheckUntouched();
+  if (!change) return outcome;
+  llvm::consumeError(std::move(outcome));
+  return change;
+}
+
 llvm::Expected<WorldOptions> ParseWorldOptions(const Flags& flags,
                                                const InputFile& plan_file) {
   Digest digest;
@@ -84,8 +94,10 @@ llvm::Expected<WorldOptions> ParseWorldOptions(const Flags& flags,
 
 llvm::Error WithExecution(const Flags& flags, Report& report,
                           llvm::function_ref<llvm::Error(Execution&)> work) {
-  MEMPLAN_ASSIGN_OR_RETURN(const InputFile plan_file,
+  MEMPLAN_ASSIGN_OR_RETURN(InputFile plan_file,
                            InputFile::Open(flags.files[0]));
+  // The runtime validates it only once.
+  plan_file.Detach();
   MEMPLAN_ASSIGN_OR_RETURN(const Plan plan, LoadPlan(plan_file));
   report.only_errors = plan.rank_count() > 1 && FindLaunch().rank > 0;
   report.options = OptionsJson(plan);
@@ -124,11 +136,35 @@ llvm::Error LoadWeights(const Flags& flags, Execution& execution) {
         flags.files[0]);
   }
   execution.paths.push_back(*flags.weights);
+  const WatchedFile& watch = execution.weights_watch.emplace(*flags.weights);
+  execution.options.check_weights = [&watch] { return watch.CheckUntouched(); };
   MEMPLAN_ASSIGN_OR_RETURN(execution.weights_file,
                            InputFile::Open(*flags.weights));
-  return WithContext(*flags.weights,
-                     FindWeights(execution.plan, execution.weights_file,
-                                 execution.options.weights));
+  return UnlessWeightsChanged(
+      execution, WithContext(*flags.weights,
+                             FindWeights(execution.plan, execution.weights_file,
+                                         execution.options.weights)));
+}
+
+llvm::Error RunRanks(Execution& execution,
+                     llvm::function_ref<llvm::Error(Peers&)> work) {
+  Team& team = execution.team;
+  if (llvm::Error error = team.OnEachRank(work)) {
+    return UnlessWeightsChanged(execution, std::move(error));
+  }
+  if (!execution.weights_watch) return llvm::Error::success();
+  return team.OnEachRank([&](Peers& peers) -> llvm::Error {
+    if (peers.rank() == team.ranks()[0]) {
+      MEMPLAN_RETURN_IF_ERROR(execution.weights_watch->CheckUntouched());
+      // A writer may keep the file's time, or put it back.
+      std::span<const std::byte> data;
+      if (llvm::errorToBool(
+              FindWeights(execution.plan, execution.weights_file, data))) {
+        return execution.weights_watch->Changed();
+      }
+    }
+    return MeetPeers(&peers);
+  });
 }
 
 llvm::Expected<Interface> ChooseEntryPoint(const Flags& flags,

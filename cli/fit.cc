@@ -29,7 +29,7 @@ llvm::Error FitCommand(const Flags& flags, Report& report) {
   report.options = OptionsJson(shown.planned.plan);
   report.options["capacity"] = options.capacity.value();
   report.options["vary"] = fitted.dimension;
-  AddFitJson(result, report.json);
+  report.ranks = AddFitJson(result, report.json);
   report.json["trials"] = fitted.trials;
   llvm::raw_string_ostream text(report.text);
   PrintFit(result, text);

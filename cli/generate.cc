@@ -123,7 +123,7 @@ llvm::Error GenerateTokens(const Flags& flags, Execution& execution,
     if (peers.rank() == 0) ReportGeneration(*plan, generation, report);
     return llvm::Error::success();
   };
-  return WithContext(flags.files[0], execution.team.OnEachRank(generate));
+  return WithContext(flags.files[0], RunRanks(execution, generate));
 }
 
 }  // namespace

@@ -26,10 +26,10 @@ using Command = llvm::Error (*)(const Flags&, Report&);
 class Grammar {
  public:
   explicit Grammar(const Caller& caller) : flags_{.caller = caller} {
-    app_.set_version_flag(
-        "--version",
-        Format("memplan {0}\nbackends: {1}\ntransports: {2}", MEMPLAN_VERSION,
-               BuiltBackends(), BuiltTransports()));
+    app_.set_version_flag("--version", [] {
+      return Format("memplan {0}\nbackends: {1}\ntransports: {2}",
+                    MEMPLAN_VERSION, LoadableBackends(), LoadableTransports());
+    });
     app_.require_subcommand(0, 1);
     app_.footer(
         "Start here:\n"
@@ -214,6 +214,10 @@ class Grammar {
             "Set aside for what a plan cannot count");
     AddChoice(sub, "--weights-in", {"ram", "rom"}, flags_.weights_in,
               "Weights in ROM need none of the capacity");
+    AddChoice(sub, "--target", {"cpu", "cortex-m4", "custom"}, flags_.target,
+              "Whose kernels' workspace counts");
+    AddText(sub, "--target-threads", "N", flags_.target_threads,
+            "Threads that the CPU's workspace is for (16)");
     sub.add_option("--pool", flags_.pools,
                    "A kind of memory; repeat it, the fastest first")
         ->type_name("NAME[=SIZE]")
@@ -238,7 +242,7 @@ class Grammar {
   void AddPlan() {
     CLI::App& sub =
         Add("plan", "Lay out a model's memory", PlanCommand,
-            "plan model.pt2 -o model.mplan --weights-out model.safetensors");
+            "plan model.pt2 -o model.mplan --weights-out model.mweights");
     AddPaths(sub, "INPUT", "", flags_.files,
              "A .pt2 (one a rank), .onnx, .tflite, .pte, CSV, or "
              "Hugging Face folder or config.json")
@@ -326,7 +330,7 @@ class Grammar {
   void AddRun() {
     CLI::App& sub =
         Add("run", "Execute a plan inside its arena", RunCommand,
-            "run model.mplan --weights model.safetensors --input x.npy \\\n"
+            "run model.mplan --weights model.mweights --input x.npy \\\n"
             "    --output-dir out");
     AddExecution(sub)->required();
     AddText(sub, "--repeat", "N", flags_.repeat,
@@ -337,7 +341,7 @@ class Grammar {
     CLI::App& sub =
         Add("profile", "Run a plan and measure the memory that it uses",
             ProfileCommand,
-            "profile model.mplan --weights model.safetensors --input x.npy \\\n"
+            "profile model.mplan --weights model.mweights --input x.npy \\\n"
             "    --trace trace.json");
     AddExecution(sub);
     AddText(sub, "--trace", "FILE", flags_.trace,
@@ -350,7 +354,7 @@ class Grammar {
     CLI::App& sub =
         Add("generate", "Decode token ids greedily through a decode plan",
             GenerateCommand,
-            "generate model.mplan --weights model.safetensors \\\n"
+            "generate model.mplan --weights model.mweights \\\n"
             "    --prompt 1,2,3 --max-new-tokens 32");
     AddLoading(sub);
     // CLI11 would split a value in brackets into several.
@@ -373,7 +377,7 @@ class Grammar {
   void AddTrain() {
     CLI::App& sub =
         Add("train", "Run training steps through a train plan", TrainCommand,
-            "train step.mplan --weights step.safetensors --input ids.npy \\\n"
+            "train step.mplan --weights step.mweights --input ids.npy \\\n"
             "    --lr 1e-4 --output-dir trained");
     AddLoading(sub);
     sub.add_option_function<std::string>(
@@ -403,7 +407,9 @@ class Grammar {
     sub.add_flag("--poison", flags_.poison,
                  "Overwrite each buffer once it is dead");
     AddText(sub, "--output-dir", "DIR", flags_.output_dir,
-            "Write the parameters here, as model.safetensors");
+            "Save the parameters and AdamW's state here");
+    AddText(sub, "--resume", "DIR", flags_.resume,
+            "Go on from what --output-dir saved");
   }
 
   void AddOneFile(CLI::App& sub, const char* about, const char* name = "PLAN") {

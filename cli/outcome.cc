@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "cli/grammar.h"
+#include "llvm/ADT/STLExtras.h"
 #include "llvm/ADT/StringExtras.h"
 #include "profiler/report/json.h"
 #include "profiler/verify/names.h"
@@ -52,7 +53,25 @@ void PrintJson(Outcome& outcome, llvm::raw_ostream& out) {
   if (outcome.status != kYes) {
     object["error"] = llvm::join(report.objections, "\n");
   }
-  out << llvm::formatv("{0:2}\n", llvm::json::Value(std::move(object)));
+  if (report.ranks.size > 0) object["ranks"] = nullptr;
+  std::vector<llvm::StringRef> keys;
+  for (const auto& member : object) keys.push_back(member.first);
+  llvm::sort(keys);
+  llvm::json::OStream json(out, /*IndentSize=*/2);
+  json.object([&] {
+    for (const llvm::StringRef key : keys) {
+      if (key != "ranks" || report.ranks.size == 0) {
+        json.attribute(key, *object.get(key));
+        continue;
+      }
+      json.attributeArray(key, [&] {
+        for (size_t i = 0; i < report.ranks.size; ++i) {
+          json.value(report.ranks.at(i));
+        }
+      });
+    }
+  });
+  out << '\n';
 }
 
 }  // namespace memplan

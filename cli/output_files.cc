@@ -104,7 +104,8 @@ llvm::Error OutputFiles::RefuseInput(const std::string& path) const {
   return llvm::Error::success();
 }
 
-llvm::Error OutputFiles::Write(const std::string& path, Writer writer) {
+llvm::Error OutputFiles::Write(const std::string& path, Writer writer,
+                               Product product) {
   if (path.empty()) return BadInput("an output's path is empty");
   std::error_code code;
   fs::file_status status;
@@ -124,9 +125,14 @@ llvm::Error OutputFiles::Write(const std::string& path, Writer writer) {
     return Fill(out, path, writer);
   }
 
+  MEMPLAN_RETURN_IF_ERROR(RefuseLoss(path, product));
+
   // Through symbolic links, so that they survive.
   const std::filesystem::path target = FollowLinks(path, code);
   if (code) return CannotWrite(path, code);
+  if (fs::is_symlink_file(path)) {
+    MEMPLAN_RETURN_IF_ERROR(RefuseLoss(target, product));
+  }
   for (const Staged& staged : staged_) {
     if (staged.target == target) {
       return BadInput("{0}: two outputs have this path", path);
@@ -142,22 +148,12 @@ llvm::Error OutputFiles::Write(const std::string& path, Writer writer) {
                   exists ? status.permissions() : fs::perms_not_known, writer);
 }
 
-llvm::Error OutputFiles::Remove(const std::string& path) {
-  MEMPLAN_RETURN_IF_ERROR(RefuseInput(path));
-  obsolete_.push_back(path);
-  return llvm::Error::success();
-}
-
 llvm::Error OutputFiles::Commit() {
   for (; !staged_.empty(); staged_.pop_back()) {
     const auto& [temporary, target] = staged_.back();
     if (const std::error_code code = fs::rename(temporary, target)) {
       return CannotWrite(target, code);
     }
-  }
-  for (const std::string& path : obsolete_) {
-    if (const std::error_code code = fs::remove(path))
-      return CannotWrite(path, code);
   }
   return llvm::Error::success();
 }

@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "cli/replacing.h"
 #include "llvm/ADT/STLFunctionalExtras.h"
 #include "llvm/Support/Error.h"
 #include "llvm/Support/raw_ostream.h"
@@ -22,10 +23,8 @@ class OutputFiles {
   OutputFiles& operator=(const OutputFiles&) = delete;
   ~OutputFiles();
 
-  llvm::Error Write(const std::string& path, Writer writer);
-
-  // Deletes the file at Commit.
-  llvm::Error Remove(const std::string& path);
+  llvm::Error Write(const std::string& path, Writer writer,
+                    Product product = Product::kOther);
 
   llvm::Error Commit();
 
@@ -39,7 +38,6 @@ class OutputFiles {
 
   std::vector<std::string> inputs_;
   std::vector<Staged> staged_;
-  std::vector<std::string> obsolete_;
 };
 
 // Of the kind that fits: a full disk is the machine's fault, a missing folder

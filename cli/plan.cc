@@ -61,6 +61,7 @@ llvm::Error PlanCommand(const Flags& flags, Report& report) {
   MEMPLAN_ASSIGN_OR_RETURN(PlanOptions options, ParsePlanOptions(flags));
   options.observer = flags.caller.observer;
   options.estimate_smallest = true;
+  options.every_microbatch = flags.buffers.has_value();
   // The header's users run the model's own operators, with their own kernels.
   if (flags.header && options.smallest) {
     return BadInput(
@@ -68,6 +69,9 @@ llvm::Error PlanCommand(const Flags& flags, Report& report) {
         "rewrite; leave one of them out");
   }
   options.as_given |= flags.header.has_value();
+  if (flags.header && !options.target && !options.target_threads) {
+    options.target = fb::Target::kCustom;
+  }
   MEMPLAN_ASSIGN_OR_RETURN(const auto inputs, OpenAll(flags.files));
   MEMPLAN_ASSIGN_OR_RETURN(const Planned planned, PlanFiles(inputs, options));
   if (ReportFindings(inputs[0].path(), planned.findings, report)) {

@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <array>
 #include <utility>
 
@@ -9,6 +10,7 @@
 #include "profiler/ranks/job_report.h"
 #include "profiler/ranks/token_inputs.h"
 #include "profiler/report/json.h"
+#include "profiler/report/text.h"
 #include "profiler/trace/chrome_trace.h"
 #include "schema/error.h"
 
@@ -58,14 +60,16 @@ llvm::Error MeasureRanks(Execution& execution, std::span<const EntryCall> calls,
                          std::span<const uint32_t> detailed_ranks,
                          JobProfile& job) {
   return llvm::handleErrors(
-      execution.team.OnEachRank([&](Peers& peers) -> llvm::Error {
-        MEMPLAN_ASSIGN_OR_RETURN(JobProfile measured,
-                                 MeasureJob(execution.plan, execution.options,
-                                            calls, detailed_ranks, peers));
-        if (peers.rank() == execution.team.ranks()[0])
-          job = std::move(measured);
-        return llvm::Error::success();
-      }),
+      RunRanks(execution,
+               [&](Peers& peers) -> llvm::Error {
+                 MEMPLAN_ASSIGN_OR_RETURN(
+                     JobProfile measured,
+                     MeasureJob(execution.plan, execution.options, calls,
+                                detailed_ranks, peers));
+                 if (peers.rank() == execution.team.ranks()[0])
+                   job = std::move(measured);
+                 return llvm::Error::success();
+               }),
       [&](std::unique_ptr<llvm::ErrorInfoBase> info) -> llvm::Error {
         if (info->convertToErrorCode() != kPlanAtFault)
           return {std::move(info)};
@@ -87,10 +91,26 @@ llvm::Error StageTrace(const Flags& flags, const Plan& plan, uint32_t rank,
   });
 }
 
+Summary SummarizeJob(const Execution& execution, const JobProfile& job) {
+  std::vector<MeasuredOverhead> measured(job.ranks.size());
+  for (size_t rank = 0; rank < measured.size(); ++rank) {
+    MeasuredOverhead& most = measured[rank];
+    for (const Profile& call : job.ranks[rank].calls) {
+      most.workspace_bytes =
+          std::max(most.workspace_bytes, call.workspace_bytes);
+      if (!call.device) continue;
+      most.library_bytes =
+          std::max(most.library_bytes, call.device->library_bytes());
+    }
+  }
+  return SummarizeRun(execution.plan, execution.options.device->name(),
+                      measured);
+}
+
 llvm::Error ProfileEntryPoints(const Flags& flags, Execution& execution,
                                Report& report) {
   const Plan& plan = execution.plan;
-  const Summary summary = Summarize(plan);
+  Summary summary = Summarize(plan);
   MEMPLAN_ASSIGN_OR_RETURN(const uint32_t rank, ChooseRank(flags, summary));
   MEMPLAN_ASSIGN_OR_RETURN(const auto calls,
                            ChooseCalls(flags, execution, report));
@@ -101,7 +121,9 @@ llvm::Error ProfileEntryPoints(const Flags& flags, Execution& execution,
   const bool faulty = ReportFindings(flags.files[0], job.findings, report);
   if (!execution.team.leads()) return llvm::Error::success();
 
-  AddSummaryJson(plan, summary, report.json);
+  if (!job.ranks.empty()) summary = SummarizeJob(execution, job);
+  llvm::json::Array ranks = AddSummaryJson(plan, summary, report.json).All();
+  report.json["ranks"] = std::move(ranks);
   OutputFiles files(execution.paths);
   PageOptions page{.rank = rank, .findings = job.findings};
   // A run that a broken plan cut short has measured nothing. Any other is
@@ -110,6 +132,11 @@ llvm::Error ProfileEntryPoints(const Flags& flags, Execution& execution,
     AddJobProfileJson(summary, calls, job, report.json);
     llvm::raw_string_ostream text(report.text);
     PrintJobProfile(summary, calls, job, rank, text);
+    PrintVerdicts(plan, summary, text);
+    for (const Verdict& verdict : summary.verdicts) {
+      if (verdict.fits()) continue;
+      report.objections.push_back(DescribeVerdict(plan, summary, verdict));
+    }
     const size_t call = job.ranks[rank].Fullest();
     const Profile& profile = job.ranks[rank].calls[call];
     MEMPLAN_RETURN_IF_ERROR(

@@ -10,7 +10,7 @@ namespace memplan {
 Summary ReportSummary(const Plan& plan, Report& report) {
   Summary summary = Summarize(plan);
   report.options = OptionsJson(plan);
-  AddSummaryJson(plan, summary, report.json);
+  report.ranks = AddSummaryJson(plan, summary, report.json);
   llvm::raw_string_ostream text(report.text);
   PrintSummary(plan, summary, text);
   for (const Verdict& verdict : summary.verdicts) {

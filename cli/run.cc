@@ -67,7 +67,7 @@ llvm::Error RunEntryPoint(const Flags& flags, Execution& execution,
     return llvm::Error::success();
   };
   MEMPLAN_RETURN_IF_ERROR(
-      WithContext(flags.files[0], execution.team.OnEachRank(run)));
+      WithContext(flags.files[0], RunRanks(execution, run)));
   if (!execution.team.leads()) return llvm::Error::success();
   return WriteOutputs(execution, interface, outputs, *flags.output_dir, report);
 }

@@ -3,14 +3,11 @@
 #include <algorithm>
 #include <filesystem>
 #include <optional>
-#include <set>
 #include <utility>
 
 #include "cli/output_files.h"
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/FileSystem.h"
-#include "llvm/Support/Path.h"
-#include "llvm/Support/Regex.h"
 #include "profiler/ranks/token_inputs.h"
 #include "schema/error.h"
 
@@ -130,27 +127,6 @@ llvm::Expected<Array> ReadInputArray(const Plan& plan,
                   llvm::join(EntryPointNames(plan), ", "));
 }
 
-// Also looks in the ranks' folders, if `with_ranks`.
-llvm::Error RemoveStaleOutputs(const std::string& folder, bool with_ranks,
-                               const std::set<std::filesystem::path>& written,
-                               OutputFiles& files) {
-  const llvm::Regex output("^output_(0|[1-9][0-9]*)\\.npy$");
-  const llvm::Regex rank("^rank_(0|[1-9][0-9]*)$");
-  std::error_code code;
-  for (llvm::sys::fs::directory_iterator entry(folder, code), end;
-       !code && entry != end; entry.increment(code)) {
-    const std::string name = llvm::sys::path::filename(entry->path()).str();
-    const std::filesystem::path path = std::filesystem::path(folder) / name;
-    if (!llvm::sys::fs::is_directory(entry->path())) {
-      if (!output.match(name) || written.contains(path)) continue;
-      MEMPLAN_RETURN_IF_ERROR(files.Remove(entry->path()));
-    } else if (with_ranks && rank.match(name)) {
-      MEMPLAN_RETURN_IF_ERROR(RemoveStaleOutputs(path, false, written, files));
-    }
-  }
-  return code ? CannotWrite(folder, code) : llvm::Error::success();
-}
-
 }  // namespace
 
 llvm::Error MakeOutputFolder(const std::string& folder) {
@@ -190,7 +166,6 @@ llvm::Error WriteOutputs(const Execution& execution, const Interface& interface,
                          Report& report) {
   MEMPLAN_RETURN_IF_ERROR(MakeOutputFolder(folder));
   OutputFiles files(execution.paths);
-  std::set<std::filesystem::path> written;
   llvm::json::Array listed;
   for (size_t i = 0; i < outputs.size(); ++i) {
     const std::optional<Array>& array = outputs[i];
@@ -207,18 +182,17 @@ llvm::Error WriteOutputs(const Execution& execution, const Interface& interface,
       MEMPLAN_RETURN_IF_ERROR(MakeOutputFolder(place));
     }
     const std::string path = place / Format("output_{0}.npy", number);
-    MEMPLAN_RETURN_IF_ERROR(files.Write(path, [&](llvm::raw_ostream& out) {
-      return WithContext(path, WriteNpy(*array, out));
-    }));
-    written.insert(path);
+    MEMPLAN_RETURN_IF_ERROR(files.Write(
+        path,
+        [&](llvm::raw_ostream& out) {
+          return WithContext(path, WriteNpy(*array, out));
+        },
+        Product::kArray));
     listed.push_back(Printable(path));
     report.text +=
         Format("{0}: {1} {2}\n", path, std::string(DTypeName(array->dtype)),
                FormatShape(array->shape));
   }
-  // Users of a plan of one rank may keep such folders of their own there.
-  MEMPLAN_RETURN_IF_ERROR(
-      RemoveStaleOutputs(folder, interface.separate_ranks, written, files));
   report.json["outputs"] = std::move(listed);
   return files.Commit();
 }

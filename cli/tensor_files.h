@@ -17,8 +17,7 @@ llvm::Expected<std::vector<Array>> LoadInputs(const Flags& flags,
                                               Execution& execution);
 
 // Writes output_N.npy for each output but None, in rank_R/ if the ranks are
-// separate, and deletes the other files of those patterns, which an earlier run
-// left.
+// separate.
 llvm::Error WriteOutputs(const Execution& execution, const Interface& interface,
                          const Outputs& outputs, const std::string& folder,
                          Report& report);

@@ -8,12 +8,11 @@
 #include "cli/output_files.h"
 #include "cli/reporting.h"
 #include "cli/tensor_files.h"
+#include "cli/train_files.h"
 #include "llvm/ADT/StringExtras.h"
-#include "planner/emit/safetensors.h"
 #include "profiler/ranks/training.h"
 #include "profiler/verify/verify.h"
 #include "schema/error.h"
-#include "schema/limits.h"
 
 namespace memplan {
 namespace {
@@ -23,8 +22,9 @@ bool ParseBelow(llvm::StringRef text, double limit, double& value) {
          value >= 0 && value < limit;
 }
 
-llvm::Expected<AdamWSettings> ParseAdamW(const Flags& flags) {
-  AdamWSettings adamw;
+// `adamw` holds what no flag sets.
+llvm::Expected<AdamWSettings> ParseAdamW(const Flags& flags,
+                                         AdamWSettings adamw) {
   const std::pair<const char*, double*> numbers[] = {
       {"lr", &adamw.learning_rate},
       {"eps", &adamw.epsilon},
@@ -67,8 +67,14 @@ llvm::Expected<TrainingRequest> ParseTrainingRequest(const Flags& flags,
                                                      const TrainPlan& plan,
                                                      Execution& execution) {
   TrainingRequest request{.poison = flags.poison,
-                          .wants_parameters = flags.output_dir.has_value()};
-  MEMPLAN_ASSIGN_OR_RETURN(request.adamw, ParseAdamW(flags));
+                          .wants_state = flags.output_dir.has_value()};
+  SavedTraining saved;
+  if (flags.resume) {
+    MEMPLAN_ASSIGN_OR_RETURN(saved,
+                             ReadTraining(*flags.resume, plan.parameters));
+    request.resumed = std::move(saved.state);
+  }
+  MEMPLAN_ASSIGN_OR_RETURN(request.adamw, ParseAdamW(flags, saved.adamw));
   const std::string& path = flags.inputs[0];
   MEMPLAN_ASSIGN_OR_RETURN(request.ids,
                            LoadBatches(path, TokenUse::kId, plan, execution));
@@ -86,60 +92,48 @@ llvm::Expected<TrainingRequest> ParseTrainingRequest(const Flags& flags,
   } else {
     request.targets = NextTokenTargets(request.ids);
   }
-  request.steps = batches;
+  if (saved.tokens_digest == request.TokensDigest()) {
+    request.first_batch = saved.next_batch % batches;
+  }
+  const int64_t left = batches - request.first_batch;
+  request.steps = left;
   if (!flags.steps) return request;
   if (llvm::StringRef(*flags.steps).trim().getAsInteger(10, request.steps) ||
       request.steps < 1) {
     return BadInput("--steps '{0}' is not a number from 1 up", *flags.steps);
   }
-  if (batches > 1 && request.steps > batches) {
+  if (batches > 1 && request.steps > left) {
     return BadInput(
-        "--steps {0} is more than the {1} that {2} has ids for; only a single "
+        "--steps {0} is more than the {1} that {2} has ids for{3}; only a "
+        "single "
         "batch is repeated",
-        request.steps, batches, path);
+        request.steps, left, path,
+        left < batches ? " after those that were trained on" : "");
   }
   return request;
 }
 
-void WriteParameters(const Interface& interface, const Outputs& parameters,
-                     llvm::raw_ostream& out) {
-  // transformers asks which framework a file is for.
-  std::string header = R"({"__metadata__":{"format":"pt"})";
-  int64_t offset = 0;
-  for (size_t i = 0; i < parameters.size(); ++i) {
-    const Array& array = *parameters[i];
-    header += SafetensorsEntry(interface.outputs[i].name, array.dtype,
-                               array.shape, offset, std::ssize(array.bytes));
-    offset += std::ssize(array.bytes);
-  }
-  header += '}';
-  const int64_t length = RoundUp(std::ssize(header), alignof(double));
-  header.resize(length, ' ');
-  out.write(reinterpret_cast<const char*>(&length), sizeof(length)) << header;
-  for (const std::optional<Array>& array : parameters) {
-    out.write(reinterpret_cast<const char*>(array->bytes.data()),
-              array->bytes.size());
-  }
-}
-
-void ReportLosses(const TrainingResult& result, Report& report) {
+void ReportLosses(const TrainingResult& result, int64_t steps_before,
+                  Report& report) {
+  int64_t step = steps_before;
   llvm::json::Array losses;
   for (const double loss : result.losses) {
     losses.push_back(std::isfinite(loss) ? llvm::json::Value(loss) : nullptr);
-    report.text += Format("step {0}: loss {1:F6}\n", losses.size(), loss);
+    report.text += Format("step {0}: loss {1:F6}\n", ++step, loss);
   }
   constexpr const char* kRemedy =
       "no weights were written; lower --lr, raise --eps, or plan with a "
       "--dtype of more range";
   if (!std::isfinite(result.losses.back())) {
     report.objections.push_back(Format(
-        "the loss of step {0} is not finite, so training stopped and {1}",
-        losses.size(), kRemedy));
+        "the loss of step {0} is not finite, so training stopped and {1}", step,
+        kRemedy));
   } else if (result.spoilt_parameter) {
     report.objections.push_back(
-        Format("after step {0}, '{1}' is not finite, so {2}", losses.size(),
+        Format("after step {0}, '{1}' is not finite, so {2}", step,
                *result.spoilt_parameter, kRemedy));
   }
+  report.json["first_step"] = steps_before + 1;
   report.json["losses"] = std::move(losses);
   report.json["step_seconds"] = llvm::json::Array(result.step_seconds);
 }
@@ -163,16 +157,12 @@ llvm::Error TrainAndSave(const Flags& flags, Execution& execution,
   }
 
   const bool saves = flags.output_dir && execution.team.leads();
-  const std::string path =
-      std::filesystem::path(flags.output_dir.value_or("")) /
-      "model.safetensors";
   if (saves) {
     // A trial, never committed: a refusal after training would lose the work.
     MEMPLAN_RETURN_IF_ERROR(MakeOutputFolder(*flags.output_dir));
+    OutputFiles trial(execution.paths);
     MEMPLAN_RETURN_IF_ERROR(
-        OutputFiles(execution.paths).Write(path, [](llvm::raw_ostream&) {
-          return llvm::Error::success();
-        }));
+        StageTraining(*flags.output_dir, plan->parameters, {}, trial));
   }
   TrainingResult result;
   const auto train = [&](Peers& peers) -> llvm::Error {
@@ -184,19 +174,32 @@ llvm::Error TrainAndSave(const Flags& flags, Execution& execution,
     return llvm::Error::success();
   };
   MEMPLAN_RETURN_IF_ERROR(
-      WithContext(flags.files[0], execution.team.OnEachRank(train)));
-  ReportLosses(result, report);
+      WithContext(flags.files[0], RunRanks(execution, train)));
+  const int64_t steps_before = request.resumed ? request.resumed->steps : 0;
+  if (request.resumed) {
+    report.text +=
+        Format("Resumed after step {0}, at batch {1} of {2}.\n", steps_before,
+               request.first_batch + 1, request.ids.shape[0]);
+  }
+  ReportLosses(result, steps_before, report);
+  report.json["first_batch"] = request.first_batch + 1;
   report.json["weights"] = nullptr;
+  report.json["optimizer"] = nullptr;
   if (!saves || !report.objections.empty()) return llvm::Error::success();
 
   OutputFiles files(execution.paths);
-  MEMPLAN_RETURN_IF_ERROR(files.Write(path, [&](llvm::raw_ostream& out) {
-    WriteParameters(plan->parameters, result.parameters, out);
-    return llvm::Error::success();
-  }));
-  report.json["weights"] = Printable(path);
-  report.text +=
-      Format("{0}: {1} tensors\n", Printable(path), result.parameters.size());
+  const SavedTraining saved{std::move(result.state), adamw,
+                            request.TokensDigest(),
+                            request.first_batch + request.steps};
+  MEMPLAN_RETURN_IF_ERROR(
+      StageTraining(*flags.output_dir, plan->parameters, saved, files));
+  const std::filesystem::path folder = *flags.output_dir;
+  const std::string weights = Printable((folder / kTrainedModelFile).string());
+  const std::string optimizer = Printable((folder / kOptimizerFile).string());
+  report.json["weights"] = weights;
+  report.json["optimizer"] = optimizer;
+  report.text += Format("{0}: {1} tensors\n{2}: for --resume\n", weights,
+                        plan->parameters.outputs.size(), optimizer);
   return files.Commit();
 }
 

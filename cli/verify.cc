@@ -43,7 +43,7 @@ llvm::Error Judge(const Flags& flags, const PlanOptions& options,
   }
   const Summary summary = Summarize(plan);
   report.options = OptionsJson(plan);
-  AddSummaryJson(plan, summary, report.json);
+  report.ranks = AddSummaryJson(plan, summary, report.json);
   report.json["valid"] = findings.empty();
   if (!ReportFindings(flags.files[0], findings, report)) {
     const size_t pools =

@@ -33,5 +33,5 @@ target_sources(memplan_import_hf PRIVATE ${hf_train})
 memplan_library(memplan_driver driver
   memplan_import_pt2 memplan_import_list memplan_analysis memplan_transform
   memplan_emit_tflite memplan_emit_pte memplan_import_onnx memplan_import_hf
-  memplan_emit memplan_verify)
+  memplan_emit memplan_verify memplan_cpu)
 target_compile_definitions(memplan_ir PUBLIC MEMPLAN_VERSION="${PROJECT_VERSION}")

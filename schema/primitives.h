@@ -55,8 +55,10 @@
 // kAttention   q[B,H,L,D] k[B,G,S,D] v[B,G,S,E] mask[B,H,L,S]?
 //              -> y[B,H,L,E] log_sum_exp[B,H,L]?
 //   softmax(`alpha` * q @ k^T + mask) @ v, where head h reads group h / (H/G).
-//   A bool mask keeps its true places. If `causal`, query i sees keys 0 to i.
-//   A row that sees nothing gives zeros, and -inf as its log-sum-exp (f32).
+//   A bool mask keeps its true places, whatever the other scores are; for
+//   `safe`, see kReplacesScore. If `causal`, query i sees keys 0 to i. A row
+//   that sees nothing has -inf as its log-sum-exp (f32). `guard` says which
+//   rows are zeros rather than NaN.
 // kGather   table[P...,N1..Nk] index1[P...] .. indexk[P...] -> y[P...]
 //   y[p] = table[p, index1[p], .., indexk[p]]. Indices are i32 or i64, count
 //   from the end if negative and `wrap_negative`, and fail the run if out of

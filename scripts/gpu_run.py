@@ -12,6 +12,7 @@ import importlib.util
 import json
 import os
 import re
+import shlex
 import shutil
 import signal
 import subprocess
@@ -59,25 +60,23 @@ class Exit:
 
 @dataclass(frozen=True)
 class Job:
-    """A step's name, and the folder and time that it is given."""
+    """A step's name, the log that all steps share, and when its time is up."""
 
     name: str
-    logs: Path
+    log: Path
     deadline: float
-
-    @property
-    def log(self) -> Path:
-        return self.logs / f"{self.name}.log"
 
     def run(self, commands: Sequence[Command], cwd: Path = ROOT) -> list[Exit]:
         """Runs the commands at once, and ends those that pass the deadline.
 
-        Their output is added to the step's log.
+        Their output is added to the log.
         """
         with tempfile.TemporaryDirectory() as folder:
             exits = self.run_in(Path(folder), commands, cwd)
         with self.log.open("a") as file:
-            file.writelines(done.output for done in exits)
+            for command, done in zip(commands, exits, strict=True):
+                file.write(f"=== {self.name}: {shlex.join(map(str, command))}\n")
+                file.write(f"{done.output}=== exit status {done.status}\n")
         return exits
 
     def run_in(
@@ -280,9 +279,11 @@ STEPS: dict[str, Callable[[Job], list[Row]]] = {
 }
 
 
-def print_table(rows: Sequence[Row]) -> None:
-    for row in [Row("step", "result", ["details"]), *rows]:
-        print(f"{row.name:14}{row.result:9}" + f"\n{'':23}".join(row.lines))
+def format_table(rows: Sequence[Row]) -> str:
+    return "".join(
+        f"{row.name:14}{row.result:9}" + f"\n{'':23}".join(row.lines) + "\n"
+        for row in [Row("step", "result", ["details"]), *rows]
+    )
 
 
 def main() -> int:
@@ -296,14 +297,18 @@ def main() -> int:
         parser.error(f"no step is named {unknown[0]}; choose from {', '.join(STEPS)}")
     logs = (options.logs or Path(tempfile.mkdtemp(prefix="memplan-gpu-"))).resolve()
     logs.mkdir(parents=True, exist_ok=True)
+    log = logs / "gpu-bundle.log"
 
     prepare_environment()
-    rows = [find_device(Job("device", logs, time.monotonic() + options.seconds))]
+    rows = [find_device(Job("device", log, time.monotonic() + options.seconds))]
     for name in names if rows[0].result == PASSED else []:
         start = time.monotonic()
-        rows += STEPS[name](Job(name, logs, start + options.seconds))
+        rows += STEPS[name](Job(name, log, start + options.seconds))
         print(f"{name} took {time.monotonic() - start:.0f} s", file=sys.stderr)
-    print_table(rows)
+    table = format_table(rows)
+    with log.open("a") as file:
+        file.write(table)
+    print(f"{table}The log is {log}.")
     required = {"device", *options.steps}
     return int(
         any(

@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "cli/outcome.h"
+#include "cli/program/cut_files.h"
 #include "cli/program/search_watch.h"
 #include "cli/program/terminal.h"
 #include "llvm/ADT/STLExtras.h"
@@ -13,14 +14,15 @@ namespace {
 int Main(const std::vector<std::string>& arguments) {
   // Exceeding a file size limit is then an error that we can report.
   std::signal(SIGXFSZ, SIG_IGN);
+  // From the raw arguments, so that it holds when they do not parse.
+  const bool json = llvm::is_contained(arguments, "--json");
+  ExitWhenAFileIsCut(json);
   SearchWatch watch;
   Outcome outcome = RunCommandLine(arguments, {.observer = &watch,
                                                .colour = WantsColour(),
                                                .may_run_plans = true,
                                                .remarks = &llvm::errs()});
 
-  // From the raw arguments, so that it holds when they do not parse.
-  const bool json = llvm::is_contained(arguments, "--json");
   const bool prints = !outcome.report.only_errors;
   if (prints && json) {
     PrintJson(outcome, llvm::outs());

@@ -10,7 +10,7 @@ find_package(memplan 0.3 REQUIRED COMPONENTS reference)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "${MODEL}")
 execute_process(
   COMMAND ${MEMPLAN_EXECUTABLE} plan "${MODEL}" --json --alignment 16 --weights-in rom
-          -o model.mplan --weights-out model.safetensors ${PLAN_FLAGS}
+          --target cortex-m4 -o model.mplan --weights-out model.mweights ${PLAN_FLAGS}
   WORKING_DIRECTORY ${PROJECT_BINARY_DIR}
   OUTPUT_VARIABLE report COMMAND_ERROR_IS_FATAL ANY)
 string(JSON arena_bytes GET "${report}" arena_bytes)

@@ -12,7 +12,7 @@
   extern const char name[], name##_end[]
 
 IN_FLASH(plan_file, "model.mplan");
-IN_FLASH(weights_file, "model.safetensors");
+IN_FLASH(weights_file, "model.mweights");
 
 /* C has no empty arrays. */
 static alignas(16) char arena[ARENA_BYTES ? ARENA_BYTES : 1];

@@ -4,14 +4,33 @@
 #include <utility>
 
 #include "llvm/ADT/STLExtras.h"
+#include "planner/analysis/flops.h"
 #include "planner/analysis/lifetimes.h"
 #include "planner/analysis/uses.h"
+#include "planner/emit/rounds.h"
 #include "profiler/verify/names.h"
 #include "profiler/verify/verify.h"
 #include "schema/error.h"
 #include "schema/limits.h"
 
 namespace memplan {
+namespace {
+
+// The rewrites saw one round. Their share of the arithmetic stays as it is.
+void CountEveryRound(const Graph& graph, const Repeat& repeat,
+                     ArenaLayout& layout) {
+  Graph round{.variables = graph.variables};
+  llvm::append_range(round.entry_points.emplace_back().nodes,
+                     std::span(graph.entry_points[0].nodes)
+                         .first(repeat.end)
+                         .subspan(repeat.begin));
+  const double growth = 1 + static_cast<double>(repeat.rounds - 1) *
+                                CountFlops(round) / CountFlops(graph);
+  layout.flops *= growth;
+  for (fb::RewriteT& rewrite : layout.rewrites) rewrite.added_flops *= growth;
+}
+
+}  // namespace
 
 llvm::Expected<int64_t> ResolveAlignment(const PlanOptions& options,
                                          int64_t by_default) {
@@ -80,11 +99,22 @@ llvm::Expected<LayoutTask> TaskFor(const Graph& graph, int64_t alignment) {
 llvm::Expected<Planned> Assemble(const Job& job, int64_t alignment,
                                  fb::OptionsT options, WeightsFile weights,
                                  std::vector<ArenaLayout> layouts) {
-  PlanWriter writer(alignment, std::move(options), weights);
-  for (size_t i = 0; i < layouts.size(); ++i) {
-    writer.AddGraph(job.programs[i], layouts[i]);
+  std::vector<std::byte> bytes;
+  {
+    PlanWriter writer(alignment, std::move(options), weights);
+    for (size_t i = 0; i < layouts.size(); ++i) {
+      const Graph& graph = job.programs[i];
+      if (const std::optional<Repeat> repeat = FindRepeat(graph)) {
+        if (!Rounds(graph, *repeat).follow_on()) {
+          return llvm::createStringError(std::errc::not_supported,
+                                         "its rewritten steps do not repeat");
+        }
+        CountEveryRound(graph, *repeat, layouts[i]);
+      }
+      writer.AddGraph(graph, layouts[i]);
+    }
+    bytes = writer.Finish(job);
   }
-  std::vector<std::byte> bytes = writer.Finish(job);
   return Check(std::move(bytes), std::move(weights), std::move(layouts));
 }
 

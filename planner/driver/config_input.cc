@@ -53,47 +53,8 @@ std::vector<JobVariant> StricterCheckpoints(const InputFile& file,
   return variants;
 }
 
-}  // namespace
-
-llvm::Expected<hf::Config> ReadConfigFile(const InputFile& file,
-                                          const PlanOptions& options) {
-  MEMPLAN_ASSIGN_OR_RETURN(hf::Config config, hf::ReadConfig(file.text()));
-  if (!config.dtype && !options.settings.contains("dtype")) {
-    auto stored = hf::Checkpoint(FolderOfConfig(file)).StoredType();
-    if (!stored) {
-      return WithContext(
-          "it names no dtype, nor does --dtype, and its weights are unreadable",
-          stored.takeError());
-    }
-    config.dtype = *stored;
-  }
-  return config;
-}
-
-llvm::Expected<ConfigJob> BuildFromConfig(const InputFile& file,
-                                          const PlanOptions& options) {
-  if (!options.dims.empty()) {
-    return BadInput(
-        "--dim is for exported models; size a config with --batch and --seq");
-  }
-  MEMPLAN_ASSIGN_OR_RETURN(const hf::Config config,
-                           ReadConfigFile(file, options));
-  MEMPLAN_ASSIGN_OR_RETURN(hf::Recipe recipe,
-                           hf::ResolveRecipe(config, options.settings));
-  if (options.with_weights) {
-    MEMPLAN_RETURN_IF_ERROR(RefuseToRunQuantized(config, recipe));
-  }
-  MEMPLAN_ASSIGN_OR_RETURN(
-      Job job,
-      hf::BuildDecoder(config, recipe,
-                       std::make_shared<hf::Checkpoint>(FolderOfConfig(file))));
-  for (Graph& graph : job.programs) graph = Normalize(std::move(graph));
-  job.settings = std::move(recipe.resolved);
-  return ConfigJob{std::move(job), std::move(recipe.notes)};
-}
-
-llvm::Expected<Planned> PlanConfigFile(const InputFile& file,
-                                       const PlanOptions& options) {
+llvm::Expected<Planned> BuildAndPlan(const InputFile& file,
+                                     const PlanOptions& options) {
   MEMPLAN_ASSIGN_OR_RETURN(ConfigJob built, BuildFromConfig(file, options));
   // Past so many steps, the hint would cost more than the plan.
   constexpr size_t kMostNodesToEstimate = 20'000;
@@ -111,9 +72,81 @@ llvm::Expected<Planned> PlanConfigFile(const InputFile& file,
   return planned;
 }
 
+}  // namespace
+
+llvm::Expected<hf::Folder> ReadConfigFile(const InputFile& file,
+                                          const PlanOptions& options) {
+  MEMPLAN_ASSIGN_OR_RETURN(hf::Config config, hf::ReadConfig(file.text()));
+  const std::string folder = FolderOfConfig(file);
+  auto checkpoint =
+      std::make_shared<hf::Checkpoint>(folder, config.weights_name);
+  if (!config.dtype && !options.settings.contains("dtype")) {
+    auto stored = checkpoint->StoredType();
+    if (!stored) {
+      return WithContext(
+          "it names no dtype, nor does --dtype, and its weights are unreadable",
+          stored.takeError());
+    }
+    config.dtype = *stored;
+  }
+  if (llvm::sys::path::filename(file.path()) != "config.json" &&
+      !options.with_weights) {
+    return hf::Folder{std::move(config), std::move(checkpoint)};
+  }
+  return hf::ReadFolder(std::move(config), folder, options.with_weights);
+}
+
+llvm::Expected<ConfigJob> BuildFromConfig(const InputFile& file,
+                                          const PlanOptions& options) {
+  if (!options.dims.empty()) {
+    return BadInput(
+        "--dim is for exported models; size a config with --batch and --seq");
+  }
+  MEMPLAN_ASSIGN_OR_RETURN(const hf::Folder folder,
+                           ReadConfigFile(file, options));
+  const hf::Config& config = folder.config;
+  MEMPLAN_ASSIGN_OR_RETURN(hf::Recipe recipe,
+                           hf::ResolveRecipe(config, options.settings));
+  if (folder.adapted && recipe.mode == hf::Mode::kTrain) {
+    return BadInput(
+        "--mode train trains every parameter, not the adapter of "
+        "adapter_config.json; merge the adapter, or move it out of the folder");
+  }
+  if (options.with_weights) {
+    MEMPLAN_RETURN_IF_ERROR(RefuseToRunQuantized(config, recipe));
+  }
+  MEMPLAN_ASSIGN_OR_RETURN(
+      Job job, hf::BuildDecoder(config, recipe, folder.checkpoint,
+                                /*may_repeat=*/!options.every_microbatch));
+  for (Graph& graph : job.programs) graph = Normalize(std::move(graph));
+  job.settings = std::move(recipe.resolved);
+  llvm::append_range(recipe.notes, config.notes);
+  return ConfigJob{std::move(job), std::move(recipe.notes)};
+}
+
+llvm::Expected<Planned> PlanConfigFile(const InputFile& file,
+                                       const PlanOptions& options) {
+  return llvm::handleExpected(
+      BuildAndPlan(file, options),
+      [&] {
+        PlanOptions in_full = options;
+        in_full.every_microbatch = true;
+        return BuildAndPlan(file, in_full);
+      },
+      [](std::unique_ptr<llvm::StringError> error) -> llvm::Error {
+        if (error->convertToErrorCode() == std::errc::not_supported) {
+          return llvm::Error::success();
+        }
+        return {std::move(error)};
+      });
+}
+
 llvm::Expected<std::vector<std::string>> CheckpointPaths(
     const InputFile& file) {
-  return hf::Checkpoint(FolderOfConfig(file)).Paths();
+  // What is wrong with a config is for its planning to say.
+  const auto config = llvm::expectedToOptional(hf::ReadConfig(file.text()));
+  return hf::FolderPaths(FolderOfConfig(file),
+                         config ? config->weights_name : "");
 }
 
 llvm::Error RefuseSettings(const InputFile& file, const PlanOptions& options) {

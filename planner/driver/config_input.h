@@ -5,13 +5,14 @@
 #include <vector>
 
 #include "planner/driver/planner.h"
-#include "planner/import/hf/config.h"
+#include "planner/import/hf/folder.h"
 
 namespace memplan {
 
 // Errors here and below do not name the config. One without a dtype takes that
-// of its weights, unless the settings have one.
-llvm::Expected<hf::Config> ReadConfigFile(const InputFile& file,
+// of its weights, unless the settings have one. One under another name than
+// config.json stands alone, unless the weights are asked for.
+llvm::Expected<hf::Folder> ReadConfigFile(const InputFile& file,
                                           const PlanOptions& options);
 
 struct ConfigJob {

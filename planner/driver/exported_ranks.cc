@@ -9,6 +9,7 @@
 
 #include "llvm/ADT/STLExtras.h"
 #include "llvm/ADT/StringExtras.h"
+#include "planner/driver/unread_inputs.h"
 #include "planner/import/pt2/collectives.h"
 #include "planner/transform/distribute/streams.h"
 #include "planner/transform/unused_storages.h"
@@ -89,6 +90,19 @@ class GroupResolver {
                   : "has no other rank here");
     }
     return std::nullopt;
+  }
+
+  // A note for each group whose size nothing in the files confirms.
+  std::vector<std::string> AssumedGroups() const {
+    std::vector<std::string> notes;
+    for (const auto& [name, users] : used_) {
+      if (given_.contains(name) || !users.sizes.empty()) continue;
+      notes.push_back(Format(
+          "The files do not record the size of group '{0}', so it is taken to "
+          "be all {1} ranks; --group {0}=RANKS says otherwise",
+          name, files_.size()));
+    }
+    return notes;
   }
 
   llvm::Expected<std::map<std::string, RankSets>> Resolve() const {
@@ -192,7 +206,9 @@ llvm::Expected<Planned> PlanExportedRanks(Job job,
     ConnectRanks(groups, job);
   }
   MEMPLAN_ASSIGN_OR_RETURN(Planned planned, PlanJob(job, options));
-  if (missing) planned.notes.push_back(*missing);
+  llvm::append_range(planned.notes, missing ? std::vector{*missing}
+                                            : resolver.AssumedGroups());
+  llvm::append_range(planned.notes, NoteUnreadInputs(planned.plan));
   if (planned.findings.empty()) return planned;
   // No rewrite adds, drops or reorders a transfer, so these are the files'.
   Findings disagreements;

@@ -6,6 +6,7 @@
 
 #include "planner/driver/assembly.h"
 #include "planner/driver/host_layout.h"
+#include "planner/driver/target.h"
 #include "planner/transform/versions.h"
 #include "schema/error.h"
 
@@ -103,6 +104,8 @@ struct Replanned {
 llvm::Expected<Replanned> Replan(const HostFormat& format,
                                  std::span<const std::byte> file,
                                  PlanOptions options) {
+  MEMPLAN_RETURN_IF_ERROR(
+      RefuseTarget(options, "give what the host's kernels need to --reserve"));
   if (!options.tiers.empty() || options.max_allocation) {
     return BadInput(
         "the host decides its arenas, so --pool and --max-allocation need "

@@ -22,6 +22,11 @@ class InputFile {
   // By its first bytes, or else its name.
   llvm::Expected<Kind> Classify() const;
 
+  // Copies it into memory, where later changes to the file do not reach.
+  void Detach() {
+    buffer_ = llvm::MemoryBuffer::getMemBufferCopy(buffer_->getBuffer());
+  }
+
   const std::string& path() const { return path_; }
   std::string_view text() const {
     return {buffer_->getBufferStart(), buffer_->getBufferSize()};

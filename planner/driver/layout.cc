@@ -172,6 +172,7 @@ std::optional<int64_t> ArenaRoom(const StoredLayout& stored,
   if (!options.capacity) return options.arena_budget;
   const int64_t left =
       *options.capacity - options.reserve - stored.state_bytes -
+      stored.workspace_bytes -
       (options.weights_in_rom.value_or(false) ? 0 : stored.weight_bytes);
   return std::min(left, options.arena_budget.value_or(left));
 }

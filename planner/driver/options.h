@@ -34,6 +34,8 @@ class SearchObserver {
   virtual bool Interrupted() const = 0;
 };
 
+inline constexpr uint32_t kDefaultTargetThreads = 16;
+
 // Whose rules a plan follows.
 enum class Runtime : uint8_t { kMemplan, kHost };
 
@@ -59,6 +61,10 @@ struct PlanOptions {
 
   // By default the host, for a model that has one.
   std::optional<Runtime> runtime;
+  // Of our runtime. By default the CPU.
+  std::optional<fb::Target> target;
+  // The most threads that the CPU's workspace is sized for.
+  std::optional<uint32_t> target_threads;
   // Lets a host's operators write over an input where its reference kernels
   // can.
   bool in_place = false;
@@ -77,6 +83,8 @@ struct PlanOptions {
   bool smallest = false;
   // Without a budget, also find what `smallest` would reach.
   bool estimate_smallest = false;
+  // Places each micro-batch of a long training step, rather than repeat some.
+  bool every_microbatch = false;
   std::vector<InputRule> input_rules;
   // For a model's configuration: "tp" is "2". See planner/import/hf/recipe.h.
   std::map<std::string, std::string> settings;

@@ -4,13 +4,16 @@
 #include <utility>
 
 #include "llvm/ADT/STLExtras.h"
+#include "llvm/ADT/StringExtras.h"
 #include "planner/driver/assembly.h"
 #include "planner/driver/config_input.h"
 #include "planner/driver/exported_ranks.h"
+#include "planner/driver/given_facts.h"
 #include "planner/driver/host.h"
 #include "planner/driver/input_rules.h"
 #include "planner/driver/read_model.h"
 #include "planner/driver/schedules.h"
+#include "planner/driver/target.h"
 #include "planner/transform/one_hot_selects.h"
 #include "planner/transform/state_updates.h"
 #include "planner/transform/unused_storages.h"
@@ -80,6 +83,8 @@ llvm::Expected<std::vector<std::optional<uint32_t>>> BindToTiers(
 
 llvm::Expected<Planned> PlanListFile(const InputFile& file,
                                      const PlanOptions& options) {
+  MEMPLAN_RETURN_IF_ERROR(
+      RefuseTarget(options, "a buffer list has no kernels"));
   if (!options.dims.empty())
     return BadInput("a buffer list has no dimensions to bind");
   if (options.with_weights)
@@ -89,14 +94,13 @@ llvm::Expected<Planned> PlanListFile(const InputFile& file,
   MEMPLAN_ASSIGN_OR_RETURN(
       PooledList list,
       ReadPooledList(file.text(), /*with_uses=*/options.tiers.size() > 1));
-  // Unless the list is placed or pools are asked for, the column is a comment.
-  if (options.tiers.empty() &&
-      llvm::none_of(list.buffers, [](const Buffer& buffer) {
-        return buffer.pinned_offset.has_value();
-      })) {
-    list.pools = {};
+  const std::string ignored = llvm::join(list.ignored, ", ");
+  MEMPLAN_ASSIGN_OR_RETURN(Planned planned,
+                           PlanBufferList(std::move(list), options));
+  if (!ignored.empty()) {
+    planned.notes.push_back("These columns are not read: " + ignored);
   }
-  return PlanBufferList(std::move(list), options);
+  return planned;
 }
 
 template <typename T>
@@ -152,19 +156,22 @@ llvm::Expected<Planned> PlanJob(const Job& job, const PlanOptions& options,
       });
     }
     for (Graph& graph : scheduled.programs) {
+      MEMPLAN_RETURN_IF_ERROR(CheckTarget(graph, options));
       search.NextProgram();
       MEMPLAN_ASSIGN_OR_RETURN(
           Scheduled best,
           Schedule(graph, of_program, alignment, options, search));
+      RecordGivenFacts(graph, best);
       graph = std::move(best.graph);
       layouts.push_back(std::move(best.layout));
     }
   }
   WeightsFile weights(scheduled);
   if (options.with_weights) MEMPLAN_RETURN_IF_ERROR(weights.DigestContents());
-  return Assemble(scheduled, alignment,
-                  Record(options, job.programs.front().dims),
-                  std::move(weights), std::move(layouts));
+  fb::OptionsT recorded = Record(options, job.programs.front().dims);
+  RecordTarget(options, recorded);
+  return Assemble(scheduled, alignment, std::move(recorded), std::move(weights),
+                  std::move(layouts));
 }
 
 llvm::Expected<Planned> PlanBufferList(PooledList list, PlanOptions options) {

@@ -44,7 +44,8 @@ Graph Normalize(Graph graph);
 using JobVariant = std::function<llvm::Expected<Job>()>;
 
 // The jobs' graphs must be normalised. A variant is made only if a budget needs
-// it; list the cheapest first.
+// it; list the cheapest first. Fails as std::errc::not_supported if rewrites
+// keep a repeated stretch (planner/ir/repeats.h) from repeating.
 llvm::Expected<Planned> PlanJob(const Job& job, const PlanOptions& options,
                                 std::span<const JobVariant> variants = {});
 

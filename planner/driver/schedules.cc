@@ -7,6 +7,7 @@
 #include "llvm/ADT/STLExtras.h"
 #include "planner/driver/assembly.h"
 #include "planner/driver/shrink.h"
+#include "planner/driver/target.h"
 #include "schema/error.h"
 
 namespace memplan {
@@ -18,17 +19,22 @@ constexpr int kRetries = 3;
 // Keeps the best of the schedules that are offered to it.
 class Contest {
  public:
-  Contest(int64_t alignment, LayoutSearch& search)
-      : alignment_(alignment), search_(search) {}
+  Contest(int64_t alignment, std::optional<int64_t> budget_bytes,
+          const PlanOptions& options, LayoutSearch& search)
+      : alignment_(alignment),
+        budget_bytes_(budget_bytes),
+        options_(options),
+        search_(search) {}
 
   llvm::Error Offer(Draft draft, Effort effort) {
     MEMPLAN_ASSIGN_OR_RETURN(LayoutTask task, TaskFor(draft.graph, alignment_));
+    task.stored.workspace_bytes = WorkspaceBytes(draft.graph, options_);
     MEMPLAN_ASSIGN_OR_RETURN(ArenaLayout layout,
                              search_.Place(std::move(task), effort));
     layout.rewrites = std::move(draft.rewrites);
     stopped_ = layout.ending == fb::Ending::kTimeLimit ||
                layout.ending == fb::Ending::kInterrupted;
-    if (!best_ || layout.placement.total_bytes <= arena_bytes()) {
+    if (!best_ || Charged(layout) <= arena_bytes()) {
       best_ = {std::move(draft.graph), std::move(layout)};
     }
     return llvm::Error::success();
@@ -39,11 +45,20 @@ class Contest {
     return !best_ || (!stopped_ && arena_bytes() > bytes);
   }
 
-  int64_t arena_bytes() const { return best_->layout.placement.total_bytes; }
+  int64_t arena_bytes() const { return Charged(best_->layout); }
   Scheduled Winner() && { return *std::move(best_); }
 
  private:
+  // The arena, and what the schedule takes from the room that the budget
+  // assumed. Under a capacity, a rewrite can change that by its workspace.
+  int64_t Charged(const ArenaLayout& layout) const {
+    const std::optional<int64_t> room = ArenaRoom(layout.stored, options_);
+    return layout.placement.total_bytes + (room ? *budget_bytes_ - *room : 0);
+  }
+
   int64_t alignment_;
+  std::optional<int64_t> budget_bytes_;
+  const PlanOptions& options_;
   LayoutSearch& search_;
   std::optional<Scheduled> best_;
   bool stopped_ = false;
@@ -120,9 +135,12 @@ llvm::Expected<Scheduled> Rewrite(const Graph& given,
                                   LayoutSearch& search) {
   const Shrinker shrinker(given, alignment);
   const Draft& by_default = shrinker.by_default();
-  const std::optional<int64_t> budget_bytes =
-      ArenaBudget(LayOutStored(by_default.graph, alignment), options);
-  Contest contest(alignment, search);
+  StoredLayout stored = LayOutStored(by_default.graph, alignment);
+  if (options.capacity) {
+    stored.workspace_bytes = WorkspaceBytes(by_default.graph, options);
+  }
+  const std::optional<int64_t> budget_bytes = ArenaBudget(stored, options);
+  Contest contest(alignment, budget_bytes, options, search);
   if (options.smallest) {
     MEMPLAN_ASSIGN_OR_RETURN(
         Draft smallest, SmallestOf(shrinker, variants, options.max_allocation));
@@ -174,6 +192,7 @@ llvm::Expected<Scheduled> Schedule(const Graph& given,
     return Rewrite(given, variants, LivePeak(task.problem), alignment, options,
                    search);
   }
+  task.stored.workspace_bytes = WorkspaceBytes(given, options);
   MEMPLAN_ASSIGN_OR_RETURN(ArenaLayout layout,
                            search.Place(std::move(task), Effort::kFull));
   return Scheduled{given, std::move(layout)};

@@ -140,7 +140,7 @@ llvm::Expected<Varied> FindSetting(const InputFile& file,
   MEMPLAN_ASSIGN_OR_RETURN(const hf::Config config,
                            hf::ReadConfig(file.text()));
   if (name == "seq") {
-    varied.rest.most = std::min(config.max_positions, kMostValue);
+    varied.rest.most = hf::LongestSequence(config);
   } else if (name == "microbatches") {
     MEMPLAN_ASSIGN_OR_RETURN(const hf::Recipe recipe,
                              hf::ResolveRecipe(config, options.settings));

@@ -5,6 +5,7 @@
 #include <memory>
 #include <utility>
 
+#include "planner/emit/rounds.h"
 #include "schema/limits.h"
 
 namespace memplan {
@@ -27,7 +28,7 @@ class StepWriter {
             operand.may_alias};
   }
 
-  fb::Range AddNodes(const std::vector<Node>& nodes) {
+  void AddNodes(const std::vector<Node>& nodes) {
     const uint32_t first = Count(program_.steps);
     const std::vector<uint32_t> partners = Partners(nodes, first);
     for (size_t i = 0; i < nodes.size(); ++i) {
@@ -41,7 +42,6 @@ class StepWriter {
                                   node.op);
       NoteNeeds(node);
     }
-    return {first, Count(nodes)};
   }
 
  private:
@@ -76,6 +76,11 @@ class StepWriter {
     if (node.op == Op::kOpaque) features_ |= fb::Features::kOpaque;
     if (node.op == Op::kChain) features_ |= fb::Features::kChains;
     if (node.op == Op::kCacheWrite) features_ |= fb::Features::kCacheWrites;
+    if (node.op == Op::kAttention &&
+        (node.attributes.safe ||
+         node.attributes.guard != fb::RowGuard::kHidden)) {
+      features_ |= fb::Features::kAttentionGuards;
+    }
     if (Communicates(node.op)) features_ |= fb::Features::kDistribution;
     if (IsBackward(node.op)) features_ |= fb::Features::kBackward;
     if (node.op == Op::kMatmul && node.operands[2].present() &&
@@ -210,9 +215,20 @@ fb::ProgramT& PlanWriter::AddProgram(const ArenaLayout& layout,
   if (layout.applied_bytes) program.applied_bytes = *layout.applied_bytes;
   for (const fb::RewriteT& rewrite : layout.rewrites) {
     program.rewrites.push_back(std::make_unique<fb::RewriteT>(rewrite));
+    if (rewrite.kind == fb::RewriteKind::kEarlyUpdate) {
+      plan_.features |= fb::Features::kEarlyUpdates;
+    }
   }
   program.flops = layout.flops;
   if (layout.smallest_bytes) program.smallest_bytes = *layout.smallest_bytes;
+  program.workspace_bytes = layout.stored.workspace_bytes;
+  if (layout.stored_weight_bytes) {
+    program.stored_weight_bytes = *layout.stored_weight_bytes;
+  }
+  for (const SavedWeight& weight : layout.unread_weights) {
+    program.unread_weights.emplace_back(weight.size_bytes, Intern(weight.name));
+  }
+  if (layout.gradient_bytes) program.gradient_bytes = *layout.gradient_bytes;
   return program;
 }
 
@@ -257,6 +273,21 @@ void PlanWriter::AddGraph(const Graph& graph, const ArenaLayout& layout) {
     program.variables.emplace_back(variable.count, Intern(variable.name),
                                    variable.kind);
   }
+  std::optional<Rounds> rounds;
+  if (const std::optional<Repeat> repeat = FindRepeat(graph)) {
+    rounds.emplace(graph, *repeat);
+    rounds->ForEachCopy([&](StorageId original, const std::string& name) {
+      const fb::Buffer like = program.buffers[Index(original)];
+      program.buffers.emplace_back(like.offset(), like.size(), Intern(name),
+                                   like.pool(), like.space());
+      if (!program.roles.empty()) {
+        program.roles.push_back(graph.storage(original).role);
+      }
+    });
+    // No view is left that moves with it, and no caller is to set it.
+    fb::Variable& round = program.variables[Index(repeat->round)];
+    round = {round.count(), round.name(), VariableKind::kLoopIndex};
+  }
   for (const Communicator& communicator : graph.communicators) {
     program.communicators.emplace_back(communicator.size,
                                        Intern(communicator.name));
@@ -286,8 +317,18 @@ void PlanWriter::AddGraph(const Graph& graph, const ArenaLayout& layout) {
       added.input_policies.resize(entry.inputs.size());
       added.input_policies[i] = entry.inputs[i].policy;
     }
-    added.steps = std::make_unique<fb::Range>(steps.AddNodes(entry.nodes));
-    added.outputs = add_ports(entry.outputs);
+    const uint32_t first = Count(program.steps);
+    std::vector<Port> outputs = entry.outputs;
+    if (rounds && program.entry_points.size() == 1) {
+      rounds->ForEachRun(
+          [&](const std::vector<Node>& run) { steps.AddNodes(run); });
+      for (Port& port : outputs) port.operand = rounds->AfterAll(port.operand);
+    } else {
+      steps.AddNodes(entry.nodes);
+    }
+    added.steps =
+        std::make_unique<fb::Range>(first, Count(program.steps) - first);
+    added.outputs = add_ports(outputs);
     added.input_shardings = ShardingsOf(entry.inputs);
     added.output_shardings = ShardingsOf(entry.outputs);
   }

@@ -21,6 +21,7 @@ struct StoredLayout {
   int64_t state_bytes = 0;
   // By storage; 0 for those that are not state.
   std::vector<int64_t> state_offsets;
+  int64_t workspace_bytes = 0;
 };
 
 StoredLayout LayOutStored(const Graph& graph, int64_t alignment);
@@ -43,6 +44,9 @@ struct ArenaLayout {
   std::vector<fb::RewriteT> rewrites;
   double flops = 0;
   std::optional<int64_t> smallest_bytes;
+  std::optional<int64_t> stored_weight_bytes;
+  std::vector<SavedWeight> unread_weights;
+  std::optional<int64_t> gradient_bytes;
 };
 
 // The same calls give the same bytes.

@@ -7,9 +7,7 @@
 #include "schema/error.h"
 
 namespace memplan {
-namespace {
 
-// Empty for a type that safetensors lacks.
 std::string_view SafetensorsName(DType dtype) {
   constexpr std::pair<DType, std::string_view> kNames[] = {
       {DType::kBool, "BOOL"},
@@ -33,8 +31,6 @@ std::string_view SafetensorsName(DType dtype) {
   }
   return {};
 }
-
-}  // namespace
 
 std::string SafetensorsEntry(const std::string& name, DType dtype,
                              std::span<const int64_t> shape, int64_t offset,

@@ -4,10 +4,14 @@
 #include <cstdint>
 #include <span>
 #include <string>
+#include <string_view>
 
 #include "schema/layout.h"
 
 namespace memplan {
+
+// Empty for a type that safetensors lacks.
+std::string_view SafetensorsName(DType dtype);
 
 // A tensor's member of that object, after a comma. One of a type that the
 // format lacks is described as bytes.

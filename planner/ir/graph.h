@@ -118,6 +118,12 @@ struct Communicator {
   uint32_t size = 1;
 };
 
+// A weight, or initial state, as a model's file holds it.
+struct SavedWeight {
+  std::string name;
+  int64_t size_bytes = 0;
+};
+
 struct Graph {
   std::vector<Storage> storages;
   std::vector<Variable> variables;
@@ -131,6 +137,8 @@ struct Graph {
   // Whether it computes gradients.
   bool training = false;
   std::vector<Communicator> communicators;
+  // Whether read or not. Absent if the storages are all that there is.
+  std::optional<std::vector<SavedWeight>> saved_weights;
 
   Storage& storage(StorageId id) { return storages[Index(id)]; }
   const Storage& storage(StorageId id) const { return storages[Index(id)]; }

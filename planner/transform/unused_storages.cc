@@ -5,6 +5,18 @@
 #include "planner/ir/visit.h"
 
 namespace memplan {
+namespace {
+
+bool IsTie(const Storage& storage) {
+  return storage.space == Space::kWeight && storage.size_bytes() == 0 &&
+         !storage.has_contents();
+}
+
+}  // namespace
+
+void TieToWeights(const std::string& fact, Graph& graph) {
+  graph.AddTensor(fact, DType::kU8, {0}, Space::kWeight);
+}
 
 Graph DropUnusedStorages(Graph graph) {
   std::vector<bool> used(graph.storages.size());
@@ -13,7 +25,7 @@ Graph DropUnusedStorages(Graph graph) {
   std::vector<StorageId> renamed(used.size());
   std::vector<Storage> kept;
   for (size_t i = 0; i < used.size(); ++i) {
-    if (!used[i]) continue;
+    if (!used[i] && !IsTie(graph.storages[i])) continue;
     renamed[i] = static_cast<StorageId>(kept.size());
     kept.push_back(std::move(graph.storages[i]));
   }

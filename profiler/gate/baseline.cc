@@ -10,6 +10,7 @@
 #include "profiler/report/settings.h"
 #include "profiler/report/summary.h"
 #include "schema/error.h"
+#include "schema/limits.h"
 
 namespace memplan {
 namespace {
@@ -83,6 +84,11 @@ std::vector<Tenure> SplitLives(const Program& program,
   return tenures;
 }
 
+// For sizes that loading a plan does not check.
+int64_t Bounded(int64_t bytes) {
+  return std::clamp<int64_t>(bytes, 0, kMaxBytes);
+}
+
 class RankRecorder {
  public:
   RankRecorder(const Plan& plan, const RankSummary& summary)
@@ -93,7 +99,14 @@ class RankRecorder {
               .weight_bytes = summary.weight_bytes,
               .state_bytes = summary.state_bytes,
               .lower_bound_bytes = summary.lower_bound_bytes,
-              .extra_flops_ratio = summary.extra_flops_ratio} {
+              .extra_flops_ratio = summary.extra_flops_ratio,
+              .fingerprint = program_.table->fingerprint()} {
+    if (program_.table->entry_points()->size() > 0) {
+      rank_.as_given_bytes = Bounded(summary.as_given_bytes);
+    }
+    if (summary.stored_weight_bytes) {
+      rank_.stored_weight_bytes = Bounded(*summary.stored_weight_bytes);
+    }
     if (!program_.views.empty()) facts_ = DescribeBuffers(plan, summary.rank);
     for (const RewriteSummary& rewrite : summary.rewrites) {
       if (rewrite.kind > fb::RewriteKind::kReordering) {
@@ -121,6 +134,7 @@ class RankRecorder {
     }
     AddStored(Space::kState);
     AddStored(Space::kWeight);
+    AddUnread();
     return std::move(rank_);
   }
 
@@ -232,6 +246,19 @@ class RankRecorder {
       if (const auto use = first_use.find(i); use != first_use.end()) {
         held.producer = DescribeStep(names_, use->second);
       }
+      rank_.held.push_back(std::move(held));
+    }
+  }
+
+  void AddUnread() {
+    if (program_.table->unread_weights() == nullptr) return;
+    for (const fb::UnreadWeight* weight : *program_.table->unread_weights()) {
+      LiveValue held{.name = names_.Text(weight->name())};
+      held.group = Join({.space = Space::kWeight,
+                         .name = FoldLayerNumbers(held.name),
+                         .made = {kUnreadWeight},
+                         .bytes = Bounded(weight->size())});
+      ++rank_.groups[held.group].at_once;
       rank_.held.push_back(std::move(held));
     }
   }

@@ -14,6 +14,8 @@ namespace memplan {
 // Stand for an operator where the caller writes or reads a value.
 inline constexpr const char* kCallerInput = "input";
 inline constexpr const char* kCallerOutput = "output";
+// Stands for the operator of a stored weight that no step reads.
+inline constexpr const char* kUnreadWeight = "unread";
 
 // A step, by what stays the same when a model is exported again.
 struct StepMark {
@@ -80,6 +82,10 @@ struct RankBaseline {
   int64_t weight_bytes = 0;
   int64_t state_bytes = 0;
   int64_t lower_bound_bytes = 0;
+  // Of a model as its file has it, which no rewrite changes. An older baseline
+  // lacks them.
+  std::optional<int64_t> as_given_bytes;
+  std::optional<int64_t> stored_weight_bytes;
   // What fusion, tiling and recomputation took off the live peak.
   int64_t rewritten_bytes = 0;
   double extra_flops_ratio = 0;
@@ -89,6 +95,7 @@ struct RankBaseline {
   int64_t listed_from_bytes = 0;
 
   // These are known only from a plan.
+  uint64_t fingerprint = 0;
   int64_t peak_time = 0;
   std::optional<StepInfo> peak_step;
   // Those at the peak, the weights and the state.

@@ -32,6 +32,11 @@ constexpr std::pair<const char*, Space> kSections[] = {
     {"state", Space::kState},
     {"weights", Space::kWeight}};
 
+constexpr std::pair<const char*, std::optional<int64_t> RankBaseline::*>
+    kGivenFigures[] = {
+        {"as_given_bytes", &RankBaseline::as_given_bytes},
+        {"stored_weight_bytes", &RankBaseline::stored_weight_bytes}};
+
 std::string JsonText(const json::Value& value) { return Format("{0}", value); }
 
 // Defaults are left out, and the keys are in the order that one reads them.
@@ -91,6 +96,11 @@ std::string RankBlock(const RankBaseline& rank) {
   if (rank.rank_count > 1) {
     members.insert(members.begin(),
                    Format("\"rank_count\": {0}", rank.rank_count));
+  }
+  for (const auto& [key, figure] : kGivenFigures) {
+    if (const std::optional<int64_t>& bytes = rank.*figure) {
+      members.push_back(Format("\"{0}\": {1}", key, *bytes));
+    }
   }
   if (rank.rewritten_bytes > 0) {
     members.push_back(Format("\"rewritten_bytes\": {0}", rank.rewritten_bytes));
@@ -238,8 +248,8 @@ class Members {
 
 json::Object ReadStoredOptions(const Members& options) {
   if (options.object() == nullptr) return {};
-  for (const char* key :
-       {"alignment", "arena_budget", "capacity", "max_allocation", "reserve"}) {
+  for (const char* key : {"alignment", "arena_budget", "capacity",
+                          "max_allocation", "reserve", "target_threads"}) {
     options.Count(key);
   }
   for (const char* key : {"arena_budget_min", "as_given", "in_place"}) {
@@ -248,6 +258,7 @@ json::Object ReadStoredOptions(const Members& options) {
   options.Keys(kGivenSettingsKey);
   options.Choice("algorithm", {"auto", "greedy", "none"});
   options.Choice("runtime", {"memplan", "host"});
+  options.Text("target");
   options.Choice("weights_in", {"ram", "rom"});
   if (const Members dims = options.Child("dims"); dims.object() != nullptr) {
     for (const auto& dim : *dims.object()) dims.Count(dim.first);
@@ -285,6 +296,10 @@ RankBaseline ReadStoredRank(const Members& stored) {
       .rewritten_bytes = stored.Count("rewritten_bytes"),
       .extra_flops_ratio = stored.Real("extra_flops_ratio"),
       .listed_from_bytes = stored.Count("listed_from_bytes")};
+  for (const auto& [key, figure] : kGivenFigures) {
+    if (const int64_t bytes = stored.Count(key, -1); bytes >= 0)
+      rank.*figure = bytes;
+  }
   for (const auto& [key, space] : kSections) {
     for (const Members& line : stored.Items(key)) {
       line.Require("bytes");

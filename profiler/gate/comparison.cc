@@ -79,6 +79,20 @@ void CompareRanks(RankRun ranks, const RankBaseline& before,
                                          UnrewrittenPeak(before),
                                          UnrewrittenPeak(now), tolerance));
   }
+  // An earlier release may have lowered the very same model otherwise.
+  const bool lowered_otherwise = options.get("target") == nullptr &&
+                                 before.fingerprint == now.fingerprint &&
+                                 before.as_given_bytes != now.as_given_bytes;
+  if (before.as_given_bytes && now.as_given_bytes && !lowered_otherwise) {
+    result.figures.push_back(JudgeFigure(ranks, Figure::kExportedPeak,
+                                         *before.as_given_bytes,
+                                         *now.as_given_bytes, tolerance));
+  }
+  if (before.stored_weight_bytes && now.stored_weight_bytes) {
+    result.figures.push_back(JudgeFigure(ranks, Figure::kStoredWeights,
+                                         *before.stored_weight_bytes,
+                                         *now.stored_weight_bytes, tolerance));
+  }
   if (now.rewritten_bytes > before.rewritten_bytes ||
       now.extra_flops_ratio > before.extra_flops_ratio + kLeastFlopsChange) {
     result.notes.push_back(Format(
@@ -91,8 +105,33 @@ void CompareRanks(RankRun ranks, const RankBaseline& before,
 }
 
 Space SpaceOfFigure(Figure figure) {
-  if (figure == Figure::kWeights) return Space::kWeight;
+  if (figure == Figure::kWeights || figure == Figure::kStoredWeights)
+    return Space::kWeight;
   return figure == Figure::kState ? Space::kState : Space::kArena;
+}
+
+// By their first ranks, the runs whose plans show a regression of the arena.
+std::set<uint32_t> RanksWithLargerPlans(const GateResult& result) {
+  std::set<uint32_t> ranks;
+  for (const FigureChange& figure : result.figures) {
+    if (figure.regressed() && (figure.figure == Figure::kArena ||
+                               figure.figure == Figure::kUnrewrittenPeak)) {
+      ranks.insert(figure.rank);
+    }
+  }
+  return ranks;
+}
+
+void NoteMissingFigures(const RankBaseline& before, const RankBaseline& now,
+                        GateResult& result) {
+  const bool peak = now.as_given_bytes && !before.as_given_bytes;
+  const bool weights = now.stored_weight_bytes && !before.stored_weight_bytes;
+  if (result.updated || (!peak && !weights)) return;
+  result.notes.push_back(Format(
+      "Not compared, since the baseline is older: {0}{1}{2}. Run with --update "
+      "on the baseline's own model to add what it lacks.",
+      peak ? "the exported peak" : "", peak && weights ? " and " : "",
+      weights ? "the stored weights" : ""));
 }
 
 }  // namespace
@@ -115,6 +154,7 @@ void CompareFigures(const Baseline& before, const Baseline& now,
          Format("The number of ranks changed from {0} to {1}",
                 before.CountRanks(), now.CountRanks())});
   }
+  NoteMissingFigures(before.runs.front(), now.runs.front(), result);
   auto old_run = before.runs.begin();
   auto new_run = now.runs.begin();
   // Where those two begin.
@@ -137,8 +177,17 @@ void CompareFigures(const Baseline& before, const Baseline& now,
   }
 }
 
+bool RewritesHideRegression(const GateResult& result) {
+  const std::set<uint32_t> shown = RanksWithLargerPlans(result);
+  return std::ranges::any_of(result.figures, [&](const FigureChange& figure) {
+    return figure.figure == Figure::kExportedPeak && figure.regressed() &&
+           !shown.contains(figure.rank);
+  });
+}
+
 void ExplainRegressions(const Baseline& before, const Baseline& now,
-                        GateResult& result) {
+                        const Baseline& exported, GateResult& result) {
+  const std::set<uint32_t> shown = RanksWithLargerPlans(result);
   std::set<std::tuple<uint32_t, uint32_t, Space>> regressed;
   for (const FigureChange& figure : result.figures) {
     if (figure.regressed()) {
@@ -149,15 +198,27 @@ void ExplainRegressions(const Baseline& before, const Baseline& now,
   llvm::StringMap<size_t> places;
   for (const auto& [rank, count, space] : regressed) {
     const RankBaseline& old_rank = before.OfRank(rank);
-    const RankBaseline& new_rank = now.OfRank(rank);
-    if (space == Space::kArena &&
-        new_rank.lower_bound_bytes <= old_rank.lower_bound_bytes &&
-        UnrewrittenPeak(new_rank) <= UnrewrittenPeak(old_rank)) {
+    const bool hidden = space == Space::kArena && !shown.contains(rank);
+    const RankBaseline& new_rank = (hidden ? exported : now).OfRank(rank);
+    if (hidden) {
+      result.notes.push_back(
+          RankPrefix(result, {rank, count}) +
+          " plan hides this growth, but a runtime that runs the graph as "
+          "exported, such as PyTorch, pays for it.");
+    } else if (space == Space::kArena &&
+               new_rank.lower_bound_bytes <= old_rank.lower_bound_bytes &&
+               UnrewrittenPeak(new_rank) <= UnrewrittenPeak(old_rank)) {
       result.notes.push_back(
           RankPrefix(result, {rank, count}) +
           " live peak did not grow: the buffers are placed less tightly.");
     }
-    for (GrowthCause& cause : FindGrowthCauses(old_rank, new_rank, space)) {
+    // Fused and tiled values cannot be matched with those of the export.
+    for (GrowthCause& cause :
+         hidden&& old_rank.rewritten_bytes > 0
+             ? ListHeldValues(new_rank)
+             : FindGrowthCauses(old_rank, new_rank, space)) {
+      if (cause.now.made.op == kUnreadWeight && !old_rank.stored_weight_bytes)
+        continue;
       const auto [place, added] = places.try_emplace(
           Format("{0} {1} {2}", static_cast<int>(cause.change),
                  cause.added_bytes, cause.now.Key()),

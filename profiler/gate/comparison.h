@@ -19,8 +19,16 @@ struct GrowthTolerance {
 // One figure of a run of equal ranks.
 struct FigureChange {
   // kUnrewrittenPeak is the live peak before fusion, tiling and recomputation.
-  // Under a limit they would otherwise absorb a regression.
-  enum class Figure : uint8_t { kArena, kWeights, kState, kUnrewrittenPeak };
+  // Under a limit they would otherwise absorb a regression. The last two are
+  // of the model as its file has it: what a runtime without our rewrites pays.
+  enum class Figure : uint8_t {
+    kArena,
+    kWeights,
+    kState,
+    kUnrewrittenPeak,
+    kExportedPeak,
+    kStoredWeights
+  };
   enum class Outcome : uint8_t { kSame, kImproved, kTolerated, kRegressed };
 
   uint32_t rank = 0;
@@ -50,6 +58,8 @@ struct GateResult {
   std::vector<GrowthCause> causes;
   std::vector<GateCondition> conditions;
   std::vector<std::string> notes;
+  // As DescribeScope gives it.
+  std::string scope;
   // The baseline is rewritten, so no difference from it is a failure.
   bool updated = false;
 
@@ -60,8 +70,13 @@ struct GateResult {
 void CompareFigures(const Baseline& before, const Baseline& now,
                     GrowthTolerance tolerance, GateResult& result);
 
-// Adds the causes of the figures that regressed.
+// Whether the peak as exported regressed on a rank where the plan's did not, so
+// that the plan cannot show why.
+bool RewritesHideRegression(const GateResult& result);
+
+// Adds the causes of the figures that regressed. `exported` is the model as
+// given, and is read only if RewritesHideRegression.
 void ExplainRegressions(const Baseline& before, const Baseline& now,
-                        GateResult& result);
+                        const Baseline& exported, GateResult& result);
 
 }  // namespace memplan

@@ -35,8 +35,9 @@ std::string Hanging(const std::string& lead, const std::string& text) {
 }
 
 const char* FigureLabel(const FigureChange& figure) {
-  constexpr const char* kLabels[] = {"arena", "weights", "state",
-                                     "unrewritten peak"};
+  constexpr const char* kLabels[] = {"arena",         "weights",
+                                     "state",         "unrewritten peak",
+                                     "exported peak", "stored weights"};
   return kLabels[static_cast<size_t>(figure.figure)];
 }
 
@@ -70,14 +71,17 @@ std::string FigureSentence(const GateResult& result,
                 Difference(figure), FormatBytes(figure.now_bytes));
 }
 
-// The one with this outcome that changed the most, or null.
+// The one with this outcome that changed the most, or null. The plan's own
+// figures come before those of the model's file.
 const FigureChange* Foremost(const GateResult& result, FigureOutcome outcome) {
+  const auto weight = [](const FigureChange& figure) {
+    return std::pair(figure.figure < FigureChange::Figure::kExportedPeak,
+                     std::abs(figure.now_bytes - figure.before_bytes));
+  };
   const FigureChange* found = nullptr;
   for (const FigureChange& figure : result.figures) {
     if (figure.outcome == outcome &&
-        (found == nullptr ||
-         std::abs(figure.now_bytes - figure.before_bytes) >
-             std::abs(found->now_bytes - found->before_bytes))) {
+        (found == nullptr || weight(figure) > weight(*found))) {
       found = &figure;
     }
   }
@@ -132,6 +136,7 @@ const char* SubjectNoun(const GrowthCause& cause) {
   constexpr const char* kNouns[kMemoryKinds] = {
       "weight ", "parameter ", "gradient ", "optimizer state ",
       "cache ",  "state ",     "",          "communication buffer "};
+  if (cause.now.made.op == kUnreadWeight) return "unread weight ";
   if (cause.now.role) return kNouns[static_cast<size_t>(*cause.now.role)];
   if (cause.space == Space::kWeight) return "weight ";
   return cause.space == Space::kState ? "state " : "";
@@ -270,6 +275,7 @@ std::string RemarksText(const GateResult& result) {
              Foremost(result, FigureOutcome::kImproved) != nullptr) {
     remarks.emplace_back("To keep the gain, run again with --update.");
   }
+  remarks.push_back(result.scope);
   std::string text;
   for (const std::string& remark : remarks) {
     text += Hanging("", Abridged(remark, kLongestRemark));

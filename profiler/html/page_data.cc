@@ -74,7 +74,8 @@ class DataWriter {
       json_.attribute("title", Printable(options.title));
       json_.attribute("producer",
                       Printable(plan_.root().producer()->string_view()));
-      json_.attribute("not_counted", llvm::join(summary_.not_counted, ", "));
+      json_.attribute("not_counted",
+                      llvm::join(summary_.scope.not_counted, "; "));
       json_.attribute("build", DescribeBuild(plan_));
       json_.attribute("first_rank", options.rank);
       json_.attributeArray("messages",

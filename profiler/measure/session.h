@@ -37,6 +37,8 @@ struct SessionOptions {
   bool sparse_arena = false;
   // Gets BackendReport::warning when the session ends, on the rank's thread.
   std::function<void(const char*)> warn;
+  // Fails if the weights have changed. A Runner asks after each call.
+  std::function<llvm::Error()> check_weights;
 };
 
 // One for each output; nothing for None.

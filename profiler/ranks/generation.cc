@@ -27,8 +27,10 @@ struct DecodePorts {
         next.dtype != DType::kI64 || next.shape != std::vector{shape[0]}) {
       return std::nullopt;
     }
-    return DecodePorts{&entry,   &next,    *ids,    *positions,
-                       *lengths, shape[0], shape[1]};
+    return DecodePorts{&entry,   &next,
+                       *ids,     *positions,
+                       *lengths, shape[0],
+                       shape[1], FindWholePort(entry.inputs, "prompt_lengths")};
   }
 
   const Interface* entry = nullptr;
@@ -39,6 +41,7 @@ struct DecodePorts {
   int64_t rows = 0;
   // The most tokens that a call takes for one row.
   int64_t width = 0;
+  std::optional<uint32_t> prompt_lengths;
 };
 
 // Lanes take turns. In its turn a lane receives the tokens of its last turn,
@@ -125,6 +128,7 @@ class LaneScheduler {
     std::vector<int64_t> ids(ports.rows * ports.width);
     std::vector<int64_t> positions(ports.rows);
     std::vector<int64_t> lengths(ports.rows);
+    std::vector<int64_t> prompt_lengths(ports.rows);
     Awaited awaited{&ports};
     for (int64_t i = 0; i < ports.rows; ++i) {
       std::optional<Row>& row = lanes_[lane].rows[i];
@@ -134,6 +138,7 @@ class LaneScheduler {
       lengths[i] = std::min(std::ssize(unfed), ports.width);
       std::ranges::copy(unfed.first(lengths[i]), &ids[i * ports.width]);
       positions[i] = row->position;
+      prompt_lengths[i] = std::ssize(request_.prompts[row->prompt]);
       row->position += lengths[i];
       if (lengths[i] == std::ssize(unfed)) awaited.rows.push_back(i);
     }
@@ -143,6 +148,10 @@ class LaneScheduler {
     inputs[ports.ids] = ArrayOfIntegers({ports.rows, ports.width}, ids);
     inputs[ports.positions] = ArrayOfIntegers({ports.rows}, positions);
     inputs[ports.lengths] = ArrayOfIntegers({ports.rows}, lengths);
+    if (ports.prompt_lengths) {
+      inputs[*ports.prompt_lengths] =
+          ArrayOfIntegers({ports.rows}, prompt_lengths);
+    }
     const Stopwatch watch;
     MEMPLAN_RETURN_IF_ERROR(runner_.Call(*ports.entry, inputs, lane));
     ++tally.calls;

@@ -84,6 +84,9 @@ llvm::Error Runner::Call(const Interface& interface,
   const Stopwatch watch;
   const Status status = session_->Run(poisoner ? &*poisoner : nullptr);
   seconds_ = watch.seconds();
+  if (const auto& check = session_->options().check_weights) {
+    MEMPLAN_RETURN_IF_ERROR(check());
+  }
   return ToError(status, &session_->names());
 }
 

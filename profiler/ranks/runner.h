@@ -35,6 +35,9 @@ class Runner {
   // How long the last call's steps took, without writing its inputs.
   double seconds() const { return seconds_; }
 
+  const Plan& plan() const { return *plan_; }
+  const Session& session() const { return *session_; }
+
   llvm::Error ResetState() { return session_->ResetState(); }
 
   // Makes a call to see when each buffer dies, then resets the state. Later

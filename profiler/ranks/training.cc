@@ -39,20 +39,30 @@ Array BatchOfStep(const Array& batches, int64_t step) {
 // Processes read their own files.
 llvm::Error AgreeOnTraining(const TrainingRequest& request, Peers& peers) {
   Digest digest;
-  const auto add = [&](const Array& array) {
-    digest.AddBytes({reinterpret_cast<const char*>(array.bytes.data()),
-                     array.bytes.size()});
-  };
-  add(request.ids);
-  add(request.targets);
-  add(request.adamw.AsInput());
+  digest.AddNumber(static_cast<int64_t>(request.TokensDigest()));
+  digest.AddBytes(BytesOf(request.adamw.AsInput()));
+  if (request.resumed) {
+    digest.AddNumber(request.resumed->steps);
+    for (const std::vector<Array>& arrays : request.resumed->tensors) {
+      for (const Array& array : arrays) digest.AddBytes(BytesOf(array));
+    }
+  }
+  digest.AddNumber(request.first_batch);
   digest.AddNumber(request.steps);
   digest.AddNumber(request.poison ? 1 : 0);
-  digest.AddNumber(request.wants_parameters ? 1 : 0);
+  digest.AddNumber(request.wants_state ? 1 : 0);
   return AgreeWithFirstRank(digest.value(), "tokens or settings", peers);
 }
 
 }  // namespace
+
+uint64_t TrainingRequest::TokensDigest() const {
+  Digest digest;
+  for (const int64_t side : ids.shape) digest.AddNumber(side);
+  digest.AddBytes(BytesOf(ids));
+  digest.AddBytes(BytesOf(targets));
+  return digest.value();
+}
 
 llvm::Expected<TrainPlan> TrainPlan::Of(const Plan& plan) {
   if (!IsTrainPlan(plan)) return NotATrainPlan();
@@ -117,10 +127,15 @@ llvm::Expected<TrainingResult> Train(const TrainPlan& plan,
   std::vector<Array> inputs(plan.step.inputs.size());
   inputs[plan.adamw] = request.adamw.AsInput();
   for (int64_t step = 0; step < request.steps; ++step) {
-    inputs[plan.ids] = BatchOfStep(request.ids, step);
-    inputs[plan.targets] = BatchOfStep(request.targets, step);
+    inputs[plan.ids] = BatchOfStep(request.ids, request.first_batch + step);
+    inputs[plan.targets] =
+        BatchOfStep(request.targets, request.first_batch + step);
     if (request.poison && step == 0)
       MEMPLAN_RETURN_IF_ERROR(runner.StartPoisoning(plan.step, inputs));
+    if (request.resumed && step == 0) {
+      MEMPLAN_RETURN_IF_ERROR(
+          RestoreTrainingState(plan.parameters, *request.resumed, runner));
+    }
     MEMPLAN_RETURN_IF_ERROR(runner.Call(plan.step, inputs));
     result.step_seconds.push_back(runner.seconds());
     MEMPLAN_RETURN_IF_ERROR(runner.Share(plan.step.outputs[0]));
@@ -129,11 +144,12 @@ llvm::Expected<TrainingResult> Train(const TrainPlan& plan,
     result.losses.push_back(RealsOf(loss)[0]);
     if (!std::isfinite(result.losses.back())) return result;
   }
-  if (!request.wants_parameters) return result;
-  MEMPLAN_RETURN_IF_ERROR(runner.Call(plan.parameters, {}));
-  MEMPLAN_ASSIGN_OR_RETURN(result.parameters, runner.Gather(plan.parameters));
-  for (size_t i = 0; i < result.parameters.size(); ++i) {
-    if (!std::ranges::all_of(RealsOf(*result.parameters[i]),
+  if (!request.wants_state) return result;
+  MEMPLAN_ASSIGN_OR_RETURN(result.state,
+                           GatherTrainingState(plan.parameters, runner, peers));
+  const std::vector<Array>& parameters = result.state.tensors[0];
+  for (size_t i = 0; i < parameters.size(); ++i) {
+    if (!std::ranges::all_of(RealsOf(parameters[i]),
                              [](double x) { return std::isfinite(x); })) {
       result.spoilt_parameter = plan.parameters.outputs[i].name;
       break;

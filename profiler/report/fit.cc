@@ -49,7 +49,9 @@ const char* LimitOf(const FitResult& result) {
                               : after.weight_bytes - before.weight_bytes;
   const int64_t reserve =
       result.largest ? 0 : result.next->plan.root().options()->reserve();
-  if (reserve > std::max({arena, state, weights})) return "reserve";
+  const int64_t workspace = after.workspace_bytes - before.workspace_bytes;
+  if (reserve > std::max({arena, state, weights, workspace})) return "reserve";
+  if (workspace > std::max({arena, state, weights})) return "workspace";
   if (weights > std::max(arena, state)) return "weights";
   return state > arena ? "state" : "arena";
 }
@@ -60,7 +62,8 @@ const char* DescribeRangeEnd(const FitResult& result) {
   }
   return VariesMicrobatches(result)
              ? "the most that --microbatches takes"
-             : "the configuration's max_position_embeddings";
+             : "the configuration's max_position_embeddings, with any RoPE "
+               "scaling";
 }
 
 std::string DescribeAnswer(const FitResult& result, llvm::StringRef limit) {
@@ -124,14 +127,11 @@ void PrintFit(const FitResult& result, llvm::raw_ostream& out) {
   const llvm::StringRef limit = LimitOf(result);
   out << DescribeAnswer(result, limit);
   if (result.largest) PrintRequests(*result.largest, out);
-  out << DescribeBuild((result.largest ? result.largest : result.next)->plan);
+  const FitPoint& shown =
+      result.largest ? *result.largest : result.next.value();
+  out << DescribeBuild(shown.plan);
   PrintPoints(result, out);
-  if (result.largest) {
-    const FitPoint& largest = *result.largest;
-    for (const Verdict& verdict : largest.summary.verdicts) {
-      out << DescribeVerdict(largest.plan, largest.summary, verdict) << ".\n";
-    }
-  }
+  PrintVerdicts(shown.plan, shown.summary, out);
   if (!result.refusal.empty()) {
     out << "The next is refused: " << Printable(result.refusal) << ".\n";
   }
@@ -150,10 +150,10 @@ void PrintFit(const FitResult& result, llvm::raw_ostream& out) {
   PrintPeakBuffers(peak, out);
 }
 
-void AddFitJson(const FitResult& result, llvm::json::Object& report) {
+JsonRows AddFitJson(const FitResult& result, llvm::json::Object& report) {
   const FitPoint& shown =
       result.largest ? *result.largest : result.next.value();
-  AddSummaryJson(shown.plan, shown.summary, report);
+  JsonRows ranks = AddSummaryJson(shown.plan, shown.summary, report);
   AddPeakJson(ExplainPeak(shown.plan, FullestOf(shown).rank), report);
   report["dimension"] = Printable(result.dimension);
   report["limited_by"] = LimitOf(result);
@@ -166,13 +166,15 @@ void AddFitJson(const FitResult& result, llvm::json::Object& report) {
     report["requests"] = result.largest ? requests->total() : 0;
   }
   if (!result.refusal.empty()) report["refusal"] = Printable(result.refusal);
-  if (!result.next) return;
+  if (!result.next) return ranks;
   const RankSummary& rank = FullestOf(*result.next);
   report["next"] = llvm::json::Object{{"value", result.next->value},
                                       {"arena_bytes", rank.arena_bytes},
                                       {"weight_bytes", rank.weight_bytes},
                                       {"state_bytes", rank.state_bytes},
+                                      {"workspace_bytes", rank.workspace_bytes},
                                       {"required_bytes", rank.required_bytes}};
+  return ranks;
 }
 
 }  // namespace memplan

@@ -7,6 +7,7 @@
 
 #include "llvm/Support/JSON.h"
 #include "llvm/Support/raw_ostream.h"
+#include "profiler/report/json_rows.h"
 #include "profiler/report/summary.h"
 
 namespace memplan {
@@ -26,7 +27,9 @@ struct FitResult {
 };
 
 void PrintFit(const FitResult& result, llvm::raw_ostream& out);
-void AddFitJson(const FitResult& result, llvm::json::Object& report);
+// Returns the value of "ranks".
+[[nodiscard]] JsonRows AddFitJson(const FitResult& result,
+                                  llvm::json::Object& report);
 
 // Why the next value does not fit. Requires that there is one.
 std::string DescribeMiss(const FitResult& result);

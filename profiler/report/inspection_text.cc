@@ -110,8 +110,8 @@ class InspectionPrinter {
                            ? Format("Rank {0} needs", rank_.rank)
                            : "Needs";
     const bool in_rom = plan_.root().options()->weights_in_rom();
-    text += ' ' +
-            FormatBytes(rank_.total_bytes - (in_rom ? rank_.weight_bytes : 0));
+    text += ' ' + FormatBytes(rank_.total_bytes + rank_.workspace_bytes -
+                              (in_rom ? rank_.weight_bytes : 0));
     if (in_rom && rank_.weight_bytes > 0) text += " of RAM";
     text += peak_.buffers.empty()
                 ? ". Nothing is ever live in the arena."

@@ -2,7 +2,9 @@
 
 #include <utility>
 
+#include "llvm/ADT/STLExtras.h"
 #include "profiler/report/rewrites.h"
+#include "profiler/report/scope.h"
 #include "profiler/report/settings.h"
 #include "profiler/verify/names.h"
 #include "profiler/verify/verify.h"
@@ -78,6 +80,8 @@ void AddFigures(const RankSummary& rank, bool with_sites, Object& object) {
   object["sharded"] = ShardedJson(rank.sharded);
   object["external_bytes"] = rank.external_bytes;
   object["total_bytes"] = rank.total_bytes;
+  object["workspace_bytes"] = rank.workspace_bytes;
+  object["stored_weight_bytes"] = OrNull(rank.stored_weight_bytes);
   object["required_bytes"] = rank.required_bytes;
   object["extra_flops_ratio"] = rank.extra_flops_ratio;
   object["rewrites"] = RewritesJson(rank, with_sites);
@@ -140,6 +144,51 @@ Object RankJson(const Plan& plan, const RankSummary& rank, bool with_sites) {
   AddFigures(rank, with_sites, object);
   object["pools"] = PoolsJson(plan, plan.ProgramOfRank(rank.rank));
   return object;
+}
+
+// In a layout, a program's ranks differ only in their numbers and coordinates.
+JsonRows RanksJson(const Plan& plan, const Summary& summary) {
+  struct Row {
+    size_t object = 0;
+    // A profile measures them for each rank.
+    int64_t workspace_bytes = 0;
+    int64_t required_bytes = 0;
+    llvm::SmallVector<uint32_t, 6> coordinates;
+  };
+  std::vector<std::string> axes;
+  if (HasAxes(plan)) {
+    for (const auto* axis : *plan.root().axes()) {
+      axes.push_back(Printable(axis->string_view()));
+    }
+  }
+  std::vector<Object> objects;
+  std::vector<Row> rows;
+  // A thousand ranks would repeat each of a program's thousands of sites, so
+  // only its first object lists them.
+  std::vector<std::vector<size_t>> of_program(plan.program_count());
+  for (const RankSummary& rank : summary.ranks) {
+    std::vector<size_t>& made = of_program[rank.program];
+    if (axes.empty() || made.size() < 2) {
+      objects.push_back(RankJson(plan, rank, axes.empty() || made.empty()));
+      made.push_back(objects.size() - 1);
+    }
+    rows.push_back({made.back(), rank.workspace_bytes, rank.required_bytes});
+    llvm::append_range(
+        rows.back().coordinates,
+        AsSpan(plan.root().ranks()->Get(rank.rank)->coordinates()));
+  }
+  return {summary.ranks.size(), [axes, objects = std::move(objects),
+                                 rows = std::move(rows)](size_t rank) {
+            Object object = objects[rows[rank].object];
+            object["rank"] = static_cast<int64_t>(rank);
+            object["workspace_bytes"] = rows[rank].workspace_bytes;
+            object["required_bytes"] = rows[rank].required_bytes;
+            for (size_t i = 0; i < axes.size(); ++i) {
+              (*object.getObject("coordinates"))[axes[i]] =
+                  rows[rank].coordinates[i];
+            }
+            return object;
+          }};
 }
 
 List PortsJson(const Plan& plan, const Program& program,
@@ -322,26 +371,27 @@ Object OptionsJson(const Plan& plan) {
       {"capacity", OrNull(options.capacity())},
       {"reserve", options.reserve()},
       {"weights_in", options.weights_in_rom() ? "rom" : "ram"}};
+  if (const std::string target = TargetName(options.target());
+      !target.empty()) {
+    object["target"] = target;
+  }
+  if (options.target_threads() > 0)
+    object["target_threads"] = options.target_threads();
   AddSettingsJson(plan, object);
   AddGroupsJson(plan, object);
   return object;
 }
 
-void AddSummaryJson(const Plan& plan, const Summary& summary, Object& report) {
+JsonRows AddSummaryJson(const Plan& plan, const Summary& summary,
+                        Object& report) {
   AddFigures(summary.peak(), /*with_sites=*/true, report);
   report["producer"] = Printable(plan.root().producer()->string_view());
   report["format_version"] = plan.root().format_version();
   report["peak_rank"] = summary.peak_rank;
-  report["not_counted"] = List(summary.not_counted);
-
-  List ranks;
-  // A thousand ranks would repeat each of a program's thousands of sites.
-  std::vector<bool> listed(plan.program_count());
-  for (const RankSummary& rank : summary.ranks) {
-    ranks.push_back(RankJson(plan, rank, !listed[rank.program]));
-    listed[rank.program] = HasAxes(plan);
-  }
-  report["ranks"] = std::move(ranks);
+  report["runtime"] = TextOrNull(summary.scope.runtime);
+  report["target"] = TextOrNull(summary.scope.target);
+  report["holds_for"] = summary.scope.holds_for;
+  report["not_counted"] = List(summary.scope.not_counted);
 
   const Program program = plan.ProgramOfRank(summary.peak_rank);
   report["pools"] = PoolsJson(plan, program);
@@ -368,6 +418,7 @@ void AddSummaryJson(const Plan& plan, const Summary& summary, Object& report) {
   report["verdicts"] = std::move(verdicts);
   report["shortfall_bytes"] = shortfall_bytes;
   report["proved"] = summary.fits() ? Value(nullptr) : Value(proved);
+  return RanksJson(plan, summary);
 }
 
 void AddPeakJson(const Peak& peak, Object& report) {

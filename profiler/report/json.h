@@ -4,6 +4,7 @@
 #include "llvm/Support/JSON.h"
 #include "profiler/measure/profile.h"
 #include "profiler/report/inspection.h"
+#include "profiler/report/json_rows.h"
 #include "profiler/report/summary.h"
 
 namespace memplan {
@@ -13,9 +14,10 @@ inline constexpr int kJsonSchemaVersion = 1;
 // The resolved options that the plan was made with.
 llvm::json::Object OptionsJson(const Plan& plan);
 
-// These add their keys to a report.
-void AddSummaryJson(const Plan& plan, const Summary& summary,
-                    llvm::json::Object& report);
+// These add their keys to a report. The first returns the value of "ranks",
+// which does not borrow the plan.
+[[nodiscard]] JsonRows AddSummaryJson(const Plan& plan, const Summary& summary,
+                                      llvm::json::Object& report);
 void AddPeakJson(const Peak& peak, llvm::json::Object& report);
 void AddInspectionJson(const Inspection& inspection,
                        llvm::json::Object& report);

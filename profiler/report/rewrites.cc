@@ -25,7 +25,8 @@ RewriteWords WordsFor(fb::RewriteKind kind) {
                                      {"norm_fusion", "norms fused"},
                                      {"chain_fusion", "elementwise fused"},
                                      {"tiling", "chains tiled"},
-                                     {"recomputation", "values recomputed"}};
+                                     {"recomputation", "values recomputed"},
+                                     {"early_update", "updates made early"}};
   static_assert(std::size(kWords) ==
                 static_cast<size_t>(fb::RewriteKind::MAX) + 1);
   return kWords[static_cast<size_t>(kind)];
@@ -41,6 +42,11 @@ void PrintRewrites(const RankSummary& rank, llvm::raw_ostream& out) {
     out << Format(kRow, WordsFor(rewrite.kind).label, rewrite.sites->size(),
                   FormatBytes(rewrite.saved_bytes),
                   FormatShare(rewrite.extra_flops_ratio));
+  }
+  if (rank.updates_early()) {
+    out << "\nEarly update: some weights or their moments change before all "
+           "gradients exist.\nThat rules out clipping by the global norm, and "
+           "skipping a step on overflow.\n";
   }
   if (!rank.smallest_bytes) return;
   if (*rank.smallest_bytes < rank.lower_bound_bytes) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "profiler/report/rollups.h"
+#include "profiler/report/scope.h"
 #include "profiler/report/traffic.h"
 #include "profiler/verify/names.h"
 #include "profiler/verify/verify.h"
@@ -74,8 +75,8 @@ PeakSplit SplitPeak(const Plan& plan, const RankSummary& rank) {
           .unused = rank.arena_bytes - peak.peak.bytes};
 }
 
-// Only the finished gradients meet the optimizer's buffers in a step. A whole
-// layer's, or one micro-batch's, never do.
+// For a plan that does not record them. Only the finished gradients meet the
+// optimizer's buffers in a step.
 int64_t GradientBytesOfUpdate(const Program& program) {
   std::vector<bool> counted(program.buffers.size());
   const auto holds = [&](const fb::Operand& operand, MemoryKind kind) {
@@ -111,11 +112,13 @@ RankSummary SummarizeProgram(const Plan& plan, uint32_t rank, bool trains) {
                       .lower_bound_bytes = table.lower_bound_bytes(),
                       .weight_bytes = table.weight_bytes(),
                       .state_bytes = table.state_bytes(),
+                      .workspace_bytes = table.workspace_bytes(),
                       .optimal = table.optimal(),
                       .ending = table.ending(),
                       .work_limit = table.work_limit(),
                       .host_bytes = table.host_bytes(),
                       .applied_bytes = table.applied_bytes(),
+                      .stored_weight_bytes = table.stored_weight_bytes(),
                       .smallest_bytes = table.smallest_bytes()};
   for (const fb::Pool* pool : *table.pools())
     summary.arena_bytes += pool->size();
@@ -129,10 +132,6 @@ RankSummary SummarizeProgram(const Plan& plan, uint32_t rank, bool trains) {
                                                    summary.lower_bound_bytes);
   summary.total_bytes =
       summary.arena_bytes + summary.weight_bytes + summary.state_bytes;
-  const fb::Options& options = *plan.root().options();
-  summary.required_bytes =
-      summary.total_bytes + options.reserve() -
-      (options.weights_in_rom() ? summary.weight_bytes : 0);
   const Names names(plan, program);
   AddRewrites(program, names, summary);
   for (uint32_t i = 0; i < program.steps.size(); ++i) {
@@ -144,9 +143,13 @@ RankSummary SummarizeProgram(const Plan& plan, uint32_t rank, bool trains) {
   const KindShares resident = RollUpKinds(plan, rank, {});
   summary.cache_bytes = resident[MemoryKind::kCache];
   if (resident[MemoryKind::kOptimizer] > 0) {
-    summary.sharded = {.parameters = resident[MemoryKind::kParameters],
-                       .gradients = GradientBytesOfUpdate(program),
-                       .optimizer = resident[MemoryKind::kOptimizer]};
+    summary.sharded = {
+        .parameters = resident[MemoryKind::kParameters],
+        .gradients =
+            table.gradient_bytes()
+                ? std::clamp<int64_t>(*table.gradient_bytes(), 0, kMaxBytes)
+                : GradientBytesOfUpdate(program),
+        .optimizer = resident[MemoryKind::kOptimizer]};
   }
   if (trains) summary.peak_split = SplitPeak(plan, summary);
   return summary;
@@ -193,13 +196,8 @@ void JudgePools(const Plan& plan, std::vector<Verdict>& verdicts) {
   for (const auto& [tier, verdict] : by_tier) verdicts.push_back(verdict);
 }
 
-}  // namespace
-
-bool Summary::fits() const {
-  return std::ranges::all_of(verdicts, &Verdict::fits);
-}
-
-Summary Summarize(const Plan& plan, std::optional<int64_t> capacity) {
+// Everything but `required_bytes`, the verdicts and the scope.
+Summary SummarizeRanks(const Plan& plan) {
   const bool trains = HoldsTrainingBuffers(plan);
   std::vector<std::optional<RankSummary>> programs(plan.program_count());
   Summary summary;
@@ -210,10 +208,20 @@ Summary Summarize(const Plan& plan, std::optional<int64_t> capacity) {
     summary.ranks.emplace_back(*program).rank = i;
   }
   summary.peak_rank =
-      std::ranges::max_element(summary.ranks, {}, &RankSummary::total_bytes)
-          ->rank;
+      std::ranges::max_element(summary.ranks, {}, [](const RankSummary& rank) {
+        return rank.total_bytes + rank.workspace_bytes;
+      })->rank;
+  return summary;
+}
 
+void JudgeRanks(const Plan& plan, std::optional<int64_t> capacity,
+                Summary& summary) {
   const fb::Options& options = *plan.root().options();
+  for (RankSummary& rank : summary.ranks) {
+    rank.required_bytes = rank.total_bytes + rank.workspace_bytes +
+                          rank.library_bytes + options.reserve() -
+                          (options.weights_in_rom() ? rank.weight_bytes : 0);
+  }
   if (const auto budget = options.arena_budget()) {
     summary.verdicts.push_back(Judge(summary.ranks,
                                      Verdict::Limit::kArenaBudget, *budget,
@@ -225,25 +233,38 @@ Summary Summarize(const Plan& plan, std::optional<int64_t> capacity) {
                                      *capacity, &RankSummary::required_bytes));
   }
   JudgePools(plan, summary.verdicts);
-  if (options.host() != fb::Host::kMemplan) {
-    summary.not_counted = {"the host's scratch buffers",
-                           "the host's persistent bytes"};
-    if (options.host() == fb::Host::kExecuTorch) {
-      summary.not_counted.emplace_back("delegates' memory");
-    }
-    return summary;
+}
+
+}  // namespace
+
+bool RankSummary::updates_early() const {
+  return std::ranges::count(rewrites, fb::RewriteKind::kEarlyUpdate,
+                            &RewriteSummary::kind) > 0;
+}
+
+bool Summary::fits() const {
+  return std::ranges::all_of(verdicts, &Verdict::fits);
+}
+
+Summary Summarize(const Plan& plan, std::optional<int64_t> capacity) {
+  Summary summary = SummarizeRanks(plan);
+  JudgeRanks(plan, capacity, summary);
+  summary.scope = FindScope(plan, summary);
+  return summary;
+}
+
+Summary SummarizeRun(const Plan& plan, const std::string& device,
+                     std::span<const MeasuredOverhead> measured) {
+  const fb::Options& options = *plan.root().options();
+  if (options.target() > fb::Target::kCpu) return Summarize(plan);
+  Summary summary = SummarizeRanks(plan);
+  for (RankSummary& rank : summary.ranks) {
+    rank.workspace_bytes = measured[rank.rank].workspace_bytes;
+    rank.library_bytes = std::max<int64_t>(
+        measured[rank.rank].library_bytes - options.reserve(), 0);
   }
-  if (!plan.ProgramOfRank(summary.peak_rank).steps.empty()) {
-    summary.not_counted = {"kernel workspace", "library memory"};
-  }
-  if (!summary.peak().opaque_operators.empty()) {
-    summary.not_counted.emplace_back("opaque operators' temporaries");
-  }
-  if (std::ranges::any_of(summary.ranks, [](const RankSummary& rank) {
-        return rank.sent_bytes > 0;
-      })) {
-    summary.not_counted.emplace_back("NCCL's and MPI's buffers");
-  }
+  JudgeRanks(plan, std::nullopt, summary);
+  summary.scope = FindScope(plan, summary, device);
   return summary;
 }
 

@@ -5,6 +5,7 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -63,7 +64,11 @@ struct RankSummary {
   // Inputs in the caller's own memory, which are not in the total.
   int64_t external_bytes = 0;
   int64_t total_bytes = 0;
-  // The total and the reserve, less any weights in ROM.
+  // Of the target's kernels.
+  int64_t workspace_bytes = 0;
+  // What a GPU's libraries were measured to take beyond the reserve.
+  int64_t library_bytes = 0;
+  // The total, those two and the reserve, less any weights in ROM.
   int64_t required_bytes = 0;
   bool optimal = false;
   fb::Ending ending = fb::Ending::kNotSearched;
@@ -72,6 +77,7 @@ struct RankSummary {
   // See Program in plan.fbs.
   std::optional<int64_t> host_bytes;
   std::optional<int64_t> applied_bytes;
+  std::optional<int64_t> stored_weight_bytes;
   // How often each occurs.
   std::map<std::string, int64_t> opaque_operators;
   std::vector<RewriteSummary> rewrites;
@@ -85,6 +91,8 @@ struct RankSummary {
   std::optional<PeakSplit> peak_split;
   // Where it has an optimizer.
   std::optional<ShardedSizes> sharded;
+
+  bool updates_early() const;
 };
 
 // How a rank stands against --arena-budget, --capacity or a pool's size.
@@ -107,13 +115,23 @@ struct Verdict {
   bool fits() const { return needed_bytes <= allowed_bytes; }
 };
 
-struct Summary {
-  std::vector<RankSummary> ranks;
-  // The first with the largest total.
-  uint32_t peak_rank = 0;
-  std::vector<Verdict> verdicts;
+// Where the figures and the verdicts hold.
+struct Scope {
+  // Each is empty if the plan names none.
+  std::string runtime;
+  std::string target;
+  // Both in words, with any condition.
+  std::string holds_for;
   // Memory that a run needs and a plan cannot know.
   std::vector<std::string> not_counted;
+};
+
+struct Summary {
+  std::vector<RankSummary> ranks;
+  // The first with the largest total and workspace.
+  uint32_t peak_rank = 0;
+  std::vector<Verdict> verdicts;
+  Scope scope;
 
   const RankSummary& peak() const { return ranks[peak_rank]; }
   bool fits() const;
@@ -121,5 +139,16 @@ struct Summary {
 
 // With `capacity`, that is judged in place of the plan's own.
 Summary Summarize(const Plan& plan, std::optional<int64_t> capacity = {});
+
+// What a run of one rank took beside its arena, weights and state.
+struct MeasuredOverhead {
+  int64_t workspace_bytes = 0;
+  int64_t library_bytes = 0;
+};
+
+// Judges those, one for each rank, in place of what the plan expected. A plan
+// for firmware or for custom kernels keeps its own verdicts.
+Summary SummarizeRun(const Plan& plan, const std::string& device,
+                     std::span<const MeasuredOverhead> measured);
 
 }  // namespace memplan

@@ -9,6 +9,7 @@
 #include "profiler/report/columns.h"
 #include "profiler/report/peak_text.h"
 #include "profiler/report/rewrites.h"
+#include "profiler/report/scope.h"
 #include "profiler/report/settings.h"
 #include "profiler/verify/names.h"
 #include "profiler/verify/verify.h"
@@ -113,12 +114,6 @@ std::string DescribeEnding(const Plan& plan, const RankSummary& rank) {
   }
 }
 
-const char* HostName(fb::Host host) {
-  if (host == fb::Host::kMemplan) return "memplan's runtime";
-  if (host == fb::Host::kTfliteMicro) return "TFLite Micro";
-  return host == fb::Host::kExecuTorch ? "ExecuTorch" : "another runtime";
-}
-
 void PrintSlowestSteps(std::vector<StepTime> times, llvm::raw_ostream& out) {
   std::ranges::stable_sort(times, std::greater<>(), &StepTime::seconds);
   times.resize(std::min(times.size(), kSlowStepsShown));
@@ -159,10 +154,17 @@ std::string DescribeVerdict(const Plan& plan, const Summary& summary,
   const bool capacity = verdict.limit == Verdict::Limit::kCapacity;
   if (capacity) {
     text +=
-        Format(" + weights {0} + state {1:N} + reserve {2:N} = {3:N}",
+        Format(" + weights {0} + state {1:N}",
                options.weights_in_rom() ? "0 (in ROM)"
                                         : Format("{0:N}", rank.weight_bytes),
-               rank.state_bytes, options.reserve(), rank.required_bytes);
+               rank.state_bytes);
+    for (const auto& [name, bytes] :
+         {std::pair("workspace", rank.workspace_bytes),
+          std::pair("libraries", rank.library_bytes)}) {
+      if (bytes > 0) text += Format(" + {0} {1:N}", name, bytes);
+    }
+    text += Format(" + reserve {0:N} = {1:N}", options.reserve(),
+                   rank.required_bytes);
   }
   constexpr const char* kLimits[] = {"budget", "capacity", "size"};
   text += Format(" bytes, against a {0} of {1:N}",
@@ -174,14 +176,20 @@ std::string DescribeVerdict(const Plan& plan, const Summary& summary,
   text +=
       Format("; {0}{1:N} byte{2} short, and ", exact ? "" : "at least ",
              verdict.shortfall_bytes, verdict.shortfall_bytes == 1 ? "" : "s");
+  const char* const remedy =
+      capacity && options.target_threads() > 1 &&
+              verdict.shortfall_bytes < rank.workspace_bytes
+          ? ". Fewer --target-threads may need less workspace"
+          : "";
   if (verdict.proved) {
     text += "it is proved that no placement fits";
     // Other rewrites might.
-    return rank.rewrites.empty() || pool
-               ? text
-               : text + " for the smallest schedule found";
+    if (!rank.rewrites.empty() && !pool)
+      text += " for the smallest schedule found";
+    return text + remedy;
   }
   text += "not proved: a better placement may exist";
+  text += remedy;
   if (!pool && options.tiers() != nullptr && options.tiers()->size() > 1) {
     text +=
         ". Fast pools are filled first; fewer or smaller ones can lower the "
@@ -237,6 +245,14 @@ void PrintRankFigures(const Plan& plan, const Summary& summary,
     PrintRow("total", rank.total_bytes, "", out);
   }
   if (rank.peak_split) PrintPeakSplit(*rank.peak_split, out);
+  if (rank.workspace_bytes > 0) {
+    const uint32_t threads = plan.root().options()->target_threads();
+    PrintRow("workspace", rank.workspace_bytes,
+             Format("for kernels, on up to {0} thread{1}", threads,
+                    threads == 1 ? "" : "s"),
+             out);
+    PrintRow("required", rank.required_bytes, "what a capacity must hold", out);
+  }
   if (rank.external_bytes > 0) {
     PrintRow("external", rank.external_bytes, "inputs in the caller's memory",
              out);
@@ -259,10 +275,7 @@ void PrintRankFigures(const Plan& plan, const Summary& summary,
   out << Format(
       "\n{0:N} arena buffers",
       std::ranges::count(program.buffers, Space::kArena, &fb::Buffer::space));
-  if (is_model) {
-    out << Format(", {0:N} steps. The arena's size holds in {1}",
-                  program.steps.size(), HostName(host));
-  }
+  if (is_model) out << Format(", {0:N} steps", program.steps.size());
   out << ".\n";
   if (plan.root().options()->smallest() && rank.rewrites.empty()) {
     out << "Nothing was rewritten, so `min` is the best placement found.\n";
@@ -271,9 +284,6 @@ void PrintRankFigures(const Plan& plan, const Summary& summary,
   const std::string ending = DescribeEnding(
       plan, *std::ranges::max_element(summary.ranks, {}, &RankSummary::ending));
   if (!ending.empty()) out << "The search " << ending << ".\n";
-  if (!summary.not_counted.empty()) {
-    out << "Not counted: " << llvm::join(summary.not_counted, ", ") << ".\n";
-  }
   if (!rank.opaque_operators.empty() && host == fb::Host::kMemplan) {
     out << "Opaque operators, which are planned from their shapes and do not "
            "run:\n";
@@ -281,9 +291,15 @@ void PrintRankFigures(const Plan& plan, const Summary& summary,
       out << Format("{0,8:N}  {1}\n", count, name);
     }
   }
+  PrintVerdicts(plan, summary, out);
+}
+
+void PrintVerdicts(const Plan& plan, const Summary& summary,
+                   llvm::raw_ostream& out) {
   for (const Verdict& verdict : summary.verdicts) {
     if (verdict.fits()) out << DescribeVerdict(plan, summary, verdict) << ".\n";
   }
+  out << WrapLines(DescribeScope(summary.scope) + '\n', 0);
 }
 
 void PrintPeakBuffers(const Peak& peak, llvm::raw_ostream& out) {

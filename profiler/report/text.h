@@ -22,6 +22,10 @@ std::string FormatPercent(int64_t part, int64_t whole);
 std::string DescribeVerdict(const Plan& plan, const Summary& summary,
                             const Verdict& verdict);
 
+// Those that are met, and where all of them hold.
+void PrintVerdicts(const Plan& plan, const Summary& summary,
+                   llvm::raw_ostream& out);
+
 void PrintSummary(const Plan& plan, const Summary& summary,
                   llvm::raw_ostream& out);
 

@@ -4,6 +4,7 @@
 
 #include "llvm/Support/JSON.h"
 #include "llvm/Support/Path.h"
+#include "runtime/core/assertion.h"
 #include "schema/error.h"
 
 namespace memplan {
@@ -47,13 +48,16 @@ std::string Names::Step(uint32_t step) const {
   return Format("step {0} ({1})", step, about);
 }
 
+std::string Names::Failure(const Status& status) const {
+  return Step(*status.step) + ": " + Printable(MessageOf(status, program_));
+}
+
 llvm::Error ToError(const Status& status, const Names* names) {
   if (status.ok()) return llvm::Error::success();
   std::string message = status.message;
   if (status.step) {
-    message = (names != nullptr ? names->Step(*status.step)
-                                : Format("step {0}", *status.step)) +
-              ": " + message;
+    message = names != nullptr ? names->Failure(status)
+                               : Format("step {0}: {1}", *status.step, message);
   }
   switch (status.code) {
     case Code::kBackendFailed:

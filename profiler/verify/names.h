@@ -35,6 +35,8 @@ class Names {
   std::string SourceLine(uint32_t step) const;
   // "step 7 (aten.mm.default 'mm_1' at model.py:12)".
   std::string Step(uint32_t step) const;
+  // The step that failed, and why.
+  std::string Failure(const Status& status) const;
 
  private:
   const Plan* plan_;

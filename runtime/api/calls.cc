@@ -21,7 +21,7 @@ memplan_code Invoke(Handle* handle, memplan_error* error, Method method,
     return Report({Code::kBadArgument, "the instance is null"}, error);
   }
   const Status status = (InstanceOf(handle)->*method)(arguments...);
-  return Report(status, error, InstanceOf(handle)->OperationOf(status));
+  return InstanceOf(handle)->ReportStep(status, error);
 }
 
 // A backend's containers throw when memory runs out, and C cannot catch.
@@ -66,7 +66,7 @@ memplan_code memplan_create(const memplan_plan* plan,
   if (!status.ok()) return Report(status, error);
   status = StartWithinMemory(*made, *options);
   // The message may be the backend's.
-  const memplan_code code = Report(status, error, made->OperationOf(status));
+  const memplan_code code = made->ReportStep(status, error);
   if (status.ok()) {
     *instance = reinterpret_cast<memplan_instance*>(made);
   } else {

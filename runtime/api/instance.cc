@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "runtime/api/arguments.h"
+#include "runtime/core/assertion.h"
 #include "runtime/core/host_access.h"
 #include "schema/byte_runs.h"
 
@@ -237,13 +238,16 @@ Status Instance::CopyPort(PortName name, std::span<std::byte> host) const {
   return status;
 }
 
-const char* Instance::OperationOf(const Status& status) const {
-  if (!status.step) return "";
+memplan_code Instance::ReportStep(Status status, memplan_error* error) const {
+  if (!status.step) return Report(status, error);
   const Program program = plan_.ProgramOfRank(rank_);
   const fb::Step& step = program.steps[*status.step];
-  if (step.op() == Op::kOpaque)
-    return program.AttributesOf(step).kernel()->c_str();
-  return TextOf(plan_, program.table->origins()->Get(step.origin())->op());
+  status.message = MessageOf(status, program);
+  return Report(
+      status, error,
+      step.op() == Op::kOpaque
+          ? program.AttributesOf(step).kernel()->c_str()
+          : TextOf(plan_, program.table->origins()->Get(step.origin())->op()));
 }
 
 }  // namespace memplan::api

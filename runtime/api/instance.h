@@ -40,8 +40,8 @@ class Instance {
   // To an input from `host`, or from an output to it.
   Status CopyPort(PortName port, std::span<std::byte> host) const;
 
-  // The operator of the status's step, or nothing.
-  const char* OperationOf(const Status& status) const;
+  // Names the operator of the status's step, if it has one.
+  memplan_code ReportStep(Status status, memplan_error* error) const;
 
  private:
   Instance(const memplan_plan* plan, const memplan_options& options);

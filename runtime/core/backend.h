@@ -32,6 +32,8 @@ struct ProgramCounts {
   uint32_t events = 0;
   // Of the call scalars, the arenas and the external inputs together.
   uint32_t bindings = 0;
+  // What the plan counts for the CPU's workspace; 0 sets no limit.
+  int64_t workspace_bytes = 0;
 };
 
 inline constexpr int64_t kWorkspaceAlignment = 256;

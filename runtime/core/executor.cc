@@ -65,8 +65,9 @@ Status Executor::Prepare(std::span<const Kernel> kernels) {
   for (const fb::Buffer& buffer : program_.buffers) {
     if (buffer.space() == Space::kCaller) ++bindings;
   }
-  MEMPLAN_TRY(backend_->Reserve(
-      {count, program_.table->streams(), program_.table->events(), bindings}));
+  MEMPLAN_TRY(backend_->Reserve({count, program_.table->streams(),
+                                 program_.table->events(), bindings,
+                                 program_.table->workspace_bytes()}));
   MEMPLAN_TRY(ForEachPrimitive(&Backend::Prepare));
   prepared_ = true;
   return {};

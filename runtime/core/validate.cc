@@ -154,6 +154,8 @@ class ProgramCheck {
     MEMPLAN_REQUIRE(std::isfinite(table_.flops()) &&
                         IsSize(table_.smallest_bytes().value_or(0)),
                     kMessage);
+    MEMPLAN_REQUIRE(IsSize(table_.workspace_bytes()),
+                    "the workspace is out of range");
     if (table_.rewrites() == nullptr) return {};
     for (const fb::Rewrite* rewrite : *table_.rewrites()) {
       MEMPLAN_REQUIRE(rewrite->kind() <= fb::RewriteKind::MAX &&

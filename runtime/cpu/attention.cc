@@ -107,7 +107,7 @@ class Attender {
     for (int64_t i = 0; i < height; ++i) {
       const auto [peak, sum] = softmax[i];
       T* row = totals + i * width;
-      if (sum == 0) {
+      if (IsZeroed(attributes_.guard(), sum)) {
         std::fill_n(row, width, 0);
       } else {
         Scale(row, width, 1 / sum);

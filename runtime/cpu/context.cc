@@ -33,6 +33,7 @@ void Context::Distribute(int64_t count, double cost, const void* body,
     shares_[i].end = begin += ranges / threads() + (i < ranges % threads());
   }
   auto work = [&](int thread) {
+    if (thread >= threads()) return;
     for (int i = 0; i < threads(); ++i) {
       Share& share = shares_[(thread + i) % threads()];
       while (share.next < share.end) {

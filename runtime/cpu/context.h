@@ -16,7 +16,10 @@ class Context {
   // Starts the threads.
   explicit Context(uint32_t threads);
 
-  int threads() const { return pool_.threads(); }
+  int all_threads() const { return pool_.threads(); }
+  // Those that take part in the current step: the first so many.
+  int threads() const { return threads_; }
+  void set_threads(int threads) { threads_ = threads; }
 
   std::span<std::byte> workspace() const { return workspace_; }
   void set_workspace(std::span<std::byte> workspace) { workspace_ = workspace; }
@@ -46,6 +49,7 @@ class Context {
   };
 
   ThreadPool pool_;
+  int threads_ = pool_.threads();
   std::vector<Share> shares_;
   std::span<std::byte> workspace_;
 };

@@ -69,6 +69,7 @@ class CpuBackend final : public Backend {
 
   Status Reserve(const ProgramCounts& counts) override {
     launchers_.resize(counts.steps);
+    limit_bytes_ = counts.workspace_bytes;
     return {};
   }
 
@@ -79,11 +80,14 @@ class CpuBackend final : public Backend {
               call.step};
     }
     if (!math::HasWork(call)) return {};
-    launchers_[call.step] = kernel.launch;
-    if (kernel.scratch_bytes != nullptr) {
-      workspace_bytes_ = std::max(
-          workspace_bytes_, kernel.scratch_bytes(call) * context_.threads());
+    const int64_t scratch_bytes =
+        kernel.scratch_bytes != nullptr ? kernel.scratch_bytes(call) : 0;
+    int64_t threads = context_.all_threads();
+    if (limit_bytes_ > 0 && scratch_bytes > 0) {
+      threads = std::clamp<int64_t>(limit_bytes_ / scratch_bytes, 1, threads);
     }
+    launchers_[call.step] = {kernel.launch, static_cast<int>(threads)};
+    workspace_bytes_ = std::max(workspace_bytes_, scratch_bytes * threads);
     return {};
   }
 
@@ -100,17 +104,24 @@ class CpuBackend final : public Backend {
   }
 
   Status Launch(const Call& call) noexcept override {
-    const auto launch = launchers_[call.step];
+    const auto [launch, threads] = launchers_[call.step];
     if (launch == nullptr) return {};
+    context_.set_threads(threads);
     Status status = launch(call, context_);
     if (!status.ok()) status.step = call.step;
     return status;
   }
 
  private:
+  struct Launcher {
+    // Null for a step with nothing to do.
+    decltype(Kernel::launch) launch = nullptr;
+    int threads = 1;
+  };
+
   Context context_;
-  // Null for a step with nothing to do.
-  std::vector<decltype(Kernel::launch)> launchers_;
+  std::vector<Launcher> launchers_;
+  int64_t limit_bytes_ = 0;
   int64_t workspace_bytes_ = 0;
 };
 
@@ -119,6 +130,24 @@ class CpuBackend final : public Backend {
 
 std::unique_ptr<Backend> MakeCpuBackend(uint32_t threads) {
   return std::make_unique<cpu::CpuBackend>(threads);
+}
+
+bool TakesCpuWorkspace(Op op) {
+  return cpu::KernelFor(op).scratch_bytes != nullptr;
+}
+
+int64_t CpuWorkspaceBytes(const Call& call, uint32_t threads) {
+  // With fewer elements than this for each, more threads gain little.
+  constexpr double kElementsForThread = 8192;
+  if (!TakesCpuWorkspace(call.op) || !math::HasWork(call)) return 0;
+  double elements = 0;
+  for (const TensorRef& operand : call.operands) {
+    elements += static_cast<double>(ElementCount(operand.shape));
+  }
+  const double busy =
+      std::clamp<double>(elements / kElementsForThread, 1, threads);
+  return cpu::KernelFor(call.op).scratch_bytes(call) *
+         static_cast<int64_t>(busy);
 }
 
 }  // namespace memplan

@@ -10,4 +10,11 @@ namespace memplan {
 // cores.
 std::unique_ptr<Backend> MakeCpuBackend(uint32_t threads = 0);
 
+// The workspace with which a step can keep up to `threads` busy. It is the same
+// on every machine. The operands need no `data`.
+int64_t CpuWorkspaceBytes(const Call& call, uint32_t threads);
+
+// Whether that can be more than 0.
+bool TakesCpuWorkspace(Op op);
+
 }  // namespace memplan

@@ -8,6 +8,7 @@
 #include "runtime/cpu/fold.h"
 #include "runtime/cpu/tile.h"
 #include "runtime/math/window.h"
+#include "schema/attention_mask.h"
 
 namespace memplan::cpu {
 
@@ -31,7 +32,18 @@ MEMPLAN_VECTORISED static void ScaleKept(T* scores, T alpha, const T* keep,
                                          int64_t count) {
 #pragma omp simd
   for (int64_t i = 0; i < count; ++i) {
-    scores[i] = scores[i] * alpha + (keep[i] != 0 ? 0 : kHidden<T>);
+    const T score = scores[i] * alpha;
+    scores[i] = keep[i] != 0 ? score : kHidden<T>;
+  }
+}
+
+template <typename T>
+MEMPLAN_VECTORISED static void AddOrReplace(T* scores, T alpha, const T* mask,
+                                            int64_t count) {
+#pragma omp simd
+  for (int64_t i = 0; i < count; ++i) {
+    const T sum = scores[i] * alpha + mask[i];
+    scores[i] = mask[i] <= static_cast<T>(kReplacesScore) ? mask[i] : sum;
   }
 }
 
@@ -44,6 +56,7 @@ class Masking {
           int64_t batch, int64_t head)
       : alpha_(static_cast<T>(attributes.alpha())),
         causal_(attributes.causal()),
+        safe_(attributes.safe()),
         masked_(mask.present()),
         mask_(masked_ ? HeadOf(mask, batch, head) : Matrix{}) {}
 
@@ -78,6 +91,8 @@ class Masking {
       const T* values = Read(mask_.RowAt(query, first), padded, block);
       if (mask_.dtype == DType::kBool) {
         ScaleKept(scores, alpha_, values, padded);
+      } else if (safe_) {
+        AddOrReplace(scores, alpha_, values, padded);
       } else {
         Blend<T>(alpha_, scores, 1, values, padded);
       }
@@ -95,6 +110,7 @@ class Masking {
 
   T alpha_;
   bool causal_;
+  bool safe_;
   bool masked_;
   Matrix mask_;
 };

@@ -15,6 +15,10 @@
 namespace memplan {
 namespace {
 
+constexpr const char* kCudaModule = "libmemplan_cuda.so";
+constexpr const char* kMpiModule = "libmemplan_mpi.so";
+constexpr const char* kNcclModule = "libmemplan_nccl.so";
+
 Status LoaderFailure(Code code, const std::string& text) {
   return Outliving({code, text.c_str()});
 }
@@ -61,13 +65,28 @@ Status FindWorldModule(const std::string& library, const char* file, bool built,
           std::to_string(plan.rank_count()) + " ranks run as threads");
 }
 
+bool ModuleLoads(bool built, const char* file, const char* symbol) {
+  const char* folder = ChosenModuleFolder();
+  return (built || folder != nullptr) &&
+         FindInModule(folder, file, symbol) != nullptr;
+}
+
 }  // namespace
 
-const char* BuiltBackends() { return MEMPLAN_HAS_CUDA ? "cpu, cuda" : "cpu"; }
+const char* LoadableBackends() {
+  return ModuleLoads(MEMPLAN_HAS_CUDA, kCudaModule, kOpenDeviceSymbol)
+             ? "cpu, cuda"
+             : "cpu";
+}
 
-const char* BuiltTransports() {
-  if (MEMPLAN_HAS_NCCL) return "threads, mpi, nccl";
-  return MEMPLAN_HAS_MPI ? "threads, mpi" : "threads";
+const char* LoadableTransports() {
+  // NCCL's world wraps MPI's.
+  if (!ModuleLoads(MEMPLAN_HAS_MPI, kMpiModule, kOpenWorldSymbol)) {
+    return "threads";
+  }
+  return ModuleLoads(MEMPLAN_HAS_NCCL, kNcclModule, kOpenWorldSymbol)
+             ? "threads, mpi, nccl"
+             : "threads, mpi";
 }
 
 Status OpenCudaDevice(const char* folder, Device*& device) {
@@ -77,7 +96,7 @@ Status OpenCudaDevice(const char* folder, Device*& device) {
             "there is no CUDA device: this memplan was built without the CUDA "
             "toolkit"};
   }
-  void* open = FindInModule(folder, "libmemplan_cuda.so", kOpenDeviceSymbol);
+  void* open = FindInModule(folder, kCudaModule, kOpenDeviceSymbol);
   if (open == nullptr) {
     return LoaderFailure(
         Code::kBackendFailed,
@@ -104,11 +123,11 @@ Status OpenWorld(const Plan& plan, const WorldOptions& options,
   ShareCores(1, launch.local_processes);
   OpenWorldFunction open_mpi = nullptr;
   OpenWorldFunction open_nccl = nullptr;
-  MEMPLAN_TRY(FindWorldModule("MPI", "libmemplan_mpi.so", MEMPLAN_HAS_MPI, plan,
-                              open_mpi));
+  MEMPLAN_TRY(
+      FindWorldModule("MPI", kMpiModule, MEMPLAN_HAS_MPI, plan, open_mpi));
   if (!options.device->is_host()) {
-    MEMPLAN_TRY(FindWorldModule("NCCL", "libmemplan_nccl.so", MEMPLAN_HAS_NCCL,
-                                plan, open_nccl));
+    MEMPLAN_TRY(FindWorldModule("NCCL", kNcclModule, MEMPLAN_HAS_NCCL, plan,
+                                open_nccl));
   }
   Status status;
   open_mpi(MEMPLAN_VERSION, &plan, &options, &world, &status);

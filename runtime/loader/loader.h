@@ -9,11 +9,11 @@
 
 namespace memplan {
 
-// "cpu" or "cpu, cuda". Loads nothing.
-const char* BuiltBackends();
+// "cpu", and "cuda" if its module loads. Opens no device.
+const char* LoadableBackends();
 
-// "threads", and then "mpi" and "nccl" if they were built. Loads nothing.
-const char* BuiltTransports();
+// "threads", and then "mpi" and "nccl" if their modules load.
+const char* LoadableTransports();
 
 // Loads the module from `folder`; if that is null, from $MEMPLAN_MODULE_DIR, or
 // else from lib/ beside the program's own folder. The processes that a launcher

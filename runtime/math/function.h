@@ -162,7 +162,7 @@ MEMPLAN_HOST_DEVICE inline T ApplyToFloats(T a, [[maybe_unused]] T b,
   MEMPLAN_CASE(kGeluTanh, a * Sigmoid(T(1.5957691216057308) *
                                       (a + T(0.044715) * a * a * a)));
   MEMPLAN_CASE(kHardSigmoid, Clamp<T>(a + 3, 0, 6) / 6);
-  MEMPLAN_CASE(kHardSwish, a * Clamp<T>(a + 3, 0, 6) / 6);
+  MEMPLAN_CASE(kHardSwish, a * (Clamp<T>(a + 3, 0, 6) / 6));
   MEMPLAN_CASE(kMish, a * Tanh(std::log1p(Exp(a))));
   MEMPLAN_CASE(kIsInf, std::fabs(a) == T(INFINITY));
   MEMPLAN_CASE(kDiv, a / b);

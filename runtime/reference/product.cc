@@ -6,6 +6,7 @@
 #include "runtime/math/function.h"
 #include "runtime/reference/elements.h"
 #include "runtime/reference/kernels.h"
+#include "schema/attention_mask.h"
 
 namespace memplan::reference {
 namespace {
@@ -42,6 +43,8 @@ class QueryRow {
   QueryRow(const Call& call, const Place& query)
       : o_(call.operands),
         alpha_(static_cast<T>(call.attributes->alpha())),
+        safe_(call.attributes->safe()),
+        guard_(call.attributes->guard()),
         keys_(call.attributes->causal()
                   ? std::min(query[2] + 1, o_[kK].shape[2])
                   : o_[kK].shape[2]),
@@ -74,6 +77,7 @@ class QueryRow {
       if (mask == 0) return kUnseen;
       mask = 0;
     }
+    if (safe_ && mask <= static_cast<T>(kReplacesScore)) return mask;
     return mask + alpha_ * Dot<T>({o_[kQ], query_, 3}, {o_[kK], key_, 3},
                                   o_[kQ].shape[3]);
   }
@@ -93,13 +97,15 @@ class QueryRow {
     }
     for (int i = 0; i < count; ++i) {
       query_[3] = first + i;
-      Set<T>(o_[kY], query_, sum == 0 ? 0 : totals[i] / sum);
+      Set<T>(o_[kY], query_, IsZeroed(guard_, sum) ? 0 : totals[i] / sum);
     }
     Set(o_[kLogSumExp], query_, peak + std::log(sum));
   }
 
   std::span<const TensorRef> o_;
   T alpha_;
+  bool safe_;
+  fb::RowGuard guard_;
   int64_t keys_;
   // In q, the mask and the results; and in k and v.
   Place query_;

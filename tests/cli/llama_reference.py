@@ -1,6 +1,6 @@
 """A decoder in plain Python, a token at a time, for what llama_files writes.
 
-It knows SiLU, and RoPE unscaled or with linear or llama3 scaling.
+It knows SiLU, and each kind of RoPE but yarn.
 tests/torch/test_decoders.py holds it against transformers.
 """
 
@@ -12,7 +12,7 @@ def dot(a, b):
     return sum(map(mul, a, b))
 
 
-def frequencies(config):
+def frequencies(config, length):
     half = config["head_dim"] // 2
     rates = [config["rope_theta"] ** (-i / half) for i in range(half)]
     scaling = config.get("rope_scaling")
@@ -20,6 +20,15 @@ def frequencies(config):
         return rates
     if scaling["rope_type"] == "linear":
         return [rate / scaling["factor"] for rate in rates]
+    if scaling["rope_type"] == "dynamic":
+        stretch = max(1, length / config["max_position_embeddings"])
+        growth = (scaling["factor"] * (stretch - 1) + 1) ** (half / (half - 1))
+        return [(config["rope_theta"] * growth) ** (-i / half) for i in range(half)]
+    if scaling["rope_type"] == "longrope":
+        assert scaling["attention_factor"] == 1
+        is_long = length > scaling["original_max_position_embeddings"]
+        factors = scaling["long_factor" if is_long else "short_factor"]
+        return [rate / factor for rate, factor in zip(rates, factors, strict=True)]
     assert scaling["rope_type"] == "llama3"
     low, high = scaling["low_freq_factor"], scaling["high_freq_factor"]
 
@@ -31,8 +40,10 @@ def frequencies(config):
     return [scaled(rate) for rate in rates]
 
 
-def window(config, layer):
+def window(config, layer, decodes):
     """How many keys a query sees; None is all."""
+    if config["model_type"] == "llama":
+        return config.get("sliding_window") if decodes else None
     if "layer_types" in config:
         slides = config["layer_types"][layer] == "sliding_attention"
     elif config.get("use_sliding_window"):
@@ -45,13 +56,15 @@ def window(config, layer):
 class Decoder:
     """One sequence, with its keys and values so far."""
 
-    def __init__(self, config, weights):
+    def __init__(self, config, weights, prompt_length):
         self.config, self.weights = config, weights
-        self.rates = frequencies(config)
+        self.prompt_length = prompt_length
         self.caches = [[] for _ in range(config["num_hidden_layers"])]
 
     def feed(self, token):
         """The logits that follow it."""
+        length = max(self.prompt_length, len(self.caches[0]) + 1)
+        self.rates = frequencies(self.config, length)
         table = self.weights["model.embed_tokens.weight"]
         x = table[token]
         for index in range(len(self.caches)):
@@ -100,7 +113,8 @@ class Decoder:
             for name in "qk"
         )
         cache.append((keys, self.heads(module + "v", x)))
-        seen = cache[-(window(self.config, index) or len(cache)) :]
+        decodes = len(cache) > self.prompt_length
+        seen = cache[-(window(self.config, index, decodes) or len(cache)) :]
         mixed = []
         for head, query in enumerate(queries):
             group = head * len(keys) // len(queries)
@@ -114,13 +128,13 @@ class Decoder:
 
 def logits(config, weights, tokens):
     """A row of the vocabulary for each token."""
-    decoder = Decoder(config, weights)
+    decoder = Decoder(config, weights, len(tokens))
     return [decoder.feed(token) for token in tokens]
 
 
 def generate(config, weights, prompt, count):
     """The `count` tokens that greedily follow the prompt."""
-    decoder = Decoder(config, weights)
+    decoder = Decoder(config, weights, len(prompt))
     for token in prompt[:-1]:
         decoder.feed(token)
     tokens = [prompt[-1]]

@@ -170,7 +170,7 @@ class OnnxTest(CommandTest):
         outputs = self.planned(source, *flags)["entry_points"][0]["outputs"]
         return [output["shape"] for output in outputs]
 
-    def outputs(self, source, *inputs, flags=()):
+    def outputs(self, source, *inputs, flags=(), **ending):
         """The values of each output. An input is a type, a shape and values."""
         path = self.save(source) if isinstance(source, Graph | bytes) else source
         self.call("plan", path, "-o", self.plan, "--weights-out", self.weights, *flags)
@@ -180,5 +180,5 @@ class OnnxTest(CommandTest):
             arguments += ["--input", f"{index}.npy"]
         for stale in numbered(self.out, "output"):
             stale.unlink()
-        self.call("run", *arguments)
+        self.call("run", *arguments, **ending)
         return [read_npy(each)[2] for each in numbered(self.out, "output")]

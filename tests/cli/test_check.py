@@ -184,12 +184,13 @@ class VerdictTest(GateTest):
 
     def test_a_capacity_only_judges(self):
         path = self.save(with_skip())
-        self.call("check", path, "--capacity", 4096, says=["Fits"])
-        report = self.report("check", path, "--capacity", 4095, status=1)
+        # An arena of 3 KiB, weights of 1 and a workspace of 4.
+        self.call("check", path, "--capacity", 8192, says=["Fits"])
+        report = self.report("check", path, "--capacity", 8191, status=1)
         self.assertEqual((report["arena_bytes"], report["shortfall_bytes"]), (3072, 1))
         self.assertEqual(sum(each["added_bytes"] for each in report["causes"]), 3072)
         before = self.record(chain())
-        self.check(with_skip(), "--update", "--capacity", 4095, status=1)
+        self.check(with_skip(), "--update", "--capacity", 8191, status=1)
         self.assertEqual((self.tmp / self.baseline).read_bytes(), before)
 
     def test_the_baseline_s_options_are_used_and_not_contradicted(self):
@@ -247,7 +248,7 @@ class ReportsTest(GateTest):
         self.check(chain(), "--markdown", "r.md", "--junit", "r.xml")
         self.assertIn("Passed", (self.tmp / "r.md").read_text())
         suite = ElementTree.parse(self.tmp / "r.xml").find("testsuite")
-        self.assertEqual((suite.get("tests"), suite.get("failures")), ("3", "0"))
+        self.assertEqual((suite.get("tests"), suite.get("failures")), ("5", "0"))
         self.check(chain(), "--junit", self.baseline, status=2, says=["also an input"])
 
     def test_a_step_summary_and_standard_output_are_appended_to(self):

@@ -165,6 +165,11 @@ class CollectiveTest(RanksTest):
                 )
                 self.assertEqual(self.sent(), [2 * 24 * 3 // 4] * 4)
 
+    def test_a_group_of_unknown_size_is_noted(self):
+        files = self.export(lambda g: g.wait(g.all_reduce(g.x)), 2)
+        self.call("plan", *files, says=["group '0'", "taken to be all 2 ranks"])
+        self.assertEqual(self.report("plan", *files, "--group", "0=0,1")["notes"], [])
+
     def test_all_gather(self):
         self.assert_runs(gathered, [values(0) + values(1) + values(2)] * 3)
         self.assertEqual(self.sent(), [48] * 3)

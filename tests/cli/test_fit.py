@@ -17,7 +17,8 @@ def scores(*shape):
 class FitTest(OnnxTest):
     def fit(self, path, vary, capacity, *flags, status=0):
         flags = "--vary", vary, "--capacity", capacity, "--alignment", 4, *flags
-        return self.report("fit", path, *flags, status=status)
+        # Without a workspace, the figures follow from the shapes alone.
+        return self.report("fit", path, *flags, "--target", "custom", status=status)
 
     def test_the_answer_is_exact_and_takes_few_plans(self):
         path = self.save(scores("n", 16))

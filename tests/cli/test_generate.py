@@ -73,6 +73,22 @@ class GenerateTest(DecoderTest):
         self.make_model("mistral", sliding_window=4)
         self.check_layouts("--batch 2", "--batch 2 --cp 2 --pp 2 --lanes 2")
 
+    def test_a_llamas_window_binds_only_decoded_tokens(self):
+        self.make_model(sliding_window=2)
+        self.check_layouts("--batch 2", "--cp 2")
+
+    def test_rope_follows_the_length_of_each_row(self):
+        longrope = {
+            "rope_type": "longrope",
+            "original_max_position_embeddings": 7,
+            "short_factor": [1, 1.5],
+            "long_factor": [5, 9],
+            "attention_factor": 1,
+        }
+        for scaling in longrope, {"rope_type": "dynamic", "factor": 16}:
+            self.make_model(max_position_embeddings=4, rope_scaling=scaling)
+            self.check_layouts("--batch 2", "--batch 2 --cp 2 --pp 2")
+
     def test_lanes_are_interleaved_and_reused(self):
         self.plan_decode("--pp 2 --lanes 3")
         prompts = token_rows([9, 5, 8, 2, 1, 3], seed=1)

@@ -116,7 +116,7 @@ class CheckTest(LayoutTest):
             flags = (*DECODE, "--tp", 2, "--sequence-parallel", "--update")
             self.check(*flags, baseline=baseline)
             report = self.check("--tp", 2, "--batch", 1, baseline=baseline)
-            self.assertEqual((len(report["comparisons"]), report["notes"]), (6, []))
+            self.assertEqual((len(report["comparisons"]), report["notes"]), (8, []))
             self.assertIs(report["options"]["sequence_parallel"], True)
             for flag in ("--tp", "--batch"):
                 self.check(flag, 4, baseline=baseline, status=2, says=["--update"])
@@ -184,6 +184,21 @@ class FitTest(LayoutTest):
         )
         flags = ("--vary", "context", "--capacity", "1GiB")
         self.call("fit", "config.json", *flags, says=["max_position_embeddings"])
+
+    def test_scaled_rope_has_more_positions(self):
+        original = {"original_max_position_embeddings": 32}
+        llama3 = {"low_freq_factor": 1, "high_freq_factor": 4}
+        for scaling, longest in (
+            ({"rope_type": "linear"}, 256),
+            ({"rope_type": "dynamic"}, 256),
+            ({"rope_type": "yarn"} | original, 128),
+            ({"rope_type": "llama3"} | original | llama3, 64),
+        ):
+            config = self.config(rope_scaling=scaling | {"factor": 4})
+            report = self.report("fit", config, "--vary", "seq", "--capacity", "1GiB")
+            self.assertEqual(
+                (report["value"], report["limited_by"]), (longest, "range")
+            )
 
     def test_no_request_may_fit(self):
         report = self.fit("batch", 1, *DECODE, "--prefill-chunk", 1, status=1)

@@ -122,4 +122,5 @@ class MechanismTest(CommandTest):
         # Past the number of key-value heads, ranks hold copies.
         self.assertEqual(state(self.config(), "--tp", 8), 256 * position)
         windowed = self.config("mistral", sliding_window=96)
-        self.assertEqual(state(windowed), (96 + 32) * position)
+        # And one aligned count of the positions written.
+        self.assertEqual(state(windowed), (96 + 32) * position + 64)

@@ -120,7 +120,7 @@ class ComputeTest(OnnxTest):
         source = single("LSTM", lstm, outputs="y h c", direction="bidirectional")
         self.assertEqual(self.shapes(source), [[7, 2, 2, 3], [2, 2, 3], [2, 2, 3]])
         source = single("TopK", [(F32, [4, 9]), (I64, [1])], outputs="y i")
-        self.refused(source, "TopK", "--dim y.1=N")
+        self.assertEqual(self.shapes(source), [[4, 9], [4, 9]])
         self.assertEqual(self.shapes(source, "--dim", "x1=3"), [[4, 3], [4, 3]])
 
     def test_wrong_shapes_and_attributes_are_named(self):

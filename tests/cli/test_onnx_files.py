@@ -172,17 +172,16 @@ class DimensionTest(OnnxTest):
 
     def test_a_data_dependent_extent_takes_a_bound(self):
         nodes = [node("NonZero", "x", "y")]
-        self.refused(graph(X, nodes, "y"), "NonZero", "values of 'x'", "--dim y.1=N")
-        self.assertEqual(self.shapes(graph(X, nodes, "y"), "--dim", "y.1=2"), [[1, 2]])
+        self.assertEqual(self.shapes(graph(X, nodes, "y"), "--dim", "y.1=1"), [[1, 1]])
         named = graph(X, nodes, "y", infos=[info("y", [1, "found"], I64)])
         report = self.planned(named, "--dim", "found=2", "-o", self.plan)
         self.assertEqual(report["options"]["dims"], {"y.1": 2})
         self.call("verify", self.plan, "--model", "model.onnx")
 
-    def test_an_example_count_is_no_bound_for_dynamic_inputs(self):
+    def test_an_example_count_is_no_bound(self):
         nodes, infos = [node("NonZero", "x", "y")], [info("y", [1, 1], I64)]
-        source = graph([info("x", ["n"])], nodes, "y", infos=infos)
-        self.refused(source, "--dim y.1=N", flags=["--dim", "n=5"])
+        source = graph([info("x", [5])], nodes, "y", infos=infos)
+        self.assertEqual(self.shapes(source), [[1, 5]])
 
     def test_numbers_in_value_info_count_until_one_proves_wrong(self):
         nodes = [node("Relu", "x", "r"), node("my.Op", "r", "y")]
@@ -231,7 +230,7 @@ class StructureTest(OnnxTest):
     def test_values_without_a_fixed_size_are_refused(self):
         sequence = field(1, "x") + field(2, field(4, b""))
         self.refused(graph([sequence], [], "x"), "'x' is a sequence")
-        self.refused(graph(X, [node("SplitToSequence", "x", "y")], "y"), "sequences")
+        self.refused(graph(X, [node("Optional", "x", "y")], "y"), "optionals")
         self.refused(graph([info("x", [1], STRING)], [], "x"), "'x'", "strings")
 
     def test_deep_nesting_is_refused(self):

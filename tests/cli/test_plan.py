@@ -112,7 +112,7 @@ class LimitTest(CommandTest):
 
     def test_capacity_counts_the_reserve_and_not_weights_in_rom(self):
         report = self.report("plan", KV_CACHE)
-        total = report["total_bytes"]
+        total = report["total_bytes"] + report["workspace_bytes"]
         self.call(
             "plan", KV_CACHE, "--capacity", total, says=["+ weights", "+ reserve 0"]
         )

@@ -1,6 +1,7 @@
 """`--pool` and `--max-allocation`."""
 
 import csv
+import random
 
 from harness import FIXTURES, CommandTest, numbered
 
@@ -55,7 +56,7 @@ class ListTest(CommandTest):
 
     def test_uses_are_read_only_for_several_pools(self):
         text = f"{HEADER},uses\nA,0,2,192,by the first layer\n"
-        self.place(text)
+        self.call("plan", self.write("list.csv", text), says=["not read: 'uses'"])
         self.refuse(text, *TIERS, says=["line 2", "'uses'"])
 
     def test_a_cap_splits_only_what_does_not_fit(self):
@@ -85,9 +86,29 @@ class ListTest(CommandTest):
         self.assertEqual(sizes(report), {"sram": 16, "dram": 16})
         self.refuse(text, "--pool", "dram", says=["'b' asks for pool 'sram'"])
 
-    def test_a_pool_column_alone_is_a_comment(self):
-        path = self.write("list.csv", f"{HEADER},pool\na,0,1,8,x\nb,1,2,8,y\n")
-        self.assertEqual(self.report("plan", path)["arena_bytes"], 8)
+    def test_a_pool_column_alone_is_honoured(self):
+        report, pools = self.place(f"{HEADER},pool\na,0,1,8,x\nb,1,2,4,y\nc,2,3,2,\n")
+        self.assertEqual(sizes(report), {"x": 8, "y": 4, "arena": 2})
+        self.assertEqual(pools, {"a": "x", "b": "y", "c": "arena"})
+        for baseline in ("base.json", "base.mplan"):
+            self.call("check", "list.csv", "--baseline", baseline, "--update")
+            self.call("check", "list.csv", "--baseline", baseline)
+
+    def test_a_split_that_the_clock_ends_is_valid_and_tight(self):
+        rng = random.Random(0)
+        rows = [f"{HEADER},alignment", "empty,0,9,0,1"]
+        for i in range(20_000):
+            lower, length = rng.randrange(20_000), rng.randrange(1, 10_000)
+            size, alignment = rng.randrange(1, 4096), rng.choice((1, 4, 48, 64))
+            rows.append(f"b{i},{lower},{lower + length},{size},{alignment}")
+        self.write("list.csv", "\n".join(rows))
+        whole = self.report("plan", "list.csv", "--time-limit", 0)["arena_bytes"]
+        flags = ("--time-limit", 0, "--max-allocation", whole // 8, "-o", self.plan)
+        report = self.report("plan", "list.csv", *flags)
+        self.call("verify", self.plan, "--model", "list.csv")
+        self.assertEqual(report["search_ended"], "time_limit")
+        self.assertLessEqual(max(sizes(report).values()), whole // 8)
+        self.assertLess(report["arena_bytes"], whole * 1.3)
 
     def test_verify_tells_pools_apart(self):
         rows = f"{HEADER},offset,pool\na,0,1,8,0,x\nb,0,1,8,0,{{}}\n"

@@ -229,7 +229,7 @@ class SeparateRanksTest(CommandTest):
         self.call("run", *self.files, *inputs)
         paths = [self.out / f"rank_{rank}" / "output_0.npy" for rank in (0, 1)]
         self.assertEqual([path.read_bytes() for path in paths], wanted)
-        self.assertFalse(stale.exists())
+        self.assertTrue(stale.exists())
 
     def test_a_rank_without_an_input_is_named(self):
         inputs = ["--input", self.values, f"0:inputs_1={self.indices}"]

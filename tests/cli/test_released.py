@@ -62,10 +62,13 @@ class ReleasedTest(CommandTest):
         self.call("verify", plan, "--model", RELEASED / "config.json")
         ids = [token for row in wanted["prompts"] for token in row]
         write_npy(self.tmp / "ids.npy", "<i8", (2, 2, 5), ids * 2)
-        first, second = self.report(
+        train = (
             *("train", plan, "--weights", plan.with_suffix(".safetensors")),
             *("--input", "ids.npy", "--output-dir", self.out),
-        )["losses"]
+        )
+        first, second = self.report(*train)["losses"]
+        self.call(*train, "--steps", 1)
+        self.assertEqual(self.report(*train, "--resume", self.out)["losses"], [second])
         self.assertAlmostEqual(first, wanted["loss"], places=4)
         self.assertLess(second, first)
 

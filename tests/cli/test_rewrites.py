@@ -73,8 +73,8 @@ class RewriteTest(CommandTest):
 
     def test_a_capacity_leaves_a_budget(self):
         smallest = self.planned("--arena-budget", "min")
-        report = self.planned("--capacity", smallest["total_bytes"])
-        self.assertLessEqual(report["required_bytes"], smallest["total_bytes"])
+        report = self.planned("--capacity", smallest["required_bytes"])
+        self.assertLessEqual(report["required_bytes"], smallest["required_bytes"])
 
     def test_a_missed_budget_names_the_smallest_arena_and_its_buffers(self):
         smallest = self.planned("--arena-budget", "min")

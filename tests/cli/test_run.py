@@ -40,9 +40,9 @@ class FixtureTest(CommandTest):
         self.assertGreater(len(folders), 30)
         for folder in folders:
             with self.subTest(folder.name):
-                arguments = self.prepare(folder.name)
-                self.call("run", *arguments, "--output-dir", self.out)
-                got, wanted = numbered(self.out, "output"), numbered(folder, "output")
+                arguments, out = self.prepare(folder.name), self.out / folder.name
+                self.call("run", *arguments, "--output-dir", out)
+                got, wanted = numbered(out, "output"), numbered(folder, "output")
                 self.assertEqual(
                     [path.name for path in got], [path.name for path in wanted]
                 )
@@ -121,16 +121,13 @@ class InputTest(CommandTest):
             says=["twice"],
         )
 
-    def test_an_earlier_run_s_outputs_go_and_other_files_stay(self):
-        stale, other = (
-            self.write("out/output_7.npy", "stale"),
-            self.write("out/output_7.txt", "mine"),
-        )
+    def test_a_run_deletes_nothing_and_replaces_no_input(self):
+        other = self.write("out/output_7.npy", "mine")
         self.run_with(self.values, self.indices)
-        self.assertEqual((stale.exists(), other.exists()), (False, True))
-        shutil.copy(self.values, stale)
-        self.run_with(stale, self.indices, status=2, says=["also an input"])
-        self.assertTrue(stale.exists())
+        self.assertEqual(other.read_text(), "mine")
+        first = shutil.copy(self.values, self.out / "output_0.npy")
+        self.first = self.values.read_bytes()
+        self.run_with(first, self.indices, status=2, says=["also an input"])
 
 
 class RefusalTest(CommandTest):

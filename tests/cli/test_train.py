@@ -140,6 +140,97 @@ class NumbersTest(TrainingTest):
         self.assertIn("rank 1: its tokens or settings", done.stderr)
 
 
+class ResumingTest(TrainingTest):
+    def setUp(self):
+        super().setUp()
+        self.make_model(tie_word_embeddings=True, attention_bias=True)
+        self.ids = flat(self.save_ids(3, rows=6))
+
+    def saved(self):
+        return {path.name: path.read_bytes() for path in self.out.iterdir()}
+
+    def test_on_every_layout_it_is_an_unbroken_run_to_the_bit(self):
+        for layout in ["--dtype bf16", "--dtype f64", *LAYOUTS]:
+            with self.subTest(layout):
+                self.plan_step(layout, rows=6)
+                losses = self.report(*self.command("--lr", 0.1))["losses"]
+                wanted = self.saved()
+                self.call(*self.command("--lr", 0.1, "--steps", 1))
+                report = self.report(*self.command("--resume", self.out, "--poison"))
+                self.assertEqual(report["losses"], losses[1:])
+                self.assertEqual((report["first_step"], report["first_batch"]), (2, 2))
+                self.assertTrue(self.saved() == wanted)
+
+    def test_each_step_may_have_another_layout(self):
+        self.plan_step(rows=6)
+        wanted = self.train()
+        self.call(*self.command(*ADAMW, "--steps", 1))
+        losses = wanted[0][:1]
+        for layout in ("--tp 4 --fsdp 3", "--pp 2 --microbatches 2 --cp 2"):
+            self.plan_step(layout, rows=6)
+            command = self.command("--resume", self.out, "--steps", 1)
+            losses += self.report(*command)["losses"]
+        self.assert_alike((losses, self.changes()), wanted)
+
+    def test_other_tokens_start_at_their_first_batch(self):
+        self.plan_step("--fsdp 2", rows=6)
+        wanted = self.train()
+        write_npy(self.tmp / "ids.npy", "<i8", (6, SEQ), self.ids[:30])
+        self.call(*self.command(*ADAMW))
+        write_npy(self.tmp / "ids.npy", "<i8", (2, 6, SEQ), self.ids[30:])
+        self.call(*self.command("--resume", self.out), says=["step 3: loss"])
+        self.assertEqual(self.changes(), wanted[1])
+
+    def test_under_mpirun(self):
+        self.plan_step("--fsdp 2", rows=6)
+        self.call(*self.command())
+        wanted = self.saved()
+        self.call(*self.command("--steps", 2))
+        command = self.command("--resume", self.out)
+        done, statuses = self.launch(command, command)
+        self.assertEqual(statuses, [0, 0], done.stderr)
+        self.assertTrue(self.saved() == wanted)
+
+    def test_the_moments_are_adamw_s(self):
+        self.plan_step("--tp 2 --fsdp 2 --dtype f64", rows=6)
+        # The update is then the gradient, to a millionth.
+        flags = ["--lr", "1e6", "--eps", "1e6", "--weight-decay", 0, "--steps", 1]
+        self.call(*self.command(*flags))
+        saved = read_safetensors(self.out / "optimizer.safetensors")
+        for name, change in self.changes().items():
+            for suffix, wanted in (
+                ("exp_avg", [-0.1 * x for x in change]),
+                ("exp_avg_sq", [0.001 * x * x for x in change]),
+            ):
+                error = math.dist(saved[f"{name}.{suffix}"][1], wanted)
+                self.assertLess(error, 1e-4 * math.hypot(*wanted), name)
+
+    def test_refusals(self):
+        self.plan_step(rows=6)
+        self.call(*self.command("--steps", 2))
+        optimizer = self.out / "optimizer.safetensors"
+        earlier = optimizer.read_bytes()
+        resume = self.command("--resume", self.out)
+        self.call(*resume, "--steps", 2, status=2, says=["more than the 1"])
+        self.call(*resume)
+        for contents, says in (
+            (earlier, "other weights"),
+            (earlier[:-1], "it ends before"),
+            (earlier[:20], "cut short"),
+        ):
+            optimizer.write_bytes(contents)
+            self.call(*resume, status=2, says=[optimizer.name, says])
+        optimizer.unlink()
+        self.call(*resume, status=2, says=[optimizer.name])
+        self.plan_step("--dtype f64", rows=6)
+        self.call(*resume, status=2, says=["is F32", "the plan's is F64"])
+        self.make_model(
+            tie_word_embeddings=True, attention_bias=True, num_hidden_layers=1
+        )
+        self.plan_step(rows=6)
+        self.call(*resume, status=2, says=["the plan's model lacks"])
+
+
 class CommandsTest(TrainingTest):
     def setUp(self):
         super().setUp()

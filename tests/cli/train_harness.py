@@ -23,11 +23,11 @@ def read_safetensors(path):
     data = path.read_bytes()
     start = 8 + int.from_bytes(data[:8], "little")
     header = json.loads(data[8:start])
-    assert header.pop("__metadata__") == {"format": "pt"}
+    assert header.pop("__metadata__") == {"format": "pt", "producer": "memplan"}
     tensors = {}
     for name, entry in header.items():
         begin, end = entry["data_offsets"]
-        letter = {"F32": "f", "F64": "d"}[entry["dtype"]]
+        letter = {"F32": "f", "F64": "d", "I64": "q"}[entry["dtype"]]
         code = f"<{math.prod(entry['shape'])}{letter}"
         values = struct.unpack(code, data[start + begin : start + end])
         tensors[name] = tuple(entry["shape"]), values

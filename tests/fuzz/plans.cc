@@ -192,7 +192,8 @@ void RunRank(const Plan& plan, uint32_t rank, Random& random) {
 void ReportOn(const Plan& plan) {
   const Summary summary = Summarize(plan);
   llvm::json::Object report = OptionsJson(plan);
-  AddSummaryJson(plan, summary, report);
+  const JsonRows ranks = AddSummaryJson(plan, summary, report);
+  report["ranks"] = ranks.All();
   const Inspection inspection =
       InspectRank(plan, summary.ranks[summary.peak_rank]);
   AddInspectionJson(inspection, report);

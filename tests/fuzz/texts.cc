@@ -38,7 +38,7 @@ void CompareBaseline(std::string_view text) {
   }
   GateResult result;
   CompareFigures(*before, now, {.percent = 1}, result);
-  ExplainRegressions(*before, now, result);
+  ExplainRegressions(*before, now, now, result);
   PrintGateText(result, llvm::nulls());
   PrintGateMarkdown(result, llvm::nulls());
   PrintGateJunit(result, llvm::nulls());

@@ -20,6 +20,8 @@ RUNS, PLANNED, REFUSED = "runs", "planned", "refused"
 # What the program writes for types that .npy files lack.
 NPY_TYPES = {"bfloat16": np.float32}
 COMPUTE_TYPES = "bool uint8 int8 int16 int32 int64 float16 bfloat16 float32 float64"
+# Planned at an upper bound where their inputs are data.
+BOUNDED = {"Compress", "NonMaxSuppression", "NonZero", "Slice", "TopK", "Unique"}
 # This case counts the part of a window that ceil_mode puts beyond the pads.
 # ONNX Runtime and PyTorch do not, and ONNX Runtime's result is expected instead.
 DISPUTED = (
@@ -118,7 +120,11 @@ def attempt(case, is_constant, folder):
         report = plan(folder / "m.onnx", folder)
     except Refused as refusal:
         return REFUSED, str(refusal)
-    expected = [as_array(value) for value in case.data_sets[0][1]]
+    expected = [
+        as_array(item)
+        for value in case.data_sets[0][1]
+        for item in (value if isinstance(value, list) else [value])
+    ]
     if case.name == DISPUTED:
         expected = session(folder / "m.onnx").run(None, inputs)
     ports = report["entry_points"][0]["outputs"]
@@ -130,7 +136,10 @@ def attempt(case, is_constant, folder):
             bits = int(re.search(r"\d", y.dtype.name)[0])
             assert np.prod(shape) == -(-y.size * bits // 8)
             continue
-        assert shape == y.shape
+        if operator(case) in BOUNDED and report["opaque_operators"]:
+            assert all(a >= b for a, b in zip(shape, y.shape, strict=True))
+        else:
+            assert shape == y.shape
         assert port["dtype"] == y.dtype.name or not is_plain(y)
     if report["opaque_operators"]:
         return PLANNED, str(report["opaque_operators"])

@@ -1,5 +1,5 @@
 """What ONNX's own cases leave out, against ONNX Runtime: older opsets, mixes of
-attributes, and the com.microsoft domain."""
+attributes, and the com.microsoft and ai.onnx.ml domains."""
 
 import itertools
 
@@ -11,6 +11,7 @@ from onnx import helper, numpy_helper
 
 RANDOM = np.random.default_rng(0)
 MS = "com.microsoft."
+ML = "ai.onnx.ml."
 
 
 def f(*shape):
@@ -49,6 +50,7 @@ def save(path, op, inputs, outputs, opset, attributes):
         ],
     )
     opsets = [helper.make_opsetid("", opset), helper.make_opsetid(MS[:-1], 1)]
+    opsets.append(helper.make_opsetid(ML[:-1], 3))
     onnx.save(helper.make_model(graph, opset_imports=opsets, ir_version=10), path)
     return {"x0": inputs[0]}
 
@@ -246,13 +248,49 @@ PLAN = [
 ]
 
 
+def classical():
+    for x in f(5, 4), f(4):
+        yield case(ML + "Scaler", [x.astype(np.int64)], offset=[0.0], scale=[2.0])
+        yield case(ML + "Normalizer", [x], norm="L1")
+        yield case(ML + "Binarizer", [x])
+        yield case(ML + "Imputer", [x], imputed_value_floats=[1.0])
+        yield case(ML + "ArrayFeatureExtractor", [x, np.array([[0, 2, 1]])])
+        yield case(ML + "FeatureVectorizer", [x, x], inputdimensions=[4, 4])
+        yield case(ML + "OneHotEncoder", [x], cats_int64s=[0, 1, 2])
+        yield case(ML + "LabelEncoder", [x], keys_floats=[1.0], values_int64s=[2])
+        yield case(ML + "LabelEncoder", [x], keys_floats=[1.0], values_floats=[2.0])
+    x, row = f(5, 4), [1.0] * 4
+    yield case(ML + "LinearRegressor", [x], coefficients=row * 3, targets=3)
+    yield case(
+        ML + "SVMRegressor", [x], coefficients=row, rho=[0.0], kernel_params=row[:3]
+    )
+    for classes, rows in (2, 1), (2, 2), (4, 4):
+        labels = {"classlabels_ints": list(range(classes))}
+        linear = {"coefficients": row * rows, "intercepts": [0.0] * rows}
+        yield case(ML + "LinearClassifier", [x], 2, **labels, **linear)
+        pairs = [0.5] * (classes * (classes - 1) // 2)
+        for odds in {}, {"prob_a": pairs, "prob_b": pairs}:
+            yield case(
+                ML + "SVMClassifier",
+                [x],
+                2,
+                coefficients=[1.0] * classes * (classes - 1),
+                kernel_params=row[:3],
+                rho=pairs,
+                support_vectors=row * classes,
+                vectors_per_class=[1] * classes,
+                **labels,
+                **odds,
+            )
+
+
 @pytest.mark.parametrize("node", RUN)
 def test_runs(node, tmp_path):
     model = tmp_path / "m.onnx"
     check(model, save(model, *node), tmp_path)
 
 
-@pytest.mark.parametrize("node", PLAN)
+@pytest.mark.parametrize("node", [*PLAN, *classical()])
 def test_is_planned(node, tmp_path):
     model = tmp_path / "m.onnx"
     inputs = save(model, *node)

@@ -21,9 +21,12 @@ Tensor AsTable(const Tensor& x, int64_t axis, int64_t tokens) {
   return Must(Broadcast(table, shape));
 }
 
+int64_t WithinCache(const Recipe& recipe, int64_t window) {
+  return window == 0 ? recipe.seq : std::min(window, recipe.seq);
+}
+
 int64_t WindowOf(const Pass& pass, int64_t layer) {
-  const int64_t window = pass.config.windows[layer];
-  return window == 0 ? pass.recipe.seq : std::min(window, pass.recipe.seq);
+  return WithinCache(pass.recipe, pass.config.windows[layer]);
 }
 
 int64_t SlotsFor(const Recipe& recipe, int64_t window) {
@@ -33,10 +36,12 @@ int64_t SlotsFor(const Recipe& recipe, int64_t window) {
 
 }  // namespace
 
-CachedAttention::CachedAttention(Pass& pass, Tensor positions, Tensor lengths)
+CachedAttention::CachedAttention(Pass& pass, Tensor positions, Tensor lengths,
+                                 bool prefills)
     : pass_(pass),
       positions_(std::move(positions)),
-      lengths_(std::move(lengths)) {
+      lengths_(std::move(lengths)),
+      prefills_(prefills) {
   pass.Enter("model", "cache_positions", "kept_tokens");
   const Axis& cp = pass.mesh.cp;
   const int64_t count = DivideUp(pass.tokens.count, cp.size);
@@ -46,19 +51,58 @@ CachedAttention::CachedAttention(Pass& pass, Tensor positions, Tensor lengths)
   present_ = pass.Apply(Function::kLt, {kept_, lengths_}, DType::kBool);
 }
 
-const CachedAttention::Addressing& CachedAttention::AddressingFor(
-    int64_t window) {
+Tensor CachedAttention::CheckedPositions(int64_t window, int64_t period) {
   const Recipe& recipe = pass_.recipe;
+  if (period >= recipe.seq || window == 1) return positions_;
+  // The most tokens that each row has had since it was last at position 0.
+  const std::string name = Format("model.furthest_in_window_{0}", window);
+  const Tensor furthest = Select(
+      pass_.stage.Shared(name,
+                         [&] {
+                           return std::vector{pass_.New(
+                               name, DType::kI64, {recipe.lanes, recipe.batch},
+                               BufferRole::kCache, Space::kState)};
+                         })[0],
+      0, pass_.mesh.lane);
 
-  const auto [found, is_new] = by_window_.try_emplace(window);
+  // An index out of range is how a step fails without a branch.
+  pass_.Enter("model", "cache_positions", "keys_lost_behind_sliding_window");
+  const Pointwise oldest(Function::kMaximum, {positions_ - (window - 1), 0});
+  const Pointwise lost = Choose(positions_, oldest + period < furthest, 0);
+  Tensor checked =
+      pass_.Take(Unsqueeze(positions_, 1),
+                 pass_.Compute(".index", DType::kI64, positions_.shape,
+                               Choose(0 < lengths_, Choose(lost, -1, 0), 0)));
+
+  pass_.Enter("model", "cache_positions", "furthest");
+  const Pointwise end = checked + lengths_;
+  const Pointwise reached(Function::kMaximum,
+                          {end, Choose(checked, furthest, 0)});
+  Choose(Choose(0 < lengths_, IsWithin(end, 1, recipe.seq + 1), 0), reached,
+         furthest)
+      .StoreExact(pass_, furthest);
+  return checked;
+}
+
+const CachedAttention::Addressing& CachedAttention::AddressingFor(
+    int64_t layer) {
+  const Recipe& recipe = pass_.recipe;
+  const int64_t kept = WindowOf(pass_, layer);
+  const int64_t window =
+      prefills_ ? kept
+                : WithinCache(recipe, pass_.config.decode_windows[layer]);
+  const auto [found, is_new] = by_window_.try_emplace({kept, window});
   Addressing& made = found->second;
   if (!is_new) return made;
   const Axis& cp = pass_.mesh.cp;
-  made.slots = SlotsFor(recipe, window);
+  made.slots = SlotsFor(recipe, kept);
+  const int64_t period = made.slots * cp.size;
+  const Tensor starts = CheckedPositions(kept, period);
+  pass_.Enter(LayerName(layer) + ".self_attn", "attention");
 
   // A token that the row lacks has a slot of its own too, and leaves it as it
   // is.
-  const Pointwise position = positions_ + kept_;
+  const Pointwise position = starts + kept_;
   const Pointwise slot =
       Pointwise(Function::kDivFloor, {position, cp.size}) % made.slots;
   made.slot = pass_.Compute(".slots", DType::kI64, kept_.shape,
@@ -81,7 +125,6 @@ const CachedAttention::Addressing& CachedAttention::AddressingFor(
       Function::kAdd,
       {pass_.Count(made.slots, 0, cp.size), pass_.ValueOf(cp.member)},
       DType::kI64);
-  const int64_t period = made.slots * cp.size;
   const Tensor wrapped =
       pass_.Apply(Function::kRemainder, {query, period}, DType::kI64);
   const Pointwise back = wrapped - key;
@@ -192,7 +235,7 @@ Tensor CachedAttention::MergeRanks(const Tensor& y, const Tensor& log_sum_exp) {
 Tensor CachedAttention::operator()(int64_t layer, const Tensor& q,
                                    const Tensor& k, const Tensor& v) {
   const Recipe& recipe = pass_.recipe;
-  const Addressing& addressing = AddressingFor(WindowOf(pass_, layer));
+  const Addressing& addressing = AddressingFor(layer);
   const std::vector<Tensor> keys = CacheOf(layer, "key");
   const std::vector<Tensor> values = CacheOf(layer, "value");
   Store(keys, values, k, v, addressing.slot);

@@ -8,6 +8,7 @@
 
 #include <cstdint>
 #include <map>
+#include <utility>
 
 #include "planner/import/hf/stage.h"
 
@@ -17,7 +18,7 @@ namespace memplan::hf {
 class CachedAttention {
  public:
   // The call's inputs, each [batch].
-  CachedAttention(Pass& pass, Tensor positions, Tensor lengths);
+  CachedAttention(Pass& pass, Tensor positions, Tensor lengths, bool prefills);
 
   // Zeros the rows that start a request. A mask alone would not do: zero times
   // an infinity that the last request left is NaN.
@@ -38,7 +39,10 @@ class CachedAttention {
     Tensor mask;
   };
 
-  const Addressing& AddressingFor(int64_t window);
+  const Addressing& AddressingFor(int64_t layer);
+  // The rows' positions. Fails the run if a ring of `period` positions no
+  // longer has the keys that one of them would see.
+  Tensor CheckedPositions(int64_t window, int64_t period);
   Tensor FromAllRanks(const Tensor& x);
   // The lane's keys or values, and any scales.
   std::vector<Tensor> CacheOf(int64_t layer, const char* which);
@@ -51,10 +55,12 @@ class CachedAttention {
   Pass& pass_;
   Tensor positions_;
   Tensor lengths_;
+  bool prefills_;
   // Which of the call's tokens this rank keeps, and whether the row has each.
   Tensor kept_;
   Tensor present_;
-  std::map<int64_t, Addressing> by_window_;
+  // By the window that the cache keeps, and the one that queries see.
+  std::map<std::pair<int64_t, int64_t>, Addressing> by_window_;
 };
 
 }  // namespace memplan::hf

@@ -1,6 +1,7 @@
 #include "planner/import/hf/checkpoint.h"
 
 #include <algorithm>
+#include <array>
 #include <cstring>
 #include <map>
 #include <set>
@@ -12,24 +13,22 @@
 #include "llvm/Support/Path.h"
 #include "planner/import/hf/json_fields.h"
 #include "runtime/math/element.h"
+#include "schema/error.h"
 #include "schema/limits.h"
 #include "schema/text_limit.h"
 
 namespace memplan::hf {
 
-struct SavedTensor {
-  // As safetensors names it.
-  std::string type;
-  Dims shape;
-  std::string_view data;
+std::optional<DType> TensorHeader::float_type() const {
+  if (type == "BF16") return DType::kBF16;
+  if (type == "F16") return DType::kF16;
+  if (type == "F32") return DType::kF32;
+  if (type == "F64") return DType::kF64;
+  return std::nullopt;
+}
 
-  std::optional<DType> float_type() const {
-    if (type == "BF16") return DType::kBF16;
-    if (type == "F16") return DType::kF16;
-    if (type == "F32") return DType::kF32;
-    if (type == "F64") return DType::kF64;
-    return std::nullopt;
-  }
+struct SavedTensor : TensorHeader {
+  std::string_view data;
 };
 
 struct SafetensorsFile {
@@ -62,7 +61,8 @@ auto ReadMapped(const std::string& path, Reader read) {
 }
 
 SavedTensor ReadSavedTensor(const JsonField& entry, std::string_view data) {
-  SavedTensor tensor{.type = entry["dtype"].Text()};
+  SavedTensor tensor;
+  tensor.type = entry["dtype"].Text();
   const std::vector<JsonField> ends = entry["data_offsets"].Items();
   if (ends.size() != 2) entry["data_offsets"].Reject("not two numbers");
   const int64_t begin = ends[0].Int(0, kMaxBytes);
@@ -70,7 +70,8 @@ SavedTensor ReadSavedTensor(const JsonField& entry, std::string_view data) {
   if (end > std::ssize(data)) {
     Refuse("it ends before tensor '{0}' does; download it again", entry.path());
   }
-  tensor.data = data.substr(begin, end - begin);
+  tensor.bytes = end - begin;
+  tensor.data = data.substr(begin, tensor.bytes);
   __int128 count = 1;
   for (const JsonField& side : entry["shape"].Items()) {
     tensor.shape.push_back(side.Int(0, kMaxBytes));
@@ -118,8 +119,7 @@ std::map<std::string, std::string> ReadCheckpointIndex(
   std::map<std::string, std::string> files;
   for (const std::string& tensor : map.Keys()) {
     const std::string file = map[tensor].Text();
-    if (file.empty() || file.starts_with('/') ||
-        ("/" + file + "/").find("/../") != std::string::npos) {
+    if (!IsWithinFolder(file)) {
       map[tensor].Reject("not a file in the model's folder");
     }
     files[tensor] = file;
@@ -182,11 +182,68 @@ class ConvertingSink {
   std::string piece_;
 };
 
+std::vector<double> ReadFactor(Checkpoint& file, const std::string& name,
+                               const Dims& shape) {
+  std::vector<double> values(ElementCount(shape));
+  char* next = reinterpret_cast<char*>(values.data());
+  if (auto error = file.Read(name, shape, std::nullopt, DType::kF64,
+                             [&](std::string_view piece) {
+                               next = std::ranges::copy(piece, next).out;
+                             })) {
+    Refuse("{0}", llvm::toString(std::move(error)));
+  }
+  return values;
+}
+
+// Hands on runs of a matrix's elements with an adapter's product added, in f64.
+class AdaptedMatrix {
+ public:
+  AdaptedMatrix(const SavedTensor& base, const Adapter& adapter,
+                const Adapter::Factors& factors)
+      : base_(base),
+        rank_(adapter.rank),
+        scale_(adapter.scale),
+        a_(ReadFactor(*adapter.file, factors.a, {rank_, base.shape[1]})),
+        b_(ReadFactor(*adapter.file, factors.b, {base.shape[0], rank_})) {}
+
+  void Copy(int64_t begin, int64_t count, ConvertingSink& out) {
+    const int64_t columns = base_.shape[1];
+    for (const int64_t end = begin + count; begin < end;) {
+      const int64_t row = begin / columns;
+      const int64_t first = begin % columns;
+      sums_.resize(std::min(end - begin, columns - first));
+      char* const bytes = reinterpret_cast<char*>(sums_.data());
+      math::VisitFloat(*base_.float_type(), [&](auto from) {
+        ConvertSaved<decltype(from), double>(
+            base_.data.data() + begin * sizeof(from), sums_.size(), bytes);
+      });
+      for (int64_t k = 0; k < rank_; ++k) {
+        const double weight = scale_ * b_[row * rank_ + k];
+        const double* const a = &a_[k * columns + first];
+        for (size_t i = 0; i < sums_.size(); ++i) sums_[i] += weight * a[i];
+      }
+      out.Copy({bytes, sums_.size() * sizeof(double)});
+      begin += std::ssize(sums_);
+    }
+  }
+
+ private:
+  const SavedTensor& base_;
+  int64_t rank_;
+  double scale_;
+  std::vector<double> a_;
+  std::vector<double> b_;
+  std::vector<double> sums_;
+};
+
 }  // namespace
 
 // Its methods throw a Refusal.
 struct Checkpoint::Files {
   std::string folder;
+  // Empty where the config names the other.
+  std::string whole_name = kWholeCheckpoint;
+  std::string index_name = kCheckpointIndex;
   bool listed = false;
   // As in transformers, the one file wins over an index.
   bool whole = false;
@@ -205,9 +262,9 @@ struct Checkpoint::Files {
 
   void List() {
     if (listed) return;
-    whole = Holds(kWholeCheckpoint);
-    if (!whole && Holds(kCheckpointIndex)) {
-      index = ReadMapped(PathOf(kCheckpointIndex), ReadCheckpointIndex);
+    whole = !whole_name.empty() && Holds(whole_name);
+    if (!whole && !index_name.empty() && Holds(index_name)) {
+      index = ReadMapped(PathOf(index_name), ReadCheckpointIndex);
     }
     listed = true;
   }
@@ -215,7 +272,7 @@ struct Checkpoint::Files {
   std::set<std::string> Names() {
     List();
     std::set<std::string> names;
-    if (whole) names.insert(kWholeCheckpoint);
+    if (whole) names.insert(whole_name);
     for (const auto& [tensor, file] : index) names.insert(file);
     return names;
   }
@@ -231,6 +288,10 @@ struct Checkpoint::Files {
 
   [[noreturn]] void RefuseAsEmpty() const {
     const std::string place = folder.empty() ? "." : folder;
+    if (whole_name.empty() || index_name.empty()) {
+      Refuse("{0} has no {1}, which 'transformers_weights' names", place,
+             whole_name + index_name);
+    }
     if (Holds("pytorch_model.bin") || Holds("pytorch_model.bin.index.json")) {
       Refuse(
           "{0} has its weights as pickled .bin files, which memplan does not "
@@ -255,7 +316,7 @@ struct Checkpoint::Files {
     if (name == "model.embed_tokens.weight") {
       spellings.emplace_back("lm_head.weight");
     }
-    std::string file = whole ? kWholeCheckpoint : kCheckpointIndex;
+    std::string file = whole ? whole_name : index_name;
     for (const std::string& spelling : spellings) {
       if (!whole) {
         if (!index.contains(spelling)) continue;
@@ -271,9 +332,14 @@ struct Checkpoint::Files {
   }
 };
 
-Checkpoint::Checkpoint(std::string folder)
-    : folder_(std::move(folder)),
-      files_(std::make_unique<Files>(Files{folder_})) {}
+Checkpoint::Checkpoint(std::string folder, std::string name)
+    : files_(std::make_unique<Files>(Files{std::move(folder)})) {
+  if (name.empty()) return;
+  files_->whole_name = files_->index_name = "";
+  std::string& named =
+      name.ends_with(".json") ? files_->index_name : files_->whole_name;
+  named = std::move(name);
+}
 
 Checkpoint::~Checkpoint() = default;
 
@@ -297,14 +363,61 @@ llvm::Error Checkpoint::Read(const std::string& name, const Dims& shape,
   const int64_t inner = ElementCount(sides.drop_front(axis + 1));
   const int64_t first = std::min(begin, shape[axis]);
   const int64_t present = std::min(count, shape[axis] - first);
-  const int64_t step_bytes = inner * ElementBytes(*saved);
-  ConvertingSink out(*saved, dtype, sink);
+  const int64_t width = ElementBytes(*saved);
+  std::optional<AdaptedMatrix> adapted;
+  if (const auto found = adapter_.factors.find(name);
+      found != adapter_.factors.end()) {
+    adapted.emplace(*tensor, adapter_, found->second);
+  }
+  ConvertingSink out(adapted ? DType::kF64 : *saved, dtype, sink);
   for (int64_t run = 0; run < runs; ++run) {
-    out.Copy(tensor->data.substr((run * shape[axis] + first) * step_bytes,
-                                 present * step_bytes));
+    const int64_t start = (run * shape[axis] + first) * inner;
+    if (adapted) {
+      adapted->Copy(start, present * inner, out);
+    } else {
+      out.Copy(tensor->data.substr(start * width, present * inner * width));
+    }
     out.Zeros((count - present) * inner);
   }
   return llvm::Error::success();
+} catch (const Refusal& refusal) {
+  return BadInput("{0}", refusal.what());
+}
+
+llvm::Expected<TensorHeaders> Checkpoint::Headers() try {
+  TensorHeaders headers;
+  for (const std::string& file : files_->Names()) {
+    if (!files_->Holds(file)) continue;
+    for (const auto& [name, tensor] : files_->Open(file).tensors) {
+      (headers[name] = tensor).path = files_->PathOf(file);
+    }
+  }
+  for (const auto& [name, file] : files_->index) {
+    if (!files_->Holds(file)) {
+      headers.insert({name, {.path = files_->PathOf(files_->index_name)}});
+    }
+  }
+  return headers;
+} catch (const Refusal& refusal) {
+  return BadInput("{0}", refusal.what());
+}
+
+llvm::Expected<bool> Checkpoint::Equal(const std::string& first,
+                                       const std::string& second,
+                                       DType dtype) try {
+  const SavedTensor& a = *files_->Find(first).first;
+  const SavedTensor& b = *files_->Find(second).first;
+  if (a.type == b.type && a.data == b.data) return true;
+  std::array<std::string, 2> rows;
+  for (int64_t row = 0; row < a.shape[0] && rows[0] == rows[1]; ++row) {
+    for (size_t i = 0; i < rows.size(); ++i) {
+      rows[i].clear();
+      MEMPLAN_RETURN_IF_ERROR(
+          Read(i == 0 ? first : second, a.shape, AxisRange{0, row, 1}, dtype,
+               [&](std::string_view piece) { rows[i] += piece; }));
+    }
+  }
+  return rows[0] == rows[1];
 } catch (const Refusal& refusal) {
   return BadInput("{0}", refusal.what());
 }
@@ -328,7 +441,8 @@ llvm::Expected<std::optional<DType>> Checkpoint::StoredType() try {
 }
 
 llvm::Expected<std::vector<std::string>> Checkpoint::Paths() try {
-  std::vector<std::string> paths = {files_->PathOf(kCheckpointIndex)};
+  std::vector<std::string> paths = {files_->PathOf(
+      files_->index_name.empty() ? kCheckpointIndex : files_->index_name)};
   for (const std::string& name : files_->Names()) {
     paths.push_back(files_->PathOf(name));
   }

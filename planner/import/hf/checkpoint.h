@@ -2,9 +2,11 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "llvm/Support/Error.h"
@@ -19,11 +21,52 @@ struct AxisRange {
   int64_t count = 0;
 };
 
+// What a file's header says of a tensor.
+struct TensorHeader {
+  // Of its file, or of the index if that file is absent.
+  std::string path;
+  // As safetensors names it. Empty, like the rest, if the file is absent.
+  std::string type;
+  Dims shape;
+  int64_t bytes = 0;
+
+  std::optional<DType> float_type() const;
+};
+
+using TensorHeaders = std::map<std::string, TensorHeader>;
+
+class Checkpoint;
+
+// LoRA: a matrix gains `scale` * B @ A.
+struct Adapter {
+  struct Factors {
+    std::string a;
+    std::string b;
+  };
+
+  std::shared_ptr<Checkpoint> file;
+  int64_t rank = 0;
+  double scale = 1;
+  // Their names in `file`, by the matrix's name in the model.
+  std::map<std::string, Factors> factors;
+};
+
 // Opens nothing until it is asked. Errors name the file and the tensor.
 class Checkpoint {
  public:
-  explicit Checkpoint(std::string folder);
+  // `name` is a file's or an index's; empty for the usual ones.
+  Checkpoint(std::string folder, std::string name);
   ~Checkpoint();
+
+  // Read then gives matrices with the adapter merged into them.
+  void set_adapter(Adapter adapter) { adapter_ = std::move(adapter); }
+
+  // By the tensors' names as saved. Empty if the folder has no weights.
+  llvm::Expected<TensorHeaders> Headers();
+
+  // Whether two floating-point tensors of one shape are equal as `dtype`.
+  llvm::Expected<bool> Equal(const std::string& first,
+                             const std::string& second, DType dtype);
 
   // Gives, in C order and rounded to `dtype`, the tensor or a range of it. It
   // must have `shape`, of one or two axes, and a floating-point type.
@@ -39,8 +82,8 @@ class Checkpoint {
  private:
   struct Files;
 
-  std::string folder_;
   std::unique_ptr<Files> files_;
+  Adapter adapter_;
 };
 
 }  // namespace memplan::hf

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "llvm/ADT/StringExtras.h"
 #include "llvm/ADT/StringSwitch.h"
 #include "planner/import/hf/config_parts.h"
 #include "schema/text_limit.h"
@@ -93,29 +94,97 @@ void RefuseOtherArithmetic(const JsonField& root) {
   }
 }
 
-void ReadConfigSizes(const JsonField& root, const FamilyDefaults& defaults,
-                     Config& config) {
-  const auto width = [&](const char* key, int64_t fallback) {
-    return root.IntOr(key, fallback, 1, kMaxConfigWidth);
-  };
-  config.vocabulary =
-      root.IntOr("vocab_size", defaults.vocabulary, 1, kMaxConfigVocabulary);
-  config.hidden = width("hidden_size", 4096);
-  config.intermediate = width("intermediate_size", defaults.intermediate);
-  config.layers = root.IntOr("num_hidden_layers", 32, 1, kMaxConfigLayers);
-  config.heads = width("num_attention_heads", 32);
-  config.max_positions =
-      root.IntOr("max_position_embeddings", defaults.max_positions, 1,
-                 kMaxConfigPositions);
+// What other libraries call the sizes. transformers does not read these.
+constexpr std::pair<const char*, const char*> kForeignSizeKeys[] = {
+    {"vocab_size", "n_vocab vocabulary_size padded_vocab_size"},
+    {"hidden_size", "dim d_model n_embd hidden_dim"},
+    {"intermediate_size",
+     "ffn_dim ffn_hidden_size d_ff n_inner intermediate_dim"},
+    {"num_hidden_layers", "n_layer n_layers num_layers"},
+    {"num_attention_heads", "n_head n_heads num_heads"},
+    {"num_key_value_heads", "n_kv_heads num_kv_heads n_head_kv kv_heads"},
+    {"head_dim", "head_size d_head"},
+    {"max_position_embeddings", "n_positions n_ctx"},
+};
 
-  // A null is not the default, but the derived value.
-  const auto derivable = [&](const char* key, int64_t preset, int64_t derived) {
-    return width(key, preset != 0 && !root.Has(key) ? preset : derived);
-  };
-  config.kv_heads =
-      derivable("num_key_value_heads", defaults.kv_heads, config.heads);
-  config.head_size =
-      derivable("head_dim", defaults.head_size, config.hidden / config.heads);
+// For a size that the file lacks.
+void RefuseMisspelling(const JsonField& root, llvm::StringRef key) {
+  constexpr unsigned kMostSlips = 2;
+  llvm::SmallVector<llvm::StringRef> foreign;
+  for (const auto& [size, others] : kForeignSizeKeys) {
+    if (key == size) llvm::StringRef(others).split(foreign, ' ');
+  }
+  for (const std::string& given : root.Keys()) {
+    if (key.edit_distance(llvm::StringRef(given).lower(), true, kMostSlips) <=
+            kMostSlips ||
+        llvm::is_contained(foreign, given)) {
+      Refuse(
+          "it has '{0}' but no '{1}', for which transformers would take a "
+          "default; correct the key",
+          given, key);
+    }
+  }
+}
+
+// Reads the sizes, and keeps a list of those that fall to a default.
+class SizeReader {
+ public:
+  explicit SizeReader(const JsonField& root) : root_(root) {}
+
+  int64_t Read(const char* key, int64_t fallback, int64_t most,
+               int64_t least = 1) {
+    if (root_.Has(key) && !root_.Find(key)) {
+      Refuse("'{0}' is null; give the model's size", key);
+    }
+    return ReadNullable(key, fallback, 0, most, least);
+  }
+
+  // A null is not the default, but `if_null`.
+  int64_t ReadNullable(const char* key, int64_t fallback, int64_t if_null,
+                       int64_t most, int64_t least = 1) {
+    if (root_.Has(key)) return root_.IntOr(key, if_null, least, most);
+    RefuseMisspelling(root_, key);
+    defaults_.push_back(Format("{0} {1}", key, fallback));
+    return fallback;
+  }
+
+  void AddNote(std::vector<std::string>& notes) const {
+    if (defaults_.empty()) return;
+    notes.push_back(
+        "The config lacks sizes, which take transformers' defaults: " +
+        llvm::join(defaults_, ", "));
+  }
+
+ private:
+  const JsonField& root_;
+  std::vector<std::string> defaults_;
+};
+
+void ReadConfigSizes(const JsonField& root, const FamilyDefaults& defaults,
+                     SizeReader& sizes, Config& config) {
+  config.vocabulary =
+      sizes.Read("vocab_size", defaults.vocabulary, kMaxConfigVocabulary);
+  config.hidden = sizes.Read("hidden_size", 4096, kMaxConfigWidth);
+  config.intermediate =
+      sizes.Read("intermediate_size", defaults.intermediate, kMaxConfigWidth);
+  config.layers = sizes.Read("num_hidden_layers", 32, kMaxConfigLayers);
+  config.heads = sizes.Read("num_attention_heads", 32, kMaxConfigWidth);
+  config.max_positions = sizes.Read(
+      "max_position_embeddings", defaults.max_positions, kMaxConfigPositions);
+  config.kv_heads = sizes.ReadNullable(
+      "num_key_value_heads",
+      defaults.kv_heads != 0 ? defaults.kv_heads : config.heads, config.heads,
+      kMaxConfigWidth);
+  config.head_size = config.hidden / config.heads;
+  if (defaults.head_size != 0 || root.Has("head_dim")) {
+    config.head_size =
+        config.family.starts_with("qwen")
+            ? sizes.Read("head_dim", defaults.head_size, kMaxConfigWidth)
+            : sizes.ReadNullable("head_dim", defaults.head_size,
+                                 config.head_size, kMaxConfigWidth);
+  } else {
+    RefuseMisspelling(root, "head_dim");
+  }
   if (config.heads % config.kv_heads != 0) {
     Refuse(
         "'num_attention_heads' ({0}) is not a multiple of "
@@ -155,24 +224,23 @@ Function ReadActivation(const JsonField& root) {
       Format("not silu, gelu, gelu_pytorch_tanh or relu; {0}", kExportAdvice));
 }
 
-std::vector<int64_t> ReadLayerWindows(const JsonField& root,
+std::vector<int64_t> ReadLayerWindows(const JsonField& root, SizeReader& sizes,
                                       const Config& config) {
   std::vector<int64_t> windows(config.layers);
-  if (config.family == "llama") return windows;
-  const bool mistral = config.family == "mistral";
+  const bool qwen = config.family.starts_with("qwen");
   int64_t window = 0;
-  if (mistral || root.BoolOr("use_sliding_window", false)) {
-    window = root.IntOr("sliding_window", root.Has("sliding_window") ? 0 : 4096,
-                        1, INT64_MAX);
+  if (config.family == "llama") {
+    window = root.IntOr("sliding_window", 0, 1, INT64_MAX);
+  } else if (!qwen || root.BoolOr("use_sliding_window", false)) {
+    window = sizes.ReadNullable("sliding_window", 4096, 0, INT64_MAX);
   }
   // No sequence is longer, and sums of positions then cannot overflow.
   window = std::min(window, kMaxConfigPositions);
   const std::optional<JsonField> types = root.Find("layer_types");
   if (!types) {
-    const int64_t first =
-        mistral || window == 0
-            ? 0
-            : root.IntOr("max_window_layers", 28, 0, INT64_MAX);
+    const int64_t first = !qwen || window == 0 ? 0
+                                               : sizes.Read("max_window_layers",
+                                                            28, INT64_MAX, 0);
     std::fill(windows.begin() + std::min(first, config.layers), windows.end(),
               window);
     return windows;
@@ -206,12 +274,24 @@ std::optional<DType> ReadConfigType(const JsonField& root) {
   return dtype;
 }
 
+std::string ReadWeightsName(const JsonField& root) {
+  const std::optional<JsonField> field = root.Find("transformers_weights");
+  if (!field) return "";
+  std::string name = field->Text();
+  if (!IsWithinFolder(name) || !(name.ends_with(".safetensors") ||
+                                 name.ends_with(".safetensors.index.json"))) {
+    field->Reject("not a safetensors file or index in the model's folder");
+  }
+  return name;
+}
+
 Config ReadConfigObject(const JsonField& root) {
   const FamilyDefaults& defaults = IdentifyFamily(root);
   RefuseOtherArithmetic(root);
   Config config;
   config.family = defaults.family;
-  ReadConfigSizes(root, defaults, config);
+  SizeReader sizes(root);
+  ReadConfigSizes(root, defaults, sizes, config);
   config.norm_epsilon = 1e-6;
   if (const auto epsilon = root.Find("rms_norm_eps")) {
     config.norm_epsilon = epsilon->Truthy() ? epsilon->Positive() : 0;
@@ -226,7 +306,24 @@ Config ReadConfigObject(const JsonField& root) {
       (llama || config.head_norms) && root.BoolOr("attention_bias", false);
   config.qkv_bias = config.output_bias || config.family == "qwen2";
   config.mlp_bias = llama && root.BoolOr("mlp_bias", false);
-  config.windows = ReadLayerWindows(root, config);
+  config.decode_windows = ReadLayerWindows(root, sizes, config);
+  config.windows =
+      llama ? std::vector<int64_t>(config.layers) : config.decode_windows;
+  sizes.AddNote(config.notes);
+  if (config.windows != config.decode_windows) {
+    config.notes.emplace_back(
+        "As in transformers, a Llama's sliding_window binds only decoded "
+        "tokens; a prompt or a whole sequence sees all its keys");
+  }
+  if (const auto dropout = root.FindSet("attention_dropout")) {
+    config.attention_dropout = dropout->Real();
+  }
+  if (root.FindSet("auto_map")) {
+    config.notes.emplace_back(
+        "The code that auto_map names is not read: this is the model that "
+        "transformers builds without trust_remote_code");
+  }
+  config.weights_name = ReadWeightsName(root);
   if (const auto padding = root.Find("pad_token_id")) {
     // PyTorch counts a negative one from the end. One past it pads nothing.
     const int64_t id = padding->Int(-config.vocabulary, INT64_MAX);

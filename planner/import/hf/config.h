@@ -61,11 +61,19 @@ struct Config {
   bool head_norms = false;
   // For each layer: how many keys a query sees, its own included. 0 is all.
   std::vector<int64_t> windows;
+  // The same for a decoded token. A Llama's masks know no window, but its cache
+  // in transformers does, so there the two differ.
+  std::vector<int64_t> decode_windows;
+  double attention_dropout = 0;
   // Of padding tokens, whose embedding gets no gradient.
   std::optional<int64_t> padding_id;
   std::optional<DType> dtype;
   std::optional<Quantization> quantization;
   std::optional<Quantization> kv_quantization;
+  // The checkpoint's file or index in the folder; empty for the usual names.
+  std::string weights_name;
+  // What the user should know of how it was read.
+  std::vector<std::string> notes;
 
   struct RopeScaling {
     // "default", "linear", "dynamic", "llama3", "yarn" or "longrope".
@@ -89,5 +97,11 @@ llvm::Expected<Config> ReadConfig(std::string_view json);
 
 // As transformers has it for a sequence of `length` tokens.
 Rope RopeFor(const Config& config, int64_t length);
+
+// The most tokens for which RopeFor is as for one; nothing if it always is.
+std::optional<int64_t> RopeChangesAfter(const Config& config);
+
+// The most tokens that the model is made for, with its RoPE scaling.
+int64_t LongestSequence(const Config& config);
 
 }  // namespace memplan::hf

@@ -21,6 +21,8 @@ std::optional<DType> FloatTypeNamed(llvm::StringRef name);
 // Each needs the sizes in `config`.
 Config::RopeScaling ReadRopeScaling(const JsonField& root,
                                     const Config& config);
-void ReadQuantization(const JsonField& field, Config& config);
+// `implied` stands in for a missing quant_method.
+void ReadQuantization(const JsonField& field, Config& config,
+                      const char* implied = nullptr);
 
 }  // namespace memplan::hf

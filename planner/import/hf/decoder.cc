@@ -40,6 +40,9 @@ uint64_t FingerprintOf(const Model& model, int64_t stage) {
     facts += Format(" {0} {1} {2} {3}", q.method, q.bits, q.block_rows,
                     q.block_columns);
   }
+  if (r.mode == Mode::kDecode && c.decode_windows != c.windows) {
+    facts += Format(" [{0}]", list(c.decode_windows));
+  }
   if (r.mode == Mode::kTrain) {
     facts +=
         Format(" {0} {1} {2} {3} {4} {5} {6} {7}", r.fsdp, r.microbatches,
@@ -51,13 +54,14 @@ uint64_t FingerprintOf(const Model& model, int64_t stage) {
   return digest.value();
 }
 
-Graph BuildStage(const std::shared_ptr<const Model>& model, int64_t index) {
+Graph BuildStage(const std::shared_ptr<const Model>& model, int64_t index,
+                 bool repeats) {
   const Mesh& mesh = model->mesh;
   Graph graph = mesh.blank();
   FrozenParameters parameters(model);
   Stage stage(*model, index, graph, parameters);
   if (model->recipe.mode == Mode::kTrain) {
-    WriteTraining(model, index, graph);
+    WriteTraining(model, index, repeats, graph);
   } else if (model->recipe.mode == Mode::kForward) {
     graph.entry_points.push_back(WriteForward(stage));
   } else {
@@ -69,16 +73,58 @@ Graph BuildStage(const std::shared_ptr<const Model>& model, int64_t index) {
   return JoinStreams(NestCollectives(std::move(graph), mesh.members()));
 }
 
+// Those of all stages of a training step, from two short steps. Refuses a step
+// that is too long before it is written.
+int64_t CountTrainingSteps(const Model& model) {
+  // A plan holds 2 GiB.
+  constexpr int64_t kMostStepsInPlan = 8'000'000;
+  const Recipe& recipe = model.recipe;
+  const auto steps_with = [&](int64_t microbatches, int64_t stage) {
+    const auto shorter = std::make_shared<Model>(model);
+    shorter->recipe.microbatches = microbatches;
+    return std::ssize(
+        BuildStage(shorter, stage, /*repeats=*/false).entry_points[0].nodes);
+  };
+  int64_t total = 0;
+  for (int64_t stage = 0; stage < recipe.pp; ++stage) {
+    const int64_t of_two = steps_with(2, stage);
+    const int64_t steps =
+        of_two + (steps_with(3, stage) - of_two) * (recipe.microbatches - 2);
+    total += steps;
+    if (steps > kMaxWrittenNodes) {
+      Refuse(
+          "a rank would take {0:N} steps, which is more than {1:N}; raise "
+          "--pp, "
+          "or lower --cp or --microbatches",
+          steps, kMaxWrittenNodes);
+    }
+    if (total > kMostStepsInPlan) {
+      Refuse(
+          "the stages would take more than {0:N} steps together; lower --cp or "
+          "--microbatches",
+          kMostStepsInPlan);
+    }
+  }
+  return total;
+}
+
 }  // namespace
 
 llvm::Expected<Job> BuildDecoder(const Config& config, const Recipe& recipe,
-                                 std::shared_ptr<Checkpoint> checkpoint) {
+                                 std::shared_ptr<Checkpoint> checkpoint,
+                                 bool may_repeat) {
   const auto model = std::make_shared<const Model>(
       Model{config, recipe, Mesh(config, recipe), std::move(checkpoint)});
   Job job = model->mesh.MakeJob();
   try {
+    // With few micro-batches, counting costs as much as writing. Placing every
+    // one can save a little, so that is done while it is cheap.
+    constexpr int64_t kFewMicrobatches = 16;
+    constexpr int64_t kMostStepsToPlace = 100'000;
+    const bool is_long = recipe.microbatches > kFewMicrobatches &&
+                         CountTrainingSteps(*model) > kMostStepsToPlace;
     for (int64_t index = 0; index < recipe.pp; ++index)
-      job.programs.push_back(BuildStage(model, index));
+      job.programs.push_back(BuildStage(model, index, may_repeat && is_long));
   } catch (const Refusal& refusal) {
     return BadInput("{0}", refusal.what());
   }

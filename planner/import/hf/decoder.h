@@ -10,7 +10,8 @@
 // A row's first `lengths` ids are its tokens from `positions` on. Its other ids
 // are ignored, and a row of length 0 leaves its cache alone. A prefill at
 // position 0 clears it. `next_ids` is the first largest logit after a row's
-// last token. All but the logits are i64.
+// last token. Where RoPE follows a row's length, prefill also takes
+// prompt_lengths[batch], of the whole prompts. All but the logits are i64.
 //
 // train/step.h has those of --mode train.
 //
@@ -26,8 +27,10 @@
 
 namespace memplan::hf {
 
-// Ranks of one pipeline stage share a program.
+// Ranks of one pipeline stage share a program. If `may_repeat`, that of a long
+// training step has a repeated stretch (planner/ir/repeats.h).
 llvm::Expected<Job> BuildDecoder(const Config& config, const Recipe& recipe,
-                                 std::shared_ptr<Checkpoint> checkpoint);
+                                 std::shared_ptr<Checkpoint> checkpoint,
+                                 bool may_repeat);
 
 }  // namespace memplan::hf

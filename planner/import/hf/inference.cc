@@ -11,10 +11,9 @@ namespace {
 
 // `ids` is the first stage's. Gives the last stage its hidden state.
 std::optional<Tensor> ThroughStage(Pass& pass, const std::optional<Tensor>& ids,
-                                   const Tensor& positions,
+                                   const Rotation& rotation,
                                    const Attend& attend) {
   const Stage& stage = pass.stage;
-  const Rotation rotation = RotationAt(pass, positions);
   Tensor hidden;
   if (ids) {
     hidden = Embed(pass, *ids);
@@ -53,6 +52,17 @@ EntryPoint WriteCached(Stage& stage, bool prefills, Tokens tokens) {
   if (stage.is_first()) ids = pass.AddInput("input_ids", fb::SplitKind::kBlock);
   const Tensor starts = pass.AddInput("positions", std::nullopt);
   const Tensor lengths = pass.AddInput("lengths", std::nullopt);
+  std::optional<Tensor> totals;
+  if (RopeFollowsLength(pass)) {
+    Pointwise total = starts + lengths;
+    // transformers turns all of a prompt by the frequencies for its length.
+    if (prefills) {
+      total = {Function::kMaximum,
+               {total, pass.AddInput("prompt_lengths", std::nullopt)}};
+    }
+    pass.Enter("model", "positions", "row_lengths");
+    totals = pass.Compute("", DType::kI64, lengths.shape, total);
+  }
 
   pass.Enter("model", "positions", "positions");
   const Tensor token = pass.Apply(
@@ -68,10 +78,10 @@ EntryPoint WriteCached(Stage& stage, bool prefills, Tokens tokens) {
     ids = pass.Apply(Function::kWhere, {real, Transpose(*ids, 0, 1), 0},
                      DType::kI64);
   }
-  CachedAttention attention(pass, starts, lengths);
+  CachedAttention attention(pass, starts, lengths, prefills);
   if (prefills) attention.ClearNewRows();
-  const std::optional<Tensor> hidden =
-      ThroughStage(pass, ids, positions, std::ref(attention));
+  const std::optional<Tensor> hidden = ThroughStage(
+      pass, ids, RotationAt(pass, positions, totals), std::ref(attention));
   if (!hidden) return entry;
 
   pass.Enter("model", "select", "last_token");
@@ -97,8 +107,8 @@ EntryPoint WriteForward(Stage& stage) {
   std::optional<Tensor> ids;
   if (stage.is_first())
     ids = Transpose(pass.AddInput("input_ids", SequenceSplit(recipe)), 0, 1);
-  const std::optional<Tensor> hidden =
-      ThroughStage(pass, ids, SequencePositions(pass), AttendInRing(pass));
+  const std::optional<Tensor> hidden = ThroughStage(
+      pass, ids, RotationAt(pass, SequencePositions(pass)), AttendInRing(pass));
   if (!hidden) return entry;
   if (!recipe.last_logits) {
     AddLogits(pass, AllLogits(pass, *hidden), SequenceSplit(recipe));

@@ -57,6 +57,11 @@ llvm::json::Value ParsePythonJson(std::string_view text) {
   return std::move(*value);
 }
 
+bool IsWithinFolder(const std::string& path) {
+  return !path.empty() && !path.starts_with('/') &&
+         ("/" + path + "/").find("/../") == std::string::npos;
+}
+
 void JsonField::Reject(const std::string& complaint) const {
   constexpr size_t kLongest = 80;
   std::string shown = Format("{0}", *value_);

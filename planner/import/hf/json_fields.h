@@ -16,6 +16,9 @@ namespace memplan::hf {
 // Also takes a byte order mark, and Infinity and NaN as Python writes them.
 llvm::json::Value ParsePythonJson(std::string_view text);
 
+// Whether a relative path stays below the folder that it starts from.
+bool IsWithinFolder(const std::string& path);
+
 // A value, and where it was found. Borrows the value.
 class JsonField {
  public:

@@ -167,23 +167,60 @@ Tensor LanguageHead(Pass& pass, const Tensor& x) {
       y, {y.shape[0] / pass.recipe.batch, pass.recipe.batch, y.shape[1]});
 }
 
-Tensor InverseFrequencies(Pass& pass, const Rope& rope) {
-  const std::string name = "model.rotary_emb.inv_freq";
+Tensor RopeConstant(Pass& pass, const std::string& detail, const Dims& shape,
+                    const std::vector<float>& values) {
+  const std::string name = "model.rotary_emb." + detail;
   return pass.stage.Shared(name, [&] {
-    std::vector<float> both;
-    for (const float sign : {-1.0F, 1.0F}) {
-      for (const float frequency : rope.inverse_frequencies)
-        both.push_back(sign * frequency);
-    }
-    const Tensor x = pass.New(name, DType::kF32, {2, pass.config.head_size / 2},
-                              BufferRole::kParameter, Space::kWeight);
-    pass.graph().storages.back().contents = [both](ByteSink sink) {
-      sink({reinterpret_cast<const char*>(both.data()),
-            both.size() * sizeof(float)});
+    const Tensor x = pass.New(name, DType::kF32, shape, BufferRole::kParameter,
+                              Space::kWeight);
+    pass.graph().storages.back().contents = [values](ByteSink sink) {
+      sink({reinterpret_cast<const char*>(values.data()),
+            values.size() * sizeof(float)});
       return llvm::Error::success();
     };
     return std::vector{x};
   })[0];
+}
+
+// For `length` tokens, as [2, head_size / 2]: negated, and as they are.
+Tensor InverseFrequencies(Pass& pass, const std::string& detail,
+                          int64_t length) {
+  const Rope rope = RopeFor(pass.config, length);
+  std::vector<float> both;
+  for (const float sign : {-1.0F, 1.0F}) {
+    for (const float frequency : rope.inverse_frequencies)
+      both.push_back(sign * frequency);
+  }
+  return RopeConstant(pass, detail, {2, pass.config.head_size / 2}, both);
+}
+
+// The same for each row's own length, as [batch, 1, 2, head_size / 2].
+Tensor FrequenciesOfRows(Pass& pass, const Tensor& lengths) {
+  const Config& config = pass.config;
+  const int64_t pairs = config.head_size / 2;
+  const int64_t limit = *RopeChangesAfter(config);
+  const Tensor length = ViewAs(lengths, {pass.recipe.batch, 1, 1, 1});
+  const Tensor within = InverseFrequencies(pass, "inv_freq", 1);
+  const auto beyond = [&]() -> Pointwise {
+    if (config.rope.type == "longrope") {
+      return InverseFrequencies(pass, "long_inv_freq", limit + 1);
+    }
+    // The base grows by stretch^(pairs / (pairs - 1)), and a frequency is the
+    // base^(-pair / pairs).
+    std::vector<float> powers(pairs);
+    for (int64_t pair = 0; pair < pairs; ++pair) {
+      powers[pair] = static_cast<float>(-pair) / static_cast<float>(pairs - 1);
+    }
+    const Pointwise stretch =
+        (length - limit) * (config.rope.factor / static_cast<double>(limit)) +
+        1;
+    return within *
+           Pointwise(Function::kPow,
+                     {stretch, RopeConstant(pass, "powers", {pairs}, powers)});
+  };
+  pass.Enter("model.rotary_emb", "rope", "frequencies");
+  return pass.Compute("", DType::kF32, {pass.recipe.batch, 1, 2, pairs},
+                      Choose(limit < length, beyond(), within));
 }
 
 }  // namespace
@@ -201,19 +238,28 @@ Dims HiddenShape(const Pass& pass) {
   return {pass.tokens.local / parts * pass.recipe.batch, pass.config.hidden};
 }
 
-Rotation RotationAt(Pass& pass, const Tensor& positions) {
-  const Rope rope = RopeFor(pass.config, pass.recipe.seq);
-  const Tensor frequencies = InverseFrequencies(pass, rope);
+bool RopeFollowsLength(const Pass& pass) {
+  return pass.recipe.seq > RopeChangesAfter(pass.config).value_or(INT64_MAX);
+}
+
+Rotation RotationAt(Pass& pass, const Tensor& positions,
+                    const std::optional<Tensor>& lengths) {
+  const double magnitude = pass.config.rope.magnitude;
+  const Tensor frequencies =
+      lengths ? FrequenciesOfRows(pass, *lengths)
+              : InverseFrequencies(pass, "inv_freq", pass.recipe.seq);
+  const size_t halves = frequencies.rank() - 2;
   const Tensor at = Unsqueeze(Unsqueeze(Unsqueeze(positions, 2), 3), 4);
   const auto table = [&](const char* name, Function function,
                          const Tensor& of) {
     pass.Enter("model.rotary_emb", "rope", name);
     const Pointwise unit(function, {at * of});
-    return pass.Compute("", pass.recipe.dtype,
-                        {at.shape[0], at.shape[1], 1, of.shape[0], of.shape[1]},
-                        rope.magnitude == 1 ? unit : unit * rope.magnitude);
+    return pass.Compute(
+        "", pass.recipe.dtype,
+        {at.shape[0], at.shape[1], 1, of.shape[halves], of.shape.back()},
+        magnitude == 1 ? unit : unit * magnitude);
   };
-  return {table("cos", Function::kCos, Slice(frequencies, 0, 1, 1)),
+  return {table("cos", Function::kCos, Slice(frequencies, halves, 1, 1)),
           table("sin", Function::kSin, frequencies)};
 }
 

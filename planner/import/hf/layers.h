@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <optional>
 #include <string>
 
 #include "planner/import/hf/stage.h"
@@ -16,8 +17,13 @@ struct Rotation {
   Tensor sines;
 };
 
-// `positions` is [tokens, batch or 1].
-Rotation RotationAt(Pass& pass, const Tensor& positions);
+// Whether RoPE's frequencies depend on how long a row is within --seq.
+bool RopeFollowsLength(const Pass& pass);
+
+// `positions` is [tokens, batch or 1]. Rows are `lengths`[batch] long, or
+// --seq.
+Rotation RotationAt(Pass& pass, const Tensor& positions,
+                    const std::optional<Tensor>& lengths = std::nullopt);
 
 // All three, and the result, are [tokens, batch, heads, head_size].
 using Attend = std::function<Tensor(int64_t layer, const Tensor& q,

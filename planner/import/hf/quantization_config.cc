@@ -14,7 +14,7 @@ namespace {
 [[noreturn]] void RefuseToSize(const JsonField& field) {
   field.Reject(
       "which memplan cannot size; remove the quantisation from a copy of the "
-      "config and give --weight-dtype");
+      "config under another name, and give --weight-dtype");
 }
 
 // A list that names modules. An entry is some whole parts of a name, such as
@@ -276,7 +276,8 @@ bool Quantization::Skips(std::string_view module) const {
   return std::binary_search(skipped.begin(), skipped.end(), module);
 }
 
-void ReadQuantization(const JsonField& field, Config& config) {
+void ReadQuantization(const JsonField& field, Config& config,
+                      const char* implied) {
   using Reader = Quantization (*)(const JsonField&, QuantizedModules&);
   constexpr std::pair<const char*, Reader> kMethods[] = {
       {"gptq", ReadGptq},
@@ -285,12 +286,15 @@ void ReadQuantization(const JsonField& field, Config& config) {
       {"fp8", ReadFp8Blocks},
       {"fbgemm_fp8", ReadFp8Rows}};
   // The first files of bitsandbytes name no method.
-  const bool unnamed = !field.Find("quant_method");
+  const bool unnamed = implied == nullptr && !field.Find("quant_method");
   if (unnamed && !field.Has("load_in_4bit") && !field.Has("load_in_8bit")) {
     RefuseToSize(field);
   }
   const std::string method =
-      llvm::StringRef(field.TextOr("quant_method", "bitsandbytes")).lower();
+      llvm::StringRef(field.TextOr("quant_method", implied != nullptr
+                                                       ? implied
+                                                       : "bitsandbytes"))
+          .lower();
   if (method == "compressed-tensors" || method == "compressed_tensors") {
     ReadCompressedTensors(field, config);
     return;

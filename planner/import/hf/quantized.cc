@@ -6,10 +6,11 @@
 #include "schema/limits.h"
 
 namespace memplan::hf {
+namespace {
 
-std::vector<Tensor> AddQuantized(NodeWriter& out, const std::string& name,
-                                 const Quantization& method, const Dims& shape,
-                                 BufferRole role, Space space) {
+// The bytes that store one matrix, by the suffixes of their names.
+std::vector<std::pair<const char*, Dims>> QuantizedParts(
+    const Quantization& method, const Dims& shape) {
   const int64_t rows = shape[shape.size() - 2];
   const int64_t columns = shape.back();
   const auto blocks_of = [](int64_t extent, int64_t block) {
@@ -20,13 +21,27 @@ std::vector<Tensor> AddQuantized(NodeWriter& out, const std::string& name,
   const auto bytes_of = [](double bits) {
     return static_cast<int64_t>(std::ceil(bits / 8));
   };
-  const std::pair<const char*, Dims> parts[] = {
-      {"", {rows, DivideUp(columns * method.bits, 8)}},
-      {"_scales", {bytes_of(blocks * method.scale_bits)}},
-      {"_zeros", {bytes_of(blocks * method.zero_bits)}},
-      {"_columns", {DivideUp(columns * method.column_bits, 8)}}};
+  return {{"", {rows, DivideUp(columns * method.bits, 8)}},
+          {"_scales", {bytes_of(blocks * method.scale_bits)}},
+          {"_zeros", {bytes_of(blocks * method.zero_bits)}},
+          {"_columns", {DivideUp(columns * method.column_bits, 8)}}};
+}
+
+}  // namespace
+
+int64_t QuantizedBytes(const Quantization& method, const Dims& shape) {
+  int64_t bytes = 0;
+  for (const auto& [suffix, part] : QuantizedParts(method, shape)) {
+    bytes += ElementCount(part);
+  }
+  return bytes;
+}
+
+std::vector<Tensor> AddQuantized(NodeWriter& out, const std::string& name,
+                                 const Quantization& method, const Dims& shape,
+                                 BufferRole role, Space space) {
   std::vector<Tensor> tensors;
-  for (const auto& [suffix, inner] : parts) {
+  for (const auto& [suffix, inner] : QuantizedParts(method, shape)) {
     if (inner.back() == 0) continue;
     Dims bytes(shape.begin(), shape.end() - 2);
     bytes.append(inner);

@@ -19,4 +19,7 @@ std::vector<Tensor> AddQuantized(NodeWriter& out, const std::string& name,
 // Of the kernel "memplan.`method`_`work`".
 Attributes QuantizedKernel(const Quantization& method, const char* work);
 
+// Of one matrix, with its scales and the like.
+int64_t QuantizedBytes(const Quantization& method, const Dims& shape);
+
 }  // namespace memplan::hf

@@ -426,9 +426,15 @@ llvm::Expected<Recipe> ResolveRecipe(const Config& config,
   }
   if (recipe.mode == Mode::kTrain && config.quantization) {
     Refuse(
-        "--mode train cannot train {0} weights; remove quantization_config to "
-        "plan the full ones",
+        "--mode train cannot train {0} weights; to plan the full ones, copy "
+        "the config to another name, without any quantization_config",
         config.quantization->method);
+  }
+  if (recipe.mode == Mode::kTrain && config.attention_dropout != 0) {
+    Refuse(
+        "'attention_dropout' is {0}, but --mode train has no dropout; set it "
+        "to 0, or export the step as a .pt2",
+        config.attention_dropout);
   }
   CheckRecipeSize(config, recipe);
   return recipe;

@@ -152,6 +152,27 @@ RopeScaling ReadRopeScaling(const JsonField& root, const Config& config) {
   return rope;
 }
 
+std::optional<int64_t> RopeChangesAfter(const Config& config) {
+  if (config.rope.type == "longrope") return config.rope.original_positions;
+  if (config.rope.type == "dynamic" && config.head_size > 2) {
+    return config.max_positions;
+  }
+  return std::nullopt;
+}
+
+int64_t LongestSequence(const Config& config) {
+  const RopeScaling& rope = config.rope;
+  // For llama3 and longrope, max_position_embeddings is the stretched length.
+  int64_t unscaled = 0;
+  if (rope.type == "yarn") unscaled = rope.original_positions;
+  if (rope.type == "linear" || rope.type == "dynamic") {
+    unscaled = config.max_positions;
+  }
+  const double scaled = std::min(rope.factor * static_cast<double>(unscaled),
+                                 double{kMaxConfigPositions});
+  return std::max(config.max_positions, static_cast<int64_t>(scaled));
+}
+
 Rope RopeFor(const Config& config, int64_t length) {
   const RopeScaling& rope = config.rope;
   const auto features = static_cast<double>(config.head_size);

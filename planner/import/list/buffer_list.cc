@@ -45,10 +45,23 @@ class TableReader {
     }
     MEMPLAN_RETURN_IF_ERROR(CheckIdsDiffer());
     if (pools_.names.empty()) pools_ = {};
-    return PooledList{std::move(buffers_), std::move(pools_), std::move(uses_)};
+    return PooledList{std::move(buffers_), std::move(pools_), std::move(uses_),
+                      IgnoredTitles()};
   }
 
  private:
+  std::vector<std::string> IgnoredTitles() const {
+    std::vector<std::string> titles;
+    for (size_t i = 0; i < header_.titles.size(); ++i) {
+      const bool read = header_.positions[Column::kUses] == i
+                            ? with_uses_
+                            : llvm::is_contained(header_.positions, i);
+      if (read || header_.titles[i].empty()) continue;
+      titles.push_back(QuoteCell(header_.titles[i]));
+    }
+    return titles;
+  }
+
   size_t EstimateRows() const {
     constexpr size_t kShortestRow = sizeof("a,0,1,1");
     return std::min<size_t>(llvm::count(header_.table, '\n'),

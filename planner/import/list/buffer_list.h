@@ -29,6 +29,8 @@ struct PooledList {
   ListPools pools;
   // One for each buffer, or empty.
   std::vector<int64_t> uses;
+  // The titles of the columns that were not read.
+  std::vector<std::string> ignored;
 };
 
 // The buffers in file order, with sizes as written. They meet every condition

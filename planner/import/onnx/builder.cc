@@ -11,7 +11,33 @@
 
 namespace memplan::onnx {
 
+Value Value::Sequence(std::vector<Value> items) {
+  CheckSequenceLength(std::ssize(items));
+  Value sequence;
+  for (const Value& item : items) {
+    if (item.items) Refuse("a sequence cannot hold sequences");
+    sequence.sizing.Merge(item.sizing);
+  }
+  sequence.items = std::make_shared<const std::vector<Value>>(std::move(items));
+  return sequence;
+}
+
+void CheckSequenceLength(int64_t length) {
+  constexpr int64_t kMaxItems = 1 << 16;
+  if (length <= kMaxItems) return;
+  Refuse("a sequence has {0} tensors; the limit is {1}", length, kMaxItems);
+}
+
+Sizing Site::sizing() const {
+  Sizing merged;
+  for (const std::optional<Value>& input : inputs) {
+    if (input) merged.Merge(input->sizing);
+  }
+  return merged;
+}
+
 std::string Describe(const Value& value) {
+  if (value.items) return Format("a sequence of {0}", value.items->size());
   return std::string(value.type.name()) + FormatShape(value.shape);
 }
 
@@ -22,7 +48,8 @@ void CheckShape(Type type, const Dims& shape) {
   // Even an empty tensor has strides, which must not overflow.
   int64_t room = kMaxBytes / ElementBytes(type.dtype());
   for (const int64_t extent : shape) {
-    if (extent < 0) Refuse("the shape {0} is negative", FormatShape(shape));
+    if (extent < 0)
+      RefuseShapes("the shape {0} is negative", FormatShape(shape));
     room /= std::max<int64_t>(extent, 1);
   }
   if (room == 0) Refuse("the size of {0} overflows", FormatShape(shape));

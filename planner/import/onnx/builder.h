@@ -4,25 +4,39 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
 #include "planner/import/onnx/constants.h"
 #include "planner/import/onnx/model.h"
+#include "planner/import/onnx/sizing.h"
 #include "planner/import/onnx/type.h"
 
 namespace memplan::onnx {
 
-// A tensor of the source model.
+// A tensor of the source model, or a sequence of them.
 struct Value {
   Type type;
   // In elements.
   Dims shape;
   // Of that type and shape; or, if the type is packed, the bytes, of rank 1.
   Tensor tensor;
+  Sizing sizing;
+  // Set for a sequence, which has no type, shape or tensor of its own.
+  std::shared_ptr<const std::vector<Value>> items;
 
   static Value Of(const Tensor& x) { return {x.dtype, x.shape, x}; }
+  static Value Sequence(std::vector<Value> items);
+
+  // The items of a sequence, or else the value itself.
+  std::span<const Value> tensors() const {
+    return items ? std::span(*items) : std::span(this, 1);
+  }
 };
+
+// Refuses a sequence that would be too long to plan item by item.
+void CheckSequenceLength(int64_t length);
 
 // "float32[2, 3]".
 std::string Describe(const Value& value);
@@ -54,6 +68,8 @@ struct Site {
   std::string ResultName(size_t index) const {
     return prefix + node.outputs[index];
   }
+  // The least certain of its inputs'.
+  Sizing sizing() const;
 };
 
 class Builder {

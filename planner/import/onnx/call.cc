@@ -41,8 +41,8 @@ Dims BroadcastShapes(const Dims& a, const Dims& b) {
     int64_t& extent = shape[shape.size() - shorter.size() + i];
     if (extent == 1) extent = shorter[i];
     if (shorter[i] != 1 && shorter[i] != extent) {
-      Refuse("the shapes {0} and {1} do not broadcast", FormatShape(a),
-             FormatShape(b));
+      RefuseShapes("the shapes {0} and {1} do not broadcast", FormatShape(a),
+                   FormatShape(b));
     }
   }
   return shape;
@@ -51,7 +51,7 @@ Dims BroadcastShapes(const Dims& a, const Dims& b) {
 size_t CheckAxis(int64_t axis, size_t rank) {
   const auto count = static_cast<int64_t>(rank);
   if (axis < -count || axis >= count) {
-    Refuse("axis {0} is out of range for {1} axes", axis, rank);
+    RefuseShapes("axis {0} is out of range for {1} axes", axis, rank);
   }
   return axis < 0 ? axis + count : axis;
 }
@@ -84,6 +84,7 @@ struct Call::Slot {
   std::optional<Value> value;
   // Whether the value has its tensor.
   bool placed = false;
+  std::optional<ExtentRange> range;
 };
 
 Call::Call(Builder& builder, const Site& site)
@@ -104,9 +105,21 @@ bool Call::Has(size_t input) const {
   return input < input_count() && site_.inputs[input].has_value();
 }
 
-const Value& Call::ValueOf(size_t input) const {
+const Value& Call::ValueOrSequence(size_t input) const {
   if (!Has(input)) Refuse("input {0} is missing", input);
   return *site_.inputs[input];
+}
+
+const Value& Call::ValueOf(size_t input) const {
+  const Value& value = ValueOrSequence(input);
+  if (value.items) Refuse("input {0} is a sequence, not a tensor", input);
+  return value;
+}
+
+const std::vector<Value>& Call::ItemsOf(size_t input) const {
+  const Value& value = ValueOrSequence(input);
+  if (!value.items) Refuse("input {0} is a tensor, not a sequence", input);
+  return *value.items;
 }
 
 Type Call::TypeOf(size_t input) const { return ValueOf(input).type; }
@@ -129,7 +142,8 @@ Tensor Call::PackedIn(size_t input) const {
 
 bool Call::IsConstant(size_t input) const {
   return ElementCount(Shape(input)) == 0 ||
-         builder_.IsConstant(ValueOf(input).tensor);
+         (builder_.IsConstant(ValueOf(input).tensor) &&
+          ValueOf(input).sizing.kind != Sizing::kOpposed);
 }
 
 std::vector<Scalar> Call::ConstantNumbers(size_t input) const {
@@ -150,8 +164,8 @@ Dims Call::ConstantInts(size_t input) const {
 
 Scalar Call::ConstantNumber(size_t input) const {
   if (ElementCount(Shape(input)) != 1) {
-    Refuse("input {0} must be one number, not {1}", input,
-           Describe(ValueOf(input)));
+    RefuseShapes("input {0} must be one number, not {1}", input,
+                 Describe(ValueOf(input)));
   }
   return ConstantNumbers(input).front();
 }
@@ -230,6 +244,16 @@ void Call::DeclarePartly(size_t index, Type type, const Dims& shape) {
   }
 }
 
+void Call::DeclareWithin(size_t index, Type type, const Dims& shape,
+                         ExtentRange range) {
+  DeclarePartly(index, type, shape);
+  if (Wants(index)) results_[index].range = range;
+}
+
+std::optional<ExtentRange> Call::DeclaredRange(size_t index) const {
+  return Wants(index) ? results_[index].range : std::nullopt;
+}
+
 const Value* Call::Declared(size_t index) const {
   return Wants(index) && results_[index].value ? &*results_[index].value
                                                : nullptr;
@@ -259,7 +283,7 @@ void Call::Return(const Tensor& view, size_t index) {
 void Call::ReturnValue(const Value& value, size_t index) {
   CheckShape(value.type, value.shape);
   if (!Wants(index)) return;
-  Require(IsInside(value.tensor, builder_.graph()));
+  Require(value.items || IsInside(value.tensor, builder_.graph()));
   results_[index] = {value, true};
 }
 
@@ -307,6 +331,10 @@ std::optional<std::vector<Value>> Call::Commit() {
     if (!Wants(i)) continue;
     const std::optional<Value>& value = results_[i].value;
     if (!value || llvm::is_contained(value->shape, kUnknownExtent)) return {};
+    if (value->items) {
+      values[i] = *value;
+      continue;
+    }
     if (ElementCount(value->shape) == 0) {
       // It has no elements to compute, and as a view it could start anywhere.
       values[i] =

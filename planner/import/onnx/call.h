@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "llvm/ADT/StringRef.h"
+#include "planner/import/onnx/sizing.h"
 #include "planner/import/onnx/type.h"
 #include "planner/ir/steps.h"
 
@@ -46,7 +47,8 @@ int64_t CheckedMul(int64_t a, int64_t b);
 //    (Require, Must): the call is one opaque step with those results.
 //  - It throws Unsupported or DataDependent earlier: the call is opaque, and
 //    `value_info` must give the shapes that are not declared.
-//  - It calls Refuse: the model is wrong. The caller adds the node's name.
+//  - It calls Refuse, or RefuseShapes if the inputs' shapes are at fault. The
+//    caller adds the node's name.
 //
 // Rules need not treat constants apart: steps that read only constants are run
 // when their values are first needed, and their results are weights.
@@ -105,6 +107,10 @@ class Call : public Emitter {
   // What is known of a shape before the rule reads what may be data. If it
   // is, `value_info` or --dim must supply each kUnknownExtent.
   void DeclarePartly(size_t index, Type type, const Dims& shape);
+  // The same, where the inputs limit the one unknown extent. Unless a flag or
+  // the file says more, it is planned at the top of the range.
+  void DeclareWithin(size_t index, Type type, const Dims& shape,
+                     ExtentRange range);
   // Where to write a declared result: contiguous, and the same on each call.
   // The rule must then write all of it. Unsupported for a packed type, or a
   // result that is not wanted.
@@ -128,11 +134,15 @@ class Call : public Emitter {
   // For the reader itself, and rules that pass values on whatever their type.
   Builder& builder() { return builder_; }
   const Site& site() const { return site_; }
+  // Each refuses the other's kind of value.
   const Value& ValueOf(size_t input) const;
+  const std::vector<Value>& ItemsOf(size_t input) const;
+  const Value& ValueOrSequence(size_t input) const;
   Value TensorAttribute(llvm::StringRef name);
   void ReturnValue(const Value& value, size_t index = 0);
   // Null if the result is not declared.
   const Value* Declared(size_t index) const;
+  std::optional<ExtentRange> DeclaredRange(size_t index) const;
   // Adds the steps to the graph and gives the results, with a default for each
   // that is not wanted. Nothing if a wanted one is not written.
   std::optional<std::vector<Value>> Commit();

@@ -5,7 +5,7 @@
 #include <set>
 #include <utility>
 
-#include "planner/ir/refusal.h"
+#include "planner/import/onnx/sizing.h"
 #include "runtime/cpu/cpu_backend.h"
 
 namespace memplan::onnx {
@@ -180,8 +180,11 @@ Constants::Held Constants::Compute(StorageId id) {
                                           : nullptr);
       }
       if (const Status status = RunStep(step, bases); !status.ok()) {
-        Refuse("cannot compute the constant of node '{0}': {1}", recipe.origin,
-               status.message);
+        const std::string message =
+            Format("cannot compute the constant of node '{0}': {1}",
+                   recipe.origin, status.message);
+        if (status.code == Code::kIndexOutOfRange) throw Misfit(message);
+        throw Refusal(message);
       }
     }
     ForEachStorage(recipe.steps, [&](StorageId used) {

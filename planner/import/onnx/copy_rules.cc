@@ -18,26 +18,22 @@ void CastTo(Call& call, Type type) {
   Copy(call, call.In(0), y);
 }
 
-void LowerConcat(Call& call) {
+void JoinParts(Call& call, std::vector<Value> parts) {
+  if (parts.empty()) RefuseShapes("it has nothing to join");
   // As in ONNX Runtime, an empty input beside others may have any shape.
-  std::vector<size_t> parts;
-  for (size_t i = 0; i < call.input_count(); ++i) {
-    if (ElementCount(call.Shape(i)) > 0) parts.push_back(i);
-  }
-  if (parts.empty()) {
-    parts.resize(std::max<size_t>(call.input_count(), 1));
-    std::iota(parts.begin(), parts.end(), 0);
-  }
-  const Value& first = call.ValueOf(parts.front());
+  const auto is_empty = [](const Value& x) {
+    return ElementCount(x.shape) == 0;
+  };
+  if (!std::ranges::all_of(parts, is_empty)) std::erase_if(parts, is_empty);
+  const Value& first = parts.front();
   Dims shape = first.shape;
   const size_t axis = call.Axis("axis", shape.size());
   int64_t total = 0;
-  for (const size_t i : parts) {
-    const Value& part = call.ValueOf(i);
+  for (const Value& part : parts) {
     if (part.shape.size() == shape.size()) shape[axis] = part.shape[axis];
     if (part.shape != shape || part.type != first.type) {
-      Refuse("it cannot join {0} and {1} along axis {2}", Describe(first),
-             Describe(part), axis);
+      RefuseShapes("it cannot join {0} and {1} along axis {2}", Describe(first),
+                   Describe(part), axis);
     }
     total = CheckedAdd(total, shape[axis]);
   }
@@ -45,10 +41,31 @@ void LowerConcat(Call& call) {
   const Tensor y = call.Result(0, first.type, shape);
   if (ElementCount(shape) == 0) return;
   int64_t start = 0;
-  for (const size_t i : parts) {
-    Copy(call, call.In(i), Slice(y, axis, start, call.Shape(i)[axis]));
-    start += call.Shape(i)[axis];
+  for (const Value& part : parts) {
+    Copy(call, part.tensor, Slice(y, axis, start, part.shape[axis]));
+    start += part.shape[axis];
   }
+}
+
+void LowerConcat(Call& call) {
+  std::vector<Value> parts;
+  parts.reserve(call.input_count());
+  for (size_t i = 0; i < call.input_count(); ++i)
+    parts.push_back(call.ValueOf(i));
+  JoinParts(call, std::move(parts));
+}
+
+void LowerConcatFromSequence(Call& call) {
+  std::vector<Value> parts = call.ItemsOf(0);
+  if (call.Flag("new_axis")) {
+    for (Value& part : parts) {
+      const size_t axis = call.Axis("axis", part.shape.size() + 1);
+      part.shape.insert(part.shape.begin() + axis, 1);
+      CheckShape(part.type, part.shape);
+      if (!part.type.packed()) part.tensor = Unsqueeze(part.tensor, axis);
+    }
+  }
+  JoinParts(call, std::move(parts));
 }
 
 void LowerTile(Call& call) {
@@ -56,8 +73,8 @@ void LowerTile(Call& call) {
   call.DeclarePartly(0, call.TypeOf(0), Dims(shape.size(), kUnknownExtent));
   const Dims repeats = call.ConstantInts(1);
   if (repeats.size() != shape.size()) {
-    Refuse("repeats {0} do not fit {1}", FormatShape(repeats),
-           FormatShape(shape));
+    RefuseShapes("repeats {0} do not fit {1}", FormatShape(repeats),
+                 FormatShape(shape));
   }
   for (size_t axis = 0; axis < shape.size(); ++axis) {
     shape[axis] = CheckedMul(shape[axis], repeats[axis]);
@@ -91,7 +108,7 @@ constexpr size_t kMaxPadCopies = 1024;
 std::vector<Stretch> PadStretches(llvm::StringRef mode, int64_t extent,
                                   int64_t before, int64_t total) {
   if (mode == "constant" || extent == total) return {{before, extent}};
-  if (extent == 0) Refuse("it has no elements to pad with");
+  if (extent == 0) RefuseShapes("it has no elements to pad with");
   std::vector<Stretch> stretches;
   for (int64_t to = 0; to < total; to += stretches.back().count) {
     Require(stretches.size() < kMaxPadCopies);
@@ -172,7 +189,8 @@ void LowerPad(Call& call) {
   const Dims pads = call.IntsOrInput("pads", 1);
   const Dims axes = AxesOrAll(call.IntsOrInput("axes", 3), rank);
   if (pads.size() != 2 * axes.size()) {
-    Refuse("pads {0} do not fit {1} axes", FormatShape(pads), axes.size());
+    RefuseShapes("pads {0} do not fit {1} axes", FormatShape(pads),
+                 axes.size());
   }
   const llvm::StringRef mode = call.Text("mode", "constant");
   if (mode != "constant" && mode != "reflect" && mode != "edge" &&
@@ -197,7 +215,8 @@ void LowerCenterCropPad(Call& call) {
   const Dims axes = AxesOrAll(call.Ints("axes"), from.size());
   const Dims extents = call.ConstantInts(1);
   if (extents.size() != axes.size()) {
-    Refuse("{0} does not fit {1} axes", FormatShape(extents), axes.size());
+    RefuseShapes("{0} does not fit {1} axes", FormatShape(extents),
+                 axes.size());
   }
   Dims before(from.size());
   Dims after(from.size());
@@ -233,7 +252,7 @@ void MoveBlocks(Call& call, bool to_space) {
   if (from.size() != 4 || block < 1 ||
       (to_space ? from[1] % area != 0
                 : from[2] % block != 0 || from[3] % block != 0)) {
-    Refuse("{0} has no blocks of {1}", FormatShape(from), block);
+    RefuseShapes("{0} has no blocks of {1}", FormatShape(from), block);
   }
   const int64_t n = from[0];
   const int64_t c = to_space ? from[1] / area : from[1];
@@ -261,6 +280,7 @@ void AddCopyRules(Rules& rules) {
             [](Call& call) { CastTo(call, Type::FromCode(call.Int("to"))); });
   rules.Add("CastLike", [](Call& call) { CastTo(call, call.TypeOf(1)); });
   rules.Add("Concat", LowerConcat);
+  rules.Add("ConcatFromSequence", LowerConcatFromSequence);
   rules.Add("Tile", LowerTile);
   rules.Add("Pad", LowerPad);
   rules.Add("CenterCropPad", LowerCenterCropPad);

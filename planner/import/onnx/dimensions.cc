@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "llvm/ADT/STLExtras.h"
+#include "llvm/ADT/StringExtras.h"
 #include "planner/import/onnx/expression.h"
 #include "planner/ir/refusal.h"
 
@@ -152,7 +153,8 @@ void Dimensions::Learn(const ValueInfo& info, const Dims& shape) {
   if (!info.shape || info.shape->size() != shape.size()) return;
   for (size_t axis = 0; axis < shape.size(); ++axis) {
     const auto& [number, symbol] = (*info.shape)[axis];
-    if (number && number != shape[axis] && contradicted_.empty()) {
+    if (number && number != shape[axis] && contradicted_.empty() &&
+        !guessing()) {
       contradicted_ = info.name;
     }
     if (symbol.empty()) continue;
@@ -160,6 +162,26 @@ void Dimensions::Learn(const ValueInfo& info, const Dims& shape) {
         learned_.emplace(symbol, shape[axis]).first->second;
     if (known != shape[axis]) known.reset();
   }
+}
+
+void Dimensions::AddMissing(std::string why, std::span<const NamedAxis> axes) {
+  const size_t length = missing_flags_.size();
+  for (const NamedAxis& axis : axes) {
+    // One flag binds all axes of a symbol, and a name in each call or arm.
+    const std::string& key = axis.symbol.empty() ? axis.name : axis.symbol;
+    if (!missing_keys_.insert(key).second) continue;
+    missing_flags_ += Format(" --dim {0}=N", axis.name);
+    if (!axis.symbol.empty())
+      why += Format(" ({0} is '{1}')", axis.name, axis.symbol);
+  }
+  if (missing_flags_.size() > length) missing_.push_back(std::move(why));
+}
+
+void Dimensions::CheckNoneMissing() const {
+  if (missing_.empty()) return;
+  Refuse("{0}; give {1} with{2}", llvm::join(missing_, "; "),
+         missing_keys_.size() == 1 ? "an upper bound" : "upper bounds",
+         missing_flags_);
 }
 
 std::vector<DimBinding> Dimensions::Finish() && {

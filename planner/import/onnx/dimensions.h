@@ -35,6 +35,13 @@ class Dimensions {
 
   bool has_dynamic_inputs() const { return !axes_.empty(); }
 
+  // Notes that `axes` need flags, and why. Lowering goes on with a guess, to
+  // find the other bounds that are missing, and its graph is then thrown away.
+  void AddMissing(std::string why, std::span<const NamedAxis> axes);
+  bool guessing() const { return !missing_.empty(); }
+  // Refuses, with all that were noted.
+  void CheckNoneMissing() const;
+
   // Flags that bind the same again, as `value.axis`. Refuses a flag that
   // nothing has used.
   std::vector<DimBinding> Finish() &&;
@@ -57,6 +64,10 @@ class Dimensions {
   std::map<std::string, std::optional<int64_t>> learned_;
   std::vector<DimBinding> recorded_;
   std::string contradicted_;
+  // A reason for each result, and the flags that they ask for.
+  std::vector<std::string> missing_;
+  std::string missing_flags_;
+  std::set<std::string> missing_keys_;
 };
 
 // "x.1".

@@ -62,6 +62,10 @@ void LowerRange(Call& call) {
   const Scalar start = call.ConstantNumber(0);
   const Scalar limit = call.ConstantNumber(1);
   const Scalar delta = call.ConstantNumber(2);
+  if (call.ValueOf(0).sizing.kind == Sizing::kDerived ||
+      call.ValueOf(2).sizing.kind == Sizing::kDerived) {
+    throw DataDependent("where it starts, or its step");
+  }
   if (delta.real == 0) Refuse("its delta is 0");
   int64_t count = 0;
   if (delta.is_real()) {
@@ -83,7 +87,8 @@ Type ResultType(const Call& call, Type fallback) {
 
 void LowerEyeLike(Call& call) {
   const Dims& shape = call.Shape(0);
-  if (shape.size() != 2) Refuse("{0} is not a matrix", FormatShape(shape));
+  if (shape.size() != 2)
+    RefuseShapes("{0} is not a matrix", FormatShape(shape));
   Tensor y = call.Result(0, ResultType(call, call.TypeOf(0)), shape);
   Fill(call, y, 0);
   const int64_t k = std::clamp(call.Int("k", 0), -shape[0], shape[1]);

@@ -1,5 +1,6 @@
 // Operators that move elements to or from places that a tensor names.
 
+#include <algorithm>
 #include <numeric>
 
 #include "llvm/ADT/STLExtras.h"
@@ -73,8 +74,8 @@ Lookup LookUpElements(Tensor x, size_t axis, const Tensor& indices) {
   for (size_t other = 0; other < x.rank(); ++other) {
     if (indices.rank() != x.rank() ||
         (other != axis && indices.shape[other] > x.shape[other])) {
-      Refuse("indices {0} do not fit {1}", FormatShape(indices.shape),
-             FormatShape(x.shape));
+      RefuseShapes("indices {0} do not fit {1}", FormatShape(indices.shape),
+                   FormatShape(x.shape));
     }
     if (other != axis) x = Slice(x, other, 0, indices.shape[other]);
   }
@@ -88,8 +89,8 @@ Dims ShapeOfTuples(Extents from, Extents indices, int64_t batch) {
   if (batch < 0 || batch >= std::ssize(indices) || indices.back() < 1 ||
       batch + indices.back() > std::ssize(from) ||
       from.take_front(batch) != indices.take_front(batch)) {
-    Refuse("indices {0} do not fit {1}", FormatShape(indices),
-           FormatShape(from));
+    RefuseShapes("indices {0} do not fit {1}", FormatShape(indices),
+                 FormatShape(from));
   }
   return Joined(indices.drop_back(), from.drop_front(batch + indices.back()));
 }
@@ -137,8 +138,8 @@ Tensor CopyOfData(Call& call) {
 
 void CheckUpdates(const Dims& updates, const Dims& expected) {
   if (updates == expected) return;
-  Refuse("its updates are {0} instead of {1}", FormatShape(updates),
-         FormatShape(expected));
+  RefuseShapes("its updates are {0} instead of {1}", FormatShape(updates),
+               FormatShape(expected));
 }
 
 void LowerScatterElements(Call& call) {
@@ -218,7 +219,8 @@ std::vector<Scalar> NonZeroPlaces(const Call& call, size_t input) {
 void LowerNonZero(Call& call) {
   const Dims& from = call.Shape(0);
   const int64_t rank = std::ssize(from);
-  call.DeclarePartly(0, DType::kI64, {rank, kUnknownExtent});
+  call.DeclareWithin(0, DType::kI64, {rank, kUnknownExtent},
+                     {.most = ElementCount(from)});
   const std::vector<Scalar> places = NonZeroPlaces(call, 0);
   const Dims strides = ContiguousStrides(from);
   std::vector<Scalar> coordinates;
@@ -235,8 +237,9 @@ void LowerCompress(Call& call) {
   const bool flat = !call.HasAttribute("axis");
   const Dims from = flat ? Dims{ElementCount(call.Shape(0))} : call.Shape(0);
   const size_t axis = call.Axis("axis", from.size(), 0);
-  call.DeclarePartly(0, call.TypeOf(0),
-                     ShapeOfSlices(from, axis, {kUnknownExtent}));
+  call.DeclareWithin(
+      0, call.TypeOf(0), ShapeOfSlices(from, axis, {kUnknownExtent}),
+      {.most = std::min(from[axis], ElementCount(call.Shape(1)))});
   const std::vector<Scalar> places = NonZeroPlaces(call, 1);
   const Tensor indices =
       call.Literal(DType::kI64, {std::ssize(places)}, places);
@@ -251,11 +254,12 @@ void SizeUnique(Call& call) {
   const bool flat = !call.HasAttribute("axis");
   const Dims from = flat ? Dims{ElementCount(call.Shape(0))} : call.Shape(0);
   const size_t axis = call.Axis("axis", from.size(), 0);
-  call.DeclarePartly(0, call.TypeOf(0),
-                     ShapeOfSlices(from, axis, {kUnknownExtent}));
-  call.DeclarePartly(1, DType::kI64, {kUnknownExtent});
+  const ExtentRange count{.most = from[axis]};
+  call.DeclareWithin(0, call.TypeOf(0),
+                     ShapeOfSlices(from, axis, {kUnknownExtent}), count);
+  call.DeclareWithin(1, DType::kI64, {kUnknownExtent}, count);
   call.Declare(2, DType::kI64, {from[axis]});
-  call.DeclarePartly(3, DType::kI64, {kUnknownExtent});
+  call.DeclareWithin(3, DType::kI64, {kUnknownExtent}, count);
   throw DataDependent("how many elements differ");
 }
 

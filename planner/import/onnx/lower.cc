@@ -1,7 +1,11 @@
 #include "planner/import/onnx/lower.h"
 
+#include <algorithm>
+#include <set>
 #include <utility>
 
+#include "llvm/ADT/StringExtras.h"
+#include "llvm/Support/SaveAndRestore.h"
 #include "planner/import/common/origins.h"
 #include "planner/import/onnx/control_flow.h"
 #include "planner/import/onnx/opaque.h"
@@ -16,12 +20,6 @@ constexpr size_t kMaxGraphDepth = 64;
 // cannot exceed.
 constexpr int64_t kInliningAllowance = 1 << 21;
 constexpr int64_t kStepAllowance = 1 << 19;
-
-// Already names the innermost node, so enclosing ones add nothing.
-class NodeRefusal : public Refusal {
- public:
-  using Refusal::Refusal;
-};
 
 // A function's nodes are put down to the place that calls it.
 Origin OriginIn(const Frame& frame, const SourceNode& node) {
@@ -60,17 +58,100 @@ int64_t CostOf(const Site& site) {
 void CheckSupported(const Call& call) {
   const llvm::StringRef op = call.op();
   if (!call.site().node.domain.empty()) return;
-  if ((op.contains("Sequence") && op != "ReverseSequence") ||
-      op.contains("Optional")) {
+  if (op.contains("Optional")) {
     Refuse(
-        "sequences and optionals have no fixed size; export the model with "
-        "tensors in their place");
+        "optionals have no fixed size; export the model with tensors in their "
+        "place");
   }
   if (call.opset() < 7 && call.HasAttribute("broadcast") &&
       call.HasAttribute("axis")) {
     Refuse("opset {0} broadcasts in its own way; convert the model to opset 9",
            call.opset());
   }
+}
+
+// Whether a constant that is computed from derived bounds is itself largest
+// when they are.
+bool RisesWithBounds(const Site& site, Builder& builder) {
+  constexpr llvm::StringLiteral kRising[] = {
+      "Add",       "Cast",       "Ceil",
+      "Concat",    "Constant",   "ConstantOfShape",
+      "Expand",    "Flatten",    "Floor",
+      "Identity",  "If",         "Loop",
+      "Max",       "Min",        "ReduceMax",
+      "ReduceMin", "ReduceProd", "ReduceSum",
+      "Reshape",   "Shape",      "Size",
+      "Split",     "Squeeze",    "Tile",
+      "Transpose", "Unsqueeze"};
+  const std::string& op = site.origin.op;
+  const auto is_derived = [](const std::optional<Value>& x) {
+    return x && x->sizing.kind == Sizing::kDerived;
+  };
+  const auto has_no_negative = [&](const std::optional<Value>& x) {
+    return x && builder.IsConstant(x->tensor) &&
+           ElementCount(x->shape) <= static_cast<int64_t>(kMaxRank) &&
+           llvm::none_of(builder.Numbers(x->tensor),
+                         [](const Scalar& number) { return number.real < 0; });
+  };
+  const auto others = llvm::drop_begin(site.inputs);
+  if (op == "Mul") return llvm::all_of(site.inputs, has_no_negative);
+  if (op == "Div" && !llvm::all_of(others, has_no_negative)) return false;
+  if (op == "Sub" || op == "Div" || op == "Gather")
+    return llvm::none_of(others, is_derived);
+  if (op == "Where") return !is_derived(site.inputs.front());
+  // Their own rules refuse a start that depends on data.
+  return op == "Slice" || op == "Range" || llvm::is_contained(kRising, op);
+}
+
+// Exporters look for -1 in the shape of an Expand. No count is that.
+bool SeeksMinusOnes(const Site& site, Builder& builder, const Value& result) {
+  return site.origin.op == "Equal" &&
+         ElementCount(result.shape) <= static_cast<int64_t>(kMaxRank) &&
+         llvm::all_of(builder.Numbers(site.inputs.back()->tensor),
+                      [](const Scalar& number) { return number.real == -1; });
+}
+
+void InheritSizing(const Site& site, Builder& builder, Value& result) {
+  if (site.inputs.empty()) return;
+  const std::string& op = site.origin.op;
+  // However much is scattered, the result has the shape of the data.
+  const bool like_first = op.starts_with("Scatter") && site.inputs.front() &&
+                          !result.items && !builder.IsConstant(result.tensor);
+  result.sizing.Merge(like_first ? site.inputs.front()->sizing : site.sizing());
+  if (result.items) return;
+  if (!builder.IsConstant(result.tensor)) {
+    result.sizing.kind = std::min(result.sizing.kind, Sizing::kDerived);
+    if (result.shape.empty()) result.sizing = {};
+  } else if (!result.sizing.exact() && SeeksMinusOnes(site, builder, result)) {
+    result.sizing = {};
+  } else if (result.sizing.kind == Sizing::kDerived &&
+             !RisesWithBounds(site, builder)) {
+    result.sizing.kind = Sizing::kOpposed;
+  }
+}
+
+// The flags that change the bounds at which the inputs are planned.
+std::string AboutBounds(const Site& site) {
+  std::set<std::string> flags;
+  for (const std::optional<Value>& input : site.inputs) {
+    if (!input || input->sizing.exact() || input->sizing.axis.empty()) continue;
+    flags.insert(Format("--dim {0}=N", input->sizing.axis));
+  }
+  if (flags.empty()) return "";
+  return "; a size that depends on data is planned at its upper bound, which "
+         "you can set with " +
+         llvm::join(flags, " ");
+}
+
+// The input with the most axes, which most results resemble.
+Value StandIn(const Site& site) {
+  const Value* widest = nullptr;
+  for (const std::optional<Value>& input : site.inputs) {
+    if (input &&
+        (widest == nullptr || input->shape.size() > widest->shape.size()))
+      widest = &*input;
+  }
+  return *widest;
 }
 
 }  // namespace
@@ -102,11 +183,15 @@ Site Lowerer::MakeSite(const SourceNode& node, Scope& scope) {
   }
   if (!frame.caller.name.empty()) site.prefix = frame.caller.name + "/";
   work_left_ -= CostOf(site);
+  CheckWork();
+  return site;
+}
+
+void Lowerer::CheckWork() const {
   if (work_left_ < 0 ||
       builder_.step_count() > kStepAllowance + model_.size_bytes / 16) {
     Refuse("the model expands to too many steps");
   }
-  return site;
 }
 
 std::vector<Value> Lowerer::Inline(const Site& site,
@@ -150,7 +235,10 @@ std::vector<Value> Lowerer::LowerNode(const Site& site) {
                        "memplan does not know the operator");
   }
   const Rule& rule = found->second;
-  if (!rule.lower) return LowerControlFlow(call, *this);
+  if (!rule.lower) {
+    return node.op == "If" ? LowerBranch(call, *this)
+                           : LowerRepetition(call, *this);
+  }
   std::string why = "memplan cannot infer it for these arguments";
   try {
     rule.lower(call);
@@ -163,17 +251,41 @@ std::vector<Value> Lowerer::LowerNode(const Site& site) {
   return LowerOpaque(call, dimensions_, rule.support == Support::kView, why);
 }
 
+// Goes past a node that a guessed extent may have broken, since later ones may
+// lack bounds too.
+std::vector<Value> Lowerer::LowerOrStandIn(const Site& site) {
+  const llvm::SaveAndRestore<size_t> regions(region_depth_);
+  const bool exact = site.sizing().exact();
+  const auto excused = [&] { return dimensions_.guessing() && !exact; };
+  try {
+    return LowerNode(site);
+  } catch (const Misfit& misfit) {
+    if (!excused()) {
+      const std::string text = misfit.what() + AboutBounds(site);
+      throw NodeMisfit(AboutNode(site.origin, text.c_str()), exact);
+    }
+  } catch (const Refusal&) {
+    if (!excused()) throw;
+  }
+  std::vector<Value> results(site.node.outputs.size(), StandIn(site));
+  return results;
+}
+
 std::vector<Value> Lowerer::LowerGraph(Scope& scope) {
-  if (++graph_depth_ > kMaxGraphDepth) {
+  const llvm::SaveAndRestore<size_t> depth(graph_depth_, graph_depth_ + 1);
+  if (graph_depth_ > kMaxGraphDepth) {
     Refuse("functions and subgraphs nest deeper than {0}, or call themselves",
            kMaxGraphDepth);
   }
   for (const SourceNode& node : scope.graph().nodes) {
     try {
-      const std::vector<Value> results = LowerNode(MakeSite(node, scope));
+      const Site site = MakeSite(node, scope);
+      std::vector<Value> results = LowerOrStandIn(site);
       for (size_t i = 0; i < node.outputs.size(); ++i) {
-        scope.Bind(node.outputs[i], results[i]);
         if (node.outputs[i].empty()) continue;
+        InheritSizing(site, builder_, results[i]);
+        if (results[i].items) work_left_ -= std::ssize(*results[i].items);
+        scope.Bind(node.outputs[i], results[i]);
         shapes_.AddText(Describe(results[i]));
         // Elsewhere, a symbol's value may hold for one arm or call only.
         const ValueInfo* info = scope.Info(node.outputs[i]);
@@ -188,7 +300,9 @@ std::vector<Value> Lowerer::LowerGraph(Scope& scope) {
           AboutNode(OriginIn(scope.frame(), node), refusal.what()));
     }
   }
-  --graph_depth_;
+  // An unrolled body may have no node to count its work.
+  work_left_ -= 1 + std::ssize(scope.graph().outputs);
+  CheckWork();
   std::vector<Value> outputs;
   for (const std::string& name : scope.graph().outputs) {
     std::optional<Value> value = scope.Find(name, builder_);

@@ -11,6 +11,25 @@
 
 namespace memplan::onnx {
 
+// Already names the innermost node, so enclosing ones add nothing.
+class NodeRefusal : public Refusal {
+ public:
+  using Refusal::Refusal;
+};
+
+// That of a Misfit.
+class NodeMisfit : public NodeRefusal {
+ public:
+  NodeMisfit(const std::string& message, bool certain)
+      : NodeRefusal(message), certain_(certain) {}
+
+  // False if the shapes were only bounds, within which the node may yet run.
+  bool certain() const { return certain_; }
+
+ private:
+  bool certain_;
+};
+
 class Lowerer {
  public:
   Lowerer(const Model& model, Builder& builder, Dimensions& dimensions);
@@ -32,7 +51,9 @@ class Lowerer {
 
  private:
   Site MakeSite(const SourceNode& node, Scope& scope);
+  void CheckWork() const;
   std::vector<Value> LowerNode(const Site& site);
+  std::vector<Value> LowerOrStandIn(const Site& site);
   std::vector<Value> Inline(const Site& site, const SourceFunction& function);
 
   const Model& model_;

@@ -1,13 +1,18 @@
 #include "planner/import/onnx/opaque.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "llvm/ADT/STLExtras.h"
+#include "planner/import/common/origins.h"
 #include "planner/import/common/scalar_json.h"
 #include "planner/import/onnx/scope.h"
 
 namespace memplan::onnx {
 namespace {
+
+// Long enough for most windows, and not 1, which exporters branch on.
+constexpr int64_t kGuessedExtent = 16;
 
 // Null for a tensor or a graph.
 llvm::json::Value AttributeJson(const Attribute& attribute) {
@@ -29,9 +34,40 @@ llvm::json::Value AttributeJson(const Attribute& attribute) {
   }
 }
 
-bool CountsItsData(const std::string& op) {
-  return op == "NonZero" || op == "Unique" || op == "Compress" ||
-         op == "NonMaxSuppression";
+// Without what may hold only for the exporter's example: the count that it
+// found, or the length of its cache, be it a number or `past + 1`.
+SourceExtent Trusted(SourceExtent extent, const std::string& op,
+                     const std::optional<ExtentRange>& range,
+                     bool dynamic_inputs) {
+  if (!range) return extent;
+  const bool cache = op == "com.microsoft.GroupQueryAttention";
+  if (!cache || dynamic_inputs || extent.number < range->least ||
+      extent.number > range->most) {
+    extent.number.reset();
+  }
+  if (cache && llvm::StringRef(extent.symbol).contains('+'))
+    extent.symbol.clear();
+  return extent;
+}
+
+// ai.onnx.ml keeps its trees and coefficients in attributes. As operands they
+// count among the weights.
+void AppendParameters(Call& call, std::vector<Operand>& operands) {
+  for (const auto& [name, bound] : call.site().attributes) {
+    const Attribute& attribute = *bound.attribute;
+    const auto append = [&](DType dtype, const auto& numbers) {
+      operands.push_back(Read(
+          call.Literal(dtype, {std::ssize(numbers)},
+                       std::vector<Scalar>(numbers.begin(), numbers.end()))));
+    };
+    if (attribute.kind == Attribute::Kind::kTensor) {
+      operands.push_back(Read(call.TensorAttribute(name).tensor));
+    } else if (attribute.kind == Attribute::Kind::kInts) {
+      append(DType::kI64, attribute.ints);
+    } else if (attribute.kind == Attribute::Kind::kReals) {
+      append(DType::kF32, attribute.reals);
+    }
+  }
 }
 
 }  // namespace
@@ -65,34 +101,41 @@ Value SizeResult(const Call& call, size_t index, Dimensions& dimensions,
     value.shape.assign(info.shape->size(), kUnknownExtent);
   }
   const bool described = info.shape && info.shape->size() == value.shape.size();
-  // No one number bounds such a result for inputs of every size.
-  const bool example =
-      dimensions.has_dynamic_inputs() && CountsItsData(call.site().origin.op);
-  std::string flags;
+  const std::optional<ExtentRange> range = call.DeclaredRange(index);
+  std::vector<NamedAxis> missing;
   std::string doubt;
   for (size_t axis = 0; axis < value.shape.size(); ++axis) {
-    if (value.shape[axis] != kUnknownExtent) continue;
+    int64_t& result = value.shape[axis];
+    if (result != kUnknownExtent) continue;
     const SourceExtent extent =
-        described ? (*info.shape)[axis] : SourceExtent();
+        Trusted(described ? (*info.shape)[axis] : SourceExtent(),
+                call.site().origin.op, range, dimensions.has_dynamic_inputs());
+    Sizing sizing{Sizing::kStated, AxisName(info.name, axis)};
     // A flag comes before the file's number, which may be an example's.
     if (const auto known =
             dimensions.Extent(info.name, axis, {.symbol = extent.symbol})) {
-      value.shape[axis] = *known;
-    } else if (extent.number && !example && dimensions.contradicted().empty()) {
-      value.shape[axis] = *extent.number;
+      result = std::max(*known, range ? range->least : 0);
+    } else if (extent.number && dimensions.contradicted().empty()) {
+      result = *extent.number;
+      if (!dimensions.has_dynamic_inputs()) continue;
+    } else if (range) {
+      result = range->most;
+      sizing.kind = Sizing::kDerived;
     } else {
-      if (extent.number && !example) {
+      if (extent.number) {
         doubt = Format(
             ", and value_info is out of date, since it is wrong about '{0}'",
             dimensions.contradicted());
       }
-      flags += Format(" --dim {0}=N", AxisName(info.name, axis));
-      if (!extent.symbol.empty()) flags += Format(" ({0})", extent.symbol);
+      missing.push_back({sizing.axis, extent.symbol});
+      result = kGuessedExtent;
     }
+    value.sizing.Merge(sizing);
   }
-  if (!flags.empty()) {
-    Refuse("cannot size '{0}': {1}; give an upper bound with{2}", name,
-           why + doubt, flags);
+  if (!missing.empty()) {
+    const std::string text =
+        Format("cannot size '{0}': {1}", name, why + doubt);
+    dimensions.AddMissing(AboutNode(call.site().origin, text.c_str()), missing);
   }
   return value;
 }
@@ -116,7 +159,11 @@ std::vector<Value> LowerOpaque(Call& call, Dimensions& dimensions,
   Builder& builder = call.builder();
   std::vector<Operand> operands;
   const auto read = [&](const std::optional<Value>& value) {
-    operands.push_back(value ? Read(value->tensor) : Operand());
+    if (!value) {
+      operands.emplace_back();
+      return;
+    }
+    for (const Value& x : value->tensors()) operands.push_back(Read(x.tensor));
   };
   for (const std::optional<Value>& input : site.inputs) read(input);
   for (const auto& [name, bound] : site.attributes) {
@@ -133,11 +180,13 @@ std::vector<Value> LowerOpaque(Call& call, Dimensions& dimensions,
     if (!call.Wants(i)) continue;
     const Value sized = SizeResult(call, i, dimensions, why);
     results[i] = builder.Add(site.ResultName(i), sized.type, sized.shape);
+    results[i].sizing = sized.sizing;
     operands.back() = Write(results[i].tensor);
   }
   for (Operand& operand : operands) {
     operand.may_alias = may_alias && operand.present();
   }
+  if (site.node.domain == "ai.onnx.ml") AppendParameters(call, operands);
   builder.entry().nodes.push_back(OpaqueStep(
       call, std::move(operands), builder.graph().AddOrigin(site.origin)));
   return results;

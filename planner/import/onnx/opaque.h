@@ -14,8 +14,8 @@ namespace memplan::onnx {
 void CheckIsTensor(const ValueInfo& info);
 
 // A result's type and shape, without a tensor: what the rule has declared,
-// completed from `value_info` and --dim. If they do not suffice, refuses with
-// `why` the rule could not tell and with what to supply.
+// completed from --dim, `value_info` and its range. If they do not suffice, the
+// shape is a guess, and `dimensions` notes `why` the rule could not tell.
 Value SizeResult(const Call& call, size_t index, Dimensions& dimensions,
                  const std::string& why);
 

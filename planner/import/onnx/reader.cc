@@ -7,6 +7,7 @@
 #include "planner/import/common/open_axes.h"
 #include "planner/import/onnx/lower.h"
 #include "planner/import/onnx/opaque.h"
+#include "planner/import/onnx/saved_weights.h"
 
 namespace memplan::onnx {
 namespace {
@@ -43,6 +44,16 @@ Value AddInput(const ValueInfo& input, Builder& builder,
   return value;
 }
 
+// A sequence becomes the outputs `name.0`, `name.1` and so on.
+void AddOutput(const std::string& name, const Value& value, Builder& builder) {
+  const std::span<const Value> tensors = value.tensors();
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    builder.entry().outputs.push_back(
+        {value.items ? Format("{0}.{1}", name, i) : name,
+         Read(tensors[i].tensor)});
+  }
+}
+
 Graph ReadGraph(const std::string& path, std::span<const DimBinding> dims) {
   const Model model = ParseModel(path);
   if (model.graph.outputs.empty()) Refuse("the graph has no outputs");
@@ -59,14 +70,24 @@ Graph ReadGraph(const std::string& path, std::span<const DimBinding> dims) {
     }
   }
   Lowerer lowerer(model, builder, dimensions);
-  const std::vector<Value> outputs = lowerer.LowerGraph(scope);
-  for (size_t i = 0; i < outputs.size(); ++i) {
-    builder.entry().outputs.push_back(
-        {model.graph.outputs[i], Read(outputs[i].tensor)});
+  std::vector<Value> outputs;
+  try {
+    outputs = lowerer.LowerGraph(scope);
+  } catch (const Refusal&) {
+    // A guess at a missing bound may be to blame.
+    dimensions.CheckNoneMissing();
+    throw;
   }
+  dimensions.CheckNoneMissing();
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    AddOutput(model.graph.outputs[i], outputs[i], builder);
+  }
+  if (builder.entry().outputs.empty())
+    Refuse("its outputs are all empty sequences");
   Graph graph = std::move(builder).Finish();
   graph.dims = std::move(dimensions).Finish();
   graph.fingerprint = Fingerprint(model, graph.dims, lowerer.shapes_digest());
+  graph.saved_weights = ListSavedWeights(model);
   return graph;
 }
 

@@ -28,11 +28,12 @@ void Rules::AddPlanned(llvm::StringRef names, const Lowering& lower) {
 const std::map<std::string, Rule>& Rules::All() {
   static const Rules all = [] {
     Rules rules;
-    rules.Add("If Loop Scan", {});
+    rules.Add("If Loop Scan SequenceMap", {});
     AddViewRules(rules);
     AddCopyRules(rules);
     AddIndexRules(rules);
     AddFactoryRules(rules);
+    AddSequenceRules(rules);
     AddComputeRules(rules);
     return rules;
   }();

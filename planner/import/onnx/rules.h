@@ -45,7 +45,7 @@ class Rules {
 // Identity, Dropout, Reshape, Flatten, Squeeze, Unsqueeze, Transpose, Slice,
 // Split, Expand, BitCast.
 void AddViewRules(Rules& rules);
-// Cast, CastLike, Concat, Tile, Pad, CenterCropPad, Trilu, DepthToSpace,
+// Cast, CastLike, Concat*, Tile, Pad, CenterCropPad, Trilu, DepthToSpace,
 // SpaceToDepth, ReverseSequence.
 void AddCopyRules(Rules& rules);
 // Gather*, Scatter*, TensorScatter, OneHot, Compress, NonZero, Unique.
@@ -53,6 +53,8 @@ void AddIndexRules(Rules& rules);
 // Constant, ConstantOfShape, Shape, Size, Range, EyeLike, Random*, Bernoulli,
 // Multinomial.
 void AddFactoryRules(Rules& rules);
+// Sequence*, SplitToSequence.
+void AddSequenceRules(Rules& rules);
 // Everything that does arithmetic, Where included: the files in compute/.
 void AddComputeRules(Rules& rules);
 

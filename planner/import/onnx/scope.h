@@ -1,6 +1,7 @@
 // The names that a graph's nodes can see.
 #pragma once
 
+#include <algorithm>
 #include <map>
 #include <optional>
 #include <string>
@@ -47,11 +48,28 @@ class Scope {
     return parent_->Find(name, builder);
   }
 
+  bool IsSequence(const std::string& name) const {
+    const auto found = values_.find(name);
+    if (found != values_.end()) return found->second && found->second->items;
+    return parent_ != nullptr && parent_->IsSequence(name);
+  }
+
   // Null if the file says nothing of the value.
   const ValueInfo* Info(const std::string& name) const {
     const auto found = graph_.infos.find(name);
     if (found != graph_.infos.end()) return &found->second;
     return outer_infos_.contains(name) ? outer_infos_.at(name) : nullptr;
+  }
+
+  // What the file says of one axis of an operand, which may be an input.
+  SourceExtent StatedExtent(const std::string& name, size_t axis) const {
+    const auto input = std::ranges::find(graph_.inputs, name, &ValueInfo::name);
+    const ValueInfo* info = input != graph_.inputs.end() ? &*input : Info(name);
+    if (info == nullptr && parent_ != nullptr)
+      return parent_->StatedExtent(name, axis);
+    if (info == nullptr || !info->shape || axis >= info->shape->size())
+      return {};
+    return (*info->shape)[axis];
   }
 
   // What the graph that calls a function says of one of its outputs.

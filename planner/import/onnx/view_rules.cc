@@ -15,8 +15,8 @@ void ReturnReshaped(Call& call, const Dims& shape) {
   Value value = call.ValueOf(0);
   call.Declare(0, value.type, shape);
   if (ElementCount(shape) != ElementCount(value.shape)) {
-    Refuse("{0} cannot take the shape {1}", Describe(value),
-           FormatShape(shape));
+    RefuseShapes("{0} cannot take the shape {1}", Describe(value),
+                 FormatShape(shape));
   }
   if (value.type.packed()) {
     value.shape = shape;
@@ -45,9 +45,13 @@ void LowerReshape(Call& call) {
     }
   }
   if (inferred != nullptr) {
+    if (call.Has(1) && call.ValueOf(0).sizing.exact() &&
+        call.ValueOf(1).sizing.kind == Sizing::kDerived) {
+      throw DataDependent("the extent that -1 stands for");
+    }
     if (count <= 0 || ElementCount(from) % count != 0) {
-      Refuse("{0} cannot take the shape {1}", Describe(call.ValueOf(0)),
-             FormatShape(shape));
+      RefuseShapes("{0} cannot take the shape {1}", Describe(call.ValueOf(0)),
+                   FormatShape(shape));
     }
     *inferred = ElementCount(from) / count;
   }
@@ -71,7 +75,7 @@ void LowerSqueeze(Call& call) {
   Dims shape;
   for (size_t axis = 0; axis < from.size(); ++axis) {
     if (named[axis] && from[axis] != 1) {
-      Refuse("axis {0} of {1} is not 1", axis, FormatShape(from));
+      RefuseShapes("axis {0} of {1} is not 1", axis, FormatShape(from));
     }
     if (from[axis] != 1 || !(named[axis] || axes.empty())) {
       shape.push_back(from[axis]);
@@ -100,7 +104,8 @@ void LowerTranspose(Call& call) {
     std::iota(order.rbegin(), order.rend(), 0);
   }
   if (order.size() != from.size()) {
-    Refuse("perm {0} does not fit {1}", FormatShape(order), FormatShape(from));
+    RefuseShapes("perm {0} does not fit {1}", FormatShape(order),
+                 FormatShape(from));
   }
   Dims shape;
   for (const int64_t axis : order) shape.push_back(from[axis]);
@@ -139,7 +144,8 @@ void LowerSlice(Call& call) {
   Tensor x = TensorOrStandIn(call);
   const size_t count =
       call.Has(1) ? ElementCount(call.Shape(1)) : call.Ints("starts").size();
-  if (count > x.rank()) Refuse("it slices {0} of {1} axes", count, x.rank());
+  if (count > x.rank())
+    RefuseShapes("it slices {0} of {1} axes", count, x.rank());
   Dims shape(x.rank(), kUnknownExtent);
   call.DeclarePartly(0, call.TypeOf(0), shape);
   Dims axes = CheckAxes(call.IntsOrInput("axes", 3), x.rank());
@@ -150,12 +156,24 @@ void LowerSlice(Call& call) {
   shape = x.shape;
   for (const int64_t axis : axes) shape[axis] = kUnknownExtent;
   call.DeclarePartly(0, call.TypeOf(0), shape);
+  // A later start leaves less, so one at its bound does not bound the result.
+  if (call.Has(1) && call.ValueOf(1).sizing.kind >= Sizing::kDerived) {
+    throw DataDependent("where it starts");
+  }
   const Dims starts = call.IntsOrInput("starts", 1);
-  const Dims ends = call.IntsOrInput("ends", 2);
   const Dims steps = call.Has(4) ? call.ConstantInts(4) : Dims(count, 1);
-  if (ends.size() != count || axes.size() != count || steps.size() != count) {
+  const size_t end_count =
+      call.Has(2) ? ElementCount(call.Shape(2)) : call.Ints("ends").size();
+  if (end_count != count || axes.size() != count || steps.size() != count) {
     Refuse("its starts, ends, axes and steps differ in length");
   }
+  if (count == 1 && call.Has(2) && !call.IsConstant(2)) {
+    const Tensor longest = SliceClamped(
+        x, axes[0], starts[0], steps[0] > 0 ? INT64_MAX : INT64_MIN, steps[0]);
+    call.DeclareWithin(0, call.TypeOf(0), shape,
+                       {.most = longest.shape[axes[0]]});
+  }
+  const Dims ends = call.IntsOrInput("ends", 2);
   for (size_t i = 0; i < count; ++i) {
     x = SliceClamped(x, axes[i], starts[i], ends[i], steps[i]);
   }
@@ -183,8 +201,8 @@ void LowerSplit(Call& call) {
       llvm::any_of(sizes, [](int64_t size) { return size < 0; }) ||
       std::accumulate(sizes.begin(), sizes.end(), int64_t{0}, CheckedAdd) !=
           extent) {
-    Refuse("it cannot split {0} into {1} parts of {2}", extent, parts,
-           FormatShape(sizes));
+    RefuseShapes("it cannot split {0} into {1} parts of {2}", extent, parts,
+                 FormatShape(sizes));
   }
   int64_t start = 0;
   for (int64_t i = 0; i < parts; ++i) {
@@ -232,7 +250,7 @@ void LowerBitCast(Call& call) {
 
 void AddViewRules(Rules& rules) {
   rules.AddView("Identity",
-                [](Call& call) { call.ReturnValue(call.ValueOf(0)); });
+                [](Call& call) { call.ReturnValue(call.ValueOrSequence(0)); });
   rules.AddView("Reshape", LowerReshape);
   rules.AddView("Flatten", LowerFlatten);
   rules.AddView("Squeeze", LowerSqueeze);

@@ -19,6 +19,8 @@ class Builder {
   const Program& program() const { return program_; }
   Graph& graph() { return graph_; }
   EntryPoint& entry() { return graph_.entry_points.front(); }
+  // The first value for each tensor within a subclass, by its name.
+  llvm::StringMap<ValueId>& inner_weights() { return inner_weights_; }
 
   // Refuses a value that has a fault.
   const Tensor& Example(ValueId id) const;
@@ -79,6 +81,7 @@ class Builder {
   llvm::DenseSet<uint32_t> frozen_;
   llvm::DenseSet<uint32_t> written_;
   std::map<StorageId, StorageId> bases_;
+  llvm::StringMap<ValueId> inner_weights_;
 };
 
 }  // namespace memplan::pt2

@@ -1,11 +1,13 @@
 // Arithmetic, comparisons and activations. An operator that is not one function
-// is a chain of them through its result.
+// is one step of several, or else steps through its result if that loses
+// nothing.
 
 #include <algorithm>
 #include <cfloat>
 #include <limits>
 #include <numbers>
 
+#include "planner/import/common/formulas.h"
 #include "planner/import/pt2/emit.h"
 #include "planner/import/pt2/rules.h"
 
@@ -93,6 +95,8 @@ class Chain {
     Map(call, function, std::move(inputs), y);
   }
 
+  void operator()(const Pointwise& formula) const { formula.Store(call, y); }
+
   // A second intermediate, for formulas that need two at once.
   Tensor Aside(DType dtype, Function function,
                std::vector<Input> inputs) const {
@@ -139,17 +143,14 @@ void Round(const Chain& f) {
   const int64_t decimals = f.call.Int("decimals", 0);
   if (decimals == 0) return f(kRound, {f.x});
   const double scale = std::pow(10.0, std::abs(static_cast<double>(decimals)));
-  f(decimals > 0 ? kMul : kDiv, {f.x, scale});
-  f(kRound, {f.y});
-  f(decimals > 0 ? kDiv : kMul, {f.y, scale});
+  const Pointwise x = f.x;
+  const Pointwise whole(kRound, {decimals > 0 ? x * scale : x / scale});
+  f(decimals > 0 ? whole / scale : whole * scale);
 }
 
-// scale * (x > 0 ? x : alpha * expm1(x * input_scale)).
 void Elu(const Chain& f, double alpha, double scale, double input_scale) {
-  Require(input_scale > 0);
-  if (input_scale != 1) f(kMul, {f.x, input_scale});
-  f(kElu, {input_scale != 1 ? f.y : f.x, alpha * input_scale});
-  if (scale != input_scale) f(kMul, {f.y, scale / input_scale});
+  if (scale == 1 && input_scale == 1) return f(kElu, {f.x, alpha});
+  f(formulas::Elu(f.x, alpha, scale, input_scale));
 }
 
 void Prelu(const Chain& f) {
@@ -162,8 +163,8 @@ void Prelu(const Chain& f) {
 void Glu(const Chain& f) {
   const size_t axis = f.call.Axis("dim", f.x.rank(), -1);
   const int64_t half = f.x.shape[axis] / 2;
-  f(kSigmoid, {Slice(f.x, axis, half, half)});
-  f(kMul, {Slice(f.x, axis, 0, half), f.y});
+  f(Slice(f.x, axis, 0, half) *
+    Pointwise(kSigmoid, {Slice(f.x, axis, half, half)}));
 }
 
 // self + value * function(tensor1, tensor2).
@@ -172,6 +173,9 @@ void AddCombined(const Chain& f, Function function) {
   const Tensor a = f.call.In("tensor1");
   const Tensor b = f.call.In("tensor2");
   if (function == kMul && value.real == 1) return f(kMulAdd, {f.x, a, b});
+  if (IsFloat(f.y.dtype)) {
+    return f(f.x + Pointwise(function, {Pointwise(a) * value.real, b}));
+  }
   f(function, {a, b});
   f(kMulAdd, {f.x, f.y, value});
 }
@@ -185,40 +189,20 @@ double Largest(DType dtype) {
 void NanToNum(const Chain& f) {
   if (!IsFloat(f.x.dtype)) return Copy(f.call, f.x, f.y);
   const double largest = Largest(f.x.dtype);
-  f(kIsNan, {f.x});
-  f(kWhere, {f.y, f.call.Real("nan", 0), f.x});
-  if (!f.call.Has("posinf") && !f.call.Has("neginf")) {
-    return f(kClamp, {f.y, -largest, largest});
-  }
-  f(kWhere, {f.Aside(DType::kBool, kEq, {f.x, kInfinity}),
-             f.call.Real("posinf", largest), f.y});
-  f(kWhere, {f.Aside(DType::kBool, kEq, {f.x, -kInfinity}),
-             f.call.Real("neginf", -largest), f.y});
-}
-
-// y = sqrt(1 - x * x).
-void OtherLeg(const Chain& f) {
-  f(kSub, {1, f.x});
-  f(kMulAdd, {f.y, f.y, f.x});
-  f(kSqrt, {f.y});
-}
-
-void Cosh(const Chain& f) {
-  f(kExp, {f.x});
-  f(kLerp, {f.y, f.Aside(f.y.dtype, kReciprocal, {f.y}), 0.5});
+  const Pointwise x = f.x;
+  const Pointwise infinite = Choose(x < 0, f.call.Real("neginf", -largest),
+                                    f.call.Real("posinf", largest));
+  f(Choose({kIsNan, {x}}, f.call.Real("nan", 0),
+           Choose({kIsInf, {x}}, infinite, x)));
 }
 
 void Logit(const Chain& f) {
-  Input x = f.x;
+  Pointwise x = f.x;
   if (const double eps = f.call.Real("eps", -1); eps >= 0) {
     // Unlike clamp, this lets the lower bound win when the two cross.
-    f(kLt, {f.x, eps});
-    x = f.Aside(f.y.dtype, kWhere,
-                {f.y, eps, f.Aside(f.y.dtype, kMinimum, {f.x, 1 - eps})});
+    x = Choose(x < eps, eps, {kMinimum, {x, 1 - eps}});
   }
-  f(kSub, {1, x});
-  f(kDiv, {x, f.y});
-  f(kLog, {f.y});
+  f(Pointwise(kLog, {x / (1 - x)}));
 }
 
 // Like maximum and minimum, but a NaN loses.
@@ -317,30 +301,17 @@ constexpr std::pair<const char*, Formula> kArithmetic[] = {
     {"square", [](F f) { f(kMul, {f.x, f.x}); }},
     {"frac", [](F f) { f(kFmod, {f.x, 1}); }},
     {"exp2 special_exp2", [](F f) { f(kPow, {2.0, f.x}); }},
-    {"log10",
-     [](F f) {
-       f(kLog, {f.x});
-       f(kMul, {f.y, std::numbers::log10e});
-     }},
+    {"log10", [](F f) { f(Pointwise(kLog, {f.x}) * std::numbers::log10e); }},
     {"deg2rad", [](F f) { f(kMul, {f.x, std::numbers::pi / 180}); }},
     {"rad2deg", [](F f) { f(kMul, {f.x, 180 / std::numbers::pi}); }},
     {"atan arctan", [](F f) { f(kAtan2, {f.x, 1.0}); }},
-    {"asin arcsin",
-     [](F f) {
-       OtherLeg(f);
-       f(kAtan2, {f.x, f.y});
-     }},
-    {"acos arccos",
-     [](F f) {
-       OtherLeg(f);
-       f(kAtan2, {f.y, f.x});
-     }},
-    {"cosh", Cosh},
-    {"sinh",
-     [](F f) {
-       Cosh(f);
-       f(kMul, {f.y, f.Aside(f.y.dtype, kTanh, {f.x})});
-     }},
+    {"asin arcsin", [](F f) { f(formulas::Asin(f.x)); }},
+    {"acos arccos", [](F f) { f(formulas::Acos(f.x)); }},
+    {"sinh", [](F f) { f(formulas::Sinh(f.x)); }},
+    {"cosh", [](F f) { f(formulas::Cosh(f.x)); }},
+    {"asinh arcsinh", [](F f) { f(formulas::Asinh(f.x)); }},
+    {"acosh arccosh", [](F f) { f(formulas::Acosh(f.x)); }},
+    {"atanh arctanh", [](F f) { f(formulas::Atanh(f.x)); }},
     {"logit special_logit", Logit},
     {"fmax", [](F f) { IgnoreNan(f, kMaximum); }},
     {"fmin", [](F f) { IgnoreNan(f, kMinimum); }},
@@ -370,8 +341,8 @@ constexpr std::pair<const char*, Formula> kArithmetic[] = {
 };
 
 void AddFormulas(Rules& rules,
-                 std::span<const std::pair<const char*, Formula>> formulas) {
-  for (const auto& [names, each] : formulas) {
+                 std::span<const std::pair<const char*, Formula>> table) {
+  for (const auto& [names, each] : table) {
     rules.Add(names, [formula = each](Call& call) { formula(Chain(call)); });
   }
 }

@@ -13,7 +13,8 @@ void AddCount(size_t count, Digest& digest) {
   digest.AddNumber(static_cast<int64_t>(count));
 }
 
-// Run-time numbers count only if `numbers`: most serve dropped assertions.
+// Run-time numbers count only if `numbers`: most serve assertions, which never
+// do, so that the plans of earlier releases still match their models.
 void AddArgument(const Argument& argument, bool numbers, Digest& digest) {
   digest.AddNumber(static_cast<int64_t>(argument.kind));
   digest.AddNumber(Index(argument.value));
@@ -36,7 +37,7 @@ void AddGraph(const SourceGraph& graph, bool numbers, Digest& digest) {
   for (const Argument& input : graph.inputs)
     AddArgument(input, numbers, digest);
   const auto counts = [&](const SourceNode& node) {
-    return numbers || !node.computes_number;
+    return !node.asserts && (numbers || !node.computes_number);
   };
   AddCount(std::ranges::count_if(graph.nodes, counts), digest);
   for (const SourceNode& node : graph.nodes) {

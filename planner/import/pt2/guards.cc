@@ -5,6 +5,7 @@
 
 #include "llvm/ADT/STLExtras.h"
 #include "llvm/ADT/StringExtras.h"
+#include "llvm/ADT/StringSet.h"
 #include "llvm/ADT/StringSwitch.h"
 #include "planner/import/pt2/expression.h"
 
@@ -45,6 +46,14 @@ StringRef SympyName(StringRef python) {
       .Cases("float", "torch.sym_float", "ToFloat")
       .Cases("int", "math.trunc", "TruncToInt")
       .Cases("math.sqrt", "torch._sym_sqrt", "OpaqueUnaryFn_sqrt")
+      .Cases("math.log2", "torch._sym_log2", "OpaqueUnaryFn_log2")
+      .Cases("math.sin", "torch._sym_sin", "OpaqueUnaryFn_sin")
+      .Cases("math.cos", "torch._sym_cos", "OpaqueUnaryFn_cos")
+      .Cases("math.tan", "torch._sym_tan", "OpaqueUnaryFn_tan")
+      .Cases("math.tanh", "torch._sym_tanh", "OpaqueUnaryFn_tanh")
+      .Case("math.exp", "OpaqueUnaryFn_exp")
+      .Case("math.log", "OpaqueUnaryFn_log")
+      .Case("torch.sym_not", "Not")
       .Case("math.floor", "FloorToInt")
       .Case("math.ceil", "CeilToInt")
       .Case("round", "RoundToInt")
@@ -54,10 +63,24 @@ StringRef SympyName(StringRef python) {
 
 bool IsWordCharacter(char c) { return llvm::isAlnum(c) || c == '_'; }
 
+// What a size, stride or offset was in the example, if it is dynamic.
+std::optional<int64_t> HintOf(Json size) {
+  const std::optional<Json> expression = size.Find("as_expr");
+  const std::optional<Json> hint =
+      expression ? expression->Find("hint") : expression;
+  if (!hint) return {};
+  return hint->Choice().Int();
+}
+
+enum class Measure { kValue, kSize, kStride, kOffset };
+
 // Finds the graph input that a guard means by `L['batch']['ids']`.
 class Inputs {
  public:
   Inputs(Json module, const Program& program) : program_(program) {
+    for (const Json tensor : module["graph"]["tensor_values"].Fields()) {
+      layouts_.try_emplace(tensor.key(), tensor);
+    }
     const std::vector<Json> specs = module["signature"]["input_specs"].Items();
     const std::vector<Json> inputs = module["graph"]["inputs"].Items();
     for (size_t i = 0; i < specs.size(); ++i) {
@@ -66,9 +89,13 @@ class Inputs {
       const Argument* argument = &program.graph.inputs[i];
       flat_.push_back(argument);
       const Json input = inputs[i].Choice();
-      if (input.key() == "as_tensor") named_[input["name"].Text()] = argument;
+      if (input.key() == "as_tensor") {
+        named_[input["name"].Text()] = argument;
+        NoteSizes(program.value(argument->value));
+      }
       if (input.key() == "as_sym_int" && input.Find("as_name")) {
         named_[input["as_name"].Text()] = argument;
+        as_in_example_ = false;
       }
     }
     const std::vector<Json> calls = module["module_call_graph"].Items();
@@ -78,19 +105,53 @@ class Inputs {
     }
   }
 
-  // An axis's extent, or with no axis an integer input.
-  Number Find(llvm::ArrayRef<StringRef> path,
-              std::optional<size_t> axis) const {
+  // Then every guard holds, since tracing saw it hold.
+  bool as_in_example() const { return as_in_example_; }
+
+  Number Find(llvm::ArrayRef<StringRef> path, Measure measure,
+              size_t axis = 0) const {
     const Argument* input = Resolve(path);
     if (input == nullptr) return {};
-    if (input->kind == Argument::Kind::kNumber && !axis) return input->number;
-    if (input->kind != Argument::Kind::kTensor || !axis) return {};
+    if (measure == Measure::kValue) {
+      return input->kind == Argument::Kind::kNumber ? input->number : Number();
+    }
+    if (input->kind != Argument::Kind::kTensor) return {};
     const Value& value = program_.value(input->value);
-    if (!value.fault.empty() || *axis >= value.example.rank()) return {};
-    return value.example.shape[*axis];
+    if (!value.fault.empty()) return {};
+    const Json layout = layouts_.find(value.name)->second;
+    if (measure == Measure::kOffset) {
+      return InExample(layout["storage_offset"], value.example.offset);
+    }
+    if (axis >= value.example.rank()) return {};
+    if (measure == Measure::kSize) return value.example.shape[axis];
+    return InExample(layout["strides"].Items()[axis],
+                     value.example.strides[axis]);
   }
 
  private:
+  void NoteSizes(const Value& input) {
+    const std::vector<Json> sizes =
+        layouts_.find(input.name)->second["sizes"].Items();
+    for (const auto& [size, extent] : llvm::zip(sizes, input.example.shape)) {
+      const std::optional<Json> expression = size.Find("as_expr");
+      if (!expression) continue;
+      sizes_.insert((*expression)["expr_str"].Text());
+      as_in_example_ &= HintOf(size) == extent;
+    }
+  }
+
+  // A plan computes what the model does for an input with the example's gaps,
+  // so a stride or offset that no size decides keeps the example's value.
+  int64_t InExample(Json stride, int64_t by_sizes) const {
+    const std::optional<int64_t> hint = HintOf(stride);
+    if (!hint) return by_sizes;
+    const StringRef text = stride["as_expr"]["expr_str"].Text();
+    return std::string_view(text).starts_with("Symbol") &&
+                   !sizes_.contains(text)
+               ? *hint
+               : by_sizes;
+  }
+
   const Argument* Resolve(llvm::ArrayRef<StringRef> path) const {
     // Strict exports count the inputs instead of naming them.
     if (size_t i = 0; path.size() == 2 && path[0] == "flat_args" &&
@@ -119,6 +180,10 @@ class Inputs {
   std::vector<const Argument*> flat_;
   llvm::StringMap<const Argument*> named_;
   std::vector<StringRef> parameters_;
+  llvm::StringMap<Json> layouts_;
+  // The expressions of the inputs' dynamic sizes.
+  llvm::StringSet<> sizes_;
+  bool as_in_example_ = true;
 };
 
 // One method for each level of Python's precedence, loosest first. Throws
@@ -192,7 +257,7 @@ class GuardParser {
 
   // `a < b < c` is `a < b and b < c`.
   Number Comparison(int depth) {
-    Number left = Sum(depth);
+    Number left = Bits(depth);
     Number chain = true;
     bool compared = false;
     while (const auto function = TakeOneOf({{"==", "Equality"},
@@ -201,12 +266,33 @@ class GuardParser {
                                             {">=", "GreaterThan"},
                                             {"<", "StrictLessThan"},
                                             {">", "StrictGreaterThan"}})) {
-      const Number right = Sum(depth);
+      const Number right = Bits(depth);
       chain = And(chain, Compute(*function, {left, right}));
       left = right;
       compared = true;
     }
     return compared ? chain : left;
+  }
+
+  Number Bits(int depth, size_t level = 0) {
+    constexpr Operator kLevels[] = {{"|", "BitwiseFn_bitwise_or"},
+                                    {"^", "BitwiseFn_bitwise_xor"},
+                                    {"&", "BitwiseFn_bitwise_and"}};
+    if (level == std::size(kLevels)) return Shift(depth);
+    Number value = Bits(depth, level + 1);
+    while (Take(kLevels[level].token)) {
+      value = Compute(kLevels[level].function, {value, Bits(depth, level + 1)});
+    }
+    return value;
+  }
+
+  Number Shift(int depth) {
+    Number value = Sum(depth);
+    while (const auto function =
+               TakeOneOf({{"<<", "LShift"}, {">>", "RShift"}})) {
+      value = Compute(*function, {value, Sum(depth)});
+    }
+    return value;
   }
 
   Number Sum(int depth) {
@@ -288,15 +374,23 @@ class GuardParser {
       } else if (path.empty()) {
         throw Unsupported();
       } else if (Take(".size()[")) {
-        size_t axis = 0;
-        Require(!rest_.consumeInteger(10, axis) && Take("]"));
-        return inputs_.Find(path, axis);
+        return inputs_.Find(path, Measure::kSize, Axis());
+      } else if (Take(".stride()[")) {
+        return inputs_.Find(path, Measure::kStride, Axis());
+      } else if (Take(".storage_offset()")) {
+        return inputs_.Find(path, Measure::kOffset);
       } else if (Take(".")) {
         path.push_back(TakeWhile(IsWordCharacter));
       } else {
-        return inputs_.Find(path, {});
+        return inputs_.Find(path, Measure::kValue);
       }
     }
+  }
+
+  size_t Axis() {
+    size_t axis = 0;
+    Require(!rest_.consumeInteger(10, axis) && Take("]"));
+    return axis;
   }
 
   static Number Negate(const Number& x) { return Compute("Mul", {x, -1}); }
@@ -305,11 +399,11 @@ class GuardParser {
   const Inputs& inputs_;
 };
 
-bool Fails(StringRef guard, const Inputs& inputs) {
+Number ValueOfGuard(StringRef guard, const Inputs& inputs) {
   try {
-    return Is(false, GuardParser(guard, inputs).Parse());
+    return GuardParser(guard, inputs).Parse();
   } catch (const Unsupported&) {
-    return false;
+    return {};
   }
 }
 
@@ -320,10 +414,17 @@ void CheckGuards(Json root, const Program& program) {
   if (!guards || program.dims.empty()) return;
   const Inputs inputs(root["graph_module"], program);
   for (const Json guard : guards->Items()) {
-    if (!Fails(guard.Text(), inputs)) continue;
+    const Number value = ValueOfGuard(guard.Text(), inputs);
+    if (value ? Is(true, value) : inputs.as_in_example()) continue;
     std::string flags;
     for (const DimBinding& dim : program.dims) {
       flags += Format(" --dim {0}={1}", dim.name, dim.value);
+    }
+    if (!value) {
+      Refuse(
+          "memplan cannot evaluate the export's guard `{0}` for{1}; export "
+          "with these sizes fixed",
+          guard.Text(), flags);
     }
     Refuse(
         "the export holds only where `{0}`, which is false for{1}; choose "

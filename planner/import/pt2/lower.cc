@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "planner/import/common/origins.h"
+#include "planner/import/pt2/assertions.h"
 #include "planner/import/pt2/collectives.h"
 #include "planner/import/pt2/effects.h"
 #include "planner/import/pt2/numbers.h"
@@ -10,6 +11,7 @@
 #include "planner/import/pt2/rules.h"
 #include "planner/import/pt2/subgraphs.h"
 #include "planner/import/pt2/waits.h"
+#include "planner/import/pt2/weights.h"
 
 namespace memplan::pt2 {
 namespace {
@@ -74,7 +76,8 @@ void LowerNode(const SourceNode& node, Builder& builder) {
     LowerNumber(node, builder);
     return;
   }
-  if (LowerControlFlow(node, builder)) return;
+  if (node.asserts && Attempt(node, builder, LowerAssertion)) return;
+  if (LowerControlFlow(node, builder) || BindInnerWeight(node, builder)) return;
   const bool collective = IsCollectiveSpace(node.space);
   if (collective &&
       (node.name == "wait_tensor" || node.name == "wait_tensors")) {

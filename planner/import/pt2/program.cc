@@ -5,6 +5,7 @@
 
 #include "llvm/ADT/DenseMap.h"
 #include "llvm/ADT/STLExtras.h"
+#include "planner/import/pt2/assertions.h"
 #include "planner/import/pt2/guards.h"
 #include "planner/import/pt2/values.h"
 
@@ -295,6 +296,15 @@ class ProgramParser {
     }
   }
 
+  bool ReadsBounded(const SourceNode& node) const {
+    return llvm::any_of(node.arguments, [&](const NamedArgument& named) {
+      const Argument& x = named.argument;
+      if (x.kind == Kind::kTensor) return program_.value(x.value).bounded;
+      return x.run_number &&
+             program_.numbers[Index(*x.run_number)].from_bounded;
+    });
+  }
+
   SourceNode ParseNode(Json json, Scope& scope) {
     SourceNode node{.target = json["target"].Text()};
     if (node.target.consume_front("torch.ops.")) {
@@ -315,6 +325,12 @@ class ProgramParser {
     }
     node.computes_number = ComputesNothing(node) && node.outputs.size() == 1 &&
                            node.outputs[0].run_number;
+    if (node.computes_number) {
+      program_.numbers[Index(*node.outputs[0].run_number)].from_bounded =
+          ReadsBounded(node);
+    }
+    node.asserts = IsAssertion(node) && !ReadsBounded(node) &&
+                   node.arguments[0].argument.kind != Kind::kNumber;
     if (const std::optional<Branch> branch = AsBranch(node)) {
       program_.needs_numbers |= branch->predicate->run_number.has_value();
       SettleResults(node, *branch, scope);
@@ -354,7 +370,8 @@ class ProgramParser {
     for (const Json item : json["nodes"].Items()) {
       SourceNode node = ParseNode(item, scope);
       CheckAssertion(node, graph);
-      if (ComputesNothing(node) && !node.computes_number) continue;
+      if (ComputesNothing(node) && !node.computes_number && !node.asserts)
+        continue;
       for (const NamedArgument& named : node.arguments) {
         MarkUsed(named.argument);
       }

@@ -44,6 +44,8 @@ struct Value {
 struct RunNumber {
   llvm::StringRef name;
   DType dtype = DType::kI64;
+  // It follows from a size that depends on data, which no run can tell either.
+  bool from_bounded = false;
 };
 
 struct SourceGraph;
@@ -112,11 +114,13 @@ struct SourceNode {
   bool returns_nothing = false;
   // Its one result is a RunNumber, and it has no other effect.
   bool computes_number = false;
+  // An assertion that only a run can decide.
+  bool asserts = false;
   llvm::StringRef module_stack;
   llvm::StringRef stack_trace;
 };
 
-// Without assertions and arithmetic on sizes, which the parser has settled.
+// Without the assertions and arithmetic on sizes that the parser has settled.
 struct SourceGraph {
   std::vector<Argument> inputs;
   std::vector<SourceNode> nodes;

@@ -8,6 +8,7 @@
 #include "planner/import/pt2/emit.h"
 #include "planner/import/pt2/gradients.h"
 #include "planner/import/pt2/lower.h"
+#include "planner/import/pt2/saved_weights.h"
 #include "planner/import/pt2/waits.h"
 #include "planner/import/pt2/weights.h"
 
@@ -121,6 +122,7 @@ Graph ReadGraph(const std::string& path, std::span<const DimBinding> dims) {
   HoldUntilWaits(graph.entry_points.front());
   graph.fingerprint = Fingerprint(program);
   graph.dims = program.dims;
+  graph.saved_weights = ListSavedWeights(*archive, program);
   graph.training = ComputesGradients(program);
   return graph;
 }

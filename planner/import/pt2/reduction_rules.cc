@@ -159,10 +159,12 @@ void AddReductionRules(Rules& rules) {
               [kind](Call& call) { Accumulate(call, kind); });
   }
   for (const Reduction kind : {kAny, kAll}) {
-    rules.Add(kind == kAny ? "any" : "all", [kind](Call& call) {
-      Reduce(call, kind, call.In(0),
-             ReducedAxes(call, /*empty_means_all=*/false), call.Result());
-    });
+    rules.Add(kind == kAny ? "any _is_any_true" : "all _is_all_true",
+              [kind](Call& call) {
+                Reduce(call, kind, call.In(0),
+                       ReducedAxes(call, /*empty_means_all=*/false),
+                       call.Result());
+              });
   }
   rules.Add("max", [](Call& call) {
     Extremum(call, Function::kMaximum, kMax, kArgMax);

@@ -10,6 +10,10 @@
 namespace memplan::pt2 {
 namespace {
 
+constexpr const char* kPickled =
+    "is pickled or not listed, and memplan never unpickles; export plain "
+    "tensors with PyTorch 2.9 or newer";
+
 // A weight that has data: `tensor` and `bytes` count from its entry's start.
 struct Saved {
   llvm::StringRef name;
@@ -106,10 +110,7 @@ void BindWeights(const std::shared_ptr<const Archive>& archive,
     if (kind != InputSpec::Kind::kWeight || !program.value(id).used) continue;
     const auto found = program.payloads.find(name);
     if (found == program.payloads.end() || found->second.pickled) {
-      BindWithoutData(name, id,
-                      "is pickled or not listed, and memplan never unpickles; "
-                      "export plain tensors with PyTorch 2.9 or newer",
-                      builder);
+      BindWithoutData(name, id, kPickled, builder);
       continue;
     }
     const auto& [entry, pickled, value] = found->second;
@@ -137,6 +138,27 @@ void BindWeights(const std::shared_ptr<const Archive>& archive,
   for (auto& [entry, weights] : by_entry) {
     BindEntry(archive, entry, std::move(weights), builder);
   }
+}
+
+bool BindInnerWeight(const SourceNode& node, Builder& builder) {
+  if (node.target != "export.access_subclass_inner_tensor.default" ||
+      node.arguments.size() != 2 || node.results.size() != 1 ||
+      node.arguments[0].argument.kind != Argument::Kind::kTensor) {
+    return false;
+  }
+  const Storage& outer = builder.graph().storage(
+      builder.TensorOf(node.arguments[0].argument.value).storage);
+  if (outer.space != Space::kWeight) return false;
+  const std::string name =
+      outer.name + "." + node.arguments[1].argument.text.str();
+  const ValueId id = node.results[0];
+  const auto [known, added] = builder.inner_weights().try_emplace(name, id);
+  if (added) {
+    BindWithoutData(name, id, kPickled, builder);
+  } else {
+    builder.Bind(id, builder.TensorOf(known->second));
+  }
+  return true;
 }
 
 }  // namespace memplan::pt2

@@ -12,4 +12,9 @@ namespace memplan::pt2 {
 void BindWeights(const std::shared_ptr<const Archive>& archive,
                  Builder& builder);
 
+// If the node takes a tensor out of a weight that is a subclass, as torchao's
+// are, that tensor becomes a weight of its own. The outer one, which has no
+// bytes of its own, then counts only if something else reads it.
+bool BindInnerWeight(const SourceNode& node, Builder& builder);
+
 }  // namespace memplan::pt2

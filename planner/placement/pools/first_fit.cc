@@ -66,6 +66,8 @@ class Fitter {
     }
   }
 
+  int64_t work() const { return occupancy_.work(); }
+
   Arenas Take() && { return std::move(arenas_); }
 
  private:
@@ -140,18 +142,23 @@ class Fitter {
 
 }  // namespace
 
-Arenas FirstFit(const Problem& problem, Arenas start, const Ids& order,
+Arenas FirstFit(Packer& packer, Arenas start, const Ids& order,
                 const Room& room, ArenaChoice choice) {
+  if (packer.overdue()) return start;
   Ids all = Joined(IdsOf(start), order);
   std::ranges::sort(all);
-  Fitter fitter(problem, std::move(all), room);
+  Fitter fitter(packer.problem(), std::move(all), room);
   for (size_t index = 0; index < start.size(); ++index) {
     const Arena arena = std::move(start[index]);
     for (size_t i = 0; i < arena.ids.size(); ++i) {
       fitter.Put(arena.ids[i], index, arena.offsets[i]);
     }
   }
-  for (const uint32_t id : order) fitter.Offer(id, choice);
+  for (const uint32_t id : order) {
+    const int64_t before = fitter.work();
+    fitter.Offer(id, choice);
+    if (!packer.GoesOn(fitter.work() - before)) break;
+  }
   return std::move(fitter).Take();
 }
 

@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <optional>
 
-#include "planner/placement/pools/arena.h"
+#include "planner/placement/pools/packer.h"
 
 namespace memplan {
 
@@ -28,8 +28,9 @@ enum class ArenaChoice : uint8_t {
 
 // Adds to `start` each buffer of `order` that there is room for, at the lowest
 // free offset of an arena, and opens an arena only when none takes it. A pinned
-// buffer goes into the first arena and must come before any free one.
-Arenas FirstFit(const Problem& problem, Arenas start, const Ids& order,
+// buffer goes into the first arena and must come before any free one. Leaves
+// out the rest of `order` once the packer is overdue.
+Arenas FirstFit(Packer& packer, Arenas start, const Ids& order,
                 const Room& room, ArenaChoice choice = ArenaChoice::kFirst);
 
 }  // namespace memplan

@@ -46,6 +46,12 @@ bool Packer::Step(int64_t reserved_work) {
   return end_ != SearchEnd::kStopped && work_left_ > reserved_work;
 }
 
+bool Packer::GoesOn(int64_t work) {
+  if (options_.should_stop && options_.should_stop()) grace_work_ -= work;
+  if (overdue()) end_ = SearchEnd::kStopped;
+  return !overdue();
+}
+
 SearchResult Packer::Run(const Problem& part,
                          std::optional<int64_t> budget_bytes, int64_t work) {
   SearchResult result;
@@ -100,6 +106,7 @@ Packed Packer::Pack(Ids ids, std::optional<int64_t> goal_bytes,
 
 void Packer::Tighten(Arenas& arenas, int64_t work) {
   for (Arena& arena : arenas) {
+    if (overdue()) return;
     const int64_t share = work / std::ssize(arenas);
     // A search for the optimum may never end, and then no other would start.
     Packed packed = Pack(arena.ids, std::nullopt, std::nullopt,

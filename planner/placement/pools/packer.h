@@ -44,6 +44,11 @@ class Packer {
   // `reserved_work` is left, or the caller wants the answer.
   bool Step(int64_t reserved_work);
 
+  // Counts work that no limit on work ends. False once a little has been done
+  // since the caller asked for the answer, and from then on.
+  bool GoesOn(int64_t work);
+  bool overdue() const { return grace_work_ < 0; }
+
   // Calls `use` with a packer for a few small searches, on one thread. Their
   // work counts here, and how they end does not.
   template <typename Use>
@@ -65,6 +70,8 @@ class Packer {
   SearchOptions options_;
   // Negative once overdrawn: a first answer is found whatever the limit.
   int64_t work_left_;
+  // A fraction of a second, in which small problems are still split well.
+  int64_t grace_work_ = kDefaultWork / 16;
   SearchEnd end_ = SearchEnd::kAnswered;
 };
 

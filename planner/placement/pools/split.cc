@@ -1,6 +1,7 @@
 #include "planner/placement/pools/split.h"
 
 #include <algorithm>
+#include <map>
 #include <utility>
 
 #include "planner/placement/pools/load.h"
@@ -29,10 +30,51 @@ Ids BySize(const Problem& problem, const Ids& ids) {
                  [&](uint32_t id) { return problem.buffers[id].size_bytes; });
 }
 
+// Cuts a placement into bands of addresses, which takes no search. A buffer
+// that lies across a band's top starts the next, so each cut wastes up to one
+// buffer's size. Pinned buffers end under the cap, and so stay where they are.
+Arenas SliceAtCap(const Problem& problem, const Arena& whole,
+                  int64_t cap_bytes) {
+  Arenas arenas(1);
+  std::multimap<int64_t, uint32_t> waiting;
+  int64_t alignment = 1;
+  for (size_t i = 0; i < whole.ids.size(); ++i) {
+    const Buffer& buffer = problem.buffers[whole.ids[i]];
+    if (NeededBytes(buffer) == 0) {
+      arenas[0].Add(problem, whole.ids[i], buffer.pinned_offset.value_or(0));
+    } else {
+      waiting.emplace(whole.offsets[i], whole.ids[i]);
+      alignment = std::max(alignment, buffer.alignment);
+    }
+  }
+  for (int64_t base = 0;; arenas.emplace_back()) {
+    for (auto at = waiting.begin();
+         at != waiting.end() && at->first < base + cap_bytes;) {
+      const int64_t offset = at->first - base;
+      const Buffer& buffer = problem.buffers[at->second];
+      if (offset % buffer.alignment == 0 &&
+          offset + NeededBytes(buffer) <= cap_bytes) {
+        arenas.back().Add(problem, at->second, offset);
+        at = waiting.erase(at);
+      } else {
+        ++at;
+      }
+    }
+    if (waiting.empty()) return arenas;
+    // A base that suits every alignment, if the lowest buffer allows it.
+    const auto [lowest, id] = *waiting.begin();
+    const Buffer& buffer = problem.buffers[id];
+    const int64_t slack = lowest % alignment;
+    const bool allows = slack % buffer.alignment == 0 &&
+                        slack + NeededBytes(buffer) <= cap_bytes;
+    base = lowest - (allows ? slack : 0);
+  }
+}
+
 // `whole` is a tight placement without the cap. Taking its buffers from the
 // bottom up keeps much of its shape.
-Arenas SplitGreedily(const Problem& problem, const Arena& whole,
-                     int64_t cap_bytes) {
+Arenas SplitGreedily(Packer& packer, const Arena& whole, int64_t cap_bytes) {
+  const Problem& problem = packer.problem();
   const auto lowest = [&](uint32_t id) {
     return -whole.offsets[std::ranges::lower_bound(whole.ids, id) -
                           whole.ids.begin()];
@@ -54,8 +96,10 @@ Arenas SplitGreedily(const Problem& problem, const Arena& whole,
         continue;
       }
       Arenas arenas =
-          FirstFit(problem, {}, order, {.cap_bytes = cap_bytes}, choice);
+          FirstFit(packer, {}, order, {.cap_bytes = cap_bytes}, choice);
+      if (packer.overdue()) arenas = SliceAtCap(problem, whole, cap_bytes);
       if (best.empty() || Cost(arenas) < Cost(best)) best = std::move(arenas);
+      if (packer.overdue()) return best;
     }
   }
   return best;
@@ -139,8 +183,7 @@ Packed PackUnderCap(Packer& packer, Ids ids, const Room& room,
       packer.Pack(std::move(ids), goal_bytes, room.cap_bytes, whole_work);
   if (whole.arenas[0].size_bytes <= *room.cap_bytes) return whole;
 
-  Arenas arenas =
-      SplitGreedily(packer.problem(), whole.arenas[0], *room.cap_bytes);
+  Arenas arenas = SplitGreedily(packer, whole.arenas[0], *room.cap_bytes);
   if (count <= kMostToSplitExactly) {
     Divider(packer, *room.cap_bytes, arenas).Visit(0, 0, 0);
   }

@@ -146,7 +146,7 @@ Arenas FillTier(Packer& packer, const TierProblem& tiers, size_t tier,
   };
   const auto fill_holes = [&](Arenas arenas) {
     const Ids rest = Without(*order, IdsOf(arenas));
-    return FirstFit(problem, std::move(arenas), rest, room);
+    return FirstFit(packer, std::move(arenas), rest, room);
   };
   Arenas plain = fill_holes(pack(bound));
   // Trimming drops any buffer, however badly it was wanted.

@@ -182,6 +182,10 @@ class AttentionWriter {
                      Write(*Reshape(y_, Shape(batch, queries_, features_))),
                      Operand()}};
     attention.attributes.alpha = scores_.alpha;
+    attention.attributes.guard = scores_.guard;
+    attention.attributes.safe = llvm::any_of(scores_.masks, [](const Mask& x) {
+      return x.kind != Mask::Kind::kAdds;
+    });
     for (const Choice* choice : {&chosen.q, &chosen.kv.k, &chosen.kv.v}) {
       if (llvm::is_contained(scores_.steps, choice->source->x.producer)) {
         return false;

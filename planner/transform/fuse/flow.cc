@@ -6,6 +6,7 @@
 #include "llvm/ADT/STLExtras.h"
 #include "planner/transform/fuse/numbers.h"
 #include "planner/transform/fuse/sequence.h"
+#include "schema/error.h"
 
 namespace memplan::fuse {
 namespace {
@@ -230,7 +231,11 @@ std::optional<double> Flow::Constant(const Value& x, Weights weights,
     number = FilledNumber(fill);
     path.push_back(definition->node);
   } else if (weights == Weights::kRead && IsUniform(elements)) {
-    number = StoredNumber(graph_.storage(elements.storage), elements);
+    const Storage& weight = graph_.storage(elements.storage);
+    number = StoredNumber(weight, elements);
+    if (number) {
+      numbers_read_.push_back(Format("{0}={1:e16}", weight.name, *number));
+    }
   }
   if (!number) return std::nullopt;
   for (const uint32_t index : llvm::reverse(path)) {

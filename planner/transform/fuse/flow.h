@@ -3,6 +3,8 @@
 
 #include <cstdint>
 #include <optional>
+#include <string>
+#include <utility>
 #include <vector>
 
 #include "planner/analysis/use_lists.h"
@@ -94,6 +96,12 @@ class Flow {
   std::optional<double> Constant(const Value& x, Weights weights,
                                  NodeList& passed) const;
 
+  // Each number that Constant has read from a weight since the last call, as
+  // "name=value".
+  std::vector<std::string> TakeNumbersRead() const {
+    return std::exchange(numbers_read_, {});
+  }
+
   bool AreSame(const Value& a, const Value& b) const;
   // Whether the node at `index`, after the reader, would read the same.
   bool LastsUntil(const Value& x, uint32_t index) const;
@@ -116,6 +124,7 @@ class Flow {
   const std::vector<Node>& nodes_;
   UseLists uses_;
   std::vector<Links> links_;
+  mutable std::vector<std::string> numbers_read_;
 };
 
 // Whether every value of `narrow` is one of `wide`.

@@ -6,6 +6,7 @@
 
 #include "llvm/ADT/STLExtras.h"
 #include "planner/transform/fuse/numbers.h"
+#include "schema/attention_mask.h"
 
 namespace memplan::fuse {
 namespace {
@@ -13,9 +14,6 @@ namespace {
 using Kind = Mask::Kind;
 
 constexpr double kNever = -std::numeric_limits<double>::infinity();
-// kAttention adds its mask. A score added to this or less is lost in rounding,
-// just as if it had been replaced.
-constexpr double kSwallows = -1e30;
 // A score replaced by this or less has no weight beside one that was kept.
 constexpr double kNegligible = -1e4;
 constexpr double kLowestHalf = -65504;
@@ -58,7 +56,7 @@ Tensor Addend(const Mask& mask, Preparation& steps) {
   if (mask.dtype != DType::kF16) return x;
   const Tensor lowest =
       steps.Map(Function::kEq, {x, kLowestHalf}, DType::kBool);
-  return steps.Map(Function::kWhere, {lowest, kSwallows, x}, DType::kF32);
+  return steps.Map(Function::kWhere, {lowest, kReplacesScore, x}, DType::kF32);
 }
 
 // What the masks would make of scores of zero.
@@ -162,10 +160,10 @@ std::optional<Operand> CombineMasks(std::vector<Mask> masks, const Dims& shape,
   if (masks.empty()) return Operand();
   for (Mask& mask : masks) {
     mask.x.elements = *Reshape(mask.x.elements, shape);
-    if (mask.kind == Kind::kAdds || mask.number <= kSwallows) continue;
+    if (mask.kind == Kind::kAdds || mask.number <= kReplacesScore) continue;
     // Beside another mask, how the two compare would matter.
     if (masks.size() > 1 || !(mask.number <= kNegligible)) return std::nullopt;
-    mask.number = kSwallows;
+    mask.number = kReplacesScore;
   }
   return Read(llvm::all_of(masks, IsStrict) ? CombineStrict(masks, steps)
                                             : CombineAdditive(masks, steps));

@@ -26,12 +26,19 @@ class ScoresMatcher {
       p = flow_.BeforeCasts(guard->arguments[2], steps_);
     }
     const std::optional<Value> logits = UnderSoftmax(p);
-    if (!logits || (guard && !FindsNans(guard->arguments[0], p) &&
-                    !FindsHiddenRows(guard->arguments[0], *logits))) {
+    if (!logits) return std::nullopt;
+    const bool finds_nans = guard && FindsNans(guard->arguments[0], p);
+    if (guard && !finds_nans &&
+        !FindsHiddenRows(guard->arguments[0], *logits)) {
       return std::nullopt;
     }
     std::optional<Scores> scores = Trace(*logits, kMostScoreSteps);
     if (!scores) return std::nullopt;
+    if (finds_nans) {
+      scores->guard = fb::RowGuard::kNans;
+    } else if (guard || flow_.node(*p.producer).attributes.safe) {
+      scores->guard = fb::RowGuard::kHidden;
+    }
     scores->steps.append(steps_);
     scores->bypassed.append(bypassed_);
     return scores;

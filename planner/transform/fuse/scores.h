@@ -27,6 +27,7 @@ struct Scores {
   std::vector<Factor> factors;
   // In the order in which they apply.
   std::vector<Mask> masks;
+  fb::RowGuard guard = fb::RowGuard::kNone;
   // The steps from the product to the probabilities, and those of constants.
   NodeList steps;
   NodeList bypassed;

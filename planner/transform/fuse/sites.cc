@@ -1,11 +1,13 @@
 #include "planner/transform/fuse/sites.h"
 
 #include <algorithm>
+#include <set>
 #include <utility>
 
 #include "llvm/ADT/STLExtras.h"
 #include "planner/analysis/footprint.h"
 #include "planner/placement/live_profile.h"
+#include "planner/transform/unused_storages.h"
 
 namespace memplan::fuse {
 namespace {
@@ -38,6 +40,7 @@ std::vector<Site> FindSites(Graph& graph, const Flow& flow,
   for (uint32_t index = flow.size(); index-- > 0;) {
     if (taken[index]) continue;
     std::optional<Site> site = find(graph, flow, index, taken);
+    std::vector<std::string> fixed = flow.TakeNumbersRead();
     if (!site || live.Peak(NodesOf(*site)) <= goal.bytes) continue;
     NodeList own = site->replaced;
     own.push_back(site->last);
@@ -52,6 +55,7 @@ std::vector<Site> FindSites(Graph& graph, const Flow& flow,
       node.origin = flow.node(site->last).origin;
       node.stream = flow.node(site->last).stream;
     }
+    site->fixed = std::move(fixed);
     sites.push_back(*std::move(site));
   }
   return sites;
@@ -129,7 +133,12 @@ void FuseEntry(Graph& graph, EntryPoint& entry, const Goal& goal,
     };
     if (std::erase_if(sites, rises) > 0) continue;
     if (after.Peak() > before.Peak()) return;
-    for (const Site& site : sites) origins.push_back(site.fused.back().origin);
+    std::set<std::string> fixed;
+    for (const Site& site : sites) {
+      origins.push_back(site.fused.back().origin);
+      fixed.insert(site.fixed.begin(), site.fixed.end());
+    }
+    for (const std::string& fact : fixed) TieToWeights(fact, graph);
     entry = std::move(trial.entry);
     return;
   }

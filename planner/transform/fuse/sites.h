@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "llvm/ADT/STLFunctionalExtras.h"
@@ -20,6 +21,8 @@ struct Site {
   // Earlier nodes that go if nothing else reads them.
   NodeList bypassed;
   std::vector<Node> fused;
+  // The numbers in weights that it relies on.
+  std::vector<std::string> fixed;
 
   // Whether `index` is read only by `last` and the replaced nodes.
   bool Encloses(const Flow& flow, uint32_t index) const;

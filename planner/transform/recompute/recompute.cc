@@ -108,10 +108,13 @@ class RepeatWriter {
 
  private:
   StorageId AddTwin(StorageId id) {
-    const Storage& first = result_.graph.storage(id);
-    return result_.graph
-        .AddTensor(first.name + ".recomputed", first.dtype, first.shape)
-        .storage;
+    Graph& graph = result_.graph;
+    const Storage& first = graph.storage(id);
+    const StorageId twin =
+        graph.AddTensor(first.name + ".recomputed", first.dtype, first.shape)
+            .storage;
+    graph.storage(twin).role = graph.storage(id).role;
+    return twin;
   }
 
   void UseLatest(Operand& operand) const {

@@ -35,7 +35,11 @@ class Need {
         settled_(graph.storages.size()) {
     for (uint32_t i = 0; i < nodes_.size(); ++i) {
       const Op op = nodes_[i].op;
-      if (HasEffects(op) || op == Op::kRecord || op == Op::kWait) Keep(i);
+      const bool asserts =
+          op == Op::kGather && !nodes_[i].attributes.arguments.empty();
+      if (HasEffects(op) || asserts || op == Op::kRecord || op == Op::kWait) {
+        Keep(i);
+      }
     }
     for (size_t i = 0; i < graph.storages.size(); ++i) {
       const auto id = static_cast<StorageId>(i);

@@ -90,6 +90,7 @@ class LoopWriter {
     }
     const Tensor part = graph_.AddTensor(
         graph_.storage(sum.storage).name + ".part", sum.dtype, sum.shape);
+    graph_.storage(part.storage).role = graph_.storage(sum.storage).role;
     if (node.op == Op::kConv) node.operands[kBias] = {};
     node.operands.back().tensor = part;
     nodes_.push_back(node);
@@ -106,6 +107,7 @@ class LoopWriter {
               .AddTensor(whole.name + suffix, whole.dtype,
                          {portion.Of(ElementCount(whole.shape))})
               .storage;
+      graph_.storage(sliced[x.storage]).role = graph_.storage(x.storage).role;
     }
     ForEach(Role::kInside, [&](const Node& node, Slicing slicing) {
       Node slice = SliceNode(node, slicing, portion,

@@ -37,7 +37,9 @@ Problem ProblemOf(const fb::Attributes& attributes,
           .features = v[3],
           .tiles = q[0] * q[1] * DivideUp(q[2], kTileQueries),
           .alpha = attributes.alpha(),
-          .causal = attributes.causal()};
+          .causal = attributes.causal(),
+          .safe = attributes.safe(),
+          .guard = attributes.guard()};
 }
 
 namespace {
@@ -105,7 +107,7 @@ __global__ void __launch_bounds__(kBlockThreads)
       math::VisitFloat(p.y.dtype, [&](auto zero) {
         using Stored = decltype(zero);
         *p.y.At<Stored>(batch, head, row, feature) =
-            math::Cast<Stored>(sum == 0 ? 0 : total / sum);
+            math::Cast<Stored>(IsZeroed(p.guard, sum) ? 0 : total / sum);
       });
     } else if (p.log_sum_exp.data != nullptr) {
       *p.log_sum_exp.At<float>(batch, head, row) = peak + std::log(sum);

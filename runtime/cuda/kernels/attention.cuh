@@ -16,6 +16,7 @@
 #include "runtime/cuda/kernels/launch.cuh"
 #include "runtime/math/element.h"
 #include "runtime/math/index.h"
+#include "schema/attention_mask.h"
 
 namespace memplan::cuda::attention {
 
@@ -63,6 +64,8 @@ struct Problem {
   int64_t tiles = 0;  // Of queries, over all batches and heads.
   double alpha = 1;
   bool causal = false;
+  bool safe = false;
+  fb::RowGuard guard = fb::RowGuard::kHidden;
   // If above 1, a tile has all the queries of so many heads.
   int tile_heads = 1;
   // If above 1, each split leaves its part of each query in `partials`: the
@@ -331,7 +334,7 @@ class Query {
     const T inverse = 1 / sum_;
 #pragma unroll
     for (int i = 0; i < kTotals; ++i) {
-      totals[i] = sum_ == 0 ? 0 : totals[i] * inverse;
+      totals[i] = IsZeroed(p.guard, sum_) ? 0 : totals[i] * inverse;
     }
     if (leads && p.log_sum_exp.data != nullptr) {
       *tile.At<float>(p.log_sum_exp, row) =
@@ -363,8 +366,14 @@ class Query {
       const Biases biases = p.mask.dtype == DType::kBool
                                 ? load(math::Bool{})
                                 : math::VisitFloat(p.mask.dtype, load);
+      const bool replaces = p.safe || p.mask.dtype == DType::kBool;
 #pragma unroll
-      for (int i = 0; i < kScores; ++i) scores[i] += biases.of[i];
+      for (int i = 0; i < kScores; ++i) {
+        const T bias = biases.of[i];
+        scores[i] = replaces && bias <= static_cast<T>(kReplacesScore)
+                        ? bias
+                        : scores[i] + bias;
+      }
     }
     const int seen = p.causal ? CountBefore(tile.top + tile.QueryOf(row) + 1,
                                             block.first, block.count)

@@ -67,9 +67,10 @@ bool Suits(const Call& call) {
   // The kernels scale after taking the maximum.
   const auto alpha = static_cast<float>(call.attributes->alpha());
   return (dtype == DType::kBF16 || dtype == DType::kF16) &&
-         !o[kMask].present() && o[kQ].shape[2] >= kLeastQueries &&
-         o[kK].shape[2] >= kLeastQueries && alpha > 0 && std::isfinite(alpha) &&
-         (slopes_fit || !o.backward()) &&
+         !o[kMask].present() &&
+         call.attributes->guard() != fb::RowGuard::kNans &&
+         o[kQ].shape[2] >= kLeastQueries && o[kK].shape[2] >= kLeastQueries &&
+         alpha > 0 && std::isfinite(alpha) && (slopes_fit || !o.backward()) &&
          std::ranges::all_of(o.matrices(), has_aligned_rows) &&
          cudnnGetVersion() >= kOldestCudnn;
 }

@@ -30,6 +30,7 @@ Key KeyOf(const Call& call) {
              std::bit_cast<int64_t>(a.alpha()),
              std::bit_cast<int64_t>(a.beta()),
              a.causal(),
+             static_cast<int64_t>(a.guard()),
              a.groups(),
              a.transposed()};
   const auto append = [&](std::span<const int64_t> values) {

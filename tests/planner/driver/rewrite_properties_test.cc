@@ -220,7 +220,7 @@ TEST(AllTransformsTest, TheSmallestPlanKeepsTheResults) {
     ASSERT_NO_FATAL_FAILURE(specimen.Check(plan, tally.Add(plan)));
     ASSERT_LE(plan.arena_bytes(), TestPlan(graph, kQuickly).arena_bytes());
   }
-  tally.ExpectEachUpTo(Kind::MAX, 3);
+  tally.ExpectEachUpTo(Kind::kRecomputation, 3);
 }
 
 TEST(AllTransformsTest, ABudgetKeepsTheResults) {
@@ -240,7 +240,7 @@ TEST(AllTransformsTest, ABudgetKeepsTheResults) {
   }
   EXPECT_GE(met, 10);
   RecordProperty("met", met);
-  tally.ExpectEachUpTo(Kind::MAX, 1);
+  tally.ExpectEachUpTo(Kind::kRecomputation, 1);
 }
 
 // As a reader does. No policy applies to an input that is changed in secret.

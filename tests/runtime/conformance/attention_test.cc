@@ -256,6 +256,49 @@ TEST_P(Attention, AveragesARowOfLowestNumbers) {
   }
 }
 
+TEST_P(Attention, AHiddenKeyNeverReachesTheOutput) {
+  for (const DType dtype : {kF32, kBF16}) {
+    for (const int64_t keys : {2, 320}) {
+      const Step step = ModelStep(dtype, {.keys = keys});
+      for (int64_t i = 0; i < step.v.count(); ++i) step.v.Set(i, 3);
+      step.k.Set(0, NAN);
+      std::vector<Exact> biases(keys, 0);
+      biases[0] = -0x1p127;
+      for (const Tensor& mask :
+           {BoolMask({.keys = keys},
+                     [](int64_t, int64_t key) { return key > 0; }),
+            Dense(kF32, {1, 1, 1, keys}, biases)}) {
+        Run(Op::kAttention, {.safe = true},
+            {In(step.q), In(step.k), In(step.v), In(mask), Out(step.y),
+             Out({})});
+        EXPECT_NEAR(step.y.ToValues()[0], 3, 0.02) << keys;
+      }
+    }
+  }
+}
+
+TEST_P(Attention, GuardsTheRowsThatItIsAskedTo) {
+  using enum fb::RowGuard;
+  for (const DType dtype : {kF32, kBF16}) {
+    for (const int64_t keys : {2, 320}) {
+      // The first query sees nothing, and the second is NaN.
+      const Sizes sizes = {.queries = 2, .keys = keys};
+      const Step step = ModelStep(dtype, sizes);
+      step.q.Set(64, NAN);
+      const Tensor mask =
+          BoolMask(sizes, [](int64_t query, int64_t) { return query > 0; });
+      for (const fb::RowGuard guard : {kHidden, kNone, kNans}) {
+        Run(Op::kAttention, {.guard = guard},
+            {In(step.q), In(step.k), In(step.v), In(mask), Out(step.y),
+             Out({})});
+        const Values y = step.y.ToValues();
+        EXPECT_TRUE(guard == kNone ? std::isnan(y[0]) : y[0] == 0) << keys;
+        EXPECT_TRUE(guard == kNans ? y[64] == 0 : std::isnan(y[64])) << keys;
+      }
+    }
+  }
+}
+
 INSTANTIATE_TEST_SUITE_P(, Attention, testing::ValuesIn(Devices()),
                          [](const auto& test) { return test.param->name(); });
 

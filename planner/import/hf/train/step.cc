@@ -1,6 +1,7 @@
 #include "planner/import/hf/train/step.h"
 
 #include <algorithm>
+#include <set>
 #include <utility>
 
 #include "llvm/ADT/DenseMap.h"
@@ -10,6 +11,7 @@
 #include "planner/import/hf/train/loss.h"
 #include "planner/import/hf/train/microbatch.h"
 #include "planner/import/hf/train/sharding.h"
+#include "planner/ir/repeats.h"
 
 namespace memplan::hf {
 namespace {
@@ -19,13 +21,36 @@ struct Action {
   int64_t microbatch = 0;
 };
 
-// After a stage's first forward passes, each one is followed by a backward
-// pass.
-std::vector<Action> ActionsOf(const Recipe& recipe, int64_t stage) {
-  const int64_t count = recipe.microbatches;
-  const int64_t ahead = recipe.schedule == PipelineSchedule::kGPipe
-                            ? count
-                            : std::min(recipe.pp - stage - 1, count);
+// The micro-batches whose passes a stage's graph has. Where a stretch repeats,
+// it is from the forward pass of `first` up to that of `first` + `period`, and
+// what follows it works on micro-batches `skipped()` further on.
+struct Timetable {
+  Timetable(const Recipe& recipe, int64_t stage, bool repeats)
+      : count(recipe.microbatches),
+        ahead(recipe.schedule == PipelineSchedule::kGPipe
+                  ? count
+                  : std::min(recipe.pp - stage - 1, count)),
+        first(ahead + 2),
+        period(ahead + 1) {
+    // The first two backward passes begin the sums, and the last one ends them.
+    if (repeats) rounds = std::max<int64_t>((count - 1 - first) / period, 1);
+    count -= skipped();
+  }
+
+  int64_t skipped() const { return (rounds - 1) * period; }
+
+  int64_t count;
+  // How many forward passes come first. Each later one is followed by a
+  // backward pass.
+  int64_t ahead;
+  int64_t first;
+  int64_t period;
+  int64_t rounds = 1;
+};
+
+std::vector<Action> ActionsOf(const Timetable& table) {
+  const int64_t count = table.count;
+  const int64_t ahead = table.ahead;
   std::vector<Action> actions;
   for (int64_t i = 0; i < count + ahead; ++i) {
     if (i < count) actions.push_back({false, i});
@@ -84,7 +109,8 @@ struct Itinerary {
 class StepWriter {
  public:
   StepWriter(Pass& pass, const Microbatch& microbatch,
-             std::optional<Tensor> ids, std::optional<Tensor> targets)
+             std::optional<Tensor> ids, std::optional<Tensor> targets,
+             bool repeats)
       : pass_(pass),
         recipe_(pass.recipe),
         microbatch_(microbatch),
@@ -94,12 +120,22 @@ class StepWriter {
         forward_(microbatch.forward, places_),
         backward_(microbatch.backward, places_),
         units_(pass, microbatch.units),
-        copies_(recipe_.microbatches) {}
+        table_(recipe_, pass.stage.index(), repeats),
+        copies_(table_.count) {
+    if (table_.rounds == 1) return;
+    round_ = pass.graph().AddVariable(
+        {"round", VariableKind::kCallScalar, table_.rounds});
+    for (const Node& node : microbatch.backward) {
+      for (const Operand& operand : node.operands) {
+        if (operand.present()) of_backward_.insert(operand.tensor.storage);
+      }
+    }
+  }
 
   ShardedUnits& units() { return units_; }
 
   void WritePasses() {
-    const std::vector<Action> actions = ActionsOf(recipe_, pass_.stage.index());
+    const std::vector<Action> actions = ActionsOf(table_);
     for (size_t i = 0; i <= actions.size(); ++i) {
       const Action* const next = i < actions.size() ? &actions[i] : nullptr;
       HandOver(i > 0 ? &actions[i - 1] : nullptr, next);
@@ -108,6 +144,19 @@ class StepWriter {
   }
 
  private:
+  enum class Part : uint8_t { kBefore, kRepeated, kAfter };
+
+  // Whether the micro-batch's storage would be live where the repeated stretch
+  // ends. It then takes over that of the micro-batch a period earlier, which is
+  // where the next round looks for it.
+  bool OutlivesRound(int64_t index, StorageId id) const {
+    if (part_ != Part::kRepeated) return false;
+    const int64_t next = table_.first + table_.period;
+    // The next one has only received its input.
+    return index == next ||
+           (index >= next - table_.ahead && of_backward_.contains(id));
+  }
+
   // The tensor as a micro-batch has it.
   Tensor For(int64_t index, Tensor x) {
     const auto move_into = [&](const Tensor& whole, int64_t begin) {
@@ -115,12 +164,19 @@ class StepWriter {
       x.offset += whole.offset + begin;
       return x;
     };
-    const int64_t first_id = index * recipe_.batch * pass_.tokens.local;
+    const int64_t number =
+        index + (part_ == Part::kAfter ? table_.skipped() : 0);
+    const auto rows_of = [&](const Tensor& whole) {
+      const int64_t size = recipe_.batch * pass_.tokens.local;
+      if (part_ == Part::kRepeated) {
+        x.terms.push_back({round_, table_.period * size});
+      }
+      return move_into(whole, number * size);
+    };
     if (x.storage < microbatch_.first_storage) return x;
-    if (ids_ && x.storage == microbatch_.ids->storage)
-      return move_into(*ids_, first_id);
+    if (ids_ && x.storage == microbatch_.ids->storage) return rows_of(*ids_);
     if (targets_ && x.storage == microbatch_.targets->storage)
-      return move_into(*targets_, first_id);
+      return rows_of(*targets_);
     if (const auto found = places_.find(Index(x.storage));
         found != places_.end()) {
       const auto [unit, begin, gradient] = found->second;
@@ -132,10 +188,12 @@ class StepWriter {
     Graph& graph = pass_.graph();
     const auto [copy, is_new] = copies_[index].try_emplace(
         Index(x.storage), static_cast<StorageId>(graph.storages.size()));
-    if (is_new) {
+    if (is_new && OutlivesRound(index, x.storage)) {
+      copy->second = copies_[index - table_.period].lookup(Index(x.storage));
+    } else if (is_new) {
       graph.storages.push_back(Storage(graph.storage(x.storage)));
       if (recipe_.microbatches > 1)
-        graph.storages.back().name += "@" + std::to_string(index);
+        graph.storages.back().name += "@" + std::to_string(number);
     }
     x.storage = copy->second;
     return x;
@@ -154,8 +212,19 @@ class StepWriter {
       }
     }
     std::string name = "end";
+    Part next_part = part_;
     if (next != nullptr) {
-      name = Format("{0}{1}", next->backward ? "B" : "F", next->microbatch);
+      if (table_.rounds > 1 && !next->backward) {
+        if (next->microbatch == table_.first) next_part = Part::kRepeated;
+        if (next->microbatch == table_.first + table_.period)
+          next_part = Part::kAfter;
+      }
+      // Every round has the same origins.
+      name = next->backward ? "B" : "F";
+      if (part_ != Part::kRepeated && next_part != Part::kRepeated) {
+        name += std::to_string(next->microbatch +
+                               (part_ == Part::kAfter ? table_.skipped() : 0));
+      }
       if (const auto& x = next->backward ? m.output_gradient : m.input) {
         received.push_back(
             {For(next->microbatch, *x), next->backward ? 1 : -1});
@@ -163,7 +232,11 @@ class StepWriter {
     }
     pass_.Enter("pipeline", "hand_over", name);
     pass_.Exchange(pass_.mesh.pp.communicator, sent, received);
-    pass_.Emit(Op::kRecord, {}, {});
+    if (next_part == part_) return pass_.Emit(Op::kRecord, {}, {});
+    pass_.Emit(Op::kRecord, RepeatMark(round_, table_.period), {});
+    part_ = next_part;
+    // A round keeps no unit for the next that it has gathered itself.
+    last_visited_.reset();
   }
 
   void Replay(const Action& action) {
@@ -171,7 +244,7 @@ class StepWriter {
         action.backward ? microbatch_.backward : microbatch_.forward;
     const Itinerary& itinerary = action.backward ? backward_ : forward_;
     const std::vector<size_t>& visited = itinerary.units;
-    const bool is_last = action.microbatch + 1 == recipe_.microbatches;
+    const bool is_last = action.microbatch + 1 == table_.count;
     const bool syncs = action.backward && (is_last || !recipe_.sync_last);
     const bool has_replicas = pass_.mesh.shard.size * pass_.mesh.dp.size > 1;
     const size_t ahead = pass_.mesh.shard.size > 1 ? recipe_.prefetch : 0;
@@ -214,19 +287,24 @@ class StepWriter {
   Itinerary forward_;
   Itinerary backward_;
   ShardedUnits units_;
+  Timetable table_;
+  Part part_ = Part::kBefore;
+  VariableId round_{};
+  // What a backward pass names. Only known if a stretch repeats.
+  std::set<StorageId> of_backward_;
   // For each micro-batch, its own storages.
   std::vector<llvm::DenseMap<uint32_t, StorageId>> copies_;
   // Of the units that the current pass has begun and not finished.
   std::map<size_t, Tensor> gradients_;
   // Whether the next pass gathers the units again.
   bool stale_ = false;
-  size_t last_visited_ = 0;
+  std::optional<size_t> last_visited_;
 };
 
 }  // namespace
 
 void WriteTraining(const std::shared_ptr<const Model>& model, int64_t index,
-                   Graph& graph) {
+                   bool repeats, Graph& graph) {
   const Recipe& recipe = model->recipe;
   TrainedParameters parameters(model);
   Stage stage(*model, index, graph, parameters);
@@ -251,7 +329,7 @@ void WriteTraining(const std::shared_ptr<const Model>& model, int64_t index,
     shared.loss = ToTensor(pass, 0, MasterType(recipe));
   }
   const Microbatch microbatch = WriteMicrobatch(stage, parameters, shared);
-  StepWriter step(pass, microbatch, ids, targets);
+  StepWriter step(pass, microbatch, ids, targets, repeats);
   step.WritePasses();
 
   if (targets) {

@@ -17,8 +17,9 @@ namespace memplan::hf {
 // Each is a copy of a pass's nodes.
 inline constexpr int64_t kMaxMicrobatches = 4096;
 
-// Adds both to the graph of a stage. Leaves nodes for ExpandRings.
+// Adds both to the graph of a stage. Leaves nodes for ExpandRings. If
+// `repeats`, the steady part of a 1F1B schedule is a repeated stretch.
 void WriteTraining(const std::shared_ptr<const Model>& model, int64_t stage,
-                   Graph& graph);
+                   bool repeats, Graph& graph);
 
 }  // namespace memplan::hf

@@ -5,6 +5,7 @@
 
 #include "planner/import/common/product.h"
 #include "planner/import/onnx/compute/compute.h"
+#include "planner/import/onnx/scope.h"
 
 namespace memplan::onnx {
 namespace {
@@ -289,6 +290,16 @@ void LowerSelfAttention(Call& call) {
                0, 3);
 }
 
+// Whether the file gives the old and the new keys the same number or symbol.
+bool DeclaresCapacity(const Call& call) {
+  if (!call.Has(3) || !call.Wants(1)) return false;
+  const Site& site = call.site();
+  const SourceExtent past = site.scope.StatedExtent(site.node.inputs[3], 2);
+  const SourceExtent present = site.scope.StatedExtent(site.node.outputs[1], 2);
+  if (!past.symbol.empty()) return present.symbol == past.symbol;
+  return past.number == call.Shape(3)[2] && present.number == past.number;
+}
+
 void SizeGroupQueryAttention(Call& call) {
   const Dims& x = RankedShape(call, 0, 3, 3);
   const int64_t heads = call.Int("num_heads");
@@ -296,21 +307,29 @@ void SizeGroupQueryAttention(Call& call) {
   // Without a key, the first input packs queries, keys and values.
   const int64_t width = Divide(
       x[2], call.Has(1) ? heads : CheckedAdd(heads, CheckedMul(2, groups)));
-  // A cache that is longer than the total is one that is updated where it is.
   const int64_t past = PastLength(call, 3);
-  int64_t length = call.IsConstant(6)
-                       ? std::max(past, call.ConstantNumber(6).integer)
-                       : CheckedAdd(past, x[1]);
-  if (call.Flag("sliding_window_cache")) length = past;
   // A cache may be quantised, and its heads packed.
   const bool cached = call.Has(3);
   const Dims cache =
       cached ? RankedShape(call, 3, 4, 4) : Dims{x[0], groups, 0, width};
   const Type type = call.TypeOf(cached ? 3 : 0);
   call.Declare(0, call.TypeOf(0), {x[0], x[1], CheckedMul(heads, width)});
-  call.Declare(1, type, WithLength(cache, length));
-  call.Declare(2, type, WithLength(cache, length));
-  call.Declare(3, call.TypeOf(0), {x[0], heads, x[1], length});
+  // The new cache is as long as the old or as the total, whichever is more: one
+  // of a fixed capacity keeps it, and a full one grows by the new tokens. If
+  // the total is data, only the model's declared shapes tell which this is.
+  ExtentRange length{past, CheckedAdd(past, x[1])};
+  if (call.Flag("sliding_window_cache")) {
+    length.most = past;
+  } else if (call.IsConstant(6)) {
+    length.least = length.most = std::max(past, call.ConstantNumber(6).integer);
+  } else if (DeclaresCapacity(call)) {
+    length.most = past;
+  }
+  const int64_t extent =
+      length.least == length.most ? length.most : kUnknownExtent;
+  call.DeclareWithin(1, type, WithLength(cache, extent), length);
+  call.DeclareWithin(2, type, WithLength(cache, extent), length);
+  call.Declare(3, call.TypeOf(0), {x[0], heads, x[1], length.most});
 }
 
 void SizeLinearAttention(Call& call) {

@@ -16,22 +16,24 @@ void AddComputeRules(Rules& rules) {
   AddResizeRules(rules);
   AddQuantizedRules(rules);
   AddPlannedRules(rules);
+  AddClassicalRules(rules);
 }
 
 const Dims& RankedShape(const Call& call, size_t input, size_t least,
                         size_t most) {
   const Dims& shape = call.Shape(input);
   if (shape.size() < least || shape.size() > most) {
-    Refuse("input {0} has rank {1}, and must have rank {2} {3}", input,
-           shape.size(), shape.size() < least ? "at least" : "at most",
-           shape.size() < least ? least : most);
+    RefuseShapes("input {0} has rank {1}, and must have rank {2} {3}", input,
+                 shape.size(), shape.size() < least ? "at least" : "at most",
+                 shape.size() < least ? least : most);
   }
   return shape;
 }
 
 int64_t Divide(int64_t whole, int64_t parts) {
   if (parts <= 0 || whole % parts != 0) {
-    Refuse("an extent of {0} does not divide into {1} parts", whole, parts);
+    RefuseShapes("an extent of {0} does not divide into {1} parts", whole,
+                 parts);
   }
   return whole / parts;
 }

@@ -14,6 +14,7 @@ void AddAttentionRules(Rules& rules);
 void AddResizeRules(Rules& rules);
 void AddQuantizedRules(Rules& rules);
 void AddPlannedRules(Rules& rules);
+void AddClassicalRules(Rules& rules);
 
 // The shape of an input. Refuses a rank outside [least, most].
 const Dims& RankedShape(const Call& call, size_t input, size_t least,

@@ -1,9 +1,10 @@
-// Arithmetic, comparisons, logic and activations. A formula of several steps
-// builds its value in the result, so that it needs no other storage.
+// Arithmetic, comparisons, logic and activations. A formula needs no storage
+// but its result.
 
 #include <cmath>
 #include <utility>
 
+#include "planner/import/common/formulas.h"
 #include "planner/import/onnx/compute/compute.h"
 
 namespace memplan::onnx {
@@ -30,7 +31,6 @@ constexpr Named kUnary[] = {{"Abs", kAbs},
                             {"Relu", kRelu},
                             {"Round", kRound},
                             {"Sigmoid", kSigmoid},
-                            {"Sign", kSign},
                             {"Sin", kSin},
                             {"Sqrt", kSqrt},
                             {"Tan", kTan},
@@ -84,17 +84,40 @@ bool IsVariadic(const Call& call) {
   return op == "Sum" || op == "Mean" || op == "Min" || op == "Max";
 }
 
-Tensor Fold(Call& call, Function function) {
-  Tensor y = call.Result(0, CommonType(call), CommonShape(call));
+// Keeps all but the last result in `partial`.
+void FoldInto(Call& call, Function function, const Tensor& partial,
+              const Tensor& y) {
+  Tensor so_far = call.In(0);
+  for (size_t i = 1; i == 1 || i < call.input_count(); ++i) {
+    const Tensor& next = i + 1 < call.input_count() ? partial : y;
+    Map(call, function, {so_far, call.In(i)}, next);
+    so_far = next;
+  }
+}
+
+void Fold(Call& call, Function function) {
+  const Tensor y = call.Result(0, CommonType(call), CommonShape(call));
   if (call.input_count() == 1 && IsVariadic(call)) {
-    Copy(call, call.In(0), y);
-    return y;
+    return Copy(call, call.In(0), y);
   }
-  Map(call, function, {call.In(0), call.In(1)}, y);
-  for (size_t i = 2; i < call.input_count(); ++i) {
-    Map(call, function, {y, call.In(i)}, y);
-  }
-  return y;
+  const bool sums = function == kAdd && call.input_count() > 2;
+  FoldInto(call, function, sums ? Workspace(call, y) : y, y);
+}
+
+void LowerMean(Call& call) {
+  if (call.input_count() == 1) return Fold(call, kAdd);
+  const Tensor y = call.Result(0, CommonType(call), CommonShape(call));
+  const Tensor sum = Workspace(call, y);
+  FoldInto(call, kAdd, sum, sum);
+  Map(call, kDiv, {sum, static_cast<int64_t>(call.input_count())}, y);
+}
+
+// Unlike PyTorch's, it keeps NaN.
+void LowerSign(Call& call) {
+  const Tensor y = ResultLikeInput(call);
+  const Tensor x = call.In(0);
+  if (!IsFloat(y.dtype)) return Map(call, kSign, {x}, y);
+  Choose({kIsNan, {x}}, x, {kSign, {x}}).Store(call, y);
 }
 
 void LowerPow(Call& call) {
@@ -155,130 +178,78 @@ void HardSigmoid(Call& call, const Tensor& x, double slope, double shift,
   Map(call, kClamp, {y, 0, 1}, y);
 }
 
-void Swish(Call& call, const Tensor& x, double slope, const Tensor& y) {
-  if (slope == 1) return Map(call, kSilu, {x}, y);
-  Map(call, kMul, {x, slope}, y);
-  Map(call, kSigmoid, {y}, y);
-  Map(call, kMul, {y, x}, y);
+Pointwise Swish(const Pointwise& x, double slope) {
+  return x * Pointwise(kSigmoid, {x * slope});
 }
 
-void Gelu(Call& call, const Tensor& x, const Tensor& y) {
+void SwishInto(Call& call, const Tensor& x, double slope, const Tensor& y) {
+  if (slope == 1) return Map(call, kSilu, {x}, y);
+  Swish(x, slope).Store(call, y);
+}
+
+Function GeluOf(const Call& call) {
   const llvm::StringRef approximation = call.Text("approximate", "none");
   Require(approximation == "none" || approximation == "tanh");
-  Map(call, approximation == "tanh" ? kGeluTanh : kGelu, {x}, y);
+  return approximation == "tanh" ? kGeluTanh : kGelu;
 }
 
 // function(x + bias), where the bias is the second input, if any.
 void Biased(Call& call, Function function, const Tensor& x, const Tensor& y) {
-  if (call.Has(1)) Map(call, kAdd, {x, call.In(1)}, y);
-  Map(call, function, {call.Has(1) ? y : x}, y);
+  if (!call.Has(1)) return Map(call, function, {x}, y);
+  Pointwise(function, {Pointwise(x) + call.In(1)}).Store(call, y);
 }
 
 void Selu(Call& call, const Tensor& x, const Tensor& y) {
-  Map(call, kElu, {x, call.Real("alpha", 1.67326319217681884765625)}, y);
-  Map(call, kMul, {y, call.Real("gamma", 1.05070102214813232421875)}, y);
+  formulas::Elu(x, call.Real("alpha", 1.67326319217681884765625),
+                call.Real("gamma", 1.05070102214813232421875), 1)
+      .Store(call, y);
 }
 
 void Celu(Call& call, const Tensor& x, const Tensor& y) {
   const double alpha = call.Real("alpha", 1);
   Require(alpha > 0);
-  const Tensor t = Workspace(call, y);
-  Map(call, kDiv, {x, alpha}, t);
-  Map(call, kElu, {t, 1}, t);
-  Map(call, kMul, {t, alpha}, y);
+  formulas::Elu(x, alpha, 1, 1 / alpha).Store(call, y);
 }
 
 void ThresholdedRelu(Call& call, const Tensor& x, const Tensor& y) {
-  Map(call, kGt, {x, call.Real("alpha", 1)}, y);
-  Map(call, kWhere, {y, x, 0}, y);
+  Choose({kGt, {x, call.Real("alpha", 1)}}, x, 0).Store(call, y);
 }
 
 void Shrink(Call& call, const Tensor& x, const Tensor& y) {
   const double threshold = call.Real("lambd", 0.5);
-  Require(threshold >= 0);
-  const Tensor outside = call.Temporary(DType::kBool, y.shape);
-  Map(call, kAbs, {x}, y);
-  Map(call, kGt, {y, threshold}, outside);
-  Map(call, kSign, {x}, y);
-  Map(call, kMulAdd, {x, y, -call.Real("bias", 0)}, y);
-  Map(call, kWhere, {outside, y, 0}, y);
+  const Pointwise bias = call.Real("bias", 0);
+  Choose({kLt, {x, -threshold}}, x + bias,
+         Choose({kGt, {x, threshold}}, x - bias, 0))
+      .Store(call, y);
 }
 
 void Softsign(Call& call, const Tensor& x, const Tensor& y) {
-  Map(call, kAbs, {x}, y);
-  Map(call, kAdd, {y, 1}, y);
-  Map(call, kDiv, {x, y}, y);
+  (x / (1 + Pointwise(kAbs, {x}))).Store(call, y);
 }
 
-// sqrt((1 - x) (1 + x)), the other leg of the triangle in asin and acos.
-Tensor OtherLeg(Call& call, const Tensor& x, const Tensor& y) {
-  Tensor t = Workspace(call, y);
-  Map(call, kSub, {1, x}, t);
-  Map(call, kMulAdd, {t, t, x}, t);
-  Map(call, kSqrt, {t}, t);
-  return t;
-}
-
-// (f(x) combine f(-x)) / 2.
-void Mirrored(Call& call, Function f, Function combine, const Tensor& x,
-              const Tensor& y) {
-  const Tensor t = Workspace(call, y);
-  const Tensor mirror = call.Temporary(t.dtype, t.shape);
-  Map(call, kNeg, {x}, mirror);
-  Map(call, f, {mirror}, mirror);
-  Map(call, f, {x}, t);
-  Map(call, combine, {t, mirror}, t);
-  Map(call, kMul, {t, 0.5}, y);
-}
-
-// sign(x) log1p(|x| + x tan(atan(x) / 2)), which neither overflows nor cancels.
-void Asinh(Call& call, const Tensor& x, const Tensor& y) {
-  const Tensor t = Workspace(call, y);
-  const Tensor other = call.Temporary(t.dtype, t.shape);
-  Map(call, kAtan2, {x, 1}, t);
-  Map(call, kMul, {t, 0.5}, t);
-  Map(call, kTan, {t}, t);
-  Map(call, kAbs, {x}, other);
-  Map(call, kMulAdd, {other, x, t}, t);
-  Map(call, kLog1p, {t}, t);
-  Map(call, kSign, {x}, other);
-  Map(call, kMul, {t, other}, y);
-}
-
-// log(x + sqrt(x - 1) sqrt(x + 1)).
-void Acosh(Call& call, const Tensor& x, const Tensor& y) {
-  const Tensor t = Workspace(call, y);
-  const Tensor other = call.Temporary(t.dtype, t.shape);
-  Map(call, kSub, {x, 1}, t);
-  Map(call, kSqrt, {t}, t);
-  Map(call, kAdd, {x, 1}, other);
-  Map(call, kSqrt, {other}, other);
-  Map(call, kMulAdd, {x, t, other}, t);
-  Map(call, kLog, {t}, y);
+template <Pointwise (*kFormula)(const Pointwise&)>
+void Plain(Call& call, const Tensor& x, const Tensor& y) {
+  kFormula(x).Store(call, y);
 }
 
 using In = const Tensor&;
 
 constexpr std::pair<const char*, Formula> kFormulas[] = {
-    {"Acos", [](Call& call, In x,
-                In y) { Map(call, kAtan2, {OtherLeg(call, x, y), x}, y); }},
-    {"Acosh", Acosh},
-    {"Asin", [](Call& call, In x,
-                In y) { Map(call, kAtan2, {x, OtherLeg(call, x, y)}, y); }},
-    {"Asinh", Asinh},
+    {"Acos", Plain<formulas::Acos>},
+    {"Acosh", Plain<formulas::Acosh>},
+    {"Asin", Plain<formulas::Asin>},
+    {"Asinh", Plain<formulas::Asinh>},
     {"Atan", [](Call& call, In x, In y) { Map(call, kAtan2, {x, 1}, y); }},
-    {"Atanh",
-     [](Call& call, In x, In y) { Mirrored(call, kLog1p, kSub, x, y); }},
+    {"Atanh", Plain<formulas::Atanh>},
     {"Celu", Celu},
-    {"Cosh", [](Call& call, In x, In y) { Mirrored(call, kExp, kAdd, x, y); }},
+    {"Cosh", Plain<formulas::Cosh>},
     {"Elu", [](Call& call, In x,
                In y) { Map(call, kElu, {x, call.Real("alpha", 1)}, y); }},
     {"GeGLU",
      [](Call& call, In x, In y) {
-       Gelu(call, x, y);
-       Map(call, kMul, {y, call.In(1)}, y);
+       (Pointwise(GeluOf(call), {x}) * call.In(1)).Store(call, y);
      }},
-    {"Gelu", Gelu},
+    {"Gelu", [](Call& call, In x, In y) { Map(call, GeluOf(call), {x}, y); }},
     {"HardSigmoid",
      [](Call& call, In x, In y) {
        HardSigmoid(call, x, call.Real("alpha", 0.2F), call.Real("beta", 0.5),
@@ -290,26 +261,24 @@ constexpr std::pair<const char*, Formula> kFormulas[] = {
      }},
     {"Selu", Selu},
     {"Shrink", Shrink},
-    {"Sinh",
-     [](Call& call, In x, In y) { Mirrored(call, kExpm1, kSub, x, y); }},
+    {"Sinh", Plain<formulas::Sinh>},
     // Above 40, log1p(exp(x)) is x even in f64.
     {"Softplus",
      [](Call& call, In x, In y) { Map(call, kSoftplus, {x, 1, 40}, y); }},
     {"Softsign", Softsign},
     {"SwiGLU",
      [](Call& call, In x, In y) {
-       Swish(call, x, call.Real("alpha", 1), y);
-       Map(call, kMul, {y, call.In(1)}, y);
+       (Swish(x, call.Real("alpha", 1)) * call.In(1)).Store(call, y);
      }},
-    {"Swish",
-     [](Call& call, In x, In y) { Swish(call, x, call.Real("alpha", 1), y); }},
+    {"Swish", [](Call& call, In x,
+                 In y) { SwishInto(call, x, call.Real("alpha", 1), y); }},
     {"ThresholdedRelu", ThresholdedRelu},
     {"com.microsoft.BiasGelu",
      [](Call& call, In x, In y) { Biased(call, kGelu, x, y); }},
     {"com.microsoft.FastGelu",
      [](Call& call, In x, In y) { Biased(call, kGeluTanh, x, y); }},
     {"com.microsoft.QuickGelu", [](Call& call, In x, In y) {
-       Swish(call, x, call.Real("alpha", 1.702F), y);
+       SwishInto(call, x, call.Real("alpha", 1.702F), y);
      }}};
 
 }  // namespace
@@ -363,10 +332,8 @@ void AddElementwiseRules(Rules& rules) {
   rules.Add("Mod", [](Call& call) {
     Fold(call, call.Flag("fmod") ? kFmod : kRemainder);
   });
-  rules.Add("Mean", [](Call& call) {
-    const Tensor y = Fold(call, kAdd);
-    Map(call, kDiv, {y, static_cast<int64_t>(call.input_count())}, y);
-  });
+  rules.Add("Mean", LowerMean);
+  rules.Add("Sign", LowerSign);
   rules.Add("Where", [](Call& call) {
     const Tensor y = call.Result(0, CommonType(call, 1), CommonShape(call));
     Map(call, kWhere, {call.In(0), call.In(1), call.In(2)}, y);

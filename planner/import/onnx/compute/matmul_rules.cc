@@ -78,11 +78,11 @@ void LowerEinsum(Call& call) {
 }  // namespace
 
 Dims ProductShape(const Dims& a, const Dims& b) {
-  if (a.empty() || b.empty()) Refuse("it cannot multiply a scalar");
+  if (a.empty() || b.empty()) RefuseShapes("it cannot multiply a scalar");
   const int64_t inner = b[b.size() < 2 ? 0 : b.size() - 2];
   if (a.back() != inner) {
-    Refuse("its first factor has {0} columns and its second {1} rows", a.back(),
-           inner);
+    RefuseShapes("its first factor has {0} columns and its second {1} rows",
+                 a.back(), inner);
   }
   const auto batch = [](const Dims& x) {
     return x.size() < 2 ? Dims() : Dims(x.begin(), x.end() - 2);

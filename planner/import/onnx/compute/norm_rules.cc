@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "planner/import/onnx/compute/compute.h"
+#include "planner/ir/pointwise.h"
 
 namespace memplan::onnx {
 namespace {
@@ -140,8 +141,7 @@ void LowerMeanVarianceNorm(Call& call) {
   Map(call, Function::kSqrt, {deviation}, deviation);
   Map(call, Function::kAdd, {deviation, call.Real("epsilon", 1e-9F)},
       deviation);
-  Map(call, Function::kSub, {x, mean}, y);
-  Map(call, Function::kDiv, {y, deviation}, y);
+  ((Pointwise(x) - mean) / deviation).Store(call, y);
 }
 
 // The window's sum takes a step for each of its channels.

@@ -29,14 +29,26 @@ void SizeTopK(Call& call) {
   Dims shape = call.Shape(0);
   int64_t& extent = shape[call.Axis("axis", shape.size(), -1)];
   const int64_t count = std::exchange(extent, kUnknownExtent);
-  call.DeclarePartly(0, call.TypeOf(0), shape);
-  call.DeclarePartly(1, DType::kI64, shape);
+  call.DeclareWithin(0, call.TypeOf(0), shape, {.most = count});
+  call.DeclareWithin(1, DType::kI64, shape, {.most = count});
   const int64_t k =
       call.opset() < 10 ? call.Int("k") : call.ConstantNumber(1).integer;
-  if (k > count) Refuse("it takes {0} of {1} elements", k, count);
+  if (k > count) RefuseShapes("it takes {0} of {1} elements", k, count);
   extent = k;
   call.Declare(0, call.TypeOf(0), shape);
   call.Declare(1, DType::kI64, shape);
+}
+
+// Each class of each image keeps boxes of its own.
+void SizeSuppression(Call& call) {
+  const Dims& scores = RankedShape(call, 1, 3, 3);
+  int64_t kept = call.Has(2) ? scores[2] : 0;
+  if (call.Has(2) && call.IsConstant(2)) {
+    kept = std::clamp<int64_t>(call.ConstantNumber(2).integer, 0, kept);
+  }
+  call.DeclareWithin(0, DType::kI64, {kUnknownExtent, 3},
+                     {.most = scores[0] * scores[1] * kept});
+  throw DataDependent("how many boxes it keeps");
 }
 
 void SizeGridSample(Call& call) {
@@ -91,8 +103,8 @@ void SizeStft(Call& call) {
     frame = call.ConstantNumber(3).integer;
   }
   if (step <= 0 || frame <= 0 || frame > signal[1]) {
-    Refuse("frames of {0} samples, {1} apart, do not fit a signal of {2}",
-           frame, step, signal[1]);
+    RefuseShapes("frames of {0} samples, {1} apart, do not fit a signal of {2}",
+                 frame, step, signal[1]);
   }
   call.Declare(0, call.TypeOf(0),
                {signal[0], (signal[1] - frame) / step + 1,
@@ -157,10 +169,7 @@ void AddPlannedRules(Rules& rules) {
   rules.AddPlanned("MaxRoiPool", [](Call& call) {
     DeclareRegions(call, call.Ints("pooled_shape"));
   });
-  rules.AddPlanned("NonMaxSuppression", [](Call& call) {
-    call.DeclarePartly(0, DType::kI64, {kUnknownExtent, 3});
-    throw DataDependent("how many boxes it keeps");
-  });
+  rules.AddPlanned("NonMaxSuppression", SizeSuppression);
   rules.AddPlanned("DFT", SizeDft);
   rules.AddPlanned("STFT", SizeStft);
   rules.AddPlanned("BlackmanWindow HammingWindow HannWindow",

@@ -36,7 +36,8 @@ Dims ListedAxes(const Call& call, size_t count) {
   Dims given = call.Ints("axes");
   if (given.empty()) given = AxesFrom(0, rank);
   if (given.size() != count) {
-    Refuse("it has {0} scales or sizes for {1} axes", count, given.size());
+    RefuseShapes("it has {0} scales or sizes for {1} axes", count,
+                 given.size());
   }
   return CheckAxes(given, rank);
 }

@@ -21,8 +21,8 @@ Dims Image(int64_t batch, int64_t channels, const Dims& spatial) {
 Extents CheckList(llvm::StringRef name, const Dims& values, size_t count,
                   int64_t least) {
   if (values.size() != count) {
-    Refuse("its {0} has {1} values, and must have {2}", name, values.size(),
-           count);
+    RefuseShapes("its {0} has {1} values, and must have {2}", name,
+                 values.size(), count);
   }
   for (const int64_t value : values) {
     if (value < least || value > INT32_MAX / 2) {
@@ -77,8 +77,9 @@ class Window {
       const int64_t padded = CheckedAdd(extent, Pads(i));
       const int64_t room = CheckedAdd(padded, stride) - Span(i);
       if (room < 0) {
-        Refuse("its window spans {0} along an axis that is {1} with its pads",
-               Span(i), padded);
+        RefuseShapes(
+            "its window spans {0} along an axis that is {1} with its pads",
+            Span(i), padded);
       }
       places.push_back(room / stride);
       // The extra window must not start in the pad after the input.
@@ -154,7 +155,7 @@ Attributes DeclareConv(Call& call, size_t weight_input, Type type) {
   const Dims& weight = RankedShape(call, weight_input, x.size(), x.size());
   const int64_t groups = call.Int("group", 1);
   if (Divide(x[1], groups) != weight[1]) {
-    Refuse(
+    RefuseShapes(
         "its input has {0} channels, and its weight {1} for each of {2} groups",
         x[1], weight[1], groups);
   }
@@ -190,7 +191,8 @@ void LowerConvTranspose(Call& call) {
   const size_t axes = x.size() - 2;
   const int64_t groups = call.Int("group", 1);
   if (x[1] != weight[0]) {
-    Refuse("its input has {0} channels and its weight {1}", x[1], weight[0]);
+    RefuseShapes("its input has {0} channels and its weight {1}", x[1],
+                 weight[0]);
   }
   Dims wanted = call.Ints("output_shape");
   if (wanted.size() == x.size()) wanted = Spatial(wanted);

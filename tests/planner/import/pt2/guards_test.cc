@@ -67,6 +67,11 @@ TEST(Pt2GuardsTest, FollowsPython) {
       "# == 7 or 1 // (# - 7) == 0",
       "max(1, min(#, 9), 3) == torch.sym_max(#, 2)",
       "math.ceil(torch.sym_float(#) / 2) == abs(-4)",
+      "(# & 1 | 8 ^ 1 << 1) == 11",
+      "# >> 1 == 3",
+      "math.cos(#) > 0.75",
+      "L['inputs'][0].stride()[0] == #",
+      "L['inputs'][0].storage_offset() == 0",
       "(2 if # != 7 else 3) == 3",
   };
   for (const std::string& truth : truths) {
@@ -76,19 +81,19 @@ TEST(Pt2GuardsTest, FollowsPython) {
   }
 }
 
-TEST(Pt2GuardsTest, PassesWhatItCannotEvaluate) {
+TEST(Pt2GuardsTest, RefusesWhatItCannotEvaluate) {
   const std::string guards[] = {
-      "L['inputs'][0].stride()[0] == 0",
       "L['other'].size()[0] == 0",
       "L['inputs'][0].size()[9] == 0",
-      "math.cos(#) > 2",
+      "math.gamma(#) > 2",
       "#**99 < 0",
       "# < ",
       std::string(100000, '('),
       std::string(100000, '-'),
   };
   for (const std::string& guard : guards) {
-    EXPECT_EQ(WithGuard(guard), kAccepted) << guard.substr(0, 40);
+    EXPECT_THAT(WithGuard(guard), HasSubstr("cannot evaluate"))
+        << guard.substr(0, 40);
   }
 }
 

@@ -6,6 +6,7 @@
 #include <memory>
 #include <queue>
 #include <set>
+#include <thread>
 #include <utility>
 #include <vector>
 
@@ -26,6 +27,7 @@ struct Node {
 using Nodes = std::map<NodeId, Node>;
 
 struct Capture {
+  std::thread::id thread = std::this_thread::get_id();
   cudaStream_t origin = nullptr;
   Nodes nodes;
   bool spoiled = false;
@@ -168,7 +170,9 @@ cudaError_t CheckStream(cudaStream_t stream) {
 cudaError_t CheckNotCapturing() {
   const std::scoped_lock lock(turn);
   for (const cudaStream_t stream : streams) {
-    if (stream->capture) {
+    // Only a capture in the global mode would bind other threads too.
+    if (stream->capture &&
+        stream->capture->thread == std::this_thread::get_id()) {
       return Spoil(*stream->capture, cudaErrorStreamCaptureUnsupported);
     }
   }

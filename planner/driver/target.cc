@@ -1,0 +1,76 @@
+#include "planner/driver/target.h"
+
+#include <algorithm>
+
+#include "llvm/ADT/SmallVector.h"
+#include "runtime/cpu/cpu_backend.h"
+#include "schema/error.h"
+
+namespace memplan {
+namespace {
+
+bool TargetsCpu(const PlanOptions& options) {
+  return options.target.value_or(fb::Target::kCpu) == fb::Target::kCpu;
+}
+
+}  // namespace
+
+llvm::Error CheckTarget(const Graph& graph, const PlanOptions& options) {
+  if (options.target != fb::Target::kCortexM4) return llvm::Error::success();
+  for (const EntryPoint& entry : graph.entry_points) {
+    for (const Node& node : entry.nodes) {
+      if (!IsBackward(node.op) && !Communicates(node.op)) continue;
+      return BadInput(
+          "--target cortex-m4 has no kernel for {0}: the firmware neither "
+          "trains nor communicates",
+          graph.origins[Index(node.origin)].op);
+    }
+  }
+  return llvm::Error::success();
+}
+
+llvm::Error RefuseTarget(const PlanOptions& options, const char* reason) {
+  if (options.target.value_or(fb::Target::kCustom) == fb::Target::kCustom &&
+      !options.target_threads)
+    return llvm::Error::success();
+  return BadInput(
+      "--target and --target-threads are for memplan's runtime; {0}", reason);
+}
+
+int64_t WorkspaceBytes(const Graph& graph, const PlanOptions& options) {
+  if (!TargetsCpu(options)) return 0;
+  const uint32_t threads =
+      options.target_threads.value_or(kDefaultTargetThreads);
+  int64_t bytes = 0;
+  flatbuffers::FlatBufferBuilder builder;
+  for (const EntryPoint& entry : graph.entry_points) {
+    for (const Node& node : entry.nodes) {
+      if (!TakesCpuWorkspace(node.op)) continue;
+      llvm::SmallVector<TensorRef, 12> operands;
+      for (const Operand& operand : node.operands) {
+        operands.push_back(
+            {operand.present()
+                 ? OperandLayout{operand.tensor.layout(), operand.access}
+                 : OperandLayout{}});
+      }
+      builder.Clear();
+      builder.Finish(fb::Attributes::Pack(builder, &node.attributes));
+      const Call call{.op = node.op,
+                      .attributes = flatbuffers::GetRoot<fb::Attributes>(
+                          builder.GetBufferPointer()),
+                      .operands = operands};
+      bytes = std::max(bytes, CpuWorkspaceBytes(call, threads));
+    }
+  }
+  return bytes;
+}
+
+void RecordTarget(const PlanOptions& options, fb::OptionsT& recorded) {
+  recorded.target = options.target.value_or(fb::Target::kCpu);
+  if (TargetsCpu(options)) {
+    recorded.target_threads =
+        options.target_threads.value_or(kDefaultTargetThreads);
+  }
+}
+
+}  // namespace memplan

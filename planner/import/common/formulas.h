@@ -1,0 +1,21 @@
+// Functions that no kernel has, in forms that neither overflow nor cancel on
+// the way to a result that fits.
+#pragma once
+
+#include "planner/ir/pointwise.h"
+
+namespace memplan::formulas {
+
+Pointwise Asin(const Pointwise& x);
+Pointwise Acos(const Pointwise& x);
+Pointwise Sinh(const Pointwise& x);
+Pointwise Cosh(const Pointwise& x);
+Pointwise Asinh(const Pointwise& x);
+Pointwise Acosh(const Pointwise& x);
+Pointwise Atanh(const Pointwise& x);
+
+// scale * (x > 0 ? x : alpha * expm1(x * input_scale))
+Pointwise Elu(const Pointwise& x, double alpha, double scale,
+              double input_scale);
+
+}  // namespace memplan::formulas

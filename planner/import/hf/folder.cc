@@ -1,0 +1,350 @@
+#include "planner/import/hf/folder.h"
+
+#include <algorithm>
+#include <cmath>
+#include <set>
+#include <utility>
+
+#include "llvm/Support/FileSystem.h"
+#include "llvm/Support/MemoryBuffer.h"
+#include "llvm/Support/Path.h"
+#include "planner/import/hf/config_parts.h"
+#include "planner/import/hf/folder_parts.h"
+#include "planner/import/hf/quantized.h"
+#include "schema/error.h"
+#include "schema/text_limit.h"
+
+namespace memplan::hf {
+namespace {
+
+constexpr const char* kTableName = "model.embed_tokens.weight";
+constexpr const char* kHeadName = "lm_head.weight";
+constexpr const char* kSizeAloneAdvice =
+    "to size the config alone, copy it to another name";
+
+// Where quantisers leave their settings, and the method that each implies. The
+// last is NVIDIA's ModelOpt, which only its tensors can size.
+constexpr std::pair<const char*, const char*> kQuantizationFiles[] = {
+    {"quantize_config.json", "gptq"},
+    {"quant_config.json", "awq"},
+    {"quantization_config.json", nullptr},
+    {"hf_quant_config.json", nullptr}};
+
+std::string PathInFolder(const std::string& folder, const char* name) {
+  llvm::SmallString<256> path(folder);
+  llvm::sys::path::append(path, name);
+  return path.str().str();
+}
+
+// A matrix that is saved in another form than as floating-point numbers.
+struct PackedMatrix {
+  std::string module;
+  Dims shape;
+  // Of its largest tensor, and of all that belong to it.
+  int64_t value_bytes = 0;
+  int64_t bytes = 0;
+};
+
+// Compares the parameters that a config implies with a checkpoint's tensors.
+class HeaderAudit {
+ public:
+  HeaderAudit(const TensorHeaders& saved, const Config& config) {
+    for (const auto& [name, header] : saved) {
+      // A model saved without its head has no prefix.
+      const bool bare = name.starts_with("layers.") ||
+                        name.starts_with("embed_tokens.") ||
+                        name.starts_with("norm.");
+      unread_[bare ? "model." + name : name] = header;
+      complete_ &= !header.type.empty();
+      path_ = header.path;
+    }
+    if (config.tied_embeddings) TakeSecondTable(config);
+    for (const auto& [name, shape] : ParameterShapes(config)) Take(name, shape);
+    std::erase_if(unread_, [](const auto& tensor) {
+      return tensor.first.ends_with("rotary_emb.inv_freq");
+    });
+  }
+
+  // Whether every file was there. Otherwise an index has given some names.
+  bool complete() const { return complete_; }
+  // Whether a tied embedding is saved under both of its names.
+  bool has_second_table() const { return has_second_table_; }
+  const std::vector<PackedMatrix>& packed() const { return packed_; }
+  // The modules with a matrix of floating-point numbers, in ascending order.
+  std::vector<std::string> plain() const {
+    return {plain_.begin(), plain_.end()};
+  }
+  const TensorHeaders& unread() const { return unread_; }
+
+ private:
+  // Either of two tied matrices may be the one that was saved.
+  void TakeSecondTable(const Config& config) {
+    plain_.insert("lm_head");
+    const auto head = unread_.find(kHeadName);
+    if (head == unread_.end()) return;
+    has_second_table_ = !unread_.try_emplace(kTableName, head->second).second;
+    Hold(kHeadName, head->second, {config.vocabulary, config.hidden});
+    unread_.erase(head);
+  }
+
+  void Take(const std::string& name, const Dims& shape) {
+    const std::string module = llvm::StringRef(name).rsplit('.').first.str();
+    const auto found = unread_.find(name);
+    const bool is_matrix = shape.size() == 2 && name != kTableName;
+    // bitsandbytes may pack into floats, and an index gives no types.
+    const bool is_plain =
+        found != unread_.end() &&
+        ((found->second.float_type() && found->second.shape == shape) ||
+         (CountParts(module) == 1 &&
+          (found->second.type.empty() || found->second.float_type())));
+    if (is_matrix && !is_plain && TakePacked(module, shape)) return;
+    if (found == unread_.end()) {
+      Refuse("{0} has no tensor '{1}', which the config implies; {2}", path_,
+             name, kSizeAloneAdvice);
+    }
+    Hold(name, found->second, shape);
+    unread_.erase(found);
+    if (is_matrix) plain_.insert(module);
+  }
+
+  // The last character of the names' prefix, '.', is followed by '/'.
+  ptrdiff_t CountParts(const std::string& module) const {
+    return std::distance(unread_.lower_bound(module + "."),
+                         unread_.lower_bound(module + "/"));
+  }
+
+  // The module's bias comes first by name, and has been taken.
+  bool TakePacked(const std::string& module, const Dims& shape) {
+    PackedMatrix matrix{module, shape};
+    const size_t before = unread_.size();
+    for (auto part = unread_.lower_bound(module + ".");
+         part != unread_.end() && part->first.starts_with(module + ".");
+         part = unread_.erase(part)) {
+      matrix.value_bytes = std::max(matrix.value_bytes, part->second.bytes);
+      matrix.bytes += part->second.bytes;
+    }
+    if (unread_.size() == before) return false;
+    packed_.push_back(std::move(matrix));
+    return true;
+  }
+
+  static void Hold(const std::string& name, const TensorHeader& header,
+                   const Dims& shape) {
+    if (header.type.empty()) return;
+    if (!header.float_type()) {
+      Refuse("{0}: tensor '{1}' is {2}, which memplan cannot size; {3}",
+             header.path, name, header.type, kSizeAloneAdvice);
+    }
+    if (header.shape != shape) {
+      Refuse("{0}: tensor '{1}' is {2}, but the config implies {3}; {4}",
+             header.path, name, FormatShape(header.shape), FormatShape(shape),
+             kSizeAloneAdvice);
+    }
+  }
+
+  TensorHeaders unread_;
+  std::string path_;
+  bool complete_ = true;
+  bool has_second_table_ = false;
+  std::vector<PackedMatrix> packed_;
+  std::set<std::string> plain_;
+};
+
+// Whatever the format, its values have some bits each, and its scales and the
+// like are spread over them.
+Quantization MeasurePacked(const std::vector<PackedMatrix>& packed) {
+  const auto bits_of = [](const PackedMatrix& matrix) {
+    return 8 * static_cast<double>(matrix.value_bytes) /
+           static_cast<double>(ElementCount(matrix.shape));
+  };
+  const double bits = bits_of(packed[0]);
+  double values = 0;
+  double other_bits = 0;
+  for (const PackedMatrix& matrix : packed) {
+    if (bits_of(matrix) != bits || bits != std::floor(bits) || bits < 1 ||
+        bits > 8) {
+      Refuse(
+          "'{0}' is stored in {1:F2} bits a value, which memplan cannot size: "
+          "all quantised matrices must have one whole number up to 8; {2}",
+          matrix.module, bits_of(matrix), kSizeAloneAdvice);
+    }
+    values += static_cast<double>(ElementCount(matrix.shape));
+    other_bits += 8 * static_cast<double>(matrix.bytes - matrix.value_bytes);
+  }
+  return {.method = "packed",
+          .bits = static_cast<int64_t>(bits),
+          .block_columns = 1,
+          .scale_bits = other_bits / values};
+}
+
+void HoldAgainstPacked(const Quantization& method,
+                       const std::vector<PackedMatrix>& packed) {
+  if (packed.empty()) {
+    Refuse(
+        "it describes {0} weights, but the checkpoint's are all floating-point "
+        "numbers; {1}",
+        method.method, kSizeAloneAdvice);
+  }
+  // Formats add tables and shapes that no method's description counts.
+  constexpr int64_t kMostExtraBytes = 2048;
+  for (const PackedMatrix& matrix : packed) {
+    const int64_t implied = QuantizedBytes(method, matrix.shape);
+    if (std::abs(matrix.bytes - implied) > implied / 20 + kMostExtraBytes) {
+      Refuse(
+          "the checkpoint has {0:N} bytes for '{1}', but its {2} settings "
+          "imply {3:N}; {4}",
+          matrix.bytes, matrix.module, method.method, implied,
+          kSizeAloneAdvice);
+    }
+  }
+}
+
+void ReadQuantizationFiles(const std::string& folder, Config& config) {
+  for (const auto& file : kQuantizationFiles) {
+    const auto read = [&](const JsonField& root) {
+      ReadQuantization(root, config, file.second);
+    };
+    if (ReadSideFile(folder, file.first, read)) {
+      config.notes.push_back(
+          Format("The weights are quantised as {0} says", file.first));
+      return;
+    }
+  }
+}
+
+// Where all headers are at hand they say more than a side file does.
+void SettleQuantization(const std::string& folder,
+                        const std::optional<HeaderAudit>& audit,
+                        Config& config) {
+  if (!audit || !audit->complete()) {
+    if (!config.quantization) ReadQuantizationFiles(folder, config);
+    if (audit && !audit->packed().empty() && !config.quantization) {
+      Refuse(
+          "the checkpoint's index has '{0}' quantised, but nothing says how; "
+          "download its files, or {1}",
+          audit->packed()[0].module, kSizeAloneAdvice);
+    }
+    return;
+  }
+  if (config.quantization) {
+    HoldAgainstPacked(*config.quantization, audit->packed());
+  } else if (!audit->packed().empty()) {
+    config.quantization = MeasurePacked(audit->packed());
+    config.notes.push_back(
+        Format("The config names no quantisation, but the checkpoint has {0} "
+               "matrices in {1} bits, which are sized as stored",
+               audit->packed().size(), config.quantization->bits));
+  }
+  if (config.quantization) config.quantization->skipped = audit->plain();
+}
+
+// transformers ties two saved matrices only if they are equal.
+void SettleTying(const HeaderAudit& audit, Checkpoint& checkpoint,
+                 Config& config) {
+  if (!audit.has_second_table()) return;
+  if (!audit.complete()) {
+    config.notes.emplace_back(
+        "The index lists an lm_head beside the tied embedding. It counts as "
+        "tied; if its values differ, it takes memory of its own");
+  } else if (!OrRefuse(checkpoint.Equal(kTableName, kHeadName,
+                                        config.dtype.value_or(DType::kF32)))) {
+    config.tied_embeddings = false;
+    config.notes.emplace_back(
+        "The checkpoint's lm_head differs from its embedding, so as in "
+        "transformers they are not tied, despite tie_word_embeddings");
+  }
+}
+
+}  // namespace
+
+std::map<std::string, Dims> ParameterShapes(const Config& config) {
+  const int64_t hidden = config.hidden;
+  const int64_t queries = config.heads * config.head_size;
+  const int64_t keys = config.kv_heads * config.head_size;
+  std::map<std::string, Dims> shapes = {
+      {kTableName, {config.vocabulary, hidden}},
+      {"model.norm.weight", {hidden}}};
+  if (!config.tied_embeddings) shapes[kHeadName] = {config.vocabulary, hidden};
+  for (int64_t layer = 0; layer < config.layers; ++layer) {
+    const auto add = [&](const char* module, const Dims& shape, bool biased) {
+      const std::string name = Format("model.layers.{0}.{1}", layer, module);
+      shapes[name + ".weight"] = shape;
+      if (biased) shapes[name + ".bias"] = {shape[0]};
+    };
+    add("self_attn.q_proj", {queries, hidden}, config.qkv_bias);
+    add("self_attn.k_proj", {keys, hidden}, config.qkv_bias);
+    add("self_attn.v_proj", {keys, hidden}, config.qkv_bias);
+    add("self_attn.o_proj", {hidden, queries}, config.output_bias);
+    add("mlp.gate_proj", {config.intermediate, hidden}, config.mlp_bias);
+    add("mlp.up_proj", {config.intermediate, hidden}, config.mlp_bias);
+    add("mlp.down_proj", {hidden, config.intermediate}, config.mlp_bias);
+    add("input_layernorm", {hidden}, false);
+    add("post_attention_layernorm", {hidden}, false);
+    if (!config.head_norms) continue;
+    add("self_attn.q_norm", {config.head_size}, false);
+    add("self_attn.k_norm", {config.head_size}, false);
+  }
+  return shapes;
+}
+
+bool ReadSideFile(const std::string& folder, const char* name,
+                  llvm::function_ref<void(const JsonField&)> read) {
+  const std::string path = PathInFolder(folder, name);
+  if (!llvm::sys::fs::is_regular_file(path)) return false;
+  try {
+    const auto buffer = llvm::MemoryBuffer::getFile(path);
+    if (!buffer) Refuse("cannot read it: {0}", buffer.getError().message());
+    if (auto error =
+            RefuseOverMib((*buffer)->getBufferSize(), 16, "such a file")) {
+      Refuse("{0}", llvm::toString(std::move(error)));
+    }
+    const llvm::json::Value document = ParsePythonJson((*buffer)->getBuffer());
+    read(JsonField(document));
+  } catch (const Refusal& refusal) {
+    Refuse("{0}: {1}", path, refusal.what());
+  }
+  return true;
+}
+
+llvm::Expected<Folder> ReadFolder(Config config, const std::string& folder,
+                                  bool with_weights) try {
+  auto checkpoint = std::make_shared<Checkpoint>(folder, config.weights_name);
+  std::optional<HeaderAudit> audit;
+  if (llvm::Expected<TensorHeaders> headers = checkpoint->Headers(); !headers) {
+    if (with_weights) return headers.takeError();
+    config.notes.push_back("The config is not held against its weights: " +
+                           llvm::toString(headers.takeError()));
+  } else if (!headers->empty()) {
+    audit.emplace(*headers, config);
+    SettleTying(*audit, *checkpoint, config);
+    if (!audit->unread().empty()) {
+      config.notes.push_back(
+          Format("The config has no use for {0} of the checkpoint's tensors, "
+                 "such as '{1}'; as in transformers, they are left out",
+                 audit->unread().size(), audit->unread().begin()->first));
+    }
+  }
+  SettleQuantization(folder, audit, config);
+  std::optional<Adapter> adapter = ReadAdapter(folder, config);
+  if (adapter) {
+    config.notes.push_back(
+        Format("The LoRA adapter of {0} is merged into {1} matrices",
+               kAdapterConfig, adapter->factors.size()));
+    checkpoint->set_adapter(*adapter);
+  }
+  return Folder{std::move(config), std::move(checkpoint), adapter.has_value()};
+} catch (const Refusal& refusal) {
+  return BadInput("{0}", refusal.what());
+}
+
+llvm::Expected<std::vector<std::string>> FolderPaths(
+    const std::string& folder, const std::string& weights_name) {
+  MEMPLAN_ASSIGN_OR_RETURN(std::vector<std::string> paths,
+                           Checkpoint(folder, weights_name).Paths());
+  std::vector<const char*> names = {kAdapterConfig, kAdapterWeights};
+  for (const auto& [name, method] : kQuantizationFiles) names.push_back(name);
+  for (const char* name : names) paths.push_back(PathInFolder(folder, name));
+  return paths;
+}
+
+}  // namespace memplan::hf

@@ -1,0 +1,35 @@
+// What the readers of a model's folder share. They throw a Refusal.
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+
+#include "llvm/ADT/STLFunctionalExtras.h"
+#include "planner/import/hf/checkpoint.h"
+#include "planner/import/hf/config.h"
+#include "planner/import/hf/json_fields.h"
+
+namespace memplan::hf {
+
+inline constexpr const char* kAdapterConfig = "adapter_config.json";
+inline constexpr const char* kAdapterWeights = "adapter_model.safetensors";
+
+// Of every parameter, by its name in a checkpoint.
+std::map<std::string, Dims> ParameterShapes(const Config& config);
+
+// Returns whether the folder has the file. Refusals name it.
+bool ReadSideFile(const std::string& folder, const char* name,
+                  llvm::function_ref<void(const JsonField&)> read);
+
+// The PEFT adapter that transformers would load with the model, if any.
+std::optional<Adapter> ReadAdapter(const std::string& folder,
+                                   const Config& config);
+
+template <typename T>
+T OrRefuse(llvm::Expected<T> value) {
+  if (!value) Refuse("{0}", llvm::toString(value.takeError()));
+  return *std::move(value);
+}
+
+}  // namespace memplan::hf

@@ -1,0 +1,143 @@
+// A sequence whose length is known is so many tensors, and takes no bytes of
+// its own.
+
+#include <algorithm>
+#include <utility>
+
+#include "planner/import/onnx/builder.h"
+#include "planner/import/onnx/rules.h"
+
+namespace memplan::onnx {
+namespace {
+
+void ReturnItems(Call& call, std::vector<Value> items) {
+  call.ReturnValue(Value::Sequence(std::move(items)));
+}
+
+// An input on which the form of a sequence depends.
+Dims FixedInts(const Call& call, size_t input) {
+  if (call.IsConstant(input)) return call.ConstantInts(input);
+  Refuse(
+      "the sequence depends on the values of '{0}', so it has no fixed size; "
+      "make them constants",
+      call.site().node.inputs[input]);
+}
+
+// Counted from the front. Refuses one outside [-length, last].
+int64_t PositionIn(const Call& call, size_t input, int64_t length,
+                   int64_t last) {
+  const Dims given = call.Has(input) ? FixedInts(call, input) : Dims{last};
+  if (given.size() != 1) Refuse("its position is not one number");
+  if (given[0] < -length || given[0] > last) {
+    RefuseShapes("position {0} is outside a sequence of {1}", given[0], length);
+  }
+  return given[0] < 0 ? given[0] + length : given[0];
+}
+
+void LowerSequenceConstruct(Call& call) {
+  std::vector<Value> items;
+  items.reserve(call.input_count());
+  for (size_t i = 0; i < call.input_count(); ++i)
+    items.push_back(call.ValueOf(i));
+  ReturnItems(call, std::move(items));
+}
+
+void LowerSequenceInsert(Call& call) {
+  std::vector<Value> items = call.ItemsOf(0);
+  const int64_t length = std::ssize(items);
+  items.insert(items.begin() + PositionIn(call, 2, length, length),
+               call.ValueOf(1));
+  ReturnItems(call, std::move(items));
+}
+
+void LowerSequenceErase(Call& call) {
+  std::vector<Value> items = call.ItemsOf(0);
+  const int64_t length = std::ssize(items);
+  items.erase(items.begin() + PositionIn(call, 1, length, length - 1));
+  ReturnItems(call, std::move(items));
+}
+
+void LowerSequenceAt(Call& call) {
+  const std::vector<Value>& items = call.ItemsOf(0);
+  const int64_t length = std::ssize(items);
+  if (length == 0) RefuseShapes("its sequence is empty");
+  const Value& first = items.front();
+  const bool alike = std::ranges::all_of(items, [&](const Value& item) {
+    return item.type == first.type && item.shape == first.shape;
+  });
+  if (call.IsConstant(1) || !alike) {
+    call.ReturnValue(items[PositionIn(call, 1, length, length - 1)]);
+    return;
+  }
+  // Data chooses among tensors of one shape, which are stacked for it.
+  const Tensor y = call.Result(0, first.type, first.shape);
+  Dims shape = first.shape;
+  shape.insert(shape.begin(), length);
+  const Tensor stack = call.Temporary(y.dtype, shape);
+  for (int64_t i = 0; i < length; ++i) {
+    Copy(call, items[i].tensor, Select(stack, 0, i));
+  }
+  Attributes attributes;
+  attributes.wrap_negative = true;
+  call.Emit(Op::kGather, std::move(attributes),
+            {Read(MoveToBack(stack, {0})),
+             Read(Must(Broadcast(Must(Reshape(call.In(1), {})), y.shape))),
+             Write(y)});
+}
+
+// A number is the size of each part but the last.
+Dims SizesOfParts(const Call& call, int64_t extent) {
+  Dims sizes = call.Has(1) ? FixedInts(call, 1) : Dims{1};
+  if (call.Has(1) && !call.Shape(1).empty()) return sizes;
+  const int64_t each = sizes.front();
+  if (each < 1) Refuse("its split is {0}", each);
+  CheckSequenceLength(extent / each);
+  sizes.assign(extent / each, each);
+  if (extent % each != 0) sizes.push_back(extent % each);
+  return sizes;
+}
+
+void LowerSplitToSequence(Call& call) {
+  const Value& x = call.ValueOf(0);
+  if (x.type.packed()) Refuse("it cannot split {0}", Describe(x));
+  const size_t axis = call.Axis("axis", x.shape.size(), 0);
+  const Dims sizes = SizesOfParts(call, x.shape[axis]);
+  CheckSequenceLength(std::ssize(sizes));
+  int64_t total = 0;
+  for (const int64_t size : sizes) total = CheckedAdd(total, size);
+  if (total != x.shape[axis] ||
+      std::ranges::any_of(sizes, [](int64_t size) { return size < 0; })) {
+    RefuseShapes("it cannot split {0} into parts of {1}", x.shape[axis],
+                 FormatShape(sizes));
+  }
+  const bool drops_axis = !call.Has(1) && !call.Flag("keepdims", true);
+  std::vector<Value> items;
+  int64_t start = 0;
+  for (const int64_t size : sizes) {
+    const Tensor part = drops_axis ? Select(x.tensor, axis, start)
+                                   : Slice(x.tensor, axis, start, size);
+    // A view without elements could start anywhere.
+    items.push_back(ElementCount(part.shape) > 0
+                        ? Value::Of(part)
+                        : call.builder().Empty(call.site().origin.name, x.type,
+                                               part.shape));
+    start += size;
+  }
+  ReturnItems(call, std::move(items));
+}
+
+}  // namespace
+
+void AddSequenceRules(Rules& rules) {
+  rules.AddView("SequenceEmpty", [](Call& call) { ReturnItems(call, {}); });
+  rules.AddView("SequenceConstruct", LowerSequenceConstruct);
+  rules.AddView("SequenceInsert", LowerSequenceInsert);
+  rules.AddView("SequenceErase", LowerSequenceErase);
+  rules.AddView("SequenceAt", LowerSequenceAt);
+  rules.AddView("SplitToSequence", LowerSplitToSequence);
+  rules.Add("SequenceLength", [](Call& call) {
+    call.Return(call.Literal(DType::kI64, {}, {std::ssize(call.ItemsOf(0))}));
+  });
+}
+
+}  // namespace memplan::onnx
