@@ -14,3 +14,20 @@ job_count() {
   if ((jobs > $(nproc))); then jobs=$(nproc); fi
   echo "${JOBS:-$((jobs > 0 ? jobs : 1))}"
 }
+
+cache=${XDG_CACHE_HOME:-$HOME/.cache}/memplan
+
+# venv REQUIREMENTS...: prints the folder of a virtual environment that has them,
+# which is made once for each set of files, outside the checkout.
+venv() {
+  local folder
+  folder=$cache/venv-$({ cat "$@" && python3 -V; } | sha256sum | cut -c1-16)
+  if [[ ! -f $folder/complete ]]; then
+    scripts/install-packages python3-venv >&2 &&
+      python3 -m venv --clear "$folder" &&
+      "$folder/bin/pip" install --quiet --disable-pip-version-check --no-compile \
+        "${@/#/--requirement=}" >&2 &&
+      touch "$folder/complete" || return
+  fi
+  echo "$folder"
+}
