@@ -5,7 +5,7 @@
 #include "cli/output_files.h"
 #include "cli/reporting.h"
 #include "llvm/Support/FileSystem.h"
-#include "planner/driver/host.h"
+#include "planner/driver/host_input.h"
 #include "schema/error.h"
 
 namespace memplan {
@@ -68,12 +68,10 @@ llvm::Error ApplyCommand(const Flags& flags, Report& report) {
   options.observer = flags.caller.observer;
   MEMPLAN_ASSIGN_OR_RETURN(const InputFile file,
                            InputFile::Open(flags.files[0]));
-  MEMPLAN_ASSIGN_OR_RETURN(const InputFile::Kind kind, file.Classify());
-  const HostFormat* const format = HostFormatOf(kind);
-  if (format == nullptr) {
-    return BadInput(
-        "{0}: only .tflite and .pte files can carry a plan; see `memplan plan`",
-        file.path());
+  MEMPLAN_ASSIGN_OR_RETURN(const InputFormat* format, FormatOf(file));
+  if (format->host == nullptr) {
+    return BadInput("{0}: only {1} files can carry a plan; see `memplan plan`",
+                    file.path(), ListHostFormats());
   }
   llvm::Expected<Applied> applied =
       ApplyToHostFile(*format, file.bytes(), options);

@@ -5,12 +5,11 @@
 
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/ADT/StringSwitch.h"
-#include "planner/driver/config_input.h"
-#include "planner/import/onnx/reader.h"
-#include "profiler/report/scope.h"
+#include "planner/driver/formats.h"
 #include "profiler/verify/names.h"
 #include "schema/error.h"
 #include "schema/limits.h"
+#include "schema/targets.h"
 
 namespace memplan {
 namespace {
@@ -46,13 +45,13 @@ llvm::Expected<DimBinding> ParseDim(llvm::StringRef text) {
   return DimBinding{name.trim().str(), value};
 }
 
-llvm::Expected<Tier> ParsePool(llvm::StringRef text) {
+llvm::Expected<Pool> ParsePool(llvm::StringRef text) {
   const auto [name, size] = text.split('=');
-  Tier tier{name.trim().str()};
+  Pool pool{name.trim().str()};
   if (text.contains('=')) {
-    MEMPLAN_ASSIGN_OR_RETURN(tier.capacity_bytes, ParseSize("--pool", size));
+    MEMPLAN_ASSIGN_OR_RETURN(pool.capacity_bytes, ParseSize("--pool", size));
   }
-  return tier;
+  return pool;
 }
 
 llvm::Expected<InputRule> ParseInputRule(llvm::StringRef text) {
@@ -108,7 +107,7 @@ llvm::Error ParseGroup(llvm::StringRef text, PlanOptions& options) {
 
 llvm::Error ParseSearchFlags(const Flags& flags, PlanOptions& options) {
   for (const std::string& pool : flags.pools) {
-    MEMPLAN_ASSIGN_OR_RETURN(options.tiers.emplace_back(), ParsePool(pool));
+    MEMPLAN_ASSIGN_OR_RETURN(options.pools.emplace_back(), ParsePool(pool));
   }
   if (flags.max_allocation) {
     MEMPLAN_ASSIGN_OR_RETURN(
@@ -136,13 +135,12 @@ llvm::Error ParseSearchFlags(const Flags& flags, PlanOptions& options) {
 }
 
 llvm::Error ParseTarget(const Flags& flags, PlanOptions& options) {
-  if (flags.target) {
-    options.target = TargetNamed(*flags.target);
-    if (!options.target)
-      return BadInput("--target '{0}' is unknown", *flags.target);
+  // The grammar has checked the name.
+  for (size_t i = 0; i < std::size(kTargets); ++i) {
+    if (flags.target == kTargets[i].name) options.target = fb::Target(i);
   }
   if (!flags.target_threads) return llvm::Error::success();
-  if (flags.target && options.target != fb::Target::kCpu) {
+  if (flags.target && !TraitsOf(*options.target).is_cpu) {
     return BadInput("--target-threads is for --target cpu, not {0}",
                     *flags.target);
   }
@@ -282,12 +280,9 @@ llvm::Expected<std::vector<std::string>> SourcePaths(
   std::vector<std::string> paths;
   for (const InputFile& input : inputs) {
     paths.push_back(input.path());
-    MEMPLAN_ASSIGN_OR_RETURN(const InputFile::Kind kind, input.Classify());
-    const bool config = kind == InputFile::Kind::kConfig;
-    if (!config && kind != InputFile::Kind::kOnnx) continue;
-    MEMPLAN_ASSIGN_OR_RETURN(
-        const auto data,
-        config ? CheckpointPaths(input) : OnnxDataFiles(input.path()));
+    MEMPLAN_ASSIGN_OR_RETURN(const InputFormat* format, FormatOf(input));
+    if (format->side_files == nullptr) continue;
+    MEMPLAN_ASSIGN_OR_RETURN(const auto data, format->side_files(input));
     llvm::append_range(paths, data);
   }
   return paths;

@@ -19,7 +19,7 @@ namespace memplan {
 namespace {
 
 llvm::Error CheckRunnable(const Plan& plan, const Program& program) {
-  if (program.table->entry_points()->size() == 0) {
+  if (program.is_buffer_list()) {
     return BadInput("this plan places a buffer list, which has nothing to run");
   }
   const Names names(plan, program);

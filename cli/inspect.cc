@@ -4,6 +4,7 @@
 #include "cli/commands.h"
 #include "cli/page_file.h"
 #include "cli/reporting.h"
+#include "planner/driver/formats.h"
 #include "profiler/report/columns.h"
 #include "profiler/report/inspection_text.h"
 #include "profiler/report/json.h"
@@ -42,8 +43,8 @@ llvm::Error InspectCommand(const Flags& flags, Report& report) {
   options.observer = flags.caller.observer;
   options.estimate_smallest = true;
   MEMPLAN_ASSIGN_OR_RETURN(const auto inputs, OpenAll(flags.files));
-  MEMPLAN_ASSIGN_OR_RETURN(const InputFile::Kind kind, inputs[0].Classify());
-  if (kind != InputFile::Kind::kPlan) {
+  MEMPLAN_ASSIGN_OR_RETURN(const InputFormat* format, FormatOf(inputs[0]));
+  if (!format->is_finished_plan()) {
     MEMPLAN_ASSIGN_OR_RETURN(const Planned planned, PlanFiles(inputs, options));
     MEMPLAN_ASSIGN_OR_RETURN(const auto sources,
                              flags.html ? SourcePaths(inputs) : flags.files);

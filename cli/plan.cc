@@ -4,8 +4,8 @@
 #include "cli/commands.h"
 #include "cli/output_files.h"
 #include "cli/reporting.h"
+#include "planner/emit/c_header.h"
 #include "planner/import/list/buffer_list.h"
-#include "profiler/report/c_header.h"
 #include "profiler/report/columns.h"
 #include "profiler/report/json.h"
 #include "profiler/report/text.h"
@@ -33,11 +33,11 @@ llvm::Error WriteFiles(const Flags& flags, std::span<const InputFile> inputs,
   }
   if (flags.buffers) {
     const ArenaLayout& layout =
-        planned.layouts[planned.plan.root().ranks()->Get(peak_rank)->program()];
+        planned.layouts[planned.plan.ProgramIndex(peak_rank)];
     MEMPLAN_RETURN_IF_ERROR(
         files.Write(*flags.buffers, [&](llvm::raw_ostream& out) {
           WriteBufferList(layout.problem.buffers, layout.placement.offsets, out,
-                          layout.pool_names, layout.placement.pool_of);
+                          layout.arena_names, layout.placement.arena_of);
           return llvm::Error::success();
         }));
   }

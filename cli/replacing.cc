@@ -6,12 +6,12 @@
 #include <optional>
 #include <vector>
 
-#include "llvm/ADT/STLExtras.h"
 #include "llvm/Support/FileSystem.h"
 #include "llvm/Support/JSON.h"
 #include "llvm/Support/MemoryBuffer.h"
 #include "llvm/Support/Path.h"
 #include "planner/driver/foreign_files.h"
+#include "planner/driver/formats.h"
 #include "runtime/core/plan.h"
 #include "schema/digest.h"
 #include "schema/error.h"
@@ -21,8 +21,6 @@ namespace memplan {
 namespace {
 
 constexpr const char* kAppliedAttribute = "user.memplan.applied";
-constexpr std::string_view kModelExtensions[] = {".pt2", ".onnx", ".tflite",
-                                                 ".pte"};
 constexpr size_t kBytesToJudgeBy = 1 << 16;
 
 std::string AppliedMark(std::string_view contents) {
@@ -63,14 +61,16 @@ std::optional<std::string> LostWith(const std::string& path,
   if (product == Product::kArray && start.starts_with("\x93NUMPY")) {
     return std::nullopt;
   }
-  if (head.substr(4, 4) == "TFL3" || head.substr(4, 4) == "ET12") {
+  const InputFormat* format =
+      FormatByContents(head, extension, Match::kCertain);
+  if (format != nullptr && format->host != nullptr) {
     if (product != Product::kApplied) return "a model";
     if (WasApplied(path, contents)) return std::nullopt;
     return "another model, which `memplan apply` did not write here";
   }
+  format = FormatByExtension(extension);
   const std::optional<ForeignFile> named = ForeignByExtension(extension);
-  if ((named && named->is_model) ||
-      llvm::is_contained(kModelExtensions, extension) ||
+  if ((named && named->is_model) || (format != nullptr && format->is_model()) ||
       start.starts_with("version https://git-lfs")) {
     return "a model or weights that memplan did not write";
   }

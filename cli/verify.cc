@@ -1,36 +1,14 @@
-#include "profiler/verify/verify.h"
-
-#include <utility>
-
 #include "cli/arguments.h"
 #include "cli/commands.h"
 #include "cli/reporting.h"
-#include "planner/driver/host.h"
+#include "planner/driver/formats.h"
 #include "planner/driver/provenance.h"
-#include "planner/import/list/buffer_list.h"
 #include "profiler/report/json.h"
 #include "profiler/report/text.h"
 #include "schema/error.h"
 
 namespace memplan {
 namespace {
-
-// With every buffer pinned, planning only writes the placement down.
-llvm::Expected<Planned> ReadPlacement(const InputFile& file,
-                                      const PlanOptions& options) {
-  MEMPLAN_ASSIGN_OR_RETURN(PooledList list,
-                           ReadPooledList(file.text(), /*with_uses=*/false));
-  for (const Buffer& buffer : list.buffers) {
-    if (!buffer.pinned_offset) {
-      return BadInput(
-          "'{0}' has no offset, so there is no placement to verify; make one "
-          "with `memplan plan LIST --buffers PLACED`",
-          buffer.name);
-    }
-  }
-  return PlanBufferList(std::move(list), {.algorithm = Algorithm::kNone,
-                                          .alignment = options.alignment});
-}
 
 llvm::Error Judge(const Flags& flags, const PlanOptions& options,
                   const Plan& plan, std::vector<std::string> findings,
@@ -58,42 +36,14 @@ llvm::Error Judge(const Flags& flags, const PlanOptions& options,
   return llvm::Error::success();
 }
 
-llvm::Error VerifyHostFile(const Flags& flags, const PlanOptions& options,
-                           const HostFormat& format, const InputFile& file,
-                           Report& report) {
-  llvm::Expected<HostAudit> audit =
-      AuditHostFile(format, file.bytes(), options.alignment);
-  if (!audit) return WithContext(file.path(), audit.takeError());
-  if (!audit->has_plan && audit->findings.empty()) {
-    return BadInput(
-        "{0}: it carries no plan, so its host makes one at load; add ours with "
-        "`memplan apply`",
-        file.path());
-  }
-  if (audit->planned) {
-    MEMPLAN_RETURN_IF_ERROR(
-        Judge(flags, options, audit->planned->plan, audit->findings, report));
-  } else {
-    report.json["valid"] =
-        !ReportFindings(file.path(), audit->findings, report);
-  }
-  if (report.objections.empty()) {
-    report.text +=
-        Format("The host needs {0:N} bytes for it.\n", audit->host_bytes);
-  }
-  ReportNotes(audit->notes, report);
-  return llvm::Error::success();
-}
-
 }  // namespace
 
 llvm::Error VerifyCommand(const Flags& flags, Report& report) {
   MEMPLAN_ASSIGN_OR_RETURN(const PlanOptions options, ParsePlanOptions(flags));
   MEMPLAN_ASSIGN_OR_RETURN(const InputFile file,
                            InputFile::Open(flags.files[0]));
-  MEMPLAN_ASSIGN_OR_RETURN(const InputFile::Kind kind, file.Classify());
-  if (kind == InputFile::Kind::kPt2 || kind == InputFile::Kind::kOnnx ||
-      kind == InputFile::Kind::kConfig) {
+  MEMPLAN_ASSIGN_OR_RETURN(const InputFormat* format, FormatOf(file));
+  if (!format->holds_offsets()) {
     return BadInput(
         "{0}: a model holds no placement; use `memplan verify PLAN --model "
         "{0}`",
@@ -110,21 +60,27 @@ llvm::Error VerifyCommand(const Flags& flags, Report& report) {
     return BadInput("--{0} says what to build from a config: add --model",
                     flags.settings.begin()->first);
   }
-  if (const HostFormat* const format = HostFormatOf(kind)) {
-    return VerifyHostFile(flags, options, *format, file, report);
+  MEMPLAN_ASSIGN_OR_RETURN(const Audit audit,
+                           AuditFile(file, options.alignment));
+  if (!audit.has_plan && audit.findings.empty()) {
+    return BadInput(
+        "{0}: it carries no plan, so its host makes one at load; add ours with "
+        "`memplan apply`",
+        file.path());
   }
-  if (kind == InputFile::Kind::kPlan) {
-    if (flags.alignment) {
-      return BadInput(
-          "{0}: a plan records its alignment; --alignment is for a buffer list",
-          file.path());
-    }
-    MEMPLAN_ASSIGN_OR_RETURN(const Plan plan, LoadPlan(file));
-    return Judge(flags, options, plan, Verify(plan), report);
+  if (audit.planned) {
+    MEMPLAN_RETURN_IF_ERROR(
+        Judge(flags, options, audit.planned->plan, audit.findings, report));
+  } else {
+    report.json["valid"] = !ReportFindings(file.path(), audit.findings, report);
   }
-  llvm::Expected<Planned> placed = ReadPlacement(file, options);
-  if (!placed) return WithContext(file.path(), placed.takeError());
-  return Judge(flags, options, placed->plan, placed->findings, report);
+  if (!audit.host_bytes) return llvm::Error::success();
+  if (report.objections.empty()) {
+    report.text +=
+        Format("The host needs {0:N} bytes for it.\n", *audit.host_bytes);
+  }
+  ReportNotes(audit.notes, report);
+  return llvm::Error::success();
 }
 
 }  // namespace memplan

@@ -21,6 +21,17 @@ function(memplan_library name folder)
   memplan_warnings(${name})
 endfunction()
 
+# Generates FOLDER/STEM_generated.h from FOLDER/STEM.fbs, for the target and
+# those that link it.
+function(memplan_flatbuffer target folder stem)
+  file(RELATIVE_PATH path ${PROJECT_SOURCE_DIR} ${CMAKE_CURRENT_SOURCE_DIR}/${folder})
+  set(schema ${PROJECT_SOURCE_DIR}/${path}/${stem}.fbs)
+  set(into ${PROJECT_BINARY_DIR}/generated/${path})
+  add_custom_command(OUTPUT ${into}/${stem}_generated.h DEPENDS ${schema}
+    COMMAND ${FLATC} --cpp --cpp-std c++17 --scoped-enums -o ${into} ${schema})
+  target_sources(${target} PRIVATE ${into}/${stem}_generated.h)
+endfunction()
+
 # memplan_test(NAME FOLDER DEPENDENCY...)
 function(memplan_test name folder)
   memplan_sources(sources ${folder})

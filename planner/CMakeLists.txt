@@ -10,13 +10,15 @@ memplan_sources(onnx_compute import/onnx/compute)
 target_sources(memplan_import_onnx PRIVATE ${onnx_compute})
 memplan_library(memplan_import_list import/list
   memplan_offline memplan_placement ${CSV_LIBRARY})
-memplan_library(memplan_import_tflite import/tflite
-  memplan_ir memplan_placement memplan_schema_tflite)
+memplan_library(memplan_import_tflite import/tflite memplan_ir)
+memplan_flatbuffer(memplan_import_tflite import/tflite model)
+memplan_library(memplan_hosts hosts memplan_ir memplan_verify)
+memplan_library(memplan_tflite_micro hosts/tflite_micro
+  memplan_hosts memplan_import_tflite memplan_placement)
 # Otherwise reading custom options would need the FlatBuffers library linked.
-target_compile_definitions(memplan_import_tflite PRIVATE FLATBUFFERS_LOCALE_INDEPENDENT=0)
-memplan_library(memplan_emit_tflite emit/tflite memplan_import_tflite)
-memplan_library(memplan_import_pte import/pte memplan_ir)
-add_dependencies(memplan_import_pte memplan_schema_pte)
+target_compile_definitions(memplan_tflite_micro PRIVATE FLATBUFFERS_LOCALE_INDEPENDENT=0)
+memplan_library(memplan_executorch hosts/executorch memplan_hosts)
+memplan_flatbuffer(memplan_executorch hosts/executorch program)
 memplan_library(memplan_analysis analysis memplan_ir memplan_placement)
 memplan_library(memplan_transform transform memplan_analysis)
 foreach(folder simplify schedule fuse tile recompute distribute differentiate)
@@ -26,12 +28,11 @@ foreach(folder simplify schedule fuse tile recompute distribute differentiate)
 endforeach()
 memplan_library(memplan_import_hf import/hf
   memplan_import_common memplan_transform)
-memplan_library(memplan_emit emit memplan_ir memplan_pools)
-memplan_library(memplan_emit_pte emit/pte memplan_import_pte)
+memplan_library(memplan_emit emit memplan_ir memplan_pools memplan_verify)
 memplan_sources(hf_train import/hf/train)
 target_sources(memplan_import_hf PRIVATE ${hf_train})
 memplan_library(memplan_driver driver
   memplan_import_pt2 memplan_import_list memplan_analysis memplan_transform
-  memplan_emit_tflite memplan_emit_pte memplan_import_onnx memplan_import_hf
+  memplan_tflite_micro memplan_executorch memplan_import_onnx memplan_import_hf
   memplan_emit memplan_verify memplan_cpu)
 target_compile_definitions(memplan_ir PUBLIC MEMPLAN_VERSION="${PROJECT_VERSION}")

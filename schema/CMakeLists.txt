@@ -8,6 +8,4 @@ target_include_directories(memplan_schema SYSTEM PUBLIC
 add_library(memplan_offline INTERFACE)
 target_link_libraries(memplan_offline INTERFACE
   memplan_schema memplan_llvm PkgConfig::xxhash)
-add_subdirectory(tflite)
 add_subdirectory(onnx)
-add_subdirectory(pte)

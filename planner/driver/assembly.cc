@@ -58,10 +58,10 @@ fb::OptionsT Record(const PlanOptions& options,
   if (options.time_limit_seconds) {
     recorded.time_limit_seconds = *options.time_limit_seconds;
   }
-  for (const Tier& tier : options.tiers) {
+  for (const Pool& pool : options.pools) {
     auto& added = *recorded.tiers.emplace_back(std::make_unique<fb::TierT>());
-    added.name = tier.name;
-    if (tier.capacity_bytes) added.capacity = *tier.capacity_bytes;
+    added.name = pool.name;
+    if (pool.capacity_bytes) added.capacity = *pool.capacity_bytes;
   }
   for (const InputRule& rule : options.input_rules) {
     recorded.input_rules.push_back(std::make_unique<fb::InputRuleT>(

@@ -149,14 +149,4 @@ llvm::Expected<std::vector<std::string>> CheckpointPaths(
                          config ? config->weights_name : "");
 }
 
-llvm::Error RefuseSettings(const InputFile& file, const PlanOptions& options) {
-  if (options.settings.empty()) return llvm::Error::success();
-  const std::string& name = options.settings.begin()->first;
-  return BadInput("{0}: --{1} is for a Hugging Face folder or config.json{2}",
-                  file.path(), name,
-                  name == "batch" || name == "seq"
-                      ? "; bind an exported model's dimensions with --dim"
-                      : "");
-}
-
 }  // namespace memplan

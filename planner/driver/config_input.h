@@ -30,7 +30,4 @@ llvm::Expected<Planned> PlanConfigFile(const InputFile& file,
 // The files beside the config that its weights would be read from.
 llvm::Expected<std::vector<std::string>> CheckpointPaths(const InputFile& file);
 
-// Fails if there are settings, which `file` cannot take since it is no config.
-llvm::Error RefuseSettings(const InputFile& file, const PlanOptions& options);
-
 }  // namespace memplan

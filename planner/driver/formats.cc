@@ -1,25 +1,231 @@
-#include "planner/driver/host_formats.h"
+#include "planner/driver/formats.h"
 
-#include <vector>
+#include <algorithm>
+#include <functional>
+#include <string_view>
 
-#include "planner/emit/pte/writer.h"
-#include "planner/emit/tflite/writer.h"
-#include "planner/import/pte/reader.h"
-#include "planner/import/tflite/reader.h"
+#include "llvm/ADT/STLExtras.h"
+#include "llvm/ADT/StringExtras.h"
+#include "llvm/Support/Path.h"
+#include "planner/driver/config_input.h"
+#include "planner/driver/foreign_files.h"
+#include "planner/driver/list_input.h"
+#include "planner/hosts/executorch/executorch.h"
+#include "planner/hosts/tflite_micro/tflite_micro.h"
+#include "planner/import/onnx/reader.h"
+#include "planner/import/pt2/reader.h"
+#include "profiler/verify/names.h"
+#include "profiler/verify/verify.h"
+#include "schema/error.h"
 
 namespace memplan {
+namespace {
 
-const HostFormat* HostFormatOf(InputFile::Kind kind) {
-  static const std::vector<HostFormat> formats = {
-      {InputFile::Kind::kTflite, fb::Host::kTfliteMicro, ReadTflite,
-       WriteTflite, /*weights_in_rom=*/true},
-      {InputFile::Kind::kPte, fb::Host::kExecuTorch, ReadPte, WritePte,
-       /*weights_in_rom=*/false, /*aliases_by_offset=*/true},
-  };
-  for (const HostFormat& format : formats) {
-    if (format.kind == kind) return &format;
+using llvm::StringRef;
+
+// A FlatBuffer's identifier follows the offset of its root.
+Match MatchIdentifier(StringRef contents, StringRef identifier) {
+  return contents.substr(4, 4) == identifier ? Match::kCertain : Match::kNo;
+}
+
+Match MatchPlan(StringRef contents, StringRef) {
+  return MatchIdentifier(contents, fb::PlanIdentifier());
+}
+
+Match MatchTflite(StringRef contents, StringRef) {
+  return MatchIdentifier(contents, "TFL3");
+}
+
+Match MatchPte(StringRef contents, StringRef) {
+  return MatchIdentifier(contents, "ET12");
+}
+
+// torch.export.save takes any name. Under those that torch.save uses too, the
+// reader tells the two apart.
+Match MatchPt2(StringRef contents, StringRef extension) {
+  if (contents.take_front(4) != "PK\3\4") return Match::kNo;
+  constexpr StringRef kNames[] = {".pt", ".pth", ".ckpt", ".zip"};
+  return llvm::is_contained(kNames, extension) ? Match::kCertain
+                                               : Match::kPossible;
+}
+
+// Protobuf has no signature, but a model begins with its IR version (field 1,
+// which is 3 or more) and goes on with a non-empty one of fields 2 to 8.
+Match MatchOnnx(StringRef contents, StringRef) {
+  const bool is_model =
+      contents.size() > 4 && contents[0] == '\x08' && contents[1] >= 3 &&
+      contents[1] < 32 && contents[3] != 0 &&
+      StringRef("\x12\x1a\x22\x28\x32\x3a\x42").contains(contents[2]);
+  return is_model ? Match::kCertain : Match::kNo;
+}
+
+Match MatchJsonObject(StringRef contents, StringRef) {
+  const std::string_view text = contents.trim();
+  return text.starts_with('{') && text.ends_with('}') ? Match::kPossible
+                                                      : Match::kNo;
+}
+
+// A spreadsheet may write UTF-16, with or without its mark.
+Match MatchText(StringRef contents, StringRef) {
+  const StringRef head = contents.take_front(16);
+  const bool is_text =
+      head.take_front(2) == "\xff\xfe" || head.take_front(2) == "\xfe\xff" ||
+      (!head.contains(StringRef("\0\0\0\0", 4)) &&
+       std::ranges::none_of(head, [](unsigned char c) {
+         return c != 0 && c < ' ' && c != '\t' && c != '\n' && c != '\r';
+       }));
+  return is_text ? Match::kPossible : Match::kNo;
+}
+
+llvm::Expected<Audit> AuditPlanFile(const InputFile& file,
+                                    std::optional<int64_t> alignment) {
+  if (alignment) {
+    return BadInput(
+        "a plan records its alignment; --alignment is for a buffer list");
   }
-  return nullptr;
+  Plan plan;
+  MEMPLAN_RETURN_IF_ERROR(ToError(Plan::Load(file.bytes(), plan)));
+  return Audit{.planned = Planned{nullptr, plan, {}, WeightsFile({})},
+               .findings = Verify(plan)};
+}
+
+// Of several that match equally well, the first is taken.
+constexpr InputFormat kInputFormats[] = {
+    {.extension = ".mplan", .recognise = MatchPlan, .audit = AuditPlanFile},
+    {.extension = ".pt2",
+     .recognise = MatchPt2,
+     .read_graph = ReadPt2,
+     .alignment = kModelAlignment},
+    {.extension = ".onnx",
+     .recognise = MatchOnnx,
+     .read_graph = ReadOnnx,
+     .side_files =
+         [](const InputFile& file) { return OnnxDataFiles(file.path()); },
+     .alignment = kModelAlignment},
+    {.extension = ".tflite",
+     .recognise = MatchTflite,
+     .host = &tflite::kHost,
+     .weights_in_rom = true,
+     .runtime = Runtime::kHost},
+    {.extension = ".pte",
+     .recognise = MatchPte,
+     .host = &pte::kHost,
+     .runtime = Runtime::kHost},
+    {.extension = ".json",
+     .recognise = MatchJsonObject,
+     .plan = PlanConfigFile,
+     .side_files = CheckpointPaths,
+     .takes_settings = true,
+     .alignment = kModelAlignment},
+    // A buffer list goes by no name: .csv is given to much else.
+    {.recognise = MatchText,
+     .plan = PlanListFile,
+     .audit = AuditListFile,
+     .alignment = 1},
+};
+
+template <typename Predicate>
+const InputFormat* FirstFormat(Predicate holds) {
+  const InputFormat* const found = std::ranges::find_if(kInputFormats, holds);
+  return found == std::end(kInputFormats) ? nullptr : found;
+}
+
+template <typename Property>
+std::string ListExtensions(Property property) {
+  std::vector<StringRef> all;
+  for (const InputFormat& format : kInputFormats) {
+    if (std::invoke(property, format)) all.push_back(format.extension);
+  }
+  return Format("{0} and {1}", llvm::join(all.begin(), all.end() - 1, ", "),
+                all.back());
+}
+
+}  // namespace
+
+const InputFormat* FormatByContents(StringRef contents, StringRef extension,
+                                    Match match) {
+  return FirstFormat([&](const InputFormat& format) {
+    return format.recognise(contents, extension) == match;
+  });
+}
+
+const InputFormat* FormatByExtension(StringRef extension) {
+  return FirstFormat([&](const InputFormat& format) {
+    return !extension.empty() && format.extension == extension;
+  });
+}
+
+llvm::Expected<const InputFormat*> FormatOf(const InputFile& file) {
+  const std::string extension = llvm::sys::path::extension(file.path()).lower();
+  const StringRef contents = file.text();
+  const auto refuse = [&](const ForeignFile& foreign) {
+    return BadInput(
+        "{0}: this is {1}{2}. memplan plans {3} files, Hugging Face folders "
+        "and buffer lists (CSV)",
+        file.path(), foreign.what,
+        foreign.remedy ? Format("; {0}", foreign.remedy) : "",
+        ListExtensions(&InputFormat::is_model));
+  };
+  // From the strongest evidence to the weakest.
+  if (auto* format = FormatByContents(contents, extension, Match::kCertain)) {
+    return format;
+  }
+  if (auto foreign = ForeignByContents(contents)) return refuse(*foreign);
+  if (auto* format = FormatByExtension(extension)) return format;
+  if (auto foreign = ForeignByExtension(extension)) return refuse(*foreign);
+  if (auto* format = FormatByContents(contents, extension, Match::kPossible)) {
+    return format;
+  }
+  return refuse({"binary data of no format that memplan knows"});
+}
+
+std::string ListHostFormats() { return ListExtensions(&InputFormat::host); }
+
+llvm::Error CheckOptionsFor(const InputFormat& format, size_t ranks,
+                            const PlanOptions& options) {
+  if (format.is_finished_plan()) {
+    return BadInput("this is a plan, not a model; see `memplan inspect`");
+  }
+  if (format.host == nullptr &&
+      (options.runtime == Runtime::kHost || options.in_place)) {
+    return BadInput("--runtime host and --in-place are for {0} files",
+                    ListHostFormats());
+  }
+  if (!format.takes_settings && !options.settings.empty()) {
+    const std::string& name = options.settings.begin()->first;
+    return BadInput("--{0} is for a Hugging Face folder or config.json{1}",
+                    name,
+                    name == "batch" || name == "seq"
+                        ? "; bind an exported model's dimensions with --dim"
+                        : "");
+  }
+  if (format.read_graph != nullptr) return llvm::Error::success();
+  const std::string graphs = ListExtensions(&InputFormat::read_graph);
+  if (ranks > 1) {
+    return BadInput("only {0} files can be planned together, as ranks", graphs);
+  }
+  if (!options.groups.empty()) {
+    return BadInput("--group is for .pt2 files, one for each rank");
+  }
+  if (format.takes_settings) return llvm::Error::success();
+  if (!options.dims.empty()) {
+    return BadInput("its sizes are fixed, so it has no dimensions to bind");
+  }
+  if (options.with_weights) {
+    return BadInput("memplan cannot run it, so it has no weights to write{0}",
+                    format.host != nullptr ? "; see `memplan apply`" : "");
+  }
+  if (!options.input_rules.empty()) {
+    return BadInput("--input-policy is for {0} models", graphs);
+  }
+  return llvm::Error::success();
+}
+
+PlanOptions WithDefaults(const InputFormat& format, PlanOptions options) {
+  if (!options.alignment) options.alignment = format.alignment;
+  if (!options.weights_in_rom) options.weights_in_rom = format.weights_in_rom;
+  if (!options.runtime) options.runtime = format.runtime;
+  return options;
 }
 
 }  // namespace memplan

@@ -1,29 +1,148 @@
-#include "planner/driver/host.h"
+#include "planner/driver/host_input.h"
 
 #include <algorithm>
 #include <numeric>
 #include <utility>
 
 #include "planner/driver/assembly.h"
-#include "planner/driver/host_layout.h"
 #include "planner/driver/target.h"
 #include "planner/transform/versions.h"
 #include "schema/error.h"
+#include "schema/limits.h"
 
 namespace memplan {
 namespace {
 
-Sharing SharingOf(const PlanOptions& options) {
-  return options.in_place ? Sharing::kInPlace : Sharing::kHost;
+const HostSlot& SlotOf(const HostModel& model, StorageId id) {
+  return model.slots[Index(id)].value();
 }
 
-// With the defaults that depend on the file filled in.
-PlanOptions Resolved(const HostFormat& format, PlanOptions options,
-                     int64_t alignment) {
-  options.alignment = alignment;
-  options.weights_in_rom =
-      options.weights_in_rom.value_or(format.weights_in_rom);
-  return options;
+// With the host's arenas, all empty.
+ArenaLayout EmptyLayout(const HostModel& model, LayoutTask task) {
+  ArenaLayout layout{.problem = std::move(task.problem),
+                     .storages = std::move(task.storages),
+                     .stored = std::move(task.stored),
+                     .host_bytes = model.host_bytes()};
+  for (const HostArena& arena : model.arenas)
+    layout.arena_names.push_back(arena.name);
+  if (model.arenas.empty()) layout.arena_names.emplace_back(kDefaultPool);
+  PoolPlacement& placement = layout.placement;
+  placement.arenas.resize(layout.arena_names.size());
+  placement.offsets.resize(layout.storages.size());
+  for (const StorageId id : layout.storages) {
+    placement.arena_of.push_back(SlotOf(model, id).arena);
+  }
+  layout.as_given_bytes = placement.live_peak_bytes = LivePeak(layout.problem);
+  return layout;
+}
+
+// Packs each of the host's arenas by itself.
+llvm::Expected<ArenaLayout> LayOutForHost(const HostModel& model,
+                                          LayoutTask task,
+                                          PlanOptions options) {
+  ArenaLayout layout = EmptyLayout(model, std::move(task));
+  PoolPlacement& placement = layout.placement;
+  std::vector<LayoutTask> tasks(placement.arenas.size());
+  for (size_t i = 0; i < layout.storages.size(); ++i) {
+    tasks[placement.arena_of[i]].problem.buffers.push_back(
+        layout.problem.buffers[i]);
+  }
+  if (tasks.size() == 1) {
+    tasks[0].stored = layout.stored;
+  } else {
+    // They bound the sum, which is least when each arena is.
+    options.arena_budget = options.capacity = std::nullopt;
+  }
+  MEMPLAN_ASSIGN_OR_RETURN(const std::vector<ArenaLayout> arenas,
+                           LayOut(std::move(tasks), options));
+  std::vector<size_t> taken(arenas.size());
+  for (size_t i = 0; i < layout.storages.size(); ++i) {
+    const uint32_t arena = placement.arena_of[i];
+    placement.offsets[i] = arenas[arena].placement.offsets[taken[arena]++];
+  }
+  for (size_t i = 0; i < arenas.size(); ++i) {
+    placement.arenas[i].size_bytes = arenas[i].placement.total_bytes;
+    placement.total_bytes += arenas[i].placement.total_bytes;
+    placement.floor_bytes += arenas[i].placement.floor_bytes;
+    layout.ending = std::max(layout.ending, arenas[i].ending);
+    layout.work_limit = arenas[i].work_limit;
+  }
+  return layout;
+}
+
+// The layout that the file has. SlotFaults must have found none.
+ArenaLayout LayoutInFile(const HostModel& model, LayoutTask task,
+                         int64_t alignment) {
+  ArenaLayout layout = EmptyLayout(model, std::move(task));
+  PoolPlacement& placement = layout.placement;
+  // State below the other buffers is counted as state, not again as arena.
+  std::vector<int64_t> bases(placement.arenas.size(), kMaxBytes);
+  for (const StorageId id : layout.storages) {
+    const HostSlot& slot = SlotOf(model, id);
+    bases[slot.arena] = std::min(bases[slot.arena], slot.offset);
+  }
+  std::vector<int64_t> state_tops(bases.size());
+  for (size_t i = 0; i < model.slots.size(); ++i) {
+    const Storage& storage = model.graph.storages[i];
+    if (!model.slots[i] || storage.space != Space::kState) continue;
+    const auto [arena, offset, fixed] = *model.slots[i];
+    const int64_t top = RoundUp(offset + storage.size_bytes(), alignment);
+    if (top <= bases[arena])
+      state_tops[arena] = std::max(state_tops[arena], top);
+  }
+  for (size_t i = 0; i < layout.storages.size(); ++i) {
+    const HostSlot& slot = SlotOf(model, layout.storages[i]);
+    placement.offsets[i] = slot.offset - state_tops[slot.arena];
+    int64_t& bytes = placement.arenas[slot.arena].size_bytes;
+    bytes = std::max(
+        bytes, placement.offsets[i] + layout.problem.buffers[i].size_bytes);
+  }
+  for (const auto& arena : placement.arenas)
+    placement.total_bytes += arena.size_bytes;
+  placement.floor_bytes = placement.live_peak_bytes;
+  return layout;
+}
+
+// State lies at the bottom of its arena, and `layout` above it. With
+// `keep_smaller`, an arena that would not shrink stays as the file has it.
+HostPlan ToHostPlan(const HostModel& model, const ArenaLayout& layout,
+                    int64_t alignment, bool keep_smaller) {
+  const std::vector<Storage>& storages = model.graph.storages;
+  HostPlan plan{std::vector<int64_t>(storages.size()),
+                std::vector<int64_t>(model.arenas.size()), !keep_smaller};
+  for (const bool fixed : {true, false}) {
+    for (size_t i = 0; i < storages.size(); ++i) {
+      const std::optional<HostSlot>& slot = model.slots[i];
+      if (!slot || storages[i].space != Space::kState || slot->fixed != fixed)
+        continue;
+      int64_t& top = plan.arena_bytes[slot->arena];
+      plan.offsets[i] = fixed ? slot->offset : top;
+      top = std::max(
+          top, RoundUp(plan.offsets[i] + storages[i].size_bytes(), alignment));
+    }
+  }
+  for (size_t i = 0; i < layout.storages.size(); ++i) {
+    plan.offsets[Index(layout.storages[i])] =
+        plan.arena_bytes[layout.placement.arena_of[i]] +
+        layout.placement.offsets[i];
+  }
+  std::vector<bool> kept;
+  for (size_t i = 0; i < model.arenas.size(); ++i) {
+    const HostArena& arena = model.arenas[i];
+    int64_t& bytes = plan.arena_bytes[i];
+    bytes += layout.placement.arenas[i].size_bytes + arena.slack_bytes;
+    kept.push_back(keep_smaller && bytes >= arena.host_bytes);
+    if (kept.back()) bytes = arena.host_bytes;
+  }
+  for (size_t i = 0; i < storages.size(); ++i) {
+    const std::optional<HostSlot>& slot = model.slots[i];
+    if (slot && kept[slot->arena]) plan.offsets[i] = slot->offset;
+  }
+  return plan;
+}
+
+Sharing SharingOf(const PlanOptions& options) {
+  return options.in_place ? Sharing::kInPlace : Sharing::kHost;
 }
 
 Job JobOf(const HostModel& model) {
@@ -32,12 +151,12 @@ Job JobOf(const HostModel& model) {
   return job;
 }
 
-llvm::Expected<Planned> AssembleForHost(const HostFormat& format,
+llvm::Expected<Planned> AssembleForHost(const InputFormat& format,
                                         const HostModel& model, const Job& job,
                                         const PlanOptions& options,
                                         ArenaLayout layout) {
   fb::OptionsT recorded = Record(options, {});
-  recorded.host = format.host;
+  recorded.host = format.host->id;
   std::vector<ArenaLayout> layouts;
   layouts.push_back(std::move(layout));
   MEMPLAN_ASSIGN_OR_RETURN(
@@ -66,17 +185,18 @@ bool CanRealign(const HostModel& model, int64_t alignment) {
 }
 
 // `options` go into the plan, so that their limits are judged.
-llvm::Expected<HostAudit> Audit(const HostFormat& format,
+llvm::Expected<Audit> AuditWith(const InputFormat& format,
                                 std::span<const std::byte> file,
                                 PlanOptions options) {
   MEMPLAN_ASSIGN_OR_RETURN(const HostModel model,
-                           format.read(file, Sharing::kAsInFile));
+                           format.host->read(file, Sharing::kAsInFile));
   MEMPLAN_ASSIGN_OR_RETURN(
       const int64_t alignment,
       ResolveAlignment(options, AlignmentInFile(model, model.alignment)));
-  options = Resolved(format, options, alignment);
-  HostAudit audit{model.has_plan, std::nullopt, SlotFaults(model, alignment),
-                  model.notes, HostBytes(model)};
+  options = WithDefaults(format, std::move(options));
+  options.alignment = alignment;
+  Audit audit{model.has_plan, std::nullopt, SlotFaults(model, alignment),
+              model.notes, model.host_bytes()};
   if (audit.findings.empty()) {
     const Job job = JobOf(model);
     MEMPLAN_ASSIGN_OR_RETURN(LayoutTask task,
@@ -101,21 +221,21 @@ struct Replanned {
   std::vector<std::string> faults;
 };
 
-llvm::Expected<Replanned> Replan(const HostFormat& format,
+llvm::Expected<Replanned> Replan(const InputFormat& format,
                                  std::span<const std::byte> file,
                                  PlanOptions options) {
   MEMPLAN_RETURN_IF_ERROR(
       RefuseTarget(options, "give what the host's kernels need to --reserve"));
-  if (!options.tiers.empty() || options.max_allocation) {
+  if (!options.pools.empty() || options.max_allocation) {
     return BadInput(
         "the host decides its arenas, so --pool and --max-allocation need "
         "--runtime memplan");
   }
   MEMPLAN_ASSIGN_OR_RETURN(const HostModel model,
-                           format.read(file, SharingOf(options)));
+                           format.host->read(file, SharingOf(options)));
   PlanOptions as_it_is = options;
   as_it_is.alignment.reset();
-  MEMPLAN_ASSIGN_OR_RETURN(HostAudit before, Audit(format, file, as_it_is));
+  MEMPLAN_ASSIGN_OR_RETURN(Audit before, AuditWith(format, file, as_it_is));
   const bool sound = before.findings.empty();
   if (sound && model.untouchable) {
     before.planned->notes.push_back("Its plan is left alone: " +
@@ -133,7 +253,7 @@ llvm::Expected<Replanned> Replan(const HostFormat& format,
   }
   // Only what is asked for is worth a larger arena.
   const bool realign = options.alignment && CanRealign(model, alignment);
-  options = Resolved(format, options, alignment);
+  options.alignment = alignment;
   const Job job = JobOf(model);
   MEMPLAN_ASSIGN_OR_RETURN(LayoutTask task,
                            TaskFor(job.programs[0], alignment));
@@ -145,7 +265,7 @@ llvm::Expected<Replanned> Replan(const HostFormat& format,
   const int64_t applied_bytes =
       std::reduce(plan.arena_bytes.begin(), plan.arena_bytes.end());
   const bool beyond_repair =
-      !sound && (format.aliases_by_offset || model.untouchable);
+      !sound && (format.host->aliases_by_offset || model.untouchable);
   if (!beyond_repair) layout.applied_bytes = applied_bytes;
   MEMPLAN_ASSIGN_OR_RETURN(
       Planned planned,
@@ -167,59 +287,41 @@ llvm::Expected<Replanned> Replan(const HostFormat& format,
         "The plan that it carries is invalid, so `apply` replaces it: " +
         before.findings[0]);
   }
-  if (keep_smaller && model.has_plan && applied_bytes == HostBytes(model)) {
+  if (keep_smaller && model.has_plan && applied_bytes == model.host_bytes()) {
     return Replanned{std::move(planned)};
   }
   return Replanned{std::move(planned), std::move(plan)};
 }
 
-llvm::Error CheckHostOptions(const PlanOptions& options) {
-  if (!options.dims.empty()) {
-    return BadInput(
-        "its sizes were fixed when it was exported, so it has no dimensions to "
-        "bind");
-  }
-  if (options.with_weights) {
-    return BadInput(
-        "only its own runtime can run it, so there are no weights to write; "
-        "see `memplan apply`");
-  }
-  if (!options.input_rules.empty()) {
-    return BadInput(
-        "the file decides where its inputs lie; --input-policy is for .pt2 and "
-        ".onnx models");
-  }
-  return CheckLayoutOptions(options);
-}
-
 }  // namespace
 
-llvm::Expected<Planned> PlanHostFile(const HostFormat& format,
+llvm::Expected<Planned> PlanHostFile(const InputFormat& format,
                                      std::span<const std::byte> file,
-                                     const PlanOptions& options) {
-  MEMPLAN_RETURN_IF_ERROR(CheckHostOptions(options));
-  if (options.runtime != Runtime::kMemplan) {
+                                     PlanOptions options) {
+  options = WithDefaults(format, std::move(options));
+  if (options.runtime == Runtime::kHost) {
     MEMPLAN_ASSIGN_OR_RETURN(Replanned replanned,
                              Replan(format, file, options));
     return std::move(replanned.planned);
   }
   MEMPLAN_ASSIGN_OR_RETURN(const HostModel model,
-                           format.read(file, SharingOf(options)));
-  return PlanJob(
-      JobOf(model),
-      Resolved(format, options, options.alignment.value_or(model.alignment)));
+                           format.host->read(file, SharingOf(options)));
+  if (!options.alignment) options.alignment = model.alignment;
+  return PlanJob(JobOf(model), options);
 }
 
-llvm::Expected<HostAudit> AuditHostFile(const HostFormat& format,
-                                        std::span<const std::byte> file,
-                                        std::optional<int64_t> alignment) {
-  return Audit(format, file, {.alignment = alignment});
+llvm::Expected<Audit> AuditHostFile(const InputFormat& format,
+                                    std::span<const std::byte> file,
+                                    std::optional<int64_t> alignment) {
+  return AuditWith(format, file, {.alignment = alignment});
 }
 
-llvm::Expected<Applied> ApplyToHostFile(const HostFormat& format,
+llvm::Expected<Applied> ApplyToHostFile(const InputFormat& format,
                                         std::span<const std::byte> file,
-                                        const PlanOptions& options) {
-  MEMPLAN_RETURN_IF_ERROR(CheckHostOptions(options));
+                                        PlanOptions options) {
+  MEMPLAN_RETURN_IF_ERROR(CheckOptionsFor(format, /*ranks=*/1, options));
+  MEMPLAN_RETURN_IF_ERROR(CheckLayoutOptions(options));
+  options = WithDefaults(format, std::move(options));
   if (options.runtime == Runtime::kMemplan) {
     return BadInput("`apply` plans for the host; leave out --runtime memplan");
   }
@@ -233,15 +335,15 @@ llvm::Expected<Applied> ApplyToHostFile(const HostFormat& format,
 
   MEMPLAN_ASSIGN_OR_RETURN(
       std::string written,
-      format.write(file, SharingOf(options), *replanned.plan));
+      format.host->write(file, SharingOf(options), *replanned.plan));
   const std::span<const std::byte> bytes = std::as_bytes(std::span(written));
   // What the host will read is checked, not what was meant.
-  MEMPLAN_ASSIGN_OR_RETURN(HostAudit after, Audit(format, bytes, {}));
+  MEMPLAN_ASSIGN_OR_RETURN(Audit after, AuditWith(format, bytes, {}));
   applied.planned.findings = std::move(after.findings);
   // Read as the old file was, so that both figures count the same scratch.
   MEMPLAN_ASSIGN_OR_RETURN(const HostModel model,
-                           format.read(bytes, SharingOf(options)));
-  applied.applied_bytes = HostBytes(model);
+                           format.host->read(bytes, SharingOf(options)));
+  applied.applied_bytes = model.host_bytes();
   if (const int64_t asked = options.alignment.value_or(1);
       AlignmentInFile(model, asked) < asked) {
     applied.planned.notes.push_back(Format(

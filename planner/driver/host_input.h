@@ -1,4 +1,6 @@
-// Planning for TFLite Micro and ExecuTorch. Errors do not name the file.
+// A model for another runtime as an input: planning it, verifying the plan that
+// it carries and replacing that. The format must have a host. Errors do not
+// name the file.
 #pragma once
 
 #include <cstddef>
@@ -6,32 +8,20 @@
 #include <optional>
 #include <span>
 #include <string>
-#include <vector>
 
-#include "planner/driver/host_formats.h"
+#include "planner/driver/formats.h"
 #include "planner/driver/planner.h"
 
 namespace memplan {
 
-llvm::Expected<Planned> PlanHostFile(const HostFormat& format,
+llvm::Expected<Planned> PlanHostFile(const InputFormat& format,
                                      std::span<const std::byte> file,
-                                     const PlanOptions& options);
-
-// The plan that a file carries.
-struct HostAudit {
-  // False if the host plans the model when it loads it.
-  bool has_plan = false;
-  // None if the faults are too gross to write it down.
-  std::optional<Planned> planned;
-  std::vector<std::string> findings;
-  std::vector<std::string> notes;
-  int64_t host_bytes = 0;
-};
+                                     PlanOptions options);
 
 // Offsets must be multiples of `alignment`, or else of their elements' size.
-llvm::Expected<HostAudit> AuditHostFile(const HostFormat& format,
-                                        std::span<const std::byte> file,
-                                        std::optional<int64_t> alignment);
+llvm::Expected<Audit> AuditHostFile(const InputFormat& format,
+                                    std::span<const std::byte> file,
+                                    std::optional<int64_t> alignment);
 
 struct Applied {
   // Nothing may be written if this has findings.
@@ -42,8 +32,8 @@ struct Applied {
   int64_t applied_bytes = 0;
 };
 
-llvm::Expected<Applied> ApplyToHostFile(const HostFormat& format,
+llvm::Expected<Applied> ApplyToHostFile(const InputFormat& format,
                                         std::span<const std::byte> file,
-                                        const PlanOptions& options);
+                                        PlanOptions options);
 
 }  // namespace memplan

@@ -1,15 +1,11 @@
 #include "planner/driver/input_file.h"
 
-#include <algorithm>
 #include <cerrno>
 #include <cstdio>
 #include <utility>
 
-#include "llvm/ADT/STLExtras.h"
 #include "llvm/Support/FileSystem.h"
 #include "llvm/Support/Path.h"
-#include "planner/driver/foreign_files.h"
-#include "runtime/core/plan.h"
 #include "schema/error.h"
 
 namespace memplan {
@@ -33,24 +29,6 @@ llvm::ErrorOr<std::unique_ptr<llvm::MemoryBuffer>> ReadStream(
     bytes.append(chunk, 0, got);
   }
   return llvm::MemoryBuffer::getMemBufferCopy(bytes);
-}
-
-// A spreadsheet may write UTF-16, with or without its mark.
-bool BeginsAsText(std::string_view bytes) {
-  if (bytes.starts_with("\xff\xfe") || bytes.starts_with("\xfe\xff"))
-    return true;
-  const llvm::StringRef head = bytes.substr(0, 16);
-  return !head.contains(llvm::StringRef("\0\0\0\0", 4)) &&
-         std::ranges::none_of(head, [](unsigned char c) {
-           return c != 0 && c < ' ' && c != '\t' && c != '\n' && c != '\r';
-         });
-}
-
-llvm::Error RefuseForeign(const std::string& path, const ForeignFile& file) {
-  return BadInput(
-      "{0}: this is {1}{2}. memplan plans .pt2, .onnx, .tflite and .pte files, "
-      "Hugging Face folders and buffer lists (CSV)",
-      path, file.what, file.remedy ? Format("; {0}", file.remedy) : "");
 }
 
 }  // namespace
@@ -90,38 +68,6 @@ llvm::Expected<InputFile> InputFile::Open(const std::string& path) {
   file.path_ = path;
   file.buffer_ = std::move(*buffer);
   return file;
-}
-
-llvm::Expected<InputFile::Kind> InputFile::Classify() const {
-  const std::string extension = llvm::sys::path::extension(path_).lower();
-  const llvm::StringRef contents = text();
-  if (LooksLikePlan(bytes())) return Kind::kPlan;
-  if (contents.substr(4, 4) == "TFL3") return Kind::kTflite;
-  if (contents.substr(4, 4) == "ET12") return Kind::kPte;
-  if (const auto foreign = ForeignByContents(contents)) {
-    return RefuseForeign(path_, *foreign);
-  }
-  if (extension == ".mplan") return Kind::kPlan;
-  if (extension == ".onnx") return Kind::kOnnx;
-  if (extension == ".tflite") return Kind::kTflite;
-  if (extension == ".pte") return Kind::kPte;
-  if (extension == ".pt2") return Kind::kPt2;
-  const bool zipped = text().starts_with("PK\3\4");
-  // torch.export.save takes any name, and the reader tells its files apart.
-  constexpr std::string_view kZipNames[] = {".pt", ".pth", ".ckpt", ".zip"};
-  if (zipped && llvm::is_contained(kZipNames, extension)) return Kind::kPt2;
-  if (const auto foreign = ForeignByExtension(extension)) {
-    return RefuseForeign(path_, *foreign);
-  }
-  if (zipped) return Kind::kPt2;
-  if (extension == ".json") return Kind::kConfig;
-  const std::string_view trimmed = contents.trim();
-  if (trimmed.starts_with('{') && trimmed.ends_with('}')) {
-    return RefuseForeign(path_, {"JSON", "a config's name must end in .json"});
-  }
-  if (BeginsAsText(contents)) return Kind::kBufferList;
-  return RefuseForeign(path_, {"binary data of no format that memplan knows",
-                               "an ONNX model's name must end in .onnx"});
 }
 
 }  // namespace memplan

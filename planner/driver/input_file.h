@@ -14,13 +14,8 @@ namespace memplan {
 // A file, mapped where possible, so that unread parts cost nothing.
 class InputFile {
  public:
-  enum class Kind { kPlan, kPt2, kOnnx, kBufferList, kTflite, kPte, kConfig };
-
-  // Errors here and below name the file. A folder stands for its config.json.
+  // Errors name the file. A folder stands for its config.json.
   static llvm::Expected<InputFile> Open(const std::string& path);
-
-  // By its first bytes, or else its name.
-  llvm::Expected<Kind> Classify() const;
 
   // Copies it into memory, where later changes to the file do not reach.
   void Detach() {

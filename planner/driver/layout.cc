@@ -24,22 +24,22 @@ constexpr double kMostSeconds = 1e9;
 constexpr int64_t kEndlessWork = int64_t{1} << 60;
 constexpr int64_t kQuickWork = kDefaultWork / 8;
 
-llvm::Error CheckTiers(const std::vector<Tier>& tiers) {
+llvm::Error CheckPools(const std::vector<Pool>& pools) {
   llvm::StringSet<> names;
-  for (const Tier& tier : tiers) {
-    const bool plain = llvm::all_of(tier.name, [](char c) {
+  for (const Pool& pool : pools) {
+    const bool plain = llvm::all_of(pool.name, [](char c) {
       return llvm::isAlnum(c) || c == '_' || c == '-';
     });
     // A size without a name is the likely mistake.
-    if (!plain || tier.name.empty() || !llvm::isAlpha(tier.name[0]) ||
-        tier.name.size() > kLongestName) {
+    if (!plain || pool.name.empty() || !llvm::isAlpha(pool.name[0]) ||
+        pool.name.size() > kLongestName) {
       return BadInput(
           "'{0}' cannot name a pool: write a letter and up to {1} more "
           "letters, digits, '_' or '-', as in --pool sram=256KiB",
-          tier.name, kLongestName - 1);
+          pool.name, kLongestName - 1);
     }
-    if (!names.insert(tier.name).second) {
-      return BadInput("pool '{0}' is given twice", tier.name);
+    if (!names.insert(pool.name).second) {
+      return BadInput("pool '{0}' is given twice", pool.name);
     }
   }
   return llvm::Error::success();
@@ -47,13 +47,13 @@ llvm::Error CheckTiers(const std::vector<Tier>& tiers) {
 
 // Pools behind one without a size get only the buffers that ask for them.
 llvm::Error CheckReachable(const LayoutTask& task,
-                           const std::vector<Tier>& tiers) {
-  for (size_t i = 0; task.tiers.empty() && i + 1 < tiers.size(); ++i) {
-    if (tiers[i].capacity_bytes) continue;
+                           const std::vector<Pool>& pools) {
+  for (size_t i = 0; task.pools.empty() && i + 1 < pools.size(); ++i) {
+    if (pools[i].capacity_bytes) continue;
     return BadInput(
         "pool '{0}' has no size, so nothing would be left for '{1}'; give it "
         "one, or list the pools from the fastest to the slowest",
-        tiers[i].name, tiers[i + 1].name);
+        pools[i].name, pools[i + 1].name);
   }
   return llvm::Error::success();
 }
@@ -86,7 +86,7 @@ int64_t WorkLimit(const PlanOptions& options, int64_t default_work) {
   // Twice, so that the first search is the one that no limit would have had.
   const bool limited =
       options.max_allocation ||
-      (!options.tiers.empty() && options.tiers[0].capacity_bytes);
+      (!options.pools.empty() && options.pools[0].capacity_bytes);
   return limited ? 2 * default_work : default_work;
 }
 
@@ -95,10 +95,10 @@ PoolRequest MakeRequest(LayoutTask& task, const PlanOptions& options,
                         std::optional<Clock::time_point> deadline) {
   PoolRequest request{.cap_bytes = options.max_allocation,
                       .uses = std::move(task.uses),
-                      .tiers = std::move(task.tiers)};
-  if (!options.tiers.empty()) request.capacities.clear();
-  for (const Tier& tier : options.tiers) {
-    request.capacities.push_back(tier.capacity_bytes);
+                      .pools = std::move(task.pools)};
+  if (!options.pools.empty()) request.capacities.clear();
+  for (const Pool& pool : options.pools) {
+    request.capacities.push_back(pool.capacity_bytes);
   }
   if (options.algorithm != Algorithm::kAuto) {
     request.method = options.algorithm == Algorithm::kGreedy
@@ -133,21 +133,22 @@ fb::Ending EndingOf(SearchEnd end, const PlanOptions& options) {
              : fb::Ending::kTimeLimit;
 }
 
-// A tier's name, or NAME.0, NAME.1, ... where it is split. A list's own pools
+// A pool's name, or NAME.0, NAME.1, ... where it is split. A list's own pools
 // may have any name, so a number is skipped if one has it.
-std::vector<std::string> NamePools(const PoolPlacement& placement,
-                                   std::vector<Tier> tiers) {
-  if (tiers.empty()) tiers.push_back({kDefaultPool});
+std::vector<std::string> NameArenas(const PoolPlacement& placement,
+                                    std::vector<Pool> pools) {
+  if (pools.empty()) pools.push_back({kDefaultPool});
   llvm::StringSet<> taken;
-  for (const Tier& tier : tiers) taken.insert(tier.name);
-  std::vector<size_t> counts(tiers.size());
-  for (const PoolPlacement::Pool& pool : placement.pools) ++counts[pool.tier];
-  std::vector<size_t> numbers(tiers.size());
+  for (const Pool& pool : pools) taken.insert(pool.name);
+  std::vector<size_t> counts(pools.size());
+  for (const PoolPlacement::PlacedArena& arena : placement.arenas)
+    ++counts[arena.pool];
+  std::vector<size_t> numbers(pools.size());
   std::vector<std::string> names;
-  for (const PoolPlacement::Pool& pool : placement.pools) {
-    std::string name = tiers[pool.tier].name;
-    while (counts[pool.tier] > 1 && !taken.insert(name).second) {
-      name = Format("{0}.{1}", tiers[pool.tier].name, numbers[pool.tier]++);
+  for (const PoolPlacement::PlacedArena& arena : placement.arenas) {
+    std::string name = pools[arena.pool].name;
+    while (counts[arena.pool] > 1 && !taken.insert(name).second) {
+      name = Format("{0}.{1}", pools[arena.pool].name, numbers[arena.pool]++);
     }
     names.push_back(std::move(name));
   }
@@ -164,7 +165,7 @@ llvm::Error CheckLayoutOptions(const PlanOptions& options) {
   if (!(seconds >= 0 && seconds <= kMostSeconds)) {
     return BadInput("--time-limit must be from 0 to 10^9 seconds");
   }
-  return CheckTiers(options.tiers);
+  return CheckPools(options.pools);
 }
 
 std::optional<int64_t> ArenaRoom(const StoredLayout& stored,
@@ -214,7 +215,7 @@ void LayoutSearch::NextProgram() {
 
 llvm::Expected<ArenaLayout> LayoutSearch::Place(LayoutTask task,
                                                 Effort effort) {
-  MEMPLAN_RETURN_IF_ERROR(CheckReachable(task, options_.tiers));
+  MEMPLAN_RETURN_IF_ERROR(CheckReachable(task, options_.pools));
   if (options_.max_allocation) {
     MEMPLAN_RETURN_IF_ERROR(
         CheckUnderCap(task.problem, *options_.max_allocation));
@@ -231,16 +232,16 @@ llvm::Expected<ArenaLayout> LayoutSearch::Place(LayoutTask task,
   ArenaLayout layout;
   layout.placement = PlaceInPools(
       task.problem, MakeRequest(task, options_, work_limit, deadline_));
-  if (layout.placement.pools.size() > kMostArenas) {
+  if (layout.placement.arenas.size() > kMostArenas) {
     return BadInput(
         "this takes {0:N} arenas, and a plan holds at most {1:N}; raise "
         "--max-allocation or name fewer pools",
-        layout.placement.pools.size(), kMostArenas);
+        layout.placement.arenas.size(), kMostArenas);
   }
   layout.problem = std::move(task.problem);
   layout.storages = std::move(task.storages);
   layout.stored = std::move(task.stored);
-  layout.pool_names = NamePools(layout.placement, options_.tiers);
+  layout.arena_names = NameArenas(layout.placement, options_.pools);
   layout.as_given_bytes = layout.placement.live_peak_bytes;
   layout.ending = EndingOf(layout.placement.end, options_);
   if (options_.algorithm == Algorithm::kAuto && work_limit != kEndlessWork) {

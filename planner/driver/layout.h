@@ -22,11 +22,11 @@ struct LayoutTask {
   std::vector<StorageId> storages;
   // See PoolRequest.
   std::vector<int64_t> uses;
-  std::vector<std::optional<uint32_t>> tiers;
+  std::vector<std::optional<uint32_t>> pools;
   StoredLayout stored;
 };
 
-// Refuses tiers, a cap or a time limit that make no sense for any input.
+// Refuses pools, a cap or a time limit that make no sense for any input.
 llvm::Error CheckLayoutOptions(const PlanOptions& options);
 
 // The most that the arenas may hold for every verdict to be yes. The room can

@@ -15,7 +15,7 @@ namespace memplan {
 using fb::Algorithm;
 
 // A kind of memory.
-struct Tier {
+struct Pool {
   std::string name;
   std::optional<int64_t> capacity_bytes;
 };
@@ -70,7 +70,7 @@ struct PlanOptions {
   bool in_place = false;
 
   // The fastest first. None is one pool of any size.
-  std::vector<Tier> tiers;
+  std::vector<Pool> pools;
   std::optional<int64_t> max_allocation;
   // Of the search, in place of its limit on counted work.
   std::optional<double> time_limit_seconds;

@@ -19,8 +19,11 @@
 
 namespace memplan {
 
+// The default for a graph on memplan's own runtime.
+inline constexpr int64_t kModelAlignment = 64;
+
 struct Planned {
-  // `plan` points into these.
+  // `plan` points into these, or else into the file that held it.
   std::unique_ptr<const std::vector<std::byte>> bytes;
   Plan plan;
   // The verifier's. Unless this is empty, the plan must not be used: a buffer
@@ -36,6 +39,18 @@ struct Planned {
   std::vector<std::string> notes;
 };
 
+// What verifying the offsets in a file has found.
+struct Audit {
+  // False if the file's host plans the model when it loads it.
+  bool has_plan = true;
+  // None if the faults are too gross to write the offsets down as a plan.
+  std::optional<Planned> planned;
+  std::vector<std::string> findings;
+  std::vector<std::string> notes;
+  // What its host needs for it, if it has one.
+  std::optional<int64_t> host_bytes;
+};
+
 // A graph as a reader left it, ready to be planned.
 Graph Normalize(Graph graph);
 
@@ -49,14 +64,13 @@ using JobVariant = std::function<llvm::Expected<Job>()>;
 llvm::Expected<Planned> PlanJob(const Job& job, const PlanOptions& options,
                                 std::span<const JobVariant> variants = {});
 
-// Without tiers in the options, those that the list names are used.
-llvm::Expected<Planned> PlanBufferList(PooledList list, PlanOptions options);
-
 // One buffer list, or one model for each rank. Errors name the file.
 llvm::Expected<Planned> PlanFiles(std::span<const InputFile> files,
                                   const PlanOptions& options);
 
-// Of what a list asks for, whatever its order and offsets.
-uint64_t Fingerprint(std::span<const Buffer> buffers);
+// Verifies the plan in a file whose format holds offsets. They must be
+// multiples of `alignment`. The result borrows the file, and errors name it.
+llvm::Expected<Audit> AuditFile(const InputFile& file,
+                                std::optional<int64_t> alignment);
 
 }  // namespace memplan

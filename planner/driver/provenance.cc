@@ -3,6 +3,8 @@
 #include <utility>
 
 #include "planner/driver/config_input.h"
+#include "planner/driver/formats.h"
+#include "planner/driver/list_input.h"
 #include "profiler/verify/findings.h"
 #include "profiler/verify/named_groups.h"
 #include "profiler/verify/names.h"
@@ -64,7 +66,7 @@ llvm::Error FindSchedule(std::span<const InputFile> file, PlanOptions options,
   for (const Algorithm algorithm : {Algorithm::kGreedy, Algorithm::kAuto}) {
     for (const bool smallest : {false, true}) {
       if (Fingerprint(model.layouts[0].problem.buffers) == fingerprint ||
-          model.plan.program(0).steps.empty()) {
+          model.plan.program(0).is_buffer_list()) {
         return llvm::Error::success();
       }
       options.algorithm = algorithm;
@@ -95,7 +97,7 @@ llvm::Expected<std::vector<std::string>> CompareWithConfig(
   const std::vector<std::string> different = {Format(
       "it was not made from {0}: the model, its sizes or its layout differ",
       file.path())};
-  if (plan.program(0).table->entry_points()->size() == 0) {
+  if (plan.program(0).is_buffer_list()) {
     return BadInput(
         "{0}: a buffer list does not say which layout and rank of a config it "
         "is of; verify it without --model, or verify the plan",
@@ -125,10 +127,7 @@ llvm::Expected<std::vector<std::string>> CompareWithConfig(
   const Job& job = built->job;
   if (job.ranks.size() != plan.rank_count()) return different;
   for (uint32_t rank = 0; rank < plan.rank_count(); ++rank) {
-    if (plan.root()
-            .programs()
-            ->Get(plan.root().ranks()->Get(rank)->program())
-            ->fingerprint() !=
+    if (plan.ProgramOfRank(rank).table->fingerprint() !=
         job.programs[job.ranks[rank].program].fingerprint) {
       return different;
     }
@@ -142,8 +141,8 @@ llvm::Expected<std::vector<std::string>> CompareWithModels(
     const Plan& plan, std::span<const InputFile> models, PlanOptions options) {
   using Differences = std::vector<std::string>;
   if (models.size() == 1) {
-    MEMPLAN_ASSIGN_OR_RETURN(const InputFile::Kind kind, models[0].Classify());
-    if (kind == InputFile::Kind::kConfig) {
+    MEMPLAN_ASSIGN_OR_RETURN(const InputFormat* format, FormatOf(models[0]));
+    if (format->takes_settings) {
       if (!options.groups.empty()) {
         return BadInput("--group is for .pt2 files, one for each rank");
       }
@@ -184,22 +183,21 @@ llvm::Expected<std::vector<std::string>> CompareWithModels(
       }
     }
     if (!fresh) return fresh.takeError();
-    const fb::Program& ours = *plan.ProgramOfRank(rank).table;
-    if (ours.entry_points()->size() == 0) {
+    const Program ours = plan.ProgramOfRank(rank);
+    if (ours.is_buffer_list()) {
       MEMPLAN_RETURN_IF_ERROR(FindSchedule(models.subspan(rank, 1), options,
-                                           ours.fingerprint(), *fresh));
+                                           ours.table->fingerprint(), *fresh));
     }
     const uint64_t fingerprint =
-        ours.entry_points()->size() == 0
-            ? Fingerprint(fresh->layouts[0].problem.buffers)
-            : fresh->plan.program(0).table->fingerprint();
-    if (fingerprint != ours.fingerprint()) {
+        ours.is_buffer_list() ? Fingerprint(fresh->layouts[0].problem.buffers)
+                              : fresh->plan.program(0).table->fingerprint();
+    if (fingerprint != ours.table->fingerprint()) {
       differences.push_back(Format(
           "it was not made from {0}: the {1} differ", models[rank].path(),
-          ours.entry_points()->size() == 0
+          ours.is_buffer_list()
               ? "buffers' ids, lifetimes or sizes (which --alignment rounds)"
               : "operators, edges or shapes"));
-    } else if (ours.entry_points()->size() == 0) {
+    } else if (ours.is_buffer_list()) {
       CheckConstraints(plan, *fresh, differences);
     }
   }

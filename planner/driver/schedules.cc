@@ -17,10 +17,10 @@ namespace {
 constexpr int kRetries = 3;
 
 // Keeps the best of the schedules that are offered to it.
-class Contest {
+class Candidates {
  public:
-  Contest(int64_t alignment, std::optional<int64_t> budget_bytes,
-          const PlanOptions& options, LayoutSearch& search)
+  Candidates(int64_t alignment, std::optional<int64_t> budget_bytes,
+             const PlanOptions& options, LayoutSearch& search)
       : alignment_(alignment),
         budget_bytes_(budget_bytes),
         options_(options),
@@ -46,7 +46,7 @@ class Contest {
   }
 
   int64_t arena_bytes() const { return Charged(best_->layout); }
-  Scheduled Winner() && { return *std::move(best_); }
+  Scheduled Best() && { return *std::move(best_); }
 
  private:
   // The arena, and what the schedule takes from the room that the budget
@@ -82,19 +82,21 @@ Draft UnderCap(const Shrinker& shrinker, Draft draft,
 // Searches hard before it changes any arithmetic. After that, rewriting a
 // little more is quicker than a long search, which is left for last.
 llvm::Error MeetBudget(const Shrinker& shrinker, int64_t budget_bytes,
-                       std::optional<int64_t> cap_bytes, Contest& contest) {
+                       std::optional<int64_t> cap_bytes,
+                       Candidates& candidates) {
   int64_t goal_bytes = budget_bytes;
   const auto offer = [&](const Draft& draft, Effort effort) {
-    return contest.Offer(shrinker.Finish(UnderCap(shrinker, draft, cap_bytes)),
-                         effort);
+    return candidates.Offer(
+        shrinker.Finish(UnderCap(shrinker, draft, cap_bytes)), effort);
   };
   const Draft& by_default = shrinker.by_default();
   if (by_default.peak_bytes <= budget_bytes) {
     MEMPLAN_RETURN_IF_ERROR(offer(by_default, Effort::kFull));
-    goal_bytes = by_default.peak_bytes - (contest.arena_bytes() - budget_bytes);
+    goal_bytes =
+        by_default.peak_bytes - (candidates.arena_bytes() - budget_bytes);
   }
   std::optional<Draft> last;
-  for (int retry = 0; retry <= kRetries && contest.Misses(budget_bytes);
+  for (int retry = 0; retry <= kRetries && candidates.Misses(budget_bytes);
        ++retry) {
     Draft draft = retry < kRetries
                       ? shrinker.Within(std::max<int64_t>(goal_bytes, 0))
@@ -105,9 +107,9 @@ llvm::Error MeetBudget(const Shrinker& shrinker, int64_t budget_bytes,
     last = std::move(draft);
     if (last->peak_bytes > budget_bytes) break;
     MEMPLAN_RETURN_IF_ERROR(offer(*last, Effort::kQuick));
-    goal_bytes = last->peak_bytes - (contest.arena_bytes() - budget_bytes);
+    goal_bytes = last->peak_bytes - (candidates.arena_bytes() - budget_bytes);
   }
-  if (!last || !contest.Misses(budget_bytes)) return llvm::Error::success();
+  if (!last || !candidates.Misses(budget_bytes)) return llvm::Error::success();
   return offer(*last, Effort::kFull);
 }
 
@@ -140,36 +142,36 @@ llvm::Expected<Scheduled> Rewrite(const Graph& given,
     stored.workspace_bytes = WorkspaceBytes(by_default.graph, options);
   }
   const std::optional<int64_t> budget_bytes = ArenaBudget(stored, options);
-  Contest contest(alignment, budget_bytes, options, search);
+  Candidates candidates(alignment, budget_bytes, options, search);
   if (options.smallest) {
     MEMPLAN_ASSIGN_OR_RETURN(
         Draft smallest, SmallestOf(shrinker, variants, options.max_allocation));
     MEMPLAN_RETURN_IF_ERROR(
-        contest.Offer(shrinker.Finish(std::move(smallest)), Effort::kFull));
+        candidates.Offer(shrinker.Finish(std::move(smallest)), Effort::kFull));
   }
-  if (budget_bytes && contest.Misses(*budget_bytes)) {
-    MEMPLAN_RETURN_IF_ERROR(
-        MeetBudget(shrinker, *budget_bytes, options.max_allocation, contest));
+  if (budget_bytes && candidates.Misses(*budget_bytes)) {
+    MEMPLAN_RETURN_IF_ERROR(MeetBudget(shrinker, *budget_bytes,
+                                       options.max_allocation, candidates));
   }
   for (const GraphVariant& make : variants) {
-    if (!budget_bytes || !contest.Misses(*budget_bytes)) break;
+    if (!budget_bytes || !candidates.Misses(*budget_bytes)) break;
     MEMPLAN_ASSIGN_OR_RETURN(Graph graph, make());
     MEMPLAN_RETURN_IF_ERROR(MeetBudget(shrinker.From(std::move(graph)),
                                        *budget_bytes, options.max_allocation,
-                                       contest));
+                                       candidates));
   }
   // A lower peak can still place worse.
-  if (!budget_bytes && contest.Misses(by_default.peak_bytes)) {
+  if (!budget_bytes && candidates.Misses(by_default.peak_bytes)) {
     MEMPLAN_RETURN_IF_ERROR(
-        contest.Offer(shrinker.Finish(by_default), Effort::kFull));
+        candidates.Offer(shrinker.Finish(by_default), Effort::kFull));
   }
-  if (contest.Misses(std::max(as_given_bytes, budget_bytes.value_or(0))) &&
+  if (candidates.Misses(std::max(as_given_bytes, budget_bytes.value_or(0))) &&
       !shrinker.Finish(by_default).rewrites.empty()) {
     // It may have a buffer over the cap, which the rewrites have removed.
-    llvm::consumeError(contest.Offer(
+    llvm::consumeError(candidates.Offer(
         {given}, search.frugal() ? Effort::kQuick : Effort::kFull));
   }
-  Scheduled best = std::move(contest).Winner();
+  Scheduled best = std::move(candidates).Best();
   best.layout.as_given_bytes = as_given_bytes;
   best.layout.flops = shrinker.given_flops();
   if (options.estimate_smallest && !options.smallest && !budget_bytes) {

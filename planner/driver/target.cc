@@ -5,25 +5,27 @@
 #include "llvm/ADT/SmallVector.h"
 #include "runtime/cpu/cpu_backend.h"
 #include "schema/error.h"
+#include "schema/targets.h"
 
 namespace memplan {
 namespace {
 
-bool TargetsCpu(const PlanOptions& options) {
-  return options.target.value_or(fb::Target::kCpu) == fb::Target::kCpu;
+const TargetTraits& TargetOf(const PlanOptions& options) {
+  return TraitsOf(options.target.value_or(fb::Target::kCpu));
 }
 
 }  // namespace
 
 llvm::Error CheckTarget(const Graph& graph, const PlanOptions& options) {
-  if (options.target != fb::Target::kCortexM4) return llvm::Error::success();
+  const TargetTraits& target = TargetOf(options);
+  if (!target.is_firmware) return llvm::Error::success();
   for (const EntryPoint& entry : graph.entry_points) {
     for (const Node& node : entry.nodes) {
       if (!IsBackward(node.op) && !Communicates(node.op)) continue;
       return BadInput(
-          "--target cortex-m4 has no kernel for {0}: the firmware neither "
+          "--target {0} has no kernel for {1}: the firmware neither "
           "trains nor communicates",
-          graph.origins[Index(node.origin)].op);
+          target.name, graph.origins[Index(node.origin)].op);
     }
   }
   return llvm::Error::success();
@@ -38,7 +40,7 @@ llvm::Error RefuseTarget(const PlanOptions& options, const char* reason) {
 }
 
 int64_t WorkspaceBytes(const Graph& graph, const PlanOptions& options) {
-  if (!TargetsCpu(options)) return 0;
+  if (!TargetOf(options).is_cpu) return 0;
   const uint32_t threads =
       options.target_threads.value_or(kDefaultTargetThreads);
   int64_t bytes = 0;
@@ -67,7 +69,7 @@ int64_t WorkspaceBytes(const Graph& graph, const PlanOptions& options) {
 
 void RecordTarget(const PlanOptions& options, fb::OptionsT& recorded) {
   recorded.target = options.target.value_or(fb::Target::kCpu);
-  if (TargetsCpu(options)) {
+  if (TargetOf(options).is_cpu) {
     recorded.target_threads =
         options.target_threads.value_or(kDefaultTargetThreads);
   }

@@ -7,7 +7,7 @@
 
 #include "llvm/ADT/STLExtras.h"
 #include "llvm/ADT/StringExtras.h"
-#include "planner/driver/read_model.h"
+#include "planner/driver/formats.h"
 #include "planner/import/common/dynamic_axes.h"
 #include "planner/import/hf/config.h"
 #include "planner/import/hf/recipe.h"
@@ -24,16 +24,16 @@ constexpr int kLongestGap = 256;
 constexpr int64_t kMostValue = int64_t{1} << 48;
 
 llvm::Expected<std::vector<OpenAxis>> UnboundAxes(
-    const InputFile& file, InputFile::Kind kind,
+    const InputFile& file, const InputFormat& format,
     std::span<const DimBinding> dims) {
-  if (kind != InputFile::Kind::kPt2 && kind != InputFile::Kind::kOnnx) {
+  if (format.read_graph == nullptr) {
     return BadInput(
         "its sizes are fixed; `fit` takes a .pt2 or .onnx model with a dynamic "
         "dimension, or a Hugging Face configuration");
   }
   std::vector<OpenAxis> axes;
   MEMPLAN_RETURN_IF_ERROR(llvm::handleErrors(
-      ReadModel(file, dims).takeError(),
+      format.read_graph(file.path(), dims).takeError(),
       [&](const UnboundDimensions& unbound) { axes = unbound.axes(); }));
   if (!axes.empty()) return axes;
   return dims.empty()
@@ -94,7 +94,8 @@ llvm::Expected<Varied> Resolve(const std::vector<OpenAxis>& axes,
 
 // The first three values that the file reads with, or as many as there are.
 llvm::Expected<std::vector<int64_t>> FirstAllowed(
-    const InputFile& file, const Varied& varied, std::vector<DimBinding> dims) {
+    const InputFile& file, const InputFormat& format, const Varied& varied,
+    std::vector<DimBinding> dims) {
   const Progression& values = varied.rest;
   std::vector<int64_t> allowed;
   std::string refusal;
@@ -103,7 +104,7 @@ llvm::Expected<std::vector<int64_t>> FirstAllowed(
   for (value = values.least;
        value <= values.most && allowed.size() < 3 && gap++ < kLongestGap;
        value += values.step) {
-    llvm::Error error = ReadModel(file, dims).takeError();
+    llvm::Error error = format.read_graph(file.path(), dims).takeError();
     if (error.isA<UnboundDimensions>()) return error;
     if (error) {
       MEMPLAN_ASSIGN_OR_RETURN(refusal, RefusalIn(std::move(error)));
@@ -156,15 +157,15 @@ llvm::Expected<Varied> FindSetting(const InputFile& file,
 
 llvm::Expected<Varied> FindIn(const InputFile& file, const std::string& vary,
                               const PlanOptions& options) {
-  MEMPLAN_ASSIGN_OR_RETURN(const InputFile::Kind kind, file.Classify());
-  if (kind == InputFile::Kind::kConfig) return FindSetting(file, vary, options);
+  MEMPLAN_ASSIGN_OR_RETURN(const InputFormat* format, FormatOf(file));
+  if (format->takes_settings) return FindSetting(file, vary, options);
   MEMPLAN_ASSIGN_OR_RETURN(const auto axes,
-                           UnboundAxes(file, kind, options.dims));
+                           UnboundAxes(file, *format, options.dims));
   MEMPLAN_ASSIGN_OR_RETURN(Varied varied, Resolve(axes, vary));
   Progression& rest = varied.rest;
   rest.most = std::min(rest.most, kMostValue);
   MEMPLAN_ASSIGN_OR_RETURN(const auto allowed,
-                           FirstAllowed(file, varied, options.dims));
+                           FirstAllowed(file, *format, varied, options.dims));
   varied.first = allowed[0];
   rest.least = allowed.size() > 1 ? allowed[1] : allowed[0] + rest.step;
   if (allowed.size() > 2) rest.step = allowed[2] - allowed[1];

@@ -1,4 +1,4 @@
-#include "profiler/report/c_header.h"
+#include "planner/emit/c_header.h"
 
 #include <algorithm>
 #include <map>

@@ -195,11 +195,11 @@ fb::ProgramT& PlanWriter::AddProgram(const ArenaLayout& layout,
   auto& program =
       *plan_.programs.emplace_back(std::make_unique<fb::ProgramT>());
   const PoolPlacement& placement = layout.placement;
-  for (size_t i = 0; i < placement.pools.size(); ++i) {
+  for (size_t i = 0; i < placement.arenas.size(); ++i) {
     program.pools.push_back(std::make_unique<fb::PoolT>(
-        fb::PoolT{.name = layout.pool_names[i],
-                  .size = placement.pools[i].size_bytes,
-                  .tier = placement.pools[i].tier}));
+        fb::PoolT{.name = layout.arena_names[i],
+                  .size = placement.arenas[i].size_bytes,
+                  .tier = placement.arenas[i].pool}));
   }
   program.weight_bytes = layout.stored.weight_bytes;
   program.state_bytes = layout.stored.state_bytes;
@@ -238,7 +238,7 @@ void PlanWriter::AddBuffers(const Graph& graph, const ArenaLayout& layout,
   std::vector<uint16_t> pools(graph.storages.size());
   for (size_t i = 0; i < layout.storages.size(); ++i) {
     offsets[Index(layout.storages[i])] = layout.placement.offsets[i];
-    pools[Index(layout.storages[i])] = layout.placement.pool_of[i];
+    pools[Index(layout.storages[i])] = layout.placement.arena_of[i];
   }
   uint16_t external = 0;
   for (uint32_t i = 0; i < graph.storages.size(); ++i) {
@@ -346,7 +346,7 @@ void PlanWriter::AddBufferList(const ArenaLayout& layout,
     // Ids are unique, so looking for them among the strings gains nothing.
     program.buffers.emplace_back(layout.placement.offsets[i],
                                  NeededBytes(buffer), Count(plan_.strings),
-                                 layout.placement.pool_of[i], Space::kArena);
+                                 layout.placement.arena_of[i], Space::kArena);
     plan_.strings.push_back(buffer.name);
     ForEachPiece(buffer, [&](const Piece& piece) {
       program.spans.emplace_back(piece.live.begin, piece.live.end, piece.low,

@@ -30,8 +30,8 @@ StoredLayout LayOutStored(const Graph& graph, int64_t alignment);
 struct ArenaLayout {
   Problem problem;
   PoolPlacement placement;
-  // One for each of the placement's pools.
-  std::vector<std::string> pool_names;
+  // One for each of the placement's arenas.
+  std::vector<std::string> arena_names;
   // The storage behind each of the problem's buffers; none for a buffer list.
   std::vector<StorageId> storages;
   StoredLayout stored;

@@ -1,11 +1,15 @@
-// A model that another runtime executes, with the memory plan that it has.
+// A host is another runtime, whose model files carry a memory plan that we can
+// read, check and replace. Each has a folder here, which defines one `Host`.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
+#include "llvm/Support/Error.h"
 #include "planner/ir/graph.h"
 
 namespace memplan {
@@ -38,6 +42,7 @@ struct HostSlot {
   bool fixed = false;
 };
 
+// A model as its host runs it, with the memory plan that it has.
 struct HostModel {
   // Opaque steps, whose lifetimes are those of the host's rules. Versions are
   // not numbered, and every storage is in use.
@@ -59,7 +64,17 @@ struct HostModel {
   std::vector<std::string> findings;
   // What else a user should be told.
   std::vector<std::string> notes;
+
+  StorageId AddStorage(Storage storage, std::optional<HostSlot> slot = {});
+  Tensor Whole(StorageId id) const;
+
+  // Of all arenas, as the file has them.
+  int64_t host_bytes() const;
 };
+
+// Slots that are misaligned or leave their arena, and state that shares bytes.
+// Lifetimes are the plan verifier's to check.
+std::vector<std::string> SlotFaults(const HostModel& model, int64_t alignment);
 
 // A new plan for a HostModel.
 struct HostPlan {
@@ -70,6 +85,21 @@ struct HostPlan {
   std::vector<int64_t> arena_bytes;
   // It repairs the file's plan or was asked for, so it may be the larger.
   bool at_any_size = false;
+};
+
+struct Host {
+  // As a plan records it.
+  fb::Host id;
+  // What the host allocates for a file. `file` must be aligned to 16 and
+  // outlive the result.
+  llvm::Expected<HostModel> (*read)(std::span<const std::byte> file, Sharing);
+  // The file with a new plan, which is for what `read` makes of the same file
+  // and sharing.
+  llvm::Expected<std::string> (*write)(std::span<const std::byte> file, Sharing,
+                                       const HostPlan&);
+  // Only a file's offsets tell which of its tensors are aliases, so a faulty
+  // plan cannot be redone.
+  bool aliases_by_offset = false;
 };
 
 }  // namespace memplan

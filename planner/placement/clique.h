@@ -1,4 +1,4 @@
-// A floor for parts with conflicts, which the live peak knows nothing of.
+// A lower bound that, unlike the live peak, takes conflicts into account.
 #pragma once
 
 #include <cstdint>

@@ -9,7 +9,7 @@
 namespace memplan {
 namespace {
 
-constexpr std::array<Style, 4> kStyles = {{
+constexpr std::array<PriorityWeights, 4> kWeights = {{
     {.size = 0, .load = 40 * kDoubling},
     {.size = kDoubling / 2, .load = 0},
     {.size = kDoubling / 3, .load = 40 * kDoubling},
@@ -29,19 +29,19 @@ class Restarts : public Strategy {
         random_(variant),
         attempts_(variant) {}
 
-  Finding Turn(const Standing& standing, int64_t work) override {
-    Finding finding;
+  TurnResult Turn(const Bounds& bounds, int64_t work) override {
+    TurnResult result;
     const int64_t before = search_.work();
-    int64_t low = std::max(standing.goal_bytes, ruled_out_);
-    while (low < standing.size_bytes && search_.work() < before + work) {
-      if (!running_ || capacity_ < low || capacity_ >= standing.size_bytes) {
-        Begin(low, standing.size_bytes - 1);
+    int64_t low = std::max(bounds.goal_bytes, ruled_out_);
+    while (low < bounds.size_bytes && search_.work() < before + work) {
+      if (!running_ || capacity_ < low || capacity_ >= bounds.size_bytes) {
+        Begin(low, bounds.size_bytes - 1);
       }
       const Answer answer = search_.Continue(before + work, choices_);
       running_ = answer == Answer::kOpen && search_.choices() < choices_;
       if (running_) break;
       if (answer == Answer::kFits) {
-        finding.offsets = search_.offsets();
+        result.offsets = search_.offsets();
         caution_ = std::max(caution_ - 2, 0);
         break;
       }
@@ -52,9 +52,9 @@ class Restarts : public Strategy {
         persistence_ += persistence_ / 2;
       }
     }
-    if (contacts_.complete) finding.floor_bytes = ruled_out_;
-    finding.work = search_.work() - before;
-    return finding;
+    if (contacts_.complete) result.floor_bytes = ruled_out_;
+    result.work = search_.work() - before;
+    return result;
   }
 
  private:
@@ -70,7 +70,7 @@ class Restarts : public Strategy {
                (proving ? persistence_ : kShortAttempt);
     if (!proving) persistence_ = kShortAttempt;
     std::vector<int64_t> priorities =
-        traits_.Priorities(kStyles[attempts_++ % kStyles.size()]);
+        traits_.Priorities(kWeights[attempts_++ % kWeights.size()]);
     const int64_t shake = kDoubling >> Below(random_, 3);
     for (int64_t& priority : priorities) priority += Noise(random_, shake);
     search_.Start(capacity_, std::move(priorities));
@@ -97,19 +97,19 @@ class Pairwise : public Strategy {
  public:
   explicit Pairwise(const Problem& problem) : problem_(problem) {}
 
-  Finding Turn(const Standing& standing, int64_t work) override {
+  TurnResult Turn(const Bounds& bounds, int64_t work) override {
     int64_t before = search_ ? search_->work() : 0;
-    if (size_bytes_ != standing.size_bytes) {
-      size_bytes_ = standing.size_bytes;
+    if (size_bytes_ != bounds.size_bytes) {
+      size_bytes_ = bounds.size_bytes;
       search_.emplace(problem_, size_bytes_ - 1);
       before = 0;
     }
-    Finding finding;
+    TurnResult result;
     const Answer answer = search_->Continue(before + work);
-    if (answer == Answer::kFits) finding.offsets = search_->offsets();
-    if (answer == Answer::kImpossible) finding.floor_bytes = size_bytes_;
-    finding.work = search_->work() - before;
-    return finding;
+    if (answer == Answer::kFits) result.offsets = search_->offsets();
+    if (answer == Answer::kImpossible) result.floor_bytes = size_bytes_;
+    result.work = search_->work() - before;
+    return result;
   }
 
  private:

@@ -1,4 +1,5 @@
-// Who can lie on whom: a part as the bottom-up search sees it.
+// A part as the bottom-up search sees it: for each buffer, those that it can
+// rest on and those that can rest on it.
 #pragma once
 
 #include <cstdint>

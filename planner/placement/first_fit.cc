@@ -17,15 +17,7 @@ std::vector<int64_t> FirstFit(const Problem& problem,
   std::ranges::stable_sort(order, std::greater<>(), [&](uint32_t id) {
     return std::pair(buffers[id].pinned_offset.has_value(), priorities[id]);
   });
-  std::vector<std::vector<uint32_t>> rivals(
-      problem.conflicts.empty() ? 0 : buffers.size());
-  for (const auto& [first, second] : problem.conflicts) {
-    rivals[static_cast<uint32_t>(first)].push_back(
-        static_cast<uint32_t>(second));
-    rivals[static_cast<uint32_t>(second)].push_back(
-        static_cast<uint32_t>(first));
-  }
-
+  const std::vector<std::vector<uint32_t>> rivals = ConflictLists(problem);
   Occupancy occupancy(buffers);
   std::vector<int64_t> offsets(buffers.size());
   std::vector<bool> taken(buffers.size());

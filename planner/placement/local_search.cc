@@ -9,8 +9,8 @@
 namespace memplan {
 namespace {
 
-// No one style suits every list, so walks take them in turn.
-constexpr std::array<Style, 8> kLocalStyles = {{
+// No one set of weights suits every list, so walks take them in turn.
+constexpr std::array<PriorityWeights, 8> kLocalWeights = {{
     {.size = kDoubling / 3, .load = 10'000 * kDoubling},
     {.size = kDoubling, .load = 40 * kDoubling},
     {.size = kDoubling / 3, .load = 0},
@@ -34,20 +34,20 @@ class LocalSearch : public Strategy {
     if (!part_.plain && variant % 2 == 1) fit_ = Fit::kFirst;
   }
 
-  Finding Turn(const Standing& standing, int64_t work) override {
-    Finding best;
-    int64_t best_bytes = standing.size_bytes;
+  TurnResult Turn(const Bounds& bounds, int64_t work) override {
+    TurnResult best;
+    int64_t best_bytes = bounds.size_bytes;
     do {
       if (patience_ == 0) BeginWalk();
       std::vector<int64_t> offsets = greedy_.Place(fit_, Shaken(), best.work);
       const int64_t bytes = Height(part_.problem, offsets);
-      Learn(offsets, bytes, standing.goal_bytes);
+      Learn(offsets, bytes, bounds.goal_bytes);
       best.work += 20 * std::ssize(offsets);
       if (bytes < best_bytes) {
         best_bytes = bytes;
         best.offsets = std::move(offsets);
       }
-    } while (best.work < work && best_bytes > standing.goal_bytes);
+    } while (best.work < work && best_bytes > bounds.goal_bytes);
     return best;
   }
 
@@ -55,9 +55,9 @@ class LocalSearch : public Strategy {
   static constexpr int64_t kPatience = 48;
 
   void BeginWalk() {
-    Style style = kLocalStyles[walks_++ % kLocalStyles.size()];
-    if (fit_ == Fit::kFirst) style.size *= 1 + Below(random_, 8);
-    priorities_ = greedy_.traits().Priorities(style);
+    PriorityWeights weights = kLocalWeights[walks_++ % kLocalWeights.size()];
+    if (fit_ == Fit::kFirst) weights.size *= 1 + Below(random_, 8);
+    priorities_ = greedy_.traits().Priorities(weights);
     shake_ = 0;
     walk_bytes_ = INT64_MAX;
     patience_ = kPatience;

@@ -1,4 +1,4 @@
-// The search goes in rounds. A round's turns are dealt, and their findings
+// The search goes in rounds. A round's turns are dealt, and their results
 // taken in, in a fixed order on one thread; only the turns themselves run in
 // parallel, each on its own state. So threads cannot change the result.
 #include "planner/placement/portfolio.h"
@@ -9,10 +9,9 @@
 #include <utility>
 
 #include "planner/placement/cuts.h"
-#include "planner/placement/opening.h"
+#include "planner/placement/heuristics.h"
 #include "planner/placement/parallel.h"
 #include "planner/placement/part.h"
-#include "planner/placement/slots.h"
 #include "planner/placement/team.h"
 
 namespace memplan {
@@ -86,7 +85,7 @@ class Portfolio {
   struct Turn {
     size_t site = 0;
     size_t member = 0;
-    Finding finding;
+    TurnResult result;
   };
 
   void Begin() {
@@ -105,10 +104,10 @@ class Portfolio {
     }
     parts.clear();
 
-    PlayOpenings([](const Site&) { return std::vector{Opening::kSkyline}; });
-    PlayOpenings([&](const Site& site) {
-      return site.size_bytes > floor_bytes_ ? FurtherOpenings(site.part)
-                                            : std::vector<Opening>();
+    RunHeuristics([](const Site&) { return std::vector{Heuristic::kSkyline}; });
+    RunHeuristics([&](const Site& site) {
+      return site.size_bytes > floor_bytes_ ? FallbackHeuristics(site.part)
+                                            : std::vector<Heuristic>();
     });
   }
 
@@ -120,17 +119,17 @@ class Portfolio {
   }
 
   template <typename Choose>
-  void PlayOpenings(Choose choose) {
+  void RunHeuristics(Choose choose) {
     std::vector<Turn> turns;
     for (size_t site = 0; site < sites_.size(); ++site) {
-      for (const Opening opening : choose(sites_[site])) {
-        turns.push_back({site, static_cast<size_t>(opening)});
+      for (const Heuristic heuristic : choose(sites_[site])) {
+        turns.push_back({site, static_cast<size_t>(heuristic)});
       }
     }
     InParallel(turns.size(), options_.threads, [&](size_t i) {
-      auto& [site, opening, finding] = turns[i];
-      finding.offsets =
-          Open(sites_[site].part, static_cast<Opening>(opening), finding.work);
+      auto& [site, heuristic, result] = turns[i];
+      result.offsets = RunHeuristic(
+          sites_[site].part, static_cast<Heuristic>(heuristic), result.work);
     });
     TakeIn(turns);
   }
@@ -200,7 +199,7 @@ class Portfolio {
   }
 
   // Keeps the memory of many parts from adding up.
-  void DisbandIdleTeams(const std::vector<Turn>& turns) {
+  void ReleaseIdleTeams(const std::vector<Turn>& turns) {
     for (const Turn& turn : turns) staffed_.insert(turn.site);
     if (staffed_.size() <= kMostTeams) return;
     std::erase_if(staffed_, [&](size_t site) {
@@ -212,11 +211,11 @@ class Portfolio {
 
   void PlayRound() {
     std::vector<Turn> turns = Deal();
-    DisbandIdleTeams(turns);
+    ReleaseIdleTeams(turns);
     InParallel(turns.size(), options_.threads, [&](size_t i) {
       if (ShouldStop()) return;
       const Site& site = sites_[turns[i].site];
-      turns[i].finding = site.team->Turn(
+      turns[i].result = site.team->Turn(
           turns[i].member,
           {site.size_bytes, std::max(goal_bytes(), site.floor_bytes)},
           std::max(kShortestTurn << std::min(site.rounds - 1, kMostDoublings),
@@ -226,15 +225,15 @@ class Portfolio {
   }
 
   void TakeIn(std::vector<Turn>& turns) {
-    for (auto& [index, member, finding] : turns) {
+    for (auto& [index, member, result] : turns) {
       Site& site = sites_[index];
-      work_ += finding.work + 1;
-      site.turn_work = std::max(site.turn_work, finding.work);
-      site.floor_bytes = std::max(site.floor_bytes, finding.floor_bytes);
+      work_ += result.work + 1;
+      site.turn_work = std::max(site.turn_work, result.work);
+      site.floor_bytes = std::max(site.floor_bytes, result.floor_bytes);
       if (site.part.ground.empty()) {
         floor_bytes_ = std::max(floor_bytes_, site.floor_bytes);
       }
-      if (!finding.offsets.empty()) Offer(index, std::move(finding.offsets));
+      if (!result.offsets.empty()) Offer(index, std::move(result.offsets));
     }
   }
 

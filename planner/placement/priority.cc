@@ -47,13 +47,14 @@ Traits::Traits(const Part& part) {
   }
 }
 
-std::vector<int64_t> Traits::Priorities(Style style) const {
+std::vector<int64_t> Traits::Priorities(PriorityWeights weights) const {
   std::vector<int64_t> priorities;
   priorities.reserve(traits_.size());
   for (const Trait& trait : traits_) {
-    priorities.push_back(
-        trait.log_length + trait.log_size * style.size / kDoubling +
-        trait.load * style.load / kFullLoad - trait.birth * style.earliness);
+    priorities.push_back(trait.log_length +
+                         trait.log_size * weights.size / kDoubling +
+                         trait.load * weights.load / kFullLoad -
+                         trait.birth * weights.earliness);
   }
   return priorities;
 }

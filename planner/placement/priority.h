@@ -13,8 +13,8 @@ namespace memplan {
 // What twice the lifetime adds to a priority.
 constexpr int64_t kDoubling = 1024;
 
-// What else counts, against that.
-struct Style {
+// What a buffer's other properties add to its priority, on the same scale.
+struct PriorityWeights {
   // For twice the size.
   int64_t size = 0;
   // For passing through the most loaded section rather than through empty ones.
@@ -43,7 +43,7 @@ class Traits {
  public:
   explicit Traits(const Part& part);
 
-  std::vector<int64_t> Priorities(Style style) const;
+  std::vector<int64_t> Priorities(PriorityWeights weights) const;
 
  private:
   struct Trait {

@@ -1,4 +1,4 @@
-// Placement's whole world: sizes and conflicts in, offsets out.
+// The input of placement: buffers with sizes, lifetimes and conflicts.
 #pragma once
 
 #include <algorithm>
@@ -90,6 +90,9 @@ inline int64_t NeededBytes(const Buffer& buffer) {
   ForEachPiece(buffer, [&](const Piece&) { bytes = buffer.size_bytes; });
   return bytes;
 }
+
+// For each buffer, those that it has a conflict with. Empty if none has any.
+std::vector<std::vector<uint32_t>> ConflictLists(const Problem& problem);
 
 // The most bytes that are live at once: no placement is smaller.
 int64_t LivePeak(const Problem& problem);

@@ -6,14 +6,14 @@
 
 namespace memplan {
 
-// How the part stood when the round began.
-struct Standing {
+// The part's best size when the round began, and the size to aim for.
+struct Bounds {
   int64_t size_bytes = 0;
   // Nothing smaller is of use or possible. Below `size_bytes`.
   int64_t goal_bytes = 0;
 };
 
-struct Finding {
+struct TurnResult {
   // A valid placement of the part, or none.
   std::vector<int64_t> offsets;
   // Proved: the part has no smaller placement.
@@ -25,9 +25,9 @@ class Strategy {
  public:
   virtual ~Strategy() = default;
 
-  // Spends about `work`; more if its smallest step is larger. The finding
+  // Spends about `work`; more if its smallest step is larger. The result
   // depends only on the arguments of this turn and the earlier ones.
-  virtual Finding Turn(const Standing& standing, int64_t work) = 0;
+  virtual TurnResult Turn(const Bounds& bounds, int64_t work) = 0;
 };
 
 }  // namespace memplan

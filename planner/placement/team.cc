@@ -64,20 +64,19 @@ int64_t SearchTeam::setup_work() const {
          (searches_completely_ ? kWorkPerPair * pairs_ : 0);
 }
 
-Finding SearchTeam::Turn(size_t member, const Standing& standing,
-                         int64_t work) {
-  const bool recruited = !members_[member];
-  if (recruited) members_[member] = Recruit(member);
-  Finding finding = members_[member]->Turn(standing, work);
-  if (recruited && kRoles[member] == Aim::kRaiseFloor && searches_completely_ &&
+TurnResult SearchTeam::Turn(size_t member, const Bounds& bounds, int64_t work) {
+  const bool is_new = !members_[member];
+  if (is_new) members_[member] = MakeStrategy(member);
+  TurnResult result = members_[member]->Turn(bounds, work);
+  if (is_new && kRoles[member] == Aim::kRaiseFloor && searches_completely_ &&
       !part_.problem.conflicts.empty()) {
-    finding.floor_bytes =
-        std::max(finding.floor_bytes, CliqueBytes(*contacts_, finding.work));
+    result.floor_bytes =
+        std::max(result.floor_bytes, CliqueBytes(*contacts_, result.work));
   }
-  return finding;
+  return result;
 }
 
-std::unique_ptr<Strategy> SearchTeam::Recruit(size_t member) {
+std::unique_ptr<Strategy> SearchTeam::MakeStrategy(size_t member) {
   const auto variant = static_cast<uint32_t>(first_variant_ + member);
   if (!searches_completely_) return MakeLocalSearch(greedy_, variant);
   if (!kRoles[member]) {

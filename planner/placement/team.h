@@ -28,10 +28,10 @@ class SearchTeam {
   size_t size() const { return members_.size(); }
 
   // Different members may take their turns at the same time.
-  Finding Turn(size_t member, const Standing& standing, int64_t work);
+  TurnResult Turn(size_t member, const Bounds& bounds, int64_t work);
 
  private:
-  std::unique_ptr<Strategy> Recruit(size_t member);
+  std::unique_ptr<Strategy> MakeStrategy(size_t member);
 
   const Part& part_;
   Greedy greedy_;

@@ -101,7 +101,7 @@ class RankRecorder {
               .lower_bound_bytes = summary.lower_bound_bytes,
               .extra_flops_ratio = summary.extra_flops_ratio,
               .fingerprint = program_.table->fingerprint()} {
-    if (program_.table->entry_points()->size() > 0) {
+    if (!program_.is_buffer_list()) {
       rank_.as_given_bytes = Bounded(summary.as_given_bytes);
     }
     if (summary.stored_weight_bytes) {

@@ -31,10 +31,6 @@ struct ShownProgram {
   }
 };
 
-uint32_t ProgramIndex(const Plan& plan, uint32_t rank) {
-  return plan.root().ranks()->Get(rank)->program();
-}
-
 // Every step, and every time at which a life begins or ends. A list's times
 // can be far apart, and the page spaces them evenly.
 Column TimesOf(const Timeline& timeline) {
@@ -90,10 +86,10 @@ class DataWriter {
       }
       json_.attributeArray("ranks", [&] {
         for (uint32_t rank = 0; rank < plan_.rank_count(); ++rank) {
-          if (!programs.contains(ProgramIndex(plan_, rank))) continue;
+          if (!programs.contains(plan_.ProgramIndex(rank))) continue;
           json_.value(
               llvm::json::Object{{"rank", rank},
-                                 {"program", ProgramIndex(plan_, rank)},
+                                 {"program", plan_.ProgramIndex(rank)},
                                  {"place", DescribeCoordinates(plan_, rank)}});
         }
       });
@@ -266,7 +262,7 @@ llvm::Expected<std::string> PageData(const Plan& plan,
   std::map<uint32_t, ShownProgram> programs;
   int64_t lives = 0;
   const auto show = [&](uint32_t rank) {
-    const auto [entry, added] = programs.try_emplace(ProgramIndex(plan, rank));
+    const auto [entry, added] = programs.try_emplace(plan.ProgramIndex(rank));
     if (!added) return;
     entry->second = {rank, DeriveTimelines(plan, plan.ProgramOfRank(rank))};
     lives += entry->second.CountLives();

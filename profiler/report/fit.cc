@@ -88,11 +88,9 @@ std::string DescribeAnswer(const FitResult& result, llvm::StringRef limit) {
 void PrintRequests(const FitPoint& largest, llvm::raw_ostream& out) {
   const std::optional<RequestCount> requests = CountRequests(largest.plan);
   if (!requests) return;
-  out << Format(
-             "That is {0:N} request{1} at once: batch {2:N} x lanes {3:N} x dp "
-             "{4:N}.\n",
-             requests->total(), requests->total() == 1 ? "" : "s",
-             requests->batch, requests->lanes, requests->dp)
+  out << Format("That is {0} at once: batch {1:N} x lanes {2:N} x dp {3:N}.\n",
+                FormatCount(requests->total(), "request"), requests->batch,
+                requests->lanes, requests->dp)
       << Format("Each takes {0} of cache on the fullest rank.\n",
                 FormatBytes(FullestOf(largest).cache_bytes /
                             requests->on_a_rank()));

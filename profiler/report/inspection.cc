@@ -5,6 +5,7 @@
 
 #include "profiler/report/columns.h"
 #include "profiler/report/peak_text.h"
+#include "profiler/report/rewrites.h"
 #include "profiler/report/settings.h"
 #include "profiler/report/text.h"
 #include "profiler/report/training_advice.h"
@@ -59,16 +60,13 @@ class Adviser {
   }
 
   bool IsOurModel() const {
-    return options_.host() == fb::Host::kMemplan && !program_.steps.empty();
+    return options_.host() == fb::Host::kMemplan && !program_.is_buffer_list();
   }
 
   void OnRewrites() {
     if (rank_.smallest_bytes) {
-      const int64_t saved = rank_.lower_bound_bytes - *rank_.smallest_bytes;
-      Add("arena_budget", saved,
-          Format("--arena-budget min would save another {0}, for a live peak "
-                 "of {1}.",
-                 FormatBytes(saved), FormatBytes(*rank_.smallest_bytes)));
+      Add("arena_budget", rank_.lower_bound_bytes - *rank_.smallest_bytes,
+          DescribeSmallest(rank_));
     } else if (options_.as_given() && IsOurModel()) {
       Add("rewrites", live_bytes_,
           "Leave out --as-given, so that rewrites can lower the peak.");
@@ -158,11 +156,11 @@ class Adviser {
         continue;
       }
       Add("idle", group.bytes,
-          Format("{0} ({1}) wait{2} {3:N} step{4} for {5}. Move that use "
-                 "earlier{6}.",
+          Format("{0} ({1}) wait{2} {3} for {4}. Move that use earlier{5}.",
                  NameGroup(buffer, group), FormatBytes(group.bytes),
-                 group.count == 1 ? "s" : " about", buffer.idle_steps,
-                 buffer.idle_steps == 1 ? "" : "s", NameUse(*buffer.next_use),
+                 group.count == 1 ? "s" : " about",
+                 FormatCount(buffer.idle_steps, "step"),
+                 NameUse(*buffer.next_use),
                  buffer.producer ? ", or compute the value again there" : ""));
       if (&group == &groups.front()) return;
       break;
@@ -171,8 +169,9 @@ class Adviser {
     const PeakBuffer& buffer = inspection_.peak.buffers[groups[0].first];
     if (!buffer.producer) return;
     int64_t bytes = groups[0].bytes;
-    if (inspection_.summits.size() > 1) {
-      bytes = std::min(bytes, live_bytes_ - inspection_.summits[1].level.bytes);
+    if (inspection_.local_peaks.size() > 1) {
+      bytes =
+          std::min(bytes, live_bytes_ - inspection_.local_peaks[1].level.bytes);
     }
     Add("largest", bytes,
         Format("{0} {1} {2} of the peak; shrink {3}.",
@@ -216,7 +215,7 @@ Inspection InspectRank(const Plan& plan, const RankSummary& rank) {
   inspection.lines = GroupByLine(peak);
   inspection.operators = GroupByOperator(peak);
   inspection.alike = GroupAlike(peak);
-  inspection.summits = FindSummits(plan, rank.rank, peak);
+  inspection.local_peaks = FindLocalPeaks(plan, rank.rank, peak);
   inspection.advice = Adviser(plan, inspection).Advise();
   return inspection;
 }

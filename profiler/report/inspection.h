@@ -5,9 +5,9 @@
 #include <string>
 #include <vector>
 
+#include "profiler/report/local_peaks.h"
 #include "profiler/report/rollups.h"
 #include "profiler/report/summary.h"
-#include "profiler/report/summits.h"
 
 namespace memplan {
 
@@ -28,7 +28,7 @@ struct Inspection {
   std::vector<BufferGroup> lines;
   std::vector<BufferGroup> operators;
   std::vector<BufferGroup> alike;
-  std::vector<Summit> summits;
+  std::vector<LocalPeak> local_peaks;
   // The most bytes first.
   std::vector<Advice> advice;
 

@@ -7,7 +7,6 @@
 
 #include "profiler/report/columns.h"
 #include "profiler/report/peak_text.h"
-#include "profiler/report/rank_table.h"
 #include "profiler/report/settings.h"
 #include "profiler/report/text.h"
 #include "schema/error.h"
@@ -19,7 +18,7 @@ constexpr size_t kAdviceShown = 3;
 constexpr size_t kModulesShown = 8;
 constexpr size_t kStateGroupsShown = 6;
 constexpr size_t kLinesShown = 4;
-constexpr size_t kSummitsShown = 4;
+constexpr size_t kLocalPeaksShown = 4;
 // What a row has left after its bytes and its percentage.
 constexpr int kShareColumns = kTerminalColumns - 17;
 constexpr int kBarColumns = 20;
@@ -58,7 +57,7 @@ class InspectionPrinter {
       Heading("By rank; choose one with --rank");
       PrintRanks(summary_, out_);
     }
-    if (plan_.ProgramOfRank(rank_.rank).table->entry_points()->size() > 0) {
+    if (!plan_.ProgramOfRank(rank_.rank).is_buffer_list()) {
       PrintKinds();
       PrintState();
     }
@@ -67,7 +66,7 @@ class InspectionPrinter {
       PrintLines();
       Heading("Largest buffers at the peak");
       PrintBufferGroups(peak_, inspection_.alike, out_);
-      PrintSummits();
+      PrintLocalPeaks();
       Heading("Live bytes over time");
       PrintChart(peak_, out_);
     }
@@ -127,12 +126,13 @@ class InspectionPrinter {
              << '\n';
       }
     }
-    const std::vector<Summit>& summits = inspection_.summits;
-    if (summits.empty()) return;
-    text = summits[0].count > 1 ? "It occurs " + Times(summits[0].count) + ". "
-                                : "";
-    if (summits.size() > 1) {
-      const int64_t gain = peak_.peak.bytes - summits[1].level.bytes;
+    const std::vector<LocalPeak>& local_peaks = inspection_.local_peaks;
+    if (local_peaks.empty()) return;
+    text = local_peaks[0].count > 1
+               ? "It occurs " + Times(local_peaks[0].count) + ". "
+               : "";
+    if (local_peaks.size() > 1) {
+      const int64_t gain = peak_.peak.bytes - local_peaks[1].level.bytes;
       text += gain == 0 ? "Another peak is as high, so both must fall."
                         : Format(
                               "Lowering {0} gains at most {1}, down to the "
@@ -296,33 +296,35 @@ class InspectionPrinter {
     for (const BufferGroup& group : operators) {
       const StepInfo& made = *peak_.buffers[group.first].producer;
       out_ << ShareCells(group.bytes, peak_.peak.bytes)
-           << ClipEnd(Format("{0}, {1:N} buffer{2}", ShortOperator(made.op),
-                             group.count, group.count == 1 ? "" : "s"),
+           << ClipEnd(ShortOperator(made.op) + ", " +
+                          FormatCount(group.count, "buffer"),
                       kShareColumns)
            << '\n';
     }
   }
 
-  void PrintSummits() {
-    const std::vector<Summit>& summits = inspection_.summits;
-    if (summits.size() < 2) return;
+  void PrintLocalPeaks() {
+    const std::vector<LocalPeak>& local_peaks = inspection_.local_peaks;
+    if (local_peaks.size() < 2) return;
     Heading("Highest peaks");
-    for (size_t i = 0; i < std::min(summits.size(), kSummitsShown); ++i) {
-      const Summit& summit = summits[i];
+    for (size_t i = 0; i < std::min(local_peaks.size(), kLocalPeaksShown);
+         ++i) {
+      const LocalPeak& local_peak = local_peaks[i];
       // The next peak is always of interest, and low ones after it are not.
-      if (i > 1 && summit.level.bytes < peak_.peak.bytes / 10) break;
-      std::string text = summit.count > 1
-                             ? Times(summit.count)
-                             : Format("step {0}", summit.level.time);
-      if (summit.step) {
-        StepInfo info = *summit.step;
-        if (summit.count > 1) info.module = FoldLayers(info.module);
+      if (i > 1 && local_peak.level.bytes < peak_.peak.bytes / 10) break;
+      std::string text = local_peak.count > 1
+                             ? Times(local_peak.count)
+                             : Format("step {0}", local_peak.level.time);
+      if (local_peak.step) {
+        StepInfo info = *local_peak.step;
+        if (local_peak.count > 1) info.module = FoldLayers(info.module);
         text += ", ";
         text += DescribePlace(info, kShareColumns - ColumnsOf(text));
-      } else if (summit.count > 1) {
-        text += Format(", as at step {0}", summit.level.time);
+      } else if (local_peak.count > 1) {
+        text += Format(", as at step {0}", local_peak.level.time);
       }
-      out_ << ShareCells(summit.level.bytes, peak_.peak.bytes) << text << '\n';
+      out_ << ShareCells(local_peak.level.bytes, peak_.peak.bytes) << text
+           << '\n';
     }
   }
 

@@ -4,10 +4,10 @@
 
 #include "llvm/ADT/STLExtras.h"
 #include "profiler/report/rewrites.h"
-#include "profiler/report/scope.h"
 #include "profiler/report/settings.h"
 #include "profiler/verify/names.h"
 #include "profiler/verify/verify.h"
+#include "schema/targets.h"
 
 namespace memplan {
 namespace {
@@ -317,15 +317,15 @@ List GroupsJson(const Peak& peak, const std::vector<BufferGroup>& groups,
   return list;
 }
 
-List SummitsJson(const Inspection& inspection) {
+List LocalPeaksJson(const Inspection& inspection) {
   List list;
-  for (const Summit& summit : inspection.summits) {
-    list.push_back(Object{
-        {"time", summit.level.time},
-        {"live_bytes", summit.level.bytes},
-        {"below_peak_bytes", inspection.peak.peak.bytes - summit.level.bytes},
-        {"count", summit.count},
-        {"at", StepJson(summit.step)}});
+  for (const LocalPeak& local_peak : inspection.local_peaks) {
+    list.push_back(Object{{"time", local_peak.level.time},
+                          {"live_bytes", local_peak.level.bytes},
+                          {"below_peak_bytes",
+                           inspection.peak.peak.bytes - local_peak.level.bytes},
+                          {"count", local_peak.count},
+                          {"at", StepJson(local_peak.step)}});
   }
   return list;
 }
@@ -371,7 +371,7 @@ Object OptionsJson(const Plan& plan) {
       {"capacity", OrNull(options.capacity())},
       {"reserve", options.reserve()},
       {"weights_in", options.weights_in_rom() ? "rom" : "ram"}};
-  if (const std::string target = TargetName(options.target());
+  if (const std::string target = TraitsOf(options.target()).name;
       !target.empty()) {
     object["target"] = target;
   }
@@ -455,7 +455,7 @@ void AddInspectionJson(const Inspection& inspection, Object& report) {
   object["alike"] = GroupsJson(peak, repeated, [](const PeakBuffer& buffer) {
     return Object{{"name", buffer.name}};
   });
-  report["peaks"] = SummitsJson(inspection);
+  report["peaks"] = LocalPeaksJson(inspection);
   List advice;
   for (const Advice& item : inspection.advice) {
     advice.push_back(

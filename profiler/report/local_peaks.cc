@@ -1,4 +1,4 @@
-#include "profiler/report/summits.h"
+#include "profiler/report/local_peaks.h"
 
 #include <algorithm>
 #include <set>
@@ -12,7 +12,7 @@
 namespace memplan {
 namespace {
 
-constexpr size_t kSummitsKept = 5;
+constexpr size_t kLocalPeaksKept = 5;
 // A level is a peak of its own if live bytes fall by one part in this many
 // before they rise above it. Otherwise it is the flank of a higher one.
 constexpr int64_t kValleyParts = 20;
@@ -84,42 +84,43 @@ std::string PlaceInLayer(const Program& program, const StepInfo& info) {
 
 }  // namespace
 
-std::vector<Summit> FindSummits(const Plan& plan, uint32_t rank,
-                                const Peak& peak) {
+std::vector<LocalPeak> FindLocalPeaks(const Plan& plan, uint32_t rank,
+                                      const Peak& peak) {
   const Program program = plan.ProgramOfRank(rank);
   const Names names(plan, program);
   std::vector<Level> levels = peak.levels;
   levels.insert(levels.end(), peak.other_levels.begin(),
                 peak.other_levels.end());
-  const int64_t parts = program.steps.empty() ? kListRepeatParts : kRepeatParts;
+  const int64_t parts =
+      program.is_buffer_list() ? kListRepeatParts : kRepeatParts;
 
-  std::vector<Summit> summits;
+  std::vector<LocalPeak> local_peaks;
   std::vector<std::string> places;
-  // The places of the summits' repeats, with the modules that they are in.
+  // The places of the peaks' repeats, with the modules that they are in.
   std::set<std::pair<std::string, std::string>> visited;
   for (const Level& level : ProminentLevels(std::move(levels))) {
-    Summit found{level};
+    LocalPeak found{level};
     std::string place;
     if (level.time >= 0 && level.time < std::ssize(program.steps)) {
       found.step = DescribeStep(names, static_cast<uint32_t>(level.time));
       place = PlaceInLayer(program, *found.step);
     }
     size_t i = 0;
-    for (; i < summits.size(); ++i) {
-      const int64_t top = summits[i].level.bytes;
+    for (; i < local_peaks.size(); ++i) {
+      const int64_t top = local_peaks[i].level.bytes;
       if (places[i] == place && level.bytes >= top - top / parts) break;
     }
     // A lower peak that the same line makes in the same module goes with it.
     const bool known = found.step && HasLineAndModule(*found.step) &&
                        !visited.emplace(place, found.step->module).second;
-    if (i < summits.size()) {
-      ++summits[i].count;
-    } else if (i < kSummitsKept && !known) {
-      summits.push_back(std::move(found));
+    if (i < local_peaks.size()) {
+      ++local_peaks[i].count;
+    } else if (i < kLocalPeaksKept && !known) {
+      local_peaks.push_back(std::move(found));
       places.push_back(std::move(place));
     }
   }
-  return summits;
+  return local_peaks;
 }
 
 }  // namespace memplan

@@ -9,7 +9,7 @@
 
 namespace memplan {
 
-struct Summit {
+struct LocalPeak {
   // The highest of its repeats.
   Level level;
   std::optional<StepInfo> step;
@@ -18,7 +18,7 @@ struct Summit {
 };
 
 // A few, the highest first, which is the peak itself.
-std::vector<Summit> FindSummits(const Plan& plan, uint32_t rank,
-                                const Peak& peak);
+std::vector<LocalPeak> FindLocalPeaks(const Plan& plan, uint32_t rank,
+                                      const Peak& peak);
 
 }  // namespace memplan

@@ -11,9 +11,9 @@ namespace memplan {
 namespace {
 
 // Follows the buffers of a peak through their entry point's steps.
-class PeakHistorian {
+class PeakUseTracker {
  public:
-  PeakHistorian(const Plan& plan, const Program& program, Peak& peak)
+  PeakUseTracker(const Plan& plan, const Program& program, Peak& peak)
       : program_(program), names_(plan, program), time_(peak.peak.time) {
     for (PeakBuffer& buffer : peak.buffers) {
       trails_.emplace(buffer.buffer, Trail{&buffer, buffer.begin - 1});
@@ -185,7 +185,7 @@ Peak ExplainPeak(const Plan& plan, uint32_t rank) {
         {std::move(facts), Printable(pool.name()->string_view())});
   }
   if (highest.entry != nullptr) {
-    PeakHistorian(plan, program, result).Follow(*highest.entry);
+    PeakUseTracker(plan, program, result).Follow(*highest.entry);
   }
   return result;
 }

@@ -101,8 +101,7 @@ void PrintOrigin(const PeakBuffer& buffer, llvm::raw_ostream& out) {
 void PrintIdleness(const PeakBuffer& buffer, llvm::raw_ostream& out) {
   // Its steps do not tell how long a loop or a possible view leaves it idle.
   if (buffer.idle_steps == 0 || buffer.kept_by) return;
-  const std::string idle = Format("idle for {0:N} step{1}", buffer.idle_steps,
-                                  buffer.idle_steps == 1 ? "" : "s");
+  const std::string idle = "idle for " + FormatCount(buffer.idle_steps, "step");
   if (buffer.next_use &&
       (buffer.is_output || buffer.next_use->step != buffer.last_use->step)) {
     PrintUse(idle + ", until ", *buffer.next_use, out);

@@ -1,4 +1,4 @@
-#include "profiler/report/rank_table.h"
+// The table of a job's ranks.
 
 #include <algorithm>
 #include <tuple>

@@ -32,6 +32,14 @@ RewriteWords WordsFor(fb::RewriteKind kind) {
   return kWords[static_cast<size_t>(kind)];
 }
 
+std::string DescribeSmallest(const RankSummary& rank) {
+  const int64_t saved = rank.lower_bound_bytes - rank.smallest_bytes.value();
+  if (saved <= 0) return "--arena-budget min would save no more.";
+  return Format(
+      "--arena-budget min would save another {0}, for a live peak of {1}.",
+      FormatBytes(saved), FormatBytes(*rank.smallest_bytes));
+}
+
 void PrintRewrites(const RankSummary& rank, llvm::raw_ostream& out) {
   constexpr const char* kRow = "{0,-20}{1,7}{2,14}{3,19}\n";
   if (!rank.rewrites.empty()) {
@@ -48,16 +56,7 @@ void PrintRewrites(const RankSummary& rank, llvm::raw_ostream& out) {
            "gradients exist.\nThat rules out clipping by the global norm, and "
            "skipping a step on overflow.\n";
   }
-  if (!rank.smallest_bytes) return;
-  if (*rank.smallest_bytes < rank.lower_bound_bytes) {
-    out << Format(
-        "\n--arena-budget min would save another {0}, for a live peak of "
-        "{1}.\n",
-        FormatBytes(rank.lower_bound_bytes - *rank.smallest_bytes),
-        FormatBytes(*rank.smallest_bytes));
-  } else {
-    out << "\n--arena-budget min would save no more.\n";
-  }
+  if (rank.smallest_bytes) out << '\n' << DescribeSmallest(rank) << '\n';
 }
 
 }  // namespace memplan

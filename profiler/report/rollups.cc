@@ -159,7 +159,7 @@ std::vector<StateGroup> GroupState(const Plan& plan, uint32_t rank) {
 std::vector<ModuleShare> RollUpModules(const Plan& plan, uint32_t rank,
                                        const Peak& peak) {
   const Program program = plan.ProgramOfRank(rank);
-  if (program.steps.empty()) return {};
+  if (program.is_buffer_list()) return {};
   const Names names(plan, program);
   ModuleNode root;
   for (const PeakBuffer& buffer : peak.buffers) {

@@ -1,48 +1,26 @@
 #include "profiler/report/scope.h"
 
 #include <algorithm>
-#include <iterator>
 
 #include "llvm/ADT/StringExtras.h"
 #include "profiler/verify/names.h"
 #include "schema/error.h"
+#include "schema/targets.h"
 
 namespace memplan {
 namespace {
-
-struct TargetWords {
-  const char* name;
-  const char* phrase;
-  bool knows_workspace;
-};
-
-constexpr TargetWords kTargetWords[] = {
-    {"", "", false},
-    {"cpu", " on the CPU", true},
-    {"cortex-m4", " on a Cortex-M4, with its reference kernels", true},
-    {"custom", " or any that applies these offsets, on any target", false}};
-static_assert(std::size(kTargetWords) ==
-              static_cast<size_t>(fb::Target::MAX) + 1);
-
-// A later release may know more.
-const TargetWords& WordsOfTarget(fb::Target target) {
-  return kTargetWords[target <= fb::Target::MAX ? static_cast<size_t>(target)
-                                                : 0];
-}
 
 Scope ScopeOfHost(fb::Host host, const RankSummary& rank) {
   Scope scope{.holds_for = "another runtime",
               .not_counted = {"the host's scratch buffers",
                               "the host's persistent bytes"}};
-  if (host == fb::Host::kTfliteMicro) {
-    scope.runtime = "tflite-micro";
-    scope.holds_for =
-        "the head of TFLite Micro's tensor arena, with its reference kernels";
-  } else if (host == fb::Host::kExecuTorch) {
-    scope.runtime = "executorch";
-    scope.holds_for = "ExecuTorch's planned arenas, on any device";
-    scope.not_counted.emplace_back("delegates' memory");
-    scope.not_counted.emplace_back("unplanned inputs and outputs");
+  for (const HostTraits& traits : kHosts) {
+    if (traits.host != host) continue;
+    scope.runtime = traits.name;
+    scope.holds_for = traits.holds_for;
+    for (const char* item : traits.not_counted) {
+      if (item != nullptr) scope.not_counted.emplace_back(item);
+    }
   }
   const int64_t counted_bytes = rank.arena_bytes + rank.state_bytes;
   const int64_t applied_bytes = rank.applied_bytes.value_or(0);
@@ -62,8 +40,7 @@ Scope ScopeOfHost(fb::Host host, const RankSummary& rank) {
 
 Scope ScopeOfOurs(const Plan& plan, const Summary& summary,
                   const std::string& measured_on) {
-  const fb::Options& options = *plan.root().options();
-  const TargetWords& target = WordsOfTarget(options.target());
+  const TargetTraits& target = TraitsOf(plan.root().options()->target());
   const bool on_gpu = !measured_on.empty() && measured_on != "cpu";
   Scope scope{"memplan", target.name, "memplan's runtime"};
   if (!measured_on.empty()) {
@@ -71,7 +48,7 @@ Scope ScopeOfOurs(const Plan& plan, const Summary& summary,
     scope.holds_for +=
         " as measured on " + (on_gpu ? scope.target : "this CPU");
   } else {
-    scope.holds_for += target.phrase;
+    scope.holds_for += target.holds_for;
     if (!target.knows_workspace)
       scope.not_counted.emplace_back("kernel workspace");
   }
@@ -101,30 +78,19 @@ Scope ScopeOfOurs(const Plan& plan, const Summary& summary,
       });
   add("gradient clipping, which `early_update` rules out",
       [](const RankSummary& rank) { return rank.updates_early(); });
-  if (measured_on.empty() && options.target() == fb::Target::kCpu) {
-    scope.not_counted.emplace_back(
-        "on a GPU, its context and its own workspace");
+  if (measured_on.empty() && target.not_counted != nullptr) {
+    scope.not_counted.emplace_back(target.not_counted);
   }
   return scope;
 }
 
 }  // namespace
 
-const char* TargetName(fb::Target target) { return WordsOfTarget(target).name; }
-
-std::optional<fb::Target> TargetNamed(std::string_view name) {
-  for (size_t i = 1; i < std::size(kTargetWords); ++i) {
-    if (name == kTargetWords[i].name) return static_cast<fb::Target>(i);
-  }
-  return std::nullopt;
-}
-
 Scope FindScope(const Plan& plan, const Summary& summary,
                 const std::string& measured_on) {
   const fb::Host host = plan.root().options()->host();
   if (host != fb::Host::kMemplan) return ScopeOfHost(host, summary.peak());
-  if (plan.ProgramOfRank(summary.peak_rank).table->entry_points()->size() ==
-      0) {
+  if (plan.ProgramOfRank(summary.peak_rank).is_buffer_list()) {
     return {.holds_for =
                 "the listed buffers alone, in any runtime that applies these "
                 "offsets"};

@@ -8,6 +8,7 @@
 #include "profiler/verify/names.h"
 #include "profiler/verify/verify.h"
 #include "schema/limits.h"
+#include "schema/targets.h"
 
 namespace memplan {
 namespace {
@@ -107,7 +108,7 @@ RankSummary SummarizeProgram(const Plan& plan, uint32_t rank, bool trains) {
   const Program program = plan.ProgramOfRank(rank);
   const fb::Program& table = *program.table;
   RankSummary summary{.rank = rank,
-                      .program = plan.root().ranks()->Get(rank)->program(),
+                      .program = plan.ProgramIndex(rank),
                       .as_given_bytes = table.as_given_bytes(),
                       .lower_bound_bytes = table.lower_bound_bytes(),
                       .weight_bytes = table.weight_bytes(),
@@ -173,14 +174,14 @@ Verdict Judge(const std::vector<RankSummary>& ranks, Verdict::Limit limit,
 
 // One verdict for each pool that has a size.
 void JudgePools(const Plan& plan, std::vector<Verdict>& verdicts) {
-  std::map<size_t, Verdict> by_tier;
+  std::map<size_t, Verdict> by_pool;
   for (uint32_t rank = 0; rank < plan.rank_count(); ++rank) {
     const Program program = plan.ProgramOfRank(rank);
     const std::vector<TierUse> uses = TierUses(plan, program);
     for (size_t i = 0; i < uses.size(); ++i) {
       const auto [tier, bytes] = uses[i];
       if (!tier->capacity()) continue;
-      Verdict& verdict = by_tier[i];
+      Verdict& verdict = by_pool[i];
       verdict.limit = Verdict::Limit::kPool;
       verdict.pool = Printable(tier->name()->string_view());
       verdict.allowed_bytes = *tier->capacity();
@@ -193,7 +194,7 @@ void JudgePools(const Plan& plan, std::vector<Verdict>& verdicts) {
           std::max<int64_t>(bytes - verdict.allowed_bytes, 0);
     }
   }
-  for (const auto& [tier, verdict] : by_tier) verdicts.push_back(verdict);
+  for (const auto& [index, verdict] : by_pool) verdicts.push_back(verdict);
 }
 
 // Everything but `required_bytes`, the verdicts and the scope.
@@ -203,7 +204,7 @@ Summary SummarizeRanks(const Plan& plan) {
   Summary summary;
   summary.ranks.reserve(plan.rank_count());
   for (uint32_t i = 0; i < plan.rank_count(); ++i) {
-    auto& program = programs[plan.root().ranks()->Get(i)->program()];
+    auto& program = programs[plan.ProgramIndex(i)];
     if (!program) program = SummarizeProgram(plan, i, trains);
     summary.ranks.emplace_back(*program).rank = i;
   }
@@ -256,7 +257,10 @@ Summary Summarize(const Plan& plan, std::optional<int64_t> capacity) {
 Summary SummarizeRun(const Plan& plan, const std::string& device,
                      std::span<const MeasuredOverhead> measured) {
   const fb::Options& options = *plan.root().options();
-  if (options.target() > fb::Target::kCpu) return Summarize(plan);
+  if (options.target() != fb::Target::kNone &&
+      !TraitsOf(options.target()).is_cpu) {
+    return Summarize(plan);
+  }
   Summary summary = SummarizeRanks(plan);
   for (RankSummary& rank : summary.ranks) {
     rank.workspace_bytes = measured[rank.rank].workspace_bytes;

@@ -82,9 +82,8 @@ void PrintPoolRows(const Plan& plan, const Program& program,
     if (buffer.space() == Space::kArena) ++counts[buffer.pool()];
   }
   for (uint32_t i = 0; i < std::min<size_t>(pools.size(), kPoolsShown); ++i) {
-    PrintRow(
-        "  " + Printable(pools[i]->name()->string_view()), pools[i]->size(),
-        Format("{0:N} buffer{1}", counts[i], counts[i] == 1 ? "" : "s"), out);
+    PrintRow("  " + Printable(pools[i]->name()->string_view()),
+             pools[i]->size(), FormatCount(counts[i], "buffer"), out);
   }
   if (pools.size() > kPoolsShown) {
     out << Format("  and {0:N} more; --json lists them all\n",
@@ -142,6 +141,10 @@ std::string FormatPercent(int64_t part, int64_t whole) {
   return part < whole && percent > 99 ? ">99%" : Format("{0:F0}%", percent);
 }
 
+std::string FormatCount(int64_t count, const char* noun) {
+  return Format("{0:N} {1}{2}", count, noun, count == 1 ? "" : "s");
+}
+
 std::string DescribeVerdict(const Plan& plan, const Summary& summary,
                             const Verdict& verdict) {
   const RankSummary& rank = summary.ranks[verdict.rank];
@@ -173,9 +176,8 @@ std::string DescribeVerdict(const Plan& plan, const Summary& summary,
   if (verdict.fits()) return text;
   const bool exact =
       verdict.shortfall_bytes == verdict.needed_bytes - verdict.allowed_bytes;
-  text +=
-      Format("; {0}{1:N} byte{2} short, and ", exact ? "" : "at least ",
-             verdict.shortfall_bytes, verdict.shortfall_bytes == 1 ? "" : "s");
+  text += Format("; {0}{1} short, and ", exact ? "" : "at least ",
+                 FormatCount(verdict.shortfall_bytes, "byte"));
   const char* const remedy =
       capacity && options.target_threads() > 1 &&
               verdict.shortfall_bytes < rank.workspace_bytes
@@ -237,7 +239,7 @@ void PrintRankFigures(const Plan& plan, const Summary& summary,
   PrintArenaRows(rank, out);
   const Program program = plan.ProgramOfRank(rank.rank);
   PrintPoolRows(plan, program, out);
-  const bool is_model = program.table->entry_points()->size() > 0;
+  const bool is_model = !program.is_buffer_list();
   if (is_model) {
     PrintRow("weights", rank.weight_bytes, "", out);
     PrintRow("state", rank.state_bytes, "", out);

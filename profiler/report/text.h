@@ -7,7 +7,6 @@
 #include "llvm/Support/raw_ostream.h"
 #include "profiler/measure/profile.h"
 #include "profiler/report/peak.h"
-#include "profiler/report/rank_table.h"
 #include "profiler/report/summary.h"
 
 namespace memplan {
@@ -17,6 +16,9 @@ std::string FormatBytes(int64_t bytes);
 
 // "75%", and "<1%" or ">99%" where rounding would mislead.
 std::string FormatPercent(int64_t part, int64_t whole);
+
+// "1 buffer", "1,024 buffers".
+std::string FormatCount(int64_t count, const char* noun);
 
 // One sentence that shows the sum and any shortfall.
 std::string DescribeVerdict(const Plan& plan, const Summary& summary,
@@ -28,6 +30,9 @@ void PrintVerdicts(const Plan& plan, const Summary& summary,
 
 void PrintSummary(const Plan& plan, const Summary& summary,
                   llvm::raw_ostream& out);
+
+// Every rank's figures, with a run of equal ranks in one row.
+void PrintRanks(const Summary& summary, llvm::raw_ostream& out);
 
 // "3", or "0-7".
 std::string FormatRankRun(size_t first, size_t count);

@@ -18,6 +18,9 @@ inline constexpr int64_t kWidestElementBytes = 16;
 struct Program {
   explicit Program(const fb::Program& program);
 
+  // Made from a buffer list: it has lifetimes, and nothing to run.
+  bool is_buffer_list() const { return table->entry_points()->size() == 0; }
+
   // With every variable at 0. An absent operand gives an empty layout.
   OperandLayout LayoutOf(const fb::Operand& operand) const;
 
@@ -56,8 +59,11 @@ class Plan {
   Program program(uint32_t index) const {
     return Program(*root_->programs()->Get(index));
   }
+  uint32_t ProgramIndex(uint32_t rank) const {
+    return root_->ranks()->Get(rank)->program();
+  }
   Program ProgramOfRank(uint32_t rank) const {
-    return program(root_->ranks()->Get(rank)->program());
+    return program(ProgramIndex(rank));
   }
 
   // The ranks of the group that a communicator names for `rank`, which is one

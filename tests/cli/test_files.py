@@ -194,8 +194,7 @@ class ForeignTest(CommandTest):
             ("blob", b"GGUF\3\0\0\0", "GGUF"),
             ("blob", safetensors(), "safetensors"),
             ("blob", b"\x89HDF\r\n\x1a\n", "HDF5"),
-            ("blob", b"\x08\x09\x12\x07pytorch", "must end in .onnx"),
-            ("blob", b'{"model_type": "llama"}\n', "must end in .json"),
+            ("blob", b"\x08\x03\x10\x01\x42", "binary data of no format"),
             ("a.csv.gz", b"\x1f\x8b\x08\0", "an archive"),
             ("a.xlsx", b"PK\3\4", "a workbook"),
             ("a.keras", b"PK\3\4", "Keras"),
@@ -206,6 +205,15 @@ class ForeignTest(CommandTest):
             for command in ("plan", "verify"):
                 with self.subTest(name, says=says, command=command):
                     self.call(command, name, status=2, says=[name, says])
+
+    def test_a_model_is_recognised_whatever_its_name(self):
+        for source in (MODEL, CONFIG, Path(self.write("a.onnx", relu_onnx()))):
+            with self.subTest(source.name):
+                shutil.copy(source, self.tmp / "blob")
+                self.assertEqual(
+                    self.report("plan", "blob")["total_bytes"],
+                    self.report("plan", source)["total_bytes"],
+                )
 
     def test_a_pointer_is_named_wherever_a_file_is_read(self):
         run = self.prepare("attention")

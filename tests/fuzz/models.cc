@@ -7,10 +7,11 @@
 #include <filesystem>
 #include <fstream>
 
-#include "planner/driver/host.h"
+#include "planner/driver/host_input.h"
+#include "planner/driver/list_input.h"
+#include "planner/hosts/executorch/program_generated.h"
+#include "planner/import/tflite/model_generated.h"
 #include "schema/error.h"
-#include "schema/pte/program_generated.h"
-#include "schema/tflite/model_generated.h"
 #include "tests/fuzz/mutators/mutators.h"
 #include "tests/fuzz/targets.h"
 
@@ -66,8 +67,8 @@ void PlanPath(const std::string& path, const PlanOptions& options,
     files.push_back(llvm::cantFail(InputFile::Open(path)));
   }
   // Bytes that are mutated enough pass for a buffer list or a host's model.
-  llvm::Expected<InputFile::Kind> kind = files[0].Classify();
-  if (!Accepted(kind) || HostFormatOf(*kind) != nullptr) return;
+  llvm::Expected<const InputFormat*> format = FormatOf(files[0]);
+  if (!Accepted(format) || (*format)->host != nullptr) return;
   Judge(PlanFiles(files, options), /*may_be_invalid=*/ranks > 1);
 }
 
@@ -122,9 +123,9 @@ bool UnionsHaveTypes(const et::Program& program) {
   });
 }
 
-void PlanForHost(InputFile::Kind kind, std::span<const std::byte> file) {
-  const HostFormat& format = *HostFormatOf(kind);
-  llvm::Expected<HostAudit> audit = AuditHostFile(format, file, std::nullopt);
+void PlanForHost(const char* extension, std::span<const std::byte> file) {
+  const InputFormat& format = *FormatByExtension(extension);
+  llvm::Expected<Audit> audit = AuditHostFile(format, file, std::nullopt);
   if (!Accepted(audit)) return;
   // FlatBuffers are padded to 4 or more.
   PlanOptions options = OptionsFor(file.size() / 16);
@@ -163,12 +164,12 @@ extern "C" int FuzzOnnx(const uint8_t* data, size_t size) {
 }
 
 extern "C" int FuzzTflite(const uint8_t* data, size_t size) {
-  PlanForHost(InputFile::Kind::kTflite, BytesOf(data, size));
+  PlanForHost(".tflite", BytesOf(data, size));
   return 0;
 }
 
 extern "C" int FuzzPte(const uint8_t* data, size_t size) {
-  PlanForHost(InputFile::Kind::kPte, BytesOf(data, size));
+  PlanForHost(".pte", BytesOf(data, size));
   return 0;
 }
 
@@ -206,10 +207,10 @@ extern "C" int FuzzConfig(const uint8_t* data, size_t size) {
 
 extern "C" int FuzzList(const uint8_t* data, size_t size) {
   PlanOptions options = {.algorithm = Algorithm::kGreedy, .threads = 1};
-  if (size % 4 == 1) options.tiers = {{"sram", 256}, {"dram"}};
+  if (size % 4 == 1) options.pools = {{"sram", 256}, {"dram"}};
   if (size % 4 == 2) options.alignment = 64;
   llvm::Expected<PooledList> list =
-      ReadPooledList(TextOf(data, size), options.tiers.size() > 1);
+      ReadPooledList(TextOf(data, size), options.pools.size() > 1);
   if (!Accepted(list)) return 0;
   const bool pinned = llvm::any_of(list->buffers, [](const Buffer& buffer) {
     return buffer.pinned_offset.has_value();
@@ -231,14 +232,16 @@ extern "C" size_t MutateOnnx(uint8_t* data, size_t size, size_t max_size,
 extern "C" size_t MutateTflite(uint8_t* data, size_t size, size_t max_size,
                                unsigned seed) {
   flatbuffers::Verifier verifier(data, size);
-  return MutateFlatBuffer({data, size, max_size, seed}, "tflite/model.fbs",
+  return MutateFlatBuffer({data, size, max_size, seed},
+                          "planner/import/tflite/model.fbs",
                           tflite::wire::VerifyModelBuffer(verifier));
 }
 
 extern "C" size_t MutatePte(uint8_t* data, size_t size, size_t max_size,
                             unsigned seed) {
   flatbuffers::Verifier verifier(data, size);
-  return MutateFlatBuffer({data, size, max_size, seed}, "pte/program.fbs",
+  return MutateFlatBuffer({data, size, max_size, seed},
+                          "planner/hosts/executorch/program.fbs",
                           et::VerifyProgramBuffer(verifier) &&
                               UnionsHaveTypes(*et::GetProgram(data)));
 }

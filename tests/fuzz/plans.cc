@@ -7,10 +7,10 @@
 #include <vector>
 
 #include "llvm/Support/Compiler.h"
+#include "planner/emit/c_header.h"
 #include "profiler/gate/baseline_file.h"
 #include "profiler/html/page.h"
 #include "profiler/ranks/interface.h"
-#include "profiler/report/c_header.h"
 #include "profiler/report/inspection_text.h"
 #include "profiler/report/json.h"
 #include "profiler/verify/verify.h"
@@ -224,7 +224,7 @@ extern "C" int FuzzPlan(const uint8_t* data, size_t size) {
 extern "C" size_t MutatePlan(uint8_t* data, size_t size, size_t max_size,
                              unsigned seed) {
   flatbuffers::Verifier verifier(data, size);
-  return MutateFlatBuffer({data, size, max_size, seed}, "plan.fbs",
+  return MutateFlatBuffer({data, size, max_size, seed}, "schema/plan.fbs",
                           fb::VerifyPlanBuffer(verifier));
 }
 

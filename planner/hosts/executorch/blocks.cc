@@ -1,4 +1,4 @@
-#include "planner/import/pte/blocks.h"
+#include "planner/hosts/executorch/blocks.h"
 
 #include <algorithm>
 #include <map>
@@ -6,12 +6,11 @@
 #include <set>
 #include <utility>
 
+#include "profiler/verify/findings.h"
 #include "schema/error.h"
 
 namespace memplan::pte {
 namespace {
-
-constexpr size_t kMostBlockFindings = 20;
 
 // Times [first, last].
 struct Span {
@@ -47,7 +46,7 @@ class Grouping {
       result = Collect();
     }
     MEMPLAN_RETURN_IF_ERROR(budget_.Check());
-    result.findings = std::move(findings_);
+    result.findings = findings_.messages();
     return result;
   }
 
@@ -132,11 +131,10 @@ class Grouping {
   }
 
   void ReportSharedState(uint32_t state, uint32_t other) {
-    if (findings_.size() >= kMostBlockFindings) return;
-    findings_.push_back(
-        Format("'{0}' is read before any write, so it must keep its value "
-               "between calls, but '{1}' shares its bytes",
-               method_.NameOf(state), method_.NameOf(other)));
+    findings_.Add(
+        "'{0}' is read before any write, so it must keep its value "
+        "between calls, but '{1}' shares its bytes",
+        method_.NameOf(state), method_.NameOf(other));
   }
 
   // What is used both inside and outside a loop must survive all of it.
@@ -224,7 +222,7 @@ class Grouping {
   std::vector<uint32_t> parents_;
   std::vector<std::optional<Span>> uses_;
   std::vector<bool> is_state_;
-  std::vector<std::string> findings_;
+  Findings findings_;
 };
 
 }  // namespace

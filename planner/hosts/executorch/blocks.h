@@ -7,9 +7,9 @@
 #include <vector>
 
 #include "llvm/Support/Error.h"
-#include "planner/import/pte/dataflow.h"
-#include "planner/import/pte/program.h"
-#include "planner/ir/host_model.h"
+#include "planner/hosts/executorch/dataflow.h"
+#include "planner/hosts/executorch/program.h"
+#include "planner/hosts/host.h"
 
 namespace memplan::pte {
 

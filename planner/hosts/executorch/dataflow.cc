@@ -1,4 +1,4 @@
-#include "planner/import/pte/dataflow.h"
+#include "planner/hosts/executorch/dataflow.h"
 
 #include <algorithm>
 #include <map>

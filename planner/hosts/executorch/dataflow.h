@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "llvm/Support/Error.h"
-#include "planner/import/pte/program.h"
+#include "planner/hosts/executorch/program.h"
 
 namespace memplan::pte {
 

@@ -1,17 +1,21 @@
-// Writes a plan into an ExecuTorch program.
+// ExecuTorch, the host of .pte files.
 #pragma once
 
-#include <cstddef>
-#include <span>
-#include <string>
+#include "planner/hosts/host.h"
 
-#include "llvm/Support/Error.h"
-#include "planner/ir/host_model.h"
+namespace memplan::pte {
 
-namespace memplan {
+// An entry point for each method, and an arena for each of its memory ids.
+llvm::Expected<HostModel> ReadHostModel(std::span<const std::byte> file,
+                                        Sharing sharing);
 
-// `plan` is for what ReadPte(file, sharing) returns.
-llvm::Expected<std::string> WritePte(std::span<const std::byte> file,
-                                     Sharing sharing, const HostPlan& plan);
+llvm::Expected<std::string> WriteHostPlan(std::span<const std::byte> file,
+                                          Sharing sharing,
+                                          const HostPlan& plan);
 
-}  // namespace memplan
+inline constexpr Host kHost = {.id = fb::Host::kExecuTorch,
+                               .read = ReadHostModel,
+                               .write = WriteHostPlan,
+                               .aliases_by_offset = true};
+
+}  // namespace memplan::pte

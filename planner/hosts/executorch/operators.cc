@@ -1,4 +1,4 @@
-#include "planner/import/pte/operators.h"
+#include "planner/hosts/executorch/operators.h"
 
 #include <algorithm>
 #include <array>

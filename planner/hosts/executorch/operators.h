@@ -6,7 +6,7 @@
 #include <string_view>
 #include <vector>
 
-#include "planner/import/pte/program.h"
+#include "planner/hosts/executorch/program.h"
 
 namespace memplan::pte {
 

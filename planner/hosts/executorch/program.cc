@@ -1,4 +1,4 @@
-#include "planner/import/pte/program.h"
+#include "planner/hosts/executorch/program.h"
 
 #include <algorithm>
 #include <cstring>
@@ -8,14 +8,16 @@
 
 #include "llvm/ADT/StringRef.h"
 #include "llvm/Support/Endian.h"
-#include "planner/import/pte/operators.h"
+#include "planner/hosts/executorch/operators.h"
+#include "planner/hosts/executorch/program_generated.h"
 #include "schema/digest.h"
 #include "schema/error.h"
 #include "schema/limits.h"
-#include "schema/pte/program_generated.h"
 
 namespace memplan::pte {
 namespace {
+
+using flatbuffers::VectorLength;
 
 constexpr size_t kHeaderAt = 8;
 constexpr size_t kShortestHeader = 24;
@@ -29,18 +31,13 @@ template <typename T>
 using Tables = flatbuffers::Vector<flatbuffers::Offset<T>>;
 
 template <typename T>
-size_t Count(const flatbuffers::Vector<T>* vector) {
-  return vector == nullptr ? 0 : vector->size();
-}
-
-template <typename T>
 llvm::Expected<const T*> At(const Tables<T>* tables, int64_t index,
                             const char* what) {
-  if (index >= 0 && std::cmp_less(index, Count(tables))) {
+  if (index >= 0 && std::cmp_less(index, VectorLength(tables))) {
     return tables->Get(static_cast<uint32_t>(index));
   }
   return BadInput("there is no {0} {1}, only {2} in all", what, index,
-                  Count(tables));
+                  VectorLength(tables));
 }
 
 // Cut short, since any number of tables can share one long string.
@@ -127,7 +124,9 @@ struct Context {
 class MethodParser {
  public:
   MethodParser(Context& context, const et::Method& table)
-      : context_(context), table_(table), data_of_(Count(table.values())) {}
+      : context_(context),
+        table_(table),
+        data_of_(VectorLength(table.values())) {}
 
   llvm::Expected<Method> Parse() {
     method_.name = Text(table_.name());
@@ -145,7 +144,7 @@ class MethodParser {
     }
     MEMPLAN_RETURN_IF_ERROR(Expand(AsSpan(table_.inputs()), method_.inputs));
     MEMPLAN_RETURN_IF_ERROR(Expand(AsSpan(table_.outputs()), method_.outputs));
-    for (uint32_t i = 0; i < Count(table_.chains()); ++i) {
+    for (uint32_t i = 0; i < VectorLength(table_.chains()); ++i) {
       MEMPLAN_RETURN_IF_ERROR(AddChain(*table_.chains()->Get(i)));
     }
     for (const auto& [position, condition] : false_conditions_) {
@@ -158,9 +157,9 @@ class MethodParser {
  private:
   llvm::Error Arenas() {
     const auto* const sizes = table_.arena_bytes();
-    context_.budget.Spend(Count(sizes));
+    context_.budget.Spend(VectorLength(sizes));
     MEMPLAN_RETURN_IF_ERROR(context_.budget.Check());
-    if (Count(sizes) < 2) return llvm::Error::success();
+    if (VectorLength(sizes) < 2) return llvm::Error::success();
     method_.arena_bytes_at = context_.Claim(sizes->Data());
     method_.arena_bytes.resize(sizes->size());
     // FlatBuffers' verifier does not check that they are aligned.
@@ -310,7 +309,7 @@ class MethodParser {
                              At(context_.root.blobs(), index, "blob"));
     return context_.Weight(
         Format("blob{0}", index),
-        {.shape = {static_cast<int64_t>(Count(blob->data()))}});
+        {.shape = {static_cast<int64_t>(VectorLength(blob->data()))}});
   }
 
   llvm::Error AddScratch(const et::Scratch& scratch, Instruction& user) {
@@ -349,7 +348,7 @@ class MethodParser {
     for (const uint32_t data : arguments.results) {
       result.mentions.push_back({data, Role::kWrite});
     }
-    for (uint32_t i = 0; i < Count(call.scratch()); ++i) {
+    for (uint32_t i = 0; i < VectorLength(call.scratch()); ++i) {
       MEMPLAN_RETURN_IF_ERROR(AddScratch(*call.scratch()->Get(i), result));
     }
     if (HasFieldAfter(call, et::DelegateCall::VT_SCRATCH)) {
@@ -422,7 +421,7 @@ class MethodParser {
   }
 
   static void Locate(const et::Trace& trace, Origin& origin) {
-    if (Count(trace.frames()) == 0) return;
+    if (VectorLength(trace.frames()) == 0) return;
     const et::Frame& frame = *trace.frames()->Get(trace.frames()->size() - 1);
     origin.file = Text(frame.file());
     origin.line = std::max(frame.line(), 0);
@@ -431,7 +430,7 @@ class MethodParser {
 
   llvm::Error AddChain(const et::Chain& chain) {
     const size_t chain_at = method_.instructions.size();
-    const size_t length = Count(chain.instructions());
+    const size_t length = VectorLength(chain.instructions());
     for (uint32_t i = 0; i < length; ++i) {
       llvm::Expected<Instruction> instruction =
           Describe(*chain.instructions()->Get(i), chain_at, length);
@@ -441,7 +440,7 @@ class MethodParser {
       }
       Origin& origin = instruction->origin;
       origin.name = Format("{0}:{1}", method_.name, chain_at + i);
-      if (Count(chain.traces()) == length) {
+      if (VectorLength(chain.traces()) == length) {
         Locate(*chain.traces()->Get(i), origin);
       }
       context_.digest.AddText(origin.op);
@@ -463,24 +462,24 @@ class MethodParser {
   std::vector<std::pair<size_t, int32_t>> false_conditions_;
 };
 
-llvm::Error ReadHeader(std::span<const std::byte> file, Program& program) {
+llvm::Error ReadHeader(std::span<const std::byte> file, FileLayout& layout) {
   using llvm::support::endian::read32le;
   using llvm::support::endian::read64le;
-  program.program_bytes = file.size();
-  program.has_header = file.size() >= kHeaderAt + kShortestHeader &&
-                       std::memcmp(&file[kHeaderAt], "eh00", 4) == 0;
-  if (!program.has_header) return llvm::Error::success();
+  layout.program_bytes = file.size();
+  layout.has_header = file.size() >= kHeaderAt + kShortestHeader &&
+                      std::memcmp(&file[kHeaderAt], "eh00", 4) == 0;
+  if (!layout.has_header) return llvm::Error::success();
   const uint32_t length = read32le(&file[kHeaderAt + 4]);
-  program.program_bytes = read64le(&file[kProgramBytesAt]);
-  program.segment_base = read64le(&file[kSegmentBaseAt]);
-  if (std::max(program.program_bytes, program.segment_base) > file.size()) {
+  layout.program_bytes = read64le(&file[kProgramBytesAt]);
+  layout.segment_base = read64le(&file[kSegmentBaseAt]);
+  if (std::max(layout.program_bytes, layout.segment_base) > file.size()) {
     return BadInput(
         "it is truncated: its header needs {0} bytes, but it has {1}",
-        std::max(program.program_bytes, program.segment_base), file.size());
+        std::max(layout.program_bytes, layout.segment_base), file.size());
   }
-  if (length < kShortestHeader || kHeaderAt + length > program.program_bytes ||
-      (program.segment_base != 0 &&
-       program.segment_base < program.program_bytes)) {
+  if (length < kShortestHeader || kHeaderAt + length > layout.program_bytes ||
+      (layout.segment_base != 0 &&
+       layout.segment_base < layout.program_bytes)) {
     return BadInput("its extended header is damaged");
   }
   return llvm::Error::success();
@@ -505,9 +504,9 @@ llvm::Expected<const et::Program*> VerifiedRoot(
 
 llvm::Error CheckSegments(const Context& context) {
   const auto* const segments = context.root.segments();
-  const size_t base = context.program.segment_base;
+  const size_t base = context.program.layout.segment_base;
   const size_t room = base == 0 ? 0 : context.file.size() - base;
-  for (uint32_t i = 0; i < Count(segments); ++i) {
+  for (uint32_t i = 0; i < VectorLength(segments); ++i) {
     const et::Segment& segment = *segments->Get(i);
     if (segment.bytes() != 0 && (segment.offset() > room ||
                                  segment.bytes() > room - segment.offset())) {
@@ -524,7 +523,7 @@ llvm::Error ChargeNamedData(Context& context) {
     const auto first = std::ranges::find(
         method.instructions, Instruction::Kind::kDelegate, &Instruction::kind);
     if (first == method.instructions.end()) continue;
-    for (uint32_t i = 0; i < Count(context.root.named_data()); ++i) {
+    for (uint32_t i = 0; i < VectorLength(context.root.named_data()); ++i) {
       const et::NamedData& named = *context.root.named_data()->Get(i);
       MEMPLAN_ASSIGN_OR_RETURN(
           first->blobs.emplace_back(),
@@ -549,18 +548,20 @@ llvm::Error Budget::Check() const {
 
 llvm::Expected<Program> ParseProgram(std::span<const std::byte> file) {
   Program program;
-  MEMPLAN_RETURN_IF_ERROR(ReadHeader(file, program));
-  MEMPLAN_ASSIGN_OR_RETURN(const et::Program* root,
-                           VerifiedRoot(file.first(program.program_bytes)));
+  MEMPLAN_RETURN_IF_ERROR(ReadHeader(file, program.layout));
+  MEMPLAN_ASSIGN_OR_RETURN(
+      const et::Program* root,
+      VerifiedRoot(file.first(program.layout.program_bytes)));
   // Lists can be shared, so a small file could expand without limit.
   constexpr int64_t kSpare = 1 << 20;
-  Context context{file, *root, program,
-                  Budget(static_cast<int64_t>(program.program_bytes) + kSpare)};
+  Context context{
+      file, *root, program,
+      Budget(static_cast<int64_t>(program.layout.program_bytes) + kSpare)};
   MEMPLAN_RETURN_IF_ERROR(CheckSegments(context));
   if (root->version() != 0) {
     program.untouchable = Format("its version, {0}, is new", root->version());
   }
-  if (Count(root->methods()) == 0) return BadInput("it has no methods");
+  if (VectorLength(root->methods()) == 0) return BadInput("it has no methods");
   for (const et::Method* table : *root->methods()) {
     llvm::Expected<Method> method = MethodParser(context, *table).Parse();
     if (!method) {

@@ -117,14 +117,18 @@ struct Method {
   std::string NameOf(uint32_t index) const;
 };
 
-struct Program {
-  std::vector<Method> methods;
-  std::vector<Storage> weights;
+struct FileLayout {
   // Where the FlatBuffer ends.
   size_t program_bytes = 0;
   bool has_header = false;
   // 0 without segments.
   size_t segment_base = 0;
+};
+
+struct Program {
+  std::vector<Method> methods;
+  std::vector<Storage> weights;
+  FileLayout layout;
   uint64_t fingerprint = 0;
   std::optional<std::string> untouchable;
 };

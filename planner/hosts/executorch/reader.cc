@@ -1,4 +1,4 @@
-#include "planner/import/pte/reader.h"
+#include "planner/hosts/executorch/reader.h"
 
 #include <algorithm>
 #include <map>
@@ -7,14 +7,14 @@
 #include <utility>
 
 #include "llvm/ADT/STLExtras.h"
-#include "planner/import/pte/blocks.h"
-#include "planner/import/pte/dataflow.h"
-#include "planner/import/pte/program.h"
+#include "planner/hosts/executorch/blocks.h"
+#include "planner/hosts/executorch/dataflow.h"
+#include "planner/hosts/executorch/executorch.h"
+#include "planner/hosts/executorch/program.h"
 #include "schema/error.h"
 #include "schema/limits.h"
 
-namespace memplan {
-namespace pte {
+namespace memplan::pte {
 namespace {
 
 constexpr int64_t kDefaultAlignment = 16;
@@ -78,7 +78,7 @@ int64_t EvidentAlignment(const Program& program) {
 
 class Builder {
  public:
-  Builder(const Program& program, const SharedState& shared, PteFile& file)
+  Builder(const Program& program, const SharedState& shared, PlannedFile& file)
       : program_(program),
         shared_(shared),
         file_(file),
@@ -111,12 +111,6 @@ class Builder {
     return first_arena_ + place.memory - 1;
   }
 
-  StorageId AddStorage(Storage storage, std::optional<HostSlot> slot) {
-    model_.graph.storages.push_back(std::move(storage));
-    model_.slots.push_back(slot);
-    return static_cast<StorageId>(model_.slots.size() - 1);
-  }
-
   StorageId AddBlock(const Method& method, const Block& block) {
     const Data& leader = method.data[block.leader];
     const bool fixed = shared_.Holds(block);
@@ -127,14 +121,15 @@ class Builder {
       storage.dtype = DType::kU8;
       storage.shape = {block.place.size()};
     }
-    return AddStorage(std::move(storage),
-                      HostSlot{ArenaOf(block.place), block.place.begin, fixed});
+    return model_.AddStorage(
+        std::move(storage),
+        HostSlot{ArenaOf(block.place), block.place.begin, fixed});
   }
 
   // Only those that a step reads count.
   StorageId WeightStorage(uint32_t weight) {
     if (!weights_[weight]) {
-      weights_[weight] = AddStorage(program_.weights[weight], std::nullopt);
+      weights_[weight] = model_.AddStorage(program_.weights[weight]);
     }
     return *weights_[weight];
   }
@@ -144,8 +139,7 @@ class Builder {
     for (const Data& data : method.data) {
       if (data.place || data.weight || data.name.empty()) continue;
       if (!unplanned_state_.insert(data.name).second) continue;
-      AddStorage({data.name, Space::kState, data.dtype, data.shape},
-                 std::nullopt);
+      model_.AddStorage({data.name, Space::kState, data.dtype, data.shape});
     }
   }
 
@@ -154,8 +148,8 @@ class Builder {
       const Data& data = method.data[i];
       if (!data.place) continue;
       const uint32_t arena = ArenaOf(*data.place);
-      PteAllocation allocation{data.reference_at, data.place->begin,
-                               data.size_bytes};
+      Allocation allocation{data.reference_at, data.place->begin,
+                            data.size_bytes};
       if (groups.block_of[i]) {
         allocation.storage = blocks_[*groups.block_of[i]];
       } else if (data.place->end > model_.arenas[arena].host_bytes) {
@@ -172,7 +166,7 @@ class Builder {
     int64_t top = 0;
     int64_t largest_used = 0;
     int64_t largest = 0;
-    for (const PteAllocation& allocation : file_.arenas[index].allocations) {
+    for (const Allocation& allocation : file_.arenas[index].allocations) {
       largest = std::max(largest, allocation.size_bytes);
       if (!allocation.storage) continue;
       top = std::max(top, allocation.offset + allocation.size_bytes);
@@ -187,10 +181,7 @@ class Builder {
   }
 
   Operand Whole(StorageId id, Access access) const {
-    const Storage& storage = model_.graph.storage(id);
-    return {
-        {id, storage.dtype, storage.shape, ContiguousStrides(storage.shape)},
-        access};
+    return {model_.Whole(id), access};
   }
 
   bool InArena(StorageId id) const {
@@ -295,7 +286,7 @@ class Builder {
 
   const Program& program_;
   const SharedState& shared_;
-  PteFile& file_;
+  PlannedFile& file_;
   HostModel& model_;
   // By weight.
   std::vector<std::optional<StorageId>> weights_;
@@ -357,10 +348,17 @@ llvm::Error CheckTotals(const HostModel& model) {
   return BadInput("its sizes overflow: together they pass 2^60");
 }
 
-llvm::Expected<PteFile> Build(const Program& program, Sharing sharing) {
-  PteFile file{.program_bytes = program.program_bytes,
-               .has_header = program.has_header,
-               .segment_base = program.segment_base};
+}  // namespace
+
+llvm::Expected<PlannedFile> ReadFile(std::span<const std::byte> bytes,
+                                     Sharing sharing) {
+  if (sharing == Sharing::kInPlace) {
+    return BadInput(
+        "--in-place is not for .pte files, whose kernels do not say which "
+        "operands they may overwrite; export with `run_reinplace_pass=True`");
+  }
+  MEMPLAN_ASSIGN_OR_RETURN(const Program program, ParseProgram(bytes));
+  PlannedFile file{.layout = program.layout};
   HostModel& model = file.model;
   model.has_plan = true;
   model.untouchable = program.untouchable;
@@ -389,24 +387,10 @@ llvm::Expected<PteFile> Build(const Program& program, Sharing sharing) {
   return file;
 }
 
-}  // namespace
-}  // namespace pte
-
-llvm::Expected<PteFile> ReadPteFile(std::span<const std::byte> file,
-                                    Sharing sharing) {
-  if (sharing == Sharing::kInPlace) {
-    return BadInput(
-        "--in-place is not for .pte files, whose kernels do not say which "
-        "operands they may overwrite; export with `run_reinplace_pass=True`");
-  }
-  MEMPLAN_ASSIGN_OR_RETURN(const pte::Program program, pte::ParseProgram(file));
-  return pte::Build(program, sharing);
-}
-
-llvm::Expected<HostModel> ReadPte(std::span<const std::byte> file,
-                                  Sharing sharing) {
-  MEMPLAN_ASSIGN_OR_RETURN(PteFile read, ReadPteFile(file, sharing));
+llvm::Expected<HostModel> ReadHostModel(std::span<const std::byte> file,
+                                        Sharing sharing) {
+  MEMPLAN_ASSIGN_OR_RETURN(PlannedFile read, ReadFile(file, sharing));
   return std::move(read.model);
 }
 
-}  // namespace memplan
+}  // namespace memplan::pte

@@ -1,4 +1,4 @@
-// Reads an ExecuTorch program. docs/executorch.md gives the rules.
+// An ExecuTorch program as a host's model, and where its file keeps the plan.
 #pragma once
 
 #include <cstddef>
@@ -8,16 +8,13 @@
 #include <vector>
 
 #include "llvm/Support/Error.h"
-#include "planner/ir/host_model.h"
+#include "planner/hosts/executorch/program.h"
+#include "planner/hosts/host.h"
 
-namespace memplan {
-
-// `file` is aligned to 16.
-llvm::Expected<HostModel> ReadPte(std::span<const std::byte> file,
-                                  Sharing sharing);
+namespace memplan::pte {
 
 // A planned tensor, or a delegate's scratch.
-struct PteAllocation {
+struct Allocation {
   // Where the file keeps the reference to it.
   size_t reference_at = 0;
   int64_t offset = 0;
@@ -26,25 +23,21 @@ struct PteAllocation {
   std::optional<StorageId> storage;
 };
 
-struct PteArena {
+struct FileArena {
   uint32_t memory_id = 0;
   // Where the file keeps its size.
   size_t size_at = 0;
-  std::vector<PteAllocation> allocations;
+  std::vector<Allocation> allocations;
 };
 
-// A model, and where its file holds the plan.
-struct PteFile {
+struct PlannedFile {
   HostModel model;
-  // As the model's.
-  std::vector<PteArena> arenas;
-  size_t program_bytes = 0;
-  bool has_header = false;
-  // 0 without segments.
-  size_t segment_base = 0;
+  // One for each of the model's arenas.
+  std::vector<FileArena> arenas;
+  FileLayout layout;
 };
 
-llvm::Expected<PteFile> ReadPteFile(std::span<const std::byte> file,
-                                    Sharing sharing);
+llvm::Expected<PlannedFile> ReadFile(std::span<const std::byte> file,
+                                     Sharing sharing);
 
-}  // namespace memplan
+}  // namespace memplan::pte

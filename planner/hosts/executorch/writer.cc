@@ -2,7 +2,6 @@
 // after the program, and the tensors are pointed at them:
 //
 //   | header | program | vtable, tables | padding | segments |
-#include "planner/emit/pte/writer.h"
 
 #include <algorithm>
 #include <array>
@@ -12,12 +11,13 @@
 #include <utility>
 
 #include "llvm/Support/Endian.h"
-#include "planner/import/pte/program.h"
-#include "planner/import/pte/reader.h"
+#include "planner/hosts/executorch/executorch.h"
+#include "planner/hosts/executorch/program.h"
+#include "planner/hosts/executorch/reader.h"
 #include "schema/error.h"
 #include "schema/limits.h"
 
-namespace memplan {
+namespace memplan::pte {
 namespace {
 
 using llvm::support::endian::write32le;
@@ -62,7 +62,7 @@ class ProgramPatcher {
   std::map<std::pair<uint32_t, int64_t>, size_t> tables_;
 };
 
-int64_t NewOffset(const PteAllocation& allocation, int64_t arena_bytes,
+int64_t NewOffset(const Allocation& allocation, int64_t arena_bytes,
                   const HostModel& model, const HostPlan& plan) {
   if (!allocation.storage) return 0;
   const uint32_t storage = Index(*allocation.storage);
@@ -74,28 +74,29 @@ int64_t NewOffset(const PteAllocation& allocation, int64_t arena_bytes,
 
 }  // namespace
 
-llvm::Expected<std::string> WritePte(std::span<const std::byte> file,
-                                     Sharing sharing, const HostPlan& plan) {
-  MEMPLAN_ASSIGN_OR_RETURN(const PteFile read, ReadPteFile(file, sharing));
+llvm::Expected<std::string> WriteHostPlan(std::span<const std::byte> file,
+                                          Sharing sharing,
+                                          const HostPlan& plan) {
+  MEMPLAN_ASSIGN_OR_RETURN(const PlannedFile read, ReadFile(file, sharing));
   const std::string_view old(reinterpret_cast<const char*>(file.data()),
                              file.size());
-  std::string out(old.substr(0, read.program_bytes));
+  std::string out(old.substr(0, read.layout.program_bytes));
   ProgramPatcher patcher(out);
   for (size_t i = 0; i < read.arenas.size(); ++i) {
-    const PteArena& arena = read.arenas[i];
+    const FileArena& arena = read.arenas[i];
     const int64_t bytes = plan.arena_bytes[i];
-    const auto moves = [&](const PteAllocation& allocation) {
+    const auto moves = [&](const Allocation& allocation) {
       return NewOffset(allocation, bytes, read.model, plan) !=
              allocation.offset;
     };
     if (bytes == read.model.arenas[i].host_bytes &&
-        std::ranges::none_of(arena.allocations, [&](const PteAllocation& a) {
+        std::ranges::none_of(arena.allocations, [&](const Allocation& a) {
           return a.storage && moves(a);
         })) {
       continue;
     }
     write64le(&out[arena.size_at], bytes);
-    for (const PteAllocation& allocation : arena.allocations) {
+    for (const Allocation& allocation : arena.allocations) {
       if (!moves(allocation)) continue;
       patcher.SetAllocation(allocation.reference_at, arena.memory_id,
                             NewOffset(allocation, bytes, read.model, plan));
@@ -105,19 +106,19 @@ llvm::Expected<std::string> WritePte(std::span<const std::byte> file,
     return BadInput("with a new plan, its program would pass 2 GiB");
   }
 
-  if (read.has_header) write64le(&out[pte::kProgramBytesAt], out.size());
-  if (read.segment_base == 0) {
-    out += old.substr(read.program_bytes);
+  if (read.layout.has_header) write64le(&out[kProgramBytesAt], out.size());
+  if (read.layout.segment_base == 0) {
+    out += old.substr(read.layout.program_bytes);
     return out;
   }
   // Segments' offsets are from the base, so they stay as they are.
-  const auto old_base = static_cast<int64_t>(read.segment_base);
+  const auto old_base = static_cast<int64_t>(read.layout.segment_base);
   const int64_t base = std::max(
       old_base, RoundUp(std::ssize(out), std::gcd(old_base, kLargestPage)));
-  write64le(&out[pte::kSegmentBaseAt], base);
+  write64le(&out[kSegmentBaseAt], base);
   out.resize(base);
-  out += old.substr(read.segment_base);
+  out += old.substr(read.layout.segment_base);
   return out;
 }
 
-}  // namespace memplan
+}  // namespace memplan::pte

@@ -1,13 +1,13 @@
-#include "planner/import/tflite/blocks.h"
+#include "planner/hosts/tflite_micro/blocks.h"
 
 #include <algorithm>
 #include <set>
 #include <utility>
 
-#include "planner/import/tflite/kernels.h"
+#include "planner/hosts/tflite_micro/kernels.h"
+#include "planner/import/tflite/model_generated.h"
 #include "planner/placement/problem.h"
 #include "schema/error.h"
-#include "schema/tflite/model_generated.h"
 
 namespace memplan::tflite {
 namespace {
@@ -33,8 +33,7 @@ std::optional<std::string> UnknownScratch(const Model& model) {
           model, [](const OperatorInfo& o) { return !KnowsScratch(o); })) {
     return Format("the custom operator '{0}'", op->name);
   }
-  if (model.root->metadata() == nullptr) return std::nullopt;
-  for (const wire::Metadata* entry : *model.root->metadata()) {
+  for (const wire::Metadata* entry : model.metadata) {
     if (flatbuffers::GetStringView(entry->name()) == "COMPRESSION_METADATA") {
       return "decompressing weights";
     }
@@ -93,7 +92,7 @@ Donors WithDonors(const Analysis& analysis, Donors donors, PairFilter wanted) {
   return donors;
 }
 
-void Absorb(Block& block, TensorIndex tensor, Ticks life) {
+void Absorb(Block& block, TensorIndex tensor, Lifetime life) {
   block.tensors.push_back(tensor);
   block.place.life = {std::min(block.place.life.begin, life.begin),
                       std::max(block.place.life.end, life.end)};
@@ -125,18 +124,11 @@ std::vector<Block> Chain(const Donors& donors,
   return blocks;
 }
 
-std::vector<Request> Places(const std::vector<Block>& blocks) {
-  std::vector<Request> places;
-  places.reserve(blocks.size());
-  for (const Block& block : blocks) places.push_back(block.place);
-  return places;
-}
-
 int64_t PeakOf(const std::vector<Request>& requests) {
   Problem problem;
   for (const Request& request : requests) {
-    problem.buffers.push_back({.live = {request.life.begin, request.life.end},
-                               .size_bytes = request.bytes});
+    problem.buffers.push_back(
+        {.live = request.life, .size_bytes = request.bytes});
   }
   return LivePeak(problem);
 }
@@ -149,7 +141,9 @@ HeadLayout Arrange(const Analysis& analysis, const Donors& donors,
   const Head bare = PlaceLikeHost(analysis.tensors);
   HeadLayout layout{Chain(donors, bare.placed), bare.bytes};
   if (!may_reserve || analysis.scratch.empty()) return layout;
-  const int64_t best = PeakOf(Places(layout.blocks));
+  std::vector<Request> places;
+  for (const Block& block : layout.blocks) places.push_back(block.place);
+  const int64_t best = PeakOf(places);
   std::vector<Request> online = analysis.tensors;
   for (Request& request : online) request.offset = kOnline;
   if (best >= PlaceLikeHost(online).bytes ||

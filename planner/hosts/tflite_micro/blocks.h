@@ -1,4 +1,5 @@
-// The head as the blocks that we place, each where the host has it.
+// The head is the part of the tensor arena that a plan lays out. This divides
+// it into blocks: runs of bytes that a new plan moves as wholes.
 #pragma once
 
 #include <cstdint>
@@ -6,14 +7,14 @@
 #include <string>
 #include <vector>
 
-#include "planner/import/tflite/host_planner.h"
-#include "planner/ir/host_model.h"
+#include "planner/hosts/host.h"
+#include "planner/hosts/tflite_micro/greedy_planner.h"
 
 namespace memplan::tflite {
 
 struct Block {
-  // Those that take turns in it, the earliest first. None in the room for an
-  // operator's scratch.
+  // The tensors that it holds one after another, each computed in place over
+  // the last. Empty if the block is room for an operator's scratch.
   std::vector<TensorIndex> tensors;
   // The offset is that of the first.
   Request place;

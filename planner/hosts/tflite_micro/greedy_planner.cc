@@ -1,10 +1,10 @@
-#include "planner/import/tflite/host_planner.h"
+#include "planner/hosts/tflite_micro/greedy_planner.h"
 
 #include <algorithm>
 #include <functional>
 #include <utility>
 
-#include "planner/import/tflite/kernels.h"
+#include "planner/hosts/tflite_micro/kernels.h"
 #include "schema/limits.h"
 
 namespace memplan::tflite {

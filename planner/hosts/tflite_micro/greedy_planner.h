@@ -5,9 +5,9 @@
 #include <span>
 #include <vector>
 
+#include "planner/hosts/tflite_micro/offline_plan.h"
+#include "planner/hosts/tflite_micro/timeline.h"
 #include "planner/import/tflite/model.h"
-#include "planner/import/tflite/offline_plan.h"
-#include "planner/import/tflite/timeline.h"
 
 namespace memplan::tflite {
 
@@ -16,7 +16,7 @@ inline constexpr int64_t kHostAlignment = 16;
 struct Request {
   // Rounded up. 0 for a tensor that is not in the head.
   int64_t bytes = 0;
-  Ticks life;
+  Lifetime life = kBeforeStart;
   int64_t offset = kOnline;
 };
 

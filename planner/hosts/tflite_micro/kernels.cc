@@ -1,9 +1,9 @@
-#include "planner/import/tflite/kernels.h"
+#include "planner/hosts/tflite_micro/kernels.h"
 
 #include <algorithm>
 
 #include "flatbuffers/flexbuffers.h"
-#include "schema/tflite/model_generated.h"
+#include "planner/import/tflite/model_generated.h"
 
 namespace memplan::tflite {
 namespace {

@@ -1,22 +1,15 @@
-#include "planner/import/tflite/offline_plan.h"
+#include "planner/hosts/tflite_micro/offline_plan.h"
 
 #include <optional>
 
 #include "llvm/Support/Endian.h"
+#include "planner/import/tflite/model_generated.h"
 #include "schema/error.h"
-#include "schema/tflite/model_generated.h"
 
 namespace memplan::tflite {
 namespace {
 
 using llvm::support::endian::read32le;
-
-const flatbuffers::Vector<uint8_t>* DataOf(const wire::Model& root,
-                                           const wire::Metadata& entry) {
-  return entry.buffer() < flatbuffers::VectorLength(root.buffers())
-             ? root.buffers()->Get(entry.buffer())->data()
-             : nullptr;
-}
 
 std::optional<std::string> ShapeFault(const flatbuffers::Vector<uint8_t>* data,
                                       size_t tensors) {
@@ -59,15 +52,25 @@ std::optional<std::string> OffsetFault(const Model& model,
 
 }  // namespace
 
+bool IsPlan(const wire::Metadata& entry) {
+  return flatbuffers::GetStringView(entry.name()) == kPlanName;
+}
+
+const flatbuffers::Vector<uint8_t>* DataOf(const Model& model,
+                                           const wire::Metadata& entry) {
+  return entry.buffer() < model.buffers.size()
+             ? model.buffers[entry.buffer()]->data()
+             : nullptr;
+}
+
 OfflinePlan ReadOfflinePlan(const Model& model) {
   const size_t count = model.tensors.size();
   OfflinePlan none{.offsets = std::vector<int32_t>(count, kOnline)};
-  if (model.root->metadata() == nullptr) return none;
   const uint8_t* stored = nullptr;
   // The host checks every entry and obeys the last.
-  for (const wire::Metadata* entry : *model.root->metadata()) {
-    if (flatbuffers::GetStringView(entry->name()) != kPlanName) continue;
-    const auto* data = DataOf(*model.root, *entry);
+  for (const wire::Metadata* entry : model.metadata) {
+    if (!IsPlan(*entry)) continue;
+    const auto* data = DataOf(model, *entry);
     if (const auto fault = ShapeFault(data, count)) {
       none.faults = {*fault};
       return none;

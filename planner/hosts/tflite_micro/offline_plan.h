@@ -26,6 +26,12 @@ struct OfflinePlan {
   std::vector<std::string> faults;
 };
 
+bool IsPlan(const wire::Metadata& entry);
+
+// Null if the entry has no data.
+const flatbuffers::Vector<uint8_t>* DataOf(const Model& model,
+                                           const wire::Metadata& entry);
+
 OfflinePlan ReadOfflinePlan(const Model& model);
 
 // By tensor: whether its entry must be kOnline for a variable's sake. The host

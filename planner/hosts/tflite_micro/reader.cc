@@ -1,4 +1,4 @@
-#include "planner/import/tflite/reader.h"
+// Turns the blocks and the timeline into a graph of opaque steps.
 
 #include <algorithm>
 #include <map>
@@ -6,11 +6,12 @@
 #include <tuple>
 #include <utility>
 
-#include "planner/import/tflite/blocks.h"
+#include "planner/hosts/tflite_micro/blocks.h"
+#include "planner/hosts/tflite_micro/tflite_micro.h"
+#include "planner/import/tflite/model_generated.h"
 #include "schema/digest.h"
 #include "schema/error.h"
 #include "schema/limits.h"
-#include "schema/tflite/model_generated.h"
 
 namespace memplan::tflite {
 namespace {
@@ -108,29 +109,18 @@ class Builder {
   }
 
  private:
-  StorageId Add(Storage storage, std::optional<HostSlot> slot = std::nullopt) {
-    host_.graph.storages.push_back(std::move(storage));
-    host_.slots.push_back(slot);
-    return static_cast<StorageId>(host_.slots.size() - 1);
-  }
-
-  Tensor Whole(StorageId id) const {
-    const Storage& storage = host_.graph.storage(id);
-    return {id, storage.dtype, storage.shape, ContiguousStrides(storage.shape)};
-  }
-
   // In its own type and shape, though its block is described by another tensor.
   Operand Result(TensorIndex index) {
     const std::optional<StorageId> id = StorageOf(index);
     if (!id) return {};
     const TensorInfo& tensor = model_.tensors[index];
-    if (tensor.home != Home::kHead) return Read(Whole(*id));
+    if (tensor.home != Home::kHead) return Read(host_.Whole(*id));
     const Storage own = Describe(tensor, Space::kArena);
     Tensor view{*id, own.dtype, own.shape, ContiguousStrides(own.shape)};
     if (layout_.vela) {
       const int64_t offset = requests_[index].offset;
       const int64_t width = ElementBytes(own.dtype);
-      if (offset < 0 || offset % width != 0) return Read(Whole(*id));
+      if (offset < 0 || offset % width != 0) return Read(host_.Whole(*id));
       view.offset = offset / width;
     }
     return Read(std::move(view));
@@ -151,7 +141,7 @@ class Builder {
     const bool fixed =
         block.tensors.empty() || always_online_[block.tensors[0]];
     const StorageId id =
-        Add(std::move(storage), HostSlot{0, place.offset, fixed});
+        host_.AddStorage(std::move(storage), HostSlot{0, place.offset, fixed});
     for (const TensorIndex tensor : block.tensors) storages_[tensor] = id;
     if (!state) births_[place.life.begin].push_back(id);
     deaths_[std::max<int64_t>(place.life.end - 1, state ? 1 : 0)].push_back(id);
@@ -182,7 +172,7 @@ class Builder {
     if (!resource.storage) {
       Storage storage = Describe(*resource.value, Space::kState);
       storage.name = model_.tensors[handle].name;
-      resource.storage = Add(std::move(storage));
+      resource.storage = host_.AddStorage(std::move(storage));
     }
     return resource.storage;
   }
@@ -195,11 +185,11 @@ class Builder {
     if (tensor.home == Home::kHandle) {
       id = ResourceOf(index);
     } else if (tensor.home == Home::kVariable) {
-      id = Add(Describe(tensor, Space::kState));
+      id = host_.AddStorage(Describe(tensor, Space::kState));
     } else {
       std::optional<StorageId>& shared = constants_[{
           tensor.data.data(), tensor.bytes, tensor.external_buffer}];
-      if (!shared) shared = Add(DescribeConstant(tensor));
+      if (!shared) shared = host_.AddStorage(DescribeConstant(tensor));
       id = shared;
     }
     return id;
@@ -211,7 +201,7 @@ class Builder {
       if (id && model_.tensors[input].home == Home::kHead &&
           ports_.insert(*id).second) {
         entry_.inputs.push_back(
-            {model_.tensors[input].name, Write(Whole(*id))});
+            {model_.tensors[input].name, Write(host_.Whole(*id))});
       }
     }
   }
@@ -224,7 +214,7 @@ class Builder {
     }
     const auto [position, added] =
         positions_.try_emplace(*id, operands().size());
-    if (added) operands().push_back({Whole(*id), access});
+    if (added) operands().push_back({host_.Whole(*id), access});
     Access& known = operands()[position->second].access;
     if (known != access) known = Access::kUpdate;
   }
@@ -301,26 +291,22 @@ class Builder {
 };
 
 }  // namespace
-}  // namespace memplan::tflite
 
-namespace memplan {
-
-llvm::Expected<HostModel> ReadTflite(std::span<const std::byte> file,
-                                     Sharing sharing) {
-  MEMPLAN_ASSIGN_OR_RETURN(const tflite::Analysis analysis,
-                           tflite::Analyse(file));
-  const tflite::HeadLayout layout = tflite::FormBlocks(analysis, sharing);
+llvm::Expected<HostModel> ReadHostModel(std::span<const std::byte> file,
+                                        Sharing sharing) {
+  MEMPLAN_ASSIGN_OR_RETURN(const Analysis analysis, Analyse(file));
+  const HeadLayout layout = FormBlocks(analysis, sharing);
   HostModel host{.arenas = {{.name = "head", .host_bytes = layout.host_bytes}},
-                 .least_alignment = tflite::kHostAlignment,
+                 .least_alignment = kHostAlignment,
                  .has_plan = analysis.plan.stored != nullptr,
                  .untouchable = layout.untouchable,
                  .findings = analysis.plan.faults,
                  .notes = analysis.model.notes};
   llvm::append_range(host.findings, layout.findings);
   llvm::append_range(host.notes, layout.notes);
-  tflite::Builder(analysis, layout, host).Build();
-  host.graph.fingerprint = tflite::Fingerprint(analysis.model);
+  Builder(analysis, layout, host).Build();
+  host.graph.fingerprint = Fingerprint(analysis.model);
   return host;
 }
 
-}  // namespace memplan
+}  // namespace memplan::tflite

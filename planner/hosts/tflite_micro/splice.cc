@@ -2,16 +2,16 @@
 // before them:
 //
 //   header | root | buffer list | metadata list | the plan | the old file
-#include "planner/emit/tflite/splice.h"
+#include "planner/hosts/tflite_micro/splice.h"
 
 #include <algorithm>
 #include <utility>
 #include <vector>
 
 #include "llvm/Support/Endian.h"
+#include "planner/import/tflite/model_generated.h"
 #include "schema/error.h"
 #include "schema/limits.h"
-#include "schema/tflite/model_generated.h"
 
 namespace memplan::tflite {
 namespace {
@@ -26,10 +26,6 @@ constexpr uint32_t kPlanVersion = 1;
 using VTable = std::vector<uint16_t>;
 constexpr size_t kFirstField = 2;
 
-bool IsPlan(const wire::Metadata* entry) {
-  return flatbuffers::GetStringView(entry->name()) == kPlanName;
-}
-
 // Converters merge equal buffers, so something else may use the plan's bytes.
 bool HasBytesToItself(const Model& model, const OfflinePlan& plan) {
   const uint8_t* end = plan.stored + 4 * plan.offsets.size();
@@ -40,10 +36,8 @@ bool HasBytesToItself(const Model& model, const OfflinePlan& plan) {
   for (const TensorInfo& tensor : model.tensors) {
     if (shares(tensor.data.data(), tensor.data.size())) return false;
   }
-  const auto& buffers = *model.root->buffers();
-  for (const wire::Metadata* entry : *model.root->metadata()) {
-    if (IsPlan(entry) || entry->buffer() >= buffers.size()) continue;
-    const auto* data = buffers.Get(entry->buffer())->data();
+  for (const wire::Metadata* entry : model.metadata) {
+    const auto* data = IsPlan(*entry) ? nullptr : DataOf(model, *entry);
     if (data != nullptr && shares(data->data(), data->size())) return false;
   }
   return true;
@@ -69,9 +63,12 @@ class Splicer {
     const size_t root_reference = Word(0);
     out_ += wire::ModelIdentifier();
     MEMPLAN_ASSIGN_OR_RETURN(const Lists lists, AddRoot(root_reference));
-    const size_t new_buffer = AddList(lists.buffers, OldBuffers());
-    const size_t new_entry = AddList(lists.metadata, OldMetadata());
-    AddEntry(new_entry, flatbuffers::VectorLength(root_.buffers()));
+    const size_t new_buffer = AddList(lists.buffers, model_.buffers);
+    // The host would refuse the model for a stale plan, even before a good one.
+    std::vector<const wire::Metadata*> kept = model_.metadata;
+    std::erase_if(kept, [](const auto* entry) { return IsPlan(*entry); });
+    const size_t new_entry = AddList(lists.metadata, kept);
+    AddEntry(new_entry, model_.buffers.size());
     AddBuffer(new_buffer, offsets);
     Pad(kKeptAlignment);
 
@@ -178,30 +175,15 @@ class Splicer {
     return Lists{Word(0), Word(0)};
   }
 
-  std::vector<size_t> OldBuffers() const {
-    std::vector<size_t> tables;
-    if (root_.buffers() == nullptr) return tables;
-    for (const wire::Buffer* buffer : *root_.buffers()) {
-      tables.push_back(Position(buffer));
-    }
-    return tables;
-  }
-
-  // The host would refuse the model for a stale plan, even before a good one.
-  std::vector<size_t> OldMetadata() const {
-    std::vector<size_t> tables;
-    if (root_.metadata() == nullptr) return tables;
-    for (const wire::Metadata* entry : *root_.metadata()) {
-      if (!IsPlan(entry)) tables.push_back(Position(entry));
-    }
-    return tables;
-  }
-
   // Of the old tables and one more. Returns where it refers to that one.
-  size_t AddList(size_t reference, const std::vector<size_t>& old_tables) {
+  template <typename Table>
+  size_t AddList(size_t reference,
+                 const std::vector<const Table*>& old_tables) {
     ReferHere(reference);
     Word(old_tables.size() + 1);
-    for (const size_t table : old_tables) to_old_.emplace_back(Word(0), table);
+    for (const Table* table : old_tables) {
+      to_old_.emplace_back(Word(0), Position(table));
+    }
     return Word(0);
   }
 
@@ -239,9 +221,7 @@ class Splicer {
   }
 
   void ShiftFileOffsets(size_t shift) {
-    for (size_t i = 0; i < flatbuffers::VectorLength(root_.buffers()); ++i) {
-      ShiftFileOffset(*root_.buffers()->Get(i), shift);
-    }
+    for (const auto* buffer : model_.buffers) ShiftFileOffset(*buffer, shift);
     for (const SubgraphInfo& subgraph : model_.subgraphs) {
       for (const OperatorInfo& op : subgraph.operators) {
         ShiftFileOffset(*op.table, shift);

@@ -6,8 +6,8 @@
 #include <string>
 
 #include "llvm/Support/Error.h"
+#include "planner/hosts/tflite_micro/offline_plan.h"
 #include "planner/import/tflite/model.h"
-#include "planner/import/tflite/offline_plan.h"
 
 namespace memplan::tflite {
 

@@ -1,17 +1,24 @@
+// TFLite Micro, the host of .tflite files.
 #pragma once
 
-#include <cstddef>
-#include <span>
+#include "planner/hosts/host.h"
 
-#include "llvm/Support/Error.h"
-#include "planner/ir/host_model.h"
+namespace memplan::tflite {
 
-namespace memplan {
+// One arena, the head of the tensor arena, and a step for each operator and
+// each entry into a subgraph.
+llvm::Expected<HostModel> ReadHostModel(std::span<const std::byte> file,
+                                        Sharing sharing);
 
-// A .tflite model as TFLite Micro plans it: one arena, the head, and a step for
-// each operator and each entry into a subgraph. `file` must outlive the result
-// and be aligned to 16.
-llvm::Expected<HostModel> ReadTflite(std::span<const std::byte> file,
-                                     Sharing sharing);
+// Writes the OfflineMemoryAllocation metadata. If a plan that seems no larger
+// would enlarge the head once the host adds its kernels' scratch, the file's
+// own offsets are written instead: -1 where it has none.
+llvm::Expected<std::string> WriteHostPlan(std::span<const std::byte> file,
+                                          Sharing sharing,
+                                          const HostPlan& plan);
 
-}  // namespace memplan
+inline constexpr Host kHost = {.id = fb::Host::kTfliteMicro,
+                               .read = ReadHostModel,
+                               .write = WriteHostPlan};
+
+}  // namespace memplan::tflite

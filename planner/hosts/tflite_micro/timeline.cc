@@ -1,4 +1,4 @@
-#include "planner/import/tflite/timeline.h"
+#include "planner/hosts/tflite_micro/timeline.h"
 
 #include <algorithm>
 #include <utility>
@@ -17,7 +17,7 @@ class Walker {
   explicit Walker(const Model& model)
       : model_(model), first_reads_(model.tensors.size()) {
     timeline_.ticks.resize(1);
-    timeline_.tensors.resize(model.tensors.size());
+    timeline_.tensors.resize(model.tensors.size(), kBeforeStart);
     timeline_.operators.resize(model.subgraphs.size());
   }
 
@@ -38,10 +38,10 @@ class Walker {
  private:
   int64_t now() const { return std::ssize(timeline_.ticks) - 1; }
 
-  void Begin(Ticks& life) const {
+  void Begin(Lifetime& life) const {
     if (life.begin == 0) life.begin = now();
   }
-  void Extend(Ticks& life) const { life.end = now() + 1; }
+  void Extend(Lifetime& life) const { life.end = now() + 1; }
 
   void Hold(const std::vector<TensorIndex>& tensors) {
     for (const TensorIndex index : tensors) {
@@ -81,8 +81,8 @@ class Walker {
     MEMPLAN_RETURN_IF_ERROR(
         Advance({number}, subgraph.inputs.size() + subgraph.outputs.size()));
     Hold(subgraph.inputs);
-    std::vector<Ticks>& visits = timeline_.operators[number];
-    visits.resize(subgraph.operators.size());
+    std::vector<Lifetime>& visits = timeline_.operators[number];
+    visits.resize(subgraph.operators.size(), kBeforeStart);
     for (uint32_t i = 0; i < visits.size(); ++i) {
       const OperatorInfo& op = subgraph.operators[i];
       MEMPLAN_RETURN_IF_ERROR(

@@ -7,19 +7,13 @@
 
 #include "llvm/Support/Error.h"
 #include "planner/import/tflite/model.h"
+#include "planner/placement/problem.h"
 
 namespace memplan::tflite {
 
-// Ticks [begin, end). The default is tick 0 alone, before the model starts,
-// where the host leaves whatever its walk does not reach.
-struct Ticks {
-  int64_t begin = 0;
-  int64_t end = 1;
-
-  bool Overlaps(Ticks other) const {
-    return begin < other.end && other.begin < end;
-  }
-};
+// Tick 0 alone, before the model starts: the lifetime that the host gives to
+// whatever its walk does not reach.
+inline constexpr Lifetime kBeforeStart = {0, 1};
 
 struct Tick {
   uint32_t subgraph = 0;
@@ -31,10 +25,10 @@ struct Timeline {
   // Tick 0 holds only a place. Tick 1 enters the first subgraph.
   std::vector<Tick> ticks;
   // By tensor.
-  std::vector<Ticks> tensors;
+  std::vector<Lifetime> tensors;
   // By subgraph and operator, from its first visit to the end of its last.
   // Empty for a subgraph that is never entered.
-  std::vector<std::vector<Ticks>> operators;
+  std::vector<std::vector<Lifetime>> operators;
 };
 
 // Walks the first subgraph, and the others at each call.

@@ -1,11 +1,10 @@
-#include "planner/emit/tflite/writer.h"
-
 #include <limits>
 #include <optional>
 #include <vector>
 
-#include "planner/emit/tflite/splice.h"
-#include "planner/import/tflite/blocks.h"
+#include "planner/hosts/tflite_micro/blocks.h"
+#include "planner/hosts/tflite_micro/splice.h"
+#include "planner/hosts/tflite_micro/tflite_micro.h"
 #include "schema/error.h"
 
 namespace memplan::tflite {
@@ -64,28 +63,25 @@ llvm::Expected<Offsets> ChooseOffsets(const Analysis& analysis, Sharing sharing,
 }
 
 }  // namespace
-}  // namespace memplan::tflite
 
-namespace memplan {
-
-llvm::Expected<std::string> WriteTflite(std::span<const std::byte> file,
-                                        Sharing sharing, const HostPlan& plan) {
-  MEMPLAN_ASSIGN_OR_RETURN(const tflite::Analysis analysis,
-                           tflite::Analyse(file));
-  MEMPLAN_ASSIGN_OR_RETURN(const tflite::Offsets offsets,
-                           tflite::ChooseOffsets(analysis, sharing, plan));
+llvm::Expected<std::string> WriteHostPlan(std::span<const std::byte> file,
+                                          Sharing sharing,
+                                          const HostPlan& plan) {
+  MEMPLAN_ASSIGN_OR_RETURN(const Analysis analysis, Analyse(file));
+  MEMPLAN_ASSIGN_OR_RETURN(const Offsets offsets,
+                           ChooseOffsets(analysis, sharing, plan));
   MEMPLAN_ASSIGN_OR_RETURN(
       std::string written,
-      tflite::WithOffsets(file, analysis.model, analysis.plan, offsets));
+      WithOffsets(file, analysis.model, analysis.plan, offsets));
   // In a damaged file, the bytes that we change may serve a second purpose.
-  auto again = tflite::ParseModel(std::as_bytes(std::span(written)));
+  auto again = ParseModel(std::as_bytes(std::span(written)));
   if (!again) {
     return WithContext("the model cannot take a plan", again.takeError());
   }
-  if (tflite::ReadOfflinePlan(*again).offsets != offsets) {
+  if (ReadOfflinePlan(*again).offsets != offsets) {
     return BadInput("the model cannot take a plan: its tables overlap");
   }
   return written;
 }
 
-}  // namespace memplan
+}  // namespace memplan::tflite

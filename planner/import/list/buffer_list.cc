@@ -297,14 +297,14 @@ llvm::Expected<PooledList> ReadPooledList(std::string_view text,
 
 void WriteBufferList(std::span<const Buffer> buffers,
                      std::span<const int64_t> offsets, llvm::raw_ostream& out,
-                     std::span<const std::string> pool_names,
-                     std::span<const uint32_t> pool_of) {
+                     std::span<const std::string> arena_names,
+                     std::span<const uint32_t> arena_of) {
   assert(buffers.size() == offsets.size());
   const bool aligned = llvm::any_of(
       buffers, [](const Buffer& buffer) { return buffer.alignment != 1; });
   const bool gapped = llvm::any_of(
       buffers, [](const Buffer& buffer) { return !buffer.gaps.empty(); });
-  const bool pooled = pool_names.size() > 1;
+  const bool pooled = arena_names.size() > 1;
   out << "id,lower,upper,size,offset" << (pooled ? ",pool" : "")
       << (aligned ? ",alignment" : "") << (gapped ? ",gaps" : "") << '\n';
   for (size_t i = 0; i < buffers.size(); ++i) {
@@ -313,7 +313,7 @@ void WriteBufferList(std::span<const Buffer> buffers,
     WriteNumbers(
         {buffer.live.begin, buffer.live.end, buffer.size_bytes, offsets[i]},
         out);
-    if (pooled) WriteId(pool_names[pool_of[i]], out << ',');
+    if (pooled) WriteId(arena_names[arena_of[i]], out << ',');
     if (aligned) out << ',' << buffer.alignment;
     if (gapped) WriteGaps(buffer.gaps, out << ',');
     out << '\n';

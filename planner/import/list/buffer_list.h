@@ -41,11 +41,11 @@ llvm::Expected<PooledList> ReadPooledList(std::string_view text,
 
 // Writes the buffers with an `offset` column. ReadPooledList gives them back,
 // pinned at those offsets and without hints, if their names are distinct and
-// not blank. With several `pool_names`, which `pool_of` indexes, there is a
+// not blank. With several `arena_names`, which `arena_of` indexes, there is a
 // `pool` column.
 void WriteBufferList(std::span<const Buffer> buffers,
                      std::span<const int64_t> offsets, llvm::raw_ostream& out,
-                     std::span<const std::string> pool_names = {},
-                     std::span<const uint32_t> pool_of = {});
+                     std::span<const std::string> arena_names = {},
+                     std::span<const uint32_t> arena_of = {});
 
 }  // namespace memplan

@@ -4,10 +4,12 @@
 #include <array>
 #include <utility>
 
+#include "llvm/ADT/STLExtras.h"
 #include "llvm/Support/JSON.h"
+#include "planner/import/tflite/model_generated.h"
 #include "planner/import/tflite/shapes.h"
 #include "schema/error.h"
-#include "schema/tflite/model_generated.h"
+#include "schema/primitives.h"
 
 namespace memplan::tflite {
 namespace {
@@ -42,11 +44,6 @@ constexpr std::array<ElementType, 23> kTypes = {{
 
 using Numbers = flatbuffers::Vector<int32_t>;
 
-std::span<const int32_t> Listed(const Numbers* list) {
-  if (list == nullptr) return {};
-  return {list->data(), list->size()};
-}
-
 std::string Name(const flatbuffers::String* text, std::string otherwise) {
   if (text == nullptr || text->size() == 0) return otherwise;
   const llvm::StringRef name =
@@ -63,7 +60,7 @@ std::optional<std::vector<int32_t>> Callees(const OperatorInfo& op) {
   };
   const auto many = [](const auto* options) -> std::optional<List> {
     if (options == nullptr) return std::nullopt;
-    const auto list = Listed(options->subgraphs());
+    const auto list = AsSpan(options->subgraphs());
     return List(list.begin(), list.end());
   };
   const auto loop = [](const wire::While* options) -> std::optional<List> {
@@ -106,6 +103,9 @@ class Parser {
   explicit Parser(std::span<const std::byte> file)
       : file_(file), root_(*wire::GetModel(file.data())) {
     model_.root = &root_;
+    if (root_.buffers()) llvm::append_range(model_.buffers, *root_.buffers());
+    if (root_.metadata())
+      llvm::append_range(model_.metadata, *root_.metadata());
   }
 
   llvm::Expected<Model> Parse() {
@@ -161,8 +161,8 @@ class Parser {
     const size_t number = model_.tensors.size();
     TensorInfo& tensor = model_.tensors.emplace_back();
     tensor.name = Name(table.name(), Format("tensor{0}", number));
-    const auto shape = Listed(table.shape());
-    const auto signature = Listed(table.signature());
+    const auto shape = AsSpan(table.shape());
+    const auto signature = AsSpan(table.signature());
     if (std::max(shape.size(), signature.size()) > kMaxAxes) {
       return BadInput("tensor '{0}' has more than {1} axes", tensor.name,
                       kMaxAxes);
@@ -190,12 +190,12 @@ class Parser {
   }
 
   llvm::Error FindData(const wire::Tensor& table, TensorInfo& tensor) {
-    const size_t count = flatbuffers::VectorLength(root_.buffers());
+    const size_t count = model_.buffers.size();
     if (table.buffer() >= count) {
       return BadInput("tensor '{0}' names buffer {1} of {2}", tensor.name,
                       table.buffer(), count);
     }
-    const wire::Buffer& buffer = *root_.buffers()->Get(table.buffer());
+    const wire::Buffer& buffer = *model_.buffers[table.buffer()];
     if (flatbuffers::VectorLength(buffer.data()) > 0) {
       tensor.data = {reinterpret_cast<const char*>(buffer.data()->data()),
                      buffer.data()->size()};
@@ -277,11 +277,11 @@ class Parser {
   // From the numbers of the subgraph that is being read.
   llvm::Expected<std::vector<std::optional<TensorIndex>>> Resolve(
       const Numbers* list) {
-    MEMPLAN_RETURN_IF_ERROR(Count(Listed(list).size()));
+    MEMPLAN_RETURN_IF_ERROR(Count(AsSpan(list).size()));
     const SubgraphInfo& subgraph = model_.subgraphs.back();
     const uint32_t count = subgraph.end - subgraph.begin;
     std::vector<std::optional<TensorIndex>> resolved;
-    for (const int32_t local : Listed(list)) {
+    for (const int32_t local : AsSpan(list)) {
       if (local == -1) {
         resolved.emplace_back();
       } else if (static_cast<uint32_t>(local) < count) {

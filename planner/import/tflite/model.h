@@ -15,6 +15,8 @@
 namespace memplan::tflite {
 
 namespace wire {
+struct Buffer;
+struct Metadata;
 struct Model;
 struct Operator;
 }  // namespace wire
@@ -74,6 +76,8 @@ struct SubgraphInfo {
 // Borrows from the file.
 struct Model {
   const wire::Model* root = nullptr;
+  std::vector<const wire::Buffer*> buffers;
+  std::vector<const wire::Metadata*> metadata;
   std::vector<TensorInfo> tensors;
   std::vector<SubgraphInfo> subgraphs;
   // An operator whose subgraphs the host's planner does not walk.

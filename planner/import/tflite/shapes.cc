@@ -4,8 +4,8 @@
 #include <limits>
 
 #include "llvm/Support/MathExtras.h"
+#include "planner/import/tflite/model_generated.h"
 #include "schema/error.h"
-#include "schema/tflite/model_generated.h"
 
 namespace memplan::tflite {
 namespace {

@@ -14,17 +14,17 @@ namespace memplan {
 // Bytes times uses, each up to 2^60.
 using Worth = __int128;
 
-// The arenas of each tier.
-using TierLayout = std::vector<Arenas>;
+// The arenas of each pool.
+using PoolLayout = std::vector<Arenas>;
 
-// Tiers are numbered from the fastest. The last takes what the others leave.
-struct TierProblem {
+// Pools are numbered from the fastest. The last takes what the others leave.
+struct AssignmentProblem {
   const Problem& problem;
   // One for each buffer, or empty if all are used equally.
   std::span<const int64_t> uses;
   // All but the last have a capacity.
   std::vector<Room> rooms;
-  // For each tier, the buffers that must be in it.
+  // For each pool, the buffers that must be in it.
   std::vector<Ids> bound;
   // Those that may be in any. None is pinned.
   Ids free;
@@ -39,14 +39,14 @@ struct TierProblem {
     for (const uint32_t id : ids) worth += WorthOf(id);
     return worth;
   }
-  // Of the tiers from `first` on together; nothing if the last has none.
+  // Of the pools from `first` on together; nothing if the last has none.
   std::optional<int64_t> CapacityFrom(size_t first) const {
     if (!rooms.back().capacity_bytes) return std::nullopt;
     // No problem needs more.
     constexpr int64_t kPlenty = int64_t{1} << 61;
     int64_t bytes = 0;
-    for (size_t tier = first; tier < rooms.size(); ++tier) {
-      bytes = std::min(bytes + *rooms[tier].capacity_bytes, kPlenty);
+    for (size_t pool = first; pool < rooms.size(); ++pool) {
+      bytes = std::min(bytes + *rooms[pool].capacity_bytes, kPlenty);
     }
     return bytes;
   }
@@ -54,26 +54,27 @@ struct TierProblem {
 
 enum class FillAim : uint8_t {
   kWorth,
-  // Leave no more than the slower tiers can hold.
+  // Leave no more than the slower pools can hold.
   kRelief,
 };
 
-// The arenas of a tier that is not the last: its bound buffers, and those of
+// The arenas of a pool that is not the last: its bound buffers, and those of
 // `free` that greedy choices bring in. Near-linear.
-Arenas FillTier(Packer& packer, const TierProblem& tiers, size_t tier,
-                const Ids& free, FillAim aim);
+Arenas FillPool(Packer& packer, const AssignmentProblem& assignment,
+                size_t pool, const Ids& free, FillAim aim);
 
-struct EnumeratedTiers {
+struct ExactAssignment {
   // Within every capacity.
-  std::optional<TierLayout> best;
+  std::optional<PoolLayout> best;
   // Every assignment was either beaten or proved not to fit.
   bool complete = true;
 };
 
-// The most worth in the first tier, if that is at least `least_worth`, such
+// The most worth in the first pool, if that is at least `least_worth`, such
 // that the rest fits; then the most of that rest in the second, and so on.
 // Exponential, and ended by a share of the work.
-EnumeratedTiers EnumerateTiers(Packer& packer, const TierProblem& tiers,
-                               Worth least_worth);
+ExactAssignment AssignExactly(Packer& packer,
+                              const AssignmentProblem& assignment,
+                              Worth least_worth);
 
 }  // namespace memplan

@@ -1,57 +1,58 @@
-// Branch and bound over each tier's subsets. Live peaks prune them, and only a
+// Branch and bound over each pool's subsets. Live peaks prune them, and only a
 // subset that would win is packed.
 
 #include <algorithm>
 #include <utility>
 
+#include "planner/placement/pools/assignment.h"
 #include "planner/placement/pools/load.h"
 #include "planner/placement/pools/split.h"
-#include "planner/placement/pools/tiers.h"
 
 namespace memplan {
 namespace {
 
 class Enumeration {
  public:
-  Enumeration(Packer& packer, const TierProblem& tiers)
+  Enumeration(Packer& packer, const AssignmentProblem& assignment)
       : packer_(packer),
-        tiers_(tiers),
+        assignment_(assignment),
         reserved_work_(packer.work_left() - packer.Share(16)) {}
 
   bool complete() const { return complete_; }
 
-  // The arenas of the tiers from `tier` on. `free` descends by worth.
-  std::optional<TierLayout> Solve(size_t tier, const Ids& free,
+  // The arenas of the pools from `pool` on. `free` descends by worth.
+  std::optional<PoolLayout> Solve(size_t pool, const Ids& free,
                                   Worth least_worth) {
-    if (tier == tiers_.last()) {
-      std::optional<Arenas> arenas = Fit(tier, free);
+    if (pool == assignment_.last()) {
+      std::optional<Arenas> arenas = Fit(pool, free);
       if (!arenas) return std::nullopt;
-      return TierLayout{std::move(*arenas)};
+      return PoolLayout{std::move(*arenas)};
     }
-    const Load empty(tiers_.problem, Joined(tiers_.bound[tier], free));
-    Choice choice{tier, free, empty, empty, least_worth};
-    choice.taken_load.AddAll(tiers_.bound[tier]);
-    Visit(choice, tiers_.WorthOf(Joined(tiers_.bound[tier], free)));
+    const Load empty(assignment_.problem,
+                     Joined(assignment_.bound[pool], free));
+    Choice choice{pool, free, empty, empty, least_worth};
+    choice.taken_load.AddAll(assignment_.bound[pool]);
+    Visit(choice, assignment_.WorthOf(Joined(assignment_.bound[pool], free)));
     return std::move(choice.best);
   }
 
  private:
-  // The first buffers of `free`, divided between a tier and the slower ones.
+  // The first buffers of `free`, divided between a pool and the slower ones.
   struct Choice {
-    size_t tier;
+    size_t pool;
     const Ids& free;
     Load taken_load;
     Load left_load;
     Worth least_worth;
     Ids taken;
     Ids left;
-    std::optional<TierLayout> best;
+    std::optional<PoolLayout> best;
   };
 
-  std::optional<Arenas> Fit(size_t tier, const Ids& free) {
-    const Room& room = tiers_.rooms[tier];
+  std::optional<Arenas> Fit(size_t pool, const Ids& free) {
+    const Room& room = assignment_.rooms[pool];
     Packed packed = packer_.Probe([&](Packer& probe) {
-      return PackUnderCap(probe, Joined(tiers_.bound[tier], free), room,
+      return PackUnderCap(probe, Joined(assignment_.bound[pool], free), room,
                           room.capacity_bytes, probe.work_left());
     });
     if (room.Holds(packed.arenas)) return std::move(packed.arenas);
@@ -59,12 +60,13 @@ class Enumeration {
     return std::nullopt;
   }
 
-  // `reach` is the tier's worth if it takes every buffer still undecided.
+  // `reach` is the pool's worth if it takes every buffer still undecided.
   void Visit(Choice& choice, Worth reach) {
-    const std::optional<int64_t> slower = tiers_.CapacityFrom(choice.tier + 1);
+    const std::optional<int64_t> slower =
+        assignment_.CapacityFrom(choice.pool + 1);
     if (reach < choice.least_worth ||
         choice.taken_load.peak_bytes() >
-            *tiers_.rooms[choice.tier].capacity_bytes ||
+            *assignment_.rooms[choice.pool].capacity_bytes ||
         (slower && choice.left_load.peak_bytes() > *slower)) {
       return;
     }
@@ -83,13 +85,13 @@ class Enumeration {
       ids.pop_back();
     };
     branch(choice.taken, choice.taken_load, reach);
-    branch(choice.left, choice.left_load, reach - tiers_.WorthOf(id));
+    branch(choice.left, choice.left_load, reach - assignment_.WorthOf(id));
   }
 
   void Try(Choice& choice, Worth worth) {
-    std::optional<Arenas> arenas = Fit(choice.tier, choice.taken);
+    std::optional<Arenas> arenas = Fit(choice.pool, choice.taken);
     if (!arenas) return;
-    std::optional<TierLayout> layout = Solve(choice.tier + 1, choice.left, 0);
+    std::optional<PoolLayout> layout = Solve(choice.pool + 1, choice.left, 0);
     if (!layout) return;
     layout->insert(layout->begin(), std::move(*arenas));
     choice.best = std::move(layout);
@@ -97,18 +99,21 @@ class Enumeration {
   }
 
   Packer& packer_;
-  const TierProblem& tiers_;
+  const AssignmentProblem& assignment_;
   int64_t reserved_work_;
   bool complete_ = true;
 };
 
 }  // namespace
 
-EnumeratedTiers EnumerateTiers(Packer& packer, const TierProblem& tiers,
-                               Worth least_worth) {
-  Enumeration enumeration(packer, tiers);
-  std::optional<TierLayout> best = enumeration.Solve(
-      0, Descending(tiers.free, [&](uint32_t id) { return tiers.WorthOf(id); }),
+ExactAssignment AssignExactly(Packer& packer,
+                              const AssignmentProblem& assignment,
+                              Worth least_worth) {
+  Enumeration enumeration(packer, assignment);
+  std::optional<PoolLayout> best = enumeration.Solve(
+      0,
+      Descending(assignment.free,
+                 [&](uint32_t id) { return assignment.WorthOf(id); }),
       least_worth);
   return {std::move(best), enumeration.complete()};
 }

@@ -6,14 +6,14 @@
 #include <cmath>
 #include <utility>
 
+#include "planner/placement/pools/assignment.h"
 #include "planner/placement/pools/load.h"
 #include "planner/placement/pools/split.h"
-#include "planner/placement/pools/tiers.h"
 
 namespace memplan {
 namespace {
 
-// Sums, over a lifetime, the part of the demand that the tier must turn away.
+// Sums, over a lifetime, the part of the demand that the pool must turn away.
 // Room costs nothing at the times when there is enough for all.
 class Scarcity {
  public:
@@ -43,14 +43,14 @@ class Scarcity {
   std::vector<double> sums_ = {0};
 };
 
-std::vector<Ids> OrdersByWorth(const TierProblem& tiers, const Ids& free,
-                               const Scarcity& scarcity) {
+std::vector<Ids> OrdersByWorth(const AssignmentProblem& assignment,
+                               const Ids& free, const Scarcity& scarcity) {
   std::vector<Ids> orders;
   const auto add = [&](auto key) {
     orders.push_back(Descending(free, [&](uint32_t id) {
-      const Buffer& buffer = tiers.problem.buffers[id];
+      const Buffer& buffer = assignment.problem.buffers[id];
       return std::pair(
-          key(static_cast<double>(tiers.UsesOf(id)),
+          key(static_cast<double>(assignment.UsesOf(id)),
               static_cast<double>(buffer.size_bytes), scarcity.Over(buffer)),
           buffer.size_bytes);
     }));
@@ -66,17 +66,18 @@ std::vector<Ids> OrdersByWorth(const TierProblem& tiers, const Ids& free,
   return orders;
 }
 
-// First the largest of those that are live when the slower tiers overflow.
-Ids OrderForRelief(const TierProblem& tiers, size_t tier, const Ids& free) {
+// First the largest of those that are live when the slower pools overflow.
+Ids OrderForRelief(const AssignmentProblem& assignment, size_t pool,
+                   const Ids& free) {
   Ids rest = free;
-  for (size_t slower = tier + 1; slower < tiers.rooms.size(); ++slower) {
-    rest = Joined(std::move(rest), tiers.bound[slower]);
+  for (size_t slower = pool + 1; slower < assignment.rooms.size(); ++slower) {
+    rest = Joined(std::move(rest), assignment.bound[slower]);
   }
-  Load load(tiers.problem, rest);
+  Load load(assignment.problem, rest);
   load.AddAll(rest);
-  const int64_t room_bytes = *tiers.CapacityFrom(tier + 1);
+  const int64_t room_bytes = *assignment.CapacityFrom(pool + 1);
   return Descending(free, [&](uint32_t id) {
-    const int64_t bytes = NeededBytes(tiers.problem.buffers[id]);
+    const int64_t bytes = NeededBytes(assignment.problem.buffers[id]);
     return std::pair(load.PeakWith(id) - bytes > room_bytes, bytes);
   });
 }
@@ -111,29 +112,30 @@ Arenas Trim(const Problem& problem, const Arenas& arenas,
 
 }  // namespace
 
-Arenas FillTier(Packer& packer, const TierProblem& tiers, size_t tier,
-                const Ids& free, FillAim aim) {
-  const Problem& problem = tiers.problem;
-  const Room& room = tiers.rooms[tier];
+Arenas FillPool(Packer& packer, const AssignmentProblem& assignment,
+                size_t pool, const Ids& free, FillAim aim) {
+  const Problem& problem = assignment.problem;
+  const Room& room = assignment.rooms[pool];
   const int64_t capacity_bytes = *room.capacity_bytes;
-  const Ids& bound = tiers.bound[tier];
+  const Ids& bound = assignment.bound[pool];
   const Ids all = Joined(bound, free);
   Load start(problem, all);
   start.AddAll(bound);
 
   std::vector<Ids> orders;
   if (aim == FillAim::kRelief) {
-    orders.push_back(OrderForRelief(tiers, tier, free));
+    orders.push_back(OrderForRelief(assignment, pool, free));
   } else {
     Load demand = start;
     demand.AddAll(free);
-    orders = OrdersByWorth(tiers, free, Scarcity(demand, capacity_bytes));
+    orders = OrdersByWorth(assignment, free, Scarcity(demand, capacity_bytes));
   }
   const Ids* order = nullptr;
   Ids chosen;
   for (const Ids& candidate : orders) {
     Ids ids = ChooseByLoad(start, candidate, capacity_bytes);
-    if (order == nullptr || tiers.WorthOf(ids) > tiers.WorthOf(chosen)) {
+    if (order == nullptr ||
+        assignment.WorthOf(ids) > assignment.WorthOf(chosen)) {
       order = &candidate;
       chosen = std::move(ids);
     }
@@ -155,8 +157,9 @@ Arenas FillTier(Packer& packer, const TierProblem& tiers, size_t tier,
   packed = Trim(problem, packed, capacity_bytes);
   if (!Without(bound, IdsOf(packed)).empty()) return plain;
   packed = fill_holes(std::move(packed));
-  return tiers.WorthOf(IdsOf(packed)) >= tiers.WorthOf(IdsOf(plain)) ? packed
-                                                                     : plain;
+  return assignment.WorthOf(IdsOf(packed)) >= assignment.WorthOf(IdsOf(plain))
+             ? packed
+             : plain;
 }
 
 }  // namespace memplan

@@ -26,18 +26,11 @@ class Fitter {
         ids_(std::move(sorted)),
         part_(Unaligned(Subproblem(problem, ids_))),
         occupancy_(part_.buffers),
-        rivals_(part_.conflicts.empty() ? 0 : ids_.size()),
+        rivals_(ConflictLists(part_)),
         avoid_(rivals_.size()),
         capped_(room.cap_bytes.has_value()),
         stride_(room.cap_bytes.value_or(kUnlimited)),
-        spare_bytes_(room.capacity_bytes.value_or(kUnlimited)) {
-    for (const auto& [first, second] : part_.conflicts) {
-      const auto a = static_cast<uint32_t>(first);
-      const auto b = static_cast<uint32_t>(second);
-      rivals_[a].push_back(b);
-      rivals_[b].push_back(a);
-    }
-  }
+        spare_bytes_(room.capacity_bytes.value_or(kUnlimited)) {}
 
   void Put(uint32_t id, size_t index, int64_t offset) {
     if (arenas_.size() <= index) arenas_.resize(index + 1);
@@ -93,8 +86,7 @@ class Fitter {
       const int64_t address =
           occupancy_.LowestFit(part_.buffers[local], from, avoid);
       const int64_t base = address - address % stride_;
-      const int64_t offset = (address - base + buffer.alignment - 1) /
-                             buffer.alignment * buffer.alignment;
+      const int64_t offset = AlignUp(address - base, buffer.alignment);
       if (offset + buffer.size_bytes > stride_) {
         from = base + stride_;
       } else if (base + offset != address) {

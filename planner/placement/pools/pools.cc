@@ -4,9 +4,9 @@
 #include <future>
 #include <utility>
 
+#include "planner/placement/pools/assignment.h"
 #include "planner/placement/pools/load.h"
 #include "planner/placement/pools/split.h"
-#include "planner/placement/pools/tiers.h"
 
 namespace memplan {
 namespace {
@@ -29,40 +29,42 @@ class PoolPlanner {
   PoolPlanner(const Problem& problem, const PoolRequest& request)
       : request_(request),
         packer_(problem, request.method, request.search),
-        tiers_{problem, request.uses} {
+        assignment_{problem, request.uses} {
     for (const std::optional<int64_t> capacity : request.capacities) {
       const bool binds = !capacity || request.cap_bytes < capacity;
       rooms_.push_back({capacity, binds ? request.cap_bytes : std::nullopt});
-      if (tiers_.rooms.empty() || tiers_.rooms.back().capacity_bytes) {
-        tiers_.rooms.push_back(rooms_.back());
+      if (assignment_.rooms.empty() ||
+          assignment_.rooms.back().capacity_bytes) {
+        assignment_.rooms.push_back(rooms_.back());
       }
     }
-    tiers_.bound.resize(rooms_.size());
+    assignment_.bound.resize(rooms_.size());
     for (uint32_t id = 0; id < problem.buffers.size(); ++id) {
-      if (!request.tiers.empty() && request.tiers[id]) {
-        tiers_.bound[*request.tiers[id]].push_back(id);
-      } else if (problem.buffers[id].pinned_offset || tiers_.last() == 0) {
-        tiers_.bound[tiers_.last()].push_back(id);
+      if (!request.pools.empty() && request.pools[id]) {
+        assignment_.bound[*request.pools[id]].push_back(id);
+      } else if (problem.buffers[id].pinned_offset || assignment_.last() == 0) {
+        assignment_.bound[assignment_.last()].push_back(id);
       } else {
-        tiers_.free.push_back(id);
+        assignment_.free.push_back(id);
       }
     }
   }
 
   PoolPlacement Run() {
-    // Tiers behind the main one hold only what is bound to them.
-    for (size_t tier = tiers_.rooms.size(); tier < rooms_.size(); ++tier) {
-      behind_.push_back(PackUnderCap(packer_, tiers_.bound[tier], rooms_[tier],
-                                     std::nullopt, packer_.Share(4))
+    // Pools behind the main one hold only what is bound to them.
+    for (size_t pool = assignment_.rooms.size(); pool < rooms_.size(); ++pool) {
+      behind_.push_back(PackUnderCap(packer_, assignment_.bound[pool],
+                                     rooms_[pool], std::nullopt,
+                                     packer_.Share(4))
                             .arenas);
     }
-    const bool small = tiers_.last() > 0 && !tiers_.free.empty() &&
-                       tiers_.free.size() <= kMostToEnumerate;
+    const bool small = assignment_.last() > 0 && !assignment_.free.empty() &&
+                       assignment_.free.size() <= kMostToEnumerate;
     const bool may_retry =
-        !tiers_.free.empty() && tiers_.CapacityFrom(0).has_value();
-    TierLayout layout = Fill(FillAim::kWorth, small || may_retry);
+        !assignment_.free.empty() && assignment_.CapacityFrom(0).has_value();
+    PoolLayout layout = Fill(FillAim::kWorth, small || may_retry);
     if (may_retry && Overflow(layout) > 0) {
-      TierLayout other = Fill(FillAim::kRelief, small);
+      PoolLayout other = Fill(FillAim::kRelief, small);
       if (Overflow(other) < Overflow(layout)) layout = std::move(other);
     }
     if (small) Enumerate(layout);
@@ -73,13 +75,13 @@ class PoolPlanner {
   // Whether live bytes alone show that the capacities are too small.
   bool ShortOfRoom(const Problem& problem, int64_t live_peak_bytes) const {
     int64_t largest_bytes = 0;
-    for (size_t tier = 0; tier < rooms_.size(); ++tier) {
-      const std::optional<int64_t> capacity = rooms_[tier].capacity_bytes;
+    for (size_t pool = 0; pool < rooms_.size(); ++pool) {
+      const std::optional<int64_t> capacity = rooms_[pool].capacity_bytes;
       if (!capacity) continue;
-      if (LivePeakOf(problem, tiers_.bound[tier]) > *capacity) return true;
+      if (LivePeakOf(problem, assignment_.bound[pool]) > *capacity) return true;
       largest_bytes = std::max(largest_bytes, *capacity);
     }
-    const std::optional<int64_t> total_bytes = tiers_.CapacityFrom(0);
+    const std::optional<int64_t> total_bytes = assignment_.CapacityFrom(0);
     if (!total_bytes) return false;
     return live_peak_bytes > *total_bytes ||
            std::ranges::any_of(problem.buffers, [&](const Buffer& buffer) {
@@ -88,61 +90,62 @@ class PoolPlanner {
   }
 
  private:
-  int64_t Overflow(const TierLayout& layout) const {
+  int64_t Overflow(const PoolLayout& layout) const {
     int64_t bytes = 0;
-    for (size_t tier = 0; tier < layout.size(); ++tier) {
-      if (rooms_[tier].Holds(layout[tier])) continue;
-      bytes += TotalBytes(layout[tier]) - *rooms_[tier].capacity_bytes;
+    for (size_t pool = 0; pool < layout.size(); ++pool) {
+      if (rooms_[pool].Holds(layout[pool])) continue;
+      bytes += TotalBytes(layout[pool]) - *rooms_[pool].capacity_bytes;
     }
     return bytes;
   }
 
-  // The main tier gets what the others leave of the budget.
-  Arenas PackMain(const TierLayout& faster, Ids ids, int64_t work) {
+  // The main pool gets what the others leave of the budget.
+  Arenas PackMain(const PoolLayout& faster, Ids ids, int64_t work) {
     std::optional<int64_t> goal = request_.search.budget_bytes;
-    for (const TierLayout* others : {&faster, &std::as_const(behind_)}) {
+    for (const PoolLayout* others : {&faster, &std::as_const(behind_)}) {
       for (const Arenas& arenas : *others) {
         if (goal) goal = std::max<int64_t>(*goal - TotalBytes(arenas), 0);
       }
     }
-    Packed packed =
-        PackUnderCap(packer_, std::move(ids), tiers_.rooms.back(), goal, work);
+    Packed packed = PackUnderCap(packer_, std::move(ids),
+                                 assignment_.rooms.back(), goal, work);
     if (rooms_.size() == 1) floor_bytes_ = packed.floor_bytes;
     return std::move(packed.arenas);
   }
 
-  TierLayout Fill(FillAim aim, bool leave_work) {
-    TierLayout layout;
-    Ids free = tiers_.free;
-    for (size_t tier = 0; tier < tiers_.last(); ++tier) {
-      layout.push_back(FillTier(packer_, tiers_, tier, free, aim));
+  PoolLayout Fill(FillAim aim, bool leave_work) {
+    PoolLayout layout;
+    Ids free = assignment_.free;
+    for (size_t pool = 0; pool < assignment_.last(); ++pool) {
+      layout.push_back(FillPool(packer_, assignment_, pool, free, aim));
       packer_.Tighten(layout.back(), packer_.Share(8));
       free = Without(std::move(free), IdsOf(layout.back()));
     }
-    Arenas main = PackMain(layout, Joined(tiers_.bound[tiers_.last()], free),
-                           packer_.work_left() / (leave_work ? 2 : 1));
+    Arenas main =
+        PackMain(layout, Joined(assignment_.bound[assignment_.last()], free),
+                 packer_.work_left() / (leave_work ? 2 : 1));
     layout.push_back(std::move(main));
     return layout;
   }
 
-  std::vector<Worth> WorthByTier(const TierLayout& layout) const {
+  std::vector<Worth> WorthByPool(const PoolLayout& layout) const {
     std::vector<Worth> worths;
     for (const Arenas& arenas : layout) {
-      worths.push_back(tiers_.WorthOf(IdsOf(arenas)));
+      worths.push_back(assignment_.WorthOf(IdsOf(arenas)));
     }
     return worths;
   }
 
-  void Enumerate(TierLayout& layout) {
+  void Enumerate(PoolLayout& layout) {
     const bool fits = Overflow(layout) == 0;
-    const std::vector<Worth> worths = WorthByTier(layout);
-    EnumeratedTiers found =
-        EnumerateTiers(packer_, tiers_, fits ? worths[0] : 0);
+    const std::vector<Worth> worths = WorthByPool(layout);
+    ExactAssignment found =
+        AssignExactly(packer_, assignment_, fits ? worths[0] : 0);
     if (!found.best) {
       must_overflow_ = !fits && found.complete;
       return;
     }
-    if (fits && WorthByTier(*found.best) <= worths) return;
+    if (fits && WorthByPool(*found.best) <= worths) return;
     layout = std::move(*found.best);
     Arenas probed = std::move(layout.back());
     layout.pop_back();
@@ -151,9 +154,9 @@ class PoolPlanner {
     layout.push_back(TotalBytes(main) <= TotalBytes(probed) ? main : probed);
   }
 
-  PoolPlacement Describe(const TierLayout& layout) const {
-    const size_t count = tiers_.problem.buffers.size();
-    PoolPlacement result{.pool_of = std::vector<uint32_t>(count),
+  PoolPlacement Describe(const PoolLayout& layout) const {
+    const size_t count = assignment_.problem.buffers.size();
+    PoolPlacement result{.arena_of = std::vector<uint32_t>(count),
                          .offsets = std::vector<int64_t>(count),
                          .floor_bytes = floor_bytes_,
                          .overflows = Overflow(layout) > 0,
@@ -161,13 +164,13 @@ class PoolPlanner {
     const std::optional<int64_t> capacity = rooms_[0].capacity_bytes;
     result.must_overflow =
         must_overflow_ || (capacity && floor_bytes_ > *capacity);
-    for (uint32_t tier = 0; tier < layout.size(); ++tier) {
-      for (const Arena& arena : layout[tier]) {
+    for (uint32_t pool = 0; pool < layout.size(); ++pool) {
+      for (const Arena& arena : layout[pool]) {
         for (size_t i = 0; i < arena.ids.size(); ++i) {
-          result.pool_of[arena.ids[i]] = result.pools.size();
+          result.arena_of[arena.ids[i]] = result.arenas.size();
           result.offsets[arena.ids[i]] = arena.offsets[i];
         }
-        result.pools.push_back({tier, arena.size_bytes});
+        result.arenas.push_back({pool, arena.size_bytes});
         result.total_bytes += arena.size_bytes;
       }
     }
@@ -176,10 +179,10 @@ class PoolPlanner {
 
   const PoolRequest& request_;
   Packer packer_;
-  // Of every tier; `tiers_` ends at the main one.
+  // Of every pool; `assignment_` ends at the main one.
   std::vector<Room> rooms_;
-  TierProblem tiers_;
-  TierLayout behind_;
+  AssignmentProblem assignment_;
+  PoolLayout behind_;
   int64_t floor_bytes_ = 0;
   bool must_overflow_ = false;
 };

@@ -161,7 +161,7 @@ std::unique_ptr<flatbuffers::Parser> ParserFor(const char* schema) {
   options.output_default_scalars_in_json = true;
   options.output_enum_identifiers = false;
   auto parser = std::make_unique<flatbuffers::Parser>(options);
-  const std::string path = Format("{0}/schema/{1}", MEMPLAN_SOURCE_DIR, schema);
+  const std::string path = Format("{0}/{1}", MEMPLAN_SOURCE_DIR, schema);
   std::string text;
   if (!flatbuffers::LoadFile(path.c_str(), /*binary=*/false, &text) ||
       !parser->Parse(text.c_str())) {

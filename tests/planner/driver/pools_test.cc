@@ -32,7 +32,7 @@ struct HotAndCold {
   Tensor hot = b.Input("hot", {16});
 };
 
-const PlanOptions kOneBufferOfSram = {.tiers = {{"sram", 64}, {"dram"}}};
+const PlanOptions kOneBufferOfSram = {.pools = {{"sram", 64}, {"dram"}}};
 
 TEST(PoolsTest, AUseInALoopCountsForEachIteration) {
   const HotAndCold model;
@@ -72,7 +72,7 @@ TEST(PoolsTest, PoolsDoNotChangeTheOutputs) {
     const TestPlan one(graph, {.alignment = 4});
     const TestPlan two(
         graph,
-        {.alignment = 4, .tiers = {{"sram", one.arena_bytes() / 2}, {"dram"}}});
+        {.alignment = 4, .pools = {{"sram", one.arena_bytes() / 2}, {"dram"}}});
     ASSERT_THAT(Verify(two.plan()), IsEmpty());
     ASSERT_EQ(Invoke(*one.Load(), inputs), Invoke(*two.Load(), inputs));
     ASSERT_THAT(two.Measure(inputs).findings, IsEmpty());
@@ -87,7 +87,7 @@ TEST(PoolsTest, StreamsStayApartInEveryPool) {
     const int64_t bytes = TestPlan(graph, {.as_given = true}).arena_bytes();
     const TestPlan plan(graph, {.as_given = true,
                                 .algorithm = Algorithm::kGreedy,
-                                .tiers = {{"sram", bytes / 3}, {"dram"}},
+                                .pools = {{"sram", bytes / 3}, {"dram"}},
                                 .max_allocation = bytes / 2});
     ASSERT_THAT(Verify(plan.plan()), IsEmpty()) << seed;
   }

@@ -4,8 +4,8 @@
 
 #include <numeric>
 
+#include "planner/placement/pools/assignment.h"
 #include "planner/placement/pools/load.h"
-#include "planner/placement/pools/tiers.h"
 #include "tests/planner/placement/checks.h"
 
 namespace memplan {
@@ -24,7 +24,7 @@ Ids AllOf(const Problem& problem) {
 
 std::vector<int64_t> SizesOf(const PoolPlacement& placement) {
   std::vector<int64_t> sizes;
-  for (const auto& pool : placement.pools) sizes.push_back(pool.size_bytes);
+  for (const auto& arena : placement.arenas) sizes.push_back(arena.size_bytes);
   return sizes;
 }
 
@@ -36,10 +36,10 @@ std::vector<int64_t> RandomUses(uint32_t seed, size_t count) {
 }
 
 int64_t WorthIn(const Problem& problem, const PoolRequest& request,
-                const PoolPlacement& placement, uint32_t tier) {
+                const PoolPlacement& placement, uint32_t pool) {
   int64_t worth = 0;
   for (size_t i = 0; i < problem.buffers.size(); ++i) {
-    if (placement.pools[placement.pool_of[i]].tier != tier) continue;
+    if (placement.arenas[placement.arena_of[i]].pool != pool) continue;
     worth += NeededBytes(problem.buffers[i]) * request.uses[i];
   }
   return worth;
@@ -48,17 +48,17 @@ int64_t WorthIn(const Problem& problem, const PoolRequest& request,
 testing::AssertionResult Obeys(const Problem& problem,
                                const PoolRequest& request,
                                const PoolPlacement& placement) {
-  std::vector<int64_t> tier_bytes(request.capacities.size());
-  for (const auto& [tier, bytes] : placement.pools) {
-    tier_bytes[tier] += bytes;
+  std::vector<int64_t> pool_bytes(request.capacities.size());
+  for (const auto& [pool, bytes] : placement.arenas) {
+    pool_bytes[pool] += bytes;
     if (!placement.overflows && bytes > request.cap_bytes.value_or(bytes)) {
       return testing::AssertionFailure() << "an arena passes the cap";
     }
   }
   bool overflows = false;
-  for (size_t tier = 0; tier < tier_bytes.size(); ++tier) {
+  for (size_t pool = 0; pool < pool_bytes.size(); ++pool) {
     overflows |=
-        tier_bytes[tier] > request.capacities[tier].value_or(tier_bytes[tier]);
+        pool_bytes[pool] > request.capacities[pool].value_or(pool_bytes[pool]);
   }
   if (overflows != placement.overflows) {
     return testing::AssertionFailure() << "`overflows` is wrong";
@@ -66,17 +66,17 @@ testing::AssertionResult Obeys(const Problem& problem,
   for (size_t a = 0; a < problem.buffers.size(); ++a) {
     const Buffer& buffer = problem.buffers[a];
     const int64_t offset = placement.offsets[a];
-    const auto& pool = placement.pools[placement.pool_of[a]];
+    const auto& arena = placement.arenas[placement.arena_of[a]];
     if (offset < 0 || offset % buffer.alignment != 0 ||
         offset != buffer.pinned_offset.value_or(offset) ||
         (NeededBytes(buffer) > 0 &&
-         offset + buffer.size_bytes > pool.size_bytes) ||
-        (!request.tiers.empty() &&
-         pool.tier != request.tiers[a].value_or(pool.tier))) {
+         offset + buffer.size_bytes > arena.size_bytes) ||
+        (!request.pools.empty() &&
+         arena.pool != request.pools[a].value_or(arena.pool))) {
       return testing::AssertionFailure() << a << " may not be at " << offset;
     }
     for (size_t b = 0; b < a; ++b) {
-      if (placement.pool_of[a] == placement.pool_of[b] &&
+      if (placement.arena_of[a] == placement.arena_of[b] &&
           Collide(problem, placement.offsets, a, b)) {
         return testing::AssertionFailure() << a << " collides with " << b;
       }
@@ -133,7 +133,7 @@ TEST(LoadTest, AgreesWithCountingEachStep) {
   }
 }
 
-TEST(TiersTest, TwoBuffersThatShareBeatOneBetweenThem) {
+TEST(AssignmentTest, TwoBuffersThatShareBeatOneBetweenThem) {
   const Problem problem{{{.name = "A", .live = {0, 2}, .size_bytes = 192},
                          {.name = "B", .live = {1, 3}, .size_bytes = 128},
                          {.name = "C", .live = {2, 4}, .size_bytes = 96},
@@ -142,22 +142,22 @@ TEST(TiersTest, TwoBuffersThatShareBeatOneBetweenThem) {
   const PoolPlacement placement =
       PlaceInPools(problem, {.capacities = {256, kAnySize}});
 
-  EXPECT_THAT(placement.pool_of, ElementsAre(0, 1, 0, 1));
+  EXPECT_THAT(placement.arena_of, ElementsAre(0, 1, 0, 1));
   EXPECT_THAT(SizesOf(placement), ElementsAre(192, 728));
 }
 
-TEST(TiersTest, TheMostUsedGivesWayWhenTheRestWouldNotFit) {
+TEST(AssignmentTest, TheMostUsedGivesWayWhenTheRestWouldNotFit) {
   const Problem problem{{{.live = {0, 1}, .size_bytes = 100},
                          {.live = {0, 1}, .size_bytes = 60}}};
 
   const PoolPlacement placement =
       PlaceInPools(problem, {.capacities = {100, 60}, .uses = {1, 10}});
 
-  EXPECT_THAT(placement.pool_of, ElementsAre(0, 1));
+  EXPECT_THAT(placement.arena_of, ElementsAre(0, 1));
   EXPECT_FALSE(placement.overflows);
 }
 
-TEST(TiersTest, TheSameHoldsOfTooManyBuffersToEnumerate) {
+TEST(AssignmentTest, TheSameHoldsOfTooManyBuffersToEnumerate) {
   Problem problem;
   PoolRequest request{.capacities = {100, 60}};
   for (int64_t time = 0; time < 100; ++time) {
@@ -169,7 +169,7 @@ TEST(TiersTest, TheSameHoldsOfTooManyBuffersToEnumerate) {
   EXPECT_THAT(SizesOf(PlaceInPools(problem, request)), ElementsAre(100, 60));
 }
 
-TEST(TiersTest, SmallProblemsAgreeWithBruteForce) {
+TEST(AssignmentTest, SmallProblemsAgreeWithBruteForce) {
   int too_small = 0;
   for (uint32_t seed = 0; seed < 150; ++seed) {
     SCOPED_TRACE(seed);
@@ -211,21 +211,23 @@ TEST(TiersTest, SmallProblemsAgreeWithBruteForce) {
   EXPECT_LT(too_small, 100);
 }
 
-TEST(TiersTest, TheGreedyChoiceComesCloseToTheBest) {
+TEST(AssignmentTest, TheGreedyChoiceComesCloseToTheBest) {
   Worth greedy = 0;
   Worth best = 0;
   for (uint32_t seed = 0; seed < 20; ++seed) {
     const Problem problem = RandomProblem(seed, 18, 100, false);
     const std::vector<int64_t> uses = RandomUses(seed, 18);
-    const TierProblem tiers{problem,
-                            uses,
-                            {{.capacity_bytes = LivePeak(problem) / 2}, {}},
-                            std::vector<Ids>(2),
-                            AllOf(problem)};
+    const AssignmentProblem assignment{
+        problem,
+        uses,
+        {{.capacity_bytes = LivePeak(problem) / 2}, {}},
+        std::vector<Ids>(2),
+        AllOf(problem)};
     Packer packer(problem, Method::kSearch, {});
-    greedy += tiers.WorthOf(
-        IdsOf(FillTier(packer, tiers, 0, tiers.free, FillAim::kWorth)));
-    best += tiers.WorthOf(IdsOf(EnumerateTiers(packer, tiers, 0).best->at(0)));
+    greedy += assignment.WorthOf(IdsOf(
+        FillPool(packer, assignment, 0, assignment.free, FillAim::kWorth)));
+    best += assignment.WorthOf(
+        IdsOf(AssignExactly(packer, assignment, 0).best->at(0)));
   }
   EXPECT_TRUE(greedy <= best);
   EXPECT_GT(static_cast<double>(greedy) / static_cast<double>(best), 0.96);
@@ -270,8 +272,8 @@ TEST(SplitTest, SmallProblemsAgreeWithBruteForce) {
     const PoolPlacement placement = PlaceInPools(problem, request);
 
     ASSERT_TRUE(Obeys(problem, request, placement));
-    ASSERT_EQ(Cost(placement.total_bytes, placement.pools.size()), best[63]);
-    split += placement.pools.size() > 1;
+    ASSERT_EQ(Cost(placement.total_bytes, placement.arenas.size()), best[63]);
+    split += placement.arenas.size() > 1;
   }
   EXPECT_GT(split, 40);
 }
@@ -290,8 +292,8 @@ TEST(PoolsTest, EveryCombinationIsValid) {
     if (seed / 6 % 3 == 1) request.capacities[2] = peak / 2;
     if (seed / 6 % 3 == 2) request.capacities[1] = kAnySize;
     if (seed / 18 % 2 == 1) request.search.budget_bytes = peak + peak / 4;
-    request.tiers.resize(count);
-    for (uint32_t tier = 0; tier < 3; ++tier) request.tiers[3 + tier] = tier;
+    request.pools.resize(count);
+    for (uint32_t pool = 0; pool < 3; ++pool) request.pools[3 + pool] = pool;
 
     const PoolPlacement placement = PlaceInPools(problem, request);
 
@@ -321,7 +323,7 @@ TEST(PoolsTest, ThreadsDoNotChangeTheResult) {
         problem, {.capacities = {LivePeak(problem) / 3, kAnySize},
                   .cap_bytes = LivePeak(problem) / 4,
                   .search = {.work_limit = 50'000'000, .threads = threads}});
-    return std::pair(placement.pool_of, placement.offsets);
+    return std::pair(placement.arena_of, placement.offsets);
   };
 
   EXPECT_EQ(place(1), place(3));

@@ -1,0 +1,69 @@
+// What a plan can be made for: the targets of memplan's runtime, each a device
+// with its kernels, and the other runtimes.
+#pragma once
+
+#include <cstddef>
+#include <iterator>
+
+#include "schema/plan_generated.h"
+
+namespace memplan {
+
+struct TargetTraits {
+  // As --target takes it.
+  const char* name = "";
+  // Continues "This holds for memplan's runtime".
+  const char* holds_for = "";
+  // What a report adds to its list of memory that is not counted.
+  const char* not_counted = nullptr;
+  bool knows_workspace = false;
+  // It is the CPU backend, whose workspace depends on --target-threads.
+  bool is_cpu = false;
+  // It has no kernels that train or communicate.
+  bool is_firmware = false;
+};
+
+// In the order of fb::Target.
+inline constexpr TargetTraits kTargets[] = {
+    {},
+    {.name = "cpu",
+     .holds_for = " on the CPU",
+     .not_counted = "on a GPU, its context and its own workspace",
+     .knows_workspace = true,
+     .is_cpu = true},
+    {.name = "cortex-m4",
+     .holds_for = " on a Cortex-M4, with its reference kernels",
+     .knows_workspace = true,
+     .is_firmware = true},
+    {.name = "custom",
+     .holds_for = " or any that applies these offsets, on any target"},
+};
+static_assert(std::size(kTargets) == static_cast<size_t>(fb::Target::MAX) + 1);
+
+// One that a later release has added counts as fb::Target::kNone.
+constexpr const TargetTraits& TraitsOf(fb::Target target) {
+  const auto index = static_cast<size_t>(target);
+  return kTargets[index < std::size(kTargets) ? index : 0];
+}
+
+// What reports say of another runtime. planner/hosts has the rest.
+struct HostTraits {
+  fb::Host host;
+  const char* name;
+  // Continues "This holds for".
+  const char* holds_for;
+  // Besides scratch buffers and persistent bytes.
+  const char* not_counted[2] = {};
+};
+
+inline constexpr HostTraits kHosts[] = {
+    {fb::Host::kTfliteMicro, "tflite-micro",
+     "the head of TFLite Micro's tensor arena, with its reference kernels"},
+    {fb::Host::kExecuTorch,
+     "executorch",
+     "ExecuTorch's planned arenas, on any device",
+     {"delegates' memory", "unplanned inputs and outputs"}},
+};
+static_assert(std::size(kHosts) == static_cast<size_t>(fb::Host::MAX));
+
+}  // namespace memplan
