@@ -43,9 +43,8 @@ std::vector<int64_t> FirstFitPriorities(const Part& part, Heuristic heuristic) {
   return priorities;
 }
 
-// For buffers of about one size, such as the pages of a cache: offsets in the
-// fewest slots, each as large as its largest buffer. Optimal if all sizes are
-// equal. Of all constraints, obeys only alignments.
+}  // namespace
+
 std::vector<int64_t> FillSlots(const Part& part) {
   const std::vector<Buffer>& buffers = part.problem.buffers;
   using EndAndSlot = std::pair<int64_t, size_t>;
@@ -73,8 +72,6 @@ std::vector<int64_t> FillSlots(const Part& part) {
   }
   return offsets;
 }
-
-}  // namespace
 
 std::vector<Heuristic> FallbackHeuristics(const Part& part) {
   // They know nothing of a ground.

@@ -19,6 +19,11 @@ enum class Heuristic : uint8_t {
   kByHint,
 };
 
+// For buffers of about one size, such as the pages of a cache: offsets in the
+// fewest slots, each as large as its largest buffer. Optimal if all sizes are
+// equal. Of all constraints, obeys only alignments.
+std::vector<int64_t> FillSlots(const Part& part);
+
 // Those to try when the skyline falls short of the bound.
 std::vector<Heuristic> FallbackHeuristics(const Part& part);
 

@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 
 from harness import FIXTURES, MEMPLAN, CommandTest, write_npy
+from onnx_writer import graph, info, model, node
 from test_tflite import unary
 from train_harness import TrainingTest
 
@@ -207,7 +208,9 @@ class ForeignTest(CommandTest):
                     self.call(command, name, status=2, says=[name, says])
 
     def test_a_model_is_recognised_whatever_its_name(self):
-        for source in (MODEL, CONFIG, Path(self.write("a.onnx", relu_onnx()))):
+        onnx = self.tmp / "relu.onnx"
+        onnx.write_bytes(model(graph([info("x", [2])], [node("Relu", "x", "y")], "y")))
+        for source in (MODEL, onnx, FIXTURES.parent / "released" / "config.json"):
             with self.subTest(source.name):
                 shutil.copy(source, self.tmp / "blob")
                 self.assertEqual(
