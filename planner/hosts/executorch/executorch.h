@@ -1,0 +1,21 @@
+// ExecuTorch, the host of .pte files.
+#pragma once
+
+#include "planner/hosts/host.h"
+
+namespace memplan::pte {
+
+// An entry point for each method, and an arena for each of its memory ids.
+llvm::Expected<HostModel> ReadHostModel(std::span<const std::byte> file,
+                                        Sharing sharing);
+
+llvm::Expected<std::string> WriteHostPlan(std::span<const std::byte> file,
+                                          Sharing sharing,
+                                          const HostPlan& plan);
+
+inline constexpr Host kHost = {.id = fb::Host::kExecuTorch,
+                               .read = ReadHostModel,
+                               .write = WriteHostPlan,
+                               .aliases_by_offset = true};
+
+}  // namespace memplan::pte

@@ -1,0 +1,105 @@
+// A host is another runtime, whose model files carry a memory plan that we can
+// read, check and replace. Each has a folder here, which defines one `Host`.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "llvm/Support/Error.h"
+#include "planner/ir/graph.h"
+
+namespace memplan {
+
+// Which operands and results of one operator share bytes.
+enum class Sharing : uint8_t {
+  // Only those that the host itself makes one.
+  kHost,
+  // Also a result and a dying input, where the reference kernel allows it.
+  kInPlace,
+  // Those that the file's plan lays on each other, where that is allowed.
+  kAsInFile,
+};
+
+// One block of memory that the host's caller supplies.
+struct HostArena {
+  std::string name;
+  // What the host needs for the file as it is, state and slack included.
+  int64_t host_bytes = 0;
+  // Must stay free after the last buffer.
+  int64_t slack_bytes = 0;
+};
+
+// Where the host puts a storage when it runs the file as it is.
+struct HostSlot {
+  uint32_t arena = 0;
+  int64_t offset = 0;
+  // A new plan cannot set it: state that must stay, or a buffer that the host
+  // always places by itself.
+  bool fixed = false;
+};
+
+// A model as its host runs it, with the memory plan that it has.
+struct HostModel {
+  // Opaque steps, whose lifetimes are those of the host's rules. Versions are
+  // not numbered, and every storage is in use.
+  Graph graph;
+  std::vector<HostArena> arenas;
+  // By storage. Every arena storage has one, and so has state that the host
+  // keeps in one of the arenas.
+  std::vector<std::optional<HostSlot>> slots;
+  // What a new plan keeps to, unless the user asks otherwise.
+  int64_t alignment = 16;
+  // Below this, the buffers that the host places after ours would be
+  // misaligned.
+  int64_t least_alignment = 1;
+  // False if the slots are what the host's own planner would choose at load.
+  bool has_plan = false;
+  // Why that plan must be left alone, if so.
+  std::optional<std::string> untouchable;
+  // Faults of the file's plan that its slots do not show.
+  std::vector<std::string> findings;
+  // What else a user should be told.
+  std::vector<std::string> notes;
+
+  StorageId AddStorage(Storage storage, std::optional<HostSlot> slot = {});
+  Tensor Whole(StorageId id) const;
+
+  // Of all arenas, as the file has them.
+  int64_t host_bytes() const;
+};
+
+// Slots that are misaligned or leave their arena, and state that shares bytes.
+// Lifetimes are the plan verifier's to check.
+std::vector<std::string> SlotFaults(const HostModel& model, int64_t alignment);
+
+// A new plan for a HostModel.
+struct HostPlan {
+  // By storage; meaningless for one without a slot.
+  std::vector<int64_t> offsets;
+  // By arena, state and slack included. One that could not be made smaller has
+  // the host's size and offsets.
+  std::vector<int64_t> arena_bytes;
+  // It repairs the file's plan or was asked for, so it may be the larger.
+  bool at_any_size = false;
+};
+
+struct Host {
+  // As a plan records it.
+  fb::Host id;
+  // What the host allocates for a file. `file` must be aligned to 16 and
+  // outlive the result.
+  llvm::Expected<HostModel> (*read)(std::span<const std::byte> file, Sharing);
+  // The file with a new plan, which is for what `read` makes of the same file
+  // and sharing.
+  llvm::Expected<std::string> (*write)(std::span<const std::byte> file, Sharing,
+                                       const HostPlan&);
+  // Only a file's offsets tell which of its tensors are aliases, so a faulty
+  // plan cannot be redone.
+  bool aliases_by_offset = false;
+};
+
+}  // namespace memplan
