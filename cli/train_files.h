@@ -1,4 +1,4 @@
-// The folder that `train` saves and resumes from. docs/train.md has the format.
+// The folder that `train` saves and resumes from; see docs/training.md.
 #pragma once
 
 #include <cstdint>

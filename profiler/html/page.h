@@ -1,4 +1,4 @@
-// A plan as one HTML file that needs nothing else; docs/html.md describes it.
+// A plan as one HTML file that needs nothing else; see docs/inspect.md.
 #pragma once
 
 #include <cstdint>

@@ -1,4 +1,4 @@
-// A plan's offsets and sizes as a C header; docs/c-header.md describes it.
+// A plan's offsets and sizes as a C header; docs/edge.md describes it.
 #pragma once
 
 #include "llvm/ADT/StringRef.h"

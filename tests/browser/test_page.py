@@ -1,4 +1,4 @@
-"""Opens `--html` pages in headless Chromium. Opt-in: see docs/html.md."""
+"""Opens `--html` pages in headless Chromium. Opt-in: see docs/development.md."""
 
 import os
 import re

@@ -1,4 +1,4 @@
-"""Past a limit of docs/limits.md, a file is refused before it is parsed."""
+"""Past a limit of docs/formats.md, a file is refused before it is parsed."""
 
 import os
 

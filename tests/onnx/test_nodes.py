@@ -43,7 +43,7 @@ def load_cases():
 
 def documented():
     """The page's lists of operators, which a default test ties to the code."""
-    page = (ROOT / "docs" / "onnx-operators.md").read_text()
+    page = (ROOT / "docs" / "onnx.md").read_text()
     rows = re.findall(r"^\| (View|Runs|Planned) \| default \| (.*) \|$", page, re.M)
     return {name: kind for kind, names in rows for name in names.split(", ")}
 

@@ -1,4 +1,4 @@
-// Buffer lists: MiniMalloc's CSV. docs/buffer-lists.md has the format.
+// Buffer lists: MiniMalloc's CSV. docs/formats.md has the format.
 #pragma once
 
 #include <cstdint>

@@ -1,4 +1,4 @@
-// Reads an ExecuTorch program. docs/executorch.md gives the rules.
+// Reads an ExecuTorch program. docs/tflite-executorch.md gives the rules.
 #pragma once
 
 #include <cstddef>

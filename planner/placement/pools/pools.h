@@ -1,5 +1,5 @@
 // Placement into several kinds of memory, and under a cap on one allocation.
-// docs/pools.md gives the rules.
+// docs/placement.md gives the rules.
 #pragma once
 
 #include <cstdint>

@@ -33,10 +33,10 @@ std::string OperatorTable() {
 
 TEST(OperatorPageTest, ListsTheRules) {
   std::ostringstream page;
-  page << std::ifstream(MEMPLAN_SOURCE_DIR "/docs/onnx-operators.md").rdbuf();
+  page << std::ifstream(MEMPLAN_SOURCE_DIR "/docs/onnx.md").rdbuf();
   const std::string table = OperatorTable();
   EXPECT_TRUE(page.str().find(table) != std::string::npos)
-      << "docs/onnx-operators.md must hold this table:\n"
+      << "docs/onnx.md must hold this table:\n"
       << table;
 }
 
