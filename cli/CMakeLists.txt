@@ -1,5 +1,5 @@
 memplan_library(memplan_commands . memplan_driver memplan_gate memplan_html
-  memplan_ranks memplan_trace CLI11::CLI11)
+  memplan_npy memplan_ranks memplan_serve memplan_trace CLI11::CLI11)
 
 memplan_sources(sources program)
 add_executable(memplan ${sources})

@@ -8,7 +8,7 @@
 #include "planner/driver/config_input.h"
 #include "planner/import/onnx/reader.h"
 #include "profiler/report/scope.h"
-#include "profiler/verify/names.h"
+#include "runtime/session/names.h"
 #include "schema/error.h"
 #include "schema/limits.h"
 

@@ -13,52 +13,9 @@
 #include "runtime/loader/loader.h"
 #include "schema/digest.h"
 #include "schema/error.h"
-#include "schema/weights_stamp.h"
 
 namespace memplan {
 namespace {
-
-llvm::Error CheckRunnable(const Plan& plan, const Program& program) {
-  if (program.table->entry_points()->size() == 0) {
-    return BadInput("this plan places a buffer list, which has nothing to run");
-  }
-  const Names names(plan, program);
-  for (uint32_t i = 0; i < program.steps.size(); ++i) {
-    if (program.steps[i].op() != Op::kOpaque) continue;
-    if (names.Operator(i).starts_with("memplan.")) {
-      return BadInput(
-          "{0}: quantised weights and caches are sized for planning, and "
-          "memplan has no kernel to run them; plan the model unquantised to "
-          "run it",
-          names.Step(i));
-    }
-    return ToError({Code::kNoKernel, "memplan has no kernel for it", i},
-                   &names);
-  }
-  return llvm::Error::success();
-}
-
-llvm::Error CheckRunnable(const Plan& plan) {
-  for (uint32_t i = 0; i < plan.program_count(); ++i) {
-    MEMPLAN_RETURN_IF_ERROR(CheckRunnable(plan, plan.program(i)));
-  }
-  return llvm::Error::success();
-}
-
-// The runtime trusts the file's header; a command can afford to read it all.
-llvm::Error FindWeights(const Plan& plan, const InputFile& file,
-                        std::span<const std::byte>& data) {
-  MEMPLAN_RETURN_IF_ERROR(ToError(plan.FindWeights(file.bytes(), data)));
-  Digest digest;
-  digest.AddBytes(file.text().substr(file.text().size() - data.size()));
-  const WeightsStamp stamp(plan.root().weights()->layout_digest(),
-                           digest.value());
-  if (file.text().substr(kWeightsLengthBytes).starts_with(stamp.text())) {
-    return llvm::Error::success();
-  }
-  return ToError({Code::kWrongWeights,
-                  "the weights have changed since they were written"});
-}
 
 // Such a change explains any other failure.
 llvm::Error UnlessWeightsChanged(const Execution& execution,
@@ -93,7 +50,7 @@ llvm::Expected<WorldOptions> ParseWorldOptions(const Flags& flags,
 }  // namespace
 
 llvm::Error WithExecution(const Flags& flags, Report& report,
-                          llvm::function_ref<llvm::Error(Execution&)> work) {
+                          ExecutionCommand command) {
   MEMPLAN_ASSIGN_OR_RETURN(InputFile plan_file,
                            InputFile::Open(flags.files[0]));
   // The runtime validates it only once.
@@ -106,10 +63,10 @@ llvm::Error WithExecution(const Flags& flags, Report& report,
   MEMPLAN_ASSIGN_OR_RETURN(const WorldOptions world,
                            ParseWorldOptions(flags, plan_file));
   report.options["timeout"] = world.timeout_seconds;
-  MEMPLAN_ASSIGN_OR_RETURN(Team team, Team::Open(plan, world));
-  report.json["transport"] = std::string(team.transport_name());
+  MEMPLAN_ASSIGN_OR_RETURN(LocalRanks ranks, LocalRanks::Open(plan, world));
+  report.json["transport"] = std::string(ranks.transport_name());
   Execution execution{.plan = plan,
-                      .team = team,
+                      .ranks = ranks,
                       .options = {.device = world.device,
                                   .backend = {.allow_tf32 = flags.tf32}},
                       .paths = flags.files};
@@ -120,9 +77,9 @@ llvm::Error WithExecution(const Flags& flags, Report& report,
     const std::scoped_lock lock(warning);
     warnings.insert(text);
   };
-  if (!outcome) outcome = work(execution);
+  if (!outcome) outcome = command(flags, execution, report);
   ReportNotes({warnings.begin(), warnings.end()}, report);
-  return team.End(std::move(outcome));
+  return ranks.End(std::move(outcome));
 }
 
 llvm::Error LoadWeights(const Flags& flags, Execution& execution) {
@@ -131,8 +88,7 @@ llvm::Error LoadWeights(const Flags& flags, Execution& execution) {
       return llvm::Error::success();
     return BadInput(
         "{0}: this plan needs --weights FILE, which `memplan plan MODEL -o "
-        "PLAN "
-        "--weights-out FILE` writes",
+        "PLAN --weights-out FILE` writes",
         flags.files[0]);
   }
   execution.paths.push_back(*flags.weights);
@@ -142,29 +98,49 @@ llvm::Error LoadWeights(const Flags& flags, Execution& execution) {
                            InputFile::Open(*flags.weights));
   return UnlessWeightsChanged(
       execution, WithContext(*flags.weights,
-                             FindWeights(execution.plan, execution.weights_file,
-                                         execution.options.weights)));
+                             FindIntactWeights(execution.plan,
+                                               execution.weights_file.text(),
+                                               execution.options.weights)));
 }
 
-llvm::Error RunRanks(Execution& execution,
-                     llvm::function_ref<llvm::Error(Peers&)> work) {
-  Team& team = execution.team;
-  if (llvm::Error error = team.OnEachRank(work)) {
+llvm::Error WatchingWeights(Execution& execution,
+                            llvm::function_ref<llvm::Error()> work) {
+  if (llvm::Error error = work()) {
     return UnlessWeightsChanged(execution, std::move(error));
   }
   if (!execution.weights_watch) return llvm::Error::success();
-  return team.OnEachRank([&](Peers& peers) -> llvm::Error {
-    if (peers.rank() == team.ranks()[0]) {
+  return execution.ranks.OnEachRank([&](Peers& peers) -> llvm::Error {
+    if (peers.rank() == execution.ranks.numbers()[0]) {
       MEMPLAN_RETURN_IF_ERROR(execution.weights_watch->CheckUntouched());
       // A writer may keep the file's time, or put it back.
       std::span<const std::byte> data;
-      if (llvm::errorToBool(
-              FindWeights(execution.plan, execution.weights_file, data))) {
+      if (llvm::errorToBool(FindIntactWeights(
+              execution.plan, execution.weights_file.text(), data))) {
         return execution.weights_watch->Changed();
       }
     }
-    return MeetPeers(&peers);
+    return Barrier(&peers);
   });
+}
+
+llvm::Error WithEngine(Execution& execution,
+                       llvm::function_ref<llvm::Error(Engine&)> work) {
+  const auto load_and_work = [&]() -> llvm::Error {
+    MEMPLAN_ASSIGN_OR_RETURN(
+        Engine engine,
+        Engine::Load(execution.plan, execution.options, execution.ranks));
+    return work(engine);
+  };
+  return WithContext(execution.paths[0],
+                     WatchingWeights(execution, load_and_work));
+}
+
+llvm::Expected<int64_t> ParseCountFromOne(const char* flag,
+                                          const std::string& text) {
+  int64_t count = 0;
+  if (!llvm::StringRef(text).trim().getAsInteger(10, count) && count > 0)
+    return count;
+  return BadInput("{0} '{1}' is not a number from 1 up", flag, text);
 }
 
 llvm::Expected<Interface> ChooseEntryPoint(const Flags& flags,

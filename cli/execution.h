@@ -1,5 +1,5 @@
-// What `run`, `profile` and `generate` share: a plan, its weights and its
-// ranks.
+// What `run`, `profile`, `generate` and `train` share: a plan, its weights and
+// its ranks.
 #pragma once
 
 #include <optional>
@@ -9,35 +9,42 @@
 #include "cli/commands.h"
 #include "cli/watched_file.h"
 #include "planner/driver/input_file.h"
-#include "profiler/measure/session.h"
-#include "profiler/ranks/interface.h"
-#include "profiler/ranks/team.h"
+#include "runtime/session/runner.h"
 
 namespace memplan {
 
 struct Execution {
   Plan plan;
-  Team& team;
+  LocalRanks& ranks;
   // The job's, with all of the weights.
   SessionOptions options;
   InputFile weights_file;
   std::optional<WatchedFile> weights_watch;
-  // Of every file read.
+  // Of every file read. The plan's is the first.
   std::vector<std::string> paths;
 };
 
-// Reads a plan that can be run, and joins the job's other processes. If `work`
-// fails in any of them, it fails in all.
+using ExecutionCommand = llvm::Error (*)(const Flags&, Execution&, Report&);
+
+// Reads a plan that can be run, and joins the job's other processes. If
+// `command` fails in any of them, it fails in all.
 llvm::Error WithExecution(const Flags& flags, Report& report,
-                          llvm::function_ref<llvm::Error(Execution&)> work);
+                          ExecutionCommand command);
 
 // Reads the weights, and checks that they are the plan's.
 llvm::Error LoadWeights(const Flags& flags, Execution& execution);
 
-// As Team::OnEachRank. Fails in every process if the weights of any have
-// changed meanwhile, so that no result of them is written.
-llvm::Error RunRanks(Execution& execution,
-                     llvm::function_ref<llvm::Error(Peers&)> work);
+// Does `work`, which runs the ranks. Fails in every process if the weights of
+// any have changed meanwhile, so that no result of them is written.
+llvm::Error WatchingWeights(Execution& execution,
+                            llvm::function_ref<llvm::Error()> work);
+
+// The same, with the plan loaded on every rank. An error names the plan.
+llvm::Error WithEngine(Execution& execution,
+                       llvm::function_ref<llvm::Error(Engine&)> work);
+
+llvm::Expected<int64_t> ParseCountFromOne(const char* flag,
+                                          const std::string& text);
 
 // The entry point that --entry names, or else the first. Also applies --lane.
 llvm::Expected<Interface> ChooseEntryPoint(const Flags& flags,

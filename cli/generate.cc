@@ -4,10 +4,10 @@
 
 #include "cli/execution.h"
 #include "cli/reporting.h"
-#include "profiler/ranks/generation.h"
-#include "profiler/ranks/token_inputs.h"
-#include "profiler/ranks/token_text.h"
+#include "cli/token_text.h"
 #include "profiler/verify/verify.h"
+#include "runtime/serve/generation.h"
+#include "runtime/serve/token_inputs.h"
 #include "schema/error.h"
 
 namespace memplan {
@@ -48,11 +48,9 @@ llvm::Error AddStopTokens(llvm::StringRef text, const DecodePlan& plan,
 llvm::Expected<GenerationRequest> ParseGenerationRequest(
     const Flags& flags, const DecodePlan& plan) {
   GenerationRequest request;
-  const std::string count = flags.max_new_tokens.value_or("");
-  if (llvm::StringRef(count).trim().getAsInteger(10, request.max_new_tokens) ||
-      request.max_new_tokens < 1) {
-    return BadInput("--max-new-tokens '{0}' is not a number from 1 up", count);
-  }
+  MEMPLAN_ASSIGN_OR_RETURN(
+      request.max_new_tokens,
+      ParseCountFromOne("--max-new-tokens", flags.max_new_tokens.value_or("")));
   for (const std::string& text : flags.stop_tokens) {
     MEMPLAN_RETURN_IF_ERROR(
         WithContext("--stop", AddStopTokens(text, plan, request)));
@@ -74,7 +72,7 @@ llvm::Expected<GenerationRequest> ParseGenerationRequest(
 
 void ReportGeneration(const DecodePlan& plan, const Generation& generation,
                       Report& report) {
-  constexpr const char* kReasons[] = {"stop_token", "max_new_tokens",
+  constexpr const char* kReasons[] = {"", "stop_token", "max_new_tokens",
                                       "cache_full"};
   llvm::json::Array outputs;
   std::vector<std::string> notes;
@@ -114,24 +112,18 @@ llvm::Error GenerateTokens(const Flags& flags, Execution& execution,
   if (ReportFindings(flags.files[0], Verify(execution.plan), report)) {
     return llvm::Error::success();
   }
-  const auto generate = [&](Peers& peers) -> llvm::Error {
-    MEMPLAN_RETURN_IF_ERROR(AgreeOnRequest(request, peers));
-    MEMPLAN_ASSIGN_OR_RETURN(
-        Runner runner, Runner::Load(execution.plan, execution.options, peers));
+  return WithEngine(execution, [&](Engine& engine) -> llvm::Error {
     MEMPLAN_ASSIGN_OR_RETURN(const Generation generation,
-                             GenerateGreedily(*plan, request, runner));
-    if (peers.rank() == 0) ReportGeneration(*plan, generation, report);
+                             GenerateGreedily(*plan, request, engine));
+    ReportGeneration(*plan, generation, report);
     return llvm::Error::success();
-  };
-  return WithContext(flags.files[0], RunRanks(execution, generate));
+  });
 }
 
 }  // namespace
 
 llvm::Error GenerateCommand(const Flags& flags, Report& report) {
-  return WithExecution(flags, report, [&](Execution& execution) {
-    return GenerateTokens(flags, execution, report);
-  });
+  return WithExecution(flags, report, GenerateTokens);
 }
 
 }  // namespace memplan

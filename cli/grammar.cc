@@ -14,8 +14,8 @@
 #include "cli/usage.h"
 #include "llvm/ADT/StringExtras.h"
 #include "planner/import/hf/recipe.h"
-#include "profiler/verify/names.h"
 #include "runtime/loader/loader.h"
+#include "runtime/session/names.h"
 #include "schema/error.h"
 
 namespace memplan {

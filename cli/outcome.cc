@@ -7,7 +7,7 @@
 #include "llvm/ADT/STLExtras.h"
 #include "llvm/ADT/StringExtras.h"
 #include "profiler/report/json.h"
-#include "profiler/verify/names.h"
+#include "runtime/session/names.h"
 #include "schema/error.h"
 
 namespace memplan {

@@ -1,7 +1,7 @@
 #include "cli/page_file.h"
 
 #include "llvm/Support/Path.h"
-#include "profiler/verify/names.h"
+#include "runtime/session/names.h"
 
 namespace memplan {
 

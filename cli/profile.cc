@@ -8,10 +8,10 @@
 #include "cli/reporting.h"
 #include "cli/tensor_files.h"
 #include "profiler/ranks/job_report.h"
-#include "profiler/ranks/token_inputs.h"
 #include "profiler/report/json.h"
 #include "profiler/report/text.h"
 #include "profiler/trace/chrome_trace.h"
+#include "runtime/serve/token_inputs.h"
 #include "schema/error.h"
 
 namespace memplan {
@@ -59,17 +59,16 @@ llvm::Expected<std::vector<EntryCall>> ChooseCalls(const Flags& flags,
 llvm::Error MeasureRanks(Execution& execution, std::span<const EntryCall> calls,
                          std::span<const uint32_t> detailed_ranks,
                          JobProfile& job) {
+  const auto measure = [&](Peers& peers) -> llvm::Error {
+    MEMPLAN_ASSIGN_OR_RETURN(JobProfile measured,
+                             MeasureJob(execution.plan, execution.options,
+                                        calls, detailed_ranks, peers));
+    if (peers.rank() == execution.ranks.numbers()[0]) job = std::move(measured);
+    return llvm::Error::success();
+  };
   return llvm::handleErrors(
-      RunRanks(execution,
-               [&](Peers& peers) -> llvm::Error {
-                 MEMPLAN_ASSIGN_OR_RETURN(
-                     JobProfile measured,
-                     MeasureJob(execution.plan, execution.options, calls,
-                                detailed_ranks, peers));
-                 if (peers.rank() == execution.team.ranks()[0])
-                   job = std::move(measured);
-                 return llvm::Error::success();
-               }),
+      WatchingWeights(execution,
+                      [&] { return execution.ranks.OnEachRank(measure); }),
       [&](std::unique_ptr<llvm::ErrorInfoBase> info) -> llvm::Error {
         if (info->convertToErrorCode() != kPlanAtFault)
           return {std::move(info)};
@@ -119,7 +118,7 @@ llvm::Error ProfileEntryPoints(const Flags& flags, Execution& execution,
       flags.files[0], MeasureRanks(execution, calls,
                                    std::array{summary.peak_rank, rank}, job)));
   const bool faulty = ReportFindings(flags.files[0], job.findings, report);
-  if (!execution.team.leads()) return llvm::Error::success();
+  if (!execution.ranks.has_rank_zero()) return llvm::Error::success();
 
   if (!job.ranks.empty()) summary = SummarizeJob(execution, job);
   llvm::json::Array ranks = AddSummaryJson(plan, summary, report.json).All();
@@ -155,9 +154,7 @@ llvm::Error ProfileEntryPoints(const Flags& flags, Execution& execution,
 }  // namespace
 
 llvm::Error ProfileCommand(const Flags& flags, Report& report) {
-  return WithExecution(flags, report, [&](Execution& execution) {
-    return ProfileEntryPoints(flags, execution, report);
-  });
+  return WithExecution(flags, report, ProfileEntryPoints);
 }
 
 }  // namespace memplan

@@ -15,6 +15,7 @@
 #include "runtime/core/plan.h"
 #include "schema/digest.h"
 #include "schema/error.h"
+#include "schema/safetensors/safetensors.h"
 #include "schema/weights_stamp.h"
 
 namespace memplan {

@@ -20,11 +20,6 @@ enum class Product : uint8_t {
   kSameModel,
 };
 
-// How the JSON of the safetensors files that `train` writes begins.
-// transformers asks which framework a file is for.
-inline constexpr std::string_view kTrainedStamp =
-    R"({"__metadata__":{"format":"pt","producer":"memplan"})";
-
 // Also refuses a new file that transformers would load in place of a checkpoint
 // beside it.
 llvm::Error RefuseLoss(const std::string& path, Product product);

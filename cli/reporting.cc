@@ -2,7 +2,7 @@
 
 #include "profiler/report/json.h"
 #include "profiler/report/text.h"
-#include "profiler/verify/names.h"
+#include "runtime/session/names.h"
 #include "schema/error.h"
 
 namespace memplan {

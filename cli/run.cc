@@ -4,9 +4,9 @@
 #include "cli/commands.h"
 #include "cli/reporting.h"
 #include "cli/tensor_files.h"
-#include "profiler/ranks/runner.h"
-#include "profiler/ranks/token_inputs.h"
 #include "profiler/verify/verify.h"
+#include "runtime/serve/token_inputs.h"
+#include "runtime/session/runner.h"
 #include "schema/error.h"
 
 namespace memplan {
@@ -18,7 +18,7 @@ llvm::Expected<double> TimeCalls(Runner& runner, const Interface& interface,
                                  int64_t count) {
   std::vector<double> seconds;
   for (int64_t call = 0; call <= count; ++call) {
-    MEMPLAN_RETURN_IF_ERROR(runner.ResetState());
+    MEMPLAN_RETURN_IF_ERROR(runner.session().ResetState());
     MEMPLAN_RETURN_IF_ERROR(runner.Call(interface, inputs, lane));
     if (call > 0) seconds.push_back(runner.seconds());
   }
@@ -28,12 +28,9 @@ llvm::Expected<double> TimeCalls(Runner& runner, const Interface& interface,
 
 llvm::Error RunEntryPoint(const Flags& flags, Execution& execution,
                           Report& report) {
-  uint32_t repeats = 0;
-  if (flags.repeat &&
-      (llvm::StringRef(*flags.repeat).trim().getAsInteger(10, repeats) ||
-       repeats < 1)) {
-    return BadInput("--repeat '{0}' is not a number from 1 up", *flags.repeat);
-  }
+  MEMPLAN_ASSIGN_OR_RETURN(
+      const int64_t repeats,
+      ParseCountFromOne("--repeat", flags.repeat.value_or("1")));
   MEMPLAN_ASSIGN_OR_RETURN(const Interface interface,
                            ChooseEntryPoint(flags, execution, report));
   MEMPLAN_RETURN_IF_ERROR(LoadWeights(flags, execution));
@@ -49,35 +46,29 @@ llvm::Error RunEntryPoint(const Flags& flags, Execution& execution,
     return llvm::Error::success();
   }
   Outputs outputs;
-  const auto run = [&](Peers& peers) -> llvm::Error {
-    MEMPLAN_ASSIGN_OR_RETURN(
-        Runner runner, Runner::Load(execution.plan, execution.options, peers));
-    MEMPLAN_RETURN_IF_ERROR(
-        runner.Call(interface, *inputs, execution.options.lane));
-    MEMPLAN_ASSIGN_OR_RETURN(Outputs gathered, runner.Gather(interface));
-    if (peers.rank() == 0) outputs = std::move(gathered);
-    if (repeats == 0) return llvm::Error::success();
-    MEMPLAN_ASSIGN_OR_RETURN(
-        const double seconds,
-        TimeCalls(runner, interface, *inputs, execution.options.lane, repeats));
-    if (peers.rank() != 0) return llvm::Error::success();
+  const int64_t lane = execution.options.lane;
+  const auto run = [&](Engine& engine) -> llvm::Error {
+    MEMPLAN_ASSIGN_OR_RETURN(outputs, engine.Call(interface, *inputs, lane));
+    if (!flags.repeat) return llvm::Error::success();
+    const auto time = [&](Runner& runner) {
+      return TimeCalls(runner, interface, *inputs, lane, repeats);
+    };
+    MEMPLAN_ASSIGN_OR_RETURN(const double seconds,
+                             engine.Compute<double>(time));
     report.json["run_seconds"] = seconds;
     report.text += Format("A call takes {0:F3} ms, the median of {1:N}.\n",
                           1000 * seconds, repeats);
     return llvm::Error::success();
   };
-  MEMPLAN_RETURN_IF_ERROR(
-      WithContext(flags.files[0], RunRanks(execution, run)));
-  if (!execution.team.leads()) return llvm::Error::success();
+  MEMPLAN_RETURN_IF_ERROR(WithEngine(execution, run));
+  if (!execution.ranks.has_rank_zero()) return llvm::Error::success();
   return WriteOutputs(execution, interface, outputs, *flags.output_dir, report);
 }
 
 }  // namespace
 
 llvm::Error RunCommand(const Flags& flags, Report& report) {
-  return WithExecution(flags, report, [&](Execution& execution) {
-    return RunEntryPoint(flags, execution, report);
-  });
+  return WithExecution(flags, report, RunEntryPoint);
 }
 
 }  // namespace memplan

@@ -8,7 +8,8 @@
 #include "cli/output_files.h"
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/FileSystem.h"
-#include "profiler/ranks/token_inputs.h"
+#include "profiler/npy/npy.h"
+#include "runtime/serve/token_inputs.h"
 #include "schema/error.h"
 
 namespace memplan {
@@ -145,7 +146,7 @@ llvm::Expected<std::vector<Array>> LoadInputs(const Flags& flags,
     const WholePort& port = interface.inputs[i];
     execution.paths.push_back(paths[i]);
     if (interface.separate_ranks &&
-        !std::ranges::binary_search(execution.team.ranks(),
+        !std::ranges::binary_search(execution.ranks.numbers(),
                                     port.holders[0].rank)) {
       continue;
     }
@@ -154,10 +155,7 @@ llvm::Expected<std::vector<Array>> LoadInputs(const Flags& flags,
     if (!array) return WithContext(paths[i], array.takeError());
     inputs[i] = std::move(*array);
   }
-  if (IsPlanOfConfig(execution.plan) && !interface.separate_ranks) {
-    MEMPLAN_RETURN_IF_ERROR(
-        CheckTokenInputs(execution.plan, interface, inputs));
-  }
+  MEMPLAN_RETURN_IF_ERROR(CheckTokenInputs(execution.plan, interface, inputs));
   return inputs;
 }
 

@@ -1,8 +1,8 @@
-#include "profiler/ranks/token_text.h"
+#include "cli/token_text.h"
 
 #include <utility>
 
-#include "profiler/verify/names.h"
+#include "runtime/session/names.h"
 #include "schema/error.h"
 #include "schema/text_limit.h"
 

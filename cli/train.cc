@@ -8,10 +8,12 @@
 #include "cli/output_files.h"
 #include "cli/reporting.h"
 #include "cli/tensor_files.h"
-#include "cli/train_files.h"
 #include "llvm/ADT/StringExtras.h"
-#include "profiler/ranks/training.h"
+#include "profiler/measure/reaper.h"
+#include "profiler/npy/npy.h"
 #include "profiler/verify/verify.h"
+#include "runtime/serve/training_files.h"
+#include "schema/digest.h"
 #include "schema/error.h"
 
 namespace memplan {
@@ -26,9 +28,9 @@ bool ParseBelow(llvm::StringRef text, double limit, double& value) {
 llvm::Expected<AdamWSettings> ParseAdamW(const Flags& flags,
                                          AdamWSettings adamw) {
   const std::pair<const char*, double*> numbers[] = {
-      {"lr", &adamw.learning_rate},
-      {"eps", &adamw.epsilon},
-      {"weight-decay", &adamw.weight_decay}};
+      {"lr", &adamw[decoder_ports::kLearningRate]},
+      {"eps", &adamw[decoder_ports::kEpsilon]},
+      {"weight-decay", &adamw[decoder_ports::kWeightDecay]}};
   for (const auto& [name, value] : numbers) {
     const auto given = flags.optimizer.find(name);
     if (given != flags.optimizer.end() &&
@@ -41,8 +43,8 @@ llvm::Expected<AdamWSettings> ParseAdamW(const Flags& flags,
   if (const auto given = flags.optimizer.find("betas");
       given != flags.optimizer.end()) {
     const auto [first, second] = llvm::StringRef(given->second).split(',');
-    if (!ParseBelow(first, 1, adamw.beta1) ||
-        !ParseBelow(second, 1, adamw.beta2)) {
+    if (!ParseBelow(first, 1, adamw[decoder_ports::kBeta1]) ||
+        !ParseBelow(second, 1, adamw[decoder_ports::kBeta2])) {
       return BadInput(
           "--betas '{0}' is not two numbers from 0 to below 1, such as "
           "0.9,0.95",
@@ -65,15 +67,9 @@ llvm::Expected<Array> LoadBatches(const std::string& path, TokenUse use,
 
 llvm::Expected<TrainingRequest> ParseTrainingRequest(const Flags& flags,
                                                      const TrainPlan& plan,
+                                                     const TrainingState& saved,
                                                      Execution& execution) {
-  TrainingRequest request{.poison = flags.poison,
-                          .wants_state = flags.output_dir.has_value()};
-  SavedTraining saved;
-  if (flags.resume) {
-    MEMPLAN_ASSIGN_OR_RETURN(saved,
-                             ReadTraining(*flags.resume, plan.parameters));
-    request.resumed = std::move(saved.state);
-  }
+  TrainingRequest request;
   MEMPLAN_ASSIGN_OR_RETURN(request.adamw, ParseAdamW(flags, saved.adamw));
   const std::string& path = flags.inputs[0];
   MEMPLAN_ASSIGN_OR_RETURN(request.ids,
@@ -98,15 +94,12 @@ llvm::Expected<TrainingRequest> ParseTrainingRequest(const Flags& flags,
   const int64_t left = batches - request.first_batch;
   request.steps = left;
   if (!flags.steps) return request;
-  if (llvm::StringRef(*flags.steps).trim().getAsInteger(10, request.steps) ||
-      request.steps < 1) {
-    return BadInput("--steps '{0}' is not a number from 1 up", *flags.steps);
-  }
+  MEMPLAN_ASSIGN_OR_RETURN(request.steps,
+                           ParseCountFromOne("--steps", *flags.steps));
   if (batches > 1 && request.steps > left) {
     return BadInput(
         "--steps {0} is more than the {1} that {2} has ids for{3}; only a "
-        "single "
-        "batch is repeated",
+        "single batch is repeated",
         request.steps, left, path,
         left < batches ? " after those that were trained on" : "");
   }
@@ -114,6 +107,7 @@ llvm::Expected<TrainingRequest> ParseTrainingRequest(const Flags& flags,
 }
 
 void ReportLosses(const TrainingResult& result, int64_t steps_before,
+                  const std::optional<std::string>& non_finite_parameter,
                   Report& report) {
   int64_t step = steps_before;
   llvm::json::Array losses;
@@ -128,74 +122,138 @@ void ReportLosses(const TrainingResult& result, int64_t steps_before,
     report.objections.push_back(Format(
         "the loss of step {0} is not finite, so training stopped and {1}", step,
         kRemedy));
-  } else if (result.spoilt_parameter) {
+  } else if (non_finite_parameter) {
     report.objections.push_back(
         Format("after step {0}, '{1}' is not finite, so {2}", step,
-               *result.spoilt_parameter, kRemedy));
+               *non_finite_parameter, kRemedy));
   }
   report.json["first_step"] = steps_before + 1;
   report.json["losses"] = std::move(losses);
   report.json["step_seconds"] = llvm::json::Array(result.step_seconds);
 }
 
+llvm::Error ReadTraining(const std::filesystem::path& folder,
+                         const TrainPlan& plan, TrainingState& state) {
+  for (const TrainingFile& kind : kTrainingFiles) {
+    MEMPLAN_ASSIGN_OR_RETURN(const InputFile file,
+                             InputFile::Open(folder / kind.name));
+    MEMPLAN_RETURN_IF_ERROR(WithContext(file.path() + ": cannot resume from it",
+                                        kind.read(plan, file.text(), state)));
+  }
+  return llvm::Error::success();
+}
+
+llvm::Error StageTraining(const std::filesystem::path& folder,
+                          const TrainPlan& plan, const TrainingState& state,
+                          OutputFiles& files) {
+  for (const TrainingFile& kind : kTrainingFiles) {
+    const auto write = [&](llvm::raw_ostream& out) {
+      kind.write(plan, state, [&](std::string_view bytes) { out << bytes; });
+      return llvm::Error::success();
+    };
+    MEMPLAN_RETURN_IF_ERROR(
+        files.Write(folder / kind.name, write, Product::kTrained));
+  }
+  return llvm::Error::success();
+}
+
+// Takes one step to see when each buffer dies, and undoes it.
+llvm::Error StartPoisoning(const TrainPlan& plan, TrainingRequest request,
+                           Engine& engine) {
+  MEMPLAN_RETURN_IF_ERROR(engine.OnEachRank([](Runner& runner) {
+    runner.set_instrument(PoisoningInstrument());
+    return llvm::Error::success();
+  }));
+  request.steps = 1;
+  MEMPLAN_RETURN_IF_ERROR(Train(plan, request, engine).takeError());
+  return engine.ResetState();
+}
+
+// `state` is the one to resume from, and becomes the one to save.
+llvm::Expected<TrainingResult> TrainAsAsked(const Flags& flags,
+                                            const TrainPlan& plan,
+                                            const TrainingRequest& request,
+                                            TrainingState& state,
+                                            Engine& engine) {
+  Digest digest;
+  for (const bool set :
+       {flags.poison, flags.resume.has_value(), flags.output_dir.has_value()}) {
+    digest.AddNumber(set ? 1 : 0);
+  }
+  MEMPLAN_RETURN_IF_ERROR(
+      engine.ranks().CheckAgreement(digest.value(), "tokens or settings"));
+  if (flags.poison)
+    MEMPLAN_RETURN_IF_ERROR(StartPoisoning(plan, request, engine));
+  if (flags.resume) {
+    MEMPLAN_RETURN_IF_ERROR(
+        RestoreTrainingState(plan, std::exchange(state, {}), engine));
+  }
+  MEMPLAN_ASSIGN_OR_RETURN(TrainingResult result, Train(plan, request, engine));
+  if (!flags.output_dir || !std::isfinite(result.losses.back())) return result;
+  MEMPLAN_ASSIGN_OR_RETURN(state, GatherTrainingState(plan, engine));
+  state.adamw = request.adamw;
+  state.tokens_digest = request.TokensDigest();
+  state.next_batch = request.first_batch + request.steps;
+  return result;
+}
+
 llvm::Error TrainAndSave(const Flags& flags, Execution& execution,
                          Report& report) {
   auto plan = TrainPlan::Of(execution.plan);
   if (!plan) return WithContext(flags.files[0], plan.takeError());
-  MEMPLAN_ASSIGN_OR_RETURN(const TrainingRequest request,
-                           ParseTrainingRequest(flags, *plan, execution));
+  TrainingState state;
+  if (flags.resume)
+    MEMPLAN_RETURN_IF_ERROR(ReadTraining(*flags.resume, *plan, state));
+  const int64_t steps_before = state.steps;
+  MEMPLAN_ASSIGN_OR_RETURN(
+      const TrainingRequest request,
+      ParseTrainingRequest(flags, *plan, state, execution));
   const AdamWSettings& adamw = request.adamw;
   report.options["steps"] = request.steps;
-  report.options["lr"] = adamw.learning_rate;
-  report.options["betas"] = llvm::json::Array{adamw.beta1, adamw.beta2};
-  report.options["eps"] = adamw.epsilon;
-  report.options["weight_decay"] = adamw.weight_decay;
-  report.options["poison"] = request.poison;
+  report.options["lr"] = adamw[decoder_ports::kLearningRate];
+  report.options["betas"] = llvm::json::Array{adamw[decoder_ports::kBeta1],
+                                              adamw[decoder_ports::kBeta2]};
+  report.options["eps"] = adamw[decoder_ports::kEpsilon];
+  report.options["weight_decay"] = adamw[decoder_ports::kWeightDecay];
+  report.options["poison"] = flags.poison;
   MEMPLAN_RETURN_IF_ERROR(LoadWeights(flags, execution));
   if (ReportFindings(flags.files[0], Verify(execution.plan), report)) {
     return llvm::Error::success();
   }
 
-  const bool saves = flags.output_dir && execution.team.leads();
+  const bool saves = flags.output_dir && execution.ranks.has_rank_zero();
   if (saves) {
     // A trial, never committed: a refusal after training would lose the work.
     MEMPLAN_RETURN_IF_ERROR(MakeOutputFolder(*flags.output_dir));
     OutputFiles trial(execution.paths);
-    MEMPLAN_RETURN_IF_ERROR(
-        StageTraining(*flags.output_dir, plan->parameters, {}, trial));
+    MEMPLAN_RETURN_IF_ERROR(StageTraining(*flags.output_dir, *plan, {}, trial));
   }
   TrainingResult result;
-  const auto train = [&](Peers& peers) -> llvm::Error {
+  const auto train = [&](Engine& engine) -> llvm::Error {
     MEMPLAN_ASSIGN_OR_RETURN(
-        Runner runner, Runner::Load(execution.plan, execution.options, peers));
-    MEMPLAN_ASSIGN_OR_RETURN(TrainingResult own,
-                             Train(*plan, request, runner, peers));
-    if (peers.rank() == execution.team.ranks()[0]) result = std::move(own);
+        result, TrainAsAsked(flags, *plan, request, state, engine));
     return llvm::Error::success();
   };
-  MEMPLAN_RETURN_IF_ERROR(
-      WithContext(flags.files[0], RunRanks(execution, train)));
-  const int64_t steps_before = request.resumed ? request.resumed->steps : 0;
-  if (request.resumed) {
+  MEMPLAN_RETURN_IF_ERROR(WithEngine(execution, train));
+  if (flags.resume) {
     report.text +=
         Format("Resumed after step {0}, at batch {1} of {2}.\n", steps_before,
                request.first_batch + 1, request.ids.shape[0]);
   }
-  ReportLosses(result, steps_before, report);
+  ReportLosses(result, steps_before, state.FindNonFinite(*plan), report);
   report.json["first_batch"] = request.first_batch + 1;
   report.json["weights"] = nullptr;
   report.json["optimizer"] = nullptr;
   if (!saves || !report.objections.empty()) return llvm::Error::success();
 
   OutputFiles files(execution.paths);
-  const SavedTraining saved{std::move(result.state), adamw,
-                            request.TokensDigest(),
-                            request.first_batch + request.steps};
   MEMPLAN_RETURN_IF_ERROR(
-      StageTraining(*flags.output_dir, plan->parameters, saved, files));
+      StageTraining(*flags.output_dir, *plan, state, files));
   const std::filesystem::path folder = *flags.output_dir;
-  const std::string weights = Printable((folder / kTrainedModelFile).string());
-  const std::string optimizer = Printable((folder / kOptimizerFile).string());
+  const std::string weights =
+      Printable((folder / kTrainingFiles[0].name).string());
+  const std::string optimizer =
+      Printable((folder / kTrainingFiles[1].name).string());
   report.json["weights"] = weights;
   report.json["optimizer"] = optimizer;
   report.text += Format("{0}: {1} tensors\n{2}: for --resume\n", weights,
@@ -206,9 +264,7 @@ llvm::Error TrainAndSave(const Flags& flags, Execution& execution,
 }  // namespace
 
 llvm::Error TrainCommand(const Flags& flags, Report& report) {
-  return WithExecution(flags, report, [&](Execution& execution) {
-    return TrainAndSave(flags, execution, report);
-  });
+  return WithExecution(flags, report, TrainAndSave);
 }
 
 }  // namespace memplan

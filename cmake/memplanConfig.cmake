@@ -1,5 +1,5 @@
-# find_package(memplan [COMPONENTS core reference cpu cuda ranks planner]) gives a
-# target memplan::NAME for each library that is installed, and memplan_add_check.
+# find_package(memplan [COMPONENTS core reference cpu cuda ranks serve planner]) gives
+# a target memplan::NAME for each library that is installed, and memplan_add_check.
 include("${CMAKE_CURRENT_LIST_DIR}/memplanTargets.cmake")
 include("${CMAKE_CURRENT_LIST_DIR}/memplanCuda.cmake" OPTIONAL)
 include("${CMAKE_CURRENT_LIST_DIR}/MemplanCheck.cmake")

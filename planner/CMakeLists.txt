@@ -26,7 +26,7 @@ foreach(folder simplify schedule fuse tile recompute distribute differentiate)
 endforeach()
 memplan_library(memplan_import_hf import/hf
   memplan_import_common memplan_transform)
-memplan_library(memplan_emit emit memplan_ir memplan_pools)
+memplan_library(memplan_emit emit memplan_ir memplan_pools memplan_safetensors)
 memplan_library(memplan_emit_pte emit/pte memplan_import_pte)
 memplan_sources(hf_train import/hf/train)
 target_sources(memplan_import_hf PRIVATE ${hf_train})

@@ -13,6 +13,10 @@ if(MEMPLAN_HAS_CUDA)
   add_subdirectory(cuda)
 endif()
 
+# Only these two use LLVM Support and the heap freely.
+memplan_library(memplan_session session memplan_loader memplan_offline)
+memplan_library(memplan_serve serve memplan_session memplan_safetensors)
+
 add_subdirectory(api)
 
 # So that building the program alone builds what it loads for several ranks.

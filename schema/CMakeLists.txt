@@ -8,6 +8,7 @@ target_include_directories(memplan_schema SYSTEM PUBLIC
 add_library(memplan_offline INTERFACE)
 target_link_libraries(memplan_offline INTERFACE
   memplan_schema memplan_llvm PkgConfig::xxhash)
+memplan_library(memplan_safetensors safetensors memplan_offline)
 add_subdirectory(tflite)
 add_subdirectory(onnx)
 add_subdirectory(pte)

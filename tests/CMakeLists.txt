@@ -3,7 +3,8 @@ include(GoogleTest)
 
 # Those that `scripts/test --sanitize thread` builds and runs.
 set(threaded_tests
-  api_test comm_test conformance_test cpu_test placement_test pools_test team_test)
+  api_test comm_test conformance_test cpu_test placement_test pools_test serve_test
+  session_test)
 
 memplan_test(schema_test schema memplan_schema)
 memplan_test(conformance_test runtime/conformance memplan_reference memplan_loader)
@@ -29,7 +30,8 @@ memplan_test(fuse_test planner/transform/fuse memplan_test_support)
 memplan_test(driver_test planner/driver memplan_test_support)
 memplan_test(verify_test profiler/verify memplan_test_support)
 memplan_test(measure_test profiler/measure memplan_test_support memplan_interpose)
-memplan_test(team_test profiler/ranks memplan_test_support memplan_ranks memplan_interpose)
+memplan_test(session_test runtime/session memplan_test_support memplan_ranks memplan_interpose)
+memplan_test(serve_test runtime/serve memplan_test_support memplan_serve)
 memplan_test(core_test runtime/core memplan_test_support)
 memplan_test(api_test runtime/api memplan_test_support memplan_interpose
   memplan::reference memplan::cpu memplan::ranks)

@@ -8,8 +8,8 @@
 #include "planner/analysis/lifetimes.h"
 #include "planner/analysis/uses.h"
 #include "planner/emit/rounds.h"
-#include "profiler/verify/names.h"
 #include "profiler/verify/verify.h"
+#include "runtime/session/names.h"
 #include "schema/error.h"
 #include "schema/limits.h"
 

@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "profiler/verify/findings.h"
-#include "profiler/verify/names.h"
+#include "runtime/session/names.h"
 #include "schema/error.h"
 #include "schema/limits.h"
 

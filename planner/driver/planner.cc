@@ -18,7 +18,7 @@
 #include "planner/transform/state_updates.h"
 #include "planner/transform/unused_storages.h"
 #include "planner/transform/versions.h"
-#include "profiler/verify/names.h"
+#include "runtime/session/names.h"
 #include "schema/digest.h"
 #include "schema/error.h"
 #include "schema/limits.h"

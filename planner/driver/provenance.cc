@@ -5,7 +5,7 @@
 #include "planner/driver/config_input.h"
 #include "profiler/verify/findings.h"
 #include "profiler/verify/named_groups.h"
-#include "profiler/verify/names.h"
+#include "runtime/session/names.h"
 #include "schema/error.h"
 
 namespace memplan {

@@ -4,7 +4,6 @@
 #include <utility>
 
 #include "llvm/ADT/StringSet.h"
-#include "planner/emit/safetensors.h"
 #include "schema/digest.h"
 #include "schema/error.h"
 #include "schema/limits.h"
@@ -87,9 +86,8 @@ void WeightsFile::AddPart(Part part, const std::string& prefix) {
   parts_.push_back(part);
   for (const Stored& stored : layouts_[part.layout]) {
     const Storage& entry = stored.storage;
-    table_ += SafetensorsEntry(prefix + entry.name, entry.dtype, entry.shape,
-                               data_bytes_, entry.size_bytes());
-    data_bytes_ = AddSaturating(data_bytes_, entry.size_bytes());
+    header_.Add(prefix + entry.name, entry.dtype, entry.shape,
+                entry.size_bytes());
   }
 }
 
@@ -107,26 +105,25 @@ WeightsFile::WeightsFile(const Job& job) {
     }
     for (size_t i = 0; i < job.ranks.size(); ++i) {
       const Rank& rank = job.ranks[i];
-      if (part_offsets_.try_emplace({rank.program, *rank.shard}, data_bytes_)
+      if (part_offsets_
+              .try_emplace({rank.program, *rank.shard}, header_.data_bytes())
               .second) {
         AddPart({rank.program, *rank.shard}, Format("rank{0}.", i));
       }
     }
   }
-  table_ += '}';
-  const int64_t unpadded = Describe().data_offset;
-  table_.append(RoundUp(unpadded, kDataAlignment) - unpadded, ' ');
-
+  const WeightsStamp blank(0, 0);
+  const std::string text = header_.Serialize(blank.text(), kDataAlignment);
+  data_offset_ = std::ssize(text);
   Digest digest;
-  digest.AddBytes(table_);
+  digest.AddBytes(
+      std::string_view(text).substr(kWeightsLengthBytes + blank.text().size()));
   layout_digest_ = digest.value();
 }
 
 fb::WeightsT WeightsFile::Describe() const {
-  return {.data_offset = kWeightsLengthBytes +
-                         std::ssize(WeightsStamp(0, 0).text()) +
-                         std::ssize(table_),
-          .data_bytes = data_bytes_,
+  return {.data_offset = data_offset_,
+          .data_bytes = header_.data_bytes(),
           .layout_digest = layout_digest_,
           .content_digest = content_digest_};
 }
@@ -158,9 +155,8 @@ llvm::Error WeightsFile::DigestContents() {
 }
 
 llvm::Error WeightsFile::Write(llvm::raw_ostream& out) const {
-  const int64_t json_bytes = Describe().data_offset - kWeightsLengthBytes;
-  out.write(reinterpret_cast<const char*>(&json_bytes), kWeightsLengthBytes);
-  out << WeightsStamp(layout_digest_, content_digest_).text() << table_;
+  const WeightsStamp stamp(layout_digest_, content_digest_);
+  out << header_.Serialize(stamp.text(), kDataAlignment);
   return ReadAll([&](std::string_view bytes) { out << bytes; });
 }
 

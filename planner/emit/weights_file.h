@@ -11,6 +11,7 @@
 #include "llvm/Support/Error.h"
 #include "llvm/Support/raw_ostream.h"
 #include "planner/ir/graph.h"
+#include "schema/safetensors/safetensors.h"
 
 namespace memplan {
 
@@ -64,9 +65,8 @@ class WeightsFile {
   std::map<std::pair<uint32_t, uint32_t>, int64_t> part_offsets_;
   std::vector<int64_t> part_bytes_;
   std::vector<std::vector<int64_t>> offsets_;
-  // The header's JSON after the stamp, padded.
-  std::string table_;
-  int64_t data_bytes_ = 0;
+  SafetensorsHeader header_;
+  int64_t data_offset_ = 0;
   uint64_t layout_digest_ = 0;
   uint64_t content_digest_ = 0;
 };

@@ -10,6 +10,7 @@
 #include "profiler/measure/stray_writes.h"
 #include "profiler/measure/tracer.h"
 #include "profiler/verify/lives.h"
+#include "runtime/comm/clock.h"
 #include "schema/limits.h"
 
 namespace memplan {
@@ -116,7 +117,7 @@ llvm::Error Compare(const Session& planned, const Session& unshared,
 
 llvm::Error HandOver(Session& connected, Session& next) {
   connected.Disconnect();
-  MEMPLAN_RETURN_IF_ERROR(MeetPeers(next.options().peers));
+  MEMPLAN_RETURN_IF_ERROR(Barrier(next.options().peers));
   return next.Connect();
 }
 
@@ -218,15 +219,15 @@ class Measurement {
 
   llvm::Error Time() {
     MEMPLAN_RETURN_IF_ERROR(Begin(session_, inputs_, kUntouched));
-    MEMPLAN_RETURN_IF_ERROR(MeetPeers(peers_));
+    MEMPLAN_RETURN_IF_ERROR(Barrier(peers_));
     Status status;
-    const Stopwatch watch;
+    const double start = comm::NowSeconds();
     // Other threads are other ranks', or MPI's.
     const auto heap = CountAllocations(
         peers_ != nullptr ? CountedThreads::kCalling : CountedThreads::kAll,
         [&] { return session_.in_library(); },
         [&] { status = session_.Run(); });
-    profile_.run_seconds = watch.seconds();
+    profile_.run_seconds = comm::NowSeconds() - start;
     MEMPLAN_RETURN_IF_ERROR(ToError(status, &session_.names()));
     if (session_.device().is_host()) profile_.heap = heap;
     // Only in this run do transfers overlap other steps.
@@ -275,13 +276,13 @@ class Measurement {
   llvm::Error TimeReplay() {
     for (int run = 0; run < 2; ++run) {
       MEMPLAN_RETURN_IF_ERROR(Begin(session_, inputs_, kUntouched));
-      MEMPLAN_RETURN_IF_ERROR(MeetPeers(peers_));
+      MEMPLAN_RETURN_IF_ERROR(Barrier(peers_));
       const BackendReport before = session_.backend().report();
-      const Stopwatch watch;
+      const double start = comm::NowSeconds();
       MEMPLAN_RETURN_IF_ERROR(ToError(session_.Run(), &session_.names()));
       const BackendReport after = session_.backend().report();
       if (after.replays == before.replays) continue;
-      profile_.graph_seconds = watch.seconds();
+      profile_.graph_seconds = comm::NowSeconds() - start;
       profile_.graphs = after.replays - before.replays;
       profile_.graph_launches =
           after.replayed_launches - before.replayed_launches;
@@ -361,9 +362,9 @@ llvm::Expected<Profile> MeasurePlan(const Plan& plan,
                                     std::span<const Array> inputs) {
   std::optional<MemoryUse> before_load;
   // While no rank that shares the device holds anything on it.
-  MEMPLAN_RETURN_IF_ERROR(MeetPeers(options.peers));
+  MEMPLAN_RETURN_IF_ERROR(Barrier(options.peers));
   MEMPLAN_RETURN_IF_ERROR(ToError(options.device->QueryMemory(before_load)));
-  MEMPLAN_RETURN_IF_ERROR(MeetPeers(options.peers));
+  MEMPLAN_RETURN_IF_ERROR(Barrier(options.peers));
   MarginDevice device(*options.device);
   SessionOptions with_margins = options;
   with_margins.device = &device;

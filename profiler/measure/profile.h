@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "profiler/measure/heap_counter.h"
-#include "profiler/measure/session.h"
+#include "runtime/session/session.h"
 
 namespace memplan {
 

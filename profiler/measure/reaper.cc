@@ -1,6 +1,7 @@
 #include "profiler/measure/reaper.h"
 
 #include <algorithm>
+#include <optional>
 
 namespace memplan {
 
@@ -33,6 +34,27 @@ Reaper Poisoner(const Session& session, std::span<const ObservedValue> values) {
             MEMPLAN_TRY(session.backend().Finish());
             return session.device().Fill(dead, kPoison);
           }};
+}
+
+Runner::Instrument PoisoningInstrument() {
+  return [values = std::optional<std::vector<ObservedValue>>()](
+             Session& session,
+             std::span<const Array> inputs) mutable -> llvm::Error {
+    for (const std::span<std::byte> pool : session.pools()) {
+      MEMPLAN_RETURN_IF_ERROR(ToError(session.device().Fill(pool, kPoison)));
+    }
+    MEMPLAN_RETURN_IF_ERROR(session.SetInputs(inputs));
+    if (values) {
+      Reaper poisoner = Poisoner(session, *values);
+      return ToError(session.Run(&poisoner), &session.names());
+    }
+    Findings findings;
+    Tracer tracer(session, findings);
+    MEMPLAN_RETURN_IF_ERROR(ToError(session.Run(&tracer), &session.names()));
+    values = tracer.Finish();
+    if (findings.messages().empty()) return llvm::Error::success();
+    return BadInput("the plan is at fault: {0}", findings.messages()[0]);
+  };
 }
 
 }  // namespace memplan

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "profiler/measure/tracer.h"
+#include "runtime/session/runner.h"
 
 namespace memplan {
 
@@ -36,5 +37,9 @@ inline constexpr std::byte kPoison{0xFF};
 
 // Fills dead bytes with that, for one run. Borrows the session.
 Reaper Poisoner(const Session& session, std::span<const ObservedValue> values);
+
+// Its first call observes when each buffer dies. Later calls, which must take
+// the same steps, poison the arena's bytes wherever they are dead.
+Runner::Instrument PoisoningInstrument();
 
 }  // namespace memplan

@@ -3,53 +3,34 @@
 #include <algorithm>
 #include <cstdlib>
 #include <cstring>
+#include <functional>
 #include <iterator>
 
 #include "llvm/ADT/STLFunctionalExtras.h"
 #include "llvm/ADT/SmallVector.h"
 #include "runtime/core/executor.h"
+#include "schema/byte_runs.h"
 
 namespace memplan {
 namespace {
 
-struct ByteAxis {
-  int64_t count = 0;
-  int64_t stride_bytes = 0;
-};
-
-using RunVisitor = llvm::function_ref<void(ByteRange)>;
-
-// The outermost axis is the last.
-void RepeatRun(std::span<const ByteAxis> axes, ByteRange run,
-               RunVisitor visit) {
-  if (axes.empty()) {
-    visit(run);
-    return;
+// Visits each run of adjacent elements, from the lowest address up and counted
+// from there.
+void ForEachRunByAddress(const TensorRef& tensor,
+                         llvm::function_ref<void(ByteRange)> visit) {
+  llvm::SmallVector<int64_t, kMaxRank> shape;
+  llvm::SmallVector<int64_t, kMaxRank> strides;
+  for (size_t axis = 0; axis < tensor.rank(); ++axis) {
+    const int64_t stride = std::abs(tensor.strides[axis]);
+    if (stride == 0) continue;
+    const auto place =
+        std::ranges::upper_bound(strides, stride, std::greater<>());
+    shape.insert(shape.begin() + (place - strides.begin()), tensor.shape[axis]);
+    strides.insert(place, stride);
   }
-  for (int64_t i = 0; i < axes.back().count; ++i) {
-    const int64_t shift = i * axes.back().stride_bytes;
-    RepeatRun(axes.first(axes.size() - 1), {run.begin + shift, run.end + shift},
-              visit);
-  }
-}
-
-// Visits each stretch of adjacent elements, counted from the lowest.
-void ForEachByteRun(const TensorRef& tensor, RunVisitor visit) {
-  const int64_t element_bytes = ElementBytes(tensor.dtype);
-  llvm::SmallVector<ByteAxis, 8> axes;
-  for (size_t i = 0; i < tensor.rank(); ++i) {
-    if (tensor.shape[i] == 1) continue;
-    axes.push_back(
-        {tensor.shape[i], std::abs(tensor.strides[i]) * element_bytes});
-  }
-  std::ranges::sort(axes, {}, &ByteAxis::stride_bytes);
-  std::span<const ByteAxis> rest(axes.data(), axes.size());
-  int64_t run_bytes = element_bytes;
-  for (; !rest.empty() && rest[0].stride_bytes <= run_bytes;
-       rest = rest.subspan(1)) {
-    run_bytes += (rest[0].count - 1) * rest[0].stride_bytes;
-  }
-  RepeatRun(rest, {0, run_bytes}, visit);
+  ForEachByteRun(
+      {tensor.dtype, shape, strides},
+      [&](int64_t offset, int64_t bytes) { visit({offset, offset + bytes}); });
 }
 
 std::span<const std::byte> SpannedMemory(const TensorRef& tensor) {
@@ -114,7 +95,7 @@ Status Shadow::Check(const TensorRef& tensor, const std::byte*& changed) {
   MEMPLAN_TRY(Fetch(memory, bytes));
   std::byte* const copy = CopyOf(memory.data());
   changed = nullptr;
-  ForEachByteRun(tensor, [&](ByteRange run) {
+  ForEachRunByAddress(tensor, [&](ByteRange run) {
     const int64_t at = Reconcile(bytes, copy, run);
     if (changed == nullptr && at < run.end) changed = &memory[at];
   });

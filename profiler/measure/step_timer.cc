@@ -3,6 +3,7 @@
 #include <map>
 #include <utility>
 
+#include "runtime/comm/clock.h"
 #include "schema/error.h"
 
 namespace memplan {
@@ -15,12 +16,12 @@ class StepTimer final : public Observer {
   Status Before(const Call& call) noexcept override {
     MEMPLAN_TRY(session_.backend().BeginSpan(
         call.stream, session_.names().Step(call.step).c_str()));
-    watch_ = {};
+    start_ = comm::NowSeconds();
     return {};
   }
 
   Status After(const Call& call) noexcept override {
-    const double on_host = watch_.seconds();
+    const double on_host = comm::NowSeconds() - start_;
     std::optional<double> on_device;
     MEMPLAN_TRY(session_.backend().EndSpan(call.stream, on_device));
     executed_.push_back({call.step, on_device.value_or(on_host)});
@@ -31,7 +32,7 @@ class StepTimer final : public Observer {
 
  private:
   const Session& session_;
-  Stopwatch watch_;
+  double start_ = 0;
   std::vector<ExecutedStep> executed_;
 };
 

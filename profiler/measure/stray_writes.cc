@@ -14,29 +14,29 @@ namespace memplan {
 namespace {
 
 // Memory that a plan's buffers lie in.
-struct Dwelling {
+struct MemoryRegion {
   std::string name;
   std::span<const std::byte> memory;
   Space space = Space::kArena;
   uint32_t pool = 0;
 };
 
-std::vector<Dwelling> DwellingsOf(const Session& session) {
+std::vector<MemoryRegion> RegionsOf(const Session& session) {
   const Program& program = session.program();
-  std::vector<Dwelling> dwellings;
+  std::vector<MemoryRegion> regions;
   for (uint32_t i = 0; i < session.pools().size(); ++i) {
-    dwellings.push_back(
+    regions.push_back(
         {session.pools().size() == 1 ? "the arena" : Format("arena {0}", i),
          session.pools()[i], Space::kArena, i});
   }
-  dwellings.push_back({"the state", session.state(), Space::kState});
+  regions.push_back({"the state", session.state(), Space::kState});
   for (uint32_t i = 0; i < program.buffers.size(); ++i) {
     const fb::Buffer& buffer = program.buffers[i];
     if (buffer.space() != Space::kCaller) continue;
-    dwellings.push_back({Format("input '{0}'", session.names().Buffer(i)),
-                         session.external()[buffer.pool()], Space::kCaller});
+    regions.push_back({Format("input '{0}'", session.names().Buffer(i)),
+                       session.external()[buffer.pool()], Space::kCaller});
   }
-  return dwellings;
+  return regions;
 }
 
 bool Encloses(std::span<const std::byte> memory, const std::byte* address) {
@@ -45,12 +45,13 @@ bool Encloses(std::span<const std::byte> memory, const std::byte* address) {
 }
 
 // Null for the workspace and for a device's copy of the weights.
-const Dwelling* DwellingIn(std::span<const std::byte> allocation,
-                           std::span<const Dwelling> dwellings) {
-  const auto found = std::ranges::find_if(dwellings, [&](const Dwelling& each) {
-    return Encloses(allocation, each.memory.data());
-  });
-  return found == dwellings.end() ? nullptr : &*found;
+const MemoryRegion* RegionIn(std::span<const std::byte> allocation,
+                             std::span<const MemoryRegion> regions) {
+  const auto found =
+      std::ranges::find_if(regions, [&](const MemoryRegion& each) {
+        return Encloses(allocation, each.memory.data());
+      });
+  return found == regions.end() ? nullptr : &*found;
 }
 
 // A byte that changed when no step should have changed it.
@@ -156,9 +157,10 @@ class WriteWatcher final : public Observer {
 };
 
 Status WatchOneRun(Session& session, const MarginDevice& device,
-                   std::span<const Dwelling> dwellings, WriteWatcher& watcher) {
+                   std::span<const MemoryRegion> regions,
+                   WriteWatcher& watcher) {
   for (const std::span<std::byte> allocation : device.allocations()) {
-    const bool whole = DwellingIn(allocation, dwellings) != nullptr;
+    const bool whole = RegionIn(allocation, regions) != nullptr;
     for (const std::span<std::byte> margin :
          {allocation.first(MarginDevice::kMarginBytes),
           allocation.last(MarginDevice::kMarginBytes)}) {
@@ -176,17 +178,18 @@ Status WatchOneRun(Session& session, const MarginDevice& device,
   return watcher.Finish();
 }
 
-// Whose byte `at` of the dwelling was during the step, as the end of a
+// Whose byte `at` of the region was during the step, as the end of a
 // sentence.
 std::string DescribeOwner(const Session& session, std::span<const Life> lives,
-                          const Dwelling& dwelling, int64_t at, uint32_t step) {
+                          const MemoryRegion& region, int64_t at,
+                          uint32_t step) {
   const auto holds = [&](uint32_t index) {
     const fb::Buffer& buffer = session.program().buffers[index];
-    return buffer.space() == dwelling.space && buffer.pool() == dwelling.pool &&
+    return buffer.space() == region.space && buffer.pool() == region.pool &&
            buffer.offset() <= at && at < buffer.offset() + buffer.size();
   };
-  if (dwelling.space == Space::kCaller) return "";
-  if (dwelling.space == Space::kState) {
+  if (region.space == Space::kCaller) return "";
+  if (region.space == Space::kState) {
     for (uint32_t i = 0; i < session.program().buffers.size(); ++i) {
       if (holds(i)) return Format(", in '{0}'", session.names().Buffer(i));
     }
@@ -201,15 +204,15 @@ std::string DescribeOwner(const Session& session, std::span<const Life> lives,
 }
 
 std::string DescribePlace(const Session& session, std::span<const Life> lives,
-                          const Dwelling* dwelling, const Stray& stray) {
-  if (dwelling == nullptr) return "beside the workspace or the weights";
-  const int64_t at = stray.address - dwelling->memory.data();
-  const int64_t size = std::ssize(dwelling->memory);
-  const std::string place = Format("at byte {0} of {1}", at, dwelling->name);
+                          const MemoryRegion* region, const Stray& stray) {
+  if (region == nullptr) return "beside the workspace or the weights";
+  const int64_t at = stray.address - region->memory.data();
+  const int64_t size = std::ssize(region->memory);
+  const std::string place = Format("at byte {0} of {1}", at, region->name);
   if (at < 0) return place + ", before its start";
   if (at >= size) return Format("{0}, which ends at {1}", place, size);
   if (!stray.step) return place;
-  return place + DescribeOwner(session, lives, *dwelling, at, *stray.step);
+  return place + DescribeOwner(session, lives, *region, at, *stray.step);
 }
 
 // By buffer, the lives of others that lie on its bytes during its own life.
@@ -237,12 +240,12 @@ llvm::Error FindStrayWrites(Session& session, const MarginDevice& device,
                             llvm::function_ref<llvm::Error()> prepare,
                             std::span<const ObservedValue> values,
                             std::span<const Life> lives, Findings& findings) {
-  const std::vector<Dwelling> dwellings = DwellingsOf(session);
+  const std::vector<MemoryRegion> regions = RegionsOf(session);
   std::vector<Stray> strays;
   const auto watch = [&]() -> llvm::Error {
     MEMPLAN_RETURN_IF_ERROR(prepare());
     WriteWatcher watcher(session, values, strays);
-    return ToError(WatchOneRun(session, device, dwellings, watcher),
+    return ToError(WatchOneRun(session, device, regions, watcher),
                    &session.names());
   };
   MEMPLAN_RETURN_IF_ERROR(watch());
@@ -256,15 +259,15 @@ llvm::Error FindStrayWrites(Session& session, const MarginDevice& device,
   std::map<std::optional<uint32_t>, const Stray*> by_step;
   for (const Stray& stray : strays) by_step.emplace(stray.step, &stray);
   for (const auto& [step, stray] : by_step) {
-    const Dwelling* dwelling = nullptr;
+    const MemoryRegion* region = nullptr;
     for (const std::span<std::byte> allocation : device.allocations()) {
       if (Encloses(allocation, stray->address)) {
-        dwelling = DwellingIn(allocation, dwellings);
+        region = RegionIn(allocation, regions);
       }
     }
     findings.Add("{0} wrote outside its results, {1}{2}",
                  step ? session.names().Step(*step) : "a step",
-                 DescribePlace(session, lives, dwelling, *stray),
+                 DescribePlace(session, lives, region, *stray),
                  step ? "" : "; it did not in a second run, so is not known");
   }
   return llvm::Error::success();

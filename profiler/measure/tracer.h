@@ -6,9 +6,9 @@
 #include <optional>
 #include <vector>
 
-#include "profiler/measure/session.h"
 #include "profiler/verify/address_map.h"
 #include "profiler/verify/findings.h"
+#include "runtime/session/session.h"
 
 namespace memplan {
 

@@ -4,8 +4,8 @@
 #include <utility>
 
 #include "profiler/ranks/message.h"
-#include "profiler/ranks/runner.h"
 #include "profiler/verify/findings.h"
+#include "runtime/session/runner.h"
 #include "schema/error.h"
 
 namespace memplan {
@@ -121,9 +121,9 @@ llvm::Expected<JobProfile> MeasureJob(const Plan& plan,
   // The same on every rank, since they agreed on each run.
   const bool completed = std::ranges::all_of(own, &Profile::completed);
   if (completed) {
+    const auto part = [&](uint32_t port) { return *own[0].outputs[port]; };
     MEMPLAN_ASSIGN_OR_RETURN(
-        job.outputs,
-        GatherOutputs(plan, calls[0].interface, peers, own[0].outputs));
+        job.outputs, GatherOutputs(plan, calls[0].interface, peers, part));
   }
   MEMPLAN_RETURN_IF_ERROR(PostReport(peers, 0, own));
   if (rank == 0) {

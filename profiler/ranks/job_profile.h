@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "profiler/measure/profile.h"
-#include "profiler/ranks/interface.h"
+#include "runtime/session/interface.h"
 
 namespace memplan {
 

@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "profiler/verify/lives.h"
-#include "profiler/verify/names.h"
+#include "runtime/session/names.h"
 
 namespace memplan {
 

@@ -9,7 +9,7 @@
 #include "llvm/ADT/StringSet.h"
 #include "llvm/Support/Path.h"
 #include "profiler/verify/lives.h"
-#include "profiler/verify/names.h"
+#include "runtime/session/names.h"
 #include "schema/digest.h"
 #include "schema/error.h"
 

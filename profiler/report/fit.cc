@@ -7,7 +7,7 @@
 #include "profiler/report/settings.h"
 #include "profiler/report/text.h"
 #include "profiler/report/training_advice.h"
-#include "profiler/verify/names.h"
+#include "runtime/session/names.h"
 #include "schema/error.h"
 
 namespace memplan {

@@ -5,7 +5,7 @@
 #include <set>
 #include <utility>
 
-#include "profiler/verify/names.h"
+#include "runtime/session/names.h"
 
 namespace memplan {
 namespace {

@@ -4,7 +4,7 @@
 #include <iterator>
 
 #include "llvm/ADT/StringExtras.h"
-#include "profiler/verify/names.h"
+#include "runtime/session/names.h"
 #include "schema/error.h"
 
 namespace memplan {

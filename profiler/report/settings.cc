@@ -6,7 +6,7 @@
 
 #include "llvm/ADT/StringExtras.h"
 #include "profiler/verify/named_groups.h"
-#include "profiler/verify/names.h"
+#include "runtime/session/names.h"
 #include "schema/error.h"
 #include "schema/limits.h"
 

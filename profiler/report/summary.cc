@@ -5,8 +5,8 @@
 #include "profiler/report/rollups.h"
 #include "profiler/report/scope.h"
 #include "profiler/report/traffic.h"
-#include "profiler/verify/names.h"
 #include "profiler/verify/verify.h"
+#include "runtime/session/names.h"
 #include "schema/limits.h"
 
 namespace memplan {

@@ -11,8 +11,8 @@
 #include "profiler/report/rewrites.h"
 #include "profiler/report/scope.h"
 #include "profiler/report/settings.h"
-#include "profiler/verify/names.h"
 #include "profiler/verify/verify.h"
+#include "runtime/session/names.h"
 #include "schema/error.h"
 
 namespace memplan {

@@ -3,8 +3,8 @@
 #include <span>
 
 #include "profiler/verify/findings.h"
-#include "profiler/verify/names.h"
 #include "profiler/verify/seats.h"
+#include "runtime/session/names.h"
 
 namespace memplan {
 

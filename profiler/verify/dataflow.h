@@ -1,8 +1,8 @@
 #pragma once
 
 #include "profiler/verify/findings.h"
-#include "profiler/verify/names.h"
 #include "profiler/verify/step_order.h"
+#include "runtime/session/names.h"
 
 namespace memplan {
 

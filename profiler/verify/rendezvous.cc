@@ -8,7 +8,7 @@
 #include <string_view>
 
 #include "llvm/ADT/StringExtras.h"
-#include "profiler/verify/names.h"
+#include "runtime/session/names.h"
 #include "schema/limits.h"
 
 namespace memplan {

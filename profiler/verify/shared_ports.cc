@@ -7,7 +7,7 @@
 #include <string_view>
 #include <tuple>
 
-#include "profiler/verify/names.h"
+#include "runtime/session/names.h"
 
 namespace memplan {
 namespace {

@@ -43,9 +43,9 @@ Status CallKernel(const Call& call, void* context) noexcept {
 }
 
 Status TakeRegions(const memplan_region* given, uint32_t count,
-                   std::span<Region> regions, const char* complaint) {
+                   std::span<Region> regions, const char* message) {
   MEMPLAN_TRY(Expect(
-      count == regions.size() && (count == 0 || given != nullptr), complaint));
+      count == regions.size() && (count == 0 || given != nullptr), message));
   std::transform(given, given + count, regions.begin(), BytesOf);
   return {};
 }

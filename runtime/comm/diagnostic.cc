@@ -1,4 +1,4 @@
-#include "runtime/comm/complaint.h"
+#include "runtime/comm/diagnostic.h"
 
 #include <cinttypes>
 #include <cstdarg>
@@ -22,36 +22,37 @@ std::array<char, 96> EnvelopeText(const Envelope& envelope) {
 
 }  // namespace
 
-Complaint Complaint::Against(uint32_t rank, const char* format, ...) {
-  Complaint complaint{rank};
+Diagnostic Diagnostic::Against(uint32_t rank, const char* format, ...) {
+  Diagnostic diagnostic{rank};
   va_list arguments;
   va_start(arguments, format);
-  std::vsnprintf(complaint.text.data(), complaint.text.size(), format,
+  std::vsnprintf(diagnostic.text.data(), diagnostic.text.size(), format,
                  arguments);
   va_end(arguments);
-  return complaint;
+  return diagnostic;
 }
 
-Complaint Complaint::Failed(uint32_t rank, const char* reason) {
+Diagnostic Diagnostic::Failed(uint32_t rank, const char* reason) {
   return Against(rank, "rank %u failed: %s", rank, reason);
 }
 
-Complaint Complaint::Silent(uint32_t rank, double seconds) {
+Diagnostic Diagnostic::Silent(uint32_t rank, double seconds) {
   return Against(rank,
                  "rank %u has died or hangs: it has done nothing for %g s; if "
                  "it is only slow, raise the timeout",
                  rank, seconds);
 }
 
-Complaint Complaint::Circular(uint32_t rank, uint32_t waiter, double seconds) {
+Diagnostic Diagnostic::Circular(uint32_t rank, uint32_t waiter,
+                                double seconds) {
   return Against(rank,
                  "rank %u has waited %g s for rank %u, and the ranks wait for "
                  "one another; give them all the same command",
                  waiter, seconds, rank);
 }
 
-Complaint Complaint::Mismatch(uint32_t rank, const Envelope& envelope,
-                              uint32_t other, const Envelope& expected) {
+Diagnostic Diagnostic::Mismatch(uint32_t rank, const Envelope& envelope,
+                                uint32_t other, const Envelope& expected) {
   return Against(rank, "rank %u has an %s where rank %u has an %s", rank,
                  EnvelopeText(envelope).data(), other,
                  EnvelopeText(expected).data());

@@ -10,15 +10,15 @@
 namespace memplan::comm {
 
 // Plain bytes: making one allocates nothing, and it can be sent.
-struct Complaint {
-  static Complaint Failed(uint32_t rank, const char* reason);
-  static Complaint Silent(uint32_t rank, double seconds);
-  static Complaint Circular(uint32_t rank, uint32_t waiter, double seconds);
-  static Complaint Mismatch(uint32_t rank, const Envelope& envelope,
-                            uint32_t other, const Envelope& expected);
-  [[gnu::format(printf, 2, 3)]] static Complaint Against(uint32_t rank,
-                                                         const char* format,
-                                                         ...);
+struct Diagnostic {
+  static Diagnostic Failed(uint32_t rank, const char* reason);
+  static Diagnostic Silent(uint32_t rank, double seconds);
+  static Diagnostic Circular(uint32_t rank, uint32_t waiter, double seconds);
+  static Diagnostic Mismatch(uint32_t rank, const Envelope& envelope,
+                             uint32_t other, const Envelope& expected);
+  [[gnu::format(printf, 2, 3)]] static Diagnostic Against(uint32_t rank,
+                                                          const char* format,
+                                                          ...);
 
   // Borrows the text.
   Status status() const { return {Code::kRankLost, text.data()}; }

@@ -5,7 +5,7 @@
 #include <functional>
 #include <span>
 
-#include "runtime/comm/complaint.h"
+#include "runtime/comm/diagnostic.h"
 #include "runtime/comm/world.h"
 
 namespace memplan::comm {
@@ -40,7 +40,7 @@ class Watch {
   virtual Status CallRoll(std::span<const uint32_t> partners) = 0;
 
   // Tells the others, unless the job has failed already. Gives the job's fate.
-  virtual Status Fail(const Complaint& complaint) = 0;
+  virtual Status Fail(const Diagnostic& diagnostic) = 0;
 
  private:
   virtual Status AwaitPoll(std::span<const uint32_t> partners,

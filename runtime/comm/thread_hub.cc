@@ -28,8 +28,8 @@ Status ThreadHub::Sleep(Lock& lock, uint32_t rank, uint32_t awaited) {
     }
     if (NowSeconds() < latest + timeout_seconds_) continue;
     seat.awaited.reset();
-    return Fail(next ? Complaint::Circular(awaited, rank, timeout_seconds_)
-                     : Complaint::Silent(last, timeout_seconds_));
+    return Fail(next ? Diagnostic::Circular(awaited, rank, timeout_seconds_)
+                     : Diagnostic::Silent(last, timeout_seconds_));
   }
   seat.woken = false;
   seat.awaited.reset();
@@ -41,9 +41,9 @@ void ThreadHub::Wake(uint32_t rank) {
   seats_[rank].bell.notify_one();
 }
 
-Status ThreadHub::Fail(const Complaint& complaint) {
+Status ThreadHub::Fail(const Diagnostic& diagnostic) {
   if (!failed_) {
-    complaint_ = complaint;
+    diagnostic_ = diagnostic;
     failed_ = true;
     for (Seat& seat : seats_) seat.bell.notify_one();
   }

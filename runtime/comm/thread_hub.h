@@ -8,7 +8,7 @@
 #include <optional>
 #include <vector>
 
-#include "runtime/comm/complaint.h"
+#include "runtime/comm/diagnostic.h"
 
 namespace memplan::comm {
 
@@ -21,7 +21,7 @@ class ThreadHub {
 
   Lock Acquire() { return Lock(mutex_); }
 
-  Status status() const { return failed_ ? complaint_.status() : Status{}; }
+  Status status() const { return failed_ ? diagnostic_.status() : Status{}; }
 
   // Notes that the rank is at work.
   Status Pulse(uint32_t rank);
@@ -33,8 +33,8 @@ class ThreadHub {
   Status Sleep(Lock& lock, uint32_t rank, uint32_t awaited);
   void Wake(uint32_t rank);
 
-  // The first complaint stands.
-  Status Fail(const Complaint& complaint);
+  // The first diagnostic stands.
+  Status Fail(const Diagnostic& diagnostic);
 
   // Runs work(), which may touch any rank's memory, without the lock.
   template <typename Work>
@@ -46,7 +46,7 @@ class ThreadHub {
     lock.lock();
     if (--workers_ == 0) idle_.notify_all();
     return outcome.ok() ? Pulse(rank)
-                        : Fail(Complaint::Failed(rank, outcome.message));
+                        : Fail(Diagnostic::Failed(rank, outcome.message));
   }
 
   // After a failure, returns when such work has ended for good.
@@ -66,7 +66,7 @@ class ThreadHub {
   std::condition_variable idle_;
   int workers_ = 0;
   std::atomic<bool> failed_ = false;
-  Complaint complaint_;
+  Diagnostic diagnostic_;
 };
 
 }  // namespace memplan::comm

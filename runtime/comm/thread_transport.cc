@@ -17,17 +17,18 @@ constexpr int64_t kSharedWorkBytes = 1 << 18;
 class ThreadTransport final : public HostTransport {
  public:
   ThreadTransport(const Plan& plan, uint32_t own_rank, Backend& backend,
-                  Device& device, ThreadHub& hub, std::span<Meeting> meetings)
+                  Device& device, ThreadHub& hub,
+                  std::span<Rendezvous> rendezvous_of_group)
       : HostTransport(plan, own_rank, backend),
         device_(&device),
         hub_(&hub),
-        meetings_(meetings),
+        rendezvous_of_group_(rendezvous_of_group),
         accumulator_(device.is_host() ? kHostRunElements : kDeviceRunElements),
         staging_(accumulator_.MaxBytes(DType::kF64)) {}
 
  private:
   using Lock = ThreadHub::Lock;
-  using Offer = Meeting::Offer;
+  using Offer = Rendezvous::Offer;
 
   Status Pulse() noexcept override { return hub_->Pulse(rank()); }
 
@@ -35,12 +36,12 @@ class ThreadTransport final : public HostTransport {
     Lock lock = hub_->Acquire();
     // After a failure, offers may point at transfers that are gone.
     MEMPLAN_TRY(hub_->status());
-    Meeting& meeting = meetings_[transfer.group];
-    meeting.offers[transfer.member] = {&transfer};
+    Rendezvous& rendezvous = rendezvous_of_group_[transfer.group];
+    rendezvous.offers[transfer.member] = {&transfer};
     if (transfer.op == Op::kExchange) return Exchange(lock, transfer);
-    if (++meeting.arrived < transfer.size()) return {};
+    if (++rendezvous.arrived < transfer.size()) return {};
     for (uint32_t member = 0; member < transfer.size(); ++member) {
-      const Transfer& other = *meeting.offers[member].transfer;
+      const Transfer& other = *rendezvous.offers[member].transfer;
       MEMPLAN_TRY(Agree(transfer, transfer.x(), other, other.x()));
     }
     if (transfer.x().bytes >= kSharedWorkBytes) WakeMembers(transfer);
@@ -50,13 +51,13 @@ class ThreadTransport final : public HostTransport {
   Status Advance(const Transfer& transfer, bool& done) noexcept override {
     Lock lock = hub_->Acquire();
     MEMPLAN_TRY(hub_->status());
-    Meeting& meeting = meetings_[transfer.group];
-    Offer& own = meeting.offers[transfer.member];
+    Rendezvous& rendezvous = rendezvous_of_group_[transfer.group];
+    Offer& own = rendezvous.offers[transfer.member];
     if (transfer.op == Op::kExchange) {
       if (own.moved.count() == transfer.payload_count) own = {};
     } else {
-      while (meeting.arrived == transfer.size() &&
-             meeting.parts_taken < transfer.size()) {
+      while (rendezvous.arrived == transfer.size() &&
+             rendezvous.parts_taken < transfer.size()) {
         MEMPLAN_TRY(TakePart(lock, transfer));
       }
     }
@@ -72,13 +73,14 @@ class ThreadTransport final : public HostTransport {
 
   void GiveUp(const char* reason) noexcept override {
     Lock lock = hub_->Acquire();
-    static_cast<void>(hub_->Fail(Complaint::Failed(rank(), reason)));
+    static_cast<void>(hub_->Fail(Diagnostic::Failed(rank(), reason)));
     hub_->AwaitWorkers(lock);
   }
 
   // A member that holds the transfer up.
   uint32_t Missing(const Transfer& transfer) const {
-    const std::vector<Offer>& offers = meetings_[transfer.group].offers;
+    const std::vector<Offer>& offers =
+        rendezvous_of_group_[transfer.group].offers;
     if (transfer.op == Op::kExchange) {
       for (uint32_t i = 0; i < transfer.payload_count; ++i) {
         if (!offers[transfer.member].moved[i]) return transfer.slots[i].peer;
@@ -96,8 +98,8 @@ class ThreadTransport final : public HostTransport {
     const Envelope expected = own.EnvelopeOf(payload);
     const Envelope found = other.EnvelopeOf(counterpart);
     if (found == expected) return {};
-    return hub_->Fail(Complaint::Mismatch(other.members[other.member], found,
-                                          rank(), expected));
+    return hub_->Fail(Diagnostic::Mismatch(other.members[other.member], found,
+                                           rank(), expected));
   }
 
   void WakeMembers(const Transfer& transfer) {
@@ -121,7 +123,7 @@ class ThreadTransport final : public HostTransport {
   // Pairs all that it can before it lets go of the lock, so that messages match
   // in order. The other ends pair the rest when they come.
   Status Exchange(Lock& lock, const Transfer& transfer) {
-    std::vector<Offer>& offers = meetings_[transfer.group].offers;
+    std::vector<Offer>& offers = rendezvous_of_group_[transfer.group].offers;
     Offer& own = offers[transfer.member];
     std::array<std::optional<uint32_t>, kMaxOperands> counterparts;
     for (uint32_t i = 0; i < transfer.payload_count; ++i) {
@@ -152,15 +154,16 @@ class ThreadTransport final : public HostTransport {
 
   // Parts touch disjoint bytes of every operand, also in place.
   Status TakePart(Lock& lock, const Transfer& transfer) {
-    Meeting& meeting = meetings_[transfer.group];
-    const uint32_t owner = meeting.parts_taken++;
+    Rendezvous& rendezvous = rendezvous_of_group_[transfer.group];
+    const uint32_t owner = rendezvous.parts_taken++;
     MEMPLAN_TRY(hub_->Unlocked(lock, rank(), [&] {
-      return transfer.op == Op::kAllGather ? GatherPart(meeting.offers, owner)
-                                           : ReducePart(meeting.offers, owner);
+      return transfer.op == Op::kAllGather
+                 ? GatherPart(rendezvous.offers, owner)
+                 : ReducePart(rendezvous.offers, owner);
     }));
-    if (++meeting.parts_done < transfer.size()) return {};
-    std::ranges::fill(meeting.offers, Offer{});
-    meeting.arrived = meeting.parts_taken = meeting.parts_done = 0;
+    if (++rendezvous.parts_done < transfer.size()) return {};
+    std::ranges::fill(rendezvous.offers, Offer{});
+    rendezvous.arrived = rendezvous.parts_taken = rendezvous.parts_done = 0;
     WakeMembers(transfer);
     return {};
   }
@@ -209,19 +212,18 @@ class ThreadTransport final : public HostTransport {
 
   Device* device_;
   ThreadHub* hub_;
-  std::span<Meeting> meetings_;
+  std::span<Rendezvous> rendezvous_of_group_;
   Accumulator accumulator_;
   std::vector<std::byte> staging_;
 };
 
 }  // namespace
 
-std::unique_ptr<Transport> MakeThreadTransport(const Plan& plan, uint32_t rank,
-                                               Backend& backend, Device& device,
-                                               ThreadHub& hub,
-                                               std::span<Meeting> meetings) {
+std::unique_ptr<Transport> MakeThreadTransport(
+    const Plan& plan, uint32_t rank, Backend& backend, Device& device,
+    ThreadHub& hub, std::span<Rendezvous> rendezvous_of_group) {
   return std::make_unique<ThreadTransport>(plan, rank, backend, device, hub,
-                                           meetings);
+                                           rendezvous_of_group);
 }
 
 }  // namespace memplan::comm

@@ -15,7 +15,7 @@
 namespace memplan::comm {
 
 // Where a group's members show their transfers. The hub's lock guards it.
-struct Meeting {
+struct Rendezvous {
   struct Offer {
     // Null unless one is under way.
     const Transfer* transfer = nullptr;
@@ -31,10 +31,9 @@ struct Meeting {
   uint32_t parts_done = 0;
 };
 
-// Borrows everything. There is one meeting for each of the plan's groups.
-std::unique_ptr<Transport> MakeThreadTransport(const Plan& plan, uint32_t rank,
-                                               Backend& backend, Device& device,
-                                               ThreadHub& hub,
-                                               std::span<Meeting> meetings);
+// Borrows everything. There is one rendezvous for each of the plan's groups.
+std::unique_ptr<Transport> MakeThreadTransport(
+    const Plan& plan, uint32_t rank, Backend& backend, Device& device,
+    ThreadHub& hub, std::span<Rendezvous> rendezvous_of_group);
 
 }  // namespace memplan::comm

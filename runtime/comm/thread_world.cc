@@ -23,7 +23,8 @@ class ThreadWorld final : public World {
     std::iota(ranks_.begin(), ranks_.end(), 0);
     if (plan.root().groups() == nullptr) return;
     for (const fb::Group* group : *plan.root().groups()) {
-      meetings_.emplace_back().offers.resize(group->members()->size());
+      rendezvous_of_group_.emplace_back().offers.resize(
+          group->members()->size());
     }
   }
 
@@ -33,8 +34,8 @@ class ThreadWorld final : public World {
   Status Connect(uint32_t rank, Backend& backend,
                  std::unique_ptr<Transport>& transport) override {
     MEMPLAN_TRY(hub_.Pulse(rank));
-    transport =
-        MakeThreadTransport(plan_, rank, backend, *device_, hub_, meetings_);
+    transport = MakeThreadTransport(plan_, rank, backend, *device_, hub_,
+                                    rendezvous_of_group_);
     return {};
   }
 
@@ -60,7 +61,7 @@ class ThreadWorld final : public World {
 
   void Abandon(uint32_t rank, const char* reason) override {
     const ThreadHub::Lock lock = hub_.Acquire();
-    static_cast<void>(hub_.Fail(Complaint::Failed(rank, reason)));
+    static_cast<void>(hub_.Fail(Diagnostic::Failed(rank, reason)));
   }
 
   Status Leave(uint32_t rank) override {
@@ -86,7 +87,7 @@ class ThreadWorld final : public World {
   Device* device_;
   ThreadHub hub_;
   std::vector<uint32_t> ranks_;
-  std::vector<Meeting> meetings_;
+  std::vector<Rendezvous> rendezvous_of_group_;
   // Equal keys keep the order in which they came.
   std::multimap<Address, std::vector<std::byte>> mail_;
   std::vector<bool> left_;

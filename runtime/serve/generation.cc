@@ -1,48 +1,44 @@
-#include "profiler/ranks/generation.h"
+#include "runtime/serve/generation.h"
 
 #include <algorithm>
 #include <optional>
 #include <utility>
 
-#include "profiler/measure/step_timer.h"
-#include "profiler/ranks/token_inputs.h"
+#include "runtime/comm/clock.h"
+#include "runtime/serve/token_inputs.h"
+#include "schema/decoder_ports.h"
 #include "schema/digest.h"
 #include "schema/error.h"
 
 namespace memplan {
 namespace {
 
-// Where a decode plan's entry point has each of its ports.
-struct DecodePorts {
-  // Nothing unless all are there, and as planner/import/hf/decoder.h has them.
-  static std::optional<DecodePorts> Of(const Interface& entry) {
-    const auto ids = FindWholePort(entry.inputs, "input_ids");
-    const auto positions = FindWholePort(entry.inputs, "positions");
-    const auto lengths = FindWholePort(entry.inputs, "lengths");
-    const auto next_ids = FindWholePort(entry.outputs, "next_ids");
-    if (!ids || !positions || !lengths || !next_ids) return std::nullopt;
-    const std::vector<int64_t>& shape = entry.inputs[*ids].shape;
-    const WholePort& next = entry.outputs[*next_ids];
-    if (shape.size() != 2 || ElementCount(shape) == 0 ||
-        next.dtype != DType::kI64 || next.shape != std::vector{shape[0]}) {
-      return std::nullopt;
-    }
-    return DecodePorts{&entry,   &next,
-                       *ids,     *positions,
-                       *lengths, shape[0],
-                       shape[1], FindWholePort(entry.inputs, "prompt_lengths")};
-  }
+llvm::Error NotADecodePlan() {
+  return BadInput(
+      "this plan has no KV cache to generate with; plan a Hugging Face folder "
+      "with `memplan plan FOLDER --mode decode`");
+}
 
-  const Interface* entry = nullptr;
-  const WholePort* next_ids = nullptr;
-  uint32_t ids = 0;
-  uint32_t positions = 0;
-  uint32_t lengths = 0;
-  int64_t rows = 0;
-  // The most tokens that a call takes for one row.
-  int64_t width = 0;
-  std::optional<uint32_t> prompt_lengths;
-};
+llvm::Expected<DecodeEntryPoint> FindDecodeEntryPoint(const Plan& plan,
+                                                      const char* name) {
+  MEMPLAN_ASSIGN_OR_RETURN(const Interface entry,
+                           DescribeEntryPoint(plan, name));
+  const auto ids = FindWholePort(entry.inputs, decoder_ports::kInputIds);
+  const auto positions = FindWholePort(entry.inputs, decoder_ports::kPositions);
+  const auto lengths = FindWholePort(entry.inputs, decoder_ports::kLengths);
+  const auto next_ids = FindWholePort(entry.outputs, decoder_ports::kNextIds);
+  if (!ids || !positions || !lengths || !next_ids) return NotADecodePlan();
+  const std::vector<int64_t>& shape = entry.inputs[*ids].shape;
+  const WholePort& next = entry.outputs[*next_ids];
+  if (shape.size() != 2 || ElementCount(shape) == 0 ||
+      next.dtype != DType::kI64 || next.shape != std::vector{shape[0]}) {
+    return NotADecodePlan();
+  }
+  const auto prompt_lengths =
+      FindWholePort(entry.inputs, decoder_ports::kPromptLengths);
+  return DecodeEntryPoint{entry,          *ids,      *positions, *lengths,
+                          prompt_lengths, *next_ids, shape[0],   shape[1]};
+}
 
 // Lanes take turns. In its turn a lane receives the tokens of its last turn,
 // gives free rows to waiting prompts, and calls `prefill` for the rows that are
@@ -58,32 +54,28 @@ struct DecodePorts {
 class LaneScheduler {
  public:
   LaneScheduler(const DecodePlan& plan, const GenerationRequest& request,
-                const DecodePorts& prefill, const DecodePorts& decode,
                 Runner& runner)
-      : plan_(plan),
-        request_(request),
-        prefill_(prefill),
-        decode_(decode),
-        runner_(runner) {}
+      : plan_(plan), request_(request), runner_(runner) {}
 
   llvm::Expected<Generation> Run() {
     const int64_t prompts = std::ssize(request_.prompts);
+    const int64_t rows = plan_.decode.rows;
     result_.completions.resize(prompts);
     // Enough to keep every stage busy. Beyond that, full lanes take fewer
     // calls.
-    const int64_t needed = (prompts + plan_.rows - 1) / plan_.rows;
+    const int64_t needed = (prompts + rows - 1) / rows;
     lanes_.assign(std::min(plan_.lanes, std::max(plan_.stages, needed)),
-                  {.rows = std::vector<std::optional<Row>>(plan_.rows)});
-    for (int64_t row = 0; row < plan_.rows; ++row) {
+                  {.rows = std::vector<std::optional<Row>>(rows)});
+    for (int64_t row = 0; row < rows; ++row) {
       for (int64_t lane = 0; lane < std::ssize(lanes_); ++lane)
         Admit(lane, row);
     }
     while (finished_ < prompts) {
       for (int64_t lane = 0; lane < std::ssize(lanes_); ++lane) {
         MEMPLAN_RETURN_IF_ERROR(ReceiveTokens(lanes_[lane]));
-        for (int64_t row = 0; row < plan_.rows; ++row) Admit(lane, row);
-        MEMPLAN_RETURN_IF_ERROR(Feed(prefill_, lane, result_.prefill));
-        MEMPLAN_RETURN_IF_ERROR(Feed(decode_, lane, result_.decode));
+        for (int64_t row = 0; row < rows; ++row) Admit(lane, row);
+        MEMPLAN_RETURN_IF_ERROR(Feed(plan_.prefill, lane, result_.prefill));
+        MEMPLAN_RETURN_IF_ERROR(Feed(plan_.decode, lane, result_.decode));
       }
     }
     return std::move(result_);
@@ -98,7 +90,7 @@ class LaneScheduler {
 
   // A call whose `next_ids` these rows wait for.
   struct Awaited {
-    const DecodePorts* ports = nullptr;
+    const DecodeEntryPoint* entry = nullptr;
     std::vector<int64_t> rows;
   };
 
@@ -116,27 +108,28 @@ class LaneScheduler {
 
   // The row's tokens that this entry point has yet to take.
   std::span<const int64_t> Unfed(const Row& row,
-                                 const DecodePorts& ports) const {
+                                 const DecodeEntryPoint& entry) const {
     const std::span<const int64_t> made =
         result_.completions[row.prompt].tokens;
-    if (&ports == &decode_) return made.empty() ? made : made.last(1);
+    if (&entry == &plan_.decode) return made.empty() ? made : made.last(1);
     if (!made.empty()) return {};
     return std::span(request_.prompts[row.prompt]).subspan(row.position);
   }
 
-  llvm::Error Feed(const DecodePorts& ports, int64_t lane, CallTally& tally) {
-    std::vector<int64_t> ids(ports.rows * ports.width);
-    std::vector<int64_t> positions(ports.rows);
-    std::vector<int64_t> lengths(ports.rows);
-    std::vector<int64_t> prompt_lengths(ports.rows);
-    Awaited awaited{&ports};
-    for (int64_t i = 0; i < ports.rows; ++i) {
+  llvm::Error Feed(const DecodeEntryPoint& entry, int64_t lane,
+                   CallTally& tally) {
+    std::vector<int64_t> ids(entry.rows * entry.width);
+    std::vector<int64_t> positions(entry.rows);
+    std::vector<int64_t> lengths(entry.rows);
+    std::vector<int64_t> prompt_lengths(entry.rows);
+    Awaited awaited{&entry};
+    for (int64_t i = 0; i < entry.rows; ++i) {
       std::optional<Row>& row = lanes_[lane].rows[i];
       if (!row) continue;
-      const std::span<const int64_t> unfed = Unfed(*row, ports);
+      const std::span<const int64_t> unfed = Unfed(*row, entry);
       if (unfed.empty()) continue;
-      lengths[i] = std::min(std::ssize(unfed), ports.width);
-      std::ranges::copy(unfed.first(lengths[i]), &ids[i * ports.width]);
+      lengths[i] = std::min(std::ssize(unfed), entry.width);
+      std::ranges::copy(unfed.first(lengths[i]), &ids[i * entry.width]);
       positions[i] = row->position;
       prompt_lengths[i] = std::ssize(request_.prompts[row->prompt]);
       row->position += lengths[i];
@@ -144,33 +137,39 @@ class LaneScheduler {
     }
     if (std::ranges::max(lengths) == 0) return llvm::Error::success();
 
-    std::vector<Array> inputs(ports.entry->inputs.size());
-    inputs[ports.ids] = ArrayOfIntegers({ports.rows, ports.width}, ids);
-    inputs[ports.positions] = ArrayOfIntegers({ports.rows}, positions);
-    inputs[ports.lengths] = ArrayOfIntegers({ports.rows}, lengths);
-    if (ports.prompt_lengths) {
-      inputs[*ports.prompt_lengths] =
-          ArrayOfIntegers({ports.rows}, prompt_lengths);
+    std::vector<Array> inputs(entry.interface.inputs.size());
+    inputs[entry.ids] = ArrayOf(DType::kI64, {entry.rows, entry.width}, ids);
+    inputs[entry.positions] = ArrayOf(DType::kI64, {entry.rows}, positions);
+    inputs[entry.lengths] = ArrayOf(DType::kI64, {entry.rows}, lengths);
+    if (entry.prompt_lengths) {
+      inputs[*entry.prompt_lengths] =
+          ArrayOf(DType::kI64, {entry.rows}, prompt_lengths);
     }
-    const Stopwatch watch;
-    MEMPLAN_RETURN_IF_ERROR(runner_.Call(*ports.entry, inputs, lane));
+    const double start = comm::NowSeconds();
+    MEMPLAN_RETURN_IF_ERROR(runner_.Call(entry.interface, inputs, lane));
     ++tally.calls;
-    tally.seconds += watch.seconds();
+    tally.seconds += comm::NowSeconds() - start;
     if (awaited.rows.empty()) return llvm::Error::success();
     lanes_[lane].awaited.push_back(std::move(awaited));
-    return runner_.Share(*ports.next_ids);
+    return runner_.Share(entry.interface.outputs[entry.next_ids]);
   }
 
   llvm::Error ReceiveTokens(Lane& lane) {
     for (const Awaited& call : std::exchange(lane.awaited, {})) {
+      const Interface& interface = call.entry->interface;
       MEMPLAN_ASSIGN_OR_RETURN(
           const Array array,
-          runner_.Receive(*call.ports->entry, *call.ports->next_ids));
-      const std::vector<int64_t> next_ids = IntegersOf(array);
+          runner_.Receive(interface, interface.outputs[call.entry->next_ids]));
+      const std::vector<int64_t> next_ids = ElementsAs<int64_t>(array);
+      std::vector<std::byte> ends(lane.rows.size());
       for (const int64_t i : call.rows) {
-        std::optional<Row>& row = lane.rows[i];
-        if (!row || !Append(*row, next_ids[i])) continue;
-        row.reset();
+        ends[i] = static_cast<std::byte>(Append(*lane.rows[i], next_ids[i]));
+      }
+      // Only rank 0 knows what the caller has answered.
+      MEMPLAN_RETURN_IF_ERROR(runner_.peers().Broadcast(ends));
+      for (const int64_t i : call.rows) {
+        if (ends[i] == std::byte{0}) continue;
+        lane.rows[i].reset();
         ++finished_;
       }
     }
@@ -187,16 +186,14 @@ class LaneScheduler {
       completion.stopped_by = StopReason::kMaxNewTokens;
     } else if (row.position >= plan_.cache_length) {
       completion.stopped_by = StopReason::kCacheFull;
-    } else {
-      return false;
     }
-    return true;
+    const bool wants_more = runner_.peers().rank() != 0 || !request_.on_token ||
+                            request_.on_token(row.prompt, completion);
+    return !wants_more || completion.stopped_by != StopReason::kNone;
   }
 
   const DecodePlan& plan_;
   const GenerationRequest& request_;
-  const DecodePorts& prefill_;
-  const DecodePorts& decode_;
   Runner& runner_;
   std::vector<Lane> lanes_;
   size_t admitted_ = 0;
@@ -204,29 +201,23 @@ class LaneScheduler {
   Generation result_;
 };
 
-llvm::Error NotADecodePlan() {
-  return BadInput(
-      "this plan has no KV cache to generate with; plan a Hugging Face folder "
-      "with `memplan plan FOLDER --mode decode`");
-}
-
 }  // namespace
 
 llvm::Expected<DecodePlan> DecodePlan::Of(const Plan& plan) {
   const auto cache_length = NumericSetting(plan, "seq");
-  if (!cache_length || std::ranges::count(EntryPointNames(plan), "decode") == 0)
+  if (!cache_length ||
+      std::ranges::count(EntryPointNames(plan), decoder_ports::kDecode) == 0)
     return NotADecodePlan();
   DecodePlan found{.lanes = CountLanes(plan),
                    .stages = NumericSetting(plan, "pp").value_or(1),
                    .cache_length = *cache_length};
-  MEMPLAN_ASSIGN_OR_RETURN(found.prefill, DescribeEntryPoint(plan, "prefill"));
-  MEMPLAN_ASSIGN_OR_RETURN(found.decode, DescribeEntryPoint(plan, "decode"));
-  const auto prefill = DecodePorts::Of(found.prefill);
-  const auto decode = DecodePorts::Of(found.decode);
-  const auto vocabulary_size = VocabularySize(found.decode);
-  if (!prefill || !decode || prefill->rows != decode->rows || !vocabulary_size)
+  MEMPLAN_ASSIGN_OR_RETURN(found.prefill,
+                           FindDecodeEntryPoint(plan, decoder_ports::kPrefill));
+  MEMPLAN_ASSIGN_OR_RETURN(found.decode,
+                           FindDecodeEntryPoint(plan, decoder_ports::kDecode));
+  const auto vocabulary_size = VocabularySize(found.decode.interface);
+  if (found.prefill.rows != found.decode.rows || !vocabulary_size)
     return NotADecodePlan();
-  found.rows = decode->rows;
   found.vocabulary_size = *vocabulary_size;
   return found;
 }
@@ -245,7 +236,9 @@ llvm::Error DecodePlan::CheckPrompt(std::span<const int64_t> prompt) const {
   return llvm::Error::success();
 }
 
-llvm::Error AgreeOnRequest(const GenerationRequest& request, Peers& peers) {
+llvm::Expected<Generation> GenerateGreedily(const DecodePlan& plan,
+                                            const GenerationRequest& request,
+                                            Engine& engine) {
   Digest digest;
   const auto add = [&](std::span<const int64_t> ids) {
     digest.AddNumber(std::ssize(ids));
@@ -254,16 +247,11 @@ llvm::Error AgreeOnRequest(const GenerationRequest& request, Peers& peers) {
   digest.AddNumber(request.max_new_tokens);
   add(request.stop_tokens);
   for (const std::vector<int64_t>& prompt : request.prompts) add(prompt);
-  return AgreeWithFirstRank(digest.value(), "prompts or limits", peers);
-}
-
-llvm::Expected<Generation> GenerateGreedily(const DecodePlan& plan,
-                                            const GenerationRequest& request,
-                                            Runner& runner) {
-  const auto prefill = DecodePorts::Of(plan.prefill);
-  const auto decode = DecodePorts::Of(plan.decode);
-  if (!prefill || !decode) return NotADecodePlan();
-  return LaneScheduler(plan, request, *prefill, *decode, runner).Run();
+  MEMPLAN_RETURN_IF_ERROR(
+      engine.ranks().CheckAgreement(digest.value(), "prompts or limits"));
+  return engine.Compute<Generation>([&](Runner& runner) {
+    return LaneScheduler(plan, request, runner).Run();
+  });
 }
 
 }  // namespace memplan

@@ -1,29 +1,60 @@
 // Greedy decoding through a decode plan's entry points.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
+#include <functional>
+#include <optional>
 #include <span>
 #include <vector>
 
-#include "profiler/ranks/runner.h"
+#include "runtime/session/runner.h"
 
 namespace memplan {
+
+// `prefill` or `decode`, and the index of each of its ports.
+struct DecodeEntryPoint {
+  Interface interface;
+  uint32_t ids = 0;
+  uint32_t positions = 0;
+  uint32_t lengths = 0;
+  std::optional<uint32_t> prompt_lengths;
+  uint32_t next_ids = 0;
+  // Of each lane, over all data-parallel ranks.
+  int64_t rows = 0;
+  // The most tokens that a call takes for one row.
+  int64_t width = 0;
+};
 
 // What a plan made with --mode decode offers.
 struct DecodePlan {
   static llvm::Expected<DecodePlan> Of(const Plan& plan);
 
-  // Whether the prompt's ids exist and the cache can hold them.
+  // Fails unless the prompt's ids exist and the cache can hold them.
   llvm::Error CheckPrompt(std::span<const int64_t> prompt) const;
 
-  Interface prefill;
-  Interface decode;
-  // Of each lane, over all data-parallel ranks.
-  int64_t rows = 0;
+  DecodeEntryPoint prefill;
+  DecodeEntryPoint decode;
   int64_t lanes = 1;
   int64_t stages = 1;
   int64_t cache_length = 0;
   int64_t vocabulary_size = 0;
+};
+
+enum class StopReason : uint8_t {
+  kNone,
+  kStopToken,
+  kMaxNewTokens,
+  kCacheFull
+};
+
+struct Completion {
+  // With the stop token, if one ended it.
+  std::vector<int64_t> tokens;
+  // Stays kNone if the caller ended it.
+  StopReason stopped_by = StopReason::kNone;
+  int64_t lane = 0;
+  int64_t row = 0;
 };
 
 struct GenerationRequest {
@@ -32,16 +63,9 @@ struct GenerationRequest {
   // At least 1.
   int64_t max_new_tokens = 1;
   std::vector<int64_t> stop_tokens;
-};
-
-enum class StopReason : uint8_t { kStopToken, kMaxNewTokens, kCacheFull };
-
-struct Completion {
-  // With the stop token, if one ended it.
-  std::vector<int64_t> tokens;
-  StopReason stopped_by = StopReason::kMaxNewTokens;
-  int64_t lane = 0;
-  int64_t row = 0;
+  // If set, rank 0 calls it whenever a prompt's completion has grown by a
+  // token. Returning false ends that completion.
+  std::function<bool(size_t prompt, const Completion&)> on_token;
 };
 
 // Of this rank's calls of one entry point.
@@ -57,12 +81,9 @@ struct Generation {
   CallTally decode;
 };
 
-// Fails unless every rank has the same request. Processes read their own files.
-llvm::Error AgreeOnRequest(const GenerationRequest& request, Peers& peers);
-
-// Every rank calls it with the same request, and gets the same result.
+// Fails unless every process has the same prompts and limits.
 llvm::Expected<Generation> GenerateGreedily(const DecodePlan& plan,
                                             const GenerationRequest& request,
-                                            Runner& runner);
+                                            Engine& engine);
 
 }  // namespace memplan

@@ -1,6 +1,5 @@
-#include "profiler/ranks/token_inputs.h"
+#include "runtime/serve/token_inputs.h"
 
-#include <algorithm>
 #include <utility>
 
 #include "schema/error.h"
@@ -39,11 +38,13 @@ llvm::Error CheckRowExtent(int64_t row, int64_t position, int64_t length,
 
 llvm::Error CheckTrainingInputs(const Plan& plan, const Interface& interface,
                                 std::span<const Array> inputs) {
-  MEMPLAN_ASSIGN_OR_RETURN(const Interface parameters,
-                           DescribeEntryPoint(plan, "parameters"));
+  MEMPLAN_ASSIGN_OR_RETURN(
+      const Interface parameters,
+      DescribeEntryPoint(plan, decoder_ports::kParameters));
   const auto vocabulary_size = VocabularySize(parameters);
-  for (const auto& [name, use] : {std::pair{"input_ids", TokenUse::kId},
-                                  {"targets", TokenUse::kTarget}}) {
+  for (const auto& [name, use] :
+       {std::pair{decoder_ports::kInputIds, TokenUse::kId},
+        {decoder_ports::kTargets, TokenUse::kTarget}}) {
     const auto at = FindIntegerInput(interface, name, 2);
     if (!at || !vocabulary_size) continue;
     MEMPLAN_RETURN_IF_ERROR(
@@ -55,19 +56,14 @@ llvm::Error CheckTrainingInputs(const Plan& plan, const Interface& interface,
 
 }  // namespace
 
-Array AdamWSettings::AsInput() const {
-  const double values[] = {learning_rate, beta1, beta2, epsilon, weight_decay};
-  const auto bytes = std::as_bytes(std::span(values));
-  return {DType::kF64, {std::ssize(values)}, {bytes.begin(), bytes.end()}};
-}
-
 bool IsPlanOfConfig(const Plan& plan) {
   const auto* settings = plan.root().options()->settings();
   return settings != nullptr && settings->size() > 0;
 }
 
 bool IsTrainPlan(const Plan& plan) {
-  return IsPlanOfConfig(plan) && EntryPointNames(plan)[0] == "train";
+  return IsPlanOfConfig(plan) &&
+         EntryPointNames(plan)[0] == decoder_ports::kTrain;
 }
 
 std::optional<int64_t> NumericSetting(const Plan& plan, std::string_view name) {
@@ -86,20 +82,10 @@ std::optional<int64_t> NumericSetting(const Plan& plan, std::string_view name) {
 std::optional<int64_t> VocabularySize(const Interface& interface) {
   for (const WholePort& port : interface.outputs) {
     if (port.shape.empty()) continue;
-    if (port.name == "logits") return port.shape.back();
-    if (port.name == "model.embed_tokens.weight") return port.shape[0];
+    if (port.name == decoder_ports::kLogits) return port.shape.back();
+    if (port.name == decoder_ports::kEmbeddingTable) return port.shape[0];
   }
   return std::nullopt;
-}
-
-Array ArrayOfIntegers(std::vector<int64_t> shape,
-                      std::span<const int64_t> values) {
-  const auto bytes = std::as_bytes(values);
-  return {DType::kI64, std::move(shape), {bytes.begin(), bytes.end()}};
-}
-
-std::vector<int64_t> IntegersOf(const Array& array) {
-  return ElementsAs<int64_t, int64_t>(array);
 }
 
 Array AdaptTokenInput(const WholePort& port, Array array) {
@@ -110,13 +96,17 @@ Array AdaptTokenInput(const WholePort& port, Array array) {
   }
   switch (array.dtype) {
     case DType::kI16:
-      return ArrayOfIntegers(array.shape, ElementsAs<int64_t, int16_t>(array));
+      return ArrayOf(DType::kI64, array.shape,
+                     ElementsAs<int64_t, int16_t>(array));
     case DType::kU16:
-      return ArrayOfIntegers(array.shape, ElementsAs<int64_t, uint16_t>(array));
+      return ArrayOf(DType::kI64, array.shape,
+                     ElementsAs<int64_t, uint16_t>(array));
     case DType::kI32:
-      return ArrayOfIntegers(array.shape, ElementsAs<int64_t, int32_t>(array));
+      return ArrayOf(DType::kI64, array.shape,
+                     ElementsAs<int64_t, int32_t>(array));
     case DType::kU32:
-      return ArrayOfIntegers(array.shape, ElementsAs<int64_t, uint32_t>(array));
+      return ArrayOf(DType::kI64, array.shape,
+                     ElementsAs<int64_t, uint32_t>(array));
     default:
       return array;
   }
@@ -132,9 +122,10 @@ llvm::Error CheckTokenId(int64_t id, int64_t vocabulary_size) {
 
 llvm::Error CheckTokens(const Array& tokens, TokenUse use,
                         int64_t vocabulary_size) {
-  const std::vector<int64_t> ids = IntegersOf(tokens);
+  const std::vector<int64_t> ids = ElementsAs<int64_t>(tokens);
   for (int64_t i = 0; i < std::ssize(ids); ++i) {
-    if (use == TokenUse::kTarget && ids[i] == kNoTarget) continue;
+    if (use == TokenUse::kTarget && ids[i] == decoder_ports::kIgnoredTarget)
+      continue;
     llvm::Error error = CheckTokenId(ids[i], vocabulary_size);
     if (!error) continue;
     std::vector<int64_t> place = tokens.shape;
@@ -152,8 +143,10 @@ llvm::Error CheckTokens(const Array& tokens, TokenUse use,
 
 llvm::Error CheckTokenInputs(const Plan& plan, const Interface& interface,
                              std::span<const Array> inputs) {
+  if (!IsPlanOfConfig(plan) || interface.separate_ranks)
+    return llvm::Error::success();
   if (IsTrainPlan(plan)) return CheckTrainingInputs(plan, interface, inputs);
-  const auto ids_at = FindIntegerInput(interface, "input_ids", 2);
+  const auto ids_at = FindIntegerInput(interface, decoder_ports::kInputIds, 2);
   const auto vocabulary_size = VocabularySize(interface);
   if (!ids_at || !vocabulary_size) return llvm::Error::success();
   const int64_t rows = inputs[*ids_at].shape[0];
@@ -161,12 +154,12 @@ llvm::Error CheckTokenInputs(const Plan& plan, const Interface& interface,
   const auto by_row = [&](std::string_view name, int64_t otherwise) {
     const auto at = FindIntegerInput(interface, name, 1);
     return at && inputs[*at].shape[0] == rows
-               ? IntegersOf(inputs[*at])
+               ? ElementsAs<int64_t>(inputs[*at])
                : std::vector<int64_t>(rows, otherwise);
   };
-  const std::vector<int64_t> ids = IntegersOf(inputs[*ids_at]);
-  const std::vector<int64_t> positions = by_row("positions", 0);
-  const std::vector<int64_t> lengths = by_row("lengths", width);
+  const std::vector<int64_t> ids = ElementsAs<int64_t>(inputs[*ids_at]);
+  const std::vector<int64_t> positions = by_row(decoder_ports::kPositions, 0);
+  const std::vector<int64_t> lengths = by_row(decoder_ports::kLengths, width);
   const int64_t cache_length = NumericSetting(plan, "seq").value_or(width);
   for (int64_t row = 0; row < rows; ++row) {
     MEMPLAN_RETURN_IF_ERROR(
@@ -188,16 +181,19 @@ std::vector<Array> MadeUpInputs(const Plan& plan, const Interface& interface) {
   for (const WholePort& port : interface.inputs) {
     inputs.push_back(ZerosFor(port));
   }
-  const auto ids_at = FindIntegerInput(interface, "input_ids", 2);
-  const auto lengths_at = FindIntegerInput(interface, "lengths", 1);
+  const auto ids_at = FindIntegerInput(interface, decoder_ports::kInputIds, 2);
+  const auto lengths_at =
+      FindIntegerInput(interface, decoder_ports::kLengths, 1);
   if (IsPlanOfConfig(plan) && ids_at && lengths_at) {
     const std::vector<int64_t>& shape = interface.inputs[*lengths_at].shape;
-    inputs[*lengths_at] = ArrayOfIntegers(
-        shape, std::vector<int64_t>(shape[0], inputs[*ids_at].shape[1]));
+    inputs[*lengths_at] =
+        ArrayOf(DType::kI64, shape,
+                std::vector<int64_t>(shape[0], inputs[*ids_at].shape[1]));
   }
-  const auto adamw_at = FindWholePort(interface.inputs, "adamw");
+  const auto adamw_at = FindWholePort(interface.inputs, decoder_ports::kAdamW);
   if (IsTrainPlan(plan) && adamw_at)
-    inputs[*adamw_at] = AdamWSettings().AsInput();
+    inputs[*adamw_at] =
+        ArrayOf(DType::kF64, {decoder_ports::kAdamWElements}, kDefaultAdamW);
   return inputs;
 }
 

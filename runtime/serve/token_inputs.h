@@ -1,34 +1,26 @@
 // The inputs of a plan that was built from a decoder's configuration, which
-// planner/import/hf/decoder.h describes.
+// schema/decoder_ports.h describes.
 #pragma once
 
-#include <algorithm>
+#include <array>
 #include <cstdint>
 #include <optional>
 #include <span>
 #include <string_view>
 #include <vector>
 
-#include "profiler/ranks/interface.h"
+#include "runtime/session/interface.h"
+#include "schema/decoder_ports.h"
 
 namespace memplan {
 
-// A target that does not count.
-inline constexpr int64_t kNoTarget = -100;
-
 enum class TokenUse : uint8_t { kId, kTarget };
 
-// The defaults are PyTorch's.
-struct AdamWSettings {
-  // A training step's input `adamw`.
-  Array AsInput() const;
+// A training step's input `adamw`, indexed by decoder_ports::AdamWElement.
+using AdamWSettings = std::array<double, decoder_ports::kAdamWElements>;
 
-  double learning_rate = 1e-3;
-  double beta1 = 0.9;
-  double beta2 = 0.999;
-  double epsilon = 1e-8;
-  double weight_decay = 1e-2;
-};
+// PyTorch's.
+inline constexpr AdamWSettings kDefaultAdamW = {1e-3, 0.9, 0.999, 1e-8, 1e-2};
 
 bool IsPlanOfConfig(const Plan& plan);
 bool IsTrainPlan(const Plan& plan);
@@ -36,22 +28,8 @@ bool IsTrainPlan(const Plan& plan);
 // One of Options.settings, if it is there and is a number.
 std::optional<int64_t> NumericSetting(const Plan& plan, std::string_view name);
 
-// By the logits or the embedding, if either is an output.
+// Read off the logits or the embedding table, if either is an output.
 std::optional<int64_t> VocabularySize(const Interface& interface);
-
-// The elements of an array whose type is `Stored`.
-template <typename Wide, typename Stored>
-std::vector<Wide> ElementsAs(const Array& array) {
-  std::vector<Stored> values(array.bytes.size() / sizeof(Stored));
-  std::ranges::copy(array.bytes,
-                    std::as_writable_bytes(std::span(values)).begin());
-  return {values.begin(), values.end()};
-}
-
-// To and from an array of i64.
-Array ArrayOfIntegers(std::vector<int64_t> shape,
-                      std::span<const int64_t> values);
-std::vector<int64_t> IntegersOf(const Array& array);
 
 // Widens integers for a port of i64, and gives a lone row its batch axis. Any
 // other array stays as it is.
@@ -59,12 +37,13 @@ Array AdaptTokenInput(const WholePort& port, Array array);
 
 llvm::Error CheckTokenId(int64_t id, int64_t vocabulary_size);
 
-// Of a whole array of i64. An error says where the token is.
+// Checks every id in an array of i64. An error says where the bad one is.
 llvm::Error CheckTokens(const Array& tokens, TokenUse use,
                         int64_t vocabulary_size);
 
 // Under tensor parallelism no rank can tell a bad id from another rank's, so
-// the caller must. `inputs` have passed CheckInput.
+// the caller must. `inputs` have passed CheckInput. Those of any other kind of
+// plan pass.
 llvm::Error CheckTokenInputs(const Plan& plan, const Interface& interface,
                              std::span<const Array> inputs);
 

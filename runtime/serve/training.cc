@@ -1,6 +1,7 @@
-#include "profiler/ranks/training.h"
+#include "runtime/serve/training.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <utility>
 
@@ -21,12 +22,6 @@ bool IsWideFloat(const WholePort& port) {
          (port.dtype == DType::kF32 || port.dtype == DType::kF64);
 }
 
-// Of a port that IsWideFloat.
-std::vector<double> RealsOf(const Array& array) {
-  return array.dtype == DType::kF32 ? ElementsAs<double, float>(array)
-                                    : ElementsAs<double, double>(array);
-}
-
 Array BatchOfStep(const Array& batches, int64_t step) {
   const int64_t count = batches.shape[0];
   const int64_t bytes = std::ssize(batches.bytes) / count;
@@ -36,45 +31,55 @@ Array BatchOfStep(const Array& batches, int64_t step) {
           {begin, begin + bytes}};
 }
 
-// Processes read their own files.
-llvm::Error AgreeOnTraining(const TrainingRequest& request, Peers& peers) {
-  Digest digest;
-  digest.AddNumber(static_cast<int64_t>(request.TokensDigest()));
-  digest.AddBytes(BytesOf(request.adamw.AsInput()));
-  if (request.resumed) {
-    digest.AddNumber(request.resumed->steps);
-    for (const std::vector<Array>& arrays : request.resumed->tensors) {
-      for (const Array& array : arrays) digest.AddBytes(BytesOf(array));
-    }
+llvm::Expected<TrainingResult> TrainOnRank(const TrainPlan& plan,
+                                           const TrainingRequest& request,
+                                           Runner& runner) {
+  TrainingResult result;
+  std::vector<Array> inputs(plan.step.inputs.size());
+  inputs[plan.adamw] =
+      ArrayOf(DType::kF64, {decoder_ports::kAdamWElements}, request.adamw);
+  for (int64_t step = 0; step < request.steps; ++step) {
+    const int64_t batch = request.first_batch + step;
+    inputs[plan.ids] = BatchOfStep(request.ids, batch);
+    inputs[plan.targets] = BatchOfStep(request.targets, batch);
+    MEMPLAN_RETURN_IF_ERROR(runner.Call(plan.step, inputs));
+    result.step_seconds.push_back(runner.seconds());
+    MEMPLAN_RETURN_IF_ERROR(runner.Share(plan.step.outputs[0]));
+    MEMPLAN_ASSIGN_OR_RETURN(const Array loss,
+                             runner.Receive(plan.step, plan.step.outputs[0]));
+    result.losses.push_back(RealsOf(loss)[0]);
+    if (!std::isfinite(result.losses.back())) break;
   }
-  digest.AddNumber(request.first_batch);
-  digest.AddNumber(request.steps);
-  digest.AddNumber(request.poison ? 1 : 0);
-  digest.AddNumber(request.wants_state ? 1 : 0);
-  return AgreeWithFirstRank(digest.value(), "tokens or settings", peers);
+  return result;
 }
 
 }  // namespace
 
+std::vector<double> RealsOf(const Array& array) {
+  return array.dtype == DType::kF32 ? ElementsAs<double, float>(array)
+                                    : ElementsAs<double, double>(array);
+}
+
 uint64_t TrainingRequest::TokensDigest() const {
   Digest digest;
   for (const int64_t side : ids.shape) digest.AddNumber(side);
-  digest.AddBytes(BytesOf(ids));
-  digest.AddBytes(BytesOf(targets));
+  digest.AddBytes(ids.text());
+  digest.AddBytes(targets.text());
   return digest.value();
 }
 
 llvm::Expected<TrainPlan> TrainPlan::Of(const Plan& plan) {
   if (!IsTrainPlan(plan)) return NotATrainPlan();
   TrainPlan found;
-  MEMPLAN_ASSIGN_OR_RETURN(found.step, DescribeEntryPoint(plan, "train"));
-  MEMPLAN_ASSIGN_OR_RETURN(found.parameters,
-                           DescribeEntryPoint(plan, "parameters"));
+  MEMPLAN_ASSIGN_OR_RETURN(found.step,
+                           DescribeEntryPoint(plan, decoder_ports::kTrain));
+  MEMPLAN_ASSIGN_OR_RETURN(
+      found.parameters, DescribeEntryPoint(plan, decoder_ports::kParameters));
   const std::vector<WholePort>& inputs = found.step.inputs;
   const std::vector<WholePort>& outputs = found.step.outputs;
-  const auto ids = FindWholePort(inputs, "input_ids");
-  const auto targets = FindWholePort(inputs, "targets");
-  const auto adamw = FindWholePort(inputs, "adamw");
+  const auto ids = FindWholePort(inputs, decoder_ports::kInputIds);
+  const auto targets = FindWholePort(inputs, decoder_ports::kTargets);
+  const auto adamw = FindWholePort(inputs, decoder_ports::kAdamW);
   const auto vocabulary_size = VocabularySize(found.parameters);
   if (!ids || !targets || !adamw || !vocabulary_size || inputs.size() != 3 ||
       inputs[*ids].shape.size() != 2 ||
@@ -112,50 +117,27 @@ llvm::Expected<Array> TrainPlan::Batches(Array tokens, TokenUse use) const {
 }
 
 Array NextTokenTargets(const Array& ids) {
-  std::vector<int64_t> targets = IntegersOf(ids);
+  std::vector<int64_t> targets = ElementsAs<int64_t>(ids);
   for (int64_t i = 0; i < std::ssize(targets); ++i) {
-    targets[i] = (i + 1) % ids.shape.back() == 0 ? kNoTarget : targets[i + 1];
+    targets[i] = (i + 1) % ids.shape.back() == 0 ? decoder_ports::kIgnoredTarget
+                                                 : targets[i + 1];
   }
-  return ArrayOfIntegers(ids.shape, targets);
+  return ArrayOf(DType::kI64, ids.shape, targets);
 }
 
 llvm::Expected<TrainingResult> Train(const TrainPlan& plan,
                                      const TrainingRequest& request,
-                                     Runner& runner, Peers& peers) {
-  MEMPLAN_RETURN_IF_ERROR(AgreeOnTraining(request, peers));
-  TrainingResult result;
-  std::vector<Array> inputs(plan.step.inputs.size());
-  inputs[plan.adamw] = request.adamw.AsInput();
-  for (int64_t step = 0; step < request.steps; ++step) {
-    inputs[plan.ids] = BatchOfStep(request.ids, request.first_batch + step);
-    inputs[plan.targets] =
-        BatchOfStep(request.targets, request.first_batch + step);
-    if (request.poison && step == 0)
-      MEMPLAN_RETURN_IF_ERROR(runner.StartPoisoning(plan.step, inputs));
-    if (request.resumed && step == 0) {
-      MEMPLAN_RETURN_IF_ERROR(
-          RestoreTrainingState(plan.parameters, *request.resumed, runner));
-    }
-    MEMPLAN_RETURN_IF_ERROR(runner.Call(plan.step, inputs));
-    result.step_seconds.push_back(runner.seconds());
-    MEMPLAN_RETURN_IF_ERROR(runner.Share(plan.step.outputs[0]));
-    MEMPLAN_ASSIGN_OR_RETURN(const Array loss,
-                             runner.Receive(plan.step, plan.step.outputs[0]));
-    result.losses.push_back(RealsOf(loss)[0]);
-    if (!std::isfinite(result.losses.back())) return result;
-  }
-  if (!request.wants_state) return result;
-  MEMPLAN_ASSIGN_OR_RETURN(result.state,
-                           GatherTrainingState(plan.parameters, runner, peers));
-  const std::vector<Array>& parameters = result.state.tensors[0];
-  for (size_t i = 0; i < parameters.size(); ++i) {
-    if (!std::ranges::all_of(RealsOf(parameters[i]),
-                             [](double x) { return std::isfinite(x); })) {
-      result.spoilt_parameter = plan.parameters.outputs[i].name;
-      break;
-    }
-  }
-  return result;
+                                     Engine& engine) {
+  Digest digest;
+  digest.AddNumber(static_cast<int64_t>(request.TokensDigest()));
+  for (const double setting : request.adamw)
+    digest.AddNumber(std::bit_cast<int64_t>(setting));
+  digest.AddNumber(request.first_batch);
+  digest.AddNumber(request.steps);
+  MEMPLAN_RETURN_IF_ERROR(
+      engine.ranks().CheckAgreement(digest.value(), "tokens or settings"));
+  return engine.Compute<TrainingResult>(
+      [&](Runner& runner) { return TrainOnRank(plan, request, runner); });
 }
 
 }  // namespace memplan

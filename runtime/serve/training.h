@@ -1,16 +1,12 @@
-// Training steps through the entry points that planner/import/hf/train/step.h
+// Training steps, through the entry points that schema/decoder_ports.h
 // describes.
 #pragma once
 
 #include <cstdint>
-#include <optional>
-#include <string>
-#include <string_view>
 #include <vector>
 
-#include "profiler/ranks/runner.h"
-#include "profiler/ranks/token_inputs.h"
-#include "profiler/ranks/training_state.h"
+#include "runtime/serve/token_inputs.h"
+#include "runtime/session/runner.h"
 
 namespace memplan {
 
@@ -34,40 +30,31 @@ struct TrainPlan {
 // Each token's target is the next in its row, and the last one's is ignored.
 Array NextTokenTargets(const Array& ids);
 
-inline std::string_view BytesOf(const Array& array) {
-  return {reinterpret_cast<const char*>(array.bytes.data()),
-          array.bytes.size()};
-}
-
 struct TrainingRequest {
   // Of the ids and the targets.
   uint64_t TokensDigest() const;
 
-  // From Batches, and of one shape. Steps go round them.
+  // From Batches, and of one shape. After the last batch comes the first again.
   Array ids;
   Array targets;
   int64_t first_batch = 0;
   int64_t steps = 1;
-  // In place of the state that the plan starts with.
-  std::optional<TrainingState> resumed;
-  AdamWSettings adamw;
-  bool poison = false;
-  bool wants_state = false;
+  AdamWSettings adamw = kDefaultAdamW;
 };
 
 struct TrainingResult {
   // Before each update. Training ends with one that is not finite.
   std::vector<double> losses;
   std::vector<double> step_seconds;
-  // On rank 0, if it was wanted and every loss is finite.
-  TrainingState state;
-  // The first that has a value which is not finite.
-  std::optional<std::string> spoilt_parameter;
 };
 
-// Every rank calls it, with the same request or else it fails.
+// Goes on from the engine's state. Fails unless every process has the same
+// request.
 llvm::Expected<TrainingResult> Train(const TrainPlan& plan,
                                      const TrainingRequest& request,
-                                     Runner& runner, Peers& peers);
+                                     Engine& engine);
+
+// The elements of the loss or of a parameter, which are f32 or f64.
+std::vector<double> RealsOf(const Array& array);
 
 }  // namespace memplan

@@ -1,18 +1,18 @@
-#include "cli/train_files.h"
+#include "runtime/serve/training_files.h"
 
-#include <cstring>
-#include <filesystem>
+#include <algorithm>
+#include <functional>
 #include <map>
+#include <string>
 #include <utility>
 #include <vector>
 
 #include "llvm/Support/Endian.h"
-#include "planner/driver/input_file.h"
-#include "planner/emit/safetensors.h"
-#include "planner/import/hf/json_fields.h"
+#include "llvm/Support/JSON.h"
 #include "schema/digest.h"
 #include "schema/error.h"
 #include "schema/limits.h"
+#include "schema/safetensors/safetensors.h"
 #include "schema/weights_stamp.h"
 
 namespace memplan {
@@ -22,183 +22,193 @@ namespace {
 constexpr const char* kSettingsTensor = "adamw";
 constexpr const char* kProgressTensor = "progress";
 
-enum Progress : uint8_t {
+enum ProgressElement : uint8_t {
   kSteps,
   kNextBatch,
   kTokensDigest,
   kParametersDigest,
-  kProgressCount,
+  kProgressElements,
 };
 
 using NamedArrays = std::map<std::string, const Array*>;
 
-NamedArrays NameArrays(const Interface& parameters,
-                       const std::vector<Array>& arrays, const char* suffix) {
+NamedArrays NameArrays(const TrainPlan& plan, const std::vector<Array>& arrays,
+                       const char* suffix = "") {
   NamedArrays named;
   for (size_t i = 0; i < arrays.size(); ++i) {
-    named[parameters.outputs[i].name + suffix] = &arrays[i];
+    named[plan.parameters.outputs[i].name + suffix] = &arrays[i];
   }
   return named;
 }
 
-int64_t DigestOfArrays(const NamedArrays& arrays) {
+int64_t DigestOfParameters(const TrainPlan& plan, const TrainingState& state) {
   Digest digest;
-  for (const auto& [name, array] : arrays) digest.AddBytes(BytesOf(*array));
+  for (const auto& [name, array] : NameArrays(plan, state.tensors[0]))
+    digest.AddBytes(array->text());
   return static_cast<int64_t>(digest.value());
 }
 
-// Wider types first, so that each tensor is aligned.
-void WriteSafetensors(const NamedArrays& named, llvm::raw_ostream& out) {
+// Wider types come first, so that each tensor is aligned.
+void WriteArrays(const NamedArrays& named, TrainingFile::Sink sink) {
   std::vector<std::pair<std::string, const Array*>> arrays(named.begin(),
                                                            named.end());
   std::ranges::stable_sort(arrays, std::greater<>(), [](const auto& entry) {
     return ElementBytes(entry.second->dtype);
   });
-  std::string header(kTrainedStamp);
-  int64_t offset = 0;
+  SafetensorsHeader header;
   for (const auto& [name, array] : arrays) {
-    header += SafetensorsEntry(name, array->dtype, array->shape, offset,
-                               std::ssize(array->bytes));
-    offset += std::ssize(array->bytes);
+    header.Add(name, array->dtype, array->shape, std::ssize(array->bytes));
   }
-  header += '}';
-  const int64_t length = RoundUp(std::ssize(header), alignof(double));
-  header.resize(length, ' ');
-  out.write(reinterpret_cast<const char*>(&length), sizeof(length)) << header;
-  for (const auto& [name, array] : arrays) out << BytesOf(*array);
+  sink(header.Serialize(kTrainedStamp, alignof(double)));
+  for (const auto& [name, array] : arrays) sink(array->text());
+}
+
+// LLVM's parser recurses without a limit.
+bool NestsTooDeeply(std::string_view json) {
+  constexpr int kMaxDepth = 100;
+  int depth = 0;
+  bool quoted = false;
+  for (size_t i = 0; i < json.size() && depth <= kMaxDepth; ++i) {
+    if (json[i] == '"') quoted = !quoted;
+    if (json[i] == '\\')
+      ++i;
+    else if (!quoted && (json[i] == '[' || json[i] == '{'))
+      ++depth;
+    else if (!quoted && (json[i] == ']' || json[i] == '}'))
+      --depth;
+  }
+  return depth > kMaxDepth;
+}
+
+llvm::Expected<Array> ReadArray(const llvm::json::Value* entry,
+                                const WholePort& port, std::string_view data) {
+  std::string type;
+  std::vector<int64_t> shape;
+  std::vector<int64_t> ends;
+  llvm::json::Path::Root root;
+  if (entry == nullptr) return BadInput("it has no tensor '{0}'", port.name);
+  llvm::json::ObjectMapper fields(*entry, root);
+  if (!fields || !fields.map("dtype", type) || !fields.map("shape", shape) ||
+      !fields.map("data_offsets", ends) || ends.size() != 2 || ends[0] < 0) {
+    return BadInput("the header of tensor '{0}' is damaged", port.name);
+  }
+  const std::string wanted(SafetensorsName(port.dtype));
+  if (shape != port.shape || type != wanted) {
+    return BadInput("tensor '{0}' is {1} {2}, and the plan's is {3} {4}",
+                    port.name, Printable(type), FormatShape(shape), wanted,
+                    FormatShape(port.shape));
+  }
+  const int64_t size = ElementCount(shape) * ElementBytes(port.dtype);
+  if (ends[0] > std::ssize(data) - size) {
+    return BadInput("it ends before tensor '{0}' does", port.name);
+  }
+  return ArrayOf(port.dtype, shape, data.substr(ends[0], size));
 }
 
 // The file must have these tensors and no others.
-std::vector<Array> ParseSafetensors(std::string_view bytes,
-                                    const std::vector<WholePort>& wanted) {
-  const uint64_t length = bytes.size() < kWeightsLengthBytes
+llvm::Expected<std::vector<Array>> ReadArrays(
+    std::string_view file, const std::vector<WholePort>& wanted) {
+  // The format's own limit.
+  constexpr uint64_t kMaxHeaderBytes = 100'000'000;
+  const uint64_t length = file.size() < kWeightsLengthBytes
                               ? UINT64_MAX
-                              : llvm::support::endian::read64le(bytes.data());
-  if (length > std::min<uint64_t>(bytes.size() - kWeightsLengthBytes, 1e8)) {
-    Refuse("it is cut short, or not a safetensors file");
+                              : llvm::support::endian::read64le(file.data());
+  if (length > kMaxHeaderBytes || kWeightsLengthBytes + length > file.size() ||
+      NestsTooDeeply(file.substr(kWeightsLengthBytes, length))) {
+    return BadInput("it is cut short, or not a safetensors file");
   }
-  const llvm::json::Value document =
-      hf::ParsePythonJson(bytes.substr(kWeightsLengthBytes, length));
-  const hf::JsonField header(document);
-  const std::string_view data = bytes.substr(kWeightsLengthBytes + length);
+  auto json = llvm::json::parse(file.substr(kWeightsLengthBytes, length));
+  if (!json)
+    return BadInput("it is not valid JSON: {0}",
+                    llvm::toString(json.takeError()));
+  const llvm::json::Object* header = json->getAsObject();
+  if (header == nullptr) return BadInput("its header is not a JSON object");
   std::vector<Array> arrays;
   for (const WholePort& port : wanted) {
-    const hf::JsonField entry = header[port.name];
-    std::vector<int64_t> shape;
-    for (const hf::JsonField& side : entry["shape"].Items()) {
-      shape.push_back(side.Int(0, kMaxBytes));
-    }
-    const std::string type(SafetensorsName(port.dtype));
-    if (shape != port.shape || entry["dtype"].Text() != type) {
-      Refuse("tensor '{0}' is {1} {2}, and the plan's is {3} {4}", port.name,
-             entry["dtype"].Text(), FormatShape(shape), type,
-             FormatShape(port.shape));
-    }
-    const std::vector<hf::JsonField> ends = entry["data_offsets"].Items();
-    if (ends.size() != 2) entry["data_offsets"].Reject("not two numbers");
-    const int64_t begin = ends[0].Int(0, kMaxBytes);
-    const int64_t size = ElementCount(shape) * ElementBytes(port.dtype);
-    if (begin + size > std::ssize(data)) {
-      Refuse("it ends before tensor '{0}' does", port.name);
-    }
-    const auto stored = std::as_bytes(std::span(data.substr(begin, size)));
-    arrays.push_back({port.dtype, shape, {stored.begin(), stored.end()}});
+    MEMPLAN_ASSIGN_OR_RETURN(
+        arrays.emplace_back(),
+        ReadArray(header->get(port.name), port,
+                  file.substr(kWeightsLengthBytes + length)));
   }
-  for (const std::string& name : header.Keys()) {
-    if (name != "__metadata__" && !FindWholePort(wanted, name)) {
-      Refuse("it has a tensor '{0}', which the plan's model lacks", name);
-    }
+  std::vector<std::string> extra;
+  for (const auto& member : *header) {
+    const std::string name = member.first.str();
+    if (name != "__metadata__" && !FindWholePort(wanted, name))
+      extra.push_back(name);
   }
-  return arrays;
+  if (extra.empty()) return arrays;
+  return BadInput("it has a tensor '{0}', which the plan's model lacks",
+                  Printable(std::ranges::min(extra)));
 }
 
-llvm::Expected<std::vector<Array>> ReadSavedArrays(
-    const std::string& path, const std::vector<WholePort>& wanted) try {
-  MEMPLAN_ASSIGN_OR_RETURN(const InputFile file, InputFile::Open(path));
-  return ParseSafetensors(file.text(), wanted);
-} catch (const Refusal& refusal) {
-  return BadInput("{0}: cannot resume from it: {1}", path, refusal.what());
+void WriteModelFile(const TrainPlan& plan, const TrainingState& state,
+                    TrainingFile::Sink sink) {
+  WriteArrays(NameArrays(plan, state.tensors[0]), sink);
+}
+
+llvm::Error ReadModelFile(const TrainPlan& plan, std::string_view file,
+                          TrainingState& state) {
+  MEMPLAN_ASSIGN_OR_RETURN(state.tensors[0],
+                           ReadArrays(file, plan.parameters.outputs));
+  return llvm::Error::success();
+}
+
+void WriteOptimizerFile(const TrainPlan& plan, const TrainingState& state,
+                        TrainingFile::Sink sink) {
+  std::array<int64_t, kProgressElements> numbers{};
+  numbers[kSteps] = state.steps;
+  numbers[kNextBatch] = state.next_batch;
+  numbers[kTokensDigest] = static_cast<int64_t>(state.tokens_digest);
+  numbers[kParametersDigest] = DigestOfParameters(plan, state);
+  const Array progress = ArrayOf(DType::kI64, {kProgressElements}, numbers);
+  const Array settings =
+      ArrayOf(DType::kF64, {decoder_ports::kAdamWElements}, state.adamw);
+  NamedArrays arrays = {{kSettingsTensor, &settings},
+                        {kProgressTensor, &progress}};
+  for (size_t kind = 1; kind < kTrainedSuffixes.size(); ++kind) {
+    arrays.merge(NameArrays(plan, state.tensors[kind], kTrainedSuffixes[kind]));
+  }
+  WriteArrays(arrays, sink);
+}
+
+llvm::Error ReadOptimizerFile(const TrainPlan& plan, std::string_view file,
+                              TrainingState& state) {
+  std::vector<WholePort> wanted = {
+      {kSettingsTensor, false, DType::kF64, {decoder_ports::kAdamWElements}},
+      {kProgressTensor, false, DType::kI64, {kProgressElements}}};
+  for (size_t kind = 1; kind < kTrainedSuffixes.size(); ++kind) {
+    for (const WholePort& port : plan.parameters.outputs) {
+      wanted.emplace_back(port).name += kTrainedSuffixes[kind];
+    }
+  }
+  MEMPLAN_ASSIGN_OR_RETURN(auto arrays, ReadArrays(file, wanted));
+  auto next = arrays.begin();
+  std::ranges::copy(ElementsAs<double>(*next++), state.adamw.begin());
+  const std::vector<int64_t> progress = ElementsAs<int64_t>(*next++);
+  for (size_t kind = 1; kind < kTrainedSuffixes.size(); ++kind) {
+    state.tensors[kind].resize(state.tensors[0].size());
+    for (Array& array : state.tensors[kind]) array = std::move(*next++);
+  }
+  if (progress[kSteps] < 0 || progress[kSteps] > kMaxBytes ||
+      progress[kNextBatch] < 0) {
+    return BadInput("its count of steps is damaged");
+  }
+  if (progress[kParametersDigest] != DigestOfParameters(plan, state)) {
+    return BadInput(
+        "it was saved with other weights than those in {0}; resume from two "
+        "files that were written together",
+        kTrainingFiles[0].name);
+  }
+  state.steps = progress[kSteps];
+  state.next_batch = progress[kNextBatch];
+  state.tokens_digest = progress[kTokensDigest];
+  return llvm::Error::success();
 }
 
 }  // namespace
 
-llvm::Error StageTraining(const std::string& folder,
-                          const Interface& parameters,
-                          const SavedTraining& saved, OutputFiles& files) {
-  const auto stage = [&](const char* name, const NamedArrays& arrays) {
-    return files.Write(
-        std::filesystem::path(folder) / name,
-        [&](llvm::raw_ostream& out) {
-          WriteSafetensors(arrays, out);
-          return llvm::Error::success();
-        },
-        Product::kTrained);
-  };
-  const auto& tensors = saved.state.tensors;
-  const NamedArrays model = NameArrays(parameters, tensors[0], "");
-  MEMPLAN_RETURN_IF_ERROR(stage(kTrainedModelFile, model));
-
-  const Array settings = saved.adamw.AsInput();
-  std::array<int64_t, kProgressCount> numbers{};
-  numbers[kSteps] = saved.state.steps;
-  numbers[kNextBatch] = saved.next_batch;
-  numbers[kTokensDigest] = static_cast<int64_t>(saved.tokens_digest);
-  numbers[kParametersDigest] = DigestOfArrays(model);
-  const Array progress = ArrayOfIntegers({kProgressCount}, numbers);
-  NamedArrays optimizer = {{kSettingsTensor, &settings},
-                           {kProgressTensor, &progress}};
-  for (size_t kind = 1; kind < tensors.size(); ++kind) {
-    optimizer.merge(
-        NameArrays(parameters, tensors[kind], kTrainedSuffixes[kind]));
-  }
-  return stage(kOptimizerFile, optimizer);
-}
-
-llvm::Expected<SavedTraining> ReadTraining(const std::string& folder,
-                                           const Interface& parameters) {
-  const std::string model = std::filesystem::path(folder) / kTrainedModelFile;
-  const std::string optimizer = std::filesystem::path(folder) / kOptimizerFile;
-  SavedTraining saved;
-  auto& tensors = saved.state.tensors;
-  MEMPLAN_ASSIGN_OR_RETURN(tensors[0],
-                           ReadSavedArrays(model, parameters.outputs));
-  std::vector<WholePort> wanted = {{.name = kSettingsTensor,
-                                    .dtype = DType::kF64,
-                                    .shape = saved.adamw.AsInput().shape},
-                                   {.name = kProgressTensor,
-                                    .dtype = DType::kI64,
-                                    .shape = {kProgressCount}}};
-  for (size_t kind = 1; kind < tensors.size(); ++kind) {
-    for (const WholePort& port : parameters.outputs) {
-      wanted.emplace_back(port).name += kTrainedSuffixes[kind];
-    }
-  }
-  MEMPLAN_ASSIGN_OR_RETURN(auto arrays, ReadSavedArrays(optimizer, wanted));
-  auto next = arrays.begin();
-  const auto settings = ElementsAs<double, double>(*next++);
-  saved.adamw = {settings[0], settings[1], settings[2], settings[3],
-                 settings[4]};
-  const std::vector<int64_t> progress = IntegersOf(*next++);
-  for (size_t kind = 1; kind < tensors.size(); ++kind) {
-    while (tensors[kind].size() < tensors[0].size()) {
-      tensors[kind].push_back(std::move(*next++));
-    }
-  }
-  if (progress[kSteps] < 0 || progress[kSteps] > kMaxBytes ||
-      progress[kNextBatch] < 0) {
-    return BadInput("{0}: its count of steps is damaged", optimizer);
-  }
-  if (progress[kParametersDigest] !=
-      DigestOfArrays(NameArrays(parameters, tensors[0], ""))) {
-    return BadInput(
-        "{0}: it was saved with other weights than those in {1}; resume from "
-        "two files that were written together",
-        optimizer, model);
-  }
-  saved.state.steps = progress[kSteps];
-  saved.next_batch = progress[kNextBatch];
-  saved.tokens_digest = progress[kTokensDigest];
-  return saved;
-}
+const std::array<TrainingFile, 2> kTrainingFiles = {
+    {{"model.safetensors", WriteModelFile, ReadModelFile},
+     {"optimizer.safetensors", WriteOptimizerFile, ReadOptimizerFile}}};
 
 }  // namespace memplan

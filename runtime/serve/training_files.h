@@ -1,32 +1,27 @@
-// The folder that `train` saves and resumes from. docs/train.md has the format.
+// The safetensors files in which training is saved. Whoever calls these stores
+// the bytes.
 #pragma once
 
-#include <cstdint>
-#include <string>
+#include <array>
+#include <string_view>
 
-#include "cli/output_files.h"
-#include "profiler/ranks/training.h"
+#include "llvm/ADT/STLFunctionalExtras.h"
+#include "runtime/serve/training_state.h"
 
 namespace memplan {
 
-inline constexpr const char* kTrainedModelFile = "model.safetensors";
-inline constexpr const char* kOptimizerFile = "optimizer.safetensors";
+struct TrainingFile {
+  using Sink = llvm::function_ref<void(std::string_view)>;
 
-struct SavedTraining {
-  TrainingState state;
-  AdamWSettings adamw;
-  // Of the ids and targets, and which of their batches comes next.
-  uint64_t tokens_digest = 0;
-  int64_t next_batch = 0;
+  const char* name;
+  // Gives the file to `sink`, piece by piece.
+  void (*write)(const TrainPlan& plan, const TrainingState& state, Sink sink);
+  // Adds its part to `state`, if the file is of the plan's model.
+  llvm::Error (*read)(const TrainPlan& plan, std::string_view file,
+                      TrainingState& state);
 };
 
-// `saved` may be empty, for a trial that is never committed.
-llvm::Error StageTraining(const std::string& folder,
-                          const Interface& parameters,
-                          const SavedTraining& saved, OutputFiles& files);
-
-// Checks that it is of the model with these parameters.
-llvm::Expected<SavedTraining> ReadTraining(const std::string& folder,
-                                           const Interface& parameters);
+// The model's and the optimizer's, which must be read in this order.
+extern const std::array<TrainingFile, 2> kTrainingFiles;
 
 }  // namespace memplan

@@ -1,6 +1,7 @@
-#include "profiler/ranks/training_state.h"
+#include "runtime/serve/training_state.h"
 
 #include <algorithm>
+#include <cmath>
 #include <cstring>
 #include <functional>
 #include <map>
@@ -8,20 +9,19 @@
 #include <utility>
 
 #include "llvm/ADT/StringMap.h"
-#include "profiler/measure/port_part.h"
+#include "runtime/session/port_part.h"
+#include "schema/digest.h"
 #include "schema/error.h"
 
 namespace memplan {
 namespace {
 
-constexpr const char* kStepCounter = "optimizer.steps";
-
 // Finds a rank's state by its buffers' names. Borrows its arguments.
 class StateFinder {
  public:
-  StateFinder(const Interface& parameters, const Runner& runner)
-      : plan_(runner.plan()),
-        session_(runner.session()),
+  StateFinder(const Interface& parameters, const Session& session)
+      : plan_(session.plan()),
+        session_(session),
         rank_(session_.options().rank),
         entry_point_(parameters.entry_points[rank_]),
         ports_(AsSpan(session_.program()
@@ -70,43 +70,36 @@ class StateFinder {
   llvm::StringMap<std::span<std::byte>> memory_;
 };
 
-}  // namespace
-
-llvm::Expected<TrainingState> GatherTrainingState(const Interface& parameters,
-                                                  Runner& runner,
-                                                  Peers& peers) {
-  const StateFinder finder(parameters, runner);
+llvm::Expected<TrainingState> GatherOnRank(const Interface& parameters,
+                                           Runner& runner) {
+  const Session& session = runner.session();
+  const StateFinder finder(parameters, session);
   TrainingState state;
-  MEMPLAN_ASSIGN_OR_RETURN(const auto counter,
-                           finder.Named(kStepCounter, sizeof(state.steps)));
-  MEMPLAN_ASSIGN_OR_RETURN(const auto steps,
-                           runner.session().Download(counter));
+  MEMPLAN_ASSIGN_OR_RETURN(
+      const auto counter,
+      finder.Named(decoder_ports::kStepCounter, sizeof(state.steps)));
+  MEMPLAN_ASSIGN_OR_RETURN(const auto steps, session.Download(counter));
   std::memcpy(&state.steps, steps.data(), steps.size());
-  // A port spans its whole shard, so one parameter is gathered at a time.
-  Interface one = {.entry_points = parameters.entry_points};
   for (size_t kind = 0; kind < kTrainedSuffixes.size(); ++kind) {
-    for (const WholePort& output : parameters.outputs) {
-      Outputs own(finder.ports().size());
-      for (const auto& [rank, port] : output.holders) {
-        if (rank != peers.rank()) continue;
-        MEMPLAN_ASSIGN_OR_RETURN(const auto shard,
-                                 finder.Shard(port, kTrainedSuffixes[kind]));
-        MEMPLAN_ASSIGN_OR_RETURN(own[port].emplace().bytes,
-                                 runner.session().Download(shard));
-      }
-      one.outputs = {output};
-      MEMPLAN_ASSIGN_OR_RETURN(Outputs whole,
-                               GatherOutputs(runner.plan(), one, peers, own));
-      if (!whole.empty()) state.tensors[kind].push_back(std::move(*whole[0]));
-    }
+    const auto read_shard = [&](uint32_t port) -> llvm::Expected<Array> {
+      MEMPLAN_ASSIGN_OR_RETURN(const auto shard,
+                               finder.Shard(port, kTrainedSuffixes[kind]));
+      MEMPLAN_ASSIGN_OR_RETURN(auto bytes, session.Download(shard));
+      return Array{.bytes = std::move(bytes)};
+    };
+    MEMPLAN_ASSIGN_OR_RETURN(
+        Outputs wholes,
+        GatherOutputs(session.plan(), parameters, runner.peers(), read_shard));
+    for (std::optional<Array>& whole : wholes)
+      state.tensors[kind].push_back(std::move(*whole));
   }
   return state;
 }
 
-llvm::Error RestoreTrainingState(const Interface& parameters,
-                                 const TrainingState& state, Runner& runner) {
-  const StateFinder finder(parameters, runner);
-  Device& device = runner.session().device();
+llvm::Error RestoreOnRank(const Interface& parameters,
+                          const TrainingState& state, const Session& session) {
+  const StateFinder finder(parameters, session);
+  Device& device = session.device();
   for (size_t kind = 0; kind < kTrainedSuffixes.size(); ++kind) {
     // A part is its whole shard, with zeros where other parameters lie.
     std::map<std::byte*, std::vector<std::byte>> shards;
@@ -116,7 +109,7 @@ llvm::Error RestoreTrainingState(const Interface& parameters,
       const uint32_t whole =
           FindWholePort(
               parameters.outputs,
-              Printable(runner.plan().string(finder.ports()[port].name())))
+              Printable(session.plan().string(finder.ports()[port].name())))
               .value();
       const Array part = finder.Part(port).Cut(state.tensors[kind][whole]);
       std::vector<std::byte>& shard = shards[memory.data()];
@@ -127,10 +120,43 @@ llvm::Error RestoreTrainingState(const Interface& parameters,
       MEMPLAN_RETURN_IF_ERROR(ToError(device.Copy(shard, memory)));
     }
   }
-  MEMPLAN_ASSIGN_OR_RETURN(const auto counter,
-                           finder.Named(kStepCounter, sizeof(state.steps)));
+  MEMPLAN_ASSIGN_OR_RETURN(
+      const auto counter,
+      finder.Named(decoder_ports::kStepCounter, sizeof(state.steps)));
   return ToError(
       device.Copy(std::as_bytes(std::span(&state.steps, 1)), counter.data()));
+}
+
+}  // namespace
+
+std::optional<std::string> TrainingState::FindNonFinite(
+    const TrainPlan& plan) const {
+  const auto is_finite = [](double x) { return std::isfinite(x); };
+  for (size_t i = 0; i < tensors[0].size(); ++i) {
+    if (!std::ranges::all_of(RealsOf(tensors[0][i]), is_finite))
+      return plan.parameters.outputs[i].name;
+  }
+  return std::nullopt;
+}
+
+llvm::Expected<TrainingState> GatherTrainingState(const TrainPlan& plan,
+                                                  Engine& engine) {
+  return engine.Compute<TrainingState>(
+      [&](Runner& runner) { return GatherOnRank(plan.parameters, runner); });
+}
+
+llvm::Error RestoreTrainingState(const TrainPlan& plan,
+                                 const TrainingState& state, Engine& engine) {
+  Digest digest;
+  digest.AddNumber(state.steps);
+  for (const std::vector<Array>& arrays : state.tensors) {
+    for (const Array& array : arrays) digest.AddBytes(array.text());
+  }
+  MEMPLAN_RETURN_IF_ERROR(
+      engine.ranks().CheckAgreement(digest.value(), "files to resume from"));
+  return engine.OnEachRank([&](Runner& runner) {
+    return RestoreOnRank(plan.parameters, state, runner.session());
+  });
 }
 
 }  // namespace memplan

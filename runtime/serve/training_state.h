@@ -1,32 +1,45 @@
-// What a training step keeps between calls, as whole tensors that suit any
-// layout.
+// What training keeps between steps, as whole tensors that suit any layout.
 #pragma once
 
 #include <array>
 #include <cstdint>
+#include <optional>
+#include <string>
 #include <vector>
 
-#include "profiler/ranks/runner.h"
+#include "runtime/serve/training.h"
+#include "schema/decoder_ports.h"
 
 namespace memplan {
 
-// Beside each state buffer UNIT.master lie two of the same layout.
-inline constexpr std::array kTrainedSuffixes = {".master", ".exp_avg",
-                                                ".exp_avg_sq"};
+// The parameters come first, and then AdamW's moments.
+inline constexpr std::array kTrainedSuffixes = {
+    decoder_ports::kMasterSuffix, decoder_ports::kFirstMomentSuffix,
+    decoder_ports::kSecondMomentSuffix};
 
 struct TrainingState {
+  // The name of the first parameter that has a value which is not finite.
+  std::optional<std::string> FindNonFinite(const TrainPlan& plan) const;
+
   // For each suffix, an array for each output of the entry point `parameters`.
   std::array<std::vector<Array>, kTrainedSuffixes.size()> tensors;
   // The updates so far.
   int64_t steps = 0;
+
+  // The rest is the caller's, and is saved with the tensors: the last settings,
+  // the digest of the tokens, and which of their batches comes next.
+  AdamWSettings adamw = kDefaultAdamW;
+  uint64_t tokens_digest = 0;
+  int64_t next_batch = 0;
 };
 
-// Every rank calls it, and rank 0 gets the tensors.
-llvm::Expected<TrainingState> GatherTrainingState(const Interface& parameters,
-                                                  Runner& runner, Peers& peers);
+// Only the process with rank 0 gets the tensors.
+llvm::Expected<TrainingState> GatherTrainingState(const TrainPlan& plan,
+                                                  Engine& engine);
 
-// Sets this rank's part. The arrays must have their ports' types and shapes.
-llvm::Error RestoreTrainingState(const Interface& parameters,
-                                 const TrainingState& state, Runner& runner);
+// The arrays must have their ports' types and shapes. Fails unless every
+// process has the same.
+llvm::Error RestoreTrainingState(const TrainPlan& plan,
+                                 const TrainingState& state, Engine& engine);
 
 }  // namespace memplan

@@ -1,4 +1,4 @@
-#include "profiler/ranks/interface.h"
+#include "runtime/session/interface.h"
 
 #include <algorithm>
 #include <map>
@@ -7,8 +7,9 @@
 #include <utility>
 
 #include "llvm/ADT/StringExtras.h"
-#include "profiler/measure/port_part.h"
-#include "profiler/measure/session.h"
+#include "runtime/session/port_part.h"
+#include "runtime/session/session.h"
+#include "schema/decoder_ports.h"
 #include "schema/error.h"
 
 namespace memplan {
@@ -85,19 +86,15 @@ class PortMatcher {
   std::set<std::pair<uint32_t, std::vector<int64_t>>> held_;
 };
 
-std::vector<std::string> EntryNamesOfRank(const Plan& plan, uint32_t rank) {
+}  // namespace
+
+std::vector<std::string> EntryPointNames(const Plan& plan, uint32_t rank) {
   std::vector<std::string> names;
   for (const fb::EntryPoint* entry :
        *plan.ProgramOfRank(rank).table->entry_points()) {
     names.push_back(Printable(entry->name()->string_view()));
   }
   return names;
-}
-
-}  // namespace
-
-std::vector<std::string> EntryPointNames(const Plan& plan) {
-  return EntryNamesOfRank(plan, 0);
 }
 
 llvm::Expected<Interface> DescribeEntryPoint(const Plan& plan,
@@ -108,7 +105,7 @@ llvm::Expected<Interface> DescribeEntryPoint(const Plan& plan,
   PortMatcher outputs(plan, PortSide::kOutput, interface.separate_ranks,
                       interface.outputs);
   for (uint32_t rank = 0; rank < plan.rank_count(); ++rank) {
-    const std::vector<std::string> names = EntryNamesOfRank(plan, rank);
+    const std::vector<std::string> names = EntryPointNames(plan, rank);
     const auto entry_point =
         static_cast<uint32_t>(std::ranges::find(names, name) - names.begin());
     if (entry_point == names.size()) {
@@ -135,7 +132,7 @@ int64_t CountLanes(const Plan& plan) {
   int64_t lanes = 1;
   for (uint32_t i = 0; i < plan.program_count(); ++i) {
     const Program program = plan.program(i);
-    if (const auto variable = plan.FindScalar(program, kLaneScalar)) {
+    if (const auto variable = plan.FindScalar(program, decoder_ports::kLane)) {
       lanes = std::max(lanes, program.variables[*variable].count());
     }
   }

@@ -10,8 +10,8 @@
 #include <vector>
 
 #include "llvm/Support/Error.h"
-#include "profiler/npy/npy.h"
 #include "runtime/core/plan.h"
+#include "runtime/session/array.h"
 
 namespace memplan {
 
@@ -22,13 +22,14 @@ struct RankPort {
 };
 
 struct WholePort {
-  // Printable.
+  // It has been through Printable.
   std::string name;
   // An output that is None.
   bool absent = false;
   DType dtype = DType::kF32;
   std::vector<int64_t> shape;
-  // In the order of the ranks. Of several with the same part, only the first.
+  // The ranks that hold its parts, in order. Where several hold the same part,
+  // only the first is listed.
   std::vector<RankPort> holders;
 };
 
@@ -46,8 +47,7 @@ struct Interface {
   std::vector<std::vector<uint32_t>> inputs_of_rank;
 };
 
-// Those of rank 0, in order.
-std::vector<std::string> EntryPointNames(const Plan& plan);
+std::vector<std::string> EntryPointNames(const Plan& plan, uint32_t rank = 0);
 
 llvm::Expected<Interface> DescribeEntryPoint(const Plan& plan,
                                              const std::string& name);

@@ -1,81 +1,91 @@
-#include "profiler/ranks/team.h"
+#include "runtime/session/local_ranks.h"
 
 #include <algorithm>
+#include <exception>
 #include <new>
 #include <optional>
-#include <system_error>
 #include <thread>
 #include <utility>
-#include <vector>
 
-#include "profiler/verify/names.h"
 #include "runtime/loader/loader.h"
+#include "runtime/session/names.h"
 #include "schema/error.h"
 
 namespace memplan {
-namespace {
 
-llvm::Error WorkWithinMemory(llvm::function_ref<llvm::Error(Peers&)> work,
-                             Peers& peers) {
-  try {
-    return work(peers);
-  } catch (const std::bad_alloc&) {
-    return EnvironmentFailure("out of memory");
+llvm::Error CatchExceptions(llvm::function_ref<llvm::Error()> work) try {
+  return work();
+} catch (const std::bad_alloc&) {
+  return EnvironmentFailure("out of memory");
+} catch (const std::exception& exception) {
+  return EnvironmentFailure("out of memory or threads: {0}", exception.what());
+}
+
+llvm::Expected<LocalRanks> LocalRanks::Open(const Plan& plan,
+                                            const WorldOptions& options) {
+  LocalRanks ranks;
+  MEMPLAN_RETURN_IF_ERROR(ToError(OpenWorld(plan, options, ranks.world_)));
+  ranks.peers_.reserve(ranks.numbers().size());
+  for (const uint32_t rank : ranks.numbers()) {
+    ranks.peers_.emplace_back(*ranks.world_, rank, plan.rank_count());
   }
+  return ranks;
 }
 
-}  // namespace
-
-llvm::Expected<Team> Team::Open(const Plan& plan, const WorldOptions& options) {
-  Team team;
-  team.rank_count_ = plan.rank_count();
-  MEMPLAN_RETURN_IF_ERROR(ToError(OpenWorld(plan, options, team.world_)));
-  return team;
-}
-
-llvm::Error Team::OnEachRank(llvm::function_ref<llvm::Error(Peers&)> work) {
-  const auto count = static_cast<int>(ranks().size());
-  std::vector<std::optional<JobFailure>> failures(count);
-  const auto fail = [&](int local, llvm::Error error) {
-    failures[local] = JobFailure::Of(std::move(error), ranks()[local]);
+llvm::Error LocalRanks::OnEachRank(
+    llvm::function_ref<llvm::Error(Peers&)> work) {
+  const uint32_t rank_count = peers_[0].rank_count();
+  if (failed_ && rank_count > 1) {
+    return ToError({Code::kRankLost, "an earlier failure has ended the ranks"});
+  }
+  std::vector<std::optional<JobFailure>> failures(peers_.size());
+  const auto attempt = [&](size_t local,
+                           llvm::function_ref<llvm::Error()> action) {
+    llvm::Error error = CatchExceptions(action);
+    if (!error) return;
+    failures[local] = JobFailure::Of(std::move(error), numbers()[local]);
     failures[local]->Announce(*world_);
   };
-  const auto serve = [&](int local) {
-    Peers peers(*world_, ranks()[local], rank_count_);
-    if (llvm::Error error = WorkWithinMemory(work, peers)) {
-      fail(local, std::move(error));
+  std::vector<std::jthread> threads;
+  attempt(0, [&] {
+    for (size_t local = 1; local < peers_.size(); ++local) {
+      threads.emplace_back(
+          [&, local] { attempt(local, [&] { return work(peers_[local]); }); });
     }
-  };
-  if (count == 1) {
-    serve(0);
-  } else {
-    std::vector<std::jthread> threads;
-    threads.reserve(count);
-    for (int local = 0; local < count; ++local) {
-      try {
-        threads.emplace_back(serve, local);
-      } catch (const std::system_error& error) {
-        fail(local,
-             EnvironmentFailure("cannot start its thread: {0}", error.what()));
-        break;
-      }
-    }
-  }
+    return work(peers_[0]);
+  });
+  threads.clear();
   std::erase(failures, std::nullopt);
   if (failures.empty()) return llvm::Error::success();
   const auto cause = std::ranges::min_element(
       failures, {}, [](const auto& failure) { return failure->echo; });
   failed_ = true;
-  return (*cause)->AsError(rank_count_ > 1);
+  // A lone rank's next call must not find the messages that it left itself.
+  peers_[0] = Peers(*world_, numbers()[0], rank_count);
+  return (*cause)->AsError(rank_count > 1);
 }
 
-llvm::Error Team::End(llvm::Error outcome) {
+llvm::Error LocalRanks::CheckAgreement(uint64_t digest, const char* what) {
+  if (peers_.size() == peers_[0].rank_count()) return llvm::Error::success();
+  return OnEachRank([&](Peers& peers) -> llvm::Error {
+    uint64_t first = digest;
+    MEMPLAN_RETURN_IF_ERROR(
+        peers.Broadcast(std::as_writable_bytes(std::span(&first, 1))));
+    if (digest == first) return Barrier(&peers);
+    return BadInput(
+        "its {0} differ from rank 0's; give every process the same flags and "
+        "files",
+        what);
+  });
+}
+
+llvm::Error LocalRanks::End(llvm::Error outcome) {
   if (failed_) return outcome;
   if (!outcome) {
     return OnEachRank(
         [&](Peers& peers) { return ToError(world_->Leave(peers.rank())); });
   }
-  const JobFailure failure = JobFailure::Of(std::move(outcome), ranks()[0]);
+  const JobFailure failure = JobFailure::Of(std::move(outcome), numbers()[0]);
   failure.Announce(*world_);
   return failure.AsError(false);
 }

@@ -1,4 +1,4 @@
-#include "profiler/verify/names.h"
+#include "runtime/session/names.h"
 
 #include <algorithm>
 
@@ -8,6 +8,45 @@
 #include "schema/error.h"
 
 namespace memplan {
+namespace {
+
+// Its codes compare equal to those of EnvironmentFailure or of BadInput.
+class RuntimeCategory final : public std::error_category {
+  const char* name() const noexcept override { return "memplan"; }
+  std::string message(int code) const override { return std::to_string(code); }
+  std::error_condition default_error_condition(
+      int value) const noexcept override {
+    const auto code = static_cast<Code>(value);
+    return code == Code::kBackendFailed || code == Code::kRankLost
+               ? std::errc::io_error
+               : std::errc::invalid_argument;
+  }
+};
+
+const RuntimeCategory kRuntimeCategory;
+
+// A format that adds the remedy to the runtime's message.
+const char* WordingOf(Code code) {
+  switch (code) {
+    case Code::kNotAPlan:
+      return "{0}; make one with `memplan plan MODEL -o PLAN`";
+    case Code::kNewerFormat:
+      return "{0}; upgrade memplan, or plan the model again";
+    case Code::kDamagedPlan:
+      return "the plan is damaged: {0}";
+    case Code::kWrongWeights:
+      return "{0}; write both with `memplan plan MODEL -o PLAN --weights-out "
+             "FILE`";
+    case Code::kNoKernel:
+      return "{0}; an opaque operator is planned from its shapes, but runs "
+             "only "
+             "where an embedder supplies a kernel";
+    default:
+      return "{0}";
+  }
+}
+
+}  // namespace
 
 std::string Printable(std::string_view text) {
   std::string clean(text);
@@ -59,30 +98,16 @@ llvm::Error ToError(const Status& status, const Names* names) {
     message = names != nullptr ? names->Failure(status)
                                : Format("step {0}: {1}", *status.step, message);
   }
-  switch (status.code) {
-    case Code::kBackendFailed:
-    case Code::kRankLost:
-      return EnvironmentFailure("{0}", message);
-    case Code::kNotAPlan:
-      return BadInput("{0}; make one with `memplan plan MODEL -o PLAN`",
-                      message);
-    case Code::kNewerFormat:
-      return BadInput("{0}; upgrade memplan, or plan the model again", message);
-    case Code::kDamagedPlan:
-      return BadInput("the plan is damaged: {0}", message);
-    case Code::kWrongWeights:
-      return BadInput(
-          "{0}; write both with `memplan plan MODEL -o PLAN --weights-out "
-          "FILE`",
-          message);
-    case Code::kNoKernel:
-      return BadInput(
-          "{0}; an opaque operator is planned from its shapes, but runs only "
-          "where an embedder supplies a kernel",
-          message);
-    default:
-      return BadInput("{0}", message);
-  }
+  return llvm::make_error<llvm::StringError>(
+      Format(WordingOf(status.code), message),
+      std::error_code(static_cast<int>(status.code), kRuntimeCategory));
+}
+
+Code CodeOf(std::error_code code) {
+  if (code.category() == kRuntimeCategory)
+    return static_cast<Code>(code.value());
+  return code == std::errc::io_error ? Code::kBackendFailed
+                                     : Code::kBadArgument;
 }
 
 }  // namespace memplan

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <string>
 #include <string_view>
+#include <system_error>
 
 #include "llvm/Support/Error.h"
 #include "runtime/core/plan.h"
@@ -46,5 +47,8 @@ class Names {
 // A failure of the runtime as an error of the right kind. With `names`, it
 // says which step failed.
 llvm::Error ToError(const Status& status, const Names* names = nullptr);
+
+// The status behind an error from ToError. Any other error gets the nearest.
+Code CodeOf(std::error_code code);
 
 }  // namespace memplan

@@ -1,12 +1,11 @@
-#include "profiler/measure/peers.h"
+#include "runtime/session/peers.h"
 
 #include <algorithm>
 #include <array>
-#include <cstring>
 #include <string_view>
 #include <utility>
 
-#include "profiler/verify/names.h"
+#include "runtime/session/names.h"
 #include "schema/error.h"
 
 namespace memplan {
@@ -18,19 +17,6 @@ constexpr std::array<std::pair<std::errc, std::string_view>, 3> kFailureLabels =
     {{{std::errc::io_error, "[environment] "},
       {kPlanAtFault, "[invalid plan] "},
       {std::errc::invalid_argument, "[bad input] "}}};
-
-llvm::Error PostNumber(Peers& peers, uint32_t to, int64_t number) {
-  return peers.Post(to, Channel::kAgreement,
-                    std::as_bytes(std::span(&number, 1)));
-}
-
-llvm::Expected<int64_t> CollectNumber(Peers& peers, uint32_t from) {
-  MEMPLAN_ASSIGN_OR_RETURN(const auto bytes,
-                           peers.Collect(from, Channel::kAgreement));
-  int64_t number = 0;
-  std::memcpy(&number, bytes.data(), std::min(bytes.size(), sizeof number));
-  return number;
-}
 
 }  // namespace
 
@@ -57,19 +43,32 @@ llvm::Expected<std::vector<std::byte>> Peers::Collect(uint32_t from,
   return bytes;
 }
 
+llvm::Error Peers::Broadcast(std::span<std::byte> bytes) {
+  if (rank_ != 0) return CollectInto(0, bytes);
+  for (uint32_t other = 1; other < rank_count_; ++other) {
+    MEMPLAN_RETURN_IF_ERROR(Post(other, Channel::kAgreement, bytes));
+  }
+  return llvm::Error::success();
+}
+
 llvm::Expected<int64_t> Peers::Sum(int64_t value) {
-  if (rank_ != 0) {
-    MEMPLAN_RETURN_IF_ERROR(PostNumber(*this, 0, value));
-    return CollectNumber(*this, 0);
+  const auto bytes = std::as_writable_bytes(std::span(&value, 1));
+  if (rank_ != 0) MEMPLAN_RETURN_IF_ERROR(Post(0, Channel::kAgreement, bytes));
+  for (uint32_t other = 1; rank_ == 0 && other < rank_count_; ++other) {
+    const int64_t so_far = value;
+    MEMPLAN_RETURN_IF_ERROR(CollectInto(other, bytes));
+    value += so_far;
   }
-  for (uint32_t other = 1; other < rank_count_; ++other) {
-    MEMPLAN_ASSIGN_OR_RETURN(const int64_t term, CollectNumber(*this, other));
-    value += term;
-  }
-  for (uint32_t other = 1; other < rank_count_; ++other) {
-    MEMPLAN_RETURN_IF_ERROR(PostNumber(*this, other, value));
-  }
+  MEMPLAN_RETURN_IF_ERROR(Broadcast(bytes));
   return value;
+}
+
+llvm::Error Peers::CollectInto(uint32_t from, std::span<std::byte> bytes) {
+  MEMPLAN_ASSIGN_OR_RETURN(const auto message,
+                           Collect(from, Channel::kAgreement));
+  std::copy_n(message.begin(), std::min(message.size(), bytes.size()),
+              bytes.begin());
+  return llvm::Error::success();
 }
 
 llvm::Expected<bool> OnAnyRank(Peers* peers, bool holds) {
@@ -78,7 +77,7 @@ llvm::Expected<bool> OnAnyRank(Peers* peers, bool holds) {
   return count > 0;
 }
 
-llvm::Error MeetPeers(Peers* peers) {
+llvm::Error Barrier(Peers* peers) {
   return OnAnyRank(peers, false).takeError();
 }
 

@@ -18,7 +18,7 @@ namespace memplan {
 // Messages between two ranks keep their order within a channel.
 enum class Channel : uint8_t { kAgreement, kOutputs, kReports };
 
-// For the rank's own thread.
+// One rank's end of the messages. It serves one thread at a time.
 class Peers {
  public:
   // Borrows the world.
@@ -35,19 +35,24 @@ class Peers {
   llvm::Expected<std::vector<std::byte>> Collect(uint32_t from,
                                                  Channel channel);
 
-  // Every rank calls it, and it returns once all have.
+  // Every rank calls these. Broadcast overwrites the others' bytes with rank
+  // 0's, and Sum returns once all ranks have called it.
+  llvm::Error Broadcast(std::span<std::byte> bytes);
   llvm::Expected<int64_t> Sum(int64_t value);
 
  private:
+  llvm::Error CollectInto(uint32_t from, std::span<std::byte> bytes);
+
   World* world_;
   uint32_t rank_;
   uint32_t rank_count_;
   std::map<Channel, std::deque<std::vector<std::byte>>> to_self_;
 };
 
-// As Peers::Sum. Null stands for a rank that is alone.
+// Every rank calls these, and they return once all have. Null stands for a rank
+// that is alone.
 llvm::Expected<bool> OnAnyRank(Peers* peers, bool holds);
-llvm::Error MeetPeers(Peers* peers);
+llvm::Error Barrier(Peers* peers);
 
 // The code of an error that is the plan's fault, and that ended the job before
 // it could be reported as a finding.

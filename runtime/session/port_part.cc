@@ -1,4 +1,4 @@
-#include "profiler/measure/port_part.h"
+#include "runtime/session/port_part.h"
 
 #include <algorithm>
 #include <cstring>
@@ -50,18 +50,18 @@ std::vector<int64_t> PortPart::Identity() const {
   return identity;
 }
 
-std::vector<PortPart::Stretch> PortPart::Stretches() const {
+std::vector<PortPart::Segment> PortPart::Segments() const {
   std::vector<int64_t> shape(whole_shape_.begin(), whole_shape_.end());
   if (ElementCount(shape) == 0) return {};
-  std::vector<Stretch> stretches = {{0, 0, ElementCount(shape)}};
+  std::vector<Segment> segments = {{0, 0, ElementCount(shape)}};
   for (const fb::Split& split : splits_) {
-    std::vector<Stretch> kept;
+    std::vector<Segment> kept;
     // Moves elements [begin, end) of what the earlier splits left to `to`.
     const auto keep = [&](int64_t begin, int64_t end, int64_t to) {
-      auto old = std::ranges::partition_point(stretches, [&](const Stretch& s) {
+      auto old = std::ranges::partition_point(segments, [&](const Segment& s) {
         return s.in_part + s.count <= begin;
       });
-      for (; old != stretches.end() && old->in_part < end; ++old) {
+      for (; old != segments.end() && old->in_part < end; ++old) {
         const int64_t low = std::max(begin, old->in_part);
         const int64_t high = std::min(end, old->in_part + old->count);
         kept.push_back(
@@ -87,9 +87,9 @@ std::vector<PortPart::Stretch> PortPart::Stretches() const {
       }
     }
     shape[split.axis()] = split.width() * std::ssize(starts);
-    stretches = std::move(kept);
+    segments = std::move(kept);
   }
-  return stretches;
+  return segments;
 }
 
 Array PortPart::Cut(const Array& whole) const {
@@ -97,28 +97,28 @@ Array PortPart::Cut(const Array& whole) const {
   Array part{whole.dtype,
              {layout_.shape.begin(), layout_.shape.end()},
              std::vector<std::byte>(ElementCount(layout_.shape) * width)};
-  for (const Stretch& stretch : Stretches()) {
-    std::memcpy(&part.bytes[stretch.in_part * width],
-                &whole.bytes[stretch.in_whole * width], stretch.count * width);
+  for (const Segment& segment : Segments()) {
+    std::memcpy(&part.bytes[segment.in_part * width],
+                &whole.bytes[segment.in_whole * width], segment.count * width);
   }
   return part;
 }
 
 void PortPart::Paste(std::span<const std::byte> part, Array& whole) const {
   const int64_t width = ElementBytes(whole.dtype);
-  for (const Stretch& stretch : Stretches()) {
-    std::memcpy(&whole.bytes[stretch.in_whole * width],
-                &part[stretch.in_part * width], stretch.count * width);
+  for (const Segment& segment : Segments()) {
+    std::memcpy(&whole.bytes[segment.in_whole * width],
+                &part[segment.in_part * width], segment.count * width);
   }
 }
 
 Array PortPart::WithoutPadding(Array part) const {
   const int64_t width = ElementBytes(part.dtype);
   auto padding = part.bytes.begin();
-  for (const Stretch& stretch : Stretches()) {
-    const auto next = part.bytes.begin() + stretch.in_part * width;
+  for (const Segment& segment : Segments()) {
+    const auto next = part.bytes.begin() + segment.in_part * width;
     std::fill(padding, next, std::byte{0});
-    padding = next + stretch.count * width;
+    padding = next + segment.count * width;
   }
   std::fill(padding, part.bytes.end(), std::byte{0});
   return part;

@@ -6,8 +6,8 @@
 #include <span>
 #include <vector>
 
-#include "profiler/npy/npy.h"
 #include "runtime/core/plan.h"
+#include "runtime/session/array.h"
 
 namespace memplan {
 
@@ -34,7 +34,7 @@ class PortPart {
 
  private:
   // Elements that are adjacent in both the part and the whole, in C order.
-  struct Stretch {
+  struct Segment {
     int64_t in_part = 0;
     int64_t in_whole = 0;
     int64_t count = 0;
@@ -43,7 +43,7 @@ class PortPart {
   // For each split, where each of its `width`-long pieces begins on its axis.
   std::vector<int64_t> Starts(const fb::Split& split) const;
   // In the part's order.
-  std::vector<Stretch> Stretches() const;
+  std::vector<Segment> Segments() const;
 
   Program program_;
   const fb::Rank* rank_;

@@ -6,8 +6,8 @@
 #include <string_view>
 #include <utility>
 
-#include "profiler/measure/peers.h"
-#include "profiler/verify/names.h"
+#include "runtime/session/names.h"
+#include "runtime/session/peers.h"
 
 namespace memplan {
 

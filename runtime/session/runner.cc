@@ -1,11 +1,9 @@
-#include "profiler/ranks/runner.h"
+#include "runtime/session/runner.h"
 
 #include <algorithm>
 
-#include "profiler/measure/port_part.h"
-#include "profiler/measure/reaper.h"
-#include "profiler/measure/step_timer.h"
-#include "schema/error.h"
+#include "runtime/comm/clock.h"
+#include "runtime/session/port_part.h"
 
 namespace memplan {
 namespace {
@@ -51,64 +49,39 @@ SessionOptions OptionsOfRank(const Plan& plan, SessionOptions options,
   return options;
 }
 
-llvm::Expected<Runner> Runner::Load(const Plan& plan,
-                                    const SessionOptions& options,
-                                    Peers& peers) {
-  MEMPLAN_ASSIGN_OR_RETURN(
-      auto session, Session::Load(plan, OptionsOfRank(plan, options, peers)));
-  MEMPLAN_RETURN_IF_ERROR(session->Connect());
-  return Runner(plan, peers, std::move(session));
-}
-
-llvm::Error Runner::Prepare(const Interface& interface,
-                            std::span<const Array> inputs, int64_t lane) {
-  const uint32_t rank = peers_->rank();
-  MEMPLAN_ASSIGN_OR_RETURN(const auto parts,
-                           CutInputs(*plan_, interface, rank, inputs));
-  MEMPLAN_RETURN_IF_ERROR(session_->Select(interface.entry_points[rank], lane));
-  if (observed_.contains(interface.entry_points[rank])) {
-    for (const std::span<std::byte> pool : session_->pools()) {
-      MEMPLAN_RETURN_IF_ERROR(ToError(session_->device().Fill(pool, kPoison)));
+llvm::Expected<Outputs> GatherOutputs(
+    const Plan& plan, const Interface& interface, Peers& peers,
+    llvm::function_ref<llvm::Expected<Array>(uint32_t)> read_part) {
+  Outputs wholes;
+  for (const WholePort& output : interface.outputs) {
+    if (peers.rank() == 0) wholes.emplace_back();
+    if (output.absent) continue;
+    if (const auto index = PartToSend(output, peers.rank())) {
+      MEMPLAN_ASSIGN_OR_RETURN(const Array part, read_part(*index));
+      MEMPLAN_RETURN_IF_ERROR(peers.Post(0, Channel::kOutputs, part.bytes));
     }
+    if (peers.rank() != 0) continue;
+    MEMPLAN_ASSIGN_OR_RETURN(wholes.back(),
+                             JoinParts(plan, interface, output, peers));
   }
-  return session_->SetInputs(parts);
+  return wholes;
 }
 
 llvm::Error Runner::Call(const Interface& interface,
                          std::span<const Array> inputs, int64_t lane) {
-  MEMPLAN_RETURN_IF_ERROR(Prepare(interface, inputs, lane));
-  const auto values = observed_.find(session_->options().entry_point);
-  std::optional<Reaper> poisoner;
-  if (values != observed_.end())
-    poisoner.emplace(Poisoner(*session_, values->second));
-  const Stopwatch watch;
-  const Status status = session_->Run(poisoner ? &*poisoner : nullptr);
-  seconds_ = watch.seconds();
-  if (const auto& check = session_->options().check_weights) {
-    MEMPLAN_RETURN_IF_ERROR(check());
-  }
-  return ToError(status, &session_->names());
-}
-
-llvm::Error Runner::StartPoisoning(const Interface& interface,
-                                   std::span<const Array> inputs) {
-  MEMPLAN_RETURN_IF_ERROR(Prepare(interface, inputs, 0));
-  Findings findings;
-  Tracer tracer(*session_, findings);
-  MEMPLAN_RETURN_IF_ERROR(ToError(session_->Run(&tracer), &session_->names()));
-  observed_[session_->options().entry_point] = tracer.Finish();
-  if (findings.messages().empty()) return session_->ResetState();
-  return BadInput("the plan is at fault: {0}", findings.messages()[0]);
-}
-
-llvm::Expected<Outputs> Runner::Gather(const Interface& interface) {
-  Outputs own(session_->entry().outputs()->size());
-  for (const WholePort& output : interface.outputs) {
-    if (const auto index = PartToSend(output, peers_->rank())) {
-      MEMPLAN_ASSIGN_OR_RETURN(own[*index], session_->ReadOutput(*index));
-    }
-  }
-  return GatherOutputs(*plan_, interface, *peers_, own);
+  Session& session = *session_;
+  const uint32_t rank = peers_->rank();
+  MEMPLAN_ASSIGN_OR_RETURN(const auto parts,
+                           CutInputs(session.plan(), interface, rank, inputs));
+  MEMPLAN_RETURN_IF_ERROR(session.Select(interface.entry_points[rank], lane));
+  if (!instrument_) MEMPLAN_RETURN_IF_ERROR(session.SetInputs(parts));
+  const double start = comm::NowSeconds();
+  llvm::Error outcome = instrument_ ? instrument_(session, parts)
+                                    : ToError(session.Run(), &session.names());
+  seconds_ = comm::NowSeconds() - start;
+  const auto& check_weights = session.options().check_weights;
+  if (outcome || !check_weights) return outcome;
+  return check_weights();
 }
 
 llvm::Error Runner::Share(const WholePort& output) {
@@ -125,38 +98,45 @@ llvm::Error Runner::Share(const WholePort& output) {
 
 llvm::Expected<Array> Runner::Receive(const Interface& interface,
                                       const WholePort& output) {
-  return JoinParts(*plan_, interface, output, *peers_);
+  return JoinParts(session_->plan(), interface, output, *peers_);
 }
 
-llvm::Error AgreeWithFirstRank(uint64_t digest, const char* what,
-                               Peers& peers) {
-  const auto own = static_cast<int64_t>(digest);
-  MEMPLAN_ASSIGN_OR_RETURN(const int64_t first,
-                           peers.Sum(peers.rank() == 0 ? own : 0));
-  if (own == first) return llvm::Error::success();
-  return BadInput(
-      "its {0} differ from rank 0's; give every process the same flags and "
-      "files",
-      what);
+llvm::Expected<Engine> Engine::Load(const Plan& plan,
+                                    const SessionOptions& options,
+                                    LocalRanks& ranks) {
+  Engine engine(ranks);
+  MEMPLAN_RETURN_IF_ERROR(ranks.OnEachRank([&](Peers& peers) -> llvm::Error {
+    MEMPLAN_ASSIGN_OR_RETURN(
+        auto session, Session::Load(plan, OptionsOfRank(plan, options, peers)));
+    return engine.RunnerOf(peers)
+        .emplace(peers, std::move(session))
+        .session()
+        .Connect();
+  }));
+  return engine;
 }
 
-llvm::Expected<Outputs> GatherOutputs(const Plan& plan,
-                                      const Interface& interface, Peers& peers,
-                                      const Outputs& own) {
-  Outputs wholes;
-  for (const WholePort& output : interface.outputs) {
-    const auto index = PartToSend(output, peers.rank());
-    if (index && own[*index]) {
-      MEMPLAN_RETURN_IF_ERROR(
-          peers.Post(0, Channel::kOutputs, own[*index]->bytes));
-    }
-    if (peers.rank() != 0) continue;
-    wholes.emplace_back();
-    if (output.absent) continue;
-    MEMPLAN_ASSIGN_OR_RETURN(wholes.back(),
-                             JoinParts(plan, interface, output, peers));
-  }
-  return wholes;
+llvm::Error Engine::OnEachRank(llvm::function_ref<llvm::Error(Runner&)> work) {
+  return ranks_->OnEachRank(
+      [&](Peers& peers) { return work(*RunnerOf(peers)); });
+}
+
+llvm::Expected<Outputs> Engine::Call(const Interface& interface,
+                                     std::span<const Array> inputs,
+                                     int64_t lane) {
+  return Compute<Outputs>([&](Runner& runner) -> llvm::Expected<Outputs> {
+    MEMPLAN_RETURN_IF_ERROR(runner.Call(interface, inputs, lane));
+    const Session& session = runner.session();
+    return GatherOutputs(
+        session.plan(), interface, runner.peers(), [&](uint32_t port) {
+          return session.ReadPort(*session.entry().outputs()->Get(port));
+        });
+  });
+}
+
+llvm::Error Engine::ResetState() {
+  return OnEachRank(
+      [](Runner& runner) { return runner.session().ResetState(); });
 }
 
 }  // namespace memplan

@@ -1,16 +1,19 @@
-// Calls a plan's entry points on one rank, with whole tensors.
+// Calls a plan's entry points with whole tensors, whichever ranks hold their
+// parts.
 #pragma once
 
 #include <cstdint>
-#include <map>
+#include <functional>
 #include <memory>
+#include <optional>
 #include <span>
 #include <utility>
 #include <vector>
 
-#include "profiler/measure/session.h"
-#include "profiler/measure/tracer.h"
-#include "profiler/ranks/interface.h"
+#include "runtime/session/interface.h"
+#include "runtime/session/local_ranks.h"
+#include "runtime/session/session.h"
+#include "schema/error.h"
 
 namespace memplan {
 
@@ -19,65 +22,96 @@ namespace memplan {
 SessionOptions OptionsOfRank(const Plan& plan, SessionOptions options,
                              Peers& peers);
 
-// Every rank of the job makes the same calls in the same order. The state lasts
-// from one to the next. Borrows the plan and the peers.
+// Every rank calls it. Rank 0 gets the whole outputs, and the others none.
+// `read_part` gives this rank's part by the index of its port.
+llvm::Expected<Outputs> GatherOutputs(
+    const Plan& plan, const Interface& interface, Peers& peers,
+    llvm::function_ref<llvm::Expected<Array>(uint32_t)> read_part);
+
+// One rank. Every rank of the job makes the same calls in the same order, and
+// the state lasts from one to the next. Borrows the peers.
 class Runner {
  public:
-  // `options` are the job's.
-  static llvm::Expected<Runner> Load(const Plan& plan,
-                                     const SessionOptions& options,
-                                     Peers& peers);
+  // Sets the rank's inputs and runs the session, watching it as it likes.
+  using Instrument =
+      std::function<llvm::Error(Session&, std::span<const Array>)>;
+
+  Runner(Peers& peers, std::unique_ptr<Session> session)
+      : peers_(&peers), session_(std::move(session)) {}
 
   // Returns when this rank's steps are done, which may be long before others'.
   llvm::Error Call(const Interface& interface, std::span<const Array> inputs,
                    int64_t lane = 0);
 
-  // How long the last call's steps took, without writing its inputs.
+  // How long the last call's steps took.
   double seconds() const { return seconds_; }
 
-  const Plan& plan() const { return *plan_; }
-  const Session& session() const { return *session_; }
+  // Later calls go through it.
+  void set_instrument(Instrument instrument) {
+    instrument_ = std::move(instrument);
+  }
 
-  llvm::Error ResetState() { return session_->ResetState(); }
-
-  // Makes a call to see when each buffer dies, then resets the state. Later
-  // calls of the entry point, which must take the same steps, overwrite the
-  // arena's bytes wherever they are dead.
-  llvm::Error StartPoisoning(const Interface& interface,
-                             std::span<const Array> inputs);
-
-  // The last call's outputs on rank 0, and none on the others.
-  llvm::Expected<Outputs> Gather(const Interface& interface);
+  Peers& peers() const { return *peers_; }
+  Session& session() const { return *session_; }
 
   // Sends one of the last call's outputs to every rank, without waiting. Each
   // receives what was shared when it likes, but in the same order, and before
-  // the next Gather.
+  // it next gathers outputs.
   llvm::Error Share(const WholePort& output);
   llvm::Expected<Array> Receive(const Interface& interface,
                                 const WholePort& output);
 
  private:
-  Runner(const Plan& plan, Peers& peers, std::unique_ptr<Session> session)
-      : plan_(&plan), peers_(&peers), session_(std::move(session)) {}
-
-  llvm::Error Prepare(const Interface& interface, std::span<const Array> inputs,
-                      int64_t lane);
-
-  const Plan* plan_;
   Peers* peers_;
   std::unique_ptr<Session> session_;
-  // For each entry point that is poisoned.
-  std::map<uint32_t, std::vector<ObservedValue>> observed_;
+  Instrument instrument_;
   double seconds_ = 0;
 };
 
-// Every rank calls it. Fails where the digest is not rank 0's; `what` says
-// what it is of.
-llvm::Error AgreeWithFirstRank(uint64_t digest, const char* what, Peers& peers);
+// A runner for each rank of this process. Every process of the job makes the
+// same calls in the same order. Borrows the plan and the ranks.
+class Engine {
+ public:
+  // `options` are the job's. Takes all the memory that the plan needs.
+  static llvm::Expected<Engine> Load(const Plan& plan,
+                                     const SessionOptions& options,
+                                     LocalRanks& ranks);
 
-// As Runner::Gather, of outputs that the rank has read already.
-llvm::Expected<Outputs> GatherOutputs(const Plan& plan,
-                                      const Interface& interface, Peers& peers,
-                                      const Outputs& own);
+  LocalRanks& ranks() const { return *ranks_; }
+
+  // As LocalRanks::OnEachRank.
+  llvm::Error OnEachRank(llvm::function_ref<llvm::Error(Runner&)> work);
+
+  // The same, giving the result of the first rank here.
+  template <typename Result>
+  llvm::Expected<Result> Compute(
+      llvm::function_ref<llvm::Expected<Result>(Runner&)> work) {
+    Result first{};
+    MEMPLAN_RETURN_IF_ERROR(OnEachRank([&](Runner& runner) -> llvm::Error {
+      MEMPLAN_ASSIGN_OR_RETURN(Result result, work(runner));
+      if (&runner == &*runners_[0]) first = std::move(result);
+      return llvm::Error::success();
+    }));
+    return first;
+  }
+
+  // Only the process with rank 0 gets the outputs.
+  llvm::Expected<Outputs> Call(const Interface& interface,
+                               std::span<const Array> inputs, int64_t lane = 0);
+
+  // To what the model was saved with.
+  llvm::Error ResetState();
+
+ private:
+  explicit Engine(LocalRanks& ranks)
+      : ranks_(&ranks), runners_(ranks.numbers().size()) {}
+
+  std::optional<Runner>& RunnerOf(const Peers& peers) {
+    return runners_[peers.rank() - ranks_->numbers()[0]];
+  }
+
+  LocalRanks* ranks_;
+  std::vector<std::optional<Runner>> runners_;
+};
 
 }  // namespace memplan

@@ -1,11 +1,14 @@
-#include "profiler/measure/session.h"
+#include "runtime/session/session.h"
 
 #include <algorithm>
 #include <utility>
 
-#include "profiler/measure/port_part.h"
 #include "runtime/core/host_access.h"
+#include "runtime/session/port_part.h"
+#include "schema/decoder_ports.h"
+#include "schema/digest.h"
 #include "schema/error.h"
+#include "schema/weights_stamp.h"
 
 namespace memplan {
 
@@ -21,6 +24,46 @@ llvm::Error CheckInput(const std::string& name, DType dtype,
       name, same_type ? "shape" : "dtype", std::string(DTypeName(dtype)),
       FormatShape(shape), std::string(DTypeName(array.dtype)),
       FormatShape(array.shape));
+}
+
+llvm::Error CheckRunnable(const Plan& plan) {
+  for (uint32_t index = 0; index < plan.program_count(); ++index) {
+    const Program program = plan.program(index);
+    if (program.table->entry_points()->size() == 0) {
+      return BadInput(
+          "this plan places a buffer list, which has nothing to run");
+    }
+    const auto opaque =
+        std::ranges::find(program.steps, Op::kOpaque, &fb::Step::op);
+    if (opaque == program.steps.end()) continue;
+    const auto step = static_cast<uint32_t>(opaque - program.steps.begin());
+    const Names names(plan, program);
+    if (!names.Operator(step).starts_with("memplan.")) {
+      return ToError({Code::kNoKernel, "memplan has no kernel for it", step},
+                     &names);
+    }
+    return BadInput(
+        "{0}: quantised weights and caches are sized for planning, and "
+        "memplan has no kernel to run them; plan the model unquantised to "
+        "run it",
+        names.Step(step));
+  }
+  return llvm::Error::success();
+}
+
+llvm::Error FindIntactWeights(const Plan& plan, std::string_view file,
+                              std::span<const std::byte>& data) {
+  MEMPLAN_RETURN_IF_ERROR(
+      ToError(plan.FindWeights(std::as_bytes(std::span(file)), data)));
+  Digest digest;
+  digest.AddBytes(file.substr(file.size() - data.size()));
+  const WeightsStamp stamp(plan.root().weights()->layout_digest(),
+                           digest.value());
+  if (file.substr(kWeightsLengthBytes).starts_with(stamp.text())) {
+    return llvm::Error::success();
+  }
+  return ToError({Code::kWrongWeights,
+                  "the weights have changed since they were written"});
 }
 
 Session::Session(const Plan& plan, const SessionOptions& options,
@@ -145,7 +188,7 @@ llvm::Error Session::Select(uint32_t entry_point, int64_t lane) {
   options_.entry_point = entry_point;
   options_.lane = lane;
   const std::optional<uint32_t> variable =
-      plan_->FindScalar(program(), kLaneScalar);
+      plan_->FindScalar(program(), decoder_ports::kLane);
   if (!variable) return llvm::Error::success();
   return ToError(executor_.SetScalar(*variable, lane));
 }

@@ -1,4 +1,4 @@
-// An executor together with the memory that it runs in.
+// One rank's executor, together with the memory that it runs in.
 #pragma once
 
 #include <cstdint>
@@ -7,15 +7,16 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <string_view>
 #include <utility>
 #include <vector>
 
 #include "llvm/Support/Error.h"
-#include "profiler/measure/rank_link.h"
-#include "profiler/npy/npy.h"
-#include "profiler/verify/names.h"
 #include "runtime/core/executor.h"
 #include "runtime/cpu/cpu_device.h"
+#include "runtime/session/array.h"
+#include "runtime/session/names.h"
+#include "runtime/session/rank_link.h"
 
 namespace memplan {
 
@@ -84,6 +85,7 @@ class Session {
   llvm::Expected<std::optional<Array>> ReadOutput(uint32_t index) const;
   llvm::Expected<Outputs> ReadOutputs() const;
 
+  const Plan& plan() const { return *plan_; }
   // With the weights as the device sees them.
   const SessionOptions& options() const { return options_; }
   Device& device() const { return *options_.device; }
@@ -130,7 +132,12 @@ class Session {
 llvm::Error CheckInput(const std::string& name, DType dtype,
                        std::span<const int64_t> shape, const Array& array);
 
-// The call scalar that chooses a cache.
-inline constexpr const char* kLaneScalar = "lane";
+// Fails unless the plan has entry points, and a kernel for every step.
+llvm::Error CheckRunnable(const Plan& plan);
+
+// As Plan::FindWeights, which trusts the file's header. This reads all the data
+// too, and compares its digest.
+llvm::Error FindIntactWeights(const Plan& plan, std::string_view file,
+                              std::span<const std::byte>& data);
 
 }  // namespace memplan

@@ -1,10 +1,14 @@
-#include "planner/emit/safetensors.h"
+#include "schema/safetensors/safetensors.h"
 
+#include <algorithm>
 #include <string_view>
 #include <utility>
 
+#include "llvm/Support/Endian.h"
 #include "llvm/Support/JSON.h"
 #include "schema/error.h"
+#include "schema/limits.h"
+#include "schema/weights_stamp.h"
 
 namespace memplan {
 
@@ -32,15 +36,26 @@ std::string_view SafetensorsName(DType dtype) {
   return {};
 }
 
-std::string SafetensorsEntry(const std::string& name, DType dtype,
-                             std::span<const int64_t> shape, int64_t offset,
-                             int64_t size_bytes) {
+void SafetensorsHeader::Add(const std::string& name, DType dtype,
+                            std::span<const int64_t> shape,
+                            int64_t size_bytes) {
   const std::string_view type = SafetensorsName(dtype);
   if (type.empty()) shape = {&size_bytes, 1};
-  return Format(R"(,{0}:{{"dtype":"{1}","shape":{2},"data_offsets":[{3},{4}]})",
-                llvm::json::Value(name),
-                std::string(type.empty() ? "U8" : type), FormatShape(shape),
-                offset, offset + size_bytes);
+  entries_ +=
+      Format(R"(,{0}:{{"dtype":"{1}","shape":{2},"data_offsets":[{3},{4}]})",
+             llvm::json::Value(name), std::string(type.empty() ? "U8" : type),
+             FormatShape(shape), data_bytes_, data_bytes_ + size_bytes);
+  data_bytes_ = std::min(data_bytes_ + size_bytes, 2 * kMaxBytes);
+}
+
+std::string SafetensorsHeader::Serialize(std::string_view stamp,
+                                         int64_t alignment) const {
+  std::string text(kWeightsLengthBytes, '\0');
+  text.append(stamp).append(entries_).append("}");
+  text.resize(RoundUp(std::ssize(text), alignment), ' ');
+  llvm::support::endian::write64le(text.data(),
+                                   text.size() - kWeightsLengthBytes);
+  return text;
 }
 
 }  // namespace memplan

@@ -3,10 +3,10 @@
 
 #include <cstdlib>
 
+#include "cli/token_text.h"
 #include "profiler/gate/baseline_file.h"
 #include "profiler/gate/gate_report.h"
 #include "profiler/npy/npy.h"
-#include "profiler/ranks/token_text.h"
 #include "tests/fuzz/mutators/mutators.h"
 #include "tests/fuzz/targets.h"
 

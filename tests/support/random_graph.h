@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "planner/ir/graph.h"
-#include "profiler/npy/npy.h"
+#include "runtime/session/array.h"
 
 namespace memplan {
 

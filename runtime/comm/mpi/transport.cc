@@ -142,7 +142,7 @@ class MpiTransport final : public HostTransport {
   }
 
   void GiveUp(const char* reason) noexcept override {
-    static_cast<void>(watch_->Fail(Complaint::Failed(rank(), reason)));
+    static_cast<void>(watch_->Fail(Diagnostic::Failed(rank(), reason)));
     // A network card could otherwise still deliver them.
     for (Flight& flight : flights_) {
       for (Message& message : flight.messages) {
@@ -240,8 +240,8 @@ class MpiTransport final : public HostTransport {
         if (complete == 0) break;
         moved = true;
         if (message.found != message.expected) {
-          return watch_->Fail(Complaint::Mismatch(message.peer, message.found,
-                                                  rank(), message.expected));
+          return watch_->Fail(Diagnostic::Mismatch(message.peer, message.found,
+                                                   rank(), message.expected));
         }
       }
     }

@@ -18,7 +18,7 @@ constexpr double kLongestNapSeconds = 1e-3;
 // A nap takes about this long however short it is meant to be.
 constexpr double kShortestNapSeconds = 1e-4;
 constexpr double kLongestReviewSeconds = 1;
-// For the others to take a complaint before its sender exits.
+// For the others to take a diagnostic before its sender exits.
 constexpr double kLingerSeconds = 1;
 
 // Adds little to a wait of any length, and takes little of a core.
@@ -73,7 +73,7 @@ void MpiWatch::Listen(double idle_seconds) {
     } else if (!failed_) {
       failed_ = true;
       fate_ = incoming_;
-      fate_.complaint.text.back() = '\0';
+      fate_.diagnostic.text.back() = '\0';
     }
     ExpectSignal();
   }
@@ -95,18 +95,18 @@ Status MpiWatch::Review(std::span<const uint32_t> partners, double since,
     if (partner == rank_) continue;
     Peer& peer = peers_[partner];
     if (peer.asked && now > std::max(since, peer.heard_at) + timeout_seconds_) {
-      return Fail(Complaint::Silent(partner, timeout_seconds_));
+      return Fail(Diagnostic::Silent(partner, timeout_seconds_));
     }
     worked_at = std::max(worked_at, peer.worked_at);
     if (!std::exchange(peer.asked, true)) Send(question_, partner);
   }
   if (partners.empty() && now > since + timeout_seconds_) {
-    return Fail(Complaint::Silent(rank_, timeout_seconds_));
+    return Fail(Diagnostic::Silent(rank_, timeout_seconds_));
   }
   // Later than the timeout, to leave the word to one who sees a silent rank.
   if (!partners.empty() && now > worked_at + 2 * timeout_seconds_) {
     const uint32_t other = partners[0] != rank_ ? partners[0] : partners.back();
-    return Fail(Complaint::Circular(other, rank_, 2 * timeout_seconds_));
+    return Fail(Diagnostic::Circular(other, rank_, 2 * timeout_seconds_));
   }
   return {};
 }
@@ -142,23 +142,23 @@ Status MpiWatch::CallRoll(std::span<const uint32_t> partners) {
   });
 }
 
-Status MpiWatch::Fail(const Complaint& complaint) {
+Status MpiWatch::Fail(const Diagnostic& diagnostic) {
   // What looks like a failure here may be the echo of one that is on its way.
   if (!failed_) Listen(0);
   if (failed_) return status();
   failed_ = true;
-  fate_ = {Signal::Kind::kComplaint, 0, complaint};
+  fate_ = {Signal::Kind::kDiagnostic, 0, diagnostic};
   for (uint32_t other = 0; other < size(); ++other) {
     if (other == rank_) continue;
     MPI_Issend(&fate_, sizeof(Signal), MPI_BYTE, static_cast<int>(other),
-               kSignalTag, all_, &peers_[other].complaint);
+               kSignalTag, all_, &peers_[other].diagnostic);
   }
   const double since = NowSeconds();
   const double linger = std::min(timeout_seconds_ / 4, kLingerSeconds);
   for (uint32_t other = 0; other < size(); ++other) {
-    int taken = other == complaint.culprit ? 1 : 0;
+    int taken = other == diagnostic.culprit ? 1 : 0;
     while (taken == 0 && NowSeconds() < since + linger &&
-           MPI_Test(&peers_[other].complaint, &taken, MPI_STATUS_IGNORE) ==
+           MPI_Test(&peers_[other].diagnostic, &taken, MPI_STATUS_IGNORE) ==
                MPI_SUCCESS) {
       Listen(0);
       NapAfter(NowSeconds() - since);
@@ -172,8 +172,8 @@ Status MpiWatch::Check(int result, uint32_t peer) {
   std::array<char, MPI_MAX_ERROR_STRING> text = {};
   int length = 0;
   MPI_Error_string(result, text.data(), &length);
-  return Fail(Complaint::Against(peer, "rank %u cannot be reached: %s", peer,
-                                 text.data()));
+  return Fail(Diagnostic::Against(peer, "rank %u cannot be reached: %s", peer,
+                                  text.data()));
 }
 
 void MpiWatch::Close() {

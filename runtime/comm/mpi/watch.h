@@ -25,12 +25,12 @@ class MpiWatch final : public Watch {
   uint32_t rank() const { return rank_; }
   uint32_t size() const { return static_cast<uint32_t>(peers_.size()); }
   Status status() const {
-    return failed_ ? fate_.complaint.status() : Status{};
+    return failed_ ? fate_.diagnostic.status() : Status{};
   }
 
   Status Pulse() override;
   Status CallRoll(std::span<const uint32_t> partners) override;
-  Status Fail(const Complaint& complaint) override;
+  Status Fail(const Diagnostic& diagnostic) override;
 
   // Fails the job if a call that concerns `peer` has failed.
   Status Check(int result, uint32_t peer);
@@ -40,11 +40,11 @@ class MpiWatch final : public Watch {
 
  private:
   struct Signal {
-    enum class Kind : uint8_t { kQuestion, kAnswer, kComplaint };
+    enum class Kind : uint8_t { kQuestion, kAnswer, kDiagnostic };
     Kind kind = Kind::kQuestion;
     // Since the sender, or any rank that it waits for, last worked.
     double idle_seconds = 0;
-    Complaint complaint;
+    Diagnostic diagnostic;
   };
 
   struct Peer {
@@ -53,7 +53,7 @@ class MpiWatch final : public Watch {
     bool asked = false;
     double heard_at = 0;
     double worked_at = 0;
-    MPI_Request complaint = MPI_REQUEST_NULL;
+    MPI_Request diagnostic = MPI_REQUEST_NULL;
   };
 
   Status AwaitPoll(std::span<const uint32_t> partners,

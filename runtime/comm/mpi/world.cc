@@ -40,7 +40,7 @@ class MpiWorld final : public ProcessWorld {
         std::make_unique<MpiWatch>(session_.all(), options_.timeout_seconds);
     rank_ = watch_->rank();
     if (watch_->size() != launch.processes) {
-      return Refuse(Complaint::Against(
+      return Refuse(Diagnostic::Against(
           rank_,
           "the launcher started %u processes, but MPI joined %u; use the "
           "mpirun of the MPI that memplan was built with, or srun --mpi=pmix",
@@ -48,7 +48,7 @@ class MpiWorld final : public ProcessWorld {
     }
     MEMPLAN_TRY(ComparePlans());
     if (watch_->size() != plan_.rank_count()) {
-      return Refuse(Complaint::Against(
+      return Refuse(Diagnostic::Against(
           rank_,
           "the launcher started %u processes, but the plan has %u %s; start "
           "one for each rank",
@@ -114,7 +114,7 @@ class MpiWorld final : public ProcessWorld {
 
   void Abandon(uint32_t rank, const char* reason) override {
     if (!left_)
-      static_cast<void>(watch_->Fail(Complaint::Failed(rank, reason)));
+      static_cast<void>(watch_->Fail(Diagnostic::Failed(rank, reason)));
   }
 
   Status Barrier() override {
@@ -153,7 +153,7 @@ class MpiWorld final : public ProcessWorld {
             ? "rank " + std::to_string(1 - launch.rank)
             : "rank " + std::to_string(launch.rank) +
                   " is ready, but a rank that does not say so";
-    refusal_ = Complaint::Against(
+    refusal_ = Diagnostic::Against(
         launch.rank,
         "%s has not started MPI within %g s; if it is only slow, raise the "
         "timeout",
@@ -162,8 +162,8 @@ class MpiWorld final : public ProcessWorld {
   }
 
   // For a fault that every process finds.
-  Status Refuse(const Complaint& complaint) {
-    refusal_ = complaint;
+  Status Refuse(const Diagnostic& diagnostic) {
+    refusal_ = diagnostic;
     MEMPLAN_TRY(Leave(rank_));
     return {Code::kBadArgument, refusal_.text.data()};
   }
@@ -182,8 +182,8 @@ class MpiWorld final : public ProcessWorld {
     }
     for (uint32_t other = 0; other < plans.size(); ++other) {
       if (plans[other] == plans[right]) continue;
-      // Nobody is silent, so all are waited for to take the complaint.
-      return watch_->Fail(Complaint::Against(
+      // Nobody is silent, so all are waited for to take the diagnostic.
+      return watch_->Fail(Diagnostic::Against(
           rank_,
           "rank %u holds another plan than rank %u; give every process the "
           "same file",
@@ -247,7 +247,7 @@ class MpiWorld final : public ProcessWorld {
   uint32_t rank_ = 0;
   std::list<Letter> letters_;
   bool left_ = false;
-  Complaint refusal_;
+  Diagnostic refusal_;
 };
 
 }  // namespace

@@ -25,13 +25,13 @@ Status NcclCommunicators::Check(ncclResult_t result, const char* call,
   if (result == ncclRemoteError || result == ncclSystemError) {
     MEMPLAN_TRY(watch.CallRoll(partners));
   }
-  return watch.Fail(
-      Complaint::Against(rank_, "rank %u failed: %s: %s: %.200s%s", rank_, call,
-                         ncclGetErrorString(result), ncclGetLastError(nullptr),
-                         result == ncclInvalidUsage
-                             ? "; ranks that share a GPU need NCCL 2.30 and "
-                               "NCCL_MULTI_RANK_GPU_ENABLE=1, or no launcher"
-                             : ""));
+  return watch.Fail(Diagnostic::Against(
+      rank_, "rank %u failed: %s: %s: %.200s%s", rank_, call,
+      ncclGetErrorString(result), ncclGetLastError(nullptr),
+      result == ncclInvalidUsage
+          ? "; ranks that share a GPU need NCCL 2.30 and "
+            "NCCL_MULTI_RANK_GPU_ENABLE=1, or no launcher"
+          : ""));
 }
 
 Status NcclCommunicators::Settle(uint32_t group,
@@ -98,7 +98,7 @@ Status NcclCommunicators::Create(const Plan& plan) {
   MEMPLAN_TRY(Check(ncclGetVersion(&version), "ncclGetVersion", {}));
   if (version < kOldestNccl) {
     return world_->watch().Fail(
-        Complaint::Failed(rank_, "memplan needs NCCL 2.26 or later"));
+        Diagnostic::Failed(rank_, "memplan needs NCCL 2.26 or later"));
   }
   // Kernels of several communicators could otherwise start in another order on
   // each GPU, and wait for one another.

@@ -158,7 +158,7 @@ class NcclTransport final : public Transport {
   Status Finish(Status status) noexcept override {
     while (status.ok() && retired_ < started_) status = RetireOldest();
     if (status.ok()) return status;
-    static_cast<void>(watch_->Fail(Complaint::Failed(rank_, status.message)));
+    static_cast<void>(watch_->Fail(Diagnostic::Failed(rank_, status.message)));
     communicators_->Abort();
     retired_ = started_;
     return status;

@@ -2,10 +2,10 @@
 
 #include <gmock/gmock.h>
 
+#include <array>
+
 #include "planner/import/hf/decoder.h"
-#include "profiler/ranks/runner.h"
-#include "profiler/ranks/team.h"
-#include "profiler/ranks/token_inputs.h"
+#include "runtime/session/runner.h"
 #include "schema/error.h"
 #include "tests/support/test_plan.h"
 
@@ -51,20 +51,18 @@ std::string AfterTenTokens(const std::vector<DecodedToken>& more,
   std::vector<DecodedToken> tokens(10);
   for (int64_t i = 0; i < 10; ++i) tokens[i].position = i;
   tokens.insert(tokens.end(), more.begin(), more.end());
-  Team team = Must(Team::Open(plan.plan(), {.device = &CpuDevice()}));
-  return llvm::toString(
-      team.End(team.OnEachRank([&](Peers& peers) -> llvm::Error {
-        Runner runner =
-            Must(Runner::Load(plan.plan(), plan.Complete({}), peers));
-        for (const DecodedToken& token : tokens) {
-          const std::vector<Array> inputs = {
-              ZerosFor(decode.inputs[0]),
-              ArrayOfIntegers({1}, {&token.position, 1}),
-              ArrayOfIntegers({1}, {&token.length, 1})};
-          MEMPLAN_RETURN_IF_ERROR(runner.Call(decode, inputs, token.lane));
-        }
-        return llvm::Error::success();
-      })));
+  LocalRanks ranks =
+      Must(LocalRanks::Open(plan.plan(), {.device = &CpuDevice()}));
+  Engine engine = Must(Engine::Load(plan.plan(), plan.Complete({}), ranks));
+  for (const DecodedToken& token : tokens) {
+    const std::vector<Array> inputs = {
+        ZerosFor(decode.inputs[0]),
+        ArrayOf(DType::kI64, {1}, std::array{token.position}),
+        ArrayOf(DType::kI64, {1}, std::array{token.length})};
+    auto outputs = engine.Call(decode, inputs, token.lane);
+    if (!outputs) return llvm::toString(outputs.takeError());
+  }
+  return "";
 }
 
 TEST(CachePositionsTest, GoingBackWithinTheRingIsAllowed) {

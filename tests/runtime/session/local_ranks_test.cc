@@ -1,13 +1,13 @@
 // What no decoder's plan reaches: flat shards, and kernels at fault.
 
-#include "profiler/ranks/team.h"
+#include "runtime/session/local_ranks.h"
 
 #include <gmock/gmock.h>
 
 #include <cstring>
 
 #include "profiler/ranks/job_profile.h"
-#include "profiler/ranks/runner.h"
+#include "runtime/session/runner.h"
 #include "schema/error.h"
 #include "tests/support/builder.h"
 #include "tests/support/test_plan.h"
@@ -22,8 +22,9 @@ using testing::StartsWith;
 
 void OnThreads(const TestPlan& plan,
                llvm::function_ref<llvm::Error(Peers&)> work) {
-  Team team = Must(Team::Open(plan.plan(), {.device = &CpuDevice()}));
-  EXPECT_EQ(llvm::toString(team.End(team.OnEachRank(work))), "");
+  LocalRanks ranks =
+      Must(LocalRanks::Open(plan.plan(), {.device = &CpuDevice()}));
+  EXPECT_EQ(llvm::toString(ranks.End(ranks.OnEachRank(work))), "");
 }
 
 TEST(RunnerTest, CallsAddUpInFlatShardsThatAnotherEntryPointShows) {
@@ -54,20 +55,39 @@ TEST(RunnerTest, CallsAddUpInFlatShardsThatAnotherEntryPointShows) {
   const Interface show = Must(DescribeEntryPoint(plan.plan(), "show"));
   EXPECT_EQ(show.outputs[0].holders.size(), 4);
 
-  Outputs shown;
-  OnThreads(plan, [&](Peers& peers) -> llvm::Error {
-    Runner runner = Must(Runner::Load(plan.plan(), plan.Complete({}), peers));
-    const Array x = ToArray({0, 10, 20, 30, 40, 50}, {2, 3});
-    MEMPLAN_RETURN_IF_ERROR(runner.Call(add, {&x, 1}));
-    MEMPLAN_RETURN_IF_ERROR(runner.Call(add, {&x, 1}));
-    MEMPLAN_RETURN_IF_ERROR(runner.Call(show, {}));
-    MEMPLAN_ASSIGN_OR_RETURN(Outputs outputs, runner.Gather(show));
-    if (peers.rank() == 0) shown = std::move(outputs);
-    return llvm::Error::success();
-  });
+  LocalRanks ranks =
+      Must(LocalRanks::Open(plan.plan(), {.device = &CpuDevice()}));
+  Engine engine = Must(Engine::Load(plan.plan(), plan.Complete({}), ranks));
+  const Array x = ToArray({0, 10, 20, 30, 40, 50}, {2, 3});
+  Must(engine.Call(add, {&x, 1}));
+  Must(engine.Call(add, {&x, 1}));
+  const Outputs shown = Must(engine.Call(show, {}));
 
   // Every shard began as 1, 2, 3.
   EXPECT_THAT(ToFloats(*shown.at(0)), ElementsAre(2, 23, 42, 61, 82, 101));
+}
+
+TEST(LocalRanksTest, AFailureKeepsItsCodeAndEndsOnlyAJobOfSeveralRanks) {
+  Builder b;
+  b.Output(b.Input("x", {1}));
+  for (const size_t count : {1, 3}) {
+    const TestPlan plan(Job{{Normalize(b.graph)}, std::vector<Rank>(count)},
+                        {.as_given = true});
+    LocalRanks ranks =
+        Must(LocalRanks::Open(plan.plan(), {.device = &CpuDevice()}));
+    const auto last_fails = [&](Peers& peers) {
+      return peers.rank() + 1 == count ? ToError({Code::kIndexOutOfRange, "no"})
+                                       : Barrier(&peers);
+    };
+    const auto outcome = [&](llvm::function_ref<llvm::Error(Peers&)> work) {
+      llvm::Error error = ranks.OnEachRank(work);
+      return error ? CodeOf(llvm::errorToErrorCode(std::move(error)))
+                   : Code::kOk;
+    };
+    EXPECT_EQ(outcome(last_fails), Code::kIndexOutOfRange);
+    EXPECT_EQ(outcome([](Peers& peers) { return Barrier(&peers); }),
+              count == 1 ? Code::kOk : Code::kRankLost);
+  }
 }
 
 struct KernelFaults {

@@ -1,0 +1,416 @@
+// The functions of memplan/serve.h.
+
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <cmath>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "llvm/Support/MathExtras.h"
+#include "memplan/serve.h"
+#include "runtime/api/arguments.h"
+#include "runtime/api/handles.h"
+#include "runtime/serve/generation.h"
+#include "runtime/serve/training_files.h"
+#include "runtime/session/port_part.h"
+#include "schema/digest.h"
+#include "schema/error.h"
+
+namespace memplan::api {
+namespace {
+
+static_assert(static_cast<int>(StopReason::kStopToken) == MEMPLAN_STOP_TOKEN);
+static_assert(static_cast<int>(StopReason::kCacheFull) == MEMPLAN_CACHE_FULL);
+
+// A null pointer stands for no elements.
+template <typename Element>
+std::span<const Element> ElementsAt(const Element* data, size_t count) {
+  return {data, data != nullptr ? count : 0};
+}
+
+std::string_view ContentsOf(const memplan_region& region) {
+  return {static_cast<const char*>(region.data), BytesOf(region).size()};
+}
+
+std::vector<int64_t> IdsOf(const memplan_tokens& tokens) {
+  const auto ids = ElementsAt(tokens.ids, tokens.count);
+  return {ids.begin(), ids.end()};
+}
+
+// Saturates, since a view that repeats its elements can have any number.
+uint64_t SizeBytes(const WholePort& port) {
+  if (port.absent) return 0;
+  return llvm::SaturatingMultiply<uint64_t>(ElementCount(port.shape),
+                                            ElementBytes(port.dtype));
+}
+
+llvm::Error CheckSize(const WholePort& port, size_t bytes) {
+  if (bytes == SizeBytes(port)) return llvm::Error::success();
+  return BadInput("'{0}' is {1} {2}, which has {3} bytes and not {4}",
+                  port.name, std::string(DTypeName(port.dtype)),
+                  FormatShape(port.shape), SizeBytes(port), bytes);
+}
+
+llvm::Expected<Array> BatchOf(const TrainPlan& plan,
+                              const memplan_tokens& tokens, TokenUse use) {
+  const WholePort& port =
+      plan.step.inputs[use == TokenUse::kId ? plan.ids : plan.targets];
+  const Array array = ArrayOf(DType::kI64, port.shape, IdsOf(tokens));
+  if (std::ssize(array.bytes) !=
+      ElementCount(port.shape) * ElementBytes(DType::kI64)) {
+    return BadInput("'{0}' must have {1} tokens", port.name,
+                    FormatShape(port.shape));
+  }
+  auto batch = plan.Batches(array, use);
+  if (!batch) return WithContext(port.name, batch.takeError());
+  return batch;
+}
+
+class ServedModel {
+ public:
+  llvm::Error Open(const memplan_model_options& options) {
+    const auto file = BytesOf(options.plan);
+    plan_bytes_.assign(file.begin(), file.end());
+    MEMPLAN_RETURN_IF_ERROR(ToError(Plan::Load(plan_bytes_, plan_)));
+    Digest digest;
+    digest.AddBytes(ContentsOf(options.plan));
+    WorldOptions world{.device = &CpuDevice(), .plan_digest = digest.value()};
+    if (options.timeout_seconds != 0)
+      world.timeout_seconds = options.timeout_seconds;
+    if (const memplan_backend* backend = options.backend) {
+      if (backend->open_device == nullptr)
+        return BadInput("a model needs the CPU or the CUDA backend");
+      MEMPLAN_RETURN_IF_ERROR(
+          ToError(backend->open_device(backend->ordinal, world.device)));
+      // Only this library's copy of the CPU backend knows each rank's cores.
+      if (world.device->is_host()) world.device = &CpuDevice();
+    }
+    MEMPLAN_ASSIGN_OR_RETURN(ranks_, LocalRanks::Open(plan_, world));
+    // From here on, the other processes hear of a failure.
+    llvm::Error error = Load(options, *world.device);
+    return error ? ranks_->End(std::move(error)) : std::move(error);
+  }
+
+  llvm::Error Close() {
+    engine_.reset();
+    return ranks_->End(llvm::Error::success());
+  }
+
+  llvm::Error DescribePort(const char* entry, PortSide side, uint32_t index,
+                           memplan_tensor* tensor) {
+    MEMPLAN_RETURN_IF_ERROR(ToError(ExpectStruct(tensor)));
+    MEMPLAN_ASSIGN_OR_RETURN(const Interface* interface, FindEntryPoint(entry));
+    const bool is_input = side == PortSide::kInput;
+    const auto& ports = is_input ? interface->inputs : interface->outputs;
+    if (index >= ports.size()) {
+      return BadInput("'{0}' has {1} {2}", interface->name, ports.size(),
+                      is_input ? "inputs" : "outputs");
+    }
+    const WholePort& port = ports[index];
+    *tensor = {.size = tensor->size,
+               .name = port.name.c_str(),
+               .present = !port.absent,
+               .contiguous = true,
+               .writable = is_input,
+               .dtype = static_cast<memplan_dtype>(port.dtype),
+               .axis_count = static_cast<uint32_t>(port.shape.size()),
+               .shape = port.shape.data(),
+               .bytes = SizeBytes(port)};
+    return llvm::Error::success();
+  }
+
+  llvm::Error Call(const memplan_model_call* call) {
+    MEMPLAN_RETURN_IF_ERROR(ToError(ExpectStruct(call)));
+    MEMPLAN_ASSIGN_OR_RETURN(const Interface* interface,
+                             FindEntryPoint(call->entry));
+    const auto given = ElementsAt(call->inputs, call->input_count);
+    const auto wanted = ElementsAt(call->outputs, call->output_count);
+    if (given.size() != interface->inputs.size() ||
+        wanted.size() != interface->outputs.size()) {
+      return BadInput("'{0}' has {1} inputs and {2} outputs, not {3} and {4}",
+                      interface->name, interface->inputs.size(),
+                      interface->outputs.size(), given.size(), wanted.size());
+    }
+    if (call->lane >= CountLanes(plan_))
+      return BadInput("the plan has no lane {0}", call->lane);
+    std::vector<Array> inputs;
+    for (size_t i = 0; i < given.size(); ++i) {
+      const WholePort& port = interface->inputs[i];
+      MEMPLAN_RETURN_IF_ERROR(CheckSize(port, BytesOf(given[i]).size()));
+      inputs.push_back(ArrayOf(port.dtype, port.shape, BytesOf(given[i])));
+    }
+    for (size_t i = 0; i < wanted.size(); ++i) {
+      if (wanted[i].data == nullptr) continue;
+      MEMPLAN_RETURN_IF_ERROR(
+          CheckSize(interface->outputs[i], wanted[i].bytes));
+    }
+    MEMPLAN_RETURN_IF_ERROR(CheckTokenInputs(plan_, *interface, inputs));
+    MEMPLAN_ASSIGN_OR_RETURN(const Outputs outputs,
+                             engine_->Call(*interface, inputs, call->lane));
+    for (size_t i = 0; i < outputs.size(); ++i) {
+      if (!outputs[i] || wanted[i].data == nullptr) continue;
+      std::ranges::copy(outputs[i]->bytes, BytesOf(wanted[i]).begin());
+    }
+    return llvm::Error::success();
+  }
+
+  llvm::Error Reset() { return engine_->ResetState(); }
+
+  llvm::Error Generate(const memplan_generation* given) {
+    MEMPLAN_RETURN_IF_ERROR(ToError(ExpectStruct(given)));
+    MEMPLAN_ASSIGN_OR_RETURN(const DecodePlan plan, DecodePlan::Of(plan_));
+    if (given->max_new_tokens < 1 || given->on_token == nullptr ||
+        given->prompts == nullptr) {
+      return BadInput(
+          "generating needs prompts, on_token, and max_new_tokens from 1 up");
+    }
+    GenerationRequest request{
+        .max_new_tokens = given->max_new_tokens,
+        .stop_tokens = IdsOf(given->stop_tokens),
+        .on_token = [given](size_t prompt, const Completion& completion) {
+          return given->on_token(
+              given->context, prompt, completion.tokens.back(),
+              static_cast<memplan_stop_reason>(completion.stopped_by));
+        }};
+    for (const int64_t id : request.stop_tokens) {
+      MEMPLAN_RETURN_IF_ERROR(
+          WithContext("stop_tokens", CheckTokenId(id, plan.vocabulary_size)));
+    }
+    for (size_t i = 0; i < given->prompt_count; ++i) {
+      request.prompts.push_back(IdsOf(given->prompts[i]));
+      MEMPLAN_RETURN_IF_ERROR(WithContext(
+          Format("prompt {0}", i), plan.CheckPrompt(request.prompts[i])));
+    }
+    return GenerateGreedily(plan, request, *engine_).takeError();
+  }
+
+  llvm::Error TrainStep(const memplan_batch* batch, double* loss) {
+    MEMPLAN_RETURN_IF_ERROR(ToError(ExpectStruct(batch)));
+    MEMPLAN_RETURN_IF_ERROR(FindTrainPlan());
+    TrainingRequest request{.adamw = {batch->learning_rate, batch->beta1,
+                                      batch->beta2, batch->epsilon,
+                                      batch->weight_decay}};
+    if (!std::ranges::all_of(
+            request.adamw,
+            [](double x) { return std::isfinite(x) && x >= 0; }) ||
+        batch->beta1 >= 1 || batch->beta2 >= 1) {
+      return BadInput(
+          "AdamW's settings must be from 0 up, and its betas below 1");
+    }
+    MEMPLAN_ASSIGN_OR_RETURN(request.ids,
+                             BatchOf(*training_, batch->ids, TokenUse::kId));
+    MEMPLAN_ASSIGN_OR_RETURN(
+        request.targets,
+        batch->targets.ids == nullptr
+            ? NextTokenTargets(request.ids)
+            : BatchOf(*training_, batch->targets, TokenUse::kTarget));
+    MEMPLAN_ASSIGN_OR_RETURN(const TrainingResult result,
+                             Train(*training_, request, *engine_));
+    adamw_ = request.adamw;
+    if (loss != nullptr) *loss = result.losses[0];
+    return llvm::Error::success();
+  }
+
+  llvm::Error Save(bool (*write)(void*, const char*, const void*, size_t),
+                   void* context) {
+    if (write == nullptr) return BadInput("the function that writes is null");
+    MEMPLAN_RETURN_IF_ERROR(FindTrainPlan());
+    MEMPLAN_ASSIGN_OR_RETURN(TrainingState state,
+                             GatherTrainingState(*training_, *engine_));
+    if (!ranks_->has_rank_zero()) return llvm::Error::success();
+    if (const auto name = state.FindNonFinite(*training_)) {
+      return BadInput("'{0}' is not finite, so nothing was saved", *name);
+    }
+    state.adamw = adamw_;
+    for (const TrainingFile& file : kTrainingFiles) {
+      bool written = true;
+      file.write(*training_, state, [&](std::string_view bytes) {
+        written =
+            written && write(context, file.name, bytes.data(), bytes.size());
+      });
+      if (!written)
+        return EnvironmentFailure("{0}: cannot write it", file.name);
+    }
+    return llvm::Error::success();
+  }
+
+  llvm::Error Resume(std::array<memplan_region, 2> files, int64_t* steps) {
+    MEMPLAN_RETURN_IF_ERROR(FindTrainPlan());
+    TrainingState state;
+    for (size_t i = 0; i < files.size(); ++i) {
+      const TrainingFile& kind = kTrainingFiles[i];
+      MEMPLAN_RETURN_IF_ERROR(WithContext(
+          kind.name, kind.read(*training_, ContentsOf(files[i]), state)));
+    }
+    MEMPLAN_RETURN_IF_ERROR(RestoreTrainingState(*training_, state, *engine_));
+    adamw_ = state.adamw;
+    if (steps != nullptr) *steps = state.steps;
+    return llvm::Error::success();
+  }
+
+  // Set during a call.
+  std::atomic_flag busy;
+
+ private:
+  llvm::Error Load(const memplan_model_options& given, Device& device) {
+    MEMPLAN_RETURN_IF_ERROR(CheckRunnable(plan_));
+    SessionOptions options{.device = &device,
+                           .backend = {.allow_tf32 = given.allow_tf32,
+                                       .threads = given.threads,
+                                       .no_graphs = given.no_graphs}};
+    if (given.weights.data != nullptr ||
+        plan_.root().weights()->data_bytes() > 0) {
+      MEMPLAN_RETURN_IF_ERROR(
+          FindIntactWeights(plan_, ContentsOf(given.weights), options.weights));
+    }
+    MEMPLAN_ASSIGN_OR_RETURN(engine_, Engine::Load(plan_, options, *ranks_));
+    return llvm::Error::success();
+  }
+
+  llvm::Expected<const Interface*> FindEntryPoint(const char* entry) {
+    const std::string name = Printable(entry != nullptr ? entry : "");
+    if (!interfaces_.contains(name)) {
+      MEMPLAN_ASSIGN_OR_RETURN(Interface found,
+                               DescribeEntryPoint(plan_, name));
+      interfaces_.emplace(name, std::move(found));
+    }
+    return &interfaces_.at(name);
+  }
+
+  llvm::Error FindTrainPlan() {
+    if (training_) return llvm::Error::success();
+    MEMPLAN_ASSIGN_OR_RETURN(training_, TrainPlan::Of(plan_));
+    return llvm::Error::success();
+  }
+
+  // Each borrows those before it.
+  std::vector<std::byte> plan_bytes_;
+  Plan plan_;
+  std::optional<LocalRanks> ranks_;
+  std::optional<Engine> engine_;
+  // Callers keep pointers to their names and shapes.
+  std::map<std::string, Interface> interfaces_;
+  std::optional<TrainPlan> training_;
+  // Those of the last step, which are saved with the state.
+  AdamWSettings adamw_ = kDefaultAdamW;
+};
+
+// Nothing is thrown past it, even if memory runs out while an error is worded.
+memplan_code ReportOutcome(llvm::function_ref<llvm::Error()> work,
+                           memplan_error* error) try {
+  memplan_code code = MEMPLAN_OK;
+  llvm::handleAllErrors(
+      CatchExceptions(work), [&](const llvm::ErrorInfoBase& info) {
+        code = Report(
+            {CodeOf(info.convertToErrorCode()), info.message().c_str()}, error);
+      });
+  return code;
+} catch (const std::bad_alloc&) {
+  return Report({Code::kBackendFailed, "out of memory"}, error);
+}
+
+// Takes the model for one call. Null if it cannot be had.
+ServedModel* Claim(memplan_model* handle, memplan_error* error) {
+  auto* model = reinterpret_cast<ServedModel*>(handle);
+  if (model != nullptr && !model->busy.test_and_set()) return model;
+  Report({Code::kBadArgument, "the model is null, or another call is using it"},
+         error);
+  return nullptr;
+}
+
+template <typename Method, typename... Arguments>
+memplan_code InvokeModel(memplan_model* handle, memplan_error* error,
+                         Method method, Arguments... arguments) {
+  ServedModel* model = Claim(handle, error);
+  if (model == nullptr) return MEMPLAN_BAD_ARGUMENT;
+  const memplan_code code =
+      ReportOutcome([&] { return (model->*method)(arguments...); }, error);
+  model->busy.clear();
+  return code;
+}
+
+}  // namespace
+
+extern "C" {
+
+memplan_code memplan_open_model(const memplan_model_options* options,
+                                memplan_model** model, memplan_error* error) {
+  const auto open = [&]() -> llvm::Error {
+    if (model == nullptr) return BadInput("there is no place for the model");
+    *model = nullptr;
+    MEMPLAN_RETURN_IF_ERROR(ToError(ExpectStruct(options)));
+    auto opened = std::make_unique<ServedModel>();
+    MEMPLAN_RETURN_IF_ERROR(opened->Open(*options));
+    *model = reinterpret_cast<memplan_model*>(opened.release());
+    return llvm::Error::success();
+  };
+  return ReportOutcome(open, error);
+}
+
+memplan_code memplan_close_model(memplan_model* model, memplan_error* error) {
+  if (model == nullptr) return MEMPLAN_OK;
+  const std::unique_ptr<ServedModel> owned(Claim(model, error));
+  if (!owned) return MEMPLAN_BAD_ARGUMENT;
+  return ReportOutcome([&] { return owned->Close(); }, error);
+}
+
+memplan_code memplan_get_model_input(memplan_model* model, const char* entry,
+                                     uint32_t index, memplan_tensor* tensor,
+                                     memplan_error* error) {
+  return InvokeModel(model, error, &ServedModel::DescribePort, entry,
+                     PortSide::kInput, index, tensor);
+}
+
+memplan_code memplan_get_model_output(memplan_model* model, const char* entry,
+                                      uint32_t index, memplan_tensor* tensor,
+                                      memplan_error* error) {
+  return InvokeModel(model, error, &ServedModel::DescribePort, entry,
+                     PortSide::kOutput, index, tensor);
+}
+
+memplan_code memplan_call_model(memplan_model* model,
+                                const memplan_model_call* call,
+                                memplan_error* error) {
+  return InvokeModel(model, error, &ServedModel::Call, call);
+}
+
+memplan_code memplan_reset_model(memplan_model* model, memplan_error* error) {
+  return InvokeModel(model, error, &ServedModel::Reset);
+}
+
+memplan_code memplan_generate(memplan_model* model,
+                              const memplan_generation* generation,
+                              memplan_error* error) {
+  return InvokeModel(model, error, &ServedModel::Generate, generation);
+}
+
+memplan_code memplan_train_step(memplan_model* model,
+                                const memplan_batch* batch, double* loss,
+                                memplan_error* error) {
+  return InvokeModel(model, error, &ServedModel::TrainStep, batch, loss);
+}
+
+memplan_code memplan_save_training(memplan_model* model,
+                                   bool (*write)(void*, const char*,
+                                                 const void*, size_t),
+                                   void* context, memplan_error* error) {
+  return InvokeModel(model, error, &ServedModel::Save, write, context);
+}
+
+memplan_code memplan_resume_training(memplan_model* model,
+                                     memplan_region model_file,
+                                     memplan_region optimizer_file,
+                                     int64_t* steps, memplan_error* error) {
+  return InvokeModel(model, error, &ServedModel::Resume,
+                     std::array{model_file, optimizer_file}, steps);
+}
+
+}  // extern "C"
+
+}  // namespace memplan::api
