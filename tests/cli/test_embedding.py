@@ -268,7 +268,7 @@ class ServingTest(TrainingTest):
             self.assert_refused(line, says, code)
 
     def test_training_saves_and_resumes_as_the_program_does(self):
-        self.plan_step("--fsdp 2 --pp 2")
+        self.plan_step("--fsdp 2 --pp 2 --microbatches 1")
         ids = self.save_ids(3)
         steps = [step(flat(ids[i : i + 2])) for i in (0, 2, 4)]
         losses = self.report(*self.command("--lr", 0.1))["losses"]
@@ -293,7 +293,8 @@ class ServingTest(TrainingTest):
         ids = flat(self.save_ids(1))
         (loss,) = self.report(*self.command())["losses"]
         model, optimizer = (self.out / name for name in SAVED)
-        for name, header in {"deep": b"[" * 10**6, "list": b"[]", "bare": b"{}"}.items():
+        headers = {"deep": b"[" * 10**6, "list": b"[]", "bare": b"{}"}
+        for name, header in headers.items():
             (self.tmp / name).write_bytes(struct.pack("<Q", len(header)) + header)
         bad = {
             "must have": step(ids[1:]),
@@ -303,9 +304,8 @@ class ServingTest(TrainingTest):
             "not a JSON object": ["resume", "list", optimizer],
             "optimizer.safetensors: .*no tensor 'adamw'": ["resume", model, "bare"],
         }
-        unsaved, *lines = self.client(
-            "save", "missing", *flat([*bad.values(), step(ids, [-100] * 10, 0), step(ids)])
-        )
+        good = [step(ids, [-100] * len(ids), rate=0), ["reset"], step(ids)]
+        unsaved, *lines = self.client("save", "missing", *flat([*bad.values(), *good]))
         self.assert_refused(unsaved, "cannot write", BACKEND_FAILED)
         for says in bad:
             self.assert_refused(lines.pop(0), says)
@@ -314,6 +314,7 @@ class ServingTest(TrainingTest):
     def test_parameters_that_are_not_finite_are_not_saved(self):
         self.plan_step()
         self.out.mkdir()
-        _, line = self.client(*step(flat(self.save_ids(1)), rate=1e300), "save", self.out)
+        ids = flat(self.save_ids(1))
+        _, line = self.client(*step(ids, rate=1e300), "save", self.out)
         self.assert_refused(line, "not finite")
         self.assertEqual(list(self.out.iterdir()), [])
