@@ -15,7 +15,7 @@ memplan_test(onnx_compute_test planner/import/onnx/compute memplan_import_onnx)
 memplan_test(list_test planner/import/list memplan_import_list)
 memplan_test(npy_test profiler/npy memplan_npy)
 
-memplan_library(memplan_test_support support memplan_driver memplan_measure)
+memplan_library(memplan_test_support support memplan_driver memplan_measure memplan_npy)
 target_compile_options(memplan_test_support PRIVATE -O0)
 memplan_test(ir_test planner/ir memplan_ir)
 memplan_test(placement_test planner/placement memplan_placement)

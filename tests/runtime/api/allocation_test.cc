@@ -1,6 +1,7 @@
 #include <filesystem>
 
 #include "profiler/measure/heap_counter.h"
+#include "profiler/npy/npy.h"
 #include "tests/runtime/api/embedded.h"
 
 namespace memplan {
