@@ -6,7 +6,7 @@
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/ADT/StringSwitch.h"
 #include "planner/driver/formats.h"
-#include "profiler/verify/names.h"
+#include "runtime/session/names.h"
 #include "schema/error.h"
 #include "schema/limits.h"
 #include "schema/targets.h"

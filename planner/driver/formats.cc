@@ -14,7 +14,7 @@
 #include "planner/hosts/tflite_micro/tflite_micro.h"
 #include "planner/import/onnx/reader.h"
 #include "planner/import/pt2/reader.h"
-#include "profiler/verify/names.h"
+#include "runtime/session/names.h"
 #include "profiler/verify/verify.h"
 #include "schema/error.h"
 

@@ -7,7 +7,7 @@
 #include "llvm/ADT/StringExtras.h"
 #include "planner/driver/assembly.h"
 #include "planner/driver/target.h"
-#include "profiler/verify/names.h"
+#include "runtime/session/names.h"
 #include "schema/digest.h"
 #include "schema/error.h"
 #include "schema/limits.h"

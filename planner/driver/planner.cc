@@ -14,6 +14,7 @@
 #include "planner/transform/state_updates.h"
 #include "planner/transform/unused_storages.h"
 #include "planner/transform/versions.h"
+#include "runtime/session/names.h"
 #include "schema/error.h"
 
 namespace memplan {

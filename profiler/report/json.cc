@@ -5,9 +5,9 @@
 #include "llvm/ADT/STLExtras.h"
 #include "profiler/report/rewrites.h"
 #include "profiler/report/settings.h"
-#include "profiler/verify/names.h"
 #include "profiler/verify/verify.h"
 #include "schema/targets.h"
+#include "runtime/session/names.h"
 
 namespace memplan {
 namespace {

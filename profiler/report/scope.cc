@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "llvm/ADT/StringExtras.h"
-#include "profiler/verify/names.h"
+#include "runtime/session/names.h"
 #include "schema/error.h"
 #include "schema/targets.h"
 
