@@ -1,4 +1,4 @@
-memplan_library(memplan_commands . memplan_driver memplan_gate memplan_html
+memplan_library(memplan_commands . memplan_driver_gate memplan_html
   memplan_ranks memplan_trace CLI11::CLI11)
 
 memplan_sources(sources program)

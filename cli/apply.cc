@@ -64,7 +64,7 @@ llvm::Error WriteApplied(const InputFile& input, std::string_view written,
 }  // namespace
 
 llvm::Error ApplyCommand(const Flags& flags, Report& report) {
-  MEMPLAN_ASSIGN_OR_RETURN(PlanOptions options, ParsePlanOptions(flags));
+  PlanOptions options = ToPlanOptions(flags.planning);
   options.observer = flags.caller.observer;
   MEMPLAN_ASSIGN_OR_RETURN(const InputFile file,
                            InputFile::Open(flags.files[0]));

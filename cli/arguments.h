@@ -1,7 +1,6 @@
-// From what the user typed to values.
+// From the paths that the user typed to open files.
 #pragma once
 
-#include <cstdint>
 #include <span>
 #include <string>
 #include <vector>
@@ -10,12 +9,6 @@
 #include "planner/driver/planner.h"
 
 namespace memplan {
-
-// "4096", "256MiB" or "1.5GB". `flag` names it in errors.
-llvm::Expected<int64_t> ParseSize(const char* flag, llvm::StringRef text);
-
-bool HasPlanningFlags(const Flags& flags);
-llvm::Expected<PlanOptions> ParsePlanOptions(const Flags& flags);
 
 // For one run of arguments. A shell's wildcard puts rank10 before rank2. Paths
 // in that order which differ only in their numbers are put in the numbers'

@@ -1,21 +1,18 @@
 #include <cmath>
 #include <cstdlib>
-#include <functional>
 #include <utility>
 
 #include "cli/arguments.h"
-#include "cli/baseline_options.h"
 #include "cli/commands.h"
 #include "cli/output_files.h"
 #include "cli/reporting.h"
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/FileSystem.h"
 #include "llvm/Support/Path.h"
+#include "planner/driver/gate/gate.h"
 #include "profiler/gate/baseline_file.h"
 #include "profiler/gate/gate_report.h"
 #include "profiler/report/json.h"
-#include "profiler/report/scope.h"
-#include "profiler/report/text.h"
 #include "schema/error.h"
 
 namespace memplan {
@@ -25,7 +22,7 @@ namespace {
 constexpr const char* kStdoutPath = "/dev/stdout";
 
 llvm::Error RefuseCheckUsage(const Flags& flags) {
-  if (flags.time_limit) {
+  if (flags.planning.contains("time_limit")) {
     return BadInput(
         "check refuses --time-limit, since its answer would depend on the "
         "machine's speed; leave it out");
@@ -34,7 +31,7 @@ llvm::Error RefuseCheckUsage(const Flags& flags) {
     return BadInput("{0} needs --baseline FILE",
                     flags.update ? "--update" : "--tolerance");
   }
-  if (!flags.baseline && !flags.capacity) {
+  if (!flags.baseline && !flags.planning.contains("capacity")) {
     return BadInput(
         "check needs --baseline FILE, --capacity SIZE or both; `--baseline "
         "memory.json --update` writes a first baseline");
@@ -82,68 +79,11 @@ llvm::Expected<std::optional<Baseline>> OpenBaseline(const Flags& flags) {
   if (flags.update && file.text().empty()) return std::nullopt;
   if (LooksLikePlan(file.bytes())) {
     MEMPLAN_ASSIGN_OR_RETURN(const Plan plan, LoadPlan(file));
-    return CaptureBaseline(plan);
+    return CaptureBaseline(plan, OptionsJson(plan));
   }
   llvm::Expected<Baseline> baseline = ReadBaselineJson(file.text());
   if (!baseline) return WithContext(path, baseline.takeError());
   return std::move(*baseline);
-}
-
-void JudgeLimits(const Plan& plan, const Summary& summary, GateResult& result) {
-  for (const Verdict& verdict : summary.verdicts) {
-    constexpr const char* kNames[] = {"arena budget", "capacity", "pool "};
-    result.conditions.push_back(
-        {kNames[static_cast<size_t>(verdict.limit)] + verdict.pool,
-         verdict.fits(), DescribeVerdict(plan, summary, verdict)});
-  }
-}
-
-// The model without the limits among `options`.
-llvm::Expected<Baseline> CaptureUnlimited(std::span<const InputFile> inputs,
-                                          const Flags& flags,
-                                          llvm::json::Object options) {
-  for (const char* key : {"arena_budget", "capacity", "max_allocation"}) {
-    options.erase(key);
-  }
-  // Only the lives matter, so no search is needed.
-  options["algorithm"] = "greedy";
-  std::vector<std::string> ignored;
-  MEMPLAN_ASSIGN_OR_RETURN(
-      const Planned plain,
-      PlanLikeBaseline(inputs, {.baseline = flags.baseline}, options, ignored));
-  return CaptureBaseline(plain.plan);
-}
-
-// Rewrites may have removed the very buffers to blame. The model is then
-// explained as given or, if only the new plan needed a budget's rewrites,
-// without its limits.
-llvm::Error ExplainGrowth(std::span<const InputFile> inputs, const Flags& flags,
-                          const Baseline& before, const Baseline& now,
-                          GateResult& result) {
-  const auto rewritten = [](const Baseline& baseline) {
-    return llvm::any_of(baseline.runs, [](const RankBaseline& rank) {
-      return rank.rewritten_bytes > 0;
-    });
-  };
-  if (llvm::none_of(result.figures, std::mem_fn(&FigureChange::regressed))) {
-    return llvm::Error::success();
-  }
-  std::optional<Baseline> exported;
-  if (RewritesHideRegression(result)) {
-    llvm::json::Object as_given = now.options;
-    as_given["as_given"] = true;
-    as_given.erase("arena_budget_min");
-    MEMPLAN_ASSIGN_OR_RETURN(
-        exported, CaptureUnlimited(inputs, flags, std::move(as_given)));
-  }
-  std::optional<Baseline> plain;
-  if (!rewritten(before) && rewritten(now)) {
-    MEMPLAN_ASSIGN_OR_RETURN(plain,
-                             CaptureUnlimited(inputs, flags, now.options));
-  }
-  ExplainRegressions(before, plain ? *plain : now, exported ? *exported : now,
-                     result);
-  return llvm::Error::success();
 }
 
 llvm::Error WriteGateReport(const std::optional<std::string>& path,
@@ -173,8 +113,8 @@ llvm::Error WriteGateReport(const std::optional<std::string>& path,
 
 llvm::Error WriteCheckFiles(const Flags& flags,
                             std::span<const InputFile> inputs,
-                            const Planned& planned, const Baseline& now,
-                            const GateResult& result, Report& report) {
+                            const GateRun& run, Report& report) {
+  const GateResult& result = run.result;
   if (!result.updated && !flags.markdown && !flags.junit) {
     return llvm::Error::success();
   }
@@ -185,10 +125,9 @@ llvm::Error WriteCheckFiles(const Flags& flags,
     const std::string& path = *flags.baseline;
     MEMPLAN_RETURN_IF_ERROR(files.Write(path, [&](llvm::raw_ostream& out) {
       if (llvm::sys::path::extension(path).equals_insensitive(".json")) {
-        WriteBaselineJson(now, out);
+        WriteBaselineJson(run.baseline, out);
       } else {
-        out.write(reinterpret_cast<const char*>(planned.bytes->data()),
-                  planned.bytes->size());
+        out << run.planned.file();
       }
       return llvm::Error::success();
     }));
@@ -204,7 +143,6 @@ llvm::Error WriteCheckFiles(const Flags& flags,
 
 llvm::Error CheckCommand(const Flags& flags, Report& report) {
   MEMPLAN_RETURN_IF_ERROR(RefuseCheckUsage(flags));
-  MEMPLAN_ASSIGN_OR_RETURN(const PlanOptions typed, ParsePlanOptions(flags));
   MEMPLAN_ASSIGN_OR_RETURN(const GrowthTolerance tolerance,
                            ParseTolerance(flags.tolerance.value_or("0")));
   MEMPLAN_ASSIGN_OR_RETURN(const auto inputs, OpenAll(flags.files));
@@ -212,59 +150,26 @@ llvm::Error CheckCommand(const Flags& flags, Report& report) {
   if (flags.baseline) {
     MEMPLAN_ASSIGN_OR_RETURN(before, OpenBaseline(flags));
   }
-  GateResult result{llvm::join(flags.files, " "), flags.baseline.value_or("")};
   MEMPLAN_ASSIGN_OR_RETURN(
-      const Planned planned,
-      PlanLikeBaseline(inputs, flags,
-                       before ? before->options : llvm::json::Object(),
-                       result.notes));
-  if (ReportFindings(inputs[0].path(), planned.findings, report)) {
-    result.conditions.push_back({"valid plan", false, report.objections[0]});
+      const GateRun run,
+      RunGate(inputs, before,
+              {llvm::join(flags.files, " "), flags.baseline.value_or(""),
+               flags.planning, tolerance, flags.update}));
+  ReportFindings(inputs[0].path(), run.planned.findings, report);
+  report.options = run.baseline.options;
+  if (const auto capacity = ToPlanOptions(flags.planning).capacity) {
+    report.options["capacity"] = *capacity;
   }
-
-  for (const std::string& note : planned.notes)
-    result.notes.push_back(note + '.');
-
-  const Baseline now = CaptureBaseline(planned.plan);
-  const Summary summary = Summarize(planned.plan, typed.capacity);
-  result.rank_count = now.CountRanks();
-  result.scope = DescribeScope(summary.scope);
-  JudgeLimits(planned.plan, summary, result);
-  result.updated = flags.update && result.passed();
-  if (flags.update && !result.updated) {
-    result.notes.emplace_back("The baseline was not written.");
-  }
-  if (before) {
-    CompareFigures(*before, now, tolerance, result);
-    MEMPLAN_RETURN_IF_ERROR(ExplainGrowth(inputs, flags, *before, now, result));
-  }
-  if (!summary.fits() && result.causes.empty()) {
-    const uint32_t rank =
-        std::ranges::find_if_not(summary.verdicts, &Verdict::fits)->rank;
-    result.causes = ListHeldValues(now.OfRank(rank));
-    for (GrowthCause& cause : result.causes) cause.ranks = {rank};
-  }
-  if (!before && result.updated) {
-    const RankSummary& peak = summary.peak();
-    result.notes.push_back(Format(
-        "It records an arena of {0}, weights of {1} and state of {2}{3}.",
-        FormatBytes(peak.arena_bytes), FormatBytes(peak.weight_bytes),
-        FormatBytes(peak.state_bytes),
-        result.rank_count > 1 ? " on the largest rank" : ""));
-  }
-
-  report.options = now.options;
-  if (typed.capacity) report.options["capacity"] = *typed.capacity;
   report.options["tolerance_bytes"] = tolerance.bytes;
   report.options["tolerance_percent"] = tolerance.percent;
-  report.ranks = AddSummaryJson(planned.plan, summary, report.json);
-  AddGateJson(result, report.json);
+  report.ranks = AddSummaryJson(run.planned.plan, run.summary, report.json);
+  AddGateJson(run.result, report.json);
   report.json["baseline_producer"] =
       before ? llvm::json::Value(before->producer) : nullptr;
-  report.objections = GateObjections(result);
+  report.objections = GateObjections(run.result);
   llvm::raw_string_ostream text(report.text);
-  PrintGateText(result, text);
-  return WriteCheckFiles(flags, inputs, planned, now, result, report);
+  PrintGateText(run.result, text);
+  return WriteCheckFiles(flags, inputs, run, report);
 }
 
 }  // namespace memplan

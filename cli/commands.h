@@ -9,11 +9,10 @@
 #include "llvm/Support/Error.h"
 #include "llvm/Support/JSON.h"
 #include "llvm/Support/raw_ostream.h"
+#include "planner/driver/option_table.h"
 #include "profiler/report/json_rows.h"
 
 namespace memplan {
-
-class SearchObserver;
 
 // What differs between the program and the planner's library.
 struct Caller {
@@ -31,27 +30,8 @@ struct Flags {
   // The positional arguments.
   std::vector<std::string> files;
 
-  // Planning.
-  bool as_given = false;
-  std::optional<std::string> algorithm;
-  std::optional<std::string> alignment;
-  std::vector<std::string> dims;
-  std::optional<std::string> arena_budget;
-  std::optional<std::string> capacity;
-  std::optional<std::string> reserve;
-  std::optional<std::string> weights_in;
-  std::optional<std::string> target;
-  std::optional<std::string> target_threads;
-  std::vector<std::string> pools;
-  std::optional<std::string> max_allocation;
-  std::optional<std::string> time_limit;
-  std::optional<std::string> threads;
-  std::optional<std::string> runtime;
-  bool in_place = false;
-  std::vector<std::string> input_policies;
-  // As PlanOptions::settings.
-  std::map<std::string, std::string> settings;
-  std::vector<std::string> groups;
+  // The planning flags, which the table of options has parsed.
+  OptionValues planning;
 
   // plan
   std::optional<std::string> output;

@@ -4,13 +4,12 @@
 #include "cli/commands.h"
 #include "cli/reporting.h"
 #include "profiler/report/fit.h"
-#include "profiler/report/json.h"
 #include "schema/error.h"
 
 namespace memplan {
 
 llvm::Error FitCommand(const Flags& flags, Report& report) {
-  MEMPLAN_ASSIGN_OR_RETURN(const PlanOptions options, ParsePlanOptions(flags));
+  const PlanOptions options = ToPlanOptions(flags.planning);
   MEMPLAN_ASSIGN_OR_RETURN(const auto inputs, OpenAll(flags.files));
   MEMPLAN_ASSIGN_OR_RETURN(const Fitted fitted,
                            Fit(inputs, flags.vary.value(), options));

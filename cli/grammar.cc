@@ -13,7 +13,6 @@
 #include "cli/train.h"
 #include "cli/usage.h"
 #include "llvm/ADT/StringExtras.h"
-#include "planner/import/hf/recipe.h"
 #include "profiler/verify/names.h"
 #include "runtime/loader/loader.h"
 #include "schema/error.h"
@@ -78,6 +77,9 @@ class Grammar {
     }
     for (const std::string& note : notes_) {
       *flags_.caller.remarks << "memplan: note: " << Printable(note) << '\n';
+    }
+    for (const auto& [flag, text] : planning_) {
+      MEMPLAN_RETURN_IF_ERROR(ParseFlag(flag, text, flags_.planning));
     }
     return command_(flags_, report);
   }
@@ -163,75 +165,34 @@ class Grammar {
         ->trigger_on_parse(name[0] == '-');
   }
 
-  void AddSettings(CLI::App& sub) {
-    for (const hf::SettingInfo& info : hf::KnownSettings()) {
-      const std::string name = info.name;
-      const auto set = [this, name](const std::string& text) {
-        flags_.settings[name] = text;
-      };
-      CLI::Option* const option =
-          *info.value == '\0'
-              ? sub.add_flag_callback(
-                    "--" + name, [set] { set("true"); }, info.help)
-              : sub.add_option_function<std::string>("--" + name, set,
-                                                     info.help)
-                    ->type_name(info.value);
-      option->group("For a Hugging Face folder or config.json");
-    }
-  }
-
-  // The flags that decide which buffers a model has.
-  void AddShaping(CLI::App& sub) {
-    sub.add_flag("--as-given", flags_.as_given,
-                 "Keep the exported order and operators");
-    sub.add_option("--dim", flags_.dims,
-                   "Bind a dynamic dimension: symbol or input.axis")
-        ->type_name("NAME=N")
-        ->allow_extra_args(false);
-    AddText(sub, "--alignment", "N", flags_.alignment,
-            "Default 64; 16 for .tflite and .pte; 1 for a list");
-    if (sub.get_name() == "apply") return;
-    sub.add_option("--group", flags_.groups,
-                   "A process group's members; default all the files")
-        ->type_name("NAME=0,1/2,3")
-        ->allow_extra_args(false);
-    AddSettings(sub);
-  }
-
+  // The rows of the table of options that the command takes.
   void AddPlanning(CLI::App& sub) {
-    AddShaping(sub);
-    AddChoice(sub, "--algorithm", {"auto", "greedy", "none"}, flags_.algorithm,
-              "Auto searches; greedy is by size; none shares nothing");
-    AddText(sub, "--arena-budget", "SIZE|min", flags_.arena_budget,
-            "Fuse, tile and recompute until the arena fits");
-    sub.add_option("--input-policy", flags_.input_policies,
-                   "overwrite (default), preserve or external")
-        ->type_name("[NAME=]POLICY")
-        ->allow_extra_args(false);
-    AddText(sub, "--capacity", "SIZE", flags_.capacity,
-            "Arena, weights, state and reserve must fit");
-    AddText(sub, "--reserve", "SIZE", flags_.reserve,
-            "Set aside for what a plan cannot count");
-    AddChoice(sub, "--weights-in", {"ram", "rom"}, flags_.weights_in,
-              "Weights in ROM need none of the capacity");
-    AddChoice(sub, "--target", {"cpu", "cortex-m4", "custom"}, flags_.target,
-              "Whose kernels' workspace counts");
-    AddText(sub, "--target-threads", "N", flags_.target_threads,
-            "Threads that the CPU's workspace is for (16)");
-    sub.add_option("--pool", flags_.pools,
-                   "A kind of memory; repeat it, the fastest first")
-        ->type_name("NAME[=SIZE]")
-        ->allow_extra_args(false);
-    AddText(sub, "--max-allocation", "SIZE", flags_.max_allocation,
-            "Split arenas so that none is larger");
-    AddText(sub, "--time-limit", "SECONDS", flags_.time_limit,
-            "Limit the search by time, not by counted work");
-    AddText(sub, "--threads", "N", flags_.threads,
-            "For the search; default one a core");
-    AddChoice(sub, "--runtime", {"memplan", "host"}, flags_.runtime,
-              "Default host for .tflite and .pte");
-    sub.add_flag("--in-place", flags_.in_place,
-                 "Let a host's reference kernels overwrite inputs");
+    for (const Option& row : OptionTable()) {
+      if (row.help == nullptr ||
+          (sub.get_name() == "verify" && !row.Has(Option::kInVerify)) ||
+          (sub.get_name() == "apply" && row.Has(Option::kNotInApply))) {
+        continue;
+      }
+      const std::string name = Format("--{0}", row.flag);
+      const auto add = [this, &row](const std::string& text) {
+        planning_.emplace_back(row.flag, text);
+      };
+      CLI::Option* option = nullptr;
+      if (row.syntax.hint.empty()) {
+        option = sub.add_flag_callback(name, [add] { add("true"); }, row.help);
+      } else if (row.syntax.form == OptionSyntax::kValue) {
+        option = sub.add_option_function<std::string>(name, add, row.help);
+      } else {
+        option = sub.add_option_function<std::vector<std::string>>(
+            name, [add](const auto& texts) { llvm::for_each(texts, add); },
+            row.help);
+        option->allow_extra_args(false);
+      }
+      option->type_name(row.syntax.hint);
+      if (row.is_setting()) {
+        option->group("For a Hugging Face folder or config.json");
+      }
+    }
   }
 
   void AddPage(const char* command) {
@@ -273,7 +234,7 @@ class Grammar {
     AddOneFile(sub, "A plan, a list with offsets, a .tflite or a .pte");
     AddPaths(sub, "--model", "INPUT", flags_.models,
              "Check that it was made from this");
-    AddShaping(sub);
+    AddPlanning(sub);
   }
 
   void AddApply() {
@@ -444,6 +405,8 @@ class Grammar {
 
   CLI::App app_{"Plans, runs and measures the memory of ML models.", "memplan"};
   Flags flags_;
+  // Each use of a planning flag, with its text.
+  std::vector<std::pair<const char*, std::string>> planning_;
   Command command_ = nullptr;
   std::vector<std::string> notes_;
 };

@@ -38,7 +38,7 @@ llvm::Error Inspect(const Flags& flags, const std::vector<std::string>& sources,
 }  // namespace
 
 llvm::Error InspectCommand(const Flags& flags, Report& report) {
-  MEMPLAN_ASSIGN_OR_RETURN(PlanOptions options, ParsePlanOptions(flags));
+  PlanOptions options = ToPlanOptions(flags.planning);
   options.observer = flags.caller.observer;
   options.estimate_smallest = true;
   MEMPLAN_ASSIGN_OR_RETURN(const auto inputs, OpenAll(flags.files));
@@ -50,7 +50,7 @@ llvm::Error InspectCommand(const Flags& flags, Report& report) {
     return Inspect(flags, sources, planned.plan, planned.findings,
                    planned.notes, report);
   }
-  if (inputs.size() > 1 || HasPlanningFlags(flags)) {
+  if (inputs.size() > 1 || !flags.planning.empty()) {
     return BadInput(
         "{0}: a plan is inspected alone and as it is; to try planning flags, "
         "inspect the model",

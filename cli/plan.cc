@@ -26,8 +26,7 @@ llvm::Error WriteFiles(const Flags& flags, std::span<const InputFile> inputs,
   if (flags.output) {
     MEMPLAN_RETURN_IF_ERROR(
         files.Write(*flags.output, [&](llvm::raw_ostream& out) {
-          out.write(reinterpret_cast<const char*>(planned.bytes->data()),
-                    planned.bytes->size());
+          out << planned.file();
           return llvm::Error::success();
         }));
   }
@@ -58,8 +57,9 @@ llvm::Error WriteFiles(const Flags& flags, std::span<const InputFile> inputs,
 }  // namespace
 
 llvm::Error PlanCommand(const Flags& flags, Report& report) {
-  MEMPLAN_ASSIGN_OR_RETURN(PlanOptions options, ParsePlanOptions(flags));
+  PlanOptions options = ToPlanOptions(flags.planning);
   options.observer = flags.caller.observer;
+  options.with_weights = flags.weights_out.has_value();
   options.estimate_smallest = true;
   options.every_microbatch = flags.buffers.has_value();
   // The header's users run the model's own operators, with their own kernels.

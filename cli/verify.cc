@@ -88,7 +88,7 @@ llvm::Error VerifyHostFile(const Flags& flags, const PlanOptions& options,
 }  // namespace
 
 llvm::Error VerifyCommand(const Flags& flags, Report& report) {
-  MEMPLAN_ASSIGN_OR_RETURN(const PlanOptions options, ParsePlanOptions(flags));
+  const PlanOptions options = ToPlanOptions(flags.planning);
   MEMPLAN_ASSIGN_OR_RETURN(const InputFile file,
                            InputFile::Open(flags.files[0]));
   MEMPLAN_ASSIGN_OR_RETURN(const InputFile::Kind kind, file.Classify());
@@ -99,22 +99,17 @@ llvm::Error VerifyCommand(const Flags& flags, Report& report) {
         "{0}`",
         file.path());
   }
-  if (flags.models.empty() && (flags.as_given || !flags.dims.empty())) {
-    return BadInput(
-        "--as-given and --dim say how to read a model: add --model");
-  }
-  if (flags.models.empty() && !flags.groups.empty()) {
-    return BadInput("--group says how to read the ranks' files: add --model");
-  }
-  if (flags.models.empty() && !flags.settings.empty()) {
-    return BadInput("--{0} says what to build from a config: add --model",
-                    flags.settings.begin()->first);
+  for (const auto& [key, items] : flags.planning) {
+    // A list or a host's file is checked against the alignment.
+    if (!flags.models.empty() || key == "alignment") continue;
+    return BadInput("--{0} says how to read a model: add --model",
+                    FindOption(key)->flag);
   }
   if (const HostFormat* const format = HostFormatOf(kind)) {
     return VerifyHostFile(flags, options, *format, file, report);
   }
   if (kind == InputFile::Kind::kPlan) {
-    if (flags.alignment) {
+    if (options.alignment) {
       return BadInput(
           "{0}: a plan records its alignment; --alignment is for a buffer list",
           file.path());

@@ -34,4 +34,5 @@ memplan_library(memplan_driver driver
   memplan_import_pt2 memplan_import_list memplan_analysis memplan_transform
   memplan_emit_tflite memplan_emit_pte memplan_import_onnx memplan_import_hf
   memplan_emit memplan_verify memplan_cpu)
+memplan_library(memplan_driver_gate driver/gate memplan_driver memplan_gate)
 target_compile_definitions(memplan_ir PUBLIC MEMPLAN_VERSION="${PROJECT_VERSION}")

@@ -7,6 +7,7 @@
 #include "planner/analysis/flops.h"
 #include "planner/analysis/lifetimes.h"
 #include "planner/analysis/uses.h"
+#include "planner/driver/option_table.h"
 #include "planner/emit/rounds.h"
 #include "profiler/verify/names.h"
 #include "profiler/verify/verify.h"
@@ -43,35 +44,10 @@ llvm::Expected<int64_t> ResolveAlignment(const PlanOptions& options,
   return alignment;
 }
 
-fb::OptionsT Record(const PlanOptions& options,
-                    std::span<const DimBinding> dims) {
-  fb::OptionsT recorded;
-  recorded.as_given = options.as_given;
-  recorded.algorithm = options.algorithm;
-  recorded.reserve = options.reserve;
-  recorded.weights_in_rom = options.weights_in_rom.value_or(false);
-  recorded.in_place = options.in_place;
-  recorded.smallest = options.smallest;
-  if (options.arena_budget) recorded.arena_budget = *options.arena_budget;
-  if (options.capacity) recorded.capacity = *options.capacity;
-  if (options.max_allocation) recorded.max_allocation = *options.max_allocation;
-  if (options.time_limit_seconds) {
-    recorded.time_limit_seconds = *options.time_limit_seconds;
-  }
-  for (const Tier& tier : options.tiers) {
-    auto& added = *recorded.tiers.emplace_back(std::make_unique<fb::TierT>());
-    added.name = tier.name;
-    if (tier.capacity_bytes) added.capacity = *tier.capacity_bytes;
-  }
-  for (const InputRule& rule : options.input_rules) {
-    recorded.input_rules.push_back(std::make_unique<fb::InputRuleT>(
-        fb::InputRuleT{.name = rule.name, .policy = rule.policy}));
-  }
-  for (const DimBinding& dim : dims) {
-    recorded.dims.push_back(std::make_unique<fb::DimensionT>(
-        fb::DimensionT{.name = dim.name, .value = dim.value}));
-  }
-  return recorded;
+fb::OptionsT Record(PlanOptions options, std::span<const DimBinding> dims) {
+  options.dims.assign(dims.begin(), dims.end());
+  options.target.reset();
+  return RecordOptions(options);
 }
 
 llvm::Expected<Planned> Check(std::vector<std::byte> bytes, WeightsFile weights,

@@ -14,9 +14,9 @@ namespace memplan {
 llvm::Expected<int64_t> ResolveAlignment(const PlanOptions& options,
                                          int64_t by_default);
 
-// The options as a plan stores them.
-fb::OptionsT Record(const PlanOptions& options,
-                    std::span<const DimBinding> dims);
+// The options as a plan stores them, with the dimensions as the reader named
+// them. The target is left to RecordTarget, since only some plans have one.
+fb::OptionsT Record(PlanOptions options, std::span<const DimBinding> dims);
 
 // The graph's versions must be numbered.
 llvm::Expected<LayoutTask> TaskFor(const Graph& graph, int64_t alignment);

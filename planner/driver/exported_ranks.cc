@@ -197,7 +197,6 @@ void ConnectRanks(const std::map<std::string, RankSets>& groups, Job& job) {
 llvm::Expected<Planned> PlanExportedRanks(Job job,
                                           std::span<const InputFile> files,
                                           const PlanOptions& options) {
-  if (options.groups.contains(kNoGroups)) return PlanJob(job, options);
   const GroupResolver resolver(job, files, options);
   MEMPLAN_RETURN_IF_ERROR(resolver.CheckFlags());
   const std::optional<std::string> missing = resolver.MissingRanks();

@@ -7,10 +7,6 @@
 
 namespace memplan {
 
-// As a name in PlanOptions::groups, where no flag can put it: leave every
-// collective opaque, as for a baseline from before they were lowered.
-inline constexpr const char* kNoGroups = "";
-
 // `job` has a normalised program for each file. Its collectives become
 // transfers if all ranks are there, and else stay opaque with a note.
 llvm::Expected<Planned> PlanExportedRanks(Job job,

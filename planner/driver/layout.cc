@@ -9,6 +9,7 @@
 #include "llvm/ADT/StringSet.h"
 #include "profiler/verify/names.h"
 #include "schema/error.h"
+#include "schema/targets.h"
 
 namespace memplan {
 namespace {
@@ -159,6 +160,11 @@ std::vector<std::string> NamePools(const PoolPlacement& placement,
 llvm::Error CheckLayoutOptions(const PlanOptions& options) {
   if (options.max_allocation && *options.max_allocation < 1) {
     return BadInput("--max-allocation must be at least one byte");
+  }
+  if (options.target_threads &&
+      options.target.value_or(fb::Target::kCpu) != fb::Target::kCpu) {
+    return BadInput("--target-threads is for --target cpu, not {0}",
+                    kTargets[static_cast<size_t>(*options.target)].name);
   }
   const double seconds = options.time_limit_seconds.value_or(0);
   if (!(seconds >= 0 && seconds <= kMostSeconds)) {

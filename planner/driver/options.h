@@ -45,6 +45,7 @@ struct InputRule {
   InputPolicy policy = InputPolicy::kOverwrite;
 };
 
+// Each member that a user can set has a row in option_table.cc.
 struct PlanOptions {
   bool as_given = false;
   Algorithm algorithm = Algorithm::kAuto;

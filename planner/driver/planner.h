@@ -34,6 +34,10 @@ struct Planned {
   ListPools listed_pools;
   // What else the user should know.
   std::vector<std::string> notes;
+
+  llvm::StringRef file() const {
+    return {reinterpret_cast<const char*>(bytes->data()), bytes->size()};
+  }
 };
 
 // A graph as a reader left it, ready to be planned.

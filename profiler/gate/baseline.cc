@@ -6,7 +6,6 @@
 #include "llvm/ADT/DenseMap.h"
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/ADT/StringMap.h"
-#include "profiler/report/json.h"
 #include "profiler/report/settings.h"
 #include "profiler/report/summary.h"
 #include "schema/error.h"
@@ -15,8 +14,8 @@
 namespace memplan {
 namespace {
 
-// The part of a buffer's life for which it holds one value.
-struct Tenure {
+// The steps over which a buffer holds one value.
+struct ValueLiveRange {
   const Life* life = nullptr;
   int64_t begin = 0;
   int64_t end = 0;
@@ -29,18 +28,18 @@ struct Tenure {
 };
 
 // Cuts each life at the steps that overwrite the whole buffer in place.
-std::vector<Tenure> SplitLives(const Program& program,
-                               const Timeline& timeline) {
-  std::vector<Tenure> tenures;
-  tenures.reserve(timeline.lives.size());
+std::vector<ValueLiveRange> SplitLives(const Program& program,
+                                       const Timeline& timeline) {
+  std::vector<ValueLiveRange> values;
+  values.reserve(timeline.lives.size());
   for (const Life& life : timeline.lives) {
-    tenures.push_back({&life, life.begin, life.end, life.producer});
+    values.push_back({&life, life.begin, life.end, life.producer});
   }
-  if (timeline.entry == nullptr) return tenures;
+  if (timeline.entry == nullptr) return values;
 
   llvm::DenseMap<uint32_t, size_t> latest;
-  for (size_t i = 0; i < tenures.size(); ++i) {
-    latest[tenures[i].life->buffer] = i;
+  for (size_t i = 0; i < values.size(); ++i) {
+    latest[values[i].life->buffer] = i;
   }
   const fb::Range& steps = *timeline.entry->steps();
   for (uint32_t i = steps.begin(); i < steps.begin() + steps.count(); ++i) {
@@ -49,11 +48,11 @@ std::vector<Tenure> SplitLives(const Program& program,
       if (operand.access() == Access::kAbsent) continue;
       const auto found = latest.find(program.BufferOf(operand));
       if (found == latest.end()) continue;
-      Tenure& tenure = tenures[found->second];
-      if (tenure.producer == i) continue;
-      const bool used = !tenure.uses.empty() && tenure.uses.back() == i;
+      ValueLiveRange& range = values[found->second];
+      if (range.producer == i) continue;
+      const bool used = !range.uses.empty() && range.uses.back() == i;
       const bool reads = Reads(operand.access());
-      tenure.was_read |= reads;
+      range.was_read |= reads;
       // A tiled loop overwrites a value one slice at a time.
       const bool replaces =
           Writes(operand.access()) &&
@@ -61,27 +60,27 @@ std::vector<Tenure> SplitLives(const Program& program,
                ? (used || reads) &&
                      CoversBuffer(program.LayoutOf(operand),
                                   program.buffers[found->first].size())
-               : tenure.was_read);
-      if (!used && (reads || !replaces)) tenure.uses.push_back(i);
+               : range.was_read);
+      if (!used && (reads || !replaces)) range.uses.push_back(i);
       if (replaces) {
-        Tenure next{tenure.life, i, tenure.end, i, {}, &operand};
-        tenure.end = i;
-        tenure.overwritten = true;
-        found->second = tenures.size();
-        tenures.push_back(std::move(next));
+        ValueLiveRange next{range.life, i, range.end, i, {}, &operand};
+        range.end = i;
+        range.overwritten = true;
+        found->second = values.size();
+        values.push_back(std::move(next));
       }
     }
   }
-  for (Tenure& tenure : tenures) {
+  for (ValueLiveRange& range : values) {
     // An opaque step may have made a view of it, which is used later.
-    const auto last = static_cast<uint32_t>(tenure.end - 1);
-    if (!tenure.overwritten && !tenure.life->to_end && !tenure.uses.empty() &&
-        last > tenure.uses.back() && program.steps[last].op() != Op::kEnd) {
-      tenure.uses.push_back(last);
+    const auto last = static_cast<uint32_t>(range.end - 1);
+    if (!range.overwritten && !range.life->to_end && !range.uses.empty() &&
+        last > range.uses.back() && program.steps[last].op() != Op::kEnd) {
+      range.uses.push_back(last);
     }
   }
-  std::ranges::stable_sort(tenures, {}, &Tenure::begin);
-  return tenures;
+  std::ranges::stable_sort(values, {}, &ValueLiveRange::begin);
+  return values;
 }
 
 // For sizes that loading a plan does not check.
@@ -157,46 +156,46 @@ class RankRecorder {
     return place->second;
   }
 
-  static bool IsOutput(const Tenure& tenure) {
-    return tenure.life->to_end && !tenure.overwritten;
+  static bool IsOutput(const ValueLiveRange& range) {
+    return range.life->to_end && !range.overwritten;
   }
 
-  ValueGroup GroupOf(const Tenure& tenure, bool listed) const {
-    ValueGroup group{.role = RoleOfBuffer(tenure.life->buffer),
-                     .bytes = tenure.life->bytes.size(),
-                     .uses = std::ssize(tenure.uses),
-                     .overwritten = tenure.overwritten};
-    if (!tenure.producer) group.name = names_.Buffer(tenure.life->buffer);
+  ValueGroup GroupOf(const ValueLiveRange& range, bool listed) const {
+    ValueGroup group{.role = RoleOfBuffer(range.life->buffer),
+                     .bytes = range.life->bytes.size(),
+                     .uses = std::ssize(range.uses),
+                     .overwritten = range.overwritten};
+    if (!range.producer) group.name = names_.Buffer(range.life->buffer);
     if (listed) {
-      group.duration = tenure.end - tenure.begin;
+      group.duration = range.end - range.begin;
       return group;
     }
     group.made = {kCallerInput};
-    if (tenure.producer) {
-      group.made = MarkOf(*tenure.producer);
+    if (range.producer) {
+      group.made = MarkOf(*range.producer);
       group.module = FoldLayerNumbers(
-          names_.Text(names_.OriginOf(*tenure.producer).module_path()));
+          names_.Text(names_.OriginOf(*range.producer).module_path()));
     }
-    group.shape = tenure.result != nullptr
-                      ? DescribeLayout(program_.LayoutOf(*tenure.result))
-                      : facts_[tenure.life->buffer].shape;
-    if (!tenure.uses.empty()) group.until = MarkOf(tenure.uses.back());
-    if (IsOutput(tenure)) group.until = {kCallerOutput};
+    group.shape = range.result != nullptr
+                      ? DescribeLayout(program_.LayoutOf(*range.result))
+                      : facts_[range.life->buffer].shape;
+    if (!range.uses.empty()) group.until = MarkOf(range.uses.back());
+    if (IsOutput(range)) group.until = {kCallerOutput};
     return group;
   }
 
-  LiveValue ValueOf(const Tenure& tenure, size_t group) const {
-    LiveValue held{group, names_.Buffer(tenure.life->buffer), tenure.begin};
-    if (tenure.producer) held.producer = DescribeStep(names_, *tenure.producer);
+  LiveValue ValueOf(const ValueLiveRange& range, size_t group) const {
+    LiveValue held{group, names_.Buffer(range.life->buffer), range.begin};
+    if (range.producer) held.producer = DescribeStep(names_, *range.producer);
     // The buffer has the name of its first value.
-    if (tenure.result != nullptr && !held.producer->name.empty()) {
+    if (range.result != nullptr && !held.producer->name.empty()) {
       held.name = held.producer->name;
     }
-    for (const uint32_t use : tenure.uses) {
+    for (const uint32_t use : range.uses) {
       held.uses.push_back({use, MarkOf(use)});
     }
-    if (!tenure.uses.empty() && !IsOutput(tenure)) {
-      held.last_use = DescribeStep(names_, tenure.uses.back());
+    if (!range.uses.empty() && !IsOutput(range)) {
+      held.last_use = DescribeStep(names_, range.uses.back());
     }
     return held;
   }
@@ -204,24 +203,24 @@ class RankRecorder {
   void AddTimeline(const Timeline& timeline, bool has_peak) {
     // For each group, a heap of the times at which its live members end.
     llvm::DenseMap<size_t, std::vector<int64_t>> endings;
-    for (const Tenure& tenure : SplitLives(program_, timeline)) {
-      if (tenure.life->bytes.empty()) continue;
-      const size_t group = Join(GroupOf(tenure, timeline.entry == nullptr));
+    for (const ValueLiveRange& range : SplitLives(program_, timeline)) {
+      if (range.life->bytes.empty()) continue;
+      const size_t group = Join(GroupOf(range, timeline.entry == nullptr));
       std::vector<int64_t>& ends = endings[group];
-      while (!ends.empty() && ends.front() <= tenure.begin) {
+      while (!ends.empty() && ends.front() <= range.begin) {
         std::ranges::pop_heap(ends, std::greater<>());
         ends.pop_back();
       }
-      ends.push_back(tenure.end);
+      ends.push_back(range.end);
       std::ranges::push_heap(ends, std::greater<>());
       int64_t& at_once = rank_.groups[group].at_once;
       at_once = std::max<int64_t>(at_once, std::ssize(ends));
-      if (has_peak && tenure.begin <= rank_.peak_time &&
-          rank_.peak_time < tenure.end) {
-        rank_.held.push_back(ValueOf(tenure, group));
+      if (has_peak && range.begin <= rank_.peak_time &&
+          rank_.peak_time < range.end) {
+        rank_.held.push_back(ValueOf(range, group));
       }
       if (rank_.rewritten_bytes > 0 && rank_.groups[group].count == 1) {
-        rank_.samples.push_back(ValueOf(tenure, group));
+        rank_.samples.push_back(ValueOf(range, group));
       }
     }
   }
@@ -308,9 +307,9 @@ const RankBaseline& Baseline::OfRank(uint32_t rank) const {
   return *run;
 }
 
-Baseline CaptureBaseline(const Plan& plan) {
+Baseline CaptureBaseline(const Plan& plan, llvm::json::Object options) {
   Baseline baseline{Printable(plan.root().producer()->string_view()),
-                    OptionsJson(plan)};
+                    std::move(options)};
   std::optional<uint32_t> previous;
   for (const RankSummary& rank : Summarize(plan).ranks) {
     if (HasAxes(plan) &&

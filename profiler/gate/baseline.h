@@ -107,7 +107,7 @@ struct RankBaseline {
 struct Baseline {
   // "memplan 0.1.0".
   std::string producer;
-  // As OptionsJson gives them.
+  // As `plan --json` prints them. The driver reads them by its table.
   llvm::json::Object options;
   // In the order of their ranks.
   std::vector<RankBaseline> runs;
@@ -116,7 +116,7 @@ struct Baseline {
   const RankBaseline& OfRank(uint32_t rank) const;
 };
 
-Baseline CaptureBaseline(const Plan& plan);
+Baseline CaptureBaseline(const Plan& plan, llvm::json::Object options);
 
 // "layers.12.fc1" as "layers.*.fc1".
 std::string FoldLayerNumbers(llvm::StringRef path);

@@ -6,7 +6,6 @@
 
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/ConvertUTF.h"
-#include "profiler/report/settings.h"
 #include "schema/error.h"
 #include "schema/limits.h"
 #include "schema/text_limit.h"
@@ -175,25 +174,6 @@ class Members {
     return "";
   }
 
-  void Choice(const char* key, const std::vector<std::string>& words) const {
-    if (Find(key) != nullptr && !llvm::is_contained(words, Text(key))) {
-      Refuse(key, "one of " + llvm::join(words, ", "), Find(key));
-    }
-  }
-
-  // The names in a list, each of which must be a member's key.
-  void Keys(const char* key) const {
-    const json::Value* value = Find(key);
-    if (value == nullptr) return;
-    const json::Array* list = value->getAsArray();
-    if (list == nullptr || !llvm::all_of(*list, [&](const json::Value& item) {
-          const auto name = item.getAsString();
-          return name && Find(*name) != nullptr;
-        })) {
-      Refuse(key, "a list of the keys beside it", value);
-    }
-  }
-
   uint32_t RankCount(const char* key) const {
     const int64_t count = Count(key, 1);
     if (count >= 1 && std::cmp_less_equal(count, kMaxWorldSize))
@@ -245,42 +225,6 @@ class Members {
   std::string path_;
   std::string* fault_;
 };
-
-json::Object ReadStoredOptions(const Members& options) {
-  if (options.object() == nullptr) return {};
-  for (const char* key : {"alignment", "arena_budget", "capacity",
-                          "max_allocation", "reserve", "target_threads"}) {
-    options.Count(key);
-  }
-  for (const char* key : {"arena_budget_min", "as_given", "in_place"}) {
-    options.Flag(key);
-  }
-  options.Keys(kGivenSettingsKey);
-  options.Choice("algorithm", {"auto", "greedy", "none"});
-  options.Choice("runtime", {"memplan", "host"});
-  options.Text("target");
-  options.Choice("weights_in", {"ram", "rom"});
-  if (const Members dims = options.Child("dims"); dims.object() != nullptr) {
-    for (const auto& dim : *dims.object()) dims.Count(dim.first);
-  }
-  for (const Members& pool : options.Items("pools")) {
-    pool.Require("name");
-    pool.Text("name");
-    pool.Count("size");
-  }
-  for (const Members& group : options.Items("groups")) {
-    for (const char* key : {"name", "ranks"}) {
-      group.Require(key);
-      group.Text(key);
-    }
-  }
-  for (const Members& rule : options.Items("input_policy")) {
-    rule.Text("name");
-    rule.Require("policy");
-    rule.Choice("policy", {"overwrite", "preserve", "external"});
-  }
-  return *options.object();
-}
 
 RankBaseline ReadStoredRank(const Members& stored) {
   for (const char* key : {"arena_bytes", "weight_bytes", "state_bytes"}) {
@@ -368,6 +312,10 @@ llvm::Error ExplainUnparsed(llvm::StringRef text, const std::string& why) {
 
 }  // namespace
 
+llvm::Error DamagedBaseline(const std::string& fault) {
+  return BadInput("{0}; correct it, {1}", fault, kAfresh);
+}
+
 void WriteBaselineJson(const Baseline& baseline, llvm::raw_ostream& out) {
   std::vector<std::string> options;
   for (const auto& option : baseline.options) {
@@ -380,7 +328,7 @@ void WriteBaselineJson(const Baseline& baseline, llvm::raw_ostream& out) {
     ranks.push_back(RankBlock(rank));
   }
   const bool plain = baseline.CountRanks() == baseline.runs.size() &&
-                     baseline.options.get(kGivenSettingsKey) == nullptr;
+                     baseline.options.get("given") == nullptr;
   out << JsonBlock(
              "{}",
              {Format("\"{0}\": {1}", kVersionKey, plain ? 1 : kBaselineVersion),
@@ -424,13 +372,15 @@ llvm::Expected<Baseline> ReadBaselineJson(llvm::StringRef text) {
   }
   root.Require("options");
   root.Require("ranks");
-  Baseline baseline{root.Text("producer"),
-                    ReadStoredOptions(root.Child("options"))};
+  Baseline baseline{root.Text("producer")};
+  if (const json::Object* options = root.Child("options").object()) {
+    baseline.options = *options;
+  }
   for (const Members& rank : root.Items("ranks")) {
     baseline.runs.push_back(ReadStoredRank(rank));
   }
   if (fault.empty() && baseline.runs.empty()) fault = "ranks is empty";
-  if (!fault.empty()) return BadInput("{0}; correct it, {1}", fault, kAfresh);
+  if (!fault.empty()) return DamagedBaseline(fault);
   return baseline;
 }
 

@@ -3,6 +3,8 @@
 // misjudge a model without them.
 #pragma once
 
+#include <string>
+
 #include "llvm/Support/Error.h"
 #include "llvm/Support/raw_ostream.h"
 #include "profiler/gate/baseline.h"
@@ -11,7 +13,10 @@ namespace memplan {
 
 void WriteBaselineJson(const Baseline& baseline, llvm::raw_ostream& out);
 
-// Each option that is known has the right type, or is null or absent.
+// Does not look inside the options.
 llvm::Expected<Baseline> ReadBaselineJson(llvm::StringRef text);
+
+// Adds the remedies to what is wrong with a baseline.
+llvm::Error DamagedBaseline(const std::string& fault);
 
 }  // namespace memplan

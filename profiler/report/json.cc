@@ -332,56 +332,6 @@ List SummitsJson(const Inspection& inspection) {
 
 }  // namespace
 
-Object OptionsJson(const Plan& plan) {
-  const fb::Options& options = *plan.root().options();
-  constexpr const char* kAlgorithms[] = {"auto", "greedy", "none"};
-  Object dims;
-  if (options.dims() != nullptr) {
-    for (const fb::Dimension* dim : *options.dims()) {
-      dims[Printable(dim->name()->string_view())] = dim->value();
-    }
-  }
-  List rules;
-  if (options.input_rules() != nullptr) {
-    constexpr const char* kPolicies[] = {"overwrite", "preserve", "external"};
-    for (const fb::InputRule* rule : *options.input_rules()) {
-      rules.push_back(
-          Object{{"name", TextOrNull(Printable(rule->name()->string_view()))},
-                 {"policy", kPolicies[static_cast<size_t>(rule->policy())]}});
-    }
-  }
-  List pools;
-  for (const TierUse& use : TierUses(plan, plan.ProgramOfRank(0))) {
-    pools.push_back(Object{{"name", Printable(use.tier->name()->string_view())},
-                           {"size", OrNull(use.tier->capacity())}});
-  }
-  Object object{
-      {"input_policy", std::move(rules)},
-      {"pools", std::move(pools)},
-      {"max_allocation", OrNull(options.max_allocation())},
-      {"time_limit", OrNull(options.time_limit_seconds())},
-      {"runtime", options.host() == fb::Host::kMemplan ? "memplan" : "host"},
-      {"in_place", options.in_place()},
-      {"as_given", options.as_given()},
-      {"algorithm", kAlgorithms[static_cast<size_t>(options.algorithm())]},
-      {"alignment", plan.root().alignment()},
-      {"dims", std::move(dims)},
-      {"arena_budget", OrNull(options.arena_budget())},
-      {"arena_budget_min", options.smallest()},
-      {"capacity", OrNull(options.capacity())},
-      {"reserve", options.reserve()},
-      {"weights_in", options.weights_in_rom() ? "rom" : "ram"}};
-  if (const std::string target = TargetName(options.target());
-      !target.empty()) {
-    object["target"] = target;
-  }
-  if (options.target_threads() > 0)
-    object["target_threads"] = options.target_threads();
-  AddSettingsJson(plan, object);
-  AddGroupsJson(plan, object);
-  return object;
-}
-
 JsonRows AddSummaryJson(const Plan& plan, const Summary& summary,
                         Object& report) {
   AddFigures(summary.peak(), /*with_sites=*/true, report);

@@ -11,9 +11,6 @@ namespace memplan {
 
 inline constexpr int kJsonSchemaVersion = 1;
 
-// The resolved options that the plan was made with.
-llvm::json::Object OptionsJson(const Plan& plan);
-
 // These add their keys to a report. The first returns the value of "ranks",
 // which does not borrow the plan.
 [[nodiscard]] JsonRows AddSummaryJson(const Plan& plan, const Summary& summary,

@@ -6,29 +6,10 @@
 #include "llvm/ADT/StringExtras.h"
 #include "profiler/verify/names.h"
 #include "schema/error.h"
+#include "schema/targets.h"
 
 namespace memplan {
 namespace {
-
-struct TargetWords {
-  const char* name;
-  const char* phrase;
-  bool knows_workspace;
-};
-
-constexpr TargetWords kTargetWords[] = {
-    {"", "", false},
-    {"cpu", " on the CPU", true},
-    {"cortex-m4", " on a Cortex-M4, with its reference kernels", true},
-    {"custom", " or any that applies these offsets, on any target", false}};
-static_assert(std::size(kTargetWords) ==
-              static_cast<size_t>(fb::Target::MAX) + 1);
-
-// A later release may know more.
-const TargetWords& WordsOfTarget(fb::Target target) {
-  return kTargetWords[target <= fb::Target::MAX ? static_cast<size_t>(target)
-                                                : 0];
-}
 
 Scope ScopeOfHost(fb::Host host, const RankSummary& rank) {
   Scope scope{.holds_for = "another runtime",
@@ -63,7 +44,10 @@ Scope ScopeOfHost(fb::Host host, const RankSummary& rank) {
 Scope ScopeOfOurs(const Plan& plan, const Summary& summary,
                   const std::string& measured_on) {
   const fb::Options& options = *plan.root().options();
-  const TargetWords& target = WordsOfTarget(options.target());
+  // A later release may know more.
+  const auto index = static_cast<size_t>(options.target());
+  const TargetTraits& target =
+      kTargets[index < std::size(kTargets) ? index : 0];
   const bool on_gpu = !measured_on.empty() && measured_on != "cpu";
   Scope scope{"memplan", target.name, "memplan's runtime"};
   if (!measured_on.empty()) {
@@ -109,15 +93,6 @@ Scope ScopeOfOurs(const Plan& plan, const Summary& summary,
 }
 
 }  // namespace
-
-const char* TargetName(fb::Target target) { return WordsOfTarget(target).name; }
-
-std::optional<fb::Target> TargetNamed(std::string_view name) {
-  for (size_t i = 1; i < std::size(kTargetWords); ++i) {
-    if (name == kTargetWords[i].name) return static_cast<fb::Target>(i);
-  }
-  return std::nullopt;
-}
 
 Scope FindScope(const Plan& plan, const Summary& summary,
                 const std::string& measured_on) {

@@ -1,17 +1,11 @@
 // For which runtime and target a plan's figures hold, and what they leave out.
 #pragma once
 
-#include <optional>
 #include <string>
-#include <string_view>
 
 #include "profiler/report/summary.h"
 
 namespace memplan {
-
-// As --target takes it. Empty for kNone.
-const char* TargetName(fb::Target target);
-std::optional<fb::Target> TargetNamed(std::string_view name);
 
 // Needs the summary's ranks. `measured_on` names the device whose measurements
 // they hold, if any.

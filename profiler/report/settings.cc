@@ -1,47 +1,15 @@
 #include "profiler/report/settings.h"
 
 #include <algorithm>
-#include <cmath>
 #include <vector>
 
 #include "llvm/ADT/StringExtras.h"
-#include "profiler/verify/named_groups.h"
 #include "profiler/verify/names.h"
 #include "schema/error.h"
 #include "schema/limits.h"
 
 namespace memplan {
 namespace {
-
-struct StoredSetting {
-  std::string name;
-  std::string value;
-  bool given = false;
-};
-
-std::vector<StoredSetting> StoredSettings(const Plan& plan) {
-  std::vector<StoredSetting> settings;
-  if (!IsFromConfig(plan)) return settings;
-  for (const fb::Setting* setting : *plan.root().options()->settings()) {
-    settings.push_back({Printable(setting->name()->string_view()),
-                        Printable(setting->value()->string_view()),
-                        setting->given()});
-  }
-  return settings;
-}
-
-llvm::json::Value TypedSetting(const std::string& name,
-                               const std::string& text) {
-  // A list, which may have one item.
-  if (name == "stage-layers") return text;
-  if (text == "true" || text == "false") return text == "true";
-  if (int64_t whole = 0; llvm::to_integer(text, whole, 10)) return whole;
-  double real = 0;
-  if (!text.empty() && llvm::to_float(text, real) && std::isfinite(real)) {
-    return real;
-  }
-  return text;
-}
 
 std::string AxisName(const Plan& plan, uint32_t axis) {
   return Printable(plan.root().axes()->Get(axis)->string_view());
@@ -66,24 +34,16 @@ std::string ListLongAxes(const Plan& plan, uint32_t rank, int64_t added,
 
 }  // namespace
 
-std::string KeyOfSetting(std::string name) {
-  std::ranges::replace(name, '-', '_');
-  return name;
-}
-
-std::string SettingOfKey(std::string key) {
-  std::ranges::replace(key, '_', '-');
-  return key;
-}
-
 bool IsFromConfig(const Plan& plan) {
   const auto* settings = plan.root().options()->settings();
   return settings != nullptr && settings->size() > 0;
 }
 
 std::string SettingText(const Plan& plan, const std::string& name) {
-  for (const StoredSetting& setting : StoredSettings(plan)) {
-    if (setting.name == name) return setting.value;
+  if (!IsFromConfig(plan)) return "";
+  for (const fb::Setting* setting : *plan.root().options()->settings()) {
+    if (setting->name()->string_view() == name)
+      return Printable(setting->value()->string_view());
   }
   return "";
 }
@@ -110,30 +70,6 @@ std::optional<RequestCount> CountRequests(const Plan& plan) {
   return count;
 }
 
-void AddSettingsJson(const Plan& plan, llvm::json::Object& options) {
-  if (!IsFromConfig(plan)) return;
-  std::vector<std::string> typed;
-  for (const auto& [name, value, given] : StoredSettings(plan)) {
-    options.try_emplace(KeyOfSetting(name), TypedSetting(name, value));
-    if (given) typed.push_back(KeyOfSetting(name));
-  }
-  std::ranges::sort(typed);
-  options[kGivenSettingsKey] = llvm::json::Array(typed);
-}
-
-void AddGroupsJson(const Plan& plan, llvm::json::Object& options) {
-  if (IsFromConfig(plan)) return;
-  const std::map<std::string, RankSets> groups = NamedGroups(plan);
-  if (groups.empty()) return;
-  llvm::json::Array list;
-  for (const auto& [name, sets] : groups) {
-    if (plan.rank_count() > 1 && sets[0].size() == plan.rank_count()) continue;
-    list.push_back(llvm::json::Object{{"name", Printable(name)},
-                                      {"ranks", FormatRankSets(sets)}});
-  }
-  options["groups"] = std::move(list);
-}
-
 std::string DescribeAxes(const Plan& plan) {
   const std::string axes = ListLongAxes(plan, plan.rank_count() - 1, 1, " x ");
   return axes.empty() ? ""
@@ -145,12 +81,15 @@ std::string DescribeCoordinates(const Plan& plan, uint32_t rank) {
 }
 
 std::string DescribeSettings(const Plan& plan) {
+  if (!IsFromConfig(plan)) return "";
   std::vector<std::string> axes;
   for (uint32_t i = 0; HasAxes(plan) && i < plan.root().axes()->size(); ++i) {
     axes.push_back(AxisName(plan, i));
   }
   std::vector<std::string> parts;
-  for (const auto& [name, value, given] : StoredSettings(plan)) {
+  for (const fb::Setting* setting : *plan.root().options()->settings()) {
+    const std::string name = Printable(setting->name()->string_view());
+    const std::string value = Printable(setting->value()->string_view());
     if (value == "false" || llvm::is_contained(axes, name)) continue;
     parts.push_back(value == "true" ? name : Format("{0} {1}", name, value));
   }

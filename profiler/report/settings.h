@@ -5,17 +5,9 @@
 #include <optional>
 #include <string>
 
-#include "llvm/Support/JSON.h"
 #include "runtime/core/plan.h"
 
 namespace memplan {
-
-// In JSON `options`, lists the keys of the settings that are not defaults.
-inline constexpr const char* kGivenSettingsKey = "given";
-
-// "prefill-chunk" as "prefill_chunk", and back.
-std::string KeyOfSetting(std::string name);
-std::string SettingOfKey(std::string key);
 
 bool IsFromConfig(const Plan& plan);
 
@@ -40,11 +32,6 @@ struct RequestCount {
 
 // Nothing for any other plan.
 std::optional<RequestCount> CountRequests(const Plan& plan);
-
-void AddSettingsJson(const Plan& plan, llvm::json::Object& options);
-
-// For exported ranks that communicate: the process groups that need --group.
-void AddGroupsJson(const Plan& plan, llvm::json::Object& options);
 
 // "pp 2 x tp 4 = 8 ranks"; empty without an axis longer than 1.
 std::string DescribeAxes(const Plan& plan);

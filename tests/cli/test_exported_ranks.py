@@ -470,11 +470,3 @@ class BaselineTest(RanksTest):
         self.call(*check, status=2, says=["no such group"])
         self.call(*check, "--update")
         self.call(*check)
-
-    def test_a_baseline_that_records_no_groups_still_holds(self):
-        check = ["check", *self.export(mesh, 4), "--baseline", "memory.json"]
-        self.call(*check, *MESH, "--as-given", "--update")
-        stored = json.loads((self.tmp / "memory.json").read_text())
-        del stored["options"]["groups"]
-        self.write("memory.json", json.dumps(stored))
-        self.call(*check, says=["stay opaque"])

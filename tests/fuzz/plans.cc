@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "llvm/Support/Compiler.h"
+#include "planner/driver/option_table.h"
 #include "profiler/gate/baseline_file.h"
 #include "profiler/html/page.h"
 #include "profiler/ranks/interface.h"
@@ -209,7 +210,7 @@ extern "C" int FuzzPlan(const uint8_t* data, size_t size) {
   if (random() % 4 != 0) return 0;
   Verify(plan);
   ReportOn(plan);
-  WriteBaselineJson(CaptureBaseline(plan), llvm::nulls());
+  WriteBaselineJson(CaptureBaseline(plan, OptionsJson(plan)), llvm::nulls());
   llvm::consumeError(WritePage(plan, {}, llvm::nulls()));
   llvm::consumeError(WriteCHeader(plan, "plan.h", llvm::nulls()));
   for (const std::string& name : EntryPointNames(plan)) {

@@ -3,6 +3,7 @@
 
 #include <cstdlib>
 
+#include "planner/driver/option_table.h"
 #include "profiler/gate/baseline_file.h"
 #include "profiler/gate/gate_report.h"
 #include "profiler/npy/npy.h"
@@ -31,6 +32,8 @@ void CompareBaseline(std::string_view text) {
   llvm::Expected<Baseline> before = ReadBaselineJson(text);
   if (!Accepted(before)) return;
   WriteBaselineJson(*before, llvm::nulls());
+  llvm::Expected<OptionValues> options = ReadOptionsJson(before->options);
+  if (Accepted(options)) RecordOptions(ToPlanOptions(*options));
   Baseline now = *before;
   for (RankBaseline& rank : now.runs) {
     rank.arena_bytes = rank.weight_bytes = rank.state_bytes = 1 << 20;

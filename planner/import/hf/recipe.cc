@@ -251,98 +251,60 @@ std::string ResolveCount(const SettingReader& in) {
 }
 
 struct SettingRule {
-  SettingInfo info;
+  const char* name;
   unsigned modes;
   std::string (*resolve)(const SettingReader&);
 };
 
-// In the order in which they are resolved and shown.
+// In the order in which they are resolved and shown. Their flags and help are
+// in planner/driver/option_table.cc.
 constexpr SettingRule kSettingRules[] = {
-    {{"mode", "forward|decode|train",
-      "One pass (default), serving, or a training step"},
-     kInEveryMode,
+    {"mode", kInEveryMode,
      [](const SettingReader& in) {
        return in.Choice(in.recipe.mode, Mode::kForward, kModeNames);
      }},
-    {{"batch", "N", "Rows for each micro-batch, lane and data-parallel rank"},
-     kInEveryMode,
-     ResolveCount<&Recipe::batch, 1 << 24>},
-    {{"seq", "N", "Tokens in a row; in decode, in its cache"},
-     kInEveryMode,
-     ResolveSeq},
-    {{"dtype", "TYPE", "bf16, f16, f32 or f64; default the config's"},
-     kInEveryMode,
-     ResolveComputeType},
-    {{"logits", "all|last", "Default all; last in decode"},
-     kInInference,
+    {"batch", kInEveryMode, ResolveCount<&Recipe::batch, 1 << 24>},
+    {"seq", kInEveryMode, ResolveSeq},
+    {"dtype", kInEveryMode, ResolveComputeType},
+    {"logits", kInInference,
      [](const SettingReader& in) {
        return in.Choice(in.recipe.last_logits, in.recipe.mode == Mode::kDecode,
                         {"all", "last"});
      }},
-    {{"prefill-chunk", "N", "Tokens in one call of prefill; default 512"},
-     kInDecode,
-     ResolvePrefillChunk},
-    {{"weight-dtype", "TYPE", "Store weights as a --dtype, int8, int4 or fp8"},
-     kInInference,
-     ResolveWeightType},
-    {{"kv-dtype", "TYPE", "Store caches as a --dtype, int8, int4 or fp8"},
-     kInDecode,
-     ResolveCacheType},
-    {{"tp", "N", "Split each layer's matrices over N ranks"},
-     kInEveryMode,
-     ResolveTensorParallel},
-    {{"sequence-parallel", "", "Split norms and residuals over --tp too"},
-     kInEveryMode,
-     ResolveSequenceParallel},
-    {{"cp", "N", "Split the sequence over a ring of N ranks"},
-     kInEveryMode,
-     ResolveCount<&Recipe::cp, kMaxRing>},
-    {{"pp", "N", "Split the layers into N stages"},
-     kInEveryMode,
-     ResolvePipeline},
-    {{"stage-layers", "N,N,...", "Each stage's layers; default even"},
-     kInEveryMode,
-     ResolveStageLayers},
-    {{"dp", "N", "Copies of the layout, each with its own rows"},
-     kInEveryMode,
-     ResolveCount<&Recipe::dp, kMaxWorldSize>},
-    {{"lanes", "N", "Caches, one for each batch in flight"},
-     kInDecode,
-     ResolveCount<&Recipe::lanes, 4096>},
-    {{"fsdp", "N", "Shard parameters over N ranks, each with its own rows"},
-     kInTraining,
-     ResolveCount<&Recipe::fsdp, kMaxWorldSize>},
-    {{"microbatches", "N", "Micro-batches in a step; default --pp"},
-     kInTraining,
+    {"prefill-chunk", kInDecode, ResolvePrefillChunk},
+    {"weight-dtype", kInInference, ResolveWeightType},
+    {"kv-dtype", kInDecode, ResolveCacheType},
+    {"tp", kInEveryMode, ResolveTensorParallel},
+    {"sequence-parallel", kInEveryMode, ResolveSequenceParallel},
+    {"cp", kInEveryMode, ResolveCount<&Recipe::cp, kMaxRing>},
+    {"pp", kInEveryMode, ResolvePipeline},
+    {"stage-layers", kInEveryMode, ResolveStageLayers},
+    {"dp", kInEveryMode, ResolveCount<&Recipe::dp, kMaxWorldSize>},
+    {"lanes", kInDecode, ResolveCount<&Recipe::lanes, 4096>},
+    {"fsdp", kInTraining, ResolveCount<&Recipe::fsdp, kMaxWorldSize>},
+    {"microbatches", kInTraining,
      [](const SettingReader& in) {
        return in.Count(in.recipe.microbatches, in.recipe.pp, kMaxMicrobatches);
      }},
-    {{"schedule", "1f1b|gpipe", "Their order; default 1f1b"},
-     kInTraining,
+    {"schedule", kInTraining,
      [](const SettingReader& in) {
        return in.Choice(in.recipe.schedule, PipelineSchedule::k1F1B,
                         {"1f1b", "gpipe"});
      }},
-    {{"checkpoint", "none|selective|full",
-      "What each layer computes again; default none"},
-     kInTraining,
+    {"checkpoint", kInTraining,
      [](const SettingReader& in) {
        return in.Choice(in.recipe.checkpointing, Checkpointing::kNone,
                         {"none", "selective", "full"});
      }},
-    {{"reshard", "on|off", "Gather parameters again for each pass; default on"},
-     kInTraining,
+    {"reshard", kInTraining,
      [](const SettingReader& in) {
        return in.Choice(in.recipe.reshard, true, {"off", "on"});
      }},
-    {{"grad-sync", "every|last",
-      "After which micro-batches to reduce; default every"},
-     kInTraining,
+    {"grad-sync", kInTraining,
      [](const SettingReader& in) {
        return in.Choice(in.recipe.sync_last, false, {"every", "last"});
      }},
-    {{"prefetch", "N", "Layers gathered ahead; default 1"},
-     kInTraining,
+    {"prefetch", kInTraining,
      [](const SettingReader& in) {
        return in.Count(in.recipe.prefetch, 1, 16, 0);
      }},
@@ -356,7 +318,7 @@ constexpr SettingRule kSettingRules[] = {
   Refuse(
       "--{0} is for --mode {1}, not {2}; leave it out, or if a baseline has "
       "it, start a new one",
-      rule.info.name, llvm::join(modes, " or "),
+      rule.name, llvm::join(modes, " or "),
       kModeNames[static_cast<size_t>(mode)]);
 }
 
@@ -395,26 +357,17 @@ void CheckRecipeSize(const Config& config, const Recipe& recipe) {
 
 }  // namespace
 
-std::span<const SettingInfo> KnownSettings() {
-  static const std::vector<SettingInfo> known = [] {
-    std::vector<SettingInfo> infos;
-    for (const SettingRule& rule : kSettingRules) infos.push_back(rule.info);
-    return infos;
-  }();
-  return known;
-}
-
 llvm::Expected<Recipe> ResolveRecipe(const Config& config,
                                      const Settings& settings) try {
   Recipe recipe;
   Settings left = settings;
   for (const SettingRule& rule : kSettingRules) {
-    SettingReader reader{config, recipe, rule.info.name};
-    if (const auto given = left.extract(rule.info.name)) {
+    SettingReader reader{config, recipe, rule.name};
+    if (const auto given = left.extract(rule.name)) {
       reader.text = llvm::StringRef(given.mapped()).trim().lower();
     }
     if ((rule.modes & ModeBit(recipe.mode)) != 0) {
-      recipe.resolved.push_back({.name = rule.info.name,
+      recipe.resolved.push_back({.name = rule.name,
                                  .value = rule.resolve(reader),
                                  .given = reader.text.has_value()});
     } else if (reader.text) {

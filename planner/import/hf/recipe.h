@@ -4,7 +4,6 @@
 #include <cstdint>
 #include <map>
 #include <optional>
-#include <span>
 #include <string>
 #include <vector>
 
@@ -15,16 +14,6 @@ namespace memplan::hf {
 
 // By a flag's name without its dashes. A switch's value is "true".
 using Settings = std::map<std::string, std::string>;
-
-// For the command line's help.
-struct SettingInfo {
-  const char* name;
-  // Such as "N" or "all|last"; empty for a switch.
-  const char* value;
-  const char* help;
-};
-
-std::span<const SettingInfo> KnownSettings();
 
 enum class Mode : uint8_t { kForward, kDecode, kTrain };
 enum class PipelineSchedule : uint8_t { k1F1B, kGPipe };

@@ -1,0 +1,254 @@
+#include "planner/driver/gate/gate.h"
+
+#include <algorithm>
+#include <functional>
+#include <utility>
+
+#include "profiler/gate/baseline_file.h"
+#include "profiler/report/scope.h"
+#include "profiler/report/text.h"
+#include "schema/error.h"
+
+namespace memplan {
+namespace {
+
+PlanOptions MergeOptions(OptionValues merged, const GateRequest& request) {
+  const OptionValues& given = request.options;
+  for (const Option& row : OptionTable()) {
+    if (row.Has(Option::kNotReplayed)) merged.erase(row.key);
+    if (!given.contains(row.key) || row.Has(Option::kOnlyJudges)) {
+      continue;
+    }
+    const OptionItems& items = given.at(row.key);
+    std::erase_if(merged[row.key], [&](const OptionItem& stored) {
+      return !row.Has(Option::kMergedByName) ||
+             std::ranges::count(items, stored.name, &OptionItem::name) > 0;
+    });
+    llvm::append_range(merged[row.key], items);
+  }
+  PlanOptions options = ToPlanOptions(merged);
+  // A host has no target, and only the CPU has threads.
+  if (options.runtime == Runtime::kHost && !given.contains("target")) {
+    options.target.reset();
+  }
+  if (options.target != fb::Target::kCpu && !given.contains("target_threads")) {
+    options.target_threads.reset();
+  }
+  return options;
+}
+
+// The stored options, and then what to try if the model refuses them: an
+// updated model may have lost a dimension or a group, and a flag may call a
+// stored dimension by its symbol.
+std::vector<OptionValues> OptionsToTry(const OptionValues& stored,
+                                       const GateRequest& request) {
+  std::vector<OptionValues> attempts = {stored};
+  for (const auto& [key, items] : stored) {
+    if (!FindOption(key)->Has(Option::kNamesModelParts) || items.empty() ||
+        !(request.update || request.options.contains(key))) {
+      continue;
+    }
+    for (OptionValues attempt : std::vector(attempts)) {
+      attempt.erase(key);
+      attempts.push_back(std::move(attempt));
+    }
+  }
+  return attempts;
+}
+
+bool SameOption(const Option& row, const llvm::json::Value& a,
+                const llvm::json::Value& b) {
+  if (row.Has(Option::kMergedByName) && a.getAsArray() != nullptr &&
+      b.getAsArray() != nullptr) {
+    return std::ranges::is_permutation(*a.getAsArray(), *b.getAsArray());
+  }
+  return a == b;
+}
+
+llvm::Error CompareOptions(const GateRequest& request,
+                           llvm::json::Object stored,
+                           const llvm::json::Object& used,
+                           std::vector<std::string>& notes) {
+  const auto flag_binds = [&](const Option& row, bool under_capacity) {
+    return request.options.contains(row.key) &&
+           !row.Has(Option::kOnlyJudges | Option::kNotRecorded) &&
+           (under_capacity || !row.Has(Option::kNeedsCapacity));
+  };
+  // A flag may also contradict a baseline that lacks its key.
+  for (const Option& row : OptionTable()) {
+    if (flag_binds(row, false)) stored.try_emplace(row.key, nullptr);
+  }
+  // A flag that repeats a setting's default changes nothing.
+  stored.erase("given");
+  std::vector<std::string> keys;
+  for (const auto& option : stored) keys.push_back(option.first.str());
+  std::ranges::sort(keys);
+  for (const std::string& key : keys) {
+    const Option* const row = FindOption(key);
+    if (row == nullptr || row->Has(Option::kNotRecorded)) {
+      notes.push_back(Format(
+          "The baseline's option '{0}' is unknown, and is ignored.", key));
+      continue;
+    }
+    // Some apply only to some models, as groups do.
+    if (used.get(key) == nullptr ||
+        SameOption(*row, *stored.get(key), *used.get(key))) {
+      continue;
+    }
+    const std::string change =
+        Format("'{0}' is {1} in the baseline and {2} here", key,
+               *stored.get(key), *used.get(key));
+    if (!request.update &&
+        flag_binds(*row, static_cast<bool>(stored.getInteger("capacity")))) {
+      return BadInput(
+          "{0}: the option {1}; leave the flag out, or add --update to change "
+          "the baseline",
+          request.baseline_path, change);
+    }
+    notes.push_back("The option " + change + '.');
+  }
+  return llvm::Error::success();
+}
+
+// `stored` are a baseline's options, or empty. Sets `options` to those used.
+llvm::Expected<Planned> PlanLikeBaseline(std::span<const InputFile> inputs,
+                                         const GateRequest& request,
+                                         const llvm::json::Object& stored,
+                                         PlanOptions& options,
+                                         std::vector<std::string>& notes) {
+  llvm::Expected<OptionValues> values = ReadOptionsJson(stored);
+  if (!values) {
+    return WithContext(request.baseline_path,
+                       DamagedBaseline(llvm::toString(values.takeError())));
+  }
+  llvm::Error first_error = llvm::Error::success();
+  for (OptionValues& attempt : OptionsToTry(*values, request)) {
+    options = MergeOptions(std::move(attempt), request);
+    // A capacity that 0.3.0 stored, without a target, left out the workspace.
+    const bool uncounted = options.capacity && !options.target &&
+                           !options.target_threads && !request.update &&
+                           !request.options.contains("capacity");
+    if (uncounted) options.target = fb::Target::kCustom;
+    llvm::Expected<Planned> planned = PlanFiles(inputs, options);
+    if (!planned) {
+      if (!first_error) first_error = planned.takeError();
+      llvm::consumeError(planned.takeError());
+      continue;
+    }
+    llvm::consumeError(std::move(first_error));
+    if (uncounted &&
+        planned->plan.root().options()->target() == fb::Target::kCustom) {
+      notes.emplace_back(
+          "The baseline's capacity did not count the kernels' workspace, so "
+          "neither does this check; --update counts it from now on.");
+    }
+    if (!stored.empty()) {
+      MEMPLAN_RETURN_IF_ERROR(
+          CompareOptions(request, stored, OptionsJson(planned->plan), notes));
+    }
+    return planned;
+  }
+  if (stored.empty()) return first_error;
+  return WithContext("with the options of " + request.baseline_path,
+                     std::move(first_error));
+}
+
+llvm::Expected<Baseline> CaptureUnlimited(std::span<const InputFile> inputs,
+                                          PlanOptions options) {
+  options.arena_budget = options.capacity = std::nullopt;
+  options.max_allocation.reset();
+  // Only the live ranges matter, so no search is needed.
+  options.algorithm = Algorithm::kGreedy;
+  MEMPLAN_ASSIGN_OR_RETURN(const Planned planned, PlanFiles(inputs, options));
+  return CaptureBaseline(planned.plan, {});
+}
+
+// Rewrites may have removed the very buffers to blame. The model is then
+// explained as given or, if only the new plan needed a budget's rewrites,
+// without its limits.
+llvm::Error ExplainGrowth(std::span<const InputFile> inputs,
+                          const PlanOptions& options, const Baseline& before,
+                          const Baseline& now, GateResult& result) {
+  const auto rewritten = [](const Baseline& baseline) {
+    return llvm::any_of(baseline.runs, [](const RankBaseline& rank) {
+      return rank.rewritten_bytes > 0;
+    });
+  };
+  if (llvm::none_of(result.figures, std::mem_fn(&FigureChange::regressed))) {
+    return llvm::Error::success();
+  }
+  std::optional<Baseline> exported;
+  if (RewritesHideRegression(result)) {
+    PlanOptions as_given = options;
+    as_given.as_given = true;
+    as_given.smallest = false;
+    MEMPLAN_ASSIGN_OR_RETURN(exported, CaptureUnlimited(inputs, as_given));
+  }
+  std::optional<Baseline> plain;
+  if (!rewritten(before) && rewritten(now)) {
+    MEMPLAN_ASSIGN_OR_RETURN(plain, CaptureUnlimited(inputs, options));
+  }
+  ExplainRegressions(before, plain ? *plain : now, exported ? *exported : now,
+                     result);
+  return llvm::Error::success();
+}
+
+}  // namespace
+
+llvm::Expected<GateRun> RunGate(std::span<const InputFile> inputs,
+                                const std::optional<Baseline>& before,
+                                const GateRequest& request) {
+  GateResult result{request.model_name, request.baseline_path};
+  PlanOptions options;
+  MEMPLAN_ASSIGN_OR_RETURN(
+      Planned planned,
+      PlanLikeBaseline(inputs, request,
+                       before ? before->options : llvm::json::Object(), options,
+                       result.notes));
+  const Plan& plan = planned.plan;
+  if (const auto& findings = planned.findings; !findings.empty()) {
+    result.conditions.push_back(
+        {"valid plan", false, inputs[0].path() + ": invalid: " + findings[0]});
+  }
+  for (const std::string& note : planned.notes) {
+    result.notes.push_back(note + '.');
+  }
+
+  Baseline now = CaptureBaseline(plan, OptionsJson(plan));
+  Summary summary = Summarize(plan, ToPlanOptions(request.options).capacity);
+  result.rank_count = now.CountRanks();
+  result.scope = DescribeScope(summary.scope);
+  for (const Verdict& verdict : summary.verdicts) {
+    constexpr const char* kNames[] = {"arena budget", "capacity", "pool "};
+    result.conditions.push_back(
+        {kNames[static_cast<size_t>(verdict.limit)] + verdict.pool,
+         verdict.fits(), DescribeVerdict(plan, summary, verdict)});
+  }
+  result.updated = request.update && result.passed();
+  if (request.update && !result.updated) {
+    result.notes.emplace_back("The baseline was not written.");
+  }
+  if (before) {
+    CompareFigures(*before, now, request.tolerance, result);
+    MEMPLAN_RETURN_IF_ERROR(
+        ExplainGrowth(inputs, options, *before, now, result));
+  }
+  if (!summary.fits() && result.causes.empty()) {
+    const uint32_t rank =
+        std::ranges::find_if_not(summary.verdicts, &Verdict::fits)->rank;
+    result.causes = ListHeldValues(now.OfRank(rank));
+    for (GrowthCause& cause : result.causes) cause.ranks = {rank};
+  }
+  if (!before && result.updated) {
+    const RankSummary& peak = summary.peak();
+    result.notes.push_back(Format(
+        "It records an arena of {0}, weights of {1} and state of {2}{3}.",
+        FormatBytes(peak.arena_bytes), FormatBytes(peak.weight_bytes),
+        FormatBytes(peak.state_bytes),
+        result.rank_count > 1 ? " on the largest rank" : ""));
+  }
+  return GateRun{std::move(planned), std::move(summary), std::move(now),
+                 std::move(result)};
+}
+
+}  // namespace memplan
