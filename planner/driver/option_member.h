@@ -10,6 +10,7 @@
 #include <type_traits>
 #include <vector>
 
+#include "llvm/ADT/STLExtras.h"
 #include "planner/driver/option_syntax.h"
 
 namespace memplan {

@@ -105,10 +105,10 @@ OptionItem::Value ValueFromJson(const OptionSyntax& syntax,
     if (number && InRange(syntax, *number)) return *number;
   } else if (syntax.kind == OptionSyntax::kReal) {
     if (const auto real = json.getAsNumber()) return *real;
-  } else if (const auto text = json.getAsString()) {
-    return ValueFromText(syntax, *text);
-  } else if (syntax.kind == OptionSyntax::kText) {
-    return Format("{0}", json);
+  } else {
+    if (const auto text = json.getAsString())
+      return ValueFromText(syntax, *text);
+    if (syntax.kind == OptionSyntax::kText) return Format("{0}", json);
   }
   return {};
 }

@@ -82,6 +82,7 @@ fb::OptionsT RecordOptions(const PlanOptions& options,
       field->set(items, recorded);
     } else if (!std::holds_alternative<Option::Derive>(row.record) &&
                items != row.member.get({})) {
+      // Defaults are left out, so that a new option changes no plan without it.
       const llvm::json::Value value = row.syntax.ToJson(items);
       const auto word = value.getAsString();
       recorded.others.push_back(std::make_unique<fb::SettingT>(
@@ -99,17 +100,18 @@ llvm::json::Object OptionsJson(const Plan& plan,
   llvm::json::Object json;
   for (const Option& row : table) {
     if (row.is_setting() || row.Has(Option::kNotRecorded)) continue;
-    const auto* field = std::get_if<RecordedField>(&row.record);
-    const auto* derive = std::get_if<Option::Derive>(&row.record);
-    const std::optional<OptionItems> items = derive != nullptr ? (*derive)(plan)
-                                             : field != nullptr
-                                                 ? field->get(recorded)
-                                                 : row.member.get({});
+    std::optional<OptionItems> items = row.member.get({});
+    if (const auto* field = std::get_if<RecordedField>(&row.record)) {
+      items = field->get(recorded);
+    } else if (const auto* derive = std::get_if<Option::Derive>(&row.record)) {
+      items = (*derive)(plan);
+    }
     if (!items) continue;
     llvm::json::Value value = row.syntax.ToJson(*items);
     if (row.Has(Option::kOmittedIfUnset) && value.getAsNull()) continue;
     json[row.key] = std::move(value);
   }
+  // These replace their defaults.
   for (const auto& other : recorded.others) {
     const std::string key = Printable(other->name);
     json[key] = SettingJson(key, Printable(other->value));

@@ -11,9 +11,9 @@ from unittest import mock
 
 import tflite_models
 from harness import FIXTURES, MEMPLAN, ROOT
+from onnx_writer import OnnxTest
 from test_check import chain
 from test_exported_ranks import RanksTest, mesh
-from onnx_writer import OnnxTest
 
 CONFIG = FIXTURES.parent / "released" / "config.json"
 FILES = {"output", "weights-out", "buffers", "header"}
@@ -56,7 +56,7 @@ class TableTest(RanksTest, OnnxTest):
         """Yields each flag, a value that is not its default, and if it is a setting."""
         parts = self.call("plan", "--help").split("For a Hugging Face folder")
         for is_setting, text in enumerate(parts):
-            for flag, hint in re.findall(r"^  (?:-\w,)?--(\S+) ?(\S*)", text, re.M):
+            for flag, hint in re.findall(r"\n  (?:-\w,)?--(\S+) ?(\S*)", text):
                 if flag not in FILES | {"help", "json"}:
                     value = BY_HINT.get(hint, hint.split("|")[-1])
                     yield flag, VALUES.get(flag, value), is_setting
@@ -112,6 +112,13 @@ class TableTest(RanksTest, OnnxTest):
             self.assertIsInstance(value, kinds, flag)
         paths = {name.replace("_", "-") for name in self.commands._FILE_OPTIONS}
         self.assertEqual(paths, FILES)
+
+    def test_a_setting_of_another_mode_is_not_called_unknown(self):
+        check = ("check", CONFIG, "--baseline", "memory.json", "--update")
+        self.call(*check)
+        notes = " ".join(self.report(*check, "--mode", "train")["notes"])
+        self.assertIn("'mode' is", notes)
+        self.assertNotIn("unknown", notes)
 
     def test_wrong_options_in_a_baseline_are_named(self):
         check = ("check", self.save(chain()), "--baseline", "memory.json")
