@@ -164,7 +164,9 @@ llvm::Expected<OptionItem> OptionSyntax::Parse(const std::string& flag,
   if (kind == kSize && !llvm::is_contained(words, value.trim().lower())) {
     MEMPLAN_ASSIGN_OR_RETURN(item.value, ParseSize(flag, value));
   }
-  if ((item.name.empty() && (named || form == kNameAndValue)) ||
+  const bool needs_name =
+      form == kNameAndValue || (form == kOptionalName && named);
+  if ((needs_name && item.name.empty()) ||
       (kind != kSize && std::holds_alternative<std::monostate>(item.value))) {
     return BadInput("{0} '{1}' is not {2}", flag, text, expected);
   }

@@ -92,7 +92,6 @@ std::vector<Option> OptionRows() {
       .value_key = "policy"};
   const Syntax pools{.kind = Syntax::kSize,
                      .hint = "NAME[=SIZE]",
-                     .expected = "NAME or NAME=SIZE, such as sram=256KiB",
                      .form = Syntax::kOptionalValue,
                      .value_key = "size"};
   const Syntax size_or_min{Syntax::kSize, "SIZE|min", "", {"min"}};
