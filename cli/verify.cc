@@ -39,7 +39,7 @@ llvm::Error Judge(const Flags& flags, const PlanOptions& options,
 }  // namespace
 
 llvm::Error VerifyCommand(const Flags& flags, Report& report) {
-  MEMPLAN_ASSIGN_OR_RETURN(const PlanOptions options, ParsePlanOptions(flags));
+  const PlanOptions options = ToPlanOptions(flags.planning);
   MEMPLAN_ASSIGN_OR_RETURN(const InputFile file,
                            InputFile::Open(flags.files[0]));
   MEMPLAN_ASSIGN_OR_RETURN(const InputFormat* format, FormatOf(file));
@@ -49,16 +49,11 @@ llvm::Error VerifyCommand(const Flags& flags, Report& report) {
         "{0}`",
         file.path());
   }
-  if (flags.models.empty() && (flags.as_given || !flags.dims.empty())) {
-    return BadInput(
-        "--as-given and --dim say how to read a model: add --model");
-  }
-  if (flags.models.empty() && !flags.groups.empty()) {
-    return BadInput("--group says how to read the ranks' files: add --model");
-  }
-  if (flags.models.empty() && !flags.settings.empty()) {
-    return BadInput("--{0} says what to build from a config: add --model",
-                    flags.settings.begin()->first);
+  for (const auto& [key, items] : flags.planning) {
+    // A list or a host's file is checked against the alignment.
+    if (!flags.models.empty() || key == "alignment") continue;
+    return BadInput("--{0} says how to read a model: add --model",
+                    FindOption(key)->flag);
   }
   MEMPLAN_ASSIGN_OR_RETURN(const Audit audit,
                            AuditFile(file, options.alignment));

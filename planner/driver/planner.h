@@ -37,6 +37,10 @@ struct Planned {
   ListPools listed_pools;
   // What else the user should know.
   std::vector<std::string> notes;
+
+  llvm::StringRef file() const {
+    return {reinterpret_cast<const char*>(bytes->data()), bytes->size()};
+  }
 };
 
 // What verifying the offsets in a file has found.
