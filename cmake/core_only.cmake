@@ -26,6 +26,6 @@ function(memplan_firmware_library name)
   memplan_publish(${target} ${name})
 endfunction()
 
-memplan_firmware_library(core schema/*.cc runtime/core/*.cc runtime/api/*.cc)
+memplan_firmware_library(core schema/*.cc schema/ops/*.cc runtime/core/*.cc runtime/api/*.cc)
 memplan_firmware_library(reference runtime/reference/*.cc runtime/api/backends/reference.cc)
 target_link_libraries(memplan_reference PUBLIC memplan_core)

@@ -3,7 +3,7 @@ memplan_library(memplan_placement placement Threads::Threads)
 memplan_library(memplan_pools placement/pools memplan_placement)
 memplan_library(memplan_import_common import/common memplan_ir)
 memplan_library(memplan_import_pt2 import/pt2
-  memplan_import_common simdjson::simdjson PkgConfig::libzip)
+  memplan_import_common memplan_ops simdjson::simdjson PkgConfig::libzip)
 memplan_library(memplan_import_onnx import/onnx
   memplan_import_common memplan_schema_onnx memplan_cpu)
 memplan_sources(onnx_compute import/onnx/compute)
@@ -17,16 +17,18 @@ target_compile_definitions(memplan_import_tflite PRIVATE FLATBUFFERS_LOCALE_INDE
 memplan_library(memplan_emit_tflite emit/tflite memplan_import_tflite)
 memplan_library(memplan_import_pte import/pte memplan_ir)
 add_dependencies(memplan_import_pte memplan_schema_pte)
-memplan_library(memplan_analysis analysis memplan_ir memplan_placement)
-memplan_library(memplan_transform transform memplan_analysis)
+memplan_library(memplan_ops ops memplan_ir)
+memplan_library(memplan_analysis analysis memplan_ops memplan_placement)
+memplan_library(memplan_transform_base transform memplan_analysis)
+# All the transforms. Each folder may use the base, and no other folder.
+add_library(memplan_transform INTERFACE)
 foreach(folder simplify schedule fuse tile recompute distribute differentiate)
-  # A library each, since file-local names are unique only within a folder.
-  memplan_library(memplan_${folder} transform/${folder} memplan_transform)
-  target_link_libraries(memplan_transform PUBLIC memplan_${folder})
+  memplan_library(memplan_${folder} transform/${folder} memplan_transform_base)
+  target_link_libraries(memplan_transform INTERFACE memplan_${folder})
 endforeach()
 memplan_library(memplan_import_hf import/hf
   memplan_import_common memplan_transform)
-memplan_library(memplan_emit emit memplan_ir memplan_pools)
+memplan_library(memplan_emit emit memplan_ops memplan_pools)
 memplan_library(memplan_emit_pte emit/pte memplan_import_pte)
 memplan_sources(hf_train import/hf/train)
 target_sources(memplan_import_hf PRIVATE ${hf_train})

@@ -1,5 +1,7 @@
 include(../cmake/plan_schema.cmake)
 memplan_library(memplan_schema .)
+memplan_sources(ops ops)
+target_sources(memplan_schema PRIVATE ${ops})
 add_dependencies(memplan_schema memplan_plan_header)
 target_include_directories(memplan_schema SYSTEM PUBLIC
   ${generated} ${flatbuffers_INCLUDE_DIRS})

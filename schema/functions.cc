@@ -1,95 +1,85 @@
-#include "schema/primitives.h"
+#include "schema/functions.h"
 
-#include <iterator>
+#include <cstdint>
+
+#include "schema/table.h"
 
 namespace memplan {
+namespace function_table {
 
-std::string_view OpName(Op op) {
-  constexpr std::string_view kNames[] = {"opaque",
-                                         "loop",
-                                         "if",
-                                         "else",
-                                         "end",
-                                         "record",
-                                         "wait",
-                                         "copy",
-                                         "fill",
-                                         "elementwise",
-                                         "reduce",
-                                         "scan",
-                                         "softmax",
-                                         "norm",
-                                         "batch_norm",
-                                         "matmul",
-                                         "conv",
-                                         "pool",
-                                         "attention",
-                                         "gather",
-                                         "scatter",
-                                         "chain",
-                                         "softmax_backward",
-                                         "norm_backward",
-                                         "pool_backward",
-                                         "attention_backward",
-                                         "all_reduce",
-                                         "all_gather",
-                                         "reduce_scatter",
-                                         "exchange",
-                                         "cache_write"};
-  static_assert(std::size(kNames) == static_cast<size_t>(Op::MAX) + 1);
-  return kNames[static_cast<size_t>(op)];
+// kReal takes only floats, kBitwise only integers, and the others both.
+enum Kind : uint8_t { kAny, kReal, kBitwise, kComparison, kLogical };
+
+struct Row {
+  Function function;
+  uint8_t arity;
+  Kind kind;
+};
+
+using enum fb::Function;
+// clang-format off
+constexpr Row kRows[] = {
+    {kNeg, 1, kAny},                {kAbs, 1, kAny},
+    {kSign, 1, kAny},               {kRelu, 1, kAny},
+    {kFloor, 1, kAny},              {kCeil, 1, kAny},
+    {kRound, 1, kAny},              {kTrunc, 1, kAny},
+    {kLogicalNot, 1, kLogical},     {kBitwiseNot, 1, kBitwise},
+    {kReciprocal, 1, kReal},        {kSqrt, 1, kReal},
+    {kRsqrt, 1, kReal},             {kExp, 1, kReal},
+    {kExpm1, 1, kReal},             {kLog, 1, kReal},
+    {kLog1p, 1, kReal},             {kLog2, 1, kReal},
+    {kSin, 1, kReal},               {kCos, 1, kReal},
+    {kTan, 1, kReal},               {kTanh, 1, kReal},
+    {kErf, 1, kReal},               {kSigmoid, 1, kReal},
+    {kSilu, 1, kReal},              {kGelu, 1, kReal},
+    {kGeluTanh, 1, kReal},          {kHardSigmoid, 1, kReal},
+    {kHardSwish, 1, kReal},         {kMish, 1, kReal},
+    {kIsNan, 1, kAny},              {kIsInf, 1, kAny},
+    {kAdd, 2, kAny},                {kSub, 2, kAny},
+    {kMul, 2, kAny},                {kDiv, 2, kReal},
+    {kDivFloor, 2, kAny},           {kDivTrunc, 2, kAny},
+    {kRemainder, 2, kAny},          {kFmod, 2, kAny},
+    {kPow, 2, kAny},                {kAtan2, 2, kReal},
+    {kMinimum, 2, kAny},            {kMaximum, 2, kAny},
+    {kEq, 2, kComparison},          {kNe, 2, kComparison},
+    {kLt, 2, kComparison},          {kLe, 2, kComparison},
+    {kGt, 2, kComparison},          {kGe, 2, kComparison},
+    {kLogicalAnd, 2, kLogical},     {kLogicalOr, 2, kLogical},
+    {kLogicalXor, 2, kLogical},     {kBitwiseAnd, 2, kBitwise},
+    {kBitwiseOr, 2, kBitwise},      {kBitwiseXor, 2, kBitwise},
+    {kShiftLeft, 2, kBitwise},      {kShiftRight, 2, kBitwise},
+    {kLeakyRelu, 2, kReal},         {kElu, 2, kReal},
+    {kMulAdd, 3, kAny},             {kWhere, 3, kAny},
+    {kClamp, 3, kAny},              {kLerp, 3, kReal},
+    {kSoftplus, 3, kReal},
+};
+// clang-format on
+static_assert(CoversInOrder(kRows, &Row::function));
+
+static Kind KindOf(Function function) {
+  return LookUp<kRows, &Row::kind>(function);
 }
 
-// A function appended to the enum needs its own case in each of these.
-static_assert(Function::MAX == Function::kSoftplus);
+}  // namespace function_table
 
 size_t Arity(Function function) {
-  if (function < Function::kAdd) return 1;
-  return function < Function::kMulAdd ? 2 : 3;
+  return LookUp<function_table::kRows, &function_table::Row::arity>(function);
 }
 
 bool TakesIntegers(Function function) {
-  switch (function) {
-    case Function::kIsNan:
-    case Function::kIsInf:
-      return true;
-    case Function::kDiv:
-    case Function::kAtan2:
-    case Function::kLeakyRelu:
-    case Function::kElu:
-    case Function::kLerp:
-    case Function::kSoftplus:
-      return false;
-    default:
-      return function < Function::kReciprocal || function >= Function::kAdd;
-  }
+  return function_table::KindOf(function) != function_table::kReal;
 }
 
 bool TakesFloats(Function function) {
-  return function != Function::kBitwiseNot &&
-         (function < Function::kBitwiseAnd || function > Function::kShiftRight);
+  return function_table::KindOf(function) != function_table::kBitwise;
 }
 
-bool IsInPlaceSafe(Op op, size_t input) {
-  switch (op) {
-    case Op::kElementwise:
-    case Op::kChain:
-    case Op::kSoftmaxBackward:
-      return true;
-    case Op::kNormBackward:
-      return input <= 1;
-    case Op::kMatmul:
-      return input == 2;
-    case Op::kCopy:
-    case Op::kScan:
-    case Op::kSoftmax:
-    case Op::kNorm:
-    case Op::kBatchNorm:
-    case Op::kAllReduce:
-      return input == 0;
-    default:
-      return false;
-  }
+bool IsComparison(Function function) {
+  return function_table::KindOf(function) == function_table::kComparison;
+}
+
+bool IsLogical(Function function) {
+  return function_table::KindOf(function) == function_table::kLogical;
 }
 
 }  // namespace memplan

@@ -2,13 +2,9 @@
 #pragma once
 
 #include "planner/ir/graph.h"
+#include "planner/ops/ops.h"
 
 namespace memplan {
-
-// Of one run of the node. A multiply-add counts 2 and any other function 1;
-// copies, fills, gathers and opaque nodes count 0. A fused primitive counts as
-// the steps that it stands for, so a causal attention counts its masked half.
-double CountFlops(const Node& node);
 
 // Of one call of each entry point, with loops multiplied out and the dearer arm
 // of each branch taken.

@@ -9,14 +9,11 @@
 #include "planner/analysis/nesting.h"
 #include "planner/analysis/usage.h"
 #include "planner/ir/relocation.h"
+#include "planner/ops/ops.h"
 #include "schema/limits.h"
 
 namespace memplan {
 namespace {
-
-bool IsPointwise(Op op) {
-  return op == Op::kCopy || op == Op::kElementwise || op == Op::kChain;
-}
 
 // The place of the node's first result, if that begins a storage and fills it.
 std::optional<uint32_t> FreshResult(const Graph& graph, const Node& node,
@@ -35,50 +32,12 @@ std::optional<uint32_t> FreshResult(const Graph& graph, const Node& node,
   return all[0].operand;
 }
 
-// Whether all that forbids writing `result` over the operand is a later use of
-// its storage, or a difference in strides.
+// Whether MayOverwrite holds, and only listed uses can see the operand.
 bool CanGiveUp(const Graph& graph, const Node& node, uint32_t operand,
                const Tensor& result, const UseLists& uses) {
-  if (node.operands[operand].access != Access::kRead ||
-      !IsInPlaceSafe(node.op, operand)) {
-    return false;
-  }
-  const Tensor& x = node.operands[operand].tensor;
-  const bool same_width =
-      IsPointwise(node.op) ? ElementBytes(x.dtype) == ElementBytes(result.dtype)
-                           : x.dtype == result.dtype;
-  // A result on a part of a storage would keep all of it alive.
-  if (uses.Escapes(x.storage) || uses.MayAlias(x.storage) || !same_width ||
-      x.shape != result.shape || !CoversStorage(graph, x)) {
-    return false;
-  }
-  for (uint32_t i = 0; i < node.operands.size(); ++i) {
-    const Operand& other = node.operands[i];
-    if (i == operand || !other.present() || other.tensor.storage != x.storage) {
-      continue;
-    }
-    // Of equal operands, the first stands for all.
-    if (i < operand || other.access != Access::kRead ||
-        !IsInPlaceSafe(node.op, i) || !SameElements(other.tensor, x)) {
-      return false;
-    }
-  }
-  return true;
-}
-
-// Whether the kernel is as fast with its operands' rows in any order.
-bool TakesRowsInAnyOrder(const Node& node) {
-  switch (node.op) {
-    case Op::kMatmul:
-    case Op::kAttention:
-    case Op::kSoftmax:
-      return true;
-    case Op::kReduce:
-    case Op::kNorm:
-      return node.attributes.axes == 1;
-    default:
-      return IsPointwise(node.op);
-  }
+  const StorageId id = node.tensor(operand).storage;
+  return MayOverwrite(graph, node, operand, result) && !uses.Escapes(id) &&
+         !uses.MayAlias(id);
 }
 
 bool KeepsUnitStrides(const Tensor& before, const Tensor& after) {
@@ -101,23 +60,25 @@ bool CanRelocate(const EntryPoint& entry, const UseLists& uses,
     if (user.op == Op::kLoop) return true;
     const Tensor& view = user.operands[use.operand].tensor;
     const std::optional<Tensor> moved = relocation.Apply(view);
-    return moved && TakesRowsInAnyOrder(user) && KeepsUnitStrides(view, *moved);
+    const auto takes_rows = RulesOf(user.op).takes_rows_in_any_order;
+    return moved && takes_rows != nullptr && takes_rows(user) &&
+           KeepsUnitStrides(view, *moved);
   });
 }
 
-class TakeoverFinder {
+class AliasFinder {
  public:
-  TakeoverFinder(const Graph& graph, const EntryPoint& entry,
-                 const UseLists& uses, const std::vector<Usage>& usages)
+  AliasFinder(const Graph& graph, const EntryPoint& entry, const UseLists& uses,
+              const std::vector<Usage>& usages)
       : graph_(graph),
         entry_(entry),
         uses_(uses),
         usages_(usages),
         order_(entry.nodes) {}
 
-  std::vector<Takeover> Find() {
+  std::vector<InPlaceAlias> Find() {
     const std::vector<Nesting> nesting = FindNesting(entry_.nodes);
-    std::vector<Takeover> found;
+    std::vector<InPlaceAlias> found;
     for (uint32_t i = 0; i < entry_.nodes.size(); ++i) {
       const Node& node = entry_.nodes[i];
       const std::optional<uint32_t> result =
@@ -200,8 +161,8 @@ std::vector<int64_t> BytesOverTime(const Graph& graph, const EntryPoint& entry,
   }
   if (in_place) {
     const UseLists uses(graph, entry);
-    for (const Takeover& step :
-         TakeoverFinder(graph, entry, uses, usages).Find()) {
+    for (const InPlaceAlias& step :
+         AliasFinder(graph, entry, uses, usages).Find()) {
       const Tensor& y = entry.nodes[step.node].operands[step.result].tensor;
       add(graph.storage(y.storage), step.node, step.node + 1, -1);
     }
@@ -216,6 +177,35 @@ std::vector<int64_t> BytesOverTime(const Graph& graph, const EntryPoint& entry,
 }
 
 }  // namespace
+
+bool MayOverwrite(const Graph& graph, const Node& node, uint32_t operand,
+                  const Tensor& result) {
+  if (node.operands[operand].access != Access::kRead ||
+      !IsInPlaceSafe(node.op, operand)) {
+    return false;
+  }
+  const Tensor& x = node.tensor(operand);
+  const bool same_width =
+      RulesOf(node.op).pointwise
+          ? ElementBytes(x.dtype) == ElementBytes(result.dtype)
+          : x.dtype == result.dtype;
+  // A result on a part of a storage would keep all of it alive.
+  if (!same_width || x.shape != result.shape || !CoversStorage(graph, x)) {
+    return false;
+  }
+  for (uint32_t i = 0; i < node.operands.size(); ++i) {
+    const Operand& other = node.operands[i];
+    if (i == operand || !other.present() || other.tensor.storage != x.storage) {
+      continue;
+    }
+    // Of equal operands, the first stands for all.
+    if (i < operand || other.access != Access::kRead ||
+        !IsInPlaceSafe(node.op, i) || !SameElements(other.tensor, x)) {
+      return false;
+    }
+  }
+  return true;
+}
 
 llvm::SmallVector<StorageId, 2> Overwritable(const Graph& graph,
                                              const EntryPoint& entry,
@@ -237,9 +227,10 @@ llvm::SmallVector<StorageId, 2> Overwritable(const Graph& graph,
   return found;
 }
 
-std::vector<Takeover> FindTakeovers(const Graph& graph, const EntryPoint& entry,
-                                    const UseLists& uses) {
-  return TakeoverFinder(graph, entry, uses, FindUsages(graph, entry)).Find();
+std::vector<InPlaceAlias> FindInPlaceAliases(const Graph& graph,
+                                             const EntryPoint& entry,
+                                             const UseLists& uses) {
+  return AliasFinder(graph, entry, uses, FindUsages(graph, entry)).Find();
 }
 
 std::vector<int64_t> LiveBytes(const Graph& graph, const EntryPoint& entry,

@@ -11,6 +11,12 @@
 
 namespace memplan {
 
+// The in-place rule, for all who count bytes: whether the node may write
+// `result` over that operand, provided that its storage dies there and that
+// the two have, or can be given, the same strides.
+bool MayOverwrite(const Graph& graph, const Node& node, uint32_t operand,
+                  const Tensor& result);
+
 // The storages whose bytes the first result of `node` could take over, if
 // nothing used them after it. Each is exactly as large as the result's own.
 llvm::SmallVector<StorageId, 2> Overwritable(const Graph& graph,
@@ -19,15 +25,16 @@ llvm::SmallVector<StorageId, 2> Overwritable(const Graph& graph,
                                              uint32_t node);
 
 // A node whose result can lie on a dying operand. Both index its operands.
-struct Takeover {
+struct InPlaceAlias {
   uint32_t node = 0;
   uint32_t operand = 0;
   uint32_t result = 0;
 };
 
 // What RunInPlace does, in the order of the nodes.
-std::vector<Takeover> FindTakeovers(const Graph& graph, const EntryPoint& entry,
-                                    const UseLists& uses);
+std::vector<InPlaceAlias> FindInPlaceAliases(const Graph& graph,
+                                             const EntryPoint& entry,
+                                             const UseLists& uses);
 
 // The arena bytes live at each node, exactly as FindLifetimes finds them after
 // RunInPlace or, unless `in_place`, in the graph as it is. Sums that would

@@ -15,7 +15,7 @@ std::vector<Nesting> FindNesting(const std::vector<Node>& nodes) {
       closers[begun.back()] = i;
       begun.pop_back();
     }
-    if (op == Op::kLoop || op == Op::kIf || op == Op::kElse) begun.push_back(i);
+    if (OpensRegion(op) || op == Op::kElse) begun.push_back(i);
   }
 
   std::vector<Nesting> nesting(count);
@@ -24,7 +24,7 @@ std::vector<Nesting> FindNesting(const std::vector<Node>& nodes) {
     const Op op = nodes[i].op;
     nesting[i] = open.back();
     nesting[i].horizon = std::max(nesting[i].horizon, i + 1);
-    if (op == Op::kLoop || op == Op::kIf) {
+    if (OpensRegion(op)) {
       const int64_t horizon = op == Op::kLoop ? closers[i] + 1 : 0;
       open.push_back({static_cast<uint32_t>(i),
                       {i + 1, closers[i]},

@@ -22,7 +22,7 @@ std::vector<Loops> EnclosingLoops(const std::vector<Node>& nodes) {
   std::vector<int64_t> open;
   for (int64_t end = 0; end < std::ssize(nodes); ++end) {
     const Op op = nodes[end].op;
-    if (op == Op::kLoop || op == Op::kIf) open.push_back(end);
+    if (OpensRegion(op)) open.push_back(end);
     if (op != Op::kEnd) continue;
     const int64_t begin = open.back();
     open.pop_back();

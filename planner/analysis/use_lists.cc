@@ -6,11 +6,6 @@
 
 namespace memplan {
 
-bool CoversStorage(const Graph& graph, const Tensor& x) {
-  return x.terms.empty() && IsDense(x.layout()) &&
-         Extent(x.layout()).size() == graph.storage(x.storage).size_bytes();
-}
-
 UseLists::UseLists(const Graph& graph, const EntryPoint& entry)
     : facts_(graph.storages.size()) {
   ListUses(entry.nodes);

@@ -70,7 +70,4 @@ class UseLists {
   std::vector<uint32_t> alias_writers_;
 };
 
-// Whether `x` is every byte of its storage, once.
-bool CoversStorage(const Graph& graph, const Tensor& x);
-
 }  // namespace memplan

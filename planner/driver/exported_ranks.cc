@@ -212,7 +212,8 @@ llvm::Expected<Planned> PlanExportedRanks(Job job,
   if (planned.findings.empty()) return planned;
   // No rewrite adds, drops or reorders a transfer, so these are the files'.
   Findings disagreements;
-  CheckTransfers(planned.plan, SeatRanks(planned.plan), disagreements);
+  CheckTransfers(planned.plan, GroupRanksByProgram(planned.plan),
+                 disagreements);
   if (disagreements.messages().empty()) return planned;
   return BadInput(
       "the files' collectives do not match: {0}. Give the files of one job in "

@@ -6,7 +6,9 @@
 #include <utility>
 
 #include "planner/emit/rounds.h"
+#include "planner/ops/ops.h"
 #include "schema/limits.h"
+#include "schema/rewrites.h"
 
 namespace memplan {
 namespace {
@@ -53,7 +55,7 @@ class StepWriter {
     std::vector<std::pair<uint32_t, uint32_t>> open;
     for (uint32_t i = 0; i < nodes.size(); ++i) {
       const Op op = nodes[i].op;
-      if (op == Op::kLoop || op == Op::kIf) open.emplace_back(i, i);
+      if (OpensRegion(op)) open.emplace_back(i, i);
       if (op == Op::kElse || op == Op::kEnd) {
         partners[std::exchange(open.back().second, i)] = first + i;
       }
@@ -67,26 +69,11 @@ class StepWriter {
 
   void NoteNeeds(const Node& node) {
     program_.streams = std::max(program_.streams, node.stream + 1U);
-    const bool event = node.op == Op::kRecord || node.op == Op::kWait;
-    if (event) {
+    if (IsEvent(node.op)) {
       program_.events = std::max(program_.events, node.attributes.event + 1);
     }
-    if (event || node.stream != 0) features_ |= fb::Features::kStreams;
-    if (node.op == Op::kEnd) features_ |= fb::Features::kRegions;
-    if (node.op == Op::kOpaque) features_ |= fb::Features::kOpaque;
-    if (node.op == Op::kChain) features_ |= fb::Features::kChains;
-    if (node.op == Op::kCacheWrite) features_ |= fb::Features::kCacheWrites;
-    if (node.op == Op::kAttention &&
-        (node.attributes.safe ||
-         node.attributes.guard != fb::RowGuard::kHidden)) {
-      features_ |= fb::Features::kAttentionGuards;
-    }
-    if (Communicates(node.op)) features_ |= fb::Features::kDistribution;
-    if (IsBackward(node.op)) features_ |= fb::Features::kBackward;
-    if (node.op == Op::kMatmul && node.operands[2].present() &&
-        MayOverlap(node.operands[2].tensor, node.operands[3].tensor)) {
-      features_ |= fb::Features::kAccumulation;
-    }
+    if (node.stream != 0) features_ |= Features::kStreams;
+    features_ |= FeaturesOf(node);
   }
 
   uint32_t AddView(const Tensor& tensor) {
@@ -215,9 +202,7 @@ fb::ProgramT& PlanWriter::AddProgram(const ArenaLayout& layout,
   if (layout.applied_bytes) program.applied_bytes = *layout.applied_bytes;
   for (const fb::RewriteT& rewrite : layout.rewrites) {
     program.rewrites.push_back(std::make_unique<fb::RewriteT>(rewrite));
-    if (rewrite.kind == fb::RewriteKind::kEarlyUpdate) {
-      plan_.features |= fb::Features::kEarlyUpdates;
-    }
+    plan_.features |= TraitsOf(rewrite.kind).feature;
   }
   program.flops = layout.flops;
   if (layout.smallest_bytes) program.smallest_bytes = *layout.smallest_bytes;

@@ -118,7 +118,7 @@ void Rounds::ForEachCopy(
 }
 
 void Rounds::MoveToRound(Node& node, int64_t round) const {
-  if (round > 0 && (node.op == Op::kRecord || node.op == Op::kWait)) {
+  if (round > 0 && IsEvent(node.op)) {
     uint32_t& event = node.attributes.event;
     event = event_count_ + (round - 1) * event_places_.size() +
             event_places_.lookup(event);

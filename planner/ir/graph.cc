@@ -1,5 +1,6 @@
 #include "planner/ir/graph.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "schema/limits.h"
@@ -22,6 +23,17 @@ VariableId Graph::AddVariable(Variable variable) {
 OriginId Graph::AddOrigin(Origin origin) {
   origins.push_back(std::move(origin));
   return static_cast<OriginId>(origins.size() - 1);
+}
+
+bool CoversStorage(const Graph& graph, const Tensor& x) {
+  return x.terms.empty() && IsDense(x.layout()) &&
+         Extent(x.layout()).size() == graph.storage(x.storage).size_bytes();
+}
+
+bool HasEmptyOperand(const Node& node) {
+  return std::ranges::any_of(node.operands, [](const Operand& x) {
+    return x.present() && ElementCount(x.tensor.shape) == 0;
+  });
 }
 
 std::optional<const char*> SignatureFault(const Node& node) {

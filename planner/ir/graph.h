@@ -1,5 +1,5 @@
 // The graph: storages, and nodes that read and write views of them, in order.
-// schema/primitives.h says what each node takes, and how regions nest.
+// schema/ops/primitives.h says what each node takes, and how regions nest.
 #pragma once
 
 #include <cstdint>
@@ -12,7 +12,7 @@
 #include "llvm/ADT/STLFunctionalExtras.h"
 #include "llvm/Support/Error.h"
 #include "planner/ir/tensor.h"
-#include "schema/primitives.h"
+#include "schema/ops/primitives.h"
 
 namespace memplan {
 
@@ -85,6 +85,10 @@ struct Node {
   std::vector<Operand> operands;
   OriginId origin{};
   uint8_t stream = 0;
+
+  const Tensor& tensor(size_t operand) const {
+    return operands[operand].tensor;
+  }
 };
 
 // An input is Write, or Update if the caller may read it back changed; it is
@@ -171,6 +175,11 @@ struct Job {
   std::vector<std::string> axes;
   std::vector<fb::SettingT> settings;
 };
+
+// Whether `x` is every byte of its storage, once.
+bool CoversStorage(const Graph& graph, const Tensor& x);
+
+bool HasEmptyOperand(const Node& node);
 
 // What a runtime would refuse in this node's operands or attributes.
 std::optional<const char*> SignatureFault(const Node& node);

@@ -25,7 +25,7 @@ std::optional<DType> PromotedFloat(const std::vector<Input>& inputs) {
       std::optional<DType>& type = by_priority[x->rank() == 0 ? 1 : 0];
       type = !type || type == x->dtype
                  ? x->dtype
-                 : std::max({*type, x->dtype, DType::kF32});
+                 : AtLeastF32(type == DType::kF64 ? *type : x->dtype);
     }
   }
   for (const std::optional<DType>& type : by_priority) {
@@ -139,8 +139,7 @@ void Fill(Emitter& call, const Tensor& y, Scalar value,
 void Map(Emitter& call, Function function, std::vector<Input> inputs,
          const Tensor& y) {
   const std::optional<DType> promoted = PromotedFloat(inputs);
-  if (function >= Function::kEq && function <= Function::kGe && promoted &&
-      ElementBytes(*promoted) == 2) {
+  if (IsComparison(function) && promoted && ElementBytes(*promoted) == 2) {
     RoundInputs(call, inputs, *promoted);
   }
   Attributes attributes;

@@ -106,6 +106,13 @@ std::optional<Tensor> Reshape(const Tensor& x, llvm::ArrayRef<int64_t> shape) {
   return result;
 }
 
+bool HaveEqualStrides(const Tensor& a, const Tensor& b) {
+  for (size_t axis = 0; axis < a.rank(); ++axis) {
+    if (a.shape[axis] > 1 && a.strides[axis] != b.strides[axis]) return false;
+  }
+  return true;
+}
+
 bool SameElements(const Tensor& a, const Tensor& b) {
   return a.storage == b.storage && a.terms == b.terms &&
          SameElements(a.layout(), b.layout());

@@ -67,6 +67,9 @@ std::optional<Tensor> Broadcast(const Tensor& x, llvm::ArrayRef<int64_t> shape);
 // Nothing if the counts differ or the strides would need a copy.
 std::optional<Tensor> Reshape(const Tensor& x, llvm::ArrayRef<int64_t> shape);
 
+// Of tensors of one shape. Axes of extent 1 do not count.
+bool HaveEqualStrides(const Tensor& a, const Tensor& b);
+
 // Whether they are the same elements of the same storage.
 bool SameElements(const Tensor& a, const Tensor& b);
 

@@ -1,4 +1,4 @@
-#include "planner/ir/slopes.h"
+#include "planner/ops/derivatives.h"
 
 #include <numbers>
 

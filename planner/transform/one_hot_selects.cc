@@ -6,6 +6,9 @@
 namespace memplan {
 namespace {
 
+// The operands of a kWhere without literals.
+enum WhereOperand : int { kCondition, kIfTrue, kIfFalse, kSelected };
+
 // A mask that is true at one place along one axis, and the same along others.
 struct OneHot {
   size_t axis = 0;
@@ -38,7 +41,7 @@ class MaskReader {
         test->attributes.compute != DType::kI64) {
       return std::nullopt;
     }
-    const Tensor& places = test->operands[0].tensor;
+    const Tensor& places = test->operands.front().tensor;
     const int64_t count = ElementCount(places.shape);
     const int64_t index = test->attributes.literals[0].integer();
     if (!IsArange(places) || index < 0 || index >= count) return std::nullopt;
@@ -90,8 +93,8 @@ class MaskReader {
 // whose result is a storage apart from the others.
 bool IsPlainWhere(const Node& node) {
   if (!Applies(node, Function::kWhere, 0)) return false;
-  const Tensor& result = node.operands[3].tensor;
-  return std::all_of(node.operands.begin() + 1, node.operands.end() - 1,
+  const Tensor& result = node.tensor(kSelected);
+  return std::all_of(node.operands.begin() + kIfTrue, node.operands.end() - 1,
                      [&](const Operand& x) {
                        return x.tensor.dtype == result.dtype &&
                               x.tensor.storage != result.storage;
@@ -106,7 +109,7 @@ Graph SplitOneHotSelects(Graph graph) {
     found.reserve(entry.nodes.size());
     const MaskReader masks(graph, entry);
     for (const Node& node : entry.nodes) {
-      found.push_back(IsPlainWhere(node) ? masks.Read(node.operands[0].tensor)
+      found.push_back(IsPlainWhere(node) ? masks.Read(node.tensor(kCondition))
                                          : std::nullopt);
     }
     std::vector<Node> nodes;
@@ -124,8 +127,8 @@ Graph SplitOneHotSelects(Graph graph) {
         return Select(node.operands[operand].tensor, found[i]->axis,
                       found[i]->index);
       };
-      copy(node.operands[2].tensor, node.operands[3].tensor);
-      copy(row(1), row(3));
+      copy(node.tensor(kIfFalse), node.tensor(kSelected));
+      copy(row(kIfTrue), row(kSelected));
     }
     entry.nodes = std::move(nodes);
   }

@@ -31,7 +31,7 @@ void SplitOverwritesIn(EntryPoint& entry, Graph& graph) {
   size_t depth = 0;
   for (uint32_t i = 0; i < entry.nodes.size(); ++i) {
     Node& node = entry.nodes[i];
-    if (node.op == Op::kLoop || node.op == Op::kIf) ++depth;
+    if (OpensRegion(node.op)) ++depth;
     if (node.op == Op::kEnd) --depth;
     // In a region, the old value is still there if the node does not run.
     const auto result = llvm::find_if(node.operands, [&](const Operand& x) {

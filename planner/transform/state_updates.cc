@@ -11,8 +11,8 @@ namespace {
 
 bool CopiesOntoItself(const Node& node) {
   return node.op == Op::kCopy &&
-         node.operands[0].tensor.dtype == node.operands[1].tensor.dtype &&
-         SameElements(node.operands[0].tensor, node.operands[1].tensor);
+         node.tensor(CopyOp::kX).dtype == node.tensor(CopyOp::kY).dtype &&
+         SameElements(node.tensor(CopyOp::kX), node.tensor(CopyOp::kY));
 }
 
 // One operand of a node, or an output, whose `node` is past the last.
@@ -24,9 +24,9 @@ struct Use {
   bool operator<(const Use& other) const { return node < other.node; }
 };
 
-class Folder {
+class UpdateFolder {
  public:
-  Folder(const std::vector<Storage>& storages, EntryPoint& entry)
+  UpdateFolder(const std::vector<Storage>& storages, EntryPoint& entry)
       : storages_(storages),
         nodes_(entry.nodes),
         uses_(storages.size()),
@@ -62,7 +62,7 @@ class Folder {
     std::vector<bool> always_runs(nodes_.size());
     for (size_t i = 0; i < nodes_.size(); ++i) {
       Op op = nodes_[i].op;
-      if (op == Op::kLoop || op == Op::kIf) open.push_back(op);
+      if (OpensRegion(op)) open.push_back(op);
       if (op == Op::kEnd) {
         op = open.back();
         open.pop_back();
@@ -78,7 +78,7 @@ class Folder {
     for (bool again = one_stream; std::exchange(again, false);) {
       for (size_t i = nodes_.size(); i-- > straight_from;) {
         if (always_runs[i] && IsCandidate(nodes_[i]) &&
-            UsesOf(nodes_[i].operands[0].tensor.storage).front().node >=
+            UsesOf(nodes_[i].tensor(CopyOp::kX).storage).front().node >=
                 straight_from) {
           again |= TryFold(i);
         }
@@ -93,8 +93,8 @@ class Folder {
   // A copy of a whole temporary to a lasting place.
   bool IsCandidate(const Node& node) const {
     if (node.op != Op::kCopy) return false;
-    const Tensor& from = node.operands[0].tensor;
-    const Tensor& to = node.operands[1].tensor;
+    const Tensor& from = node.tensor(CopyOp::kX);
+    const Tensor& to = node.tensor(CopyOp::kY);
     const Storage& temporary = storages_[Index(from.storage)];
     return outlives_call_[Index(to.storage)] &&
            temporary.space == Space::kArena &&
@@ -105,8 +105,8 @@ class Folder {
 
   // Moves the temporary, and moves it back if that changed a value.
   bool TryFold(size_t copy) {
-    const Tensor source = nodes_[copy].operands[0].tensor;
-    const Tensor target = nodes_[copy].operands[1].tensor;
+    const Tensor source = nodes_[copy].tensor(CopyOp::kX);
+    const Tensor target = nodes_[copy].tensor(CopyOp::kY);
     std::vector<Use>& moved = UsesOf(source.storage);
     std::vector<Use>& resident = UsesOf(target.storage);
     const Relocation relocation(source, target);
@@ -187,7 +187,7 @@ class Folder {
 
 Graph FoldStateUpdates(Graph graph) {
   for (EntryPoint& entry : graph.entry_points) {
-    Folder(graph.storages, entry).Run();
+    UpdateFolder(graph.storages, entry).Run();
   }
   return graph;
 }

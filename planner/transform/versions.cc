@@ -15,7 +15,7 @@ std::map<size_t, std::set<StorageId>> WrittenInRegions(
   std::vector<std::set<StorageId>*> open;
   for (size_t i = 0; i < nodes.size(); ++i) {
     const Op op = nodes[i].op;
-    if (op == Op::kLoop || op == Op::kIf) open.push_back(&written[i]);
+    if (OpensRegion(op)) open.push_back(&written[i]);
     if (op == Op::kEnd) open.pop_back();
     if (IsControl(op)) continue;
     for (const Operand& operand : nodes[i].operands) {

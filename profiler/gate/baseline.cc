@@ -11,6 +11,7 @@
 #include "profiler/report/summary.h"
 #include "schema/error.h"
 #include "schema/limits.h"
+#include "schema/rewrites.h"
 
 namespace memplan {
 namespace {
@@ -109,7 +110,7 @@ class RankRecorder {
     }
     if (!program_.views.empty()) facts_ = DescribeBuffers(plan, summary.rank);
     for (const RewriteSummary& rewrite : summary.rewrites) {
-      if (rewrite.kind > fb::RewriteKind::kReordering) {
+      if (TraitsOf(rewrite.kind).needs_budget) {
         rank_.rewritten_bytes += rewrite.saved_bytes;
       }
     }

@@ -8,6 +8,7 @@
 #include "profiler/report/settings.h"
 #include "profiler/verify/names.h"
 #include "profiler/verify/verify.h"
+#include "schema/rewrites.h"
 
 namespace memplan {
 namespace {
@@ -35,7 +36,7 @@ List RewritesJson(const RankSummary& rank, bool with_sites) {
   List list;
   for (const RewriteSummary& rewrite : rank.rewrites) {
     list.push_back(Object{
-        {"kind", WordsFor(rewrite.kind).key},
+        {"kind", TraitsOf(rewrite.kind).key},
         {"count", std::ssize(*rewrite.sites)},
         {"sites", with_sites ? Value(List(*rewrite.sites)) : Value(nullptr)},
         {"saved_bytes", rewrite.saved_bytes},

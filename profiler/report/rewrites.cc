@@ -1,9 +1,8 @@
 #include "profiler/report/rewrites.h"
 
-#include <iterator>
-
 #include "profiler/report/text.h"
 #include "schema/error.h"
+#include "schema/rewrites.h"
 
 namespace memplan {
 namespace {
@@ -15,23 +14,6 @@ std::string FormatShare(double share) {
 
 }  // namespace
 
-RewriteWords WordsFor(fb::RewriteKind kind) {
-  constexpr RewriteWords kWords[] = {{"dead_code", "dead code removed"},
-                                     {"copy_elision", "copies removed"},
-                                     {"concat_elision", "concats in place"},
-                                     {"in_place", "steps in place"},
-                                     {"reordering", "steps reordered"},
-                                     {"attention_fusion", "attention fused"},
-                                     {"norm_fusion", "norms fused"},
-                                     {"chain_fusion", "elementwise fused"},
-                                     {"tiling", "chains tiled"},
-                                     {"recomputation", "values recomputed"},
-                                     {"early_update", "updates made early"}};
-  static_assert(std::size(kWords) ==
-                static_cast<size_t>(fb::RewriteKind::MAX) + 1);
-  return kWords[static_cast<size_t>(kind)];
-}
-
 void PrintRewrites(const RankSummary& rank, llvm::raw_ostream& out) {
   constexpr const char* kRow = "{0,-20}{1,7}{2,14}{3,19}\n";
   if (!rank.rewrites.empty()) {
@@ -39,7 +21,7 @@ void PrintRewrites(const RankSummary& rank, llvm::raw_ostream& out) {
         << Format(kRow, "rewrite", "places", "peak saved", "arithmetic added");
   }
   for (const RewriteSummary& rewrite : rank.rewrites) {
-    out << Format(kRow, WordsFor(rewrite.kind).label, rewrite.sites->size(),
+    out << Format(kRow, TraitsOf(rewrite.kind).label, rewrite.sites->size(),
                   FormatBytes(rewrite.saved_bytes),
                   FormatShare(rewrite.extra_flops_ratio));
   }

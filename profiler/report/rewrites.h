@@ -6,14 +6,6 @@
 
 namespace memplan {
 
-struct RewriteWords {
-  // In JSON.
-  const char* key;
-  const char* label;
-};
-
-RewriteWords WordsFor(fb::RewriteKind kind);
-
 // Also what `--arena-budget min` would save, if the plan knows.
 void PrintRewrites(const RankSummary& rank, llvm::raw_ostream& out);
 

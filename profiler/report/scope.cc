@@ -6,6 +6,7 @@
 #include "llvm/ADT/StringExtras.h"
 #include "profiler/verify/names.h"
 #include "schema/error.h"
+#include "schema/table.h"
 
 namespace memplan {
 namespace {
@@ -26,8 +27,7 @@ static_assert(std::size(kTargetWords) ==
 
 // A later release may know more.
 const TargetWords& WordsOfTarget(fb::Target target) {
-  return kTargetWords[target <= fb::Target::MAX ? static_cast<size_t>(target)
-                                                : 0];
+  return kTargetWords[IsKnown(target) ? static_cast<size_t>(target) : 0];
 }
 
 Scope ScopeOfHost(fb::Host host, const RankSummary& rank) {

@@ -256,7 +256,10 @@ Summary Summarize(const Plan& plan, std::optional<int64_t> capacity) {
 Summary SummarizeRun(const Plan& plan, const std::string& device,
                      std::span<const MeasuredOverhead> measured) {
   const fb::Options& options = *plan.root().options();
-  if (options.target() > fb::Target::kCpu) return Summarize(plan);
+  if (options.target() != fb::Target::kNone &&
+      options.target() != fb::Target::kCpu) {
+    return Summarize(plan);
+  }
   Summary summary = SummarizeRanks(plan);
   for (RankSummary& rank : summary.ranks) {
     rank.workspace_bytes = measured[rank.rank].workspace_bytes;

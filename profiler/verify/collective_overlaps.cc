@@ -26,9 +26,10 @@ struct PartPlace {
 
 PartPlace PlaceOfPart(const Program& program, const fb::Step& step) {
   const auto operands = program.OperandsOf(step);
+  using enum CollectiveOp::Operand;
   const bool scatters = step.op() == Op::kReduceScatter;
-  const fb::Operand& part = operands[scatters ? 1 : 0];
-  const fb::Operand& whole = operands[scatters ? 0 : 1];
+  const fb::Operand& part = operands[scatters ? kY : kX];
+  const fb::Operand& whole = operands[scatters ? kX : kY];
   PartPlace place{program.AttributesOf(step).communicator(),
                   ElementCount(program.LayoutOf(part).shape),
                   ElementCount(program.LayoutOf(whole).shape)};
@@ -51,20 +52,20 @@ PartPlace PlaceOfPart(const Program& program, const fb::Step& step) {
 
 // Why the place is wrong; empty if it is right.
 std::string PartFault(const Program& program, const PartPlace& place,
-                      std::span<const SeatedRank> ranks, const Names& names) {
+                      std::span<const RankContext> ranks, const Names& names) {
   for (const auto& [index, stride] : place.strides) {
     const fb::Variable& variable = program.variables[index];
     if (variable.kind() == fb::VariableKind::kRankBinding) continue;
     return Format("the distance between them changes with '{0}'",
                   names.Text(variable.name()));
   }
-  for (const SeatedRank& rank : ranks) {
+  for (const RankContext& rank : ranks) {
     int64_t distance = place.distance;
     for (const auto& [variable, stride] : place.strides) {
       distance += stride * rank.values[variable];
     }
     if (distance >= place.whole || distance <= -place.part) continue;
-    const uint32_t member = rank.seats[place.communicator].member;
+    const uint32_t member = rank.memberships[place.communicator].member;
     const int64_t own = place.part == place.whole ? 0 : member * place.part;
     if (distance == own) continue;
     return Format(
@@ -78,7 +79,7 @@ std::string PartFault(const Program& program, const PartPlace& place,
 }  // namespace
 
 void CheckCollectiveOverlaps(const Program& program,
-                             std::span<const SeatedRank> ranks,
+                             std::span<const RankContext> ranks,
                              const Names& names, Findings& findings) {
   // Layers repeat a few places, so each is held against the ranks only once.
   std::set<PartPlace> seen;
@@ -86,8 +87,8 @@ void CheckCollectiveOverlaps(const Program& program,
     const fb::Step& step = program.steps[i];
     if (!IsCollectiveOp(step.op())) continue;
     const auto operands = program.OperandsOf(step);
-    const uint32_t buffer = program.BufferOf(operands[0]);
-    if (buffer != program.BufferOf(operands[1])) continue;
+    const uint32_t buffer = program.BufferOf(operands[CollectiveOp::kX]);
+    if (buffer != program.BufferOf(operands[CollectiveOp::kY])) continue;
     const auto [place, is_new] = seen.insert(PlaceOfPart(program, step));
     if (!is_new) continue;
     const std::string fault = PartFault(program, *place, ranks, names);

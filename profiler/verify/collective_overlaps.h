@@ -4,7 +4,7 @@
 
 #include "profiler/verify/findings.h"
 #include "profiler/verify/names.h"
-#include "profiler/verify/seats.h"
+#include "profiler/verify/rank_contexts.h"
 
 namespace memplan {
 
@@ -16,7 +16,7 @@ constexpr bool IsCollectiveOp(Op op) {
 // On each of the program's ranks, a collective's operands must either be apart
 // or the smaller must be exactly that member's part of the larger.
 void CheckCollectiveOverlaps(const Program& program,
-                             std::span<const SeatedRank> ranks,
+                             std::span<const RankContext> ranks,
                              const Names& names, Findings& findings);
 
 }  // namespace memplan

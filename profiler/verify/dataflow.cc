@@ -99,7 +99,7 @@ class Walk {
     }
     for (const uint32_t buffer : written) Overwrite(buffer, index);
 
-    if (step.op() == Op::kLoop || step.op() == Op::kIf) {
+    if (OpensRegion(step.op())) {
       regions_.push_back({index, std::move(written)});
     } else if (step.op() == Op::kElse) {
       for (const auto& [buffer, value] : regions_.back().before) {

@@ -15,40 +15,41 @@ namespace memplan {
 namespace {
 
 // What partners must agree on. Of a collective, the size is that of its input.
-struct Cargo {
+struct Payload {
   int64_t elements = 0;
   DType dtype = DType::kF32;
   Op op = Op::kExchange;
   Reduction reduction = Reduction::kSum;
 
-  bool operator==(const Cargo&) const = default;
+  bool operator==(const Payload&) const = default;
 };
 
-struct Leg {
-  Cargo cargo;
+struct Message {
+  Payload payload;
   // How many places further on the partner is; 0 in a collective.
   uint32_t peer = 0;
   bool sends = false;
 };
 
-// A step that communicates. A collective has one leg, an exchange one for each
-// message.
-struct Meeting {
+// A step that communicates. A collective has one message, an exchange one for
+// each message.
+struct Transfer {
   uint32_t step = 0;
   uint32_t communicator = 0;
-  uint32_t first_leg = 0;
-  uint8_t legs = 0;
+  uint32_t first_message = 0;
+  uint8_t messages = 0;
   bool collective = false;
 };
 
 // One entry point of one program.
-struct Itinerary {
-  std::vector<Meeting> meetings;
-  std::vector<Leg> legs;
+struct TransferList {
+  std::vector<Transfer> transfers;
+  std::vector<Message> messages;
 };
 
-Itinerary ListMeetings(const Program& program, const fb::EntryPoint& entry) {
-  Itinerary list;
+TransferList ListTransfers(const Program& program,
+                           const fb::EntryPoint& entry) {
+  TransferList list;
   const uint32_t begin = entry.steps()->begin();
   for (uint32_t i = begin; i < begin + entry.steps()->count(); ++i) {
     const fb::Step& step = program.steps[i];
@@ -58,50 +59,53 @@ Itinerary ListMeetings(const Program& program, const fb::EntryPoint& entry) {
     auto operands = program.OperandsOf(step);
     if (collective) operands = operands.first(1);
     if (operands.empty()) continue;
-    list.meetings.push_back(
-        {i, attributes.communicator(), static_cast<uint32_t>(list.legs.size()),
-         static_cast<uint8_t>(operands.size()), collective});
+    list.transfers.push_back({i, attributes.communicator(),
+                              static_cast<uint32_t>(list.messages.size()),
+                              static_cast<uint8_t>(operands.size()),
+                              collective});
     for (uint32_t k = 0; k < operands.size(); ++k) {
       const OperandLayout layout = program.LayoutOf(operands[k]);
-      Leg leg{{ElementCount(layout.shape), layout.dtype, step.op()}};
+      Message message{{ElementCount(layout.shape), layout.dtype, step.op()}};
       if (!collective) {
-        leg.peer = static_cast<uint32_t>(attributes.peers()->Get(k));
-        leg.sends = layout.access == Access::kRead;
+        message.peer = static_cast<uint32_t>(attributes.peers()->Get(k));
+        message.sends = layout.access == Access::kRead;
       } else if (step.op() != Op::kAllGather) {
-        leg.cargo.reduction = attributes.reduction();
+        message.payload.reduction = attributes.reduction();
       }
-      list.legs.push_back(leg);
+      list.messages.push_back(message);
     }
   }
   return list;
 }
 
-std::string DescribeCargo(const Cargo& cargo) {
+std::string DescribePayload(const Payload& payload) {
   const std::string amount =
-      Format("{0} {1} elements", cargo.elements, DTypeName(cargo.dtype));
-  if (cargo.op == Op::kExchange) return amount;
-  if (cargo.op == Op::kAllGather) return "an all-gather of " + amount;
+      Format("{0} {1} elements", payload.elements, DTypeName(payload.dtype));
+  if (payload.op == Op::kExchange) return amount;
+  if (payload.op == Op::kAllGather) return "an all-gather of " + amount;
   return Format(
       "{0} ({1}) of {2}",
-      cargo.op == Op::kAllReduce ? "an all-reduce" : "a reduce-scatter",
-      llvm::StringRef(fb::EnumNameReduction(cargo.reduction) + 1).lower(),
+      payload.op == Op::kAllReduce ? "an all-reduce" : "a reduce-scatter",
+      llvm::StringRef(fb::EnumNameReduction(payload.reduction) + 1).lower(),
       amount);
 }
 
-class Rehearsal {
+// Runs the ranks' transfers against one another until all end or none can move.
+class DeadlockCheck {
  public:
-  Rehearsal(const Plan& plan, const Seating& seating,
-            std::span<const Itinerary> itineraries, Findings& findings)
+  DeadlockCheck(const Plan& plan, const RanksByProgram& ranks_by_program,
+                std::span<const TransferList> lists, Findings& findings)
       : plan_(plan),
         findings_(findings),
-        players_(plan.rank_count()),
-        gatherings_(plan.root().groups()->size()) {
-    for (size_t program = 0; program < seating.size(); ++program) {
-      const Itinerary& list = itineraries[program];
-      for (const SeatedRank& rank : seating[program]) {
-        players_[rank.rank] = {list.meetings.data(),
-                               list.meetings.data() + list.meetings.size(),
-                               list.legs.data(), rank.seats.data(), &list};
+        ranks_(plan.rank_count()),
+        rendezvous_(plan.root().groups()->size()) {
+    for (size_t program = 0; program < ranks_by_program.size(); ++program) {
+      const TransferList& list = lists[program];
+      for (const RankContext& rank : ranks_by_program[program]) {
+        ranks_[rank.rank] = {list.transfers.data(),
+                             list.transfers.data() + list.transfers.size(),
+                             list.messages.data(), rank.memberships.data(),
+                             &list};
       }
     }
   }
@@ -113,82 +117,90 @@ class Rehearsal {
     while (!ready_.empty()) {
       const uint32_t rank = ready_.back();
       ready_.pop_back();
-      const Player& player = players_[rank];
-      if (player.at == player.end) continue;
+      const RankState& state = ranks_[rank];
+      if (state.at == state.end) continue;
       // What follows a disagreement would only repeat it.
-      if (!(player.at->collective ? Join(rank) : Post(rank))) return;
+      if (!(state.at->collective ? Join(rank) : Post(rank))) return;
     }
     const auto stuck = std::ranges::find_if(
-        players_, [](const Player& player) { return player.at != player.end; });
-    if (stuck != players_.end()) {
-      ExplainHang(static_cast<uint32_t>(stuck - players_.begin()));
+        ranks_, [](const RankState& state) { return state.at != state.end; });
+    if (stuck != ranks_.end()) {
+      ExplainHang(static_cast<uint32_t>(stuck - ranks_.begin()));
     }
   }
 
  private:
-  static_assert(kMaxOperands <= 32, "Player::open has a bit for each leg");
+  static_assert(kMaxOperands <= 32,
+                "RankState::open has a bit for each message");
 
-  struct Player {
-    const Meeting* at = nullptr;
-    const Meeting* end = nullptr;
-    const Leg* legs = nullptr;
-    const GroupSeat* seats = nullptr;
-    const Itinerary* itinerary = nullptr;
-    // The legs that it waits in; 0 until it has reached `at`.
+  struct RankState {
+    const Transfer* at = nullptr;
+    const Transfer* end = nullptr;
+    const Message* messages = nullptr;
+    const Membership* memberships = nullptr;
+    const TransferList* list = nullptr;
+    // The messages that it waits in; 0 until it has reached `at`.
     uint32_t open = 0;
 
-    const GroupSeat& seat() const { return seats[at->communicator]; }
-    const Leg& leg(int index) const { return legs[at->first_leg + index]; }
+    const Membership& membership() const {
+      return memberships[at->communicator];
+    }
+    const Message& message(int index) const {
+      return messages[at->first_message + index];
+    }
   };
 
   // The collective that a group's members are arriving at.
-  struct Gathering {
+  struct Rendezvous {
     uint32_t arrived = 0;
     uint32_t first = 0;
   };
 
-  static uint32_t PartnerOf(const GroupSeat& seat, const Leg& leg) {
-    const size_t place = seat.member + leg.peer;
-    const size_t size = seat.members.size();
-    return seat.members[place < size ? place : place - size];
+  static uint32_t PartnerOf(const Membership& membership,
+                            const Message& message) {
+    const size_t place = membership.member + message.peer;
+    const size_t size = membership.members.size();
+    return membership.members[place < size ? place : place - size];
   }
 
   void Release(uint32_t rank) {
-    players_[rank].open = 0;
-    ++players_[rank].at;
+    ranks_[rank].open = 0;
+    ++ranks_[rank].at;
     ready_.push_back(rank);
   }
 
   bool Join(uint32_t rank) {
-    Player& player = players_[rank];
-    const GroupSeat& seat = player.seat();
-    Gathering& gathering = gatherings_[seat.group];
-    if (gathering.arrived++ == 0) gathering.first = rank;
-    const Cargo& agreed = players_[gathering.first].leg(0).cargo;
-    if (player.leg(0).cargo != agreed) {
+    RankState& state = ranks_[rank];
+    const Membership& membership = state.membership();
+    Rendezvous& rendezvous = rendezvous_[membership.group];
+    if (rendezvous.arrived++ == 0) rendezvous.first = rank;
+    const Payload& agreed = ranks_[rendezvous.first].message(0).payload;
+    if (state.message(0).payload != agreed) {
       findings_.Add("{0} is {1}, but {2}, which it meets in {3}, is {4}",
-                    Where(gathering.first), DescribeCargo(agreed), Where(rank),
-                    GroupName(rank), DescribeCargo(player.leg(0).cargo));
+                    Where(rendezvous.first), DescribePayload(agreed),
+                    Where(rank), GroupName(rank),
+                    DescribePayload(state.message(0).payload));
       return false;
     }
-    player.open = 1;
-    if (gathering.arrived < seat.members.size()) return true;
-    gathering.arrived = 0;
-    for (const uint32_t member : seat.members) Release(member);
+    state.open = 1;
+    if (rendezvous.arrived < membership.members.size()) return true;
+    rendezvous.arrived = 0;
+    for (const uint32_t member : membership.members) Release(member);
     return true;
   }
 
-  // The first leg in which `partner` waits for this one.
-  static std::optional<int> Counterpart(const Player& partner,
-                                        const GroupSeat& seat, const Leg& leg) {
-    if (partner.open == 0 || partner.seat().group != seat.group) {
+  // The first message in which `partner` waits for this one.
+  static std::optional<int> Counterpart(const RankState& partner,
+                                        const Membership& membership,
+                                        const Message& message) {
+    if (partner.open == 0 || partner.membership().group != membership.group) {
       return std::nullopt;
     }
     for (uint32_t rest = partner.open; rest != 0; rest &= rest - 1) {
       const int index = std::countr_zero(rest);
-      const Leg& other = partner.leg(index);
-      if (other.sends != leg.sends &&
-          other.peer + leg.peer == seat.members.size()) {
+      const Message& other = partner.message(index);
+      if (other.sends != message.sends &&
+          other.peer + message.peer == membership.members.size()) {
         return index;
       }
     }
@@ -196,77 +208,83 @@ class Rehearsal {
   }
 
   bool Post(uint32_t rank) {
-    Player& player = players_[rank];
-    const GroupSeat& seat = player.seat();
+    RankState& state = ranks_[rank];
+    const Membership& membership = state.membership();
     uint32_t open = 0;
-    for (int i = 0; i < player.at->legs; ++i) {
-      const Leg& leg = player.leg(i);
-      const uint32_t other = PartnerOf(seat, leg);
-      Player& partner = players_[other];
-      const std::optional<int> match = Counterpart(partner, seat, leg);
+    for (int i = 0; i < state.at->messages; ++i) {
+      const Message& message = state.message(i);
+      const uint32_t other = PartnerOf(membership, message);
+      RankState& partner = ranks_[other];
+      const std::optional<int> match =
+          Counterpart(partner, membership, message);
       if (!match) {
         open |= uint32_t{1} << i;
         continue;
       }
-      if (const Leg& theirs = partner.leg(*match); theirs.cargo != leg.cargo) {
-        findings_.Add("{0} sends {1}, but {2} receives {3}",
-                      Where(leg.sends ? rank : other),
-                      DescribeCargo((leg.sends ? leg : theirs).cargo),
-                      Where(leg.sends ? other : rank),
-                      DescribeCargo((leg.sends ? theirs : leg).cargo));
+      if (const Message& theirs = partner.message(*match);
+          theirs.payload != message.payload) {
+        findings_.Add(
+            "{0} sends {1}, but {2} receives {3}",
+            Where(message.sends ? rank : other),
+            DescribePayload((message.sends ? message : theirs).payload),
+            Where(message.sends ? other : rank),
+            DescribePayload((message.sends ? theirs : message).payload));
         return false;
       }
       partner.open &= ~(uint32_t{1} << *match);
       if (partner.open == 0) Release(other);
     }
-    player.open = open;
+    state.open = open;
     if (open == 0) Release(rank);
     return true;
   }
 
-  const Leg& FirstOpenLeg(uint32_t rank) const {
-    return players_[rank].leg(std::countr_zero(players_[rank].open));
+  const Message& FirstOpenMessage(uint32_t rank) const {
+    return ranks_[rank].message(std::countr_zero(ranks_[rank].open));
   }
 
   // A rank without which this one cannot go on.
   uint32_t Awaited(uint32_t rank) const {
-    const Player& player = players_[rank];
-    const GroupSeat& seat = player.seat();
-    if (!player.at->collective) return PartnerOf(seat, FirstOpenLeg(rank));
-    return *std::ranges::find_if(seat.members, [&](uint32_t member) {
-      const Player& other = players_[member];
+    const RankState& state = ranks_[rank];
+    const Membership& membership = state.membership();
+    if (!state.at->collective)
+      return PartnerOf(membership, FirstOpenMessage(rank));
+    return *std::ranges::find_if(membership.members, [&](uint32_t member) {
+      const RankState& other = ranks_[member];
       return other.open == 0 || !other.at->collective ||
-             other.seat().group != seat.group;
+             other.membership().group != membership.group;
     });
   }
 
   // Over the whole entry point. Collectives have peer 0 and do not send.
-  int64_t CountLegs(uint32_t rank, uint32_t group, size_t peer,
-                    bool sends) const {
-    const Player& player = players_[rank];
+  int64_t CountMessages(uint32_t rank, uint32_t group, size_t peer,
+                        bool sends) const {
+    const RankState& state = ranks_[rank];
     int64_t count = 0;
-    for (const Meeting& meeting : player.itinerary->meetings) {
-      if (player.seats[meeting.communicator].group != group) continue;
+    for (const Transfer& transfer : state.list->transfers) {
+      if (state.memberships[transfer.communicator].group != group) continue;
       count += std::ranges::count_if(
-          std::span(player.legs + meeting.first_leg, meeting.legs),
-          [&](const Leg& x) { return x.peer == peer && x.sends == sends; });
+          std::span(state.messages + transfer.first_message, transfer.messages),
+          [&](const Message& x) { return x.peer == peer && x.sends == sends; });
     }
     return count;
   }
 
   // Adds a finding if the two would not pair up in any order.
   bool ExplainShortage(uint32_t rank, uint32_t other) {
-    const GroupSeat& seat = players_[rank].seat();
-    const Leg& leg = FirstOpenLeg(rank);
-    const bool collective = players_[rank].at->collective;
-    const int64_t mine = CountLegs(rank, seat.group, leg.peer, leg.sends);
+    const Membership& membership = ranks_[rank].membership();
+    const Message& message = FirstOpenMessage(rank);
+    const bool collective = ranks_[rank].at->collective;
+    const int64_t mine =
+        CountMessages(rank, membership.group, message.peer, message.sends);
     const int64_t theirs =
-        collective ? CountLegs(other, seat.group, 0, false)
-                   : CountLegs(other, seat.group,
-                               seat.members.size() - leg.peer, !leg.sends);
+        collective ? CountMessages(other, membership.group, 0, false)
+                   : CountMessages(other, membership.group,
+                                   membership.members.size() - message.peer,
+                                   !message.sends);
     if (mine == theirs) return false;
-    const char* const verb = leg.sends ? "send" : "receive";
-    const char* const answer = leg.sends ? "receive" : "send";
+    const char* const verb = message.sends ? "send" : "receive";
+    const char* const answer = message.sends ? "receive" : "send";
     findings_.Add(
         "{0} waits for {1}: in {2}, rank {3} has {4} {5}{6} and rank {7} has "
         "{8} {9}{10} to match",
@@ -279,7 +297,7 @@ class Rehearsal {
   // Follows the waits until they reach a rank that is done, or come round.
   void ExplainHang(uint32_t rank) {
     std::vector<uint32_t> chain;
-    std::vector<bool> visited(players_.size());
+    std::vector<bool> visited(ranks_.size());
     while (!visited[rank]) {
       visited[rank] = true;
       chain.push_back(rank);
@@ -306,30 +324,30 @@ class Rehearsal {
   }
 
   std::string Where(uint32_t rank) const {
-    const Player& player = players_[rank];
-    if (player.at != player.end) {
+    const RankState& state = ranks_[rank];
+    if (state.at != state.end) {
       return Format("rank {0} at {1}", rank,
-                    NamesOf(rank).Step(player.at->step));
+                    NamesOf(rank).Step(state.at->step));
     }
-    if (player.itinerary->meetings.empty()) {
+    if (state.list->transfers.empty()) {
       return Format("rank {0}, which never communicates", rank);
     }
     return Format("rank {0}, whose last transfer is {1}", rank,
-                  NamesOf(rank).Step(player.itinerary->meetings.back().step));
+                  NamesOf(rank).Step(state.list->transfers.back().step));
   }
 
   std::string GroupName(uint32_t rank) const {
-    const Player& player = players_[rank];
+    const RankState& state = ranks_[rank];
     const fb::Communicator& communicator =
-        plan_.ProgramOfRank(rank).communicators[player.at->communicator];
-    return Format("group {0} ('{1}')", player.seat().group,
+        plan_.ProgramOfRank(rank).communicators[state.at->communicator];
+    return Format("group {0} ('{1}')", state.membership().group,
                   NamesOf(rank).Text(communicator.name()));
   }
 
   const Plan& plan_;
   Findings& findings_;
-  std::vector<Player> players_;
-  std::vector<Gathering> gatherings_;
+  std::vector<RankState> ranks_;
+  std::vector<Rendezvous> rendezvous_;
   // Ranks that have yet to reach their `at`.
   std::vector<uint32_t> ready_;
 };
@@ -360,7 +378,7 @@ bool MembersListTheirGroups(const Plan& plan, Findings& findings) {
 
 }  // namespace
 
-void CheckTransfers(const Plan& plan, const Seating& seating,
+void CheckTransfers(const Plan& plan, const RanksByProgram& ranks_by_program,
                     Findings& findings) {
   findings.set_prefix("");
   if (plan.root().groups() == nullptr ||
@@ -368,7 +386,7 @@ void CheckTransfers(const Plan& plan, const Seating& seating,
     return;
   }
   // A program that lacks an entry point takes no steps in it.
-  std::map<std::string_view, std::vector<Itinerary>> by_name;
+  std::map<std::string_view, std::vector<TransferList>> by_name;
   for (uint32_t i = 0; i < plan.program_count(); ++i) {
     const Program program = plan.program(i);
     std::set<std::string_view> names;
@@ -380,12 +398,12 @@ void CheckTransfers(const Plan& plan, const Seating& seating,
         return;
       }
       by_name.try_emplace(name, plan.program_count()).first->second[i] =
-          ListMeetings(program, *entry);
+          ListTransfers(program, *entry);
     }
   }
-  for (const auto& [name, itineraries] : by_name) {
+  for (const auto& [name, lists] : by_name) {
     findings.set_prefix(Format("entry point '{0}': ", Printable(name)));
-    Rehearsal(plan, seating, itineraries, findings).Run();
+    DeadlockCheck(plan, ranks_by_program, lists, findings).Run();
   }
 }
 

@@ -108,12 +108,13 @@ std::string FindGap(std::vector<PaddedAxis> axes, std::span<const PortCut> cuts,
 
 class PortMatcher {
  public:
-  PortMatcher(const Plan& plan, const Seating& seating, Findings& findings)
-      : plan_(plan), seating_(seating), findings_(findings) {}
+  PortMatcher(const Plan& plan, const RanksByProgram& ranks_by_program,
+              Findings& findings)
+      : plan_(plan), ranks_by_program_(ranks_by_program), findings_(findings) {}
 
   void Run() {
     for (uint32_t i = 0; i < plan_.program_count(); ++i) {
-      if (seating_[i].empty()) continue;
+      if (ranks_by_program_[i].empty()) continue;
       for (const fb::EntryPoint* entry :
            *plan_.program(i).table->entry_points()) {
         AddPorts(i, *entry, /*outputs=*/false);
@@ -162,7 +163,7 @@ class PortMatcher {
     const auto describe = [&](const PortHolder& holder) {
       return Format("{0} {1} on rank {2}", DTypeName(holder.dtype),
                     FormatShape(holder.whole),
-                    seating_[holder.program][0].rank);
+                    ranks_by_program_[holder.program][0].rank);
     };
     const auto other = std::ranges::find_if(holders, [&](const PortHolder& x) {
       return x.dtype != holders[0].dtype ||
@@ -184,7 +185,7 @@ class PortMatcher {
         parts_.try_emplace({holder.program, variables});
     if (!is_new) return known->second;
     std::set<CutValues> parts;
-    for (const SeatedRank& rank : seating_[holder.program]) {
+    for (const RankContext& rank : ranks_by_program_[holder.program]) {
       CutValues values;
       for (const uint32_t variable : variables) {
         values.push_back(rank.values[variable]);
@@ -225,7 +226,7 @@ class PortMatcher {
   }
 
   const Plan& plan_;
-  const Seating& seating_;
+  const RanksByProgram& ranks_by_program_;
   Findings& findings_;
   // By entry point, whether it is an output, and name.
   std::map<std::tuple<std::string_view, bool, std::string_view>,
@@ -238,9 +239,9 @@ class PortMatcher {
 
 }  // namespace
 
-void CheckSharedPorts(const Plan& plan, const Seating& seating,
+void CheckSharedPorts(const Plan& plan, const RanksByProgram& ranks_by_program,
                       Findings& findings) {
-  PortMatcher(plan, seating, findings).Run();
+  PortMatcher(plan, ranks_by_program, findings).Run();
 }
 
 }  // namespace memplan

@@ -14,7 +14,7 @@ StepOrder::StepOrder(const Program& program) : steps_(program.steps) {
     std::vector<uint32_t> current(streams, 0);
     for (uint32_t i = begin; i < begin + entry->steps()->count(); ++i) {
       const fb::Step& step = steps_[i];
-      if (step.op() == Op::kRecord || step.op() == Op::kWait) {
+      if (IsEvent(step.op())) {
         auto& record = recorder[program.AttributesOf(step).event()];
         const bool recorded = record >= begin;
         if (recorded != (step.op() == Op::kWait)) {

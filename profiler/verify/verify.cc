@@ -205,17 +205,17 @@ void CheckPoolLimits(const Plan& plan, const Program& program,
 
 std::vector<std::string> VerifyPrograms(const Plan& plan, bool with_limits) {
   Findings findings;
-  const Seating seating = SeatRanks(plan);
+  const RanksByProgram ranks_by_program = GroupRanksByProgram(plan);
   for (uint32_t i = 0; i < plan.program_count(); ++i) {
     if (plan.program_count() > 1)
       findings.set_prefix(Format("program {0}: ", i));
     ProgramVerifier(plan, plan.program(i), findings).Run();
-    CheckCollectiveOverlaps(plan.program(i), seating[i],
+    CheckCollectiveOverlaps(plan.program(i), ranks_by_program[i],
                             Names(plan, plan.program(i)), findings);
     if (with_limits) CheckPoolLimits(plan, plan.program(i), findings);
   }
-  CheckTransfers(plan, seating, findings);
-  CheckSharedPorts(plan, seating, findings);
+  CheckTransfers(plan, ranks_by_program, findings);
+  CheckSharedPorts(plan, ranks_by_program, findings);
   return findings.messages();
 }
 

@@ -7,7 +7,7 @@
 #include <span>
 
 #include "runtime/core/status.h"
-#include "schema/primitives.h"
+#include "schema/ops/primitives.h"
 
 namespace memplan {
 

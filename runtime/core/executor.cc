@@ -222,7 +222,8 @@ Status Executor::Test(uint32_t index, Observer* observer,
   if (observer != nullptr) MEMPLAN_TRY(observer->Before(call));
   // A transfer may write the flag, and reading it has no deadline.
   if (transport_ != nullptr) MEMPLAN_TRY(transport_->Finish({}));
-  MEMPLAN_TRY(backend_->ReadFlag(call.stream, call.operands[0].data, holds));
+  MEMPLAN_TRY(backend_->ReadFlag(call.stream,
+                                 call.operands[IfOp::kCondition].data, holds));
   return observer != nullptr ? observer->After(call) : Status{};
 }
 
@@ -280,7 +281,7 @@ std::pair<uint32_t, uint32_t> Executor::NextBranch(
   bool branches = false;
   for (uint32_t index = begin; index < end; ++index) {
     const fb::Step& step = program_.steps[index];
-    if (step.op() == Op::kLoop || step.op() == Op::kIf) {
+    if (OpensRegion(step.op())) {
       ++depth;
       branches |= step.op() == Op::kIf && step.operands().count() > 0;
     } else if (step.op() == Op::kEnd && --depth == 0 && branches) {

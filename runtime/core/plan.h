@@ -7,7 +7,7 @@
 #include <string_view>
 
 #include "runtime/core/status.h"
-#include "schema/primitives.h"
+#include "schema/ops/primitives.h"
 
 namespace memplan {
 

@@ -66,24 +66,23 @@ class ProgramCheck {
                         program_.variables.size() <= kMaxVariables,
                     "too many streams, events or variables");
     for (const fb::Variable& variable : program_.variables) {
-      MEMPLAN_REQUIRE(
-          variable.count() >= 1 && variable.kind() <= fb::VariableKind::MAX,
-          "a variable has no values");
+      MEMPLAN_REQUIRE(variable.count() >= 1 && IsKnown(variable.kind()),
+                      "a variable has no values");
     }
     if (const auto* roles = table_.roles()) {
       MEMPLAN_REQUIRE(roles->size() == program_.buffers.size(),
                       "a buffer has no role");
       for (uint32_t i = 0; i < roles->size(); ++i) {
-        MEMPLAN_REQUIRE(roles->GetEnum<fb::Role>(i) <= fb::Role::MAX,
+        MEMPLAN_REQUIRE(IsKnown(roles->GetEnum<fb::Role>(i)),
                         "a buffer's role is out of range");
       }
     }
-    return Require(
-        IsSize(weights_room()) && IsSize(table_.weight_bytes()) &&
-            IsSize(table_.state_bytes()) && IsSize(table_.as_given_bytes()) &&
-            IsSize(table_.lower_bound_bytes()) &&
-            IsSize(table_.floor_bytes()) && table_.ending() <= fb::Ending::MAX,
-        "a figure is out of range");
+    return Require(IsSize(weights_room()) && IsSize(table_.weight_bytes()) &&
+                       IsSize(table_.state_bytes()) &&
+                       IsSize(table_.as_given_bytes()) &&
+                       IsSize(table_.lower_bound_bytes()) &&
+                       IsSize(table_.floor_bytes()) && IsKnown(table_.ending()),
+                   "a figure is out of range");
   }
 
   // Nothing for a region that does not exist.
@@ -158,9 +157,9 @@ class ProgramCheck {
                     "the workspace is out of range");
     if (table_.rewrites() == nullptr) return {};
     for (const fb::Rewrite* rewrite : *table_.rewrites()) {
-      MEMPLAN_REQUIRE(rewrite->kind() <= fb::RewriteKind::MAX &&
-                          std::isfinite(rewrite->added_flops()),
-                      kMessage);
+      MEMPLAN_REQUIRE(
+          IsKnown(rewrite->kind()) && std::isfinite(rewrite->added_flops()),
+          kMessage);
       for (const uint32_t site : *rewrite->sites()) {
         MEMPLAN_REQUIRE(site < table_.origins()->size(), kMessage);
       }
@@ -175,7 +174,7 @@ class ProgramCheck {
 
   Status View(const fb::View& view) const {
     MEMPLAN_REQUIRE(
-        view.buffer() < program_.buffers.size() && view.dtype() <= DType::MAX &&
+        view.buffer() < program_.buffers.size() && IsKnown(view.dtype()) &&
             view.rank() <= kMaxRank &&
             Fits({view.dims(), 2U * view.rank()}, program_.dims.size()) &&
             view.terms().count() <= kMaxVariables &&
@@ -213,9 +212,9 @@ class ProgramCheck {
 
   Status Operand(const fb::Operand& operand) const {
     if (operand.access() == Access::kAbsent) return {};
-    MEMPLAN_REQUIRE(operand.access() <= Access::MAX &&
-                        operand.view() < program_.views.size(),
-                    "an operand is out of range");
+    MEMPLAN_REQUIRE(
+        IsKnown(operand.access()) && operand.view() < program_.views.size(),
+        "an operand is out of range");
     return Require(!Writes(operand.access()) ||
                        !IsIn(program_.BufferOf(operand), Space::kWeight),
                    "a weight is written");
@@ -226,9 +225,8 @@ class ProgramCheck {
       MEMPLAN_REQUIRE(policies->size() == entry.inputs()->size(),
                       "an input has no policy");
       for (uint32_t i = 0; i < policies->size(); ++i) {
-        MEMPLAN_REQUIRE(
-            policies->GetEnum<fb::InputPolicy>(i) <= fb::InputPolicy::MAX,
-            "an input's policy is out of range");
+        MEMPLAN_REQUIRE(IsKnown(policies->GetEnum<fb::InputPolicy>(i)),
+                        "an input's policy is out of range");
       }
     }
     for (const fb::Port& port : AsSpan(entry.inputs())) {
@@ -248,14 +246,14 @@ class ProgramCheck {
   }
 
   Status Step(const fb::Step& step) const {
-    MEMPLAN_REQUIRE(step.op() <= Op::MAX && step.stream() < table_.streams() &&
+    MEMPLAN_REQUIRE(IsKnown(step.op()) && step.stream() < table_.streams() &&
                         step.attributes() < table_.attributes()->size() &&
                         step.origin() < table_.origins()->size() &&
                         Fits(step.operands(), program_.operands.size()),
                     "a step is out of range");
     const auto operands = program_.OperandsOf(step);
     const fb::Attributes& attributes = program_.AttributesOf(step);
-    if (step.op() == Op::kRecord || step.op() == Op::kWait) {
+    if (IsEvent(step.op())) {
       MEMPLAN_REQUIRE(attributes.event() < table_.events(),
                       "an event is out of range");
     }
@@ -304,7 +302,7 @@ class ProgramCheck {
       MEMPLAN_REQUIRE(!Communicates(step.op()),
                       "a region holds a step that communicates");
     }
-    if (step.op() == Op::kLoop || step.op() == Op::kIf) {
+    if (OpensRegion(step.op())) {
       MEMPLAN_REQUIRE(nesting.depth < kMaxRegionDepth, kUnbalanced);
       for (size_t i = 0; i < nesting.depth && step.op() == Op::kLoop; ++i) {
         const fb::Step& outer = steps[nesting.open[i].opener];
@@ -358,7 +356,7 @@ Status Validate(const fb::Plan& plan) {
           IsSize(plan.options()->arena_budget().value_or(0)) &&
           IsSize(plan.options()->max_allocation().value_or(0)) &&
           std::isfinite(plan.options()->time_limit_seconds().value_or(0)) &&
-          plan.options()->algorithm() <= fb::Algorithm::MAX,
+          IsKnown(plan.options()->algorithm()),
       "its header is out of range");
   if (const auto* tiers = plan.options()->tiers()) {
     for (const fb::Tier* tier : *tiers) {
@@ -368,7 +366,7 @@ Status Validate(const fb::Plan& plan) {
   }
   if (const auto* rules = plan.options()->input_rules()) {
     for (const fb::InputRule* rule : *rules) {
-      MEMPLAN_REQUIRE(rule->policy() <= fb::InputPolicy::MAX,
+      MEMPLAN_REQUIRE(IsKnown(rule->policy()),
                       "an input's policy is out of range");
     }
   }

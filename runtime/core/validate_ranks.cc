@@ -35,7 +35,7 @@ Status CheckSharding(const Program& program, const fb::Port& port,
   size_t rank = whole.size();
   for (const fb::Split& split : AsSpan(sharding.splits())) {
     if (split.kind() == fb::SplitKind::kFlat) rank = 1;
-    MEMPLAN_REQUIRE(split.kind() <= fb::SplitKind::MAX && split.axis() < rank &&
+    MEMPLAN_REQUIRE(IsKnown(split.kind()) && split.axis() < rank &&
                         split.variable() < program.variables.size() &&
                         IsSize(split.begin()),
                     kMessage);
@@ -117,8 +117,10 @@ Status ValidateTransfer(const Program& program, const fb::Step& step) {
         "a peer is not in the group");
   }
   const auto operands = program.OperandsOf(step);
-  int64_t part = ElementCount(program.LayoutOf(operands[0]).shape);
-  int64_t whole = ElementCount(program.LayoutOf(operands[1]).shape);
+  int64_t part =
+      ElementCount(program.LayoutOf(operands[CollectiveOp::kX]).shape);
+  int64_t whole =
+      ElementCount(program.LayoutOf(operands[CollectiveOp::kY]).shape);
   if (step.op() == Op::kReduceScatter) std::swap(part, whole);
   const int64_t parts = step.op() == Op::kAllReduce ? 1 : members;
   return Require(parts >= 1 && whole % parts == 0 && whole / parts == part,

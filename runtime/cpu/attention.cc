@@ -11,8 +11,6 @@
 namespace memplan::cpu {
 namespace {
 
-enum : int { kQ, kK, kV, kMask, kY, kLogSumExp };
-
 // The softmax of one query's scores so far.
 template <typename T>
 struct RunningSoftmax {
@@ -69,6 +67,8 @@ class Attender {
   }
 
  private:
+  using enum AttentionOp::Operand;
+
   void Attend(int64_t batch, int64_t head, int64_t query_tile,
               int64_t feature_tile, TileWorker<T>& worker) const {
     const int64_t group = head / (o_[kQ].shape[1] / o_[kK].shape[1]);

@@ -79,7 +79,7 @@ class AttentionDifferentiator {
   }
 
  private:
-  enum : int { kG, kQ, kK, kV, kMask, kY, kLogSumExp, kDq, kDk, kDv };
+  using enum AttentionBackwardOp::Operand;
 
   // Of some queries against the keys that they see.
   struct ScoreTile {

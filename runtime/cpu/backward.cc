@@ -13,7 +13,7 @@ namespace {
 // y (g - sum(g y)), or for a logarithm g - exp(y) sum(g).
 template <typename T>
 void SoftmaxBackwardIn(const Call& call, Context& context) {
-  enum : int { kG, kY, kDx, kCount };
+  using enum SoftmaxBackwardOp::Operand;
   const auto o = call.operands;
   const Walkers<kCount> tensors{&o[kG], &o[kY], &o[kDx]};
   const size_t last = o[kG].rank() - 1;
@@ -53,7 +53,7 @@ void SoftmaxBackwardIn(const Call& call, Context& context) {
 // rstd (h - mean(h) - n mean(h n)). RMS norm lacks the middle term.
 template <typename T>
 void NormBackwardIn(const Call& call, Context& context) {
-  enum : int { kG, kX, kWeight, kMean, kRstd, kDx, kCount };
+  using enum NormBackwardOp::Operand;
   const auto o = call.operands;
   const size_t outer = o[kX].rank() - call.attributes->axes();
   Walkers<kCount> tensors{&o[kG],  &o[kX],  &o[kWeight],
@@ -116,7 +116,7 @@ Status NormBackward(const Call& call, Context& context) {
 }
 
 Status PoolBackward(const Call& call, Context& context) {
-  const TensorRef& dx = call.operands[1];
+  const TensorRef& dx = call.operands[PoolBackwardOp::kDx];
   const math::PoolGradient gradient(call);
   const auto plane = SpaceOf<2>({&dx, nullptr}, 2, dx.rank());
   const auto differentiate = [&](const Offsets<2>& base) {
@@ -128,8 +128,9 @@ Status PoolBackward(const Call& call, Context& context) {
       Store(results, run.count, run.In(dx, 0));
     });
   };
-  ParallelForEachLine(context, SpaceOf<2>({&dx, &call.operands[0]}, 0, 2),
-                      plane.count, differentiate);
+  ParallelForEachLine(
+      context, SpaceOf<2>({&dx, &call.operands[PoolBackwardOp::kG]}, 0, 2),
+      plane.count, differentiate);
   return {};
 }
 

@@ -17,10 +17,10 @@ template <typename T>
 class Convolver {
  public:
   explicit Convolver(const Call& call)
-      : x_(call.operands[0]),
-        weight_(call.operands[1]),
-        bias_(call.operands[2]),
-        y_(call.operands[3]),
+      : x_(call.operands[ConvOp::kX]),
+        weight_(call.operands[ConvOp::kWeight]),
+        bias_(call.operands[ConvOp::kBias]),
+        y_(call.operands[ConvOp::kY]),
         x_plane_(SpaceOf<1>({&x_}, 2, x_.rank())),
         y_plane_(SpaceOf<1>({&y_}, 2, y_.rank())),
         window_(SpaceOf<1>({&weight_}, 2, weight_.rank())),

@@ -12,55 +12,37 @@ namespace cpu {
 namespace {
 
 struct Kernel {
+  Op op;
   Status (*launch)(const Call&, Context&) = nullptr;
   int64_t (*scratch_bytes)(const Call&) = nullptr;
 };
 
+constexpr Kernel kKernels[] = {
+    {Op::kCopy, Copy},
+    {Op::kFill, Fill},
+    {Op::kElementwise, Elementwise},
+    {Op::kReduce, Reduce},
+    {Op::kScan, Scan},
+    {Op::kSoftmax, Softmax},
+    {Op::kNorm, Norm},
+    {Op::kBatchNorm, BatchNorm},
+    {Op::kMatmul, Matmul, MatmulScratchBytes},
+    {Op::kConv, Conv, ConvScratchBytes},
+    {Op::kPool, Pool},
+    {Op::kAttention, Attention, AttentionScratchBytes},
+    {Op::kGather, Gather},
+    {Op::kScatter, Scatter},
+    {Op::kCacheWrite, CacheWrite},
+    {Op::kChain, Chain},
+    {Op::kSoftmaxBackward, SoftmaxBackward},
+    {Op::kNormBackward, NormBackward},
+    {Op::kPoolBackward, PoolBackward},
+    {Op::kAttentionBackward, AttentionBackward, AttentionBackwardScratchBytes},
+};
+
 Kernel KernelFor(Op op) {
-  switch (op) {
-    case Op::kCopy:
-      return {Copy};
-    case Op::kFill:
-      return {Fill};
-    case Op::kElementwise:
-      return {Elementwise};
-    case Op::kReduce:
-      return {Reduce};
-    case Op::kScan:
-      return {Scan};
-    case Op::kSoftmax:
-      return {Softmax};
-    case Op::kNorm:
-      return {Norm};
-    case Op::kBatchNorm:
-      return {BatchNorm};
-    case Op::kMatmul:
-      return {Matmul, MatmulScratchBytes};
-    case Op::kConv:
-      return {Conv, ConvScratchBytes};
-    case Op::kPool:
-      return {Pool};
-    case Op::kAttention:
-      return {Attention, AttentionScratchBytes};
-    case Op::kGather:
-      return {Gather};
-    case Op::kScatter:
-      return {Scatter};
-    case Op::kCacheWrite:
-      return {CacheWrite};
-    case Op::kChain:
-      return {Chain};
-    case Op::kSoftmaxBackward:
-      return {SoftmaxBackward};
-    case Op::kNormBackward:
-      return {NormBackward};
-    case Op::kPoolBackward:
-      return {PoolBackward};
-    case Op::kAttentionBackward:
-      return {AttentionBackward, AttentionBackwardScratchBytes};
-    default:
-      return {};
-  }
+  const auto* found = std::ranges::find(kKernels, op, &Kernel::op);
+  return found == std::end(kKernels) ? Kernel{op} : *found;
 }
 
 class CpuBackend final : public Backend {

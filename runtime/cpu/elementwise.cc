@@ -200,7 +200,7 @@ class ChainRunner {
 
 template <typename T>
 void FillIn(const Call& call, Context& context) {
-  const TensorRef& y = call.operands[0];
+  const TensorRef& y = call.operands[FillOp::kY];
   const auto literals = AsSpan(call.attributes->literals());
   const T first = math::ValueOf<T>(literals.front());
   const T step = math::ValueOf<T>(literals.back());
@@ -220,8 +220,8 @@ void FillIn(const Call& call, Context& context) {
 }  // namespace
 
 Status Copy(const Call& call, Context& context) {
-  const TensorRef& x = call.operands[0];
-  const TensorRef& y = call.operands[1];
+  const TensorRef& x = call.operands[CopyOp::kX];
+  const TensorRef& y = call.operands[CopyOp::kY];
   const auto space = MemoryOrderSpace<2>({&y, &x});
   ParallelForEachRun(context, space, [&](const Run<2>& run) {
     const Row from = run.In(x, 1);
@@ -239,7 +239,7 @@ Status Copy(const Call& call, Context& context) {
 }
 
 Status Fill(const Call& call, Context& context) {
-  if (IsFloat(call.operands[0].dtype)) {
+  if (IsFloat(call.operands[FillOp::kY].dtype)) {
     FillIn<double>(call, context);
   } else {
     FillIn<int64_t>(call, context);

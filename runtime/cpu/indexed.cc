@@ -18,7 +18,8 @@ class Lookup {
   Lookup(const Call& call, const TensorRef& values, const TensorRef& table)
       : values_(values),
         table_(table),
-        indices_(call.operands.subspan(1, call.operands.size() - 2)),
+        indices_(call.operands.subspan(GatherOp::kIndices,
+                                       call.operands.size() - 2)),
         wrap_negative_(call.attributes->wrap_negative()) {
     Walkers<kWalkers> tensors{&values, &table};
     for (size_t i = 0; i < indices_.size(); ++i) {

@@ -1,5 +1,5 @@
-// One function for each primitive of schema/primitives.h. Each requires a call
-// that has passed SignatureFault and has something to write.
+// One function for each primitive of schema/ops/primitives.h. Each requires a
+// call that has passed SignatureFault and has something to write.
 #pragma once
 
 #include <cstdint>

@@ -8,7 +8,7 @@
 namespace memplan::cpu {
 namespace {
 
-enum : int { kA, kB, kBias, kY, kCount };
+using enum MatmulOp::Operand;
 
 // A call as a batch of products.
 class Products {

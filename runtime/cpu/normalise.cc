@@ -19,8 +19,8 @@ void StoreIfPresent(const TensorRef& tensor, int64_t offset, double value) {
 template <typename T>
 void SoftmaxLine(const Call& call, const IndexSpace<2>& line,
                  const Offsets<2>& base) {
-  const TensorRef& x = call.operands[0];
-  const TensorRef& y = call.operands[1];
+  const TensorRef& x = call.operands[SoftmaxOp::kX];
+  const TensorRef& y = call.operands[SoftmaxOp::kY];
   const bool log = call.attributes->log();
   alignas(64) T block[kBlock];
   const auto peak = static_cast<T>(FoldLine<Reduction::kMax, T>(x, line, base));
@@ -60,7 +60,7 @@ double ReciprocalDeviation(double variance, const Call& call) {
 
 template <typename T>
 void NormIn(const Call& call, Context& context) {
-  enum : int { kX, kWeight, kBias, kY, kMean, kRstd, kCount };
+  using enum NormOp::Operand;
   const auto o = call.operands;
   const size_t outer = o[kX].rank() - call.attributes->axes();
   Walkers<kCount> tensors{&o[kX], &o[kWeight], &o[kBias], &o[kY]};
@@ -116,7 +116,7 @@ class BatchNormaliser {
   }
 
  private:
-  enum : int { kX, kWeight, kBias, kMean, kVariance, kY, kUsedMean, kUsedRstd };
+  using enum BatchNormOp::Operand;
 
   double Get(int operand, int64_t channel, double fallback) const {
     const TensorRef& tensor = o_[operand];
@@ -204,7 +204,8 @@ class BatchNormaliser {
 }  // namespace
 
 Status Softmax(const Call& call, Context& context) {
-  const Walkers<2> tensors{&call.operands[0], &call.operands[1]};
+  const Walkers<2> tensors{&call.operands[SoftmaxOp::kX],
+                           &call.operands[SoftmaxOp::kY]};
   const size_t last = tensors[0]->rank() - 1;
   const auto line = SpaceOf<2>(tensors, last, last + 1);
   VisitPrecision(call, [&](auto zero) {
@@ -223,7 +224,7 @@ Status Norm(const Call& call, Context& context) {
 }
 
 Status BatchNorm(const Call& call, Context& context) {
-  const int64_t channels = call.operands[0].shape[1];
+  const int64_t channels = call.operands[BatchNormOp::kX].shape[1];
   VisitPrecision(call, [&](auto zero) {
     for (int64_t first = 0; first < channels; first += kBlock) {
       BatchNormaliser<decltype(zero)>(call, first,

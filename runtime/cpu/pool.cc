@@ -28,9 +28,9 @@ template <typename Stored>
 class Pooler {
  public:
   explicit Pooler(const Call& call)
-      : x_(call.operands[0]),
-        y_(call.operands[1]),
-        indices_(call.operands[2]),
+      : x_(call.operands[PoolOp::kX]),
+        y_(call.operands[PoolOp::kY]),
+        indices_(call.operands[PoolOp::kIndices]),
         pooling_(call.attributes->pooling()),
         windows_(math::PoolWindowsOf(*call.attributes, x_, y_)),
         x_strides_(SpatialStridesOf(x_)),
@@ -185,7 +185,7 @@ class Pooler {
 }  // namespace
 
 Status Pool(const Call& call, Context& context) {
-  math::VisitFloat(call.operands[0].dtype, [&](auto zero) {
+  math::VisitFloat(call.operands[PoolOp::kX].dtype, [&](auto zero) {
     Pooler<decltype(zero)>(call).PoolAll(context);
   });
   return {};

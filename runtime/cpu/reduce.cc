@@ -13,8 +13,8 @@ namespace {
 // Stores reduce(x, line, base) for each element of y.
 template <typename Reducer>
 void ReduceLines(const Call& call, Context& context, const Reducer& reduce) {
-  const TensorRef& x = call.operands[0];
-  const TensorRef& y = call.operands[1];
+  const TensorRef& x = call.operands[ReduceOp::kX];
+  const TensorRef& y = call.operands[ReduceOp::kY];
   const auto line = SpaceOf<1>({&x}, y.rank(), x.rank());
   ParallelForEachLine(context, SpaceOf<2>({&x, &y}, 0, y.rank()), line.count,
                       [&](const Offsets<2>& at) {
@@ -66,8 +66,8 @@ double Statistic(const fb::Attributes& attributes, const TensorRef& x,
 template <Reduction R, typename T>
 void ScanLines(const Call& call, Context& context) {
   using Reducer = math::Reducer<R, T>;
-  const TensorRef& x = call.operands[0];
-  const TensorRef& y = call.operands[1];
+  const TensorRef& x = call.operands[ScanOp::kX];
+  const TensorRef& y = call.operands[ScanOp::kY];
   const size_t last = x.rank() - 1;
   const auto line = SpaceOf<2>({&x, &y}, last, x.rank());
   const auto scan = [&](const Offsets<2>& base) {
@@ -87,8 +87,8 @@ void ScanLines(const Call& call, Context& context) {
 }  // namespace
 
 Status Reduce(const Call& call, Context& context) {
-  const DType from = call.operands[0].dtype;
-  const DType to = call.operands[1].dtype;
+  const DType from = call.operands[ReduceOp::kX].dtype;
+  const DType to = call.operands[ReduceOp::kY].dtype;
   const Reduction reduction = math::ReductionOf(call);
   switch (reduction) {
     case Reduction::kSum:
@@ -129,7 +129,7 @@ Status Reduce(const Call& call, Context& context) {
 }
 
 Status Scan(const Call& call, Context& context) {
-  const DType to = call.operands[1].dtype;
+  const DType to = call.operands[ScanOp::kY].dtype;
   const auto scan_in = [&](auto zero) {
     using T = decltype(zero);
     switch (math::ReductionOf(call)) {

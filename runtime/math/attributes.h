@@ -104,7 +104,8 @@ inline Operation OperationOf(const Call& call, size_t index) {
 // multiplies. For bools, that makes the two "any" and "all".
 inline Reduction ReductionOf(const Call& call) {
   const Reduction reduction = call.attributes->reduction();
-  if (call.operands[1].dtype != DType::kBool || reduction > Reduction::kProd) {
+  if (call.operands[ReduceOp::kY].dtype != DType::kBool ||
+      !IsSumOrProduct(reduction)) {
     return reduction;
   }
   return reduction == Reduction::kSum ? Reduction::kAny : Reduction::kAll;
@@ -112,13 +113,14 @@ inline Reduction ReductionOf(const Call& call) {
 
 // Of a kMatmul. As in PyTorch, a bias that is multiplied by zero is not read.
 inline bool HasBias(const Call& call) {
-  return call.operands[2].present() && call.attributes->beta() != 0;
+  return call.operands[MatmulOp::kBias].present() &&
+         call.attributes->beta() != 0;
 }
 
 // Whether a kMatmul reads a bias that, at some launch, may be its result.
 inline bool BiasMayBeResult(const Call& call) {
-  const TensorRef& bias = call.operands[2];
-  const TensorRef& y = call.operands[3];
+  const TensorRef& bias = call.operands[MatmulOp::kBias];
+  const TensorRef& y = call.operands[MatmulOp::kY];
   if (!HasBias(call) || ElementBytes(bias.dtype) != ElementBytes(y.dtype)) {
     return false;
   }
@@ -132,12 +134,14 @@ inline bool BiasMayBeResult(const Call& call) {
 // exact, and wrap, unless something in the call is fractional.
 template <typename Visitor>
 auto VisitProductType(const Call& call, const Visitor& visit) {
-  if (IsFloat(call.operands[0].dtype)) return VisitPrecision(call, visit);
+  if (IsFloat(call.operands[MatmulOp::kA].dtype))
+    return VisitPrecision(call, visit);
   const auto whole = [](double x) { return x == std::trunc(x); };
   const bool exact =
-      !IsFloat(call.operands[3].dtype) && whole(call.attributes->alpha()) &&
-      (!HasBias(call) ||
-       (!IsFloat(call.operands[2].dtype) && whole(call.attributes->beta())));
+      !IsFloat(call.operands[MatmulOp::kY].dtype) &&
+      whole(call.attributes->alpha()) &&
+      (!HasBias(call) || (!IsFloat(call.operands[MatmulOp::kBias].dtype) &&
+                          whole(call.attributes->beta())));
   return exact ? visit(int64_t{}) : visit(double{});
 }
 

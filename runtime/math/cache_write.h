@@ -10,15 +10,15 @@ struct CacheWrite {
   enum Walker : int { kFresh, kCache, kSlot, kKeeps, kWalkers };
 
   static size_t CountOf(const Call& call) {
-    return call.operands[1].present() ? 2 : 1;
+    return call.operands[CacheWriteOp::kV].present() ? 2 : 1;
   }
 
   // `which` is 0 for the keys and 1 for the values.
   CacheWrite(const Call& call, size_t which)
-      : fresh(call.operands[which]),
-        cache(call.operands[4 + which]),
-        slots(call.operands[2]),
-        keeps(call.operands[3]),
+      : fresh(call.operands[CacheWriteOp::kK + which]),
+        cache(call.operands[CacheWriteOp::kKeys + which]),
+        slots(call.operands[CacheWriteOp::kSlots]),
+        keeps(call.operands[CacheWriteOp::kKeeps]),
         slot_count(cache.shape[2]),
         slot_stride(StrideOf(cache, 2)) {
     for (size_t axis = 0; axis < 3; ++axis) {

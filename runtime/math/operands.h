@@ -72,8 +72,9 @@ inline bool HasWork(const Call& call) {
   // Every index into an empty table is an error to report.
   if (call.op == Op::kScatter) return has_elements(call.operands.front());
   if (call.op == Op::kCacheWrite) {
-    return has_elements(call.operands[0]) ||
-           (call.operands[1].present() && has_elements(call.operands[1]));
+    return has_elements(call.operands[CacheWriteOp::kK]) ||
+           (call.operands[CacheWriteOp::kV].present() &&
+            has_elements(call.operands[CacheWriteOp::kV]));
   }
   return std::ranges::any_of(call.operands, [&](const TensorRef& x) {
     return Writes(x.access) && has_elements(x);

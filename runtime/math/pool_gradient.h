@@ -13,12 +13,12 @@ namespace memplan::math {
 class PoolGradient {
  public:
   explicit PoolGradient(const Call& call)
-      : g_(call.operands[0].data),
-        dtype_(call.operands[0].dtype),
+      : g_(call.operands[PoolBackwardOp::kG].data),
+        dtype_(call.operands[PoolBackwardOp::kG].dtype),
         pooling_(call.attributes->pooling()) {
-    const TensorRef& g = call.operands[0];
+    const TensorRef& g = call.operands[PoolBackwardOp::kG];
     const Windows windows =
-        PoolWindowsOf(*call.attributes, call.operands[1], g);
+        PoolWindowsOf(*call.attributes, call.operands[PoolBackwardOp::kDx], g);
     const SpatialStrides strides = SpatialStridesOf(g);
     for (int axis = 0; axis < kSpatialAxes; ++axis) {
       windows_[axis] = windows[axis];

@@ -58,7 +58,7 @@ void RunChain(const Call& call, std::span<const math::Operation> links) {
 
 template <typename T>
 void FillWith(const Call& call) {
-  const TensorRef& y = call.operands[0];
+  const TensorRef& y = call.operands[FillOp::kY];
   const auto literals = AsSpan(call.attributes->literals());
   const T first = math::ValueOf<T>(literals.front());
   const T step = math::ValueOf<T>(literals.back());
@@ -95,7 +95,7 @@ Status MoveIndexed(const Call& call, const TensorRef& values,
                    const TensorRef& table, Mover move) {
   Place place;
   for (Walk walk(place, values.shape); walk; ++walk) {
-    const TensorRef* index = &call.operands[1];
+    const TensorRef* index = &call.operands[GatherOp::kIndices];
     for (size_t axis = values.rank(); axis < table.rank(); ++axis) {
       place[axis] = Get<int64_t>(*index++, place);
       if (!math::ResolveIndex(place[axis], table.shape[axis],
@@ -112,15 +112,15 @@ Status MoveIndexed(const Call& call, const TensorRef& values,
 
 Status Copy(const Call& call) {
   Place place;
-  for (Walk walk(place, call.operands[0].shape); walk; ++walk) {
-    CopyElement(call.operands[0], call.operands[1], place);
+  for (Walk walk(place, call.operands[CopyOp::kX].shape); walk; ++walk) {
+    CopyElement(call.operands[CopyOp::kX], call.operands[CopyOp::kY], place);
   }
   return {};
 }
 
 Status Fill(const Call& call) {
-  IsFloat(call.operands[0].dtype) ? FillWith<double>(call)
-                                  : FillWith<int64_t>(call);
+  IsFloat(call.operands[FillOp::kY].dtype) ? FillWith<double>(call)
+                                           : FillWith<int64_t>(call);
   return {};
 }
 
@@ -145,16 +145,17 @@ Status Scatter(const Call& call) {
 }
 
 Status CacheWrite(const Call& call) {
+  using enum CacheWriteOp::Operand;
   const auto o = call.operands;
   for (const size_t which : {0, 1}) {
-    const TensorRef& fresh = o[which];
-    const TensorRef& cache = o[4 + which];
+    const TensorRef& fresh = o[kK + which];
+    const TensorRef& cache = o[kKeys + which];
     if (!cache.present()) continue;
     Place from;
     for (Walk walk(from, fresh.shape); walk; ++walk) {
       const Place token = {from[0], from[2]};
-      if (Get<int64_t>(o[3], token) == 0) continue;
-      Place to = {from[0], from[1], Get<int64_t>(o[2], token), from[3]};
+      if (Get<int64_t>(o[kKeeps], token) == 0) continue;
+      Place to = {from[0], from[1], Get<int64_t>(o[kSlots], token), from[3]};
       if (!math::ResolveIndex(to[2], cache.shape[2], false)) {
         return {Code::kIndexOutOfRange, "an index is out of range", call.step};
       }

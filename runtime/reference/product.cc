@@ -13,7 +13,7 @@ namespace {
 
 template <typename T>
 void MatmulIn(const Call& call) {
-  enum : int { kA, kB, kBias, kY };
+  using enum MatmulOp::Operand;
   const auto o = call.operands;
   const size_t rows = o[kY].rank() - 2;
   const size_t columns = rows + 1;
@@ -65,7 +65,7 @@ class QueryRow {
   }
 
  private:
-  enum : int { kQ, kK, kV, kMask, kY, kLogSumExp };
+  using enum AttentionOp::Operand;
   static constexpr int64_t kFeatures = 32;
   static constexpr T kUnseen = -INFINITY;
 
@@ -122,7 +122,8 @@ Status Matmul(const Call& call) {
 
 Status Attention(const Call& call) {
   Place query = {};
-  for (Walk walk(query, call.operands[0].shape, AxesBefore(3)); walk; ++walk) {
+  for (Walk walk(query, call.operands[AttentionOp::kQ].shape, AxesBefore(3));
+       walk; ++walk) {
     math::VisitPrecision(call, [&](auto zero) {
       QueryRow<decltype(zero)>(call, query).Attend();
     });

@@ -109,12 +109,14 @@ LineMoments MomentsOf(const TensorRef& x, Place& place, Axes axes,
 bool ReducesReals(const Call& call) {
   const Reduction reduction = math::ReductionOf(call);
   if (reduction == Reduction::kAny || reduction == Reduction::kAll) return true;
-  return IsFloat(call.operands[reduction <= Reduction::kProd ? 1 : 0].dtype);
+  return IsFloat(
+      call.operands[IsSumOrProduct(reduction) ? ReduceOp::kY : ReduceOp::kX]
+          .dtype);
 }
 
 void ReduceLine(const Call& call, Place& place) {
-  const TensorRef& x = call.operands[0];
-  const TensorRef& y = call.operands[1];
+  const TensorRef& x = call.operands[ReduceOp::kX];
+  const TensorRef& y = call.operands[ReduceOp::kY];
   const Axes axes = AxesFrom(y.rank());
   const bool real = ReducesReals(call);
   switch (const Reduction reduction = math::ReductionOf(call)) {
@@ -142,7 +144,7 @@ using LineKernel = void (*)(const Call& call, Place& place);
 
 // For each place along the first operand's axes but the last `axes`.
 Status ForEachLine(const Call& call, size_t axes, LineKernel kernel) {
-  const TensorRef& x = call.operands[0];
+  const TensorRef& x = call.operands[ReduceOp::kX];
   Place place;
   for (Walk walk(place, x.shape, AxesBefore(x.rank() - axes)); walk; ++walk) {
     kernel(call, place);
@@ -152,16 +154,16 @@ Status ForEachLine(const Call& call, size_t axes, LineKernel kernel) {
 
 template <typename T>
 void ScanLine(const Call& call, Place& place) {
-  const TensorRef& x = call.operands[0];
+  const TensorRef& x = call.operands[ScanOp::kX];
   Total<T> total(math::ReductionOf(call));
   for (Walk walk(place, x.shape, AxesFrom(x.rank() - 1)); walk; ++walk) {
-    Set(call.operands[1], place, total.Absorb(Get<T>(x, place)));
+    Set(call.operands[ScanOp::kY], place, total.Absorb(Get<T>(x, place)));
   }
 }
 
 template <typename T>
 void SoftmaxLine(const Call& call, Place& place) {
-  const TensorRef& x = call.operands[0];
+  const TensorRef& x = call.operands[SoftmaxOp::kX];
   const Axes last = AxesFrom(x.rank() - 1);
   const auto peak =
       static_cast<T>(Fold<double>(Reduction::kMax, x, place, last));
@@ -175,7 +177,7 @@ void SoftmaxLine(const Call& call, Place& place) {
   for (Walk walk(place, x.shape, last); walk; ++walk) {
     const T shifted = Get<T>(x, place) - peak;
     const T value = log ? shifted - scale : math::Exp(shifted) / scale;
-    Set<T>(call.operands[1], place, hidden ? 0 : value);
+    Set<T>(call.operands[SoftmaxOp::kY], place, hidden ? 0 : value);
   }
 }
 
@@ -185,7 +187,7 @@ double ReciprocalDeviation(double variance, const Call& call) {
 
 template <typename T>
 void NormLine(const Call& call, Place& place) {
-  enum : int { kX, kWeight, kBias, kY, kMean, kRstd };
+  using enum NormOp::Operand;
   const auto o = call.operands;
   const Axes axes = AxesFrom(o[kX].rank() - call.attributes->axes());
   const LineMoments moments =
@@ -203,7 +205,7 @@ void NormLine(const Call& call, Place& place) {
 }
 
 void NormaliseChannel(const Call& call, int64_t index) {
-  enum : int { kX, kWeight, kBias, kMean, kVariance, kY, kUsedMean, kUsedRstd };
+  using enum BatchNormOp::Operand;
   constexpr Axes kOthers = ~(Axes{1} << 1);
   const auto o = call.operands;
   const Place channel = {index};
@@ -260,7 +262,8 @@ Status Norm(const Call& call) {
 }
 
 Status BatchNorm(const Call& call) {
-  for (int64_t channel = 0; channel < call.operands[0].shape[1]; ++channel) {
+  for (int64_t channel = 0; channel < call.operands[BatchNormOp::kX].shape[1];
+       ++channel) {
     NormaliseChannel(call, channel);
   }
   return {};

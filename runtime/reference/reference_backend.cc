@@ -1,6 +1,7 @@
 #include "runtime/reference/reference_backend.h"
 
 #include <new>
+#include <utility>
 
 #include "runtime/math/operands.h"
 #include "runtime/reference/kernels.h"
@@ -11,42 +12,30 @@ namespace {
 
 using Launcher = Status (*)(const Call& call);
 
+constexpr std::pair<Op, Launcher> kLaunchers[] = {
+    {Op::kCopy, Copy},
+    {Op::kFill, Fill},
+    {Op::kElementwise, Elementwise},
+    {Op::kChain, Elementwise},
+    {Op::kReduce, Reduce},
+    {Op::kScan, Scan},
+    {Op::kSoftmax, Softmax},
+    {Op::kNorm, Norm},
+    {Op::kBatchNorm, BatchNorm},
+    {Op::kMatmul, Matmul},
+    {Op::kConv, Conv},
+    {Op::kPool, Pool},
+    {Op::kAttention, Attention},
+    {Op::kGather, Gather},
+    {Op::kScatter, Scatter},
+    {Op::kCacheWrite, CacheWrite},
+};
+
 Launcher LauncherOf(Op op) {
-  switch (op) {
-    case Op::kCopy:
-      return Copy;
-    case Op::kFill:
-      return Fill;
-    case Op::kElementwise:
-    case Op::kChain:
-      return Elementwise;
-    case Op::kReduce:
-      return Reduce;
-    case Op::kScan:
-      return Scan;
-    case Op::kSoftmax:
-      return Softmax;
-    case Op::kNorm:
-      return Norm;
-    case Op::kBatchNorm:
-      return BatchNorm;
-    case Op::kMatmul:
-      return Matmul;
-    case Op::kConv:
-      return Conv;
-    case Op::kPool:
-      return Pool;
-    case Op::kAttention:
-      return Attention;
-    case Op::kGather:
-      return Gather;
-    case Op::kScatter:
-      return Scatter;
-    case Op::kCacheWrite:
-      return CacheWrite;
-    default:
-      return nullptr;
+  for (const auto& [own, launcher] : kLaunchers) {
+    if (own == op) return launcher;
   }
+  return nullptr;
 }
 
 class PlainBackend final : public Backend {

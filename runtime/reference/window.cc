@@ -18,7 +18,7 @@ const math::WindowAxis& WindowAlong(const math::Windows& windows,
 // Finds the input that a tap joins to an output. False if it is padding.
 bool FindInput(const Call& call, const math::Windows& windows, const Place& tap,
                const Place& output, Place& input) {
-  const TensorRef& x = call.operands[0];
+  const TensorRef& x = call.operands[ConvOp::kX];
   for (size_t axis = 2; axis < x.rank(); ++axis) {
     const math::TapPairs pairs =
         WindowAlong(windows, x, axis)
@@ -32,7 +32,7 @@ bool FindInput(const Call& call, const math::Windows& windows, const Place& tap,
 
 template <typename T>
 void ConvIn(const Call& call, const math::Windows& windows) {
-  enum : int { kX, kWeight, kBias, kY };
+  using enum ConvOp::Operand;
   const auto o = call.operands;
   const bool transposed = call.attributes->transposed();
   // Of one group.
@@ -59,7 +59,7 @@ class PoolWindow {
  public:
   PoolWindow(const Call& call, const math::Windows& windows,
              const Place& output)
-      : x_(call.operands[0]), input_(output) {
+      : x_(call.operands[PoolOp::kX]), input_(output) {
     const Pooling pooling = call.attributes->pooling();
     for (size_t i = 0; i < axes(); ++i) {
       const math::WindowAxis& window = WindowAlong(windows, x_, 2 + i);
@@ -108,13 +108,13 @@ void PoolMaximum(const Call& call, PoolWindow& window, const Place& output) {
   Place tap;
   for (Walk walk(tap, window.shape()); walk; ++walk) {
     const int64_t position = window.MoveTo(tap);
-    const T value = Get<T>(call.operands[0], window.input());
+    const T value = Get<T>(call.operands[PoolOp::kX], window.input());
     if (walk.index() > 0 && !math::Beats(value, best, true)) continue;
     best = value;
     first = position;
   }
-  Set(call.operands[1], output, best);
-  Set(call.operands[2], output, first);
+  Set(call.operands[PoolOp::kY], output, best);
+  Set(call.operands[PoolOp::kIndices], output, first);
 }
 
 void PoolAverage(const Call& call, PoolWindow& window, const Place& output) {
@@ -122,9 +122,9 @@ void PoolAverage(const Call& call, PoolWindow& window, const Place& output) {
   Place tap;
   for (Walk walk(tap, window.shape()); walk; ++walk) {
     window.MoveTo(tap);
-    sum += Get<double>(call.operands[0], window.input());
+    sum += Get<double>(call.operands[PoolOp::kX], window.input());
   }
-  Set(call.operands[1], output,
+  Set(call.operands[PoolOp::kY], output,
       window.divisor() == 0 ? 0 : sum / window.divisor());
 }
 
@@ -133,16 +133,17 @@ void PoolAverage(const Call& call, PoolWindow& window, const Place& output) {
 Status Conv(const Call& call) {
   const auto o = call.operands;
   const math::Windows windows =
-      math::WindowsOf(*call.attributes, o[0], o[3], o[1].shape.subspan(2));
+      math::WindowsOf(*call.attributes, o[ConvOp::kX], o[ConvOp::kY],
+                      o[ConvOp::kWeight].shape.subspan(2));
   math::VisitPrecision(
       call, [&](auto zero) { ConvIn<decltype(zero)>(call, windows); });
   return {};
 }
 
 Status Pool(const Call& call) {
-  const TensorRef& y = call.operands[1];
+  const TensorRef& y = call.operands[PoolOp::kY];
   const math::Windows windows =
-      math::PoolWindowsOf(*call.attributes, call.operands[0], y);
+      math::PoolWindowsOf(*call.attributes, call.operands[PoolOp::kX], y);
   const auto maximum = math::VisitPrecision(
       call, [](auto zero) { return &PoolMaximum<decltype(zero)>; });
   const auto pool =

@@ -1,193 +1,414 @@
 // What each primitive takes and does: the facts that readers, the verifier and
-// the kernels share.
+// the kernels share. A struct names its operands and says how it uses them, and
+// its row in op_table, at the end, has the rest.
 //
-// Operands are listed in order; `?` marks one that may be absent and `->`
-// precedes those written. Any operand may have any strides. Nothing broadcasts
-// or moves an axis implicitly: readers do both with views. 16-bit floats are
-// computed and accumulated in f32. Names in backquotes are Attributes fields.
-//
-// kCopy   x -> y
-//   Casts when the types differ, as PyTorch does. Any type copies to itself.
-// kFill   -> y
-//   Element i, in C order, is `literals`[0], plus i * `literals`[1] if given.
-// kElementwise   x... -> y
-//   Each of `literals` is the argument at its slot, and the operands fill the
-//   other slots in order. Arguments are cast to `compute` (f32, f64 or i64)
-//   and `function`'s result to y's type. Predicates give 0 or 1. kRound rounds
-//   halves to even; kMinimum, kMaximum, kClamp and kRelu propagate NaN;
-//   kRemainder has the sign of b and kFmod that of a. Integers wrap, and their
-//   division by zero gives 0.
-// kChain   x... -> y
-//   Several elementwise operations in one step. Values are numbered: the
-//   operands, then `literals`, then the results of `links`, each of which uses
-//   earlier ones. All are held in `compute`. A link's result is rounded to its
-//   `dtype`, as if it had been stored and read again, and y is the last one's.
-// kReduce   x -> y
-//   Applies `reduction` over the last `axes` axes of x; y has the others.
-//   kArgMax and kArgMin give the first such position, in C order. kVariance
-//   divides by the count less `correction`.
-// kScan   x -> y
-//   The inclusive running kSum or kProd along the last axis.
-// kSoftmax   x -> y
-//   Along the last axis; its logarithm if `log`. If `safe`, a row that is all
-//   -inf gives zeros.
-// kNorm   x weight? bias? -> y mean? rstd?
-//   Over the last `axes` axes: layer norm if `centered`, else RMS norm, with
-//   `epsilon`. Weight and bias have x's shape, mean and rstd its other axes.
-// kBatchNorm   x[N,C,...] weight[C]? bias[C]? mean[C]? variance[C]?
-//              -> y batch_mean[C]? batch_rstd[C]?
-//   Normalises by mean and variance, with `epsilon`, and writes those that it
-//   used to batch_mean and batch_rstd. If `training` it uses the batch's own,
-//   and updates mean and variance (unbiased) by `momentum`.
-// kMatmul   a[...,M,K] b[...,K,N] bias[...,M,N]? -> y[...,M,N]
-//   y = `alpha` * a @ b + `beta` * bias. a and b have one type.
-// kConv   x[N,C,...] weight[O,C/groups,...] bias[O]? -> y[N,O,...]
-//   One to three spatial axes, each with `strides`, `dilations`, `pads_before`
-//   and `pads_after`, in `groups` groups. If `transposed`, weight is
-//   [C,O/groups,...] and the pads are cropped from y; a negative pad after adds
-//   to it.
-// kPool   x[N,C,...] -> y[N,C,...] indices?
-//   One to three spatial axes with `window` and the attributes of kConv. y may
-//   be one longer than the pads allow (PyTorch's ceil_mode). kAverage divides
-//   by the part of the window within the padded input, kAverageInside by the
-//   part within the input. kAdaptiveAverage has no attributes. For kMax,
-//   `indices` (i64) is each first maximum's place in its plane, in C order.
-// kAttention   q[B,H,L,D] k[B,G,S,D] v[B,G,S,E] mask[B,H,L,S]?
-//              -> y[B,H,L,E] log_sum_exp[B,H,L]?
-//   softmax(`alpha` * q @ k^T + mask) @ v, where head h reads group h / (H/G).
-//   A bool mask keeps its true places, whatever the other scores are; for
-//   `safe`, see kReplacesScore. If `causal`, query i sees keys 0 to i. A row
-//   that sees nothing has -inf as its log-sum-exp (f32). `guard` says which
-//   rows are zeros rather than NaN.
-// kGather   table[P...,N1..Nk] index1[P...] .. indexk[P...] -> y[P...]
-//   y[p] = table[p, index1[p], .., indexk[p]]. Indices are i32 or i64, count
-//   from the end if negative and `wrap_negative`, and fail the run if out of
-//   range. An embedding is a table with zero strides over the ids' axes.
-// kScatter   values[P...] index1[P...] .. indexk[P...] -> table[P...,N1..Nk]
-//   The mirror of kGather, which updates table. Adds if `accumulate`; else,
-//   of values with the same destination, any one wins.
-// kCacheWrite   k[B,G,L,D] v[B,G,L,E]? slots[B,L] keeps[B,L]
-//               -> keys[B,G,S,D] values[B,G,S,E]?
-//   Updates one cache or two. Where `keeps` (bool) holds, a token's rows are
-//   copied to its slot (i64), which fails the run if it is out of range. Of a
-//   batch's tokens with the same slot, any one wins each element.
-//
-// The backward forms take the gradient g of the forward result, with the
-// forward step's attributes, and give the gradients of its operands.
-//
-// kSoftmaxBackward   g y -> dx
-// kNormBackward   g x weight? mean? rstd -> dx
-//   Mean is present if `centered`.
-// kPoolBackward   g -> dx
-//   For the averages. That of kMax is a kScatter.
-// kAttentionBackward   g q k v mask? y log_sum_exp -> dq dk dv
-//
-// Every member of the group that `communicator` names takes these steps
-// together. Their operands are contiguous, of any shape, and stand outside
-// regions. All members get the same bits from a reduction, which is kSum, kMax
-// or kMin. The step's stream is busy until this member's part is done.
-//
-// kAllReduce   x -> y
-//   Applies `reduction` across the members' x.
-// kAllGather   x -> y
-//   y is the members' x, one after another. x may be this member's part of y.
-// kReduceScatter   x -> y
-//   y is this member's equal part of what kAllReduce would give. It may be that
-//   part of x.
-// kExchange   sent... -> received...
-//   Operand i goes to, or comes from, the member `peers`[i] places further on,
-//   counting round the group. All make progress together. Messages from one
-//   member to another match in order, in type and in size.
-//
-// kOpaque   anything
-//   Runs the embedder's kernel named `kernel`. `arguments` holds the
-//   operator's other arguments as JSON.
-// kLoop carried...  body  kEnd
-//   Runs the body for each value of `variable`. It updates, in name only, each
-//   buffer that holds a value before the loop and is written in the body.
-// kIf condition?  body  [kElse  body]  kEnd
-//   The condition is one bool; without it, `variable` != 0.
-//   A region sits on one stream and holds no events.
-// kRecord, kWait held...
-
-//   Steps after a kWait on its stream follow the steps before the kRecord of
-//   `event` on its stream. An event is recorded once, and before any wait. The
-//   wait reads, in name only, the operands of the transfers that it waits for,
-//   so that they are live for as long as those may be under way.
+// Any operand may have any strides. Nothing broadcasts or moves an axis
+// implicitly: readers do both with views. 16-bit floats are computed and
+// accumulated in f32. Names in backquotes are Attributes fields.
 #pragma once
 
 #include <cstddef>
-#include <optional>
 #include <span>
 #include <string_view>
+#include <type_traits>
 
-#include "schema/layout.h"
-#include "schema/plan_generated.h"
+#include "schema/functions.h"
+#include "schema/ops/traits.h"
+#include "schema/table.h"
 
 namespace memplan {
 
-using fb::Access;
-using fb::Function;
-using fb::Op;
 using fb::Pooling;
 using fb::Reduction;
 using fb::Space;
 
-// Lower case, such as "matmul".
-std::string_view OpName(Op op);
+// Casts when the types differ, as PyTorch does. Any type copies to itself.
+struct CopyOp : OpBase {
+  enum Operand : int { kX, kY, kCount };
+  static constexpr OperandRule kRules[] = {In(kX, kInPlace), Out(kY)};
+  static OpCheck Check;
+};
 
-// Regions and events, which the executor handles without a kernel.
-constexpr bool IsControl(Op op) { return op >= Op::kLoop && op <= Op::kWait; }
+// Element i, in C order, is `literals`[0], plus i * `literals`[1] if given.
+struct FillOp : OpBase {
+  enum Operand : int { kY, kCount };
+  static constexpr OperandRule kRules[] = {Out(kY)};
+  static OpCheck Check;
+};
 
-constexpr bool Reads(Access access) {
-  return access == Access::kRead || access == Access::kUpdate;
-}
+// Each of `literals` is the argument at its slot, and the inputs fill the other
+// slots in order. Arguments are cast to `compute` (f32, f64 or i64) and
+// `function`'s result to the last operand's type. Predicates give 0 or 1.
+// kRound rounds halves to even; kMinimum, kMaximum, kClamp and kRelu propagate
+// NaN; kRemainder has the sign of b and kFmod that of a. Integers wrap, and
+// their division by zero gives 0.
+struct ElementwiseOp : OpBase {
+  enum Operand : int { kInputs, kCount };
+  static constexpr OperandRule kRules[] = {In(kInputs, kVariadic | kInPlace),
+                                           Out(kLast)};
+  static OpCheck Check;
+};
 
-constexpr bool Writes(Access access) {
-  return access == Access::kWrite || access == Access::kUpdate;
-}
-
-constexpr bool IsBackward(Op op) {
-  return op >= Op::kSoftmaxBackward && op <= Op::kAttentionBackward;
-}
-
-constexpr bool Communicates(Op op) {
-  return op >= Op::kAllReduce && op <= Op::kExchange;
-}
-
-// Such steps are never dropped, repeated or changed, and keep their order.
-constexpr bool HasEffects(Op op) {
-  return op == Op::kOpaque || Communicates(op);
-}
-
-// Of a kChain.
+// Several elementwise operations in one step. Values are numbered: the inputs,
+// then `literals`, then the results of `links`, each of which uses earlier
+// ones. All are held in `compute`. A link's result is rounded to its `dtype`,
+// as if it had been stored and read again, and the last one's is written.
+struct ChainOp : ElementwiseOp {
+  static OpCheck Check;
+};
 inline constexpr size_t kMaxChainInputs = 6;
 inline constexpr size_t kMaxChainLiterals = 10;
 inline constexpr size_t kMaxChainLinks = 16;
 
-size_t Arity(Function function);
-
-// Whether `compute` may be kI64, and whether it may be kF32 or kF64.
-bool TakesIntegers(Function function);
-bool TakesFloats(Function function);
-
-// Whether every backend gives the right answer when the operand at `input` and
-// the first result have the same elements. No other overlap is ever safe,
-// except those that kAllGather and kReduceScatter name.
-bool IsInPlaceSafe(Op op, size_t input);
-
-struct OperandLayout : Layout {
-  Access access = Access::kAbsent;
-
-  bool present() const { return access != Access::kAbsent; }
+// Applies `reduction` over the last `axes` axes of x; y has the others. kArgMax
+// and kArgMin give the first such position, in C order. kVariance divides by
+// the count less `correction`.
+struct ReduceOp : OpBase {
+  enum Operand : int { kX, kY, kCount };
+  static constexpr OperandRule kRules[] = {In(kX), Out(kY)};
+  static OpCheck Check;
 };
+
+constexpr bool IsSumOrProduct(Reduction reduction) {
+  return reduction == Reduction::kSum || reduction == Reduction::kProd;
+}
+
+// The inclusive running kSum or kProd along the last axis.
+struct ScanOp : CopyOp {
+  static OpCheck Check;
+};
+
+// Along the last axis; its logarithm if `log`. If `safe`, a row that is all
+// -inf gives zeros.
+struct SoftmaxOp : CopyOp {
+  static OpCheck Check;
+};
+
+// Over the last `axes` axes: layer norm if `centered`, else RMS norm, with
+// `epsilon`. Weight and bias have x's shape, mean and rstd its other axes.
+struct NormOp : OpBase {
+  enum Operand : int { kX, kWeight, kBias, kY, kMean, kRstd, kCount };
+  static constexpr OperandRule kRules[] = {
+      In(kX, kInPlace), In(kWeight, kOptional), In(kBias, kOptional),
+      Out(kY),          Out(kMean, kOptional),  Out(kRstd, kOptional)};
+  static OpCheck Check;
+};
+
+// x and y are [N,C,...] and the others [C]. Normalises by mean and variance,
+// with `epsilon`, and reports the statistics that it used. If `training` it
+// uses the batch's own, and updates mean and variance (unbiased), if it has
+// them, by `momentum`.
+struct BatchNormOp : OpBase {
+  enum Operand : int {
+    kX,
+    kWeight,
+    kBias,
+    kMean,
+    kVariance,
+    kY,
+    kUsedMean,
+    kUsedRstd,
+    kCount
+  };
+  static constexpr OperandRule kRules[] = {
+      In(kX, kInPlace),
+      In(kWeight, kOptional),
+      In(kBias, kOptional),
+      In(kMean, kOptional | kRunningStatistic),
+      In(kVariance, kOptional | kRunningStatistic),
+      Out(kY),
+      Out(kUsedMean, kOptional),
+      Out(kUsedRstd, kOptional)};
+  static OpCheck Check;
+};
+
+// y[...,M,N] = `alpha` * a[...,M,K] @ b[...,K,N] + `beta` * bias[...,M,N].
+// a and b have one type.
+struct MatmulOp : OpBase {
+  enum Operand : int { kA, kB, kBias, kY, kCount };
+  static constexpr OperandRule kRules[] = {
+      In(kA), In(kB), In(kBias, kOptional | kInPlace), Out(kY)};
+  static OpCheck Check;
+};
+
+// x[N,C,...] weight[O,C/groups,...] bias[O] -> y[N,O,...]
+// One to three spatial axes, each with `strides`, `dilations`, `pads_before`
+// and `pads_after`, in `groups` groups. If `transposed`, weight is
+// [C,O/groups,...] and the pads are cropped from y; a negative pad after adds
+// to it.
+struct ConvOp : OpBase {
+  enum Operand : int { kX, kWeight, kBias, kY, kCount };
+  static constexpr OperandRule kRules[] = {In(kX), In(kWeight),
+                                           In(kBias, kOptional), Out(kY)};
+  static OpCheck Check;
+};
+
+// Of x[N,C,...], with `window` and the attributes of a convolution. y may be
+// one longer than the pads allow (PyTorch's ceil_mode). kAverage divides by the
+// part of the window within the padded input, kAverageInside by the part within
+// the input. kAdaptiveAverage has no attributes. For kMax, the indices (i64)
+// are each first maximum's place in its plane, in C order.
+struct PoolOp : OpBase {
+  enum Operand : int { kX, kY, kIndices, kCount };
+  static constexpr OperandRule kRules[] = {In(kX), Out(kY),
+                                           Out(kIndices, kOptional)};
+  static OpCheck Check;
+};
+
+// q[B,H,L,D] k[B,G,S,D] v[B,G,S,E] mask[B,H,L,S]
+//   -> y[B,H,L,E] log_sum_exp[B,H,L]
+// softmax(`alpha` * q @ k^T + mask) @ v, where head h reads group h / (H/G).
+// A bool mask keeps its true places, whatever the other scores are; for `safe`,
+// see kReplacesScore. If `causal`, query i sees keys 0 to i. A row that sees
+// nothing has -inf as its log-sum-exp (f32). `guard` says which rows are zeros
+// rather than NaN.
+struct AttentionOp : OpBase {
+  enum Operand : int { kQ, kK, kV, kMask, kY, kLogSumExp, kCount };
+  static constexpr OperandRule kRules[] = {In(kQ),  In(kK),
+                                           In(kV),  In(kMask, kOptional),
+                                           Out(kY), Out(kLogSumExp, kOptional)};
+  static OpCheck Check;
+};
+
+// table[P...,N1..Nk] index1[P...] .. indexk[P...] -> y[P...]
+// y[p] = table[p, index1[p], .., indexk[p]]. Indices are i32 or i64, count from
+// the end if negative and `wrap_negative`, and fail the run if out of range. An
+// embedding is a table with zero strides over the ids' axes.
+struct GatherOp : OpBase {
+  enum Operand : int { kTable, kIndices, kCount };
+  static constexpr OperandRule kRules[] = {In(kTable), In(kIndices, kVariadic),
+                                           Out(kLast)};
+  static OpCheck Check;
+};
+
+// The mirror of a gather, which updates the table, its last operand. Adds if
+// `accumulate`; else, of values with the same destination, any one wins.
+struct ScatterOp : OpBase {
+  enum Operand : int { kValues, kIndices, kCount };
+  static constexpr OperandRule kRules[] = {In(kValues), In(kIndices, kVariadic),
+                                           InOut(kLast, kMayRepeat)};
+  static OpCheck Check;
+};
+
+// k[B,G,L,D] v[B,G,L,E] slots[B,L] keeps[B,L] -> keys[B,G,S,D] values[B,G,S,E]
+// Updates one cache or two. Where keeps (bool) holds, a token's rows are copied
+// to its slot (i64), which fails the run if it is out of range. Of a batch's
+// tokens with the same slot, any one wins each element.
+struct CacheWriteOp : OpBase {
+  enum Operand : int { kK, kV, kSlots, kKeeps, kKeys, kValues, kCount };
+  static constexpr OperandRule kRules[] = {
+      In(kK),     In(kV, kOptional), In(kSlots),
+      In(kKeeps), InOut(kKeys),      InOut(kValues, kOptional)};
+  static OpCheck Check;
+};
+
+// The backward forms take the gradient g of the forward result, with the
+// forward step's attributes, and give the gradients of its operands.
+
+struct SoftmaxBackwardOp : OpBase {
+  enum Operand : int { kG, kY, kDx, kCount };
+  static constexpr OperandRule kRules[] = {In(kG, kInPlace), In(kY, kInPlace),
+                                           Out(kDx)};
+  static OpCheck Check;
+};
+
+// Mean is present if `centered`.
+struct NormBackwardOp : OpBase {
+  enum Operand : int { kG, kX, kWeight, kMean, kRstd, kDx, kCount };
+  static constexpr OperandRule kRules[] = {
+      In(kG, kInPlace),     In(kX, kInPlace), In(kWeight, kOptional),
+      In(kMean, kOptional), In(kRstd),        Out(kDx)};
+  static OpCheck Check;
+};
+
+// For the averages. That of kMax is a scatter.
+struct PoolBackwardOp : OpBase {
+  enum Operand : int { kG, kDx, kCount };
+  static constexpr OperandRule kRules[] = {In(kG), Out(kDx)};
+  static OpCheck Check;
+};
+
+struct AttentionBackwardOp : OpBase {
+  enum Operand : int {
+    kG,
+    kQ,
+    kK,
+    kV,
+    kMask,
+    kY,
+    kLogSumExp,
+    kDq,
+    kDk,
+    kDv,
+    kCount
+  };
+  static constexpr OperandRule kRules[] = {
+      In(kG), In(kQ),         In(kK),   In(kV),   In(kMask, kOptional),
+      In(kY), In(kLogSumExp), Out(kDq), Out(kDk), Out(kDv)};
+  static OpCheck Check;
+};
+
+// Every member of the group that `communicator` names takes a transfer
+// together. Its operands are contiguous, of any shape, and it stands outside
+// regions. All members get the same bits from a reduction, which is kSum, kMax
+// or kMin. The step's stream is busy until this member's part is done.
+
+// The operands of the collectives, and the check of kAllGather: y is the
+// members' x, one after another. x may be this member's part of y.
+struct CollectiveOp : ReduceOp {
+  static OpCheck Check;
+};
+
+// Applies `reduction` across the members' x.
+struct AllReduceOp : CopyOp {
+  static OpCheck Check;
+};
+
+// y is this member's equal part of what an all-reduce would give. It may be
+// that part of x.
+struct ReduceScatterOp : CollectiveOp {
+  static OpCheck Check;
+};
+
+// Sends its inputs and receives its results. Operand i goes to, or comes from,
+// the member `peers`[i] places further on, counting round the group. All make
+// progress together. Messages from one member to another match in order, in
+// type and in size.
+struct ExchangeOp : OpBase {
+  enum Operand : int { kSent, kCount };
+  static constexpr OperandRule kRules[] = {In(kSent, kVariadic),
+                                           Out(kLast, kVariadic)};
+  static OpCheck Check;
+};
+
+// kLoop  body  kEnd runs the body for each value of `variable`. It updates, in
+// name only, each buffer that holds a value before the loop and is written in
+// the body. A region sits on one stream and holds no events.
+struct LoopOp : OpBase {
+  enum Operand : int { kCarried, kCount };
+  static constexpr OperandRule kRules[] = {
+      InOut(kCarried, kVariadic | kMayRepeat)};
+};
+
+// kIf  body  [kElse  body]  kEnd. The condition is one bool; without it,
+// `variable` != 0.
+struct IfOp : OpBase {
+  enum Operand : int { kCondition, kCount };
+  static constexpr OperandRule kRules[] = {In(kCondition, kVariadic)};
+  static OpCheck Check;
+};
+
+// Steps after a kWait on its stream follow the steps before the kRecord of
+// `event` on its stream. An event is recorded once, and before any wait. The
+// wait reads, in name only, the operands of the transfers that it waits for, so
+// that they are live for as long as those may be under way.
+struct WaitOp : OpBase {
+  enum Operand : int { kHeld, kCount };
+  static constexpr OperandRule kRules[] = {In(kHeld, kVariadic)};
+};
+
+namespace op_table {
+
+using enum fb::Op;
+inline constexpr OpKind kPure = OpKind::kPure;
+inline constexpr OpKind kControl = OpKind::kControl;
+inline constexpr OpKind kTransfer = OpKind::kTransfer;
+
+inline constexpr OpTraits kRows[] = {
+    // Runs the embedder's kernel named `kernel`, on any operands. `arguments`
+    // holds the operator's other arguments as JSON.
+    {kOpaque, "opaque", OpKind::kOpaque, Features::kOpaque, {}, nullptr},
+    {kLoop, "loop", kControl, Features::kRegions, LoopOp::kRules, nullptr},
+    OpRow<IfOp>(kIf, "if", kControl, Features::kRegions),
+    {kElse, "else", kControl, Features::kRegions, {}, nullptr},
+    {kEnd, "end", kControl, Features::kRegions, {}, nullptr},
+    {kRecord, "record", kControl, Features::kStreams, {}, nullptr},
+    {kWait, "wait", kControl, Features::kStreams, WaitOp::kRules, nullptr},
+    OpRow<CopyOp>(kCopy, "copy", kPure, Features::NONE),
+    OpRow<FillOp>(kFill, "fill", kPure, Features::NONE),
+    OpRow<ElementwiseOp>(kElementwise, "elementwise", kPure, Features::NONE),
+    OpRow<ReduceOp>(kReduce, "reduce", kPure, Features::NONE),
+    OpRow<ScanOp>(kScan, "scan", kPure, Features::NONE),
+    OpRow<SoftmaxOp>(kSoftmax, "softmax", kPure, Features::NONE),
+    OpRow<NormOp>(kNorm, "norm", kPure, Features::NONE),
+    OpRow<BatchNormOp>(kBatchNorm, "batch_norm", kPure, Features::NONE),
+    OpRow<MatmulOp>(kMatmul, "matmul", kPure, Features::NONE),
+    OpRow<ConvOp>(kConv, "conv", kPure, Features::NONE),
+    OpRow<PoolOp>(kPool, "pool", kPure, Features::NONE),
+    OpRow<AttentionOp>(kAttention, "attention", kPure, Features::NONE),
+    OpRow<GatherOp>(kGather, "gather", kPure, Features::NONE),
+    OpRow<ScatterOp>(kScatter, "scatter", kPure, Features::NONE),
+    OpRow<ChainOp>(kChain, "chain", kPure, Features::kChains),
+    OpRow<SoftmaxBackwardOp>(kSoftmaxBackward, "softmax_backward", kPure,
+                             Features::kBackward),
+    OpRow<NormBackwardOp>(kNormBackward, "norm_backward", kPure,
+                          Features::kBackward),
+    OpRow<PoolBackwardOp>(kPoolBackward, "pool_backward", kPure,
+                          Features::kBackward),
+    OpRow<AttentionBackwardOp>(kAttentionBackward, "attention_backward", kPure,
+                               Features::kBackward),
+    OpRow<AllReduceOp>(kAllReduce, "all_reduce", kTransfer,
+                       Features::kDistribution),
+    OpRow<CollectiveOp>(kAllGather, "all_gather", kTransfer,
+                        Features::kDistribution),
+    OpRow<ReduceScatterOp>(kReduceScatter, "reduce_scatter", kTransfer,
+                           Features::kDistribution),
+    OpRow<ExchangeOp>(kExchange, "exchange", kTransfer,
+                      Features::kDistribution),
+    OpRow<CacheWriteOp>(kCacheWrite, "cache_write", kPure,
+                        Features::kCacheWrites),
+};
+static_assert(CoversInOrder(kRows, &OpTraits::op));
+
+}  // namespace op_table
+
+// One field of the primitive's row.
+template <auto Field>
+constexpr const auto& OpTrait(Op op) {
+  return LookUp<op_table::kRows, Field>(op);
+}
+
+constexpr std::string_view OpName(Op op) {
+  return OpTrait<&OpTraits::name>(op);
+}
+constexpr OpKind KindOf(Op op) { return OpTrait<&OpTraits::kind>(op); }
+constexpr Features FeatureOf(Op op) { return OpTrait<&OpTraits::feature>(op); }
+
+constexpr bool IsControl(Op op) { return KindOf(op) == OpKind::kControl; }
+constexpr bool Communicates(Op op) { return KindOf(op) == OpKind::kTransfer; }
+constexpr bool IsBackward(Op op) {
+  return FeatureOf(op) == Features::kBackward;
+}
+constexpr bool OpensRegion(Op op) { return op == Op::kLoop || op == Op::kIf; }
+constexpr bool IsEvent(Op op) { return op == Op::kRecord || op == Op::kWait; }
+
+// Such steps are never dropped, repeated or changed, and keep their order.
+constexpr bool HasEffects(Op op) {
+  return KindOf(op) == OpKind::kOpaque || Communicates(op);
+}
+
+// Operands after a variadic one get its rule, and an opaque step's an empty
+// one.
+constexpr OperandRule RuleOf(Op op, size_t operand) {
+  for (const OperandRule& rule : OpTrait<&OpTraits::operands>(op)) {
+    if (rule.position == operand || rule.Has(OperandRule::kVariadic))
+      return rule;
+  }
+  return {};
+}
+
+// Whether the operand at `input` and the first result may have the same
+// elements. No other overlap is ever safe, except those that kAllGather and
+// kReduceScatter name.
+constexpr bool IsInPlaceSafe(Op op, size_t input) {
+  return RuleOf(op, input).Has(OperandRule::kInPlace);
+}
 
 // What is wrong with a primitive's operands or attributes, if anything. Kernels
 // rely on this check and repeat none of it. Each layout must have passed
 // CheckedExtent.
-std::optional<const char*> SignatureFault(
-    Op op, const fb::Attributes& attributes,
-    std::span<const OperandLayout> operands);
+OpFault SignatureFault(Op op, const fb::Attributes& attributes,
+                       std::span<const OperandLayout> operands);
 
 // A FlatBuffers vector as a span; an absent one is empty.
 template <typename T>

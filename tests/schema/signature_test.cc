@@ -3,7 +3,7 @@
 #include <functional>
 #include <vector>
 
-#include "schema/primitives.h"
+#include "schema/ops/primitives.h"
 
 namespace memplan {
 namespace {

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "llvm/Support/Error.h"
-#include "schema/primitives.h"
+#include "schema/ops/primitives.h"
 
 namespace memplan::hf {
 

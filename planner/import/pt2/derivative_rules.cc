@@ -5,7 +5,7 @@
 
 #include "planner/import/pt2/emit.h"
 #include "planner/import/pt2/rules.h"
-#include "planner/ir/slopes.h"
+#include "planner/ops/derivatives.h"
 
 namespace memplan::pt2 {
 namespace {

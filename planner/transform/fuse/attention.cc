@@ -28,7 +28,7 @@ class AttentionWriter {
         scores_(std::move(scores)),
         y_(flow.result(product)),
         queries_(y_.shape[y_.rank() - 2]),
-        keys_(operand(0).shape.back()),
+        keys_(operand(MatmulOp::kA).shape.back()),
         features_(y_.shape.back()),
         matrices_(ElementCount(y_.shape) / (queries_ * features_)),
         site_{product, scores_.steps, scores_.bypassed} {}
@@ -44,12 +44,12 @@ class AttentionWriter {
                                    {true, false, narrow}, site_.last);
     const Sources k = TraceSources(flow_, scores_.k, scores_.depth,
                                    {true, true, narrow}, site_.last);
-    const Sources v =
-        TraceSources(flow_, flow_.ValueOf(product_, 1, operand(1)), features_,
-                     {.narrow = narrow}, site_.last);
+    const Sources v = TraceSources(
+        flow_, flow_.ValueOf(product_, MatmulOp::kB, operand(MatmulOp::kB)),
+        features_, {.narrow = narrow}, site_.last);
     std::optional<Arrangement> best;
     for (const int64_t batch : Batches()) {
-      for (const DType dtype : {y_.dtype, operand(1).dtype}) {
+      for (const DType dtype : {y_.dtype, operand(MatmulOp::kB).dtype}) {
         std::optional<Arrangement> next = Arrange(q, k, v, batch, dtype);
         if (next && (!best || next->steps() > best->steps())) best = next;
       }
@@ -102,7 +102,8 @@ class AttentionWriter {
   // The ways to part the matrices into batches of heads, the model's own first.
   Dims Batches() const {
     Dims batches;
-    if (operand(0).rank() > 3) batches.push_back(operand(0).shape[0]);
+    if (operand(MatmulOp::kA).rank() > 3)
+      batches.push_back(operand(MatmulOp::kA).shape[0]);
     for (int64_t low = 1; low * low <= matrices_; ++low) {
       if (matrices_ % low == 0) batches.append({low, matrices_ / low});
     }
@@ -170,8 +171,9 @@ class AttentionWriter {
     Preparation steps(graph_, site_.fused);
     const std::optional<Operand> mask =
         CombineMasks(scores_.masks, Shape(batch, queries_, keys_), steps);
-    if (!mask || steps.largest_bytes() >= ElementCount(operand(0).shape) *
-                                              ElementBytes(operand(0).dtype)) {
+    if (!mask || steps.largest_bytes() >=
+                     ElementCount(operand(MatmulOp::kA).shape) *
+                         ElementBytes(operand(MatmulOp::kA).dtype)) {
       return false;
     }
     Node attention{
@@ -211,13 +213,14 @@ class AttentionWriter {
 std::optional<Site> FuseProducts(Graph& graph, const Flow& flow,
                                  uint32_t index) {
   const Node& product = flow.node(index);
-  const Tensor& p = product.operands[0].tensor;
-  if (product.operands[2].present() || product.attributes.alpha != 1 ||
-      !IsFloat(p.dtype)) {
+  const Tensor& p = product.tensor(MatmulOp::kA);
+  if (product.operands[MatmulOp::kBias].present() ||
+      product.attributes.alpha != 1 || !IsFloat(p.dtype)) {
     return std::nullopt;
   }
-  std::optional<Scores> scores = MatchScores(
-      flow, flow.ValueOf(index, 0, p), p.shape[p.rank() - 2], p.shape.back());
+  std::optional<Scores> scores =
+      MatchScores(flow, flow.ValueOf(index, MatmulOp::kA, p),
+                  p.shape[p.rank() - 2], p.shape.back());
   if (!scores) return std::nullopt;
   return AttentionWriter(graph, flow, index, *std::move(scores)).Fuse();
 }
@@ -225,15 +228,16 @@ std::optional<Site> FuseProducts(Graph& graph, const Flow& flow,
 // Gives a kAttention its keys and values from before they were repeated, and
 // its mask from before it became numbers.
 std::optional<Site> SlimOperands(const Flow& flow, uint32_t index) {
+  using enum AttentionOp::Operand;
   Node attention = flow.node(index);
   const auto sources = [&](size_t i) {
     const Tensor& x = attention.operands[i].tensor;
     return TraceSources(flow, flow.ValueOf(index, i, x), x.shape[3], {}, index);
   };
-  const Sources k = sources(1);
-  const Sources v = sources(2);
-  Tensor& keys = attention.operands[1].tensor;
-  Tensor& values = attention.operands[2].tensor;
+  const Sources k = sources(kK);
+  const Sources v = sources(kV);
+  Tensor& keys = attention.operands[kK].tensor;
+  Tensor& values = attention.operands[kV].tensor;
   Site site{index};
   if (const std::optional<KeysAndValues> grouped =
           ChooseGrouped(k, keys.shape, v, values.shape, keys.dtype)) {
@@ -242,11 +246,11 @@ std::optional<Site> SlimOperands(const Flow& flow, uint32_t index) {
     keys = grouped->k.view;
     values = grouped->v.view;
   }
-  Tensor& given = attention.operands[3].tensor;
-  if (attention.operands[3].present() && IsFloat(given.dtype)) {
+  Tensor& given = attention.operands[kMask].tensor;
+  if (attention.operands[kMask].present() && IsFloat(given.dtype)) {
     NodeList passed;
-    const Mask mask =
-        AddedMask(flow, flow.ValueOf(index, 3, given), 1, given.dtype, passed);
+    const Mask mask = AddedMask(flow, flow.ValueOf(index, kMask, given), 1,
+                                given.dtype, passed);
     const std::optional<Tensor> view = Reshape(mask.x.elements, given.shape);
     if (mask.kind == Mask::Kind::kKeeps && view &&
         flow.LastsUntil(mask.x, index)) {
@@ -262,10 +266,7 @@ std::optional<Site> SlimOperands(const Flow& flow, uint32_t index) {
 std::optional<Site> FindAttention(Graph& graph, const Flow& flow,
                                   uint32_t index, const std::vector<bool>&) {
   const Node& node = flow.node(index);
-  const auto is_empty = [](const Operand& x) {
-    return x.present() && ElementCount(x.tensor.shape) == 0;
-  };
-  if (llvm::any_of(node.operands, is_empty)) return std::nullopt;
+  if (HasEmptyOperand(node)) return std::nullopt;
   if (node.op == Op::kMatmul) return FuseProducts(graph, flow, index);
   if (node.op == Op::kAttention) return SlimOperands(flow, index);
   return std::nullopt;

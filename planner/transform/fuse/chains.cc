@@ -23,11 +23,8 @@ bool ComputesIn(const Node& node, DType compute) {
             Holds(to, from));
   }
   if (node.attributes.compute == compute) return true;
-  const Function function = node.attributes.function;
-  const bool logical =
-      function == Function::kLogicalNot ||
-      (function >= Function::kLogicalAnd && function <= Function::kLogicalXor);
-  return logical && node.attributes.literals.empty() &&
+  return IsLogical(node.attributes.function) &&
+         node.attributes.literals.empty() &&
          llvm::all_of(node.operands, [](const Operand& x) {
            return x.tensor.dtype == DType::kBool;
          });
@@ -97,8 +94,8 @@ class ChainWriter {
   };
 
   uint8_t Number(Place place) const {
-    if (place.kind > Place::kInput) place.index += inputs_.size();
-    if (place.kind > Place::kLiteral) place.index += literals_.size();
+    if (place.kind != Place::kInput) place.index += inputs_.size();
+    if (place.kind == Place::kLink) place.index += literals_.size();
     return static_cast<uint8_t>(place.index);
   }
 

@@ -186,7 +186,7 @@ std::optional<Value> Flow::Reduced(const Value& x, Reduction reduction,
   if (reduce == nullptr || reduce->attributes.reduction != reduction) {
     return std::nullopt;
   }
-  const Tensor& input = reduce->operands[0].tensor;
+  const Tensor& input = reduce->tensor(ReduceOp::kX);
   const Tensor& output = result(*x.producer);
   if (ElementCount(input.shape) != ElementCount(output.shape) * length) {
     return std::nullopt;
@@ -199,7 +199,7 @@ std::optional<Value> Flow::Reduced(const Value& x, Reduction reduction,
   for (size_t axis = output.rank(); axis < input.rank(); ++axis) {
     runs = Extended(*std::move(runs), input.shape[axis], input.strides[axis]);
   }
-  return ValueOf(*x.producer, 0, *runs);
+  return ValueOf(*x.producer, ReduceOp::kX, *runs);
 }
 
 Value Flow::BeforeCasts(Value x, NodeList& passed) const {

@@ -137,7 +137,7 @@ Tensor Preparation::Packed(const Tensor& x) {
 }
 
 Tensor Preparation::Finish(Node node, DType dtype) {
-  const Dims shape = node.operands[0].tensor.shape;
+  const Dims shape = node.operands.front().tensor.shape;
   for (size_t axis = 0; axis < shape.size(); ++axis) {
     const auto repeats = [&](const Operand& x) {
       return x.tensor.strides[axis] == 0;
@@ -145,7 +145,7 @@ Tensor Preparation::Finish(Node node, DType dtype) {
     if (!llvm::all_of(node.operands, repeats)) continue;
     for (Operand& x : node.operands) x.tensor.shape[axis] = 1;
   }
-  const Tensor& first = node.operands[0].tensor;
+  const Tensor& first = node.operands.front().tensor;
   const Tensor y = graph_.AddTensor(
       graph_.storage(first.storage).name + "_prepared", dtype, first.shape);
   largest_bytes_ =

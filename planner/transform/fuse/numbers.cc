@@ -39,7 +39,7 @@ double RoundedTo(DType dtype, double number) {
 std::optional<double> FilledNumber(const Node& fill) {
   const std::vector<fb::Literal>& literals = fill.attributes.literals;
   if (literals.size() != 1) return std::nullopt;
-  const DType dtype = fill.operands[0].tensor.dtype;
+  const DType dtype = fill.tensor(FillOp::kY).dtype;
   return IsFloat(dtype) ? literals[0].real()
                         : IfSmall(literals[0].integer(), dtype);
 }

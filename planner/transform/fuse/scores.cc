@@ -62,10 +62,10 @@ class ScoresMatcher {
     row_starts.strides.back() = 0;
     const std::optional<Tensor> rows = Corresponding(p.elements, y, row_starts);
     const std::optional<Tensor> x =
-        Corresponding(p.elements, y, softmax->operands[0].tensor);
+        Corresponding(p.elements, y, softmax->tensor(SoftmaxOp::kX));
     if (!rows || !x || !OnePerRun(*rows, keys_)) return std::nullopt;
     steps_.push_back(*p.producer);
-    return flow_.ValueOf(*p.producer, 0, *x);
+    return flow_.ValueOf(*p.producer, SoftmaxOp::kX, *x);
   }
 
   std::optional<Value> Under(const std::optional<Value>& x, Function function) {
@@ -121,8 +121,8 @@ class ScoresMatcher {
     steps.push_back(*x.producer);
     std::optional<Scores> scores;
     if (flow_.Producer(x, Op::kMatmul)) {
-      scores = FromProduct(x, 0);
-      if (!scores) scores = FromProduct(x, 1);
+      scores = FromProduct(x, MatmulOp::kA);
+      if (!scores) scores = FromProduct(x, MatmulOp::kB);
     } else if (const std::optional<Formula> step = flow_.FormulaOf(x);
                step && steps_left > 0) {
       for (size_t slot = 0; !scores && slot < step->arguments.size(); ++slot) {
@@ -134,8 +134,8 @@ class ScoresMatcher {
     return scores;
   }
 
-  // For each of the scores `x`, where the row of operand 0 or the column of
-  // operand 1 that made it starts.
+  // For each of the scores `x`, where the row of a or the column of b that made
+  // it starts.
   std::optional<Tensor> StartsIn(const Value& x, size_t operand) const {
     const Tensor& y = flow_.result(*x.producer);
     Tensor starts = flow_.node(*x.producer).operands[operand].tensor;
@@ -156,7 +156,7 @@ class ScoresMatcher {
     const std::optional<Runs> k_rows = CutIntoRuns(*k_starts, keys_);
     const std::optional<Tensor> k_matrices =
         k_rows ? OnePerRun(k_rows->starts, queries_) : std::nullopt;
-    const int64_t depth = product.operands[0].tensor.shape.back();
+    const int64_t depth = product.tensor(MatmulOp::kA).shape.back();
     if (!q_rows || !k_matrices || depth == 0) return std::nullopt;
 
     const auto with_depth = [&](size_t operand, const Tensor& rows) {
@@ -170,14 +170,14 @@ class ScoresMatcher {
         .k = with_depth(k, Extended(*k_matrices, keys_, k_rows->stride)),
         .depth = depth,
         .alpha = product.attributes.alpha};
-    const Operand& bias = product.operands[2];
+    const Operand& bias = product.operands[MatmulOp::kBias];
     if (bias.present() && product.attributes.beta != 0) {
       const std::optional<Tensor> added =
           Corresponding(x.elements, flow_.result(index), bias.tensor);
       if (!added) return std::nullopt;
-      scores.masks.push_back(AddedMask(flow_, flow_.ValueOf(index, 2, *added),
-                                       product.attributes.beta,
-                                       x.elements.dtype, scores.bypassed));
+      scores.masks.push_back(AddedMask(
+          flow_, flow_.ValueOf(index, MatmulOp::kBias, *added),
+          product.attributes.beta, x.elements.dtype, scores.bypassed));
     }
     return scores;
   }

@@ -73,7 +73,7 @@ class RecipeFinder {
         }
       }
       if (depth == 0 && !IsControl(node.op)) Describe(node, stage);
-      if (node.op == Op::kLoop || node.op == Op::kIf) ++depth;
+      if (OpensRegion(node.op)) ++depth;
       if (node.op == Op::kEnd) --depth;
       if (depth == 0) KeepEachOnce(stage.named);
     }
@@ -187,7 +187,7 @@ class RecipeFinder {
 }  // namespace
 
 bool IsRunningStatistic(const Node& node, size_t operand) {
-  return node.op == Op::kBatchNorm &&
+  return RuleOf(node.op, operand).Has(OperandRule::kRunningStatistic) &&
          node.operands[operand].access == Access::kUpdate;
 }
 

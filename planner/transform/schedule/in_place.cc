@@ -25,7 +25,7 @@ void MergeResults(const Graph& graph, EntryPoint& entry,
                   std::vector<OriginId>& sites) {
   const UseLists uses(graph, entry);
   std::vector<std::optional<Merged>> merged(graph.storages.size());
-  for (const Takeover& step : FindTakeovers(graph, entry, uses)) {
+  for (const InPlaceAlias& step : FindInPlaceAliases(graph, entry, uses)) {
     const Node& node = entry.nodes[step.node];
     const Operand& dying = node.operands[step.operand];
     const Tensor result = node.operands[step.result].tensor;

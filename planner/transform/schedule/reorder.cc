@@ -172,7 +172,7 @@ class Sequencer {
     int depth = 0;
     do {
       const Op op = nodes_[at++].op;
-      if (op == Op::kLoop || op == Op::kIf) ++depth;
+      if (OpensRegion(op)) ++depth;
       if (op == Op::kEnd) --depth;
     } while (depth > 0);
     return at;

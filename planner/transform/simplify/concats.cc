@@ -11,17 +11,17 @@ namespace {
 
 // Outer concatenations first, so that each value moves once.
 void MergePartsIntoWholes(Merger& merger) {
-  std::vector<std::vector<uint32_t>> wholes = GroupCopies(merger, 1);
+  std::vector<std::vector<uint32_t>> wholes = GroupCopies(merger, CopyOp::kY);
   std::ranges::sort(wholes, std::greater<>(),
                     [](const auto& copies) { return copies.back(); });
   for (std::vector<uint32_t>& copies : wholes) {
     std::erase_if(copies, [&](uint32_t copy) {
       return CoversStorage(merger.graph(),
-                           merger.nodes()[copy].operands[1].tensor);
+                           merger.nodes()[copy].tensor(CopyOp::kY));
     });
     // The youngest part brings the whole's birth forward least.
     std::ranges::stable_sort(copies, std::greater<>(), [&](uint32_t copy) {
-      return merger.LifeOf(copy, 0).begin;
+      return merger.LifeOf(copy, CopyOp::kX).begin;
     });
     merger.Try(Merge::kIntoDestination, copies);
   }

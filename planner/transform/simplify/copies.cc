@@ -24,7 +24,7 @@ bool RepeatsEachHead(const EntryPoint& entry, const UseLists& uses,
   split.shape[2] = times;
   split.strides[2] = x.strides[1];
   const std::optional<Tensor> source =
-      Relocation(copy.operands[1].tensor, copy.operands[0].tensor).Apply(split);
+      Relocation(copy.tensor(CopyOp::kY), copy.tensor(CopyOp::kX)).Apply(split);
   return source && source->strides[2] == 0;
 }
 
@@ -36,8 +36,8 @@ void ReadRepeatedHeadsOnce(const Graph& graph, EntryPoint& entry,
   const UseLists uses(graph, entry);
   for (Node& node : entry.nodes) {
     if (node.op != Op::kAttention) continue;
-    Tensor& k = node.operands[1].tensor;
-    Tensor& v = node.operands[2].tensor;
+    Tensor& k = node.operands[AttentionOp::kK].tensor;
+    Tensor& v = node.operands[AttentionOp::kV].tensor;
     if (ElementCount(k.shape) == 0 || ElementCount(v.shape) == 0) continue;
     const int64_t heads = k.shape[1];
     for (int64_t groups = 1; groups <= std::min(heads / 2, kMostHeadGroups);
@@ -57,16 +57,17 @@ void ReadRepeatedHeadsOnce(const Graph& graph, EntryPoint& entry,
 
 // Each pass goes the way that moves a value in a chain of copies only once.
 void MergeWholeCopies(Merger& merger) {
-  for (std::vector<uint32_t>& copies : GroupCopies(merger, 0)) {
+  for (std::vector<uint32_t>& copies : GroupCopies(merger, CopyOp::kX)) {
     // The result that dies first keeps the source alive least.
-    std::ranges::stable_sort(
-        copies, {}, [&](uint32_t copy) { return merger.LifeOf(copy, 1).end; });
+    std::ranges::stable_sort(copies, {}, [&](uint32_t copy) {
+      return merger.LifeOf(copy, CopyOp::kY).end;
+    });
     merger.Try(Merge::kIntoSource, copies);
   }
   const std::vector<Node>& nodes = merger.nodes();
   for (auto i = static_cast<uint32_t>(nodes.size()); i-- > 0;) {
     if (!merger.IsRemoved(i) && IsPlainCopy(nodes[i]) &&
-        CoversStorage(merger.graph(), nodes[i].operands[1].tensor)) {
+        CoversStorage(merger.graph(), nodes[i].tensor(CopyOp::kY))) {
       merger.Try(Merge::kIntoDestination, i);
     }
   }

@@ -4,25 +4,10 @@
 
 #include "planner/analysis/nesting.h"
 #include "planner/analysis/use_lists.h"
+#include "planner/ops/ops.h"
 
 namespace memplan {
 namespace {
-
-// Operands from this one on are results that may be absent.
-std::optional<size_t> FirstOptionalResult(Op op) {
-  switch (op) {
-    case Op::kPool:
-      return 2;
-    case Op::kNorm:
-      return 4;
-    case Op::kAttention:
-      return 5;
-    case Op::kBatchNorm:
-      return 6;
-    default:
-      return std::nullopt;
-  }
-}
 
 // A write is needed if a needed step may read any of its storage afterwards.
 class Need {
@@ -35,9 +20,9 @@ class Need {
         settled_(graph.storages.size()) {
     for (uint32_t i = 0; i < nodes_.size(); ++i) {
       const Op op = nodes_[i].op;
-      const bool asserts =
-          op == Op::kGather && !nodes_[i].attributes.arguments.empty();
-      if (HasEffects(op) || asserts || op == Op::kRecord || op == Op::kWait) {
+      const auto asserts = RulesOf(op).is_assertion;
+      if (HasEffects(op) || IsEvent(op) ||
+          (asserts != nullptr && asserts(nodes_[i]))) {
         Keep(i);
       }
     }
@@ -99,11 +84,11 @@ class Need {
 
 bool DropUnreadResults(const Need& need, uint32_t position, Node& node) {
   bool dropped = false;
-  const size_t count = node.operands.size();
-  for (size_t i = FirstOptionalResult(node.op).value_or(count); i < count;
-       ++i) {
+  for (size_t i = 0; i < node.operands.size(); ++i) {
     Operand& result = node.operands[i];
-    if (result.present() && !need.OfResult(position, result.tensor.storage)) {
+    if (result.access == Access::kWrite &&
+        RuleOf(node.op, i).Has(OperandRule::kOptional) &&
+        !need.OfResult(position, result.tensor.storage)) {
       result = {};
       dropped = true;
     }

@@ -8,7 +8,7 @@
 #include "llvm/ADT/STLExtras.h"
 #include "planner/analysis/usage.h"
 #include "planner/ir/relocation.h"
-#include "planner/transform/simplify/kernel_layouts.h"
+#include "planner/ops/ops.h"
 #include "schema/limits.h"
 
 namespace memplan {
@@ -49,7 +49,8 @@ bool IsExactIdentity(const Attributes& attributes, DType dtype) {
   }
 }
 
-// True is certain.
+// Whether no element comes twice. It may miss that of interleaved axes, and
+// then says false.
 bool HasDistinctElements(const Tensor& x) {
   llvm::SmallVector<std::pair<int64_t, int64_t>, 4> axes;
   for (size_t i = 0; i < x.rank(); ++i) {
@@ -109,9 +110,9 @@ bool MergeWithinPeak(Graph& graph, EntryPoint& entry, int64_t alignment,
 }  // namespace
 
 bool IsPlainCopy(const Node& node) {
-  if (node.operands.size() != 2) return false;
-  const DType dtype = node.operands[0].tensor.dtype;
-  return dtype == node.operands[1].tensor.dtype &&
+  if (node.operands.size() != CopyOp::kCount) return false;
+  const DType dtype = node.tensor(CopyOp::kX).dtype;
+  return dtype == node.tensor(CopyOp::kY).dtype &&
          (node.op == Op::kCopy || (node.op == Op::kElementwise &&
                                    IsExactIdentity(node.attributes, dtype)));
 }
@@ -124,7 +125,7 @@ Merger::Merger(Graph& graph, EntryPoint& entry, int64_t alignment,
       frozen_(frozen),
       nesting_(FindNesting(entry.nodes)),
       tracked_(graph.storages.size()),
-      takeovers_(entry.nodes.size()),
+      aliases_(entry.nodes.size()),
       live_(LiveBytes(graph, entry, alignment)),
       removed_(entry.nodes.size()) {
   const UseLists lists(graph, entry);
@@ -149,9 +150,8 @@ Merger::Merger(Graph& graph, EntryPoint& entry, int64_t alignment,
       slots.emplace_hint(slots.end(), use.node, use.operand);
     }
   }
-  for (const Takeover& step : FindTakeovers(graph, entry, lists)) {
-    takeovers_[step.node] = {step,
-                             Of(At({step.node, step.result}).tensor).bytes};
+  for (const InPlaceAlias& step : FindInPlaceAliases(graph, entry, lists)) {
+    aliases_[step.node] = {step, Of(At({step.node, step.result}).tensor).bytes};
   }
 }
 
@@ -170,7 +170,7 @@ void Merger::Try(Merge merge, llvm::ArrayRef<uint32_t> candidates) {
 }
 
 bool Merger::TryTogether(Merge merge, llvm::ArrayRef<uint32_t> candidates) {
-  const size_t vacated = merge == Merge::kIntoSource ? 1 : 0;
+  const size_t vacated = merge == Merge::kIntoSource ? CopyOp::kY : CopyOp::kX;
   Lifetime affected = LifeOf(candidates[0], vacated);
   for (const uint32_t node : candidates) {
     affected = HullOf(affected, LifeOf(node, vacated));
@@ -189,8 +189,8 @@ bool Merger::TryTogether(Merge merge, llvm::ArrayRef<uint32_t> candidates) {
     }
   }
   if (merge == Merge::kIntoDestination) {
-    for (const Takeover& step : std::vector(lost_))
-      RestoreTakeovers(step, peak);
+    for (const InPlaceAlias& step : std::vector(lost_))
+      RestoreAliases(step, peak);
   }
   const bool pays = live_.Peak(affected) <= peak;
   if (!pays) {
@@ -206,7 +206,7 @@ bool Merger::TryTogether(Merge merge, llvm::ArrayRef<uint32_t> candidates) {
 // is made there too, as with a convolution and a ReLU before a concatenation.
 // The step before it may then be in the same position. Values that share a
 // storage hide from fusion, so only a chain of moves that gains is kept.
-void Merger::RestoreTakeovers(Takeover step, int64_t most_bytes) {
+void Merger::RestoreAliases(InPlaceAlias step, int64_t most_bytes) {
   Lifetime chain = {step.node, step.node + 1};
   int64_t best_bytes = live_.Peak(chain);
   size_t mark = undo_.size();
@@ -297,12 +297,12 @@ bool Merger::Make(const Move& move, uint32_t node) {
 }
 
 Tensor Merger::NewScalarFor(uint32_t fill) {
-  const Tensor whole = nodes_[fill].operands[0].tensor;
+  const Tensor whole = nodes_[fill].tensor(FillOp::kY);
   const Tensor scalar =
       graph_.AddTensor(graph_.storage(whole.storage).name, whole.dtype, {});
   tracked_.push_back({.life = {fill, fill},
                       .bytes = RoundUp(ElementBytes(whole.dtype), alignment_)});
-  Set(At({fill, 0}).tensor, scalar);
+  Set(At({fill, FillOp::kY}).tensor, scalar);
   return *Broadcast(scalar, whole.shape);
 }
 
@@ -334,7 +334,7 @@ bool Merger::Redirect(const Move& move, uint32_t node) {
       if (member == &Tracked::writes && slot.first > node) return false;
       std::optional<Tensor> view =
           MovedView(At(slot).tensor, move.from, move.to);
-      if (!view || !TakesInstead(nodes_[slot.first], slot.second, *view)) {
+      if (!view || !TakesLayout(nodes_[slot.first], slot.second, *view)) {
         return false;
       }
       Set(At(slot).tensor, std::move(*view));
@@ -358,29 +358,25 @@ void Merger::Account(const Move& move) {
   const bool same_strides = HaveEqualStrides(move.from, move.to);
   for (const Lifetime life : {old, moving.life}) {
     if (life.begin == life.end) continue;
-    RecheckTakeover(life.begin, same_strides);
-    RecheckTakeover(life.end - 1, same_strides);
+    RecheckAlias(life.begin, same_strides);
+    RecheckAlias(life.end - 1, same_strides);
   }
 }
 
 // A step that loses the operand that it overwrote may have another.
-void Merger::RecheckTakeover(int64_t position, bool same_strides) {
-  std::optional<Counted>& counted = takeovers_[position];
+void Merger::RecheckAlias(int64_t position, bool same_strides) {
+  std::optional<Counted>& counted = aliases_[position];
   if (!counted) return;
   const Node& node = nodes_[position];
   const Tensor& y = node.operands[counted->step.result].tensor;
+  const StorageId before = node.tensor(counted->step.operand).storage;
   const auto gives_way = [&](uint32_t operand) {
-    const Tensor& x = node.operands[operand].tensor;
-    return node.operands[operand].access == Access::kRead &&
-           IsInPlaceSafe(node.op, operand) && x.storage != y.storage &&
+    const Tensor& x = node.tensor(operand);
+    return MayOverwrite(graph_, node, operand, y) &&
            Of(x).life.end == position + 1 && !Of(x).escapes &&
-           CoversStorage(graph_, x) &&
+           !Of(x).may_alias &&
            (SameElements(x.layout(), y.layout()) ||
-            (same_strides && operand == counted->step.operand)) &&
-           llvm::all_of(node.operands, [&](const Operand& other) {
-             return !other.present() || other.tensor.storage != x.storage ||
-                    SameElements(other.tensor, x);
-           });
+            (same_strides && x.storage == before));
   };
   if (!removed_[position] && Of(y).life.begin == position &&
       CoversStorage(graph_, y)) {
@@ -405,9 +401,9 @@ void Merger::RollBack(size_t mark) {
 
 std::vector<int64_t> Merger::Finish(std::vector<OriginId>& sites) {
   for (uint32_t i = 0; i < nodes_.size(); ++i) {
-    const std::vector<Operand>& operands = nodes_[i].operands;
     if (!removed_[i] && !frozen_.contains(i) && IsPlainCopy(nodes_[i]) &&
-        SameElements(operands[0].tensor, operands[1].tensor)) {
+        SameElements(nodes_[i].tensor(CopyOp::kX),
+                     nodes_[i].tensor(CopyOp::kY))) {
       removed_[i] = true;
       merged_at_.push_back(i);
     }

@@ -70,7 +70,7 @@ class Merger {
   };
 
   struct Counted {
-    Takeover step;
+    InPlaceAlias step;
     int64_t bytes = 0;
   };
 
@@ -89,7 +89,7 @@ class Merger {
   }
 
   bool TryTogether(Merge merge, llvm::ArrayRef<uint32_t> candidates);
-  void RestoreTakeovers(Takeover step, int64_t most_bytes);
+  void RestoreAliases(InPlaceAlias step, int64_t most_bytes);
   bool IsFrozen(Lifetime nodes) const;
   bool CanVacate(const Tensor& x, uint32_t node) const;
   bool CanHost(const Move& move, uint32_t node, bool written) const;
@@ -100,7 +100,7 @@ class Merger {
                 const Tensor& x) const;
   bool Redirect(const Move& move, uint32_t node);
   void Account(const Move& move);
-  void RecheckTakeover(int64_t position, bool same_strides);
+  void RecheckAlias(int64_t position, bool same_strides);
   void AddLive(Lifetime nodes, int64_t bytes);
   void RollBack(size_t mark);
 
@@ -119,9 +119,9 @@ class Merger {
   // By storage. A deque, since `undo_` points into it while it grows.
   std::deque<Tracked> tracked_;
   // By node: those that `live_` counts on. A merge adds none.
-  std::vector<std::optional<Counted>> takeovers_;
+  std::vector<std::optional<Counted>> aliases_;
   // Those that the merges being tried have ended.
-  std::vector<Takeover> lost_;
+  std::vector<InPlaceAlias> lost_;
   LiveProfile live_;
   std::vector<bool> removed_;
   std::vector<uint32_t> merged_at_;

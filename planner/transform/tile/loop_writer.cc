@@ -1,12 +1,13 @@
 #include "planner/transform/tile/loop_writer.h"
 
 #include <map>
+#include <optional>
 #include <utility>
+
+#include "planner/ops/ops.h"
 
 namespace memplan {
 namespace {
-
-constexpr size_t kBias = 2;
 
 class LoopWriter {
  public:
@@ -60,38 +61,32 @@ class LoopWriter {
     return node.attributes;
   }
 
+  static std::optional<Addend> TakeAddend(Node& node) {
+    const auto take = RulesOf(node.op).take_addend;
+    return take != nullptr ? take(node) : std::nullopt;
+  }
+
   // A sum starts as the node's bias.
-  void StartSum(const Node& node) {
+  void StartSum(Node node) {
     const Tensor& sum = node.operands.back().tensor;
-    const double beta = node.op == Op::kMatmul ? node.attributes.beta : 1;
-    if (node.op == Op::kReduce || !node.operands[kBias].present() ||
-        beta == 0) {
+    if (const std::optional<Addend> bias = TakeAddend(node)) {
+      Apply(Function::kMul, node, {Read(bias->x), Write(sum)}).literals = {
+          {0, bias->scale, 1}};
+    } else {
       Add(Op::kFill, node, {Write(sum)}).attributes.literals = {{}};
-      return;
     }
-    Tensor bias = node.operands[kBias].tensor;
-    if (node.op == Op::kConv) {
-      const int64_t stride = bias.strides[0];
-      bias.shape = sum.shape;
-      bias.strides.assign(sum.rank(), 0);
-      bias.strides[1] = stride;
-    }
-    Apply(Function::kMul, node, {Read(bias), Write(sum)}).literals = {
-        {0, beta, 1}};
   }
 
   void AddToSum(Node node) {
     const Tensor sum = node.operands.back().tensor;
-    if (node.op == Op::kMatmul) {
-      node.operands[kBias] = Read(sum);
-      node.attributes.beta = 1;
-      nodes_.push_back(std::move(node));
-      return;
+    TakeAddend(node);
+    if (const auto accumulate = RulesOf(node.op).accumulate) {
+      accumulate(node);
+      return nodes_.push_back(std::move(node));
     }
     const Tensor part = graph_.AddTensor(
         graph_.storage(sum.storage).name + ".part", sum.dtype, sum.shape);
     graph_.storage(part.storage).role = graph_.storage(sum.storage).role;
-    if (node.op == Op::kConv) node.operands[kBias] = {};
     node.operands.back().tensor = part;
     nodes_.push_back(node);
     Apply(Function::kAdd, node, {Read(sum), Read(part), Write(sum)});

@@ -28,16 +28,6 @@ Tensor Compacted(Tensor x, size_t axis, const Portion& portion,
   return x;
 }
 
-Tensor Narrowed(const Tensor& x, size_t axis, const Portion& portion) {
-  const int64_t unit = x.shape[axis] / portion.total;
-  Tensor slice = Slice(x, axis, portion.first * unit, portion.count * unit);
-  if (portion.index && x.strides[axis] != 0) {
-    slice.terms.push_back(
-        {*portion.index, portion.count * unit * x.strides[axis]});
-  }
-  return slice;
-}
-
 }  // namespace
 
 std::optional<int64_t> PeriodOf(const Graph& graph, const Node& node,
@@ -64,7 +54,7 @@ std::optional<int64_t> PeriodOf(const Graph& graph, const Node& node,
   return period;
 }
 
-std::optional<Slicing> SlicingFor(const Node& node, const WorkAxis& axis,
+std::optional<Slicing> SlicingFor(const Node& node, const TileAxis& axis,
                                   size_t operand, int64_t period) {
   const std::optional<uint8_t> index = axis.of_operand[operand];
   if (!index) return std::nullopt;
@@ -81,8 +71,8 @@ std::optional<Slicing> SlicingFor(const Node& node, const WorkAxis& axis,
 Node SliceNode(const Node& node, Slicing slicing, const Portion& portion,
                SliceStorages slice_storages) {
   Node slice = node;
-  if (slicing.axis->counts_groups) {
-    slice.attributes.groups = portion.Of(node.attributes.groups);
+  if (const auto count = slicing.axis->counted_by) {
+    slice.attributes.*count = portion.Of(node.attributes.*count);
   }
   for (size_t i = 0; i < slice.operands.size(); ++i) {
     if (!slice.operands[i].present()) continue;
@@ -96,7 +86,7 @@ Node SliceNode(const Node& node, Slicing slicing, const Portion& portion,
     if (!axis) continue;
     const std::optional<StorageId> storage = slice_storages(x.storage);
     x = storage ? Compacted(x, *axis, portion, *storage)
-                : Narrowed(x, *axis, portion);
+                : NeededTile(x, *axis, portion);
   }
   return slice;
 }

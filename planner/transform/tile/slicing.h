@@ -12,13 +12,13 @@
 #include <optional>
 
 #include "planner/ir/graph.h"
-#include "planner/transform/tile/work_axes.h"
+#include "planner/ops/tiling.h"
 
 namespace memplan {
 
 // An axis, seen as `outer` equal runs. A slice takes the same part of each.
 struct Slicing {
-  const WorkAxis* axis = nullptr;
+  const TileAxis* axis = nullptr;
   int64_t outer = 1;
 
   // What the slices share out.
@@ -30,19 +30,8 @@ std::optional<int64_t> PeriodOf(const Graph& graph, const Node& node,
                                 Slicing slicing, size_t operand);
 
 // The slicing along `axis` that could cut the operand with this period.
-std::optional<Slicing> SlicingFor(const Node& node, const WorkAxis& axis,
+std::optional<Slicing> SlicingFor(const Node& node, const TileAxis& axis,
                                   size_t operand, int64_t period);
-
-// Units [first, first + count) of `total`, which divides each node's own. With
-// an index, the next `count` for each of its steps.
-struct Portion {
-  int64_t total = 1;
-  int64_t first = 0;
-  int64_t count = 1;
-  std::optional<VariableId> index;
-
-  int64_t Of(int64_t whole) const { return whole / total * count; }
-};
 
 // Gives the storage that holds only the current slice of another, if any does.
 using SliceStorages = llvm::function_ref<std::optional<StorageId>(StorageId)>;

@@ -71,12 +71,12 @@ TilingFacts::TilingFacts(const Graph& graph_in, const EntryPoint& entry_in,
   size_t depth = 0;
   for (uint32_t i = 0; i < entry.nodes.size(); ++i) {
     const Node& node = entry.nodes[i];
-    if (node.op == Op::kLoop || node.op == Op::kIf) ++depth;
+    if (OpensRegion(node.op)) ++depth;
     if (node.op == Op::kEnd) --depth;
     depths.push_back(depth);
     fixed.push_back(HasEffects(node.op) || IsControl(node.op) ||
                     depth >= kMaxRegionDepth || ChangesAnAlias(node, uses));
-    axes.push_back(WorkAxes(node));
+    axes.push_back(TileAxes(node));
     overwritable.push_back(Overwritable(graph, entry, uses, i));
   }
   if (entry.nodes.empty()) return;
@@ -86,7 +86,7 @@ TilingFacts::TilingFacts(const Graph& graph_in, const EntryPoint& entry_in,
 }
 
 std::optional<Stretch> Stretch::From(const TilingFacts& facts, uint32_t last,
-                                     const WorkAxis& axis) {
+                                     const TileAxis& axis) {
   Stretch stretch(facts, last + 1);
   if (facts.fixed[last] || !stretch.CanSliceNext({&axis})) return std::nullopt;
   stretch.Take(Role::kInside, {&axis});
@@ -177,7 +177,7 @@ std::optional<Slicing> Stretch::SliceNext() const {
     if (x == nullptr || !x->period) continue;
     std::optional<Slicing> best;
     int64_t most_units = 0;
-    for (const WorkAxis& axis : facts_->axes[begin() - 1]) {
+    for (const TileAxis& axis : facts_->axes[begin() - 1]) {
       const auto slicing = SlicingFor(next(), axis, i, *x->period);
       const int64_t units = slicing ? std::gcd(units_, slicing->units()) : 0;
       if (units > most_units && CanSliceNext(*slicing)) {

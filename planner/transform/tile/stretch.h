@@ -29,7 +29,7 @@ struct TilingFacts {
   // By storage: whether more than one stream uses it.
   std::vector<bool> crosses_streams;
   // The rest are by node.
-  std::vector<std::vector<WorkAxis>> axes;
+  std::vector<std::vector<TileAxis>> axes;
   std::vector<llvm::SmallVector<StorageId, 2>> overwritable;
   // How many regions are open.
   std::vector<size_t> depths;
@@ -83,7 +83,7 @@ class Stretch {
 
   // Nothing if the node cannot be sliced along that axis.
   static std::optional<Stretch> From(const TilingFacts& facts, uint32_t last,
-                                     const WorkAxis& axis);
+                                     const TileAxis& axis);
 
   // Takes the node before the first. False once that is of no use.
   bool Grow();

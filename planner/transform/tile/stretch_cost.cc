@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "llvm/ADT/STLExtras.h"
+#include "planner/ops/ops.h"
 #include "schema/limits.h"
 
 namespace memplan {
@@ -88,10 +89,10 @@ int64_t Simulate(const Stretch& stretch, Role role, int64_t& live_bytes) {
 }
 
 // Whether the one node that uses both gives the same answer if they are one.
-bool CanCoincide(Node node, Succession succession) {
+bool CanCoincide(Node node, TileAlias alias) {
   for (Operand& operand : node.operands) {
-    if (operand.present() && operand.tensor.storage == succession.result) {
-      operand.tensor.storage = succession.source;
+    if (operand.present() && operand.tensor.storage == alias.result) {
+      operand.tensor.storage = alias.source;
     }
   }
   for (size_t i = 0; i < node.operands.size(); ++i) {
@@ -105,14 +106,13 @@ bool CanCoincide(Node node, Succession succession) {
 
 void AddOverheads(const Stretch& stretch, uint32_t index, StretchCost& cost) {
   const Node& node = stretch.facts().entry.nodes[index];
-  const WorkAxis& axis = *stretch.member(index).slicing.axis;
+  const TileAxis& axis = *stretch.member(index).slicing.axis;
   double again_bytes = 0;
   for (size_t i = 0; i < node.operands.size(); ++i) {
     if (!node.operands[i].present()) continue;
     const Tensor x = OperandAlong(node, axis, i);
     if (!axis.of_operand[i] || x.strides[*axis.of_operand[i]] == 0) {
-      // A gather reads only some of its table.
-      if (node.op == Op::kGather && i == 0) continue;
+      if (RulesOf(node.op).sparse_operand == i) continue;
       again_bytes += static_cast<double>(Extent(x.layout()).size());
     }
   }
@@ -125,7 +125,7 @@ void AddOverheads(const Stretch& stretch, uint32_t index, StretchCost& cost) {
 
 }  // namespace
 
-std::vector<Succession> FindSuccessions(const Stretch& stretch) {
+std::vector<TileAlias> FindTileAliases(const Stretch& stretch) {
   const TilingFacts& facts = stretch.facts();
   const std::vector<Stretch::Touched>& touched = stretch.touched();
   // The other arm of a branch may need the result and the source apart.
@@ -147,7 +147,7 @@ std::vector<Succession> FindSuccessions(const Stretch& stretch) {
   }
   if (sources.empty() || results.empty()) return {};
   const Reaches reaches = ReachesOf(stretch, Role::kInside);
-  std::vector<Succession> successions;
+  std::vector<TileAlias> aliases;
   for (const size_t y : results) {
     const Storage& result = facts.graph.storage(touched[y].storage);
     auto* const found = llvm::find_if(sources, [&](size_t x) {
@@ -163,10 +163,10 @@ std::vector<Succession> FindSuccessions(const Stretch& stretch) {
                            {touched[y].storage, touched[x].storage})));
     });
     if (found == sources.end()) continue;
-    successions.push_back({touched[y].storage, touched[*found].storage});
+    aliases.push_back({touched[y].storage, touched[*found].storage});
     sources.erase(found);
   }
-  return successions;
+  return aliases;
 }
 
 int64_t StretchCost::PeakBytes(int64_t count) const {
@@ -192,8 +192,8 @@ StretchCost CostOf(const Stretch& stretch) {
     }
     if (DiesIn(stretch, x, Role::kInside)) live_bytes -= bytes;
   }
-  for (const Succession& succession : FindSuccessions(stretch)) {
-    cost.whole_bytes -= facts.ArenaBytes(succession.result);
+  for (const TileAlias& alias : FindTileAliases(stretch)) {
+    cost.whole_bytes -= facts.ArenaBytes(alias.result);
   }
   int64_t part_bytes = 0;
   for (uint32_t i = stretch.begin(); i < stretch.end(); ++i) {
@@ -201,8 +201,8 @@ StretchCost CostOf(const Stretch& stretch) {
     if (member.role != Role::kInside) continue;
     AddOverheads(stretch, i, cost);
     const Node& node = facts.entry.nodes[i];
-    // Only a product can add to its result; others leave their part beside it.
-    if (member.slicing.axis->summed && node.op != Op::kMatmul) {
+    // A node that cannot add to its result leaves its part beside it.
+    if (member.slicing.axis->summed && RulesOf(node.op).accumulate == nullptr) {
       const Tensor& sum = node.operands.back().tensor;
       part_bytes = std::max(
           part_bytes, RoundUp(ElementCount(sum.shape) * ElementBytes(sum.dtype),

@@ -10,12 +10,12 @@ namespace memplan {
 
 // A result that takes the place of a value which the loop uses up, slice by
 // slice.
-struct Succession {
+struct TileAlias {
   StorageId result{};
   StorageId source{};
 };
 
-std::vector<Succession> FindSuccessions(const Stretch& stretch);
+std::vector<TileAlias> FindTileAliases(const Stretch& stretch);
 
 struct StretchCost {
   // The most that is live before and after the loop.

@@ -27,7 +27,7 @@ struct Candidate {
   uint32_t begin = 0;
   uint32_t end = 0;
   // Of the last node.
-  const WorkAxis* axis = nullptr;
+  const TileAxis* axis = nullptr;
   StretchCost cost;
   // Units in a slice, at the least.
   int64_t thinnest = 1;
@@ -70,7 +70,7 @@ class Cover {
     for (uint32_t last = 0; last < entry.nodes.size(); ++last) {
       if (live_[last] > bytes) pressed = last + 1;
       if (pressed == 0 || last - pressed >= longest_) continue;
-      for (const WorkAxis& axis : facts_.axes[last]) {
+      for (const TileAxis& axis : facts_.axes[last]) {
         if (!axis.folded) AddCandidates(last, axis, bytes, grain);
       }
     }
@@ -125,7 +125,7 @@ class Cover {
  private:
   uint32_t size() const { return facts_.entry.nodes.size(); }
 
-  void AddCandidates(uint32_t last, const WorkAxis& axis, int64_t goal_bytes,
+  void AddCandidates(uint32_t last, const TileAxis& axis, int64_t goal_bytes,
                      Grain grain) {
     std::optional<Stretch> stretch = Stretch::From(facts_, last, axis);
     int64_t untiled_bytes = live_[last];
@@ -185,7 +185,7 @@ class Tiler {
       for (Node& node : WriteLoop(stretch, count, *index, result_.graph)) {
         nodes.push_back(std::move(node));
       }
-      for (const auto& [result, source] : FindSuccessions(stretch)) {
+      for (const auto& [result, source] : FindTileAliases(stretch)) {
         renamed_[Index(result)] = renamed_[Index(source)];
       }
       result_.sites.push_back(old[stretch.end() - 1].origin);

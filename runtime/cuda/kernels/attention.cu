@@ -20,7 +20,7 @@ Operand Describe(const TensorRef& tensor) noexcept {
 
 Problem ProblemOf(const fb::Attributes& attributes,
                   std::span<const TensorRef> o) noexcept {
-  enum : int { kQ, kK, kV, kMask, kY, kLogSumExp };
+  using enum AttentionOp::Operand;
   const auto q = o[kQ].shape;
   const auto v = o[kV].shape;
   return {.q = Describe(o[kQ]),
@@ -70,7 +70,7 @@ Problem DividedProblemOf(const Call& call) {
 
 // Of all batches and heads.
 int64_t QueryCount(const Call& call) {
-  return ElementCount(call.operands[0].shape.first(3));
+  return ElementCount(call.operands[AttentionOp::kQ].shape.first(3));
 }
 
 struct MergeArguments {

@@ -183,7 +183,7 @@ __global__ void __launch_bounds__(kBlockThreads)
   }
 }
 
-enum : int { kG, kQ, kK, kV, kMask, kY, kLogSumExp, kDq, kDk, kDv };
+using enum AttentionBackwardOp::Operand;
 
 bool GradientsSuitTensorCores(const Call& call) {
   const auto o = call.operands;

@@ -19,7 +19,7 @@ __device__ __forceinline__ T DotOfPack(const T (&a)[kPackWidth],
 }
 
 struct SoftmaxBackwardArguments {
-  enum : int { kG, kY, kDx, kCount };
+  using enum SoftmaxBackwardOp::Operand;
 
   Lines<kCount> lines;
   Elements operands[kCount];
@@ -58,7 +58,7 @@ __global__ void __launch_bounds__(kBlockThreads, 2)
 }
 
 struct NormBackwardArguments {
-  enum : int { kG, kX, kWeight, kMean, kRstd, kDx, kCount };
+  using enum NormBackwardOp::Operand;
 
   Lines<kCount> lines;
   Elements operands[kCount];
@@ -171,8 +171,9 @@ Status NormBackward(const Call& call, const Context& context) noexcept {
 
 Status PoolBackward(const Call& call, const Context& context) noexcept {
   using A = PoolBackwardArguments;
-  const TensorRef& dx = call.operands[1];
-  auto space = math::SpaceOf<A::kCount>({&dx, &call.operands[0]}, 0, 2);
+  const TensorRef& dx = call.operands[PoolBackwardOp::kDx];
+  auto space =
+      math::SpaceOf<A::kCount>({&dx, &call.operands[PoolBackwardOp::kG]}, 0, 2);
   for (size_t axis = 2; axis < dx.rank(); ++axis) {
     space.Append(dx.shape[axis], {{math::StrideOf(dx, axis), 0,
                                    ElementCount(dx.shape.subspan(axis + 1))}});

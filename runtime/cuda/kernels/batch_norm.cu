@@ -10,17 +10,7 @@
 namespace memplan::cuda {
 namespace {
 
-enum : int {
-  kX,
-  kWeight,
-  kBias,
-  kMean,
-  kVariance,
-  kY,
-  kUsedMean,
-  kUsedRstd,
-  kCount
-};
+using enum BatchNormOp::Operand;
 
 template <typename T>
 __device__ __forceinline__ T ReciprocalRoot(T x) {

@@ -36,8 +36,8 @@ __global__ void __launch_bounds__(kBlockThreads, 6)
 }  // namespace
 
 Status Copy(const Call& call, const Context& context) noexcept {
-  const TensorRef& x = call.operands[0];
-  const TensorRef& y = call.operands[1];
+  const TensorRef& x = call.operands[CopyOp::kX];
+  const TensorRef& y = call.operands[CopyOp::kY];
   const auto launch = [&](void (*kernel)(CopyArguments), int width) {
     CopyArguments a{{math::MemoryOrderSpace<kCount>({&y, &x}), width},
                     Elements(y),

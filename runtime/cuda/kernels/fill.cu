@@ -33,7 +33,7 @@ __global__ void __launch_bounds__(kBlockThreads)
 
 template <typename T, int Width>
 Status FillIn(const Call& call, const Context& context) {
-  const TensorRef& y = call.operands[0];
+  const TensorRef& y = call.operands[FillOp::kY];
   const auto literals = AsSpan(call.attributes->literals());
   const bool counts = literals.size() == 2;
   const FillArguments<T> a{{counts ? math::SpaceOf<1>({&y}, 0, y.rank())
@@ -49,7 +49,7 @@ Status FillIn(const Call& call, const Context& context) {
 }  // namespace
 
 Status Fill(const Call& call, const Context& context) noexcept {
-  const DType dtype = call.operands[0].dtype;
+  const DType dtype = call.operands[FillOp::kY].dtype;
   if (IsNarrowFloat(dtype) && call.attributes->literals()->size() == 1) {
     return FillIn<float, kPackWidth>(call, context);
   }

@@ -274,7 +274,7 @@ constexpr int kOneIndex = kFirstIndex + 1;
 constexpr int kAnyIndices = kFirstIndex + kMaxRank;
 
 std::span<const TensorRef> IndicesOf(const Call& call) {
-  return call.operands.subspan(1, call.operands.size() - 2);
+  return call.operands.subspan(GatherOp::kIndices, call.operands.size() - 2);
 }
 
 }  // namespace

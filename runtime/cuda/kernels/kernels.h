@@ -1,5 +1,5 @@
-// Our own kernels, one function for each primitive of schema/primitives.h. Each
-// takes any call that has passed SignatureFault and math::HasWork. Which
+// Our own kernels, one function for each primitive of schema/ops/primitives.h.
+// Each takes any call that has passed SignatureFault and math::HasWork. Which
 // kernels it launches depends on types, shapes and strides, and never on
 // addresses.
 #pragma once

@@ -10,7 +10,7 @@
 namespace memplan::cuda {
 namespace {
 
-enum : int { kA, kB, kBias, kY, kCount };
+using enum MatmulOp::Operand;
 
 struct MatmulArguments {
   Packs<kCount> results;

@@ -39,7 +39,7 @@ __global__ void __launch_bounds__(kBlockThreads, 3)
   });
 }
 
-enum : int { kX, kWeight, kBias, kY, kMean, kRstd, kCount };
+using enum NormOp::Operand;
 
 struct NormArguments {
   Lines<kCount> lines;
@@ -84,8 +84,8 @@ __global__ void __launch_bounds__(kBlockThreads, 2)
 }  // namespace
 
 Status Softmax(const Call& call, const Context& context) noexcept {
-  const TensorRef& x = call.operands[0];
-  const TensorRef& y = call.operands[1];
+  const TensorRef& x = call.operands[SoftmaxOp::kX];
+  const TensorRef& y = call.operands[SoftmaxOp::kY];
   const size_t last = x.rank() - 1;
   const SoftmaxArguments a{{math::SpaceOf<2>({&x, &y}, 0, last),
                             math::SpaceOf<2>({&x, &y}, last, last + 1)},

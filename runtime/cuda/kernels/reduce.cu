@@ -9,7 +9,7 @@
 namespace memplan::cuda {
 namespace {
 
-enum : int { kX, kY, kCount };
+using enum ReduceOp::Operand;
 
 struct ReduceArguments {
   Lines<kCount> lines;

@@ -58,9 +58,9 @@ struct Image {
 struct Geometry {
   Geometry(const Call& call, const TensorRef& result,
            std::span<const int64_t> taps)
-      : places(PlacesOf(result)), x(call.operands[0]), y(result) {
+      : places(PlacesOf(result)), x(call.operands.front()), y(result) {
     std::ranges::copy(
-        math::WindowsOf(*call.attributes, call.operands[0], result, taps),
+        math::WindowsOf(*call.attributes, call.operands.front(), result, taps),
         axes);
   }
 
@@ -196,10 +196,10 @@ __global__ void __launch_bounds__(kBlockThreads)
 }  // namespace
 
 Status Conv(const Call& call, const Context& context) noexcept {
-  const TensorRef& x = call.operands[0];
-  const TensorRef& weight = call.operands[1];
-  const TensorRef& bias = call.operands[2];
-  const TensorRef& y = call.operands[3];
+  const TensorRef& x = call.operands[ConvOp::kX];
+  const TensorRef& weight = call.operands[ConvOp::kWeight];
+  const TensorRef& bias = call.operands[ConvOp::kBias];
+  const TensorRef& y = call.operands[ConvOp::kY];
   const int64_t groups = call.attributes->groups();
   const ConvArguments a{{call, y, weight.shape.subspan(2)},
                         Image(weight),
@@ -219,13 +219,14 @@ Status Pool(const Call& call, const Context& context) noexcept {
   const auto taps = pooling == Pooling::kAdaptiveAverage
                         ? std::span<const int64_t>()
                         : AsSpan(call.attributes->window());
-  const PoolArguments a{
-      {call, call.operands[1], taps}, Image(call.operands[2]), pooling};
+  const PoolArguments a{{call, call.operands[PoolOp::kY], taps},
+                        Image(call.operands[PoolOp::kIndices]),
+                        pooling};
   const auto launch = [&](void (*kernel)(PoolArguments)) {
     return LaunchThreads(kernel, a.geometry.places.count(), context, a);
   };
   // Not VisitFloat, whose visitor nvcc would also compile for the device.
-  switch (call.operands[0].dtype) {
+  switch (call.operands[PoolOp::kX].dtype) {
     case DType::kF16:
       return launch(PoolKernel<math::Half>);
     case DType::kBF16:

@@ -16,8 +16,9 @@ namespace {
 
 using Value = CudnnGraph::Value;
 
-// The operands of a kAttentionBackward. Those of a kAttention are kQ to kSums.
-enum Role : int { kG, kQ, kK, kV, kMask, kY, kSums, kDq, kDk, kDv, kRoles };
+// The operands of a kAttentionBackward. A kAttention has those from kQ on.
+using Role = AttentionBackwardOp::Operand;
+using enum AttentionBackwardOp::Operand;
 
 // Earlier ones give wrong gradients unless the keys are a multiple of 128.
 constexpr size_t kOldestCudnn = 91600;
@@ -89,7 +90,7 @@ class AttentionWriter {
       const bool flips = role == kK || (role == kV && o_.backward());
       of_[role] = graph.Bound(flips ? layout.Transposed(2, 3) : layout);
     }
-    if (o_[kSums].present()) of_[kSums] = graph.Bound(PerQuery(1));
+    if (o_[kLogSumExp].present()) of_[kLogSumExp] = graph.Bound(PerQuery(1));
     alpha_ = graph.Number(static_cast<float>(call.attributes->alpha()));
   }
 
@@ -101,9 +102,10 @@ class AttentionWriter {
         Map(CUDNN_POINTWISE_EXP, {Map(CUDNN_POINTWISE_SUB, {scores, peaks})});
     const Value sums = graph_.Reduce(CUDNN_REDUCE_TENSOR_ADD, odds,
                                      graph_.Virtual(PerQuery(1)));
-    if (o_[kSums].present()) {
+    if (o_[kLogSumExp].present()) {
       graph_.Pointwise(CUDNN_POINTWISE_ADD,
-                       {peaks, Map(CUDNN_POINTWISE_LOG, {sums})}, of_[kSums]);
+                       {peaks, Map(CUDNN_POINTWISE_LOG, {sums})},
+                       of_[kLogSumExp]);
     }
     const Value weights = graph_.Pointwise(CUDNN_POINTWISE_DIV, {odds, sums},
                                            Narrow(odds.layout));
@@ -123,7 +125,7 @@ class AttentionWriter {
         graph_.Bound(PerQuery(1)));
     const Value weights =
         Map(CUDNN_POINTWISE_EXP,
-            {Masked(Map(CUDNN_POINTWISE_SUB, {Scores(), of_[kSums]}))});
+            {Masked(Map(CUDNN_POINTWISE_SUB, {Scores(), of_[kLogSumExp]}))});
     SumOverQueries(weights, of_[kG], of_[kDv]);
     const Value gains =
         graph_.Matmul(of_[kG], of_[kV], graph_.Virtual(weights.layout));
@@ -195,7 +197,7 @@ class AttentionWriter {
   CudnnGraph& graph_;
   const Call& call_;
   Operands o_;
-  std::array<Value, kRoles> of_;
+  std::array<Value, kCount> of_;
   Value alpha_;
 };
 
@@ -207,9 +209,10 @@ class AttentionStep final : public LibraryStep {
     const Operands o(call);
     AttentionWriter writer(graph_, call);
     o.backward() ? writer.Backward() : writer.Forward();
-    if (!o[kSums].present()) return;
-    sums_bytes_ = RoundUp(ElementCount(o[kSums].shape) * int64_t{sizeof(float)},
-                          kWorkspaceAlignment);
+    if (!o[kLogSumExp].present()) return;
+    sums_bytes_ =
+        RoundUp(ElementCount(o[kLogSumExp].shape) * int64_t{sizeof(float)},
+                kWorkspaceAlignment);
     own_bytes_ = sums_bytes_ * (o.backward() ? 2 : 1);
   }
 
@@ -236,11 +239,12 @@ class AttentionStep final : public LibraryStep {
     const Operands o(call);
     const auto q = o[kQ].shape;
     const std::array<int64_t, 3> strides = {q[1] * q[2], q[2], 1};
-    TensorRef sums = o[kSums];
+    TensorRef sums = o[kLogSumExp];
     sums.strides = strides;
     sums.data = context.workspace.data();
-    if (o.backward()) MEMPLAN_TRY(CopyBetween(call, o[kSums], sums, context));
-    std::array<std::byte*, kRoles> addresses{};
+    if (o.backward())
+      MEMPLAN_TRY(CopyBetween(call, o[kLogSumExp], sums, context));
+    std::array<std::byte*, kCount> addresses{};
     auto* next = addresses.data();
     for (const Role role : o.matrices()) *next++ = o[role].data;
     if (sums.present()) *next++ = sums.data;
@@ -248,7 +252,7 @@ class AttentionStep final : public LibraryStep {
     MEMPLAN_TRY(graph_.Launch({addresses.data(), next}, sums.data + own_bytes_,
                               context.stream));
     if (o.backward() || !sums.present()) return {};
-    return CopyBetween(call, sums, o[kSums], context);
+    return CopyBetween(call, sums, o[kLogSumExp], context);
   }
 
  private:

@@ -14,7 +14,7 @@
 namespace memplan::cuda {
 namespace {
 
-enum : int { kX, kWeight, kBias, kY };
+using enum ConvOp::Operand;
 
 // The operands that are cuDNN's input, filter and output, by ConvResult.
 constexpr std::array<int, 3> kOperandsFor[] = {

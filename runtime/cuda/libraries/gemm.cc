@@ -10,7 +10,7 @@
 namespace memplan::cuda {
 namespace {
 
-using enum Gemm::Operand;
+using enum MatmulOp::Operand;
 
 // The last two axes of an operand.
 struct View {

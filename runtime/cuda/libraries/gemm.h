@@ -13,7 +13,8 @@ namespace memplan::cuda {
 
 struct Gemm {
   // The call's operands.
-  enum Operand : int { kA, kB, kBias, kY, kCount };
+  using Operand = MatmulOp::Operand;
+  using enum MatmulOp::Operand;
 
   enum class Bias : uint8_t {
     kNone,

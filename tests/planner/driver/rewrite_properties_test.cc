@@ -21,6 +21,7 @@
 #include "planner/transform/unused_storages.h"
 #include "planner/transform/versions.h"
 #include "profiler/verify/verify.h"
+#include "schema/rewrites.h"
 #include "tests/support/random_graph.h"
 #include "tests/support/test_plan.h"
 
@@ -36,7 +37,7 @@ const PlanOptions kQuickly = {.algorithm = Algorithm::kGreedy,
                               .alignment = kWordAlignment};
 
 bool KeepsRounding(Kind kind) {
-  return kind <= Kind::kReordering || kind == Kind::kRecomputation;
+  return !TraitsOf(kind).needs_budget || kind == Kind::kRecomputation;
 }
 
 // No transform touches a graph that is numbered already.
@@ -178,10 +179,10 @@ class Tally {
 
   void ExpectEachUpTo(Kind last, int least) {
     for (const Kind kind : fb::EnumValuesRewriteKind()) {
-      if (kind > last) break;
       EXPECT_GE(plans_[kind], least) << fb::EnumNameRewriteKind(kind);
       testing::Test::RecordProperty(fb::EnumNameRewriteKind(kind),
                                     plans_[kind]);
+      if (kind == last) break;
     }
   }
 

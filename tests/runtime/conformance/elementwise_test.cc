@@ -96,7 +96,9 @@ double Reference(F function, double a, double b, double c) {
 
 // Whether the second argument is a divisor, an exponent or a shift.
 bool WantsPositive(F function) {
-  return (function >= F::kDiv && function <= F::kPow) ||
+  return function == F::kDiv || function == F::kDivFloor ||
+         function == F::kDivTrunc || function == F::kRemainder ||
+         function == F::kFmod || function == F::kPow ||
          function == F::kShiftLeft || function == F::kShiftRight ||
          function == F::kSoftplus;
 }

@@ -58,7 +58,8 @@ TEST_P(Conformance, ReductionsMatchTheirDefinitions) {
     const bool picks = reduction == R::kArgMax || reduction == R::kArgMin;
     const bool needs_one =
         picks || reduction == R::kMax || reduction == R::kMin;
-    const bool real = reduction == R::kMean || reduction >= R::kVariance;
+    const bool real = reduction == R::kMean || reduction == R::kVariance ||
+                      reduction == R::kNorm2;
     for (int trial = 0; trial < 25; ++trial) {
       const Dims outer = trial == 0 ? Dims{8} : AnyShape(0, 2);
       const Dims inner = trial == 0 ? Dims{kLong} : AnyShape(0, 3);

@@ -8,7 +8,7 @@
 #include <memory>
 #include <vector>
 
-#include "schema/primitives.h"
+#include "schema/ops/primitives.h"
 
 namespace memplan::conformance {
 

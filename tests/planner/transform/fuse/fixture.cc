@@ -57,8 +57,7 @@ Tensor Formulas::Map(Function function,
       dtype = x->dtype;
     }
   }
-  if (function == Function::kIsNan ||
-      (function >= Function::kEq && function <= Function::kGe)) {
+  if (function == Function::kIsNan || IsComparison(function)) {
     dtype = DType::kBool;
   }
   Tensor y = New("map", shape, dtype);

@@ -10,23 +10,23 @@
 namespace memplan {
 
 // A rank's place in the group that one of its communicators names.
-struct GroupSeat {
+struct Membership {
   uint32_t group = 0;
   uint32_t member = 0;
   std::span<const uint32_t> members;
 };
 
-struct SeatedRank {
+struct RankContext {
   uint32_t rank = 0;
   // One for each of the program's variables; 0 unless it is a rank binding.
   std::vector<int64_t> values;
   // One for each of its communicators.
-  std::vector<GroupSeat> seats;
+  std::vector<Membership> memberships;
 };
 
 // For each program, its ranks in ascending order.
-using Seating = std::vector<std::vector<SeatedRank>>;
+using RanksByProgram = std::vector<std::vector<RankContext>>;
 
-Seating SeatRanks(const Plan& plan);
+RanksByProgram GroupRanksByProgram(const Plan& plan);
 
 }  // namespace memplan

@@ -1,0 +1,88 @@
+// Attention and its backward form.
+
+#include <type_traits>
+
+#include "planner/ops/family.h"
+
+namespace memplan::ops {
+namespace {
+
+template <typename Names>
+double AttentionFlops(const Node& node) {
+  const Dims& q = node.tensor(Names::kQ).shape;
+  const Dims& v = node.tensor(Names::kV).shape;
+  const double scores = ProductOf({q[0], q[1], q[2], v[2]});
+  const double by_keys = 2 * static_cast<double>(q[3]);
+  const double by_values = 2 * static_cast<double>(v[3]);
+  const double forward =
+      by_keys + OneIfPresent(node, Names::kMask) + kSoftmaxFlops + by_values;
+  if (std::is_same_v<Names, AttentionOp>) return scores * forward;
+  // It finds the probabilities again, and then four products.
+  return scores * (forward + kSoftmaxBackwardFlops + 2 * by_keys + by_values);
+}
+
+// By samples, and by groups of heads that share their keys.
+template <typename Names>
+void TileHeads(const Node& node, Tiling& tiling) {
+  for (const size_t i : {0, 1}) {
+    tiling.AddShared(i, {.extent = node.tensor(Names::kK).shape[i]});
+  }
+}
+
+void TileAttention(const Node& node, Tiling& tiling) {
+  using enum AttentionOp::Operand;
+  TileHeads<AttentionOp>(node, tiling);
+  // A causal step counts its queries from 0.
+  if (node.attributes.causal) return;
+  tiling.Add(
+      {{kQ, 2}, {kMask, 2}, {kY, 2}, {kLogSumExp, 2}},
+      {.extent = node.tensor(kQ).shape[2], .efficient_extent = kEfficientRows});
+}
+
+bool AttentionTakes(const Node& node, size_t operand, const Tensor& view) {
+  const Tensor& old = node.tensor(operand);
+  return KeepsRows(node, operand, view) &&
+         (old.rank() < 4 || IsBlasMatrix(view) || !IsBlasMatrix(old));
+}
+
+Features AttentionFeatures(const Node& node) {
+  return node.attributes.safe || node.attributes.guard != fb::RowGuard::kHidden
+             ? Features::kAttentionGuards
+             : Features::NONE;
+}
+
+void AttentionGradient(Node& node, const Tensor& g, Gradients& grads) {
+  using enum AttentionOp::Operand;
+  const std::vector<Operand>& o = node.operands;
+  Require(!o[kMask].present() || !grads.Wants(o[kMask].tensor));
+  const Tensor totals = grads.SaveRows(node, kLogSumExp, o[kY].tensor,
+                                       DType::kF32, ".log_sum_exp");
+  const Tensor dq = grads.Mirror(o[kQ].tensor);
+  const Tensor dk = grads.Mirror(o[kK].tensor);
+  const Tensor dv = grads.Mirror(o[kV].tensor);
+  grads.out().Emit(Op::kAttentionBackward, node.attributes,
+                   {Read(g), o[kQ], o[kK], o[kV], o[kMask], Read(o[kY].tensor),
+                    Read(totals), Write(dq), Write(dk), Write(dv)});
+  grads.Accumulate(o[kQ].tensor, dq);
+  grads.Accumulate(o[kK].tensor, dk);
+  grads.Accumulate(o[kV].tensor, dv);
+}
+
+}  // namespace
+
+OpRules Rules(For<Op::kAttention>) {
+  return {.flops = AttentionFlops<AttentionOp>,
+          .tiling = TileAttention,
+          .takes_layout = AttentionTakes,
+          .takes_rows_in_any_order = Always,
+          .gradient = AttentionGradient,
+          .features = AttentionFeatures};
+}
+
+OpRules Rules(For<Op::kAttentionBackward>) {
+  return {.flops = AttentionFlops<AttentionBackwardOp>,
+          .tiling = TileHeads<AttentionBackwardOp>,
+          .takes_layout = AttentionTakes};
+}
+
+}  // namespace memplan::ops

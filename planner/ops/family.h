@@ -1,0 +1,51 @@
+// What the file of a family of primitives is written with.
+#pragma once
+
+#include <functional>
+#include <numeric>
+
+#include "planner/ops/gradients.h"
+#include "planner/ops/layouts.h"
+#include "planner/ops/ops.h"
+#include "planner/ops/tiling.h"
+
+namespace memplan::ops {
+
+// A family defines `OpRules Rules(For<Op::kName>)` for each of its primitives.
+// This declares them all, so nothing lists them and a missing one does not
+// link.
+#ifndef __clang__
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wnon-template-friend"
+#endif
+template <Op>
+struct For {
+  friend OpRules Rules(For);
+};
+#ifndef __clang__
+#pragma GCC diagnostic pop
+#endif
+
+// For each element: the maximum, a difference, exp, the sum and a quotient.
+inline constexpr int kSoftmaxFlops = 5;
+// Two products, a sum and a difference.
+inline constexpr int kSoftmaxBackwardFlops = 4;
+
+// With fewer rows in a tile, a product waits for its other operand.
+inline constexpr int64_t kEfficientRows = 128;
+
+inline double ProductOf(llvm::ArrayRef<int64_t> extents) {
+  return std::accumulate(extents.begin(), extents.end(), 1.0,
+                         std::multiplies<>());
+}
+
+inline double ElementsOf(const Tensor& x) { return ProductOf(x.shape); }
+
+inline double OneIfPresent(const Node& node, size_t operand) {
+  return node.operands[operand].present() ? 1 : 0;
+}
+
+inline bool Always(const Node& /*node*/) { return true; }
+inline bool HasOneAxis(const Node& node) { return node.attributes.axes == 1; }
+
+}  // namespace memplan::ops

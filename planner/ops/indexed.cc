@@ -1,0 +1,77 @@
+// Gathers, scatters and writes to a cache.
+
+#include <utility>
+
+#include "planner/ops/family.h"
+
+namespace memplan::ops {
+namespace {
+
+template <typename Names>
+void TileIndices(const Node& node, Tiling& tiling) {
+  tiling.AddLeading(node.tensor(Names::kIndices).rank());
+}
+
+// A reader states a condition as a gather that is out of range unless it holds,
+// with the message in `arguments`.
+bool GatherAsserts(const Node& node) {
+  return !node.attributes.arguments.empty();
+}
+
+// A variable's gradient is shared with nothing, so this adds into it.
+void GatherGradient(Node& node, const Tensor& g, Gradients& grads) {
+  const Tensor& table = node.tensor(GatherOp::kTable);
+  Require(grads.IsVariable(table));
+  const Tensor whole = Compact(table);
+  const std::optional<Tensor> earlier = grads.Of(whole);
+  const Tensor gradient = earlier ? *earlier : grads.Mirror(whole);
+  grads.Set(table.storage, gradient.storage);
+  // In 16 bits, a frequent index's sum would stop growing after a few hundred
+  // terms.
+  const DType wide = AtLeastF32(table.dtype);
+  const Tensor sums =
+      wide == table.dtype ? gradient : grads.Mirror(whole, wide);
+  if (!earlier) {
+    Fill(grads.out(), sums, 0);
+  } else if (sums != gradient) {
+    Copy(grads.out(), gradient, sums);
+  }
+  std::vector<Operand> operands = node.operands;
+  operands[ScatterOp::kValues] = Read(Cast(grads.out(), g, wide));
+  operands.back() = Update(table);
+  operands.back().tensor.storage = sums.storage;
+  operands.back().tensor.dtype = wide;
+  Attributes attributes = node.attributes;
+  attributes.accumulate = true;
+  grads.out().Emit(Op::kScatter, std::move(attributes), std::move(operands));
+  if (sums != gradient) Copy(grads.out(), sums, gradient);
+}
+
+double ScatterFlops(const Node& node) {
+  return node.attributes.accumulate
+             ? ElementsOf(node.tensor(ScatterOp::kValues))
+             : 0;
+}
+
+void TileCacheWrite(const Node& node, Tiling& tiling) {
+  tiling.AddShared(0, {.extent = node.tensor(CacheWriteOp::kK).shape[0],
+                       .splittable = true});
+}
+
+}  // namespace
+
+OpRules Rules(For<Op::kGather>) {
+  return {.tiling = TileIndices<GatherOp>,
+          .sparse_operand = GatherOp::kTable,
+          .takes_layout = KeepsInnerAxis,
+          .gradient = GatherGradient,
+          .is_assertion = GatherAsserts};
+}
+
+OpRules Rules(For<Op::kScatter>) {
+  return {.flops = ScatterFlops, .tiling = TileIndices<ScatterOp>};
+}
+
+OpRules Rules(For<Op::kCacheWrite>) { return {.tiling = TileCacheWrite}; }
+
+}  // namespace memplan::ops

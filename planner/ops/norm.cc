@@ -1,0 +1,100 @@
+// Layer norm, RMS norm and batch norm.
+
+#include "planner/ops/family.h"
+
+namespace memplan::ops {
+namespace {
+
+double NormFlops(const Node& node) {
+  using enum NormOp::Operand;
+  return ((node.attributes.centered ? 5 : 3) + OneIfPresent(node, kWeight) +
+          OneIfPresent(node, kBias)) *
+         ElementsOf(node.tensor(kX));
+}
+
+double NormBackwardFlops(const Node& node) {
+  using enum NormBackwardOp::Operand;
+  return ((node.attributes.centered ? 9 : 6) + OneIfPresent(node, kWeight)) *
+         ElementsOf(node.tensor(kX));
+}
+
+void TileNorm(const Node& node, Tiling& tiling) {
+  tiling.AddLeading(node.operands.front().tensor.rank() - node.attributes.axes);
+}
+
+void NormGradient(Node& node, const Tensor& g, Gradients& grads) {
+  using enum NormOp::Operand;
+  Require(!node.attributes.centered && node.attributes.axes == 1 &&
+          !node.operands[kBias].present());
+  const Tensor& x = node.tensor(kX);
+  const Operand& weight = node.operands[kWeight];
+  const Tensor scale =
+      grads.SaveRows(node, kRstd, x, AtLeastF32(x.dtype), ".rstd");
+  if (weight.present()) {
+    grads.Contribute(weight.tensor, [&](const Tensor& each) {
+      (g * x * Unsqueeze(scale, scale.rank())).Store(grads.out(), each);
+    });
+  }
+  grads.Contribute(x, [&](const Tensor& dx) {
+    grads.out().Emit(Op::kNormBackward, node.attributes,
+                     {Read(g), Read(x), weight, {}, Read(scale), Write(dx)});
+  });
+}
+
+double BatchNormFlops(const Node& node) {
+  using enum BatchNormOp::Operand;
+  return ((node.attributes.training ? 5 : 2) + OneIfPresent(node, kWeight) +
+          OneIfPresent(node, kBias)) *
+         ElementsOf(node.tensor(kX));
+}
+
+void TileBatchNorm(const Node& node, Tiling& tiling) {
+  using enum BatchNormOp::Operand;
+  const Dims& shape = node.tensor(kX).shape;
+  tiling.Add({{kX, 1},
+              {kWeight, 0},
+              {kBias, 0},
+              {kMean, 0},
+              {kVariance, 0},
+              {kY, 1},
+              {kUsedMean, 0},
+              {kUsedRstd, 0}},
+             {.extent = shape[1]});
+  // The batch's own statistics need all of a channel.
+  if (node.attributes.training) return;
+  for (size_t i = 0; i < shape.size(); ++i) {
+    if (i != 1) tiling.Add({{kX, i}, {kY, i}}, {.extent = shape[i]});
+  }
+}
+
+bool BatchNormTakes(const Node& node, size_t operand, const Tensor& view) {
+  const Tensor& old = node.tensor(operand);
+  if (!KeepsRows(node, operand, view)) return false;
+  return node.attributes.training || old.rank() < 2
+             ? HaveEqualStrides(old, view)
+             : MergeAlike(old, view, old.rank() - 2);
+}
+
+}  // namespace
+
+OpRules Rules(For<Op::kNorm>) {
+  return {.flops = NormFlops,
+          .tiling = TileNorm,
+          .takes_layout = KeepsReducedAxes,
+          .takes_rows_in_any_order = HasOneAxis,
+          .gradient = NormGradient};
+}
+
+OpRules Rules(For<Op::kNormBackward>) {
+  return {.flops = NormBackwardFlops,
+          .tiling = TileNorm,
+          .takes_layout = KeepsReducedAxes};
+}
+
+OpRules Rules(For<Op::kBatchNorm>) {
+  return {.flops = BatchNormFlops,
+          .tiling = TileBatchNorm,
+          .takes_layout = BatchNormTakes};
+}
+
+}  // namespace memplan::ops

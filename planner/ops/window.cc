@@ -1,0 +1,91 @@
+// Convolutions and pools.
+
+#include <utility>
+
+#include "planner/ops/family.h"
+
+namespace memplan::ops {
+namespace {
+
+constexpr int64_t kEfficientChannels = 16;
+
+// Each element on the side that the window does not slide over meets one slice
+// of the weight.
+double ConvFlops(const Node& node) {
+  using enum ConvOp::Operand;
+  const double taps = ProductOf(
+      llvm::ArrayRef<int64_t>(node.tensor(kWeight).shape).drop_front());
+  return 2 * taps *
+             ElementsOf(node.tensor(node.attributes.transposed ? kX : kY)) +
+         OneIfPresent(node, kBias) * ElementsOf(node.tensor(kY));
+}
+
+void TileConv(const Node& node, Tiling& tiling) {
+  using enum ConvOp::Operand;
+  const Attributes& attributes = node.attributes;
+  const Dims& x = node.tensor(kX).shape;
+  tiling.Add({{kX, 0}, {kY, 0}}, {.extent = x[0]});
+  if (attributes.groups > 1) {
+    return tiling.Add(
+        {{kX, 1}, {kWeight, 0}, {kBias, 0}, {kY, 1}},
+        {.extent = attributes.groups, .counted_by = &Attributes::groups});
+  }
+  // The weight's axis of output channels. The other is that of the input's.
+  const size_t outputs = attributes.transposed ? 1 : 0;
+  tiling.Add({{kWeight, outputs}, {kBias, 0}, {kY, 1}},
+             {.extent = node.tensor(kY).shape[1],
+              .efficient_extent = kEfficientChannels});
+  tiling.Add(
+      {{kX, 1}, {kWeight, 1 - outputs}},
+      {.extent = x[1], .summed = true, .efficient_extent = kEfficientChannels});
+  // In space, only along an axis where each output needs just the same input.
+  for (size_t i = 2; i < x.size(); ++i) {
+    if (node.tensor(kWeight).shape[i] == 1 && attributes.strides[i - 2] == 1 &&
+        attributes.pads_before[i - 2] == 0 &&
+        attributes.pads_after[i - 2] == 0) {
+      tiling.Add({{kX, i}, {kY, i}}, {.extent = x[i]});
+    }
+  }
+}
+
+std::optional<Addend> TakeConvBias(Node& node) {
+  Operand bias = std::exchange(node.operands[ConvOp::kBias], {});
+  if (!bias.present()) return std::nullopt;
+  const int64_t stride = bias.tensor.strides[0];
+  bias.tensor.shape = node.tensor(ConvOp::kY).shape;
+  bias.tensor.strides.assign(bias.tensor.rank(), 0);
+  bias.tensor.strides[1] = stride;
+  return Addend{bias.tensor};
+}
+
+template <int Whole, int Pooled>
+double PoolFlops(const Node& node) {
+  const double pooled = ElementsOf(node.tensor(Pooled));
+  return node.attributes.pooling == Pooling::kAdaptiveAverage
+             ? ElementsOf(node.tensor(Whole)) + pooled
+             : ProductOf(node.attributes.window) * pooled;
+}
+
+// By samples and by channels.
+void TilePool(const Node& node, Tiling& tiling) {
+  for (const size_t i : {0, 1}) {
+    tiling.AddShared(i, {.extent = node.operands.front().tensor.shape[i]});
+  }
+}
+
+}  // namespace
+
+OpRules Rules(For<Op::kConv>) {
+  return {.flops = ConvFlops, .tiling = TileConv, .take_addend = TakeConvBias};
+}
+
+OpRules Rules(For<Op::kPool>) {
+  return {.flops = PoolFlops<PoolOp::kX, PoolOp::kY>, .tiling = TilePool};
+}
+
+OpRules Rules(For<Op::kPoolBackward>) {
+  return {.flops = PoolFlops<PoolBackwardOp::kDx, PoolBackwardOp::kG>,
+          .tiling = TilePool};
+}
+
+}  // namespace memplan::ops

@@ -1,0 +1,39 @@
+// The kinds of rewrite that a plan records.
+#pragma once
+
+#include "schema/plan_generated.h"
+#include "schema/table.h"
+
+namespace memplan {
+
+struct RewriteTraits {
+  fb::RewriteKind kind;
+  // Its name in JSON, and in reports.
+  const char* key;
+  const char* label;
+  // Otherwise it costs nothing, and every plan gets it.
+  bool needs_budget;
+  // What a runtime must know to open a plan that records it.
+  fb::Features feature = fb::Features::NONE;
+};
+
+constexpr RewriteTraits TraitsOf(fb::RewriteKind kind) {
+  using enum fb::RewriteKind;
+  constexpr RewriteTraits kRows[] = {
+      {kDeadCode, "dead_code", "dead code removed", false},
+      {kCopyElision, "copy_elision", "copies removed", false},
+      {kConcatElision, "concat_elision", "concats in place", false},
+      {kInPlace, "in_place", "steps in place", false},
+      {kReordering, "reordering", "steps reordered", false},
+      {kAttentionFusion, "attention_fusion", "attention fused", true},
+      {kNormFusion, "norm_fusion", "norms fused", true},
+      {kChainFusion, "chain_fusion", "elementwise fused", true},
+      {kTiling, "tiling", "chains tiled", true},
+      {kRecomputation, "recomputation", "values recomputed", true},
+      {kEarlyUpdate, "early_update", "updates made early", true,
+       fb::Features::kEarlyUpdates}};
+  static_assert(CoversInOrder(kRows, &RewriteTraits::kind));
+  return kRows[static_cast<size_t>(kind)];
+}
+
+}  // namespace memplan
