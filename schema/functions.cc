@@ -5,81 +5,79 @@
 #include "schema/table.h"
 
 namespace memplan {
-namespace function_table {
+namespace {
 
-// kReal takes only floats, kBitwise only integers, and the others both.
-enum Kind : uint8_t { kAny, kReal, kBitwise, kComparison, kLogical };
+struct FunctionTraits {
+  // kReal takes only floats, kBitwise only integers, and the others both.
+  enum Kind : uint8_t { kAny, kReal, kBitwise, kComparison, kLogical };
 
-struct Row {
   Function function;
   uint8_t arity;
   Kind kind;
 };
 
-using enum fb::Function;
-// clang-format off
-constexpr Row kRows[] = {
-    {kNeg, 1, kAny},                {kAbs, 1, kAny},
-    {kSign, 1, kAny},               {kRelu, 1, kAny},
-    {kFloor, 1, kAny},              {kCeil, 1, kAny},
-    {kRound, 1, kAny},              {kTrunc, 1, kAny},
-    {kLogicalNot, 1, kLogical},     {kBitwiseNot, 1, kBitwise},
-    {kReciprocal, 1, kReal},        {kSqrt, 1, kReal},
-    {kRsqrt, 1, kReal},             {kExp, 1, kReal},
-    {kExpm1, 1, kReal},             {kLog, 1, kReal},
-    {kLog1p, 1, kReal},             {kLog2, 1, kReal},
-    {kSin, 1, kReal},               {kCos, 1, kReal},
-    {kTan, 1, kReal},               {kTanh, 1, kReal},
-    {kErf, 1, kReal},               {kSigmoid, 1, kReal},
-    {kSilu, 1, kReal},              {kGelu, 1, kReal},
-    {kGeluTanh, 1, kReal},          {kHardSigmoid, 1, kReal},
-    {kHardSwish, 1, kReal},         {kMish, 1, kReal},
-    {kIsNan, 1, kAny},              {kIsInf, 1, kAny},
-    {kAdd, 2, kAny},                {kSub, 2, kAny},
-    {kMul, 2, kAny},                {kDiv, 2, kReal},
-    {kDivFloor, 2, kAny},           {kDivTrunc, 2, kAny},
-    {kRemainder, 2, kAny},          {kFmod, 2, kAny},
-    {kPow, 2, kAny},                {kAtan2, 2, kReal},
-    {kMinimum, 2, kAny},            {kMaximum, 2, kAny},
-    {kEq, 2, kComparison},          {kNe, 2, kComparison},
-    {kLt, 2, kComparison},          {kLe, 2, kComparison},
-    {kGt, 2, kComparison},          {kGe, 2, kComparison},
-    {kLogicalAnd, 2, kLogical},     {kLogicalOr, 2, kLogical},
-    {kLogicalXor, 2, kLogical},     {kBitwiseAnd, 2, kBitwise},
-    {kBitwiseOr, 2, kBitwise},      {kBitwiseXor, 2, kBitwise},
-    {kShiftLeft, 2, kBitwise},      {kShiftRight, 2, kBitwise},
-    {kLeakyRelu, 2, kReal},         {kElu, 2, kReal},
-    {kMulAdd, 3, kAny},             {kWhere, 3, kAny},
-    {kClamp, 3, kAny},              {kLerp, 3, kReal},
-    {kSoftplus, 3, kReal},
-};
-// clang-format on
-static_assert(CoversInOrder(kRows, &Row::function));
-
-static Kind KindOf(Function function) {
-  return LookUp<kRows, &Row::kind>(function);
+const FunctionTraits& RowOf(Function function) {
+  using enum fb::Function;
+  using enum FunctionTraits::Kind;
+  // clang-format off
+  static constexpr FunctionTraits kRows[] = {
+      {kNeg, 1, kAny},                {kAbs, 1, kAny},
+      {kSign, 1, kAny},               {kRelu, 1, kAny},
+      {kFloor, 1, kAny},              {kCeil, 1, kAny},
+      {kRound, 1, kAny},              {kTrunc, 1, kAny},
+      {kLogicalNot, 1, kLogical},     {kBitwiseNot, 1, kBitwise},
+      {kReciprocal, 1, kReal},        {kSqrt, 1, kReal},
+      {kRsqrt, 1, kReal},             {kExp, 1, kReal},
+      {kExpm1, 1, kReal},             {kLog, 1, kReal},
+      {kLog1p, 1, kReal},             {kLog2, 1, kReal},
+      {kSin, 1, kReal},               {kCos, 1, kReal},
+      {kTan, 1, kReal},               {kTanh, 1, kReal},
+      {kErf, 1, kReal},               {kSigmoid, 1, kReal},
+      {kSilu, 1, kReal},              {kGelu, 1, kReal},
+      {kGeluTanh, 1, kReal},          {kHardSigmoid, 1, kReal},
+      {kHardSwish, 1, kReal},         {kMish, 1, kReal},
+      {kIsNan, 1, kAny},              {kIsInf, 1, kAny},
+      {kAdd, 2, kAny},                {kSub, 2, kAny},
+      {kMul, 2, kAny},                {kDiv, 2, kReal},
+      {kDivFloor, 2, kAny},           {kDivTrunc, 2, kAny},
+      {kRemainder, 2, kAny},          {kFmod, 2, kAny},
+      {kPow, 2, kAny},                {kAtan2, 2, kReal},
+      {kMinimum, 2, kAny},            {kMaximum, 2, kAny},
+      {kEq, 2, kComparison},          {kNe, 2, kComparison},
+      {kLt, 2, kComparison},          {kLe, 2, kComparison},
+      {kGt, 2, kComparison},          {kGe, 2, kComparison},
+      {kLogicalAnd, 2, kLogical},     {kLogicalOr, 2, kLogical},
+      {kLogicalXor, 2, kLogical},     {kBitwiseAnd, 2, kBitwise},
+      {kBitwiseOr, 2, kBitwise},      {kBitwiseXor, 2, kBitwise},
+      {kShiftLeft, 2, kBitwise},      {kShiftRight, 2, kBitwise},
+      {kLeakyRelu, 2, kReal},         {kElu, 2, kReal},
+      {kMulAdd, 3, kAny},             {kWhere, 3, kAny},
+      {kClamp, 3, kAny},              {kLerp, 3, kReal},
+      {kSoftplus, 3, kReal},
+  };
+  // clang-format on
+  static_assert(CoversInOrder(kRows, &FunctionTraits::function));
+  return kRows[static_cast<size_t>(function)];
 }
 
-}  // namespace function_table
+}  // namespace
 
-size_t Arity(Function function) {
-  return LookUp<function_table::kRows, &function_table::Row::arity>(function);
-}
+size_t Arity(Function function) { return RowOf(function).arity; }
 
 bool TakesIntegers(Function function) {
-  return function_table::KindOf(function) != function_table::kReal;
+  return RowOf(function).kind != FunctionTraits::kReal;
 }
 
 bool TakesFloats(Function function) {
-  return function_table::KindOf(function) != function_table::kBitwise;
+  return RowOf(function).kind != FunctionTraits::kBitwise;
 }
 
 bool IsComparison(Function function) {
-  return function_table::KindOf(function) == function_table::kComparison;
+  return RowOf(function).kind == FunctionTraits::kComparison;
 }
 
 bool IsLogical(Function function) {
-  return function_table::KindOf(function) == function_table::kLogical;
+  return RowOf(function).kind == FunctionTraits::kLogical;
 }
 
 }  // namespace memplan

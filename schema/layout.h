@@ -51,8 +51,8 @@ bool IsDense(const Layout& layout);
 // as wide.
 bool SameElements(const Layout& a, const Layout& b);
 
-// Whether two views of one buffer have a byte in common. False is certain;
-// true is certain unless the views interleave too intricately to decide.
+// Whether two views of one buffer have a byte in common. It also says true of
+// views that interleave too intricately to decide.
 bool MayOverlap(const Layout& a, const Layout& b);
 
 }  // namespace memplan

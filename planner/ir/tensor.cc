@@ -106,6 +106,14 @@ std::optional<Tensor> Reshape(const Tensor& x, llvm::ArrayRef<int64_t> shape) {
   return result;
 }
 
+int64_t DistinctCount(const Tensor& x) {
+  int64_t count = 1;
+  for (size_t axis = 0; axis < x.rank(); ++axis) {
+    if (x.strides[axis] != 0) count *= x.shape[axis];
+  }
+  return count;
+}
+
 bool HaveEqualStrides(const Tensor& a, const Tensor& b) {
   for (size_t axis = 0; axis < a.rank(); ++axis) {
     if (a.shape[axis] > 1 && a.strides[axis] != b.strides[axis]) return false;

@@ -67,6 +67,9 @@ std::optional<Tensor> Broadcast(const Tensor& x, llvm::ArrayRef<int64_t> shape);
 // Nothing if the counts differ or the strides would need a copy.
 std::optional<Tensor> Reshape(const Tensor& x, llvm::ArrayRef<int64_t> shape);
 
+// Its elements, less those that a stride of 0 repeats.
+int64_t DistinctCount(const Tensor& x);
+
 // Of tensors of one shape. Axes of extent 1 do not count.
 bool HaveEqualStrides(const Tensor& a, const Tensor& b);
 

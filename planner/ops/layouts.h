@@ -15,13 +15,13 @@ bool MergeAlike(const Tensor& a, const Tensor& b, size_t last_axes);
 // Row-major or column-major, with any pitch: what BLAS takes.
 bool IsBlasMatrix(const Tensor& x);
 
-// Each of these demands more than the one before it.
 inline bool TakesAnyLayout(const Node&, size_t, const Tensor&) { return true; }
 // The axis along which elements were adjacent still is, or else is broadcast.
 bool KeepsInnerAxis(const Node& node, size_t operand, const Tensor& view);
-// It is not broadcast, and rows that suited vector loads still do.
+// That axis is not broadcast either, and rows that suited vector loads still
+// do.
 bool KeepsRows(const Node& node, size_t operand, const Tensor& view);
-// The last `axes` axes also merge as they did.
+// As KeepsRows, and the last `axes` axes merge as they did.
 bool KeepsReducedAxes(const Node& node, size_t operand, const Tensor& view);
 // Only the offset changes: cuDNN takes only packed images, and a scatter's
 // order follows memory.

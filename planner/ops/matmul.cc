@@ -36,10 +36,10 @@ void TileMatmul(const Node& node, Tiling& tiling) {
               .efficient_extent = kEfficientRows});
 }
 
-std::optional<Addend> TakeMatmulBias(Node& node) {
+std::optional<ScaledBias> TakeMatmulBias(Node& node) {
   const Operand bias = std::exchange(node.operands[MatmulOp::kBias], {});
   if (!bias.present() || node.attributes.beta == 0) return std::nullopt;
-  return Addend{bias.tensor, node.attributes.beta};
+  return ScaledBias{bias.tensor, node.attributes.beta};
 }
 
 void AccumulateMatmul(Node& node) {
@@ -124,7 +124,7 @@ void MatmulGradient(Node& node, const Tensor& g, Gradients& grads) {
 OpRules Rules(For<Op::kMatmul>) {
   return {.flops = MatmulFlops,
           .tiling = TileMatmul,
-          .take_addend = TakeMatmulBias,
+          .take_bias = TakeMatmulBias,
           .accumulate = AccumulateMatmul,
           .takes_layout = MatmulTakes,
           .takes_rows_in_any_order = Always,

@@ -13,7 +13,7 @@ class Gradients;
 class Tiling;
 
 // What a sum starts from: x, in the result's shape, times `scale`.
-struct Addend {
+struct ScaledBias {
   Tensor x;
   double scale = 1;
 };
@@ -27,7 +27,7 @@ struct OpRules {
   void (*tiling)(const Node&, Tiling&) = nullptr;
   // For an axis that is summed. The first removes the node's bias, and gives it
   // if it counts. The second makes the node add to its result instead.
-  std::optional<Addend> (*take_addend)(Node&) = nullptr;
+  std::optional<ScaledBias> (*take_bias)(Node&) = nullptr;
   void (*accumulate)(Node&) = nullptr;
   // An operand of which a tile reads only a few elements, however large it is.
   std::optional<size_t> sparse_operand;

@@ -48,14 +48,14 @@ void TileConv(const Node& node, Tiling& tiling) {
   }
 }
 
-std::optional<Addend> TakeConvBias(Node& node) {
+std::optional<ScaledBias> TakeConvBias(Node& node) {
   Operand bias = std::exchange(node.operands[ConvOp::kBias], {});
   if (!bias.present()) return std::nullopt;
   const int64_t stride = bias.tensor.strides[0];
   bias.tensor.shape = node.tensor(ConvOp::kY).shape;
   bias.tensor.strides.assign(bias.tensor.rank(), 0);
   bias.tensor.strides[1] = stride;
-  return Addend{bias.tensor};
+  return ScaledBias{bias.tensor};
 }
 
 template <int Whole, int Pooled>
@@ -76,7 +76,7 @@ void TilePool(const Node& node, Tiling& tiling) {
 }  // namespace
 
 OpRules Rules(For<Op::kConv>) {
-  return {.flops = ConvFlops, .tiling = TileConv, .take_addend = TakeConvBias};
+  return {.flops = ConvFlops, .tiling = TileConv, .take_bias = TakeConvBias};
 }
 
 OpRules Rules(For<Op::kPool>) {

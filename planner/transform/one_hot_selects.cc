@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "planner/analysis/use_lists.h"
+
 namespace memplan {
 namespace {
 
@@ -23,17 +25,7 @@ bool Applies(const Node& node, Function function, size_t literals) {
 class MaskReader {
  public:
   MaskReader(const Graph& graph, const EntryPoint& entry)
-      : graph_(graph), writers_(graph.storages.size()) {
-    for (const Port& input : entry.inputs) {
-      writers_[Index(input.operand.tensor.storage)].push_back(nullptr);
-    }
-    for (const Node& node : entry.nodes) {
-      for (const Operand& operand : node.operands) {
-        if (!Writes(operand.access)) continue;
-        writers_[Index(operand.tensor.storage)].push_back(&node);
-      }
-    }
-  }
+      : graph_(graph), nodes_(entry.nodes), uses_(graph, entry) {}
 
   std::optional<OneHot> Read(const Tensor& mask) const {
     const Node* test = SoleWriter(mask);
@@ -58,19 +50,16 @@ class MaskReader {
 
  private:
   bool IsWhole(const Tensor& x) const {
-    return x.terms.empty() && IsContiguous(x.layout()) &&
-           Extent(x.layout()).size() == graph_.storage(x.storage).size_bytes();
+    return IsContiguous(x.layout()) && CoversStorage(graph_, x);
   }
 
   // The node that alone writes the tensor's storage, all of it, in C order.
   const Node* SoleWriter(const Tensor& x) const {
-    const auto& writers = writers_[Index(x.storage)];
-    if (graph_.storage(x.storage).space != Space::kArena ||
-        writers.size() != 1 || writers[0] == nullptr) {
-      return nullptr;
-    }
-    const Tensor& result = writers[0]->operands.back().tensor;
-    return result.dtype == x.dtype && IsWhole(result) ? writers[0] : nullptr;
+    const std::optional<Use> definition = uses_.Definition(x.storage);
+    if (!definition) return nullptr;
+    const Node& writer = nodes_[definition->node];
+    const Tensor& result = writer.tensor(definition->operand);
+    return result.dtype == x.dtype && IsWhole(result) ? &writer : nullptr;
   }
 
   bool IsArange(const Tensor& x) const {
@@ -85,8 +74,8 @@ class MaskReader {
   }
 
   const Graph& graph_;
-  // By storage. Null stands for the caller.
-  std::vector<llvm::SmallVector<const Node*, 1>> writers_;
+  const std::vector<Node>& nodes_;
+  const UseLists uses_;
 };
 
 // Whether the node is a where() whose last three operands have one type, and

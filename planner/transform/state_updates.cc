@@ -26,14 +26,14 @@ struct Use {
 
 class UpdateFolder {
  public:
-  UpdateFolder(const std::vector<Storage>& storages, EntryPoint& entry)
-      : storages_(storages),
+  UpdateFolder(const Graph& graph, EntryPoint& entry)
+      : graph_(graph),
         nodes_(entry.nodes),
-        uses_(storages.size()),
-        is_input_(storages.size()),
-        outlives_call_(storages.size()) {
-    for (size_t i = 0; i < storages.size(); ++i) {
-      outlives_call_[i] = storages[i].space == Space::kState;
+        uses_(graph.storages.size()),
+        is_input_(graph.storages.size()),
+        outlives_call_(graph.storages.size()) {
+    for (size_t i = 0; i < graph.storages.size(); ++i) {
+      outlives_call_[i] = graph.storages[i].space == Space::kState;
     }
     for (const Port& input : entry.inputs) {
       const uint32_t id = Index(input.operand.tensor.storage);
@@ -95,12 +95,10 @@ class UpdateFolder {
     if (node.op != Op::kCopy) return false;
     const Tensor& from = node.tensor(CopyOp::kX);
     const Tensor& to = node.tensor(CopyOp::kY);
-    const Storage& temporary = storages_[Index(from.storage)];
     return outlives_call_[Index(to.storage)] &&
-           temporary.space == Space::kArena &&
+           graph_.storage(from.storage).space == Space::kArena &&
            !is_input_[Index(from.storage)] && from.dtype == to.dtype &&
-           from.terms.empty() && to.terms.empty() && IsDense(from.layout()) &&
-           Extent(from.layout()).size() == temporary.size_bytes();
+           to.terms.empty() && CoversStorage(graph_, from);
   }
 
   // Moves the temporary, and moves it back if that changed a value.
@@ -175,7 +173,7 @@ class UpdateFolder {
     });
   }
 
-  const std::vector<Storage>& storages_;
+  const Graph& graph_;
   std::vector<Node>& nodes_;
   // By storage, in the order of the nodes.
   std::vector<std::vector<Use>> uses_;
@@ -187,7 +185,7 @@ class UpdateFolder {
 
 Graph FoldStateUpdates(Graph graph) {
   for (EntryPoint& entry : graph.entry_points) {
-    UpdateFolder(graph.storages, entry).Run();
+    UpdateFolder(graph, entry).Run();
   }
   return graph;
 }

@@ -47,7 +47,7 @@ class PlainBackend final : public Backend {
 
   Status Prepare(const Call& call) override {
     if (LauncherOf(call.op) != nullptr) return {};
-    return {Code::kNoKernel, "the reference backend has no backward kernels",
+    return {Code::kNoKernel, "the reference backend lacks this primitive",
             call.step};
   }
 

@@ -104,6 +104,51 @@ TEST(SignatureTest, ChecksEveryLinkOfAChain) {
        }});
 }
 
+TEST(SignatureTest, BatchNormUpdatesItsStatisticsOnlyInTraining) {
+  for (const bool training : {false, true}) {
+    for (const Access access : fb::EnumValuesAccess()) {
+      const SignedStep step{Op::kBatchNorm,
+                            {.training = training},
+                            {{kRead, {2, 3}},
+                             {},
+                             {},
+                             {access, {3}},
+                             {access, {3}},
+                             {kWrite, {2, 3}},
+                             {},
+                             {}}};
+      EXPECT_EQ(IsAccepted(step),
+                training ? access == kUpdate || access == Access::kAbsent
+                         : access == kRead)
+          << training << ' ' << fb::EnumNameAccess(access);
+    }
+  }
+}
+
+TEST(SignatureTest, VariadicOperandsComeInTheirOrderAndNumber) {
+  const Described in{kRead, {1}, kBool};
+  const Described out{kWrite, {1}, kBool};
+  EXPECT_TRUE(IsAccepted({Op::kExchange, {.peers = {1, 1, 1}}, {in, in, out}}));
+  EXPECT_TRUE(IsAccepted({Op::kExchange, {.peers = {1}}, {out}}));
+  EXPECT_FALSE(IsAccepted({Op::kExchange, {.peers = {1, 1}}, {out, in}}));
+  EXPECT_TRUE(IsAccepted({Op::kIf, {}, {}}));
+  EXPECT_TRUE(IsAccepted({Op::kIf, {}, {in}}));
+  EXPECT_FALSE(IsAccepted({Op::kIf, {}, {in, in}}));
+  EXPECT_FALSE(IsAccepted({Op::kEnd, {}, {in}}));
+  // A gather needs an index.
+  EXPECT_FALSE(IsAccepted({Op::kGather, {}, {in, out}}));
+  EXPECT_FALSE(IsAccepted({static_cast<Op>(200), {}, {in, out}}));
+}
+
+TEST(SignatureTest, RowsSayWhatRunsInPlace) {
+  EXPECT_TRUE(IsInPlaceSafe(Op::kMatmul, MatmulOp::kBias));
+  EXPECT_FALSE(IsInPlaceSafe(Op::kMatmul, MatmulOp::kA));
+  EXPECT_TRUE(IsInPlaceSafe(Op::kChain, kMaxChainInputs - 1));
+  EXPECT_FALSE(IsInPlaceSafe(Op::kGather, GatherOp::kIndices + 1));
+  EXPECT_FALSE(IsInPlaceSafe(Op::kAllGather, CollectiveOp::kX));
+  EXPECT_FALSE(IsInPlaceSafe(Op::kOpaque, 0));
+}
+
 TEST(SignatureTest, ChecksSoftmaxBackward) {
   ExpectOnlyIntactAccepted(
       {Op::kSoftmaxBackward,

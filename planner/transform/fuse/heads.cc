@@ -11,14 +11,6 @@ namespace {
 
 constexpr int kMostSourceSteps = 6;
 
-int64_t DistinctCount(const Tensor& x) {
-  int64_t count = 1;
-  for (size_t axis = 0; axis < x.rank(); ++axis) {
-    if (x.strides[axis] != 0) count *= x.shape[axis];
-  }
-  return count;
-}
-
 bool HasPackedRows(const Tensor& x, int64_t width) {
   const std::optional<Runs> rows = CutIntoRuns(x, width);
   return width == 1 || (rows && rows->stride == 1);

@@ -87,11 +87,8 @@ class RecipeFinder {
       const Operand& operand = node.operands[i];
       if (!operand.present() || IsRunningStatistic(node, i)) continue;
       const Tensor& x = operand.tensor;
-      double bytes = static_cast<double>(ElementBytes(x.dtype));
-      for (size_t axis = 0; axis < x.rank(); ++axis) {
-        if (x.strides[axis] != 0) bytes *= static_cast<double>(x.shape[axis]);
-      }
-      stage.price += kPricePerByte * bytes;
+      stage.price += kPricePerByte * static_cast<double>(DistinctCount(x)) *
+                     static_cast<double>(ElementBytes(x.dtype));
       if (!InArena(x.storage)) continue;
       llvm::SmallVectorImpl<StorageId>* list = &stage.read;
       if (Writes(operand.access)) list = &stage.written;

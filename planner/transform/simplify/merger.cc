@@ -420,8 +420,9 @@ std::vector<int64_t> Merger::Finish(std::vector<OriginId>& sites) {
   return positions;
 }
 
-// The merger's account misses a step that ran in place only thanks to the
-// layout of a distant value, so the result is counted again.
+// The merger applies MayOverwrite only to the steps next to a merge. It misses
+// one that ran in place thanks to the layout of a distant value, so the result
+// is counted again.
 Rewritten MergeStorages(Graph graph, int64_t alignment,
                         llvm::function_ref<void(Merger&)> choose) {
   std::vector<OriginId> sites;

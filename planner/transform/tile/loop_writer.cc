@@ -61,15 +61,15 @@ class LoopWriter {
     return node.attributes;
   }
 
-  static std::optional<Addend> TakeAddend(Node& node) {
-    const auto take = RulesOf(node.op).take_addend;
+  static std::optional<ScaledBias> TakeBias(Node& node) {
+    const auto take = RulesOf(node.op).take_bias;
     return take != nullptr ? take(node) : std::nullopt;
   }
 
   // A sum starts as the node's bias.
   void StartSum(Node node) {
     const Tensor& sum = node.operands.back().tensor;
-    if (const std::optional<Addend> bias = TakeAddend(node)) {
+    if (const std::optional<ScaledBias> bias = TakeBias(node)) {
       Apply(Function::kMul, node, {Read(bias->x), Write(sum)}).literals = {
           {0, bias->scale, 1}};
     } else {
@@ -79,7 +79,7 @@ class LoopWriter {
 
   void AddToSum(Node node) {
     const Tensor sum = node.operands.back().tensor;
-    TakeAddend(node);
+    TakeBias(node);
     if (const auto accumulate = RulesOf(node.op).accumulate) {
       accumulate(node);
       return nodes_.push_back(std::move(node));
