@@ -17,12 +17,16 @@ OpRules Rules(For<Op::kEnd>) { return {}; }
 OpRules Rules(For<Op::kRecord>) { return {}; }
 OpRules Rules(For<Op::kWait>) { return {}; }
 
+template <size_t... I>
+static std::array<OpRules, sizeof...(I)> AllRules(std::index_sequence<I...>) {
+  return {Rules(For<static_cast<Op>(I)>())...};
+}
+
 }  // namespace ops
 
 const OpRules& RulesOf(Op op) {
-  static const auto rows = []<size_t... I>(std::index_sequence<I...>) {
-    return std::array{Rules(ops::For<static_cast<Op>(I)>())...};
-  }(std::make_index_sequence<static_cast<size_t>(Op::MAX) + 1>());
+  static const auto rows = ops::AllRules(
+      std::make_index_sequence<static_cast<size_t>(Op::MAX) + 1>());
   return rows[static_cast<size_t>(op)];
 }
 
