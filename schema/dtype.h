@@ -86,7 +86,7 @@ constexpr bool IsComputeType(DType dtype) {
 }
 
 // The type in which to sum values of `dtype` without losing them.
-constexpr DType AtLeastF32(DType dtype) {
+constexpr DType AccumulatorType(DType dtype) {
   return IsComputeType(dtype) && dtype != DType::kF64 ? DType::kF32 : dtype;
 }
 

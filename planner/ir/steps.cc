@@ -25,7 +25,7 @@ std::optional<DType> PromotedFloat(const std::vector<Input>& inputs) {
       std::optional<DType>& type = by_priority[x->rank() == 0 ? 1 : 0];
       type = !type || type == x->dtype
                  ? x->dtype
-                 : AtLeastF32(type == DType::kF64 ? *type : x->dtype);
+                 : AccumulatorType(type == DType::kF64 ? *type : x->dtype);
     }
   }
   for (const std::optional<DType>& type : by_priority) {

@@ -29,7 +29,7 @@ void NormGradient(Node& node, const Tensor& g, Gradients& grads) {
   const Tensor& x = node.tensor(kX);
   const Operand& weight = node.operands[kWeight];
   const Tensor scale =
-      grads.SaveRows(node, kRstd, x, AtLeastF32(x.dtype), ".rstd");
+      grads.SaveRows(node, kRstd, x, AccumulatorType(x.dtype), ".rstd");
   if (weight.present()) {
     grads.Contribute(weight.tensor, [&](const Tensor& each) {
       (g * x * Unsqueeze(scale, scale.rank())).Store(grads.out(), each);

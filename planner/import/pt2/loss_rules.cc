@@ -23,7 +23,7 @@ Total TotalOf(const Call& call) {
 }
 
 Tensor WideTemporary(Call& call, const Dims& shape) {
-  return call.Temporary(std::max(call.Expected().dtype, DType::kF32), shape);
+  return call.Temporary(AccumulatorType(call.Expected().dtype), shape);
 }
 
 void ReduceAll(Call& call, Reduction reduction, const Tensor& x,

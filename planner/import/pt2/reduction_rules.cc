@@ -66,7 +66,7 @@ void VectorNorm(Call& call, double order) {
   const Tensor x = call.In(0);
   const Tensor y = call.Result();
   const Dims axes = ReducedAxes(call);
-  const Tensor terms = call.Temporary(std::max(y.dtype, DType::kF32), x.shape);
+  const Tensor terms = call.Temporary(AccumulatorType(y.dtype), x.shape);
   if (order == 0) {
     Map(call, Function::kNe, {x, 0}, terms);
   } else {
@@ -91,7 +91,7 @@ void LowerLogSumExp(Call& call) {
   Dims kept = x.shape;
   for (const int64_t axis : axes) kept[axis] = 1;
   const Tensor y = Must(Reshape(call.Result(), kept));
-  const DType dtype = std::max(y.dtype, DType::kF32);
+  const DType dtype = AccumulatorType(y.dtype);
   const Tensor terms = call.Temporary(dtype, x.shape);
   const Tensor sum = call.Temporary(dtype, kept);
   // Shift by the maximum, unless it is infinite.

@@ -19,7 +19,7 @@ Tensor Same(Call& /*call*/, const Tensor& x) { return x; }
 
 // Conjugating a complex tensor sets a flag that our views lack.
 Tensor SameIfReal(Call& /*call*/, const Tensor& x) {
-  Require(x.dtype < DType::kComplex32 || x.dtype > DType::kComplex128);
+  Require(!IsOfKind<DTypeKind::kComplex>(x.dtype));
   return x;
 }
 

@@ -106,8 +106,7 @@ void FilterGradient(Call& call, Attributes attributes, const Tensor& wide,
   if (groups > kMostGroupSteps && batch > 0 && images && filters) {
     Dims shape = dw.shape;
     shape.insert(shape.begin(), batch);
-    const Tensor shares =
-        call.Temporary(std::max(dw.dtype, DType::kF32), shape);
+    const Tensor shares = call.Temporary(AccumulatorType(dw.dtype), shape);
     shape.erase(shape.begin());
     shape[0] *= batch;
     attributes.groups = batch * groups;

@@ -135,7 +135,7 @@ class MethodParser {
     MEMPLAN_RETURN_IF_ERROR(Arenas());
     for (uint32_t i = 0; i < data_of_.size(); ++i) {
       const et::Value& value = *table_.values()->Get(i);
-      if (value.content_type() > et::Content::MAX) {
+      if (!IsKnown(value.content_type())) {
         context_.program.untouchable = "it has a kind of value that is new";
       }
       if (const et::Tensor* tensor = value.content_as_Tensor()) {

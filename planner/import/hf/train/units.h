@@ -37,7 +37,7 @@ struct Unit {
 
 // Of masters, their gradients and the optimizer's moments.
 inline DType MasterType(const Recipe& recipe) {
-  return std::max(recipe.dtype, DType::kF32);
+  return AccumulatorType(recipe.dtype);
 }
 
 // Gives stand-ins of the type that is computed with.

@@ -72,7 +72,7 @@ Dims ReducedShape(const Dims& shape, const Dims& axes, bool keep_axes) {
 }
 
 DType Widened(DType dtype) {
-  return IsFloat(dtype) ? std::max(dtype, DType::kF32) : dtype;
+  return IsFloat(dtype) ? AccumulatorType(dtype) : dtype;
 }
 
 Tensor Workspace(Call& call, const Tensor& y) {
