@@ -163,7 +163,7 @@ llvm::Error CheckLayoutOptions(const PlanOptions& options) {
     return BadInput("--max-allocation must be at least one byte");
   }
   if (options.target_threads &&
-      options.target.value_or(fb::Target::kCpu) != fb::Target::kCpu) {
+      !TraitsOf(options.target.value_or(fb::Target::kCpu)).is_cpu) {
     return BadInput("--target-threads is for --target cpu, not {0}",
                     kTargets[static_cast<size_t>(*options.target)].name);
   }

@@ -135,7 +135,7 @@ std::vector<Option> OptionRows() {
        &PlanOptions::target_threads, &Recorded::target_threads,
        kNeedsCapacity | kOmittedIfUnset},
       {"pool", pools, "A kind of memory; repeat it, the fastest first",
-       &PlanOptions::tiers, &Recorded::tiers, 0, "pools"},
+       &PlanOptions::pools, &Recorded::tiers, 0, "pools"},
       {"max-allocation", size, "Split arenas so that none is larger",
        &PlanOptions::max_allocation, &Recorded::max_allocation},
       {"time-limit", seconds, "Limit the search by time, not by counted work",

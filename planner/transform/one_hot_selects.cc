@@ -3,8 +3,13 @@
 #include <algorithm>
 #include <utility>
 
+#include "planner/analysis/use_lists.h"
+
 namespace memplan {
 namespace {
+
+// The operands of a kWhere without literals.
+enum WhereOperand : int { kCondition, kIfTrue, kIfFalse, kSelected };
 
 // A mask that is true at one place along one axis, and the same along others.
 struct OneHot {
@@ -20,17 +25,7 @@ bool Applies(const Node& node, Function function, size_t literals) {
 class MaskReader {
  public:
   MaskReader(const Graph& graph, const EntryPoint& entry)
-      : graph_(graph), writers_(graph.storages.size()) {
-    for (const Port& input : entry.inputs) {
-      writers_[Index(input.operand.tensor.storage)].push_back(nullptr);
-    }
-    for (const Node& node : entry.nodes) {
-      for (const Operand& operand : node.operands) {
-        if (!Writes(operand.access)) continue;
-        writers_[Index(operand.tensor.storage)].push_back(&node);
-      }
-    }
-  }
+      : graph_(graph), nodes_(entry.nodes), uses_(graph, entry) {}
 
   std::optional<OneHot> Read(const Tensor& mask) const {
     const Node* test = SoleWriter(mask);
@@ -38,7 +33,7 @@ class MaskReader {
         test->attributes.compute != DType::kI64) {
       return std::nullopt;
     }
-    const Tensor& places = test->operands[0].tensor;
+    const Tensor& places = test->operands.front().tensor;
     const int64_t count = ElementCount(places.shape);
     const int64_t index = test->attributes.literals[0].integer();
     if (!IsArange(places) || index < 0 || index >= count) return std::nullopt;
@@ -55,19 +50,16 @@ class MaskReader {
 
  private:
   bool IsWhole(const Tensor& x) const {
-    return x.terms.empty() && IsContiguous(x.layout()) &&
-           Extent(x.layout()).size() == graph_.storage(x.storage).size_bytes();
+    return IsContiguous(x.layout()) && CoversStorage(graph_, x);
   }
 
   // The node that alone writes the tensor's storage, all of it, in C order.
   const Node* SoleWriter(const Tensor& x) const {
-    const auto& writers = writers_[Index(x.storage)];
-    if (graph_.storage(x.storage).space != Space::kArena ||
-        writers.size() != 1 || writers[0] == nullptr) {
-      return nullptr;
-    }
-    const Tensor& result = writers[0]->operands.back().tensor;
-    return result.dtype == x.dtype && IsWhole(result) ? writers[0] : nullptr;
+    const std::optional<Use> definition = uses_.Definition(x.storage);
+    if (!definition) return nullptr;
+    const Node& writer = nodes_[definition->node];
+    const Tensor& result = writer.tensor(definition->operand);
+    return result.dtype == x.dtype && IsWhole(result) ? &writer : nullptr;
   }
 
   bool IsArange(const Tensor& x) const {
@@ -82,16 +74,16 @@ class MaskReader {
   }
 
   const Graph& graph_;
-  // By storage. Null stands for the caller.
-  std::vector<llvm::SmallVector<const Node*, 1>> writers_;
+  const std::vector<Node>& nodes_;
+  const UseLists uses_;
 };
 
 // Whether the node is a where() whose last three operands have one type, and
 // whose result is a storage apart from the others.
 bool IsPlainWhere(const Node& node) {
   if (!Applies(node, Function::kWhere, 0)) return false;
-  const Tensor& result = node.operands[3].tensor;
-  return std::all_of(node.operands.begin() + 1, node.operands.end() - 1,
+  const Tensor& result = node.tensor(kSelected);
+  return std::all_of(node.operands.begin() + kIfTrue, node.operands.end() - 1,
                      [&](const Operand& x) {
                        return x.tensor.dtype == result.dtype &&
                               x.tensor.storage != result.storage;
@@ -106,7 +98,7 @@ Graph SplitOneHotSelects(Graph graph) {
     found.reserve(entry.nodes.size());
     const MaskReader masks(graph, entry);
     for (const Node& node : entry.nodes) {
-      found.push_back(IsPlainWhere(node) ? masks.Read(node.operands[0].tensor)
+      found.push_back(IsPlainWhere(node) ? masks.Read(node.tensor(kCondition))
                                          : std::nullopt);
     }
     std::vector<Node> nodes;
@@ -124,8 +116,8 @@ Graph SplitOneHotSelects(Graph graph) {
         return Select(node.operands[operand].tensor, found[i]->axis,
                       found[i]->index);
       };
-      copy(node.operands[2].tensor, node.operands[3].tensor);
-      copy(row(1), row(3));
+      copy(node.tensor(kIfFalse), node.tensor(kSelected));
+      copy(row(kIfTrue), row(kSelected));
     }
     entry.nodes = std::move(nodes);
   }

@@ -6,6 +6,7 @@
 #include "runtime/session/names.h"
 #include "schema/error.h"
 #include "schema/targets.h"
+#include "schema/table.h"
 
 namespace memplan {
 namespace {

@@ -29,7 +29,7 @@ llvm::Error CheckInput(const std::string& name, DType dtype,
 llvm::Error CheckRunnable(const Plan& plan) {
   for (uint32_t index = 0; index < plan.program_count(); ++index) {
     const Program program = plan.program(index);
-    if (program.table->entry_points()->size() == 0) {
+    if (program.is_buffer_list()) {
       return BadInput(
           "this plan places a buffer list, which has nothing to run");
     }

@@ -9,7 +9,7 @@
 #include "planner/import/tflite/model_generated.h"
 #include "planner/import/tflite/shapes.h"
 #include "schema/error.h"
-#include "schema/primitives.h"
+#include "schema/ops/primitives.h"
 
 namespace memplan::tflite {
 namespace {

@@ -73,7 +73,7 @@ class RecipeFinder {
         }
       }
       if (depth == 0 && !IsControl(node.op)) Describe(node, stage);
-      if (node.op == Op::kLoop || node.op == Op::kIf) ++depth;
+      if (OpensRegion(node.op)) ++depth;
       if (node.op == Op::kEnd) --depth;
       if (depth == 0) KeepEachOnce(stage.named);
     }
@@ -87,11 +87,8 @@ class RecipeFinder {
       const Operand& operand = node.operands[i];
       if (!operand.present() || IsRunningStatistic(node, i)) continue;
       const Tensor& x = operand.tensor;
-      double bytes = static_cast<double>(ElementBytes(x.dtype));
-      for (size_t axis = 0; axis < x.rank(); ++axis) {
-        if (x.strides[axis] != 0) bytes *= static_cast<double>(x.shape[axis]);
-      }
-      stage.price += kPricePerByte * bytes;
+      stage.price += kPricePerByte * static_cast<double>(DistinctCount(x)) *
+                     static_cast<double>(ElementBytes(x.dtype));
       if (!InArena(x.storage)) continue;
       llvm::SmallVectorImpl<StorageId>* list = &stage.read;
       if (Writes(operand.access)) list = &stage.written;
@@ -187,7 +184,7 @@ class RecipeFinder {
 }  // namespace
 
 bool IsRunningStatistic(const Node& node, size_t operand) {
-  return node.op == Op::kBatchNorm &&
+  return RuleOf(node.op, operand).Has(OperandRule::kRunningStatistic) &&
          node.operands[operand].access == Access::kUpdate;
 }
 
