@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "planner/driver/planner.h"
+#include "planner/driver/list_input.h"
 #include "planner/emit/plan_writer.h"
 #include "tests/support/test_plan.h"
 
