@@ -13,7 +13,7 @@
 #include "cli/train.h"
 #include "cli/usage.h"
 #include "llvm/ADT/StringExtras.h"
-#include "planner/import/hf/recipe.h"
+#include "planner/models/recipe.h"
 #include "profiler/verify/names.h"
 #include "runtime/loader/loader.h"
 #include "schema/error.h"

@@ -19,17 +19,18 @@ memplan_library(memplan_import_pte import/pte memplan_ir)
 add_dependencies(memplan_import_pte memplan_schema_pte)
 memplan_library(memplan_analysis analysis memplan_ir memplan_placement)
 memplan_library(memplan_transform transform memplan_analysis)
-foreach(folder simplify schedule fuse tile recompute distribute differentiate)
+foreach(folder simplify schedule fuse tile recompute differentiate)
   # A library each, since file-local names are unique only within a folder.
   memplan_library(memplan_${folder} transform/${folder} memplan_transform)
   target_link_libraries(memplan_transform PUBLIC memplan_${folder})
 endforeach()
-memplan_library(memplan_import_hf import/hf
-  memplan_import_common memplan_transform)
+memplan_library(memplan_parallel parallel memplan_analysis)
+memplan_library(memplan_models models memplan_parallel memplan_transform)
+memplan_sources(models_train models/train)
+target_sources(memplan_models PRIVATE ${models_train})
+memplan_library(memplan_import_hf import/hf memplan_models)
 memplan_library(memplan_emit emit memplan_ir memplan_pools)
 memplan_library(memplan_emit_pte emit/pte memplan_import_pte)
-memplan_sources(hf_train import/hf/train)
-target_sources(memplan_import_hf PRIVATE ${hf_train})
 memplan_library(memplan_driver driver
   memplan_import_pt2 memplan_import_list memplan_analysis memplan_transform
   memplan_emit_tflite memplan_emit_pte memplan_import_onnx memplan_import_hf

@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "llvm/Support/Path.h"
-#include "planner/import/hf/decoder.h"
+#include "planner/models/decoder.h"
 #include "schema/error.h"
 
 namespace memplan {

@@ -11,7 +11,7 @@
 #include "llvm/ADT/StringExtras.h"
 #include "planner/driver/unread_inputs.h"
 #include "planner/import/pt2/collectives.h"
-#include "planner/transform/distribute/streams.h"
+#include "planner/parallel/streams.h"
 #include "planner/transform/unused_storages.h"
 #include "planner/transform/versions.h"
 #include "profiler/verify/named_groups.h"

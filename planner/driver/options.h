@@ -86,7 +86,7 @@ struct PlanOptions {
   // Places each micro-batch of a long training step, rather than repeat some.
   bool every_microbatch = false;
   std::vector<InputRule> input_rules;
-  // For a model's configuration: "tp" is "2". See planner/import/hf/recipe.h.
+  // For a model's configuration: "tp" is "2". See planner/models/recipe.h.
   std::map<std::string, std::string> settings;
   // For exported ranks: by a process group's name, the sets of ranks that use
   // that name among themselves. Any other name is all the ranks'.

@@ -10,8 +10,8 @@
 #include "planner/driver/read_model.h"
 #include "planner/import/common/dynamic_axes.h"
 #include "planner/import/hf/config.h"
-#include "planner/import/hf/recipe.h"
-#include "planner/import/hf/train/step.h"
+#include "planner/models/recipe.h"
+#include "planner/models/train/step.h"
 #include "schema/error.h"
 
 namespace memplan {

@@ -1,5 +1,5 @@
 // The inputs of a plan that was built from a decoder's configuration, which
-// planner/import/hf/decoder.h describes.
+// planner/models/decoder.h describes.
 #pragma once
 
 #include <algorithm>

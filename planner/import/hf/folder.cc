@@ -10,7 +10,7 @@
 #include "llvm/Support/Path.h"
 #include "planner/import/hf/config_parts.h"
 #include "planner/import/hf/folder_parts.h"
-#include "planner/import/hf/quantized.h"
+#include "planner/models/quantization.h"
 #include "schema/error.h"
 #include "schema/text_limit.h"
 

@@ -2,7 +2,7 @@
 
 #include <gmock/gmock.h>
 
-#include "planner/import/hf/decoder.h"
+#include "planner/models/decoder.h"
 #include "profiler/ranks/runner.h"
 #include "profiler/ranks/team.h"
 #include "profiler/ranks/token_inputs.h"

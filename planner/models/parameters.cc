@@ -1,0 +1,51 @@
+#include "planner/models/parameters.h"
+
+#include "schema/error.h"
+#include "schema/limits.h"
+
+namespace memplan::hf {
+
+Dims Parameter::LocalShape(const Mesh& mesh) const {
+  Dims local = shape;
+  if (const auto range = RangeAt(mesh, 0)) local[range->axis] = range->count;
+  return local;
+}
+
+std::optional<AxisRange> Parameter::RangeAt(const Mesh& mesh,
+                                            int64_t tp) const {
+  if (cut == Cut::kNone) return std::nullopt;
+  const int64_t copies = cut == Cut::kKvRows ? mesh.kv_copies : 1;
+  const int64_t count = DivideUp(shape[axis()], mesh.tp.size / copies);
+  return AxisRange{axis(), tp / copies * count, count};
+}
+
+Tensor FrozenParameters::Get(NodeWriter& out, const Parameter& parameter) {
+  return *GetStacked(out, parameter.name, {parameter});
+}
+
+std::optional<Tensor> FrozenParameters::GetStacked(
+    NodeWriter& out, const std::string& name,
+    const std::vector<Parameter>& parts) {
+  const auto [found, is_new] = known_.try_emplace(name);
+  if (!is_new) return found->second;
+  Dims shape = parts[0].LocalShape(model_->mesh);
+  shape[0] = 0;
+  for (const Parameter& part : parts) {
+    shape[0] += part.LocalShape(model_->mesh)[0];
+  }
+  found->second = out.New(name, model_->recipe.weight_dtype, shape,
+                          BufferRole::kParameter, Space::kWeight);
+  out.graph().storages.back().shard_contents =
+      [model = model_, parts](uint32_t shard, ByteSink sink) -> llvm::Error {
+    for (const Parameter& part : parts) {
+      MEMPLAN_RETURN_IF_ERROR(model->checkpoint->Read(
+          part.name, part.shape,
+          part.RangeAt(model->mesh, model->mesh.OfShard(shard).tp),
+          model->recipe.weight_dtype, sink));
+    }
+    return llvm::Error::success();
+  };
+  return found->second;
+}
+
+}  // namespace memplan::hf

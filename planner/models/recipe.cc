@@ -1,0 +1,445 @@
+#include "planner/models/recipe.h"
+
+#include <algorithm>
+#include <numeric>
+#include <utility>
+
+#include "llvm/ADT/StringExtras.h"
+#include "planner/import/hf/config_parts.h"
+#include "planner/models/train/step.h"
+#include "schema/limits.h"
+
+namespace memplan::hf {
+namespace {
+
+// In the order of Mode.
+constexpr const char* kModeNames[] = {"forward", "decode", "train"};
+
+constexpr unsigned ModeBit(Mode mode) {
+  return 1U << static_cast<unsigned>(mode);
+}
+constexpr unsigned kInEveryMode = ~0U;
+constexpr unsigned kInDecode = ModeBit(Mode::kDecode);
+constexpr unsigned kInTraining = ModeBit(Mode::kTrain);
+constexpr unsigned kInInference = ~kInTraining;
+
+// One setting, on its way into a recipe that has those before it in the table.
+// Each method returns the value as the plan records it, or throws a Refusal.
+struct SettingReader {
+  const Config& config;
+  Recipe& recipe;
+  const char* name;
+  // Trimmed and in lower case.
+  std::optional<std::string> text;
+
+  [[noreturn]] void RefuseAsNot(const std::string& expected) const {
+    Refuse("--{0} '{1}' is not {2}", name, text.value_or(""), expected);
+  }
+
+  std::string Count(int64_t& value, int64_t fallback, int64_t most,
+                    int64_t least = 1) const {
+    value = fallback;
+    if (text && (llvm::StringRef(*text).getAsInteger(10, value) ||
+                 value < least || value > most)) {
+      RefuseAsNot(Format("a whole number from {0} to {1}", least, most));
+    }
+    return std::to_string(value);
+  }
+
+  // `value` is an enumeration in the order of `words`, or a bool.
+  template <typename T>
+  std::string Choice(T& value, T fallback,
+                     llvm::ArrayRef<const char*> words) const {
+    value = fallback;
+    if (text) {
+      const auto* const found = llvm::find(words, *text);
+      if (found == words.end()) {
+        RefuseAsNot(llvm::join(
+            std::vector<std::string>(words.begin(), words.end()), " or "));
+      }
+      value = static_cast<T>(found - words.begin());
+    }
+    return words[static_cast<size_t>(value)];
+  }
+
+  std::string FloatType(DType& value, DType fallback,
+                        const char* expected) const {
+    const std::optional<DType> dtype = text ? FloatTypeNamed(*text) : fallback;
+    if (!dtype) RefuseAsNot(expected);
+    value = *dtype;
+    return std::string(DTypeName(value));
+  }
+
+  // How weights or caches are stored: as `configured`, unless the flag is
+  // given. `int4_columns` share a scale at four bits, and a row at eight.
+  std::string Stored(DType& dtype, std::optional<Quantization>& quantization,
+                     const std::optional<Quantization>& configured,
+                     int64_t int4_columns) const {
+    dtype = recipe.dtype;
+    if (configured && (!text || text == configured->method)) {
+      quantization = configured;
+      return configured->method;
+    }
+    if (configured) {
+      recipe.notes.push_back(Format("--{0} {1} replaces the config's {2}.",
+                                    name, *text, configured->method));
+    }
+    constexpr std::pair<const char*, const char*> kSpellings[] = {
+        {"int8", "int8"},         {"i8", "int8"},        {"int4", "int4"},
+        {"i4", "int4"},           {"fp8", "fp8"},        {"f8", "fp8"},
+        {"float8", "fp8"},        {"fp8_e4m3", "fp8"},   {"fp8_e5m2", "fp8"},
+        {"float8_e4m3fn", "fp8"}, {"float8_e5m2", "fp8"}};
+    for (const auto& [spelling, method] : kSpellings) {
+      if (text != spelling) continue;
+      const bool four = std::string_view(method) == "int4";
+      quantization = {.method = method,
+                      .bits = four ? 4 : 8,
+                      .block_columns = four ? int4_columns : 0,
+                      .skipped = {"lm_head"}};
+      return method;
+    }
+    return FloatType(dtype, recipe.dtype,
+                     "bf16, f16, f32, f64, int8, int4 or fp8");
+  }
+};
+
+std::string ResolveSeq(const SettingReader& in) {
+  const int64_t trained = in.config.max_positions;
+  std::string value = in.Count(in.recipe.seq, trained, kMaxConfigPositions);
+  if (!in.text) {
+    in.recipe.notes.push_back(
+        Format("--seq is not given, so this is for the config's "
+               "max_position_embeddings, {0:N} tokens.",
+               trained));
+  }
+  return value;
+}
+
+std::string ResolveComputeType(const SettingReader& in) {
+  if (!in.text && !in.config.dtype) {
+    in.recipe.notes.emplace_back(
+        "The config names no dtype, so this is for f32; --dtype sets another.");
+  }
+  std::string value =
+      in.FloatType(in.recipe.dtype, in.config.dtype.value_or(DType::kF32),
+                   "bf16, f16, f32 or f64; --weight-dtype and --kv-dtype take "
+                   "fewer bits");
+  in.recipe.weight_dtype = in.recipe.kv_dtype = in.recipe.dtype;
+  if (in.recipe.mode == Mode::kTrain && in.recipe.dtype == DType::kF16) {
+    in.recipe.notes.emplace_back(
+        "The loss is not scaled, so small gradients vanish in f16; --dtype "
+        "bf16 "
+        "needs the same memory.");
+  }
+  return value;
+}
+
+std::string ResolvePrefillChunk(const SettingReader& in) {
+  constexpr int64_t kByDefault = 512;
+  int64_t& chunk = in.recipe.prefill_chunk;
+  in.Count(chunk, kByDefault, kMaxConfigPositions);
+  chunk = std::min(chunk, in.recipe.seq);
+  return std::to_string(chunk);
+}
+
+std::string ResolveWeightType(const SettingReader& in) {
+  constexpr int64_t kGroup = 128;
+  Recipe& recipe = in.recipe;
+  std::string value = in.Stored(recipe.weight_dtype, recipe.quantization,
+                                in.config.quantization, kGroup);
+  const auto& configured = in.config.quantization;
+  if (recipe.quantization && (!configured || configured->method != value)) {
+    recipe.notes.push_back(Format(
+        "{0} weights are sized with a 16-bit scale for each {1}; embeddings, "
+        "lm_head and norms stay {2}.",
+        value, value == "int4" ? Format("group of {0}", kGroup) : "row",
+        std::string(DTypeName(recipe.weight_dtype))));
+  }
+  return value;
+}
+
+std::string ResolveCacheType(const SettingReader& in) {
+  Recipe& recipe = in.recipe;
+  std::string value = in.Stored(recipe.kv_dtype, recipe.kv_quantization,
+                                in.config.kv_quantization, 0);
+  const auto& configured = in.config.kv_quantization;
+  if (recipe.kv_quantization && (!configured || configured->method != value)) {
+    recipe.notes.push_back(Format(
+        "The {0} cache is sized with a 16-bit scale for each token and head.",
+        value));
+  }
+  return value;
+}
+
+std::string ResolveTensorParallel(const SettingReader& in) {
+  const Config& config = in.config;
+  std::string value = in.Count(in.recipe.tp, 1, kMaxWorldSize);
+  const auto works = [&](int64_t tp) {
+    return config.heads % tp == 0 &&
+           (config.kv_heads % tp == 0 || tp % config.kv_heads == 0);
+  };
+  if (works(in.recipe.tp)) return value;
+  std::vector<std::string> degrees;
+  for (int64_t tp = 1; tp <= config.heads; ++tp) {
+    if (works(tp)) degrees.push_back(std::to_string(tp));
+  }
+  Refuse(
+      "--tp {0} does not split {1} heads and {2} key-value heads evenly; "
+      "choose from {3}",
+      value, config.heads, config.kv_heads, llvm::join(degrees, ", "));
+}
+
+std::string ResolveSequenceParallel(const SettingReader& in) {
+  Recipe& recipe = in.recipe;
+  std::string value =
+      in.Choice(recipe.sequence_parallel, false, {"false", "true"});
+  if (recipe.sequence_parallel && recipe.tp == 1) {
+    recipe.sequence_parallel = false;
+    recipe.notes.emplace_back(
+        "--sequence-parallel changes nothing unless --tp is 2 or more.");
+  }
+  return value;
+}
+
+std::string ResolvePipeline(const SettingReader& in) {
+  std::string value = in.Count(in.recipe.pp, 1, kMaxWorldSize);
+  if (in.recipe.pp > in.config.layers) {
+    Refuse("--pp {0} is more stages than the model's {1} layers", value,
+           in.config.layers);
+  }
+  return value;
+}
+
+// The ends hold the embedding and the head, so they get a spare layer last.
+std::vector<int64_t> EvenStageLayers(int64_t layers, int64_t stages) {
+  std::vector<int64_t> counts(stages, layers / stages);
+  const int64_t spare = layers % stages;
+  std::fill_n(counts.begin() + (stages - spare) / 2, spare,
+              layers / stages + 1);
+  return counts;
+}
+
+std::string ResolveStageLayers(const SettingReader& in) {
+  const int64_t layers = in.config.layers;
+  std::vector<int64_t>& counts = in.recipe.stage_layers;
+  if (!in.text) {
+    counts = EvenStageLayers(layers, in.recipe.pp);
+  } else {
+    for (const llvm::StringRef word : llvm::split(*in.text, ',')) {
+      int64_t& count = counts.emplace_back();
+      if (word.trim().getAsInteger(10, count) || count < 1 || count > layers) {
+        in.RefuseAsNot(
+            Format("a list of numbers from 1 to {0}, such as 7,9,9,7", layers));
+      }
+    }
+    if (std::ssize(counts) != in.recipe.pp) {
+      Refuse("--stage-layers {0} has {1} stages, but --pp is {2}", *in.text,
+             counts.size(), in.recipe.pp);
+    }
+    const int64_t sum = std::reduce(counts.begin(), counts.end());
+    if (sum != layers) {
+      Refuse("--stage-layers {0} adds up to {1}, but the model has {2} layers",
+             *in.text, sum, layers);
+    }
+  }
+  return Format("{0:$[,]}", llvm::make_range(counts.begin(), counts.end()));
+}
+
+template <int64_t Recipe::* kMember, int64_t kMost>
+std::string ResolveCount(const SettingReader& in) {
+  return in.Count(in.recipe.*kMember, 1, kMost);
+}
+
+struct SettingRule {
+  SettingInfo info;
+  unsigned modes;
+  std::string (*resolve)(const SettingReader&);
+};
+
+// In the order in which they are resolved and shown.
+constexpr SettingRule kSettingRules[] = {
+    {{"mode", "forward|decode|train",
+      "One pass (default), serving, or a training step"},
+     kInEveryMode,
+     [](const SettingReader& in) {
+       return in.Choice(in.recipe.mode, Mode::kForward, kModeNames);
+     }},
+    {{"batch", "N", "Rows for each micro-batch, lane and data-parallel rank"},
+     kInEveryMode,
+     ResolveCount<&Recipe::batch, 1 << 24>},
+    {{"seq", "N", "Tokens in a row; in decode, in its cache"},
+     kInEveryMode,
+     ResolveSeq},
+    {{"dtype", "TYPE", "bf16, f16, f32 or f64; default the config's"},
+     kInEveryMode,
+     ResolveComputeType},
+    {{"logits", "all|last", "Default all; last in decode"},
+     kInInference,
+     [](const SettingReader& in) {
+       return in.Choice(in.recipe.last_logits, in.recipe.mode == Mode::kDecode,
+                        {"all", "last"});
+     }},
+    {{"prefill-chunk", "N", "Tokens in one call of prefill; default 512"},
+     kInDecode,
+     ResolvePrefillChunk},
+    {{"weight-dtype", "TYPE", "Store weights as a --dtype, int8, int4 or fp8"},
+     kInInference,
+     ResolveWeightType},
+    {{"kv-dtype", "TYPE", "Store caches as a --dtype, int8, int4 or fp8"},
+     kInDecode,
+     ResolveCacheType},
+    {{"tp", "N", "Split each layer's matrices over N ranks"},
+     kInEveryMode,
+     ResolveTensorParallel},
+    {{"sequence-parallel", "", "Split norms and residuals over --tp too"},
+     kInEveryMode,
+     ResolveSequenceParallel},
+    {{"cp", "N", "Split the sequence over a ring of N ranks"},
+     kInEveryMode,
+     ResolveCount<&Recipe::cp, kMaxRing>},
+    {{"pp", "N", "Split the layers into N stages"},
+     kInEveryMode,
+     ResolvePipeline},
+    {{"stage-layers", "N,N,...", "Each stage's layers; default even"},
+     kInEveryMode,
+     ResolveStageLayers},
+    {{"dp", "N", "Copies of the layout, each with its own rows"},
+     kInEveryMode,
+     ResolveCount<&Recipe::dp, kMaxWorldSize>},
+    {{"lanes", "N", "Caches, one for each batch in flight"},
+     kInDecode,
+     ResolveCount<&Recipe::lanes, 4096>},
+    {{"fsdp", "N", "Shard parameters over N ranks, each with its own rows"},
+     kInTraining,
+     ResolveCount<&Recipe::fsdp, kMaxWorldSize>},
+    {{"microbatches", "N", "Micro-batches in a step; default --pp"},
+     kInTraining,
+     [](const SettingReader& in) {
+       return in.Count(in.recipe.microbatches, in.recipe.pp, kMaxMicrobatches);
+     }},
+    {{"schedule", "1f1b|gpipe", "Their order; default 1f1b"},
+     kInTraining,
+     [](const SettingReader& in) {
+       return in.Choice(in.recipe.schedule, PipelineSchedule::k1F1B,
+                        {"1f1b", "gpipe"});
+     }},
+    {{"checkpoint", "none|selective|full",
+      "What each layer computes again; default none"},
+     kInTraining,
+     [](const SettingReader& in) {
+       return in.Choice(in.recipe.checkpointing, Checkpointing::kNone,
+                        {"none", "selective", "full"});
+     }},
+    {{"reshard", "on|off", "Gather parameters again for each pass; default on"},
+     kInTraining,
+     [](const SettingReader& in) {
+       return in.Choice(in.recipe.reshard, true, {"off", "on"});
+     }},
+    {{"grad-sync", "every|last",
+      "After which micro-batches to reduce; default every"},
+     kInTraining,
+     [](const SettingReader& in) {
+       return in.Choice(in.recipe.sync_last, false, {"every", "last"});
+     }},
+    {{"prefetch", "N", "Layers gathered ahead; default 1"},
+     kInTraining,
+     [](const SettingReader& in) {
+       return in.Count(in.recipe.prefetch, 1, 16, 0);
+     }},
+};
+
+[[noreturn]] void RefuseInThisMode(const SettingRule& rule, Mode mode) {
+  std::vector<std::string> modes;
+  for (size_t i = 0; i < std::size(kModeNames); ++i) {
+    if ((rule.modes >> i & 1) != 0) modes.emplace_back(kModeNames[i]);
+  }
+  Refuse(
+      "--{0} is for --mode {1}, not {2}; leave it out, or if a baseline has "
+      "it, start a new one",
+      rule.info.name, llvm::join(modes, " or "),
+      kModeNames[static_cast<size_t>(mode)]);
+}
+
+void CheckRecipeSize(const Config& config, const Recipe& recipe) {
+  const int64_t replicas = recipe.dp * recipe.fsdp;
+  const int64_t ranks = recipe.pp * recipe.cp * recipe.tp;
+  if (std::cmp_greater(ranks, kMaxWorldSize / replicas)) {
+    Refuse(
+        "--pp {0}, --dp {1}, --fsdp {2}, --cp {3} and --tp {4} make {5:F0} "
+        "ranks, past the limit of {6}",
+        recipe.pp, recipe.dp, recipe.fsdp, recipe.cp, recipe.tp,
+        static_cast<double>(ranks) * static_cast<double>(replicas),
+        kMaxWorldSize);
+  }
+  // Bounds every tensor, and all the caches together, with their padding.
+  const __int128 tokens = __int128{recipe.batch} * replicas * recipe.lanes *
+                          recipe.microbatches *
+                          (recipe.seq + 2 * recipe.cp * recipe.tp);
+  const int64_t width =
+      std::max({config.vocabulary, config.intermediate, config.hidden,
+                2 * config.layers * config.heads * config.head_size});
+  // A step may view a matrix once for each token of a call.
+  const __int128 products =
+      __int128{recipe.batch} * config.hidden *
+      ((recipe.mode == Mode::kDecode ? recipe.prefill_chunk : recipe.seq) +
+       2 * recipe.cp * recipe.tp) *
+      std::max({config.vocabulary, config.intermediate,
+                config.heads * config.head_size});
+  if (tokens * width > kMaxBytes / 64 || products > kMaxBytes) {
+    Refuse(
+        "--batch {0}, --seq {1}, --lanes {2} and --dp {3} make tensors too "
+        "large to count in 64 bits; lower one of them",
+        recipe.batch, recipe.seq, recipe.lanes, recipe.dp);
+  }
+}
+
+}  // namespace
+
+std::span<const SettingInfo> KnownSettings() {
+  static const std::vector<SettingInfo> known = [] {
+    std::vector<SettingInfo> infos;
+    for (const SettingRule& rule : kSettingRules) infos.push_back(rule.info);
+    return infos;
+  }();
+  return known;
+}
+
+llvm::Expected<Recipe> ResolveRecipe(const Config& config,
+                                     const Settings& settings) try {
+  Recipe recipe;
+  Settings left = settings;
+  for (const SettingRule& rule : kSettingRules) {
+    SettingReader reader{config, recipe, rule.info.name};
+    if (const auto given = left.extract(rule.info.name)) {
+      reader.text = llvm::StringRef(given.mapped()).trim().lower();
+    }
+    if ((rule.modes & ModeBit(recipe.mode)) != 0) {
+      recipe.resolved.push_back({.name = rule.info.name,
+                                 .value = rule.resolve(reader),
+                                 .given = reader.text.has_value()});
+    } else if (reader.text) {
+      RefuseInThisMode(rule, recipe.mode);
+    }
+  }
+  if (!left.empty()) {
+    Refuse("this version of memplan has no flag --{0}", left.begin()->first);
+  }
+  if (recipe.mode == Mode::kTrain && config.quantization) {
+    Refuse(
+        "--mode train cannot train {0} weights; to plan the full ones, copy "
+        "the config to another name, without any quantization_config",
+        config.quantization->method);
+  }
+  if (recipe.mode == Mode::kTrain && config.attention_dropout != 0) {
+    Refuse(
+        "'attention_dropout' is {0}, but --mode train has no dropout; set it "
+        "to 0, or export the step as a .pt2",
+        config.attention_dropout);
+  }
+  CheckRecipeSize(config, recipe);
+  return recipe;
+} catch (const Refusal& refusal) {
+  return BadInput("{0}", refusal.what());
+}
+
+}  // namespace memplan::hf

@@ -1,0 +1,127 @@
+#include "planner/models/train/trained_parameters.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "schema/limits.h"
+
+namespace memplan::hf {
+namespace {
+
+// In elements. Fast matrix kernels want 16 bytes.
+constexpr int64_t kMemberAlignment = 8;
+
+// A tied embedding has its unit to itself, so that a pipeline's two ends agree.
+std::string UnitNameOf(llvm::StringRef parameter) {
+  constexpr llvm::StringRef kLayers = "model.layers.";
+  if (parameter.take_front(kLayers.size()) == kLayers) {
+    return parameter.take_front(parameter.find('.', kLayers.size())).str();
+  }
+  return parameter.contains(kEmbedding) ? kEmbedding : "lm_head";
+}
+
+int PartOfUnit(const Unit::Member& member) {
+  if (member.parameter.cut == Cut::kNone) return 0;
+  return member.parameter.cut == Cut::kKvRows ? 1 : 2;
+}
+
+void WriteZeros(int64_t bytes, ByteSink sink) {
+  if (bytes > 0) sink(std::string(bytes, '\0'));
+}
+
+llvm::Error ReadShard(const Model& model, const Unit& unit, uint32_t shard,
+                      ByteSink sink) {
+  const Coordinates at = model.mesh.OfShard(shard);
+  const DType dtype = MasterType(model.recipe);
+  const int64_t width = ElementBytes(dtype);
+  const int64_t bytes = unit.size / model.mesh.shard.size * width;
+  // In bytes of the whole unit.
+  int64_t next = (at.fsdp * model.mesh.cp.size + at.cp) * bytes;
+  const int64_t end = next + bytes;
+  for (const Unit::Member& member : unit.members) {
+    int64_t position = member.begin * width;
+    if (member.end() * width <= next || position >= end) continue;
+    WriteZeros(position - next, sink);
+    next = std::max(next, position);
+    const Parameter& parameter = member.parameter;
+    MEMPLAN_RETURN_IF_ERROR(model.checkpoint->Read(
+        parameter.name, parameter.shape, parameter.RangeAt(model.mesh, at.tp),
+        dtype, [&](std::string_view piece) {
+          const int64_t last = std::min(position + std::ssize(piece), end);
+          if (last > next) {
+            sink(piece.substr(next - position, last - next));
+            next = last;
+          }
+          position += std::ssize(piece);
+        }));
+  }
+  WriteZeros(end - next, sink);
+  return llvm::Error::success();
+}
+
+}  // namespace
+
+Tensor TrainedParameters::Get(NodeWriter& out, const Parameter& parameter) {
+  const std::string name = UnitNameOf(parameter.name);
+  // Only a tied embedding returns to an earlier unit, and that is the first.
+  if (!units_.empty() &&
+      units_[0].members[0].parameter.name == parameter.name) {
+    return units_[0].members[0].stand_in;
+  }
+  if (units_.empty() || units_.back().name != name) units_.push_back({name});
+  Tensor stand_in =
+      out.New(parameter.name, model_->recipe.dtype,
+              parameter.LocalShape(model_->mesh), BufferRole::kParameter);
+  units_.back().members.push_back({parameter, stand_in});
+  return stand_in;
+}
+
+std::vector<Unit> TrainedParameters::MakeUnits(NodeWriter& out) const {
+  const int64_t shards = model_->mesh.shard.size;
+  std::vector<Unit> units = units_;
+  for (Unit& unit : units) {
+    std::ranges::stable_sort(unit.members, {}, PartOfUnit);
+    for (Unit::Member& member : unit.members) {
+      member.begin = RoundUp(unit.size, kMemberAlignment);
+      unit.size = member.end();
+      if (PartOfUnit(member) == 0) unit.replicated_end = unit.size;
+      if (PartOfUnit(member) <= 1) unit.kv_end = unit.size;
+    }
+    unit.size = RoundUp(unit.size, shards);
+    unit.master =
+        out.New(unit.name + ".master", MasterType(model_->recipe),
+                {unit.size / shards}, BufferRole::kParameter, Space::kState);
+    out.graph().storages.back().shard_contents =
+        [model = model_, shared = std::make_shared<const Unit>(unit)](
+            uint32_t shard, ByteSink sink) {
+          return ReadShard(*model, *shared, shard, sink);
+        };
+  }
+  return units;
+}
+
+EntryPoint ParametersEntry(const Mesh& mesh, const std::vector<Unit>& units) {
+  EntryPoint entry{.name = "parameters"};
+  for (const Unit& unit : units) {
+    for (const Unit::Member& member : unit.members) {
+      const Parameter& parameter = member.parameter;
+      fb::ShardingT sharding{
+          .shape = {parameter.shape.begin(), parameter.shape.end()}};
+      if (const auto range = parameter.RangeAt(mesh, 0)) {
+        const VariableId part =
+            parameter.cut == Cut::kKvRows ? mesh.kv_part : mesh.tp.member;
+        sharding.splits.emplace_back(range->count, 0, Index(part), range->axis,
+                                     fb::SplitKind::kBlock);
+      }
+      sharding.splits.emplace_back(unit.master.shape[0], member.begin,
+                                   Index(mesh.shard.member), 0,
+                                   fb::SplitKind::kFlat);
+      entry.outputs.push_back({.name = parameter.name,
+                               .operand = Read(unit.master),
+                               .sharding = std::move(sharding)});
+    }
+  }
+  return entry;
+}
+
+}  // namespace memplan::hf
