@@ -164,7 +164,7 @@ class Grammar {
   }
 
   void AddSettings(CLI::App& sub) {
-    for (const hf::SettingInfo& info : hf::KnownSettings()) {
+    for (const models::SettingInfo& info : models::KnownSettings()) {
       const std::string name = info.name;
       const auto set = [this, name](const std::string& text) {
         flags_.settings[name] = text;

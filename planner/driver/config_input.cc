@@ -17,7 +17,7 @@ std::string FolderOfConfig(const InputFile& file) {
 }
 
 llvm::Error RefuseToRunQuantized(const hf::Config& config,
-                                 const hf::Recipe& recipe) {
+                                 const models::Recipe& recipe) {
   for (const auto& [what, quantization] :
        {std::pair("weights", &config.quantization),
         std::pair("weights", &recipe.quantization),
@@ -105,9 +105,9 @@ llvm::Expected<ConfigJob> BuildFromConfig(const InputFile& file,
   MEMPLAN_ASSIGN_OR_RETURN(const hf::Folder folder,
                            ReadConfigFile(file, options));
   const hf::Config& config = folder.config;
-  MEMPLAN_ASSIGN_OR_RETURN(hf::Recipe recipe,
-                           hf::ResolveRecipe(config, options.settings));
-  if (folder.adapted && recipe.mode == hf::Mode::kTrain) {
+  MEMPLAN_ASSIGN_OR_RETURN(models::Recipe recipe,
+                           models::ResolveRecipe(config, options.settings));
+  if (folder.adapted && recipe.mode == models::Mode::kTrain) {
     return BadInput(
         "--mode train trains every parameter, not the adapter of "
         "adapter_config.json; merge the adapter, or move it out of the folder");
@@ -116,8 +116,8 @@ llvm::Expected<ConfigJob> BuildFromConfig(const InputFile& file,
     MEMPLAN_RETURN_IF_ERROR(RefuseToRunQuantized(config, recipe));
   }
   MEMPLAN_ASSIGN_OR_RETURN(
-      Job job, hf::BuildDecoder(config, recipe, folder.checkpoint,
-                                /*may_repeat=*/!options.every_microbatch));
+      Job job, models::BuildDecoder(config, recipe, folder.checkpoint,
+                                    /*may_repeat=*/!options.every_microbatch));
   for (Graph& graph : job.programs) graph = Normalize(std::move(graph));
   job.settings = std::move(recipe.resolved);
   llvm::append_range(recipe.notes, config.notes);

@@ -140,14 +140,14 @@ llvm::Expected<Varied> FindSetting(const InputFile& file,
   MEMPLAN_ASSIGN_OR_RETURN(const hf::Config config,
                            hf::ReadConfig(file.text()));
   if (name == "seq") {
-    varied.rest.most = hf::LongestSequence(config);
+    varied.rest.most = config.rope.LongestSequence();
   } else if (name == "microbatches") {
-    MEMPLAN_ASSIGN_OR_RETURN(const hf::Recipe recipe,
-                             hf::ResolveRecipe(config, options.settings));
-    varied.rest.most = hf::kMaxMicrobatches;
+    MEMPLAN_ASSIGN_OR_RETURN(const models::Recipe recipe,
+                             models::ResolveRecipe(config, options.settings));
+    varied.rest.most = kMaxMicrobatches;
     // By then the first stage has been full while it held gradients, in a pass
     // that is not the last. Longer steps repeat that, and are slow to plan.
-    if (recipe.schedule == hf::PipelineSchedule::k1F1B) {
+    if (recipe.schedule == PipelineSchedule::k1F1B) {
       varied.rest.most = std::min(recipe.pp + 2, varied.rest.most);
     }
   }

@@ -1,4 +1,4 @@
-// Attention through the key-value caches.
+// The key-value cache, and attention through it.
 //
 // Context-parallel ranks deal a row's positions out in turn, so that all hold
 // as much at every length. Each attends to its own with all the call's queries.
@@ -9,24 +9,40 @@
 #include <cstdint>
 #include <map>
 #include <utility>
+#include <vector>
 
-#include "planner/parallel/rank_builder.h"
+#include "planner/models/attention.h"
 
-namespace memplan::hf {
+namespace memplan::models {
 
-// For one entry point. Borrows the pass.
-class CachedAttention {
+struct KeyValueCache {
+  int64_t heads = 0;
+  int64_t head_size = 0;
+  // How many of a row's last tokens it keeps. 0 is all.
+  int64_t window = 0;
+
+  // The lane's keys, then as many tensors of values. Each is one tensor unless
+  // the cache is quantised.
+  std::vector<Tensor> Tensors(DecoderBuilder& build, int64_t layer) const;
+};
+
+// How one call of prefill or decode reads and writes the caches. Borrows the
+// builder.
+class CacheAccess {
  public:
   // The call's inputs, each [batch].
-  CachedAttention(Pass& pass, Tensor positions, Tensor lengths, bool prefills);
+  CacheAccess(DecoderBuilder& build, Tensor positions, Tensor lengths,
+              bool prefills);
 
   // Zeros the rows that start a request. A mask alone would not do: zero times
   // an infinity that the last request left is NaN.
   void ClearNewRows();
 
-  // As Attend in layers.h.
-  Tensor operator()(int64_t layer, const Tensor& q, const Tensor& k,
-                    const Tensor& v);
+  bool prefills() const { return prefills_; }
+
+  // Stores the keys and values in the layer's KeyValueCache, and attends to the
+  // last `window` tokens there, or to all if that is 0. The result is like q.
+  Tensor Attend(int64_t layer, const Qkv& qkv, double scale, int64_t window);
 
  private:
   // What layers with the same window share.
@@ -39,20 +55,18 @@ class CachedAttention {
     Tensor mask;
   };
 
-  const Addressing& AddressingFor(int64_t layer);
+  const Addressing& AddressingFor(int64_t layer, int64_t kept, int64_t window);
   // The rows' positions. Fails the run if a ring of `period` positions no
   // longer has the keys that one of them would see.
   Tensor CheckedPositions(int64_t window, int64_t period);
   Tensor FromAllRanks(const Tensor& x);
-  // The lane's keys or values, and any scales.
-  std::vector<Tensor> CacheOf(int64_t layer, const char* which);
   // Of the tokens that this rank may keep.
   Tensor KeptRows(const Tensor& x);
-  void Store(const std::vector<Tensor>& keys, const std::vector<Tensor>& values,
-             const Tensor& k, const Tensor& v, const Tensor& slots);
+  void Store(const std::vector<Tensor>& cache, const Qkv& qkv,
+             const Tensor& slots);
   Tensor MergeRanks(const Tensor& y, const Tensor& log_sum_exp);
 
-  Pass& pass_;
+  DecoderBuilder& build_;
   Tensor positions_;
   Tensor lengths_;
   bool prefills_;
@@ -63,4 +77,4 @@ class CachedAttention {
   std::map<std::pair<int64_t, int64_t>, Addressing> by_window_;
 };
 
-}  // namespace memplan::hf
+}  // namespace memplan::models

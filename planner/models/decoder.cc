@@ -1,29 +1,56 @@
 #include "planner/models/decoder.h"
 
+#include <algorithm>
+#include <cassert>
 #include <utility>
+#include <variant>
 
 #include "planner/models/inference.h"
 #include "planner/models/train/step.h"
 #include "planner/parallel/collectives.h"
 #include "planner/parallel/streams.h"
+#include "schema/decoder_ports.h"
 #include "schema/digest.h"
 
-namespace memplan::hf {
+namespace memplan::models {
 namespace {
+
+// Baselines hold fingerprints, so the facts of a pair of mechanisms never
+// change.
+std::string FactsOf(const Attention& a, const GatedMlp& mlp,
+                    const DecoderSpec& c) {
+  return Format("{0} {1} {2} {3} {4} {5} {6:e9} {7} {8} {9} {10} {11} {12}",
+                c.vocabulary, c.hidden, mlp.intermediate, a.heads, a.kv_heads,
+                a.head_size, c.norm_epsilon, static_cast<int>(mlp.activation),
+                c.tied_embeddings, a.qkv_bias, a.output_bias, mlp.biased,
+                a.qk_norm);
+}
 
 // Of what the model computes and how its ranks divide it, not of how we build
 // it.
 uint64_t FingerprintOf(const Model& model, int64_t stage) {
-  const Config& c = model.config;
+  const DecoderSpec& c = model.spec;
   const Recipe& r = model.recipe;
   const auto list = [](const auto& values) {
     return llvm::make_range(values.begin(), values.end());
   };
-  std::string facts = Format(
-      "{0} {1} {2} {3} {4} {5} {6:e9} {7} {8} {9} {10} {11} {12} [{13}]",
-      c.vocabulary, c.hidden, c.intermediate, c.heads, c.kv_heads, c.head_size,
-      c.norm_epsilon, static_cast<int>(c.activation), c.tied_embeddings,
-      c.qkv_bias, c.output_bias, c.mlp_bias, c.head_norms, list(c.windows));
+  std::string facts;
+  std::string first;
+  std::vector<int64_t> windows;
+  std::vector<int64_t> decode_windows;
+  for (const LayerSpec& layer : c.layers) {
+    const std::string own =
+        std::visit([&](const auto&... blocks) { return FactsOf(blocks..., c); },
+                   layer.mixer, layer.feed_forward);
+    if (facts.empty()) facts = first = own;
+    if (own != first)
+      facts += Format(" {0}: {1}", &layer - c.layers.data(), own);
+    if (const auto* attention = std::get_if<Attention>(&layer.mixer)) {
+      windows.push_back(attention->window);
+      decode_windows.push_back(attention->decode_window);
+    }
+  }
+  facts += Format(" [{0}]", list(windows));
   facts += Format(" {0} {1:e9} {2:e9} {3} {4:e9} {5:e9} {6:e9} {7:e9} {8:e6}",
                   c.rope.type, c.rope.theta, c.rope.factor,
                   c.rope.original_positions, c.rope.low_frequency_factor,
@@ -40,8 +67,8 @@ uint64_t FingerprintOf(const Model& model, int64_t stage) {
     facts += Format(" {0} {1} {2} {3}", q.method, q.bits, q.block_rows,
                     q.block_columns);
   }
-  if (r.mode == Mode::kDecode && c.decode_windows != c.windows) {
-    facts += Format(" [{0}]", list(c.decode_windows));
+  if (r.mode == Mode::kDecode && decode_windows != windows) {
+    facts += Format(" [{0}]", list(decode_windows));
   }
   if (r.mode == Mode::kTrain) {
     facts +=
@@ -54,19 +81,37 @@ uint64_t FingerprintOf(const Model& model, int64_t stage) {
   return digest.value();
 }
 
+Mesh MeshOf(const DecoderSpec& spec, const Recipe& recipe) {
+  const auto kv_heads = [&](const LayerSpec& layer) {
+    const auto of_mixer = [](const auto& mixer) { return mixer.kv_heads; };
+    return std::min(std::visit(of_mixer, layer.mixer), recipe.tp);
+  };
+  // The mesh has one group of the ranks that share a key-value head.
+  assert(std::ranges::count(spec.layers, kv_heads(spec.layers[0]), kv_heads) ==
+         std::ssize(spec.layers));
+  return Mesh(
+      {.sizes = {recipe.pp, recipe.dp, recipe.fsdp, recipe.cp, recipe.tp},
+       .kv_heads = kv_heads(spec.layers[0]),
+       .sequence_parallel = recipe.sequence_parallel,
+       .ring_attention = recipe.mode != Mode::kDecode,
+       .training = recipe.mode == Mode::kTrain});
+}
+
 Graph BuildStage(const std::shared_ptr<const Model>& model, int64_t index,
                  bool repeats) {
   const Mesh& mesh = model->mesh;
   Graph graph = mesh.blank();
   FrozenParameters parameters(model);
-  Stage stage(*model, index, graph, parameters);
+  Stage stage{*model, index, graph, parameters};
   if (model->recipe.mode == Mode::kTrain) {
     WriteTraining(model, index, repeats, graph);
   } else if (model->recipe.mode == Mode::kForward) {
     graph.entry_points.push_back(WriteForward(stage));
   } else {
-    graph.entry_points.push_back(WritePrefill(stage));
-    graph.entry_points.push_back(WriteDecode(stage));
+    stage.lane = graph.AddVariable(
+        {decoder_ports::kLane, VariableKind::kCallScalar, model->recipe.lanes});
+    for (const bool prefills : {true, false})
+      graph.entry_points.push_back(WriteCached(stage, prefills));
   }
   graph.fingerprint = FingerprintOf(*model, index);
   graph = ExpandRings(std::move(graph), mesh.ring, kRingStream);
@@ -94,8 +139,7 @@ int64_t CountTrainingSteps(const Model& model) {
     if (steps > kMaxWrittenNodes) {
       Refuse(
           "a rank would take {0:N} steps, which is more than {1:N}; raise "
-          "--pp, "
-          "or lower --cp or --microbatches",
+          "--pp, or lower --cp or --microbatches",
           steps, kMaxWrittenNodes);
     }
     if (total > kMostStepsInPlan) {
@@ -110,11 +154,11 @@ int64_t CountTrainingSteps(const Model& model) {
 
 }  // namespace
 
-llvm::Expected<Job> BuildDecoder(const Config& config, const Recipe& recipe,
-                                 std::shared_ptr<Checkpoint> checkpoint,
+llvm::Expected<Job> BuildDecoder(const DecoderSpec& spec, const Recipe& recipe,
+                                 std::shared_ptr<WeightSource> weights,
                                  bool may_repeat) {
   const auto model = std::make_shared<const Model>(
-      Model{config, recipe, Mesh(config, recipe), std::move(checkpoint)});
+      Model{spec, recipe, MeshOf(spec, recipe), std::move(weights)});
   Job job = model->mesh.MakeJob();
   try {
     // With few micro-batches, counting costs as much as writing. Placing every
@@ -131,4 +175,4 @@ llvm::Expected<Job> BuildDecoder(const Config& config, const Recipe& recipe,
   return job;
 }
 
-}  // namespace memplan::hf
+}  // namespace memplan::models

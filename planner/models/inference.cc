@@ -1,136 +1,137 @@
 #include "planner/models/inference.h"
 
-#include <functional>
 #include <optional>
+#include <utility>
 
-#include "planner/models/cache.h"
+#include "planner/models/layers.h"
 #include "planner/parallel/sequence.h"
+#include "schema/decoder_ports.h"
 
-namespace memplan::hf {
+namespace memplan::models {
 namespace {
 
 // `ids` is the first stage's. Gives the last stage its hidden state.
-std::optional<Tensor> ThroughStage(Pass& pass, const std::optional<Tensor>& ids,
-                                   const Rotation& rotation,
-                                   const Attend& attend) {
-  const Stage& stage = pass.stage;
+std::optional<Tensor> ThroughStage(DecoderBuilder& build,
+                                   const std::optional<Tensor>& ids) {
+  const Stage& stage = build.stage;
   Tensor hidden;
   if (ids) {
-    hidden = Embed(pass, *ids);
+    hidden = Embed(build, *ids);
   } else {
-    pass.Enter("pipeline", "receive", "received");
-    hidden = pass.Temporary(pass.recipe.dtype, HiddenShape(pass));
-    pass.Exchange(pass.mesh.pp.communicator, {}, {{hidden, -1}});
+    build.Enter("pipeline", "receive", "received");
+    hidden = build.Temporary(build.recipe.dtype, HiddenShape(build));
+    build.Exchange(build.mesh.pp.communicator, {}, {{hidden, -1}});
   }
-  for (int64_t layer = stage.begin_layer(); layer < stage.end_layer();
-       ++layer) {
-    hidden = DecoderLayer(pass, layer, hidden, rotation, attend);
+  for (const int64_t layer : stage.layers()) {
+    hidden = DecoderLayer(build, layer, hidden);
   }
   if (stage.is_last()) return hidden;
-  pass.Enter("pipeline", "send", "sent");
-  pass.Exchange(pass.mesh.pp.communicator, {{hidden, 1}}, {});
+  build.Enter("pipeline", "send", "sent");
+  build.Exchange(build.mesh.pp.communicator, {{hidden, 1}}, {});
   return std::nullopt;
 }
 
 // `token_split` is absent for the logits of one token.
-void AddLogits(Pass& pass, const Tensor& logits,
+void AddLogits(DecoderBuilder& build, const Tensor& logits,
                std::optional<fb::SplitKind> token_split) {
   std::vector<fb::Split> splits = {{logits.shape[2], 0,
-                                    Index(pass.mesh.tp.member), 2,
+                                    Index(build.mesh.tp.member), 2,
                                     fb::SplitKind::kBlock}};
-  if (token_split) splits.push_back(pass.TokenSplit(*token_split));
-  pass.AddOutput("logits", Transpose(logits, 0, 1),
-                 {pass.recipe.batch, token_split ? pass.tokens.count : 1,
-                  pass.config.vocabulary},
-                 std::move(splits));
-}
-
-EntryPoint WriteCached(Stage& stage, bool prefills, Tokens tokens) {
-  EntryPoint entry{.name = prefills ? "prefill" : "decode"};
-  Pass pass(stage, entry, tokens);
-  std::optional<Tensor> ids;
-  if (stage.is_first()) ids = pass.AddInput("input_ids", fb::SplitKind::kBlock);
-  const Tensor starts = pass.AddInput("positions", std::nullopt);
-  const Tensor lengths = pass.AddInput("lengths", std::nullopt);
-  std::optional<Tensor> totals;
-  if (RopeFollowsLength(pass)) {
-    Pointwise total = starts + lengths;
-    // transformers turns all of a prompt by the frequencies for its length.
-    if (prefills) {
-      total = {Function::kMaximum,
-               {total, pass.AddInput("prompt_lengths", std::nullopt)}};
-    }
-    pass.Enter("model", "positions", "row_lengths");
-    totals = pass.Compute("", DType::kI64, lengths.shape, total);
-  }
-
-  pass.Enter("model", "positions", "positions");
-  const Tensor token = pass.Apply(
-      Function::kAdd,
-      {Unsqueeze(pass.Count(tokens.local), 1),
-       pass.ValueOf(pass.mesh.cp.member, tokens.spread ? tokens.local : 0)},
-      DType::kI64);
-  const Tensor positions =
-      pass.Apply(Function::kAdd, {token, starts}, DType::kI64);
-  if (ids) {
-    const Tensor real =
-        pass.Apply(Function::kLt, {token, lengths}, DType::kBool);
-    ids = pass.Apply(Function::kWhere, {real, Transpose(*ids, 0, 1), 0},
-                     DType::kI64);
-  }
-  CachedAttention attention(pass, starts, lengths, prefills);
-  if (prefills) attention.ClearNewRows();
-  const std::optional<Tensor> hidden = ThroughStage(
-      pass, ids, RotationAt(pass, positions, totals), std::ref(attention));
-  if (!hidden) return entry;
-
-  pass.Enter("model", "select", "last_token");
-  const Tensor last = pass.Compute("", DType::kI64, lengths.shape,
-                                   {Function::kMaximum, {lengths - 1, 0}});
-  const Tensor logits = LogitsOfToken(pass, *hidden, last, tokens.count);
-  if (pass.recipe.last_logits || tokens.count == 1) {
-    AddLogits(pass, logits, std::nullopt);
-  } else {
-    AddLogits(pass, AllLogits(pass, *hidden), fb::SplitKind::kBlock);
-  }
-  pass.AddOutput("next_ids", BestIds(pass, Select(logits, 0, int64_t{0})),
-                 lengths.shape, {});
-  return entry;
+  if (token_split) splits.push_back(build.TokenSplit(*token_split));
+  build.AddOutput(decoder_ports::kLogits, Transpose(logits, 0, 1),
+                  {build.recipe.batch, token_split ? build.tokens.count : 1,
+                   build.spec.vocabulary},
+                  std::move(splits));
 }
 
 }  // namespace
 
-EntryPoint WriteForward(Stage& stage) {
-  const Recipe& recipe = stage.model().recipe;
-  EntryPoint entry;
-  Pass pass(stage, entry, SequenceTokens(recipe));
+EntryPoint WriteCached(Stage& stage, bool prefills) {
+  const Recipe& recipe = stage.model.recipe;
+  const Tokens tokens =
+      prefills ? DivideTokens(stage.model.mesh, recipe.prefill_chunk, 1)
+               : Tokens{.count = 1, .local = 1};
+  EntryPoint entry{.name = prefills ? decoder_ports::kPrefill
+                                    : decoder_ports::kDecode};
+  DecoderBuilder build(stage, entry, tokens);
   std::optional<Tensor> ids;
   if (stage.is_first())
-    ids = Transpose(pass.AddInput("input_ids", SequenceSplit(recipe)), 0, 1);
-  const std::optional<Tensor> hidden = ThroughStage(
-      pass, ids, RotationAt(pass, SequencePositions(pass)), AttendInRing(pass));
+    ids = build.AddInput(decoder_ports::kInputIds, fb::SplitKind::kBlock);
+  const Tensor starts = build.AddInput(decoder_ports::kPositions, std::nullopt);
+  const Tensor lengths = build.AddInput(decoder_ports::kLengths, std::nullopt);
+  std::optional<Tensor> totals;
+  if (recipe.seq > build.spec.rope.StaticUpTo()) {
+    Pointwise total = starts + lengths;
+    // transformers rotates all of a prompt by the frequencies for its length.
+    if (prefills) {
+      total = {
+          Function::kMaximum,
+          {total, build.AddInput(decoder_ports::kPromptLengths, std::nullopt)}};
+    }
+    build.Enter("model", "positions", "row_lengths");
+    totals = build.Compute("", DType::kI64, lengths.shape, total);
+  }
+
+  build.Enter("model", "positions", "positions");
+  const Tensor token =
+      build.Apply(Function::kAdd,
+                  {Unsqueeze(build.Count(tokens.local), 1),
+                   build.ValueOf(build.mesh.cp.member,
+                                 tokens.context_parallel ? tokens.local : 0)},
+                  DType::kI64);
+  const Tensor positions =
+      build.Apply(Function::kAdd, {token, starts}, DType::kI64);
+  if (ids) {
+    const Tensor real =
+        build.Apply(Function::kLt, {token, lengths}, DType::kBool);
+    ids = build.Apply(Function::kWhere, {real, Transpose(*ids, 0, 1), 0},
+                      DType::kI64);
+  }
+  CacheAccess caches(build, starts, lengths, prefills);
+  if (prefills) caches.ClearNewRows();
+  build.caches = &caches;
+  build.rotation = RotationAt(build, positions, totals);
+  const std::optional<Tensor> hidden = ThroughStage(build, ids);
+  if (!hidden) return entry;
+
+  build.Enter("model", "select", "last_token");
+  const Tensor last = build.Compute("", DType::kI64, lengths.shape,
+                                    {Function::kMaximum, {lengths - 1, 0}});
+  const Tensor logits = LogitsOfToken(build, *hidden, last, tokens.count);
+  if (build.recipe.last_logits || tokens.count == 1) {
+    AddLogits(build, logits, std::nullopt);
+  } else {
+    AddLogits(build, AllLogits(build, *hidden), fb::SplitKind::kBlock);
+  }
+  build.AddOutput(decoder_ports::kNextIds,
+                  ArgmaxIds(build, Select(logits, 0, int64_t{0})),
+                  lengths.shape, {});
+  return entry;
+}
+
+EntryPoint WriteForward(Stage& stage) {
+  const Recipe& recipe = stage.model.recipe;
+  const Mesh& mesh = stage.model.mesh;
+  EntryPoint entry{.name = decoder_ports::kForward};
+  DecoderBuilder build(stage, entry, SequenceTokens(mesh, recipe.seq));
+  std::optional<Tensor> ids;
+  if (stage.is_first())
+    ids = Transpose(
+        build.AddInput(decoder_ports::kInputIds, SequenceSplit(mesh)), 0, 1);
+  build.rotation = RotationAt(build, SequencePositions(build));
+  const std::optional<Tensor> hidden = ThroughStage(build, ids);
   if (!hidden) return entry;
   if (!recipe.last_logits) {
-    AddLogits(pass, AllLogits(pass, *hidden), SequenceSplit(recipe));
+    AddLogits(build, AllLogits(build, *hidden), SequenceSplit(mesh));
     return entry;
   }
-  pass.Enter("model", "select", "last_token");
+  build.Enter("model", "select", "last_token");
   const Tensor last =
-      pass.Count(recipe.batch, PlaceInRing(pass, recipe.seq - 1), 0);
-  AddLogits(pass,
-            LogitsOfToken(pass, *hidden, last, pass.tokens.local * recipe.cp),
+      build.Count(recipe.batch, PlaceInRing(build, recipe.seq - 1), 0);
+  AddLogits(build,
+            LogitsOfToken(build, *hidden, last, build.tokens.local * recipe.cp),
             std::nullopt);
   return entry;
 }
 
-EntryPoint WritePrefill(Stage& stage) {
-  const Recipe& recipe = stage.model().recipe;
-  return WriteCached(stage, /*prefills=*/true,
-                     DivideTokens(recipe, recipe.prefill_chunk, 1));
-}
-
-EntryPoint WriteDecode(Stage& stage) {
-  return WriteCached(stage, /*prefills=*/false, {.count = 1, .local = 1});
-}
-
-}  // namespace memplan::hf
+}  // namespace memplan::models

@@ -1,12 +1,12 @@
-// The entry points of a stage that decoder.h describes.
+// The entry points of a stage that schema/decoder_ports.h describes.
 #pragma once
 
-#include "planner/parallel/rank_builder.h"
+#include "planner/models/decoder_builder.h"
 
-namespace memplan::hf {
+namespace memplan::models {
 
 EntryPoint WriteForward(Stage& stage);
-EntryPoint WritePrefill(Stage& stage);
-EntryPoint WriteDecode(Stage& stage);
+// Prefill, or else decode.
+EntryPoint WriteCached(Stage& stage, bool prefills);
 
-}  // namespace memplan::hf
+}  // namespace memplan::models

@@ -5,59 +5,72 @@
 #include <string>
 #include <vector>
 
-#include "planner/parallel/rank_builder.h"
+#include "planner/parallel/sharding.h"
 
-namespace memplan::hf {
+namespace memplan::models {
+
+class DecoderBuilder;
+
+struct Linear {
+  // Such as "model.layers.0.mlp.up_proj".
+  std::string module;
+  int64_t outputs = 0;
+  int64_t inputs = 0;
+  Partition partition = Partition::kRows;
+  bool biased = false;
+
+  Parameter weight() const {
+    return {module + ".weight", {outputs, inputs}, partition};
+  }
+  Parameter bias() const {
+    return {
+        module + ".bias",
+        {outputs},
+        partition == Partition::kColumns ? Partition::kReplicated : partition};
+  }
+};
+
+std::vector<Parameter> ParametersOf(const std::vector<Linear>& layers);
 
 // In the type that the model computes in.
-Tensor ParameterToCompute(Pass& pass, const Parameter& parameter);
+Tensor ParameterToCompute(DecoderBuilder& build, const Parameter& parameter);
 
-// x @ weight^T + added, which broadcasts.
-Tensor Project(Pass& pass, const std::string& module, const Parameter& weight,
-               const Tensor& x, const std::optional<Tensor>& added);
+// x @ weight^T + added, which broadcasts. Leaves out the layer's bias.
+Tensor Project(DecoderBuilder& build, const Linear& layer, const Tensor& x,
+               const std::optional<Tensor>& added = std::nullopt);
 
 // Sums the ranks' partial results into the hidden state's shape.
-Tensor SumOverRanks(Pass& pass, const Tensor& x);
+Tensor SumOverRanks(DecoderBuilder& build, const Tensor& x);
 
 // Linear layers on one input, of whose outputs each rank computes some. Where
 // their weights can be stored as one matrix they are, so that one product can
-// serve them all. Borrows the pass.
+// serve them all. Borrows the builder.
 class ColumnParallel {
  public:
-  struct Layer {
-    // Within the module, such as "q_proj".
-    std::string name;
-    int64_t features = 0;
-    Cut cut = Cut::kRows;
-  };
-
-  ColumnParallel(Pass& pass, std::string module, const std::string& joint_name,
-                 std::vector<Layer> layers, bool biased);
+  // `joint_module` names the one matrix.
+  ColumnParallel(DecoderBuilder& build, std::string joint_module,
+                 std::vector<Linear> layers);
 
   // The output of one layer.
   Tensor One(size_t layer, const Tensor& x) const;
-  // Those of all, side by side, from one product. Nothing unless the pass joins
-  // steps and the weights allow it.
+  // Those of all, side by side, from one product. Nothing unless the builder
+  // merges steps and the weights allow it.
   std::optional<Tensor> All(const Tensor& x) const;
 
  private:
-  Parameter WeightOf(const Layer& layer) const;
-  Parameter BiasOf(const Layer& layer) const;
   Tensor StackedRows(int64_t first, int64_t count, const Tensor& x) const;
 
-  Pass& pass_;
-  std::string module_;
+  DecoderBuilder& build_;
+
   std::string joint_module_;
-  std::vector<Layer> layers_;
-  bool biased_;
+  std::vector<Linear> layers_;
   std::optional<Tensor> weights_;
   std::optional<Tensor> biases_;
 };
 
-// A linear layer of whose `features` each rank has some. Adds its result to
+// A linear layer of whose inputs each rank has some. Adds its result to
 // `residual`, in a step of `sum_name` unless the product can do it.
-Tensor RowParallel(Pass& pass, const std::string& module, const Tensor& x,
-                   int64_t features, bool biased, const Tensor& residual,
-                   const char* sum_name);
+Tensor RowParallel(DecoderBuilder& build, const Linear& layer, const Tensor& x,
+                   const Tensor& residual, const char* sum_name);
 
-}  // namespace memplan::hf
+}  // namespace memplan::models

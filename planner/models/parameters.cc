@@ -1,23 +1,8 @@
 #include "planner/models/parameters.h"
 
 #include "schema/error.h"
-#include "schema/limits.h"
 
-namespace memplan::hf {
-
-Dims Parameter::LocalShape(const Mesh& mesh) const {
-  Dims local = shape;
-  if (const auto range = RangeAt(mesh, 0)) local[range->axis] = range->count;
-  return local;
-}
-
-std::optional<AxisRange> Parameter::RangeAt(const Mesh& mesh,
-                                            int64_t tp) const {
-  if (cut == Cut::kNone) return std::nullopt;
-  const int64_t copies = cut == Cut::kKvRows ? mesh.kv_copies : 1;
-  const int64_t count = DivideUp(shape[axis()], mesh.tp.size / copies);
-  return AxisRange{axis(), tp / copies * count, count};
-}
+namespace memplan::models {
 
 Tensor FrozenParameters::Get(NodeWriter& out, const Parameter& parameter) {
   return *GetStacked(out, parameter.name, {parameter});
@@ -38,7 +23,7 @@ std::optional<Tensor> FrozenParameters::GetStacked(
   out.graph().storages.back().shard_contents =
       [model = model_, parts](uint32_t shard, ByteSink sink) -> llvm::Error {
     for (const Parameter& part : parts) {
-      MEMPLAN_RETURN_IF_ERROR(model->checkpoint->Read(
+      MEMPLAN_RETURN_IF_ERROR(model->weights->Read(
           part.name, part.shape,
           part.RangeAt(model->mesh, model->mesh.OfShard(shard).tp),
           model->recipe.weight_dtype, sink));
@@ -48,4 +33,4 @@ std::optional<Tensor> FrozenParameters::GetStacked(
   return found->second;
 }
 
-}  // namespace memplan::hf
+}  // namespace memplan::models

@@ -1,54 +1,34 @@
 // Where a decoder's graph gets its parameters from.
 #pragma once
 
-#include <cstdint>
 #include <map>
 #include <memory>
 #include <optional>
 #include <string>
+#include <utility>
+#include <vector>
 
-#include "planner/import/hf/checkpoint.h"
-#include "planner/parallel/mesh.h"
 #include "planner/ir/node_writer.h"
+#include "planner/models/recipe.h"
+#include "planner/models/spec.h"
+#include "planner/models/weight_source.h"
 
-namespace memplan::hf {
+namespace memplan::models {
 
 // What every part of a decoder is built from.
 struct Model {
-  Config config;
+  DecoderSpec spec;
   Recipe recipe;
   Mesh mesh;
-  std::shared_ptr<Checkpoint> checkpoint;
+  std::shared_ptr<WeightSource> weights;
 };
 
 inline constexpr const char* kEmbedding = "model.embed_tokens";
 
-// How tensor-parallel ranks divide a parameter.
-enum class Cut : uint8_t {
-  kNone,
-  // Along the first axis, or the last, padded to equal parts.
-  kRows,
-  kColumns,
-  // As kRows, but ranks that share a key-value head have the same part.
-  kKvRows,
-};
-
-struct Parameter {
-  // As in the checkpoint.
-  std::string name;
-  Dims shape;
-  Cut cut = Cut::kNone;
-
-  size_t axis() const { return cut == Cut::kColumns ? shape.size() - 1 : 0; }
-  Dims LocalShape(const Mesh& mesh) const;
-  // What the rank with this tensor-parallel coordinate has of it.
-  std::optional<AxisRange> RangeAt(const Mesh& mesh, int64_t tp) const;
-};
-
 // Serves one graph, and all of its entry points.
-class Parameters {
+class ParameterStore {
  public:
-  virtual ~Parameters() = default;
+  virtual ~ParameterStore() = default;
 
   // This rank's part, in the type that it is stored in.
   virtual Tensor Get(NodeWriter& out, const Parameter& parameter) = 0;
@@ -63,7 +43,7 @@ class Parameters {
 };
 
 // For inference: each is a weight.
-class FrozenParameters : public Parameters {
+class FrozenParameters : public ParameterStore {
  public:
   explicit FrozenParameters(std::shared_ptr<const Model> model)
       : model_(std::move(model)) {}
@@ -78,4 +58,4 @@ class FrozenParameters : public Parameters {
   std::map<std::string, Tensor> known_;
 };
 
-}  // namespace memplan::hf
+}  // namespace memplan::models

@@ -5,7 +5,7 @@
 
 #include "schema/limits.h"
 
-namespace memplan::hf {
+namespace memplan::models {
 namespace {
 
 // The bytes that store one matrix, by the suffixes of their names.
@@ -57,4 +57,4 @@ Attributes QuantizedKernel(const Quantization& method, const char* work) {
                      method.bits, method.block_rows, method.block_columns)};
 }
 
-}  // namespace memplan::hf
+}  // namespace memplan::models

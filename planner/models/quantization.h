@@ -2,13 +2,35 @@
 // are planned, and run only with an embedder's kernels.
 #pragma once
 
+#include <set>
 #include <string>
 #include <vector>
 
-#include "planner/import/hf/config.h"
 #include "planner/ir/node_writer.h"
 
-namespace memplan::hf {
+namespace memplan::models {
+
+// How a matrix, or a cache, is stored in fewer bits than it is computed with.
+struct Quantization {
+  // For messages and kernels' names: "gptq", "int4".
+  std::string method;
+  int64_t bits = 0;
+  // A block of this many rows and columns shares a scale. 0 is all of them.
+  int64_t block_rows = 1;
+  int64_t block_columns = 0;
+  // For each block: its scale, with any scales of scales, and its zero point.
+  double scale_bits = 16;
+  double zero_bits = 0;
+  // For each column, such as GPTQ's index of its group.
+  int64_t column_bits = 0;
+  // Of those like "model.layers.0.mlp.up_proj" and "lm_head", the matrices that
+  // stay as they were. Embeddings always do.
+  std::set<std::string> skipped;
+
+  bool Skips(const std::string& module) const {
+    return skipped.contains(module);
+  }
+};
 
 // `shape` ends in the rows and columns of a matrix. Gives its packed values,
 // its scales and whatever else the method keeps, as bytes with the other axes.
@@ -22,4 +44,4 @@ Attributes QuantizedKernel(const Quantization& method, const char* work);
 // Of one matrix, with its scales and the like.
 int64_t QuantizedBytes(const Quantization& method, const Dims& shape);
 
-}  // namespace memplan::hf
+}  // namespace memplan::models

@@ -3,13 +3,14 @@
 #include <algorithm>
 #include <numeric>
 #include <utility>
+#include <variant>
 
 #include "llvm/ADT/StringExtras.h"
-#include "planner/import/hf/config_parts.h"
-#include "planner/models/train/step.h"
+#include "llvm/ADT/StringSwitch.h"
+#include "planner/ir/refusal.h"
 #include "schema/limits.h"
 
-namespace memplan::hf {
+namespace memplan::models {
 namespace {
 
 // In the order of Mode.
@@ -26,7 +27,7 @@ constexpr unsigned kInInference = ~kInTraining;
 // One setting, on its way into a recipe that has those before it in the table.
 // Each method returns the value as the plan records it, or throws a Refusal.
 struct SettingReader {
-  const Config& config;
+  const DecoderSpec& spec;
   Recipe& recipe;
   const char* name;
   // Trimmed and in lower case.
@@ -104,8 +105,8 @@ struct SettingReader {
 };
 
 std::string ResolveSeq(const SettingReader& in) {
-  const int64_t trained = in.config.max_positions;
-  std::string value = in.Count(in.recipe.seq, trained, kMaxConfigPositions);
+  const int64_t trained = in.spec.max_positions;
+  std::string value = in.Count(in.recipe.seq, trained, kMaxPositions);
   if (!in.text) {
     in.recipe.notes.push_back(
         Format("--seq is not given, so this is for the config's "
@@ -116,12 +117,12 @@ std::string ResolveSeq(const SettingReader& in) {
 }
 
 std::string ResolveComputeType(const SettingReader& in) {
-  if (!in.text && !in.config.dtype) {
+  if (!in.text && !in.spec.dtype) {
     in.recipe.notes.emplace_back(
         "The config names no dtype, so this is for f32; --dtype sets another.");
   }
   std::string value =
-      in.FloatType(in.recipe.dtype, in.config.dtype.value_or(DType::kF32),
+      in.FloatType(in.recipe.dtype, in.spec.dtype.value_or(DType::kF32),
                    "bf16, f16, f32 or f64; --weight-dtype and --kv-dtype take "
                    "fewer bits");
   in.recipe.weight_dtype = in.recipe.kv_dtype = in.recipe.dtype;
@@ -137,7 +138,7 @@ std::string ResolveComputeType(const SettingReader& in) {
 std::string ResolvePrefillChunk(const SettingReader& in) {
   constexpr int64_t kByDefault = 512;
   int64_t& chunk = in.recipe.prefill_chunk;
-  in.Count(chunk, kByDefault, kMaxConfigPositions);
+  in.Count(chunk, kByDefault, kMaxPositions);
   chunk = std::min(chunk, in.recipe.seq);
   return std::to_string(chunk);
 }
@@ -146,8 +147,8 @@ std::string ResolveWeightType(const SettingReader& in) {
   constexpr int64_t kGroup = 128;
   Recipe& recipe = in.recipe;
   std::string value = in.Stored(recipe.weight_dtype, recipe.quantization,
-                                in.config.quantization, kGroup);
-  const auto& configured = in.config.quantization;
+                                in.spec.quantization, kGroup);
+  const auto& configured = in.spec.quantization;
   if (recipe.quantization && (!configured || configured->method != value)) {
     recipe.notes.push_back(Format(
         "{0} weights are sized with a 16-bit scale for each {1}; embeddings, "
@@ -161,8 +162,8 @@ std::string ResolveWeightType(const SettingReader& in) {
 std::string ResolveCacheType(const SettingReader& in) {
   Recipe& recipe = in.recipe;
   std::string value = in.Stored(recipe.kv_dtype, recipe.kv_quantization,
-                                in.config.kv_quantization, 0);
-  const auto& configured = in.config.kv_quantization;
+                                in.spec.kv_quantization, 0);
+  const auto& configured = in.spec.kv_quantization;
   if (recipe.kv_quantization && (!configured || configured->method != value)) {
     recipe.notes.push_back(Format(
         "The {0} cache is sized with a 16-bit scale for each token and head.",
@@ -172,21 +173,24 @@ std::string ResolveCacheType(const SettingReader& in) {
 }
 
 std::string ResolveTensorParallel(const SettingReader& in) {
-  const Config& config = in.config;
   std::string value = in.Count(in.recipe.tp, 1, kMaxWorldSize);
-  const auto works = [&](int64_t tp) {
-    return config.heads % tp == 0 &&
-           (config.kv_heads % tp == 0 || tp % config.kv_heads == 0);
+  const auto check = [&](const auto& mixer) {
+    const auto works = [&](int64_t tp) {
+      return mixer.heads % tp == 0 &&
+             (mixer.kv_heads % tp == 0 || tp % mixer.kv_heads == 0);
+    };
+    if (works(in.recipe.tp)) return;
+    std::vector<std::string> degrees;
+    for (int64_t tp = 1; tp <= mixer.heads; ++tp) {
+      if (works(tp)) degrees.push_back(std::to_string(tp));
+    }
+    Refuse(
+        "--tp {0} does not split {1} heads and {2} key-value heads evenly; "
+        "choose from {3}",
+        value, mixer.heads, mixer.kv_heads, llvm::join(degrees, ", "));
   };
-  if (works(in.recipe.tp)) return value;
-  std::vector<std::string> degrees;
-  for (int64_t tp = 1; tp <= config.heads; ++tp) {
-    if (works(tp)) degrees.push_back(std::to_string(tp));
-  }
-  Refuse(
-      "--tp {0} does not split {1} heads and {2} key-value heads evenly; "
-      "choose from {3}",
-      value, config.heads, config.kv_heads, llvm::join(degrees, ", "));
+  for (const LayerSpec& layer : in.spec.layers) std::visit(check, layer.mixer);
+  return value;
 }
 
 std::string ResolveSequenceParallel(const SettingReader& in) {
@@ -203,9 +207,9 @@ std::string ResolveSequenceParallel(const SettingReader& in) {
 
 std::string ResolvePipeline(const SettingReader& in) {
   std::string value = in.Count(in.recipe.pp, 1, kMaxWorldSize);
-  if (in.recipe.pp > in.config.layers) {
+  if (in.recipe.pp > std::ssize(in.spec.layers)) {
     Refuse("--pp {0} is more stages than the model's {1} layers", value,
-           in.config.layers);
+           in.spec.layers.size());
   }
   return value;
 }
@@ -220,7 +224,7 @@ std::vector<int64_t> EvenStageLayers(int64_t layers, int64_t stages) {
 }
 
 std::string ResolveStageLayers(const SettingReader& in) {
-  const int64_t layers = in.config.layers;
+  const int64_t layers = std::ssize(in.spec.layers);
   std::vector<int64_t>& counts = in.recipe.stage_layers;
   if (!in.text) {
     counts = EvenStageLayers(layers, in.recipe.pp);
@@ -360,7 +364,7 @@ constexpr SettingRule kSettingRules[] = {
       kModeNames[static_cast<size_t>(mode)]);
 }
 
-void CheckRecipeSize(const Config& config, const Recipe& recipe) {
+void CheckRecipeSize(const DecoderSpec& spec, const Recipe& recipe) {
   const int64_t replicas = recipe.dp * recipe.fsdp;
   const int64_t ranks = recipe.pp * recipe.cp * recipe.tp;
   if (std::cmp_greater(ranks, kMaxWorldSize / replicas)) {
@@ -375,16 +379,22 @@ void CheckRecipeSize(const Config& config, const Recipe& recipe) {
   const __int128 tokens = __int128{recipe.batch} * replicas * recipe.lanes *
                           recipe.microbatches *
                           (recipe.seq + 2 * recipe.cp * recipe.tp);
-  const int64_t width =
-      std::max({config.vocabulary, config.intermediate, config.hidden,
-                2 * config.layers * config.heads * config.head_size});
+  const auto width_of = [](const auto& block) { return block.Width(); };
+  int64_t widest = spec.vocabulary;
+  int64_t cached = 0;
+  for (const LayerSpec& layer : spec.layers) {
+    const int64_t mixed = std::visit(width_of, layer.mixer);
+    widest =
+        std::max({widest, mixed, std::visit(width_of, layer.feed_forward)});
+    cached += 2 * mixed;
+  }
+  const int64_t width = std::max({widest, spec.hidden, cached});
   // A step may view a matrix once for each token of a call.
   const __int128 products =
-      __int128{recipe.batch} * config.hidden *
+      __int128{recipe.batch} * spec.hidden *
       ((recipe.mode == Mode::kDecode ? recipe.prefill_chunk : recipe.seq) +
        2 * recipe.cp * recipe.tp) *
-      std::max({config.vocabulary, config.intermediate,
-                config.heads * config.head_size});
+      widest;
   if (tokens * width > kMaxBytes / 64 || products > kMaxBytes) {
     Refuse(
         "--batch {0}, --seq {1}, --lanes {2} and --dp {3} make tensors too "
@@ -395,6 +405,18 @@ void CheckRecipeSize(const Config& config, const Recipe& recipe) {
 
 }  // namespace
 
+std::optional<DType> FloatTypeNamed(llvm::StringRef name) {
+  const std::string lower = name.lower();
+  llvm::StringRef bare = lower;
+  bare.consume_front("torch.");
+  return llvm::StringSwitch<std::optional<DType>>(bare)
+      .Cases("bf16", "bfloat16", DType::kBF16)
+      .Cases("f16", "fp16", "float16", "half", DType::kF16)
+      .Cases("f32", "fp32", "float32", "float", DType::kF32)
+      .Cases("f64", "fp64", "float64", "double", DType::kF64)
+      .Default(std::nullopt);
+}
+
 std::span<const SettingInfo> KnownSettings() {
   static const std::vector<SettingInfo> known = [] {
     std::vector<SettingInfo> infos;
@@ -404,12 +426,12 @@ std::span<const SettingInfo> KnownSettings() {
   return known;
 }
 
-llvm::Expected<Recipe> ResolveRecipe(const Config& config,
+llvm::Expected<Recipe> ResolveRecipe(const DecoderSpec& spec,
                                      const Settings& settings) try {
   Recipe recipe;
   Settings left = settings;
   for (const SettingRule& rule : kSettingRules) {
-    SettingReader reader{config, recipe, rule.info.name};
+    SettingReader reader{spec, recipe, rule.info.name};
     if (const auto given = left.extract(rule.info.name)) {
       reader.text = llvm::StringRef(given.mapped()).trim().lower();
     }
@@ -424,22 +446,22 @@ llvm::Expected<Recipe> ResolveRecipe(const Config& config,
   if (!left.empty()) {
     Refuse("this version of memplan has no flag --{0}", left.begin()->first);
   }
-  if (recipe.mode == Mode::kTrain && config.quantization) {
+  if (recipe.mode == Mode::kTrain && spec.quantization) {
     Refuse(
         "--mode train cannot train {0} weights; to plan the full ones, copy "
         "the config to another name, without any quantization_config",
-        config.quantization->method);
+        spec.quantization->method);
   }
-  if (recipe.mode == Mode::kTrain && config.attention_dropout != 0) {
+  if (recipe.mode == Mode::kTrain && spec.attention_dropout != 0) {
     Refuse(
         "'attention_dropout' is {0}, but --mode train has no dropout; set it "
         "to 0, or export the step as a .pt2",
-        config.attention_dropout);
+        spec.attention_dropout);
   }
-  CheckRecipeSize(config, recipe);
+  CheckRecipeSize(spec, recipe);
   return recipe;
 } catch (const Refusal& refusal) {
   return BadInput("{0}", refusal.what());
 }
 
-}  // namespace memplan::hf
+}  // namespace memplan::models

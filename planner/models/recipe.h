@@ -9,9 +9,10 @@
 #include <vector>
 
 #include "llvm/Support/Error.h"
-#include "planner/import/hf/config.h"
+#include "planner/models/spec.h"
+#include "planner/parallel/pipeline.h"
 
-namespace memplan::hf {
+namespace memplan::models {
 
 // By a flag's name without its dashes. A switch's value is "true".
 using Settings = std::map<std::string, std::string>;
@@ -27,7 +28,6 @@ struct SettingInfo {
 std::span<const SettingInfo> KnownSettings();
 
 enum class Mode : uint8_t { kForward, kDecode, kTrain };
-enum class PipelineSchedule : uint8_t { k1F1B, kGPipe };
 enum class Checkpointing : uint8_t { kNone, kSelective, kFull };
 
 struct Recipe {
@@ -74,8 +74,11 @@ struct Recipe {
 // The ring takes one of the plan's variables for each of its steps.
 inline constexpr int64_t kMaxRing = 128;
 
-// Errors name the flags. `config.dtype` is the default type, else f32.
-llvm::Expected<Recipe> ResolveRecipe(const Config& config,
+// "bf16", "bfloat16", "torch.bfloat16" and the like, in any letter case.
+std::optional<DType> FloatTypeNamed(llvm::StringRef name);
+
+// Errors name the flags. `spec.dtype` is the default type, else f32.
+llvm::Expected<Recipe> ResolveRecipe(const DecoderSpec& spec,
                                      const Settings& settings);
 
-}  // namespace memplan::hf
+}  // namespace memplan::models

@@ -3,34 +3,51 @@
 #include <algorithm>
 #include <utility>
 
-namespace memplan::hf {
+namespace memplan {
+
+void FsdpUnit::LayOut(int64_t shards) {
+  // In elements. Fast matrix kernels want 16 bytes.
+  constexpr int64_t kAlignment = 8;
+  const auto range_of = [](const Member& member) {
+    if (member.parameter.partition == Partition::kReplicated) return 0;
+    return member.parameter.partition == Partition::kKvRows ? 1 : 2;
+  };
+  std::ranges::stable_sort(members, {}, range_of);
+  for (Member& member : members) {
+    member.begin = RoundUp(size, kAlignment);
+    size = member.end();
+    if (range_of(member) == 0) replicated_end = size;
+    if (range_of(member) <= 1) kv_end = size;
+  }
+  size = RoundUp(size, shards);
+}
 
 void ShardedUnits::Enter(size_t unit, const char* work, BufferRole role) {
-  pass_.Enter(units_[unit].name, work, work);
-  pass_.set_role(role);
+  build_.Enter(units_[unit].name, work, work);
+  build_.set_role(role);
 }
 
 const Tensor& ShardedUnits::Gather(size_t unit) {
   std::optional<Tensor>& gathered = states_[unit].gathered;
   if (gathered) return *gathered;
   Enter(unit, "low_precision", BufferRole::kParameter);
-  const Tensor shard = Cast(pass_, units_[unit].master, pass_.recipe.dtype);
+  const Tensor shard = Cast(build_, units_[unit].master, dtype_);
   Enter(unit, "parameters", BufferRole::kParameter);
-  // A stream has one transfer under way.
-  const int64_t turn = gathers_++ % std::max<int64_t>(pass_.recipe.prefetch, 1);
-  return gathered.emplace(pass_.AllGather(shard, pass_.mesh.shard.communicator,
-                                          kFirstGatherStream + turn));
+  // A stream carries one transfer at a time, so the gathers take turns.
+  const int64_t turn = gathers_++ % std::max<int64_t>(prefetch_, 1);
+  return gathered.emplace(build_.AllGather(
+      shard, build_.mesh.shard.communicator, kFirstGatherStream + turn));
 }
 
 Tensor ShardedUnits::NewGradient(size_t unit) {
   Enter(unit, "grad", BufferRole::kGradient);
-  Tensor gradient = pass_.Temporary(pass_.recipe.dtype, {units_[unit].size});
+  Tensor gradient = build_.Temporary(dtype_, {units_[unit].size});
   int64_t written = 0;
   const auto pad_to = [&](int64_t end) {
     if (end > written)
-      Fill(pass_, Slice(gradient, 0, written, end - written), 0);
+      Fill(build_, Slice(gradient, 0, written, end - written), 0);
   };
-  for (const Unit::Member& member : units_[unit].members) {
+  for (const FsdpUnit::Member& member : units_[unit].members) {
     pad_to(member.begin);
     written = member.end();
   }
@@ -40,52 +57,47 @@ Tensor ShardedUnits::NewGradient(size_t unit) {
 
 void ShardedUnits::AddInto(std::optional<Tensor>& sum, const Tensor& x) {
   if (sum) {
-    Map(pass_, Function::kAdd, {*sum, x}, *sum);
+    Map(build_, Function::kAdd, {*sum, x}, *sum);
   } else {
-    sum = Cast(pass_, x, MasterType(pass_.recipe));
+    sum = Cast(build_, x, MasterType(dtype_));
   }
 }
 
 void ShardedUnits::AddGradient(size_t unit, const Tensor& gradient, bool sync) {
-  const Mesh& mesh = pass_.mesh;
-  if (sync) Settle();
+  const Mesh& mesh = build_.mesh;
+  if (sync) WaitForReduction();
   Enter(unit, "grad_sum", BufferRole::kGradient);
   AddInto(states_[unit].kept, gradient);
   if (!sync) return;
   const Tensor whole = *std::exchange(states_[unit].kept, std::nullopt);
-  const Unit& layout = units_[unit];
-  pass_.SumInPlace(Slice(whole, 0, 0, layout.replicated_end),
-                   mesh.tp.communicator);
-  pass_.SumInPlace(Slice(whole, 0, layout.replicated_end,
-                         layout.kv_end - layout.replicated_end),
-                   mesh.kv.communicator);
-  arriving_ = {
-      unit, pass_.ReduceScatter(whole, mesh.shard.communicator, kReduceStream)};
+  const FsdpUnit& layout = units_[unit];
+  build_.SumInPlace(Slice(whole, 0, 0, layout.replicated_end),
+                    mesh.tp.communicator);
+  build_.SumInPlace(Slice(whole, 0, layout.replicated_end,
+                          layout.kv_end - layout.replicated_end),
+                    mesh.kv.communicator);
+  arriving_ = {unit, build_.ReduceScatter(whole, mesh.shard.communicator,
+                                          kReduceStream)};
   if (mesh.shard.size == 1)
-    pass_.SumInPlace(whole, mesh.dp.communicator, kReduceStream);
+    build_.SumInPlace(whole, mesh.dp.communicator, kReduceStream);
 }
 
-void ShardedUnits::Settle() {
+void ShardedUnits::WaitForReduction() {
   if (!arriving_) return;
   const auto [unit, part] = *std::exchange(arriving_, std::nullopt);
   Enter(unit, "grad_shard", BufferRole::kGradient);
-  if (pass_.mesh.shard.size > 1)
-    pass_.SumInPlace(part, pass_.mesh.dp.communicator);
+  if (build_.mesh.shard.size > 1)
+    build_.SumInPlace(part, build_.mesh.dp.communicator);
   AddInto(states_[unit].shard_sum, part);
 }
 
-Tensor ShardedUnits::FinalGradient(size_t unit) {
-  const Tensor& own = *states_[unit].shard_sum;
-  if (!pass_.config.tied_embeddings || pass_.mesh.pp.size == 1 ||
-      units_[unit].name != kEmbedding)
-    return own;
-  // Both ends of the pipeline have a tied embedding, and must update it alike.
+void ShardedUnits::AddGradientOfStage(size_t unit, int64_t shift) {
+  const Tensor& own = Gradient(unit);
   Enter(unit, "grad_of_other_end", BufferRole::kCommunication);
-  const Tensor other = pass_.Temporary(own.dtype, own.shape);
-  const int64_t shift = pass_.stage.is_first() ? -1 : 1;
-  pass_.Exchange(pass_.mesh.pp.communicator, {{own, shift}}, {{other, shift}});
-  Map(pass_, Function::kAdd, {own, other}, own);
-  return own;
+  const Tensor other = build_.Temporary(own.dtype, own.shape);
+  build_.Exchange(build_.mesh.pp.communicator, {{own, shift}},
+                  {{other, shift}});
+  Map(build_, Function::kAdd, {own, other}, own);
 }
 
-}  // namespace memplan::hf
+}  // namespace memplan

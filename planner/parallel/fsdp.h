@@ -1,4 +1,8 @@
-// A stage's units through one step: gathering, reducing and updating them.
+// Fully sharded data parallelism. The parameters of a unit lie one after
+// another in a flat tensor, which the ranks of the mesh's `shard` group divide.
+//
+//   | on every tp rank | on a key-value head's ranks | this rank's own | pad |
+//   |     shard 0     |      shard 1      |     shard 2     |    shard 3     |
 //
 // Nothing here frees anything. A gathered unit lives until its last reader, in
 // whichever micro-batch that is. In a group of one the gather gives back its
@@ -7,23 +11,65 @@
 
 #include <cstddef>
 #include <optional>
+#include <string>
+#include <utility>
 #include <vector>
 
 #include "planner/parallel/rank_builder.h"
-#include "planner/models/train/trained_parameters.h"
+#include "planner/parallel/sharding.h"
 
-namespace memplan::hf {
+namespace memplan {
 
-// Borrows its arguments.
+struct FsdpUnit {
+  struct Member {
+    Parameter parameter;
+    // What stands for it in a micro-batch's nodes.
+    Tensor placeholder;
+    int64_t begin = 0;
+
+    int64_t end() const { return begin + ElementCount(placeholder.shape); }
+  };
+
+  std::string name;
+  std::vector<Member> members;
+  // Where the first and the second range of the drawing end.
+  int64_t replicated_end = 0;
+  int64_t kv_end = 0;
+  // With the padding.
+  int64_t size = 0;
+  // This rank's shard, as state in full precision.
+  Tensor master;
+
+  // Orders the members, and sets their offsets and the sizes above.
+  void LayOut(int64_t shards);
+};
+
+// Of master weights, their gradients and the optimizer's moments.
+inline DType MasterType(DType computed) {
+  return computed == DType::kF64 ? DType::kF64 : DType::kF32;
+}
+
+// Gathers a stage's units and reduces their gradients through one step. Borrows
+// the builder and the units.
 class ShardedUnits {
  public:
-  ShardedUnits(Pass& pass, const std::vector<Unit>& units)
-      : pass_(pass), units_(units), states_(units.size()) {}
+  // `prefetch` units are gathered ahead of the one in use.
+  ShardedUnits(RankBuilder& build, const std::vector<FsdpUnit>& units,
+               DType computed, int64_t prefetch)
+      : build_(build),
+        units_(units),
+        dtype_(computed),
+        prefetch_(prefetch),
+        states_(units.size()) {}
+
+  int64_t prefetch() const {
+    return build_.mesh.shard.size > 1 ? prefetch_ : 0;
+  }
 
   // The whole unit in the type that is computed with. Starts to gather it
-  // unless the last one has not been forgotten.
+  // unless it has been gathered since the last Reshard.
   const Tensor& Gather(size_t unit);
-  void Forget(size_t unit) { states_[unit].gathered.reset(); }
+  void Reshard(size_t unit) { states_[unit].gathered.reset(); }
 
   // Room for one micro-batch's gradient of the whole unit.
   Tensor NewGradient(size_t unit);
@@ -32,11 +78,13 @@ class ShardedUnits {
   // sum it, and those kept so far, over the ranks.
   void AddGradient(size_t unit, const Tensor& gradient, bool sync);
 
-  // Waits for the sum that is under way.
-  void Settle();
+  void WaitForReduction();
 
-  // This rank's shard of the step's gradient. Requires Settle.
-  Tensor FinalGradient(size_t unit);
+  // This rank's shard of the step's gradient. Requires WaitForReduction.
+  const Tensor& Gradient(size_t unit) const { return *states_[unit].shard_sum; }
+
+  // Adds to it that of the stage `shift` places on, which has the same unit.
+  void AddGradientOfStage(size_t unit, int64_t shift);
 
  private:
   struct State {
@@ -49,11 +97,13 @@ class ShardedUnits {
   void Enter(size_t unit, const char* work, BufferRole role);
   void AddInto(std::optional<Tensor>& sum, const Tensor& x);
 
-  Pass& pass_;
-  const std::vector<Unit>& units_;
+  RankBuilder& build_;
+  const std::vector<FsdpUnit>& units_;
+  DType dtype_;
+  int64_t prefetch_;
   std::vector<State> states_;
   int64_t gathers_ = 0;
   std::optional<std::pair<size_t, Tensor>> arriving_;
 };
 
-}  // namespace memplan::hf
+}  // namespace memplan

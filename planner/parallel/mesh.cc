@@ -8,7 +8,7 @@
 #include "llvm/ADT/STLExtras.h"
 #include "schema/error.h"
 
-namespace memplan::hf {
+namespace memplan {
 namespace {
 
 using Coordinate = int64_t Coordinates::*;
@@ -39,10 +39,11 @@ Coordinates CoordinatesIn(const Coordinates& sizes, int64_t rank) {
 
 }  // namespace
 
-Mesh::Mesh(const Config& config, const Recipe& recipe)
-    : kv_copies(std::max<int64_t>(recipe.tp / config.kv_heads, 1)),
-      sizes_{recipe.pp, recipe.dp, recipe.fsdp, recipe.cp, recipe.tp},
-      trains_(recipe.mode == Mode::kTrain) {
+Mesh::Mesh(const MeshOptions& options)
+    : kv_copies(std::max<int64_t>(options.sizes.tp / options.kv_heads, 1)),
+      sequence_parallel(options.sequence_parallel),
+      sizes_(options.sizes),
+      training_(options.training) {
   pp = AddAxis("pp", {&Coordinates::pp});
   data = AddAxis("data", {&Coordinates::dp, &Coordinates::fsdp});
   cp = AddAxis("cp", {&Coordinates::cp});
@@ -51,7 +52,7 @@ Mesh::Mesh(const Config& config, const Recipe& recipe)
       "kv_part", tp.size / kv_copies,
       [copies = kv_copies](const Coordinates& at) { return at.tp / copies; });
   ring = {cp.communicator, cp.member};
-  if (trains_) {
+  if (training_) {
     shard = AddAxis("fsdp", {&Coordinates::fsdp, &Coordinates::cp});
     dp = AddAxis("dp", {&Coordinates::dp});
     kv = AddGroups(
@@ -61,11 +62,7 @@ Mesh::Mesh(const Config& config, const Recipe& recipe)
           return RankIn(sizes, at) / copies;
         });
   }
-  if (recipe.mode == Mode::kDecode) {
-    lane =
-        blank_.AddVariable({"lane", VariableKind::kCallScalar, recipe.lanes});
-    return;
-  }
+  if (!options.ring_attention) return;
   for (int64_t step = 1; step < cp.size; ++step) {
     ring.wrapped.push_back(
         Bind(Format("wrapped_{0}", step), 2,
@@ -73,22 +70,22 @@ Mesh::Mesh(const Config& config, const Recipe& recipe)
   }
 }
 
-VariableId Mesh::Bind(std::string name, int64_t count, Number value) {
+VariableId Mesh::Bind(std::string name, int64_t count, PerRank value) {
   bindings_.push_back(std::move(value));
   return blank_.AddVariable(
       {std::move(name), VariableKind::kRankBinding, count});
 }
 
-Axis Mesh::AddGroups(const std::string& name, int64_t size, Number member,
-                     Number team) {
+ProcessGroup Mesh::AddGroups(const std::string& name, int64_t size,
+                             PerRank member, PerRank group_key) {
   blank_.communicators.push_back({name, static_cast<uint32_t>(size)});
-  teams_.push_back(std::move(team));
+  group_keys_.push_back(std::move(group_key));
   members_.push_back(Bind(name, size, std::move(member)));
-  return {static_cast<uint32_t>(teams_.size() - 1), members_.back(), size};
+  return {static_cast<uint32_t>(group_keys_.size() - 1), members_.back(), size};
 }
 
-Axis Mesh::AddAxis(const std::string& name,
-                   const std::vector<Coordinate>& along) {
+ProcessGroup Mesh::AddAxis(const std::string& name,
+                           const std::vector<Coordinate>& along) {
   int64_t size = 1;
   for (const Coordinate axis : along) size *= sizes_.*axis;
   return AddGroups(
@@ -123,15 +120,15 @@ Job Mesh::MakeJob() const {
     rank.program = at.pp;
     if (count > 1) {
       rank.shard =
-          RankIn(sizes_, trains_ ? Coordinates{0, 0, at.fsdp, at.cp, at.tp}
-                                 : Coordinates{.tp = at.tp});
+          RankIn(sizes_, training_ ? Coordinates{0, 0, at.fsdp, at.cp, at.tp}
+                                   : Coordinates{.tp = at.tp});
     }
     for (const auto& [name, axis] : kMeshAxes)
       rank.coordinates.push_back(at.*axis);
-    for (const Number& value : bindings_) rank.bindings.push_back(value(at));
-    for (size_t i = 0; i < teams_.size(); ++i) {
+    for (const PerRank& value : bindings_) rank.bindings.push_back(value(at));
+    for (size_t i = 0; i < group_keys_.size(); ++i) {
       const auto [group, is_new] =
-          groups.try_emplace({i, teams_[i](at)}, job.groups.size());
+          groups.try_emplace({i, group_keys_[i](at)}, job.groups.size());
       if (is_new) job.groups.emplace_back();
       job.groups[group->second].push_back(index);
       rank.groups.push_back(group->second);
@@ -140,4 +137,4 @@ Job Mesh::MakeJob() const {
   return job;
 }
 
-}  // namespace memplan::hf
+}  // namespace memplan

@@ -1,4 +1,4 @@
-#include "planner/models/train/step.h"
+#include "planner/parallel/pipeline.h"
 
 #include <algorithm>
 #include <set>
@@ -6,14 +6,9 @@
 
 #include "llvm/ADT/DenseMap.h"
 #include "llvm/ADT/STLExtras.h"
-#include "planner/parallel/sequence.h"
-#include "planner/models/train/adamw.h"
-#include "planner/models/train/loss.h"
-#include "planner/models/train/microbatch.h"
-#include "planner/parallel/fsdp.h"
 #include "planner/ir/repeats.h"
 
-namespace memplan::hf {
+namespace memplan {
 namespace {
 
 struct Action {
@@ -24,16 +19,17 @@ struct Action {
 // The micro-batches whose passes a stage's graph has. Where a stretch repeats,
 // it is from the forward pass of `first` up to that of `first` + `period`, and
 // what follows it works on micro-batches `skipped()` further on.
-struct Timetable {
-  Timetable(const Recipe& recipe, int64_t stage, bool repeats)
-      : count(recipe.microbatches),
-        ahead(recipe.schedule == PipelineSchedule::kGPipe
+struct StageSchedule {
+  StageSchedule(const PipelineOptions& options, int64_t stages)
+      : count(options.microbatches),
+        ahead(options.schedule == PipelineSchedule::kGPipe
                   ? count
-                  : std::min(recipe.pp - stage - 1, count)),
+                  : std::min(stages - options.stage - 1, count)),
         first(ahead + 2),
         period(ahead + 1) {
     // The first two backward passes begin the sums, and the last one ends them.
-    if (repeats) rounds = std::max<int64_t>((count - 1 - first) / period, 1);
+    if (options.repeats)
+      rounds = std::max<int64_t>((count - 1 - first) / period, 1);
     count -= skipped();
   }
 
@@ -48,9 +44,9 @@ struct Timetable {
   int64_t rounds = 1;
 };
 
-std::vector<Action> ActionsOf(const Timetable& table) {
-  const int64_t count = table.count;
-  const int64_t ahead = table.ahead;
+std::vector<Action> ActionsOf(const StageSchedule& schedule) {
+  const int64_t count = schedule.count;
+  const int64_t ahead = schedule.ahead;
   std::vector<Action> actions;
   for (int64_t i = 0; i < count + ahead; ++i) {
     if (i < count) actions.push_back({false, i});
@@ -59,7 +55,7 @@ std::vector<Action> ActionsOf(const Timetable& table) {
   return actions;
 }
 
-// Where a stand-in lies in its unit, or in the unit's gradient.
+// Where a placeholder lies in its unit, or in the unit's gradient.
 struct MemberPlace {
   size_t unit = 0;
   int64_t begin = 0;
@@ -71,8 +67,8 @@ using MemberPlaces = llvm::DenseMap<uint32_t, MemberPlace>;
 MemberPlaces PlacesOf(const Microbatch& microbatch) {
   MemberPlaces places;
   for (size_t unit = 0; unit < microbatch.units.size(); ++unit) {
-    for (const Unit::Member& member : microbatch.units[unit].members) {
-      const StorageId id = member.stand_in.storage;
+    for (const FsdpUnit::Member& member : microbatch.units[unit].members) {
+      const StorageId id = member.placeholder.storage;
       places[Index(id)] = {unit, member.begin, false};
       places[Index(microbatch.gradients.at(id))] = {unit, member.begin, true};
     }
@@ -80,9 +76,9 @@ MemberPlaces PlacesOf(const Microbatch& microbatch) {
   return places;
 }
 
-// How a pass goes through the units.
-struct Itinerary {
-  Itinerary(const std::vector<Node>& nodes, const MemberPlaces& places) {
+// When a pass reads each unit, and finishes its gradient.
+struct UnitUses {
+  UnitUses(const std::vector<Node>& nodes, const MemberPlaces& places) {
     for (size_t at = 0; at < nodes.size(); ++at) {
       for (const Operand& operand : nodes[at].operands) {
         const auto found = places.find(Index(operand.tensor.storage));
@@ -106,25 +102,22 @@ struct Itinerary {
 };
 
 // Copies a micro-batch's passes in the schedule's order.
-class StepWriter {
+class PipelineWriter {
  public:
-  StepWriter(Pass& pass, const Microbatch& microbatch,
-             std::optional<Tensor> ids, std::optional<Tensor> targets,
-             bool repeats)
-      : pass_(pass),
-        recipe_(pass.recipe),
+  PipelineWriter(RankBuilder& build, const Microbatch& microbatch,
+                 ShardedUnits& units, const PipelineOptions& options)
+      : build_(build),
+        options_(options),
         microbatch_(microbatch),
-        ids_(std::move(ids)),
-        targets_(std::move(targets)),
         places_(PlacesOf(microbatch)),
         forward_(microbatch.forward, places_),
         backward_(microbatch.backward, places_),
-        units_(pass, microbatch.units),
-        table_(recipe_, pass.stage.index(), repeats),
-        copies_(table_.count) {
-    if (table_.rounds == 1) return;
-    round_ = pass.graph().AddVariable(
-        {"round", VariableKind::kCallScalar, table_.rounds});
+        units_(units),
+        schedule_(options, build.mesh.pp.size),
+        copies_(schedule_.count) {
+    if (schedule_.rounds == 1) return;
+    round_ = build.graph().AddVariable(
+        {"round", VariableKind::kCallScalar, schedule_.rounds});
     for (const Node& node : microbatch.backward) {
       for (const Operand& operand : node.operands) {
         if (operand.present()) of_backward_.insert(operand.tensor.storage);
@@ -132,13 +125,11 @@ class StepWriter {
     }
   }
 
-  ShardedUnits& units() { return units_; }
-
   void WritePasses() {
-    const std::vector<Action> actions = ActionsOf(table_);
+    const std::vector<Action> actions = ActionsOf(schedule_);
     for (size_t i = 0; i <= actions.size(); ++i) {
       const Action* const next = i < actions.size() ? &actions[i] : nullptr;
-      HandOver(i > 0 ? &actions[i - 1] : nullptr, next);
+      SendAndReceive(i > 0 ? &actions[i - 1] : nullptr, next);
       if (next != nullptr) Replay(*next);
     }
   }
@@ -151,10 +142,10 @@ class StepWriter {
   // where the next round looks for it.
   bool OutlivesRound(int64_t index, StorageId id) const {
     if (part_ != Part::kRepeated) return false;
-    const int64_t next = table_.first + table_.period;
+    const int64_t next = schedule_.first + schedule_.period;
     // The next one has only received its input.
     return index == next ||
-           (index >= next - table_.ahead && of_backward_.contains(id));
+           (index >= next - schedule_.ahead && of_backward_.contains(id));
   }
 
   // The tensor as a micro-batch has it.
@@ -165,18 +156,16 @@ class StepWriter {
       return x;
     };
     const int64_t number =
-        index + (part_ == Part::kAfter ? table_.skipped() : 0);
-    const auto rows_of = [&](const Tensor& whole) {
-      const int64_t size = recipe_.batch * pass_.tokens.local;
-      if (part_ == Part::kRepeated) {
-        x.terms.push_back({round_, table_.period * size});
-      }
-      return move_into(whole, number * size);
-    };
+        index + (part_ == Part::kAfter ? schedule_.skipped() : 0);
     if (x.storage < microbatch_.first_storage) return x;
-    if (ids_ && x.storage == microbatch_.ids->storage) return rows_of(*ids_);
-    if (targets_ && x.storage == microbatch_.targets->storage)
-      return rows_of(*targets_);
+    if (const auto rows = microbatch_.rows.find(x.storage);
+        rows != microbatch_.rows.end()) {
+      const int64_t size =
+          ElementCount(rows->second.shape) / options_.microbatches;
+      if (part_ == Part::kRepeated)
+        x.terms.push_back({round_, schedule_.period * size});
+      return move_into(rows->second, number * size);
+    }
     if (const auto found = places_.find(Index(x.storage));
         found != places_.end()) {
       const auto [unit, begin, gradient] = found->second;
@@ -185,14 +174,14 @@ class StepWriter {
         gradients_[unit] = units_.NewGradient(unit);
       return move_into(gradients_[unit], begin);
     }
-    Graph& graph = pass_.graph();
+    Graph& graph = build_.graph();
     const auto [copy, is_new] = copies_[index].try_emplace(
         Index(x.storage), static_cast<StorageId>(graph.storages.size()));
     if (is_new && OutlivesRound(index, x.storage)) {
-      copy->second = copies_[index - table_.period].lookup(Index(x.storage));
+      copy->second = copies_[index - schedule_.period].lookup(Index(x.storage));
     } else if (is_new) {
       graph.storages.push_back(Storage(graph.storage(x.storage)));
-      if (recipe_.microbatches > 1)
+      if (options_.microbatches > 1)
         graph.storages.back().name += "@" + std::to_string(number);
     }
     x.storage = copy->second;
@@ -202,7 +191,7 @@ class StepWriter {
   // Sending and receiving in one step keeps neighbours from waiting for each
   // other. The event keeps reordering from mixing the passes, which would no
   // longer be the schedule that was asked for.
-  void HandOver(const Action* last, const Action* next) {
+  void SendAndReceive(const Action* last, const Action* next) {
     std::vector<NodeWriter::Message> sent;
     std::vector<NodeWriter::Message> received;
     const Microbatch& m = microbatch_;
@@ -214,26 +203,27 @@ class StepWriter {
     std::string name = "end";
     Part next_part = part_;
     if (next != nullptr) {
-      if (table_.rounds > 1 && !next->backward) {
-        if (next->microbatch == table_.first) next_part = Part::kRepeated;
-        if (next->microbatch == table_.first + table_.period)
+      if (schedule_.rounds > 1 && !next->backward) {
+        if (next->microbatch == schedule_.first) next_part = Part::kRepeated;
+        if (next->microbatch == schedule_.first + schedule_.period)
           next_part = Part::kAfter;
       }
       // Every round has the same origins.
       name = next->backward ? "B" : "F";
       if (part_ != Part::kRepeated && next_part != Part::kRepeated) {
-        name += std::to_string(next->microbatch +
-                               (part_ == Part::kAfter ? table_.skipped() : 0));
+        name +=
+            std::to_string(next->microbatch +
+                           (part_ == Part::kAfter ? schedule_.skipped() : 0));
       }
       if (const auto& x = next->backward ? m.output_gradient : m.input) {
         received.push_back(
             {For(next->microbatch, *x), next->backward ? 1 : -1});
       }
     }
-    pass_.Enter("pipeline", "hand_over", name);
-    pass_.Exchange(pass_.mesh.pp.communicator, sent, received);
-    if (next_part == part_) return pass_.Emit(Op::kRecord, {}, {});
-    pass_.Emit(Op::kRecord, RepeatMark(round_, table_.period), {});
+    build_.Enter("pipeline", "hand_over", name);
+    build_.Exchange(build_.mesh.pp.communicator, sent, received);
+    if (next_part == part_) return build_.Emit(Op::kRecord, {}, {});
+    build_.Emit(Op::kRecord, RepeatMark(round_, schedule_.period), {});
     part_ = next_part;
     // A round keeps no unit for the next that it has gathered itself.
     last_visited_.reset();
@@ -242,21 +232,22 @@ class StepWriter {
   void Replay(const Action& action) {
     const std::vector<Node>& nodes =
         action.backward ? microbatch_.backward : microbatch_.forward;
-    const Itinerary& itinerary = action.backward ? backward_ : forward_;
-    const std::vector<size_t>& visited = itinerary.units;
-    const bool is_last = action.microbatch + 1 == table_.count;
-    const bool syncs = action.backward && (is_last || !recipe_.sync_last);
-    const bool has_replicas = pass_.mesh.shard.size * pass_.mesh.dp.size > 1;
-    const size_t ahead = pass_.mesh.shard.size > 1 ? recipe_.prefetch : 0;
+    const UnitUses& uses = action.backward ? backward_ : forward_;
+    const std::vector<size_t>& visited = uses.units;
+    const bool is_last = action.microbatch + 1 == schedule_.count;
+    const bool syncs = action.backward && (is_last || !options_.sync_last);
+    const bool has_replicas = build_.mesh.shard.size * build_.mesh.dp.size > 1;
+    const size_t ahead = units_.prefetch();
     // A unit that ends one pass and starts the next is not gathered twice.
     for (size_t unit = 0; unit < microbatch_.units.size() && stale_; ++unit) {
-      if (unit != last_visited_ || unit != visited.front()) units_.Forget(unit);
+      if (unit != last_visited_ || unit != visited.front())
+        units_.Reshard(unit);
     }
     std::map<size_t, size_t> finished_at;
-    for (const auto& [unit, at] : itinerary.last_write) finished_at[at] = unit;
+    for (const auto& [unit, at] : uses.last_write) finished_at[at] = unit;
     size_t visits = 0;
     for (size_t at = 0; at < nodes.size(); ++at) {
-      if (visits < visited.size() && itinerary.first_read[visits] == at) {
+      if (visits < visited.size() && uses.first_read[visits] == at) {
         for (size_t i = visits; i <= visits + ahead && i < visited.size(); ++i)
           units_.Gather(visited[i]);
         ++visits;
@@ -266,28 +257,26 @@ class StepWriter {
         if (operand.present())
           operand.tensor = For(action.microbatch, std::move(operand.tensor));
       }
-      pass_.Append(std::move(node));
+      build_.Append(std::move(node));
       if (const auto unit = finished_at.find(at); unit != finished_at.end()) {
         units_.AddGradient(unit->second,
                            gradients_.extract(unit->second).mapped(),
                            syncs && (has_replicas || is_last));
       }
     }
-    units_.Settle();
-    stale_ = recipe_.reshard || syncs;
+    units_.WaitForReduction();
+    stale_ = options_.reshard || syncs;
     last_visited_ = visited.back();
   }
 
-  Pass& pass_;
-  const Recipe& recipe_;
+  RankBuilder& build_;
+  const PipelineOptions& options_;
   const Microbatch& microbatch_;
-  std::optional<Tensor> ids_;
-  std::optional<Tensor> targets_;
   MemberPlaces places_;
-  Itinerary forward_;
-  Itinerary backward_;
-  ShardedUnits units_;
-  Timetable table_;
+  UnitUses forward_;
+  UnitUses backward_;
+  ShardedUnits& units_;
+  StageSchedule schedule_;
   Part part_ = Part::kBefore;
   VariableId round_{};
   // What a backward pass names. Only known if a stretch repeats.
@@ -303,46 +292,9 @@ class StepWriter {
 
 }  // namespace
 
-void WriteTraining(const std::shared_ptr<const Model>& model, int64_t index,
-                   bool repeats, Graph& graph) {
-  const Recipe& recipe = model->recipe;
-  TrainedParameters parameters(model);
-  Stage stage(*model, index, graph, parameters);
-  EntryPoint entry{.name = "train"};
-  Pass pass(stage, entry, SequenceTokens(recipe));
-  std::optional<Tensor> ids;
-  std::optional<Tensor> targets;
-  if (stage.is_first()) ids = pass.AddInput("input_ids", SequenceSplit(recipe));
-  const Tensor settings =
-      pass.New("adamw", DType::kF64, {kAdamWSettings}, BufferRole::kOptimizer);
-  entry.inputs.push_back({"adamw", Write(settings)});
-  // Last, so that the job's inputs have one order with and without a pipeline.
-  if (stage.is_last())
-    targets = pass.AddInput("targets", SequenceSplit(recipe));
-
-  const Tensor positions = SequencePositions(pass);
-  StepValues shared{RotationAt(pass, positions)};
-  if (targets) {
-    pass.Enter("loss", "cross_entropy");
-    targets = RealTargets(pass, *targets, positions);
-    shared.target_weight = WeightOfTarget(pass, *targets);
-    shared.loss = ToTensor(pass, 0, MasterType(recipe));
-  }
-  const Microbatch microbatch = WriteMicrobatch(stage, parameters, shared);
-  StepWriter step(pass, microbatch, ids, targets, repeats);
-  step.WritePasses();
-
-  if (targets) {
-    pass.Enter("loss", "cross_entropy");
-    entry.outputs.push_back({"loss", Read(SumOverTokens(pass, shared.loss))});
-  }
-  AdamW optimizer(pass, settings);
-  for (size_t unit = 0; unit < microbatch.units.size(); ++unit) {
-    optimizer.Update(microbatch.units[unit], step.units().FinalGradient(unit));
-  }
-  graph.training = true;
-  graph.entry_points.push_back(std::move(entry));
-  graph.entry_points.push_back(ParametersEntry(model->mesh, microbatch.units));
+void WritePipeline(RankBuilder& build, const Microbatch& microbatch,
+                   ShardedUnits& units, const PipelineOptions& options) {
+  PipelineWriter(build, microbatch, units, options).WritePasses();
 }
 
-}  // namespace memplan::hf
+}  // namespace memplan

@@ -1,22 +1,22 @@
-// A whole sequence in one call, which context-parallel ranks share in a ring.
+// How context-parallel and sequence-parallel ranks divide a row's tokens.
 #pragma once
 
-#include "planner/models/layers.h"
+#include "planner/parallel/rank_builder.h"
 
-namespace memplan::hf {
+namespace memplan {
 
-Tokens SequenceTokens(const Recipe& recipe);
+// Pads `count` until the mesh divides it. A rank's tokens are `chunks` equal
+// runs.
+Tokens DivideTokens(const Mesh& mesh, int64_t count, int64_t chunks);
 
-// How ports divide it.
-fb::SplitKind SequenceSplit(const Recipe& recipe);
+// A whole sequence in one call, in the chunks that rings.h describes.
+Tokens SequenceTokens(const Mesh& mesh, int64_t count);
+fb::SplitKind SequenceSplit(const Mesh& mesh);
 
-// Of this rank's tokens, as [tokens, 1].
-Tensor SequencePositions(Pass& pass);
+// The positions of this rank's tokens in that sequence, as [tokens, 1].
+Tensor SequencePositions(RankBuilder& build);
 
 // Where a position lies when the ranks' tokens follow one another.
-int64_t PlaceInRing(const Pass& pass, int64_t position);
+int64_t PlaceInRing(const RankBuilder& build, int64_t position);
 
-// Leaves nodes for ExpandRings. Borrows the pass.
-Attend AttendInRing(Pass& pass);
-
-}  // namespace memplan::hf
+}  // namespace memplan

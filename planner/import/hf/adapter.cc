@@ -4,8 +4,7 @@
 #include <memory>
 #include <regex>
 
-#include "planner/import/hf/config_parts.h"
-#include "planner/import/hf/folder_parts.h"
+#include "planner/import/hf/readers.h"
 
 namespace memplan::hf {
 namespace {
@@ -93,7 +92,7 @@ void RefuseUnchosen(const JsonField& root, llvm::StringRef module) {
                                                  : std::vector{*layers};
   const auto is_its_layer = [&](const JsonField& item) {
     return module.contains(
-        Format(".layers.{0}.", item.Int(0, kMaxConfigLayers)));
+        Format(".layers.{0}.", item.Int(0, models::kMaxLayers)));
   };
   if (!items.empty() && llvm::none_of(items, is_its_layer))
     refuse("layers_to_transform");
@@ -139,7 +138,7 @@ std::optional<Adapter> ReadAdapter(const std::string& folder,
   Adapter adapter;
   const auto read = [&](const JsonField& root) {
     RefuseOtherAdapters(root);
-    adapter.rank = root.IntOr("r", 8, 1, kMaxConfigWidth);
+    adapter.rank = root.IntOr("r", 8, 1, models::kMaxWidth);
     const auto rank = static_cast<double>(adapter.rank);
     const std::optional<JsonField> alpha = root.Find("lora_alpha");
     adapter.scale = (alpha ? alpha->Real() : 8) /

@@ -13,6 +13,7 @@
 #include "llvm/Support/Path.h"
 #include "planner/import/hf/json_fields.h"
 #include "runtime/math/element.h"
+#include "schema/decoder_ports.h"
 #include "schema/error.h"
 #include "schema/limits.h"
 #include "schema/text_limit.h"
@@ -25,6 +26,12 @@ std::optional<DType> TensorHeader::float_type() const {
   if (type == "F32") return DType::kF32;
   if (type == "F64") return DType::kF64;
   return std::nullopt;
+}
+
+std::string PathInFolder(const std::string& folder, const std::string& name) {
+  llvm::SmallString<256> path(folder);
+  llvm::sys::path::append(path, name);
+  return path.str().str();
 }
 
 struct SavedTensor : TensorHeader {
@@ -251,9 +258,7 @@ struct Checkpoint::Files {
   std::map<std::string, SafetensorsFile> opened;
 
   std::string PathOf(const std::string& name) const {
-    llvm::SmallString<256> path(folder);
-    llvm::sys::path::append(path, name);
-    return path.str().str();
+    return PathInFolder(folder, name);
   }
 
   bool Holds(const std::string& name) const {
@@ -313,7 +318,7 @@ struct Checkpoint::Files {
     // matrices may be the one that was saved.
     std::vector<std::string> spellings = {name};
     if (name.starts_with("model.")) spellings.push_back(name.substr(6));
-    if (name == "model.embed_tokens.weight") {
+    if (name == decoder_ports::kEmbeddingTable) {
       spellings.emplace_back("lm_head.weight");
     }
     std::string file = whole ? whole_name : index_name;
@@ -422,22 +427,13 @@ llvm::Expected<bool> Checkpoint::Equal(const std::string& first,
   return BadInput("{0}", refusal.what());
 }
 
-llvm::Expected<std::optional<DType>> Checkpoint::StoredType() try {
-  std::optional<DType> dtype;
-  size_t most_bytes = 0;
-  for (const std::string& name : files_->Names()) {
-    // An index is often downloaded without its files.
-    if (!files_->Holds(name)) continue;
-    for (const auto& [key, tensor] : files_->Open(name).tensors) {
-      if (tensor.float_type() && tensor.data.size() > most_bytes) {
-        most_bytes = tensor.data.size();
-        dtype = tensor.float_type();
-      }
-    }
+llvm::Expected<std::optional<DType>> Checkpoint::StoredType() {
+  MEMPLAN_ASSIGN_OR_RETURN(const TensorHeaders headers, Headers());
+  TensorHeader largest;
+  for (const auto& [name, header] : headers) {
+    if (header.float_type() && header.bytes > largest.bytes) largest = header;
   }
-  return dtype;
-} catch (const Refusal& refusal) {
-  return BadInput("{0}", refusal.what());
+  return largest.float_type();
 }
 
 llvm::Expected<std::vector<std::string>> Checkpoint::Paths() try {

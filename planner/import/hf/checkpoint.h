@@ -10,16 +10,11 @@
 #include <vector>
 
 #include "llvm/Support/Error.h"
-#include "planner/ir/graph.h"
+#include "planner/models/weight_source.h"
 
 namespace memplan::hf {
 
-// Indices [begin, begin + count) along an axis. Past its end they are zeros.
-struct AxisRange {
-  size_t axis = 0;
-  int64_t begin = 0;
-  int64_t count = 0;
-};
+std::string PathInFolder(const std::string& folder, const std::string& name);
 
 // What a file's header says of a tensor.
 struct TensorHeader {
@@ -52,11 +47,11 @@ struct Adapter {
 };
 
 // Opens nothing until it is asked. Errors name the file and the tensor.
-class Checkpoint {
+class Checkpoint : public models::WeightSource {
  public:
   // `name` is a file's or an index's; empty for the usual ones.
   Checkpoint(std::string folder, std::string name);
-  ~Checkpoint();
+  ~Checkpoint() override;
 
   // Read then gives matrices with the adapter merged into them.
   void set_adapter(Adapter adapter) { adapter_ = std::move(adapter); }
@@ -68,10 +63,10 @@ class Checkpoint {
   llvm::Expected<bool> Equal(const std::string& first,
                              const std::string& second, DType dtype);
 
-  // Gives, in C order and rounded to `dtype`, the tensor or a range of it. It
-  // must have `shape`, of one or two axes, and a floating-point type.
+  // The tensor must have a floating-point type.
   llvm::Error Read(const std::string& name, const Dims& shape,
-                   std::optional<AxisRange> range, DType dtype, ByteSink sink);
+                   std::optional<AxisRange> range, DType dtype,
+                   ByteSink sink) override;
 
   // The type of its largest tensor; nothing if the folder has no weights.
   llvm::Expected<std::optional<DType>> StoredType();

@@ -4,40 +4,33 @@
 #include <utility>
 
 #include "llvm/ADT/StringExtras.h"
-#include "llvm/ADT/StringSwitch.h"
-#include "planner/import/hf/config_parts.h"
+#include "planner/import/hf/readers.h"
+#include "planner/models/families.h"
+#include "planner/models/recipe.h"
 #include "schema/text_limit.h"
 
 namespace memplan::hf {
 namespace {
 
+using models::Family;
+using models::kFamilies;
+using models::WindowRule;
+
 constexpr const char* kExportAdvice =
     "export the model with torch.export.save and plan the .pt2";
 
-// With transformers' defaults for the keys that a file lacks.
-struct FamilyDefaults {
-  const char* model_type;
-  const char* family;
-  const char* architecture;
-  int64_t vocabulary;
-  int64_t intermediate;
-  int64_t max_positions;
-  // 0 is derived from the other sizes.
-  int64_t kv_heads;
-  int64_t head_size;
-};
+// "Llama, Mistral and Qwen2".
+std::string FamilyNames() {
+  std::vector<std::string> names;
+  for (const Family& family : kFamilies) {
+    if (!llvm::is_contained(names, family.name))
+      names.emplace_back(family.name);
+  }
+  return llvm::join(names.begin(), names.end() - 1, ", ") + " and " +
+         names.back();
+}
 
-constexpr FamilyDefaults kFamilyDefaults[] = {
-    {"llama", "llama", "LlamaForCausalLM", 32000, 11008, 2048, 0, 0},
-    {"mistral", "mistral", "MistralForCausalLM", 32000, 14336, 131072, 8, 0},
-    // What transformers saves a Mistral with layer_types as.
-    {"ministral", "mistral", "MinistralForCausalLM", 32000, 14336, 131072, 8,
-     0},
-    {"qwen2", "qwen2", "Qwen2ForCausalLM", 151936, 22016, 32768, 32, 0},
-    {"qwen3", "qwen3", "Qwen3ForCausalLM", 151936, 22016, 32768, 32, 128},
-};
-
-const FamilyDefaults& IdentifyFamily(const JsonField& root) {
+const Family& IdentifyFamily(const JsonField& root) {
   std::vector<JsonField> architectures;
   if (const auto list = root.Find("architectures")) {
     architectures = list->Items();
@@ -49,18 +42,17 @@ const FamilyDefaults& IdentifyFamily(const JsonField& root) {
         "model's config.json");
   }
   const JsonField& key = type ? *type : architectures[0];
-  const auto* const found = llvm::find_if(kFamilyDefaults, [&](const auto& f) {
+  const auto* const found = llvm::find_if(kFamilies, [&](const auto& f) {
     return key.Text() == (type ? f.model_type : f.architecture);
   });
-  if (found == std::end(kFamilyDefaults)) {
-    key.Reject(Format(
-        "but only Llama, Mistral, Qwen2 and Qwen3 are built from a config; {0}",
-        kExportAdvice));
+  if (found == std::end(kFamilies)) {
+    key.Reject(Format("but only {0} are built from a config; {1}",
+                      FamilyNames(), kExportAdvice));
   }
   for (const JsonField& architecture : architectures) {
     // Early Llama files have LLaMAForCausalLM.
     const std::string name = architecture.Text();
-    if (llvm::none_of(kFamilyDefaults, [&](const FamilyDefaults& f) {
+    if (llvm::none_of(kFamilies, [&](const Family& f) {
           return llvm::StringRef(name).equals_insensitive(f.architecture);
         })) {
       architecture.Reject(Format("but only {0} is built from a config; {1}",
@@ -160,46 +152,33 @@ class SizeReader {
   std::vector<std::string> defaults_;
 };
 
-void ReadConfigSizes(const JsonField& root, const FamilyDefaults& defaults,
-                     SizeReader& sizes, Config& config) {
-  config.vocabulary =
-      sizes.Read("vocab_size", defaults.vocabulary, kMaxConfigVocabulary);
-  config.hidden = sizes.Read("hidden_size", 4096, kMaxConfigWidth);
-  config.intermediate =
-      sizes.Read("intermediate_size", defaults.intermediate, kMaxConfigWidth);
-  config.layers = sizes.Read("num_hidden_layers", 32, kMaxConfigLayers);
-  config.heads = sizes.Read("num_attention_heads", 32, kMaxConfigWidth);
-  config.max_positions = sizes.Read(
-      "max_position_embeddings", defaults.max_positions, kMaxConfigPositions);
-  config.kv_heads = sizes.ReadNullable(
-      "num_key_value_heads",
-      defaults.kv_heads != 0 ? defaults.kv_heads : config.heads, config.heads,
-      kMaxConfigWidth);
-  config.head_size = config.hidden / config.heads;
-  if (defaults.head_size != 0 || root.Has("head_dim")) {
-    config.head_size =
-        config.family.starts_with("qwen")
-            ? sizes.Read("head_dim", defaults.head_size, kMaxConfigWidth)
-            : sizes.ReadNullable("head_dim", defaults.head_size,
-                                 config.head_size, kMaxConfigWidth);
-  } else {
+void ReadHeadSize(const JsonField& root, const Family& family,
+                  SizeReader& sizes, int64_t hidden,
+                  models::Attention& attention) {
+  const int64_t fallback = family.defaults.head_size;
+  int64_t& size = attention.head_size = hidden / attention.heads;
+  if (fallback == 0 && !root.Has("head_dim")) {
     RefuseMisspelling(root, "head_dim");
+  } else if (family.nullable_head_size) {
+    size = sizes.ReadNullable("head_dim", fallback, size, models::kMaxWidth);
+  } else {
+    size = sizes.Read("head_dim", fallback, models::kMaxWidth);
   }
-  if (config.heads % config.kv_heads != 0) {
+  if (attention.heads % attention.kv_heads != 0) {
     Refuse(
         "'num_attention_heads' ({0}) is not a multiple of "
         "'num_key_value_heads' ({1})",
-        config.heads, config.kv_heads);
+        attention.heads, attention.kv_heads);
   }
-  if (config.head_size == 0 || config.head_size % 2 != 0) {
+  if (size == 0 || size % 2 != 0) {
     Refuse(
         "a head has {0} features ('head_dim', or else 'hidden_size' over "
         "'num_attention_heads'), but RoPE needs a positive even number",
-        config.head_size);
+        size);
   }
-  if (config.heads * config.head_size > kMaxConfigWidth) {
+  if (attention.Width() > models::kMaxWidth) {
     Refuse("'num_attention_heads' times 'head_dim' passes the limit of {0}",
-           kMaxConfigWidth);
+           models::kMaxWidth);
   }
 }
 
@@ -225,30 +204,30 @@ Function ReadActivation(const JsonField& root) {
 }
 
 std::vector<int64_t> ReadLayerWindows(const JsonField& root, SizeReader& sizes,
-                                      const Config& config) {
-  std::vector<int64_t> windows(config.layers);
-  const bool qwen = config.family.starts_with("qwen");
+                                      WindowRule rule, int64_t layers) {
+  std::vector<int64_t> windows(layers);
+  const bool optional = rule == WindowRule::kIfEnabled;
   int64_t window = 0;
-  if (config.family == "llama") {
+  if (rule == WindowRule::kDecodeOnly) {
     window = root.IntOr("sliding_window", 0, 1, INT64_MAX);
-  } else if (!qwen || root.BoolOr("use_sliding_window", false)) {
+  } else if (!optional || root.BoolOr("use_sliding_window", false)) {
     window = sizes.ReadNullable("sliding_window", 4096, 0, INT64_MAX);
   }
-  // No sequence is longer, and sums of positions then cannot overflow.
-  window = std::min(window, kMaxConfigPositions);
+
+  window = std::min(window, models::kMaxPositions);
   const std::optional<JsonField> types = root.Find("layer_types");
   if (!types) {
-    const int64_t first = !qwen || window == 0 ? 0
-                                               : sizes.Read("max_window_layers",
-                                                            28, INT64_MAX, 0);
-    std::fill(windows.begin() + std::min(first, config.layers), windows.end(),
-              window);
+    const int64_t first =
+        !optional || window == 0
+            ? 0
+            : sizes.Read("max_window_layers", 28, INT64_MAX, 0);
+    std::fill(windows.begin() + std::min(first, layers), windows.end(), window);
     return windows;
   }
   const std::vector<JsonField> items = types->Items();
   if (items.size() != windows.size()) {
     Refuse("'layer_types' has {0} entries, but 'num_hidden_layers' is {1}",
-           items.size(), config.layers);
+           items.size(), layers);
   }
   for (size_t i = 0; i < items.size(); ++i) {
     if (items[i].Text() == "full_attention") continue;
@@ -269,7 +248,7 @@ std::optional<DType> ReadConfigType(const JsonField& root) {
   std::optional<JsonField> field = root.Find("dtype");
   if (!field) field = root.Find("torch_dtype");
   if (!field || field->Text() == "auto") return std::nullopt;
-  const std::optional<DType> dtype = FloatTypeNamed(field->Text());
+  const std::optional<DType> dtype = models::FloatTypeNamed(field->Text());
   if (!dtype) field->Reject("not bfloat16, float16, float32 or float64");
   return dtype;
 }
@@ -285,36 +264,69 @@ std::string ReadWeightsName(const JsonField& root) {
   return name;
 }
 
+// The sizes, and each layer's mechanisms.
+void ReadLayers(const JsonField& root, const Family& family, Config& config) {
+  using models::kMaxWidth;
+  const auto& defaults = family.defaults;
+  SizeReader sizes(root);
+  models::Attention attention;
+  models::GatedMlp mlp;
+  config.vocabulary =
+      sizes.Read("vocab_size", defaults.vocabulary, models::kMaxVocabulary);
+  config.hidden = sizes.Read("hidden_size", 4096, kMaxWidth);
+  mlp.intermediate =
+      sizes.Read("intermediate_size", defaults.intermediate, kMaxWidth);
+  const int64_t layers =
+      sizes.Read("num_hidden_layers", 32, models::kMaxLayers);
+  const int64_t heads = attention.heads =
+      sizes.Read("num_attention_heads", 32, kMaxWidth);
+  config.max_positions = sizes.Read(
+      "max_position_embeddings", defaults.max_positions, models::kMaxPositions);
+  attention.kv_heads = sizes.ReadNullable(
+      "num_key_value_heads", defaults.kv_heads != 0 ? defaults.kv_heads : heads,
+      heads, kMaxWidth);
+  ReadHeadSize(root, family, sizes, config.hidden, attention);
+  config.rope = {attention.head_size, config.max_positions};
+
+  const auto has = [&](models::Bias bias, const char* key) {
+    return bias == models::Bias::kIfConfigured ? root.BoolOr(key, false)
+                                               : bias == models::Bias::kAlways;
+  };
+  attention.qkv_bias = has(family.qkv_bias, "attention_bias");
+  attention.output_bias = has(family.output_bias, "attention_bias");
+  attention.qk_norm = family.qk_norm;
+  mlp.activation = ReadActivation(root);
+  mlp.biased = has(family.mlp_bias, "mlp_bias");
+  bool windows_differ = false;
+  for (const int64_t window :
+       ReadLayerWindows(root, sizes, family.window, layers)) {
+    attention.decode_window = window;
+    attention.window = family.window == WindowRule::kDecodeOnly ? 0 : window;
+    windows_differ |= attention.window != window;
+    config.layers.push_back(
+        {attention, mlp,
+         models::KeyValueCache{attention.kv_heads, attention.head_size,
+                               attention.window}});
+  }
+  sizes.AddNote(config.notes);
+  if (windows_differ) {
+    config.notes.push_back(
+        Format("As in transformers, a {0}'s sliding_window binds only decoded "
+               "tokens; a prompt or a whole sequence sees all its keys",
+               family.name));
+  }
+}
+
 Config ReadConfigObject(const JsonField& root) {
-  const FamilyDefaults& defaults = IdentifyFamily(root);
+  const Family& family = IdentifyFamily(root);
   RefuseOtherArithmetic(root);
   Config config;
-  config.family = defaults.family;
-  SizeReader sizes(root);
-  ReadConfigSizes(root, defaults, sizes, config);
+  ReadLayers(root, family, config);
   config.norm_epsilon = 1e-6;
   if (const auto epsilon = root.Find("rms_norm_eps")) {
     config.norm_epsilon = epsilon->Truthy() ? epsilon->Positive() : 0;
   }
-  config.activation = ReadActivation(root);
   config.tied_embeddings = root.BoolOr("tie_word_embeddings", false);
-
-  // Each family's code reads only its own keys.
-  const bool llama = config.family == "llama";
-  config.head_norms = config.family == "qwen3";
-  config.output_bias =
-      (llama || config.head_norms) && root.BoolOr("attention_bias", false);
-  config.qkv_bias = config.output_bias || config.family == "qwen2";
-  config.mlp_bias = llama && root.BoolOr("mlp_bias", false);
-  config.decode_windows = ReadLayerWindows(root, sizes, config);
-  config.windows =
-      llama ? std::vector<int64_t>(config.layers) : config.decode_windows;
-  sizes.AddNote(config.notes);
-  if (config.windows != config.decode_windows) {
-    config.notes.emplace_back(
-        "As in transformers, a Llama's sliding_window binds only decoded "
-        "tokens; a prompt or a whole sequence sees all its keys");
-  }
   if (const auto dropout = root.FindSet("attention_dropout")) {
     config.attention_dropout = dropout->Real();
   }
@@ -332,7 +344,7 @@ Config ReadConfigObject(const JsonField& root) {
     }
   }
   config.dtype = ReadConfigType(root);
-  config.rope = ReadRopeScaling(root, config);
+  ReadRope(root, config.rope);
   // The second is compressed-tensors' earlier key.
   for (const char* key : {"quantization_config", "compression_config"}) {
     if (const auto field = root.FindSet(key)) {
@@ -347,18 +359,6 @@ Config ReadConfigObject(const JsonField& root) {
 }
 
 }  // namespace
-
-std::optional<DType> FloatTypeNamed(llvm::StringRef name) {
-  const std::string lower = name.lower();
-  llvm::StringRef bare = lower;
-  bare.consume_front("torch.");
-  return llvm::StringSwitch<std::optional<DType>>(bare)
-      .Cases("bf16", "bfloat16", DType::kBF16)
-      .Cases("f16", "fp16", "float16", "half", DType::kF16)
-      .Cases("f32", "fp32", "float32", "float", DType::kF32)
-      .Cases("f64", "fp64", "float64", "double", DType::kF64)
-      .Default(std::nullopt);
-}
 
 llvm::Expected<Config> ReadConfig(std::string_view json) {
   MEMPLAN_RETURN_IF_ERROR(

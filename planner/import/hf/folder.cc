@@ -7,17 +7,15 @@
 
 #include "llvm/Support/FileSystem.h"
 #include "llvm/Support/MemoryBuffer.h"
-#include "llvm/Support/Path.h"
-#include "planner/import/hf/config_parts.h"
-#include "planner/import/hf/folder_parts.h"
-#include "planner/models/quantization.h"
+#include "planner/import/hf/readers.h"
+#include "schema/decoder_ports.h"
 #include "schema/error.h"
 #include "schema/text_limit.h"
 
 namespace memplan::hf {
 namespace {
 
-constexpr const char* kTableName = "model.embed_tokens.weight";
+constexpr const char* kTableName = decoder_ports::kEmbeddingTable;
 constexpr const char* kHeadName = "lm_head.weight";
 constexpr const char* kSizeAloneAdvice =
     "to size the config alone, copy it to another name";
@@ -29,12 +27,6 @@ constexpr std::pair<const char*, const char*> kQuantizationFiles[] = {
     {"quant_config.json", "awq"},
     {"quantization_config.json", nullptr},
     {"hf_quant_config.json", nullptr}};
-
-std::string PathInFolder(const std::string& folder, const char* name) {
-  llvm::SmallString<256> path(folder);
-  llvm::sys::path::append(path, name);
-  return path.str().str();
-}
 
 // A matrix that is saved in another form than as floating-point numbers.
 struct PackedMatrix {
@@ -70,10 +62,8 @@ class HeaderAudit {
   // Whether a tied embedding is saved under both of its names.
   bool has_second_table() const { return has_second_table_; }
   const std::vector<PackedMatrix>& packed() const { return packed_; }
-  // The modules with a matrix of floating-point numbers, in ascending order.
-  std::vector<std::string> plain() const {
-    return {plain_.begin(), plain_.end()};
-  }
+  // The modules with a matrix of floating-point numbers.
+  const std::set<std::string>& plain() const { return plain_; }
   const TensorHeaders& unread() const { return unread_; }
 
  private:
@@ -83,7 +73,7 @@ class HeaderAudit {
     const auto head = unread_.find(kHeadName);
     if (head == unread_.end()) return;
     has_second_table_ = !unread_.try_emplace(kTableName, head->second).second;
-    Hold(kHeadName, head->second, {config.vocabulary, config.hidden});
+    CheckHeader(kHeadName, head->second, {config.vocabulary, config.hidden});
     unread_.erase(head);
   }
 
@@ -102,7 +92,7 @@ class HeaderAudit {
       Refuse("{0} has no tensor '{1}', which the config implies; {2}", path_,
              name, kSizeAloneAdvice);
     }
-    Hold(name, found->second, shape);
+    CheckHeader(name, found->second, shape);
     unread_.erase(found);
     if (is_matrix) plain_.insert(module);
   }
@@ -128,8 +118,8 @@ class HeaderAudit {
     return true;
   }
 
-  static void Hold(const std::string& name, const TensorHeader& header,
-                   const Dims& shape) {
+  static void CheckHeader(const std::string& name, const TensorHeader& header,
+                          const Dims& shape) {
     if (header.type.empty()) return;
     if (!header.float_type()) {
       Refuse("{0}: tensor '{1}' is {2}, which memplan cannot size; {3}",
@@ -152,7 +142,7 @@ class HeaderAudit {
 
 // Whatever the format, its values have some bits each, and its scales and the
 // like are spread over them.
-Quantization MeasurePacked(const std::vector<PackedMatrix>& packed) {
+models::Quantization MeasurePacked(const std::vector<PackedMatrix>& packed) {
   const auto bits_of = [](const PackedMatrix& matrix) {
     return 8 * static_cast<double>(matrix.value_bytes) /
            static_cast<double>(ElementCount(matrix.shape));
@@ -177,8 +167,8 @@ Quantization MeasurePacked(const std::vector<PackedMatrix>& packed) {
           .scale_bits = other_bits / values};
 }
 
-void HoldAgainstPacked(const Quantization& method,
-                       const std::vector<PackedMatrix>& packed) {
+void CheckPackedSizes(const models::Quantization& method,
+                      const std::vector<PackedMatrix>& packed) {
   if (packed.empty()) {
     Refuse(
         "it describes {0} weights, but the checkpoint's are all floating-point "
@@ -213,9 +203,9 @@ void ReadQuantizationFiles(const std::string& folder, Config& config) {
 }
 
 // Where all headers are at hand they say more than a side file does.
-void SettleQuantization(const std::string& folder,
-                        const std::optional<HeaderAudit>& audit,
-                        Config& config) {
+void ResolveQuantization(const std::string& folder,
+                         const std::optional<HeaderAudit>& audit,
+                         Config& config) {
   if (!audit || !audit->complete()) {
     if (!config.quantization) ReadQuantizationFiles(folder, config);
     if (audit && !audit->packed().empty() && !config.quantization) {
@@ -227,7 +217,7 @@ void SettleQuantization(const std::string& folder,
     return;
   }
   if (config.quantization) {
-    HoldAgainstPacked(*config.quantization, audit->packed());
+    CheckPackedSizes(*config.quantization, audit->packed());
   } else if (!audit->packed().empty()) {
     config.quantization = MeasurePacked(audit->packed());
     config.notes.push_back(
@@ -239,8 +229,8 @@ void SettleQuantization(const std::string& folder,
 }
 
 // transformers ties two saved matrices only if they are equal.
-void SettleTying(const HeaderAudit& audit, Checkpoint& checkpoint,
-                 Config& config) {
+void ResolveTying(const HeaderAudit& audit, Checkpoint& checkpoint,
+                  Config& config) {
   if (!audit.has_second_table()) return;
   if (!audit.complete()) {
     config.notes.emplace_back(
@@ -256,36 +246,6 @@ void SettleTying(const HeaderAudit& audit, Checkpoint& checkpoint,
 }
 
 }  // namespace
-
-std::map<std::string, Dims> ParameterShapes(const Config& config) {
-  const int64_t hidden = config.hidden;
-  const int64_t queries = config.heads * config.head_size;
-  const int64_t keys = config.kv_heads * config.head_size;
-  std::map<std::string, Dims> shapes = {
-      {kTableName, {config.vocabulary, hidden}},
-      {"model.norm.weight", {hidden}}};
-  if (!config.tied_embeddings) shapes[kHeadName] = {config.vocabulary, hidden};
-  for (int64_t layer = 0; layer < config.layers; ++layer) {
-    const auto add = [&](const char* module, const Dims& shape, bool biased) {
-      const std::string name = Format("model.layers.{0}.{1}", layer, module);
-      shapes[name + ".weight"] = shape;
-      if (biased) shapes[name + ".bias"] = {shape[0]};
-    };
-    add("self_attn.q_proj", {queries, hidden}, config.qkv_bias);
-    add("self_attn.k_proj", {keys, hidden}, config.qkv_bias);
-    add("self_attn.v_proj", {keys, hidden}, config.qkv_bias);
-    add("self_attn.o_proj", {hidden, queries}, config.output_bias);
-    add("mlp.gate_proj", {config.intermediate, hidden}, config.mlp_bias);
-    add("mlp.up_proj", {config.intermediate, hidden}, config.mlp_bias);
-    add("mlp.down_proj", {hidden, config.intermediate}, config.mlp_bias);
-    add("input_layernorm", {hidden}, false);
-    add("post_attention_layernorm", {hidden}, false);
-    if (!config.head_norms) continue;
-    add("self_attn.q_norm", {config.head_size}, false);
-    add("self_attn.k_norm", {config.head_size}, false);
-  }
-  return shapes;
-}
 
 bool ReadSideFile(const std::string& folder, const char* name,
                   llvm::function_ref<void(const JsonField&)> read) {
@@ -316,7 +276,7 @@ llvm::Expected<Folder> ReadFolder(Config config, const std::string& folder,
                            llvm::toString(headers.takeError()));
   } else if (!headers->empty()) {
     audit.emplace(*headers, config);
-    SettleTying(*audit, *checkpoint, config);
+    ResolveTying(*audit, *checkpoint, config);
     if (!audit->unread().empty()) {
       config.notes.push_back(
           Format("The config has no use for {0} of the checkpoint's tensors, "
@@ -324,7 +284,7 @@ llvm::Expected<Folder> ReadFolder(Config config, const std::string& folder,
                  audit->unread().size(), audit->unread().begin()->first));
     }
   }
-  SettleQuantization(folder, audit, config);
+  ResolveQuantization(folder, audit, config);
   std::optional<Adapter> adapter = ReadAdapter(folder, config);
   if (adapter) {
     config.notes.push_back(

@@ -18,7 +18,7 @@ struct Folder {
   bool adapted = false;
 };
 
-// Holds the config against the checkpoint's headers, and takes from them and
+// Checks the config against the checkpoint's headers, and takes from them and
 // from the other files what it leaves out: a head of its own, quantisation and
 // an adapter. Unless `with_weights`, unreadable headers are only noted.
 llvm::Expected<Folder> ReadFolder(Config config, const std::string& folder,

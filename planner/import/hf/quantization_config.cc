@@ -1,15 +1,19 @@
 // What each method of quantisation stores, by a config's quantization_config.
 
 #include <algorithm>
+#include <set>
 #include <utility>
 
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/ADT/StringSet.h"
 #include "llvm/Support/Regex.h"
-#include "planner/import/hf/config_parts.h"
+#include "planner/import/hf/readers.h"
+#include "schema/decoder_ports.h"
 
 namespace memplan::hf {
 namespace {
+
+using models::Quantization;
 
 [[noreturn]] void RefuseToSize(const JsonField& field) {
   field.Reject(
@@ -95,20 +99,17 @@ struct QuantizedModules {
   std::optional<ModulePatterns> included;
   ModulePatterns excluded;
 
-  // In ascending order.
-  std::vector<std::string> Others(int64_t layers) const {
-    std::vector<std::string> names = {"lm_head"};
-    for (int64_t layer = 0; layer < layers; ++layer) {
-      for (const char* matrix :
-           {"self_attn.q", "self_attn.k", "self_attn.v", "self_attn.o",
-            "mlp.gate", "mlp.up", "mlp.down"}) {
-        names.push_back(Format("model.layers.{0}.{1}_proj", layer, matrix));
-      }
+  std::set<std::string> Others(const Config& config) const {
+    // The head is a linear layer even where it is tied. The embedding is not.
+    std::set<std::string> names = {"lm_head"};
+    for (const auto& [name, shape] : ParameterShapes(config)) {
+      if (shape.size() == 2 && name != decoder_ports::kEmbeddingTable)
+        names.insert(name.substr(0, name.rfind('.')));
     }
     std::erase_if(names, [&](const std::string& name) {
       return (!included || included->Matches(name)) && !excluded.Matches(name);
     });
-    std::ranges::sort(names);
+
     return names;
   }
 };
@@ -116,14 +117,14 @@ struct QuantizedModules {
 // -1 is a whole row.
 int64_t ReadGroupColumns(const JsonField& keys, const char* key,
                          int64_t fallback) {
-  return std::max<int64_t>(0, keys.IntOr(key, fallback, -1, kMaxConfigWidth));
+  return std::max<int64_t>(0, keys.IntOr(key, fallback, -1, models::kMaxWidth));
 }
 
 void ReadBlockShape(const JsonField& field, Quantization& result) {
   const std::vector<JsonField> sides = field.Items();
   if (sides.size() != 2) field.Reject("not two numbers");
-  result.block_rows = sides[0].Int(1, kMaxConfigWidth);
-  result.block_columns = sides[1].Int(1, kMaxConfigWidth);
+  result.block_rows = sides[0].Int(1, models::kMaxWidth);
+  result.block_columns = sides[1].Int(1, models::kMaxWidth);
 }
 
 // Zero points and g_idx are stored even if symmetric and in order.
@@ -210,13 +211,13 @@ Quantization ReadCompressedScheme(const JsonField& keys, DType model_type) {
   if (!keys.BoolOr("symmetric", true)) {
     result.zero_bits = static_cast<double>(result.bits);
   }
-  const int64_t group = keys.IntOr("group_size", 0, -1, kMaxConfigWidth);
+  const int64_t group = keys.IntOr("group_size", 0, -1, models::kMaxWidth);
   const std::string strategy = keys.TextOr(
       "strategy", group > 0 ? "group" : (group < 0 ? "channel" : "tensor"));
   if (strategy == "tensor" || strategy == "attn_head") {
     result.block_rows = 0;
   } else if (strategy == "group" || strategy == "tensor_group") {
-    result.block_columns = keys["group_size"].Int(1, kMaxConfigWidth);
+    result.block_columns = keys["group_size"].Int(1, models::kMaxWidth);
   } else if (strategy == "block") {
     ReadBlockShape(keys["block_structure"], result);
   } else if (strategy != "channel" && strategy != "token") {
@@ -265,16 +266,12 @@ void ReadCompressedTensors(const JsonField& keys, Config& config) {
     modules.excluded.AddList(keys.Find("ignore"));
     Quantization result = ReadCompressedScheme(*weights, model_type);
     result.method = "compressed-tensors";
-    result.skipped = modules.Others(config.layers);
+    result.skipped = modules.Others(config);
     config.quantization = std::move(result);
   }
 }
 
 }  // namespace
-
-bool Quantization::Skips(std::string_view module) const {
-  return std::binary_search(skipped.begin(), skipped.end(), module);
-}
 
 void ReadQuantization(const JsonField& field, Config& config,
                       const char* implied) {
@@ -304,7 +301,7 @@ void ReadQuantization(const JsonField& field, Config& config,
     QuantizedModules modules;
     Quantization result = read(field, modules);
     result.method = method;
-    result.skipped = modules.Others(config.layers);
+    result.skipped = modules.Others(config);
     config.quantization = std::move(result);
     if (const auto cache = field.FindSet("kv_cache_scheme")) {
       if (method != "fp8" || cache->Text() != "static") RefuseToSize(*cache);

@@ -1,22 +1,21 @@
 // AdamW, as PyTorch has it, with weight decay on every parameter.
 #pragma once
 
-#include "planner/parallel/rank_builder.h"
-#include "planner/models/train/trained_parameters.h"
+#include "planner/models/decoder_builder.h"
+#include "planner/parallel/fsdp.h"
 
-namespace memplan::hf {
+namespace memplan::models {
 
-// Borrows the pass.
+// Borrows the builder.
 class AdamW {
  public:
-  // `settings` holds the learning rate, beta1, beta2, epsilon and the weight
-  // decay, as f64. Counts the step, in state.
-  AdamW(Pass& pass, const Tensor& settings);
+  // `settings` is the port decoder_ports::kAdamW. Counts the step, in state.
+  AdamW(DecoderBuilder& build, const Tensor& settings);
 
-  void Update(const Unit& unit, const Tensor& gradient);
+  void Update(const FsdpUnit& unit, const Tensor& gradient);
 
  private:
-  Pass& pass_;
+  DecoderBuilder& build_;
   // The same for every parameter of a step.
   Tensor first_rate_;
   Tensor second_rate_;
@@ -25,6 +24,4 @@ class AdamW {
   Tensor epsilon_;
 };
 
-inline constexpr int64_t kAdamWSettings = 5;
-
-}  // namespace memplan::hf
+}  // namespace memplan::models

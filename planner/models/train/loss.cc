@@ -1,75 +1,80 @@
 #include "planner/models/train/loss.h"
 
 #include "planner/models/layers.h"
-#include "planner/models/train/trained_parameters.h"
+#include "planner/parallel/fsdp.h"
+#include "schema/decoder_ports.h"
 
-namespace memplan::hf {
+namespace memplan::models {
 
-Tensor SumOverTokens(Pass& pass, const Tensor& x) {
-  return pass.AllReduce(pass.AllReduce(x, pass.mesh.shard.communicator),
-                        pass.mesh.dp.communicator);
+using decoder_ports::kIgnoredTarget;
+
+Tensor SumOverTokens(DecoderBuilder& build, const Tensor& x) {
+  return build.AllReduce(build.AllReduce(x, build.mesh.shard.communicator),
+                         build.mesh.dp.communicator);
 }
 
-Tensor RealTargets(Pass& pass, const Tensor& targets, const Tensor& positions) {
-  if (pass.tokens.local * pass.mesh.cp.size == pass.tokens.count)
+Tensor RealTargets(DecoderBuilder& build, const Tensor& targets,
+                   const Tensor& positions) {
+  if (build.tokens.local * build.mesh.cp.size == build.tokens.count)
     return targets;
-  return pass.Compute(".targets", DType::kI64, targets.shape,
-                      Choose(Transpose(positions, 0, 1) < pass.tokens.count,
-                             targets, kIgnoredTarget));
+  return build.Compute(".targets", DType::kI64, targets.shape,
+                       Choose(Transpose(positions, 0, 1) < build.tokens.count,
+                              targets, kIgnoredTarget));
 }
 
-Tensor WeightOfTarget(Pass& pass, const Tensor& targets) {
-  const Tensor count = pass.New(".count", DType::kI64, {});
-  Reduce(pass, Reduction::kSum,
-         pass.Apply(Function::kNe, {targets, kIgnoredTarget}, DType::kBool),
+Tensor WeightOfTarget(DecoderBuilder& build, const Tensor& targets) {
+  const Tensor count = build.New(".count", DType::kI64, {});
+  Reduce(build, Reduction::kSum,
+         build.Apply(Function::kNe, {targets, kIgnoredTarget}, DType::kBool),
          {0, 1}, count);
-  return pass.Compute(
-      ".weight", MasterType(pass.recipe), {},
-      1 / Pointwise(Function::kMaximum, {SumOverTokens(pass, count), 1}));
+  return build.Compute(
+      ".weight", MasterType(build.recipe.dtype), {},
+      1 / Pointwise(Function::kMaximum, {SumOverTokens(build, count), 1}));
 }
 
-Tensor AddLoss(Pass& pass, const Tensor& logits, const Tensor& targets,
-               const Tensor& weight, const Tensor& total) {
-  pass.Enter("loss", "cross_entropy");
-  const Axis& tp = pass.mesh.tp;
-  const DType wide = MasterType(pass.recipe);
+Tensor AddLoss(DecoderBuilder& build, const Tensor& logits,
+               const Tensor& targets, const Tensor& weight,
+               const Tensor& total) {
+  build.Enter("loss", "cross_entropy");
+  const ProcessGroup& tp = build.mesh.tp;
+  const DType wide = MasterType(build.recipe.dtype);
   const int64_t width = logits.shape[2];
   const auto over_vocabulary = [&](Reduction reduction, const Tensor& x) {
-    const Tensor own = pass.New(".per_token", wide, targets.shape);
-    Reduce(pass, reduction, x, {2}, own);
-    return pass.AllReduce(own, tp.communicator, reduction);
+    const Tensor own = build.New(".per_token", wide, targets.shape);
+    Reduce(build, reduction, x, {2}, own);
+    return build.AllReduce(own, tp.communicator, reduction);
   };
   const Tensor counts =
-      pass.Apply(Function::kNe, {targets, kIgnoredTarget}, DType::kBool);
+      build.Apply(Function::kNe, {targets, kIgnoredTarget}, DType::kBool);
   const Tensor wanted =
-      pass.Apply(Function::kWhere, {counts, targets, 0}, DType::kI64);
-  const Tensor first = pass.ValueOf(tp.member, width);
-  const Tensor real = WithoutPadding(pass, logits);
+      build.Apply(Function::kWhere, {counts, targets, 0}, DType::kI64);
+  const Tensor first = build.ValueOf(tp.member, width);
+  const Tensor real = WithoutPadding(build, logits);
   const Tensor chosen =
-      pass.AllReduce(pass.TakeOwn(real, wanted, first, pass.config.vocabulary),
-                     tp.communicator);
+      build.AllReduce(build.TakeOwn(real, wanted, first, build.spec.vocabulary),
+                      tp.communicator);
   const Tensor largest = over_vocabulary(Reduction::kMax, real);
   const Tensor odds =
-      pass.Compute(".odds", wide, logits.shape,
-                   {Function::kExp, {real - Unsqueeze(largest, 2)}});
+      build.Compute(".odds", wide, logits.shape,
+                    {Function::kExp, {real - Unsqueeze(largest, 2)}});
   const Tensor sum = over_vocabulary(Reduction::kSum, odds);
 
-  const Tensor share = pass.Apply(Function::kWhere, {counts, weight, 0}, wide);
-  const Tensor each = pass.Compute(
+  const Tensor share = build.Apply(Function::kWhere, {counts, weight, 0}, wide);
+  const Tensor each = build.Compute(
       ".per_token", wide, targets.shape,
       share * (Pointwise(Function::kLog, {sum}) + (largest - chosen)));
-  const Tensor own = pass.Temporary(wide, {});
-  Reduce(pass, Reduction::kSum, each, {0, 1}, own);
-  Map(pass, Function::kAdd, {total, own}, total);
+  const Tensor own = build.Temporary(wide, {});
+  Reduce(build, Reduction::kSum, each, {0, 1}, own);
+  Map(build, Function::kAdd, {total, own}, total);
 
   // A vocabulary has at most 2^24 ids, which f32 holds exactly.
-  const Tensor column = pass.Count(width);
+  const Tensor column = build.Count(width);
   const Pointwise is_target(Function::kEq,
                             {column + first, Unsqueeze(wanted, 2)});
-  pass.Enter("lm_head", "cross_entropy_backward", "grad");
-  return pass.Compute(
+  build.Enter("lm_head", "cross_entropy_backward", "grad");
+  return build.Compute(
       "", logits.dtype, logits.shape,
       (odds / Unsqueeze(sum, 2) - is_target) * Unsqueeze(share, 2));
 }
 
-}  // namespace memplan::hf
+}  // namespace memplan::models

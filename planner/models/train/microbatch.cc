@@ -5,27 +5,29 @@
 #include <span>
 #include <utility>
 
-#include "llvm/ADT/STLExtras.h"
-#include "planner/parallel/sequence.h"
+#include "planner/models/layers.h"
 #include "planner/models/train/loss.h"
+#include "planner/parallel/sequence.h"
 #include "planner/transform/differentiate/checkpoints.h"
 #include "planner/transform/differentiate/differentiate.h"
+#include "schema/decoder_ports.h"
 
-namespace memplan::hf {
+namespace memplan::models {
 namespace {
 
-// Selective checkpointing keeps what is dear to compute again: attention, sums
-// over ranks, and every other matrix product.
+// Selective checkpointing keeps what is expensive to compute again: attention,
+// sums over ranks, and every other matrix product.
 void DropFromLayer(std::span<const Node> layer, Checkpointing policy,
                    std::set<StorageId>& dropped) {
   if (policy == Checkpointing::kNone) return;
   int products = 0;
   // The last node gives the next layer's input.
   for (const Node& node : layer.first(layer.size() - 1)) {
-    const bool dear = node.op == Op::kAttention || node.op == Op::kAllReduce ||
-                      node.op == Op::kReduceScatter ||
-                      (node.op == Op::kMatmul && products++ % 2 == 0);
-    if (dear && policy == Checkpointing::kSelective) continue;
+    const bool expensive = node.op == Op::kAttention ||
+                           node.op == Op::kAllReduce ||
+                           node.op == Op::kReduceScatter ||
+                           (node.op == Op::kMatmul && products++ % 2 == 0);
+    if (expensive && policy == Checkpointing::kSelective) continue;
     for (const Operand& result : node.operands) {
       if (Writes(result.access)) dropped.insert(result.tensor.storage);
     }
@@ -42,9 +44,10 @@ void CountAsActivations(Graph& graph, std::span<const Node> forward) {
   }
 }
 
-// The embedding's scatter is the last one in a first stage's backward pass.
-void SparePaddingRow(Graph& graph, std::vector<Node>& backward,
-                     const Tensor& ids, int64_t padding_id) {
+// The padding token's row of the embedding gets no gradient. The embedding's
+// scatter is the last one in a first stage's backward pass.
+void ZeroPaddingGradient(Graph& graph, std::vector<Node>& backward,
+                         const Tensor& ids, int64_t padding_id) {
   const auto place = std::ranges::find(backward.rbegin(), backward.rend(),
                                        Op::kScatter, &Node::op)
                          .base() -
@@ -65,52 +68,54 @@ void SparePaddingRow(Graph& graph, std::vector<Node>& backward,
 
 Microbatch WriteMicrobatch(Stage& stage, const TrainedParameters& parameters,
                            const StepValues& shared) {
-  Graph& graph = stage.graph();
+  Graph& graph = stage.graph;
   Microbatch made{static_cast<StorageId>(graph.storages.size())};
   EntryPoint entry;
-  Pass pass(stage, entry, SequenceTokens(stage.model().recipe));
-  const Recipe& recipe = pass.recipe;
-  const auto rows = [&](const char* name) {
-    return Transpose(
-        pass.New(name, DType::kI64, {recipe.batch, pass.tokens.local},
-                 BufferRole::kActivation),
-        0, 1);
+  DecoderBuilder build(
+      stage, entry, SequenceTokens(stage.model.mesh, stage.model.recipe.seq));
+  build.rotation = shared.rotation;
+  const Recipe& recipe = build.recipe;
+  const auto rows = [&](const char* name, const Tensor& whole) {
+    const Tensor own =
+        build.New(name, DType::kI64, {recipe.batch, build.tokens.local},
+                  BufferRole::kActivation);
+    made.rows[own.storage] = whole;
+    return Transpose(own, 0, 1);
   };
   const auto received = [&](const char* name) {
-    return pass.New(name, recipe.dtype, HiddenShape(pass),
-                    BufferRole::kCommunication);
+    return build.New(name, recipe.dtype, HiddenShape(build),
+                     BufferRole::kCommunication);
   };
 
+  std::optional<Tensor> ids;
   if (stage.is_first()) {
-    made.ids = rows("input_ids");
+    ids = rows(decoder_ports::kInputIds, *shared.ids);
   } else {
     made.input = received("pipeline.received");
   }
-  Tensor hidden = made.ids ? Embed(pass, *made.ids) : *made.input;
+  Tensor hidden = ids ? Embed(build, *ids) : *made.input;
   std::vector<size_t> bounds = {entry.nodes.size()};
-  for (int64_t layer = stage.begin_layer(); layer < stage.end_layer();
-       ++layer) {
-    hidden =
-        DecoderLayer(pass, layer, hidden, shared.rotation, AttendInRing(pass));
+  for (const int64_t layer : stage.layers()) {
+    hidden = DecoderLayer(build, layer, hidden);
     bounds.push_back(entry.nodes.size());
   }
-  const Tensor result = stage.is_last() ? AllLogits(pass, hidden) : hidden;
+  const Tensor result = stage.is_last() ? AllLogits(build, hidden) : hidden;
   const size_t model_nodes = entry.nodes.size();
   Tensor seed;
   if (stage.is_last()) {
-    made.targets = rows("targets");
     seed =
-        AddLoss(pass, result, *made.targets, shared.target_weight, shared.loss);
+        AddLoss(build, result, rows(decoder_ports::kTargets, *shared.targets),
+                shared.target_weight, shared.loss);
   } else {
     made.output = result;
     made.output_gradient = seed = received("pipeline.received_grad");
   }
 
-  made.units = parameters.MakeUnits(pass);
+  made.units = parameters.MakeUnits(build);
   std::vector<StorageId> variables;
-  for (const Unit& unit : made.units) {
-    for (const Unit::Member& member : unit.members)
-      variables.push_back(member.stand_in.storage);
+  for (const FsdpUnit& unit : made.units) {
+    for (const FsdpUnit::Member& member : unit.members)
+      variables.push_back(member.placeholder.storage);
   }
   if (made.input) variables.push_back(made.input->storage);
   const std::span<Node> forward = std::span(entry.nodes).first(model_nodes);
@@ -121,9 +126,8 @@ Microbatch WriteMicrobatch(Stage& stage, const TrainedParameters& parameters,
     made.input_gradient = made.input;
     made.input_gradient->storage =
         derivative.gradients.extract(made.input->storage).mapped();
-  } else if (pass.config.padding_id) {
-    SparePaddingRow(graph, derivative.nodes, *made.ids,
-                    *pass.config.padding_id);
+  } else if (build.spec.padding_id) {
+    ZeroPaddingGradient(graph, derivative.nodes, *ids, *build.spec.padding_id);
   }
 
   std::set<StorageId> dropped;
@@ -138,4 +142,4 @@ Microbatch WriteMicrobatch(Stage& stage, const TrainedParameters& parameters,
   return made;
 }
 
-}  // namespace memplan::hf
+}  // namespace memplan::models

@@ -3,13 +3,11 @@
 #include <algorithm>
 #include <utility>
 
-#include "schema/limits.h"
+#include "schema/decoder_ports.h"
+#include "schema/error.h"
 
-namespace memplan::hf {
+namespace memplan::models {
 namespace {
-
-// In elements. Fast matrix kernels want 16 bytes.
-constexpr int64_t kMemberAlignment = 8;
 
 // A tied embedding has its unit to itself, so that a pipeline's two ends agree.
 std::string UnitNameOf(llvm::StringRef parameter) {
@@ -20,31 +18,26 @@ std::string UnitNameOf(llvm::StringRef parameter) {
   return parameter.contains(kEmbedding) ? kEmbedding : "lm_head";
 }
 
-int PartOfUnit(const Unit::Member& member) {
-  if (member.parameter.cut == Cut::kNone) return 0;
-  return member.parameter.cut == Cut::kKvRows ? 1 : 2;
-}
-
 void WriteZeros(int64_t bytes, ByteSink sink) {
   if (bytes > 0) sink(std::string(bytes, '\0'));
 }
 
-llvm::Error ReadShard(const Model& model, const Unit& unit, uint32_t shard,
+llvm::Error ReadShard(const Model& model, const FsdpUnit& unit, uint32_t shard,
                       ByteSink sink) {
   const Coordinates at = model.mesh.OfShard(shard);
-  const DType dtype = MasterType(model.recipe);
+  const DType dtype = MasterType(model.recipe.dtype);
   const int64_t width = ElementBytes(dtype);
   const int64_t bytes = unit.size / model.mesh.shard.size * width;
   // In bytes of the whole unit.
   int64_t next = (at.fsdp * model.mesh.cp.size + at.cp) * bytes;
   const int64_t end = next + bytes;
-  for (const Unit::Member& member : unit.members) {
+  for (const FsdpUnit::Member& member : unit.members) {
     int64_t position = member.begin * width;
     if (member.end() * width <= next || position >= end) continue;
     WriteZeros(position - next, sink);
     next = std::max(next, position);
     const Parameter& parameter = member.parameter;
-    MEMPLAN_RETURN_IF_ERROR(model.checkpoint->Read(
+    MEMPLAN_RETURN_IF_ERROR(model.weights->Read(
         parameter.name, parameter.shape, parameter.RangeAt(model.mesh, at.tp),
         dtype, [&](std::string_view piece) {
           const int64_t last = std::min(position + std::ssize(piece), end);
@@ -66,33 +59,27 @@ Tensor TrainedParameters::Get(NodeWriter& out, const Parameter& parameter) {
   // Only a tied embedding returns to an earlier unit, and that is the first.
   if (!units_.empty() &&
       units_[0].members[0].parameter.name == parameter.name) {
-    return units_[0].members[0].stand_in;
+    return units_[0].members[0].placeholder;
   }
   if (units_.empty() || units_.back().name != name) units_.push_back({name});
-  Tensor stand_in =
+  Tensor placeholder =
       out.New(parameter.name, model_->recipe.dtype,
               parameter.LocalShape(model_->mesh), BufferRole::kParameter);
-  units_.back().members.push_back({parameter, stand_in});
-  return stand_in;
+  units_.back().members.push_back({parameter, placeholder});
+  return placeholder;
 }
 
-std::vector<Unit> TrainedParameters::MakeUnits(NodeWriter& out) const {
+std::vector<FsdpUnit> TrainedParameters::MakeUnits(NodeWriter& out) const {
   const int64_t shards = model_->mesh.shard.size;
-  std::vector<Unit> units = units_;
-  for (Unit& unit : units) {
-    std::ranges::stable_sort(unit.members, {}, PartOfUnit);
-    for (Unit::Member& member : unit.members) {
-      member.begin = RoundUp(unit.size, kMemberAlignment);
-      unit.size = member.end();
-      if (PartOfUnit(member) == 0) unit.replicated_end = unit.size;
-      if (PartOfUnit(member) <= 1) unit.kv_end = unit.size;
-    }
-    unit.size = RoundUp(unit.size, shards);
+  std::vector<FsdpUnit> units = units_;
+  for (FsdpUnit& unit : units) {
+    unit.LayOut(shards);
     unit.master =
-        out.New(unit.name + ".master", MasterType(model_->recipe),
-                {unit.size / shards}, BufferRole::kParameter, Space::kState);
+        out.New(unit.name + decoder_ports::kMasterSuffix,
+                MasterType(model_->recipe.dtype), {unit.size / shards},
+                BufferRole::kParameter, Space::kState);
     out.graph().storages.back().shard_contents =
-        [model = model_, shared = std::make_shared<const Unit>(unit)](
+        [model = model_, shared = std::make_shared<const FsdpUnit>(unit)](
             uint32_t shard, ByteSink sink) {
           return ReadShard(*model, *shared, shard, sink);
         };
@@ -100,16 +87,18 @@ std::vector<Unit> TrainedParameters::MakeUnits(NodeWriter& out) const {
   return units;
 }
 
-EntryPoint ParametersEntry(const Mesh& mesh, const std::vector<Unit>& units) {
-  EntryPoint entry{.name = "parameters"};
-  for (const Unit& unit : units) {
-    for (const Unit::Member& member : unit.members) {
+EntryPoint ParametersEntry(const Mesh& mesh,
+                           const std::vector<FsdpUnit>& units) {
+  EntryPoint entry{.name = decoder_ports::kParameters};
+  for (const FsdpUnit& unit : units) {
+    for (const FsdpUnit::Member& member : unit.members) {
       const Parameter& parameter = member.parameter;
       fb::ShardingT sharding{
           .shape = {parameter.shape.begin(), parameter.shape.end()}};
       if (const auto range = parameter.RangeAt(mesh, 0)) {
-        const VariableId part =
-            parameter.cut == Cut::kKvRows ? mesh.kv_part : mesh.tp.member;
+        const VariableId part = parameter.partition == Partition::kKvRows
+                                    ? mesh.kv_part
+                                    : mesh.tp.member;
         sharding.splits.emplace_back(range->count, 0, Index(part), range->axis,
                                      fb::SplitKind::kBlock);
       }
@@ -124,4 +113,4 @@ EntryPoint ParametersEntry(const Mesh& mesh, const std::vector<Unit>& units) {
   return entry;
 }
 
-}  // namespace memplan::hf
+}  // namespace memplan::models

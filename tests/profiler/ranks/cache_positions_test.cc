@@ -19,13 +19,13 @@ Job WindowedDecoder(const char* cp) {
       "model_type": "mistral", "vocab_size": 8, "hidden_size": 4,
       "intermediate_size": 4, "num_hidden_layers": 1, "num_attention_heads": 2,
       "num_key_value_heads": 1, "sliding_window": 4})"));
-  const hf::Recipe recipe =
-      Must(hf::ResolveRecipe(config, {{"mode", "decode"},
-                                      {"seq", "32"},
-                                      {"prefill-chunk", "3"},
-                                      {"lanes", "2"},
-                                      {"cp", cp}}));
-  Job job = Must(hf::BuildDecoder(config, recipe, nullptr, false));
+  const models::Recipe recipe =
+      Must(models::ResolveRecipe(config, {{"mode", "decode"},
+                                          {"seq", "32"},
+                                          {"prefill-chunk", "3"},
+                                          {"lanes", "2"},
+                                          {"cp", cp}}));
+  Job job = Must(models::BuildDecoder(config, recipe, nullptr, false));
   for (Storage& storage : job.programs[0].storages) {
     if (!storage.shard_contents) continue;
     storage.contents = [bytes = storage.size_bytes()](ByteSink sink) {

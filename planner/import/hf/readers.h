@@ -1,7 +1,6 @@
 // What the readers of a model's folder share. They throw a Refusal.
 #pragma once
 
-#include <map>
 #include <optional>
 #include <string>
 
@@ -15,8 +14,11 @@ namespace memplan::hf {
 inline constexpr const char* kAdapterConfig = "adapter_config.json";
 inline constexpr const char* kAdapterWeights = "adapter_model.safetensors";
 
-// Of every parameter, by its name in a checkpoint.
-std::map<std::string, Dims> ParameterShapes(const Config& config);
+// These two need the sizes and the layers. `implied` stands in for a missing
+// quant_method.
+void ReadRope(const JsonField& root, models::Rope& rope);
+void ReadQuantization(const JsonField& field, Config& config,
+                      const char* implied = nullptr);
 
 // Returns whether the folder has the file. Refusals name it.
 bool ReadSideFile(const std::string& folder, const char* name,
