@@ -11,7 +11,7 @@
 #include "planner/import/common/dynamic_axes.h"
 #include "planner/import/hf/config.h"
 #include "planner/models/recipe.h"
-#include "planner/models/train/step.h"
+#include "planner/parallel/pipeline.h"
 #include "schema/error.h"
 
 namespace memplan {

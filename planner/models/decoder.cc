@@ -5,8 +5,7 @@
 #include <utility>
 #include <variant>
 
-#include "planner/models/inference.h"
-#include "planner/models/train/step.h"
+#include "planner/models/entry_points.h"
 #include "planner/parallel/collectives.h"
 #include "planner/parallel/streams.h"
 #include "schema/decoder_ports.h"

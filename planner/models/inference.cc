@@ -1,8 +1,9 @@
-#include "planner/models/inference.h"
+// The entry points of --mode forward and --mode decode.
 
 #include <optional>
 #include <utility>
 
+#include "planner/models/entry_points.h"
 #include "planner/models/layers.h"
 #include "planner/parallel/sequence.h"
 #include "schema/decoder_ports.h"

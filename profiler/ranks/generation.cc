@@ -14,7 +14,7 @@ namespace {
 
 // Where a decode plan's entry point has each of its ports.
 struct DecodePorts {
-  // Nothing unless all are there, and as planner/models/decoder.h has them.
+  // Nothing unless all are there, and as planner/import/hf/decoder.h has them.
   static std::optional<DecodePorts> Of(const Interface& entry) {
     const auto ids = FindWholePort(entry.inputs, "input_ids");
     const auto positions = FindWholePort(entry.inputs, "positions");

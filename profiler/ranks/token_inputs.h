@@ -1,5 +1,5 @@
 // The inputs of a plan that was built from a decoder's configuration, which
-// planner/models/decoder.h describes.
+// planner/import/hf/decoder.h describes.
 #pragma once
 
 #include <algorithm>

@@ -1,4 +1,4 @@
-// Training steps through the entry points that planner/models/train/step.h
+// Training steps through the entry points that planner/import/hf/train/step.h
 // describes.
 #pragma once
 

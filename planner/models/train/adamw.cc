@@ -4,7 +4,9 @@
 
 namespace memplan::models {
 
-AdamW::AdamW(DecoderBuilder& build, const Tensor& settings) : build_(build) {
+void StepAdamW(RankBuilder& build, const Tensor& settings,
+               const std::vector<FsdpUnit>& units,
+               llvm::function_ref<Tensor(size_t)> gradient_of) {
   using enum decoder_ports::AdamWElement;
   build.Enter("optimizer", "adamw");
   build.set_role(BufferRole::kOptimizer);
@@ -15,35 +17,38 @@ AdamW::AdamW(DecoderBuilder& build, const Tensor& settings) : build_(build) {
     return Pointwise(Select(settings, 0, index));
   };
   const auto factor = [&](const Pointwise& value) {
-    return build.Compute(".factor", MasterType(build.recipe.dtype), {}, value);
+    return build.Compute(".factor", units[0].master.dtype, {}, value);
   };
   const Pointwise first_bias =
       1 - Pointwise(Function::kPow, {setting(kBeta1), steps});
   const Pointwise second_bias(
       Function::kSqrt,
       {1 - Pointwise(Function::kPow, {setting(kBeta2), steps})});
-  first_rate_ = factor(1 - setting(kBeta1));
-  second_rate_ = factor(1 - setting(kBeta2));
-  decay_ = factor(1 - setting(kLearningRate) * setting(kWeightDecay));
-  step_size_ = factor(setting(kLearningRate) * second_bias / first_bias);
-  epsilon_ = factor(setting(kEpsilon) * second_bias);
-}
-
-void AdamW::Update(const FsdpUnit& unit, const Tensor& gradient) {
-  build_.Enter(unit.name, "adamw", "update");
-  const Tensor& master = unit.master;
-  const auto moment = [&](const char* suffix) {
-    return build_.New(unit.name + suffix, master.dtype, master.shape,
-                      BufferRole::kOptimizer, Space::kState);
-  };
-  const Tensor first = moment(decoder_ports::kFirstMomentSuffix);
-  const Tensor second = moment(decoder_ports::kSecondMomentSuffix);
-  Map(build_, Function::kLerp, {first, gradient, first_rate_}, first);
-  Pointwise(Function::kLerp, {second, gradient * gradient, second_rate_})
-      .Store(build_, second);
-  (master * decay_ -
-   step_size_ * first / (Pointwise(Function::kSqrt, {second}) + epsilon_))
-      .Store(build_, master);
+  const Tensor first_rate = factor(1 - setting(kBeta1));
+  const Tensor second_rate = factor(1 - setting(kBeta2));
+  const Tensor decay =
+      factor(1 - setting(kLearningRate) * setting(kWeightDecay));
+  const Tensor step_size =
+      factor(setting(kLearningRate) * second_bias / first_bias);
+  const Tensor epsilon = factor(setting(kEpsilon) * second_bias);
+  for (size_t i = 0; i < units.size(); ++i) {
+    const FsdpUnit& unit = units[i];
+    const Tensor gradient = gradient_of(i);
+    build.Enter(unit.name, "adamw", "update");
+    const Tensor& master = unit.master;
+    const auto moment = [&](const char* suffix) {
+      return build.New(unit.name + suffix, master.dtype, master.shape,
+                       BufferRole::kOptimizer, Space::kState);
+    };
+    const Tensor first = moment(decoder_ports::kFirstMomentSuffix);
+    const Tensor second = moment(decoder_ports::kSecondMomentSuffix);
+    Map(build, Function::kLerp, {first, gradient, first_rate}, first);
+    Pointwise(Function::kLerp, {second, gradient * gradient, second_rate})
+        .Store(build, second);
+    (master * decay -
+     step_size * first / (Pointwise(Function::kSqrt, {second}) + epsilon))
+        .Store(build, master);
+  }
 }
 
 }  // namespace memplan::models

@@ -1,7 +1,8 @@
-#include "planner/models/train/step.h"
+// The entry points of --mode train.
 
 #include <utility>
 
+#include "planner/models/entry_points.h"
 #include "planner/models/train/adamw.h"
 #include "planner/models/train/loss.h"
 #include "planner/models/train/microbatch.h"
@@ -53,15 +54,14 @@ void WriteTraining(const std::shared_ptr<const Model>& model, int64_t index,
     entry.outputs.push_back(
         {decoder_ports::kLoss, Read(SumOverTokens(build, shared.loss))});
   }
-  AdamW optimizer(build, settings);
-  for (size_t i = 0; i < microbatch.units.size(); ++i) {
+  StepAdamW(build, settings, microbatch.units, [&](size_t i) {
     const FsdpUnit& unit = microbatch.units[i];
     // Both ends of the pipeline have a tied embedding, and must update it
     // alike.
     if (model->spec.tied_embeddings && recipe.pp > 1 && unit.name == kEmbedding)
       units.AddGradientOfStage(i, stage.is_first() ? -1 : 1);
-    optimizer.Update(unit, units.Gradient(i));
-  }
+    return units.Gradient(i);
+  });
   graph.training = true;
   graph.entry_points.push_back(std::move(entry));
   graph.entry_points.push_back(ParametersEntry(mesh, microbatch.units));
