@@ -1,11 +1,12 @@
 memplan_library(memplan_ir ir memplan_offline)
 memplan_library(memplan_placement placement Threads::Threads)
 memplan_library(memplan_pools placement/pools memplan_placement)
-memplan_library(memplan_import_common import/common memplan_ir)
+memplan_library(memplan_build build memplan_ir memplan_cpu)
+memplan_library(memplan_import_common import/common memplan_build)
 memplan_library(memplan_import_pt2 import/pt2
   memplan_import_common simdjson::simdjson PkgConfig::libzip)
 memplan_library(memplan_import_onnx import/onnx
-  memplan_import_common memplan_schema_onnx memplan_cpu)
+  memplan_import_common memplan_schema_onnx)
 memplan_sources(onnx_compute import/onnx/compute)
 target_sources(memplan_import_onnx PRIVATE ${onnx_compute})
 memplan_library(memplan_import_list import/list
@@ -18,7 +19,7 @@ memplan_library(memplan_emit_tflite emit/tflite memplan_import_tflite)
 memplan_library(memplan_import_pte import/pte memplan_ir)
 add_dependencies(memplan_import_pte memplan_schema_pte)
 memplan_library(memplan_analysis analysis memplan_ir memplan_placement)
-memplan_library(memplan_transform transform memplan_analysis)
+memplan_library(memplan_transform transform memplan_analysis memplan_build)
 foreach(folder simplify schedule fuse tile recompute distribute differentiate)
   # A library each, since file-local names are unique only within a folder.
   memplan_library(memplan_${folder} transform/${folder} memplan_transform)

@@ -1,4 +1,4 @@
-#include "planner/ir/steps.h"
+#include "planner/build/builder.h"
 
 #include <algorithm>
 #include <array>
@@ -25,7 +25,7 @@ std::optional<DType> PromotedFloat(const std::vector<Input>& inputs) {
       std::optional<DType>& type = by_priority[x->rank() == 0 ? 1 : 0];
       type = !type || type == x->dtype
                  ? x->dtype
-                 : std::max({*type, x->dtype, DType::kF32});
+                 : WideFloat(*type == DType::kF64 ? *type : x->dtype);
     }
   }
   for (const std::optional<DType>& type : by_priority) {
@@ -34,11 +34,16 @@ std::optional<DType> PromotedFloat(const std::vector<Input>& inputs) {
   return {};
 }
 
+bool Compares(Function function) {
+  using enum Function;
+  return llvm::is_contained(std::array{kEq, kNe, kLt, kLe, kGt, kGe}, function);
+}
+
 // Comparisons see their inputs rounded to the promoted type.
-void RoundInputs(Emitter& call, std::vector<Input>& inputs, DType dtype) {
+void RoundInputs(Builder& build, std::vector<Input>& inputs, DType dtype) {
   for (Input& input : inputs) {
     if (const Tensor* x = std::get_if<Tensor>(&input)) {
-      input = Cast(call, *x, dtype);
+      input = build.Cast(*x, dtype);
       continue;
     }
     llvm::APFloat number(std::get<Scalar>(input).real);
@@ -56,68 +61,50 @@ void RoundInputs(Emitter& call, std::vector<Input>& inputs, DType dtype) {
 
 }  // namespace
 
-size_t WrapAxis(int64_t axis, size_t rank) {
-  const auto count = static_cast<int64_t>(std::max<size_t>(rank, 1));
-  Require(axis >= -count && axis < count);
-  return axis < 0 ? axis + count : axis;
-}
-
-Tensor Compact(Tensor x) {
-  for (size_t axis = 0; axis < x.rank(); ++axis) {
-    if (x.strides[axis] == 0 && x.shape[axis] > 1) x.shape[axis] = 1;
-  }
-  return x;
-}
-
 Operand Optional(const std::optional<Tensor>& x, Access access) {
   return x ? Operand{*x, access} : Operand();
 }
 
-Tensor MoveToBack(const Tensor& x, llvm::ArrayRef<int64_t> axes) {
-  Dims order;
-  for (int64_t axis = 0; axis < std::ssize(x.shape); ++axis) {
-    if (!llvm::is_contained(axes, axis)) order.push_back(axis);
-  }
-  order.append(axes.begin(), axes.end());
-  Require(order.size() == x.rank());
-  return Permute(x, order);
+void Builder::Copy(const Tensor& x, const Tensor& y) {
+  Emit(Op::kCopy, {}, {Read(BroadcastTo(x, y.shape)), Write(y)});
 }
 
-Tensor AtLeast1d(const Tensor& x) {
-  return x.rank() == 0 ? Unsqueeze(x, 0) : x;
-}
-
-void Copy(Emitter& call, const Tensor& x, const Tensor& y) {
-  call.Emit(Op::kCopy, {}, {Read(Must(Broadcast(x, y.shape))), Write(y)});
-}
-
-Tensor Cast(Emitter& call, const Tensor& x, DType dtype) {
+Tensor Builder::Cast(const Tensor& x, DType dtype) {
   if (x.dtype == dtype) return x;
   const Tensor source = Compact(x);
-  const Tensor cast = call.Temporary(dtype, source.shape);
-  Copy(call, source, cast);
-  return Must(Broadcast(cast, x.shape));
+  const Tensor cast = Temporary(dtype, source.shape);
+  Copy(source, cast);
+  return BroadcastTo(cast, x.shape);
 }
 
-Tensor ReshapeOrCopy(Emitter& call, const Tensor& x, const Dims& shape) {
+Tensor Builder::ReshapeOrCopy(const Tensor& x, const Dims& shape) {
   if (std::optional<Tensor> view = Reshape(x, shape)) return *std::move(view);
-  const Tensor copy = call.Temporary(x.dtype, x.shape);
-  Copy(call, x, copy);
-  return Must(Reshape(copy, shape));
+  const Tensor copy = Temporary(x.dtype, x.shape);
+  Copy(x, copy);
+  return ViewAs(copy, shape);
 }
 
-Tensor ToTensor(Emitter& call, const Input& x, DType dtype) {
+Tensor Builder::ToTensor(const Input& x, DType dtype) {
   if (const Tensor* tensor = std::get_if<Tensor>(&x)) {
-    return Cast(call, *tensor, dtype);
+    return Cast(*tensor, dtype);
   }
-  Tensor constant = call.Temporary(dtype, {});
-  Fill(call, constant, std::get<Scalar>(x));
+  Tensor constant = Temporary(dtype, {});
+  Fill(constant, std::get<Scalar>(x));
   return constant;
+}
+
+Tensor Builder::WideScratch(const Tensor& y) {
+  const bool narrow = IsFloat(y.dtype) && y.dtype != WideFloat(y.dtype);
+  return narrow ? Temporary(DType::kF32, y.shape) : y;
 }
 
 Scalar Convert(Scalar number, DType dtype) {
   if (dtype == DType::kBool) return number.real != 0;
   return IsFloat(dtype) ? number : Scalar(number.integer);
+}
+
+DType WideFloat(DType dtype) {
+  return dtype == DType::kF64 ? dtype : DType::kF32;
 }
 
 Node FillNode(const Tensor& y, Scalar value, std::optional<Scalar> step) {
@@ -130,18 +117,22 @@ Node FillNode(const Tensor& y, Scalar value, std::optional<Scalar> step) {
   return node;
 }
 
-void Fill(Emitter& call, const Tensor& y, Scalar value,
-          std::optional<Scalar> step) {
+void Builder::Fill(const Tensor& y, Scalar value, std::optional<Scalar> step) {
   Node node = FillNode(y, value, step);
-  call.Emit(node.op, std::move(node.attributes), std::move(node.operands));
+  Emit(node.op, std::move(node.attributes), std::move(node.operands));
 }
 
-void Map(Emitter& call, Function function, std::vector<Input> inputs,
-         const Tensor& y) {
+Tensor Builder::Iota(const Dims& shape, int64_t first, int64_t step) {
+  Tensor numbers = Temporary(DType::kI64, shape);
+  Fill(numbers, first, step);
+  return numbers;
+}
+
+void Builder::Map(Function function, std::vector<Input> inputs,
+                  const Tensor& y) {
   const std::optional<DType> promoted = PromotedFloat(inputs);
-  if (function >= Function::kEq && function <= Function::kGe && promoted &&
-      ElementBytes(*promoted) == 2) {
-    RoundInputs(call, inputs, *promoted);
+  if (Compares(function) && promoted && ElementBytes(*promoted) == 2) {
+    RoundInputs(*this, inputs, *promoted);
   }
   Attributes attributes;
   attributes.function = function;
@@ -154,45 +145,45 @@ void Map(Emitter& call, Function function, std::vector<Input> inputs,
   std::vector<Operand> operands;
   for (size_t slot = 0; slot < inputs.size(); ++slot) {
     if (const Tensor* x = std::get_if<Tensor>(&inputs[slot])) {
-      operands.push_back(Read(Must(Broadcast(*x, y.shape))));
+      operands.push_back(Read(BroadcastTo(*x, y.shape)));
     } else {
       attributes.literals.push_back(
           ToLiteral(std::get<Scalar>(inputs[slot]), slot));
     }
   }
   operands.push_back(Write(y));
-  call.Emit(Op::kElementwise, std::move(attributes), std::move(operands));
+  Emit(Op::kElementwise, std::move(attributes), std::move(operands));
 }
 
-void MaskedFill(Emitter& call, const Tensor& mask, const Input& value,
-                const Input& otherwise, const Tensor& y) {
+Tensor Builder::Apply(Function function, std::vector<Input> inputs,
+                      DType dtype) {
+  Dims shape;
+  for (const Input& input : inputs) {
+    const Tensor* x = std::get_if<Tensor>(&input);
+    if (x != nullptr) shape = Must(JointShape(shape, x->shape));
+  }
+  Tensor y = Temporary(dtype, shape);
+  Map(function, std::move(inputs), y);
+  return y;
+}
+
+void Builder::Clamp(const Tensor& x, const std::optional<Input>& low,
+                    const std::optional<Input>& high, const Tensor& y) {
+  if (low && high) return Map(Function::kClamp, {x, *low, *high}, y);
+  if (low) return Map(Function::kMaximum, {x, *low}, y);
+  if (high) return Map(Function::kMinimum, {x, *high}, y);
+  Copy(x, y);
+}
+
+void Builder::MaskedFill(const Tensor& mask, const Input& value,
+                         const Input& otherwise, const Tensor& y) {
   Input converted = value;
   if (const Scalar* number = std::get_if<Scalar>(&value)) {
     converted = Convert(*number, y.dtype);
   } else if (!IsFloat(y.dtype)) {
-    converted = Cast(call, std::get<Tensor>(value), y.dtype);
+    converted = Cast(std::get<Tensor>(value), y.dtype);
   }
-  Map(call, Function::kWhere, {mask, converted, otherwise}, y);
-}
-
-void Reduce(Emitter& call, Reduction reduction, const Tensor& x,
-            llvm::ArrayRef<int64_t> axes, const Tensor& y, double correction) {
-  const Tensor moved = MoveToBack(x, axes);
-  Attributes attributes;
-  attributes.reduction = reduction;
-  attributes.axes = static_cast<uint8_t>(axes.size());
-  attributes.correction = correction;
-  const auto kept = llvm::ArrayRef<int64_t>(moved.shape).drop_back(axes.size());
-  call.Emit(Op::kReduce, std::move(attributes),
-            {Read(moved), Write(Must(Reshape(y, kept)))});
-}
-
-void Scan(Emitter& call, Reduction reduction, const Tensor& x, int64_t axis,
-          const Tensor& y) {
-  Attributes attributes;
-  attributes.reduction = reduction;
-  call.Emit(Op::kScan, std::move(attributes),
-            {Read(MoveToBack(x, {axis})), Write(MoveToBack(y, {axis}))});
+  Map(Function::kWhere, {mask, converted, otherwise}, y);
 }
 
 }  // namespace memplan

@@ -1,30 +1,64 @@
-#include "planner/import/common/product.h"
+// The builder's matrix products, convolutions, pools and attention.
+
+#include <cmath>
+
+#include "planner/build/builder.h"
+#include "planner/build/pointwise.h"
 
 namespace memplan {
 namespace {
 
 // All axes but the last as one, if the strides allow.
-std::optional<Tensor> AsRows(const Tensor& x) {
+OptionalTensor AsRows(const Tensor& x) {
   const std::span<const int64_t> shape = x.shape;
   return Reshape(x, {ElementCount(shape.first(x.rank() - 1)), x.shape.back()});
 }
 
-}  // namespace
-
-Dims Batched(const Tensor& like, int64_t rows, int64_t columns) {
-  Dims shape(like.shape.begin(), like.shape.end() - 2);
-  shape.append({rows, columns});
-  return shape;
+Attributes WindowAttributes(const WindowOptions& window, Pooling pooling = {}) {
+  return {.pooling = pooling,
+          .window = window.size,
+          .strides = window.strides,
+          .pads_before = window.pads_before,
+          .pads_after = window.pads_after,
+          .dilations = window.dilations};
 }
 
-void Product(Emitter& call, Tensor a, Tensor b, std::optional<Tensor> bias,
-             Tensor y, double alpha, double beta) {
+Attributes AttentionAttributes(const Tensor& q,
+                               const AttentionOptions& options) {
+  const auto width = static_cast<double>(q.shape.back());
+  Attributes attributes{.alpha = options.scale.value_or(1 / std::sqrt(width)),
+                        .causal = options.causal};
+  if (options.ring_window) attributes.window = {*options.ring_window};
+  return attributes;
+}
+
+Operand MaskOperand(const OptionalTensor& mask, const Tensor& q,
+                    const Tensor& k) {
+  Require(q.rank() == 4 && k.rank() == 4);
+  if (!mask) return {};
+  return Read(BroadcastTo(*mask, Batched(q, q.shape[2], k.shape[2])));
+}
+
+}  // namespace
+
+void Builder::Matmul(const Tensor& a, const Tensor& b, const Tensor& y,
+                     const MatmulOptions& options) {
+  Require(a.rank() >= 2 && b.rank() >= 2 && y.rank() >= 2);
+  const auto batched = [&](const Tensor& x) {
+    return Read(
+        BroadcastTo(x, Batched(y, x.shape[x.rank() - 2], x.shape.back())));
+  };
+  Emit(Op::kMatmul, {.alpha = options.alpha, .beta = options.beta},
+       {batched(a), batched(b),
+        options.bias ? Read(BroadcastTo(*options.bias, y.shape)) : Operand(),
+        Write(y)});
+}
+
+void Builder::Product(Tensor a, Tensor b, Tensor y, MatmulOptions options) {
   Require(a.rank() > 0 && b.rank() > 0);
-  Attributes attributes;
-  attributes.alpha = alpha;
-  attributes.beta = beta;
-  if (beta == 0) bias.reset();
-  if (bias) bias = Must(Broadcast(Cast(call, *bias, y.dtype), y.shape));
+  OptionalTensor& bias = options.bias;
+  if (options.beta == 0) bias.reset();
+  if (bias) bias = BroadcastTo(Cast(*bias, y.dtype), y.shape);
   const auto add_result_axis = [&](size_t from_end) {
     Require(y.rank() >= from_end);
     if (bias) bias = Unsqueeze(*bias, y.rank() - from_end);
@@ -45,12 +79,81 @@ void Product(Emitter& call, Tensor a, Tensor b, std::optional<Tensor> bias,
     y = *AsRows(y);
     if (bias) bias = AsRows(*bias);
   }
-  const auto batch = [&](const Tensor& x) {
-    return Read(
-        Must(Broadcast(x, Batched(y, x.shape[x.rank() - 2], x.shape.back()))));
+  Matmul(a, b, y, options);
+}
+
+void Builder::Conv(const Tensor& x, const Tensor& weight, const Tensor& y,
+                   const ConvOptions& options) {
+  Attributes attributes = WindowAttributes(options.window);
+  attributes.window.clear();
+  attributes.groups = options.groups;
+  attributes.transposed = options.transposed;
+  Emit(Op::kConv, std::move(attributes),
+       {Read(x), Read(weight), Optional(options.bias), Write(y)});
+}
+
+void Builder::Pool(Pooling pooling, const Tensor& x, const Tensor& y,
+                   const WindowOptions& window, const OptionalTensor& indices) {
+  Emit(Op::kPool, WindowAttributes(window, pooling),
+       {Read(x), Write(y), Optional(indices, Access::kWrite)});
+}
+
+void Builder::PoolBackward(Pooling pooling, const Tensor& g, const Tensor& dx,
+                           const WindowOptions& window) {
+  Emit(Op::kPoolBackward, WindowAttributes(window, pooling),
+       {Read(g), Write(dx)});
+}
+
+void Builder::Attention(const Tensor& q, const Tensor& k, const Tensor& v,
+                        const Tensor& y, const AttentionOptions& options) {
+  const Operand mask = MaskOperand(options.mask, q, k);
+  Emit(Op::kAttention, AttentionAttributes(q, options),
+       {Read(q), Read(k), Read(v), mask, Write(y),
+        Optional(options.log_sum_exp, Access::kWrite)});
+}
+
+void Builder::AttentionBackward(const Tensor& g, const Qkv& inputs,
+                                const Tensor& y, const Qkv& gradients,
+                                const AttentionOptions& options) {
+  const Operand mask = MaskOperand(options.mask, inputs.q, inputs.k);
+  Emit(Op::kAttentionBackward, AttentionAttributes(inputs.q, options),
+       {Read(g), Read(inputs.q), Read(inputs.k), Read(inputs.v), mask, Read(y),
+        Optional(options.log_sum_exp), Write(gradients.q), Write(gradients.k),
+        Write(gradients.v)});
+}
+
+// With each pair along an axis of its own, a reversed view gives every element
+// its partner.
+Tensor Builder::Rope(const Tensor& x, const Tensor& cosines,
+                     const Tensor& sines, const RopeOptions& options) {
+  const size_t side = x.rank() - 1;
+  const auto as_pairs = [&](const Tensor& whole) {
+    Dims shape = whole.shape;
+    shape.back() /= 2;
+    shape.insert(shape.end() - (options.interleaved ? 0 : 1), 2);
+    const Tensor split = ViewAs(whole, shape);
+    return options.interleaved ? Transpose(split, side, side + 1) : split;
   };
-  call.Emit(Op::kMatmul, std::move(attributes),
-            {batch(a), batch(b), Optional(bias), Write(y)});
+  const Tensor pairs = as_pairs(x);
+  const auto result = [&] {
+    return options.result ? *options.result
+                          : ViewAs(Temporary(x.dtype, pairs.shape), x.shape);
+  };
+  const Tensor partners = Reverse(pairs, side);
+  Pointwise turned = partners * sines;
+  if (sines.shape[sines.rank() - 2] == 1) {
+    const Tensor signs = Temporary(x.dtype, {2, 1});
+    Fill(signs, -1, 2);
+    turned = turned * signs;
+  } else if (!options.fused) {
+    const Tensor product = Apply(Function::kMul, {partners, sines}, x.dtype);
+    Tensor y = result();
+    Map(Function::kMulAdd, {product, pairs, cosines}, as_pairs(y));
+    return y;
+  }
+  Tensor y = result();
+  (turned + pairs * cosines).Store(*this, as_pairs(y));
+  return y;
 }
 
 }  // namespace memplan

@@ -1,4 +1,4 @@
-#include "planner/ir/slopes.h"
+#include "planner/build/derivatives.h"
 
 #include <numbers>
 

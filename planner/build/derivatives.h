@@ -1,7 +1,7 @@
 // The derivatives of activations.
 #pragma once
 
-#include "planner/ir/pointwise.h"
+#include "planner/build/pointwise.h"
 
 namespace memplan {
 

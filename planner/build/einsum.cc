@@ -1,4 +1,4 @@
-#include "planner/import/common/einsum.h"
+#include "planner/build/einsum.h"
 
 #include <algorithm>
 
@@ -83,9 +83,9 @@ std::optional<Tensor> Einsum::View() const {
   return Arrange(x, result_);
 }
 
-void Einsum::Lower(Emitter& call, const Tensor& y) const {
+void Einsum::Lower(Builder& build, const Tensor& y) const {
   Labelled left = operands_.front();
-  if (operands_.size() == 1) return SumInto(call, left, {y, result_});
+  if (operands_.size() == 1) return SumInto(build, left, {y, result_});
   for (size_t i = 1; i < operands_.size(); ++i) {
     Labels needed = result_;
     for (const Labelled& later : llvm::drop_begin(operands_, i + 1)) {
@@ -95,11 +95,11 @@ void Einsum::Lower(Emitter& call, const Tensor& y) const {
     const Labelled product =
         i + 1 == operands_.size()
             ? Labelled{y, result_}
-            : Temporary(call, Within(left.labels + right.labels, needed),
+            : Temporary(build, Within(left.labels + right.labels, needed),
                         y.dtype);
-    const Labelled a = SumUnneeded(call, left, needed + right.labels, y.dtype);
-    const Labelled b = SumUnneeded(call, right, needed + left.labels, y.dtype);
-    Multiply(call, a, b, product);
+    const Labelled a = SumUnneeded(build, left, needed + right.labels, y.dtype);
+    const Labelled b = SumUnneeded(build, right, needed + left.labels, y.dtype);
+    Multiply(build, a, b, product);
     left = product;
   }
 }
@@ -135,26 +135,23 @@ Tensor Einsum::Arrange(const Labelled& x, const Labels& labels) const {
   return view;
 }
 
-Labelled Einsum::Temporary(Emitter& call, const Labels& labels,
+Labelled Einsum::Temporary(Builder& build, const Labels& labels,
                            DType dtype) const {
-  return {call.Temporary(dtype, Shape(labels)), labels};
+  return {build.Temporary(dtype, Shape(labels)), labels};
 }
 
-void Einsum::SumInto(Emitter& call, const Labelled& x,
+void Einsum::SumInto(Builder& build, const Labelled& x,
                      const Labelled& y) const {
   const Labels all = y.labels + Without(x.labels, y.labels);
-  Dims axes;
-  for (size_t axis = y.labels.size(); axis < all.size(); ++axis) {
-    axes.push_back(static_cast<int64_t>(axis));
-  }
-  Reduce(call, Reduction::kSum, Arrange(x, all), axes, y.tensor);
+  build.Reduce(Reduction::kSum, Arrange(x, all),
+               AxesFrom(y.labels.size(), all.size()), y.tensor);
 }
 
-Labelled Einsum::SumUnneeded(Emitter& call, const Labelled& x,
+Labelled Einsum::SumUnneeded(Builder& build, const Labelled& x,
                              const Labels& needed, DType dtype) const {
   if (Without(x.labels, needed).empty()) return x;
-  Labelled sum = Temporary(call, Within(x.labels, needed), dtype);
-  SumInto(call, x, sum);
+  Labelled sum = Temporary(build, Within(x.labels, needed), dtype);
+  SumInto(build, x, sum);
   return sum;
 }
 
@@ -165,15 +162,15 @@ Labels Einsum::Longest(const Labels& labels) const {
                            [&](char label) { return extents_.at(label); })};
 }
 
-void Einsum::Multiply(Emitter& call, Labelled a, Labelled b,
+void Einsum::Multiply(Builder& build, Labelled a, Labelled b,
                       const Labelled& y) const {
   const Labels inner = Without(a.labels, y.labels);
   if (inner.empty()) {
-    return Map(call, Function::kMul,
-               {Arrange(a, y.labels), Arrange(b, y.labels)}, y.tensor);
+    return build.Map(Function::kMul,
+                     {Arrange(a, y.labels), Arrange(b, y.labels)}, y.tensor);
   }
-  a.tensor = Cast(call, a.tensor, y.tensor.dtype);
-  b.tensor = Cast(call, b.tensor, y.tensor.dtype);
+  a.tensor = build.Cast(a.tensor, y.tensor.dtype);
+  b.tensor = build.Cast(b.tensor, y.tensor.dtype);
   const Labels row = Longest(Without(y.labels, b.labels));
   const Labels column = Longest(Without(y.labels, a.labels));
   const Labels batch = Without(y.labels, row + column);
@@ -187,11 +184,11 @@ void Einsum::Multiply(Emitter& call, Labelled a, Labelled b,
     for (size_t axis = 0; axis < batch.size(); ++axis) {
       if (!Has(x.labels, batch[axis])) view.shape[axis] = compact[axis] = 1;
     }
-    return Must(Broadcast(ReshapeOrCopy(call, view, compact), shape));
+    return BroadcastTo(build.ReshapeOrCopy(view, compact), shape);
   };
-  call.Emit(Op::kMatmul, {},
-            {Read(matrices(a, row, inner)), Read(matrices(b, inner, column)),
-             Operand(), Write(matrices(y, row, column))});
+  const Tensor left = matrices(a, row, inner);
+  const Tensor right = matrices(b, inner, column);
+  build.Matmul(left, right, matrices(y, row, column));
 }
 
 }  // namespace memplan

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "llvm/ADT/StringRef.h"
-#include "planner/ir/steps.h"
+#include "planner/build/builder.h"
 
 namespace memplan {
 
@@ -25,7 +25,7 @@ class Einsum {
   // The result, if it only rearranges the one operand.
   std::optional<Tensor> View() const;
   // `y` has ResultShape().
-  void Lower(Emitter& call, const Tensor& y) const;
+  void Lower(Builder& build, const Tensor& y) const;
 
  private:
   using Labels = std::string;
@@ -34,11 +34,12 @@ class Einsum {
   Dims Shape(const Labels& labels) const;
   Tensor Arrange(const Labelled& x, const Labels& labels) const;
   Labels Longest(const Labels& labels) const;
-  Labelled Temporary(Emitter& call, const Labels& labels, DType dtype) const;
-  void SumInto(Emitter& call, const Labelled& x, const Labelled& y) const;
-  Labelled SumUnneeded(Emitter& call, const Labelled& x, const Labels& needed,
+  Labelled Temporary(Builder& build, const Labels& labels, DType dtype) const;
+  void SumInto(Builder& build, const Labelled& x, const Labelled& y) const;
+  Labelled SumUnneeded(Builder& build, const Labelled& x, const Labels& needed,
                        DType dtype) const;
-  void Multiply(Emitter& call, Labelled a, Labelled b, const Labelled& y) const;
+  void Multiply(Builder& build, Labelled a, Labelled b,
+                const Labelled& y) const;
 
   std::vector<Labelled> operands_;
   Labels result_;

@@ -1,4 +1,4 @@
-#include "planner/import/common/formulas.h"
+#include "planner/build/formulas.h"
 
 #include <numbers>
 

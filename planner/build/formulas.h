@@ -2,7 +2,7 @@
 // the way to a result that fits.
 #pragma once
 
-#include "planner/ir/pointwise.h"
+#include "planner/build/pointwise.h"
 
 namespace memplan::formulas {
 

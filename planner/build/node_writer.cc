@@ -1,9 +1,7 @@
-#include "planner/ir/node_writer.h"
+#include "planner/build/node_writer.h"
 
 #include <algorithm>
 #include <utility>
-
-#include "llvm/ADT/STLExtras.h"
 
 namespace memplan {
 
@@ -39,24 +37,6 @@ void NodeWriter::Append(Node node) {
   nodes_->push_back(std::move(node));
 }
 
-Tensor NodeWriter::Apply(Function function, std::vector<Input> inputs,
-                         DType dtype) {
-  Dims shape;
-  for (const Input& input : inputs) {
-    const Tensor* x = std::get_if<Tensor>(&input);
-    if (x == nullptr) continue;
-    if (x->rank() > shape.size())
-      shape.insert(shape.begin(), x->rank() - shape.size(), 1);
-    for (auto [joint, own] :
-         llvm::zip(llvm::reverse(shape), llvm::reverse(x->shape))) {
-      joint = std::max(joint, own);
-    }
-  }
-  Tensor y = Temporary(dtype, shape);
-  Map(*this, function, std::move(inputs), y);
-  return y;
-}
-
 Tensor NodeWriter::Compute(const char* suffix, DType dtype, const Dims& shape,
                            const Pointwise& value) {
   Tensor y = New(suffix, dtype, shape);
@@ -70,7 +50,7 @@ Tensor NodeWriter::Compute(const char* suffix, DType dtype, const Dims& shape,
 
 Tensor NodeWriter::Count(int64_t count, int64_t first, int64_t step) {
   Tensor y = New(".indices", DType::kI64, {count});
-  Fill(*this, y, first, step);
+  Fill(y, first, step);
   return y;
 }
 
@@ -139,12 +119,6 @@ void NodeWriter::Exchange(uint32_t communicator,
     }
   }
   if (!node.operands.empty()) Append(std::move(node));
-}
-
-Tensor Reverse(Tensor x, size_t axis) {
-  x.offset += (x.shape[axis] - 1) * x.strides[axis];
-  x.strides[axis] = -x.strides[axis];
-  return x;
 }
 
 }  // namespace memplan

@@ -6,9 +6,9 @@
 #include <string>
 #include <vector>
 
+#include "planner/build/builder.h"
+#include "planner/build/pointwise.h"
 #include "planner/ir/graph.h"
-#include "planner/ir/pointwise.h"
-#include "planner/ir/steps.h"
 
 namespace memplan {
 
@@ -17,7 +17,7 @@ inline constexpr int64_t kMaxWrittenNodes = 2'000'000;
 
 // Throws Refusal for a tensor or a graph that is too large. Borrows both of its
 // arguments.
-class NodeWriter : public Emitter {
+class NodeWriter : public Builder {
  public:
   NodeWriter(Graph& graph, std::vector<Node>& nodes)
       : graph_(&graph), nodes_(&nodes) {}
@@ -39,9 +39,6 @@ class NodeWriter : public Emitter {
   void Emit(Op op, Attributes attributes,
             std::vector<Operand> operands) override;
   void Append(Node node);
-
-  // The result has the shape that the inputs broadcast to.
-  Tensor Apply(Function function, std::vector<Input> inputs, DType dtype);
 
   // A new tensor, as New names it. An integer or a bool is computed exactly.
   Tensor Compute(const char* suffix, DType dtype, const Dims& shape,
@@ -84,13 +81,5 @@ class NodeWriter : public Emitter {
   OriginId origin_{};
   BufferRole role_ = BufferRole::kActivation;
 };
-
-// A view that must exist.
-inline Tensor ViewAs(const Tensor& x, const Dims& shape) {
-  return Must(Reshape(x, shape));
-}
-
-// With the axis running backwards.
-Tensor Reverse(Tensor x, size_t axis);
 
 }  // namespace memplan

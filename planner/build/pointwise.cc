@@ -1,4 +1,4 @@
-#include "planner/ir/pointwise.h"
+#include "planner/build/pointwise.h"
 
 #include <algorithm>
 #include <array>
@@ -50,16 +50,16 @@ void Pointwise::CollectParts(std::vector<const Part*>& parts) const {
   parts.push_back(part_.get());
 }
 
-void Pointwise::Store(Emitter& call, const Tensor& y) const {
+void Pointwise::Store(Builder& build, const Tensor& y) const {
   Require(IsFloat(y.dtype));
-  StoreIn(y.dtype == DType::kF64 ? DType::kF64 : DType::kF32, call, y);
+  StoreIn(y.dtype == DType::kF64 ? DType::kF64 : DType::kF32, build, y);
 }
 
-void Pointwise::StoreExact(Emitter& call, const Tensor& y) const {
-  StoreIn(DType::kI64, call, y);
+void Pointwise::StoreExact(Builder& build, const Tensor& y) const {
+  StoreIn(DType::kI64, build, y);
 }
 
-void Pointwise::StoreIn(DType compute, Emitter& call, const Tensor& y) const {
+void Pointwise::StoreIn(DType compute, Builder& build, const Tensor& y) const {
   std::vector<const Part*> parts;
   CollectParts(parts);
   std::ranges::stable_sort(parts, {}, &Part::section);
@@ -68,7 +68,7 @@ void Pointwise::StoreIn(DType compute, Emitter& call, const Tensor& y) const {
   for (const Part* part : parts) {
     if (part->tensor) {
       if (part->tensor->dtype == DType::kF64) attributes.compute = DType::kF64;
-      operands.push_back(Read(Must(Broadcast(*part->tensor, y.shape))));
+      operands.push_back(Read(BroadcastTo(*part->tensor, y.shape)));
       continue;
     }
     if (part->arguments.empty()) {
@@ -89,7 +89,7 @@ void Pointwise::StoreIn(DType compute, Emitter& call, const Tensor& y) const {
         places[1], places[2]);
   }
   operands.push_back(Write(y));
-  call.Emit(Op::kChain, std::move(attributes), std::move(operands));
+  build.Emit(Op::kChain, std::move(attributes), std::move(operands));
 }
 
 Pointwise operator+(Pointwise a, Pointwise b) {

@@ -6,7 +6,7 @@
 #include <utility>
 #include <vector>
 
-#include "planner/ir/steps.h"
+#include "planner/build/builder.h"
 
 namespace memplan {
 
@@ -22,14 +22,14 @@ class Pointwise {
 
   // Emits y = this, which must apply a function. Tensors broadcast to y, a
   // float. Intermediate values are f32, or f64 if any tensor is.
-  void Store(Emitter& call, const Tensor& y) const;
+  void Store(Builder& build, const Tensor& y) const;
   // The same in i64, for a y of any type. Numbers must be below 2^53.
-  void StoreExact(Emitter& call, const Tensor& y) const;
+  void StoreExact(Builder& build, const Tensor& y) const;
 
  private:
   struct Part;
 
-  void StoreIn(DType compute, Emitter& call, const Tensor& y) const;
+  void StoreIn(DType compute, Builder& build, const Tensor& y) const;
   void CollectParts(std::vector<const Part*>& parts) const;
 
   std::shared_ptr<const Part> part_;

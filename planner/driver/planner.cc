@@ -170,8 +170,16 @@ llvm::Expected<Planned> PlanJob(const Job& job, const PlanOptions& options,
   if (options.with_weights) MEMPLAN_RETURN_IF_ERROR(weights.DigestContents());
   fb::OptionsT recorded = Record(options, job.programs.front().dims);
   RecordTarget(options, recorded);
-  return Assemble(scheduled, alignment, std::move(recorded), std::move(weights),
-                  std::move(layouts));
+  MEMPLAN_ASSIGN_OR_RETURN(Planned planned,
+                           Assemble(scheduled, alignment, std::move(recorded),
+                                    std::move(weights), std::move(layouts)));
+  for (const Graph& graph : job.programs) {
+    for (const std::string& note : graph.notes) {
+      if (!llvm::is_contained(planned.notes, note))
+        planned.notes.push_back(note);
+    }
+  }
+  return planned;
 }
 
 llvm::Expected<Planned> PlanBufferList(PooledList list, PlanOptions options) {

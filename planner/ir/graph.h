@@ -139,6 +139,9 @@ struct Graph {
   std::vector<Communicator> communicators;
   // Whether read or not. Absent if the storages are all that there is.
   std::optional<std::vector<SavedWeight>> saved_weights;
+  // Whole sentences for the user, on what its maker assumed or left out. The
+  // driver reports them with the plan.
+  std::vector<std::string> notes;
 
   Storage& storage(StorageId id) { return storages[Index(id)]; }
   const Storage& storage(StorageId id) const { return storages[Index(id)]; }

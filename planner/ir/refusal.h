@@ -21,6 +21,14 @@ template <typename... Values>
   throw Refusal(Format(format, std::forward<Values>(values)...));
 }
 
+// The operator is undefined for these shapes or constants, in any runtime. A
+// branch is left out on this evidence, so a limit of memplan's own is a plain
+// Refusal.
+class Misfit : public Refusal {
+ public:
+  using Refusal::Refusal;
+};
+
 // The primitives cannot express this call of an operator, so it stays opaque.
 class Unsupported : public std::exception {};
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <new>
 #include <span>
 #include <vector>
 
@@ -22,5 +23,19 @@ class UnboundRefusal : public Refusal {
  private:
   std::vector<OpenAxis> axes_;
 };
+
+// A reader's entry point: what `read` returns, or what it throws as an error.
+template <typename Reader>
+auto CatchRefusal(Reader read) -> llvm::Expected<decltype(read())> {
+  try {
+    return read();
+  } catch (const UnboundRefusal& refusal) {
+    return refusal.ToError();
+  } catch (const Refusal& refusal) {
+    return BadInput("{0}", refusal.what());
+  } catch (const std::bad_alloc&) {
+    return EnvironmentFailure("out of memory while reading the graph");
+  }
+}
 
 }  // namespace memplan

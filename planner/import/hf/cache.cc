@@ -164,7 +164,7 @@ void CachedAttention::ClearNewRows() {
   const Tensor fresh = pass_.Compute("", DType::kBool, lengths_.shape,
                                      Choose(positions_, 0, 0 < lengths_));
   const Tensor any = pass_.Temporary(DType::kBool, {});
-  Reduce(pass_, Reduction::kAny, fresh, {0}, any);
+  pass_.Reduce(Reduction::kAny, fresh, {0}, any);
   pass_.Emit(Op::kIf, {}, {Read(any)});
   const Stage& stage = pass_.stage;
   for (int64_t layer = stage.begin_layer(); layer < stage.end_layer();
@@ -173,7 +173,7 @@ void CachedAttention::ClearNewRows() {
       for (const Tensor& part : CacheOf(layer, which)) {
         Dims rows(part.rank(), 1);
         rows[0] = part.shape[0];
-        Map(pass_, Function::kWhere, {ViewAs(fresh, rows), 0, part}, part);
+        pass_.Map(Function::kWhere, {ViewAs(fresh, rows), 0, part}, part);
       }
     }
   }
@@ -194,7 +194,7 @@ void CachedAttention::Store(const std::vector<Tensor>& keys,
                             const Tensor& v, const Tensor& slots) {
   const Recipe& recipe = pass_.recipe;
   const auto rows = [&](const Tensor& x) {
-    return Read(HeadsFirst(Cast(pass_, KeptRows(x), recipe.kv_dtype)));
+    return Read(HeadsFirst(pass_.Cast(KeptRows(x), recipe.kv_dtype)));
   };
   const Operand places = Read(Transpose(slots, 0, 1));
   const Operand keeps = Read(Transpose(present_, 0, 1));
@@ -239,8 +239,8 @@ Tensor CachedAttention::operator()(int64_t layer, const Tensor& q,
   const std::vector<Tensor> keys = CacheOf(layer, "key");
   const std::vector<Tensor> values = CacheOf(layer, "value");
   Store(keys, values, k, v, addressing.slot);
-  const Tensor queries = FromAllRanks(
-      recipe.kv_quantization ? q : Cast(pass_, q, recipe.kv_dtype));
+  const Tensor queries =
+      FromAllRanks(recipe.kv_quantization ? q : pass_.Cast(q, recipe.kv_dtype));
 
   std::vector<Operand> operands = {Read(HeadsFirst(queries))};
   for (const auto* cache : {&keys, &values}) {

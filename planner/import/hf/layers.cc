@@ -279,7 +279,7 @@ Tensor Embed(Pass& pass, const Tensor& ids) {
                          pass.ValueOf(pass.mesh.tp.member, rows.shape[0]),
                          config.vocabulary);
   return SumOverRanks(pass,
-                      ViewAs(Cast(pass, found, pass.recipe.dtype),
+                      ViewAs(pass.Cast(found, pass.recipe.dtype),
                              {ids.shape[0] * ids.shape[1], config.hidden}));
 }
 
@@ -329,10 +329,10 @@ Tensor BestIds(Pass& pass, const Tensor& logits) {
   const Axis& tp = pass.mesh.tp;
   const Tensor real = WithoutPadding(pass, logits);
   Tensor place = pass.Temporary(DType::kI64, {logits.shape[0]});
-  Reduce(pass, Reduction::kArgMax, real, {1}, place);
+  pass.Reduce(Reduction::kArgMax, real, {1}, place);
   if (tp.size == 1) return place;
   const Tensor largest = pass.Temporary(DType::kF32, place.shape);
-  Reduce(pass, Reduction::kMax, real, {1}, largest);
+  pass.Reduce(Reduction::kMax, real, {1}, largest);
   const Tensor beaten = pass.Apply(
       Function::kLt,
       {largest, pass.AllReduce(largest, tp.communicator, Reduction::kMax)},

@@ -10,7 +10,7 @@ namespace {
 
 Tensor CastParameter(Pass& pass, const Tensor& stored) {
   pass.set_role(BufferRole::kParameter);
-  Tensor cast = Cast(pass, stored, pass.recipe.dtype);
+  Tensor cast = pass.Cast(stored, pass.recipe.dtype);
   pass.set_role(BufferRole::kActivation);
   return cast;
 }

@@ -7,9 +7,9 @@
 #include <optional>
 #include <string>
 
+#include "planner/build/node_writer.h"
 #include "planner/import/hf/checkpoint.h"
 #include "planner/import/hf/mesh.h"
-#include "planner/ir/node_writer.h"
 
 namespace memplan::hf {
 

@@ -5,8 +5,8 @@
 #include <string>
 #include <vector>
 
+#include "planner/build/node_writer.h"
 #include "planner/import/hf/config.h"
-#include "planner/ir/node_writer.h"
 
 namespace memplan::hf {
 

@@ -15,32 +15,33 @@ namespace {
 struct Arm {
   const char* name = nullptr;
   std::vector<Node> steps;
-  std::vector<Value> outputs;
+  std::vector<OnnxValue> outputs;
   size_t first_storage = 0;
   // Why it cannot run at these sizes. It then has no steps and no outputs.
   std::string misfit;
 };
 
-std::vector<Value> Flattened(const std::vector<Value>& values) {
-  std::vector<Value> tensors;
-  for (const Value& value : values)
+std::vector<OnnxValue> Flattened(const std::vector<OnnxValue>& values) {
+  std::vector<OnnxValue> tensors;
+  for (const OnnxValue& value : values)
     llvm::append_range(tensors, value.tensors());
   return tensors;
 }
 
 // Whether one result can hold either.
-bool CanJoin(const Value& a, const Value& b) {
+bool CanJoin(const OnnxValue& a, const OnnxValue& b) {
   return !a.items == !b.items &&
-         std::ranges::equal(
-             a.tensors(), b.tensors(), [](const Value& x, const Value& y) {
-               return x.type == y.type && x.shape.size() == y.shape.size();
-             });
+         std::ranges::equal(a.tensors(), b.tensors(),
+                            [](const OnnxValue& x, const OnnxValue& y) {
+                              return x.type == y.type &&
+                                     x.shape.size() == y.shape.size();
+                            });
 }
 
 // Whether no extent of `b` is above that of `a`, which it can join.
-bool Covers(const Value& a, const Value& b) {
+bool Covers(const OnnxValue& a, const OnnxValue& b) {
   return std::ranges::equal(
-      a.tensors(), b.tensors(), [](const Value& x, const Value& y) {
+      a.tensors(), b.tensors(), [](const OnnxValue& x, const OnnxValue& y) {
         return std::ranges::equal(x.shape, y.shape, std::greater_equal());
       });
 }
@@ -49,19 +50,20 @@ class Branch : public Region {
  public:
   using Region::Region;
 
-  std::vector<Value> Lower();
+  std::vector<OnnxValue> Lower();
 
  private:
   Arm LowerArm(const char* name, bool may_misfit_at_bounds);
-  Value JoinedResult(size_t index, const Value& first, const Value& second);
-  std::vector<Value> JoinedResults(const Arm& first, const Arm& second);
-  void AppendArm(Arm arm, const std::vector<Value>& results);
-  void AppendFailure(const Arm& arm, const std::vector<Value>& results);
+  OnnxValue JoinedResult(size_t index, const OnnxValue& first,
+                         const OnnxValue& second);
+  std::vector<OnnxValue> JoinedResults(const Arm& first, const Arm& second);
+  void AppendArm(Arm arm, const std::vector<OnnxValue>& results);
+  void AppendFailure(const Arm& arm, const std::vector<OnnxValue>& results);
 };
 
 Arm Branch::LowerArm(const char* name, bool may_misfit_at_bounds) {
   const size_t begin = nodes_.size();
-  Arm arm{.name = name, .first_storage = builder_.graph().storages.size()};
+  Arm arm{.name = name, .first_storage = importer_.graph().storages.size()};
   try {
     arm.outputs = LowerBody(name, {}, call_.result_count());
   } catch (const NodeMisfit& misfit) {
@@ -74,15 +76,15 @@ Arm Branch::LowerArm(const char* name, bool may_misfit_at_bounds) {
 }
 
 // Large enough for either arm's.
-Value Branch::JoinedResult(size_t index, const Value& first,
-                           const Value& second) {
-  Value result;
+OnnxValue Branch::JoinedResult(size_t index, const OnnxValue& first,
+                               const OnnxValue& second) {
+  OnnxValue result;
   if (first.items) {
-    std::vector<Value> items;
+    std::vector<OnnxValue> items;
     for (const auto& [a, b] : llvm::zip(*first.items, *second.items)) {
       items.push_back(JoinedResult(index, a, b));
     }
-    result = Value::Sequence(std::move(items));
+    result = OnnxValue::Sequence(std::move(items));
   } else {
     Dims shape = first.shape;
     for (size_t axis = 0; axis < shape.size(); ++axis) {
@@ -96,15 +98,17 @@ Value Branch::JoinedResult(size_t index, const Value& first,
   return result;
 }
 
-std::vector<Value> Branch::JoinedResults(const Arm& first, const Arm& second) {
+std::vector<OnnxValue> Branch::JoinedResults(const Arm& first,
+                                             const Arm& second) {
   if (!first.misfit.empty() && !second.misfit.empty()) {
     RefuseShapes("neither arm can have these sizes: {0}; {1}", first.misfit,
                  second.misfit);
   }
-  const std::vector<Value>& a = (first.misfit.empty() ? first : second).outputs;
-  const std::vector<Value>& b =
+  const std::vector<OnnxValue>& a =
+      (first.misfit.empty() ? first : second).outputs;
+  const std::vector<OnnxValue>& b =
       (second.misfit.empty() ? second : first).outputs;
-  std::vector<Value> results;
+  std::vector<OnnxValue> results;
   for (size_t i = 0; i < a.size(); ++i) {
     if (!CanJoin(a[i], b[i])) {
       Refuse(
@@ -119,13 +123,14 @@ std::vector<Value> Branch::JoinedResults(const Arm& first, const Arm& second) {
 
 // A run that takes the arm fails, as it does in ONNX Runtime: each result is
 // looked up past the end of a table, in a step whose name says why.
-void Branch::AppendFailure(const Arm& arm, const std::vector<Value>& results) {
-  Origin origin = call_.site().origin;
-  origin.name += Format(", whose {0} cannot have the planned sizes: {1}",
-                        arm.name, arm.misfit);
-  const OriginId id = builder_.graph().AddOrigin(std::move(origin));
+void Branch::AppendFailure(const Arm& arm,
+                           const std::vector<OnnxValue>& results) {
+  Origin failing = call_.site().origin;
+  failing.name += Format(", whose {0} cannot have the planned sizes: {1}",
+                         arm.name, arm.misfit);
+  RegionBuilder build(importer_, std::move(failing));
   const Tensor past_end = call_.Literal(DType::kI64, {}, {1});
-  for (const Value& result : results) {
+  for (const OnnxValue& result : results) {
     const Tensor& y = result.tensor;
     if (ElementCount(y.shape) == 0) continue;
     if (!IsComputeType(y.dtype) || y.rank() == kMaxRank) {
@@ -134,67 +139,46 @@ void Branch::AppendFailure(const Arm& arm, const std::vector<Value>& results) {
     }
     Dims shape = y.shape;
     shape.push_back(1);
-    nodes_.push_back(
-        {.op = Op::kGather,
-         .operands = {Read(*Broadcast(call_.Literal(y.dtype, {}, {0}), shape)),
-                      Read(*Broadcast(past_end, y.shape)), Write(y)},
-         .origin = id});
+    build.Gather({BroadcastTo(call_.Literal(y.dtype, {}, {0}), shape),
+                  {BroadcastTo(past_end, y.shape)}},
+                 y);
   }
 }
 
-void Branch::AppendArm(Arm arm, const std::vector<Value>& results) {
+void Branch::AppendArm(Arm arm, const std::vector<OnnxValue>& results) {
   if (!arm.misfit.empty()) {
     AppendFailure(arm, results);
     return;
   }
-  arm.outputs = Flattened(arm.outputs);
-  // An output that fills a storage of the arm's own is computed in the result.
-  std::map<StorageId, StorageId> moved;
-  for (size_t i = 0; i < results.size(); ++i) {
-    const Tensor& x = arm.outputs[i].tensor;
-    const Storage& storage = builder_.graph().storage(x.storage);
-    const StorageId result = results[i].tensor.storage;
-    if (Index(x.storage) >= arm.first_storage &&
-        storage.space == Space::kArena && IsContiguous(x.layout()) &&
-        HaveSameForm(arm.outputs[i], results[i]) && x.offset == 0 &&
-        storage.size_bytes() == builder_.graph().storage(result).size_bytes()) {
-      moved.emplace(x.storage, result);
-    }
-  }
-  const auto move = [&](Tensor& x) {
-    if (moved.contains(x.storage)) x.storage = moved[x.storage];
-  };
-  for (Node& step : arm.steps) {
-    for (Operand& operand : step.operands) {
-      if (operand.present()) move(operand.tensor);
-    }
-  }
+  const ArmStart start{nodes_.size(), arm.first_storage};
   Append(std::move(arm.steps));
+  const std::vector<OnnxValue> outputs = Flattened(arm.outputs);
+  std::vector<Tensor> from;
+  std::vector<Tensor> to;
   for (size_t i = 0; i < results.size(); ++i) {
-    Tensor& x = arm.outputs[i].tensor;
-    const Tensor& y = results[i].tensor;
-    move(x);
-    if (!HaveSameForm(arm.outputs[i], results[i])) {
-      EmitOpaque({Read(x), Write(y)});
-    } else if (x.storage != y.storage) {
-      Copy(*this, x, y);
+    if (HaveSameForm(outputs[i], results[i])) {
+      from.push_back(outputs[i].tensor);
+      to.push_back(results[i].tensor);
+    } else {
+      EmitOpaque({Read(outputs[i].tensor), Write(results[i].tensor)});
     }
   }
+  Yield(start, std::move(from), to);
 }
 
-std::vector<Value> Branch::Lower() {
+std::vector<OnnxValue> Branch::Lower() {
   const Tensor condition =
       AsScalar(call_.ValueOf(0), DType::kBool, "condition");
   std::optional<bool> taken;
-  if (builder_.IsConstant(condition)) {
-    taken = builder_.Numbers(condition).front().integer != 0;
+  if (importer_.constants().IsConstant(condition)) {
+    taken = importer_.constants().Numbers(condition).front().integer != 0;
   }
   if (taken && call_.ValueOf(0).sizing.exact()) {
     return LowerBody(*taken ? "then_branch" : "else_branch", {},
                      call_.result_count());
   }
   const size_t begin = nodes_.size();
-  lowerer_.OpenRegion(Opener(Op::kIf, {Read(condition)}));
+  BeginIf(condition);
   Arm first = LowerArm("then_branch", taken == false);
   Arm second = LowerArm("else_branch", taken == true);
   if (taken) {
@@ -207,24 +191,24 @@ std::vector<Value> Branch::Lower() {
     if (!std::ranges::equal(own.outputs, other.outputs, CanJoin) ||
         (other.steps.empty() &&
          std::ranges::equal(own.outputs, other.outputs, Covers))) {
-      lowerer_.CloseRegion(origin_);
+      End();
       nodes_.resize(begin);
       Append(std::move(own.steps));
       return own.outputs;
     }
   }
-  std::vector<Value> results = JoinedResults(first, second);
-  const std::vector<Value> tensors = Flattened(results);
+  std::vector<OnnxValue> results = JoinedResults(first, second);
+  const std::vector<OnnxValue> tensors = Flattened(results);
   AppendArm(std::move(first), tensors);
-  Emit(Op::kElse, {}, {});
+  Else();
   AppendArm(std::move(second), tensors);
-  lowerer_.CloseRegion(origin_);
+  End();
   return results;
 }
 
 }  // namespace
 
-std::vector<Value> LowerBranch(Call& call, Lowerer& lowerer) {
+std::vector<OnnxValue> LowerBranch(OnnxCall& call, Lowerer& lowerer) {
   return Branch(call, lowerer).Lower();
 }
 

@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "llvm/ADT/STLExtras.h"
-#include "planner/import/onnx/builder.h"
+#include "planner/import/onnx/importer.h"
 #include "schema/limits.h"
 
 namespace memplan::onnx {
@@ -35,17 +35,9 @@ bool IsInside(const Tensor& x, const Graph& graph) {
 }  // namespace
 
 Dims BroadcastShapes(const Dims& a, const Dims& b) {
-  Dims shape = a.size() >= b.size() ? a : b;
-  const Dims& shorter = a.size() >= b.size() ? b : a;
-  for (size_t i = 0; i < shorter.size(); ++i) {
-    int64_t& extent = shape[shape.size() - shorter.size() + i];
-    if (extent == 1) extent = shorter[i];
-    if (shorter[i] != 1 && shorter[i] != extent) {
-      RefuseShapes("the shapes {0} and {1} do not broadcast", FormatShape(a),
-                   FormatShape(b));
-    }
-  }
-  return shape;
+  if (std::optional<Dims> shape = JointShape(a, b)) return *std::move(shape);
+  RefuseShapes("the shapes {0} and {1} do not broadcast", FormatShape(a),
+               FormatShape(b));
 }
 
 size_t CheckAxis(int64_t axis, size_t rank) {
@@ -80,81 +72,76 @@ int64_t CheckedMul(int64_t a, int64_t b) {
   return product;
 }
 
-struct Call::Slot {
-  std::optional<Value> value;
+struct OnnxCall::Slot {
+  std::optional<OnnxValue> value;
   // Whether the value has its tensor.
   bool placed = false;
   std::optional<ExtentRange> range;
 };
 
-Call::Call(Builder& builder, const Site& site)
-    : builder_(builder),
+OnnxCall::OnnxCall(ModelImporter& importer, const Site& site)
+    : importer_(importer),
       site_(site),
-      first_storage_(builder.graph().storages.size()),
+      first_storage_(importer.graph().storages.size()),
       results_(site.node.outputs.size()) {}
 
-Call::~Call() = default;
+OnnxCall::~OnnxCall() = default;
 
-llvm::StringRef Call::op() const { return site_.node.op; }
+llvm::StringRef OnnxCall::op() const { return site_.node.op; }
 
-int64_t Call::opset() const { return site_.opset; }
+int64_t OnnxCall::opset() const { return site_.opset; }
 
-size_t Call::input_count() const { return site_.inputs.size(); }
+size_t OnnxCall::input_count() const { return site_.inputs.size(); }
 
-bool Call::Has(size_t input) const {
+bool OnnxCall::Has(size_t input) const {
   return input < input_count() && site_.inputs[input].has_value();
 }
 
-const Value& Call::ValueOrSequence(size_t input) const {
+const OnnxValue& OnnxCall::ValueOrSequence(size_t input) const {
   if (!Has(input)) Refuse("input {0} is missing", input);
   return *site_.inputs[input];
 }
 
-const Value& Call::ValueOf(size_t input) const {
-  const Value& value = ValueOrSequence(input);
+const OnnxValue& OnnxCall::ValueOf(size_t input) const {
+  const OnnxValue& value = ValueOrSequence(input);
   if (value.items) Refuse("input {0} is a sequence, not a tensor", input);
   return value;
 }
 
-const std::vector<Value>& Call::ItemsOf(size_t input) const {
-  const Value& value = ValueOrSequence(input);
+const std::vector<OnnxValue>& OnnxCall::ItemsOf(size_t input) const {
+  const OnnxValue& value = ValueOrSequence(input);
   if (!value.items) Refuse("input {0} is a tensor, not a sequence", input);
   return *value.items;
 }
 
-Type Call::TypeOf(size_t input) const { return ValueOf(input).type; }
+Type OnnxCall::TypeOf(size_t input) const { return ValueOf(input).type; }
 
-const Dims& Call::Shape(size_t input) const { return ValueOf(input).shape; }
+const Dims& OnnxCall::Shape(size_t input) const { return ValueOf(input).shape; }
 
-Tensor Call::In(size_t input) const {
+Tensor OnnxCall::In(size_t input) const {
   Require(!TypeOf(input).packed());
   return ValueOf(input).tensor;
 }
 
-std::optional<Tensor> Call::OptionalIn(size_t input) const {
+std::optional<Tensor> OnnxCall::OptionalIn(size_t input) const {
   return Has(input) ? std::optional(In(input)) : std::nullopt;
 }
 
-Tensor Call::PackedIn(size_t input) const {
-  Require(TypeOf(input).packed());
-  return ValueOf(input).tensor;
-}
-
-bool Call::IsConstant(size_t input) const {
+bool OnnxCall::IsConstant(size_t input) const {
   return ElementCount(Shape(input)) == 0 ||
-         (builder_.IsConstant(ValueOf(input).tensor) &&
+         (importer_.constants().IsConstant(ValueOf(input).tensor) &&
           ValueOf(input).sizing.kind != Sizing::kOpposed);
 }
 
-std::vector<Scalar> Call::ConstantNumbers(size_t input) const {
+std::vector<Scalar> OnnxCall::ConstantNumbers(size_t input) const {
   if (!IsConstant(input)) {
     throw DataDependent(
         Format("the values of '{0}'", site_.node.inputs[input]));
   }
-  return builder_.Numbers(In(input));
+  return importer_.constants().Numbers(In(input));
 }
 
-Dims Call::ConstantInts(size_t input) const {
+Dims OnnxCall::ConstantInts(size_t input) const {
   Dims integers;
   for (const Scalar& number : ConstantNumbers(input)) {
     integers.push_back(number.integer);
@@ -162,7 +149,7 @@ Dims Call::ConstantInts(size_t input) const {
   return integers;
 }
 
-Scalar Call::ConstantNumber(size_t input) const {
+Scalar OnnxCall::ConstantNumber(size_t input) const {
   if (ElementCount(Shape(input)) != 1) {
     RefuseShapes("input {0} must be one number, not {1}", input,
                  Describe(ValueOf(input)));
@@ -170,166 +157,164 @@ Scalar Call::ConstantNumber(size_t input) const {
   return ConstantNumbers(input).front();
 }
 
-bool Call::HasAttribute(llvm::StringRef name) const {
+bool OnnxCall::HasAttribute(llvm::StringRef name) const {
   return site_.attributes.contains(std::string_view(name));
 }
 
-int64_t Call::Int(llvm::StringRef name, std::optional<int64_t> fallback) const {
+int64_t OnnxCall::Int(llvm::StringRef name,
+                      std::optional<int64_t> fallback) const {
   const Attribute* found = FindAttribute(site_, name, Kind::kInt, !fallback);
   return found != nullptr ? found->ints.front() : *fallback;
 }
 
-bool Call::Flag(llvm::StringRef name, bool fallback) const {
+bool OnnxCall::Flag(llvm::StringRef name, bool fallback) const {
   return Int(name, fallback) != 0;
 }
 
-double Call::Real(llvm::StringRef name, std::optional<double> fallback) const {
+double OnnxCall::Real(llvm::StringRef name,
+                      std::optional<double> fallback) const {
   const Attribute* found = FindAttribute(site_, name, Kind::kReal, !fallback);
   return found != nullptr ? found->reals.front() : *fallback;
 }
 
-llvm::StringRef Call::Text(llvm::StringRef name,
-                           llvm::StringRef fallback) const {
+llvm::StringRef OnnxCall::Text(llvm::StringRef name,
+                               llvm::StringRef fallback) const {
   const Attribute* found = FindAttribute(site_, name, Kind::kText);
   return found != nullptr ? llvm::StringRef(found->texts.front()) : fallback;
 }
 
-Dims Call::Ints(llvm::StringRef name) const {
+Dims OnnxCall::Ints(llvm::StringRef name) const {
   const Attribute* found = FindAttribute(site_, name, Kind::kInts);
   return found != nullptr ? found->ints : Dims();
 }
 
-std::vector<double> Call::Reals(llvm::StringRef name) const {
+std::vector<double> OnnxCall::Reals(llvm::StringRef name) const {
   const Attribute* found = FindAttribute(site_, name, Kind::kReals);
   return found != nullptr ? found->reals : std::vector<double>();
 }
 
-std::vector<llvm::StringRef> Call::Texts(llvm::StringRef name) const {
+size_t OnnxCall::TextCount(llvm::StringRef name) const {
   const Attribute* found = FindAttribute(site_, name, Kind::kTexts);
-  if (found == nullptr) return {};
-  return {found->texts.begin(), found->texts.end()};
+  return found != nullptr ? found->texts.size() : 0;
 }
 
-Value Call::TensorAttribute(llvm::StringRef name) {
-  return builder_.Weight(
+OnnxValue OnnxCall::TensorAttribute(llvm::StringRef name) {
+  return importer_.Weight(
       FindAttribute(site_, name, Kind::kTensor, true)->tensors.front(),
       Wants(0) ? site_.ResultName(0) : site_.origin.name);
 }
 
-size_t Call::Axis(llvm::StringRef name, size_t rank,
-                  std::optional<int64_t> fallback) const {
+size_t OnnxCall::Axis(llvm::StringRef name, size_t rank,
+                      std::optional<int64_t> fallback) const {
   return CheckAxis(Int(name, fallback), rank);
 }
 
-Dims Call::IntsOrInput(llvm::StringRef name, size_t input) const {
+Dims OnnxCall::IntsOrInput(llvm::StringRef name, size_t input) const {
   return Has(input) ? ConstantInts(input) : Ints(name);
 }
 
-size_t Call::result_count() const { return results_.size(); }
+size_t OnnxCall::result_count() const { return results_.size(); }
 
-bool Call::Wants(size_t index) const {
+bool OnnxCall::Wants(size_t index) const {
   return index < result_count() && !site_.node.outputs[index].empty();
 }
 
-void Call::Declare(size_t index, Type type, const Dims& shape) {
+void OnnxCall::Declare(size_t index, Type type, const Dims& shape) {
   CheckShape(type, shape);
   DeclarePartly(index, type, shape);
 }
 
-void Call::DeclarePartly(size_t index, Type type, const Dims& shape) {
+void OnnxCall::DeclarePartly(size_t index, Type type, const Dims& shape) {
   if (!Wants(index)) return;
-  const Value* known = Declared(index);
+  const OnnxValue* known = Declared(index);
   if (known == nullptr || known->type != type || known->shape != shape) {
-    results_[index] = {Value{type, shape}};
+    results_[index] = {OnnxValue{type, shape}};
   }
 }
 
-void Call::DeclareWithin(size_t index, Type type, const Dims& shape,
-                         ExtentRange range) {
+void OnnxCall::DeclareWithin(size_t index, Type type, const Dims& shape,
+                             ExtentRange range) {
   DeclarePartly(index, type, shape);
   if (Wants(index)) results_[index].range = range;
 }
 
-std::optional<ExtentRange> Call::DeclaredRange(size_t index) const {
+std::optional<ExtentRange> OnnxCall::DeclaredRange(size_t index) const {
   return Wants(index) ? results_[index].range : std::nullopt;
 }
 
-const Value* Call::Declared(size_t index) const {
+const OnnxValue* OnnxCall::Declared(size_t index) const {
   return Wants(index) && results_[index].value ? &*results_[index].value
                                                : nullptr;
 }
 
-Tensor Call::Result(size_t index) {
-  const Value* declared = Declared(index);
+Tensor OnnxCall::Result(size_t index) {
+  const OnnxValue* declared = Declared(index);
   Require(declared != nullptr && !declared->type.packed());
   Slot& slot = results_[index];
   if (!slot.placed) {
     slot = {
-        builder_.Add(site_.ResultName(index), declared->type, declared->shape),
+        importer_.Add(site_.ResultName(index), declared->type, declared->shape),
         true};
   }
   return slot.value->tensor;
 }
 
-Tensor Call::Result(size_t index, Type type, const Dims& shape) {
+Tensor OnnxCall::Result(size_t index, Type type, const Dims& shape) {
   Declare(index, type, shape);
   return Result(index);
 }
 
-void Call::Return(const Tensor& view, size_t index) {
-  ReturnValue(Value::Of(view), index);
+void OnnxCall::Return(const Tensor& view, size_t index) {
+  ReturnValue(OnnxValue::Of(view), index);
 }
 
-void Call::ReturnValue(const Value& value, size_t index) {
+void OnnxCall::ReturnValue(const OnnxValue& value, size_t index) {
   CheckShape(value.type, value.shape);
   if (!Wants(index)) return;
-  Require(value.items || IsInside(value.tensor, builder_.graph()));
+  Require(value.items || IsInside(value.tensor, importer_.graph()));
   results_[index] = {value, true};
 }
 
-Tensor Call::Literal(DType dtype, const Dims& shape,
-                     const std::vector<Scalar>& elements) {
-  return builder_.Literal(site_.origin.name + ".constant", dtype, shape,
-                          elements);
+Tensor OnnxCall::Literal(DType dtype, const Dims& shape,
+                         const std::vector<Scalar>& elements) {
+  return importer_.Literal(site_.origin.name + ".constant", dtype, shape,
+                           elements);
 }
 
-Tensor Call::Temporary(DType dtype, const Dims& shape) {
-  return builder_.Add(site_.origin.name + ".temporary", dtype, shape).tensor;
+Tensor OnnxCall::Temporary(DType dtype, const Dims& shape) {
+  return importer_.Add(site_.origin.name + ".temporary", dtype, shape).tensor;
 }
 
-bool Call::Owns(const Tensor& x) const {
-  return Index(x.storage) >= first_storage_ && !builder_.IsConstant(x);
+bool OnnxCall::Owns(const Tensor& x) const {
+  return Index(x.storage) >= first_storage_ &&
+         !importer_.constants().IsConstant(x);
 }
 
-void Call::Emit(Op op, Attributes attributes, std::vector<Operand> operands) {
+void OnnxCall::Emit(Op op, Attributes attributes,
+                    std::vector<Operand> operands) {
   Node node{op, std::move(attributes), std::move(operands)};
   Require(!SignatureFault(node));
   for (size_t i = 0; i < node.operands.size(); ++i) {
     const Operand& operand = node.operands[i];
     if (!operand.present()) continue;
-    Require(IsInside(operand.tensor, builder_.graph()));
+    Require(IsInside(operand.tensor, importer_.graph()));
     Require(Writes(operand.access) ? Owns(operand.tensor)
                                    : !ClobbersInput(node, i));
   }
   nodes_.push_back(std::move(node));
 }
 
-std::optional<std::vector<Value>> Call::Commit() {
+std::optional<std::vector<OnnxValue>> OnnxCall::Commit() {
   std::set<StorageId> written;
-  bool constant = true;
   for (const Node& node : nodes_) {
-    constant &= node.op != Op::kOpaque && !IsControl(node.op);
     for (const Operand& operand : node.operands) {
-      if (!operand.present()) continue;
-      const Tensor& x = operand.tensor;
-      if (Writes(operand.access)) written.insert(x.storage);
-      constant &= Owns(x) || builder_.IsConstant(x);
+      if (Writes(operand.access)) written.insert(operand.tensor.storage);
     }
   }
-  std::vector<Value> values(result_count());
+  std::vector<OnnxValue> values(result_count());
   for (size_t i = 0; i < result_count(); ++i) {
     if (!Wants(i)) continue;
-    const std::optional<Value>& value = results_[i].value;
+    const std::optional<OnnxValue>& value = results_[i].value;
     if (!value || llvm::is_contained(value->shape, kUnknownExtent)) return {};
     if (value->items) {
       values[i] = *value;
@@ -338,7 +323,7 @@ std::optional<std::vector<Value>> Call::Commit() {
     if (ElementCount(value->shape) == 0) {
       // It has no elements to compute, and as a view it could start anywhere.
       values[i] =
-          builder_.Empty(site_.ResultName(i), value->type, value->shape);
+          importer_.Empty(site_.ResultName(i), value->type, value->shape);
       continue;
     }
     if (!results_[i].placed ||
@@ -348,17 +333,16 @@ std::optional<std::vector<Value>> Call::Commit() {
     values[i] = *value;
   }
   if (nodes_.empty()) return values;
-  const OriginId origin = builder_.graph().AddOrigin(site_.origin);
+  const OriginId origin = importer_.graph().AddOrigin(site_.origin);
   for (Node& node : nodes_) node.origin = origin;
-  if (constant) {
-    builder_.Fold(std::move(nodes_));
-  } else {
-    std::ranges::move(nodes_, std::back_inserter(builder_.entry().nodes));
+  if (!importer_.constants().Fold(nodes_)) {
+    std::ranges::move(nodes_, std::back_inserter(importer_.entry().nodes));
   }
   return values;
 }
 
-void DeclareRankFrom(Call& call, Type type, size_t input, size_t least_rank) {
+void DeclareRankFrom(OnnxCall& call, Type type, size_t input,
+                     size_t least_rank) {
   const size_t rank =
       std::max<size_t>(ElementCount(call.Shape(input)), least_rank);
   if (rank > kMaxRank) {

@@ -7,15 +7,15 @@
 #include <vector>
 
 #include "llvm/ADT/StringRef.h"
+#include "planner/build/builder.h"
 #include "planner/import/onnx/sizing.h"
 #include "planner/import/onnx/type.h"
-#include "planner/ir/steps.h"
 
 namespace memplan::onnx {
 
-class Builder;
+class ModelImporter;
 struct Site;
-struct Value;
+struct OnnxValue;
 
 // The shape of a result depends on data. The message finishes the sentence
 // "it depends on ...".
@@ -52,10 +52,10 @@ int64_t CheckedMul(int64_t a, int64_t b);
 //
 // Rules need not treat constants apart: steps that read only constants are run
 // when their values are first needed, and their results are weights.
-class Call : public Emitter {
+class OnnxCall : public Builder {
  public:
-  Call(Builder& builder, const Site& site);
-  ~Call() override;
+  OnnxCall(ModelImporter& importer, const Site& site);
+  ~OnnxCall() override;
 
   // Without the domain: "Add".
   llvm::StringRef op() const;
@@ -71,8 +71,6 @@ class Call : public Emitter {
   // With any strides. Unsupported for a packed type.
   Tensor In(size_t input) const;
   std::optional<Tensor> OptionalIn(size_t input) const;
-  // The bytes of an input of a packed type: kU8, of rank 1.
-  Tensor PackedIn(size_t input) const;
 
   // The elements of a small input, in C order. They throw DataDependent unless
   // it is a constant. ConstantNumber refuses any count but one.
@@ -91,7 +89,7 @@ class Call : public Emitter {
                        llvm::StringRef fallback = "") const;
   Dims Ints(llvm::StringRef name) const;
   std::vector<double> Reals(llvm::StringRef name) const;
-  std::vector<llvm::StringRef> Texts(llvm::StringRef name) const;
+  size_t TextCount(llvm::StringRef name) const;
   size_t Axis(llvm::StringRef name, size_t rank,
               std::optional<int64_t> fallback = {}) const;
   // For a list that later opsets moved from an attribute to an input.
@@ -132,20 +130,20 @@ class Call : public Emitter {
             std::vector<Operand> operands) override;
 
   // For the reader itself, and rules that pass values on whatever their type.
-  Builder& builder() { return builder_; }
+  ModelImporter& importer() { return importer_; }
   const Site& site() const { return site_; }
   // Each refuses the other's kind of value.
-  const Value& ValueOf(size_t input) const;
-  const std::vector<Value>& ItemsOf(size_t input) const;
-  const Value& ValueOrSequence(size_t input) const;
-  Value TensorAttribute(llvm::StringRef name);
-  void ReturnValue(const Value& value, size_t index = 0);
+  const OnnxValue& ValueOf(size_t input) const;
+  const std::vector<OnnxValue>& ItemsOf(size_t input) const;
+  const OnnxValue& ValueOrSequence(size_t input) const;
+  OnnxValue TensorAttribute(llvm::StringRef name);
+  void ReturnValue(const OnnxValue& value, size_t index = 0);
   // Null if the result is not declared.
-  const Value* Declared(size_t index) const;
+  const OnnxValue* Declared(size_t index) const;
   std::optional<ExtentRange> DeclaredRange(size_t index) const;
   // Adds the steps to the graph and gives the results, with a default for each
   // that is not wanted. Nothing if a wanted one is not written.
-  std::optional<std::vector<Value>> Commit();
+  std::optional<std::vector<OnnxValue>> Commit();
 
  private:
   struct Slot;
@@ -153,7 +151,7 @@ class Call : public Emitter {
   // Whether it is one of the call's results or temporaries.
   bool Owns(const Tensor& x) const;
 
-  Builder& builder_;
+  ModelImporter& importer_;
   const Site& site_;
   size_t first_storage_ = 0;
   std::vector<Slot> results_;
@@ -162,7 +160,7 @@ class Call : public Emitter {
 
 // Declares that the first result has an axis for each element of `input`, and
 // at least `least_rank`.
-void DeclareRankFrom(Call& call, Type type, size_t input,
+void DeclareRankFrom(OnnxCall& call, Type type, size_t input,
                      size_t least_rank = 0);
 
 }  // namespace memplan::onnx

@@ -6,7 +6,7 @@
 
 namespace memplan::onnx {
 
-Tensor AsScalar(const Value& value, DType dtype, const char* what) {
+Tensor AsScalar(const OnnxValue& value, DType dtype, const char* what) {
   if (value.items || value.type != dtype || ElementCount(value.shape) != 1) {
     Refuse("its {0} is {1}, not one {2}", what, Describe(value),
            std::string(DTypeName(dtype)));
@@ -14,16 +14,16 @@ Tensor AsScalar(const Value& value, DType dtype, const char* what) {
   return *Reshape(value.tensor, {});
 }
 
-bool HaveSameForm(const Value& a, const Value& b) {
+bool HaveSameForm(const OnnxValue& a, const OnnxValue& b) {
   return !a.items && !b.items && a.type == b.type && a.shape == b.shape;
 }
 
-Region::Region(Call& call, Lowerer& lowerer)
-    : call_(call),
+Region::Region(OnnxCall& call, Lowerer& lowerer)
+    : RegionBuilder(lowerer.importer(), call.site().origin),
+      call_(call),
       lowerer_(lowerer),
-      builder_(lowerer.builder()),
-      nodes_(builder_.entry().nodes),
-      origin_(builder_.graph().AddOrigin(call.site().origin)) {}
+      importer_(lowerer.importer()),
+      nodes_(importer_.entry().nodes) {}
 
 const BoundAttribute& Region::FindBody(const char* attribute) const {
   const BoundAttributes& attributes = call_.site().attributes;
@@ -35,9 +35,9 @@ const BoundAttribute& Region::FindBody(const char* attribute) const {
   return found->second;
 }
 
-std::vector<Value> Region::LowerBody(const char* attribute,
-                                     const std::vector<Value>& inputs,
-                                     size_t output_count) {
+std::vector<OnnxValue> Region::LowerBody(const char* attribute,
+                                         const std::vector<OnnxValue>& inputs,
+                                         size_t output_count) {
   const BoundAttribute& body = FindBody(attribute);
   const SourceGraph& graph = body.attribute->graphs.front();
   if (graph.inputs.size() != inputs.size() ||
@@ -53,9 +53,9 @@ std::vector<Value> Region::LowerBody(const char* attribute,
   return lowerer_.LowerGraph(scope);
 }
 
-Value Region::AddResult(size_t index, Type type, const Dims& shape) {
+OnnxValue Region::AddResult(size_t index, Type type, const Dims& shape) {
   const Site& site = call_.site();
-  return builder_.Add(
+  return importer_.Add(
       call_.Wants(index) ? site.ResultName(index) : site.origin.name, type,
       shape);
 }
@@ -69,7 +69,7 @@ std::vector<Node> Region::TakeStepsFrom(size_t begin) {
 }
 
 void Region::EmitOpaque(std::vector<Operand> operands) {
-  nodes_.push_back(OpaqueStep(call_, std::move(operands), origin_));
+  nodes_.push_back(OpaqueStep(call_, std::move(operands), origin()));
 }
 
 void Region::Append(std::vector<Node> steps) {

@@ -1,64 +1,60 @@
 // Operators that copy elements to places that their arguments fix.
 
 #include <algorithm>
-#include <numeric>
 
-#include "planner/import/onnx/builder.h"
+#include "planner/import/onnx/importer.h"
 #include "planner/import/onnx/rules.h"
 
 namespace memplan::onnx {
 namespace {
 
-void CastTo(Call& call, Type type) {
+void CastTo(OnnxCall& call, Type type) {
   if (type == call.TypeOf(0)) {
     call.ReturnValue(call.ValueOf(0));
     return;
   }
   const Tensor y = call.Result(0, type, call.Shape(0));
-  Copy(call, call.In(0), y);
+  call.Copy(call.In(0), y);
 }
 
-void JoinParts(Call& call, std::vector<Value> parts) {
+void JoinParts(OnnxCall& call, std::vector<OnnxValue> parts) {
   if (parts.empty()) RefuseShapes("it has nothing to join");
   // As in ONNX Runtime, an empty input beside others may have any shape.
-  const auto is_empty = [](const Value& x) {
+  const auto is_empty = [](const OnnxValue& x) {
     return ElementCount(x.shape) == 0;
   };
   if (!std::ranges::all_of(parts, is_empty)) std::erase_if(parts, is_empty);
-  const Value& first = parts.front();
+  const OnnxValue& first = parts.front();
   Dims shape = first.shape;
   const size_t axis = call.Axis("axis", shape.size());
   int64_t total = 0;
-  for (const Value& part : parts) {
+  std::vector<Tensor> tensors;
+  for (const OnnxValue& part : parts) {
     if (part.shape.size() == shape.size()) shape[axis] = part.shape[axis];
     if (part.shape != shape || part.type != first.type) {
       RefuseShapes("it cannot join {0} and {1} along axis {2}", Describe(first),
                    Describe(part), axis);
     }
     total = CheckedAdd(total, shape[axis]);
+    tensors.push_back(part.tensor);
   }
   shape[axis] = total;
   const Tensor y = call.Result(0, first.type, shape);
-  if (ElementCount(shape) == 0) return;
-  int64_t start = 0;
-  for (const Value& part : parts) {
-    Copy(call, part.tensor, Slice(y, axis, start, part.shape[axis]));
-    start += part.shape[axis];
-  }
+  if (ElementCount(shape) > 0) call.Concat(tensors, axis, y);
 }
 
-void LowerConcat(Call& call) {
-  std::vector<Value> parts;
+void LowerConcat(OnnxCall& call) {
+  std::vector<OnnxValue> parts;
   parts.reserve(call.input_count());
   for (size_t i = 0; i < call.input_count(); ++i)
     parts.push_back(call.ValueOf(i));
   JoinParts(call, std::move(parts));
 }
 
-void LowerConcatFromSequence(Call& call) {
-  std::vector<Value> parts = call.ItemsOf(0);
+void LowerConcatFromSequence(OnnxCall& call) {
+  std::vector<OnnxValue> parts = call.ItemsOf(0);
   if (call.Flag("new_axis")) {
-    for (Value& part : parts) {
+    for (OnnxValue& part : parts) {
       const size_t axis = call.Axis("axis", part.shape.size() + 1);
       part.shape.insert(part.shape.begin() + axis, 1);
       CheckShape(part.type, part.shape);
@@ -68,7 +64,7 @@ void LowerConcatFromSequence(Call& call) {
   JoinParts(call, std::move(parts));
 }
 
-void LowerTile(Call& call) {
+void LowerTile(OnnxCall& call) {
   Dims shape = call.Shape(0);
   call.DeclarePartly(0, call.TypeOf(0), Dims(shape.size(), kUnknownExtent));
   const Dims repeats = call.ConstantInts(1);
@@ -80,110 +76,41 @@ void LowerTile(Call& call) {
     shape[axis] = CheckedMul(shape[axis], repeats[axis]);
   }
   const Tensor y = call.Result(0, call.TypeOf(0), shape);
-  if (ElementCount(shape) == 0) return;
-  Tensor x = call.In(0);
-  for (size_t axis = shape.size(); axis-- > 0;) {
-    if (repeats[axis] == 1) continue;
-    x = Unsqueeze(x, axis);
-    x.shape[axis] = repeats[axis];
-    x.strides[axis] = 0;
-  }
-  Copy(call, x, Must(Reshape(y, x.shape)));
+  if (ElementCount(shape) > 0) call.Repeat(call.In(0), y, /*interleave=*/false);
 }
 
-// `count` elements along an axis of the result from `to` on, which come from
-// the input's at `from`, `step` apart.
-struct Stretch {
-  int64_t to = 0;
-  int64_t count = 0;
-  int64_t from = 0;
-  int64_t step = 1;
-};
-
-// A padding that takes more copies than this stays opaque.
-constexpr size_t kMaxPadCopies = 1024;
-
-// The stretches of an axis of `extent` elements, padded to `total` of which
-// `before` come first.
-std::vector<Stretch> PadStretches(llvm::StringRef mode, int64_t extent,
-                                  int64_t before, int64_t total) {
-  if (mode == "constant" || extent == total) return {{before, extent}};
-  if (extent == 0) RefuseShapes("it has no elements to pad with");
-  std::vector<Stretch> stretches;
-  for (int64_t to = 0; to < total; to += stretches.back().count) {
-    Require(stretches.size() < kMaxPadCopies);
-    const int64_t at = to - before;
-    Stretch stretch;
-    if (extent == 1) {
-      stretch = {to, total, 0, 0};
-    } else if (mode == "edge" && at < 0) {
-      stretch = {to, -at, 0, 0};
-    } else if (mode == "edge" && at >= extent) {
-      stretch = {to, total, extent - 1, 0};
-    } else {
-      const int64_t period = mode == "reflect" ? 2 * (extent - 1) : extent;
-      const int64_t phase = (at % period + period) % period;
-      stretch = phase < extent
-                    ? Stretch{to, extent - phase, phase, 1}
-                    : Stretch{to, period - phase, period - phase, -1};
-    }
-    stretch.count = std::min(stretch.count, total - to);
-    stretches.push_back(stretch);
-  }
-  return stretches;
-}
-
-// A negative pad crops, before anything is added.
-void PadBy(Call& call, const Dims& before, const Dims& after,
-           llvm::StringRef mode, const Input& value) {
+void PadBy(OnnxCall& call, const PadOptions& pads) {
   Dims shape = call.Shape(0);
+  bool crops_all = false;
   for (size_t axis = 0; axis < shape.size(); ++axis) {
-    shape[axis] =
-        CheckedAdd(CheckedAdd(shape[axis], before[axis]), after[axis]);
+    const int64_t before = pads.before[axis];
+    const int64_t after = pads.after[axis];
+    crops_all |=
+        CheckedAdd(CheckedAdd(shape[axis], std::min<int64_t>(before, 0)),
+                   std::min<int64_t>(after, 0)) <= 0;
+    shape[axis] = CheckedAdd(CheckedAdd(shape[axis], before), after);
   }
   const Tensor y = call.Result(0, call.TypeOf(0), shape);
   if (ElementCount(shape) == 0) return;
-  Tensor x = call.In(0);
-  for (size_t axis = 0; axis < shape.size(); ++axis) {
-    const int64_t extent = x.shape[axis];
-    const int64_t front = -std::clamp<int64_t>(before[axis], -extent, 0);
-    const int64_t back = -std::clamp<int64_t>(after[axis], front - extent, 0);
-    x = Slice(x, axis, front, extent - front - back);
+  if (crops_all && pads.mode != PadMode::kConstant) {
+    RefuseShapes("it has no elements to pad with");
   }
-  if (mode == "constant" && x.shape != shape) {
-    if (const Tensor* filler = std::get_if<Tensor>(&value)) {
-      Copy(call, Must(Reshape(*filler, {})), y);
-    } else {
-      Fill(call, y, std::get<Scalar>(value));
-    }
-    if (ElementCount(x.shape) == 0) return;
-  }
-  std::vector<std::pair<Tensor, Tensor>> copies = {{x, y}};
-  for (size_t axis = 0; axis < shape.size(); ++axis) {
-    std::vector<std::pair<Tensor, Tensor>> finer;
-    for (const Stretch& stretch :
-         PadStretches(mode, x.shape[axis], std::max<int64_t>(before[axis], 0),
-                      shape[axis])) {
-      for (const auto& [from, to] : copies) {
-        finer.emplace_back(
-            Slice(from, axis, stretch.from, stretch.count, stretch.step),
-            Slice(to, axis, stretch.to, stretch.count));
-      }
-      Require(finer.size() <= kMaxPadCopies);
-    }
-    copies = std::move(finer);
-  }
-  for (const auto& [from, to] : copies) Copy(call, from, to);
+  call.Pad(call.In(0), y, pads);
+}
+
+PadMode PadModeOf(llvm::StringRef mode) {
+  if (mode == "constant") return PadMode::kConstant;
+  if (mode == "reflect") return PadMode::kReflect;
+  if (mode == "edge") return PadMode::kReplicate;
+  if (mode != "wrap") Refuse("mode '{0}' is unknown", mode);
+  return PadMode::kCircular;
 }
 
 Dims AxesOrAll(const Dims& given, size_t rank) {
-  if (!given.empty()) return CheckAxes(given, rank);
-  Dims axes(rank);
-  std::iota(axes.begin(), axes.end(), 0);
-  return axes;
+  return given.empty() ? AxesFrom(0, rank) : CheckAxes(given, rank);
 }
 
-void LowerPad(Call& call) {
+void LowerPad(OnnxCall& call) {
   const size_t rank = call.Shape(0).size();
   call.DeclarePartly(0, call.TypeOf(0), Dims(rank, kUnknownExtent));
   const Dims pads = call.IntsOrInput("pads", 1);
@@ -192,11 +119,6 @@ void LowerPad(Call& call) {
     RefuseShapes("pads {0} do not fit {1} axes", FormatShape(pads),
                  axes.size());
   }
-  const llvm::StringRef mode = call.Text("mode", "constant");
-  if (mode != "constant" && mode != "reflect" && mode != "edge" &&
-      mode != "wrap") {
-    Refuse("mode '{0}' is unknown", mode);
-  }
   Dims before(rank);
   Dims after(rank);
   for (size_t i = 0; i < axes.size(); ++i) {
@@ -204,12 +126,12 @@ void LowerPad(Call& call) {
     after[axes[i]] = pads[axes.size() + i];
   }
   const bool has_value = call.Has(2) && ElementCount(call.Shape(2)) > 0;
-  PadBy(call, before, after, mode,
-        has_value ? Input(call.ValueOf(2).tensor)
-                  : Input(Scalar(call.Real("value", 0))));
+  PadBy(call, {before, after, PadModeOf(call.Text("mode", "constant")),
+               has_value ? Input(call.ValueOf(2).tensor)
+                         : Input(Scalar(call.Real("value", 0)))});
 }
 
-void LowerCenterCropPad(Call& call) {
+void LowerCenterCropPad(OnnxCall& call) {
   const Dims& from = call.Shape(0);
   call.DeclarePartly(0, call.TypeOf(0), Dims(from.size(), kUnknownExtent));
   const Dims axes = AxesOrAll(call.Ints("axes"), from.size());
@@ -225,27 +147,22 @@ void LowerCenterCropPad(Call& call) {
     before[axes[i]] = added / 2;
     after[axes[i]] = added - added / 2;
   }
-  PadBy(call, before, after, "constant", Scalar(0));
+  PadBy(call, {before, after});
 }
 
-void LowerTrilu(Call& call) {
-  const Dims& shape = call.Shape(0);
-  const int64_t rows = shape[CheckAxis(-2, shape.size())];
-  const int64_t columns = shape.back();
-  const Tensor y = call.Result(0, call.TypeOf(0), shape);
-  if (ElementCount(shape) == 0) return;
-  // One number for each diagonal, seen as a matrix of column less row.
-  const Tensor kept = call.Temporary(DType::kI64, {rows + columns - 1});
-  Fill(call, kept, 1 - rows, Scalar(1));
-  Map(call, call.Flag("upper", true) ? Function::kGe : Function::kLe,
-      {kept, call.Has(1) ? Input(call.In(1)) : Input(Scalar(0))}, kept);
-  const Tensor mask{
-      kept.storage, kept.dtype, {rows, columns}, {-1, 1}, rows - 1};
-  Map(call, Function::kWhere, {mask, call.In(0), Scalar(0)}, y);
+void LowerTrilu(OnnxCall& call) {
+  CheckAxis(-2, call.Shape(0).size());
+  const Tensor y = call.Result(0, call.TypeOf(0), call.Shape(0));
+  if (ElementCount(y.shape) == 0) return;
+  Input diagonal = Scalar(0);
+  if (call.Has(1)) {
+    diagonal = call.IsConstant(1) ? Input(call.ConstantNumber(1)) : call.In(1);
+  }
+  call.Triangle(call.In(0), call.Flag("upper", true), diagonal, y);
 }
 
 // `deep` is [N, C * B * B, H, W], and `wide` [N, C, H * B, W * B].
-void MoveBlocks(Call& call, bool to_space) {
+void MoveBlocks(OnnxCall& call, bool to_space) {
   const Dims& from = call.Shape(0);
   const int64_t block = call.Int("blocksize");
   const int64_t area = CheckedMul(block, block);
@@ -263,31 +180,28 @@ void MoveBlocks(Call& call, bool to_space) {
       to_space ? Dims{n, c, CheckedMul(h, block), CheckedMul(w, block)}
                : Dims{n, CheckedMul(c, area), h, w});
   if (ElementCount(y.shape) == 0) return;
-  Tensor deep = to_space ? call.In(0) : y;
-  deep = call.Text("mode", "DCR") == "CRD"
-             ? Permute(Must(Reshape(deep, {n, c, block, block, h, w})),
-                       {0, 1, 4, 2, 5, 3})
-             : Permute(Must(Reshape(deep, {n, block, block, c, h, w})),
-                       {0, 3, 4, 1, 5, 2});
-  const Tensor wide = Must(Reshape(to_space ? y : call.In(0), deep.shape));
-  Copy(call, to_space ? deep : wide, to_space ? wide : deep);
+  const auto [deep, wide] =
+      PairPixels(to_space ? call.In(0) : y, to_space ? y : call.In(0), block,
+                 /*channels_last=*/call.Text("mode", "DCR") != "CRD");
+  call.Copy(to_space ? deep : wide, to_space ? wide : deep);
 }
 
 }  // namespace
 
 void AddCopyRules(Rules& rules) {
-  rules.Add("Cast",
-            [](Call& call) { CastTo(call, Type::FromCode(call.Int("to"))); });
-  rules.Add("CastLike", [](Call& call) { CastTo(call, call.TypeOf(1)); });
+  rules.Add("Cast", [](OnnxCall& call) {
+    CastTo(call, Type::FromCode(call.Int("to")));
+  });
+  rules.Add("CastLike", [](OnnxCall& call) { CastTo(call, call.TypeOf(1)); });
   rules.Add("Concat", LowerConcat);
   rules.Add("ConcatFromSequence", LowerConcatFromSequence);
   rules.Add("Tile", LowerTile);
   rules.Add("Pad", LowerPad);
   rules.Add("CenterCropPad", LowerCenterCropPad);
   rules.Add("Trilu", LowerTrilu);
-  rules.Add("DepthToSpace", [](Call& call) { MoveBlocks(call, true); });
-  rules.Add("SpaceToDepth", [](Call& call) { MoveBlocks(call, false); });
-  rules.AddPlanned("ReverseSequence", [](Call& call) {
+  rules.Add("DepthToSpace", [](OnnxCall& call) { MoveBlocks(call, true); });
+  rules.Add("SpaceToDepth", [](OnnxCall& call) { MoveBlocks(call, false); });
+  rules.AddPlanned("ReverseSequence", [](OnnxCall& call) {
     call.Declare(0, call.TypeOf(0), call.Shape(0));
   });
 }

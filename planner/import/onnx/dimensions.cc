@@ -5,11 +5,26 @@
 
 #include "llvm/ADT/STLExtras.h"
 #include "llvm/ADT/StringExtras.h"
-#include "planner/import/onnx/expression.h"
+#include "planner/import/common/python_expression.h"
 #include "planner/ir/refusal.h"
 
 namespace memplan::onnx {
 namespace {
+
+// The extent that a formula such as "past + 1" names. Nothing if a symbol has
+// no value, or the result is not a count.
+std::optional<int64_t> EvaluateFormula(
+    llvm::StringRef text,
+    llvm::function_ref<std::optional<int64_t>(llvm::StringRef)> lookup) {
+  constexpr size_t kMaxFormulaLength = 512;
+  if (text.size() > kMaxFormulaLength) return {};
+  const MaybeNumber value = EvaluatePython(
+      text, [&](llvm::StringRef symbol, PythonTokens&) -> MaybeNumber {
+        return lookup(symbol);
+      });
+  if (!value || value->dtype != DType::kI64 || value->integer < 0) return {};
+  return value->integer;
+}
 
 // Whether a flag might be meant for a result or a whole input, which shows only
 // once the nodes are lowered.

@@ -3,20 +3,20 @@
 #include <algorithm>
 #include <cmath>
 
-#include "planner/import/onnx/builder.h"
+#include "planner/import/onnx/importer.h"
 #include "planner/import/onnx/rules.h"
 
 namespace memplan::onnx {
 namespace {
 
 template <typename Numbers>
-void ReturnList(Call& call, DType dtype, const Numbers& numbers) {
+void ReturnList(OnnxCall& call, DType dtype, const Numbers& numbers) {
   call.Return(
       call.Literal(dtype, {std::ssize(numbers)},
                    std::vector<Scalar>(numbers.begin(), numbers.end())));
 }
 
-void LowerConstant(Call& call) {
+void LowerConstant(OnnxCall& call) {
   if (call.HasAttribute("value")) {
     call.ReturnValue(call.TensorAttribute("value"));
   } else if (call.HasAttribute("value_int")) {
@@ -33,19 +33,20 @@ void LowerConstant(Call& call) {
   }
 }
 
-void LowerConstantOfShape(Call& call) {
-  const Value value = call.HasAttribute("value")
-                          ? call.TensorAttribute("value")
-                          : Value::Of(call.Literal(DType::kF32, {}, {0}));
+void LowerConstantOfShape(OnnxCall& call) {
+  const OnnxValue value =
+      call.HasAttribute("value")
+          ? call.TensorAttribute("value")
+          : OnnxValue::Of(call.Literal(DType::kF32, {}, {0}));
   if (ElementCount(value.shape) != 1) {
     Refuse("its value is {0}, not one number", Describe(value));
   }
   DeclareRankFrom(call, value.type, 0);
   const Tensor y = call.Result(0, value.type, call.ConstantInts(0));
-  Copy(call, Must(Reshape(value.tensor, {})), y);
+  call.Copy(ViewAs(value.tensor, {}), y);
 }
 
-void LowerShape(Call& call) {
+void LowerShape(OnnxCall& call) {
   const llvm::ArrayRef<int64_t> shape = call.Shape(0);
   const int64_t rank = std::ssize(shape);
   const auto place = [&](int64_t axis) {
@@ -56,7 +57,7 @@ void LowerShape(Call& call) {
   ReturnList(call, DType::kI64, shape.slice(start, end - start));
 }
 
-void LowerRange(Call& call) {
+void LowerRange(OnnxCall& call) {
   const Type type = call.TypeOf(0);
   call.DeclarePartly(0, type, {kUnknownExtent});
   const Scalar start = call.ConstantNumber(0);
@@ -78,26 +79,19 @@ void LowerRange(Call& call) {
         (span + delta.integer + (delta.integer > 0 ? -1 : 1)) / delta.integer,
         0, INT64_MAX));
   }
-  Fill(call, call.Result(0, type, {std::max<int64_t>(count, 0)}), start, delta);
+  call.Fill(call.Result(0, type, {std::max<int64_t>(count, 0)}), start, delta);
 }
 
-Type ResultType(const Call& call, Type fallback) {
+Type ResultType(const OnnxCall& call, Type fallback) {
   return Type::FromCode(call.Int("dtype", fallback.code()));
 }
 
-void LowerEyeLike(Call& call) {
+void LowerEyeLike(OnnxCall& call) {
   const Dims& shape = call.Shape(0);
   if (shape.size() != 2)
     RefuseShapes("{0} is not a matrix", FormatShape(shape));
-  Tensor y = call.Result(0, ResultType(call, call.TypeOf(0)), shape);
-  Fill(call, y, 0);
-  const int64_t k = std::clamp(call.Int("k", 0), -shape[0], shape[1]);
-  const int64_t row = std::max<int64_t>(-k, 0);
-  const int64_t column = std::max<int64_t>(k, 0);
-  y.shape = {std::min(shape[0] - row, shape[1] - column)};
-  y.strides = {shape[1] + 1};
-  y.offset = row * shape[1] + column;
-  if (y.shape[0] > 0) Fill(call, y, 1);
+  call.Eye(call.Result(0, ResultType(call, call.TypeOf(0)), shape),
+           call.Int("k", 0));
 }
 
 }  // namespace
@@ -106,19 +100,19 @@ void AddFactoryRules(Rules& rules) {
   rules.Add("Constant", LowerConstant);
   rules.Add("ConstantOfShape", LowerConstantOfShape);
   rules.Add("Shape", LowerShape);
-  rules.Add("Size", [](Call& call) {
+  rules.Add("Size", [](OnnxCall& call) {
     call.Return(call.Literal(DType::kI64, {}, {ElementCount(call.Shape(0))}));
   });
   rules.Add("Range", LowerRange);
   rules.Add("EyeLike", LowerEyeLike);
-  rules.AddPlanned("RandomNormal RandomUniform", [](Call& call) {
+  rules.AddPlanned("RandomNormal RandomUniform", [](OnnxCall& call) {
     call.Declare(0, ResultType(call, DType::kF32), call.Ints("shape"));
   });
   rules.AddPlanned(
-      "RandomNormalLike RandomUniformLike Bernoulli", [](Call& call) {
+      "RandomNormalLike RandomUniformLike Bernoulli", [](OnnxCall& call) {
         call.Declare(0, ResultType(call, call.TypeOf(0)), call.Shape(0));
       });
-  rules.AddPlanned("Multinomial", [](Call& call) {
+  rules.AddPlanned("Multinomial", [](OnnxCall& call) {
     const Dims& from = call.Shape(0);
     call.Declare(
         0, ResultType(call, DType::kI32),

@@ -21,27 +21,27 @@ class Repetition : public Region {
  public:
   using Region::Region;
 
-  std::vector<Value> LowerLoop();
-  std::vector<Value> LowerScan();
-  std::vector<Value> LowerMap();
+  std::vector<OnnxValue> LowerLoop();
+  std::vector<OnnxValue> LowerScan();
+  std::vector<OnnxValue> LowerMap();
 
  private:
-  std::vector<Value> StartCarried(size_t first_input, size_t count);
-  void Carry(const std::vector<Value>& carried, std::vector<Value> next);
-  Value Stack(size_t index, const Value& item, int64_t axis, bool reversed,
-              int64_t count, VariableId variable);
-  Value BoundOnIterations(size_t carried, llvm::ArrayRef<Value> items);
+  std::vector<OnnxValue> StartCarried(size_t first_input, size_t count);
+  void Advance(const std::vector<OnnxValue>& carried,
+               llvm::ArrayRef<OnnxValue> next);
+  OnnxValue Stack(size_t index, const OnnxValue& item, int64_t axis,
+                  bool reversed, int64_t count, VariableId variable);
+  OnnxValue BoundOnIterations(size_t carried, llvm::ArrayRef<OnnxValue> items);
   bool UsesSequences();
-  std::optional<std::vector<Value>> Unroll();
-  Value StackUnrolled(size_t index, const std::vector<Value>& items);
+  std::optional<std::vector<OnnxValue>> Unroll();
+  OnnxValue StackUnrolled(size_t index, const std::vector<OnnxValue>& items);
 };
 
 // The item of `x` along `axis` that an iteration sees.
-Tensor ItemOf(Tensor x, size_t axis, bool reversed, VariableId variable) {
-  const int64_t count = x.shape[axis];
-  if (ElementCount(x.shape) == 0) return Select(x, axis, int64_t{0});
-  if (reversed) x = Slice(x, axis, count - 1, count, -1);
-  return Select(x, axis, variable);
+Tensor ItemOf(const Tensor& x, size_t axis, bool reversed,
+              VariableId variable) {
+  const bool turns = reversed && ElementCount(x.shape) > 0;
+  return SliceOfIteration(turns ? Reverse(x, axis) : x, axis, variable);
 }
 
 int64_t EntryOrZero(const Dims& list, size_t index) {
@@ -49,13 +49,14 @@ int64_t EntryOrZero(const Dims& list, size_t index) {
 }
 
 // The first results, each starting as a copy of an input.
-std::vector<Value> Repetition::StartCarried(size_t first_input, size_t count) {
+std::vector<OnnxValue> Repetition::StartCarried(size_t first_input,
+                                                size_t count) {
   if (count > call_.result_count()) {
     Refuse("it carries {0} values, but has fewer outputs", count);
   }
-  std::vector<Value> carried;
+  std::vector<OnnxValue> carried;
   for (size_t i = 0; i < count; ++i) {
-    const Value& initial = call_.ValueOrSequence(first_input + i);
+    const OnnxValue& initial = call_.ValueOrSequence(first_input + i);
     if (initial.items) {
       Refuse(
           "the sequence that it carries has no fixed size; constants must end "
@@ -64,54 +65,47 @@ std::vector<Value> Repetition::StartCarried(size_t first_input, size_t count) {
     }
     carried.push_back(AddResult(i, initial.type, initial.shape));
     carried.back().sizing = initial.sizing;
-    Copy(*this, initial.tensor, carried.back().tensor);
+    Copy(initial.tensor, carried.back().tensor);
   }
   return carried;
 }
 
-// All take their next values at once, so a view of one is saved first.
-void Repetition::Carry(const std::vector<Value>& carried,
-                       std::vector<Value> next) {
-  std::set<StorageId> storages;
-  for (const Value& value : carried) storages.insert(value.tensor.storage);
+void Repetition::Advance(const std::vector<OnnxValue>& carried,
+                         llvm::ArrayRef<OnnxValue> next) {
+  std::vector<Tensor> from;
+  std::vector<Tensor> to;
   for (size_t i = 0; i < carried.size(); ++i) {
     if (!HaveSameForm(carried[i], next[i])) {
       Refuse(
           "an iteration turns '{0}' from {1} into {2}; carry a tensor of the "
           "final shape instead",
-          builder_.graph().storage(carried[i].tensor.storage).name,
+          importer_.graph().storage(carried[i].tensor.storage).name,
           Describe(carried[i]), Describe(next[i]));
     }
-    Tensor& x = next[i].tensor;
-    if (x == carried[i].tensor || !storages.contains(x.storage)) continue;
-    const Tensor saved = Temporary(x.dtype, x.shape);
-    Copy(*this, x, saved);
-    x = saved;
+    from.push_back(next[i].tensor);
+    to.push_back(carried[i].tensor);
   }
-  for (size_t i = 0; i < carried.size(); ++i) {
-    if (next[i].tensor == carried[i].tensor) continue;
-    Copy(*this, next[i].tensor, carried[i].tensor);
-  }
+  Carry(std::move(from), to);
 }
 
 // The result that holds `item` of each iteration along a new axis.
-Value Repetition::Stack(size_t index, const Value& item, int64_t axis,
-                        bool reversed, int64_t count, VariableId variable) {
+OnnxValue Repetition::Stack(size_t index, const OnnxValue& item, int64_t axis,
+                            bool reversed, int64_t count, VariableId variable) {
   if (item.items || item.type.packed())
     Refuse("it cannot stack {0}", Describe(item));
   const size_t place = CheckAxis(axis, item.shape.size() + 1);
   Dims shape = item.shape;
   shape.insert(shape.begin() + place, count);
-  Value stack = AddResult(index, item.type, shape);
+  OnnxValue stack = AddResult(index, item.type, shape);
   stack.sizing = item.sizing;
-  Copy(*this, item.tensor, ItemOf(stack.tensor, place, reversed, variable));
+  Copy(item.tensor, ItemOf(stack.tensor, place, reversed, variable));
   return stack;
 }
 
 // For a loop whose count is data: a value whose first axis is the length of
 // what it stacks.
-Value Repetition::BoundOnIterations(size_t carried,
-                                    llvm::ArrayRef<Value> items) {
+OnnxValue Repetition::BoundOnIterations(size_t carried,
+                                        llvm::ArrayRef<OnnxValue> items) {
   for (size_t i = 0; i < items.size(); ++i) {
     if (!call_.Wants(carried + i)) continue;
     Dims shape = items[i].shape;
@@ -125,7 +119,7 @@ Value Repetition::BoundOnIterations(size_t carried,
 }
 
 bool Repetition::UsesSequences() {
-  const auto is_sequence = [](const std::optional<Value>& value) {
+  const auto is_sequence = [](const std::optional<OnnxValue>& value) {
     return value && value->items;
   };
   const BoundAttribute& body = FindBody("body");
@@ -136,17 +130,18 @@ bool Repetition::UsesSequences() {
                       });
 }
 
-Value Repetition::StackUnrolled(size_t index, const std::vector<Value>& items) {
-  const Value& first = items.front();
+OnnxValue Repetition::StackUnrolled(size_t index,
+                                    const std::vector<OnnxValue>& items) {
+  const OnnxValue& first = items.front();
   Dims shape = first.shape;
   shape.insert(shape.begin(), std::ssize(items));
-  Value stack = AddResult(index, first.type, shape);
+  OnnxValue stack = AddResult(index, first.type, shape);
   for (int64_t i = 0; i < std::ssize(items); ++i) {
     if (first.type.packed() || !HaveSameForm(first, items[i])) {
       Refuse("it cannot stack {0} and {1}", Describe(first),
              Describe(items[i]));
     }
-    Copy(*this, items[i].tensor, Select(stack.tensor, 0, i));
+    Copy(items[i].tensor, Select(stack.tensor, 0, i));
     stack.sizing.Merge(items[i].sizing);
   }
   return stack;
@@ -154,28 +149,28 @@ Value Repetition::StackUnrolled(size_t index, const std::vector<Value>& items) {
 
 // Lowers the body for each iteration, so that its index is a constant and what
 // it carries may grow. Nothing unless constants end the loop soon.
-std::optional<std::vector<Value>> Repetition::Unroll() {
+std::optional<std::vector<OnnxValue>> Repetition::Unroll() {
   if (call_.Has(0) && !call_.IsConstant(0)) return {};
   const int64_t limit =
       call_.Has(0) ? call_.ConstantNumber(0).integer : INT64_MAX;
-  const Value yes = Value::Of(call_.Literal(DType::kBool, {}, {true}));
-  Value going = call_.Has(1) ? call_.ValueOf(1) : yes;
-  std::vector<Value> carried;
+  const OnnxValue yes = OnnxValue::Of(call_.Literal(DType::kBool, {}, {true}));
+  OnnxValue going = call_.Has(1) ? call_.ValueOf(1) : yes;
+  std::vector<OnnxValue> carried;
   for (size_t i = 2; i < call_.input_count(); ++i) {
     carried.push_back(call_.ValueOrSequence(i));
   }
   if (carried.size() > call_.result_count()) return {};
-  std::vector<std::vector<Value>> stacked(call_.result_count() -
-                                          carried.size());
+  std::vector<std::vector<OnnxValue>> stacked(call_.result_count() -
+                                              carried.size());
   for (int64_t turn = 0; turn < limit; ++turn) {
     const Tensor condition = AsScalar(going, DType::kBool, "condition");
-    if (!builder_.IsConstant(condition)) return {};
-    if (builder_.Numbers(condition).front().integer == 0) break;
+    if (!importer_.constants().IsConstant(condition)) return {};
+    if (importer_.constants().Numbers(condition).front().integer == 0) break;
     if (turn == kMaxUnrolledIterations) return {};
-    std::vector<Value> inputs = {
-        Value::Of(call_.Literal(DType::kI64, {}, {turn})), yes};
+    std::vector<OnnxValue> inputs = {
+        OnnxValue::Of(call_.Literal(DType::kI64, {}, {turn})), yes};
     llvm::append_range(inputs, carried);
-    const std::vector<Value> outputs =
+    const std::vector<OnnxValue> outputs =
         LowerBody("body", inputs, call_.result_count() + 1);
     going = outputs.front();
     std::copy_n(outputs.begin() + 1, carried.size(), carried.begin());
@@ -183,15 +178,15 @@ std::optional<std::vector<Value>> Repetition::Unroll() {
       stacked[i].push_back(outputs[1 + carried.size() + i]);
     }
   }
-  for (const std::vector<Value>& items : stacked) {
+  for (const std::vector<OnnxValue>& items : stacked) {
     if (items.empty()) return {};
     carried.push_back(StackUnrolled(carried.size(), items));
   }
-  for (Value& result : carried) result.sizing.Merge(going.sizing);
+  for (OnnxValue& result : carried) result.sizing.Merge(going.sizing);
   return carried;
 }
 
-std::vector<Value> Repetition::LowerLoop() {
+std::vector<OnnxValue> Repetition::LowerLoop() {
   if (UsesSequences()) {
     const size_t start = nodes_.size();
     if (auto unrolled = Unroll()) return *std::move(unrolled);
@@ -207,58 +202,58 @@ std::vector<Value> Repetition::LowerLoop() {
   }
   const Tensor going = Temporary(DType::kBool, {});
   const Tensor iteration = Temporary(DType::kI64, {});
-  Fill(*this, iteration, 0);
+  Fill(iteration, 0);
   if (call_.Has(1)) {
-    Copy(*this, AsScalar(call_.ValueOf(1), DType::kBool, "condition"), going);
+    Copy(AsScalar(call_.ValueOf(1), DType::kBool, "condition"), going);
   } else {
-    Fill(*this, going, true);
+    Fill(going, true);
   }
   controls[1] = Read(going);
   const size_t carried_count = std::max<size_t>(call_.input_count(), 2) - 2;
-  std::vector<Value> results = StartCarried(2, carried_count);
+  std::vector<OnnxValue> results = StartCarried(2, carried_count);
 
   // The body sees a true condition, so one that it passes on is a constant. It
   // is lowered before the count is known, within the two regions it may need.
   const size_t begin = nodes_.size();
   const Tensor yes = call_.Literal(DType::kBool, {}, {true});
-  std::vector<Value> inputs = {Value::Of(iteration), Value::Of(yes)};
+  std::vector<OnnxValue> inputs = {OnnxValue::Of(iteration),
+                                   OnnxValue::Of(yes)};
   llvm::append_range(inputs, results);
-  lowerer_.OpenRegion(Opener(Op::kLoop));
-  lowerer_.OpenRegion(Opener(Op::kIf));
-  const std::vector<Value> outputs =
+  BeginLoop({});
+  BeginIf(going);
+  const std::vector<OnnxValue> outputs =
       LowerBody("body", inputs, call_.result_count() + 1);
   std::vector<Node> body = TakeStepsFrom(begin + 2);
-  lowerer_.CloseRegion(origin_);
-  lowerer_.CloseRegion(origin_);
+  End();
+  End();
   nodes_.resize(begin);
 
   const Tensor goes_on = AsScalar(outputs[0], DType::kBool, "body's condition");
   const auto is_true = [&](const Tensor& x) {
-    return builder_.IsConstant(x) && builder_.Numbers(x).front().integer != 0;
+    return importer_.constants().IsConstant(x) &&
+           importer_.constants().Numbers(x).front().integer != 0;
   };
   // Without a condition, the standard ignores the body's; ONNX Runtime obeys
   // it, and exporters rely on that.
   const bool counted =
       (!call_.Has(1) || is_true(call_.In(1))) && is_true(goes_on);
   const auto items =
-      llvm::ArrayRef<Value>(outputs).drop_front(carried_count + 1);
+      llvm::ArrayRef<OnnxValue>(outputs).drop_front(carried_count + 1);
   if (limit > (counted ? kMaxIterations : kMaxSkippedIterations)) limit.reset();
   const bool runs = limit && (counted || items.empty());
   const bool guarded = runs && !counted;
-  const Value bound = limit ? Value{.shape = {*limit}}
-                            : BoundOnIterations(carried_count, items);
+  const OnnxValue bound = limit ? OnnxValue{.shape = {*limit}}
+                                : BoundOnIterations(carried_count, items);
   const int64_t count = bound.shape.front();
   if (count > kMaxIterations) Refuse("{0} iterations are too many", count);
   if (!runs) EmitOpaque(std::move(controls));
 
   const size_t opened = nodes_.size();
-  Node opener = Opener(Op::kLoop);
-  const VariableId variable = lowerer_.LoopIndex(std::max<int64_t>(count, 1));
-  opener.attributes.variable = Index(variable);
-  lowerer_.OpenRegion(std::move(opener));
-  if (guarded) lowerer_.OpenRegion(Opener(Op::kIf, {Read(going)}));
+  const VariableId variable = LoopIndex(std::max<int64_t>(count, 1));
+  BeginLoop(variable);
+  if (guarded) BeginIf(going);
   Append(std::move(body));
-  std::vector<Value> stacks;
+  std::vector<OnnxValue> stacks;
   for (size_t i = 0; i < items.size(); ++i) {
     stacks.push_back(
         Stack(carried_count + i, items[i], 0, false, count, variable));
@@ -266,17 +261,17 @@ std::vector<Value> Repetition::LowerLoop() {
     // It may end before its limit.
     if (!counted) stacks.back().sizing.Merge({Sizing::kStated});
   }
-  if (!counted) Copy(*this, goes_on, going);
-  Carry(results, {outputs.begin() + 1, outputs.end() - std::ssize(items)});
-  Map(*this, Function::kAdd, {iteration, Scalar(1)}, iteration);
-  if (guarded) lowerer_.CloseRegion(origin_);
-  lowerer_.CloseRegion(origin_);
+  if (!counted) Copy(goes_on, going);
+  Advance(results, llvm::ArrayRef<OnnxValue>(outputs).drop_front());
+  Map(Function::kAdd, {iteration, Scalar(1)}, iteration);
+  if (guarded) End();
+  End();
   if (count == 0) nodes_.resize(opened);
   llvm::append_range(results, stacks);
   return results;
 }
 
-std::vector<Value> Repetition::LowerScan() {
+std::vector<OnnxValue> Repetition::LowerScan() {
   if (call_.opset() < 9) Refuse("convert the model to opset 9 or later");
   const int64_t scanned = call_.Int("num_scan_inputs");
   if (scanned < 1 || scanned > std::ssize(call_.site().inputs)) {
@@ -284,18 +279,18 @@ std::vector<Value> Repetition::LowerScan() {
            call_.input_count());
   }
   const size_t carried_count = call_.input_count() - scanned;
-  const std::vector<Value> carried = StartCarried(0, carried_count);
-  std::vector<Value> inputs = carried;
+  const std::vector<OnnxValue> carried = StartCarried(0, carried_count);
+  std::vector<OnnxValue> inputs = carried;
   int64_t count = 0;
   VariableId variable{};
   const Dims axes = call_.Ints("scan_input_axes");
   const Dims directions = call_.Ints("scan_input_directions");
   for (int64_t i = 0; i < scanned; ++i) {
-    const Value& x = call_.ValueOf(carried_count + i);
+    const OnnxValue& x = call_.ValueOf(carried_count + i);
     const size_t axis = CheckAxis(EntryOrZero(axes, i), x.shape.size());
     if (i == 0) {
       count = x.shape[axis];
-      variable = lowerer_.LoopIndex(std::max<int64_t>(count, 1));
+      variable = LoopIndex(std::max<int64_t>(count, 1));
     }
     if (x.type.packed() || x.shape[axis] != count || count > kMaxIterations) {
       Refuse("it cannot take {0} items from {1}", count, Describe(x));
@@ -303,17 +298,17 @@ std::vector<Value> Repetition::LowerScan() {
     Tensor item =
         ItemOf(x.tensor, axis, EntryOrZero(directions, i) != 0, variable);
     // With no items, the body is lowered only for the shapes of its outputs.
-    if (count == 0) item = Temporary(item.dtype, item.shape);
-    inputs.push_back(Value::Of(item));
+    if (count == 0) item = call_.Temporary(item.dtype, item.shape);
+    inputs.push_back(OnnxValue::Of(item));
     inputs.back().sizing = x.sizing;
   }
 
   const size_t opened = nodes_.size();
-  Node opener = Opener(Op::kLoop);
-  opener.attributes.variable = Index(variable);
-  lowerer_.OpenRegion(std::move(opener));
-  std::vector<Value> outputs = LowerBody("body", inputs, call_.result_count());
-  std::vector<Value> results = carried;
+
+  BeginLoop(variable);
+  std::vector<OnnxValue> outputs =
+      LowerBody("body", inputs, call_.result_count());
+  std::vector<OnnxValue> results = carried;
   const Dims output_axes = call_.Ints("scan_output_axes");
   const Dims output_directions = call_.Ints("scan_output_directions");
   for (size_t i = carried_count; i < outputs.size(); ++i) {
@@ -322,20 +317,19 @@ std::vector<Value> Repetition::LowerScan() {
               EntryOrZero(output_directions, i - carried_count) != 0, count,
               variable));
   }
-  outputs.resize(carried_count);
-  Carry(carried, std::move(outputs));
-  lowerer_.CloseRegion(origin_);
+  Advance(carried, outputs);
+  End();
   if (count == 0) nodes_.resize(opened);
   return results;
 }
 
-std::vector<Value> Repetition::LowerMap() {
+std::vector<OnnxValue> Repetition::LowerMap() {
   const size_t length = call_.ItemsOf(0).size();
-  std::vector<std::vector<Value>> columns(call_.result_count());
+  std::vector<std::vector<OnnxValue>> columns(call_.result_count());
   for (size_t item = 0; item < length; ++item) {
-    std::vector<Value> inputs;
+    std::vector<OnnxValue> inputs;
     for (size_t i = 0; i < call_.input_count(); ++i) {
-      const Value& input = call_.ValueOrSequence(i);
+      const OnnxValue& input = call_.ValueOrSequence(i);
       if (input.items && input.items->size() != length) {
         RefuseShapes("it maps sequences of {0} and {1}", length,
                      input.items->size());
@@ -343,22 +337,22 @@ std::vector<Value> Repetition::LowerMap() {
       inputs.push_back(input.items ? (*input.items)[item] : input);
       inputs.back().sizing.Merge(input.sizing);
     }
-    const std::vector<Value> outputs =
+    const std::vector<OnnxValue> outputs =
         LowerBody("body", inputs, columns.size());
     for (size_t i = 0; i < columns.size(); ++i)
       columns[i].push_back(outputs[i]);
   }
-  std::vector<Value> results;
+  std::vector<OnnxValue> results;
   results.reserve(columns.size());
-  for (std::vector<Value>& column : columns) {
-    results.push_back(Value::Sequence(std::move(column)));
+  for (std::vector<OnnxValue>& column : columns) {
+    results.push_back(OnnxValue::Sequence(std::move(column)));
   }
   return results;
 }
 
 }  // namespace
 
-std::vector<Value> LowerRepetition(Call& call, Lowerer& lowerer) {
+std::vector<OnnxValue> LowerRepetition(OnnxCall& call, Lowerer& lowerer) {
   Repetition region(call, lowerer);
   try {
     if (call.op() == "SequenceMap") return region.LowerMap();

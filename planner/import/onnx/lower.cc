@@ -55,7 +55,7 @@ int64_t CostOf(const Site& site) {
   return static_cast<int64_t>(items + text / 32);
 }
 
-void CheckSupported(const Call& call) {
+void CheckSupported(const OnnxCall& call) {
   const llvm::StringRef op = call.op();
   if (!call.site().node.domain.empty()) return;
   if (op.contains("Optional")) {
@@ -72,7 +72,7 @@ void CheckSupported(const Call& call) {
 
 // Whether a constant that is computed from derived bounds is itself largest
 // when they are.
-bool RisesWithBounds(const Site& site, Builder& builder) {
+bool RisesWithBounds(const Site& site, ModelImporter& importer) {
   constexpr llvm::StringLiteral kRising[] = {
       "Add",       "Cast",       "Ceil",
       "Concat",    "Constant",   "ConstantOfShape",
@@ -84,13 +84,13 @@ bool RisesWithBounds(const Site& site, Builder& builder) {
       "Split",     "Squeeze",    "Tile",
       "Transpose", "Unsqueeze"};
   const std::string& op = site.origin.op;
-  const auto is_derived = [](const std::optional<Value>& x) {
+  const auto is_derived = [](const std::optional<OnnxValue>& x) {
     return x && x->sizing.kind == Sizing::kDerived;
   };
-  const auto has_no_negative = [&](const std::optional<Value>& x) {
-    return x && builder.IsConstant(x->tensor) &&
+  const auto has_no_negative = [&](const std::optional<OnnxValue>& x) {
+    return x && importer.constants().IsConstant(x->tensor) &&
            ElementCount(x->shape) <= static_cast<int64_t>(kMaxRank) &&
-           llvm::none_of(builder.Numbers(x->tensor),
+           llvm::none_of(importer.constants().Numbers(x->tensor),
                          [](const Scalar& number) { return number.real < 0; });
   };
   const auto others = llvm::drop_begin(site.inputs);
@@ -104,28 +104,31 @@ bool RisesWithBounds(const Site& site, Builder& builder) {
 }
 
 // Exporters look for -1 in the shape of an Expand. No count is that.
-bool SeeksMinusOnes(const Site& site, Builder& builder, const Value& result) {
+bool SeeksMinusOnes(const Site& site, ModelImporter& importer,
+                    const OnnxValue& result) {
   return site.origin.op == "Equal" &&
          ElementCount(result.shape) <= static_cast<int64_t>(kMaxRank) &&
-         llvm::all_of(builder.Numbers(site.inputs.back()->tensor),
+         llvm::all_of(importer.constants().Numbers(site.inputs.back()->tensor),
                       [](const Scalar& number) { return number.real == -1; });
 }
 
-void InheritSizing(const Site& site, Builder& builder, Value& result) {
+void InheritSizing(const Site& site, ModelImporter& importer,
+                   OnnxValue& result) {
   if (site.inputs.empty()) return;
   const std::string& op = site.origin.op;
   // However much is scattered, the result has the shape of the data.
   const bool like_first = op.starts_with("Scatter") && site.inputs.front() &&
-                          !result.items && !builder.IsConstant(result.tensor);
+                          !result.items &&
+                          !importer.constants().IsConstant(result.tensor);
   result.sizing.Merge(like_first ? site.inputs.front()->sizing : site.sizing());
   if (result.items) return;
-  if (!builder.IsConstant(result.tensor)) {
+  if (!importer.constants().IsConstant(result.tensor)) {
     result.sizing.kind = std::min(result.sizing.kind, Sizing::kDerived);
     if (result.shape.empty()) result.sizing = {};
-  } else if (!result.sizing.exact() && SeeksMinusOnes(site, builder, result)) {
+  } else if (!result.sizing.exact() && SeeksMinusOnes(site, importer, result)) {
     result.sizing = {};
   } else if (result.sizing.kind == Sizing::kDerived &&
-             !RisesWithBounds(site, builder)) {
+             !RisesWithBounds(site, importer)) {
     result.sizing.kind = Sizing::kOpposed;
   }
 }
@@ -133,7 +136,7 @@ void InheritSizing(const Site& site, Builder& builder, Value& result) {
 // The flags that change the bounds at which the inputs are planned.
 std::string AboutBounds(const Site& site) {
   std::set<std::string> flags;
-  for (const std::optional<Value>& input : site.inputs) {
+  for (const std::optional<OnnxValue>& input : site.inputs) {
     if (!input || input->sizing.exact() || input->sizing.axis.empty()) continue;
     flags.insert(Format("--dim {0}=N", input->sizing.axis));
   }
@@ -144,9 +147,9 @@ std::string AboutBounds(const Site& site) {
 }
 
 // The input with the most axes, which most results resemble.
-Value StandIn(const Site& site) {
-  const Value* widest = nullptr;
-  for (const std::optional<Value>& input : site.inputs) {
+OnnxValue StandIn(const Site& site) {
+  const OnnxValue* widest = nullptr;
+  for (const std::optional<OnnxValue>& input : site.inputs) {
     if (input &&
         (widest == nullptr || input->shape.size() > widest->shape.size()))
       widest = &*input;
@@ -156,9 +159,10 @@ Value StandIn(const Site& site) {
 
 }  // namespace
 
-Lowerer::Lowerer(const Model& model, Builder& builder, Dimensions& dimensions)
+Lowerer::Lowerer(const Model& model, ModelImporter& importer,
+                 Dimensions& dimensions)
     : model_(model),
-      builder_(builder),
+      importer_(importer),
       dimensions_(dimensions),
       work_left_(model.size_bytes + kInliningAllowance) {}
 
@@ -171,7 +175,7 @@ Site Lowerer::MakeSite(const SourceNode& node, Scope& scope) {
     Refuse("the model imports no opset of the default domain");
   }
   for (const std::string& input : node.inputs) {
-    site.inputs.push_back(scope.Find(input, builder_));
+    site.inputs.push_back(scope.Find(input, importer_));
   }
   for (const Attribute& attribute : node.attributes) {
     if (attribute.reference.empty()) {
@@ -189,13 +193,13 @@ Site Lowerer::MakeSite(const SourceNode& node, Scope& scope) {
 
 void Lowerer::CheckWork() const {
   if (work_left_ < 0 ||
-      builder_.step_count() > kStepAllowance + model_.size_bytes / 16) {
+      importer_.step_count() > kStepAllowance + model_.size_bytes / 16) {
     Refuse("the model expands to too many steps");
   }
 }
 
-std::vector<Value> Lowerer::Inline(const Site& site,
-                                   const SourceFunction& function) {
+std::vector<OnnxValue> Lowerer::Inline(const Site& site,
+                                       const SourceFunction& function) {
   const SourceGraph& body = function.body;
   if (site.inputs.size() > body.inputs.size() ||
       site.node.outputs.size() > body.outputs.size()) {
@@ -221,40 +225,39 @@ std::vector<Value> Lowerer::Inline(const Site& site,
   return LowerGraph(scope);
 }
 
-std::vector<Value> Lowerer::LowerNode(const Site& site) {
+std::vector<OnnxValue> Lowerer::LowerNode(const Site& site) {
   const SourceNode& node = site.node;
   const auto function =
       model_.functions.find({node.domain, node.op, node.overload});
   if (function != model_.functions.end()) return Inline(site, function->second);
 
-  Call call(builder_, site);
+  OnnxCall call(importer_, site);
   CheckSupported(call);
-  const auto found = Rules::All().find(node.origin.op);
-  if (found == Rules::All().end()) {
+  const Rules::Rule* rule = AllRules().Find(node.origin.op);
+  if (rule == nullptr) {
     return LowerOpaque(call, dimensions_, /*may_alias=*/true,
                        "memplan does not know the operator");
   }
-  const Rule& rule = found->second;
-  if (!rule.lower) {
+
+  if (!rule->lower) {
     return node.op == "If" ? LowerBranch(call, *this)
                            : LowerRepetition(call, *this);
   }
   std::string why = "memplan cannot infer it for these arguments";
   try {
-    rule.lower(call);
+    rule->lower(call);
     if (auto results = call.Commit()) return *std::move(results);
   } catch (const Unsupported&) {
     // The results that it has declared stand.
   } catch (const DataDependent& dependent) {
     why = Format("it depends on {0}", dependent.what());
   }
-  return LowerOpaque(call, dimensions_, rule.support == Support::kView, why);
+  return LowerOpaque(call, dimensions_, rule->support == Support::kView, why);
 }
 
 // Goes past a node that a guessed extent may have broken, since later ones may
 // lack bounds too.
-std::vector<Value> Lowerer::LowerOrStandIn(const Site& site) {
-  const llvm::SaveAndRestore<size_t> regions(region_depth_);
+std::vector<OnnxValue> Lowerer::LowerOrStandIn(const Site& site) {
   const bool exact = site.sizing().exact();
   const auto excused = [&] { return dimensions_.guessing() && !exact; };
   try {
@@ -267,11 +270,11 @@ std::vector<Value> Lowerer::LowerOrStandIn(const Site& site) {
   } catch (const Refusal&) {
     if (!excused()) throw;
   }
-  std::vector<Value> results(site.node.outputs.size(), StandIn(site));
+  std::vector<OnnxValue> results(site.node.outputs.size(), StandIn(site));
   return results;
 }
 
-std::vector<Value> Lowerer::LowerGraph(Scope& scope) {
+std::vector<OnnxValue> Lowerer::LowerGraph(Scope& scope) {
   const llvm::SaveAndRestore<size_t> depth(graph_depth_, graph_depth_ + 1);
   if (graph_depth_ > kMaxGraphDepth) {
     Refuse("functions and subgraphs nest deeper than {0}, or call themselves",
@@ -280,10 +283,10 @@ std::vector<Value> Lowerer::LowerGraph(Scope& scope) {
   for (const SourceNode& node : scope.graph().nodes) {
     try {
       const Site site = MakeSite(node, scope);
-      std::vector<Value> results = LowerOrStandIn(site);
+      std::vector<OnnxValue> results = LowerOrStandIn(site);
       for (size_t i = 0; i < node.outputs.size(); ++i) {
         if (node.outputs[i].empty()) continue;
-        InheritSizing(site, builder_, results[i]);
+        InheritSizing(site, importer_, results[i]);
         if (results[i].items) work_left_ -= std::ssize(*results[i].items);
         scope.Bind(node.outputs[i], results[i]);
         shapes_.AddText(Describe(results[i]));
@@ -303,37 +306,13 @@ std::vector<Value> Lowerer::LowerGraph(Scope& scope) {
   // An unrolled body may have no node to count its work.
   work_left_ -= 1 + std::ssize(scope.graph().outputs);
   CheckWork();
-  std::vector<Value> outputs;
+  std::vector<OnnxValue> outputs;
   for (const std::string& name : scope.graph().outputs) {
-    std::optional<Value> value = scope.Find(name, builder_);
+    std::optional<OnnxValue> value = scope.Find(name, importer_);
     if (!value) Refuse("output '{0}' has no value", name);
     outputs.push_back(*std::move(value));
   }
   return outputs;
-}
-
-VariableId Lowerer::LoopIndex(int64_t count) {
-  const std::pair key(region_depth_, count);
-  if (!loop_indices_.contains(key)) {
-    if (loop_indices_.size() == kMaxVariables) {
-      Refuse("the model has loops of more than {0} lengths", kMaxVariables);
-    }
-    loop_indices_[key] = builder_.graph().AddVariable(
-        {.name = Format("index{0}", loop_indices_.size()), .count = count});
-  }
-  return loop_indices_[key];
-}
-
-void Lowerer::OpenRegion(Node opener) {
-  if (++region_depth_ > kMaxRegionDepth) {
-    Refuse("branches and loops nest deeper than {0}", kMaxRegionDepth);
-  }
-  builder_.entry().nodes.push_back(std::move(opener));
-}
-
-void Lowerer::CloseRegion(OriginId origin) {
-  --region_depth_;
-  builder_.entry().nodes.push_back({.op = Op::kEnd, .origin = origin});
 }
 
 }  // namespace memplan::onnx

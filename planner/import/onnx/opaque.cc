@@ -52,7 +52,7 @@ SourceExtent Trusted(SourceExtent extent, const std::string& op,
 
 // ai.onnx.ml keeps its trees and coefficients in attributes. As operands they
 // count among the weights.
-void AppendParameters(Call& call, std::vector<Operand>& operands) {
+void AppendParameters(OnnxCall& call, std::vector<Operand>& operands) {
   for (const auto& [name, bound] : call.site().attributes) {
     const Attribute& attribute = *bound.attribute;
     const auto append = [&](DType dtype, const auto& numbers) {
@@ -81,13 +81,13 @@ void CheckIsTensor(const ValueInfo& info) {
       info.name, info.other_kind);
 }
 
-Value SizeResult(const Call& call, size_t index, Dimensions& dimensions,
-                 const std::string& why) {
+OnnxValue SizeResult(const OnnxCall& call, size_t index, Dimensions& dimensions,
+                     const std::string& why) {
   const std::string& name = call.site().node.outputs[index];
   const ValueInfo* found = call.site().scope.Info(name);
   const ValueInfo info = found != nullptr ? *found : ValueInfo{name};
-  Value value;
-  if (const Value* declared = call.Declared(index)) {
+  OnnxValue value;
+  if (const OnnxValue* declared = call.Declared(index)) {
     value = *declared;
   } else {
     CheckIsTensor(info);
@@ -140,7 +140,7 @@ Value SizeResult(const Call& call, size_t index, Dimensions& dimensions,
   return value;
 }
 
-Node OpaqueStep(const Call& call, std::vector<Operand> operands,
+Node OpaqueStep(const OnnxCall& call, std::vector<Operand> operands,
                 OriginId origin) {
   llvm::json::Object arguments;
   for (const auto& [name, bound] : call.site().attributes) {
@@ -153,33 +153,34 @@ Node OpaqueStep(const Call& call, std::vector<Operand> operands,
   return node;
 }
 
-std::vector<Value> LowerOpaque(Call& call, Dimensions& dimensions,
-                               bool may_alias, const std::string& why) {
+std::vector<OnnxValue> LowerOpaque(OnnxCall& call, Dimensions& dimensions,
+                                   bool may_alias, const std::string& why) {
   const Site& site = call.site();
-  Builder& builder = call.builder();
+  ModelImporter& importer = call.importer();
   std::vector<Operand> operands;
-  const auto read = [&](const std::optional<Value>& value) {
+  const auto read = [&](const std::optional<OnnxValue>& value) {
     if (!value) {
       operands.emplace_back();
       return;
     }
-    for (const Value& x : value->tensors()) operands.push_back(Read(x.tensor));
+    for (const OnnxValue& x : value->tensors())
+      operands.push_back(Read(x.tensor));
   };
-  for (const std::optional<Value>& input : site.inputs) read(input);
+  for (const std::optional<OnnxValue>& input : site.inputs) read(input);
   for (const auto& [name, bound] : site.attributes) {
     for (const SourceGraph& graph : bound.attribute->graphs) {
       for (const std::string& captured : graph.captures) {
-        read(bound.scope->Find(captured, builder));
+        read(bound.scope->Find(captured, importer));
       }
     }
   }
   may_alias &= llvm::any_of(operands, std::mem_fn(&Operand::present));
-  std::vector<Value> results(call.result_count());
+  std::vector<OnnxValue> results(call.result_count());
   for (size_t i = 0; i < results.size(); ++i) {
     operands.emplace_back();
     if (!call.Wants(i)) continue;
-    const Value sized = SizeResult(call, i, dimensions, why);
-    results[i] = builder.Add(site.ResultName(i), sized.type, sized.shape);
+    const OnnxValue sized = SizeResult(call, i, dimensions, why);
+    results[i] = importer.Add(site.ResultName(i), sized.type, sized.shape);
     results[i].sizing = sized.sizing;
     operands.back() = Write(results[i].tensor);
   }
@@ -187,8 +188,8 @@ std::vector<Value> LowerOpaque(Call& call, Dimensions& dimensions,
     operand.may_alias = may_alias && operand.present();
   }
   if (site.node.domain == "ai.onnx.ml") AppendParameters(call, operands);
-  builder.entry().nodes.push_back(OpaqueStep(
-      call, std::move(operands), builder.graph().AddOrigin(site.origin)));
+  importer.entry().nodes.push_back(OpaqueStep(
+      call, std::move(operands), importer.graph().AddOrigin(site.origin)));
   return results;
 }
 

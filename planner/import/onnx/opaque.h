@@ -4,9 +4,9 @@
 #include <string>
 #include <vector>
 
-#include "planner/import/onnx/builder.h"
 #include "planner/import/onnx/call.h"
 #include "planner/import/onnx/dimensions.h"
+#include "planner/import/onnx/importer.h"
 
 namespace memplan::onnx {
 
@@ -16,15 +16,15 @@ void CheckIsTensor(const ValueInfo& info);
 // A result's type and shape, without a tensor: what the rule has declared,
 // completed from --dim, `value_info` and its range. If they do not suffice, the
 // shape is a guess, and `dimensions` notes `why` the rule could not tell.
-Value SizeResult(const Call& call, size_t index, Dimensions& dimensions,
-                 const std::string& why);
+OnnxValue SizeResult(const OnnxCall& call, size_t index, Dimensions& dimensions,
+                     const std::string& why);
 
 // A step that an embedder's kernel for the call's operator would run.
-Node OpaqueStep(const Call& call, std::vector<Operand> operands,
+Node OpaqueStep(const OnnxCall& call, std::vector<Operand> operands,
                 OriginId origin);
 
 // The whole call as one such step. Gives its results.
-std::vector<Value> LowerOpaque(Call& call, Dimensions& dimensions,
-                               bool may_alias, const std::string& why);
+std::vector<OnnxValue> LowerOpaque(OnnxCall& call, Dimensions& dimensions,
+                                   bool may_alias, const std::string& why);
 
 }  // namespace memplan::onnx

@@ -1,7 +1,6 @@
 #include "planner/import/onnx/reader.h"
 
 #include <filesystem>
-#include <new>
 #include <utility>
 
 #include "planner/import/common/open_axes.h"
@@ -13,8 +12,8 @@ namespace memplan::onnx {
 namespace {
 
 // An input that --dim names whole becomes a constant.
-Value PinnedInput(const std::string& name, Type type, const Dims& shape,
-                  int64_t number, Builder& builder) {
+OnnxValue PinnedInput(const std::string& name, Type type, const Dims& shape,
+                      int64_t number, ModelImporter& importer) {
   const bool fits = type == DType::kI64 ||
                     (type == DType::kI32 && number <= INT32_MAX) ||
                     (type == DType::kBool && number <= 1);
@@ -22,11 +21,11 @@ Value PinnedInput(const std::string& name, Type type, const Dims& shape,
     Refuse("it is {0}, which --dim cannot set to {1}; name an axis, as in {2}",
            Describe({type, shape}), number, AxisName(name, 0));
   }
-  return Value::Of(builder.Literal(name, type.dtype(), shape, {number}));
+  return OnnxValue::Of(importer.Literal(name, type.dtype(), shape, {number}));
 }
 
-Value AddInput(const ValueInfo& input, Builder& builder,
-               Dimensions& dimensions) {
+OnnxValue AddInput(const ValueInfo& input, ModelImporter& importer,
+                   Dimensions& dimensions) {
   const Type type = Type::FromCode(input.type_code);
   if (!input.shape) Refuse("it has no shape; declare one in the model");
   Dims shape;
@@ -37,18 +36,19 @@ Value AddInput(const ValueInfo& input, Builder& builder,
     shape.push_back(*known);
   }
   if (const std::optional<int64_t> number = dimensions.Pinned(input.name)) {
-    return PinnedInput(input.name, type, shape, *number, builder);
+    return PinnedInput(input.name, type, shape, *number, importer);
   }
-  Value value = builder.Add(input.name, type, shape);
-  builder.entry().inputs.push_back({input.name, Write(value.tensor)});
+  OnnxValue value = importer.Add(input.name, type, shape);
+  importer.entry().inputs.push_back({input.name, Write(value.tensor)});
   return value;
 }
 
 // A sequence becomes the outputs `name.0`, `name.1` and so on.
-void AddOutput(const std::string& name, const Value& value, Builder& builder) {
-  const std::span<const Value> tensors = value.tensors();
+void AddOutput(const std::string& name, const OnnxValue& value,
+               ModelImporter& importer) {
+  const std::span<const OnnxValue> tensors = value.tensors();
   for (size_t i = 0; i < tensors.size(); ++i) {
-    builder.entry().outputs.push_back(
+    importer.entry().outputs.push_back(
         {value.items ? Format("{0}.{1}", name, i) : name,
          Read(tensors[i].tensor)});
   }
@@ -59,18 +59,18 @@ Graph ReadGraph(const std::string& path, std::span<const DimBinding> dims) {
   if (model.graph.outputs.empty()) Refuse("the graph has no outputs");
   for (const ValueInfo& input : model.graph.inputs) CheckIsTensor(input);
   Dimensions dimensions(model.graph, dims);
-  Builder builder(path);
+  ModelImporter importer(path);
   const Frame frame{model.opsets};
   Scope scope(model.graph, frame);
   for (const ValueInfo& input : model.graph.inputs) {
     try {
-      scope.Bind(input.name, AddInput(input, builder, dimensions));
+      scope.Bind(input.name, AddInput(input, importer, dimensions));
     } catch (const Refusal& refusal) {
       Refuse("input '{0}': {1}", input.name, refusal.what());
     }
   }
-  Lowerer lowerer(model, builder, dimensions);
-  std::vector<Value> outputs;
+  Lowerer lowerer(model, importer, dimensions);
+  std::vector<OnnxValue> outputs;
   try {
     outputs = lowerer.LowerGraph(scope);
   } catch (const Refusal&) {
@@ -80,11 +80,11 @@ Graph ReadGraph(const std::string& path, std::span<const DimBinding> dims) {
   }
   dimensions.CheckNoneMissing();
   for (size_t i = 0; i < outputs.size(); ++i) {
-    AddOutput(model.graph.outputs[i], outputs[i], builder);
+    AddOutput(model.graph.outputs[i], outputs[i], importer);
   }
-  if (builder.entry().outputs.empty())
+  if (importer.entry().outputs.empty())
     Refuse("its outputs are all empty sequences");
-  Graph graph = std::move(builder).Finish();
+  Graph graph = std::move(importer).Finish();
   graph.dims = std::move(dimensions).Finish();
   graph.fingerprint = Fingerprint(model, graph.dims, lowerer.shapes_digest());
   graph.saved_weights = ListSavedWeights(model);
@@ -131,19 +131,6 @@ std::vector<std::string> DataFiles(const std::filesystem::path& path) {
   return files;
 }
 
-template <typename Result>
-llvm::Expected<Result> CatchRefusal(llvm::function_ref<Result()> read) {
-  try {
-    return read();
-  } catch (const UnboundRefusal& refusal) {
-    return refusal.ToError();
-  } catch (const Refusal& refusal) {
-    return BadInput("{0}", refusal.what());
-  } catch (const std::bad_alloc&) {
-    return EnvironmentFailure("out of memory while reading the graph");
-  }
-}
-
 }  // namespace
 }  // namespace memplan::onnx
 
@@ -151,13 +138,12 @@ namespace memplan {
 
 llvm::Expected<Graph> ReadOnnx(const std::string& path,
                                std::span<const DimBinding> dims) {
-  return onnx::CatchRefusal<Graph>([&] { return onnx::ReadGraph(path, dims); });
+  return CatchRefusal([&] { return onnx::ReadGraph(path, dims); });
 }
 
 llvm::Expected<std::vector<std::string>> OnnxDataFiles(
     const std::string& path) {
-  return onnx::CatchRefusal<std::vector<std::string>>(
-      [&] { return onnx::DataFiles(path); });
+  return CatchRefusal([&] { return onnx::DataFiles(path); });
 }
 
 }  // namespace memplan

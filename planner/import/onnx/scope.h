@@ -6,7 +6,7 @@
 #include <optional>
 #include <string>
 
-#include "planner/import/onnx/builder.h"
+#include "planner/import/onnx/importer.h"
 #include "planner/ir/refusal.h"
 
 namespace memplan::onnx {
@@ -33,19 +33,20 @@ class Scope {
   const Frame& frame() const { return frame_; }
 
   // Nothing stands for an input that a function's caller leaves out.
-  void Bind(const std::string& name, std::optional<Value> value) {
+  void Bind(const std::string& name, std::optional<OnnxValue> value) {
     if (!name.empty()) values_[name] = std::move(value);
   }
 
   // Nothing for an operand that is left out. Refuses an undefined name.
-  std::optional<Value> Find(const std::string& name, Builder& builder) const {
+  std::optional<OnnxValue> Find(const std::string& name,
+                                ModelImporter& importer) const {
     if (name.empty()) return {};
     if (values_.contains(name)) return values_.at(name);
     if (graph_.initializers.contains(name)) {
-      return builder.Weight(graph_.initializers.at(name), name);
+      return importer.Weight(graph_.initializers.at(name), name);
     }
     if (parent_ == nullptr) Refuse("value '{0}' is undefined", name);
-    return parent_->Find(name, builder);
+    return parent_->Find(name, importer);
   }
 
   bool IsSequence(const std::string& name) const {
@@ -81,7 +82,7 @@ class Scope {
   const SourceGraph& graph_;
   const Frame& frame_;
   const Scope* parent_ = nullptr;
-  std::map<std::string, std::optional<Value>> values_;
+  std::map<std::string, std::optional<OnnxValue>> values_;
   std::map<std::string, const ValueInfo*> outer_infos_;
 };
 

@@ -4,18 +4,18 @@
 #include <algorithm>
 #include <utility>
 
-#include "planner/import/onnx/builder.h"
+#include "planner/import/onnx/importer.h"
 #include "planner/import/onnx/rules.h"
 
 namespace memplan::onnx {
 namespace {
 
-void ReturnItems(Call& call, std::vector<Value> items) {
-  call.ReturnValue(Value::Sequence(std::move(items)));
+void ReturnItems(OnnxCall& call, std::vector<OnnxValue> items) {
+  call.ReturnValue(OnnxValue::Sequence(std::move(items)));
 }
 
 // An input on which the form of a sequence depends.
-Dims FixedInts(const Call& call, size_t input) {
+Dims FixedInts(const OnnxCall& call, size_t input) {
   if (call.IsConstant(input)) return call.ConstantInts(input);
   Refuse(
       "the sequence depends on the values of '{0}', so it has no fixed size; "
@@ -24,7 +24,7 @@ Dims FixedInts(const Call& call, size_t input) {
 }
 
 // Counted from the front. Refuses one outside [-length, last].
-int64_t PositionIn(const Call& call, size_t input, int64_t length,
+int64_t PositionIn(const OnnxCall& call, size_t input, int64_t length,
                    int64_t last) {
   const Dims given = call.Has(input) ? FixedInts(call, input) : Dims{last};
   if (given.size() != 1) Refuse("its position is not one number");
@@ -34,35 +34,35 @@ int64_t PositionIn(const Call& call, size_t input, int64_t length,
   return given[0] < 0 ? given[0] + length : given[0];
 }
 
-void LowerSequenceConstruct(Call& call) {
-  std::vector<Value> items;
+void LowerSequenceConstruct(OnnxCall& call) {
+  std::vector<OnnxValue> items;
   items.reserve(call.input_count());
   for (size_t i = 0; i < call.input_count(); ++i)
     items.push_back(call.ValueOf(i));
   ReturnItems(call, std::move(items));
 }
 
-void LowerSequenceInsert(Call& call) {
-  std::vector<Value> items = call.ItemsOf(0);
+void LowerSequenceInsert(OnnxCall& call) {
+  std::vector<OnnxValue> items = call.ItemsOf(0);
   const int64_t length = std::ssize(items);
   items.insert(items.begin() + PositionIn(call, 2, length, length),
                call.ValueOf(1));
   ReturnItems(call, std::move(items));
 }
 
-void LowerSequenceErase(Call& call) {
-  std::vector<Value> items = call.ItemsOf(0);
+void LowerSequenceErase(OnnxCall& call) {
+  std::vector<OnnxValue> items = call.ItemsOf(0);
   const int64_t length = std::ssize(items);
   items.erase(items.begin() + PositionIn(call, 1, length, length - 1));
   ReturnItems(call, std::move(items));
 }
 
-void LowerSequenceAt(Call& call) {
-  const std::vector<Value>& items = call.ItemsOf(0);
+void LowerSequenceAt(OnnxCall& call) {
+  const std::vector<OnnxValue>& items = call.ItemsOf(0);
   const int64_t length = std::ssize(items);
   if (length == 0) RefuseShapes("its sequence is empty");
-  const Value& first = items.front();
-  const bool alike = std::ranges::all_of(items, [&](const Value& item) {
+  const OnnxValue& first = items.front();
+  const bool alike = std::ranges::all_of(items, [&](const OnnxValue& item) {
     return item.type == first.type && item.shape == first.shape;
   });
   if (call.IsConstant(1) || !alike) {
@@ -75,18 +75,15 @@ void LowerSequenceAt(Call& call) {
   shape.insert(shape.begin(), length);
   const Tensor stack = call.Temporary(y.dtype, shape);
   for (int64_t i = 0; i < length; ++i) {
-    Copy(call, items[i].tensor, Select(stack, 0, i));
+    call.Copy(items[i].tensor, Select(stack, 0, i));
   }
-  Attributes attributes;
-  attributes.wrap_negative = true;
-  call.Emit(Op::kGather, std::move(attributes),
-            {Read(MoveToBack(stack, {0})),
-             Read(Must(Broadcast(Must(Reshape(call.In(1), {})), y.shape))),
-             Write(y)});
+  call.Gather(
+      {MoveToBack(stack, {0}), {BroadcastTo(ViewAs(call.In(1), {}), y.shape)}},
+      y, {.wrap_negative = true});
 }
 
 // A number is the size of each part but the last.
-Dims SizesOfParts(const Call& call, int64_t extent) {
+Dims SizesOfParts(const OnnxCall& call, int64_t extent) {
   Dims sizes = call.Has(1) ? FixedInts(call, 1) : Dims{1};
   if (call.Has(1) && !call.Shape(1).empty()) return sizes;
   const int64_t each = sizes.front();
@@ -97,8 +94,8 @@ Dims SizesOfParts(const Call& call, int64_t extent) {
   return sizes;
 }
 
-void LowerSplitToSequence(Call& call) {
-  const Value& x = call.ValueOf(0);
+void LowerSplitToSequence(OnnxCall& call) {
+  const OnnxValue& x = call.ValueOf(0);
   if (x.type.packed()) Refuse("it cannot split {0}", Describe(x));
   const size_t axis = call.Axis("axis", x.shape.size(), 0);
   const Dims sizes = SizesOfParts(call, x.shape[axis]);
@@ -111,16 +108,16 @@ void LowerSplitToSequence(Call& call) {
                  FormatShape(sizes));
   }
   const bool drops_axis = !call.Has(1) && !call.Flag("keepdims", true);
-  std::vector<Value> items;
+  std::vector<OnnxValue> items;
   int64_t start = 0;
   for (const int64_t size : sizes) {
     const Tensor part = drops_axis ? Select(x.tensor, axis, start)
                                    : Slice(x.tensor, axis, start, size);
     // A view without elements could start anywhere.
     items.push_back(ElementCount(part.shape) > 0
-                        ? Value::Of(part)
-                        : call.builder().Empty(call.site().origin.name, x.type,
-                                               part.shape));
+                        ? OnnxValue::Of(part)
+                        : call.importer().Empty(call.site().origin.name, x.type,
+                                                part.shape));
     start += size;
   }
   ReturnItems(call, std::move(items));
@@ -129,13 +126,13 @@ void LowerSplitToSequence(Call& call) {
 }  // namespace
 
 void AddSequenceRules(Rules& rules) {
-  rules.AddView("SequenceEmpty", [](Call& call) { ReturnItems(call, {}); });
+  rules.AddView("SequenceEmpty", [](OnnxCall& call) { ReturnItems(call, {}); });
   rules.AddView("SequenceConstruct", LowerSequenceConstruct);
   rules.AddView("SequenceInsert", LowerSequenceInsert);
   rules.AddView("SequenceErase", LowerSequenceErase);
   rules.AddView("SequenceAt", LowerSequenceAt);
   rules.AddView("SplitToSequence", LowerSplitToSequence);
-  rules.Add("SequenceLength", [](Call& call) {
+  rules.Add("SequenceLength", [](OnnxCall& call) {
     call.Return(call.Literal(DType::kI64, {}, {std::ssize(call.ItemsOf(0))}));
   });
 }

@@ -39,13 +39,6 @@ struct ExtentRange {
   int64_t most = 0;
 };
 
-// The operator is undefined for these shapes, in any runtime. An arm of an If
-// is left out on this evidence, so a limit of memplan's own is a plain Refusal.
-class Misfit : public Refusal {
- public:
-  using Refusal::Refusal;
-};
-
 template <typename... Values>
 [[noreturn]] void RefuseShapes(const char* format, Values&&... values) {
   throw Misfit(Format(format, std::forward<Values>(values)...));

@@ -4,15 +4,15 @@
 #include <numeric>
 
 #include "llvm/ADT/STLExtras.h"
-#include "planner/import/onnx/builder.h"
+#include "planner/import/onnx/importer.h"
 #include "planner/import/onnx/rules.h"
 
 namespace memplan::onnx {
 namespace {
 
 // The first input with another shape: a copy if its strides allow no view.
-void ReturnReshaped(Call& call, const Dims& shape) {
-  Value value = call.ValueOf(0);
+void ReturnReshaped(OnnxCall& call, const Dims& shape) {
+  OnnxValue value = call.ValueOf(0);
   call.Declare(0, value.type, shape);
   if (ElementCount(shape) != ElementCount(value.shape)) {
     RefuseShapes("{0} cannot take the shape {1}", Describe(value),
@@ -24,11 +24,11 @@ void ReturnReshaped(Call& call, const Dims& shape) {
   } else if (const auto view = Reshape(value.tensor, shape)) {
     call.Return(*view);
   } else {
-    Copy(call, value.tensor, Must(Reshape(call.Result(), value.shape)));
+    call.Copy(value.tensor, ViewAs(call.Result(), value.shape));
   }
 }
 
-void LowerReshape(Call& call) {
+void LowerReshape(OnnxCall& call) {
   const Dims& from = call.Shape(0);
   if (call.Has(1)) DeclareRankFrom(call, call.TypeOf(0), 1);
   Dims shape = call.IntsOrInput("shape", 1);
@@ -58,7 +58,7 @@ void LowerReshape(Call& call) {
   ReturnReshaped(call, shape);
 }
 
-void LowerFlatten(Call& call) {
+void LowerFlatten(OnnxCall& call) {
   const std::span<const int64_t> from = call.Shape(0);
   // The axis may be one past the last.
   const int64_t given = call.Int("axis", 1);
@@ -67,7 +67,7 @@ void LowerFlatten(Call& call) {
       call, {ElementCount(from.first(axis)), ElementCount(from.subspan(axis))});
 }
 
-void LowerSqueeze(Call& call) {
+void LowerSqueeze(OnnxCall& call) {
   const Dims& from = call.Shape(0);
   const Dims axes = call.IntsOrInput("axes", 1);
   std::vector<bool> named(from.size(), false);
@@ -84,7 +84,7 @@ void LowerSqueeze(Call& call) {
   ReturnReshaped(call, shape);
 }
 
-void LowerUnsqueeze(Call& call) {
+void LowerUnsqueeze(OnnxCall& call) {
   const Dims& from = call.Shape(0);
   const Dims axes = call.IntsOrInput("axes", 1);
   Dims shape(from.size() + axes.size(), kUnknownExtent);
@@ -96,7 +96,7 @@ void LowerUnsqueeze(Call& call) {
   ReturnReshaped(call, shape);
 }
 
-void LowerTranspose(Call& call) {
+void LowerTranspose(OnnxCall& call) {
   const Dims& from = call.Shape(0);
   Dims order = CheckAxes(call.Ints("perm"), from.size());
   if (order.empty()) {
@@ -114,12 +114,12 @@ void LowerTranspose(Call& call) {
 }
 
 // With the shape of a packed value, so that slicing it sizes the result.
-Tensor TensorOrStandIn(const Call& call) {
+Tensor TensorOrStandIn(const OnnxCall& call) {
   if (!call.TypeOf(0).packed()) return call.In(0);
   return {.shape = call.Shape(0), .strides = Dims(call.Shape(0).size())};
 }
 
-void ReturnPart(Call& call, const Tensor& part, size_t index = 0) {
+void ReturnPart(OnnxCall& call, const Tensor& part, size_t index = 0) {
   call.Declare(index, call.TypeOf(0), part.shape);
   if (!call.TypeOf(0).packed()) call.Return(part, index);
 }
@@ -140,7 +140,7 @@ Tensor SliceClamped(const Tensor& x, size_t axis, int64_t start, int64_t end,
   return Slice(x, axis, count > 0 ? start : 0, count, count > 1 ? step : 1);
 }
 
-void LowerSlice(Call& call) {
+void LowerSlice(OnnxCall& call) {
   Tensor x = TensorOrStandIn(call);
   const size_t count =
       call.Has(1) ? ElementCount(call.Shape(1)) : call.Ints("starts").size();
@@ -149,10 +149,7 @@ void LowerSlice(Call& call) {
   Dims shape(x.rank(), kUnknownExtent);
   call.DeclarePartly(0, call.TypeOf(0), shape);
   Dims axes = CheckAxes(call.IntsOrInput("axes", 3), x.rank());
-  if (axes.empty()) {
-    axes.resize(count);
-    std::iota(axes.begin(), axes.end(), 0);
-  }
+  if (axes.empty()) axes = AxesFrom(0, count);
   shape = x.shape;
   for (const int64_t axis : axes) shape[axis] = kUnknownExtent;
   call.DeclarePartly(0, call.TypeOf(0), shape);
@@ -180,7 +177,7 @@ void LowerSlice(Call& call) {
   ReturnPart(call, x);
 }
 
-void LowerSplit(Call& call) {
+void LowerSplit(OnnxCall& call) {
   const Tensor x = TensorOrStandIn(call);
   const size_t axis = call.Axis("axis", x.rank(), 0);
   const int64_t extent = x.shape[axis];
@@ -211,14 +208,14 @@ void LowerSplit(Call& call) {
   }
 }
 
-void LowerExpand(Call& call) {
+void LowerExpand(OnnxCall& call) {
   DeclareRankFrom(call, call.TypeOf(0), 1, call.Shape(0).size());
   const Dims shape = BroadcastShapes(call.Shape(0), call.ConstantInts(1));
   call.Declare(0, call.TypeOf(0), shape);
-  call.Return(Must(Broadcast(call.In(0), shape)));
+  call.Return(BroadcastTo(call.In(0), shape));
 }
 
-void LowerDropout(Call& call) {
+void LowerDropout(OnnxCall& call) {
   const Type mask = call.opset() >= 10 ? DType::kBool : call.TypeOf(0);
   call.Declare(0, call.TypeOf(0), call.Shape(0));
   call.Declare(1, mask, call.Shape(0));
@@ -230,12 +227,12 @@ void LowerDropout(Call& call) {
   Require(!call.Has(2) || is_zero(2) || is_zero(1));
   call.Return(call.In(0));
   if (!call.Wants(1)) return;
-  call.Return(
-      Must(Broadcast(call.Literal(mask.dtype(), {}, {1}), call.Shape(0))), 1);
+  call.Return(BroadcastTo(call.Literal(mask.dtype(), {}, {1}), call.Shape(0)),
+              1);
 }
 
-void LowerBitCast(Call& call) {
-  Value value = call.ValueOf(0);
+void LowerBitCast(OnnxCall& call) {
+  OnnxValue value = call.ValueOf(0);
   const Type type = Type::FromCode(call.Int("to"));
   if (type.bits() != value.type.bits()) {
     Refuse("{0} and {1} differ in width", std::string(value.type.name()),
@@ -249,8 +246,9 @@ void LowerBitCast(Call& call) {
 }  // namespace
 
 void AddViewRules(Rules& rules) {
-  rules.AddView("Identity",
-                [](Call& call) { call.ReturnValue(call.ValueOrSequence(0)); });
+  rules.AddView("Identity", [](OnnxCall& call) {
+    call.ReturnValue(call.ValueOrSequence(0));
+  });
   rules.AddView("Reshape", LowerReshape);
   rules.AddView("Flatten", LowerFlatten);
   rules.AddView("Squeeze", LowerSqueeze);

@@ -1,26 +1,26 @@
 #include "planner/import/pt2/assertions.h"
 
-#include "planner/ir/steps.h"
+#include "planner/build/builder.h"
 
 namespace memplan::pt2 {
 namespace {
 
 // 1 if the assertion fails, else 0.
-void FindFailure(Call& call, const Tensor& x, const Tensor& failed) {
+void FindFailure(AtenCall& call, const Tensor& x, const Tensor& failed) {
   const std::string_view name = call.node().name;
   if (name.starts_with("_assert")) {
-    return Map(call, Function::kLogicalNot, {Must(Reshape(x, {}))}, failed);
+    return call.Map(Function::kLogicalNot, {ViewAs(x, {})}, failed);
   }
   const Tensor wrong = call.Temporary(DType::kBool, {});
   if (name == "_linalg_check_errors") {
-    Reduce(call, Reduction::kAny,
-           ReshapeOrCopy(call, x, {ElementCount(x.shape)}), {0}, wrong);
-    return Copy(call, wrong, failed);
+    call.Reduce(Reduction::kAny, call.ReshapeOrCopy(x, {ElementCount(x.shape)}),
+                {0}, wrong);
+    return call.Copy(wrong, failed);
   }
   const int64_t least = call.Int("min", name.ends_with("size") ? 0 : INT64_MIN);
-  Map(call, Function::kLt, {x, least}, wrong);
-  Map(call, Function::kGt, {x, call.Int("max", INT64_MAX)}, failed);
-  Map(call, Function::kLogicalOr, {wrong, failed}, failed);
+  call.Map(Function::kLt, {x, least}, wrong);
+  call.Map(Function::kGt, {x, call.Int("max", INT64_MAX)}, failed);
+  call.Map(Function::kLogicalOr, {wrong, failed}, failed);
 }
 
 }  // namespace
@@ -35,22 +35,20 @@ bool IsAssertion(const SourceNode& node) {
 }
 
 // It gathers from a table of one element, which the index 1 lies outside.
-void LowerAssertion(Call& call) {
-  Builder& builder = call.builder();
+void LowerAssertion(AtenCall& call) {
+  ProgramImporter& importer = call.importer();
   const SourceNode& node = call.node();
-  const Tensor x = builder.TensorOf(
+  const Tensor x = importer.TensorOf(
       node.arguments[0].argument,
-      builder.graph().AddOrigin(OriginOf(builder.program(), node)));
+      importer.graph().AddOrigin(OriginOf(importer.program(), node)));
   const Tensor failed = call.Temporary(DType::kI32, {});
   FindFailure(call, x, failed);
   const llvm::StringRef text =
       call.Text("assert_msg", call.Text("api_name", ""));
-  Attributes attributes;
-  attributes.arguments = "the model's assertion failed";
-  if (!text.empty()) attributes.arguments += ": " + text.str();
-  call.Emit(Op::kGather, std::move(attributes),
-            {Read(Unsqueeze(failed, 0)), Read(failed),
-             Write(call.Temporary(failed.dtype, {}))});
+  std::string failure = "the model's assertion failed";
+  if (!text.empty()) failure += ": " + text.str();
+  call.Gather({Unsqueeze(failed, 0), {failed}},
+              call.Temporary(failed.dtype, {}), {.failure = failure});
 }
 
 }  // namespace memplan::pt2

@@ -8,6 +8,6 @@ namespace memplan::pt2 {
 // If so, its first argument is what it checks.
 bool IsAssertion(const SourceNode& node);
 
-void LowerAssertion(Call& call);
+void LowerAssertion(AtenCall& call);
 
 }  // namespace memplan::pt2

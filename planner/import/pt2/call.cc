@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <utility>
 
-#include "planner/import/pt2/emit.h"
-
 namespace memplan::pt2 {
 namespace {
 
@@ -20,10 +18,10 @@ void Retarget(Tensor& tensor, StorageId storage) {
 
 }  // namespace
 
-Call::Call(Builder& builder, const SourceNode& node)
-    : builder_(builder), node_(node), results_(node.results.size()) {}
+AtenCall::AtenCall(ProgramImporter& importer, const SourceNode& node)
+    : importer_(importer), node_(node), results_(node.results.size()) {}
 
-const Argument* Call::Find(Key key) const {
+const Argument* AtenCall::Find(Key key) const {
   int position = 0;
   for (const auto& [name, argument] : node_.arguments) {
     if (key.name != nullptr ? name == key.name : position++ == key.position) {
@@ -33,30 +31,30 @@ const Argument* Call::Find(Key key) const {
   return nullptr;
 }
 
-const Argument& Call::Get(Key key, Kind kind) const {
+const Argument& AtenCall::Get(Key key, Kind kind) const {
   const Argument* argument = Find(key);
   if (argument == nullptr || argument->kind != kind) throw Unsupported();
   return *argument;
 }
 
-ValueId Call::Id(Key key) const { return Get(key, Kind::kTensor).value; }
+ValueId AtenCall::Id(Key key) const { return Get(key, Kind::kTensor).value; }
 
-std::optional<Tensor> Call::OptionalIn(Key key) const {
+std::optional<Tensor> AtenCall::OptionalIn(Key key) const {
   return Has(key) ? std::optional(In(key)) : std::nullopt;
 }
 
-std::vector<std::optional<Tensor>> Call::OptionalList(Key key) const {
+std::vector<std::optional<Tensor>> AtenCall::OptionalList(Key key) const {
   std::vector<std::optional<Tensor>> tensors;
   for (const Argument& item : Get(key, Kind::kList).items) {
     tensors.emplace_back();
     if (item.kind == Kind::kNone) continue;
     Require(item.kind == Kind::kTensor);
-    tensors.back() = builder_.TensorOf(item.value);
+    tensors.back() = importer_.TensorOf(item.value);
   }
   return tensors;
 }
 
-std::vector<Tensor> Call::List(Key key) const {
+std::vector<Tensor> AtenCall::List(Key key) const {
   std::vector<Tensor> tensors;
   for (std::optional<Tensor>& tensor : OptionalList(key)) {
     tensors.push_back(Must(std::move(tensor)));
@@ -64,33 +62,33 @@ std::vector<Tensor> Call::List(Key key) const {
   return tensors;
 }
 
-Input Call::TensorOrNumber(Key key) const {
+Input AtenCall::TensorOrNumber(Key key) const {
   const Argument* argument = Find(key);
   if (argument != nullptr && argument->kind == Kind::kTensor) return In(key);
   return Number(key);
 }
 
-Scalar Call::Number(Key key, std::optional<Scalar> fallback) const {
+Scalar AtenCall::Number(Key key, std::optional<Scalar> fallback) const {
   return fallback && !Has(key) ? *fallback : Get(key, Kind::kNumber).number;
 }
 
-int64_t Call::Int(Key key, std::optional<int64_t> fallback) const {
+int64_t AtenCall::Int(Key key, std::optional<int64_t> fallback) const {
   return fallback && !Has(key) ? *fallback : Number(key).integer;
 }
 
-double Call::Real(Key key, double fallback) const {
+double AtenCall::Real(Key key, double fallback) const {
   return Number(key, fallback).real;
 }
 
-bool Call::Flag(Key key, bool fallback) const {
+bool AtenCall::Flag(Key key, bool fallback) const {
   return Number(key, fallback).real != 0;
 }
 
-llvm::StringRef Call::Text(Key key, llvm::StringRef fallback) const {
+llvm::StringRef AtenCall::Text(Key key, llvm::StringRef fallback) const {
   return Has(key) ? Get(key, Kind::kText).text : fallback;
 }
 
-Dims Call::Ints(Key key) const {
+Dims AtenCall::Ints(Key key) const {
   if (!Has(key)) return {};
   if (Find(key)->kind == Kind::kNumber) return {Int(key)};
   Dims numbers;
@@ -101,56 +99,64 @@ Dims Call::Ints(Key key) const {
   return numbers;
 }
 
-size_t Call::Axis(Key key, size_t rank, std::optional<int64_t> fallback) const {
+size_t AtenCall::Axis(Key key, size_t rank,
+                      std::optional<int64_t> fallback) const {
   Require(rank > 0);
   return WrapAxis(Int(key, fallback), rank);
 }
 
-const Tensor& Call::Expected(size_t index) const {
+const Tensor& AtenCall::Expected(size_t index) const {
   Require(index < result_count());
-  return builder_.Example(node_.results[index]);
+  return importer_.Example(node_.results[index]);
 }
 
-Tensor Call::Result(size_t index) {
+Tensor AtenCall::Result(size_t index) {
   const Tensor& expected = Expected(index);
   std::optional<Tensor>& result = results_[index];
   if (!result) {
-    result = builder_.AddLike(
-        builder_.program().value(node_.results[index]).name.str(), expected);
+    result = importer_.AddLike(
+        importer_.program().value(node_.results[index]).name.str(), expected);
   }
   return *result;
 }
 
-void Call::Return(const Tensor& view, size_t index) {
+Tensor AtenCall::CopyOfSelf() {
+  Tensor y = Result();
+  Copy(In(0), y);
+  return y;
+}
+
+void AtenCall::Return(const Tensor& view, size_t index) {
   Require(index < result_count());
   if (copies_views_ || destination_) {
-    Copy(*this, view, Result(index));
+    Copy(view, Result(index));
   } else {
     results_[index] = view;
   }
 }
 
-Tensor Call::Temporary(DType dtype, const Dims& shape) {
+Tensor AtenCall::Temporary(DType dtype, const Dims& shape) {
   Require(CheckedElementCount(shape).has_value());
-  return builder_.AddLike(
-      NodeName(builder_.program(), node_).str() + ".temporary",
+  return importer_.AddLike(
+      NodeName(importer_.program(), node_).str() + ".temporary",
       {.dtype = dtype, .shape = shape, .strides = ContiguousStrides(shape)});
 }
 
-void Call::Emit(Op op, Attributes attributes, std::vector<Operand> operands) {
+void AtenCall::Emit(Op op, Attributes attributes,
+                    std::vector<Operand> operands) {
   Node node{op, std::move(attributes), std::move(operands)};
   Require(op == Op::kOpaque || !SignatureFault(node));
   nodes_.push_back(std::move(node));
 }
 
-void Call::SetDestination(Tensor destination) {
+void AtenCall::SetDestination(Tensor destination) {
   Require(result_count() == 1);
   results_[0] = destination;
   results_[0]->storage = kDestination;
   destination_ = std::move(destination);
 }
 
-void Call::MoveOntoDestination(OriginId origin) {
+void AtenCall::MoveOntoDestination(OriginId origin) {
   const StorageId storage = destination_->storage;
   Retarget(*results_[0], storage);
   std::vector<Node> kept;
@@ -160,7 +166,7 @@ void Call::MoveOntoDestination(OriginId origin) {
     for (Operand& operand : node.operands) {
       if (overwritten && operand.access == Access::kRead &&
           MayOverlap(operand.tensor, *destination_)) {
-        operand.tensor = builder_.Snapshot(operand.tensor, origin);
+        operand.tensor = importer_.Snapshot(operand.tensor, origin);
       }
       writes |=
           Writes(operand.access) && operand.tensor.storage == kDestination;
@@ -177,31 +183,31 @@ void Call::MoveOntoDestination(OriginId origin) {
   nodes_ = std::move(kept);
 }
 
-void Call::Commit() {
-  const Program& program = builder_.program();
+void AtenCall::Commit() {
+  const Program& program = importer_.program();
   // Rules ignore placeholders, such as an evaluated batch norm's statistics.
   for (size_t i = 0; i < result_count(); ++i) {
     if (results_[i]) continue;
     Require(ElementCount(Expected(i).shape) == 0);
     const Tensor empty = Result(i);
-    if (program.value(node_.results[i]).used) Fill(*this, empty, 0);
+    if (program.value(node_.results[i]).used) Fill(empty, 0);
   }
   if (!nodes_.empty()) {
     const OriginId origin =
-        builder_.graph().AddOrigin(OriginOf(program, node_));
+        importer_.graph().AddOrigin(OriginOf(program, node_));
     if (destination_) MoveOntoDestination(origin);
     for (Node& node : nodes_) {
       node.origin = origin;
-      builder_.Append(std::move(node));
+      importer_.Append(std::move(node));
     }
   }
   for (size_t i = 0; i < result_count(); ++i) {
-    builder_.Bind(node_.results[i],
-                  destination_ ? *destination_ : *results_[i]);
+    importer_.Bind(node_.results[i],
+                   destination_ ? *destination_ : *results_[i]);
   }
   if (stands_in_for_) {
-    builder_.Freeze(*stands_in_for_);
-    builder_.Freeze(results_[0]->storage);
+    importer_.Freeze(*stands_in_for_);
+    importer_.Freeze(results_[0]->storage);
   }
 }
 

@@ -4,8 +4,8 @@
 #include <optional>
 #include <vector>
 
-#include "planner/import/pt2/builder.h"
-#include "planner/ir/steps.h"
+#include "planner/build/builder.h"
+#include "planner/import/pt2/importer.h"
 
 namespace memplan::pt2 {
 
@@ -25,21 +25,21 @@ struct Key {
 //
 // Any method throws Unsupported if the call is not as the rule assumes. Nothing
 // reaches the graph before Commit.
-class Call : public Emitter {
+class AtenCall : public Builder {
  public:
-  Call(Builder& builder, const SourceNode& node);
+  AtenCall(ProgramImporter& importer, const SourceNode& node);
 
   const SourceNode& node() const { return node_; }
-  Builder& builder() { return builder_; }
+  ProgramImporter& importer() { return importer_; }
 
   // Null if the argument is left out or None.
   const Argument* Find(Key key) const;
   bool Has(Key key) const { return Find(key) != nullptr; }
 
   ValueId Id(Key key) const;
-  Tensor In(Key key) const { return builder_.TensorOf(Id(key)); }
+  Tensor In(Key key) const { return importer_.TensorOf(Id(key)); }
   // The layout that the argument had when it was exported.
-  const Tensor& Example(Key key) const { return builder_.Example(Id(key)); }
+  const Tensor& Example(Key key) const { return importer_.Example(Id(key)); }
   std::optional<Tensor> OptionalIn(Key key) const;
   std::vector<std::optional<Tensor>> OptionalList(Key key) const;
   std::vector<Tensor> List(Key key) const;
@@ -58,6 +58,9 @@ class Call : public Emitter {
   const Tensor& Expected(size_t index = 0) const;
   // Where to write a result.
   Tensor Result(size_t index = 0);
+  // Copies the first argument to the result, which the rule goes on to update.
+  // The copy vanishes from an in-place form.
+  Tensor CopyOfSelf();
   // Makes a view the result, or copies it there for a `*_copy` operator.
   void Return(const Tensor& view, size_t index = 0);
   // For the few operators that PyTorch too computes through a hidden tensor.
@@ -78,7 +81,7 @@ class Call : public Emitter {
   const Argument& Get(Key key, Argument::Kind kind) const;
   void MoveOntoDestination(OriginId origin);
 
-  Builder& builder_;
+  ProgramImporter& importer_;
   const SourceNode& node_;
   std::vector<std::optional<Tensor>> results_;
   std::vector<Node> nodes_;

@@ -6,7 +6,7 @@
 
 #include "llvm/ADT/STLExtras.h"
 #include "llvm/Support/JSON.h"
-#include "planner/ir/steps.h"
+#include "planner/build/builder.h"
 #include "schema/limits.h"
 
 namespace memplan::pt2 {
@@ -32,7 +32,7 @@ struct Transfer {
 
 // Throws Unsupported for what must stay opaque. Whether it does may not depend
 // on the rank, or the members would no longer meet.
-class TransferWriter : public Emitter {
+class TransferWriter : public Builder {
  public:
   TransferWriter(Graph& graph, const Node& node,
                  std::span<const uint32_t> members)
@@ -55,7 +55,7 @@ class TransferWriter : public Emitter {
     transfer_ = {.result = y.storage};
     steps_ = &transfer_.start;
     const Tensor target = IsPacked(y) ? y : Temporary(y.dtype, y.shape);
-    if (ElementCount(y.shape) == 0 && y.storage != x.storage) Fill(*this, y, 0);
+    if (ElementCount(y.shape) == 0 && y.storage != x.storage) Fill(y, 0);
     bool averages = false;
     if (name == "all_to_all_single") {
       AllToAll(x, target);
@@ -75,9 +75,9 @@ class TransferWriter : public Emitter {
     }
     steps_ = &transfer_.finish;
     if (averages) {
-      Map(*this, Function::kDiv, {target, Scalar(size_)}, y);
+      Map(Function::kDiv, {target, Scalar(size_)}, y);
     } else if (target != y) {
-      Copy(*this, target, y);
+      Copy(target, y);
     }
     return std::move(transfer_);
   }
@@ -111,7 +111,7 @@ class TransferWriter : public Emitter {
 
   Tensor PackedCopy(const Tensor& x) {
     const Tensor copy = Temporary(x.dtype, x.shape);
-    Copy(*this, x, copy);
+    Copy(x, copy);
     return copy;
   }
 
@@ -128,7 +128,7 @@ class TransferWriter : public Emitter {
     const int64_t distance = (x.offset - y.offset) * (scatters ? -1 : 1);
     const bool nests = distance == (parts == 1 ? 0 : member_ * part);
     if (!IsPacked(x) && x.shape == y.shape && x.storage != y.storage) {
-      Copy(*this, x, y);
+      Copy(x, y);
       x = y;
     } else if (!IsPacked(x) || (MayOverlap(x, y) && !nests)) {
       x = PackedCopy(x);
@@ -137,7 +137,7 @@ class TransferWriter : public Emitter {
       Emit(op, {.reduction = reduction, .communicator = communicator_},
            {Read(x), Write(y)});
     } else if (!MayOverlap(x, y)) {
-      Copy(*this, Must(Reshape(x, y.shape)), y);
+      Copy(ViewAs(x, y.shape), y);
     }
   }
 
@@ -194,7 +194,7 @@ class TransferWriter : public Emitter {
     const Tensor kept = Must(sent[member_]);
     const Tensor place = Must(received[member_]);
     Require(kept.shape == place.shape);
-    if (ElementCount(kept.shape) > 0) Copy(*this, kept, place);
+    if (ElementCount(kept.shape) > 0) Copy(kept, place);
     Exchange(sent, received);
   }
 
@@ -205,7 +205,7 @@ class TransferWriter : public Emitter {
     Messages sent(size_);
     Messages received(size_);
     if (*source == member_) {
-      if (x != y) Copy(*this, x, y);
+      if (x != y) Copy(x, y);
       sent.assign(size_, IsPacked(x) ? x : y);
     } else {
       received[*source] = y;

@@ -3,9 +3,9 @@
 
 #include <cmath>
 
-#include "planner/import/pt2/emit.h"
+#include "planner/build/derivatives.h"
+#include "planner/import/pt2/call.h"
 #include "planner/import/pt2/rules.h"
-#include "planner/ir/slopes.h"
 
 namespace memplan::pt2 {
 namespace {
@@ -13,12 +13,12 @@ namespace {
 using enum Function;
 using P = const Pointwise&;
 
-Pointwise GeluGradient(const Call& call, P g, P x) {
+Pointwise GeluGradient(const AtenCall& call, P g, P x) {
   return ActivationGradient(
       call.Text("approximate", "") == "tanh" ? kGeluTanh : kGelu, g, x);
 }
 
-Pointwise LogitGradient(const Call& call, P g, P x) {
+Pointwise LogitGradient(const AtenCall& call, P g, P x) {
   const double eps = call.Real("eps", -1);
   const double low = eps < 0 ? 0 : eps;
   return Choose({kLogicalOr, {{kLt, {x, low}}, {kGt, {x, 1 - low}}}},
@@ -26,65 +26,67 @@ Pointwise LogitGradient(const Call& call, P g, P x) {
 }
 
 // `x` is the forward operator's argument, or its result for tanh and sigmoid.
-using Derivative = Pointwise (*)(const Call& call, P g, P x);
+using Derivative = Pointwise (*)(const AtenCall& call, P g, P x);
 
 constexpr std::pair<const char*, Derivative> kDerivatives[] = {
     {"gelu_backward", GeluGradient},
     {"logit_backward", LogitGradient},
-    {"tanh_backward", [](const Call&, P g, P y) { return g * (1 - y * y); }},
-    {"sigmoid_backward", [](const Call&, P g, P y) { return g * (1 - y) * y; }},
+    {"tanh_backward",
+     [](const AtenCall&, P g, P y) { return g * (1 - y * y); }},
+    {"sigmoid_backward",
+     [](const AtenCall&, P g, P y) { return g * (1 - y) * y; }},
     {"log_sigmoid_backward",
-     [](const Call&, P g, P x) {
+     [](const AtenCall&, P g, P x) {
        return g * Pointwise(kSigmoid, {Pointwise(kNeg, {x})});
      }},
     {"silu_backward",
-     [](const Call&, P g, P x) { return ActivationGradient(kSilu, g, x); }},
+     [](const AtenCall&, P g, P x) { return ActivationGradient(kSilu, g, x); }},
     {"mish_backward",
-     [](const Call&, P g, P x) {
+     [](const AtenCall&, P g, P x) {
        const Pointwise t(kTanh, {Pointwise(kSoftplus, {x, 1, 20})});
        return g * (t + x * Pointwise(kSigmoid, {x}) * (1 - t * t));
      }},
     {"softplus_backward",
-     [](const Call& call, P g, P x) {
+     [](const AtenCall& call, P g, P x) {
        const Pointwise z = x * call.Real("beta", 1);
        return Choose({kGt, {z, call.Real("threshold", 20)}}, g,
                      g * Pointwise(kSigmoid, {z}));
      }},
     {"threshold_backward",
-     [](const Call& call, P g, P x) {
+     [](const AtenCall& call, P g, P x) {
        return Choose({kLe, {x, call.Number("threshold").real}}, 0, g);
      }},
     {"leaky_relu_backward",
-     [](const Call& call, P g, P x) {
+     [](const AtenCall& call, P g, P x) {
        return Choose({kGt, {x, 0}}, g, g * call.Number("negative_slope").real);
      }},
     {"hardtanh_backward",
-     [](const Call& call, P g, P x) {
+     [](const AtenCall& call, P g, P x) {
        const Pointwise low(kLe, {x, call.Number("min_val").real});
        const Pointwise high(kGe, {x, call.Number("max_val").real});
        return Choose({kLogicalOr, {low, high}}, 0, g);
      }},
     {"hardsigmoid_backward",
-     [](const Call&, P g, P x) {
+     [](const AtenCall&, P g, P x) {
        return Choose({kLt, {Pointwise(kAbs, {x}), 3}}, g / 6, 0);
      }},
     {"hardswish_backward",
-     [](const Call&, P g, P x) {
+     [](const AtenCall&, P g, P x) {
        return Choose({kLe, {x, -3}}, 0,
                      Choose({kLt, {x, 3}}, g * (x / 3 + 0.5), g));
      }},
     {"hardshrink_backward softshrink_backward",
-     [](const Call& call, P g, P x) {
+     [](const AtenCall& call, P g, P x) {
        return Choose({kLe, {Pointwise(kAbs, {x}), call.Number("lambd").real}},
                      0, g);
      }},
     {"native_dropout_backward",
-     [](const Call& call, P g, P mask) {
+     [](const AtenCall& call, P g, P mask) {
        return g * mask * call.Number("scale").real;
      }},
 };
 
-void LowerEluBackward(Call& call) {
+void LowerEluBackward(AtenCall& call) {
   const Pointwise g = call.In(0);
   const Pointwise x = call.In("self_or_result");
   const double scale = call.Number("scale").real;
@@ -97,7 +99,7 @@ void LowerEluBackward(Call& call) {
       .Store(call, call.Result());
 }
 
-void LowerGluBackward(Call& call) {
+void LowerGluBackward(AtenCall& call) {
   const Pointwise g = call.In(0);
   const Tensor x = call.In(1);
   const Tensor dx = call.Result();
@@ -112,7 +114,7 @@ void LowerGluBackward(Call& call) {
 }
 
 // The weight's gradient has x's shape: the graph goes on to sum it.
-void LowerPreluBackward(Call& call) {
+void LowerPreluBackward(AtenCall& call) {
   const Pointwise g = call.In(0);
   const Pointwise x = call.In(1);
   const Pointwise positive(kGt, {x, 0});
@@ -121,22 +123,20 @@ void LowerPreluBackward(Call& call) {
 }
 
 // The second result is PyTorch's scratch, which only its CPU kernels have.
-void LowerLogSigmoidForward(Call& call) {
+void LowerLogSigmoidForward(AtenCall& call) {
   const Tensor x = call.In(0);
   if (ElementCount(call.Expected(1).shape) > 0) {
     Pointwise(kExp, {0 - Pointwise(kAbs, {x})}).Store(call, call.Result(1));
   }
-  Rules::Find("log_sigmoid")->lower(call);
+  AllRules().Find("log_sigmoid")->lower(call);
 }
 
 }  // namespace
 
 void AddDerivativeRules(Rules& rules) {
-  for (const auto& [names, each] : kDerivatives) {
-    rules.Add(names, [derivative = each](Call& call) {
-      derivative(call, call.In(0), call.In(1)).Store(call, call.Result());
-    });
-  }
+  rules.AddRows(kDerivatives, [](AtenCall& call, Derivative derivative) {
+    derivative(call, call.In(0), call.In(1)).Store(call, call.Result());
+  });
   rules.Add("elu_backward", LowerEluBackward);
   rules.Add("glu_backward", LowerGluBackward);
   rules.Add("_prelu_kernel_backward", LowerPreluBackward);

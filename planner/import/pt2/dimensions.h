@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "planner/import/pt2/expression.h"
+#include "planner/import/common/sympy.h"
 #include "planner/ir/graph.h"
 
 namespace memplan::pt2 {

@@ -7,8 +7,8 @@
 #include <limits>
 #include <numbers>
 
-#include "planner/import/common/formulas.h"
-#include "planner/import/pt2/emit.h"
+#include "planner/build/formulas.h"
+#include "planner/import/pt2/call.h"
 #include "planner/import/pt2/rules.h"
 
 namespace memplan::pt2 {
@@ -76,56 +76,48 @@ constexpr std::pair<const char*, Function> kDirect[] = {
     {"lerp", kLerp},
 };
 
-void ApplyDirect(Call& call, Function function) {
+void ApplyDirect(AtenCall& call, Function function) {
   std::vector<Input> inputs;
   inputs.reserve(Arity(function));
   for (size_t i = 0; i < Arity(function); ++i) {
     inputs.push_back(call.TensorOrNumber(static_cast<int>(i)));
   }
-  Map(call, function, std::move(inputs), call.Result());
+  call.Map(function, std::move(inputs), call.Result());
 }
 
 // Steps that all write the result, and may read it as `y`.
 class Chain {
  public:
-  explicit Chain(Call& source)
+  explicit Chain(AtenCall& source)
       : call(source), x(source.In(0)), y(source.Result()) {}
 
   void operator()(Function function, std::vector<Input> inputs) const {
-    Map(call, function, std::move(inputs), y);
+    call.Map(function, std::move(inputs), y);
   }
 
   void operator()(const Pointwise& formula) const { formula.Store(call, y); }
 
-  // A second intermediate, for formulas that need two at once.
-  Tensor Aside(DType dtype, Function function,
-               std::vector<Input> inputs) const {
-    Tensor aside = call.Temporary(dtype, y.shape);
-    Map(call, function, std::move(inputs), aside);
-    return aside;
-  }
-
-  Call& call;
+  AtenCall& call;
   const Tensor x;
   const Tensor y;
 };
 
 // a + alpha * b, or a - alpha * b.
-void AddScaled(Call& call, Key a, Key b, bool subtract) {
+void AddScaled(AtenCall& call, Key a, Key b, bool subtract) {
   Scalar alpha = call.Number("alpha", 1);
   std::vector<Input> inputs = {call.TensorOrNumber(a), call.TensorOrNumber(b)};
   if (alpha.real == 1) {
-    return Map(call, subtract ? kSub : kAdd, inputs, call.Result());
+    return call.Map(subtract ? kSub : kAdd, inputs, call.Result());
   }
   Require(alpha.integer != INT64_MIN);
   if (subtract) {
     alpha = alpha.is_real() ? Scalar(-alpha.real) : Scalar(-alpha.integer);
   }
   inputs.emplace_back(alpha);
-  Map(call, kMulAdd, inputs, call.Result());
+  call.Map(kMulAdd, inputs, call.Result());
 }
 
-void LowerDivide(Call& call) {
+void LowerDivide(AtenCall& call) {
   const llvm::StringRef mode = call.Text("rounding_mode", "");
   Require(mode.empty() || mode == "floor" || mode == "trunc");
   if (mode.empty()) return ApplyDirect(call, kDiv);
@@ -133,10 +125,11 @@ void LowerDivide(Call& call) {
 }
 
 void Clamp(const Chain& f) {
-  const Call& call = f.call;
-  if (!call.Has("min")) return f(kMinimum, {f.x, call.TensorOrNumber("max")});
-  if (!call.Has("max")) return f(kMaximum, {f.x, call.TensorOrNumber("min")});
-  f(kClamp, {f.x, call.TensorOrNumber("min"), call.TensorOrNumber("max")});
+  const auto bound = [&](const char* name) -> std::optional<Input> {
+    if (!f.call.Has(name)) return {};
+    return f.call.TensorOrNumber(name);
+  };
+  f.call.Clamp(f.x, bound("min"), bound("max"), f.y);
 }
 
 void Round(const Chain& f) {
@@ -157,7 +150,7 @@ void Prelu(const Chain& f) {
   const Tensor weight = f.call.In("weight");
   Dims shape(f.x.rank(), 1);
   if (f.x.rank() > 1) shape[1] = ElementCount(weight.shape);
-  f(kLeakyRelu, {f.x, Must(Reshape(weight, shape))});
+  f(kLeakyRelu, {f.x, ViewAs(weight, shape)});
 }
 
 void Glu(const Chain& f) {
@@ -187,7 +180,7 @@ double Largest(DType dtype) {
 }
 
 void NanToNum(const Chain& f) {
-  if (!IsFloat(f.x.dtype)) return Copy(f.call, f.x, f.y);
+  if (!IsFloat(f.x.dtype)) return f.call.Copy(f.x, f.y);
   const double largest = Largest(f.x.dtype);
   const Pointwise x = f.x;
   const Pointwise infinite = Choose(x < 0, f.call.Real("neginf", -largest),
@@ -209,8 +202,8 @@ void Logit(const Chain& f) {
 void IgnoreNan(const Chain& f, Function function) {
   const Tensor other = f.call.In("other");
   f(function, {f.x, other});
-  f(kWhere, {f.Aside(DType::kBool, kIsNan, {f.x}), other, f.y});
-  f(kWhere, {f.Aside(DType::kBool, kIsNan, {other}), f.x, f.y});
+  f(kWhere, {f.call.Apply(kIsNan, {f.x}, DType::kBool), other, f.y});
+  f(kWhere, {f.call.Apply(kIsNan, {other}, DType::kBool), f.x, f.y});
 }
 
 // First differences of `prepend`, the input and `append` laid end to end.
@@ -222,7 +215,7 @@ void Diff(const Chain& f) {
   const auto append = [&](const Tensor& later, const Tensor& earlier) {
     const int64_t count = later.shape[axis];
     Require(count <= f.y.shape[axis] - done);
-    Map(f.call, subtract, {later, earlier}, Slice(f.y, axis, done, count));
+    f.call.Map(subtract, {later, earlier}, Slice(f.y, axis, done, count));
     done += count;
   };
   std::optional<Tensor> last;
@@ -334,31 +327,25 @@ constexpr std::pair<const char*, Formula> kArithmetic[] = {
     {"nan_to_num", NanToNum},
     {"masked_fill",
      [](F f) {
-       MaskedFill(f.call, f.call.In("mask"), f.call.TensorOrNumber("value"),
-                  f.x, f.y);
+       f.call.MaskedFill(f.call.In("mask"), f.call.TensorOrNumber("value"), f.x,
+                         f.y);
      }},
     {"diff", Diff},
 };
 
-void AddFormulas(Rules& rules,
-                 std::span<const std::pair<const char*, Formula>> table) {
-  for (const auto& [names, each] : table) {
-    rules.Add(names, [formula = each](Call& call) { formula(Chain(call)); });
-  }
-}
-
 }  // namespace
 
 void AddElementwiseRules(Rules& rules) {
-  for (const auto& [names, each] : kDirect) {
-    rules.Add(names,
-              [function = each](Call& call) { ApplyDirect(call, function); });
-  }
-  AddFormulas(rules, kActivations);
-  AddFormulas(rules, kArithmetic);
-  rules.Add("add", [](Call& call) { AddScaled(call, 0, 1, false); });
-  rules.Add("sub subtract", [](Call& call) { AddScaled(call, 0, 1, true); });
-  rules.Add("rsub", [](Call& call) { AddScaled(call, 1, 0, true); });
+  const auto apply = [](AtenCall& call, Formula formula) {
+    formula(Chain(call));
+  };
+  rules.AddRows(kDirect, ApplyDirect);
+  rules.AddRows(kActivations, apply);
+  rules.AddRows(kArithmetic, apply);
+  rules.Add("add", [](AtenCall& call) { AddScaled(call, 0, 1, false); });
+  rules.Add("sub subtract",
+            [](AtenCall& call) { AddScaled(call, 0, 1, true); });
+  rules.Add("rsub", [](AtenCall& call) { AddScaled(call, 1, 0, true); });
   rules.Add("div divide", LowerDivide);
 }
 

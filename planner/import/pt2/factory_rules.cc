@@ -3,37 +3,28 @@
 
 #include <algorithm>
 
-#include "planner/import/pt2/emit.h"
+#include "planner/import/pt2/call.h"
 #include "planner/import/pt2/rules.h"
 
 namespace memplan::pt2 {
 namespace {
 
-void FillWith(Call& call, Key key) {
+void FillWith(AtenCall& call, Key key) {
   const Input value = call.TensorOrNumber(key);
   if (const Tensor* tensor = std::get_if<Tensor>(&value)) {
-    Copy(call, *tensor, call.Result());
+    call.Copy(*tensor, call.Result());
   } else {
-    Fill(call, call.Result(), std::get<Scalar>(value));
+    call.Fill(call.Result(), std::get<Scalar>(value));
   }
 }
 
-void LowerLinspace(Call& call) {
+void LowerLinspace(AtenCall& call) {
   const Tensor y = call.Result();
   Require(IsFloat(y.dtype));
   const double start = call.Number("start").real;
   const int64_t gaps = std::max<int64_t>(ElementCount(y.shape) - 1, 1);
-  Fill(call, y, start,
-       (call.Number("end").real - start) / static_cast<double>(gaps));
-}
-
-void LowerEye(Call& call) {
-  Tensor y = call.Result();
-  Require(y.rank() == 2);
-  Fill(call, y, 0);
-  y.shape = {std::min(y.shape[0], y.shape[1])};
-  y.strides = {y.strides[0] + y.strides[1]};
-  Fill(call, y, 1);
+  call.Fill(y, start,
+            (call.Number("end").real - start) / static_cast<double>(gaps));
 }
 
 }  // namespace
@@ -43,18 +34,18 @@ void AddFactoryRules(Rules& rules) {
   rules.Add(
       "zero zeros zeros_like new_zeros empty empty_like new_empty "
       "empty_strided new_empty_strided empty_permuted",
-      [](Call& call) { Fill(call, call.Result(), 0); });
+      [](AtenCall& call) { call.Fill(call.Result(), 0); });
   rules.Add("ones ones_like new_ones",
-            [](Call& call) { Fill(call, call.Result(), 1); });
+            [](AtenCall& call) { call.Fill(call.Result(), 1); });
   rules.Add("full full_like new_full",
-            [](Call& call) { FillWith(call, "fill_value"); });
-  rules.Add("fill", [](Call& call) { FillWith(call, "value"); });
-  rules.Add("scalar_tensor", [](Call& call) { FillWith(call, 0); });
-  rules.Add("arange prims.iota", [](Call& call) {
-    Fill(call, call.Result(), call.Number("start", 0), call.Number("step", 1));
+            [](AtenCall& call) { FillWith(call, "fill_value"); });
+  rules.Add("fill", [](AtenCall& call) { FillWith(call, "value"); });
+  rules.Add("scalar_tensor", [](AtenCall& call) { FillWith(call, 0); });
+  rules.Add("arange prims.iota", [](AtenCall& call) {
+    call.Fill(call.Result(), call.Number("start", 0), call.Number("step", 1));
   });
   rules.Add("linspace", LowerLinspace);
-  rules.Add("eye", LowerEye);
+  rules.Add("eye", [](AtenCall& call) { call.Eye(call.Result()); });
 }
 
 }  // namespace memplan::pt2

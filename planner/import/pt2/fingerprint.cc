@@ -68,7 +68,7 @@ void AddStrides(const Tensor& x, Digest& digest) {
 uint64_t Fingerprint(const Program& program) {
   Digest digest;
   AddGraph(program.graph, program.needs_numbers, digest);
-  for (const Value& value : program.values) {
+  for (const SourceValue& value : program.values) {
     digest.AddNumber(static_cast<int64_t>(value.example.dtype));
     AddCount(value.example.rank(), digest);
     for (const int64_t extent : value.example.shape) digest.AddNumber(extent);

@@ -53,11 +53,11 @@ bool ComputesGradients(const Program& program) {
          ReturnsLossAndGradients(program);
 }
 
-void MarkTrainingRoles(Builder& builder) {
-  const Program& program = builder.program();
+void MarkTrainingRoles(ProgramImporter& importer) {
+  const Program& program = importer.program();
   if (!program.names_gradients) return;
   const auto storage_of = [&](ValueId id) -> Storage& {
-    return builder.graph().storage(builder.TensorOf(id).storage);
+    return importer.graph().storage(importer.TensorOf(id).storage);
   };
   for (const ValueId id : program.parameters) {
     if (program.value(id).used) storage_of(id).role = BufferRole::kParameter;
@@ -68,7 +68,7 @@ void MarkTrainingRoles(Builder& builder) {
   }
 }
 
-std::optional<Tensor> WantedGradient(Call& call, size_t position) {
+std::optional<Tensor> WantedGradient(AtenCall& call, size_t position) {
   const std::vector<Argument>& outputs = call.node().outputs;
   const Dims mask = call.Ints("output_mask");
   Require(position < mask.size() && outputs.size() == mask.size());
@@ -78,7 +78,7 @@ std::optional<Tensor> WantedGradient(Call& call, size_t position) {
       IsTensorArgument));
   if (mask[position] != 0) return result;
   // Tracing gives some operators a result that their kernels leave undefined.
-  Fill(call, result, 0);
+  call.Fill(result, 0);
   return {};
 }
 

@@ -13,10 +13,10 @@ bool ComputesGradients(const Program& program);
 
 // Gives a joint graph's parameters and gradients their roles, once all values
 // are bound.
-void MarkTrainingRoles(Builder& builder);
+void MarkTrainingRoles(ProgramImporter& importer);
 
 // Where to write result `position` of a backward operator, counting those that
 // are None. Nothing if `output_mask` does not ask for it.
-std::optional<Tensor> WantedGradient(Call& call, size_t position);
+std::optional<Tensor> WantedGradient(AtenCall& call, size_t position);
 
 }  // namespace memplan::pt2

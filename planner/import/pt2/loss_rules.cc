@@ -2,11 +2,10 @@
 // that what has the size of the logits can run a few rows at a time.
 
 #include <algorithm>
-#include <numeric>
 
-#include "planner/import/pt2/emit.h"
+#include "planner/build/pointwise.h"
+#include "planner/import/pt2/call.h"
 #include "planner/import/pt2/rules.h"
-#include "planner/ir/pointwise.h"
 
 namespace memplan::pt2 {
 namespace {
@@ -16,21 +15,19 @@ using enum Function;
 // ATen's `reduction`.
 enum class Total { kNone, kMean, kSum };
 
-Total TotalOf(const Call& call) {
+Total TotalOf(const AtenCall& call) {
   const int64_t reduction = call.Int("reduction", 1);
   Require(reduction >= 0 && reduction <= 2);
   return static_cast<Total>(reduction);
 }
 
-Tensor WideTemporary(Call& call, const Dims& shape) {
-  return call.Temporary(std::max(call.Expected().dtype, DType::kF32), shape);
+Tensor WideTemporary(AtenCall& call, const Dims& shape) {
+  return call.Temporary(WideFloat(call.Expected().dtype), shape);
 }
 
-void ReduceAll(Call& call, Reduction reduction, const Tensor& x,
+void ReduceAll(AtenCall& call, Reduction reduction, const Tensor& x,
                const Tensor& y) {
-  Dims axes(x.rank());
-  std::iota(axes.begin(), axes.end(), 0);
-  Reduce(call, reduction, x, axes, y);
+  call.Reduce(reduction, x, AxesFrom(0, x.rank()), y);
 }
 
 // [C] or [N, C, ...], with the classes last.
@@ -41,12 +38,12 @@ Tensor ByRows(const Tensor& x) {
 
 // The class of each row of scores, and whether the row counts.
 struct Targets {
-  Targets(Call& call, const Tensor& scores)
+  Targets(AtenCall& call, const Tensor& scores)
       : shape(scores.shape.begin(), scores.shape.end() - 1),
-        classes(Must(Reshape(call.In("target"), shape))),
+        classes(ViewAs(call.In("target"), shape)),
         counted(call.Temporary(DType::kBool, shape)) {
     Require(!IsFloat(classes.dtype) && scores.shape.back() > 0);
-    Map(call, kNe, {classes, call.Int("ignore_index", -100)}, counted);
+    call.Map(kNe, {classes, call.Int("ignore_index", -100)}, counted);
   }
 
   Dims shape;
@@ -55,25 +52,25 @@ struct Targets {
 };
 
 // table[row, index[row]]
-Tensor PickClasses(Call& call, const Tensor& table, const Tensor& index) {
+Tensor PickClasses(AtenCall& call, const Tensor& table, const Tensor& index) {
   Tensor picked = call.Temporary(table.dtype, index.shape);
-  call.Emit(Op::kGather, {}, {Read(table), Read(index), Write(picked)});
+  call.Gather({table, {index}}, picked);
   return picked;
 }
 
 // The negative log-likelihood. `loss` gives that of a row from its target's
 // score, before the class's weight.
-void Likelihood(Call& call, const Tensor& scores,
+void Likelihood(AtenCall& call, const Tensor& scores,
                 llvm::function_ref<Pointwise(const Tensor&)> loss) {
   const Targets targets(call, scores);
-  const Tensor index = call.Temporary(DType::kI64, targets.shape);
-  Map(call, kWhere, {targets.counted, targets.classes, 0}, index);
+  const Tensor index =
+      call.Apply(kWhere, {targets.counted, targets.classes, 0}, DType::kI64);
   Pointwise term = loss(PickClasses(call, scores, index));
   Tensor weights = targets.counted;
   if (call.Has("weight")) {
-    weights = PickClasses(
-        call, Must(Broadcast(call.In("weight"), scores.shape)), index);
-    Map(call, kWhere, {targets.counted, weights, 0}, weights);
+    weights =
+        PickClasses(call, BroadcastTo(call.In("weight"), scores.shape), index);
+    call.Map(kWhere, {targets.counted, weights, 0}, weights);
     term = term * weights;
   }
   term = Choose(targets.counted, term, 0);
@@ -81,7 +78,7 @@ void Likelihood(Call& call, const Tensor& scores,
   const bool returns_weight = call.result_count() > 1;
   if (total == Total::kNone && !targets.shape.empty()) {
     term.Store(call, call.Result());
-    if (returns_weight) Fill(call, call.Result(1), 0);
+    if (returns_weight) call.Fill(call.Result(1), 0);
     return;
   }
   const Tensor terms = WideTemporary(call, targets.shape);
@@ -94,10 +91,10 @@ void Likelihood(Call& call, const Tensor& scores,
   const Tensor weight = WideTemporary(call, {});
   ReduceAll(call, Reduction::kSum, terms, sum);
   ReduceAll(call, Reduction::kSum, weights, weight);
-  Map(call, kDiv, {sum, weight}, call.Result());
+  call.Map(kDiv, {sum, weight}, call.Result());
 }
 
-void LowerNllLoss(Call& call) {
+void LowerNllLoss(AtenCall& call) {
   Likelihood(call, ByRows(call.In(0)),
              [](const Tensor& score) { return Pointwise(kNeg, {score}); });
 }
@@ -105,70 +102,67 @@ void LowerNllLoss(Call& call) {
 // log(sum(exp(x - shift))) for each row. Attention computes that without a
 // tensor of x's size: x is its mask, and its queries, of one element each, are
 // the shifts.
-Tensor ShiftedLogSumExp(Call& call, Tensor x, const Tensor& shift) {
+Tensor ShiftedLogSumExp(AtenCall& call, Tensor x, const Tensor& shift) {
   Tensor result = call.Temporary(DType::kF32, shift.shape);
   while (x.rank() < 4) x = Unsqueeze(x, 0);
   Require(x.rank() == 4 && x.dtype != DType::kF64);
   const Dims rows(x.shape.begin(), x.shape.end() - 1);
-  const Tensor queries = Unsqueeze(Must(Reshape(shift, rows)), 3);
-  const Tensor ones = Must(
-      Broadcast(ToTensor(call, 1, x.dtype), {x.shape[0], 1, x.shape[3], 1}));
-  Attributes attributes;
-  attributes.alpha = -1;
-  call.Emit(Op::kAttention, std::move(attributes),
-            {Read(queries), Read(ones), Read(ones), Read(x),
-             Write(call.Temporary(x.dtype, queries.shape)),
-             Write(Must(Reshape(result, rows)))});
+  const Tensor queries = Unsqueeze(ViewAs(shift, rows), 3);
+  const Tensor ones =
+      BroadcastTo(call.ToTensor(1, x.dtype), {x.shape[0], 1, x.shape[3], 1});
+  call.Attention(queries, ones, ones, call.Temporary(x.dtype, queries.shape),
+                 {.mask = x, .log_sum_exp = ViewAs(result, rows), .scale = -1});
   return result;
 }
 
-void LowerCrossEntropy(Call& call) {
+void LowerCrossEntropy(AtenCall& call) {
   const Tensor x = ByRows(call.In(0));
   const double smoothing = call.Real("label_smoothing", 0);
   Require(smoothing == 0 || !call.Has("weight"));
   const Dims rows(x.shape.begin(), x.shape.end() - 1);
   const int64_t axis = std::ssize(rows);
   const Tensor largest = call.Temporary(x.dtype, rows);
-  Reduce(call, Reduction::kMax, x, {axis}, largest);
+  call.Reduce(Reduction::kMax, x, {axis}, largest);
   const Pointwise normaliser = ShiftedLogSumExp(call, x, largest);
   Likelihood(call, x, [&](const Pointwise& score) {
     const Pointwise loss = normaliser - (score - largest);
     if (smoothing == 0) return loss;
     const Tensor mean = WideTemporary(call, rows);
-    Reduce(call, Reduction::kMean, x, {axis}, mean);
+    call.Reduce(Reduction::kMean, x, {axis}, mean);
     return loss + smoothing * (score - mean);
   });
 }
 
 // Comparing each class with the target, where PyTorch fills and scatters, makes
 // this one step that writes its whole result.
-void LowerNllLossBackward(Call& call) {
+void LowerNllLossBackward(AtenCall& call) {
   const Tensor dx = ByRows(call.Result());
   const Targets targets(call, dx);
   Tensor g = call.In(0);
-  if (ElementCount(g.shape) == 1) g = Must(Reshape(g, {}));
-  Pointwise slope(kNeg, {g});
-  if (TotalOf(call) == Total::kMean) slope = slope / call.In("total_weight");
-  const Tensor slopes = WideTemporary(call, targets.shape);
-  Choose(targets.counted, slope, 0).Store(call, slopes);
+  if (ElementCount(g.shape) == 1) g = ViewAs(g, {});
+  Pointwise derivative(kNeg, {g});
+  if (TotalOf(call) == Total::kMean)
+    derivative = derivative / call.In("total_weight");
+  const Tensor per_row = WideTemporary(call, targets.shape);
+  Choose(targets.counted, derivative, 0).Store(call, per_row);
 
   constexpr int64_t kExactInF32 = 1 << 24;
   const int64_t count = dx.shape.back();
   const Tensor classes =
       call.Temporary(count <= kExactInF32 ? DType::kF32 : DType::kF64, {count});
-  Fill(call, classes, 0, 1);
+  call.Fill(classes, 0, 1);
   const size_t last = targets.shape.size();
-  Pointwise value = Unsqueeze(slopes, last);
+  Pointwise value = Unsqueeze(per_row, last);
   if (call.Has("weight")) value = value * call.In("weight");
   Choose({kEq, {classes, Unsqueeze(targets.classes, last)}}, value, 0)
       .Store(call, dx);
 }
 
 // A loss of each element x and its target t, or its derivative by x.
-using ElementLoss = Pointwise (*)(const Call& call, const Pointwise& x,
+using ElementLoss = Pointwise (*)(const AtenCall& call, const Pointwise& x,
                                   const Pointwise& t);
 
-Pointwise Weighted(const Call& call, const Pointwise& loss) {
+Pointwise Weighted(const AtenCall& call, const Pointwise& loss) {
   return call.Has("weight") ? loss * call.In("weight") : loss;
 }
 
@@ -178,19 +172,20 @@ Pointwise Huber(const Pointwise& difference, double delta) {
   return Choose({kLt, {z, delta}}, 0.5 * z * z, delta * (z - 0.5 * delta));
 }
 
-Pointwise SmoothL1(const Call& call, const Pointwise& x, const Pointwise& t) {
+Pointwise SmoothL1(const AtenCall& call, const Pointwise& x,
+                   const Pointwise& t) {
   const double beta = call.Real("beta", 1);
   return beta == 0 ? Pointwise(kAbs, {x - t}) : Huber(x - t, beta) / beta;
 }
 
-Pointwise BinaryEntropy(const Call& call, const Pointwise& x,
+Pointwise BinaryEntropy(const AtenCall& call, const Pointwise& x,
                         const Pointwise& t) {
   const Pointwise yes(kMaximum, {Pointwise(kLog, {x}), -100});
   const Pointwise no(kMaximum, {Pointwise(kLog1p, {0 - x}), -100});
   return Weighted(call, (t - 1) * no - t * yes);
 }
 
-Pointwise BinaryEntropyOfLogits(const Call& call, const Pointwise& x,
+Pointwise BinaryEntropyOfLogits(const AtenCall& call, const Pointwise& x,
                                 const Pointwise& t) {
   Pointwise log_sigmoid(kSoftplus, {x, -1, 40});
   if (call.Has("pos_weight")) {
@@ -202,14 +197,14 @@ Pointwise BinaryEntropyOfLogits(const Call& call, const Pointwise& x,
 
 constexpr std::pair<const char*, ElementLoss> kElementLosses[] = {
     {"mse_loss",
-     [](const Call&, const Pointwise& x, const Pointwise& t) {
+     [](const AtenCall&, const Pointwise& x, const Pointwise& t) {
        const Pointwise difference = x - t;
        return difference * difference;
      }},
-    {"l1_loss", [](const Call&, const Pointwise& x,
+    {"l1_loss", [](const AtenCall&, const Pointwise& x,
                    const Pointwise& t) { return Pointwise(kAbs, {x - t}); }},
     {"huber_loss",
-     [](const Call& call, const Pointwise& x, const Pointwise& t) {
+     [](const AtenCall& call, const Pointwise& x, const Pointwise& t) {
        return Huber(x - t, call.Real("delta", 1));
      }},
     {"smooth_l1_loss", SmoothL1},
@@ -217,28 +212,28 @@ constexpr std::pair<const char*, ElementLoss> kElementLosses[] = {
     {"binary_cross_entropy_with_logits", BinaryEntropyOfLogits},
 };
 
-constexpr std::pair<const char*, ElementLoss> kElementLossSlopes[] = {
-    {"mse_loss_backward", [](const Call&, const Pointwise& x,
+constexpr std::pair<const char*, ElementLoss> kLossDerivatives[] = {
+    {"mse_loss_backward", [](const AtenCall&, const Pointwise& x,
                              const Pointwise& t) { return 2 * (x - t); }},
     {"huber_loss_backward",
-     [](const Call& call, const Pointwise& x, const Pointwise& t) {
+     [](const AtenCall& call, const Pointwise& x, const Pointwise& t) {
        const double delta = call.Number("delta").real;
        return Pointwise(kClamp, {x - t, -delta, delta});
      }},
     {"smooth_l1_loss_backward",
-     [](const Call& call, const Pointwise& x, const Pointwise& t) {
+     [](const AtenCall& call, const Pointwise& x, const Pointwise& t) {
        const double beta = call.Number("beta").real;
        Require(beta > 0);
        return Pointwise(kClamp, {(x - t) / beta, -1, 1});
      }},
     {"binary_cross_entropy_backward",
-     [](const Call& call, const Pointwise& x, const Pointwise& t) {
+     [](const AtenCall& call, const Pointwise& x, const Pointwise& t) {
        return Weighted(call,
                        (x - t) / Pointwise(kMaximum, {(1 - x) * x, 1e-12}));
      }},
 };
 
-void LowerElementLoss(Call& call, ElementLoss loss) {
+void LowerElementLoss(AtenCall& call, ElementLoss loss) {
   const Tensor x = call.In(0);
   const Tensor t = call.In(1);
   const Pointwise term = loss(call, x, t);
@@ -251,9 +246,9 @@ void LowerElementLoss(Call& call, ElementLoss loss) {
             terms, call.Result());
 }
 
-void LowerElementLossBackward(Call& call, ElementLoss slope) {
+void LowerElementLossBackward(AtenCall& call, ElementLoss derivative) {
   const Tensor x = call.In(1);
-  Pointwise dx = slope(call, x, call.In(2)) * call.In(0);
+  Pointwise dx = derivative(call, x, call.In(2)) * call.In(0);
   if (TotalOf(call) == Total::kMean) {
     dx = dx / static_cast<double>(ElementCount(x.shape));
   }
@@ -268,15 +263,8 @@ void AddLossRules(Rules& rules) {
       LowerNllLoss);
   rules.Add("nll_loss_backward nll_loss2d_backward", LowerNllLossBackward);
   rules.Add("cross_entropy_loss", LowerCrossEntropy);
-  for (const auto& [name, each] : kElementLosses) {
-    rules.Add(name,
-              [loss = each](Call& call) { LowerElementLoss(call, loss); });
-  }
-  for (const auto& [name, each] : kElementLossSlopes) {
-    rules.Add(name, [slope = each](Call& call) {
-      LowerElementLossBackward(call, slope);
-    });
-  }
+  rules.AddRows(kElementLosses, LowerElementLoss);
+  rules.AddRows(kLossDerivatives, LowerElementLossBackward);
 }
 
 }  // namespace memplan::pt2

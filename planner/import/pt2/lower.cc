@@ -17,10 +17,10 @@ namespace memplan::pt2 {
 namespace {
 
 // False, with the graph unchanged, if `lower` declines.
-bool Attempt(const SourceNode& node, Builder& builder,
-             llvm::function_ref<void(Call&)> lower) {
+bool Attempt(const SourceNode& node, ProgramImporter& importer,
+             llvm::function_ref<void(AtenCall&)> lower) {
   try {
-    Call call(builder, node);
+    AtenCall call(importer, node);
     lower(call);
     call.Commit();
     return true;
@@ -29,9 +29,11 @@ bool Attempt(const SourceNode& node, Builder& builder,
   }
 }
 
-void ApplyRule(const Rule& rule, const Effects& effects, Call& call) {
+void ApplyRule(const Rules::Rule& rule, const Effects& effects,
+               AtenCall& call) {
   const bool in_place = FunctionalName(call.node()) != call.node().name;
-  if (!effects.returned.empty() && !(rule.views && in_place)) {
+  if (!effects.returned.empty() &&
+      !(rule.support == Support::kView && in_place)) {
     Require(effects.returned.size() == 1);
     const Tensor destination = call.In(static_cast<int>(effects.returned[0]));
     // PyTorch gives an `out=` of the wrong shape new storage.
@@ -43,19 +45,20 @@ void ApplyRule(const Rule& rule, const Effects& effects, Call& call) {
 }
 
 bool LowerByRule(const SourceNode& node, const Effects& effects,
-                 Builder& builder) {
+                 ProgramImporter& importer) {
   if (node.space == "higher_order" && node.name == "auto_functionalized_v2") {
-    return Attempt(node, builder, LowerFunctionalized);
+    return Attempt(node, importer, LowerFunctionalized);
   }
   if (node.space != "aten" && node.space != "prims") return false;
   const std::string functional = FunctionalName(node);
   const std::string prefixed = "prims." + functional;
   llvm::StringRef name = node.space == "aten" ? functional : prefixed;
-  const Rule* rule = Rules::Find(name);
+  const Rules::Rule* rule = AllRules().Find(name);
   const bool copies = rule == nullptr && name.consume_back("_copy");
-  if (copies) rule = Rules::Find(name);
-  if (rule == nullptr || (copies && !rule->views)) return false;
-  return Attempt(node, builder, [&](Call& call) {
+  if (copies) rule = AllRules().Find(name);
+  if (rule == nullptr || (copies && rule->support != Support::kView))
+    return false;
+  return Attempt(node, importer, [&](AtenCall& call) {
     if (copies) call.SetCopiesViews();
     ApplyRule(*rule, effects, call);
   });
@@ -71,23 +74,24 @@ bool TouchesBounded(const SourceNode& node, const Program& program) {
       tensors, [&](ValueId id) { return program.value(id).bounded; });
 }
 
-void LowerNode(const SourceNode& node, Builder& builder) {
+void LowerNode(const SourceNode& node, ProgramImporter& importer) {
   if (node.computes_number) {
-    LowerNumber(node, builder);
+    LowerNumber(node, importer);
     return;
   }
-  if (node.asserts && Attempt(node, builder, LowerAssertion)) return;
-  if (LowerControlFlow(node, builder) || BindInnerWeight(node, builder)) return;
+  if (node.asserts && Attempt(node, importer, LowerAssertion)) return;
+  if (LowerControlFlow(node, importer) || BindInnerWeight(node, importer))
+    return;
   const bool collective = IsCollectiveSpace(node.space);
   if (collective &&
       (node.name == "wait_tensor" || node.name == "wait_tensors")) {
-    if (Attempt(node, builder, LowerWait)) return;
+    if (Attempt(node, importer, LowerWait)) return;
     Refuse("it does not wait for a tensor; export the model again");
   }
   const Effects effects = EffectsOf(node);
-  const bool bounded = TouchesBounded(node, builder.program());
-  if (!bounded && LowerByRule(node, effects, builder)) return;
-  Call call(builder, node);
+  const bool bounded = TouchesBounded(node, importer.program());
+  if (!bounded && LowerByRule(node, effects, importer)) return;
+  AtenCall call(importer, node);
   LowerOpaque(call, effects, /*mark_bounded=*/bounded && collective);
   call.Commit();
   // `cache[n.item()] = x` must still make the cache state.
@@ -95,22 +99,22 @@ void LowerNode(const SourceNode& node, Builder& builder) {
   if (bounded && node.space == "aten" && !effects.fresh && self != nullptr &&
       self->kind == Argument::Kind::kTensor) {
     for (const ValueId id : node.results) {
-      builder.NoteView(builder.TensorOf(id).storage, call.In(0).storage);
+      importer.NoteView(importer.TensorOf(id).storage, call.In(0).storage);
     }
   }
 }
 
 }  // namespace
 
-void LowerNodes(const SourceGraph& graph, Builder& builder) {
+void LowerNodes(const SourceGraph& graph, ProgramImporter& importer) {
   if (!graph.objection.empty()) Refuse("{0}", graph.objection);
   for (const SourceNode& node : graph.nodes) {
-    if (InlineWrapper(node, builder)) continue;
+    if (InlineWrapper(node, importer)) continue;
     try {
-      LowerNode(node, builder);
+      LowerNode(node, importer);
     } catch (const Refusal& refusal) {
       throw Refusal(
-          AboutNode(OriginOf(builder.program(), node), refusal.what()));
+          AboutNode(OriginOf(importer.program(), node), refusal.what()));
     }
   }
 }

@@ -1,10 +1,10 @@
 #pragma once
 
-#include "planner/import/pt2/builder.h"
+#include "planner/import/pt2/importer.h"
 
 namespace memplan::pt2 {
 
 // Appends the steps of a graph whose inputs are bound, and binds its values.
-void LowerNodes(const SourceGraph& graph, Builder& builder);
+void LowerNodes(const SourceGraph& graph, ProgramImporter& importer);
 
 }  // namespace memplan::pt2

@@ -1,26 +1,33 @@
 // Matrix products and attention. Operands are cast to the result's type, from
 // which they differ under autocast.
 
-#include <cmath>
-
-#include "planner/import/common/product.h"
-#include "planner/import/pt2/emit.h"
+#include "planner/build/builder.h"
+#include "planner/build/einsum.h"
+#include "planner/import/pt2/call.h"
 #include "planner/import/pt2/rules.h"
 
 namespace memplan::pt2 {
 namespace {
 
-void Multiply(Call& call, Tensor a, Tensor b,
+void Multiply(AtenCall& call, Tensor a, Tensor b,
               const std::optional<Tensor>& bias = {}) {
   const Tensor y = call.Result();
   const DType dtype = call.Has("out_dtype") ? a.dtype : y.dtype;
-  a = Cast(call, a, dtype);
-  b = Cast(call, b, dtype);
-  Product(call, a, b, bias, y, Convert(call.Number("alpha", 1), y.dtype).real,
-          Convert(call.Number("beta", 1), y.dtype).real);
+  a = call.Cast(a, dtype);
+  b = call.Cast(b, dtype);
+  call.Product(a, b, y,
+               {bias, Convert(call.Number("alpha", 1), y.dtype).real,
+                Convert(call.Number("beta", 1), y.dtype).real});
 }
 
-void LowerLinear(Call& call) {
+void LowerEinsum(AtenCall& call) {
+  const Einsum einsum(call.Text("equation", ""), call.List("tensors"));
+  Require(einsum.ResultShape() == call.Expected().shape);
+  if (const OptionalTensor view = einsum.View()) return call.Return(*view);
+  einsum.Lower(call, call.Result());
+}
+
+void LowerLinear(AtenCall& call) {
   Tensor weight = call.In("weight");
   if (weight.rank() == 2) weight = Transpose(weight, 0, 1);
   Multiply(call, call.In(0), weight, call.OptionalIn("bias"));
@@ -38,23 +45,19 @@ Dims FourAxes(Dims shape) {
 }
 
 // Of any attention operator, forward or backward.
-Attributes AttentionAttributes(const Call& call, const Tensor& q,
-                               const Tensor& k) {
+AttentionOptions OptionsOf(const AtenCall& call, const Tensor& q,
+                           const Tensor& k) {
   Require(call.Real("dropout_p", 0) == 0);
-  Attributes attributes;
-  attributes.causal = call.Flag("is_causal");
-  attributes.alpha =
-      call.Real("scale", 1 / std::sqrt(static_cast<double>(q.shape.back())));
+  AttentionOptions options{
+      .mask =
+          call.OptionalIn(call.Has("attn_bias") ? "attn_bias" : "attn_mask"),
+      .causal = call.Flag("is_causal")};
+  if (call.Has("scale")) options.scale = call.Number("scale").real;
   // The GPU's flash attention aligns its triangle with the last key.
   const llvm::StringRef name = call.node().name;
-  Require(!attributes.causal || !name.contains("flash") ||
-          name.contains("cpu") ||
+  Require(!options.causal || !name.contains("flash") || name.contains("cpu") ||
           q.shape[q.rank() - 2] == k.shape[k.rank() - 2]);
-  return attributes;
-}
-
-std::optional<Tensor> AttentionMask(const Call& call) {
-  return call.OptionalIn(call.Has("attn_bias") ? "attn_bias" : "attn_mask");
+  return options;
 }
 
 // [B, H, L], from a kernel's log-sum-exp, which may be padded or have a fourth
@@ -66,16 +69,16 @@ Tensor PerQuery(Tensor sums, int64_t queries) {
 }
 
 // Zeroes the results from `first` on, of any type, if they have elements.
-void ZeroResults(Call& call, size_t first) {
+void ZeroResults(AtenCall& call, size_t first) {
   for (size_t i = first; i < call.result_count(); ++i) {
     if (ElementCount(call.Expected(i).shape) == 0) continue;
     Tensor y = call.Result(i);
     if (y.dtype == DType::kU64) y.dtype = DType::kI64;
-    Fill(call, y, 0);
+    call.Fill(y, 0);
   }
 }
 
-void LowerAttention(Call& call) {
+void LowerAttention(AtenCall& call) {
   Require(!call.Flag("return_debug_mask") &&
           call.node().overload != "quantized");
   const Tensor y = call.Result();
@@ -84,8 +87,7 @@ void LowerAttention(Call& call) {
   const Tensor v = call.In("value");
   Require(y.rank() >= 2 && q.rank() >= 2 && k.rank() >= 2 && v.rank() >= 2);
   const auto read = [&](const Tensor& x, const Dims& shape) {
-    return Read(
-        ReshapeOrCopy(call, Must(Broadcast(x, shape)), FourAxes(shape)));
+    return call.ReshapeOrCopy(BroadcastTo(x, shape), FourAxes(shape));
   };
   const auto read_heads = [&](const Tensor& x, bool grouped) {
     Dims shape = Batched(y, x.shape[x.rank() - 2], x.shape.back());
@@ -93,30 +95,28 @@ void LowerAttention(Call& call) {
       shape[y.rank() - 3] =
           std::max(k.shape[k.rank() - 3], v.shape[v.rank() - 3]);
     }
-    return read(Cast(call, x, y.dtype), shape);
+    return read(call.Cast(x, y.dtype), shape);
   };
-  std::vector<Operand> operands = {read_heads(q, false),
-                                   read_heads(k, true),
-                                   read_heads(v, true),
-                                   {},
-                                   Write(Must(Reshape(y, FourAxes(y.shape)))),
-                                   {}};
+  const Builder::Qkv heads = {read_heads(q, false), read_heads(k, true),
+                              read_heads(v, true)};
   const int64_t queries = y.shape[y.rank() - 2];
-  if (const std::optional<Tensor> mask = AttentionMask(call)) {
-    operands[3] = read(*mask, Batched(y, queries, k.shape[k.rank() - 2]));
+  AttentionOptions options = OptionsOf(call, q, k);
+  if (options.mask) {
+    options.mask =
+        read(*options.mask, Batched(y, queries, k.shape[k.rank() - 2]));
   }
   bool padded = false;
   if (call.result_count() > 1 && ElementCount(call.Expected(1).shape) > 0) {
-    operands[5] = Write(PerQuery(call.Result(1), queries));
+    options.log_sum_exp = PerQuery(call.Result(1), queries);
     padded = call.Expected(1).shape[2] > queries;
   }
   // The GPU's kernels also return the state of their dropout.
   ZeroResults(call, padded ? 1 : 2);
-  call.Emit(Op::kAttention, AttentionAttributes(call, q, k),
-            std::move(operands));
+  call.Attention(heads.q, heads.k, heads.v, ViewAs(y, FourAxes(y.shape)),
+                 options);
 }
 
-void LowerAttentionBackward(Call& call) {
+void LowerAttentionBackward(AtenCall& call) {
   const Tensor q = call.In("query");
   const Tensor k = call.In("key");
   const Dims wanted = call.Ints("grad_input_mask");
@@ -125,38 +125,35 @@ void LowerAttentionBackward(Call& call) {
           (wanted.size() < 4 || wanted[3] == 0) &&
           (!call.Has("cum_seq_q") ||
            ElementCount(call.In("cum_seq_q").shape) == 0));
-  std::optional<Tensor> mask = AttentionMask(call);
-  if (mask) mask = Must(Broadcast(*mask, Batched(q, q.shape[2], k.shape[2])));
-  const Attributes attributes = AttentionAttributes(call, q, k);
+  AttentionOptions options = OptionsOf(call, q, k);
   const Tensor v = call.In("value");
   const Tensor y = call.In("out");
   const Tensor dq = call.Result(0);
-  Tensor sums = call.In("logsumexp");
+  options.log_sum_exp = call.In("logsumexp");
   // A joint graph decomposes the CPU's forward operator alone, and then passes
   // the attention weights here. Attend again, with dq as scratch.
-  if (sums.rank() == 4 && call.node().name.contains("cpu")) {
-    sums = call.Temporary(DType::kF32, {q.shape[0], q.shape[1], q.shape[2]});
+  if (options.log_sum_exp->rank() == 4 && call.node().name.contains("cpu")) {
+    options.log_sum_exp =
+        call.Temporary(DType::kF32, {q.shape[0], q.shape[1], q.shape[2]});
     Require(q.dtype != DType::kF64);
-    call.Emit(
-        Op::kAttention, attributes,
-        {Read(q), Read(k), Read(v), Optional(mask), Write(dq), Write(sums)});
+    call.Attention(q, k, v, dq, options);
   }
   ZeroResults(call, 3);
-  call.Emit(Op::kAttentionBackward, attributes,
-            {Read(call.In(0)), Read(q), Read(k), Read(v), Optional(mask),
-             Read(y), Read(PerQuery(sums, q.shape[2])), Write(dq),
-             Write(call.Result(1)), Write(call.Result(2))});
+  options.log_sum_exp = PerQuery(*options.log_sum_exp, q.shape[2]);
+  call.AttentionBackward(call.In(0), {q, k, v}, y,
+                         {dq, call.Result(1), call.Result(2)}, options);
 }
 
 }  // namespace
 
 void AddMatmulRules(Rules& rules) {
   rules.Add("matmul linalg_matmul mm bmm mv dot vdot",
-            [](Call& call) { Multiply(call, call.In(0), call.In(1)); });
-  rules.Add("addmm addmv baddbmm", [](Call& call) {
+            [](AtenCall& call) { Multiply(call, call.In(0), call.In(1)); });
+  rules.Add("addmm addmv baddbmm", [](AtenCall& call) {
     Multiply(call, call.In(1), call.In(2), call.In(0));
   });
   rules.Add("linear", LowerLinear);
+  rules.AddView("einsum", LowerEinsum);
   rules.Add("scaled_dot_product_attention", LowerAttention);
   for (const char* kernel : {"flash_attention_for_cpu", "flash_attention",
                              "efficient_attention", "cudnn_attention"}) {

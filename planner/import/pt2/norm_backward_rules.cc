@@ -1,9 +1,9 @@
 // The backward operators of layer, RMS, group and batch norm.
 
-#include "planner/import/pt2/emit.h"
+#include "planner/build/pointwise.h"
+#include "planner/import/pt2/call.h"
 #include "planner/import/pt2/gradients.h"
 #include "planner/import/pt2/rules.h"
-#include "planner/ir/pointwise.h"
 
 namespace memplan::pt2 {
 namespace {
@@ -19,7 +19,7 @@ struct NormView {
 
 // Writes the gradients of weight and bias, and returns where that of x goes.
 // Until then it holds the products that the weight's gradient sums.
-std::optional<Tensor> AffineGradients(Call& call, const NormView& view,
+std::optional<Tensor> AffineGradients(AtenCall& call, const NormView& view,
                                       const Pointwise& normalized) {
   const Tensor g = view.of(call.In(0));
   std::optional<Tensor> dx = WantedGradient(call, 0);
@@ -31,49 +31,38 @@ std::optional<Tensor> AffineGradients(Call& call, const NormView& view,
   }
   if (call.node().outputs.size() > 2) {
     if (const auto bias = WantedGradient(call, 2)) {
-      Reduce(call, Reduction::kSum, g, summed, *bias);
+      call.Reduce(Reduction::kSum, g, summed, *bias);
     }
   }
   if (const auto weight = WantedGradient(call, 1)) {
     const Tensor products = dx ? *dx : call.Temporary(g.dtype, g.shape);
     (normalized * g).Store(call, products);
-    Reduce(call, Reduction::kSum, products, summed, *weight);
+    call.Reduce(Reduction::kSum, products, summed, *weight);
   }
   return dx;
 }
 
-std::optional<Tensor> NormWeight(const Call& call, const NormView& view,
-                                 const Dims& shape) {
-  if (!call.Has("weight")) return {};
-  return Must(
-      Broadcast(Must(Reshape(call.In("weight"), view.affine_shape)), shape));
-}
-
 // Of a norm by the input's own statistics, which the forward step saved.
-void NormGradients(Call& call, const NormView& view, std::optional<Tensor> mean,
-                   const Tensor& rstd) {
+void NormGradients(AtenCall& call, const NormView& view,
+                   const OptionalTensor& mean, const Tensor& rstd) {
   const Tensor x = view.of(call.In(1));
-  const auto rows = llvm::ArrayRef<int64_t>(x.shape).drop_back(view.axes);
-  Dims kept(rows.begin(), rows.end());
-  kept.append(view.axes, 1);
+  const Dims kept =
+      ReducedShape(x.shape, AxesFrom(x.rank() - view.axes, x.rank()));
   Pointwise centered = x;
-  if (mean) {
-    mean = Must(Reshape(*mean, rows));
-    centered = centered - Must(Reshape(*mean, kept));
-  }
+  if (mean) centered = centered - ViewAs(*mean, kept);
   const std::optional<Tensor> dx =
-      AffineGradients(call, view, centered * Must(Reshape(rstd, kept)));
+      AffineGradients(call, view, centered * ViewAs(rstd, kept));
   if (!dx) return;
-  Attributes attributes;
-  attributes.axes = static_cast<uint8_t>(view.axes);
-  attributes.centered = mean.has_value();
-  call.Emit(Op::kNormBackward, std::move(attributes),
-            {Read(view.of(call.In(0))), Read(x),
-             Optional(NormWeight(call, view, x.shape)), Optional(mean),
-             Read(Must(Reshape(rstd, rows))), Write(*dx)});
+  NormOptions options{.axes = view.axes,
+                      .centered = mean.has_value(),
+                      .mean = mean,
+                      .rstd = rstd};
+  if (call.Has("weight"))
+    options.weight = ViewAs(call.In("weight"), view.affine_shape);
+  call.NormBackward(view.of(call.In(0)), x, *dx, options);
 }
 
-void LowerLayerNormBackward(Call& call) {
+void LowerLayerNormBackward(AtenCall& call) {
   const size_t rank = call.In(1).rank();
   Dims shape = call.Ints("normalized_shape");
   const size_t axes = shape.size();
@@ -84,13 +73,10 @@ void LowerLayerNormBackward(Call& call) {
 }
 
 // A layer norm of [N, groups, C / groups, ...].
-void LowerGroupNormBackward(Call& call) {
-  Dims shape = call.In(1).shape;
+void LowerGroupNormBackward(AtenCall& call) {
   const int64_t groups = call.Int("group");
-  Require(shape.size() >= 2 && groups > 0);
-  shape[1] /= groups;
-  shape.insert(shape.begin() + 1, groups);
-  NormView view{[&](const Tensor& x) { return Must(Reshape(x, shape)); },
+  const Dims shape = SplitChannels(call.In(1), groups).shape;
+  NormView view{[&](const Tensor& x) { return ViewAs(x, shape); },
                 shape.size() - 2, Dims(shape.size(), 1)};
   view.affine_shape[1] = groups;
   view.affine_shape[2] = shape[2];
@@ -98,7 +84,7 @@ void LowerGroupNormBackward(Call& call) {
 }
 
 // A layer norm of [C, N, ...] if it used the batch's statistics.
-void LowerBatchNormBackward(Call& call) {
+void LowerBatchNormBackward(AtenCall& call) {
   const Dims shape = call.In(1).shape;
   Require(shape.size() >= 2);
   NormView view{[&](const Tensor& x) {
@@ -113,7 +99,7 @@ void LowerBatchNormBackward(Call& call) {
     return NormGradients(call, view, call.In("save_mean"), call.In(rstd));
   }
   const auto channels = [&](const char* name) -> Pointwise {
-    return Must(Reshape(call.In(name), view.affine_shape));
+    return ViewAs(call.In(name), view.affine_shape);
   };
   Pointwise scale(Function::kRsqrt,
                   {channels("running_var") + call.Number("eps").real});

@@ -1,7 +1,7 @@
 #include "planner/import/pt2/numbers.h"
 
 #include "llvm/ADT/STLExtras.h"
-#include "planner/ir/steps.h"
+#include "planner/build/builder.h"
 
 namespace memplan::pt2 {
 namespace {
@@ -55,33 +55,33 @@ bool OnlyConverts(StringRef target) {
   return llvm::is_contained(kTargets, target);
 }
 
-class NumberEmitter final : public Emitter {
+class NumberEmitter final : public Builder {
  public:
-  NumberEmitter(Builder& builder, OriginId origin)
-      : builder_(builder), origin_(origin) {}
+  NumberEmitter(ProgramImporter& importer, OriginId origin)
+      : importer_(importer), origin_(origin) {}
 
   Tensor Temporary(DType dtype, const Dims& shape) override {
     Require(shape.empty());
-    return builder_.AddNumber("number", dtype);
+    return importer_.AddNumber("number", dtype);
   }
 
   void Emit(Op op, Attributes attributes,
             std::vector<Operand> operands) override {
     Node node{op, std::move(attributes), std::move(operands), origin_};
     Require(op == Op::kOpaque || !SignatureFault(node));
-    builder_.Append(std::move(node));
+    importer_.Append(std::move(node));
   }
 
  private:
-  Builder& builder_;
+  ProgramImporter& importer_;
   OriginId origin_;
 };
 
 void Compute(StringRef target, std::vector<Input> inputs, const Tensor& y,
-             Emitter& emitter) {
+             Builder& emitter) {
   if (OnlyConverts(target)) {
     Require(inputs.size() == 1 && std::holds_alternative<Tensor>(inputs[0]));
-    Copy(emitter, Must(Reshape(std::get<Tensor>(inputs[0]), {})), y);
+    emitter.Copy(ViewAs(std::get<Tensor>(inputs[0]), {}), y);
     return;
   }
   const auto is_real = [](const Input& input) {
@@ -92,18 +92,18 @@ void Compute(StringRef target, std::vector<Input> inputs, const Tensor& y,
   if (llvm::any_of(inputs, is_real)) {
     for (Input& input : inputs) {
       if (const Tensor* x = std::get_if<Tensor>(&input)) {
-        input = Cast(emitter, *x, DType::kF64);
+        input = emitter.Cast(*x, DType::kF64);
       }
     }
   }
-  Map(emitter, Must(FunctionOf(target)), std::move(inputs), y);
+  emitter.Map(Must(FunctionOf(target)), std::move(inputs), y);
 }
 
 }  // namespace
 
-void LowerNumber(const SourceNode& node, Builder& builder) {
+void LowerNumber(const SourceNode& node, ProgramImporter& importer) {
   const OriginId origin =
-      builder.graph().AddOrigin(OriginOf(builder.program(), node));
+      importer.graph().AddOrigin(OriginOf(importer.program(), node));
   Leaves leaves;
   for (const NamedArgument& named : node.arguments) {
     named.argument.CollectLeaves(leaves);
@@ -114,12 +114,12 @@ void LowerNumber(const SourceNode& node, Builder& builder) {
     if (leaf->kind == Argument::Kind::kNumber) {
       inputs.emplace_back(leaf->number);
     } else {
-      operands.push_back(Read(builder.TensorOf(*leaf, origin)));
+      operands.push_back(Read(importer.TensorOf(*leaf, origin)));
       inputs.emplace_back(operands.back().tensor);
     }
   }
-  const Tensor y = builder.AddFor(node.outputs[0]);
-  NumberEmitter emitter(builder, origin);
+  const Tensor y = importer.AddFor(node.outputs[0]);
+  NumberEmitter emitter(importer, origin);
   try {
     Compute(node.target, std::move(inputs), y, emitter);
   } catch (const Unsupported&) {
@@ -128,7 +128,7 @@ void LowerNumber(const SourceNode& node, Builder& builder) {
     operands.push_back(Write(y));
     emitter.Emit(Op::kOpaque, std::move(attributes), std::move(operands));
   }
-  builder.Bind(node.outputs[0], y);
+  importer.Bind(node.outputs[0], y);
 }
 
 }  // namespace memplan::pt2

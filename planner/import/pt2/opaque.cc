@@ -2,8 +2,8 @@
 
 #include "llvm/ADT/STLExtras.h"
 #include "planner/import/common/scalar_json.h"
+#include "planner/import/pt2/call.h"
 #include "planner/import/pt2/collectives.h"
-#include "planner/import/pt2/emit.h"
 
 namespace memplan::pt2 {
 namespace {
@@ -41,27 +41,27 @@ Attributes OpaqueAttributes(const SourceNode& node, bool mark_bounded = false) {
 }
 
 // A None among tensors keeps its place as an absent operand.
-void AddOperands(const Builder& builder, const Argument& argument,
+void AddOperands(const ProgramImporter& importer, const Argument& argument,
                  Access access, std::vector<Operand>& operands) {
   if (argument.kind == Kind::kTensor) {
-    operands.push_back({builder.TensorOf(argument.value), access});
+    operands.push_back({importer.TensorOf(argument.value), access});
   }
   if (TensorsIn(argument).empty()) return;
   for (const Argument& item : argument.items) {
     if (item.kind == Kind::kNone) operands.emplace_back();
-    AddOperands(builder, item, access, operands);
+    AddOperands(importer, item, access, operands);
   }
 }
 
 }  // namespace
 
-void LowerOpaque(Call& call, const Effects& effects, bool mark_bounded) {
+void LowerOpaque(AtenCall& call, const Effects& effects, bool mark_bounded) {
   const SourceNode& node = call.node();
-  const Builder& builder = call.builder();
+  const ProgramImporter& importer = call.importer();
   std::vector<Operand> operands;
   for (size_t i = 0; i < node.arguments.size(); ++i) {
     const bool written = llvm::is_contained(effects.written, i);
-    AddOperands(builder, node.arguments[i].argument,
+    AddOperands(importer, node.arguments[i].argument,
                 written ? Access::kUpdate : Access::kRead, operands);
   }
   std::vector<ValueId> returned;
@@ -72,8 +72,8 @@ void LowerOpaque(Call& call, const Effects& effects, bool mark_bounded) {
   for (size_t i = 0; i < call.result_count(); ++i) {
     // `resize_`, and `out=` given the wrong shape, may move the tensor.
     if (i < returned.size() &&
-        builder.TensorOf(returned[i]).shape == call.Expected(i).shape) {
-      call.Return(builder.TensorOf(returned[i]), i);
+        importer.TensorOf(returned[i]).shape == call.Expected(i).shape) {
+      call.Return(importer.TensorOf(returned[i]), i);
     } else {
       operands.push_back(Write(call.Result(i)));
     }
@@ -86,18 +86,18 @@ void LowerOpaque(Call& call, const Effects& effects, bool mark_bounded) {
             std::move(operands));
 }
 
-void LowerFunctionalized(Call& call) {
+void LowerFunctionalized(AtenCall& call) {
   const std::vector<Tensor> bases = call.List("_all_bases");
   Require(bases.size() <= call.result_count());
   const size_t own_results = call.result_count() - bases.size();
   std::vector<Operand> operands;
   for (const auto& [name, argument] : call.node().arguments) {
     if (name == "_all_bases") continue;
-    AddOperands(call.builder(), argument, Access::kRead, operands);
+    AddOperands(call.importer(), argument, Access::kRead, operands);
   }
   for (size_t i = 0; i < bases.size(); ++i) {
     const Tensor copy = call.Result(own_results + i);
-    Copy(call, bases[i], copy);
+    call.Copy(bases[i], copy);
     operands.push_back(Update(copy));
   }
   // PyTorch wraps only operators whose results are not views.
@@ -105,7 +105,7 @@ void LowerFunctionalized(Call& call) {
     operands.push_back(Write(call.Result(i)));
   }
   Attributes attributes = OpaqueAttributes(call.node());
-  attributes.kernel = OriginOf(call.builder().program(), call.node()).op;
+  attributes.kernel = OriginOf(call.importer().program(), call.node()).op;
   call.Emit(Op::kOpaque, std::move(attributes), std::move(operands));
 }
 

@@ -7,10 +7,11 @@ namespace memplan::pt2 {
 
 // One kOpaque step: the tensor arguments in order, then the new results. See
 // kBoundedArgument for the mark.
-void LowerOpaque(Call& call, const Effects& effects, bool mark_bounded = false);
+void LowerOpaque(AtenCall& call, const Effects& effects,
+                 bool mark_bounded = false);
 
 // auto_functionalized_v2 wraps a custom operator that mutates: it copies the
 // bases of what is written, and the operator updates the copies.
-void LowerFunctionalized(Call& call);
+void LowerFunctionalized(AtenCall& call);
 
 }  // namespace memplan::pt2

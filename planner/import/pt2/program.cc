@@ -260,7 +260,7 @@ class ProgramParser {
       return Dims{leaf.number.integer};
     }
     if (leaf.kind != Kind::kTensor) return {};
-    const Value& value = program_.value(leaf.value);
+    const SourceValue& value = program_.value(leaf.value);
     if (value.bounded || !value.fault.empty()) return {};
     return value.example.shape;
   }
@@ -285,7 +285,7 @@ class ProgramParser {
         values_.Settle(Scope::Lookup(scope.scalars, name), sizes->front());
       }
       if (results[i]->kind != Kind::kTensor) continue;
-      Value& value = program_.values[Index(results[i]->value)];
+      SourceValue& value = program_.values[Index(results[i]->value)];
       if (!value.bounded) continue;
       const Json metadata = Scope::Lookup(scope.tensor_metadata, value.name);
       const std::vector<Json> extents = metadata["sizes"].Items();

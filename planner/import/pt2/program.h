@@ -25,7 +25,7 @@ inline constexpr const char* kDataFault =
     "has a size or offset that depends on data";
 
 // A tensor of the source graph. Values are numbered in order of definition.
-struct Value {
+struct SourceValue {
   llvm::StringRef name;
   // The layout that it had for the example inputs; `storage` means nothing.
   Tensor example;
@@ -166,13 +166,13 @@ struct Payload {
   std::string entry;
   bool pickled = false;
   // Its layout in the entry.
-  Value value;
+  SourceValue value;
 };
 
 struct Program {
   // Keeps the text that every StringRef here points into.
   std::shared_ptr<void> text;
-  std::vector<Value> values;
+  std::vector<SourceValue> values;
   std::vector<RunNumber> numbers;
   // Whether one of them decides a branch or is an output.
   bool needs_numbers = false;
@@ -190,7 +190,7 @@ struct Program {
   llvm::StringMap<Payload> payloads;
   std::vector<DimBinding> dims;
 
-  const Value& value(ValueId id) const { return values[Index(id)]; }
+  const SourceValue& value(ValueId id) const { return values[Index(id)]; }
 };
 
 Program ParseProgram(const Archive& archive, std::span<const DimBinding> dims);

@@ -13,7 +13,7 @@ std::vector<SavedWeight> ListSavedWeights(const Archive& archive,
     for (size_t i = 0; i < program.input_specs.size(); ++i) {
       const InputSpec& spec = program.input_specs[i];
       if (spec.kind != InputSpec::Kind::kWeight) continue;
-      const Value& value = program.value(program.graph.inputs[i].value);
+      const SourceValue& value = program.value(program.graph.inputs[i].value);
       if (value.used != used) continue;
       int64_t bytes = 0;
       if (const auto payload = program.payloads.find(spec.name);

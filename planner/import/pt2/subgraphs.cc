@@ -4,9 +4,9 @@
 #include <functional>
 
 #include "llvm/ADT/STLExtras.h"
-#include "planner/import/common/arms.h"
+#include "planner/build/builder.h"
+#include "planner/build/region_builder.h"
 #include "planner/import/pt2/lower.h"
-#include "planner/ir/steps.h"
 
 namespace memplan::pt2 {
 namespace {
@@ -21,12 +21,13 @@ Tensors Joined(Tensors first, const Tensors& second) {
   return first;
 }
 
-class Caller {
+// One call of an operator that has subgraphs.
+class Caller : RegionBuilder {
  public:
-  Caller(const SourceNode& node, Builder& builder)
-      : node_(node),
-        builder_(builder),
-        origin_(builder.graph().AddOrigin(OriginOf(builder.program(), node))),
+  Caller(const SourceNode& node, ProgramImporter& importer)
+      : RegionBuilder(importer, OriginOf(importer.program(), node)),
+        node_(node),
+        importer_(importer),
         results_(LeavesOf(node.outputs)) {}
 
   // Grad mode does not change what is computed, and autocast shows in the types
@@ -39,7 +40,7 @@ class Caller {
     const SourceGraph& graph = GraphAt(position);
     Pass(LeavesAt(position + 1, node_.arguments.size()),
          LeavesOf(graph.inputs));
-    LowerNodes(graph, builder_);
+    LowerNodes(graph, importer_);
     Pass(LeavesOf(graph.outputs), results_);
   }
 
@@ -54,22 +55,21 @@ class Caller {
     const Tensor condition = Condition(*branch->predicate);
     Tensors results;
     for (const Argument* leaf : results_) {
-      results.push_back(builder_.AddFor(*leaf));
+      results.push_back(importer_.AddFor(*leaf));
     }
-    builder_.Open(
-        {.op = Op::kIf, .operands = {Read(condition)}, .origin = origin_});
+    BeginIf(condition);
     LowerArm(*branch->arms[0], operands, results);
-    builder_.Append({.op = Op::kElse, .origin = origin_});
+    Else();
     LowerArm(*branch->arms[1], operands, results);
-    builder_.Close(origin_);
+    End();
     BindAll(results_, results);
   }
 
   // map_impl(body, xs, captures)
-  void Map() { OverRows({}, LeavesAt(1, 2), LeavesAt(2, 3)); }
+  void MapRows() { OverRows({}, LeavesAt(1, 2), LeavesAt(2, 3)); }
 
   // scan(body, carried, xs, captures)
-  void Scan() { OverRows(LeavesAt(1, 2), LeavesAt(2, 3), LeavesAt(3, 4)); }
+  void ScanRows() { OverRows(LeavesAt(1, 2), LeavesAt(2, 3), LeavesAt(3, 4)); }
 
   // while_loop(test, body, carried, captures). A plan's loops have fixed
   // counts, so the test feeds a step that nothing can run. One round needs all
@@ -77,18 +77,18 @@ class Caller {
   void While() {
     const Leaves initial = LeavesAt(2, 3);
     Expect(initial.size() == results_.size());
-    const Tensors carried = Carry(initial);
+    const Tensors carried = StartCarried(initial);
     const Tensors inputs = Joined(carried, TensorsOf(LeavesAt(3, 4)));
-    OpenLoop(1);
-    const size_t first_node = builder_.entry().nodes.size();
+    BeginLoop(LoopIndex(1));
+    const size_t first_node = importer_.entry().nodes.size();
     Tensors test = Run(GraphAt(0), inputs);
     Expect(test.size() == 1);
-    AppendUnrunnable("memplan.while_loop", {Read(test[0])});
+    Emit(Op::kOpaque, {.kernel = "memplan.while_loop"}, {Read(test[0])});
     const Tensors next = Run(GraphAt(1), inputs);
     Expect(next.size() == carried.size());
     RefuseWrites(first_node, carried);
     Advance(next, carried);
-    builder_.Close(origin_);
+    End();
     BindAll(results_, carried);
   }
 
@@ -118,7 +118,7 @@ class Caller {
   Tensors TensorsOf(const Leaves& leaves) {
     Tensors tensors;
     for (const Argument* leaf : leaves) {
-      tensors.push_back(builder_.TensorOf(*leaf, origin_));
+      tensors.push_back(importer_.TensorOf(*leaf, origin()));
     }
     return tensors;
   }
@@ -126,7 +126,7 @@ class Caller {
   void BindAll(const Leaves& leaves, const Tensors& tensors) {
     Expect(leaves.size() == tensors.size());
     for (size_t i = 0; i < leaves.size(); ++i) {
-      builder_.Bind(*leaves[i], tensors[i]);
+      importer_.Bind(*leaves[i], tensors[i]);
     }
   }
 
@@ -144,43 +144,36 @@ class Caller {
 
   Tensors Run(const SourceGraph& graph, const Tensors& inputs) {
     BindAll(LeavesOf(graph.inputs), inputs);
-    LowerNodes(graph, builder_);
+    LowerNodes(graph, importer_);
     return TensorsOf(LeavesOf(graph.outputs));
   }
 
-  void Copy(const Tensor& from, const Tensor& to) {
-    Node copy{.op = Op::kCopy,
-              .operands = {Read(from), Write(to)},
-              .origin = origin_};
-    Expect(from.dtype == to.dtype && from.shape == to.shape);
-    builder_.Append(std::move(copy));
+  void ExpectAlike(const Tensor& a, const Tensor& b) const {
+    Expect(a.dtype == b.dtype && a.shape == b.shape);
   }
 
-  void AppendUnrunnable(const char* kernel, std::vector<Operand> operands) {
-    Node node{.operands = std::move(operands), .origin = origin_};
-    node.attributes.kernel = kernel;
-    builder_.Append(std::move(node));
+  void CopyAlike(const Tensor& from, const Tensor& to) {
+    ExpectAlike(from, to);
+    Copy(from, to);
   }
 
   Tensor Condition(const Argument& predicate) {
     Expect(IsTensor(&predicate) || predicate.run_number);
-    const Tensor given = builder_.TensorOf(predicate, origin_);
+    const Tensor given = importer_.TensorOf(predicate, origin());
     const std::optional<Tensor> x = Reshape(given, {});
     if (!x || !IsComputeType(x->dtype)) {
       Refuse("its predicate is {0}{1}, and must be one real number or bool",
              DTypeName(given.dtype), FormatShape(given.shape));
     }
     if (x->dtype == DType::kBool) return *x;
-    Tensor flag = builder_.AddNumber("predicate", DType::kBool);
-    builder_.Append({.op = Op::kCopy,
-                     .operands = {Read(*x), Write(flag)},
-                     .origin = origin_});
+    Tensor flag = importer_.AddNumber("predicate", DType::kBool);
+    Copy(*x, flag);
     return flag;
   }
 
   void LowerArm(const SourceGraph& graph, const Tensors& operands,
                 const Tensors& results) {
-    Arm arm(builder_.graph());
+    const ArmStart arm = Here();
     const Tensors values = Run(graph, operands);
     Expect(values.size() == results.size());
     Tensors from;
@@ -190,7 +183,7 @@ class Caller {
       Expect(value.dtype == results[i].dtype &&
              value.rank() == results[i].rank());
       if (!IsTensor(results_[i]) ||
-          !builder_.program().value(results_[i]->value).bounded) {
+          !importer_.program().value(results_[i]->value).bounded) {
         Expect(value.shape == results[i].shape);
         from.push_back(value);
         to.push_back(results[i]);
@@ -201,60 +194,43 @@ class Caller {
         Refuse("an arm returns {0}, but --dim bounds that by {1}; raise it",
                FormatShape(value.shape), FormatShape(results[i].shape));
       }
-      AppendUnrunnable("memplan.bounded_copy",
-                       {Read(value), Write(results[i])});
+      Emit(Op::kOpaque, {.kernel = "memplan.bounded_copy"},
+           {Read(value), Write(results[i])});
     }
-    arm.Yield(std::move(from), to, origin_);
+    Yield(arm, std::move(from), to);
   }
 
   // The first results, holding the values that they have before any round.
-  Tensors Carry(const Leaves& initial) {
+  Tensors StartCarried(const Leaves& initial) {
     Tensors carried;
     for (size_t i = 0; i < initial.size(); ++i) {
-      const Tensor start = builder_.TensorOf(*initial[i], origin_);
+      const Tensor start = importer_.TensorOf(*initial[i], origin());
       carried.push_back(IsTensor(results_[i])
-                            ? builder_.AddFor(*results_[i])
-                            : builder_.AddLike("carried", start));
-      Copy(start, carried.back());
+                            ? importer_.AddFor(*results_[i])
+                            : importer_.AddLike("carried", start));
+      CopyAlike(start, carried.back());
     }
     return carried;
   }
 
-  // All at once: one's next value may be another's present one.
-  void Advance(Tensors next, const Tensors& carried) {
-    for (size_t i = 0; i < carried.size(); ++i) {
-      if (next[i] != carried[i] && Holds(carried, next[i])) {
-        next[i] = builder_.Snapshot(next[i], origin_);
-      }
-    }
-    for (size_t i = 0; i < carried.size(); ++i) {
-      if (next[i] != carried[i]) Copy(next[i], carried[i]);
-    }
-  }
-
-  static bool Holds(const Tensors& tensors, const Tensor& view) {
-    return std::ranges::find(tensors, view.storage, &Tensor::storage) !=
-           tensors.end();
+  void Advance(const Tensors& next, const Tensors& carried) {
+    for (size_t i = 0; i < carried.size(); ++i)
+      ExpectAlike(next[i], carried[i]);
+    Carry(next, carried);
   }
 
   // The body has copies of these, so the originals would miss its writes.
   void RefuseWrites(size_t first_node, const Tensors& copies) {
     for (const Node& node :
-         llvm::drop_begin(builder_.entry().nodes, first_node)) {
+         llvm::drop_begin(importer_.entry().nodes, first_node)) {
       for (const Operand& operand : node.operands) {
-        if (Writes(operand.access) && Holds(copies, operand.tensor)) {
+        if (Writes(operand.access) &&
+            std::ranges::count(copies, operand.tensor.storage,
+                               &Tensor::storage) > 0) {
           Refuse("its body writes to an argument; clone that first");
         }
       }
     }
-  }
-
-  VariableId OpenLoop(int64_t count) {
-    const VariableId index = builder_.LoopIndex(count);
-    Node loop{.op = Op::kLoop, .origin = origin_};
-    loop.attributes.variable = Index(index);
-    builder_.Open(std::move(loop));
-    return index;
   }
 
   // The body takes what is carried, a row of each of `xs` and the captures. It
@@ -265,39 +241,37 @@ class Caller {
     const Leaves parameters = LeavesOf(body.inputs);
     Expect(initial.size() <= results_.size() &&
            parameters.size() == initial.size() + xs.size() + captures.size());
-    const Tensors carried = Carry(initial);
+    const Tensors carried = StartCarried(initial);
     const Tensors captured = TensorsOf(captures);
     const Tensors sources = TensorsOf(xs);
     Tensors stacks;
     for (const Argument* leaf : llvm::drop_begin(results_, initial.size())) {
-      stacks.push_back(builder_.AddFor(*leaf));
+      stacks.push_back(importer_.AddFor(*leaf));
     }
     const int64_t count = RowCount(Joined(sources, stacks));
     if (count == 0) {
-      for (const Tensor& stack : stacks) {
-        Node fill = FillNode(stack, 0);
-        fill.origin = origin_;
-        builder_.Append(std::move(fill));
-      }
+      for (const Tensor& stack : stacks) Fill(stack, 0);
       BindAll(results_, Joined(carried, stacks));
       return;
     }
-    const VariableId index = OpenLoop(count);
+    const VariableId index = LoopIndex(count);
+    BeginLoop(index);
     // Rows are copied, so that no rule meets a view that moves.
     Tensors copies = carried;
     for (const Tensor& source : sources) {
-      copies.push_back(builder_.AddFor(*parameters[copies.size()]));
-      Copy(Row(source, index), copies.back());
+      copies.push_back(importer_.AddFor(*parameters[copies.size()]));
+      CopyAlike(SliceOfIteration(source, 0, index), copies.back());
     }
-    const size_t first_node = builder_.entry().nodes.size();
+    const size_t first_node = importer_.entry().nodes.size();
     const Tensors values = Run(body, Joined(copies, captured));
     Expect(values.size() == results_.size());
     RefuseWrites(first_node, copies);
     for (size_t i = 0; i < stacks.size(); ++i) {
-      Copy(values[carried.size() + i], Row(stacks[i], index));
+      CopyAlike(values[carried.size() + i],
+                SliceOfIteration(stacks[i], 0, index));
     }
     Advance(values, carried);
-    builder_.Close(origin_);
+    End();
     BindAll(results_, Joined(carried, stacks));
   }
 
@@ -309,37 +283,32 @@ class Caller {
     return tensors[0].shape[0];
   }
 
-  // An empty row has nowhere to move to.
-  static Tensor Row(const Tensor& x, VariableId index) {
-    return ElementCount(x.shape) == 0 ? Select(x, 0, 0) : Select(x, 0, index);
-  }
-
   const SourceNode& node_;
-  Builder& builder_;
-  OriginId origin_;
+  ProgramImporter& importer_;
+
   Leaves results_;
 };
 
 }  // namespace
 
-bool InlineWrapper(const SourceNode& node, Builder& builder) {
+bool InlineWrapper(const SourceNode& node, ProgramImporter& importer) {
   if (node.target != "higher_order.wrap_with_set_grad_enabled" &&
       node.target != "higher_order.wrap_with_autocast") {
     return false;
   }
-  Caller(node, builder).Inline();
+  Caller(node, importer).Inline();
   return true;
 }
 
-bool LowerControlFlow(const SourceNode& node, Builder& builder) {
+bool LowerControlFlow(const SourceNode& node, ProgramImporter& importer) {
   constexpr std::pair<const char*, void (Caller::*)()> kOperators[] = {
       {"higher_order.cond", &Caller::Cond},
-      {"higher_order.map_impl", &Caller::Map},
-      {"higher_order.scan", &Caller::Scan},
+      {"higher_order.map_impl", &Caller::MapRows},
+      {"higher_order.scan", &Caller::ScanRows},
       {"higher_order.while_loop", &Caller::While}};
   for (const auto& [target, lower] : kOperators) {
     if (node.target != target) continue;
-    Caller caller(node, builder);
+    Caller caller(node, importer);
     (caller.*lower)();
     return true;
   }

@@ -131,7 +131,7 @@ void ValueParser::BindLayout(Json metadata) {
   int64_t span = 1;
   for (const auto& [example, axis] : order) {
     Settle(strides[axis], span);
-    Value ignored;
+    SourceValue ignored;
     int64_t reach = 0;
     if (__builtin_mul_overflow(ParseSize(sizes[axis], ignored),
                                ParseSize(strides[axis], ignored), &reach)) {
@@ -150,7 +150,7 @@ const Evaluation& ValueParser::Exact(Json expression) {
   return entry->second;
 }
 
-int64_t ValueParser::ParseSize(Json size, Value& value) {
+int64_t ValueParser::ParseSize(Json size, SourceValue& value) {
   const Json choice = size.Choice();
   if (choice.key() != "as_expr") return choice.Int();
   const Evaluation& exact = Exact(choice);
@@ -170,8 +170,8 @@ int64_t ValueParser::ParseSize(Json size, Value& value) {
   return 0;
 }
 
-Value ValueParser::Parse(StringRef name, Json metadata) {
-  Value value{.name = name};
+SourceValue ValueParser::Parse(StringRef name, Json metadata) {
+  SourceValue value{.name = name};
   Tensor& example = value.example;
   for (const Json size : metadata["sizes"].Items()) {
     example.shape.push_back(ParseSize(size, value));
@@ -203,7 +203,7 @@ Value ValueParser::Parse(StringRef name, Json metadata) {
   return value;
 }
 
-void ValueParser::NoteSymbols(Json metadata, Value& value) {
+void ValueParser::NoteSymbols(Json metadata, SourceValue& value) {
   std::vector<Json> sizes = metadata["sizes"].Items();
   llvm::append_range(sizes, metadata["strides"].Items());
   sizes.push_back(metadata["storage_offset"]);

@@ -34,7 +34,7 @@ class ValueParser {
   // Bounds do not count: a number is known exactly or not at all.
   const Evaluation& Exact(Json expression);
 
-  Value Parse(llvm::StringRef name, Json metadata);
+  SourceValue Parse(llvm::StringRef name, Json metadata);
 
   // Refuses a bound that no value needed. Returns Program::data_remedy.
   std::string Finish() const;
@@ -42,8 +42,8 @@ class ValueParser {
  private:
   std::optional<std::string> UnboundSymbol(Json size);
   void Set(const std::string& symbol, int64_t value);
-  int64_t ParseSize(Json size, Value& value);
-  void NoteSymbols(Json metadata, Value& value);
+  int64_t ParseSize(Json size, SourceValue& value);
+  void NoteSymbols(Json metadata, SourceValue& value);
 
   SymbolValues symbols_;
   // Of the symbols that depend on data, those that --dim bounds.

@@ -5,7 +5,7 @@
 #include <numeric>
 
 #include "llvm/ADT/STLExtras.h"
-#include "planner/import/pt2/emit.h"
+#include "planner/import/pt2/call.h"
 #include "planner/import/pt2/rules.h"
 #include "schema/limits.h"
 
@@ -13,18 +13,19 @@ namespace memplan::pt2 {
 namespace {
 
 // The view of `x` that a call's other arguments describe.
-using ViewOf = Tensor (*)(Call& call, const Tensor& x);
+using ViewOf = Tensor (*)(AtenCall& call, const Tensor& x);
 
-Tensor Same(Call& /*call*/, const Tensor& x) { return x; }
+Tensor Same(AtenCall& /*call*/, const Tensor& x) { return x; }
 
 // Conjugating a complex tensor sets a flag that our views lack.
-Tensor SameIfReal(Call& /*call*/, const Tensor& x) {
-  Require(x.dtype < DType::kComplex32 || x.dtype > DType::kComplex128);
+Tensor SameIfReal(AtenCall& /*call*/, const Tensor& x) {
+  Require(x.dtype != DType::kComplex32 && x.dtype != DType::kComplex64 &&
+          x.dtype != DType::kComplex128);
   return x;
 }
 
-Tensor Expanded(Call& call, const Tensor& x) {
-  return Must(Broadcast(x, call.Expected().shape));
+Tensor Expanded(AtenCall& call, const Tensor& x) {
+  return BroadcastTo(x, call.Expected().shape);
 }
 
 // A slice's bound counts from the end if negative, and stops at the ends.
@@ -32,7 +33,7 @@ int64_t ClampIndex(int64_t index, int64_t extent) {
   return std::clamp<int64_t>(index < 0 ? index + extent : index, 0, extent);
 }
 
-Tensor Sliced(Call& call, const Tensor& x) {
+Tensor Sliced(AtenCall& call, const Tensor& x) {
   const size_t axis = call.Axis("dim", x.rank(), 0);
   const int64_t start = ClampIndex(call.Int("start", 0), x.shape[axis]);
   const int64_t end = ClampIndex(call.Int("end", INT64_MAX), x.shape[axis]);
@@ -53,12 +54,12 @@ Tensor Narrow(const Tensor& x, size_t axis, int64_t start, int64_t count) {
   return Slice(x, axis, first, count);
 }
 
-Tensor Narrowed(Call& call, const Tensor& x) {
+Tensor Narrowed(AtenCall& call, const Tensor& x) {
   return Narrow(x, call.Axis("dim", x.rank()), call.Int("start"),
                 call.Int("length"));
 }
 
-Tensor Selected(Call& call, const Tensor& x) {
+Tensor Selected(AtenCall& call, const Tensor& x) {
   const size_t axis = call.Axis("dim", x.rank());
   return Select(Narrow(x, axis, call.Int("index"), 1), axis, 0);
 }
@@ -71,32 +72,32 @@ Dims WrapAxes(const Dims& axes, size_t rank) {
   return wrapped;
 }
 
-Tensor Permuted(Call& call, const Tensor& x) {
+Tensor Permuted(AtenCall& call, const Tensor& x) {
   const Dims order = WrapAxes(call.Ints("dims"), x.rank());
   Require(order.size() == x.rank());
   return MoveToBack(x, order);
 }
 
-Tensor Transposed(Call& call, const Tensor& x) {
+Tensor Transposed(AtenCall& call, const Tensor& x) {
   if (x.rank() == 0) return x;
   return Transpose(x, call.Axis(1, x.rank()), call.Axis(2, x.rank()));
 }
 
-Tensor Reversed(Call& /*call*/, const Tensor& x) {
+Tensor Reversed(AtenCall& /*call*/, const Tensor& x) {
   Dims order(x.rank());
   std::iota(order.rbegin(), order.rend(), 0);
   return Permute(x, order);
 }
 
-Tensor MatrixTransposed(Call& /*call*/, const Tensor& x) {
+Tensor MatrixTransposed(AtenCall& /*call*/, const Tensor& x) {
   return x.rank() < 2 ? x : Transpose(x, x.rank() - 2, x.rank() - 1);
 }
 
-Tensor Adjoint(Call& call, const Tensor& x) {
+Tensor Adjoint(AtenCall& call, const Tensor& x) {
   return MatrixTransposed(call, SameIfReal(call, x));
 }
 
-Tensor Moved(Call& call, const Tensor& x) {
+Tensor Moved(AtenCall& call, const Tensor& x) {
   if (x.rank() == 0) return x;
   const Dims from = WrapAxes(call.Ints("source"), x.rank());
   const Dims to = WrapAxes(call.Ints("destination"), x.rank());
@@ -114,24 +115,15 @@ Tensor Moved(Call& call, const Tensor& x) {
   return MoveToBack(x, order);
 }
 
-Tensor Diagonal(Call& call, const Tensor& x) {
+Tensor DiagonalOf(AtenCall& call, const Tensor& x) {
   const bool linalg = call.node().name == "linalg_diagonal";
   const Dims axes = WrapAxes(
       {call.Int("dim1", linalg ? -2 : 0), call.Int("dim2", linalg ? -1 : 1)},
       x.rank());
-  Tensor view = MoveToBack(x, axes);
-  const size_t row = view.rank() - 2;
-  const int64_t offset =
-      std::clamp(call.Int("offset", 0), -view.shape[row], view.shape[row + 1]);
-  const size_t shifted = offset < 0 ? row : row + 1;
-  view = Slice(view, shifted, std::abs(offset),
-               view.shape[shifted] - std::abs(offset));
-  view.shape[row] = std::min(view.shape[row], view.shape[row + 1]);
-  view.strides[row] += view.strides[row + 1];
-  return Select(view, row + 1, 0);
+  return Diagonal(MoveToBack(x, axes), call.Int("offset", 0));
 }
 
-Tensor Unfolded(Call& call, const Tensor& x) {
+Tensor Unfolded(AtenCall& call, const Tensor& x) {
   Tensor view = AtLeast1d(x);
   const size_t axis = call.Axis("dimension", view.rank());
   const int64_t size = call.Int("size");
@@ -145,7 +137,7 @@ Tensor Unfolded(Call& call, const Tensor& x) {
 
 // The arguments describe the storage as the example had it, so they mean the
 // same here only if the strides do; the offset is taken as relative.
-Tensor Strided(Call& call, const Tensor& x) {
+Tensor Strided(AtenCall& call, const Tensor& x) {
   Tensor example = call.Example(0);
   const int64_t offset = call.Int("storage_offset", example.offset);
   Tensor view = x;
@@ -188,16 +180,16 @@ Tensor Reinterpret(Tensor x, DType dtype) {
   return x;
 }
 
-Tensor AsReal(Call& call, const Tensor& x) {
+Tensor AsReal(AtenCall& call, const Tensor& x) {
   return Reinterpret(Unsqueeze(x, x.rank()), call.Expected().dtype);
 }
 
-Tensor AsComplex(Call& call, const Tensor& x) {
+Tensor AsComplex(AtenCall& call, const Tensor& x) {
   Require(x.rank() > 0 && x.shape.back() == 2);
   return Select(Reinterpret(x, call.Expected().dtype), x.rank() - 1, 0);
 }
 
-Tensor ComplexPart(Call& call, const Tensor& x) {
+Tensor ComplexPart(AtenCall& call, const Tensor& x) {
   if (x.dtype == call.Expected().dtype) return x;
   Require(ElementBytes(x.dtype) == 2 * ElementBytes(call.Expected().dtype));
   return Select(AsReal(call, x), x.rank(), call.node().name == "imag" ? 1 : 0);
@@ -205,7 +197,7 @@ Tensor ComplexPart(Call& call, const Tensor& x) {
 
 // Our strides differ from the example's only downstream of a tensor that was
 // not dense. If `may_copy`, we copy wherever the example did.
-void LowerReshape(Call& call, bool may_copy) {
+void LowerReshape(AtenCall& call, bool may_copy) {
   const Tensor x = call.In(0);
   const Dims& shape = call.Expected().shape;
   if (ElementCount(x.shape) != ElementCount(shape)) {
@@ -219,16 +211,16 @@ void LowerReshape(Call& call, bool may_copy) {
   }
   const Tensor y = call.Result();
   if (const auto target = Reshape(y, x.shape)) {
-    Copy(call, x, *target);
+    call.Copy(x, *target);
   } else {
-    Copy(call, ReshapeOrCopy(call, x, shape), y);
+    call.Copy(call.ReshapeOrCopy(x, shape), y);
   }
   if (!copies && !call.copies_views()) call.SetStandsInFor(x);
 }
 
 // Tracing takes a dynamic extent to be other than 1, and records no guard. The
 // rest of the graph then has its axes numbered for the wrong rank.
-void LowerSqueeze(Call& call) {
+void LowerSqueeze(AtenCall& call) {
   const Tensor x = call.In(0);
   std::vector<bool> named(x.rank(), !call.Has("dim"));
   for (const int64_t axis : call.Ints("dim")) {
@@ -249,7 +241,7 @@ void LowerSqueeze(Call& call) {
   LowerReshape(call, /*may_copy=*/false);
 }
 
-void LowerView(Call& call) {
+void LowerView(AtenCall& call) {
   if (call.Has("dtype")) {
     call.Return(Reinterpret(call.In(0), call.Expected().dtype));
   } else {
@@ -259,8 +251,8 @@ void LowerView(Call& call) {
 
 // `to` and `contiguous` return their input unless they change something, which
 // the result's description shows.
-void LowerConversion(Call& call) {
-  const Program& program = call.builder().program();
+void LowerConversion(AtenCall& call) {
+  const Program& program = call.importer().program();
   const Tensor& before = call.Example(0);
   const Tensor& after = call.Expected();
   // Such a tensor has the same strides in both formats, and `to` copies it.
@@ -271,19 +263,19 @@ void LowerConversion(Call& call) {
   if (call.Flag("copy") || ambiguous || before != after ||
       program.value(call.Id(0)).device !=
           program.value(call.node().results[0]).device) {
-    CopyOfSelf(call);
+    call.CopyOfSelf();
   } else {
     call.Return(call.In(0));
   }
 }
 
-void LowerDropout(Call& call) {
+void LowerDropout(AtenCall& call) {
   Require(!call.Flag("train") || call.Real("p", 0) == 0);
   call.Return(call.In(0));
 }
 
 // Successive pieces, as long as the file says.
-void Split(Call& call, int64_t dim) {
+void Split(AtenCall& call, int64_t dim) {
   const Tensor x = call.In(0);
   Require(x.rank() > 0);
   const size_t axis = WrapAxis(dim, x.rank());
@@ -298,7 +290,7 @@ void Split(Call& call, int64_t dim) {
   Require(start == x.shape[axis]);
 }
 
-void LowerUnbind(Call& call) {
+void LowerUnbind(AtenCall& call) {
   const Tensor x = call.In(0);
   const size_t axis = call.Axis("dim", x.rank(), 0);
   Require(x.shape[axis] == static_cast<int64_t>(call.result_count()));
@@ -308,7 +300,7 @@ void LowerUnbind(Call& call) {
 }
 
 // Result i is `view`(input i, the result's shape).
-void ViewEach(Call& call,
+void ViewEach(AtenCall& call,
               std::optional<Tensor> (*view)(const Tensor&,
                                             llvm::ArrayRef<int64_t>)) {
   const std::vector<Tensor> inputs =
@@ -318,26 +310,26 @@ void ViewEach(Call& call,
   }
 }
 
-void LowerMeshgrid(Call& call) {
+void LowerMeshgrid(AtenCall& call) {
   const std::vector<Tensor> inputs = call.List(0);
   const bool swapped = call.Text("indexing", "ij") == "xy" && inputs.size() > 1;
   for (size_t i = 0; i < inputs.size(); ++i) {
     Dims shape(inputs.size(), 1);
     shape[swapped && i < 2 ? 1 - i : i] = ElementCount(inputs[i].shape);
-    const Tensor line = Must(Reshape(inputs[i], shape));
-    call.Return(Must(Broadcast(line, call.Expected(i).shape)), i);
+    const Tensor line = ViewAs(inputs[i], shape);
+    call.Return(BroadcastTo(line, call.Expected(i).shape), i);
   }
 }
 
 // Zeros, but for the gradient in the place of the forward operator's view.
-void ViewBackward(Call& call, ViewOf view) {
+void ViewBackward(AtenCall& call, ViewOf view) {
   const Tensor dx = call.Result();
-  Fill(call, dx, 0);
-  Copy(call, call.In(0), view(call, dx));
+  call.Fill(dx, 0);
+  call.Copy(call.In(0), view(call, dx));
 }
 
 // A concatenation of zeros, the gradient and zeros, which writes nothing twice.
-void LowerSliceBackward(Call& call) {
+void LowerSliceBackward(AtenCall& call) {
   const Tensor dx = call.Result();
   const Tensor part = Sliced(call, dx);
   if (call.Int("step", 1) != 1 || ElementCount(part.shape) == 0) {
@@ -346,10 +338,10 @@ void LowerSliceBackward(Call& call) {
   const size_t axis = call.Axis("dim", dx.rank());
   const int64_t start = ClampIndex(call.Int("start", 0), dx.shape[axis]);
   const int64_t end = start + part.shape[axis];
-  Copy(call, call.In(0), part);
-  if (start > 0) Fill(call, Slice(dx, axis, 0, start), 0);
+  call.Copy(call.In(0), part);
+  if (start > 0) call.Fill(Slice(dx, axis, 0, start), 0);
   if (end < dx.shape[axis]) {
-    Fill(call, Slice(dx, axis, end, dx.shape[axis] - end), 0);
+    call.Fill(Slice(dx, axis, end, dx.shape[axis] - end), 0);
   }
 }
 
@@ -369,40 +361,37 @@ void AddViewRules(Rules& rules) {
       {"mT", MatrixTransposed},
       {"mH adjoint matrix_H", Adjoint},
       {"movedim moveaxis", Moved},
-      {"diagonal linalg_diagonal", Diagonal},
+      {"diagonal linalg_diagonal", DiagonalOf},
       {"unfold", Unfolded},
       {"as_strided", Strided},
       {"view_as_real", AsReal},
       {"view_as_complex", AsComplex},
       {"real imag", ComplexPart},
   };
-  for (const auto& [names, function] : kViews) {
-    rules.AddView(names, [view = function](Call& call) {
-      call.Return(view(call, call.In(0)));
-    });
-  }
+  rules.AddRows(
+      kViews,
+      [](AtenCall& call, ViewOf view) { call.Return(view(call, call.In(0))); },
+      Support::kView);
   constexpr std::pair<const char*, ViewOf> kScatters[] = {
       {"slice_scatter", Sliced},
       {"select_scatter", Selected},
-      {"diagonal_scatter", Diagonal},
+      {"diagonal_scatter", DiagonalOf},
       {"as_strided_scatter", Strided},
   };
-  for (const auto& [names, function] : kScatters) {
-    rules.Add(names, [view = function](Call& call) {
-      Copy(call, call.In("src"), view(call, CopyOfSelf(call)));
-    });
-  }
+  rules.AddRows(kScatters, [](AtenCall& call, ViewOf view) {
+    call.Copy(call.In("src"), view(call, call.CopyOfSelf()));
+  });
   rules.Add("slice_backward", LowerSliceBackward);
   rules.Add("select_backward",
-            [](Call& call) { ViewBackward(call, Selected); });
+            [](AtenCall& call) { ViewBackward(call, Selected); });
   rules.Add("diagonal_backward",
-            [](Call& call) { ViewBackward(call, Diagonal); });
+            [](AtenCall& call) { ViewBackward(call, DiagonalOf); });
   rules.AddView("view view_as _unsafe_view _reshape_alias unflatten unsqueeze",
                 LowerView);
   rules.AddView("squeeze", LowerSqueeze);
   rules.AddView("reshape reshape_as _reshape flatten",
-                [](Call& call) { LowerReshape(call, /*may_copy=*/true); });
-  rules.AddView("ravel", [](Call& call) {
+                [](AtenCall& call) { LowerReshape(call, /*may_copy=*/true); });
+  rules.AddView("ravel", [](AtenCall& call) {
     if (!IsContiguous(call.Example(0).layout())) call.SetCopiesViews();
     LowerReshape(call, /*may_copy=*/true);
   });
@@ -412,16 +401,17 @@ void AddViewRules(Rules& rules) {
   rules.AddView(
       "split split_with_sizes chunk tensor_split unsafe_split unsafe_chunk "
       "unsafe_split_with_sizes",
-      [](Call& call) { Split(call, call.Int("dim", 0)); });
-  rules.AddView("vsplit", [](Call& call) { Split(call, 0); });
-  rules.AddView("hsplit",
-                [](Call& call) { Split(call, call.In(0).rank() > 1 ? 1 : 0); });
-  rules.AddView("dsplit", [](Call& call) { Split(call, 2); });
+      [](AtenCall& call) { Split(call, call.Int("dim", 0)); });
+  rules.AddView("vsplit", [](AtenCall& call) { Split(call, 0); });
+  rules.AddView("hsplit", [](AtenCall& call) {
+    Split(call, call.In(0).rank() > 1 ? 1 : 0);
+  });
+  rules.AddView("dsplit", [](AtenCall& call) { Split(call, 2); });
   rules.AddView("unbind", LowerUnbind);
   rules.AddView("atleast_1d atleast_2d atleast_3d",
-                [](Call& call) { ViewEach(call, Reshape); });
+                [](AtenCall& call) { ViewEach(call, Reshape); });
   rules.AddView("broadcast_tensors",
-                [](Call& call) { ViewEach(call, Broadcast); });
+                [](AtenCall& call) { ViewEach(call, Broadcast); });
   rules.AddView("meshgrid", LowerMeshgrid);
 }
 

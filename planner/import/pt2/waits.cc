@@ -96,7 +96,7 @@ class WaitMatcher {
 
 }  // namespace
 
-void LowerWait(Call& call) {
+void LowerWait(AtenCall& call) {
   const std::vector<Tensor> tensors = call.node().name == "wait_tensors"
                                           ? call.List(0)
                                           : std::vector{call.In(0)};

@@ -7,7 +7,7 @@
 namespace memplan::pt2 {
 
 // One step for each tensor, whose result is that tensor itself.
-void LowerWait(Call& call);
+void LowerWait(AtenCall& call);
 
 // Makes each wait update the collective's result and read its input, so that
 // both live until then. Adds the waits that are missing at the end, and drops

@@ -23,10 +23,10 @@ struct Saved {
 };
 
 void BindWithoutData(llvm::StringRef name, ValueId id, const char* reason,
-                     Builder& builder) {
+                     ProgramImporter& importer) {
   const Tensor tensor =
-      builder.AddLike(name.str(), builder.Example(id), Space::kWeight);
-  Storage& storage = builder.graph().storage(tensor.storage);
+      importer.AddLike(name.str(), importer.Example(id), Space::kWeight);
+  Storage& storage = importer.graph().storage(tensor.storage);
   if (!IsContiguous(tensor.layout())) {
     storage.shape = {ElementCount(tensor.shape)};
   }
@@ -35,13 +35,13 @@ void BindWithoutData(llvm::StringRef name, ValueId id, const char* reason,
     if (empty) return llvm::Error::success();
     return BadInput("weight '{0}' {1}", name, reason);
   };
-  builder.Bind(id, tensor);
+  importer.Bind(id, tensor);
 }
 
 // `group` covers `span` of the entry.
 void BindGroup(const std::shared_ptr<const Archive>& archive,
                const std::string& entry, std::span<const Saved> group,
-               ByteRange span, Builder& builder) {
+               ByteRange span, ProgramImporter& importer) {
   for (const Saved& saved : group) {
     span.begin -= span.begin % ElementBytes(saved.tensor.dtype);
   }
@@ -54,7 +54,7 @@ void BindGroup(const std::shared_ptr<const Archive>& archive,
     return saved.bytes.size() == span.size() &&
            IsContiguous(saved.tensor.layout());
   });
-  Graph& graph = builder.graph();
+  Graph& graph = importer.graph();
   const StorageId id =
       (whole != group.end()
            ? graph.AddTensor(whole->name.str(), whole->tensor.dtype,
@@ -76,7 +76,7 @@ void BindGroup(const std::shared_ptr<const Archive>& archive,
     Tensor tensor = saved.tensor;
     tensor.storage = id;
     tensor.offset -= span.begin / ElementBytes(tensor.dtype);
-    builder.Bind(saved.id, tensor);
+    importer.Bind(saved.id, tensor);
   }
 }
 
@@ -84,7 +84,7 @@ void BindGroup(const std::shared_ptr<const Archive>& archive,
 // are kept nor all become state when one is written.
 void BindEntry(const std::shared_ptr<const Archive>& archive,
                const std::string& entry, std::vector<Saved> weights,
-               Builder& builder) {
+               ProgramImporter& importer) {
   std::ranges::stable_sort(
       weights, {}, [](const Saved& saved) { return saved.bytes.begin; });
   for (auto first = weights.begin(); first != weights.end();) {
@@ -93,7 +93,7 @@ void BindEntry(const std::shared_ptr<const Archive>& archive,
     for (; last != weights.end() && last->bytes.begin < span.end; ++last) {
       span.end = std::max(span.end, last->bytes.end);
     }
-    BindGroup(archive, entry, {first, last}, span, builder);
+    BindGroup(archive, entry, {first, last}, span, importer);
     first = last;
   }
 }
@@ -101,8 +101,8 @@ void BindEntry(const std::shared_ptr<const Archive>& archive,
 }  // namespace
 
 void BindWeights(const std::shared_ptr<const Archive>& archive,
-                 Builder& builder) {
-  const Program& program = builder.program();
+                 ProgramImporter& importer) {
+  const Program& program = importer.program();
   std::map<std::string, std::vector<Saved>> by_entry;
   for (size_t i = 0; i < program.input_specs.size(); ++i) {
     const auto [kind, name] = program.input_specs[i];
@@ -110,7 +110,7 @@ void BindWeights(const std::shared_ptr<const Archive>& archive,
     if (kind != InputSpec::Kind::kWeight || !program.value(id).used) continue;
     const auto found = program.payloads.find(name);
     if (found == program.payloads.end() || found->second.pickled) {
-      BindWithoutData(name, id, kPickled, builder);
+      BindWithoutData(name, id, kPickled, importer);
       continue;
     }
     const auto& [entry, pickled, value] = found->second;
@@ -125,7 +125,7 @@ void BindWeights(const std::shared_ptr<const Archive>& archive,
       BindWithoutData(name, id,
                       "has no data: the model was exported on the meta device "
                       "or with fake tensors; export it with its weights",
-                      builder);
+                      importer);
     } else if (bytes.end > *size) {
       Refuse(
           "weight '{0}' needs {1} bytes of '{2}', which has {3}; save the "
@@ -136,27 +136,27 @@ void BindWeights(const std::shared_ptr<const Archive>& archive,
     }
   }
   for (auto& [entry, weights] : by_entry) {
-    BindEntry(archive, entry, std::move(weights), builder);
+    BindEntry(archive, entry, std::move(weights), importer);
   }
 }
 
-bool BindInnerWeight(const SourceNode& node, Builder& builder) {
+bool BindInnerWeight(const SourceNode& node, ProgramImporter& importer) {
   if (node.target != "export.access_subclass_inner_tensor.default" ||
       node.arguments.size() != 2 || node.results.size() != 1 ||
       node.arguments[0].argument.kind != Argument::Kind::kTensor) {
     return false;
   }
-  const Storage& outer = builder.graph().storage(
-      builder.TensorOf(node.arguments[0].argument.value).storage);
+  const Storage& outer = importer.graph().storage(
+      importer.TensorOf(node.arguments[0].argument.value).storage);
   if (outer.space != Space::kWeight) return false;
   const std::string name =
       outer.name + "." + node.arguments[1].argument.text.str();
   const ValueId id = node.results[0];
-  const auto [known, added] = builder.inner_weights().try_emplace(name, id);
+  const auto [known, added] = importer.inner_weights().try_emplace(name, id);
   if (added) {
-    BindWithoutData(name, id, kPickled, builder);
+    BindWithoutData(name, id, kPickled, importer);
   } else {
-    builder.Bind(id, builder.TensorOf(known->second));
+    importer.Bind(id, importer.TensorOf(known->second));
   }
   return true;
 }

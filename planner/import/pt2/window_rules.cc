@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <string>
 
-#include "planner/import/pt2/emit.h"
+#include "planner/import/pt2/call.h"
 #include "planner/import/pt2/gradients.h"
 #include "planner/import/pt2/rules.h"
 
@@ -13,7 +13,7 @@ namespace {
 using Extents = std::vector<int64_t>;
 
 // One value for each spatial axis; a single value stands for all.
-Extents PerAxis(const Call& call, Key key, size_t axes, int64_t fallback) {
+Extents PerAxis(const AtenCall& call, Key key, size_t axes, int64_t fallback) {
   const Dims given = call.Ints(key);
   Extents values(given.begin(), given.end());
   if (values.size() <= 1)
@@ -29,69 +29,74 @@ Tensor WithBatch(const Tensor& x, size_t axes) {
   return x.rank() == axes + 1 ? Unsqueeze(x, 0) : x;
 }
 
-void Convolve(Call& call, bool transposed) {
+WindowOptions WindowOf(const AtenCall& call, size_t axes) {
+  const bool named = call.node().overload == "padding";
+  const Extents pads =
+      named ? Extents(axes, 0) : PerAxis(call, "padding", axes, 0);
+  return {.strides = PerAxis(call, "stride", axes, 1),
+          .dilations = PerAxis(call, "dilation", axes, 1),
+          .pads_before = pads,
+          .pads_after = pads};
+}
+
+void Convolve(AtenCall& call, bool transposed) {
   const DType dtype = call.Expected().dtype;
-  const Tensor weight = Cast(call, call.In("weight"), dtype);
+  const Tensor weight = call.Cast(call.In("weight"), dtype);
   Require(weight.rank() > 2);
   const size_t axes = weight.rank() - 2;
-  Attributes attributes;
-  attributes.transposed = transposed;
-  attributes.groups = call.Int("groups", 1);
-  attributes.strides = PerAxis(call, "stride", axes, 1);
-  attributes.dilations = PerAxis(call, "dilation", axes, 1);
-  const bool named = call.node().overload == "padding";
-  attributes.pads_before = attributes.pads_after =
-      named ? Extents(axes, 0) : PerAxis(call, "padding", axes, 0);
+  WindowOptions window = WindowOf(call, axes);
+  const bool same = call.node().overload == "padding" &&
+                    call.Text("padding", "valid") == "same";
   const Extents extra = PerAxis(call, "output_padding", axes, 0);
   for (size_t i = 0; i < axes; ++i) {
-    if (transposed) attributes.pads_after[i] -= extra[i];
-    if (!named || call.Text("padding", "valid") != "same") continue;
+    if (transposed) window.pads_after[i] -= extra[i];
+    if (!same) continue;
     Require(weight.shape[i + 2] <= INT32_MAX);
-    const int64_t total = attributes.dilations[i] * (weight.shape[i + 2] - 1);
-    attributes.pads_before[i] = total / 2;
-    attributes.pads_after[i] = total - total / 2;
+    const int64_t total = window.dilations[i] * (weight.shape[i + 2] - 1);
+    window.pads_before[i] = total / 2;
+    window.pads_after[i] = total - total / 2;
   }
   std::optional<Tensor> bias = call.OptionalIn("bias");
-  if (bias) bias = Cast(call, *bias, dtype);
-  call.Emit(Op::kConv, std::move(attributes),
-            {Read(WithBatch(Cast(call, call.In(0), dtype), axes)), Read(weight),
-             Optional(bias), Write(WithBatch(call.Result(), axes))});
+  if (bias) bias = call.Cast(*bias, dtype);
+  call.Conv(WithBatch(call.Cast(call.In(0), dtype), axes), weight,
+            WithBatch(call.Result(), axes),
+            {window, bias, call.Int("groups", 1), transposed});
 }
 
 // One convolution, whose pads after are whatever gives y its shape.
-void FittedConv(Call& call, Attributes attributes, Tensor x,
+void FittedConv(AtenCall& call, ConvOptions options, Tensor x,
                 const Tensor& weight, const Tensor& y) {
-  attributes.pads_after.clear();
+  WindowOptions& window = options.window;
+  window.pads_after.clear();
   for (size_t axis = 2; axis < x.rank(); ++axis) {
-    const int64_t wide = (attributes.transposed ? y : x).shape[axis];
-    const int64_t narrow = (attributes.transposed ? x : y).shape[axis];
+    const int64_t wide = (options.transposed ? y : x).shape[axis];
+    const int64_t narrow = (options.transposed ? x : y).shape[axis];
     Require(std::max(narrow, weight.shape[axis]) <= INT32_MAX / 2);
-    int64_t after = (narrow - 1) * attributes.strides[axis - 2] +
-                    (weight.shape[axis] - 1) * attributes.dilations[axis - 2] +
-                    1 - attributes.pads_before[axis - 2] - wide;
-    if (after < 0 && !attributes.transposed) {
+    int64_t after = (narrow - 1) * window.strides[axis - 2] +
+                    (weight.shape[axis] - 1) * window.dilations[axis - 2] + 1 -
+                    window.pads_before[axis - 2] - wide;
+    if (after < 0 && !options.transposed) {
       Require(wide + after > 0);
       x.shape[axis] += std::exchange(after, 0);
     }
-    attributes.pads_after.push_back(after);
+    window.pads_after.push_back(after);
   }
-  call.Emit(Op::kConv, std::move(attributes),
-            {Read(x), Read(weight), {}, Write(y)});
+  call.Conv(x, weight, y, options);
 }
 
 // The weight's gradient for a convolution from `wide` to `narrow`: `narrow`
 // slides over `wide`, with the batch as channels and stride and dilation
 // exchanged.
-void FilterGradient(Call& call, Attributes attributes, const Tensor& wide,
+void FilterGradient(AtenCall& call, ConvOptions options, const Tensor& wide,
                     const Tensor& narrow, const Tensor& dw) {
-  const int64_t groups = std::exchange(attributes.groups, 1);
+  const int64_t groups = std::exchange(options.groups, 1);
   const int64_t batch = wide.shape[0];
   const int64_t inputs = dw.shape[1];
   Require(groups > 0 && groups <= wide.shape[1] && narrow.shape[0] == batch &&
           wide.shape[1] / groups == inputs && narrow.shape[1] == dw.shape[0] &&
           dw.shape[0] % groups == 0);
-  attributes.transposed = false;
-  std::swap(attributes.strides, attributes.dilations);
+  options.transposed = false;
+  std::swap(options.window.strides, options.window.dilations);
   const auto regroup = [](const Tensor& x, int64_t first, int64_t second) {
     Dims shape = x.shape;
     shape[0] = first;
@@ -106,20 +111,19 @@ void FilterGradient(Call& call, Attributes attributes, const Tensor& wide,
   if (groups > kMostGroupSteps && batch > 0 && images && filters) {
     Dims shape = dw.shape;
     shape.insert(shape.begin(), batch);
-    const Tensor shares =
-        call.Temporary(std::max(dw.dtype, DType::kF32), shape);
+    const Tensor shares = call.Temporary(WideFloat(dw.dtype), shape);
     shape.erase(shape.begin());
     shape[0] *= batch;
-    attributes.groups = batch * groups;
-    FittedConv(call, std::move(attributes), Transpose(*images, 0, 1), *filters,
-               Transpose(Must(Reshape(shares, shape)), 0, 1));
-    return Reduce(call, Reduction::kSum, shares, {0}, dw);
+    options.groups = batch * groups;
+    FittedConv(call, options, Transpose(*images, 0, 1), *filters,
+               Transpose(ViewAs(shares, shape), 0, 1));
+    return call.Reduce(Reduction::kSum, shares, {0}, dw);
   }
   constexpr int64_t kMostGroups = 1 << 16;
   Require(groups <= kMostGroups);
   const int64_t outputs = dw.shape[0] / groups;
   for (int64_t i = 0; i < groups; ++i) {
-    FittedConv(call, attributes,
+    FittedConv(call, options,
                Transpose(Slice(wide, 1, i * inputs, inputs), 0, 1),
                Transpose(Slice(narrow, 1, i * outputs, outputs), 0, 1),
                Transpose(Slice(dw, 0, i * outputs, outputs), 0, 1));
@@ -127,63 +131,52 @@ void FilterGradient(Call& call, Attributes attributes, const Tensor& wide,
 }
 
 // The input's gradient comes last, so that it is not live beside the input.
-void LowerConvolutionBackward(Call& call) {
+void LowerConvolutionBackward(AtenCall& call) {
   const Tensor g = call.In(0);
   const Tensor x = call.In("input");
   const Tensor weight = call.In("weight");
   Require(weight.rank() > 2 && g.rank() == weight.rank() &&
           x.rank() == weight.rank());
-  const size_t axes = weight.rank() - 2;
   const bool transposed = call.Flag("transposed");
-  Attributes attributes;
-  attributes.transposed = !transposed;
-  attributes.groups = call.Int("groups");
-  attributes.strides = PerAxis(call, "stride", axes, 1);
-  attributes.dilations = PerAxis(call, "dilation", axes, 1);
-  attributes.pads_before = PerAxis(call, "padding", axes, 0);
+  const ConvOptions options{.window = WindowOf(call, weight.rank() - 2),
+                            .groups = call.Int("groups"),
+                            .transposed = !transposed};
   if (const auto bias = WantedGradient(call, 2)) {
-    Dims summed = {0};
-    for (int64_t i = 2; i < std::ssize(g.shape); ++i) summed.push_back(i);
-    Reduce(call, Reduction::kSum, g, summed, *bias);
+    Dims summed = AxesFrom(1, g.rank());
+    summed[0] = 0;
+    call.Reduce(Reduction::kSum, g, summed, *bias);
   }
   if (const auto dw = WantedGradient(call, 1)) {
     Require(dw->shape == weight.shape);
-    FilterGradient(call, attributes, transposed ? g : x, transposed ? x : g,
-                   *dw);
+    FilterGradient(call, options, transposed ? g : x, transposed ? x : g, *dw);
   }
   if (const auto dx = WantedGradient(call, 0)) {
     Require(dx->shape == x.shape);
-    FittedConv(call, std::move(attributes), g, weight, *dx);
+    FittedConv(call, options, g, weight, *dx);
   }
 }
 
 // Also for an average's backward operator, which has the same attributes.
-void EmitPool(Call& call, Attributes attributes, size_t axes) {
+void PoolOver(AtenCall& call, Pooling pooling, const WindowOptions& window,
+              size_t axes) {
   const Tensor y = WithBatch(call.Result(), axes);
   if (call.node().name.contains("backward")) {
-    return call.Emit(Op::kPoolBackward, std::move(attributes),
-                     {Read(WithBatch(call.In(0), axes)), Write(y)});
+    return call.PoolBackward(pooling, WithBatch(call.In(0), axes), y, window);
   }
-  call.Emit(Op::kPool, std::move(attributes),
-            {Read(WithBatch(Cast(call, call.In(0), y.dtype), axes)), Write(y),
-             call.result_count() > 1 ? Write(WithBatch(call.Result(1), axes))
-                                     : Operand()});
+  OptionalTensor indices;
+  if (call.result_count() > 1) indices = WithBatch(call.Result(1), axes);
+  call.Pool(pooling, WithBatch(call.Cast(call.In(0), y.dtype), axes), y, window,
+            indices);
 }
 
-void Pool(Call& call, Pooling pooling, size_t axes) {
-  Attributes attributes;
-  attributes.pooling = pooling;
-  attributes.window = PerAxis(call, "kernel_size", axes, 0);
-  attributes.strides = call.Ints("stride").empty()
-                           ? attributes.window
-                           : PerAxis(call, "stride", axes, 1);
-  attributes.dilations = PerAxis(call, "dilation", axes, 1);
-  attributes.pads_before = attributes.pads_after =
-      PerAxis(call, "padding", axes, 0);
-  EmitPool(call, std::move(attributes), axes);
+void Pool(AtenCall& call, Pooling pooling, size_t axes) {
+  WindowOptions window = WindowOf(call, axes);
+  window.size = PerAxis(call, "kernel_size", axes, 0);
+  if (call.Ints("stride").empty()) window.strides = window.size;
+  PoolOver(call, pooling, window, axes);
 }
 
-void AveragePool(Call& call, size_t axes) {
+void AveragePool(AtenCall& call, size_t axes) {
   Require(!call.Has("divisor_override"));
   Pool(call,
        call.Flag("count_include_pad", true) ? Pooling::kAverage
@@ -191,47 +184,40 @@ void AveragePool(Call& call, size_t axes) {
        axes);
 }
 
-void AdaptiveAveragePool(Call& call, size_t axes) {
-  Attributes attributes;
-  attributes.pooling = Pooling::kAdaptiveAverage;
-  EmitPool(call, std::move(attributes), axes);
-}
-
 // Only where the windows come out equal.
-void AdaptiveMaxPool(Call& call, size_t axes) {
+void AdaptiveMaxPool(AtenCall& call, size_t axes) {
   const Dims wide = WithBatch(call.In(0), axes).shape;
   const Dims narrow = WithBatch(call.Expected(), axes).shape;
-  Attributes attributes;
-  attributes.pooling = Pooling::kMax;
+  WindowOptions window = WindowOf(call, axes);
   for (size_t axis = 2; axis < wide.size(); ++axis) {
     Require(narrow[axis] > 0 && wide[axis] % narrow[axis] == 0);
-    attributes.window.push_back(wide[axis] / narrow[axis]);
+    window.size.push_back(wide[axis] / narrow[axis]);
   }
-  attributes.strides = attributes.window;
-  attributes.dilations.assign(axes, 1);
-  attributes.pads_before = attributes.pads_after = Extents(axes, 0);
-  EmitPool(call, std::move(attributes), axes);
+  window.strides = window.size;
+  PoolOver(call, Pooling::kMax, window, axes);
 }
 
 }  // namespace
 
 void AddWindowRules(Rules& rules) {
   rules.Add("conv1d conv2d conv3d convolution _convolution",
-            [](Call& call) { Convolve(call, call.Flag("transposed")); });
+            [](AtenCall& call) { Convolve(call, call.Flag("transposed")); });
   rules.Add("conv_transpose1d conv_transpose2d conv_transpose3d",
-            [](Call& call) { Convolve(call, /*transposed=*/true); });
+            [](AtenCall& call) { Convolve(call, /*transposed=*/true); });
   rules.Add("convolution_backward", LowerConvolutionBackward);
   for (size_t axes = 1; axes <= 3; ++axes) {
     rules.Add(Format("max_pool{0}d max_pool{0}d_with_indices", axes),
-              [axes](Call& call) { Pool(call, Pooling::kMax, axes); });
+              [axes](AtenCall& call) { Pool(call, Pooling::kMax, axes); });
     rules.Add(Format("avg_pool{0}d avg_pool{0}d_backward", axes),
-              [axes](Call& call) { AveragePool(call, axes); });
+              [axes](AtenCall& call) { AveragePool(call, axes); });
     rules.Add(Format("adaptive_avg_pool{0}d _adaptive_avg_pool{0}d "
                      "_adaptive_avg_pool{0}d_backward",
                      axes),
-              [axes](Call& call) { AdaptiveAveragePool(call, axes); });
+              [axes](AtenCall& call) {
+                PoolOver(call, Pooling::kAdaptiveAverage, {}, axes);
+              });
     rules.Add(Format("adaptive_max_pool{0}d", axes),
-              [axes](Call& call) { AdaptiveMaxPool(call, axes); });
+              [axes](AtenCall& call) { AdaptiveMaxPool(call, axes); });
   }
 }
 

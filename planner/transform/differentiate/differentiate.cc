@@ -7,8 +7,8 @@
 
 #include "llvm/ADT/STLExtras.h"
 #include "planner/analysis/use_lists.h"
-#include "planner/ir/node_writer.h"
-#include "planner/ir/slopes.h"
+#include "planner/build/derivatives.h"
+#include "planner/build/node_writer.h"
 
 namespace memplan {
 namespace {
@@ -107,8 +107,8 @@ class Differentiator {
       const auto flat = [&](StorageId id) {
         return Tensor{id, x.dtype, all, {1}};
       };
-      Map(out_, Function::kAdd, {flat(earlier->storage), flat(part.storage)},
-          flat(sum));
+      out_.Map(Function::kAdd, {flat(earlier->storage), flat(part.storage)},
+               flat(sum));
     }
     gradients_[x.storage] = sum;
   }
@@ -128,9 +128,9 @@ class Differentiator {
       if (whole.shape[axis] != x.shape[axis]) repeated.push_back(axis);
     }
     if (repeated.empty()) {
-      Copy(out_, g, part);
+      out_.Copy(g, part);
     } else {
-      Reduce(out_, Reduction::kSum, g, repeated, part);
+      out_.Reduce(Reduction::kSum, g, repeated, part);
     }
     Accumulate(x, part);
   }
@@ -305,18 +305,18 @@ class Differentiator {
     const DType wide = std::max(table.dtype, DType::kF32);
     const Tensor sums = wide == table.dtype ? gradient : Mirror(whole, wide);
     if (!earlier) {
-      Fill(out_, sums, 0);
+      out_.Fill(sums, 0);
     } else if (sums != gradient) {
-      Copy(out_, gradient, sums);
+      out_.Copy(gradient, sums);
     }
     std::vector<Operand> operands = node.operands;
-    operands.front() = Read(Cast(out_, g, wide));
+    operands.front() = Read(out_.Cast(g, wide));
     operands.back() = Update(OnStorage(table, sums.storage));
     operands.back().tensor.dtype = wide;
     Attributes attributes = node.attributes;
     attributes.accumulate = true;
     out_.Emit(Op::kScatter, std::move(attributes), std::move(operands));
-    if (sums != gradient) Copy(out_, sums, gradient);
+    if (sums != gradient) out_.Copy(sums, gradient);
   }
 
   NodeWriter out_;

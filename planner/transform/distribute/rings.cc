@@ -4,7 +4,7 @@
 #include <optional>
 #include <utility>
 
-#include "planner/ir/node_writer.h"
+#include "planner/build/node_writer.h"
 
 namespace memplan {
 namespace {
@@ -108,8 +108,8 @@ class RingWriter {
   void WriteBand() {
     const int64_t length = size_ * q_.shape[kTokenAxis];
     const Tensor band = out_.New(".window", DType::kBool, {3 * length + 1});
-    Fill(out_, band, false);
-    Fill(out_, Slice(band, 0, 2 * length + 1 - window_, window_), true);
+    out_.Fill(band, false);
+    out_.Fill(Slice(band, 0, 2 * length + 1 - window_, window_), true);
     own_key_ = Select(band, 0, 2 * length);
   }
 
@@ -155,7 +155,7 @@ class RingWriter {
     const Tensor share = Like(total, DType::kF32, ".share");
     const Pointwise excess = Pointwise(part_total) - total;
     Pointwise(Function::kSigmoid, {excess}).Store(out_, share);
-    Map(out_, Function::kLerp, {sum, part, Unsqueeze(share, 3)}, sum);
+    out_.Map(Function::kLerp, {sum, part, Unsqueeze(share, 3)}, sum);
     (total + Pointwise(Function::kSoftplus, {excess, 1, kSoftplusThreshold}))
         .Store(out_, total);
   }
@@ -178,7 +178,7 @@ class RingWriter {
     if (!pair.diagonal) {
       Merge(part, part_total, sum, total);
     } else if (!direct) {
-      Copy(out_, part, sum);
+      out_.Copy(part, sum);
     }
   }
 
@@ -201,17 +201,17 @@ class RingWriter {
       }
       block = next;
     }
-    if (sums != y) Copy(out_, sums, y);
+    if (sums != y) out_.Copy(sums, y);
   }
 
   void AddTo(const Tensor& sum, const Tensor& x) {
-    Map(out_, Function::kAdd, {sum, x}, sum);
+    out_.Map(Function::kAdd, {sum, x}, sum);
   }
 
   // Adds one step's gradients to `dq` and `gradient`.
   void Differentiate(int64_t step, const KeyBlock& block, const Tensor& dq,
                      const KeyBlock& gradient) {
-    for (const Tensor& x : gradient) Fill(out_, x, 0);
+    for (const Tensor& x : gradient) out_.Fill(x, 0);
     for (const ChunkPair& pair : PairsOfStep(ring_, size_, step)) {
       const Chunk& rows = pair.queries;
       const std::array sums = {rows.Of(dq), pair.keys.Of(gradient[0]),
@@ -239,7 +239,7 @@ class RingWriter {
   void Backward() {
     const Tensor dq = Accumulator(At(6));
     const KeyBlock own = {At(7), At(8)};
-    Fill(out_, dq, 0);
+    out_.Fill(dq, 0);
     KeyBlock block = {At(1), At(2)};
     KeyBlock gradient = own;
     for (int64_t step = 0; step <= size_; ++step) {
@@ -259,7 +259,7 @@ class RingWriter {
       }
       if (step + 1 < size_) block = arriving.front();
     }
-    if (dq != At(6)) Copy(out_, dq, At(6));
+    if (dq != At(6)) out_.Copy(dq, At(6));
   }
 
   NodeWriter& out_;

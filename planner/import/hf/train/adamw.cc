@@ -7,7 +7,7 @@ AdamW::AdamW(Pass& pass, const Tensor& settings) : pass_(pass) {
   pass.set_role(BufferRole::kOptimizer);
   const Tensor steps = pass.New("optimizer.steps", DType::kI64, {},
                                 BufferRole::kOptimizer, Space::kState);
-  Map(pass, Function::kAdd, {steps, 1}, steps);
+  pass.Map(Function::kAdd, {steps, 1}, steps);
   const auto setting = [&](int64_t index) {
     return Pointwise(Select(settings, 0, index));
   };
@@ -34,7 +34,7 @@ void AdamW::Update(const Unit& unit, const Tensor& gradient) {
   };
   const Tensor first = moment(".exp_avg");
   const Tensor second = moment(".exp_avg_sq");
-  Map(pass_, Function::kLerp, {first, gradient, first_rate_}, first);
+  pass_.Map(Function::kLerp, {first, gradient, first_rate_}, first);
   Pointwise(Function::kLerp, {second, gradient * gradient, second_rate_})
       .Store(pass_, second);
   (master * decay_ -

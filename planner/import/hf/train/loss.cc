@@ -20,9 +20,10 @@ Tensor RealTargets(Pass& pass, const Tensor& targets, const Tensor& positions) {
 
 Tensor WeightOfTarget(Pass& pass, const Tensor& targets) {
   const Tensor count = pass.New(".count", DType::kI64, {});
-  Reduce(pass, Reduction::kSum,
-         pass.Apply(Function::kNe, {targets, kIgnoredTarget}, DType::kBool),
-         {0, 1}, count);
+  pass.Reduce(
+      Reduction::kSum,
+      pass.Apply(Function::kNe, {targets, kIgnoredTarget}, DType::kBool),
+      {0, 1}, count);
   return pass.Compute(
       ".weight", MasterType(pass.recipe), {},
       1 / Pointwise(Function::kMaximum, {SumOverTokens(pass, count), 1}));
@@ -36,7 +37,7 @@ Tensor AddLoss(Pass& pass, const Tensor& logits, const Tensor& targets,
   const int64_t width = logits.shape[2];
   const auto over_vocabulary = [&](Reduction reduction, const Tensor& x) {
     const Tensor own = pass.New(".per_token", wide, targets.shape);
-    Reduce(pass, reduction, x, {2}, own);
+    pass.Reduce(reduction, x, {2}, own);
     return pass.AllReduce(own, tp.communicator, reduction);
   };
   const Tensor counts =
@@ -59,8 +60,8 @@ Tensor AddLoss(Pass& pass, const Tensor& logits, const Tensor& targets,
       ".per_token", wide, targets.shape,
       share * (Pointwise(Function::kLog, {sum}) + (largest - chosen)));
   const Tensor own = pass.Temporary(wide, {});
-  Reduce(pass, Reduction::kSum, each, {0, 1}, own);
-  Map(pass, Function::kAdd, {total, own}, total);
+  pass.Reduce(Reduction::kSum, each, {0, 1}, own);
+  pass.Map(Function::kAdd, {total, own}, total);
 
   // A vocabulary has at most 2^24 ids, which f32 holds exactly.
   const Tensor column = pass.Count(width);

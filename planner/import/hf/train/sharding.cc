@@ -14,7 +14,7 @@ const Tensor& ShardedUnits::Gather(size_t unit) {
   std::optional<Tensor>& gathered = states_[unit].gathered;
   if (gathered) return *gathered;
   Enter(unit, "low_precision", BufferRole::kParameter);
-  const Tensor shard = Cast(pass_, units_[unit].master, pass_.recipe.dtype);
+  const Tensor shard = pass_.Cast(units_[unit].master, pass_.recipe.dtype);
   Enter(unit, "parameters", BufferRole::kParameter);
   // A stream has one transfer under way.
   const int64_t turn = gathers_++ % std::max<int64_t>(pass_.recipe.prefetch, 1);
@@ -28,7 +28,7 @@ Tensor ShardedUnits::NewGradient(size_t unit) {
   int64_t written = 0;
   const auto pad_to = [&](int64_t end) {
     if (end > written)
-      Fill(pass_, Slice(gradient, 0, written, end - written), 0);
+      pass_.Fill(Slice(gradient, 0, written, end - written), 0);
   };
   for (const Unit::Member& member : units_[unit].members) {
     pad_to(member.begin);
@@ -40,9 +40,9 @@ Tensor ShardedUnits::NewGradient(size_t unit) {
 
 void ShardedUnits::AddInto(std::optional<Tensor>& sum, const Tensor& x) {
   if (sum) {
-    Map(pass_, Function::kAdd, {*sum, x}, *sum);
+    pass_.Map(Function::kAdd, {*sum, x}, *sum);
   } else {
-    sum = Cast(pass_, x, MasterType(pass_.recipe));
+    sum = pass_.Cast(x, MasterType(pass_.recipe));
   }
 }
 
@@ -84,7 +84,7 @@ Tensor ShardedUnits::FinalGradient(size_t unit) {
   const Tensor other = pass_.Temporary(own.dtype, own.shape);
   const int64_t shift = pass_.stage.is_first() ? -1 : 1;
   pass_.Exchange(pass_.mesh.pp.communicator, {{own, shift}}, {{other, shift}});
-  Map(pass_, Function::kAdd, {own, other}, own);
+  pass_.Map(Function::kAdd, {own, other}, own);
   return own;
 }
 

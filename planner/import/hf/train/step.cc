@@ -326,7 +326,7 @@ void WriteTraining(const std::shared_ptr<const Model>& model, int64_t index,
     pass.Enter("loss", "cross_entropy");
     targets = RealTargets(pass, *targets, positions);
     shared.target_weight = WeightOfTarget(pass, *targets);
-    shared.loss = ToTensor(pass, 0, MasterType(recipe));
+    shared.loss = pass.ToTensor(0, MasterType(recipe));
   }
   const Microbatch microbatch = WriteMicrobatch(stage, parameters, shared);
   StepWriter step(pass, microbatch, ids, targets, repeats);

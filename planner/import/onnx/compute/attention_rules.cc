@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "planner/import/common/product.h"
+#include "planner/build/builder.h"
 #include "planner/import/onnx/compute/compute.h"
 #include "planner/import/onnx/scope.h"
 
@@ -19,12 +19,11 @@ Dims HeadShape(const Dims& shape, int64_t heads) {
 Tensor AsHeads(const Tensor& x, int64_t heads) {
   if (x.rank() == 4) return x;
   const Dims shape = HeadShape(x.shape, heads);
-  return Transpose(Must(Reshape(x, {shape[0], shape[2], shape[1], shape[3]})),
-                   1, 2);
+  return Transpose(ViewAs(x, {shape[0], shape[2], shape[1], shape[3]}), 1, 2);
 }
 
 // The length of the cache at `input`, whose last axis but one counts tokens.
-int64_t PastLength(const Call& call, size_t input) {
+int64_t PastLength(const OnnxCall& call, size_t input) {
   if (!call.Has(input)) return 0;
   const Dims& shape = RankedShape(call, input, 4, 5);
   return shape[shape.size() - 2];
@@ -36,7 +35,7 @@ Dims WithLength(Dims shape, int64_t length) {
 }
 
 // The past keys or values at `input`, then `x`, in the result `index`.
-Tensor Extend(Call& call, size_t input, const Tensor& x, size_t index) {
+Tensor Extend(OnnxCall& call, size_t input, const Tensor& x, size_t index) {
   if (!call.Has(input) && !call.Wants(index)) return x;
   const int64_t past = PastLength(call, input);
   Tensor all =
@@ -44,16 +43,15 @@ Tensor Extend(Call& call, size_t input, const Tensor& x, size_t index) {
           ? call.Result(index)
           : call.Temporary(x.dtype,
                            WithLength(x.shape, CheckedAdd(past, x.shape[2])));
-  Require(all.shape[2] - past == x.shape[2]);
-  if (past > 0) Copy(call, call.In(input), Slice(all, 2, 0, past));
-  Copy(call, x, Slice(all, 2, past, x.shape[2]));
+  call.Concat({call.Has(input) ? call.In(input) : Slice(x, 2, 0, 0), x}, 2,
+              all);
   return all;
 }
 
 // Gathers the conditions on which keys a query sees into the primitive's mask.
-class Attention {
+class MaskedAttention {
  public:
-  Attention(Call& call, Tensor q, Tensor k, Tensor v)
+  MaskedAttention(OnnxCall& call, Tensor q, Tensor k, Tensor v)
       : call_(call), q_(std::move(q)), k_(std::move(k)), v_(std::move(v)) {}
 
   // A bool mask keeps its true places, and any other is added to the scores.
@@ -65,25 +63,21 @@ class Attention {
     const Tensor& old = *mask_;
     const bool old_selects = old.dtype == DType::kBool;
     const bool selects = mask.dtype == DType::kBool;
-    const Tensor both = call_.Temporary(selects ? old.dtype : mask.dtype,
-                                        BroadcastShapes(old.shape, mask.shape));
+    const DType dtype = selects ? old.dtype : mask.dtype;
     if (selects == old_selects) {
-      Map(call_, selects ? Function::kLogicalAnd : Function::kAdd, {old, mask},
-          both);
+      mask_ = call_.Apply(selects ? Function::kLogicalAnd : Function::kAdd,
+                          {old, mask}, dtype);
     } else {
-      Map(call_, Function::kWhere,
-          {selects ? mask : old, selects ? old : mask, -HUGE_VAL}, both);
+      mask_ = call_.Apply(
+          Function::kWhere,
+          {selects ? mask : old, selects ? old : mask, -HUGE_VAL}, dtype);
     }
-    mask_ = both;
   }
 
   // Whether each key's position stands in the relation to `bound`.
   Tensor CompareKeys(Function relation, const Tensor& bound) {
-    const Dims keys = {k_.shape[2]};
-    Tensor holds =
-        call_.Temporary(DType::kBool, BroadcastShapes(bound.shape, keys));
-    Map(call_, relation, {Count(call_, keys), bound}, holds);
-    return holds;
+    return call_.Apply(relation, {call_.Iota({k_.shape[2]}), bound},
+                       DType::kBool);
   }
 
   // Query i sees the keys in the relation to position first + i, counted from
@@ -97,13 +91,8 @@ class Attention {
         return;
       }
     }
-    Tensor bound = Count(call_, {q_.shape[2], 1}, first);
-    if (base) {
-      const Tensor sum = call_.Temporary(
-          DType::kI64, BroadcastShapes(base->shape, bound.shape));
-      Map(call_, Function::kAdd, {*base, bound}, sum);
-      bound = sum;
-    }
+    Tensor bound = call_.Iota({q_.shape[2], 1}, first);
+    if (base) bound = call_.Apply(Function::kAdd, {*base, bound}, DType::kI64);
     Mask(CompareKeys(relation, bound));
   }
 
@@ -115,27 +104,20 @@ class Attention {
     Tensor keep = given;
     while (keep.rank() < 4) keep = Unsqueeze(keep, 1);
     if (given.rank() == 1) keep = CompareKeys(Function::kLt, keep);
-    const Tensor penalty = call_.Temporary(Widened(q_.dtype), keep.shape);
-    Map(call_, Function::kWhere,
-        {keep, 0, call_.Real("mask_filter_value", -10000)}, penalty);
-    Mask(penalty);
+    Mask(call_.Apply(Function::kWhere,
+                     {keep, 0, call_.Real("mask_filter_value", -10000)},
+                     WideFloat(q_.dtype)));
   }
 
   // Unless `scaled`, the scale has its default.
   void Emit(bool scaled) {
-    Attributes attributes;
-    attributes.causal = causal_;
-    attributes.alpha = scaled ? call_.Real("scale")
-                              : 1 / std::sqrt(static_cast<double>(q_.shape[3]));
-    const Dims scores = {q_.shape[0], q_.shape[1], q_.shape[2], k_.shape[2]};
-    call_.Emit(Op::kAttention, std::move(attributes),
-               {Read(q_), Read(k_), Read(v_),
-                mask_ ? Read(Must(Broadcast(*mask_, scores))) : Operand(),
-                Write(AsHeads(call_.Result(), q_.shape[1])), Operand()});
+    AttentionOptions options{.mask = mask_, .causal = causal_};
+    if (scaled) options.scale = call_.Real("scale");
+    call_.Attention(q_, k_, v_, AsHeads(call_.Result(), q_.shape[1]), options);
   }
 
  private:
-  Call& call_;
+  OnnxCall& call_;
   Tensor q_;
   Tensor k_;
   Tensor v_;
@@ -145,8 +127,8 @@ class Attention {
 
 // The result, the two caches of `length` tokens and the scores, from the
 // operands' shapes as heads.
-void DeclareAttention(Call& call, const Dims& q, const Dims& k, const Dims& v,
-                      int64_t length, bool merged, Type key_type,
+void DeclareAttention(OnnxCall& call, const Dims& q, const Dims& k,
+                      const Dims& v, int64_t length, bool merged, Type key_type,
                       Type value_type) {
   const Type type = call.TypeOf(0);
   call.Declare(0, type,
@@ -157,7 +139,7 @@ void DeclareAttention(Call& call, const Dims& q, const Dims& k, const Dims& v,
   call.Declare(3, type, {q[0], q[1], q[2], length});
 }
 
-void LowerAttention(Call& call) {
+void LowerAttention(OnnxCall& call) {
   const size_t rank = RankedShape(call, 0, 3, 4).size();
   const auto heads = [&](size_t input, llvm::StringRef count) {
     return HeadShape(RankedShape(call, input, rank, rank), call.Int(count, 0));
@@ -182,13 +164,13 @@ void LowerAttention(Call& call) {
     keys = Slice(keys, 2, 0, mask->shape.back());
     values = Slice(values, 2, 0, mask->shape.back());
   }
-  Attention attention(call, AsHeads(call.In(0), q[1]), keys, values);
+  MaskedAttention attention(call, AsHeads(call.In(0), q[1]), keys, values);
   // The queries are the last of a batch entry's valid tokens, if those are
   // counted, and otherwise follow the past.
   std::optional<Tensor> valid = call.OptionalIn(6);
   if (valid) {
     Require(!call.Has(4));
-    valid = Must(Reshape(*valid, {q[0], 1, 1, 1}));
+    valid = ViewAs(*valid, {q[0], 1, 1, 1});
     attention.Mask(attention.CompareKeys(Function::kLt, *valid));
   }
   const int64_t first = valid ? -q[2] : past;
@@ -204,7 +186,7 @@ void LowerAttention(Call& call) {
 }
 
 // What ONNX Runtime's Attention and MultiHeadAttention end with.
-void AttendMasked(Call& call, Attention attention, int64_t past,
+void AttendMasked(OnnxCall& call, MaskedAttention attention, int64_t past,
                   size_t padding_input) {
   if (call.Has(padding_input)) attention.Penalize(call.In(padding_input));
   if (call.Has(5)) attention.Mask(call.In(5));
@@ -212,7 +194,7 @@ void AttendMasked(Call& call, Attention attention, int64_t past,
   attention.Emit(call.Real("scale", 0) != 0);
 }
 
-void LowerMultiHeadAttention(Call& call) {
+void LowerMultiHeadAttention(OnnxCall& call) {
   const int64_t heads = call.Int("num_heads");
   // Rank 5 packs several operands: [B, L, H, count, D].
   const auto shape_of = [&](size_t input) {
@@ -239,11 +221,9 @@ void LowerMultiHeadAttention(Call& call) {
             (x.rank() == 4 && input > 0 && !call.Has(3) && !call.Has(6)));
     if (call.Has(3)) {
       Require(x.shape[2] <= RankedShape(call, 3, 1, 1)[0] - biased);
-      const Tensor sum = call.Temporary(x.dtype, x.shape);
-      Map(call, Function::kAdd, {x, Slice(call.In(3), 0, biased, x.shape[2])},
-          sum);
+      x = call.Apply(Function::kAdd,
+                     {x, Slice(call.In(3), 0, biased, x.shape[2])}, x.dtype);
       biased += x.shape[2];
-      x = sum;
     }
     operands.push_back(AsHeads(x, heads));
   }
@@ -255,7 +235,7 @@ void LowerMultiHeadAttention(Call& call) {
 
 // Of an operator that projects its input with one weight. Gives the widths of
 // queries, keys and values.
-Dims DeclareSelfAttention(Call& call, Type type, size_t past_input) {
+Dims DeclareSelfAttention(OnnxCall& call, Type type, size_t past_input) {
   const Dims& x = RankedShape(call, 0, 3, 3);
   const int64_t heads = call.Int("num_heads");
   const int64_t columns = RankedShape(call, 1, 2, 2)[1];
@@ -274,13 +254,13 @@ Dims DeclareSelfAttention(Call& call, Type type, size_t past_input) {
   return widths;
 }
 
-void LowerSelfAttention(Call& call) {
+void LowerSelfAttention(OnnxCall& call) {
   const Dims widths = DeclareSelfAttention(call, call.TypeOf(0), 4);
   Require(!call.Has(4) && !call.Wants(1) && !call.Flag("do_rotary"));
   const Tensor x = call.In(0);
   const Tensor all =
       call.Temporary(x.dtype, ProductShape(x.shape, call.Shape(1)));
-  Product(call, x, call.In(1), call.OptionalIn(2), all);
+  call.Product(x, call.In(1), all, {call.OptionalIn(2)});
   const auto part = [&](int64_t start, int64_t width) {
     return AsHeads(Slice(all, 2, start, width), call.Int("num_heads"));
   };
@@ -291,7 +271,7 @@ void LowerSelfAttention(Call& call) {
 }
 
 // Whether the file gives the old and the new keys the same number or symbol.
-bool DeclaresCapacity(const Call& call) {
+bool DeclaresCapacity(const OnnxCall& call) {
   if (!call.Has(3) || !call.Wants(1)) return false;
   const Site& site = call.site();
   const SourceExtent past = site.scope.StatedExtent(site.node.inputs[3], 2);
@@ -300,7 +280,7 @@ bool DeclaresCapacity(const Call& call) {
   return past.number == call.Shape(3)[2] && present.number == past.number;
 }
 
-void SizeGroupQueryAttention(Call& call) {
+void SizeGroupQueryAttention(OnnxCall& call) {
   const Dims& x = RankedShape(call, 0, 3, 3);
   const int64_t heads = call.Int("num_heads");
   const int64_t groups = call.Int("kv_num_heads");
@@ -332,7 +312,7 @@ void SizeGroupQueryAttention(Call& call) {
   call.Declare(3, call.TypeOf(0), {x[0], heads, x[1], length.most});
 }
 
-void SizeLinearAttention(Call& call) {
+void SizeLinearAttention(OnnxCall& call) {
   const Dims q = HeadShape(RankedShape(call, 0, 3, 3), call.Int("q_num_heads"));
   const int64_t own = call.Int("v_num_heads", 0);
   const Dims v = HeadShape(RankedShape(call, 2, 3, 3),
@@ -347,7 +327,7 @@ void SizeLinearAttention(Call& call) {
 // Turns the first pairs of each head by angles whose cosines and sines are at
 // `tables` and the input after it: [B, L, pairs], or rows chosen by
 // `positions`.
-void Rotate(Call& call, int64_t heads, size_t tables,
+void Rotate(OnnxCall& call, int64_t heads, size_t tables,
             const std::optional<Tensor>& positions) {
   const Tensor x = AsHeads(call.In(0), heads);
   const Tensor y = AsHeads(call.Result(), heads);
@@ -367,32 +347,25 @@ void Rotate(Call& call, int64_t heads, size_t tables,
       table = rows;
     }
     Require(table.rank() == 3);
-    return Unsqueeze(table, 1);
+    return Unsqueeze(Unsqueeze(table, 1), 3);
   };
   const Tensor cos = angles(tables);
   const Tensor sin = angles(tables + 1);
-  const auto half = [&](const Tensor& whole, int64_t which) {
-    return call.Flag("interleaved") ? Slice(whole, 3, which, pairs, 2)
-                                    : Slice(whole, 3, which * pairs, pairs);
-  };
-  for (const int64_t which : {0, 1}) {
-    const Tensor part = half(y, which);
-    Map(call, Function::kMul, {half(x, 1 - which), sin}, part);
-    if (which == 0) Map(call, Function::kNeg, {part}, part);
-    Map(call, Function::kMulAdd, {part, half(x, which), cos}, part);
-  }
+  call.Rope(Slice(x, 3, 0, width), cos, sin,
+            {.interleaved = call.Flag("interleaved"),
+             .result = Slice(y, 3, 0, width)});
   if (const int64_t rest = x.shape[3] - width; rest > 0) {
-    Copy(call, Slice(x, 3, width, rest), Slice(y, 3, width, rest));
+    call.Copy(Slice(x, 3, width, rest), Slice(y, 3, width, rest));
   }
 }
 
-void LowerRotaryEmbedding(Call& call) {
+void LowerRotaryEmbedding(OnnxCall& call) {
   RankedShape(call, 0, 3, 4);
   DeclareLikeInput(call);
   Rotate(call, call.Int("num_heads", 0), 1, call.OptionalIn(3));
 }
 
-void LowerRuntimeRotaryEmbedding(Call& call) {
+void LowerRuntimeRotaryEmbedding(OnnxCall& call) {
   DeclareLikeInput(call);
   Require(!call.Flag("is_packed_batching") && call.Real("scale", 1) == 1);
   const Dims& x = RankedShape(call, 0, 3, 4);
@@ -403,11 +376,9 @@ void LowerRuntimeRotaryEmbedding(Call& call) {
   Tensor positions = call.In(1);
   // One number is the position of the first token.
   if (positions.rank() < 2) {
-    const Dims shape = {1, x[x.size() - 2]};
-    const Tensor sum = call.Temporary(DType::kI64, shape);
-    Map(call, Function::kAdd,
-        {Must(Reshape(positions, {})), Count(call, shape)}, sum);
-    positions = sum;
+    positions = call.Apply(
+        Function::kAdd,
+        {ViewAs(positions, {}), call.Iota({1, x[x.size() - 2]})}, DType::kI64);
   }
   Rotate(call, heads, 2, positions);
 }
@@ -420,7 +391,7 @@ void AddAttentionRules(Rules& rules) {
   rules.Add("com.microsoft.Attention", LowerSelfAttention);
   rules.Add("com.microsoft.MultiHeadAttention", LowerMultiHeadAttention);
   rules.Add("com.microsoft.RotaryEmbedding", LowerRuntimeRotaryEmbedding);
-  rules.AddPlanned("com.microsoft.QAttention", [](Call& call) {
+  rules.AddPlanned("com.microsoft.QAttention", [](OnnxCall& call) {
     DeclareSelfAttention(call, call.TypeOf(2), 8);
   });
   rules.AddPlanned("com.microsoft.GroupQueryAttention",

@@ -3,30 +3,30 @@
 
 #include <numeric>
 
-#include "planner/import/onnx/builder.h"
 #include "planner/import/onnx/compute/compute.h"
+#include "planner/import/onnx/importer.h"
 
 namespace memplan::onnx {
 namespace {
 
 // An input of one axis is one sample.
-int64_t SampleCount(const Call& call) {
+int64_t SampleCount(const OnnxCall& call) {
   const Dims& x = RankedShape(call, 0, 1);
   return x.size() == 1 ? 1 : x[0];
 }
 
-void DeclareScores(Call& call, int64_t columns, size_t index = 0) {
+void DeclareScores(OnnxCall& call, int64_t columns, size_t index = 0) {
   call.Declare(index, DType::kF32, {SampleCount(call), columns});
 }
 
-int64_t SumOfList(const Call& call, llvm::StringRef name) {
+int64_t SumOfList(const OnnxCall& call, llvm::StringRef name) {
   const Dims list = call.Ints(name);
   return std::accumulate(list.begin(), list.end(), int64_t{0}, CheckedAdd);
 }
 
 // Declares a classifier's first result, and gives the number of its classes.
-int64_t DeclareLabels(Call& call, llvm::StringRef labels) {
-  if (!call.Texts("classlabels_strings").empty()) {
+int64_t DeclareLabels(OnnxCall& call, llvm::StringRef labels) {
+  if (call.TextCount("classlabels_strings") > 0) {
     Refuse(
         "its labels are strings, which have no fixed size; train or convert "
         "the model with integer labels");
@@ -35,7 +35,7 @@ int64_t DeclareLabels(Call& call, llvm::StringRef labels) {
   return std::ssize(call.Ints(labels));
 }
 
-void SizeSvmClassifier(Call& call) {
+void SizeSvmClassifier(OnnxCall& call) {
   const int64_t classes = DeclareLabels(call, "classlabels_ints");
   // Without probabilities, support vectors score each pair of classes.
   const bool pairs = classes > 2 && call.Reals("prob_a").empty() &&
@@ -43,7 +43,7 @@ void SizeSvmClassifier(Call& call) {
   DeclareScores(call, pairs ? classes * (classes - 1) / 2 : classes, 1);
 }
 
-void SizeLabelEncoder(Call& call) {
+void SizeLabelEncoder(OnnxCall& call) {
   Type type = DType::kI64;
   if (call.HasAttribute("values_tensor")) {
     type = call.TensorAttribute("values_tensor").type;
@@ -57,17 +57,17 @@ void SizeLabelEncoder(Call& call) {
   call.Declare(0, type, call.Shape(0));
 }
 
-void SizeFeatureExtractor(Call& call) {
+void SizeFeatureExtractor(OnnxCall& call) {
   Dims shape = RankedShape(call, 0, 1);
   if (shape.size() == 1) shape.insert(shape.begin(), 1);
   shape.back() = ElementCount(call.Shape(1));
   call.Declare(0, call.TypeOf(0), shape);
 }
 
-void SizeOneHotEncoder(Call& call) {
+void SizeOneHotEncoder(OnnxCall& call) {
   Dims shape = call.Shape(0);
   shape.push_back(std::ssize(call.Ints("cats_int64s")) +
-                  std::ssize(call.Texts("cats_strings")));
+                  static_cast<int64_t>(call.TextCount("cats_strings")));
   call.Declare(0, DType::kF32, shape);
 }
 
@@ -75,37 +75,37 @@ void SizeOneHotEncoder(Call& call) {
 
 void AddClassicalRules(Rules& rules) {
   rules.AddPlanned("ai.onnx.ml.Binarizer ai.onnx.ml.Imputer", DeclareLikeInput);
-  rules.AddPlanned("ai.onnx.ml.Normalizer ai.onnx.ml.Scaler", [](Call& call) {
-    call.Declare(0, DType::kF32, call.Shape(0));
-  });
+  rules.AddPlanned(
+      "ai.onnx.ml.Normalizer ai.onnx.ml.Scaler",
+      [](OnnxCall& call) { call.Declare(0, DType::kF32, call.Shape(0)); });
   rules.AddPlanned("ai.onnx.ml.ArrayFeatureExtractor", SizeFeatureExtractor);
-  rules.AddPlanned("ai.onnx.ml.FeatureVectorizer", [](Call& call) {
+  rules.AddPlanned("ai.onnx.ml.FeatureVectorizer", [](OnnxCall& call) {
     DeclareScores(call, SumOfList(call, "inputdimensions"));
   });
   rules.AddPlanned("ai.onnx.ml.LabelEncoder", SizeLabelEncoder);
   rules.AddPlanned("ai.onnx.ml.OneHotEncoder", SizeOneHotEncoder);
-  rules.AddPlanned("ai.onnx.ml.LinearRegressor", [](Call& call) {
+  rules.AddPlanned("ai.onnx.ml.LinearRegressor", [](OnnxCall& call) {
     DeclareScores(call, call.Int("targets", 1));
   });
   rules.AddPlanned("ai.onnx.ml.SVMRegressor",
-                   [](Call& call) { DeclareScores(call, 1); });
-  rules.AddPlanned("ai.onnx.ml.TreeEnsembleRegressor", [](Call& call) {
+                   [](OnnxCall& call) { DeclareScores(call, 1); });
+  rules.AddPlanned("ai.onnx.ml.TreeEnsembleRegressor", [](OnnxCall& call) {
     DeclareScores(call, call.Int("n_targets", 1));
   });
-  rules.AddPlanned("ai.onnx.ml.TreeEnsemble", [](Call& call) {
+  rules.AddPlanned("ai.onnx.ml.TreeEnsemble", [](OnnxCall& call) {
     call.Declare(0, call.TypeOf(0),
                  {SampleCount(call), call.Int("n_targets", 1)});
   });
-  rules.AddPlanned("ai.onnx.ml.LinearClassifier", [](Call& call) {
+  rules.AddPlanned("ai.onnx.ml.LinearClassifier", [](OnnxCall& call) {
     DeclareScores(call, DeclareLabels(call, "classlabels_ints"), 1);
   });
-  rules.AddPlanned("ai.onnx.ml.TreeEnsembleClassifier", [](Call& call) {
+  rules.AddPlanned("ai.onnx.ml.TreeEnsembleClassifier", [](OnnxCall& call) {
     DeclareScores(call, DeclareLabels(call, "classlabels_int64s"), 1);
   });
   rules.AddPlanned("ai.onnx.ml.SVMClassifier", SizeSvmClassifier);
   // Its maps only put a label to each column of the scores.
   rules.AddView("ai.onnx.ml.ZipMap",
-                [](Call& call) { call.ReturnValue(call.ValueOf(0)); });
+                [](OnnxCall& call) { call.ReturnValue(call.ValueOf(0)); });
 }
 
 }  // namespace memplan::onnx

@@ -1,9 +1,5 @@
 #include "planner/import/onnx/compute/compute.h"
 
-#include <algorithm>
-
-#include "llvm/ADT/STLExtras.h"
-
 namespace memplan::onnx {
 
 void AddComputeRules(Rules& rules) {
@@ -19,7 +15,7 @@ void AddComputeRules(Rules& rules) {
   AddClassicalRules(rules);
 }
 
-const Dims& RankedShape(const Call& call, size_t input, size_t least,
+const Dims& RankedShape(const OnnxCall& call, size_t input, size_t least,
                         size_t most) {
   const Dims& shape = call.Shape(input);
   if (shape.size() < least || shape.size() > most) {
@@ -38,63 +34,24 @@ int64_t Divide(int64_t whole, int64_t parts) {
   return whole / parts;
 }
 
-void DeclareLikeInput(Call& call) {
+void DeclareLikeInput(OnnxCall& call) {
   call.Declare(0, call.TypeOf(0), call.Shape(0));
 }
 
-Tensor ResultLikeInput(Call& call) {
+Tensor ResultLikeInput(OnnxCall& call) {
   return call.Result(0, call.TypeOf(0), call.Shape(0));
 }
 
-Type TypeAttribute(const Call& call, llvm::StringRef name, Type fallback) {
+Type TypeAttribute(const OnnxCall& call, llvm::StringRef name, Type fallback) {
   const int64_t code = call.Int(name, 0);
   return code == 0 ? fallback : Type::FromCode(code);
 }
 
-Dims AxesFrom(size_t first, size_t rank) {
-  Dims axes;
-  for (size_t axis = first; axis < rank; ++axis) {
-    axes.push_back(static_cast<int64_t>(axis));
-  }
-  return axes;
-}
-
-Dims ReducedShape(const Dims& shape, const Dims& axes, bool keep_axes) {
-  Dims reduced;
-  for (int64_t axis = 0; axis < std::ssize(shape); ++axis) {
-    if (!llvm::is_contained(axes, axis)) {
-      reduced.push_back(shape[axis]);
-    } else if (keep_axes) {
-      reduced.push_back(1);
-    }
-  }
-  return reduced;
-}
-
-DType Widened(DType dtype) {
-  return IsFloat(dtype) ? std::max(dtype, DType::kF32) : dtype;
-}
-
-Tensor Workspace(Call& call, const Tensor& y) {
-  const DType dtype = Widened(y.dtype);
-  return dtype == y.dtype ? y : call.Temporary(dtype, y.shape);
-}
-
-Tensor Count(Call& call, const Dims& shape, int64_t first, int64_t step) {
-  Tensor numbers = call.Temporary(DType::kI64, shape);
-  Fill(call, numbers, first, step);
-  return numbers;
-}
-
-void GatherRows(Call& call, const Tensor& table, const Tensor& ids,
+void GatherRows(OnnxCall& call, const Tensor& table, const Tensor& ids,
                 const Tensor& y) {
   Require(table.rank() == 2 && y.rank() > 0);
-  Dims shape = y.shape;
-  shape.push_back(table.shape[0]);
-  call.Emit(
-      Op::kGather, {},
-      {Read(Must(Broadcast(Transpose(table, 0, 1), shape))),
-       Read(Must(Broadcast(Unsqueeze(ids, ids.rank()), y.shape))), Write(y)});
+  const auto rows = llvm::ArrayRef<int64_t>(y.shape).drop_back();
+  call.Gather(SlicesAt(table, 0, BroadcastTo(ids, rows)), y);
 }
 
 }  // namespace memplan::onnx

@@ -4,7 +4,7 @@
 #include <cmath>
 #include <utility>
 
-#include "planner/import/common/formulas.h"
+#include "planner/build/formulas.h"
 #include "planner/import/onnx/compute/compute.h"
 
 namespace memplan::onnx {
@@ -59,7 +59,7 @@ constexpr Named kComparisons[] = {{"Equal", kEq},
                                   {"GreaterOrEqual", kGe}};
 
 // The shape that all inputs broadcast to.
-Dims CommonShape(const Call& call) {
+Dims CommonShape(const OnnxCall& call) {
   Dims shape = call.Shape(0);
   for (size_t i = 1; i < call.input_count(); ++i) {
     shape = BroadcastShapes(shape, call.Shape(i));
@@ -68,7 +68,7 @@ Dims CommonShape(const Call& call) {
 }
 
 // The type of the inputs from `first` on.
-Type CommonType(const Call& call, size_t first = 0) {
+Type CommonType(const OnnxCall& call, size_t first = 0) {
   const Type type = call.TypeOf(first);
   for (size_t i = first + 1; i < call.input_count(); ++i) {
     if (call.TypeOf(i) != type) {
@@ -79,58 +79,58 @@ Type CommonType(const Call& call, size_t first = 0) {
   return type;
 }
 
-bool IsVariadic(const Call& call) {
+bool IsVariadic(const OnnxCall& call) {
   const llvm::StringRef op = call.op();
   return op == "Sum" || op == "Mean" || op == "Min" || op == "Max";
 }
 
 // Keeps all but the last result in `partial`.
-void FoldInto(Call& call, Function function, const Tensor& partial,
+void FoldInto(OnnxCall& call, Function function, const Tensor& partial,
               const Tensor& y) {
   Tensor so_far = call.In(0);
   for (size_t i = 1; i == 1 || i < call.input_count(); ++i) {
     const Tensor& next = i + 1 < call.input_count() ? partial : y;
-    Map(call, function, {so_far, call.In(i)}, next);
+    call.Map(function, {so_far, call.In(i)}, next);
     so_far = next;
   }
 }
 
-void Fold(Call& call, Function function) {
+void Fold(OnnxCall& call, Function function) {
   const Tensor y = call.Result(0, CommonType(call), CommonShape(call));
   if (call.input_count() == 1 && IsVariadic(call)) {
-    return Copy(call, call.In(0), y);
+    return call.Copy(call.In(0), y);
   }
   const bool sums = function == kAdd && call.input_count() > 2;
-  FoldInto(call, function, sums ? Workspace(call, y) : y, y);
+  FoldInto(call, function, sums ? call.WideScratch(y) : y, y);
 }
 
-void LowerMean(Call& call) {
+void LowerMean(OnnxCall& call) {
   if (call.input_count() == 1) return Fold(call, kAdd);
   const Tensor y = call.Result(0, CommonType(call), CommonShape(call));
-  const Tensor sum = Workspace(call, y);
+  const Tensor sum = call.WideScratch(y);
   FoldInto(call, kAdd, sum, sum);
-  Map(call, kDiv, {sum, static_cast<int64_t>(call.input_count())}, y);
+  call.Map(kDiv, {sum, static_cast<int64_t>(call.input_count())}, y);
 }
 
 // Unlike PyTorch's, it keeps NaN.
-void LowerSign(Call& call) {
+void LowerSign(OnnxCall& call) {
   const Tensor y = ResultLikeInput(call);
   const Tensor x = call.In(0);
-  if (!IsFloat(y.dtype)) return Map(call, kSign, {x}, y);
+  if (!IsFloat(y.dtype)) return call.Map(kSign, {x}, y);
   Choose({kIsNan, {x}}, x, {kSign, {x}}).Store(call, y);
 }
 
-void LowerPow(Call& call) {
+void LowerPow(OnnxCall& call) {
   const Tensor y = call.Result(0, call.TypeOf(0), CommonShape(call));
   Tensor exponent = call.In(1);
   // f32 does not hold every integer.
   if (!IsFloat(y.dtype) && IsFloat(exponent.dtype)) {
-    exponent = Cast(call, exponent, DType::kF64);
+    exponent = call.Cast(exponent, DType::kF64);
   }
-  Map(call, kPow, {call.In(0), exponent}, y);
+  call.Map(kPow, {call.In(0), exponent}, y);
 }
 
-void LowerBitShift(Call& call) {
+void LowerBitShift(OnnxCall& call) {
   const llvm::StringRef direction = call.Text("direction");
   if (direction != "LEFT" && direction != "RIGHT") {
     Refuse("its direction must be LEFT or RIGHT");
@@ -138,84 +138,77 @@ void LowerBitShift(Call& call) {
   Fold(call, direction == "LEFT" ? kShiftLeft : kShiftRight);
 }
 
-void LowerIsInf(Call& call) {
+void LowerIsInf(OnnxCall& call) {
   const Tensor y = call.Result(0, DType::kBool, call.Shape(0));
   const bool positive = call.Flag("detect_positive", true);
   const bool negative = call.Flag("detect_negative", true);
   if (positive && negative) {
-    Map(call, kIsInf, {call.In(0)}, y);
+    call.Map(kIsInf, {call.In(0)}, y);
   } else if (positive || negative) {
-    Map(call, kEq, {call.In(0), positive ? HUGE_VAL : -HUGE_VAL}, y);
+    call.Map(kEq, {call.In(0), positive ? HUGE_VAL : -HUGE_VAL}, y);
   } else {
-    Fill(call, y, false);
+    call.Fill(y, false);
   }
 }
 
-void LowerClip(Call& call) {
+void LowerClip(OnnxCall& call) {
   const Tensor y = ResultLikeInput(call);
   const auto bound = [&](const char* name, size_t i) -> std::optional<Input> {
     if (call.HasAttribute(name)) return Scalar(call.Real(name));
-    if (call.Has(i)) return Must(Reshape(call.In(i), {}));
+    if (call.Has(i)) return ViewAs(call.In(i), {});
     return {};
   };
-  const std::optional<Input> low = bound("min", 1);
-  const std::optional<Input> high = bound("max", 2);
-  if (low && high) {
-    Map(call, kClamp, {call.In(0), *low, *high}, y);
-  } else if (low || high) {
-    Map(call, low ? kMaximum : kMinimum, {call.In(0), low ? *low : *high}, y);
-  } else {
-    Copy(call, call.In(0), y);
-  }
+  call.Clamp(call.In(0), bound("min", 1), bound("max", 2), y);
 }
 
 // The rules below compute a float `y` from an `x` of its type and shape.
-using Formula = void (*)(Call& call, const Tensor& x, const Tensor& y);
+using Formula = void (*)(OnnxCall& call, const Tensor& x, const Tensor& y);
 
-void HardSigmoid(Call& call, const Tensor& x, double slope, double shift,
+void HardSigmoid(OnnxCall& call, const Tensor& x, double slope, double shift,
                  const Tensor& y) {
-  Map(call, kMulAdd, {shift, x, slope}, y);
-  Map(call, kClamp, {y, 0, 1}, y);
+  call.Map(kMulAdd, {shift, x, slope}, y);
+  call.Map(kClamp, {y, 0, 1}, y);
 }
 
 Pointwise Swish(const Pointwise& x, double slope) {
   return x * Pointwise(kSigmoid, {x * slope});
 }
 
-void SwishInto(Call& call, const Tensor& x, double slope, const Tensor& y) {
-  if (slope == 1) return Map(call, kSilu, {x}, y);
+void SwishInto(OnnxCall& call, const Tensor& x, double slope, const Tensor& y) {
+  if (slope == 1) return call.Map(kSilu, {x}, y);
   Swish(x, slope).Store(call, y);
 }
 
-Function GeluOf(const Call& call) {
+Function GeluOf(const OnnxCall& call) {
   const llvm::StringRef approximation = call.Text("approximate", "none");
   Require(approximation == "none" || approximation == "tanh");
   return approximation == "tanh" ? kGeluTanh : kGelu;
 }
 
 // function(x + bias), where the bias is the second input, if any.
-void Biased(Call& call, Function function, const Tensor& x, const Tensor& y) {
-  if (!call.Has(1)) return Map(call, function, {x}, y);
+void Biased(OnnxCall& call, Function function, const Tensor& x,
+            const Tensor& y) {
+  if (!call.Has(1)) return call.Map(function, {x}, y);
   Pointwise(function, {Pointwise(x) + call.In(1)}).Store(call, y);
 }
 
-void Selu(Call& call, const Tensor& x, const Tensor& y) {
+void Selu(OnnxCall& call, const Tensor& x, const Tensor& y) {
   formulas::Elu(x, call.Real("alpha", 1.67326319217681884765625),
                 call.Real("gamma", 1.05070102214813232421875), 1)
       .Store(call, y);
 }
 
-void Celu(Call& call, const Tensor& x, const Tensor& y) {
+void Celu(OnnxCall& call, const Tensor& x, const Tensor& y) {
   const double alpha = call.Real("alpha", 1);
   Require(alpha > 0);
   formulas::Elu(x, alpha, 1, 1 / alpha).Store(call, y);
 }
 
-void ThresholdedRelu(Call& call, const Tensor& x, const Tensor& y) {
+void ThresholdedRelu(OnnxCall& call, const Tensor& x, const Tensor& y) {
   Choose({kGt, {x, call.Real("alpha", 1)}}, x, 0).Store(call, y);
 }
 
-void Shrink(Call& call, const Tensor& x, const Tensor& y) {
+void Shrink(OnnxCall& call, const Tensor& x, const Tensor& y) {
   const double threshold = call.Real("lambd", 0.5);
   const Pointwise bias = call.Real("bias", 0);
   Choose({kLt, {x, -threshold}}, x + bias,
@@ -223,12 +216,12 @@ void Shrink(Call& call, const Tensor& x, const Tensor& y) {
       .Store(call, y);
 }
 
-void Softsign(Call& call, const Tensor& x, const Tensor& y) {
+void Softsign(OnnxCall& call, const Tensor& x, const Tensor& y) {
   (x / (1 + Pointwise(kAbs, {x}))).Store(call, y);
 }
 
 template <Pointwise (*kFormula)(const Pointwise&)>
-void Plain(Call& call, const Tensor& x, const Tensor& y) {
+void Plain(OnnxCall& call, const Tensor& x, const Tensor& y) {
   kFormula(x).Store(call, y);
 }
 
@@ -239,108 +232,100 @@ constexpr std::pair<const char*, Formula> kFormulas[] = {
     {"Acosh", Plain<formulas::Acosh>},
     {"Asin", Plain<formulas::Asin>},
     {"Asinh", Plain<formulas::Asinh>},
-    {"Atan", [](Call& call, In x, In y) { Map(call, kAtan2, {x, 1}, y); }},
+    {"Atan", [](OnnxCall& call, In x, In y) { call.Map(kAtan2, {x, 1}, y); }},
     {"Atanh", Plain<formulas::Atanh>},
     {"Celu", Celu},
     {"Cosh", Plain<formulas::Cosh>},
-    {"Elu", [](Call& call, In x,
-               In y) { Map(call, kElu, {x, call.Real("alpha", 1)}, y); }},
+    {"Elu", [](OnnxCall& call, In x,
+               In y) { call.Map(kElu, {x, call.Real("alpha", 1)}, y); }},
     {"GeGLU",
-     [](Call& call, In x, In y) {
+     [](OnnxCall& call, In x, In y) {
        (Pointwise(GeluOf(call), {x}) * call.In(1)).Store(call, y);
      }},
-    {"Gelu", [](Call& call, In x, In y) { Map(call, GeluOf(call), {x}, y); }},
+    {"Gelu",
+     [](OnnxCall& call, In x, In y) { call.Map(GeluOf(call), {x}, y); }},
     {"HardSigmoid",
-     [](Call& call, In x, In y) {
+     [](OnnxCall& call, In x, In y) {
        HardSigmoid(call, x, call.Real("alpha", 0.2F), call.Real("beta", 0.5),
                    y);
      }},
     {"LeakyRelu",
-     [](Call& call, In x, In y) {
-       Map(call, kLeakyRelu, {x, call.Real("alpha", 0.01F)}, y);
+     [](OnnxCall& call, In x, In y) {
+       call.Map(kLeakyRelu, {x, call.Real("alpha", 0.01F)}, y);
      }},
     {"Selu", Selu},
     {"Shrink", Shrink},
     {"Sinh", Plain<formulas::Sinh>},
     // Above 40, log1p(exp(x)) is x even in f64.
     {"Softplus",
-     [](Call& call, In x, In y) { Map(call, kSoftplus, {x, 1, 40}, y); }},
+     [](OnnxCall& call, In x, In y) { call.Map(kSoftplus, {x, 1, 40}, y); }},
     {"Softsign", Softsign},
     {"SwiGLU",
-     [](Call& call, In x, In y) {
+     [](OnnxCall& call, In x, In y) {
        (Swish(x, call.Real("alpha", 1)) * call.In(1)).Store(call, y);
      }},
-    {"Swish", [](Call& call, In x,
+    {"Swish", [](OnnxCall& call, In x,
                  In y) { SwishInto(call, x, call.Real("alpha", 1), y); }},
     {"ThresholdedRelu", ThresholdedRelu},
     {"com.microsoft.BiasGelu",
-     [](Call& call, In x, In y) { Biased(call, kGelu, x, y); }},
+     [](OnnxCall& call, In x, In y) { Biased(call, kGelu, x, y); }},
     {"com.microsoft.FastGelu",
-     [](Call& call, In x, In y) { Biased(call, kGeluTanh, x, y); }},
-    {"com.microsoft.QuickGelu", [](Call& call, In x, In y) {
+     [](OnnxCall& call, In x, In y) { Biased(call, kGeluTanh, x, y); }},
+    {"com.microsoft.QuickGelu", [](OnnxCall& call, In x, In y) {
        SwishInto(call, x, call.Real("alpha", 1.702F), y);
      }}};
 
 }  // namespace
 
-void ActivateFused(Call& call, const Tensor& y,
+void ActivateFused(OnnxCall& call, const Tensor& y,
                    const std::vector<double>& parameters) {
   const llvm::StringRef name = call.Text("activation");
   if (name.empty()) return;
   for (const auto& [unary, function] : kUnary) {
-    if (name == unary) return Map(call, function, {y}, y);
+    if (name == unary) return call.Map(function, {y}, y);
   }
   if (name == "LeakyRelu" && !parameters.empty()) {
-    return Map(call, kLeakyRelu, {y, parameters[0]}, y);
+    return call.Map(kLeakyRelu, {y, parameters[0]}, y);
   }
   Require(parameters.size() == 2 && (name == "Clip" || name == "HardSigmoid"));
   if (name == "Clip") {
-    Map(call, kClamp, {y, parameters[0], parameters[1]}, y);
+    call.Map(kClamp, {y, parameters[0], parameters[1]}, y);
   } else {
     HardSigmoid(call, y, parameters[0], parameters[1], y);
   }
 }
 
 void AddElementwiseRules(Rules& rules) {
-  for (const Named& entry : kUnary) {
-    rules.Add(entry.first, [function = entry.second](Call& call) {
-      const Tensor y = ResultLikeInput(call);
-      Map(call, function, {call.In(0)}, y);
-    });
-  }
-  for (const Named& entry : kArithmetic) {
-    rules.Add(entry.first,
-              [function = entry.second](Call& call) { Fold(call, function); });
-  }
-  for (const Named& entry : kComparisons) {
-    rules.Add(entry.first, [function = entry.second](Call& call) {
-      CommonType(call);
-      const Tensor y = call.Result(0, DType::kBool, CommonShape(call));
-      Map(call, function, {call.In(0), call.In(1)}, y);
-    });
-  }
-  for (const auto& entry : kFormulas) {
-    rules.Add(entry.first, [formula = entry.second](Call& call) {
-      const Tensor y = ResultLikeInput(call);
-      Require(IsFloat(y.dtype));
-      formula(call, call.In(0), y);
-    });
-  }
-  rules.Add("Div", [](Call& call) {
+  rules.AddRows(kUnary, [](OnnxCall& call, Function function) {
+    const Tensor y = ResultLikeInput(call);
+    call.Map(function, {call.In(0)}, y);
+  });
+  rules.AddRows(kArithmetic, Fold);
+  rules.AddRows(kComparisons, [](OnnxCall& call, Function function) {
+    CommonType(call);
+    const Tensor y = call.Result(0, DType::kBool, CommonShape(call));
+    call.Map(function, {call.In(0), call.In(1)}, y);
+  });
+  rules.AddRows(kFormulas, [](OnnxCall& call, Formula formula) {
+    const Tensor y = ResultLikeInput(call);
+    Require(IsFloat(y.dtype));
+    formula(call, call.In(0), y);
+  });
+  rules.Add("Div", [](OnnxCall& call) {
     Fold(call, IsFloat(call.TypeOf(0).dtype()) ? kDiv : kDivTrunc);
   });
-  rules.Add("Mod", [](Call& call) {
+  rules.Add("Mod", [](OnnxCall& call) {
     Fold(call, call.Flag("fmod") ? kFmod : kRemainder);
   });
   rules.Add("Mean", LowerMean);
   rules.Add("Sign", LowerSign);
-  rules.Add("Where", [](Call& call) {
+  rules.Add("Where", [](OnnxCall& call) {
     const Tensor y = call.Result(0, CommonType(call, 1), CommonShape(call));
-    Map(call, kWhere, {call.In(0), call.In(1), call.In(2)}, y);
+    call.Map(kWhere, {call.In(0), call.In(1), call.In(2)}, y);
   });
-  rules.Add("IsNaN", [](Call& call) {
+  rules.Add("IsNaN", [](OnnxCall& call) {
     const Tensor y = call.Result(0, DType::kBool, call.Shape(0));
-    Map(call, kIsNan, {call.In(0)}, y);
+    call.Map(kIsNan, {call.In(0)}, y);
   });
   rules.Add("IsInf", LowerIsInf);
   rules.Add("Pow", LowerPow);

@@ -1,16 +1,16 @@
 // Matrix products.
 
-#include "planner/import/common/einsum.h"
-#include "planner/import/common/product.h"
+#include "planner/build/builder.h"
+#include "planner/build/einsum.h"
 #include "planner/import/onnx/compute/compute.h"
 
 namespace memplan::onnx {
 namespace {
 
-void LowerMatMul(Call& call) {
+void LowerMatMul(OnnxCall& call) {
   const Tensor y = call.Result(0, call.TypeOf(0),
                                ProductShape(call.Shape(0), call.Shape(1)));
-  Product(call, call.In(0), call.In(1), {}, y);
+  call.Product(call.In(0), call.In(1), y);
 }
 
 Tensor TransposedIf(bool transposed, const Tensor& x) {
@@ -18,17 +18,17 @@ Tensor TransposedIf(bool transposed, const Tensor& x) {
   return Transpose(x, x.rank() - 2, x.rank() - 1);
 }
 
-void LowerGemm(Call& call) {
+void LowerGemm(OnnxCall& call) {
   const Tensor y = call.Result(0, call.TypeOf(0), GemmShape(call, 0, 1));
   const double alpha = call.Real("alpha", 1);
   const double beta = call.Real("beta", 1);
   Require(IsFloat(y.dtype) || (alpha == 1 && (beta == 0 || beta == 1)));
-  Product(call, TransposedIf(call.Flag("transA"), call.In(0)),
-          TransposedIf(call.Flag("transB"), call.In(1)), call.OptionalIn(2), y,
-          alpha, beta);
+  call.Product(TransposedIf(call.Flag("transA"), call.In(0)),
+               TransposedIf(call.Flag("transB"), call.In(1)), y,
+               {call.OptionalIn(2), alpha, beta});
 }
 
-void LowerFusedGemm(Call& call) {
+void LowerFusedGemm(OnnxCall& call) {
   LowerGemm(call);
   std::vector<double> parameters;
   for (const char* name : {"activation_alpha", "activation_beta"}) {
@@ -37,7 +37,7 @@ void LowerFusedGemm(Call& call) {
   ActivateFused(call, call.Result(), parameters);
 }
 
-void LowerFusedMatMul(Call& call) {
+void LowerFusedMatMul(OnnxCall& call) {
   const auto factor = [&](size_t input, llvm::StringRef transposed,
                           llvm::StringRef batch_transposed) {
     Tensor x = call.In(input);
@@ -52,17 +52,17 @@ void LowerFusedMatMul(Call& call) {
   const Tensor a = factor(0, "transA", "transBatchA");
   const Tensor b = factor(1, "transB", "transBatchB");
   const Tensor y = call.Result(0, a.dtype, ProductShape(a.shape, b.shape));
-  Product(call, a, b, {}, y, call.Real("alpha", 1));
+  call.Product(a, b, y, {.alpha = call.Real("alpha", 1)});
 }
 
-void LowerGemmFastGelu(Call& call) {
+void LowerGemmFastGelu(OnnxCall& call) {
   const Tensor y = call.Result(0, call.TypeOf(0),
                                ProductShape(call.Shape(0), call.Shape(1)));
-  Product(call, call.In(0), call.In(1), call.OptionalIn(2), y);
-  Map(call, Function::kGeluTanh, {y}, y);
+  call.Product(call.In(0), call.In(1), y, {call.OptionalIn(2)});
+  call.Map(Function::kGeluTanh, {y}, y);
 }
 
-void LowerEinsum(Call& call) {
+void LowerEinsum(OnnxCall& call) {
   std::vector<Tensor> operands;
   operands.reserve(call.input_count());
   for (size_t i = 0; i < call.input_count(); ++i) {
@@ -93,7 +93,7 @@ Dims ProductShape(const Dims& a, const Dims& b) {
   return shape;
 }
 
-Dims GemmShape(const Call& call, size_t a, size_t b) {
+Dims GemmShape(const OnnxCall& call, size_t a, size_t b) {
   const auto factor = [&](Dims shape, llvm::StringRef transposed) {
     if (call.Flag(transposed) && shape.size() > 1) {
       std::swap(shape[shape.size() - 2], shape.back());

@@ -10,7 +10,7 @@ namespace memplan::onnx {
 namespace {
 
 // `hidden_axis` is that of the recurrence weight which has the hidden size.
-void DeclareRecurrent(Call& call, size_t hidden_axis) {
+void DeclareRecurrent(OnnxCall& call, size_t hidden_axis) {
   const Dims& x = RankedShape(call, 0, 3, 3);
   const int64_t hidden = RankedShape(call, 2, 3, 3)[hidden_axis];
   const int64_t directions = call.Text("direction") == "bidirectional" ? 2 : 1;
@@ -25,7 +25,7 @@ void DeclareRecurrent(Call& call, size_t hidden_axis) {
   }
 }
 
-void SizeTopK(Call& call) {
+void SizeTopK(OnnxCall& call) {
   Dims shape = call.Shape(0);
   int64_t& extent = shape[call.Axis("axis", shape.size(), -1)];
   const int64_t count = std::exchange(extent, kUnknownExtent);
@@ -40,7 +40,7 @@ void SizeTopK(Call& call) {
 }
 
 // Each class of each image keeps boxes of its own.
-void SizeSuppression(Call& call) {
+void SizeSuppression(OnnxCall& call) {
   const Dims& scores = RankedShape(call, 1, 3, 3);
   int64_t kept = call.Has(2) ? scores[2] : 0;
   if (call.Has(2) && call.IsConstant(2)) {
@@ -51,14 +51,14 @@ void SizeSuppression(Call& call) {
   throw DataDependent("how many boxes it keeps");
 }
 
-void SizeGridSample(Call& call) {
+void SizeGridSample(OnnxCall& call) {
   Dims shape = RankedShape(call, 0, 3);
   const Dims& grid = RankedShape(call, 1, shape.size(), shape.size());
   std::copy(grid.begin() + 1, grid.end() - 1, shape.begin() + 2);
   call.Declare(0, call.TypeOf(0), shape);
 }
 
-void SizeAffineGrid(Call& call) {
+void SizeAffineGrid(OnnxCall& call) {
   Dims shape = call.ConstantInts(1);
   if (shape.size() != 4 && shape.size() != 5) {
     Refuse("its size has {0} values, and must have 4 or 5", shape.size());
@@ -68,7 +68,7 @@ void SizeAffineGrid(Call& call) {
   call.Declare(0, call.TypeOf(0), shape);
 }
 
-void DeclareRegions(Call& call, const Dims& pooled) {
+void DeclareRegions(OnnxCall& call, const Dims& pooled) {
   if (pooled.size() != 2) Refuse("its pooled_shape must have 2 values");
   call.Declare(0, call.TypeOf(0),
                {RankedShape(call, 1, 2, 2)[0], RankedShape(call, 0, 4, 4)[1],
@@ -76,7 +76,7 @@ void DeclareRegions(Call& call, const Dims& pooled) {
 }
 
 // The last axis holds the real and the imaginary part.
-void SizeDft(Call& call) {
+void SizeDft(OnnxCall& call) {
   Dims shape = RankedShape(call, 0, 2);
   int64_t axis = call.opset() < 20 ? call.Int("axis", 1) : -2;
   if (call.Has(2)) axis = call.ConstantNumber(2).integer;
@@ -93,7 +93,7 @@ void SizeDft(Call& call) {
   call.Declare(0, call.TypeOf(0), shape);
 }
 
-void SizeStft(Call& call) {
+void SizeStft(OnnxCall& call) {
   const Dims& signal = RankedShape(call, 0, 2, 3);
   const int64_t step = call.ConstantNumber(1).integer;
   int64_t frame = signal[1];
@@ -111,42 +111,42 @@ void SizeStft(Call& call) {
                 call.Flag("onesided", true) ? frame / 2 + 1 : frame, 2});
 }
 
-void SizeWindowFunction(Call& call) {
+void SizeWindowFunction(OnnxCall& call) {
   call.Declare(0, TypeAttribute(call, "output_datatype", DType::kF32),
                {call.ConstantNumber(0).integer});
 }
 
-void SizeMelWeights(Call& call) {
+void SizeMelWeights(OnnxCall& call) {
   call.Declare(
       0, TypeAttribute(call, "output_datatype", DType::kF32),
       {call.ConstantNumber(1).integer / 2 + 1, call.ConstantNumber(0).integer});
 }
 
-void SizeLoss(Call& call) {
+void SizeLoss(OnnxCall& call) {
   call.Declare(0, call.TypeOf(0),
                call.Text("reduction") == "none" ? call.Shape(1) : Dims());
   call.Declare(1, call.TypeOf(0), call.Shape(0));
 }
 
-void SizeDet(Call& call) {
+void SizeDet(OnnxCall& call) {
   const Dims& x = RankedShape(call, 0, 2);
   call.Declare(0, call.TypeOf(0), Dims(x.begin(), x.end() - 2));
 }
 
-void SizeGroupedMatMul(Call& call) {
+void SizeGroupedMatMul(OnnxCall& call) {
   Dims shape = RankedShape(call, 2, 2, 2);
   shape.push_back(RankedShape(call, 1, 3, 3)[call.Flag("transB") ? 1 : 2]);
   call.Declare(0, call.TypeOf(0), shape);
 }
 
-void SizeTfIdf(Call& call) {
+void SizeTfIdf(OnnxCall& call) {
   Dims shape = RankedShape(call, 0, 1, 2);
   const Dims places = call.Ints("ngram_indexes");
   shape.back() = places.empty() ? 0 : CheckedAdd(std::ranges::max(places), 1);
   call.Declare(0, DType::kF32, shape);
 }
 
-void SizeSplitGelu(Call& call) {
+void SizeSplitGelu(OnnxCall& call) {
   Dims shape = RankedShape(call, 0, 1);
   shape.back() = Divide(shape.back(), 2);
   call.Declare(0, call.TypeOf(0), shape);
@@ -156,17 +156,17 @@ void SizeSplitGelu(Call& call) {
 
 void AddPlannedRules(Rules& rules) {
   rules.AddPlanned("RNN GRU LSTM",
-                   [](Call& call) { DeclareRecurrent(call, 2); });
+                   [](OnnxCall& call) { DeclareRecurrent(call, 2); });
   rules.AddPlanned("com.microsoft.DynamicQuantizeLSTM",
-                   [](Call& call) { DeclareRecurrent(call, 1); });
+                   [](OnnxCall& call) { DeclareRecurrent(call, 1); });
   rules.AddPlanned("TopK", SizeTopK);
   rules.AddPlanned("GridSample com.microsoft.GridSample", SizeGridSample);
   rules.AddPlanned("AffineGrid", SizeAffineGrid);
-  rules.AddPlanned("RoiAlign", [](Call& call) {
+  rules.AddPlanned("RoiAlign", [](OnnxCall& call) {
     DeclareRegions(call,
                    {call.Int("output_height", 1), call.Int("output_width", 1)});
   });
-  rules.AddPlanned("MaxRoiPool", [](Call& call) {
+  rules.AddPlanned("MaxRoiPool", [](OnnxCall& call) {
     DeclareRegions(call, call.Ints("pooled_shape"));
   });
   rules.AddPlanned("NonMaxSuppression", SizeSuppression);

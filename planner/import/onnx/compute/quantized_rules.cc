@@ -8,41 +8,41 @@ namespace memplan::onnx {
 namespace {
 
 // That of a zero point, if there is one.
-Type TypeOr(const Call& call, size_t input, Type fallback) {
+Type TypeOr(const OnnxCall& call, size_t input, Type fallback) {
   return call.Has(input) ? call.TypeOf(input) : fallback;
 }
 
-void SizeQuantize(Call& call) {
+void SizeQuantize(OnnxCall& call) {
   call.Declare(0,
                TypeOr(call, 2, TypeAttribute(call, "output_dtype", DType::kU8)),
                call.Shape(0));
 }
 
-void SizeDequantize(Call& call) {
+void SizeDequantize(OnnxCall& call) {
   call.Declare(0, TypeAttribute(call, "output_dtype", call.TypeOf(1)),
                call.Shape(0));
 }
 
-void SizeDynamicQuantize(Call& call) {
+void SizeDynamicQuantize(OnnxCall& call) {
   call.Declare(0, DType::kU8, call.Shape(0));
   call.Declare(1, DType::kF32, {});
   call.Declare(2, DType::kU8, {});
 }
 
 // Of the first input and the one at `b`.
-void DeclareProduct(Call& call, size_t b, Type type) {
+void DeclareProduct(OnnxCall& call, size_t b, Type type) {
   call.Declare(0, type, ProductShape(call.Shape(0), call.Shape(b)));
 }
 
 // The weight is a blob, which the attributes describe.
-void SizeBlockProduct(Call& call) {
+void SizeBlockProduct(OnnxCall& call) {
   Dims weight = {call.Int("K"), call.Int("N")};
   if (!call.Flag("transB", true)) std::swap(weight[0], weight[1]);
   call.Declare(0, call.TypeOf(0), ProductShape(call.Shape(0), weight));
 }
 
 // Each quantised input is followed by its scale and its zero point.
-void SizeConcat(Call& call) {
+void SizeConcat(OnnxCall& call) {
   Dims shape = call.Shape(2);
   const size_t axis = call.Axis("axis", shape.size());
   for (size_t i = 5; i < call.input_count(); i += 3) {
@@ -52,13 +52,13 @@ void SizeConcat(Call& call) {
   call.Declare(0, call.TypeOf(2), shape);
 }
 
-void SizeWhere(Call& call) {
+void SizeWhere(OnnxCall& call) {
   call.Declare(0, call.TypeOf(1),
                BroadcastShapes(call.Shape(0),
                                BroadcastShapes(call.Shape(1), call.Shape(4))));
 }
 
-void SizeBlockGather(Call& call) {
+void SizeBlockGather(OnnxCall& call) {
   Dims shape = RankedShape(call, 0, 1);
   // Bytes hold several narrower elements of the last axis.
   if (call.TypeOf(0) == DType::kU8) {
@@ -76,7 +76,7 @@ int64_t GroupCount(int64_t whole, int64_t part) {
   return CheckedAdd(whole, part - 1) / part;
 }
 
-void SizePack(Call& call) {
+void SizePack(OnnxCall& call) {
   Dims shape = call.Shape(0);
   int64_t& extent = shape[call.Axis("axis", shape.size(), -1)];
   int64_t bits = call.Int("bits", 0);
@@ -96,7 +96,7 @@ void SizePack(Call& call) {
   call.Declare(0, word, shape);
 }
 
-void SizeUnpack(Call& call) {
+void SizeUnpack(OnnxCall& call) {
   Dims shape = call.Shape(0);
   shape[call.Axis("axis", shape.size(), -1)] = call.ConstantNumber(1).integer;
   call.Declare(0, DType::kU8, shape);
@@ -109,26 +109,28 @@ void AddQuantizedRules(Rules& rules) {
   rules.AddPlanned("DequantizeLinear com.microsoft.DequantizeLinear",
                    SizeDequantize);
   rules.AddPlanned("DynamicQuantizeLinear", SizeDynamicQuantize);
-  rules.AddPlanned("DequantizePacked", [](Call& call) {
+  rules.AddPlanned("DequantizePacked", [](OnnxCall& call) {
     call.Declare(0, TypeAttribute(call, "output_dtype", DType::kF32),
                  call.Ints("shape"));
   });
   rules.AddPlanned("Pack", SizePack);
   rules.AddPlanned("Unpack", SizeUnpack);
-  rules.AddPlanned("MatMulInteger",
-                   [](Call& call) { DeclareProduct(call, 1, DType::kI32); });
-  rules.AddPlanned("QLinearMatMul",
-                   [](Call& call) { DeclareProduct(call, 3, call.TypeOf(7)); });
+  rules.AddPlanned("MatMulInteger", [](OnnxCall& call) {
+    DeclareProduct(call, 1, DType::kI32);
+  });
+  rules.AddPlanned("QLinearMatMul", [](OnnxCall& call) {
+    DeclareProduct(call, 3, call.TypeOf(7));
+  });
   rules.AddPlanned(
       "com.microsoft.DynamicQuantizeMatMul com.microsoft.MatMulIntegerToFloat",
-      [](Call& call) { DeclareProduct(call, 1, call.TypeOf(2)); });
+      [](OnnxCall& call) { DeclareProduct(call, 1, call.TypeOf(2)); });
   rules.AddPlanned("com.microsoft.MatMulNBits com.microsoft.MatMulBnb4",
                    SizeBlockProduct);
-  rules.AddPlanned("com.microsoft.QGemm", [](Call& call) {
+  rules.AddPlanned("com.microsoft.QGemm", [](OnnxCall& call) {
     call.Declare(0, TypeOr(call, 8, DType::kF32), GemmShape(call, 0, 3));
   });
   rules.AddPlanned(
-      "com.microsoft.QLinearAdd com.microsoft.QLinearMul", [](Call& call) {
+      "com.microsoft.QLinearAdd com.microsoft.QLinearMul", [](OnnxCall& call) {
         call.Declare(0, call.TypeOf(0),
                      BroadcastShapes(call.Shape(0), call.Shape(3)));
       });

@@ -10,7 +10,7 @@ namespace {
 
 // One call of a Reduce operator, or of a global pool.
 struct Reducer {
-  Call& call;
+  OnnxCall& call;
   Tensor x;
   Dims axes;
   Tensor y;
@@ -24,19 +24,19 @@ struct Reducer {
   }
 
   void Into(Reduction reduction, const Tensor& result) const {
-    Reduce(call, reduction, x, axes, result);
+    call.Reduce(reduction, x, axes, result);
   }
 };
 
 using Reducing = void (*)(const Reducer&);
 
-Reducer Prepare(Call& call, const Dims& axes, bool keep_axes) {
+Reducer Prepare(OnnxCall& call, const Dims& axes, bool keep_axes) {
   Tensor y = call.Result(0, call.TypeOf(0),
                          ReducedShape(call.Shape(0), axes, keep_axes));
   return {call, call.In(0), axes, std::move(y)};
 }
 
-Reducer PrepareReduce(Call& call) {
+Reducer PrepareReduce(OnnxCall& call) {
   const size_t rank = call.Shape(0).size();
   Dims axes = CheckAxes(call.IntsOrInput("axes", 1), rank);
   if (axes.empty() && !call.Flag("noop_with_empty_axes")) {
@@ -45,7 +45,7 @@ Reducer PrepareReduce(Call& call) {
   return Prepare(call, axes, call.Flag("keepdims", true));
 }
 
-Reducer PrepareGlobalPool(Call& call) {
+Reducer PrepareGlobalPool(OnnxCall& call) {
   return Prepare(call, AxesFrom(2, RankedShape(call, 0, 2).size()), true);
 }
 
@@ -60,12 +60,12 @@ Scalar Extreme(DType dtype, bool largest) {
 }
 
 void Max(const Reducer& r) {
-  if (r.count() == 0) return Fill(r.call, r.y, Extreme(r.y.dtype, false));
+  if (r.count() == 0) return r.call.Fill(r.y, Extreme(r.y.dtype, false));
   r.Into(Reduction::kMax, r.y);
 }
 
 void Min(const Reducer& r) {
-  if (r.count() == 0) return Fill(r.call, r.y, Extreme(r.y.dtype, true));
+  if (r.count() == 0) return r.call.Fill(r.y, Extreme(r.y.dtype, true));
   r.Into(Reduction::kMin, r.y);
 }
 
@@ -73,56 +73,36 @@ void Mean(const Reducer& r) {
   if (IsFloat(r.y.dtype)) return r.Into(Reduction::kMean, r.y);
   const Tensor sum = r.call.Temporary(DType::kI64, r.y.shape);
   r.Into(Reduction::kSum, sum);
-  Map(r.call, Function::kDivTrunc, {sum, r.count()}, r.y);
+  r.call.Map(Function::kDivTrunc, {sum, r.count()}, r.y);
 }
 
 void L1(const Reducer& r) {
-  const Tensor magnitudes = r.call.Temporary(r.x.dtype, r.x.shape);
-  Map(r.call, Function::kAbs, {r.x}, magnitudes);
-  Reduce(r.call, Reduction::kSum, magnitudes, r.axes, r.y);
+  const Tensor magnitudes = r.call.Apply(Function::kAbs, {r.x}, r.x.dtype);
+  r.call.Reduce(Reduction::kSum, magnitudes, r.axes, r.y);
 }
 
 void L2(const Reducer& r) {
   if (IsFloat(r.y.dtype)) return r.Into(Reduction::kNorm2, r.y);
   const Tensor norm = r.call.Temporary(DType::kF64, r.y.shape);
   r.Into(Reduction::kNorm2, norm);
-  Copy(r.call, norm, r.y);
+  r.call.Copy(norm, r.y);
 }
 
 void SumSquare(const Reducer& r) {
   if (IsFloat(r.y.dtype)) {
-    const Tensor norm = Workspace(r.call, r.y);
+    const Tensor norm = r.call.WideScratch(r.y);
     r.Into(Reduction::kNorm2, norm);
-    return Map(r.call, Function::kMul, {norm, norm}, r.y);
+    return r.call.Map(Function::kMul, {norm, norm}, r.y);
   }
-  const Tensor squares = r.call.Temporary(r.x.dtype, r.x.shape);
-  Map(r.call, Function::kMul, {r.x, r.x}, squares);
-  Reduce(r.call, Reduction::kSum, squares, r.axes, r.y);
+  const Tensor squares = r.call.Apply(Function::kMul, {r.x, r.x}, r.x.dtype);
+  r.call.Reduce(Reduction::kSum, squares, r.axes, r.y);
 }
 
 void LogSum(const Reducer& r) {
   Require(IsFloat(r.y.dtype));
-  const Tensor sum = Workspace(r.call, r.y);
+  const Tensor sum = r.call.WideScratch(r.y);
   r.Into(Reduction::kSum, sum);
-  Map(r.call, Function::kLog, {sum}, r.y);
-}
-
-void LogSumExp(const Reducer& r) {
-  Require(IsFloat(r.y.dtype));
-  if (r.count() == 0) return Fill(r.call, r.y, -HUGE_VAL);
-  const DType dtype = Widened(r.y.dtype);
-  const Tensor shift = r.call.Temporary(dtype, ReducedShape(r.x.shape, r.axes));
-  r.Into(Reduction::kMax, shift);
-  // An infinite shift would turn infinite elements into NaN.
-  const double most = dtype == DType::kF64 ? DBL_MAX : FLT_MAX;
-  Map(r.call, Function::kClamp, {shift, -most, most}, shift);
-  const Tensor terms = r.call.Temporary(dtype, r.x.shape);
-  Map(r.call, Function::kSub, {r.x, shift}, terms);
-  Map(r.call, Function::kExp, {terms}, terms);
-  const Tensor sum = Workspace(r.call, r.y);
-  Reduce(r.call, Reduction::kSum, terms, r.axes, sum);
-  Map(r.call, Function::kLog, {sum}, sum);
-  Map(r.call, Function::kAdd, {sum, Must(Reshape(shift, sum.shape))}, r.y);
+  r.call.Map(Function::kLog, {sum}, r.y);
 }
 
 constexpr std::pair<const char*, Reducing> kReductions[] = {
@@ -135,21 +115,17 @@ constexpr std::pair<const char*, Reducing> kReductions[] = {
     {"ReduceL2", L2},
     {"ReduceSumSquare", SumSquare},
     {"ReduceLogSum", LogSum},
-    {"ReduceLogSumExp", LogSumExp}};
+    {"ReduceLogSumExp",
+     [](const Reducer& r) { r.call.LogSumExp(r.x, r.axes, r.y); }}};
 
-void LowerGlobalLpPool(Call& call) {
+void LowerGlobalLpPool(OnnxCall& call) {
   const Reducer reducer = PrepareGlobalPool(call);
   const int64_t p = call.Int("p", 2);
   Require(p == 1 || p == 2);
   (p == 1 ? L1 : L2)(reducer);
 }
 
-Tensor Reversed(const Tensor& x, size_t axis) {
-  const int64_t extent = x.shape[axis];
-  return extent < 2 ? x : Slice(x, axis, extent - 1, extent, -1);
-}
-
-void ArgReduce(Call& call, Reduction reduction) {
+void ArgReduce(OnnxCall& call, Reduction reduction) {
   const size_t axis = call.Axis("axis", call.Shape(0).size(), 0);
   const Dims axes = {static_cast<int64_t>(axis)};
   const Tensor y = call.Result(
@@ -157,32 +133,32 @@ void ArgReduce(Call& call, Reduction reduction) {
       ReducedShape(call.Shape(0), axes, call.Flag("keepdims", true)));
   const Tensor x = call.In(0);
   const bool last = call.Flag("select_last_index");
-  Reduce(call, reduction, last ? Reversed(x, axis) : x, axes, y);
-  if (last) Map(call, Function::kSub, {x.shape[axis] - 1, y}, y);
+  call.Reduce(reduction, last ? Reverse(x, axis) : x, axes, y);
+  if (last) call.Map(Function::kSub, {x.shape[axis] - 1, y}, y);
 }
 
-void Cumulate(Call& call, Reduction reduction) {
+void Cumulate(OnnxCall& call, Reduction reduction) {
   Tensor y = ResultLikeInput(call);
   Tensor x = call.In(0);
   Require(call.IsConstant(1));
   const size_t axis = CheckAxis(call.ConstantNumber(1).integer, x.rank());
   if (call.Flag("reverse")) {
-    x = Reversed(x, axis);
-    y = Reversed(y, axis);
+    x = Reverse(x, axis);
+    y = Reverse(y, axis);
   }
   const int64_t extent = x.shape[axis];
   if (call.Flag("exclusive") && extent > 0) {
-    Fill(call, Slice(y, axis, 0, 1), reduction == Reduction::kSum ? 0 : 1);
+    call.Fill(Slice(y, axis, 0, 1), reduction == Reduction::kSum ? 0 : 1);
     if (extent == 1) return;
     x = Slice(x, axis, 0, extent - 1);
     y = Slice(y, axis, 1, extent - 1);
   }
-  Scan(call, reduction, x, static_cast<int64_t>(axis), y);
+  call.Scan(reduction, x, axis, y);
 }
 
 // The input and the result of a softmax, with its axis last. Before opset 13,
 // that axis is made of all those from `axis` on.
-std::pair<Tensor, Tensor> SoftmaxRows(Call& call) {
+std::pair<Tensor, Tensor> SoftmaxRows(OnnxCall& call) {
   const bool flattens = call.opset() < 13;
   const Tensor y = ResultLikeInput(call);
   const Tensor x = call.In(0);
@@ -196,49 +172,49 @@ std::pair<Tensor, Tensor> SoftmaxRows(Call& call) {
     const int64_t last = shape.pop_back_val();
     shape.back() = CheckedMul(shape.back(), last);
   }
-  const Tensor rows = Must(Reshape(y, shape));
+  const Tensor rows = ViewAs(y, shape);
   if (const std::optional<Tensor> view = Reshape(x, shape)) {
     return {*view, rows};
   }
-  Copy(call, x, y);
+  call.Copy(x, y);
   return {rows, rows};
 }
 
-void Softmax(Call& call, bool log) {
+void Softmax(OnnxCall& call, bool log) {
   const auto [x, y] = SoftmaxRows(call);
-  Attributes attributes;
-  attributes.log = log;
-  call.Emit(Op::kSoftmax, std::move(attributes), {Read(x), Write(y)});
+  call.Softmax(x, x.rank() - 1, y, {.log = log});
 }
 
-void LowerHardmax(Call& call) {
+void LowerHardmax(OnnxCall& call) {
   const auto [x, y] = SoftmaxRows(call);
   // Positions are compared as f32.
   Require(x.shape.back() <= int64_t{1} << FLT_MANT_DIG);
   const Dims axes = AxesFrom(x.rank() - 1, x.rank());
   const Tensor best = call.Temporary(DType::kI64, ReducedShape(x.shape, axes));
-  Reduce(call, Reduction::kArgMax, x, axes, best);
-  Map(call, Function::kEq, {best, Count(call, {x.shape.back()})}, y);
+  call.Reduce(Reduction::kArgMax, x, axes, best);
+  call.Map(Function::kEq, {best, call.Iota({x.shape.back()})}, y);
 }
 
 }  // namespace
 
 void AddReductionRules(Rules& rules) {
-  for (const auto& entry : kReductions) {
-    rules.Add(entry.first, [formula = entry.second](Call& call) {
-      formula(PrepareReduce(call));
-    });
-  }
+  rules.AddRows(kReductions, [](OnnxCall& call, Reducing reduce) {
+    reduce(PrepareReduce(call));
+  });
   rules.Add("GlobalAveragePool",
-            [](Call& call) { Mean(PrepareGlobalPool(call)); });
-  rules.Add("GlobalMaxPool", [](Call& call) { Max(PrepareGlobalPool(call)); });
+            [](OnnxCall& call) { Mean(PrepareGlobalPool(call)); });
+  rules.Add("GlobalMaxPool",
+            [](OnnxCall& call) { Max(PrepareGlobalPool(call)); });
   rules.Add("GlobalLpPool", LowerGlobalLpPool);
-  rules.Add("ArgMax", [](Call& call) { ArgReduce(call, Reduction::kArgMax); });
-  rules.Add("ArgMin", [](Call& call) { ArgReduce(call, Reduction::kArgMin); });
-  rules.Add("CumSum", [](Call& call) { Cumulate(call, Reduction::kSum); });
-  rules.Add("CumProd", [](Call& call) { Cumulate(call, Reduction::kProd); });
-  rules.Add("Softmax", [](Call& call) { Softmax(call, /*log=*/false); });
-  rules.Add("LogSoftmax", [](Call& call) { Softmax(call, /*log=*/true); });
+  rules.Add("ArgMax",
+            [](OnnxCall& call) { ArgReduce(call, Reduction::kArgMax); });
+  rules.Add("ArgMin",
+            [](OnnxCall& call) { ArgReduce(call, Reduction::kArgMin); });
+  rules.Add("CumSum", [](OnnxCall& call) { Cumulate(call, Reduction::kSum); });
+  rules.Add("CumProd",
+            [](OnnxCall& call) { Cumulate(call, Reduction::kProd); });
+  rules.Add("Softmax", [](OnnxCall& call) { Softmax(call, /*log=*/false); });
+  rules.Add("LogSoftmax", [](OnnxCall& call) { Softmax(call, /*log=*/true); });
   rules.Add("Hardmax", LowerHardmax);
 }
 

@@ -27,11 +27,11 @@ int64_t ToExtent(float extent) {
 }
 
 // Upsample, and Resize in opset 10.
-bool IsEarly(const Call& call) {
+bool IsEarly(const OnnxCall& call) {
   return call.opset() < 11 || call.op() != "Resize";
 }
 
-Dims ListedAxes(const Call& call, size_t count) {
+Dims ListedAxes(const OnnxCall& call, size_t count) {
   const size_t rank = call.Shape(0).size();
   Dims given = call.Ints("axes");
   if (given.empty()) given = AxesFrom(0, rank);
@@ -42,7 +42,7 @@ Dims ListedAxes(const Call& call, size_t count) {
   return CheckAxes(given, rank);
 }
 
-void ApplySizes(const Call& call, Scaling& scaling) {
+void ApplySizes(const OnnxCall& call, Scaling& scaling) {
   const Dims& x = call.Shape(0);
   const Dims sizes = call.ConstantInts(3);
   const Dims axes = ListedAxes(call, sizes.size());
@@ -68,7 +68,7 @@ void ApplySizes(const Call& call, Scaling& scaling) {
   }
 }
 
-Scaling ReadScaling(const Call& call) {
+Scaling ReadScaling(const OnnxCall& call) {
   const Dims& x = call.Shape(0);
   Scaling scaling = {x, std::vector<float>(x.size(), 1)};
   // Opsets 11 and 12 leave an input out by passing an empty tensor.
@@ -120,8 +120,8 @@ float Nearest(llvm::StringRef mode, float position) {
   return up ? below + 1 : below;
 }
 
-std::vector<Scalar> NearestIndices(const Call& call, int64_t from, int64_t to,
-                                   float scale) {
+std::vector<Scalar> NearestIndices(const OnnxCall& call, int64_t from,
+                                   int64_t to, float scale) {
   Require(from > 0 && from <= kMaxExtent && to <= kMaxExtent && scale > 0);
   const llvm::StringRef mapping =
       IsEarly(call) ? "asymmetric"
@@ -139,7 +139,7 @@ std::vector<Scalar> NearestIndices(const Call& call, int64_t from, int64_t to,
   return indices;
 }
 
-void LowerResize(Call& call) {
+void LowerResize(OnnxCall& call) {
   call.DeclarePartly(0, call.TypeOf(0),
                      Dims(call.Shape(0).size(), kUnknownExtent));
   const Scaling scaling = ReadScaling(call);
@@ -147,8 +147,8 @@ void LowerResize(Call& call) {
   const Tensor x = call.In(0);
   Require(call.Text("mode", "nearest") == "nearest" &&
           call.Text("coordinate_transformation_mode") != "tf_crop_and_resize");
-  Tensor table = x;
-  std::vector<Operand> operands(1);
+  Places places{x};
+  Tensor& table = places.table;
   for (size_t axis = 0; axis < x.rank(); ++axis) {
     const float scale = scaling.scales[axis];
     if (scale == 1 && x.shape[axis] == y.shape[axis]) continue;
@@ -157,16 +157,14 @@ void LowerResize(Call& call) {
     const Tensor indices =
         call.Literal(DType::kI32, along,
                      NearestIndices(call, x.shape[axis], y.shape[axis], scale));
-    operands.push_back(Read(Must(Broadcast(indices, y.shape))));
+    places.indices.push_back(BroadcastTo(indices, y.shape));
     table.shape[axis] = y.shape[axis];
     table.strides[axis] = 0;
     table.shape.push_back(x.shape[axis]);
     table.strides.push_back(x.strides[axis]);
   }
-  if (operands.size() == 1) return Copy(call, x, y);
-  operands.front() = Read(table);
-  operands.push_back(Write(y));
-  call.Emit(Op::kGather, {}, std::move(operands));
+  if (places.indices.empty()) return call.Copy(x, y);
+  call.Gather(places, y);
 }
 
 }  // namespace

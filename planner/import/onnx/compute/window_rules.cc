@@ -33,7 +33,7 @@ Extents CheckList(llvm::StringRef name, const Dims& values, size_t count,
 }
 
 // A list attribute whose default is also its least value.
-Extents List(const Call& call, llvm::StringRef name, size_t count,
+Extents List(const OnnxCall& call, llvm::StringRef name, size_t count,
              int64_t least) {
   const Dims given = call.Ints(name);
   return CheckList(name, given.empty() ? Dims(count, least) : given, count,
@@ -43,30 +43,30 @@ Extents List(const Call& call, llvm::StringRef name, size_t count,
 // How a window slides over the spatial axes, by the node's attributes.
 class Window {
  public:
-  Window(const Call& call, const Dims& kernel, size_t axes)
+  Window(const OnnxCall& call, const Dims& kernel, size_t axes)
       : padding_(call.Text("auto_pad", "NOTSET")) {
     const bool explicit_pads = padding_ == "NOTSET" || padding_.empty();
     if (!explicit_pads && padding_ != "VALID" && !same()) {
       Refuse("its auto_pad must be NOTSET, VALID, SAME_UPPER or SAME_LOWER");
     }
-    attributes_.window = CheckList("kernel", kernel, axes, 1);
-    attributes_.strides = List(call, "strides", axes, 1);
-    attributes_.dilations = List(call, "dilations", axes, 1);
+    options_.size = CheckList("kernel", kernel, axes, 1);
+    options_.strides = List(call, "strides", axes, 1);
+    options_.dilations = List(call, "dilations", axes, 1);
     const Extents pads =
         explicit_pads ? List(call, "pads", 2 * axes, 0) : Extents(2 * axes);
     const auto middle = pads.begin() + static_cast<ptrdiff_t>(axes);
-    attributes_.pads_before.assign(pads.begin(), middle);
-    attributes_.pads_after.assign(middle, pads.end());
+    options_.pads_before.assign(pads.begin(), middle);
+    options_.pads_after.assign(middle, pads.end());
   }
 
-  // With the pads that Places or Spread has settled.
-  const Attributes& attributes() const { return attributes_; }
+  // With the pads that Positions or Spread has settled.
+  const WindowOptions& options() const { return options_; }
 
   // How many places the window takes along each axis of `wide`.
-  Dims Places(const Dims& wide, bool round_up = false) {
+  Dims Positions(const Dims& wide, bool round_up = false) {
     Dims places;
     for (size_t i = 0; i < wide.size(); ++i) {
-      const int64_t stride = attributes_.strides[i];
+      const int64_t stride = options_.strides[i];
       const int64_t extent = wide[i];
       if (same()) {
         places.push_back(CheckedAdd(extent, stride - 1) / stride);
@@ -84,7 +84,7 @@ class Window {
       places.push_back(room / stride);
       // The extra window must not start in the pad after the input.
       if (round_up && room % stride != 0 &&
-          places[i] * stride < extent + attributes_.pads_before[i]) {
+          places[i] * stride < extent + options_.pads_before[i]) {
         ++places[i];
       }
     }
@@ -96,7 +96,7 @@ class Window {
               const Extents& wanted = {}) {
     Dims wide;
     for (size_t i = 0; i < narrow.size(); ++i) {
-      const int64_t stride = attributes_.strides[i];
+      const int64_t stride = options_.strides[i];
       const int64_t full =
           CheckedAdd(CheckedMul(narrow[i] - 1, stride), Span(i) + extra[i]);
       if (!wanted.empty()) {
@@ -105,7 +105,7 @@ class Window {
         SplitPad(i, full - CheckedMul(narrow[i], stride));
       }
       wide.push_back(full - Pads(i));
-      attributes_.pads_after[i] -= extra[i];
+      options_.pads_after[i] -= extra[i];
     }
     return wide;
   }
@@ -116,23 +116,23 @@ class Window {
   }
 
   int64_t Span(size_t i) const {
-    return (attributes_.window[i] - 1) * attributes_.dilations[i] + 1;
+    return (options_.size[i] - 1) * options_.dilations[i] + 1;
   }
 
   int64_t Pads(size_t i) const {
-    return attributes_.pads_before[i] + attributes_.pads_after[i];
+    return options_.pads_before[i] + options_.pads_after[i];
   }
 
   // A negative total lengthens the end.
   void SplitPad(size_t i, int64_t total) {
     const int64_t half =
         padding_ == "SAME_UPPER" ? total / 2 : total - total / 2;
-    attributes_.pads_before[i] = std::max<int64_t>(half, 0);
-    attributes_.pads_after[i] = total - attributes_.pads_before[i];
+    options_.pads_before[i] = std::max<int64_t>(half, 0);
+    options_.pads_after[i] = total - options_.pads_before[i];
   }
 
   llvm::StringRef padding_;
-  Attributes attributes_;
+  WindowOptions options_;
 };
 
 // Quantised operators of ONNX Runtime may keep the channels last.
@@ -149,7 +149,7 @@ Dims AsStored(Dims shape, bool channels_last) {
   return shape;
 }
 
-Attributes DeclareConv(Call& call, size_t weight_input, Type type) {
+ConvOptions DeclareConv(OnnxCall& call, size_t weight_input, Type type) {
   const bool channels_last = call.Flag("channels_last");
   const Dims x = ChannelsFirst(RankedShape(call, 0, 3), channels_last);
   const Dims& weight = RankedShape(call, weight_input, x.size(), x.size());
@@ -160,32 +160,28 @@ Attributes DeclareConv(Call& call, size_t weight_input, Type type) {
         x[1], weight[1], groups);
   }
   Window window(call, Spatial(weight), x.size() - 2);
-  const Dims y = Image(x[0], weight[0], window.Places(Spatial(x)));
+  const Dims y = Image(x[0], weight[0], window.Positions(Spatial(x)));
   call.Declare(0, type, AsStored(y, channels_last));
-  Attributes attributes = window.attributes();
-  attributes.groups = groups;
-  return attributes;
+  return {.window = window.options(), .groups = groups};
 }
 
-void EmitConv(Call& call, Attributes attributes) {
-  attributes.window.clear();
-  call.Emit(Op::kConv, std::move(attributes),
-            {Read(call.In(0)), Read(call.In(1)), Optional(call.OptionalIn(2)),
-             Write(call.Result())});
+void Convolve(OnnxCall& call, ConvOptions options) {
+  options.bias = call.OptionalIn(2);
+  call.Conv(call.In(0), call.In(1), call.Result(), options);
 }
 
-void LowerConv(Call& call) {
-  EmitConv(call, DeclareConv(call, 1, call.TypeOf(0)));
+void LowerConv(OnnxCall& call) {
+  Convolve(call, DeclareConv(call, 1, call.TypeOf(0)));
 }
 
-void LowerFusedConv(Call& call) {
+void LowerFusedConv(OnnxCall& call) {
   LowerConv(call);
   const Tensor y = call.Result();
-  if (call.Has(3)) Map(call, Function::kAdd, {y, call.In(3)}, y);
+  if (call.Has(3)) call.Map(Function::kAdd, {y, call.In(3)}, y);
   ActivateFused(call, y, call.Reals("activation_params"));
 }
 
-void LowerConvTranspose(Call& call) {
+void LowerConvTranspose(OnnxCall& call) {
   const Dims& x = RankedShape(call, 0, 3);
   const Dims& weight = RankedShape(call, 1, x.size(), x.size());
   const size_t axes = x.size() - 2;
@@ -202,40 +198,35 @@ void LowerConvTranspose(Call& call) {
       wanted.empty() ? Extents() : CheckList("output_shape", wanted, axes, 0));
   call.Declare(0, call.TypeOf(0),
                Image(x[0], CheckedMul(weight[1], groups), wide));
-  Attributes attributes = window.attributes();
-  attributes.transposed = true;
-  attributes.groups = groups;
-  EmitConv(call, std::move(attributes));
+  Convolve(call,
+           {.window = window.options(), .groups = groups, .transposed = true});
 }
 
-Attributes DeclarePool(Call& call, bool channels_last = false) {
+WindowOptions DeclarePool(OnnxCall& call, bool channels_last = false) {
   const Dims x = ChannelsFirst(RankedShape(call, 0, 3), channels_last);
   Window window(call, call.Ints("kernel_shape"), x.size() - 2);
   const Dims y =
-      Image(x[0], x[1], window.Places(Spatial(x), call.Flag("ceil_mode")));
+      Image(x[0], x[1], window.Positions(Spatial(x), call.Flag("ceil_mode")));
   call.Declare(0, call.TypeOf(0), AsStored(y, channels_last));
   call.Declare(1, DType::kI64, y);
-  return window.attributes();
+  return window.options();
 }
 
-void Pool(Call& call, Pooling pooling) {
-  Attributes attributes = DeclarePool(call);
-  attributes.pooling = pooling;
+void Pool(OnnxCall& call, Pooling pooling) {
+  const WindowOptions window = DeclarePool(call);
   const Tensor x = call.In(0);
   const bool indexed = call.Wants(1);
-  call.Emit(Op::kPool, std::move(attributes),
-            {Read(x), Write(call.Result()),
-             indexed ? Write(call.Result(1)) : Operand()});
+  call.Pool(pooling, x, call.Result(), window,
+            indexed ? OptionalTensor(call.Result(1)) : std::nullopt);
   if (!indexed) return;
   // ONNX counts through the whole input, and the primitive through one plane.
   Require(!call.Flag("storage_order") && ElementCount(x.shape) > 0);
-  const Tensor planes =
-      Count(call, ReducedShape(x.shape, AxesFrom(2, x.rank())), 0,
-            ElementCount(Spatial(x.shape)));
-  Map(call, Function::kAdd, {call.Result(1), planes}, call.Result(1));
+  const Tensor planes = call.Iota(ReducedShape(x.shape, AxesFrom(2, x.rank())),
+                                  0, ElementCount(Spatial(x.shape)));
+  call.Map(Function::kAdd, {call.Result(1), planes}, call.Result(1));
 }
 
-void SizeMaxUnpool(Call& call) {
+void SizeMaxUnpool(OnnxCall& call) {
   if (call.Has(2)) return call.Declare(0, call.TypeOf(0), call.ConstantInts(2));
   const Dims& x = RankedShape(call, 0, 3);
   const size_t axes = x.size() - 2;
@@ -244,14 +235,14 @@ void SizeMaxUnpool(Call& call) {
                Image(x[0], x[1], window.Spread(Spatial(x), Extents(axes))));
 }
 
-void SizeGlobalPool(Call& call) {
+void SizeGlobalPool(OnnxCall& call) {
   const bool channels_last = call.Flag("channels_last");
   const Dims x = ChannelsFirst(RankedShape(call, 0, 2), channels_last);
   call.Declare(0, call.TypeOf(0),
                AsStored(ReducedShape(x, AxesFrom(2, x.size())), channels_last));
 }
 
-void SizeCol2Im(Call& call) {
+void SizeCol2Im(OnnxCall& call) {
   const Dims& x = RankedShape(call, 0, 3, 3);
   int64_t block = 1;
   for (const int64_t extent : call.ConstantInts(2)) {
@@ -261,7 +252,7 @@ void SizeCol2Im(Call& call) {
                Image(x[0], Divide(x[1], block), call.ConstantInts(1)));
 }
 
-void SizeCausalConv(Call& call) {
+void SizeCausalConv(OnnxCall& call) {
   const Dims& x = RankedShape(call, 0, 3, 3);
   const int64_t kernel = RankedShape(call, 1, 3, 3)[2];
   DeclareLikeInput(call);
@@ -275,24 +266,26 @@ void AddWindowRules(Rules& rules) {
   rules.Add("Conv", LowerConv);
   rules.Add("com.microsoft.FusedConv", LowerFusedConv);
   rules.Add("ConvTranspose", LowerConvTranspose);
-  rules.Add("MaxPool", [](Call& call) { Pool(call, Pooling::kMax); });
-  rules.Add("AveragePool", [](Call& call) {
+  rules.Add("MaxPool", [](OnnxCall& call) { Pool(call, Pooling::kMax); });
+  rules.Add("AveragePool", [](OnnxCall& call) {
     Pool(call, call.Flag("count_include_pad") ? Pooling::kAverage
                                               : Pooling::kAverageInside);
   });
-  rules.AddPlanned("LpPool com.microsoft.QLinearAveragePool", [](Call& call) {
-    DeclarePool(call, call.Flag("channels_last"));
-  });
-  rules.AddPlanned("com.microsoft.NhwcMaxPool", [](Call& call) {
+  rules.AddPlanned(
+      "LpPool com.microsoft.QLinearAveragePool",
+      [](OnnxCall& call) { DeclarePool(call, call.Flag("channels_last")); });
+  rules.AddPlanned("com.microsoft.NhwcMaxPool", [](OnnxCall& call) {
     DeclarePool(call, /*channels_last=*/true);
   });
   rules.AddPlanned("com.microsoft.QLinearGlobalAveragePool", SizeGlobalPool);
-  rules.AddPlanned("DeformConv",
-                   [](Call& call) { DeclareConv(call, 1, call.TypeOf(0)); });
+  rules.AddPlanned("DeformConv", [](OnnxCall& call) {
+    DeclareConv(call, 1, call.TypeOf(0));
+  });
   rules.AddPlanned("ConvInteger",
-                   [](Call& call) { DeclareConv(call, 1, DType::kI32); });
-  rules.AddPlanned("QLinearConv com.microsoft.QLinearConv",
-                   [](Call& call) { DeclareConv(call, 3, call.TypeOf(7)); });
+                   [](OnnxCall& call) { DeclareConv(call, 1, DType::kI32); });
+  rules.AddPlanned("QLinearConv com.microsoft.QLinearConv", [](OnnxCall& call) {
+    DeclareConv(call, 3, call.TypeOf(7));
+  });
   rules.AddPlanned("MaxUnpool", SizeMaxUnpool);
   rules.AddPlanned("Col2Im", SizeCol2Im);
   rules.AddPlanned("CausalConvWithState", SizeCausalConv);

@@ -14,7 +14,7 @@ namespace {
 std::string OperatorTable() {
   constexpr const char* kLevels[] = {"View", "Runs", "Planned"};
   std::map<std::pair<std::string, Support>, std::string> rows;
-  for (const auto& [name, rule] : Rules::All()) {
+  for (const auto& [name, rule] : AllRules().by_name()) {
     const size_t dot = name.rfind('.');
     const bool qualified = dot != std::string::npos;
     std::string& row =

@@ -1,14 +1,34 @@
-#include "planner/import/common/storages.h"
+#include "planner/build/graph_importer.h"
 
 #include <algorithm>
+#include <numeric>
 #include <utility>
 
 #include "llvm/ADT/StringMap.h"
-#include "planner/ir/refusal.h"
+#include "planner/build/views.h"
 #include "schema/limits.h"
 
 namespace memplan {
 namespace {
+
+// Without gaps, and with the axes in the order of those of `like`.
+Dims DenseStrides(const Tensor& like) {
+  if (ElementCount(like.shape) == 0 || Compact(like).shape != like.shape) {
+    return ContiguousStrides(like.shape);
+  }
+  if (IsDense(like.layout())) return like.strides;
+  Dims order(like.rank());
+  std::iota(order.rbegin(), order.rend(), 0);
+  std::ranges::stable_sort(order, {},
+                           [&](int64_t axis) { return like.strides[axis]; });
+  Dims strides(like.rank());
+  int64_t stride = 1;
+  for (const int64_t axis : order) {
+    strides[axis] = stride;
+    stride *= like.shape[axis];
+  }
+  return strides;
+}
 
 void ForEachTensor(EntryPoint& entry, llvm::function_ref<void(Tensor&)> visit) {
   const auto visit_operand = [&](Operand& operand) {
@@ -51,16 +71,39 @@ void MakeNamesDistinct(std::vector<Storage>& storages) {
 
 }  // namespace
 
-void TidyStorages(Graph& graph) {
-  DropUnused(graph);
-  MakeNamesDistinct(graph.storages);
+Tensor GraphImporter::AddLike(std::string name, const Tensor& like,
+                              Space space) {
+  const std::optional<int64_t> count = CheckedElementCount(like.shape);
+  if (!count || *count > kMaxBytes / ElementBytes(like.dtype)) {
+    Refuse("the size of '{0}', {1}, overflows", name, FormatShape(like.shape));
+  }
+  Tensor tensor =
+      graph_.AddTensor(std::move(name), like.dtype, like.shape, space);
+  tensor.strides = DenseStrides(like);
+  return tensor;
+}
+
+Tensor GraphImporter::Snapshot(const Tensor& x, OriginId origin) {
+  const Tensor source = Compact(x);
+  const Tensor copy =
+      AddLike(graph_.storage(x.storage).name + ".before", source);
+  Append({.op = Op::kCopy,
+          .operands = {Read(source), Write(copy)},
+          .origin = origin});
+  return *Broadcast(copy, x.shape);
+}
+
+Graph GraphImporter::Finish() && {
+  DropUnused(graph_);
+  MakeNamesDistinct(graph_.storages);
   int64_t total_bytes = 0;
-  for (const Storage& storage : graph.storages) {
+  for (const Storage& storage : graph_.storages) {
     total_bytes += storage.size_bytes();
     if (total_bytes > kMaxBytes) {
       Refuse("the total size of its tensors overflows at '{0}'", storage.name);
     }
   }
+  return std::move(graph_);
 }
 
 }  // namespace memplan

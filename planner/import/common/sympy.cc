@@ -1,4 +1,4 @@
-#include "planner/import/pt2/expression.h"
+#include "planner/import/common/sympy.h"
 
 #include <algorithm>
 #include <cmath>
@@ -9,7 +9,7 @@
 #include "llvm/ADT/StringExtras.h"
 #include "planner/ir/refusal.h"
 
-namespace memplan::pt2 {
+namespace memplan {
 namespace {
 
 using llvm::StringRef;
@@ -311,4 +311,4 @@ Evaluation Evaluate(StringRef expression, const SymbolValues& symbols,
   return result;
 }
 
-}  // namespace memplan::pt2
+}  // namespace memplan

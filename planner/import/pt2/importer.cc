@@ -1,46 +1,22 @@
-#include "planner/import/pt2/builder.h"
+#include "planner/import/pt2/importer.h"
 
 #include <algorithm>
-#include <numeric>
 #include <utility>
 
 #include "llvm/ADT/STLExtras.h"
-#include "planner/import/common/storages.h"
-#include "planner/ir/steps.h"
+#include "planner/build/builder.h"
 #include "schema/limits.h"
 
 namespace memplan::pt2 {
-namespace {
 
-Dims DenseStrides(const Tensor& like) {
-  if (ElementCount(like.shape) == 0 || Compact(like).shape != like.shape) {
-    return ContiguousStrides(like.shape);
-  }
-  if (IsDense(like.layout())) return like.strides;
-  Dims order(like.rank());
-  std::iota(order.rbegin(), order.rend(), 0);
-  std::ranges::stable_sort(order, {},
-                           [&](int64_t axis) { return like.strides[axis]; });
-  Dims strides(like.rank());
-  int64_t stride = 1;
-  for (const int64_t axis : order) {
-    strides[axis] = stride;
-    stride *= like.shape[axis];
-  }
-  return strides;
-}
-
-}  // namespace
-
-Builder::Builder(const Program& program)
-    : program_(program),
+ProgramImporter::ProgramImporter(const Program& program)
+    : GraphImporter("row"),
+      program_(program),
       tensors_(program.values.size()),
-      numbers_(program.numbers.size()) {
-  graph_.entry_points.emplace_back();
-}
+      numbers_(program.numbers.size()) {}
 
-const Tensor& Builder::Example(ValueId id) const {
-  const Value& value = program_.value(id);
+const Tensor& ProgramImporter::Example(ValueId id) const {
+  const SourceValue& value = program_.value(id);
   if (!value.fault.empty()) {
     Refuse("tensor '{0}' {1}{2}", value.name, value.fault,
            value.fault == kDataFault ? program_.data_remedy : "");
@@ -48,13 +24,13 @@ const Tensor& Builder::Example(ValueId id) const {
   return value.example;
 }
 
-const Tensor& Builder::TensorOf(ValueId id) const {
+const Tensor& ProgramImporter::TensorOf(ValueId id) const {
   const std::optional<Tensor>& tensor = tensors_[Index(id)];
   if (!tensor) Refuse("value '{0}' is undefined", program_.value(id).name);
   return *tensor;
 }
 
-void Builder::CheckInside(const Tensor& x) const {
+void ProgramImporter::CheckInside(const Tensor& x) const {
   const Storage& storage = graph_.storage(x.storage);
   const std::optional<ByteRange> extent = CheckedExtent(x.layout());
   if (!extent || extent->begin < 0 || extent->end > storage.size_bytes()) {
@@ -66,7 +42,7 @@ void Builder::CheckInside(const Tensor& x) const {
   }
 }
 
-void Builder::Bind(ValueId id, Tensor tensor) {
+void ProgramImporter::Bind(ValueId id, Tensor tensor) {
   const Tensor& example = Example(id);
   if (tensor.dtype != example.dtype || tensor.shape != example.shape) {
     Refuse("tensor '{0}' comes out as {1}{2}, but the file says {3}{4}; {5}",
@@ -85,7 +61,7 @@ void Builder::Bind(ValueId id, Tensor tensor) {
   tensors_[Index(id)] = std::move(tensor);
 }
 
-Tensor Builder::TensorOf(const Argument& leaf, OriginId origin) {
+Tensor ProgramImporter::TensorOf(const Argument& leaf, OriginId origin) {
   if (leaf.kind == Argument::Kind::kTensor) return TensorOf(leaf.value);
   if (leaf.run_number && numbers_[Index(*leaf.run_number)]) {
     return *numbers_[Index(*leaf.run_number)];
@@ -102,14 +78,14 @@ Tensor Builder::TensorOf(const Argument& leaf, OriginId origin) {
   return number;
 }
 
-void Builder::Bind(const Argument& leaf, const Tensor& tensor) {
+void ProgramImporter::Bind(const Argument& leaf, const Tensor& tensor) {
   if (leaf.kind == Argument::Kind::kTensor) Bind(leaf.value, tensor);
   if (!leaf.run_number) return;
   if (tensor.rank() != 0) Refuse("a tensor stands where a number should");
   numbers_[Index(*leaf.run_number)] = tensor;
 }
 
-Tensor Builder::AddFor(const Argument& leaf) {
+Tensor ProgramImporter::AddFor(const Argument& leaf) {
   if (leaf.kind == Argument::Kind::kTensor) {
     return AddLike(program_.value(leaf.value).name.str(), Example(leaf.value));
   }
@@ -118,58 +94,13 @@ Tensor Builder::AddFor(const Argument& leaf) {
   return AddNumber(number.name.str(), number.dtype);
 }
 
-Tensor Builder::AddNumber(std::string name, DType dtype) {
+Tensor ProgramImporter::AddNumber(std::string name, DType dtype) {
   const Tensor number = AddLike(std::move(name), {.dtype = dtype});
   number_storages_.insert(Index(number.storage));
   return number;
 }
 
-void Builder::Open(Node node) {
-  if (++depth_ > kMaxRegionDepth) {
-    Refuse("branches and loops nest more than {0} deep", kMaxRegionDepth);
-  }
-  Append(std::move(node));
-}
-
-void Builder::Close(OriginId origin) {
-  --depth_;
-  Append({.op = Op::kEnd, .origin = origin});
-}
-
-VariableId Builder::LoopIndex(int64_t count) {
-  const auto [entry, added] = loop_indices_.try_emplace({depth_, count});
-  if (loop_indices_.size() > kMaxVariables) {
-    Refuse("the model has loops of more than {0} lengths", kMaxVariables);
-  }
-  if (added) {
-    entry->second = graph_.AddVariable(
-        {.name = Format("row{0}", graph_.variables.size()), .count = count});
-  }
-  return entry->second;
-}
-
-Tensor Builder::AddLike(std::string name, const Tensor& like, Space space) {
-  const std::optional<int64_t> count = CheckedElementCount(like.shape);
-  if (!count || *count > kMaxBytes / ElementBytes(like.dtype)) {
-    Refuse("the size of '{0}', {1}, overflows", name, FormatShape(like.shape));
-  }
-  Tensor tensor =
-      graph_.AddTensor(std::move(name), like.dtype, like.shape, space);
-  tensor.strides = DenseStrides(like);
-  return tensor;
-}
-
-Tensor Builder::Snapshot(const Tensor& x, OriginId origin) {
-  const Tensor source = Compact(x);
-  const Tensor copy =
-      AddLike(graph_.storage(x.storage).name + ".before", source);
-  Append({.op = Op::kCopy,
-          .operands = {Read(source), Write(copy)},
-          .origin = origin});
-  return *Broadcast(copy, x.shape);
-}
-
-void Builder::Append(Node node) {
+void ProgramImporter::Append(Node node) {
   for (const Operand& operand : node.operands) {
     if (!operand.present()) continue;
     CheckInside(operand.tensor);
@@ -192,17 +123,17 @@ void Builder::Append(Node node) {
   entry().nodes.push_back(std::move(node));
 }
 
-StorageId Builder::BaseOf(StorageId id) const {
+StorageId ProgramImporter::BaseOf(StorageId id) const {
   const auto found = bases_.find(id);
   return found == bases_.end() ? id : found->second;
 }
 
-void Builder::NoteView(StorageId view, StorageId base) {
+void ProgramImporter::NoteView(StorageId view, StorageId base) {
   bases_.emplace(view, BaseOf(base));
 }
 
 // No number is carried around a loop, so one pass backwards finds every reader.
-void Builder::DropUnneededNumbers() {
+void ProgramImporter::DropUnneededNumbers() {
   if (number_storages_.empty()) return;
   const auto need = [&](const Operand& operand) {
     if (operand.present())
@@ -223,7 +154,7 @@ void Builder::DropUnneededNumbers() {
   entry().nodes = std::move(kept);
 }
 
-Graph Builder::Finish() && {
+Graph ProgramImporter::Finish() && {
   DropUnneededNumbers();
   for (const uint32_t id : written_) {
     Space& space = graph_.storages[id].space;
@@ -234,8 +165,7 @@ Graph Builder::Finish() && {
       port.operand.access = Access::kUpdate;
     }
   }
-  TidyStorages(graph_);
-  return std::move(graph_);
+  return std::move(*this).GraphImporter::Finish();
 }
 
 }  // namespace memplan::pt2

@@ -12,7 +12,7 @@
 #include "llvm/ADT/StringRef.h"
 #include "planner/ir/scalar.h"
 
-namespace memplan::pt2 {
+namespace memplan {
 
 using SymbolValues = std::map<std::string, int64_t>;
 
@@ -36,4 +36,4 @@ Evaluation Evaluate(llvm::StringRef expression, const SymbolValues& symbols,
 std::optional<Scalar> TryApply(llvm::StringRef function,
                                llvm::ArrayRef<Scalar> arguments);
 
-}  // namespace memplan::pt2
+}  // namespace memplan

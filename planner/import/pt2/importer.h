@@ -7,18 +7,17 @@
 #include <vector>
 
 #include "llvm/ADT/DenseSet.h"
+#include "planner/build/graph_importer.h"
 #include "planner/import/pt2/program.h"
 #include "planner/ir/graph.h"
 
 namespace memplan::pt2 {
 
-class Builder {
+class ProgramImporter : public GraphImporter {
  public:
-  explicit Builder(const Program& program);
+  explicit ProgramImporter(const Program& program);
 
   const Program& program() const { return program_; }
-  Graph& graph() { return graph_; }
-  EntryPoint& entry() { return graph_.entry_points.front(); }
   // The first value for each tensor within a subclass, by its name.
   llvm::StringMap<ValueId>& inner_weights() { return inner_weights_; }
 
@@ -37,21 +36,8 @@ class Builder {
   Tensor AddFor(const Argument& leaf);
   Tensor AddNumber(std::string name, DType dtype);
 
-  // Appends a kIf or kLoop, and its kEnd.
-  void Open(Node node);
-  void Close(OriginId origin);
-  // An index that no open loop has.
-  VariableId LoopIndex(int64_t count);
-
-  // A dense tensor in a new storage, with axes ordered as in `like`.
-  Tensor AddLike(std::string name, const Tensor& like,
-                 Space space = Space::kArena);
-
-  // A copy of `x` as it is now.
-  Tensor Snapshot(const Tensor& x, OriginId origin);
-
   // Inputs that the node would overwrite too early are read from snapshots.
-  void Append(Node node);
+  void Append(Node node) override;
 
   // Makes later writes to the storage an error: a copy stands in for a view of
   // it, or it is that copy.
@@ -61,9 +47,8 @@ class Builder {
   // to `base`.
   void NoteView(StorageId view, StorageId base);
 
-  // Marks what is written as state or as an updated input, drops storages that
-  // nothing uses and makes the names of the others distinct.
-  Graph Finish() &&;
+  // Also marks what is written as state, or as an updated input.
+  Graph Finish() && override;
 
  private:
   void CheckInside(const Tensor& x) const;
@@ -71,13 +56,10 @@ class Builder {
   void DropUnneededNumbers();
 
   const Program& program_;
-  Graph graph_;
+
   std::vector<std::optional<Tensor>> tensors_;
   std::vector<std::optional<Tensor>> numbers_;
   llvm::DenseSet<uint32_t> number_storages_;
-  size_t depth_ = 0;
-  // By depth and count.
-  std::map<std::pair<size_t, int64_t>, VariableId> loop_indices_;
   llvm::DenseSet<uint32_t> frozen_;
   llvm::DenseSet<uint32_t> written_;
   std::map<StorageId, StorageId> bases_;

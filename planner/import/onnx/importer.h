@@ -8,7 +8,8 @@
 #include <string>
 #include <vector>
 
-#include "planner/import/onnx/constants.h"
+#include "planner/build/constant_folder.h"
+#include "planner/build/graph_importer.h"
 #include "planner/import/onnx/model.h"
 #include "planner/import/onnx/sizing.h"
 #include "planner/import/onnx/type.h"
@@ -16,7 +17,7 @@
 namespace memplan::onnx {
 
 // A tensor of the source model, or a sequence of them.
-struct Value {
+struct OnnxValue {
   Type type;
   // In elements.
   Dims shape;
@@ -24,13 +25,13 @@ struct Value {
   Tensor tensor;
   Sizing sizing;
   // Set for a sequence, which has no type, shape or tensor of its own.
-  std::shared_ptr<const std::vector<Value>> items;
+  std::shared_ptr<const std::vector<OnnxValue>> items;
 
-  static Value Of(const Tensor& x) { return {x.dtype, x.shape, x}; }
-  static Value Sequence(std::vector<Value> items);
+  static OnnxValue Of(const Tensor& x) { return {x.dtype, x.shape, x}; }
+  static OnnxValue Sequence(std::vector<OnnxValue> items);
 
   // The items of a sequence, or else the value itself.
-  std::span<const Value> tensors() const {
+  std::span<const OnnxValue> tensors() const {
     return items ? std::span(*items) : std::span(this, 1);
   }
 };
@@ -39,7 +40,7 @@ struct Value {
 void CheckSequenceLength(int64_t length);
 
 // "float32[2, 3]".
-std::string Describe(const Value& value);
+std::string Describe(const OnnxValue& value);
 
 // Refuses a shape that is negative, has too many axes or overflows.
 void CheckShape(Type type, const Dims& shape);
@@ -59,7 +60,7 @@ struct Site {
   const SourceNode& node;
   Scope& scope;
   int64_t opset = 0;
-  std::vector<std::optional<Value>> inputs;
+  std::vector<std::optional<OnnxValue>> inputs;
   BoundAttributes attributes;
   Origin origin;
   // Goes before the names of its results, to tell calls of a function apart.
@@ -72,47 +73,32 @@ struct Site {
   Sizing sizing() const;
 };
 
-class Builder {
+class ModelImporter : public GraphImporter {
  public:
-  explicit Builder(std::string model_path);
+  explicit ModelImporter(std::string model_path);
 
-  Graph& graph() { return graph_; }
-  EntryPoint& entry() { return graph_.entry_points.front(); }
+  ConstantFolder& constants() { return constants_; }
 
   // Contiguous, in a new arena storage.
-  Value Add(std::string name, Type type, const Dims& shape);
+  OnnxValue Add(std::string name, Type type, const Dims& shape);
   // The same weight for each use of the tensor.
-  Value Weight(const SourceTensor& tensor, const std::string& name);
+  OnnxValue Weight(const SourceTensor& tensor, const std::string& name);
   // A constant without elements.
-  Value Empty(std::string name, Type type, const Dims& shape);
+  OnnxValue Empty(std::string name, Type type, const Dims& shape);
   Tensor Literal(std::string name, DType dtype, const Dims& shape,
                  const std::vector<Scalar>& elements);
 
-  bool IsConstant(const Tensor& x) const;
-  std::vector<Scalar> Numbers(const Tensor& x) {
-    return constants_->Numbers(x);
-  }
-
-  // Makes weights of all that the steps write, instead of running them.
-  void Fold(std::vector<Node> steps);
-
   // Those of the entry point and those folded.
-  int64_t step_count() const {
-    return std::ssize(graph_.entry_points.front().nodes) + folded_steps_;
+  int64_t step_count() {
+    return std::ssize(entry().nodes) + constants_.folded_steps();
   }
-
-  // Drops the storages that nothing uses.
-  Graph Finish() &&;
 
  private:
   void MakeStored(StorageId id, Contents contents);
 
   std::string model_path_;
-  Graph graph_;
-  // Shared with the `contents` of computed weights.
-  std::shared_ptr<Constants> constants_ = std::make_shared<Constants>();
-  std::map<const SourceTensor*, Value> weights_;
-  int64_t folded_steps_ = 0;
+  ConstantFolder constants_{graph_};
+  std::map<const SourceTensor*, OnnxValue> weights_;
 };
 
 }  // namespace memplan::onnx

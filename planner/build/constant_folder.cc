@@ -1,14 +1,15 @@
-#include "planner/import/onnx/constants.h"
+#include "planner/build/constant_folder.h"
 
+#include <map>
 #include <memory>
 #include <new>
 #include <set>
 #include <utility>
 
-#include "planner/import/onnx/sizing.h"
+#include "planner/ir/refusal.h"
 #include "runtime/cpu/cpu_backend.h"
 
-namespace memplan::onnx {
+namespace memplan {
 namespace {
 
 constexpr int64_t kKeptBytes = 4096;
@@ -56,10 +57,10 @@ Status RunStep(const Node& step, const std::vector<std::byte*>& bases) {
       operands[i].data = bases[i] + x.offset * ElementBytes(x.dtype);
     }
   }
-  const memplan::Call call{.op = step.op,
-                           .attributes = flatbuffers::GetRoot<fb::Attributes>(
-                               packed.GetBufferPointer()),
-                           .operands = operands};
+  const Call call{.op = step.op,
+                  .attributes = flatbuffers::GetRoot<fb::Attributes>(
+                      packed.GetBufferPointer()),
+                  .operands = operands};
   const std::unique_ptr<Backend> backend = MakeCpuBackend(1);
   MEMPLAN_TRY(backend->Reserve({.steps = 1}));
   MEMPLAN_TRY(backend->Prepare(call));
@@ -83,7 +84,7 @@ std::vector<Scalar> ReadAs(DType dtype, const Tensor& x, std::byte* base) {
   return std::vector<Scalar>(values.begin(), values.end());
 }
 
-void ForEachStorage(const std::vector<Node>& steps,
+void ForEachStorage(llvm::ArrayRef<Node> steps,
                     llvm::function_ref<void(StorageId)> visit) {
   for (const Node& step : steps) {
     for (const Operand& operand : step.operands) {
@@ -94,21 +95,56 @@ void ForEachStorage(const std::vector<Node>& steps,
 
 }  // namespace
 
-void Constants::AddStored(StorageId id, const Storage& storage) {
-  entries_[id] = {storage.name, storage.size_bytes(), storage.contents};
-}
+// Storages go by the ids that the graph had when their steps were folded.
+class ConstantFolder::Evaluator {
+ public:
+  // Does nothing if the storage is known.
+  void Add(StorageId id, const Storage& storage) {
+    if (entries_.contains(id)) return;
+    entries_[id] = {storage.name, storage.size_bytes(), storage.contents};
+    if (storage.space != Space::kWeight) entries_[id].recipe = recipes_.size();
+  }
+  // The steps that write the storages just added that are not yet weights.
+  void AddRecipe(llvm::ArrayRef<Node> steps, std::string origin) {
+    recipes_.push_back({steps.vec(), std::move(origin)});
+  }
 
-void Constants::AddComputed(std::vector<Node> steps, const Graph& graph) {
-  ForEachStorage(steps, [&](StorageId id) {
-    const Storage& storage = graph.storage(id);
-    entries_.try_emplace(
-        id, Entry{storage.name, storage.size_bytes(), {}, recipes_.size()});
-  });
-  std::string origin = graph.origins[Index(steps.front().origin)].name;
-  recipes_.push_back({std::move(steps), std::move(origin)});
-}
+  std::vector<Scalar> Numbers(const Tensor& x);
+  llvm::Error Stream(StorageId id, ByteSink sink);
 
-std::vector<size_t> Constants::RecipesFor(StorageId id) const {
+ private:
+  using Bytes = std::vector<std::byte>;
+  using Held = std::map<StorageId, Bytes>;
+
+  struct Entry {
+    std::string name;
+    int64_t size_bytes = 0;
+    Contents stored;
+    // Indexes `recipes_`.
+    std::optional<size_t> recipe;
+  };
+  struct Recipe {
+    std::vector<Node> steps;
+    // The node, for messages.
+    std::string origin;
+  };
+
+  // In the order in which to run them.
+  std::vector<size_t> RecipesFor(StorageId id) const;
+  // Counts the work of computing `id`, and refuses too much.
+  void Charge(StorageId id);
+  std::byte* Fetch(StorageId id, Held& held);
+  // Leaves `id` ready to fetch.
+  Held Compute(StorageId id);
+
+  std::map<StorageId, Entry> entries_;
+  std::vector<Recipe> recipes_;
+  // Small values are kept, so that a chain of shape arithmetic runs once.
+  Held kept_;
+  double work_ = 0;
+};
+
+std::vector<size_t> ConstantFolder::Evaluator::RecipesFor(StorageId id) const {
   std::set<size_t> found;
   std::vector<StorageId> pending = {id};
   while (!pending.empty()) {
@@ -124,7 +160,7 @@ std::vector<size_t> Constants::RecipesFor(StorageId id) const {
   return {found.begin(), found.end()};
 }
 
-void Constants::Charge(StorageId id) {
+void ConstantFolder::Evaluator::Charge(StorageId id) {
   std::set<StorageId> touched = {id};
   for (const size_t recipe : RecipesFor(id)) {
     const std::vector<Node>& steps = recipes_[recipe].steps;
@@ -144,7 +180,7 @@ void Constants::Charge(StorageId id) {
   }
 }
 
-std::byte* Constants::Fetch(StorageId id, Held& held) {
+std::byte* ConstantFolder::Evaluator::Fetch(StorageId id, Held& held) {
   if (kept_.contains(id)) return kept_[id].data();
   if (held.contains(id)) return held[id].data();
   const Entry& entry = entries_.at(id);
@@ -163,7 +199,8 @@ std::byte* Constants::Fetch(StorageId id, Held& held) {
   return (held[id] = std::move(bytes)).data();
 }
 
-Constants::Held Constants::Compute(StorageId id) {
+ConstantFolder::Evaluator::Held ConstantFolder::Evaluator::Compute(
+    StorageId id) {
   const std::vector<size_t> recipes = RecipesFor(id);
   std::map<StorageId, size_t> last_use;
   for (const size_t recipe : recipes) {
@@ -198,9 +235,9 @@ Constants::Held Constants::Compute(StorageId id) {
   return held;
 }
 
-std::vector<Scalar> Constants::Numbers(const Tensor& x) {
+std::vector<Scalar> ConstantFolder::Evaluator::Numbers(const Tensor& x) {
   const int64_t count = ElementCount(x.shape);
-  if (count == 0) return {};
+
   if (count > kMaxNumbers) {
     Refuse("'{0}' has {1} elements, too many to decide a shape",
            entries_.at(x.storage).name, count);
@@ -215,7 +252,7 @@ std::vector<Scalar> Constants::Numbers(const Tensor& x) {
                           : ReadAs<int64_t>(DType::kI64, x, base);
 }
 
-llvm::Error Constants::Stream(StorageId id, ByteSink sink) {
+llvm::Error ConstantFolder::Evaluator::Stream(StorageId id, ByteSink sink) {
   const Entry& entry = entries_.at(id);
   try {
     Held held = Compute(id);
@@ -230,4 +267,50 @@ llvm::Error Constants::Stream(StorageId id, ByteSink sink) {
   }
 }
 
-}  // namespace memplan::onnx
+ConstantFolder::ConstantFolder(Graph& graph)
+    : graph_(graph), evaluator_(std::make_shared<Evaluator>()) {}
+
+bool ConstantFolder::IsConstant(const Tensor& x) const {
+  const Storage& storage = graph_.storage(x.storage);
+  // A view with terms moves with the index of a loop, or with the rank.
+  return storage.space == Space::kWeight && !storage.shard_contents &&
+         x.terms.empty();
+}
+
+bool ConstantFolder::Fold(llvm::ArrayRef<Node> steps) {
+  std::set<StorageId> written;
+  for (const Node& step : steps) {
+    if (HasEffects(step.op) || IsControl(step.op)) return false;
+    for (const Operand& operand : step.operands) {
+      const Tensor& x = operand.tensor;
+      if (Reads(operand.access) && !IsConstant(x) &&
+          !written.contains(x.storage)) {
+        return false;
+      }
+      if (!x.terms.empty()) return false;
+      if (!Writes(operand.access)) continue;
+      if (graph_.storage(x.storage).space != Space::kArena) return false;
+      written.insert(x.storage);
+    }
+  }
+  if (steps.empty()) return true;
+  ForEachStorage(
+      steps, [&](StorageId id) { evaluator_->Add(id, graph_.storage(id)); });
+  evaluator_->AddRecipe(steps, graph_.origins[Index(steps[0].origin)].name);
+  for (const StorageId id : written) {
+    graph_.storage(id).space = Space::kWeight;
+    graph_.storage(id).contents = [evaluator = evaluator_, id](ByteSink sink) {
+      return evaluator->Stream(id, sink);
+    };
+  }
+  folded_steps_ += std::ssize(steps);
+  return true;
+}
+
+std::vector<Scalar> ConstantFolder::Numbers(const Tensor& x) {
+  if (ElementCount(x.shape) == 0) return {};
+  evaluator_->Add(x.storage, graph_.storage(x.storage));
+  return evaluator_->Numbers(x);
+}
+
+}  // namespace memplan

@@ -1,24 +1,24 @@
-#include "planner/import/onnx/builder.h"
+#include "planner/import/onnx/importer.h"
 
 #include <algorithm>
 #include <bit>
 #include <utility>
 
-#include "planner/import/common/storages.h"
 #include "planner/import/onnx/external_data.h"
 #include "planner/ir/refusal.h"
 #include "schema/limits.h"
 
 namespace memplan::onnx {
 
-Value Value::Sequence(std::vector<Value> items) {
+OnnxValue OnnxValue::Sequence(std::vector<OnnxValue> items) {
   CheckSequenceLength(std::ssize(items));
-  Value sequence;
-  for (const Value& item : items) {
+  OnnxValue sequence;
+  for (const OnnxValue& item : items) {
     if (item.items) Refuse("a sequence cannot hold sequences");
     sequence.sizing.Merge(item.sizing);
   }
-  sequence.items = std::make_shared<const std::vector<Value>>(std::move(items));
+  sequence.items =
+      std::make_shared<const std::vector<OnnxValue>>(std::move(items));
   return sequence;
 }
 
@@ -30,13 +30,13 @@ void CheckSequenceLength(int64_t length) {
 
 Sizing Site::sizing() const {
   Sizing merged;
-  for (const std::optional<Value>& input : inputs) {
+  for (const std::optional<OnnxValue>& input : inputs) {
     if (input) merged.Merge(input->sizing);
   }
   return merged;
 }
 
-std::string Describe(const Value& value) {
+std::string Describe(const OnnxValue& value) {
   if (value.items) return Format("a sequence of {0}", value.items->size());
   return std::string(value.type.name()) + FormatShape(value.shape);
 }
@@ -55,29 +55,28 @@ void CheckShape(Type type, const Dims& shape) {
   if (room == 0) Refuse("the size of {0} overflows", FormatShape(shape));
 }
 
-Builder::Builder(std::string model_path) : model_path_(std::move(model_path)) {
-  graph_.entry_points.emplace_back();
-}
+ModelImporter::ModelImporter(std::string model_path)
+    : GraphImporter("index"), model_path_(std::move(model_path)) {}
 
-Value Builder::Add(std::string name, Type type, const Dims& shape) {
+OnnxValue ModelImporter::Add(std::string name, Type type, const Dims& shape) {
   CheckShape(type, shape);
   const Dims stored =
       type.packed() ? Dims{(ElementCount(shape) * type.bits() + 7) / 8} : shape;
   return {type, shape, graph_.AddTensor(std::move(name), type.dtype(), stored)};
 }
 
-void Builder::MakeStored(StorageId id, Contents contents) {
+void ModelImporter::MakeStored(StorageId id, Contents contents) {
   Storage& storage = graph_.storage(id);
   storage.space = Space::kWeight;
   storage.contents = std::move(contents);
-  constants_->AddStored(id, storage);
 }
 
-Value Builder::Weight(const SourceTensor& tensor, const std::string& name) {
+OnnxValue ModelImporter::Weight(const SourceTensor& tensor,
+                                const std::string& name) {
   if (weights_.contains(&tensor)) return weights_.at(&tensor);
   try {
     if (!tensor.fault.empty()) Refuse("{0}", tensor.fault);
-    Value value = Add(name, Type::FromCode(tensor.type_code), tensor.shape);
+    OnnxValue value = Add(name, Type::FromCode(tensor.type_code), tensor.shape);
     const int64_t bytes = graph_.storage(value.tensor.storage).size_bytes();
     if (tensor.stored_bytes.value_or(bytes) != bytes) {
       Refuse("{0} takes {1} bytes, but its data has {2}", Describe(value),
@@ -93,14 +92,14 @@ Value Builder::Weight(const SourceTensor& tensor, const std::string& name) {
   }
 }
 
-Value Builder::Empty(std::string name, Type type, const Dims& shape) {
-  Value value = Add(std::move(name), type, shape);
+OnnxValue ModelImporter::Empty(std::string name, Type type, const Dims& shape) {
+  OnnxValue value = Add(std::move(name), type, shape);
   MakeStored(value.tensor.storage, {});
   return value;
 }
 
-Tensor Builder::Literal(std::string name, DType dtype, const Dims& shape,
-                        const std::vector<Scalar>& elements) {
+Tensor ModelImporter::Literal(std::string name, DType dtype, const Dims& shape,
+                              const std::vector<Scalar>& elements) {
   // Stored in the widest type of its kind, and cast as any constant is.
   const DType wide = IsFloat(dtype) ? DType::kF64 : DType::kI64;
   Tensor stored = Add(name, wide, shape).tensor;
@@ -116,34 +115,9 @@ Tensor Builder::Literal(std::string name, DType dtype, const Dims& shape,
   });
   if (dtype == wide) return stored;
   Tensor cast = Add(std::move(name), dtype, shape).tensor;
-  Fold({{.op = Op::kCopy, .operands = {Read(stored), Write(cast)}}});
+  constants_.Fold(
+      Node{.op = Op::kCopy, .operands = {Read(stored), Write(cast)}});
   return cast;
-}
-
-bool Builder::IsConstant(const Tensor& x) const {
-  // A view with terms moves with the index of a loop.
-  return graph_.storage(x.storage).space == Space::kWeight && x.terms.empty();
-}
-
-void Builder::Fold(std::vector<Node> steps) {
-  for (const Node& step : steps) {
-    for (const Operand& operand : step.operands) {
-      if (!operand.present() || IsConstant(operand.tensor)) continue;
-      const StorageId id = operand.tensor.storage;
-      graph_.storage(id).space = Space::kWeight;
-      graph_.storage(id).contents = [constants = constants_,
-                                     id](ByteSink sink) {
-        return constants->Stream(id, sink);
-      };
-    }
-  }
-  folded_steps_ += std::ssize(steps);
-  constants_->AddComputed(std::move(steps), graph_);
-}
-
-Graph Builder::Finish() && {
-  TidyStorages(graph_);
-  return std::move(graph_);
 }
 
 }  // namespace memplan::onnx

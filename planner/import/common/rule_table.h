@@ -1,0 +1,73 @@
+// The operators that a reader knows, each with the rule that lowers it.
+#pragma once
+
+#include <cassert>
+#include <functional>
+#include <map>
+#include <string>
+#include <string_view>
+#include <utility>
+
+#include "llvm/ADT/StringExtras.h"
+
+namespace memplan {
+
+enum class Support : uint8_t {
+  kView,     // Runs, and as a rule makes no step and no bytes.
+  kRuns,     // Lowers to primitives; some types or attributes may stay opaque.
+  kPlanned,  // Only its results are sized: an opaque step.
+};
+
+// `Operation` is one call of an operator, as the reader shows it to a rule.
+// Wherever a method takes `names`, they are separated by spaces.
+template <typename Operation>
+class RuleTable {
+ public:
+  using Lowering = std::function<void(Operation&)>;
+  struct Rule {
+    Support support = Support::kRuns;
+    Lowering lower;
+  };
+
+  // Each function adds the rules of one family of operators.
+  RuleTable(std::initializer_list<void (*)(RuleTable&)> families) {
+    for (const auto add : families) add(*this);
+  }
+
+  void Add(llvm::StringRef names, const Lowering& lower,
+           Support support = Support::kRuns) {
+    for (const llvm::StringRef name : llvm::split(names, ' ')) {
+      [[maybe_unused]] const bool added =
+          rules_.emplace(name, Rule{support, lower}).second;
+      assert(added && "an operator has two rules");
+    }
+  }
+  void AddView(llvm::StringRef names, const Lowering& lower) {
+    Add(names, lower, Support::kView);
+  }
+  void AddPlanned(llvm::StringRef names, const Lowering& lower) {
+    Add(names, lower, Support::kPlanned);
+  }
+  // Each row is names and a value, which `lower` takes after the call.
+  template <typename Rows, typename Lower>
+  void AddRows(const Rows& rows, Lower lower,
+               Support support = Support::kRuns) {
+    for (const auto& row : rows) {
+      Add(
+          row.first, [=](Operation& call) { lower(call, row.second); },
+          support);
+    }
+  }
+
+  // Null if there is none.
+  const Rule* Find(std::string_view name) const {
+    const auto found = rules_.find(name);
+    return found == rules_.end() ? nullptr : &found->second;
+  }
+  const auto& by_name() const { return rules_; }
+
+ private:
+  std::map<std::string, Rule, std::less<>> rules_;
+};
+
+}  // namespace memplan
