@@ -3,7 +3,6 @@
 #include <cmath>
 
 #include "planner/models/layers.h"
-#include "planner/parallel/rings.h"
 
 namespace memplan::models {
 namespace {
@@ -20,8 +19,8 @@ std::vector<Linear> ProjectionsOf(const Attention& a, const std::string& module,
 
 // `all` has the queries, keys and values side by side, so that one step rotates
 // the first two.
-Qkv SplitHeads(DecoderBuilder& build, const Attention& attention,
-               const std::string& module, const Tensor& all) {
+Builder::Qkv SplitHeads(DecoderBuilder& build, const Attention& attention,
+                        const std::string& module, const Tensor& all) {
   const int64_t queries = attention.heads / build.mesh.tp.size;
   const int64_t keys = (all.shape[2] - queries) / 2;
   const auto q = [&](const Tensor& x) { return Slice(x, 2, 0, queries); };
@@ -36,9 +35,9 @@ Qkv SplitHeads(DecoderBuilder& build, const Attention& attention,
   return {q(both), k(both), Slice(all, 2, queries + keys, keys)};
 }
 
-Qkv ProjectHeads(DecoderBuilder& build, const Attention& attention,
-                 const std::string& module, const ColumnParallel& linear,
-                 const Tensor& x) {
+Builder::Qkv ProjectHeads(DecoderBuilder& build, const Attention& attention,
+                          const std::string& module,
+                          const ColumnParallel& linear, const Tensor& x) {
   const auto as_heads = [&](const Tensor& y) {
     const int64_t size = attention.head_size;
     return ViewAs(
@@ -76,7 +75,7 @@ Tensor Attention::Build(DecoderBuilder& build, int64_t layer, const Tensor& x,
       ProjectionsOf(*this, module, build.spec.hidden);
   const ColumnParallel linear(build, module + ".qkv_proj",
                               {all[0], all[1], all[2]});
-  const Qkv qkv = ProjectHeads(build, *this, module, linear, x);
+  const Builder::Qkv qkv = ProjectHeads(build, *this, module, linear, x);
   build.Enter(module, "attention");
   const double scale = 1 / std::sqrt(static_cast<double>(head_size));
   Tensor y;
@@ -85,13 +84,9 @@ Tensor Attention::Build(DecoderBuilder& build, int64_t layer, const Tensor& x,
                              build.caches->prefills() ? window : decode_window);
   } else {
     y = build.Temporary(qkv.q.dtype, qkv.q.shape);
-    build.Emit(Op::kAttention, RingAttention(scale, window),
-               {Read(HeadsFirst(qkv.q)),
-                Read(HeadsFirst(qkv.k)),
-                Read(HeadsFirst(qkv.v)),
-                {},
-                Write(HeadsFirst(y)),
-                {}});
+    build.Attention(HeadsFirst(qkv.q), HeadsFirst(qkv.k), HeadsFirst(qkv.v),
+                    HeadsFirst(y),
+                    {.scale = scale, .causal = true, .ring_window = window});
   }
   return RowParallel(build, all[3],
                      ViewAs(y, {x.shape[0], y.shape[2] * y.shape[3]}), residual,

@@ -28,14 +28,7 @@ struct Attention {
   int64_t Width() const { return heads * head_size; }
 };
 
-// Each is [tokens, batch, heads, head_size].
-struct Qkv {
-  Tensor q;
-  Tensor k;
-  Tensor v;
-};
-
-// One of those as the attention primitive takes it.
+// [tokens, batch, heads, head_size] as the attention primitive takes it.
 inline Tensor HeadsFirst(const Tensor& x) { return Permute(x, {1, 2, 0, 3}); }
 
 }  // namespace memplan::models

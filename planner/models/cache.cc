@@ -1,6 +1,7 @@
 #include "planner/models/cache.h"
 
 #include <algorithm>
+#include <array>
 #include <utility>
 #include <variant>
 
@@ -9,17 +10,6 @@
 
 namespace memplan::models {
 namespace {
-
-// [tokens, batch] against [tokens, batch, heads, head_size].
-Tensor ForEachFeature(const Tensor& x) { return Unsqueeze(Unsqueeze(x, 2), 3); }
-
-// `x` with its axis `axis` last, repeated for each of `tokens`.
-Tensor AsTable(const Tensor& x, int64_t axis, int64_t tokens) {
-  const Tensor table = MoveToBack(x, {axis});
-  Dims shape = table.shape;
-  shape.insert(shape.begin(), tokens);
-  return Must(Broadcast(table, shape));
-}
 
 int64_t WithinCache(const Recipe& recipe, int64_t window) {
   return window == 0 ? recipe.seq : std::min(window, recipe.seq);
@@ -161,7 +151,7 @@ void CacheAccess::ClearNewRows() {
   const Tensor fresh = build_.Compute("", DType::kBool, lengths_.shape,
                                       Choose(positions_, 0, 0 < lengths_));
   const Tensor any = build_.Temporary(DType::kBool, {});
-  Reduce(build_, Reduction::kAny, fresh, {0}, any);
+  build_.Reduce(Reduction::kAny, fresh, {0}, any);
   build_.Emit(Op::kIf, {}, {Read(any)});
   for (const int64_t layer : build_.stage.layers()) {
     const auto tensors = [&](const auto& cache) {
@@ -171,7 +161,7 @@ void CacheAccess::ClearNewRows() {
          std::visit(tensors, build_.spec.layers[layer].cache)) {
       Dims rows(part.rank(), 1);
       rows[0] = part.shape[0];
-      Map(build_, Function::kWhere, {ViewAs(fresh, rows), 0, part}, part);
+      build_.Map(Function::kWhere, {ViewAs(fresh, rows), 0, part}, part);
     }
   }
   build_.Emit(Op::kEnd, {}, {});
@@ -183,38 +173,37 @@ Tensor CacheAccess::KeptRows(const Tensor& x) {
   if (build_.mesh.cp.size == 1) return Slice(all, 0, 0, count);
   const Tensor nearest =
       build_.Apply(Function::kMinimum, {kept_, all.shape[0] - 1}, DType::kI64);
-  return build_.Take(AsTable(all, 0, count), ForEachFeature(nearest));
+  return build_.Take(Repeated(MoveToBack(all, {0}), 0, {count}),
+                     Unsqueeze(Unsqueeze(nearest, 2), 3));
 }
 
-void CacheAccess::Store(const std::vector<Tensor>& cache, const Qkv& qkv,
-                        const Tensor& slots) {
+void CacheAccess::Store(const std::vector<Tensor>& cache,
+                        const Builder::Qkv& qkv, const Tensor& slots) {
   const Recipe& recipe = build_.recipe;
-  const auto rows = [&](const Tensor& x) {
-    return Read(HeadsFirst(Cast(build_, KeptRows(x), recipe.kv_dtype)));
-  };
-  const Operand places = Read(Transpose(slots, 0, 1));
-  const Operand keeps = Read(Transpose(present_, 0, 1));
-  if (build_.merges_steps() && !recipe.kv_quantization) {
-    return build_.Emit(Op::kCacheWrite, {},
-                       {rows(qkv.k), rows(qkv.v), places, keeps,
-                        Update(cache[0]), Update(cache[1])});
-  }
-  const llvm::ArrayRef<Tensor> all = cache;
-  const size_t half = all.size() / 2;
-  for (const auto& [parts, x] : {std::pair(all.take_front(half), &qkv.k),
-                                 std::pair(all.drop_front(half), &qkv.v)}) {
-    if (!recipe.kv_quantization) {
-      build_.Emit(Op::kCacheWrite, {},
-                  {rows(*x), {}, places, keeps, Update(parts[0]), {}});
-      continue;
+  const std::array rows = {qkv.k, qkv.v};
+  if (const auto& method = recipe.kv_quantization) {
+    const size_t parts = cache.size() / 2;
+    for (size_t i = 0; i < rows.size(); ++i) {
+      std::vector<Operand> operands = {Read(KeptRows(rows[i])), Read(slots),
+                                       Read(present_)};
+      for (size_t j = 0; j < parts; ++j)
+        operands.push_back(Update(cache[i * parts + j]));
+      build_.Emit(Op::kOpaque, QuantizedKernel(*method, "cache_write"),
+                  std::move(operands));
     }
-    std::vector<Operand> operands = {Read(KeptRows(*x)), Read(slots),
-                                     Read(present_)};
-    for (const Tensor& part : parts) operands.push_back(Update(part));
-    build_.Emit(Op::kOpaque,
-                QuantizedKernel(*recipe.kv_quantization, "cache_write"),
-                std::move(operands));
+    return;
   }
+  const auto write = [&](size_t i) -> Builder::CacheRows {
+    return {HeadsFirst(build_.Cast(KeptRows(rows[i]), recipe.kv_dtype)),
+            cache[i]};
+  };
+  const Tensor places = Transpose(slots, 0, 1);
+  const Tensor keeps = Transpose(present_, 0, 1);
+  const Builder::CacheRows keys = write(0);
+  if (build_.merges_steps())
+    return build_.CacheWrite(places, keeps, keys, write(1));
+  build_.CacheWrite(places, keeps, keys);
+  build_.CacheWrite(places, keeps, write(1));
 }
 
 Tensor CacheAccess::MergeRanks(const Tensor& y, const Tensor& log_sum_exp) {
@@ -222,8 +211,7 @@ Tensor CacheAccess::MergeRanks(const Tensor& y, const Tensor& log_sum_exp) {
   const Tensor all =
       build_.AllGather(Unsqueeze(log_sum_exp, 0), cp.communicator);
   const Tensor shares = build_.New(".shares", DType::kF32, all.shape);
-  build_.Emit(Op::kSoftmax, {.safe = true},
-              {Read(MoveToBack(all, {0})), Write(MoveToBack(shares, {0}))});
+  build_.Softmax(all, 0, shares, {.safe = true});
   const Tensor part = build_.Apply(
       Function::kMul, {y, Unsqueeze(Select(shares, 0, cp.member), 3)}, y.dtype);
   return build_.tokens.context_parallel
@@ -231,7 +219,7 @@ Tensor CacheAccess::MergeRanks(const Tensor& y, const Tensor& log_sum_exp) {
              : build_.AllReduce(part, cp.communicator);
 }
 
-Tensor CacheAccess::Attend(int64_t layer, const Qkv& qkv, double scale,
+Tensor CacheAccess::Attend(int64_t layer, const Builder::Qkv& qkv, double scale,
                            int64_t window) {
   const Recipe& recipe = build_.recipe;
   const auto& kind = std::get<KeyValueCache>(build_.spec.layers[layer].cache);
@@ -241,28 +229,29 @@ Tensor CacheAccess::Attend(int64_t layer, const Qkv& qkv, double scale,
   Store(cache, qkv, addressing.slot);
   const Tensor& q = qkv.q;
   const Tensor queries = FromAllRanks(
-      recipe.kv_quantization ? q : Cast(build_, q, recipe.kv_dtype));
+      recipe.kv_quantization ? q : build_.Cast(q, recipe.kv_dtype));
 
-  std::vector<Operand> operands = {Read(HeadsFirst(queries))};
-  for (const Tensor& part : cache) operands.push_back(Read(part));
-  operands.push_back(Read(
-      Must(Broadcast(addressing.mask, {recipe.batch, q.shape[2],
-                                       queries.shape[0], addressing.slots}))));
-  Tensor y = build_.Temporary(q.dtype, queries.shape);
-  operands.push_back(Write(HeadsFirst(y)));
-  std::optional<Tensor> log_sum_exp;
+  const Tensor y = build_.Temporary(q.dtype, queries.shape);
+  OptionalTensor log_sum_exp;
+  AttentionOptions options{.mask = addressing.mask, .scale = scale};
   if (build_.mesh.cp.size > 1) {
     log_sum_exp = build_.New(".log_sum_exp", DType::kF32,
                              {y.shape[0], y.shape[1], y.shape[2]});
+    options.log_sum_exp = Permute(*log_sum_exp, {1, 2, 0});
   }
-  operands.push_back(log_sum_exp ? Write(Permute(*log_sum_exp, {1, 2, 0}))
-                                 : Operand());
-  if (recipe.kv_quantization) {
-    build_.Emit(Op::kOpaque,
-                QuantizedKernel(*recipe.kv_quantization, "attention"),
+  if (const auto& method = recipe.kv_quantization) {
+    std::vector<Operand> operands = {Read(HeadsFirst(queries))};
+    for (const Tensor& part : cache) operands.push_back(Read(part));
+    operands.push_back(Read(BroadcastTo(
+        addressing.mask,
+        {recipe.batch, q.shape[2], queries.shape[0], addressing.slots})));
+    operands.push_back(Write(HeadsFirst(y)));
+    operands.push_back(Optional(options.log_sum_exp, Access::kWrite));
+    build_.Emit(Op::kOpaque, QuantizedKernel(*method, "attention"),
                 std::move(operands));
   } else {
-    build_.Emit(Op::kAttention, {.alpha = scale}, std::move(operands));
+    build_.Attention(HeadsFirst(queries), cache[0], cache[1], HeadsFirst(y),
+                     options);
   }
   return log_sum_exp ? MergeRanks(y, *log_sum_exp) : y;
 }

@@ -11,9 +11,11 @@
 #include <utility>
 #include <vector>
 
-#include "planner/models/attention.h"
+#include "planner/build/builder.h"
 
 namespace memplan::models {
+
+class DecoderBuilder;
 
 struct KeyValueCache {
   int64_t heads = 0;
@@ -41,8 +43,10 @@ class CacheAccess {
   bool prefills() const { return prefills_; }
 
   // Stores the keys and values in the layer's KeyValueCache, and attends to the
-  // last `window` tokens there, or to all if that is 0. The result is like q.
-  Tensor Attend(int64_t layer, const Qkv& qkv, double scale, int64_t window);
+  // last `window` tokens there, or to all if that is 0. All are [tokens, batch,
+  // heads, head_size].
+  Tensor Attend(int64_t layer, const Builder::Qkv& qkv, double scale,
+                int64_t window);
 
  private:
   // What layers with the same window share.
@@ -62,7 +66,7 @@ class CacheAccess {
   Tensor FromAllRanks(const Tensor& x);
   // Of the tokens that this rank may keep.
   Tensor KeptRows(const Tensor& x);
-  void Store(const std::vector<Tensor>& cache, const Qkv& qkv,
+  void Store(const std::vector<Tensor>& cache, const Builder::Qkv& qkv,
              const Tensor& slots);
   Tensor MergeRanks(const Tensor& y, const Tensor& log_sum_exp);
 

@@ -68,9 +68,7 @@ Tensor RmsNorm(DecoderBuilder& build, const std::string& module,
   const Tensor weight =
       ParameterToCompute(build, NormWeight(module, x.shape.back()));
   if (!y) y = build.Temporary(x.dtype, x.shape);
-  build.Emit(
-      Op::kNorm, {.epsilon = build.spec.norm_epsilon},
-      {Read(x), Read(Must(Broadcast(weight, x.shape))), {}, Write(*y), {}, {}});
+  build.Norm(x, *y, {.epsilon = build.spec.norm_epsilon, .weight = weight});
   return *y;
 }
 
@@ -85,8 +83,8 @@ Tensor Embed(DecoderBuilder& build, const Tensor& ids) {
   const Tensor rows =
       build.stage.parameters.Get(build, Table(spec, kEmbedding).weight());
   const Tensor table =
-      Must(Broadcast(Transpose(rows, 0, 1),
-                     {ids.shape[0], ids.shape[1], spec.hidden, rows.shape[0]}));
+      BroadcastTo(Transpose(rows, 0, 1),
+                  {ids.shape[0], ids.shape[1], spec.hidden, rows.shape[0]});
   const Tensor wanted = Unsqueeze(ids, 2);
   const Tensor found =
       build.mesh.tp.size == 1
@@ -95,7 +93,7 @@ Tensor Embed(DecoderBuilder& build, const Tensor& ids) {
                           build.ValueOf(build.mesh.tp.member, rows.shape[0]),
                           spec.vocabulary);
   return SumOverRanks(build,
-                      ViewAs(Cast(build, found, build.recipe.dtype),
+                      ViewAs(build.Cast(found, build.recipe.dtype),
                              {ids.shape[0] * ids.shape[1], spec.hidden}));
 }
 
@@ -153,10 +151,10 @@ Tensor ArgmaxIds(DecoderBuilder& build, const Tensor& logits) {
   const ProcessGroup& tp = build.mesh.tp;
   const Tensor real = WithoutPadding(build, logits);
   Tensor place = build.Temporary(DType::kI64, {logits.shape[0]});
-  Reduce(build, Reduction::kArgMax, real, {1}, place);
+  build.Reduce(Reduction::kArgMax, real, {1}, place);
   if (tp.size == 1) return place;
   const Tensor largest = build.Temporary(DType::kF32, place.shape);
-  Reduce(build, Reduction::kMax, real, {1}, largest);
+  build.Reduce(Reduction::kMax, real, {1}, largest);
   const Tensor beaten = build.Apply(
       Function::kLt,
       {largest, build.AllReduce(largest, tp.communicator, Reduction::kMax)},

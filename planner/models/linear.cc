@@ -10,7 +10,7 @@ namespace {
 
 Tensor CastParameter(DecoderBuilder& build, const Tensor& stored) {
   build.set_role(BufferRole::kParameter);
-  Tensor cast = Cast(build, stored, build.recipe.dtype);
+  Tensor cast = build.Cast(stored, build.recipe.dtype);
   build.set_role(BufferRole::kActivation);
   return cast;
 }
@@ -20,16 +20,10 @@ bool IsQuantized(const DecoderBuilder& build, const std::string& module) {
   return method && module != kEmbedding && !method->Skips(module);
 }
 
-Operand Addend(const std::optional<Tensor>& added, const Tensor& y) {
-  return added ? Read(Must(Broadcast(*added, y.shape))) : Operand();
-}
-
 Tensor TimesMatrix(DecoderBuilder& build, const Tensor& x, const Tensor& matrix,
                    const std::optional<Tensor>& added) {
   Tensor y = build.Temporary(x.dtype, {x.shape[0], matrix.shape[0]});
-  build.Emit(
-      Op::kMatmul, {},
-      {Read(x), Read(Transpose(matrix, 0, 1)), Addend(added, y), Write(y)});
+  build.Matmul(x, Transpose(matrix, 0, 1), y, {.bias = added});
   return y;
 }
 
@@ -57,7 +51,8 @@ Tensor Project(DecoderBuilder& build, const Linear& layer, const Tensor& x,
   const Quantization& method = *build.recipe.quantization;
   const Dims shape = weight.LocalShape(build.mesh);
   Tensor y = build.Temporary(x.dtype, {x.shape[0], shape[0]});
-  std::vector<Operand> operands = {Read(x), Addend(added, y)};
+  std::vector<Operand> operands = {
+      Read(x), added ? Read(BroadcastTo(*added, y.shape)) : Operand()};
   for (const Tensor& part : build.stage.Shared(weight.name, [&] {
          return AddQuantized(build, weight.name, method, shape,
                              BufferRole::kParameter, Space::kWeight);

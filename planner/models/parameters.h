@@ -8,7 +8,7 @@
 #include <utility>
 #include <vector>
 
-#include "planner/ir/node_writer.h"
+#include "planner/build/node_writer.h"
 #include "planner/models/recipe.h"
 #include "planner/models/spec.h"
 #include "planner/models/weight_source.h"

@@ -83,24 +83,11 @@ Rotation RotationAt(DecoderBuilder& build, const Tensor& positions,
           table("sin", Function::kSin, frequencies)};
 }
 
-// transformers' rotate_half is a reversed view, with its sign in the sines.
 Tensor Rotate(DecoderBuilder& build, const std::string& module,
               const Tensor& x) {
-  const Rotation& rotation = build.rotation;
   build.Enter(module, "rope", "rotated");
-  const Tensor halves =
-      ViewAs(x, {x.shape[0], x.shape[1], x.shape[2], 2, x.shape[3] / 2});
-  if (build.fuses_pointwise()) {
-    return ViewAs(build.Compute("", x.dtype, halves.shape,
-                                Reverse(halves, 3) * rotation.sines +
-                                    halves * rotation.cosines),
-                  x.shape);
-  }
-  const Tensor turned = build.Apply(
-      Function::kMul, {Reverse(halves, 3), rotation.sines}, x.dtype);
-  return ViewAs(build.Apply(Function::kMulAdd,
-                            {turned, halves, rotation.cosines}, x.dtype),
-                x.shape);
+  return build.Rope(x, build.rotation.cosines, build.rotation.sines,
+                    {.fused = build.fuses_pointwise()});
 }
 
 }  // namespace memplan::models

@@ -31,7 +31,7 @@ const Tensor& ShardedUnits::Gather(size_t unit) {
   std::optional<Tensor>& gathered = states_[unit].gathered;
   if (gathered) return *gathered;
   Enter(unit, "low_precision", BufferRole::kParameter);
-  const Tensor shard = Cast(build_, units_[unit].master, dtype_);
+  const Tensor shard = build_.Cast(units_[unit].master, dtype_);
   Enter(unit, "parameters", BufferRole::kParameter);
   // A stream carries one transfer at a time, so the gathers take turns.
   const int64_t turn = gathers_++ % std::max<int64_t>(prefetch_, 1);
@@ -45,7 +45,7 @@ Tensor ShardedUnits::NewGradient(size_t unit) {
   int64_t written = 0;
   const auto pad_to = [&](int64_t end) {
     if (end > written)
-      Fill(build_, Slice(gradient, 0, written, end - written), 0);
+      build_.Fill(Slice(gradient, 0, written, end - written), 0);
   };
   for (const FsdpUnit::Member& member : units_[unit].members) {
     pad_to(member.begin);
@@ -57,9 +57,9 @@ Tensor ShardedUnits::NewGradient(size_t unit) {
 
 void ShardedUnits::AddInto(std::optional<Tensor>& sum, const Tensor& x) {
   if (sum) {
-    Map(build_, Function::kAdd, {*sum, x}, *sum);
+    build_.Map(Function::kAdd, {*sum, x}, *sum);
   } else {
-    sum = Cast(build_, x, MasterType(dtype_));
+    sum = build_.Cast(x, WideFloat(dtype_));
   }
 }
 
@@ -97,7 +97,7 @@ void ShardedUnits::AddGradientOfStage(size_t unit, int64_t shift) {
   const Tensor other = build_.Temporary(own.dtype, own.shape);
   build_.Exchange(build_.mesh.pp.communicator, {{own, shift}},
                   {{other, shift}});
-  Map(build_, Function::kAdd, {own, other}, own);
+  build_.Map(Function::kAdd, {own, other}, own);
 }
 
 }  // namespace memplan

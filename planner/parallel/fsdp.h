@@ -37,17 +37,13 @@ struct FsdpUnit {
   int64_t kv_end = 0;
   // With the padding.
   int64_t size = 0;
-  // This rank's shard, as state in full precision.
+  // This rank's shard, as state in the WideFloat of the type that is computed
+  // with. Its gradient and the optimizer's moments have that type too.
   Tensor master;
 
   // Orders the members, and sets their offsets and the sizes above.
   void LayOut(int64_t shards);
 };
-
-// Of master weights, their gradients and the optimizer's moments.
-inline DType MasterType(DType computed) {
-  return computed == DType::kF64 ? DType::kF64 : DType::kF32;
-}
 
 // Gathers a stage's units and reduces their gradients through one step. Borrows
 // the builder and the units.

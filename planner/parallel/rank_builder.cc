@@ -61,8 +61,7 @@ void RankBuilder::AddOutput(const std::string& name, const Tensor& x,
 Tensor RankBuilder::Take(const Tensor& table, const Tensor& wanted) {
   const Dims shape(table.shape.begin(), table.shape.end() - 1);
   Tensor y = Temporary(table.dtype, shape);
-  Emit(Op::kGather, {},
-       {Read(table), Read(Must(Broadcast(wanted, shape))), Write(y)});
+  Gather({table, {BroadcastTo(wanted, shape)}}, y);
   return y;
 }
 

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "planner/ir/node_writer.h"
+#include "planner/build/node_writer.h"
 #include "planner/parallel/mesh.h"
 
 namespace memplan {

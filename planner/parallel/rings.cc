@@ -4,7 +4,7 @@
 #include <optional>
 #include <utility>
 
-#include "planner/ir/node_writer.h"
+#include "planner/build/node_writer.h"
 
 namespace memplan {
 namespace {
@@ -71,28 +71,32 @@ class RingWriter {
         node_(node),
         first_(node.op == Op::kAttention ? 0 : 1),
         window_(node.attributes.window[0]),
-        q_(At(0)) {}
+        q_(At(kQ)) {}
 
   void Expand() {
     out_.set_origin(node_.origin);
     if (window_ >= size_ * q_.shape[kTokenAxis]) window_ = 0;
     if (window_ > 0) WriteBand();
-    if (size_ == 1) {
-      std::vector<Operand> operands = node_.operands;
-      operands[first_ + 3] = MaskFor({.diagonal = true}, q_);
-      out_.Emit(node_.op, AttributesFor({.diagonal = true}),
-                std::move(operands));
-    } else if (node_.op == Op::kAttention) {
-      Forward();
-    } else {
-      Backward();
-    }
+    const bool forward = node_.op == Op::kAttention;
+    if (size_ > 1) return forward ? Forward() : Backward();
+    const AttentionOptions options =
+        OptionsFor({.diagonal = true}, q_, SavedLogSumExp());
+    if (forward) return out_.Attention(q_, At(kK), At(kV), At(kY), options);
+    out_.AttentionBackward(ResultGradient(), {q_, At(kK), At(kV)}, At(kY),
+                           {At(kDq), At(kDk), At(kDv)}, options);
   }
 
  private:
-  // Counted from the queries.
-  const Tensor& At(size_t index) const {
-    return node_.operands[first_ + index].tensor;
+  // A backward step has the result's gradient before these.
+  enum Place : uint8_t { kQ, kK, kV, kMask, kY, kLogSumExp, kDq, kDk, kDv };
+
+  const Tensor& At(Place place) const {
+    return node_.operands[first_ + place].tensor;
+  }
+  const Tensor& ResultGradient() const { return node_.operands[0].tensor; }
+  OptionalTensor SavedLogSumExp() const {
+    if (!node_.operands[first_ + kLogSumExp].present()) return std::nullopt;
+    return At(kLogSumExp);
   }
 
   // With the tokens outermost, as the model's own tensors are.
@@ -108,12 +112,12 @@ class RingWriter {
   void WriteBand() {
     const int64_t length = size_ * q_.shape[kTokenAxis];
     const Tensor band = out_.New(".window", DType::kBool, {3 * length + 1});
-    Fill(out_, band, false);
-    Fill(out_, Slice(band, 0, 2 * length + 1 - window_, window_), true);
+    out_.Fill(band, false);
+    out_.Fill(Slice(band, 0, 2 * length + 1 - window_, window_), true);
     own_key_ = Select(band, 0, 2 * length);
   }
 
-  Operand MaskFor(const ChunkPair& pair, const Tensor& q) const {
+  OptionalTensor MaskFor(const ChunkPair& pair, const Tensor& q) const {
     if (window_ == 0) return {};
     const int64_t length = q.shape[kTokenAxis];
     Tensor mask = own_key_;
@@ -123,11 +127,15 @@ class RingWriter {
     for (const Term& term : pair.distance_terms) {
       mask.terms.push_back({term.variable, -term.stride * length});
     }
-    return Read(mask);
+    return mask;
   }
 
-  Attributes AttributesFor(const ChunkPair& pair) const {
-    return {.alpha = node_.attributes.alpha, .causal = pair.diagonal};
+  AttentionOptions OptionsFor(const ChunkPair& pair, const Tensor& q,
+                              const OptionalTensor& log_sum_exp) const {
+    return {.mask = MaskFor(pair, q),
+            .log_sum_exp = log_sum_exp,
+            .scale = node_.attributes.alpha,
+            .causal = pair.diagonal};
   }
 
   // Starts to pass the blocks on, and gives those that will arrive.
@@ -155,7 +163,7 @@ class RingWriter {
     const Tensor share = Like(total, DType::kF32, ".share");
     const Pointwise excess = Pointwise(part_total) - total;
     Pointwise(Function::kSigmoid, {excess}).Store(out_, share);
-    Map(out_, Function::kLerp, {sum, part, Unsqueeze(share, 3)}, sum);
+    out_.Map(Function::kLerp, {sum, part, Unsqueeze(share, 3)}, sum);
     (total + Pointwise(Function::kSoftplus, {excess, 1, kSoftplusThreshold}))
         .Store(out_, total);
   }
@@ -171,14 +179,12 @@ class RingWriter {
     const Tensor part_total =
         pair.diagonal ? total
                       : Like(total, DType::kF32, ".partial_log_sum_exp");
-    out_.Emit(
-        Op::kAttention, AttributesFor(pair),
-        {Read(q), Read(pair.keys.Of(block[0])), Read(pair.keys.Of(block[1])),
-         MaskFor(pair, q), Write(part), Write(part_total)});
+    out_.Attention(q, pair.keys.Of(block[0]), pair.keys.Of(block[1]), part,
+                   OptionsFor(pair, q, part_total));
     if (!pair.diagonal) {
       Merge(part, part_total, sum, total);
     } else if (!direct) {
-      Copy(out_, part, sum);
+      out_.Copy(part, sum);
     }
   }
 
@@ -187,13 +193,12 @@ class RingWriter {
   }
 
   void Forward() {
-    const Tensor& y = At(4);
+    const Tensor& y = At(kY);
     const Tensor sums = Accumulator(y);
-    const Tensor totals =
-        node_.operands[5].present()
-            ? At(5)
-            : Like(Select(y, 3, int64_t{0}), DType::kF32, ".log_sum_exp");
-    KeyBlock block = {At(1), At(2)};
+    const Tensor totals = SavedLogSumExp() ? At(kLogSumExp)
+                                           : Like(Select(y, 3, int64_t{0}),
+                                                  DType::kF32, ".log_sum_exp");
+    KeyBlock block = {At(kK), At(kV)};
     for (int64_t step = 0; step < size_; ++step) {
       const KeyBlock next = step + 1 < size_ ? Shift({block})[0] : block;
       for (const ChunkPair& pair : PairsOfStep(ring_, size_, step)) {
@@ -201,35 +206,30 @@ class RingWriter {
       }
       block = next;
     }
-    if (sums != y) Copy(out_, sums, y);
+    if (sums != y) out_.Copy(sums, y);
   }
 
   void AddTo(const Tensor& sum, const Tensor& x) {
-    Map(out_, Function::kAdd, {sum, x}, sum);
+    out_.Map(Function::kAdd, {sum, x}, sum);
   }
 
   // Adds one step's gradients to `dq` and `gradient`.
   void Differentiate(int64_t step, const KeyBlock& block, const Tensor& dq,
                      const KeyBlock& gradient) {
-    for (const Tensor& x : gradient) Fill(out_, x, 0);
+    for (const Tensor& x : gradient) out_.Fill(x, 0);
     for (const ChunkPair& pair : PairsOfStep(ring_, size_, step)) {
       const Chunk& rows = pair.queries;
       const std::array sums = {rows.Of(dq), pair.keys.Of(gradient[0]),
                                pair.keys.Of(gradient[1])};
-      std::vector<Operand> operands = {Read(rows.Of(node_.operands[0].tensor)),
-                                       Read(rows.Of(q_)),
-                                       Read(pair.keys.Of(block[0])),
-                                       Read(pair.keys.Of(block[1])),
-                                       MaskFor(pair, rows.Of(q_)),
-                                       Read(rows.Of(At(4))),
-                                       Read(rows.Of(At(5)))};
       std::array<Tensor, 3> parts;
-      for (size_t i = 0; i < parts.size(); ++i) {
+      for (size_t i = 0; i < parts.size(); ++i)
         parts[i] = Like(sums[i], q_.dtype, ".partial");
-        operands.push_back(Write(parts[i]));
-      }
-      out_.Emit(Op::kAttentionBackward, AttributesFor(pair),
-                std::move(operands));
+      const Tensor q = rows.Of(q_);
+      out_.AttentionBackward(
+          rows.Of(ResultGradient()),
+          {q, pair.keys.Of(block[0]), pair.keys.Of(block[1])}, rows.Of(At(kY)),
+          {parts[0], parts[1], parts[2]},
+          OptionsFor(pair, q, rows.Of(At(kLogSumExp))));
       for (size_t i = 0; i < parts.size(); ++i) AddTo(sums[i], parts[i]);
     }
   }
@@ -237,10 +237,10 @@ class RingWriter {
   // A block's gradient follows it one step behind, from the first rank that it
   // visits, and so ends at its owner.
   void Backward() {
-    const Tensor dq = Accumulator(At(6));
-    const KeyBlock own = {At(7), At(8)};
-    Fill(out_, dq, 0);
-    KeyBlock block = {At(1), At(2)};
+    const Tensor dq = Accumulator(At(kDq));
+    const KeyBlock own = {At(kDk), At(kDv)};
+    out_.Fill(dq, 0);
+    KeyBlock block = {At(kK), At(kV)};
     KeyBlock gradient = own;
     for (int64_t step = 0; step <= size_; ++step) {
       std::vector<KeyBlock> leaving;
@@ -259,7 +259,7 @@ class RingWriter {
       }
       if (step + 1 < size_) block = arriving.front();
     }
-    if (dq != At(6)) Copy(out_, dq, At(6));
+    if (dq != At(kDq)) out_.Copy(dq, At(kDq));
   }
 
   NodeWriter& out_;
@@ -275,10 +275,6 @@ class RingWriter {
 };
 
 }  // namespace
-
-Attributes RingAttention(double scale, int64_t window) {
-  return {.alpha = scale, .window = {window}, .causal = true};
-}
 
 Graph ExpandRings(Graph graph, const Ring& ring, uint8_t stream) {
   for (EntryPoint& entry : graph.entry_points) {

@@ -21,13 +21,11 @@ struct Ring {
   std::vector<VariableId> wrapped;
 };
 
-// Of a kAttention without a mask that ExpandRings is to expand. A query sees
-// `window` keys up to its own, or all up to it if that is 0. Keys and values
-// are contiguous with the sequence outermost.
-Attributes RingAttention(double scale, int64_t window);
-
-// Replaces those nodes, and the kAttentionBackward nodes with such attributes.
-// In a ring of one they only get their masks. Runs before JoinStreams.
+// Replaces the attention steps, forward and backward, that were built with a
+// `ring_window` and no mask. A query sees that many keys up to its own, or all
+// up to it if that is 0. Keys and values are contiguous with the sequence
+// outermost. In a ring of one the steps only get their masks. Runs before
+// JoinStreams.
 Graph ExpandRings(Graph graph, const Ring& ring, uint8_t stream);
 
 }  // namespace memplan

@@ -12,7 +12,7 @@ void StepAdamW(RankBuilder& build, const Tensor& settings,
   build.set_role(BufferRole::kOptimizer);
   const Tensor steps = build.New(decoder_ports::kStepCounter, DType::kI64, {},
                                  BufferRole::kOptimizer, Space::kState);
-  Map(build, Function::kAdd, {steps, 1}, steps);
+  build.Map(Function::kAdd, {steps, 1}, steps);
   const auto setting = [&](int64_t index) {
     return Pointwise(Select(settings, 0, index));
   };
@@ -42,7 +42,7 @@ void StepAdamW(RankBuilder& build, const Tensor& settings,
     };
     const Tensor first = moment(decoder_ports::kFirstMomentSuffix);
     const Tensor second = moment(decoder_ports::kSecondMomentSuffix);
-    Map(build, Function::kLerp, {first, gradient, first_rate}, first);
+    build.Map(Function::kLerp, {first, gradient, first_rate}, first);
     Pointwise(Function::kLerp, {second, gradient * gradient, second_rate})
         .Store(build, second);
     (master * decay -

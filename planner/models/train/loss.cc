@@ -24,11 +24,12 @@ Tensor RealTargets(DecoderBuilder& build, const Tensor& targets,
 
 Tensor WeightOfTarget(DecoderBuilder& build, const Tensor& targets) {
   const Tensor count = build.New(".count", DType::kI64, {});
-  Reduce(build, Reduction::kSum,
-         build.Apply(Function::kNe, {targets, kIgnoredTarget}, DType::kBool),
-         {0, 1}, count);
+  build.Reduce(
+      Reduction::kSum,
+      build.Apply(Function::kNe, {targets, kIgnoredTarget}, DType::kBool),
+      {0, 1}, count);
   return build.Compute(
-      ".weight", MasterType(build.recipe.dtype), {},
+      ".weight", WideFloat(build.recipe.dtype), {},
       1 / Pointwise(Function::kMaximum, {SumOverTokens(build, count), 1}));
 }
 
@@ -37,11 +38,11 @@ Tensor AddLoss(DecoderBuilder& build, const Tensor& logits,
                const Tensor& total) {
   build.Enter("loss", "cross_entropy");
   const ProcessGroup& tp = build.mesh.tp;
-  const DType wide = MasterType(build.recipe.dtype);
+  const DType wide = WideFloat(build.recipe.dtype);
   const int64_t width = logits.shape[2];
   const auto over_vocabulary = [&](Reduction reduction, const Tensor& x) {
     const Tensor own = build.New(".per_token", wide, targets.shape);
-    Reduce(build, reduction, x, {2}, own);
+    build.Reduce(reduction, x, {2}, own);
     return build.AllReduce(own, tp.communicator, reduction);
   };
   const Tensor counts =
@@ -64,8 +65,8 @@ Tensor AddLoss(DecoderBuilder& build, const Tensor& logits,
       ".per_token", wide, targets.shape,
       share * (Pointwise(Function::kLog, {sum}) + (largest - chosen)));
   const Tensor own = build.Temporary(wide, {});
-  Reduce(build, Reduction::kSum, each, {0, 1}, own);
-  Map(build, Function::kAdd, {total, own}, total);
+  build.Reduce(Reduction::kSum, each, {0, 1}, own);
+  build.Map(Function::kAdd, {total, own}, total);
 
   // A vocabulary has at most 2^24 ids, which f32 holds exactly.
   const Tensor column = build.Count(width);

@@ -2,6 +2,7 @@
 
 #include <gmock/gmock.h>
 
+#include "planner/import/hf/config.h"
 #include "planner/models/decoder.h"
 #include "profiler/ranks/runner.h"
 #include "profiler/ranks/team.h"
