@@ -4,8 +4,8 @@
 #include <random>
 #include <vector>
 
-#include "tests/support/builder.h"
 #include "tests/support/random_graph.h"
+#include "tests/support/test_graph.h"
 
 namespace memplan {
 
@@ -36,7 +36,7 @@ class GraphSampler {
   Tensor ComputeNew(const Dims& shape);
   void AddSteps(int64_t count, int depth);
 
-  Builder b_;
+  TestGraph b_;
   // All of rank 2, and written in full.
   std::vector<Tensor> values_;
 

@@ -11,7 +11,7 @@ RandomGraph MakeRandomGraph(uint32_t seed) { return GraphSampler(seed).Make(); }
 
 Graph MakeTwoStreamGraph(uint32_t seed) {
   std::mt19937 random(seed);
-  Builder b;
+  TestGraph b;
   struct Value {
     Tensor tensor;
     std::optional<uint8_t> stream;

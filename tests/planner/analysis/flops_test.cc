@@ -2,13 +2,13 @@
 
 #include <gtest/gtest.h>
 
-#include "tests/support/builder.h"
+#include "tests/support/test_graph.h"
 
 namespace memplan {
 namespace {
 
 TEST(FlopsTest, AMultiplyAddCountsTwoAndACopyNothing) {
-  Builder b;
+  TestGraph b;
   const Tensor y = b.New("y", {7, 2, 5});
   b.Add(
       Op::kMatmul,
@@ -18,7 +18,7 @@ TEST(FlopsTest, AMultiplyAddCountsTwoAndACopyNothing) {
 }
 
 TEST(FlopsTest, ATransposedConvolutionCostsAsMuchAsItsMirror) {
-  Builder b;
+  TestGraph b;
   const Tensor large = b.New("large", {1, 4, 9});
   const Tensor small = b.New("small", {1, 6, 4});
   const Tensor weight = b.New("weight", {6, 2, 3});
@@ -31,7 +31,7 @@ TEST(FlopsTest, ATransposedConvolutionCostsAsMuchAsItsMirror) {
 }
 
 TEST(FlopsTest, AttentionCountsAsItsParts) {
-  Builder b;
+  TestGraph b;
   const Tensor q = b.New("q", {2, 4, 3, 8});
   const Tensor k = b.New("k", {2, 4, 5, 8});
   const Tensor v = b.New("v", {2, 4, 5, 6});
@@ -49,7 +49,7 @@ TEST(FlopsTest, AttentionCountsAsItsParts) {
 }
 
 TEST(FlopsTest, LoopsMultiplyAndABranchTakesItsDearerArm) {
-  Builder b;
+  TestGraph b;
   const Tensor x = b.Input("x", {10});
   b.Loop(3);
   b.Add(Op::kIf, {{}});

@@ -5,7 +5,7 @@
 #include <map>
 
 #include "profiler/verify/verify.h"
-#include "tests/support/builder.h"
+#include "tests/support/test_graph.h"
 #include "tests/support/test_plan.h"
 
 namespace memplan {
@@ -14,7 +14,7 @@ namespace {
 using Lives = std::map<std::string, std::pair<int64_t, int64_t>>;
 
 // Also has the verifier, which derives them again, agree on the peak.
-Lives LivesOf(const Builder& b) {
+Lives LivesOf(const TestGraph& b) {
   EXPECT_THAT(Verify(TestPlan(b.graph, {.as_given = true}).plan()),
               testing::IsEmpty());
   const ArenaProblem found = Must(FindLifetimes(Normalize(b.graph), 64));
@@ -26,7 +26,7 @@ Lives LivesOf(const Builder& b) {
 }
 
 TEST(LifetimesTest, AViewKeepsItsBaseAlive) {
-  Builder b;
+  TestGraph b;
   const Tensor base = b.Negated("base", b.Input("x", {4, 4}));
   const Tensor view = Select(Transpose(base, 0, 1), 0, 2);
   b.Negated("unused", base);
@@ -40,14 +40,14 @@ TEST(LifetimesTest, AViewKeepsItsBaseAlive) {
 }
 
 TEST(LifetimesTest, InputsCoexistEvenWithoutNodes) {
-  Builder b;
+  TestGraph b;
   b.Input("unused", {4});
   b.Output(b.Input("x", {4}));
   EXPECT_EQ(LivesOf(b), (Lives{{"unused", {0, 1}}, {"x", {0, 1}}}));
 }
 
 TEST(LifetimesTest, AnInputThatIsReadBackLastsToTheEnd) {
-  Builder b;
+  TestGraph b;
   const Tensor x = b.Input("x", {4});
   b.entry().inputs[0].operand.access = Access::kUpdate;
   b.Apply(Function::kNeg, {x}, x);
@@ -56,7 +56,7 @@ TEST(LifetimesTest, AnInputThatIsReadBackLastsToTheEnd) {
 }
 
 TEST(LifetimesTest, WhatMightBeAViewKeepsItsInputAlive) {
-  Builder b;
+  TestGraph b;
   Tensor x = b.Input("x", {4});
   for (const char* name : {"first", "second"}) {
     const Tensor y = b.New(name, {4});
@@ -74,7 +74,7 @@ TEST(LifetimesTest, WhatMightBeAViewKeepsItsInputAlive) {
 }
 
 TEST(LifetimesTest, WhatCrossesALoopSpansIt) {
-  Builder b;
+  TestGraph b;
   const Tensor x = b.Input("x", {3, 4});
   const Tensor y = b.New("y", {3, 4});
   const VariableId i = b.Loop(3);
@@ -89,7 +89,7 @@ TEST(LifetimesTest, WhatCrossesALoopSpansIt) {
 }
 
 TEST(LifetimesTest, TheArmsOfABranchShare) {
-  Builder b;
+  TestGraph b;
   const Tensor x = b.Input("x", {16});
   const Tensor y = b.New("y", {16});
   b.Add(Op::kIf, {Read(b.Input("flag", {}, DType::kBool))});
@@ -103,7 +103,7 @@ TEST(LifetimesTest, TheArmsOfABranchShare) {
 
 TEST(LifetimesTest, StreamsShareOnlyOnceAnEventOrdersThem) {
   for (const bool ordered : {false, true}) {
-    Builder b;
+    TestGraph b;
     b.Fill(b.New("first", {16}), 1);
     if (ordered) b.Record(0);
     b.stream = 1;
@@ -116,7 +116,7 @@ TEST(LifetimesTest, StreamsShareOnlyOnceAnEventOrdersThem) {
 }
 
 TEST(LifetimesTest, OverflowingSizesAreRefused) {
-  Builder b;
+  TestGraph b;
   for (const char* name : {"a", "b", "c"}) b.Input(name, {int64_t{1} << 57});
   EXPECT_THAT(llvm::toString(FindLifetimes(b.graph, 64).takeError()),
               testing::HasSubstr("overflow"));

@@ -1,7 +1,7 @@
 #include <gmock/gmock.h>
 
 #include "profiler/verify/verify.h"
-#include "tests/support/builder.h"
+#include "tests/support/test_graph.h"
 #include "tests/support/test_plan.h"
 
 namespace memplan {
@@ -14,7 +14,7 @@ using testing::IsEmpty;
 
 // y = -(-x + z)
 Graph TwoInputs() {
-  Builder b;
+  TestGraph b;
   const Tensor x = b.Input("x", {4});
   const Tensor z = b.Input("z", {4});
   const Tensor sum = b.New("sum", {4});
@@ -79,7 +79,7 @@ TEST(InputRulesTest, ExternalInputsAreReadWhereTheCallerHasThem) {
 }
 
 TEST(InputRulesTest, RefusesAnUnknownNameAndPreservingWhatTheModelChanges) {
-  Builder b;
+  TestGraph b;
   const Tensor x = b.Input("x", {4});
   b.entry().inputs[0].operand.access = Access::kUpdate;
   b.Fill(x, 1);

@@ -4,8 +4,8 @@
 
 #include "planner/analysis/uses.h"
 #include "profiler/verify/verify.h"
-#include "tests/support/builder.h"
 #include "tests/support/random_graph.h"
+#include "tests/support/test_graph.h"
 #include "tests/support/test_plan.h"
 
 namespace memplan {
@@ -27,7 +27,7 @@ struct HotAndCold {
     b.Output(total);
   }
 
-  Builder b;
+  TestGraph b;
   Tensor cold = b.Input("cold", {16});
   Tensor hot = b.Input("hot", {16});
 };

@@ -2,14 +2,14 @@
 
 #include <gtest/gtest.h>
 
-#include "tests/support/builder.h"
+#include "tests/support/test_graph.h"
 #include "tests/support/test_plan.h"
 
 namespace memplan {
 namespace {
 
 TEST(StateUpdatesTest, AFunctionalUpdateRunsInPlace) {
-  Builder b;
+  TestGraph b;
   const Tensor cache = b.Stored("cache", {2, 256}, Space::kState);
   const Tensor key = b.Input("key", {2});
   // next = select_scatter(cache, slice_scatter(cache[1], key), 1)
@@ -32,7 +32,7 @@ TEST(StateUpdatesTest, AFunctionalUpdateRunsInPlace) {
 }
 
 TEST(StateUpdatesTest, ATemporaryMovesIntoAStridedPartOfTheState) {
-  Builder b;
+  TestGraph b;
   const Tensor cache = b.Stored("cache", {2, 3}, Space::kState);
   const Tensor part = Transpose(Slice(cache, 1, 1, 2), 0, 1);
   const Tensor next = b.New("next", {2, 2});
@@ -48,7 +48,7 @@ TEST(StateUpdatesTest, ATemporaryMovesIntoAStridedPartOfTheState) {
 
 TEST(StateUpdatesTest, AnUpdateBeforeABranchRunsInPlaceUnlessAnArmNeedsTheOld) {
   for (const bool reads_old : {false, true}) {
-    Builder b;
+    TestGraph b;
     const Tensor cache = b.Stored("cache", {256}, Space::kState);
     const Tensor flag = b.New("flag", {}, DType::kBool);
     b.Copy(b.Input("x", {}), flag);
@@ -72,7 +72,7 @@ TEST(StateUpdatesTest, AnUpdateBeforeABranchRunsInPlaceUnlessAnArmNeedsTheOld) {
 }
 
 TEST(StateUpdatesTest, AWhereThatPicksOneRowRunsInPlace) {
-  Builder b;
+  TestGraph b;
   const Tensor cache = b.Stored("cache", {3, 64}, Space::kState);
   const Tensor row = *Broadcast(b.Input("row", {1}), {3, 64});
   const Tensor places = b.New("places", {3, 1}, DType::kI64);
@@ -94,7 +94,7 @@ TEST(StateUpdatesTest, AWhereThatPicksOneRowRunsInPlace) {
 }
 
 TEST(StateUpdatesTest, LayerAfterLayerRunsInPlace) {
-  Builder b;
+  TestGraph b;
   const Tensor cache = b.Stored("cache", {2, 2}, Space::kState);
   Tensor current = cache;
   for (const int64_t layer : {0, 1}) {
@@ -115,7 +115,7 @@ TEST(StateUpdatesTest, LayerAfterLayerRunsInPlace) {
 }
 
 TEST(StateUpdatesTest, StateSurvivesFromCallToCall) {
-  Builder b;
+  TestGraph b;
   const Tensor total = b.Stored("total", {2}, Space::kState);
   const Tensor next = b.New("next", {2});
   b.Apply(Function::kAdd, {total, b.Input("x", {2})}, next);
@@ -131,7 +131,7 @@ TEST(StateUpdatesTest, StateSurvivesFromCallToCall) {
 }
 
 TEST(StateUpdatesTest, TheCopyStaysWhileTheOldValueIsNeeded) {
-  Builder b;
+  TestGraph b;
   const Tensor state = b.Stored("state", {2}, Space::kState);
   const Tensor next = b.Negated("next", state);
   const Tensor change = b.New("change", {2});
@@ -143,7 +143,7 @@ TEST(StateUpdatesTest, TheCopyStaysWhileTheOldValueIsNeeded) {
 }
 
 TEST(StateUpdatesTest, AShiftIsNotRunOverItsSource) {
-  Builder b;
+  TestGraph b;
   const Tensor window = b.Stored("window", {4}, Space::kState);
   const Tensor next = b.New("next", {4});
   b.Fill(Slice(next, 0, 0, 1), 0);

@@ -4,7 +4,7 @@
 
 #include <cstring>
 
-#include "tests/support/builder.h"
+#include "tests/support/test_graph.h"
 #include "tests/support/test_plan.h"
 
 namespace memplan {
@@ -19,7 +19,7 @@ Array Ones() { return ToArray(Floats(16, 1), {16}); }
 
 // x -> a -> b -> c, each of 64 bytes.
 Graph Chain() {
-  Builder b;
+  TestGraph b;
   b.Output(b.Negated("c", b.Negated("b", b.Negated("a", b.Input("x", {16})))));
   return b.graph;
 }
@@ -39,7 +39,7 @@ TEST(ProfileTest, LiveBytesDoNotDependOnThePlacement) {
 }
 
 TEST(ProfileTest, AnArmThatDoesNotRunIsNotMeasured) {
-  Builder b;
+  TestGraph b;
   const Tensor x = b.Input("x", {16});
   b.Add(Op::kIf, {Read(b.Input("flag", {}, DType::kBool))});
   b.Fill(b.New("large", {1024}), 1);
@@ -57,7 +57,7 @@ TEST(ProfileTest, AnArmThatDoesNotRunIsNotMeasured) {
 }
 
 TEST(ProfileTest, ABrokenOffsetShowsEvenWhenTheValuesHappenToAgree) {
-  Builder b;
+  TestGraph b;
   const Tensor x = b.Input("x", {16});
   b.Fill(b.New("intruder", {16}), 1);
   b.Output(b.Negated("y", x));
@@ -74,7 +74,7 @@ TEST(ProfileTest, ABrokenOffsetShowsEvenWhenTheValuesHappenToAgree) {
 }
 
 TEST(ProfileTest, ReadingBytesThatWereNeverWrittenShows) {
-  Builder b;
+  TestGraph b;
   const Tensor y = b.New("y", {16});
   b.Fill(Slice(y, 0, 0, 8), 1);
   b.Output(y);
@@ -83,7 +83,7 @@ TEST(ProfileTest, ReadingBytesThatWereNeverWrittenShows) {
 
 TEST(ProfileTest, AWriteOnBytesThatThePlanGivesToAnotherShows) {
   // Nothing that runs reads `held` again, so no value is wrong.
-  Builder b;
+  TestGraph b;
   const Tensor flag = b.Input("flag", {}, DType::kBool);
   const Tensor held = b.New("held", {16});
   b.Fill(held, 1);
@@ -148,7 +148,7 @@ std::vector<std::string> FindingsOfSpill(const TestPlan& plan,
 TEST(ProfileTest, AKernelThatWritesOutsideItsResultIsNamed) {
   // bytes  0     64    128      188  192    256
   //        dead  live  spilled  gap  later
-  Builder b;
+  TestGraph b;
   b.Fill(b.New("dead", {16}), 0);
   const Tensor live = b.New("live", {16});
   b.Fill(live, 1);
@@ -185,7 +185,7 @@ TEST(ProfileTest, AKernelThatWritesOutsideItsResultIsNamed) {
 }
 
 TEST(ProfileTest, AWriteBetweenAResultsElementsShowsInALoopToo) {
-  Builder b;
+  TestGraph b;
   Tensor evens = b.Stored("cache", {16}, Space::kState);
   evens.shape = {8};
   evens.strides = {2};
@@ -205,7 +205,7 @@ TEST(ProfileTest, AllocationsAreCounted) {
   if (!profile.heap) GTEST_SKIP() << "a sanitizer owns malloc";
   EXPECT_EQ(profile.heap->own_allocations, 0);
 
-  Builder b;
+  TestGraph b;
   b.Add(Op::kOpaque).attributes.kernel = "wasteful";
   const TestPlan plan(b.graph);
   std::vector<std::unique_ptr<int>> kept;

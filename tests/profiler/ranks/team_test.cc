@@ -9,7 +9,7 @@
 #include "profiler/ranks/job_profile.h"
 #include "profiler/ranks/runner.h"
 #include "schema/error.h"
-#include "tests/support/builder.h"
+#include "tests/support/test_graph.h"
 #include "tests/support/test_plan.h"
 
 namespace memplan {
@@ -31,7 +31,7 @@ TEST(RunnerTest, CallsAddUpInFlatShardsThatAnotherEntryPointShows) {
   // flattened behind one other element, and cut in two:
   //   0 1 | 2 .     half 0:  . 0 1 | 3 4 .
   //   3 4 | 5 .     half 1:  . 2 . | 5 . .
-  Builder b;
+  TestGraph b;
   const auto binding = [&](const char* name) {
     return static_cast<uint32_t>(
         b.graph.AddVariable({name, VariableKind::kRankBinding, 2}));
@@ -85,7 +85,7 @@ Status ZeroWithFaults(const Call& call, void* context) noexcept {
 
 // Three ranks zero a tensor and reduce it.
 JobProfile MeasureWithFaultsOnRank1(KernelFaults faults) {
-  Builder b;
+  TestGraph b;
   b.graph.communicators = {{"world", 3}};
   const Tensor x = b.New("x", {16});
   b.Add(Op::kOpaque, {Write(x)}).attributes.kernel = "zero";

@@ -3,7 +3,7 @@
 #include <functional>
 
 #include "profiler/verify/verify.h"
-#include "tests/support/builder.h"
+#include "tests/support/test_graph.h"
 #include "tests/support/test_plan.h"
 
 namespace memplan {
@@ -17,7 +17,7 @@ using testing::IsEmpty;
 
 // A program whose one communicator is the whole world, and whose one variable
 // is bound to the rank.
-class Member : public Builder {
+class Member : public TestGraph {
  public:
   explicit Member(uint32_t world = 2)
       : self(graph.AddVariable({"self", VariableKind::kRankBinding, world})) {

@@ -2,7 +2,7 @@
 
 #include <gmock/gmock.h>
 
-#include "tests/support/builder.h"
+#include "tests/support/test_graph.h"
 #include "tests/support/test_plan.h"
 
 namespace memplan {
@@ -15,7 +15,7 @@ using testing::IsEmpty;
 
 // What a careless in-place pass would do: `result` takes over the storage of
 // `base`, from the version that it has at that point.
-TestPlan RunInPlace(const Builder& b, const Tensor& result,
+TestPlan RunInPlace(const TestGraph& b, const Tensor& result,
                     const Tensor& base) {
   Graph graph = Normalize(b.graph);
   const auto merge = [&](Operand& operand) {
@@ -31,7 +31,7 @@ TestPlan RunInPlace(const Builder& b, const Tensor& result,
 }
 
 TEST(VerifyTest, InPlaceOverADeadValueIsValid) {
-  Builder b;
+  TestGraph b;
   const Tensor x = b.Input("x", {4});
   const Tensor y = b.Negated("y", x);
   b.Output(y);
@@ -39,7 +39,7 @@ TEST(VerifyTest, InPlaceOverADeadValueIsValid) {
 }
 
 TEST(VerifyTest, InPlaceOverALiveValueNamesBothSteps) {
-  Builder b;
+  TestGraph b;
   const Tensor x = b.Input("x", {4});
   const Tensor y = b.Negated("y", x);
   b.Output(b.Negated("z", x));
@@ -50,7 +50,7 @@ TEST(VerifyTest, InPlaceOverALiveValueNamesBothSteps) {
 }
 
 TEST(VerifyTest, InPlaceOverAnOutputIsCaught) {
-  Builder b;
+  TestGraph b;
   const Tensor x = b.Input("x", {4});
   b.Output(x);
   const Tensor y = b.Negated("y", x);
@@ -59,7 +59,7 @@ TEST(VerifyTest, InPlaceOverAnOutputIsCaught) {
 }
 
 TEST(VerifyTest, InPlaceOverItsOwnTransposeIsCaught) {
-  Builder b;
+  TestGraph b;
   const Tensor x = b.Input("x", {4, 4});
   const Tensor y = b.New("y", {4, 4});
   b.Apply(Function::kAdd, {x, Transpose(x, 0, 1)}, y);
@@ -68,7 +68,7 @@ TEST(VerifyTest, InPlaceOverItsOwnTransposeIsCaught) {
 }
 
 TEST(VerifyTest, AMatmulMayNotRunInPlace) {
-  Builder b;
+  TestGraph b;
   const Tensor x = b.Input("x", {4, 4});
   const Tensor y = b.New("y", {4, 4});
   b.Add(Op::kMatmul, {Read(x), Read(b.Input("w", {4, 4})), {}, Write(y)});
@@ -77,7 +77,7 @@ TEST(VerifyTest, AMatmulMayNotRunInPlace) {
 }
 
 TEST(VerifyTest, InPlaceOverWhatTheNextIterationNeedsIsCaught) {
-  Builder b;
+  TestGraph b;
   const Tensor x = b.Input("x", {4});
   b.Loop(2);
   const Tensor y = b.Negated("y", x);
@@ -87,7 +87,7 @@ TEST(VerifyTest, InPlaceOverWhatTheNextIterationNeedsIsCaught) {
 }
 
 TEST(VerifyTest, AnOverlapNamesBothBuffers) {
-  Builder b;
+  TestGraph b;
   b.Output(b.Negated("second", b.Input("first", {16})));
   TestPlan plan(b.graph, {.as_given = true});
   plan.MoveOnto("second", "first");
@@ -96,7 +96,7 @@ TEST(VerifyTest, AnOverlapNamesBothBuffers) {
 }
 
 TEST(VerifyTest, ABufferOfTheBodyMayNotTakeWhatTheLoopStillReads) {
-  Builder b;
+  TestGraph b;
   const Tensor x = b.Input("x", {16});
   b.Loop(2);
   b.Negated("later", b.Negated("first", x));
@@ -108,7 +108,7 @@ TEST(VerifyTest, ABufferOfTheBodyMayNotTakeWhatTheLoopStillReads) {
 }
 
 TEST(VerifyTest, SharingAcrossStreamsNeedsAnEvent) {
-  Builder b;
+  TestGraph b;
   b.Fill(b.New("first", {16}), 1);
   b.stream = 1;
   b.Fill(b.New("second", {16}), 2);
@@ -119,7 +119,7 @@ TEST(VerifyTest, SharingAcrossStreamsNeedsAnEvent) {
 }
 
 TEST(VerifyTest, AWriteMustWaitForAnotherStreamsRead) {
-  Builder b;
+  TestGraph b;
   const Tensor x = b.Input("x", {4});
   b.Output(b.Negated("y", x));
   b.stream = 1;
@@ -129,7 +129,7 @@ TEST(VerifyTest, AWriteMustWaitForAnotherStreamsRead) {
 }
 
 TEST(VerifyTest, AWaitNeedsAnEarlierRecord) {
-  Builder b;
+  TestGraph b;
   b.Wait(0);
   b.stream = 1;
   b.Record(0);
@@ -138,7 +138,7 @@ TEST(VerifyTest, AWaitNeedsAnEarlierRecord) {
 }
 
 TEST(VerifyTest, AResultOfOnlyOneArmMayBeUnwritten) {
-  Builder b;
+  TestGraph b;
   const Tensor y = b.New("y", {4});
   b.Add(Op::kIf, {Read(b.Input("flag", {}, DType::kBool))});
   b.Fill(y, 1);
@@ -149,7 +149,7 @@ TEST(VerifyTest, AResultOfOnlyOneArmMayBeUnwritten) {
 }
 
 TEST(VerifyTest, AFalseFigureIsCaught) {
-  Builder b;
+  TestGraph b;
   b.Output(b.Input("x", {16}));
   TestPlan plan(b.graph, {.as_given = true});
   ASSERT_TRUE(

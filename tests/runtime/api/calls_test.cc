@@ -1,7 +1,7 @@
 #include <thread>
 
 #include "tests/runtime/api/embedded.h"
-#include "tests/support/builder.h"
+#include "tests/support/test_graph.h"
 
 namespace memplan {
 namespace {
@@ -10,7 +10,7 @@ using testing::HasSubstr;
 
 // y = (state += x) * weight, where both start as 1, 2.
 Graph Accumulator() {
-  Builder b;
+  TestGraph b;
   const Tensor state = b.Stored("state", {2}, Space::kState);
   const Tensor y = b.New("y", {2});
   b.Apply(Function::kAdd, {state, b.Input("x", {2})}, state);
@@ -87,7 +87,7 @@ TEST(CApiTest, BindingRefusesTheWholeFileAndSharedRegions) {
 }
 
 TEST(CApiTest, StridedPortsAreCopiedInCOrder) {
-  Builder b;
+  TestGraph b;
   b.Output(Transpose(b.Negated("y", b.Input("x", {2, 3})), 0, 1));
   const TestPlan plan(b.graph, {.as_given = true});
   const EmbeddedModel model(plan);
@@ -119,7 +119,7 @@ TEST(CApiTest, AnExternalInputIsReadWhereItLies) {
 }
 
 TEST(CApiTest, AScalarIsSetByName) {
-  Builder b;
+  TestGraph b;
   const VariableId lane =
       b.graph.AddVariable({"lane", VariableKind::kCallScalar, 2});
   const Tensor caches =
@@ -154,7 +154,7 @@ const char* ScaleByContext(const memplan_call* call, void* context) {
 }
 
 TEST(CApiTest, AnOpaqueStepRunsTheCallersKernel) {
-  Builder b;
+  TestGraph b;
   const Tensor y = b.New("y", {});
   b.Add(Op::kOpaque, {Read(b.Input("x", {})), Write(y)}).attributes = {
       .kernel = "my.scale", .arguments = R"({"mode":1})"};
@@ -250,7 +250,7 @@ TEST(CApiThreadsTest, InstancesShareAPlanAndItsWeights) {
 }
 
 TEST(CApiThreadsTest, RanksMeetInAWorld) {
-  Builder b;
+  TestGraph b;
   b.graph.communicators.push_back({"all", 2});
   const Tensor y = b.New("y", {2});
   b.Add(Op::kAllReduce, {Read(b.Input("x", {2})), Write(y)});

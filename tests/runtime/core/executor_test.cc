@@ -4,7 +4,7 @@
 
 #include "profiler/verify/verify.h"
 #include "runtime/cpu/cpu_backend.h"
-#include "tests/support/builder.h"
+#include "tests/support/test_graph.h"
 #include "tests/support/test_plan.h"
 
 namespace memplan {
@@ -14,7 +14,7 @@ using testing::HasSubstr;
 using testing::IsEmpty;
 
 TEST(ExecutorTest, NestedLoopsMoveViewsAndCarryValues) {
-  Builder b;
+  TestGraph b;
   const Tensor table = b.Stored("table", {2, 3}, Space::kWeight);
   const Tensor sum = b.New("sum", {});
   const Tensor running = b.New("running", {2, 3});
@@ -33,7 +33,7 @@ TEST(ExecutorTest, NestedLoopsMoveViewsAndCarryValues) {
 }
 
 TEST(ExecutorTest, AScalarChoosesALaneOfTheState) {
-  Builder b;
+  TestGraph b;
   const VariableId lane =
       b.graph.AddVariable({"lane", VariableKind::kCallScalar, 2});
   const Tensor caches =
@@ -52,7 +52,7 @@ TEST(ExecutorTest, AScalarChoosesALaneOfTheState) {
 }
 
 TEST(ExecutorTest, RanksShareAProgramAndDifferByBindings) {
-  Builder b;
+  TestGraph b;
   const VariableId shard =
       b.graph.AddVariable({"tp", VariableKind::kRankBinding, 2});
   const Tensor mine =
@@ -73,7 +73,7 @@ TEST(ExecutorTest, RanksShareAProgramAndDifferByBindings) {
 }
 
 TEST(ExecutorTest, EntryPointsShareTheArenaAndTheState) {
-  Builder b;
+  TestGraph b;
   const Tensor state = b.Stored("state", {16}, Space::kState);
   b.Copy(b.Input("x", {16}), state);
   b.graph.entry_points.push_back({.name = "read"});
@@ -92,7 +92,7 @@ TEST(ExecutorTest, EntryPointsShareTheArenaAndTheState) {
 }
 
 TEST(ExecutorTest, AnOpaqueStepRunsOnceItHasAKernel) {
-  Builder b;
+  TestGraph b;
   const Tensor y = b.New("y", {});
   b.Add(Op::kOpaque, {Read(b.Input("x", {})), Write(y)}).attributes.kernel =
       "my.triple";
@@ -113,7 +113,7 @@ TEST(ExecutorTest, AnOpaqueStepRunsOnceItHasAKernel) {
 }
 
 TEST(ExecutorTest, MemoryThatIsShortOrMisalignedIsRefused) {
-  Builder b;
+  TestGraph b;
   b.Output(b.Input("x", {16}));
   const TestPlan plan(b.graph);
   const auto backend = MakeCpuBackend();

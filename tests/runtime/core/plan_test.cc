@@ -6,8 +6,8 @@
 
 #include "profiler/verify/verify.h"
 #include "schema/limits.h"
-#include "tests/support/builder.h"
 #include "tests/support/random_graph.h"
+#include "tests/support/test_graph.h"
 #include "tests/support/test_plan.h"
 
 namespace memplan {
@@ -17,7 +17,7 @@ using testing::HasSubstr;
 
 // y[i] = -weight[i], a row at a time.
 Graph Rows(const std::string& weight_name = "weight") {
-  Builder b;
+  TestGraph b;
   const Tensor weight = b.Stored(weight_name, {2, 4}, Space::kWeight);
   const Tensor y = b.New("y", {2, 4});
   const VariableId i = b.Loop(2);

@@ -9,8 +9,8 @@
 #include "runtime/api/handles.h"
 #include "runtime/loader/loader.h"
 #include "tests/runtime/cuda/emulator/libraries.h"
-#include "tests/support/builder.h"
 #include "tests/support/random_graph.h"
+#include "tests/support/test_graph.h"
 #include "tests/support/test_plan.h"
 
 namespace memplan {
@@ -122,7 +122,7 @@ TEST_P(CudaTest, AnEmbedderCanDoWithoutGraphs) {
 }
 
 TEST_P(CudaTest, EachValueOfAScalarKeepsItsGraph) {
-  Builder b;
+  TestGraph b;
   const VariableId lane =
       b.graph.AddVariable({"lane", VariableKind::kCallScalar, 2});
   const Tensor totals = b.Stored("totals", {2}, Space::kState);
@@ -145,7 +145,7 @@ TEST_P(CudaTest, EachValueOfAScalarKeepsItsGraph) {
 }
 
 TEST_P(CudaTest, AGraphServesOnlyTheMemoryThatItWasRecordedOn) {
-  Builder b;
+  TestGraph b;
   const Tensor total = b.Stored("total", {1}, Space::kState);
   b.Apply(Function::kAdd, {total, total}, total);
   b.Output(total);
@@ -165,7 +165,7 @@ TEST_P(CudaTest, AGraphServesOnlyTheMemoryThatItWasRecordedOn) {
 }
 
 TEST_P(CudaTest, ABranchOnDataRunsBetweenTwoGraphs) {
-  Builder b;
+  TestGraph b;
   const Tensor y = b.New("y", {});
   b.Fill(y, 1);
   b.Add(Op::kIf, {Read(b.Input("flag", {}, DType::kBool))});
@@ -182,7 +182,7 @@ TEST_P(CudaTest, ABranchOnDataRunsBetweenTwoGraphs) {
 }
 
 TEST_P(CudaTest, AnEventReachesPastABranchOnData) {
-  Builder b;
+  TestGraph b;
   const Tensor flag = b.Input("flag", {}, DType::kBool);
   const Tensor x = b.Input("x", {16});
   b.Add(Op::kRecord).attributes.event = 0;
@@ -210,7 +210,7 @@ TEST_P(CudaTest, AnEventReachesPastABranchOnData) {
 }
 
 TEST_P(CudaTest, AnIndexOutOfRangeFailsAReplay) {
-  Builder b;
+  TestGraph b;
   const Tensor y = b.New("y", {});
   b.Add(Op::kGather, {Read(b.Stored("table", {4}, Space::kWeight)),
                       Read(b.Input("index", {}, DType::kI64)), Write(y)});
@@ -241,7 +241,7 @@ TEST_P(CudaTest, OnlyRecordingAGraphTakesDeviceMemory) {
 }
 
 TEST_P(CudaTest, TheLibrariesTakeOrdinaryLayersAlsoInAGraph) {
-  Builder b;
+  TestGraph b;
   const Tensor image = b.New("image", {2, 8, 8, 8});
   b.Fill(image, 1);
   const Tensor features = b.New("features", {2, 8, 6, 6});
@@ -283,7 +283,7 @@ TEST_P(CudaTest, TheLibrariesTakeOrdinaryLayersAlsoInAGraph) {
 
 TEST_P(CudaTest, ALibrarysRefusalAtLaunchIsWorkedRoundAndToldOnce) {
   if (!emulated()) GTEST_SKIP() << "only a stand-in refuses on request";
-  Builder b;
+  TestGraph b;
   const Tensor x = b.New("x", {4, 4});
   b.Fill(x, 2);
   const Tensor y = b.New("y", {4, 4});
@@ -364,7 +364,7 @@ TEST_P(CudaTest, ARunFollowsTheWorkOnTheEmbeddersStream) {
 }
 
 TEST_P(CudaTest, AnEmbeddersKernelIsRefused) {
-  Builder b;
+  TestGraph b;
   b.Add(Op::kOpaque).attributes.kernel = "custom";
   const TestPlan plan(b.graph, {.as_given = true});
   const Kernel kernel{"custom",
@@ -376,7 +376,7 @@ TEST_P(CudaTest, AnEmbeddersKernelIsRefused) {
 }
 
 TEST_P(CudaTest, TooLittleMemoryIsReportedAtLoad) {
-  Builder b;
+  TestGraph b;
   b.Fill(b.New("huge", {int64_t{1} << 40}), 0);
   const TestPlan plan(b.graph, {.as_given = true});
   EXPECT_THAT(
@@ -386,7 +386,7 @@ TEST_P(CudaTest, TooLittleMemoryIsReportedAtLoad) {
 }
 
 TEST_P(CudaTest, TheProfileAgreesWithTheCpuAndCatchesABrokenOffset) {
-  Builder b;
+  TestGraph b;
   const Tensor x = b.Input("x", {16});
   b.Fill(b.New("intruder", {16}), 1);
   b.Output(b.Negated("y", x));

@@ -5,11 +5,11 @@
 #include <vector>
 
 #include "planner/transform/rewrite.h"
-#include "tests/support/builder.h"
+#include "tests/support/test_graph.h"
 
 namespace memplan {
 
-class Formulas : public Builder {
+class Formulas : public TestGraph {
  public:
   using Argument = std::variant<Tensor, double>;
 

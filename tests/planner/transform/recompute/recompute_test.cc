@@ -10,8 +10,8 @@
 #include "planner/transform/unused_storages.h"
 #include "planner/transform/versions.h"
 #include "profiler/verify/verify.h"
-#include "tests/support/builder.h"
 #include "tests/support/random_graph.h"
+#include "tests/support/test_graph.h"
 #include "tests/support/test_plan.h"
 
 namespace memplan {
@@ -42,7 +42,7 @@ std::vector<uint32_t> OutputBits(const Graph& graph,
   return bits;
 }
 
-class RecomputeTest : public testing::Test, protected Builder {
+class RecomputeTest : public testing::Test, protected TestGraph {
  protected:
   Tensor Weight(const Dims& shape = {kCount}) {
     return Stored("w" + std::to_string(graph.storages.size()), shape,

@@ -8,7 +8,7 @@
 #include "planner/analysis/flops.h"
 #include "planner/analysis/footprint.h"
 #include "planner/transform/recompute/recompute.h"
-#include "tests/support/builder.h"
+#include "tests/support/test_graph.h"
 
 namespace memplan {
 namespace {
@@ -36,7 +36,7 @@ std::vector<TinyStep> MakeTinySteps(uint32_t seed) {
 
 // Each step reads one element of its inputs, so none runs in place.
 Graph ToGraph(const std::vector<TinyStep>& steps) {
-  Builder b;
+  TestGraph b;
   const Tensor weight = b.Stored("weight", {1}, Space::kWeight);
   std::vector<Tensor> values;
   for (const TinyStep& step : steps) {

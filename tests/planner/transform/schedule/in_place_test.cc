@@ -9,8 +9,8 @@
 #include "planner/transform/unused_storages.h"
 #include "planner/transform/versions.h"
 #include "profiler/verify/verify.h"
-#include "tests/support/builder.h"
 #include "tests/support/random_graph.h"
+#include "tests/support/test_graph.h"
 #include "tests/support/test_plan.h"
 
 namespace memplan {
@@ -28,7 +28,7 @@ TestPlan PlanNumbered(const Graph& graph) {
 }
 
 // Also checks that the plan verifies, and computes what it did before.
-size_t StepsInPlace(const Builder& b) {
+size_t StepsInPlace(const TestGraph& b) {
   std::vector<Array> inputs;
   for (const Port& input : b.graph.entry_points[0].inputs) {
     Floats values(ElementCount(input.operand.tensor.shape));
@@ -43,14 +43,14 @@ size_t StepsInPlace(const Builder& b) {
   return sites.size();
 }
 
-Tensor Added(Builder& b, const Tensor& left, const Tensor& right) {
+Tensor Added(TestGraph& b, const Tensor& left, const Tensor& right) {
   Tensor y = b.New("sum", left.shape);
   b.Apply(Function::kAdd, {left, right}, y);
   return y;
 }
 
 TEST(InPlaceTest, AChainNeedsOneBufferAndMeasuresSo) {
-  Builder b;
+  TestGraph b;
   const Tensor a = b.Negated("a", b.Input("x", {4}));
   const Tensor y = b.New("y", {4});
   b.Add(Op::kSoftmax, {Read(Added(b, a, a)), Write(y)});
@@ -66,14 +66,14 @@ TEST(InPlaceTest, AChainNeedsOneBufferAndMeasuresSo) {
 }
 
 TEST(InPlaceTest, AnOperandThatIsNeededLaterStays) {
-  Builder b;
+  TestGraph b;
   const Tensor x = b.Input("x", {4});
   b.Output(Added(b, b.Negated("a", x), x));
   EXPECT_EQ(StepsInPlace(b), 1);
 }
 
 TEST(InPlaceTest, NotWhereAnotherOperandViewsTheStorageDifferently) {
-  Builder b;
+  TestGraph b;
   const Tensor x = b.Input("x", {3, 3});
   const Tensor z = b.Input("z", {3, 3});
   b.Output(Added(b, x, Transpose(x, 0, 1)));
@@ -83,7 +83,7 @@ TEST(InPlaceTest, NotWhereAnotherOperandViewsTheStorageDifferently) {
 
 TEST(InPlaceTest, NotOnWhatTheCallerKeeps) {
   for (const auto policy : {InputPolicy::kPreserve, InputPolicy::kExternal}) {
-    Builder b;
+    TestGraph b;
     b.Output(b.Negated("y", b.Input("x", {4})));
     b.entry().inputs[0].policy = policy;
     b.Output(b.Negated("z", b.Stored("state", {4}, Space::kState)));
@@ -94,7 +94,7 @@ TEST(InPlaceTest, NotOnWhatTheCallerKeeps) {
 
 TEST(InPlaceTest, AMatmulTakesItsBiasOnly) {
   for (const bool biased : {false, true}) {
-    Builder b;
+    TestGraph b;
     const Tensor y = b.New("y", {3, 3});
     Node& node =
         b.Add(Op::kMatmul,
@@ -107,7 +107,7 @@ TEST(InPlaceTest, AMatmulTakesItsBiasOnly) {
 }
 
 TEST(InPlaceTest, ACastNeedsTheSameWidth) {
-  Builder b;
+  TestGraph b;
   const Tensor whole = b.New("whole", {4}, DType::kI32);
   const Tensor wide = b.New("wide", {4}, DType::kF64);
   const Tensor y = b.New("y", {4});
@@ -119,19 +119,19 @@ TEST(InPlaceTest, ACastNeedsTheSameWidth) {
 }
 
 TEST(InPlaceTest, OnlyPrimitivesMaySeeAnotherLayout) {
-  const auto transposed = [](Builder& b) {
+  const auto transposed = [](TestGraph& b) {
     return b.Negated("t", Transpose(b.Input("x", {2, 3}), 0, 1));
   };
-  Builder port;
+  TestGraph port;
   port.Output(transposed(port));
   EXPECT_EQ(StepsInPlace(port), 0);
 
-  Builder opaque;
+  TestGraph opaque;
   opaque.Add(Op::kOpaque, {Read(transposed(opaque))});
   EXPECT_THAT(InPlace(opaque.graph).sites, IsEmpty());
 
   // Rows stay rows here, in another order.
-  Builder inner;
+  TestGraph inner;
   const Tensor t =
       inner.Negated("t", Transpose(inner.Input("x", {2, 3, 4}), 0, 1));
   inner.Output(inner.Negated("y", t));
@@ -145,7 +145,7 @@ TEST(InPlaceTest, OnlyPrimitivesMaySeeAnotherLayout) {
 }
 
 TEST(InPlaceTest, ALoopKeepsWhatItsNextIterationReads) {
-  Builder b;
+  TestGraph b;
   const Tensor x = b.Input("x", {4});
   const Tensor y = b.New("y", {3, 4});
   const VariableId i = b.Loop(3);
@@ -156,7 +156,7 @@ TEST(InPlaceTest, ALoopKeepsWhatItsNextIterationReads) {
 }
 
 TEST(InPlaceTest, AnArmTakesWhatDiesInIt) {
-  Builder b;
+  TestGraph b;
   const Tensor condition = b.New("condition", {}, DType::kBool);
   const Tensor x = b.Input("x", {4});
   const Tensor y = b.New("y", {4});
@@ -172,7 +172,7 @@ TEST(InPlaceTest, AnArmTakesWhatDiesInIt) {
 
 TEST(InPlaceTest, AnotherStreamsReadMustBeWaitedFor) {
   for (const bool waits : {false, true}) {
-    Builder b;
+    TestGraph b;
     const Tensor x = b.Input("x", {4});
     b.stream = 1;
     b.Output(b.Negated("aside", x));
@@ -188,7 +188,7 @@ TEST(InPlaceTest, AnotherStreamsReadMustBeWaitedFor) {
 }
 
 TEST(InPlaceTest, TheVerifierSeesADestroyedValue) {
-  Builder b;
+  TestGraph b;
   const Tensor x = b.Input("x", {4});
   const Tensor y = b.New("y", {2});
   b.Copy(Slice(x, 0, 0, 2), y);

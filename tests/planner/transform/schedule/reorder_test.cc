@@ -7,8 +7,8 @@
 #include "planner/analysis/footprint.h"
 #include "planner/transform/versions.h"
 #include "profiler/verify/verify.h"
-#include "tests/support/builder.h"
 #include "tests/support/random_graph.h"
+#include "tests/support/test_graph.h"
 #include "tests/support/test_plan.h"
 
 namespace memplan {
@@ -21,16 +21,16 @@ Tensor FirstOf(const Tensor& x, int64_t count) {
   return *Broadcast(Slice(x, 0, 0, 1), {count});
 }
 
-Tensor Resized(Builder& b, const Tensor& x, int64_t count) {
+Tensor Resized(TestGraph& b, const Tensor& x, int64_t count) {
   return b.Negated("resized", FirstOf(x, count));
 }
 
-int64_t PeakOnceReordered(const Builder& b) {
+int64_t PeakOnceReordered(const TestGraph& b) {
   return PeakBytes(Reorder(b.graph, 4).graph, 4);
 }
 
 // Each widens to 100 elements for `depth` steps, and all run in step.
-std::vector<Tensor> BranchesInStep(Builder& b, const Tensor& x, int count,
+std::vector<Tensor> BranchesInStep(TestGraph& b, const Tensor& x, int count,
                                    int depth) {
   std::vector<Tensor> ends(count, x);
   for (int level = 0; level <= depth; ++level) {
@@ -41,7 +41,7 @@ std::vector<Tensor> BranchesInStep(Builder& b, const Tensor& x, int count,
 
 TEST(ReorderTest, FinishesOneBranchBeforeTheNext) {
   for (const auto& [count, depth] : {std::pair(3, 2), {40, 3}, {12, 30}}) {
-    Builder b;
+    TestGraph b;
     const Tensor x = b.Input("x", {1});
     for (const Tensor& y : BranchesInStep(b, x, count, depth)) b.Output(y);
     // Two wide values, and an element of the input or of each other branch.
@@ -50,7 +50,7 @@ TEST(ReorderTest, FinishesOneBranchBeforeTheNext) {
 }
 
 TEST(ReorderTest, KeepsAnOrderThatCannotBeBettered) {
-  Builder b;
+  TestGraph b;
   const Tensor x = b.Input("x", {1});
   b.Output(x);
   for (int i = 0; i < 100; ++i) b.Output(Resized(b, x, 1 + i % 7));
@@ -58,7 +58,7 @@ TEST(ReorderTest, KeepsAnOrderThatCannotBeBettered) {
 }
 
 TEST(ReorderTest, LowersAPeakThatIsNotTheHighest) {
-  Builder b;
+  TestGraph b;
   const Tensor x = Resized(b, Resized(b, b.Input("x", {1}), 1000), 1);
   for (const Tensor& y : BranchesInStep(b, x, 3, 1)) b.Output(y);
   const Graph graph = Reorder(b.graph, 4).graph;
@@ -67,7 +67,7 @@ TEST(ReorderTest, LowersAPeakThatIsNotTheHighest) {
 }
 
 TEST(ReorderTest, ReordersABodyAndMovesARegionWhole) {
-  Builder b;
+  TestGraph b;
   const Tensor x = b.Input("x", {1});
   const Tensor early = Resized(b, x, 50);
   const Tensor rows = b.New("rows", {2, 3});
@@ -84,9 +84,9 @@ TEST(ReorderTest, ReordersABodyAndMovesARegionWhole) {
 }
 
 // The peak is lowest if the first step, which `make` adds, runs last.
-bool FirstStepSinks(const std::function<void(Builder&, Tensor, Tensor)>& make,
-                    const std::function<void(Builder&, Tensor)>& between) {
-  Builder b;
+bool FirstStepSinks(const std::function<void(TestGraph&, Tensor, Tensor)>& make,
+                    const std::function<void(TestGraph&, Tensor)>& between) {
+  TestGraph b;
   const Tensor x = b.Input("x", {1});
   const Tensor early = b.New("early", {50});
   make(b, x, early);
@@ -97,25 +97,25 @@ bool FirstStepSinks(const std::function<void(Builder&, Tensor, Tensor)>& make,
 }
 
 TEST(ReorderTest, RespectsMutationsOpaqueNodesAndEvents) {
-  const auto copy = [](Builder& b, const Tensor& x, const Tensor& y) {
+  const auto copy = [](TestGraph& b, const Tensor& x, const Tensor& y) {
     b.Copy(FirstOf(x, 50), y);
   };
-  const auto opaque = [](Builder& b, const Tensor& x, const Tensor& y) {
+  const auto opaque = [](TestGraph& b, const Tensor& x, const Tensor& y) {
     b.Add(Op::kOpaque, {Read(x), Write(y)});
   };
-  const auto nothing = [](Builder&, const Tensor&) {};
+  const auto nothing = [](TestGraph&, const Tensor&) {};
   EXPECT_TRUE(FirstStepSinks(copy, nothing));
   EXPECT_TRUE(FirstStepSinks(opaque, nothing));
+  EXPECT_FALSE(FirstStepSinks(
+      copy, [](TestGraph& b, const Tensor& x) { b.Fill(x, 1); }));
   EXPECT_FALSE(
-      FirstStepSinks(copy, [](Builder& b, const Tensor& x) { b.Fill(x, 1); }));
+      FirstStepSinks(copy, [](TestGraph& b, const Tensor&) { b.Record(0); }));
   EXPECT_FALSE(
-      FirstStepSinks(copy, [](Builder& b, const Tensor&) { b.Record(0); }));
-  EXPECT_FALSE(
-      FirstStepSinks(copy, [](Builder& b, const Tensor&) { b.stream = 1; }));
+      FirstStepSinks(copy, [](TestGraph& b, const Tensor&) { b.stream = 1; }));
 }
 
 TEST(ReorderTest, OpaqueNodesKeepTheirOrder) {
-  Builder b;
+  TestGraph b;
   const Tensor early = b.New("early", {50});
   const Tensor wide = b.New("wide", {100});
   b.Add(Op::kOpaque, {Write(early)});
@@ -127,7 +127,7 @@ TEST(ReorderTest, OpaqueNodesKeepTheirOrder) {
 
 TEST(ReorderTest, AReadStaysBeforeAWriteThroughAPossibleView) {
   for (const bool may_alias : {false, true}) {
-    Builder b;
+    TestGraph b;
     const Tensor x = b.Input("x", {1});
     const Tensor view = b.New("view", {1});
     for (Operand& operand :
@@ -144,7 +144,7 @@ TEST(ReorderTest, AReadStaysBeforeAWriteThroughAPossibleView) {
 // Node i writes storage i + 1, some of them in place.
 Graph RandomSums(uint32_t seed, int count) {
   std::mt19937 random(seed);
-  Builder b;
+  TestGraph b;
   std::vector<Tensor> values = {b.Input("x", {4})};
   for (int i = 0; i < count; ++i) {
     const Tensor left = values[random() % values.size()];

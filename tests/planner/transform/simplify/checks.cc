@@ -35,13 +35,13 @@ std::string Steps(const Graph& graph) {
   return steps;
 }
 
-Tensor Cloned(Builder& b, const Tensor& x) {
+Tensor Cloned(TestGraph& b, const Tensor& x) {
   Tensor y = b.New("clone", x.shape, x.dtype);
   b.Copy(x, y);
   return y;
 }
 
-Tensor Multiplied(Builder& b, const Tensor& left, const Tensor& right) {
+Tensor Multiplied(TestGraph& b, const Tensor& left, const Tensor& right) {
   Dims shape = left.shape;
   shape.back() = right.shape.back();
   Tensor y = b.New("product", shape);
@@ -49,7 +49,7 @@ Tensor Multiplied(Builder& b, const Tensor& left, const Tensor& right) {
   return y;
 }
 
-void AddOpaque(Builder& b, std::vector<Operand> operands) {
+void AddOpaque(TestGraph& b, std::vector<Operand> operands) {
   b.Add(Op::kOpaque, std::move(operands)).attributes.kernel = "custom";
 }
 

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "planner/transform/rewrite.h"
-#include "tests/support/builder.h"
+#include "tests/support/test_graph.h"
 
 namespace memplan {
 
@@ -19,9 +19,9 @@ void ExpectSameOutputs(const Graph& before, const Graph& after);
 std::string Steps(const Graph& graph);
 
 // Into a new tensor.
-Tensor Cloned(Builder& b, const Tensor& x);
-Tensor Multiplied(Builder& b, const Tensor& left, const Tensor& right);
+Tensor Cloned(TestGraph& b, const Tensor& x);
+Tensor Multiplied(TestGraph& b, const Tensor& left, const Tensor& right);
 
-void AddOpaque(Builder& b, std::vector<Operand> operands);
+void AddOpaque(TestGraph& b, std::vector<Operand> operands);
 
 }  // namespace memplan

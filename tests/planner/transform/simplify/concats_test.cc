@@ -6,7 +6,7 @@
 namespace memplan {
 namespace {
 
-Graph WithoutConcats(const Builder& b) {
+Graph WithoutConcats(const TestGraph& b) {
   Graph graph = ElideConcats(b.graph, kTestAlignment).graph;
   ExpectSameOutputs(b.graph, graph);
   EXPECT_LE(PeakBytes(graph, kTestAlignment),
@@ -15,7 +15,7 @@ Graph WithoutConcats(const Builder& b) {
 }
 
 // Along the last axis.
-Tensor Concatenated(Builder& b, const std::vector<Tensor>& parts) {
+Tensor Concatenated(TestGraph& b, const std::vector<Tensor>& parts) {
   Dims shape = parts[0].shape;
   shape.back() = 0;
   for (const Tensor& part : parts) shape.back() += part.shape.back();
@@ -29,7 +29,7 @@ Tensor Concatenated(Builder& b, const std::vector<Tensor>& parts) {
 }
 
 TEST(ConcatsTest, ProducersWriteIntoNestedConcatenations) {
-  Builder b;
+  TestGraph b;
   const Tensor x = b.Input("x", {2, 4});
   const Tensor first = Multiplied(b, x, b.Stored("w", {4, 8}, Space::kWeight));
   const Tensor inner = Concatenated(b, {first, b.Negated("second", x)});
@@ -40,7 +40,7 @@ TEST(ConcatsTest, ProducersWriteIntoNestedConcatenations) {
 }
 
 TEST(ConcatsTest, AStepThatRanInPlaceStillDoes) {
-  Builder b;
+  TestGraph b;
   const Tensor x = b.Input("x", {1, 4});
   const Tensor weight = b.Stored("w", {4, 32}, Space::kWeight);
   const auto branch = [&] {
@@ -51,7 +51,7 @@ TEST(ConcatsTest, AStepThatRanInPlaceStillDoes) {
 }
 
 TEST(ConcatsTest, APartMayHaveOtherReadersAndAppearTwice) {
-  Builder b;
+  TestGraph b;
   const Tensor part = b.Negated("part", b.Input("x", {4}));
   b.Output(Concatenated(b, {part, b.Negated("other", part), part}));
   b.Output(b.Negated("later", part));
@@ -61,7 +61,7 @@ TEST(ConcatsTest, APartMayHaveOtherReadersAndAppearTwice) {
 
 TEST(ConcatsTest, KeepsTheCopyWhenEitherSideChangesAfterIt) {
   for (const bool whole_changes : {false, true}) {
-    Builder b;
+    TestGraph b;
     const Tensor x = b.Input("x", {4});
     const Tensor part = b.Negated("part", x);
     const Tensor whole = Concatenated(b, {part, x});
@@ -73,7 +73,7 @@ TEST(ConcatsTest, KeepsTheCopyWhenEitherSideChangesAfterIt) {
 }
 
 TEST(ConcatsTest, KeepsTheCopyWhileItsPlaceIsStillInUse) {
-  Builder b;
+  TestGraph b;
   const Tensor x = b.Input("x", {4});
   const Tensor whole = b.New("whole", {8});
   b.Fill(whole, 7);
@@ -85,7 +85,7 @@ TEST(ConcatsTest, KeepsTheCopyWhileItsPlaceIsStillInUse) {
 }
 
 TEST(ConcatsTest, TheWholeIsNotBornBeforeAPeak) {
-  Builder b;
+  TestGraph b;
   const Tensor early = b.Negated("early", b.Input("x", {4}));
   const Tensor large = Cloned(b, *Broadcast(early, {64, 4}));
   const Tensor small =
@@ -95,7 +95,7 @@ TEST(ConcatsTest, TheWholeIsNotBornBeforeAPeak) {
 }
 
 TEST(ConcatsTest, ALoopsBodyWritesItsRowDirectly) {
-  Builder b;
+  TestGraph b;
   const Tensor x = b.Input("x", {3, 4});
   const Tensor rows = b.New("rows", {3, 4});
   const VariableId i = b.Loop(3);
@@ -106,7 +106,7 @@ TEST(ConcatsTest, ALoopsBodyWritesItsRowDirectly) {
 }
 
 TEST(ConcatsTest, KeepsACopyThatMayNotRun) {
-  Builder b;
+  TestGraph b;
   const Tensor x = b.Input("x", {1});
   const Tensor never = b.New("never", {1}, DType::kBool);
   b.Apply(Function::kLt, {x, x}, never);

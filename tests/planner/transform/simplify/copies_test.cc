@@ -6,7 +6,7 @@
 namespace memplan {
 namespace {
 
-Graph WithoutCopies(const Builder& b) {
+Graph WithoutCopies(const TestGraph& b) {
   Graph graph = ElideCopies(b.graph, kTestAlignment).graph;
   ExpectSameOutputs(b.graph, graph);
   EXPECT_LE(PeakBytes(graph, kTestAlignment),
@@ -14,7 +14,7 @@ Graph WithoutCopies(const Builder& b) {
   return graph;
 }
 
-Tensor WithLiteral(Builder& b, Function function, const Tensor& x,
+Tensor WithLiteral(TestGraph& b, Function function, const Tensor& x,
                    double literal, uint8_t slot = 1) {
   Tensor y = b.New("y", x.shape, x.dtype);
   b.Apply(function, {x}, y);
@@ -24,7 +24,7 @@ Tensor WithLiteral(Builder& b, Function function, const Tensor& x,
 }
 
 TEST(CopiesTest, ReadersViewTheSourceOfAChainOfClones) {
-  Builder b;
+  TestGraph b;
   b.Output(b.Negated("y", Cloned(b, Cloned(b, b.Input("x", {4})))));
   EXPECT_EQ(Steps(WithoutCopies(b)), "elementwise");
 }
@@ -32,7 +32,7 @@ TEST(CopiesTest, ReadersViewTheSourceOfAChainOfClones) {
 TEST(CopiesTest, RemovesOnlyIdentitiesThatAreExact) {
   const auto goes = [](Function function, double literal, uint8_t slot,
                        DType dtype = DType::kF32) {
-    Builder b;
+    TestGraph b;
     const Tensor x = b.Input("x", {4}, dtype);
     b.Output(b.Negated("z", WithLiteral(b, function, x, literal, slot)));
     return !ElideCopies(b.graph, kTestAlignment).sites.empty();
@@ -49,7 +49,7 @@ TEST(CopiesTest, RemovesOnlyIdentitiesThatAreExact) {
 }
 
 TEST(CopiesTest, KeepsACloneWhoseSourceChangesWhileItIsNeeded) {
-  Builder b;
+  TestGraph b;
   const Tensor state = b.Stored("state", {4}, Space::kState);
   const Tensor old = Cloned(b, state);
   // The write follows the read in the list, but not in the next iteration.
@@ -63,7 +63,7 @@ TEST(CopiesTest, KeepsACloneWhoseSourceChangesWhileItIsNeeded) {
 }
 
 TEST(CopiesTest, AnOutputGetsNoAlias) {
-  Builder b;
+  TestGraph b;
   const Tensor x = b.Input("x", {4});
   const Tensor y = b.Negated("y", x);
   b.Output(y);
@@ -75,7 +75,7 @@ TEST(CopiesTest, AnOutputGetsNoAlias) {
 }
 
 TEST(CopiesTest, AProductWritesItsTransposedResultIntoTheOutput) {
-  Builder b;
+  TestGraph b;
   const Tensor heads = Multiplied(b, b.Input("x", {2, 3, 4}),
                                   b.Stored("w", {2, 4, 4}, Space::kWeight));
   const Tensor y = Cloned(b, Transpose(heads, 0, 1));
@@ -86,7 +86,7 @@ TEST(CopiesTest, AProductWritesItsTransposedResultIntoTheOutput) {
 }
 
 TEST(CopiesTest, KeepsACopyThatGivesAKernelItsUnitStride) {
-  Builder b;
+  TestGraph b;
   const Tensor x = b.Negated("t", b.Input("x", {4, 4}));
   const Tensor y = b.New("y", {4, 4});
   b.Add(Op::kSoftmax, {Read(Cloned(b, Transpose(x, 0, 1))), Write(y)});
@@ -96,7 +96,7 @@ TEST(CopiesTest, KeepsACopyThatGivesAKernelItsUnitStride) {
 
 TEST(CopiesTest, KeepsACopyThatPacksAnImageOrDecidesTheOrderOfASum) {
   for (const Op op : {Op::kPool, Op::kReduce}) {
-    Builder b;
+    TestGraph b;
     const Tensor packed = Cloned(b, Slice(b.Input("x", {1, 1, 4, 8}), 3, 0, 4));
     const Tensor y =
         b.New("y", op == Op::kPool ? Dims{1, 1, 1, 1} : Dims{1, 1});
@@ -110,7 +110,7 @@ TEST(CopiesTest, KeepsACopyThatPacksAnImageOrDecidesTheOrderOfASum) {
 }
 
 TEST(CopiesTest, KeepsASmallSliceThatLetsALargeBufferDie) {
-  Builder b;
+  TestGraph b;
   const Tensor x = b.Input("x", {1});
   const Tensor large = b.Negated("large", *Broadcast(x, {64}));
   const Tensor slice = Cloned(b, Slice(large, 0, 3, 1));
@@ -120,7 +120,7 @@ TEST(CopiesTest, KeepsASmallSliceThatLetsALargeBufferDie) {
 }
 
 TEST(CopiesTest, ASplitGoesThoughNoneOfItsCopiesCouldAlone) {
-  Builder b;
+  TestGraph b;
   const Tensor whole = b.Input("x", {32});
   const Tensor first = Cloned(b, Slice(whole, 0, 0, 16));
   const Tensor second = Cloned(b, Slice(whole, 0, 16, 16));
@@ -132,7 +132,7 @@ TEST(CopiesTest, ASplitGoesThoughNoneOfItsCopiesCouldAlone) {
 }
 
 TEST(CopiesTest, AConstantThatIsOnlyReadBecomesOneElement) {
-  Builder b;
+  TestGraph b;
   const Tensor x = b.Input("x", {64});
   const Tensor full = b.New("full", {64});
   const Tensor y = b.New("y", {64});
@@ -143,7 +143,7 @@ TEST(CopiesTest, AConstantThatIsOnlyReadBecomesOneElement) {
 }
 
 TEST(CopiesTest, AttentionReadsRepeatedHeadsWhereTheyAre) {
-  Builder b;
+  TestGraph b;
   const auto repeated = [&](const char* name) {
     const Tensor heads = Transpose(b.Input(name, {1, 3, 2, 4}), 1, 2);
     return *Reshape(Cloned(b, *Broadcast(Unsqueeze(heads, 2), {1, 2, 3, 3, 4})),
@@ -159,7 +159,7 @@ TEST(CopiesTest, AttentionReadsRepeatedHeadsWhereTheyAre) {
 }
 
 TEST(CopiesTest, LeavesTheOperandsOfOpaqueSteps) {
-  Builder b;
+  TestGraph b;
   const Tensor result = b.New("result", {4});
   AddOpaque(b, {Read(Cloned(b, b.Input("x", {4}))), Write(result)});
   b.Output(Cloned(b, result));
@@ -167,7 +167,7 @@ TEST(CopiesTest, LeavesTheOperandsOfOpaqueSteps) {
 }
 
 TEST(CopiesTest, KeepsACopyThatAnotherStreamReads) {
-  Builder b;
+  TestGraph b;
   const Tensor x = b.Input("x", {4});
   const Tensor snapshot = Cloned(b, x);
   b.Record(0);

@@ -5,14 +5,14 @@
 namespace memplan {
 namespace {
 
-Graph WithoutDeadCode(const Builder& b) {
+Graph WithoutDeadCode(const TestGraph& b) {
   Graph graph = RemoveDeadCode(b.graph).graph;
   ExpectSameOutputs(b.graph, graph);
   return graph;
 }
 
 TEST(DeadCodeTest, RemovesAChainThatLeadsNowhere) {
-  Builder b;
+  TestGraph b;
   const Tensor x = b.Input("x", {4});
   Cloned(b, Cloned(b, x));
   b.Output(b.Negated("y", x));
@@ -21,7 +21,7 @@ TEST(DeadCodeTest, RemovesAChainThatLeadsNowhere) {
 }
 
 TEST(DeadCodeTest, RemovesAWriteAfterTheLastReadButNotOneToState) {
-  Builder b;
+  TestGraph b;
   const Tensor t = b.Negated("t", b.Input("x", {4}));
   b.Output(b.Negated("y", t));
   b.Copy(t, b.Stored("state", {4}, Space::kState));
@@ -30,7 +30,7 @@ TEST(DeadCodeTest, RemovesAWriteAfterTheLastReadButNotOneToState) {
 }
 
 TEST(DeadCodeTest, KeepsAWriteThatTheNextIterationReads) {
-  Builder b;
+  TestGraph b;
   const Tensor x = b.Input("x", {4});
   const Tensor carried = Cloned(b, x);
   const Tensor rows = b.New("rows", {3, 4});
@@ -44,7 +44,7 @@ TEST(DeadCodeTest, KeepsAWriteThatTheNextIterationReads) {
 }
 
 TEST(DeadCodeTest, RemovesEmptiedRegionsWithTheirCondition) {
-  Builder b;
+  TestGraph b;
   const Tensor x = b.Input("x", {1});
   const Tensor condition = b.New("condition", {1}, DType::kBool);
   b.Apply(Function::kLt, {x, x}, condition);
@@ -59,7 +59,7 @@ TEST(DeadCodeTest, RemovesEmptiedRegionsWithTheirCondition) {
 }
 
 TEST(DeadCodeTest, DropsOnlyTheUnreadStatisticOfANorm) {
-  Builder b;
+  TestGraph b;
   const Tensor x = b.Input("x", {2, 4});
   const Tensor rstd = b.New("rstd", {2});
   b.Add(Op::kNorm, {Read(x),
@@ -77,7 +77,7 @@ TEST(DeadCodeTest, DropsOnlyTheUnreadStatisticOfANorm) {
 }
 
 TEST(DeadCodeTest, KeepsOpaqueStepsAndWritesThroughAPossibleView) {
-  Builder b;
+  TestGraph b;
   Operand base = Read(b.Negated("base", b.Input("x", {4})));
   Operand view = Write(b.New("view", {4}));
   base.may_alias = view.may_alias = true;

@@ -2,7 +2,7 @@
 
 #include "planner/transform/tile/tile.h"
 #include "profiler/verify/verify.h"
-#include "tests/support/builder.h"
+#include "tests/support/test_graph.h"
 #include "tests/support/test_plan.h"
 
 namespace memplan {
@@ -11,7 +11,7 @@ namespace {
 TEST(TileStreamsTest, AValueThatAnotherStreamMayBeReadingIsNotTakenOver) {
   for (const int stream : {0, 1}) {
     SCOPED_TRACE(stream);
-    Builder b;
+    TestGraph b;
     const Tensor x = b.Input("x", {512, 4});
     b.stream = stream;
     b.Output(b.Negated("aside", Slice(x, 0, 0, 1)));

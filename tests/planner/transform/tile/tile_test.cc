@@ -6,7 +6,7 @@
 
 #include "planner/analysis/footprint.h"
 #include "profiler/verify/verify.h"
-#include "tests/support/builder.h"
+#include "tests/support/test_graph.h"
 #include "tests/support/test_plan.h"
 
 namespace memplan {
@@ -90,7 +90,7 @@ class TileTest : public testing::Test {
     return std::ranges::count(tiled_.entry_points[0].nodes, op, &Node::op);
   }
 
-  Builder b_;
+  TestGraph b_;
   std::vector<Array> inputs_;
   Graph tiled_;
 };

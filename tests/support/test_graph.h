@@ -9,9 +9,9 @@
 namespace memplan {
 
 // Tensors are f32 unless a type is given. Nodes go on the current stream.
-class Builder {
+class TestGraph {
  public:
-  Builder() { graph.entry_points.emplace_back(); }
+  TestGraph() { graph.entry_points.emplace_back(); }
 
   Tensor New(const std::string& name, const Dims& shape,
              DType dtype = DType::kF32);
