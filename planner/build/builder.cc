@@ -1,6 +1,5 @@
 #include "planner/build/builder.h"
 
-#include <algorithm>
 #include <array>
 
 #include "llvm/ADT/APFloat.h"

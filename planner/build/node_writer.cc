@@ -1,6 +1,5 @@
 #include "planner/build/node_writer.h"
 
-#include <algorithm>
 #include <utility>
 
 namespace memplan {

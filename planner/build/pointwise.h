@@ -3,7 +3,6 @@
 
 #include <concepts>
 #include <memory>
-#include <utility>
 #include <vector>
 
 #include "planner/build/builder.h"

@@ -4,7 +4,6 @@
 #include <vector>
 
 #include "llvm/ADT/StringExtras.h"
-#include "planner/import/common/open_axes.h"
 
 namespace memplan {
 namespace {

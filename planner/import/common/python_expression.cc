@@ -78,7 +78,7 @@ class PythonParser : PythonTokens {
     StringRef function;
   };
 
-  std::optional<StringRef> TakeOneOf(std::initializer_list<Operator> choices) {
+  std::optional<StringRef> TakeOneOf(llvm::ArrayRef<Operator> choices) {
     for (const auto& [token, function] : choices) {
       if (Take(token)) return function;
     }
@@ -115,7 +115,7 @@ class PythonParser : PythonTokens {
 
   // `a < b < c` is `a < b and b < c`.
   MaybeNumber Comparison(int depth) {
-    MaybeNumber left = Bits(depth);
+    MaybeNumber left = Binary(depth);
     MaybeNumber chain = true;
     bool compared = false;
     while (const auto function = TakeOneOf({{"==", "Equality"},
@@ -124,7 +124,7 @@ class PythonParser : PythonTokens {
                                             {">=", "GreaterThan"},
                                             {"<", "StrictLessThan"},
                                             {">", "StrictGreaterThan"}})) {
-      const MaybeNumber right = Bits(depth);
+      const MaybeNumber right = Binary(depth);
       chain = And(chain, Compute(*function, {left, right}));
       left = right;
       compared = true;
@@ -132,54 +132,29 @@ class PythonParser : PythonTokens {
     return compared ? chain : left;
   }
 
-  MaybeNumber Bits(int depth, size_t level = 0) {
-    constexpr Operator kLevels[] = {{"|", "BitwiseFn_bitwise_or"},
-                                    {"^", "BitwiseFn_bitwise_xor"},
-                                    {"&", "BitwiseFn_bitwise_and"}};
-    if (level == std::size(kLevels)) return Shift(depth);
-    MaybeNumber value = Bits(depth, level + 1);
-    while (Take(kLevels[level].token)) {
-      value = Compute(kLevels[level].function, {value, Bits(depth, level + 1)});
-    }
-    return value;
-  }
-
-  MaybeNumber Shift(int depth) {
-    MaybeNumber value = Sum(depth);
-    while (const auto function =
-               TakeOneOf({{"<<", "LShift"}, {">>", "RShift"}})) {
-      value = Compute(*function, {value, Sum(depth)});
-    }
-    return value;
-  }
-
-  MaybeNumber Sum(int depth) {
-    MaybeNumber value = Product(depth);
-    while (true) {
-      if (Take("+")) {
-        value = Compute("Add", {value, Product(depth)});
-      } else if (Take("-")) {
-        value = Compute("Add", {value, Negate(Product(depth))});
-      } else {
-        return value;
-      }
-    }
-  }
-
-  MaybeNumber Product(int depth) {
-    MaybeNumber value = Factor(depth);
-    while (const auto function = TakeOneOf({{"*", "Mul"},
-                                            {"//", "FloorDiv"},
-                                            {"/", "FloatTrueDiv"},
-                                            {"%", "PythonMod"}})) {
-      value = Compute(*function, {value, Factor(depth)});
+  // The operators that group from the left.
+  MaybeNumber Binary(int depth, size_t level = 0) {
+    static const std::vector<std::vector<Operator>> levels = {
+        {{"|", "BitwiseFn_bitwise_or"}},
+        {{"^", "BitwiseFn_bitwise_xor"}},
+        {{"&", "BitwiseFn_bitwise_and"}},
+        {{"<<", "LShift"}, {">>", "RShift"}},
+        {{"+", "Add"}, {"-", "Sub"}},
+        {{"*", "Mul"},
+         {"//", "FloorDiv"},
+         {"/", "FloatTrueDiv"},
+         {"%", "PythonMod"}}};
+    if (level == levels.size()) return Factor(depth);
+    MaybeNumber value = Binary(depth, level + 1);
+    while (const auto function = TakeOneOf(levels[level])) {
+      value = Compute(*function, {value, Binary(depth, level + 1)});
     }
     return value;
   }
 
   MaybeNumber Factor(int depth) {
     Require(depth < kMaxPythonDepth);
-    if (Take("-")) return Negate(Factor(depth + 1));
+    if (Take("-")) return Compute("Mul", {Factor(depth + 1), -1});
     const MaybeNumber base = Atom(depth);
     return Take("**") ? Compute("Pow", {base, Factor(depth + 1)}) : base;
   }
@@ -221,10 +196,6 @@ class PythonParser : PythonTokens {
     double real = 0;
     Require(!text.getAsDouble(real));
     return real;
-  }
-
-  static MaybeNumber Negate(const MaybeNumber& x) {
-    return Compute("Mul", {x, -1});
   }
 
   VariableLookup lookup_;

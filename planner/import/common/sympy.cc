@@ -94,6 +94,7 @@ std::optional<Scalar> ApplyUnary(StringRef name, Scalar a) {
 
 std::optional<Scalar> ApplyBinary(StringRef name, Scalar a, Scalar b) {
   if (name == "Add") return Add(a, b);
+  if (name == "Sub") return Add(a, Negate(b));
   if (name == "Mul") return Multiply(a, b);
   if (name == "Max") return Less(a, b) ? b : a;
   if (name == "Min") return Less(a, b) ? a : b;

@@ -15,14 +15,14 @@ namespace {
 struct Arm {
   const char* name = nullptr;
   std::vector<Node> steps;
-  std::vector<OnnxValue> outputs;
+  OnnxValues outputs;
   size_t first_storage = 0;
   // Why it cannot run at these sizes. It then has no steps and no outputs.
   std::string misfit;
 };
 
-std::vector<OnnxValue> Flattened(const std::vector<OnnxValue>& values) {
-  std::vector<OnnxValue> tensors;
+OnnxValues Flattened(const OnnxValues& values) {
+  OnnxValues tensors;
   for (const OnnxValue& value : values)
     llvm::append_range(tensors, value.tensors());
   return tensors;
@@ -50,15 +50,15 @@ class Branch : public Region {
  public:
   using Region::Region;
 
-  std::vector<OnnxValue> Lower();
+  OnnxValues Lower();
 
  private:
   Arm LowerArm(const char* name, bool may_misfit_at_bounds);
   OnnxValue JoinedResult(size_t index, const OnnxValue& first,
                          const OnnxValue& second);
-  std::vector<OnnxValue> JoinedResults(const Arm& first, const Arm& second);
-  void AppendArm(Arm arm, const std::vector<OnnxValue>& results);
-  void AppendFailure(const Arm& arm, const std::vector<OnnxValue>& results);
+  OnnxValues JoinedResults(const Arm& first, const Arm& second);
+  void AppendArm(Arm arm, const OnnxValues& results);
+  void AppendFailure(const Arm& arm, const OnnxValues& results);
 };
 
 Arm Branch::LowerArm(const char* name, bool may_misfit_at_bounds) {
@@ -80,7 +80,7 @@ OnnxValue Branch::JoinedResult(size_t index, const OnnxValue& first,
                                const OnnxValue& second) {
   OnnxValue result;
   if (first.items) {
-    std::vector<OnnxValue> items;
+    OnnxValues items;
     for (const auto& [a, b] : llvm::zip(*first.items, *second.items)) {
       items.push_back(JoinedResult(index, a, b));
     }
@@ -98,17 +98,14 @@ OnnxValue Branch::JoinedResult(size_t index, const OnnxValue& first,
   return result;
 }
 
-std::vector<OnnxValue> Branch::JoinedResults(const Arm& first,
-                                             const Arm& second) {
+OnnxValues Branch::JoinedResults(const Arm& first, const Arm& second) {
   if (!first.misfit.empty() && !second.misfit.empty()) {
     RefuseShapes("neither arm can have these sizes: {0}; {1}", first.misfit,
                  second.misfit);
   }
-  const std::vector<OnnxValue>& a =
-      (first.misfit.empty() ? first : second).outputs;
-  const std::vector<OnnxValue>& b =
-      (second.misfit.empty() ? second : first).outputs;
-  std::vector<OnnxValue> results;
+  const OnnxValues& a = (first.misfit.empty() ? first : second).outputs;
+  const OnnxValues& b = (second.misfit.empty() ? second : first).outputs;
+  OnnxValues results;
   for (size_t i = 0; i < a.size(); ++i) {
     if (!CanJoin(a[i], b[i])) {
       Refuse(
@@ -123,8 +120,7 @@ std::vector<OnnxValue> Branch::JoinedResults(const Arm& first,
 
 // A run that takes the arm fails, as it does in ONNX Runtime: each result is
 // looked up past the end of a table, in a step whose name says why.
-void Branch::AppendFailure(const Arm& arm,
-                           const std::vector<OnnxValue>& results) {
+void Branch::AppendFailure(const Arm& arm, const OnnxValues& results) {
   Origin failing = call_.site().origin;
   failing.name += Format(", whose {0} cannot have the planned sizes: {1}",
                          arm.name, arm.misfit);
@@ -145,14 +141,14 @@ void Branch::AppendFailure(const Arm& arm,
   }
 }
 
-void Branch::AppendArm(Arm arm, const std::vector<OnnxValue>& results) {
+void Branch::AppendArm(Arm arm, const OnnxValues& results) {
   if (!arm.misfit.empty()) {
     AppendFailure(arm, results);
     return;
   }
   const ArmStart start{nodes_.size(), arm.first_storage};
   Append(std::move(arm.steps));
-  const std::vector<OnnxValue> outputs = Flattened(arm.outputs);
+  const OnnxValues outputs = Flattened(arm.outputs);
   std::vector<Tensor> from;
   std::vector<Tensor> to;
   for (size_t i = 0; i < results.size(); ++i) {
@@ -166,7 +162,7 @@ void Branch::AppendArm(Arm arm, const std::vector<OnnxValue>& results) {
   Yield(start, std::move(from), to);
 }
 
-std::vector<OnnxValue> Branch::Lower() {
+OnnxValues Branch::Lower() {
   const Tensor condition =
       AsScalar(call_.ValueOf(0), DType::kBool, "condition");
   std::optional<bool> taken;
@@ -197,8 +193,8 @@ std::vector<OnnxValue> Branch::Lower() {
       return own.outputs;
     }
   }
-  std::vector<OnnxValue> results = JoinedResults(first, second);
-  const std::vector<OnnxValue> tensors = Flattened(results);
+  OnnxValues results = JoinedResults(first, second);
+  const OnnxValues tensors = Flattened(results);
   AppendArm(std::move(first), tensors);
   Else();
   AppendArm(std::move(second), tensors);
@@ -208,7 +204,7 @@ std::vector<OnnxValue> Branch::Lower() {
 
 }  // namespace
 
-std::vector<OnnxValue> LowerBranch(OnnxCall& call, Lowerer& lowerer) {
+OnnxValues LowerBranch(OnnxCall& call, Lowerer& lowerer) {
   return Branch(call, lowerer).Lower();
 }
 

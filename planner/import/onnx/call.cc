@@ -72,26 +72,11 @@ int64_t CheckedMul(int64_t a, int64_t b) {
   return product;
 }
 
-struct OnnxCall::Slot {
-  std::optional<OnnxValue> value;
-  // Whether the value has its tensor.
-  bool placed = false;
-  std::optional<ExtentRange> range;
-};
-
 OnnxCall::OnnxCall(ModelImporter& importer, const Site& site)
     : importer_(importer),
       site_(site),
       first_storage_(importer.graph().storages.size()),
       results_(site.node.outputs.size()) {}
-
-OnnxCall::~OnnxCall() = default;
-
-llvm::StringRef OnnxCall::op() const { return site_.node.op; }
-
-int64_t OnnxCall::opset() const { return site_.opset; }
-
-size_t OnnxCall::input_count() const { return site_.inputs.size(); }
 
 bool OnnxCall::Has(size_t input) const {
   return input < input_count() && site_.inputs[input].has_value();
@@ -108,22 +93,25 @@ const OnnxValue& OnnxCall::ValueOf(size_t input) const {
   return value;
 }
 
-const std::vector<OnnxValue>& OnnxCall::ItemsOf(size_t input) const {
+const OnnxValues& OnnxCall::ItemsOf(size_t input) const {
   const OnnxValue& value = ValueOrSequence(input);
   if (!value.items) Refuse("input {0} is a tensor, not a sequence", input);
   return *value.items;
 }
 
-Type OnnxCall::TypeOf(size_t input) const { return ValueOf(input).type; }
-
-const Dims& OnnxCall::Shape(size_t input) const { return ValueOf(input).shape; }
+OnnxValues OnnxCall::AllValues() const {
+  OnnxValues values;
+  values.reserve(input_count());
+  for (size_t i = 0; i < input_count(); ++i) values.push_back(ValueOf(i));
+  return values;
+}
 
 Tensor OnnxCall::In(size_t input) const {
   Require(!TypeOf(input).packed());
   return ValueOf(input).tensor;
 }
 
-std::optional<Tensor> OnnxCall::OptionalIn(size_t input) const {
+OptionalTensor OnnxCall::OptionalIn(size_t input) const {
   return Has(input) ? std::optional(In(input)) : std::nullopt;
 }
 
@@ -212,8 +200,6 @@ size_t OnnxCall::Axis(llvm::StringRef name, size_t rank,
 Dims OnnxCall::IntsOrInput(llvm::StringRef name, size_t input) const {
   return Has(input) ? ConstantInts(input) : Ints(name);
 }
-
-size_t OnnxCall::result_count() const { return results_.size(); }
 
 bool OnnxCall::Wants(size_t index) const {
   return index < result_count() && !site_.node.outputs[index].empty();
@@ -304,14 +290,14 @@ void OnnxCall::Emit(Op op, Attributes attributes,
   nodes_.push_back(std::move(node));
 }
 
-std::optional<std::vector<OnnxValue>> OnnxCall::Commit() {
+std::optional<OnnxValues> OnnxCall::Commit() {
   std::set<StorageId> written;
   for (const Node& node : nodes_) {
     for (const Operand& operand : node.operands) {
       if (Writes(operand.access)) written.insert(operand.tensor.storage);
     }
   }
-  std::vector<OnnxValue> values(result_count());
+  OnnxValues values(result_count());
   for (size_t i = 0; i < result_count(); ++i) {
     if (!Wants(i)) continue;
     const std::optional<OnnxValue>& value = results_[i].value;

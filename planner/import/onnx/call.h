@@ -3,19 +3,15 @@
 
 #include <optional>
 #include <stdexcept>
-#include <string>
 #include <vector>
 
 #include "llvm/ADT/StringRef.h"
 #include "planner/build/builder.h"
+#include "planner/import/onnx/importer.h"
 #include "planner/import/onnx/sizing.h"
 #include "planner/import/onnx/type.h"
 
 namespace memplan::onnx {
-
-class ModelImporter;
-struct Site;
-struct OnnxValue;
 
 // The shape of a result depends on data. The message finishes the sentence
 // "it depends on ...".
@@ -55,22 +51,21 @@ int64_t CheckedMul(int64_t a, int64_t b);
 class OnnxCall : public Builder {
  public:
   OnnxCall(ModelImporter& importer, const Site& site);
-  ~OnnxCall() override;
 
   // Without the domain: "Add".
-  llvm::StringRef op() const;
+  llvm::StringRef op() const { return site_.node.op; }
   // The version of the operator's domain that the model imports.
-  int64_t opset() const;
+  int64_t opset() const { return site_.opset; }
 
   // Inputs, by position. The methods that need one refuse its absence.
-  size_t input_count() const;
+  size_t input_count() const { return site_.inputs.size(); }
   bool Has(size_t input) const;
-  Type TypeOf(size_t input) const;
+  Type TypeOf(size_t input) const { return ValueOf(input).type; }
   // In elements, even if they are packed.
-  const Dims& Shape(size_t input) const;
+  const Dims& Shape(size_t input) const { return ValueOf(input).shape; }
   // With any strides. Unsupported for a packed type.
   Tensor In(size_t input) const;
-  std::optional<Tensor> OptionalIn(size_t input) const;
+  OptionalTensor OptionalIn(size_t input) const;
 
   // The elements of a small input, in C order. They throw DataDependent unless
   // it is a constant. ConstantNumber refuses any count but one.
@@ -96,7 +91,7 @@ class OnnxCall : public Builder {
   Dims IntsOrInput(llvm::StringRef name, size_t input) const;
 
   // Counts results that the node leaves out by an empty name.
-  size_t result_count() const;
+  size_t result_count() const { return results_.size(); }
   // Whether the node names the result.
   bool Wants(size_t index) const;
   // Does nothing to a result that is not wanted. Refuses a shape that is
@@ -134,8 +129,10 @@ class OnnxCall : public Builder {
   const Site& site() const { return site_; }
   // Each refuses the other's kind of value.
   const OnnxValue& ValueOf(size_t input) const;
-  const std::vector<OnnxValue>& ItemsOf(size_t input) const;
+  const OnnxValues& ItemsOf(size_t input) const;
   const OnnxValue& ValueOrSequence(size_t input) const;
+  // ValueOf each input.
+  OnnxValues AllValues() const;
   OnnxValue TensorAttribute(llvm::StringRef name);
   void ReturnValue(const OnnxValue& value, size_t index = 0);
   // Null if the result is not declared.
@@ -143,10 +140,15 @@ class OnnxCall : public Builder {
   std::optional<ExtentRange> DeclaredRange(size_t index) const;
   // Adds the steps to the graph and gives the results, with a default for each
   // that is not wanted. Nothing if a wanted one is not written.
-  std::optional<std::vector<OnnxValue>> Commit();
+  std::optional<OnnxValues> Commit();
 
  private:
-  struct Slot;
+  struct Slot {
+    std::optional<OnnxValue> value;
+    // Whether the value has its tensor.
+    bool placed = false;
+    std::optional<ExtentRange> range;
+  };
 
   // Whether it is one of the call's results or temporaries.
   bool Owns(const Tensor& x) const;

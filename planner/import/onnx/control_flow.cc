@@ -35,9 +35,8 @@ const BoundAttribute& Region::FindBody(const char* attribute) const {
   return found->second;
 }
 
-std::vector<OnnxValue> Region::LowerBody(const char* attribute,
-                                         const std::vector<OnnxValue>& inputs,
-                                         size_t output_count) {
+OnnxValues Region::LowerBody(const char* attribute, const OnnxValues& inputs,
+                             size_t output_count) {
   const BoundAttribute& body = FindBody(attribute);
   const SourceGraph& graph = body.attribute->graphs.front();
   if (graph.inputs.size() != inputs.size() ||

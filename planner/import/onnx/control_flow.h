@@ -1,7 +1,6 @@
 // Operators with subgraphs: If, Loop, Scan and SequenceMap.
 #pragma once
 
-#include <utility>
 #include <vector>
 
 #include "planner/build/region_builder.h"
@@ -9,9 +8,9 @@
 
 namespace memplan::onnx {
 
-std::vector<OnnxValue> LowerBranch(OnnxCall& call, Lowerer& lowerer);
+OnnxValues LowerBranch(OnnxCall& call, Lowerer& lowerer);
 // Loop, Scan or SequenceMap.
-std::vector<OnnxValue> LowerRepetition(OnnxCall& call, Lowerer& lowerer);
+OnnxValues LowerRepetition(OnnxCall& call, Lowerer& lowerer);
 
 // One node of control flow. Its own steps are never folded: they write storages
 // that have several writers.
@@ -21,9 +20,8 @@ class Region : public RegionBuilder {
 
  protected:
   const BoundAttribute& FindBody(const char* attribute) const;
-  std::vector<OnnxValue> LowerBody(const char* attribute,
-                                   const std::vector<OnnxValue>& inputs,
-                                   size_t output_count);
+  OnnxValues LowerBody(const char* attribute, const OnnxValues& inputs,
+                       size_t output_count);
   OnnxValue AddResult(size_t index, Type type, const Dims& shape);
   void EmitOpaque(std::vector<Operand> operands);
   std::vector<Node> TakeStepsFrom(size_t begin);

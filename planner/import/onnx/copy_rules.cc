@@ -17,7 +17,7 @@ void CastTo(OnnxCall& call, Type type) {
   call.Copy(call.In(0), y);
 }
 
-void JoinParts(OnnxCall& call, std::vector<OnnxValue> parts) {
+void JoinParts(OnnxCall& call, OnnxValues parts) {
   if (parts.empty()) RefuseShapes("it has nothing to join");
   // As in ONNX Runtime, an empty input beside others may have any shape.
   const auto is_empty = [](const OnnxValue& x) {
@@ -43,16 +43,8 @@ void JoinParts(OnnxCall& call, std::vector<OnnxValue> parts) {
   if (ElementCount(shape) > 0) call.Concat(tensors, axis, y);
 }
 
-void LowerConcat(OnnxCall& call) {
-  std::vector<OnnxValue> parts;
-  parts.reserve(call.input_count());
-  for (size_t i = 0; i < call.input_count(); ++i)
-    parts.push_back(call.ValueOf(i));
-  JoinParts(call, std::move(parts));
-}
-
 void LowerConcatFromSequence(OnnxCall& call) {
-  std::vector<OnnxValue> parts = call.ItemsOf(0);
+  OnnxValues parts = call.ItemsOf(0);
   if (call.Flag("new_axis")) {
     for (OnnxValue& part : parts) {
       const size_t axis = call.Axis("axis", part.shape.size() + 1);
@@ -193,7 +185,8 @@ void AddCopyRules(Rules& rules) {
     CastTo(call, Type::FromCode(call.Int("to")));
   });
   rules.Add("CastLike", [](OnnxCall& call) { CastTo(call, call.TypeOf(1)); });
-  rules.Add("Concat", LowerConcat);
+  rules.Add("Concat",
+            [](OnnxCall& call) { JoinParts(call, call.AllValues()); });
   rules.Add("ConcatFromSequence", LowerConcatFromSequence);
   rules.Add("Tile", LowerTile);
   rules.Add("Pad", LowerPad);

@@ -1,9 +1,8 @@
-#include "planner/import/onnx/external_data.h"
-
 #include <algorithm>
 #include <filesystem>
 #include <fstream>
 
+#include "planner/import/onnx/model.h"
 #include "planner/ir/refusal.h"
 
 namespace memplan::onnx {

@@ -4,21 +4,20 @@
 #include <bit>
 #include <utility>
 
-#include "planner/import/onnx/external_data.h"
+#include "planner/import/onnx/model.h"
 #include "planner/ir/refusal.h"
 #include "schema/limits.h"
 
 namespace memplan::onnx {
 
-OnnxValue OnnxValue::Sequence(std::vector<OnnxValue> items) {
+OnnxValue OnnxValue::Sequence(OnnxValues items) {
   CheckSequenceLength(std::ssize(items));
   OnnxValue sequence;
   for (const OnnxValue& item : items) {
     if (item.items) Refuse("a sequence cannot hold sequences");
     sequence.sizing.Merge(item.sizing);
   }
-  sequence.items =
-      std::make_shared<const std::vector<OnnxValue>>(std::move(items));
+  sequence.items = std::make_shared<const OnnxValues>(std::move(items));
   return sequence;
 }
 

@@ -16,6 +16,9 @@
 
 namespace memplan::onnx {
 
+struct OnnxValue;
+using OnnxValues = std::vector<OnnxValue>;
+
 // A tensor of the source model, or a sequence of them.
 struct OnnxValue {
   Type type;
@@ -25,10 +28,10 @@ struct OnnxValue {
   Tensor tensor;
   Sizing sizing;
   // Set for a sequence, which has no type, shape or tensor of its own.
-  std::shared_ptr<const std::vector<OnnxValue>> items;
+  std::shared_ptr<const OnnxValues> items;
 
   static OnnxValue Of(const Tensor& x) { return {x.dtype, x.shape, x}; }
-  static OnnxValue Sequence(std::vector<OnnxValue> items);
+  static OnnxValue Sequence(OnnxValues items);
 
   // The items of a sequence, or else the value itself.
   std::span<const OnnxValue> tensors() const {

@@ -21,20 +21,19 @@ class Repetition : public Region {
  public:
   using Region::Region;
 
-  std::vector<OnnxValue> LowerLoop();
-  std::vector<OnnxValue> LowerScan();
-  std::vector<OnnxValue> LowerMap();
+  OnnxValues LowerLoop();
+  OnnxValues LowerScan();
+  OnnxValues LowerMap();
 
  private:
-  std::vector<OnnxValue> StartCarried(size_t first_input, size_t count);
-  void Advance(const std::vector<OnnxValue>& carried,
-               llvm::ArrayRef<OnnxValue> next);
+  OnnxValues StartCarried(size_t first_input, size_t count);
+  void Advance(const OnnxValues& carried, llvm::ArrayRef<OnnxValue> next);
   OnnxValue Stack(size_t index, const OnnxValue& item, int64_t axis,
                   bool reversed, int64_t count, VariableId variable);
   OnnxValue BoundOnIterations(size_t carried, llvm::ArrayRef<OnnxValue> items);
   bool UsesSequences();
-  std::optional<std::vector<OnnxValue>> Unroll();
-  OnnxValue StackUnrolled(size_t index, const std::vector<OnnxValue>& items);
+  std::optional<OnnxValues> Unroll();
+  OnnxValue StackUnrolled(size_t index, const OnnxValues& items);
 };
 
 // The item of `x` along `axis` that an iteration sees.
@@ -49,12 +48,11 @@ int64_t EntryOrZero(const Dims& list, size_t index) {
 }
 
 // The first results, each starting as a copy of an input.
-std::vector<OnnxValue> Repetition::StartCarried(size_t first_input,
-                                                size_t count) {
+OnnxValues Repetition::StartCarried(size_t first_input, size_t count) {
   if (count > call_.result_count()) {
     Refuse("it carries {0} values, but has fewer outputs", count);
   }
-  std::vector<OnnxValue> carried;
+  OnnxValues carried;
   for (size_t i = 0; i < count; ++i) {
     const OnnxValue& initial = call_.ValueOrSequence(first_input + i);
     if (initial.items) {
@@ -70,7 +68,7 @@ std::vector<OnnxValue> Repetition::StartCarried(size_t first_input,
   return carried;
 }
 
-void Repetition::Advance(const std::vector<OnnxValue>& carried,
+void Repetition::Advance(const OnnxValues& carried,
                          llvm::ArrayRef<OnnxValue> next) {
   std::vector<Tensor> from;
   std::vector<Tensor> to;
@@ -130,8 +128,7 @@ bool Repetition::UsesSequences() {
                       });
 }
 
-OnnxValue Repetition::StackUnrolled(size_t index,
-                                    const std::vector<OnnxValue>& items) {
+OnnxValue Repetition::StackUnrolled(size_t index, const OnnxValues& items) {
   const OnnxValue& first = items.front();
   Dims shape = first.shape;
   shape.insert(shape.begin(), std::ssize(items));
@@ -149,28 +146,27 @@ OnnxValue Repetition::StackUnrolled(size_t index,
 
 // Lowers the body for each iteration, so that its index is a constant and what
 // it carries may grow. Nothing unless constants end the loop soon.
-std::optional<std::vector<OnnxValue>> Repetition::Unroll() {
+std::optional<OnnxValues> Repetition::Unroll() {
   if (call_.Has(0) && !call_.IsConstant(0)) return {};
   const int64_t limit =
       call_.Has(0) ? call_.ConstantNumber(0).integer : INT64_MAX;
   const OnnxValue yes = OnnxValue::Of(call_.Literal(DType::kBool, {}, {true}));
   OnnxValue going = call_.Has(1) ? call_.ValueOf(1) : yes;
-  std::vector<OnnxValue> carried;
+  OnnxValues carried;
   for (size_t i = 2; i < call_.input_count(); ++i) {
     carried.push_back(call_.ValueOrSequence(i));
   }
   if (carried.size() > call_.result_count()) return {};
-  std::vector<std::vector<OnnxValue>> stacked(call_.result_count() -
-                                              carried.size());
+  std::vector<OnnxValues> stacked(call_.result_count() - carried.size());
   for (int64_t turn = 0; turn < limit; ++turn) {
     const Tensor condition = AsScalar(going, DType::kBool, "condition");
     if (!importer_.constants().IsConstant(condition)) return {};
     if (importer_.constants().Numbers(condition).front().integer == 0) break;
     if (turn == kMaxUnrolledIterations) return {};
-    std::vector<OnnxValue> inputs = {
-        OnnxValue::Of(call_.Literal(DType::kI64, {}, {turn})), yes};
+    OnnxValues inputs = {OnnxValue::Of(call_.Literal(DType::kI64, {}, {turn})),
+                         yes};
     llvm::append_range(inputs, carried);
-    const std::vector<OnnxValue> outputs =
+    const OnnxValues outputs =
         LowerBody("body", inputs, call_.result_count() + 1);
     going = outputs.front();
     std::copy_n(outputs.begin() + 1, carried.size(), carried.begin());
@@ -178,7 +174,7 @@ std::optional<std::vector<OnnxValue>> Repetition::Unroll() {
       stacked[i].push_back(outputs[1 + carried.size() + i]);
     }
   }
-  for (const std::vector<OnnxValue>& items : stacked) {
+  for (const OnnxValues& items : stacked) {
     if (items.empty()) return {};
     carried.push_back(StackUnrolled(carried.size(), items));
   }
@@ -186,7 +182,7 @@ std::optional<std::vector<OnnxValue>> Repetition::Unroll() {
   return carried;
 }
 
-std::vector<OnnxValue> Repetition::LowerLoop() {
+OnnxValues Repetition::LowerLoop() {
   if (UsesSequences()) {
     const size_t start = nodes_.size();
     if (auto unrolled = Unroll()) return *std::move(unrolled);
@@ -210,18 +206,17 @@ std::vector<OnnxValue> Repetition::LowerLoop() {
   }
   controls[1] = Read(going);
   const size_t carried_count = std::max<size_t>(call_.input_count(), 2) - 2;
-  std::vector<OnnxValue> results = StartCarried(2, carried_count);
+  OnnxValues results = StartCarried(2, carried_count);
 
   // The body sees a true condition, so one that it passes on is a constant. It
   // is lowered before the count is known, within the two regions it may need.
   const size_t begin = nodes_.size();
   const Tensor yes = call_.Literal(DType::kBool, {}, {true});
-  std::vector<OnnxValue> inputs = {OnnxValue::Of(iteration),
-                                   OnnxValue::Of(yes)};
+  OnnxValues inputs = {OnnxValue::Of(iteration), OnnxValue::Of(yes)};
   llvm::append_range(inputs, results);
   BeginLoop({});
   BeginIf(going);
-  const std::vector<OnnxValue> outputs =
+  const OnnxValues outputs =
       LowerBody("body", inputs, call_.result_count() + 1);
   std::vector<Node> body = TakeStepsFrom(begin + 2);
   End();
@@ -253,7 +248,7 @@ std::vector<OnnxValue> Repetition::LowerLoop() {
   BeginLoop(variable);
   if (guarded) BeginIf(going);
   Append(std::move(body));
-  std::vector<OnnxValue> stacks;
+  OnnxValues stacks;
   for (size_t i = 0; i < items.size(); ++i) {
     stacks.push_back(
         Stack(carried_count + i, items[i], 0, false, count, variable));
@@ -271,7 +266,7 @@ std::vector<OnnxValue> Repetition::LowerLoop() {
   return results;
 }
 
-std::vector<OnnxValue> Repetition::LowerScan() {
+OnnxValues Repetition::LowerScan() {
   if (call_.opset() < 9) Refuse("convert the model to opset 9 or later");
   const int64_t scanned = call_.Int("num_scan_inputs");
   if (scanned < 1 || scanned > std::ssize(call_.site().inputs)) {
@@ -279,8 +274,8 @@ std::vector<OnnxValue> Repetition::LowerScan() {
            call_.input_count());
   }
   const size_t carried_count = call_.input_count() - scanned;
-  const std::vector<OnnxValue> carried = StartCarried(0, carried_count);
-  std::vector<OnnxValue> inputs = carried;
+  const OnnxValues carried = StartCarried(0, carried_count);
+  OnnxValues inputs = carried;
   int64_t count = 0;
   VariableId variable{};
   const Dims axes = call_.Ints("scan_input_axes");
@@ -306,9 +301,8 @@ std::vector<OnnxValue> Repetition::LowerScan() {
   const size_t opened = nodes_.size();
 
   BeginLoop(variable);
-  std::vector<OnnxValue> outputs =
-      LowerBody("body", inputs, call_.result_count());
-  std::vector<OnnxValue> results = carried;
+  OnnxValues outputs = LowerBody("body", inputs, call_.result_count());
+  OnnxValues results = carried;
   const Dims output_axes = call_.Ints("scan_output_axes");
   const Dims output_directions = call_.Ints("scan_output_directions");
   for (size_t i = carried_count; i < outputs.size(); ++i) {
@@ -323,11 +317,11 @@ std::vector<OnnxValue> Repetition::LowerScan() {
   return results;
 }
 
-std::vector<OnnxValue> Repetition::LowerMap() {
+OnnxValues Repetition::LowerMap() {
   const size_t length = call_.ItemsOf(0).size();
-  std::vector<std::vector<OnnxValue>> columns(call_.result_count());
+  std::vector<OnnxValues> columns(call_.result_count());
   for (size_t item = 0; item < length; ++item) {
-    std::vector<OnnxValue> inputs;
+    OnnxValues inputs;
     for (size_t i = 0; i < call_.input_count(); ++i) {
       const OnnxValue& input = call_.ValueOrSequence(i);
       if (input.items && input.items->size() != length) {
@@ -337,14 +331,13 @@ std::vector<OnnxValue> Repetition::LowerMap() {
       inputs.push_back(input.items ? (*input.items)[item] : input);
       inputs.back().sizing.Merge(input.sizing);
     }
-    const std::vector<OnnxValue> outputs =
-        LowerBody("body", inputs, columns.size());
+    const OnnxValues outputs = LowerBody("body", inputs, columns.size());
     for (size_t i = 0; i < columns.size(); ++i)
       columns[i].push_back(outputs[i]);
   }
-  std::vector<OnnxValue> results;
+  OnnxValues results;
   results.reserve(columns.size());
-  for (std::vector<OnnxValue>& column : columns) {
+  for (OnnxValues& column : columns) {
     results.push_back(OnnxValue::Sequence(std::move(column)));
   }
   return results;
@@ -352,7 +345,7 @@ std::vector<OnnxValue> Repetition::LowerMap() {
 
 }  // namespace
 
-std::vector<OnnxValue> LowerRepetition(OnnxCall& call, Lowerer& lowerer) {
+OnnxValues LowerRepetition(OnnxCall& call, Lowerer& lowerer) {
   Repetition region(call, lowerer);
   try {
     if (call.op() == "SequenceMap") return region.LowerMap();

@@ -198,8 +198,7 @@ void Lowerer::CheckWork() const {
   }
 }
 
-std::vector<OnnxValue> Lowerer::Inline(const Site& site,
-                                       const SourceFunction& function) {
+OnnxValues Lowerer::Inline(const Site& site, const SourceFunction& function) {
   const SourceGraph& body = function.body;
   if (site.inputs.size() > body.inputs.size() ||
       site.node.outputs.size() > body.outputs.size()) {
@@ -225,7 +224,7 @@ std::vector<OnnxValue> Lowerer::Inline(const Site& site,
   return LowerGraph(scope);
 }
 
-std::vector<OnnxValue> Lowerer::LowerNode(const Site& site) {
+OnnxValues Lowerer::LowerNode(const Site& site) {
   const SourceNode& node = site.node;
   const auto function =
       model_.functions.find({node.domain, node.op, node.overload});
@@ -257,7 +256,7 @@ std::vector<OnnxValue> Lowerer::LowerNode(const Site& site) {
 
 // Goes past a node that a guessed extent may have broken, since later ones may
 // lack bounds too.
-std::vector<OnnxValue> Lowerer::LowerOrStandIn(const Site& site) {
+OnnxValues Lowerer::LowerOrStandIn(const Site& site) {
   const bool exact = site.sizing().exact();
   const auto excused = [&] { return dimensions_.guessing() && !exact; };
   try {
@@ -270,11 +269,11 @@ std::vector<OnnxValue> Lowerer::LowerOrStandIn(const Site& site) {
   } catch (const Refusal&) {
     if (!excused()) throw;
   }
-  std::vector<OnnxValue> results(site.node.outputs.size(), StandIn(site));
+  OnnxValues results(site.node.outputs.size(), StandIn(site));
   return results;
 }
 
-std::vector<OnnxValue> Lowerer::LowerGraph(Scope& scope) {
+OnnxValues Lowerer::LowerGraph(Scope& scope) {
   const llvm::SaveAndRestore<size_t> depth(graph_depth_, graph_depth_ + 1);
   if (graph_depth_ > kMaxGraphDepth) {
     Refuse("functions and subgraphs nest deeper than {0}, or call themselves",
@@ -283,7 +282,7 @@ std::vector<OnnxValue> Lowerer::LowerGraph(Scope& scope) {
   for (const SourceNode& node : scope.graph().nodes) {
     try {
       const Site site = MakeSite(node, scope);
-      std::vector<OnnxValue> results = LowerOrStandIn(site);
+      OnnxValues results = LowerOrStandIn(site);
       for (size_t i = 0; i < node.outputs.size(); ++i) {
         if (node.outputs[i].empty()) continue;
         InheritSizing(site, importer_, results[i]);
@@ -306,7 +305,7 @@ std::vector<OnnxValue> Lowerer::LowerGraph(Scope& scope) {
   // An unrolled body may have no node to count its work.
   work_left_ -= 1 + std::ssize(scope.graph().outputs);
   CheckWork();
-  std::vector<OnnxValue> outputs;
+  OnnxValues outputs;
   for (const std::string& name : scope.graph().outputs) {
     std::optional<OnnxValue> value = scope.Find(name, importer_);
     if (!value) Refuse("output '{0}' has no value", name);

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <string>
-#include <vector>
 
 #include "planner/import/onnx/call.h"
 #include "planner/import/onnx/dimensions.h"
@@ -38,7 +37,7 @@ class Lowerer {
   Dimensions& dimensions() { return dimensions_; }
 
   // The scope's inputs must be bound. Gives the graph's outputs.
-  std::vector<OnnxValue> LowerGraph(Scope& scope);
+  OnnxValues LowerGraph(Scope& scope);
 
   // Of the type and shape of every result so far.
   uint64_t shapes_digest() const { return shapes_.value(); }
@@ -46,10 +45,9 @@ class Lowerer {
  private:
   Site MakeSite(const SourceNode& node, Scope& scope);
   void CheckWork() const;
-  std::vector<OnnxValue> LowerNode(const Site& site);
-  std::vector<OnnxValue> LowerOrStandIn(const Site& site);
-  std::vector<OnnxValue> Inline(const Site& site,
-                                const SourceFunction& function);
+  OnnxValues LowerNode(const Site& site);
+  OnnxValues LowerOrStandIn(const Site& site);
+  OnnxValues Inline(const Site& site, const SourceFunction& function);
 
   const Model& model_;
   ModelImporter& importer_;

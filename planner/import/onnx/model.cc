@@ -7,7 +7,6 @@
 #include <memory>
 #include <utility>
 
-#include "llvm/ADT/STLExtras.h"
 #include "llvm/Support/JSON.h"
 #include "llvm/Support/MemoryBuffer.h"
 #include "planner/import/onnx/type.h"

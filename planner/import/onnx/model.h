@@ -131,4 +131,14 @@ void AddSourcePlace(llvm::StringRef doc,
 uint64_t Fingerprint(const Model& model, const std::vector<DimBinding>& dims,
                      uint64_t shapes_digest);
 
+// Every initializer and tensor attribute, used or not, in subgraphs and
+// functions too. Shapes and axes are no weights, and are left out.
+std::vector<SavedWeight> ListSavedWeights(const Model& model);
+
+// Streams `size_bytes` of a tensor whose data is in a file beside the model.
+// Refuses at once a location that leaves the model's folder. The file is not
+// looked at until the result is called.
+Contents ExternalContents(const std::string& model_path,
+                          const SourceTensor& tensor, int64_t size_bytes);
+
 }  // namespace memplan::onnx

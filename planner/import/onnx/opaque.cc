@@ -153,8 +153,8 @@ Node OpaqueStep(const OnnxCall& call, std::vector<Operand> operands,
   return node;
 }
 
-std::vector<OnnxValue> LowerOpaque(OnnxCall& call, Dimensions& dimensions,
-                                   bool may_alias, const std::string& why) {
+OnnxValues LowerOpaque(OnnxCall& call, Dimensions& dimensions, bool may_alias,
+                       const std::string& why) {
   const Site& site = call.site();
   ModelImporter& importer = call.importer();
   std::vector<Operand> operands;
@@ -175,7 +175,7 @@ std::vector<OnnxValue> LowerOpaque(OnnxCall& call, Dimensions& dimensions,
     }
   }
   may_alias &= llvm::any_of(operands, std::mem_fn(&Operand::present));
-  std::vector<OnnxValue> results(call.result_count());
+  OnnxValues results(call.result_count());
   for (size_t i = 0; i < results.size(); ++i) {
     operands.emplace_back();
     if (!call.Wants(i)) continue;

@@ -24,7 +24,7 @@ Node OpaqueStep(const OnnxCall& call, std::vector<Operand> operands,
                 OriginId origin);
 
 // The whole call as one such step. Gives its results.
-std::vector<OnnxValue> LowerOpaque(OnnxCall& call, Dimensions& dimensions,
-                                   bool may_alias, const std::string& why);
+OnnxValues LowerOpaque(OnnxCall& call, Dimensions& dimensions, bool may_alias,
+                       const std::string& why);
 
 }  // namespace memplan::onnx

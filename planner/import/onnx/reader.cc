@@ -3,10 +3,10 @@
 #include <filesystem>
 #include <utility>
 
-#include "planner/import/common/open_axes.h"
+#include "planner/import/common/dynamic_axes.h"
 #include "planner/import/onnx/lower.h"
+#include "planner/import/onnx/model.h"
 #include "planner/import/onnx/opaque.h"
-#include "planner/import/onnx/saved_weights.h"
 
 namespace memplan::onnx {
 namespace {
@@ -70,7 +70,7 @@ Graph ReadGraph(const std::string& path, std::span<const DimBinding> dims) {
     }
   }
   Lowerer lowerer(model, importer, dimensions);
-  std::vector<OnnxValue> outputs;
+  OnnxValues outputs;
   try {
     outputs = lowerer.LowerGraph(scope);
   } catch (const Refusal&) {

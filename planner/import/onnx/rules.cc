@@ -10,7 +10,16 @@ const Rules& AllRules() {
       AddIndexRules,
       AddFactoryRules,
       AddSequenceRules,
-      AddComputeRules};
+      AddElementwiseRules,
+      AddReductionRules,
+      AddNormRules,
+      AddMatmulRules,
+      AddWindowRules,
+      AddAttentionRules,
+      AddResizeRules,
+      AddQuantizedRules,
+      AddPlannedRules,
+      AddClassicalRules};
   return all;
 }
 

@@ -28,6 +28,15 @@ void AddFactoryRules(Rules& rules);
 // Sequence*, SplitToSequence.
 void AddSequenceRules(Rules& rules);
 // Everything that does arithmetic, Where included: the files in compute/.
-void AddComputeRules(Rules& rules);
+void AddElementwiseRules(Rules& rules);
+void AddReductionRules(Rules& rules);
+void AddNormRules(Rules& rules);
+void AddMatmulRules(Rules& rules);
+void AddWindowRules(Rules& rules);
+void AddAttentionRules(Rules& rules);
+void AddResizeRules(Rules& rules);
+void AddQuantizedRules(Rules& rules);
+void AddPlannedRules(Rules& rules);
+void AddClassicalRules(Rules& rules);
 
 }  // namespace memplan::onnx

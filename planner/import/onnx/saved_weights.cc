@@ -1,5 +1,4 @@
-#include "planner/import/onnx/saved_weights.h"
-
+#include "planner/import/onnx/model.h"
 #include "planner/import/onnx/type.h"
 #include "planner/ir/refusal.h"
 #include "schema/limits.h"

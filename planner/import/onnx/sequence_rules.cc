@@ -10,7 +10,7 @@
 namespace memplan::onnx {
 namespace {
 
-void ReturnItems(OnnxCall& call, std::vector<OnnxValue> items) {
+void ReturnItems(OnnxCall& call, OnnxValues items) {
   call.ReturnValue(OnnxValue::Sequence(std::move(items)));
 }
 
@@ -34,16 +34,8 @@ int64_t PositionIn(const OnnxCall& call, size_t input, int64_t length,
   return given[0] < 0 ? given[0] + length : given[0];
 }
 
-void LowerSequenceConstruct(OnnxCall& call) {
-  std::vector<OnnxValue> items;
-  items.reserve(call.input_count());
-  for (size_t i = 0; i < call.input_count(); ++i)
-    items.push_back(call.ValueOf(i));
-  ReturnItems(call, std::move(items));
-}
-
 void LowerSequenceInsert(OnnxCall& call) {
-  std::vector<OnnxValue> items = call.ItemsOf(0);
+  OnnxValues items = call.ItemsOf(0);
   const int64_t length = std::ssize(items);
   items.insert(items.begin() + PositionIn(call, 2, length, length),
                call.ValueOf(1));
@@ -51,14 +43,14 @@ void LowerSequenceInsert(OnnxCall& call) {
 }
 
 void LowerSequenceErase(OnnxCall& call) {
-  std::vector<OnnxValue> items = call.ItemsOf(0);
+  OnnxValues items = call.ItemsOf(0);
   const int64_t length = std::ssize(items);
   items.erase(items.begin() + PositionIn(call, 1, length, length - 1));
   ReturnItems(call, std::move(items));
 }
 
 void LowerSequenceAt(OnnxCall& call) {
-  const std::vector<OnnxValue>& items = call.ItemsOf(0);
+  const OnnxValues& items = call.ItemsOf(0);
   const int64_t length = std::ssize(items);
   if (length == 0) RefuseShapes("its sequence is empty");
   const OnnxValue& first = items.front();
@@ -108,7 +100,7 @@ void LowerSplitToSequence(OnnxCall& call) {
                  FormatShape(sizes));
   }
   const bool drops_axis = !call.Has(1) && !call.Flag("keepdims", true);
-  std::vector<OnnxValue> items;
+  OnnxValues items;
   int64_t start = 0;
   for (const int64_t size : sizes) {
     const Tensor part = drops_axis ? Select(x.tensor, axis, start)
@@ -127,7 +119,8 @@ void LowerSplitToSequence(OnnxCall& call) {
 
 void AddSequenceRules(Rules& rules) {
   rules.AddView("SequenceEmpty", [](OnnxCall& call) { ReturnItems(call, {}); });
-  rules.AddView("SequenceConstruct", LowerSequenceConstruct);
+  rules.AddView("SequenceConstruct",
+                [](OnnxCall& call) { ReturnItems(call, call.AllValues()); });
   rules.AddView("SequenceInsert", LowerSequenceInsert);
   rules.AddView("SequenceErase", LowerSequenceErase);
   rules.AddView("SequenceAt", LowerSequenceAt);

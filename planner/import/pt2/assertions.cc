@@ -1,6 +1,5 @@
-#include "planner/import/pt2/assertions.h"
-
 #include "planner/build/builder.h"
+#include "planner/import/pt2/lower.h"
 
 namespace memplan::pt2 {
 namespace {

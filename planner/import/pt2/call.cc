@@ -1,6 +1,5 @@
 #include "planner/import/pt2/call.h"
 
-#include <algorithm>
 #include <utility>
 
 namespace memplan::pt2 {
@@ -39,12 +38,12 @@ const Argument& AtenCall::Get(Key key, Kind kind) const {
 
 ValueId AtenCall::Id(Key key) const { return Get(key, Kind::kTensor).value; }
 
-std::optional<Tensor> AtenCall::OptionalIn(Key key) const {
+OptionalTensor AtenCall::OptionalIn(Key key) const {
   return Has(key) ? std::optional(In(key)) : std::nullopt;
 }
 
-std::vector<std::optional<Tensor>> AtenCall::OptionalList(Key key) const {
-  std::vector<std::optional<Tensor>> tensors;
+std::vector<OptionalTensor> AtenCall::OptionalList(Key key) const {
+  std::vector<OptionalTensor> tensors;
   for (const Argument& item : Get(key, Kind::kList).items) {
     tensors.emplace_back();
     if (item.kind == Kind::kNone) continue;
@@ -56,7 +55,7 @@ std::vector<std::optional<Tensor>> AtenCall::OptionalList(Key key) const {
 
 std::vector<Tensor> AtenCall::List(Key key) const {
   std::vector<Tensor> tensors;
-  for (std::optional<Tensor>& tensor : OptionalList(key)) {
+  for (OptionalTensor& tensor : OptionalList(key)) {
     tensors.push_back(Must(std::move(tensor)));
   }
   return tensors;
@@ -112,7 +111,7 @@ const Tensor& AtenCall::Expected(size_t index) const {
 
 Tensor AtenCall::Result(size_t index) {
   const Tensor& expected = Expected(index);
-  std::optional<Tensor>& result = results_[index];
+  OptionalTensor& result = results_[index];
   if (!result) {
     result = importer_.AddLike(
         importer_.program().value(node_.results[index]).name.str(), expected);

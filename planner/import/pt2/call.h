@@ -40,8 +40,8 @@ class AtenCall : public Builder {
   Tensor In(Key key) const { return importer_.TensorOf(Id(key)); }
   // The layout that the argument had when it was exported.
   const Tensor& Example(Key key) const { return importer_.Example(Id(key)); }
-  std::optional<Tensor> OptionalIn(Key key) const;
-  std::vector<std::optional<Tensor>> OptionalList(Key key) const;
+  OptionalTensor OptionalIn(Key key) const;
+  std::vector<OptionalTensor> OptionalList(Key key) const;
   std::vector<Tensor> List(Key key) const;
   Input TensorOrNumber(Key key) const;
   Scalar Number(Key key, std::optional<Scalar> fallback = {}) const;
@@ -83,9 +83,9 @@ class AtenCall : public Builder {
 
   ProgramImporter& importer_;
   const SourceNode& node_;
-  std::vector<std::optional<Tensor>> results_;
+  std::vector<OptionalTensor> results_;
   std::vector<Node> nodes_;
-  std::optional<Tensor> destination_;
+  OptionalTensor destination_;
   std::optional<StorageId> stands_in_for_;
   bool copies_views_ = false;
 };

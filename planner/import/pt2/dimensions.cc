@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <functional>
 
-#include "planner/import/common/open_axes.h"
+#include "planner/import/common/dynamic_axes.h"
 
 namespace memplan::pt2 {
 namespace {

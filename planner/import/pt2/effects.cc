@@ -23,12 +23,6 @@ llvm::StringMap<StringRef> ParseTable(StringRef text) {
 
 bool IsOutName(StringRef name) { return name.rtrim("0123456789") == "out"; }
 
-bool HasTensors(const Argument& argument) {
-  std::vector<ValueId> tensors;
-  argument.CollectTensors(tensors);
-  return !tensors.empty();
-}
-
 // Batch and instance norms write their statistics, though few schemas say so.
 bool UpdatesStatistics(const SourceNode& node) {
   for (const char* word :
@@ -76,7 +70,7 @@ Effects EffectsOf(const SourceNode& node) {
       FunctionalName(node) != node.name || (collective && node.name == "irecv");
   for (size_t i = 0; i < node.arguments.size(); ++i) {
     const auto& [name, argument] = node.arguments[i];
-    if (!HasTensors(argument)) continue;
+    if (!argument.HasTensors()) continue;
     const bool returned = std::exchange(self, false) ||
                           (writes_out && IsOutName(name)) ||
                           llvm::is_contained(listed, (name + "=").str());

@@ -2,7 +2,6 @@
 // is one step of several, or else steps through its result if that loses
 // nothing.
 
-#include <algorithm>
 #include <cfloat>
 #include <limits>
 #include <numbers>
@@ -218,8 +217,8 @@ void Diff(const Chain& f) {
     f.call.Map(subtract, {later, earlier}, Slice(f.y, axis, done, count));
     done += count;
   };
-  std::optional<Tensor> last;
-  for (const std::optional<Tensor>& piece :
+  OptionalTensor last;
+  for (const OptionalTensor& piece :
        {f.call.OptionalIn("prepend"), std::optional(f.x),
         f.call.OptionalIn("append")}) {
     if (!piece) continue;

@@ -5,7 +5,6 @@
 
 #include "llvm/ADT/STLExtras.h"
 #include "planner/build/builder.h"
-#include "schema/limits.h"
 
 namespace memplan::pt2 {
 

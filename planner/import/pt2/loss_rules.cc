@@ -1,8 +1,6 @@
 // Losses and their backward operators. A loss is first found for each row, so
 // that what has the size of the logits can run a few rows at a time.
 
-#include <algorithm>
-
 #include "planner/build/pointwise.h"
 #include "planner/import/pt2/call.h"
 #include "planner/import/pt2/rules.h"

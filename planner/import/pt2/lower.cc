@@ -3,13 +3,9 @@
 #include <algorithm>
 
 #include "planner/import/common/origins.h"
-#include "planner/import/pt2/assertions.h"
 #include "planner/import/pt2/collectives.h"
 #include "planner/import/pt2/effects.h"
-#include "planner/import/pt2/numbers.h"
-#include "planner/import/pt2/opaque.h"
 #include "planner/import/pt2/rules.h"
-#include "planner/import/pt2/subgraphs.h"
 #include "planner/import/pt2/waits.h"
 #include "planner/import/pt2/weights.h"
 

@@ -1,10 +1,40 @@
+// Lowering a graph, and the nodes in it that no rule lowers.
 #pragma once
 
+#include "planner/import/pt2/call.h"
+#include "planner/import/pt2/effects.h"
 #include "planner/import/pt2/importer.h"
 
 namespace memplan::pt2 {
 
 // Appends the steps of a graph whose inputs are bound, and binds its values.
 void LowerNodes(const SourceGraph& graph, ProgramImporter& importer);
+
+// Operators that call subgraphs. Both functions are false for any other node.
+//
+// `no_grad` and `autocast`.
+bool InlineWrapper(const SourceNode& node, ProgramImporter& importer);
+
+// `cond`, `map`, `scan` and `while_loop`, as regions.
+bool LowerControlFlow(const SourceNode& node, ProgramImporter& importer);
+
+// One kOpaque step: the tensor arguments in order, then the new results. See
+// kBoundedArgument for the mark.
+void LowerOpaque(AtenCall& call, const Effects& effects,
+                 bool mark_bounded = false);
+
+// auto_functionalized_v2 wraps a custom operator that mutates: it copies the
+// bases of what is written, and the operator updates the copies.
+void LowerFunctionalized(AtenCall& call);
+
+// Python's arithmetic on numbers that come from tensors.
+// The node must be one that `computes_number`.
+void LowerNumber(const SourceNode& node, ProgramImporter& importer);
+
+// Whether it checks the data, as `torch._check` does. If so, its first argument
+// is what it checks.
+bool IsAssertion(const SourceNode& node);
+
+void LowerAssertion(AtenCall& call);
 
 }  // namespace memplan::pt2

@@ -10,7 +10,7 @@ namespace memplan::pt2 {
 namespace {
 
 void Multiply(AtenCall& call, Tensor a, Tensor b,
-              const std::optional<Tensor>& bias = {}) {
+              const OptionalTensor& bias = {}) {
   const Tensor y = call.Result();
   const DType dtype = call.Has("out_dtype") ? a.dtype : y.dtype;
   a = call.Cast(a, dtype);

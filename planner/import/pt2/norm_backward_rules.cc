@@ -19,10 +19,10 @@ struct NormView {
 
 // Writes the gradients of weight and bias, and returns where that of x goes.
 // Until then it holds the products that the weight's gradient sums.
-std::optional<Tensor> AffineGradients(AtenCall& call, const NormView& view,
-                                      const Pointwise& normalized) {
+OptionalTensor AffineGradients(AtenCall& call, const NormView& view,
+                               const Pointwise& normalized) {
   const Tensor g = view.of(call.In(0));
-  std::optional<Tensor> dx = WantedGradient(call, 0);
+  OptionalTensor dx = WantedGradient(call, 0);
   if (dx) dx = view.of(*dx);
   Require(view.affine_shape.size() == g.rank());
   Dims summed;
@@ -50,7 +50,7 @@ void NormGradients(AtenCall& call, const NormView& view,
       ReducedShape(x.shape, AxesFrom(x.rank() - view.axes, x.rank()));
   Pointwise centered = x;
   if (mean) centered = centered - ViewAs(*mean, kept);
-  const std::optional<Tensor> dx =
+  const OptionalTensor dx =
       AffineGradients(call, view, centered * ViewAs(rstd, kept));
   if (!dx) return;
   NormOptions options{.axes = view.axes,
@@ -103,7 +103,7 @@ void LowerBatchNormBackward(AtenCall& call) {
   };
   Pointwise scale(Function::kRsqrt,
                   {channels("running_var") + call.Number("eps").real});
-  const std::optional<Tensor> dx = AffineGradients(
+  const OptionalTensor dx = AffineGradients(
       call, view, (view.of(call.In(1)) - channels("running_mean")) * scale);
   if (call.Has("weight")) scale = scale * channels("weight");
   if (dx) (scale * view.of(call.In(0))).Store(call, *dx);

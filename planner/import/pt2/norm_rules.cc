@@ -47,8 +47,8 @@ void GroupNorm(AtenCall& call, int64_t groups) {
                  NormOptionsOf(call, /*centered=*/true, 1e-5));
 }
 
-void BatchNorm(AtenCall& call, bool training, const std::optional<Tensor>& mean,
-               const std::optional<Tensor>& variance) {
+void BatchNorm(AtenCall& call, bool training, const OptionalTensor& mean,
+               const OptionalTensor& variance) {
   const Tensor x = call.In(0);
   // PyTorch then leaves the statistics alone, and ignores their shapes.
   if (ElementCount(x.shape) == 0) return call.Fill(call.Result(), 0);

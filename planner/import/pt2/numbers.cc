@@ -1,7 +1,6 @@
-#include "planner/import/pt2/numbers.h"
-
 #include "llvm/ADT/STLExtras.h"
-#include "planner/build/builder.h"
+#include "planner/build/region_builder.h"
+#include "planner/import/pt2/lower.h"
 
 namespace memplan::pt2 {
 namespace {
@@ -55,10 +54,11 @@ bool OnlyConverts(StringRef target) {
   return llvm::is_contained(kTargets, target);
 }
 
-class NumberEmitter final : public Builder {
+class NumberBuilder final : public RegionBuilder {
  public:
-  NumberEmitter(ProgramImporter& importer, OriginId origin)
-      : importer_(importer), origin_(origin) {}
+  NumberBuilder(ProgramImporter& importer, const SourceNode& node)
+      : RegionBuilder(importer, OriginOf(importer.program(), node)),
+        importer_(importer) {}
 
   Tensor Temporary(DType dtype, const Dims& shape) override {
     Require(shape.empty());
@@ -67,21 +67,19 @@ class NumberEmitter final : public Builder {
 
   void Emit(Op op, Attributes attributes,
             std::vector<Operand> operands) override {
-    Node node{op, std::move(attributes), std::move(operands), origin_};
-    Require(op == Op::kOpaque || !SignatureFault(node));
-    importer_.Append(std::move(node));
+    Require(op == Op::kOpaque || !SignatureFault({op, attributes, operands}));
+    RegionBuilder::Emit(op, std::move(attributes), std::move(operands));
   }
 
  private:
   ProgramImporter& importer_;
-  OriginId origin_;
 };
 
 void Compute(StringRef target, std::vector<Input> inputs, const Tensor& y,
-             Builder& emitter) {
+             Builder& build) {
   if (OnlyConverts(target)) {
     Require(inputs.size() == 1 && std::holds_alternative<Tensor>(inputs[0]));
-    emitter.Copy(ViewAs(std::get<Tensor>(inputs[0]), {}), y);
+    build.Copy(ViewAs(std::get<Tensor>(inputs[0]), {}), y);
     return;
   }
   const auto is_real = [](const Input& input) {
@@ -92,18 +90,17 @@ void Compute(StringRef target, std::vector<Input> inputs, const Tensor& y,
   if (llvm::any_of(inputs, is_real)) {
     for (Input& input : inputs) {
       if (const Tensor* x = std::get_if<Tensor>(&input)) {
-        input = emitter.Cast(*x, DType::kF64);
+        input = build.Cast(*x, DType::kF64);
       }
     }
   }
-  emitter.Map(Must(FunctionOf(target)), std::move(inputs), y);
+  build.Map(Must(FunctionOf(target)), std::move(inputs), y);
 }
 
 }  // namespace
 
 void LowerNumber(const SourceNode& node, ProgramImporter& importer) {
-  const OriginId origin =
-      importer.graph().AddOrigin(OriginOf(importer.program(), node));
+  NumberBuilder build(importer, node);
   Leaves leaves;
   for (const NamedArgument& named : node.arguments) {
     named.argument.CollectLeaves(leaves);
@@ -114,19 +111,17 @@ void LowerNumber(const SourceNode& node, ProgramImporter& importer) {
     if (leaf->kind == Argument::Kind::kNumber) {
       inputs.emplace_back(leaf->number);
     } else {
-      operands.push_back(Read(importer.TensorOf(*leaf, origin)));
+      operands.push_back(Read(importer.TensorOf(*leaf, build.origin())));
       inputs.emplace_back(operands.back().tensor);
     }
   }
   const Tensor y = importer.AddFor(node.outputs[0]);
-  NumberEmitter emitter(importer, origin);
+
   try {
-    Compute(node.target, std::move(inputs), y, emitter);
+    Compute(node.target, std::move(inputs), y, build);
   } catch (const Unsupported&) {
-    Attributes attributes;
-    attributes.kernel = node.target.str();
     operands.push_back(Write(y));
-    emitter.Emit(Op::kOpaque, std::move(attributes), std::move(operands));
+    build.Emit(Op::kOpaque, {.kernel = node.target.str()}, std::move(operands));
   }
   importer.Bind(node.outputs[0], y);
 }

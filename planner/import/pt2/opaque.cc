@@ -1,9 +1,8 @@
-#include "planner/import/pt2/opaque.h"
-
 #include "llvm/ADT/STLExtras.h"
 #include "planner/import/common/scalar_json.h"
 #include "planner/import/pt2/call.h"
 #include "planner/import/pt2/collectives.h"
+#include "planner/import/pt2/lower.h"
 
 namespace memplan::pt2 {
 namespace {
@@ -19,19 +18,12 @@ llvm::json::Value ToJson(const Argument& argument) {
   return items;
 }
 
-std::vector<ValueId> TensorsIn(const Argument& argument) {
-  std::vector<ValueId> tensors;
-  argument.CollectTensors(tensors);
-  return tensors;
-}
-
 Attributes OpaqueAttributes(const SourceNode& node, bool mark_bounded = false) {
   llvm::json::Object arguments;
   if (mark_bounded) arguments[kBoundedArgument] = true;
   for (size_t i = 0; i < node.arguments.size(); ++i) {
     const auto& [name, argument] = node.arguments[i];
-    if (argument.kind == Kind::kDevice || !TensorsIn(argument).empty())
-      continue;
+    if (argument.kind == Kind::kDevice || argument.HasTensors()) continue;
     arguments[name.empty() ? std::to_string(i) : name.str()] = ToJson(argument);
   }
   Attributes attributes;
@@ -46,7 +38,7 @@ void AddOperands(const ProgramImporter& importer, const Argument& argument,
   if (argument.kind == Kind::kTensor) {
     operands.push_back({importer.TensorOf(argument.value), access});
   }
-  if (TensorsIn(argument).empty()) return;
+  if (!argument.HasTensors()) return;
   for (const Argument& item : argument.items) {
     if (item.kind == Kind::kNone) operands.emplace_back();
     AddOperands(importer, item, access, operands);

@@ -5,8 +5,8 @@
 
 #include "llvm/ADT/DenseMap.h"
 #include "llvm/ADT/STLExtras.h"
-#include "planner/import/pt2/assertions.h"
 #include "planner/import/pt2/guards.h"
+#include "planner/import/pt2/lower.h"
 #include "planner/import/pt2/values.h"
 
 namespace memplan::pt2 {

@@ -2,6 +2,7 @@
 // every name resolved. torch/_export/serde/schema.py defines the format.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <memory>
@@ -77,6 +78,10 @@ struct Argument {
     for (const Argument& item : items) item.CollectTensors(tensors);
   }
 
+  bool HasTensors() const {
+    return kind == Kind::kTensor ||
+           std::ranges::any_of(items, &Argument::HasTensors);
+  }
   // Every tensor and number in it, in order.
   void CollectLeaves(std::vector<const Argument*>& leaves) const {
     if (kind == Kind::kTensor || kind == Kind::kNumber || run_number) {

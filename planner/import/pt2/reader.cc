@@ -3,11 +3,10 @@
 #include <map>
 
 #include "llvm/ADT/STLExtras.h"
-#include "planner/import/common/open_axes.h"
+#include "planner/import/common/dynamic_axes.h"
 #include "planner/import/pt2/call.h"
 #include "planner/import/pt2/gradients.h"
 #include "planner/import/pt2/lower.h"
-#include "planner/import/pt2/saved_weights.h"
 #include "planner/import/pt2/waits.h"
 #include "planner/import/pt2/weights.h"
 

@@ -1,5 +1,3 @@
-#include "planner/import/pt2/subgraphs.h"
-
 #include <algorithm>
 #include <functional>
 

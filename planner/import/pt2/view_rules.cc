@@ -301,8 +301,7 @@ void LowerUnbind(AtenCall& call) {
 
 // Result i is `view`(input i, the result's shape).
 void ViewEach(AtenCall& call,
-              std::optional<Tensor> (*view)(const Tensor&,
-                                            llvm::ArrayRef<int64_t>)) {
+              OptionalTensor (*view)(const Tensor&, llvm::ArrayRef<int64_t>)) {
   const std::vector<Tensor> inputs =
       call.Has("self") ? std::vector{call.In(0)} : call.List(0);
   for (size_t i = 0; i < inputs.size(); ++i) {

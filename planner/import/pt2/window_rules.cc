@@ -1,7 +1,6 @@
 // Convolutions and pools, and their backward operators.
 
 #include <algorithm>
-#include <string>
 
 #include "planner/import/pt2/call.h"
 #include "planner/import/pt2/gradients.h"
@@ -56,7 +55,7 @@ void Convolve(AtenCall& call, bool transposed) {
     window.pads_before[i] = total / 2;
     window.pads_after[i] = total - total / 2;
   }
-  std::optional<Tensor> bias = call.OptionalIn("bias");
+  OptionalTensor bias = call.OptionalIn("bias");
   if (bias) bias = call.Cast(*bias, dtype);
   call.Conv(WithBatch(call.Cast(call.In(0), dtype), axes), weight,
             WithBatch(call.Result(), axes),

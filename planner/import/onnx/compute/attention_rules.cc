@@ -83,7 +83,7 @@ class MaskedAttention {
   // Query i sees the keys in the relation to position first + i, counted from
   // the batch's `base` if there is one.
   void Bound(Function relation, int64_t first,
-             const std::optional<Tensor>& base = {}) {
+             const OptionalTensor& base = {}) {
     if (!base && relation == Function::kLe) {
       if (first >= k_.shape[2] - 1) return;
       if (first == 0) {
@@ -121,7 +121,7 @@ class MaskedAttention {
   Tensor q_;
   Tensor k_;
   Tensor v_;
-  std::optional<Tensor> mask_;
+  OptionalTensor mask_;
   bool causal_ = false;
 };
 
@@ -156,7 +156,7 @@ void LowerAttention(OnnxCall& call) {
   Tensor keys = Extend(call, 4, AsHeads(call.In(1), k[1]), 1);
   Tensor values = Extend(call, 5, AsHeads(call.In(2), v[1]), 2);
   Require(values.shape[2] == length);
-  const std::optional<Tensor> mask = call.OptionalIn(3);
+  const OptionalTensor mask = call.OptionalIn(3);
   if (mask && mask->rank() > 0 && mask->shape.back() < length) {
     // A short mask hides the keys after it. The standard also has masks
     // broadcast, so one of extent 1 is ambiguous.
@@ -167,7 +167,7 @@ void LowerAttention(OnnxCall& call) {
   MaskedAttention attention(call, AsHeads(call.In(0), q[1]), keys, values);
   // The queries are the last of a batch entry's valid tokens, if those are
   // counted, and otherwise follow the past.
-  std::optional<Tensor> valid = call.OptionalIn(6);
+  OptionalTensor valid = call.OptionalIn(6);
   if (valid) {
     Require(!call.Has(4));
     valid = ViewAs(*valid, {q[0], 1, 1, 1});
@@ -328,7 +328,7 @@ void SizeLinearAttention(OnnxCall& call) {
 // `tables` and the input after it: [B, L, pairs], or rows chosen by
 // `positions`.
 void Rotate(OnnxCall& call, int64_t heads, size_t tables,
-            const std::optional<Tensor>& positions) {
+            const OptionalTensor& positions) {
   const Tensor x = AsHeads(call.In(0), heads);
   const Tensor y = AsHeads(call.Result(), heads);
   const int64_t given = call.Int("rotary_embedding_dim", 0);

@@ -2,19 +2,6 @@
 
 namespace memplan::onnx {
 
-void AddComputeRules(Rules& rules) {
-  AddElementwiseRules(rules);
-  AddReductionRules(rules);
-  AddNormRules(rules);
-  AddMatmulRules(rules);
-  AddWindowRules(rules);
-  AddAttentionRules(rules);
-  AddResizeRules(rules);
-  AddQuantizedRules(rules);
-  AddPlannedRules(rules);
-  AddClassicalRules(rules);
-}
-
 const Dims& RankedShape(const OnnxCall& call, size_t input, size_t least,
                         size_t most) {
   const Dims& shape = call.Shape(input);

@@ -1,20 +1,9 @@
-// The families of rules that do arithmetic, and what they share.
+// What the rules that do arithmetic share.
 #pragma once
 
 #include "planner/import/onnx/rules.h"
 
 namespace memplan::onnx {
-
-void AddElementwiseRules(Rules& rules);
-void AddReductionRules(Rules& rules);
-void AddNormRules(Rules& rules);
-void AddMatmulRules(Rules& rules);
-void AddWindowRules(Rules& rules);
-void AddAttentionRules(Rules& rules);
-void AddResizeRules(Rules& rules);
-void AddQuantizedRules(Rules& rules);
-void AddPlannedRules(Rules& rules);
-void AddClassicalRules(Rules& rules);
 
 // The shape of an input. Refuses a rank outside [least, most].
 const Dims& RankedShape(const OnnxCall& call, size_t input, size_t least,

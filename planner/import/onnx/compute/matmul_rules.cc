@@ -69,7 +69,7 @@ void LowerEinsum(OnnxCall& call) {
     operands.push_back(call.In(i));
   }
   const Einsum einsum(call.Text("equation"), operands);
-  if (const std::optional<Tensor> view = einsum.View()) {
+  if (const OptionalTensor view = einsum.View()) {
     return call.Return(*view);
   }
   einsum.Lower(call, call.Result(0, call.TypeOf(0), einsum.ResultShape()));

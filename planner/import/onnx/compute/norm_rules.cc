@@ -12,7 +12,7 @@ namespace {
 constexpr double kEpsilon = 1e-5F;
 constexpr double kFusedEpsilon = 1e-12F;
 
-std::optional<Tensor> OptionalResult(OnnxCall& call, size_t index) {
+OptionalTensor OptionalResult(OnnxCall& call, size_t index) {
   if (!call.Wants(index)) return {};
   return call.Result(index);
 }
@@ -140,7 +140,7 @@ void NormalizeSum(OnnxCall& call, bool centered) {
   Require(centered || !call.Wants(1));
   const Tensor sum = call.Result(call.Wants(3) ? 3 : 0);
   call.Map(Function::kAdd, {call.In(0), call.In(1)}, sum);
-  if (const std::optional<Tensor> bias = call.OptionalIn(centered ? 4 : 3)) {
+  if (const OptionalTensor bias = call.OptionalIn(centered ? 4 : 3)) {
     call.Map(Function::kAdd, {sum, *bias}, sum);
   }
   call.Norm(sum, call.Result(),

@@ -173,7 +173,7 @@ std::pair<Tensor, Tensor> SoftmaxRows(OnnxCall& call) {
     shape.back() = CheckedMul(shape.back(), last);
   }
   const Tensor rows = ViewAs(y, shape);
-  if (const std::optional<Tensor> view = Reshape(x, shape)) {
+  if (const OptionalTensor view = Reshape(x, shape)) {
     return {*view, rows};
   }
   call.Copy(x, y);
