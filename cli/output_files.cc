@@ -55,7 +55,7 @@ llvm::Error WriteNew(const std::string& name, const std::string& shown,
       return CannotWrite(shown, code);
     }
   }
-  MEMPLAN_RETURN_IF_ERROR(out.Fill(shown, writer));
+  MEMPLAN_RETURN_IF_ERROR(Fill(out, shown, writer));
   if (fsync(descriptor) != 0) return last_error();
   const std::string handle = Format("/proc/self/fd/{0}", descriptor);
   if (unnamed && linkat(AT_FDCWD, handle.c_str(), AT_FDCWD, name.c_str(),
@@ -113,7 +113,7 @@ llvm::Error OutputFiles::Write(const std::string& path, Writer writer,
   if (exists && !fs::is_regular_file(status)) {
     // Renaming over /dev/null or a pipe would replace it.
     llvm::raw_fd_ostream out(path, code);
-    return code ? CannotWrite(path, code) : out.Fill(path, writer);
+    return code ? CannotWrite(path, code) : Fill(out, path, writer);
   }
   MEMPLAN_RETURN_IF_ERROR(RefuseInput(path));
   if (path == "/dev/stderr" ||
@@ -122,7 +122,7 @@ llvm::Error OutputFiles::Write(const std::string& path, Writer writer,
     llvm::raw_fd_ostream out(
         path == "/dev/stderr" ? STDERR_FILENO : STDOUT_FILENO,
         /*shouldClose=*/false);
-    return out.Fill(path, writer);
+    return Fill(out, path, writer);
   }
 
   MEMPLAN_RETURN_IF_ERROR(RefuseLoss(path, product));

@@ -112,8 +112,7 @@ TEST(Pt2ExpressionTest, FollowsPython) {
       {"And(LessThan(Symbol('n'), Integer(7)), Not(false))", 1},
   };
   for (const auto& [text, expected] : cases) {
-    EXPECT_EQ(pt2::Evaluate(text, {{"n", 7}}).value.value().real, expected)
-        << text;
+    EXPECT_EQ(Evaluate(text, {{"n", 7}}).value.value().real, expected) << text;
   }
 }
 
@@ -129,14 +128,12 @@ TEST(Pt2ExpressionTest, BoundsWhatDependsOnData) {
        5},
   };
   for (const auto& [text, expected] : cases) {
-    EXPECT_EQ(
-        pt2::Evaluate(text, {{"n", 7}}, {{"u", {2, 9}}}).value.value().integer,
-        expected)
+    EXPECT_EQ(Evaluate(text, {{"n", 7}}, {{"u", {2, 9}}}).value.value().integer,
+              expected)
         << text;
   }
   EXPECT_THAT(
-      pt2::Evaluate("FloorDiv(Integer(9), Symbol('u'))", {}, {{"u", {-1, 1}}})
-          .fault,
+      Evaluate("FloorDiv(Integer(9), Symbol('u'))", {}, {{"u", {-1, 1}}}).fault,
       HasSubstr("cannot bound"));
 }
 
@@ -151,7 +148,7 @@ TEST(Pt2ExpressionTest, SaysWhyThereIsNoValue) {
       {deep, "nested too deeply"},
   };
   for (const auto& [text, fault] : cases) {
-    EXPECT_THAT(pt2::Evaluate(text, {}).fault, HasSubstr(fault));
+    EXPECT_THAT(Evaluate(text, {}).fault, HasSubstr(fault));
   }
 }
 
