@@ -13,6 +13,7 @@
 #include "cli/train.h"
 #include "cli/usage.h"
 #include "llvm/ADT/StringExtras.h"
+#include "planner/models/recipe.h"
 #include "runtime/loader/loader.h"
 #include "runtime/session/names.h"
 #include "schema/error.h"

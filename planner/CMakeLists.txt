@@ -1,11 +1,12 @@
 memplan_library(memplan_ir ir memplan_offline)
 memplan_library(memplan_placement placement Threads::Threads)
 memplan_library(memplan_pools placement/pools memplan_placement)
-memplan_library(memplan_import_common import/common memplan_ir)
+memplan_library(memplan_build build memplan_ir memplan_cpu)
+memplan_library(memplan_import_common import/common memplan_build)
 memplan_library(memplan_import_pt2 import/pt2
   memplan_import_common memplan_ops simdjson::simdjson PkgConfig::libzip)
 memplan_library(memplan_import_onnx import/onnx
-  memplan_import_common memplan_schema_onnx memplan_cpu)
+  memplan_import_common memplan_schema_onnx)
 memplan_sources(onnx_compute import/onnx/compute)
 target_sources(memplan_import_onnx PRIVATE ${onnx_compute})
 memplan_library(memplan_import_list import/list
@@ -19,20 +20,21 @@ memplan_library(memplan_tflite_micro hosts/tflite_micro
 target_compile_definitions(memplan_tflite_micro PRIVATE FLATBUFFERS_LOCALE_INDEPENDENT=0)
 memplan_library(memplan_executorch hosts/executorch memplan_hosts)
 memplan_flatbuffer(memplan_executorch hosts/executorch program)
-memplan_library(memplan_ops ops memplan_ir)
+memplan_library(memplan_ops ops memplan_build)
 memplan_library(memplan_analysis analysis memplan_ops memplan_placement)
 memplan_library(memplan_transform_base transform memplan_analysis)
 # All the transforms. Each folder may use the base, and no other folder.
 add_library(memplan_transform INTERFACE)
-foreach(folder simplify schedule fuse tile recompute distribute differentiate)
+foreach(folder simplify schedule fuse tile recompute differentiate)
   memplan_library(memplan_${folder} transform/${folder} memplan_transform_base)
   target_link_libraries(memplan_transform INTERFACE memplan_${folder})
 endforeach()
-memplan_library(memplan_import_hf import/hf
-  memplan_import_common memplan_transform)
+memplan_library(memplan_parallel parallel memplan_analysis memplan_build)
+memplan_library(memplan_models models memplan_parallel memplan_transform)
+memplan_sources(models_train models/train)
+target_sources(memplan_models PRIVATE ${models_train})
+memplan_library(memplan_import_hf import/hf memplan_models)
 memplan_library(memplan_emit emit memplan_ops memplan_pools memplan_verify memplan_safetensors)
-memplan_sources(hf_train import/hf/train)
-target_sources(memplan_import_hf PRIVATE ${hf_train})
 memplan_library(memplan_driver driver
   memplan_import_pt2 memplan_import_list memplan_analysis memplan_transform
   memplan_tflite_micro memplan_executorch memplan_import_onnx memplan_import_hf

@@ -3,7 +3,7 @@
 #include <variant>
 #include <vector>
 
-#include "planner/ops/derivatives.h"
+#include "planner/build/derivatives.h"
 #include "planner/ops/family.h"
 
 namespace memplan::ops {

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "planner/ir/graph.h"
-#include "planner/ir/node_writer.h"
+#include "planner/build/node_writer.h"
 
 namespace memplan {
 

@@ -1,0 +1,107 @@
+// The graph under construction.
+#pragma once
+
+#include <map>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "planner/build/constant_folder.h"
+#include "planner/build/graph_importer.h"
+#include "planner/import/onnx/model.h"
+#include "planner/import/onnx/sizing.h"
+#include "planner/import/onnx/type.h"
+
+namespace memplan::onnx {
+
+struct OnnxValue;
+using OnnxValues = std::vector<OnnxValue>;
+
+// A tensor of the source model, or a sequence of them.
+struct OnnxValue {
+  Type type;
+  // In elements.
+  Dims shape;
+  // Of that type and shape; or, if the type is packed, the bytes, of rank 1.
+  Tensor tensor;
+  Sizing sizing;
+  // Set for a sequence, which has no type, shape or tensor of its own.
+  std::shared_ptr<const OnnxValues> items;
+
+  static OnnxValue Of(const Tensor& x) { return {x.dtype, x.shape, x}; }
+  static OnnxValue Sequence(OnnxValues items);
+
+  // The items of a sequence, or else the value itself.
+  std::span<const OnnxValue> tensors() const {
+    return items ? std::span(*items) : std::span(this, 1);
+  }
+};
+
+// Refuses a sequence that would be too long to plan item by item.
+void CheckSequenceLength(int64_t length);
+
+// "float32[2, 3]".
+std::string Describe(const OnnxValue& value);
+
+// Refuses a shape that is negative, has too many axes or overflows.
+void CheckShape(Type type, const Dims& shape);
+
+class Scope;
+
+// An attribute, and the scope whose names its graphs capture.
+struct BoundAttribute {
+  const Attribute* attribute = nullptr;
+  Scope* scope = nullptr;
+};
+
+using BoundAttributes = std::map<std::string, BoundAttribute, std::less<>>;
+
+// A node where it is called: a function's nodes have a site for each call.
+struct Site {
+  const SourceNode& node;
+  Scope& scope;
+  int64_t opset = 0;
+  std::vector<std::optional<OnnxValue>> inputs;
+  BoundAttributes attributes;
+  Origin origin;
+  // Goes before the names of its results, to tell calls of a function apart.
+  std::string prefix;
+
+  std::string ResultName(size_t index) const {
+    return prefix + node.outputs[index];
+  }
+  // The least certain of its inputs'.
+  Sizing sizing() const;
+};
+
+class ModelImporter : public GraphImporter {
+ public:
+  explicit ModelImporter(std::string model_path);
+
+  ConstantFolder& constants() { return constants_; }
+
+  // Contiguous, in a new arena storage.
+  OnnxValue Add(std::string name, Type type, const Dims& shape);
+  // The same weight for each use of the tensor.
+  OnnxValue Weight(const SourceTensor& tensor, const std::string& name);
+  // A constant without elements.
+  OnnxValue Empty(std::string name, Type type, const Dims& shape);
+  Tensor Literal(std::string name, DType dtype, const Dims& shape,
+                 const std::vector<Scalar>& elements);
+
+  // Those of the entry point and those folded.
+  int64_t step_count() {
+    return std::ssize(entry().nodes) + constants_.folded_steps();
+  }
+
+ private:
+  void MakeStored(StorageId id, Contents contents);
+
+  std::string model_path_;
+  ConstantFolder constants_{graph_};
+  std::map<const SourceTensor*, OnnxValue> weights_;
+};
+
+}  // namespace memplan::onnx

@@ -1,0 +1,259 @@
+#include "planner/models/cache.h"
+
+#include <algorithm>
+#include <array>
+#include <utility>
+#include <variant>
+
+#include "planner/models/layers.h"
+#include "schema/limits.h"
+
+namespace memplan::models {
+namespace {
+
+int64_t WithinCache(const Recipe& recipe, int64_t window) {
+  return window == 0 ? recipe.seq : std::min(window, recipe.seq);
+}
+
+int64_t SlotsFor(const Recipe& recipe, int64_t window) {
+  return DivideUp(std::min(window + recipe.prefill_chunk - 1, recipe.seq),
+                  recipe.cp);
+}
+
+}  // namespace
+
+std::vector<Tensor> KeyValueCache::Tensors(DecoderBuilder& build,
+                                           int64_t layer) const {
+  const Recipe& recipe = build.recipe;
+  const Dims shape = {recipe.lanes, recipe.batch, DivideUp(heads, recipe.tp),
+                      SlotsFor(recipe, WithinCache(recipe, window)), head_size};
+  std::vector<Tensor> tensors;
+  for (const char* which : {"key", "value"}) {
+    const std::string name =
+        Format("{0}.self_attn.{1}_cache", LayerName(layer), which);
+    const auto make = [&] {
+      if (recipe.kv_quantization) {
+        return AddQuantized(build, name, *recipe.kv_quantization, shape,
+                            BufferRole::kCache, Space::kState);
+      }
+      return std::vector{build.New(name, recipe.kv_dtype, shape,
+                                   BufferRole::kCache, Space::kState)};
+    };
+    for (const Tensor& part : build.stage.Shared(name, make))
+      tensors.push_back(Select(part, 0, build.stage.lane));
+  }
+  return tensors;
+}
+
+CacheAccess::CacheAccess(DecoderBuilder& build, Tensor positions,
+                         Tensor lengths, bool prefills)
+    : build_(build),
+      positions_(std::move(positions)),
+      lengths_(std::move(lengths)),
+      prefills_(prefills) {
+  build.Enter("model", "cache_positions", "kept_tokens");
+  const ProcessGroup& cp = build.mesh.cp;
+  const int64_t count = DivideUp(build.tokens.count, cp.size);
+  const Pointwise first = (build.ValueOf(cp.member) - positions_) % cp.size;
+  kept_ = build.Compute("", DType::kI64, {count, build.recipe.batch},
+                        first + Unsqueeze(build.Count(count, 0, cp.size), 1));
+  present_ = build.Apply(Function::kLt, {kept_, lengths_}, DType::kBool);
+}
+
+Tensor CacheAccess::CheckedPositions(int64_t window, int64_t period) {
+  const Recipe& recipe = build_.recipe;
+  if (period >= recipe.seq || window == 1) return positions_;
+  // The most tokens that each row has had since it was last at position 0.
+  const std::string name = Format("model.furthest_in_window_{0}", window);
+  const Tensor furthest = Select(
+      build_.stage.Shared(name,
+                          [&] {
+                            return std::vector{build_.New(
+                                name, DType::kI64, {recipe.lanes, recipe.batch},
+                                BufferRole::kCache, Space::kState)};
+                          })[0],
+      0, build_.stage.lane);
+
+  // An index out of range is how a step fails without a branch.
+  build_.Enter("model", "cache_positions", "keys_lost_behind_sliding_window");
+  const Pointwise oldest(Function::kMaximum, {positions_ - (window - 1), 0});
+  const Pointwise lost = Choose(positions_, oldest + period < furthest, 0);
+  Tensor checked =
+      build_.Take(Unsqueeze(positions_, 1),
+                  build_.Compute(".index", DType::kI64, positions_.shape,
+                                 Choose(0 < lengths_, Choose(lost, -1, 0), 0)));
+
+  build_.Enter("model", "cache_positions", "furthest");
+  const Pointwise end = checked + lengths_;
+  const Pointwise reached(Function::kMaximum,
+                          {end, Choose(checked, furthest, 0)});
+  Choose(Choose(0 < lengths_, IsWithin(end, 1, recipe.seq + 1), 0), reached,
+         furthest)
+      .StoreExact(build_, furthest);
+  return checked;
+}
+
+const CacheAccess::Addressing& CacheAccess::AddressingFor(int64_t layer,
+                                                          int64_t kept,
+                                                          int64_t window) {
+  const Recipe& recipe = build_.recipe;
+  const auto [found, is_new] = by_window_.try_emplace({kept, window});
+  Addressing& made = found->second;
+  if (!is_new) return made;
+  const ProcessGroup& cp = build_.mesh.cp;
+  made.slots = SlotsFor(recipe, kept);
+  const int64_t period = made.slots * cp.size;
+  const Tensor starts = CheckedPositions(kept, period);
+  build_.Enter(LayerName(layer) + ".self_attn", "attention");
+
+  // A token that the row lacks has a slot of its own too, and leaves it as it
+  // is.
+  const Pointwise position = starts + kept_;
+  const Pointwise slot =
+      Pointwise(Function::kDivFloor, {position, cp.size}) % made.slots;
+  made.slot = build_.Compute(".slots", DType::kI64, kept_.shape,
+                             Choose(IsWithin(position, 0, recipe.seq), slot,
+                                    Choose(present_, -1, slot)));
+
+  // Slots that this request has not written lie further back than its first
+  // token, so whatever an earlier one left there is hidden.
+  const int64_t queries =
+      build_.tokens.local * (build_.tokens.context_parallel ? cp.size : 1);
+  const Tensor token = Unsqueeze(build_.Count(queries), 1);
+  const Tensor query = build_.Apply(
+      Function::kAdd, {ViewAs(positions_, {recipe.batch, 1, 1, 1}), token},
+      DType::kI64);
+  const Tensor reach =
+      build_.Compute(".reach", DType::kI64, query.shape,
+                     Choose(token < ViewAs(lengths_, {recipe.batch, 1, 1, 1}),
+                            {Function::kMinimum, {query + 1, window}}, 0));
+  const Tensor key = build_.Apply(
+      Function::kAdd,
+      {build_.Count(made.slots, 0, cp.size), build_.ValueOf(cp.member)},
+      DType::kI64);
+  const Tensor wrapped =
+      build_.Apply(Function::kRemainder, {query, period}, DType::kI64);
+  const Pointwise back = wrapped - key;
+  made.mask = build_.Compute(".mask", DType::kBool,
+                             {recipe.batch, 1, queries, made.slots},
+                             Choose(back < 0, back + period, back) < reach);
+  return made;
+}
+
+Tensor CacheAccess::FromAllRanks(const Tensor& x) {
+  return build_.tokens.context_parallel
+             ? build_.AllGather(x, build_.mesh.cp.communicator)
+             : x;
+}
+
+void CacheAccess::ClearNewRows() {
+  build_.Enter("model", "clear_cache", "new_rows");
+  const Tensor fresh = build_.Compute("", DType::kBool, lengths_.shape,
+                                      Choose(positions_, 0, 0 < lengths_));
+  const Tensor any = build_.Temporary(DType::kBool, {});
+  build_.Reduce(Reduction::kAny, fresh, {0}, any);
+  build_.Emit(Op::kIf, {}, {Read(any)});
+  for (const int64_t layer : build_.stage.layers()) {
+    const auto tensors = [&](const auto& cache) {
+      return cache.Tensors(build_, layer);
+    };
+    for (const Tensor& part :
+         std::visit(tensors, build_.spec.layers[layer].cache)) {
+      Dims rows(part.rank(), 1);
+      rows[0] = part.shape[0];
+      build_.Map(Function::kWhere, {ViewAs(fresh, rows), 0, part}, part);
+    }
+  }
+  build_.Emit(Op::kEnd, {}, {});
+}
+
+Tensor CacheAccess::KeptRows(const Tensor& x) {
+  const int64_t count = kept_.shape[0];
+  const Tensor all = FromAllRanks(x);
+  if (build_.mesh.cp.size == 1) return Slice(all, 0, 0, count);
+  const Tensor nearest =
+      build_.Apply(Function::kMinimum, {kept_, all.shape[0] - 1}, DType::kI64);
+  return build_.Take(Repeated(MoveToBack(all, {0}), 0, {count}),
+                     Unsqueeze(Unsqueeze(nearest, 2), 3));
+}
+
+void CacheAccess::Store(const std::vector<Tensor>& cache,
+                        const Builder::Qkv& qkv, const Tensor& slots) {
+  const Recipe& recipe = build_.recipe;
+  const std::array rows = {qkv.k, qkv.v};
+  if (const auto& method = recipe.kv_quantization) {
+    const size_t parts = cache.size() / 2;
+    for (size_t i = 0; i < rows.size(); ++i) {
+      std::vector<Operand> operands = {Read(KeptRows(rows[i])), Read(slots),
+                                       Read(present_)};
+      for (size_t j = 0; j < parts; ++j)
+        operands.push_back(Update(cache[i * parts + j]));
+      build_.Emit(Op::kOpaque, QuantizedKernel(*method, "cache_write"),
+                  std::move(operands));
+    }
+    return;
+  }
+  const auto write = [&](size_t i) -> Builder::CacheRows {
+    return {HeadsFirst(build_.Cast(KeptRows(rows[i]), recipe.kv_dtype)),
+            cache[i]};
+  };
+  const Tensor places = Transpose(slots, 0, 1);
+  const Tensor keeps = Transpose(present_, 0, 1);
+  const Builder::CacheRows keys = write(0);
+  if (build_.merges_steps())
+    return build_.CacheWrite(places, keeps, keys, write(1));
+  build_.CacheWrite(places, keeps, keys);
+  build_.CacheWrite(places, keeps, write(1));
+}
+
+Tensor CacheAccess::MergeRanks(const Tensor& y, const Tensor& log_sum_exp) {
+  const ProcessGroup& cp = build_.mesh.cp;
+  const Tensor all =
+      build_.AllGather(Unsqueeze(log_sum_exp, 0), cp.communicator);
+  const Tensor shares = build_.New(".shares", DType::kF32, all.shape);
+  build_.Softmax(all, 0, shares, {.safe = true});
+  const Tensor part = build_.Apply(
+      Function::kMul, {y, Unsqueeze(Select(shares, 0, cp.member), 3)}, y.dtype);
+  return build_.tokens.context_parallel
+             ? build_.ReduceScatter(part, cp.communicator)
+             : build_.AllReduce(part, cp.communicator);
+}
+
+Tensor CacheAccess::Attend(int64_t layer, const Builder::Qkv& qkv, double scale,
+                           int64_t window) {
+  const Recipe& recipe = build_.recipe;
+  const auto& kind = std::get<KeyValueCache>(build_.spec.layers[layer].cache);
+  const Addressing& addressing = AddressingFor(
+      layer, WithinCache(recipe, kind.window), WithinCache(recipe, window));
+  const std::vector<Tensor> cache = kind.Tensors(build_, layer);
+  Store(cache, qkv, addressing.slot);
+  const Tensor& q = qkv.q;
+  const Tensor queries = FromAllRanks(
+      recipe.kv_quantization ? q : build_.Cast(q, recipe.kv_dtype));
+
+  const Tensor y = build_.Temporary(q.dtype, queries.shape);
+  OptionalTensor log_sum_exp;
+  AttentionOptions options{.mask = addressing.mask, .scale = scale};
+  if (build_.mesh.cp.size > 1) {
+    log_sum_exp = build_.New(".log_sum_exp", DType::kF32,
+                             {y.shape[0], y.shape[1], y.shape[2]});
+    options.log_sum_exp = Permute(*log_sum_exp, {1, 2, 0});
+  }
+  if (const auto& method = recipe.kv_quantization) {
+    std::vector<Operand> operands = {Read(HeadsFirst(queries))};
+    for (const Tensor& part : cache) operands.push_back(Read(part));
+    operands.push_back(Read(BroadcastTo(
+        addressing.mask,
+        {recipe.batch, q.shape[2], queries.shape[0], addressing.slots})));
+    operands.push_back(Write(HeadsFirst(y)));
+    operands.push_back(Optional(options.log_sum_exp, Access::kWrite));
+    build_.Emit(Op::kOpaque, QuantizedKernel(*method, "attention"),
+                std::move(operands));
+  } else {
+    build_.Attention(HeadsFirst(queries), cache[0], cache[1], HeadsFirst(y),
+                     options);
+  }
+  return log_sum_exp ? MergeRanks(y, *log_sum_exp) : y;
+}
+
+}  // namespace memplan::models

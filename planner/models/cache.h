@@ -1,0 +1,84 @@
+// The key-value cache, and attention through it.
+//
+// Context-parallel ranks deal a row's positions out in turn, so that all hold
+// as much at every length. Each attends to its own with all the call's queries.
+// The cache of a layer with a sliding window is a ring just long enough for the
+// window and one chunk.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <utility>
+#include <vector>
+
+#include "planner/build/builder.h"
+
+namespace memplan::models {
+
+class DecoderBuilder;
+
+struct KeyValueCache {
+  int64_t heads = 0;
+  int64_t head_size = 0;
+  // How many of a row's last tokens it keeps. 0 is all.
+  int64_t window = 0;
+
+  // The lane's keys, then as many tensors of values. Each is one tensor unless
+  // the cache is quantised.
+  std::vector<Tensor> Tensors(DecoderBuilder& build, int64_t layer) const;
+};
+
+// How one call of prefill or decode reads and writes the caches. Borrows the
+// builder.
+class CacheAccess {
+ public:
+  // The call's inputs, each [batch].
+  CacheAccess(DecoderBuilder& build, Tensor positions, Tensor lengths,
+              bool prefills);
+
+  // Zeros the rows that start a request. A mask alone would not do: zero times
+  // an infinity that the last request left is NaN.
+  void ClearNewRows();
+
+  bool prefills() const { return prefills_; }
+
+  // Stores the keys and values in the layer's KeyValueCache, and attends to the
+  // last `window` tokens there, or to all if that is 0. All are [tokens, batch,
+  // heads, head_size].
+  Tensor Attend(int64_t layer, const Builder::Qkv& qkv, double scale,
+                int64_t window);
+
+ private:
+  // What layers with the same window share.
+  struct Addressing {
+    // How many positions this rank keeps of a row.
+    int64_t slots = 0;
+    // [tokens that this rank may keep, batch].
+    Tensor slot;
+    // [batch, 1, the call's tokens, slots].
+    Tensor mask;
+  };
+
+  const Addressing& AddressingFor(int64_t layer, int64_t kept, int64_t window);
+  // The rows' positions. Fails the run if a ring of `period` positions no
+  // longer has the keys that one of them would see.
+  Tensor CheckedPositions(int64_t window, int64_t period);
+  Tensor FromAllRanks(const Tensor& x);
+  // Of the tokens that this rank may keep.
+  Tensor KeptRows(const Tensor& x);
+  void Store(const std::vector<Tensor>& cache, const Builder::Qkv& qkv,
+             const Tensor& slots);
+  Tensor MergeRanks(const Tensor& y, const Tensor& log_sum_exp);
+
+  DecoderBuilder& build_;
+  Tensor positions_;
+  Tensor lengths_;
+  bool prefills_;
+  // Which of the call's tokens this rank keeps, and whether the row has each.
+  Tensor kept_;
+  Tensor present_;
+  // By the window that the cache keeps, and the one that queries see.
+  std::map<std::pair<int64_t, int64_t>, Addressing> by_window_;
+};
+
+}  // namespace memplan::models

@@ -1,0 +1,177 @@
+#include "planner/models/decoder.h"
+
+#include <algorithm>
+#include <cassert>
+#include <utility>
+#include <variant>
+
+#include "planner/models/entry_points.h"
+#include "planner/parallel/collectives.h"
+#include "planner/parallel/streams.h"
+#include "schema/decoder_ports.h"
+#include "schema/digest.h"
+
+namespace memplan::models {
+namespace {
+
+// Baselines hold fingerprints, so the facts of a pair of mechanisms never
+// change.
+std::string FactsOf(const Attention& a, const GatedMlp& mlp,
+                    const DecoderSpec& c) {
+  return Format("{0} {1} {2} {3} {4} {5} {6:e9} {7} {8} {9} {10} {11} {12}",
+                c.vocabulary, c.hidden, mlp.intermediate, a.heads, a.kv_heads,
+                a.head_size, c.norm_epsilon, static_cast<int>(mlp.activation),
+                c.tied_embeddings, a.qkv_bias, a.output_bias, mlp.biased,
+                a.qk_norm);
+}
+
+// Of what the model computes and how its ranks divide it, not of how we build
+// it.
+uint64_t FingerprintOf(const Model& model, int64_t stage) {
+  const DecoderSpec& c = model.spec;
+  const Recipe& r = model.recipe;
+  const auto list = [](const auto& values) {
+    return llvm::make_range(values.begin(), values.end());
+  };
+  std::string facts;
+  std::string first;
+  std::vector<int64_t> windows;
+  std::vector<int64_t> decode_windows;
+  for (const LayerSpec& layer : c.layers) {
+    const std::string own =
+        std::visit([&](const auto&... blocks) { return FactsOf(blocks..., c); },
+                   layer.mixer, layer.feed_forward);
+    if (facts.empty()) facts = first = own;
+    if (own != first)
+      facts += Format(" {0}: {1}", &layer - c.layers.data(), own);
+    if (const auto* attention = std::get_if<Attention>(&layer.mixer)) {
+      windows.push_back(attention->window);
+      decode_windows.push_back(attention->decode_window);
+    }
+  }
+  facts += Format(" [{0}]", list(windows));
+  facts += Format(" {0} {1:e9} {2:e9} {3} {4:e9} {5:e9} {6:e9} {7:e9} {8:e6}",
+                  c.rope.type, c.rope.theta, c.rope.factor,
+                  c.rope.original_positions, c.rope.low_frequency_factor,
+                  c.rope.high_frequency_factor, c.rope.beta_fast,
+                  c.rope.beta_slow, c.rope.magnitude);
+  facts += Format(
+      " {0} {1} {2} {3} {4} {5} {6} {7} {8} {9} {10} {11} {12} [{13}] {14}",
+      static_cast<int>(r.mode), r.batch, r.seq, static_cast<int>(r.dtype),
+      r.last_logits, r.prefill_chunk, static_cast<int>(r.weight_dtype),
+      static_cast<int>(r.kv_dtype), r.tp, r.sequence_parallel, r.cp, r.dp,
+      r.lanes, list(r.stage_layers), stage);
+  for (const auto* method : {&r.quantization, &r.kv_quantization}) {
+    const Quantization q = method->value_or(Quantization());
+    facts += Format(" {0} {1} {2} {3}", q.method, q.bits, q.block_rows,
+                    q.block_columns);
+  }
+  if (r.mode == Mode::kDecode && decode_windows != windows) {
+    facts += Format(" [{0}]", list(decode_windows));
+  }
+  if (r.mode == Mode::kTrain) {
+    facts +=
+        Format(" {0} {1} {2} {3} {4} {5} {6} {7}", r.fsdp, r.microbatches,
+               static_cast<int>(r.schedule), static_cast<int>(r.checkpointing),
+               r.reshard, r.sync_last, r.prefetch, c.padding_id.value_or(-1));
+  }
+  Digest digest;
+  digest.AddBytes(facts);
+  return digest.value();
+}
+
+Mesh MeshOf(const DecoderSpec& spec, const Recipe& recipe) {
+  const auto kv_heads = [&](const LayerSpec& layer) {
+    const auto of_mixer = [](const auto& mixer) { return mixer.kv_heads; };
+    return std::min(std::visit(of_mixer, layer.mixer), recipe.tp);
+  };
+  // The mesh has one group of the ranks that share a key-value head.
+  assert(std::ranges::count(spec.layers, kv_heads(spec.layers[0]), kv_heads) ==
+         std::ssize(spec.layers));
+  return Mesh(
+      {.sizes = {recipe.pp, recipe.dp, recipe.fsdp, recipe.cp, recipe.tp},
+       .kv_heads = kv_heads(spec.layers[0]),
+       .sequence_parallel = recipe.sequence_parallel,
+       .ring_attention = recipe.mode != Mode::kDecode,
+       .training = recipe.mode == Mode::kTrain});
+}
+
+Graph BuildStage(const std::shared_ptr<const Model>& model, int64_t index,
+                 bool repeats) {
+  const Mesh& mesh = model->mesh;
+  Graph graph = mesh.blank();
+  FrozenParameters parameters(model);
+  Stage stage{*model, index, graph, parameters};
+  if (model->recipe.mode == Mode::kTrain) {
+    WriteTraining(model, index, repeats, graph);
+  } else if (model->recipe.mode == Mode::kForward) {
+    graph.entry_points.push_back(WriteForward(stage));
+  } else {
+    stage.lane = graph.AddVariable(
+        {decoder_ports::kLane, VariableKind::kCallScalar, model->recipe.lanes});
+    for (const bool prefills : {true, false})
+      graph.entry_points.push_back(WriteCached(stage, prefills));
+  }
+  graph.fingerprint = FingerprintOf(*model, index);
+  graph = ExpandRings(std::move(graph), mesh.ring, kRingStream);
+  return JoinStreams(NestCollectives(std::move(graph), mesh.members()));
+}
+
+// Those of all stages of a training step, from two short steps. Refuses a step
+// that is too long before it is written.
+int64_t CountTrainingSteps(const Model& model) {
+  // A plan holds 2 GiB.
+  constexpr int64_t kMostStepsInPlan = 8'000'000;
+  const Recipe& recipe = model.recipe;
+  const auto steps_with = [&](int64_t microbatches, int64_t stage) {
+    const auto shorter = std::make_shared<Model>(model);
+    shorter->recipe.microbatches = microbatches;
+    return std::ssize(
+        BuildStage(shorter, stage, /*repeats=*/false).entry_points[0].nodes);
+  };
+  int64_t total = 0;
+  for (int64_t stage = 0; stage < recipe.pp; ++stage) {
+    const int64_t of_two = steps_with(2, stage);
+    const int64_t steps =
+        of_two + (steps_with(3, stage) - of_two) * (recipe.microbatches - 2);
+    total += steps;
+    if (steps > kMaxWrittenNodes) {
+      Refuse(
+          "a rank would take {0:N} steps, which is more than {1:N}; raise "
+          "--pp, or lower --cp or --microbatches",
+          steps, kMaxWrittenNodes);
+    }
+    if (total > kMostStepsInPlan) {
+      Refuse(
+          "the stages would take more than {0:N} steps together; lower --cp or "
+          "--microbatches",
+          kMostStepsInPlan);
+    }
+  }
+  return total;
+}
+
+}  // namespace
+
+llvm::Expected<Job> BuildDecoder(const DecoderSpec& spec, const Recipe& recipe,
+                                 std::shared_ptr<WeightSource> weights,
+                                 bool may_repeat) {
+  const auto model = std::make_shared<const Model>(
+      Model{spec, recipe, MeshOf(spec, recipe), std::move(weights)});
+  Job job = model->mesh.MakeJob();
+  try {
+    // With few micro-batches, counting costs as much as writing. Placing every
+    // one can save a little, so that is done while it is cheap.
+    constexpr int64_t kFewMicrobatches = 16;
+    constexpr int64_t kMostStepsToPlace = 100'000;
+    const bool is_long = recipe.microbatches > kFewMicrobatches &&
+                         CountTrainingSteps(*model) > kMostStepsToPlace;
+    for (int64_t index = 0; index < recipe.pp; ++index)
+      job.programs.push_back(BuildStage(model, index, may_repeat && is_long));
+  } catch (const Refusal& refusal) {
+    return BadInput("{0}", refusal.what());
+  }
+  return job;
+}
+
+}  // namespace memplan::models

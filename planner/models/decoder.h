@@ -1,0 +1,20 @@
+// Builds the graphs of a decoder's ranks, with the entry points that
+// schema/decoder_ports.h describes.
+#pragma once
+
+#include <memory>
+
+#include "planner/ir/graph.h"
+#include "planner/models/recipe.h"
+#include "planner/models/spec.h"
+#include "planner/models/weight_source.h"
+
+namespace memplan::models {
+
+// Ranks of one pipeline stage share a program. If `may_repeat`, that of a long
+// training step has a repeated stretch (planner/ir/repeats.h).
+llvm::Expected<Job> BuildDecoder(const DecoderSpec& spec, const Recipe& recipe,
+                                 std::shared_ptr<WeightSource> weights,
+                                 bool may_repeat);
+
+}  // namespace memplan::models

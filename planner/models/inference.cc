@@ -1,0 +1,138 @@
+// The entry points of --mode forward and --mode decode.
+
+#include <optional>
+#include <utility>
+
+#include "planner/models/entry_points.h"
+#include "planner/models/layers.h"
+#include "planner/parallel/sequence.h"
+#include "schema/decoder_ports.h"
+
+namespace memplan::models {
+namespace {
+
+// `ids` is the first stage's. Gives the last stage its hidden state.
+std::optional<Tensor> ThroughStage(DecoderBuilder& build,
+                                   const std::optional<Tensor>& ids) {
+  const Stage& stage = build.stage;
+  Tensor hidden;
+  if (ids) {
+    hidden = Embed(build, *ids);
+  } else {
+    build.Enter("pipeline", "receive", "received");
+    hidden = build.Temporary(build.recipe.dtype, HiddenShape(build));
+    build.Exchange(build.mesh.pp.communicator, {}, {{hidden, -1}});
+  }
+  for (const int64_t layer : stage.layers()) {
+    hidden = DecoderLayer(build, layer, hidden);
+  }
+  if (stage.is_last()) return hidden;
+  build.Enter("pipeline", "send", "sent");
+  build.Exchange(build.mesh.pp.communicator, {{hidden, 1}}, {});
+  return std::nullopt;
+}
+
+// `token_split` is absent for the logits of one token.
+void AddLogits(DecoderBuilder& build, const Tensor& logits,
+               std::optional<fb::SplitKind> token_split) {
+  std::vector<fb::Split> splits = {{logits.shape[2], 0,
+                                    Index(build.mesh.tp.member), 2,
+                                    fb::SplitKind::kBlock}};
+  if (token_split) splits.push_back(build.TokenSplit(*token_split));
+  build.AddOutput(decoder_ports::kLogits, Transpose(logits, 0, 1),
+                  {build.recipe.batch, token_split ? build.tokens.count : 1,
+                   build.spec.vocabulary},
+                  std::move(splits));
+}
+
+}  // namespace
+
+EntryPoint WriteCached(Stage& stage, bool prefills) {
+  const Recipe& recipe = stage.model.recipe;
+  const Tokens tokens =
+      prefills ? DivideTokens(stage.model.mesh, recipe.prefill_chunk, 1)
+               : Tokens{.count = 1, .local = 1};
+  EntryPoint entry{.name = prefills ? decoder_ports::kPrefill
+                                    : decoder_ports::kDecode};
+  DecoderBuilder build(stage, entry, tokens);
+  std::optional<Tensor> ids;
+  if (stage.is_first())
+    ids = build.AddInput(decoder_ports::kInputIds, fb::SplitKind::kBlock);
+  const Tensor starts = build.AddInput(decoder_ports::kPositions, std::nullopt);
+  const Tensor lengths = build.AddInput(decoder_ports::kLengths, std::nullopt);
+  std::optional<Tensor> totals;
+  if (recipe.seq > build.spec.rope.StaticUpTo()) {
+    Pointwise total = starts + lengths;
+    // transformers rotates all of a prompt by the frequencies for its length.
+    if (prefills) {
+      total = {
+          Function::kMaximum,
+          {total, build.AddInput(decoder_ports::kPromptLengths, std::nullopt)}};
+    }
+    build.Enter("model", "positions", "row_lengths");
+    totals = build.Compute("", DType::kI64, lengths.shape, total);
+  }
+
+  build.Enter("model", "positions", "positions");
+  const Tensor token =
+      build.Apply(Function::kAdd,
+                  {Unsqueeze(build.Count(tokens.local), 1),
+                   build.ValueOf(build.mesh.cp.member,
+                                 tokens.context_parallel ? tokens.local : 0)},
+                  DType::kI64);
+  const Tensor positions =
+      build.Apply(Function::kAdd, {token, starts}, DType::kI64);
+  if (ids) {
+    const Tensor real =
+        build.Apply(Function::kLt, {token, lengths}, DType::kBool);
+    ids = build.Apply(Function::kWhere, {real, Transpose(*ids, 0, 1), 0},
+                      DType::kI64);
+  }
+  CacheAccess caches(build, starts, lengths, prefills);
+  if (prefills) caches.ClearNewRows();
+  build.caches = &caches;
+  build.rotation = RotationAt(build, positions, totals);
+  const std::optional<Tensor> hidden = ThroughStage(build, ids);
+  if (!hidden) return entry;
+
+  build.Enter("model", "select", "last_token");
+  const Tensor last = build.Compute("", DType::kI64, lengths.shape,
+                                    {Function::kMaximum, {lengths - 1, 0}});
+  const Tensor logits = LogitsOfToken(build, *hidden, last, tokens.count);
+  if (build.recipe.last_logits || tokens.count == 1) {
+    AddLogits(build, logits, std::nullopt);
+  } else {
+    AddLogits(build, AllLogits(build, *hidden), fb::SplitKind::kBlock);
+  }
+  build.AddOutput(decoder_ports::kNextIds,
+                  ArgmaxIds(build, Select(logits, 0, int64_t{0})),
+                  lengths.shape, {});
+  return entry;
+}
+
+EntryPoint WriteForward(Stage& stage) {
+  const Recipe& recipe = stage.model.recipe;
+  const Mesh& mesh = stage.model.mesh;
+  EntryPoint entry{.name = decoder_ports::kForward};
+  DecoderBuilder build(stage, entry, SequenceTokens(mesh, recipe.seq));
+  std::optional<Tensor> ids;
+  if (stage.is_first())
+    ids = Transpose(
+        build.AddInput(decoder_ports::kInputIds, SequenceSplit(mesh)), 0, 1);
+  build.rotation = RotationAt(build, SequencePositions(build));
+  const std::optional<Tensor> hidden = ThroughStage(build, ids);
+  if (!hidden) return entry;
+  if (!recipe.last_logits) {
+    AddLogits(build, AllLogits(build, *hidden), SequenceSplit(mesh));
+    return entry;
+  }
+  build.Enter("model", "select", "last_token");
+  const Tensor last =
+      build.Count(recipe.batch, PlaceInRing(build, recipe.seq - 1), 0);
+  AddLogits(build,
+            LogitsOfToken(build, *hidden, last, build.tokens.local * recipe.cp),
+            std::nullopt);
+  return entry;
+}
+
+}  // namespace memplan::models

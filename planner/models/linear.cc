@@ -1,0 +1,145 @@
+#include "planner/models/linear.h"
+
+#include <utility>
+
+#include "llvm/ADT/StringRef.h"
+#include "planner/models/decoder_builder.h"
+
+namespace memplan::models {
+namespace {
+
+Tensor CastParameter(DecoderBuilder& build, const Tensor& stored) {
+  build.set_role(BufferRole::kParameter);
+  Tensor cast = build.Cast(stored, build.recipe.dtype);
+  build.set_role(BufferRole::kActivation);
+  return cast;
+}
+
+bool IsQuantized(const DecoderBuilder& build, const std::string& module) {
+  const std::optional<Quantization>& method = build.recipe.quantization;
+  return method && module != kEmbedding && !method->Skips(module);
+}
+
+Tensor TimesMatrix(DecoderBuilder& build, const Tensor& x, const Tensor& matrix,
+                   const std::optional<Tensor>& added) {
+  Tensor y = build.Temporary(x.dtype, {x.shape[0], matrix.shape[0]});
+  build.Matmul(x, Transpose(matrix, 0, 1), y, {.bias = added});
+  return y;
+}
+
+}  // namespace
+
+std::vector<Parameter> ParametersOf(const std::vector<Linear>& layers) {
+  std::vector<Parameter> parameters;
+  for (const Linear& layer : layers) {
+    parameters.push_back(layer.weight());
+    if (layer.biased) parameters.push_back(layer.bias());
+  }
+  return parameters;
+}
+
+Tensor ParameterToCompute(DecoderBuilder& build, const Parameter& parameter) {
+  return CastParameter(build, build.stage.parameters.Get(build, parameter));
+}
+
+Tensor Project(DecoderBuilder& build, const Linear& layer, const Tensor& x,
+               const std::optional<Tensor>& added) {
+  const Parameter weight = layer.weight();
+  if (!IsQuantized(build, layer.module)) {
+    return TimesMatrix(build, x, ParameterToCompute(build, weight), added);
+  }
+  const Quantization& method = *build.recipe.quantization;
+  const Dims shape = weight.LocalShape(build.mesh);
+  Tensor y = build.Temporary(x.dtype, {x.shape[0], shape[0]});
+  std::vector<Operand> operands = {
+      Read(x), added ? Read(BroadcastTo(*added, y.shape)) : Operand()};
+  for (const Tensor& part : build.stage.Shared(weight.name, [&] {
+         return AddQuantized(build, weight.name, method, shape,
+                             BufferRole::kParameter, Space::kWeight);
+       })) {
+    operands.push_back(Read(part));
+  }
+  operands.push_back(Write(y));
+  build.Emit(Op::kOpaque, QuantizedKernel(method, "matmul"),
+             std::move(operands));
+  return y;
+}
+
+Tensor SumOverRanks(DecoderBuilder& build, const Tensor& x) {
+  const uint32_t group = build.mesh.tp.communicator;
+  return build.tokens.sequence_parallel ? build.ReduceScatter(x, group)
+                                        : build.AllReduce(x, group);
+}
+
+ColumnParallel::ColumnParallel(DecoderBuilder& build, std::string joint_module,
+                               std::vector<Linear> layers)
+    : build_(build),
+      joint_module_(std::move(joint_module)),
+      layers_(std::move(layers)) {
+  std::vector<Parameter> weights;
+  std::vector<Parameter> biases;
+  for (const Linear& layer : layers_) {
+    if (IsQuantized(build, layer.module) || layer.biased != layers_[0].biased)
+      return;
+    weights.push_back(layer.weight());
+    biases.push_back(layer.bias());
+  }
+  ParameterStore& stored = build.stage.parameters;
+  if (layers_[0].biased)
+    biases_ = stored.GetStacked(build, joint_module_ + ".bias", biases);
+  weights_ = stored.GetStacked(build, joint_module_ + ".weight", weights);
+}
+
+Tensor ColumnParallel::StackedRows(int64_t first, int64_t count,
+                                   const Tensor& x) const {
+  std::optional<Tensor> bias;
+  if (biases_) bias = CastParameter(build_, Slice(*biases_, 0, first, count));
+  return TimesMatrix(build_, x,
+                     CastParameter(build_, Slice(*weights_, 0, first, count)),
+                     bias);
+}
+
+Tensor ColumnParallel::One(size_t layer, const Tensor& x) const {
+  const Linear& own = layers_[layer];
+  build_.Enter(own.module, "linear");
+  if (weights_) {
+    const auto rows = [&](size_t i) {
+      return layers_[i].weight().LocalShape(build_.mesh)[0];
+    };
+    int64_t first = 0;
+    for (size_t i = 0; i < layer; ++i) first += rows(i);
+    return StackedRows(first, rows(layer), x);
+  }
+  std::optional<Tensor> bias;
+  if (own.biased) bias = ParameterToCompute(build_, own.bias());
+  return Project(build_, own, x, bias);
+}
+
+std::optional<Tensor> ColumnParallel::All(const Tensor& x) const {
+  // One cast of all the weights would take more of the arena.
+  if (!build_.merges_steps() || !weights_ || weights_->dtype != x.dtype) {
+    return std::nullopt;
+  }
+  build_.Enter(joint_module_, "linear");
+  return StackedRows(0, weights_->shape[0], x);
+}
+
+Tensor RowParallel(DecoderBuilder& build, const Linear& layer, const Tensor& x,
+                   const Tensor& residual, const char* sum_name) {
+  build.Enter(layer.module, "linear");
+  if (build.fuses_pointwise() && build.mesh.tp.size == 1 && !layer.biased &&
+      !IsQuantized(build, layer.module)) {
+    return Project(build, layer, x, residual);
+  }
+  Tensor y = SumOverRanks(build, Project(build, layer, x));
+  if (layer.biased) {
+    y = build.Apply(Function::kAdd,
+                    {y, ParameterToCompute(build, layer.bias())}, y.dtype);
+  }
+  // The decoder layer is two modules up.
+  const llvm::StringRef block = llvm::StringRef(layer.module).rsplit('.').first;
+  build.Enter(block.rsplit('.').first.str(), "add", sum_name);
+  return build.Apply(Function::kAdd, {residual, y}, residual.dtype);
+}
+
+}  // namespace memplan::models

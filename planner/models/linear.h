@@ -1,0 +1,76 @@
+// A decoder's linear layers, as one rank computes them.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "planner/parallel/sharding.h"
+
+namespace memplan::models {
+
+class DecoderBuilder;
+
+struct Linear {
+  // Such as "model.layers.0.mlp.up_proj".
+  std::string module;
+  int64_t outputs = 0;
+  int64_t inputs = 0;
+  Partition partition = Partition::kRows;
+  bool biased = false;
+
+  Parameter weight() const {
+    return {module + ".weight", {outputs, inputs}, partition};
+  }
+  Parameter bias() const {
+    return {
+        module + ".bias",
+        {outputs},
+        partition == Partition::kColumns ? Partition::kReplicated : partition};
+  }
+};
+
+std::vector<Parameter> ParametersOf(const std::vector<Linear>& layers);
+
+// In the type that the model computes in.
+Tensor ParameterToCompute(DecoderBuilder& build, const Parameter& parameter);
+
+// x @ weight^T + added, which broadcasts. Leaves out the layer's bias.
+Tensor Project(DecoderBuilder& build, const Linear& layer, const Tensor& x,
+               const std::optional<Tensor>& added = std::nullopt);
+
+// Sums the ranks' partial results into the hidden state's shape.
+Tensor SumOverRanks(DecoderBuilder& build, const Tensor& x);
+
+// Linear layers on one input, of whose outputs each rank computes some. Where
+// their weights can be stored as one matrix they are, so that one product can
+// serve them all. Borrows the builder.
+class ColumnParallel {
+ public:
+  // `joint_module` names the one matrix.
+  ColumnParallel(DecoderBuilder& build, std::string joint_module,
+                 std::vector<Linear> layers);
+
+  // The output of one layer.
+  Tensor One(size_t layer, const Tensor& x) const;
+  // Those of all, side by side, from one product. Nothing unless the builder
+  // merges steps and the weights allow it.
+  std::optional<Tensor> All(const Tensor& x) const;
+
+ private:
+  Tensor StackedRows(int64_t first, int64_t count, const Tensor& x) const;
+
+  DecoderBuilder& build_;
+
+  std::string joint_module_;
+  std::vector<Linear> layers_;
+  std::optional<Tensor> weights_;
+  std::optional<Tensor> biases_;
+};
+
+// A linear layer of whose inputs each rank has some. Adds its result to
+// `residual`, in a step of `sum_name` unless the product can do it.
+Tensor RowParallel(DecoderBuilder& build, const Linear& layer, const Tensor& x,
+                   const Tensor& residual, const char* sum_name);
+
+}  // namespace memplan::models
