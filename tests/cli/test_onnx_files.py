@@ -234,7 +234,7 @@ class StructureTest(OnnxTest):
         self.refused(graph([info("x", [1], STRING)], [], "x"), "'x'", "strings")
 
     def test_deep_nesting_is_refused(self):
-        for depth, words in (17, "deeper than 16"), (200, "damaged"):
+        for depth, words in (17, "more than 16"), (200, "damaged"):
             nodes = [node("Identity", "x", "y")]
             for _ in range(depth):
                 arms = graph([], nodes, "y"), graph([], [], "x")
