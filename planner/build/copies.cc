@@ -22,13 +22,15 @@ struct Stretch {
 constexpr size_t kMaxPadCopies = 1024;
 
 // The stretches of an axis of `extent` elements that is padded to `total`, of
-// which `before` come first. The input's own stretch leads.
+// which `before` come first. The input's own stretch leads, except in a
+// rotation, which is written in order as a concatenation is.
 std::vector<Stretch> PadStretches(PadMode mode, int64_t extent, int64_t before,
                                   int64_t total) {
   if (mode == PadMode::kConstant) return {{before, extent}};
   Require(extent > 0);
   if (extent == 1) return {{0, total, 0, 0}};
   const int64_t period = mode == PadMode::kReflect ? 2 * (extent - 1) : extent;
+  const bool rotates = mode == PadMode::kCircular && total == extent;
   std::vector<Stretch> stretches;
   for (int64_t to = 0; to < total;) {
     Require(stretches.size() < kMaxPadCopies);
@@ -40,10 +42,12 @@ std::vector<Stretch> PadStretches(PadMode mode, int64_t extent, int64_t before,
       stretch =
           at < 0 ? Stretch{to, -at, 0, 0} : Stretch{to, total, extent - 1, 0};
     } else if (mode == PadMode::kReflect && !inside && phase >= extent - 1) {
-      stretch = {to, period - phase, period - phase, -1};
+      // Before the input, the first element belongs to the input's own stretch.
+      stretch = {to, period - phase + (at < 0 ? 0 : 1), period - phase, -1};
     }
     stretch.count = std::min(stretch.count, total - to);
-    stretches.insert(inside ? stretches.begin() : stretches.end(), stretch);
+    stretches.insert(inside && !rotates ? stretches.begin() : stretches.end(),
+                     stretch);
     to += stretch.count;
   }
   return stretches;

@@ -61,7 +61,7 @@ class ReadersTest(OnnxTest):
         shape = [len(EXTREMES)]
         for op, name in names.items():
             # PyTorch's hardshrink keeps a NaN, and the standard's Shrink does not.
-            values = EXTREMES[:-1] + [0] if op == "Shrink" else EXTREMES
+            values = [*EXTREMES[:-1], 0] if op == "Shrink" else EXTREMES
             with self.subTest(op):
                 y = self.agree(
                     aten(name, "y", self=A),
@@ -272,7 +272,11 @@ class ReadersTest(OnnxTest):
         hides_a_row = floats([2, 3], 0, -INF, 1, -INF, -INF, -INF)
         for extra, operands, attributes in (
             ({}, "a b c", {}),
-            ({"is_causal": True, "scale": 50.0}, "a b c", {"is_causal": 1, "scale": 50.0}),
+            (
+                {"is_causal": True, "scale": 50.0},
+                "a b c",
+                {"is_causal": 1, "scale": 50.0},
+            ),
             ({"attn_mask": D}, "a b c d", {}),
         ):
             with self.subTest(extra):
@@ -304,5 +308,5 @@ class ReadersTest(OnnxTest):
             whole,
             between=dict.fromkeys("lhm", half)
             | dict.fromkeys("tpq", whole)
-            | dict.fromkeys("vw", [1, 3, 4]),
+            | dict.fromkeys("vw", (1, 3, 4)),
         )

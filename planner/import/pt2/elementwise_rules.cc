@@ -201,8 +201,11 @@ void Logit(const Chain& f) {
 void IgnoreNan(const Chain& f, Function function) {
   const Tensor other = f.call.In("other");
   f(function, {f.x, other});
-  f(kWhere, {f.call.Apply(kIsNan, {f.x}, DType::kBool), other, f.y});
-  f(kWhere, {f.call.Apply(kIsNan, {other}, DType::kBool), f.x, f.y});
+  const auto is_nan = [&](const Tensor& x) {
+    return f.call.Apply(kIsNan, {BroadcastTo(x, f.y.shape)}, DType::kBool);
+  };
+  f(kWhere, {is_nan(f.x), other, f.y});
+  f(kWhere, {is_nan(other), f.x, f.y});
 }
 
 // First differences of `prepend`, the input and `append` laid end to end.
