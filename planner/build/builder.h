@@ -69,7 +69,7 @@ struct AttentionOptions {
 struct RopeOptions {
   // Whether a pair is two neighbours, or one element from each half of a head.
   bool interleaved = false;
-  // Whether to take one step, or a step for each product.
+  // With signed sines: whether to take one step, or one for each product.
   bool fused = true;
   // Where to write the result, which is otherwise a temporary.
   OptionalTensor result;
@@ -217,8 +217,8 @@ class Builder {
   void AttentionBackward(const Tensor& g, const Qkv& inputs, const Tensor& y,
                          const Qkv& gradients, const AttentionOptions& options);
   // Rotary position embedding: turns the pairs along the last axis of `x`. The
-  // tables broadcast to [..., 2, pairs]. If the sines have extent 2 on that
-  // axis, their first row is already negated.
+  // tables broadcast to [..., 1, pairs]. The sines may instead be signed, as
+  // [..., 2, pairs] with the first row negated, which saves a step.
   Tensor Rope(const Tensor& x, const Tensor& cosines, const Tensor& sines,
               const RopeOptions& options = {});
 

@@ -135,24 +135,24 @@ Tensor Builder::Rope(const Tensor& x, const Tensor& cosines,
     return options.interleaved ? Transpose(split, side, side + 1) : split;
   };
   const Tensor pairs = as_pairs(x);
-  const auto result = [&] {
-    return options.result ? *options.result
-                          : ViewAs(Temporary(x.dtype, pairs.shape), x.shape);
-  };
   const Tensor partners = Reverse(pairs, side);
-  Pointwise turned = partners * sines;
-  if (sines.shape[sines.rank() - 2] == 1) {
-    const Tensor signs = Temporary(x.dtype, {2, 1});
-    Fill(signs, -1, 2);
-    turned = turned * signs;
-  } else if (!options.fused) {
-    const Tensor product = Apply(Function::kMul, {partners, sines}, x.dtype);
-    Tensor y = result();
-    Map(Function::kMulAdd, {product, pairs, cosines}, as_pairs(y));
-    return y;
+  const bool signed_sines = sines.shape[sines.rank() - 2] == 2;
+  OptionalTensor product;
+  if (signed_sines && !options.fused)
+    product = Apply(Function::kMul, {partners, sines}, x.dtype);
+  Tensor y = options.result ? *options.result
+                            : ViewAs(Temporary(x.dtype, pairs.shape), x.shape);
+  const Tensor turned = as_pairs(y);
+  if (product) {
+    Map(Function::kMulAdd, {*product, pairs, cosines}, turned);
+  } else if (signed_sines) {
+    (partners * sines + pairs * cosines).Store(*this, turned);
+  } else {
+    const Pointwise first = Slice(pairs, side, 0, 1);
+    const Pointwise second = Slice(pairs, side, 1, 1);
+    (first * cosines - second * sines).Store(*this, Slice(turned, side, 0, 1));
+    (second * cosines + first * sines).Store(*this, Slice(turned, side, 1, 1));
   }
-  Tensor y = result();
-  (turned + pairs * cosines).Store(*this, as_pairs(y));
   return y;
 }
 
