@@ -4,7 +4,7 @@ memplan_library(memplan_pools placement/pools memplan_placement)
 memplan_library(memplan_build build memplan_ir memplan_cpu)
 memplan_library(memplan_import_common import/common memplan_build)
 memplan_library(memplan_import_pt2 import/pt2
-  memplan_import_common memplan_ops simdjson::simdjson PkgConfig::libzip)
+  memplan_import_common simdjson::simdjson PkgConfig::libzip)
 memplan_library(memplan_import_onnx import/onnx
   memplan_import_common memplan_schema_onnx)
 memplan_sources(onnx_compute import/onnx/compute)

@@ -33,11 +33,6 @@ std::optional<DType> PromotedFloat(const std::vector<Input>& inputs) {
   return {};
 }
 
-bool Compares(Function function) {
-  using enum Function;
-  return llvm::is_contained(std::array{kEq, kNe, kLt, kLe, kGt, kGe}, function);
-}
-
 // Comparisons see their inputs rounded to the promoted type.
 void RoundInputs(Builder& build, std::vector<Input>& inputs, DType dtype) {
   for (Input& input : inputs) {
@@ -130,7 +125,7 @@ Tensor Builder::Iota(const Dims& shape, int64_t first, int64_t step) {
 void Builder::Map(Function function, std::vector<Input> inputs,
                   const Tensor& y) {
   const std::optional<DType> promoted = PromotedFloat(inputs);
-  if (Compares(function) && promoted && ElementBytes(*promoted) == 2) {
+  if (IsComparison(function) && promoted && ElementBytes(*promoted) == 2) {
     RoundInputs(*this, inputs, *promoted);
   }
   Attributes attributes;

@@ -47,7 +47,7 @@ void Gradients::Accumulate(const Tensor& x, const Tensor& part) {
     const auto flat = [&](StorageId id) {
       return Tensor{id, x.dtype, all, {1}};
     };
-    Map(out_, Function::kAdd, {flat(earlier->storage), flat(part.storage)},
+    out_.Map(Function::kAdd, {flat(earlier->storage), flat(part.storage)},
         flat(sum));
   }
   sums_[x.storage] = sum;
@@ -66,9 +66,9 @@ void Gradients::PassOn(const Tensor& x, const Tensor& g) {
     if (whole.shape[axis] != x.shape[axis]) repeated.push_back(axis);
   }
   if (repeated.empty()) {
-    Copy(out_, g, part);
+    out_.Copy(g, part);
   } else {
-    Reduce(out_, Reduction::kSum, g, repeated, part);
+    out_.Reduce(Reduction::kSum, g, repeated, part);
   }
   Accumulate(x, part);
 }

@@ -32,19 +32,19 @@ void GatherGradient(Node& node, const Tensor& g, Gradients& grads) {
   const Tensor sums =
       wide == table.dtype ? gradient : grads.Mirror(whole, wide);
   if (!earlier) {
-    Fill(grads.out(), sums, 0);
+    grads.out().Fill(sums, 0);
   } else if (sums != gradient) {
-    Copy(grads.out(), gradient, sums);
+    grads.out().Copy(gradient, sums);
   }
   std::vector<Operand> operands = node.operands;
-  operands[ScatterOp::kValues] = Read(Cast(grads.out(), g, wide));
+  operands[ScatterOp::kValues] = Read(grads.out().Cast(g, wide));
   operands.back() = Update(table);
   operands.back().tensor.storage = sums.storage;
   operands.back().tensor.dtype = wide;
   Attributes attributes = node.attributes;
   attributes.accumulate = true;
   grads.out().Emit(Op::kScatter, std::move(attributes), std::move(operands));
-  if (sums != gradient) Copy(grads.out(), sums, gradient);
+  if (sums != gradient) grads.out().Copy(sums, gradient);
 }
 
 double ScatterFlops(const Node& node) {
