@@ -68,7 +68,7 @@ TEST(RunnerTest, CallsAddUpInFlatShardsThatAnotherEntryPointShows) {
 }
 
 TEST(LocalRanksTest, AFailureKeepsItsCodeAndEndsOnlyAJobOfSeveralRanks) {
-  Builder b;
+  TestGraph b;
   b.Output(b.Input("x", {1}));
   for (const size_t count : {1, 3}) {
     const TestPlan plan(Job{{Normalize(b.graph)}, std::vector<Rank>(count)},
