@@ -52,13 +52,14 @@ add_subdirectory(runtime)
 add_subdirectory(profiler)
 add_subdirectory(planner)
 add_subdirectory(cli)
+add_custom_target(layering COMMAND ${CMAKE_COMMAND} -P cmake/layering.cmake
+  WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
+add_dependencies(memplan layering)
 if(MEMPLAN_PYTHON)
   add_subdirectory(python)
 endif()
 include(cmake/install.cmake)
 include(cmake/debian.cmake)
-memplan_optimise_when_sanitized(schema core cpu reference placement pools ir analysis
-  transform schedule recompute tile verify)
 
 if(MEMPLAN_TESTS)
   enable_testing()
