@@ -156,6 +156,25 @@ TEST_P(Conformance, ConvGivesKnownValues) {
   EXPECT_TRUE(Holds(spread, {1, 20, 2, 30, 3, 0}));
 }
 
+TEST_P(Conformance, TransposedConvKeepsAWeightFromOutputsThatItSkips) {
+  const Tensor x = Dense(kF32, {1, 2, 3}, {1, 2, 3, 4, 5, 6});
+  const Tensor weight =
+      Dense(kF32, {2, 2, 2}, {kInf, 1, 2, 3, 1, 10, 1, kNan});
+  // Mixed types keep it from cuDNN, whose engines promise nothing of this.
+  for (const DType dtype : {kF16, kF64}) {
+    const Tensor y = Dense(dtype, {1, 2, 6});
+    Run(Op::kConv,
+        {.strides = {2},
+         .pads_before = {0},
+         .pads_after = {0},
+         .dilations = {1},
+         .transposed = true},
+        {In(x), In(weight), In({}), Out(y)});
+    EXPECT_TRUE(
+        Holds(y, {kInf, 41, kInf, 52, kInf, 63, 6, kNan, 9, kNan, 12, kNan}));
+  }
+}
+
 TEST_P(Conformance, PaddingHidesTheEndOfTheRowBefore) {
   const Tensor x = Dense(kF32, {1, 1, 2, 3}, {1, 2, kNan, 4, 5, 6});
   const Tensor weight = Dense(kF32, {1, 1, 1, 3}, {1, 1, 1});
