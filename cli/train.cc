@@ -12,7 +12,7 @@
 #include "profiler/measure/reaper.h"
 #include "profiler/npy/npy.h"
 #include "profiler/verify/verify.h"
-#include "runtime/serve/training_files.h"
+#include "runtime/serve/training_state.h"
 #include "schema/digest.h"
 #include "schema/error.h"
 

@@ -7,7 +7,7 @@
 
 #include "planner/driver/input_file.h"
 #include "runtime/core/executor.h"
-#include "runtime/cpu/cpu_device.h"
+#include "runtime/cpu/cpu_backend.h"
 
 namespace memplan {
 namespace {

@@ -9,7 +9,7 @@
 #include "llvm/ADT/STLFunctionalExtras.h"
 #include "llvm/ADT/SmallVector.h"
 #include "runtime/core/executor.h"
-#include "schema/byte_runs.h"
+#include "schema/layout.h"
 
 namespace memplan {
 namespace {

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <memory>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "runtime/core/device.h"
@@ -56,5 +57,27 @@ struct WorldOptions {
   // The longest that a rank waits for another.
   double timeout_seconds = 300;
 };
+
+// All of the plan's ranks, in this process and on one device. Borrows the plan.
+std::unique_ptr<World> MakeThreadWorld(const Plan& plan,
+                                       const WorldOptions& options);
+
+// What the module of a world exports under kOpenWorldSymbol. `version` is the
+// caller's, since the two sides share C++ types. NCCL's module finds MPI's
+// world in `world`, and wraps it. A failure's message lasts until the next
+// call.
+using OpenWorldFunction = void (*)(const char* version, const Plan* plan,
+                                   const WorldOptions* options,
+                                   std::unique_ptr<World>* world,
+                                   Status* status);
+inline constexpr const char* kOpenWorldSymbol = "MemplanOpenWorld";
+
+// Copies the message from an owner that is about to go.
+inline Status Outliving(Status status) {
+  thread_local std::string message;
+  message = status.message;
+  status.message = message.c_str();
+  return status;
+}
 
 }  // namespace memplan

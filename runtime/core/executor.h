@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "runtime/core/backend.h"
+#include "runtime/core/device.h"
 #include "runtime/core/plan.h"
 #include "runtime/core/transport.h"
 #include "schema/limits.h"
@@ -99,5 +100,12 @@ class Executor {
 inline ByteRange ExtentFromData(const TensorRef& tensor) {
   return Extent({tensor.dtype, tensor.shape, tensor.strides});
 }
+
+// Here and below, a null device stands for the host's own memory.
+Status CopyBytes(Device* device, std::span<const std::byte> from,
+                 std::byte* to);
+
+// Sets the bound state to what the model was saved with.
+Status InitializeState(const Executor& executor, Device* device);
 
 }  // namespace memplan

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "runtime/core/validate.h"
+#include "runtime/core/validation.h"
 #include "schema/limits.h"
 #include "schema/weights_stamp.h"
 
@@ -58,7 +58,7 @@ Status Plan::Load(std::span<const std::byte> bytes, Plan& plan) {
   if ((root.features() & ~fb::Features::ANY) != fb::Features::NONE) {
     return {Code::kNewerFormat, "the plan needs a feature of a newer memplan"};
   }
-  MEMPLAN_TRY(Validate(root));
+  MEMPLAN_TRY(validation::Validate(root));
   plan.root_ = &root;
   return {};
 }

@@ -96,4 +96,14 @@ class Plan {
 // Whether the bytes begin as a plan does, of any version.
 bool LooksLikePlan(std::span<const std::byte> bytes);
 
+// The status's message, or that of the model's assertion if one has failed.
+inline const char* MessageOf(const Status& status, const Program& program) {
+  if (status.code != Code::kIndexOutOfRange || !status.step) {
+    return status.message;
+  }
+  const flatbuffers::String* text =
+      program.AttributesOf(program.steps[*status.step]).arguments();
+  return text != nullptr && text->size() > 0 ? text->c_str() : status.message;
+}
+
 }  // namespace memplan

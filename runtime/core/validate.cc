@@ -1,21 +1,14 @@
-#include "runtime/core/validate.h"
 
 #include <array>
 #include <bit>
 #include <cmath>
 
 #include "runtime/core/plan.h"
-#include "runtime/core/validate_ranks.h"
 #include "runtime/core/validation.h"
 #include "schema/limits.h"
 
-namespace memplan {
+namespace memplan::validation {
 namespace {
-
-using validation::AreAligned;
-using validation::Fits;
-using validation::IsSize;
-using validation::Require;
 
 class ProgramCheck {
  public:
@@ -376,4 +369,4 @@ Status Validate(const fb::Plan& plan) {
   return ValidateRanks(plan);
 }
 
-}  // namespace memplan
+}  // namespace memplan::validation

@@ -1,4 +1,3 @@
-#include "runtime/core/validate_ranks.h"
 
 #include <algorithm>
 #include <array>
@@ -6,13 +5,8 @@
 
 #include "runtime/core/validation.h"
 
-namespace memplan {
+namespace memplan::validation {
 namespace {
-
-using validation::AreAligned;
-using validation::Fits;
-using validation::IsSize;
-using validation::Require;
 
 template <typename Vector>
 size_t LengthOf(const Vector* vector) {
@@ -161,4 +155,4 @@ Status ValidateRanks(const fb::Plan& plan) {
   return {};
 }
 
-}  // namespace memplan
+}  // namespace memplan::validation

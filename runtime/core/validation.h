@@ -1,11 +1,10 @@
-// What the checks of a plan at load are written with.
+// The checks of a plan at load, and what they are written with.
 #pragma once
 
 #include <cstdint>
 
-#include "runtime/core/status.h"
+#include "runtime/core/plan.h"
 #include "schema/limits.h"
-#include "schema/plan_generated.h"
 
 namespace memplan::validation {
 
@@ -35,6 +34,19 @@ bool AreAligned(const Vectors*... vectors) {
            reinterpret_cast<uintptr_t>(vectors->Data()) % 8 == 0) &&
           ...);
 }
+
+// Checks every index, range and signature of a plan that has passed
+// FlatBuffers' verifier. Allocates nothing.
+Status Validate(const fb::Plan& plan);
+
+// Of a step that communicates and has passed SignatureFault.
+Status ValidateTransfer(const Program& program, const fb::Step& step);
+
+// Of an entry point whose ports are valid.
+Status ValidateShardings(const Program& program, const fb::EntryPoint& entry);
+
+// Of a plan whose programs are valid.
+Status ValidateRanks(const fb::Plan& plan);
 
 }  // namespace memplan::validation
 

@@ -59,24 +59,22 @@ class Attender {
         o_[kQ].shape[0] * heads * queries_.count() * feature_tiles,
         ProductCost(queries_.largest(), keys_, depth_ + features_.largest()),
         [&](int64_t tile, TileWorker<T>& worker) {
-          const int64_t features = TakeDigit(tile, feature_tiles);
-          const int64_t queries = TakeDigit(tile, queries_.count());
-          const int64_t head = TakeDigit(tile, heads);
-          Attend(tile, head, queries, features, worker);
+          const Interval features = features_[TakeDigit(tile, feature_tiles)];
+          const Interval queries = queries_[TakeDigit(tile, queries_.count())];
+          Attend(tile / heads, tile % heads, queries, features, worker);
         });
   }
 
  private:
   using enum AttentionOp::Operand;
 
-  void Attend(int64_t batch, int64_t head, int64_t query_tile,
-              int64_t feature_tile, TileWorker<T>& worker) const {
+  void Attend(int64_t batch, int64_t head, Interval queries, Interval features,
+              TileWorker<T>& worker) const {
     const int64_t group = head / (o_[kQ].shape[1] / o_[kK].shape[1]);
-    const int64_t top = queries_.begin(query_tile);
-    const int64_t height = queries_.size(query_tile);
-    const int64_t left = features_.begin(feature_tile);
-    const int64_t width = features_.size(feature_tile);
-    const Matrix q = HeadOf(o_[kQ], batch, head).Block(top, height, 0, depth_);
+    const int64_t top = queries.begin;
+    const int64_t height = queries.size();
+    const int64_t width = features.size();
+    const Matrix q = HeadOf(o_[kQ], batch, head).Rows(queries);
     const Matrix k = HeadOf(o_[kK], batch, group).Transposed();
     const Matrix v = HeadOf(o_[kV], batch, group);
     const Masking<T> masking(attributes_, o_[kMask], batch, head);
@@ -86,11 +84,10 @@ class Attender {
     std::fill_n(totals, height * width, 0);
     for (int64_t tile = 0; tile < keys_; tile += kTileColumns) {
       const auto [first, end] = masking.Visible(
-          {top, top + height}, {tile, std::min(tile + kTileColumns, keys_)});
+          queries, {tile, std::min(tile + kTileColumns, keys_)});
       const int64_t count = end - first;
       if (count == 0) continue;
-      worker.Multiply(q, k.Block(0, depth_, first, count), false,
-                      worker.extra());
+      worker.Multiply(q, k.Columns({first, end}), false, worker.extra());
       for (int64_t i = 0; i < height; ++i) {
         T* scores = worker.extra() + i * count;
         const T factor = softmax[i].Absorb(
@@ -99,7 +96,7 @@ class Attender {
       }
       if (width == 0) continue;
       worker.Multiply(Matrix::Dense(worker.extra(), height, count),
-                      v.Block(first, count, left, width), true, totals);
+                      v.Block({first, end}, features), true, totals);
     }
 
     const Matrix y = HeadOf(o_[kY], batch, head);
@@ -112,8 +109,8 @@ class Attender {
       } else {
         Scale(row, width, 1 / sum);
       }
-      Store(row, width, y.RowAt(top + i, left));
-      if (!log_sum_exp.present() || feature_tile != 0) continue;
+      Store(row, width, y.RowAt(top + i, features.begin));
+      if (!log_sum_exp.present() || features.begin != 0) continue;
       LogSumExpAt(log_sum_exp, batch, head, top + i) =
           static_cast<float>(peak + std::log(sum));
     }

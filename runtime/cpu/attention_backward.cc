@@ -11,21 +11,6 @@
 namespace memplan::cpu {
 namespace {
 
-using math::Interval;
-
-Interval PlacesOf(const Tiling& tiling, int64_t tile) {
-  if (tile >= tiling.count()) return {};
-  return {tiling.begin(tile), tiling.begin(tile) + tiling.size(tile)};
-}
-
-Matrix Part(const Matrix& matrix, Interval rows, Interval columns) {
-  return matrix.Block(rows.begin, rows.size(), columns.begin, columns.size());
-}
-
-Matrix Part(const Matrix& matrix, Interval rows) {
-  return Part(matrix, rows, {0, matrix.columns});
-}
-
 template <typename T>
 class AttentionDifferentiator {
  public:
@@ -64,16 +49,13 @@ class AttentionDifferentiator {
         [&](int64_t tile, TileWorker<T>& worker) {
           if (tile < of_keys) {
             const int64_t column = TakeDigit(tile, columns);
-            const Interval keys =
-                PlacesOf(keys_, TakeDigit(tile, keys_.count()));
+            const Interval keys = keys_[TakeDigit(tile, keys_.count())];
             FindForKeys(tile / groups_, tile % groups_, keys, column, worker);
             return;
           }
           tile -= of_keys;
-          const Interval depth =
-              PlacesOf(depth_, TakeDigit(tile, depth_.count()));
-          const Interval queries =
-              PlacesOf(queries_, TakeDigit(tile, queries_.count()));
+          const Interval depth = depth_[TakeDigit(tile, depth_.count())];
+          const Interval queries = queries_[TakeDigit(tile, queries_.count())];
           FindForQueries(tile / heads_, tile % heads_, queries, depth, worker);
         });
   }
@@ -94,8 +76,8 @@ class AttentionDifferentiator {
   // For each query, g . y: the mean, by weight, of its weights' gradients.
   void FindMeans(int64_t batch, int64_t head, Interval queries,
                  T* means) const {
-    const Matrix g = Part(HeadOf(o_[kG], batch, head), queries);
-    const Matrix y = Part(HeadOf(o_[kY], batch, head), queries);
+    const Matrix g = HeadOf(o_[kG], batch, head).Rows(queries);
+    const Matrix y = HeadOf(o_[kY], batch, head).Rows(queries);
     for (int64_t i = 0; i < g.rows; ++i) {
       means[i] = 0;
       for (int64_t j = 0; j < g.columns; j += kBlock) {
@@ -115,8 +97,8 @@ class AttentionDifferentiator {
     T* slopes = weights + queries.size() * count;
     const auto multiply = [&](int of_queries, int of_keys, T* product) {
       worker.Multiply(
-          Part(HeadOf(o_[of_queries], batch, head), queries),
-          Part(HeadOf(o_[of_keys], batch, GroupOf(head)), keys).Transposed(),
+          HeadOf(o_[of_queries], batch, head).Rows(queries),
+          HeadOf(o_[of_keys], batch, GroupOf(head)).Rows(keys).Transposed(),
           false, product);
     };
     multiply(kQ, kK, weights);
@@ -155,40 +137,39 @@ class AttentionDifferentiator {
     T* dq = worker.result();
     std::fill_n(dq, queries.size() * depth.size(), 0);
     for (int64_t i = 0; i < keys_.count(); ++i) {
-      const ScoreTile tile =
-          Weigh(batch, head, queries, PlacesOf(keys_, i), worker);
+      const ScoreTile tile = Weigh(batch, head, queries, keys_[i], worker);
       if (tile.keys.size() == 0) continue;
-      worker.Multiply(tile.slopes, Part(k, tile.keys, depth), true, dq);
+      worker.Multiply(tile.slopes, k.Block(tile.keys, depth), true, dq);
     }
-    StoreAll(dq, Part(HeadOf(o_[kDq], batch, head), queries, depth));
+    StoreAll(dq, HeadOf(o_[kDq], batch, head).Block(queries, depth));
   }
 
   void FindForKeys(int64_t batch, int64_t group, Interval keys, int64_t column,
                    TileWorker<T>& worker) const {
-    const Interval depth = PlacesOf(depth_, column);
-    const Interval features = PlacesOf(features_, column);
+    const Interval depth = depth_[column];
+    const Interval features = features_[column];
     T* dk = worker.result();
     T* dv = dk + keys.size() * depth.size();
     std::fill(dk, dv + keys.size() * features.size(), 0);
     const int64_t sharers = heads_ / groups_;
     for (int64_t head = group * sharers; head < (group + 1) * sharers; ++head) {
       for (int64_t i = 0; i < queries_.count(); ++i) {
-        const Interval queries = PlacesOf(queries_, i);
+        const Interval queries = queries_[i];
         const ScoreTile tile = Weigh(batch, head, queries, keys, worker);
         const auto add = [&](const Matrix& factors, int operand,
                              Interval columns, T* totals) {
           if (tile.keys.size() == 0 || columns.size() == 0) return;
           worker.Multiply(
               factors.Transposed(),
-              Part(HeadOf(o_[operand], batch, head), queries, columns), true,
+              HeadOf(o_[operand], batch, head).Block(queries, columns), true,
               totals + (tile.keys.begin - keys.begin) * columns.size());
         };
         add(tile.slopes, kQ, depth, dk);
         add(tile.weights, kG, features, dv);
       }
     }
-    StoreAll(dk, Part(HeadOf(o_[kDk], batch, group), keys, depth));
-    StoreAll(dv, Part(HeadOf(o_[kDv], batch, group), keys, features));
+    StoreAll(dk, HeadOf(o_[kDk], batch, group).Block(keys, depth));
+    StoreAll(dv, HeadOf(o_[kDv], batch, group).Block(keys, features));
   }
 
   std::span<const TensorRef> o_;

@@ -15,9 +15,8 @@ template <typename T>
 void SoftmaxBackwardIn(const Call& call, Context& context) {
   using enum SoftmaxBackwardOp::Operand;
   const auto o = call.operands;
-  const Walkers<kCount> tensors{&o[kG], &o[kY], &o[kDx]};
-  const size_t last = o[kG].rank() - 1;
-  const auto line = SpaceOf<kCount>(tensors, last, last + 1);
+  const auto lines = math::LinesOf<kCount>(call, 1);
+  const auto& line = lines.inner;
   const bool log = call.attributes->log();
 
   const auto differentiate = [&](const Offsets<kCount>& base) {
@@ -45,8 +44,7 @@ void SoftmaxBackwardIn(const Call& call, Context& context) {
       Store(results, run.count, run.In(o[kDx], kDx));
     });
   };
-  ParallelForEachLine(context, SpaceOf<kCount>(tensors, 0, last), line.count,
-                      differentiate);
+  ParallelForEachLine(context, lines.outer, line.count, differentiate);
 }
 
 // With n for normalised x and h for g times the weight,
@@ -55,12 +53,8 @@ template <typename T>
 void NormBackwardIn(const Call& call, Context& context) {
   using enum NormBackwardOp::Operand;
   const auto o = call.operands;
-  const size_t outer = o[kX].rank() - call.attributes->axes();
-  Walkers<kCount> tensors{&o[kG],  &o[kX],  &o[kWeight],
-                          nullptr, nullptr, &o[kDx]};
-  const auto line = SpaceOf<kCount>(tensors, outer, o[kX].rank());
-  tensors[kMean] = &o[kMean];
-  tensors[kRstd] = &o[kRstd];
+  const auto lines = math::LinesOf<kCount>(call, call.attributes->axes());
+  const auto& line = lines.inner;
   const bool centered = call.attributes->centered();
 
   const auto differentiate = [&](const Offsets<kCount>& base) {
@@ -96,8 +90,7 @@ void NormBackwardIn(const Call& call, Context& context) {
       Store(h, run.count, run.In(o[kDx], kDx));
     });
   };
-  ParallelForEachLine(context, SpaceOf<kCount>(tensors, 0, outer), line.count,
-                      differentiate);
+  ParallelForEachLine(context, lines.outer, line.count, differentiate);
 }
 
 }  // namespace

@@ -5,13 +5,164 @@
 // where a tap is one input channel at one place of the window. Only a panel of
 // the patches ever exists.
 
+#include <algorithm>
+#include <array>
+#include <cstdint>
+#include <span>
+#include <type_traits>
+
 #include "runtime/cpu/fold.h"
 #include "runtime/cpu/kernels.h"
-#include "runtime/cpu/tap.h"
 #include "runtime/cpu/tile.h"
+#include "runtime/cpu/vectorised.h"
+#include "runtime/math/image.h"
 
 namespace memplan::cpu {
 namespace {
+
+// A Step of zero stands for the steps given, and the others for an input step
+// known to the compiler, with neighbouring positions.
+template <bool Adds, int Step, typename Stored, typename T, typename Stretch>
+MEMPLAN_VECTORISED void ReadStretches(std::span<const Stretch> stretches,
+                                      int64_t position_step,
+                                      int64_t offset_step, const int32_t* keep,
+                                      const Stored* plane, T weight, T* sums) {
+  const auto take = [=](T& to, Stored from, bool kept) {
+    if constexpr (Adds) {
+      const T product = weight * math::Cast<T>(from);
+      to += kept ? product : 0;
+    } else {
+      to = kept ? math::Cast<T>(from) : 0;
+    }
+  };
+  for (const Stretch& stretch : stretches) {
+    const Stored* x = plane + stretch.offset;
+    T* y = sums + stretch.position;
+    const int64_t count = stretch.count;
+    if constexpr (Step == 1) {
+      const int32_t* kept = keep + stretch.position;
+#pragma omp simd
+      for (int64_t i = 0; i < count; ++i) take(y[i], x[i], kept[i] != 0);
+    } else if constexpr (Step == 2) {
+#pragma omp simd
+      for (int64_t i = 0; i < count; ++i) take(y[i], x[2 * i], true);
+    } else {
+      for (int64_t i = 0; i < count; ++i) {
+        take(y[i * position_step], x[i * offset_step], true);
+      }
+    }
+  }
+}
+
+struct ConvGeometry {
+  math::Windows windows;
+  math::SpatialStrides x_strides;
+  bool transposed = false;
+  // Whether each channel of x is one array.
+  bool dense_planes = false;
+};
+
+// What one tap of a convolution's filter reads for a tile of output positions.
+// It is the same for every channel, so it is worked out once for many.
+class Tap {
+ public:
+  // `tap` and `positions` count in C order. At most kTileColumns positions.
+  Tap(const ConvGeometry& geometry, int64_t tap, Interval positions) {
+    const auto& [depth, height, width] = geometry.windows;
+    const math::SpatialStrides& strides = geometry.x_strides;
+    const bool transposed = geometry.transposed;
+    position_step_ = transposed ? width.stride : 1;
+    offset_step_ = strides[2] * (transposed ? 1 : width.stride);
+    const bool may_merge =
+        geometry.dense_planes && position_step_ == 1 && offset_step_ == 1;
+    keep_.fill(1);
+
+    const int64_t width_tap = TakeDigit(tap, width.taps);
+    const int64_t height_tap = TakeDigit(tap, height.taps);
+    int64_t d = positions.begin;
+    int64_t w = TakeDigit(d, width.output);
+    int64_t h = TakeDigit(d, height.output);
+    for (int64_t done = 0; done < positions.size(); w = 0) {
+      const int64_t count = std::min(width.output - w, positions.size() - done);
+      const auto layer = depth.Pairs(tap, {d, d + 1}, transposed);
+      const auto row = height.Pairs(height_tap, {h, h + 1}, transposed);
+      const auto pairs = width.Pairs(width_tap, {w, w + count}, transposed);
+      if (layer.count > 0 && row.count > 0 && pairs.count > 0) {
+        Add({.position = done + pairs.output - w,
+             .offset = layer.input * strides[0] + row.input * strides[1] +
+                       pairs.input * strides[2],
+             .count = pairs.count},
+            may_merge);
+      }
+      done += count;
+      if (++h == height.output) {
+        h = 0;
+        ++d;
+      }
+    }
+  }
+
+  // sums[p] += weight * (what position p reads from the channel at `plane`).
+  // T is float or double.
+  template <typename T>
+  void Accumulate(const Row& plane, T weight, T* sums) const {
+    Apply<true>(plane, weight, sums);
+  }
+
+  // values[p] = the same, unweighted. Those that read padding must be zero.
+  template <typename T>
+  void Gather(const Row& plane, T* values) const {
+    Apply<false, T>(plane, 1, values);
+  }
+
+ private:
+  // Evenly spaced positions that read evenly spaced inputs.
+  struct Stretch {
+    int64_t position;
+    int64_t offset;
+    int64_t count;
+  };
+
+  void Add(Stretch stretch, bool may_merge) {
+    if (may_merge && stretch_count_ > 0) {
+      Stretch& last = stretches_[stretch_count_ - 1];
+      if (stretch.position - last.position == stretch.offset - last.offset) {
+        std::fill(keep_.begin() + last.position + last.count,
+                  keep_.begin() + stretch.position, 0);
+        last.count = stretch.position + stretch.count - last.position;
+        return;
+      }
+    }
+    stretches_[stretch_count_++] = stretch;
+  }
+
+  template <bool Adds, typename T>
+  void Apply(const Row& plane, T weight, T* sums) const {
+    const auto stretches = std::span(stretches_).first(stretch_count_);
+    math::VisitFloat(plane.dtype, [&](auto zero) {
+      using Stored = decltype(zero);
+      auto read = ReadStretches<Adds, 0, Stored, T, Stretch>;
+      if (position_step_ == 1 && offset_step_ == 1) {
+        read = ReadStretches<Adds, 1, Stored, T, Stretch>;
+      }
+      if constexpr (std::is_same_v<Stored, T>) {
+        if (position_step_ == 1 && offset_step_ == 2) {
+          read = ReadStretches<Adds, 2, Stored, T, Stretch>;
+        }
+      }
+      read(stretches, position_step_, offset_step_, keep_.data(),
+           reinterpret_cast<const Stored*>(plane.data), weight, sums);
+    });
+  }
+
+  int64_t position_step_;
+  int64_t offset_step_;
+  int64_t stretch_count_ = 0;
+  std::array<Stretch, kTileColumns> stretches_;
+  // Zero for positions within a stretch that read padding. Rows of small images
+  // are too short for vectors, so stretches run on across their ends.
+  alignas(64) std::array<int32_t, kTileColumns> keep_;
+};
 
 template <typename T>
 class Convolver {
@@ -25,9 +176,8 @@ class Convolver {
         y_plane_(SpaceOf<1>({&y_}, 2, y_.rank())),
         window_(SpaceOf<1>({&weight_}, 2, weight_.rank())),
         geometry_{
-            .windows =
-                WindowsOf(*call.attributes, x_, y_, weight_.shape.subspan(2)),
-            .x_strides = SpatialStridesOf(x_),
+            .windows = math::ConvWindowsOf(call),
+            .x_strides = math::SpatialStridesOf(x_),
             .transposed = call.attributes->transposed(),
             .dense_planes = x_plane_.rank == 1 && x_plane_.strides[0][0] == 1},
         inputs_(x_.shape[1] / call.attributes->groups()),
@@ -63,6 +213,7 @@ class Convolver {
                        SumTaps(tile, sums);
                      } else {
                        MultiplyPatches(tile, sums, worker);
+                       if (geometry_.transposed) RedoNans(tile, sums);
                      }
                      Finish(tile, sums);
                    });
@@ -77,7 +228,7 @@ class Convolver {
     int64_t image;
     int64_t channel;  // The first, of y.
     int64_t channels;
-    math::Interval positions;
+    Interval positions;
   };
 
   IndexSpace<1> FilterSpace() const {
@@ -95,14 +246,12 @@ class Convolver {
   }
 
   Tile TileAt(int64_t number) const {
-    const auto& [channels, positions] = grid_;
-    const int64_t i = TakeDigit(number, channels.count());
-    const int64_t j = TakeDigit(number, positions.count());
+    const auto& [rows, columns] = grid_;
+    const Interval channels = rows[TakeDigit(number, rows.count())];
+    const Interval positions = columns[TakeDigit(number, columns.count())];
     const int64_t section = TakeDigit(number, sections_);
-    return {number,
-            section * outputs_ + channels.begin(i),
-            channels.size(i),
-            {positions.begin(j), positions.begin(j) + positions.size(j)}};
+    return {number, section * outputs_ + channels.begin, channels.size(),
+            positions};
   }
 
   int64_t OutputOffset(const Tile& tile) const {
@@ -136,20 +285,41 @@ class Convolver {
   }
 
   void SumTaps(const Tile& tile, const Matrix& sums) const {
-    std::array<Row, kDepthwiseRows> planes;
+    std::array<int64_t, kDepthwiseRows> planes;
     std::array<int64_t, kDepthwiseRows> filters;
     for (int64_t i = 0; i < tile.channels; ++i) {
-      planes[i] = RowOf(x_, InputOffset(tile.image, tile.channel + i), 1);
+      planes[i] = InputOffset(tile.image, tile.channel + i);
       filters[i] = FilterOffset(tile.channel + i);
       std::fill_n(ChannelOf(sums, i), sums.columns, 0);
     }
+    const int64_t x_step = StrideOf(x_, 1);
+    const int64_t weight_step = StrideOf(weight_, geometry_.transposed ? 0 : 1);
     for (int64_t place = 0; place < window_.count; ++place) {
       const Tap tap(geometry_, place, tile.positions);
-      const int64_t offset = window_.At(place)[0];
-      for (int64_t i = 0; i < tile.channels; ++i) {
-        const T weight =
-            math::Load<T>(weight_.dtype, weight_.data, filters[i] + offset);
-        tap.Accumulate(planes[i], weight, ChannelOf(sums, i));
+      int64_t offset = window_.At(place)[0];
+      for (int64_t c = 0; c < inputs_; ++c, offset += weight_step) {
+        for (int64_t i = 0; i < tile.channels; ++i) {
+          const T weight =
+              math::Load<T>(weight_.dtype, weight_.data, filters[i] + offset);
+          tap.Accumulate(RowOf(x_, planes[i] + c * x_step, 1), weight,
+                         ChannelOf(sums, i));
+        }
+      }
+    }
+  }
+
+  // A transposed convolution's patches have zeros between the inputs, and an
+  // infinite or NaN weight turns those into NaNs. Summing tap by tap skips
+  // them. The other sums stay, so that their bits do not depend on the tiling.
+  void RedoNans(const Tile& tile, const Matrix& sums) const {
+    for (int64_t i = 0; i < tile.channels; ++i) {
+      T* values = ChannelOf(sums, i);
+      if (!math::IsNan(Fold<Reduction::kSum>(values, sums.columns))) continue;
+      alignas(64) T redone[kTileColumns];
+      SumTaps({tile.image, tile.channel + i, 1, tile.positions},
+              Matrix::Dense(redone, 1, sums.columns));
+      for (int64_t j = 0; j < sums.columns; ++j) {
+        if (math::IsNan(values[j])) values[j] = redone[j];
       }
     }
   }
@@ -210,16 +380,15 @@ class Convolver {
                        StrideOf(x_, 1),
                        x_plane_.strides[0][0]};
     if (filter_.count == 0 || (IsPointwise() && filter_.rank == 1)) {
-      return worker.Multiply(
-          Filters(tile, 0, filter_.count, worker.left()),
-          image.Block(0, filter_.count, tile.positions.begin, sums.columns),
-          false, sums);
+      return worker.Multiply(Filters(tile, 0, filter_.count, worker.left()),
+                             image.Block({0, filter_.count}, tile.positions),
+                             false, sums);
     }
     const Tiling taps(filter_.count, kTileDepth);
     for (int64_t k = 0; k < taps.count(); ++k) {
-      GatherPatches(tile, taps.begin(k), taps.size(k), worker);
+      GatherPatches(tile, taps[k].begin, taps[k].size(), worker);
       worker.MultiplyByRight(
-          Filters(tile, taps.begin(k), taps.size(k), worker.left()), k > 0,
+          Filters(tile, taps[k].begin, taps[k].size(), worker.left()), k > 0,
           sums);
     }
   }

@@ -2,7 +2,7 @@
 
 #include <memory>
 
-#include "runtime/core/backend.h"
+#include "runtime/core/device.h"
 
 namespace memplan {
 
@@ -16,5 +16,11 @@ int64_t CpuWorkspaceBytes(const Call& call, uint32_t threads);
 
 // Whether that can be more than 0.
 bool TakesCpuWorkspace(Op op);
+
+Device& CpuDevice();
+
+// Backends made from now on take one share of the cores. $OMP_NUM_THREADS, if
+// it is set, is the number for a whole process.
+void ShareCores(uint32_t ranks_in_process, uint32_t processes_on_host);
 
 }  // namespace memplan

@@ -58,10 +58,7 @@ auto FoldLine(const TensorRef& x, const IndexSpace<N>& line,
   return total;
 }
 
-struct Moments {
-  double mean = 0;
-  double squares = 0;  // The sum of squared deviations from it.
-};
+using math::Moments;
 
 // Two passes, because E[x^2] - E[x]^2 cancels. Unless `centered`, the mean is
 // taken to be zero.

@@ -98,25 +98,22 @@ class Multiplier {
 
  private:
   void MultiplyTile(int64_t tile, TileWorker<T>& worker) const {
-    const int64_t i = TakeDigit(tile, grid_.rows.count());
-    const int64_t j = TakeDigit(tile, grid_.columns.count());
+    const Interval rows = grid_.rows[TakeDigit(tile, grid_.rows.count())];
+    const Interval columns =
+        grid_.columns[TakeDigit(tile, grid_.columns.count())];
     const Offsets<kCount> at = products_.batch().At(tile);
-    const int64_t top = grid_.rows.begin(i);
-    const int64_t height = grid_.rows.size(i);
-    const int64_t left = grid_.columns.begin(j);
-    const int64_t width = grid_.columns.size(j);
-    const Matrix y = products_.MatrixOf(kY, at).Block(top, height, left, width);
+    const Matrix y = products_.MatrixOf(kY, at).Block(rows, columns);
     const Matrix sums =
-        sums_in_y_ ? y : Matrix::Dense(worker.result(), height, width);
-    worker.Multiply(products_.MatrixOf(kA, at).Block(top, height, 0, depth_),
-                    products_.MatrixOf(kB, at).Block(0, depth_, left, width),
-                    false, sums);
+        sums_in_y_ ? y : Matrix::Dense(worker.result(), y.rows, y.columns);
+    worker.Multiply(products_.MatrixOf(kA, at).Rows(rows),
+                    products_.MatrixOf(kB, at).Columns(columns), false, sums);
     const Matrix bias =
         math::HasBias(call_) ? products_.MatrixOf(kBias, at) : Matrix{};
-    for (int64_t row = 0; row < height; ++row) {
+    for (int64_t row = 0; row < y.rows; ++row) {
       T* values = reinterpret_cast<T*>(sums.RowAt(row).data);
-      ScaleAndBias(call_, bias.RowAt(top + row, left), width, values);
-      if (!sums_in_y_) Store(values, width, y.RowAt(row));
+      ScaleAndBias(call_, bias.RowAt(rows.begin + row, columns.begin),
+                   y.columns, values);
+      if (!sums_in_y_) Store(values, y.columns, y.RowAt(row));
     }
   }
 

@@ -8,6 +8,7 @@
 #include "runtime/cpu/fold.h"
 #include "runtime/cpu/kernels.h"
 #include "runtime/cpu/walk.h"
+#include "runtime/math/attributes.h"
 
 namespace memplan::cpu {
 namespace {
@@ -54,24 +55,17 @@ void SoftmaxLine(const Call& call, const IndexSpace<2>& line,
   });
 }
 
-double ReciprocalDeviation(double variance, const Call& call) {
-  return 1 / std::sqrt(variance + call.attributes->epsilon());
-}
-
 template <typename T>
 void NormIn(const Call& call, Context& context) {
   using enum NormOp::Operand;
   const auto o = call.operands;
-  const size_t outer = o[kX].rank() - call.attributes->axes();
-  Walkers<kCount> tensors{&o[kX], &o[kWeight], &o[kBias], &o[kY]};
-  const auto line = SpaceOf<kCount>(tensors, outer, o[kX].rank());
-  tensors[kMean] = &o[kMean];
-  tensors[kRstd] = &o[kRstd];
+  const auto lines = math::LinesOf<kCount>(call, call.attributes->axes());
+  const auto& line = lines.inner;
 
   const auto normalise = [&](const Offsets<kCount>& base) {
     const Moments moments =
         MomentsOf<T>(o[kX], line, base, call.attributes->centered());
-    const double rstd = ReciprocalDeviation(
+    const double rstd = math::ReciprocalDeviation(
         math::Variance(moments.squares, line.count, 0), call);
     StoreIfPresent(o[kMean], base[kMean], moments.mean);
     StoreIfPresent(o[kRstd], base[kRstd], rstd);
@@ -90,8 +84,7 @@ void NormIn(const Call& call, Context& context) {
       Store(results, run.count, row);
     });
   };
-  ParallelForEachLine(context, SpaceOf<kCount>(tensors, 0, outer), line.count,
-                      normalise);
+  ParallelForEachLine(context, lines.outer, line.count, normalise);
 }
 
 // Takes up to kBlock channels at a time, so that their factors fit the stack
@@ -149,7 +142,7 @@ class BatchNormaliser {
       mean = batch.mean;
       variance = math::Variance(batch.squares, elements.count, 0);
     }
-    const double rstd = ReciprocalDeviation(variance, call_);
+    const double rstd = math::ReciprocalDeviation(variance, call_);
     Set(kUsedMean, channel, mean);
     Set(kUsedRstd, channel, rstd);
     center_[i] = static_cast<T>(mean);
@@ -204,16 +197,12 @@ class BatchNormaliser {
 }  // namespace
 
 Status Softmax(const Call& call, Context& context) {
-  const Walkers<2> tensors{&call.operands[SoftmaxOp::kX],
-                           &call.operands[SoftmaxOp::kY]};
-  const size_t last = tensors[0]->rank() - 1;
-  const auto line = SpaceOf<2>(tensors, last, last + 1);
-  VisitPrecision(call, [&](auto zero) {
-    ParallelForEachLine(context, SpaceOf<2>(tensors, 0, last), line.count,
-                        [&](const Offsets<2>& base) {
-                          SoftmaxLine<decltype(zero)>(call, line, base);
-                        });
-  });
+  const auto lines = math::LinesOf<2>(call, 1);
+  const auto softmax =
+      math::HasDoubles(call) ? SoftmaxLine<double> : SoftmaxLine<float>;
+  ParallelForEachLine(
+      context, lines.outer, lines.inner.count,
+      [&](const Offsets<2>& base) { softmax(call, lines.inner, base); });
   return {};
 }
 

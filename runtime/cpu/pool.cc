@@ -2,9 +2,10 @@
 
 #include <limits>
 
-#include "runtime/cpu/image.h"
 #include "runtime/cpu/kernels.h"
 #include "runtime/cpu/vectorised.h"
+#include "runtime/cpu/walk.h"
+#include "runtime/math/image.h"
 #include "runtime/math/reduction.h"
 
 namespace memplan::cpu {
@@ -14,8 +15,8 @@ using math::Progression;
 
 // One window, axis by axis.
 struct Patch {
-  std::array<Progression, kSpatialAxes> inputs;
-  std::array<int64_t, kSpatialAxes> divisors{};
+  std::array<Progression, math::kSpatialAxes> inputs;
+  std::array<int64_t, math::kSpatialAxes> divisors{};
 };
 
 template <typename T>
@@ -33,9 +34,9 @@ class Pooler {
         indices_(call.operands[PoolOp::kIndices]),
         pooling_(call.attributes->pooling()),
         windows_(math::PoolWindowsOf(*call.attributes, x_, y_)),
-        x_strides_(SpatialStridesOf(x_)),
-        y_strides_(SpatialStridesOf(y_)),
-        index_strides_(SpatialStridesOf(indices_)) {}
+        x_strides_(math::SpatialStridesOf(x_)),
+        y_strides_(math::SpatialStridesOf(y_)),
+        index_strides_(math::SpatialStridesOf(indices_)) {}
 
   void PoolAll(Context& context) const {
     ParallelForEachLine(context, SpaceOf<3>({&x_, &y_, &indices_}, 0, 2),
@@ -74,7 +75,7 @@ class Pooler {
         }
         for (int64_t w = 0; w < windows_[2].output; ++w) {
           Place(patch, 2, w);
-          const auto offset = [&](const SpatialStrides& strides) {
+          const auto offset = [&](const math::SpatialStrides& strides) {
             return d * strides[0] + h * strides[1] + w * strides[2];
           };
           const T value =
@@ -176,10 +177,10 @@ class Pooler {
   const TensorRef& y_;
   const TensorRef& indices_;
   Pooling pooling_;
-  Windows windows_;
-  SpatialStrides x_strides_;
-  SpatialStrides y_strides_;
-  SpatialStrides index_strides_;
+  math::Windows windows_;
+  math::SpatialStrides x_strides_;
+  math::SpatialStrides y_strides_;
+  math::SpatialStrides index_strides_;
 };
 
 }  // namespace

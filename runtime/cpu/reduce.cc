@@ -23,14 +23,10 @@ void ReduceLines(const Call& call, Context& context, const Reducer& reduce) {
                       });
 }
 
-template <Reduction R>
-void FoldLines(const Call& call, Context& context, bool real) {
-  const auto fold_in = [&](auto zero) {
-    ReduceLines(call, context, [](const auto&... line) {
-      return FoldLine<R, decltype(zero)>(line...);
-    });
-  };
-  real ? fold_in(double{}) : fold_in(int64_t{});
+template <Reduction R, typename T>
+void FoldLines(const Call& call, Context& context) {
+  ReduceLines(call, context,
+              [](const auto&... line) { return FoldLine<R, T>(line...); });
 }
 
 template <typename T>
@@ -68,11 +64,10 @@ void ScanLines(const Call& call, Context& context) {
   using Reducer = math::Reducer<R, T>;
   const TensorRef& x = call.operands[ScanOp::kX];
   const TensorRef& y = call.operands[ScanOp::kY];
-  const size_t last = x.rank() - 1;
-  const auto line = SpaceOf<2>({&x, &y}, last, x.rank());
+  const auto lines = math::LinesOf<2>(call, 1);
   const auto scan = [&](const Offsets<2>& base) {
     T total = Reducer::Identity();
-    ForEachRun(line, base, [&](const Run<2>& run) {
+    ForEachRun(lines.inner, base, [&](const Run<2>& run) {
       T block[kBlock];
       Load(run.In(x, 0), run.count, block);
       for (int64_t i = 0; i < run.count; ++i) {
@@ -81,40 +76,21 @@ void ScanLines(const Call& call, Context& context) {
       Store(block, run.count, run.In(y, 1));
     });
   };
-  ParallelForEachLine(context, SpaceOf<2>({&x, &y}, 0, last), line.count, scan);
+  ParallelForEachLine(context, lines.outer, lines.inner.count, scan);
 }
 
 }  // namespace
 
 Status Reduce(const Call& call, Context& context) {
-  const DType from = call.operands[ReduceOp::kX].dtype;
-  const DType to = call.operands[ReduceOp::kY].dtype;
+  const bool real = math::ReducesReals(call);
   const Reduction reduction = math::ReductionOf(call);
   switch (reduction) {
-    case Reduction::kSum:
-      FoldLines<Reduction::kSum>(call, context, IsFloat(to));
-      break;
-    case Reduction::kProd:
-      FoldLines<Reduction::kProd>(call, context, IsFloat(to));
-      break;
-    case Reduction::kMax:
-      FoldLines<Reduction::kMax>(call, context, IsFloat(from));
-      break;
-    case Reduction::kMin:
-      FoldLines<Reduction::kMin>(call, context, IsFloat(from));
-      break;
-    case Reduction::kAny:
-      FoldLines<Reduction::kAny>(call, context, true);
-      break;
-    case Reduction::kAll:
-      FoldLines<Reduction::kAll>(call, context, true);
-      break;
     case Reduction::kArgMax:
     case Reduction::kArgMin:
       ReduceLines(call, context, [&](const auto&... line) {
         const bool maximum = reduction == Reduction::kArgMax;
-        return IsFloat(from) ? FirstExtreme<double>(line..., maximum)
-                             : FirstExtreme<int64_t>(line..., maximum);
+        return real ? FirstExtreme<double>(line..., maximum)
+                    : FirstExtreme<int64_t>(line..., maximum);
       });
       break;
     case Reduction::kMean:
@@ -124,26 +100,20 @@ Status Reduce(const Call& call, Context& context) {
         return Statistic(*call.attributes, line...);
       });
       break;
+    default:
+      math::VisitFold(reduction, [&]<Reduction R>() {
+        real ? FoldLines<R, double>(call, context)
+             : FoldLines<R, int64_t>(call, context);
+      });
   }
   return {};
 }
 
 Status Scan(const Call& call, Context& context) {
-  const DType to = call.operands[ScanOp::kY].dtype;
-  const auto scan_in = [&](auto zero) {
-    using T = decltype(zero);
-    switch (math::ReductionOf(call)) {
-      case Reduction::kSum:
-        return ScanLines<Reduction::kSum, T>(call, context);
-      case Reduction::kProd:
-        return ScanLines<Reduction::kProd, T>(call, context);
-      case Reduction::kAny:
-        return ScanLines<Reduction::kAny, double>(call, context);
-      default:
-        return ScanLines<Reduction::kAll, double>(call, context);
-    }
-  };
-  IsFloat(to) ? scan_in(double{}) : scan_in(int64_t{});
+  math::VisitFold(math::ReductionOf(call), [&]<Reduction R>() {
+    math::ReducesReals(call) ? ScanLines<R, double>(call, context)
+                             : ScanLines<R, int64_t>(call, context);
+  });
   return {};
 }
 

@@ -7,7 +7,6 @@
 
 #include "runtime/cpu/fold.h"
 #include "runtime/cpu/tile.h"
-#include "runtime/math/window.h"
 #include "schema/attention_mask.h"
 
 namespace memplan::cpu {
@@ -61,7 +60,7 @@ class Masking {
         mask_(masked_ ? HeadOf(mask, batch, head) : Matrix{}) {}
 
   // `keys`, less some at either end that none of `queries` sees.
-  math::Interval Visible(math::Interval queries, math::Interval keys) const {
+  Interval Visible(Interval queries, Interval keys) const {
     if (causal_) keys.end = std::clamp(queries.end, keys.begin, keys.end);
     if (mask_.dtype != DType::kBool || mask_.column_stride != 1) return keys;
     const int64_t count = keys.size();

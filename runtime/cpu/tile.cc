@@ -71,7 +71,7 @@ void AddDots(const Matrix& a, const Matrix& b, const Matrix& c) {
     for (int64_t i = 0; i < a.rows; ++i) {
       rows[i] = Read(a.RowAt(i, k), depth, blocks[i]);
     }
-    ForEachColumnGroup(b.Block(k, depth, 0, b.columns),
+    ForEachColumnGroup(b.Rows({k, k + depth}),
                        [&](int64_t first, const float* const* columns) {
                          const int64_t count =
                              std::min<int64_t>(kColumnGroup, b.columns - first);
@@ -197,23 +197,17 @@ void TileWorker<T>::Multiply(const Matrix& a, const Matrix& b, bool accumulate,
   if (dots) return AddDots(a, b, c);
   const Tiling depth(a.columns, kTileDepth);
   const Tiling width(b.columns, kPackedColumns, kWidestPanel);
-  const auto part = [&](int64_t k, int64_t j) {
-    return b.Block(depth.begin(k), depth.size(k), width.begin(j),
-                   width.size(j));
-  };
   for (int64_t k = 0; k < depth.count(); ++k) {
-    const Matrix left =
-        Converted(a.Block(0, a.rows, depth.begin(k), depth.size(k)), left_);
+    const Matrix left = Converted(a.Columns(depth[k]), left_);
     for (int64_t j = 0; j < width.count(); ++j) {
-      SetRight(part(k, j));
+      SetRight(b.Block(depth[k], width[j]));
       Upcoming next;
       if (j + 1 < width.count()) {
-        next = MemoryOf(part(k, j + 1));
+        next = MemoryOf(b.Block(depth[k], width[j + 1]));
       } else if (k + 1 < depth.count()) {
-        next = MemoryOf(part(k + 1, 0));
+        next = MemoryOf(b.Block(depth[k + 1], width[0]));
       }
-      MultiplyByRight(left, accumulate || k > 0,
-                      c.Block(0, c.rows, width.begin(j), width.size(j)), next);
+      MultiplyByRight(left, accumulate || k > 0, c.Columns(width[j]), next);
     }
   }
 }

@@ -11,8 +11,11 @@
 #include "runtime/cpu/gemm.h"
 #include "runtime/cpu/row.h"
 #include "runtime/cpu/walk.h"
+#include "runtime/math/window.h"
 
 namespace memplan::cpu {
+
+using math::Interval;
 
 // Together, a tile's operands fit a core's second-level cache.
 inline constexpr int64_t kTileRows = 128;
@@ -36,9 +39,10 @@ class Tiling {
   int64_t extent() const { return extent_; }
   int64_t count() const { return count_; }
   int64_t largest() const { return size_; }
-  int64_t begin(int64_t tile) const { return tile * size_; }
-  int64_t size(int64_t tile) const {
-    return std::min(size_, extent_ - begin(tile));
+  // Empty beyond the last tile.
+  Interval operator[](int64_t tile) const {
+    return {std::min(tile * size_, extent_),
+            std::min((tile + 1) * size_, extent_)};
   }
 
  private:
@@ -86,15 +90,16 @@ struct Matrix {
             dtype, column_stride};
   }
 
-  Matrix Block(int64_t row, int64_t height, int64_t column,
-               int64_t width) const {
-    return {RowAt(row, column).data,
+  Matrix Block(Interval down, Interval across) const {
+    return {RowAt(down.begin, across.begin).data,
             dtype,
-            height,
-            width,
+            down.size(),
+            across.size(),
             row_stride,
             column_stride};
   }
+  Matrix Rows(Interval down) const { return Block(down, {0, columns}); }
+  Matrix Columns(Interval across) const { return Block({0, rows}, across); }
 
   Matrix Transposed() const {
     return {data, dtype, columns, rows, column_stride, row_stride};

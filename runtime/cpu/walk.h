@@ -4,7 +4,6 @@
 #include <algorithm>
 #include <array>
 #include <cstdint>
-#include <span>
 
 #include "runtime/core/backend.h"
 #include "runtime/cpu/context.h"

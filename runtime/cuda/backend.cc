@@ -1,16 +1,18 @@
-#include "runtime/cuda/backend.h"
+#include "runtime/core/backend.h"
 
 #include <nvtx3/nvToolsExt.h>
 
 #include <algorithm>
 #include <array>
+#include <cstdint>
 #include <cstdio>
 #include <map>
 #include <optional>
 #include <utility>
 #include <vector>
 
-#include "runtime/cuda/graph_cache.h"
+#include "runtime/cuda/gpu.h"
+#include "runtime/cuda/handles.h"
 #include "runtime/cuda/kernels/kernels.h"
 #include "runtime/cuda/libraries/libraries.h"
 #include "runtime/cuda/streams.h"
@@ -59,13 +61,80 @@ struct Mailbox {
   uint8_t flag = 0;
 };
 
+// The CUDA graphs of the segments that have run most recently.
+// A graph holds addresses, so each lane and each binding of memory has its own,
+// and going from one to another records nothing again.
+class GraphCache {
+ public:
+  struct Entry {
+    int64_t runs = 0;
+    // Null before it is recorded, and if that has failed.
+    GraphInstance graph;
+    int64_t launches = 0;
+  };
+
+  // See ProgramCounts::bindings.
+  void Reserve(uint32_t bindings) {
+    constexpr size_t kMostGraphs = 256;
+    // The step, the weights, the state and the workspace.
+    constexpr size_t kFixedParts = 4;
+    slots_ = std::vector<Slot>(kMostGraphs);
+    wanted_.reserve(kFixedParts + bindings);
+    for (Slot& slot : slots_) slot.key.reserve(kFixedParts + bindings);
+  }
+
+  // A new entry takes the place of the one that has been idle longest.
+  Entry& Find(const Segment& segment) noexcept {
+    const auto add = [&](std::span<const std::byte> region) {
+      wanted_.push_back(reinterpret_cast<intptr_t>(region.data()));
+    };
+    const Memory& memory = segment.memory;
+    wanted_.assign(1, segment.first_step);
+    add(memory.weights);
+    add(memory.state);
+    add(memory.workspace);
+    std::ranges::for_each(memory.pools, add);
+    std::ranges::for_each(memory.external, add);
+    for (size_t i = 0; i < segment.variables.size(); ++i) {
+      if (segment.variables[i].kind() == fb::VariableKind::kCallScalar) {
+        wanted_.push_back(segment.values[i]);
+      }
+    }
+    auto slot = std::ranges::find(slots_, wanted_, &Slot::key);
+    if (slot == slots_.end()) {
+      slot = std::ranges::min_element(slots_, {}, &Slot::used_at);
+      slot->key = wanted_;
+      slot->entry = {};
+    }
+    slot->used_at = ++clock_;
+    return slot->entry;
+  }
+
+  void Clear() noexcept {
+    for (Slot& slot : slots_) slot.entry = {};
+  }
+
+ private:
+  using Key = std::vector<int64_t>;
+
+  struct Slot {
+    Key key;
+    uint64_t used_at = 0;
+    Entry entry;
+  };
+
+  std::vector<Slot> slots_;
+  Key wanted_;
+  uint64_t clock_ = 0;
+};
+
 class CudaBackend final : public Backend {
  public:
   CudaBackend(const Gpu& gpu, const BackendOptions& options)
       : gpu_(gpu),
         callers_stream_(static_cast<cudaStream_t>(options.stream)),
         captures_(!options.no_graphs),
-        libraries_(MakeLibraries(options)) {}
+        libraries_(options) {}
 
   ~CudaBackend() override { closing_.emplace(gpu_); }
 
@@ -98,7 +167,7 @@ class CudaBackend final : public Backend {
     Step& step = steps_[call.step];
     step.kernel = kernel;
     const LibraryStep* library = nullptr;
-    MEMPLAN_TRY(libraries_->Prepare(call, library));
+    MEMPLAN_TRY(libraries_.Prepare(call, library));
     if (library != nullptr) {
       step.library = &trials_.try_emplace(library, library).first->second;
     }
@@ -341,7 +410,7 @@ class CudaBackend final : public Backend {
   std::vector<Workspace> workspaces_;
   Event span_start_;
   Event span_end_;
-  std::unique_ptr<Libraries> libraries_;
+  Libraries libraries_;
   std::map<const LibraryStep*, Trial> trials_;
   std::vector<Step> steps_;
   GraphCache graphs_;

@@ -9,7 +9,6 @@
 
 #include "runtime/api/handles.h"
 #include "runtime/comm/launch.h"
-#include "runtime/cuda/backend.h"
 #include "runtime/cuda/gpu.h"
 #include "runtime/cuda/handles.h"
 

@@ -4,6 +4,9 @@
 #include <cuda.h>
 #include <cuda_runtime_api.h>
 
+#include <memory>
+
+#include "runtime/core/device.h"
 #include "runtime/cuda/check.h"
 
 namespace memplan::cuda {
@@ -78,5 +81,9 @@ class Gpu {
   int ordinal_ = 0;
   CUcontext context_ = nullptr;
 };
+
+// Borrows the GPU.
+std::unique_ptr<Backend> MakeCudaBackend(const Gpu& gpu,
+                                         const BackendOptions& options);
 
 }  // namespace memplan::cuda

@@ -8,9 +8,8 @@
 #include <string>
 
 #include "runtime/comm/launch.h"
-#include "runtime/comm/module.h"
-#include "runtime/comm/thread_world.h"
-#include "runtime/cpu/cores.h"
+#include "runtime/comm/world.h"
+#include "runtime/cpu/cpu_backend.h"
 
 namespace memplan {
 namespace {

@@ -19,18 +19,9 @@ T ValueOf(const fb::Literal& literal) {
 
 // 2 or 3 for that constant power, else 0. RMS norm squares and GPT-2's GELU
 // cubes; pow would dominate both.
-inline int SmallPower(const fb::Literal& exponent) {
+inline uint8_t SmallPower(const fb::Literal& exponent) {
   const double power = exponent.real();
-  return power == 2 || power == 3 ? static_cast<int>(power) : 0;
-}
-
-// The same of a kElementwise.
-inline int SmallPower(const fb::Attributes& attributes) {
-  if (attributes.function() != Function::kPow) return 0;
-  for (const fb::Literal& literal : AsSpan(attributes.literals())) {
-    if (literal.slot() == 1) return SmallPower(literal);
-  }
-  return 0;
+  return power == 2 || power == 3 ? static_cast<uint8_t>(power) : 0;
 }
 
 // A link of a kChain, as kernels run it.
@@ -55,9 +46,6 @@ inline size_t LinkCount(const Call& call) {
 inline Operation OnlyOperationOf(const Call& call) {
   const fb::Attributes& attributes = *call.attributes;
   Operation link{.function = attributes.function()};
-  if (attributes.compute() == DType::kF32) {
-    link.power = static_cast<uint8_t>(SmallPower(attributes));
-  }
   const auto literals = AsSpan(attributes.literals());
   for (size_t slot = 0, input = 0; slot < 3; ++slot) {
     const auto found = std::ranges::find(literals, slot, &fb::Literal::slot);
@@ -68,6 +56,10 @@ inline Operation OnlyOperationOf(const Call& call) {
     } else {
       link.arguments[slot] =
           call.operands.size() - 1 + (found - literals.begin());
+      if (slot == 1 && link.function == Function::kPow &&
+          attributes.compute() == DType::kF32) {
+        link.power = SmallPower(*found);
+      }
     }
   }
   return link;
@@ -94,8 +86,7 @@ inline Operation OperationOf(const Call& call, size_t index) {
   if (!link.cast() && link.function() == Function::kPow &&
       compute == DType::kF32 && link.b() >= inputs &&
       link.b() < inputs + literals.size()) {
-    operation.power =
-        static_cast<uint8_t>(SmallPower(literals[link.b() - inputs]));
+    operation.power = SmallPower(literals[link.b() - inputs]);
   }
   return operation;
 }
@@ -109,6 +100,32 @@ inline Reduction ReductionOf(const Call& call) {
     return reduction;
   }
   return reduction == Reduction::kSum ? Reduction::kAny : Reduction::kAll;
+}
+
+// Whether a kReduce or kScan works in double, and not in int64_t.
+inline bool ReducesReals(const Call& call) {
+  const Reduction reduction = ReductionOf(call);
+  if (reduction == Reduction::kAny || reduction == Reduction::kAll) return true;
+  return IsFloat(
+      call.operands[IsSumOrProduct(reduction) ? ReduceOp::kY : ReduceOp::kX]
+          .dtype);
+}
+
+// Calls visit.operator()<R>() for a reduction R that math::Reducer does alone.
+template <typename Visitor>
+void VisitFold(Reduction reduction, const Visitor& visit) {
+  using enum fb::Reduction;
+  if (reduction == kProd) return visit.template operator()<kProd>();
+  if (reduction == kMax) return visit.template operator()<kMax>();
+  if (reduction == kMin) return visit.template operator()<kMin>();
+  if (reduction == kAny) return visit.template operator()<kAny>();
+  if (reduction == kAll) return visit.template operator()<kAll>();
+  visit.template operator()<kSum>();
+}
+
+// Of a kNorm or kBatchNorm.
+inline double ReciprocalDeviation(double variance, const Call& call) {
+  return 1 / std::sqrt(variance + call.attributes->epsilon());
 }
 
 // Of a kMatmul. As in PyTorch, a bias that is multiplied by zero is not read.

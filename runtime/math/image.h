@@ -33,6 +33,12 @@ inline Windows WindowsOf(const fb::Attributes& attributes, const TensorRef& x,
   return windows;
 }
 
+inline Windows ConvWindowsOf(const Call& call) {
+  const auto o = call.operands;
+  return WindowsOf(*call.attributes, o[ConvOp::kX], o[ConvOp::kY],
+                   o[ConvOp::kWeight].shape.subspan(2));
+}
+
 inline Windows PoolWindowsOf(const fb::Attributes& attributes,
                              const TensorRef& x, const TensorRef& y) {
   return WindowsOf(attributes, x, y,

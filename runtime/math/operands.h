@@ -42,6 +42,29 @@ IndexSpace<N> SpaceOf(const Walkers<N>& tensors, size_t begin, size_t end) {
   return space;
 }
 
+// The lines that a kernel reduces or scans: `outer` goes from one line to the
+// next, and `inner` along one.
+template <int N>
+struct LineSpaces {
+  IndexSpace<N> outer;
+  IndexSpace<N> inner;
+};
+
+// Lines along the last `axes` of the first operand. The walkers are the call's
+// operands, and one that lacks those axes stays put along a line.
+template <int N>
+LineSpaces<N> LinesOf(const Call& call, size_t axes) {
+  const size_t rank = call.operands[0].rank();
+  Walkers<N> all;
+  Walkers<N> along;
+  for (int i = 0; i < N; ++i) {
+    all[i] = &call.operands[i];
+    along[i] = all[i]->rank() == rank ? all[i] : nullptr;
+  }
+  return {SpaceOf<N>(all, 0, rank - axes),
+          SpaceOf<N>(along, rank - axes, rank)};
+}
+
 // All axes, in the order in which the first tensor lies in memory.
 template <int N>
 IndexSpace<N> MemoryOrderSpace(const Walkers<N>& tensors) {
@@ -88,13 +111,16 @@ auto VisitWidened(DType dtype, const Visitor& visit) {
   return dtype == DType::kF64 ? visit(double{}) : visit(float{});
 }
 
+inline bool HasDoubles(const Call& call) {
+  return std::ranges::any_of(call.operands, [](const TensorRef& x) {
+    return x.present() && x.dtype == DType::kF64;
+  });
+}
+
 // Calls `visit` with a double if any operand is one, else with a float.
 template <typename Visitor>
 auto VisitPrecision(const Call& call, const Visitor& visit) {
-  const bool wide = std::ranges::any_of(call.operands, [](const TensorRef& x) {
-    return x.present() && x.dtype == DType::kF64;
-  });
-  return wide ? visit(double{}) : visit(float{});
+  return HasDoubles(call) ? visit(double{}) : visit(float{});
 }
 
 }  // namespace memplan::math

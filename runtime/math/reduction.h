@@ -45,6 +45,11 @@ MEMPLAN_HOST_DEVICE inline bool Beats(T later, T best, bool maximum) {
   return !IsNan(best) && !(maximum ? later <= best : later >= best);
 }
 
+struct Moments {
+  double mean = 0;
+  double squares = 0;  // The sum of squared deviations from it.
+};
+
 // From the sum of squared deviations from the mean.
 MEMPLAN_HOST_DEVICE inline double Variance(double squares, int64_t count,
                                            double correction) {

@@ -16,40 +16,19 @@ template <typename T>
 class Total {
  public:
   explicit Total(Reduction reduction) {
-    switch (reduction) {
-      case Reduction::kProd:
-        Choose<Reduction::kProd>();
-        break;
-      case Reduction::kMax:
-        Choose<Reduction::kMax>();
-        break;
-      case Reduction::kMin:
-        Choose<Reduction::kMin>();
-        break;
-      case Reduction::kAny:
-        Choose<Reduction::kAny>();
-        break;
-      case Reduction::kAll:
-        Choose<Reduction::kAll>();
-        break;
-      default:
-        Choose<Reduction::kSum>();
-    }
+    math::VisitFold(reduction, [this]<Reduction R>() {
+      using Reducer = math::Reducer<R, T>;
+      value_ = Reducer::Identity();
+      absorb_ = [](T total, T x) {
+        return Reducer::Combine(total, Reducer::Map(x));
+      };
+    });
   }
 
   T Absorb(T x) { return value_ = absorb_(value_, x); }
   T value() const { return value_; }
 
  private:
-  template <Reduction R>
-  void Choose() {
-    using Reducer = math::Reducer<R, T>;
-    value_ = Reducer::Identity();
-    absorb_ = [](T total, T x) {
-      return Reducer::Combine(total, Reducer::Map(x));
-    };
-  }
-
   T value_;
   T (*absorb_)(T total, T x);
 };
@@ -105,20 +84,11 @@ LineMoments MomentsOf(const TensorRef& x, Place& place, Axes axes,
   return moments;
 }
 
-// Whether a kReduce or kScan works in double, and not in int64_t.
-bool ReducesReals(const Call& call) {
-  const Reduction reduction = math::ReductionOf(call);
-  if (reduction == Reduction::kAny || reduction == Reduction::kAll) return true;
-  return IsFloat(
-      call.operands[IsSumOrProduct(reduction) ? ReduceOp::kY : ReduceOp::kX]
-          .dtype);
-}
-
 void ReduceLine(const Call& call, Place& place) {
   const TensorRef& x = call.operands[ReduceOp::kX];
   const TensorRef& y = call.operands[ReduceOp::kY];
   const Axes axes = AxesFrom(y.rank());
-  const bool real = ReducesReals(call);
+  const bool real = math::ReducesReals(call);
   switch (const Reduction reduction = math::ReductionOf(call)) {
     case Reduction::kMean:
       return Set(y, place, MeanOf(x, place, axes));
@@ -181,10 +151,6 @@ void SoftmaxLine(const Call& call, Place& place) {
   }
 }
 
-double ReciprocalDeviation(double variance, const Call& call) {
-  return 1 / std::sqrt(variance + call.attributes->epsilon());
-}
-
 template <typename T>
 void NormLine(const Call& call, Place& place) {
   using enum NormOp::Operand;
@@ -194,7 +160,7 @@ void NormLine(const Call& call, Place& place) {
       MomentsOf(o[kX], place, axes, call.attributes->centered());
   const auto mean = static_cast<T>(moments.mean);
   const auto rstd =
-      static_cast<T>(ReciprocalDeviation(moments.Variance(0), call));
+      static_cast<T>(math::ReciprocalDeviation(moments.Variance(0), call));
   Set(o[kMean], place, mean);
   Set(o[kRstd], place, rstd);
   for (Walk walk(place, o[kX].shape, axes); walk; ++walk) {
@@ -224,7 +190,7 @@ void NormaliseChannel(const Call& call, int64_t index) {
     mean = batch.mean;
     variance = batch.Variance(0);
   }
-  const double rstd = ReciprocalDeviation(variance, call);
+  const double rstd = math::ReciprocalDeviation(variance, call);
   Set(o[kUsedMean], channel, mean);
   Set(o[kUsedRstd], channel, rstd);
   math::VisitPrecision(call, [&](auto zero) {
@@ -245,8 +211,8 @@ Status Reduce(const Call& call) {
 }
 
 Status Scan(const Call& call) {
-  return ForEachLine(call, 1,
-                     ReducesReals(call) ? ScanLine<double> : ScanLine<int64_t>);
+  return ForEachLine(
+      call, 1, math::ReducesReals(call) ? ScanLine<double> : ScanLine<int64_t>);
 }
 
 Status Softmax(const Call& call) {

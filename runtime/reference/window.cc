@@ -131,10 +131,7 @@ void PoolAverage(const Call& call, PoolWindow& window, const Place& output) {
 }  // namespace
 
 Status Conv(const Call& call) {
-  const auto o = call.operands;
-  const math::Windows windows =
-      math::WindowsOf(*call.attributes, o[ConvOp::kX], o[ConvOp::kY],
-                      o[ConvOp::kWeight].shape.subspan(2));
+  const math::Windows windows = math::ConvWindowsOf(call);
   math::VisitPrecision(
       call, [&](auto zero) { ConvIn<decltype(zero)>(call, windows); });
   return {};

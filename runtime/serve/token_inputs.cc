@@ -94,22 +94,15 @@ Array AdaptTokenInput(const WholePort& port, Array array) {
       array.shape == std::vector{port.shape[1]}) {
     array.shape = port.shape;
   }
-  switch (array.dtype) {
-    case DType::kI16:
-      return ArrayOf(DType::kI64, array.shape,
-                     ElementsAs<int64_t, int16_t>(array));
-    case DType::kU16:
-      return ArrayOf(DType::kI64, array.shape,
-                     ElementsAs<int64_t, uint16_t>(array));
-    case DType::kI32:
-      return ArrayOf(DType::kI64, array.shape,
-                     ElementsAs<int64_t, int32_t>(array));
-    case DType::kU32:
-      return ArrayOf(DType::kI64, array.shape,
-                     ElementsAs<int64_t, uint32_t>(array));
-    default:
-      return array;
-  }
+  const auto widened = [&]<typename Stored>(Stored) {
+    return ArrayOf(DType::kI64, array.shape,
+                   ElementsAs<int64_t, Stored>(array));
+  };
+  if (array.dtype == DType::kI16) return widened(int16_t{});
+  if (array.dtype == DType::kU16) return widened(uint16_t{});
+  if (array.dtype == DType::kI32) return widened(int32_t{});
+  if (array.dtype == DType::kU32) return widened(uint32_t{});
+  return array;
 }
 
 llvm::Error CheckTokenId(int64_t id, int64_t vocabulary_size) {

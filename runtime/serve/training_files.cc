@@ -1,4 +1,4 @@
-#include "runtime/serve/training_files.h"
+// The safetensors files in which training is saved.
 
 #include <algorithm>
 #include <functional>
@@ -9,6 +9,7 @@
 
 #include "llvm/Support/Endian.h"
 #include "llvm/Support/JSON.h"
+#include "runtime/serve/training_state.h"
 #include "schema/digest.h"
 #include "schema/error.h"
 #include "schema/limits.h"

@@ -5,8 +5,10 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
+#include "llvm/ADT/STLFunctionalExtras.h"
 #include "runtime/serve/training.h"
 #include "schema/decoder_ports.h"
 
@@ -41,5 +43,21 @@ llvm::Expected<TrainingState> GatherTrainingState(const TrainPlan& plan,
 // process has the same.
 llvm::Error RestoreTrainingState(const TrainPlan& plan,
                                  const TrainingState& state, Engine& engine);
+
+// One of the safetensors files in which training is saved. The caller stores
+// the bytes.
+struct TrainingFile {
+  using Sink = llvm::function_ref<void(std::string_view)>;
+
+  const char* name;
+  // Gives the file to `sink`, piece by piece.
+  void (*write)(const TrainPlan& plan, const TrainingState& state, Sink sink);
+  // Adds its part to `state`, if the file is of the plan's model.
+  llvm::Error (*read)(const TrainPlan& plan, std::string_view file,
+                      TrainingState& state);
+};
+
+// The model's and the optimizer's, which must be read in this order.
+extern const std::array<TrainingFile, 2> kTrainingFiles;
 
 }  // namespace memplan

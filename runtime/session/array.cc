@@ -4,7 +4,6 @@
 #include <cstring>
 
 #include "runtime/math/element.h"
-#include "schema/byte_runs.h"
 
 namespace memplan {
 namespace {

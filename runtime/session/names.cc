@@ -4,7 +4,7 @@
 
 #include "llvm/Support/JSON.h"
 #include "llvm/Support/Path.h"
-#include "runtime/core/assertion.h"
+#include "runtime/core/plan.h"
 #include "schema/error.h"
 
 namespace memplan {

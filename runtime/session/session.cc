@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "runtime/core/host_access.h"
+#include "runtime/core/executor.h"
 #include "runtime/session/port_part.h"
 #include "schema/decoder_ports.h"
 #include "schema/digest.h"

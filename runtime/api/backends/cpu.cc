@@ -1,5 +1,5 @@
 #include "runtime/api/handles.h"
-#include "runtime/cpu/cpu_device.h"
+#include "runtime/cpu/cpu_backend.h"
 
 const memplan_backend* memplan_cpu_backend() {
   static constexpr memplan_backend kHandle = memplan::api::DeviceBackend(

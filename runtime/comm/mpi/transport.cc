@@ -2,16 +2,15 @@
 // which member is missing, may allocate a copy of the operand, lack 16-bit
 // floats, and add in an order of their choosing.
 
-#include "runtime/comm/mpi/transport.h"
-
 #include <algorithm>
 #include <cstring>
 #include <optional>
 #include <utility>
 #include <vector>
 
-#include "runtime/comm/accumulator.h"
 #include "runtime/comm/host_transport.h"
+#include "runtime/comm/mpi/watch.h"
+#include "runtime/comm/transfer.h"
 
 // MPI's checker cannot follow a request that outlives a function.
 // NOLINTBEGIN(clang-analyzer-optin.mpi.MPI-Checker)

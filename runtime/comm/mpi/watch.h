@@ -9,6 +9,7 @@
 #include <mpi.h>
 
 #include <cstdint>
+#include <memory>
 #include <vector>
 
 #include "runtime/comm/process_world.h"
@@ -76,5 +77,9 @@ class MpiWatch final : public Watch {
   bool failed_ = false;
   Signal fate_;
 };
+
+// For operands in the host's memory. Borrows everything.
+std::unique_ptr<Transport> MakeMpiTransport(const Plan& plan, Backend& backend,
+                                            MpiWatch& watch);
 
 }  // namespace memplan::comm

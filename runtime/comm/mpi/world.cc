@@ -1,24 +1,103 @@
 // A process of a launcher as a World, and the module's entry point.
 
+#include "runtime/comm/world.h"
+
+#include <mpi.h>
+
 #include <algorithm>
 #include <cstring>
+#include <future>
 #include <list>
 #include <map>
 #include <string>
+#include <thread>
 #include <type_traits>
 #include <utility>
 
+#include "runtime/comm/clock.h"
 #include "runtime/comm/launch.h"
-#include "runtime/comm/module.h"
-#include "runtime/comm/mpi/session.h"
-#include "runtime/comm/mpi/transport.h"
 #include "runtime/comm/mpi/watch.h"
+#include "runtime/core/status.h"
 
 // MPI's checker cannot follow a request that outlives a function.
 // NOLINTBEGIN(clang-analyzer-optin.mpi.MPI-Checker)
 
 namespace memplan::comm {
 namespace {
+
+MPI_Comm CopyOfCommWorld() {
+  MPI_Comm all = MPI_COMM_NULL;
+  MPI_Comm_dup(MPI_COMM_WORLD, &all);
+  MPI_Comm_set_errhandler(all, MPI_ERRORS_RETURN);
+  return all;
+}
+
+void HoldMpi(std::promise<MPI_Comm> started, std::future<bool> finalise,
+             std::promise<void> ended) {
+  int level = 0;
+  MPI_Init_thread(nullptr, nullptr, MPI_THREAD_SERIALIZED, &level);
+  started.set_value(CopyOfCommWorld());
+  if (finalise.get()) MPI_Finalize();
+  ended.set_value();
+}
+
+// MPI_Init and MPI_Finalize wait for every process without end, so they run on
+// a thread that can be left behind. Without End, MPI is never finalised.
+class MpiSession {
+ public:
+  ~MpiSession() {
+    if (ended_.valid()) finalise_.set_value(false);
+  }
+
+  // False if the time ran out.
+  bool Start(double timeout_seconds) {
+    int embedded = 0;
+    MPI_Initialized(&embedded);
+    if (embedded != 0) {
+      all_ = CopyOfCommWorld();
+      return true;
+    }
+    std::promise<MPI_Comm> started;
+    std::promise<void> ended;
+    std::future<MPI_Comm> all = started.get_future();
+    ended_ = ended.get_future();
+    std::thread(HoldMpi, std::move(started), finalise_.get_future(),
+                std::move(ended))
+        .detach();
+    if (all.wait_for(WaitOf(timeout_seconds)) != std::future_status::ready) {
+      return false;
+    }
+    all_ = all.get();
+    return true;
+  }
+
+  bool End(double timeout_seconds) {
+    if (!ended_.valid()) return true;
+    finalise_.set_value(true);
+    return std::exchange(ended_, {}).wait_for(WaitOf(timeout_seconds)) ==
+           std::future_status::ready;
+  }
+
+  // Fails unless the level of threading that MPI grants lets this one call it.
+  static Status CheckThread() {
+    int level = MPI_THREAD_SINGLE;
+    int is_main = 0;
+    MPI_Query_thread(&level);
+    MPI_Is_thread_main(&is_main);
+    if (level >= MPI_THREAD_SERIALIZED || is_main != 0) return {};
+    return {Code::kBackendFailed,
+            "MPI serves only the thread that started it; memplan needs "
+            "MPI_THREAD_SERIALIZED, or to be called from that thread"};
+  }
+
+  // All processes. Calls on it return their errors.
+  MPI_Comm all() const { return all_; }
+
+ private:
+  MPI_Comm all_ = MPI_COMM_NULL;
+  std::promise<bool> finalise_;
+  std::future<void> ended_;
+};
 
 // What is posted goes in letters of this size, and a last one that is shorter.
 constexpr size_t kLetterBytes = 64 << 20;

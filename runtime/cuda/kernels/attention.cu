@@ -44,11 +44,6 @@ Problem ProblemOf(const fb::Attributes& attributes,
 
 namespace {
 
-bool IsInDouble(const Call& call) {
-  return math::VisitPrecision(
-      call, [](auto zero) { return std::is_same_v<decltype(zero), double>; });
-}
-
 // It follows from shapes alone, so the bits are the same on every GPU.
 Problem DividedProblemOf(const Call& call) {
   Problem p = ProblemOf(*call.attributes, call.operands);
@@ -60,7 +55,7 @@ Problem DividedProblemOf(const Call& call) {
   constexpr int64_t kWantedBlocks = 384;
   constexpr int64_t kLeastKeys = 128;
   constexpr int64_t kMostSplits = 64;
-  if (p.queries <= kTileQueries && !p.causal && !IsInDouble(call)) {
+  if (p.queries <= kTileQueries && !p.causal && !math::HasDoubles(call)) {
     p.splits = static_cast<int>(std::clamp<int64_t>(
         std::min(kWantedBlocks / p.tiles, p.keys / kLeastKeys), 1,
         kMostSplits));
@@ -129,7 +124,7 @@ Status Attention(const Call& call, const Context& context) noexcept {
   using namespace attention;
   Problem p = DividedProblemOf(call);
   p.partials = reinterpret_cast<float*>(context.workspace.data());
-  const bool in_double = IsInDouble(call);
+  const bool in_double = math::HasDoubles(call);
   MEMPLAN_TRY(!in_double && SuitsTensorCores(p)
                   ? LaunchOnTensorCores(p, context)
                   : LaunchGeneral(p, in_double, context));

@@ -30,7 +30,7 @@ struct GradientStorage {
 
 // A band, and which of the lane's pairs with it are seen. Bit 8s + 4h + i is
 // for element i of the upper (h = 0) or lower row, in square s.
-struct Meeting {
+struct BandMask {
   int head = 0;
   int top = 0;
   int height = 0;  // Zero after the last.
@@ -49,9 +49,9 @@ class BandWalk {
         head_(static_cast<int>(reach_.first_head)),
         top_(static_cast<int>(reach_.begin)) {}
 
-  __device__ __forceinline__ Meeting Next() {
+  __device__ __forceinline__ BandMask Next() {
     while (head_ < reach_.end_head && reach_.begin < reach_.end) {
-      Meeting met{head_, top_, CountBefore(reach_.end, top_, kHeight), ~0U};
+      BandMask met{head_, top_, CountBefore(reach_.end, top_, kHeight), ~0U};
       top_ += kHeight;
       if (top_ >= reach_.end) {
         top_ = static_cast<int>(reach_.begin);
@@ -73,7 +73,7 @@ class BandWalk {
 
   // The mask's element for the pair of this bit.
   template <typename Stored>
-  __device__ __forceinline__ Stored MaskAt(const Meeting& met, int bit) const {
+  __device__ __forceinline__ Stored MaskAt(const BandMask& met, int bit) const {
     const auto [query, key] = PairOf(met, bit);
     return *p_.mask.At<const Stored>(own_.batch, kOfKeys ? met.head : own_.head,
                                      query, key);
@@ -85,13 +85,13 @@ class BandWalk {
     int64_t key;
   };
 
-  __device__ __forceinline__ Pair PairOf(const Meeting& met, int bit) const {
+  __device__ __forceinline__ Pair PairOf(const BandMask& met, int bit) const {
     const int64_t row = own_.top + UpperRow() + bit / 4 % 2 * 8;
     const int64_t other = met.top + bit / 8 * kSquare + ColumnOf(bit % 4);
     return kOfKeys ? Pair{other, row} : Pair{row, other};
   }
 
-  __device__ __forceinline__ uint32_t Seen(const Meeting& met,
+  __device__ __forceinline__ uint32_t Seen(const BandMask& met,
                                            bool hides) const {
     uint32_t seen = 0;
 #pragma unroll 4
@@ -172,7 +172,7 @@ __device__ __forceinline__ void DifferentiateBand(
     }
   }
 
-  const auto start_load = [&](int stage, const Meeting& met) {
+  const auto start_load = [&](int stage, const BandMask& met) {
     if (met.height == 0) return;
     shared.From(2 * stage * kHeight)
         .template StartLoad<kHeight>(kOfKeys ? p.q : p.k, own.batch, met.head,
@@ -192,10 +192,10 @@ __device__ __forceinline__ void DifferentiateBand(
   float of_scores[2][kHead / kRowLanes] = {};
   float of_values[2][kHead / kRowLanes] = {};
   BandWalk<kHeight, kOfKeys> walk(p, own);
-  Meeting met = walk.Next();
+  BandMask met = walk.Next();
   start_load(0, met);
   for (int stage = 0; met.height > 0; stage ^= 1) {
-    const Meeting next = walk.Next();
+    const BandMask next = walk.Next();
     // It completes this stage, and frees the other.
     AwaitCopies();
     start_load(stage ^ 1, next);

@@ -19,10 +19,8 @@ __device__ __forceinline__ T DotOfPack(const T (&a)[kPackWidth],
 }
 
 struct SoftmaxBackwardArguments {
-  using enum SoftmaxBackwardOp::Operand;
-
-  Lines<kCount> lines;
-  Elements operands[kCount];
+  Lines<SoftmaxBackwardOp::kCount> lines;
+  Elements operands[SoftmaxBackwardOp::kCount];
   bool log = false;
 };
 
@@ -30,8 +28,8 @@ struct SoftmaxBackwardArguments {
 template <typename T>
 __global__ void __launch_bounds__(kBlockThreads, 2)
     SoftmaxBackwardKernel(const SoftmaxBackwardArguments a) {
-  using A = SoftmaxBackwardArguments;
-  ForEachLine(a.lines, [&](const Team<A::kCount>& team) {
+  using A = SoftmaxBackwardOp;
+  ForEachLine(a.lines, [&](const ThreadGroup<A::kCount>& group) {
     T g[kPackWidth];
     T y[kPackWidth];
     const auto load = [&](const Pack<A::kCount>& pack) {
@@ -39,14 +37,14 @@ __global__ void __launch_bounds__(kBlockThreads, 2)
       a.operands[A::kY].Load(pack[A::kY], y);
     };
     double part = 0;
-    team.ForEachPack([&](const Pack<A::kCount>& pack, int64_t) {
+    group.ForEachPack([&](const Pack<A::kCount>& pack, int64_t) {
       load(pack);
       MEMPLAN_UNROLLED
       for (int i = 0; i < kPackWidth; ++i) y[i] = a.log ? 1 : y[i];
       part += DotOfPack(g, y, pack.count);
     });
-    const auto sum = static_cast<T>(team.Combine<Reduction::kSum>(part));
-    team.ForEachPack([&](const Pack<A::kCount>& pack, int64_t) {
+    const auto sum = static_cast<T>(group.Combine<Reduction::kSum>(part));
+    group.ForEachPack([&](const Pack<A::kCount>& pack, int64_t) {
       load(pack);
       MEMPLAN_UNROLLED
       for (int i = 0; i < kPackWidth; ++i) {
@@ -58,10 +56,8 @@ __global__ void __launch_bounds__(kBlockThreads, 2)
 }
 
 struct NormBackwardArguments {
-  using enum NormBackwardOp::Operand;
-
-  Lines<kCount> lines;
-  Elements operands[kCount];
+  Lines<NormBackwardOp::kCount> lines;
+  Elements operands[NormBackwardOp::kCount];
 };
 
 // With n for normalised x and h for g times the weight,
@@ -69,13 +65,13 @@ struct NormBackwardArguments {
 template <typename T>
 __global__ void __launch_bounds__(kBlockThreads, 2)
     NormBackwardKernel(const NormBackwardArguments a) {
-  using A = NormBackwardArguments;
-  ForEachLine(a.lines, [&](const Team<A::kCount>& team) {
-    // Teams past the last line start where the first does.
+  using A = NormBackwardOp;
+  ForEachLine(a.lines, [&](const ThreadGroup<A::kCount>& group) {
+    // Groups past the last line start where the first does.
     const bool centered = a.operands[A::kMean].present();
     const T mean =
-        centered ? a.operands[A::kMean].Get<T>(team.start(A::kMean)) : 0;
-    const T rstd = a.operands[A::kRstd].Get<T>(team.start(A::kRstd));
+        centered ? a.operands[A::kMean].Get<T>(group.start(A::kMean)) : 0;
+    const T rstd = a.operands[A::kRstd].Get<T>(group.start(A::kRstd));
     T h[kPackWidth];
     T n[kPackWidth];
     const auto load = [&](const Pack<A::kCount>& pack) {
@@ -89,7 +85,7 @@ __global__ void __launch_bounds__(kBlockThreads, 2)
     };
     double sum = 0;
     double along = 0;
-    team.ForEachPack([&](const Pack<A::kCount>& pack, int64_t) {
+    group.ForEachPack([&](const Pack<A::kCount>& pack, int64_t) {
       load(pack);
       along += DotOfPack(h, n, pack.count);
       MEMPLAN_UNROLLED
@@ -97,12 +93,12 @@ __global__ void __launch_bounds__(kBlockThreads, 2)
       sum += DotOfPack(h, n, pack.count);
     });
     const auto mean_of = [&](double part) {
-      return static_cast<T>(team.Combine<Reduction::kSum>(part) /
+      return static_cast<T>(group.Combine<Reduction::kSum>(part) /
                             static_cast<double>(a.lines.length));
     };
     const T center = centered ? mean_of(sum) : 0;
     const T slope = mean_of(along);
-    team.ForEachPack([&](const Pack<A::kCount>& pack, int64_t) {
+    group.ForEachPack([&](const Pack<A::kCount>& pack, int64_t) {
       load(pack);
       MEMPLAN_UNROLLED
       for (int i = 0; i < kPackWidth; ++i) {
@@ -135,38 +131,25 @@ __global__ void __launch_bounds__(kBlockThreads)
 }  // namespace
 
 Status SoftmaxBackward(const Call& call, const Context& context) noexcept {
-  using A = SoftmaxBackwardArguments;
+  using A = SoftmaxBackwardOp;
   const auto o = call.operands;
-  const math::Walkers<A::kCount> tensors{&o[A::kG], &o[A::kY], &o[A::kDx]};
-  const size_t last = o[A::kG].rank() - 1;
-  A a;
-  a.lines = {math::SpaceOf<A::kCount>(tensors, 0, last),
-             math::SpaceOf<A::kCount>(tensors, last, last + 1)};
+  SoftmaxBackwardArguments a{Lines(math::LinesOf<A::kCount>(call, 1))};
   for (int i = 0; i < A::kCount; ++i) a.operands[i] = Elements(o[i]);
   a.log = call.attributes->log();
-  return math::VisitPrecision(call, [&](auto zero) {
-    return LaunchThreads(SoftmaxBackwardKernel<decltype(zero)>,
-                         a.lines.threads(), context, a);
-  });
+  return LaunchThreads(math::HasDoubles(call) ? SoftmaxBackwardKernel<double>
+                                              : SoftmaxBackwardKernel<float>,
+                       a.lines.threads(), context, a);
 }
 
 Status NormBackward(const Call& call, const Context& context) noexcept {
-  using A = NormBackwardArguments;
+  using A = NormBackwardOp;
   const auto o = call.operands;
-  const size_t rank = o[A::kX].rank();
-  const size_t outer = rank - call.attributes->axes();
-  math::Walkers<A::kCount> tensors{&o[A::kG], &o[A::kX], &o[A::kWeight],
-                                   nullptr,   nullptr,   &o[A::kDx]};
-  const auto line = math::SpaceOf<A::kCount>(tensors, outer, rank);
-  tensors[A::kMean] = &o[A::kMean];
-  tensors[A::kRstd] = &o[A::kRstd];
-  A a;
-  a.lines = {math::SpaceOf<A::kCount>(tensors, 0, outer), line};
+  NormBackwardArguments a{
+      Lines(math::LinesOf<A::kCount>(call, call.attributes->axes()))};
   for (int i = 0; i < A::kCount; ++i) a.operands[i] = Elements(o[i]);
-  return math::VisitPrecision(call, [&](auto zero) {
-    return LaunchThreads(NormBackwardKernel<decltype(zero)>, a.lines.threads(),
-                         context, a);
-  });
+  return LaunchThreads(math::HasDoubles(call) ? NormBackwardKernel<double>
+                                              : NormBackwardKernel<float>,
+                       a.lines.threads(), context, a);
 }
 
 Status PoolBackward(const Call& call, const Context& context) noexcept {
@@ -179,10 +162,9 @@ Status PoolBackward(const Call& call, const Context& context) noexcept {
                                    ElementCount(dx.shape.subspan(axis + 1))}});
   }
   const A a{{space, 1}, Elements(dx), math::PoolGradient(call)};
-  return math::VisitPrecision(call, [&](auto zero) {
-    return LaunchThreads(PoolBackwardKernel<decltype(zero)>, space.count,
-                         context, a);
-  });
+  return LaunchThreads(math::HasDoubles(call) ? PoolBackwardKernel<double>
+                                              : PoolBackwardKernel<float>,
+                       space.count, context, a);
 }
 
 }  // namespace memplan::cuda

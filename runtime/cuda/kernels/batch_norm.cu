@@ -1,5 +1,5 @@
 // kBatchNorm. Inference walks the elements in memory order; training gives each
-// channel to a team, which needs no room for the batch's statistics.
+// channel to a group, which needs no room for the batch's statistics.
 
 #include <array>
 #include <cmath>
@@ -66,7 +66,7 @@ struct ChannelArguments {
 template <typename T>
 __global__ void __launch_bounds__(kBlockThreads)
     ChannelKernel(const ChannelArguments a) {
-  ForEachLine(a.channels, [&](const Team<kCount>& team) {
+  ForEachLine(a.channels, [&](const ThreadGroup<kCount>& group) {
     const auto get = [&](const Elements& operand, int64_t offset,
                          double fallback) {
       return operand.present() ? operand.Get<double>(offset) : fallback;
@@ -80,30 +80,30 @@ __global__ void __launch_bounds__(kBlockThreads)
     double mean = 0;
     double variance = 0;
     if (a.training) {
-      const Moments batch = team.MomentsOf<T>(a.operands[kX], true);
+      const Moments batch = group.MomentsOf<T>(a.operands[kX], true);
       mean = batch.mean;
       variance = math::Variance(batch.squares, length, 0);
       // As in PyTorch, an empty batch teaches nothing.
-      if (team.leads() && length > 0) {
-        update(a.operands[kMean], team.start(kMean), mean);
-        update(a.operands[kVariance], team.start(kVariance),
+      if (group.leads() && length > 0) {
+        update(a.operands[kMean], group.start(kMean), mean);
+        update(a.operands[kVariance], group.start(kVariance),
                math::Variance(batch.squares, length, 1));
       }
     } else {
-      mean = get(a.operands[kMean], team.start(kMean), 0);
-      variance = get(a.operands[kVariance], team.start(kVariance), 0);
+      mean = get(a.operands[kMean], group.start(kMean), 0);
+      variance = get(a.operands[kVariance], group.start(kVariance), 0);
     }
     const double rstd = ReciprocalRoot(variance + a.epsilon);
-    if (team.leads()) {
-      a.operands[kUsedMean].Set(team.start(kUsedMean), mean);
-      a.operands[kUsedRstd].Set(team.start(kUsedRstd), rstd);
+    if (group.leads()) {
+      a.operands[kUsedMean].Set(group.start(kUsedMean), mean);
+      a.operands[kUsedRstd].Set(group.start(kUsedRstd), rstd);
     }
     const auto center = static_cast<T>(mean);
-    const auto scale =
-        static_cast<T>(rstd * get(a.operands[kWeight], team.start(kWeight), 1));
+    const auto scale = static_cast<T>(
+        rstd * get(a.operands[kWeight], group.start(kWeight), 1));
     const auto shift =
-        static_cast<T>(get(a.operands[kBias], team.start(kBias), 0));
-    team.ForEachPack([&](const Pack<kCount>& pack, int64_t) {
+        static_cast<T>(get(a.operands[kBias], group.start(kBias), 0));
+    group.ForEachPack([&](const Pack<kCount>& pack, int64_t) {
       T values[kPackWidth];
       a.operands[kX].Load(pack[kX], values);
       MEMPLAN_UNROLLED
@@ -142,10 +142,9 @@ Status LaunchInference(const Call& call, const Context& context) {
   a.packs = {math::MemoryOrderSpace<kY + 1>(tensors), kPackWidth};
   for (int i = 0; i <= kY; ++i) a.operands[i] = Elements(o[i]);
   a.epsilon = call.attributes->epsilon();
-  return math::VisitPrecision(call, [&](auto zero) {
-    return LaunchThreads(InferenceKernel<decltype(zero)>, a.packs.count(),
-                         context, a);
-  });
+  return LaunchThreads(
+      math::HasDoubles(call) ? InferenceKernel<double> : InferenceKernel<float>,
+      a.packs.count(), context, a);
 }
 
 Status LaunchChannels(const Call& call, const Context& context) {
@@ -161,14 +160,13 @@ Status LaunchChannels(const Call& call, const Context& context) {
     if (axis != 1) math::AppendAxis<kCount>(elements, tensors, axis);
   }
   if (!a.training) elements.count = 0;
-  a.channels = {channels, elements};
+  a.channels = Lines<kCount>({channels, elements});
   for (int i = 0; i < kCount; ++i) a.operands[i] = Elements(o[i]);
   a.epsilon = call.attributes->epsilon();
   a.momentum = call.attributes->momentum();
-  return math::VisitPrecision(call, [&](auto zero) {
-    return LaunchThreads(ChannelKernel<decltype(zero)>, a.channels.threads(),
-                         context, a);
-  });
+  return LaunchThreads(
+      math::HasDoubles(call) ? ChannelKernel<double> : ChannelKernel<float>,
+      a.channels.threads(), context, a);
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-// Kernels that reduce lines of elements. A team of neighbouring threads, from
+// Kernels that reduce lines of elements. A group of neighbouring threads, from
 // one to a whole block, takes each line, and its threads take the line's packs
 // in turn. A line is never split between blocks.
 #pragma once
@@ -17,9 +17,12 @@ struct Lines {
   Lines() = default;
 
   // Walker 0 is the one that is reduced.
-  Lines(const math::IndexSpace<N>& outer, const math::IndexSpace<N>& inner,
-        int most_threads = kBlockThreads)
-      : starts(outer, 1), packs(inner, kPackWidth), length(inner.count) {
+  explicit Lines(const math::LineSpaces<N>& spaces,
+                 int most_threads = kBlockThreads)
+      : starts(spaces.outer, 1),
+        packs(spaces.inner, kPackWidth),
+        length(spaces.inner.count) {
+    const auto& [outer, inner] = spaces;
     // Where lines lie side by side, a thread for each reads them coalesced.
     constexpr int64_t kShortLine = 256;
     constexpr int64_t kManyLines = 4096;
@@ -30,41 +33,39 @@ struct Lines {
     }
     // Several packs a thread pay for combining, once the device is full.
     constexpr int64_t kFullDevice = 1 << 17;
-    while ((1 << team_shift) < most_threads) {
+    while ((1 << group_shift) < most_threads) {
       const int64_t packs_each = threads() >= kFullDevice ? 4 : 1;
-      if (packs_each << team_shift >= packs.count()) break;
-      ++team_shift;
+      if (packs_each << group_shift >= packs.count()) break;
+      ++group_shift;
     }
   }
 
   __host__ __device__ int64_t threads() const {
-    return starts.count() << team_shift;
+    return starts.count() << group_shift;
   }
 
   Packs<N> starts;
   Packs<N> packs;
   int64_t length = 0;
-  int team_shift = 0;  // A team has 2^team_shift threads.
+  int group_shift = 0;  // A group has 2^group_shift threads.
 };
 
-struct Moments {
-  double mean = 0;
-  double squares = 0;  // The sum of squared deviations from it.
-};
+using math::Moments;
 
 // One thread's part in one line. Every thread of the block must make the same
-// calls to Combine, Fold and MomentsOf, so teams past the last line exist too,
+// calls to Combine, Fold and MomentsOf, so groups past the last line exist too,
 // and have no packs.
 template <int N>
-class Team {
+class ThreadGroup {
  public:
-  __device__ __forceinline__ Team(const Lines<N>& lines, int64_t thread)
+  __device__ __forceinline__ ThreadGroup(const Lines<N>& lines, int64_t thread)
       : packs_(lines.packs),
         length_(lines.length),
-        size_(1 << lines.team_shift),
+        size_(1 << lines.group_shift),
         member_(static_cast<int>(thread & (size_ - 1))),
         has_line_(thread < lines.threads()) {
-    if (has_line_) start_ = lines.starts.At(thread >> lines.team_shift).offsets;
+    if (has_line_)
+      start_ = lines.starts.At(thread >> lines.group_shift).offsets;
   }
 
   __device__ int size() const { return size_; }
@@ -169,7 +170,7 @@ __device__ __forceinline__ void ForEachLine(const Lines<N>& lines,
   const int64_t in_whole_blocks =
       DivideUp(lines.threads(), kBlockThreads) * kBlockThreads;
   ForEachIndex(in_whole_blocks,
-               [&](int64_t thread) { visit(Team<N>(lines, thread)); });
+               [&](int64_t thread) { visit(ThreadGroup<N>(lines, thread)); });
 }
 
 }  // namespace memplan::cuda

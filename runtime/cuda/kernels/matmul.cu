@@ -1,7 +1,5 @@
 // kMatmul for what cuBLASLt refuses: a thread for each result.
 
-#include <cmath>
-
 #include "runtime/cuda/kernels/elements.cuh"
 #include "runtime/cuda/kernels/kernels.h"
 #include "runtime/math/attributes.h"

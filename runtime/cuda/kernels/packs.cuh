@@ -6,7 +6,6 @@
 #include <algorithm>
 #include <cstdint>
 #include <cstdlib>
-#include <utility>
 
 #include "runtime/cuda/kernels/launch.cuh"
 #include "runtime/math/operands.h"

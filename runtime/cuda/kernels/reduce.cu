@@ -23,11 +23,10 @@ struct ReduceArguments {
 
 // The first place in the line that holds `extreme`, which may be NaN.
 template <typename T>
-__device__ __forceinline__ int64_t FirstPlaceOf(T extreme,
-                                                const Team<kCount>& team,
-                                                const ReduceArguments& a) {
+__device__ __forceinline__ int64_t FirstPlaceOf(
+    T extreme, const ThreadGroup<kCount>& group, const ReduceArguments& a) {
   int64_t first = INT64_MAX;
-  team.ForEachPack([&](const Pack<kCount>& pack, int64_t index) {
+  group.ForEachPack([&](const Pack<kCount>& pack, int64_t index) {
     T values[kPackWidth];
     a.x.Load(pack[kX], values);
     const int64_t place = a.lines.packs.PlaceOf(index);
@@ -38,65 +37,66 @@ __device__ __forceinline__ int64_t FirstPlaceOf(T extreme,
       }
     }
   });
-  return team.Combine<Reduction::kMin>(first);
+  return group.Combine<Reduction::kMin>(first);
 }
 
 // R is the fold that a.reduction is built from.
 template <Reduction R, typename T>
 __global__ void __launch_bounds__(kBlockThreads, 4)
     ReduceKernel(const ReduceArguments a) {
-  ForEachLine(a.lines, [&](const Team<kCount>& team) {
+  ForEachLine(a.lines, [&](const ThreadGroup<kCount>& group) {
     const auto store = [&](auto value) {
-      if (team.leads()) a.y.Set(team.start(kY), value);
+      if (group.leads()) a.y.Set(group.start(kY), value);
     };
     if constexpr (R == Reduction::kNorm2) {
       const bool centered = a.reduction == Reduction::kVariance;
-      const double squares = team.MomentsOf<T>(a.x, centered).squares;
+      const double squares = group.MomentsOf<T>(a.x, centered).squares;
       store(centered ? math::Variance(squares, a.lines.length, a.correction)
                      : std::sqrt(squares));
     } else {
-      const auto total = team.Fold<R, T>(a.x);
+      const auto total = group.Fold<R, T>(a.x);
       if (a.reduction == R) {
         store(total);
       } else if constexpr (R == Reduction::kSum) {
         store(static_cast<double>(total) / static_cast<double>(a.count));
       } else if constexpr (R == Reduction::kMax || R == Reduction::kMin) {
-        store(FirstPlaceOf(static_cast<T>(total), team, a));
+        store(FirstPlaceOf(static_cast<T>(total), group, a));
       }
     }
   });
 }
 
-// A team, of at most a warp, takes one pack for each member at a time.
+// A group, of at most a warp, takes one pack for each member at a time.
 template <Reduction R, typename T>
 __global__ void __launch_bounds__(kBlockThreads)
     ScanKernel(const ReduceArguments a) {
   using Reducer = math::Reducer<R, T>;
-  ForEachLine(a.lines, [&](const Team<kCount>& team) {
+  ForEachLine(a.lines, [&](const ThreadGroup<kCount>& group) {
     const int last_lane =
-        static_cast<int>(threadIdx.x % kWarp) | (team.size() - 1);
+        static_cast<int>(threadIdx.x % kWarp) | (group.size() - 1);
     T carry = Reducer::Identity();
-    for (int64_t done = 0; done < a.lines.packs.count(); done += team.size()) {
-      const int64_t index = done + team.member();
+    for (int64_t done = 0; done < a.lines.packs.count(); done += group.size()) {
+      const int64_t index = done + group.member();
       Pack<kCount> pack;
-      if (team.HasPack(index)) pack = team.PackAt(index);
+      if (group.HasPack(index)) pack = group.PackAt(index);
       T values[kPackWidth];
       a.x.Load(pack[kX], values);
       // Only the line's last pack is short, and nothing uses its total.
-      T total = team.member() == 0 ? carry : Reducer::Identity();
+      T total = group.member() == 0 ? carry : Reducer::Identity();
       MEMPLAN_UNROLLED
       for (int i = 0; i < kPackWidth; ++i) {
         values[i] = total = Reducer::Combine(total, Reducer::Map(values[i]));
       }
-      for (int distance = 1; distance < team.size(); distance *= 2) {
+      for (int distance = 1; distance < group.size(); distance *= 2) {
         const T earlier = __shfl_up_sync(kAllLanes, total, distance);
-        if (team.member() >= distance) total = Reducer::Combine(earlier, total);
+        if (group.member() >= distance)
+          total = Reducer::Combine(earlier, total);
       }
       const T before = __shfl_up_sync(kAllLanes, total, 1);
       carry = __shfl_sync(kAllLanes, total, last_lane);
       MEMPLAN_UNROLLED
       for (int i = 0; i < kPackWidth; ++i) {
-        if (team.member() > 0) values[i] = Reducer::Combine(before, values[i]);
+        if (group.member() > 0) values[i] = Reducer::Combine(before, values[i]);
       }
       a.y.Store(pack[kY], values);
     }
@@ -168,12 +168,12 @@ Status LaunchOver(const Lines<kCount>& lines, Kernel kernel, const Call& call,
 // A sum or mean whose lines are too few to fill the device is done in two
 // launches. The first cuts each line into `parts`, and leaves their sums in the
 // workspace as doubles, [parts, lines].
-struct SplitSum {
-  explicit SplitSum(const Call& call) {
+struct SplitSum : math::LineSpaces<kCount> {
+  explicit SplitSum(const Call& call)
+      : math::LineSpaces<kCount>(
+            math::LinesOf<kCount>(call, call.attributes->axes())) {
     const TensorRef& x = call.operands[kX];
     const TensorRef& y = call.operands[kY];
-    outer = math::SpaceOf<kCount>({&x, &y}, 0, y.rank());
-    inner = math::SpaceOf<kCount>({&x}, y.rank(), x.rank());
     const Reduction reduction = call.attributes->reduction();
     if ((reduction != Reduction::kSum && reduction != Reduction::kMean) ||
         !IsNarrowFloat(x.dtype) || !IsNarrowFloat(y.dtype)) {
@@ -188,8 +188,6 @@ struct SplitSum {
     while (inner.shape[0] % parts != 0) --parts;
   }
 
-  math::IndexSpace<kCount> outer;
-  math::IndexSpace<kCount> inner;
   int64_t parts = 1;
 };
 
@@ -212,13 +210,12 @@ Status SumInParts(SplitSum sum, const Call& call, const Context& context) {
   across.Append(sum.parts, {{lines, 0}});
   const Elements partial(
       TensorRef{{{DType::kF64}, Access::kUpdate}, context.workspace.data()});
-  const ReduceArguments first{{pieces, sum.inner},
-                              Elements(call.operands[kX]),
-                              partial,
+  const ReduceArguments first{Lines<kCount>({pieces, sum.inner}),
+                              Elements(call.operands[kX]), partial,
                               Reduction::kSum};
   MEMPLAN_TRY(LaunchThreads(ReduceKernel<Reduction::kSum, float>,
                             first.lines.threads(), context, first));
-  const ReduceArguments second{.lines = {sum.outer, across},
+  const ReduceArguments second{.lines = Lines<kCount>({sum.outer, across}),
                                .x = partial,
                                .y = Elements(call.operands[kY]),
                                .reduction = call.attributes->reduction(),
@@ -239,20 +236,17 @@ Status Reduce(const Call& call, const Context& context) noexcept {
   const SplitSum sum(call);
   if (sum.parts > 1) return SumInParts(sum, call, context);
   return LaunchOver(
-      {sum.outer, sum.inner},
+      Lines<kCount>(sum),
       ReduceKernelFor(math::ReductionOf(call), call.operands[kX].dtype,
                       call.operands[kY].dtype),
       call, context);
 }
 
 Status Scan(const Call& call, const Context& context) noexcept {
-  const TensorRef& x = call.operands[kX];
-  const TensorRef& y = call.operands[kY];
-  const size_t last = x.rank() - 1;
-  return LaunchOver({math::SpaceOf<kCount>({&x, &y}, 0, last),
-                     math::SpaceOf<kCount>({&x, &y}, last, last + 1), kWarp},
-                    ScanKernelFor(math::ReductionOf(call), y.dtype), call,
-                    context);
+  return LaunchOver(
+      Lines(math::LinesOf<kCount>(call, 1), kWarp),
+      ScanKernelFor(math::ReductionOf(call), call.operands[kY].dtype), call,
+      context);
 }
 
 }  // namespace memplan::cuda

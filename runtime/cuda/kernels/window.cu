@@ -56,12 +56,10 @@ struct Image {
 };
 
 struct Geometry {
-  Geometry(const Call& call, const TensorRef& result,
-           std::span<const int64_t> taps)
-      : places(PlacesOf(result)), x(call.operands.front()), y(result) {
-    std::ranges::copy(
-        math::WindowsOf(*call.attributes, call.operands.front(), result, taps),
-        axes);
+  Geometry(const TensorRef& input, const TensorRef& result,
+           const math::Windows& windows)
+      : places(PlacesOf(result)), x(input), y(result) {
+    std::ranges::copy(windows, axes);
   }
 
   Packs<kWalkers> places;
@@ -201,32 +199,29 @@ Status Conv(const Call& call, const Context& context) noexcept {
   const TensorRef& bias = call.operands[ConvOp::kBias];
   const TensorRef& y = call.operands[ConvOp::kY];
   const int64_t groups = call.attributes->groups();
-  const ConvArguments a{{call, y, weight.shape.subspan(2)},
+  const ConvArguments a{{x, y, math::ConvWindowsOf(call)},
                         Image(weight),
                         Elements(bias),
                         math::StrideOf(bias, 0),
                         x.shape[1] / groups,
                         y.shape[1] / groups,
                         call.attributes->transposed()};
-  return math::VisitPrecision(call, [&](auto zero) {
-    return LaunchThreads(ConvKernel<decltype(zero)>, a.geometry.places.count(),
-                         context, a);
-  });
+  return LaunchThreads(
+      math::HasDoubles(call) ? ConvKernel<double> : ConvKernel<float>,
+      a.geometry.places.count(), context, a);
 }
 
 Status Pool(const Call& call, const Context& context) noexcept {
-  const Pooling pooling = call.attributes->pooling();
-  const auto taps = pooling == Pooling::kAdaptiveAverage
-                        ? std::span<const int64_t>()
-                        : AsSpan(call.attributes->window());
-  const PoolArguments a{{call, call.operands[PoolOp::kY], taps},
+  const TensorRef& x = call.operands[PoolOp::kX];
+  const TensorRef& y = call.operands[PoolOp::kY];
+  const PoolArguments a{{x, y, math::PoolWindowsOf(*call.attributes, x, y)},
                         Image(call.operands[PoolOp::kIndices]),
-                        pooling};
+                        call.attributes->pooling()};
   const auto launch = [&](void (*kernel)(PoolArguments)) {
     return LaunchThreads(kernel, a.geometry.places.count(), context, a);
   };
   // Not VisitFloat, whose visitor nvcc would also compile for the device.
-  switch (call.operands[PoolOp::kX].dtype) {
+  switch (x.dtype) {
     case DType::kF16:
       return launch(PoolKernel<math::Half>);
     case DType::kBF16:

@@ -1,8 +1,10 @@
 // What the steps of both libraries share.
 #pragma once
 
+#include <array>
 #include <cstdint>
 
+#include "runtime/cuda/kernels/kernels.h"
 #include "runtime/cuda/step.h"
 
 namespace memplan::cuda {
@@ -37,8 +39,15 @@ inline bool IsLibraryType(DType dtype) {
 inline bool FitsInt(int64_t value) { return value >= 0 && value <= INT32_MAX; }
 
 // Enqueues y = x, as a part of `call`, unless they are the same elements.
-Status CopyBetween(const Call& call, const TensorRef& x, const TensorRef& y,
-                   const Context& context) noexcept;
+inline Status CopyBetween(const Call& call, const TensorRef& x,
+                          const TensorRef& y, const Context& context) noexcept {
+  if (x.data == y.data) return {};
+  const std::array operands = {x, y};
+  Call copy = call;
+  copy.op = Op::kCopy;
+  copy.operands = operands;
+  return Copy(copy, context);
+}
 
 // A failed launch that has changed no input; see LibraryStep::Launch.
 inline Status Refusal(Status failure) {

@@ -7,7 +7,7 @@
 #include <utility>
 
 #include "runtime/cuda/libraries/cudnn_graph.h"
-#include "runtime/cuda/libraries/cudnn_steps.h"
+#include "runtime/cuda/libraries/libraries.h"
 #include "runtime/math/operands.h"
 #include "schema/limits.h"
 

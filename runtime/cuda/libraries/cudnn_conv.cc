@@ -8,7 +8,7 @@
 #include <utility>
 
 #include "runtime/cuda/libraries/cudnn_graph.h"
-#include "runtime/cuda/libraries/cudnn_steps.h"
+#include "runtime/cuda/libraries/libraries.h"
 #include "runtime/math/attributes.h"
 
 namespace memplan::cuda {

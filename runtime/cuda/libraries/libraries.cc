@@ -2,12 +2,9 @@
 
 #include <algorithm>
 #include <bit>
-#include <map>
 #include <utility>
 #include <vector>
 
-#include "runtime/cuda/libraries/cublas_lt.h"
-#include "runtime/cuda/libraries/cudnn_steps.h"
 #include "runtime/math/operands.h"
 
 namespace memplan::cuda {
@@ -54,44 +51,28 @@ Key KeyOf(const Call& call) {
   return key;
 }
 
-class NvidiaLibraries final : public Libraries {
- public:
-  explicit NvidiaLibraries(const BackendOptions& options) : options_(options) {}
-
-  Status Prepare(const Call& call, const LibraryStep*& step) override {
-    step = nullptr;
-    if (!MaySuitALibrary(call)) return {};
-    Key key = KeyOf(call);
-    auto found = steps_.find(key);
-    if (found == steps_.end()) {
-      std::unique_ptr<LibraryStep> made;
-      MEMPLAN_TRY(Make(call, made));
-      found = steps_.emplace(std::move(key), std::move(made)).first;
-    }
-    step = found->second.get();
-    return {};
-  }
-
- private:
-  Status Make(const Call& call, std::unique_ptr<LibraryStep>& step) {
-    if (call.op == Op::kMatmul) {
-      return PrepareMatmul(call, options_, cublas_lt_, step);
-    }
-    if (call.op == Op::kConv) return PrepareConv(call, options_, cudnn_, step);
-    return PrepareAttention(call, cudnn_, step);
-  }
-
-  BackendOptions options_;
-  CublasLt cublas_lt_;
-  Cudnn cudnn_;
-  // Null for a call that was turned down. Destroyed before the handles.
-  std::map<Key, std::unique_ptr<LibraryStep>> steps_;
-};
-
 }  // namespace
 
-std::unique_ptr<Libraries> MakeLibraries(const BackendOptions& options) {
-  return std::make_unique<NvidiaLibraries>(options);
+Status Libraries::Prepare(const Call& call, const LibraryStep*& step) {
+  step = nullptr;
+  if (!MaySuitALibrary(call)) return {};
+  Key key = KeyOf(call);
+  auto found = steps_.find(key);
+  if (found == steps_.end()) {
+    std::unique_ptr<LibraryStep> made;
+    MEMPLAN_TRY(Make(call, made));
+    found = steps_.emplace(std::move(key), std::move(made)).first;
+  }
+  step = found->second.get();
+  return {};
+}
+
+Status Libraries::Make(const Call& call, std::unique_ptr<LibraryStep>& step) {
+  if (call.op == Op::kMatmul) {
+    return PrepareMatmul(call, options_, cublas_lt_, step);
+  }
+  if (call.op == Op::kConv) return PrepareConv(call, options_, cudnn_, step);
+  return PrepareAttention(call, cudnn_, step);
 }
 
 }  // namespace memplan::cuda

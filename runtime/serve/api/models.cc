@@ -17,7 +17,7 @@
 #include "runtime/api/arguments.h"
 #include "runtime/api/handles.h"
 #include "runtime/serve/generation.h"
-#include "runtime/serve/training_files.h"
+#include "runtime/serve/training_state.h"
 #include "runtime/session/port_part.h"
 #include "schema/digest.h"
 #include "schema/error.h"

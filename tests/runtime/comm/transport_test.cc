@@ -10,7 +10,6 @@
 #include <vector>
 
 #include "runtime/cpu/cpu_backend.h"
-#include "runtime/cpu/cpu_device.h"
 #include "runtime/loader/loader.h"
 #include "runtime/math/element.h"
 

@@ -158,8 +158,7 @@ TEST_P(Conformance, ConvGivesKnownValues) {
 
 TEST_P(Conformance, TransposedConvKeepsAWeightFromOutputsThatItSkips) {
   const Tensor x = Dense(kF32, {1, 2, 3}, {1, 2, 3, 4, 5, 6});
-  const Tensor weight =
-      Dense(kF32, {2, 2, 2}, {kInf, 1, 2, 3, 1, 10, 1, kNan});
+  const Tensor weight = Dense(kF32, {2, 2, 2}, {kInf, 1, 2, 3, 1, 10, 1, kNan});
   // Mixed types keep it from cuDNN, whose engines promise nothing of this.
   for (const DType dtype : {kF16, kF64}) {
     const Tensor y = Dense(dtype, {1, 2, 6});
