@@ -14,6 +14,8 @@
 namespace memplan::cpu {
 namespace {
 
+constexpr int kMaxArity = 3;
+
 template <typename T>
 using Loop = void (*)(const T* a, const T* b, const T* c, int64_t count, T* y);
 
@@ -76,17 +78,59 @@ Loop<T> ChooseLoop(Function function, [[maybe_unused]] int power) {
   return kLoops[static_cast<size_t>(function)];
 }
 
+// As a chain of one link, it would take half as long again on short rows.
+template <typename T>
+void ElementwiseIn(const Call& call, Context& context) {
+  const auto arity = static_cast<int>(Arity(call.attributes->function()));
+  const Loop<T> loop = ChooseLoop<T>(call.attributes->function(),
+                                     math::OnlyOperationOf(call).power);
+  const TensorRef& y = call.operands.back();
+
+  std::array<const fb::Literal*, kMaxArity> literals{};
+  for (const fb::Literal& literal : AsSpan(call.attributes->literals())) {
+    literals[literal.slot()] = &literal;
+  }
+  Walkers<1 + kMaxArity> tensors{&y};
+  for (int slot = 0, next = 0; slot < arity; ++slot) {
+    if (literals[slot] == nullptr) tensors[1 + slot] = &call.operands[next++];
+  }
+  const auto space = MemoryOrderSpace<1 + kMaxArity>(tensors);
+
+  context.ParallelFor(space.count, 1, [&](int64_t begin, int64_t end, int) {
+    alignas(64) T blocks[kMaxArity][kBlock];
+    alignas(64) T results[kBlock];
+    std::array<const T*, kMaxArity> arguments{blocks[0], blocks[1], blocks[2]};
+    for (int slot = 0; slot < arity; ++slot) {
+      if (literals[slot] == nullptr) continue;
+      std::fill_n(blocks[slot], std::min(kBlock, end - begin),
+                  math::ValueOf<T>(*literals[slot]));
+    }
+    ForEachRun(space, {}, begin, end, [&](const auto& run) {
+      for (int slot = 0; slot < kMaxArity; ++slot) {
+        if (slot >= arity) {
+          arguments[slot] = arguments[0];
+        } else if (const TensorRef* x = tensors[1 + slot]) {
+          arguments[slot] = Read(run.In(*x, 1 + slot), run.count, blocks[slot]);
+        }
+      }
+      const Row row = run.In(y, 0);
+      T* staged = Staging(row, results);
+      loop(arguments[0], arguments[1], arguments[2], run.count, staged);
+      Store(staged, run.count, row);
+    });
+  });
+}
+
 // Runs each link over a block that stays in the first-level cache. Only the
-// last link writes y, so y may be any input. A kElementwise is a chain of one
-// link, and walks fewer operands in longer blocks.
-template <typename T, Op Primitive>
+// last link writes y, so y may be any input.
+template <typename T>
 class ChainRunner {
  public:
   explicit ChainRunner(const Call& call)
       : inputs_(call.operands.first(call.operands.size() - 1)),
         y_(call.operands.back()),
         literals_(AsSpan(call.attributes->literals())),
-        links_(math::LinkCount(call)) {
+        links_(call.attributes->links()->size()) {
     for (size_t i = 0; i < links_; ++i) {
       const math::Operation& link = operations_[i] = math::OperationOf(call, i);
       loops_[i] =
@@ -115,13 +159,10 @@ class ChainRunner {
   }
 
  private:
-  static constexpr bool kIsChain = Primitive == Op::kChain;
-  static constexpr int kMaxArity = 3;
-  static constexpr int kWalkers = 1 + (kIsChain ? kMaxChainInputs : kMaxArity);
+  static constexpr int kWalkers = 1 + kMaxChainInputs;
   static constexpr size_t kValues =
-      kIsChain ? kMaxChainInputs + kMaxChainLiterals + kMaxChainLinks
-               : kMaxArity + 1;
-  static constexpr int64_t kLength = kIsChain ? 2048 / sizeof(T) : kBlock;
+      kMaxChainInputs + kMaxChainLiterals + kMaxChainLinks;
+  static constexpr int64_t kLength = 2048 / sizeof(T);
 
   static void RoundTo(DType dtype, int64_t count, T* values) {
     alignas(64) std::byte stored[kLength * sizeof(int64_t)];
@@ -209,14 +250,14 @@ Status Fill(const Call& call, Context& context) {
 
 Status Elementwise(const Call& call, Context& context) {
   VisitWidened(call.attributes->compute(), [&](auto zero) {
-    ChainRunner<decltype(zero), Op::kElementwise>(call).RunAll(context);
+    ElementwiseIn<decltype(zero)>(call, context);
   });
   return {};
 }
 
 Status Chain(const Call& call, Context& context) {
   VisitWidened(call.attributes->compute(), [&](auto zero) {
-    ChainRunner<decltype(zero), Op::kChain>(call).RunAll(context);
+    ChainRunner<decltype(zero)>(call).RunAll(context);
   });
   return {};
 }

@@ -50,9 +50,7 @@ class Pooler {
 
   void Place(Patch& patch, int axis, int64_t place) const {
     const math::WindowAxis& window = windows_[axis];
-    patch.inputs[axis] = pooling_ == Pooling::kAdaptiveAverage
-                             ? window.AdaptiveInputs(place)
-                             : window.Inputs(place);
+    patch.inputs[axis] = window.Inputs(pooling_, place);
     patch.divisors[axis] = pooling_ == Pooling::kAverage
                                ? window.PaddedTaps(place)
                                : patch.inputs[axis].count;

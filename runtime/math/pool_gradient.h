@@ -58,11 +58,9 @@ class PoolGradient {
     for (int64_t i = outputs.begin; i < outputs.end; ++i) {
       const int64_t from_origin = place + window.pad_before - i * window.stride;
       if (window.dilation > 1 && from_origin % window.dilation != 0) continue;
-      visit(
-          i * strides_[axis],
-          pooling_ == Pooling::kAverage
-              ? window.PaddedTaps(i)
-              : (adaptive ? window.AdaptiveInputs(i) : window.Inputs(i)).count);
+      visit(i * strides_[axis], pooling_ == Pooling::kAverage
+                                    ? window.PaddedTaps(i)
+                                    : window.Inputs(pooling_, i).count);
     }
   }
 

@@ -52,17 +52,17 @@ struct WindowAxis {
   int64_t pad_before = 0;
   int64_t pad_after = 0;
 
-  // The inputs under the window of an output.
-  MEMPLAN_HOST_DEVICE Progression Inputs(int64_t place) const {
+  // The inputs under a pool's window at an output. Adaptive pooling reads only
+  // `input` and `output`.
+  MEMPLAN_HOST_DEVICE Progression Inputs(fb::Pooling pooling,
+                                         int64_t place) const {
+    if (pooling == fb::Pooling::kAdaptiveAverage) {
+      const int64_t first = place * input / output;
+      return {first, 1, DivideUp((place + 1) * input, output) - first};
+    }
     const int64_t origin = place * stride - pad_before;
     const Interval inside = StepsWithin(origin, dilation, taps, {0, input});
     return {origin + inside.begin * dilation, dilation, inside.size()};
-  }
-
-  // The same for adaptive pooling, which reads only `input` and `output`.
-  MEMPLAN_HOST_DEVICE Progression AdaptiveInputs(int64_t place) const {
-    const int64_t first = place * input / output;
-    return {first, 1, DivideUp((place + 1) * input, output) - first};
   }
 
   // The outputs whose windows span an input. With a dilation, some miss it.

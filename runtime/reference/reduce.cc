@@ -56,10 +56,8 @@ int64_t FirstExtreme(bool maximum, const TensorRef& x, Place& place,
   return first;
 }
 
-struct LineMoments {
+struct LineMoments : math::Moments {
   int64_t count = 0;
-  double mean = 0;
-  double squares = 0;  // The sum of squared deviations from it.
 
   double Variance(double correction) const {
     return math::Variance(squares, count, correction);
@@ -76,7 +74,7 @@ double MeanOf(const TensorRef& x, Place& place, Axes axes) {
 // Unless `centered`, the mean is taken to be zero.
 LineMoments MomentsOf(const TensorRef& x, Place& place, Axes axes,
                       bool centered) {
-  LineMoments moments{.mean = centered ? MeanOf(x, place, axes) : 0};
+  LineMoments moments{{centered ? MeanOf(x, place, axes) : 0}};
   for (Walk walk(place, x.shape, axes); walk; ++walk, ++moments.count) {
     const double deviation = Get<double>(x, place) - moments.mean;
     moments.squares += deviation * deviation;

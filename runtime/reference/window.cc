@@ -64,9 +64,7 @@ class PoolWindow {
     for (size_t i = 0; i < axes(); ++i) {
       const math::WindowAxis& window = WindowAlong(windows, x_, 2 + i);
       const int64_t place = output[2 + i];
-      inputs_[i] = pooling == Pooling::kAdaptiveAverage
-                       ? window.AdaptiveInputs(place)
-                       : window.Inputs(place);
+      inputs_[i] = window.Inputs(pooling, place);
       shape_[i] = inputs_[i].count;
       divisor_ *= static_cast<double>(
           pooling == Pooling::kAverage ? window.PaddedTaps(place) : shape_[i]);

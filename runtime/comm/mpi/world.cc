@@ -78,18 +78,6 @@ class MpiSession {
            std::future_status::ready;
   }
 
-  // Fails unless the level of threading that MPI grants lets this one call it.
-  static Status CheckThread() {
-    int level = MPI_THREAD_SINGLE;
-    int is_main = 0;
-    MPI_Query_thread(&level);
-    MPI_Is_thread_main(&is_main);
-    if (level >= MPI_THREAD_SERIALIZED || is_main != 0) return {};
-    return {Code::kBackendFailed,
-            "MPI serves only the thread that started it; memplan needs "
-            "MPI_THREAD_SERIALIZED, or to be called from that thread"};
-  }
-
   // All processes. Calls on it return their errors.
   MPI_Comm all() const { return all_; }
 
@@ -140,7 +128,18 @@ class MpiWorld final : public ProcessWorld {
   const char* name() const override { return "mpi"; }
   std::span<const uint32_t> local_ranks() const override { return {&rank_, 1}; }
   Watch& watch() override { return *watch_; }
-  Status CheckThread() override { return MpiSession::CheckThread(); }
+
+  // Fails unless the level of threading that MPI grants lets this one call it.
+  Status CheckThread() override {
+    int level = MPI_THREAD_SINGLE;
+    int is_main = 0;
+    MPI_Query_thread(&level);
+    MPI_Is_thread_main(&is_main);
+    if (level >= MPI_THREAD_SERIALIZED || is_main != 0) return {};
+    return {Code::kBackendFailed,
+            "MPI serves only the thread that started it; memplan needs "
+            "MPI_THREAD_SERIALIZED, or to be called from that thread"};
+  }
 
   Status Connect(uint32_t /*rank*/, Backend& backend,
                  std::unique_ptr<Transport>& transport) override {

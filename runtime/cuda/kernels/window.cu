@@ -133,9 +133,7 @@ __device__ __forceinline__ double ForEachInput(const PoolArguments& a,
   MEMPLAN_UNROLLED
   for (int axis = 0; axis < kSpatialAxes; ++axis) {
     const int64_t place = at[kSpatial + axis];
-    inputs[axis] = a.pooling == Pooling::kAdaptiveAverage
-                       ? g.axes[axis].AdaptiveInputs(place)
-                       : g.axes[axis].Inputs(place);
+    inputs[axis] = g.axes[axis].Inputs(a.pooling, place);
     divisor *= static_cast<double>(a.pooling == Pooling::kAverage
                                        ? g.axes[axis].PaddedTaps(place)
                                        : inputs[axis].count);

@@ -60,19 +60,14 @@ Status Libraries::Prepare(const Call& call, const LibraryStep*& step) {
   auto found = steps_.find(key);
   if (found == steps_.end()) {
     std::unique_ptr<LibraryStep> made;
-    MEMPLAN_TRY(Make(call, made));
+    MEMPLAN_TRY(
+        call.op == Op::kMatmul ? PrepareMatmul(call, options_, cublas_lt_, made)
+        : call.op == Op::kConv ? PrepareConv(call, options_, cudnn_, made)
+                               : PrepareAttention(call, cudnn_, made));
     found = steps_.emplace(std::move(key), std::move(made)).first;
   }
   step = found->second.get();
   return {};
-}
-
-Status Libraries::Make(const Call& call, std::unique_ptr<LibraryStep>& step) {
-  if (call.op == Op::kMatmul) {
-    return PrepareMatmul(call, options_, cublas_lt_, step);
-  }
-  if (call.op == Op::kConv) return PrepareConv(call, options_, cudnn_, step);
-  return PrepareAttention(call, cudnn_, step);
 }
 
 }  // namespace memplan::cuda

@@ -49,8 +49,6 @@ class Libraries {
   Status Prepare(const Call& call, const LibraryStep*& step);
 
  private:
-  Status Make(const Call& call, std::unique_ptr<LibraryStep>& step);
-
   BackendOptions options_;
   CublasLt cublas_lt_;
   Cudnn cudnn_;
