@@ -78,11 +78,12 @@ Loop<T> ChooseLoop(Function function, [[maybe_unused]] int power) {
   return kLoops[static_cast<size_t>(function)];
 }
 
+// As a chain of one link, it would take half as long again on short rows.
 template <typename T>
 void ElementwiseIn(const Call& call, Context& context) {
   const auto arity = static_cast<int>(Arity(call.attributes->function()));
   const Loop<T> loop = ChooseLoop<T>(call.attributes->function(),
-                                     math::SmallPower(*call.attributes));
+                                     math::OnlyOperationOf(call).power);
   const TensorRef& y = call.operands.back();
 
   std::array<const fb::Literal*, kMaxArity> literals{};
