@@ -5,8 +5,7 @@
 #include <optional>
 
 #include "llvm/ADT/STLExtras.h"
-#include "planner/analysis/happens_before.h"
-#include "planner/analysis/nesting.h"
+#include "planner/analysis/ordering.h"
 #include "planner/analysis/usage.h"
 #include "planner/ir/relocation.h"
 #include "planner/ops/ops.h"
@@ -101,15 +100,9 @@ class AliasFinder {
 
   bool DiesAt(const Tensor& x, uint32_t position) const {
     const Usage& usage = UsageOf(x);
-    if (usage.end() != position + 1) return false;
-    const size_t stream = entry_.nodes[position].stream;
-    for (size_t other = 0; other < usage.ends.size(); ++other) {
-      if (other != stream && usage.ends[other] != 0 &&
-          order_.FirstAfter(other, usage.ends[other] - 1, stream) > position) {
-        return false;
-      }
-    }
-    return true;
+    return usage.end() == position + 1 &&
+           order_.FirstAfter(usage.ends, entry_.nodes[position].stream) <=
+               position;
   }
 
   // Prefers an operand that leaves the result its layout.

@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "llvm/ADT/StringSet.h"
-#include "planner/analysis/happens_before.h"
+#include "planner/analysis/ordering.h"
 #include "planner/analysis/usage.h"
 #include "schema/error.h"
 #include "schema/limits.h"
@@ -27,13 +27,7 @@ void AddStreamConflicts(const HappensBefore& order,
   for (size_t stream = 0; stream < births.size(); ++stream) {
     std::ranges::sort(births[stream]);
     for (const auto& [id, usage] : buffers) {
-      int64_t free_from = 0;
-      for (size_t source = 0; source < usage->ends.size(); ++source) {
-        if (usage->ends[source] == 0) continue;
-        free_from =
-            std::max(free_from,
-                     order.FirstAfter(source, usage->ends[source] - 1, stream));
-      }
+      const int64_t free_from = order.FirstAfter(usage->ends, stream);
       for (auto birth = std::ranges::lower_bound(births[stream], usage->end(),
                                                  {}, &Birth::first);
            birth != births[stream].end() && birth->first < free_from; ++birth) {

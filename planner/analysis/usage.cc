@@ -51,9 +51,7 @@ class UsageFinder {
       }
     }
     for (const Port& input : entry_.inputs) {
-      if (CallerKeeps(input)) {
-        KeepToEnd(input.operand);
-      }
+      if (CallerKeeps(input)) KeepToEnd(input.operand);
     }
     for (const Port& output : entry_.outputs) KeepToEnd(output.operand);
     // Backwards, so that a possible view of a possible view reaches the base.

@@ -4,9 +4,8 @@
 #include <utility>
 
 #include "llvm/ADT/STLExtras.h"
-#include "planner/analysis/flops.h"
+#include "planner/analysis/counts.h"
 #include "planner/analysis/lifetimes.h"
-#include "planner/analysis/uses.h"
 #include "planner/driver/option_table.h"
 #include "planner/emit/rounds.h"
 #include "profiler/verify/verify.h"

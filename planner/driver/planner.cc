@@ -10,7 +10,6 @@
 #include "planner/driver/input_rules.h"
 #include "planner/driver/schedules.h"
 #include "planner/driver/target.h"
-#include "planner/transform/one_hot_selects.h"
 #include "planner/transform/state_updates.h"
 #include "planner/transform/unused_storages.h"
 #include "planner/transform/versions.h"

@@ -9,8 +9,8 @@
 #include <span>
 #include <vector>
 
-#include "planner/placement/answer.h"
 #include "planner/placement/contacts.h"
+#include "planner/placement/problem.h"
 
 namespace memplan {
 

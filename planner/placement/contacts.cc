@@ -108,8 +108,7 @@ Contacts::Contacts(const Part& part) : sections(part.sections()) {
   }
   std::vector<bool> rivals(count * count);
   for (const auto& [first, second] : part.problem.conflicts) {
-    const auto a = static_cast<uint32_t>(std::min(first, second));
-    const auto b = static_cast<uint32_t>(std::max(first, second));
+    const auto [a, b] = std::minmax(first, second);
     rivals[a * count + b] = true;
     simple[a] = simple[b] = false;
   }

@@ -6,8 +6,7 @@
 #include <queue>
 #include <utility>
 
-#include "planner/placement/first_fit.h"
-#include "planner/placement/greedy.h"
+#include "planner/placement/place.h"
 #include "planner/placement/priority.h"
 
 namespace memplan {
@@ -44,6 +43,16 @@ std::vector<int64_t> FirstFitPriorities(const Part& part, Heuristic heuristic) {
 }
 
 }  // namespace
+
+std::vector<int64_t> Greedy::Place(Fit fit, std::span<const int64_t> priorities,
+                                   int64_t& work) const {
+  if (fit == Fit::kFirst) return FirstFit(part_.problem, priorities, {}, work);
+  std::vector<int64_t> offsets = skyline_.Fill(priorities, work);
+  if (part_.plain) return offsets;
+  // The skyline's order from the bottom up, with every constraint obeyed.
+  for (int64_t& offset : offsets) offset = -offset;
+  return FirstFit(part_.problem, offsets, {}, work);
+}
 
 std::vector<int64_t> FillSlots(const Part& part) {
   const std::vector<Buffer>& buffers = part.problem.buffers;

@@ -1,6 +1,5 @@
 #include "planner/placement/pairwise.h"
 
-#include <algorithm>
 #include <utility>
 
 namespace memplan {
@@ -20,9 +19,7 @@ PairwiseSearch::PairwiseSearch(const Problem& problem, int64_t capacity_bytes)
       });
     }
   }
-  for (const auto& [first, second] : problem.conflicts) {
-    const auto a = static_cast<uint32_t>(first);
-    const auto b = static_cast<uint32_t>(second);
+  for (const auto& [a, b] : problem.conflicts) {
     pairs_.push_back(
         {{a, b, buffers[a].size_bytes}, {b, a, buffers[b].size_bytes}});
   }

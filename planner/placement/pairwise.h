@@ -7,7 +7,6 @@
 #include <optional>
 #include <vector>
 
-#include "planner/placement/answer.h"
 #include "planner/placement/problem.h"
 
 namespace memplan {

@@ -2,7 +2,11 @@
 
 #include <algorithm>
 #include <numeric>
+#include <queue>
 #include <utility>
+
+#include "planner/placement/priority.h"
+#include "planner/placement/skyline.h"
 
 namespace memplan {
 namespace {
@@ -63,14 +67,8 @@ Part MakePart(const Problem& whole, std::span<const uint32_t> members) {
   buffers.reserve(members.size());
   for (const uint32_t member : members) {
     const Buffer& from = whole.buffers[member];
-    buffers.push_back({{},
-                       from.live,
-                       from.size_bytes,
-                       from.alignment,
-                       from.pinned_offset,
-                       from.hint,
-                       from.gaps});
-    part.ids.push_back(BufferId{member});
+    buffers.push_back(Unnamed(from));
+    part.ids.push_back(member);
     part.plain &= !from.pinned_offset && from.gaps.empty();
     part.hinted |= from.hint.has_value();
   }
@@ -123,6 +121,107 @@ std::vector<size_t> PartStarts(const Problem& problem,
   return starts;
 }
 
+// Some buffers of a plain part, in order, which lie within these sections.
+Part Excerpt(const Part& part, std::span<const uint32_t> members,
+             Lifetime sections) {
+  Part excerpt;
+  excerpt.problem.buffers.reserve(members.size());
+  for (const uint32_t member : members) {
+    Lifetime& live =
+        excerpt.problem.buffers.emplace_back(part.problem.buffers[member]).live;
+    live = {live.begin - sections.begin, live.end - sections.begin};
+    excerpt.ids.push_back(part.ids[member]);
+  }
+  excerpt.load = Loads(excerpt.problem.buffers, sections.end - sections.begin);
+  return excerpt;
+}
+
+// Cuts are about this far apart, so that few buffers cross one.
+constexpr int64_t kSectionsPerCut = 1024;
+constexpr int64_t kLifetimesPerCut = 16;
+constexpr int kAttempts = 4;
+
+// The first section of each stretch, and then the part's end.
+using Cuts = std::vector<int64_t>;
+
+Cuts QuietSections(const Part& part) {
+  int64_t lengths = 0;
+  for (const Buffer& buffer : part.problem.buffers) {
+    lengths += buffer.live.end - buffer.live.begin;
+  }
+  const int64_t spacing = std::max(
+      kSectionsPerCut, kLifetimesPerCut * (lengths / std::ssize(part.ids)));
+  Cuts cuts = {0};
+  while (cuts.back() + 2 * spacing <= part.sections()) {
+    const auto from = part.load.begin() + cuts.back() + spacing / 2;
+    cuts.push_back(std::min_element(from, from + spacing) - part.load.begin());
+  }
+  cuts.push_back(part.sections());
+  return cuts;
+}
+
+// The top of the highest buffer in each section.
+std::vector<int64_t> Outline(const Part& part,
+                             std::span<const int64_t> offsets) {
+  std::vector<int64_t> outline(part.sections());
+  std::priority_queue<std::pair<int64_t, int64_t>> tops_and_ends;
+  size_t next = 0;
+  for (int64_t s = 0; s < part.sections(); ++s) {
+    for (; next < offsets.size(); ++next) {
+      const Buffer& buffer = part.problem.buffers[next];
+      if (buffer.live.begin > s) break;
+      tops_and_ends.emplace(offsets[next] + buffer.size_bytes, buffer.live.end);
+    }
+    while (!tops_and_ends.empty() && tops_and_ends.top().second <= s) {
+      tops_and_ends.pop();
+    }
+    if (!tops_and_ends.empty()) outline[s] = tops_and_ends.top().first;
+  }
+  return outline;
+}
+
+// A part's buffers, divided by cuts.
+struct Division {
+  Division(const Part& part, const Cuts& cuts) : within(cuts.size() - 1) {
+    std::vector<uint32_t> across;
+    size_t stretch = 0;
+    for (uint32_t i = 0; i < part.ids.size(); ++i) {
+      const Lifetime live = part.problem.buffers[i].live;
+      while (cuts[stretch + 1] <= live.begin) ++stretch;
+      (live.end > cuts[stretch + 1] ? across : within[stretch]).push_back(i);
+    }
+    crossing = Excerpt(part, across, {0, part.sections()});
+    int64_t work = 0;
+    offsets = Skyline(crossing).Fill(Traits(crossing).Priorities({}), work);
+    ground = Outline(crossing, offsets);
+  }
+
+  std::vector<std::vector<uint32_t>> within;
+  Part crossing;
+  std::vector<int64_t> offsets;
+  std::vector<int64_t> ground;
+};
+
+// Without the cuts that are nearest to a section which has become too high.
+Cuts HarmlessCuts(const Part& part, const Cuts& cuts, const Division& division,
+                  int64_t peak_bytes) {
+  std::vector<bool> harmful(cuts.size());
+  for (size_t i = 0; i + 1 < cuts.size(); ++i) {
+    for (int64_t s = cuts[i]; s < cuts[i + 1]; ++s) {
+      const int64_t above = part.load[s] - division.crossing.load[s];
+      if (division.ground[s] + above <= peak_bytes) continue;
+      const bool later =
+          i == 0 || (i + 2 < cuts.size() && cuts[i + 1] - s < s - cuts[i]);
+      harmful[i + later] = true;
+    }
+  }
+  Cuts kept;
+  for (size_t i = 0; i < cuts.size(); ++i) {
+    if (!harmful[i]) kept.push_back(cuts[i]);
+  }
+  return kept;
+}
+
 }  // namespace
 
 std::vector<int64_t> Reaches(const Problem& problem) {
@@ -131,9 +230,7 @@ std::vector<int64_t> Reaches(const Problem& problem) {
   for (const Buffer& buffer : problem.buffers) {
     reaches.push_back(buffer.live.end);
   }
-  for (const auto& [first, second] : problem.conflicts) {
-    const auto a = static_cast<uint32_t>(first);
-    const auto b = static_cast<uint32_t>(second);
+  for (const auto& [a, b] : problem.conflicts) {
     reaches[a] = std::max(reaches[a], problem.buffers[b].live.end);
     reaches[b] = std::max(reaches[b], problem.buffers[a].live.end);
   }
@@ -158,12 +255,12 @@ std::vector<Part> SplitIntoParts(const Problem& problem) {
   std::vector<Home> homes(problem.buffers.size());
   for (Part& part : parts) {
     for (uint32_t i = 0; i < part.ids.size(); ++i) {
-      homes[static_cast<uint32_t>(part.ids[i])] = {&part, BufferId{i}};
+      homes[part.ids[i]] = {&part, i};
     }
   }
   for (const auto& [first, second] : problem.conflicts) {
-    const Home& a = homes[static_cast<uint32_t>(first)];
-    const Home& b = homes[static_cast<uint32_t>(second)];
+    const Home& a = homes[first];
+    const Home& b = homes[second];
     if (a.part == nullptr || b.part == nullptr || first == second) continue;
     a.part->problem.conflicts.push_back({a.id, b.id});
     a.part->plain = false;
@@ -171,18 +268,30 @@ std::vector<Part> SplitIntoParts(const Problem& problem) {
   return parts;
 }
 
-Part Excerpt(const Part& part, std::span<const uint32_t> members,
-             Lifetime sections) {
-  Part excerpt;
-  excerpt.problem.buffers.reserve(members.size());
-  for (const uint32_t member : members) {
-    Lifetime& live =
-        excerpt.problem.buffers.emplace_back(part.problem.buffers[member]).live;
-    live = {live.begin - sections.begin, live.end - sections.begin};
-    excerpt.ids.push_back(part.ids[member]);
+std::vector<Part> CutPart(const Part& part, int64_t peak_bytes,
+                          std::span<int64_t> offsets) {
+  Cuts cuts = QuietSections(part);
+  for (int attempt = 0; attempt < kAttempts && cuts.size() > 2; ++attempt) {
+    const Division division(part, cuts);
+    if (Cuts kept = HarmlessCuts(part, cuts, division, peak_bytes);
+        kept != cuts) {
+      cuts = std::move(kept);
+      continue;
+    }
+    for (size_t i = 0; i < division.offsets.size(); ++i) {
+      offsets[division.crossing.ids[i]] = division.offsets[i];
+    }
+    std::vector<Part> parts;
+    for (size_t i = 0; i + 1 < cuts.size(); ++i) {
+      if (division.within[i].empty()) continue;
+      parts.push_back(
+          Excerpt(part, division.within[i], {cuts[i], cuts[i + 1]}));
+      parts.back().ground.assign(division.ground.begin() + cuts[i],
+                                 division.ground.begin() + cuts[i + 1]);
+    }
+    return parts;
   }
-  excerpt.load = Loads(excerpt.problem.buffers, sections.end - sections.begin);
-  return excerpt;
+  return {};
 }
 
 }  // namespace memplan

@@ -1,3 +1,4 @@
+// Placements that take no search.
 #pragma once
 
 #include <cstdint>
@@ -20,13 +21,25 @@ struct Placement {
 // The size of the arena that these offsets need.
 int64_t Height(const Problem& problem, std::span<const int64_t> offsets);
 
-// The placement that these offsets make.
-Placement PlaceAt(const Problem& problem, std::vector<int64_t> offsets);
-
 // Shares nothing.
 Placement PlaceApart(const Problem& problem);
 
 // The largest buffer first, each at the lowest offset that is free.
 Placement PlaceGreedyBySize(const Problem& problem);
+
+struct FirstFitOptions {
+  // A buffer goes to its hint if that is free.
+  bool hints = false;
+  // Dense problems take up to the square of their size. Past this, there is no
+  // result.
+  int64_t work_limit = INT64_MAX;
+};
+
+// Buffers one after another, each at the lowest offset that is free: pinned
+// ones first, then those of higher priority. Obeys every kind of constraint.
+// Returns the offsets and adds to `work`.
+std::vector<int64_t> FirstFit(const Problem& problem,
+                              std::span<const int64_t> priorities,
+                              FirstFitOptions options, int64_t& work);
 
 }  // namespace memplan

@@ -4,22 +4,42 @@
 #include "planner/placement/portfolio.h"
 
 #include <algorithm>
+#include <atomic>
+#include <cstddef>
+#include <future>
 #include <memory>
 #include <set>
+#include <thread>
 #include <utility>
+#include <vector>
 
-#include "planner/placement/cuts.h"
 #include "planner/placement/heuristics.h"
-#include "planner/placement/parallel.h"
 #include "planner/placement/part.h"
-#include "planner/placement/team.h"
+#include "planner/placement/strategies.h"
 
 namespace memplan {
 namespace {
 
+// Calls `task` with each of 0 to count - 1, on the caller's thread and others.
+// 0 threads is one for each core.
+template <typename Task>
+void InParallel(size_t count, unsigned threads, Task task) {
+  if (threads == 0) threads = std::thread::hardware_concurrency();
+  std::atomic<size_t> next = 0;
+  const auto drain = [&] {
+    for (size_t i = next++; i < count; i = next++) task(i);
+  };
+  std::vector<std::future<void>> others;
+  while (others.size() + 1 < std::min<size_t>(threads, count)) {
+    others.push_back(std::async(drain));
+  }
+  drain();
+  for (std::future<void>& other : others) other.get();
+}
+
 // A part with more buffers is cut, if that is harmless.
 constexpr size_t kLongPart = 32'768;
-constexpr size_t kMostTeams = 12;
+constexpr size_t kMostStrategySets = 12;
 // A turn's work grows with the part's failures, from this to 64 times as much.
 constexpr int64_t kShortestTurn = 32'000;
 constexpr int kMostDoublings = 6;
@@ -36,7 +56,7 @@ struct Site {
   int64_t size_bytes = INT64_MAX;
   // With a ground, this holds only for the part as it was cut.
   int64_t floor_bytes = 0;
-  std::unique_ptr<SearchTeam> team;
+  std::unique_ptr<StrategySet> strategies;
   size_t next_member = 0;
   int rounds = 0;
   // The most that a turn has cost.
@@ -156,16 +176,12 @@ class Portfolio {
     return std::min(options_.work_limit, fits ? kLeastWork : kDefaultWork);
   }
 
-  bool ShouldStop() const {
-    return options_.should_stop && options_.should_stop();
-  }
-
   std::optional<SearchEnd> Ending() const {
     if (size_bytes() <= floor_bytes_) return SearchEnd::kAnswered;
     if (options_.on_progress) {
       options_.on_progress({size_bytes(), floor_bytes_, work_});
     }
-    if (ShouldStop()) return SearchEnd::kStopped;
+    if (options_.ShouldStop()) return SearchEnd::kStopped;
     if (work_ < work_limit()) return std::nullopt;
     return options_.budget_bytes && !ChasingBudget() ? SearchEnd::kAnswered
                                                      : SearchEnd::kWorkLimit;
@@ -179,17 +195,17 @@ class Portfolio {
     for (const auto& [negated_size, index] : ranking_) {
       Site& site = sites_[index];
       if (site.size_bytes <= std::max(goal_bytes(), site.floor_bytes)) break;
-      if (!site.team) {
-        site.team = std::make_unique<SearchTeam>(site.part, site.rounds);
-        work_ += site.team->setup_work();
-        expected_work += site.team->setup_work();
+      if (!site.strategies) {
+        site.strategies = std::make_unique<StrategySet>(site.part, site.rounds);
+        work_ += site.strategies->setup_work();
+        expected_work += site.strategies->setup_work();
       }
-      const size_t share =
-          std::min(site.team->size(), size_t{2} << std::min(site.rounds++, 8));
+      const size_t share = std::min(site.strategies->size(),
+                                    size_t{2} << std::min(site.rounds++, 8));
       for (size_t i = 0; i < share; ++i) {
-        turns.push_back({index, site.next_member++ % site.team->size()});
+        turns.push_back({index, site.next_member++ % site.strategies->size()});
         expected_work += site.turn_work;
-        if (turns.size() == kLargestTeam ||
+        if (turns.size() == kMostStrategies ||
             (turns.size() % 2 == 0 && expected_work >= work_limit())) {
           return turns;
         }
@@ -199,23 +215,23 @@ class Portfolio {
   }
 
   // Keeps the memory of many parts from adding up.
-  void ReleaseIdleTeams(const std::vector<Turn>& turns) {
-    for (const Turn& turn : turns) staffed_.insert(turn.site);
-    if (staffed_.size() <= kMostTeams) return;
-    std::erase_if(staffed_, [&](size_t site) {
+  void ReleaseIdleStrategies(const std::vector<Turn>& turns) {
+    for (const Turn& turn : turns) active_.insert(turn.site);
+    if (active_.size() <= kMostStrategySets) return;
+    std::erase_if(active_, [&](size_t site) {
       if (std::ranges::count(turns, site, &Turn::site) > 0) return false;
-      sites_[site].team.reset();
+      sites_[site].strategies.reset();
       return true;
     });
   }
 
   void PlayRound() {
     std::vector<Turn> turns = Deal();
-    ReleaseIdleTeams(turns);
+    ReleaseIdleStrategies(turns);
     InParallel(turns.size(), options_.threads, [&](size_t i) {
-      if (ShouldStop()) return;
+      if (options_.ShouldStop()) return;
       const Site& site = sites_[turns[i].site];
-      turns[i].result = site.team->Turn(
+      turns[i].result = site.strategies->Turn(
           turns[i].member,
           {site.size_bytes, std::max(goal_bytes(), site.floor_bytes)},
           std::max(kShortestTurn << std::min(site.rounds - 1, kMostDoublings),
@@ -250,7 +266,7 @@ class Portfolio {
   void Collect() {
     for (const Site& site : sites_) {
       for (size_t i = 0; i < site.offsets.size(); ++i) {
-        offsets_[static_cast<uint32_t>(site.part.ids[i])] = site.offsets[i];
+        offsets_[site.part.ids[i]] = site.offsets[i];
       }
     }
   }
@@ -260,11 +276,11 @@ class Portfolio {
     Collect();
     sites_.clear();
     ranking_.clear();
-    staffed_.clear();
+    active_.clear();
     for (Part& part : SplitIntoParts(problem_)) {
       std::vector<int64_t> offsets;
       for (const BufferId id : part.ids) {
-        offsets.push_back(offsets_[static_cast<uint32_t>(id)]);
+        offsets.push_back(offsets_[id]);
       }
       sites_.push_back({std::move(part)});
       Offer(sites_.size() - 1, std::move(offsets));
@@ -276,8 +292,8 @@ class Portfolio {
   std::vector<Site> sites_;
   // The sites, tallest first: negated sizes and indices.
   std::set<std::pair<int64_t, size_t>> ranking_;
-  // The sites that have a team.
-  std::set<size_t> staffed_;
+  // The sites that have their strategies.
+  std::set<size_t> active_;
   // Current only for buffers of no site, until Collect().
   std::vector<int64_t> offsets_;
 

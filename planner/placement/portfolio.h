@@ -33,6 +33,8 @@ struct SearchOptions {
   std::function<bool()> should_stop;
   // Called on the caller's thread, before each round of the search.
   std::function<void(const SearchProgress&)> on_progress;
+
+  bool ShouldStop() const { return should_stop && should_stop(); }
 };
 
 enum class SearchEnd : uint8_t {

@@ -7,9 +7,7 @@ namespace memplan {
 std::vector<std::vector<uint32_t>> ConflictLists(const Problem& problem) {
   std::vector<std::vector<uint32_t>> lists(
       problem.conflicts.empty() ? 0 : problem.buffers.size());
-  for (const auto& [first, second] : problem.conflicts) {
-    const auto a = static_cast<uint32_t>(first);
-    const auto b = static_cast<uint32_t>(second);
+  for (const auto& [a, b] : problem.conflicts) {
     lists[a].push_back(b);
     lists[b].push_back(a);
   }

@@ -9,7 +9,8 @@
 
 namespace memplan {
 
-enum class BufferId : uint32_t {};
+// An index into a problem's buffers.
+using BufferId = uint32_t;
 
 // Steps [begin, end). An operator's inputs and outputs all cover its step.
 struct Lifetime {
@@ -61,6 +62,12 @@ struct Problem {
   std::vector<Conflict> conflicts;
 };
 
+// A copy that allocates nothing for its name.
+inline Buffer Unnamed(const Buffer& x) {
+  return {{},     x.live, x.size_bytes, x.alignment, x.pinned_offset,
+          x.hint, x.gaps};
+}
+
 // Calls `visit` with each non-empty piece that a buffer occupies, in order.
 template <typename Visit>
 void ForEachPiece(const Buffer& buffer, Visit visit) {
@@ -96,5 +103,8 @@ std::vector<std::vector<uint32_t>> ConflictLists(const Problem& problem);
 
 // The most bytes that are live at once: no placement is smaller.
 int64_t LivePeak(const Problem& problem);
+
+// What a complete search knows so far about a capacity.
+enum class Answer : uint8_t { kOpen, kFits, kImpossible };
 
 }  // namespace memplan

@@ -22,4 +22,12 @@ struct Rewritten {
   std::vector<OriginId> sites;
 };
 
+// A new temporary with the role of storage `id`, and named after it.
+inline Tensor AddRelatedTensor(Graph& graph, StorageId id, const char* suffix,
+                               DType dtype, const Dims& shape) {
+  Tensor x = graph.AddTensor(graph.storage(id).name + suffix, dtype, shape);
+  graph.storage(x.storage).role = graph.storage(id).role;
+  return x;
+}
+
 }  // namespace memplan

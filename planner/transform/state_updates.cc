@@ -4,10 +4,93 @@
 #include <iterator>
 #include <utility>
 
+#include "planner/analysis/use_lists.h"
 #include "planner/ir/relocation.h"
 
 namespace memplan {
 namespace {
+
+// The operands of a kWhere without literals.
+enum WhereOperand : int { kCondition, kIfTrue, kIfFalse, kSelected };
+
+// A mask that is true at one place along one axis, and the same along others.
+struct OneHot {
+  size_t axis = 0;
+  int64_t index = 0;
+};
+
+bool Applies(const Node& node, Function function, size_t literals) {
+  return node.op == Op::kElementwise && node.attributes.function == function &&
+         node.attributes.literals.size() == literals;
+}
+
+class MaskReader {
+ public:
+  MaskReader(const Graph& graph, const EntryPoint& entry)
+      : graph_(graph), nodes_(entry.nodes), uses_(graph, entry) {}
+
+  std::optional<OneHot> Read(const Tensor& mask) const {
+    const Node* test = SoleWriter(mask);
+    if (test == nullptr || !Applies(*test, Function::kEq, 1) ||
+        test->attributes.compute != DType::kI64) {
+      return std::nullopt;
+    }
+    const Tensor& places = test->operands.front().tensor;
+    const int64_t count = ElementCount(places.shape);
+    const int64_t index = test->attributes.literals[0].integer();
+    if (!IsArange(places) || index < 0 || index >= count) return std::nullopt;
+    std::optional<OneHot> found;
+    for (size_t axis = 0; axis < mask.rank(); ++axis) {
+      if (mask.shape[axis] == 1 || mask.strides[axis] == 0) continue;
+      if (mask.shape[axis] != count || mask.strides[axis] != 1) {
+        return std::nullopt;
+      }
+      found = OneHot{axis, index};
+    }
+    return found;
+  }
+
+ private:
+  bool IsWhole(const Tensor& x) const {
+    return IsContiguous(x.layout()) && CoversStorage(graph_, x);
+  }
+
+  // The node that alone writes the tensor's storage, all of it, in C order.
+  const Node* SoleWriter(const Tensor& x) const {
+    const std::optional<Use> definition = uses_.Definition(x.storage);
+    if (!definition) return nullptr;
+    const Node& writer = nodes_[definition->node];
+    const Tensor& result = writer.tensor(definition->operand);
+    return result.dtype == x.dtype && IsWhole(result) ? &writer : nullptr;
+  }
+
+  bool IsArange(const Tensor& x) const {
+    const Node* fill = SoleWriter(x);
+    if (fill == nullptr || fill->op != Op::kFill || !IsWhole(x) ||
+        (x.dtype != DType::kI64 && x.dtype != DType::kI32)) {
+      return false;
+    }
+    const auto& literals = fill->attributes.literals;
+    return literals.size() == 2 && literals[0].integer() == 0 &&
+           literals[1].integer() == 1;
+  }
+
+  const Graph& graph_;
+  const std::vector<Node>& nodes_;
+  const UseLists uses_;
+};
+
+// Whether the node is a where() whose last three operands have one type, and
+// whose result is a storage apart from the others.
+bool IsPlainWhere(const Node& node) {
+  if (!Applies(node, Function::kWhere, 0)) return false;
+  const Tensor& result = node.tensor(kSelected);
+  return std::all_of(node.operands.begin() + kIfTrue, node.operands.end() - 1,
+                     [&](const Operand& x) {
+                       return x.tensor.dtype == result.dtype &&
+                              x.tensor.storage != result.storage;
+                     });
+}
 
 bool CopiesOntoItself(const Node& node) {
   return node.op == Op::kCopy &&
@@ -16,12 +99,12 @@ bool CopiesOntoItself(const Node& node) {
 }
 
 // One operand of a node, or an output, whose `node` is past the last.
-struct Use {
+struct OperandUse {
   size_t node = 0;
   size_t position = 0;
   Operand* operand = nullptr;
 
-  bool operator<(const Use& other) const { return node < other.node; }
+  bool operator<(const OperandUse& other) const { return node < other.node; }
 };
 
 class UpdateFolder {
@@ -88,7 +171,7 @@ class UpdateFolder {
   }
 
  private:
-  std::vector<Use>& UsesOf(StorageId id) { return uses_[Index(id)]; }
+  std::vector<OperandUse>& UsesOf(StorageId id) { return uses_[Index(id)]; }
 
   // A copy of a whole temporary to a lasting place.
   bool IsCandidate(const Node& node) const {
@@ -105,11 +188,11 @@ class UpdateFolder {
   bool TryFold(size_t copy) {
     const Tensor source = nodes_[copy].tensor(CopyOp::kX);
     const Tensor target = nodes_[copy].tensor(CopyOp::kY);
-    std::vector<Use>& moved = UsesOf(source.storage);
-    std::vector<Use>& resident = UsesOf(target.storage);
+    std::vector<OperandUse>& moved = UsesOf(source.storage);
+    std::vector<OperandUse>& resident = UsesOf(target.storage);
     const Relocation relocation(source, target);
     std::vector<Tensor> other_places;
-    for (const Use& use : moved) {
+    for (const OperandUse& use : moved) {
       std::optional<Tensor> place = relocation.Apply(use.operand->tensor);
       // An embedder's kernel expects the layout that the model gave it.
       const bool opaque =
@@ -127,11 +210,11 @@ class UpdateFolder {
       swap_places();
       return false;
     }
-    std::vector<Use> merged;
+    std::vector<OperandUse> merged;
     std::merge(resident.begin(), resident.end(), moved.begin(), moved.end(),
                std::back_inserter(merged));
     // A copy that now does nothing needs no value, and stops no later fold.
-    std::erase_if(merged, [&](const Use& use) {
+    std::erase_if(merged, [&](const OperandUse& use) {
       return use.node < nodes_.size() && CopiesOntoItself(nodes_[use.node]);
     });
     resident = std::move(merged);
@@ -141,14 +224,16 @@ class UpdateFolder {
 
   // Up to the copy, the target's users must not see the temporary's writes;
   // after it, the temporary's users must not see the target's.
-  bool KeepsValues(llvm::ArrayRef<Use> moved, llvm::ArrayRef<Use> resident,
-                   size_t copy, const Tensor& target) const {
-    const auto between = [](llvm::ArrayRef<Use> uses, size_t from, size_t to) {
-      return llvm::ArrayRef<Use>(
-          std::lower_bound(uses.begin(), uses.end(), Use{from}),
-          std::lower_bound(uses.begin(), uses.end(), Use{to}));
+  bool KeepsValues(llvm::ArrayRef<OperandUse> moved,
+                   llvm::ArrayRef<OperandUse> resident, size_t copy,
+                   const Tensor& target) const {
+    const auto between = [](llvm::ArrayRef<OperandUse> uses, size_t from,
+                            size_t to) {
+      return llvm::ArrayRef<OperandUse>(
+          std::lower_bound(uses.begin(), uses.end(), OperandUse{from}),
+          std::lower_bound(uses.begin(), uses.end(), OperandUse{to}));
     };
-    for (const Use& use : between(resident, moved.front().node, copy)) {
+    for (const OperandUse& use : between(resident, moved.front().node, copy)) {
       if (!MayOverlap(use.operand->tensor, target)) continue;
       if (Writes(use.operand->access) ||
           Disturbs(between(moved, 0, use.node + 1), use)) {
@@ -156,14 +241,16 @@ class UpdateFolder {
       }
     }
     return std::ranges::none_of(
-        between(moved, copy + 1, nodes_.size() + 1), [&](const Use& use) {
+        between(moved, copy + 1, nodes_.size() + 1),
+        [&](const OperandUse& use) {
           return Writes(use.operand->access) ||
                  Disturbs(between(resident, copy + 1, use.node + 1), use);
         });
   }
 
-  bool Disturbs(llvm::ArrayRef<Use> earlier, const Use& read) const {
-    return std::ranges::any_of(earlier, [&](const Use& use) {
+  bool Disturbs(llvm::ArrayRef<OperandUse> earlier,
+                const OperandUse& read) const {
+    return std::ranges::any_of(earlier, [&](const OperandUse& use) {
       if (!Writes(use.operand->access) || CopiesOntoItself(nodes_[use.node])) {
         return false;
       }
@@ -176,12 +263,44 @@ class UpdateFolder {
   const Graph& graph_;
   std::vector<Node>& nodes_;
   // By storage, in the order of the nodes.
-  std::vector<std::vector<Use>> uses_;
+  std::vector<std::vector<OperandUse>> uses_;
   std::vector<bool> is_input_;
   std::vector<bool> outlives_call_;
 };
 
 }  // namespace
+
+Graph SplitOneHotSelects(Graph graph) {
+  for (EntryPoint& entry : graph.entry_points) {
+    std::vector<std::optional<OneHot>> found;
+    found.reserve(entry.nodes.size());
+    const MaskReader masks(graph, entry);
+    for (const Node& node : entry.nodes) {
+      found.push_back(IsPlainWhere(node) ? masks.Read(node.tensor(kCondition))
+                                         : std::nullopt);
+    }
+    std::vector<Node> nodes;
+    for (size_t i = 0; i < found.size(); ++i) {
+      Node& node = entry.nodes[i];
+      if (!found[i]) {
+        nodes.push_back(std::move(node));
+        continue;
+      }
+      const auto copy = [&](const Tensor& from, const Tensor& to) {
+        nodes.push_back(
+            {Op::kCopy, {}, {Read(from), Write(to)}, node.origin, node.stream});
+      };
+      const auto row = [&](size_t operand) {
+        return Select(node.operands[operand].tensor, found[i]->axis,
+                      found[i]->index);
+      };
+      copy(node.tensor(kIfFalse), node.tensor(kSelected));
+      copy(row(kIfTrue), row(kSelected));
+    }
+    entry.nodes = std::move(nodes);
+  }
+  return graph;
+}
 
 Graph FoldStateUpdates(Graph graph) {
   for (EntryPoint& entry : graph.entry_points) {

@@ -4,6 +4,12 @@
 
 namespace memplan {
 
+// Core ATen writes `cache[i] = row` as where(arange(n) == i, row, cache), which
+// rewrites every element. This makes it a copy of the cache and a copy of the
+// row into it, which FoldStateUpdates can then run in place. Runs before
+// NumberVersions.
+Graph SplitOneHotSelects(Graph graph);
+
 // Turns a functional update of state, or of an input that the caller reads
 // back, into the mutation that it stands for:
 //

@@ -4,6 +4,24 @@
 #include <optional>
 
 namespace memplan {
+namespace {
+
+// Never empty.
+std::vector<int64_t> TimesOf(const Problem& problem, const Ids& ids) {
+  std::vector<int64_t> times;
+  for (const uint32_t id : ids) {
+    ForEachPiece(problem.buffers[id], [&](const Piece& piece) {
+      times.push_back(piece.live.begin);
+      times.push_back(piece.live.end);
+    });
+  }
+  if (times.empty()) return {0};
+  std::ranges::sort(times);
+  times.erase(std::unique(times.begin(), times.end()), times.end());
+  return times;
+}
+
+}  // namespace
 
 void Arena::Add(const Problem& problem, uint32_t id, int64_t offset) {
   ids.push_back(id);
@@ -40,18 +58,11 @@ Problem Subproblem(const Problem& problem, std::span<const uint32_t> sorted) {
   Problem part;
   part.buffers.reserve(sorted.size());
   for (const uint32_t id : sorted) {
-    const Buffer& buffer = problem.buffers[id];
-    part.buffers.push_back({.live = buffer.live,
-                            .size_bytes = buffer.size_bytes,
-                            .alignment = buffer.alignment,
-                            .pinned_offset = buffer.pinned_offset,
-                            .hint = buffer.hint,
-                            .gaps = buffer.gaps});
+    part.buffers.push_back(Unnamed(problem.buffers[id]));
   }
   const auto renumber = [&](BufferId id) -> std::optional<BufferId> {
-    const auto wanted = static_cast<uint32_t>(id);
-    const auto found = std::ranges::lower_bound(sorted, wanted);
-    if (found == sorted.end() || *found != wanted) return std::nullopt;
+    const auto found = std::ranges::lower_bound(sorted, id);
+    if (found == sorted.end() || *found != id) return std::nullopt;
     return static_cast<BufferId>(found - sorted.begin());
   };
   for (const Conflict& conflict : problem.conflicts) {
@@ -60,6 +71,37 @@ Problem Subproblem(const Problem& problem, std::span<const uint32_t> sorted) {
     if (first && second) part.conflicts.push_back({*first, *second});
   }
   return part;
+}
+
+Load::Load(const Problem& problem, const Ids& ids)
+    : problem_(&problem),
+      times_(TimesOf(problem, ids)),
+      sections_(section_count()) {}
+
+Lifetime Load::SectionsOf(Lifetime live) const {
+  const auto at = [&](int64_t time) -> int64_t {
+    return std::ranges::lower_bound(times_, time) - times_.begin();
+  };
+  return {at(live.begin), at(live.end)};
+}
+
+void Load::AddAll(const Ids& ids) {
+  for (const uint32_t id : ids) Add(id);
+}
+
+void Load::Change(uint32_t id, int64_t sign) {
+  ForEachPiece(problem_->buffers[id], [&](const Piece& piece) {
+    sections_.Add(SectionsOf(piece.live), sign * (piece.high - piece.low));
+  });
+}
+
+int64_t Load::PeakWith(uint32_t id) const {
+  int64_t peak = 0;
+  ForEachPiece(problem_->buffers[id], [&](const Piece& piece) {
+    peak = std::max(peak,
+                    PeakOver(SectionsOf(piece.live)) + piece.high - piece.low);
+  });
+  return peak;
 }
 
 }  // namespace memplan

@@ -5,12 +5,12 @@
 #include <span>
 #include <vector>
 
+#include "planner/placement/live_profile.h"
 #include "planner/placement/problem.h"
 
 namespace memplan {
 
-// Indices into a problem's buffers.
-using Ids = std::vector<uint32_t>;
+using Ids = std::vector<BufferId>;
 
 // The buffers of one allocation.
 struct Arena {
@@ -50,5 +50,33 @@ Ids Descending(Ids ids, Key key) {
 // Those buffers, without their names, and the conflicts among them. `sorted`
 // ascends.
 Problem Subproblem(const Problem& problem, std::span<const uint32_t> sorted);
+
+// Live bytes over time, of a set of buffers that changes. Each change and query
+// takes logarithmic time. Borrows the problem.
+class Load {
+ public:
+  // Empty at first. Only the buffers `ids` may be passed later.
+  Load(const Problem& problem, const Ids& ids);
+
+  void Add(uint32_t id) { Change(id, 1); }
+  void AddAll(const Ids& ids);
+  void Remove(uint32_t id) { Change(id, -1); }
+
+  int64_t peak_bytes() const { return sections_.Peak(); }
+  // The peak over the buffer's own steps, were it added.
+  int64_t PeakWith(uint32_t id) const;
+
+  // Time falls into sections, within which nothing is born or dies.
+  int64_t section_count() const { return std::ssize(times_) - 1; }
+  Lifetime SectionsOf(Lifetime live) const;
+  int64_t PeakOver(Lifetime sections) const { return sections_.Peak(sections); }
+
+ private:
+  void Change(uint32_t id, int64_t sign);
+
+  const Problem* problem_;
+  std::vector<int64_t> times_;
+  LiveProfile sections_;
+};
 
 }  // namespace memplan

@@ -6,8 +6,8 @@
 #include <span>
 #include <vector>
 
-#include "planner/placement/pools/first_fit.h"
 #include "planner/placement/pools/packer.h"
+#include "planner/placement/pools/split.h"
 
 namespace memplan {
 

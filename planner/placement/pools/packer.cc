@@ -40,14 +40,12 @@ Packer Packer::MakeProbe() const {
 
 bool Packer::Step(int64_t reserved_work) {
   work_left_ -= kNodeWork;
-  if (options_.should_stop && options_.should_stop()) {
-    end_ = SearchEnd::kStopped;
-  }
+  if (options_.ShouldStop()) end_ = SearchEnd::kStopped;
   return end_ != SearchEnd::kStopped && work_left_ > reserved_work;
 }
 
 bool Packer::GoesOn(int64_t work) {
-  if (options_.should_stop && options_.should_stop()) grace_work_ -= work;
+  if (options_.ShouldStop()) grace_work_ -= work;
   if (overdue()) end_ = SearchEnd::kStopped;
   return !overdue();
 }

@@ -4,8 +4,8 @@
 #include <future>
 #include <utility>
 
+#include "planner/placement/pools/arena.h"
 #include "planner/placement/pools/assignment.h"
-#include "planner/placement/pools/load.h"
 #include "planner/placement/pools/split.h"
 
 namespace memplan {
@@ -78,7 +78,9 @@ class PoolPlanner {
     for (size_t pool = 0; pool < rooms_.size(); ++pool) {
       const std::optional<int64_t> capacity = rooms_[pool].capacity_bytes;
       if (!capacity) continue;
-      if (LivePeakOf(problem, assignment_.bound[pool]) > *capacity) return true;
+      if (LivePeak(Subproblem(problem, assignment_.bound[pool])) > *capacity) {
+        return true;
+      }
       largest_bytes = std::max(largest_bytes, *capacity);
     }
     const std::optional<int64_t> total_bytes = assignment_.CapacityFrom(0);

@@ -1,11 +1,10 @@
-#include "planner/transform/fuse/chains.h"
-
 #include <algorithm>
 #include <array>
 #include <bit>
 #include <utility>
 
 #include "llvm/ADT/STLExtras.h"
+#include "planner/transform/fuse/fuse.h"
 #include "planner/transform/fuse/sequence.h"
 #include "planner/transform/fuse/sites.h"
 

@@ -1,15 +1,64 @@
 #include "planner/transform/fuse/flow.h"
 
 #include <algorithm>
+#include <cstring>
 #include <utility>
 
+#include "llvm/ADT/APFloat.h"
 #include "llvm/ADT/STLExtras.h"
-#include "planner/transform/fuse/numbers.h"
 #include "planner/transform/fuse/sequence.h"
 #include "schema/error.h"
 
 namespace memplan::fuse {
 namespace {
+
+const llvm::fltSemantics& FormatOf(DType dtype) {
+  if (dtype == DType::kF16) return llvm::APFloat::IEEEhalf();
+  if (dtype == DType::kBF16) return llvm::APFloat::BFloat();
+  return dtype == DType::kF32 ? llvm::APFloat::IEEEsingle()
+                              : llvm::APFloat::IEEEdouble();
+}
+
+llvm::APFloat Converted(llvm::APFloat number, DType dtype) {
+  bool inexact = false;
+  number.convert(FormatOf(dtype), llvm::APFloat::rmNearestTiesToEven, &inexact);
+  return number;
+}
+
+std::optional<double> IfSmall(int64_t integer, DType dtype) {
+  const int64_t most = dtype == DType::kBool ? 1 : INT8_MAX;
+  if (integer < 0 || integer > most) return std::nullopt;
+  return static_cast<double>(integer);
+}
+
+// What a kFill puts everywhere, before rounding. Nothing if it counts, or for
+// an integer that some type would change.
+std::optional<double> FilledNumber(const Node& fill) {
+  const std::vector<fb::Literal>& literals = fill.attributes.literals;
+  if (literals.size() != 1) return std::nullopt;
+  const DType dtype = fill.tensor(FillOp::kY).dtype;
+  return IsFloat(dtype) ? literals[0].real()
+                        : IfSmall(literals[0].integer(), dtype);
+}
+
+// The first element of `x`. Nothing unless its storage is a weight of a few
+// bytes that has its data.
+std::optional<double> StoredNumber(const Storage& storage, const Tensor& x) {
+  if (storage.space != Space::kWeight || !storage.contents ||
+      storage.size_bytes() > 8 || !x.terms.empty() || !IsComputeType(x.dtype)) {
+    return std::nullopt;
+  }
+  std::string bytes;
+  const bool missing = llvm::errorToBool(
+      storage.contents([&](std::string_view piece) { bytes += piece; }));
+  if (missing || std::ssize(bytes) != storage.size_bytes()) return std::nullopt;
+  const int64_t width = ElementBytes(x.dtype);
+  uint64_t bits = 0;
+  std::memcpy(&bits, bytes.data() + x.offset * width, width);
+  if (!IsFloat(x.dtype)) return IfSmall(static_cast<int64_t>(bits), x.dtype);
+  const llvm::APFloat number(FormatOf(x.dtype), llvm::APInt(8 * width, bits));
+  return Converted(number, DType::kF64).convertToDouble();
+}
 
 // Keeps a search short in a graph that is one long line of copies.
 constexpr int kMostCopiesPassed = 8;
@@ -33,6 +82,13 @@ Value BeforeCopies(const Flow& flow, Value x, NodeList& passed,
 }
 
 }  // namespace
+
+double RoundedTo(DType dtype, double number) {
+  if (!IsFloat(dtype) || dtype == DType::kF64) return number;
+  // Kernels reach the 16-bit types through f32.
+  const llvm::APFloat single = Converted(llvm::APFloat(number), DType::kF32);
+  return Converted(Converted(single, dtype), DType::kF64).convertToDouble();
+}
 
 bool Holds(DType wide, DType narrow) {
   if (wide == narrow) return true;
@@ -100,12 +156,6 @@ void Flow::LinkUses(StorageId id, const std::vector<uint32_t>& stretches) {
     }
   }
   links_[writer].exposed |= uses_.Escapes(id);
-}
-
-bool Flow::IsReadOnlyBy(uint32_t index, llvm::ArrayRef<uint32_t> nodes) const {
-  return !IsExposed(index) && llvm::all_of(readers(index), [&](uint32_t i) {
-    return llvm::is_contained(nodes, i);
-  });
 }
 
 Value Flow::ValueOf(uint32_t reader, size_t operand, const Tensor& view) const {

@@ -67,7 +67,6 @@ class Flow {
   }
   // Whether anything but those may see it.
   bool IsExposed(uint32_t index) const { return links_[index].exposed; }
-  bool IsReadOnlyBy(uint32_t index, llvm::ArrayRef<uint32_t> nodes) const;
 
   // `view` is of the storage of that operand.
   Value ValueOf(uint32_t reader, size_t operand, const Tensor& view) const;
@@ -126,6 +125,10 @@ class Flow {
   std::vector<Links> links_;
   mutable std::vector<std::string> numbers_read_;
 };
+
+// The number as a kernel would store it. Unchanged unless the type is a
+// floating-point one.
+double RoundedTo(DType dtype, double number);
 
 // Whether every value of `narrow` is one of `wide`.
 bool Holds(DType wide, DType narrow);

@@ -8,11 +8,10 @@
 //
 // and a mean may be a sum divided by the count.
 
-#include "planner/transform/fuse/norms.h"
-
 #include <utility>
 
 #include "llvm/ADT/STLExtras.h"
+#include "planner/transform/fuse/fuse.h"
 #include "planner/transform/fuse/sequence.h"
 #include "planner/transform/fuse/sites.h"
 

@@ -147,9 +147,10 @@ void FuseEntry(Graph& graph, EntryPoint& entry, const Goal& goal,
 }  // namespace
 
 bool Site::Encloses(const Flow& flow, uint32_t index) const {
-  NodeList nodes = replaced;
-  nodes.push_back(last);
-  return flow.IsReadOnlyBy(index, nodes);
+  return !flow.IsExposed(index) &&
+         llvm::all_of(flow.readers(index), [&](uint32_t i) {
+           return i == last || llvm::is_contained(replaced, i);
+         });
 }
 
 Rewritten FuseSites(Graph graph, const Goal& goal, SiteFinder find) {

@@ -4,7 +4,7 @@
 #include <optional>
 
 #include "llvm/ADT/STLExtras.h"
-#include "planner/analysis/flops.h"
+#include "planner/analysis/counts.h"
 #include "planner/analysis/footprint.h"
 #include "planner/analysis/use_lists.h"
 #include "schema/limits.h"

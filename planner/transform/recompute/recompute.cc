@@ -108,13 +108,10 @@ class RepeatWriter {
 
  private:
   StorageId AddTwin(StorageId id) {
-    Graph& graph = result_.graph;
-    const Storage& first = graph.storage(id);
-    const StorageId twin =
-        graph.AddTensor(first.name + ".recomputed", first.dtype, first.shape)
-            .storage;
-    graph.storage(twin).role = graph.storage(id).role;
-    return twin;
+    const Storage& first = result_.graph.storage(id);
+    return AddRelatedTensor(result_.graph, id, ".recomputed", first.dtype,
+                            first.shape)
+        .storage;
   }
 
   void UseLatest(Operand& operand) const {
@@ -167,7 +164,11 @@ bool HasSummableSizes(const Graph& graph, int64_t alignment) {
   return total <= kMaxBytes;
 }
 
-Rewritten RepeatTowards(Graph graph, const Goal& goal, double max_added_flops) {
+}  // namespace
+}  // namespace recompute
+
+Rewritten Recompute(Graph graph, const Goal& goal, double max_added_flops) {
+  using namespace recompute;
   int64_t peak = PeakBytes(graph, goal.alignment);
   if (peak <= goal.bytes || !HasSummableSizes(graph, goal.alignment)) {
     return {std::move(graph)};
@@ -198,13 +199,6 @@ Rewritten RepeatTowards(Graph graph, const Goal& goal, double max_added_flops) {
     aim = expected - (reached - goal.bytes);
   }
   return best ? std::move(*best) : Rewritten{std::move(graph)};
-}
-
-}  // namespace
-}  // namespace recompute
-
-Rewritten Recompute(Graph graph, const Goal& goal, double max_added_flops) {
-  return recompute::RepeatTowards(std::move(graph), goal, max_added_flops);
 }
 
 }  // namespace memplan

@@ -54,9 +54,7 @@ void Timeline::AddFirstVisits(const EntryPoint& entry) {
     for (const StorageId id : recipes_->stages[i].named) add(id, i);
   }
   for (const Port& input : entry.inputs) {
-    if (CallerKeeps(input)) {
-      add(input.operand.tensor.storage, size());
-    }
+    if (CallerKeeps(input)) add(input.operand.tensor.storage, size());
   }
   for (const Port& output : entry.outputs) {
     if (output.operand.present()) add(output.operand.tensor.storage, size());

@@ -1,5 +1,3 @@
-#include "planner/transform/schedule/reorder.h"
-
 #include <algorithm>
 #include <optional>
 #include <span>
@@ -11,7 +9,8 @@
 #include "planner/analysis/footprint.h"
 #include "planner/analysis/usage.h"
 #include "planner/analysis/use_lists.h"
-#include "planner/transform/schedule/order_search.h"
+#include "planner/transform/schedule/schedule.h"
+#include "planner/transform/schedule/task_order.h"
 #include "schema/limits.h"
 
 namespace memplan {

@@ -84,4 +84,8 @@ class TaskOrder {
   int64_t simulation_ = 0;
 };
 
+// Lowers the highest peak and every local one that it can. The work is counted,
+// and linear in the number of tasks.
+void LowerPeaks(TaskOrder& order);
+
 }  // namespace memplan

@@ -1,11 +1,11 @@
-#include "planner/transform/simplify/copies.h"
-
 #include <algorithm>
 #include <utility>
 
+#include "llvm/ADT/DenseMap.h"
 #include "llvm/ADT/STLExtras.h"
 #include "planner/ir/relocation.h"
 #include "planner/transform/simplify/merger.h"
+#include "planner/transform/simplify/simplify.h"
 
 namespace memplan {
 namespace {
@@ -55,6 +55,23 @@ void ReadRepeatedHeadsOnce(const Graph& graph, EntryPoint& entry,
   }
 }
 
+// The plain copies, gathered by the storage of one operand. Groups are in the
+// order of their first nodes.
+std::vector<std::vector<uint32_t>> GroupCopies(const Merger& merger,
+                                               size_t operand) {
+  std::vector<std::vector<uint32_t>> groups;
+  llvm::DenseMap<uint32_t, size_t> group_of;
+  for (uint32_t i = 0; i < merger.nodes().size(); ++i) {
+    const Node& node = merger.nodes()[i];
+    if (merger.IsRemoved(i) || !IsPlainCopy(node)) continue;
+    const auto [place, added] = group_of.try_emplace(
+        Index(node.operands[operand].tensor.storage), groups.size());
+    if (added) groups.emplace_back();
+    groups[place->second].push_back(i);
+  }
+  return groups;
+}
+
 // Each pass goes the way that moves a value in a chain of copies only once.
 void MergeWholeCopies(Merger& merger) {
   for (std::vector<uint32_t>& copies : GroupCopies(merger, CopyOp::kX)) {
@@ -78,6 +95,24 @@ void MergeWholeCopies(Merger& merger) {
   }
 }
 
+// Outer concatenations first, so that each value moves once.
+void MergePartsIntoWholes(Merger& merger) {
+  std::vector<std::vector<uint32_t>> wholes = GroupCopies(merger, CopyOp::kY);
+  std::ranges::sort(wholes, std::greater<>(),
+                    [](const auto& copies) { return copies.back(); });
+  for (std::vector<uint32_t>& copies : wholes) {
+    std::erase_if(copies, [&](uint32_t copy) {
+      return CoversStorage(merger.graph(),
+                           merger.nodes()[copy].tensor(CopyOp::kY));
+    });
+    // The youngest part brings the whole's birth forward least.
+    std::ranges::stable_sort(copies, std::greater<>(), [&](uint32_t copy) {
+      return merger.LifeOf(copy, CopyOp::kX).begin;
+    });
+    merger.Try(Merge::kIntoDestination, copies);
+  }
+}
+
 }  // namespace
 
 Rewritten ElideCopies(Graph graph, int64_t alignment) {
@@ -89,6 +124,10 @@ Rewritten ElideCopies(Graph graph, int64_t alignment) {
       MergeStorages(std::move(graph), alignment, MergeWholeCopies);
   llvm::append_range(merged.sites, sites);
   return merged;
+}
+
+Rewritten ElideConcats(Graph graph, int64_t alignment) {
+  return MergeStorages(std::move(graph), alignment, MergePartsIntoWholes);
 }
 
 }  // namespace memplan

@@ -1,10 +1,9 @@
-#include "planner/transform/simplify/dead_code.h"
-
 #include <utility>
 
-#include "planner/analysis/nesting.h"
+#include "planner/analysis/ordering.h"
 #include "planner/analysis/use_lists.h"
 #include "planner/ops/ops.h"
+#include "planner/transform/simplify/simplify.h"
 
 namespace memplan {
 namespace {

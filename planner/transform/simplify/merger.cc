@@ -4,7 +4,6 @@
 #include <cmath>
 #include <cstdlib>
 
-#include "llvm/ADT/DenseMap.h"
 #include "llvm/ADT/STLExtras.h"
 #include "planner/analysis/usage.h"
 #include "planner/ir/relocation.h"
@@ -442,21 +441,6 @@ Rewritten MergeStorages(Graph graph, int64_t alignment,
     }
   }
   return {std::move(graph), std::move(sites)};
-}
-
-std::vector<std::vector<uint32_t>> GroupCopies(const Merger& merger,
-                                               size_t operand) {
-  std::vector<std::vector<uint32_t>> groups;
-  llvm::DenseMap<uint32_t, size_t> group_of;
-  for (uint32_t i = 0; i < merger.nodes().size(); ++i) {
-    const Node& node = merger.nodes()[i];
-    if (merger.IsRemoved(i) || !IsPlainCopy(node)) continue;
-    const auto [place, added] = group_of.try_emplace(
-        Index(node.operands[operand].tensor.storage), groups.size());
-    if (added) groups.emplace_back();
-    groups[place->second].push_back(i);
-  }
-  return groups;
 }
 
 }  // namespace memplan

@@ -11,7 +11,7 @@
 
 #include "llvm/ADT/ArrayRef.h"
 #include "planner/analysis/footprint.h"
-#include "planner/analysis/nesting.h"
+#include "planner/analysis/ordering.h"
 #include "planner/placement/live_profile.h"
 #include "planner/transform/rewrite.h"
 
@@ -131,10 +131,5 @@ class Merger {
 // Runs `choose` on each entry point, and makes sure that no peak rose.
 Rewritten MergeStorages(Graph graph, int64_t alignment,
                         llvm::function_ref<void(Merger&)> choose);
-
-// The plain copies, gathered by the storage of one operand. Groups are in the
-// order of their first nodes.
-std::vector<std::vector<uint32_t>> GroupCopies(const Merger& merger,
-                                               size_t operand);
 
 }  // namespace memplan

@@ -69,7 +69,7 @@ std::optional<Slicing> SlicingFor(const Node& node, const TileAxis& axis,
 }
 
 Node SliceNode(const Node& node, Slicing slicing, const Portion& portion,
-               SliceStorages slice_storages) {
+               const std::map<StorageId, StorageId>& sliced) {
   Node slice = node;
   if (const auto count = slicing.axis->counted_by) {
     slice.attributes.*count = portion.Of(node.attributes.*count);
@@ -84,9 +84,9 @@ Node SliceNode(const Node& node, Slicing slicing, const Portion& portion,
       if (axis) ++*axis;
     }
     if (!axis) continue;
-    const std::optional<StorageId> storage = slice_storages(x.storage);
-    x = storage ? Compacted(x, *axis, portion, *storage)
-                : NeededTile(x, *axis, portion);
+    const auto found = sliced.find(x.storage);
+    x = found != sliced.end() ? Compacted(x, *axis, portion, found->second)
+                              : NeededTile(x, *axis, portion);
   }
   return slice;
 }

@@ -9,6 +9,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <optional>
 
 #include "planner/ir/graph.h"
@@ -33,11 +34,9 @@ std::optional<int64_t> PeriodOf(const Graph& graph, const Node& node,
 std::optional<Slicing> SlicingFor(const Node& node, const TileAxis& axis,
                                   size_t operand, int64_t period);
 
-// Gives the storage that holds only the current slice of another, if any does.
-using SliceStorages = llvm::function_ref<std::optional<StorageId>(StorageId)>;
-
 // The node for one portion. A summed one gives only its own part of the sum.
+// `sliced` maps a storage to the one that holds only its current slice, if any.
 Node SliceNode(const Node& node, Slicing slicing, const Portion& portion,
-               SliceStorages slice_storages);
+               const std::map<StorageId, StorageId>& sliced);
 
 }  // namespace memplan

@@ -4,12 +4,14 @@
 #include <deque>
 #include <limits>
 #include <map>
+#include <optional>
 #include <utility>
+#include <vector>
 
 #include "planner/analysis/footprint.h"
 #include "planner/ir/visit.h"
-#include "planner/transform/tile/loop_writer.h"
-#include "planner/transform/tile/stretch_cost.h"
+#include "planner/ops/ops.h"
+#include "planner/transform/tile/stretch.h"
 #include "schema/limits.h"
 
 namespace memplan {
@@ -158,6 +160,114 @@ class Cover {
   std::vector<Candidate> candidates_;
 };
 
+// The stretch's nodes with those inside it as a loop over slices of `count`
+// units, and once more for any remainder. Adds their storages to `graph`, which
+// began as a copy of the stretch's. `index` counts the whole slices.
+class LoopWriter {
+ public:
+  LoopWriter(const Stretch& stretch, Graph& graph)
+      : stretch_(stretch),
+        source_(stretch.facts().entry.nodes),
+        graph_(graph) {}
+
+  std::vector<Node> Emit(int64_t count, VariableId index) && {
+    const int64_t units = stretch_.units();
+    const Node& last = source_[stretch_.end() - 1];
+    CopyAll(Role::kBefore);
+    ForEach(Role::kInside, [&](const Node& node, Slicing slicing) {
+      if (slicing.axis->summed) StartSum(node);
+    });
+    Add(Op::kLoop, last, {}).attributes.variable = Index(index);
+    AddSlice({units, 0, count, index}, ".slice");
+    Add(Op::kEnd, last, {});
+    if (const int64_t rest = units % count; rest > 0) {
+      AddSlice({units, units - rest, rest}, ".rest");
+    }
+    CopyAll(Role::kAfter);
+    return std::move(nodes_);
+  }
+
+ private:
+  using Role = Stretch::Role;
+
+  void ForEach(Role role,
+               llvm::function_ref<void(const Node&, Slicing)> visit) const {
+    for (uint32_t i = stretch_.begin(); i < stretch_.end(); ++i) {
+      const Stretch::Member& member = stretch_.member(i);
+      if (member.role == role) visit(source_[i], member.slicing);
+    }
+  }
+
+  void CopyAll(Role role) {
+    ForEach(role, [&](const Node& node, Slicing) { nodes_.push_back(node); });
+  }
+
+  Node& Add(Op op, const Node& like, std::vector<Operand> operands) {
+    return nodes_.emplace_back(
+        Node{op, {}, std::move(operands), like.origin, like.stream});
+  }
+
+  Attributes& Apply(Function function, const Node& like,
+                    std::vector<Operand> operands) {
+    Node& node = Add(Op::kElementwise, like, std::move(operands));
+    node.attributes.function = function;
+    node.attributes.compute = node.operands.back().tensor.dtype;
+    return node.attributes;
+  }
+
+  static std::optional<ScaledBias> TakeBias(Node& node) {
+    const auto take = RulesOf(node.op).take_bias;
+    return take != nullptr ? take(node) : std::nullopt;
+  }
+
+  // A sum starts as the node's bias.
+  void StartSum(Node node) {
+    const Tensor& sum = node.operands.back().tensor;
+    if (const std::optional<ScaledBias> bias = TakeBias(node)) {
+      Apply(Function::kMul, node, {Read(bias->x), Write(sum)}).literals = {
+          {0, bias->scale, 1}};
+    } else {
+      Add(Op::kFill, node, {Write(sum)}).attributes.literals = {{}};
+    }
+  }
+
+  void AddToSum(Node node) {
+    const Tensor sum = node.operands.back().tensor;
+    TakeBias(node);
+    if (const auto accumulate = RulesOf(node.op).accumulate) {
+      accumulate(node);
+      return nodes_.push_back(std::move(node));
+    }
+    const Tensor part =
+        AddRelatedTensor(graph_, sum.storage, ".part", sum.dtype, sum.shape);
+    node.operands.back().tensor = part;
+    nodes_.push_back(node);
+    Apply(Function::kAdd, node, {Read(sum), Read(part), Write(sum)});
+  }
+
+  void AddSlice(const Portion& portion, const char* suffix) {
+    std::map<StorageId, StorageId> sliced;
+    for (const Stretch::Touched& x : stretch_.touched()) {
+      if (!stretch_.IsSliceOnly(x)) continue;
+      const Storage& whole = stretch_.facts().graph.storage(x.storage);
+      sliced[x.storage] =
+          AddRelatedTensor(graph_, x.storage, suffix, whole.dtype,
+                           {portion.Of(ElementCount(whole.shape))})
+              .storage;
+    }
+    ForEach(Role::kInside, [&](const Node& node, Slicing slicing) {
+      Node slice = SliceNode(node, slicing, portion, sliced);
+      if (slicing.axis->summed) return AddToSum(std::move(slice));
+      nodes_.push_back(std::move(slice));
+    });
+  }
+
+  const Stretch& stretch_;
+  const std::vector<Node>& source_;
+  Graph& graph_;
+  std::vector<Node> nodes_;
+};
+
 class Tiler {
  public:
   explicit Tiler(const Graph& graph)
@@ -182,7 +292,8 @@ class Tiler {
           Stretch::From(facts, candidate->end - 1, *candidate->axis).value();
       while (stretch.begin() > candidate->begin) stretch.Grow();
       keep_until(stretch.begin());
-      for (Node& node : WriteLoop(stretch, count, *index, result_.graph)) {
+      for (Node& node :
+           LoopWriter(stretch, result_.graph).Emit(count, *index)) {
         nodes.push_back(std::move(node));
       }
       for (const auto& [result, source] : FindTileAliases(stretch)) {

@@ -1,7 +1,6 @@
-#include "planner/analysis/flops.h"
-
 #include <gtest/gtest.h>
 
+#include "planner/analysis/counts.h"
 #include "tests/support/builder.h"
 
 namespace memplan {

@@ -2,7 +2,7 @@
 
 #include <gmock/gmock.h>
 
-#include "planner/analysis/uses.h"
+#include "planner/analysis/counts.h"
 #include "profiler/verify/verify.h"
 #include "tests/support/builder.h"
 #include "tests/support/random_graph.h"

@@ -8,15 +8,10 @@
 #include <map>
 
 #include "planner/analysis/footprint.h"
-#include "planner/transform/fuse/attention.h"
-#include "planner/transform/fuse/chains.h"
-#include "planner/transform/fuse/norms.h"
+#include "planner/transform/fuse/fuse.h"
 #include "planner/transform/recompute/recompute.h"
-#include "planner/transform/schedule/in_place.h"
-#include "planner/transform/schedule/reorder.h"
-#include "planner/transform/simplify/concats.h"
-#include "planner/transform/simplify/copies.h"
-#include "planner/transform/simplify/dead_code.h"
+#include "planner/transform/schedule/schedule.h"
+#include "planner/transform/simplify/simplify.h"
 #include "planner/transform/tile/tile.h"
 #include "planner/transform/unused_storages.h"
 #include "planner/transform/versions.h"

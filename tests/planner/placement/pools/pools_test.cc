@@ -4,8 +4,8 @@
 
 #include <numeric>
 
+#include "planner/placement/pools/arena.h"
 #include "planner/placement/pools/assignment.h"
-#include "planner/placement/pools/load.h"
 #include "tests/planner/placement/checks.h"
 
 namespace memplan {

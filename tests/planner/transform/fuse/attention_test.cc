@@ -1,11 +1,10 @@
-#include "planner/transform/fuse/attention.h"
-
 #include <gtest/gtest.h>
 
 #include <algorithm>
 #include <limits>
 
 #include "planner/analysis/footprint.h"
+#include "planner/transform/fuse/fuse.h"
 #include "tests/planner/transform/fuse/fixture.h"
 
 namespace memplan {

@@ -1,7 +1,6 @@
-#include "planner/transform/fuse/norms.h"
-
 #include <gtest/gtest.h>
 
+#include "planner/transform/fuse/fuse.h"
 #include "tests/planner/transform/fuse/fixture.h"
 
 namespace memplan {

@@ -5,7 +5,7 @@
 #include <bit>
 #include <random>
 
-#include "planner/analysis/flops.h"
+#include "planner/analysis/counts.h"
 #include "planner/analysis/footprint.h"
 #include "planner/transform/unused_storages.h"
 #include "planner/transform/versions.h"

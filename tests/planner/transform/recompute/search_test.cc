@@ -5,7 +5,7 @@
 #include <map>
 #include <random>
 
-#include "planner/analysis/flops.h"
+#include "planner/analysis/counts.h"
 #include "planner/analysis/footprint.h"
 #include "planner/transform/recompute/recompute.h"
 #include "tests/support/builder.h"

@@ -1,11 +1,10 @@
-#include "planner/transform/schedule/in_place.h"
-
 #include <gmock/gmock.h>
 
 #include <numeric>
 
 #include "planner/analysis/footprint.h"
 #include "planner/analysis/lifetimes.h"
+#include "planner/transform/schedule/schedule.h"
 #include "planner/transform/unused_storages.h"
 #include "planner/transform/versions.h"
 #include "profiler/verify/verify.h"

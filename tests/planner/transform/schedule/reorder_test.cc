@@ -1,10 +1,9 @@
-#include "planner/transform/schedule/reorder.h"
-
 #include <gmock/gmock.h>
 
 #include <random>
 
 #include "planner/analysis/footprint.h"
+#include "planner/transform/schedule/schedule.h"
 #include "planner/transform/versions.h"
 #include "profiler/verify/verify.h"
 #include "tests/support/builder.h"

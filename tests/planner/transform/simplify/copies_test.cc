@@ -1,6 +1,5 @@
-#include "planner/transform/simplify/copies.h"
-
 #include "planner/analysis/footprint.h"
+#include "planner/transform/simplify/simplify.h"
 #include "tests/planner/transform/simplify/checks.h"
 
 namespace memplan {

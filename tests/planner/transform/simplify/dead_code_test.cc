@@ -1,5 +1,4 @@
-#include "planner/transform/simplify/dead_code.h"
-
+#include "planner/transform/simplify/simplify.h"
 #include "tests/planner/transform/simplify/checks.h"
 
 namespace memplan {
