@@ -5,8 +5,8 @@
 #include <optional>
 
 #include "llvm/ADT/STLExtras.h"
+#include "planner/analysis/lifetimes.h"
 #include "planner/analysis/ordering.h"
-#include "planner/analysis/usage.h"
 #include "planner/ir/relocation.h"
 #include "planner/ops/ops.h"
 #include "schema/limits.h"

@@ -29,7 +29,8 @@ std::vector<Nesting> FindNesting(const std::vector<Node>& nodes) {
       const int64_t horizon = op == Op::kLoop ? closers[i] + 1 : 0;
       open.push_back({static_cast<uint32_t>(i),
                       {i + 1, closers[i]},
-                      std::max(open.back().horizon, horizon)});
+                      std::max(open.back().horizon, horizon),
+                      open.size()});
     }
     if (op == Op::kElse) open.back().body = {i + 1, closers[i]};
     if (op == Op::kEnd) open.pop_back();

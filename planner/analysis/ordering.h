@@ -1,4 +1,4 @@
-// When nodes run, where regions and streams make that differ from their list.
+// The order in which nodes run, given their regions and streams.
 #pragma once
 
 #include <cstdint>
@@ -21,6 +21,8 @@ struct Nesting {
   // Nothing from here on runs before the node does: one past the outermost loop
   // around it, or past itself.
   int64_t horizon = 0;
+  // How many regions are open.
+  size_t depth = 0;
 };
 
 std::vector<Nesting> FindNesting(const std::vector<Node>& nodes);

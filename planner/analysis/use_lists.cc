@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "planner/analysis/usage.h"
+#include "planner/analysis/lifetimes.h"
 
 namespace memplan {
 
@@ -10,13 +10,10 @@ UseLists::UseLists(const Graph& graph, const EntryPoint& entry)
     : facts_(graph.storages.size()) {
   ListUses(entry.nodes);
   for (const Port& input : entry.inputs) {
-    Facts& facts = facts_[Index(input.operand.tensor.storage)];
-    facts.input = true;
-    facts.escapes = CallerKeeps(input);
+    facts_[Index(input.operand.tensor.storage)].input = true;
   }
-  for (const Port& output : entry.outputs) {
-    if (!output.operand.present()) continue;
-    facts_[Index(output.operand.tensor.storage)].escapes = true;
+  for (const Tensor* x : KeptByCaller(entry)) {
+    facts_[Index(x->storage)].escapes = true;
   }
   for (size_t i = 0; i < facts_.size(); ++i) {
     Facts& facts = facts_[i];

@@ -107,9 +107,8 @@ Contacts::Contacts(const Part& part) : sections(part.sections()) {
     simple[id] = buffer.gaps.empty();
   }
   std::vector<bool> rivals(count * count);
-  for (const auto& [first, second] : part.problem.conflicts) {
-    const auto [a, b] = std::minmax(first, second);
-    rivals[a * count + b] = true;
+  for (const auto& [a, b] : part.problem.conflicts) {
+    rivals[std::min(a, b) * count + std::max(a, b)] = true;
     simple[a] = simple[b] = false;
   }
   for (uint32_t a = 0; a < count; ++a) {

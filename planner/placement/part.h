@@ -35,13 +35,12 @@ std::vector<Part> SplitIntoParts(const Problem& problem);
 // For each buffer, the first section that it cannot influence directly.
 std::vector<int64_t> Reaches(const Problem& problem);
 
-// Cuts a very long part into short ones, so that effort can go to the few
-// stretches of time that decide the arena's size.
-//
-// Cuts a plain part where few bytes are live, but nowhere that this would raise
-// a section above `peak_bytes`. The buffers that cross a cut are placed at the
-// bottom, in the whole problem's `offsets`, and become the new parts' ground.
-// Returns no parts if there is no such place.
+// Cuts a very long plain part into short ones, so that effort can go to the few
+// stretches of time that decide the arena's size. It cuts where few bytes are
+// live, but nowhere that this would raise a section above `peak_bytes`. The
+// buffers that cross a cut are placed at the bottom, in the whole problem's
+// `offsets`, and become the new parts' ground. Returns no parts if there is no
+// such place.
 std::vector<Part> CutPart(const Part& part, int64_t peak_bytes,
                           std::span<int64_t> offsets);
 

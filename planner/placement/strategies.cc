@@ -332,8 +332,9 @@ TurnResult StrategySet::Turn(size_t member, const Bounds& bounds,
 
 std::unique_ptr<Strategy> StrategySet::MakeStrategy(size_t member) {
   const auto variant = static_cast<uint32_t>(first_variant_ + member);
-  if (!searches_completely_)
+  if (!searches_completely_) {
     return std::make_unique<LocalSearch>(greedy_, variant);
+  }
   if (!kRoles[member]) {
     return std::make_unique<LocalSearch>(
         greedy_,

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <vector>
 
 #include "planner/ir/graph.h"
@@ -21,6 +22,19 @@ struct Rewritten {
   // For each place that changed, the origin of one node there.
   std::vector<OriginId> sites;
 };
+
+// The storages that stand for others.
+using Renaming = std::map<StorageId, StorageId>;
+
+inline StorageId Renamed(const Renaming& renaming, StorageId id) {
+  const auto found = renaming.find(id);
+  return found == renaming.end() ? id : found->second;
+}
+
+inline void Rename(const Renaming& renaming, Operand& operand) {
+  StorageId& id = operand.tensor.storage;
+  if (operand.present()) id = Renamed(renaming, id);
+}
 
 // A new temporary with the role of storage `id`, and named after it.
 inline Tensor AddRelatedTensor(Graph& graph, StorageId id, const char* suffix,

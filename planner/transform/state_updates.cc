@@ -4,6 +4,7 @@
 #include <iterator>
 #include <utility>
 
+#include "planner/analysis/ordering.h"
 #include "planner/analysis/use_lists.h"
 #include "planner/ir/relocation.h"
 
@@ -141,26 +142,20 @@ class UpdateFolder {
   // safe to take both arms as running, provided that the copy is in neither.
   void Run() {
     size_t straight_from = 0;
-    std::vector<Op> open;
-    std::vector<bool> always_runs(nodes_.size());
+    const std::vector<Nesting> nesting = FindNesting(nodes_);
     for (size_t i = 0; i < nodes_.size(); ++i) {
-      Op op = nodes_[i].op;
-      if (OpensRegion(op)) open.push_back(op);
-      if (op == Op::kEnd) {
-        op = open.back();
-        open.pop_back();
-      }
+      const Op op =
+          nodes_[nodes_[i].op == Op::kEnd ? *nesting[i].opener : i].op;
       if (IsControl(op) && op != Op::kIf && op != Op::kElse) {
         straight_from = i + 1;
       }
-      always_runs[i] = open.empty();
     }
     const bool one_stream = std::ranges::all_of(
         nodes_, [](const Node& node) { return node.stream == 0; });
     // A fold can also clear the way for one that was tried before it.
     for (bool again = one_stream; std::exchange(again, false);) {
       for (size_t i = nodes_.size(); i-- > straight_from;) {
-        if (always_runs[i] && IsCandidate(nodes_[i]) &&
+        if (!nesting[i].opener && IsCandidate(nodes_[i]) &&
             UsesOf(nodes_[i].tensor(CopyOp::kX).storage).front().node >=
                 straight_from) {
           again |= TryFold(i);

@@ -6,7 +6,9 @@
 #include <utility>
 
 #include "llvm/ADT/STLExtras.h"
+#include "planner/analysis/ordering.h"
 #include "planner/analysis/use_lists.h"
+#include "planner/transform/rewrite.h"
 
 namespace memplan {
 namespace {
@@ -140,32 +142,24 @@ Graph ForgetVersions(Graph graph) {
 Graph SplitOverwrites(Graph graph) {
   for (EntryPoint& entry : graph.entry_points) {
     const UseLists uses(graph, entry);
-    std::map<StorageId, StorageId> latest;
-    const auto rename = [&](Operand& operand) {
-      const auto found = latest.find(operand.tensor.storage);
-      if (operand.present() && found != latest.end()) {
-        operand.tensor.storage = found->second;
-      }
-    };
-    size_t depth = 0;
+    const std::vector<Nesting> nesting = FindNesting(entry.nodes);
+    Renaming latest;
     for (uint32_t i = 0; i < entry.nodes.size(); ++i) {
       Node& node = entry.nodes[i];
-      if (OpensRegion(node.op)) ++depth;
-      if (node.op == Op::kEnd) --depth;
       // In a region, the old value is still there if the node does not run.
       const auto result = llvm::find_if(node.operands, [&](const Operand& x) {
-        return depth == 0 && !HasEffects(node.op) &&
+        return !nesting[i].opener && !HasEffects(node.op) &&
                ReplacesAValue(graph, uses, i, x);
       });
       const bool splits = result != node.operands.end();
       const StorageId id = splits ? result->tensor.storage : StorageId{};
-      llvm::for_each(node.operands, rename);
+      for (Operand& operand : node.operands) Rename(latest, operand);
       if (!splits) continue;
       result->tensor.storage = latest[id] =
           static_cast<StorageId>(graph.storages.size());
       graph.storages.push_back(Storage(graph.storage(id)));
     }
-    for (Port& output : entry.outputs) rename(output.operand);
+    for (Port& output : entry.outputs) Rename(latest, output.operand);
   }
   return graph;
 }

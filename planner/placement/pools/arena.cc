@@ -63,7 +63,7 @@ Problem Subproblem(const Problem& problem, std::span<const uint32_t> sorted) {
   const auto renumber = [&](BufferId id) -> std::optional<BufferId> {
     const auto found = std::ranges::lower_bound(sorted, id);
     if (found == sorted.end() || *found != id) return std::nullopt;
-    return static_cast<BufferId>(found - sorted.begin());
+    return found - sorted.begin();
   };
   for (const Conflict& conflict : problem.conflicts) {
     const std::optional<BufferId> first = renumber(conflict.first);
@@ -83,10 +83,6 @@ Lifetime Load::SectionsOf(Lifetime live) const {
     return std::ranges::lower_bound(times_, time) - times_.begin();
   };
   return {at(live.begin), at(live.end)};
-}
-
-void Load::AddAll(const Ids& ids) {
-  for (const uint32_t id : ids) Add(id);
 }
 
 void Load::Change(uint32_t id, int64_t sign) {

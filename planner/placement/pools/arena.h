@@ -59,7 +59,9 @@ class Load {
   Load(const Problem& problem, const Ids& ids);
 
   void Add(uint32_t id) { Change(id, 1); }
-  void AddAll(const Ids& ids);
+  void AddAll(const Ids& ids) {
+    for (const uint32_t id : ids) Add(id);
+  }
   void Remove(uint32_t id) { Change(id, -1); }
 
   int64_t peak_bytes() const { return sections_.Peak(); }

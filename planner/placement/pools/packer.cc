@@ -6,7 +6,6 @@
 namespace memplan {
 namespace {
 
-constexpr int64_t kProbeWork = 8'000'000;
 // What setting up a search and visiting a node cost, in a search's units.
 constexpr int64_t kCallWork = 10'000;
 constexpr int64_t kNodeWork = 100;
@@ -28,14 +27,6 @@ Packer::Packer(const Problem& problem, Method method, SearchOptions options)
 
 int64_t Packer::Share(int64_t parts) const {
   return std::clamp<int64_t>(work_left_, 0, 2 * kDefaultWork) / parts;
-}
-
-Packer Packer::MakeProbe() const {
-  return {*problem_,
-          method_,
-          {.work_limit = kProbeWork,
-           .threads = 1,
-           .should_stop = options_.should_stop}};
 }
 
 bool Packer::Step(int64_t reserved_work) {

@@ -53,15 +53,17 @@ class Packer {
   // work counts here, and how they end does not.
   template <typename Use>
   auto Probe(Use use) {
-    Packer probe = MakeProbe();
-    const int64_t before = probe.work_left_;
+    constexpr int64_t kProbeWork = 8'000'000;
+    Packer probe(*problem_, method_,
+                 {.work_limit = kProbeWork,
+                  .threads = 1,
+                  .should_stop = options_.should_stop});
     auto result = use(probe);
-    work_left_ -= before - probe.work_left_;
+    work_left_ -= kProbeWork - probe.work_left_;
     return result;
   }
 
  private:
-  Packer MakeProbe() const;
   SearchResult Run(const Problem& part, std::optional<int64_t> budget_bytes,
                    int64_t work);
 

@@ -175,10 +175,7 @@ class AttentionWriter {
         site_{product, scores_.steps, scores_.bypassed} {}
 
   std::optional<Site> Fuse() {
-    const auto is_enclosed = [&](uint32_t i) {
-      return site_.Encloses(flow_, i);
-    };
-    if (!llvm::all_of(scores_.steps, is_enclosed)) return std::nullopt;
+    if (!site_.Encloses(flow_, scores_.steps)) return std::nullopt;
     const std::optional<DType> narrow = AbsorbNarrowing();
     if (!MasksAndFactorsLast()) return std::nullopt;
     const Sources q = TraceSources(flow_, scores_.q, scores_.depth,

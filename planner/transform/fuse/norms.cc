@@ -231,10 +231,7 @@ class NormMatcher {
   Value ChooseInput() {
     Site wider = site_;
     wider.replaced.append(widenings_);
-    const auto is_enclosed = [&](uint32_t i) {
-      return wider.Encloses(flow_, i);
-    };
-    if (llvm::all_of(widenings_, is_enclosed) &&
+    if (wider.Encloses(flow_, widenings_) &&
         flow_.LastsUntil(*narrow_x_, site_.last) &&
         Reshape(narrow_x_->elements, lines_.result.shape)) {
       site_ = std::move(wider);

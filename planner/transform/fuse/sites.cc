@@ -146,11 +146,13 @@ void FuseEntry(Graph& graph, EntryPoint& entry, const Goal& goal,
 
 }  // namespace
 
-bool Site::Encloses(const Flow& flow, uint32_t index) const {
-  return !flow.IsExposed(index) &&
-         llvm::all_of(flow.readers(index), [&](uint32_t i) {
-           return i == last || llvm::is_contained(replaced, i);
-         });
+bool Site::Encloses(const Flow& flow, llvm::ArrayRef<uint32_t> nodes) const {
+  const auto is_own = [&](uint32_t i) {
+    return i == last || llvm::is_contained(replaced, i);
+  };
+  return llvm::all_of(nodes, [&](uint32_t i) {
+    return !flow.IsExposed(i) && llvm::all_of(flow.readers(i), is_own);
+  });
 }
 
 Rewritten FuseSites(Graph graph, const Goal& goal, SiteFinder find) {

@@ -24,8 +24,8 @@ struct Site {
   // The numbers in weights that it relies on.
   std::vector<std::string> fixed;
 
-  // Whether `index` is read only by `last` and the replaced nodes.
-  bool Encloses(const Flow& flow, uint32_t index) const;
+  // Whether `nodes` are read only by `last` and the replaced nodes.
+  bool Encloses(const Flow& flow, llvm::ArrayRef<uint32_t> nodes) const;
 };
 
 // Looks for a site around one node. It may add storages to the graph, and need

@@ -1,7 +1,6 @@
 #include "planner/transform/recompute/recompute.h"
 
 #include <algorithm>
-#include <map>
 #include <utility>
 
 #include "llvm/ADT/STLExtras.h"
@@ -99,7 +98,7 @@ class RepeatWriter {
       if (!remade.empty()) result_.sites.push_back(nodes.back().origin);
       for (uint32_t k = stages[i].begin; k < stages[i].end; ++k) {
         for (Operand& operand : nodes.emplace_back(given[k]).operands) {
-          UseLatest(operand);
+          Rename(latest_, operand);
         }
       }
     }
@@ -114,17 +113,10 @@ class RepeatWriter {
         .storage;
   }
 
-  void UseLatest(Operand& operand) const {
-    const auto found = latest_.find(operand.tensor.storage);
-    if (operand.present() && found != latest_.end()) {
-      operand.tensor.storage = found->second;
-    }
-  }
-
   // Results that nobody asked for go to spare storages: without them a backend
   // might choose another kernel, which rounds differently.
   Node Repeated(Node node, llvm::ArrayRef<StorageId> remade) {
-    std::map<StorageId, StorageId> spares;
+    Renaming spares;
     for (size_t i = 0; i < node.operands.size(); ++i) {
       Operand& operand = node.operands[i];
       const StorageId id = operand.tensor.storage;
@@ -135,7 +127,7 @@ class RepeatWriter {
         if (is_new) spare->second = AddTwin(id);
         operand.tensor.storage = spare->second;
       } else {
-        UseLatest(operand);
+        Rename(latest_, operand);
       }
     }
     return node;
@@ -143,7 +135,7 @@ class RepeatWriter {
 
   const Timeline& timeline_;
   Rewritten& result_;
-  std::map<StorageId, StorageId> latest_;
+  Renaming latest_;
 };
 
 Rewritten WithRepeats(const Graph& graph, const Timelines& timelines) {

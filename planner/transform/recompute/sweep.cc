@@ -10,6 +10,10 @@
 namespace memplan::recompute {
 namespace {
 
+// These keep a search short. The first forces a checkpoint on longer chains.
+constexpr size_t kMaxRemade = 128;
+constexpr size_t kMaxReaders = 32;
+
 enum class Reuse : uint8_t {
   // Inputs that exist or are made after the stage are held for the drop's sake.
   kFreely,
@@ -35,10 +39,75 @@ class DropFinder {
   explicit DropFinder(const Timeline& timeline)
       : timeline_(timeline), is_missed_(timeline.recipes().recipes.size()) {}
 
+  // Grows the chain by its largest missing input, and keeps the best length.
   // Nothing if the storage is not idle over `crowded`, cannot be made again, or
   // needs as many bytes held for that. Bytes below `target` are worth nothing.
   std::optional<Drop> Find(StorageId id, uint32_t crowded, int64_t target,
-                           Reuse reuse);
+                           Reuse reuse) {
+    crowded_ = crowded;
+    reuse_ = reuse;
+    missing_.clear();
+    for (const StorageId input : missed_) is_missed_[Index(input)] = false;
+    missed_.clear();
+    const Recipes& recipes = timeline_.recipes();
+    const std::optional<Around> gap = timeline_.IdleOver(id, crowded);
+    if (!gap || !recipes.of(id).WorksBefore(gap->from->stage))
+      return std::nullopt;
+    const int64_t bytes = recipes.of(id).bytes;
+    const auto useful = static_cast<double>(std::min(
+        bytes, timeline_.Peak(gap->before->stage + 1, crowded + 1) - target));
+    if (useful <= 0) return std::nullopt;
+
+    Drop drop{.stage = gap->from->stage,
+              .price = std::numeric_limits<double>::infinity()};
+    const llvm::ArrayRef<uint32_t> repeats =
+        timeline_.RepeatsBefore(drop.stage);
+    double price = 0;
+    const auto pay_for = [&](StorageId made) {
+      for (const uint32_t stage : recipes.of(made).stages) {
+        if (!std::ranges::binary_search(repeats, stage)) {
+          price += recipes.stages[stage].price;
+        }
+      }
+    };
+    size_t best_remade = 0;
+    size_t best_advanced = 0;
+    pay_for(id);
+    Include(id, drop);
+    while (price / useful < drop.price &&
+           drop.remade.size() + repeats.size() <= kMaxRemade) {
+      int64_t held = 0;
+      double share = 0;
+      for (const Missing& input : missing_) {
+        held += input.bytes;
+        share += input.share;
+      }
+      const double gain = std::min(useful, static_cast<double>(bytes) - share);
+      if (held <= bytes && gain > 0 && price / gain <= drop.price) {
+        drop.price = price / gain;
+        best_remade = drop.remade.size();
+        best_advanced = drop.advanced.size();
+      }
+      const auto next =
+          std::ranges::max_element(missing_, {}, [](Missing input) {
+            return std::tuple(input.can_make, input.made_later, input.bytes,
+                              input.id);
+          });
+      if (next == missing_.end() || !next->can_make) break;
+      const Missing input = *next;
+      missing_.erase(next);
+      if (input.made_later) {
+        drop.advanced.push_back(input.id);
+      } else {
+        pay_for(input.id);
+      }
+      Include(input.id, drop);
+    }
+    if (best_remade == 0) return std::nullopt;
+    drop.remade.resize(best_remade);
+    drop.advanced.resize(best_advanced);
+    return drop;
+  }
 
   // The inputs that the last search missed. Its answer holds until the visits
   // of one of them change, or `crowded` passes one.
@@ -55,9 +124,46 @@ class DropFinder {
     bool can_make = false;
   };
 
-  void Include(StorageId id, Drop& drop);
-  void Require(StorageId id, uint32_t stage);
-  int IdleReaders(StorageId id) const;
+  void Include(StorageId id, Drop& drop) {
+    drop.remade.push_back(id);
+    for (const StorageId input : timeline_.recipes().of(id).inputs) {
+      Require(input, drop.stage);
+    }
+  }
+
+  void Require(StorageId id, uint32_t stage) {
+    const Around around = timeline_.VisitsAround(id, stage);
+    if (around.held() || (around.from && around.from->stage == stage) ||
+        is_missed_[Index(id)]) {
+      return;
+    }
+    missed_.push_back(id);
+    is_missed_[Index(id)] = true;
+    const bool freely = reuse_ == Reuse::kFreely;
+    if (freely && around.before->stage >= crowded_) return;
+    const Recipe& recipe = timeline_.recipes().of(id);
+    const bool can_make = recipe.WorksBefore(stage);
+    const bool made_later = freely && can_make && around.from;
+    missing_.push_back(
+        {.id = id,
+         .bytes = recipe.bytes,
+         .share = static_cast<double>(recipe.bytes) /
+                  (freely && !made_later ? std::max(IdleReaders(id), 1) : 1),
+         .made_later = made_later,
+         .can_make = can_make});
+  }
+
+  int IdleReaders(StorageId id) const {
+    const Recipes& recipes = timeline_.recipes();
+    int count = 0;
+    for (const StorageId reader :
+         llvm::ArrayRef<StorageId>(recipes.of(id).readers)
+             .take_front(kMaxReaders)) {
+      const std::optional<Around> gap = timeline_.IdleOver(reader, crowded_);
+      if (gap && recipes.of(reader).WorksBefore(gap->from->stage)) ++count;
+    }
+    return count;
+  }
 
   const Timeline& timeline_;
   uint32_t crowded_ = 0;
@@ -67,117 +173,6 @@ class DropFinder {
   // By storage.
   std::vector<bool> is_missed_;
 };
-
-// These keep a search short. The first forces a checkpoint on longer chains.
-constexpr size_t kMaxRemade = 128;
-constexpr size_t kMaxReaders = 32;
-
-int DropFinder::IdleReaders(StorageId id) const {
-  const Recipes& recipes = timeline_.recipes();
-  int count = 0;
-  for (const StorageId reader :
-       llvm::ArrayRef<StorageId>(recipes.of(id).readers)
-           .take_front(kMaxReaders)) {
-    const std::optional<Around> gap = timeline_.IdleOver(reader, crowded_);
-    if (gap && recipes.of(reader).WorksBefore(gap->from->stage)) ++count;
-  }
-  return count;
-}
-
-void DropFinder::Require(StorageId id, uint32_t stage) {
-  const Around around = timeline_.VisitsAround(id, stage);
-  if (around.held() || (around.from && around.from->stage == stage) ||
-      is_missed_[Index(id)]) {
-    return;
-  }
-  missed_.push_back(id);
-  is_missed_[Index(id)] = true;
-  const bool freely = reuse_ == Reuse::kFreely;
-  if (freely && around.before->stage >= crowded_) return;
-  const Recipe& recipe = timeline_.recipes().of(id);
-  const bool can_make = recipe.WorksBefore(stage);
-  const bool made_later = freely && can_make && around.from;
-  missing_.push_back(
-      {.id = id,
-       .bytes = recipe.bytes,
-       .share = static_cast<double>(recipe.bytes) /
-                (freely && !made_later ? std::max(IdleReaders(id), 1) : 1),
-       .made_later = made_later,
-       .can_make = can_make});
-}
-
-void DropFinder::Include(StorageId id, Drop& drop) {
-  drop.remade.push_back(id);
-  for (const StorageId input : timeline_.recipes().of(id).inputs) {
-    Require(input, drop.stage);
-  }
-}
-
-// Grows the chain by its largest missing input, and keeps the best length.
-std::optional<Drop> DropFinder::Find(StorageId id, uint32_t crowded,
-                                     int64_t target, Reuse reuse) {
-  crowded_ = crowded;
-  reuse_ = reuse;
-  missing_.clear();
-  for (const StorageId input : missed_) is_missed_[Index(input)] = false;
-  missed_.clear();
-  const Recipes& recipes = timeline_.recipes();
-  const std::optional<Around> gap = timeline_.IdleOver(id, crowded);
-  if (!gap || !recipes.of(id).WorksBefore(gap->from->stage))
-    return std::nullopt;
-  const int64_t bytes = recipes.of(id).bytes;
-  const auto useful = static_cast<double>(std::min(
-      bytes, timeline_.Peak(gap->before->stage + 1, crowded + 1) - target));
-  if (useful <= 0) return std::nullopt;
-
-  Drop drop{.stage = gap->from->stage,
-            .price = std::numeric_limits<double>::infinity()};
-  const llvm::ArrayRef<uint32_t> repeats = timeline_.RepeatsBefore(drop.stage);
-  double price = 0;
-  const auto pay_for = [&](StorageId made) {
-    for (const uint32_t stage : recipes.of(made).stages) {
-      if (!std::ranges::binary_search(repeats, stage)) {
-        price += recipes.stages[stage].price;
-      }
-    }
-  };
-  size_t best_remade = 0;
-  size_t best_advanced = 0;
-  pay_for(id);
-  Include(id, drop);
-  while (price / useful < drop.price &&
-         drop.remade.size() + repeats.size() <= kMaxRemade) {
-    int64_t held = 0;
-    double share = 0;
-    for (const Missing& input : missing_) {
-      held += input.bytes;
-      share += input.share;
-    }
-    const double gain = std::min(useful, static_cast<double>(bytes) - share);
-    if (held <= bytes && gain > 0 && price / gain <= drop.price) {
-      drop.price = price / gain;
-      best_remade = drop.remade.size();
-      best_advanced = drop.advanced.size();
-    }
-    const auto next = std::ranges::max_element(missing_, {}, [](Missing input) {
-      return std::tuple(input.can_make, input.made_later, input.bytes,
-                        input.id);
-    });
-    if (next == missing_.end() || !next->can_make) break;
-    const Missing input = *next;
-    missing_.erase(next);
-    if (input.made_later) {
-      drop.advanced.push_back(input.id);
-    } else {
-      pay_for(input.id);
-    }
-    Include(input.id, drop);
-  }
-  if (best_remade == 0) return std::nullopt;
-  drop.remade.resize(best_remade);
-  drop.advanced.resize(best_advanced);
-  return drop;
-}
 
 // Leaves the timeline settled, with its changes neither kept nor reverted.
 void ApplyDrop(const Drop& drop, Timeline& timeline) {

@@ -6,7 +6,7 @@
 
 #include "llvm/ADT/STLExtras.h"
 #include "planner/analysis/footprint.h"
-#include "planner/analysis/usage.h"
+#include "planner/analysis/lifetimes.h"
 
 namespace memplan::recompute {
 
@@ -53,12 +53,7 @@ void Timeline::AddFirstVisits(const EntryPoint& entry) {
     MarkStale(i);
     for (const StorageId id : recipes_->stages[i].named) add(id, i);
   }
-  for (const Port& input : entry.inputs) {
-    if (CallerKeeps(input)) add(input.operand.tensor.storage, size());
-  }
-  for (const Port& output : entry.outputs) {
-    if (output.operand.present()) add(output.operand.tensor.storage, size());
-  }
+  for (const Tensor* x : KeptByCaller(entry)) add(x->storage, size());
 }
 
 int64_t Timeline::Floor() const {

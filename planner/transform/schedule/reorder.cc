@@ -7,7 +7,7 @@
 #include "llvm/ADT/DenseMap.h"
 #include "llvm/ADT/STLExtras.h"
 #include "planner/analysis/footprint.h"
-#include "planner/analysis/usage.h"
+#include "planner/analysis/lifetimes.h"
 #include "planner/analysis/use_lists.h"
 #include "planner/transform/schedule/schedule.h"
 #include "planner/transform/schedule/task_order.h"
@@ -217,35 +217,30 @@ class Sequencer {
   std::vector<OriginId> sites_;
 };
 
-void ReorderEntry(const Graph& graph, EntryPoint& entry, int64_t alignment,
-                  std::vector<OriginId>& sites) {
-  const GivenOrder given{graph, entry, alignment};
-  const Sequencer sequencer(given);
-  if (sequencer.sites().empty()) return;
-  std::vector<Node> other(entry.nodes.size());
-  const auto exchange_nodes = [&] {
-    for (size_t i = 0; i < other.size(); ++i) {
-      std::swap(other[i], entry.nodes[sequencer.positions()[i]]);
-    }
-  };
-  exchange_nodes();
-  entry.nodes.swap(other);
-  // Tasks only estimate branches, aliases and results that change layout.
-  if (std::ranges::max(LiveBytes(graph, entry, alignment)) <=
-      std::ranges::max(given.live_bytes)) {
-    llvm::append_range(sites, sequencer.sites());
-    return;
-  }
-  entry.nodes.swap(other);
-  exchange_nodes();
-}
-
 }  // namespace
 
 Rewritten Reorder(Graph graph, int64_t alignment) {
   std::vector<OriginId> sites;
   for (EntryPoint& entry : graph.entry_points) {
-    ReorderEntry(graph, entry, alignment, sites);
+    const GivenOrder given{graph, entry, alignment};
+    const Sequencer sequencer(given);
+    if (sequencer.sites().empty()) continue;
+    std::vector<Node> other(entry.nodes.size());
+    const auto exchange_nodes = [&] {
+      for (size_t i = 0; i < other.size(); ++i) {
+        std::swap(other[i], entry.nodes[sequencer.positions()[i]]);
+      }
+    };
+    exchange_nodes();
+    entry.nodes.swap(other);
+    // Tasks only estimate branches, aliases and results that change layout.
+    if (std::ranges::max(LiveBytes(graph, entry, alignment)) <=
+        std::ranges::max(given.live_bytes)) {
+      llvm::append_range(sites, sequencer.sites());
+    } else {
+      entry.nodes.swap(other);
+      exchange_nodes();
+    }
   }
   return {std::move(graph), std::move(sites)};
 }

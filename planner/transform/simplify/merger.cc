@@ -5,7 +5,7 @@
 #include <cstdlib>
 
 #include "llvm/ADT/STLExtras.h"
-#include "planner/analysis/usage.h"
+#include "planner/analysis/lifetimes.h"
 #include "planner/ir/relocation.h"
 #include "planner/ops/ops.h"
 #include "schema/limits.h"

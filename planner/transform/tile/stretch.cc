@@ -5,7 +5,7 @@
 
 #include "llvm/ADT/STLExtras.h"
 #include "planner/analysis/footprint.h"
-#include "planner/analysis/usage.h"
+#include "planner/analysis/lifetimes.h"
 #include "planner/ops/ops.h"
 #include "schema/limits.h"
 
@@ -183,14 +183,11 @@ TilingFacts::TilingFacts(const Graph& graph_in, const EntryPoint& entry_in,
                               ? RoundUp(storage.size_bytes(), alignment)
                               : 0);
   }
-  size_t depth = 0;
   for (uint32_t i = 0; i < entry.nodes.size(); ++i) {
     const Node& node = entry.nodes[i];
-    if (OpensRegion(node.op)) ++depth;
-    if (node.op == Op::kEnd) --depth;
-    depths.push_back(depth);
     fixed.push_back(HasEffects(node.op) || IsControl(node.op) ||
-                    depth >= kMaxRegionDepth || ChangesAnAlias(node, uses));
+                    nesting[i].depth >= kMaxRegionDepth ||
+                    ChangesAnAlias(node, uses));
     axes.push_back(TileAxes(node));
     overwritable.push_back(Overwritable(graph, entry, uses, i));
   }
@@ -347,7 +344,7 @@ std::vector<TileAlias> FindTileAliases(const Stretch& stretch) {
   const TilingFacts& facts = stretch.facts();
   const std::vector<Stretch::Touched>& touched = stretch.touched();
   // The other arm of a branch may need the result and the source apart.
-  if (facts.depths[stretch.begin()] > 0) return {};
+  if (facts.nesting[stretch.begin()].opener) return {};
   llvm::SmallVector<size_t, 4> results;
   llvm::SmallVector<size_t, 4> sources;
   for (size_t i = 0; i < touched.size(); ++i) {

@@ -7,6 +7,7 @@
 #include <optional>
 #include <vector>
 
+#include "planner/analysis/ordering.h"
 #include "planner/analysis/use_lists.h"
 #include "planner/transform/tile/slicing.h"
 
@@ -31,8 +32,7 @@ struct TilingFacts {
   // The rest are by node.
   std::vector<std::vector<TileAxis>> axes;
   std::vector<llvm::SmallVector<StorageId, 2>> overwritable;
-  // How many regions are open.
-  std::vector<size_t> depths;
+  std::vector<Nesting> nesting = FindNesting(entry.nodes);
   // No node may move across it.
   std::vector<bool> fixed;
   // Live just before it. The last entry is for after the last node.
@@ -103,7 +103,8 @@ class Stretch {
   // No later node, nor the caller, needs it.
   bool DiesHere(const Touched& x) const {
     // Inside a region, an older value may serve another iteration or arm.
-    return x.unused_later && (facts_->depths[end_ - 1] == 0 || IsBornHere(x));
+    return x.unused_later &&
+           (!facts_->nesting[end_ - 1].opener || IsBornHere(x));
   }
   // Only one slice of it need exist at a time.
   bool IsSliceOnly(const Touched& x) const {

@@ -246,7 +246,7 @@ class LoopWriter {
   }
 
   void AddSlice(const Portion& portion, const char* suffix) {
-    std::map<StorageId, StorageId> sliced;
+    Renaming sliced;
     for (const Stretch::Touched& x : stretch_.touched()) {
       if (!stretch_.IsSliceOnly(x)) continue;
       const Storage& whole = stretch_.facts().graph.storage(x.storage);
@@ -270,12 +270,7 @@ class LoopWriter {
 
 class Tiler {
  public:
-  explicit Tiler(const Graph& graph)
-      : result_{graph}, renamed_(graph.storages.size()) {
-    for (uint32_t i = 0; i < renamed_.size(); ++i) {
-      renamed_[i] = static_cast<StorageId>(i);
-    }
-  }
+  explicit Tiler(const Graph& graph) : result_{graph} {}
 
   void Rewrite(size_t entry, const TilingFacts& facts,
                const std::vector<ChosenLoop>& loops) {
@@ -297,7 +292,7 @@ class Tiler {
         nodes.push_back(std::move(node));
       }
       for (const auto& [result, source] : FindTileAliases(stretch)) {
-        renamed_[Index(result)] = renamed_[Index(source)];
+        renamed_[result] = Renamed(renamed_, source);
       }
       result_.sites.push_back(old[stretch.end() - 1].origin);
       done = stretch.end();
@@ -307,11 +302,8 @@ class Tiler {
   }
 
   Rewritten Finish() && {
-    ForEachTensor(result_.graph, [&](Tensor& x) {
-      if (Index(x.storage) < renamed_.size()) {
-        x.storage = renamed_[Index(x.storage)];
-      }
-    });
+    ForEachTensor(result_.graph,
+                  [&](Tensor& x) { x.storage = Renamed(renamed_, x.storage); });
     return std::move(result_);
   }
 
@@ -327,8 +319,8 @@ class Tiler {
   }
 
   Rewritten result_;
-  // For each of the given storages, the one that it has taken over, or itself.
-  std::vector<StorageId> renamed_;
+  // The storage that each result has taken over.
+  Renaming renamed_;
   std::map<int64_t, VariableId> indices_;
 };
 
