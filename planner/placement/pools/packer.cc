@@ -6,7 +6,6 @@
 namespace memplan {
 namespace {
 
-constexpr int64_t kProbeWork = 8'000'000;
 // What setting up a search and visiting a node cost, in a search's units.
 constexpr int64_t kCallWork = 10'000;
 constexpr int64_t kNodeWork = 100;
@@ -30,24 +29,14 @@ int64_t Packer::Share(int64_t parts) const {
   return std::clamp<int64_t>(work_left_, 0, 2 * kDefaultWork) / parts;
 }
 
-Packer Packer::MakeProbe() const {
-  return {*problem_,
-          method_,
-          {.work_limit = kProbeWork,
-           .threads = 1,
-           .should_stop = options_.should_stop}};
-}
-
 bool Packer::Step(int64_t reserved_work) {
   work_left_ -= kNodeWork;
-  if (options_.should_stop && options_.should_stop()) {
-    end_ = SearchEnd::kStopped;
-  }
+  if (options_.ShouldStop()) end_ = SearchEnd::kStopped;
   return end_ != SearchEnd::kStopped && work_left_ > reserved_work;
 }
 
 bool Packer::GoesOn(int64_t work) {
-  if (options_.should_stop && options_.should_stop()) grace_work_ -= work;
+  if (options_.ShouldStop()) grace_work_ -= work;
   if (overdue()) end_ = SearchEnd::kStopped;
   return !overdue();
 }

@@ -8,11 +8,10 @@
 //
 // and a mean may be a sum divided by the count.
 
-#include "planner/transform/fuse/norms.h"
-
 #include <utility>
 
 #include "llvm/ADT/STLExtras.h"
+#include "planner/transform/fuse/fuse.h"
 #include "planner/transform/fuse/sequence.h"
 #include "planner/transform/fuse/sites.h"
 
@@ -232,10 +231,7 @@ class NormMatcher {
   Value ChooseInput() {
     Site wider = site_;
     wider.replaced.append(widenings_);
-    const auto is_enclosed = [&](uint32_t i) {
-      return wider.Encloses(flow_, i);
-    };
-    if (llvm::all_of(widenings_, is_enclosed) &&
+    if (wider.Encloses(flow_, widenings_) &&
         flow_.LastsUntil(*narrow_x_, site_.last) &&
         Reshape(narrow_x_->elements, lines_.result.shape)) {
       site_ = std::move(wider);

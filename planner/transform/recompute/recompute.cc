@@ -1,7 +1,6 @@
 #include "planner/transform/recompute/recompute.h"
 
 #include <algorithm>
-#include <map>
 #include <utility>
 
 #include "llvm/ADT/STLExtras.h"
@@ -99,7 +98,7 @@ class RepeatWriter {
       if (!remade.empty()) result_.sites.push_back(nodes.back().origin);
       for (uint32_t k = stages[i].begin; k < stages[i].end; ++k) {
         for (Operand& operand : nodes.emplace_back(given[k]).operands) {
-          UseLatest(operand);
+          Rename(latest_, operand);
         }
       }
     }
@@ -108,26 +107,16 @@ class RepeatWriter {
 
  private:
   StorageId AddTwin(StorageId id) {
-    Graph& graph = result_.graph;
-    const Storage& first = graph.storage(id);
-    const StorageId twin =
-        graph.AddTensor(first.name + ".recomputed", first.dtype, first.shape)
-            .storage;
-    graph.storage(twin).role = graph.storage(id).role;
-    return twin;
-  }
-
-  void UseLatest(Operand& operand) const {
-    const auto found = latest_.find(operand.tensor.storage);
-    if (operand.present() && found != latest_.end()) {
-      operand.tensor.storage = found->second;
-    }
+    const Storage& first = result_.graph.storage(id);
+    return AddRelatedTensor(result_.graph, id, ".recomputed", first.dtype,
+                            first.shape)
+        .storage;
   }
 
   // Results that nobody asked for go to spare storages: without them a backend
   // might choose another kernel, which rounds differently.
   Node Repeated(Node node, llvm::ArrayRef<StorageId> remade) {
-    std::map<StorageId, StorageId> spares;
+    Renaming spares;
     for (size_t i = 0; i < node.operands.size(); ++i) {
       Operand& operand = node.operands[i];
       const StorageId id = operand.tensor.storage;
@@ -138,7 +127,7 @@ class RepeatWriter {
         if (is_new) spare->second = AddTwin(id);
         operand.tensor.storage = spare->second;
       } else {
-        UseLatest(operand);
+        Rename(latest_, operand);
       }
     }
     return node;
@@ -146,7 +135,7 @@ class RepeatWriter {
 
   const Timeline& timeline_;
   Rewritten& result_;
-  std::map<StorageId, StorageId> latest_;
+  Renaming latest_;
 };
 
 Rewritten WithRepeats(const Graph& graph, const Timelines& timelines) {
@@ -167,7 +156,11 @@ bool HasSummableSizes(const Graph& graph, int64_t alignment) {
   return total <= kMaxBytes;
 }
 
-Rewritten RepeatTowards(Graph graph, const Goal& goal, double max_added_flops) {
+}  // namespace
+}  // namespace recompute
+
+Rewritten Recompute(Graph graph, const Goal& goal, double max_added_flops) {
+  using namespace recompute;
   int64_t peak = PeakBytes(graph, goal.alignment);
   if (peak <= goal.bytes || !HasSummableSizes(graph, goal.alignment)) {
     return {std::move(graph)};
@@ -198,13 +191,6 @@ Rewritten RepeatTowards(Graph graph, const Goal& goal, double max_added_flops) {
     aim = expected - (reached - goal.bytes);
   }
   return best ? std::move(*best) : Rewritten{std::move(graph)};
-}
-
-}  // namespace
-}  // namespace recompute
-
-Rewritten Recompute(Graph graph, const Goal& goal, double max_added_flops) {
-  return recompute::RepeatTowards(std::move(graph), goal, max_added_flops);
 }
 
 }  // namespace memplan

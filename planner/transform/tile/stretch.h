@@ -7,6 +7,7 @@
 #include <optional>
 #include <vector>
 
+#include "planner/analysis/ordering.h"
 #include "planner/analysis/use_lists.h"
 #include "planner/transform/tile/slicing.h"
 
@@ -31,8 +32,7 @@ struct TilingFacts {
   // The rest are by node.
   std::vector<std::vector<TileAxis>> axes;
   std::vector<llvm::SmallVector<StorageId, 2>> overwritable;
-  // How many regions are open.
-  std::vector<size_t> depths;
+  std::vector<Nesting> nesting = FindNesting(entry.nodes);
   // No node may move across it.
   std::vector<bool> fixed;
   // Live just before it. The last entry is for after the last node.
@@ -103,7 +103,8 @@ class Stretch {
   // No later node, nor the caller, needs it.
   bool DiesHere(const Touched& x) const {
     // Inside a region, an older value may serve another iteration or arm.
-    return x.unused_later && (facts_->depths[end_ - 1] == 0 || IsBornHere(x));
+    return x.unused_later &&
+           (!facts_->nesting[end_ - 1].opener || IsBornHere(x));
   }
   // Only one slice of it need exist at a time.
   bool IsSliceOnly(const Touched& x) const {
@@ -130,5 +131,34 @@ class Stretch {
   std::vector<Touched> touched_;
   int64_t units_ = 0;
 };
+
+// A result that takes the place of a value which the loop uses up, slice by
+// slice.
+struct TileAlias {
+  StorageId result{};
+  StorageId source{};
+};
+
+std::vector<TileAlias> FindTileAliases(const Stretch& stretch);
+
+// What a stretch would need, in memory and time, for any size of slice.
+struct StretchCost {
+  // The most that is live before and after the loop.
+  int64_t outside_bytes = 0;
+  // Live throughout the loop.
+  int64_t whole_bytes = 0;
+  // The peak of the storages that shrink with the slice, were it everything.
+  int64_t sliced_bytes = 0;
+  int64_t units = 1;
+  // More would leave kernels waiting for memory.
+  int64_t efficient_slices = 1;
+  // What each slice adds to the time, as bytes that it reads again.
+  double overhead_bytes = 0;
+
+  // With slices of `count` units. Leaves out their rounding to the alignment.
+  int64_t PeakBytes(int64_t count) const;
+};
+
+StretchCost CostOf(const Stretch& stretch);
 
 }  // namespace memplan

@@ -1,8 +1,7 @@
-#include "planner/analysis/flops.h"
-
 #include <gtest/gtest.h>
 
 #include "tests/support/test_graph.h"
+#include "planner/analysis/counts.h"
 
 namespace memplan {
 namespace {
