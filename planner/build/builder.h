@@ -178,6 +178,9 @@ class Builder {
   void LogSumExp(const Tensor& x, const Dims& axes, const Tensor& y);
   // The running sum or product.
   void Scan(Reduction reduction, const Tensor& x, size_t axis, const Tensor& y);
+  // As many of the largest or smallest as `values` has along the axis, sorted.
+  void TopK(const Tensor& x, size_t axis, bool largest, const Tensor& values,
+            const Tensor& indices);
   void Softmax(const Tensor& x, size_t axis, const Tensor& y,
                SoftmaxOptions options = {});
   void SoftmaxBackward(const Tensor& g, const Tensor& y, size_t axis,

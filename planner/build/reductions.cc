@@ -59,6 +59,13 @@ void Builder::Scan(Reduction reduction, const Tensor& x, size_t axis,
        {Read(AxisLast(x, axis)), Write(AxisLast(y, axis))});
 }
 
+void Builder::TopK(const Tensor& x, size_t axis, bool largest,
+                   const Tensor& values, const Tensor& indices) {
+  Emit(Op::kTopK, {.reduction = largest ? Reduction::kMax : Reduction::kMin},
+       {Read(AxisLast(x, axis)), Write(AxisLast(values, axis)),
+        Write(AxisLast(indices, axis))});
+}
+
 void Builder::Softmax(const Tensor& x, size_t axis, const Tensor& y,
                       SoftmaxOptions options) {
   Emit(Op::kSoftmax, {.log = options.log, .safe = options.safe},

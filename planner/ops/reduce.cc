@@ -1,4 +1,4 @@
-// Reductions, scans and softmax.
+// Reductions, scans, top-k and softmax.
 
 #include "planner/ops/family.h"
 
@@ -21,7 +21,7 @@ void TileReduce(const Node& node, Tiling& tiling) {
   }
 }
 
-// The others work along the last axis, and all their operands have one shape.
+// The others work along the last axis, and their operands share the rest.
 template <int Flops>
 double FlopsPerElement(const Node& node) {
   return Flops * ElementsOf(node.operands.front().tensor);
@@ -41,6 +41,12 @@ OpRules Rules(For<Op::kReduce>) {
 }
 
 OpRules Rules(For<Op::kScan>) {
+  return {.flops = FlopsPerElement<1>,
+          .tiling = TileRows,
+          .takes_layout = KeepsRows};
+}
+
+OpRules Rules(For<Op::kTopK>) {
   return {.flops = FlopsPerElement<1>,
           .tiling = TileRows,
           .takes_layout = KeepsRows};

@@ -28,6 +28,7 @@ constexpr Kernel kKernels[] = {
     {Op::kElementwise, Elementwise},
     {Op::kReduce, Reduce},
     {Op::kScan, Scan},
+    {Op::kTopK, TopK},
     {Op::kSoftmax, Softmax},
     {Op::kNorm, Norm},
     {Op::kBatchNorm, BatchNorm},

@@ -15,6 +15,7 @@ Status Fill(const Call& call, Context& context);
 Status Elementwise(const Call& call, Context& context);
 Status Reduce(const Call& call, Context& context);
 Status Scan(const Call& call, Context& context);
+Status TopK(const Call& call, Context& context);
 Status Softmax(const Call& call, Context& context);
 Status Norm(const Call& call, Context& context);
 Status BatchNorm(const Call& call, Context& context);

@@ -1,4 +1,4 @@
-// kReduce and kScan. Both compute in double or int64_t.
+// kReduce and kScan, which compute in double or int64_t, and kTopK.
 
 #include <cmath>
 
@@ -6,6 +6,7 @@
 #include "runtime/cpu/kernels.h"
 #include "runtime/cpu/walk.h"
 #include "runtime/math/attributes.h"
+#include "runtime/math/top_k.h"
 
 namespace memplan::cpu {
 namespace {
@@ -113,6 +114,18 @@ Status Scan(const Call& call, Context& context) {
   math::VisitFold(math::ReductionOf(call), [&]<Reduction R>() {
     math::ReducesReals(call) ? ScanLines<R, double>(call, context)
                              : ScanLines<R, int64_t>(call, context);
+  });
+  return {};
+}
+
+Status TopK(const Call& call, Context& context) {
+  const TensorRef& x = call.operands[TopKOp::kX];
+  VisitWidened(x.dtype, [&](auto zero) {
+    const math::TopKLines<decltype(zero)> lines(call);
+    context.ParallelFor(lines.count(), 8 * static_cast<double>(x.shape.back()),
+                        [&](int64_t begin, int64_t end, int) {
+                          for (int64_t i = begin; i < end; ++i) lines.Select(i);
+                        });
   });
   return {};
 }

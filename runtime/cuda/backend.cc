@@ -35,6 +35,7 @@ constexpr OwnKernel kOwnKernels[] = {
     {Op::kElementwise, Chain},
     {Op::kReduce, Reduce, ReduceWorkspaceBytes},
     {Op::kScan, Scan},
+    {Op::kTopK, TopK},
     {Op::kSoftmax, Softmax},
     {Op::kNorm, Norm},
     {Op::kBatchNorm, BatchNorm},

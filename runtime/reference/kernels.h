@@ -15,6 +15,7 @@ Status CacheWrite(const Call& call);
 
 Status Reduce(const Call& call);
 Status Scan(const Call& call);
+Status TopK(const Call& call);
 Status Softmax(const Call& call);
 Status Norm(const Call& call);
 Status BatchNorm(const Call& call);

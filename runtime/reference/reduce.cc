@@ -5,6 +5,7 @@
 
 #include "runtime/math/attributes.h"
 #include "runtime/math/reduction.h"
+#include "runtime/math/top_k.h"
 #include "runtime/reference/elements.h"
 #include "runtime/reference/kernels.h"
 
@@ -211,6 +212,16 @@ Status Reduce(const Call& call) {
 Status Scan(const Call& call) {
   return ForEachLine(
       call, 1, math::ReducesReals(call) ? ScanLine<double> : ScanLine<int64_t>);
+}
+
+Status TopK(const Call& call) {
+  const auto select = [](const auto& lines) {
+    for (int64_t i = 0; i < lines.count(); ++i) lines.Select(i);
+  };
+  IsFloat(call.operands[TopKOp::kX].dtype)
+      ? select(math::TopKLines<double>(call))
+      : select(math::TopKLines<int64_t>(call));
+  return {};
 }
 
 Status Softmax(const Call& call) {

@@ -19,6 +19,7 @@ constexpr std::pair<Op, Launcher> kLaunchers[] = {
     {Op::kChain, Elementwise},
     {Op::kReduce, Reduce},
     {Op::kScan, Scan},
+    {Op::kTopK, TopK},
     {Op::kSoftmax, Softmax},
     {Op::kNorm, Norm},
     {Op::kBatchNorm, BatchNorm},

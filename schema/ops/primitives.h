@@ -78,6 +78,16 @@ struct ScanOp : CopyOp {
   static OpCheck Check;
 };
 
+// x[...,N] -> values[...,K] indices[...,K]
+// The K largest elements of each line if `reduction` is kMax, or the smallest
+// if kMin, in that order, and their places (i64). NaN is larger than all, and
+// of equal elements the earlier comes first.
+struct TopKOp : OpBase {
+  enum Operand : int { kX, kValues, kIndices, kCount };
+  static constexpr OperandRule kRules[] = {In(kX), Out(kValues), Out(kIndices)};
+  static OpCheck Check;
+};
+
 // Along the last axis; its logarithm if `log`. If `safe`, a row that is all
 // -inf gives zeros.
 struct SoftmaxOp : CopyOp {
@@ -357,6 +367,7 @@ inline constexpr OpTraits kRows[] = {
                       Features::kDistribution),
     OpRow<CacheWriteOp>(kCacheWrite, "cache_write", kPure,
                         Features::kCacheWrites),
+    OpRow<TopKOp>(kTopK, "top_k", kPure, Features::kTopK),
 };
 static_assert(CoversInOrder(kRows, &OpTraits::op));
 

@@ -250,6 +250,22 @@ OpFault ScanOp::Check(const fb::Attributes& a, Operands o) {
   return CheckAlongLastAxis(o, IsComputeType);
 }
 
+OpFault TopKOp::Check(const fb::Attributes& a, Operands o) {
+  if (a.reduction() != Reduction::kMax && a.reduction() != Reduction::kMin)
+    return kAttributes;
+  if (o[kValues].dtype != o[kX].dtype || o[kIndices].dtype != DType::kI64)
+    return kTypes;
+  const Shape x = o[kX].shape;
+  const Shape y = o[kValues].shape;
+  if (y.size() != x.size()) return kShapes;
+  if (const OpFault fault =
+          CheckAlongLastAxis(o.subspan(kValues), IsComputeType))
+    return fault;
+  const bool fits =
+      std::equal(x.begin(), x.end() - 1, y.begin()) && y.back() <= x.back();
+  return fits ? OpFault() : kShapes;
+}
+
 OpFault SoftmaxOp::Check(const fb::Attributes& /*attributes*/, Operands o) {
   return CheckAlongLastAxis(o, IsFloat);
 }

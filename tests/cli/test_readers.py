@@ -28,12 +28,15 @@ def indices(shape, *values):
 
 
 class ReadersTest(OnnxTest):
-    def agree(self, pytorch, onnx, inputs, shape, constants=(), between=None):
+    def agree(
+        self, pytorch, onnx, inputs, shape, constants=(), between=None, indices=None
+    ):
         """Runs both, which make `y` from `a`, `b` and so on; returns its values."""
         named = dict(zip("abcd", inputs, strict=False))
         tensors = {k: (FLOAT if v[0] == F32 else LONG, v[1]) for k, v in named.items()}
         for name, extents in {**(between or {}), "y": shape}.items():
             tensors[name] = FLOAT, extents
+        tensors |= {name: (LONG, extents) for name, extents in (indices or {}).items()}
         nodes = pytorch if isinstance(pytorch, list) else [pytorch]
         exported = write_pt2(self.tmp / "m.pt2", list(named), nodes, "y", tensors)
         infos = [info(name, x[1], x[0]) for name, x in named.items()]
@@ -287,6 +290,21 @@ class ReadersTest(OnnxTest):
                     [*heads, hides_a_row],
                     [1, 4, 2, 5],
                 )
+
+    def test_top_k_counts_nan_as_the_largest(self):
+        x = [floats([5, 2], 3, 0, NAN, -INF, 1, 0, 3, 7, INF, -1)]
+        for largest, wanted in (
+            (True, [NAN, 7, INF, 0, 3, 0]),
+            (False, [1, -INF, 3, -1, 3, 0]),
+        ):
+            with self.subTest(largest):
+                pytorch = aten("topk", "y", self=A, k=3, dim=0, largest=largest)
+                pytorch["outputs"].append({"as_tensor": {"name": "i"}})
+                onnx = node("TopK", "a k", "y i", axis=0, largest=int(largest))
+                y = self.agree(
+                    pytorch, onnx, x, [3, 2], [ints("k", 3)], indices={"i": [3, 2]}
+                )
+                self.assert_same(y, wanted)
 
     def test_rope_as_transformers_writes_it(self):
         half, whole = [1, 2, 3, 2], [1, 2, 3, 4]

@@ -136,6 +136,11 @@ void AddReductionRules(Rules& rules) {
     ReduceTo(call, kMin, 0);
     ReduceTo(call, kMax, 1);
   });
+  rules.Add("topk", [](AtenCall& call) {
+    const Tensor x = AtLeast1d(call.In(0));
+    call.TopK(x, call.Axis("dim", x.rank(), -1), call.Flag("largest", true),
+              AtLeast1d(call.Result(0)), AtLeast1d(call.Result(1)));
+  });
   rules.Add("var var_mean",
             [](AtenCall& call) { Spread(call, /*root=*/false); });
   rules.Add("std std_mean",

@@ -11,6 +11,7 @@ namespace memplan::cuda {
 Status Copy(const Call& call, const Context& context) noexcept;
 Status Fill(const Call& call, const Context& context) noexcept;
 Status Scan(const Call& call, const Context& context) noexcept;
+Status TopK(const Call& call, const Context& context) noexcept;
 Status Softmax(const Call& call, const Context& context) noexcept;
 Status Norm(const Call& call, const Context& context) noexcept;
 Status BatchNorm(const Call& call, const Context& context) noexcept;

@@ -1,10 +1,11 @@
-// kReduce and kScan.
+// kReduce, kScan and kTopK.
 
 #include <cmath>
 
 #include "runtime/cuda/kernels/kernels.h"
 #include "runtime/cuda/kernels/lines.cuh"
 #include "runtime/math/attributes.h"
+#include "runtime/math/top_k.h"
 
 namespace memplan::cuda {
 namespace {
@@ -101,6 +102,13 @@ __global__ void __launch_bounds__(kBlockThreads)
       a.y.Store(pack[kY], values);
     }
   });
+}
+
+// A thread takes each line, which suits a router's many short ones.
+template <typename T>
+__global__ void __launch_bounds__(kBlockThreads)
+    TopKKernel(const math::TopKLines<T> lines) {
+  ForEachIndex(lines.count(), [&](int64_t line) { lines.Select(line); });
 }
 
 using Kernel = void (*)(ReduceArguments);
@@ -247,6 +255,14 @@ Status Scan(const Call& call, const Context& context) noexcept {
       Lines(math::LinesOf<kCount>(call, 1), kWarp),
       ScanKernelFor(math::ReductionOf(call), call.operands[kY].dtype), call,
       context);
+}
+
+Status TopK(const Call& call, const Context& context) noexcept {
+  return math::VisitWidened(call.operands[TopKOp::kX].dtype, [&](auto zero) {
+    const math::TopKLines<decltype(zero)> lines(call);
+    return LaunchThreads(TopKKernel<decltype(zero)>, lines.count(), context,
+                         lines);
+  });
 }
 
 }  // namespace memplan::cuda

@@ -1,4 +1,4 @@
-// kReduce, kScan, kSoftmax, kNorm and kBatchNorm.
+// kReduce, kScan, kTopK, kSoftmax, kNorm and kBatchNorm.
 
 #include <algorithm>
 #include <cmath>
@@ -130,6 +130,44 @@ TEST_P(Conformance, ScansRunAlongTheLastAxis) {
                                          : expected[i] * expected[i - 1];
     }
     ASSERT_TRUE(IsClose(y, expected, y.dtype, 10)) << trial;
+  }
+}
+
+TEST_P(Conformance, TopKIsTheStartOfAStableSort) {
+  for (int trial = 0; trial < 80; ++trial) {
+    Dims shape = trial < 4 ? Dims{8, kLong} : AnyShape(1, 3);
+    const bool largest = trial % 2 == 0;
+    const Tensor x = Input(AnyNumber(), shape);
+    if (IsFloat(x.dtype) && x.count() > 0 && OneIn(2)) {
+      x.Set(x.count() / 2, NAN);
+      x.Set(x.count() / 3, NAN);
+    }
+    const int64_t length = shape.back();
+    const int64_t k = shape.back() = OneIn(3) ? length : Between(0, length);
+    const Tensor values = Output(x.dtype, shape);
+    const Tensor indices = Output(kI64, shape);
+    Run(Op::kTopK, {.reduction = largest ? R::kMax : R::kMin},
+        {In(x), Out(values), Out(indices)});
+
+    const Values all = x.ToValues();
+    Values expected_values;
+    Values expected_indices;
+    for (int64_t i = 0; i * length < x.count(); ++i) {
+      const Values line = Line(all, i, length);
+      const auto key = [&](int64_t place) {
+        const double value = std::isnan(line[place]) ? HUGE_VAL : line[place];
+        return largest ? -value : value;
+      };
+      Dims places(length);
+      std::iota(places.begin(), places.end(), 0);
+      std::ranges::stable_sort(places, {}, key);
+      for (int64_t j = 0; j < k; ++j) {
+        expected_values.push_back(line[places[j]]);
+        expected_indices.push_back(static_cast<double>(places[j]));
+      }
+    }
+    ASSERT_EQ(indices.ToValues(), expected_indices) << trial;
+    ASSERT_TRUE(IsClose(values, expected_values, kF64)) << trial;
   }
 }
 

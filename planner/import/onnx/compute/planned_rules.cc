@@ -25,20 +25,6 @@ void DeclareRecurrent(OnnxCall& call, size_t hidden_axis) {
   }
 }
 
-void SizeTopK(OnnxCall& call) {
-  Dims shape = call.Shape(0);
-  int64_t& extent = shape[call.Axis("axis", shape.size(), -1)];
-  const int64_t count = std::exchange(extent, kUnknownExtent);
-  call.DeclareWithin(0, call.TypeOf(0), shape, {.most = count});
-  call.DeclareWithin(1, DType::kI64, shape, {.most = count});
-  const int64_t k =
-      call.opset() < 10 ? call.Int("k") : call.ConstantNumber(1).integer;
-  if (k > count) RefuseShapes("it takes {0} of {1} elements", k, count);
-  extent = k;
-  call.Declare(0, call.TypeOf(0), shape);
-  call.Declare(1, DType::kI64, shape);
-}
-
 // Each class of each image keeps boxes of its own.
 void SizeSuppression(OnnxCall& call) {
   const Dims& scores = RankedShape(call, 1, 3, 3);
@@ -159,7 +145,6 @@ void AddPlannedRules(Rules& rules) {
                    [](OnnxCall& call) { DeclareRecurrent(call, 2); });
   rules.AddPlanned("com.microsoft.DynamicQuantizeLSTM",
                    [](OnnxCall& call) { DeclareRecurrent(call, 1); });
-  rules.AddPlanned("TopK", SizeTopK);
   rules.AddPlanned("GridSample com.microsoft.GridSample", SizeGridSample);
   rules.AddPlanned("AffineGrid", SizeAffineGrid);
   rules.AddPlanned("RoiAlign", [](OnnxCall& call) {

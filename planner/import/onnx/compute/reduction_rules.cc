@@ -156,6 +156,23 @@ void Cumulate(OnnxCall& call, Reduction reduction) {
   call.Scan(reduction, x, axis, y);
 }
 
+void SelectTopK(OnnxCall& call) {
+  Dims shape = call.Shape(0);
+  const size_t axis = call.Axis("axis", shape.size(), -1);
+  const int64_t count = std::exchange(shape[axis], kUnknownExtent);
+  call.DeclareWithin(0, call.TypeOf(0), shape, {.most = count});
+  call.DeclareWithin(1, DType::kI64, shape, {.most = count});
+  const int64_t k =
+      call.opset() < 10 ? call.Int("k") : call.ConstantNumber(1).integer;
+  if (k > count) RefuseShapes("it takes {0} of {1} elements", k, count);
+  shape[axis] = k;
+  call.Declare(1, DType::kI64, shape);
+  const Tensor values = call.Result(0, call.TypeOf(0), shape);
+  call.TopK(
+      call.In(0), axis, call.Flag("largest", true), values,
+      call.Wants(1) ? call.Result(1) : call.Temporary(DType::kI64, shape));
+}
+
 // The input and the result of a softmax, with its axis last. Before opset 13,
 // that axis is made of all those from `axis` on.
 std::pair<Tensor, Tensor> SoftmaxRows(OnnxCall& call) {
@@ -210,6 +227,7 @@ void AddReductionRules(Rules& rules) {
             [](OnnxCall& call) { ArgReduce(call, Reduction::kArgMax); });
   rules.Add("ArgMin",
             [](OnnxCall& call) { ArgReduce(call, Reduction::kArgMin); });
+  rules.Add("TopK", SelectTopK);
   rules.Add("CumSum", [](OnnxCall& call) { Cumulate(call, Reduction::kSum); });
   rules.Add("CumProd",
             [](OnnxCall& call) { Cumulate(call, Reduction::kProd); });
