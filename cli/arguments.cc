@@ -1,13 +1,11 @@
 #include "cli/arguments.h"
 
 #include <algorithm>
-#include <utility>
 
 #include "llvm/ADT/StringExtras.h"
 #include "planner/driver/formats.h"
 #include "runtime/session/names.h"
 #include "schema/error.h"
-#include "schema/targets.h"
 
 namespace memplan {
 namespace {

@@ -1,8 +1,8 @@
 // The commands, one file each, and what they share.
 #pragma once
 
-#include <map>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -10,7 +10,7 @@
 #include "llvm/Support/JSON.h"
 #include "llvm/Support/raw_ostream.h"
 #include "planner/driver/option_table.h"
-#include "profiler/report/json_rows.h"
+#include "profiler/report/json.h"
 
 namespace memplan {
 
@@ -75,11 +75,14 @@ struct Flags {
   std::vector<std::string> stop_tokens;
 
   // train
+  std::string token_ids;
   std::optional<std::string> targets;
   std::optional<std::string> steps;
   std::optional<std::string> resume;
-  // By a flag's name: the optimizer's settings.
-  std::map<std::string, std::string> optimizer;
+  std::optional<std::string> lr;
+  std::optional<std::string> betas;
+  std::optional<std::string> eps;
+  std::optional<std::string> weight_decay;
   bool poison = false;
 };
 
@@ -102,7 +105,9 @@ llvm::Error VerifyCommand(const Flags& flags, Report& report);
 llvm::Error ApplyCommand(const Flags& flags, Report& report);
 llvm::Error CheckCommand(const Flags& flags, Report& report);
 llvm::Error FitCommand(const Flags& flags, Report& report);
-llvm::Error RunCommand(const Flags& flags, Report& report);
-llvm::Error ProfileCommand(const Flags& flags, Report& report);
+
+// Runs the command that `arguments`, which lack the program's name, ask for.
+llvm::Error ParseAndExecute(std::span<const std::string> arguments,
+                            const Caller& caller, Report& report);
 
 }  // namespace memplan

@@ -1,5 +1,8 @@
 #include "cli/execution.h"
 
+#include <fcntl.h>
+#include <unistd.h>
+
 #include <cmath>
 #include <mutex>
 #include <set>
@@ -146,22 +149,44 @@ llvm::Expected<int64_t> ParseCountFromOne(const char* flag,
 llvm::Expected<Interface> ChooseEntryPoint(const Flags& flags,
                                            Execution& execution,
                                            Report& report) {
-  const int64_t lanes = CountLanes(execution.plan);
-  int64_t& lane = execution.options.lane;
-  if (flags.lane &&
-      (llvm::StringRef(*flags.lane).trim().getAsInteger(10, lane) || lane < 0 ||
-       lane >= lanes)) {
-    return BadInput(
-        "--lane '{0}' is not one of the plan's: it has {1}", *flags.lane,
-        lanes == 1 ? "only lane 0" : Format("lanes 0 to {0}", lanes - 1));
-  }
+  MEMPLAN_ASSIGN_OR_RETURN(
+      execution.options.lane,
+      ParseIndex("lane", flags.lane.value_or("0"), CountLanes(execution.plan)));
   const std::string name =
       Printable(flags.entry.value_or(EntryPointNames(execution.plan)[0]));
   report.options["entry"] = name;
-  report.options["lane"] = lane;
+  report.options["lane"] = execution.options.lane;
   auto interface = DescribeEntryPoint(execution.plan, name);
   if (!interface) return WithContext(flags.files[0], interface.takeError());
   return interface;
+}
+
+WatchedFile::WatchedFile(std::string path) : path_(std::move(path)) {
+  if (!llvm::sys::fs::is_regular_file(path_)) return;
+  descriptor_ = open(path_.c_str(), O_RDONLY | O_CLOEXEC);
+  llvm::sys::fs::status(descriptor_, first_);
+}
+
+WatchedFile::~WatchedFile() {
+  if (descriptor_ >= 0) close(descriptor_);
+}
+
+llvm::Error WatchedFile::CheckUntouched() const {
+  llvm::sys::fs::file_status now;
+  if (descriptor_ < 0 ||
+      (!llvm::sys::fs::status(descriptor_, now) &&
+       now.getSize() == first_.getSize() &&
+       now.getLastModificationTime() == first_.getLastModificationTime())) {
+    return llvm::Error::success();
+  }
+  return Changed();
+}
+
+llvm::Error WatchedFile::Changed() const {
+  return EnvironmentFailure(
+      "{0}: it was cut or changed while in use, so there are no results; to "
+      "replace it during a run, rename a new file over it",
+      path_);
 }
 
 }  // namespace memplan

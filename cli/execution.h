@@ -7,11 +7,34 @@
 #include <vector>
 
 #include "cli/commands.h"
-#include "cli/watched_file.h"
+#include "llvm/Support/Error.h"
+#include "llvm/Support/FileSystem.h"
 #include "planner/driver/input_file.h"
 #include "runtime/session/runner.h"
 
 namespace memplan {
+
+// Notices writes to a file from its construction on. One that is deleted, or
+// replaced by a rename, stays as it was for those who have it open.
+class WatchedFile {
+ public:
+  // Watches nothing unless the path is a regular file's.
+  explicit WatchedFile(std::string path);
+  WatchedFile(const WatchedFile&) = delete;
+  WatchedFile& operator=(const WatchedFile&) = delete;
+  ~WatchedFile();
+
+  // By size and time. Cheap, and for any thread.
+  llvm::Error CheckUntouched() const;
+
+  // What CheckUntouched fails with.
+  llvm::Error Changed() const;
+
+ private:
+  std::string path_;
+  int descriptor_ = -1;
+  llvm::sys::fs::file_status first_;
+};
 
 struct Execution {
   Plan plan;
@@ -25,6 +48,11 @@ struct Execution {
 };
 
 using ExecutionCommand = llvm::Error (*)(const Flags&, Execution&, Report&);
+
+llvm::Error RunCommand(const Flags&, Execution&, Report&);
+llvm::Error ProfileCommand(const Flags&, Execution&, Report&);
+llvm::Error GenerateCommand(const Flags&, Execution&, Report&);
+llvm::Error TrainCommand(const Flags&, Execution&, Report&);
 
 // Reads a plan that can be run, and joins the job's other processes. If
 // `command` fails in any of them, it fails in all.

@@ -1,4 +1,3 @@
-#include "cli/generate.h"
 
 #include <utility>
 
@@ -100,8 +99,10 @@ void ReportGeneration(const DecodePlan& plan, const Generation& generation,
   ReportNotes(notes, report);
 }
 
-llvm::Error GenerateTokens(const Flags& flags, Execution& execution,
-                           Report& report) {
+}  // namespace
+
+llvm::Error GenerateCommand(const Flags& flags, Execution& execution,
+                            Report& report) {
   auto plan = DecodePlan::Of(execution.plan);
   if (!plan) return WithContext(flags.files[0], plan.takeError());
   MEMPLAN_ASSIGN_OR_RETURN(const GenerationRequest request,
@@ -118,12 +119,6 @@ llvm::Error GenerateTokens(const Flags& flags, Execution& execution,
     ReportGeneration(*plan, generation, report);
     return llvm::Error::success();
   });
-}
-
-}  // namespace
-
-llvm::Error GenerateCommand(const Flags& flags, Report& report) {
-  return WithExecution(flags, report, GenerateTokens);
 }
 
 }  // namespace memplan

@@ -1,16 +1,15 @@
-#include "cli/grammar.h"
 
 #include <CLI/App.hpp>
 #include <CLI/Config.hpp>
 #include <CLI/Formatter.hpp>
-#include <algorithm>
+#include <functional>
+#include <new>
 #include <sstream>
 #include <utility>
 
 #include "cli/arguments.h"
 #include "cli/commands.h"
-#include "cli/generate.h"
-#include "cli/train.h"
+#include "cli/execution.h"
 #include "cli/usage.h"
 #include "llvm/ADT/StringExtras.h"
 #include "runtime/loader/loader.h"
@@ -20,7 +19,7 @@
 namespace memplan {
 namespace {
 
-using Command = llvm::Error (*)(const Flags&, Report&);
+using Command = std::function<llvm::Error(const Flags&, Report&)>;
 
 class Grammar {
  public:
@@ -120,7 +119,7 @@ class Grammar {
                     sub.get_name());
   }
 
-  CLI::App& Add(const char* name, const char* about, Command command,
+  CLI::App& Add(const char* name, const char* about, const Command& command,
                 const std::string& example) {
     CLI::App& sub = *app_.add_subcommand(name, about);
     sub.footer("Example:\n  memplan " + example);
@@ -130,22 +129,31 @@ class Grammar {
     return sub;
   }
 
-  static CLI::Option* AddText(CLI::App& sub, const char* name,
-                              const std::string& kind,
-                              std::optional<std::string>& value,
-                              const char* about) {
-    return sub
-        .add_option_function<std::string>(
-            name, [&value](const std::string& text) { value = text; }, about)
-        ->type_name(kind);
+  // For a command that runs a plan, with the flags that load one.
+  CLI::App& Add(const char* name, const char* about, ExecutionCommand command,
+                const std::string& example) {
+    const auto execute = [command](const Flags& flags, Report& report) {
+      return WithExecution(flags, report, command);
+    };
+    CLI::App& sub = Add(name, about, execute, example);
+    AddOneFile(sub, "As `plan -o` wrote it");
+    AddText(sub, "--weights", "FILE", flags_.weights,
+            "As `plan --weights-out` wrote it");
+    AddText(sub, "--device", "cpu|cuda", flags_.device, "Default cpu")
+        ->transform(
+            CLI::IsMember({"cpu", "cuda"}, CLI::ignore_case).description(""));
+    sub.add_flag("--tf32", flags_.tf32, "On CUDA, let f32 products use TF32");
+    AddText(sub, "--timeout", "SECONDS", flags_.timeout,
+            "How long a rank waits for another; default 300");
+    return sub;
   }
 
-  static CLI::Option* AddChoice(CLI::App& sub, const char* name,
-                                const std::vector<std::string>& choices,
-                                std::optional<std::string>& value,
-                                const char* about) {
-    return AddText(sub, name, llvm::join(choices, "|"), value, about)
-        ->transform(CLI::IsMember(choices, CLI::ignore_case).description(""));
+  // `value` is a string or an optional one.
+  static CLI::Option* AddText(CLI::App& sub, const char* name, const char* kind,
+                              auto& value, const char* about) {
+    const auto set = [&value](const std::string& text) { value = text; };
+    return sub.add_option_function<std::string>(name, set, about)
+        ->type_name(kind);
   }
 
   // Each use of the flag may hold one wildcard's worth of paths.
@@ -317,7 +325,6 @@ class Grammar {
             GenerateCommand,
             "generate model.mplan --weights model.mweights \\\n"
             "    --prompt 1,2,3 --max-new-tokens 32");
-    AddLoading(sub);
     // CLI11 would split a value in brackets into several.
     sub.add_option_function<std::string>(
            "--prompt",
@@ -340,31 +347,18 @@ class Grammar {
         Add("train", "Run training steps through a train plan", TrainCommand,
             "train step.mplan --weights step.mweights --input ids.npy \\\n"
             "    --lr 1e-4 --output-dir trained");
-    AddLoading(sub);
-    sub.add_option_function<std::string>(
-           "--input",
-           [this](const std::string& path) { flags_.inputs = {path}; },
-           "Token ids: [steps, rows, seq] or [rows, seq]")
-        ->type_name("IDS.npy")
+    AddText(sub, "--input", "IDS.npy", flags_.token_ids,
+            "Token ids: [steps, rows, seq] or [rows, seq]")
         ->required();
     AddText(sub, "--targets", "T.npy", flags_.targets,
             "As the ids; -100 is ignored; default the next id");
     AddText(sub, "--steps", "N", flags_.steps,
             "Default one a batch; a single batch is repeated");
-    const auto add_setting = [&](const std::string& name, const char* kind,
-                                 const char* about) {
-      sub.add_option_function<std::string>(
-             "--" + name,
-             [this, name](const std::string& text) {
-               flags_.optimizer[name] = text;
-             },
-             about)
-          ->type_name(kind);
-    };
-    add_setting("lr", "X", "AdamW's learning rate; default 1e-3");
-    add_setting("betas", "A,B", "Default 0.9,0.999");
-    add_setting("eps", "X", "Default 1e-8");
-    add_setting("weight-decay", "X", "Of every parameter; default 0.01");
+    AddText(sub, "--lr", "X", flags_.lr, "AdamW's learning rate; default 1e-3");
+    AddText(sub, "--betas", "A,B", flags_.betas, "Default 0.9,0.999");
+    AddText(sub, "--eps", "X", flags_.eps, "Default 1e-8");
+    AddText(sub, "--weight-decay", "X", flags_.weight_decay,
+            "Of every parameter; default 0.01");
     sub.add_flag("--poison", flags_.poison,
                  "Overwrite each buffer once it is dead");
     AddText(sub, "--output-dir", "DIR", flags_.output_dir,
@@ -381,19 +375,8 @@ class Grammar {
         ->required();
   }
 
-  void AddLoading(CLI::App& sub) {
-    AddOneFile(sub, "As `plan -o` wrote it");
-    AddText(sub, "--weights", "FILE", flags_.weights,
-            "As `plan --weights-out` wrote it");
-    AddChoice(sub, "--device", {"cpu", "cuda"}, flags_.device, "Default cpu");
-    sub.add_flag("--tf32", flags_.tf32, "On CUDA, let f32 products use TF32");
-    AddText(sub, "--timeout", "SECONDS", flags_.timeout,
-            "How long a rank waits for another; default 300");
-  }
-
   // Returns --output-dir.
   CLI::Option* AddExecution(CLI::App& sub) {
-    AddLoading(sub);
     AddPaths(sub, "--input", "[[RANK:]NAME=]X.npy", flags_.inputs,
              "One for each input, in order or by name");
     AddText(sub, "--entry", "NAME", flags_.entry,
@@ -415,7 +398,11 @@ class Grammar {
 
 llvm::Error ParseAndExecute(std::span<const std::string> arguments,
                             const Caller& caller, Report& report) {
-  return Grammar(caller).Execute(arguments, report);
+  try {
+    return Grammar(caller).Execute(arguments, report);
+  } catch (const std::bad_alloc&) {
+    return EnvironmentFailure("out of memory");
+  }
 }
 
 }  // namespace memplan

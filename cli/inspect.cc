@@ -2,11 +2,10 @@
 
 #include "cli/arguments.h"
 #include "cli/commands.h"
-#include "cli/page_file.h"
 #include "cli/reporting.h"
 #include "planner/driver/formats.h"
 #include "profiler/report/columns.h"
-#include "profiler/report/inspection_text.h"
+#include "profiler/report/inspection.h"
 #include "profiler/report/json.h"
 #include "profiler/verify/verify.h"
 #include "schema/error.h"

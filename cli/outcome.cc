@@ -1,9 +1,7 @@
 #include "cli/outcome.h"
 
-#include <new>
 #include <utility>
 
-#include "cli/grammar.h"
 #include "llvm/ADT/STLExtras.h"
 #include "llvm/ADT/StringExtras.h"
 #include "profiler/report/json.h"
@@ -11,23 +9,11 @@
 #include "schema/error.h"
 
 namespace memplan {
-namespace {
-
-llvm::Error ExecuteWithinMemory(std::span<const std::string> arguments,
-                                const Caller& caller, Report& report) {
-  try {
-    return ParseAndExecute(arguments, caller, report);
-  } catch (const std::bad_alloc&) {
-    return EnvironmentFailure("out of memory");
-  }
-}
-
-}  // namespace
 
 Outcome RunCommandLine(std::span<const std::string> arguments,
                        const Caller& caller) {
   Report report;
-  llvm::Error error = ExecuteWithinMemory(arguments, caller, report);
+  llvm::Error error = ParseAndExecute(arguments, caller, report);
   ExitStatus status = report.objections.empty() ? kYes : kNo;
   llvm::handleAllErrors(std::move(error), [&](const llvm::ErrorInfoBase& info) {
     status = info.convertToErrorCode() == std::errc::io_error ? kEnvironment

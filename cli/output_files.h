@@ -1,15 +1,30 @@
 // Writes a command's files whole or not at all.
 #pragma once
 
+#include <cstdint>
 #include <string>
+#include <string_view>
 #include <vector>
 
-#include "cli/replacing.h"
 #include "llvm/ADT/STLFunctionalExtras.h"
 #include "llvm/Support/Error.h"
 #include "llvm/Support/raw_ostream.h"
 
 namespace memplan {
+
+// Some outputs may also replace an earlier one of their kind, and no other may.
+enum class Product : uint8_t {
+  kOther,
+  kArray,
+  kTrained,
+  kApplied,
+  // The caller knows that nothing is lost.
+  kSameModel,
+};
+
+// A host's model has no field for its writer, so `apply` notes the digest of
+// what it wrote in an extended attribute.
+void MarkAsApplied(const std::string& path, std::string_view contents);
 
 // Nothing that exists changes before Commit, devices and pipes apart.
 class OutputFiles {
@@ -33,8 +48,6 @@ class OutputFiles {
     std::string temporary;
     std::string target;
   };
-
-  llvm::Error RefuseInput(const std::string& path) const;
 
   std::vector<std::string> inputs_;
   std::vector<Staged> staged_;

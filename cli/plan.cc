@@ -7,9 +7,9 @@
 #include "planner/emit/c_header.h"
 #include "planner/import/list/buffer_list.h"
 #include "profiler/report/columns.h"
+#include "profiler/report/inspection.h"
 #include "profiler/report/json.h"
 #include "profiler/report/text.h"
-#include "profiler/report/training_advice.h"
 #include "schema/error.h"
 
 namespace memplan {

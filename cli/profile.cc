@@ -2,12 +2,12 @@
 #include <array>
 #include <utility>
 
-#include "cli/commands.h"
+#include "cli/execution.h"
 #include "cli/output_files.h"
-#include "cli/page_file.h"
 #include "cli/reporting.h"
 #include "cli/tensor_files.h"
-#include "profiler/ranks/job_report.h"
+#include "llvm/ADT/Sequence.h"
+#include "profiler/ranks/job_profile.h"
 #include "profiler/report/json.h"
 #include "profiler/report/text.h"
 #include "profiler/trace/chrome_trace.h"
@@ -106,8 +106,10 @@ Summary SummarizeJob(const Execution& execution, const JobProfile& job) {
                       measured);
 }
 
-llvm::Error ProfileEntryPoints(const Flags& flags, Execution& execution,
-                               Report& report) {
+}  // namespace
+
+llvm::Error ProfileCommand(const Flags& flags, Execution& execution,
+                           Report& report) {
   const Plan& plan = execution.plan;
   Summary summary = Summarize(plan);
   MEMPLAN_ASSIGN_OR_RETURN(const uint32_t rank, ChooseRank(flags, summary));
@@ -121,8 +123,8 @@ llvm::Error ProfileEntryPoints(const Flags& flags, Execution& execution,
   if (!execution.ranks.has_rank_zero()) return llvm::Error::success();
 
   if (!job.ranks.empty()) summary = SummarizeJob(execution, job);
-  llvm::json::Array ranks = AddSummaryJson(plan, summary, report.json).All();
-  report.json["ranks"] = std::move(ranks);
+  const JsonRows ranks = AddSummaryJson(plan, summary, report.json);
+  report.json["ranks"] = JsonList(llvm::seq<size_t>(0, ranks.size), ranks.at);
   OutputFiles files(execution.paths);
   PageOptions page{.rank = rank, .findings = job.findings};
   // A run that a broken plan cut short has measured nothing. Any other is
@@ -149,12 +151,6 @@ llvm::Error ProfileEntryPoints(const Flags& flags, Execution& execution,
         execution, calls[0].interface, job.outputs, *flags.output_dir, report));
   }
   return files.Commit();
-}
-
-}  // namespace
-
-llvm::Error ProfileCommand(const Flags& flags, Report& report) {
-  return WithExecution(flags, report, ProfileEntryPoints);
 }
 
 }  // namespace memplan

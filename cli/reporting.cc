@@ -1,5 +1,6 @@
 #include "cli/reporting.h"
 
+#include "llvm/Support/Path.h"
 #include "profiler/report/json.h"
 #include "profiler/report/text.h"
 #include "runtime/session/names.h"
@@ -21,18 +22,20 @@ Summary ReportSummary(const Plan& plan, Report& report) {
   return summary;
 }
 
+llvm::Expected<uint32_t> ParseIndex(const char* noun, llvm::StringRef text,
+                                    size_t count) {
+  uint32_t index = 0;
+  if (!text.trim().getAsInteger(10, index) && index < count) return index;
+  return BadInput("--{0} '{1}' is not one of the plan's: it has {2}", noun,
+                  text,
+                  count == 1 ? Format("only {0} 0", noun)
+                             : Format("{0}s 0 to {1}", noun, count - 1));
+}
+
 llvm::Expected<uint32_t> ChooseRank(const Flags& flags,
                                     const Summary& summary) {
-  uint32_t rank = summary.peak_rank;
-  if (flags.rank && (llvm::StringRef(*flags.rank).getAsInteger(10, rank) ||
-                     rank >= summary.ranks.size())) {
-    return BadInput("--rank '{0}' is not one of the plan's: it has {1}",
-                    *flags.rank,
-                    summary.ranks.size() == 1
-                        ? "only rank 0"
-                        : Format("ranks 0 to {0}", summary.ranks.size() - 1));
-  }
-  return rank;
+  if (!flags.rank) return summary.peak_rank;
+  return ParseIndex("rank", *flags.rank, summary.ranks.size());
 }
 
 void ReportNotes(const std::vector<std::string>& notes, Report& report) {
@@ -53,6 +56,18 @@ bool ReportFindings(const std::string& path,
     report.objections.push_back(Format("{0}: invalid: {1}", path, finding));
   }
   return !findings.empty();
+}
+
+llvm::Error StagePage(const Flags& flags, const Plan& plan, PageOptions options,
+                      OutputFiles& files, Report& report) {
+  if (!flags.html) return llvm::Error::success();
+  // Pages get passed around, and the folder is nobody else's business.
+  options.title = llvm::sys::path::filename(flags.files[0]).str();
+  report.json["html"] = Printable(*flags.html);
+  report.text += Printable(*flags.html) + ": open it in a browser\n";
+  return files.Write(*flags.html, [&](llvm::raw_ostream& out) {
+    return WritePage(plan, options, out);
+  });
 }
 
 }  // namespace memplan

@@ -5,6 +5,8 @@
 #include <vector>
 
 #include "cli/commands.h"
+#include "cli/output_files.h"
+#include "profiler/html/page.h"
 #include "profiler/report/summary.h"
 
 namespace memplan {
@@ -16,9 +18,17 @@ Summary ReportSummary(const Plan& plan, Report& report);
 bool ReportFindings(const std::string& path,
                     const std::vector<std::string>& findings, Report& report);
 
+// The value of --rank or --lane, of which the plan has `count`.
+llvm::Expected<uint32_t> ParseIndex(const char* noun, llvm::StringRef text,
+                                    size_t count);
+
 // The one that --rank names, or else the one that needs most.
 llvm::Expected<uint32_t> ChooseRank(const Flags& flags, const Summary& summary);
 
 void ReportNotes(const std::vector<std::string>& notes, Report& report);
+
+// Adds the page to `files` if --html asks for one, titled after the input.
+llvm::Error StagePage(const Flags& flags, const Plan& plan, PageOptions options,
+                      OutputFiles& files, Report& report);
 
 }  // namespace memplan

@@ -1,7 +1,6 @@
 #include <algorithm>
-#include <utility>
 
-#include "cli/commands.h"
+#include "cli/execution.h"
 #include "cli/reporting.h"
 #include "cli/tensor_files.h"
 #include "profiler/verify/verify.h"
@@ -26,8 +25,10 @@ llvm::Expected<double> TimeCalls(Runner& runner, const Interface& interface,
   return (seconds[(count - 1) / 2] + seconds[count / 2]) / 2;
 }
 
-llvm::Error RunEntryPoint(const Flags& flags, Execution& execution,
-                          Report& report) {
+}  // namespace
+
+llvm::Error RunCommand(const Flags& flags, Execution& execution,
+                       Report& report) {
   MEMPLAN_ASSIGN_OR_RETURN(
       const int64_t repeats,
       ParseCountFromOne("--repeat", flags.repeat.value_or("1")));
@@ -63,12 +64,6 @@ llvm::Error RunEntryPoint(const Flags& flags, Execution& execution,
   MEMPLAN_RETURN_IF_ERROR(WithEngine(execution, run));
   if (!execution.ranks.has_rank_zero()) return llvm::Error::success();
   return WriteOutputs(execution, interface, outputs, *flags.output_dir, report);
-}
-
-}  // namespace
-
-llvm::Error RunCommand(const Flags& flags, Report& report) {
-  return WithExecution(flags, report, RunEntryPoint);
 }
 
 }  // namespace memplan

@@ -1,10 +1,10 @@
-#include "cli/train.h"
 
 #include <cmath>
 #include <filesystem>
-#include <limits>
+#include <tuple>
 #include <utility>
 
+#include "cli/execution.h"
 #include "cli/output_files.h"
 #include "cli/reporting.h"
 #include "cli/tensor_files.h"
@@ -27,31 +27,23 @@ bool ParseBelow(llvm::StringRef text, double limit, double& value) {
 // `adamw` holds what no flag sets.
 llvm::Expected<AdamWSettings> ParseAdamW(const Flags& flags,
                                          AdamWSettings adamw) {
-  const std::pair<const char*, double*> numbers[] = {
-      {"lr", &adamw[decoder_ports::kLearningRate]},
-      {"eps", &adamw[decoder_ports::kEpsilon]},
-      {"weight-decay", &adamw[decoder_ports::kWeightDecay]}};
-  for (const auto& [name, value] : numbers) {
-    const auto given = flags.optimizer.find(name);
-    if (given != flags.optimizer.end() &&
-        !ParseBelow(given->second, std::numeric_limits<double>::infinity(),
-                    *value)) {
-      return BadInput("--{0} '{1}' is not a number from 0 up, such as 1e-4",
-                      name, given->second);
-    }
+  for (const auto& [name, text, element] :
+       {std::tuple("--lr", flags.lr, decoder_ports::kLearningRate),
+        {"--eps", flags.eps, decoder_ports::kEpsilon},
+        {"--weight-decay", flags.weight_decay, decoder_ports::kWeightDecay}}) {
+    if (!text || ParseBelow(*text, INFINITY, adamw[element])) continue;
+    return BadInput("{0} '{1}' is not a number from 0 up, such as 1e-4", name,
+                    *text);
   }
-  if (const auto given = flags.optimizer.find("betas");
-      given != flags.optimizer.end()) {
-    const auto [first, second] = llvm::StringRef(given->second).split(',');
-    if (!ParseBelow(first, 1, adamw[decoder_ports::kBeta1]) ||
-        !ParseBelow(second, 1, adamw[decoder_ports::kBeta2])) {
-      return BadInput(
-          "--betas '{0}' is not two numbers from 0 to below 1, such as "
-          "0.9,0.95",
-          given->second);
-    }
+  if (!flags.betas) return adamw;
+  const auto [first, second] = llvm::StringRef(*flags.betas).split(',');
+  if (ParseBelow(first, 1, adamw[decoder_ports::kBeta1]) &&
+      ParseBelow(second, 1, adamw[decoder_ports::kBeta2])) {
+    return adamw;
   }
-  return adamw;
+  return BadInput(
+      "--betas '{0}' is not two numbers from 0 to below 1, such as 0.9,0.95",
+      *flags.betas);
 }
 
 llvm::Expected<Array> LoadBatches(const std::string& path, TokenUse use,
@@ -71,7 +63,7 @@ llvm::Expected<TrainingRequest> ParseTrainingRequest(const Flags& flags,
                                                      Execution& execution) {
   TrainingRequest request;
   MEMPLAN_ASSIGN_OR_RETURN(request.adamw, ParseAdamW(flags, saved.adamw));
-  const std::string& path = flags.inputs[0];
+  const std::string& path = flags.token_ids;
   MEMPLAN_ASSIGN_OR_RETURN(request.ids,
                            LoadBatches(path, TokenUse::kId, plan, execution));
   const int64_t batches = request.ids.shape[0];
@@ -197,7 +189,9 @@ llvm::Expected<TrainingResult> TrainAsAsked(const Flags& flags,
   return result;
 }
 
-llvm::Error TrainAndSave(const Flags& flags, Execution& execution,
+}  // namespace
+
+llvm::Error TrainCommand(const Flags& flags, Execution& execution,
                          Report& report) {
   auto plan = TrainPlan::Of(execution.plan);
   if (!plan) return WithContext(flags.files[0], plan.takeError());
@@ -250,21 +244,13 @@ llvm::Error TrainAndSave(const Flags& flags, Execution& execution,
   MEMPLAN_RETURN_IF_ERROR(
       StageTraining(*flags.output_dir, *plan, state, files));
   const std::filesystem::path folder = *flags.output_dir;
-  const std::string weights =
-      Printable((folder / kTrainingFiles[0].name).string());
-  const std::string optimizer =
-      Printable((folder / kTrainingFiles[1].name).string());
+  const auto weights = Printable((folder / kTrainingFiles[0].name).string());
+  const auto optimizer = Printable((folder / kTrainingFiles[1].name).string());
   report.json["weights"] = weights;
   report.json["optimizer"] = optimizer;
   report.text += Format("{0}: {1} tensors\n{2}: for --resume\n", weights,
                         plan->parameters.outputs.size(), optimizer);
   return files.Commit();
-}
-
-}  // namespace
-
-llvm::Error TrainCommand(const Flags& flags, Report& report) {
-  return WithExecution(flags, report, TrainAndSave);
 }
 
 }  // namespace memplan

@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "llvm/ADT/STLExtras.h"
+#include "llvm/ADT/StringExtras.h"
 #include "llvm/ADT/StringRef.h"
 #include "llvm/Support/Path.h"
 #include "schema/error.h"
@@ -21,12 +22,9 @@ std::vector<std::string> CommandNames(
 
 std::string JoinInProse(const std::vector<std::string>& words,
                         const char* conjunction) {
-  std::string text;
-  for (size_t i = 0; i < words.size(); ++i) {
-    if (i > 0) text += i + 1 == words.size() ? conjunction : ", ";
-    text += words[i];
-  }
-  return text;
+  if (words.size() == 1) return words[0];
+  return llvm::join(words.begin(), words.end() - 1, ", ") + conjunction +
+         words.back();
 }
 
 // The word that `typed` is a slip of the fingers from, or else a part of.
@@ -86,7 +84,6 @@ std::string ExplainUnknownArgument(const std::vector<CommandWords>& commands,
     return Format("'{0}' is one argument too many for `{1}`", word, command);
   }
   const std::string flag = word.substr(0, word.find('='));
-  const std::string unknown = Format("`{0}` has no flag {1}", command, flag);
   std::vector<std::string> others;
   std::optional<std::string> meant;
   for (const CommandWords& each : commands) {
@@ -96,7 +93,7 @@ std::string ExplainUnknownArgument(const std::vector<CommandWords>& commands,
       others.push_back(each.name);
     }
   }
-  std::string text = unknown;
+  std::string text = Format("`{0}` has no flag {1}", command, flag);
   if (!others.empty()) text += ", which is for " + JoinInProse(others, " and ");
   if (meant) text += Format("; did you mean {0}?", *meant);
   return text;

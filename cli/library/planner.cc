@@ -1,6 +1,5 @@
 #include "memplan/planner.h"
 
-#include <algorithm>
 #include <memory>
 #include <string>
 #include <vector>

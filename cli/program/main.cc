@@ -4,7 +4,6 @@
 
 #include "cli/outcome.h"
 #include "cli/program/cut_files.h"
-#include "cli/program/search_watch.h"
 #include "cli/program/terminal.h"
 #include "llvm/ADT/STLExtras.h"
 

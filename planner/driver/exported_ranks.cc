@@ -14,8 +14,8 @@
 #include "planner/transform/distribute/streams.h"
 #include "planner/transform/unused_storages.h"
 #include "planner/transform/versions.h"
+#include "profiler/verify/checks.h"
 #include "profiler/verify/named_groups.h"
-#include "profiler/verify/rendezvous.h"
 #include "schema/error.h"
 
 namespace memplan {

@@ -311,10 +311,10 @@ const RankBaseline& Baseline::OfRank(uint32_t rank) const {
 Baseline CaptureBaseline(const Plan& plan, llvm::json::Object options) {
   Baseline baseline{Printable(plan.root().producer()->string_view()),
                     std::move(options)};
+  const bool has_axes = !AxisNames(plan).empty();
   std::optional<uint32_t> previous;
   for (const RankSummary& rank : Summarize(plan).ranks) {
-    if (HasAxes(plan) &&
-        std::exchange(previous, rank.program) == rank.program) {
+    if (has_axes && std::exchange(previous, rank.program) == rank.program) {
       ++baseline.runs.back().rank_count;
     } else {
       baseline.runs.push_back(RankRecorder(plan, rank).Record());

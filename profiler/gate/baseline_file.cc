@@ -36,8 +36,6 @@ constexpr std::pair<const char*, std::optional<int64_t> RankBaseline::*>
         {"as_given_bytes", &RankBaseline::as_given_bytes},
         {"stored_weight_bytes", &RankBaseline::stored_weight_bytes}};
 
-std::string JsonText(const json::Value& value) { return Format("{0}", value); }
-
 // Defaults are left out, and the keys are in the order that one reads them.
 std::string GroupLine(const ValueGroup& group) {
   std::vector<std::string> members;
@@ -87,29 +85,24 @@ std::string JsonBlock(const char* brackets,
 }
 
 std::string RankBlock(const RankBaseline& rank) {
-  std::vector<std::string> members = {
-      Format("\"arena_bytes\": {0}", rank.arena_bytes),
-      Format("\"weight_bytes\": {0}", rank.weight_bytes),
-      Format("\"state_bytes\": {0}", rank.state_bytes),
-      Format("\"lower_bound_bytes\": {0}", rank.lower_bound_bytes)};
-  if (rank.rank_count > 1) {
-    members.insert(members.begin(),
-                   Format("\"rank_count\": {0}", rank.rank_count));
-  }
+  std::vector<std::string> members;
+  const auto add = [&](const char* key, const auto& value) {
+    members.push_back(Format("\"{0}\": {1}", key, value));
+  };
+  if (rank.rank_count > 1) add("rank_count", rank.rank_count);
+  add("arena_bytes", rank.arena_bytes);
+  add("weight_bytes", rank.weight_bytes);
+  add("state_bytes", rank.state_bytes);
+  add("lower_bound_bytes", rank.lower_bound_bytes);
   for (const auto& [key, figure] : kGivenFigures) {
-    if (const std::optional<int64_t>& bytes = rank.*figure) {
-      members.push_back(Format("\"{0}\": {1}", key, *bytes));
-    }
+    if (rank.*figure) add(key, *(rank.*figure));
   }
   if (rank.rewritten_bytes > 0) {
-    members.push_back(Format("\"rewritten_bytes\": {0}", rank.rewritten_bytes));
-    members.push_back(
-        Format("\"extra_flops_ratio\": {0:F4}", rank.extra_flops_ratio));
+    add("rewritten_bytes", rank.rewritten_bytes);
+    add("extra_flops_ratio", Format("{0:F4}", rank.extra_flops_ratio));
   }
   const int64_t smallest = SmallestStored(rank);
-  if (smallest > 0) {
-    members.push_back(Format("\"listed_from_bytes\": {0}", smallest));
-  }
+  if (smallest > 0) add("listed_from_bytes", smallest);
   for (const auto& [key, space] : kSections) {
     std::vector<std::string> lines;
     for (const ValueGroup& group : rank.groups) {
@@ -119,7 +112,7 @@ std::string RankBlock(const RankBaseline& rank) {
     }
     // Their order in the plan follows the schedule, and means nothing.
     if (space != Space::kArena) std::ranges::sort(lines);
-    members.push_back(Format("\"{0}\": {1}", key, JsonBlock("[]", lines, 6)));
+    add(key, JsonBlock("[]", lines, 6));
   }
   return JsonBlock("{}", members, 4);
 }
@@ -150,28 +143,10 @@ class Members {
     return absent;
   }
 
-  double Real(const char* key) const {
-    const json::Value* value = Find(key);
-    if (value == nullptr) return 0;
-    if (const auto number = value->getAsNumber()) return *number;
-    Refuse(key, "a number", value);
-    return 0;
-  }
-
-  bool Flag(const char* key) const {
-    const json::Value* value = Find(key);
-    if (value == nullptr) return false;
-    if (const auto flag = value->getAsBoolean()) return *flag;
-    Refuse(key, "true or false", value);
-    return false;
-  }
-
+  double Real(const char* key) const { return Read<double>(key, "a number"); }
+  bool Flag(const char* key) const { return Read<bool>(key, "true or false"); }
   std::string Text(const char* key) const {
-    const json::Value* value = Find(key);
-    if (value == nullptr) return "";
-    if (const auto text = value->getAsString()) return Printable(text->str());
-    Refuse(key, "a string", value);
-    return "";
+    return Printable(Read<std::string>(key, "a string"));
   }
 
   uint32_t RankCount(const char* key) const {
@@ -207,6 +182,17 @@ class Members {
     return value != nullptr && value->getAsNull() ? nullptr : value;
   }
 
+  template <typename Type>
+  Type Read(const char* key, const char* wanted) const {
+    Type result{};
+    json::Path::Root root;
+    const json::Value* value = Find(key);
+    if (value != nullptr && !json::fromJSON(*value, result, root)) {
+      Refuse(key, wanted, value);
+    }
+    return result;
+  }
+
   std::string PathOf(llvm::StringRef key) const {
     return path_ + (path_.empty() || key.empty() ? "" : ".") + key.str();
   }
@@ -218,7 +204,7 @@ class Members {
     *fault_ = found == nullptr
                   ? PathOf(key) + " is missing"
                   : Format("{0} must be {1}, not {2}", PathOf(key), wanted,
-                           JsonText(*found).substr(0, kMostQuoted));
+                           Format("{0}", *found).substr(0, kMostQuoted));
   }
 
   const json::Object* object_;
@@ -332,7 +318,7 @@ void WriteBaselineJson(const Baseline& baseline, llvm::raw_ostream& out) {
   out << JsonBlock(
              "{}",
              {Format("\"{0}\": {1}", kVersionKey, plain ? 1 : kBaselineVersion),
-              "\"producer\": " + JsonText(baseline.producer),
+              Format("\"producer\": {0}", json::Value(baseline.producer)),
               "\"options\": " + JsonBlock("{}", options, 2),
               "\"ranks\": " + JsonBlock("[]", ranks, 2)},
              0)

@@ -353,14 +353,12 @@ std::vector<GrowthCause> FindGrowthCauses(const RankBaseline& before,
   for (size_t i = 0; i < now.groups.size(); ++i) {
     AddChanges(matcher, now, i, causes);
   }
-  if (space == Space::kArena) {
-    if (causes.empty() && !now.samples.empty()) {
-      return FindChangesAnywhere(before, now);
-    }
-    if (causes.empty()) AddWaitingValues(matcher, before, now, causes);
-    if (causes.empty()) return ListHeldValues(now);
+  if (space != Space::kArena || !causes.empty()) {
+    return std::move(causes).Ranked();
   }
-  return std::move(causes).Ranked();
+  if (!now.samples.empty()) return FindChangesAnywhere(before, now);
+  AddWaitingValues(matcher, before, now, causes);
+  return causes.empty() ? ListHeldValues(now) : std::move(causes).Ranked();
 }
 
 std::vector<GrowthCause> ListHeldValues(const RankBaseline& now) {

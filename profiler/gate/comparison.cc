@@ -69,29 +69,25 @@ void CompareRanks(RankRun ranks, const RankBaseline& before,
                            "baseline's limit, and the arena is larger.");
   }
   result.figures.push_back(arena);
-  result.figures.push_back(JudgeFigure(ranks, Figure::kWeights,
-                                       before.weight_bytes, now.weight_bytes,
-                                       tolerance));
-  result.figures.push_back(JudgeFigure(
-      ranks, Figure::kState, before.state_bytes, now.state_bytes, tolerance));
+  const auto compare = [&](Figure figure, int64_t was, int64_t is) {
+    result.figures.push_back(JudgeFigure(ranks, figure, was, is, tolerance));
+  };
+  compare(Figure::kWeights, before.weight_bytes, now.weight_bytes);
+  compare(Figure::kState, before.state_bytes, now.state_bytes);
   if (limited && (before.rewritten_bytes > 0 || now.rewritten_bytes > 0)) {
-    result.figures.push_back(JudgeFigure(ranks, Figure::kUnrewrittenPeak,
-                                         UnrewrittenPeak(before),
-                                         UnrewrittenPeak(now), tolerance));
+    compare(Figure::kUnrewrittenPeak, UnrewrittenPeak(before),
+            UnrewrittenPeak(now));
   }
   // An earlier release may have lowered the very same model otherwise.
   const bool lowered_otherwise = options.get("target") == nullptr &&
                                  before.fingerprint == now.fingerprint &&
                                  before.as_given_bytes != now.as_given_bytes;
   if (before.as_given_bytes && now.as_given_bytes && !lowered_otherwise) {
-    result.figures.push_back(JudgeFigure(ranks, Figure::kExportedPeak,
-                                         *before.as_given_bytes,
-                                         *now.as_given_bytes, tolerance));
+    compare(Figure::kExportedPeak, *before.as_given_bytes, *now.as_given_bytes);
   }
   if (before.stored_weight_bytes && now.stored_weight_bytes) {
-    result.figures.push_back(JudgeFigure(ranks, Figure::kStoredWeights,
-                                         *before.stored_weight_bytes,
-                                         *now.stored_weight_bytes, tolerance));
+    compare(Figure::kStoredWeights, *before.stored_weight_bytes,
+            *now.stored_weight_bytes);
   }
   if (now.rewritten_bytes > before.rewritten_bytes ||
       now.extra_flops_ratio > before.extra_flops_ratio + kLeastFlopsChange) {

@@ -6,6 +6,7 @@
 
 #include "llvm/ADT/StringExtras.h"
 #include "profiler/report/columns.h"
+#include "profiler/report/json.h"
 #include "profiler/report/text.h"
 #include "schema/error.h"
 
@@ -293,9 +294,7 @@ std::string Fenced(const std::string& text) {
 std::string XmlEscaped(std::string text) {
   // Valid UTF-8, but not XML.
   for (const char* banned : {"\xEF\xBF\xBE", "\xEF\xBF\xBF"}) {
-    for (size_t at = 0; (at = text.find(banned, at)) != std::string::npos;) {
-      text.replace(at, 3, "\xEF\xBF\xBD");
-    }
+    text = ReplaceAll(text, banned, "\xEF\xBF\xBD");
   }
   std::string escaped;
   llvm::raw_string_ostream out(escaped);
@@ -303,16 +302,12 @@ std::string XmlEscaped(std::string text) {
   return escaped;
 }
 
-llvm::json::Value KnownText(const std::string& text) {
-  return text.empty() ? llvm::json::Value(nullptr) : llvm::json::Value(text);
-}
-
 llvm::json::Value CauseStepJson(const std::optional<StepInfo>& step) {
   if (!step) return nullptr;
   return llvm::json::Object{{"operator", step->op},
-                            {"module", KnownText(step->module)},
-                            {"source", KnownText(step->source)},
-                            {"code", KnownText(step->code)}};
+                            {"module", TextOrNull(step->module)},
+                            {"source", TextOrNull(step->source)},
+                            {"code", TextOrNull(step->code)}};
 }
 
 llvm::json::Value CauseJson(const GrowthCause& cause) {
@@ -323,13 +318,13 @@ llvm::json::Value CauseJson(const GrowthCause& cause) {
       {"change", kChanges[static_cast<size_t>(cause.change)]},
       {"kind", kSpaces[static_cast<size_t>(cause.space)]},
       {"role",
-       KnownText(cause.now.role ? MemoryKindName(*cause.now.role) : "")},
+       TextOrNull(cause.now.role ? MemoryKindName(*cause.now.role) : "")},
       {"ranks", llvm::json::Array(cause.ranks)},
       {"name", cause.name},
       {"count", cause.count},
       {"added_bytes", cause.added_bytes},
       {"bytes", cause.now.bytes},
-      {"shape", KnownText(cause.now.shape)},
+      {"shape", TextOrNull(cause.now.shape)},
       {"baseline_bytes", cause.before ? llvm::json::Value(cause.before->bytes)
                                       : llvm::json::Value(nullptr)},
       {"producer", CauseStepJson(cause.producer)},
@@ -439,13 +434,11 @@ void AddGateJson(const GateResult& result, llvm::json::Object& report) {
   for (const GrowthCause& cause : result.causes) {
     if (causes.size() < kCausesInJson) causes.push_back(CauseJson(cause));
   }
-  llvm::json::Array notes;
-  for (const std::string& note : result.notes) notes.push_back(Printable(note));
   report["passed"] = result.passed();
   report["updated"] = result.updated;
   report["comparisons"] = std::move(figures);
   report["causes"] = std::move(causes);
-  report["notes"] = std::move(notes);
+  report["notes"] = JsonList(result.notes, Printable);
 }
 
 }  // namespace memplan

@@ -2,19 +2,46 @@
 
 #include <algorithm>
 #include <iterator>
+#include <map>
 #include <utility>
 
 #include "profiler/measure/margin_device.h"
 #include "profiler/measure/reaper.h"
-#include "profiler/measure/step_timer.h"
 #include "profiler/measure/stray_writes.h"
 #include "profiler/measure/tracer.h"
 #include "profiler/verify/lives.h"
 #include "runtime/comm/clock.h"
+#include "schema/error.h"
 #include "schema/limits.h"
 
 namespace memplan {
 namespace {
+
+class StepTimer final : public Observer {
+ public:
+  StepTimer(const Session& session, std::vector<ExecutedStep>& executed)
+      : session_(session), executed_(executed) {}
+
+  Status Before(const Call& call) noexcept override {
+    MEMPLAN_TRY(session_.backend().BeginSpan(
+        call.stream, session_.names().Step(call.step).c_str()));
+    start_ = comm::NowSeconds();
+    return {};
+  }
+
+  Status After(const Call& call) noexcept override {
+    const double on_host = comm::NowSeconds() - start_;
+    std::optional<double> on_device;
+    MEMPLAN_TRY(session_.backend().EndSpan(call.stream, on_device));
+    executed_.push_back({call.step, on_device.value_or(on_host)});
+    return {};
+  }
+
+ private:
+  const Session& session_;
+  double start_ = 0;
+  std::vector<ExecutedStep>& executed_;
+};
 
 constexpr const char* kPoisonedRunFailed =
     "with dead buffers poisoned, the run failed at {0}";
@@ -242,13 +269,19 @@ class Measurement {
     }
 
     MEMPLAN_RETURN_IF_ERROR(Begin(session_, inputs_, kUntouched));
-    MEMPLAN_ASSIGN_OR_RETURN(profile_.executed, TimeSteps(session_));
-    profile_.step_times = SumByStep(profile_.executed, session_.names());
+    StepTimer timer(session_, profile_.executed);
+    MEMPLAN_RETURN_IF_ERROR(ToError(session_.Run(&timer), &session_.names()));
     const std::vector<Level> planned = LiveLevels(lives_);
+    std::map<uint32_t, double> sums;
     int64_t time = 0;
     for (ExecutedStep& executed : profile_.executed) {
       executed.measured_live_bytes = BytesLiveAt(observed_, time++);
       executed.planned_live_bytes = BytesLiveAt(planned, executed.step);
+      sums[executed.step] += executed.seconds;
+    }
+    for (const auto& [step, seconds] : sums) {
+      profile_.step_times.push_back(
+          {step, session_.names().Operator(step), seconds});
     }
     return llvm::Error::success();
   }

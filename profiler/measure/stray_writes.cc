@@ -1,17 +1,128 @@
 #include "profiler/measure/stray_writes.h"
 
 #include <algorithm>
+#include <cstdlib>
+#include <cstring>
 #include <functional>
+#include <iterator>
 #include <map>
 #include <optional>
 #include <string>
 #include <vector>
 
+#include "llvm/ADT/STLFunctionalExtras.h"
+#include "llvm/ADT/SmallVector.h"
 #include "profiler/measure/reaper.h"
-#include "profiler/measure/shadow.h"
+#include "runtime/core/executor.h"
+#include "schema/byte_runs.h"
 
 namespace memplan {
 namespace {
+
+// Visits each run of adjacent elements, from the lowest address up and counted
+// from there.
+void ForEachRunByAddress(const TensorRef& tensor,
+                         llvm::function_ref<void(ByteRange)> visit) {
+  llvm::SmallVector<int64_t, kMaxRank> shape;
+  llvm::SmallVector<int64_t, kMaxRank> strides;
+  for (size_t axis = 0; axis < tensor.rank(); ++axis) {
+    const int64_t stride = std::abs(tensor.strides[axis]);
+    if (stride == 0) continue;
+    const auto place =
+        std::ranges::upper_bound(strides, stride, std::greater<>());
+    shape.insert(shape.begin() + (place - strides.begin()), tensor.shape[axis]);
+    strides.insert(place, stride);
+  }
+  ForEachByteRun(
+      {tensor.dtype, shape, strides},
+      [&](int64_t offset, int64_t bytes) { visit({offset, offset + bytes}); });
+}
+
+// Makes `copy` equal `bytes` over the run. Returns where they first differed,
+// or else the run's end.
+int64_t Reconcile(const std::byte* bytes, std::byte* copy, ByteRange run) {
+  if (std::memcmp(bytes + run.begin, copy + run.begin, run.size()) == 0) {
+    return run.end;
+  }
+  int64_t first = run.begin;
+  while (bytes[first] == copy[first]) ++first;
+  std::memcpy(copy + first, bytes + first, run.end - first);
+  return first;
+}
+
+// What a device's memory should hold, kept on the host. Each call costs the
+// bytes that it names; on a GPU, a tensor's whole extent. A tensor or range
+// must lie within one that was covered. No step may be running.
+class Shadow {
+ public:
+  explicit Shadow(Device& device) : device_(device) {}
+
+  // From now on, the memory should stay as it is.
+  Status Cover(std::span<const std::byte> memory) {
+    std::vector<std::byte>& copy = copies_[memory.data()];
+    copy.resize(memory.size());
+    return device_.Copy(memory, copy.data());
+  }
+
+  // These set `changed` to the first byte that is not as it should be, or to
+  // null. The change is then accepted, so that it is reported once.
+  Status Check(std::span<const std::byte> range, const std::byte*& changed) {
+    // So that a whole arena is not held on the host twice.
+    constexpr size_t kPieceBytes = 16 << 20;
+    changed = nullptr;
+    while (!range.empty()) {
+      const auto piece = range.first(std::min(range.size(), kPieceBytes));
+      const std::byte* bytes = nullptr;
+      MEMPLAN_TRY(Fetch(piece, bytes));
+      const int64_t at =
+          Reconcile(bytes, CopyOf(piece.data()), {0, std::ssize(piece)});
+      if (changed == nullptr && at < std::ssize(piece)) changed = &piece[at];
+      range = range.subspan(piece.size());
+    }
+    return {};
+  }
+
+  Status Check(const TensorRef& tensor, const std::byte*& changed) {
+    const ByteRange extent = ExtentFromData(tensor);
+    const std::span<const std::byte> memory(tensor.data + extent.begin,
+                                            extent.size());
+    const std::byte* bytes = nullptr;
+    MEMPLAN_TRY(Fetch(memory, bytes));
+    std::byte* const copy = CopyOf(memory.data());
+    changed = nullptr;
+    ForEachRunByAddress(tensor, [&](ByteRange run) {
+      const int64_t at = Reconcile(bytes, copy, run);
+      if (changed == nullptr && at < run.end) changed = &memory[at];
+    });
+    return {};
+  }
+
+  // Of the device and of the copy.
+  Status Fill(std::span<std::byte> range, std::byte value) {
+    std::memset(CopyOf(range.data()), static_cast<int>(value), range.size());
+    return device_.Fill(range, value);
+  }
+
+ private:
+  std::byte* CopyOf(const std::byte* address) {
+    auto& [begin, copy] = *std::prev(copies_.upper_bound(address));
+    return copy.data() + (address - begin);
+  }
+
+  // `bytes` is then the range's contents, readable here until the next call.
+  Status Fetch(std::span<const std::byte> range, const std::byte*& bytes) {
+    bytes = range.data();
+    if (device_.is_host()) return {};
+    staged_.resize(std::max(staged_.size(), range.size()));
+    bytes = staged_.data();
+    return device_.Copy(range, staged_.data());
+  }
+
+  Device& device_;
+  // By where the covered memory begins.
+  std::map<const std::byte*, std::vector<std::byte>> copies_;
+  std::vector<std::byte> staged_;
+};
 
 // Memory that a plan's buffers lie in.
 struct MemoryRegion {
@@ -134,7 +245,8 @@ class WriteWatcher final : public Observer {
     unfinished_.reset();
     for (const TensorRef& operand : call.operands) {
       if (!Writes(operand.access) || operand.data == nullptr) continue;
-      MEMPLAN_TRY(shadow_.Accept(operand));
+      const std::byte* expected_change = nullptr;
+      MEMPLAN_TRY(shadow_.Check(operand, expected_change));
     }
     if (!blaming_) return {};
     for (Stray& stray : strays_) {

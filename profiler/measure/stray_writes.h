@@ -1,7 +1,6 @@
 // Finds writes outside a live buffer, and the steps that made them.
 #pragma once
 
-#include <cstdint>
 #include <span>
 
 #include "llvm/ADT/STLFunctionalExtras.h"

@@ -1,42 +1,91 @@
 #include "profiler/ranks/job_profile.h"
 
 #include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <type_traits>
 #include <utility>
+#include <vector>
 
-#include "profiler/ranks/message.h"
+#include "profiler/report/columns.h"
+#include "profiler/report/json.h"
+#include "profiler/report/text.h"
 #include "profiler/verify/findings.h"
 #include "runtime/session/runner.h"
 #include "schema/error.h"
 
 namespace memplan {
+namespace {
 
-// Static and not anonymous, for Message to find them by their arguments.
-// NOLINTBEGIN(misc-use-anonymous-namespace)
-static void Carry(Message& message, StepTime& time) {
-  message(time.step, time.op, time.seconds);
-}
+// Values as bytes, from one process of a job to another. It writes or reads, so
+// that one list of a type's fields serves both ways.
+class Message {
+ public:
+  // To write.
+  Message() = default;
+  // To read. Values beyond the end stay as they are.
+  explicit Message(std::vector<std::byte> bytes)
+      : bytes_(std::move(bytes)), reading_(true) {}
 
-static void Carry(Message& message, DeviceMemory& device) {
-  message(device.name, device.used_before_bytes, device.used_after_bytes,
+  std::span<const std::byte> bytes() const { return bytes_; }
+
+  template <typename... Values>
+  void Carry(Values&... values) {
+    (One(values), ...);
+  }
+
+ private:
+  template <typename Value>
+  void One(Value& value) {
+    if constexpr (std::is_trivially_copyable_v<Value>) {
+      Raw(std::as_writable_bytes(std::span(&value, 1)));
+    } else if constexpr (requires { value.resize(0); }) {
+      uint64_t size = value.size();
+      One(size);
+      value.resize(size);
+      for (auto& element : value) One(element);
+    } else {
+      bool present = value.has_value();
+      One(present);
+      if (present) One(value ? *value : value.emplace());
+    }
+  }
+
+  void One(StepTime& time) { Carry(time.step, time.op, time.seconds); }
+
+  void One(DeviceMemory& device) {
+    Carry(device.name, device.used_before_bytes, device.used_after_bytes,
           device.allocated_bytes);
-}
+  }
 
-static void Carry(Message& message, Profile& profile) {
-  message(profile.completed, profile.measured_bytes,
+  void One(Profile& profile) {
+    Carry(profile.completed, profile.measured_bytes,
           profile.measured_live_bytes, profile.workspace_bytes, profile.heap,
           profile.device, profile.steps_run, profile.fallback_launches,
           profile.run_seconds, profile.graph_seconds, profile.graphs,
           profile.graph_launches, profile.step_times, profile.executed,
           profile.outputs_match, profile.not_compared, profile.findings);
-}
-// NOLINTEND(misc-use-anonymous-namespace)
+  }
 
-namespace {
+  void Raw(std::span<std::byte> value) {
+    if (!reading_) {
+      bytes_.insert(bytes_.end(), value.begin(), value.end());
+    } else if (value.size() <= bytes_.size() - read_) {
+      std::ranges::copy(bytes().subspan(read_, value.size()), value.begin());
+      read_ += value.size();
+    }
+  }
+
+  std::vector<std::byte> bytes_;
+  bool reading_ = false;
+  size_t read_ = 0;
+};
 
 template <typename Value>
 llvm::Error PostReport(Peers& peers, uint32_t to, Value& value) {
   Message message;
-  message(value);
+  message.Carry(value);
   return peers.Post(to, Channel::kReports, message.bytes());
 }
 
@@ -44,7 +93,7 @@ template <typename Value>
 llvm::Error CollectReport(Peers& peers, uint32_t from, Value& value) {
   MEMPLAN_ASSIGN_OR_RETURN(auto bytes, peers.Collect(from, Channel::kReports));
   Message message(std::move(bytes));
-  message(value);
+  message.Carry(value);
   return llvm::Error::success();
 }
 
@@ -71,6 +120,40 @@ llvm::Error AssembleProfiles(std::span<const EntryCall> calls, Peers& peers,
     MEMPLAN_RETURN_IF_ERROR(PostReport(peers, rank, messages));
   }
   return llvm::Error::success();
+}
+
+void AddRankProfileJson(std::span<const EntryCall> calls,
+                        const RankProfile& rank, llvm::json::Object& object) {
+  AddProfileJson(rank.Overall(), object);
+  llvm::json::Array entries;
+  for (size_t i = 0; i < calls.size(); ++i) {
+    llvm::json::Object entry{{"name", calls[i].interface.name}};
+    AddProfileJson(rank.calls[i], entry);
+    entry.erase("step_times");
+    entries.push_back(std::move(entry));
+  }
+  object["measured_entry_points"] = std::move(entries);
+  object["fullest_entry_point"] = calls[rank.Fullest()].interface.name;
+}
+
+void PrintMeasuredRanks(const Summary& summary,
+                        std::span<const EntryCall> calls, const JobProfile& job,
+                        llvm::raw_ostream& out) {
+  constexpr const char* kRow = "{0,6}  {1,-12}{2,12}{3,12}{4,12}{5,12}{6,11}\n";
+  constexpr int kNameColumns = 12;
+  out << Format(kRow, "rank", "entry point", "arena", "measured", "bound",
+                "live", "ms");
+  for (const RankSummary& planned : summary.ranks) {
+    for (size_t i = 0; i < calls.size(); ++i) {
+      const Profile& profile = job.ranks[planned.rank].calls[i];
+      out << Format(
+          kRow, planned.rank, ClipEnd(calls[i].interface.name, kNameColumns),
+          FormatBytes(planned.arena_bytes), FormatBytes(profile.measured_bytes),
+          FormatBytes(planned.lower_bound_bytes),
+          FormatBytes(profile.measured_live_bytes),
+          Format("{0:F3}", 1000 * profile.run_seconds));
+    }
+  }
 }
 
 }  // namespace
@@ -132,6 +215,29 @@ llvm::Expected<JobProfile> MeasureJob(const Plan& plan,
   MEMPLAN_RETURN_IF_ERROR(CollectReport(peers, 0, job.findings));
   if (!completed) job.ranks.clear();
   return job;
+}
+
+void AddJobProfileJson(const Summary& summary, std::span<const EntryCall> calls,
+                       const JobProfile& job, llvm::json::Object& report) {
+  AddRankProfileJson(calls, job.ranks[summary.peak_rank], report);
+  llvm::json::Array& ranks = *report.getArray("ranks");
+  for (size_t i = 0; i < ranks.size(); ++i) {
+    llvm::json::Object& rank = *ranks[i].getAsObject();
+    AddRankProfileJson(calls, job.ranks[i], rank);
+    rank.erase("step_times");
+  }
+}
+
+void PrintJobProfile(const Summary& summary, std::span<const EntryCall> calls,
+                     const JobProfile& job, uint32_t rank,
+                     llvm::raw_ostream& out) {
+  const RankProfile& measured = job.ranks[rank];
+  if (job.ranks.size() > 1 || calls.size() > 1) {
+    PrintMeasuredRanks(summary, calls, job, out);
+    out << Format("\nRank {0}, which is fullest in {1}\n", rank,
+                  calls[measured.Fullest()].interface.name);
+  }
+  PrintProfile(summary.ranks[rank], measured.Overall(), out);
 }
 
 }  // namespace memplan

@@ -6,7 +6,9 @@
 #include <string>
 #include <vector>
 
+#include "llvm/Support/JSON.h"
 #include "profiler/measure/profile.h"
+#include "profiler/report/summary.h"
 #include "runtime/session/interface.h"
 
 namespace memplan {
@@ -44,5 +46,17 @@ llvm::Expected<JobProfile> MeasureJob(const Plan& plan,
                                       std::span<const EntryCall> calls,
                                       std::span<const uint32_t> detailed_ranks,
                                       Peers& peers);
+
+// For both reports, the job's profile must be rank 0's, and completed.
+// Adds to what AddSummaryJson has written: the peak rank's measurements at the
+// top, and each rank's in `ranks`.
+void AddJobProfileJson(const Summary& summary, std::span<const EntryCall> calls,
+                       const JobProfile& job, llvm::json::Object& report);
+
+// A table of the ranks and entry points, if there are several, and then one
+// rank in detail.
+void PrintJobProfile(const Summary& summary, std::span<const EntryCall> calls,
+                     const JobProfile& job, uint32_t rank,
+                     llvm::raw_ostream& out);
 
 }  // namespace memplan

@@ -3,10 +3,10 @@
 #include <algorithm>
 
 #include "profiler/report/columns.h"
+#include "profiler/report/inspection.h"
 #include "profiler/report/json.h"
 #include "profiler/report/settings.h"
 #include "profiler/report/text.h"
-#include "profiler/report/training_advice.h"
 #include "runtime/session/names.h"
 #include "schema/error.h"
 
@@ -125,8 +125,7 @@ void PrintFit(const FitResult& result, llvm::raw_ostream& out) {
   const llvm::StringRef limit = LimitOf(result);
   out << DescribeAnswer(result, limit);
   if (result.largest) PrintRequests(*result.largest, out);
-  const FitPoint& shown =
-      result.largest ? *result.largest : result.next.value();
+  const FitPoint& shown = result.shown();
   out << DescribeBuild(shown.plan);
   PrintPoints(result, out);
   PrintVerdicts(shown.plan, shown.summary, out);
@@ -149,21 +148,19 @@ void PrintFit(const FitResult& result, llvm::raw_ostream& out) {
 }
 
 JsonRows AddFitJson(const FitResult& result, llvm::json::Object& report) {
-  const FitPoint& shown =
-      result.largest ? *result.largest : result.next.value();
+  const FitPoint& shown = result.shown();
   JsonRows ranks = AddSummaryJson(shown.plan, shown.summary, report);
   AddPeakJson(ExplainPeak(shown.plan, FullestOf(shown).rank), report);
   report["dimension"] = Printable(result.dimension);
   report["limited_by"] = LimitOf(result);
   report["value"] = nullptr;
   report["next"] = nullptr;
-  report["refusal"] = nullptr;
+  report["refusal"] = TextOrNull(Printable(result.refusal));
   if (result.largest) report["value"] = result.largest->value;
   report["requests"] = nullptr;
   if (const auto requests = CountRequests(shown.plan)) {
     report["requests"] = result.largest ? requests->total() : 0;
   }
-  if (!result.refusal.empty()) report["refusal"] = Printable(result.refusal);
   if (!result.next) return ranks;
   const RankSummary& rank = FullestOf(*result.next);
   report["next"] = llvm::json::Object{{"value", result.next->value},

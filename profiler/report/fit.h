@@ -7,7 +7,7 @@
 
 #include "llvm/Support/JSON.h"
 #include "llvm/Support/raw_ostream.h"
-#include "profiler/report/json_rows.h"
+#include "profiler/report/json.h"
 #include "profiler/report/summary.h"
 
 namespace memplan {
@@ -24,6 +24,8 @@ struct FitResult {
   std::optional<FitPoint> largest;
   std::optional<FitPoint> next;
   std::string refusal;
+
+  const FitPoint& shown() const { return largest ? *largest : next.value(); }
 };
 
 void PrintFit(const FitResult& result, llvm::raw_ostream& out);

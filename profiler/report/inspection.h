@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "profiler/report/local_peaks.h"
+#include "llvm/Support/raw_ostream.h"
 #include "profiler/report/rollups.h"
 #include "profiler/report/summary.h"
 
@@ -37,5 +37,16 @@ struct Inspection {
 };
 
 Inspection InspectRank(const Plan& plan, const RankSummary& rank);
+
+// Which flags of --mode train would lower the rank's total, the most bytes
+// first. Empty for any other plan.
+std::vector<Advice> AdviseOnTraining(const Plan& plan, const RankSummary& rank,
+                                     const Peak& peak);
+
+// Never wider than 80 columns, the most useful first.
+// With `colour`, it writes ANSI escapes.
+void PrintInspection(const Plan& plan, const Summary& summary,
+                     const Inspection& inspection, bool colour,
+                     llvm::raw_ostream& out);
 
 }  // namespace memplan

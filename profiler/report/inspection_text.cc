@@ -1,11 +1,10 @@
-#include "profiler/report/inspection_text.h"
-
 #include <algorithm>
 #include <span>
 #include <string>
 #include <vector>
 
 #include "profiler/report/columns.h"
+#include "profiler/report/inspection.h"
 #include "profiler/report/peak_text.h"
 #include "profiler/report/settings.h"
 #include "profiler/report/text.h"

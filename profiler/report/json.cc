@@ -3,12 +3,11 @@
 #include <utility>
 
 #include "llvm/ADT/STLExtras.h"
-#include "profiler/report/rewrites.h"
 #include "profiler/report/settings.h"
 #include "profiler/verify/verify.h"
-#include "schema/targets.h"
 #include "runtime/session/names.h"
 #include "schema/rewrites.h"
+#include "schema/targets.h"
 
 namespace memplan {
 namespace {
@@ -17,32 +16,10 @@ using llvm::json::Object;
 using llvm::json::Value;
 using List = llvm::json::Array;
 
-template <typename Maybe>
-Value OrNull(const Maybe& maybe) {
-  return maybe ? Value(*maybe) : Value(nullptr);
-}
-
-Value TextOrNull(const std::string& text) {
-  return text.empty() ? Value(nullptr) : Value(text);
-}
-
 Value EndingJson(fb::Ending ending) {
   constexpr const char* kEndings[] = {"", "answered", "work_limit",
                                       "time_limit", "interrupted"};
   return TextOrNull(kEndings[static_cast<size_t>(ending)]);
-}
-
-List RewritesJson(const RankSummary& rank, bool with_sites) {
-  List list;
-  for (const RewriteSummary& rewrite : rank.rewrites) {
-    list.push_back(Object{
-        {"kind", TraitsOf(rewrite.kind).key},
-        {"count", std::ssize(*rewrite.sites)},
-        {"sites", with_sites ? Value(List(*rewrite.sites)) : Value(nullptr)},
-        {"saved_bytes", rewrite.saved_bytes},
-        {"extra_flops_ratio", rewrite.extra_flops_ratio}});
-  }
-  return list;
 }
 
 Value PeakSplitJson(const std::optional<PeakSplit>& split) {
@@ -85,13 +62,17 @@ void AddFigures(const RankSummary& rank, bool with_sites, Object& object) {
   object["stored_weight_bytes"] = OrNull(rank.stored_weight_bytes);
   object["required_bytes"] = rank.required_bytes;
   object["extra_flops_ratio"] = rank.extra_flops_ratio;
-  object["rewrites"] = RewritesJson(rank, with_sites);
+  object["rewrites"] = JsonList(rank.rewrites, [&](const auto& rewrite) {
+    return Object{{"kind", TraitsOf(rewrite.kind).key},
+                  {"count", std::ssize(*rewrite.sites)},
+                  {"sites", with_sites ? Value(List(*rewrite.sites)) : nullptr},
+                  {"saved_bytes", rewrite.saved_bytes},
+                  {"extra_flops_ratio", rewrite.extra_flops_ratio}};
+  });
   object["smallest_bytes"] = OrNull(rank.smallest_bytes);
-  List opaque;
-  for (const auto& [name, count] : rank.opaque_operators) {
-    opaque.push_back(Object{{"name", name}, {"count", count}});
-  }
-  object["opaque_operators"] = std::move(opaque);
+  object["opaque_operators"] = JsonList(rank.opaque_operators, [](auto& entry) {
+    return Object{{"name", entry.first}, {"count", entry.second}};
+  });
 }
 
 List PoolsJson(const Plan& plan, const Program& program) {
@@ -115,13 +96,11 @@ List PoolsJson(const Plan& plan, const Program& program) {
 Object CoordinatesJson(const Plan& plan, uint32_t rank) {
   const fb::Rank& table = *plan.root().ranks()->Get(rank);
   Object coordinates;
-  if (HasAxes(plan)) {
-    for (uint32_t i = 0; i < plan.root().axes()->size(); ++i) {
-      coordinates[Printable(plan.root().axes()->Get(i)->string_view())] =
-          table.coordinates()->Get(i);
-    }
-    return coordinates;
+  const std::vector<std::string> axes = AxisNames(plan);
+  for (uint32_t i = 0; i < axes.size(); ++i) {
+    coordinates[axes[i]] = table.coordinates()->Get(i);
   }
+  if (!axes.empty()) return coordinates;
   auto binding = AsSpan(table.bindings()).begin();
   for (const fb::Variable& variable : plan.ProgramOfRank(rank).variables) {
     if (variable.kind() == fb::VariableKind::kRankBinding) {
@@ -156,12 +135,7 @@ JsonRows RanksJson(const Plan& plan, const Summary& summary) {
     int64_t required_bytes = 0;
     llvm::SmallVector<uint32_t, 6> coordinates;
   };
-  std::vector<std::string> axes;
-  if (HasAxes(plan)) {
-    for (const auto* axis : *plan.root().axes()) {
-      axes.push_back(Printable(axis->string_view()));
-    }
-  }
+  const std::vector<std::string> axes = AxisNames(plan);
   std::vector<Object> objects;
   std::vector<Row> rows;
   // A thousand ranks would repeat each of a program's thousands of sites, so
@@ -194,18 +168,13 @@ JsonRows RanksJson(const Plan& plan, const Summary& summary) {
 
 List PortsJson(const Plan& plan, const Program& program,
                std::span<const fb::Port> ports) {
-  List list;
-  for (const fb::Port& port : ports) {
+  return JsonList(ports, [&](const fb::Port& port) -> Value {
     const OperandLayout layout = program.LayoutOf(port.operand());
-    if (!layout.present()) {
-      list.push_back(nullptr);
-      continue;
-    }
-    list.push_back(Object{{"name", Printable(plan.string(port.name()))},
-                          {"dtype", std::string(DTypeName(layout.dtype))},
-                          {"shape", List(layout.shape)}});
-  }
-  return list;
+    if (!layout.present()) return nullptr;
+    return Object{{"name", Printable(plan.string(port.name()))},
+                  {"dtype", std::string(DTypeName(layout.dtype))},
+                  {"shape", List(layout.shape)}};
+  });
 }
 
 Object VerdictJson(const Verdict& verdict) {
@@ -219,8 +188,7 @@ Object VerdictJson(const Verdict& verdict) {
 }
 
 // `info` is a pointer or an optional.
-template <typename Maybe>
-Value StepJson(const Maybe& info) {
+Value StepJson(const auto& info) {
   if (!info) return nullptr;
   return Object{{"step", info->step},
                 {"operator", info->op},
@@ -253,16 +221,14 @@ Object PeakBufferJson(const PeakBuffer& buffer) {
                {"step", OrNull(value.step)},
                {"at_peak", values.size() == buffer.value_at_peak}});
   }
-  List views;
-  for (const BufferView& view : buffer.views) {
-    views.push_back(
-        Object{{"shape", view.shape}, {"how", view.how}, {"step", view.step}});
-  }
   object["kind"] = MemoryKindName(buffer.kind);
   object["shape"] = buffer.shape;
   object["role"] = TextOrNull(kRoles[static_cast<size_t>(buffer.role)]);
   object["values"] = std::move(values);
-  object["views"] = std::move(views);
+  object["views"] = JsonList(buffer.views, [](const BufferView& view) {
+    return Object{
+        {"shape", view.shape}, {"how", view.how}, {"step", view.step}};
+  });
   object["idle_steps"] = buffer.idle_steps;
   object["next_use"] = StepJson(buffer.next_use);
   object["kept_by"] = StepJson(buffer.kept_by);
@@ -280,55 +246,32 @@ Object KindsJson(const Inspection& inspection) {
   return object;
 }
 
-List StateJson(const std::vector<StateGroup>& groups) {
-  List list;
-  for (const StateGroup& group : groups) {
-    list.push_back(Object{{"name", group.name},
-                          {"kind", MemoryKindName(group.kind)},
-                          {"shape", TextOrNull(group.shape)},
-                          {"buffers", group.count},
-                          {"bytes", group.bytes}});
-  }
-  return list;
+Object StateJson(const StateGroup& group) {
+  return Object{{"name", group.name},
+                {"kind", MemoryKindName(group.kind)},
+                {"shape", TextOrNull(group.shape)},
+                {"buffers", group.count},
+                {"bytes", group.bytes}};
 }
 
-List ModulesJson(const std::vector<ModuleShare>& modules) {
-  List list;
-  for (const ModuleShare& module : modules) {
-    list.push_back(Object{{"module", TextOrNull(module.path)},
-                          {"depth", module.depth},
-                          {"instances", module.instances},
-                          {"live_bytes", module.live_bytes},
-                          {"weight_bytes", module.weight_bytes},
-                          {"state_bytes", module.state_bytes}});
-  }
-  return list;
+Object ModuleJson(const ModuleShare& module) {
+  return Object{{"module", TextOrNull(module.path)},
+                {"depth", module.depth},
+                {"instances", module.instances},
+                {"live_bytes", module.live_bytes},
+                {"weight_bytes", module.weight_bytes},
+                {"state_bytes", module.state_bytes}};
 }
 
 // `common` gives the keys that say what a group's buffers have in common.
 List GroupsJson(const Peak& peak, const std::vector<BufferGroup>& groups,
                 Object (*common)(const PeakBuffer&)) {
-  List list;
-  for (const BufferGroup& group : groups) {
+  return JsonList(groups, [&](const BufferGroup& group) {
     Object object = common(peak.buffers[group.first]);
     object["bytes"] = group.bytes;
     object["buffers"] = group.count;
-    list.push_back(std::move(object));
-  }
-  return list;
-}
-
-List LocalPeaksJson(const Inspection& inspection) {
-  List list;
-  for (const LocalPeak& local_peak : inspection.local_peaks) {
-    list.push_back(Object{{"time", local_peak.level.time},
-                          {"live_bytes", local_peak.level.bytes},
-                          {"below_peak_bytes",
-                           inspection.peak.peak.bytes - local_peak.level.bytes},
-                          {"count", local_peak.count},
-                          {"at", StepJson(local_peak.step)}});
-  }
-  return list;
+    return object;
+  });
 }
 
 }  // namespace
@@ -358,29 +301,23 @@ JsonRows AddSummaryJson(const Plan& plan, const Summary& summary,
   }
   report["entry_points"] = std::move(entries);
 
-  List verdicts;
   int64_t shortfall_bytes = 0;
   bool proved = false;
   for (const Verdict& verdict : summary.verdicts) {
-    verdicts.push_back(VerdictJson(verdict));
     shortfall_bytes = std::max(shortfall_bytes, verdict.shortfall_bytes);
     proved |= verdict.proved;
   }
-  report["verdicts"] = std::move(verdicts);
+  report["verdicts"] = JsonList(summary.verdicts, VerdictJson);
   report["shortfall_bytes"] = shortfall_bytes;
   report["proved"] = summary.fits() ? Value(nullptr) : Value(proved);
   return RanksJson(plan, summary);
 }
 
 void AddPeakJson(const Peak& peak, Object& report) {
-  List buffers;
-  for (const PeakBuffer& buffer : peak.buffers) {
-    buffers.push_back(PeakBufferJson(buffer));
-  }
   report["peak"] = Object{{"time", peak.peak.time},
                           {"live_bytes", peak.peak.bytes},
                           {"at", StepJson(peak.step)},
-                          {"buffers", std::move(buffers)}};
+                          {"buffers", JsonList(peak.buffers, PeakBufferJson)}};
 }
 
 void AddInspectionJson(const Inspection& inspection, Object& report) {
@@ -389,8 +326,8 @@ void AddInspectionJson(const Inspection& inspection, Object& report) {
   Object& object = *report.getObject("peak");
   object["rank"] = inspection.rank.rank;
   object["by_kind"] = KindsJson(inspection);
-  object["state"] = StateJson(inspection.state);
-  object["by_module"] = ModulesJson(inspection.modules);
+  object["state"] = JsonList(inspection.state, StateJson);
+  object["by_module"] = JsonList(inspection.modules, ModuleJson);
   object["by_line"] =
       GroupsJson(peak, inspection.lines, [](const PeakBuffer& buffer) {
         return Object{{"source", buffer.producer->source},
@@ -406,13 +343,17 @@ void AddInspectionJson(const Inspection& inspection, Object& report) {
   object["alike"] = GroupsJson(peak, repeated, [](const PeakBuffer& buffer) {
     return Object{{"name", buffer.name}};
   });
-  report["peaks"] = LocalPeaksJson(inspection);
-  List advice;
-  for (const Advice& item : inspection.advice) {
-    advice.push_back(
-        Object{{"kind", item.key}, {"bytes", item.bytes}, {"text", item.text}});
-  }
-  report["advice"] = std::move(advice);
+  report["peaks"] = JsonList(inspection.local_peaks, [&](const LocalPeak& top) {
+    return Object{{"time", top.level.time},
+                  {"live_bytes", top.level.bytes},
+                  {"below_peak_bytes", peak.peak.bytes - top.level.bytes},
+                  {"count", top.count},
+                  {"at", StepJson(top.step)}};
+  });
+  report["advice"] = JsonList(inspection.advice, [](const Advice& item) {
+    return Object{
+        {"kind", item.key}, {"bytes", item.bytes}, {"text", item.text}};
+  });
 }
 
 void AddProfileJson(const Profile& profile, Object& report) {
@@ -434,12 +375,10 @@ void AddProfileJson(const Profile& profile, Object& report) {
   report["outputs_match"] = profile.not_compared.empty()
                                 ? Value(profile.outputs_match)
                                 : Value(nullptr);
-  List times;
-  for (const StepTime& time : profile.step_times) {
-    times.push_back(Object{
-        {"step", time.step}, {"operator", time.op}, {"seconds", time.seconds}});
-  }
-  report["step_times"] = std::move(times);
+  report["step_times"] = JsonList(profile.step_times, [](const StepTime& time) {
+    return Object{
+        {"step", time.step}, {"operator", time.op}, {"seconds", time.seconds}};
+  });
   report["device"] = nullptr;
   if (const auto& device = profile.device) {
     report["device"] = Object{{"name", Printable(device->name)},

@@ -1,7 +1,6 @@
 // A peak's buffers and its chart, for an 80-column terminal.
 #pragma once
 
-#include <cstdint>
 #include <span>
 #include <string>
 

@@ -3,6 +3,7 @@
 
 #include <array>
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -78,5 +79,18 @@ std::vector<BufferGroup> GroupByLine(const Peak& peak);
 std::vector<BufferGroup> GroupByOperator(const Peak& peak);
 // The same buffer in each layer: one shape, made and last used alike.
 std::vector<BufferGroup> GroupAlike(const Peak& peak);
+
+// One of the highest peaks of a rank, with its repeats folded into it.
+struct LocalPeak {
+  // The highest of its repeats.
+  Level level;
+  std::optional<StepInfo> step;
+  // How often it occurs, as it does once in each layer.
+  int64_t count = 1;
+};
+
+// A few, the highest first, which is the peak itself.
+std::vector<LocalPeak> FindLocalPeaks(const Plan& plan, uint32_t rank,
+                                      const Peak& peak);
 
 }  // namespace memplan

@@ -4,16 +4,13 @@
 #include <vector>
 
 #include "llvm/ADT/StringExtras.h"
+#include "profiler/report/columns.h"
 #include "runtime/session/names.h"
 #include "schema/error.h"
 #include "schema/limits.h"
 
 namespace memplan {
 namespace {
-
-std::string AxisName(const Plan& plan, uint32_t axis) {
-  return Printable(plan.root().axes()->Get(axis)->string_view());
-}
 
 int64_t CoordinateOf(const Plan& plan, uint32_t rank, uint32_t axis) {
   return plan.root().ranks()->Get(rank)->coordinates()->Get(axis);
@@ -24,10 +21,11 @@ int64_t CoordinateOf(const Plan& plan, uint32_t rank, uint32_t axis) {
 std::string ListLongAxes(const Plan& plan, uint32_t rank, int64_t added,
                          const char* separator) {
   std::vector<std::string> parts;
-  for (uint32_t i = 0; HasAxes(plan) && i < plan.root().axes()->size(); ++i) {
+  const std::vector<std::string> axes = AxisNames(plan);
+  for (uint32_t i = 0; i < axes.size(); ++i) {
     if (CoordinateOf(plan, plan.rank_count() - 1, i) == 0) continue;
-    parts.push_back(Format("{0} {1}", AxisName(plan, i),
-                           CoordinateOf(plan, rank, i) + added));
+    parts.push_back(
+        Format("{0} {1}", axes[i], CoordinateOf(plan, rank, i) + added));
   }
   return llvm::join(parts, separator);
 }
@@ -54,8 +52,13 @@ int64_t SettingCount(const Plan& plan, const std::string& name) {
   return std::max<int64_t>(count, 1);
 }
 
-bool HasAxes(const Plan& plan) {
-  return plan.root().axes() != nullptr && plan.root().axes()->size() > 0;
+std::vector<std::string> AxisNames(const Plan& plan) {
+  std::vector<std::string> names;
+  if (plan.root().axes() == nullptr) return names;
+  for (const auto* axis : *plan.root().axes()) {
+    names.push_back(Printable(axis->string_view()));
+  }
+  return names;
 }
 
 std::optional<RequestCount> CountRequests(const Plan& plan) {
@@ -70,30 +73,25 @@ std::optional<RequestCount> CountRequests(const Plan& plan) {
   return count;
 }
 
-std::string DescribeAxes(const Plan& plan) {
-  const std::string axes = ListLongAxes(plan, plan.rank_count() - 1, 1, " x ");
-  return axes.empty() ? ""
-                      : Format("{0} = {1:N} ranks", axes, plan.rank_count());
-}
-
 std::string DescribeCoordinates(const Plan& plan, uint32_t rank) {
   return ListLongAxes(plan, rank, 0, ", ");
 }
 
-std::string DescribeSettings(const Plan& plan) {
-  if (!IsFromConfig(plan)) return "";
-  std::vector<std::string> axes;
-  for (uint32_t i = 0; HasAxes(plan) && i < plan.root().axes()->size(); ++i) {
-    axes.push_back(AxisName(plan, i));
+std::string DescribeBuild(const Plan& plan) {
+  std::string text = ListLongAxes(plan, plan.rank_count() - 1, 1, " x ");
+  if (!text.empty()) {
+    text = Format("Layout: {0} = {1:N} ranks.\n", text, plan.rank_count());
   }
+  if (!IsFromConfig(plan)) return WrapLines(text);
   std::vector<std::string> parts;
   for (const fb::Setting* setting : *plan.root().options()->settings()) {
     const std::string name = Printable(setting->name()->string_view());
     const std::string value = Printable(setting->value()->string_view());
-    if (value == "false" || llvm::is_contained(axes, name)) continue;
+    if (value == "false" || llvm::is_contained(AxisNames(plan), name)) continue;
     parts.push_back(value == "true" ? name : Format("{0} {1}", name, value));
   }
-  return llvm::join(parts, ", ");
+  if (!parts.empty()) text += "Settings: " + llvm::join(parts, ", ") + ".\n";
+  return WrapLines(text);
 }
 
 }  // namespace memplan

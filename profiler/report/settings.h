@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "runtime/core/plan.h"
 
@@ -17,8 +18,8 @@ std::string SettingText(const Plan& plan, const std::string& name);
 // 1 if it has no such positive number.
 int64_t SettingCount(const Plan& plan, const std::string& name);
 
-// Whether its ranks have coordinates, as opposed to being separate models.
-bool HasAxes(const Plan& plan);
+// Empty if its ranks are separate models, and so have no coordinates.
+std::vector<std::string> AxisNames(const Plan& plan);
 
 // How many sequences a decode plan caches.
 struct RequestCount {
@@ -33,13 +34,11 @@ struct RequestCount {
 // Nothing for any other plan.
 std::optional<RequestCount> CountRequests(const Plan& plan);
 
-// "pp 2 x tp 4 = 8 ranks"; empty without an axis longer than 1.
-std::string DescribeAxes(const Plan& plan);
+// Whole lines on the layout, as "pp 2 x tp 4 = 8 ranks", and the settings;
+// empty for an exported model.
+std::string DescribeBuild(const Plan& plan);
 
 // "pp 1, tp 3", along the same axes.
 std::string DescribeCoordinates(const Plan& plan, uint32_t rank);
-
-// "mode decode, batch 4", without axes and switches that are off.
-std::string DescribeSettings(const Plan& plan);
 
 }  // namespace memplan

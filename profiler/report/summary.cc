@@ -2,16 +2,64 @@
 
 #include <algorithm>
 
+#include "llvm/ADT/StringExtras.h"
+#include "profiler/report/buffer_facts.h"
 #include "profiler/report/rollups.h"
-#include "profiler/report/scope.h"
-#include "profiler/report/traffic.h"
+#include "profiler/report/settings.h"
 #include "profiler/verify/verify.h"
 #include "runtime/session/names.h"
+#include "schema/error.h"
 #include "schema/limits.h"
 #include "schema/targets.h"
 
 namespace memplan {
 namespace {
+
+// Over N members, an all-gather or a reduce-scatter sends (N - 1) / N of its
+// larger operand and an all-reduce twice that, as a ring does.
+int64_t SentByStep(const Program& program, const fb::Step& step) {
+  int64_t read_bytes = 0;
+  int64_t largest_bytes = 0;
+  for (const fb::Operand& operand : program.OperandsOf(step)) {
+    const OperandLayout layout = program.LayoutOf(operand);
+    const int64_t bytes = Extent(layout).size();
+    largest_bytes = std::max(largest_bytes, bytes);
+    if (Reads(layout.access)) {
+      read_bytes = std::min(read_bytes + bytes, kMaxBytes);
+    }
+  }
+  if (step.op() == Op::kExchange) return read_bytes;
+  const int64_t members =
+      program.communicators[program.AttributesOf(step).communicator()].size();
+  const int64_t moved = largest_bytes * (step.op() == Op::kAllReduce ? 2 : 1);
+  return moved - moved / members;
+}
+
+void AddTraffic(const Plan& plan, const Program& program,
+                RankSummary& summary) {
+  // Whoever made such a program has turned what sends into primitives.
+  const bool lowered = IsFromConfig(plan) || !program.communicators.empty();
+  summary.sent_bytes = 0;
+  for (const fb::EntryPoint* entry : *program.table->entry_points()) {
+    int64_t bytes = 0;
+    bool known = true;
+    for (const fb::Step& step : program.steps.subspan(
+             entry->steps()->begin(), entry->steps()->count())) {
+      if (Communicates(step.op())) {
+        bytes = std::min(bytes + SentByStep(program, step), kMaxBytes);
+      } else if (step.op() == Op::kOpaque) {
+        known &=
+            lowered &&
+            !IsCollective(program.AttributesOf(step).kernel()->string_view());
+      }
+    }
+    const auto sent = known ? std::optional(bytes) : std::nullopt;
+    summary.sent_by_entry.push_back(sent);
+    summary.sent_bytes = sent && summary.sent_bytes
+                             ? std::max(summary.sent_bytes, sent)
+                             : std::nullopt;
+  }
+}
 
 void AddRewrites(const Program& program, const Names& names,
                  RankSummary& summary) {
@@ -34,16 +82,6 @@ void AddRewrites(const Program& program, const Names& names,
     added_flops += rewrite->added_flops();
   }
   summary.extra_flops_ratio = share(added_flops);
-}
-
-void AddTraffic(const Plan& plan, const Program& program,
-                RankSummary& summary) {
-  summary.sent_by_entry = CountSentBytes(plan, program);
-  summary.sent_bytes = 0;
-  for (const std::optional<int64_t>& bytes : summary.sent_by_entry) {
-    summary.sent_bytes = bytes ? std::max(summary.sent_bytes, bytes) : bytes;
-    if (!bytes) return;
-  }
 }
 
 bool HoldsTrainingBuffers(const Plan& plan) {
@@ -236,6 +274,93 @@ void JudgeRanks(const Plan& plan, std::optional<int64_t> capacity,
   JudgePools(plan, summary.verdicts);
 }
 
+Scope ScopeOfHost(fb::Host host, const RankSummary& rank) {
+  Scope scope{.holds_for = "another runtime",
+              .not_counted = {"the host's scratch buffers",
+                              "the host's persistent bytes"}};
+  for (const HostTraits& traits : kHosts) {
+    if (traits.host != host) continue;
+    scope.runtime = traits.name;
+    scope.holds_for = traits.holds_for;
+    for (const char* item : traits.not_counted) {
+      if (item != nullptr) scope.not_counted.emplace_back(item);
+    }
+  }
+  const int64_t counted_bytes = rank.arena_bytes + rank.state_bytes;
+  const int64_t applied_bytes = rank.applied_bytes.value_or(0);
+  if (rank.applied_bytes && rank.host_bytes > applied_bytes) {
+    scope.holds_for += Format(
+        ", and only after `memplan apply`: the file as it is takes {0:N} bytes "
+        "more",
+        *rank.host_bytes - applied_bytes);
+  }
+  if (applied_bytes > counted_bytes) {
+    scope.not_counted.push_back(
+        Format("{0:N} bytes that the host adds to this placement",
+               applied_bytes - counted_bytes));
+  }
+  return scope;
+}
+
+Scope ScopeOfOurs(const Plan& plan, const Summary& summary,
+                  const std::string& measured_on) {
+  const TargetTraits& target = TraitsOf(plan.root().options()->target());
+  const bool on_gpu = !measured_on.empty() && measured_on != "cpu";
+  Scope scope{"memplan", target.name, "memplan's runtime"};
+  if (!measured_on.empty()) {
+    scope.target = Printable(measured_on);
+    scope.holds_for +=
+        " as measured on " + (on_gpu ? scope.target : "this CPU");
+  } else {
+    scope.holds_for += target.holds_for;
+    if (!target.knows_workspace)
+      scope.not_counted.emplace_back("kernel workspace");
+  }
+  const auto add = [&](const char* item, auto applies) {
+    if (std::ranges::none_of(summary.ranks, applies)) return false;
+    scope.not_counted.emplace_back(item);
+    return true;
+  };
+  scope.not_counted.emplace_back(on_gpu ? "the GPU's context"
+                                        : "library memory");
+  scope.not_counted.emplace_back("code, stacks and the plan itself");
+  if (add("opaque operators' temporaries", [](const RankSummary& rank) {
+        return !rank.opaque_operators.empty();
+      })) {
+    scope.holds_for +=
+        ", and only with your own kernels for its opaque operators, which "
+        "memplan cannot run";
+  }
+  add("external inputs",
+      [](const RankSummary& rank) { return rank.external_bytes > 0; });
+  add("NCCL's and MPI's buffers",
+      [](const RankSummary& rank) { return rank.sent_bytes > 0; });
+  add("any optimizer that the training graph does not contain",
+      [&](const RankSummary& rank) {
+        return plan.program(rank.program).table->gradient_bytes() &&
+               !rank.sharded;
+      });
+  add("gradient clipping, which `early_update` rules out",
+      [](const RankSummary& rank) { return rank.updates_early(); });
+  if (measured_on.empty() && target.not_counted != nullptr) {
+    scope.not_counted.emplace_back(target.not_counted);
+  }
+  return scope;
+}
+
+// `measured_on` names the device whose measurements the ranks hold, if any.
+Scope FindScope(const Plan& plan, const Summary& summary,
+                const std::string& measured_on) {
+  const fb::Host host = plan.root().options()->host();
+  if (host != fb::Host::kMemplan) return ScopeOfHost(host, summary.peak());
+  if (plan.ProgramOfRank(summary.peak_rank).is_buffer_list()) {
+    return {.holds_for =
+                "the listed buffers alone, in any runtime that applies these "
+                "offsets"};
+  }
+  return ScopeOfOurs(plan, summary, measured_on);
+}
+
 }  // namespace
 
 bool RankSummary::updates_early() const {
@@ -250,7 +375,7 @@ bool Summary::fits() const {
 Summary Summarize(const Plan& plan, std::optional<int64_t> capacity) {
   Summary summary = SummarizeRanks(plan);
   JudgeRanks(plan, capacity, summary);
-  summary.scope = FindScope(plan, summary);
+  summary.scope = FindScope(plan, summary, "");
   return summary;
 }
 
@@ -270,6 +395,12 @@ Summary SummarizeRun(const Plan& plan, const std::string& device,
   JudgeRanks(plan, std::nullopt, summary);
   summary.scope = FindScope(plan, summary, device);
   return summary;
+}
+
+std::string DescribeScope(const Scope& scope) {
+  std::string text = "This holds for " + scope.holds_for + '.';
+  if (scope.not_counted.empty()) return text;
+  return text + " Not counted: " + llvm::join(scope.not_counted, "; ") + '.';
 }
 
 }  // namespace memplan

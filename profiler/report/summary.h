@@ -84,7 +84,8 @@ struct RankSummary {
   // Of all the rewrites together.
   double extra_flops_ratio = 0;
   std::optional<int64_t> smallest_bytes;
-  // See CountSentBytes. The first is the most of the second.
+  // What it sends in one call: at most, and by entry point. Nothing where an
+  // opaque operator might send as well.
   std::optional<int64_t> sent_bytes;
   std::vector<std::optional<int64_t>> sent_by_entry;
   // Where the plan has parameters, gradients or an optimizer that change.
@@ -125,6 +126,9 @@ struct Scope {
   // Memory that a run needs and a plan cannot know.
   std::vector<std::string> not_counted;
 };
+
+// Whole sentences, on one line.
+std::string DescribeScope(const Scope& scope);
 
 struct Summary {
   std::vector<RankSummary> ranks;

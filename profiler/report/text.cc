@@ -1,19 +1,18 @@
 #include "profiler/report/text.h"
 
 #include <algorithm>
-#include <iterator>
 
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/Format.h"
 #include "llvm/Support/ScopedPrinter.h"
 #include "profiler/report/columns.h"
 #include "profiler/report/peak_text.h"
-#include "profiler/report/rewrites.h"
-#include "profiler/report/scope.h"
 #include "profiler/report/settings.h"
+#include "profiler/report/summary.h"
 #include "profiler/verify/verify.h"
 #include "runtime/session/names.h"
 #include "schema/error.h"
+#include "schema/rewrites.h"
 
 namespace memplan {
 namespace {
@@ -122,6 +121,30 @@ void PrintSlowestSteps(std::vector<StepTime> times, llvm::raw_ostream& out) {
   }
 }
 
+std::string FormatShare(double share) {
+  if (share == 0) return "none";
+  return share < 0.0001 ? "<0.01%" : Format("{0:P}", share);
+}
+
+void PrintRewrites(const RankSummary& rank, llvm::raw_ostream& out) {
+  constexpr const char* kRow = "{0,-20}{1,7}{2,14}{3,19}\n";
+  if (!rank.rewrites.empty()) {
+    out << '\n'
+        << Format(kRow, "rewrite", "places", "peak saved", "arithmetic added");
+  }
+  for (const RewriteSummary& rewrite : rank.rewrites) {
+    out << Format(kRow, TraitsOf(rewrite.kind).label, rewrite.sites->size(),
+                  FormatBytes(rewrite.saved_bytes),
+                  FormatShare(rewrite.extra_flops_ratio));
+  }
+  if (rank.updates_early()) {
+    out << "\nEarly update: some weights or their moments change before all "
+           "gradients exist.\nThat rules out clipping by the global norm, and "
+           "skipping a step on overflow.\n";
+  }
+  if (rank.smallest_bytes) out << '\n' << DescribeSmallest(rank) << '\n';
+}
+
 }  // namespace
 
 std::string FormatBytes(int64_t bytes) {
@@ -143,6 +166,13 @@ std::string FormatPercent(int64_t part, int64_t whole) {
 
 std::string FormatCount(int64_t count, const char* noun) {
   return Format("{0:N} {1}{2}", count, noun, count == 1 ? "" : "s");
+}
+
+std::string ReplaceAll(llvm::StringRef text, llvm::StringRef from,
+                       llvm::StringRef to) {
+  llvm::SmallVector<llvm::StringRef> parts;
+  text.split(parts, from);
+  return llvm::join(parts, to);
 }
 
 std::string DescribeVerdict(const Plan& plan, const Summary& summary,
@@ -204,17 +234,6 @@ std::string DescribeVerdict(const Plan& plan, const Summary& summary,
 std::string FormatRankRun(size_t first, size_t count) {
   return count == 1 ? Format("{0}", first)
                     : Format("{0}-{1}", first, first + count - 1);
-}
-
-std::string DescribeBuild(const Plan& plan) {
-  std::string text;
-  if (const std::string axes = DescribeAxes(plan); !axes.empty()) {
-    text += "Layout: " + axes + ".\n";
-  }
-  if (const std::string settings = DescribeSettings(plan); !settings.empty()) {
-    text += "Settings: " + settings + ".\n";
-  }
-  return WrapLines(text);
 }
 
 void PrintSummary(const Plan& plan, const Summary& summary,
@@ -362,6 +381,14 @@ void PrintProfile(const RankSummary& planned, const Profile& profile,
     out << "With dead buffers poisoned, the outputs equal those of an unshared "
            "run.\n";
   }
+}
+
+std::string DescribeSmallest(const RankSummary& rank) {
+  const int64_t saved = rank.lower_bound_bytes - rank.smallest_bytes.value();
+  if (saved <= 0) return "--arena-budget min would save no more.";
+  return Format(
+      "--arena-budget min would save another {0}, for a live peak of {1}.",
+      FormatBytes(saved), FormatBytes(*rank.smallest_bytes));
 }
 
 }  // namespace memplan

@@ -20,6 +20,12 @@ std::string FormatPercent(int64_t part, int64_t whole);
 // "1 buffer", "1,024 buffers".
 std::string FormatCount(int64_t count, const char* noun);
 
+std::string ReplaceAll(llvm::StringRef text, llvm::StringRef from,
+                       llvm::StringRef to);
+
+// One sentence on the rank's `smallest_bytes`, which it must have.
+std::string DescribeSmallest(const RankSummary& rank);
+
 // One sentence that shows the sum and any shortfall.
 std::string DescribeVerdict(const Plan& plan, const Summary& summary,
                             const Verdict& verdict);
@@ -36,9 +42,6 @@ void PrintRanks(const Summary& summary, llvm::raw_ostream& out);
 
 // "3", or "0-7".
 std::string FormatRankRun(size_t first, size_t count);
-
-// Whole lines on the layout and the settings; empty for an exported model.
-std::string DescribeBuild(const Plan& plan);
 
 // One rank in detail.
 void PrintRankFigures(const Plan& plan, const Summary& summary,

@@ -1,8 +1,7 @@
-#include "profiler/verify/collective_overlaps.h"
-
 #include <map>
 #include <set>
-#include <tuple>
+
+#include "profiler/verify/checks.h"
 
 namespace memplan {
 namespace {
@@ -17,11 +16,7 @@ struct PartPlace {
   // What a unit of each variable adds to the distance; never 0.
   std::map<uint32_t, int64_t> strides;
 
-  bool operator<(const PartPlace& other) const {
-    return std::tie(communicator, part, whole, distance, strides) <
-           std::tie(other.communicator, other.part, other.whole, other.distance,
-                    other.strides);
-  }
+  auto operator<=>(const PartPlace&) const = default;
 };
 
 PartPlace PlaceOfPart(const Program& program, const fb::Step& step) {

@@ -1,12 +1,10 @@
-#include "profiler/verify/dataflow.h"
-
 #include <algorithm>
 #include <map>
 #include <set>
 #include <utility>
 
 #include "llvm/ADT/SmallVector.h"
-#include "profiler/verify/collective_overlaps.h"
+#include "profiler/verify/checks.h"
 #include "profiler/verify/lives.h"
 
 namespace memplan {

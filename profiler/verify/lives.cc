@@ -140,17 +140,14 @@ class LifeDeriver {
 
 }  // namespace
 
-fb::InputPolicy PolicyOf(const fb::EntryPoint& entry, uint32_t input) {
-  if (entry.input_policies() == nullptr) return fb::InputPolicy::kOverwrite;
-  return entry.input_policies()->GetEnum<fb::InputPolicy>(input);
-}
-
 std::vector<fb::Port> UnchangedInputs(const fb::EntryPoint& entry) {
   std::vector<fb::Port> unchanged;
+  const auto* policies = entry.input_policies();
+  if (policies == nullptr) return unchanged;
   for (uint32_t i = 0; i < entry.inputs()->size(); ++i) {
     const fb::Port& port = *entry.inputs()->Get(i);
     if (port.operand().access() == Access::kWrite &&
-        PolicyOf(entry, i) != fb::InputPolicy::kOverwrite) {
+        policies->GetEnum<fb::InputPolicy>(i) != fb::InputPolicy::kOverwrite) {
       unchanged.push_back(port);
     }
   }

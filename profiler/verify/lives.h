@@ -39,8 +39,6 @@ struct Timeline {
   std::vector<Life> lives;
 };
 
-fb::InputPolicy PolicyOf(const fb::EntryPoint& entry, uint32_t input);
-
 // The inputs that must be the same after a call as before it.
 std::vector<fb::Port> UnchangedInputs(const fb::EntryPoint& entry);
 

@@ -1,7 +1,5 @@
 #include "profiler/verify/named_groups.h"
 
-#include <algorithm>
-
 #include "llvm/ADT/StringExtras.h"
 #include "schema/error.h"
 

@@ -1,5 +1,3 @@
-#include "profiler/verify/rendezvous.h"
-
 #include <algorithm>
 #include <bit>
 #include <map>
@@ -7,7 +5,7 @@
 #include <set>
 #include <string_view>
 
-#include "llvm/ADT/StringExtras.h"
+#include "profiler/verify/checks.h"
 #include "runtime/session/names.h"
 #include "schema/limits.h"
 

@@ -1,12 +1,10 @@
-#include "profiler/verify/shared_ports.h"
-
 #include <algorithm>
 #include <map>
-#include <optional>
 #include <set>
 #include <string_view>
 #include <tuple>
 
+#include "profiler/verify/checks.h"
 #include "runtime/session/names.h"
 
 namespace memplan {

@@ -5,11 +5,8 @@
 
 #include "llvm/ADT/StringExtras.h"
 #include "profiler/verify/address_map.h"
-#include "profiler/verify/collective_overlaps.h"
-#include "profiler/verify/dataflow.h"
+#include "profiler/verify/checks.h"
 #include "profiler/verify/lives.h"
-#include "profiler/verify/rendezvous.h"
-#include "profiler/verify/shared_ports.h"
 #include "schema/limits.h"
 
 namespace memplan {
@@ -209,10 +206,11 @@ std::vector<std::string> VerifyPrograms(const Plan& plan, bool with_limits) {
   for (uint32_t i = 0; i < plan.program_count(); ++i) {
     if (plan.program_count() > 1)
       findings.set_prefix(Format("program {0}: ", i));
-    ProgramVerifier(plan, plan.program(i), findings).Run();
-    CheckCollectiveOverlaps(plan.program(i), ranks_by_program[i],
-                            Names(plan, plan.program(i)), findings);
-    if (with_limits) CheckPoolLimits(plan, plan.program(i), findings);
+    const Program program = plan.program(i);
+    ProgramVerifier(plan, program, findings).Run();
+    CheckCollectiveOverlaps(program, ranks_by_program[i], Names(plan, program),
+                            findings);
+    if (with_limits) CheckPoolLimits(plan, program, findings);
   }
   CheckTransfers(plan, ranks_by_program, findings);
   CheckSharedPorts(plan, ranks_by_program, findings);
@@ -238,6 +236,30 @@ std::vector<TierUse> TierUses(const Plan& plan, const Program& program) {
     uses[pool->tier()].bytes += pool->size();
   }
   return uses;
+}
+
+RanksByProgram GroupRanksByProgram(const Plan& plan) {
+  RanksByProgram ranks_by_program(plan.program_count());
+  for (uint32_t rank = 0; rank < plan.rank_count(); ++rank) {
+    const fb::Rank& table = *plan.root().ranks()->Get(rank);
+    const Program program = plan.program(table.program());
+    RankContext& context = ranks_by_program[table.program()].emplace_back();
+    context.rank = rank;
+    uint32_t bound = 0;
+    for (const fb::Variable& variable : program.variables) {
+      context.values.push_back(variable.kind() == fb::VariableKind::kRankBinding
+                                   ? table.bindings()->Get(bound++)
+                                   : 0);
+    }
+    for (uint32_t i = 0; i < program.communicators.size(); ++i) {
+      const auto members = plan.Members(rank, i);
+      const auto place = std::ranges::lower_bound(members, rank);
+      context.memberships.push_back(
+          {table.groups()->Get(i),
+           static_cast<uint32_t>(place - members.begin()), members});
+    }
+  }
+  return ranks_by_program;
 }
 
 }  // namespace memplan

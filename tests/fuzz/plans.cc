@@ -7,11 +7,11 @@
 #include <vector>
 
 #include "llvm/Support/Compiler.h"
-#include "planner/emit/c_header.h"
 #include "planner/driver/option_table.h"
+#include "planner/emit/c_header.h"
 #include "profiler/gate/baseline_file.h"
 #include "profiler/html/page.h"
-#include "profiler/report/inspection_text.h"
+#include "profiler/report/inspection.h"
 #include "profiler/report/json.h"
 #include "profiler/verify/verify.h"
 #include "runtime/core/executor.h"

@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "profiler/gate/baseline_file.h"
-#include "profiler/report/scope.h"
+#include "profiler/report/summary.h"
 #include "profiler/report/text.h"
 #include "schema/error.h"
 

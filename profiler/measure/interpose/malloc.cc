@@ -5,7 +5,6 @@
 
 #include <bit>
 #include <cerrno>
-#include <cstdlib>
 
 #include "llvm/Support/Compiler.h"
 #include "profiler/measure/heap_counter.h"
