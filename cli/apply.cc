@@ -1,9 +1,7 @@
 #include <algorithm>
 
-#include "cli/arguments.h"
 #include "cli/commands.h"
 #include "cli/output_files.h"
-#include "cli/reporting.h"
 #include "llvm/Support/FileSystem.h"
 #include "planner/driver/host_input.h"
 #include "schema/error.h"

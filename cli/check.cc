@@ -2,15 +2,13 @@
 #include <cstdlib>
 #include <utility>
 
-#include "cli/arguments.h"
 #include "cli/commands.h"
 #include "cli/output_files.h"
-#include "cli/reporting.h"
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/FileSystem.h"
 #include "llvm/Support/Path.h"
 #include "planner/driver/gate/gate.h"
-#include "profiler/gate/baseline_file.h"
+#include "profiler/gate/baseline.h"
 #include "profiler/gate/gate_report.h"
 #include "profiler/report/json.h"
 #include "schema/error.h"
@@ -48,10 +46,7 @@ llvm::Expected<GrowthTolerance> ParseTolerance(llvm::StringRef typed) {
   GrowthTolerance tolerance;
   llvm::StringRef text = typed.trim();
   if (text.consume_back("%")) {
-    if (!text.empty() && llvm::to_float(text.rtrim(), tolerance.percent) &&
-        std::isfinite(tolerance.percent) && tolerance.percent >= 0) {
-      return tolerance;
-    }
+    if (ParseBelow(text, INFINITY, tolerance.percent)) return tolerance;
   } else if (text.empty() || llvm::isAlpha(text.back()) ||
              llvm::all_of(text, llvm::isDigit)) {
     MEMPLAN_ASSIGN_OR_RETURN(tolerance.bytes, ParseSize("--tolerance", text));

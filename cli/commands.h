@@ -6,11 +6,15 @@
 #include <string>
 #include <vector>
 
+#include "cli/output_files.h"
 #include "llvm/Support/Error.h"
 #include "llvm/Support/JSON.h"
 #include "llvm/Support/raw_ostream.h"
 #include "planner/driver/option_table.h"
+#include "planner/driver/planner.h"
+#include "profiler/html/page.h"
 #include "profiler/report/json.h"
+#include "profiler/report/summary.h"
 
 namespace memplan {
 
@@ -109,5 +113,42 @@ llvm::Error FitCommand(const Flags& flags, Report& report);
 // Runs the command that `arguments`, which lack the program's name, ask for.
 llvm::Error ParseAndExecute(std::span<const std::string> arguments,
                             const Caller& caller, Report& report);
+
+// One file for each rank.
+llvm::Expected<std::vector<InputFile>> OpenAll(
+    const std::vector<std::string>& paths);
+
+// With the external data of ONNX models, which may be a safetensors file too.
+llvm::Expected<std::vector<std::string>> SourcePaths(
+    std::span<const InputFile> inputs);
+
+// Borrows the file.
+llvm::Expected<Plan> LoadPlan(const InputFile& file);
+
+// The plan's options and figures, and the limits that it misses.
+Summary ReportSummary(const Plan& plan, Report& report);
+
+// An objection for each limit not met.
+void ReportMisses(const Plan& plan, const Summary& summary, Report& report);
+
+// Objects with each finding about the file at `path`. True if there was one.
+bool ReportFindings(const std::string& path,
+                    const std::vector<std::string>& findings, Report& report);
+
+// Whether the text is a number from 0 to below `limit`.
+bool ParseBelow(llvm::StringRef text, double limit, double& value);
+
+// The value of --rank or --lane, of which the plan has `count`.
+llvm::Expected<uint32_t> ParseIndex(const char* noun, llvm::StringRef text,
+                                    size_t count);
+
+// The one that --rank names, or else the one that needs most.
+llvm::Expected<uint32_t> ChooseRank(const Flags& flags, const Summary& summary);
+
+void ReportNotes(const std::vector<std::string>& notes, Report& report);
+
+// Adds the page to `files` if --html asks for one, titled after the input.
+llvm::Error StagePage(const Flags& flags, const Plan& plan, PageOptions options,
+                      OutputFiles& files, Report& report);
 
 }  // namespace memplan

@@ -8,9 +8,6 @@
 #include <set>
 #include <utility>
 
-#include "cli/arguments.h"
-#include "cli/reporting.h"
-#include "llvm/ADT/StringExtras.h"
 #include "profiler/report/json.h"
 #include "runtime/comm/launch.h"
 #include "runtime/loader/loader.h"
@@ -35,10 +32,9 @@ llvm::Expected<WorldOptions> ParseWorldOptions(const Flags& flags,
   Digest digest;
   digest.AddBytes(plan_file.text());
   WorldOptions options{.device = &CpuDevice(), .plan_digest = digest.value()};
-  if (flags.timeout && (!llvm::to_float(llvm::StringRef(*flags.timeout).trim(),
-                                        options.timeout_seconds) ||
-                        !std::isfinite(options.timeout_seconds) ||
-                        options.timeout_seconds <= 0)) {
+  double& seconds = options.timeout_seconds;
+  if (flags.timeout &&
+      (!ParseBelow(*flags.timeout, INFINITY, seconds) || seconds == 0)) {
     return BadInput("--timeout '{0}' is not seconds above 0, such as 30 or 0.5",
                     *flags.timeout);
   }

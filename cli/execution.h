@@ -1,5 +1,5 @@
-// What `run`, `profile`, `generate` and `train` share: a plan, its weights and
-// its ranks.
+// What `run`, `profile`, `generate` and `train` share: a plan, its weights, its
+// ranks, and files of tensors.
 #pragma once
 
 #include <optional>
@@ -78,5 +78,19 @@ llvm::Expected<int64_t> ParseCountFromOne(const char* flag,
 llvm::Expected<Interface> ChooseEntryPoint(const Flags& flags,
                                            Execution& execution,
                                            Report& report);
+
+llvm::Error MakeOutputFolder(const std::string& folder);
+
+// One for each of the interface's inputs. Those of separate ranks that are in
+// other processes stay empty.
+llvm::Expected<std::vector<Array>> LoadInputs(const Flags& flags,
+                                              const Interface& interface,
+                                              Execution& execution);
+
+// Writes output_N.npy for each output but None, in rank_R/ if the ranks are
+// separate.
+llvm::Error WriteOutputs(const Execution& execution, const Interface& interface,
+                         const Outputs& outputs, const std::string& folder,
+                         Report& report);
 
 }  // namespace memplan

@@ -1,8 +1,6 @@
 #include "planner/driver/fit.h"
 
-#include "cli/arguments.h"
 #include "cli/commands.h"
-#include "cli/reporting.h"
 #include "profiler/report/fit.h"
 #include "schema/error.h"
 

@@ -1,8 +1,8 @@
 
 #include <utility>
 
+#include "cli/commands.h"
 #include "cli/execution.h"
-#include "cli/reporting.h"
 #include "cli/token_text.h"
 #include "profiler/verify/verify.h"
 #include "runtime/serve/generation.h"

@@ -7,7 +7,6 @@
 #include <sstream>
 #include <utility>
 
-#include "cli/arguments.h"
 #include "cli/commands.h"
 #include "cli/execution.h"
 #include "cli/usage.h"
@@ -47,13 +46,11 @@ class Grammar {
     AddApply();
     AddCheck();
     AddFit();
-    AddPage("inspect");
     if (!caller.may_run_plans) return;
     AddRun();
     AddProfile();
     AddGenerate();
     AddTrain();
-    AddPage("profile");
   }
 
   // Returns early with help or the version in the report.
@@ -203,8 +200,8 @@ class Grammar {
     }
   }
 
-  void AddPage(const char* command) {
-    AddText(*app_.get_subcommand(command), "--html", "FILE", flags_.html,
+  void AddPage(CLI::App& sub) {
+    AddText(sub, "--html", "FILE", flags_.html,
             "Write a page to explore in a browser, offline");
   }
 
@@ -234,6 +231,7 @@ class Grammar {
     AddText(sub, "--rank", "N", flags_.rank,
             "Explain this rank; default the one that needs most");
     AddPlanning(sub);
+    AddPage(sub);
   }
 
   void AddVerify() {
@@ -317,6 +315,7 @@ class Grammar {
             "Write the steps and live bytes for Perfetto");
     AddText(sub, "--rank", "N", flags_.rank,
             "Show this rank; default the one that needs most");
+    AddPage(sub);
   }
 
   void AddGenerate() {

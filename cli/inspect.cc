@@ -1,8 +1,6 @@
 #include <utility>
 
-#include "cli/arguments.h"
 #include "cli/commands.h"
-#include "cli/reporting.h"
 #include "planner/driver/formats.h"
 #include "profiler/report/columns.h"
 #include "profiler/report/inspection.h"

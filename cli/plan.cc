@@ -1,9 +1,7 @@
 #include <algorithm>
 
-#include "cli/arguments.h"
 #include "cli/commands.h"
 #include "cli/output_files.h"
-#include "cli/reporting.h"
 #include "planner/emit/c_header.h"
 #include "planner/import/list/buffer_list.h"
 #include "profiler/report/columns.h"
@@ -23,34 +21,27 @@ llvm::Error WriteFiles(const Flags& flags, std::span<const InputFile> inputs,
   }
   MEMPLAN_ASSIGN_OR_RETURN(const auto sources, SourcePaths(inputs));
   OutputFiles files(sources);
-  if (flags.output) {
-    MEMPLAN_RETURN_IF_ERROR(
-        files.Write(*flags.output, [&](llvm::raw_ostream& out) {
-          out << planned.file();
-          return llvm::Error::success();
-        }));
-  }
-  if (flags.buffers) {
+  const auto write = [&](const std::optional<std::string>& path,
+                         OutputFiles::Writer writer) {
+    return path ? files.Write(*path, writer) : llvm::Error::success();
+  };
+  MEMPLAN_RETURN_IF_ERROR(write(flags.output, [&](llvm::raw_ostream& out) {
+    out << planned.file();
+    return llvm::Error::success();
+  }));
+  MEMPLAN_RETURN_IF_ERROR(write(flags.buffers, [&](llvm::raw_ostream& out) {
     const ArenaLayout& layout =
         planned.layouts[planned.plan.ProgramIndex(peak_rank)];
-    MEMPLAN_RETURN_IF_ERROR(
-        files.Write(*flags.buffers, [&](llvm::raw_ostream& out) {
-          WriteBufferList(layout.problem.buffers, layout.placement.offsets, out,
-                          layout.arena_names, layout.placement.arena_of);
-          return llvm::Error::success();
-        }));
-  }
-  if (flags.header) {
-    MEMPLAN_RETURN_IF_ERROR(
-        files.Write(*flags.header, [&](llvm::raw_ostream& out) {
-          return WriteCHeader(planned.plan, *flags.header, out);
-        }));
-  }
-  if (flags.weights_out) {
-    MEMPLAN_RETURN_IF_ERROR(files.Write(
-        *flags.weights_out,
-        [&](llvm::raw_ostream& out) { return planned.weights.Write(out); }));
-  }
+    WriteBufferList(layout.problem.buffers, layout.placement.offsets, out,
+                    layout.arena_names, layout.placement.arena_of);
+    return llvm::Error::success();
+  }));
+  MEMPLAN_RETURN_IF_ERROR(write(flags.header, [&](llvm::raw_ostream& out) {
+    return WriteCHeader(planned.plan, *flags.header, out);
+  }));
+  MEMPLAN_RETURN_IF_ERROR(write(flags.weights_out, [&](llvm::raw_ostream& out) {
+    return planned.weights.Write(out);
+  }));
   return files.Commit();
 }
 

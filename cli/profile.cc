@@ -2,10 +2,9 @@
 #include <array>
 #include <utility>
 
+#include "cli/commands.h"
 #include "cli/execution.h"
 #include "cli/output_files.h"
-#include "cli/reporting.h"
-#include "cli/tensor_files.h"
 #include "llvm/ADT/Sequence.h"
 #include "profiler/ranks/job_profile.h"
 #include "profiler/report/json.h"
@@ -134,10 +133,7 @@ llvm::Error ProfileCommand(const Flags& flags, Execution& execution,
     llvm::raw_string_ostream text(report.text);
     PrintJobProfile(summary, calls, job, rank, text);
     PrintVerdicts(plan, summary, text);
-    for (const Verdict& verdict : summary.verdicts) {
-      if (verdict.fits()) continue;
-      report.objections.push_back(DescribeVerdict(plan, summary, verdict));
-    }
+    ReportMisses(plan, summary, report);
     const size_t call = job.ranks[rank].Fullest();
     const Profile& profile = job.ranks[rank].calls[call];
     MEMPLAN_RETURN_IF_ERROR(

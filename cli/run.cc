@@ -1,8 +1,7 @@
 #include <algorithm>
 
+#include "cli/commands.h"
 #include "cli/execution.h"
-#include "cli/reporting.h"
-#include "cli/tensor_files.h"
 #include "profiler/verify/verify.h"
 #include "runtime/serve/token_inputs.h"
 #include "runtime/session/runner.h"

@@ -1,10 +1,9 @@
-#include "cli/tensor_files.h"
-
 #include <algorithm>
 #include <filesystem>
 #include <optional>
 #include <utility>
 
+#include "cli/execution.h"
 #include "cli/output_files.h"
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/FileSystem.h"
@@ -187,9 +186,8 @@ llvm::Error WriteOutputs(const Execution& execution, const Interface& interface,
         },
         Product::kArray));
     listed.push_back(Printable(path));
-    report.text +=
-        Format("{0}: {1} {2}\n", path, std::string(DTypeName(array->dtype)),
-               FormatShape(array->shape));
+    report.text += Format("{0}: {1} {2}\n", path, DTypeName(array->dtype),
+                          FormatShape(array->shape));
   }
   report.json["outputs"] = std::move(listed);
   return files.Commit();

@@ -4,12 +4,10 @@
 #include <tuple>
 #include <utility>
 
+#include "cli/commands.h"
 #include "cli/execution.h"
 #include "cli/output_files.h"
-#include "cli/reporting.h"
-#include "cli/tensor_files.h"
-#include "llvm/ADT/StringExtras.h"
-#include "profiler/measure/reaper.h"
+#include "profiler/measure/tracer.h"
 #include "profiler/npy/npy.h"
 #include "profiler/verify/verify.h"
 #include "runtime/serve/training_files.h"
@@ -18,11 +16,6 @@
 
 namespace memplan {
 namespace {
-
-bool ParseBelow(llvm::StringRef text, double limit, double& value) {
-  return !text.trim().empty() && llvm::to_float(text.trim(), value) &&
-         value >= 0 && value < limit;
-}
 
 // `adamw` holds what no flag sets.
 llvm::Expected<AdamWSettings> ParseAdamW(const Flags& flags,

@@ -52,6 +52,19 @@ std::optional<std::string> LikelyMeant(const std::string& typed,
   return std::nullopt;
 }
 
+// The path with each run of digits as one '0'.
+std::string WithoutNumbers(const std::string& path) {
+  std::string pattern;
+  for (const char c : path) {
+    if (!llvm::isDigit(c)) {
+      pattern += c;
+    } else if (!pattern.ends_with('0')) {
+      pattern += '0';
+    }
+  }
+  return pattern;
+}
+
 }  // namespace
 
 std::string ListCommands(const std::vector<CommandWords>& commands) {
@@ -97,6 +110,24 @@ std::string ExplainUnknownArgument(const std::vector<CommandWords>& commands,
   if (!others.empty()) text += ", which is for " + JoinInProse(others, " and ");
   if (meant) text += Format("; did you mean {0}?", *meant);
   return text;
+}
+
+std::vector<std::string> UndoWildcardOrder(std::vector<std::string> paths) {
+  const bool one_pattern = std::ranges::all_of(paths, [&](const auto& path) {
+    return WithoutNumbers(path) == WithoutNumbers(paths[0]);
+  });
+  // Most locales skip punctuation when they sort; C does not.
+  const auto letters_and_digits = [](std::string path) {
+    std::erase_if(path, [](char c) { return !llvm::isAlnum(c); });
+    return path;
+  };
+  if (one_pattern && (std::ranges::is_sorted(paths) ||
+                      std::ranges::is_sorted(paths, {}, letters_and_digits))) {
+    std::ranges::stable_sort(paths, [](llvm::StringRef a, llvm::StringRef b) {
+      return a.compare_numeric(b) < 0;
+    });
+  }
+  return paths;
 }
 
 }  // namespace memplan

@@ -1,4 +1,4 @@
-// What to say about a word that the command line's grammar does not know.
+// Words on the command line that are mistyped, or in a shell's order.
 #pragma once
 
 #include <string>
@@ -23,5 +23,10 @@ std::string ExplainUnknownCommand(const std::vector<CommandWords>& commands,
 std::string ExplainUnknownArgument(const std::vector<CommandWords>& commands,
                                    const std::string& command,
                                    const std::string& word);
+
+// For one run of arguments. A shell's wildcard puts rank10 before rank2. Paths
+// in that order which differ only in their numbers are put in the numbers'
+// order; any others stay.
+std::vector<std::string> UndoWildcardOrder(std::vector<std::string> paths);
 
 }  // namespace memplan

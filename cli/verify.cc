@@ -1,6 +1,4 @@
-#include "cli/arguments.h"
 #include "cli/commands.h"
-#include "cli/reporting.h"
 #include "planner/driver/formats.h"
 #include "planner/driver/provenance.h"
 #include "profiler/report/json.h"

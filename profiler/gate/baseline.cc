@@ -226,6 +226,13 @@ class RankRecorder {
     }
   }
 
+  void Hold(LiveValue held, ValueGroup group) {
+    group.name = FoldLayerNumbers(held.name);
+    held.group = Join(std::move(group));
+    ++rank_.groups[held.group].at_once;
+    rank_.held.push_back(std::move(held));
+  }
+
   void AddStored(Space space) {
     llvm::DenseMap<uint32_t, uint32_t> first_use;
     for (uint32_t i = 0; i < program_.steps.size(); ++i) {
@@ -238,28 +245,21 @@ class RankRecorder {
       const fb::Buffer& buffer = program_.buffers[i];
       if (buffer.space() != space || buffer.size() == 0) continue;
       LiveValue held{.name = names_.Buffer(i)};
-      held.group = Join({.space = space,
-                         .role = RoleOfBuffer(i),
-                         .name = FoldLayerNumbers(held.name),
-                         .bytes = buffer.size()});
-      ++rank_.groups[held.group].at_once;
       if (const auto use = first_use.find(i); use != first_use.end()) {
         held.producer = DescribeStep(names_, use->second);
       }
-      rank_.held.push_back(std::move(held));
+      Hold(std::move(held),
+           {.space = space, .role = RoleOfBuffer(i), .bytes = buffer.size()});
     }
   }
 
   void AddUnread() {
     if (program_.table->unread_weights() == nullptr) return;
     for (const fb::UnreadWeight* weight : *program_.table->unread_weights()) {
-      LiveValue held{.name = names_.Text(weight->name())};
-      held.group = Join({.space = Space::kWeight,
-                         .name = FoldLayerNumbers(held.name),
-                         .made = {kUnreadWeight},
-                         .bytes = Bounded(weight->size())});
-      ++rank_.groups[held.group].at_once;
-      rank_.held.push_back(std::move(held));
+      Hold({.name = names_.Text(weight->name())},
+           {.space = Space::kWeight,
+            .made = {kUnreadWeight},
+            .bytes = Bounded(weight->size())});
     }
   }
 

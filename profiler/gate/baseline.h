@@ -6,7 +6,9 @@
 #include <string>
 #include <vector>
 
+#include "llvm/Support/Error.h"
 #include "llvm/Support/JSON.h"
+#include "llvm/Support/raw_ostream.h"
 #include "profiler/report/buffer_facts.h"
 
 namespace memplan {
@@ -120,5 +122,16 @@ Baseline CaptureBaseline(const Plan& plan, llvm::json::Object options);
 
 // "layers.12.fc1" as "layers.*.fc1".
 std::string FoldLayerNumbers(llvm::StringRef path);
+
+// Teams commit these files, so every later release must open them: only add
+// keys, and raise the version if an older memplan would misjudge a model
+// without them.
+void WriteBaselineJson(const Baseline& baseline, llvm::raw_ostream& out);
+
+// Does not look inside the options.
+llvm::Expected<Baseline> ReadBaselineJson(llvm::StringRef text);
+
+// Adds the remedies to what is wrong with a baseline.
+llvm::Error DamagedBaseline(const std::string& fault);
 
 }  // namespace memplan

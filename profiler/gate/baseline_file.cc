@@ -1,11 +1,10 @@
-#include "profiler/gate/baseline_file.h"
-
 #include <algorithm>
 #include <bit>
 #include <utility>
 
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/ConvertUTF.h"
+#include "profiler/gate/baseline.h"
 #include "schema/error.h"
 #include "schema/limits.h"
 #include "schema/text_limit.h"

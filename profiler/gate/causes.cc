@@ -1,5 +1,3 @@
-#include "profiler/gate/causes.h"
-
 #include <algorithm>
 #include <limits>
 #include <utility>
@@ -7,6 +5,7 @@
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/ADT/StringMap.h"
 #include "llvm/ADT/StringSet.h"
+#include "profiler/gate/comparison.h"
 
 namespace memplan {
 namespace {
@@ -230,8 +229,8 @@ class CauseList {
         by_use ? MarkKey(group.until) : "");
     const auto [place, added] = places_.try_emplace(key, causes_.size());
     if (added) {
-      causes_.push_back({change, group.space, 0, 0, held.name, held.producer,
-                         held.last_use, group});
+      causes_.push_back(
+          {change, 0, 0, held.name, held.producer, held.last_use, group});
       if (before != nullptr) causes_.back().before = *before;
     }
     causes_[place->second].added_bytes += bytes;

@@ -209,10 +209,10 @@ void ExplainRegressions(const Baseline& before, const Baseline& now,
           " live peak did not grow: the buffers are placed less tightly.");
     }
     // Fused and tiled values cannot be matched with those of the export.
-    for (GrowthCause& cause :
-         hidden&& old_rank.rewritten_bytes > 0
-             ? ListHeldValues(new_rank)
-             : FindGrowthCauses(old_rank, new_rank, space)) {
+    const bool matchable = !hidden || old_rank.rewritten_bytes <= 0;
+    for (GrowthCause& cause : matchable
+                                  ? FindGrowthCauses(old_rank, new_rank, space)
+                                  : ListHeldValues(new_rank)) {
       if (cause.now.made.op == kUnreadWeight && !old_rank.stored_weight_bytes)
         continue;
       const auto [place, added] = places.try_emplace(

@@ -129,7 +129,7 @@ std::string SizeInWords(const ValueGroup& group) {
 
 // Which of the weights that are alike is the new one is not known.
 bool InSomeLayer(const GrowthCause& cause) {
-  return cause.space != Space::kArena && cause.count < cause.now.count;
+  return cause.now.space != Space::kArena && cause.count < cause.now.count;
 }
 
 // Ends in a space, unless it is empty.
@@ -139,8 +139,8 @@ const char* SubjectNoun(const GrowthCause& cause) {
       "cache ",  "state ",     "",          "communication buffer "};
   if (cause.now.made.op == kUnreadWeight) return "unread weight ";
   if (cause.now.role) return kNouns[static_cast<size_t>(*cause.now.role)];
-  if (cause.space == Space::kWeight) return "weight ";
-  return cause.space == Space::kState ? "state " : "";
+  if (cause.now.space == Space::kWeight) return "weight ";
+  return cause.now.space == Space::kState ? "state " : "";
 }
 
 // "on ranks 0, 1, 8-15".
@@ -316,7 +316,7 @@ llvm::json::Value CauseJson(const GrowthCause& cause) {
   constexpr const char* kSpaces[] = {"arena", "weights", "state"};
   return llvm::json::Object{
       {"change", kChanges[static_cast<size_t>(cause.change)]},
-      {"kind", kSpaces[static_cast<size_t>(cause.space)]},
+      {"kind", kSpaces[static_cast<size_t>(cause.now.space)]},
       {"role",
        TextOrNull(cause.now.role ? MemoryKindName(*cause.now.role) : "")},
       {"ranks", llvm::json::Array(cause.ranks)},

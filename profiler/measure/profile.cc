@@ -1,12 +1,9 @@
 #include "profiler/measure/profile.h"
 
-#include <algorithm>
 #include <iterator>
 #include <map>
 #include <utility>
 
-#include "profiler/measure/margin_device.h"
-#include "profiler/measure/reaper.h"
 #include "profiler/measure/stray_writes.h"
 #include "profiler/measure/tracer.h"
 #include "profiler/verify/lives.h"
@@ -259,13 +256,8 @@ class Measurement {
     if (session_.device().is_host()) profile_.heap = heap;
     // Only in this run do transfers overlap other steps.
     if (peers_ != nullptr) {
-      MEMPLAN_ASSIGN_OR_RETURN(const Outputs overlapped,
-                               session_.ReadOutputs());
-      if (overlapped != profile_.outputs) {
-        findings_.Add(
-            "with transfers overlapped, the outputs differ from those of a run "
-            "step by step");
-      }
+      MEMPLAN_RETURN_IF_ERROR(ExpectTracedOutputs("with transfers overlapped",
+                                                  "a run step by step"));
     }
 
     MEMPLAN_RETURN_IF_ERROR(Begin(session_, inputs_, kUntouched));
@@ -320,10 +312,13 @@ class Measurement {
       profile_.graph_launches =
           after.replayed_launches - before.replayed_launches;
     }
-    MEMPLAN_ASSIGN_OR_RETURN(const Outputs replayed, session_.ReadOutputs());
-    if (replayed != profile_.outputs) {
-      findings_.Add(
-          "replayed as a graph, the outputs differ from those of a plain run");
+    return ExpectTracedOutputs("replayed as a graph", "a plain run");
+  }
+
+  llvm::Error ExpectTracedOutputs(const char* how, const char* traced) {
+    MEMPLAN_ASSIGN_OR_RETURN(const Outputs outputs, session_.ReadOutputs());
+    if (outputs != profile_.outputs) {
+      findings_.Add("{0}, the outputs differ from those of {1}", how, traced);
     }
     return llvm::Error::success();
   }

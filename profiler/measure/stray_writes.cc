@@ -1,6 +1,5 @@
 #include "profiler/measure/stray_writes.h"
 
-#include <algorithm>
 #include <cstdlib>
 #include <cstring>
 #include <functional>
@@ -8,11 +7,8 @@
 #include <map>
 #include <optional>
 #include <string>
-#include <vector>
 
-#include "llvm/ADT/STLFunctionalExtras.h"
 #include "llvm/ADT/SmallVector.h"
-#include "profiler/measure/reaper.h"
 #include "runtime/core/executor.h"
 #include "schema/byte_runs.h"
 

@@ -6,13 +6,11 @@
 #include <optional>
 #include <span>
 #include <string>
-#include <string_view>
 #include <vector>
 
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/ADT/StringSet.h"
 #include "llvm/Support/Endian.h"
-#include "llvm/Support/Error.h"
 #include "schema/dtype.h"
 #include "schema/error.h"
 #include "schema/limits.h"

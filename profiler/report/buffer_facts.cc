@@ -60,8 +60,7 @@ class BufferDescriber {
                       .space = buffer.space(),
                       .bytes = buffer.size(),
                       .pool = buffer.pool(),
-                      .offset = buffer.offset(),
-                      .is_input = buffer.space() == Space::kCaller};
+                      .offset = buffer.offset()};
     if (!seen_.empty() && seen_[index].operand != nullptr) {
       const Seen& seen = seen_[index];
       Layout layout = program_.LayoutOf(*seen.operand);
@@ -74,13 +73,15 @@ class BufferDescriber {
     return facts;
   }
 
-  void AddLife(const Life& life, BufferFacts& facts) {
+  BufferFacts Describe(const Life& life) {
+    BufferFacts facts = Describe(life.buffer);
     facts.begin = life.begin;
     facts.end = life.end;
     facts.is_input = life.from_start;
     facts.is_output = life.to_end;
     if (life.producer) facts.producer = Share(*life.producer);
     if (life.last_user) facts.last_use = Share(*life.last_user);
+    return facts;
   }
 
  private:
@@ -173,18 +174,6 @@ std::vector<BufferFacts> DescribeBuffers(const Plan& plan, uint32_t rank) {
   for (uint32_t i = 0; i < program.buffers.size(); ++i) {
     all.push_back(describer.Describe(i));
   }
-  const std::vector<Timeline> timelines = DeriveTimelines(plan, program);
-  for (uint32_t i = 0; i < timelines.size(); ++i) {
-    for (const Life& life : timelines[i].lives) {
-      BufferFacts& facts = all[life.buffer];
-      if (facts.begin == facts.end) {
-        facts.timeline = i;
-        describer.AddLife(life, facts);
-      } else if (facts.timeline == i) {
-        facts.end = std::max(facts.end, life.end);
-      }
-    }
-  }
   return all;
 }
 
@@ -193,9 +182,7 @@ std::vector<BufferFacts> DescribeLives(const Plan& plan, const Program& program,
   BufferDescriber describer(plan, program);
   std::vector<BufferFacts> all;
   all.reserve(lives.size());
-  for (const Life& life : lives) {
-    describer.AddLife(life, all.emplace_back(describer.Describe(life.buffer)));
-  }
+  for (const Life& life : lives) all.push_back(describer.Describe(life));
   return all;
 }
 

@@ -68,9 +68,7 @@ struct BufferFacts {
   int64_t offset = 0;
   // Of its first value: "bfloat16[1, 2048, 4096]". Empty in a buffer list.
   std::string shape;
-  // Indexes the result of DeriveTimelines: the entry point that uses it.
-  uint32_t timeline = 0;
-  // Times [begin, end), from its first life to its last. Empty if it has none.
+  // The times [begin, end) of its life.
   int64_t begin = 0;
   int64_t end = 0;
   // The caller writes it before the first step, or reads it after the last.
@@ -82,7 +80,7 @@ struct BufferFacts {
   std::shared_ptr<const StepInfo> last_use;
 };
 
-// One for each of the rank's buffers, in their order.
+// One for each of the rank's buffers, in their order, without their lives.
 std::vector<BufferFacts> DescribeBuffers(const Plan& plan, uint32_t rank);
 
 // One for each of `lives`, with that life's times.

@@ -4,7 +4,6 @@
 
 #include "profiler/report/columns.h"
 #include "profiler/report/inspection.h"
-#include "profiler/report/json.h"
 #include "profiler/report/settings.h"
 #include "profiler/report/text.h"
 #include "runtime/session/names.h"

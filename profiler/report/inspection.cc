@@ -2,11 +2,9 @@
 
 #include <algorithm>
 #include <functional>
-#include <string>
 #include <utility>
 
 #include "profiler/report/columns.h"
-#include "profiler/report/peak_text.h"
 #include "profiler/report/settings.h"
 #include "profiler/report/text.h"
 #include "schema/error.h"

@@ -5,7 +5,6 @@
 
 #include "profiler/report/columns.h"
 #include "profiler/report/inspection.h"
-#include "profiler/report/peak_text.h"
 #include "profiler/report/settings.h"
 #include "profiler/report/text.h"
 #include "schema/error.h"
@@ -44,6 +43,8 @@ class InspectionPrinter {
         inspection_(inspection),
         rank_(inspection.rank),
         peak_(inspection.peak),
+        advice_(inspection.advice.data(),
+                std::min(inspection.advice.size(), kAdviceShown)),
         colour_(colour),
         out_(out) {}
 
@@ -144,10 +145,9 @@ class InspectionPrinter {
   }
 
   void PrintAdvice() {
-    const std::vector<Advice>& advice = inspection_.advice;
-    if (!advice.empty()) Heading("What to try");
-    for (size_t i = 0; i < std::min(advice.size(), kAdviceShown); ++i) {
-      out_ << WrapLines("- " + advice[i].text) << '\n';
+    if (!advice_.empty()) Heading("What to try");
+    for (const Advice& advice : advice_) {
+      out_ << WrapLines("- " + advice.text) << '\n';
     }
   }
 
@@ -330,12 +330,8 @@ class InspectionPrinter {
   void PrintFigures() {
     RankSummary rank = rank_;
     // The advice has said it.
-    const auto shown =
-        std::span(inspection_.advice)
-            .first(std::min(inspection_.advice.size(), kAdviceShown));
-    if (std::ranges::any_of(shown, [](const Advice& advice) {
-          return advice.key == std::string_view("arena_budget");
-        })) {
+    if (std::ranges::count(advice_, std::string_view("arena_budget"),
+                           &Advice::key) > 0) {
       rank.smallest_bytes.reset();
     }
     std::string text;
@@ -349,6 +345,7 @@ class InspectionPrinter {
   const Inspection& inspection_;
   const RankSummary& rank_;
   const Peak& peak_;
+  std::span<const Advice> advice_;
   bool colour_;
   llvm::raw_ostream& out_;
 };

@@ -1,4 +1,3 @@
-#include "profiler/report/peak_text.h"
 
 #include <algorithm>
 #include <vector>

@@ -1,7 +1,6 @@
 #include "profiler/report/settings.h"
 
 #include <algorithm>
-#include <vector>
 
 #include "llvm/ADT/StringExtras.h"
 #include "profiler/report/columns.h"

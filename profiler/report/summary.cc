@@ -253,27 +253,6 @@ Summary SummarizeRanks(const Plan& plan) {
   return summary;
 }
 
-void JudgeRanks(const Plan& plan, std::optional<int64_t> capacity,
-                Summary& summary) {
-  const fb::Options& options = *plan.root().options();
-  for (RankSummary& rank : summary.ranks) {
-    rank.required_bytes = rank.total_bytes + rank.workspace_bytes +
-                          rank.library_bytes + options.reserve() -
-                          (options.weights_in_rom() ? rank.weight_bytes : 0);
-  }
-  if (const auto budget = options.arena_budget()) {
-    summary.verdicts.push_back(Judge(summary.ranks,
-                                     Verdict::Limit::kArenaBudget, *budget,
-                                     &RankSummary::arena_bytes));
-  }
-  if (!capacity) capacity = options.capacity();
-  if (capacity) {
-    summary.verdicts.push_back(Judge(summary.ranks, Verdict::Limit::kCapacity,
-                                     *capacity, &RankSummary::required_bytes));
-  }
-  JudgePools(plan, summary.verdicts);
-}
-
 Scope ScopeOfHost(fb::Host host, const RankSummary& rank) {
   Scope scope{.holds_for = "another runtime",
               .not_counted = {"the host's scratch buffers",
@@ -361,6 +340,28 @@ Scope FindScope(const Plan& plan, const Summary& summary,
   return ScopeOfOurs(plan, summary, measured_on);
 }
 
+void JudgeRanks(const Plan& plan, std::optional<int64_t> capacity,
+                const std::string& measured_on, Summary& summary) {
+  const fb::Options& options = *plan.root().options();
+  for (RankSummary& rank : summary.ranks) {
+    rank.required_bytes = rank.total_bytes + rank.workspace_bytes +
+                          rank.library_bytes + options.reserve() -
+                          (options.weights_in_rom() ? rank.weight_bytes : 0);
+  }
+  if (const auto budget = options.arena_budget()) {
+    summary.verdicts.push_back(Judge(summary.ranks,
+                                     Verdict::Limit::kArenaBudget, *budget,
+                                     &RankSummary::arena_bytes));
+  }
+  if (!capacity) capacity = options.capacity();
+  if (capacity) {
+    summary.verdicts.push_back(Judge(summary.ranks, Verdict::Limit::kCapacity,
+                                     *capacity, &RankSummary::required_bytes));
+  }
+  JudgePools(plan, summary.verdicts);
+  summary.scope = FindScope(plan, summary, measured_on);
+}
+
 }  // namespace
 
 bool RankSummary::updates_early() const {
@@ -374,8 +375,7 @@ bool Summary::fits() const {
 
 Summary Summarize(const Plan& plan, std::optional<int64_t> capacity) {
   Summary summary = SummarizeRanks(plan);
-  JudgeRanks(plan, capacity, summary);
-  summary.scope = FindScope(plan, summary, "");
+  JudgeRanks(plan, capacity, "", summary);
   return summary;
 }
 
@@ -392,8 +392,7 @@ Summary SummarizeRun(const Plan& plan, const std::string& device,
     rank.library_bytes = std::max<int64_t>(
         measured[rank.rank].library_bytes - options.reserve(), 0);
   }
-  JudgeRanks(plan, std::nullopt, summary);
-  summary.scope = FindScope(plan, summary, device);
+  JudgeRanks(plan, std::nullopt, device, summary);
   return summary;
 }
 

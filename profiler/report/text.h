@@ -2,11 +2,13 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 #include <string>
 
 #include "llvm/Support/raw_ostream.h"
 #include "profiler/measure/profile.h"
 #include "profiler/report/peak.h"
+#include "profiler/report/rollups.h"
 #include "profiler/report/summary.h"
 
 namespace memplan {
@@ -52,5 +54,18 @@ void PrintPeakBuffers(const Peak& peak, llvm::raw_ostream& out);
 
 void PrintProfile(const RankSummary& planned, const Profile& profile,
                   llvm::raw_ostream& out);
+
+// "aten.mm.default" as "mm".
+std::string ShortOperator(llvm::StringRef op);
+
+// "mm at model.py:12 in layers.0.mlp". The module is the first to be cut.
+std::string DescribePlace(const StepInfo& info, int columns);
+
+// The largest of `alike` in detail, and the sum of the rest.
+void PrintBufferGroups(const Peak& peak, std::span<const BufferGroup> alike,
+                       llvm::raw_ostream& out);
+
+// Live bytes over time. The peak must not be empty.
+void PrintChart(const Peak& peak, llvm::raw_ostream& out);
 
 }  // namespace memplan

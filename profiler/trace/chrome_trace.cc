@@ -27,9 +27,9 @@ class TraceEventWriter {
         times_run_(program_.steps.size()) {}
 
   void Write(std::span<const ExecutedStep> executed) {
-    NameTrack("process_name", 0, Format("rank {0}", rank_));
+    Mark("M", "process_name", 0, "name", Format("rank {0}", rank_));
     for (uint32_t i = 0; i < program_.table->streams(); ++i) {
-      NameTrack("thread_name", i, Format("stream {0}", i));
+      Mark("M", "thread_name", i, "name", Format("stream {0}", i));
     }
     CountArena();
     const ExecutedStep* previous = nullptr;
@@ -76,27 +76,23 @@ class TraceEventWriter {
     Microseconds("ts", now_nanoseconds_);
   }
 
-  void NameTrack(const char* kind, uint32_t stream, const std::string& name) {
-    BeginEvent("M", kind, stream);
-    json_.attributeObject("args", [&] { json_.attribute("name", name); });
-    json_.objectEnd();
-  }
-
-  void Count(const char* counter, int64_t bytes) {
-    BeginEvent("C", counter, 0);
-    json_.attributeObject("args", [&] { json_.attribute("bytes", bytes); });
+  // An event without a duration, and with one argument.
+  void Mark(const char* phase, const char* name, uint32_t stream,
+            const char* key, const llvm::json::Value& value) {
+    BeginEvent(phase, name, stream);
+    json_.attributeObject("args", [&] { json_.attribute(key, value); });
     json_.objectEnd();
   }
 
   void CountArena() {
     int64_t bytes = 0;
     for (const fb::Pool* pool : *program_.table->pools()) bytes += pool->size();
-    Count("arena", bytes);
+    Mark("C", "arena", 0, "bytes", bytes);
   }
 
   void CountLive(const ExecutedStep& step) {
-    Count("measured live", step.measured_live_bytes);
-    Count("planned live", step.planned_live_bytes);
+    Mark("C", "measured live", 0, "bytes", step.measured_live_bytes);
+    Mark("C", "planned live", 0, "bytes", step.planned_live_bytes);
   }
 
   void Slice(const ExecutedStep& executed) {
@@ -119,20 +115,18 @@ class TraceEventWriter {
     TextIfKnown("module", names_.Text(origin.module_path()));
     TextIfKnown("source", names_.SourceLine(step));
     TextIfKnown("code", names_.Text(origin.code()));
-    json_.attributeArray("reads", [&] { ListBuffers(step, false); });
-    json_.attributeArray("writes", [&] { ListBuffers(step, true); });
+    json_.attributeArray("reads", [&] { ListBuffers(step, Reads); });
+    json_.attributeArray("writes", [&] { ListBuffers(step, Writes); });
   }
 
   void TextIfKnown(const char* key, const std::string& text) {
     if (!text.empty()) json_.attribute(key, text);
   }
 
-  void ListBuffers(uint32_t step, bool written) {
+  void ListBuffers(uint32_t step, bool (*listed)(Access)) {
     for (const fb::Operand& operand :
          program_.OperandsOf(program_.steps[step])) {
-      if (!(written ? Writes(operand.access()) : Reads(operand.access()))) {
-        continue;
-      }
+      if (!listed(operand.access())) continue;
       const uint32_t buffer = program_.BufferOf(operand);
       json_.object([&] {
         json_.attribute("buffer", names_.Buffer(buffer));

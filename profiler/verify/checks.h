@@ -2,15 +2,35 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <vector>
 
 #include "profiler/verify/findings.h"
-#include "profiler/verify/step_order.h"
 #include "runtime/core/plan.h"
 #include "runtime/session/names.h"
 
 namespace memplan {
+
+// Which steps are certain to finish before which others start. It compares
+// steps of one entry point, within one pass through any loop.
+class StepOrder {
+ public:
+  explicit StepOrder(const Program& program);
+
+  bool Precedes(uint32_t first, uint32_t second) const;
+
+  // Records of an event that has one, and waits for an event that has none.
+  const std::vector<uint32_t>& misused_events() const { return misused_; }
+
+ private:
+  std::span<const fb::Step> steps_;
+  // knowledge_[knows_[step]][stream] is the last step of another stream that
+  // the step has waited for.
+  std::vector<std::vector<std::optional<uint32_t>>> knowledge_;
+  std::vector<uint32_t> knows_;
+  std::vector<uint32_t> misused_;
+};
 
 // A rank's place in the group that one of its communicators names.
 struct Membership {

@@ -9,7 +9,7 @@
 #include "llvm/Support/Compiler.h"
 #include "planner/driver/option_table.h"
 #include "planner/emit/c_header.h"
-#include "profiler/gate/baseline_file.h"
+#include "profiler/gate/baseline.h"
 #include "profiler/html/page.h"
 #include "profiler/report/inspection.h"
 #include "profiler/report/json.h"

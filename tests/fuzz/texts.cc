@@ -5,7 +5,7 @@
 
 #include "cli/token_text.h"
 #include "planner/driver/option_table.h"
-#include "profiler/gate/baseline_file.h"
+#include "profiler/gate/baseline.h"
 #include "profiler/gate/gate_report.h"
 #include "profiler/npy/npy.h"
 #include "tests/fuzz/mutators/mutators.h"

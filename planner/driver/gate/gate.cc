@@ -4,7 +4,7 @@
 #include <functional>
 #include <utility>
 
-#include "profiler/gate/baseline_file.h"
+#include "profiler/gate/baseline.h"
 #include "profiler/report/summary.h"
 #include "profiler/report/text.h"
 #include "schema/error.h"

@@ -1,12 +1,20 @@
-#include "cli/reporting.h"
+#include "cli/commands.h"
 
+#include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/Path.h"
-#include "profiler/report/json.h"
+#include "planner/driver/formats.h"
 #include "profiler/report/text.h"
 #include "runtime/session/names.h"
 #include "schema/error.h"
 
 namespace memplan {
+
+void ReportMisses(const Plan& plan, const Summary& summary, Report& report) {
+  for (const Verdict& verdict : summary.verdicts) {
+    if (verdict.fits()) continue;
+    report.objections.push_back(DescribeVerdict(plan, summary, verdict));
+  }
+}
 
 Summary ReportSummary(const Plan& plan, Report& report) {
   Summary summary = Summarize(plan);
@@ -14,12 +22,13 @@ Summary ReportSummary(const Plan& plan, Report& report) {
   report.ranks = AddSummaryJson(plan, summary, report.json);
   llvm::raw_string_ostream text(report.text);
   PrintSummary(plan, summary, text);
-  for (const Verdict& verdict : summary.verdicts) {
-    if (!verdict.fits()) {
-      report.objections.push_back(DescribeVerdict(plan, summary, verdict));
-    }
-  }
+  ReportMisses(plan, summary, report);
   return summary;
+}
+
+bool ParseBelow(llvm::StringRef text, double limit, double& value) {
+  return !text.trim().empty() && llvm::to_float(text.trim(), value) &&
+         value >= 0 && value < limit;
 }
 
 llvm::Expected<uint32_t> ParseIndex(const char* noun, llvm::StringRef text,
@@ -68,6 +77,35 @@ llvm::Error StagePage(const Flags& flags, const Plan& plan, PageOptions options,
   return files.Write(*flags.html, [&](llvm::raw_ostream& out) {
     return WritePage(plan, options, out);
   });
+}
+
+llvm::Expected<std::vector<InputFile>> OpenAll(
+    const std::vector<std::string>& paths) {
+  std::vector<InputFile> files;
+  for (const std::string& path : paths) {
+    MEMPLAN_ASSIGN_OR_RETURN(files.emplace_back(), InputFile::Open(path));
+  }
+  return files;
+}
+
+llvm::Expected<std::vector<std::string>> SourcePaths(
+    std::span<const InputFile> inputs) {
+  std::vector<std::string> paths;
+  for (const InputFile& input : inputs) {
+    paths.push_back(input.path());
+    MEMPLAN_ASSIGN_OR_RETURN(const InputFormat* format, FormatOf(input));
+    if (format->side_files == nullptr) continue;
+    MEMPLAN_ASSIGN_OR_RETURN(const auto data, format->side_files(input));
+    llvm::append_range(paths, data);
+  }
+  return paths;
+}
+
+llvm::Expected<Plan> LoadPlan(const InputFile& file) {
+  Plan plan;
+  MEMPLAN_RETURN_IF_ERROR(
+      WithContext(file.path(), ToError(Plan::Load(file.bytes(), plan))));
+  return plan;
 }
 
 }  // namespace memplan
