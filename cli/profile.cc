@@ -5,7 +5,6 @@
 #include "cli/commands.h"
 #include "cli/execution.h"
 #include "cli/output_files.h"
-#include "llvm/ADT/Sequence.h"
 #include "profiler/ranks/job_profile.h"
 #include "profiler/report/json.h"
 #include "profiler/report/text.h"
@@ -122,8 +121,8 @@ llvm::Error ProfileCommand(const Flags& flags, Execution& execution,
   if (!execution.ranks.has_rank_zero()) return llvm::Error::success();
 
   if (!job.ranks.empty()) summary = SummarizeJob(execution, job);
-  const JsonRows ranks = AddSummaryJson(plan, summary, report.json);
-  report.json["ranks"] = JsonList(llvm::seq<size_t>(0, ranks.size), ranks.at);
+  llvm::json::Array ranks = AddSummaryJson(plan, summary, report.json).All();
+  report.json["ranks"] = std::move(ranks);
   OutputFiles files(execution.paths);
   PageOptions page{.rank = rank, .findings = job.findings};
   // A run that a broken plan cut short has measured nothing. Any other is

@@ -16,6 +16,12 @@ namespace memplan {
 struct JsonRows {
   size_t size = 0;
   std::function<llvm::json::Object(size_t)> at;
+
+  llvm::json::Array All() const {
+    llvm::json::Array all;
+    for (size_t i = 0; i < size; ++i) all.push_back(at(i));
+    return all;
+  }
 };
 
 inline constexpr int kJsonSchemaVersion = 1;
