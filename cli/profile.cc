@@ -3,11 +3,9 @@
 #include <utility>
 
 #include "cli/commands.h"
+#include "cli/execution.h"
 #include "cli/output_files.h"
-#include "cli/page_file.h"
-#include "cli/reporting.h"
-#include "cli/tensor_files.h"
-#include "profiler/ranks/job_report.h"
+#include "profiler/ranks/job_profile.h"
 #include "profiler/report/json.h"
 #include "profiler/report/text.h"
 #include "profiler/trace/chrome_trace.h"
@@ -106,8 +104,10 @@ Summary SummarizeJob(const Execution& execution, const JobProfile& job) {
                       measured);
 }
 
-llvm::Error ProfileEntryPoints(const Flags& flags, Execution& execution,
-                               Report& report) {
+}  // namespace
+
+llvm::Error ProfileCommand(const Flags& flags, Execution& execution,
+                           Report& report) {
   const Plan& plan = execution.plan;
   Summary summary = Summarize(plan);
   MEMPLAN_ASSIGN_OR_RETURN(const uint32_t rank, ChooseRank(flags, summary));
@@ -132,10 +132,7 @@ llvm::Error ProfileEntryPoints(const Flags& flags, Execution& execution,
     llvm::raw_string_ostream text(report.text);
     PrintJobProfile(summary, calls, job, rank, text);
     PrintVerdicts(plan, summary, text);
-    for (const Verdict& verdict : summary.verdicts) {
-      if (verdict.fits()) continue;
-      report.objections.push_back(DescribeVerdict(plan, summary, verdict));
-    }
+    ReportMisses(plan, summary, report);
     const size_t call = job.ranks[rank].Fullest();
     const Profile& profile = job.ranks[rank].calls[call];
     MEMPLAN_RETURN_IF_ERROR(
@@ -149,12 +146,6 @@ llvm::Error ProfileEntryPoints(const Flags& flags, Execution& execution,
         execution, calls[0].interface, job.outputs, *flags.output_dir, report));
   }
   return files.Commit();
-}
-
-}  // namespace
-
-llvm::Error ProfileCommand(const Flags& flags, Report& report) {
-  return WithExecution(flags, report, ProfileEntryPoints);
 }
 
 }  // namespace memplan

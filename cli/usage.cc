@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "llvm/ADT/STLExtras.h"
+#include "llvm/ADT/StringExtras.h"
 #include "llvm/ADT/StringRef.h"
 #include "llvm/Support/Path.h"
 #include "schema/error.h"
@@ -21,12 +22,9 @@ std::vector<std::string> CommandNames(
 
 std::string JoinInProse(const std::vector<std::string>& words,
                         const char* conjunction) {
-  std::string text;
-  for (size_t i = 0; i < words.size(); ++i) {
-    if (i > 0) text += i + 1 == words.size() ? conjunction : ", ";
-    text += words[i];
-  }
-  return text;
+  if (words.size() == 1) return words[0];
+  return llvm::join(words.begin(), words.end() - 1, ", ") + conjunction +
+         words.back();
 }
 
 // The word that `typed` is a slip of the fingers from, or else a part of.
@@ -52,6 +50,19 @@ std::optional<std::string> LikelyMeant(const std::string& typed,
     if (llvm::StringRef(word).contains(bare)) return word;
   }
   return std::nullopt;
+}
+
+// The path with each run of digits as one '0'.
+std::string WithoutNumbers(const std::string& path) {
+  std::string pattern;
+  for (const char c : path) {
+    if (!llvm::isDigit(c)) {
+      pattern += c;
+    } else if (!pattern.ends_with('0')) {
+      pattern += '0';
+    }
+  }
+  return pattern;
 }
 
 }  // namespace
@@ -86,7 +97,6 @@ std::string ExplainUnknownArgument(const std::vector<CommandWords>& commands,
     return Format("'{0}' is one argument too many for `{1}`", word, command);
   }
   const std::string flag = word.substr(0, word.find('='));
-  const std::string unknown = Format("`{0}` has no flag {1}", command, flag);
   std::vector<std::string> others;
   std::optional<std::string> meant;
   for (const CommandWords& each : commands) {
@@ -96,10 +106,28 @@ std::string ExplainUnknownArgument(const std::vector<CommandWords>& commands,
       others.push_back(each.name);
     }
   }
-  std::string text = unknown;
+  std::string text = Format("`{0}` has no flag {1}", command, flag);
   if (!others.empty()) text += ", which is for " + JoinInProse(others, " and ");
   if (meant) text += Format("; did you mean {0}?", *meant);
   return text;
+}
+
+std::vector<std::string> UndoWildcardOrder(std::vector<std::string> paths) {
+  const bool one_pattern = std::ranges::all_of(paths, [&](const auto& path) {
+    return WithoutNumbers(path) == WithoutNumbers(paths[0]);
+  });
+  // Most locales skip punctuation when they sort; C does not.
+  const auto letters_and_digits = [](std::string path) {
+    std::erase_if(path, [](char c) { return !llvm::isAlnum(c); });
+    return path;
+  };
+  if (one_pattern && (std::ranges::is_sorted(paths) ||
+                      std::ranges::is_sorted(paths, {}, letters_and_digits))) {
+    std::ranges::stable_sort(paths, [](llvm::StringRef a, llvm::StringRef b) {
+      return a.compare_numeric(b) < 0;
+    });
+  }
+  return paths;
 }
 
 }  // namespace memplan

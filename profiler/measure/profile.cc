@@ -1,20 +1,44 @@
 #include "profiler/measure/profile.h"
 
-#include <algorithm>
 #include <iterator>
+#include <map>
 #include <utility>
 
-#include "profiler/measure/margin_device.h"
-#include "profiler/measure/reaper.h"
-#include "profiler/measure/step_timer.h"
 #include "profiler/measure/stray_writes.h"
 #include "profiler/measure/tracer.h"
 #include "profiler/verify/lives.h"
 #include "runtime/comm/clock.h"
+#include "schema/error.h"
 #include "schema/limits.h"
 
 namespace memplan {
 namespace {
+
+class StepTimer final : public Observer {
+ public:
+  StepTimer(const Session& session, std::vector<ExecutedStep>& executed)
+      : session_(session), executed_(executed) {}
+
+  Status Before(const Call& call) noexcept override {
+    MEMPLAN_TRY(session_.backend().BeginSpan(
+        call.stream, session_.names().Step(call.step).c_str()));
+    start_ = comm::NowSeconds();
+    return {};
+  }
+
+  Status After(const Call& call) noexcept override {
+    const double on_host = comm::NowSeconds() - start_;
+    std::optional<double> on_device;
+    MEMPLAN_TRY(session_.backend().EndSpan(call.stream, on_device));
+    executed_.push_back({call.step, on_device.value_or(on_host)});
+    return {};
+  }
+
+ private:
+  const Session& session_;
+  double start_ = 0;
+  std::vector<ExecutedStep>& executed_;
+};
 
 constexpr const char* kPoisonedRunFailed =
     "with dead buffers poisoned, the run failed at {0}";
@@ -232,23 +256,24 @@ class Measurement {
     if (session_.device().is_host()) profile_.heap = heap;
     // Only in this run do transfers overlap other steps.
     if (peers_ != nullptr) {
-      MEMPLAN_ASSIGN_OR_RETURN(const Outputs overlapped,
-                               session_.ReadOutputs());
-      if (overlapped != profile_.outputs) {
-        findings_.Add(
-            "with transfers overlapped, the outputs differ from those of a run "
-            "step by step");
-      }
+      MEMPLAN_RETURN_IF_ERROR(ExpectTracedOutputs("with transfers overlapped",
+                                                  "a run step by step"));
     }
 
     MEMPLAN_RETURN_IF_ERROR(Begin(session_, inputs_, kUntouched));
-    MEMPLAN_ASSIGN_OR_RETURN(profile_.executed, TimeSteps(session_));
-    profile_.step_times = SumByStep(profile_.executed, session_.names());
+    StepTimer timer(session_, profile_.executed);
+    MEMPLAN_RETURN_IF_ERROR(ToError(session_.Run(&timer), &session_.names()));
     const std::vector<Level> planned = LiveLevels(lives_);
+    std::map<uint32_t, double> sums;
     int64_t time = 0;
     for (ExecutedStep& executed : profile_.executed) {
       executed.measured_live_bytes = BytesLiveAt(observed_, time++);
       executed.planned_live_bytes = BytesLiveAt(planned, executed.step);
+      sums[executed.step] += executed.seconds;
+    }
+    for (const auto& [step, seconds] : sums) {
+      profile_.step_times.push_back(
+          {step, session_.names().Operator(step), seconds});
     }
     return llvm::Error::success();
   }
@@ -287,10 +312,13 @@ class Measurement {
       profile_.graph_launches =
           after.replayed_launches - before.replayed_launches;
     }
-    MEMPLAN_ASSIGN_OR_RETURN(const Outputs replayed, session_.ReadOutputs());
-    if (replayed != profile_.outputs) {
-      findings_.Add(
-          "replayed as a graph, the outputs differ from those of a plain run");
+    return ExpectTracedOutputs("replayed as a graph", "a plain run");
+  }
+
+  llvm::Error ExpectTracedOutputs(const char* how, const char* traced) {
+    MEMPLAN_ASSIGN_OR_RETURN(const Outputs outputs, session_.ReadOutputs());
+    if (outputs != profile_.outputs) {
+      findings_.Add("{0}, the outputs differ from those of {1}", how, traced);
     }
     return llvm::Error::success();
   }

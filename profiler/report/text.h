@@ -2,11 +2,13 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 #include <string>
 
 #include "llvm/Support/raw_ostream.h"
 #include "profiler/measure/profile.h"
 #include "profiler/report/peak.h"
+#include "profiler/report/rollups.h"
 #include "profiler/report/summary.h"
 
 namespace memplan {
@@ -19,6 +21,12 @@ std::string FormatPercent(int64_t part, int64_t whole);
 
 // "1 buffer", "1,024 buffers".
 std::string FormatCount(int64_t count, const char* noun);
+
+std::string ReplaceAll(llvm::StringRef text, llvm::StringRef from,
+                       llvm::StringRef to);
+
+// One sentence on the rank's `smallest_bytes`, which it must have.
+std::string DescribeSmallest(const RankSummary& rank);
 
 // One sentence that shows the sum and any shortfall.
 std::string DescribeVerdict(const Plan& plan, const Summary& summary,
@@ -37,9 +45,6 @@ void PrintRanks(const Summary& summary, llvm::raw_ostream& out);
 // "3", or "0-7".
 std::string FormatRankRun(size_t first, size_t count);
 
-// Whole lines on the layout and the settings; empty for an exported model.
-std::string DescribeBuild(const Plan& plan);
-
 // One rank in detail.
 void PrintRankFigures(const Plan& plan, const Summary& summary,
                       const RankSummary& rank, llvm::raw_ostream& out);
@@ -49,5 +54,18 @@ void PrintPeakBuffers(const Peak& peak, llvm::raw_ostream& out);
 
 void PrintProfile(const RankSummary& planned, const Profile& profile,
                   llvm::raw_ostream& out);
+
+// "aten.mm.default" as "mm".
+std::string ShortOperator(llvm::StringRef op);
+
+// "mm at model.py:12 in layers.0.mlp". The module is the first to be cut.
+std::string DescribePlace(const StepInfo& info, int columns);
+
+// The largest of `alike` in detail, and the sum of the rest.
+void PrintBufferGroups(const Peak& peak, std::span<const BufferGroup> alike,
+                       llvm::raw_ostream& out);
+
+// Live bytes over time. The peak must not be empty.
+void PrintChart(const Peak& peak, llvm::raw_ostream& out);
 
 }  // namespace memplan

@@ -4,8 +4,8 @@
 #include <functional>
 #include <utility>
 
-#include "profiler/gate/baseline_file.h"
-#include "profiler/report/scope.h"
+#include "profiler/gate/baseline.h"
+#include "profiler/report/summary.h"
 #include "profiler/report/text.h"
 #include "schema/error.h"
 
