@@ -263,17 +263,35 @@ class ApplyingTest(TfliteTest):
     def test_everything_else_is_preserved(self):
         model = models.chain()
         model.metadata.append({0: "author", 1: model.buffer({0: b"me"})})
-        model.fields = {3: "about", 14: b"new", 15: Scalar("q", -5), 16: 7}
+        model.fields = {n: f"field {n}" for n in (3, 5, 7, 8, 9)}
         before = model.file() + b"trailer"
         data = self.apply(before)[1]
         self.assertTrue(data.endswith(before))
         self.assertEqual((len(data) - len(before)) % 64, 0)
         root = Table(data)
-        self.assertEqual((root.bytes(3), root.bytes(14)), (b"about", b"new"))
-        self.assertEqual((root.scalar(0), root.scalar(15, "q")), (3, -5))
-        self.assertEqual(root.scalar(16), 7)
+        self.assertEqual(root.scalar(0), 3)
+        for number, text in model.fields.items():
+            self.assertEqual(root.bytes(number), text.encode())
         self.assertEqual([name for name, _ in metadata(data)], ["author", PLAN])
         self.assertEqual(metadata(data)[0][1], b"me")
+
+    def test_an_unknown_field_of_the_root_is_refused(self):
+        # As a reference, the 16 would point within the file.
+        for number, value in (10, 16), (14, b"new"), (15, Scalar("q", -5)):
+            model = models.chain()
+            model.fields = {number: value}
+            path = self.save(model)
+            self.call("plan", path)
+            says = [f"field {number} of its root table"]
+            self.call("apply", path, "-o", path, status=2, says=says)
+            self.assertEqual(path.read_bytes(), model.file())
+
+    def test_a_plan_is_overwritten_beside_an_unknown_field_of_the_root(self):
+        model = unary("SQUEEZE").with_plan([0, 256])
+        model.fields = {10: 16}
+        data = self.apply(model)[1]
+        self.assertEqual(sorted(offsets_in(data)), [0, 64])
+        self.assertEqual(Table(data).scalar(10), 16)
 
     def test_offsets_from_the_start_of_the_file_follow_their_data(self):
         model = Model()

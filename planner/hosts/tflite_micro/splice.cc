@@ -25,6 +25,9 @@ constexpr uint32_t kPlanVersion = 1;
 // A vtable holds its own size, its table's size, and each field's position.
 using VTable = std::vector<uint16_t>;
 constexpr size_t kFirstField = 2;
+// Of the root table, up to `external_buffers`. The first is the version, and
+// the others are references.
+constexpr size_t kKnownRootFields = 10;
 
 // Converters merge equal buffers, so something else may use the plan's bytes.
 bool HasBytesToItself(const Model& model, const OfflinePlan& plan) {
@@ -121,24 +124,6 @@ class Splicer {
     return Word(out_.size() - start);
   }
 
-  // The file does not say which fields are references. The root has gained no
-  // other kind since its version, so a field is one unless it cannot be.
-  bool IsReference(const VTable& vtable, size_t field) const {
-    const size_t at = vtable[field];
-    if (field == kFirstField || at == 0 || at % 4 != 0 || at + 4 > vtable[1]) {
-      return false;
-    }
-    if (std::any_of(
-            vtable.begin() + kFirstField, vtable.end(),
-            [&](size_t other) { return other > at && other < at + 4; })) {
-      return false;
-    }
-    const size_t table = Position(&root_);
-    const size_t target = table + at + endian::read32le(&old_[table + at]);
-    return target % 4 == 0 && target >= table + vtable[1] &&
-           target + 4 <= old_.size();
-  }
-
   // A copy of the old root's bytes, followed by references to the new lists.
   llvm::Expected<Lists> AddRoot(size_t reference) {
     constexpr size_t kMaxRootBytes = 4096;
@@ -152,10 +137,22 @@ class Splicer {
     vtable.resize(
         std::max<size_t>(vtable.size(), wire::Model::VT_METADATA / 2 + 1));
     const size_t size = vtable[1];
-    if (size < 4 || size > kMaxRootBytes || old_table + size > old_.size() ||
-        *std::max_element(vtable.begin() + kFirstField, vtable.end()) >= size) {
-      return BadInput("the model's root table is corrupt");
+    bool corrupt =
+        size < 4 || size > kMaxRootBytes || old_table + size > old_.size();
+    for (size_t field = kFirstField; field < vtable.size(); ++field) {
+      const size_t at = vtable[field];
+      if (at == 0) continue;
+      // The copy must adjust a reference and keep a number, and the file says
+      // neither which of the two a field is nor how wide.
+      if (field - kFirstField >= kKnownRootFields) {
+        return BadInput(
+            "the model cannot take a plan: field {0} of its root table is newer "
+            "than this memplan, and moving the table could change its value",
+            field - kFirstField);
+      }
+      corrupt |= at % 4 != 0 || at + 4 > size;
     }
+    if (corrupt) return BadInput("the model's root table is corrupt");
 
     VTable changed = vtable;
     const auto appended = static_cast<uint16_t>(RoundUp(size, 4));
@@ -166,8 +163,8 @@ class Splicer {
     const size_t table = BeginTable(reference, changed, old_table % 8);
     out_ += old_.substr(old_table + 4, size - 4);
     Pad(4);
-    for (size_t field = kFirstField; field < vtable.size(); ++field) {
-      if (!IsReference(vtable, field)) continue;
+    for (size_t field = kFirstField + 1; field < vtable.size(); ++field) {
+      if (vtable[field] == 0) continue;
       const size_t from = old_table + vtable[field];
       to_old_.emplace_back(table + vtable[field],
                            from + endian::read32le(&old_[from]));

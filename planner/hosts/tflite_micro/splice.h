@@ -13,7 +13,8 @@ namespace memplan::tflite {
 
 // The file with these offsets, one for each tensor, as its plan. A plan that it
 // has is overwritten where it lies; otherwise the file gains a prefix. Nothing
-// is unpacked, so fields that we do not know survive.
+// is unpacked, so fields that we do not know survive. Only in the root table,
+// which the prefix copies, are they refused.
 llvm::Expected<std::string> WithOffsets(std::span<const std::byte> file,
                                         const Model& model,
                                         const OfflinePlan& old_plan,
