@@ -58,6 +58,12 @@ class Exit:
         return self.output.strip().rpartition("\n")[2][:200]
 
 
+def end(process: subprocess.Popen[bytes]) -> None:
+    if process.poll() is None:
+        os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
 @dataclass(frozen=True)
 class Job:
     """A step's name, the log that all steps share, and when its time is up."""
@@ -71,42 +77,29 @@ class Job:
 
         Their output is added to the log.
         """
-        with tempfile.TemporaryDirectory() as folder:
-            exits = self.run_in(Path(folder), commands, cwd)
+        with contextlib.ExitStack() as stack:
+            started = []
+            for command in commands:
+                out = stack.enter_context(tempfile.TemporaryFile())
+                process = subprocess.Popen(
+                    command, cwd=cwd, stdout=out, stderr=out, start_new_session=True
+                )
+                stack.callback(end, process)
+                started.append((process, out))
+            for process, _ in started:
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    process.wait(max(0, self.deadline - time.monotonic()))
+            exits = []
+            for process, out in started:
+                status = process.poll()
+                end(process)
+                out.seek(0)
+                exits.append(Exit(status, out.read().decode(errors="replace")))
         with self.log.open("a") as file:
             for command, done in zip(commands, exits, strict=True):
                 file.write(f"=== {self.name}: {shlex.join(map(str, command))}\n")
                 file.write(f"{done.output}=== exit status {done.status}\n")
         return exits
-
-    def run_in(
-        self, folder: Path, commands: Sequence[Command], cwd: Path
-    ) -> list[Exit]:
-        started = []
-        try:
-            for i, command in enumerate(commands):
-                log = folder / str(i)
-                with log.open("w") as file:
-                    process = subprocess.Popen(
-                        command,
-                        cwd=cwd,
-                        stdout=file,
-                        stderr=subprocess.STDOUT,
-                        start_new_session=True,
-                    )
-                started.append((process, log))
-            for process, _ in started:
-                with contextlib.suppress(subprocess.TimeoutExpired):
-                    process.wait(max(0, self.deadline - time.monotonic()))
-            return [
-                Exit(process.poll(), log.read_text(errors="replace"))
-                for process, log in started
-            ]
-        finally:
-            for process, _ in started:
-                if process.poll() is None:
-                    os.killpg(process.pid, signal.SIGKILL)
-                    process.wait()
 
     def failure(self, exits: Sequence[Exit], lines: Sequence[str] = ()) -> Row | None:
         bad = [done for done in exits if done.status != 0]
@@ -180,14 +173,6 @@ def summarise_gtest(job: Job, exits: Sequence[Exit]) -> list[Row]:
         return [failure]
     reasons = sorted(set(re.findall(r": Skipped\n(.+)", output)))
     return [Row(job.name, PASSED if passed else NOT_RUN, lines + reasons)]
-
-
-def conformance(job: Job) -> list[Row]:
-    return summarise_gtest(job, job.run(conformance_commands()))
-
-
-def backend(job: Job) -> list[Row]:
-    return summarise_gtest(job, job.run([backend_command()]))
 
 
 def command_test(job: Job, names: list[str], proves: str, gpus: int = 1) -> list[Row]:
@@ -267,8 +252,8 @@ def benchmark(job: Job) -> list[Row]:
 
 
 STEPS: dict[str, Callable[[Job], list[Row]]] = {
-    "conformance": conformance,
-    "cuda_test": backend,
+    "conformance": lambda job: summarise_gtest(job, job.run(conformance_commands())),
+    "cuda_test": lambda job: summarise_gtest(job, job.run([backend_command()])),
     "models": models,
     "threads": threads,
     "nccl": nccl,
@@ -310,12 +295,8 @@ def main() -> int:
         file.write(table)
     print(f"{table}The log is {log}.")
     required = {"device", *options.steps}
-    return int(
-        any(
-            row.result == FAILED or (row.result == NOT_RUN and row.name in required)
-            for row in rows
-        )
-    )
+    missing = any(row.result == NOT_RUN and row.name in required for row in rows)
+    return int(missing or any(row.result == FAILED for row in rows))
 
 
 if __name__ == "__main__":

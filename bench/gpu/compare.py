@@ -12,7 +12,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from harness import Bench, CommandError
+from harness import Bench
 
 
 def main() -> int:
@@ -37,7 +37,4 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    try:
-        sys.exit(main())
-    except CommandError as failure:
-        sys.exit(str(failure))
+    sys.exit(main())

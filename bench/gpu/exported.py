@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np  # type: ignore[import-not-found]
 import torch  # type: ignore[import-not-found]
 from decoder import llama
-from harness import TIMED_RUNS, Bench, Cost, Outcome, allow_tf32, describe, judge
+from harness import TIMED_RUNS, Bench, Cost, Outcome, describe, judge
 from torchvision.models import resnet  # type: ignore[import-not-found]
 
 # Enough for the memory's samples to see the process.
@@ -22,6 +22,11 @@ class LastLogits(torch.nn.Module):  # type: ignore[misc]
 
     def forward(self, tokens: Any) -> Any:
         return self.model(tokens, use_cache=False, logits_to_keep=1).logits
+
+
+def allow_tf32(allowed: bool) -> None:
+    torch.backends.cuda.matmul.allow_tf32 = allowed
+    torch.backends.cudnn.allow_tf32 = allowed
 
 
 def export(bench: Bench, model: Any, x: Any) -> None:

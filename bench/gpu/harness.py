@@ -1,6 +1,5 @@
 """What the cases of compare.py share: timing, device memory and calling memplan."""
 
-import contextlib
 import gc
 import json
 import os
@@ -8,7 +7,7 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,10 +19,6 @@ MEMPLAN = os.environ.get("MEMPLAN", HERE.parents[1] / "build" / "bin" / "memplan
 WARM_UP_RUNS = 3
 TIMED_RUNS = 20
 USED_MIB = ["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
-
-
-class CommandError(Exception):
-    pass
 
 
 @dataclass(frozen=True)
@@ -80,10 +75,10 @@ class Bench:
         print(done.stderr, end="", file=sys.stderr)
         if done.returncode != 0:
             said = (done.stderr.strip() or done.stdout.strip()).rpartition("\n")[2]
-            raise CommandError(f"{arguments[0]} exited with {done.returncode}: {said}")
+            sys.exit(f"{arguments[0]} exited with {done.returncode}: {said}")
         report = json.loads(done.stdout)
         if arguments[0] != "plan" and report["notes"]:
-            raise CommandError(f"{arguments[0]}: {report['notes'][0]}")
+            sys.exit(f"{arguments[0]}: {report['notes'][0]}")
         return report
 
     def plan(self, *arguments: object) -> Any:
@@ -91,30 +86,18 @@ class Bench:
 
     def run(self, command: str, *arguments: object) -> tuple[Any, int]:
         """Runs the last plan. Gives the report, and the most MiB that it took."""
-        before = self.used_mib()
-        with self.sampling() as samples:
-            files = ["plan", "--weights", "weights", "--device", self.device]
-            report = self.call(command, *files, *arguments)
-        return report, max([before, *samples]) - before
-
-    @contextlib.contextmanager
-    def sampling(self) -> Iterator[list[int]]:
-        samples: list[int] = []
+        words = [command, "plan", "--weights", "weights", "--device", self.device]
         if self.device == "cpu":
-            yield samples
-            return
-        command = [*USED_MIB, "--id=0", "--loop-ms=50"]
-        with subprocess.Popen(command, stdout=subprocess.PIPE) as meter:
+            return self.call(*words, *arguments), 0
+        before = self.used_mib()
+        sampler = [*USED_MIB, "--id=0", "--loop-ms=50"]
+        with subprocess.Popen(sampler, stdout=subprocess.PIPE) as meter:
             try:
-                yield samples
+                report = self.call(*words, *arguments)
             finally:
                 meter.terminate()
-            samples += map(int, meter.communicate()[0].split())
-
-
-def allow_tf32(allowed: bool) -> None:
-    torch.backends.cuda.matmul.allow_tf32 = allowed
-    torch.backends.cudnn.allow_tf32 = allowed
+            samples = map(int, meter.communicate()[0].split())
+        return report, max([before, *samples]) - before
 
 
 def describe(ours: Cost, eager: Cost, goal: float) -> list[str]:

@@ -4,14 +4,13 @@ Importing the peer and building its input objects are not timed.
 """
 
 import argparse
-import csv
 import statistics
 import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from lists import Buffer, read_list
+from lists import Buffer, read_list, write_csv
 from stopwatch import wants_another_run
 
 # The PyPI package of each peer.
@@ -84,10 +83,8 @@ def main() -> None:
                 buffers, options.peer, options.search_seconds
             )
         times.append(seconds)
-    with options.output.open("w", newline="") as file:
-        writer = csv.writer(file)
-        writer.writerow(["id", "offset"])
-        writer.writerows(zip((b.id for b in buffers), offsets, strict=True))
+    ids = (buffer.id for buffer in buffers)
+    write_csv(options.output, ["id", "offset"], zip(ids, offsets, strict=True))
     print(statistics.median(times))
 
 

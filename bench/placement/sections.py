@@ -1,46 +1,27 @@
-"""What the benchmark measures: which solvers run on which lists."""
+"""The benchmark's sections: which solvers run on which lists, and their Markdown."""
 
-import sys
-import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, field
-from pathlib import Path
 
-from lists import Buffer, generated, live_peak, mirrored, shuffled, write_list
-from solvers import MEMPLAN, MINIMALLOC, Problem, Result, Solvers
+from lists import Buffer, generated, mirrored, shuffled
+from python_peers import SUPERMALLOC_THREADS
+from solvers import (
+    MEMPLAN,
+    MINIMALLOC,
+    MINIMALLOC_PEAK_SECONDS,
+    Outcome,
+    Result,
+    Row,
+    Solvers,
+)
+from stopwatch import MAX_RUNS, REPEAT_BELOW_SECONDS
 
 HARD_PREFIX = "hard_"
 HARD_CAPACITY_BYTES = 1_048_576
 AS_GIVEN = "as given"
 VARIANTS = (AS_GIVEN, "mirrored", "shuffled")
-# MiniMalloc only answers whether a capacity is enough. On other lists than the
-# hard ones it is asked about the live peak, for this long.
-MINIMALLOC_PEAK_SECONDS = 5.0
 
 Lists = Mapping[str, Sequence[Buffer]]
-
-
-@dataclass
-class Row:
-    name: str
-    buffers: int
-    live_peak_bytes: int
-    results: dict[str, Result] = field(default_factory=dict)
-    # memplan with the best peer's size as its budget, if that is above the peak.
-    catch_up: Result | None = None
-
-    def excess(self, arena_bytes: int) -> float:
-        return arena_bytes / self.live_peak_bytes - 1
-
-    def best_peer(self) -> tuple[int, float, str] | None:
-        """Bytes, seconds and name of the smallest answer, the fastest on a tie."""
-        answers = [
-            (result.arena_bytes, result.seconds, solver)
-            for solver, result in self.results.items()
-            if solver != MEMPLAN and result.arena_bytes is not None
-        ]
-        return min(answers, default=None)
 
 
 @dataclass
@@ -65,72 +46,172 @@ def total_seconds(rows: Sequence[Row], solver: str) -> float | None:
     return sum(result.seconds for result in results)
 
 
-@contextmanager
-def posed(name: str, buffers: Sequence[Buffer]) -> Iterator[tuple[Row, Problem]]:
-    print(f"measuring {name}", file=sys.stderr, flush=True)
-    with tempfile.TemporaryDirectory() as folder:
-        problem = Problem(buffers, Path(folder) / "list.csv")
-        write_list(problem.path, buffers)
-        yield Row(name, len(buffers), live_peak(buffers)), problem
+def seconds(value: float) -> str:
+    return f"{value:.4f} s" if value < 0.1 else f"{value:.2f} s"
 
 
-def measure_default(solvers: Solvers, lists: Lists) -> list[Row]:
-    rows = []
+def mib(size_bytes: int) -> str:
+    return f"{size_bytes / 2**20:,.0f} MiB"
+
+
+def excess(row: Row, arena_bytes: int) -> str:
+    """Percent above the live peak. Only the peak itself reads as zero."""
+    share = row.excess(arena_bytes)
+    if share == 0:
+        return "0%"
+    return f"+{share:.2%}" if share >= 1e-4 else "<0.01%"
+
+
+def timed(result: Result) -> str:
+    if result.outcome is Outcome.PLACED:
+        return seconds(result.seconds)
+    return f"{result.outcome.value} after {seconds(result.seconds)}"
+
+
+def sized(row: Row, result: Result) -> str:
+    if result.arena_bytes is None:
+        return result.outcome.value
+    return f"{result.arena_bytes:,} ({excess(row, result.arena_bytes)})"
+
+
+def table(header: Sequence[str], body: Sequence[Sequence[str]]) -> str:
+    lines = ["| " + " | ".join(cells) + " |" for cells in [header, *body]]
+    lines.insert(1, "|---|" + "--:|" * (len(header) - 1))
+    return "\n".join(lines)
+
+
+def size_table(rows: Sequence[Row]) -> str:
+    return table(
+        ["List", "Buffers", "Live peak", *rows[0].results],
+        [
+            [row.name, f"{row.buffers:,}", f"{row.live_peak_bytes:,}"]
+            + [sized(row, result) for result in row.results.values()]
+            for row in rows
+        ],
+    )
+
+
+def total(rows: Sequence[Row], solver: str) -> str:
+    value = total_seconds(rows, solver)
+    if value is None:
+        return "none"
+    outcomes = [row.results[solver].outcome for row in rows]
+    missed = (Outcome.TIMEOUT, Outcome.NO_FIT)
+    counts = [f"{outcomes.count(o)} {o.value}" for o in missed if o in outcomes]
+    return ", ".join([seconds(value), *counts])
+
+
+def time_table(rows: Sequence[Row]) -> str:
+    solvers = list(rows[0].results)
+    body = [[row.name, *map(timed, row.results.values())] for row in rows]
+    body.append(["Total", *(total(rows, solver) for solver in solvers)])
+    return table(["List", *solvers], body)
+
+
+def preamble(versions: Mapping[str, str], solvers: Solvers, seed: int) -> Iterator[str]:
+    yield "# Placement, side by side"
+    named = ", ".join(f"{name} {version}" for name, version in versions.items())
+    yield f"{named}. Seed {seed}."
+    yield (
+        "Sizes are bytes, with the percentage above the live peak; each is of a\n"
+        "placement that the benchmark checked. Times are wall seconds: for memplan\n"
+        "the whole command, from file to verified placement; for MiniMalloc the\n"
+        "whole command; for a Python peer its allocation call alone. A run under\n"
+        f"{REPEAT_BELOW_SECONDS:g} s is made {MAX_RUNS} times and the median given. "
+        "A timeout counts as its limit."
+    )
+    if "supermalloc" in solvers.peers:
+        yield (
+            f"supermalloc has {SUPERMALLOC_THREADS} threads and "
+            f"{solvers.supermalloc_seconds:g} s."
+        )
+
+
+def default_section(solvers: Solvers, lists: Lists, rows: list[Row]) -> Iterator[str]:
+    """Like the other sections, this fills `rows` and then describes them."""
     for name, buffers in lists.items():
-        if name.startswith(HARD_PREFIX):
-            continue
-        with posed(name, buffers) as (row, problem):
-            row.results[MEMPLAN] = solvers.memplan(problem)
-            for peer in solvers.peers:
-                if peer == MINIMALLOC:
-                    limit = min(MINIMALLOC_PEAK_SECONDS, solvers.fit_timeout_seconds)
-                    result = solvers.minimalloc(problem, row.live_peak_bytes, limit)
-                else:
-                    result = solvers.python_peer(peer, problem)
-                row.results[peer] = result
-            best = row.best_peer()
-            if best is not None and best[0] > row.live_peak_bytes:
-                row.catch_up = solvers.memplan(problem, budget=best[0])
-        rows.append(row)
-    return rows
+        if not name.startswith(HARD_PREFIX):
+            rows.append(row := solvers.measure(name, buffers))
+            if (best := row.best_peer()) and best[0] > row.live_peak_bytes:
+                row.catch_up = solvers.solve(MEMPLAN, buffers, best[0])
+    if not rows:
+        return
+    yield "## Default effort"
+    if MINIMALLOC in rows[0].results:
+        yield (
+            "MiniMalloc has the live peak as its capacity, and at most "
+            f"{MINIMALLOC_PEAK_SECONDS:g} s."
+        )
+    yield size_table(rows)
+    yield time_table(rows)
+    body = []
+    for row in rows:
+        if row.catch_up is not None and (best := row.best_peer()) is not None:
+            peer = best[2]
+            theirs = row.results[peer]
+            body.append(
+                [row.name, peer, sized(row, theirs), timed(theirs), timed(row.catch_up)]
+            )
+    if body:
+        yield "### Time to the best peer's size"
+        yield "memplan has that size as its `--arena-budget`."
+        yield table(["List", "Best peer", "Its size", "Its time", MEMPLAN], body)
 
 
-def measure_hard_list(
-    solvers: Solvers, name: str, buffers: Sequence[Buffer], all_peers: bool
-) -> Row:
-    with posed(name, buffers) as (row, problem):
-        row.results[MEMPLAN] = solvers.memplan(problem, HARD_CAPACITY_BYTES)
-        for peer in solvers.peers:
-            if peer == MINIMALLOC:
-                row.results[peer] = solvers.minimalloc(
-                    problem, HARD_CAPACITY_BYTES, solvers.fit_timeout_seconds
-                )
-            elif all_peers:
-                row.results[peer] = solvers.python_peer(peer, problem)
-    return row
-
-
-def measure_hard(solvers: Solvers, lists: Lists, seed: int) -> dict[str, list[Row]]:
-    """The rows of each variant. Peers that take no capacity run only as given."""
-    rows: dict[str, list[Row]] = {}
+def hard_section(
+    solvers: Solvers, lists: Lists, seed: int, variants: dict[str, list[Row]]
+) -> Iterator[str]:
+    """Peers that take no capacity run only as given."""
     for name, given in lists.items():
         if not name.startswith(HARD_PREFIX):
             continue
         forms = (given, mirrored(given), shuffled(given, seed))
         for variant, buffers in zip(VARIANTS, forms, strict=True):
-            is_given = variant == AS_GIVEN
-            label = name if is_given else f"{name} {variant}"
-            row = measure_hard_list(solvers, label, buffers, all_peers=is_given)
-            rows.setdefault(variant, []).append(row)
-    return rows
+            label = name if variant == AS_GIVEN else f"{name} {variant}"
+            peers = solvers.peers if variant == AS_GIVEN else [MINIMALLOC]
+            row = solvers.measure(label, buffers, peers, HARD_CAPACITY_BYTES)
+            variants.setdefault(variant, []).append(row)
+    if not variants:
+        return
+    yield "## Hard lists"
+    yield (
+        f"memplan and MiniMalloc have a capacity of {HARD_CAPACITY_BYTES:,} and stop "
+        "once they fit it.\nThe other peers take no capacity."
+    )
+    for variant, rows in variants.items():
+        yield f"### {variant.capitalize()}"
+        yield size_table(rows)
+        yield time_table(rows)
+        ours, theirs = total_seconds(rows, MEMPLAN), total_seconds(rows, MINIMALLOC)
+        if ours is not None and theirs is not None:
+            fitted = sum(row.results[MEMPLAN].arena_bytes is not None for row in rows)
+            yield (
+                f"memplan fits {fitted} of {len(rows)}, in {ours / theirs:.3f} of "
+                "MiniMalloc's total time."
+            )
 
 
-def measure_scale(solvers: Solvers, counts: Sequence[int], seed: int) -> list[Row]:
-    rows = []
+def scale_section(
+    solvers: Solvers, counts: Sequence[int], seed: int, rows: list[Row]
+) -> Iterator[str]:
     for count in sorted(set(counts)):
-        with posed(f"generated_{count}", generated(count, seed)) as (row, problem):
-            row.results[MEMPLAN] = solvers.memplan(problem)
-            if "omni" in solvers.peers:
-                row.results["omni"] = solvers.python_peer("omni", problem)
-        rows.append(row)
-    return rows
+        buffers = generated(count, seed)
+        rows.append(solvers.measure(f"generated_{count}", buffers, ["omni"]))
+    yield "## Generated lists"
+    yield (
+        "Peak RSS is of the whole process: for omni that includes Python and the "
+        "list as objects."
+    )
+    body = [
+        [
+            solver,
+            f"{row.buffers:,}",
+            f"{row.live_peak_bytes:,}",
+            sized(row, result),
+            timed(result),
+            mib(result.peak_rss_bytes),
+        ]
+        for row in rows
+        for solver, result in row.results.items()
+    ]
+    yield table(["Solver", "Buffers", "Live peak", "Size", "Time", "Peak RSS"], body)

@@ -17,19 +17,14 @@ from dataclasses import asdict
 from importlib import metadata
 from pathlib import Path
 
-import report
 import sections
-from lists import ListError, read_list
+from lists import read_list
 from python_peers import PACKAGES
 from solvers import MEMPLAN, MINIMALLOC, PEERS, Solvers
-from targets import SCALE_FIRST_BUFFERS, SCALE_LAST_BUFFERS, judge
+from targets import SCALE_FIRST_BUFFERS, SCALE_LAST_BUFFERS, VERDICTS, judge
 
 ROOT = Path(__file__).resolve().parents[2]
 SECTIONS = ("default", "hard", "scale")
-
-
-class UsageError(Exception):
-    pass
 
 
 def program(text: str) -> Path:
@@ -80,13 +75,13 @@ def make_parser() -> argparse.ArgumentParser:
 
 def read_lists(folder: Path | None, names: list[str] | None) -> sections.Lists:
     if folder is None:
-        raise UsageError("give the folder of lists, or only --section scale")
+        raise ValueError("give the folder of lists, or only --section scale")
     paths = {path.stem: path for path in sorted(folder.glob("*.csv"))}
     if not paths:
-        raise UsageError(f"{folder} has no CSV files")
+        raise ValueError(f"{folder} has no CSV files")
     for name in names or ():
         if name not in paths:
-            raise UsageError(f"{folder} has no {name}.csv")
+            raise ValueError(f"{folder} has no {name}.csv")
     return {name: read_list(paths[name]) for name in names or paths}
 
 
@@ -95,16 +90,14 @@ def find_versions(solvers: Solvers) -> dict[str, str]:
         [solvers.memplan_path, "--version"], capture_output=True, text=True, check=False
     ).stdout.split()
     if len(banner) < 2 or banner[0] != MEMPLAN:
-        raise UsageError(f"{solvers.memplan_path} is not memplan")
+        raise ValueError(f"{solvers.memplan_path} is not memplan")
     versions = {MEMPLAN: banner[1]}
-    for peer, package in PACKAGES.items():
-        if peer in solvers.peers:
-            try:
-                versions[package] = metadata.version(package)
-            except metadata.PackageNotFoundError as error:
-                raise UsageError(
-                    f"install {package}, or pass --without {peer}"
-                ) from error
+    for peer in filter(PACKAGES.__contains__, solvers.peers):
+        package = PACKAGES[peer]
+        try:
+            versions[package] = metadata.version(package)
+        except metadata.PackageNotFoundError as error:
+            raise ValueError(f"install {package}, or pass --without {peer}") from error
     return versions
 
 
@@ -133,35 +126,30 @@ def main() -> int:
         versions = find_versions(solvers)
         if options.json:
             options.json.touch()  # A bad path should not cost a whole run.
-    except (ListError, OSError, UsageError) as error:
+    except (OSError, ValueError) as error:
         parser.error(str(error))
 
-    show(report.preamble(versions, solvers, options.seed))
+    show(sections.preamble(versions, solvers, options.seed))
     measured = sections.Measurements()
     if "default" in chosen:
-        measured.default = sections.measure_default(solvers, lists)
-        show(report.default_section(measured.default))
+        show(sections.default_section(solvers, lists, measured.default))
     if "hard" in chosen:
-        measured.hard = sections.measure_hard(solvers, lists, options.seed)
-        show(report.hard_section(measured.hard))
+        show(sections.hard_section(solvers, lists, options.seed, measured.hard))
     if "scale" in chosen:
         counts = options.buffers or [SCALE_FIRST_BUFFERS, 300_000, SCALE_LAST_BUFFERS]
-        measured.scale = sections.measure_scale(solvers, counts, options.seed)
-        show(report.scale_section(measured.scale))
+        show(sections.scale_section(solvers, counts, options.seed, measured.scale))
 
     faults = list(measured.faults())
     if faults:
         show(["## Faults", "\n".join(f"- {fault}" for fault in faults)])
-    verdicts = list(judge(measured, all_lists=options.list is None))
     show(["## Targets"])
-    print("\n".join(f"- {verdict}" for verdict in verdicts))
+    verdicts = []
+    for target, (met, figure) in judge(measured, options.list is None).items():
+        print(f"- {target}: {VERDICTS[met]} ({figure})")
+        verdicts.append({"target": target, "met": met, "figure": figure})
     if options.json:
-        document = {
-            "versions": versions,
-            "seed": options.seed,
-            **asdict(measured),
-            "targets": [asdict(verdict) for verdict in verdicts],
-        }
+        document = {"versions": versions, "seed": options.seed, **asdict(measured)}
+        document["targets"] = verdicts
         options.json.write_text(json.dumps(document, indent=2) + "\n")
     return 1 if faults else 0
 

@@ -3,19 +3,22 @@
 import json
 import statistics
 import sys
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from enum import Enum
 from pathlib import Path
 
 import python_peers
 import stopwatch
-from checker import PlacementError, checked_height, read_offsets
-from lists import Buffer
+from lists import Buffer, checked_height, live_peak, read_offsets, write_csv
 
 MEMPLAN = "memplan"
 MINIMALLOC = "minimalloc"
 PEERS = (*python_peers.PACKAGES, MINIMALLOC)
+# MiniMalloc only answers whether a capacity is enough. On other lists than the
+# hard ones it is asked about the live peak, for this long.
+MINIMALLOC_PEAK_SECONDS = 5.0
 
 
 class Outcome(str, Enum):
@@ -39,52 +42,26 @@ class Result:
         return self.outcome in (Outcome.FAILED, Outcome.INVALID)
 
 
-@dataclass(frozen=True)
-class Problem:
-    buffers: Sequence[Buffer]
-    path: Path  # Holds the buffers, in a scratch folder.
+@dataclass
+class Row:
+    name: str
+    buffers: int
+    live_peak_bytes: int
+    results: dict[str, Result] = field(default_factory=dict)
+    # memplan with the best peer's size as its budget, if that is above the peak.
+    catch_up: Result | None = None
 
-    @property
-    def placed_path(self) -> Path:
-        return self.path.with_suffix(".placed.csv")
+    def excess(self, arena_bytes: int) -> float:
+        return arena_bytes / self.live_peak_bytes - 1
 
-
-def unplaced(done: stopwatch.Finished, said_no: bool = False) -> Result:
-    if done.status is None:
-        return Result(Outcome.TIMEOUT, done.seconds, done.peak_rss_bytes)
-    said = done.stderr.strip().rpartition("\n")[2][:200]
-    return Result(
-        Outcome.NO_FIT if said_no else Outcome.FAILED,
-        done.seconds,
-        done.peak_rss_bytes,
-        detail=f"exited with {done.status}: {said}",
-    )
-
-
-def checked(problem: Problem, done: stopwatch.Finished, limit: int | None) -> Result:
-    """Judges the offsets that a solver wrote, claiming to stay within `limit`."""
-    try:
-        offsets = read_offsets(problem.placed_path, problem.buffers)
-        height = checked_height(problem.buffers, offsets)
-        if limit is not None and height > limit:
-            raise PlacementError(f"needs {height:,} bytes, not {limit:,}")
-    except PlacementError as error:
-        return Result(
-            Outcome.INVALID, done.seconds, done.peak_rss_bytes, detail=str(error)
-        )
-    finally:
-        problem.placed_path.unlink(missing_ok=True)
-    return Result(Outcome.PLACED, done.seconds, done.peak_rss_bytes, height)
-
-
-def repeated(once: Callable[[], Result]) -> Result:
-    results: list[Result] = []
-    while stopwatch.wants_another_run([result.seconds for result in results]):
-        results.append(once())
-        if results[-1].outcome is not Outcome.PLACED:
-            return results[-1]
-    seconds = statistics.median(result.seconds for result in results)
-    return replace(results[-1], seconds=seconds)
+    def best_peer(self) -> tuple[int, float, str] | None:
+        """Bytes, seconds and name of the smallest answer, the fastest on a tie."""
+        answers = [
+            (result.arena_bytes, result.seconds, solver)
+            for solver, result in self.results.items()
+            if solver != MEMPLAN and result.arena_bytes is not None
+        ]
+        return min(answers, default=None)
 
 
 @dataclass(frozen=True)
@@ -96,44 +73,79 @@ class Solvers:
     fit_timeout_seconds: float
     supermalloc_seconds: float
 
-    def memplan(self, problem: Problem, budget: int | None = None) -> Result:
-        command: list[str | Path] = [self.memplan_path, "plan", problem.path]
-        command += ["--buffers", problem.placed_path, "--json"]
-        timeout_seconds = self.timeout_seconds
-        if budget is not None:
-            command += ["--arena-budget", str(budget)]
-            timeout_seconds = self.fit_timeout_seconds
+    def measure(
+        self,
+        name: str,
+        buffers: Sequence[Buffer],
+        peers: Sequence[str] = PEERS,
+        capacity: int | None = None,
+    ) -> Row:
+        """With memplan, and those of `peers` that take part in the benchmark."""
+        print(f"measuring {name}", file=sys.stderr, flush=True)
+        row = Row(name, len(buffers), live_peak(buffers))
+        row.results[MEMPLAN] = self.solve(MEMPLAN, buffers, capacity)
+        for peer in filter(peers.__contains__, self.peers):
+            if peer != MINIMALLOC:
+                row.results[peer] = self.solve(peer, buffers)
+            elif capacity is not None:
+                row.results[peer] = self.solve(peer, buffers, capacity)
+            else:
+                limit = min(MINIMALLOC_PEAK_SECONDS, self.fit_timeout_seconds)
+                hasty = replace(self, fit_timeout_seconds=limit)
+                row.results[peer] = hasty.solve(peer, buffers, row.live_peak_bytes)
+        return row
 
-        def once() -> Result:
-            done = stopwatch.run(command, timeout_seconds)
-            if done.status != 0:
-                return unplaced(done, said_no=done.status == 1 and budget is not None)
-            claimed = json.loads(done.stdout)["arena_bytes"]
-            limit = claimed if budget is None else min(claimed, budget)
-            return checked(problem, done, limit)
-
-        return repeated(once)
-
-    def minimalloc(
-        self, problem: Problem, capacity: int, timeout_seconds: float
+    def solve(
+        self, solver: str, buffers: Sequence[Buffer], capacity: int | None = None
     ) -> Result:
-        assert self.minimalloc_path is not None
-        command = [str(self.minimalloc_path), f"--capacity={capacity}"]
-        command += [f"--input={problem.path}", f"--output={problem.placed_path}"]
+        results: list[Result] = []
+        with tempfile.TemporaryDirectory() as folder:
+            given = Path(folder, "list.csv")
+            write_csv(given, Buffer._fields, buffers)
+            while stopwatch.wants_another_run([result.seconds for result in results]):
+                results.append(result := self.run(solver, buffers, given, capacity))
+                # A Python peer repeats its call itself.
+                if result.arena_bytes is None or solver in python_peers.PACKAGES:
+                    return result
+        return replace(result, seconds=statistics.median(r.seconds for r in results))
 
-        def once() -> Result:
-            done = stopwatch.run(command, timeout_seconds)
-            if done.status != 0:
-                return unplaced(done, said_no="NOT_FOUND" in done.stderr)
-            return checked(problem, done, capacity)
-
-        return repeated(once)
-
-    def python_peer(self, peer: str, problem: Problem) -> Result:
-        command: list[str | Path] = [sys.executable, python_peers.__file__, peer]
-        command += [problem.path, problem.placed_path, str(self.supermalloc_seconds)]
-        done = stopwatch.run(command, self.timeout_seconds)
+    def run(
+        self, solver: str, buffers: Sequence[Buffer], given: Path, capacity: int | None
+    ) -> Result:
+        placed = given.with_suffix(".placed.csv")
+        placed.unlink(missing_ok=True)
+        command: list[object]
+        if solver == MEMPLAN:
+            command = [self.memplan_path, "plan", given, "--buffers", placed, "--json"]
+            command += ["--arena-budget", capacity] if capacity else []
+        elif solver == MINIMALLOC:
+            command = [self.minimalloc_path, f"--capacity={capacity}"]
+            command += [f"--input={given}", f"--output={placed}"]
+        else:
+            command = [sys.executable, python_peers.__file__, solver, given, placed]
+            command.append(self.supermalloc_seconds)
+        timeout_seconds = self.fit_timeout_seconds if capacity else self.timeout_seconds
+        done = stopwatch.run(list(map(str, command)), timeout_seconds)
+        result = Result(Outcome.TIMEOUT, done.seconds, done.peak_rss_bytes)
+        if done.status is None:
+            return result
         if done.status != 0:
-            return unplaced(done)
-        call_seconds = float(done.stdout.split()[-1])
-        return checked(problem, done._replace(seconds=call_seconds), None)
+            said_no = (
+                done.status == 1 if solver == MEMPLAN else "NOT_FOUND" in done.stderr
+            )
+            outcome = Outcome.NO_FIT if capacity and said_no else Outcome.FAILED
+            said = done.stderr.strip().rpartition("\n")[2][:200]
+            detail = f"exited with {done.status}: {said}"
+            return replace(result, outcome=outcome, detail=detail)
+        limits = [capacity] if capacity else []
+        if solver == MEMPLAN:
+            limits.append(json.loads(done.stdout)["arena_bytes"])
+        elif solver != MINIMALLOC:
+            result = replace(result, seconds=float(done.stdout.split()[-1]))
+        try:
+            height = checked_height(buffers, read_offsets(placed, buffers))
+            if height > min(limits, default=height):
+                raise ValueError(f"needs {height:,} bytes, not {min(limits):,}")
+        except ValueError as error:
+            return replace(result, outcome=Outcome.INVALID, detail=str(error))
+        return replace(result, outcome=Outcome.PLACED, arena_bytes=height)

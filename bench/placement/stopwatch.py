@@ -12,7 +12,6 @@ import subprocess
 import sys
 import time
 from collections.abc import Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 MAX_RUNS = 3
@@ -34,7 +33,7 @@ def wants_another_run(seconds: Sequence[float]) -> bool:
     )
 
 
-def run(command: Sequence[str | Path], timeout_seconds: float) -> Finished:
+def run(command: Sequence[str], timeout_seconds: float) -> Finished:
     done = subprocess.run(
         [sys.executable, "-S", __file__, str(timeout_seconds), *command],
         stdin=subprocess.DEVNULL,

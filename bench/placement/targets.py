@@ -1,23 +1,14 @@
 """The targets for placement, each judged from the measurements."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
 
-from report import excess, mib, seconds, timed, total
-from sections import (
-    AS_GIVEN,
-    HARD_CAPACITY_BYTES,
-    HARD_PREFIX,
-    VARIANTS,
-    Measurements,
-    Row,
-    total_seconds,
-)
-from solvers import MEMPLAN, MINIMALLOC, Result
+import sections
+from sections import AS_GIVEN, excess, mib, seconds, timed, total, total_seconds
+from solvers import MEMPLAN, MINIMALLOC, Result, Row
 
 # Every other list is a model's.
-NON_MODEL_PREFIXES = (HARD_PREFIX, "iopddl_", "somas_")
+NON_MODEL_PREFIXES = (sections.HARD_PREFIX, "iopddl_", "somas_")
 HARD_LISTS = 11
 HARD_TIME_SHARE = 1 / 3
 MAX_EXCESS = {"somas_pangu_2.6b": 0.003, "iopddl_S": 0.007}
@@ -32,24 +23,14 @@ GROWTH_SLACK = 1.5
 # Whether a target is met, None if this run cannot say, and the measured figure.
 Finding = tuple[bool | None, str]
 NOT_RUN: Finding = (None, "not run")
-
-
-@dataclass(frozen=True)
-class Verdict:
-    target: str
-    met: bool | None
-    figure: str
-
-    def __str__(self) -> str:
-        word = {True: "met", False: "MISSED", None: "not judged"}[self.met]
-        return f"{self.target}: {word} ({self.figure})"
+VERDICTS = {True: "met", False: "MISSED", None: "not judged"}
 
 
 def on_every_list(
-    rows: Sequence[Row], goal_bytes: Callable[[Row], int | None], whole: bool
+    rows: Sequence[Row], goal_bytes: Sequence[int | None], whole: bool
 ) -> Finding:
     """Whether memplan is within each row's goal. One miss settles a partial run."""
-    goals = [(row, goal) for row in rows if (goal := goal_bytes(row)) is not None]
+    goals = [(row, goal) for row, goal in zip(rows, goal_bytes, strict=True) if goal]
     if not goals:
         return NOT_RUN
     misses = []
@@ -65,11 +46,6 @@ def on_every_list(
     if whole and len(goals) == len(rows):
         return True, figure
     return None, f"{figure}, but some lists or peers did not run"
-
-
-def best_peer_bytes(row: Row) -> int | None:
-    best = row.best_peer()
-    return None if best is None else best[0]
 
 
 def hard_lists(variants: Mapping[str, Sequence[Row]], variant: str) -> Finding:
@@ -139,47 +115,41 @@ def growth(
     return grown <= GROWTH_SLACK * ideal, f"{grown:.1f}-fold; n log n {ideal:.1f}-fold"
 
 
-def judge(measured: Measurements, all_lists: bool) -> Iterator[Verdict]:
+def judge(measured: sections.Measurements, all_lists: bool) -> dict[str, Finding]:
+    """By target."""
     rows = measured.default
     models = [row for row in rows if not row.name.startswith(NON_MODEL_PREFIXES)]
-    yield Verdict(
-        "Every model list at its live peak",
-        *on_every_list(models, lambda row: row.live_peak_bytes, all_lists),
-    )
-    yield Verdict(
-        "No list larger than the best peer's at default effort",
-        *on_every_list(rows, best_peer_bytes, all_lists),
-    )
-    for variant in VARIANTS:
-        yield Verdict(
-            f"All {HARD_LISTS} hard lists, {variant}, fit {HARD_CAPACITY_BYTES:,} in "
-            f"{HARD_TIME_SHARE:.3f} of MiniMalloc's total time",
-            *hard_lists(measured.hard, variant),
+    peaks = [row.live_peak_bytes for row in models]
+    peers = [best[0] if (best := row.best_peer()) else None for row in rows]
+    found = {
+        "Every model list at its live peak": on_every_list(models, peaks, all_lists)
+    }
+    target = "No list larger than the best peer's at default effort"
+    found[target] = on_every_list(rows, peers, all_lists)
+    for variant in sections.VARIANTS:
+        target = (
+            f"All {HARD_LISTS} hard lists, {variant}, "
+            f"fit {sections.HARD_CAPACITY_BYTES:,} in "
+            f"{HARD_TIME_SHARE:.3f} of MiniMalloc's total time"
         )
+        found[target] = hard_lists(measured.hard, variant)
     by_name = {row.name: row for row in rows}
     for name, limit in MAX_EXCESS.items():
         row = by_name.get(name)
-        yield Verdict(
-            f"{name} within {limit:.1%} of its live peak", *near_peak(row, limit)
-        )
-        yield Verdict(
-            f"{name} at the best peer's size in less than its time", *catches_up(row)
-        )
+        found[f"{name} within {limit:.1%} of its live peak"] = near_peak(row, limit)
+        found[f"{name} at the best peer's size in less than its time"] = catches_up(row)
 
     by_count = {row.buffers: row for row in measured.scale}
     first, last = by_count.get(SCALE_FIRST_BUFFERS), by_count.get(SCALE_LAST_BUFFERS)
     largest = f"{SCALE_LAST_BUFFERS:,} buffers"
-    yield Verdict(
-        f"{largest} within {SCALE_MAX_EXCESS:.0%} of their live peak",
-        *near_peak(last, SCALE_MAX_EXCESS),
-    )
-    yield Verdict(
-        f"{largest} in under {SCALE_MAX_SECONDS} s and {mib(SCALE_MAX_RSS_BYTES)}",
-        *affordable(last),
-    )
+    target = f"{largest} within {SCALE_MAX_EXCESS:.0%} of their live peak"
+    found[target] = near_peak(last, SCALE_MAX_EXCESS)
+    target = f"{largest} in under {SCALE_MAX_SECONDS} s and {mib(SCALE_MAX_RSS_BYTES)}"
+    found[target] = affordable(last)
     span = (
         f"from {SCALE_FIRST_BUFFERS:,} to {largest} grows at most "
         f"{GROWTH_SLACK:g} times as much as n log n"
     )
-    yield Verdict(f"Time {span}", *growth(first, last, lambda r: r.seconds))
-    yield Verdict(f"Memory {span}", *growth(first, last, lambda r: r.peak_rss_bytes))
+    found[f"Time {span}"] = growth(first, last, lambda r: r.seconds)
+    found[f"Memory {span}"] = growth(first, last, lambda r: r.peak_rss_bytes)
+    return found

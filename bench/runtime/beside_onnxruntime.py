@@ -45,18 +45,18 @@ class Result:
 
 def prepare(model: str, folder: Path, program: Path) -> None:
     """Exports and plans, unless the folder has the files from an earlier run."""
-
-    def call(*command: str | Path) -> None:
-        subprocess.run(command, stdout=subprocess.DEVNULL, check=True)
-
     folder.mkdir(parents=True, exist_ok=True)
     if not (folder / "input.npy").exists():
-        call(sys.executable, HERE / "export_models.py", model, folder)
+        subprocess.check_output(
+            [sys.executable, HERE / "export_models.py", model, folder]
+        )
     for source in ("pt2", "onnx"):
         plan = folder / f"{source}.plan"
         files = ("-o", plan, "--weights-out", plan.with_suffix(".safetensors"))
         if not plan.exists():
-            call(program, "plan", folder / f"model.{source}", *files)
+            subprocess.check_output(
+                [program, "plan", folder / f"model.{source}", *files]
+            )
 
 
 def race(folder: Path, threads: int, runs: int, libraries: Path) -> list[Result]:

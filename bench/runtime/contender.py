@@ -1,9 +1,9 @@
 """Holds one model in one runtime, and times a run for each line of its input.
 
+usage: contender.py PLAN|MODEL.onnx INPUT.npy OUTPUT.npy THREADS LIBRARY_FOLDER
 At the end of its input it saves the model's output and prints its memory.
 """
 
-import argparse
 import ctypes as c
 import json
 import mmap
@@ -140,19 +140,12 @@ def peak_resident_bytes() -> int:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", type=Path, help="a plan, or an ONNX model")
-    parser.add_argument("input", type=Path)
-    parser.add_argument("output", type=Path)
-    parser.add_argument("threads", type=int)
-    parser.add_argument("libraries", type=Path)
-    args = parser.parse_args()
-
-    x = np.load(args.input)
+    model, given, output, threads, libraries = sys.argv[1:]
+    x = np.load(given)
     runtime = (
-        OnnxRuntime(args.model, args.threads)
-        if args.model.suffix == ".onnx"
-        else Memplan(args.model, args.libraries, args.threads)
+        OnnxRuntime(Path(model), int(threads))
+        if model.endswith(".onnx")
+        else Memplan(Path(model), Path(libraries), int(threads))
     )
     for _ in sys.stdin:
         y = None  # So that two outputs are never resident.
@@ -160,7 +153,7 @@ def main() -> None:
         y = runtime.run(x)
         print(time.perf_counter() - start, flush=True)
     print(json.dumps({"peak_bytes": peak_resident_bytes(), **runtime.sizes}))
-    np.save(args.output, y)
+    np.save(output, y)
 
 
 if __name__ == "__main__":

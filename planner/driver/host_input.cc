@@ -184,35 +184,6 @@ bool CanRealign(const HostModel& model, int64_t alignment) {
       });
 }
 
-// `options` go into the plan, so that their limits are judged.
-llvm::Expected<Audit> AuditWith(const InputFormat& format,
-                                std::span<const std::byte> file,
-                                PlanOptions options) {
-  MEMPLAN_ASSIGN_OR_RETURN(const HostModel model,
-                           format.host->read(file, Sharing::kAsInFile));
-  MEMPLAN_ASSIGN_OR_RETURN(
-      const int64_t alignment,
-      ResolveAlignment(options, AlignmentInFile(model, model.alignment)));
-  options = WithDefaults(format, std::move(options));
-  options.alignment = alignment;
-  Audit audit{model.has_plan, std::nullopt, SlotFaults(model, alignment),
-              model.notes, model.host_bytes()};
-  if (audit.findings.empty()) {
-    const Job job = JobOf(model);
-    MEMPLAN_ASSIGN_OR_RETURN(LayoutTask task,
-                             TaskFor(job.programs[0], alignment));
-    ArenaLayout layout = LayoutInFile(model, std::move(task), alignment);
-    if (model.untouchable) layout.applied_bytes = audit.host_bytes;
-    MEMPLAN_ASSIGN_OR_RETURN(
-        audit.planned,
-        AssembleForHost(format, model, job, options, std::move(layout)));
-    audit.findings = audit.planned->findings;
-  }
-  audit.findings.insert(audit.findings.begin(), model.findings.begin(),
-                        model.findings.end());
-  return audit;
-}
-
 struct Replanned {
   Planned planned;
   // None if the file should stay as it is.
@@ -235,7 +206,7 @@ llvm::Expected<Replanned> Replan(const InputFormat& format,
                            format.host->read(file, SharingOf(options)));
   PlanOptions as_it_is = options;
   as_it_is.alignment.reset();
-  MEMPLAN_ASSIGN_OR_RETURN(Audit before, AuditWith(format, file, as_it_is));
+  MEMPLAN_ASSIGN_OR_RETURN(Audit before, AuditHostFile(format, file, as_it_is));
   const bool sound = before.findings.empty();
   if (sound && model.untouchable) {
     before.planned->notes.push_back("Its plan is left alone: " +
@@ -295,6 +266,34 @@ llvm::Expected<Replanned> Replan(const InputFormat& format,
 
 }  // namespace
 
+llvm::Expected<Audit> AuditHostFile(const InputFormat& format,
+                                    std::span<const std::byte> file,
+                                    PlanOptions options) {
+  MEMPLAN_ASSIGN_OR_RETURN(const HostModel model,
+                           format.host->read(file, Sharing::kAsInFile));
+  MEMPLAN_ASSIGN_OR_RETURN(
+      const int64_t alignment,
+      ResolveAlignment(options, AlignmentInFile(model, model.alignment)));
+  options = WithDefaults(format, std::move(options));
+  options.alignment = alignment;
+  Audit audit{model.has_plan, std::nullopt, SlotFaults(model, alignment),
+              model.notes, model.host_bytes()};
+  if (audit.findings.empty()) {
+    const Job job = JobOf(model);
+    MEMPLAN_ASSIGN_OR_RETURN(LayoutTask task,
+                             TaskFor(job.programs[0], alignment));
+    ArenaLayout layout = LayoutInFile(model, std::move(task), alignment);
+    if (model.untouchable) layout.applied_bytes = audit.host_bytes;
+    MEMPLAN_ASSIGN_OR_RETURN(
+        audit.planned,
+        AssembleForHost(format, model, job, options, std::move(layout)));
+    audit.findings = audit.planned->findings;
+  }
+  audit.findings.insert(audit.findings.begin(), model.findings.begin(),
+                        model.findings.end());
+  return audit;
+}
+
 llvm::Expected<Planned> PlanHostFile(const InputFormat& format,
                                      std::span<const std::byte> file,
                                      PlanOptions options) {
@@ -308,12 +307,6 @@ llvm::Expected<Planned> PlanHostFile(const InputFormat& format,
                            format.host->read(file, SharingOf(options)));
   if (!options.alignment) options.alignment = model.alignment;
   return PlanJob(JobOf(model), options);
-}
-
-llvm::Expected<Audit> AuditHostFile(const InputFormat& format,
-                                    std::span<const std::byte> file,
-                                    std::optional<int64_t> alignment) {
-  return AuditWith(format, file, {.alignment = alignment});
 }
 
 llvm::Expected<Applied> ApplyToHostFile(const InputFormat& format,
@@ -338,7 +331,7 @@ llvm::Expected<Applied> ApplyToHostFile(const InputFormat& format,
       format.host->write(file, SharingOf(options), *replanned.plan));
   const std::span<const std::byte> bytes = std::as_bytes(std::span(written));
   // What the host will read is checked, not what was meant.
-  MEMPLAN_ASSIGN_OR_RETURN(Audit after, AuditWith(format, bytes, {}));
+  MEMPLAN_ASSIGN_OR_RETURN(Audit after, AuditHostFile(format, bytes, {}));
   applied.planned.findings = std::move(after.findings);
   // Read as the old file was, so that both figures count the same scratch.
   MEMPLAN_ASSIGN_OR_RETURN(const HostModel model,

@@ -18,10 +18,12 @@ llvm::Expected<Planned> PlanHostFile(const InputFormat& format,
                                      std::span<const std::byte> file,
                                      PlanOptions options);
 
-// Offsets must be multiples of `alignment`, or else of their elements' size.
+// Offsets must be multiples of the options' alignment, or else of their
+// elements' size. The options go into the plan, so that their limits are
+// judged.
 llvm::Expected<Audit> AuditHostFile(const InputFormat& format,
                                     std::span<const std::byte> file,
-                                    std::optional<int64_t> alignment);
+                                    PlanOptions options);
 
 struct Applied {
   // Nothing may be written if this has findings.

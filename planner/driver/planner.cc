@@ -1,13 +1,17 @@
 #include "planner/driver/planner.h"
 
+#include <limits>
+#include <map>
 #include <utility>
 
+#include "llvm/ADT/SetVector.h"
+#include "llvm/ADT/StringExtras.h"
+#include "planner/analysis/use_lists.h"
 #include "planner/driver/assembly.h"
 #include "planner/driver/exported_ranks.h"
 #include "planner/driver/formats.h"
 #include "planner/driver/given_facts.h"
 #include "planner/driver/host_input.h"
-#include "planner/driver/input_rules.h"
 #include "planner/driver/schedules.h"
 #include "planner/driver/target.h"
 #include "planner/transform/one_hot_selects.h"
@@ -19,6 +23,73 @@
 
 namespace memplan {
 namespace {
+
+using Policies = std::map<std::string, InputPolicy>;
+
+// A buffer's number among them is 16 bits in the plan.
+constexpr int64_t kMostExternalInputs = std::numeric_limits<uint16_t>::max();
+
+llvm::Error CheckInputNames(const Job& job, const Policies& policies) {
+  llvm::SetVector<llvm::StringRef> names;
+  for (const Graph& graph : job.programs) {
+    for (const EntryPoint& entry : graph.entry_points) {
+      for (const Port& input : entry.inputs) names.insert(input.name);
+    }
+  }
+  for (const auto& [name, policy] : policies) {
+    if (name.empty() || names.contains(name)) continue;
+    return BadInput("--input-policy names '{0}', but the inputs are: {1}",
+                    Printable(name), Printable(llvm::join(names, ", ")));
+  }
+  return llvm::Error::success();
+}
+
+llvm::Error SetPolicies(const Policies& policies, EntryPoint& entry,
+                        Graph& graph) {
+  const UseLists uses(graph, entry);
+  for (Port& input : entry.inputs) {
+    const bool named = policies.contains(input.name);
+    const auto rule = policies.find(named ? input.name : "");
+    if (rule == policies.end() || rule->second == InputPolicy::kOverwrite) {
+      continue;
+    }
+    const StorageId id = input.operand.tensor.storage;
+    // The caller sees the model's own changes, whatever the policy.
+    const bool updated = input.operand.access == Access::kUpdate;
+    if (uses.IsWrittenIn(id, 0, entry.nodes.size()) &&
+        (!updated || (named && rule->second == InputPolicy::kPreserve))) {
+      return BadInput(
+          "the model itself changes input '{0}', so that cannot keep its "
+          "value; give it another --input-policy",
+          Printable(input.name));
+    }
+    input.policy = rule->second;
+    if (input.policy == InputPolicy::kExternal) {
+      graph.storage(id).space = Space::kCaller;
+    }
+  }
+  return llvm::Error::success();
+}
+
+// Gives each input its policy, and takes the external ones out of the arena.
+// Of two rules for one name, the later holds.
+llvm::Expected<Job> ApplyInputRules(Job job, std::span<const InputRule> rules) {
+  if (rules.empty()) return job;
+  Policies policies;
+  for (const InputRule& rule : rules) policies[rule.name] = rule.policy;
+  MEMPLAN_RETURN_IF_ERROR(CheckInputNames(job, policies));
+  for (Graph& graph : job.programs) {
+    for (EntryPoint& entry : graph.entry_points) {
+      MEMPLAN_RETURN_IF_ERROR(SetPolicies(policies, entry, graph));
+    }
+    if (std::ranges::count(graph.storages, Space::kCaller, &Storage::space) >
+        kMostExternalInputs) {
+      return BadInput("at most {0:N} inputs can be external",
+                      kMostExternalInputs);
+    }
+  }
+  return job;
+}
 
 template <typename T>
 llvm::Expected<T> About(const InputFile& file, llvm::Expected<T> result) {
@@ -108,9 +179,10 @@ llvm::Expected<Planned> PlanFiles(std::span<const InputFile> files,
 llvm::Expected<Audit> AuditFile(const InputFile& file,
                                 std::optional<int64_t> alignment) {
   MEMPLAN_ASSIGN_OR_RETURN(const InputFormat* format, FormatOf(file));
-  return About(file, format->host != nullptr
-                         ? AuditHostFile(*format, file.bytes(), alignment)
-                         : format->audit(file, alignment));
+  return About(
+      file, format->host != nullptr
+                ? AuditHostFile(*format, file.bytes(), {.alignment = alignment})
+                : format->audit(file, alignment));
 }
 
 }  // namespace memplan

@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "llvm/ADT/STLExtras.h"
 #include "planner/driver/config_input.h"
 #include "planner/driver/formats.h"
 #include "planner/driver/list_input.h"
@@ -54,8 +55,7 @@ void CheckConstraints(const Plan& plan, const Planned& model,
                    Printable(buffer.name), offset, buffer.alignment);
     }
   }
-  differences.insert(differences.end(), findings.messages().begin(),
-                     findings.messages().end());
+  llvm::append_range(differences, findings.messages());
 }
 
 // A list does not say which rewrites its model had. Replaces `model`, which is
@@ -117,10 +117,8 @@ llvm::Expected<std::vector<std::string>> CompareWithConfig(
     llvm::Error error = WithContext(file.path(), built.takeError());
     if (!typed.settings.empty() || !typed.dims.empty()) return error;
     // A config that reads well but cannot take the layout is another model's.
-    if (auto config = ReadConfigFile(file, options); !config) {
-      llvm::consumeError(config.takeError());
+    if (llvm::errorToBool(ReadConfigFile(file, options).takeError()))
       return error;
-    }
     llvm::consumeError(std::move(error));
     return different;
   }

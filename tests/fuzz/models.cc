@@ -125,7 +125,7 @@ bool UnionsHaveTypes(const et::Program& program) {
 
 void PlanForHost(const char* extension, std::span<const std::byte> file) {
   const InputFormat& format = *FormatByExtension(extension);
-  llvm::Expected<Audit> audit = AuditHostFile(format, file, std::nullopt);
+  llvm::Expected<Audit> audit = AuditHostFile(format, file, {});
   if (!Accepted(audit)) return;
   // FlatBuffers are padded to 4 or more.
   PlanOptions options = OptionsFor(file.size() / 16);

@@ -176,10 +176,9 @@ class Walk {
       if (reachable) Execute(instruction);
       uint32_t next = position_ + 1;
       if (reachable && instruction.kind == Kind::kJump) {
-        if (instruction.destination > position_) {
-          wait_at(instruction.destination);
-          reachable = !instruction.always_jumps;
-        } else if (repeated.insert(position_).second) {
+        const bool forwards = instruction.destination > position_;
+        if (forwards) wait_at(instruction.destination);
+        if (!forwards && repeated.insert(position_).second) {
           if (!instruction.always_jumps) wait_at(next);
           next = instruction.destination;
         } else {
@@ -187,8 +186,7 @@ class Walk {
         }
       }
       position_ = next;
-      budget_.Spend(1);
-      MEMPLAN_RETURN_IF_ERROR(budget_.Check());
+      MEMPLAN_RETURN_IF_ERROR(budget_.Check(1));
       if (waiting.size() > kMostOpenJumps) {
         return BadInput("its jumps nest more than {0} deep", kMostOpenJumps);
       }

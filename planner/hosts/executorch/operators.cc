@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <array>
 
+#include "llvm/ADT/STLExtras.h"
+
 namespace memplan::pte {
 namespace {
 
@@ -16,10 +18,6 @@ constexpr auto kPlainCopies = std::to_array<std::string_view>(
      "aten::detach_copy", "aten::squeeze_copy", "aten::unsqueeze_copy",
      "aten::view_copy", "dim_order_ops::_clone_dim_order"});
 
-bool IsIn(std::span<const std::string_view> names, std::string_view name) {
-  return std::ranges::find(names, name) != names.end();
-}
-
 // These take no scratch. Vendors' "nop" operators stand for a slice or a
 // concatenation that the plan itself performs.
 bool IsStandard(std::string_view name) {
@@ -30,8 +28,9 @@ bool IsStandard(std::string_view name) {
 
 Overlap OverlapOf(std::string_view name) {
   if (!IsStandard(name)) return Overlap::kAnyhow;
-  if (IsIn(kNeverInPlace, name)) return Overlap::kNone;
-  return IsIn(kPlainCopies, name) ? Overlap::kCopies : Overlap::kReplaces;
+  if (llvm::is_contained(kNeverInPlace, name)) return Overlap::kNone;
+  return llvm::is_contained(kPlainCopies, name) ? Overlap::kCopies
+                                                : Overlap::kReplaces;
 }
 
 }  // namespace

@@ -157,8 +157,7 @@ class MethodParser {
  private:
   llvm::Error Arenas() {
     const auto* const sizes = table_.arena_bytes();
-    context_.budget.Spend(VectorLength(sizes));
-    MEMPLAN_RETURN_IF_ERROR(context_.budget.Check());
+    MEMPLAN_RETURN_IF_ERROR(context_.budget.Check(VectorLength(sizes)));
     if (VectorLength(sizes) < 2) return llvm::Error::success();
     method_.arena_bytes_at = context_.Claim(sizes->Data());
     method_.arena_bytes.resize(sizes->size());
@@ -210,8 +209,7 @@ class MethodParser {
       return BadInput("it has a storage offset, which ExecuTorch refuses");
     }
     const std::span<const int32_t> sizes = AsSpan(tensor.sizes());
-    context_.budget.Spend(sizes.size());
-    MEMPLAN_RETURN_IF_ERROR(context_.budget.Check());
+    MEMPLAN_RETURN_IF_ERROR(context_.budget.Check(sizes.size()));
     data.shape.assign(sizes.begin(), sizes.end());
     const std::optional<int64_t> count = CheckedElementCount(data.shape);
     if (!count || *count > kMaxBytes / ElementBytes(data.dtype)) {
@@ -263,8 +261,7 @@ class MethodParser {
       const et::TensorList* const list = AsList(*value);
       const std::span<const int32_t> items =
           list != nullptr ? AsSpan(list->items()) : std::span(&index, 1);
-      context_.budget.Spend(items.size() + 1);
-      MEMPLAN_RETURN_IF_ERROR(context_.budget.Check());
+      MEMPLAN_RETURN_IF_ERROR(context_.budget.Check(items.size() + 1));
       for (const int32_t item : items) {
         context_.digest.AddNumber(item);
         if (item == -1) continue;
@@ -541,7 +538,8 @@ std::string Method::NameOf(uint32_t index) const {
   return named.name.empty() ? Format("{0}%{1}", name, named.value) : named.name;
 }
 
-llvm::Error Budget::Check() const {
+llvm::Error Budget::Check(size_t units) {
+  Spend(units);
   if (!spent()) return llvm::Error::success();
   return BadInput("it is too large or too intricate to analyse");
 }

@@ -140,7 +140,8 @@ class Budget {
 
   void Spend(size_t units) { left_ -= static_cast<int64_t>(units); }
   bool spent() const { return left_ < 0; }
-  llvm::Error Check() const;
+  // Spends, and fails if that or anything before has used it up.
+  llvm::Error Check(size_t units = 0);
 
  private:
   int64_t left_;

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "flatbuffers/flexbuffers.h"
+#include "llvm/ADT/STLExtras.h"
 #include "planner/import/tflite/model_generated.h"
 
 namespace memplan::tflite {
@@ -18,8 +19,7 @@ constexpr int64_t kMaxScratchBytes = int64_t{1} << 40;
 
 bool IsAny(const OperatorInfo& op,
            std::initializer_list<std::string_view> builtins) {
-  return std::ranges::any_of(
-      builtins, [&](std::string_view name) { return op.Is(name); });
+  return !op.custom && llvm::is_contained(builtins, op.name);
 }
 
 int64_t Elements(const TensorInfo* tensor) {

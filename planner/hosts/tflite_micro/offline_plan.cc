@@ -65,26 +65,23 @@ const flatbuffers::Vector<uint8_t>* DataOf(const Model& model,
 
 OfflinePlan ReadOfflinePlan(const Model& model) {
   const size_t count = model.tensors.size();
-  OfflinePlan none{.offsets = std::vector<int32_t>(count, kOnline)};
+  const std::vector<int32_t> online(count, kOnline);
   const uint8_t* stored = nullptr;
   // The host checks every entry and obeys the last.
   for (const wire::Metadata* entry : model.metadata) {
     if (!IsPlan(*entry)) continue;
     const auto* data = DataOf(model, *entry);
-    if (const auto fault = ShapeFault(data, count)) {
-      none.faults = {*fault};
-      return none;
-    }
+    if (auto fault = ShapeFault(data, count))
+      return {online, nullptr, {*fault}};
     stored = data->data() + 4 * kPlanHeaderWords;
   }
-  if (stored == nullptr) return none;
+  if (stored == nullptr) return {online};
   OfflinePlan plan{.stored = stored};
   for (size_t i = 0; i < count; ++i) {
     plan.offsets.push_back(static_cast<int32_t>(read32le(stored + 4 * i)));
   }
   if (const auto fault = OffsetFault(model, plan.offsets)) {
-    none.faults = {*fault};
-    return none;
+    return {online, nullptr, {*fault}};
   }
   return plan;
 }

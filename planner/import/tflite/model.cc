@@ -7,7 +7,6 @@
 #include "llvm/ADT/STLExtras.h"
 #include "llvm/Support/JSON.h"
 #include "planner/import/tflite/model_generated.h"
-#include "planner/import/tflite/shapes.h"
 #include "schema/error.h"
 #include "schema/ops/primitives.h"
 
@@ -114,9 +113,8 @@ class Parser {
     }
     for (const wire::Subgraph* table : *root_.subgraphs()) {
       const size_t number = model_.subgraphs.size();
-      if (llvm::Error failure = AddSubgraph(*table)) {
-        return WithContext(Format("subgraph {0}", number), std::move(failure));
-      }
+      MEMPLAN_RETURN_IF_ERROR(
+          WithContext(Format("subgraph {0}", number), AddSubgraph(*table)));
     }
     MEMPLAN_RETURN_IF_ERROR(SizeTensors(model_));
     Note(dynamic_,

@@ -92,6 +92,10 @@ struct Model {
   }
 };
 
+// Replaces the stored shapes that the host's kernels rewrite before it plans,
+// and sets each tensor's `bytes`. The last step of ParseModel.
+llvm::Error SizeTensors(Model& model);
+
 llvm::Expected<Model> ParseModel(std::span<const std::byte> file);
 
 }  // namespace memplan::tflite

@@ -1,9 +1,10 @@
-#include "planner/import/tflite/shapes.h"
+// The shapes that TFLite Micro's kernels give their results at load.
 
 #include <algorithm>
 #include <limits>
 
 #include "llvm/Support/MathExtras.h"
+#include "planner/import/tflite/model.h"
 #include "planner/import/tflite/model_generated.h"
 #include "schema/error.h"
 

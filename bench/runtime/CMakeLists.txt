@@ -1,7 +1,0 @@
-add_executable(cpu_bench cpu_bench.cc)
-target_link_libraries(cpu_bench PRIVATE memplan_cpu benchmark::benchmark)
-memplan_warnings(cpu_bench)
-
-add_executable(executor_bench executor_bench.cc)
-target_link_libraries(executor_bench PRIVATE memplan_driver benchmark::benchmark)
-memplan_warnings(executor_bench)
