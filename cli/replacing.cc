@@ -10,7 +10,6 @@
 #include "llvm/Support/JSON.h"
 #include "llvm/Support/MemoryBuffer.h"
 #include "llvm/Support/Path.h"
-#include "planner/driver/foreign_files.h"
 #include "planner/driver/formats.h"
 #include "runtime/core/plan.h"
 #include "schema/digest.h"

@@ -49,6 +49,13 @@ inline llvm::Error WithContext(const std::string& context, llvm::Error error) {
       });
 }
 
+template <typename T>
+llvm::Expected<T> WithContext(const std::string& context,
+                              llvm::Expected<T> result) {
+  if (!result) return WithContext(context, result.takeError());
+  return result;
+}
+
 }  // namespace memplan
 
 #define MEMPLAN_RETURN_IF_ERROR(expression)                 \

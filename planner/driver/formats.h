@@ -67,6 +67,22 @@ const InputFormat* FormatByContents(llvm::StringRef contents,
                                     llvm::StringRef extension, Match match);
 const InputFormat* FormatByExtension(llvm::StringRef extension);
 
+// A file that memplan does not plan, but can name.
+struct ForeignFile {
+  // Such as "a GGUF model".
+  const char* what = nullptr;
+  // Null if there is none but to choose another file.
+  const char* remedy = nullptr;
+  // Whether its name alone marks it as a model or weights.
+  bool is_model = true;
+};
+
+// By its first bytes alone.
+std::optional<ForeignFile> ForeignByContents(llvm::StringRef bytes);
+
+// `extension` is in lower case, with its dot.
+std::optional<ForeignFile> ForeignByExtension(llvm::StringRef extension);
+
 // For messages: ".tflite and .pte".
 std::string ListHostFormats();
 

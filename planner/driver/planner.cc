@@ -10,7 +10,6 @@
 #include "planner/driver/assembly.h"
 #include "planner/driver/exported_ranks.h"
 #include "planner/driver/formats.h"
-#include "planner/driver/given_facts.h"
 #include "planner/driver/host_input.h"
 #include "planner/driver/schedules.h"
 #include "planner/driver/target.h"
@@ -91,12 +90,6 @@ llvm::Expected<Job> ApplyInputRules(Job job, std::span<const InputRule> rules) {
   return job;
 }
 
-template <typename T>
-llvm::Expected<T> About(const InputFile& file, llvm::Expected<T> result) {
-  if (!result) return WithContext(file.path(), result.takeError());
-  return result;
-}
-
 }  // namespace
 
 Graph Normalize(Graph graph) {
@@ -160,29 +153,30 @@ llvm::Expected<Planned> PlanFiles(std::span<const InputFile> files,
         file.path(), CheckOptionsFor(*format, files.size(), options)));
     resolved = WithDefaults(*format, options);
     if (format->host != nullptr) {
-      return About(file, PlanHostFile(*format, file.bytes(), resolved));
+      return WithContext(file.path(),
+                         PlanHostFile(*format, file.bytes(), resolved));
     }
     if (format->plan != nullptr)
-      return About(file, format->plan(file, resolved));
+      return WithContext(file.path(), format->plan(file, resolved));
     MEMPLAN_ASSIGN_OR_RETURN(
-        Graph graph,
-        About(file, format->read_graph(file.path(), options.dims)));
+        Graph graph, WithContext(file.path(), format->read_graph(
+                                                  file.path(), options.dims)));
     job.ranks.push_back({static_cast<uint32_t>(job.programs.size())});
     job.programs.push_back(Normalize(std::move(graph)));
   }
   llvm::Expected<Planned> planned =
       PlanExportedRanks(std::move(job), files, resolved);
   if (files.size() > 1) return planned;
-  return About(files[0], std::move(planned));
+  return WithContext(files[0].path(), std::move(planned));
 }
 
 llvm::Expected<Audit> AuditFile(const InputFile& file,
                                 std::optional<int64_t> alignment) {
   MEMPLAN_ASSIGN_OR_RETURN(const InputFormat* format, FormatOf(file));
-  return About(
-      file, format->host != nullptr
-                ? AuditHostFile(*format, file.bytes(), {.alignment = alignment})
-                : format->audit(file, alignment));
+  return WithContext(file.path(), format->host != nullptr
+                                      ? AuditHostFile(*format, file.bytes(),
+                                                      {.alignment = alignment})
+                                      : format->audit(file, alignment));
 }
 
 }  // namespace memplan

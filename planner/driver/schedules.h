@@ -29,4 +29,8 @@ llvm::Expected<Scheduled> Schedule(const Graph& given,
                                    const PlanOptions& options,
                                    LayoutSearch& search);
 
+// Adds what the rewrites would otherwise hide of the model: the stored weights,
+// the gradients' size and any early update.
+void RecordGivenFacts(const Graph& given, Scheduled& scheduled);
+
 }  // namespace memplan

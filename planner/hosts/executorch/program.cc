@@ -561,12 +561,10 @@ llvm::Expected<Program> ParseProgram(std::span<const std::byte> file) {
   }
   if (VectorLength(root->methods()) == 0) return BadInput("it has no methods");
   for (const et::Method* table : *root->methods()) {
-    llvm::Expected<Method> method = MethodParser(context, *table).Parse();
-    if (!method) {
-      return WithContext(Format("method '{0}'", Text(table->name())),
-                         method.takeError());
-    }
-    program.methods.push_back(std::move(*method));
+    MEMPLAN_ASSIGN_OR_RETURN(
+        Method method, WithContext(Format("method '{0}'", Text(table->name())),
+                                   MethodParser(context, *table).Parse()));
+    program.methods.push_back(std::move(method));
   }
   MEMPLAN_RETURN_IF_ERROR(ChargeNamedData(context));
   program.fingerprint = context.digest.value();

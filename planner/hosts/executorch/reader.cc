@@ -367,15 +367,13 @@ llvm::Expected<PlannedFile> ReadFile(std::span<const std::byte> bytes,
   Budget budget(kWorkLimit);
   std::vector<Analysis> analyses;
   for (const Method& method : program.methods) {
-    llvm::Expected<Analysis> analysis = Analyse(method, sharing, budget);
-    if (!analysis) {
-      return WithContext(Format("method '{0}'", method.name),
-                         analysis.takeError());
-    }
-    if (!model.untouchable) model.untouchable = analysis->flow.untouchable;
-    llvm::append_range(model.findings, analysis->flow.findings);
-    llvm::append_range(model.findings, analysis->groups.findings);
-    analyses.push_back(std::move(*analysis));
+    MEMPLAN_ASSIGN_OR_RETURN(Analysis analysis,
+                             WithContext(Format("method '{0}'", method.name),
+                                         Analyse(method, sharing, budget)));
+    if (!model.untouchable) model.untouchable = analysis.flow.untouchable;
+    llvm::append_range(model.findings, analysis.flow.findings);
+    llvm::append_range(model.findings, analysis.groups.findings);
+    analyses.push_back(std::move(analysis));
   }
   const SharedState shared(analyses);
   Builder builder(program, shared, file);

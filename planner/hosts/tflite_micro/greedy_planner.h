@@ -1,17 +1,43 @@
-// The offsets that TFLite Micro chooses when it loads a model.
+// TFLite Micro's own planner: the clock by which it measures lifetimes, and
+// the offsets that it chooses when it loads a model.
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <vector>
 
+#include "llvm/Support/Error.h"
 #include "planner/hosts/tflite_micro/offline_plan.h"
-#include "planner/hosts/tflite_micro/timeline.h"
 #include "planner/import/tflite/model.h"
+#include "planner/placement/problem.h"
 
 namespace memplan::tflite {
 
 inline constexpr int64_t kHostAlignment = 16;
+
+// Tick 0 alone, before the model starts: the lifetime that the host gives to
+// whatever its walk does not reach.
+inline constexpr Lifetime kBeforeStart = {0, 1};
+
+struct Tick {
+  uint32_t subgraph = 0;
+  // Nothing where the subgraph is entered.
+  std::optional<uint32_t> op;
+};
+
+struct Timeline {
+  // Tick 0 holds only a place. Tick 1 enters the first subgraph.
+  std::vector<Tick> ticks;
+  // By tensor.
+  std::vector<Lifetime> tensors;
+  // By subgraph and operator, from its first visit to the end of its last.
+  // Empty for a subgraph that is never entered.
+  std::vector<std::vector<Lifetime>> operators;
+};
+
+// Walks the first subgraph, and the others at each call.
+llvm::Expected<Timeline> WalkModel(const Model& model);
 
 struct Request {
   // Rounded up. 0 for a tensor that is not in the head.
