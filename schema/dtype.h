@@ -85,9 +85,4 @@ constexpr bool IsComputeType(DType dtype) {
   return IsOfKind<DTypeKind::kInteger, DTypeKind::kFloat>(dtype);
 }
 
-// The type in which to sum values of `dtype` without losing them.
-constexpr DType AccumulatorType(DType dtype) {
-  return IsComputeType(dtype) && dtype != DType::kF64 ? DType::kF32 : dtype;
-}
-
 }  // namespace memplan

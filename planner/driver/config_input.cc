@@ -4,17 +4,11 @@
 #include <memory>
 #include <utility>
 
-#include "llvm/Support/Path.h"
 #include "planner/models/decoder.h"
 #include "schema/error.h"
 
 namespace memplan {
 namespace {
-
-// Not where the file's links lead: the Hub's cache keeps those apart.
-std::string FolderOfConfig(const InputFile& file) {
-  return llvm::sys::path::parent_path(file.path()).str();
-}
 
 llvm::Error RefuseToRunQuantized(const hf::Config& config,
                                  const models::Recipe& recipe) {
@@ -74,28 +68,6 @@ llvm::Expected<Planned> BuildAndPlan(const InputFile& file,
 
 }  // namespace
 
-llvm::Expected<hf::Folder> ReadConfigFile(const InputFile& file,
-                                          const PlanOptions& options) {
-  MEMPLAN_ASSIGN_OR_RETURN(hf::Config config, hf::ReadConfig(file.text()));
-  const std::string folder = FolderOfConfig(file);
-  auto checkpoint =
-      std::make_shared<hf::Checkpoint>(folder, config.weights_name);
-  if (!config.dtype && !options.settings.contains("dtype")) {
-    auto stored = checkpoint->StoredType();
-    if (!stored) {
-      return WithContext(
-          "it names no dtype, nor does --dtype, and its weights are unreadable",
-          stored.takeError());
-    }
-    config.dtype = *stored;
-  }
-  if (llvm::sys::path::filename(file.path()) != "config.json" &&
-      !options.with_weights) {
-    return hf::Folder{std::move(config), std::move(checkpoint)};
-  }
-  return hf::ReadFolder(std::move(config), folder, options.with_weights);
-}
-
 llvm::Expected<ConfigJob> BuildFromConfig(const InputFile& file,
                                           const PlanOptions& options) {
   if (!options.dims.empty()) {
@@ -139,14 +111,6 @@ llvm::Expected<Planned> PlanConfigFile(const InputFile& file,
         }
         return {std::move(error)};
       });
-}
-
-llvm::Expected<std::vector<std::string>> CheckpointPaths(
-    const InputFile& file) {
-  // What is wrong with a config is for its planning to say.
-  const auto config = llvm::expectedToOptional(hf::ReadConfig(file.text()));
-  return hf::FolderPaths(FolderOfConfig(file),
-                         config ? config->weights_name : "");
 }
 
 }  // namespace memplan

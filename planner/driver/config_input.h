@@ -9,11 +9,13 @@
 
 namespace memplan {
 
-// Errors here and below do not name the config. One without a dtype takes that
-// of its weights, unless the settings have one. One under another name than
-// config.json stands alone, unless the weights are asked for.
-llvm::Expected<hf::Folder> ReadConfigFile(const InputFile& file,
-                                          const PlanOptions& options);
+// Errors here and below do not name the config.
+inline llvm::Expected<hf::Folder> ReadConfigFile(const InputFile& file,
+                                                 const PlanOptions& options) {
+  return hf::ReadFolder(file.path(), file.text(),
+                        !options.settings.contains("dtype"),
+                        options.with_weights);
+}
 
 struct ConfigJob {
   // Normalised, with the resolved settings.
@@ -28,6 +30,9 @@ llvm::Expected<Planned> PlanConfigFile(const InputFile& file,
                                        const PlanOptions& options);
 
 // The files beside the config that its weights would be read from.
-llvm::Expected<std::vector<std::string>> CheckpointPaths(const InputFile& file);
+inline llvm::Expected<std::vector<std::string>> CheckpointPaths(
+    const InputFile& file) {
+  return hf::FolderPaths(file.path(), file.text());
+}
 
 }  // namespace memplan

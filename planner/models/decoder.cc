@@ -5,7 +5,7 @@
 #include <utility>
 #include <variant>
 
-#include "planner/models/entry_points.h"
+#include "planner/models/decoder_builder.h"
 #include "planner/parallel/collectives.h"
 #include "planner/parallel/streams.h"
 #include "schema/decoder_ports.h"
@@ -100,20 +100,13 @@ Graph BuildStage(const std::shared_ptr<const Model>& model, int64_t index,
                  bool repeats) {
   const Mesh& mesh = model->mesh;
   Graph graph = mesh.blank();
-  FrozenParameters parameters(model);
-  Stage stage{*model, index, graph, parameters};
   if (model->recipe.mode == Mode::kTrain) {
     WriteTraining(model, index, repeats, graph);
-  } else if (model->recipe.mode == Mode::kForward) {
-    graph.entry_points.push_back(WriteForward(stage));
   } else {
-    stage.lane = graph.AddVariable(
-        {decoder_ports::kLane, VariableKind::kCallScalar, model->recipe.lanes});
-    for (const bool prefills : {true, false})
-      graph.entry_points.push_back(WriteCached(stage, prefills));
+    WriteInference(model, index, graph);
   }
   graph.fingerprint = FingerprintOf(*model, index);
-  graph = ExpandRings(std::move(graph), mesh.ring, kRingStream);
+  graph = ExpandRings(std::move(graph), mesh.ring);
   return JoinStreams(NestCollectives(std::move(graph), mesh.members()));
 }
 
@@ -155,23 +148,21 @@ int64_t CountTrainingSteps(const Model& model) {
 
 llvm::Expected<Job> BuildDecoder(const DecoderSpec& spec, const Recipe& recipe,
                                  std::shared_ptr<WeightSource> weights,
-                                 bool may_repeat) {
+                                 bool may_repeat) try {
   const auto model = std::make_shared<const Model>(
       Model{spec, recipe, MeshOf(spec, recipe), std::move(weights)});
   Job job = model->mesh.MakeJob();
-  try {
-    // With few micro-batches, counting costs as much as writing. Placing every
-    // one can save a little, so that is done while it is cheap.
-    constexpr int64_t kFewMicrobatches = 16;
-    constexpr int64_t kMostStepsToPlace = 100'000;
-    const bool is_long = recipe.microbatches > kFewMicrobatches &&
-                         CountTrainingSteps(*model) > kMostStepsToPlace;
-    for (int64_t index = 0; index < recipe.pp; ++index)
-      job.programs.push_back(BuildStage(model, index, may_repeat && is_long));
-  } catch (const Refusal& refusal) {
-    return BadInput("{0}", refusal.what());
-  }
+  // With few micro-batches, counting costs as much as writing. Placing every
+  // one can save a little, so that is done while it is cheap.
+  constexpr int64_t kFewMicrobatches = 16;
+  constexpr int64_t kMostStepsToPlace = 100'000;
+  const bool is_long = recipe.microbatches > kFewMicrobatches &&
+                       CountTrainingSteps(*model) > kMostStepsToPlace;
+  for (int64_t index = 0; index < recipe.pp; ++index)
+    job.programs.push_back(BuildStage(model, index, may_repeat && is_long));
   return job;
+} catch (const Refusal& refusal) {
+  return BadInput("{0}", refusal.what());
 }
 
 }  // namespace memplan::models

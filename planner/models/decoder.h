@@ -7,7 +7,6 @@
 #include "planner/ir/graph.h"
 #include "planner/models/recipe.h"
 #include "planner/models/spec.h"
-#include "planner/models/weight_source.h"
 
 namespace memplan::models {
 

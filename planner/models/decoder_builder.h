@@ -2,15 +2,44 @@
 #pragma once
 
 #include <map>
+#include <memory>
 #include <numeric>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "llvm/ADT/Sequence.h"
-#include "planner/models/parameters.h"
+#include "planner/models/recipe.h"
 #include "planner/parallel/rank_builder.h"
 
 namespace memplan::models {
+
+// What every part of a decoder is built from.
+struct Model {
+  DecoderSpec spec;
+  Recipe recipe;
+  Mesh mesh;
+  std::shared_ptr<WeightSource> weights;
+};
+
+inline constexpr const char* kEmbedding = "model.embed_tokens";
+
+// Serves one graph, and all of its entry points.
+class ParameterStore {
+ public:
+  virtual ~ParameterStore() = default;
+
+  // This rank's part, in the type that it is stored in.
+  virtual Tensor Get(NodeWriter& out, const Parameter& parameter) = 0;
+
+  // This rank's parts, one after another along the first axis, in one tensor.
+  // Nothing if they are stored apart; otherwise they are not to be got singly.
+  virtual std::optional<Tensor> GetStacked(
+      NodeWriter& /*out*/, const std::string& /*name*/,
+      const std::vector<Parameter>& /*parts*/) {
+    return std::nullopt;
+  }
+};
 
 struct Stage {
   const Model& model;
@@ -66,5 +95,13 @@ class DecoderBuilder : public RankBuilder {
   Rotation rotation;
   CacheAccess* caches = nullptr;
 };
+
+// These add the entry points that schema/decoder_ports.h describes to the graph
+// of a stage: those of --mode forward or decode, and those of --mode train.
+// `repeats` is as in PipelineOptions.
+void WriteInference(const std::shared_ptr<const Model>& model, int64_t stage,
+                    Graph& graph);
+void WriteTraining(const std::shared_ptr<const Model>& model, int64_t stage,
+                   bool repeats, Graph& graph);
 
 }  // namespace memplan::models

@@ -1,15 +1,55 @@
 // The entry points of --mode forward and --mode decode.
 
+#include <map>
 #include <optional>
 #include <utility>
 
-#include "planner/models/entry_points.h"
 #include "planner/models/layers.h"
-#include "planner/parallel/sequence.h"
 #include "schema/decoder_ports.h"
+#include "schema/error.h"
 
 namespace memplan::models {
 namespace {
+
+// Each parameter, or stack of them, is a weight.
+class FrozenParameters : public ParameterStore {
+ public:
+  explicit FrozenParameters(std::shared_ptr<const Model> model)
+      : model_(std::move(model)) {}
+
+  Tensor Get(NodeWriter& out, const Parameter& parameter) override {
+    return *GetStacked(out, parameter.name, {parameter});
+  }
+
+  std::optional<Tensor> GetStacked(
+      NodeWriter& out, const std::string& name,
+      const std::vector<Parameter>& parts) override {
+    const auto [found, is_new] = known_.try_emplace(name);
+    if (!is_new) return found->second;
+    Dims shape = parts[0].LocalShape(model_->mesh);
+    shape[0] = 0;
+    for (const Parameter& part : parts) {
+      shape[0] += part.LocalShape(model_->mesh)[0];
+    }
+    found->second = out.New(name, model_->recipe.weight_dtype, shape,
+                            BufferRole::kParameter, Space::kWeight);
+    out.graph().storages.back().shard_contents =
+        [model = model_, parts](uint32_t shard, ByteSink sink) -> llvm::Error {
+      for (const Parameter& part : parts) {
+        MEMPLAN_RETURN_IF_ERROR(model->weights->Read(
+            part.name, part.shape,
+            part.RangeAt(model->mesh, model->mesh.OfShard(shard).tp),
+            model->recipe.weight_dtype, sink));
+      }
+      return llvm::Error::success();
+    };
+    return found->second;
+  }
+
+ private:
+  std::shared_ptr<const Model> model_;
+  std::map<std::string, Tensor> known_;
+};
 
 // `ids` is the first stage's. Gives the last stage its hidden state.
 std::optional<Tensor> ThroughStage(DecoderBuilder& build,
@@ -44,8 +84,6 @@ void AddLogits(DecoderBuilder& build, const Tensor& logits,
                    build.spec.vocabulary},
                   std::move(splits));
 }
-
-}  // namespace
 
 EntryPoint WriteCached(Stage& stage, bool prefills) {
   const Recipe& recipe = stage.model.recipe;
@@ -112,27 +150,41 @@ EntryPoint WriteCached(Stage& stage, bool prefills) {
 
 EntryPoint WriteForward(Stage& stage) {
   const Recipe& recipe = stage.model.recipe;
-  const Mesh& mesh = stage.model.mesh;
   EntryPoint entry{.name = decoder_ports::kForward};
-  DecoderBuilder build(stage, entry, SequenceTokens(mesh, recipe.seq));
+  DecoderBuilder build(stage, entry,
+                       SequenceTokens(stage.model.mesh, recipe.seq));
   std::optional<Tensor> ids;
   if (stage.is_first())
     ids = Transpose(
-        build.AddInput(decoder_ports::kInputIds, SequenceSplit(mesh)), 0, 1);
-  build.rotation = RotationAt(build, SequencePositions(build));
+        build.AddInput(decoder_ports::kInputIds, build.SequenceSplit()), 0, 1);
+  build.rotation = RotationAt(build, build.SequencePositions());
   const std::optional<Tensor> hidden = ThroughStage(build, ids);
   if (!hidden) return entry;
   if (!recipe.last_logits) {
-    AddLogits(build, AllLogits(build, *hidden), SequenceSplit(mesh));
+    AddLogits(build, AllLogits(build, *hidden), build.SequenceSplit());
     return entry;
   }
   build.Enter("model", "select", "last_token");
   const Tensor last =
-      build.Count(recipe.batch, PlaceInRing(build, recipe.seq - 1), 0);
+      build.Count(recipe.batch, build.PlaceInRing(recipe.seq - 1), 0);
   AddLogits(build,
             LogitsOfToken(build, *hidden, last, build.tokens.local * recipe.cp),
             std::nullopt);
   return entry;
+}
+
+}  // namespace
+
+void WriteInference(const std::shared_ptr<const Model>& model, int64_t index,
+                    Graph& graph) {
+  FrozenParameters parameters(model);
+  Stage stage{*model, index, graph, parameters};
+  if (model->recipe.mode == Mode::kForward)
+    return graph.entry_points.push_back(WriteForward(stage));
+  stage.lane = graph.AddVariable(
+      {decoder_ports::kLane, VariableKind::kCallScalar, model->recipe.lanes});
+  for (const bool prefills : {true, false})
+    graph.entry_points.push_back(WriteCached(stage, prefills));
 }
 
 }  // namespace memplan::models

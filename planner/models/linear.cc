@@ -17,7 +17,7 @@ Tensor CastParameter(DecoderBuilder& build, const Tensor& stored) {
 
 bool IsQuantized(const DecoderBuilder& build, const std::string& module) {
   const std::optional<Quantization>& method = build.recipe.quantization;
-  return method && module != kEmbedding && !method->Skips(module);
+  return method && module != kEmbedding && !method->skipped.contains(module);
 }
 
 Tensor TimesMatrix(DecoderBuilder& build, const Tensor& x, const Tensor& matrix,

@@ -61,7 +61,6 @@ class ColumnParallel {
   Tensor StackedRows(int64_t first, int64_t count, const Tensor& x) const;
 
   DecoderBuilder& build_;
-
   std::string joint_module_;
   std::vector<Linear> layers_;
   std::optional<Tensor> weights_;

@@ -26,10 +26,6 @@ struct Quantization {
   // Of those like "model.layers.0.mlp.up_proj" and "lm_head", the matrices that
   // stay as they were. Embeddings always do.
   std::set<std::string> skipped;
-
-  bool Skips(const std::string& module) const {
-    return skipped.contains(module);
-  }
 };
 
 // `shape` ends in the rows and columns of a matrix. Gives its packed values,

@@ -30,6 +30,8 @@ struct SettingReader {
   const DecoderSpec& spec;
   Recipe& recipe;
   const char* name;
+  // Of a choice, separated by " or ".
+  const char* words;
   // Trimmed and in lower case.
   std::optional<std::string> text;
 
@@ -47,20 +49,17 @@ struct SettingReader {
     return std::to_string(value);
   }
 
-  // `value` is an enumeration in the order of `words`, or a bool.
+  // `value` is an enumeration in the order of `words`, or a bool. It holds the
+  // default.
   template <typename T>
-  std::string Choice(T& value, T fallback,
-                     llvm::ArrayRef<const char*> words) const {
-    value = fallback;
-    if (text) {
-      const auto* const found = llvm::find(words, *text);
-      if (found == words.end()) {
-        RefuseAsNot(llvm::join(
-            std::vector<std::string>(words.begin(), words.end()), " or "));
-      }
-      value = static_cast<T>(found - words.begin());
-    }
-    return words[static_cast<size_t>(value)];
+  std::string Choice(T& value) const {
+    llvm::SmallVector<llvm::StringRef> choices;
+    llvm::StringRef(words).split(choices, " or ");
+    if (!text) return choices[static_cast<size_t>(value)].str();
+    const auto* const found = llvm::find(choices, *text);
+    if (found == choices.end()) RefuseAsNot(words);
+    value = static_cast<T>(found - choices.begin());
+    return *text;
   }
 
   std::string FloatType(DType& value, DType fallback,
@@ -129,8 +128,7 @@ std::string ResolveComputeType(const SettingReader& in) {
   if (in.recipe.mode == Mode::kTrain && in.recipe.dtype == DType::kF16) {
     in.recipe.notes.emplace_back(
         "The loss is not scaled, so small gradients vanish in f16; --dtype "
-        "bf16 "
-        "needs the same memory.");
+        "bf16 needs the same memory.");
   }
   return value;
 }
@@ -195,8 +193,7 @@ std::string ResolveTensorParallel(const SettingReader& in) {
 
 std::string ResolveSequenceParallel(const SettingReader& in) {
   Recipe& recipe = in.recipe;
-  std::string value =
-      in.Choice(recipe.sequence_parallel, false, {"false", "true"});
+  std::string value = in.Choice(recipe.sequence_parallel);
   if (recipe.sequence_parallel && recipe.tp == 1) {
     recipe.sequence_parallel = false;
     recipe.notes.emplace_back(
@@ -249,37 +246,43 @@ std::string ResolveStageLayers(const SettingReader& in) {
   return Format("{0:$[,]}", llvm::make_range(counts.begin(), counts.end()));
 }
 
-template <int64_t Recipe::* kMember, int64_t kMost>
+template <int64_t Recipe::* kMember, int64_t kMost, int64_t kLeast = 1>
 std::string ResolveCount(const SettingReader& in) {
-  return in.Count(in.recipe.*kMember, 1, kMost);
+  return in.Count(in.recipe.*kMember, 1, kMost, kLeast);
+}
+
+template <auto kMember>
+std::string ResolveChoice(const SettingReader& in) {
+  return in.Choice(in.recipe.*kMember);
 }
 
 struct SettingRule {
   const char* name;
   unsigned modes;
   std::string (*resolve)(const SettingReader&);
+  const char* words = nullptr;
 };
 
 // In the order in which they are resolved and shown. Their flags and help are
 // in planner/driver/option_table.cc.
 constexpr SettingRule kSettingRules[] = {
-    {"mode", kInEveryMode,
-     [](const SettingReader& in) {
-       return in.Choice(in.recipe.mode, Mode::kForward, kModeNames);
-     }},
+    {"mode", kInEveryMode, ResolveChoice<&Recipe::mode>,
+     "forward or decode or train"},
     {"batch", kInEveryMode, ResolveCount<&Recipe::batch, 1 << 24>},
     {"seq", kInEveryMode, ResolveSeq},
     {"dtype", kInEveryMode, ResolveComputeType},
     {"logits", kInInference,
      [](const SettingReader& in) {
-       return in.Choice(in.recipe.last_logits, in.recipe.mode == Mode::kDecode,
-                        {"all", "last"});
-     }},
+       in.recipe.last_logits = in.recipe.mode == Mode::kDecode;
+       return in.Choice(in.recipe.last_logits);
+     },
+     "all or last"},
     {"prefill-chunk", kInDecode, ResolvePrefillChunk},
     {"weight-dtype", kInInference, ResolveWeightType},
     {"kv-dtype", kInDecode, ResolveCacheType},
     {"tp", kInEveryMode, ResolveTensorParallel},
-    {"sequence-parallel", kInEveryMode, ResolveSequenceParallel},
+    {"sequence-parallel", kInEveryMode, ResolveSequenceParallel,
+     "false or true"},
     {"cp", kInEveryMode, ResolveCount<&Recipe::cp, kMaxRing>},
     {"pp", kInEveryMode, ResolvePipeline},
     {"stage-layers", kInEveryMode, ResolveStageLayers},
@@ -290,28 +293,14 @@ constexpr SettingRule kSettingRules[] = {
      [](const SettingReader& in) {
        return in.Count(in.recipe.microbatches, in.recipe.pp, kMaxMicrobatches);
      }},
-    {"schedule", kInTraining,
-     [](const SettingReader& in) {
-       return in.Choice(in.recipe.schedule, PipelineSchedule::k1F1B,
-                        {"1f1b", "gpipe"});
-     }},
-    {"checkpoint", kInTraining,
-     [](const SettingReader& in) {
-       return in.Choice(in.recipe.checkpointing, Checkpointing::kNone,
-                        {"none", "selective", "full"});
-     }},
-    {"reshard", kInTraining,
-     [](const SettingReader& in) {
-       return in.Choice(in.recipe.reshard, true, {"off", "on"});
-     }},
-    {"grad-sync", kInTraining,
-     [](const SettingReader& in) {
-       return in.Choice(in.recipe.sync_last, false, {"every", "last"});
-     }},
-    {"prefetch", kInTraining,
-     [](const SettingReader& in) {
-       return in.Count(in.recipe.prefetch, 1, 16, 0);
-     }},
+    {"schedule", kInTraining, ResolveChoice<&Recipe::schedule>,
+     "1f1b or gpipe"},
+    {"checkpoint", kInTraining, ResolveChoice<&Recipe::checkpointing>,
+     "none or selective or full"},
+    {"reshard", kInTraining, ResolveChoice<&Recipe::reshard>, "off or on"},
+    {"grad-sync", kInTraining, ResolveChoice<&Recipe::sync_last>,
+     "every or last"},
+    {"prefetch", kInTraining, ResolveCount<&Recipe::prefetch, 16, 0>},
 };
 
 [[noreturn]] void RefuseInThisMode(const SettingRule& rule, Mode mode) {
@@ -384,7 +373,7 @@ llvm::Expected<Recipe> ResolveRecipe(const DecoderSpec& spec,
   Recipe recipe;
   Settings left = settings;
   for (const SettingRule& rule : kSettingRules) {
-    SettingReader reader{spec, recipe, rule.name};
+    SettingReader reader{spec, recipe, rule.name, rule.words};
     if (const auto given = left.extract(rule.name)) {
       reader.text = llvm::StringRef(given.mapped()).trim().lower();
     }

@@ -1,6 +1,8 @@
-// What a decoder computes, whatever file it was read from.
+// What a decoder computes and where its weights come from, whatever file it was
+// read from.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <map>
 #include <optional>
@@ -55,5 +57,25 @@ struct DecoderSpec {
 
 // Of every parameter, by its name.
 std::map<std::string, Dims> ParameterShapes(const DecoderSpec& spec);
+
+// Where a decoder's weights come from, such as a folder of safetensors files.
+// It is read only when the weights file is written.
+class WeightSource {
+ public:
+  virtual ~WeightSource() = default;
+
+  // Gives a parameter, or a range of it, in C order and rounded to `dtype`.
+  // `name` is transformers'. Fails if the parameter does not have `shape`.
+  virtual llvm::Error Read(const std::string& name, const Dims& shape,
+                           std::optional<AxisRange> range, DType dtype,
+                           ByteSink sink) = 0;
+};
+
+// In pieces of a bounded size.
+inline void WriteZeros(int64_t bytes, ByteSink sink) {
+  constexpr int64_t kPiece = int64_t{1} << 18;
+  for (; bytes > 0; bytes -= kPiece)
+    sink(std::string(std::min(bytes, kPiece), '\0'));
+}
 
 }  // namespace memplan::models

@@ -53,19 +53,22 @@ Features AttentionFeatures(const Node& node) {
 
 void AttentionGradient(Node& node, const Tensor& g, Gradients& grads) {
   using enum AttentionOp::Operand;
-  const std::vector<Operand>& o = node.operands;
-  Require(!o[kMask].present() || !grads.Wants(o[kMask].tensor));
-  const Tensor totals = grads.SaveRows(node, kLogSumExp, o[kY].tensor,
-                                       DType::kF32, ".log_sum_exp");
-  const Tensor dq = grads.Mirror(o[kQ].tensor);
-  const Tensor dk = grads.Mirror(o[kK].tensor);
-  const Tensor dv = grads.Mirror(o[kV].tensor);
-  grads.out().Emit(Op::kAttentionBackward, node.attributes,
-                   {Read(g), o[kQ], o[kK], o[kV], o[kMask], Read(o[kY].tensor),
-                    Read(totals), Write(dq), Write(dk), Write(dv)});
-  grads.Accumulate(o[kQ].tensor, dq);
-  grads.Accumulate(o[kK].tensor, dk);
-  grads.Accumulate(o[kV].tensor, dv);
+  const Attributes& attributes = node.attributes;
+  AttentionOptions options{.scale = attributes.alpha,
+                           .causal = attributes.causal};
+  if (!attributes.window.empty()) options.ring_window = attributes.window[0];
+  if (node.operands[kMask].present()) options.mask = node.tensor(kMask);
+  Require(!options.mask || !grads.Wants(*options.mask));
+  const Tensor& y = node.tensor(kY);
+  options.log_sum_exp =
+      grads.SaveRows(node, kLogSumExp, y, DType::kF32, ".log_sum_exp");
+  const Builder::Qkv x = {node.tensor(kQ), node.tensor(kK), node.tensor(kV)};
+  const Builder::Qkv dx = {grads.Mirror(x.q), grads.Mirror(x.k),
+                           grads.Mirror(x.v)};
+  grads.out().AttentionBackward(g, x, y, dx, options);
+  grads.Accumulate(x.q, dx.q);
+  grads.Accumulate(x.k, dx.k);
+  grads.Accumulate(x.v, dx.v);
 }
 
 }  // namespace

@@ -3,14 +3,6 @@
 #include "llvm/ADT/STLExtras.h"
 
 namespace memplan {
-namespace {
-
-Tensor OnStorage(Tensor x, StorageId storage) {
-  x.storage = storage;
-  return x;
-}
-
-}  // namespace
 
 void Gradients::Follow(const Node& node) {
   const auto is_active = [&](const Operand& x) {
@@ -22,20 +14,21 @@ void Gradients::Follow(const Node& node) {
   }
 }
 
-std::optional<Tensor> Gradients::Of(const Tensor& x) const {
+std::optional<Tensor> Gradients::Of(Tensor x) const {
   const auto found = sums_.find(x.storage);
   if (found == sums_.end()) return std::nullopt;
-  return OnStorage(x, found->second);
+  x.storage = found->second;
+  return x;
 }
 
 Tensor Gradients::Mirror(Tensor x, std::optional<DType> dtype) {
   Require(CoversStorage(out_.graph(), Compact(x)));
   const Storage storage = out_.graph().storage(x.storage);
   x.dtype = dtype.value_or(x.dtype);
-  return OnStorage(
-      x, out_.New(storage.name + ".grad", dtype.value_or(storage.dtype),
-                  storage.shape, BufferRole::kActivation)
-             .storage);
+  x.storage = out_.New(storage.name + ".grad", dtype.value_or(storage.dtype),
+                       storage.shape, BufferRole::kActivation)
+                  .storage;
+  return x;
 }
 
 void Gradients::Accumulate(const Tensor& x, const Tensor& part) {
@@ -48,7 +41,7 @@ void Gradients::Accumulate(const Tensor& x, const Tensor& part) {
       return Tensor{id, x.dtype, all, {1}};
     };
     out_.Map(Function::kAdd, {flat(earlier->storage), flat(part.storage)},
-        flat(sum));
+             flat(sum));
   }
   sums_[x.storage] = sum;
 }

@@ -7,8 +7,8 @@
 #include <span>
 #include <vector>
 
-#include "planner/ir/graph.h"
 #include "planner/build/node_writer.h"
+#include "planner/ir/graph.h"
 
 namespace memplan {
 
@@ -33,7 +33,7 @@ class Gradients {
   }
 
   // The sum so far.
-  std::optional<Tensor> Of(const Tensor& x) const;
+  std::optional<Tensor> Of(Tensor x) const;
   void Set(StorageId x, StorageId gradient) { sums_[x] = gradient; }
 
   // The same view of a new storage.

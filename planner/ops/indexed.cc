@@ -1,7 +1,5 @@
 // Gathers, scatters and writes to a cache.
 
-#include <utility>
-
 #include "planner/ops/family.h"
 
 namespace memplan::ops {
@@ -28,7 +26,7 @@ void GatherGradient(Node& node, const Tensor& g, Gradients& grads) {
   grads.Set(table.storage, gradient.storage);
   // In 16 bits, a frequent index's sum would stop growing after a few hundred
   // terms.
-  const DType wide = AccumulatorType(table.dtype);
+  const DType wide = WideFloat(table.dtype);
   const Tensor sums =
       wide == table.dtype ? gradient : grads.Mirror(whole, wide);
   if (!earlier) {
@@ -36,14 +34,14 @@ void GatherGradient(Node& node, const Tensor& g, Gradients& grads) {
   } else if (sums != gradient) {
     grads.out().Copy(gradient, sums);
   }
-  std::vector<Operand> operands = node.operands;
-  operands[ScatterOp::kValues] = Read(grads.out().Cast(g, wide));
-  operands.back() = Update(table);
-  operands.back().tensor.storage = sums.storage;
-  operands.back().tensor.dtype = wide;
-  Attributes attributes = node.attributes;
-  attributes.accumulate = true;
-  grads.out().Emit(Op::kScatter, std::move(attributes), std::move(operands));
+  Places places{table};
+  places.table.storage = sums.storage;
+  places.table.dtype = wide;
+  for (size_t i = GatherOp::kIndices; i + 1 < node.operands.size(); ++i)
+    places.indices.push_back(node.tensor(i));
+  grads.out().Scatter(
+      grads.out().Cast(g, wide), places,
+      {.wrap_negative = node.attributes.wrap_negative, .accumulate = true});
   if (sums != gradient) grads.out().Copy(sums, gradient);
 }
 

@@ -1,6 +1,8 @@
-#include "planner/ops/layouts.h"
+// Which layouts of their operands the kernels take.
 
 #include <algorithm>
+
+#include "planner/ops/family.h"
 
 namespace memplan::ops {
 namespace {

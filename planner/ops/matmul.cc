@@ -102,8 +102,7 @@ void ContributeProduct(Gradients& grads, const Tensor& x, Tensor a, Tensor b,
     sum = Swapped(sum);
     if (earlier) earlier = Swapped(*earlier);
   }
-  grads.out().Emit(Op::kMatmul, {.alpha = alpha},
-                   {Read(a), Read(b), Optional(earlier), Write(sum)});
+  grads.out().Matmul(a, b, sum, {.bias = earlier, .alpha = alpha});
 }
 
 // The weight's comes first, so that the input's saved value can die.

@@ -27,17 +27,16 @@ void NormGradient(Node& node, const Tensor& g, Gradients& grads) {
   Require(!node.attributes.centered && node.attributes.axes == 1 &&
           !node.operands[kBias].present());
   const Tensor& x = node.tensor(kX);
-  const Operand& weight = node.operands[kWeight];
-  const Tensor scale =
-      grads.SaveRows(node, kRstd, x, AccumulatorType(x.dtype), ".rstd");
-  if (weight.present()) {
-    grads.Contribute(weight.tensor, [&](const Tensor& each) {
-      (g * x * Unsqueeze(scale, scale.rank())).Store(grads.out(), each);
+  NormOptions options{.epsilon = node.attributes.epsilon};
+  options.rstd = grads.SaveRows(node, kRstd, x, WideFloat(x.dtype), ".rstd");
+  if (node.operands[kWeight].present()) {
+    options.weight = node.tensor(kWeight);
+    grads.Contribute(*options.weight, [&](const Tensor& each) {
+      (g * x * Unsqueeze(*options.rstd, x.rank() - 1)).Store(grads.out(), each);
     });
   }
   grads.Contribute(x, [&](const Tensor& dx) {
-    grads.out().Emit(Op::kNormBackward, node.attributes,
-                     {Read(g), Read(x), weight, {}, Read(scale), Write(dx)});
+    grads.out().NormBackward(g, x, dx, options);
   });
 }
 

@@ -1,5 +1,6 @@
 #include "planner/parallel/collectives.h"
 
+#include <utility>
 #include <vector>
 
 #include "planner/analysis/use_lists.h"
@@ -15,8 +16,9 @@ void NestEntry(const Graph& graph, EntryPoint& entry,
     const Node& node = entry.nodes[at];
     const bool gathers = node.op == Op::kAllGather;
     if (!gathers && node.op != Op::kReduceScatter) continue;
-    const Tensor part = node.operands[gathers ? 0 : 1].tensor;
-    const Tensor whole = node.operands[gathers ? 1 : 0].tensor;
+    Tensor part = node.tensor(CollectiveOp::kX);
+    Tensor whole = node.tensor(CollectiveOp::kY);
+    if (!gathers) std::swap(part, whole);
     const auto is_free = [&](const Tensor& x) {
       return !taken[Index(x.storage)] && uses.IsPrivate(x.storage) &&
              CoversStorage(graph, x);

@@ -44,17 +44,6 @@ struct StageSchedule {
   int64_t rounds = 1;
 };
 
-std::vector<Action> ActionsOf(const StageSchedule& schedule) {
-  const int64_t count = schedule.count;
-  const int64_t ahead = schedule.ahead;
-  std::vector<Action> actions;
-  for (int64_t i = 0; i < count + ahead; ++i) {
-    if (i < count) actions.push_back({false, i});
-    if (i >= ahead) actions.push_back({true, i - ahead});
-  }
-  return actions;
-}
-
 // Where a placeholder lies in its unit, or in the unit's gradient.
 struct MemberPlace {
   size_t unit = 0;
@@ -126,12 +115,16 @@ class PipelineWriter {
   }
 
   void WritePasses() {
-    const std::vector<Action> actions = ActionsOf(schedule_);
-    for (size_t i = 0; i <= actions.size(); ++i) {
-      const Action* const next = i < actions.size() ? &actions[i] : nullptr;
-      SendAndReceive(i > 0 ? &actions[i - 1] : nullptr, next);
-      if (next != nullptr) Replay(*next);
+    std::optional<Action> last;
+    const auto take = [&](Action next) {
+      SendAndReceive(last, next);
+      Replay(last.emplace(next));
+    };
+    for (int64_t i = 0; i < schedule_.count + schedule_.ahead; ++i) {
+      if (i < schedule_.count) take({false, i});
+      if (i >= schedule_.ahead) take({true, i - schedule_.ahead});
     }
+    SendAndReceive(last, std::nullopt);
   }
 
  private:
@@ -148,6 +141,11 @@ class PipelineWriter {
            (index >= next - schedule_.ahead && of_backward_.contains(id));
   }
 
+  // A micro-batch's number in the whole step.
+  int64_t NumberOf(int64_t index) const {
+    return index + (part_ == Part::kAfter ? schedule_.skipped() : 0);
+  }
+
   // The tensor as a micro-batch has it.
   Tensor For(int64_t index, Tensor x) {
     const auto move_into = [&](const Tensor& whole, int64_t begin) {
@@ -155,8 +153,7 @@ class PipelineWriter {
       x.offset += whole.offset + begin;
       return x;
     };
-    const int64_t number =
-        index + (part_ == Part::kAfter ? schedule_.skipped() : 0);
+    const int64_t number = NumberOf(index);
     if (x.storage < microbatch_.first_storage) return x;
     if (const auto rows = microbatch_.rows.find(x.storage);
         rows != microbatch_.rows.end()) {
@@ -191,18 +188,18 @@ class PipelineWriter {
   // Sending and receiving in one step keeps neighbours from waiting for each
   // other. The event keeps reordering from mixing the passes, which would no
   // longer be the schedule that was asked for.
-  void SendAndReceive(const Action* last, const Action* next) {
+  void SendAndReceive(std::optional<Action> last, std::optional<Action> next) {
     std::vector<NodeWriter::Message> sent;
     std::vector<NodeWriter::Message> received;
     const Microbatch& m = microbatch_;
-    if (last != nullptr) {
+    if (last) {
       if (const auto& x = last->backward ? m.input_gradient : m.output) {
         sent.push_back({For(last->microbatch, *x), last->backward ? -1 : 1});
       }
     }
     std::string name = "end";
     Part next_part = part_;
-    if (next != nullptr) {
+    if (next) {
       if (schedule_.rounds > 1 && !next->backward) {
         if (next->microbatch == schedule_.first) next_part = Part::kRepeated;
         if (next->microbatch == schedule_.first + schedule_.period)
@@ -210,11 +207,8 @@ class PipelineWriter {
       }
       // Every round has the same origins.
       name = next->backward ? "B" : "F";
-      if (part_ != Part::kRepeated && next_part != Part::kRepeated) {
-        name +=
-            std::to_string(next->microbatch +
-                           (part_ == Part::kAfter ? schedule_.skipped() : 0));
-      }
+      if (part_ != Part::kRepeated && next_part != Part::kRepeated)
+        name += std::to_string(NumberOf(next->microbatch));
       if (const auto& x = next->backward ? m.output_gradient : m.input) {
         received.push_back(
             {For(next->microbatch, *x), next->backward ? 1 : -1});

@@ -1,8 +1,22 @@
 #include "planner/parallel/rank_builder.h"
 
+#include <numeric>
 #include <utility>
 
+#include "schema/limits.h"
+
 namespace memplan {
+
+Tokens DivideTokens(const Mesh& mesh, int64_t count, int64_t chunks) {
+  const int64_t unit =
+      std::lcm(chunks, mesh.sequence_parallel ? mesh.tp.size : 1);
+  return {count, RoundUp(DivideUp(count, mesh.cp.size), unit), mesh.cp.size > 1,
+          mesh.sequence_parallel};
+}
+
+Tokens SequenceTokens(const Mesh& mesh, int64_t count) {
+  return DivideTokens(mesh, count, mesh.cp.size > 1 ? 2 : 1);
+}
 
 void RankBuilder::Enter(const std::string& module, const std::string& op,
                         const std::string& detail) {
@@ -15,6 +29,30 @@ void RankBuilder::Enter(const std::string& module, const std::string& op,
 fb::Split RankBuilder::TokenSplit(fb::SplitKind kind) const {
   const int64_t width = tokens.local / (kind == fb::SplitKind::kZigZag ? 2 : 1);
   return {width, 0, Index(mesh.cp.member), 1, kind};
+}
+
+Tensor RankBuilder::SequencePositions() {
+  Enter("model", "positions", "positions");
+  const ProcessGroup& cp = mesh.cp;
+  if (cp.size == 1) return Unsqueeze(Count(tokens.local), 1);
+  const int64_t chunk = tokens.local / 2;
+  // The chunks start at r and at 2C - 1 - r times their length.
+  const Tensor base = Unsqueeze(Count(2, 0, (2 * cp.size - 1) * chunk), 1);
+  const Tensor sign = Unsqueeze(Count(2, 1, -2), 1);
+  const Pointwise start = base + sign * ValueOf(cp.member, chunk);
+  const Tensor positions =
+      Compute("", DType::kI64, {2, chunk}, start + Count(chunk));
+  return ViewAs(positions, {2 * chunk, 1});
+}
+
+int64_t RankBuilder::PlaceInRing(int64_t position) const {
+  const int64_t size = mesh.cp.size;
+  if (size == 1) return position;
+  const int64_t length = tokens.local / 2;
+  const int64_t chunk = position / length;
+  const int64_t place =
+      chunk < size ? 2 * chunk : 2 * (2 * size - 1 - chunk) + 1;
+  return place * length + position % length;
 }
 
 fb::ShardingT RankBuilder::ShardingOf(const Tensor& x, Dims shape,

@@ -24,6 +24,13 @@ struct Tokens {
   bool sequence_parallel = false;
 };
 
+// Pads `count` until the mesh divides it. A rank's tokens are `chunks` equal
+// runs.
+Tokens DivideTokens(const Mesh& mesh, int64_t count, int64_t chunks);
+
+// A whole sequence in one call, in the chunks that rings.h describes.
+Tokens SequenceTokens(const Mesh& mesh, int64_t count);
+
 // Borrows its arguments.
 class RankBuilder : public NodeWriter {
  public:
@@ -49,6 +56,14 @@ class RankBuilder : public NodeWriter {
                  std::vector<fb::Split> splits);
 
   fb::Split TokenSplit(fb::SplitKind kind) const;
+  // How SequenceTokens are split.
+  fb::SplitKind SequenceSplit() const {
+    return mesh.cp.size > 1 ? fb::SplitKind::kZigZag : fb::SplitKind::kBlock;
+  }
+  // The positions of this rank's SequenceTokens, as [tokens, 1].
+  Tensor SequencePositions();
+  // Where a position lies when the ranks' tokens follow one another.
+  int64_t PlaceInRing(int64_t position) const;
 
   // `table`[P..., N] holds the entries from `first` on of one that ranks share.
   // Gives the entries `wanted`, which broadcasts to P, and zeros for those of

@@ -2,9 +2,11 @@
 
 #include <array>
 #include <optional>
+#include <type_traits>
 #include <utility>
 
 #include "planner/build/node_writer.h"
+#include "planner/parallel/mesh.h"
 
 namespace memplan {
 namespace {
@@ -60,45 +62,27 @@ Tensor TokensFirst(const Tensor& x) {
 // Keys and values, or their gradients.
 using KeyBlock = std::array<Tensor, 2>;
 
+// `Names` is AttentionOp or AttentionBackwardOp.
+template <typename Names>
 class RingWriter {
  public:
-  RingWriter(NodeWriter& out, const Ring& ring, uint8_t stream,
-             const Node& node)
-      : out_(out),
-        ring_(ring),
-        size_(out.GroupSize(ring.communicator)),
-        stream_(stream),
-        node_(node),
-        first_(node.op == Op::kAttention ? 0 : 1),
-        window_(node.attributes.window[0]),
-        q_(At(kQ)) {}
+  RingWriter(NodeWriter& out, const Ring& ring, const Node& node)
+      : out_(out), ring_(ring), node_(node) {}
 
   void Expand() {
     out_.set_origin(node_.origin);
     if (window_ >= size_ * q_.shape[kTokenAxis]) window_ = 0;
     if (window_ > 0) WriteBand();
-    const bool forward = node_.op == Op::kAttention;
-    if (size_ > 1) return forward ? Forward() : Backward();
-    const AttentionOptions options =
-        OptionsFor({.diagonal = true}, q_, SavedLogSumExp());
-    if (forward) return out_.Attention(q_, At(kK), At(kV), At(kY), options);
-    out_.AttentionBackward(ResultGradient(), {q_, At(kK), At(kV)}, At(kY),
-                           {At(kDq), At(kDk), At(kDv)}, options);
+    if (node_.operands[Names::kLogSumExp].present())
+      log_sum_exp_ = node_.tensor(Names::kLogSumExp);
+    if constexpr (std::is_same_v<Names, AttentionOp>) {
+      Forward();
+    } else {
+      Backward();
+    }
   }
 
  private:
-  // A backward step has the result's gradient before these.
-  enum Place : uint8_t { kQ, kK, kV, kMask, kY, kLogSumExp, kDq, kDk, kDv };
-
-  const Tensor& At(Place place) const {
-    return node_.operands[first_ + place].tensor;
-  }
-  const Tensor& ResultGradient() const { return node_.operands[0].tensor; }
-  OptionalTensor SavedLogSumExp() const {
-    if (!node_.operands[first_ + kLogSumExp].present()) return std::nullopt;
-    return At(kLogSumExp);
-  }
-
   // With the tokens outermost, as the model's own tensors are.
   Tensor Like(const Tensor& x, DType dtype, const char* suffix) {
     Dims order = {1, 2, 0, 3};
@@ -153,7 +137,7 @@ class RingWriter {
       }
     }
     out_.set_role(BufferRole::kActivation);
-    out_.Exchange(ring_.communicator, sent, received, stream_);
+    out_.Exchange(ring_.communicator, sent, received, kRingStream);
     return arriving;
   }
 
@@ -193,12 +177,15 @@ class RingWriter {
   }
 
   void Forward() {
-    const Tensor& y = At(kY);
-    const Tensor sums = Accumulator(y);
-    const Tensor totals = SavedLogSumExp() ? At(kLogSumExp)
-                                           : Like(Select(y, 3, int64_t{0}),
-                                                  DType::kF32, ".log_sum_exp");
-    KeyBlock block = {At(kK), At(kV)};
+    if (size_ == 1) {
+      return out_.Attention(q_, keys_[0], keys_[1], y_,
+                            OptionsFor({.diagonal = true}, q_, log_sum_exp_));
+    }
+    const Tensor sums = Accumulator(y_);
+    const Tensor totals = log_sum_exp_ ? *log_sum_exp_
+                                       : Like(Select(y_, 3, int64_t{0}),
+                                              DType::kF32, ".log_sum_exp");
+    KeyBlock block = keys_;
     for (int64_t step = 0; step < size_; ++step) {
       const KeyBlock next = step + 1 < size_ ? Shift({block})[0] : block;
       for (const ChunkPair& pair : PairsOfStep(ring_, size_, step)) {
@@ -206,7 +193,7 @@ class RingWriter {
       }
       block = next;
     }
-    if (sums != y) out_.Copy(sums, y);
+    if (sums != y_) out_.Copy(sums, y_);
   }
 
   void AddTo(const Tensor& sum, const Tensor& x) {
@@ -226,10 +213,10 @@ class RingWriter {
         parts[i] = Like(sums[i], q_.dtype, ".partial");
       const Tensor q = rows.Of(q_);
       out_.AttentionBackward(
-          rows.Of(ResultGradient()),
-          {q, pair.keys.Of(block[0]), pair.keys.Of(block[1])}, rows.Of(At(kY)),
+          rows.Of(node_.tensor(Names::kG)),
+          {q, pair.keys.Of(block[0]), pair.keys.Of(block[1])}, rows.Of(y_),
           {parts[0], parts[1], parts[2]},
-          OptionsFor(pair, q, rows.Of(At(kLogSumExp))));
+          OptionsFor(pair, q, rows.Of(*log_sum_exp_)));
       for (size_t i = 0; i < parts.size(); ++i) AddTo(sums[i], parts[i]);
     }
   }
@@ -237,10 +224,17 @@ class RingWriter {
   // A block's gradient follows it one step behind, from the first rank that it
   // visits, and so ends at its owner.
   void Backward() {
-    const Tensor dq = Accumulator(At(kDq));
-    const KeyBlock own = {At(kDk), At(kDv)};
+    const Tensor& result = node_.tensor(Names::kDq);
+    const KeyBlock own = {node_.tensor(Names::kDk), node_.tensor(Names::kDv)};
+    if (size_ == 1) {
+      return out_.AttentionBackward(
+          node_.tensor(Names::kG), {q_, keys_[0], keys_[1]}, y_,
+          {result, own[0], own[1]},
+          OptionsFor({.diagonal = true}, q_, log_sum_exp_));
+    }
+    const Tensor dq = Accumulator(result);
     out_.Fill(dq, 0);
-    KeyBlock block = {At(kK), At(kV)};
+    KeyBlock block = keys_;
     KeyBlock gradient = own;
     for (int64_t step = 0; step <= size_; ++step) {
       std::vector<KeyBlock> leaving;
@@ -259,32 +253,34 @@ class RingWriter {
       }
       if (step + 1 < size_) block = arriving.front();
     }
-    if (dq != At(kDq)) out_.Copy(dq, At(kDq));
+    if (dq != result) out_.Copy(dq, result);
   }
 
   NodeWriter& out_;
   const Ring& ring_;
-  int64_t size_;
-  uint8_t stream_;
   const Node& node_;
-  size_t first_;
-  int64_t window_;
-  const Tensor& q_;
+  int64_t size_ = out_.GroupSize(ring_.communicator);
+  int64_t window_ = node_.attributes.window[0];
+  const Tensor& q_ = node_.tensor(Names::kQ);
+  const KeyBlock keys_ = {node_.tensor(Names::kK), node_.tensor(Names::kV)};
+  const Tensor& y_ = node_.tensor(Names::kY);
+  OptionalTensor log_sum_exp_;
   // The band's element for a query and its own key.
   Tensor own_key_;
 };
 
 }  // namespace
 
-Graph ExpandRings(Graph graph, const Ring& ring, uint8_t stream) {
+Graph ExpandRings(Graph graph, const Ring& ring) {
   for (EntryPoint& entry : graph.entry_points) {
     std::vector<Node> given = std::exchange(entry.nodes, {});
     NodeWriter out(graph, entry.nodes);
     for (Node& node : given) {
-      const bool attends =
-          node.op == Op::kAttention || node.op == Op::kAttentionBackward;
-      if (attends && !node.attributes.window.empty()) {
-        RingWriter(out, ring, stream, node).Expand();
+      const bool on_ring = !node.attributes.window.empty();
+      if (on_ring && node.op == Op::kAttention) {
+        RingWriter<AttentionOp>(out, ring, node).Expand();
+      } else if (on_ring && node.op == Op::kAttentionBackward) {
+        RingWriter<AttentionBackwardOp>(out, ring, node).Expand();
       } else {
         out.Append(std::move(node));
       }

@@ -26,6 +26,6 @@ struct Ring {
 // up to it if that is 0. Keys and values are contiguous with the sequence
 // outermost. In a ring of one the steps only get their masks. Runs before
 // JoinStreams.
-Graph ExpandRings(Graph graph, const Ring& ring, uint8_t stream);
+Graph ExpandRings(Graph graph, const Ring& ring);
 
 }  // namespace memplan

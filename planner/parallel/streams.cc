@@ -44,15 +44,13 @@ void JoinEntry(EntryPoint& entry, uint32_t& events) {
     nodes.push_back(std::move(wait));
   };
   for (Node& node : entry.nodes) {
-    std::vector<InFlight> still;
-    for (const InFlight& flight : flying) {
+    for (const InFlight& flight : std::exchange(flying, {})) {
       if (MustFollow(node, nodes[flight.position])) {
         join(flight);
       } else {
-        still.push_back(flight);
+        flying.push_back(flight);
       }
     }
-    flying = std::move(still);
     if (node.op == Op::kWait) continue;
     if (node.op == Op::kRecord) node.attributes.event = events++;
     const uint8_t stream = node.stream;

@@ -100,7 +100,7 @@ void RefuseUnchosen(const JsonField& root, llvm::StringRef module) {
 
 void FindFactors(const Config& config, Adapter& adapter) {
   const std::map<std::string, Dims> shapes = ParameterShapes(config);
-  const TensorHeaders headers = OrRefuse(adapter.file->Headers());
+  const SavedTensors headers = adapter.file->Tensors();
   if (headers.empty()) {
     Refuse("{0} has no {1} beside it, and pickled adapters are not read",
            kAdapterConfig, kAdapterWeights);

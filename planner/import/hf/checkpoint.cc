@@ -1,26 +1,20 @@
 #include "planner/import/hf/checkpoint.h"
 
 #include <algorithm>
-#include <array>
 #include <cstring>
-#include <map>
-#include <set>
-#include <utility>
 
 #include "llvm/Support/Endian.h"
 #include "llvm/Support/FileSystem.h"
-#include "llvm/Support/MemoryBuffer.h"
 #include "llvm/Support/Path.h"
 #include "planner/import/hf/json_fields.h"
 #include "runtime/math/element.h"
 #include "schema/decoder_ports.h"
 #include "schema/error.h"
 #include "schema/limits.h"
-#include "schema/text_limit.h"
 
 namespace memplan::hf {
 
-std::optional<DType> TensorHeader::float_type() const {
+std::optional<DType> SavedTensor::float_type() const {
   if (type == "BF16") return DType::kBF16;
   if (type == "F16") return DType::kF16;
   if (type == "F32") return DType::kF32;
@@ -34,38 +28,13 @@ std::string PathInFolder(const std::string& folder, const std::string& name) {
   return path.str().str();
 }
 
-struct SavedTensor : TensorHeader {
-  std::string_view data;
-};
-
-struct SafetensorsFile {
-  std::unique_ptr<llvm::MemoryBuffer> mapping;
-  std::map<std::string, SavedTensor> tensors;
-};
-
 namespace {
 
 constexpr const char* kWholeCheckpoint = "model.safetensors";
 constexpr const char* kCheckpointIndex = "model.safetensors.index.json";
 
-// Calls `read` with the mapped file, and names the file in its refusals.
-template <typename Reader>
-auto ReadMapped(const std::string& path, Reader read) {
-  auto buffer = llvm::MemoryBuffer::getFile(path, /*IsText=*/false,
-                                            /*RequiresNullTerminator=*/false);
-  if (!buffer) {
-    Refuse("{0}: cannot read it: {1}", path, buffer.getError().message());
-  }
-  try {
-    if (std::string_view((*buffer)->getBuffer())
-            .starts_with("version https://git-lfs")) {
-      Refuse("this is a Git LFS pointer; fetch the file with `git lfs pull`");
-    }
-    return read(std::move(*buffer));
-  } catch (const Refusal& refusal) {
-    Refuse("{0}: {1}", path, refusal.what());
-  }
-}
+// Converted elements go to a sink in pieces of this size.
+constexpr int64_t kPieceElements = int64_t{1} << 16;
 
 SavedTensor ReadSavedTensor(const JsonField& entry, std::string_view data) {
   SavedTensor tensor;
@@ -77,8 +46,7 @@ SavedTensor ReadSavedTensor(const JsonField& entry, std::string_view data) {
   if (end > std::ssize(data)) {
     Refuse("it ends before tensor '{0}' does; download it again", entry.path());
   }
-  tensor.bytes = end - begin;
-  tensor.data = data.substr(begin, tensor.bytes);
+  tensor.data = data.substr(begin, end - begin);
   __int128 count = 1;
   for (const JsonField& side : entry["shape"].Items()) {
     tensor.shape.push_back(side.Int(0, kMaxBytes));
@@ -92,11 +60,10 @@ SavedTensor ReadSavedTensor(const JsonField& entry, std::string_view data) {
   return tensor;
 }
 
-SafetensorsFile ReadSafetensors(std::unique_ptr<llvm::MemoryBuffer> mapping) {
+SavedTensors ReadSafetensors(std::string_view bytes) {
   constexpr size_t kLengthBytes = 8;
   // The format's own limit.
   constexpr size_t kLongestHeader = 100'000'000;
-  const std::string_view bytes = mapping->getBuffer();
   const uint64_t length = bytes.size() < kLengthBytes
                               ? UINT64_MAX
                               : llvm::support::endian::read64le(bytes.data());
@@ -106,32 +73,13 @@ SafetensorsFile ReadSafetensors(std::unique_ptr<llvm::MemoryBuffer> mapping) {
   const llvm::json::Value document =
       ParsePythonJson(bytes.substr(kLengthBytes, length));
   const JsonField header(document);
-  SafetensorsFile file{std::move(mapping)};
+  SavedTensors tensors;
   for (const std::string& name : header.Keys()) {
     if (name == "__metadata__") continue;
-    file.tensors[name] =
+    tensors[name] =
         ReadSavedTensor(header[name], bytes.substr(kLengthBytes + length));
   }
-  return file;
-}
-
-// The name of each tensor's file.
-std::map<std::string, std::string> ReadCheckpointIndex(
-    std::unique_ptr<llvm::MemoryBuffer> mapping) {
-  if (auto error = RefuseOverMib(mapping->getBufferSize(), 100, "an index")) {
-    Refuse("{0}", llvm::toString(std::move(error)));
-  }
-  const llvm::json::Value document = ParsePythonJson(mapping->getBuffer());
-  const JsonField map = JsonField(document)["weight_map"];
-  std::map<std::string, std::string> files;
-  for (const std::string& tensor : map.Keys()) {
-    const std::string file = map[tensor].Text();
-    if (!IsWithinFolder(file)) {
-      map[tensor].Reject("not a file in the model's folder");
-    }
-    files[tensor] = file;
-  }
-  return files;
+  return tensors;
 }
 
 // The file's elements need not be aligned.
@@ -145,306 +93,227 @@ void ConvertSaved(const char* from, size_t count, char* to) {
   }
 }
 
-// Hands on elements, in pieces of a bounded size.
-class ConvertingSink {
- public:
-  ConvertingSink(DType from, DType to, ByteSink sink)
-      : from_(from), to_(to), sink_(sink) {}
+std::string Converted(std::string_view elements, DType from, DType to) {
+  if (from == to) return std::string(elements);
+  const size_t count = elements.size() / ElementBytes(from);
+  std::string result(count * ElementBytes(to), '\0');
+  math::VisitFloat(from, [&](auto source) {
+    math::VisitFloat(to, [&](auto target) {
+      ConvertSaved<decltype(source), decltype(target)>(elements.data(), count,
+                                                       result.data());
+    });
+  });
+  return result;
+}
 
-  void Copy(std::string_view elements) {
-    if (from_ == to_) {
-      if (!elements.empty()) sink_(elements);
-      return;
-    }
-    const size_t width = ElementBytes(from_);
-    while (!elements.empty()) {
-      const size_t count = std::min(elements.size() / width, kPieceElements);
-      piece_.resize(count * ElementBytes(to_));
-      math::VisitFloat(from_, [&](auto from) {
-        math::VisitFloat(to_, [&](auto to) {
-          ConvertSaved<decltype(from), decltype(to)>(elements.data(), count,
-                                                     piece_.data());
-        });
-      });
-      sink_(piece_);
-      elements.remove_prefix(count * width);
-    }
-  }
+void WriteConverted(std::string_view elements, DType from, DType to,
+                    ByteSink sink) {
+  if (from == to && !elements.empty()) return sink(elements);
+  const size_t piece = kPieceElements * ElementBytes(from);
+  for (size_t at = 0; at < elements.size(); at += piece)
+    sink(Converted(elements.substr(at, piece), from, to));
+}
 
-  void Zeros(size_t count) {
-    while (count > 0) {
-      const size_t now = std::min(count, kPieceElements);
-      piece_.assign(now * ElementBytes(to_), '\0');
-      sink_(piece_);
-      count -= now;
-    }
-  }
+// The bytes of `count` elements from `first` on, or of those that there are.
+std::string_view SavedElements(const SavedTensor& x, int64_t first,
+                               int64_t count) {
+  const int64_t width = ElementBytes(*x.float_type());
+  return x.data.substr(first * width, count * width);
+}
 
- private:
-  static constexpr size_t kPieceElements = size_t{1} << 16;
-
-  DType from_;
-  DType to_;
-  ByteSink sink_;
-  std::string piece_;
-};
-
-std::vector<double> ReadFactor(Checkpoint& file, const std::string& name,
-                               const Dims& shape) {
-  std::vector<double> values(ElementCount(shape));
-  char* next = reinterpret_cast<char*>(values.data());
-  if (auto error = file.Read(name, shape, std::nullopt, DType::kF64,
-                             [&](std::string_view piece) {
-                               next = std::ranges::copy(piece, next).out;
-                             })) {
-    Refuse("{0}", llvm::toString(std::move(error)));
-  }
+std::vector<double> AsDoubles(const SavedTensor& x, std::string_view elements) {
+  const std::string bytes = Converted(elements, *x.float_type(), DType::kF64);
+  std::vector<double> values(bytes.size() / sizeof(double));
+  std::memcpy(values.data(), bytes.data(), bytes.size());
   return values;
 }
 
-// Hands on runs of a matrix's elements with an adapter's product added, in f64.
-class AdaptedMatrix {
- public:
-  AdaptedMatrix(const SavedTensor& base, const Adapter& adapter,
-                const Adapter::Factors& factors)
-      : base_(base),
-        rank_(adapter.rank),
-        scale_(adapter.scale),
-        a_(ReadFactor(*adapter.file, factors.a, {rank_, base.shape[1]})),
-        b_(ReadFactor(*adapter.file, factors.b, {base.shape[0], rank_})) {}
+// A matrix with an adapter's product, `scale` * b @ a, added in f64.
+struct AdaptedMatrix {
+  const SavedTensor& base;
+  double scale;
+  std::vector<double> a;
+  std::vector<double> b;
 
-  void Copy(int64_t begin, int64_t count, ConvertingSink& out) {
-    const int64_t columns = base_.shape[1];
+  void Write(int64_t begin, int64_t count, DType dtype, ByteSink sink) const {
+    const int64_t columns = base.shape[1];
+    const int64_t rank = std::ssize(a) / columns;
     for (const int64_t end = begin + count; begin < end;) {
       const int64_t row = begin / columns;
       const int64_t first = begin % columns;
-      sums_.resize(std::min(end - begin, columns - first));
-      char* const bytes = reinterpret_cast<char*>(sums_.data());
-      math::VisitFloat(*base_.float_type(), [&](auto from) {
-        ConvertSaved<decltype(from), double>(
-            base_.data.data() + begin * sizeof(from), sums_.size(), bytes);
-      });
-      for (int64_t k = 0; k < rank_; ++k) {
-        const double weight = scale_ * b_[row * rank_ + k];
-        const double* const a = &a_[k * columns + first];
-        for (size_t i = 0; i < sums_.size(); ++i) sums_[i] += weight * a[i];
+      std::vector<double> sums = AsDoubles(
+          base,
+          SavedElements(base, begin, std::min(end - begin, columns - first)));
+      for (int64_t k = 0; k < rank; ++k) {
+        const double weight = scale * b[row * rank + k];
+        const double* const of_a = &a[k * columns + first];
+        for (size_t i = 0; i < sums.size(); ++i) sums[i] += weight * of_a[i];
       }
-      out.Copy({bytes, sums_.size() * sizeof(double)});
-      begin += std::ssize(sums_);
+      WriteConverted({reinterpret_cast<const char*>(sums.data()),
+                      sums.size() * sizeof(double)},
+                     DType::kF64, dtype, sink);
+      begin += std::ssize(sums);
     }
   }
-
- private:
-  const SavedTensor& base_;
-  int64_t rank_;
-  double scale_;
-  std::vector<double> a_;
-  std::vector<double> b_;
-  std::vector<double> sums_;
 };
 
 }  // namespace
 
-// Its methods throw a Refusal.
-struct Checkpoint::Files {
-  std::string folder;
-  // Empty where the config names the other.
-  std::string whole_name = kWholeCheckpoint;
-  std::string index_name = kCheckpointIndex;
-  bool listed = false;
-  // As in transformers, the one file wins over an index.
-  bool whole = false;
-  std::map<std::string, std::string> index;
-  std::map<std::string, SafetensorsFile> opened;
-
-  std::string PathOf(const std::string& name) const {
-    return PathInFolder(folder, name);
-  }
-
-  bool Holds(const std::string& name) const {
-    return llvm::sys::fs::exists(PathOf(name));
-  }
-
-  void List() {
-    if (listed) return;
-    whole = !whole_name.empty() && Holds(whole_name);
-    if (!whole && !index_name.empty() && Holds(index_name)) {
-      index = ReadMapped(PathOf(index_name), ReadCheckpointIndex);
-    }
-    listed = true;
-  }
-
-  std::set<std::string> Names() {
-    List();
-    std::set<std::string> names;
-    if (whole) names.insert(whole_name);
-    for (const auto& [tensor, file] : index) names.insert(file);
-    return names;
-  }
-
-  const SafetensorsFile& Open(const std::string& name) {
-    auto found = opened.find(name);
-    if (found == opened.end()) {
-      found =
-          opened.emplace(name, ReadMapped(PathOf(name), ReadSafetensors)).first;
-    }
-    return found->second;
-  }
-
-  [[noreturn]] void RefuseAsEmpty() const {
-    const std::string place = folder.empty() ? "." : folder;
-    if (whole_name.empty() || index_name.empty()) {
-      Refuse("{0} has no {1}, which 'transformers_weights' names", place,
-             whole_name + index_name);
-    }
-    if (Holds("pytorch_model.bin") || Holds("pytorch_model.bin.index.json")) {
-      Refuse(
-          "{0} has its weights as pickled .bin files, which memplan does not "
-          "read; load the model in transformers and save_pretrained() it as "
-          "safetensors",
-          place);
-    }
-    Refuse(
-        "{0} has no {1} or {2}; download the weights, or leave out "
-        "--weights-out",
-        place, kWholeCheckpoint, kCheckpointIndex);
-  }
-
-  // With the path of its file.
-  std::pair<const SavedTensor*, std::string> Find(const std::string& name) {
-    List();
-    if (!whole && index.empty()) RefuseAsEmpty();
-    // A model saved without its head has no prefix, and either of two tied
-    // matrices may be the one that was saved.
-    std::vector<std::string> spellings = {name};
-    if (name.starts_with("model.")) spellings.push_back(name.substr(6));
-    if (name == decoder_ports::kEmbeddingTable) {
-      spellings.emplace_back("lm_head.weight");
-    }
-    std::string file = whole ? whole_name : index_name;
-    for (const std::string& spelling : spellings) {
-      if (!whole) {
-        if (!index.contains(spelling)) continue;
-        file = index[spelling];
-      }
-      const auto& tensors = Open(file).tensors;
-      if (const auto found = tensors.find(spelling); found != tensors.end()) {
-        return {&found->second, PathOf(file)};
-      }
-    }
-    Refuse("{0} has no tensor '{1}', which the config implies", PathOf(file),
-           name);
-  }
-};
-
-Checkpoint::Checkpoint(std::string folder, std::string name)
-    : files_(std::make_unique<Files>(Files{std::move(folder)})) {
-  if (name.empty()) return;
-  files_->whole_name = files_->index_name = "";
-  std::string& named =
-      name.ends_with(".json") ? files_->index_name : files_->whole_name;
-  named = std::move(name);
+bool Checkpoint::Holds(const std::string& name) const {
+  return llvm::sys::fs::exists(PathOf(name));
 }
 
-Checkpoint::~Checkpoint() = default;
+std::string Checkpoint::IndexName() const {
+  return named_.ends_with(".json") ? named_ : kCheckpointIndex;
+}
+
+const std::set<std::string>& Checkpoint::FileNames() {
+  if (files_) return *files_;
+  std::set<std::string> files;
+  const std::string whole = named_.empty() ? kWholeCheckpoint : named_;
+  const std::string index = named_.empty() ? kCheckpointIndex : named_;
+  // As in transformers, the one file wins over an index.
+  if (!whole.ends_with(".json") && Holds(whole)) {
+    files.insert(whole);
+  } else if (Holds(index)) {
+    ReadJsonFile(PathOf(index), 100, "an index", [&](const JsonField& root) {
+      const JsonField map = root["weight_map"];
+      for (const std::string& tensor : map.Keys()) {
+        const std::string& file = index_[tensor] = map[tensor].Text();
+        if (!IsWithinFolder(file)) {
+          map[tensor].Reject("not a file in the model's folder");
+        }
+        files.insert(file);
+      }
+    });
+  }
+  return files_.emplace(std::move(files));
+}
+
+const SavedTensors& Checkpoint::Open(const std::string& file) {
+  if (!opened_.contains(file)) {
+    mappings_.push_back(MapFile(PathOf(file), [&](std::string_view bytes) {
+      opened_.emplace(file, ReadSafetensors(bytes));
+    }));
+    for (auto& [name, tensor] : opened_[file]) tensor.path = PathOf(file);
+  }
+  return opened_[file];
+}
+
+void Checkpoint::RefuseAsEmpty() const {
+  const std::string place = folder_.empty() ? "." : folder_;
+  if (!named_.empty()) {
+    Refuse("{0} has no {1}, which 'transformers_weights' names", place, named_);
+  }
+  if (Holds("pytorch_model.bin") || Holds("pytorch_model.bin.index.json")) {
+    Refuse(
+        "{0} has its weights as pickled .bin files, which memplan does not "
+        "read; load the model in transformers and save_pretrained() it as "
+        "safetensors",
+        place);
+  }
+  Refuse(
+      "{0} has no {1} or {2}; download the weights, or leave out "
+      "--weights-out",
+      place, kWholeCheckpoint, kCheckpointIndex);
+}
+
+const SavedTensor& Checkpoint::Find(const std::string& name) {
+  if (FileNames().empty()) RefuseAsEmpty();
+  // A model saved without its head has no prefix, and either of two tied
+  // matrices may be the one that was saved.
+  std::vector<std::string> spellings = {name};
+  if (name.starts_with("model.")) spellings.push_back(name.substr(6));
+  if (name == decoder_ports::kEmbeddingTable) {
+    spellings.emplace_back("lm_head.weight");
+  }
+  std::string file = index_.empty() ? *FileNames().begin() : IndexName();
+  for (const std::string& spelling : spellings) {
+    if (!index_.empty()) {
+      if (!index_.contains(spelling)) continue;
+      file = index_[spelling];
+    }
+    if (Open(file).contains(spelling)) return Open(file).at(spelling);
+  }
+  Refuse("{0} has no tensor '{1}', which the config implies", PathOf(file),
+         name);
+}
+
+const SavedTensor& Checkpoint::FindFloats(const std::string& name,
+                                          const Dims& shape) {
+  const SavedTensor& tensor = Find(name);
+  if (!tensor.float_type()) {
+    Refuse("{0}: tensor '{1}' is {2}, and quantised weights cannot be run",
+           tensor.path, name, tensor.type);
+  }
+  if (tensor.shape != shape) {
+    Refuse("{0}: tensor '{1}' is {2}, but the config implies {3}", tensor.path,
+           name, FormatShape(tensor.shape), FormatShape(shape));
+  }
+  return tensor;
+}
 
 llvm::Error Checkpoint::Read(const std::string& name, const Dims& shape,
                              std::optional<AxisRange> range, DType dtype,
                              ByteSink sink) try {
-  const auto [tensor, path] = files_->Find(name);
-  const std::optional<DType> saved = tensor->float_type();
-  if (!saved) {
-    return BadInput(
-        "{0}: tensor '{1}' is {2}, and quantised weights cannot be run", path,
-        name, tensor->type);
-  }
-  if (tensor->shape != shape) {
-    return BadInput("{0}: tensor '{1}' is {2}, but the config implies {3}",
-                    path, name, FormatShape(tensor->shape), FormatShape(shape));
-  }
+  const SavedTensor& tensor = FindFloats(name, shape);
   const auto [axis, begin, count] = range.value_or(AxisRange{0, 0, shape[0]});
   const llvm::ArrayRef<int64_t> sides = shape;
   const int64_t runs = ElementCount(sides.take_front(axis));
   const int64_t inner = ElementCount(sides.drop_front(axis + 1));
   const int64_t first = std::min(begin, shape[axis]);
   const int64_t present = std::min(count, shape[axis] - first);
-  const int64_t width = ElementBytes(*saved);
+  const auto factor = [&](const std::string& saved_as, const Dims& implied) {
+    const SavedTensor& x = adapter_.file->FindFloats(saved_as, implied);
+    return AsDoubles(x, x.data);
+  };
   std::optional<AdaptedMatrix> adapted;
-  if (const auto found = adapter_.factors.find(name);
-      found != adapter_.factors.end()) {
-    adapted.emplace(*tensor, adapter_, found->second);
+  if (adapter_.factors.contains(name)) {
+    const auto& [a, b] = adapter_.factors[name];
+    adapted.emplace(AdaptedMatrix{tensor, adapter_.scale,
+                                  factor(a, {adapter_.rank, shape[1]}),
+                                  factor(b, {shape[0], adapter_.rank})});
   }
-  ConvertingSink out(adapted ? DType::kF64 : *saved, dtype, sink);
   for (int64_t run = 0; run < runs; ++run) {
     const int64_t start = (run * shape[axis] + first) * inner;
     if (adapted) {
-      adapted->Copy(start, present * inner, out);
+      adapted->Write(start, present * inner, dtype, sink);
     } else {
-      out.Copy(tensor->data.substr(start * width, present * inner * width));
+      WriteConverted(SavedElements(tensor, start, present * inner),
+                     *tensor.float_type(), dtype, sink);
     }
-    out.Zeros((count - present) * inner);
+    models::WriteZeros((count - present) * inner * ElementBytes(dtype), sink);
   }
   return llvm::Error::success();
 } catch (const Refusal& refusal) {
   return BadInput("{0}", refusal.what());
 }
 
-llvm::Expected<TensorHeaders> Checkpoint::Headers() try {
-  TensorHeaders headers;
-  for (const std::string& file : files_->Names()) {
-    if (!files_->Holds(file)) continue;
-    for (const auto& [name, tensor] : files_->Open(file).tensors) {
-      (headers[name] = tensor).path = files_->PathOf(file);
-    }
+SavedTensors Checkpoint::Tensors() {
+  SavedTensors tensors;
+  for (const std::string& file : FileNames()) {
+    if (!Holds(file)) continue;
+    for (const auto& [name, tensor] : Open(file)) tensors[name] = tensor;
   }
-  for (const auto& [name, file] : files_->index) {
-    if (!files_->Holds(file)) {
-      headers.insert({name, {.path = files_->PathOf(files_->index_name)}});
-    }
+  for (const auto& [name, file] : index_) {
+    if (!Holds(file)) tensors.insert({name, {.path = PathOf(IndexName())}});
   }
-  return headers;
-} catch (const Refusal& refusal) {
-  return BadInput("{0}", refusal.what());
+  return tensors;
 }
 
-llvm::Expected<bool> Checkpoint::Equal(const std::string& first,
-                                       const std::string& second,
-                                       DType dtype) try {
-  const SavedTensor& a = *files_->Find(first).first;
-  const SavedTensor& b = *files_->Find(second).first;
+bool Checkpoint::Equal(const std::string& first, const std::string& second,
+                       const Dims& shape, DType dtype) {
+  const SavedTensor& a = FindFloats(first, shape);
+  const SavedTensor& b = FindFloats(second, shape);
   if (a.type == b.type && a.data == b.data) return true;
-  std::array<std::string, 2> rows;
-  for (int64_t row = 0; row < a.shape[0] && rows[0] == rows[1]; ++row) {
-    for (size_t i = 0; i < rows.size(); ++i) {
-      rows[i].clear();
-      MEMPLAN_RETURN_IF_ERROR(
-          Read(i == 0 ? first : second, a.shape, AxisRange{0, row, 1}, dtype,
-               [&](std::string_view piece) { rows[i] += piece; }));
-    }
+  for (int64_t at = 0; at < ElementCount(shape); at += kPieceElements) {
+    const auto piece = [&](const SavedTensor& x) {
+      return Converted(SavedElements(x, at, kPieceElements), *x.float_type(),
+                       dtype);
+    };
+    if (piece(a) != piece(b)) return false;
   }
-  return rows[0] == rows[1];
-} catch (const Refusal& refusal) {
-  return BadInput("{0}", refusal.what());
-}
-
-llvm::Expected<std::optional<DType>> Checkpoint::StoredType() {
-  MEMPLAN_ASSIGN_OR_RETURN(const TensorHeaders headers, Headers());
-  TensorHeader largest;
-  for (const auto& [name, header] : headers) {
-    if (header.float_type() && header.bytes > largest.bytes) largest = header;
-  }
-  return largest.float_type();
-}
-
-llvm::Expected<std::vector<std::string>> Checkpoint::Paths() try {
-  std::vector<std::string> paths = {files_->PathOf(
-      files_->index_name.empty() ? kCheckpointIndex : files_->index_name)};
-  for (const std::string& name : files_->Names()) {
-    paths.push_back(files_->PathOf(name));
-  }
-  return paths;
-} catch (const Refusal& refusal) {
-  return BadInput("{0}", refusal.what());
+  return true;
 }
 
 }  // namespace memplan::hf

@@ -119,13 +119,13 @@ void RefuseMisspelling(const JsonField& root, llvm::StringRef key) {
 }
 
 // Reads the sizes, and keeps a list of those that fall to a default.
-class SizeReader {
- public:
-  explicit SizeReader(const JsonField& root) : root_(root) {}
+struct SizeReader {
+  const JsonField& root;
+  std::vector<std::string> defaults;
 
   int64_t Read(const char* key, int64_t fallback, int64_t most,
                int64_t least = 1) {
-    if (root_.Has(key) && !root_.Find(key)) {
+    if (root.Has(key) && !root.Find(key)) {
       Refuse("'{0}' is null; give the model's size", key);
     }
     return ReadNullable(key, fallback, 0, most, least);
@@ -134,22 +134,11 @@ class SizeReader {
   // A null is not the default, but `if_null`.
   int64_t ReadNullable(const char* key, int64_t fallback, int64_t if_null,
                        int64_t most, int64_t least = 1) {
-    if (root_.Has(key)) return root_.IntOr(key, if_null, least, most);
-    RefuseMisspelling(root_, key);
-    defaults_.push_back(Format("{0} {1}", key, fallback));
+    if (root.Has(key)) return root.IntOr(key, if_null, least, most);
+    RefuseMisspelling(root, key);
+    defaults.push_back(Format("{0} {1}", key, fallback));
     return fallback;
   }
-
-  void AddNote(std::vector<std::string>& notes) const {
-    if (defaults_.empty()) return;
-    notes.push_back(
-        "The config lacks sizes, which take transformers' defaults: " +
-        llvm::join(defaults_, ", "));
-  }
-
- private:
-  const JsonField& root_;
-  std::vector<std::string> defaults_;
 };
 
 void ReadHeadSize(const JsonField& root, const Family& family,
@@ -268,7 +257,7 @@ std::string ReadWeightsName(const JsonField& root) {
 void ReadLayers(const JsonField& root, const Family& family, Config& config) {
   using models::kMaxWidth;
   const auto& defaults = family.defaults;
-  SizeReader sizes(root);
+  SizeReader sizes{root};
   models::Attention attention;
   models::GatedMlp mlp;
   config.vocabulary =
@@ -308,7 +297,11 @@ void ReadLayers(const JsonField& root, const Family& family, Config& config) {
          models::KeyValueCache{attention.kv_heads, attention.head_size,
                                attention.window}});
   }
-  sizes.AddNote(config.notes);
+  if (!sizes.defaults.empty()) {
+    config.notes.push_back(
+        "The config lacks sizes, which take transformers' defaults: " +
+        llvm::join(sizes.defaults, ", "));
+  }
   if (windows_differ) {
     config.notes.push_back(
         Format("As in transformers, a {0}'s sliding_window binds only decoded "
@@ -317,7 +310,13 @@ void ReadLayers(const JsonField& root, const Family& family, Config& config) {
   }
 }
 
-Config ReadConfigObject(const JsonField& root) {
+}  // namespace
+
+llvm::Expected<Config> ReadConfig(std::string_view json) try {
+  MEMPLAN_RETURN_IF_ERROR(
+      RefuseOverMib(json.size(), 16, "a model's config.json"));
+  const llvm::json::Value document = ParsePythonJson(json);
+  const JsonField root(document);
   const Family& family = IdentifyFamily(root);
   RefuseOtherArithmetic(root);
   Config config;
@@ -356,19 +355,8 @@ Config ReadConfigObject(const JsonField& root) {
     mlx->Reject("which memplan cannot size; remove it and give --weight-dtype");
   }
   return config;
-}
-
-}  // namespace
-
-llvm::Expected<Config> ReadConfig(std::string_view json) {
-  MEMPLAN_RETURN_IF_ERROR(
-      RefuseOverMib(json.size(), 16, "a model's config.json"));
-  try {
-    const llvm::json::Value document = ParsePythonJson(json);
-    return ReadConfigObject(JsonField(document));
-  } catch (const Refusal& refusal) {
-    return BadInput("{0}", refusal.what());
-  }
+} catch (const Refusal& refusal) {
+  return BadInput("{0}", refusal.what());
 }
 
 }  // namespace memplan::hf

@@ -6,7 +6,6 @@
 #include <vector>
 
 #include "llvm/Support/Error.h"
-#include "schema/ops/primitives.h"
 #include "planner/models/spec.h"
 
 namespace memplan::hf {

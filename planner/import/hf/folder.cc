@@ -6,11 +6,10 @@
 #include <utility>
 
 #include "llvm/Support/FileSystem.h"
-#include "llvm/Support/MemoryBuffer.h"
+#include "llvm/Support/Path.h"
 #include "planner/import/hf/readers.h"
 #include "schema/decoder_ports.h"
 #include "schema/error.h"
-#include "schema/text_limit.h"
 
 namespace memplan::hf {
 namespace {
@@ -40,85 +39,85 @@ struct PackedMatrix {
 // Compares the parameters that a config implies with a checkpoint's tensors.
 class HeaderAudit {
  public:
-  HeaderAudit(const TensorHeaders& saved, const Config& config) {
+  HeaderAudit(const SavedTensors& saved, const Config& config) {
     for (const auto& [name, header] : saved) {
       // A model saved without its head has no prefix.
       const bool bare = name.starts_with("layers.") ||
                         name.starts_with("embed_tokens.") ||
                         name.starts_with("norm.");
-      unread_[bare ? "model." + name : name] = header;
-      complete_ &= !header.type.empty();
+      unread[bare ? "model." + name : name] = header;
+      complete &= !header.type.empty();
       path_ = header.path;
     }
     if (config.tied_embeddings) TakeSecondTable(config);
     for (const auto& [name, shape] : ParameterShapes(config)) Take(name, shape);
-    std::erase_if(unread_, [](const auto& tensor) {
+    std::erase_if(unread, [](const auto& tensor) {
       return tensor.first.ends_with("rotary_emb.inv_freq");
     });
   }
 
   // Whether every file was there. Otherwise an index has given some names.
-  bool complete() const { return complete_; }
+  bool complete = true;
   // Whether a tied embedding is saved under both of its names.
-  bool has_second_table() const { return has_second_table_; }
-  const std::vector<PackedMatrix>& packed() const { return packed_; }
+  bool has_second_table = false;
+  std::vector<PackedMatrix> packed;
   // The modules with a matrix of floating-point numbers.
-  const std::set<std::string>& plain() const { return plain_; }
-  const TensorHeaders& unread() const { return unread_; }
+  std::set<std::string> plain;
+  SavedTensors unread;
 
  private:
   // Either of two tied matrices may be the one that was saved.
   void TakeSecondTable(const Config& config) {
-    plain_.insert("lm_head");
-    const auto head = unread_.find(kHeadName);
-    if (head == unread_.end()) return;
-    has_second_table_ = !unread_.try_emplace(kTableName, head->second).second;
+    plain.insert("lm_head");
+    const auto head = unread.find(kHeadName);
+    if (head == unread.end()) return;
+    has_second_table = !unread.try_emplace(kTableName, head->second).second;
     CheckHeader(kHeadName, head->second, {config.vocabulary, config.hidden});
-    unread_.erase(head);
+    unread.erase(head);
   }
 
   void Take(const std::string& name, const Dims& shape) {
     const std::string module = llvm::StringRef(name).rsplit('.').first.str();
-    const auto found = unread_.find(name);
+    const auto found = unread.find(name);
     const bool is_matrix = shape.size() == 2 && name != kTableName;
     // bitsandbytes may pack into floats, and an index gives no types.
     const bool is_plain =
-        found != unread_.end() &&
+        found != unread.end() &&
         ((found->second.float_type() && found->second.shape == shape) ||
          (CountParts(module) == 1 &&
           (found->second.type.empty() || found->second.float_type())));
     if (is_matrix && !is_plain && TakePacked(module, shape)) return;
-    if (found == unread_.end()) {
+    if (found == unread.end()) {
       Refuse("{0} has no tensor '{1}', which the config implies; {2}", path_,
              name, kSizeAloneAdvice);
     }
     CheckHeader(name, found->second, shape);
-    unread_.erase(found);
-    if (is_matrix) plain_.insert(module);
+    unread.erase(found);
+    if (is_matrix) plain.insert(module);
   }
 
   // The last character of the names' prefix, '.', is followed by '/'.
   ptrdiff_t CountParts(const std::string& module) const {
-    return std::distance(unread_.lower_bound(module + "."),
-                         unread_.lower_bound(module + "/"));
+    return std::distance(unread.lower_bound(module + "."),
+                         unread.lower_bound(module + "/"));
   }
 
   // The module's bias comes first by name, and has been taken.
   bool TakePacked(const std::string& module, const Dims& shape) {
+    if (CountParts(module) == 0) return false;
     PackedMatrix matrix{module, shape};
-    const size_t before = unread_.size();
-    for (auto part = unread_.lower_bound(module + ".");
-         part != unread_.end() && part->first.starts_with(module + ".");
-         part = unread_.erase(part)) {
-      matrix.value_bytes = std::max(matrix.value_bytes, part->second.bytes);
-      matrix.bytes += part->second.bytes;
+    for (auto part = unread.lower_bound(module + ".");
+         part != unread.end() && part->first.starts_with(module + ".");
+         part = unread.erase(part)) {
+      matrix.value_bytes =
+          std::max(matrix.value_bytes, std::ssize(part->second.data));
+      matrix.bytes += std::ssize(part->second.data);
     }
-    if (unread_.size() == before) return false;
-    packed_.push_back(std::move(matrix));
+    packed.push_back(std::move(matrix));
     return true;
   }
 
-  static void CheckHeader(const std::string& name, const TensorHeader& header,
+  static void CheckHeader(const std::string& name, const SavedTensor& header,
                           const Dims& shape) {
     if (header.type.empty()) return;
     if (!header.float_type()) {
@@ -132,12 +131,7 @@ class HeaderAudit {
     }
   }
 
-  TensorHeaders unread_;
   std::string path_;
-  bool complete_ = true;
-  bool has_second_table_ = false;
-  std::vector<PackedMatrix> packed_;
-  std::set<std::string> plain_;
 };
 
 // Whatever the format, its values have some bits each, and its scales and the
@@ -206,43 +200,63 @@ void ReadQuantizationFiles(const std::string& folder, Config& config) {
 void ResolveQuantization(const std::string& folder,
                          const std::optional<HeaderAudit>& audit,
                          Config& config) {
-  if (!audit || !audit->complete()) {
+  if (!audit || !audit->complete) {
     if (!config.quantization) ReadQuantizationFiles(folder, config);
-    if (audit && !audit->packed().empty() && !config.quantization) {
+    if (audit && !audit->packed.empty() && !config.quantization) {
       Refuse(
           "the checkpoint's index has '{0}' quantised, but nothing says how; "
           "download its files, or {1}",
-          audit->packed()[0].module, kSizeAloneAdvice);
+          audit->packed[0].module, kSizeAloneAdvice);
     }
     return;
   }
   if (config.quantization) {
-    CheckPackedSizes(*config.quantization, audit->packed());
-  } else if (!audit->packed().empty()) {
-    config.quantization = MeasurePacked(audit->packed());
+    CheckPackedSizes(*config.quantization, audit->packed);
+  } else if (!audit->packed.empty()) {
+    config.quantization = MeasurePacked(audit->packed);
     config.notes.push_back(
         Format("The config names no quantisation, but the checkpoint has {0} "
                "matrices in {1} bits, which are sized as stored",
-               audit->packed().size(), config.quantization->bits));
+               audit->packed.size(), config.quantization->bits));
   }
-  if (config.quantization) config.quantization->skipped = audit->plain();
+  if (config.quantization) config.quantization->skipped = audit->plain;
 }
 
 // transformers ties two saved matrices only if they are equal.
 void ResolveTying(const HeaderAudit& audit, Checkpoint& checkpoint,
                   Config& config) {
-  if (!audit.has_second_table()) return;
-  if (!audit.complete()) {
+  if (!audit.has_second_table) return;
+  if (!audit.complete) {
     config.notes.emplace_back(
         "The index lists an lm_head beside the tied embedding. It counts as "
         "tied; if its values differ, it takes memory of its own");
-  } else if (!OrRefuse(checkpoint.Equal(kTableName, kHeadName,
-                                        config.dtype.value_or(DType::kF32)))) {
+  } else if (!checkpoint.Equal(kTableName, kHeadName,
+                               {config.vocabulary, config.hidden},
+                               config.dtype.value_or(DType::kF32))) {
     config.tied_embeddings = false;
     config.notes.emplace_back(
         "The checkpoint's lm_head differs from its embedding, so as in "
         "transformers they are not tied, despite tie_word_embeddings");
   }
+}
+
+// That of its largest tensor; nothing if the folder has no weights.
+std::optional<DType> StoredType(Checkpoint& checkpoint) try {
+  SavedTensor largest;
+  for (const auto& [name, x] : checkpoint.Tensors()) {
+    if (x.float_type() && x.data.size() > largest.data.size()) largest = x;
+  }
+  return largest.float_type();
+} catch (const Refusal& refusal) {
+  Refuse(
+      "it names no dtype, nor does --dtype, and its weights are unreadable: "
+      "{0}",
+      refusal.what());
+}
+
+// Not where the file's links lead: the Hub's cache keeps those apart.
+std::string FolderOfConfig(const std::string& path) {
+  return llvm::sys::path::parent_path(path).str();
 }
 
 }  // namespace
@@ -251,37 +265,37 @@ bool ReadSideFile(const std::string& folder, const char* name,
                   llvm::function_ref<void(const JsonField&)> read) {
   const std::string path = PathInFolder(folder, name);
   if (!llvm::sys::fs::is_regular_file(path)) return false;
-  try {
-    const auto buffer = llvm::MemoryBuffer::getFile(path);
-    if (!buffer) Refuse("cannot read it: {0}", buffer.getError().message());
-    if (auto error =
-            RefuseOverMib((*buffer)->getBufferSize(), 16, "such a file")) {
-      Refuse("{0}", llvm::toString(std::move(error)));
-    }
-    const llvm::json::Value document = ParsePythonJson((*buffer)->getBuffer());
-    read(JsonField(document));
-  } catch (const Refusal& refusal) {
-    Refuse("{0}: {1}", path, refusal.what());
-  }
+  ReadJsonFile(path, 16, "such a file", read);
   return true;
 }
 
-llvm::Expected<Folder> ReadFolder(Config config, const std::string& folder,
+llvm::Expected<Folder> ReadFolder(const std::string& path,
+                                  std::string_view json, bool needs_dtype,
                                   bool with_weights) try {
+  MEMPLAN_ASSIGN_OR_RETURN(Config config, ReadConfig(json));
+  const std::string folder = FolderOfConfig(path);
   auto checkpoint = std::make_shared<Checkpoint>(folder, config.weights_name);
+  if (!config.dtype && needs_dtype) config.dtype = StoredType(*checkpoint);
+  if (llvm::sys::path::filename(path) != "config.json" && !with_weights) {
+    return Folder{std::move(config), std::move(checkpoint)};
+  }
+  SavedTensors saved;
+  try {
+    saved = checkpoint->Tensors();
+  } catch (const Refusal& refusal) {
+    if (with_weights) throw;
+    config.notes.push_back(Format(
+        "The config is not held against its weights: {0}", refusal.what()));
+  }
   std::optional<HeaderAudit> audit;
-  if (llvm::Expected<TensorHeaders> headers = checkpoint->Headers(); !headers) {
-    if (with_weights) return headers.takeError();
-    config.notes.push_back("The config is not held against its weights: " +
-                           llvm::toString(headers.takeError()));
-  } else if (!headers->empty()) {
-    audit.emplace(*headers, config);
+  if (!saved.empty()) {
+    audit.emplace(saved, config);
     ResolveTying(*audit, *checkpoint, config);
-    if (!audit->unread().empty()) {
+    if (!audit->unread.empty()) {
       config.notes.push_back(
           Format("The config has no use for {0} of the checkpoint's tensors, "
                  "such as '{1}'; as in transformers, they are left out",
-                 audit->unread().size(), audit->unread().begin()->first));
+                 audit->unread.size(), audit->unread.begin()->first));
     }
   }
   ResolveQuantization(folder, audit, config);
@@ -298,13 +312,19 @@ llvm::Expected<Folder> ReadFolder(Config config, const std::string& folder,
 }
 
 llvm::Expected<std::vector<std::string>> FolderPaths(
-    const std::string& folder, const std::string& weights_name) {
-  MEMPLAN_ASSIGN_OR_RETURN(std::vector<std::string> paths,
-                           Checkpoint(folder, weights_name).Paths());
-  std::vector<const char*> names = {kAdapterConfig, kAdapterWeights};
+    const std::string& path, std::string_view json) try {
+  // What is wrong with a config is for its planning to say.
+  const auto config = llvm::expectedToOptional(ReadConfig(json));
+  const std::string folder = FolderOfConfig(path);
+  Checkpoint checkpoint(folder, config ? config->weights_name : "");
+  std::vector<std::string> names = {checkpoint.IndexName()};
+  llvm::append_range(names, checkpoint.FileNames());
+  names.insert(names.end(), {kAdapterConfig, kAdapterWeights});
   for (const auto& [name, method] : kQuantizationFiles) names.push_back(name);
-  for (const char* name : names) paths.push_back(PathInFolder(folder, name));
-  return paths;
+  for (std::string& name : names) name = PathInFolder(folder, name);
+  return names;
+} catch (const Refusal& refusal) {
+  return BadInput("{0}", refusal.what());
 }
 
 }  // namespace memplan::hf

@@ -3,6 +3,7 @@
 
 #include <memory>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "llvm/Support/Error.h"
@@ -18,14 +19,18 @@ struct Folder {
   bool adapted = false;
 };
 
-// Checks the config against the checkpoint's headers, and takes from them and
-// from the other files what it leaves out: a head of its own, quantisation and
-// an adapter. Unless `with_weights`, unreadable headers are only noted.
-llvm::Expected<Folder> ReadFolder(Config config, const std::string& folder,
+// Reads the config `json` of the file at `path`. Checks it against the
+// checkpoint's headers, and takes from them and from the other files what it
+// leaves out: a head of its own, quantisation, an adapter and, if
+// `needs_dtype`, the type. Unless `with_weights`, unreadable headers are only
+// noted, and a config under another name than config.json stands alone. Errors
+// do not name the config.
+llvm::Expected<Folder> ReadFolder(const std::string& path,
+                                  std::string_view json, bool needs_dtype,
                                   bool with_weights);
 
-// Every file that ReadFolder or its checkpoint may open.
-llvm::Expected<std::vector<std::string>> FolderPaths(
-    const std::string& folder, const std::string& weights_name);
+// Every other file that ReadFolder or its checkpoint may open.
+llvm::Expected<std::vector<std::string>> FolderPaths(const std::string& path,
+                                                     std::string_view json);
 
 }  // namespace memplan::hf

@@ -4,6 +4,8 @@
 #include <cmath>
 #include <limits>
 
+#include "schema/text_limit.h"
+
 namespace memplan::hf {
 namespace {
 
@@ -140,14 +142,6 @@ const llvm::json::Object& JsonField::Object() const {
   return *object;
 }
 
-std::string JsonField::PathOf(llvm::StringRef key) const {
-  return path_.empty() ? key.str() : path_ + "." + key.str();
-}
-
-bool JsonField::Has(llvm::StringRef key) const {
-  return Object().get(key) != nullptr;
-}
-
 std::optional<JsonField> JsonField::Find(llvm::StringRef key) const {
   const llvm::json::Value* const value = Object().get(key);
   if (value == nullptr || value->getAsNull()) return std::nullopt;
@@ -166,26 +160,30 @@ JsonField JsonField::operator[](llvm::StringRef key) const {
   return std::move(*field);
 }
 
-int64_t JsonField::IntOr(llvm::StringRef key, int64_t fallback, int64_t least,
-                         int64_t most) const {
-  const std::optional<JsonField> field = Find(key);
-  return field ? field->Int(least, most) : fallback;
+std::unique_ptr<llvm::MemoryBuffer> MapFile(
+    const std::string& path,
+    llvm::function_ref<void(std::string_view)> read) try {
+  auto buffer = llvm::MemoryBuffer::getFile(path, /*IsText=*/false,
+                                            /*RequiresNullTerminator=*/false);
+  if (!buffer) Refuse("cannot read it: {0}", buffer.getError().message());
+  const std::string_view bytes = (*buffer)->getBuffer();
+  if (bytes.starts_with("version https://git-lfs")) {
+    Refuse("this is a Git LFS pointer; fetch the file with `git lfs pull`");
+  }
+  read(bytes);
+  return std::move(*buffer);
+} catch (const Refusal& refusal) {
+  Refuse("{0}: {1}", path, refusal.what());
 }
 
-double JsonField::PositiveOr(llvm::StringRef key, double fallback) const {
-  const std::optional<JsonField> field = Find(key);
-  return field ? field->Positive() : fallback;
-}
-
-bool JsonField::BoolOr(llvm::StringRef key, bool fallback) const {
-  const std::optional<JsonField> field = Find(key);
-  return field ? field->Bool() : fallback;
-}
-
-std::string JsonField::TextOr(llvm::StringRef key,
-                              const std::string& fallback) const {
-  const std::optional<JsonField> field = Find(key);
-  return field ? field->Text() : fallback;
+void ReadJsonFile(const std::string& path, size_t max_mib, const char* what,
+                  llvm::function_ref<void(const JsonField&)> read) {
+  MapFile(path, [&](std::string_view text) {
+    if (auto error = RefuseOverMib(text.size(), max_mib, what)) {
+      Refuse("{0}", llvm::toString(std::move(error)));
+    }
+    read(JsonField(ParsePythonJson(text)));
+  });
 }
 
 }  // namespace memplan::hf

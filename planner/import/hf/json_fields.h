@@ -2,13 +2,16 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
 #include <utility>
 #include <vector>
 
+#include "llvm/ADT/STLFunctionalExtras.h"
 #include "llvm/Support/JSON.h"
+#include "llvm/Support/MemoryBuffer.h"
 #include "planner/ir/refusal.h"
 
 namespace memplan::hf {
@@ -42,7 +45,7 @@ class JsonField {
   std::vector<std::string> Keys() const;
 
   // Even if it is null.
-  bool Has(llvm::StringRef key) const;
+  bool Has(llvm::StringRef key) const { return Object().get(key) != nullptr; }
   // Nothing if it is absent or null.
   std::optional<JsonField> Find(llvm::StringRef key) const;
   // Nothing unless it is truthy.
@@ -50,20 +53,37 @@ class JsonField {
   JsonField operator[](llvm::StringRef key) const;
 
   int64_t IntOr(llvm::StringRef key, int64_t fallback, int64_t least,
-                int64_t most) const;
-  double PositiveOr(llvm::StringRef key, double fallback) const;
-  bool BoolOr(llvm::StringRef key, bool fallback) const;
-  std::string TextOr(llvm::StringRef key, const std::string& fallback) const;
+                int64_t most) const {
+    return Find(key) ? (*this)[key].Int(least, most) : fallback;
+  }
+  double PositiveOr(llvm::StringRef key, double fallback) const {
+    return Find(key) ? (*this)[key].Positive() : fallback;
+  }
+  bool BoolOr(llvm::StringRef key, bool fallback) const {
+    return Find(key) ? (*this)[key].Bool() : fallback;
+  }
+  std::string TextOr(llvm::StringRef key, const std::string& fallback) const {
+    return Find(key) ? (*this)[key].Text() : fallback;
+  }
 
   // "'PATH' is VALUE, `complaint`".
   [[noreturn]] void Reject(const std::string& complaint) const;
 
  private:
   const llvm::json::Object& Object() const;
-  std::string PathOf(llvm::StringRef key) const;
+  std::string PathOf(llvm::StringRef key) const {
+    return path_.empty() ? key.str() : path_ + "." + key.str();
+  }
 
   const llvm::json::Value* value_;
   std::string path_;
 };
+
+// Maps the file and calls `read`, whose refusals then name the file.
+std::unique_ptr<llvm::MemoryBuffer> MapFile(
+    const std::string& path, llvm::function_ref<void(std::string_view)> read);
+// The same for JSON. A file over `max_mib` is refused as too large for `what`.
+void ReadJsonFile(const std::string& path, size_t max_mib, const char* what,
+                  llvm::function_ref<void(const JsonField&)> read);
 
 }  // namespace memplan::hf

@@ -21,6 +21,10 @@ using models::Quantization;
       "config under another name, and give --weight-dtype");
 }
 
+void RefuseIfSet(const JsonField& keys, const char* key) {
+  if (const auto field = keys.FindSet(key)) RefuseToSize(*field);
+}
+
 // A list that names modules. An entry is some whole parts of a name, such as
 // "mlp" or "layers.0", or a regular expression for its start.
 class ModulePatterns {
@@ -109,7 +113,6 @@ struct QuantizedModules {
     std::erase_if(names, [&](const std::string& name) {
       return (!included || included->Matches(name)) && !excluded.Matches(name);
     });
-
     return names;
   }
 };
@@ -129,7 +132,7 @@ void ReadBlockShape(const JsonField& field, Quantization& result) {
 
 // Zero points and g_idx are stored even if symmetric and in order.
 Quantization ReadGptq(const JsonField& keys, QuantizedModules& modules) {
-  if (const auto overrides = keys.FindSet("dynamic")) RefuseToSize(*overrides);
+  RefuseIfSet(keys, "dynamic");
   if (!keys.BoolOr("lm_head", false)) modules.excluded.Add("lm_head");
   if (const auto lists = keys.Find("modules_in_block_to_quantize")) {
     ModulePatterns& included = modules.included.emplace();
@@ -165,9 +168,7 @@ Quantization ReadBitsAndBytes(const JsonField& keys,
            keys.path());
   }
   if (!four) {
-    if (const auto both = keys.FindSet("llm_int8_has_fp16_weight")) {
-      RefuseToSize(*both);
-    }
+    RefuseIfSet(keys, "llm_int8_has_fp16_weight");
     return {.bits = 8, .scale_bits = 32};
   }
   // Double quantisation keeps a scale in a byte, and an f32 for 256 of them.
@@ -186,9 +187,8 @@ Quantization ReadFp8Rows(const JsonField& keys, QuantizedModules& modules) {
 
 Quantization ReadFp8Blocks(const JsonField& keys, QuantizedModules& modules) {
   Quantization result = ReadFp8Rows(keys, modules);
-  for (const char* key : {"modules_to_convert", "dequantize"}) {
-    if (const auto field = keys.FindSet(key)) RefuseToSize(*field);
-  }
+  RefuseIfSet(keys, "modules_to_convert");
+  RefuseIfSet(keys, "dequantize");
   if (keys.TextOr("scale_fmt", "float") == "ue8m0") result.scale_bits = 8;
   if (const auto block = keys.Find("weight_block_size")) {
     ReadBlockShape(*block, result);
@@ -236,9 +236,7 @@ void ReadCompressedTensors(const JsonField& keys, Config& config) {
   if (const auto sparsity = keys.FindSet("sparsity_config")) {
     if (sparsity->TextOr("format", "dense") != "dense") RefuseToSize(*sparsity);
   }
-  if (const auto rotations = keys.FindSet("transform_config")) {
-    RefuseToSize(*rotations);
-  }
+  RefuseIfSet(keys, "transform_config");
   const DType model_type = config.dtype.value_or(DType::kF16);
   if (const auto cache = keys.FindSet("kv_cache_scheme")) {
     config.kv_quantization = ReadCompressedScheme(*cache, model_type);

@@ -28,10 +28,4 @@ bool ReadSideFile(const std::string& folder, const char* name,
 std::optional<Adapter> ReadAdapter(const std::string& folder,
                                    const Config& config);
 
-template <typename T>
-T OrRefuse(llvm::Expected<T> value) {
-  if (!value) Refuse("{0}", llvm::toString(value.takeError()));
-  return *std::move(value);
-}
-
 }  // namespace memplan::hf

@@ -1,7 +1,6 @@
 #include "planner/models/train/loss.h"
 
 #include "planner/models/layers.h"
-#include "planner/parallel/fsdp.h"
 #include "schema/decoder_ports.h"
 
 namespace memplan::models {

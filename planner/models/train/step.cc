@@ -1,15 +1,206 @@
 // The entry points of --mode train.
 
+#include <algorithm>
+#include <optional>
+#include <span>
 #include <utility>
 
-#include "planner/models/entry_points.h"
-#include "planner/models/train/adamw.h"
+#include "planner/models/layers.h"
 #include "planner/models/train/loss.h"
-#include "planner/models/train/microbatch.h"
-#include "planner/parallel/sequence.h"
+#include "planner/models/train/trained_parameters.h"
+#include "planner/parallel/pipeline.h"
+#include "planner/transform/differentiate/checkpoints.h"
+#include "planner/transform/differentiate/differentiate.h"
 #include "schema/decoder_ports.h"
 
 namespace memplan::models {
+namespace {
+
+// Selective checkpointing keeps what is expensive to compute again: attention,
+// sums over ranks, and every other matrix product.
+void DropFromLayer(std::span<const Node> layer, Checkpointing policy,
+                   std::vector<const Node*>& dropped) {
+  if (policy == Checkpointing::kNone) return;
+  int products = 0;
+  // The last node gives the next layer's input.
+  for (const Node& node : layer.first(layer.size() - 1)) {
+    const bool expensive = node.op == Op::kAttention ||
+                           node.op == Op::kAllReduce ||
+                           node.op == Op::kReduceScatter ||
+                           (node.op == Op::kMatmul && products++ % 2 == 0);
+    if (!expensive || policy == Checkpointing::kFull) dropped.push_back(&node);
+  }
+}
+
+// What tensor-parallel ranks gather or sum on the way forward is saved for the
+// way back, or overwritten by what is, like any other activation.
+void CountAsActivations(Graph& graph, std::span<const Node> forward) {
+  for (const Node& node : forward) {
+    if (!Communicates(node.op)) continue;
+    graph.storage(node.operands.back().tensor.storage).role =
+        BufferRole::kActivation;
+  }
+}
+
+// The padding token's row of the embedding gets no gradient. The embedding's
+// scatter is the last one in a first stage's backward pass.
+void ZeroPaddingGradient(Graph& graph, std::vector<Node>& backward,
+                         const Tensor& ids, int64_t padding_id) {
+  const auto place = std::ranges::find(backward.rbegin(), backward.rend(),
+                                       Op::kScatter, &Node::op)
+                         .base() -
+                     1;
+  std::vector<Node> rest(place, backward.end());
+  backward.erase(place, backward.end());
+  Node& scatter = rest.front();
+  NodeWriter out(graph, backward);
+  out.set_origin(scatter.origin);
+  Tensor& values = scatter.operands[ScatterOp::kValues].tensor;
+  values = out.Compute(
+      "", values.dtype, values.shape,
+      Choose({Function::kEq, {Unsqueeze(ids, 2), padding_id}}, 0, values));
+  for (Node& node : rest) out.Append(std::move(node));
+}
+
+// What all micro-batches of a step use.
+struct StepValues {
+  Rotation rotation;
+  // The rows of all micro-batches, on the first and on the last stage.
+  std::optional<Tensor> ids;
+  std::optional<Tensor> targets;
+  // Of the last stage; see loss.h.
+  Tensor target_weight;
+  Tensor loss;
+};
+
+// The forward and backward pass of one micro-batch. `parameters` are the
+// stage's.
+Microbatch WriteMicrobatch(Stage& stage, const TrainedParameters& parameters,
+                           const StepValues& shared) {
+  Graph& graph = stage.graph;
+  Microbatch made{static_cast<StorageId>(graph.storages.size())};
+  EntryPoint entry;
+  DecoderBuilder build(
+      stage, entry, SequenceTokens(stage.model.mesh, stage.model.recipe.seq));
+  build.rotation = shared.rotation;
+  const Recipe& recipe = build.recipe;
+  const auto rows = [&](const char* name, const Tensor& whole) {
+    const Tensor own =
+        build.New(name, DType::kI64, {recipe.batch, build.tokens.local},
+                  BufferRole::kActivation);
+    made.rows[own.storage] = whole;
+    return Transpose(own, 0, 1);
+  };
+  const auto received = [&](const char* name) {
+    return build.New(name, recipe.dtype, HiddenShape(build),
+                     BufferRole::kCommunication);
+  };
+
+  std::optional<Tensor> ids;
+  if (stage.is_first()) {
+    ids = rows(decoder_ports::kInputIds, *shared.ids);
+  } else {
+    made.input = received("pipeline.received");
+  }
+  Tensor hidden = ids ? Embed(build, *ids) : *made.input;
+  std::vector<size_t> bounds = {entry.nodes.size()};
+  for (const int64_t layer : stage.layers()) {
+    hidden = DecoderLayer(build, layer, hidden);
+    bounds.push_back(entry.nodes.size());
+  }
+  const Tensor result = stage.is_last() ? AllLogits(build, hidden) : hidden;
+  const size_t model_nodes = entry.nodes.size();
+  Tensor seed;
+  if (stage.is_last()) {
+    seed =
+        AddLoss(build, result, rows(decoder_ports::kTargets, *shared.targets),
+                shared.target_weight, shared.loss);
+  } else {
+    made.output = result;
+    made.output_gradient = seed = received("pipeline.received_grad");
+  }
+
+  made.units = parameters.MakeUnits(build);
+  std::vector<StorageId> variables;
+  for (const FsdpUnit& unit : made.units) {
+    for (const FsdpUnit::Member& member : unit.members)
+      variables.push_back(member.placeholder.storage);
+  }
+  if (made.input) variables.push_back(made.input->storage);
+  const std::span<Node> forward = std::span(entry.nodes).first(model_nodes);
+  CountAsActivations(graph, forward);
+  Derivative derivative =
+      Differentiate(graph, forward, variables, result.storage, seed.storage);
+  if (made.input) {
+    made.input_gradient = made.input;
+    made.input_gradient->storage =
+        derivative.gradients.extract(made.input->storage).mapped();
+  } else if (build.spec.padding_id) {
+    ZeroPaddingGradient(graph, derivative.nodes, *ids, *build.spec.padding_id);
+  }
+
+  std::vector<const Node*> dropped;
+  for (size_t i = 0; i + 1 < bounds.size(); ++i) {
+    DropFromLayer(forward.subspan(bounds[i], bounds[i + 1] - bounds[i]),
+                  recipe.checkpointing, dropped);
+  }
+  made.backward = RepeatDropped(graph, dropped, std::move(derivative.nodes));
+  made.forward = std::move(entry.nodes);
+  made.gradients = std::move(derivative.gradients);
+  return made;
+}
+
+// AdamW as PyTorch has it, with weight decay on every parameter. Updates each
+// unit by `gradient_of` its number, and counts the step in state. `settings` is
+// the port decoder_ports::kAdamW.
+void StepAdamW(RankBuilder& build, const Tensor& settings,
+               const std::vector<FsdpUnit>& units,
+               llvm::function_ref<Tensor(size_t)> gradient_of) {
+  using enum decoder_ports::AdamWElement;
+  build.Enter("optimizer", "adamw");
+  build.set_role(BufferRole::kOptimizer);
+  const Tensor steps = build.New(decoder_ports::kStepCounter, DType::kI64, {},
+                                 BufferRole::kOptimizer, Space::kState);
+  build.Map(Function::kAdd, {steps, 1}, steps);
+  const auto setting = [&](int64_t index) {
+    return Pointwise(Select(settings, 0, index));
+  };
+  const auto factor = [&](const Pointwise& value) {
+    return build.Compute(".factor", units[0].master.dtype, {}, value);
+  };
+  const Pointwise first_bias =
+      1 - Pointwise(Function::kPow, {setting(kBeta1), steps});
+  const Pointwise second_bias(
+      Function::kSqrt,
+      {1 - Pointwise(Function::kPow, {setting(kBeta2), steps})});
+  const Tensor first_rate = factor(1 - setting(kBeta1));
+  const Tensor second_rate = factor(1 - setting(kBeta2));
+  const Tensor decay =
+      factor(1 - setting(kLearningRate) * setting(kWeightDecay));
+  const Tensor step_size =
+      factor(setting(kLearningRate) * second_bias / first_bias);
+  const Tensor epsilon = factor(setting(kEpsilon) * second_bias);
+  for (size_t i = 0; i < units.size(); ++i) {
+    const FsdpUnit& unit = units[i];
+    const Tensor gradient = gradient_of(i);
+    build.Enter(unit.name, "adamw", "update");
+    const Tensor& master = unit.master;
+    const auto moment = [&](const char* suffix) {
+      return build.New(unit.name + suffix, master.dtype, master.shape,
+                       BufferRole::kOptimizer, Space::kState);
+    };
+    const Tensor first = moment(decoder_ports::kFirstMomentSuffix);
+    const Tensor second = moment(decoder_ports::kSecondMomentSuffix);
+    build.Map(Function::kLerp, {first, gradient, first_rate}, first);
+    Pointwise(Function::kLerp, {second, gradient * gradient, second_rate})
+        .Store(build, second);
+    (master * decay -
+     step_size * first / (Pointwise(Function::kSqrt, {second}) + epsilon))
+        .Store(build, master);
+  }
+}
+
+}  // namespace
 
 void WriteTraining(const std::shared_ptr<const Model>& model, int64_t index,
                    bool repeats, Graph& graph) {
@@ -21,7 +212,8 @@ void WriteTraining(const std::shared_ptr<const Model>& model, int64_t index,
   DecoderBuilder build(stage, entry, SequenceTokens(mesh, recipe.seq));
   StepValues shared;
   if (stage.is_first())
-    shared.ids = build.AddInput(decoder_ports::kInputIds, SequenceSplit(mesh));
+    shared.ids =
+        build.AddInput(decoder_ports::kInputIds, build.SequenceSplit());
   const Tensor settings =
       build.New(decoder_ports::kAdamW, DType::kF64,
                 {decoder_ports::kAdamWElements}, BufferRole::kOptimizer);
@@ -29,9 +221,9 @@ void WriteTraining(const std::shared_ptr<const Model>& model, int64_t index,
   // Last, so that the job's inputs have one order with and without a pipeline.
   if (stage.is_last())
     shared.targets =
-        build.AddInput(decoder_ports::kTargets, SequenceSplit(mesh));
+        build.AddInput(decoder_ports::kTargets, build.SequenceSplit());
 
-  const Tensor positions = SequencePositions(build);
+  const Tensor positions = build.SequencePositions();
   shared.rotation = RotationAt(build, positions);
   if (stage.is_last()) {
     build.Enter("loss", "cross_entropy");

@@ -18,10 +18,6 @@ std::string UnitNameOf(llvm::StringRef parameter) {
   return parameter.contains(kEmbedding) ? kEmbedding : "lm_head";
 }
 
-void WriteZeros(int64_t bytes, ByteSink sink) {
-  if (bytes > 0) sink(std::string(bytes, '\0'));
-}
-
 llvm::Error ReadShard(const Model& model, const FsdpUnit& unit, uint32_t shard,
                       ByteSink sink) {
   const Coordinates at = model.mesh.OfShard(shard);

@@ -6,7 +6,7 @@
 #include <utility>
 #include <vector>
 
-#include "planner/models/parameters.h"
+#include "planner/models/decoder_builder.h"
 #include "planner/parallel/fsdp.h"
 
 namespace memplan::models {

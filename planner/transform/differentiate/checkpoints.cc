@@ -1,6 +1,7 @@
 #include "planner/transform/differentiate/checkpoints.h"
 
 #include <map>
+#include <set>
 #include <utility>
 
 namespace memplan {
@@ -8,64 +9,49 @@ namespace {
 
 constexpr const char* kRepeatSuffix = ".recomputed";
 
-class Repeater {
- public:
-  Repeater(Graph& graph, std::span<const Node> forward,
-           const std::set<StorageId>& dropped)
-      : graph_(graph) {
-    for (const Node& node : forward) {
-      for (const Operand& result : node.operands) {
-        if (Writes(result.access) && dropped.contains(result.tensor.storage)) {
-          makers_[result.tensor.storage] = &node;
-        }
-      }
-    }
-  }
+struct Repeater {
+  Graph& graph;
+  // Of the dropped storages: the forward node that writes each, and its copy.
+  std::map<StorageId, const Node*> makers;
+  std::map<StorageId, StorageId> copies;
+  std::vector<Node> nodes;
 
   void Append(Node node) {
     for (Operand& operand : node.operands) {
-      if (Reads(operand.access))
-        operand.tensor.storage = Fetch(operand.tensor.storage);
+      StorageId& id = operand.tensor.storage;
+      if (!Reads(operand.access) || !makers.contains(id)) continue;
+      if (!copies.contains(id)) Repeat(*makers[id]);
+      id = copies.at(id);
     }
-    nodes_.push_back(std::move(node));
-  }
-
-  std::vector<Node> Release() && { return std::move(nodes_); }
-
- private:
-  StorageId Fetch(StorageId id) {
-    const auto maker = makers_.find(id);
-    if (maker == makers_.end()) return id;
-    if (!copies_.contains(id)) Repeat(*maker->second);
-    return copies_.at(id);
+    nodes.push_back(std::move(node));
   }
 
   void Repeat(Node node) {
     for (Operand& result : node.operands) {
       if (!Writes(result.access)) continue;
-      Storage copy = graph_.storage(result.tensor.storage);
+      Storage copy = graph.storage(result.tensor.storage);
       copy.name += kRepeatSuffix;
-      result.tensor.storage = copies_[result.tensor.storage] =
-          static_cast<StorageId>(graph_.storages.size());
-      graph_.storages.push_back(std::move(copy));
+      result.tensor.storage = copies[result.tensor.storage] =
+          static_cast<StorageId>(graph.storages.size());
+      graph.storages.push_back(std::move(copy));
     }
     Append(std::move(node));
   }
-
-  Graph& graph_;
-  std::map<StorageId, const Node*> makers_;
-  std::map<StorageId, StorageId> copies_;
-  std::vector<Node> nodes_;
 };
 
 }  // namespace
 
-std::vector<Node> RepeatDropped(Graph& graph, std::span<const Node> forward,
-                                const std::set<StorageId>& dropped,
+std::vector<Node> RepeatDropped(Graph& graph,
+                                std::span<const Node* const> dropped,
                                 std::vector<Node> backward) {
-  Repeater repeater(graph, forward, dropped);
+  Repeater repeater{graph};
+  for (const Node* node : dropped) {
+    for (const Operand& result : node->operands) {
+      if (Writes(result.access)) repeater.makers[result.tensor.storage] = node;
+    }
+  }
   for (Node& node : backward) repeater.Append(std::move(node));
-  return std::move(repeater).Release();
+  return std::move(repeater.nodes);
 }
 
 std::vector<OriginId> RepeatedSites(const Graph& graph) {

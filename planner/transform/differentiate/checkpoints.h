@@ -1,6 +1,5 @@
 #pragma once
 
-#include <set>
 #include <span>
 #include <vector>
 
@@ -8,11 +7,11 @@
 
 namespace memplan {
 
-// Gives `backward` its own copies of the nodes of `forward` whose results are
-// `dropped`, each just before the first node that needs it. Every storage is
-// written once in `forward`.
-std::vector<Node> RepeatDropped(Graph& graph, std::span<const Node> forward,
-                                const std::set<StorageId>& dropped,
+// Gives `backward` its own copies of the forward nodes whose results are
+// dropped, each just before the first node that needs it. Every storage is
+// written once in the forward pass.
+std::vector<Node> RepeatDropped(Graph& graph,
+                                std::span<const Node* const> dropped,
                                 std::vector<Node> backward);
 
 // Where the nodes that it has repeated came from.

@@ -5,8 +5,6 @@
 #include "llvm/ADT/STLExtras.h"
 #include "planner/ops/gradients.h"
 #include "planner/ops/ops.h"
-#include "planner/build/derivatives.h"
-#include "planner/build/node_writer.h"
 
 namespace memplan {
 
