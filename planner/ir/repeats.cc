@@ -1,11 +1,8 @@
 #include "planner/ir/repeats.h"
 
 namespace memplan {
-namespace {
 
 constexpr const char* kRepeatMarkName = "repeat";
-
-}  // namespace
 
 Attributes RepeatMark(VariableId round, int64_t name_step) {
   return {

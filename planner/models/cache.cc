@@ -31,15 +31,13 @@ std::vector<Tensor> KeyValueCache::Tensors(DecoderBuilder& build,
   for (const char* which : {"key", "value"}) {
     const std::string name =
         Format("{0}.self_attn.{1}_cache", LayerName(layer), which);
-    const auto make = [&] {
-      if (recipe.kv_quantization) {
-        return AddQuantized(build, name, *recipe.kv_quantization, shape,
-                            BufferRole::kCache, Space::kState);
-      }
-      return std::vector{build.New(name, recipe.kv_dtype, shape,
-                                   BufferRole::kCache, Space::kState)};
-    };
-    for (const Tensor& part : build.stage.Shared(name, make))
+    const std::vector<Tensor> parts =
+        recipe.kv_quantization
+            ? AddQuantized(build, name, *recipe.kv_quantization, shape,
+                           BufferRole::kCache, Space::kState)
+            : std::vector{build.Shared(name, recipe.kv_dtype, shape,
+                                       BufferRole::kCache, Space::kState)};
+    for (const Tensor& part : parts)
       tensors.push_back(Select(part, 0, build.stage.lane));
   }
   return tensors;
@@ -65,14 +63,10 @@ Tensor CacheAccess::CheckedPositions(int64_t window, int64_t period) {
   if (period >= recipe.seq || window == 1) return positions_;
   // The most tokens that each row has had since it was last at position 0.
   const std::string name = Format("model.furthest_in_window_{0}", window);
-  const Tensor furthest = Select(
-      build_.stage.Shared(name,
-                          [&] {
-                            return std::vector{build_.New(
-                                name, DType::kI64, {recipe.lanes, recipe.batch},
-                                BufferRole::kCache, Space::kState)};
-                          })[0],
-      0, build_.stage.lane);
+  const Tensor furthest =
+      Select(build_.Shared(name, DType::kI64, {recipe.lanes, recipe.batch},
+                           BufferRole::kCache, Space::kState),
+             0, build_.stage.lane);
 
   // An index out of range is how a step fails without a branch.
   build_.Enter("model", "cache_positions", "keys_lost_behind_sliding_window");

@@ -7,8 +7,8 @@
 
 #include "planner/models/decoder_builder.h"
 #include "planner/parallel/collectives.h"
+#include "planner/parallel/rings.h"
 #include "planner/parallel/streams.h"
-#include "schema/decoder_ports.h"
 #include "schema/digest.h"
 
 namespace memplan::models {
@@ -100,14 +100,15 @@ Graph BuildStage(const std::shared_ptr<const Model>& model, int64_t index,
                  bool repeats) {
   const Mesh& mesh = model->mesh;
   Graph graph = mesh.blank();
+  Stage stage{model, index, graph};
   if (model->recipe.mode == Mode::kTrain) {
-    WriteTraining(model, index, repeats, graph);
+    WriteTraining(stage, repeats);
   } else {
-    WriteInference(model, index, graph);
+    WriteInference(stage);
   }
   graph.fingerprint = FingerprintOf(*model, index);
-  graph = ExpandRings(std::move(graph), mesh.ring);
-  return JoinStreams(NestCollectives(std::move(graph), mesh.members()));
+  graph = ExpandRings(std::move(graph), mesh);
+  return JoinStreams(NestCollectives(std::move(graph), mesh));
 }
 
 // Those of all stages of a training step, from two short steps. Refuses a step

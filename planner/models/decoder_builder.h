@@ -4,7 +4,6 @@
 #include <map>
 #include <memory>
 #include <numeric>
-#include <optional>
 #include <string>
 #include <vector>
 
@@ -24,46 +23,24 @@ struct Model {
 
 inline constexpr const char* kEmbedding = "model.embed_tokens";
 
-// Serves one graph, and all of its entry points.
-class ParameterStore {
- public:
-  virtual ~ParameterStore() = default;
-
-  // This rank's part, in the type that it is stored in.
-  virtual Tensor Get(NodeWriter& out, const Parameter& parameter) = 0;
-
-  // This rank's parts, one after another along the first axis, in one tensor.
-  // Nothing if they are stored apart; otherwise they are not to be got singly.
-  virtual std::optional<Tensor> GetStacked(
-      NodeWriter& /*out*/, const std::string& /*name*/,
-      const std::vector<Parameter>& /*parts*/) {
-    return std::nullopt;
-  }
-};
-
 struct Stage {
-  const Model& model;
+  // The storages' contents keep it until the weights file is written.
+  std::shared_ptr<const Model> model;
   int64_t index;
   Graph& graph;
-  ParameterStore& parameters;
   // The call scalar that chooses a cache, in decode.
   VariableId lane{};
-  std::map<std::string, std::vector<Tensor>> shared;
+  // See DecoderBuilder::Shared.
+  std::map<std::string, Tensor> shared;
+  // In training, the parameters so far, in the order of their first use.
+  std::vector<FsdpUnit> units;
 
   bool is_first() const { return index == 0; }
-  bool is_last() const { return index + 1 == model.recipe.pp; }
+  bool is_last() const { return index + 1 == model->recipe.pp; }
   auto layers() const {
-    const auto counts = model.recipe.stage_layers.begin();
+    const auto counts = model->recipe.stage_layers.begin();
     const int64_t begin = std::reduce(counts, counts + index);
     return llvm::seq(begin, begin + counts[index]);
-  }
-
-  // Weights and state that entry points share. `make` runs once for a name.
-  const std::vector<Tensor>& Shared(
-      const std::string& name, llvm::function_ref<std::vector<Tensor>()> make) {
-    const auto [found, is_new] = shared.try_emplace(name);
-    if (is_new) found->second = make();
-    return found->second;
   }
 };
 
@@ -71,11 +48,12 @@ struct Stage {
 class DecoderBuilder : public RankBuilder {
  public:
   DecoderBuilder(Stage& of, EntryPoint& entry, Tokens call)
-      : RankBuilder(of.graph, entry, of.model.mesh,
-                    of.model.recipe.batch * of.model.recipe.microbatches, call),
+      : RankBuilder(of.graph, entry, of.model->mesh,
+                    of.model->recipe.batch * of.model->recipe.microbatches,
+                    call),
         stage(of),
-        spec(of.model.spec),
-        recipe(of.model.recipe) {}
+        spec(of.model->spec),
+        recipe(of.model->recipe) {}
 
   // Whether elementwise steps are fused with their neighbours.
   bool fuses_pointwise() const { return recipe.mode == Mode::kDecode; }
@@ -84,6 +62,14 @@ class DecoderBuilder : public RankBuilder {
   // would cost memory, since all their operands are then live together.
   bool merges_steps() const {
     return fuses_pointwise() && tokens.count == 1 && !tokens.context_parallel;
+  }
+
+  // A tensor that the stage's entry points share, made on its name's first use.
+  Tensor Shared(const std::string& name, DType dtype, const Dims& shape,
+                BufferRole role, Space space) {
+    const auto [found, is_new] = stage.shared.try_emplace(name);
+    if (is_new) found->second = New(name, dtype, shape, role, space);
+    return found->second;
   }
 
   Stage& stage;
@@ -98,10 +84,8 @@ class DecoderBuilder : public RankBuilder {
 
 // These add the entry points that schema/decoder_ports.h describes to the graph
 // of a stage: those of --mode forward or decode, and those of --mode train.
-// `repeats` is as in PipelineOptions.
-void WriteInference(const std::shared_ptr<const Model>& model, int64_t stage,
-                    Graph& graph);
-void WriteTraining(const std::shared_ptr<const Model>& model, int64_t stage,
-                   bool repeats, Graph& graph);
+// `repeats` is as in WritePipeline.
+void WriteInference(Stage& stage);
+void WriteTraining(Stage& stage, bool repeats);
 
 }  // namespace memplan::models

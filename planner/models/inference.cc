@@ -1,55 +1,13 @@
 // The entry points of --mode forward and --mode decode.
 
-#include <map>
 #include <optional>
 #include <utility>
 
 #include "planner/models/layers.h"
 #include "schema/decoder_ports.h"
-#include "schema/error.h"
 
 namespace memplan::models {
 namespace {
-
-// Each parameter, or stack of them, is a weight.
-class FrozenParameters : public ParameterStore {
- public:
-  explicit FrozenParameters(std::shared_ptr<const Model> model)
-      : model_(std::move(model)) {}
-
-  Tensor Get(NodeWriter& out, const Parameter& parameter) override {
-    return *GetStacked(out, parameter.name, {parameter});
-  }
-
-  std::optional<Tensor> GetStacked(
-      NodeWriter& out, const std::string& name,
-      const std::vector<Parameter>& parts) override {
-    const auto [found, is_new] = known_.try_emplace(name);
-    if (!is_new) return found->second;
-    Dims shape = parts[0].LocalShape(model_->mesh);
-    shape[0] = 0;
-    for (const Parameter& part : parts) {
-      shape[0] += part.LocalShape(model_->mesh)[0];
-    }
-    found->second = out.New(name, model_->recipe.weight_dtype, shape,
-                            BufferRole::kParameter, Space::kWeight);
-    out.graph().storages.back().shard_contents =
-        [model = model_, parts](uint32_t shard, ByteSink sink) -> llvm::Error {
-      for (const Parameter& part : parts) {
-        MEMPLAN_RETURN_IF_ERROR(model->weights->Read(
-            part.name, part.shape,
-            part.RangeAt(model->mesh, model->mesh.OfShard(shard).tp),
-            model->recipe.weight_dtype, sink));
-      }
-      return llvm::Error::success();
-    };
-    return found->second;
-  }
-
- private:
-  std::shared_ptr<const Model> model_;
-  std::map<std::string, Tensor> known_;
-};
 
 // `ids` is the first stage's. Gives the last stage its hidden state.
 std::optional<Tensor> ThroughStage(DecoderBuilder& build,
@@ -86,9 +44,9 @@ void AddLogits(DecoderBuilder& build, const Tensor& logits,
 }
 
 EntryPoint WriteCached(Stage& stage, bool prefills) {
-  const Recipe& recipe = stage.model.recipe;
+  const Recipe& recipe = stage.model->recipe;
   const Tokens tokens =
-      prefills ? DivideTokens(stage.model.mesh, recipe.prefill_chunk, 1)
+      prefills ? DivideTokens(stage.model->mesh, recipe.prefill_chunk, 1)
                : Tokens{.count = 1, .local = 1};
   EntryPoint entry{.name = prefills ? decoder_ports::kPrefill
                                     : decoder_ports::kDecode};
@@ -149,10 +107,10 @@ EntryPoint WriteCached(Stage& stage, bool prefills) {
 }
 
 EntryPoint WriteForward(Stage& stage) {
-  const Recipe& recipe = stage.model.recipe;
+  const Recipe& recipe = stage.model->recipe;
   EntryPoint entry{.name = decoder_ports::kForward};
   DecoderBuilder build(stage, entry,
-                       SequenceTokens(stage.model.mesh, recipe.seq));
+                       SequenceTokens(stage.model->mesh, recipe.seq));
   std::optional<Tensor> ids;
   if (stage.is_first())
     ids = Transpose(
@@ -175,14 +133,13 @@ EntryPoint WriteForward(Stage& stage) {
 
 }  // namespace
 
-void WriteInference(const std::shared_ptr<const Model>& model, int64_t index,
-                    Graph& graph) {
-  FrozenParameters parameters(model);
-  Stage stage{*model, index, graph, parameters};
-  if (model->recipe.mode == Mode::kForward)
+void WriteInference(Stage& stage) {
+  const Recipe& recipe = stage.model->recipe;
+  Graph& graph = stage.graph;
+  if (recipe.mode == Mode::kForward)
     return graph.entry_points.push_back(WriteForward(stage));
   stage.lane = graph.AddVariable(
-      {decoder_ports::kLane, VariableKind::kCallScalar, model->recipe.lanes});
+      {decoder_ports::kLane, VariableKind::kCallScalar, recipe.lanes});
   for (const bool prefills : {true, false})
     graph.entry_points.push_back(WriteCached(stage, prefills));
 }

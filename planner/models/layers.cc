@@ -80,8 +80,7 @@ Dims HiddenShape(const DecoderBuilder& build) {
 Tensor Embed(DecoderBuilder& build, const Tensor& ids) {
   build.Enter(kEmbedding, "embedding");
   const DecoderSpec& spec = build.spec;
-  const Tensor rows =
-      build.stage.parameters.Get(build, Table(spec, kEmbedding).weight());
+  const Tensor rows = StoredParameter(build, Table(spec, kEmbedding).weight());
   const Tensor table =
       BroadcastTo(Transpose(rows, 0, 1),
                   {ids.shape[0], ids.shape[1], spec.hidden, rows.shape[0]});

@@ -4,9 +4,35 @@
 
 #include "llvm/ADT/StringRef.h"
 #include "planner/models/decoder_builder.h"
+#include "planner/models/train/trained_parameters.h"
+#include "schema/error.h"
 
 namespace memplan::models {
 namespace {
+
+// For inference: this rank's parts as one weight, one after another along the
+// first axis.
+Tensor StackedWeight(DecoderBuilder& build, const std::string& name,
+                     const std::vector<Parameter>& parts) {
+  Dims shape = parts[0].LocalShape(build.mesh);
+  shape[0] = 0;
+  for (const Parameter& part : parts)
+    shape[0] += part.LocalShape(build.mesh)[0];
+  Tensor weight = build.Shared(name, build.recipe.weight_dtype, shape,
+                               BufferRole::kParameter, Space::kWeight);
+  build.graph().storage(weight.storage).shard_contents =
+      [model = build.stage.model, parts](uint32_t shard,
+                                         ByteSink sink) -> llvm::Error {
+    for (const Parameter& part : parts) {
+      MEMPLAN_RETURN_IF_ERROR(model->weights->Read(
+          part.name, part.shape,
+          part.RangeAt(model->mesh, model->mesh.tp.MemberOf(shard)),
+          model->recipe.weight_dtype, sink));
+    }
+    return llvm::Error::success();
+  };
+  return weight;
+}
 
 Tensor CastParameter(DecoderBuilder& build, const Tensor& stored) {
   build.set_role(BufferRole::kParameter);
@@ -38,8 +64,14 @@ std::vector<Parameter> ParametersOf(const std::vector<Linear>& layers) {
   return parameters;
 }
 
+Tensor StoredParameter(DecoderBuilder& build, const Parameter& parameter) {
+  return build.recipe.mode == Mode::kTrain
+             ? TrainedParameter(build, parameter)
+             : StackedWeight(build, parameter.name, {parameter});
+}
+
 Tensor ParameterToCompute(DecoderBuilder& build, const Parameter& parameter) {
-  return CastParameter(build, build.stage.parameters.Get(build, parameter));
+  return CastParameter(build, StoredParameter(build, parameter));
 }
 
 Tensor Project(DecoderBuilder& build, const Linear& layer, const Tensor& x,
@@ -53,10 +85,9 @@ Tensor Project(DecoderBuilder& build, const Linear& layer, const Tensor& x,
   Tensor y = build.Temporary(x.dtype, {x.shape[0], shape[0]});
   std::vector<Operand> operands = {
       Read(x), added ? Read(BroadcastTo(*added, y.shape)) : Operand()};
-  for (const Tensor& part : build.stage.Shared(weight.name, [&] {
-         return AddQuantized(build, weight.name, method, shape,
-                             BufferRole::kParameter, Space::kWeight);
-       })) {
+  for (const Tensor& part :
+       AddQuantized(build, weight.name, method, shape, BufferRole::kParameter,
+                    Space::kWeight)) {
     operands.push_back(Read(part));
   }
   operands.push_back(Write(y));
@@ -76,6 +107,7 @@ ColumnParallel::ColumnParallel(DecoderBuilder& build, std::string joint_module,
     : build_(build),
       joint_module_(std::move(joint_module)),
       layers_(std::move(layers)) {
+  if (build.recipe.mode == Mode::kTrain) return;
   std::vector<Parameter> weights;
   std::vector<Parameter> biases;
   for (const Linear& layer : layers_) {
@@ -84,10 +116,9 @@ ColumnParallel::ColumnParallel(DecoderBuilder& build, std::string joint_module,
     weights.push_back(layer.weight());
     biases.push_back(layer.bias());
   }
-  ParameterStore& stored = build.stage.parameters;
   if (layers_[0].biased)
-    biases_ = stored.GetStacked(build, joint_module_ + ".bias", biases);
-  weights_ = stored.GetStacked(build, joint_module_ + ".weight", weights);
+    biases_ = StackedWeight(build, joint_module_ + ".bias", biases);
+  weights_ = StackedWeight(build, joint_module_ + ".weight", weights);
 }
 
 Tensor ColumnParallel::StackedRows(int64_t first, int64_t count,

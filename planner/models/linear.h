@@ -32,6 +32,8 @@ struct Linear {
 
 std::vector<Parameter> ParametersOf(const std::vector<Linear>& layers);
 
+// This rank's part, in the type that it is stored in.
+Tensor StoredParameter(DecoderBuilder& build, const Parameter& parameter);
 // In the type that the model computes in.
 Tensor ParameterToCompute(DecoderBuilder& build, const Parameter& parameter);
 

@@ -3,6 +3,7 @@
 #include <cmath>
 #include <utility>
 
+#include "planner/models/decoder_builder.h"
 #include "schema/limits.h"
 
 namespace memplan::models {
@@ -37,7 +38,7 @@ int64_t QuantizedBytes(const Quantization& method, const Dims& shape) {
   return bytes;
 }
 
-std::vector<Tensor> AddQuantized(NodeWriter& out, const std::string& name,
+std::vector<Tensor> AddQuantized(DecoderBuilder& build, const std::string& name,
                                  const Quantization& method, const Dims& shape,
                                  BufferRole role, Space space) {
   std::vector<Tensor> tensors;
@@ -45,7 +46,8 @@ std::vector<Tensor> AddQuantized(NodeWriter& out, const std::string& name,
     if (inner.back() == 0) continue;
     Dims bytes(shape.begin(), shape.end() - 2);
     bytes.append(inner);
-    tensors.push_back(out.New(name + suffix, DType::kU8, bytes, role, space));
+    tensors.push_back(
+        build.Shared(name + suffix, DType::kU8, bytes, role, space));
   }
   return tensors;
 }

@@ -6,9 +6,11 @@
 #include <string>
 #include <vector>
 
-#include "planner/build/node_writer.h"
+#include "planner/ir/graph.h"
 
 namespace memplan::models {
+
+class DecoderBuilder;
 
 // How a matrix, or a cache, is stored in fewer bits than it is computed with.
 struct Quantization {
@@ -30,7 +32,7 @@ struct Quantization {
 
 // `shape` ends in the rows and columns of a matrix. Gives its packed values,
 // its scales and whatever else the method keeps, as bytes with the other axes.
-std::vector<Tensor> AddQuantized(NodeWriter& out, const std::string& name,
+std::vector<Tensor> AddQuantized(DecoderBuilder& build, const std::string& name,
                                  const Quantization& method, const Dims& shape,
                                  BufferRole role, Space space);
 

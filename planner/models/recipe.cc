@@ -14,7 +14,11 @@ namespace memplan::models {
 namespace {
 
 // In the order of Mode.
-constexpr const char* kModeNames[] = {"forward", "decode", "train"};
+constexpr const char* kModeNames = "forward or decode or train";
+
+llvm::SmallVector<llvm::StringRef> Alternatives(llvm::StringRef words) {
+  return llvm::SmallVector<llvm::StringRef>(llvm::split(words, " or "));
+}
 
 constexpr unsigned ModeBit(Mode mode) {
   return 1U << static_cast<unsigned>(mode);
@@ -53,8 +57,7 @@ struct SettingReader {
   // default.
   template <typename T>
   std::string Choice(T& value) const {
-    llvm::SmallVector<llvm::StringRef> choices;
-    llvm::StringRef(words).split(choices, " or ");
+    const auto choices = Alternatives(words);
     if (!text) return choices[static_cast<size_t>(value)].str();
     const auto* const found = llvm::find(choices, *text);
     if (found == choices.end()) RefuseAsNot(words);
@@ -211,20 +214,15 @@ std::string ResolvePipeline(const SettingReader& in) {
   return value;
 }
 
-// The ends hold the embedding and the head, so they get a spare layer last.
-std::vector<int64_t> EvenStageLayers(int64_t layers, int64_t stages) {
-  std::vector<int64_t> counts(stages, layers / stages);
-  const int64_t spare = layers % stages;
-  std::fill_n(counts.begin() + (stages - spare) / 2, spare,
-              layers / stages + 1);
-  return counts;
-}
-
 std::string ResolveStageLayers(const SettingReader& in) {
   const int64_t layers = std::ssize(in.spec.layers);
   std::vector<int64_t>& counts = in.recipe.stage_layers;
   if (!in.text) {
-    counts = EvenStageLayers(layers, in.recipe.pp);
+    // The ends hold the embedding and the head, so they get a spare layer last.
+    const int64_t stages = in.recipe.pp;
+    const int64_t spare = layers % stages;
+    counts.assign(stages, layers / stages);
+    std::fill_n(counts.begin() + (stages - spare) / 2, spare, counts[0] + 1);
   } else {
     for (const llvm::StringRef word : llvm::split(*in.text, ',')) {
       int64_t& count = counts.emplace_back();
@@ -246,7 +244,7 @@ std::string ResolveStageLayers(const SettingReader& in) {
   return Format("{0:$[,]}", llvm::make_range(counts.begin(), counts.end()));
 }
 
-template <int64_t Recipe::* kMember, int64_t kMost, int64_t kLeast = 1>
+template <auto kMember, int64_t kMost, int64_t kLeast = 1>
 std::string ResolveCount(const SettingReader& in) {
   return in.Count(in.recipe.*kMember, 1, kMost, kLeast);
 }
@@ -266,8 +264,7 @@ struct SettingRule {
 // In the order in which they are resolved and shown. Their flags and help are
 // in planner/driver/option_table.cc.
 constexpr SettingRule kSettingRules[] = {
-    {"mode", kInEveryMode, ResolveChoice<&Recipe::mode>,
-     "forward or decode or train"},
+    {"mode", kInEveryMode, ResolveChoice<&Recipe::mode>, kModeNames},
     {"batch", kInEveryMode, ResolveCount<&Recipe::batch, 1 << 24>},
     {"seq", kInEveryMode, ResolveSeq},
     {"dtype", kInEveryMode, ResolveComputeType},
@@ -304,15 +301,15 @@ constexpr SettingRule kSettingRules[] = {
 };
 
 [[noreturn]] void RefuseInThisMode(const SettingRule& rule, Mode mode) {
-  std::vector<std::string> modes;
-  for (size_t i = 0; i < std::size(kModeNames); ++i) {
-    if ((rule.modes >> i & 1) != 0) modes.emplace_back(kModeNames[i]);
+  const auto names = Alternatives(kModeNames);
+  std::vector<llvm::StringRef> modes;
+  for (size_t i = 0; i < names.size(); ++i) {
+    if ((rule.modes >> i & 1) != 0) modes.push_back(names[i]);
   }
   Refuse(
       "--{0} is for --mode {1}, not {2}; leave it out, or if a baseline has "
       "it, start a new one",
-      rule.name, llvm::join(modes, " or "),
-      kModeNames[static_cast<size_t>(mode)]);
+      rule.name, llvm::join(modes, " or "), names[static_cast<size_t>(mode)]);
 }
 
 void CheckRecipeSize(const DecoderSpec& spec, const Recipe& recipe) {

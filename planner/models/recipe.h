@@ -19,7 +19,7 @@ using Settings = std::map<std::string, std::string>;
 enum class Mode : uint8_t { kForward, kDecode, kTrain };
 enum class Checkpointing : uint8_t { kNone, kSelective, kFull };
 
-struct Recipe {
+struct Recipe : PipelineOptions {
   Mode mode = Mode::kForward;
   int64_t batch = 1;
   int64_t seq = 0;
@@ -45,14 +45,7 @@ struct Recipe {
   std::vector<int64_t> stage_layers;
 
   int64_t fsdp = 1;
-  int64_t microbatches = 1;
-  PipelineSchedule schedule = PipelineSchedule::k1F1B;
   Checkpointing checkpointing = Checkpointing::kNone;
-  bool reshard = true;
-  // Gradients are summed over ranks only after the last micro-batch.
-  bool sync_last = false;
-  // How many units are gathered ahead of the one in use.
-  int64_t prefetch = 1;
 
   // Every setting that applies to the mode, for the plan to record.
   std::vector<fb::SettingT> resolved;

@@ -1,23 +1,65 @@
 #include "planner/models/rope.h"
 
+#include <algorithm>
+#include <cmath>
+#include <numbers>
+
 #include "planner/models/decoder_builder.h"
 
 namespace memplan::models {
 namespace {
 
+constexpr double kFullTurn = 2 * std::numbers::pi;
+
+float Llama3Frequency(const Rope& rope, float frequency) {
+  const auto original = static_cast<double>(rope.original_positions);
+  const auto factor = static_cast<float>(rope.factor);
+  const float wavelength = 1 / frequency * static_cast<float>(kFullTurn);
+  if (wavelength > static_cast<float>(original / rope.low_frequency_factor)) {
+    return frequency / factor;
+  }
+  if (wavelength < static_cast<float>(original / rope.high_frequency_factor)) {
+    return frequency;
+  }
+  const float kept = (1 / wavelength * static_cast<float>(original) -
+                      static_cast<float>(rope.low_frequency_factor)) /
+                     static_cast<float>(rope.high_frequency_factor -
+                                        rope.low_frequency_factor);
+  return (1 - kept) * frequency / factor + kept * frequency;
+}
+
+float YarnFrequency(const Rope& rope, double features, int64_t pair,
+                    float period) {
+  // The pair that turns so many times over the original context.
+  const auto pair_of = [&](double turns) {
+    return features *
+           std::log(static_cast<double>(rope.original_positions) /
+                    (turns * kFullTurn)) /
+           (2 * std::log(rope.theta));
+  };
+  double low = pair_of(rope.beta_fast);
+  double high = pair_of(rope.beta_slow);
+  low = std::max(rope.truncate ? std::floor(low) : low, 0.0);
+  high = std::min(rope.truncate ? std::ceil(high) : high, features - 1);
+  if (low == high) high += 0.001;
+  const float kept =
+      1 - std::clamp((static_cast<float>(pair) - static_cast<float>(low)) /
+                         static_cast<float>(high - low),
+                     0.0F, 1.0F);
+  return 1 / (static_cast<float>(rope.factor) * period) * (1 - kept) +
+         1 / period * kept;
+}
+
 Tensor RopeConstant(DecoderBuilder& build, const std::string& detail,
                     const Dims& shape, const std::vector<float>& values) {
-  const std::string name = "model.rotary_emb." + detail;
-  return build.stage.Shared(name, [&] {
-    const Tensor x = build.New(name, DType::kF32, shape, BufferRole::kParameter,
-                               Space::kWeight);
-    build.graph().storages.back().contents = [values](ByteSink sink) {
-      sink({reinterpret_cast<const char*>(values.data()),
-            values.size() * sizeof(float)});
-      return llvm::Error::success();
-    };
-    return std::vector{x};
-  })[0];
+  Tensor x = build.Shared("model.rotary_emb." + detail, DType::kF32, shape,
+                          BufferRole::kParameter, Space::kWeight);
+  build.graph().storage(x.storage).contents = [values](ByteSink sink) {
+    sink({reinterpret_cast<const char*>(values.data()),
+          values.size() * sizeof(float)});
+    return llvm::Error::success();
+  };
+  return x;
 }
 
 // For `length` tokens, as [2, features / 2]: negated, and as they are.
@@ -61,6 +103,55 @@ Tensor FrequenciesOfRows(DecoderBuilder& build, const Tensor& lengths) {
 }
 
 }  // namespace
+
+int64_t Rope::StaticUpTo() const {
+  if (type == "longrope") return original_positions;
+  return type == "dynamic" && features > 2 ? max_positions : INT64_MAX;
+}
+
+int64_t Rope::LongestSequence() const {
+  // For llama3 and longrope, max_position_embeddings is the stretched length.
+  int64_t unscaled = 0;
+  if (type == "yarn") unscaled = original_positions;
+  if (type == "linear" || type == "dynamic") unscaled = max_positions;
+  const double scaled =
+      std::min(factor * static_cast<double>(unscaled), double{kMaxPositions});
+  return std::max(max_positions, static_cast<int64_t>(scaled));
+}
+
+// Where transformers computes with f32 tensors, so do this and its helpers: at
+// long positions the last bit of a frequency is a visible angle.
+std::vector<float> Rope::InverseFrequencies(int64_t length) const {
+  const bool is_long = length > StaticUpTo();
+  const auto width = static_cast<double>(features);
+  double base = theta;
+  if (type == "dynamic" && is_long) {
+    const double stretch =
+        static_cast<double>(length) / static_cast<double>(max_positions);
+    base *= std::pow(factor * stretch - (factor - 1), width / (width - 2));
+  }
+  std::vector<float> frequencies;
+  for (int64_t pair = 0; pair < features / 2; ++pair) {
+    const float exponent =
+        static_cast<float>(2 * pair) / static_cast<float>(width);
+    // In f64 and then rounded, so that no C library's powf shows in a plan.
+    const auto period = static_cast<float>(
+        std::pow(double{static_cast<float>(base)}, double{exponent}));
+    float frequency = 1 / period;
+    if (type == "linear") {
+      frequency /= static_cast<float>(factor);
+    } else if (type == "llama3") {
+      frequency = Llama3Frequency(*this, frequency);
+    } else if (type == "yarn") {
+      frequency = YarnFrequency(*this, width, pair, period);
+    } else if (type == "longrope") {
+      const double own = (is_long ? long_factors : short_factors)[pair];
+      frequency = 1 / (static_cast<float>(own) * period);
+    }
+    frequencies.push_back(frequency);
+  }
+  return frequencies;
+}
 
 Rotation RotationAt(DecoderBuilder& build, const Tensor& positions,
                     const std::optional<Tensor>& lengths) {

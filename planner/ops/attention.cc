@@ -21,17 +21,9 @@ double AttentionFlops(const Node& node) {
   return scores * (forward + kSoftmaxBackwardFlops + 2 * by_keys + by_values);
 }
 
-// By samples, and by groups of heads that share their keys.
-template <typename Names>
-void TileHeads(const Node& node, Tiling& tiling) {
-  for (const size_t i : {0, 1}) {
-    tiling.AddShared(i, {.extent = node.tensor(Names::kK).shape[i]});
-  }
-}
-
 void TileAttention(const Node& node, Tiling& tiling) {
   using enum AttentionOp::Operand;
-  TileHeads<AttentionOp>(node, tiling);
+  TileFirstTwoAxes<kK>(node, tiling);
   // A causal step counts its queries from 0.
   if (node.attributes.causal) return;
   tiling.Add(
@@ -84,7 +76,7 @@ OpRules Rules(For<Op::kAttention>) {
 
 OpRules Rules(For<Op::kAttentionBackward>) {
   return {.flops = AttentionFlops<AttentionBackwardOp>,
-          .tiling = TileHeads<AttentionBackwardOp>,
+          .tiling = TileFirstTwoAxes<AttentionBackwardOp::kK>,
           .takes_layout = AttentionTakes};
 }
 

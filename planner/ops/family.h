@@ -44,6 +44,13 @@ inline double OneIfPresent(const Node& node, size_t operand) {
   return node.operands[operand].present() ? 1 : 0;
 }
 
+// By samples, and by the channels, or groups of heads, of the operand `Like`.
+template <int Like>
+void TileFirstTwoAxes(const Node& node, Tiling& tiling) {
+  for (const size_t i : {0, 1})
+    tiling.AddShared(i, {.extent = node.tensor(Like).shape[i]});
+}
+
 inline bool Always(const Node& /*node*/) { return true; }
 inline bool HasOneAxis(const Node& node) { return node.attributes.axes == 1; }
 

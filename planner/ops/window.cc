@@ -66,13 +66,6 @@ double PoolFlops(const Node& node) {
              : ProductOf(node.attributes.window) * pooled;
 }
 
-// By samples and by channels.
-void TilePool(const Node& node, Tiling& tiling) {
-  for (const size_t i : {0, 1}) {
-    tiling.AddShared(i, {.extent = node.operands.front().tensor.shape[i]});
-  }
-}
-
 }  // namespace
 
 OpRules Rules(For<Op::kConv>) {
@@ -80,12 +73,13 @@ OpRules Rules(For<Op::kConv>) {
 }
 
 OpRules Rules(For<Op::kPool>) {
-  return {.flops = PoolFlops<PoolOp::kX, PoolOp::kY>, .tiling = TilePool};
+  return {.flops = PoolFlops<PoolOp::kX, PoolOp::kY>,
+          .tiling = TileFirstTwoAxes<PoolOp::kX>};
 }
 
 OpRules Rules(For<Op::kPoolBackward>) {
   return {.flops = PoolFlops<PoolBackwardOp::kDx, PoolBackwardOp::kG>,
-          .tiling = TilePool};
+          .tiling = TileFirstTwoAxes<PoolBackwardOp::kG>};
 }
 
 }  // namespace memplan::ops

@@ -8,8 +8,7 @@
 namespace memplan {
 namespace {
 
-void NestEntry(const Graph& graph, EntryPoint& entry,
-               std::span<const VariableId> members) {
+void NestEntry(const Graph& graph, EntryPoint& entry, const Mesh& mesh) {
   const UseLists uses(graph, entry);
   std::vector<bool> taken(graph.storages.size());
   for (uint32_t at = 0; at < entry.nodes.size(); ++at) {
@@ -32,7 +31,7 @@ void NestEntry(const Graph& graph, EntryPoint& entry,
         of_part.back().node - of_part.front().node > 1) {
       continue;
     }
-    const Term place{members[node.attributes.communicator],
+    const Term place{mesh.groups()[node.attributes.communicator].member,
                      ElementCount(part.shape)};
     for (const Use& use : of_part) {
       Tensor& x = entry.nodes[use.node].operands[use.operand].tensor;
@@ -45,8 +44,8 @@ void NestEntry(const Graph& graph, EntryPoint& entry,
 
 }  // namespace
 
-Graph NestCollectives(Graph graph, std::span<const VariableId> members) {
-  for (EntryPoint& entry : graph.entry_points) NestEntry(graph, entry, members);
+Graph NestCollectives(Graph graph, const Mesh& mesh) {
+  for (EntryPoint& entry : graph.entry_points) NestEntry(graph, entry, mesh);
   return graph;
 }
 

@@ -1,137 +1,72 @@
 #include "planner/parallel/mesh.h"
 
 #include <algorithm>
-#include <array>
 #include <map>
 #include <utility>
 
-#include "llvm/ADT/STLExtras.h"
 #include "schema/error.h"
 
 namespace memplan {
-namespace {
-
-using Coordinate = int64_t Coordinates::*;
-
-// The outermost first.
-constexpr std::array<std::pair<const char*, Coordinate>, 5> kMeshAxes = {
-    {{"pp", &Coordinates::pp},
-     {"dp", &Coordinates::dp},
-     {"fsdp", &Coordinates::fsdp},
-     {"cp", &Coordinates::cp},
-     {"tp", &Coordinates::tp}}};
-
-int64_t RankIn(const Coordinates& sizes, const Coordinates& at) {
-  int64_t rank = 0;
-  for (const auto& [name, axis] : kMeshAxes)
-    rank = rank * sizes.*axis + at.*axis;
-  return rank;
-}
-
-Coordinates CoordinatesIn(const Coordinates& sizes, int64_t rank) {
-  Coordinates at;
-  for (const auto& [name, axis] : llvm::reverse(kMeshAxes)) {
-    at.*axis = rank % sizes.*axis;
-    rank /= sizes.*axis;
-  }
-  return at;
-}
-
-}  // namespace
 
 Mesh::Mesh(const MeshOptions& options)
     : kv_copies(std::max<int64_t>(options.sizes.tp / options.kv_heads, 1)),
       sequence_parallel(options.sequence_parallel),
-      sizes_(options.sizes),
-      training_(options.training) {
-  pp = AddAxis("pp", {&Coordinates::pp});
-  data = AddAxis("data", {&Coordinates::dp, &Coordinates::fsdp});
-  cp = AddAxis("cp", {&Coordinates::cp});
-  tp = AddAxis("tp", {&Coordinates::tp});
-  kv_part = Bind(
-      "kv_part", tp.size / kv_copies,
-      [copies = kv_copies](const Coordinates& at) { return at.tp / copies; });
-  ring = {cp.communicator, cp.member};
-  if (training_) {
-    shard = AddAxis("fsdp", {&Coordinates::fsdp, &Coordinates::cp});
-    dp = AddAxis("dp", {&Coordinates::dp});
-    kv = AddGroups(
-        "kv", kv_copies,
-        [copies = kv_copies](const Coordinates& at) { return at.tp % copies; },
-        [copies = kv_copies, sizes = sizes_](const Coordinates& at) {
-          return RankIn(sizes, at) / copies;
-        });
+      fsdp_(options.sizes.fsdp) {
+  const MeshSizes& n = options.sizes;
+  pp = AddGroup("pp", n.pp, n.dp * n.fsdp * n.cp * n.tp);
+  data = AddGroup("data", n.dp * n.fsdp, n.cp * n.tp);
+  cp = AddGroup("cp", n.cp, n.tp);
+  tp = AddGroup("tp", n.tp, 1);
+  kv_part = Bind("kv_part", n.tp / kv_copies);
+  if (options.training) {
+    shard = AddGroup("fsdp", n.fsdp * n.cp, n.tp);
+    dp = AddGroup("dp", n.dp, n.fsdp * n.cp * n.tp);
+    kv = AddGroup("kv", kv_copies, 1);
   }
-  if (!options.ring_attention) return;
-  for (int64_t step = 1; step < cp.size; ++step) {
-    ring.wrapped.push_back(
-        Bind(Format("wrapped_{0}", step), 2,
-             [step](const Coordinates& at) { return step > at.cp ? 1 : 0; }));
-  }
+  for (int64_t step = 1; step < cp.size && options.ring_attention; ++step)
+    wrapped.push_back(Bind(Format("wrapped_{0}", step), 2));
 }
 
-VariableId Mesh::Bind(std::string name, int64_t count, PerRank value) {
-  bindings_.push_back(std::move(value));
-  return blank_.AddVariable(
-      {std::move(name), VariableKind::kRankBinding, count});
+VariableId Mesh::Bind(const std::string& name, int64_t count) {
+  return blank_.AddVariable({name, VariableKind::kRankBinding, count});
 }
 
-ProcessGroup Mesh::AddGroups(const std::string& name, int64_t size,
-                             PerRank member, PerRank group_key) {
+ProcessGroup Mesh::AddGroup(const std::string& name, int64_t size,
+                            int64_t stride) {
   blank_.communicators.push_back({name, static_cast<uint32_t>(size)});
-  group_keys_.push_back(std::move(group_key));
-  members_.push_back(Bind(name, size, std::move(member)));
-  return {static_cast<uint32_t>(group_keys_.size() - 1), members_.back(), size};
-}
-
-ProcessGroup Mesh::AddAxis(const std::string& name,
-                           const std::vector<Coordinate>& along) {
-  int64_t size = 1;
-  for (const Coordinate axis : along) size *= sizes_.*axis;
-  return AddGroups(
-      name, size,
-      [along, sizes = sizes_](const Coordinates& at) {
-        int64_t member = 0;
-        for (const Coordinate axis : along)
-          member = member * sizes.*axis + at.*axis;
-        return member;
-      },
-      [along, sizes = sizes_](Coordinates at) {
-        for (const Coordinate axis : along) at.*axis = 0;
-        return RankIn(sizes, at);
-      });
-}
-
-Coordinates Mesh::OfShard(uint32_t number) const {
-  return CoordinatesIn(sizes_, number);
+  groups_.push_back(
+      {static_cast<uint32_t>(groups_.size()), Bind(name, size), size, stride});
+  return groups_.back();
 }
 
 Job Mesh::MakeJob() const {
-  Job job;
-  int64_t count = 1;
-  for (const auto& [name, axis] : kMeshAxes) {
-    job.axes.emplace_back(name);
-    count *= sizes_.*axis;
-  }
-  std::map<std::pair<size_t, int64_t>, uint32_t> groups;
+  Job job{.axes = {"pp", "dp", "fsdp", "cp", "tp"}};
+  const int64_t count = pp.size * pp.stride;
+  // By the communicator and the first member's rank.
+  std::map<std::pair<uint32_t, int64_t>, uint32_t> known;
   for (uint32_t index = 0; index < count; ++index) {
-    const Coordinates at = CoordinatesIn(sizes_, index);
     Rank& rank = job.ranks.emplace_back();
-    rank.program = at.pp;
-    if (count > 1) {
-      rank.shard =
-          RankIn(sizes_, training_ ? Coordinates{0, 0, at.fsdp, at.cp, at.tp}
-                                   : Coordinates{.tp = at.tp});
+    rank.program = pp.MemberOf(index);
+    if (count > 1) rank.shard = index % (shard.size * tp.size);
+    const int64_t replica = data.MemberOf(index);
+    for (const int64_t at :
+         {pp.MemberOf(index), replica / fsdp_, replica % fsdp_,
+          cp.MemberOf(index), tp.MemberOf(index)}) {
+      rank.coordinates.push_back(at);
     }
-    for (const auto& [name, axis] : kMeshAxes)
-      rank.coordinates.push_back(at.*axis);
-    for (const PerRank& value : bindings_) rank.bindings.push_back(value(at));
-    for (size_t i = 0; i < group_keys_.size(); ++i) {
-      const auto [group, is_new] =
-          groups.try_emplace({i, group_keys_[i](at)}, job.groups.size());
+    rank.bindings.resize(blank_.variables.size());
+    rank.bindings[Index(kv_part)] = tp.MemberOf(index) / kv_copies;
+    for (int64_t i = 0; i < std::ssize(wrapped); ++i)
+      rank.bindings[Index(wrapped[i])] = i >= cp.MemberOf(index) ? 1 : 0;
+    for (const ProcessGroup& group : groups_) {
+      const int64_t member = group.MemberOf(index);
+      rank.bindings[Index(group.member)] = member;
+      const auto [found, is_new] =
+          known.try_emplace({group.communicator, index - member * group.stride},
+                            job.groups.size());
       if (is_new) job.groups.emplace_back();
-      job.groups[group->second].push_back(index);
-      rank.groups.push_back(group->second);
+      job.groups[found->second].push_back(index);
+      rank.groups.push_back(found->second);
     }
   }
   return job;

@@ -3,17 +3,15 @@
 #pragma once
 
 #include <cstdint>
-#include <functional>
 #include <string>
 #include <vector>
 
 #include "planner/ir/graph.h"
-#include "planner/parallel/rings.h"
 
 namespace memplan {
 
-// A rank's place along each axis, or the axes' sizes.
-struct Coordinates {
+// The outermost axis first.
+struct MeshSizes {
   int64_t pp = 0;
   int64_t dp = 0;
   int64_t fsdp = 0;
@@ -21,12 +19,18 @@ struct Coordinates {
   int64_t tp = 0;
 };
 
-// Ranks that take part in the same collectives, as one of them sees it.
+// Ranks that take part in the same collectives, as one of them sees it. They
+// lie along one axis of the mesh, or along adjacent ones, so their ranks are
+// `stride` apart.
 struct ProcessGroup {
   uint32_t communicator = 0;
   // This rank's number among them.
   VariableId member{};
   int64_t size = 1;
+  int64_t stride = 1;
+
+  // A Rank::shard serves as the rank, for the groups that divide weights.
+  int64_t MemberOf(int64_t rank) const { return rank / stride % size; }
 };
 
 // The streams of transfers that overlap compute.
@@ -35,7 +39,7 @@ inline constexpr uint8_t kReduceStream = 2;
 inline constexpr uint8_t kFirstGatherStream = 3;
 
 struct MeshOptions {
-  Coordinates sizes;
+  MeshSizes sizes;
   int64_t kv_heads = 1;
   // Whether tensor-parallel ranks also divide the tokens between their blocks.
   bool sequence_parallel = false;
@@ -51,14 +55,11 @@ class Mesh {
 
   // A graph with nothing but those.
   const Graph& blank() const { return blank_; }
-  // For each communicator, the variable that numbers this rank in it.
-  const std::vector<VariableId>& members() const { return members_; }
+  // By communicator.
+  const std::vector<ProcessGroup>& groups() const { return groups_; }
 
   // The ranks, groups and axes, for one program a stage.
   Job MakeJob() const;
-  // Where the ranks with this Rank::shard are; 0 along axes that weights
-  // ignore.
-  Coordinates OfShard(uint32_t number) const;
 
   ProcessGroup pp;
   // Ranks that have different rows of the batch.
@@ -70,7 +71,10 @@ class Mesh {
   // Which part of those heads this rank has.
   VariableId kv_part{};
   bool sequence_parallel = false;
-  Ring ring;
+  // For ring attention. Element i - 1 is 1 if step i's block has come round the
+  // end of the ring, that is if i > cp.member, and else 0. With these all
+  // members share a program.
+  std::vector<VariableId> wrapped;
 
   // In training only: the ranks that divide a unit, those that have the same
   // shard of it, and those that share a key-value head.
@@ -79,22 +83,12 @@ class Mesh {
   ProcessGroup kv;
 
  private:
-  using PerRank = std::function<int64_t(const Coordinates&)>;
+  VariableId Bind(const std::string& name, int64_t count);
+  ProcessGroup AddGroup(const std::string& name, int64_t size, int64_t stride);
 
-  VariableId Bind(std::string name, int64_t count, PerRank value);
-  // Its members have the same `group_key`, and `member` rises with the rank.
-  ProcessGroup AddGroups(const std::string& name, int64_t size, PerRank member,
-                         PerRank group_key);
-  // Its members differ only in those coordinates, the outermost first.
-  ProcessGroup AddAxis(const std::string& name,
-                       const std::vector<int64_t Coordinates::*>& along);
-
-  Coordinates sizes_;
-  bool training_;
+  int64_t fsdp_;
   Graph blank_;
-  std::vector<VariableId> members_;
-  std::vector<PerRank> bindings_;
-  std::vector<PerRank> group_keys_;
+  std::vector<ProcessGroup> groups_;
 };
 
 }  // namespace memplan

@@ -20,16 +20,16 @@ struct Action {
 // it is from the forward pass of `first` up to that of `first` + `period`, and
 // what follows it works on micro-batches `skipped()` further on.
 struct StageSchedule {
-  StageSchedule(const PipelineOptions& options, int64_t stages)
+  StageSchedule(const PipelineOptions& options, int64_t later_stages,
+                bool repeats)
       : count(options.microbatches),
         ahead(options.schedule == PipelineSchedule::kGPipe
                   ? count
-                  : std::min(stages - options.stage - 1, count)),
+                  : std::min(later_stages, count)),
         first(ahead + 2),
         period(ahead + 1) {
     // The first two backward passes begin the sums, and the last one ends them.
-    if (options.repeats)
-      rounds = std::max<int64_t>((count - 1 - first) / period, 1);
+    if (repeats) rounds = std::max<int64_t>((count - 1 - first) / period, 1);
     count -= skipped();
   }
 
@@ -94,7 +94,8 @@ struct UnitUses {
 class PipelineWriter {
  public:
   PipelineWriter(RankBuilder& build, const Microbatch& microbatch,
-                 ShardedUnits& units, const PipelineOptions& options)
+                 ShardedUnits& units, const PipelineOptions& options,
+                 const StageSchedule& schedule)
       : build_(build),
         options_(options),
         microbatch_(microbatch),
@@ -102,7 +103,7 @@ class PipelineWriter {
         forward_(microbatch.forward, places_),
         backward_(microbatch.backward, places_),
         units_(units),
-        schedule_(options, build.mesh.pp.size),
+        schedule_(schedule),
         copies_(schedule_.count) {
     if (schedule_.rounds == 1) return;
     round_ = build.graph().AddVariable(
@@ -287,8 +288,11 @@ class PipelineWriter {
 }  // namespace
 
 void WritePipeline(RankBuilder& build, const Microbatch& microbatch,
-                   ShardedUnits& units, const PipelineOptions& options) {
-  PipelineWriter(build, microbatch, units, options).WritePasses();
+                   ShardedUnits& units, const PipelineOptions& options,
+                   int64_t stage, bool repeats) {
+  const StageSchedule schedule(options, build.mesh.pp.size - stage - 1,
+                               repeats);
+  PipelineWriter(build, microbatch, units, options, schedule).WritePasses();
 }
 
 }  // namespace memplan

@@ -34,19 +34,20 @@ struct Microbatch {
 
 struct PipelineOptions {
   PipelineSchedule schedule = PipelineSchedule::k1F1B;
-  int64_t stage = 0;
   int64_t microbatches = 1;
-  // Whether the steady part of 1F1B is a repeated stretch
-  // (planner/ir/repeats.h).
-  bool repeats = false;
   // Whether each pass gathers the units again.
   bool reshard = true;
   // Whether gradients are summed over ranks only after the last micro-batch.
   bool sync_last = false;
+  // How many units are gathered ahead of the one in use.
+  int64_t prefetch = 1;
 };
 
-// `units` are the micro-batch's, and have the step's gradients afterwards.
+// `units` are the micro-batch's, and have the step's gradients afterwards. If
+// `repeats`, the steady part of 1F1B is a repeated stretch
+// (planner/ir/repeats.h).
 void WritePipeline(RankBuilder& build, const Microbatch& microbatch,
-                   ShardedUnits& units, const PipelineOptions& options);
+                   ShardedUnits& units, const PipelineOptions& options,
+                   int64_t stage, bool repeats);
 
 }  // namespace memplan

@@ -6,7 +6,6 @@
 #include <utility>
 
 #include "planner/build/node_writer.h"
-#include "planner/parallel/mesh.h"
 
 namespace memplan {
 namespace {
@@ -41,13 +40,13 @@ struct ChunkPair {
 };
 
 // The block of step i is that of member r - i + C * wrapped.
-std::vector<ChunkPair> PairsOfStep(const Ring& ring, int64_t size,
-                                   int64_t step) {
+std::vector<ChunkPair> PairsOfStep(const Mesh& mesh, int64_t step) {
+  const int64_t size = mesh.cp.size;
   ChunkPair always{.queries = {1},
                    .distance = 2 * size - 1 + step,
-                   .distance_terms = {{ring.member, -2}}};
+                   .distance_terms = {{mesh.cp.member, -2}}};
   if (step == 0) return {{{0}, {0}, true}, {{1}, {1}, true}, always};
-  const VariableId wrapped = ring.wrapped[step - 1];
+  const VariableId wrapped = mesh.wrapped[step - 1];
   always.distance_terms.push_back({wrapped, -size});
   const Chunk either{0, wrapped};
   return {always, {either, either, false, step, {{wrapped, size - 2 * step}}}};
@@ -66,8 +65,8 @@ using KeyBlock = std::array<Tensor, 2>;
 template <typename Names>
 class RingWriter {
  public:
-  RingWriter(NodeWriter& out, const Ring& ring, const Node& node)
-      : out_(out), ring_(ring), node_(node) {}
+  RingWriter(NodeWriter& out, const Mesh& mesh, const Node& node)
+      : out_(out), mesh_(mesh), node_(node) {}
 
   void Expand() {
     out_.set_origin(node_.origin);
@@ -137,7 +136,7 @@ class RingWriter {
       }
     }
     out_.set_role(BufferRole::kActivation);
-    out_.Exchange(ring_.communicator, sent, received, kRingStream);
+    out_.Exchange(mesh_.cp.communicator, sent, received, kRingStream);
     return arriving;
   }
 
@@ -188,7 +187,7 @@ class RingWriter {
     KeyBlock block = keys_;
     for (int64_t step = 0; step < size_; ++step) {
       const KeyBlock next = step + 1 < size_ ? Shift({block})[0] : block;
-      for (const ChunkPair& pair : PairsOfStep(ring_, size_, step)) {
+      for (const ChunkPair& pair : PairsOfStep(mesh_, step)) {
         Attend(pair, block, sums, totals);
       }
       block = next;
@@ -204,7 +203,7 @@ class RingWriter {
   void Differentiate(int64_t step, const KeyBlock& block, const Tensor& dq,
                      const KeyBlock& gradient) {
     for (const Tensor& x : gradient) out_.Fill(x, 0);
-    for (const ChunkPair& pair : PairsOfStep(ring_, size_, step)) {
+    for (const ChunkPair& pair : PairsOfStep(mesh_, step)) {
       const Chunk& rows = pair.queries;
       const std::array sums = {rows.Of(dq), pair.keys.Of(gradient[0]),
                                pair.keys.Of(gradient[1])};
@@ -257,9 +256,9 @@ class RingWriter {
   }
 
   NodeWriter& out_;
-  const Ring& ring_;
+  const Mesh& mesh_;
   const Node& node_;
-  int64_t size_ = out_.GroupSize(ring_.communicator);
+  int64_t size_ = mesh_.cp.size;
   int64_t window_ = node_.attributes.window[0];
   const Tensor& q_ = node_.tensor(Names::kQ);
   const KeyBlock keys_ = {node_.tensor(Names::kK), node_.tensor(Names::kV)};
@@ -271,16 +270,16 @@ class RingWriter {
 
 }  // namespace
 
-Graph ExpandRings(Graph graph, const Ring& ring) {
+Graph ExpandRings(Graph graph, const Mesh& mesh) {
   for (EntryPoint& entry : graph.entry_points) {
     std::vector<Node> given = std::exchange(entry.nodes, {});
     NodeWriter out(graph, entry.nodes);
     for (Node& node : given) {
       const bool on_ring = !node.attributes.window.empty();
       if (on_ring && node.op == Op::kAttention) {
-        RingWriter<AttentionOp>(out, ring, node).Expand();
+        RingWriter<AttentionOp>(out, mesh, node).Expand();
       } else if (on_ring && node.op == Op::kAttentionBackward) {
-        RingWriter<AttentionBackwardOp>(out, ring, node).Expand();
+        RingWriter<AttentionBackwardOp>(out, mesh, node).Expand();
       } else {
         out.Append(std::move(node));
       }

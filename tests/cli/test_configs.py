@@ -105,7 +105,7 @@ class ReadingTest(ConfigTest):
             ({"num_local_experts": 8}, ["num_local_experts", "experts"]),
             ({"is_causal": False}, ["is_causal"]),
             ({"hidden_act": "mish"}, ["hidden_act", "mish"]),
-            ({"partial_rotary_factor": 0.5}, ["partial_rotary_factor"]),
+            ({"partial_rotary_factor": 0.5}, ["partial_rotary_factor", "a config"]),
             ({"rope_scaling": {"type": "mrope"}}, ["rope_scaling.type", "mrope"]),
             ({"rope_scaling": {"type": "linear"}}, ["rope_scaling.factor"]),
             (

@@ -183,25 +183,21 @@ void CheckPackedSizes(const models::Quantization& method,
   }
 }
 
-void ReadQuantizationFiles(const std::string& folder, Config& config) {
-  for (const auto& file : kQuantizationFiles) {
-    const auto read = [&](const JsonField& root) {
-      ReadQuantization(root, config, file.second);
-    };
-    if (ReadSideFile(folder, file.first, read)) {
-      config.notes.push_back(
-          Format("The weights are quantised as {0} says", file.first));
-      return;
-    }
-  }
-}
-
 // Where all headers are at hand they say more than a side file does.
 void ResolveQuantization(const std::string& folder,
                          const std::optional<HeaderAudit>& audit,
                          Config& config) {
   if (!audit || !audit->complete) {
-    if (!config.quantization) ReadQuantizationFiles(folder, config);
+    if (config.quantization) return;
+    for (const auto& file : kQuantizationFiles) {
+      const auto read = [&](const JsonField& root) {
+        ReadQuantization(root, config, file.second);
+      };
+      if (!ReadSideFile(folder, file.first, read)) continue;
+      config.notes.push_back(
+          Format("The weights are quantised as {0} says", file.first));
+      break;
+    }
     if (audit && !audit->packed.empty() && !config.quantization) {
       Refuse(
           "the checkpoint's index has '{0}' quantised, but nothing says how; "

@@ -67,7 +67,7 @@ void ReadStretchedRope(const JsonField& root, const JsonField& keys,
 void RefusePartialRope(const JsonField& keys) {
   if (keys.PositiveOr("partial_rotary_factor", 1) != 1) {
     keys["partial_rotary_factor"].Reject(
-        "but only RoPE over a whole head is built from a spec; export a "
+        "but only RoPE over a whole head is built from a config; export a "
         ".pt2");
   }
 }
@@ -85,7 +85,7 @@ void ReadRope(const JsonField& root, models::Rope& rope) {
   for (const char* key :
        {"full_attention", "sliding_attention", "llama_4_scaling_beta"}) {
     if (const auto field = keys.FindSet(key)) {
-      field->Reject("which is not built from a spec; export a .pt2");
+      field->Reject("which is not built from a config; export a .pt2");
     }
   }
   rope.theta = keys.PositiveOr("rope_theta", rope.theta);

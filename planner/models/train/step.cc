@@ -1,4 +1,4 @@
-// The entry points of --mode train.
+// The entry points of --mode train: the loss, a micro-batch, and the update.
 
 #include <algorithm>
 #include <optional>
@@ -6,7 +6,6 @@
 #include <utility>
 
 #include "planner/models/layers.h"
-#include "planner/models/train/loss.h"
 #include "planner/models/train/trained_parameters.h"
 #include "planner/parallel/pipeline.h"
 #include "planner/transform/differentiate/checkpoints.h"
@@ -15,6 +14,86 @@
 
 namespace memplan::models {
 namespace {
+
+using decoder_ports::kIgnoredTarget;
+
+// Sums over the ranks that have other tokens.
+Tensor SumOverTokens(DecoderBuilder& build, const Tensor& x) {
+  return build.AllReduce(build.AllReduce(x, build.mesh.shard.communicator),
+                         build.mesh.dp.communicator);
+}
+
+// `targets` is [rows, this rank's tokens], at `positions`[tokens, 1]. Gives
+// them with the sequence's padding ignored.
+Tensor RealTargets(DecoderBuilder& build, const Tensor& targets,
+                   const Tensor& positions) {
+  if (build.tokens.local * build.mesh.cp.size == build.tokens.count)
+    return targets;
+  return build.Compute(".targets", DType::kI64, targets.shape,
+                       Choose(Transpose(positions, 0, 1) < build.tokens.count,
+                              targets, kIgnoredTarget));
+}
+
+// One over the number of targets that count, on all ranks together.
+Tensor WeightOfTarget(DecoderBuilder& build, const Tensor& targets) {
+  const Tensor count = build.New(".count", DType::kI64, {});
+  build.Reduce(
+      Reduction::kSum,
+      build.Apply(Function::kNe, {targets, kIgnoredTarget}, DType::kBool),
+      {0, 1}, count);
+  return build.Compute(
+      ".weight", WideFloat(build.recipe.dtype), {},
+      1 / Pointwise(Function::kMaximum, {SumOverTokens(build, count), 1}));
+}
+
+// Cross-entropy, over a vocabulary that tensor-parallel ranks divide.
+// Adds `weight` times the loss of logits[tokens, batch, vocabulary] against
+// targets[tokens, batch] to `total`. Gives the logits' gradient, in closed
+// form: the probabilities, less one at the target.
+Tensor AddLoss(DecoderBuilder& build, const Tensor& logits,
+               const Tensor& targets, const Tensor& weight,
+               const Tensor& total) {
+  build.Enter("loss", "cross_entropy");
+  const ProcessGroup& tp = build.mesh.tp;
+  const DType wide = WideFloat(build.recipe.dtype);
+  const int64_t width = logits.shape[2];
+  const auto over_vocabulary = [&](Reduction reduction, const Tensor& x) {
+    const Tensor own = build.New(".per_token", wide, targets.shape);
+    build.Reduce(reduction, x, {2}, own);
+    return build.AllReduce(own, tp.communicator, reduction);
+  };
+  const Tensor counts =
+      build.Apply(Function::kNe, {targets, kIgnoredTarget}, DType::kBool);
+  const Tensor wanted =
+      build.Apply(Function::kWhere, {counts, targets, 0}, DType::kI64);
+  const Tensor first = build.ValueOf(tp.member, width);
+  const Tensor real = WithoutPadding(build, logits);
+  const Tensor chosen =
+      build.AllReduce(build.TakeOwn(real, wanted, first, build.spec.vocabulary),
+                      tp.communicator);
+  const Tensor largest = over_vocabulary(Reduction::kMax, real);
+  const Tensor odds =
+      build.Compute(".odds", wide, logits.shape,
+                    {Function::kExp, {real - Unsqueeze(largest, 2)}});
+  const Tensor sum = over_vocabulary(Reduction::kSum, odds);
+
+  const Tensor share = build.Apply(Function::kWhere, {counts, weight, 0}, wide);
+  const Tensor each = build.Compute(
+      ".per_token", wide, targets.shape,
+      share * (Pointwise(Function::kLog, {sum}) + (largest - chosen)));
+  const Tensor own = build.Temporary(wide, {});
+  build.Reduce(Reduction::kSum, each, {0, 1}, own);
+  build.Map(Function::kAdd, {total, own}, total);
+
+  // A vocabulary has at most 2^24 ids, which f32 holds exactly.
+  const Tensor column = build.Count(width);
+  const Pointwise is_target(Function::kEq,
+                            {column + first, Unsqueeze(wanted, 2)});
+  build.Enter("lm_head", "cross_entropy_backward", "grad");
+  return build.Compute(
+      "", logits.dtype, logits.shape,
+      (odds / Unsqueeze(sum, 2) - is_target) * Unsqueeze(share, 2));
+}
 
 // Selective checkpointing keeps what is expensive to compute again: attention,
 // sums over ranks, and every other matrix product.
@@ -68,20 +147,18 @@ struct StepValues {
   // The rows of all micro-batches, on the first and on the last stage.
   std::optional<Tensor> ids;
   std::optional<Tensor> targets;
-  // Of the last stage; see loss.h.
+  // Of the last stage; see AddLoss.
   Tensor target_weight;
   Tensor loss;
 };
 
-// The forward and backward pass of one micro-batch. `parameters` are the
-// stage's.
-Microbatch WriteMicrobatch(Stage& stage, const TrainedParameters& parameters,
-                           const StepValues& shared) {
+// The forward and backward pass of one micro-batch.
+Microbatch WriteMicrobatch(Stage& stage, const StepValues& shared) {
   Graph& graph = stage.graph;
   Microbatch made{static_cast<StorageId>(graph.storages.size())};
   EntryPoint entry;
   DecoderBuilder build(
-      stage, entry, SequenceTokens(stage.model.mesh, stage.model.recipe.seq));
+      stage, entry, SequenceTokens(stage.model->mesh, stage.model->recipe.seq));
   build.rotation = shared.rotation;
   const Recipe& recipe = build.recipe;
   const auto rows = [&](const char* name, const Tensor& whole) {
@@ -120,7 +197,7 @@ Microbatch WriteMicrobatch(Stage& stage, const TrainedParameters& parameters,
     made.output_gradient = seed = received("pipeline.received_grad");
   }
 
-  made.units = parameters.MakeUnits(build);
+  made.units = MakeUnits(build);
   std::vector<StorageId> variables;
   for (const FsdpUnit& unit : made.units) {
     for (const FsdpUnit::Member& member : unit.members)
@@ -202,12 +279,10 @@ void StepAdamW(RankBuilder& build, const Tensor& settings,
 
 }  // namespace
 
-void WriteTraining(const std::shared_ptr<const Model>& model, int64_t index,
-                   bool repeats, Graph& graph) {
-  const Recipe& recipe = model->recipe;
-  const Mesh& mesh = model->mesh;
-  TrainedParameters parameters(model);
-  Stage stage{*model, index, graph, parameters};
+void WriteTraining(Stage& stage, bool repeats) {
+  const Recipe& recipe = stage.model->recipe;
+  const Mesh& mesh = stage.model->mesh;
+  Graph& graph = stage.graph;
   EntryPoint entry{.name = decoder_ports::kTrain};
   DecoderBuilder build(stage, entry, SequenceTokens(mesh, recipe.seq));
   StepValues shared;
@@ -231,15 +306,9 @@ void WriteTraining(const std::shared_ptr<const Model>& model, int64_t index,
     shared.target_weight = WeightOfTarget(build, *shared.targets);
     shared.loss = build.ToTensor(0, WideFloat(recipe.dtype));
   }
-  const Microbatch microbatch = WriteMicrobatch(stage, parameters, shared);
+  const Microbatch microbatch = WriteMicrobatch(stage, shared);
   ShardedUnits units(build, microbatch.units, recipe.dtype, recipe.prefetch);
-  WritePipeline(build, microbatch, units,
-                {.schedule = recipe.schedule,
-                 .stage = index,
-                 .microbatches = recipe.microbatches,
-                 .repeats = repeats,
-                 .reshard = recipe.reshard,
-                 .sync_last = recipe.sync_last});
+  WritePipeline(build, microbatch, units, recipe, stage.index, repeats);
 
   if (stage.is_last()) {
     build.Enter("loss", "cross_entropy");
@@ -250,7 +319,7 @@ void WriteTraining(const std::shared_ptr<const Model>& model, int64_t index,
     const FsdpUnit& unit = microbatch.units[i];
     // Both ends of the pipeline have a tied embedding, and must update it
     // alike.
-    if (model->spec.tied_embeddings && recipe.pp > 1 && unit.name == kEmbedding)
+    if (build.spec.tied_embeddings && recipe.pp > 1 && unit.name == kEmbedding)
       units.AddGradientOfStage(i, stage.is_first() ? -1 : 1);
     return units.Gradient(i);
   });

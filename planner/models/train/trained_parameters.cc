@@ -20,12 +20,11 @@ std::string UnitNameOf(llvm::StringRef parameter) {
 
 llvm::Error ReadShard(const Model& model, const FsdpUnit& unit, uint32_t shard,
                       ByteSink sink) {
-  const Coordinates at = model.mesh.OfShard(shard);
   const DType dtype = WideFloat(model.recipe.dtype);
   const int64_t width = ElementBytes(dtype);
   const int64_t bytes = unit.size / model.mesh.shard.size * width;
   // In bytes of the whole unit.
-  int64_t next = (at.fsdp * model.mesh.cp.size + at.cp) * bytes;
+  int64_t next = model.mesh.shard.MemberOf(shard) * bytes;
   const int64_t end = next + bytes;
   for (const FsdpUnit::Member& member : unit.members) {
     int64_t position = member.begin * width;
@@ -34,8 +33,9 @@ llvm::Error ReadShard(const Model& model, const FsdpUnit& unit, uint32_t shard,
     next = std::max(next, position);
     const Parameter& parameter = member.parameter;
     MEMPLAN_RETURN_IF_ERROR(model.weights->Read(
-        parameter.name, parameter.shape, parameter.RangeAt(model.mesh, at.tp),
-        dtype, [&](std::string_view piece) {
+        parameter.name, parameter.shape,
+        parameter.RangeAt(model.mesh, model.mesh.tp.MemberOf(shard)), dtype,
+        [&](std::string_view piece) {
           const int64_t last = std::min(position + std::ssize(piece), end);
           if (last > next) {
             sink(piece.substr(next - position, last - next));
@@ -50,32 +50,31 @@ llvm::Error ReadShard(const Model& model, const FsdpUnit& unit, uint32_t shard,
 
 }  // namespace
 
-Tensor TrainedParameters::Get(NodeWriter& out, const Parameter& parameter) {
+Tensor TrainedParameter(DecoderBuilder& build, const Parameter& parameter) {
+  // A tied embedding is used twice.
+  const bool is_new = !build.stage.shared.contains(parameter.name);
+  Tensor placeholder = build.Shared(parameter.name, build.recipe.dtype,
+                                    parameter.LocalShape(build.mesh),
+                                    BufferRole::kParameter, Space::kArena);
+  if (!is_new) return placeholder;
+  std::vector<FsdpUnit>& units = build.stage.units;
   const std::string name = UnitNameOf(parameter.name);
-  // Only a tied embedding returns to an earlier unit, and that is the first.
-  if (!units_.empty() &&
-      units_[0].members[0].parameter.name == parameter.name) {
-    return units_[0].members[0].placeholder;
-  }
-  if (units_.empty() || units_.back().name != name) units_.push_back({name});
-  Tensor placeholder =
-      out.New(parameter.name, model_->recipe.dtype,
-              parameter.LocalShape(model_->mesh), BufferRole::kParameter);
-  units_.back().members.push_back({parameter, placeholder});
+  if (units.empty() || units.back().name != name) units.push_back({name});
+  units.back().members.push_back({parameter, placeholder});
   return placeholder;
 }
 
-std::vector<FsdpUnit> TrainedParameters::MakeUnits(NodeWriter& out) const {
-  const int64_t shards = model_->mesh.shard.size;
-  std::vector<FsdpUnit> units = units_;
+std::vector<FsdpUnit> MakeUnits(DecoderBuilder& build) {
+  const int64_t shards = build.mesh.shard.size;
+  std::vector<FsdpUnit> units = std::move(build.stage.units);
   for (FsdpUnit& unit : units) {
     unit.LayOut(shards);
-    unit.master = out.New(unit.name + decoder_ports::kMasterSuffix,
-                          WideFloat(model_->recipe.dtype), {unit.size / shards},
-                          BufferRole::kParameter, Space::kState);
-    out.graph().storages.back().shard_contents =
-        [model = model_, shared = std::make_shared<const FsdpUnit>(unit)](
-            uint32_t shard, ByteSink sink) {
+    unit.master = build.New(unit.name + decoder_ports::kMasterSuffix,
+                            WideFloat(build.recipe.dtype), {unit.size / shards},
+                            BufferRole::kParameter, Space::kState);
+    build.graph().storages.back().shard_contents =
+        [model = build.stage.model, shared = std::make_shared<const FsdpUnit>(
+                                        unit)](uint32_t shard, ByteSink sink) {
           return ReadShard(*model, *shared, shard, sink);
         };
   }

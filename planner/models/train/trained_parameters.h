@@ -2,30 +2,16 @@
 // either end of the model.
 #pragma once
 
-#include <memory>
-#include <utility>
-#include <vector>
-
 #include "planner/models/decoder_builder.h"
-#include "planner/parallel/fsdp.h"
 
 namespace memplan::models {
 
-// Gives placeholders of the type that is computed with.
-class TrainedParameters : public ParameterStore {
- public:
-  explicit TrainedParameters(std::shared_ptr<const Model> model)
-      : model_(std::move(model)) {}
+// A placeholder of the type that is computed with, which joins the stage's
+// units.
+Tensor TrainedParameter(DecoderBuilder& build, const Parameter& parameter);
 
-  Tensor Get(NodeWriter& out, const Parameter& parameter) override;
-
-  // After the last Get. In the order of their first use.
-  std::vector<FsdpUnit> MakeUnits(NodeWriter& out) const;
-
- private:
-  std::shared_ptr<const Model> model_;
-  std::vector<FsdpUnit> units_;
-};
+// Lays those units out and adds their shards, after the last TrainedParameter.
+std::vector<FsdpUnit> MakeUnits(DecoderBuilder& build);
 
 // Has no steps. Its outputs are the parameters, by their names in the
 // checkpoint.
