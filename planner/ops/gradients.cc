@@ -72,11 +72,8 @@ void Gradients::Contribute(const Tensor& x,
   const bool repeats = Compact(x).shape != x.shape;
   const Tensor part = repeats ? out_.Temporary(x.dtype, x.shape) : Mirror(x);
   write(part);
-  if (repeats) {
-    PassOn(x, part);
-  } else {
-    Accumulate(x, part);
-  }
+  if (repeats) return PassOn(x, part);
+  Accumulate(x, part);
 }
 
 Tensor Gradients::SaveRows(Node& node, size_t operand, const Tensor& x,

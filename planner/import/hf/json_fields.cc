@@ -149,9 +149,8 @@ std::optional<JsonField> JsonField::Find(llvm::StringRef key) const {
 }
 
 std::optional<JsonField> JsonField::FindSet(llvm::StringRef key) const {
-  std::optional<JsonField> field = Find(key);
-  if (field && !field->Truthy()) return std::nullopt;
-  return field;
+  const std::optional<JsonField> field = Find(key);
+  return field && field->Truthy() ? field : std::nullopt;
 }
 
 JsonField JsonField::operator[](llvm::StringRef key) const {

@@ -291,8 +291,7 @@ void ReadQuantization(const JsonField& field, Config& config,
                                                        : "bitsandbytes"))
           .lower();
   if (method == "compressed-tensors" || method == "compressed_tensors") {
-    ReadCompressedTensors(field, config);
-    return;
+    return ReadCompressedTensors(field, config);
   }
   for (const auto& [name, read] : kMethods) {
     if (method != name) continue;
