@@ -3,9 +3,7 @@
 #include <optional>
 #include <utility>
 
-#include "planner/models/entry_points.h"
 #include "planner/models/layers.h"
-#include "planner/parallel/sequence.h"
 #include "schema/decoder_ports.h"
 
 namespace memplan::models {
@@ -45,12 +43,10 @@ void AddLogits(DecoderBuilder& build, const Tensor& logits,
                   std::move(splits));
 }
 
-}  // namespace
-
 EntryPoint WriteCached(Stage& stage, bool prefills) {
-  const Recipe& recipe = stage.model.recipe;
+  const Recipe& recipe = stage.model->recipe;
   const Tokens tokens =
-      prefills ? DivideTokens(stage.model.mesh, recipe.prefill_chunk, 1)
+      prefills ? DivideTokens(stage.model->mesh, recipe.prefill_chunk, 1)
                : Tokens{.count = 1, .local = 1};
   EntryPoint entry{.name = prefills ? decoder_ports::kPrefill
                                     : decoder_ports::kDecode};
@@ -111,28 +107,41 @@ EntryPoint WriteCached(Stage& stage, bool prefills) {
 }
 
 EntryPoint WriteForward(Stage& stage) {
-  const Recipe& recipe = stage.model.recipe;
-  const Mesh& mesh = stage.model.mesh;
+  const Recipe& recipe = stage.model->recipe;
   EntryPoint entry{.name = decoder_ports::kForward};
-  DecoderBuilder build(stage, entry, SequenceTokens(mesh, recipe.seq));
+  DecoderBuilder build(stage, entry,
+                       SequenceTokens(stage.model->mesh, recipe.seq));
   std::optional<Tensor> ids;
   if (stage.is_first())
     ids = Transpose(
-        build.AddInput(decoder_ports::kInputIds, SequenceSplit(mesh)), 0, 1);
-  build.rotation = RotationAt(build, SequencePositions(build));
+        build.AddInput(decoder_ports::kInputIds, build.SequenceSplit()), 0, 1);
+  build.rotation = RotationAt(build, build.SequencePositions());
   const std::optional<Tensor> hidden = ThroughStage(build, ids);
   if (!hidden) return entry;
   if (!recipe.last_logits) {
-    AddLogits(build, AllLogits(build, *hidden), SequenceSplit(mesh));
+    AddLogits(build, AllLogits(build, *hidden), build.SequenceSplit());
     return entry;
   }
   build.Enter("model", "select", "last_token");
   const Tensor last =
-      build.Count(recipe.batch, PlaceInRing(build, recipe.seq - 1), 0);
+      build.Count(recipe.batch, build.PlaceInRing(recipe.seq - 1), 0);
   AddLogits(build,
             LogitsOfToken(build, *hidden, last, build.tokens.local * recipe.cp),
             std::nullopt);
   return entry;
+}
+
+}  // namespace
+
+void WriteInference(Stage& stage) {
+  const Recipe& recipe = stage.model->recipe;
+  Graph& graph = stage.graph;
+  if (recipe.mode == Mode::kForward)
+    return graph.entry_points.push_back(WriteForward(stage));
+  stage.lane = graph.AddVariable(
+      {decoder_ports::kLane, VariableKind::kCallScalar, recipe.lanes});
+  for (const bool prefills : {true, false})
+    graph.entry_points.push_back(WriteCached(stage, prefills));
 }
 
 }  // namespace memplan::models

@@ -6,9 +6,11 @@
 #include <string>
 #include <vector>
 
-#include "planner/build/node_writer.h"
+#include "planner/ir/graph.h"
 
 namespace memplan::models {
+
+class DecoderBuilder;
 
 // How a matrix, or a cache, is stored in fewer bits than it is computed with.
 struct Quantization {
@@ -26,15 +28,11 @@ struct Quantization {
   // Of those like "model.layers.0.mlp.up_proj" and "lm_head", the matrices that
   // stay as they were. Embeddings always do.
   std::set<std::string> skipped;
-
-  bool Skips(const std::string& module) const {
-    return skipped.contains(module);
-  }
 };
 
 // `shape` ends in the rows and columns of a matrix. Gives its packed values,
 // its scales and whatever else the method keeps, as bytes with the other axes.
-std::vector<Tensor> AddQuantized(NodeWriter& out, const std::string& name,
+std::vector<Tensor> AddQuantized(DecoderBuilder& build, const std::string& name,
                                  const Quantization& method, const Dims& shape,
                                  BufferRole role, Space space);
 

@@ -14,7 +14,11 @@ namespace memplan::models {
 namespace {
 
 // In the order of Mode.
-constexpr const char* kModeNames[] = {"forward", "decode", "train"};
+constexpr const char* kModeNames = "forward or decode or train";
+
+llvm::SmallVector<llvm::StringRef> Alternatives(llvm::StringRef words) {
+  return llvm::SmallVector<llvm::StringRef>(llvm::split(words, " or "));
+}
 
 constexpr unsigned ModeBit(Mode mode) {
   return 1U << static_cast<unsigned>(mode);
@@ -30,6 +34,8 @@ struct SettingReader {
   const DecoderSpec& spec;
   Recipe& recipe;
   const char* name;
+  // Of a choice, separated by " or ".
+  const char* words;
   // Trimmed and in lower case.
   std::optional<std::string> text;
 
@@ -47,20 +53,16 @@ struct SettingReader {
     return std::to_string(value);
   }
 
-  // `value` is an enumeration in the order of `words`, or a bool.
+  // `value` is an enumeration in the order of `words`, or a bool. It holds the
+  // default.
   template <typename T>
-  std::string Choice(T& value, T fallback,
-                     llvm::ArrayRef<const char*> words) const {
-    value = fallback;
-    if (text) {
-      const auto* const found = llvm::find(words, *text);
-      if (found == words.end()) {
-        RefuseAsNot(llvm::join(
-            std::vector<std::string>(words.begin(), words.end()), " or "));
-      }
-      value = static_cast<T>(found - words.begin());
-    }
-    return words[static_cast<size_t>(value)];
+  std::string Choice(T& value) const {
+    const auto choices = Alternatives(words);
+    if (!text) return choices[static_cast<size_t>(value)].str();
+    const auto* const found = llvm::find(choices, *text);
+    if (found == choices.end()) RefuseAsNot(words);
+    value = static_cast<T>(found - choices.begin());
+    return *text;
   }
 
   std::string FloatType(DType& value, DType fallback,
@@ -129,8 +131,7 @@ std::string ResolveComputeType(const SettingReader& in) {
   if (in.recipe.mode == Mode::kTrain && in.recipe.dtype == DType::kF16) {
     in.recipe.notes.emplace_back(
         "The loss is not scaled, so small gradients vanish in f16; --dtype "
-        "bf16 "
-        "needs the same memory.");
+        "bf16 needs the same memory.");
   }
   return value;
 }
@@ -195,8 +196,7 @@ std::string ResolveTensorParallel(const SettingReader& in) {
 
 std::string ResolveSequenceParallel(const SettingReader& in) {
   Recipe& recipe = in.recipe;
-  std::string value =
-      in.Choice(recipe.sequence_parallel, false, {"false", "true"});
+  std::string value = in.Choice(recipe.sequence_parallel);
   if (recipe.sequence_parallel && recipe.tp == 1) {
     recipe.sequence_parallel = false;
     recipe.notes.emplace_back(
@@ -214,20 +214,15 @@ std::string ResolvePipeline(const SettingReader& in) {
   return value;
 }
 
-// The ends hold the embedding and the head, so they get a spare layer last.
-std::vector<int64_t> EvenStageLayers(int64_t layers, int64_t stages) {
-  std::vector<int64_t> counts(stages, layers / stages);
-  const int64_t spare = layers % stages;
-  std::fill_n(counts.begin() + (stages - spare) / 2, spare,
-              layers / stages + 1);
-  return counts;
-}
-
 std::string ResolveStageLayers(const SettingReader& in) {
   const int64_t layers = std::ssize(in.spec.layers);
   std::vector<int64_t>& counts = in.recipe.stage_layers;
   if (!in.text) {
-    counts = EvenStageLayers(layers, in.recipe.pp);
+    // The ends hold the embedding and the head, so they get a spare layer last.
+    const int64_t stages = in.recipe.pp;
+    const int64_t spare = layers % stages;
+    counts.assign(stages, layers / stages);
+    std::fill_n(counts.begin() + (stages - spare) / 2, spare, counts[0] + 1);
   } else {
     for (const llvm::StringRef word : llvm::split(*in.text, ',')) {
       int64_t& count = counts.emplace_back();
@@ -249,37 +244,42 @@ std::string ResolveStageLayers(const SettingReader& in) {
   return Format("{0:$[,]}", llvm::make_range(counts.begin(), counts.end()));
 }
 
-template <int64_t Recipe::* kMember, int64_t kMost>
+template <auto kMember, int64_t kMost, int64_t kLeast = 1>
 std::string ResolveCount(const SettingReader& in) {
-  return in.Count(in.recipe.*kMember, 1, kMost);
+  return in.Count(in.recipe.*kMember, 1, kMost, kLeast);
+}
+
+template <auto kMember>
+std::string ResolveChoice(const SettingReader& in) {
+  return in.Choice(in.recipe.*kMember);
 }
 
 struct SettingRule {
   const char* name;
   unsigned modes;
   std::string (*resolve)(const SettingReader&);
+  const char* words = nullptr;
 };
 
 // In the order in which they are resolved and shown. Their flags and help are
 // in planner/driver/option_table.cc.
 constexpr SettingRule kSettingRules[] = {
-    {"mode", kInEveryMode,
-     [](const SettingReader& in) {
-       return in.Choice(in.recipe.mode, Mode::kForward, kModeNames);
-     }},
+    {"mode", kInEveryMode, ResolveChoice<&Recipe::mode>, kModeNames},
     {"batch", kInEveryMode, ResolveCount<&Recipe::batch, 1 << 24>},
     {"seq", kInEveryMode, ResolveSeq},
     {"dtype", kInEveryMode, ResolveComputeType},
     {"logits", kInInference,
      [](const SettingReader& in) {
-       return in.Choice(in.recipe.last_logits, in.recipe.mode == Mode::kDecode,
-                        {"all", "last"});
-     }},
+       in.recipe.last_logits = in.recipe.mode == Mode::kDecode;
+       return in.Choice(in.recipe.last_logits);
+     },
+     "all or last"},
     {"prefill-chunk", kInDecode, ResolvePrefillChunk},
     {"weight-dtype", kInInference, ResolveWeightType},
     {"kv-dtype", kInDecode, ResolveCacheType},
     {"tp", kInEveryMode, ResolveTensorParallel},
-    {"sequence-parallel", kInEveryMode, ResolveSequenceParallel},
+    {"sequence-parallel", kInEveryMode, ResolveSequenceParallel,
+     "false or true"},
     {"cp", kInEveryMode, ResolveCount<&Recipe::cp, kMaxRing>},
     {"pp", kInEveryMode, ResolvePipeline},
     {"stage-layers", kInEveryMode, ResolveStageLayers},
@@ -290,40 +290,26 @@ constexpr SettingRule kSettingRules[] = {
      [](const SettingReader& in) {
        return in.Count(in.recipe.microbatches, in.recipe.pp, kMaxMicrobatches);
      }},
-    {"schedule", kInTraining,
-     [](const SettingReader& in) {
-       return in.Choice(in.recipe.schedule, PipelineSchedule::k1F1B,
-                        {"1f1b", "gpipe"});
-     }},
-    {"checkpoint", kInTraining,
-     [](const SettingReader& in) {
-       return in.Choice(in.recipe.checkpointing, Checkpointing::kNone,
-                        {"none", "selective", "full"});
-     }},
-    {"reshard", kInTraining,
-     [](const SettingReader& in) {
-       return in.Choice(in.recipe.reshard, true, {"off", "on"});
-     }},
-    {"grad-sync", kInTraining,
-     [](const SettingReader& in) {
-       return in.Choice(in.recipe.sync_last, false, {"every", "last"});
-     }},
-    {"prefetch", kInTraining,
-     [](const SettingReader& in) {
-       return in.Count(in.recipe.prefetch, 1, 16, 0);
-     }},
+    {"schedule", kInTraining, ResolveChoice<&Recipe::schedule>,
+     "1f1b or gpipe"},
+    {"checkpoint", kInTraining, ResolveChoice<&Recipe::checkpointing>,
+     "none or selective or full"},
+    {"reshard", kInTraining, ResolveChoice<&Recipe::reshard>, "off or on"},
+    {"grad-sync", kInTraining, ResolveChoice<&Recipe::sync_last>,
+     "every or last"},
+    {"prefetch", kInTraining, ResolveCount<&Recipe::prefetch, 16, 0>},
 };
 
 [[noreturn]] void RefuseInThisMode(const SettingRule& rule, Mode mode) {
-  std::vector<std::string> modes;
-  for (size_t i = 0; i < std::size(kModeNames); ++i) {
-    if ((rule.modes >> i & 1) != 0) modes.emplace_back(kModeNames[i]);
+  const auto names = Alternatives(kModeNames);
+  std::vector<llvm::StringRef> modes;
+  for (size_t i = 0; i < names.size(); ++i) {
+    if ((rule.modes >> i & 1) != 0) modes.push_back(names[i]);
   }
   Refuse(
       "--{0} is for --mode {1}, not {2}; leave it out, or if a baseline has "
       "it, start a new one",
-      rule.name, llvm::join(modes, " or "),
-      kModeNames[static_cast<size_t>(mode)]);
+      rule.name, llvm::join(modes, " or "), names[static_cast<size_t>(mode)]);
 }
 
 void CheckRecipeSize(const DecoderSpec& spec, const Recipe& recipe) {
@@ -384,7 +370,7 @@ llvm::Expected<Recipe> ResolveRecipe(const DecoderSpec& spec,
   Recipe recipe;
   Settings left = settings;
   for (const SettingRule& rule : kSettingRules) {
-    SettingReader reader{spec, recipe, rule.name};
+    SettingReader reader{spec, recipe, rule.name, rule.words};
     if (const auto given = left.extract(rule.name)) {
       reader.text = llvm::StringRef(given.mapped()).trim().lower();
     }

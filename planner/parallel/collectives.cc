@@ -1,5 +1,6 @@
 #include "planner/parallel/collectives.h"
 
+#include <utility>
 #include <vector>
 
 #include "planner/analysis/use_lists.h"
@@ -7,16 +8,16 @@
 namespace memplan {
 namespace {
 
-void NestEntry(const Graph& graph, EntryPoint& entry,
-               std::span<const VariableId> members) {
+void NestEntry(const Graph& graph, EntryPoint& entry, const Mesh& mesh) {
   const UseLists uses(graph, entry);
   std::vector<bool> taken(graph.storages.size());
   for (uint32_t at = 0; at < entry.nodes.size(); ++at) {
     const Node& node = entry.nodes[at];
     const bool gathers = node.op == Op::kAllGather;
     if (!gathers && node.op != Op::kReduceScatter) continue;
-    const Tensor part = node.operands[gathers ? 0 : 1].tensor;
-    const Tensor whole = node.operands[gathers ? 1 : 0].tensor;
+    Tensor part = node.tensor(CollectiveOp::kX);
+    Tensor whole = node.tensor(CollectiveOp::kY);
+    if (!gathers) std::swap(part, whole);
     const auto is_free = [&](const Tensor& x) {
       return !taken[Index(x.storage)] && uses.IsPrivate(x.storage) &&
              CoversStorage(graph, x);
@@ -30,7 +31,7 @@ void NestEntry(const Graph& graph, EntryPoint& entry,
         of_part.back().node - of_part.front().node > 1) {
       continue;
     }
-    const Term place{members[node.attributes.communicator],
+    const Term place{mesh.groups()[node.attributes.communicator].member,
                      ElementCount(part.shape)};
     for (const Use& use : of_part) {
       Tensor& x = entry.nodes[use.node].operands[use.operand].tensor;
@@ -43,8 +44,8 @@ void NestEntry(const Graph& graph, EntryPoint& entry,
 
 }  // namespace
 
-Graph NestCollectives(Graph graph, std::span<const VariableId> members) {
-  for (EntryPoint& entry : graph.entry_points) NestEntry(graph, entry, members);
+Graph NestCollectives(Graph graph, const Mesh& mesh) {
+  for (EntryPoint& entry : graph.entry_points) NestEntry(graph, entry, mesh);
   return graph;
 }
 

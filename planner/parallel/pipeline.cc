@@ -20,16 +20,16 @@ struct Action {
 // it is from the forward pass of `first` up to that of `first` + `period`, and
 // what follows it works on micro-batches `skipped()` further on.
 struct StageSchedule {
-  StageSchedule(const PipelineOptions& options, int64_t stages)
+  StageSchedule(const PipelineOptions& options, int64_t later_stages,
+                bool repeats)
       : count(options.microbatches),
         ahead(options.schedule == PipelineSchedule::kGPipe
                   ? count
-                  : std::min(stages - options.stage - 1, count)),
+                  : std::min(later_stages, count)),
         first(ahead + 2),
         period(ahead + 1) {
     // The first two backward passes begin the sums, and the last one ends them.
-    if (options.repeats)
-      rounds = std::max<int64_t>((count - 1 - first) / period, 1);
+    if (repeats) rounds = std::max<int64_t>((count - 1 - first) / period, 1);
     count -= skipped();
   }
 
@@ -43,17 +43,6 @@ struct StageSchedule {
   int64_t period;
   int64_t rounds = 1;
 };
-
-std::vector<Action> ActionsOf(const StageSchedule& schedule) {
-  const int64_t count = schedule.count;
-  const int64_t ahead = schedule.ahead;
-  std::vector<Action> actions;
-  for (int64_t i = 0; i < count + ahead; ++i) {
-    if (i < count) actions.push_back({false, i});
-    if (i >= ahead) actions.push_back({true, i - ahead});
-  }
-  return actions;
-}
 
 // Where a placeholder lies in its unit, or in the unit's gradient.
 struct MemberPlace {
@@ -105,7 +94,8 @@ struct UnitUses {
 class PipelineWriter {
  public:
   PipelineWriter(RankBuilder& build, const Microbatch& microbatch,
-                 ShardedUnits& units, const PipelineOptions& options)
+                 ShardedUnits& units, const PipelineOptions& options,
+                 const StageSchedule& schedule)
       : build_(build),
         options_(options),
         microbatch_(microbatch),
@@ -113,7 +103,7 @@ class PipelineWriter {
         forward_(microbatch.forward, places_),
         backward_(microbatch.backward, places_),
         units_(units),
-        schedule_(options, build.mesh.pp.size),
+        schedule_(schedule),
         copies_(schedule_.count) {
     if (schedule_.rounds == 1) return;
     round_ = build.graph().AddVariable(
@@ -126,12 +116,16 @@ class PipelineWriter {
   }
 
   void WritePasses() {
-    const std::vector<Action> actions = ActionsOf(schedule_);
-    for (size_t i = 0; i <= actions.size(); ++i) {
-      const Action* const next = i < actions.size() ? &actions[i] : nullptr;
-      SendAndReceive(i > 0 ? &actions[i - 1] : nullptr, next);
-      if (next != nullptr) Replay(*next);
+    std::optional<Action> last;
+    const auto take = [&](Action next) {
+      SendAndReceive(last, next);
+      Replay(last.emplace(next));
+    };
+    for (int64_t i = 0; i < schedule_.count + schedule_.ahead; ++i) {
+      if (i < schedule_.count) take({false, i});
+      if (i >= schedule_.ahead) take({true, i - schedule_.ahead});
     }
+    SendAndReceive(last, std::nullopt);
   }
 
  private:
@@ -148,6 +142,11 @@ class PipelineWriter {
            (index >= next - schedule_.ahead && of_backward_.contains(id));
   }
 
+  // A micro-batch's number in the whole step.
+  int64_t NumberOf(int64_t index) const {
+    return index + (part_ == Part::kAfter ? schedule_.skipped() : 0);
+  }
+
   // The tensor as a micro-batch has it.
   Tensor For(int64_t index, Tensor x) {
     const auto move_into = [&](const Tensor& whole, int64_t begin) {
@@ -155,8 +154,7 @@ class PipelineWriter {
       x.offset += whole.offset + begin;
       return x;
     };
-    const int64_t number =
-        index + (part_ == Part::kAfter ? schedule_.skipped() : 0);
+    const int64_t number = NumberOf(index);
     if (x.storage < microbatch_.first_storage) return x;
     if (const auto rows = microbatch_.rows.find(x.storage);
         rows != microbatch_.rows.end()) {
@@ -191,18 +189,18 @@ class PipelineWriter {
   // Sending and receiving in one step keeps neighbours from waiting for each
   // other. The event keeps reordering from mixing the passes, which would no
   // longer be the schedule that was asked for.
-  void SendAndReceive(const Action* last, const Action* next) {
+  void SendAndReceive(std::optional<Action> last, std::optional<Action> next) {
     std::vector<NodeWriter::Message> sent;
     std::vector<NodeWriter::Message> received;
     const Microbatch& m = microbatch_;
-    if (last != nullptr) {
+    if (last) {
       if (const auto& x = last->backward ? m.input_gradient : m.output) {
         sent.push_back({For(last->microbatch, *x), last->backward ? -1 : 1});
       }
     }
     std::string name = "end";
     Part next_part = part_;
-    if (next != nullptr) {
+    if (next) {
       if (schedule_.rounds > 1 && !next->backward) {
         if (next->microbatch == schedule_.first) next_part = Part::kRepeated;
         if (next->microbatch == schedule_.first + schedule_.period)
@@ -210,11 +208,8 @@ class PipelineWriter {
       }
       // Every round has the same origins.
       name = next->backward ? "B" : "F";
-      if (part_ != Part::kRepeated && next_part != Part::kRepeated) {
-        name +=
-            std::to_string(next->microbatch +
-                           (part_ == Part::kAfter ? schedule_.skipped() : 0));
-      }
+      if (part_ != Part::kRepeated && next_part != Part::kRepeated)
+        name += std::to_string(NumberOf(next->microbatch));
       if (const auto& x = next->backward ? m.output_gradient : m.input) {
         received.push_back(
             {For(next->microbatch, *x), next->backward ? 1 : -1});
@@ -293,8 +288,11 @@ class PipelineWriter {
 }  // namespace
 
 void WritePipeline(RankBuilder& build, const Microbatch& microbatch,
-                   ShardedUnits& units, const PipelineOptions& options) {
-  PipelineWriter(build, microbatch, units, options).WritePasses();
+                   ShardedUnits& units, const PipelineOptions& options,
+                   int64_t stage, bool repeats) {
+  const StageSchedule schedule(options, build.mesh.pp.size - stage - 1,
+                               repeats);
+  PipelineWriter(build, microbatch, units, options, schedule).WritePasses();
 }
 
 }  // namespace memplan
