@@ -13,8 +13,8 @@
 #include "planner/driver/layout.h"
 #include "planner/import/common/dynamic_axes.h"
 #include "planner/import/hf/config.h"
-#include "planner/import/hf/recipe.h"
-#include "planner/import/hf/train/step.h"
+#include "planner/models/recipe.h"
+#include "planner/parallel/pipeline.h"
 #include "planner/ir/unbound.h"
 #include "schema/error.h"
 
@@ -178,14 +178,14 @@ llvm::Expected<Varied> FindSetting(const InputFile& file,
   MEMPLAN_ASSIGN_OR_RETURN(const hf::Config config,
                            hf::ReadConfig(file.text()));
   if (name == "seq") {
-    varied.rest.most = hf::LongestSequence(config);
+    varied.rest.most = config.rope.LongestSequence();
   } else if (name == "microbatches") {
-    MEMPLAN_ASSIGN_OR_RETURN(const hf::Recipe recipe,
-                             hf::ResolveRecipe(config, options.settings));
-    varied.rest.most = hf::kMaxMicrobatches;
+    MEMPLAN_ASSIGN_OR_RETURN(const models::Recipe recipe,
+                             models::ResolveRecipe(config, options.settings));
+    varied.rest.most = kMaxMicrobatches;
     // By then the first stage has been full while it held gradients, in a pass
     // that is not the last. Longer steps repeat that, and are slow to plan.
-    if (recipe.schedule == hf::PipelineSchedule::k1F1B) {
+    if (recipe.schedule == PipelineSchedule::k1F1B) {
       varied.rest.most = std::min(recipe.pp + 2, varied.rest.most);
     }
   }
