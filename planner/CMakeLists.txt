@@ -1,8 +1,8 @@
 memplan_library(memplan_ir ir memplan_offline)
 memplan_library(memplan_placement placement Threads::Threads)
 memplan_library(memplan_pools placement/pools memplan_placement)
-memplan_library(memplan_build build memplan_ir memplan_cpu)
-memplan_library(memplan_import_common import/common memplan_build)
+memplan_library(memplan_build build memplan_ir)
+memplan_library(memplan_import_common import/common memplan_ops memplan_cpu)
 memplan_library(memplan_import_pt2 import/pt2
   memplan_import_common simdjson::simdjson PkgConfig::libzip)
 memplan_library(memplan_import_onnx import/onnx

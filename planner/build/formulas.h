@@ -1,5 +1,5 @@
-// Functions that no kernel has, in forms that neither overflow nor cancel on
-// the way to a result that fits.
+// Functions and derivatives that no kernel has, in forms that neither overflow
+// nor cancel on the way to a result that fits.
 #pragma once
 
 #include "planner/build/pointwise.h"
@@ -17,5 +17,10 @@ Pointwise Atanh(const Pointwise& x);
 // scale * (x > 0 ? x : alpha * expm1(x * input_scale))
 Pointwise Elu(const Pointwise& x, double alpha, double scale,
               double input_scale);
+
+// The gradient of x, where `g` is that of kSilu, kGelu, kGeluTanh or kRelu of
+// x. Throws Unsupported for another function.
+Pointwise ActivationGradient(Function function, const Pointwise& g,
+                             const Pointwise& x);
 
 }  // namespace memplan::formulas

@@ -6,6 +6,7 @@
 
 #include "llvm/ADT/StringMap.h"
 #include "planner/build/views.h"
+#include "planner/ir/visit.h"
 #include "schema/limits.h"
 
 namespace memplan {
@@ -30,21 +31,10 @@ Dims DenseStrides(const Tensor& like) {
   return strides;
 }
 
-void ForEachTensor(EntryPoint& entry, llvm::function_ref<void(Tensor&)> visit) {
-  const auto visit_operand = [&](Operand& operand) {
-    if (operand.present()) visit(operand.tensor);
-  };
-  for (Port& port : entry.inputs) visit_operand(port.operand);
-  for (Node& node : entry.nodes) {
-    std::ranges::for_each(node.operands, visit_operand);
-  }
-  for (Port& port : entry.outputs) visit_operand(port.operand);
-}
-
 void DropUnused(Graph& graph) {
   std::vector<std::optional<StorageId>> renumbered(graph.storages.size());
   std::vector<Storage> kept;
-  ForEachTensor(graph.entry_points.front(), [&](Tensor& tensor) {
+  ForEachTensor(graph, [&](Tensor& tensor) {
     std::optional<StorageId>& id = renumbered[Index(tensor.storage)];
     if (!id) {
       id = static_cast<StorageId>(kept.size());

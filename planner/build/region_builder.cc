@@ -91,14 +91,6 @@ void RegionBuilder::Begin(Op op, Attributes attributes,
   Emit(op, std::move(attributes), std::move(operands));
 }
 
-void RegionBuilder::BeginLoop(VariableId index) {
-  Begin(Op::kLoop, {.variable = Index(index)}, {});
-}
-
-void RegionBuilder::BeginIf(const Tensor& condition) {
-  Begin(Op::kIf, {}, {Read(condition)});
-}
-
 void RegionBuilder::End() {
   --importer_.region_depth_;
   Emit(Op::kEnd, {}, {});

@@ -25,8 +25,12 @@ class RegionBuilder : public Builder {
 
   // An index that no open loop has.
   VariableId LoopIndex(int64_t count);
-  void BeginLoop(VariableId index);
-  void BeginIf(const Tensor& condition);
+  void BeginLoop(VariableId index) {
+    Begin(Op::kLoop, {.variable = Index(index)}, {});
+  }
+  void BeginIf(const Tensor& condition) {
+    Begin(Op::kIf, {}, {Read(condition)});
+  }
   void Else() { Emit(Op::kElse, {}, {}); }
   void End();
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "llvm/ADT/STLExtras.h"
+#include "llvm/ADT/Sequence.h"
 
 namespace memplan {
 
@@ -12,12 +13,13 @@ size_t WrapAxis(int64_t axis, size_t rank) {
   return axis < 0 ? axis + count : axis;
 }
 
-Dims AxesFrom(size_t first, size_t rank) {
-  Dims axes;
-  for (size_t axis = first; axis < rank; ++axis) {
-    axes.push_back(static_cast<int64_t>(axis));
-  }
+Dims WrapAxes(Dims axes, size_t rank) {
+  for (int64_t& axis : axes) axis = static_cast<int64_t>(WrapAxis(axis, rank));
   return axes;
+}
+
+Dims AxesFrom(size_t first, size_t rank) {
+  return llvm::to_vector<4>(llvm::seq<int64_t>(std::min(first, rank), rank));
 }
 
 Dims ReducedShape(const Dims& shape, const Dims& axes, bool keep_axes) {
@@ -40,6 +42,11 @@ std::optional<Dims> JointShape(const Dims& a, const Dims& b) {
     if (extent == 1) extent = b[i];
     if (b[i] != 1 && b[i] != extent) return {};
   }
+  return shape;
+}
+
+Dims WithAxis(Dims shape, size_t place, int64_t extent) {
+  shape.insert(shape.begin() + place, extent);
   return shape;
 }
 

@@ -19,12 +19,15 @@ T Must(std::optional<T> value) {
 
 // `axis` counted from the front. As in PyTorch, rank 0 accepts 0 and -1.
 size_t WrapAxis(int64_t axis, size_t rank);
+Dims WrapAxes(Dims axes, size_t rank);
 // The axes [first, rank).
 Dims AxesFrom(size_t first, size_t rank);
 // What remains of a shape after a reduction over the axes.
 Dims ReducedShape(const Dims& shape, const Dims& axes, bool keep_axes = true);
 // The shape that both broadcast to by NumPy's rules, if there is one.
 std::optional<Dims> JointShape(const Dims& a, const Dims& b);
+// With one more axis, of that extent, at `place`.
+Dims WithAxis(Dims shape, size_t place, int64_t extent);
 // The leading axes of `like`, then two more.
 Dims Batched(const Tensor& like, int64_t rows, int64_t columns);
 

@@ -3,7 +3,7 @@
 #include <variant>
 #include <vector>
 
-#include "planner/build/derivatives.h"
+#include "planner/build/formulas.h"
 #include "planner/ops/family.h"
 
 namespace memplan::ops {
@@ -107,7 +107,7 @@ void ElementwiseGradient(Node& node, const Tensor& result, Gradients& grads) {
       return give(2, [](auto& g, auto& x) { return Choose(x[0], 0, g); });
     default:
       return give(0, [&](auto& g, auto& x) {
-        return ActivationGradient(function, g, x[0]);
+        return formulas::ActivationGradient(function, g, x[0]);
       });
   }
 }

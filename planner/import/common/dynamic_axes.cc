@@ -37,13 +37,7 @@ void RefuseUnknownDim(const DimBinding& binding,
 
 UnboundRefusal::UnboundRefusal(std::span<const NamedAxis> listed,
                                std::vector<OpenAxis> all)
-    : Refusal(AskFor(listed)), axes_(std::move(all)) {}
-
-void RefuseUnbound(std::span<const NamedAxis> unbound) {
-  std::vector<OpenAxis> all;
-  for (const NamedAxis& axis : unbound) all.push_back({axis.name, axis.symbol});
-  throw UnboundRefusal(unbound, std::move(all));
-}
+    : Refusal(AskFor(listed)), axes(std::move(all)) {}
 
 void RefuseContradiction(const DimBinding& binding, const DimBinding& earlier,
                          const std::string& symbol) {

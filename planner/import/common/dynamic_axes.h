@@ -24,25 +24,16 @@ std::string ListAxes(std::span<const NamedAxis> axes);
 [[noreturn]] void RefuseUnknownDim(const DimBinding& binding,
                                    std::span<const NamedAxis> all);
 
-// Lists them all, with the flags to add.
-[[noreturn]] void RefuseUnbound(std::span<const NamedAxis> unbound);
-
 [[noreturn]] void RefuseContradiction(const DimBinding& binding,
                                       const DimBinding& earlier,
                                       const std::string& symbol);
 
 // Leaves a reader as UnboundDimensions.
-class UnboundRefusal : public Refusal {
- public:
+struct UnboundRefusal : Refusal {
   // `listed` are the axes that the message asks for, one for each symbol.
   UnboundRefusal(std::span<const NamedAxis> listed, std::vector<OpenAxis> all);
 
-  llvm::Error ToError() const {
-    return llvm::make_error<UnboundDimensions>(what(), axes_);
-  }
-
- private:
-  std::vector<OpenAxis> axes_;
+  std::vector<OpenAxis> axes;
 };
 
 // A reader's entry point: what `read` returns, or what it throws as an error.
@@ -51,7 +42,7 @@ auto CatchRefusal(Reader read) -> llvm::Expected<decltype(read())> {
   try {
     return read();
   } catch (const UnboundRefusal& refusal) {
-    return refusal.ToError();
+    return llvm::make_error<UnboundDimensions>(refusal.what(), refusal.axes);
   } catch (const Refusal& refusal) {
     return BadInput("{0}", refusal.what());
   } catch (const std::bad_alloc&) {

@@ -36,7 +36,7 @@ void SetSource(StringRef trace, Origin& origin) {
   }
 }
 
-std::string AboutNode(const Origin& origin, const char* message) {
+std::string AboutNode(const Origin& origin, llvm::StringRef message) {
   return Format("node '{0}' ({1}{2}): {3}", origin.name, origin.op,
                 origin.file.empty()
                     ? ""

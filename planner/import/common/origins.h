@@ -15,6 +15,6 @@ bool IsInsideTorch(llvm::StringRef file);
 void SetSource(llvm::StringRef trace, Origin& origin);
 
 // "node 'name' (operator at file:line): `message`".
-std::string AboutNode(const Origin& origin, const char* message);
+std::string AboutNode(const Origin& origin, llvm::StringRef message);
 
 }  // namespace memplan

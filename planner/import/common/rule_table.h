@@ -33,28 +33,31 @@ class RuleTable {
     for (const auto add : families) add(*this);
   }
 
-  void Add(llvm::StringRef names, const Lowering& lower,
-           Support support = Support::kRuns) {
-    for (const llvm::StringRef name : llvm::split(names, ' ')) {
-      [[maybe_unused]] const bool added =
-          rules_.emplace(name, Rule{support, lower}).second;
-      assert(added && "an operator has two rules");
-    }
+  // `lower` takes the call, and then `arguments`.
+  template <typename Lower, typename... Arguments>
+  void Add(llvm::StringRef names, Lower lower, Arguments... arguments) {
+    Insert(names, {Support::kRuns, Bind(lower, arguments...)});
   }
-  void AddView(llvm::StringRef names, const Lowering& lower) {
-    Add(names, lower, Support::kView);
+  template <typename Lower, typename... Arguments>
+  void AddView(llvm::StringRef names, Lower lower, Arguments... arguments) {
+    Insert(names, {Support::kView, Bind(lower, arguments...)});
   }
-  void AddPlanned(llvm::StringRef names, const Lowering& lower) {
-    Add(names, lower, Support::kPlanned);
+  template <typename Lower, typename... Arguments>
+  void AddPlanned(llvm::StringRef names, Lower lower, Arguments... arguments) {
+    Insert(names, {Support::kPlanned, Bind(lower, arguments...)});
   }
-  // Each row is names and a value, which `lower` takes after the call.
+  // Each row is names and one such argument.
   template <typename Rows, typename Lower>
   void AddRows(const Rows& rows, Lower lower,
                Support support = Support::kRuns) {
-    for (const auto& row : rows) {
-      Add(
-          row.first, [=](Operation& call) { lower(call, row.second); },
-          support);
+    for (const auto& [names, value] : rows)
+      Insert(names, {support, Bind(lower, value)});
+  }
+
+  void Insert(llvm::StringRef names, const Rule& rule) {
+    for (const llvm::StringRef name : llvm::split(names, ' ')) {
+      [[maybe_unused]] const bool added = rules_.emplace(name, rule).second;
+      assert(added && "an operator has two rules");
     }
   }
 
@@ -66,6 +69,10 @@ class RuleTable {
   const auto& by_name() const { return rules_; }
 
  private:
+  static Lowering Bind(auto lower, auto... arguments) {
+    return [=](Operation& call) { lower(call, arguments...); };
+  }
+
   std::map<std::string, Rule, std::less<>> rules_;
 };
 

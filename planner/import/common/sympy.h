@@ -7,6 +7,7 @@
 #include <optional>
 #include <set>
 #include <string>
+#include <string_view>
 
 #include "llvm/ADT/ArrayRef.h"
 #include "llvm/ADT/StringRef.h"
@@ -18,6 +19,10 @@ using SymbolValues = std::map<std::string, int64_t>;
 
 // The least and the greatest value, both allowed.
 using SymbolBounds = std::map<std::string, std::pair<int64_t, int64_t>>;
+
+inline bool IsSymbol(std::string_view expression) {
+  return expression.starts_with("Symbol");
+}
 
 struct Evaluation {
   std::optional<Scalar> value;

@@ -133,8 +133,7 @@ void Branch::AppendFailure(const Arm& arm, const OnnxValues& results) {
       EmitOpaque({Write(y)});
       continue;
     }
-    Dims shape = y.shape;
-    shape.push_back(1);
+    const Dims shape = WithAxis(y.shape, y.rank(), 1);
     build.Gather({BroadcastTo(call_.Literal(y.dtype, {}, {0}), shape),
                   {BroadcastTo(past_end, y.shape)}},
                  y);
@@ -142,10 +141,7 @@ void Branch::AppendFailure(const Arm& arm, const OnnxValues& results) {
 }
 
 void Branch::AppendArm(Arm arm, const OnnxValues& results) {
-  if (!arm.misfit.empty()) {
-    AppendFailure(arm, results);
-    return;
-  }
+  if (!arm.misfit.empty()) return AppendFailure(arm, results);
   const ArmStart start{nodes_.size(), arm.first_storage};
   Append(std::move(arm.steps));
   const OnnxValues outputs = Flattened(arm.outputs);
@@ -165,10 +161,7 @@ void Branch::AppendArm(Arm arm, const OnnxValues& results) {
 OnnxValues Branch::Lower() {
   const Tensor condition =
       AsScalar(call_.ValueOf(0), DType::kBool, "condition");
-  std::optional<bool> taken;
-  if (importer_.constants().IsConstant(condition)) {
-    taken = importer_.constants().Numbers(condition).front().integer != 0;
-  }
+  const std::optional<bool> taken = KnownTruth(condition);
   if (taken && call_.ValueOf(0).sizing.exact()) {
     return LowerBody(*taken ? "then_branch" : "else_branch", {},
                      call_.result_count());

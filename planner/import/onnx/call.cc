@@ -101,7 +101,6 @@ const OnnxValues& OnnxCall::ItemsOf(size_t input) const {
 
 OnnxValues OnnxCall::AllValues() const {
   OnnxValues values;
-  values.reserve(input_count());
   for (size_t i = 0; i < input_count(); ++i) values.push_back(ValueOf(i));
   return values;
 }

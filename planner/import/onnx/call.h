@@ -8,7 +8,6 @@
 #include "llvm/ADT/StringRef.h"
 #include "planner/build/builder.h"
 #include "planner/import/onnx/importer.h"
-#include "planner/import/onnx/sizing.h"
 #include "planner/import/onnx/type.h"
 
 namespace memplan::onnx {
@@ -110,6 +109,11 @@ class OnnxCall : public Builder {
   Tensor Result(size_t index = 0);
   // Declare, then Result.
   Tensor Result(size_t index, Type type, const Dims& shape);
+  // The same two for a first result that has the first input's type.
+  void DeclareShape(const Dims& shape) { Declare(0, TypeOf(0), shape); }
+  Tensor ResultOfShape(const Dims& shape) {
+    return Result(0, TypeOf(0), shape);
+  }
   // Makes a view of an input, a temporary or a literal the result, which need
   // not have been declared.
   void Return(const Tensor& view, size_t index = 0);
@@ -117,6 +121,11 @@ class OnnxCall : public Builder {
   // A weight with these elements, in C order. Only for compute types.
   Tensor Literal(DType dtype, const Dims& shape,
                  const std::vector<Scalar>& elements);
+  // The same of rank 1.
+  Tensor List(DType dtype, const auto& numbers) {
+    return Literal(dtype, {std::ssize(numbers)},
+                   std::vector<Scalar>(numbers.begin(), numbers.end()));
+  }
 
   // Inputs must not be written. A step may write the elements that it reads
   // only where IsInPlaceSafe.

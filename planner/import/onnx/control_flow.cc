@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "planner/import/onnx/opaque.h"
-
 namespace memplan::onnx {
 
 Tensor AsScalar(const OnnxValue& value, DType dtype, const char* what) {
@@ -65,6 +63,11 @@ std::vector<Node> Region::TakeStepsFrom(size_t begin) {
                           std::make_move_iterator(nodes_.end()));
   nodes_.erase(first, nodes_.end());
   return steps;
+}
+
+std::optional<bool> Region::KnownTruth(const Tensor& condition) {
+  if (!importer_.constants().IsConstant(condition)) return {};
+  return importer_.constants().Numbers(condition).front().integer != 0;
 }
 
 void Region::EmitOpaque(std::vector<Operand> operands) {

@@ -23,6 +23,8 @@ class Region : public RegionBuilder {
   OnnxValues LowerBody(const char* attribute, const OnnxValues& inputs,
                        size_t output_count);
   OnnxValue AddResult(size_t index, Type type, const Dims& shape);
+  // Nothing unless the condition is a constant.
+  std::optional<bool> KnownTruth(const Tensor& condition);
   void EmitOpaque(std::vector<Operand> operands);
   std::vector<Node> TakeStepsFrom(size_t begin);
   void Append(std::vector<Node> steps);

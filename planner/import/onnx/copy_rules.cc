@@ -2,17 +2,13 @@
 
 #include <algorithm>
 
-#include "planner/import/onnx/importer.h"
 #include "planner/import/onnx/rules.h"
 
 namespace memplan::onnx {
 namespace {
 
 void CastTo(OnnxCall& call, Type type) {
-  if (type == call.TypeOf(0)) {
-    call.ReturnValue(call.ValueOf(0));
-    return;
-  }
+  if (type == call.TypeOf(0)) return call.ReturnValue(call.ValueOf(0));
   const Tensor y = call.Result(0, type, call.Shape(0));
   call.Copy(call.In(0), y);
 }
@@ -67,7 +63,7 @@ void LowerTile(OnnxCall& call) {
   for (size_t axis = 0; axis < shape.size(); ++axis) {
     shape[axis] = CheckedMul(shape[axis], repeats[axis]);
   }
-  const Tensor y = call.Result(0, call.TypeOf(0), shape);
+  const Tensor y = call.ResultOfShape(shape);
   if (ElementCount(shape) > 0) call.Repeat(call.In(0), y, /*interleave=*/false);
 }
 
@@ -82,7 +78,7 @@ void PadBy(OnnxCall& call, const PadOptions& pads) {
                    std::min<int64_t>(after, 0)) <= 0;
     shape[axis] = CheckedAdd(CheckedAdd(shape[axis], before), after);
   }
-  const Tensor y = call.Result(0, call.TypeOf(0), shape);
+  const Tensor y = call.ResultOfShape(shape);
   if (ElementCount(shape) == 0) return;
   if (crops_all && pads.mode != PadMode::kConstant) {
     RefuseShapes("it has no elements to pad with");
@@ -96,10 +92,6 @@ PadMode PadModeOf(llvm::StringRef mode) {
   if (mode == "edge") return PadMode::kReplicate;
   if (mode != "wrap") Refuse("mode '{0}' is unknown", mode);
   return PadMode::kCircular;
-}
-
-Dims AxesOrAll(const Dims& given, size_t rank) {
-  return given.empty() ? AxesFrom(0, rank) : CheckAxes(given, rank);
 }
 
 void LowerPad(OnnxCall& call) {
@@ -144,7 +136,7 @@ void LowerCenterCropPad(OnnxCall& call) {
 
 void LowerTrilu(OnnxCall& call) {
   CheckAxis(-2, call.Shape(0).size());
-  const Tensor y = call.Result(0, call.TypeOf(0), call.Shape(0));
+  const Tensor y = ResultLikeInput(call);
   if (ElementCount(y.shape) == 0) return;
   Input diagonal = Scalar(0);
   if (call.Has(1)) {
@@ -167,8 +159,7 @@ void MoveBlocks(OnnxCall& call, bool to_space) {
   const int64_t c = to_space ? from[1] / area : from[1];
   const int64_t h = to_space ? from[2] : from[2] / block;
   const int64_t w = to_space ? from[3] : from[3] / block;
-  const Tensor y = call.Result(
-      0, call.TypeOf(0),
+  const Tensor y = call.ResultOfShape(
       to_space ? Dims{n, c, CheckedMul(h, block), CheckedMul(w, block)}
                : Dims{n, CheckedMul(c, area), h, w});
   if (ElementCount(y.shape) == 0) return;
@@ -192,11 +183,9 @@ void AddCopyRules(Rules& rules) {
   rules.Add("Pad", LowerPad);
   rules.Add("CenterCropPad", LowerCenterCropPad);
   rules.Add("Trilu", LowerTrilu);
-  rules.Add("DepthToSpace", [](OnnxCall& call) { MoveBlocks(call, true); });
-  rules.Add("SpaceToDepth", [](OnnxCall& call) { MoveBlocks(call, false); });
-  rules.AddPlanned("ReverseSequence", [](OnnxCall& call) {
-    call.Declare(0, call.TypeOf(0), call.Shape(0));
-  });
+  rules.Add("DepthToSpace", MoveBlocks, /*to_space=*/true);
+  rules.Add("SpaceToDepth", MoveBlocks, /*to_space=*/false);
+  rules.AddPlanned("ReverseSequence", DeclareLikeInput);
 }
 
 }  // namespace memplan::onnx

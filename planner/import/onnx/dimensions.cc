@@ -131,7 +131,10 @@ void Dimensions::CheckAllBound(const SourceGraph& graph) {
       RefuseUnknownDim(binding, axes_);
     }
   }
-  RefuseUnbound(unbound);
+  std::vector<OpenAxis> open;
+  for (const NamedAxis& axis : unbound)
+    open.push_back({axis.name, axis.symbol});
+  throw UnboundRefusal(unbound, std::move(open));
 }
 
 std::optional<int64_t> Dimensions::Extent(const std::string& name, size_t axis,

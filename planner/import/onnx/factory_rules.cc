@@ -3,18 +3,10 @@
 #include <algorithm>
 #include <cmath>
 
-#include "planner/import/onnx/importer.h"
 #include "planner/import/onnx/rules.h"
 
 namespace memplan::onnx {
 namespace {
-
-template <typename Numbers>
-void ReturnList(OnnxCall& call, DType dtype, const Numbers& numbers) {
-  call.Return(
-      call.Literal(dtype, {std::ssize(numbers)},
-                   std::vector<Scalar>(numbers.begin(), numbers.end())));
-}
 
 void LowerConstant(OnnxCall& call) {
   if (call.HasAttribute("value")) {
@@ -24,9 +16,9 @@ void LowerConstant(OnnxCall& call) {
   } else if (call.HasAttribute("value_float")) {
     call.Return(call.Literal(DType::kF32, {}, {call.Real("value_float")}));
   } else if (call.HasAttribute("value_ints")) {
-    ReturnList(call, DType::kI64, call.Ints("value_ints"));
+    call.Return(call.List(DType::kI64, call.Ints("value_ints")));
   } else if (call.HasAttribute("value_floats")) {
-    ReturnList(call, DType::kF32, call.Reals("value_floats"));
+    call.Return(call.List(DType::kF32, call.Reals("value_floats")));
   } else {
     Refuse(
         "its value is sparse, a string or missing; save it as a dense tensor");
@@ -54,7 +46,7 @@ void LowerShape(OnnxCall& call) {
   };
   const int64_t end = place(call.Int("end", rank));
   const int64_t start = std::min(place(call.Int("start", 0)), end);
-  ReturnList(call, DType::kI64, shape.slice(start, end - start));
+  call.Return(call.List(DType::kI64, shape.slice(start, end - start)));
 }
 
 void LowerRange(OnnxCall& call) {
@@ -86,14 +78,6 @@ Type ResultType(const OnnxCall& call, Type fallback) {
   return Type::FromCode(call.Int("dtype", fallback.code()));
 }
 
-void LowerEyeLike(OnnxCall& call) {
-  const Dims& shape = call.Shape(0);
-  if (shape.size() != 2)
-    RefuseShapes("{0} is not a matrix", FormatShape(shape));
-  call.Eye(call.Result(0, ResultType(call, call.TypeOf(0)), shape),
-           call.Int("k", 0));
-}
-
 }  // namespace
 
 void AddFactoryRules(Rules& rules) {
@@ -104,7 +88,13 @@ void AddFactoryRules(Rules& rules) {
     call.Return(call.Literal(DType::kI64, {}, {ElementCount(call.Shape(0))}));
   });
   rules.Add("Range", LowerRange);
-  rules.Add("EyeLike", LowerEyeLike);
+  rules.Add("EyeLike", [](OnnxCall& call) {
+    const Dims& shape = call.Shape(0);
+    if (shape.size() != 2)
+      RefuseShapes("{0} is not a matrix", FormatShape(shape));
+    call.Eye(call.Result(0, ResultType(call, call.TypeOf(0)), shape),
+             call.Int("k", 0));
+  });
   rules.AddPlanned("RandomNormal RandomUniform", [](OnnxCall& call) {
     call.Declare(0, ResultType(call, DType::kF32), call.Ints("shape"));
   });

@@ -37,7 +37,7 @@ Sizing Site::sizing() const {
 
 std::string Describe(const OnnxValue& value) {
   if (value.items) return Format("a sequence of {0}", value.items->size());
-  return std::string(value.type.name()) + FormatShape(value.shape);
+  return value.type.name() + FormatShape(value.shape);
 }
 
 void CheckShape(Type type, const Dims& shape) {

@@ -6,15 +6,54 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <utility>
 #include <vector>
 
-#include "planner/build/constant_folder.h"
 #include "planner/build/graph_importer.h"
+#include "planner/import/common/constant_folder.h"
 #include "planner/import/onnx/model.h"
-#include "planner/import/onnx/sizing.h"
 #include "planner/import/onnx/type.h"
+#include "planner/ir/refusal.h"
 
 namespace memplan::onnx {
+
+// How far a shape, or a constant that is computed from one, can be relied on. A
+// result takes the least certain of its inputs'.
+struct Sizing {
+  enum Kind : uint8_t {
+    kExact,
+    // At most this, as a flag or the file says.
+    kStated,
+    // At most this, as follows from an operator's inputs.
+    kDerived,
+    // A constant that may be larger when a derived extent stays below its
+    // bound, as `100 - count` is. It must not decide a shape.
+    kOpposed,
+  };
+
+  Kind kind = kExact;
+  // The axis whose bound it follows from, as --dim names it. May be empty.
+  std::string axis;
+
+  bool exact() const { return kind == kExact; }
+  bool derived() const { return kind == kDerived || kind == kOpposed; }
+  // Keeps the less certain of the two, and of equals this one.
+  void Merge(const Sizing& other) {
+    if (other.exact() || other.kind == kind || kind == kOpposed) return;
+    if (exact() || other.derived()) *this = other;
+  }
+};
+
+// What an extent that depends on data can be.
+struct ExtentRange {
+  int64_t least = 0;
+  int64_t most = 0;
+};
+
+template <typename... Values>
+[[noreturn]] void RefuseShapes(const char* format, Values&&... values) {
+  throw Misfit(Format(format, std::forward<Values>(values)...));
+}
 
 struct OnnxValue;
 using OnnxValues = std::vector<OnnxValue>;

@@ -4,7 +4,6 @@
 #include <numeric>
 
 #include "llvm/ADT/STLExtras.h"
-#include "planner/import/onnx/importer.h"
 #include "planner/import/onnx/rules.h"
 
 namespace memplan::onnx {
@@ -73,29 +72,9 @@ Places LookUpTuples(const Tensor& x, const Tensor& indices, int64_t batch) {
   return places;
 }
 
-void LowerGather(OnnxCall& call) {
-  const size_t axis = call.Axis("axis", call.Shape(0).size(), 0);
-  const Tensor y = call.Result(
-      0, call.TypeOf(0), ShapeOfSlices(call.Shape(0), axis, call.Shape(1)));
-  GatherInto(call, SlicesAt(call.In(0), axis, call.In(1)), y);
-}
-
-void LowerGatherElements(OnnxCall& call) {
-  const size_t axis = call.Axis("axis", call.Shape(0).size(), 0);
-  const Tensor y = call.Result(0, call.TypeOf(0), call.Shape(1));
-  GatherInto(call, LookUpElements(call.In(0), axis, call.In(1)), y);
-}
-
-void LowerGatherNd(OnnxCall& call) {
-  const int64_t batch = call.Int("batch_dims", 0);
-  const Tensor y = call.Result(
-      0, call.TypeOf(0), ShapeOfTuples(call.Shape(0), call.Shape(1), batch));
-  GatherInto(call, LookUpTuples(call.In(0), call.In(1), batch), y);
-}
-
 // The result as a copy of the first input, which the rule goes on to update.
 Tensor CopyOfData(OnnxCall& call) {
-  Tensor y = call.Result(0, call.TypeOf(0), call.Shape(0));
+  Tensor y = ResultLikeInput(call);
   call.Copy(call.In(0), y);
   return y;
 }
@@ -104,19 +83,6 @@ void CheckUpdates(const Dims& updates, const Dims& expected) {
   if (updates == expected) return;
   RefuseShapes("its updates are {0} instead of {1}", FormatShape(updates),
                FormatShape(expected));
-}
-
-void LowerScatterElements(OnnxCall& call) {
-  const size_t axis = call.Axis("axis", call.Shape(0).size(), 0);
-  CheckUpdates(call.Shape(2), call.Shape(1));
-  const Tensor y = CopyOfData(call);
-  ScatterInto(call, call.In(2), LookUpElements(y, axis, call.In(1)));
-}
-
-void LowerScatterNd(OnnxCall& call) {
-  CheckUpdates(call.Shape(2), ShapeOfTuples(call.Shape(0), call.Shape(1), 0));
-  const Tensor y = CopyOfData(call);
-  ScatterInto(call, call.In(2), LookUpTuples(y, call.In(1), 0));
 }
 
 // Writes new entries into each sample's cache, from a position of its own on.
@@ -145,9 +111,8 @@ void LowerTensorScatter(OnnxCall& call) {
 }
 
 void LowerOneHot(OnnxCall& call) {
-  Dims shape = call.Shape(0);
-  const size_t axis = call.Axis("axis", shape.size() + 1, -1);
-  shape.insert(shape.begin() + axis, kUnknownExtent);
+  const size_t axis = call.Axis("axis", call.Shape(0).size() + 1, -1);
+  Dims shape = WithAxis(call.Shape(0), axis, kUnknownExtent);
   call.DeclarePartly(0, call.TypeOf(2), shape);
   const int64_t depth = shape[axis] = call.ConstantNumber(1).integer;
   const Tensor y = call.Result(0, call.TypeOf(2), shape);
@@ -199,11 +164,8 @@ void LowerCompress(OnnxCall& call) {
   call.DeclareWithin(
       0, call.TypeOf(0), ShapeOfSlices(from, axis, {kUnknownExtent}),
       {.most = std::min(from[axis], ElementCount(call.Shape(1)))});
-  const std::vector<Scalar> places = NonZeroPlaces(call, 1);
-  const Tensor indices =
-      call.Literal(DType::kI64, {std::ssize(places)}, places);
-  const Tensor y =
-      call.Result(0, call.TypeOf(0), ShapeOfSlices(from, axis, indices.shape));
+  const Tensor indices = call.List(DType::kI64, NonZeroPlaces(call, 1));
+  const Tensor y = call.ResultOfShape(ShapeOfSlices(from, axis, indices.shape));
   GatherInto(call,
              SlicesAt(call.ReshapeOrCopy(call.In(0), from), axis, indices), y);
 }
@@ -224,11 +186,34 @@ void SizeUnique(OnnxCall& call) {
 }  // namespace
 
 void AddIndexRules(Rules& rules) {
-  rules.Add("Gather", LowerGather);
-  rules.Add("GatherElements", LowerGatherElements);
-  rules.Add("GatherND", LowerGatherNd);
-  rules.Add("Scatter ScatterElements", LowerScatterElements);
-  rules.Add("ScatterND", LowerScatterNd);
+  rules.Add("Gather", [](OnnxCall& call) {
+    const size_t axis = call.Axis("axis", call.Shape(0).size(), 0);
+    const Tensor y =
+        call.ResultOfShape(ShapeOfSlices(call.Shape(0), axis, call.Shape(1)));
+    GatherInto(call, SlicesAt(call.In(0), axis, call.In(1)), y);
+  });
+  rules.Add("GatherElements", [](OnnxCall& call) {
+    const size_t axis = call.Axis("axis", call.Shape(0).size(), 0);
+    const Tensor y = call.ResultOfShape(call.Shape(1));
+    GatherInto(call, LookUpElements(call.In(0), axis, call.In(1)), y);
+  });
+  rules.Add("GatherND", [](OnnxCall& call) {
+    const int64_t batch = call.Int("batch_dims", 0);
+    const Tensor y =
+        call.ResultOfShape(ShapeOfTuples(call.Shape(0), call.Shape(1), batch));
+    GatherInto(call, LookUpTuples(call.In(0), call.In(1), batch), y);
+  });
+  rules.Add("Scatter ScatterElements", [](OnnxCall& call) {
+    const size_t axis = call.Axis("axis", call.Shape(0).size(), 0);
+    CheckUpdates(call.Shape(2), call.Shape(1));
+    const Tensor y = CopyOfData(call);
+    ScatterInto(call, call.In(2), LookUpElements(y, axis, call.In(1)));
+  });
+  rules.Add("ScatterND", [](OnnxCall& call) {
+    CheckUpdates(call.Shape(2), ShapeOfTuples(call.Shape(0), call.Shape(1), 0));
+    const Tensor y = CopyOfData(call);
+    ScatterInto(call, call.In(2), LookUpTuples(y, call.In(1), 0));
+  });
   rules.Add("TensorScatter", LowerTensorScatter);
   rules.Add("OneHot", LowerOneHot);
   rules.AddPlanned("NonZero", LowerNonZero);

@@ -6,7 +6,6 @@
 
 #include "llvm/ADT/STLExtras.h"
 #include "planner/import/onnx/control_flow.h"
-#include "planner/import/onnx/opaque.h"
 
 namespace memplan::onnx {
 namespace {
@@ -92,9 +91,8 @@ OnnxValue Repetition::Stack(size_t index, const OnnxValue& item, int64_t axis,
   if (item.items || item.type.packed())
     Refuse("it cannot stack {0}", Describe(item));
   const size_t place = CheckAxis(axis, item.shape.size() + 1);
-  Dims shape = item.shape;
-  shape.insert(shape.begin() + place, count);
-  OnnxValue stack = AddResult(index, item.type, shape);
+  OnnxValue stack =
+      AddResult(index, item.type, WithAxis(item.shape, place, count));
   stack.sizing = item.sizing;
   Copy(item.tensor, ItemOf(stack.tensor, place, reversed, variable));
   return stack;
@@ -106,9 +104,8 @@ OnnxValue Repetition::BoundOnIterations(size_t carried,
                                         llvm::ArrayRef<OnnxValue> items) {
   for (size_t i = 0; i < items.size(); ++i) {
     if (!call_.Wants(carried + i)) continue;
-    Dims shape = items[i].shape;
-    shape.insert(shape.begin(), kUnknownExtent);
-    call_.DeclarePartly(carried + i, items[i].type, shape);
+    call_.DeclarePartly(carried + i, items[i].type,
+                        WithAxis(items[i].shape, 0, kUnknownExtent));
     return SizeResult(call_, carried + i, lowerer_.dimensions(),
                       "it depends on the number of iterations");
   }
@@ -130,9 +127,8 @@ bool Repetition::UsesSequences() {
 
 OnnxValue Repetition::StackUnrolled(size_t index, const OnnxValues& items) {
   const OnnxValue& first = items.front();
-  Dims shape = first.shape;
-  shape.insert(shape.begin(), std::ssize(items));
-  OnnxValue stack = AddResult(index, first.type, shape);
+  OnnxValue stack =
+      AddResult(index, first.type, WithAxis(first.shape, 0, std::ssize(items)));
   for (int64_t i = 0; i < std::ssize(items); ++i) {
     if (first.type.packed() || !HaveSameForm(first, items[i])) {
       Refuse("it cannot stack {0} and {1}", Describe(first),
@@ -159,9 +155,9 @@ std::optional<OnnxValues> Repetition::Unroll() {
   if (carried.size() > call_.result_count()) return {};
   std::vector<OnnxValues> stacked(call_.result_count() - carried.size());
   for (int64_t turn = 0; turn < limit; ++turn) {
-    const Tensor condition = AsScalar(going, DType::kBool, "condition");
-    if (!importer_.constants().IsConstant(condition)) return {};
-    if (importer_.constants().Numbers(condition).front().integer == 0) break;
+    const auto goes = KnownTruth(AsScalar(going, DType::kBool, "condition"));
+    if (!goes) return {};
+    if (!*goes) break;
     if (turn == kMaxUnrolledIterations) return {};
     OnnxValues inputs = {OnnxValue::Of(call_.Literal(DType::kI64, {}, {turn})),
                          yes};
@@ -224,14 +220,10 @@ OnnxValues Repetition::LowerLoop() {
   nodes_.resize(begin);
 
   const Tensor goes_on = AsScalar(outputs[0], DType::kBool, "body's condition");
-  const auto is_true = [&](const Tensor& x) {
-    return importer_.constants().IsConstant(x) &&
-           importer_.constants().Numbers(x).front().integer != 0;
-  };
   // Without a condition, the standard ignores the body's; ONNX Runtime obeys
   // it, and exporters rely on that.
-  const bool counted =
-      (!call_.Has(1) || is_true(call_.In(1))) && is_true(goes_on);
+  const bool counted = (!call_.Has(1) || KnownTruth(call_.In(1)) == true) &&
+                       KnownTruth(goes_on) == true;
   const auto items =
       llvm::ArrayRef<OnnxValue>(outputs).drop_front(carried_count + 1);
   if (limit > (counted ? kMaxIterations : kMaxSkippedIterations)) limit.reset();
@@ -336,7 +328,6 @@ OnnxValues Repetition::LowerMap() {
       columns[i].push_back(outputs[i]);
   }
   OnnxValues results;
-  results.reserve(columns.size());
   for (OnnxValues& column : columns) {
     results.push_back(OnnxValue::Sequence(std::move(column)));
   }

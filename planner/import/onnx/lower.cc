@@ -8,7 +8,6 @@
 #include "llvm/Support/SaveAndRestore.h"
 #include "planner/import/common/origins.h"
 #include "planner/import/onnx/control_flow.h"
-#include "planner/import/onnx/opaque.h"
 #include "planner/import/onnx/rules.h"
 #include "schema/limits.h"
 
@@ -123,7 +122,7 @@ void InheritSizing(const Site& site, ModelImporter& importer,
   result.sizing.Merge(like_first ? site.inputs.front()->sizing : site.sizing());
   if (result.items) return;
   if (!importer.constants().IsConstant(result.tensor)) {
-    result.sizing.kind = std::min(result.sizing.kind, Sizing::kDerived);
+    if (result.sizing.derived()) result.sizing.kind = Sizing::kDerived;
     if (result.shape.empty()) result.sizing = {};
   } else if (!result.sizing.exact() && SeeksMinusOnes(site, importer, result)) {
     result.sizing = {};
@@ -263,8 +262,8 @@ OnnxValues Lowerer::LowerOrStandIn(const Site& site) {
     return LowerNode(site);
   } catch (const Misfit& misfit) {
     if (!excused()) {
-      const std::string text = misfit.what() + AboutBounds(site);
-      throw NodeMisfit(AboutNode(site.origin, text.c_str()), exact);
+      throw NodeMisfit(
+          AboutNode(site.origin, misfit.what() + AboutBounds(site)), exact);
     }
   } catch (const Refusal&) {
     if (!excused()) throw;

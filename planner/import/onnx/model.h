@@ -135,6 +135,9 @@ uint64_t Fingerprint(const Model& model, const std::vector<DimBinding>& dims,
 // functions too. Shapes and axes are no weights, and are left out.
 std::vector<SavedWeight> ListSavedWeights(const Model& model);
 
+// See OnnxDataFiles.
+std::vector<std::string> DataFiles(const std::string& path);
+
 // Streams `size_bytes` of a tensor whose data is in a file beside the model.
 // Refuses at once a location that leaves the model's folder. The file is not
 // looked at until the result is called.

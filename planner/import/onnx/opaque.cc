@@ -1,4 +1,4 @@
-#include "planner/import/onnx/opaque.h"
+// Calls that do not lower to primitives, and values that only the file sizes.
 
 #include <algorithm>
 #include <utility>
@@ -6,6 +6,7 @@
 #include "llvm/ADT/STLExtras.h"
 #include "planner/import/common/origins.h"
 #include "planner/import/common/scalar_json.h"
+#include "planner/import/onnx/lower.h"
 #include "planner/import/onnx/scope.h"
 
 namespace memplan::onnx {
@@ -55,17 +56,12 @@ SourceExtent Trusted(SourceExtent extent, const std::string& op,
 void AppendParameters(OnnxCall& call, std::vector<Operand>& operands) {
   for (const auto& [name, bound] : call.site().attributes) {
     const Attribute& attribute = *bound.attribute;
-    const auto append = [&](DType dtype, const auto& numbers) {
-      operands.push_back(Read(
-          call.Literal(dtype, {std::ssize(numbers)},
-                       std::vector<Scalar>(numbers.begin(), numbers.end()))));
-    };
     if (attribute.kind == Attribute::Kind::kTensor) {
       operands.push_back(Read(call.TensorAttribute(name).tensor));
     } else if (attribute.kind == Attribute::Kind::kInts) {
-      append(DType::kI64, attribute.ints);
+      operands.push_back(Read(call.List(DType::kI64, attribute.ints)));
     } else if (attribute.kind == Attribute::Kind::kReals) {
-      append(DType::kF32, attribute.reals);
+      operands.push_back(Read(call.List(DType::kF32, attribute.reals)));
     }
   }
 }
@@ -76,8 +72,7 @@ void CheckIsTensor(const ValueInfo& info) {
   if (info.other_kind.empty()) return;
   Refuse(
       "'{0}' is {1}, which has no fixed size; export the model with a tensor "
-      "in "
-      "its place",
+      "in its place",
       info.name, info.other_kind);
 }
 
@@ -135,7 +130,7 @@ OnnxValue SizeResult(const OnnxCall& call, size_t index, Dimensions& dimensions,
   if (!missing.empty()) {
     const std::string text =
         Format("cannot size '{0}': {1}", name, why + doubt);
-    dimensions.AddMissing(AboutNode(call.site().origin, text.c_str()), missing);
+    dimensions.AddMissing(AboutNode(call.site().origin, text), missing);
   }
   return value;
 }
@@ -146,11 +141,10 @@ Node OpaqueStep(const OnnxCall& call, std::vector<Operand> operands,
   for (const auto& [name, bound] : call.site().attributes) {
     arguments[name] = AttributeJson(*bound.attribute);
   }
-  Node node{.operands = std::move(operands), .origin = origin};
-  node.attributes.kernel = call.site().origin.op;
-  node.attributes.arguments =
-      Format("{0}", llvm::json::Value(std::move(arguments)));
-  return node;
+  Attributes attributes{
+      .kernel = call.site().origin.op,
+      .arguments = Format("{0}", llvm::json::Value(std::move(arguments)))};
+  return {Op::kOpaque, std::move(attributes), std::move(operands), origin};
 }
 
 OnnxValues LowerOpaque(OnnxCall& call, Dimensions& dimensions, bool may_alias,

@@ -1,12 +1,10 @@
 #include "planner/import/onnx/reader.h"
 
-#include <filesystem>
 #include <utility>
 
 #include "planner/import/common/dynamic_axes.h"
 #include "planner/import/onnx/lower.h"
 #include "planner/import/onnx/model.h"
-#include "planner/import/onnx/opaque.h"
 
 namespace memplan::onnx {
 namespace {
@@ -89,46 +87,6 @@ Graph ReadGraph(const std::string& path, std::span<const DimBinding> dims) {
   graph.fingerprint = Fingerprint(model, graph.dims, lowerer.shapes_digest());
   graph.saved_weights = ListSavedWeights(model);
   return graph;
-}
-
-void AddLocations(const SourceGraph& graph, std::set<std::string>& locations);
-
-void AddLocations(const std::vector<Attribute>& attributes,
-                  std::set<std::string>& locations) {
-  for (const Attribute& attribute : attributes) {
-    for (const SourceTensor& tensor : attribute.tensors) {
-      locations.insert(tensor.location);
-    }
-    for (const SourceGraph& graph : attribute.graphs) {
-      AddLocations(graph, locations);
-    }
-  }
-}
-
-void AddLocations(const SourceGraph& graph, std::set<std::string>& locations) {
-  for (const auto& [name, tensor] : graph.initializers) {
-    locations.insert(tensor.location);
-  }
-  for (const SourceNode& node : graph.nodes) {
-    AddLocations(node.attributes, locations);
-  }
-}
-
-std::vector<std::string> DataFiles(const std::filesystem::path& path) {
-  const Model model = ParseModel(path.string());
-  std::set<std::string> locations;
-  AddLocations(model.graph, locations);
-  for (const auto& [key, function] : model.functions) {
-    AddLocations(function.body, locations);
-    AddLocations(function.defaults, locations);
-  }
-  locations.erase("");
-  std::vector<std::string> files;
-  files.reserve(locations.size());
-  for (const std::string& location : locations) {
-    files.push_back((path.parent_path() / location).string());
-  }
-  return files;
 }
 
 }  // namespace

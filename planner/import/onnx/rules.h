@@ -14,20 +14,13 @@ using Rules = RuleTable<OnnxCall>;
 
 const Rules& AllRules();
 
-// Identity, Dropout, Reshape, Flatten, Squeeze, Unsqueeze, Transpose, Slice,
-// Split, Expand, BitCast.
+void AddControlRules(Rules& rules);
 void AddViewRules(Rules& rules);
-// Cast, CastLike, Concat*, Tile, Pad, CenterCropPad, Trilu, DepthToSpace,
-// SpaceToDepth, ReverseSequence.
 void AddCopyRules(Rules& rules);
-// Gather*, Scatter*, TensorScatter, OneHot, Compress, NonZero, Unique.
 void AddIndexRules(Rules& rules);
-// Constant, ConstantOfShape, Shape, Size, Range, EyeLike, Random*, Bernoulli,
-// Multinomial.
 void AddFactoryRules(Rules& rules);
-// Sequence*, SplitToSequence.
 void AddSequenceRules(Rules& rules);
-// Everything that does arithmetic, Where included: the files in compute/.
+// Those that do arithmetic are in compute/.
 void AddElementwiseRules(Rules& rules);
 void AddReductionRules(Rules& rules);
 void AddNormRules(Rules& rules);
@@ -38,5 +31,37 @@ void AddResizeRules(Rules& rules);
 void AddQuantizedRules(Rules& rules);
 void AddPlannedRules(Rules& rules);
 void AddClassicalRules(Rules& rules);
+
+// What the families share.
+
+// The shape of an input. Refuses a rank outside [least, most].
+const Dims& RankedShape(const OnnxCall& call, size_t input, size_t least,
+                        size_t most = SIZE_MAX);
+
+// CheckAxes, where an empty list stands for all.
+Dims AxesOrAll(const Dims& given, size_t rank);
+
+// `whole / parts`. Refuses a division that is not exact.
+int64_t Divide(int64_t whole, int64_t parts);
+
+// Declares the first result to have the first input's type and shape.
+void DeclareLikeInput(OnnxCall& call);
+Tensor ResultLikeInput(OnnxCall& call);
+
+// The type that an attribute names, unless it is absent or 0.
+Type TypeAttribute(const OnnxCall& call, llvm::StringRef name, Type fallback);
+
+// By NumPy's rules for matmul. Refuses operands that do not fit.
+Dims ProductShape(const Dims& a, const Dims& b);
+// That of Gemm, by its attributes.
+Dims GemmShape(const OnnxCall& call, size_t a, size_t b);
+
+// y[..., :] = table[ids[...], :]
+void GatherRows(OnnxCall& call, const Tensor& table, const Tensor& ids,
+                const Tensor& y);
+
+// Applies the `activation` of a fused operator to its result, in place.
+void ActivateFused(OnnxCall& call, const Tensor& y,
+                   const std::vector<double>& parameters);
 
 }  // namespace memplan::onnx

@@ -4,7 +4,6 @@
 #include <algorithm>
 #include <utility>
 
-#include "planner/import/onnx/importer.h"
 #include "planner/import/onnx/rules.h"
 
 namespace memplan::onnx {
@@ -34,21 +33,6 @@ int64_t PositionIn(const OnnxCall& call, size_t input, int64_t length,
   return given[0] < 0 ? given[0] + length : given[0];
 }
 
-void LowerSequenceInsert(OnnxCall& call) {
-  OnnxValues items = call.ItemsOf(0);
-  const int64_t length = std::ssize(items);
-  items.insert(items.begin() + PositionIn(call, 2, length, length),
-               call.ValueOf(1));
-  ReturnItems(call, std::move(items));
-}
-
-void LowerSequenceErase(OnnxCall& call) {
-  OnnxValues items = call.ItemsOf(0);
-  const int64_t length = std::ssize(items);
-  items.erase(items.begin() + PositionIn(call, 1, length, length - 1));
-  ReturnItems(call, std::move(items));
-}
-
 void LowerSequenceAt(OnnxCall& call) {
   const OnnxValues& items = call.ItemsOf(0);
   const int64_t length = std::ssize(items);
@@ -58,14 +42,11 @@ void LowerSequenceAt(OnnxCall& call) {
     return item.type == first.type && item.shape == first.shape;
   });
   if (call.IsConstant(1) || !alike) {
-    call.ReturnValue(items[PositionIn(call, 1, length, length - 1)]);
-    return;
+    return call.ReturnValue(items[PositionIn(call, 1, length, length - 1)]);
   }
   // Data chooses among tensors of one shape, which are stacked for it.
   const Tensor y = call.Result(0, first.type, first.shape);
-  Dims shape = first.shape;
-  shape.insert(shape.begin(), length);
-  const Tensor stack = call.Temporary(y.dtype, shape);
+  const Tensor stack = call.Temporary(y.dtype, WithAxis(y.shape, 0, length));
   for (int64_t i = 0; i < length; ++i) {
     call.Copy(items[i].tensor, Select(stack, 0, i));
   }
@@ -118,11 +99,22 @@ void LowerSplitToSequence(OnnxCall& call) {
 }  // namespace
 
 void AddSequenceRules(Rules& rules) {
-  rules.AddView("SequenceEmpty", [](OnnxCall& call) { ReturnItems(call, {}); });
+  rules.AddView("SequenceEmpty", ReturnItems, OnnxValues());
   rules.AddView("SequenceConstruct",
                 [](OnnxCall& call) { ReturnItems(call, call.AllValues()); });
-  rules.AddView("SequenceInsert", LowerSequenceInsert);
-  rules.AddView("SequenceErase", LowerSequenceErase);
+  rules.AddView("SequenceInsert", [](OnnxCall& call) {
+    OnnxValues items = call.ItemsOf(0);
+    const int64_t length = std::ssize(items);
+    items.insert(items.begin() + PositionIn(call, 2, length, length),
+                 call.ValueOf(1));
+    ReturnItems(call, std::move(items));
+  });
+  rules.AddView("SequenceErase", [](OnnxCall& call) {
+    OnnxValues items = call.ItemsOf(0);
+    const int64_t length = std::ssize(items);
+    items.erase(items.begin() + PositionIn(call, 1, length, length - 1));
+    ReturnItems(call, std::move(items));
+  });
   rules.AddView("SequenceAt", LowerSequenceAt);
   rules.AddView("SplitToSequence", LowerSplitToSequence);
   rules.Add("SequenceLength", [](OnnxCall& call) {

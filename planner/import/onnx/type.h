@@ -2,7 +2,7 @@
 #pragma once
 
 #include <cstdint>
-#include <string_view>
+#include <string>
 
 #include "schema/dtype.h"
 
@@ -19,16 +19,18 @@ class Type {
   static Type FromCode(int64_t code);
 
   int code() const { return code_; }
-  int bits() const;
-  bool packed() const { return bits() < 8; }
+  int bits() const { return bits_; }
+  bool packed() const { return bits_ < 8; }
   // That of its storage: kU8 if it is packed.
-  DType dtype() const;
-  std::string_view name() const;
+  DType dtype() const { return dtype_; }
+  std::string name() const;
 
   bool operator==(const Type&) const = default;
 
  private:
   int code_ = 0;
+  int bits_ = 0;
+  DType dtype_;
 };
 
 }  // namespace memplan::onnx

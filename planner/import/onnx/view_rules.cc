@@ -4,7 +4,6 @@
 #include <numeric>
 
 #include "llvm/ADT/STLExtras.h"
-#include "planner/import/onnx/importer.h"
 #include "planner/import/onnx/rules.h"
 
 namespace memplan::onnx {
@@ -58,15 +57,6 @@ void LowerReshape(OnnxCall& call) {
   ReturnReshaped(call, shape);
 }
 
-void LowerFlatten(OnnxCall& call) {
-  const std::span<const int64_t> from = call.Shape(0);
-  // The axis may be one past the last.
-  const int64_t given = call.Int("axis", 1);
-  const size_t axis = CheckAxis(given, from.size() + (given >= 0 ? 1 : 0));
-  ReturnReshaped(
-      call, {ElementCount(from.first(axis)), ElementCount(from.subspan(axis))});
-}
-
 void LowerSqueeze(OnnxCall& call) {
   const Dims& from = call.Shape(0);
   const Dims axes = call.IntsOrInput("axes", 1);
@@ -109,7 +99,7 @@ void LowerTranspose(OnnxCall& call) {
   }
   Dims shape;
   for (const int64_t axis : order) shape.push_back(from[axis]);
-  call.Declare(0, call.TypeOf(0), shape);
+  call.DeclareShape(shape);
   call.Return(Permute(call.In(0), order));
 }
 
@@ -154,7 +144,7 @@ void LowerSlice(OnnxCall& call) {
   for (const int64_t axis : axes) shape[axis] = kUnknownExtent;
   call.DeclarePartly(0, call.TypeOf(0), shape);
   // A later start leaves less, so one at its bound does not bound the result.
-  if (call.Has(1) && call.ValueOf(1).sizing.kind >= Sizing::kDerived) {
+  if (call.Has(1) && call.ValueOf(1).sizing.derived()) {
     throw DataDependent("where it starts");
   }
   const Dims starts = call.IntsOrInput("starts", 1);
@@ -208,16 +198,9 @@ void LowerSplit(OnnxCall& call) {
   }
 }
 
-void LowerExpand(OnnxCall& call) {
-  DeclareRankFrom(call, call.TypeOf(0), 1, call.Shape(0).size());
-  const Dims shape = BroadcastShapes(call.Shape(0), call.ConstantInts(1));
-  call.Declare(0, call.TypeOf(0), shape);
-  call.Return(BroadcastTo(call.In(0), shape));
-}
-
 void LowerDropout(OnnxCall& call) {
   const Type mask = call.opset() >= 10 ? DType::kBool : call.TypeOf(0);
-  call.Declare(0, call.TypeOf(0), call.Shape(0));
+  DeclareLikeInput(call);
   call.Declare(1, mask, call.Shape(0));
   const auto is_zero = [&](size_t input) {
     return call.Has(input) && call.IsConstant(input) &&
@@ -235,8 +218,7 @@ void LowerBitCast(OnnxCall& call) {
   OnnxValue value = call.ValueOf(0);
   const Type type = Type::FromCode(call.Int("to"));
   if (type.bits() != value.type.bits()) {
-    Refuse("{0} and {1} differ in width", std::string(value.type.name()),
-           std::string(type.name()));
+    Refuse("{0} and {1} differ in width", value.type.name(), type.name());
   }
   value.type = type;
   value.tensor.dtype = type.dtype();
@@ -250,13 +232,25 @@ void AddViewRules(Rules& rules) {
     call.ReturnValue(call.ValueOrSequence(0));
   });
   rules.AddView("Reshape", LowerReshape);
-  rules.AddView("Flatten", LowerFlatten);
+  rules.AddView("Flatten", [](OnnxCall& call) {
+    const std::span<const int64_t> from = call.Shape(0);
+    // The axis may be one past the last.
+    const int64_t given = call.Int("axis", 1);
+    const size_t axis = CheckAxis(given, from.size() + (given >= 0 ? 1 : 0));
+    ReturnReshaped(call, {ElementCount(from.first(axis)),
+                          ElementCount(from.subspan(axis))});
+  });
   rules.AddView("Squeeze", LowerSqueeze);
   rules.AddView("Unsqueeze", LowerUnsqueeze);
   rules.AddView("Transpose", LowerTranspose);
   rules.AddView("Slice", LowerSlice);
   rules.AddView("Split", LowerSplit);
-  rules.AddView("Expand", LowerExpand);
+  rules.AddView("Expand", [](OnnxCall& call) {
+    DeclareRankFrom(call, call.TypeOf(0), 1, call.Shape(0).size());
+    const Dims shape = BroadcastShapes(call.Shape(0), call.ConstantInts(1));
+    call.DeclareShape(shape);
+    call.Return(BroadcastTo(call.In(0), shape));
+  });
   rules.AddView("Dropout", LowerDropout);
   rules.AddView("BitCast", LowerBitCast);
 }

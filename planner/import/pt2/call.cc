@@ -1,5 +1,6 @@
 #include "planner/import/pt2/call.h"
 
+#include <algorithm>
 #include <utility>
 
 namespace memplan::pt2 {
@@ -47,7 +48,7 @@ std::vector<OptionalTensor> AtenCall::OptionalList(Key key) const {
   for (const Argument& item : Get(key, Kind::kList).items) {
     tensors.emplace_back();
     if (item.kind == Kind::kNone) continue;
-    Require(item.kind == Kind::kTensor);
+    Require(item.is_tensor());
     tensors.back() = importer_.TensorOf(item.value);
   }
   return tensors;
@@ -63,7 +64,7 @@ std::vector<Tensor> AtenCall::List(Key key) const {
 
 Input AtenCall::TensorOrNumber(Key key) const {
   const Argument* argument = Find(key);
-  if (argument != nullptr && argument->kind == Kind::kTensor) return In(key);
+  if (argument != nullptr && argument->is_tensor()) return In(key);
   return Number(key);
 }
 
@@ -119,6 +120,19 @@ Tensor AtenCall::Result(size_t index) {
   return *result;
 }
 
+OptionalTensor AtenCall::Gradient(size_t position) {
+  const std::span<const Argument> outputs = node_.outputs;
+  const Dims mask = Ints("output_mask");
+  Require(position < mask.size() && outputs.size() == mask.size());
+  if (!outputs[position].is_tensor()) return {};
+  const Tensor result = Result(
+      std::ranges::count_if(outputs.first(position), &Argument::is_tensor));
+  if (mask[position] != 0) return result;
+  // Tracing gives some operators a result that their kernels leave undefined.
+  Fill(result, 0);
+  return {};
+}
+
 Tensor AtenCall::CopyOfSelf() {
   Tensor y = Result();
   Copy(In(0), y);
@@ -127,11 +141,8 @@ Tensor AtenCall::CopyOfSelf() {
 
 void AtenCall::Return(const Tensor& view, size_t index) {
   Require(index < result_count());
-  if (copies_views_ || destination_) {
-    Copy(view, Result(index));
-  } else {
-    results_[index] = view;
-  }
+  if (copies_views_ || destination_) return Copy(view, Result(index));
+  results_[index] = view;
 }
 
 Tensor AtenCall::Temporary(DType dtype, const Dims& shape) {
@@ -172,8 +183,8 @@ void AtenCall::MoveOntoDestination(OriginId origin) {
       Retarget(operand.tensor, storage);
     }
     if (node.op == Op::kCopy &&
-        node.operands[0].tensor.dtype == node.operands[1].tensor.dtype &&
-        SameElements(node.operands[0].tensor, node.operands[1].tensor)) {
+        node.tensor(CopyOp::kX).dtype == node.tensor(CopyOp::kY).dtype &&
+        SameElements(node.tensor(CopyOp::kX), node.tensor(CopyOp::kY))) {
       continue;
     }
     overwritten |= writes;

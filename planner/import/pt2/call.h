@@ -58,6 +58,9 @@ class AtenCall : public Builder {
   const Tensor& Expected(size_t index = 0) const;
   // Where to write a result.
   Tensor Result(size_t index = 0);
+  // Where to write result `position` of a backward operator, counting those
+  // that are None. Nothing if `output_mask` does not ask for it.
+  OptionalTensor Gradient(size_t position);
   // Copies the first argument to the result, which the rule goes on to update.
   // The copy vanishes from an in-place form.
   Tensor CopyOfSelf();

@@ -31,7 +31,7 @@ struct Transfer {
 };
 
 // Throws Unsupported for what must stay opaque. Whether it does may not depend
-// on the rank, or the members would no longer meet.
+// on the rank, or the members would take different transfers.
 class TransferWriter : public Builder {
  public:
   TransferWriter(Graph& graph, const Node& node,
@@ -237,7 +237,7 @@ std::optional<std::vector<Transfer>> TransfersOf(
     Require(inputs.size() == results.size());
     TransferWriter writer(graph, node, members);
     std::vector<Transfer> transfers;
-    transfers.reserve(inputs.size());
+
     for (size_t i = 0; i < inputs.size(); ++i) {
       transfers.push_back(writer.Lower(inputs[i], results[i]));
     }
@@ -249,9 +249,9 @@ std::optional<std::vector<Transfer>> TransfersOf(
 
 // Lists an entry point's nodes anew, and ends each transfer at its wait, or
 // before the first node that cannot run beside it.
-class FlightScheduler {
+class TransferScheduler {
  public:
-  FlightScheduler(Graph& graph, std::span<const uint32_t> members)
+  TransferScheduler(Graph& graph, std::span<const uint32_t> members)
       : graph_(graph), members_(members) {}
 
   std::vector<Node> Run(std::span<const Node> nodes) && {
@@ -259,7 +259,7 @@ class FlightScheduler {
       const std::span<const Node> part = nodes.first(WithRegion(nodes));
       nodes = nodes.subspan(part.size());
       // A region holds no events, so what it waits for must end before it.
-      for (const Node& node : part) LandBefore(node);
+      for (const Node& node : part) WaitBefore(node);
       if (IsFunctionalCollective(part[0])) {
         if (auto transfers = TransfersOf(graph_, part[0], members_)) {
           for (Transfer& transfer : *transfers) Launch(std::move(transfer));
@@ -268,14 +268,14 @@ class FlightScheduler {
       }
       for (const Node& node : part) Keep(node);
     }
-    while (!flights_.empty()) Land(0);
+    while (!in_flight_.empty()) Wait(0);
     return std::move(listed_);
   }
 
  private:
-  struct Flight {
+  struct InFlight {
     Transfer transfer;
-    uint32_t name = 0;
+    uint32_t event = 0;
     // In the new list: one past its last step.
     size_t end = 0;
   };
@@ -286,7 +286,7 @@ class FlightScheduler {
     int depth = 0;
     do {
       const Op op = nodes[count++].op;
-      if (op == Op::kLoop || op == Op::kIf) ++depth;
+      if (OpensRegion(op)) ++depth;
       if (op == Op::kEnd) --depth;
     } while (depth > 0);
     return count;
@@ -304,12 +304,12 @@ class FlightScheduler {
            });
   }
 
-  void LandBefore(const Node& node) {
-    for (size_t i = 0; i < flights_.size();) {
+  void WaitBefore(const Node& node) {
+    for (size_t i = 0; i < in_flight_.size();) {
       if (llvm::any_of(node.operands, [&](const Operand& x) {
-            return Disturbs(x, flights_[i].transfer);
+            return Disturbs(x, in_flight_[i].transfer);
           })) {
-        Land(i);
+        Wait(i);
       } else {
         ++i;
       }
@@ -330,7 +330,7 @@ class FlightScheduler {
 
   void Launch(Transfer transfer) {
     // The tensors of a coalesced collective may share a storage.
-    for (const Node& step : transfer.start) LandBefore(step);
+    for (const Node& step : transfer.start) WaitBefore(step);
     ++launched_;
     for (Node step : transfer.start) {
       if (Communicates(step.op)) {
@@ -339,28 +339,28 @@ class FlightScheduler {
       }
       listed_.push_back(std::move(step));
     }
-    flights_.push_back({std::move(transfer), launched_, listed_.size()});
+    in_flight_.push_back({std::move(transfer), launched_, listed_.size()});
   }
 
-  void Land(size_t index) {
-    const Flight& flight = flights_[index];
-    if (flights_.size() == 1 && flight.end == listed_.size()) {
+  void Wait(size_t index) {
+    const InFlight& flight = in_flight_[index];
+    if (in_flight_.size() == 1 && flight.end == listed_.size()) {
       // Nothing runs beside it, and events would only hem the rewrites in.
       for (Node& step : std::span(listed_).last(flight.transfer.start.size())) {
         step.stream = 0;
         step.attributes.event = 0;
       }
     } else {
-      listed_.push_back({Op::kWait, {.event = flight.name}});
+      listed_.push_back({Op::kWait, {.event = flight.event}});
     }
     llvm::append_range(listed_, flight.transfer.finish);
-    flights_.erase(flights_.begin() + static_cast<ptrdiff_t>(index));
+    in_flight_.erase(in_flight_.begin() + static_cast<ptrdiff_t>(index));
   }
 
   Graph& graph_;
   std::span<const uint32_t> members_;
   std::vector<Node> listed_;
-  std::vector<Flight> flights_;
+  std::vector<InFlight> in_flight_;
   // What opaque nodes write, whose waits are still needed.
   std::set<StorageId> opaque_;
   uint32_t launched_ = 0;
@@ -425,7 +425,7 @@ std::map<std::string, GroupClues> FindProcessGroups(const Graph& graph) {
 Graph LowerCollectives(Graph graph, std::span<const uint32_t> members) {
   EntryPoint& entry = graph.entry_points.front();
   MarkReceivers(graph, entry);
-  entry.nodes = FlightScheduler(graph, members).Run(entry.nodes);
+  entry.nodes = TransferScheduler(graph, members).Run(entry.nodes);
   return graph;
 }
 

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "planner/import/pt2/call.h"
 #include "planner/import/pt2/rules.h"
 #include "schema/limits.h"
 
@@ -12,13 +11,6 @@ namespace {
 void Concatenate(AtenCall& call, const std::vector<Tensor>& inputs,
                  int64_t dim) {
   call.Concat(inputs, WrapAxis(dim, call.Expected().rank()), call.Result());
-}
-
-void LowerStack(AtenCall& call) {
-  std::vector<Tensor> inputs = call.List(0);
-  const int64_t dim = call.Int("dim", 0);
-  for (Tensor& x : inputs) x = Unsqueeze(x, WrapAxis(dim, x.rank() + 1));
-  Concatenate(call, inputs, dim);
 }
 
 // Inputs of too low a rank gain axes of extent 1; a vector lies along
@@ -81,14 +73,6 @@ void Pad(AtenCall& call, PadMode mode) {
             after <= kMaxBytes && before + n + after == y.shape[axis]);
   }
   call.Pad(x, y, pads);
-}
-
-void LowerPad(AtenCall& call) {
-  const llvm::StringRef mode = call.Text("mode", "constant");
-  if (mode == "constant") return Pad(call, PadMode::kConstant);
-  if (mode == "reflect") return Pad(call, PadMode::kReflect);
-  Require(mode == "replicate" || mode == "circular");
-  Pad(call, mode == "circular" ? PadMode::kCircular : PadMode::kReplicate);
 }
 
 void LowerRepeatInterleave(AtenCall& call) {
@@ -162,20 +146,30 @@ void AddCopyRules(Rules& rules) {
   rules.Add("cat concat concatenate", [](AtenCall& call) {
     Concatenate(call, call.List(0), call.Int("dim", 0));
   });
-  rules.Add("stack", LowerStack);
-  rules.Add("vstack row_stack", [](AtenCall& call) { StackAlong(call, 0, 1); });
-  rules.Add("hstack column_stack",
-            [](AtenCall& call) { StackAlong(call, 1, 0); });
-  rules.Add("dstack", [](AtenCall& call) { StackAlong(call, 2, 1); });
+  rules.Add("stack", [](AtenCall& call) {
+    std::vector<Tensor> inputs = call.List(0);
+    const int64_t dim = call.Int("dim", 0);
+    for (Tensor& x : inputs) x = Unsqueeze(x, WrapAxis(dim, x.rank() + 1));
+    Concatenate(call, inputs, dim);
+  });
+  rules.Add("vstack row_stack", StackAlong, 0, 1);
+  rules.Add("hstack column_stack", StackAlong, 1, 0);
+  rules.Add("dstack", StackAlong, 2, 1);
   rules.Add("flip", [](AtenCall& call) { Flip(call, call.Ints("dims")); });
   rules.Add("flipud", [](AtenCall& call) { Flip(call, {0}); });
   rules.Add("fliplr", [](AtenCall& call) { Flip(call, {1}); });
   rules.Add("roll", LowerRoll);
-  rules.Add("pad constant_pad_nd", LowerPad);
-  rules.Add("reflection_pad1d reflection_pad2d reflection_pad3d",
-            [](AtenCall& call) { Pad(call, PadMode::kReflect); });
-  rules.Add("replication_pad1d replication_pad2d replication_pad3d",
-            [](AtenCall& call) { Pad(call, PadMode::kReplicate); });
+  rules.Add("pad constant_pad_nd", [](AtenCall& call) {
+    const llvm::StringRef mode = call.Text("mode", "constant");
+    if (mode == "constant") return Pad(call, PadMode::kConstant);
+    if (mode == "reflect") return Pad(call, PadMode::kReflect);
+    Require(mode == "replicate" || mode == "circular");
+    Pad(call, mode == "circular" ? PadMode::kCircular : PadMode::kReplicate);
+  });
+  rules.Add("reflection_pad1d reflection_pad2d reflection_pad3d", Pad,
+            PadMode::kReflect);
+  rules.Add("replication_pad1d replication_pad2d replication_pad3d", Pad,
+            PadMode::kReplicate);
   rules.Add("repeat tile", [](AtenCall& call) {
     call.Repeat(call.In(0), call.Result(), /*interleave=*/false);
   });
@@ -195,9 +189,8 @@ void AddCopyRules(Rules& rules) {
     const auto [y, x] = PairPixels(call.Result(), call.In(0), call.Int(1));
     call.Copy(x, y);
   });
-  rules.Add("tril",
-            [](AtenCall& call) { KeepTriangle(call, /*upper=*/false); });
-  rules.Add("triu", [](AtenCall& call) { KeepTriangle(call, /*upper=*/true); });
+  rules.Add("tril", KeepTriangle, /*upper=*/false);
+  rules.Add("triu", KeepTriangle, /*upper=*/true);
 }
 
 }  // namespace memplan::pt2

@@ -3,10 +3,8 @@
 
 #include <cmath>
 
-#include "planner/build/derivatives.h"
-#include "planner/import/pt2/call.h"
+#include "planner/build/formulas.h"
 #include "planner/import/pt2/rules.h"
-#include "planner/build/derivatives.h"
 
 namespace memplan::pt2 {
 namespace {
@@ -15,7 +13,7 @@ using enum Function;
 using P = const Pointwise&;
 
 Pointwise GeluGradient(const AtenCall& call, P g, P x) {
-  return ActivationGradient(
+  return formulas::ActivationGradient(
       call.Text("approximate", "") == "tanh" ? kGeluTanh : kGelu, g, x);
 }
 
@@ -41,7 +39,9 @@ constexpr std::pair<const char*, Derivative> kDerivatives[] = {
        return g * Pointwise(kSigmoid, {Pointwise(kNeg, {x})});
      }},
     {"silu_backward",
-     [](const AtenCall&, P g, P x) { return ActivationGradient(kSilu, g, x); }},
+     [](const AtenCall&, P g, P x) {
+       return formulas::ActivationGradient(kSilu, g, x);
+     }},
     {"mish_backward",
      [](const AtenCall&, P g, P x) {
        const Pointwise t(kTanh, {Pointwise(kSoftplus, {x, 1, 20})});
@@ -114,24 +114,6 @@ void LowerGluBackward(AtenCall& call) {
       .Store(call, Slice(dx, axis, half, half));
 }
 
-// The weight's gradient has x's shape: the graph goes on to sum it.
-void LowerPreluBackward(AtenCall& call) {
-  const Pointwise g = call.In(0);
-  const Pointwise x = call.In(1);
-  const Pointwise positive(kGt, {x, 0});
-  Choose(positive, 0, g * x).Store(call, call.Result(1));
-  Choose(positive, g, g * call.In(2)).Store(call, call.Result(0));
-}
-
-// The second result is PyTorch's scratch, which only its CPU kernels have.
-void LowerLogSigmoidForward(AtenCall& call) {
-  const Tensor x = call.In(0);
-  if (ElementCount(call.Expected(1).shape) > 0) {
-    Pointwise(kExp, {0 - Pointwise(kAbs, {x})}).Store(call, call.Result(1));
-  }
-  AllRules().Find("log_sigmoid")->lower(call);
-}
-
 }  // namespace
 
 void AddDerivativeRules(Rules& rules) {
@@ -140,8 +122,22 @@ void AddDerivativeRules(Rules& rules) {
   });
   rules.Add("elu_backward", LowerEluBackward);
   rules.Add("glu_backward", LowerGluBackward);
-  rules.Add("_prelu_kernel_backward", LowerPreluBackward);
-  rules.Add("log_sigmoid_forward", LowerLogSigmoidForward);
+  // The weight's gradient has x's shape: the graph goes on to sum it.
+  rules.Add("_prelu_kernel_backward", [](AtenCall& call) {
+    const Pointwise g = call.In(0);
+    const Pointwise x = call.In(1);
+    const Pointwise positive(kGt, {x, 0});
+    Choose(positive, 0, g * x).Store(call, call.Result(1));
+    Choose(positive, g, g * call.In(2)).Store(call, call.Result(0));
+  });
+  // The second result is PyTorch's scratch, which only its CPU kernels have.
+  rules.Add("log_sigmoid_forward", [](AtenCall& call) {
+    const Tensor x = call.In(0);
+    if (ElementCount(call.Expected(1).shape) > 0) {
+      Pointwise(kExp, {0 - Pointwise(kAbs, {x})}).Store(call, call.Result(1));
+    }
+    AllRules().Find("log_sigmoid")->lower(call);
+  });
 }
 
 }  // namespace memplan::pt2

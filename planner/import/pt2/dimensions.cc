@@ -39,15 +39,11 @@ struct Dimension {
   }
 };
 
-bool IsSymbol(const DynamicAxis& axis) {
-  return std::string_view(axis.expression).starts_with("Symbol");
-}
-
 // The axis by which each symbol is known to the user: the first that is the
 // symbol itself, or else the first derived from it.
 std::vector<Dimension> Representatives(std::vector<Dimension> all) {
   std::ranges::stable_partition(all, [](const Dimension& dimension) {
-    return IsSymbol(*dimension.axis);
+    return IsSymbol(dimension.axis->expression);
   });
   std::set<std::string> seen;
   std::erase_if(all, [&](const Dimension& dimension) {
@@ -106,7 +102,7 @@ void CheckAllBound(std::vector<Dimension> dimensions, const Ranges& ranges,
   });
   if (dimensions.empty()) return;
   std::vector<OpenAxis> open;
-  open.reserve(dimensions.size());
+
   for (const Dimension& dimension : dimensions) {
     open.push_back(Opened(dimension, RangeOf(ranges, dimension.symbol)));
   }
@@ -131,7 +127,7 @@ BoundDimensions BindDimensions(std::span<const DynamicAxis> axes,
   // symbols: `n // 2`, or `a + b`.
   const auto derived = [&](const DimBinding& binding) {
     const auto axis = std::ranges::find(axes, binding.name, &DynamicAxis::name);
-    return axis == axes.end() || IsSymbol(*axis) ? nullptr : &*axis;
+    return axis == axes.end() || IsSymbol(axis->expression) ? nullptr : &*axis;
   };
   const auto is_decided = [&](const DimBinding& binding) {
     const DynamicAxis* axis = derived(binding);

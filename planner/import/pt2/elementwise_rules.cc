@@ -7,7 +7,6 @@
 #include <numbers>
 
 #include "planner/build/formulas.h"
-#include "planner/import/pt2/call.h"
 #include "planner/import/pt2/rules.h"
 
 namespace memplan::pt2 {
@@ -77,7 +76,7 @@ constexpr std::pair<const char*, Function> kDirect[] = {
 
 void ApplyDirect(AtenCall& call, Function function) {
   std::vector<Input> inputs;
-  inputs.reserve(Arity(function));
+
   for (size_t i = 0; i < Arity(function); ++i) {
     inputs.push_back(call.TensorOrNumber(static_cast<int>(i)));
   }
@@ -114,13 +113,6 @@ void AddScaled(AtenCall& call, Key a, Key b, bool subtract) {
   }
   inputs.emplace_back(alpha);
   call.Map(kMulAdd, inputs, call.Result());
-}
-
-void LowerDivide(AtenCall& call) {
-  const llvm::StringRef mode = call.Text("rounding_mode", "");
-  Require(mode.empty() || mode == "floor" || mode == "trunc");
-  if (mode.empty()) return ApplyDirect(call, kDiv);
-  ApplyDirect(call, mode == "floor" ? kDivFloor : kDivTrunc);
 }
 
 void Clamp(const Chain& f) {
@@ -239,7 +231,7 @@ void Diff(const Chain& f) {
 using Formula = void (*)(const Chain& f);
 using F = const Chain&;
 
-constexpr std::pair<const char*, Formula> kActivations[] = {
+constexpr std::pair<const char*, Formula> kFormulas[] = {
     {"gelu",
      [](F f) {
        f(f.call.Text("approximate", "") == "tanh" ? kGeluTanh : kGelu, {f.x});
@@ -288,9 +280,6 @@ constexpr std::pair<const char*, Formula> kActivations[] = {
        f(kClamp, {f.x, -limit, limit});
        f(kSub, {f.x, f.y});
      }},
-};
-
-constexpr std::pair<const char*, Formula> kArithmetic[] = {
     {"clamp clip", Clamp},
     {"round special_round", Round},
     {"square", [](F f) { f(kMul, {f.x, f.x}); }},
@@ -338,17 +327,18 @@ constexpr std::pair<const char*, Formula> kArithmetic[] = {
 }  // namespace
 
 void AddElementwiseRules(Rules& rules) {
-  const auto apply = [](AtenCall& call, Formula formula) {
-    formula(Chain(call));
-  };
   rules.AddRows(kDirect, ApplyDirect);
-  rules.AddRows(kActivations, apply);
-  rules.AddRows(kArithmetic, apply);
-  rules.Add("add", [](AtenCall& call) { AddScaled(call, 0, 1, false); });
-  rules.Add("sub subtract",
-            [](AtenCall& call) { AddScaled(call, 0, 1, true); });
-  rules.Add("rsub", [](AtenCall& call) { AddScaled(call, 1, 0, true); });
-  rules.Add("div divide", LowerDivide);
+  rules.AddRows(kFormulas,
+                [](AtenCall& call, Formula formula) { formula(Chain(call)); });
+  rules.Add("add", AddScaled, 0, 1, /*subtract=*/false);
+  rules.Add("sub subtract", AddScaled, 0, 1, /*subtract=*/true);
+  rules.Add("rsub", AddScaled, 1, 0, /*subtract=*/true);
+  rules.Add("div divide", [](AtenCall& call) {
+    const llvm::StringRef mode = call.Text("rounding_mode", "");
+    Require(mode.empty() || mode == "floor" || mode == "trunc");
+    if (mode.empty()) return ApplyDirect(call, kDiv);
+    ApplyDirect(call, mode == "floor" ? kDivFloor : kDivTrunc);
+  });
 }
 
 }  // namespace memplan::pt2

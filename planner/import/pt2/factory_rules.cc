@@ -3,7 +3,6 @@
 
 #include <algorithm>
 
-#include "planner/import/pt2/call.h"
 #include "planner/import/pt2/rules.h"
 
 namespace memplan::pt2 {
@@ -11,20 +10,9 @@ namespace {
 
 void FillWith(AtenCall& call, Key key) {
   const Input value = call.TensorOrNumber(key);
-  if (const Tensor* tensor = std::get_if<Tensor>(&value)) {
-    call.Copy(*tensor, call.Result());
-  } else {
-    call.Fill(call.Result(), std::get<Scalar>(value));
-  }
-}
-
-void LowerLinspace(AtenCall& call) {
-  const Tensor y = call.Result();
-  Require(IsFloat(y.dtype));
-  const double start = call.Number("start").real;
-  const int64_t gaps = std::max<int64_t>(ElementCount(y.shape) - 1, 1);
-  call.Fill(y, start,
-            (call.Number("end").real - start) / static_cast<double>(gaps));
+  const Tensor* tensor = std::get_if<Tensor>(&value);
+  if (tensor != nullptr) return call.Copy(*tensor, call.Result());
+  call.Fill(call.Result(), std::get<Scalar>(value));
 }
 
 }  // namespace
@@ -37,14 +25,20 @@ void AddFactoryRules(Rules& rules) {
       [](AtenCall& call) { call.Fill(call.Result(), 0); });
   rules.Add("ones ones_like new_ones",
             [](AtenCall& call) { call.Fill(call.Result(), 1); });
-  rules.Add("full full_like new_full",
-            [](AtenCall& call) { FillWith(call, "fill_value"); });
-  rules.Add("fill", [](AtenCall& call) { FillWith(call, "value"); });
-  rules.Add("scalar_tensor", [](AtenCall& call) { FillWith(call, 0); });
+  rules.Add("full full_like new_full", FillWith, "fill_value");
+  rules.Add("fill", FillWith, "value");
+  rules.Add("scalar_tensor", FillWith, 0);
   rules.Add("arange prims.iota", [](AtenCall& call) {
     call.Fill(call.Result(), call.Number("start", 0), call.Number("step", 1));
   });
-  rules.Add("linspace", LowerLinspace);
+  rules.Add("linspace", [](AtenCall& call) {
+    const Tensor y = call.Result();
+    Require(IsFloat(y.dtype));
+    const double start = call.Number("start").real;
+    const int64_t gaps = std::max<int64_t>(ElementCount(y.shape) - 1, 1);
+    call.Fill(y, start,
+              (call.Number("end").real - start) / static_cast<double>(gaps));
+  });
   rules.Add("eye", [](AtenCall& call) { call.Eye(call.Result()); });
 }
 

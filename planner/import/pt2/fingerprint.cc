@@ -9,10 +9,6 @@ namespace {
 
 void AddGraph(const SourceGraph& graph, bool numbers, Digest& digest);
 
-void AddCount(size_t count, Digest& digest) {
-  digest.AddNumber(static_cast<int64_t>(count));
-}
-
 // Run-time numbers count only if `numbers`: most serve assertions, which never
 // do, so that the plans of earlier releases still match their models.
 void AddArgument(const Argument& argument, bool numbers, Digest& digest) {
@@ -26,20 +22,20 @@ void AddArgument(const Argument& argument, bool numbers, Digest& digest) {
   if (numbers && argument.run_number) {
     digest.AddNumber(Index(*argument.run_number));
   }
-  AddCount(argument.items.size(), digest);
+  digest.AddNumber(std::ssize(argument.items));
   for (const Argument& item : argument.items)
     AddArgument(item, numbers, digest);
   if (argument.graph) AddGraph(*argument.graph, numbers, digest);
 }
 
 void AddGraph(const SourceGraph& graph, bool numbers, Digest& digest) {
-  AddCount(graph.inputs.size(), digest);
+  digest.AddNumber(std::ssize(graph.inputs));
   for (const Argument& input : graph.inputs)
     AddArgument(input, numbers, digest);
   const auto counts = [&](const SourceNode& node) {
     return !node.asserts && (numbers || !node.computes_number);
   };
-  AddCount(std::ranges::count_if(graph.nodes, counts), digest);
+  digest.AddNumber(std::ranges::count_if(graph.nodes, counts));
   for (const SourceNode& node : graph.nodes) {
     if (!counts(node)) continue;
     digest.AddText(node.target);
@@ -49,7 +45,7 @@ void AddGraph(const SourceGraph& graph, bool numbers, Digest& digest) {
       digest.AddText(name);
       AddArgument(argument, numbers, digest);
     }
-    AddCount(node.results.size(), digest);
+    digest.AddNumber(std::ssize(node.results));
   }
   for (const Argument& output : graph.outputs)
     AddArgument(output, numbers, digest);
@@ -70,11 +66,11 @@ uint64_t Fingerprint(const Program& program) {
   AddGraph(program.graph, program.needs_numbers, digest);
   for (const SourceValue& value : program.values) {
     digest.AddNumber(static_cast<int64_t>(value.example.dtype));
-    AddCount(value.example.rank(), digest);
+    digest.AddNumber(std::ssize(value.example.shape));
     for (const int64_t extent : value.example.shape) digest.AddNumber(extent);
   }
   for (const Argument& input : program.graph.inputs) {
-    if (input.kind != Argument::Kind::kTensor) continue;
+    if (!input.is_tensor()) continue;
     AddStrides(program.value(input.value).example, digest);
   }
   for (const InputSpec& spec : program.input_specs) {

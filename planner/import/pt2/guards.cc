@@ -1,4 +1,5 @@
-#include "planner/import/pt2/guards.h"
+// The conditions on input sizes under which the traced graph is the model.
+// PyTorch saves them as Python: `(L['x'].size()[0] % 2) == 0`.
 
 #include <algorithm>
 #include <functional>
@@ -7,6 +8,8 @@
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/ADT/StringSet.h"
 #include "planner/import/common/python_expression.h"
+#include "planner/import/common/sympy.h"
+#include "planner/import/pt2/values.h"
 
 namespace memplan::pt2 {
 namespace {
@@ -66,7 +69,7 @@ class Inputs {
       return input->kind == Argument::Kind::kNumber ? input->number
                                                     : MaybeNumber();
     }
-    if (input->kind != Argument::Kind::kTensor) return {};
+    if (!input->is_tensor()) return {};
     const SourceValue& value = program_.value(input->value);
     if (!value.fault.empty()) return {};
     const Json layout = layouts_.find(value.name)->second;
@@ -97,10 +100,7 @@ class Inputs {
     const std::optional<int64_t> hint = HintOf(stride);
     if (!hint) return by_sizes;
     const StringRef text = stride["as_expr"]["expr_str"].Text();
-    return std::string_view(text).starts_with("Symbol") &&
-                   !sizes_.contains(text)
-               ? *hint
-               : by_sizes;
+    return IsSymbol(text) && !sizes_.contains(text) ? *hint : by_sizes;
   }
 
   const Argument* Resolve(llvm::ArrayRef<StringRef> path) const {

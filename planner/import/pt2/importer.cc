@@ -61,7 +61,7 @@ void ProgramImporter::Bind(ValueId id, Tensor tensor) {
 }
 
 Tensor ProgramImporter::TensorOf(const Argument& leaf, OriginId origin) {
-  if (leaf.kind == Argument::Kind::kTensor) return TensorOf(leaf.value);
+  if (leaf.is_tensor()) return TensorOf(leaf.value);
   if (leaf.run_number && numbers_[Index(*leaf.run_number)]) {
     return *numbers_[Index(*leaf.run_number)];
   }
@@ -78,14 +78,14 @@ Tensor ProgramImporter::TensorOf(const Argument& leaf, OriginId origin) {
 }
 
 void ProgramImporter::Bind(const Argument& leaf, const Tensor& tensor) {
-  if (leaf.kind == Argument::Kind::kTensor) Bind(leaf.value, tensor);
+  if (leaf.is_tensor()) Bind(leaf.value, tensor);
   if (!leaf.run_number) return;
   if (tensor.rank() != 0) Refuse("a tensor stands where a number should");
   numbers_[Index(*leaf.run_number)] = tensor;
 }
 
 Tensor ProgramImporter::AddFor(const Argument& leaf) {
-  if (leaf.kind == Argument::Kind::kTensor) {
+  if (leaf.is_tensor()) {
     return AddLike(program_.value(leaf.value).name.str(), Example(leaf.value));
   }
   if (!leaf.run_number) return AddNumber("number", leaf.number.dtype);

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "llvm/ADT/STLExtras.h"
-#include "planner/import/pt2/call.h"
 #include "planner/import/pt2/rules.h"
 
 namespace memplan::pt2 {
@@ -84,15 +83,6 @@ void LowerIndexPut(AtenCall& call) {
           Wrapping(accumulate));
 }
 
-void LowerMaskedScatter(AtenCall& call) {
-  const Tensor y = call.Result();
-  const Tensor mask = BroadcastTo(call.In("mask"), y.shape);
-  const int64_t count = ElementCount(call.In("source").shape);
-  const Tensor source = call.ReshapeOrCopy(call.In("source"), {count});
-  call.Gather(Indexed(source, {RankAmongTrue(call, mask, count)}), y);
-  call.MaskedFill(mask, y, call.In(0), y);
-}
-
 void LowerGather(AtenCall& call) {
   // An empty index may have any rank.
   if (ElementCount(call.Expected().shape) == 0)
@@ -134,23 +124,6 @@ void LowerScatter(AtenCall& call) {
                       : Input(call.Number("value"));
   Scatter(call, ElementsAt(y, call.Axis("dim", y.rank()), index), values,
           {.accumulate = !reduce.empty() || call.node().name.contains("add")});
-}
-
-void LowerIndexAdd(AtenCall& call) {
-  Tensor source = call.In("source");
-  if (const Scalar alpha = call.Number("alpha", 1); alpha.real != 1) {
-    source = call.Apply(Function::kMul, {source, alpha}, source.dtype);
-  }
-  Scatter(call, AlongVector(call, call.CopyOfSelf()), source,
-          {.accumulate = true});
-}
-
-void LowerOneHot(AtenCall& call) {
-  const Tensor x = call.In(0);
-  const Tensor y = call.Result();
-  call.Fill(y, 0);
-  Require(y.rank() > 0);
-  Scatter(call, ElementsAt(y, y.rank() - 1, Unsqueeze(x, x.rank())), 1);
 }
 
 void LowerEmbeddingBackward(AtenCall& call) {
@@ -206,7 +179,14 @@ void AddIndexRules(Rules& rules) {
   rules.Add("take", LowerTake);
   rules.Add("take_along_dim", LowerTakeAlongDim);
   rules.Add("index_put _unsafe_index_put _index_put_impl", LowerIndexPut);
-  rules.Add("masked_scatter", LowerMaskedScatter);
+  rules.Add("masked_scatter", [](AtenCall& call) {
+    const Tensor y = call.Result();
+    const Tensor mask = BroadcastTo(call.In("mask"), y.shape);
+    const int64_t count = ElementCount(call.In("source").shape);
+    const Tensor source = call.ReshapeOrCopy(call.In("source"), {count});
+    call.Gather(Indexed(source, {RankAmongTrue(call, mask, count)}), y);
+    call.MaskedFill(mask, y, call.In(0), y);
+  });
   rules.Add("scatter scatter_add scatter_reduce", LowerScatter);
   rules.Add("index_copy", [](AtenCall& call) {
     Scatter(call, AlongVector(call, call.CopyOfSelf()), call.In("source"));
@@ -215,16 +195,26 @@ void AddIndexRules(Rules& rules) {
     Scatter(call, AlongVector(call, call.CopyOfSelf()),
             call.TensorOrNumber("value"), Wrapping());
   });
-  rules.Add("index_add", LowerIndexAdd);
-  rules.Add("one_hot", LowerOneHot);
+  rules.Add("index_add", [](AtenCall& call) {
+    Tensor source = call.In("source");
+    if (const Scalar alpha = call.Number("alpha", 1); alpha.real != 1) {
+      source = call.Apply(Function::kMul, {source, alpha}, source.dtype);
+    }
+    Scatter(call, AlongVector(call, call.CopyOfSelf()), source,
+            {.accumulate = true});
+  });
+  rules.Add("one_hot", [](AtenCall& call) {
+    const Tensor x = call.In(0);
+    const Tensor y = call.Result();
+    call.Fill(y, 0);
+    Require(y.rank() > 0);
+    Scatter(call, ElementsAt(y, y.rank() - 1, Unsqueeze(x, x.rank())), 1);
+  });
   rules.Add("embedding_dense_backward", LowerEmbeddingBackward);
-  for (const size_t axes : {2, 3}) {
-    rules.Add(
-        Format(
-            "max_pool{0}d_with_indices_backward adaptive_max_pool{0}d_backward",
-            axes),
-        [axes](AtenCall& call) { MaxPoolBackward(call, axes); });
-  }
+  rules.Add("max_pool2d_with_indices_backward adaptive_max_pool2d_backward",
+            MaxPoolBackward, /*axes=*/2);
+  rules.Add("max_pool3d_with_indices_backward adaptive_max_pool3d_backward",
+            MaxPoolBackward, /*axes=*/3);
 }
 
 }  // namespace memplan::pt2

@@ -2,7 +2,6 @@
 // that what has the size of the logits can run a few rows at a time.
 
 #include "planner/build/pointwise.h"
-#include "planner/import/pt2/call.h"
 #include "planner/import/pt2/rules.h"
 
 namespace memplan::pt2 {

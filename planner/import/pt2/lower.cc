@@ -6,7 +6,6 @@
 #include "planner/import/pt2/collectives.h"
 #include "planner/import/pt2/effects.h"
 #include "planner/import/pt2/rules.h"
-#include "planner/import/pt2/waits.h"
 #include "planner/import/pt2/weights.h"
 
 namespace memplan::pt2 {
@@ -71,10 +70,7 @@ bool TouchesBounded(const SourceNode& node, const Program& program) {
 }
 
 void LowerNode(const SourceNode& node, ProgramImporter& importer) {
-  if (node.computes_number) {
-    LowerNumber(node, importer);
-    return;
-  }
+  if (node.computes_number) return LowerNumber(node, importer);
   if (node.asserts && Attempt(node, importer, LowerAssertion)) return;
   if (LowerControlFlow(node, importer) || BindInnerWeight(node, importer))
     return;
@@ -93,7 +89,7 @@ void LowerNode(const SourceNode& node, ProgramImporter& importer) {
   // `cache[n.item()] = x` must still make the cache state.
   const Argument* self = call.Find(0);
   if (bounded && node.space == "aten" && !effects.fresh && self != nullptr &&
-      self->kind == Argument::Kind::kTensor) {
+      self->is_tensor()) {
     for (const ValueId id : node.results) {
       importer.NoteView(importer.TensorOf(id).storage, call.In(0).storage);
     }
@@ -113,6 +109,15 @@ void LowerNodes(const SourceGraph& graph, ProgramImporter& importer) {
           AboutNode(OriginOf(importer.program(), node), refusal.what()));
     }
   }
+}
+
+const Rules& AllRules() {
+  static const Rules all = {
+      AddViewRules,        AddCopyRules,       AddFactoryRules,
+      AddElementwiseRules, AddReductionRules,  AddNormRules,
+      AddMatmulRules,      AddWindowRules,     AddIndexRules,
+      AddLossRules,        AddDerivativeRules, AddNormBackwardRules};
+  return all;
 }
 
 }  // namespace memplan::pt2

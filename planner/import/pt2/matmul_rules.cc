@@ -1,9 +1,7 @@
 // Matrix products and attention. Operands are cast to the result's type, from
 // which they differ under autocast.
 
-#include "planner/build/builder.h"
 #include "planner/build/einsum.h"
-#include "planner/import/pt2/call.h"
 #include "planner/import/pt2/rules.h"
 
 namespace memplan::pt2 {
@@ -21,16 +19,15 @@ void Multiply(AtenCall& call, Tensor a, Tensor b,
 }
 
 void LowerEinsum(AtenCall& call) {
-  const Einsum einsum(call.Text("equation", ""), call.List("tensors"));
-  Require(einsum.ResultShape() == call.Expected().shape);
-  if (const OptionalTensor view = einsum.View()) return call.Return(*view);
-  einsum.Lower(call, call.Result());
-}
-
-void LowerLinear(AtenCall& call) {
-  Tensor weight = call.In("weight");
-  if (weight.rank() == 2) weight = Transpose(weight, 0, 1);
-  Multiply(call, call.In(0), weight, call.OptionalIn("bias"));
+  const auto result = [&](const Dims& shape) {
+    Require(shape == call.Expected().shape);
+    return call.Result();
+  };
+  if (const auto view = Einsum(call, call.Text("equation", ""),
+                               call.List("tensors"), result)) {
+    Require(view->shape == call.Expected().shape);
+    call.Return(*view);
+  }
 }
 
 // [B, H, rows, columns], from a tensor with any number of batch axes.
@@ -152,7 +149,11 @@ void AddMatmulRules(Rules& rules) {
   rules.Add("addmm addmv baddbmm", [](AtenCall& call) {
     Multiply(call, call.In(1), call.In(2), call.In(0));
   });
-  rules.Add("linear", LowerLinear);
+  rules.Add("linear", [](AtenCall& call) {
+    Tensor weight = call.In("weight");
+    if (weight.rank() == 2) weight = Transpose(weight, 0, 1);
+    Multiply(call, call.In(0), weight, call.OptionalIn("bias"));
+  });
   rules.AddView("einsum", LowerEinsum);
   rules.Add("scaled_dot_product_attention", LowerAttention);
   for (const char* kernel : {"flash_attention_for_cpu", "flash_attention",

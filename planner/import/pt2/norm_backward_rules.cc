@@ -1,8 +1,6 @@
 // The backward operators of layer, RMS, group and batch norm.
 
 #include "planner/build/pointwise.h"
-#include "planner/import/pt2/call.h"
-#include "planner/import/pt2/gradients.h"
 #include "planner/import/pt2/rules.h"
 
 namespace memplan::pt2 {
@@ -22,7 +20,7 @@ struct NormView {
 OptionalTensor AffineGradients(AtenCall& call, const NormView& view,
                                const Pointwise& normalized) {
   const Tensor g = view.of(call.In(0));
-  OptionalTensor dx = WantedGradient(call, 0);
+  OptionalTensor dx = call.Gradient(0);
   if (dx) dx = view.of(*dx);
   Require(view.affine_shape.size() == g.rank());
   Dims summed;
@@ -30,11 +28,11 @@ OptionalTensor AffineGradients(AtenCall& call, const NormView& view,
     if (view.affine_shape[axis] == 1) summed.push_back(axis);
   }
   if (call.node().outputs.size() > 2) {
-    if (const auto bias = WantedGradient(call, 2)) {
+    if (const auto bias = call.Gradient(2)) {
       call.Reduce(Reduction::kSum, g, summed, *bias);
     }
   }
-  if (const auto weight = WantedGradient(call, 1)) {
+  if (const auto weight = call.Gradient(1)) {
     const Tensor products = dx ? *dx : call.Temporary(g.dtype, g.shape);
     (normalized * g).Store(call, products);
     call.Reduce(Reduction::kSum, products, summed, *weight);

@@ -2,7 +2,6 @@
 
 #include <cfloat>
 
-#include "planner/import/pt2/call.h"
 #include "planner/import/pt2/rules.h"
 
 namespace memplan::pt2 {
@@ -37,18 +36,13 @@ void LayerNorm(AtenCall& call, bool centered, double default_epsilon) {
   call.Norm(x, ViewAs(call.Result(), x.shape), options);
 }
 
-void LowerRmsNorm(AtenCall& call) {
-  LayerNorm(call, /*centered=*/false,
-            call.In(0).dtype == DType::kF64 ? DBL_EPSILON : FLT_EPSILON);
-}
-
 void GroupNorm(AtenCall& call, int64_t groups) {
   call.GroupNorm(call.In(0), groups, call.Result(),
                  NormOptionsOf(call, /*centered=*/true, 1e-5));
 }
 
-void BatchNorm(AtenCall& call, bool training, const OptionalTensor& mean,
-               const OptionalTensor& variance) {
+void BatchNormWith(AtenCall& call, bool training, const OptionalTensor& mean,
+                   const OptionalTensor& variance) {
   const Tensor x = call.In(0);
   // PyTorch then leaves the statistics alone, and ignores their shapes.
   if (ElementCount(x.shape) == 0) return call.Fill(call.Result(), 0);
@@ -65,8 +59,8 @@ void BatchNorm(AtenCall& call, bool training, const OptionalTensor& mean,
 }
 
 void BatchNorm(AtenCall& call, bool training) {
-  BatchNorm(call, training, call.OptionalIn("running_mean"),
-            call.OptionalIn("running_var"));
+  BatchNormWith(call, training, call.OptionalIn("running_mean"),
+                call.OptionalIn("running_var"));
 }
 
 // The new running statistics are the last two results.
@@ -76,33 +70,32 @@ void LowerFunctionalBatchNorm(AtenCall& call) {
   const Tensor variance = call.Result(call.result_count() - 1);
   call.Copy(call.In("running_mean"), mean);
   call.Copy(call.In("running_var"), variance);
-  BatchNorm(call, call.Flag("training", true), mean, variance);
-}
-
-void LowerInstanceNorm(AtenCall& call) {
-  if (!call.Flag("use_input_stats")) return BatchNorm(call, false);
-  Require(!call.Has("running_mean") && !call.Has("running_var") &&
-          call.In(0).rank() >= 2);
-  GroupNorm(call, call.In(0).shape[1]);
+  BatchNormWith(call, call.Flag("training", true), mean, variance);
 }
 
 }  // namespace
 
 void AddNormRules(Rules& rules) {
-  rules.Add("layer_norm native_layer_norm",
-            [](AtenCall& call) { LayerNorm(call, /*centered=*/true, 1e-5); });
-  rules.Add("rms_norm _fused_rms_norm", LowerRmsNorm);
+  rules.Add("layer_norm native_layer_norm", LayerNorm, /*centered=*/true, 1e-5);
+  rules.Add("rms_norm _fused_rms_norm", [](AtenCall& call) {
+    LayerNorm(call, /*centered=*/false,
+              call.In(0).dtype == DType::kF64 ? DBL_EPSILON : FLT_EPSILON);
+  });
   rules.Add("group_norm",
             [](AtenCall& call) { GroupNorm(call, call.Int("num_groups")); });
   rules.Add("native_group_norm",
             [](AtenCall& call) { GroupNorm(call, call.Int("group")); });
-  rules.Add("instance_norm", LowerInstanceNorm);
+  rules.Add("instance_norm", [](AtenCall& call) {
+    if (!call.Flag("use_input_stats")) return BatchNorm(call, false);
+    Require(!call.Has("running_mean") && !call.Has("running_var") &&
+            call.In(0).rank() >= 2);
+    GroupNorm(call, call.In(0).shape[1]);
+  });
   rules.Add(
       "batch_norm native_batch_norm _native_batch_norm_legit "
       "_native_batch_norm_legit_no_training _batch_norm_no_update",
       [](AtenCall& call) { BatchNorm(call, call.Flag("training")); });
-  rules.Add("_batch_norm_with_update",
-            [](AtenCall& call) { BatchNorm(call, true); });
+  rules.Add("_batch_norm_with_update", BatchNorm, /*training=*/true);
   rules.Add(
       "_native_batch_norm_legit_functional _batch_norm_with_update_functional",
       LowerFunctionalBatchNorm);

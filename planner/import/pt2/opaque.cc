@@ -26,16 +26,14 @@ Attributes OpaqueAttributes(const SourceNode& node, bool mark_bounded = false) {
     if (argument.kind == Kind::kDevice || argument.HasTensors()) continue;
     arguments[name.empty() ? std::to_string(i) : name.str()] = ToJson(argument);
   }
-  Attributes attributes;
-  attributes.kernel = node.target.str();
-  attributes.arguments = Format("{0}", llvm::json::Value(std::move(arguments)));
-  return attributes;
+  return {.kernel = node.target.str(),
+          .arguments = Format("{0}", llvm::json::Value(std::move(arguments)))};
 }
 
 // A None among tensors keeps its place as an absent operand.
 void AddOperands(const ProgramImporter& importer, const Argument& argument,
                  Access access, std::vector<Operand>& operands) {
-  if (argument.kind == Kind::kTensor) {
+  if (argument.is_tensor()) {
     operands.push_back({importer.TensorOf(argument.value), access});
   }
   if (!argument.HasTensors()) return;

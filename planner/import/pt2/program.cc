@@ -5,7 +5,6 @@
 
 #include "llvm/ADT/DenseMap.h"
 #include "llvm/ADT/STLExtras.h"
-#include "planner/import/pt2/guards.h"
 #include "planner/import/pt2/lower.h"
 #include "planner/import/pt2/values.h"
 
@@ -259,7 +258,7 @@ class ProgramParser {
     if (leaf.kind == Kind::kNumber && leaf.number.dtype == DType::kI64) {
       return Dims{leaf.number.integer};
     }
-    if (leaf.kind != Kind::kTensor) return {};
+    if (!leaf.is_tensor()) return {};
     const SourceValue& value = program_.value(leaf.value);
     if (value.bounded || !value.fault.empty()) return {};
     return value.example.shape;
@@ -284,7 +283,7 @@ class ProgramParser {
         const StringRef name = program_.numbers[Index(*id)].name;
         values_.Settle(Scope::Lookup(scope.scalars, name), sizes->front());
       }
-      if (results[i]->kind != Kind::kTensor) continue;
+      if (!results[i]->is_tensor()) continue;
       SourceValue& value = program_.values[Index(results[i]->value)];
       if (!value.bounded) continue;
       const Json metadata = Scope::Lookup(scope.tensor_metadata, value.name);
@@ -299,7 +298,7 @@ class ProgramParser {
   bool ReadsBounded(const SourceNode& node) const {
     return llvm::any_of(node.arguments, [&](const NamedArgument& named) {
       const Argument& x = named.argument;
-      if (x.kind == Kind::kTensor) return program_.value(x.value).bounded;
+      if (x.is_tensor()) return program_.value(x.value).bounded;
       return x.run_number &&
              program_.numbers[Index(*x.run_number)].from_bounded;
     });
@@ -385,7 +384,7 @@ class ProgramParser {
   }
 
   InputSpec ParseInputSpec(Json spec, const Argument& input) const {
-    if (input.kind != Kind::kTensor) return {};
+    if (!input.is_tensor()) return {};
     for (const char* key :
          {"parameter_name", "buffer_name", "tensor_constant_name"}) {
       if (const std::optional<Json> name = spec.Find(key)) {
@@ -416,8 +415,7 @@ class ProgramParser {
         weights[spec.name] = input.value;
       }
       if (spec.kind == InputSpec::Kind::kUser) users[spec.name] = input.value;
-      if (inputs[i].Choice().key() == "parameter" &&
-          input.kind == Kind::kTensor) {
+      if (inputs[i].Choice().key() == "parameter" && input.is_tensor()) {
         program_.parameters.push_back(input.value);
       }
       program_.input_specs.push_back(spec);

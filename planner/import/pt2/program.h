@@ -72,6 +72,8 @@ struct Argument {
   std::vector<Argument> items;
   std::unique_ptr<SourceGraph> graph;
 
+  bool is_tensor() const { return kind == Kind::kTensor; }
+
   // Every tensor in it, in order.
   void CollectTensors(std::vector<ValueId>& tensors) const {
     if (kind == Kind::kTensor) tensors.push_back(value);

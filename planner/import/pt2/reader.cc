@@ -1,13 +1,12 @@
 #include "planner/import/pt2/reader.h"
 
 #include <map>
+#include <set>
 
 #include "llvm/ADT/STLExtras.h"
 #include "planner/import/common/dynamic_axes.h"
 #include "planner/import/pt2/call.h"
-#include "planner/import/pt2/gradients.h"
 #include "planner/import/pt2/lower.h"
-#include "planner/import/pt2/waits.h"
 #include "planner/import/pt2/weights.h"
 
 namespace memplan::pt2 {
@@ -18,8 +17,7 @@ void BindInputs(ProgramImporter& importer) {
   for (size_t i = 0; i < program.input_specs.size(); ++i) {
     const Argument& input = program.graph.inputs[i];
     const InputSpec::Kind kind = program.input_specs[i].kind;
-    if (input.kind != Argument::Kind::kTensor ||
-        kind == InputSpec::Kind::kWeight) {
+    if (!input.is_tensor() || kind == InputSpec::Kind::kWeight) {
       continue;
     }
     const std::string name = program.value(input.value).name.str();
@@ -79,7 +77,7 @@ void AppendWriteBacks(ProgramImporter& importer) {
     const std::string name = program.value(id).name.str();
     const Tensor& target = importer.TensorOf(id);
     std::optional<Tensor> source;
-    if (output.kind == Argument::Kind::kTensor) {
+    if (output.is_tensor()) {
       source = Broadcast(importer.TensorOf(output.value), target.shape);
     }
     if (!source) Refuse("the new value of '{0}' does not have its shape", name);
@@ -103,6 +101,56 @@ void AppendWriteBacks(ProgramImporter& importer) {
   for (Node& copy : copies) importer.Append(std::move(copy));
 }
 
+bool HasBackwardOperator(const SourceGraph& graph) {
+  return llvm::any_of(graph.nodes, [](const SourceNode& node) {
+    return (node.space == "aten" && node.name.contains("_backward")) ||
+           llvm::any_of(node.arguments, [](const NamedArgument& named) {
+             return named.argument.graph &&
+                    HasBackwardOperator(*named.argument.graph);
+           });
+  });
+}
+
+// Decomposing to Core ATen can leave no other trace of a backward pass.
+bool ReturnsLossAndGradients(const Program& program) {
+  std::set<Dims> shapes;
+  for (const Argument& input : program.graph.inputs) {
+    if (!input.is_tensor()) continue;
+    shapes.insert(program.value(input.value).example.shape);
+  }
+  size_t losses = 0;
+  size_t gradients = 0;
+  for (size_t i = 0; i < program.output_specs.size(); ++i) {
+    const Argument& output = program.graph.outputs[i];
+    if (program.output_specs[i].kind != OutputSpec::Kind::kUser ||
+        !output.is_tensor()) {
+      continue;
+    }
+    const Tensor& y = program.value(output.value).example;
+    if (!IsFloat(y.dtype) || (y.rank() > 0 && !shapes.contains(y.shape))) {
+      return false;
+    }
+    ++(y.rank() == 0 ? losses : gradients);
+  }
+  return losses > 0 && gradients > 1;
+}
+
+// Gives a joint graph's parameters and gradients their roles.
+void MarkTrainingRoles(ProgramImporter& importer) {
+  const Program& program = importer.program();
+  if (!program.names_gradients) return;
+  const auto storage_of = [&](ValueId id) -> Storage& {
+    return importer.graph().storage(importer.TensorOf(id).storage);
+  };
+  for (const ValueId id : program.parameters) {
+    if (program.value(id).used) storage_of(id).role = BufferRole::kParameter;
+  }
+  for (const ValueId id : program.gradients) {
+    Storage& storage = storage_of(id);
+    if (storage.space == Space::kArena) storage.role = BufferRole::kGradient;
+  }
+}
+
 Graph ReadGraph(const std::string& path, std::span<const DimBinding> dims) {
   const auto archive = std::make_shared<const Archive>(path);
   const Program program = ParseProgram(*archive, dims);
@@ -122,7 +170,9 @@ Graph ReadGraph(const std::string& path, std::span<const DimBinding> dims) {
   graph.fingerprint = Fingerprint(program);
   graph.dims = program.dims;
   graph.saved_weights = ListSavedWeights(*archive, program);
-  graph.training = ComputesGradients(program);
+  graph.training = program.names_gradients ||
+                   HasBackwardOperator(program.graph) ||
+                   ReturnsLossAndGradients(program);
   return graph;
 }
 

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cmath>
 
-#include "planner/import/pt2/call.h"
 #include "planner/import/pt2/rules.h"
 
 namespace memplan::pt2 {
@@ -16,7 +15,7 @@ Dims ReducedAxes(const AtenCall& call, bool empty_means_all = true) {
   if (rank == 0 || !call.Has("dim") || (axes.empty() && empty_means_all)) {
     return AxesFrom(0, rank);
   }
-  for (int64_t& axis : axes) axis = static_cast<int64_t>(WrapAxis(axis, rank));
+  axes = WrapAxes(axes, rank);
   std::ranges::sort(axes);
   return axes;
 }
@@ -33,6 +32,15 @@ Tensor CastTerms(AtenCall& call) {
 
 void ReduceTo(AtenCall& call, Reduction reduction, size_t result = 0) {
   call.Reduce(reduction, call.In(0), ReducedAxes(call), call.Result(result));
+}
+
+void SumOrProduct(AtenCall& call, Reduction reduction) {
+  call.Reduce(reduction, CastTerms(call), ReducedAxes(call), call.Result());
+}
+
+void AnyOrAll(AtenCall& call, Reduction reduction) {
+  call.Reduce(reduction, call.In(0),
+              ReducedAxes(call, /*empty_means_all=*/false), call.Result());
 }
 
 void Extremum(AtenCall& call, Function pairwise, Reduction value,
@@ -104,42 +112,25 @@ void LowerSoftmaxBackward(AtenCall& call) {
 
 void AddReductionRules(Rules& rules) {
   using enum Reduction;
-  constexpr std::pair<const char*, Reduction> kPlain[] = {{"mean", kMean},
-                                                          {"amax", kMax},
-                                                          {"amin", kMin},
-                                                          {"argmax", kArgMax},
-                                                          {"argmin", kArgMin}};
-  rules.AddRows(kPlain,
-                [](AtenCall& call, Reduction kind) { ReduceTo(call, kind); });
-  for (const Reduction kind : {kSum, kProd}) {
-    rules.Add(kind == kSum ? "sum" : "prod", [kind](AtenCall& call) {
-      call.Reduce(kind, CastTerms(call), ReducedAxes(call), call.Result());
-    });
-    rules.Add(kind == kSum ? "cumsum" : "cumprod",
-              [kind](AtenCall& call) { Accumulate(call, kind); });
-  }
-  for (const Reduction kind : {kAny, kAll}) {
-    rules.Add(kind == kAny ? "any _is_any_true" : "all _is_all_true",
-              [kind](AtenCall& call) {
-                call.Reduce(kind, call.In(0),
-                            ReducedAxes(call, /*empty_means_all=*/false),
-                            call.Result());
-              });
-  }
-  rules.Add("max", [](AtenCall& call) {
-    Extremum(call, Function::kMaximum, kMax, kArgMax);
-  });
-  rules.Add("min", [](AtenCall& call) {
-    Extremum(call, Function::kMinimum, kMin, kArgMin);
-  });
+  rules.Add("mean", ReduceTo, kMean, /*result=*/0);
+  rules.Add("amax", ReduceTo, kMax, /*result=*/0);
+  rules.Add("amin", ReduceTo, kMin, /*result=*/0);
+  rules.Add("argmax", ReduceTo, kArgMax, /*result=*/0);
+  rules.Add("argmin", ReduceTo, kArgMin, /*result=*/0);
+  rules.Add("sum", SumOrProduct, kSum);
+  rules.Add("prod", SumOrProduct, kProd);
+  rules.Add("cumsum", Accumulate, kSum);
+  rules.Add("cumprod", Accumulate, kProd);
+  rules.Add("any _is_any_true", AnyOrAll, kAny);
+  rules.Add("all _is_all_true", AnyOrAll, kAll);
+  rules.Add("max", Extremum, Function::kMaximum, kMax, kArgMax);
+  rules.Add("min", Extremum, Function::kMinimum, kMin, kArgMin);
   rules.Add("aminmax", [](AtenCall& call) {
     ReduceTo(call, kMin, 0);
     ReduceTo(call, kMax, 1);
   });
-  rules.Add("var var_mean",
-            [](AtenCall& call) { Spread(call, /*root=*/false); });
-  rules.Add("std std_mean",
-            [](AtenCall& call) { Spread(call, /*root=*/true); });
+  rules.Add("var var_mean", Spread, /*root=*/false);
+  rules.Add("std std_mean", Spread, /*root=*/true);
   rules.Add("linalg_vector_norm",
             [](AtenCall& call) { VectorNorm(call, call.Real("ord", 2)); });
   rules.Add("norm",

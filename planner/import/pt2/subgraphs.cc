@@ -2,7 +2,6 @@
 #include <functional>
 
 #include "llvm/ADT/STLExtras.h"
-#include "planner/build/builder.h"
 #include "planner/build/region_builder.h"
 #include "planner/import/pt2/lower.h"
 
@@ -12,7 +11,7 @@ namespace {
 using Kind = Argument::Kind;
 using Tensors = std::vector<Tensor>;
 
-bool IsTensor(const Argument* leaf) { return leaf->kind == Kind::kTensor; }
+bool IsTensor(const Argument* leaf) { return leaf->is_tensor(); }
 
 Tensors Joined(Tensors first, const Tensors& second) {
   llvm::append_range(first, second);
@@ -47,8 +46,7 @@ class Caller : RegionBuilder {
     Expect(branch.has_value());
     const Tensors operands = TensorsOf(LeavesAt(3, node_.arguments.size()));
     if (const SourceGraph* taken = branch->Taken()) {
-      BindAll(results_, Run(*taken, operands));
-      return;
+      return BindAll(results_, Run(*taken, operands));
     }
     const Tensor condition = Condition(*branch->predicate);
     Tensors results;
@@ -63,11 +61,50 @@ class Caller : RegionBuilder {
     BindAll(results_, results);
   }
 
-  // map_impl(body, xs, captures)
-  void MapRows() { OverRows({}, LeavesAt(1, 2), LeavesAt(2, 3)); }
-
-  // scan(body, carried, xs, captures)
-  void ScanRows() { OverRows(LeavesAt(1, 2), LeavesAt(2, 3), LeavesAt(3, 4)); }
+  // scan(body, carried, xs, captures), or map_impl(body, xs, captures).
+  // The body takes what is carried, a row of each of `xs` and the captures. It
+  // returns what to carry on, and a row of each other result.
+  void OverRows(bool carries) {
+    const size_t first = carries ? 2 : 1;
+    const Leaves initial = LeavesAt(1, first);
+    const Leaves xs = LeavesAt(first, first + 1);
+    const Leaves captures = LeavesAt(first + 1, first + 2);
+    const SourceGraph& body = GraphAt(0);
+    const Leaves parameters = LeavesOf(body.inputs);
+    Expect(initial.size() <= results_.size() &&
+           parameters.size() == initial.size() + xs.size() + captures.size());
+    const Tensors carried = StartCarried(initial);
+    const Tensors captured = TensorsOf(captures);
+    const Tensors sources = TensorsOf(xs);
+    Tensors stacks;
+    for (const Argument* leaf : llvm::drop_begin(results_, initial.size())) {
+      stacks.push_back(importer_.AddFor(*leaf));
+    }
+    const int64_t count = RowCount(Joined(sources, stacks));
+    if (count == 0) {
+      for (const Tensor& stack : stacks) Fill(stack, 0);
+      return BindAll(results_, Joined(carried, stacks));
+    }
+    const VariableId index = LoopIndex(count);
+    BeginLoop(index);
+    // Rows are copied, so that no rule meets a view that moves.
+    Tensors copies = carried;
+    for (const Tensor& source : sources) {
+      copies.push_back(importer_.AddFor(*parameters[copies.size()]));
+      CopyAlike(SliceOfIteration(source, 0, index), copies.back());
+    }
+    const size_t first_node = importer_.entry().nodes.size();
+    const Tensors values = Run(body, Joined(copies, captured));
+    Expect(values.size() == results_.size());
+    RefuseWrites(first_node, copies);
+    for (size_t i = 0; i < stacks.size(); ++i) {
+      CopyAlike(values[carried.size() + i],
+                SliceOfIteration(stacks[i], 0, index));
+    }
+    Advance(values, carried);
+    End();
+    BindAll(results_, Joined(carried, stacks));
+  }
 
   // while_loop(test, body, carried, captures). A plan's loops have fixed
   // counts, so the test feeds a step that nothing can run. One round needs all
@@ -231,48 +268,6 @@ class Caller : RegionBuilder {
     }
   }
 
-  // The body takes what is carried, a row of each of `xs` and the captures. It
-  // returns what to carry on, and a row of each other result.
-  void OverRows(const Leaves& initial, const Leaves& xs,
-                const Leaves& captures) {
-    const SourceGraph& body = GraphAt(0);
-    const Leaves parameters = LeavesOf(body.inputs);
-    Expect(initial.size() <= results_.size() &&
-           parameters.size() == initial.size() + xs.size() + captures.size());
-    const Tensors carried = StartCarried(initial);
-    const Tensors captured = TensorsOf(captures);
-    const Tensors sources = TensorsOf(xs);
-    Tensors stacks;
-    for (const Argument* leaf : llvm::drop_begin(results_, initial.size())) {
-      stacks.push_back(importer_.AddFor(*leaf));
-    }
-    const int64_t count = RowCount(Joined(sources, stacks));
-    if (count == 0) {
-      for (const Tensor& stack : stacks) Fill(stack, 0);
-      BindAll(results_, Joined(carried, stacks));
-      return;
-    }
-    const VariableId index = LoopIndex(count);
-    BeginLoop(index);
-    // Rows are copied, so that no rule meets a view that moves.
-    Tensors copies = carried;
-    for (const Tensor& source : sources) {
-      copies.push_back(importer_.AddFor(*parameters[copies.size()]));
-      CopyAlike(SliceOfIteration(source, 0, index), copies.back());
-    }
-    const size_t first_node = importer_.entry().nodes.size();
-    const Tensors values = Run(body, Joined(copies, captured));
-    Expect(values.size() == results_.size());
-    RefuseWrites(first_node, copies);
-    for (size_t i = 0; i < stacks.size(); ++i) {
-      CopyAlike(values[carried.size() + i],
-                SliceOfIteration(stacks[i], 0, index));
-    }
-    Advance(values, carried);
-    End();
-    BindAll(results_, Joined(carried, stacks));
-  }
-
   int64_t RowCount(const Tensors& tensors) const {
     if (tensors.empty()) Refuse("nothing says how often its body runs");
     for (const Tensor& x : tensors) {
@@ -299,18 +294,18 @@ bool InlineWrapper(const SourceNode& node, ProgramImporter& importer) {
 }
 
 bool LowerControlFlow(const SourceNode& node, ProgramImporter& importer) {
-  constexpr std::pair<const char*, void (Caller::*)()> kOperators[] = {
-      {"higher_order.cond", &Caller::Cond},
-      {"higher_order.map_impl", &Caller::MapRows},
-      {"higher_order.scan", &Caller::ScanRows},
-      {"higher_order.while_loop", &Caller::While}};
-  for (const auto& [target, lower] : kOperators) {
-    if (node.target != target) continue;
-    Caller caller(node, importer);
-    (caller.*lower)();
-    return true;
+  if (node.target == "higher_order.cond") {
+    Caller(node, importer).Cond();
+  } else if (node.target == "higher_order.while_loop") {
+    Caller(node, importer).While();
+  } else if (node.target == "higher_order.scan" ||
+             node.target == "higher_order.map_impl") {
+    Caller(node, importer)
+        .OverRows(/*carries=*/node.target == "higher_order.scan");
+  } else {
+    return false;
   }
-  return false;
+  return true;
 }
 
 }  // namespace memplan::pt2

@@ -94,24 +94,13 @@ std::vector<DimBinding> ValueParser::Bind(std::span<const DynamicAxis> axes,
   return std::move(bound.axes);
 }
 
-std::optional<std::string> ValueParser::UnboundSymbol(Json size) {
-  const std::optional<Json> expression = size.Find("as_expr");
-  if (!expression || !std::string_view((*expression)["expr_str"].Text())
-                          .starts_with("Symbol")) {
-    return {};
-  }
-  const std::set<std::string>& unbound = Exact(*expression).unbound;
-  if (unbound.empty()) return {};
-  return *unbound.begin();
-}
-
-void ValueParser::Set(const std::string& symbol, int64_t value) {
-  symbols_[symbol] = value;
-  evaluations_.clear();
-}
-
 void ValueParser::Settle(Json size, int64_t value) {
-  if (const auto symbol = UnboundSymbol(size)) Set(*symbol, value);
+  const std::optional<Json> expression = size.Find("as_expr");
+  if (!expression || !IsSymbol((*expression)["expr_str"].Text())) return;
+  const std::set<std::string>& unbound = Exact(*expression).unbound;
+  if (unbound.empty()) return;
+  symbols_[*unbound.begin()] = value;
+  evaluations_.clear();
 }
 
 void ValueParser::BindLayout(Json metadata) {

@@ -40,8 +40,6 @@ class ValueParser {
   std::string Finish() const;
 
  private:
-  std::optional<std::string> UnboundSymbol(Json size);
-  void Set(const std::string& symbol, int64_t value);
   int64_t ParseSize(Json size, SourceValue& value);
   void NoteSymbols(Json metadata, SourceValue& value);
 
@@ -53,5 +51,9 @@ class ValueParser {
   std::set<std::string> in_layouts_;
   llvm::StringMap<Evaluation> evaluations_;
 };
+
+// Refuses sizes that make one of the export's guards false, as PyTorch does.
+// `program` was parsed from `root`.
+void CheckGuards(Json root, const Program& program);
 
 }  // namespace memplan::pt2

@@ -5,7 +5,6 @@
 #include <numeric>
 
 #include "llvm/ADT/STLExtras.h"
-#include "planner/import/pt2/call.h"
 #include "planner/import/pt2/rules.h"
 #include "schema/limits.h"
 
@@ -61,14 +60,6 @@ Tensor Narrowed(AtenCall& call, const Tensor& x) {
 Tensor Selected(AtenCall& call, const Tensor& x) {
   const size_t axis = call.Axis("dim", x.rank());
   return Select(Narrow(x, axis, call.Int("index"), 1), axis, 0);
-}
-
-Dims WrapAxes(const Dims& axes, size_t rank) {
-  Dims wrapped;
-  for (const int64_t axis : axes) {
-    wrapped.push_back(static_cast<int64_t>(WrapAxis(axis, rank)));
-  }
-  return wrapped;
 }
 
 Tensor Permuted(AtenCall& call, const Tensor& x) {
@@ -205,8 +196,7 @@ void LowerReshape(AtenCall& call, bool may_copy) {
   }
   const bool copies = may_copy && !Reshape(call.Example(0), shape);
   if (const auto view = Reshape(x, shape); view && !copies) {
-    call.Return(*view);
-    return;
+    return call.Return(*view);
   }
   const Tensor y = call.Result();
   if (const auto target = Reshape(y, x.shape)) {
@@ -241,11 +231,8 @@ void LowerSqueeze(AtenCall& call) {
 }
 
 void LowerView(AtenCall& call) {
-  if (call.Has("dtype")) {
-    call.Return(Reinterpret(call.In(0), call.Expected().dtype));
-  } else {
-    LowerReshape(call, /*may_copy=*/false);
-  }
+  if (!call.Has("dtype")) return LowerReshape(call, /*may_copy=*/false);
+  call.Return(Reinterpret(call.In(0), call.Expected().dtype));
 }
 
 // `to` and `contiguous` return their input unless they change something, which
@@ -287,15 +274,6 @@ void Split(AtenCall& call, int64_t dim) {
     start += count;
   }
   Require(start == x.shape[axis]);
-}
-
-void LowerUnbind(AtenCall& call) {
-  const Tensor x = call.In(0);
-  const size_t axis = call.Axis("dim", x.rank(), 0);
-  Require(x.shape[axis] == static_cast<int64_t>(call.result_count()));
-  for (int64_t i = 0; i < x.shape[axis]; ++i) {
-    call.Return(Select(x, axis, i), i);
-  }
 }
 
 // Result i is `view`(input i, the result's shape).
@@ -380,15 +358,13 @@ void AddViewRules(Rules& rules) {
     call.Copy(call.In("src"), view(call, call.CopyOfSelf()));
   });
   rules.Add("slice_backward", LowerSliceBackward);
-  rules.Add("select_backward",
-            [](AtenCall& call) { ViewBackward(call, Selected); });
-  rules.Add("diagonal_backward",
-            [](AtenCall& call) { ViewBackward(call, DiagonalOf); });
+  rules.Add("select_backward", ViewBackward, Selected);
+  rules.Add("diagonal_backward", ViewBackward, DiagonalOf);
   rules.AddView("view view_as _unsafe_view _reshape_alias unflatten unsqueeze",
                 LowerView);
   rules.AddView("squeeze", LowerSqueeze);
-  rules.AddView("reshape reshape_as _reshape flatten",
-                [](AtenCall& call) { LowerReshape(call, /*may_copy=*/true); });
+  rules.AddView("reshape reshape_as _reshape flatten", LowerReshape,
+                /*may_copy=*/true);
   rules.AddView("ravel", [](AtenCall& call) {
     if (!IsContiguous(call.Example(0).layout())) call.SetCopiesViews();
     LowerReshape(call, /*may_copy=*/true);
@@ -400,16 +376,21 @@ void AddViewRules(Rules& rules) {
       "split split_with_sizes chunk tensor_split unsafe_split unsafe_chunk "
       "unsafe_split_with_sizes",
       [](AtenCall& call) { Split(call, call.Int("dim", 0)); });
-  rules.AddView("vsplit", [](AtenCall& call) { Split(call, 0); });
+  rules.AddView("vsplit", Split, 0);
   rules.AddView("hsplit", [](AtenCall& call) {
     Split(call, call.In(0).rank() > 1 ? 1 : 0);
   });
-  rules.AddView("dsplit", [](AtenCall& call) { Split(call, 2); });
-  rules.AddView("unbind", LowerUnbind);
-  rules.AddView("atleast_1d atleast_2d atleast_3d",
-                [](AtenCall& call) { ViewEach(call, Reshape); });
-  rules.AddView("broadcast_tensors",
-                [](AtenCall& call) { ViewEach(call, Broadcast); });
+  rules.AddView("dsplit", Split, 2);
+  rules.AddView("unbind", [](AtenCall& call) {
+    const Tensor x = call.In(0);
+    const size_t axis = call.Axis("dim", x.rank(), 0);
+    Require(x.shape[axis] == static_cast<int64_t>(call.result_count()));
+    for (int64_t i = 0; i < x.shape[axis]; ++i) {
+      call.Return(Select(x, axis, i), i);
+    }
+  });
+  rules.AddView("atleast_1d atleast_2d atleast_3d", ViewEach, Reshape);
+  rules.AddView("broadcast_tensors", ViewEach, Broadcast);
   rules.AddView("meshgrid", LowerMeshgrid);
 }
 

@@ -1,10 +1,9 @@
-#include "planner/import/pt2/waits.h"
-
 #include <set>
 #include <utility>
 
 #include "llvm/ADT/STLExtras.h"
 #include "planner/import/pt2/collectives.h"
+#include "planner/import/pt2/lower.h"
 
 namespace memplan::pt2 {
 namespace {
@@ -27,7 +26,7 @@ class WaitMatcher {
   std::vector<Node> Run(std::vector<Node> nodes) && {
     for (Node& node : nodes) {
       if (node.op == Op::kElse || node.op == Op::kEnd) WaitForRegion();
-      if (node.op == Op::kLoop || node.op == Op::kIf) ++depth_;
+      if (OpensRegion(node.op)) ++depth_;
       if (node.op == Op::kEnd) --depth_;
       if (IsWait(node)) {
         if (!Match(node)) continue;

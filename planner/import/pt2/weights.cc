@@ -144,7 +144,7 @@ void BindWeights(const std::shared_ptr<const Archive>& archive,
 bool BindInnerWeight(const SourceNode& node, ProgramImporter& importer) {
   if (node.target != "export.access_subclass_inner_tensor.default" ||
       node.arguments.size() != 2 || node.results.size() != 1 ||
-      node.arguments[0].argument.kind != Argument::Kind::kTensor) {
+      !node.arguments[0].argument.is_tensor()) {
     return false;
   }
   const Storage& outer = importer.graph().storage(

@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "planner/import/pt2/call.h"
-#include "planner/import/pt2/gradients.h"
 #include "planner/import/pt2/rules.h"
 
 namespace memplan::pt2 {
@@ -108,10 +106,9 @@ void FilterGradient(AtenCall& call, ConvOptions options, const Tensor& wide,
   const auto images = regroup(wide, batch * groups, inputs);
   const auto filters = regroup(narrow, batch * dw.shape[0], 1);
   if (groups > kMostGroupSteps && batch > 0 && images && filters) {
+    const Tensor shares =
+        call.Temporary(WideFloat(dw.dtype), WithAxis(dw.shape, 0, batch));
     Dims shape = dw.shape;
-    shape.insert(shape.begin(), batch);
-    const Tensor shares = call.Temporary(WideFloat(dw.dtype), shape);
-    shape.erase(shape.begin());
     shape[0] *= batch;
     options.groups = batch * groups;
     FittedConv(call, options, Transpose(*images, 0, 1), *filters,
@@ -140,16 +137,16 @@ void LowerConvolutionBackward(AtenCall& call) {
   const ConvOptions options{.window = WindowOf(call, weight.rank() - 2),
                             .groups = call.Int("groups"),
                             .transposed = !transposed};
-  if (const auto bias = WantedGradient(call, 2)) {
+  if (const auto bias = call.Gradient(2)) {
     Dims summed = AxesFrom(1, g.rank());
     summed[0] = 0;
     call.Reduce(Reduction::kSum, g, summed, *bias);
   }
-  if (const auto dw = WantedGradient(call, 1)) {
+  if (const auto dw = call.Gradient(1)) {
     Require(dw->shape == weight.shape);
     FilterGradient(call, options, transposed ? g : x, transposed ? x : g, *dw);
   }
-  if (const auto dx = WantedGradient(call, 0)) {
+  if (const auto dx = call.Gradient(0)) {
     Require(dx->shape == x.shape);
     FittedConv(call, options, g, weight, *dx);
   }
@@ -201,22 +198,19 @@ void AdaptiveMaxPool(AtenCall& call, size_t axes) {
 void AddWindowRules(Rules& rules) {
   rules.Add("conv1d conv2d conv3d convolution _convolution",
             [](AtenCall& call) { Convolve(call, call.Flag("transposed")); });
-  rules.Add("conv_transpose1d conv_transpose2d conv_transpose3d",
-            [](AtenCall& call) { Convolve(call, /*transposed=*/true); });
+  rules.Add("conv_transpose1d conv_transpose2d conv_transpose3d", Convolve,
+            /*transposed=*/true);
   rules.Add("convolution_backward", LowerConvolutionBackward);
   for (size_t axes = 1; axes <= 3; ++axes) {
-    rules.Add(Format("max_pool{0}d max_pool{0}d_with_indices", axes),
-              [axes](AtenCall& call) { Pool(call, Pooling::kMax, axes); });
-    rules.Add(Format("avg_pool{0}d avg_pool{0}d_backward", axes),
-              [axes](AtenCall& call) { AveragePool(call, axes); });
+    rules.Add(Format("max_pool{0}d max_pool{0}d_with_indices", axes), Pool,
+              Pooling::kMax, axes);
+    rules.Add(Format("avg_pool{0}d avg_pool{0}d_backward", axes), AveragePool,
+              axes);
     rules.Add(Format("adaptive_avg_pool{0}d _adaptive_avg_pool{0}d "
                      "_adaptive_avg_pool{0}d_backward",
                      axes),
-              [axes](AtenCall& call) {
-                PoolOver(call, Pooling::kAdaptiveAverage, {}, axes);
-              });
-    rules.Add(Format("adaptive_max_pool{0}d", axes),
-              [axes](AtenCall& call) { AdaptiveMaxPool(call, axes); });
+              PoolOver, Pooling::kAdaptiveAverage, WindowOptions(), axes);
+    rules.Add(Format("adaptive_max_pool{0}d", axes), AdaptiveMaxPool, axes);
   }
 }
 

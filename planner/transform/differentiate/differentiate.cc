@@ -3,10 +3,10 @@
 #include <optional>
 
 #include "llvm/ADT/STLExtras.h"
+#include "planner/build/formulas.h"
+#include "planner/build/node_writer.h"
 #include "planner/ops/gradients.h"
 #include "planner/ops/ops.h"
-#include "planner/build/derivatives.h"
-#include "planner/build/node_writer.h"
 
 namespace memplan {
 

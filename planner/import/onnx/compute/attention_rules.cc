@@ -3,8 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "planner/build/builder.h"
-#include "planner/import/onnx/compute/compute.h"
+#include "planner/import/onnx/rules.h"
 #include "planner/import/onnx/scope.h"
 
 namespace memplan::onnx {
@@ -293,16 +292,15 @@ void SizeGroupQueryAttention(OnnxCall& call) {
   const Dims cache =
       cached ? RankedShape(call, 3, 4, 4) : Dims{x[0], groups, 0, width};
   const Type type = call.TypeOf(cached ? 3 : 0);
-  call.Declare(0, call.TypeOf(0), {x[0], x[1], CheckedMul(heads, width)});
+  call.DeclareShape({x[0], x[1], CheckedMul(heads, width)});
   // The new cache is as long as the old or as the total, whichever is more: one
   // of a fixed capacity keeps it, and a full one grows by the new tokens. If
   // the total is data, only the model's declared shapes tell which this is.
   ExtentRange length{past, CheckedAdd(past, x[1])};
-  if (call.Flag("sliding_window_cache")) {
-    length.most = past;
-  } else if (call.IsConstant(6)) {
+  const bool slides = call.Flag("sliding_window_cache");
+  if (!slides && call.IsConstant(6)) {
     length.least = length.most = std::max(past, call.ConstantNumber(6).integer);
-  } else if (DeclaresCapacity(call)) {
+  } else if (slides || DeclaresCapacity(call)) {
     length.most = past;
   }
   const int64_t extent =
@@ -318,8 +316,7 @@ void SizeLinearAttention(OnnxCall& call) {
   const Dims v = HeadShape(RankedShape(call, 2, 3, 3),
                            own > 0 ? own : call.Int("kv_num_heads"));
   const Type state = call.TypeOf(call.Has(3) ? 3 : 0);
-  call.Declare(0, call.TypeOf(0),
-               {q[0], q[2], CheckedMul(own > 0 ? own : q[1], v[3])});
+  call.DeclareShape({q[0], q[2], CheckedMul(own > 0 ? own : q[1], v[3])});
   call.Declare(1, state, {q[0], v[1], q[3], v[3]});
   call.Declare(2, state, {q[0], q[2], v[1], q[3], v[3]});
 }
@@ -340,9 +337,8 @@ void Rotate(OnnxCall& call, int64_t heads, size_t tables,
     Tensor table = call.In(input);
     Require(table.rank() > 0 && table.shape.back() == pairs);
     if (positions) {
-      Dims shape = positions->shape;
-      shape.push_back(pairs);
-      const Tensor rows = call.Temporary(table.dtype, shape);
+      const Tensor rows = call.Temporary(
+          table.dtype, WithAxis(positions->shape, positions->rank(), pairs));
       GatherRows(call, table, *positions, rows);
       table = rows;
     }
@@ -357,12 +353,6 @@ void Rotate(OnnxCall& call, int64_t heads, size_t tables,
   if (const int64_t rest = x.shape[3] - width; rest > 0) {
     call.Copy(Slice(x, 3, width, rest), Slice(y, 3, width, rest));
   }
-}
-
-void LowerRotaryEmbedding(OnnxCall& call) {
-  RankedShape(call, 0, 3, 4);
-  DeclareLikeInput(call);
-  Rotate(call, call.Int("num_heads", 0), 1, call.OptionalIn(3));
 }
 
 void LowerRuntimeRotaryEmbedding(OnnxCall& call) {
@@ -387,7 +377,11 @@ void LowerRuntimeRotaryEmbedding(OnnxCall& call) {
 
 void AddAttentionRules(Rules& rules) {
   rules.Add("Attention", LowerAttention);
-  rules.Add("RotaryEmbedding", LowerRotaryEmbedding);
+  rules.Add("RotaryEmbedding", [](OnnxCall& call) {
+    RankedShape(call, 0, 3, 4);
+    DeclareLikeInput(call);
+    Rotate(call, call.Int("num_heads", 0), 1, call.OptionalIn(3));
+  });
   rules.Add("com.microsoft.Attention", LowerSelfAttention);
   rules.Add("com.microsoft.MultiHeadAttention", LowerMultiHeadAttention);
   rules.Add("com.microsoft.RotaryEmbedding", LowerRuntimeRotaryEmbedding);

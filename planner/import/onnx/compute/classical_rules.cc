@@ -3,8 +3,7 @@
 
 #include <numeric>
 
-#include "planner/import/onnx/compute/compute.h"
-#include "planner/import/onnx/importer.h"
+#include "planner/import/onnx/rules.h"
 
 namespace memplan::onnx {
 namespace {
@@ -35,14 +34,6 @@ int64_t DeclareLabels(OnnxCall& call, llvm::StringRef labels) {
   return std::ssize(call.Ints(labels));
 }
 
-void SizeSvmClassifier(OnnxCall& call) {
-  const int64_t classes = DeclareLabels(call, "classlabels_ints");
-  // Without probabilities, support vectors score each pair of classes.
-  const bool pairs = classes > 2 && call.Reals("prob_a").empty() &&
-                     SumOfList(call, "vectors_per_class") > 0;
-  DeclareScores(call, pairs ? classes * (classes - 1) / 2 : classes, 1);
-}
-
 void SizeLabelEncoder(OnnxCall& call) {
   Type type = DType::kI64;
   if (call.HasAttribute("values_tensor")) {
@@ -57,20 +48,6 @@ void SizeLabelEncoder(OnnxCall& call) {
   call.Declare(0, type, call.Shape(0));
 }
 
-void SizeFeatureExtractor(OnnxCall& call) {
-  Dims shape = RankedShape(call, 0, 1);
-  if (shape.size() == 1) shape.insert(shape.begin(), 1);
-  shape.back() = ElementCount(call.Shape(1));
-  call.Declare(0, call.TypeOf(0), shape);
-}
-
-void SizeOneHotEncoder(OnnxCall& call) {
-  Dims shape = call.Shape(0);
-  shape.push_back(std::ssize(call.Ints("cats_int64s")) +
-                  static_cast<int64_t>(call.TextCount("cats_strings")));
-  call.Declare(0, DType::kF32, shape);
-}
-
 }  // namespace
 
 void AddClassicalRules(Rules& rules) {
@@ -78,12 +55,22 @@ void AddClassicalRules(Rules& rules) {
   rules.AddPlanned(
       "ai.onnx.ml.Normalizer ai.onnx.ml.Scaler",
       [](OnnxCall& call) { call.Declare(0, DType::kF32, call.Shape(0)); });
-  rules.AddPlanned("ai.onnx.ml.ArrayFeatureExtractor", SizeFeatureExtractor);
+  rules.AddPlanned("ai.onnx.ml.ArrayFeatureExtractor", [](OnnxCall& call) {
+    Dims shape = RankedShape(call, 0, 1);
+    if (shape.size() == 1) shape.insert(shape.begin(), 1);
+    shape.back() = ElementCount(call.Shape(1));
+    call.DeclareShape(shape);
+  });
   rules.AddPlanned("ai.onnx.ml.FeatureVectorizer", [](OnnxCall& call) {
     DeclareScores(call, SumOfList(call, "inputdimensions"));
   });
   rules.AddPlanned("ai.onnx.ml.LabelEncoder", SizeLabelEncoder);
-  rules.AddPlanned("ai.onnx.ml.OneHotEncoder", SizeOneHotEncoder);
+  rules.AddPlanned("ai.onnx.ml.OneHotEncoder", [](OnnxCall& call) {
+    Dims shape = call.Shape(0);
+    shape.push_back(std::ssize(call.Ints("cats_int64s")) +
+                    static_cast<int64_t>(call.TextCount("cats_strings")));
+    call.Declare(0, DType::kF32, shape);
+  });
   rules.AddPlanned("ai.onnx.ml.LinearRegressor", [](OnnxCall& call) {
     DeclareScores(call, call.Int("targets", 1));
   });
@@ -93,8 +80,7 @@ void AddClassicalRules(Rules& rules) {
     DeclareScores(call, call.Int("n_targets", 1));
   });
   rules.AddPlanned("ai.onnx.ml.TreeEnsemble", [](OnnxCall& call) {
-    call.Declare(0, call.TypeOf(0),
-                 {SampleCount(call), call.Int("n_targets", 1)});
+    call.DeclareShape({SampleCount(call), call.Int("n_targets", 1)});
   });
   rules.AddPlanned("ai.onnx.ml.LinearClassifier", [](OnnxCall& call) {
     DeclareScores(call, DeclareLabels(call, "classlabels_ints"), 1);
@@ -102,7 +88,13 @@ void AddClassicalRules(Rules& rules) {
   rules.AddPlanned("ai.onnx.ml.TreeEnsembleClassifier", [](OnnxCall& call) {
     DeclareScores(call, DeclareLabels(call, "classlabels_int64s"), 1);
   });
-  rules.AddPlanned("ai.onnx.ml.SVMClassifier", SizeSvmClassifier);
+  rules.AddPlanned("ai.onnx.ml.SVMClassifier", [](OnnxCall& call) {
+    const int64_t classes = DeclareLabels(call, "classlabels_ints");
+    // Without probabilities, support vectors score each pair of classes.
+    const bool pairs = classes > 2 && call.Reals("prob_a").empty() &&
+                       SumOfList(call, "vectors_per_class") > 0;
+    DeclareScores(call, pairs ? classes * (classes - 1) / 2 : classes, 1);
+  });
   // Its maps only put a label to each column of the scores.
   rules.AddView("ai.onnx.ml.ZipMap",
                 [](OnnxCall& call) { call.ReturnValue(call.ValueOf(0)); });

@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "planner/build/formulas.h"
-#include "planner/import/onnx/compute/compute.h"
+#include "planner/import/onnx/rules.h"
 
 namespace memplan::onnx {
 namespace {
@@ -72,8 +72,8 @@ Type CommonType(const OnnxCall& call, size_t first = 0) {
   const Type type = call.TypeOf(first);
   for (size_t i = first + 1; i < call.input_count(); ++i) {
     if (call.TypeOf(i) != type) {
-      Refuse("its inputs must have one type, and are {0} and {1}",
-             std::string(type.name()), std::string(call.TypeOf(i).name()));
+      Refuse("its inputs must have one type, and are {0} and {1}", type.name(),
+             call.TypeOf(i).name());
     }
   }
   return type;
@@ -104,38 +104,14 @@ void Fold(OnnxCall& call, Function function) {
   FoldInto(call, function, sums ? call.WideScratch(y) : y, y);
 }
 
-void LowerMean(OnnxCall& call) {
-  if (call.input_count() == 1) return Fold(call, kAdd);
-  const Tensor y = call.Result(0, CommonType(call), CommonShape(call));
-  const Tensor sum = call.WideScratch(y);
-  FoldInto(call, kAdd, sum, sum);
-  call.Map(kDiv, {sum, static_cast<int64_t>(call.input_count())}, y);
-}
-
-// Unlike PyTorch's, it keeps NaN.
-void LowerSign(OnnxCall& call) {
-  const Tensor y = ResultLikeInput(call);
-  const Tensor x = call.In(0);
-  if (!IsFloat(y.dtype)) return call.Map(kSign, {x}, y);
-  Choose({kIsNan, {x}}, x, {kSign, {x}}).Store(call, y);
-}
-
 void LowerPow(OnnxCall& call) {
-  const Tensor y = call.Result(0, call.TypeOf(0), CommonShape(call));
+  const Tensor y = call.ResultOfShape(CommonShape(call));
   Tensor exponent = call.In(1);
   // f32 does not hold every integer.
   if (!IsFloat(y.dtype) && IsFloat(exponent.dtype)) {
     exponent = call.Cast(exponent, DType::kF64);
   }
   call.Map(kPow, {call.In(0), exponent}, y);
-}
-
-void LowerBitShift(OnnxCall& call) {
-  const llvm::StringRef direction = call.Text("direction");
-  if (direction != "LEFT" && direction != "RIGHT") {
-    Refuse("its direction must be LEFT or RIGHT");
-  }
-  Fold(call, direction == "LEFT" ? kShiftLeft : kShiftRight);
 }
 
 void LowerIsInf(OnnxCall& call) {
@@ -192,34 +168,6 @@ void Biased(OnnxCall& call, Function function, const Tensor& x,
   Pointwise(function, {Pointwise(x) + call.In(1)}).Store(call, y);
 }
 
-void Selu(OnnxCall& call, const Tensor& x, const Tensor& y) {
-  formulas::Elu(x, call.Real("alpha", 1.67326319217681884765625),
-                call.Real("gamma", 1.05070102214813232421875), 1)
-      .Store(call, y);
-}
-
-void Celu(OnnxCall& call, const Tensor& x, const Tensor& y) {
-  const double alpha = call.Real("alpha", 1);
-  Require(alpha > 0);
-  formulas::Elu(x, alpha, 1, 1 / alpha).Store(call, y);
-}
-
-void ThresholdedRelu(OnnxCall& call, const Tensor& x, const Tensor& y) {
-  Choose({kGt, {x, call.Real("alpha", 1)}}, x, 0).Store(call, y);
-}
-
-void Shrink(OnnxCall& call, const Tensor& x, const Tensor& y) {
-  const double threshold = call.Real("lambd", 0.5);
-  const Pointwise bias = call.Real("bias", 0);
-  Choose({kLt, {x, -threshold}}, x + bias,
-         Choose({kGt, {x, threshold}}, x - bias, 0))
-      .Store(call, y);
-}
-
-void Softsign(OnnxCall& call, const Tensor& x, const Tensor& y) {
-  (x / (1 + Pointwise(kAbs, {x}))).Store(call, y);
-}
-
 template <Pointwise (*kFormula)(const Pointwise&)>
 void Plain(OnnxCall& call, const Tensor& x, const Tensor& y) {
   kFormula(x).Store(call, y);
@@ -234,7 +182,12 @@ constexpr std::pair<const char*, Formula> kFormulas[] = {
     {"Asinh", Plain<formulas::Asinh>},
     {"Atan", [](OnnxCall& call, In x, In y) { call.Map(kAtan2, {x, 1}, y); }},
     {"Atanh", Plain<formulas::Atanh>},
-    {"Celu", Celu},
+    {"Celu",
+     [](OnnxCall& call, In x, In y) {
+       const double alpha = call.Real("alpha", 1);
+       Require(alpha > 0);
+       formulas::Elu(x, alpha, 1, 1 / alpha).Store(call, y);
+     }},
     {"Cosh", Plain<formulas::Cosh>},
     {"Elu", [](OnnxCall& call, In x,
                In y) { call.Map(kElu, {x, call.Real("alpha", 1)}, y); }},
@@ -253,20 +206,36 @@ constexpr std::pair<const char*, Formula> kFormulas[] = {
      [](OnnxCall& call, In x, In y) {
        call.Map(kLeakyRelu, {x, call.Real("alpha", 0.01F)}, y);
      }},
-    {"Selu", Selu},
-    {"Shrink", Shrink},
+    {"Selu",
+     [](OnnxCall& call, In x, In y) {
+       formulas::Elu(x, call.Real("alpha", 1.67326319217681884765625),
+                     call.Real("gamma", 1.05070102214813232421875), 1)
+           .Store(call, y);
+     }},
+    {"Shrink",
+     [](OnnxCall& call, In x, In y) {
+       const double threshold = call.Real("lambd", 0.5);
+       const Pointwise bias = call.Real("bias", 0);
+       Choose({kLt, {x, -threshold}}, x + bias,
+              Choose({kGt, {x, threshold}}, x - bias, 0))
+           .Store(call, y);
+     }},
     {"Sinh", Plain<formulas::Sinh>},
     // Above 40, log1p(exp(x)) is x even in f64.
     {"Softplus",
      [](OnnxCall& call, In x, In y) { call.Map(kSoftplus, {x, 1, 40}, y); }},
-    {"Softsign", Softsign},
+    {"Softsign", [](OnnxCall& call, In x,
+                    In y) { (x / (1 + Pointwise(kAbs, {x}))).Store(call, y); }},
     {"SwiGLU",
      [](OnnxCall& call, In x, In y) {
        (Swish(x, call.Real("alpha", 1)) * call.In(1)).Store(call, y);
      }},
     {"Swish", [](OnnxCall& call, In x,
                  In y) { SwishInto(call, x, call.Real("alpha", 1), y); }},
-    {"ThresholdedRelu", ThresholdedRelu},
+    {"ThresholdedRelu",
+     [](OnnxCall& call, In x, In y) {
+       Choose({kGt, {x, call.Real("alpha", 1)}}, x, 0).Store(call, y);
+     }},
     {"com.microsoft.BiasGelu",
      [](OnnxCall& call, In x, In y) { Biased(call, kGelu, x, y); }},
     {"com.microsoft.FastGelu",
@@ -317,8 +286,20 @@ void AddElementwiseRules(Rules& rules) {
   rules.Add("Mod", [](OnnxCall& call) {
     Fold(call, call.Flag("fmod") ? kFmod : kRemainder);
   });
-  rules.Add("Mean", LowerMean);
-  rules.Add("Sign", LowerSign);
+  rules.Add("Mean", [](OnnxCall& call) {
+    if (call.input_count() == 1) return Fold(call, kAdd);
+    const Tensor y = call.Result(0, CommonType(call), CommonShape(call));
+    const Tensor sum = call.WideScratch(y);
+    FoldInto(call, kAdd, sum, sum);
+    call.Map(kDiv, {sum, static_cast<int64_t>(call.input_count())}, y);
+  });
+  // Unlike PyTorch's, it keeps NaN.
+  rules.Add("Sign", [](OnnxCall& call) {
+    const Tensor y = ResultLikeInput(call);
+    const Tensor x = call.In(0);
+    if (!IsFloat(y.dtype)) return call.Map(kSign, {x}, y);
+    Choose({kIsNan, {x}}, x, {kSign, {x}}).Store(call, y);
+  });
   rules.Add("Where", [](OnnxCall& call) {
     const Tensor y = call.Result(0, CommonType(call, 1), CommonShape(call));
     call.Map(kWhere, {call.In(0), call.In(1), call.In(2)}, y);
@@ -329,7 +310,13 @@ void AddElementwiseRules(Rules& rules) {
   });
   rules.Add("IsInf", LowerIsInf);
   rules.Add("Pow", LowerPow);
-  rules.Add("BitShift", LowerBitShift);
+  rules.Add("BitShift", [](OnnxCall& call) {
+    const llvm::StringRef direction = call.Text("direction");
+    if (direction != "LEFT" && direction != "RIGHT") {
+      Refuse("its direction must be LEFT or RIGHT");
+    }
+    Fold(call, direction == "LEFT" ? kShiftLeft : kShiftRight);
+  });
   rules.Add("Clip", LowerClip);
 }
 

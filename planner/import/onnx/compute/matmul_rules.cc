@@ -1,17 +1,10 @@
 // Matrix products.
 
-#include "planner/build/builder.h"
 #include "planner/build/einsum.h"
-#include "planner/import/onnx/compute/compute.h"
+#include "planner/import/onnx/rules.h"
 
 namespace memplan::onnx {
 namespace {
-
-void LowerMatMul(OnnxCall& call) {
-  const Tensor y = call.Result(0, call.TypeOf(0),
-                               ProductShape(call.Shape(0), call.Shape(1)));
-  call.Product(call.In(0), call.In(1), y);
-}
 
 Tensor TransposedIf(bool transposed, const Tensor& x) {
   if (!transposed || x.rank() < 2) return x;
@@ -19,22 +12,13 @@ Tensor TransposedIf(bool transposed, const Tensor& x) {
 }
 
 void LowerGemm(OnnxCall& call) {
-  const Tensor y = call.Result(0, call.TypeOf(0), GemmShape(call, 0, 1));
+  const Tensor y = call.ResultOfShape(GemmShape(call, 0, 1));
   const double alpha = call.Real("alpha", 1);
   const double beta = call.Real("beta", 1);
   Require(IsFloat(y.dtype) || (alpha == 1 && (beta == 0 || beta == 1)));
   call.Product(TransposedIf(call.Flag("transA"), call.In(0)),
                TransposedIf(call.Flag("transB"), call.In(1)), y,
                {call.OptionalIn(2), alpha, beta});
-}
-
-void LowerFusedGemm(OnnxCall& call) {
-  LowerGemm(call);
-  std::vector<double> parameters;
-  for (const char* name : {"activation_alpha", "activation_beta"}) {
-    if (call.HasAttribute(name)) parameters.push_back(call.Real(name));
-  }
-  ActivateFused(call, call.Result(), parameters);
 }
 
 void LowerFusedMatMul(OnnxCall& call) {
@@ -55,24 +39,13 @@ void LowerFusedMatMul(OnnxCall& call) {
   call.Product(a, b, y, {.alpha = call.Real("alpha", 1)});
 }
 
-void LowerGemmFastGelu(OnnxCall& call) {
-  const Tensor y = call.Result(0, call.TypeOf(0),
-                               ProductShape(call.Shape(0), call.Shape(1)));
-  call.Product(call.In(0), call.In(1), y, {call.OptionalIn(2)});
-  call.Map(Function::kGeluTanh, {y}, y);
-}
-
 void LowerEinsum(OnnxCall& call) {
-  std::vector<Tensor> operands;
-  operands.reserve(call.input_count());
-  for (size_t i = 0; i < call.input_count(); ++i) {
-    operands.push_back(call.In(i));
-  }
-  const Einsum einsum(call.Text("equation"), operands);
-  if (const OptionalTensor view = einsum.View()) {
-    return call.Return(*view);
-  }
-  einsum.Lower(call, call.Result(0, call.TypeOf(0), einsum.ResultShape()));
+  std::vector<Tensor> inputs;
+  for (size_t i = 0; i < call.input_count(); ++i) inputs.push_back(call.In(i));
+  const auto view =
+      Einsum(call, call.Text("equation"), inputs,
+             [&](const Dims& shape) { return call.ResultOfShape(shape); });
+  if (view) call.Return(*view);
 }
 
 }  // namespace
@@ -106,12 +79,28 @@ Dims GemmShape(const OnnxCall& call, size_t a, size_t b) {
 }
 
 void AddMatmulRules(Rules& rules) {
-  rules.Add("MatMul", LowerMatMul);
+  rules.Add("MatMul", [](OnnxCall& call) {
+    const Tensor y =
+        call.ResultOfShape(ProductShape(call.Shape(0), call.Shape(1)));
+    call.Product(call.In(0), call.In(1), y);
+  });
   rules.Add("Gemm", LowerGemm);
   rules.Add("Einsum", LowerEinsum);
-  rules.Add("com.microsoft.FusedGemm", LowerFusedGemm);
+  rules.Add("com.microsoft.FusedGemm", [](OnnxCall& call) {
+    LowerGemm(call);
+    std::vector<double> parameters;
+    for (const char* name : {"activation_alpha", "activation_beta"}) {
+      if (call.HasAttribute(name)) parameters.push_back(call.Real(name));
+    }
+    ActivateFused(call, call.Result(), parameters);
+  });
   rules.Add("com.microsoft.FusedMatMul", LowerFusedMatMul);
-  rules.Add("com.microsoft.GemmFastGelu", LowerGemmFastGelu);
+  rules.Add("com.microsoft.GemmFastGelu", [](OnnxCall& call) {
+    const Tensor y =
+        call.ResultOfShape(ProductShape(call.Shape(0), call.Shape(1)));
+    call.Product(call.In(0), call.In(1), y, {call.OptionalIn(2)});
+    call.Map(Function::kGeluTanh, {y}, y);
+  });
 }
 
 }  // namespace memplan::onnx

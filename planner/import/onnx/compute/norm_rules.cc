@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "planner/build/pointwise.h"
-#include "planner/import/onnx/compute/compute.h"
+#include "planner/import/onnx/rules.h"
 
 namespace memplan::onnx {
 namespace {
@@ -44,10 +44,6 @@ void NormalizeGroups(OnnxCall& call, int64_t groups) {
                  {.epsilon = call.Real("epsilon", kEpsilon),
                   .weight = call.In(1),
                   .bias = call.In(2)});
-}
-
-void LowerInstanceNorm(OnnxCall& call) {
-  NormalizeGroups(call, std::max<int64_t>(RankedShape(call, 0, 2)[1], 1));
 }
 
 void LowerBatchNorm(OnnxCall& call) {
@@ -94,8 +90,8 @@ void LowerLpNorm(OnnxCall& call) {
 void LowerMeanVarianceNorm(OnnxCall& call) {
   const Tensor y = ResultLikeInput(call);
   const Tensor x = call.In(0);
-  Dims axes = call.HasAttribute("axes") ? call.Ints("axes") : Dims{0, 2, 3};
-  axes = axes.empty() ? AxesFrom(0, x.rank()) : CheckAxes(axes, x.rank());
+  const Dims axes = AxesOrAll(
+      call.HasAttribute("axes") ? call.Ints("axes") : Dims{0, 2, 3}, x.rank());
   const Tensor mean = PerSlice(call, x, axes);
   const Tensor deviation = PerSlice(call, x, axes);
   call.Reduce(Reduction::kMean, x, axes, mean);
@@ -192,26 +188,27 @@ void LowerEmbedLayerNorm(OnnxCall& call) {
 }  // namespace
 
 void AddNormRules(Rules& rules) {
-  rules.Add("LayerNormalization",
-            [](OnnxCall& call) { NormalizeLayer(call, /*centered=*/true); });
+  rules.Add("LayerNormalization", NormalizeLayer, /*centered=*/true);
   // ONNX Runtime keeps the second in the default domain.
-  rules.Add("RMSNormalization SimplifiedLayerNormalization",
-            [](OnnxCall& call) { NormalizeLayer(call, /*centered=*/false); });
+  rules.Add("RMSNormalization SimplifiedLayerNormalization", NormalizeLayer,
+            /*centered=*/false);
   rules.Add("GroupNormalization", [](OnnxCall& call) {
     NormalizeGroups(call, call.Int("num_groups"));
   });
-  rules.Add("InstanceNormalization", LowerInstanceNorm);
+  rules.Add("InstanceNormalization", [](OnnxCall& call) {
+    NormalizeGroups(call, std::max<int64_t>(RankedShape(call, 0, 2)[1], 1));
+  });
   rules.Add("BatchNormalization", LowerBatchNorm);
   rules.Add("LpNormalization", LowerLpNorm);
   rules.Add("MeanVarianceNormalization", LowerMeanVarianceNorm);
   rules.Add("LRN", LowerLrn);
-  rules.Add("com.microsoft.SkipLayerNormalization",
-            [](OnnxCall& call) { NormalizeSum(call, /*centered=*/true); });
-  rules.Add("com.microsoft.SkipSimplifiedLayerNormalization",
-            [](OnnxCall& call) { NormalizeSum(call, /*centered=*/false); });
+  rules.Add("com.microsoft.SkipLayerNormalization", NormalizeSum,
+            /*centered=*/true);
+  rules.Add("com.microsoft.SkipSimplifiedLayerNormalization", NormalizeSum,
+            /*centered=*/false);
   rules.Add("com.microsoft.EmbedLayerNormalization", LowerEmbedLayerNorm);
-  rules.AddPlanned("com.microsoft.QEmbedLayerNormalization",
-                   [](OnnxCall& call) { DeclareEmbedding(call, DType::kF32); });
+  rules.AddPlanned("com.microsoft.QEmbedLayerNormalization", DeclareEmbedding,
+                   DType::kF32);
   rules.AddPlanned("com.microsoft.GroupNorm com.microsoft.SkipGroupNorm",
                    [](OnnxCall& call) {
                      DeclareLikeInput(call);

@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "planner/import/onnx/compute/compute.h"
+#include "planner/import/onnx/rules.h"
 
 namespace memplan::onnx {
 namespace {
@@ -15,9 +15,8 @@ void DeclareRecurrent(OnnxCall& call, size_t hidden_axis) {
   const int64_t hidden = RankedShape(call, 2, 3, 3)[hidden_axis];
   const int64_t directions = call.Text("direction") == "bidirectional" ? 2 : 1;
   const bool batch_first = call.Flag("layout");
-  call.Declare(0, call.TypeOf(0),
-               batch_first ? Dims{x[0], x[1], directions, hidden}
-                           : Dims{x[0], directions, x[1], hidden});
+  call.DeclareShape(batch_first ? Dims{x[0], x[1], directions, hidden}
+                                : Dims{x[0], directions, x[1], hidden});
   for (const size_t state : {1, 2}) {
     call.Declare(state, call.TypeOf(0),
                  batch_first ? Dims{x[0], directions, hidden}
@@ -51,13 +50,6 @@ void SizeSuppression(OnnxCall& call) {
   throw DataDependent("how many boxes it keeps");
 }
 
-void SizeGridSample(OnnxCall& call) {
-  Dims shape = RankedShape(call, 0, 3);
-  const Dims& grid = RankedShape(call, 1, shape.size(), shape.size());
-  std::copy(grid.begin() + 1, grid.end() - 1, shape.begin() + 2);
-  call.Declare(0, call.TypeOf(0), shape);
-}
-
 void SizeAffineGrid(OnnxCall& call) {
   Dims shape = call.ConstantInts(1);
   if (shape.size() != 4 && shape.size() != 5) {
@@ -65,14 +57,13 @@ void SizeAffineGrid(OnnxCall& call) {
   }
   shape.erase(shape.begin() + 1);
   shape.push_back(std::ssize(shape) - 1);
-  call.Declare(0, call.TypeOf(0), shape);
+  call.DeclareShape(shape);
 }
 
 void DeclareRegions(OnnxCall& call, const Dims& pooled) {
   if (pooled.size() != 2) Refuse("its pooled_shape must have 2 values");
-  call.Declare(0, call.TypeOf(0),
-               {RankedShape(call, 1, 2, 2)[0], RankedShape(call, 0, 4, 4)[1],
-                pooled[0], pooled[1]});
+  call.DeclareShape({RankedShape(call, 1, 2, 2)[0],
+                     RankedShape(call, 0, 4, 4)[1], pooled[0], pooled[1]});
 }
 
 // The last axis holds the real and the imaginary part.
@@ -90,7 +81,7 @@ void SizeDft(OnnxCall& call) {
   }
   if (one_sided && !to_real) extent = extent / 2 + 1;
   shape.back() = to_real ? 1 : 2;
-  call.Declare(0, call.TypeOf(0), shape);
+  call.DeclareShape(shape);
 }
 
 void SizeStft(OnnxCall& call) {
@@ -106,9 +97,8 @@ void SizeStft(OnnxCall& call) {
     RefuseShapes("frames of {0} samples, {1} apart, do not fit a signal of {2}",
                  frame, step, signal[1]);
   }
-  call.Declare(0, call.TypeOf(0),
-               {signal[0], (signal[1] - frame) / step + 1,
-                call.Flag("onesided", true) ? frame / 2 + 1 : frame, 2});
+  call.DeclareShape({signal[0], (signal[1] - frame) / step + 1,
+                     call.Flag("onesided", true) ? frame / 2 + 1 : frame, 2});
 }
 
 void SizeWindowFunction(OnnxCall& call) {
@@ -116,51 +106,23 @@ void SizeWindowFunction(OnnxCall& call) {
                {call.ConstantNumber(0).integer});
 }
 
-void SizeMelWeights(OnnxCall& call) {
-  call.Declare(
-      0, TypeAttribute(call, "output_datatype", DType::kF32),
-      {call.ConstantNumber(1).integer / 2 + 1, call.ConstantNumber(0).integer});
-}
-
 void SizeLoss(OnnxCall& call) {
-  call.Declare(0, call.TypeOf(0),
-               call.Text("reduction") == "none" ? call.Shape(1) : Dims());
+  call.DeclareShape(call.Text("reduction") == "none" ? call.Shape(1) : Dims());
   call.Declare(1, call.TypeOf(0), call.Shape(0));
-}
-
-void SizeDet(OnnxCall& call) {
-  const Dims& x = RankedShape(call, 0, 2);
-  call.Declare(0, call.TypeOf(0), Dims(x.begin(), x.end() - 2));
-}
-
-void SizeGroupedMatMul(OnnxCall& call) {
-  Dims shape = RankedShape(call, 2, 2, 2);
-  shape.push_back(RankedShape(call, 1, 3, 3)[call.Flag("transB") ? 1 : 2]);
-  call.Declare(0, call.TypeOf(0), shape);
-}
-
-void SizeTfIdf(OnnxCall& call) {
-  Dims shape = RankedShape(call, 0, 1, 2);
-  const Dims places = call.Ints("ngram_indexes");
-  shape.back() = places.empty() ? 0 : CheckedAdd(std::ranges::max(places), 1);
-  call.Declare(0, DType::kF32, shape);
-}
-
-void SizeSplitGelu(OnnxCall& call) {
-  Dims shape = RankedShape(call, 0, 1);
-  shape.back() = Divide(shape.back(), 2);
-  call.Declare(0, call.TypeOf(0), shape);
 }
 
 }  // namespace
 
 void AddPlannedRules(Rules& rules) {
-  rules.AddPlanned("RNN GRU LSTM",
-                   [](OnnxCall& call) { DeclareRecurrent(call, 2); });
-  rules.AddPlanned("com.microsoft.DynamicQuantizeLSTM",
-                   [](OnnxCall& call) { DeclareRecurrent(call, 1); });
+  rules.AddPlanned("RNN GRU LSTM", DeclareRecurrent, 2);
+  rules.AddPlanned("com.microsoft.DynamicQuantizeLSTM", DeclareRecurrent, 1);
   rules.AddPlanned("TopK", SizeTopK);
-  rules.AddPlanned("GridSample com.microsoft.GridSample", SizeGridSample);
+  rules.AddPlanned("GridSample com.microsoft.GridSample", [](OnnxCall& call) {
+    Dims shape = RankedShape(call, 0, 3);
+    const Dims& grid = RankedShape(call, 1, shape.size(), shape.size());
+    std::copy(grid.begin() + 1, grid.end() - 1, shape.begin() + 2);
+    call.DeclareShape(shape);
+  });
   rules.AddPlanned("AffineGrid", SizeAffineGrid);
   rules.AddPlanned("RoiAlign", [](OnnxCall& call) {
     DeclareRegions(call,
@@ -174,13 +136,33 @@ void AddPlannedRules(Rules& rules) {
   rules.AddPlanned("STFT", SizeStft);
   rules.AddPlanned("BlackmanWindow HammingWindow HannWindow",
                    SizeWindowFunction);
-  rules.AddPlanned("MelWeightMatrix", SizeMelWeights);
+  rules.AddPlanned("MelWeightMatrix", [](OnnxCall& call) {
+    call.Declare(0, TypeAttribute(call, "output_datatype", DType::kF32),
+                 {call.ConstantNumber(1).integer / 2 + 1,
+                  call.ConstantNumber(0).integer});
+  });
   rules.AddPlanned("NegativeLogLikelihoodLoss SoftmaxCrossEntropyLoss",
                    SizeLoss);
-  rules.AddPlanned("Det", SizeDet);
-  rules.AddPlanned("GroupedMatMul", SizeGroupedMatMul);
-  rules.AddPlanned("TfIdfVectorizer", SizeTfIdf);
-  rules.AddPlanned("com.microsoft.BiasSplitGelu", SizeSplitGelu);
+  rules.AddPlanned("Det", [](OnnxCall& call) {
+    const Dims& x = RankedShape(call, 0, 2);
+    call.DeclareShape(Dims(x.begin(), x.end() - 2));
+  });
+  rules.AddPlanned("GroupedMatMul", [](OnnxCall& call) {
+    Dims shape = RankedShape(call, 2, 2, 2);
+    shape.push_back(RankedShape(call, 1, 3, 3)[call.Flag("transB") ? 1 : 2]);
+    call.DeclareShape(shape);
+  });
+  rules.AddPlanned("TfIdfVectorizer", [](OnnxCall& call) {
+    Dims shape = RankedShape(call, 0, 1, 2);
+    const Dims places = call.Ints("ngram_indexes");
+    shape.back() = places.empty() ? 0 : CheckedAdd(std::ranges::max(places), 1);
+    call.Declare(0, DType::kF32, shape);
+  });
+  rules.AddPlanned("com.microsoft.BiasSplitGelu", [](OnnxCall& call) {
+    Dims shape = RankedShape(call, 0, 1);
+    shape.back() = Divide(shape.back(), 2);
+    call.DeclareShape(shape);
+  });
   rules.AddPlanned(
       "LogCumSumExp com.microsoft.BiasSoftmax com.microsoft.MoE "
       "com.microsoft.QMoE",

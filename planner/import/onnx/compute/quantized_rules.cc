@@ -2,7 +2,7 @@
 // convolutions, pools and attention are sized beside the float forms.
 
 #include "llvm/Support/MathExtras.h"
-#include "planner/import/onnx/compute/compute.h"
+#include "planner/import/onnx/rules.h"
 
 namespace memplan::onnx {
 namespace {
@@ -23,12 +23,6 @@ void SizeDequantize(OnnxCall& call) {
                call.Shape(0));
 }
 
-void SizeDynamicQuantize(OnnxCall& call) {
-  call.Declare(0, DType::kU8, call.Shape(0));
-  call.Declare(1, DType::kF32, {});
-  call.Declare(2, DType::kU8, {});
-}
-
 // Of the first input and the one at `b`.
 void DeclareProduct(OnnxCall& call, size_t b, Type type) {
   call.Declare(0, type, ProductShape(call.Shape(0), call.Shape(b)));
@@ -38,7 +32,7 @@ void DeclareProduct(OnnxCall& call, size_t b, Type type) {
 void SizeBlockProduct(OnnxCall& call) {
   Dims weight = {call.Int("K"), call.Int("N")};
   if (!call.Flag("transB", true)) std::swap(weight[0], weight[1]);
-  call.Declare(0, call.TypeOf(0), ProductShape(call.Shape(0), weight));
+  call.DeclareShape(ProductShape(call.Shape(0), weight));
 }
 
 // Each quantised input is followed by its scale and its zero point.
@@ -50,12 +44,6 @@ void SizeConcat(OnnxCall& call) {
         shape[axis], RankedShape(call, i, shape.size(), shape.size())[axis]);
   }
   call.Declare(0, call.TypeOf(2), shape);
-}
-
-void SizeWhere(OnnxCall& call) {
-  call.Declare(0, call.TypeOf(1),
-               BroadcastShapes(call.Shape(0),
-                               BroadcastShapes(call.Shape(1), call.Shape(4))));
 }
 
 void SizeBlockGather(OnnxCall& call) {
@@ -96,28 +84,28 @@ void SizePack(OnnxCall& call) {
   call.Declare(0, word, shape);
 }
 
-void SizeUnpack(OnnxCall& call) {
-  Dims shape = call.Shape(0);
-  shape[call.Axis("axis", shape.size(), -1)] = call.ConstantNumber(1).integer;
-  call.Declare(0, DType::kU8, shape);
-}
-
 }  // namespace
 
 void AddQuantizedRules(Rules& rules) {
   rules.AddPlanned("QuantizeLinear com.microsoft.QuantizeLinear", SizeQuantize);
   rules.AddPlanned("DequantizeLinear com.microsoft.DequantizeLinear",
                    SizeDequantize);
-  rules.AddPlanned("DynamicQuantizeLinear", SizeDynamicQuantize);
+  rules.AddPlanned("DynamicQuantizeLinear", [](OnnxCall& call) {
+    call.Declare(0, DType::kU8, call.Shape(0));
+    call.Declare(1, DType::kF32, {});
+    call.Declare(2, DType::kU8, {});
+  });
   rules.AddPlanned("DequantizePacked", [](OnnxCall& call) {
     call.Declare(0, TypeAttribute(call, "output_dtype", DType::kF32),
                  call.Ints("shape"));
   });
   rules.AddPlanned("Pack", SizePack);
-  rules.AddPlanned("Unpack", SizeUnpack);
-  rules.AddPlanned("MatMulInteger", [](OnnxCall& call) {
-    DeclareProduct(call, 1, DType::kI32);
+  rules.AddPlanned("Unpack", [](OnnxCall& call) {
+    Dims shape = call.Shape(0);
+    shape[call.Axis("axis", shape.size(), -1)] = call.ConstantNumber(1).integer;
+    call.Declare(0, DType::kU8, shape);
   });
+  rules.AddPlanned("MatMulInteger", DeclareProduct, 1, DType::kI32);
   rules.AddPlanned("QLinearMatMul", [](OnnxCall& call) {
     DeclareProduct(call, 3, call.TypeOf(7));
   });
@@ -131,15 +119,19 @@ void AddQuantizedRules(Rules& rules) {
   });
   rules.AddPlanned(
       "com.microsoft.QLinearAdd com.microsoft.QLinearMul", [](OnnxCall& call) {
-        call.Declare(0, call.TypeOf(0),
-                     BroadcastShapes(call.Shape(0), call.Shape(3)));
+        call.DeclareShape(BroadcastShapes(call.Shape(0), call.Shape(3)));
       });
   rules.AddPlanned(
       "com.microsoft.QLinearLeakyRelu com.microsoft.QLinearSigmoid "
       "com.microsoft.QLinearSoftmax",
       DeclareLikeInput);
   rules.AddPlanned("com.microsoft.QLinearConcat", SizeConcat);
-  rules.AddPlanned("com.microsoft.QLinearWhere", SizeWhere);
+  rules.AddPlanned("com.microsoft.QLinearWhere", [](OnnxCall& call) {
+    call.Declare(
+        0, call.TypeOf(1),
+        BroadcastShapes(call.Shape(0),
+                        BroadcastShapes(call.Shape(1), call.Shape(4))));
+  });
   rules.AddPlanned("com.microsoft.GatherBlockQuantized", SizeBlockGather);
 }
 

@@ -3,7 +3,7 @@
 #include <cfloat>
 #include <cmath>
 
-#include "planner/import/onnx/compute/compute.h"
+#include "planner/import/onnx/rules.h"
 
 namespace memplan::onnx {
 namespace {
@@ -31,8 +31,7 @@ struct Reducer {
 using Reducing = void (*)(const Reducer&);
 
 Reducer Prepare(OnnxCall& call, const Dims& axes, bool keep_axes) {
-  Tensor y = call.Result(0, call.TypeOf(0),
-                         ReducedShape(call.Shape(0), axes, keep_axes));
+  Tensor y = call.ResultOfShape(ReducedShape(call.Shape(0), axes, keep_axes));
   return {call, call.In(0), axes, std::move(y)};
 }
 
@@ -118,13 +117,6 @@ constexpr std::pair<const char*, Reducing> kReductions[] = {
     {"ReduceLogSumExp",
      [](const Reducer& r) { r.call.LogSumExp(r.x, r.axes, r.y); }}};
 
-void LowerGlobalLpPool(OnnxCall& call) {
-  const Reducer reducer = PrepareGlobalPool(call);
-  const int64_t p = call.Int("p", 2);
-  Require(p == 1 || p == 2);
-  (p == 1 ? L1 : L2)(reducer);
-}
-
 void ArgReduce(OnnxCall& call, Reduction reduction) {
   const size_t axis = call.Axis("axis", call.Shape(0).size(), 0);
   const Dims axes = {static_cast<int64_t>(axis)};
@@ -205,16 +197,18 @@ void AddReductionRules(Rules& rules) {
             [](OnnxCall& call) { Mean(PrepareGlobalPool(call)); });
   rules.Add("GlobalMaxPool",
             [](OnnxCall& call) { Max(PrepareGlobalPool(call)); });
-  rules.Add("GlobalLpPool", LowerGlobalLpPool);
-  rules.Add("ArgMax",
-            [](OnnxCall& call) { ArgReduce(call, Reduction::kArgMax); });
-  rules.Add("ArgMin",
-            [](OnnxCall& call) { ArgReduce(call, Reduction::kArgMin); });
-  rules.Add("CumSum", [](OnnxCall& call) { Cumulate(call, Reduction::kSum); });
-  rules.Add("CumProd",
-            [](OnnxCall& call) { Cumulate(call, Reduction::kProd); });
-  rules.Add("Softmax", [](OnnxCall& call) { Softmax(call, /*log=*/false); });
-  rules.Add("LogSoftmax", [](OnnxCall& call) { Softmax(call, /*log=*/true); });
+  rules.Add("GlobalLpPool", [](OnnxCall& call) {
+    const Reducer reducer = PrepareGlobalPool(call);
+    const int64_t p = call.Int("p", 2);
+    Require(p == 1 || p == 2);
+    (p == 1 ? L1 : L2)(reducer);
+  });
+  rules.Add("ArgMax", ArgReduce, Reduction::kArgMax);
+  rules.Add("ArgMin", ArgReduce, Reduction::kArgMin);
+  rules.Add("CumSum", Cumulate, Reduction::kSum);
+  rules.Add("CumProd", Cumulate, Reduction::kProd);
+  rules.Add("Softmax", Softmax, /*log=*/false);
+  rules.Add("LogSoftmax", Softmax, /*log=*/true);
   rules.Add("Hardmax", LowerHardmax);
 }
 

@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "planner/import/onnx/compute/compute.h"
+#include "planner/import/onnx/rules.h"
 
 namespace memplan::onnx {
 namespace {
@@ -143,7 +143,7 @@ void LowerResize(OnnxCall& call) {
   call.DeclarePartly(0, call.TypeOf(0),
                      Dims(call.Shape(0).size(), kUnknownExtent));
   const Scaling scaling = ReadScaling(call);
-  const Tensor y = call.Result(0, call.TypeOf(0), scaling.shape);
+  const Tensor y = call.ResultOfShape(scaling.shape);
   const Tensor x = call.In(0);
   Require(call.Text("mode", "nearest") == "nearest" &&
           call.Text("coordinate_transformation_mode") != "tf_crop_and_resize");

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "planner/import/onnx/compute/compute.h"
+#include "planner/import/onnx/rules.h"
 
 namespace memplan::onnx {
 namespace {
@@ -174,13 +174,6 @@ void LowerConv(OnnxCall& call) {
   Convolve(call, DeclareConv(call, 1, call.TypeOf(0)));
 }
 
-void LowerFusedConv(OnnxCall& call) {
-  LowerConv(call);
-  const Tensor y = call.Result();
-  if (call.Has(3)) call.Map(Function::kAdd, {y, call.In(3)}, y);
-  ActivateFused(call, y, call.Reals("activation_params"));
-}
-
 void LowerConvTranspose(OnnxCall& call) {
   const Dims& x = RankedShape(call, 0, 3);
   const Dims& weight = RankedShape(call, 1, x.size(), x.size());
@@ -196,8 +189,7 @@ void LowerConvTranspose(OnnxCall& call) {
   const Dims wide = window.Spread(
       Spatial(x), List(call, "output_padding", axes, 0),
       wanted.empty() ? Extents() : CheckList("output_shape", wanted, axes, 0));
-  call.Declare(0, call.TypeOf(0),
-               Image(x[0], CheckedMul(weight[1], groups), wide));
+  call.DeclareShape(Image(x[0], CheckedMul(weight[1], groups), wide));
   Convolve(call,
            {.window = window.options(), .groups = groups, .transposed = true});
 }
@@ -207,7 +199,7 @@ WindowOptions DeclarePool(OnnxCall& call, bool channels_last = false) {
   Window window(call, call.Ints("kernel_shape"), x.size() - 2);
   const Dims y =
       Image(x[0], x[1], window.Positions(Spatial(x), call.Flag("ceil_mode")));
-  call.Declare(0, call.TypeOf(0), AsStored(y, channels_last));
+  call.DeclareShape(AsStored(y, channels_last));
   call.Declare(1, DType::kI64, y);
   return window.options();
 }
@@ -226,47 +218,25 @@ void Pool(OnnxCall& call, Pooling pooling) {
   call.Map(Function::kAdd, {call.Result(1), planes}, call.Result(1));
 }
 
-void SizeMaxUnpool(OnnxCall& call) {
-  if (call.Has(2)) return call.Declare(0, call.TypeOf(0), call.ConstantInts(2));
-  const Dims& x = RankedShape(call, 0, 3);
-  const size_t axes = x.size() - 2;
-  Window window(call, call.Ints("kernel_shape"), axes);
-  call.Declare(0, call.TypeOf(0),
-               Image(x[0], x[1], window.Spread(Spatial(x), Extents(axes))));
-}
-
 void SizeGlobalPool(OnnxCall& call) {
   const bool channels_last = call.Flag("channels_last");
   const Dims x = ChannelsFirst(RankedShape(call, 0, 2), channels_last);
-  call.Declare(0, call.TypeOf(0),
-               AsStored(ReducedShape(x, AxesFrom(2, x.size())), channels_last));
-}
-
-void SizeCol2Im(OnnxCall& call) {
-  const Dims& x = RankedShape(call, 0, 3, 3);
-  int64_t block = 1;
-  for (const int64_t extent : call.ConstantInts(2)) {
-    block = CheckedMul(block, extent);
-  }
-  call.Declare(0, call.TypeOf(0),
-               Image(x[0], Divide(x[1], block), call.ConstantInts(1)));
-}
-
-void SizeCausalConv(OnnxCall& call) {
-  const Dims& x = RankedShape(call, 0, 3, 3);
-  const int64_t kernel = RankedShape(call, 1, 3, 3)[2];
-  DeclareLikeInput(call);
-  call.Declare(1, call.TypeOf(0),
-               {x[0], x[1], CheckedMul(kernel - 1, call.Int("dilation", 1))});
+  call.DeclareShape(
+      AsStored(ReducedShape(x, AxesFrom(2, x.size())), channels_last));
 }
 
 }  // namespace
 
 void AddWindowRules(Rules& rules) {
   rules.Add("Conv", LowerConv);
-  rules.Add("com.microsoft.FusedConv", LowerFusedConv);
+  rules.Add("com.microsoft.FusedConv", [](OnnxCall& call) {
+    LowerConv(call);
+    const Tensor y = call.Result();
+    if (call.Has(3)) call.Map(Function::kAdd, {y, call.In(3)}, y);
+    ActivateFused(call, y, call.Reals("activation_params"));
+  });
   rules.Add("ConvTranspose", LowerConvTranspose);
-  rules.Add("MaxPool", [](OnnxCall& call) { Pool(call, Pooling::kMax); });
+  rules.Add("MaxPool", Pool, Pooling::kMax);
   rules.Add("AveragePool", [](OnnxCall& call) {
     Pool(call, call.Flag("count_include_pad") ? Pooling::kAverage
                                               : Pooling::kAverageInside);
@@ -274,21 +244,39 @@ void AddWindowRules(Rules& rules) {
   rules.AddPlanned(
       "LpPool com.microsoft.QLinearAveragePool",
       [](OnnxCall& call) { DeclarePool(call, call.Flag("channels_last")); });
-  rules.AddPlanned("com.microsoft.NhwcMaxPool", [](OnnxCall& call) {
-    DeclarePool(call, /*channels_last=*/true);
-  });
+  rules.AddPlanned("com.microsoft.NhwcMaxPool", DeclarePool,
+                   /*channels_last=*/true);
   rules.AddPlanned("com.microsoft.QLinearGlobalAveragePool", SizeGlobalPool);
   rules.AddPlanned("DeformConv", [](OnnxCall& call) {
     DeclareConv(call, 1, call.TypeOf(0));
   });
-  rules.AddPlanned("ConvInteger",
-                   [](OnnxCall& call) { DeclareConv(call, 1, DType::kI32); });
+  rules.AddPlanned("ConvInteger", DeclareConv, 1, DType::kI32);
   rules.AddPlanned("QLinearConv com.microsoft.QLinearConv", [](OnnxCall& call) {
     DeclareConv(call, 3, call.TypeOf(7));
   });
-  rules.AddPlanned("MaxUnpool", SizeMaxUnpool);
-  rules.AddPlanned("Col2Im", SizeCol2Im);
-  rules.AddPlanned("CausalConvWithState", SizeCausalConv);
+  rules.AddPlanned("MaxUnpool", [](OnnxCall& call) {
+    if (call.Has(2)) return call.DeclareShape(call.ConstantInts(2));
+    const Dims& x = RankedShape(call, 0, 3);
+    const size_t axes = x.size() - 2;
+    Window window(call, call.Ints("kernel_shape"), axes);
+    call.DeclareShape(
+        Image(x[0], x[1], window.Spread(Spatial(x), Extents(axes))));
+  });
+  rules.AddPlanned("Col2Im", [](OnnxCall& call) {
+    const Dims& x = RankedShape(call, 0, 3, 3);
+    int64_t block = 1;
+    for (const int64_t extent : call.ConstantInts(2)) {
+      block = CheckedMul(block, extent);
+    }
+    call.DeclareShape(Image(x[0], Divide(x[1], block), call.ConstantInts(1)));
+  });
+  rules.AddPlanned("CausalConvWithState", [](OnnxCall& call) {
+    const Dims& x = RankedShape(call, 0, 3, 3);
+    const int64_t kernel = RankedShape(call, 1, 3, 3)[2];
+    DeclareLikeInput(call);
+    call.Declare(1, call.TypeOf(0),
+                 {x[0], x[1], CheckedMul(kernel - 1, call.Int("dilation", 1))});
+  });
 }
 
 }  // namespace memplan::onnx

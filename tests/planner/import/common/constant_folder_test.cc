@@ -1,4 +1,4 @@
-#include "planner/build/constant_folder.h"
+#include "planner/import/common/constant_folder.h"
 
 #include <gmock/gmock.h>
 

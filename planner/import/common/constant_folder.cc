@@ -1,5 +1,6 @@
-#include "planner/build/constant_folder.h"
+#include "planner/import/common/constant_folder.h"
 
+#include <algorithm>
 #include <map>
 #include <memory>
 #include <new>
@@ -7,6 +8,7 @@
 #include <utility>
 
 #include "planner/ir/refusal.h"
+#include "planner/ops/ops.h"
 #include "runtime/cpu/cpu_backend.h"
 
 namespace memplan {
@@ -18,31 +20,13 @@ constexpr int64_t kMaxNumbers = 1 << 20;
 constexpr double kMaxBytesForNumbers = 1 << 28;
 constexpr double kMaxWork = 1 << 30;
 
-double CountOf(const Operand& operand) {
-  return static_cast<double>(ElementCount(operand.tensor.shape));
-}
-
-// An upper bound on its arithmetic. Views repeat elements, so bytes are none.
+// Its arithmetic, or the elements that it moves. Bytes do not bound either,
+// since views repeat elements.
 double WorkOf(const Node& step) {
-  const std::vector<Operand>& operands = step.operands;
-  switch (step.op) {
-    case Op::kGather:
-      return CountOf(operands.back());
-    case Op::kMatmul:
-    case Op::kConv:
-    case Op::kAttention:
-      return (1 + CountOf(operands[0])) * (1 + CountOf(operands[1])) +
-             CountOf(operands[step.op == Op::kAttention ? 4 : 3]);
-    case Op::kPool: {
-      double work = CountOf(operands[0]) + CountOf(operands[1]);
-      for (const int64_t extent : step.attributes.window) {
-        work *= static_cast<double>(extent);
-      }
-      return work;
-    }
-    default:
-      return CountOf(operands[0]);
-  }
+  const bool sparse = RulesOf(step.op).sparse_operand.has_value();
+  const Operand& moved = sparse ? step.operands.back() : step.operands.front();
+  return std::max(CountFlops(step),
+                  static_cast<double>(ElementCount(moved.tensor.shape)));
 }
 
 // `bases` holds the address of each operand's storage.

@@ -1,9 +1,13 @@
+// The tensors that a model stores, in its own file or beside it.
+
 #include <algorithm>
 #include <filesystem>
 #include <fstream>
 
 #include "planner/import/onnx/model.h"
+#include "planner/import/onnx/type.h"
 #include "planner/ir/refusal.h"
+#include "schema/limits.h"
 
 namespace memplan::onnx {
 namespace {
@@ -65,6 +69,46 @@ llvm::Error StreamFile(const fs::path& model, const std::string& location,
   return llvm::Error::success();
 }
 
+int64_t SavedBytes(const SourceTensor& tensor) {
+  const std::optional<int64_t> count = CheckedElementCount(tensor.shape);
+  try {
+    const Type type = Type::FromCode(tensor.type_code);
+    if (!count) return 0;
+    // As many as the pads of a tensor of the highest rank.
+    if (type == DType::kI64 && tensor.shape.size() <= 1 &&
+        *count <= 2 * static_cast<int64_t>(kMaxRank)) {
+      return 0;
+    }
+    return static_cast<int64_t>(std::min<__int128>(
+        (__int128{*count} * type.bits() + 7) / 8, kMaxBytes));
+  } catch (const Refusal&) {
+    // An unused tensor may be of any type.
+    return tensor.stored_bytes.value_or(0);
+  }
+}
+
+using TensorVisitor =
+    llvm::function_ref<void(const std::string& name, const SourceTensor&)>;
+
+void VisitTensors(const SourceGraph& graph, TensorVisitor visit);
+
+void VisitTensors(const std::vector<Attribute>& attributes,
+                  llvm::ArrayRef<std::string> outputs, TensorVisitor visit) {
+  for (const Attribute& attribute : attributes) {
+    for (const SourceTensor& tensor : attribute.tensors) {
+      visit(outputs.empty() ? tensor.name : outputs[0], tensor);
+    }
+    for (const SourceGraph& inner : attribute.graphs)
+      VisitTensors(inner, visit);
+  }
+}
+
+void VisitTensors(const SourceGraph& graph, TensorVisitor visit) {
+  for (const auto& [name, tensor] : graph.initializers) visit(name, tensor);
+  for (const SourceNode& node : graph.nodes)
+    VisitTensors(node.attributes, node.outputs, visit);
+}
+
 }  // namespace
 
 Contents ExternalContents(const std::string& model_path,
@@ -84,6 +128,32 @@ Contents ExternalContents(const std::string& model_path,
     return WithContext(Format("external data '{0}' of '{1}'", location, name),
                        StreamFile(model, location, offset, size_bytes, sink));
   };
+}
+
+std::vector<SavedWeight> ListSavedWeights(const Model& model) {
+  std::vector<SavedWeight> saved;
+  const auto add = [&](const std::string& name, const SourceTensor& tensor) {
+    saved.push_back({name, SavedBytes(tensor)});
+  };
+  VisitTensors(model.graph, add);
+  for (const auto& [key, function] : model.functions)
+    VisitTensors(function.body, add);
+  return saved;
+}
+
+std::vector<std::string> DataFiles(const std::string& path) {
+  const Model model = ParseModel(path);
+  std::set<std::string> files;
+  const auto add = [&](const std::string&, const SourceTensor& tensor) {
+    if (tensor.location.empty()) return;
+    files.insert((fs::path(path).parent_path() / tensor.location).string());
+  };
+  VisitTensors(model.graph, add);
+  for (const auto& [key, function] : model.functions) {
+    VisitTensors(function.body, add);
+    VisitTensors(function.defaults, {}, add);
+  }
+  return {files.begin(), files.end()};
 }
 
 }  // namespace memplan::onnx
