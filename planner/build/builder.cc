@@ -3,7 +3,6 @@
 #include <array>
 
 #include "llvm/ADT/APFloat.h"
-#include "llvm/ADT/STLExtras.h"
 
 namespace memplan {
 namespace {
@@ -24,7 +23,7 @@ std::optional<DType> PromotedFloat(const std::vector<Input>& inputs) {
       std::optional<DType>& type = by_priority[x->rank() == 0 ? 1 : 0];
       type = !type || type == x->dtype
                  ? x->dtype
-                 : WideFloat(*type == DType::kF64 ? *type : x->dtype);
+                 : AccumulatorType(*type == DType::kF64 ? *type : x->dtype);
     }
   }
   for (const std::optional<DType>& type : by_priority) {
@@ -88,17 +87,13 @@ Tensor Builder::ToTensor(const Input& x, DType dtype) {
 }
 
 Tensor Builder::WideScratch(const Tensor& y) {
-  const bool narrow = IsFloat(y.dtype) && y.dtype != WideFloat(y.dtype);
+  const bool narrow = IsFloat(y.dtype) && y.dtype != AccumulatorType(y.dtype);
   return narrow ? Temporary(DType::kF32, y.shape) : y;
 }
 
 Scalar Convert(Scalar number, DType dtype) {
   if (dtype == DType::kBool) return number.real != 0;
   return IsFloat(dtype) ? number : Scalar(number.integer);
-}
-
-DType WideFloat(DType dtype) {
-  return dtype == DType::kF64 ? dtype : DType::kF32;
 }
 
 Node FillNode(const Tensor& y, Scalar value, std::optional<Scalar> step) {

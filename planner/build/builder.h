@@ -23,10 +23,6 @@ Operand Optional(const OptionalTensor& x, Access access = Access::kRead);
 // The number as PyTorch converts it for a tensor of the type.
 Scalar Convert(Scalar number, DType dtype);
 
-// The type for the intermediate results of a formula, in which 16-bit floats
-// would overflow or lose most of their digits: f64 for f64, and else f32.
-DType WideFloat(DType dtype);
-
 Node FillNode(const Tensor& y, Scalar value, std::optional<Scalar> step = {});
 
 // y = alpha * a @ b + beta * bias. The bias broadcasts.

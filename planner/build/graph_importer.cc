@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <numeric>
-#include <utility>
 
 #include "llvm/ADT/StringMap.h"
 #include "planner/build/views.h"
@@ -71,6 +70,12 @@ Tensor GraphImporter::AddLike(std::string name, const Tensor& like,
       graph_.AddTensor(std::move(name), like.dtype, like.shape, space);
   tensor.strides = DenseStrides(like);
   return tensor;
+}
+
+bool GraphImporter::IsInside(const Tensor& x) const {
+  const std::optional<ByteRange> extent = CheckedExtent(x.layout());
+  return extent && extent->begin >= 0 &&
+         extent->end <= graph_.storage(x.storage).size_bytes();
 }
 
 Tensor GraphImporter::Snapshot(const Tensor& x, OriginId origin) {

@@ -27,6 +27,8 @@ class GraphImporter {
   // A dense tensor in a new storage, with axes ordered as in `like`.
   Tensor AddLike(std::string name, const Tensor& like,
                  Space space = Space::kArena);
+  // Whether all of `x` lies within its storage.
+  bool IsInside(const Tensor& x) const;
   // A copy of `x` as it is now.
   Tensor Snapshot(const Tensor& x, OriginId origin);
 

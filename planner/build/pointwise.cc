@@ -92,36 +92,4 @@ void Pointwise::StoreIn(DType compute, Builder& build, const Tensor& y) const {
   build.Emit(Op::kChain, std::move(attributes), std::move(operands));
 }
 
-Pointwise operator+(Pointwise a, Pointwise b) {
-  return {Function::kAdd, {std::move(a), std::move(b)}};
-}
-
-Pointwise operator-(Pointwise a, Pointwise b) {
-  return {Function::kSub, {std::move(a), std::move(b)}};
-}
-
-Pointwise operator*(Pointwise a, Pointwise b) {
-  return {Function::kMul, {std::move(a), std::move(b)}};
-}
-
-Pointwise operator/(Pointwise a, Pointwise b) {
-  return {Function::kDiv, {std::move(a), std::move(b)}};
-}
-
-Pointwise operator%(Pointwise a, Pointwise b) {
-  return {Function::kRemainder, {std::move(a), std::move(b)}};
-}
-
-Pointwise operator<(Pointwise a, Pointwise b) {
-  return {Function::kLt, {std::move(a), std::move(b)}};
-}
-
-Pointwise IsWithin(const Pointwise& x, int64_t low, int64_t high) {
-  return {Function::kEq, {x, {Function::kClamp, {x, low, high - 1}}}};
-}
-
-Pointwise Choose(Pointwise condition, Pointwise a, Pointwise b) {
-  return {Function::kWhere, {std::move(condition), std::move(a), std::move(b)}};
-}
-
 }  // namespace memplan

@@ -3,6 +3,7 @@
 
 #include <concepts>
 #include <memory>
+#include <utility>
 #include <vector>
 
 #include "planner/build/builder.h"
@@ -34,19 +35,35 @@ class Pointwise {
   std::shared_ptr<const Part> part_;
 };
 
-Pointwise operator+(Pointwise a, Pointwise b);
-Pointwise operator-(Pointwise a, Pointwise b);
-Pointwise operator*(Pointwise a, Pointwise b);
-Pointwise operator/(Pointwise a, Pointwise b);
+inline Pointwise operator+(Pointwise a, Pointwise b) {
+  return {Function::kAdd, {std::move(a), std::move(b)}};
+}
+inline Pointwise operator-(Pointwise a, Pointwise b) {
+  return {Function::kSub, {std::move(a), std::move(b)}};
+}
+inline Pointwise operator*(Pointwise a, Pointwise b) {
+  return {Function::kMul, {std::move(a), std::move(b)}};
+}
+inline Pointwise operator/(Pointwise a, Pointwise b) {
+  return {Function::kDiv, {std::move(a), std::move(b)}};
+}
 
 // With the sign of b.
-Pointwise operator%(Pointwise a, Pointwise b);
-Pointwise operator<(Pointwise a, Pointwise b);
+inline Pointwise operator%(Pointwise a, Pointwise b) {
+  return {Function::kRemainder, {std::move(a), std::move(b)}};
+}
+inline Pointwise operator<(Pointwise a, Pointwise b) {
+  return {Function::kLt, {std::move(a), std::move(b)}};
+}
 
 // Whether low <= x < high.
-Pointwise IsWithin(const Pointwise& x, int64_t low, int64_t high);
+inline Pointwise IsWithin(const Pointwise& x, int64_t low, int64_t high) {
+  return {Function::kEq, {x, {Function::kClamp, {x, low, high - 1}}}};
+}
 
 // condition ? a : b
-Pointwise Choose(Pointwise condition, Pointwise a, Pointwise b);
+inline Pointwise Choose(Pointwise condition, Pointwise a, Pointwise b) {
+  return {Function::kWhere, {std::move(condition), std::move(a), std::move(b)}};
+}
 
 }  // namespace memplan

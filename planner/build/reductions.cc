@@ -44,7 +44,7 @@ void Builder::LogSumExp(const Tensor& x, const Dims& axes, const Tensor& y) {
   // subtracting it would turn infinite elements into NaN.
   const Tensor shift = ViewAs(y, ReducedShape(x.shape, axes));
   Reduce(Reduction::kMax, x, axes, shift);
-  const Tensor sum = Apply(Function::kIsInf, {shift}, WideFloat(y.dtype));
+  const Tensor sum = Apply(Function::kIsInf, {shift}, AccumulatorType(y.dtype));
   Map(Function::kWhere, {sum, 0, shift}, shift);
   const Tensor terms = Apply(Function::kSub, {x, shift}, sum.dtype);
   Map(Function::kExp, {terms}, terms);

@@ -59,7 +59,7 @@ void ShardedUnits::AddInto(std::optional<Tensor>& sum, const Tensor& x) {
   if (sum) {
     build_.Map(Function::kAdd, {*sum, x}, *sum);
   } else {
-    sum = build_.Cast(x, WideFloat(dtype_));
+    sum = build_.Cast(x, AccumulatorType(dtype_));
   }
 }
 

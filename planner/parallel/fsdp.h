@@ -37,8 +37,8 @@ struct FsdpUnit {
   int64_t kv_end = 0;
   // With the padding.
   int64_t size = 0;
-  // This rank's shard, as state in the WideFloat of the type that is computed
-  // with. Its gradient and the optimizer's moments have that type too.
+  // This rank's shard, as state in the AccumulatorType of the type that is
+  // computed with. Its gradient and the optimizer's moments have that type too.
   Tensor master;
 
   // Orders the members, and sets their offsets and the sizes above.

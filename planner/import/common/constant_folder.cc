@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <map>
-#include <memory>
 #include <new>
 #include <set>
 #include <utility>
@@ -93,8 +92,36 @@ class ConstantFolder::Evaluator {
     recipes_.push_back({steps.vec(), std::move(origin)});
   }
 
-  std::vector<Scalar> Numbers(const Tensor& x);
-  llvm::Error Stream(StorageId id, ByteSink sink);
+  std::vector<Scalar> Numbers(const Tensor& x) {
+    const int64_t count = ElementCount(x.shape);
+    if (count > kMaxNumbers) {
+      Refuse("'{0}' has {1} elements, too many to decide a shape",
+             entries_.at(x.storage).name, count);
+    }
+    Require(IsComputeType(x.dtype));
+    // Rules may keep what they read, so this bounds their memory too.
+    work_ += 64 * static_cast<double>(count);
+    Charge(x.storage);
+    Held held = Compute(x.storage);
+    std::byte* const base = Fetch(x.storage, held);
+    return IsFloat(x.dtype) ? ReadAs<double>(DType::kF64, x, base)
+                            : ReadAs<int64_t>(DType::kI64, x, base);
+  }
+
+  llvm::Error Stream(StorageId id, ByteSink sink) {
+    const Entry& entry = entries_.at(id);
+    try {
+      Held held = Compute(id);
+      sink({reinterpret_cast<const char*>(Fetch(id, held)),
+            static_cast<size_t>(entry.size_bytes)});
+      return llvm::Error::success();
+    } catch (const Refusal& refusal) {
+      return BadInput("{0}", refusal.what());
+    } catch (const std::bad_alloc&) {
+      return EnvironmentFailure("out of memory while computing weight '{0}'",
+                                entry.name);
+    }
+  }
 
  private:
   using Bytes = std::vector<std::byte>;
@@ -114,12 +141,98 @@ class ConstantFolder::Evaluator {
   };
 
   // In the order in which to run them.
-  std::vector<size_t> RecipesFor(StorageId id) const;
+  std::vector<size_t> RecipesFor(StorageId id) const {
+    std::set<size_t> found;
+    std::vector<StorageId> pending = {id};
+    while (!pending.empty()) {
+      const StorageId next = pending.back();
+      pending.pop_back();
+      const std::optional<size_t> recipe = entries_.at(next).recipe;
+      if (!recipe || kept_.contains(next) || !found.insert(*recipe).second) {
+        continue;
+      }
+      ForEachStorage(recipes_[*recipe].steps,
+                     [&](StorageId used) { pending.push_back(used); });
+    }
+    return {found.begin(), found.end()};
+  }
+
   // Counts the work of computing `id`, and refuses too much.
-  void Charge(StorageId id);
-  std::byte* Fetch(StorageId id, Held& held);
+  void Charge(StorageId id) {
+    std::set<StorageId> touched = {id};
+    for (const size_t recipe : RecipesFor(id)) {
+      const std::vector<Node>& steps = recipes_[recipe].steps;
+      for (const Node& step : steps) work_ += WorkOf(step);
+      ForEachStorage(steps, [&](StorageId used) { touched.insert(used); });
+    }
+    double bytes = 0;
+    for (const StorageId used : touched) {
+      bytes += static_cast<double>(entries_.at(used).size_bytes);
+    }
+    work_ += bytes / 8;
+    if (bytes > kMaxBytesForNumbers || work_ > kMaxWork) {
+      Refuse(
+          "'{0}' takes too much to compute while planning; fold the model's "
+          "constants first",
+          entries_.at(id).name);
+    }
+  }
+
+  std::byte* Fetch(StorageId id, Held& held) {
+    if (kept_.contains(id)) return kept_[id].data();
+    if (held.contains(id)) return held[id].data();
+    const Entry& entry = entries_.at(id);
+    Bytes bytes;
+    if (entry.recipe || entry.size_bytes == 0) {
+      bytes.resize(entry.size_bytes);
+    } else if (!entry.stored) {
+      Refuse("the model was saved without the data of '{0}'", entry.name);
+    } else if (llvm::Error error = entry.stored([&](std::string_view piece) {
+                 const auto more = std::as_bytes(std::span(piece));
+                 bytes.reserve(entry.size_bytes);
+                 bytes.insert(bytes.end(), more.begin(), more.end());
+               })) {
+      Refuse("{0}", llvm::toString(std::move(error)));
+    }
+    return (held[id] = std::move(bytes)).data();
+  }
+
   // Leaves `id` ready to fetch.
-  Held Compute(StorageId id);
+  Held Compute(StorageId id) {
+    const std::vector<size_t> recipes = RecipesFor(id);
+    std::map<StorageId, size_t> last_use;
+    for (const size_t recipe : recipes) {
+      ForEachStorage(recipes_[recipe].steps,
+                     [&](StorageId used) { last_use[used] = recipe; });
+    }
+    Held held;
+    for (const size_t index : recipes) {
+      const Recipe& recipe = recipes_[index];
+      for (const Node& step : recipe.steps) {
+        std::vector<std::byte*> bases;
+        for (const Operand& operand : step.operands) {
+          bases.push_back(operand.present()
+                              ? Fetch(operand.tensor.storage, held)
+                              : nullptr);
+        }
+        if (const Status status = RunStep(step, bases); !status.ok()) {
+          const std::string message =
+              Format("cannot compute the constant of node '{0}': {1}",
+                     recipe.origin, status.message);
+          if (status.code == Code::kIndexOutOfRange) throw Misfit(message);
+          throw Refusal(message);
+        }
+      }
+      ForEachStorage(recipe.steps, [&](StorageId used) {
+        if (entries_.at(used).size_bytes <= kKeptBytes) {
+          kept_.insert(held.extract(used));
+        } else if (used != id && last_use[used] == index) {
+          held.erase(used);
+        }
+      });
+    }
+    return held;
+  }
 
   std::map<StorageId, Entry> entries_;
   std::vector<Recipe> recipes_;
@@ -127,129 +240,6 @@ class ConstantFolder::Evaluator {
   Held kept_;
   double work_ = 0;
 };
-
-std::vector<size_t> ConstantFolder::Evaluator::RecipesFor(StorageId id) const {
-  std::set<size_t> found;
-  std::vector<StorageId> pending = {id};
-  while (!pending.empty()) {
-    const StorageId next = pending.back();
-    pending.pop_back();
-    const std::optional<size_t> recipe = entries_.at(next).recipe;
-    if (!recipe || kept_.contains(next) || !found.insert(*recipe).second) {
-      continue;
-    }
-    ForEachStorage(recipes_[*recipe].steps,
-                   [&](StorageId used) { pending.push_back(used); });
-  }
-  return {found.begin(), found.end()};
-}
-
-void ConstantFolder::Evaluator::Charge(StorageId id) {
-  std::set<StorageId> touched = {id};
-  for (const size_t recipe : RecipesFor(id)) {
-    const std::vector<Node>& steps = recipes_[recipe].steps;
-    for (const Node& step : steps) work_ += WorkOf(step);
-    ForEachStorage(steps, [&](StorageId used) { touched.insert(used); });
-  }
-  double bytes = 0;
-  for (const StorageId used : touched) {
-    bytes += static_cast<double>(entries_.at(used).size_bytes);
-  }
-  work_ += bytes / 8;
-  if (bytes > kMaxBytesForNumbers || work_ > kMaxWork) {
-    Refuse(
-        "'{0}' takes too much to compute while planning; fold the model's "
-        "constants first",
-        entries_.at(id).name);
-  }
-}
-
-std::byte* ConstantFolder::Evaluator::Fetch(StorageId id, Held& held) {
-  if (kept_.contains(id)) return kept_[id].data();
-  if (held.contains(id)) return held[id].data();
-  const Entry& entry = entries_.at(id);
-  Bytes bytes;
-  if (entry.recipe || entry.size_bytes == 0) {
-    bytes.resize(entry.size_bytes);
-  } else if (!entry.stored) {
-    Refuse("the model was saved without the data of '{0}'", entry.name);
-  } else if (llvm::Error error = entry.stored([&](std::string_view piece) {
-               const auto more = std::as_bytes(std::span(piece));
-               bytes.reserve(entry.size_bytes);
-               bytes.insert(bytes.end(), more.begin(), more.end());
-             })) {
-    Refuse("{0}", llvm::toString(std::move(error)));
-  }
-  return (held[id] = std::move(bytes)).data();
-}
-
-ConstantFolder::Evaluator::Held ConstantFolder::Evaluator::Compute(
-    StorageId id) {
-  const std::vector<size_t> recipes = RecipesFor(id);
-  std::map<StorageId, size_t> last_use;
-  for (const size_t recipe : recipes) {
-    ForEachStorage(recipes_[recipe].steps,
-                   [&](StorageId used) { last_use[used] = recipe; });
-  }
-  Held held;
-  for (const size_t index : recipes) {
-    const Recipe& recipe = recipes_[index];
-    for (const Node& step : recipe.steps) {
-      std::vector<std::byte*> bases;
-      for (const Operand& operand : step.operands) {
-        bases.push_back(operand.present() ? Fetch(operand.tensor.storage, held)
-                                          : nullptr);
-      }
-      if (const Status status = RunStep(step, bases); !status.ok()) {
-        const std::string message =
-            Format("cannot compute the constant of node '{0}': {1}",
-                   recipe.origin, status.message);
-        if (status.code == Code::kIndexOutOfRange) throw Misfit(message);
-        throw Refusal(message);
-      }
-    }
-    ForEachStorage(recipe.steps, [&](StorageId used) {
-      if (entries_.at(used).size_bytes <= kKeptBytes) {
-        kept_.insert(held.extract(used));
-      } else if (used != id && last_use[used] == index) {
-        held.erase(used);
-      }
-    });
-  }
-  return held;
-}
-
-std::vector<Scalar> ConstantFolder::Evaluator::Numbers(const Tensor& x) {
-  const int64_t count = ElementCount(x.shape);
-
-  if (count > kMaxNumbers) {
-    Refuse("'{0}' has {1} elements, too many to decide a shape",
-           entries_.at(x.storage).name, count);
-  }
-  Require(IsComputeType(x.dtype));
-  // Rules may keep what they read, so this bounds their memory too.
-  work_ += 64 * static_cast<double>(count);
-  Charge(x.storage);
-  Held held = Compute(x.storage);
-  std::byte* const base = Fetch(x.storage, held);
-  return IsFloat(x.dtype) ? ReadAs<double>(DType::kF64, x, base)
-                          : ReadAs<int64_t>(DType::kI64, x, base);
-}
-
-llvm::Error ConstantFolder::Evaluator::Stream(StorageId id, ByteSink sink) {
-  const Entry& entry = entries_.at(id);
-  try {
-    Held held = Compute(id);
-    sink({reinterpret_cast<const char*>(Fetch(id, held)),
-          static_cast<size_t>(entry.size_bytes)});
-    return llvm::Error::success();
-  } catch (const Refusal& refusal) {
-    return BadInput("{0}", refusal.what());
-  } catch (const std::bad_alloc&) {
-    return EnvironmentFailure("out of memory while computing weight '{0}'",
-                              entry.name);
-  }
-}
 
 ConstantFolder::ConstantFolder(Graph& graph)
     : graph_(graph), evaluator_(std::make_shared<Evaluator>()) {}

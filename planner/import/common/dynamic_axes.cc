@@ -1,7 +1,6 @@
 #include "planner/import/common/dynamic_axes.h"
 
 #include <utility>
-#include <vector>
 
 #include "llvm/ADT/StringExtras.h"
 

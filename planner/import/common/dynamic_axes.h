@@ -16,6 +16,9 @@ namespace memplan {
 struct NamedAxis {
   std::string name;    // "input_ids.1"
   std::string symbol;  // May be empty.
+
+  // An axis without a symbol is independent of all others: it goes by its name.
+  const std::string& key() const { return symbol.empty() ? name : symbol; }
 };
 
 // "input_ids.0 (batch), input_ids.1", or "none".

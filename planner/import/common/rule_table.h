@@ -33,18 +33,18 @@ class RuleTable {
     for (const auto add : families) add(*this);
   }
 
-  // `lower` takes the call, and then `arguments`.
-  template <typename Lower, typename... Arguments>
-  void Add(llvm::StringRef names, Lower lower, Arguments... arguments) {
-    Insert(names, {Support::kRuns, Bind(lower, arguments...)});
+  // `lower` takes the call, and then `args`.
+  template <typename Lower, typename... Args>
+  void Add(llvm::StringRef names, Lower lower, const Args&... args) {
+    Insert(names, {Support::kRuns, Bind(lower, args...)});
   }
-  template <typename Lower, typename... Arguments>
-  void AddView(llvm::StringRef names, Lower lower, Arguments... arguments) {
-    Insert(names, {Support::kView, Bind(lower, arguments...)});
+  template <typename Lower, typename... Args>
+  void AddView(llvm::StringRef names, Lower lower, const Args&... args) {
+    Insert(names, {Support::kView, Bind(lower, args...)});
   }
-  template <typename Lower, typename... Arguments>
-  void AddPlanned(llvm::StringRef names, Lower lower, Arguments... arguments) {
-    Insert(names, {Support::kPlanned, Bind(lower, arguments...)});
+  template <typename Lower, typename... Args>
+  void AddPlanned(llvm::StringRef names, Lower lower, const Args&... args) {
+    Insert(names, {Support::kPlanned, Bind(lower, args...)});
   }
   // Each row is names and one such argument.
   template <typename Rows, typename Lower>
@@ -69,8 +69,8 @@ class RuleTable {
   const auto& by_name() const { return rules_; }
 
  private:
-  static Lowering Bind(auto lower, auto... arguments) {
-    return [=](Operation& call) { lower(call, arguments...); };
+  static Lowering Bind(auto lower, const auto&... args) {
+    return [=](Operation& call) { lower(call, args...); };
   }
 
   std::map<std::string, Rule, std::less<>> rules_;

@@ -4,7 +4,6 @@
 #include <cmath>
 #include <vector>
 
-#include "llvm/ADT/ArrayRef.h"
 #include "llvm/ADT/STLExtras.h"
 #include "llvm/ADT/StringExtras.h"
 #include "planner/ir/refusal.h"

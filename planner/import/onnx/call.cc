@@ -1,10 +1,10 @@
 #include "planner/import/onnx/call.h"
 
 #include <algorithm>
+#include <numeric>
 #include <utility>
 
 #include "llvm/ADT/STLExtras.h"
-#include "planner/import/onnx/importer.h"
 #include "schema/limits.h"
 
 namespace memplan::onnx {
@@ -24,12 +24,6 @@ const Attribute* FindAttribute(const Site& site, llvm::StringRef name,
     Refuse("attribute '{0}' has the wrong type", name);
   }
   return found->second.attribute;
-}
-
-bool IsInside(const Tensor& x, const Graph& graph) {
-  const std::optional<ByteRange> extent = CheckedExtent(x.layout());
-  return extent && extent->begin >= 0 &&
-         extent->end <= graph.storage(x.storage).size_bytes();
 }
 
 }  // namespace
@@ -72,15 +66,15 @@ int64_t CheckedMul(int64_t a, int64_t b) {
   return product;
 }
 
+int64_t CheckedSum(const Dims& terms) {
+  return std::accumulate(terms.begin(), terms.end(), int64_t{0}, CheckedAdd);
+}
+
 OnnxCall::OnnxCall(ModelImporter& importer, const Site& site)
     : importer_(importer),
       site_(site),
       first_storage_(importer.graph().storages.size()),
       results_(site.node.outputs.size()) {}
-
-bool OnnxCall::Has(size_t input) const {
-  return input < input_count() && site_.inputs[input].has_value();
-}
 
 const OnnxValue& OnnxCall::ValueOrSequence(size_t input) const {
   if (!Has(input)) Refuse("input {0} is missing", input);
@@ -108,10 +102,6 @@ OnnxValues OnnxCall::AllValues() const {
 Tensor OnnxCall::In(size_t input) const {
   Require(!TypeOf(input).packed());
   return ValueOf(input).tensor;
-}
-
-OptionalTensor OnnxCall::OptionalIn(size_t input) const {
-  return Has(input) ? std::optional(In(input)) : std::nullopt;
 }
 
 bool OnnxCall::IsConstant(size_t input) const {
@@ -144,18 +134,10 @@ Scalar OnnxCall::ConstantNumber(size_t input) const {
   return ConstantNumbers(input).front();
 }
 
-bool OnnxCall::HasAttribute(llvm::StringRef name) const {
-  return site_.attributes.contains(std::string_view(name));
-}
-
 int64_t OnnxCall::Int(llvm::StringRef name,
                       std::optional<int64_t> fallback) const {
   const Attribute* found = FindAttribute(site_, name, Kind::kInt, !fallback);
   return found != nullptr ? found->ints.front() : *fallback;
-}
-
-bool OnnxCall::Flag(llvm::StringRef name, bool fallback) const {
-  return Int(name, fallback) != 0;
 }
 
 double OnnxCall::Real(llvm::StringRef name,
@@ -188,20 +170,7 @@ size_t OnnxCall::TextCount(llvm::StringRef name) const {
 OnnxValue OnnxCall::TensorAttribute(llvm::StringRef name) {
   return importer_.Weight(
       FindAttribute(site_, name, Kind::kTensor, true)->tensors.front(),
-      Wants(0) ? site_.ResultName(0) : site_.origin.name);
-}
-
-size_t OnnxCall::Axis(llvm::StringRef name, size_t rank,
-                      std::optional<int64_t> fallback) const {
-  return CheckAxis(Int(name, fallback), rank);
-}
-
-Dims OnnxCall::IntsOrInput(llvm::StringRef name, size_t input) const {
-  return Has(input) ? ConstantInts(input) : Ints(name);
-}
-
-bool OnnxCall::Wants(size_t index) const {
-  return index < result_count() && !site_.node.outputs[index].empty();
+      site_.ResultName(0));
 }
 
 void OnnxCall::Declare(size_t index, Type type, const Dims& shape) {
@@ -223,10 +192,6 @@ void OnnxCall::DeclareWithin(size_t index, Type type, const Dims& shape,
   if (Wants(index)) results_[index].range = range;
 }
 
-std::optional<ExtentRange> OnnxCall::DeclaredRange(size_t index) const {
-  return Wants(index) ? results_[index].range : std::nullopt;
-}
-
 const OnnxValue* OnnxCall::Declared(size_t index) const {
   return Wants(index) && results_[index].value ? &*results_[index].value
                                                : nullptr;
@@ -244,19 +209,10 @@ Tensor OnnxCall::Result(size_t index) {
   return slot.value->tensor;
 }
 
-Tensor OnnxCall::Result(size_t index, Type type, const Dims& shape) {
-  Declare(index, type, shape);
-  return Result(index);
-}
-
-void OnnxCall::Return(const Tensor& view, size_t index) {
-  ReturnValue(OnnxValue::Of(view), index);
-}
-
 void OnnxCall::ReturnValue(const OnnxValue& value, size_t index) {
   CheckShape(value.type, value.shape);
   if (!Wants(index)) return;
-  Require(value.items || IsInside(value.tensor, importer_.graph()));
+  Require(value.items || importer_.IsInside(value.tensor));
   results_[index] = {value, true};
 }
 
@@ -282,7 +238,7 @@ void OnnxCall::Emit(Op op, Attributes attributes,
   for (size_t i = 0; i < node.operands.size(); ++i) {
     const Operand& operand = node.operands[i];
     if (!operand.present()) continue;
-    Require(IsInside(operand.tensor, importer_.graph()));
+    Require(importer_.IsInside(operand.tensor));
     Require(Writes(operand.access) ? Owns(operand.tensor)
                                    : !ClobbersInput(node, i));
   }
@@ -301,18 +257,14 @@ std::optional<OnnxValues> OnnxCall::Commit() {
     if (!Wants(i)) continue;
     const std::optional<OnnxValue>& value = results_[i].value;
     if (!value || llvm::is_contained(value->shape, kUnknownExtent)) return {};
-    if (value->items) {
-      values[i] = *value;
-      continue;
-    }
-    if (ElementCount(value->shape) == 0) {
+    if (!value->items && ElementCount(value->shape) == 0) {
       // It has no elements to compute, and as a view it could start anywhere.
       values[i] =
-          importer_.Empty(site_.ResultName(i), value->type, value->shape);
+          importer_.AddWeight(site_.ResultName(i), value->type, value->shape);
       continue;
     }
-    if (!results_[i].placed ||
-        (Owns(value->tensor) && !written.contains(value->tensor.storage))) {
+    if (!results_[i].placed || (!value->items && Owns(value->tensor) &&
+                                !written.contains(value->tensor.storage))) {
       return {};
     }
     values[i] = *value;

@@ -34,6 +34,7 @@ inline constexpr int64_t kUnknownExtent = -1;
 // Arithmetic on numbers from a file. Refuses an overflow.
 int64_t CheckedAdd(int64_t a, int64_t b);
 int64_t CheckedMul(int64_t a, int64_t b);
+int64_t CheckedSum(const Dims& terms);
 
 // A rule first declares the type and shape of each result, then emits the steps
 // that write them. It can end in four ways:
@@ -58,13 +59,17 @@ class OnnxCall : public Builder {
 
   // Inputs, by position. The methods that need one refuse its absence.
   size_t input_count() const { return site_.inputs.size(); }
-  bool Has(size_t input) const;
+  bool Has(size_t input) const {
+    return input < input_count() && site_.inputs[input].has_value();
+  }
   Type TypeOf(size_t input) const { return ValueOf(input).type; }
   // In elements, even if they are packed.
   const Dims& Shape(size_t input) const { return ValueOf(input).shape; }
   // With any strides. Unsupported for a packed type.
   Tensor In(size_t input) const;
-  OptionalTensor OptionalIn(size_t input) const;
+  OptionalTensor OptionalIn(size_t input) const {
+    return Has(input) ? std::optional(In(input)) : std::nullopt;
+  }
 
   // The elements of a small input, in C order. They throw DataDependent unless
   // it is a constant. ConstantNumber refuses any count but one.
@@ -75,9 +80,13 @@ class OnnxCall : public Builder {
 
   // Attributes, by name. They refuse one of another kind, or one that is absent
   // and has no fallback. An absent list is empty.
-  bool HasAttribute(llvm::StringRef name) const;
+  bool HasAttribute(llvm::StringRef name) const {
+    return site_.attributes.contains(std::string_view(name));
+  }
   int64_t Int(llvm::StringRef name, std::optional<int64_t> fallback = {}) const;
-  bool Flag(llvm::StringRef name, bool fallback = false) const;
+  bool Flag(llvm::StringRef name, bool fallback = false) const {
+    return Int(name, fallback) != 0;
+  }
   double Real(llvm::StringRef name, std::optional<double> fallback = {}) const;
   llvm::StringRef Text(llvm::StringRef name,
                        llvm::StringRef fallback = "") const;
@@ -85,14 +94,18 @@ class OnnxCall : public Builder {
   std::vector<double> Reals(llvm::StringRef name) const;
   size_t TextCount(llvm::StringRef name) const;
   size_t Axis(llvm::StringRef name, size_t rank,
-              std::optional<int64_t> fallback = {}) const;
+              std::optional<int64_t> fallback = {}) const {
+    return CheckAxis(Int(name, fallback), rank);
+  }
   // For a list that later opsets moved from an attribute to an input.
-  Dims IntsOrInput(llvm::StringRef name, size_t input) const;
+  Dims IntsOrInput(llvm::StringRef name, size_t input) const {
+    return Has(input) ? ConstantInts(input) : Ints(name);
+  }
 
   // Counts results that the node leaves out by an empty name.
   size_t result_count() const { return results_.size(); }
   // Whether the node names the result.
-  bool Wants(size_t index) const;
+  bool Wants(size_t index) const { return site_.Wants(index); }
   // Does nothing to a result that is not wanted. Refuses a shape that is
   // negative or overflows.
   void Declare(size_t index, Type type, const Dims& shape);
@@ -107,8 +120,10 @@ class OnnxCall : public Builder {
   // The rule must then write all of it. Unsupported for a packed type, or a
   // result that is not wanted.
   Tensor Result(size_t index = 0);
-  // Declare, then Result.
-  Tensor Result(size_t index, Type type, const Dims& shape);
+  Tensor Result(size_t index, Type type, const Dims& shape) {
+    Declare(index, type, shape);
+    return Result(index);
+  }
   // The same two for a first result that has the first input's type.
   void DeclareShape(const Dims& shape) { Declare(0, TypeOf(0), shape); }
   Tensor ResultOfShape(const Dims& shape) {
@@ -116,7 +131,9 @@ class OnnxCall : public Builder {
   }
   // Makes a view of an input, a temporary or a literal the result, which need
   // not have been declared.
-  void Return(const Tensor& view, size_t index = 0);
+  void Return(const Tensor& view, size_t index = 0) {
+    ReturnValue(OnnxValue::Of(view), index);
+  }
 
   // A weight with these elements, in C order. Only for compute types.
   Tensor Literal(DType dtype, const Dims& shape,
@@ -146,7 +163,9 @@ class OnnxCall : public Builder {
   void ReturnValue(const OnnxValue& value, size_t index = 0);
   // Null if the result is not declared.
   const OnnxValue* Declared(size_t index) const;
-  std::optional<ExtentRange> DeclaredRange(size_t index) const;
+  std::optional<ExtentRange> DeclaredRange(size_t index) const {
+    return Wants(index) ? results_[index].range : std::nullopt;
+  }
   // Adds the steps to the graph and gives the results, with a default for each
   // that is not wanted. Nothing if a wanted one is not written.
   std::optional<OnnxValues> Commit();

@@ -50,13 +50,6 @@ OnnxValues Region::LowerBody(const char* attribute, const OnnxValues& inputs,
   return lowerer_.LowerGraph(scope);
 }
 
-OnnxValue Region::AddResult(size_t index, Type type, const Dims& shape) {
-  const Site& site = call_.site();
-  return importer_.Add(
-      call_.Wants(index) ? site.ResultName(index) : site.origin.name, type,
-      shape);
-}
-
 std::vector<Node> Region::TakeStepsFrom(size_t begin) {
   const auto first = nodes_.begin() + static_cast<ptrdiff_t>(begin);
   std::vector<Node> steps(std::make_move_iterator(first),

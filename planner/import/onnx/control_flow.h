@@ -22,7 +22,9 @@ class Region : public RegionBuilder {
   const BoundAttribute& FindBody(const char* attribute) const;
   OnnxValues LowerBody(const char* attribute, const OnnxValues& inputs,
                        size_t output_count);
-  OnnxValue AddResult(size_t index, Type type, const Dims& shape);
+  OnnxValue AddResult(size_t index, Type type, const Dims& shape) {
+    return importer_.Add(call_.site().ResultName(index), type, shape);
+  }
   // Nothing unless the condition is a constant.
   std::optional<bool> KnownTruth(const Tensor& condition);
   void EmitOpaque(std::vector<Operand> operands);

@@ -73,10 +73,9 @@ void PadBy(OnnxCall& call, const PadOptions& pads) {
   for (size_t axis = 0; axis < shape.size(); ++axis) {
     const int64_t before = pads.before[axis];
     const int64_t after = pads.after[axis];
-    crops_all |=
-        CheckedAdd(CheckedAdd(shape[axis], std::min<int64_t>(before, 0)),
-                   std::min<int64_t>(after, 0)) <= 0;
-    shape[axis] = CheckedAdd(CheckedAdd(shape[axis], before), after);
+    crops_all |= CheckedSum({shape[axis], std::min<int64_t>(before, 0),
+                             std::min<int64_t>(after, 0)}) <= 0;
+    shape[axis] = CheckedSum({shape[axis], before, after});
   }
   const Tensor y = call.ResultOfShape(shape);
   if (ElementCount(shape) == 0) return;

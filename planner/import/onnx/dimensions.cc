@@ -79,14 +79,13 @@ const DimBinding* Dimensions::Use(const std::string& name) {
   return first;
 }
 
-// An axis without a symbol is independent of all others: it goes by its name.
 void Dimensions::BindSymbol(const NamedAxis& axis) {
-  const std::string& key = axis.symbol.empty() ? axis.name : axis.symbol;
-  for (const DimBinding* binding : {Use(key), Use(axis.name)}) {
+  for (const DimBinding* binding : {Use(axis.key()), Use(axis.name)}) {
     if (binding == nullptr) continue;
-    const DimBinding& first = *bound_.emplace(key, binding).first->second;
+    const DimBinding& first =
+        *bound_.emplace(axis.key(), binding).first->second;
     if (binding->value != first.value)
-      RefuseContradiction(*binding, first, key);
+      RefuseContradiction(*binding, first, axis.key());
   }
 }
 
@@ -106,10 +105,9 @@ void Dimensions::CheckAllBound(const SourceGraph& graph) {
   std::set<std::string> seen;
   std::vector<NamedAxis> unbound;
   for (const NamedAxis& axis : axes_) {
-    const std::string& key = axis.symbol.empty() ? axis.name : axis.symbol;
-    if (!seen.insert(key).second) continue;
-    if (bound_.contains(key)) {
-      recorded_.push_back({axis.name, bound_[key]->value});
+    if (!seen.insert(axis.key()).second) continue;
+    if (bound_.contains(axis.key())) {
+      recorded_.push_back({axis.name, bound_[axis.key()]->value});
       continue;
     }
     // A formula over the other axes needs no flag of its own.
@@ -145,8 +143,7 @@ std::optional<int64_t> Dimensions::Extent(const std::string& name, size_t axis,
   const size_t uses_before = uses();
   const NamedAxis named{AxisName(name, axis), extent.symbol};
   BindSymbol(named);
-  std::optional<int64_t> value =
-      ValueOfSymbol(extent.symbol.empty() ? named.name : extent.symbol);
+  std::optional<int64_t> value = ValueOfSymbol(named.key());
   if (!value) {
     value = EvaluateFormula(extent.symbol, [&](llvm::StringRef symbol) {
       return ValueOfSymbol(symbol);
@@ -186,8 +183,7 @@ void Dimensions::AddMissing(std::string why, std::span<const NamedAxis> axes) {
   const size_t length = missing_flags_.size();
   for (const NamedAxis& axis : axes) {
     // One flag binds all axes of a symbol, and a name in each call or arm.
-    const std::string& key = axis.symbol.empty() ? axis.name : axis.symbol;
-    if (!missing_keys_.insert(key).second) continue;
+    if (!missing_keys_.insert(axis.key()).second) continue;
     missing_flags_ += Format(" --dim {0}=N", axis.name);
     if (!axis.symbol.empty())
       why += Format(" ({0} is '{1}')", axis.name, axis.symbol);

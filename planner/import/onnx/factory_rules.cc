@@ -38,17 +38,6 @@ void LowerConstantOfShape(OnnxCall& call) {
   call.Copy(ViewAs(value.tensor, {}), y);
 }
 
-void LowerShape(OnnxCall& call) {
-  const llvm::ArrayRef<int64_t> shape = call.Shape(0);
-  const int64_t rank = std::ssize(shape);
-  const auto place = [&](int64_t axis) {
-    return std::clamp<int64_t>(axis < 0 ? axis + rank : axis, 0, rank);
-  };
-  const int64_t end = place(call.Int("end", rank));
-  const int64_t start = std::min(place(call.Int("start", 0)), end);
-  call.Return(call.List(DType::kI64, shape.slice(start, end - start)));
-}
-
 void LowerRange(OnnxCall& call) {
   const Type type = call.TypeOf(0);
   call.DeclarePartly(0, type, {kUnknownExtent});
@@ -83,7 +72,16 @@ Type ResultType(const OnnxCall& call, Type fallback) {
 void AddFactoryRules(Rules& rules) {
   rules.Add("Constant", LowerConstant);
   rules.Add("ConstantOfShape", LowerConstantOfShape);
-  rules.Add("Shape", LowerShape);
+  rules.Add("Shape", [](OnnxCall& call) {
+    const llvm::ArrayRef<int64_t> shape = call.Shape(0);
+    const int64_t rank = std::ssize(shape);
+    const auto place = [&](int64_t axis) {
+      return std::clamp<int64_t>(axis < 0 ? axis + rank : axis, 0, rank);
+    };
+    const int64_t end = place(call.Int("end", rank));
+    const int64_t start = std::min(place(call.Int("start", 0)), end);
+    call.Return(call.List(DType::kI64, shape.slice(start, end - start)));
+  });
   rules.Add("Size", [](OnnxCall& call) {
     call.Return(call.Literal(DType::kI64, {}, {ElementCount(call.Shape(0))}));
   });

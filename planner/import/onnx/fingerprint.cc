@@ -10,22 +10,22 @@ namespace memplan::onnx {
 namespace {
 
 // Values are known by the order in which they are first mentioned.
-class Hasher {
+class Hasher : public Digest {
  public:
   void AddGraph(const SourceGraph& graph) {
-    digest_.AddNumber(std::ssize(graph.inputs));
+    AddNumber(std::ssize(graph.inputs));
     for (const ValueInfo& input : graph.inputs) {
       AddValue(input.name);
-      digest_.AddNumber(input.type_code);
+      AddNumber(input.type_code);
       if (!input.shape) continue;
       for (const SourceExtent& extent : *input.shape) {
-        digest_.AddNumber(extent.number.value_or(-1));
+        AddNumber(extent.number.value_or(-1));
       }
     }
     graphs_.push_back(&graph);
     for (const SourceNode& node : graph.nodes) {
-      digest_.AddText(node.origin.op);
-      digest_.AddText(node.overload);
+      AddText(node.origin.op);
+      AddText(node.overload);
       AddValues(node.inputs);
       for (const Attribute& attribute : node.attributes)
         AddAttribute(attribute);
@@ -36,49 +36,47 @@ class Hasher {
   }
 
   void AddAttribute(const Attribute& attribute) {
-    digest_.AddText(attribute.name);
-    digest_.AddText(attribute.reference);
+    AddText(attribute.name);
+    AddText(attribute.reference);
     AddNumbers(attribute.ints);
     for (const double real : attribute.reals) {
-      digest_.AddNumber(std::bit_cast<int64_t>(real));
+      AddNumber(std::bit_cast<int64_t>(real));
     }
-    for (const std::string& text : attribute.texts) digest_.AddText(text);
+    for (const std::string& text : attribute.texts) AddText(text);
     for (const SourceTensor& tensor : attribute.tensors) AddTensor(tensor);
     for (const SourceGraph& graph : attribute.graphs) AddGraph(graph);
   }
 
   void AddOpsets(const Opsets& opsets) {
     for (const auto& [domain, version] : opsets) {
-      digest_.AddText(domain);
-      digest_.AddNumber(version);
+      AddText(domain);
+      AddNumber(version);
     }
   }
 
-  Digest& digest() { return digest_; }
-
  private:
   void AddNumbers(const Dims& numbers) {
-    digest_.AddNumber(std::ssize(numbers));
-    for (const int64_t number : numbers) digest_.AddNumber(number);
+    AddNumber(std::ssize(numbers));
+    for (const int64_t number : numbers) AddNumber(number);
   }
 
   // Scalars and short lists of integers are arguments rather than weights.
   void AddTensor(const SourceTensor& tensor) {
     constexpr int64_t kShortBytes = 256;
-    digest_.AddNumber(tensor.type_code);
+    AddNumber(tensor.type_code);
     if (tensor.shape.size() <= kMaxRank) AddNumbers(tensor.shape);
     const bool integers = tensor.type_code == Type(DType::kI64).code() ||
                           tensor.type_code == Type(DType::kI32).code();
     if (tensor.contents && tensor.stored_bytes <= kShortBytes &&
         (integers || tensor.shape.empty())) {
-      llvm::cantFail(tensor.contents(
-          [&](std::string_view bytes) { digest_.AddBytes(bytes); }));
+      llvm::cantFail(
+          tensor.contents([&](std::string_view bytes) { AddBytes(bytes); }));
     }
   }
 
   void AddValue(const std::string& name) {
     const auto entry = numbers_.try_emplace(name, numbers_.size()).first;
-    digest_.AddNumber(name.empty() ? -1 : entry->second);
+    AddNumber(name.empty() ? -1 : entry->second);
     for (const SourceGraph* graph : graphs_) {
       const auto found = graph->initializers.find(name);
       if (found != graph->initializers.end()) AddTensor(found->second);
@@ -86,11 +84,10 @@ class Hasher {
   }
 
   void AddValues(const std::vector<std::string>& names) {
-    digest_.AddNumber(std::ssize(names));
+    AddNumber(std::ssize(names));
     for (const std::string& name : names) AddValue(name);
   }
 
-  Digest digest_;
   llvm::StringMap<int64_t> numbers_;
   std::vector<const SourceGraph*> graphs_;
 };
@@ -100,19 +97,19 @@ class Hasher {
 uint64_t Fingerprint(const Model& model, const std::vector<DimBinding>& dims,
                      uint64_t shapes_digest) {
   Hasher hasher;
-  hasher.digest().AddNumber(std::bit_cast<int64_t>(shapes_digest));
+  hasher.AddNumber(std::bit_cast<int64_t>(shapes_digest));
   hasher.AddOpsets(model.opsets);
   hasher.AddGraph(model.graph);
   for (const auto& [key, function] : model.functions) {
-    hasher.digest().AddText(std::get<1>(key));
+    hasher.AddText(std::get<1>(key));
     hasher.AddOpsets(function.opsets);
     hasher.AddGraph(function.body);
     for (const Attribute& attribute : function.defaults) {
       hasher.AddAttribute(attribute);
     }
   }
-  for (const DimBinding& dim : dims) hasher.digest().AddNumber(dim.value);
-  return hasher.digest().value();
+  for (const DimBinding& dim : dims) hasher.AddNumber(dim.value);
+  return hasher.value();
 }
 
 }  // namespace memplan::onnx

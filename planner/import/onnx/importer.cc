@@ -2,10 +2,7 @@
 
 #include <algorithm>
 #include <bit>
-#include <utility>
 
-#include "planner/import/onnx/model.h"
-#include "planner/ir/refusal.h"
 #include "schema/limits.h"
 
 namespace memplan::onnx {
@@ -54,9 +51,6 @@ void CheckShape(Type type, const Dims& shape) {
   if (room == 0) Refuse("the size of {0} overflows", FormatShape(shape));
 }
 
-ModelImporter::ModelImporter(std::string model_path)
-    : GraphImporter("index"), model_path_(std::move(model_path)) {}
-
 OnnxValue ModelImporter::Add(std::string name, Type type, const Dims& shape) {
   CheckShape(type, shape);
   const Dims stored =
@@ -64,36 +58,34 @@ OnnxValue ModelImporter::Add(std::string name, Type type, const Dims& shape) {
   return {type, shape, graph_.AddTensor(std::move(name), type.dtype(), stored)};
 }
 
-void ModelImporter::MakeStored(StorageId id, Contents contents) {
-  Storage& storage = graph_.storage(id);
-  storage.space = Space::kWeight;
-  storage.contents = std::move(contents);
-}
-
 OnnxValue ModelImporter::Weight(const SourceTensor& tensor,
                                 const std::string& name) {
   if (weights_.contains(&tensor)) return weights_.at(&tensor);
   try {
     if (!tensor.fault.empty()) Refuse("{0}", tensor.fault);
-    OnnxValue value = Add(name, Type::FromCode(tensor.type_code), tensor.shape);
-    const int64_t bytes = graph_.storage(value.tensor.storage).size_bytes();
+    OnnxValue value = AddWeight(name, Type::FromCode(tensor.type_code),
+                                tensor.shape, tensor.contents);
+    Storage& storage = graph_.storage(value.tensor.storage);
+    const int64_t bytes = storage.size_bytes();
     if (tensor.stored_bytes.value_or(bytes) != bytes) {
       Refuse("{0} takes {1} bytes, but its data has {2}", Describe(value),
              bytes, *tensor.stored_bytes);
     }
-    MakeStored(value.tensor.storage,
-               tensor.location.empty()
-                   ? tensor.contents
-                   : ExternalContents(model_path_, tensor, bytes));
+    if (!tensor.location.empty()) {
+      storage.contents = ExternalContents(model_path_, tensor, bytes);
+    }
     return weights_[&tensor] = std::move(value);
   } catch (const Refusal& refusal) {
     Refuse("tensor '{0}': {1}", name, refusal.what());
   }
 }
 
-OnnxValue ModelImporter::Empty(std::string name, Type type, const Dims& shape) {
+OnnxValue ModelImporter::AddWeight(std::string name, Type type,
+                                   const Dims& shape, Contents contents) {
   OnnxValue value = Add(std::move(name), type, shape);
-  MakeStored(value.tensor.storage, {});
+  Storage& storage = graph_.storage(value.tensor.storage);
+  storage.space = Space::kWeight;
+  storage.contents = std::move(contents);
   return value;
 }
 
@@ -101,17 +93,18 @@ Tensor ModelImporter::Literal(std::string name, DType dtype, const Dims& shape,
                               const std::vector<Scalar>& elements) {
   // Stored in the widest type of its kind, and cast as any constant is.
   const DType wide = IsFloat(dtype) ? DType::kF64 : DType::kI64;
-  Tensor stored = Add(name, wide, shape).tensor;
+  Tensor stored = AddWeight(name, wide, shape).tensor;
   Require(IsComputeType(dtype) && ElementCount(shape) == std::ssize(elements));
   std::vector<int64_t> words;
   for (const Scalar& element : elements) {
     words.push_back(IsFloat(dtype) ? std::bit_cast<int64_t>(element.real)
                                    : element.integer);
   }
-  MakeStored(stored.storage, [words = std::move(words)](ByteSink sink) {
-    sink({reinterpret_cast<const char*>(words.data()), 8 * words.size()});
-    return llvm::Error::success();
-  });
+  graph_.storage(stored.storage).contents =
+      [words = std::move(words)](ByteSink sink) {
+        sink({reinterpret_cast<const char*>(words.data()), 8 * words.size()});
+        return llvm::Error::success();
+      };
   if (dtype == wide) return stored;
   Tensor cast = Add(std::move(name), dtype, shape).tensor;
   constants_.Fold(

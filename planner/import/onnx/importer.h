@@ -108,8 +108,11 @@ struct Site {
   // Goes before the names of its results, to tell calls of a function apart.
   std::string prefix;
 
+  bool Wants(size_t index) const {
+    return index < node.outputs.size() && !node.outputs[index].empty();
+  }
   std::string ResultName(size_t index) const {
-    return prefix + node.outputs[index];
+    return Wants(index) ? prefix + node.outputs[index] : origin.name;
   }
   // The least certain of its inputs'.
   Sizing sizing() const;
@@ -117,7 +120,8 @@ struct Site {
 
 class ModelImporter : public GraphImporter {
  public:
-  explicit ModelImporter(std::string model_path);
+  explicit ModelImporter(std::string model_path)
+      : GraphImporter("index"), model_path_(std::move(model_path)) {}
 
   ConstantFolder& constants() { return constants_; }
 
@@ -125,8 +129,9 @@ class ModelImporter : public GraphImporter {
   OnnxValue Add(std::string name, Type type, const Dims& shape);
   // The same weight for each use of the tensor.
   OnnxValue Weight(const SourceTensor& tensor, const std::string& name);
-  // A constant without elements.
-  OnnxValue Empty(std::string name, Type type, const Dims& shape);
+  // A contiguous weight. One without elements needs no contents.
+  OnnxValue AddWeight(std::string name, Type type, const Dims& shape,
+                      Contents contents = {});
   Tensor Literal(std::string name, DType dtype, const Dims& shape,
                  const std::vector<Scalar>& elements);
 
@@ -136,8 +141,6 @@ class ModelImporter : public GraphImporter {
   }
 
  private:
-  void MakeStored(StorageId id, Contents contents);
-
   std::string model_path_;
   ConstantFolder constants_{graph_};
   std::map<const SourceTensor*, OnnxValue> weights_;

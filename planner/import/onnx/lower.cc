@@ -147,13 +147,9 @@ std::string AboutBounds(const Site& site) {
 
 // The input with the most axes, which most results resemble.
 OnnxValue StandIn(const Site& site) {
-  const OnnxValue* widest = nullptr;
-  for (const std::optional<OnnxValue>& input : site.inputs) {
-    if (input &&
-        (widest == nullptr || input->shape.size() > widest->shape.size()))
-      widest = &*input;
-  }
-  return *widest;
+  return **std::ranges::max_element(site.inputs, {}, [](const auto& input) {
+    return input ? std::ssize(input->shape) : -1;
+  });
 }
 
 }  // namespace
@@ -268,8 +264,7 @@ OnnxValues Lowerer::LowerOrStandIn(const Site& site) {
   } catch (const Refusal&) {
     if (!excused()) throw;
   }
-  OnnxValues results(site.node.outputs.size(), StandIn(site));
-  return results;
+  return OnnxValues(site.node.outputs.size(), StandIn(site));
 }
 
 OnnxValues Lowerer::LowerGraph(Scope& scope) {

@@ -17,16 +17,12 @@ class NodeRefusal : public Refusal {
 };
 
 // That of a Misfit.
-class NodeMisfit : public NodeRefusal {
- public:
-  NodeMisfit(const std::string& message, bool certain)
-      : NodeRefusal(message), certain_(certain) {}
+struct NodeMisfit : NodeRefusal {
+  NodeMisfit(const std::string& message, bool is_certain)
+      : NodeRefusal(message), certain(is_certain) {}
 
   // False if the shapes were only bounds, within which the node may yet run.
-  bool certain() const { return certain_; }
-
- private:
-  bool certain_;
+  bool certain;
 };
 
 class Lowerer {

@@ -7,14 +7,18 @@
 #include <memory>
 #include <utility>
 
+#include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/JSON.h"
 #include "llvm/Support/MemoryBuffer.h"
+#include "planner/import/common/origins.h"
 #include "planner/import/onnx/type.h"
 #include "planner/ir/refusal.h"
 #include "schema/onnx/model.pb.h"
 
 namespace memplan::onnx {
 namespace {
+
+using llvm::StringRef;
 
 constexpr int kGraphField = 7;
 constexpr int kExternalLocation = 1;
@@ -237,6 +241,56 @@ Attribute ToAttribute(const proto::Attribute& from) {
   return attribute;
 }
 
+// "['', 'encoder', 'encoder.fc', 'linear']": each module, then the node.
+StringRef InnermostScope(StringRef scopes) {
+  return scopes.rsplit("', '").first.rsplit('\'').second;
+}
+
+// "/layer1/layer1.0/conv1/Conv", where an item repeats the name of its list.
+std::string ModuleInName(StringRef name) {
+  llvm::SmallVector<StringRef> parts;
+  name.substr(0, name.rfind('/') + 1).split(parts, '/', -1, false);
+  llvm::SmallVector<StringRef> kept;
+  for (const StringRef part : parts) {
+    if (!kept.empty() && part.rsplit('.').first == kept.back() &&
+        part != kept.back()) {
+      kept.pop_back();
+    }
+    kept.push_back(part);
+  }
+  return llvm::join(kept, ".");
+}
+
+// Lines of "model.py(12): forward", innermost first.
+void SetScriptSource(StringRef doc, Origin& origin) {
+  while (!doc.empty()) {
+    const auto [frame, rest] = doc.split('\n');
+    doc = rest;
+    const auto [file, number] = frame.split("): ").first.rsplit('(');
+    uint32_t line = 0;
+    if (number.getAsInteger(10, line) || IsInsideTorch(file)) continue;
+    origin.file = file.str();
+    origin.line = line;
+    return;
+  }
+}
+
+// Fills in the module path and the source line from what exporters leave.
+void AddSourcePlace(StringRef doc,
+                    const std::map<std::string, std::string>& metadata,
+                    Origin& origin) {
+  const auto scopes = metadata.find("pkg.torch.onnx.name_scopes");
+  origin.module = scopes != metadata.end()
+                      ? InnermostScope(scopes->second).str()
+                      : ModuleInName(origin.name);
+  const auto trace = metadata.find("pkg.torch.onnx.stack_trace");
+  if (trace != metadata.end()) {
+    SetSource(trace->second, origin);
+  } else {
+    SetScriptSource(doc, origin);
+  }
+}
+
 SourceNode ToNode(const proto::Node& from) {
   SourceNode node{.domain = DomainName(from.domain()),
                   .op = Utf8(from.op()),
@@ -344,7 +398,7 @@ Model ParseModel(const std::string& path) {
                                             /*RequiresNullTerminator=*/false);
   if (!opened) Refuse("cannot read it: {0}", opened.getError().message());
   const std::shared_ptr<const llvm::MemoryBuffer> file = std::move(*opened);
-  const std::string_view bytes(file->getBufferStart(), file->getBufferSize());
+  const std::string_view bytes = file->getBuffer();
   if (bytes.starts_with("version https://git-lfs")) {
     Refuse("this is a Git LFS pointer, not the model; run `git lfs pull`");
   }

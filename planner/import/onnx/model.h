@@ -122,11 +122,6 @@ Model ParseModel(const std::string& path);
 // captures. Refuses a cycle, or a name that is defined twice.
 void SortNodes(SourceGraph& graph);
 
-// Fills in the module path and the source line from what exporters leave.
-void AddSourcePlace(llvm::StringRef doc,
-                    const std::map<std::string, std::string>& metadata,
-                    Origin& origin);
-
 // Of operators, attributes, edges and shapes; not of names or of weights' data.
 uint64_t Fingerprint(const Model& model, const std::vector<DimBinding>& dims,
                      uint64_t shapes_digest);

@@ -153,10 +153,7 @@ OnnxValues LowerOpaque(OnnxCall& call, Dimensions& dimensions, bool may_alias,
   ModelImporter& importer = call.importer();
   std::vector<Operand> operands;
   const auto read = [&](const std::optional<OnnxValue>& value) {
-    if (!value) {
-      operands.emplace_back();
-      return;
-    }
+    if (!value) return operands.push_back({});
     for (const OnnxValue& x : value->tensors())
       operands.push_back(Read(x.tensor));
   };

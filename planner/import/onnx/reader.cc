@@ -41,17 +41,6 @@ OnnxValue AddInput(const ValueInfo& input, ModelImporter& importer,
   return value;
 }
 
-// A sequence becomes the outputs `name.0`, `name.1` and so on.
-void AddOutput(const std::string& name, const OnnxValue& value,
-               ModelImporter& importer) {
-  const std::span<const OnnxValue> tensors = value.tensors();
-  for (size_t i = 0; i < tensors.size(); ++i) {
-    importer.entry().outputs.push_back(
-        {value.items ? Format("{0}.{1}", name, i) : name,
-         Read(tensors[i].tensor)});
-  }
-}
-
 Graph ReadGraph(const std::string& path, std::span<const DimBinding> dims) {
   const Model model = ParseModel(path);
   if (model.graph.outputs.empty()) Refuse("the graph has no outputs");
@@ -78,7 +67,14 @@ Graph ReadGraph(const std::string& path, std::span<const DimBinding> dims) {
   }
   dimensions.CheckNoneMissing();
   for (size_t i = 0; i < outputs.size(); ++i) {
-    AddOutput(model.graph.outputs[i], outputs[i], importer);
+    // A sequence becomes the outputs `name.0`, `name.1` and so on.
+    const std::string& name = model.graph.outputs[i];
+    size_t item = 0;
+    for (const OnnxValue& value : outputs[i].tensors()) {
+      importer.entry().outputs.push_back(
+          {outputs[i].items ? Format("{0}.{1}", name, item++) : name,
+           Read(value.tensor)});
+    }
   }
   if (importer.entry().outputs.empty())
     Refuse("its outputs are all empty sequences");

@@ -73,9 +73,7 @@ void LowerSplitToSequence(OnnxCall& call) {
   const size_t axis = call.Axis("axis", x.shape.size(), 0);
   const Dims sizes = SizesOfParts(call, x.shape[axis]);
   CheckSequenceLength(std::ssize(sizes));
-  int64_t total = 0;
-  for (const int64_t size : sizes) total = CheckedAdd(total, size);
-  if (total != x.shape[axis] ||
+  if (CheckedSum(sizes) != x.shape[axis] ||
       std::ranges::any_of(sizes, [](int64_t size) { return size < 0; })) {
     RefuseShapes("it cannot split {0} into parts of {1}", x.shape[axis],
                  FormatShape(sizes));
@@ -89,8 +87,8 @@ void LowerSplitToSequence(OnnxCall& call) {
     // A view without elements could start anywhere.
     items.push_back(ElementCount(part.shape) > 0
                         ? OnnxValue::Of(part)
-                        : call.importer().Empty(call.site().origin.name, x.type,
-                                                part.shape));
+                        : call.importer().AddWeight(call.site().origin.name,
+                                                    x.type, part.shape));
     start += size;
   }
   ReturnItems(call, std::move(items));

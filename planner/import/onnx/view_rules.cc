@@ -74,18 +74,6 @@ void LowerSqueeze(OnnxCall& call) {
   ReturnReshaped(call, shape);
 }
 
-void LowerUnsqueeze(OnnxCall& call) {
-  const Dims& from = call.Shape(0);
-  const Dims axes = call.IntsOrInput("axes", 1);
-  Dims shape(from.size() + axes.size(), kUnknownExtent);
-  for (const int64_t axis : CheckAxes(axes, shape.size())) shape[axis] = 1;
-  const int64_t* next = from.begin();
-  for (int64_t& extent : shape) {
-    if (extent == kUnknownExtent) extent = *next++;
-  }
-  ReturnReshaped(call, shape);
-}
-
 void LowerTranspose(OnnxCall& call) {
   const Dims& from = call.Shape(0);
   Dims order = CheckAxes(call.Ints("perm"), from.size());
@@ -186,8 +174,7 @@ void LowerSplit(OnnxCall& call) {
   }
   if (std::ssize(sizes) != parts ||
       llvm::any_of(sizes, [](int64_t size) { return size < 0; }) ||
-      std::accumulate(sizes.begin(), sizes.end(), int64_t{0}, CheckedAdd) !=
-          extent) {
+      CheckedSum(sizes) != extent) {
     RefuseShapes("it cannot split {0} into {1} parts of {2}", extent, parts,
                  FormatShape(sizes));
   }
@@ -214,17 +201,6 @@ void LowerDropout(OnnxCall& call) {
               1);
 }
 
-void LowerBitCast(OnnxCall& call) {
-  OnnxValue value = call.ValueOf(0);
-  const Type type = Type::FromCode(call.Int("to"));
-  if (type.bits() != value.type.bits()) {
-    Refuse("{0} and {1} differ in width", value.type.name(), type.name());
-  }
-  value.type = type;
-  value.tensor.dtype = type.dtype();
-  call.ReturnValue(value);
-}
-
 }  // namespace
 
 void AddViewRules(Rules& rules) {
@@ -241,7 +217,17 @@ void AddViewRules(Rules& rules) {
                           ElementCount(from.subspan(axis))});
   });
   rules.AddView("Squeeze", LowerSqueeze);
-  rules.AddView("Unsqueeze", LowerUnsqueeze);
+  rules.AddView("Unsqueeze", [](OnnxCall& call) {
+    const Dims& from = call.Shape(0);
+    const Dims axes = call.IntsOrInput("axes", 1);
+    Dims shape(from.size() + axes.size(), kUnknownExtent);
+    for (const int64_t axis : CheckAxes(axes, shape.size())) shape[axis] = 1;
+    const int64_t* next = from.begin();
+    for (int64_t& extent : shape) {
+      if (extent == kUnknownExtent) extent = *next++;
+    }
+    ReturnReshaped(call, shape);
+  });
   rules.AddView("Transpose", LowerTranspose);
   rules.AddView("Slice", LowerSlice);
   rules.AddView("Split", LowerSplit);
@@ -252,7 +238,16 @@ void AddViewRules(Rules& rules) {
     call.Return(BroadcastTo(call.In(0), shape));
   });
   rules.AddView("Dropout", LowerDropout);
-  rules.AddView("BitCast", LowerBitCast);
+  rules.AddView("BitCast", [](OnnxCall& call) {
+    OnnxValue value = call.ValueOf(0);
+    const Type type = Type::FromCode(call.Int("to"));
+    if (type.bits() != value.type.bits()) {
+      Refuse("{0} and {1} differ in width", value.type.name(), type.name());
+    }
+    value.type = type;
+    value.tensor.dtype = type.dtype();
+    call.ReturnValue(value);
+  });
 }
 
 }  // namespace memplan::onnx

@@ -37,12 +37,6 @@ const Argument& AtenCall::Get(Key key, Kind kind) const {
   return *argument;
 }
 
-ValueId AtenCall::Id(Key key) const { return Get(key, Kind::kTensor).value; }
-
-OptionalTensor AtenCall::OptionalIn(Key key) const {
-  return Has(key) ? std::optional(In(key)) : std::nullopt;
-}
-
 std::vector<OptionalTensor> AtenCall::OptionalList(Key key) const {
   std::vector<OptionalTensor> tensors;
   for (const Argument& item : Get(key, Kind::kList).items) {
@@ -66,26 +60,6 @@ Input AtenCall::TensorOrNumber(Key key) const {
   const Argument* argument = Find(key);
   if (argument != nullptr && argument->is_tensor()) return In(key);
   return Number(key);
-}
-
-Scalar AtenCall::Number(Key key, std::optional<Scalar> fallback) const {
-  return fallback && !Has(key) ? *fallback : Get(key, Kind::kNumber).number;
-}
-
-int64_t AtenCall::Int(Key key, std::optional<int64_t> fallback) const {
-  return fallback && !Has(key) ? *fallback : Number(key).integer;
-}
-
-double AtenCall::Real(Key key, double fallback) const {
-  return Number(key, fallback).real;
-}
-
-bool AtenCall::Flag(Key key, bool fallback) const {
-  return Number(key, fallback).real != 0;
-}
-
-llvm::StringRef AtenCall::Text(Key key, llvm::StringRef fallback) const {
-  return Has(key) ? Get(key, Kind::kText).text : fallback;
 }
 
 Dims AtenCall::Ints(Key key) const {
@@ -148,7 +122,7 @@ void AtenCall::Return(const Tensor& view, size_t index) {
 Tensor AtenCall::Temporary(DType dtype, const Dims& shape) {
   Require(CheckedElementCount(shape).has_value());
   return importer_.AddLike(
-      NodeName(importer_.program(), node_).str() + ".temporary",
+      importer_.NameOf(node_).str() + ".temporary",
       {.dtype = dtype, .shape = shape, .strides = ContiguousStrides(shape)});
 }
 
@@ -204,7 +178,7 @@ void AtenCall::Commit() {
   }
   if (!nodes_.empty()) {
     const OriginId origin =
-        importer_.graph().AddOrigin(OriginOf(program, node_));
+        importer_.graph().AddOrigin(importer_.OriginOf(node_));
     if (destination_) MoveOntoDestination(origin);
     for (Node& node : nodes_) {
       node.origin = origin;

@@ -36,19 +36,32 @@ class AtenCall : public Builder {
   const Argument* Find(Key key) const;
   bool Has(Key key) const { return Find(key) != nullptr; }
 
-  ValueId Id(Key key) const;
+  ValueId Id(Key key) const { return Get(key, Argument::Kind::kTensor).value; }
   Tensor In(Key key) const { return importer_.TensorOf(Id(key)); }
   // The layout that the argument had when it was exported.
   const Tensor& Example(Key key) const { return importer_.Example(Id(key)); }
-  OptionalTensor OptionalIn(Key key) const;
+  OptionalTensor OptionalIn(Key key) const {
+    return Has(key) ? std::optional(In(key)) : std::nullopt;
+  }
   std::vector<OptionalTensor> OptionalList(Key key) const;
   std::vector<Tensor> List(Key key) const;
   Input TensorOrNumber(Key key) const;
-  Scalar Number(Key key, std::optional<Scalar> fallback = {}) const;
-  int64_t Int(Key key, std::optional<int64_t> fallback = {}) const;
-  double Real(Key key, double fallback) const;
-  bool Flag(Key key, bool fallback = false) const;
-  llvm::StringRef Text(Key key, llvm::StringRef fallback) const;
+  Scalar Number(Key key, std::optional<Scalar> fallback = {}) const {
+    return fallback && !Has(key) ? *fallback
+                                 : Get(key, Argument::Kind::kNumber).number;
+  }
+  int64_t Int(Key key, std::optional<int64_t> fallback = {}) const {
+    return fallback && !Has(key) ? *fallback : Number(key).integer;
+  }
+  double Real(Key key, double fallback) const {
+    return Number(key, fallback).real;
+  }
+  bool Flag(Key key, bool fallback = false) const {
+    return Number(key, fallback).real != 0;
+  }
+  llvm::StringRef Text(Key key, llvm::StringRef fallback) const {
+    return Has(key) ? Get(key, Argument::Kind::kText).text : fallback;
+  }
   // A single integer counts as a list of one; an absent list is empty.
   Dims Ints(Key key) const;
   size_t Axis(Key key, size_t rank, std::optional<int64_t> fallback = {}) const;

@@ -89,11 +89,9 @@ void LowerRepeatInterleave(AtenCall& call) {
 void RequireWholeFactors(const AtenCall& call) {
   for (const auto& [name, argument] : call.node().arguments) {
     if (!name.contains("scale")) continue;
-    const auto require_whole = [](const Argument& factor) {
-      Require(factor.number.real == std::trunc(factor.number.real));
-    };
-    require_whole(argument);
-    std::ranges::for_each(argument.items, require_whole);
+    for (const Argument* factor : LeavesOf({&argument, 1})) {
+      Require(factor->number.real == std::trunc(factor->number.real));
+    }
   }
 }
 

@@ -95,20 +95,6 @@ OpenAxis Opened(const Dimension& dimension, SymbolRange range) {
           {least, 1, range.most}};
 }
 
-void CheckAllBound(std::vector<Dimension> dimensions, const Ranges& ranges,
-                   const SymbolValues& symbols) {
-  std::erase_if(dimensions, [&](const Dimension& dimension) {
-    return symbols.contains(dimension.symbol);
-  });
-  if (dimensions.empty()) return;
-  std::vector<OpenAxis> open;
-
-  for (const Dimension& dimension : dimensions) {
-    open.push_back(Opened(dimension, RangeOf(ranges, dimension.symbol)));
-  }
-  throw UnboundRefusal(Named(Representatives(dimensions)), std::move(open));
-}
-
 }  // namespace
 
 BoundDimensions BindDimensions(std::span<const DynamicAxis> axes,
@@ -119,7 +105,6 @@ BoundDimensions BindDimensions(std::span<const DynamicAxis> axes,
     const std::set<std::string> symbols = Evaluate(axis.expression, {}).unbound;
     if (symbols.size() == 1) all.push_back({&axis, *symbols.begin()});
   }
-  const std::vector<Dimension> representatives = Representatives(all);
 
   BoundDimensions bound;
   std::map<std::string, const DimBinding*> bound_by;
@@ -160,9 +145,17 @@ BoundDimensions BindDimensions(std::span<const DynamicAxis> axes,
       RefuseContradiction(binding, *first, symbol);
     }
   }
-  CheckAllBound(all, ranges, bound.symbols);
+  std::vector<Dimension> unbound;
+  std::vector<OpenAxis> open;
+  for (const Dimension& dimension : all) {
+    if (bound.symbols.contains(dimension.symbol)) continue;
+    unbound.push_back(dimension);
+    open.push_back(Opened(dimension, RangeOf(ranges, dimension.symbol)));
+  }
+  if (!open.empty())
+    throw UnboundRefusal(Named(Representatives(unbound)), open);
   std::ranges::for_each(ordered, is_decided);
-  for (const Dimension& dimension : representatives) {
+  for (const Dimension& dimension : Representatives(all)) {
     const auto extent = dimension.ExtentAt(bound.symbols[dimension.symbol]);
     if (!extent) Refuse("the size of {0} overflows", dimension.axis->name);
     bound.axes.push_back({dimension.axis->name, *extent});

@@ -21,8 +21,6 @@ llvm::StringMap<StringRef> ParseTable(StringRef text) {
   return table;
 }
 
-bool IsOutName(StringRef name) { return name.rtrim("0123456789") == "out"; }
-
 // Batch and instance norms write their statistics, though few schemas say so.
 bool UpdatesStatistics(const SourceNode& node) {
   for (const char* word :
@@ -72,7 +70,7 @@ Effects EffectsOf(const SourceNode& node) {
     const auto& [name, argument] = node.arguments[i];
     if (!argument.HasTensors()) continue;
     const bool returned = std::exchange(self, false) ||
-                          (writes_out && IsOutName(name)) ||
+                          (writes_out && name.rtrim("0123456789") == "out") ||
                           llvm::is_contained(listed, (name + "=").str());
     if (returned && known) effects.returned.push_back(i);
     if (returned || (aten && llvm::is_contained(listed, name)) ||

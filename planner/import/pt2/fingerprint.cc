@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <bit>
 
+#include "llvm/ADT/STLExtras.h"
 #include "planner/import/pt2/program.h"
 #include "schema/digest.h"
 
@@ -51,14 +52,6 @@ void AddGraph(const SourceGraph& graph, bool numbers, Digest& digest) {
     AddArgument(output, numbers, digest);
 }
 
-// A plan fixes the strides by which its inputs and weights are read. The stride
-// of an axis with one element is arbitrary.
-void AddStrides(const Tensor& x, Digest& digest) {
-  for (size_t axis = 0; axis < std::min(x.rank(), x.strides.size()); ++axis) {
-    if (x.shape[axis] > 1) digest.AddNumber(x.strides[axis]);
-  }
-}
-
 }  // namespace
 
 uint64_t Fingerprint(const Program& program) {
@@ -69,9 +62,14 @@ uint64_t Fingerprint(const Program& program) {
     digest.AddNumber(std::ssize(value.example.shape));
     for (const int64_t extent : value.example.shape) digest.AddNumber(extent);
   }
+  // A plan fixes the strides by which its inputs and weights are read. The
+  // stride of an axis with one element is arbitrary.
   for (const Argument& input : program.graph.inputs) {
     if (!input.is_tensor()) continue;
-    AddStrides(program.value(input.value).example, digest);
+    const Tensor& x = program.value(input.value).example;
+    for (const auto& [extent, stride] : llvm::zip(x.shape, x.strides)) {
+      if (extent > 1) digest.AddNumber(stride);
+    }
   }
   for (const InputSpec& spec : program.input_specs) {
     digest.AddNumber(static_cast<int64_t>(spec.kind));

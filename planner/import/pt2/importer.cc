@@ -5,8 +5,50 @@
 
 #include "llvm/ADT/STLExtras.h"
 #include "planner/build/builder.h"
+#include "planner/import/common/origins.h"
 
 namespace memplan::pt2 {
+namespace {
+
+using llvm::StringRef;
+
+// The stack is "key,path,class;...", outermost first. A path such as
+// "layers.slice(1, 3, None).0" has commas of its own, and its key as many.
+StringRef InnermostModule(StringRef stack) {
+  StringRef path = stack.substr(stack.rfind(';') + 1).rsplit(',').first;
+  for (size_t skip = (path.count(',') + 1) / 2; skip > 0; --skip) {
+    path = path.split(',').second;
+  }
+  return path;
+}
+
+// Decomposition wraps a custom operator that mutates, passing it first.
+StringRef OperatorName(const SourceNode& node) {
+  if (node.target != "higher_order.auto_functionalized_v2" ||
+      node.arguments.empty()) {
+    return node.target;
+  }
+  StringRef wrapped = node.arguments.front().argument.text;
+  return wrapped.consume_front("torch.ops.") ? wrapped : node.target;
+}
+
+}  // namespace
+
+StringRef ProgramImporter::NameOf(const SourceNode& node) const {
+  if (node.computes_number) {
+    return program_.numbers[Index(*node.outputs[0].run_number)].name;
+  }
+  return node.results.empty() ? node.name
+                              : program_.value(node.results.front()).name;
+}
+
+Origin ProgramImporter::OriginOf(const SourceNode& node) const {
+  Origin origin{.name = NameOf(node).str(),
+                .op = OperatorName(node).str(),
+                .module = InnermostModule(node.module_stack).str()};
+  SetSource(node.stack_trace, origin);
+  return origin;
+}
 
 ProgramImporter::ProgramImporter(const Program& program)
     : GraphImporter("row"),
@@ -30,15 +72,13 @@ const Tensor& ProgramImporter::TensorOf(ValueId id) const {
 }
 
 void ProgramImporter::CheckInside(const Tensor& x) const {
+  if (IsInside(x)) return;
   const Storage& storage = graph_.storage(x.storage);
-  const std::optional<ByteRange> extent = CheckedExtent(x.layout());
-  if (!extent || extent->begin < 0 || extent->end > storage.size_bytes()) {
-    Refuse(
-        "a view of shape {0}, strides {1} and offset {2} lies outside the {3} "
-        "bytes of '{4}'; clone the tensor that it is taken from",
-        FormatShape(x.shape), FormatShape(x.strides), x.offset,
-        storage.size_bytes(), storage.name);
-  }
+  Refuse(
+      "a view of shape {0}, strides {1} and offset {2} lies outside the {3} "
+      "bytes of '{4}'; clone the tensor that it is taken from",
+      FormatShape(x.shape), FormatShape(x.strides), x.offset,
+      storage.size_bytes(), storage.name);
 }
 
 void ProgramImporter::Bind(ValueId id, Tensor tensor) {
@@ -125,10 +165,6 @@ void ProgramImporter::Append(Node node) {
 StorageId ProgramImporter::BaseOf(StorageId id) const {
   const auto found = bases_.find(id);
   return found == bases_.end() ? id : found->second;
-}
-
-void ProgramImporter::NoteView(StorageId view, StorageId base) {
-  bases_.emplace(view, BaseOf(base));
 }
 
 // No number is carried around a loop, so one pass backwards finds every reader.

@@ -21,6 +21,10 @@ class ProgramImporter : public GraphImporter {
   // The first value for each tensor within a subclass, by its name.
   llvm::StringMap<ValueId>& inner_weights() { return inner_weights_; }
 
+  // The name of its first result, or else of its operator.
+  llvm::StringRef NameOf(const SourceNode& node) const;
+  Origin OriginOf(const SourceNode& node) const;
+
   // Refuses a value that has a fault.
   const Tensor& Example(ValueId id) const;
 
@@ -45,7 +49,9 @@ class ProgramImporter : public GraphImporter {
 
   // Makes a later write to `view`, which has a storage of its own, count as one
   // to `base`.
-  void NoteView(StorageId view, StorageId base);
+  void NoteView(StorageId view, StorageId base) {
+    bases_.emplace(view, BaseOf(base));
+  }
 
   // Also marks what is written as state, or as an updated input.
   Graph Finish() && override;

@@ -83,16 +83,6 @@ void LowerIndexPut(AtenCall& call) {
           Wrapping(accumulate));
 }
 
-void LowerGather(AtenCall& call) {
-  // An empty index may have any rank.
-  if (ElementCount(call.Expected().shape) == 0)
-    return call.Fill(call.Result(), 0);
-  const Tensor x = AtLeast1d(call.In(0));
-  call.Gather(
-      ElementsAt(x, call.Axis("dim", x.rank()), AtLeast1d(call.In("index"))),
-      call.Result());
-}
-
 // As if the input were flat.
 void LowerTake(AtenCall& call) {
   const Tensor x = call.In(0);
@@ -175,7 +165,15 @@ void AddIndexRules(Rules& rules) {
   rules.Add("index_select", [](AtenCall& call) {
     call.Gather(AlongVector(call, call.In(0)), call.Result());
   });
-  rules.Add("gather", LowerGather);
+  rules.Add("gather", [](AtenCall& call) {
+    // An empty index may have any rank.
+    if (ElementCount(call.Expected().shape) == 0)
+      return call.Fill(call.Result(), 0);
+    const Tensor x = AtLeast1d(call.In(0));
+    call.Gather(
+        ElementsAt(x, call.Axis("dim", x.rank()), AtLeast1d(call.In("index"))),
+        call.Result());
+  });
   rules.Add("take", LowerTake);
   rules.Add("take_along_dim", LowerTakeAlongDim);
   rules.Add("index_put _unsafe_index_put _index_put_impl", LowerIndexPut);

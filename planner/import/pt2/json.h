@@ -39,10 +39,7 @@ class Json {
   int64_t Int() const { return As<int64_t>("a 64-bit integer"); }
   double Real() const { return As<double>("a number"); }
   bool Bool() const { return As<bool>("true or false"); }
-  llvm::StringRef Text() const {
-    const auto text = As<std::string_view>("a string");
-    return {text.data(), text.size()};
-  }
+  llvm::StringRef Text() const { return As<std::string_view>("a string"); }
 
   // Nothing if the field is absent or null.
   std::optional<Json> Find(const char* key) const {
@@ -72,9 +69,7 @@ class Json {
 
   std::vector<Json> Fields() const {
     std::vector<Json> fields;
-    for (const auto [key, value] : Object()) {
-      fields.emplace_back(value, llvm::StringRef(key.data(), key.size()));
-    }
+    for (const auto [key, value] : Object()) fields.emplace_back(value, key);
     return fields;
   }
 
@@ -82,8 +77,7 @@ class Json {
   Json Choice() const {
     const simdjson::dom::object object = Object();
     if (object.size() != 1) RefuseAsNot("an object with one field");
-    const std::string_view key = object.begin().key();
-    return {object.begin().value(), {key.data(), key.size()}};
+    return {object.begin().value(), object.begin().key()};
   }
 
  private:

@@ -8,6 +8,7 @@ namespace memplan::pt2 {
 namespace {
 
 using enum Function;
+using P = const Pointwise&;
 
 // ATen's `reduction`.
 enum class Total { kNone, kMean, kSum };
@@ -19,7 +20,7 @@ Total TotalOf(const AtenCall& call) {
 }
 
 Tensor WideTemporary(AtenCall& call, const Dims& shape) {
-  return call.Temporary(WideFloat(call.Expected().dtype), shape);
+  return call.Temporary(AccumulatorType(call.Expected().dtype), shape);
 }
 
 void ReduceAll(AtenCall& call, Reduction reduction, const Tensor& x,
@@ -156,34 +157,30 @@ void LowerNllLossBackward(AtenCall& call) {
 }
 
 // A loss of each element x and its target t, or its derivative by x.
-using ElementLoss = Pointwise (*)(const AtenCall& call, const Pointwise& x,
-                                  const Pointwise& t);
+using ElementLoss = Pointwise (*)(const AtenCall& call, P x, P t);
 
-Pointwise Weighted(const AtenCall& call, const Pointwise& loss) {
+Pointwise Weighted(const AtenCall& call, P loss) {
   return call.Has("weight") ? loss * call.In("weight") : loss;
 }
 
 // Quadratic within `delta` of zero, and of slope `delta` beyond.
-Pointwise Huber(const Pointwise& difference, double delta) {
+Pointwise Huber(P difference, double delta) {
   const Pointwise z(kAbs, {difference});
   return Choose({kLt, {z, delta}}, 0.5 * z * z, delta * (z - 0.5 * delta));
 }
 
-Pointwise SmoothL1(const AtenCall& call, const Pointwise& x,
-                   const Pointwise& t) {
+Pointwise SmoothL1(const AtenCall& call, P x, P t) {
   const double beta = call.Real("beta", 1);
   return beta == 0 ? Pointwise(kAbs, {x - t}) : Huber(x - t, beta) / beta;
 }
 
-Pointwise BinaryEntropy(const AtenCall& call, const Pointwise& x,
-                        const Pointwise& t) {
+Pointwise BinaryEntropy(const AtenCall& call, P x, P t) {
   const Pointwise yes(kMaximum, {Pointwise(kLog, {x}), -100});
   const Pointwise no(kMaximum, {Pointwise(kLog1p, {0 - x}), -100});
   return Weighted(call, (t - 1) * no - t * yes);
 }
 
-Pointwise BinaryEntropyOfLogits(const AtenCall& call, const Pointwise& x,
-                                const Pointwise& t) {
+Pointwise BinaryEntropyOfLogits(const AtenCall& call, P x, P t) {
   Pointwise log_sigmoid(kSoftplus, {x, -1, 40});
   if (call.Has("pos_weight")) {
     log_sigmoid =
@@ -194,37 +191,35 @@ Pointwise BinaryEntropyOfLogits(const AtenCall& call, const Pointwise& x,
 
 constexpr std::pair<const char*, ElementLoss> kElementLosses[] = {
     {"mse_loss",
-     [](const AtenCall&, const Pointwise& x, const Pointwise& t) {
+     [](const AtenCall&, P x, P t) {
        const Pointwise difference = x - t;
        return difference * difference;
      }},
-    {"l1_loss", [](const AtenCall&, const Pointwise& x,
-                   const Pointwise& t) { return Pointwise(kAbs, {x - t}); }},
-    {"huber_loss",
-     [](const AtenCall& call, const Pointwise& x, const Pointwise& t) {
-       return Huber(x - t, call.Real("delta", 1));
-     }},
+    {"l1_loss",
+     [](const AtenCall&, P x, P t) { return Pointwise(kAbs, {x - t}); }},
+    {"huber_loss", [](const AtenCall& call, P x,
+                      P t) { return Huber(x - t, call.Real("delta", 1)); }},
     {"smooth_l1_loss", SmoothL1},
     {"binary_cross_entropy", BinaryEntropy},
     {"binary_cross_entropy_with_logits", BinaryEntropyOfLogits},
 };
 
 constexpr std::pair<const char*, ElementLoss> kLossDerivatives[] = {
-    {"mse_loss_backward", [](const AtenCall&, const Pointwise& x,
-                             const Pointwise& t) { return 2 * (x - t); }},
+    {"mse_loss_backward",
+     [](const AtenCall&, P x, P t) { return 2 * (x - t); }},
     {"huber_loss_backward",
-     [](const AtenCall& call, const Pointwise& x, const Pointwise& t) {
+     [](const AtenCall& call, P x, P t) {
        const double delta = call.Number("delta").real;
        return Pointwise(kClamp, {x - t, -delta, delta});
      }},
     {"smooth_l1_loss_backward",
-     [](const AtenCall& call, const Pointwise& x, const Pointwise& t) {
+     [](const AtenCall& call, P x, P t) {
        const double beta = call.Number("beta").real;
        Require(beta > 0);
        return Pointwise(kClamp, {(x - t) / beta, -1, 1});
      }},
     {"binary_cross_entropy_backward",
-     [](const AtenCall& call, const Pointwise& x, const Pointwise& t) {
+     [](const AtenCall& call, P x, P t) {
        return Weighted(call,
                        (x - t) / Pointwise(kMaximum, {(1 - x) * x, 1e-12}));
      }},

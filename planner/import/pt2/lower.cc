@@ -4,9 +4,7 @@
 
 #include "planner/import/common/origins.h"
 #include "planner/import/pt2/collectives.h"
-#include "planner/import/pt2/effects.h"
 #include "planner/import/pt2/rules.h"
-#include "planner/import/pt2/weights.h"
 
 namespace memplan::pt2 {
 namespace {
@@ -22,21 +20,6 @@ bool Attempt(const SourceNode& node, ProgramImporter& importer,
   } catch (const Unsupported&) {
     return false;
   }
-}
-
-void ApplyRule(const Rules::Rule& rule, const Effects& effects,
-               AtenCall& call) {
-  const bool in_place = FunctionalName(call.node()) != call.node().name;
-  if (!effects.returned.empty() &&
-      !(rule.support == Support::kView && in_place)) {
-    Require(effects.returned.size() == 1);
-    const Tensor destination = call.In(static_cast<int>(effects.returned[0]));
-    // PyTorch gives an `out=` of the wrong shape new storage.
-    if (destination.shape == call.Expected().shape) {
-      call.SetDestination(destination);
-    }
-  }
-  rule.lower(call);
 }
 
 bool LowerByRule(const SourceNode& node, const Effects& effects,
@@ -55,7 +38,17 @@ bool LowerByRule(const SourceNode& node, const Effects& effects,
     return false;
   return Attempt(node, importer, [&](AtenCall& call) {
     if (copies) call.SetCopiesViews();
-    ApplyRule(*rule, effects, call);
+    const bool in_place = functional != node.name;
+    if (!effects.returned.empty() &&
+        !(rule->support == Support::kView && in_place)) {
+      Require(effects.returned.size() == 1);
+      const Tensor destination = call.In(static_cast<int>(effects.returned[0]));
+      // PyTorch gives an `out=` of the wrong shape new storage.
+      if (destination.shape == call.Expected().shape) {
+        call.SetDestination(destination);
+      }
+    }
+    rule->lower(call);
   });
 }
 
@@ -105,8 +98,7 @@ void LowerNodes(const SourceGraph& graph, ProgramImporter& importer) {
     try {
       LowerNode(node, importer);
     } catch (const Refusal& refusal) {
-      throw Refusal(
-          AboutNode(OriginOf(importer.program(), node), refusal.what()));
+      throw Refusal(AboutNode(importer.OriginOf(node), refusal.what()));
     }
   }
 }

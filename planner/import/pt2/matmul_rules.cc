@@ -18,18 +18,6 @@ void Multiply(AtenCall& call, Tensor a, Tensor b,
                 Convert(call.Number("beta", 1), y.dtype).real});
 }
 
-void LowerEinsum(AtenCall& call) {
-  const auto result = [&](const Dims& shape) {
-    Require(shape == call.Expected().shape);
-    return call.Result();
-  };
-  if (const auto view = Einsum(call, call.Text("equation", ""),
-                               call.List("tensors"), result)) {
-    Require(view->shape == call.Expected().shape);
-    call.Return(*view);
-  }
-}
-
 // [B, H, rows, columns], from a tensor with any number of batch axes.
 Dims FourAxes(Dims shape) {
   while (shape.size() < 4) shape.insert(shape.begin(), 1);
@@ -154,7 +142,17 @@ void AddMatmulRules(Rules& rules) {
     if (weight.rank() == 2) weight = Transpose(weight, 0, 1);
     Multiply(call, call.In(0), weight, call.OptionalIn("bias"));
   });
-  rules.AddView("einsum", LowerEinsum);
+  rules.AddView("einsum", [](AtenCall& call) {
+    const auto result = [&](const Dims& shape) {
+      Require(shape == call.Expected().shape);
+      return call.Result();
+    };
+    if (const auto view = Einsum(call, call.Text("equation", ""),
+                                 call.List("tensors"), result)) {
+      Require(view->shape == call.Expected().shape);
+      call.Return(*view);
+    }
+  });
   rules.Add("scaled_dot_product_attention", LowerAttention);
   for (const char* kernel : {"flash_attention_for_cpu", "flash_attention",
                              "efficient_attention", "cudnn_attention"}) {

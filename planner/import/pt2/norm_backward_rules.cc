@@ -70,17 +70,6 @@ void LowerLayerNormBackward(AtenCall& call) {
                 call.OptionalIn("mean"), call.In("rstd"));
 }
 
-// A layer norm of [N, groups, C / groups, ...].
-void LowerGroupNormBackward(AtenCall& call) {
-  const int64_t groups = call.Int("group");
-  const Dims shape = SplitChannels(call.In(1), groups).shape;
-  NormView view{[&](const Tensor& x) { return ViewAs(x, shape); },
-                shape.size() - 2, Dims(shape.size(), 1)};
-  view.affine_shape[1] = groups;
-  view.affine_shape[2] = shape[2];
-  NormGradients(call, view, call.In("mean"), call.In("rstd"));
-}
-
 // A layer norm of [C, N, ...] if it used the batch's statistics.
 void LowerBatchNormBackward(AtenCall& call) {
   const Dims shape = call.In(1).shape;
@@ -112,7 +101,16 @@ void LowerBatchNormBackward(AtenCall& call) {
 void AddNormBackwardRules(Rules& rules) {
   rules.Add("native_layer_norm_backward _fused_rms_norm_backward",
             LowerLayerNormBackward);
-  rules.Add("native_group_norm_backward", LowerGroupNormBackward);
+  // A layer norm of [N, groups, C / groups, ...].
+  rules.Add("native_group_norm_backward", [](AtenCall& call) {
+    const int64_t groups = call.Int("group");
+    const Dims shape = SplitChannels(call.In(1), groups).shape;
+    NormView view{[&](const Tensor& x) { return ViewAs(x, shape); },
+                  shape.size() - 2, Dims(shape.size(), 1)};
+    view.affine_shape[1] = groups;
+    view.affine_shape[2] = shape[2];
+    NormGradients(call, view, call.In("mean"), call.In("rstd"));
+  });
   rules.Add("native_batch_norm_backward batch_norm_backward",
             LowerBatchNormBackward);
 }

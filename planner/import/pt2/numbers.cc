@@ -60,8 +60,7 @@ bool OnlyConverts(StringRef target) {
 class NumberBuilder final : public RegionBuilder {
  public:
   NumberBuilder(ProgramImporter& importer, const SourceNode& node)
-      : RegionBuilder(importer, OriginOf(importer.program(), node)),
-        importer_(importer) {}
+      : RegionBuilder(importer, importer.OriginOf(node)), importer_(importer) {}
 
   Tensor Temporary(DType dtype, const Dims& shape) override {
     Require(shape.empty());
@@ -82,8 +81,7 @@ void Compute(StringRef target, std::vector<Input> inputs, const Tensor& y,
              Builder& build) {
   if (OnlyConverts(target)) {
     Require(inputs.size() == 1 && std::holds_alternative<Tensor>(inputs[0]));
-    build.Copy(ViewAs(std::get<Tensor>(inputs[0]), {}), y);
-    return;
+    return build.Copy(ViewAs(std::get<Tensor>(inputs[0]), {}), y);
   }
   const auto is_real = [](const Input& input) {
     const Tensor* x = std::get_if<Tensor>(&input);
@@ -160,9 +158,9 @@ bool IsAssertion(const SourceNode& node) {
 void LowerAssertion(AtenCall& call) {
   ProgramImporter& importer = call.importer();
   const SourceNode& node = call.node();
-  const Tensor x = importer.TensorOf(
-      node.arguments[0].argument,
-      importer.graph().AddOrigin(OriginOf(importer.program(), node)));
+  const Tensor x =
+      importer.TensorOf(node.arguments[0].argument,
+                        importer.graph().AddOrigin(importer.OriginOf(node)));
   const Tensor failed = call.Temporary(DType::kI32, {});
   FindFailure(call, x, failed);
   const llvm::StringRef text =

@@ -95,7 +95,7 @@ void LowerFunctionalized(AtenCall& call) {
     operands.push_back(Write(call.Result(i)));
   }
   Attributes attributes = OpaqueAttributes(call.node());
-  attributes.kernel = OriginOf(call.importer().program(), call.node()).op;
+  attributes.kernel = call.importer().OriginOf(call.node()).op;
   call.Emit(Op::kOpaque, std::move(attributes), std::move(operands));
 }
 

@@ -1,6 +1,5 @@
 #include "planner/import/pt2/program.h"
 
-#include <array>
 #include <limits>
 
 #include "llvm/ADT/DenseMap.h"
@@ -201,8 +200,7 @@ class ProgramParser {
       return Text(json.Int() == kStridedLayout ? "strided" : "other");
     }
     if (kind == "scalar_type" && DTypeOf(json.Int())) {
-      const std::string_view name = DTypeName(*DTypeOf(json.Int()));
-      return Text({name.data(), name.size()});
+      return Text(DTypeName(*DTypeOf(json.Int())));
     }
     if (kind == "sym_int") return ParseNumber(json, DType::kI64, scope, role);
     if (kind == "sym_float") return ParseNumber(json, DType::kF64, scope, role);

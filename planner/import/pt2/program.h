@@ -205,9 +205,4 @@ Program ParseProgram(const Archive& archive, std::span<const DimBinding> dims);
 // Covers operators, arguments, edges, types and shapes; not names or devices.
 uint64_t Fingerprint(const Program& program);
 
-Origin OriginOf(const Program& program, const SourceNode& node);
-
-// The name of its first result, or else of its operator.
-llvm::StringRef NodeName(const Program& program, const SourceNode& node);
-
 }  // namespace memplan::pt2

@@ -7,7 +7,6 @@
 #include "planner/import/common/dynamic_axes.h"
 #include "planner/import/pt2/call.h"
 #include "planner/import/pt2/lower.h"
-#include "planner/import/pt2/weights.h"
 
 namespace memplan::pt2 {
 namespace {
@@ -160,8 +159,8 @@ Graph ReadGraph(const std::string& path, std::span<const DimBinding> dims) {
   LowerNodes(program.graph, importer);
   for (size_t i = 0; i < program.output_specs.size(); ++i) {
     if (program.output_specs[i].kind != OutputSpec::Kind::kUser) continue;
-    Port port = OutputPort(program.graph.outputs[i], importer);
-    importer.entry().outputs.push_back(std::move(port));
+    importer.entry().outputs.push_back(
+        OutputPort(program.graph.outputs[i], importer));
   }
   AppendWriteBacks(importer);
   MarkTrainingRoles(importer);

@@ -69,8 +69,8 @@ void VectorNorm(AtenCall& call, double order) {
   const Tensor y = call.Result();
   const Dims axes = ReducedAxes(call);
   const Tensor terms =
-      order == 0 ? call.Apply(Function::kNe, {x, 0}, WideFloat(y.dtype))
-                 : call.Apply(Function::kAbs, {x}, WideFloat(y.dtype));
+      order == 0 ? call.Apply(Function::kNe, {x, 0}, AccumulatorType(y.dtype))
+                 : call.Apply(Function::kAbs, {x}, AccumulatorType(y.dtype));
   if (std::isinf(order)) {
     return call.Reduce(order > 0 ? Reduction::kMax : Reduction::kMin, terms,
                        axes, y);

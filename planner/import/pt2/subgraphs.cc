@@ -11,8 +11,6 @@ namespace {
 using Kind = Argument::Kind;
 using Tensors = std::vector<Tensor>;
 
-bool IsTensor(const Argument* leaf) { return leaf->is_tensor(); }
-
 Tensors Joined(Tensors first, const Tensors& second) {
   llvm::append_range(first, second);
   return first;
@@ -22,7 +20,7 @@ Tensors Joined(Tensors first, const Tensors& second) {
 class Caller : RegionBuilder {
  public:
   Caller(const SourceNode& node, ProgramImporter& importer)
-      : RegionBuilder(importer, OriginOf(importer.program(), node)),
+      : RegionBuilder(importer, importer.OriginOf(node)),
         node_(node),
         importer_(importer),
         results_(LeavesOf(node.outputs)) {}
@@ -80,7 +78,11 @@ class Caller : RegionBuilder {
     for (const Argument* leaf : llvm::drop_begin(results_, initial.size())) {
       stacks.push_back(importer_.AddFor(*leaf));
     }
-    const int64_t count = RowCount(Joined(sources, stacks));
+    const Tensors all = Joined(sources, stacks);
+    if (all.empty()) Refuse("nothing says how often its body runs");
+    for (const Tensor& x : all)
+      Expect(x.rank() > 0 && x.shape[0] == all[0].shape[0]);
+    const int64_t count = all[0].shape[0];
     if (count == 0) {
       for (const Tensor& stack : stacks) Fill(stack, 0);
       return BindAll(results_, Joined(carried, stacks));
@@ -168,9 +170,10 @@ class Caller : RegionBuilder {
   // A wrapper may leave out its last results. Its numbers pass only where the
   // two lists agree; otherwise they stay unknown.
   void Pass(Leaves from, Leaves to) {
-    if (!std::ranges::equal(from, to, {}, IsTensor, IsTensor)) {
-      std::erase_if(from, std::not_fn(IsTensor));
-      std::erase_if(to, std::not_fn(IsTensor));
+    if (!std::ranges::equal(from, to, {}, &Argument::is_tensor,
+                            &Argument::is_tensor)) {
+      std::erase_if(from, std::not_fn(&Argument::is_tensor));
+      std::erase_if(to, std::not_fn(&Argument::is_tensor));
       Expect(from.size() >= to.size());
       from.resize(to.size());
     }
@@ -193,7 +196,7 @@ class Caller : RegionBuilder {
   }
 
   Tensor Condition(const Argument& predicate) {
-    Expect(IsTensor(&predicate) || predicate.run_number);
+    Expect(predicate.is_tensor() || predicate.run_number);
     const Tensor given = importer_.TensorOf(predicate, origin());
     const std::optional<Tensor> x = Reshape(given, {});
     if (!x || !IsComputeType(x->dtype)) {
@@ -217,7 +220,7 @@ class Caller : RegionBuilder {
       const Tensor& value = values[i];
       Expect(value.dtype == results[i].dtype &&
              value.rank() == results[i].rank());
-      if (!IsTensor(results_[i]) ||
+      if (!results_[i]->is_tensor() ||
           !importer_.program().value(results_[i]->value).bounded) {
         Expect(value.shape == results[i].shape);
         from.push_back(value);
@@ -240,7 +243,7 @@ class Caller : RegionBuilder {
     Tensors carried;
     for (size_t i = 0; i < initial.size(); ++i) {
       const Tensor start = importer_.TensorOf(*initial[i], origin());
-      carried.push_back(IsTensor(results_[i])
+      carried.push_back(results_[i]->is_tensor()
                             ? importer_.AddFor(*results_[i])
                             : importer_.AddLike("carried", start));
       CopyAlike(start, carried.back());
@@ -266,14 +269,6 @@ class Caller : RegionBuilder {
         }
       }
     }
-  }
-
-  int64_t RowCount(const Tensors& tensors) const {
-    if (tensors.empty()) Refuse("nothing says how often its body runs");
-    for (const Tensor& x : tensors) {
-      Expect(x.rank() > 0 && x.shape[0] == tensors[0].shape[0]);
-    }
-    return tensors[0].shape[0];
   }
 
   const SourceNode& node_;

@@ -1,4 +1,4 @@
-#include "planner/import/pt2/weights.h"
+// The weights that an archive holds.
 
 #include <algorithm>
 #include <map>
@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "llvm/ADT/StringSet.h"
+#include "planner/import/pt2/lower.h"
 #include "planner/ir/refusal.h"
 
 namespace memplan::pt2 {

@@ -107,7 +107,7 @@ void FilterGradient(AtenCall& call, ConvOptions options, const Tensor& wide,
   const auto filters = regroup(narrow, batch * dw.shape[0], 1);
   if (groups > kMostGroupSteps && batch > 0 && images && filters) {
     const Tensor shares =
-        call.Temporary(WideFloat(dw.dtype), WithAxis(dw.shape, 0, batch));
+        call.Temporary(AccumulatorType(dw.dtype), WithAxis(dw.shape, 0, batch));
     Dims shape = dw.shape;
     shape[0] *= batch;
     options.groups = batch * groups;

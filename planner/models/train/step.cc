@@ -37,7 +37,7 @@ void WriteTraining(const std::shared_ptr<const Model>& model, int64_t index,
     build.Enter("loss", "cross_entropy");
     shared.targets = RealTargets(build, *shared.targets, positions);
     shared.target_weight = WeightOfTarget(build, *shared.targets);
-    shared.loss = build.ToTensor(0, WideFloat(recipe.dtype));
+    shared.loss = build.ToTensor(0, AccumulatorType(recipe.dtype));
   }
   const Microbatch microbatch = WriteMicrobatch(stage, parameters, shared);
   ShardedUnits units(build, microbatch.units, recipe.dtype, recipe.prefetch);

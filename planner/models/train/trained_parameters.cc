@@ -25,7 +25,7 @@ void WriteZeros(int64_t bytes, ByteSink sink) {
 llvm::Error ReadShard(const Model& model, const FsdpUnit& unit, uint32_t shard,
                       ByteSink sink) {
   const Coordinates at = model.mesh.OfShard(shard);
-  const DType dtype = WideFloat(model.recipe.dtype);
+  const DType dtype = AccumulatorType(model.recipe.dtype);
   const int64_t width = ElementBytes(dtype);
   const int64_t bytes = unit.size / model.mesh.shard.size * width;
   // In bytes of the whole unit.
@@ -74,9 +74,10 @@ std::vector<FsdpUnit> TrainedParameters::MakeUnits(NodeWriter& out) const {
   std::vector<FsdpUnit> units = units_;
   for (FsdpUnit& unit : units) {
     unit.LayOut(shards);
-    unit.master = out.New(unit.name + decoder_ports::kMasterSuffix,
-                          WideFloat(model_->recipe.dtype), {unit.size / shards},
-                          BufferRole::kParameter, Space::kState);
+    unit.master =
+        out.New(unit.name + decoder_ports::kMasterSuffix,
+                AccumulatorType(model_->recipe.dtype), {unit.size / shards},
+                BufferRole::kParameter, Space::kState);
     out.graph().storages.back().shard_contents =
         [model = model_, shared = std::make_shared<const FsdpUnit>(unit)](
             uint32_t shard, ByteSink sink) {

@@ -105,7 +105,7 @@ class MaskedAttention {
     if (given.rank() == 1) keep = CompareKeys(Function::kLt, keep);
     Mask(call_.Apply(Function::kWhere,
                      {keep, 0, call_.Real("mask_filter_value", -10000)},
-                     WideFloat(q_.dtype)));
+                     AccumulatorType(q_.dtype)));
   }
 
   // Unless `scaled`, the scale has its default.
@@ -241,7 +241,7 @@ Dims DeclareSelfAttention(OnnxCall& call, Type type, size_t past_input) {
   Dims widths = call.Ints("qkv_hidden_sizes");
   if (widths.empty()) widths.assign(3, Divide(columns, 3));
   if (widths.size() != 3 || std::ranges::min(widths) < 0 ||
-      CheckedAdd(CheckedAdd(widths[0], widths[1]), widths[2]) != columns) {
+      CheckedSum(widths) != columns) {
     Refuse("its qkv_hidden_sizes do not add up to its weight's {0} columns",
            columns);
   }

@@ -1,8 +1,6 @@
 // The results of ai.onnx.ml's operators: trees, linear models, support vector
 // machines and the preparation of their features.
 
-#include <numeric>
-
 #include "planner/import/onnx/rules.h"
 
 namespace memplan::onnx {
@@ -16,11 +14,6 @@ int64_t SampleCount(const OnnxCall& call) {
 
 void DeclareScores(OnnxCall& call, int64_t columns, size_t index = 0) {
   call.Declare(index, DType::kF32, {SampleCount(call), columns});
-}
-
-int64_t SumOfList(const OnnxCall& call, llvm::StringRef name) {
-  const Dims list = call.Ints(name);
-  return std::accumulate(list.begin(), list.end(), int64_t{0}, CheckedAdd);
 }
 
 // Declares a classifier's first result, and gives the number of its classes.
@@ -62,7 +55,7 @@ void AddClassicalRules(Rules& rules) {
     call.DeclareShape(shape);
   });
   rules.AddPlanned("ai.onnx.ml.FeatureVectorizer", [](OnnxCall& call) {
-    DeclareScores(call, SumOfList(call, "inputdimensions"));
+    DeclareScores(call, CheckedSum(call.Ints("inputdimensions")));
   });
   rules.AddPlanned("ai.onnx.ml.LabelEncoder", SizeLabelEncoder);
   rules.AddPlanned("ai.onnx.ml.OneHotEncoder", [](OnnxCall& call) {
@@ -92,7 +85,7 @@ void AddClassicalRules(Rules& rules) {
     const int64_t classes = DeclareLabels(call, "classlabels_ints");
     // Without probabilities, support vectors score each pair of classes.
     const bool pairs = classes > 2 && call.Reals("prob_a").empty() &&
-                       SumOfList(call, "vectors_per_class") > 0;
+                       CheckedSum(call.Ints("vectors_per_class")) > 0;
     DeclareScores(call, pairs ? classes * (classes - 1) / 2 : classes, 1);
   });
   // Its maps only put a label to each column of the scores.

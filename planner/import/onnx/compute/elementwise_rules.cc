@@ -79,11 +79,6 @@ Type CommonType(const OnnxCall& call, size_t first = 0) {
   return type;
 }
 
-bool IsVariadic(const OnnxCall& call) {
-  const llvm::StringRef op = call.op();
-  return op == "Sum" || op == "Mean" || op == "Min" || op == "Max";
-}
-
 // Keeps all but the last result in `partial`.
 void FoldInto(OnnxCall& call, Function function, const Tensor& partial,
               const Tensor& y) {
@@ -97,21 +92,12 @@ void FoldInto(OnnxCall& call, Function function, const Tensor& partial,
 
 void Fold(OnnxCall& call, Function function) {
   const Tensor y = call.Result(0, CommonType(call), CommonShape(call));
-  if (call.input_count() == 1 && IsVariadic(call)) {
-    return call.Copy(call.In(0), y);
-  }
+  const llvm::StringRef op = call.op();
+  const bool variadic =
+      op == "Sum" || op == "Mean" || op == "Min" || op == "Max";
+  if (variadic && call.input_count() == 1) return call.Copy(call.In(0), y);
   const bool sums = function == kAdd && call.input_count() > 2;
   FoldInto(call, function, sums ? call.WideScratch(y) : y, y);
-}
-
-void LowerPow(OnnxCall& call) {
-  const Tensor y = call.ResultOfShape(CommonShape(call));
-  Tensor exponent = call.In(1);
-  // f32 does not hold every integer.
-  if (!IsFloat(y.dtype) && IsFloat(exponent.dtype)) {
-    exponent = call.Cast(exponent, DType::kF64);
-  }
-  call.Map(kPow, {call.In(0), exponent}, y);
 }
 
 void LowerIsInf(OnnxCall& call) {
@@ -125,16 +111,6 @@ void LowerIsInf(OnnxCall& call) {
   } else {
     call.Fill(y, false);
   }
-}
-
-void LowerClip(OnnxCall& call) {
-  const Tensor y = ResultLikeInput(call);
-  const auto bound = [&](const char* name, size_t i) -> std::optional<Input> {
-    if (call.HasAttribute(name)) return Scalar(call.Real(name));
-    if (call.Has(i)) return ViewAs(call.In(i), {});
-    return {};
-  };
-  call.Clamp(call.In(0), bound("min", 1), bound("max", 2), y);
 }
 
 // The rules below compute a float `y` from an `x` of its type and shape.
@@ -309,7 +285,15 @@ void AddElementwiseRules(Rules& rules) {
     call.Map(kIsNan, {call.In(0)}, y);
   });
   rules.Add("IsInf", LowerIsInf);
-  rules.Add("Pow", LowerPow);
+  rules.Add("Pow", [](OnnxCall& call) {
+    const Tensor y = call.ResultOfShape(CommonShape(call));
+    Tensor exponent = call.In(1);
+    // f32 does not hold every integer.
+    if (!IsFloat(y.dtype) && IsFloat(exponent.dtype)) {
+      exponent = call.Cast(exponent, DType::kF64);
+    }
+    call.Map(kPow, {call.In(0), exponent}, y);
+  });
   rules.Add("BitShift", [](OnnxCall& call) {
     const llvm::StringRef direction = call.Text("direction");
     if (direction != "LEFT" && direction != "RIGHT") {
@@ -317,7 +301,15 @@ void AddElementwiseRules(Rules& rules) {
     }
     Fold(call, direction == "LEFT" ? kShiftLeft : kShiftRight);
   });
-  rules.Add("Clip", LowerClip);
+  rules.Add("Clip", [](OnnxCall& call) {
+    const Tensor y = ResultLikeInput(call);
+    const auto bound = [&](const char* name, size_t i) -> std::optional<Input> {
+      if (call.HasAttribute(name)) return Scalar(call.Real(name));
+      if (call.Has(i)) return ViewAs(call.In(i), {});
+      return {};
+    };
+    call.Clamp(call.In(0), bound("min", 1), bound("max", 2), y);
+  });
 }
 
 }  // namespace memplan::onnx

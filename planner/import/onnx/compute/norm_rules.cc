@@ -67,7 +67,7 @@ void LowerBatchNorm(OnnxCall& call) {
 // A temporary for one number for each slice along the axes.
 Tensor PerSlice(OnnxCall& call, const Tensor& x, const Dims& axes) {
   Require(IsFloat(x.dtype));
-  return call.Temporary(WideFloat(x.dtype), ReducedShape(x.shape, axes));
+  return call.Temporary(AccumulatorType(x.dtype), ReducedShape(x.shape, axes));
 }
 
 void LowerLpNorm(OnnxCall& call) {

@@ -38,28 +38,6 @@ void SizeTopK(OnnxCall& call) {
   call.Declare(1, DType::kI64, shape);
 }
 
-// Each class of each image keeps boxes of its own.
-void SizeSuppression(OnnxCall& call) {
-  const Dims& scores = RankedShape(call, 1, 3, 3);
-  int64_t kept = call.Has(2) ? scores[2] : 0;
-  if (call.Has(2) && call.IsConstant(2)) {
-    kept = std::clamp<int64_t>(call.ConstantNumber(2).integer, 0, kept);
-  }
-  call.DeclareWithin(0, DType::kI64, {kUnknownExtent, 3},
-                     {.most = scores[0] * scores[1] * kept});
-  throw DataDependent("how many boxes it keeps");
-}
-
-void SizeAffineGrid(OnnxCall& call) {
-  Dims shape = call.ConstantInts(1);
-  if (shape.size() != 4 && shape.size() != 5) {
-    Refuse("its size has {0} values, and must have 4 or 5", shape.size());
-  }
-  shape.erase(shape.begin() + 1);
-  shape.push_back(std::ssize(shape) - 1);
-  call.DeclareShape(shape);
-}
-
 void DeclareRegions(OnnxCall& call, const Dims& pooled) {
   if (pooled.size() != 2) Refuse("its pooled_shape must have 2 values");
   call.DeclareShape({RankedShape(call, 1, 2, 2)[0],
@@ -123,7 +101,15 @@ void AddPlannedRules(Rules& rules) {
     std::copy(grid.begin() + 1, grid.end() - 1, shape.begin() + 2);
     call.DeclareShape(shape);
   });
-  rules.AddPlanned("AffineGrid", SizeAffineGrid);
+  rules.AddPlanned("AffineGrid", [](OnnxCall& call) {
+    Dims shape = call.ConstantInts(1);
+    if (shape.size() != 4 && shape.size() != 5) {
+      Refuse("its size has {0} values, and must have 4 or 5", shape.size());
+    }
+    shape.erase(shape.begin() + 1);
+    shape.push_back(std::ssize(shape) - 1);
+    call.DeclareShape(shape);
+  });
   rules.AddPlanned("RoiAlign", [](OnnxCall& call) {
     DeclareRegions(call,
                    {call.Int("output_height", 1), call.Int("output_width", 1)});
@@ -131,7 +117,17 @@ void AddPlannedRules(Rules& rules) {
   rules.AddPlanned("MaxRoiPool", [](OnnxCall& call) {
     DeclareRegions(call, call.Ints("pooled_shape"));
   });
-  rules.AddPlanned("NonMaxSuppression", SizeSuppression);
+  // Each class of each image keeps boxes of its own.
+  rules.AddPlanned("NonMaxSuppression", [](OnnxCall& call) {
+    const Dims& scores = RankedShape(call, 1, 3, 3);
+    int64_t kept = call.Has(2) ? scores[2] : 0;
+    if (call.Has(2) && call.IsConstant(2)) {
+      kept = std::clamp<int64_t>(call.ConstantNumber(2).integer, 0, kept);
+    }
+    call.DeclareWithin(0, DType::kI64, {kUnknownExtent, 3},
+                       {.most = scores[0] * scores[1] * kept});
+    throw DataDependent("how many boxes it keeps");
+  });
   rules.AddPlanned("DFT", SizeDft);
   rules.AddPlanned("STFT", SizeStft);
   rules.AddPlanned("BlackmanWindow HammingWindow HannWindow",

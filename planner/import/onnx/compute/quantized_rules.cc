@@ -35,17 +35,6 @@ void SizeBlockProduct(OnnxCall& call) {
   call.DeclareShape(ProductShape(call.Shape(0), weight));
 }
 
-// Each quantised input is followed by its scale and its zero point.
-void SizeConcat(OnnxCall& call) {
-  Dims shape = call.Shape(2);
-  const size_t axis = call.Axis("axis", shape.size());
-  for (size_t i = 5; i < call.input_count(); i += 3) {
-    shape[axis] = CheckedAdd(
-        shape[axis], RankedShape(call, i, shape.size(), shape.size())[axis]);
-  }
-  call.Declare(0, call.TypeOf(2), shape);
-}
-
 void SizeBlockGather(OnnxCall& call) {
   Dims shape = RankedShape(call, 0, 1);
   // Bytes hold several narrower elements of the last axis.
@@ -125,7 +114,16 @@ void AddQuantizedRules(Rules& rules) {
       "com.microsoft.QLinearLeakyRelu com.microsoft.QLinearSigmoid "
       "com.microsoft.QLinearSoftmax",
       DeclareLikeInput);
-  rules.AddPlanned("com.microsoft.QLinearConcat", SizeConcat);
+  // Each quantised input is followed by its scale and its zero point.
+  rules.AddPlanned("com.microsoft.QLinearConcat", [](OnnxCall& call) {
+    Dims shape = call.Shape(2);
+    const size_t axis = call.Axis("axis", shape.size());
+    for (size_t i = 5; i < call.input_count(); i += 3) {
+      shape[axis] = CheckedAdd(
+          shape[axis], RankedShape(call, i, shape.size(), shape.size())[axis]);
+    }
+    call.Declare(0, call.TypeOf(2), shape);
+  });
   rules.AddPlanned("com.microsoft.QLinearWhere", [](OnnxCall& call) {
     call.Declare(
         0, call.TypeOf(1),

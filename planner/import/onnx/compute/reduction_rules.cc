@@ -58,14 +58,10 @@ Scalar Extreme(DType dtype, bool largest) {
   return largest ? most : -most - 1;
 }
 
-void Max(const Reducer& r) {
-  if (r.count() == 0) return r.call.Fill(r.y, Extreme(r.y.dtype, false));
-  r.Into(Reduction::kMax, r.y);
-}
-
-void Min(const Reducer& r) {
-  if (r.count() == 0) return r.call.Fill(r.y, Extreme(r.y.dtype, true));
-  r.Into(Reduction::kMin, r.y);
+template <Reduction kReduction>
+void Extremum(const Reducer& r) {
+  if (r.count() > 0) return r.Into(kReduction, r.y);
+  r.call.Fill(r.y, Extreme(r.y.dtype, kReduction == Reduction::kMin));
 }
 
 void Mean(const Reducer& r) {
@@ -107,8 +103,8 @@ void LogSum(const Reducer& r) {
 constexpr std::pair<const char*, Reducing> kReductions[] = {
     {"ReduceSum", [](const Reducer& r) { r.Into(Reduction::kSum, r.y); }},
     {"ReduceProd", [](const Reducer& r) { r.Into(Reduction::kProd, r.y); }},
-    {"ReduceMax", Max},
-    {"ReduceMin", Min},
+    {"ReduceMax", Extremum<Reduction::kMax>},
+    {"ReduceMin", Extremum<Reduction::kMin>},
     {"ReduceMean", Mean},
     {"ReduceL1", L1},
     {"ReduceL2", L2},
@@ -165,9 +161,7 @@ std::pair<Tensor, Tensor> SoftmaxRows(OnnxCall& call) {
     shape.back() = CheckedMul(shape.back(), last);
   }
   const Tensor rows = ViewAs(y, shape);
-  if (const OptionalTensor view = Reshape(x, shape)) {
-    return {*view, rows};
-  }
+  if (const OptionalTensor view = Reshape(x, shape)) return {*view, rows};
   call.Copy(x, y);
   return {rows, rows};
 }
@@ -195,8 +189,9 @@ void AddReductionRules(Rules& rules) {
   });
   rules.Add("GlobalAveragePool",
             [](OnnxCall& call) { Mean(PrepareGlobalPool(call)); });
-  rules.Add("GlobalMaxPool",
-            [](OnnxCall& call) { Max(PrepareGlobalPool(call)); });
+  rules.Add("GlobalMaxPool", [](OnnxCall& call) {
+    Extremum<Reduction::kMax>(PrepareGlobalPool(call));
+  });
   rules.Add("GlobalLpPool", [](OnnxCall& call) {
     const Reducer reducer = PrepareGlobalPool(call);
     const int64_t p = call.Int("p", 2);

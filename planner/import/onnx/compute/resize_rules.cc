@@ -32,14 +32,9 @@ bool IsEarly(const OnnxCall& call) {
 }
 
 Dims ListedAxes(const OnnxCall& call, size_t count) {
-  const size_t rank = call.Shape(0).size();
-  Dims given = call.Ints("axes");
-  if (given.empty()) given = AxesFrom(0, rank);
-  if (given.size() != count) {
-    RefuseShapes("it has {0} scales or sizes for {1} axes", count,
-                 given.size());
-  }
-  return CheckAxes(given, rank);
+  Dims axes = AxesOrAll(call.Ints("axes"), call.Shape(0).size());
+  if (axes.size() == count) return axes;
+  RefuseShapes("it has {0} scales or sizes for {1} axes", count, axes.size());
 }
 
 void ApplySizes(const OnnxCall& call, Scaling& scaling) {
