@@ -10,14 +10,15 @@ namespace {
 
 constexpr int kStringCode = 8;
 
-using enum DType;
 using TypeCode = std::pair<int, DType>;
 constexpr TypeCode kTypeCodes[] = {
-    {1, kF32},         {2, kU8},          {3, kI8},          {4, kU16},
-    {5, kI16},         {6, kI32},         {7, kI64},         {9, kBool},
-    {10, kF16},        {11, kF64},        {12, kU32},        {13, kU64},
-    {14, kComplex64},  {15, kComplex128}, {16, kBF16},       {17, kF8E4M3FN},
-    {18, kF8E4M3FNUZ}, {19, kF8E5M2},     {20, kF8E5M2FNUZ}, {24, kF8E8M0}};
+    {1, DType::kF32},         {2, DType::kU8},          {3, DType::kI8},
+    {4, DType::kU16},         {5, DType::kI16},         {6, DType::kI32},
+    {7, DType::kI64},         {9, DType::kBool},        {10, DType::kF16},
+    {11, DType::kF64},        {12, DType::kU32},        {13, DType::kU64},
+    {14, DType::kComplex64},  {15, DType::kComplex128}, {16, DType::kBF16},
+    {17, DType::kF8E4M3FN},   {18, DType::kF8E4M3FNUZ}, {19, DType::kF8E5M2},
+    {20, DType::kF8E5M2FNUZ}, {24, DType::kF8E8M0}};
 
 constexpr struct PackedType {
   int code;
