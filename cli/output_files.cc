@@ -14,7 +14,6 @@
 #include "llvm/Support/MemoryBuffer.h"
 #include "llvm/Support/Path.h"
 #include "llvm/Support/Signals.h"
-#include "planner/driver/foreign_files.h"
 #include "planner/driver/formats.h"
 #include "runtime/core/plan.h"
 #include "schema/digest.h"

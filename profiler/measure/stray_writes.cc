@@ -10,7 +10,7 @@
 
 #include "llvm/ADT/SmallVector.h"
 #include "runtime/core/executor.h"
-#include "schema/byte_runs.h"
+#include "schema/layout.h"
 
 namespace memplan {
 namespace {

@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "planner/import/onnx/opaque.h"
-
 namespace memplan::onnx {
 
 Tensor AsScalar(const OnnxValue& value, DType dtype, const char* what) {
@@ -52,19 +50,17 @@ OnnxValues Region::LowerBody(const char* attribute, const OnnxValues& inputs,
   return lowerer_.LowerGraph(scope);
 }
 
-OnnxValue Region::AddResult(size_t index, Type type, const Dims& shape) {
-  const Site& site = call_.site();
-  return importer_.Add(
-      call_.Wants(index) ? site.ResultName(index) : site.origin.name, type,
-      shape);
-}
-
 std::vector<Node> Region::TakeStepsFrom(size_t begin) {
   const auto first = nodes_.begin() + static_cast<ptrdiff_t>(begin);
   std::vector<Node> steps(std::make_move_iterator(first),
                           std::make_move_iterator(nodes_.end()));
   nodes_.erase(first, nodes_.end());
   return steps;
+}
+
+std::optional<bool> Region::KnownTruth(const Tensor& condition) {
+  if (!importer_.constants().IsConstant(condition)) return {};
+  return importer_.constants().Numbers(condition).front().integer != 0;
 }
 
 void Region::EmitOpaque(std::vector<Operand> operands) {

@@ -3,18 +3,10 @@
 #include <algorithm>
 #include <cmath>
 
-#include "planner/import/onnx/importer.h"
 #include "planner/import/onnx/rules.h"
 
 namespace memplan::onnx {
 namespace {
-
-template <typename Numbers>
-void ReturnList(OnnxCall& call, DType dtype, const Numbers& numbers) {
-  call.Return(
-      call.Literal(dtype, {std::ssize(numbers)},
-                   std::vector<Scalar>(numbers.begin(), numbers.end())));
-}
 
 void LowerConstant(OnnxCall& call) {
   if (call.HasAttribute("value")) {
@@ -24,9 +16,9 @@ void LowerConstant(OnnxCall& call) {
   } else if (call.HasAttribute("value_float")) {
     call.Return(call.Literal(DType::kF32, {}, {call.Real("value_float")}));
   } else if (call.HasAttribute("value_ints")) {
-    ReturnList(call, DType::kI64, call.Ints("value_ints"));
+    call.Return(call.List(DType::kI64, call.Ints("value_ints")));
   } else if (call.HasAttribute("value_floats")) {
-    ReturnList(call, DType::kF32, call.Reals("value_floats"));
+    call.Return(call.List(DType::kF32, call.Reals("value_floats")));
   } else {
     Refuse(
         "its value is sparse, a string or missing; save it as a dense tensor");
@@ -44,17 +36,6 @@ void LowerConstantOfShape(OnnxCall& call) {
   DeclareRankFrom(call, value.type, 0);
   const Tensor y = call.Result(0, value.type, call.ConstantInts(0));
   call.Copy(ViewAs(value.tensor, {}), y);
-}
-
-void LowerShape(OnnxCall& call) {
-  const llvm::ArrayRef<int64_t> shape = call.Shape(0);
-  const int64_t rank = std::ssize(shape);
-  const auto place = [&](int64_t axis) {
-    return std::clamp<int64_t>(axis < 0 ? axis + rank : axis, 0, rank);
-  };
-  const int64_t end = place(call.Int("end", rank));
-  const int64_t start = std::min(place(call.Int("start", 0)), end);
-  ReturnList(call, DType::kI64, shape.slice(start, end - start));
 }
 
 void LowerRange(OnnxCall& call) {
@@ -86,25 +67,32 @@ Type ResultType(const OnnxCall& call, Type fallback) {
   return Type::FromCode(call.Int("dtype", fallback.code()));
 }
 
-void LowerEyeLike(OnnxCall& call) {
-  const Dims& shape = call.Shape(0);
-  if (shape.size() != 2)
-    RefuseShapes("{0} is not a matrix", FormatShape(shape));
-  call.Eye(call.Result(0, ResultType(call, call.TypeOf(0)), shape),
-           call.Int("k", 0));
-}
-
 }  // namespace
 
 void AddFactoryRules(Rules& rules) {
   rules.Add("Constant", LowerConstant);
   rules.Add("ConstantOfShape", LowerConstantOfShape);
-  rules.Add("Shape", LowerShape);
+  rules.Add("Shape", [](OnnxCall& call) {
+    const llvm::ArrayRef<int64_t> shape = call.Shape(0);
+    const int64_t rank = std::ssize(shape);
+    const auto place = [&](int64_t axis) {
+      return std::clamp<int64_t>(axis < 0 ? axis + rank : axis, 0, rank);
+    };
+    const int64_t end = place(call.Int("end", rank));
+    const int64_t start = std::min(place(call.Int("start", 0)), end);
+    call.Return(call.List(DType::kI64, shape.slice(start, end - start)));
+  });
   rules.Add("Size", [](OnnxCall& call) {
     call.Return(call.Literal(DType::kI64, {}, {ElementCount(call.Shape(0))}));
   });
   rules.Add("Range", LowerRange);
-  rules.Add("EyeLike", LowerEyeLike);
+  rules.Add("EyeLike", [](OnnxCall& call) {
+    const Dims& shape = call.Shape(0);
+    if (shape.size() != 2)
+      RefuseShapes("{0} is not a matrix", FormatShape(shape));
+    call.Eye(call.Result(0, ResultType(call, call.TypeOf(0)), shape),
+             call.Int("k", 0));
+  });
   rules.AddPlanned("RandomNormal RandomUniform", [](OnnxCall& call) {
     call.Declare(0, ResultType(call, DType::kF32), call.Ints("shape"));
   });

@@ -6,15 +6,54 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <utility>
 #include <vector>
 
-#include "planner/build/constant_folder.h"
 #include "planner/build/graph_importer.h"
+#include "planner/import/common/constant_folder.h"
 #include "planner/import/onnx/model.h"
-#include "planner/import/onnx/sizing.h"
 #include "planner/import/onnx/type.h"
+#include "planner/ir/refusal.h"
 
 namespace memplan::onnx {
+
+// How far a shape, or a constant that is computed from one, can be relied on. A
+// result takes the least certain of its inputs'.
+struct Sizing {
+  enum Kind : uint8_t {
+    kExact,
+    // At most this, as a flag or the file says.
+    kStated,
+    // At most this, as follows from an operator's inputs.
+    kDerived,
+    // A constant that may be larger when a derived extent stays below its
+    // bound, as `100 - count` is. It must not decide a shape.
+    kOpposed,
+  };
+
+  Kind kind = kExact;
+  // The axis whose bound it follows from, as --dim names it. May be empty.
+  std::string axis;
+
+  bool exact() const { return kind == kExact; }
+  bool derived() const { return kind == kDerived || kind == kOpposed; }
+  // Keeps the less certain of the two, and of equals this one.
+  void Merge(const Sizing& other) {
+    if (other.exact() || other.kind == kind || kind == kOpposed) return;
+    if (exact() || other.derived()) *this = other;
+  }
+};
+
+// What an extent that depends on data can be.
+struct ExtentRange {
+  int64_t least = 0;
+  int64_t most = 0;
+};
+
+template <typename... Values>
+[[noreturn]] void RefuseShapes(const char* format, Values&&... values) {
+  throw Misfit(Format(format, std::forward<Values>(values)...));
+}
 
 struct OnnxValue;
 using OnnxValues = std::vector<OnnxValue>;
@@ -69,8 +108,11 @@ struct Site {
   // Goes before the names of its results, to tell calls of a function apart.
   std::string prefix;
 
+  bool Wants(size_t index) const {
+    return index < node.outputs.size() && !node.outputs[index].empty();
+  }
   std::string ResultName(size_t index) const {
-    return prefix + node.outputs[index];
+    return Wants(index) ? prefix + node.outputs[index] : origin.name;
   }
   // The least certain of its inputs'.
   Sizing sizing() const;
@@ -78,7 +120,8 @@ struct Site {
 
 class ModelImporter : public GraphImporter {
  public:
-  explicit ModelImporter(std::string model_path);
+  explicit ModelImporter(std::string model_path)
+      : GraphImporter("index"), model_path_(std::move(model_path)) {}
 
   ConstantFolder& constants() { return constants_; }
 
@@ -86,8 +129,9 @@ class ModelImporter : public GraphImporter {
   OnnxValue Add(std::string name, Type type, const Dims& shape);
   // The same weight for each use of the tensor.
   OnnxValue Weight(const SourceTensor& tensor, const std::string& name);
-  // A constant without elements.
-  OnnxValue Empty(std::string name, Type type, const Dims& shape);
+  // A contiguous weight. One without elements needs no contents.
+  OnnxValue AddWeight(std::string name, Type type, const Dims& shape,
+                      Contents contents = {});
   Tensor Literal(std::string name, DType dtype, const Dims& shape,
                  const std::vector<Scalar>& elements);
 
@@ -97,8 +141,6 @@ class ModelImporter : public GraphImporter {
   }
 
  private:
-  void MakeStored(StorageId id, Contents contents);
-
   std::string model_path_;
   ConstantFolder constants_{graph_};
   std::map<const SourceTensor*, OnnxValue> weights_;

@@ -122,11 +122,6 @@ Model ParseModel(const std::string& path);
 // captures. Refuses a cycle, or a name that is defined twice.
 void SortNodes(SourceGraph& graph);
 
-// Fills in the module path and the source line from what exporters leave.
-void AddSourcePlace(llvm::StringRef doc,
-                    const std::map<std::string, std::string>& metadata,
-                    Origin& origin);
-
 // Of operators, attributes, edges and shapes; not of names or of weights' data.
 uint64_t Fingerprint(const Model& model, const std::vector<DimBinding>& dims,
                      uint64_t shapes_digest);
@@ -134,6 +129,9 @@ uint64_t Fingerprint(const Model& model, const std::vector<DimBinding>& dims,
 // Every initializer and tensor attribute, used or not, in subgraphs and
 // functions too. Shapes and axes are no weights, and are left out.
 std::vector<SavedWeight> ListSavedWeights(const Model& model);
+
+// See OnnxDataFiles.
+std::vector<std::string> DataFiles(const std::string& path);
 
 // Streams `size_bytes` of a tensor whose data is in a file beside the model.
 // Refuses at once a location that leaves the model's folder. The file is not

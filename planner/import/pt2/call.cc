@@ -1,5 +1,6 @@
 #include "planner/import/pt2/call.h"
 
+#include <algorithm>
 #include <utility>
 
 namespace memplan::pt2 {
@@ -36,18 +37,12 @@ const Argument& AtenCall::Get(Key key, Kind kind) const {
   return *argument;
 }
 
-ValueId AtenCall::Id(Key key) const { return Get(key, Kind::kTensor).value; }
-
-OptionalTensor AtenCall::OptionalIn(Key key) const {
-  return Has(key) ? std::optional(In(key)) : std::nullopt;
-}
-
 std::vector<OptionalTensor> AtenCall::OptionalList(Key key) const {
   std::vector<OptionalTensor> tensors;
   for (const Argument& item : Get(key, Kind::kList).items) {
     tensors.emplace_back();
     if (item.kind == Kind::kNone) continue;
-    Require(item.kind == Kind::kTensor);
+    Require(item.is_tensor());
     tensors.back() = importer_.TensorOf(item.value);
   }
   return tensors;
@@ -63,28 +58,8 @@ std::vector<Tensor> AtenCall::List(Key key) const {
 
 Input AtenCall::TensorOrNumber(Key key) const {
   const Argument* argument = Find(key);
-  if (argument != nullptr && argument->kind == Kind::kTensor) return In(key);
+  if (argument != nullptr && argument->is_tensor()) return In(key);
   return Number(key);
-}
-
-Scalar AtenCall::Number(Key key, std::optional<Scalar> fallback) const {
-  return fallback && !Has(key) ? *fallback : Get(key, Kind::kNumber).number;
-}
-
-int64_t AtenCall::Int(Key key, std::optional<int64_t> fallback) const {
-  return fallback && !Has(key) ? *fallback : Number(key).integer;
-}
-
-double AtenCall::Real(Key key, double fallback) const {
-  return Number(key, fallback).real;
-}
-
-bool AtenCall::Flag(Key key, bool fallback) const {
-  return Number(key, fallback).real != 0;
-}
-
-llvm::StringRef AtenCall::Text(Key key, llvm::StringRef fallback) const {
-  return Has(key) ? Get(key, Kind::kText).text : fallback;
 }
 
 Dims AtenCall::Ints(Key key) const {
@@ -119,6 +94,19 @@ Tensor AtenCall::Result(size_t index) {
   return *result;
 }
 
+OptionalTensor AtenCall::Gradient(size_t position) {
+  const std::span<const Argument> outputs = node_.outputs;
+  const Dims mask = Ints("output_mask");
+  Require(position < mask.size() && outputs.size() == mask.size());
+  if (!outputs[position].is_tensor()) return {};
+  const Tensor result = Result(
+      std::ranges::count_if(outputs.first(position), &Argument::is_tensor));
+  if (mask[position] != 0) return result;
+  // Tracing gives some operators a result that their kernels leave undefined.
+  Fill(result, 0);
+  return {};
+}
+
 Tensor AtenCall::CopyOfSelf() {
   Tensor y = Result();
   Copy(In(0), y);
@@ -127,17 +115,14 @@ Tensor AtenCall::CopyOfSelf() {
 
 void AtenCall::Return(const Tensor& view, size_t index) {
   Require(index < result_count());
-  if (copies_views_ || destination_) {
-    Copy(view, Result(index));
-  } else {
-    results_[index] = view;
-  }
+  if (copies_views_ || destination_) return Copy(view, Result(index));
+  results_[index] = view;
 }
 
 Tensor AtenCall::Temporary(DType dtype, const Dims& shape) {
   Require(CheckedElementCount(shape).has_value());
   return importer_.AddLike(
-      NodeName(importer_.program(), node_).str() + ".temporary",
+      importer_.NameOf(node_).str() + ".temporary",
       {.dtype = dtype, .shape = shape, .strides = ContiguousStrides(shape)});
 }
 
@@ -172,8 +157,8 @@ void AtenCall::MoveOntoDestination(OriginId origin) {
       Retarget(operand.tensor, storage);
     }
     if (node.op == Op::kCopy &&
-        node.operands[0].tensor.dtype == node.operands[1].tensor.dtype &&
-        SameElements(node.operands[0].tensor, node.operands[1].tensor)) {
+        node.tensor(CopyOp::kX).dtype == node.tensor(CopyOp::kY).dtype &&
+        SameElements(node.tensor(CopyOp::kX), node.tensor(CopyOp::kY))) {
       continue;
     }
     overwritten |= writes;
@@ -193,7 +178,7 @@ void AtenCall::Commit() {
   }
   if (!nodes_.empty()) {
     const OriginId origin =
-        importer_.graph().AddOrigin(OriginOf(program, node_));
+        importer_.graph().AddOrigin(importer_.OriginOf(node_));
     if (destination_) MoveOntoDestination(origin);
     for (Node& node : nodes_) {
       node.origin = origin;

@@ -36,19 +36,32 @@ class AtenCall : public Builder {
   const Argument* Find(Key key) const;
   bool Has(Key key) const { return Find(key) != nullptr; }
 
-  ValueId Id(Key key) const;
+  ValueId Id(Key key) const { return Get(key, Argument::Kind::kTensor).value; }
   Tensor In(Key key) const { return importer_.TensorOf(Id(key)); }
   // The layout that the argument had when it was exported.
   const Tensor& Example(Key key) const { return importer_.Example(Id(key)); }
-  OptionalTensor OptionalIn(Key key) const;
+  OptionalTensor OptionalIn(Key key) const {
+    return Has(key) ? std::optional(In(key)) : std::nullopt;
+  }
   std::vector<OptionalTensor> OptionalList(Key key) const;
   std::vector<Tensor> List(Key key) const;
   Input TensorOrNumber(Key key) const;
-  Scalar Number(Key key, std::optional<Scalar> fallback = {}) const;
-  int64_t Int(Key key, std::optional<int64_t> fallback = {}) const;
-  double Real(Key key, double fallback) const;
-  bool Flag(Key key, bool fallback = false) const;
-  llvm::StringRef Text(Key key, llvm::StringRef fallback) const;
+  Scalar Number(Key key, std::optional<Scalar> fallback = {}) const {
+    return fallback && !Has(key) ? *fallback
+                                 : Get(key, Argument::Kind::kNumber).number;
+  }
+  int64_t Int(Key key, std::optional<int64_t> fallback = {}) const {
+    return fallback && !Has(key) ? *fallback : Number(key).integer;
+  }
+  double Real(Key key, double fallback) const {
+    return Number(key, fallback).real;
+  }
+  bool Flag(Key key, bool fallback = false) const {
+    return Number(key, fallback).real != 0;
+  }
+  llvm::StringRef Text(Key key, llvm::StringRef fallback) const {
+    return Has(key) ? Get(key, Argument::Kind::kText).text : fallback;
+  }
   // A single integer counts as a list of one; an absent list is empty.
   Dims Ints(Key key) const;
   size_t Axis(Key key, size_t rank, std::optional<int64_t> fallback = {}) const;
@@ -58,6 +71,9 @@ class AtenCall : public Builder {
   const Tensor& Expected(size_t index = 0) const;
   // Where to write a result.
   Tensor Result(size_t index = 0);
+  // Where to write result `position` of a backward operator, counting those
+  // that are None. Nothing if `output_mask` does not ask for it.
+  OptionalTensor Gradient(size_t position);
   // Copies the first argument to the result, which the rule goes on to update.
   // The copy vanishes from an in-place form.
   Tensor CopyOfSelf();

@@ -39,15 +39,11 @@ struct Dimension {
   }
 };
 
-bool IsSymbol(const DynamicAxis& axis) {
-  return std::string_view(axis.expression).starts_with("Symbol");
-}
-
 // The axis by which each symbol is known to the user: the first that is the
 // symbol itself, or else the first derived from it.
 std::vector<Dimension> Representatives(std::vector<Dimension> all) {
   std::ranges::stable_partition(all, [](const Dimension& dimension) {
-    return IsSymbol(*dimension.axis);
+    return IsSymbol(dimension.axis->expression);
   });
   std::set<std::string> seen;
   std::erase_if(all, [&](const Dimension& dimension) {
@@ -99,20 +95,6 @@ OpenAxis Opened(const Dimension& dimension, SymbolRange range) {
           {least, 1, range.most}};
 }
 
-void CheckAllBound(std::vector<Dimension> dimensions, const Ranges& ranges,
-                   const SymbolValues& symbols) {
-  std::erase_if(dimensions, [&](const Dimension& dimension) {
-    return symbols.contains(dimension.symbol);
-  });
-  if (dimensions.empty()) return;
-  std::vector<OpenAxis> open;
-  open.reserve(dimensions.size());
-  for (const Dimension& dimension : dimensions) {
-    open.push_back(Opened(dimension, RangeOf(ranges, dimension.symbol)));
-  }
-  throw UnboundRefusal(Named(Representatives(dimensions)), std::move(open));
-}
-
 }  // namespace
 
 BoundDimensions BindDimensions(std::span<const DynamicAxis> axes,
@@ -123,7 +105,6 @@ BoundDimensions BindDimensions(std::span<const DynamicAxis> axes,
     const std::set<std::string> symbols = Evaluate(axis.expression, {}).unbound;
     if (symbols.size() == 1) all.push_back({&axis, *symbols.begin()});
   }
-  const std::vector<Dimension> representatives = Representatives(all);
 
   BoundDimensions bound;
   std::map<std::string, const DimBinding*> bound_by;
@@ -131,7 +112,7 @@ BoundDimensions BindDimensions(std::span<const DynamicAxis> axes,
   // symbols: `n // 2`, or `a + b`.
   const auto derived = [&](const DimBinding& binding) {
     const auto axis = std::ranges::find(axes, binding.name, &DynamicAxis::name);
-    return axis == axes.end() || IsSymbol(*axis) ? nullptr : &*axis;
+    return axis == axes.end() || IsSymbol(axis->expression) ? nullptr : &*axis;
   };
   const auto is_decided = [&](const DimBinding& binding) {
     const DynamicAxis* axis = derived(binding);
@@ -164,9 +145,17 @@ BoundDimensions BindDimensions(std::span<const DynamicAxis> axes,
       RefuseContradiction(binding, *first, symbol);
     }
   }
-  CheckAllBound(all, ranges, bound.symbols);
+  std::vector<Dimension> unbound;
+  std::vector<OpenAxis> open;
+  for (const Dimension& dimension : all) {
+    if (bound.symbols.contains(dimension.symbol)) continue;
+    unbound.push_back(dimension);
+    open.push_back(Opened(dimension, RangeOf(ranges, dimension.symbol)));
+  }
+  if (!open.empty())
+    throw UnboundRefusal(Named(Representatives(unbound)), open);
   std::ranges::for_each(ordered, is_decided);
-  for (const Dimension& dimension : representatives) {
+  for (const Dimension& dimension : Representatives(all)) {
     const auto extent = dimension.ExtentAt(bound.symbols[dimension.symbol]);
     if (!extent) Refuse("the size of {0} overflows", dimension.axis->name);
     bound.axes.push_back({dimension.axis->name, *extent});

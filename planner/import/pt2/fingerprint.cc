@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <bit>
 
+#include "llvm/ADT/STLExtras.h"
 #include "planner/import/pt2/program.h"
 #include "schema/digest.h"
 
@@ -8,10 +9,6 @@ namespace memplan::pt2 {
 namespace {
 
 void AddGraph(const SourceGraph& graph, bool numbers, Digest& digest);
-
-void AddCount(size_t count, Digest& digest) {
-  digest.AddNumber(static_cast<int64_t>(count));
-}
 
 // Run-time numbers count only if `numbers`: most serve assertions, which never
 // do, so that the plans of earlier releases still match their models.
@@ -26,20 +23,20 @@ void AddArgument(const Argument& argument, bool numbers, Digest& digest) {
   if (numbers && argument.run_number) {
     digest.AddNumber(Index(*argument.run_number));
   }
-  AddCount(argument.items.size(), digest);
+  digest.AddNumber(std::ssize(argument.items));
   for (const Argument& item : argument.items)
     AddArgument(item, numbers, digest);
   if (argument.graph) AddGraph(*argument.graph, numbers, digest);
 }
 
 void AddGraph(const SourceGraph& graph, bool numbers, Digest& digest) {
-  AddCount(graph.inputs.size(), digest);
+  digest.AddNumber(std::ssize(graph.inputs));
   for (const Argument& input : graph.inputs)
     AddArgument(input, numbers, digest);
   const auto counts = [&](const SourceNode& node) {
     return !node.asserts && (numbers || !node.computes_number);
   };
-  AddCount(std::ranges::count_if(graph.nodes, counts), digest);
+  digest.AddNumber(std::ranges::count_if(graph.nodes, counts));
   for (const SourceNode& node : graph.nodes) {
     if (!counts(node)) continue;
     digest.AddText(node.target);
@@ -49,18 +46,10 @@ void AddGraph(const SourceGraph& graph, bool numbers, Digest& digest) {
       digest.AddText(name);
       AddArgument(argument, numbers, digest);
     }
-    AddCount(node.results.size(), digest);
+    digest.AddNumber(std::ssize(node.results));
   }
   for (const Argument& output : graph.outputs)
     AddArgument(output, numbers, digest);
-}
-
-// A plan fixes the strides by which its inputs and weights are read. The stride
-// of an axis with one element is arbitrary.
-void AddStrides(const Tensor& x, Digest& digest) {
-  for (size_t axis = 0; axis < std::min(x.rank(), x.strides.size()); ++axis) {
-    if (x.shape[axis] > 1) digest.AddNumber(x.strides[axis]);
-  }
 }
 
 }  // namespace
@@ -70,12 +59,17 @@ uint64_t Fingerprint(const Program& program) {
   AddGraph(program.graph, program.needs_numbers, digest);
   for (const SourceValue& value : program.values) {
     digest.AddNumber(static_cast<int64_t>(value.example.dtype));
-    AddCount(value.example.rank(), digest);
+    digest.AddNumber(std::ssize(value.example.shape));
     for (const int64_t extent : value.example.shape) digest.AddNumber(extent);
   }
+  // A plan fixes the strides by which its inputs and weights are read. The
+  // stride of an axis with one element is arbitrary.
   for (const Argument& input : program.graph.inputs) {
-    if (input.kind != Argument::Kind::kTensor) continue;
-    AddStrides(program.value(input.value).example, digest);
+    if (!input.is_tensor()) continue;
+    const Tensor& x = program.value(input.value).example;
+    for (const auto& [extent, stride] : llvm::zip(x.shape, x.strides)) {
+      if (extent > 1) digest.AddNumber(stride);
+    }
   }
   for (const InputSpec& spec : program.input_specs) {
     digest.AddNumber(static_cast<int64_t>(spec.kind));

@@ -4,10 +4,7 @@
 
 #include "planner/import/common/origins.h"
 #include "planner/import/pt2/collectives.h"
-#include "planner/import/pt2/effects.h"
 #include "planner/import/pt2/rules.h"
-#include "planner/import/pt2/waits.h"
-#include "planner/import/pt2/weights.h"
 
 namespace memplan::pt2 {
 namespace {
@@ -23,21 +20,6 @@ bool Attempt(const SourceNode& node, ProgramImporter& importer,
   } catch (const Unsupported&) {
     return false;
   }
-}
-
-void ApplyRule(const Rules::Rule& rule, const Effects& effects,
-               AtenCall& call) {
-  const bool in_place = FunctionalName(call.node()) != call.node().name;
-  if (!effects.returned.empty() &&
-      !(rule.support == Support::kView && in_place)) {
-    Require(effects.returned.size() == 1);
-    const Tensor destination = call.In(static_cast<int>(effects.returned[0]));
-    // PyTorch gives an `out=` of the wrong shape new storage.
-    if (destination.shape == call.Expected().shape) {
-      call.SetDestination(destination);
-    }
-  }
-  rule.lower(call);
 }
 
 bool LowerByRule(const SourceNode& node, const Effects& effects,
@@ -56,7 +38,17 @@ bool LowerByRule(const SourceNode& node, const Effects& effects,
     return false;
   return Attempt(node, importer, [&](AtenCall& call) {
     if (copies) call.SetCopiesViews();
-    ApplyRule(*rule, effects, call);
+    const bool in_place = functional != node.name;
+    if (!effects.returned.empty() &&
+        !(rule->support == Support::kView && in_place)) {
+      Require(effects.returned.size() == 1);
+      const Tensor destination = call.In(static_cast<int>(effects.returned[0]));
+      // PyTorch gives an `out=` of the wrong shape new storage.
+      if (destination.shape == call.Expected().shape) {
+        call.SetDestination(destination);
+      }
+    }
+    rule->lower(call);
   });
 }
 
@@ -71,10 +63,7 @@ bool TouchesBounded(const SourceNode& node, const Program& program) {
 }
 
 void LowerNode(const SourceNode& node, ProgramImporter& importer) {
-  if (node.computes_number) {
-    LowerNumber(node, importer);
-    return;
-  }
+  if (node.computes_number) return LowerNumber(node, importer);
   if (node.asserts && Attempt(node, importer, LowerAssertion)) return;
   if (LowerControlFlow(node, importer) || BindInnerWeight(node, importer))
     return;
@@ -93,7 +82,7 @@ void LowerNode(const SourceNode& node, ProgramImporter& importer) {
   // `cache[n.item()] = x` must still make the cache state.
   const Argument* self = call.Find(0);
   if (bounded && node.space == "aten" && !effects.fresh && self != nullptr &&
-      self->kind == Argument::Kind::kTensor) {
+      self->is_tensor()) {
     for (const ValueId id : node.results) {
       importer.NoteView(importer.TensorOf(id).storage, call.In(0).storage);
     }
@@ -109,10 +98,18 @@ void LowerNodes(const SourceGraph& graph, ProgramImporter& importer) {
     try {
       LowerNode(node, importer);
     } catch (const Refusal& refusal) {
-      throw Refusal(
-          AboutNode(OriginOf(importer.program(), node), refusal.what()));
+      throw Refusal(AboutNode(importer.OriginOf(node), refusal.what()));
     }
   }
+}
+
+const Rules& AllRules() {
+  static const Rules all = {
+      AddViewRules,        AddCopyRules,       AddFactoryRules,
+      AddElementwiseRules, AddReductionRules,  AddNormRules,
+      AddMatmulRules,      AddWindowRules,     AddIndexRules,
+      AddLossRules,        AddDerivativeRules, AddNormBackwardRules};
+  return all;
 }
 
 }  // namespace memplan::pt2

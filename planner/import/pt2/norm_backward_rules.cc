@@ -1,8 +1,6 @@
 // The backward operators of layer, RMS, group and batch norm.
 
 #include "planner/build/pointwise.h"
-#include "planner/import/pt2/call.h"
-#include "planner/import/pt2/gradients.h"
 #include "planner/import/pt2/rules.h"
 
 namespace memplan::pt2 {
@@ -22,7 +20,7 @@ struct NormView {
 OptionalTensor AffineGradients(AtenCall& call, const NormView& view,
                                const Pointwise& normalized) {
   const Tensor g = view.of(call.In(0));
-  OptionalTensor dx = WantedGradient(call, 0);
+  OptionalTensor dx = call.Gradient(0);
   if (dx) dx = view.of(*dx);
   Require(view.affine_shape.size() == g.rank());
   Dims summed;
@@ -30,11 +28,11 @@ OptionalTensor AffineGradients(AtenCall& call, const NormView& view,
     if (view.affine_shape[axis] == 1) summed.push_back(axis);
   }
   if (call.node().outputs.size() > 2) {
-    if (const auto bias = WantedGradient(call, 2)) {
+    if (const auto bias = call.Gradient(2)) {
       call.Reduce(Reduction::kSum, g, summed, *bias);
     }
   }
-  if (const auto weight = WantedGradient(call, 1)) {
+  if (const auto weight = call.Gradient(1)) {
     const Tensor products = dx ? *dx : call.Temporary(g.dtype, g.shape);
     (normalized * g).Store(call, products);
     call.Reduce(Reduction::kSum, products, summed, *weight);
@@ -72,17 +70,6 @@ void LowerLayerNormBackward(AtenCall& call) {
                 call.OptionalIn("mean"), call.In("rstd"));
 }
 
-// A layer norm of [N, groups, C / groups, ...].
-void LowerGroupNormBackward(AtenCall& call) {
-  const int64_t groups = call.Int("group");
-  const Dims shape = SplitChannels(call.In(1), groups).shape;
-  NormView view{[&](const Tensor& x) { return ViewAs(x, shape); },
-                shape.size() - 2, Dims(shape.size(), 1)};
-  view.affine_shape[1] = groups;
-  view.affine_shape[2] = shape[2];
-  NormGradients(call, view, call.In("mean"), call.In("rstd"));
-}
-
 // A layer norm of [C, N, ...] if it used the batch's statistics.
 void LowerBatchNormBackward(AtenCall& call) {
   const Dims shape = call.In(1).shape;
@@ -114,7 +101,16 @@ void LowerBatchNormBackward(AtenCall& call) {
 void AddNormBackwardRules(Rules& rules) {
   rules.Add("native_layer_norm_backward _fused_rms_norm_backward",
             LowerLayerNormBackward);
-  rules.Add("native_group_norm_backward", LowerGroupNormBackward);
+  // A layer norm of [N, groups, C / groups, ...].
+  rules.Add("native_group_norm_backward", [](AtenCall& call) {
+    const int64_t groups = call.Int("group");
+    const Dims shape = SplitChannels(call.In(1), groups).shape;
+    NormView view{[&](const Tensor& x) { return ViewAs(x, shape); },
+                  shape.size() - 2, Dims(shape.size(), 1)};
+    view.affine_shape[1] = groups;
+    view.affine_shape[2] = shape[2];
+    NormGradients(call, view, call.In("mean"), call.In("rstd"));
+  });
   rules.Add("native_batch_norm_backward batch_norm_backward",
             LowerBatchNormBackward);
 }

@@ -72,6 +72,8 @@ struct Argument {
   std::vector<Argument> items;
   std::unique_ptr<SourceGraph> graph;
 
+  bool is_tensor() const { return kind == Kind::kTensor; }
+
   // Every tensor in it, in order.
   void CollectTensors(std::vector<ValueId>& tensors) const {
     if (kind == Kind::kTensor) tensors.push_back(value);
@@ -202,10 +204,5 @@ Program ParseProgram(const Archive& archive, std::span<const DimBinding> dims);
 
 // Covers operators, arguments, edges, types and shapes; not names or devices.
 uint64_t Fingerprint(const Program& program);
-
-Origin OriginOf(const Program& program, const SourceNode& node);
-
-// The name of its first result, or else of its operator.
-llvm::StringRef NodeName(const Program& program, const SourceNode& node);
 
 }  // namespace memplan::pt2

@@ -2,7 +2,6 @@
 #include <functional>
 
 #include "llvm/ADT/STLExtras.h"
-#include "planner/build/builder.h"
 #include "planner/build/region_builder.h"
 #include "planner/import/pt2/lower.h"
 
@@ -11,8 +10,6 @@ namespace {
 
 using Kind = Argument::Kind;
 using Tensors = std::vector<Tensor>;
-
-bool IsTensor(const Argument* leaf) { return leaf->kind == Kind::kTensor; }
 
 Tensors Joined(Tensors first, const Tensors& second) {
   llvm::append_range(first, second);
@@ -23,7 +20,7 @@ Tensors Joined(Tensors first, const Tensors& second) {
 class Caller : RegionBuilder {
  public:
   Caller(const SourceNode& node, ProgramImporter& importer)
-      : RegionBuilder(importer, OriginOf(importer.program(), node)),
+      : RegionBuilder(importer, importer.OriginOf(node)),
         node_(node),
         importer_(importer),
         results_(LeavesOf(node.outputs)) {}
@@ -47,8 +44,7 @@ class Caller : RegionBuilder {
     Expect(branch.has_value());
     const Tensors operands = TensorsOf(LeavesAt(3, node_.arguments.size()));
     if (const SourceGraph* taken = branch->Taken()) {
-      BindAll(results_, Run(*taken, operands));
-      return;
+      return BindAll(results_, Run(*taken, operands));
     }
     const Tensor condition = Condition(*branch->predicate);
     Tensors results;
@@ -63,11 +59,54 @@ class Caller : RegionBuilder {
     BindAll(results_, results);
   }
 
-  // map_impl(body, xs, captures)
-  void MapRows() { OverRows({}, LeavesAt(1, 2), LeavesAt(2, 3)); }
-
-  // scan(body, carried, xs, captures)
-  void ScanRows() { OverRows(LeavesAt(1, 2), LeavesAt(2, 3), LeavesAt(3, 4)); }
+  // scan(body, carried, xs, captures), or map_impl(body, xs, captures).
+  // The body takes what is carried, a row of each of `xs` and the captures. It
+  // returns what to carry on, and a row of each other result.
+  void OverRows(bool carries) {
+    const size_t first = carries ? 2 : 1;
+    const Leaves initial = LeavesAt(1, first);
+    const Leaves xs = LeavesAt(first, first + 1);
+    const Leaves captures = LeavesAt(first + 1, first + 2);
+    const SourceGraph& body = GraphAt(0);
+    const Leaves parameters = LeavesOf(body.inputs);
+    Expect(initial.size() <= results_.size() &&
+           parameters.size() == initial.size() + xs.size() + captures.size());
+    const Tensors carried = StartCarried(initial);
+    const Tensors captured = TensorsOf(captures);
+    const Tensors sources = TensorsOf(xs);
+    Tensors stacks;
+    for (const Argument* leaf : llvm::drop_begin(results_, initial.size())) {
+      stacks.push_back(importer_.AddFor(*leaf));
+    }
+    const Tensors all = Joined(sources, stacks);
+    if (all.empty()) Refuse("nothing says how often its body runs");
+    for (const Tensor& x : all)
+      Expect(x.rank() > 0 && x.shape[0] == all[0].shape[0]);
+    const int64_t count = all[0].shape[0];
+    if (count == 0) {
+      for (const Tensor& stack : stacks) Fill(stack, 0);
+      return BindAll(results_, Joined(carried, stacks));
+    }
+    const VariableId index = LoopIndex(count);
+    BeginLoop(index);
+    // Rows are copied, so that no rule meets a view that moves.
+    Tensors copies = carried;
+    for (const Tensor& source : sources) {
+      copies.push_back(importer_.AddFor(*parameters[copies.size()]));
+      CopyAlike(SliceOfIteration(source, 0, index), copies.back());
+    }
+    const size_t first_node = importer_.entry().nodes.size();
+    const Tensors values = Run(body, Joined(copies, captured));
+    Expect(values.size() == results_.size());
+    RefuseWrites(first_node, copies);
+    for (size_t i = 0; i < stacks.size(); ++i) {
+      CopyAlike(values[carried.size() + i],
+                SliceOfIteration(stacks[i], 0, index));
+    }
+    Advance(values, carried);
+    End();
+    BindAll(results_, Joined(carried, stacks));
+  }
 
   // while_loop(test, body, carried, captures). A plan's loops have fixed
   // counts, so the test feeds a step that nothing can run. One round needs all
@@ -131,9 +170,10 @@ class Caller : RegionBuilder {
   // A wrapper may leave out its last results. Its numbers pass only where the
   // two lists agree; otherwise they stay unknown.
   void Pass(Leaves from, Leaves to) {
-    if (!std::ranges::equal(from, to, {}, IsTensor, IsTensor)) {
-      std::erase_if(from, std::not_fn(IsTensor));
-      std::erase_if(to, std::not_fn(IsTensor));
+    if (!std::ranges::equal(from, to, {}, &Argument::is_tensor,
+                            &Argument::is_tensor)) {
+      std::erase_if(from, std::not_fn(&Argument::is_tensor));
+      std::erase_if(to, std::not_fn(&Argument::is_tensor));
       Expect(from.size() >= to.size());
       from.resize(to.size());
     }
@@ -156,7 +196,7 @@ class Caller : RegionBuilder {
   }
 
   Tensor Condition(const Argument& predicate) {
-    Expect(IsTensor(&predicate) || predicate.run_number);
+    Expect(predicate.is_tensor() || predicate.run_number);
     const Tensor given = importer_.TensorOf(predicate, origin());
     const std::optional<Tensor> x = Reshape(given, {});
     if (!x || !IsComputeType(x->dtype)) {
@@ -180,7 +220,7 @@ class Caller : RegionBuilder {
       const Tensor& value = values[i];
       Expect(value.dtype == results[i].dtype &&
              value.rank() == results[i].rank());
-      if (!IsTensor(results_[i]) ||
+      if (!results_[i]->is_tensor() ||
           !importer_.program().value(results_[i]->value).bounded) {
         Expect(value.shape == results[i].shape);
         from.push_back(value);
@@ -203,7 +243,7 @@ class Caller : RegionBuilder {
     Tensors carried;
     for (size_t i = 0; i < initial.size(); ++i) {
       const Tensor start = importer_.TensorOf(*initial[i], origin());
-      carried.push_back(IsTensor(results_[i])
+      carried.push_back(results_[i]->is_tensor()
                             ? importer_.AddFor(*results_[i])
                             : importer_.AddLike("carried", start));
       CopyAlike(start, carried.back());
@@ -231,56 +271,6 @@ class Caller : RegionBuilder {
     }
   }
 
-  // The body takes what is carried, a row of each of `xs` and the captures. It
-  // returns what to carry on, and a row of each other result.
-  void OverRows(const Leaves& initial, const Leaves& xs,
-                const Leaves& captures) {
-    const SourceGraph& body = GraphAt(0);
-    const Leaves parameters = LeavesOf(body.inputs);
-    Expect(initial.size() <= results_.size() &&
-           parameters.size() == initial.size() + xs.size() + captures.size());
-    const Tensors carried = StartCarried(initial);
-    const Tensors captured = TensorsOf(captures);
-    const Tensors sources = TensorsOf(xs);
-    Tensors stacks;
-    for (const Argument* leaf : llvm::drop_begin(results_, initial.size())) {
-      stacks.push_back(importer_.AddFor(*leaf));
-    }
-    const int64_t count = RowCount(Joined(sources, stacks));
-    if (count == 0) {
-      for (const Tensor& stack : stacks) Fill(stack, 0);
-      BindAll(results_, Joined(carried, stacks));
-      return;
-    }
-    const VariableId index = LoopIndex(count);
-    BeginLoop(index);
-    // Rows are copied, so that no rule meets a view that moves.
-    Tensors copies = carried;
-    for (const Tensor& source : sources) {
-      copies.push_back(importer_.AddFor(*parameters[copies.size()]));
-      CopyAlike(SliceOfIteration(source, 0, index), copies.back());
-    }
-    const size_t first_node = importer_.entry().nodes.size();
-    const Tensors values = Run(body, Joined(copies, captured));
-    Expect(values.size() == results_.size());
-    RefuseWrites(first_node, copies);
-    for (size_t i = 0; i < stacks.size(); ++i) {
-      CopyAlike(values[carried.size() + i],
-                SliceOfIteration(stacks[i], 0, index));
-    }
-    Advance(values, carried);
-    End();
-    BindAll(results_, Joined(carried, stacks));
-  }
-
-  int64_t RowCount(const Tensors& tensors) const {
-    if (tensors.empty()) Refuse("nothing says how often its body runs");
-    for (const Tensor& x : tensors) {
-      Expect(x.rank() > 0 && x.shape[0] == tensors[0].shape[0]);
-    }
-    return tensors[0].shape[0];
-  }
-
   const SourceNode& node_;
   ProgramImporter& importer_;
 
@@ -299,18 +289,18 @@ bool InlineWrapper(const SourceNode& node, ProgramImporter& importer) {
 }
 
 bool LowerControlFlow(const SourceNode& node, ProgramImporter& importer) {
-  constexpr std::pair<const char*, void (Caller::*)()> kOperators[] = {
-      {"higher_order.cond", &Caller::Cond},
-      {"higher_order.map_impl", &Caller::MapRows},
-      {"higher_order.scan", &Caller::ScanRows},
-      {"higher_order.while_loop", &Caller::While}};
-  for (const auto& [target, lower] : kOperators) {
-    if (node.target != target) continue;
-    Caller caller(node, importer);
-    (caller.*lower)();
-    return true;
+  if (node.target == "higher_order.cond") {
+    Caller(node, importer).Cond();
+  } else if (node.target == "higher_order.while_loop") {
+    Caller(node, importer).While();
+  } else if (node.target == "higher_order.scan" ||
+             node.target == "higher_order.map_impl") {
+    Caller(node, importer)
+        .OverRows(/*carries=*/node.target == "higher_order.scan");
+  } else {
+    return false;
   }
-  return false;
+  return true;
 }
 
 }  // namespace memplan::pt2

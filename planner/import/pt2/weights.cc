@@ -1,4 +1,4 @@
-#include "planner/import/pt2/weights.h"
+// The weights that an archive holds.
 
 #include <algorithm>
 #include <map>
@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "llvm/ADT/StringSet.h"
+#include "planner/import/pt2/lower.h"
 #include "planner/ir/refusal.h"
 
 namespace memplan::pt2 {
@@ -144,7 +145,7 @@ void BindWeights(const std::shared_ptr<const Archive>& archive,
 bool BindInnerWeight(const SourceNode& node, ProgramImporter& importer) {
   if (node.target != "export.access_subclass_inner_tensor.default" ||
       node.arguments.size() != 2 || node.results.size() != 1 ||
-      node.arguments[0].argument.kind != Argument::Kind::kTensor) {
+      !node.arguments[0].argument.is_tensor()) {
     return false;
   }
   const Storage& outer = importer.graph().storage(

@@ -3,6 +3,8 @@
 #include <optional>
 
 #include "llvm/ADT/STLExtras.h"
+#include "planner/build/formulas.h"
+#include "planner/build/node_writer.h"
 #include "planner/ops/gradients.h"
 #include "planner/ops/ops.h"
 

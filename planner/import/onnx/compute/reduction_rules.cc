@@ -3,7 +3,7 @@
 #include <cfloat>
 #include <cmath>
 
-#include "planner/import/onnx/compute/compute.h"
+#include "planner/import/onnx/rules.h"
 
 namespace memplan::onnx {
 namespace {
@@ -31,8 +31,7 @@ struct Reducer {
 using Reducing = void (*)(const Reducer&);
 
 Reducer Prepare(OnnxCall& call, const Dims& axes, bool keep_axes) {
-  Tensor y = call.Result(0, call.TypeOf(0),
-                         ReducedShape(call.Shape(0), axes, keep_axes));
+  Tensor y = call.ResultOfShape(ReducedShape(call.Shape(0), axes, keep_axes));
   return {call, call.In(0), axes, std::move(y)};
 }
 
@@ -59,14 +58,10 @@ Scalar Extreme(DType dtype, bool largest) {
   return largest ? most : -most - 1;
 }
 
-void Max(const Reducer& r) {
-  if (r.count() == 0) return r.call.Fill(r.y, Extreme(r.y.dtype, false));
-  r.Into(Reduction::kMax, r.y);
-}
-
-void Min(const Reducer& r) {
-  if (r.count() == 0) return r.call.Fill(r.y, Extreme(r.y.dtype, true));
-  r.Into(Reduction::kMin, r.y);
+template <Reduction kReduction>
+void Extremum(const Reducer& r) {
+  if (r.count() > 0) return r.Into(kReduction, r.y);
+  r.call.Fill(r.y, Extreme(r.y.dtype, kReduction == Reduction::kMin));
 }
 
 void Mean(const Reducer& r) {
@@ -108,8 +103,8 @@ void LogSum(const Reducer& r) {
 constexpr std::pair<const char*, Reducing> kReductions[] = {
     {"ReduceSum", [](const Reducer& r) { r.Into(Reduction::kSum, r.y); }},
     {"ReduceProd", [](const Reducer& r) { r.Into(Reduction::kProd, r.y); }},
-    {"ReduceMax", Max},
-    {"ReduceMin", Min},
+    {"ReduceMax", Extremum<Reduction::kMax>},
+    {"ReduceMin", Extremum<Reduction::kMin>},
     {"ReduceMean", Mean},
     {"ReduceL1", L1},
     {"ReduceL2", L2},
@@ -117,13 +112,6 @@ constexpr std::pair<const char*, Reducing> kReductions[] = {
     {"ReduceLogSum", LogSum},
     {"ReduceLogSumExp",
      [](const Reducer& r) { r.call.LogSumExp(r.x, r.axes, r.y); }}};
-
-void LowerGlobalLpPool(OnnxCall& call) {
-  const Reducer reducer = PrepareGlobalPool(call);
-  const int64_t p = call.Int("p", 2);
-  Require(p == 1 || p == 2);
-  (p == 1 ? L1 : L2)(reducer);
-}
 
 void ArgReduce(OnnxCall& call, Reduction reduction) {
   const size_t axis = call.Axis("axis", call.Shape(0).size(), 0);
@@ -190,9 +178,7 @@ std::pair<Tensor, Tensor> SoftmaxRows(OnnxCall& call) {
     shape.back() = CheckedMul(shape.back(), last);
   }
   const Tensor rows = ViewAs(y, shape);
-  if (const OptionalTensor view = Reshape(x, shape)) {
-    return {*view, rows};
-  }
+  if (const OptionalTensor view = Reshape(x, shape)) return {*view, rows};
   call.Copy(x, y);
   return {rows, rows};
 }
@@ -220,19 +206,22 @@ void AddReductionRules(Rules& rules) {
   });
   rules.Add("GlobalAveragePool",
             [](OnnxCall& call) { Mean(PrepareGlobalPool(call)); });
-  rules.Add("GlobalMaxPool",
-            [](OnnxCall& call) { Max(PrepareGlobalPool(call)); });
-  rules.Add("GlobalLpPool", LowerGlobalLpPool);
-  rules.Add("ArgMax",
-            [](OnnxCall& call) { ArgReduce(call, Reduction::kArgMax); });
-  rules.Add("ArgMin",
-            [](OnnxCall& call) { ArgReduce(call, Reduction::kArgMin); });
+  rules.Add("GlobalMaxPool", [](OnnxCall& call) {
+    Extremum<Reduction::kMax>(PrepareGlobalPool(call));
+  });
+  rules.Add("GlobalLpPool", [](OnnxCall& call) {
+    const Reducer reducer = PrepareGlobalPool(call);
+    const int64_t p = call.Int("p", 2);
+    Require(p == 1 || p == 2);
+    (p == 1 ? L1 : L2)(reducer);
+  });
+  rules.Add("ArgMax", ArgReduce, Reduction::kArgMax);
+  rules.Add("ArgMin", ArgReduce, Reduction::kArgMin);
   rules.Add("TopK", SelectTopK);
-  rules.Add("CumSum", [](OnnxCall& call) { Cumulate(call, Reduction::kSum); });
-  rules.Add("CumProd",
-            [](OnnxCall& call) { Cumulate(call, Reduction::kProd); });
-  rules.Add("Softmax", [](OnnxCall& call) { Softmax(call, /*log=*/false); });
-  rules.Add("LogSoftmax", [](OnnxCall& call) { Softmax(call, /*log=*/true); });
+  rules.Add("CumSum", Cumulate, Reduction::kSum);
+  rules.Add("CumProd", Cumulate, Reduction::kProd);
+  rules.Add("Softmax", Softmax, /*log=*/false);
+  rules.Add("LogSoftmax", Softmax, /*log=*/true);
   rules.Add("Hardmax", LowerHardmax);
 }
 

@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "planner/import/onnx/compute/compute.h"
+#include "planner/import/onnx/rules.h"
 
 namespace memplan::onnx {
 namespace {
@@ -32,14 +32,9 @@ bool IsEarly(const OnnxCall& call) {
 }
 
 Dims ListedAxes(const OnnxCall& call, size_t count) {
-  const size_t rank = call.Shape(0).size();
-  Dims given = call.Ints("axes");
-  if (given.empty()) given = AxesFrom(0, rank);
-  if (given.size() != count) {
-    RefuseShapes("it has {0} scales or sizes for {1} axes", count,
-                 given.size());
-  }
-  return CheckAxes(given, rank);
+  Dims axes = AxesOrAll(call.Ints("axes"), call.Shape(0).size());
+  if (axes.size() == count) return axes;
+  RefuseShapes("it has {0} scales or sizes for {1} axes", count, axes.size());
 }
 
 void ApplySizes(const OnnxCall& call, Scaling& scaling) {
@@ -143,7 +138,7 @@ void LowerResize(OnnxCall& call) {
   call.DeclarePartly(0, call.TypeOf(0),
                      Dims(call.Shape(0).size(), kUnknownExtent));
   const Scaling scaling = ReadScaling(call);
-  const Tensor y = call.Result(0, call.TypeOf(0), scaling.shape);
+  const Tensor y = call.ResultOfShape(scaling.shape);
   const Tensor x = call.In(0);
   Require(call.Text("mode", "nearest") == "nearest" &&
           call.Text("coordinate_transformation_mode") != "tf_crop_and_resize");
