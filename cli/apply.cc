@@ -4,7 +4,7 @@
 #include "cli/output_files.h"
 #include "llvm/Support/FileSystem.h"
 #include "planner/driver/host_input.h"
-#include "schema/error.h"
+#include "schema/support/error.h"
 
 namespace memplan {
 namespace {

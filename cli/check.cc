@@ -11,7 +11,7 @@
 #include "profiler/gate/baseline.h"
 #include "profiler/gate/gate_report.h"
 #include "profiler/report/json.h"
-#include "schema/error.h"
+#include "schema/support/error.h"
 
 namespace memplan {
 namespace {

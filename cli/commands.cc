@@ -5,7 +5,7 @@
 #include "planner/driver/formats.h"
 #include "profiler/report/text.h"
 #include "runtime/session/names.h"
-#include "schema/error.h"
+#include "schema/support/error.h"
 
 namespace memplan {
 

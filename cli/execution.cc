@@ -11,8 +11,8 @@
 #include "profiler/report/json.h"
 #include "runtime/comm/launch.h"
 #include "runtime/loader/loader.h"
-#include "schema/digest.h"
-#include "schema/error.h"
+#include "schema/support/digest.h"
+#include "schema/support/error.h"
 
 namespace memplan {
 namespace {

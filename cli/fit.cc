@@ -2,7 +2,7 @@
 
 #include "cli/commands.h"
 #include "profiler/report/fit.h"
-#include "schema/error.h"
+#include "schema/support/error.h"
 
 namespace memplan {
 

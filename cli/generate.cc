@@ -7,7 +7,7 @@
 #include "profiler/verify/verify.h"
 #include "runtime/serve/generation.h"
 #include "runtime/serve/token_inputs.h"
-#include "schema/error.h"
+#include "schema/support/error.h"
 
 namespace memplan {
 namespace {

@@ -14,7 +14,7 @@
 #include "planner/models/recipe.h"
 #include "runtime/loader/loader.h"
 #include "runtime/session/names.h"
-#include "schema/error.h"
+#include "schema/support/error.h"
 
 namespace memplan {
 namespace {

@@ -6,7 +6,7 @@
 #include "profiler/report/inspection.h"
 #include "profiler/report/json.h"
 #include "profiler/verify/verify.h"
-#include "schema/error.h"
+#include "schema/support/error.h"
 
 namespace memplan {
 namespace {

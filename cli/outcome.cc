@@ -6,7 +6,7 @@
 #include "llvm/ADT/StringExtras.h"
 #include "profiler/report/json.h"
 #include "runtime/session/names.h"
-#include "schema/error.h"
+#include "schema/support/error.h"
 
 namespace memplan {
 

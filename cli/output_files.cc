@@ -16,9 +16,9 @@
 #include "llvm/Support/Signals.h"
 #include "planner/driver/formats.h"
 #include "runtime/core/plan.h"
-#include "schema/digest.h"
-#include "schema/error.h"
-#include "schema/safetensors/safetensors.h"
+#include "schema/support/digest.h"
+#include "schema/support/error.h"
+#include "schema/support/safetensors.h"
 #include "schema/weights_stamp.h"
 
 namespace memplan {

@@ -10,7 +10,7 @@
 #include "profiler/report/text.h"
 #include "profiler/trace/chrome_trace.h"
 #include "runtime/serve/token_inputs.h"
-#include "schema/error.h"
+#include "schema/support/error.h"
 
 namespace memplan {
 namespace {

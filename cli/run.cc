@@ -5,7 +5,7 @@
 #include "profiler/verify/verify.h"
 #include "runtime/serve/token_inputs.h"
 #include "runtime/session/runner.h"
-#include "schema/error.h"
+#include "schema/support/error.h"
 
 namespace memplan {
 namespace {

@@ -9,7 +9,7 @@
 #include "llvm/Support/FileSystem.h"
 #include "profiler/npy/npy.h"
 #include "runtime/serve/token_inputs.h"
-#include "schema/error.h"
+#include "schema/support/error.h"
 
 namespace memplan {
 namespace {

@@ -3,8 +3,8 @@
 #include <utility>
 
 #include "runtime/session/names.h"
-#include "schema/error.h"
-#include "schema/text_limit.h"
+#include "schema/support/error.h"
+#include "schema/support/text_limit.h"
 
 namespace memplan {
 namespace {

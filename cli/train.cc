@@ -11,8 +11,8 @@
 #include "profiler/npy/npy.h"
 #include "profiler/verify/verify.h"
 #include "runtime/serve/training_state.h"
-#include "schema/digest.h"
-#include "schema/error.h"
+#include "schema/support/digest.h"
+#include "schema/support/error.h"
 
 namespace memplan {
 namespace {

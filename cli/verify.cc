@@ -3,7 +3,7 @@
 #include "planner/driver/provenance.h"
 #include "profiler/report/json.h"
 #include "profiler/report/text.h"
-#include "schema/error.h"
+#include "schema/support/error.h"
 
 namespace memplan {
 namespace {

@@ -11,7 +11,7 @@ if(MEMPLAN_SANITIZE)
   file(CONFIGURE OUTPUT empty.cc CONTENT "")
   foreach(kind plain optimised test)
     add_library(precompiled_${kind} OBJECT ${PROJECT_BINARY_DIR}/empty.cc)
-    target_link_libraries(precompiled_${kind} PRIVATE memplan_offline)
+    target_link_libraries(precompiled_${kind} PRIVATE memplan_schema memplan_llvm)
     target_precompile_headers(precompiled_${kind} PRIVATE cmake/precompiled.h)
     # Otherwise ccache would miss whenever the header is made again.
     target_compile_options(precompiled_${kind} PRIVATE "SHELL:-Xclang -fno-pch-timestamp")

@@ -1,4 +1,4 @@
-memplan_library(memplan_ir ir memplan_offline)
+memplan_library(memplan_ir ir memplan_support)
 memplan_library(memplan_placement placement Threads::Threads)
 memplan_library(memplan_pools placement/pools memplan_placement)
 memplan_library(memplan_build build memplan_ir)
@@ -10,7 +10,7 @@ memplan_library(memplan_import_onnx import/onnx
 memplan_sources(onnx_compute import/onnx/compute)
 target_sources(memplan_import_onnx PRIVATE ${onnx_compute})
 memplan_library(memplan_import_list import/list
-  memplan_offline memplan_placement ${CSV_LIBRARY})
+  memplan_support memplan_placement ${CSV_LIBRARY})
 memplan_library(memplan_import_tflite import/tflite memplan_ir)
 memplan_flatbuffer(memplan_import_tflite import/tflite model)
 memplan_library(memplan_hosts hosts memplan_ir memplan_verify)
@@ -34,7 +34,7 @@ memplan_library(memplan_models models memplan_parallel memplan_transform)
 memplan_sources(models_train models/train)
 target_sources(memplan_models PRIVATE ${models_train})
 memplan_library(memplan_import_hf import/hf memplan_models)
-memplan_library(memplan_emit emit memplan_ops memplan_pools memplan_verify memplan_safetensors)
+memplan_library(memplan_emit emit memplan_ops memplan_pools memplan_verify)
 memplan_library(memplan_driver driver
   memplan_import_pt2 memplan_import_list memplan_analysis memplan_transform
   memplan_tflite_micro memplan_executorch memplan_import_onnx memplan_import_hf

@@ -85,4 +85,10 @@ constexpr bool IsComputeType(DType dtype) {
   return IsOfKind<DTypeKind::kInteger, DTypeKind::kFloat>(dtype);
 }
 
+// The type for sums and for a formula's intermediate results, in which 16-bit
+// floats would overflow or lose most of their digits.
+constexpr DType AccumulatorType(DType dtype) {
+  return dtype == DType::kF64 ? dtype : DType::kF32;
+}
+
 }  // namespace memplan

@@ -11,7 +11,7 @@
 
 #include "llvm/Support/raw_ostream.h"
 #include "profiler/report/text.h"
-#include "schema/error.h"
+#include "schema/support/error.h"
 
 namespace memplan {
 namespace {

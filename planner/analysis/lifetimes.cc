@@ -6,8 +6,8 @@
 #include "llvm/ADT/StringSet.h"
 #include "planner/analysis/ordering.h"
 #include "planner/placement/problem.h"
-#include "schema/error.h"
 #include "schema/limits.h"
+#include "schema/support/error.h"
 
 namespace memplan {
 namespace {

@@ -10,8 +10,8 @@
 #include "planner/emit/rounds.h"
 #include "profiler/verify/verify.h"
 #include "runtime/session/names.h"
-#include "schema/error.h"
 #include "schema/limits.h"
+#include "schema/support/error.h"
 
 namespace memplan {
 namespace {

@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "planner/models/decoder.h"
-#include "schema/error.h"
+#include "schema/support/error.h"
 
 namespace memplan {
 namespace {
@@ -51,14 +51,14 @@ llvm::Expected<Planned> BuildAndPlan(const InputFile& file,
                                      const PlanOptions& options) {
   MEMPLAN_ASSIGN_OR_RETURN(ConfigJob built, BuildFromConfig(file, options));
   // Past so many steps, the hint would cost more than the plan.
-  constexpr size_t kMostNodesToEstimate = 20'000;
+  constexpr size_t kMaxNodesToEstimate = 20'000;
   size_t nodes = 0;
   for (const Graph& graph : built.job.programs) {
     for (const EntryPoint& entry : graph.entry_points)
       nodes += entry.nodes.size();
   }
   PlanOptions sparing = options;
-  sparing.estimate_smallest &= nodes <= kMostNodesToEstimate;
+  sparing.estimate_smallest &= nodes <= kMaxNodesToEstimate;
   MEMPLAN_ASSIGN_OR_RETURN(
       Planned planned, PlanJob(built.job, sparing,
                                StricterCheckpoints(file, options, built.job)));

@@ -15,7 +15,7 @@
 #include "planner/transform/versions.h"
 #include "profiler/verify/checks.h"
 #include "profiler/verify/named_groups.h"
-#include "schema/error.h"
+#include "schema/support/error.h"
 
 namespace memplan {
 namespace {

@@ -13,10 +13,10 @@
 #include "planner/driver/layout.h"
 #include "planner/import/common/dynamic_axes.h"
 #include "planner/import/hf/config.h"
+#include "planner/ir/unbound.h"
 #include "planner/models/recipe.h"
 #include "planner/parallel/pipeline.h"
-#include "planner/ir/unbound.h"
-#include "schema/error.h"
+#include "schema/support/error.h"
 
 namespace memplan {
 namespace {
@@ -58,7 +58,7 @@ llvm::Expected<std::string> RefusalIn(llvm::Error error) {
 // the others. This is the largest such number that is found.
 constexpr int kLongestGap = 256;
 // More than any memory holds, and safe to do arithmetic on.
-constexpr int64_t kMostValue = int64_t{1} << 48;
+constexpr int64_t kMaxValue = int64_t{1} << 48;
 
 llvm::Expected<std::vector<OpenAxis>> UnboundAxes(
     const InputFile& file, const InputFormat& format,
@@ -174,7 +174,7 @@ llvm::Expected<Varied> FindSetting(const InputFile& file,
   }
   Varied varied{.name = name, .is_setting = true};
   varied.rest.least = 2;
-  varied.rest.most = kMostValue;
+  varied.rest.most = kMaxValue;
   MEMPLAN_ASSIGN_OR_RETURN(const hf::Config config,
                            hf::ReadConfig(file.text()));
   if (name == "seq") {
@@ -202,7 +202,7 @@ llvm::Expected<Varied> FindVaried(const InputFile& file,
                            UnboundAxes(file, *format, options.dims));
   MEMPLAN_ASSIGN_OR_RETURN(Varied varied, Resolve(axes, vary));
   Progression& rest = varied.rest;
-  rest.most = std::min(rest.most, kMostValue);
+  rest.most = std::min(rest.most, kMaxValue);
   MEMPLAN_ASSIGN_OR_RETURN(const auto allowed,
                            FirstAllowed(file, *format, varied, options.dims));
   varied.first = allowed[0];
@@ -213,7 +213,7 @@ llvm::Expected<Varied> FindVaried(const InputFile& file,
 
 // Memory usually grows faster than in proportion, so a straight line through
 // small values overshoots. This keeps the guess within reason.
-constexpr double kMostGrowth = 4096;
+constexpr double kMaxGrowth = 4096;
 
 // Searches the positions of the allowed values.
 class FitSearch {
@@ -273,7 +273,7 @@ class FitSearch {
       guess = 16 * (low + 1);
       if (earlier_.excess && *low_.excess > *earlier_.excess) {
         guess = std::clamp(Crossing(earlier_, low_) + 1, low + low / 8,
-                           kMostGrowth * (low + 1));
+                           kMaxGrowth * (low + 1));
       }
     } else if (high_.excess && high <= 4 * (low + 1) && ++lines_ % 4 != 0) {
       // Every fourth guess still halves, in case memory grows in jumps.

@@ -15,7 +15,7 @@
 #include "planner/import/pt2/reader.h"
 #include "profiler/verify/verify.h"
 #include "runtime/session/names.h"
-#include "schema/error.h"
+#include "schema/support/error.h"
 
 namespace memplan {
 namespace {

@@ -7,8 +7,8 @@
 #include "planner/driver/assembly.h"
 #include "planner/driver/target.h"
 #include "planner/transform/versions.h"
-#include "schema/error.h"
 #include "schema/limits.h"
+#include "schema/support/error.h"
 
 namespace memplan {
 namespace {

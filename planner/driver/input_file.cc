@@ -6,7 +6,7 @@
 
 #include "llvm/Support/FileSystem.h"
 #include "llvm/Support/Path.h"
-#include "schema/error.h"
+#include "schema/support/error.h"
 
 namespace memplan {
 namespace {
@@ -14,7 +14,7 @@ namespace {
 // LLVM would read one that never ends until memory does.
 llvm::ErrorOr<std::unique_ptr<llvm::MemoryBuffer>> ReadStream(
     const std::string& path) {
-  constexpr size_t kMostStreamBytes = size_t{1} << 30;
+  constexpr size_t kMaxStreamBytes = size_t{1} << 30;
   const std::unique_ptr<FILE, int (*)(FILE*)> stream(
       std::fopen(path.c_str(), "rbe"), std::fclose);
   if (!stream) return std::error_code(errno, std::generic_category());
@@ -25,7 +25,7 @@ llvm::ErrorOr<std::unique_ptr<llvm::MemoryBuffer>> ReadStream(
     if (std::ferror(stream.get())) {
       return std::error_code(errno, std::generic_category());
     }
-    if (bytes.size() + got > kMostStreamBytes) return std::errc::file_too_large;
+    if (bytes.size() + got > kMaxStreamBytes) return std::errc::file_too_large;
     bytes.append(chunk, 0, got);
   }
   return llvm::MemoryBuffer::getMemBufferCopy(bytes);

@@ -8,7 +8,7 @@
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/ADT/StringSet.h"
 #include "runtime/session/names.h"
-#include "schema/error.h"
+#include "schema/support/error.h"
 #include "schema/targets.h"
 
 namespace memplan {
@@ -18,9 +18,9 @@ using Clock = std::chrono::steady_clock;
 
 constexpr size_t kLongestName = 32;
 // A buffer's pool is 16 bits in the plan.
-constexpr size_t kMostArenas = std::numeric_limits<uint16_t>::max();
+constexpr size_t kMaxArenas = std::numeric_limits<uint16_t>::max();
 // Thirty years, which the clock can still add.
-constexpr double kMostSeconds = 1e9;
+constexpr double kMaxSeconds = 1e9;
 // Never reached, and safe to add to.
 constexpr int64_t kEndlessWork = int64_t{1} << 60;
 constexpr int64_t kQuickWork = kDefaultWork / 8;
@@ -168,7 +168,7 @@ llvm::Error CheckLayoutOptions(const PlanOptions& options) {
                     kTargets[static_cast<size_t>(*options.target)].name);
   }
   const double seconds = options.time_limit_seconds.value_or(0);
-  if (!(seconds >= 0 && seconds <= kMostSeconds)) {
+  if (!(seconds >= 0 && seconds <= kMaxSeconds)) {
     return BadInput("--time-limit must be from 0 to 10^9 seconds");
   }
   return CheckPools(options.pools);
@@ -238,11 +238,11 @@ llvm::Expected<ArenaLayout> LayoutSearch::Place(LayoutTask task,
   ArenaLayout layout;
   layout.placement = PlaceInPools(
       task.problem, MakeRequest(task, options_, work_limit, deadline_));
-  if (layout.placement.arenas.size() > kMostArenas) {
+  if (layout.placement.arenas.size() > kMaxArenas) {
     return BadInput(
         "this takes {0:N} arenas, and a plan holds at most {1:N}; raise "
         "--max-allocation or name fewer pools",
-        layout.placement.arenas.size(), kMostArenas);
+        layout.placement.arenas.size(), kMaxArenas);
   }
   layout.problem = std::move(task.problem);
   layout.storages = std::move(task.storages);

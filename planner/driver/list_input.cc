@@ -8,9 +8,9 @@
 #include "planner/driver/assembly.h"
 #include "planner/driver/target.h"
 #include "runtime/session/names.h"
-#include "schema/digest.h"
-#include "schema/error.h"
 #include "schema/limits.h"
+#include "schema/support/digest.h"
+#include "schema/support/error.h"
 
 namespace memplan {
 namespace {

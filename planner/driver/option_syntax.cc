@@ -6,8 +6,8 @@
 
 #include "llvm/ADT/StringExtras.h"
 #include "runtime/session/names.h"
-#include "schema/error.h"
 #include "schema/limits.h"
+#include "schema/support/error.h"
 
 namespace memplan {
 namespace {

@@ -5,8 +5,8 @@
 #include <vector>
 
 #include "llvm/ADT/StringExtras.h"
-#include "schema/error.h"
 #include "schema/limits.h"
+#include "schema/support/error.h"
 #include "schema/targets.h"
 
 namespace memplan {

@@ -9,7 +9,7 @@
 #include "llvm/ADT/StringExtras.h"
 #include "planner/driver/option_table.h"
 #include "runtime/session/names.h"
-#include "schema/error.h"
+#include "schema/support/error.h"
 
 namespace memplan {
 namespace {

@@ -17,7 +17,7 @@
 #include "planner/transform/unused_storages.h"
 #include "planner/transform/versions.h"
 #include "runtime/session/names.h"
-#include "schema/error.h"
+#include "schema/support/error.h"
 
 namespace memplan {
 namespace {
@@ -25,7 +25,7 @@ namespace {
 using Policies = std::map<std::string, InputPolicy>;
 
 // A buffer's number among them is 16 bits in the plan.
-constexpr int64_t kMostExternalInputs = std::numeric_limits<uint16_t>::max();
+constexpr int64_t kMaxExternalInputs = std::numeric_limits<uint16_t>::max();
 
 llvm::Error CheckInputNames(const Job& job, const Policies& policies) {
   llvm::SetVector<llvm::StringRef> names;
@@ -81,9 +81,9 @@ llvm::Expected<Job> ApplyInputRules(Job job, std::span<const InputRule> rules) {
       MEMPLAN_RETURN_IF_ERROR(SetPolicies(policies, entry, graph));
     }
     if (std::ranges::count(graph.storages, Space::kCaller, &Storage::space) >
-        kMostExternalInputs) {
+        kMaxExternalInputs) {
       return BadInput("at most {0:N} inputs can be external",
-                      kMostExternalInputs);
+                      kMaxExternalInputs);
     }
   }
   return job;

@@ -9,7 +9,7 @@
 #include "profiler/verify/findings.h"
 #include "profiler/verify/named_groups.h"
 #include "runtime/session/names.h"
-#include "schema/error.h"
+#include "schema/support/error.h"
 
 namespace memplan {
 namespace {

@@ -11,8 +11,8 @@
 #include "planner/driver/assembly.h"
 #include "planner/driver/shrink.h"
 #include "planner/driver/target.h"
-#include "schema/error.h"
 #include "schema/limits.h"
+#include "schema/support/error.h"
 
 namespace memplan {
 namespace {

@@ -4,7 +4,7 @@
 
 #include "llvm/ADT/SmallVector.h"
 #include "runtime/cpu/cpu_backend.h"
-#include "schema/error.h"
+#include "schema/support/error.h"
 #include "schema/targets.h"
 
 namespace memplan {

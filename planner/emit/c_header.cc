@@ -10,8 +10,8 @@
 #include "llvm/Support/Path.h"
 #include "profiler/verify/lives.h"
 #include "runtime/session/names.h"
-#include "schema/digest.h"
-#include "schema/error.h"
+#include "schema/support/digest.h"
+#include "schema/support/error.h"
 
 namespace memplan {
 namespace {

@@ -4,9 +4,9 @@
 #include <utility>
 
 #include "llvm/ADT/StringSet.h"
-#include "schema/digest.h"
-#include "schema/error.h"
 #include "schema/limits.h"
+#include "schema/support/digest.h"
+#include "schema/support/error.h"
 #include "schema/weights_stamp.h"
 
 namespace memplan {

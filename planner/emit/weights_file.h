@@ -11,7 +11,7 @@
 #include "llvm/Support/Error.h"
 #include "llvm/Support/raw_ostream.h"
 #include "planner/ir/graph.h"
-#include "schema/safetensors/safetensors.h"
+#include "schema/support/safetensors.h"
 
 namespace memplan {
 

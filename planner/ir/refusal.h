@@ -6,7 +6,7 @@
 #include <stdexcept>
 #include <utility>
 
-#include "schema/error.h"
+#include "schema/support/error.h"
 
 namespace memplan {
 

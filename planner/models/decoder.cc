@@ -9,7 +9,7 @@
 #include "planner/parallel/collectives.h"
 #include "planner/parallel/rings.h"
 #include "planner/parallel/streams.h"
-#include "schema/digest.h"
+#include "schema/support/digest.h"
 
 namespace memplan::models {
 namespace {
@@ -115,7 +115,7 @@ Graph BuildStage(const std::shared_ptr<const Model>& model, int64_t index,
 // that is too long before it is written.
 int64_t CountTrainingSteps(const Model& model) {
   // A plan holds 2 GiB.
-  constexpr int64_t kMostStepsInPlan = 8'000'000;
+  constexpr int64_t kMaxStepsInPlan = 8'000'000;
   const Recipe& recipe = model.recipe;
   const auto steps_with = [&](int64_t microbatches, int64_t stage) {
     const auto shorter = std::make_shared<Model>(model);
@@ -135,11 +135,11 @@ int64_t CountTrainingSteps(const Model& model) {
           "--pp, or lower --cp or --microbatches",
           steps, kMaxWrittenNodes);
     }
-    if (total > kMostStepsInPlan) {
+    if (total > kMaxStepsInPlan) {
       Refuse(
           "the stages would take more than {0:N} steps together; lower --cp or "
           "--microbatches",
-          kMostStepsInPlan);
+          kMaxStepsInPlan);
     }
   }
   return total;
@@ -156,9 +156,9 @@ llvm::Expected<Job> BuildDecoder(const DecoderSpec& spec, const Recipe& recipe,
   // With few micro-batches, counting costs as much as writing. Placing every
   // one can save a little, so that is done while it is cheap.
   constexpr int64_t kFewMicrobatches = 16;
-  constexpr int64_t kMostStepsToPlace = 100'000;
+  constexpr int64_t kMaxStepsToPlace = 100'000;
   const bool is_long = recipe.microbatches > kFewMicrobatches &&
-                       CountTrainingSteps(*model) > kMostStepsToPlace;
+                       CountTrainingSteps(*model) > kMaxStepsToPlace;
   for (int64_t index = 0; index < recipe.pp; ++index)
     job.programs.push_back(BuildStage(model, index, may_repeat && is_long));
   return job;

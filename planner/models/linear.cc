@@ -5,7 +5,7 @@
 #include "llvm/ADT/StringRef.h"
 #include "planner/models/decoder_builder.h"
 #include "planner/models/train/trained_parameters.h"
-#include "schema/error.h"
+#include "schema/support/error.h"
 
 namespace memplan::models {
 namespace {

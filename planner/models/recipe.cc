@@ -244,9 +244,9 @@ std::string ResolveStageLayers(const SettingReader& in) {
   return Format("{0:$[,]}", llvm::make_range(counts.begin(), counts.end()));
 }
 
-template <auto kMember, int64_t kMost, int64_t kLeast = 1>
+template <auto kMember, int64_t kMax, int64_t kLeast = 1>
 std::string ResolveCount(const SettingReader& in) {
-  return in.Count(in.recipe.*kMember, 1, kMost, kLeast);
+  return in.Count(in.recipe.*kMember, 1, kMax, kLeast);
 }
 
 template <auto kMember>

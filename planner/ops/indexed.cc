@@ -26,7 +26,7 @@ void GatherGradient(Node& node, const Tensor& g, Gradients& grads) {
   grads.Set(table.storage, gradient.storage);
   // In 16 bits, a frequent index's sum would stop growing after a few hundred
   // terms.
-  const DType wide = WideFloat(table.dtype);
+  const DType wide = AccumulatorType(table.dtype);
   const Tensor sums =
       wide == table.dtype ? gradient : grads.Mirror(whole, wide);
   if (!earlier) {

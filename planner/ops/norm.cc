@@ -28,7 +28,8 @@ void NormGradient(Node& node, const Tensor& g, Gradients& grads) {
           !node.operands[kBias].present());
   const Tensor& x = node.tensor(kX);
   NormOptions options{.epsilon = node.attributes.epsilon};
-  options.rstd = grads.SaveRows(node, kRstd, x, WideFloat(x.dtype), ".rstd");
+  options.rstd =
+      grads.SaveRows(node, kRstd, x, AccumulatorType(x.dtype), ".rstd");
   if (node.operands[kWeight].present()) {
     options.weight = node.tensor(kWeight);
     grads.Contribute(*options.weight, [&](const Tensor& each) {

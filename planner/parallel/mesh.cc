@@ -4,7 +4,7 @@
 #include <map>
 #include <utility>
 
-#include "schema/error.h"
+#include "schema/support/error.h"
 
 namespace memplan {
 

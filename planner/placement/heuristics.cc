@@ -12,9 +12,9 @@
 namespace memplan {
 namespace {
 
-constexpr int64_t kMostFirstFitWork = 250'000'000;
-constexpr size_t kMostForGreedy = 100'000;
-constexpr size_t kMostForEveryOrder = 10'000;
+constexpr int64_t kMaxFirstFitWork = 250'000'000;
+constexpr size_t kMaxForGreedy = 100'000;
+constexpr size_t kMaxForEveryOrder = 10'000;
 
 constexpr PriorityWeights kFirstWeights{.size = kDoubling / 2,
                                         .load = 40 * kDoubling};
@@ -87,9 +87,9 @@ std::vector<Heuristic> FallbackHeuristics(const Part& part) {
   if (!part.ground.empty()) return {};
   std::vector<Heuristic> heuristics;
   if (part.plain) heuristics.push_back(Heuristic::kSlots);
-  if (part.ids.size() <= kMostForGreedy)
+  if (part.ids.size() <= kMaxForGreedy)
     heuristics.push_back(Heuristic::kBySize);
-  if (part.ids.size() <= kMostForEveryOrder) {
+  if (part.ids.size() <= kMaxForEveryOrder) {
     heuristics.push_back(Heuristic::kByArea);
     heuristics.push_back(Heuristic::kByLength);
   }
@@ -108,7 +108,7 @@ std::vector<int64_t> RunHeuristic(const Part& part, Heuristic heuristic,
   }
   const bool hints = heuristic == Heuristic::kByHint;
   return FirstFit(part.problem, FirstFitPriorities(part, heuristic),
-                  {hints, hints ? INT64_MAX : kMostFirstFitWork}, work);
+                  {hints, hints ? INT64_MAX : kMaxFirstFitWork}, work);
 }
 
 }  // namespace memplan

@@ -39,10 +39,10 @@ void InParallel(size_t count, unsigned threads, Task task) {
 
 // A part with more buffers is cut, if that is harmless.
 constexpr size_t kLongPart = 32'768;
-constexpr size_t kMostStrategySets = 12;
+constexpr size_t kMaxStrategySets = 12;
 // A turn's work grows with the part's failures, from this to 64 times as much.
 constexpr int64_t kShortestTurn = 32'000;
-constexpr int kMostDoublings = 6;
+constexpr int kMaxDoublings = 6;
 // For preparing a buffer, reading and checking it. Leaves a very long list less
 // for its search, so that the whole command stays within seconds.
 constexpr int64_t kWorkPerBuffer = 700;
@@ -205,7 +205,7 @@ class Portfolio {
       for (size_t i = 0; i < share; ++i) {
         turns.push_back({index, site.next_member++ % site.strategies->size()});
         expected_work += site.turn_work;
-        if (turns.size() == kMostStrategies ||
+        if (turns.size() == kMaxStrategies ||
             (turns.size() % 2 == 0 && expected_work >= work_limit())) {
           return turns;
         }
@@ -217,7 +217,7 @@ class Portfolio {
   // Keeps the memory of many parts from adding up.
   void ReleaseIdleStrategies(const std::vector<Turn>& turns) {
     for (const Turn& turn : turns) active_.insert(turn.site);
-    if (active_.size() <= kMostStrategySets) return;
+    if (active_.size() <= kMaxStrategySets) return;
     std::erase_if(active_, [&](size_t site) {
       if (std::ranges::count(turns, site, &Turn::site) > 0) return false;
       sites_[site].strategies.reset();
@@ -234,7 +234,7 @@ class Portfolio {
       turns[i].result = site.strategies->Turn(
           turns[i].member,
           {site.size_bytes, std::max(goal_bytes(), site.floor_bytes)},
-          std::max(kShortestTurn << std::min(site.rounds - 1, kMostDoublings),
+          std::max(kShortestTurn << std::min(site.rounds - 1, kMaxDoublings),
                    std::min(site.turn_work / 2, kShortestTurn << 8)));
     });
     TakeIn(turns);

@@ -151,7 +151,7 @@ class Restarts : public Strategy {
       if (answer == Answer::kImpossible) {
         low = ruled_out_ = search_.floor_bytes();
       } else {
-        caution_ = (caution_ + 1) % kMostCaution;
+        caution_ = (caution_ + 1) % kMaxCaution;
         persistence_ += persistence_ / 2;
       }
     }
@@ -162,7 +162,7 @@ class Restarts : public Strategy {
 
  private:
   static constexpr int64_t kShortAttempt = 300;
-  static constexpr int kMostCaution = 16;
+  static constexpr int kMaxCaution = 16;
 
   void Begin(int64_t low, int64_t high) {
     capacity_ = aim_ == Aim::kProveBest ? high : low;
@@ -222,7 +222,7 @@ class Pairwise : public Strategy {
   std::optional<PairwiseSearch> search_;
 };
 
-constexpr int64_t kMostCliqueWork = 50'000'000;
+constexpr int64_t kMaxCliqueWork = 50'000'000;
 
 // A lower bound that, unlike the live peak, takes conflicts into account:
 // the total size of some buffers of which no two may share a byte. They are
@@ -236,7 +236,7 @@ int64_t CliqueBytes(const Contacts& contacts, int64_t& work) {
   std::iota(seeds.begin(), seeds.end(), 0);
   std::ranges::sort(seeds, {}, largest_first);
 
-  const int64_t work_limit = work + kMostCliqueWork;
+  const int64_t work_limit = work + kMaxCliqueWork;
   int64_t most_bytes = 0;
   // How many of the clique's members each buffer meets.
   std::vector<size_t> meets(items.size());
@@ -265,15 +265,15 @@ int64_t CliqueBytes(const Contacts& contacts, int64_t& work) {
 
 // Beyond these, a complete search would spend its effort on a few attempts, and
 // much memory on its contacts.
-constexpr int64_t kMostBuffers = 4096;
-constexpr int64_t kMostPairs = 400'000;
+constexpr int64_t kMaxBuffers = 4096;
+constexpr int64_t kMaxPairs = 400'000;
 constexpr int64_t kWorkPerPair = 60;
-constexpr int64_t kMostPiecesForPairs = 256;
+constexpr int64_t kMaxPiecesForPairs = 256;
 // Bounds the memory of a set of local searches.
 constexpr size_t kBuffersInHand = 2'000'000;
 
 // None stands for a local search.
-constexpr std::array<std::optional<Aim>, kMostStrategies> kRoles = {
+constexpr std::array<std::optional<Aim>, kMaxStrategies> kRoles = {
     std::nullopt, Aim::kGoal,       std::nullopt, Aim::kProveBest,
     Aim::kStep,   Aim::kRaiseFloor, Aim::kGoal,   std::nullopt,
     Aim::kStep,   Aim::kGoal,       Aim::kStep,   Aim::kProveBest,
@@ -305,12 +305,12 @@ int64_t CountPieces(const Part& part) {
 StrategySet::StrategySet(const Part& part, uint32_t generation)
     : part_(part),
       greedy_(part),
-      first_variant_(generation * kMostStrategies),
+      first_variant_(generation * kMaxStrategies),
       pairs_(CountPairs(part)),
-      searches_completely_(std::ssize(part.ids) <= kMostBuffers &&
-                           pairs_ <= kMostPairs),
+      searches_completely_(std::ssize(part.ids) <= kMaxBuffers &&
+                           pairs_ <= kMaxPairs),
       members_(std::clamp<size_t>(kBuffersInHand / part.ids.size(), 2,
-                                  kMostStrategies)) {}
+                                  kMaxStrategies)) {}
 
 int64_t StrategySet::setup_work() const {
   return 100 * std::ssize(part_.ids) +
@@ -343,7 +343,7 @@ std::unique_ptr<Strategy> StrategySet::MakeStrategy(size_t member) {
   }
   std::call_once(contacts_once_, [&] { contacts_.emplace(part_); });
   if (!contacts_->complete && kRoles[member] == Aim::kProveBest &&
-      CountPieces(part_) <= kMostPiecesForPairs) {
+      CountPieces(part_) <= kMaxPiecesForPairs) {
     return std::make_unique<Pairwise>(part_.problem);
   }
   return std::make_unique<Restarts>(*contacts_, greedy_.traits(),

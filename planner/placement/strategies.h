@@ -40,7 +40,7 @@ class Strategy {
 };
 
 // The most strategies of a part, and so the most cores that it keeps busy.
-constexpr size_t kMostStrategies = 16;
+constexpr size_t kMaxStrategies = 16;
 
 class StrategySet {
  public:

@@ -8,9 +8,9 @@
 #include "llvm/ADT/StringMap.h"
 #include "profiler/report/settings.h"
 #include "profiler/report/summary.h"
-#include "schema/error.h"
 #include "schema/limits.h"
 #include "schema/rewrites.h"
+#include "schema/support/error.h"
 
 namespace memplan {
 namespace {

@@ -5,9 +5,9 @@
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/ConvertUTF.h"
 #include "profiler/gate/baseline.h"
-#include "schema/error.h"
 #include "schema/limits.h"
-#include "schema/text_limit.h"
+#include "schema/support/error.h"
+#include "schema/support/text_limit.h"
 
 namespace memplan {
 namespace {
@@ -19,7 +19,7 @@ namespace json = llvm::json;
 constexpr int64_t kBaselineVersion = 2;
 constexpr const char* kVersionKey = "memplan_baseline";
 // For each rank. It bounds the file for a list of a million buffers.
-constexpr size_t kMostGroupsStored = 2000;
+constexpr size_t kMaxGroupsStored = 2000;
 // A baseline has five levels, and LLVM's parser recurses without a limit.
 constexpr int kDeepestBaseline = 64;
 constexpr const char* kAfresh =
@@ -64,10 +64,10 @@ std::string GroupLine(const ValueGroup& group) {
 // A round number, so that it seldom changes. A power of two would be so coarse
 // that it could drop every group.
 int64_t SmallestStored(const RankBaseline& rank) {
-  if (rank.groups.size() <= kMostGroupsStored) return 0;
+  if (rank.groups.size() <= kMaxGroupsStored) return 0;
   std::vector<int64_t> sizes;
   for (const ValueGroup& group : rank.groups) sizes.push_back(group.bytes);
-  const auto dropped = sizes.begin() + kMostGroupsStored;
+  const auto dropped = sizes.begin() + kMaxGroupsStored;
   std::ranges::nth_element(sizes, dropped, std::greater<>());
   const int64_t step = std::max<int64_t>(
       1, static_cast<int64_t>(std::bit_floor<uint64_t>(*dropped) / 8));
@@ -198,12 +198,12 @@ class Members {
 
   void Refuse(llvm::StringRef key, const std::string& wanted,
               const json::Value* found) const {
-    constexpr size_t kMostQuoted = 40;
+    constexpr size_t kMaxQuoted = 40;
     if (!fault_->empty()) return;
     *fault_ = found == nullptr
                   ? PathOf(key) + " is missing"
                   : Format("{0} must be {1}, not {2}", PathOf(key), wanted,
-                           Format("{0}", *found).substr(0, kMostQuoted));
+                           Format("{0}", *found).substr(0, kMaxQuoted));
   }
 
   const json::Object* object_;

@@ -7,7 +7,7 @@
 
 #include "llvm/ADT/StringMap.h"
 #include "profiler/report/text.h"
-#include "schema/error.h"
+#include "schema/support/error.h"
 
 namespace memplan {
 namespace {

@@ -8,7 +8,7 @@
 #include "profiler/report/columns.h"
 #include "profiler/report/json.h"
 #include "profiler/report/text.h"
-#include "schema/error.h"
+#include "schema/support/error.h"
 
 namespace memplan {
 namespace {

@@ -1,6 +1,6 @@
 // What the bytes that are live at one moment belong to.
 
-const kMostShares = 6;
+const kMaxShares = 6;
 
 // Calls choose({field, key}) when a group is clicked.
 function showBreakdown(scene, mark, choose) {
@@ -28,7 +28,7 @@ function showBreakdown(scene, mark, choose) {
         groupLives(live, (id) => scene.text(field, id), (id) => scene.size[id]);
     if (!groups.some(({key}) => key)) return [];
     // A row that said "1 more" might as well name it.
-    const most = kMostShares + (groups.length === kMostShares + 1);
+    const most = kMaxShares + (groups.length === kMaxShares + 1);
     const rows = groups.slice(0, most).map(({key, weight, first}) => {
       const onclick = () => choose({field, key});
       const row =

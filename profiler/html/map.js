@@ -4,7 +4,7 @@
 // a frame costs one visit to each life and each pixel, with no canvas call for
 // a rectangle.
 
-const kMostLabels = 300;
+const kMaxLabels = 300;
 
 // "#rrggbb" as an opaque pixel, in the machine's byte order.
 function pixelOf(colour) {
@@ -67,7 +67,7 @@ class MapPlot extends Plot {
         for (let x = x0; x < x1; ++x) pixels[row + x] = pixel;
       }
       if (x1 - x0 > 36 * scale && y1 - y0 > 13 * scale &&
-          roomy.length < kMostLabels) {
+          roomy.length < kMaxLabels) {
         roomy.push({id, x0, y0, x1, y1});
       }
     }

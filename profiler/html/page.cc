@@ -15,7 +15,7 @@
 #include "profiler/report/settings.h"
 #include "profiler/report/summary.h"
 #include "profiler/report/text.h"
-#include "schema/error.h"
+#include "schema/support/error.h"
 
 namespace memplan {
 namespace {
@@ -150,7 +150,7 @@ class DataWriter {
     if (!reduced) return;
     Message(Format("Rank {0} of {1}: together they have more than {2:N} "
                    "buffers. `memplan inspect --rank` writes another's page.",
-                   options.rank, plan_.rank_count(), kMostPageBuffers),
+                   options.rank, plan_.rank_count(), kMaxPageBuffers),
             false);
   }
 
@@ -268,17 +268,17 @@ llvm::Expected<std::string> PageData(const Plan& plan,
     }
   };
   show(options.rank);
-  if (lives > kMostPageBuffers) {
+  if (lives > kMaxPageBuffers) {
     return BadInput(
         "a page holds at most {0:N} buffers and this one would have {1:N}; "
         "leave out --html, or list them with `plan --buffers`",
-        kMostPageBuffers, lives);
+        kMaxPageBuffers, lives);
   }
-  for (uint32_t rank = 0; rank < plan.rank_count() && lives <= kMostPageBuffers;
+  for (uint32_t rank = 0; rank < plan.rank_count() && lives <= kMaxPageBuffers;
        ++rank) {
     show(rank);
   }
-  const bool reduced = lives > kMostPageBuffers;
+  const bool reduced = lives > kMaxPageBuffers;
   std::erase_if(programs, [&](const auto& entry) {
     return reduced && entry.second.rank != options.rank;
   });

@@ -30,9 +30,9 @@ struct PageOptions {
 
 // The table scrolls through a box that is as tall as all its rows, and browsers
 // limit a box's height.
-inline constexpr int64_t kMostPageBuffers = 250'000;
+inline constexpr int64_t kMaxPageBuffers = 250'000;
 
-// If the ranks together have more than kMostPageBuffers, the page holds only
+// If the ranks together have more than kMaxPageBuffers, the page holds only
 // `options.rank`, and says so. If that rank has more, this fails.
 llvm::Error WritePage(const Plan& plan, const PageOptions& options,
                       llvm::raw_ostream& out);

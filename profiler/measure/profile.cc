@@ -8,8 +8,8 @@
 #include "profiler/measure/tracer.h"
 #include "profiler/verify/lives.h"
 #include "runtime/comm/clock.h"
-#include "schema/error.h"
 #include "schema/limits.h"
+#include "schema/support/error.h"
 
 namespace memplan {
 namespace {

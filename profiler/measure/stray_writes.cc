@@ -216,10 +216,10 @@ class WriteWatcher final : public Observer {
 
  private:
   // Each costs the second run a read after every step.
-  static constexpr size_t kMostStrays = 8;
+  static constexpr size_t kMaxStrays = 8;
 
   void Note(const std::byte* changed) {
-    if (changed != nullptr && !blaming_ && strays_.size() < kMostStrays) {
+    if (changed != nullptr && !blaming_ && strays_.size() < kMaxStrays) {
       strays_.push_back({changed});
     }
   }

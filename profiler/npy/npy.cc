@@ -12,8 +12,8 @@
 #include "llvm/ADT/StringSet.h"
 #include "llvm/Support/Endian.h"
 #include "schema/dtype.h"
-#include "schema/error.h"
 #include "schema/limits.h"
+#include "schema/support/error.h"
 
 namespace memplan {
 namespace {

@@ -10,7 +10,7 @@
 #include "profiler/report/text.h"
 #include "profiler/verify/findings.h"
 #include "runtime/session/runner.h"
-#include "schema/error.h"
+#include "schema/support/error.h"
 
 namespace memplan {
 namespace {

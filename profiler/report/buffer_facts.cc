@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "schema/error.h"
+#include "schema/support/error.h"
 
 namespace memplan {
 namespace {

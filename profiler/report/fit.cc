@@ -7,7 +7,7 @@
 #include "profiler/report/settings.h"
 #include "profiler/report/text.h"
 #include "runtime/session/names.h"
-#include "schema/error.h"
+#include "schema/support/error.h"
 
 namespace memplan {
 namespace {

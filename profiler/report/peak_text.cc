@@ -5,7 +5,7 @@
 #include "llvm/ADT/StringExtras.h"
 #include "profiler/report/columns.h"
 #include "profiler/report/text.h"
-#include "schema/error.h"
+#include "schema/support/error.h"
 
 namespace memplan {
 namespace {

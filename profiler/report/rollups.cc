@@ -8,8 +8,8 @@
 #include <utility>
 
 #include "llvm/ADT/StringExtras.h"
-#include "schema/error.h"
 #include "schema/limits.h"
+#include "schema/support/error.h"
 
 namespace memplan {
 namespace {

@@ -5,8 +5,8 @@
 #include "llvm/ADT/StringExtras.h"
 #include "profiler/report/columns.h"
 #include "runtime/session/names.h"
-#include "schema/error.h"
 #include "schema/limits.h"
+#include "schema/support/error.h"
 
 namespace memplan {
 namespace {

@@ -8,8 +8,8 @@
 #include "profiler/report/settings.h"
 #include "profiler/verify/verify.h"
 #include "runtime/session/names.h"
-#include "schema/error.h"
 #include "schema/limits.h"
+#include "schema/support/error.h"
 #include "schema/targets.h"
 
 namespace memplan {

@@ -10,8 +10,8 @@
 #include "profiler/report/settings.h"
 #include "profiler/verify/verify.h"
 #include "runtime/session/names.h"
-#include "schema/error.h"
 #include "schema/rewrites.h"
+#include "schema/support/error.h"
 
 namespace memplan {
 namespace {

@@ -5,14 +5,14 @@
 #include <utility>
 #include <vector>
 
-#include "schema/error.h"
+#include "schema/support/error.h"
 
 namespace memplan {
 
 // What is wrong with a plan: the first few faults, in words.
 class Findings {
  public:
-  static constexpr size_t kMost = 20;
+  static constexpr size_t kMax = 20;
 
   template <typename... Values>
   void Add(const char* format, Values&&... values) {
@@ -27,7 +27,7 @@ class Findings {
   // Goes before each later message.
   void set_prefix(std::string prefix) { prefix_ = std::move(prefix); }
 
-  bool full() const { return messages_.size() == kMost; }
+  bool full() const { return messages_.size() == kMax; }
   const std::vector<std::string>& messages() const { return messages_; }
 
  private:

@@ -1,7 +1,7 @@
 #include "profiler/verify/named_groups.h"
 
 #include "llvm/ADT/StringExtras.h"
-#include "schema/error.h"
+#include "schema/support/error.h"
 
 namespace memplan {
 

@@ -304,15 +304,15 @@ class DeadlockCheck {
       rank = other;
     }
     chain.erase(chain.begin(), std::ranges::find(chain, rank));
-    constexpr size_t kMostShown = 16;
+    constexpr size_t kMaxShown = 16;
     std::string cycle;
-    for (size_t i = 0; i < std::min(chain.size(), kMostShown); ++i) {
+    for (size_t i = 0; i < std::min(chain.size(), kMaxShown); ++i) {
       cycle +=
           Where(chain[i]) + (i == 0 ? " waits for " : ", which waits for ");
     }
-    if (chain.size() > kMostShown) {
+    if (chain.size() > kMaxShown) {
       cycle += Format("{0} more in turn, the last of them for ",
-                      chain.size() - kMostShown);
+                      chain.size() - kMaxShown);
     }
     findings_.Add("the waits are circular: {0}rank {1}", cycle, rank);
   }

@@ -54,7 +54,7 @@ constexpr OwnKernel kOwnKernels[] = {
      AttentionBackwardWorkspaceBytes}};
 
 // A graph unrolls loops, and takes device memory for each launch.
-constexpr int64_t kMostStepsInGraph = 32768;
+constexpr int64_t kMaxStepsInGraph = 32768;
 
 // Host memory that the device can write.
 struct Mailbox {
@@ -76,10 +76,10 @@ class GraphCache {
 
   // See ProgramCounts::bindings.
   void Reserve(uint32_t bindings) {
-    constexpr size_t kMostGraphs = 256;
+    constexpr size_t kMaxGraphs = 256;
     // The step, the weights, the state and the workspace.
     constexpr size_t kFixedParts = 4;
-    slots_ = std::vector<Slot>(kMostGraphs);
+    slots_ = std::vector<Slot>(kMaxGraphs);
     wanted_.reserve(kFixedParts + bindings);
     for (Slot& slot : slots_) slot.key.reserve(kFixedParts + bindings);
   }
@@ -231,7 +231,7 @@ class CudaBackend final : public Backend {
     const Step& step = steps_[call.step];
     if (step.kernel == nullptr) return {};
     const Gpu::Scope scope(gpu_);
-    if (streams_.capturing() && ++captured_steps_ > kMostStepsInGraph) {
+    if (streams_.capturing() && ++captured_steps_ > kMaxStepsInGraph) {
       return {Code::kBackendFailed, "it would have too many steps"};
     }
     const Context context = ContextOf(call);

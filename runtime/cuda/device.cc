@@ -88,7 +88,7 @@ class CudaDevice final : public Device {
   Stream stream_;
 };
 
-constexpr int kMostGpus = 64;
+constexpr int kMaxGpus = 64;
 
 // The calling thread's GPU. A thread without one gets one, so that what it
 // allocates lies there; the processes that a launcher started on a host take
@@ -118,14 +118,14 @@ Status OpenGpu(std::optional<int> wanted, Device*& device) {
   }
   int ordinal = wanted.value_or(0);
   if (!wanted) MEMPLAN_TRY(ChooseGpu(count, ordinal));
-  if (ordinal >= std::min(count, kMostGpus)) {
+  if (ordinal >= std::min(count, kMaxGpus)) {
     return {Code::kBadArgument, "no visible GPU has that number"};
   }
   // Instances may be created on several threads at once.
   static std::mutex opening;
   const std::scoped_lock lock(opening);
   // Never destroyed: at exit, the CUDA runtime may have gone first.
-  static std::array<CudaDevice*, kMostGpus> opened = {};
+  static std::array<CudaDevice*, kMaxGpus> opened = {};
   if (opened[ordinal] == nullptr) {
     auto fresh = std::make_unique<CudaDevice>();
     MEMPLAN_TRY(fresh->Open(ordinal));
@@ -158,8 +158,8 @@ const memplan_backend* memplan_cuda_backend() {
 
 const memplan_backend* memplan_cuda_backend_on(int32_t device) {
   static constexpr auto kHandles = [] {
-    std::array<memplan_backend, memplan::cuda::kMostGpus> handles = {};
-    for (int i = 0; i < memplan::cuda::kMostGpus; ++i) {
+    std::array<memplan_backend, memplan::cuda::kMaxGpus> handles = {};
+    for (int i = 0; i < memplan::cuda::kMaxGpus; ++i) {
       handles[i] = memplan::api::DeviceBackend(memplan::cuda::OpenGpu, i);
     }
     return handles;

@@ -7,8 +7,8 @@
 #include "runtime/comm/clock.h"
 #include "runtime/serve/token_inputs.h"
 #include "schema/decoder_ports.h"
-#include "schema/digest.h"
-#include "schema/error.h"
+#include "schema/support/digest.h"
+#include "schema/support/error.h"
 
 namespace memplan {
 namespace {

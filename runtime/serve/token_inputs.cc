@@ -2,7 +2,7 @@
 
 #include <utility>
 
-#include "schema/error.h"
+#include "schema/support/error.h"
 
 namespace memplan {
 namespace {

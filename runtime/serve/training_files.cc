@@ -10,10 +10,10 @@
 #include "llvm/Support/Endian.h"
 #include "llvm/Support/JSON.h"
 #include "runtime/serve/training_state.h"
-#include "schema/digest.h"
-#include "schema/error.h"
 #include "schema/limits.h"
-#include "schema/safetensors/safetensors.h"
+#include "schema/support/digest.h"
+#include "schema/support/error.h"
+#include "schema/support/safetensors.h"
 #include "schema/weights_stamp.h"
 
 namespace memplan {

@@ -10,8 +10,8 @@
 
 #include "llvm/ADT/StringMap.h"
 #include "runtime/session/port_part.h"
-#include "schema/digest.h"
-#include "schema/error.h"
+#include "schema/support/digest.h"
+#include "schema/support/error.h"
 
 namespace memplan {
 namespace {

@@ -10,7 +10,7 @@
 #include "runtime/session/port_part.h"
 #include "runtime/session/session.h"
 #include "schema/decoder_ports.h"
-#include "schema/error.h"
+#include "schema/support/error.h"
 
 namespace memplan {
 namespace {

@@ -9,7 +9,7 @@
 
 #include "runtime/loader/loader.h"
 #include "runtime/session/names.h"
-#include "schema/error.h"
+#include "schema/support/error.h"
 
 namespace memplan {
 

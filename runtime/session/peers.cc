@@ -6,7 +6,7 @@
 #include <utility>
 
 #include "runtime/session/names.h"
-#include "schema/error.h"
+#include "schema/support/error.h"
 
 namespace memplan {
 namespace {

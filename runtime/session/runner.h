@@ -13,7 +13,7 @@
 #include "runtime/session/interface.h"
 #include "runtime/session/local_ranks.h"
 #include "runtime/session/session.h"
-#include "schema/error.h"
+#include "schema/support/error.h"
 
 namespace memplan {
 

@@ -6,8 +6,8 @@
 #include "runtime/core/executor.h"
 #include "runtime/session/port_part.h"
 #include "schema/decoder_ports.h"
-#include "schema/digest.h"
-#include "schema/error.h"
+#include "schema/support/digest.h"
+#include "schema/support/error.h"
 #include "schema/weights_stamp.h"
 
 namespace memplan {

@@ -1,7 +1,7 @@
 # Every build compiles the targets. Only that of scripts/fuzz links them.
 memplan_library(memplan_fuzz_targets . memplan_driver memplan_gate memplan_html memplan_npy)
 target_sources(memplan_fuzz_targets PRIVATE ${PROJECT_SOURCE_DIR}/cli/token_text.cc)
-memplan_library(memplan_fuzz_mutators mutators memplan_offline PkgConfig::flatbuffers)
+memplan_library(memplan_fuzz_mutators mutators memplan_support PkgConfig::flatbuffers)
 target_compile_definitions(memplan_fuzz_mutators PRIVATE
   MEMPLAN_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 target_link_libraries(memplan_fuzz_targets PUBLIC memplan_fuzz_mutators)

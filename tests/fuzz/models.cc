@@ -11,15 +11,15 @@
 #include "planner/driver/list_input.h"
 #include "planner/hosts/executorch/program_generated.h"
 #include "planner/import/tflite/model_generated.h"
-#include "schema/error.h"
+#include "schema/support/error.h"
 #include "tests/fuzz/mutators/mutators.h"
 #include "tests/fuzz/targets.h"
 
 namespace memplan::fuzz {
 namespace {
 
-constexpr int64_t kMostDataBytes = 1 << 16;
-constexpr uint32_t kMostReportedRanks = 256;
+constexpr int64_t kMaxDataBytes = 1 << 16;
+constexpr uint32_t kMaxReportedRanks = 256;
 
 // Holds the files of one input.
 class Folder {
@@ -54,8 +54,8 @@ void Judge(llvm::Expected<Planned> planned, bool may_be_invalid = false) {
     llvm::errs() << "invalid plan: " << planned->findings[0] << '\n';
     std::abort();
   }
-  if (planned->plan.rank_count() <= kMostReportedRanks) ReportOn(planned->plan);
-  if (planned->plan.root().weights()->data_bytes() <= kMostDataBytes) {
+  if (planned->plan.rank_count() <= kMaxReportedRanks) ReportOn(planned->plan);
+  if (planned->plan.root().weights()->data_bytes() <= kMaxDataBytes) {
     llvm::consumeError(planned->weights.Write(llvm::nulls()));
   }
 }
@@ -77,7 +77,7 @@ void PlanPath(const std::string& path, const PlanOptions& options,
 std::string ContentsOf(const llvm::json::Value& value) {
   if (const auto text = value.getAsString()) return text->str();
   if (const auto size = value.getAsInteger()) {
-    return std::string(std::clamp<int64_t>(*size, 0, kMostDataBytes), '\0');
+    return std::string(std::clamp<int64_t>(*size, 0, kMaxDataBytes), '\0');
   }
   return Format("{0}", value);
 }
@@ -192,7 +192,7 @@ extern "C" int FuzzConfig(const uint8_t* data, size_t size) {
       const uint64_t length = header.size();
       folder.Write(index != nullptr ? "part" : "model.safetensors",
                    std::string(reinterpret_cast<const char*>(&length), 8) +
-                       header + std::string(kMostDataBytes, '\0'));
+                       header + std::string(kMaxDataBytes, '\0'));
     }
     if (const auto* const settings = parts->getObject("settings")) {
       for (const auto& [name, value] : *settings) {

@@ -17,7 +17,7 @@
 #include "runtime/core/executor.h"
 #include "runtime/cpu/cpu_backend.h"
 #include "runtime/session/interface.h"
-#include "schema/digest.h"
+#include "schema/support/digest.h"
 #include "tests/fuzz/mutators/mutators.h"
 #include "tests/fuzz/targets.h"
 
@@ -26,10 +26,10 @@ namespace {
 
 // A valid plan may ask for any amount of memory and time. These keep runs
 // short.
-constexpr int64_t kMostRunBytes = 4 << 20;
-constexpr double kMostOperandElements = 1 << 14;
-constexpr double kMostRunElements = 1 << 19;
-constexpr double kMostIterations = 1 << 12;
+constexpr int64_t kMaxRunBytes = 4 << 20;
+constexpr double kMaxOperandElements = 1 << 14;
+constexpr double kMaxRunElements = 1 << 19;
+constexpr double kMaxIterations = 1 << 12;
 constexpr Status kTooMuchWork = {Code::kBadArgument, "too much work"};
 
 // Regions of exactly the size asked for. While a step runs, ASan lets it touch
@@ -66,7 +66,7 @@ class FencedMemory final : public Observer {
       }
       elements_left_ -= elements;
       // An empty operand's other extents are a kernel's to ignore.
-      if (elements > kMostOperandElements && operand.data != nullptr) {
+      if (elements > kMaxOperandElements && operand.data != nullptr) {
         return kTooMuchWork;
       }
     }
@@ -115,8 +115,8 @@ class FencedMemory final : public Observer {
 
   Random* random_;
   std::vector<Region> regions_;
-  int64_t bytes_left_ = kMostRunBytes;
-  double elements_left_ = kMostRunElements;
+  int64_t bytes_left_ = kMaxRunBytes;
+  double elements_left_ = kMaxRunElements;
 };
 
 // Lets one rank run alone.
@@ -152,7 +152,7 @@ bool LoopsAreShort(const Program& program) {
     if (variable.kind() != fb::VariableKind::kLoopIndex) continue;
     iterations *= static_cast<double>(variable.count());
   }
-  return iterations <= kMostIterations;
+  return iterations <= kMaxIterations;
 }
 
 void RunRank(const Plan& plan, uint32_t rank, Random& random) {

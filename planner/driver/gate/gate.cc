@@ -7,7 +7,7 @@
 #include "profiler/gate/baseline.h"
 #include "profiler/report/summary.h"
 #include "profiler/report/text.h"
-#include "schema/error.h"
+#include "schema/support/error.h"
 
 namespace memplan {
 namespace {

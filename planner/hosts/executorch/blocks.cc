@@ -7,7 +7,7 @@
 #include <utility>
 
 #include "profiler/verify/findings.h"
-#include "schema/error.h"
+#include "schema/support/error.h"
 
 namespace memplan::pte {
 namespace {

@@ -6,7 +6,7 @@
 
 #include "llvm/ADT/BitVector.h"
 #include "llvm/ADT/STLExtras.h"
-#include "schema/error.h"
+#include "schema/support/error.h"
 
 namespace memplan::pte {
 namespace {
@@ -14,8 +14,8 @@ namespace {
 using Tensors = llvm::SmallVector<uint32_t, 2>;
 using Kind = Instruction::Kind;
 
-constexpr size_t kMostOpenJumps = 256;
-constexpr size_t kMostFindings = 20;
+constexpr size_t kMaxOpenJumps = 256;
+constexpr size_t kMaxFindings = 20;
 
 // The write that destroyed a value.
 struct Loss {
@@ -107,7 +107,7 @@ class Walk {
   }
 
   void Report(std::string finding) {
-    if (flow_.findings.size() < kMostFindings &&
+    if (flow_.findings.size() < kMaxFindings &&
         !llvm::is_contained(flow_.findings, finding)) {
       flow_.findings.push_back(std::move(finding));
     }
@@ -187,8 +187,8 @@ class Walk {
       }
       position_ = next;
       MEMPLAN_RETURN_IF_ERROR(budget_.Check(1));
-      if (waiting.size() > kMostOpenJumps) {
-        return BadInput("its jumps nest more than {0} deep", kMostOpenJumps);
+      if (waiting.size() > kMaxOpenJumps) {
+        return BadInput("its jumps nest more than {0} deep", kMaxOpenJumps);
       }
     }
   }

@@ -10,9 +10,9 @@
 #include "llvm/Support/Endian.h"
 #include "planner/hosts/executorch/operators.h"
 #include "planner/hosts/executorch/program_generated.h"
-#include "schema/digest.h"
-#include "schema/error.h"
 #include "schema/limits.h"
+#include "schema/support/digest.h"
+#include "schema/support/error.h"
 
 namespace memplan::pte {
 namespace {
@@ -74,8 +74,8 @@ bool HasFieldAfter(const T& table, flatbuffers::voffset_t last) {
   const uint8_t* const vtable = AsTable(table).GetVTable();
   const size_t end = llvm::support::endian::read16le(vtable);
   // A damaged table may claim thousands.
-  constexpr size_t kMost = 64;
-  for (size_t field = last + 2; field < std::min(end, kMost); field += 2) {
+  constexpr size_t kMax = 64;
+  for (size_t field = last + 2; field < std::min(end, kMax); field += 2) {
     if (llvm::support::endian::read16le(vtable + field) != 0) return true;
   }
   return false;

@@ -14,8 +14,8 @@
 #include "planner/hosts/executorch/executorch.h"
 #include "planner/hosts/executorch/program.h"
 #include "planner/hosts/executorch/reader.h"
-#include "schema/error.h"
 #include "schema/limits.h"
+#include "schema/support/error.h"
 
 namespace memplan::pte {
 namespace {

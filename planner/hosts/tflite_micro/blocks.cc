@@ -7,7 +7,7 @@
 #include "planner/hosts/tflite_micro/kernels.h"
 #include "planner/import/tflite/model_generated.h"
 #include "planner/placement/problem.h"
-#include "schema/error.h"
+#include "schema/support/error.h"
 
 namespace memplan::tflite {
 namespace {

@@ -5,8 +5,8 @@
 #include <utility>
 
 #include "planner/hosts/tflite_micro/kernels.h"
-#include "schema/error.h"
 #include "schema/limits.h"
+#include "schema/support/error.h"
 
 namespace memplan::tflite {
 namespace {

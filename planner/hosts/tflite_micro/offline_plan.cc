@@ -4,7 +4,7 @@
 
 #include "llvm/Support/Endian.h"
 #include "planner/import/tflite/model_generated.h"
-#include "schema/error.h"
+#include "schema/support/error.h"
 
 namespace memplan::tflite {
 namespace {

@@ -15,8 +15,8 @@
 #include "planner/hosts/tflite_micro/blocks.h"
 #include "planner/hosts/tflite_micro/tflite_micro.h"
 #include "planner/import/tflite/model_generated.h"
-#include "schema/error.h"
 #include "schema/limits.h"
+#include "schema/support/error.h"
 
 namespace memplan::tflite {
 namespace {

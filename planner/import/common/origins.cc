@@ -1,7 +1,7 @@
 #include "planner/import/common/origins.h"
 
 #include "llvm/ADT/STLExtras.h"
-#include "schema/error.h"
+#include "schema/support/error.h"
 
 namespace memplan {
 

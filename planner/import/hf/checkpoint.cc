@@ -9,8 +9,8 @@
 #include "planner/import/hf/json_fields.h"
 #include "runtime/math/element.h"
 #include "schema/decoder_ports.h"
-#include "schema/error.h"
 #include "schema/limits.h"
+#include "schema/support/error.h"
 
 namespace memplan::hf {
 

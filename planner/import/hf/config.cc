@@ -7,7 +7,7 @@
 #include "planner/import/hf/readers.h"
 #include "planner/models/families.h"
 #include "planner/models/recipe.h"
-#include "schema/text_limit.h"
+#include "schema/support/text_limit.h"
 
 namespace memplan::hf {
 namespace {
@@ -101,14 +101,14 @@ constexpr std::pair<const char*, const char*> kForeignSizeKeys[] = {
 
 // For a size that the file lacks.
 void RefuseMisspelling(const JsonField& root, llvm::StringRef key) {
-  constexpr unsigned kMostSlips = 2;
+  constexpr unsigned kMaxSlips = 2;
   llvm::SmallVector<llvm::StringRef> foreign;
   for (const auto& [size, others] : kForeignSizeKeys) {
     if (key == size) llvm::StringRef(others).split(foreign, ' ');
   }
   for (const std::string& given : root.Keys()) {
-    if (key.edit_distance(llvm::StringRef(given).lower(), true, kMostSlips) <=
-            kMostSlips ||
+    if (key.edit_distance(llvm::StringRef(given).lower(), true, kMaxSlips) <=
+            kMaxSlips ||
         llvm::is_contained(foreign, given)) {
       Refuse(
           "it has '{0}' but no '{1}', for which transformers would take a "

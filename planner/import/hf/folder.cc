@@ -9,7 +9,7 @@
 #include "llvm/Support/Path.h"
 #include "planner/import/hf/readers.h"
 #include "schema/decoder_ports.h"
-#include "schema/error.h"
+#include "schema/support/error.h"
 
 namespace memplan::hf {
 namespace {
@@ -170,10 +170,10 @@ void CheckPackedSizes(const models::Quantization& method,
         method.method, kSizeAloneAdvice);
   }
   // Formats add tables and shapes that no method's description counts.
-  constexpr int64_t kMostExtraBytes = 2048;
+  constexpr int64_t kMaxExtraBytes = 2048;
   for (const PackedMatrix& matrix : packed) {
     const int64_t implied = QuantizedBytes(method, matrix.shape);
-    if (std::abs(matrix.bytes - implied) > implied / 20 + kMostExtraBytes) {
+    if (std::abs(matrix.bytes - implied) > implied / 20 + kMaxExtraBytes) {
       Refuse(
           "the checkpoint has {0:N} bytes for '{1}', but its {2} settings "
           "imply {3:N}; {4}",

@@ -4,7 +4,7 @@
 #include <cmath>
 #include <limits>
 
-#include "schema/text_limit.h"
+#include "schema/support/text_limit.h"
 
 namespace memplan::hf {
 namespace {

@@ -65,9 +65,9 @@ class ModulePatterns {
  private:
   // Takes the part of Python's syntax that POSIX's can express.
   void AddExpression(const JsonField& item, llvm::StringRef python) {
-    constexpr size_t kMostExpressions = 256;
+    constexpr size_t kMaxExpressions = 256;
     constexpr size_t kLongest = 512;
-    if (expressions_.size() == kMostExpressions || python.size() > kLongest ||
+    if (expressions_.size() == kMaxExpressions || python.size() > kLongest ||
         python.contains('{')) {
       RefuseToSize(item);
     }

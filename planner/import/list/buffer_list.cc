@@ -13,9 +13,9 @@
 #include "llvm/Support/ConvertUTF.h"
 #include "planner/import/list/cells.h"
 #include "planner/import/list/csv_reader.h"
-#include "schema/error.h"
 #include "schema/limits.h"
-#include "schema/text_limit.h"
+#include "schema/support/error.h"
+#include "schema/support/text_limit.h"
 
 namespace memplan {
 namespace {

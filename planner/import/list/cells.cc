@@ -9,8 +9,8 @@
 #include "llvm/ADT/SmallVector.h"
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/JSON.h"
-#include "schema/error.h"
 #include "schema/limits.h"
+#include "schema/support/error.h"
 
 namespace memplan {
 namespace {

@@ -1,6 +1,6 @@
 #include "planner/import/list/csv_reader.h"
 
-#include "schema/error.h"
+#include "schema/support/error.h"
 
 namespace memplan {
 

@@ -3,8 +3,8 @@
 #include "llvm/ADT/StringMap.h"
 #include "planner/import/onnx/model.h"
 #include "planner/import/onnx/type.h"
-#include "schema/digest.h"
 #include "schema/limits.h"
+#include "schema/support/digest.h"
 
 namespace memplan::onnx {
 namespace {

@@ -6,7 +6,7 @@
 #include "planner/import/onnx/call.h"
 #include "planner/import/onnx/dimensions.h"
 #include "planner/import/onnx/scope.h"
-#include "schema/digest.h"
+#include "schema/support/digest.h"
 
 namespace memplan::onnx {
 

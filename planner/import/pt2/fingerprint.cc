@@ -3,7 +3,7 @@
 
 #include "llvm/ADT/STLExtras.h"
 #include "planner/import/pt2/program.h"
-#include "schema/digest.h"
+#include "schema/support/digest.h"
 
 namespace memplan::pt2 {
 namespace {

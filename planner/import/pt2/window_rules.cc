@@ -102,10 +102,10 @@ void FilterGradient(AtenCall& call, ConvOptions options, const Tensor& wide,
   };
   // Many groups would be many steps. Their filters are small, so one step finds
   // each image's share, as a group of its own, and another sums the shares.
-  constexpr int64_t kMostGroupSteps = 32;
+  constexpr int64_t kMaxGroupSteps = 32;
   const auto images = regroup(wide, batch * groups, inputs);
   const auto filters = regroup(narrow, batch * dw.shape[0], 1);
-  if (groups > kMostGroupSteps && batch > 0 && images && filters) {
+  if (groups > kMaxGroupSteps && batch > 0 && images && filters) {
     const Tensor shares =
         call.Temporary(AccumulatorType(dw.dtype), WithAxis(dw.shape, 0, batch));
     Dims shape = dw.shape;
@@ -115,8 +115,8 @@ void FilterGradient(AtenCall& call, ConvOptions options, const Tensor& wide,
                Transpose(ViewAs(shares, shape), 0, 1));
     return call.Reduce(Reduction::kSum, shares, {0}, dw);
   }
-  constexpr int64_t kMostGroups = 1 << 16;
-  Require(groups <= kMostGroups);
+  constexpr int64_t kMaxGroups = 1 << 16;
+  Require(groups <= kMaxGroups);
   const int64_t outputs = dw.shape[0] / groups;
   for (int64_t i = 0; i < groups; ++i) {
     FittedConv(call, options,

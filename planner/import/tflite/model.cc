@@ -7,8 +7,8 @@
 #include "llvm/ADT/STLExtras.h"
 #include "llvm/Support/JSON.h"
 #include "planner/import/tflite/model_generated.h"
-#include "schema/error.h"
 #include "schema/ops/primitives.h"
+#include "schema/support/error.h"
 
 namespace memplan::tflite {
 namespace {

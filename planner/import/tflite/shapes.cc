@@ -6,7 +6,7 @@
 #include "llvm/Support/MathExtras.h"
 #include "planner/import/tflite/model.h"
 #include "planner/import/tflite/model_generated.h"
-#include "schema/error.h"
+#include "schema/support/error.h"
 
 namespace memplan::tflite {
 namespace {

@@ -42,7 +42,7 @@ Tensor WeightOfTarget(DecoderBuilder& build, const Tensor& targets) {
       build.Apply(Function::kNe, {targets, kIgnoredTarget}, DType::kBool),
       {0, 1}, count);
   return build.Compute(
-      ".weight", WideFloat(build.recipe.dtype), {},
+      ".weight", AccumulatorType(build.recipe.dtype), {},
       1 / Pointwise(Function::kMaximum, {SumOverTokens(build, count), 1}));
 }
 
@@ -55,7 +55,7 @@ Tensor AddLoss(DecoderBuilder& build, const Tensor& logits,
                const Tensor& total) {
   build.Enter("loss", "cross_entropy");
   const ProcessGroup& tp = build.mesh.tp;
-  const DType wide = WideFloat(build.recipe.dtype);
+  const DType wide = AccumulatorType(build.recipe.dtype);
   const int64_t width = logits.shape[2];
   const auto over_vocabulary = [&](Reduction reduction, const Tensor& x) {
     const Tensor own = build.New(".per_token", wide, targets.shape);

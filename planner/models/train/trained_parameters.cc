@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "schema/decoder_ports.h"
-#include "schema/error.h"
+#include "schema/support/error.h"
 
 namespace memplan::models {
 namespace {
@@ -20,7 +20,7 @@ std::string UnitNameOf(llvm::StringRef parameter) {
 
 llvm::Error ReadShard(const Model& model, const FsdpUnit& unit, uint32_t shard,
                       ByteSink sink) {
-  const DType dtype = WideFloat(model.recipe.dtype);
+  const DType dtype = AccumulatorType(model.recipe.dtype);
   const int64_t width = ElementBytes(dtype);
   const int64_t bytes = unit.size / model.mesh.shard.size * width;
   // In bytes of the whole unit.
@@ -69,9 +69,10 @@ std::vector<FsdpUnit> MakeUnits(DecoderBuilder& build) {
   std::vector<FsdpUnit> units = std::move(build.stage.units);
   for (FsdpUnit& unit : units) {
     unit.LayOut(shards);
-    unit.master = build.New(unit.name + decoder_ports::kMasterSuffix,
-                            WideFloat(build.recipe.dtype), {unit.size / shards},
-                            BufferRole::kParameter, Space::kState);
+    unit.master =
+        build.New(unit.name + decoder_ports::kMasterSuffix,
+                  AccumulatorType(build.recipe.dtype), {unit.size / shards},
+                  BufferRole::kParameter, Space::kState);
     build.graph().storages.back().shard_contents =
         [model = build.stage.model, shared = std::make_shared<const FsdpUnit>(
                                         unit)](uint32_t shard, ByteSink sink) {

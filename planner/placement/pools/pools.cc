@@ -12,7 +12,7 @@ namespace memplan {
 namespace {
 
 // Free buffers. About 20 always finish; up to here, many problems do.
-constexpr size_t kMostToEnumerate = 48;
+constexpr size_t kMaxToEnumerate = 48;
 constexpr size_t kFewestForAThread = 100'000;
 
 // With all buffers live at once, no step below lets two share.
@@ -59,7 +59,7 @@ class PoolPlanner {
                             .arenas);
     }
     const bool small = assignment_.last() > 0 && !assignment_.free.empty() &&
-                       assignment_.free.size() <= kMostToEnumerate;
+                       assignment_.free.size() <= kMaxToEnumerate;
     const bool may_retry =
         !assignment_.free.empty() && assignment_.CapacityFrom(0).has_value();
     PoolLayout layout = Fill(FillAim::kWorth, small || may_retry);

@@ -134,9 +134,9 @@ class Fitter {
   Arenas arenas_ = Arenas(1);
 };
 
-constexpr size_t kMostToSplitExactly = 16;
+constexpr size_t kMaxToSplitExactly = 16;
 // Beyond this, trying every arena for every buffer is no longer near-linear.
-constexpr size_t kMostArenasToCompare = 32;
+constexpr size_t kMaxArenasToCompare = 32;
 
 std::pair<int64_t, size_t> Cost(const Arenas& arenas) {
   return {TotalBytes(arenas), arenas.size()};
@@ -217,7 +217,7 @@ Arenas SplitGreedily(Packer& packer, const Arena& whole, int64_t cap_bytes) {
         OrderBy(problem, whole.ids, area)}) {
     for (const ArenaChoice choice :
          {ArenaChoice::kFirst, ArenaChoice::kLeastGrowth}) {
-      if (choice != ArenaChoice::kFirst && best.size() > kMostArenasToCompare) {
+      if (choice != ArenaChoice::kFirst && best.size() > kMaxArenasToCompare) {
         continue;
       }
       Arenas arenas =
@@ -329,7 +329,7 @@ Packed PackUnderCap(Packer& packer, Ids ids, const Room& room,
   if (whole.arenas[0].size_bytes <= *room.cap_bytes) return whole;
 
   Arenas arenas = SplitGreedily(packer, whole.arenas[0], *room.cap_bytes);
-  if (count <= kMostToSplitExactly) {
+  if (count <= kMaxToSplitExactly) {
     Divider(packer, *room.cap_bytes, arenas).Visit(0, 0, 0);
   }
   if (!goal_bytes || TotalBytes(arenas) > *goal_bytes || !room.Holds(arenas)) {

@@ -45,7 +45,7 @@ struct KeysAndValues {
   Choice v;
 };
 
-constexpr int kMostSourceSteps = 6;
+constexpr int kMaxSourceSteps = 6;
 
 bool HasPackedRows(const Tensor& x, int64_t width) {
   const std::optional<Runs> rows = CutIntoRuns(x, width);
@@ -93,7 +93,7 @@ Sources TraceSources(const Flow& flow, const Value& operand, int64_t width,
   Sources sources;
   Source source{operand};
   if (flow.LastsUntil(operand, last)) sources.push_back(source);
-  for (int i = 0; i < kMostSourceSteps; ++i) {
+  for (int i = 0; i < kMaxSourceSteps; ++i) {
     const Tensor later = source.x.elements;
     const std::optional<Formula> step = flow.FormulaOf(source.x);
     if (!step || flow.IsExposed(step->node) ||

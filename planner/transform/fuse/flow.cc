@@ -7,7 +7,7 @@
 #include "llvm/ADT/APFloat.h"
 #include "llvm/ADT/STLExtras.h"
 #include "planner/transform/fuse/sequence.h"
-#include "schema/error.h"
+#include "schema/support/error.h"
 
 namespace memplan::fuse {
 namespace {
@@ -61,7 +61,7 @@ std::optional<double> StoredNumber(const Storage& storage, const Tensor& x) {
 }
 
 // Keeps a search short in a graph that is one long line of copies.
-constexpr int kMostCopiesPassed = 8;
+constexpr int kMaxCopiesPassed = 8;
 
 bool IsFormula(const Node& node) {
   return (node.op == Op::kElementwise || node.op == Op::kCopy) &&
@@ -70,7 +70,7 @@ bool IsFormula(const Node& node) {
 
 Value BeforeCopies(const Flow& flow, Value x, NodeList& passed,
                    bool (*passes)(DType to, DType from)) {
-  for (int i = 0; i < kMostCopiesPassed && flow.Producer(x, Op::kCopy); ++i) {
+  for (int i = 0; i < kMaxCopiesPassed && flow.Producer(x, Op::kCopy); ++i) {
     std::optional<Formula> copy = flow.FormulaOf(x);
     if (!copy || !passes(x.elements.dtype, copy->arguments[0].elements.dtype)) {
       break;

@@ -97,7 +97,7 @@ Tensor CombineAdditive(const std::vector<Mask>& masks, Preparation& steps) {
 }
 
 // Between the product and the softmax. Each may have the scores on either side.
-constexpr int kMostScoreSteps = 6;
+constexpr int kMaxScoreSteps = 6;
 
 class ScoresMatcher {
  public:
@@ -119,7 +119,7 @@ class ScoresMatcher {
         !FindsHiddenRows(guard->arguments[0], *logits)) {
       return std::nullopt;
     }
-    std::optional<Scores> scores = Trace(*logits, kMostScoreSteps);
+    std::optional<Scores> scores = Trace(*logits, kMaxScoreSteps);
     if (!scores) return std::nullopt;
     if (finds_nans) {
       scores->guard = fb::RowGuard::kNans;

@@ -13,7 +13,7 @@ namespace memplan::fuse {
 namespace {
 
 // Sites are judged together, so dropping one can expose another.
-constexpr int kMostRounds = 6;
+constexpr int kMaxRounds = 6;
 
 // From the first node that the site replaces to its last.
 Lifetime NodesOf(const Site& site) {
@@ -125,7 +125,7 @@ void FuseEntry(Graph& graph, EntryPoint& entry, const Goal& goal,
   const Flow flow(graph, entry);
   std::vector<Site> sites = FindSites(graph, flow, before, goal, find);
   std::ranges::sort(sites, {}, &Site::last);
-  for (int round = 0; round < kMostRounds && !sites.empty(); ++round) {
+  for (int round = 0; round < kMaxRounds && !sites.empty(); ++round) {
     Trial trial = Try(flow, entry, sites, goal.alignment);
     const LiveProfile after(trial.live);
     const auto rises = [&](const Site& site) {

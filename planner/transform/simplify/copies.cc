@@ -11,7 +11,7 @@ namespace memplan {
 namespace {
 
 // Bounds the search; models have tens.
-constexpr int64_t kMostHeadGroups = 1024;
+constexpr int64_t kMaxHeadGroups = 1024;
 
 // Whether a copy made each `times` neighbouring heads of x[B,G,S,D] the same.
 bool RepeatsEachHead(const EntryPoint& entry, const UseLists& uses,
@@ -40,7 +40,7 @@ void ReadRepeatedHeadsOnce(const Graph& graph, EntryPoint& entry,
     Tensor& v = node.operands[AttentionOp::kV].tensor;
     if (ElementCount(k.shape) == 0 || ElementCount(v.shape) == 0) continue;
     const int64_t heads = k.shape[1];
-    for (int64_t groups = 1; groups <= std::min(heads / 2, kMostHeadGroups);
+    for (int64_t groups = 1; groups <= std::min(heads / 2, kMaxHeadGroups);
          ++groups) {
       const int64_t times = heads / groups;
       if (heads % groups != 0 || !RepeatsEachHead(entry, uses, k, times) ||

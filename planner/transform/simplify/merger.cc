@@ -15,8 +15,8 @@ namespace {
 
 // Of one storage, for one merge. Past it the merge is declined, so that the
 // work stays linear.
-constexpr int kMostOverlapTests = 1024;
-constexpr int kMostMergeAttempts = 4;
+constexpr int kMaxOverlapTests = 1024;
+constexpr int kMaxMergeAttempts = 4;
 
 Lifetime HullOf(Lifetime a, Lifetime b) {
   return {std::min(a.begin, b.begin), std::max(a.end, b.end)};
@@ -310,7 +310,7 @@ bool Merger::MayTouch(const std::set<Slot>& slots, Lifetime when,
   int tests = 0;
   for (auto slot = slots.lower_bound({static_cast<uint32_t>(when.begin), 0});
        slot != slots.end() && slot->first < when.end; ++slot) {
-    if (++tests > kMostOverlapTests ||
+    if (++tests > kMaxOverlapTests ||
         (!removed_[slot->first] && MayOverlap(At(*slot).tensor, x))) {
       return true;
     }
@@ -429,7 +429,7 @@ Rewritten MergeStorages(Graph graph, int64_t alignment,
     if (entry.nodes.empty()) continue;
     const int64_t peak = std::ranges::max(LiveBytes(graph, entry, alignment));
     std::set<int64_t> frozen;
-    for (int i = 0; i < kMostMergeAttempts && peak < kMaxBytes; ++i) {
+    for (int i = 0; i < kMaxMergeAttempts && peak < kMaxBytes; ++i) {
       EntryPoint merged = entry;
       std::vector<OriginId> found;
       if (MergeWithinPeak(graph, merged, alignment, peak, choose, frozen,

@@ -17,8 +17,8 @@
 namespace memplan {
 namespace {
 
-constexpr int64_t kMostEfficientSlices = 64;
-constexpr int64_t kMostSlices = 1024;
+constexpr int64_t kMaxEfficientSlices = 64;
+constexpr int64_t kMaxSlices = 1024;
 // Each node may end a stretch of each length, and each is costed node by node.
 // Longer graphs get shorter stretches, to bound that work.
 constexpr int64_t kLongestStretch = 64;
@@ -142,8 +142,8 @@ class Cover {
       const StretchCost cost = CostOf(*stretch);
       const int64_t slices =
           grain == Grain::kAny
-              ? kMostSlices
-              : std::min(cost.efficient_slices, kMostEfficientSlices);
+              ? kMaxSlices
+              : std::min(cost.efficient_slices, kMaxEfficientSlices);
       const int64_t thinnest =
           std::min(DivideUp(cost.units, slices), cost.units / 2);
       if (slices > 1 && cost.sliced_bytes > 0 &&

@@ -203,8 +203,8 @@ class NcclCommunicators {
 
 // A launch blocks, with no deadline, when the driver's queue is full. So the
 // host stays only this far ahead of the oldest transfer.
-constexpr uint64_t kMostTransfersAhead = 32;
-constexpr uint64_t kMostStepsAhead = 128;
+constexpr uint64_t kMaxTransfersAhead = 32;
+constexpr uint64_t kMaxStepsAhead = 128;
 
 // Of the types that a reduction may have.
 ncclDataType_t NcclTypeOf(DType dtype) {
@@ -323,7 +323,7 @@ class NcclTransport final : public Transport {
   Status Complete(uint32_t /*stream*/) noexcept override {
     ++steps_;
     while (retired_ < started_ &&
-           steps_ - Oldest().steps_before > kMostStepsAhead) {
+           steps_ - Oldest().steps_before > kMaxStepsAhead) {
       MEMPLAN_TRY(RetireOldest());
     }
     return watch_->Pulse();
@@ -408,7 +408,7 @@ class NcclTransport final : public Transport {
   Backend* backend_;
   NcclCommunicators* communicators_;
   Watch* watch_;
-  std::array<Enqueued, kMostTransfersAhead> ring_;
+  std::array<Enqueued, kMaxTransfersAhead> ring_;
   cuda::Event replayed_;
   uint64_t started_ = 0;
   uint64_t retired_ = 0;

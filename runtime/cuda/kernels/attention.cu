@@ -54,11 +54,10 @@ Problem DividedProblemOf(const Call& call) {
   // Three for each multiprocessor of a large GPU.
   constexpr int64_t kWantedBlocks = 384;
   constexpr int64_t kLeastKeys = 128;
-  constexpr int64_t kMostSplits = 64;
+  constexpr int64_t kMaxSplits = 64;
   if (p.queries <= kTileQueries && !p.causal && !math::HasDoubles(call)) {
     p.splits = static_cast<int>(std::clamp<int64_t>(
-        std::min(kWantedBlocks / p.tiles, p.keys / kLeastKeys), 1,
-        kMostSplits));
+        std::min(kWantedBlocks / p.tiles, p.keys / kLeastKeys), 1, kMaxSplits));
   }
   return p;
 }

@@ -43,7 +43,7 @@ struct ChainInstruction {
 // A chain as the kernel runs it: links whose values host code has given places,
 // as a compiler gives them registers. Input i starts in slot i.
 struct ChainProgram {
-  static constexpr int kMostSlots = kMaxChainInputs + kMaxChainLinks;
+  static constexpr int kMaxSlots = kMaxChainInputs + kMaxChainLinks;
 
   explicit ChainProgram(const Call& call)
       : inputs(static_cast<int>(call.operands.size()) - 1),
@@ -52,8 +52,8 @@ struct ChainProgram {
     const int first_result =
         inputs + static_cast<int>(AsSpan(call.attributes->literals()).size());
     // By the values' numbers.
-    std::array<int, kMostSlots + kMaxChainLiterals> last_reader{};
-    std::array<uint8_t, kMostSlots + kMaxChainLiterals> slot_of{};
+    std::array<int, kMaxSlots + kMaxChainLiterals> last_reader{};
+    std::array<uint8_t, kMaxSlots + kMaxChainLiterals> slot_of{};
     for (int i = 0; i < links; ++i) {
       code[i].operation = math::OperationOf(call, i);
       for (const int value : code[i].operation.arguments)
@@ -127,7 +127,7 @@ struct General {
   using Held = decltype(Numbered(
       std::make_index_sequence<static_cast<size_t>(Function::MAX) + 1>()));
   static constexpr int kWidth = 2;
-  static constexpr int kSlots = ChainProgram::kMostSlots;
+  static constexpr int kSlots = ChainProgram::kMaxSlots;
   // That a multiprocessor is to hold.
   static constexpr int kBlocks = 4;
 };

@@ -23,9 +23,9 @@ template <typename Arguments>
 Status Launch(void (*kernel)(Arguments), int64_t blocks, int threads,
               const Context& context, const Arguments& arguments) noexcept {
   static_assert(sizeof(Arguments) <= 4096);
-  constexpr int64_t kMostBlocks = int64_t{1} << 20;
+  constexpr int64_t kMaxBlocks = int64_t{1} << 20;
   const auto grid =
-      static_cast<unsigned>(std::clamp<int64_t>(blocks, 1, kMostBlocks));
+      static_cast<unsigned>(std::clamp<int64_t>(blocks, 1, kMaxBlocks));
 #ifdef __CUDACC__
   if (context.only_loads) {
     cudaFuncAttributes attributes;

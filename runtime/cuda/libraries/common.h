@@ -12,7 +12,7 @@ namespace memplan::cuda {
 // The most that one step may ask for.
 inline constexpr int64_t kLibraryWorkspaceBytes = int64_t{32} << 20;
 // The most library calls that one step may be split into.
-inline constexpr int64_t kMostLibraryCalls = 64;
+inline constexpr int64_t kMaxLibraryCalls = 64;
 // Assumed of every buffer at load, and the most that a library is promised.
 inline constexpr int64_t kBufferAlignment = 16;
 

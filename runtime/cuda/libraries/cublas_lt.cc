@@ -184,9 +184,9 @@ std::optional<Gemm> GemmOf(const Call& call) {
   Views views = ViewsOf(call);
   FoldBatchIntoRows(gemm.batch, views);
   // A batch is one dimension of the library's grids.
-  constexpr int64_t kMostMatrices = 65535;
-  if (gemm.batch_count() > kMostMatrices ||
-      gemm.call_count() > kMostLibraryCalls) {
+  constexpr int64_t kMaxMatrices = 65535;
+  if (gemm.batch_count() > kMaxMatrices ||
+      gemm.call_count() > kMaxLibraryCalls) {
     return std::nullopt;
   }
   // A row-major y is the column-major y^T = b^T a^T.

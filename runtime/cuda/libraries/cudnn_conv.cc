@@ -216,7 +216,7 @@ Status PrepareConv(const Call& call, const BackendOptions& options,
   const int64_t batch = conv->input.shape[0];
   const int64_t most_parts = conv->result == ConvResult::kFilter
                                  ? 1
-                                 : std::min(batch, kMostLibraryCalls);
+                                 : std::min(batch, kMaxLibraryCalls);
   for (int64_t parts = 1; parts <= most_parts; ++parts) {
     if (batch % parts != 0) continue;
     auto candidate =

@@ -31,9 +31,9 @@ MEMPLAN_TAG(cudnnBackendNumericalNote_t, CUDNN_TYPE_NUMERICAL_NOTE);
 MEMPLAN_TAG(cudnnBackendBehaviorNote_t, CUDNN_TYPE_BEHAVIOR_NOTE);
 #undef MEMPLAN_TAG
 
-constexpr size_t kMostAddresses = 16;
+constexpr size_t kMaxAddresses = 16;
 // More than there are of either kind.
-constexpr size_t kMostNotes = 32;
+constexpr size_t kMaxNotes = 32;
 
 // Gives the part of `values` that the attribute has; none on failure.
 template <typename T>
@@ -54,7 +54,7 @@ bool KeepsRules(cudnnBackendDescriptor_t config, const EngineRules& rules) {
           .empty()) {
     return false;
   }
-  std::array<cudnnBackendNumericalNote_t, kMostNotes> numerics{};
+  std::array<cudnnBackendNumericalNote_t, kMaxNotes> numerics{};
   for (const auto note : Read<cudnnBackendNumericalNote_t>(
            engine.get(), CUDNN_ATTR_ENGINE_NUMERICAL_NOTE, numerics)) {
     if (note != CUDNN_NUMERICAL_NOTE_STRICT_NAN_PROP &&
@@ -62,7 +62,7 @@ bool KeepsRules(cudnnBackendDescriptor_t config, const EngineRules& rules) {
       return false;
     }
   }
-  std::array<cudnnBackendBehaviorNote_t, kMostNotes> behaviour{};
+  std::array<cudnnBackendBehaviorNote_t, kMaxNotes> behaviour{};
   return rules.compiles ||
          std::ranges::count(
              Read<cudnnBackendBehaviorNote_t>(
@@ -292,7 +292,7 @@ bool CudnnGraph::Adopt(cudnnBackendDescriptor_t config,
 }
 
 CudnnGraph::Outcome CudnnGraph::Build(const EngineRules& rules) {
-  assert(bound_ids_.size() + numbers_.size() <= kMostAddresses);
+  assert(bound_ids_.size() + numbers_.size() <= kMaxAddresses);
   bound_ids_.insert(bound_ids_.end(), number_ids_.begin(), number_ids_.end());
   cudnnBackendDescriptor_t graph =
       Add(CUDNN_BACKEND_OPERATIONGRAPH_DESCRIPTOR,
@@ -342,7 +342,7 @@ CudnnGraph::Outcome CudnnGraph::Build(const EngineRules& rules) {
 Status CudnnGraph::Launch(std::span<std::byte* const> addresses,
                           std::byte* workspace,
                           cudaStream_t stream) const noexcept {
-  std::array<std::byte*, kMostAddresses> all{};
+  std::array<std::byte*, kMaxAddresses> all{};
   auto* next = std::ranges::copy(addresses, all.data()).out;
   for (const float& number : numbers_) {
     *next++ = reinterpret_cast<std::byte*>(const_cast<float*>(&number));

@@ -19,8 +19,8 @@
 #include "runtime/serve/generation.h"
 #include "runtime/serve/training_state.h"
 #include "runtime/session/port_part.h"
-#include "schema/digest.h"
-#include "schema/error.h"
+#include "schema/support/digest.h"
+#include "schema/support/error.h"
 
 namespace memplan::api {
 namespace {

@@ -30,10 +30,10 @@ void Collect(Value& value, const std::string& key, Places& places) {
 
 // Keeps a copy of `value`, and returns one that was kept under the same key.
 Value Trade(const std::string& key, const Value& value, Random& random) {
-  constexpr size_t kMostKept = 64;
+  constexpr size_t kMaxKept = 64;
   static std::map<std::string, std::vector<Value>> kept;
   std::vector<Value>& values = kept[key];
-  if (values.size() < kMostKept) values.emplace_back(nullptr);
+  if (values.size() < kMaxKept) values.emplace_back(nullptr);
   Value& slot = values.back() == nullptr ? values.back() : Pick(values, random);
   slot = value;
   return Pick(values, random);

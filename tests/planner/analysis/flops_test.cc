@@ -1,7 +1,7 @@
 #include <gtest/gtest.h>
 
-#include "tests/support/test_graph.h"
 #include "planner/analysis/counts.h"
+#include "tests/support/test_graph.h"
 
 namespace memplan {
 namespace {

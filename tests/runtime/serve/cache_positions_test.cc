@@ -4,10 +4,10 @@
 
 #include <array>
 
-#include "runtime/session/runner.h"
 #include "planner/import/hf/config.h"
 #include "planner/models/decoder.h"
-#include "schema/error.h"
+#include "runtime/session/runner.h"
+#include "schema/support/error.h"
 #include "tests/support/test_plan.h"
 
 namespace memplan {

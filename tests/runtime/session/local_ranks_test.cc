@@ -8,7 +8,7 @@
 
 #include "profiler/ranks/job_profile.h"
 #include "runtime/session/runner.h"
-#include "schema/error.h"
+#include "schema/support/error.h"
 #include "tests/support/test_graph.h"
 #include "tests/support/test_plan.h"
 

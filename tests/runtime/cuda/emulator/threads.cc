@@ -13,7 +13,7 @@
 namespace memplan::emulator {
 namespace {
 
-constexpr int kMostThreads = 1024;
+constexpr int kMaxThreads = 1024;
 constexpr size_t kStackBytes = size_t{256} << 10;
 constexpr size_t kGuardBytes = size_t{64} << 10;
 
@@ -29,7 +29,7 @@ struct Fiber {
   uint64_t value = 0;
 };
 
-std::array<Fiber, kMostThreads> fibers;
+std::array<Fiber, kMaxThreads> fibers;
 JumpBuffer scheduler;
 const std::function<void()>* running_kernel = nullptr;
 LaneValues lane_values;
@@ -174,7 +174,7 @@ const LaneValues& MeetWarp(unsigned mask, uint64_t value, int line) {
 cudaError_t LaunchOnHost(std::function<void()> kernel, unsigned grid,
                          int threads, cudaStream_t stream) {
   using namespace memplan::emulator;
-  if (grid == 0 || grid > INT32_MAX || threads < 1 || threads > kMostThreads) {
+  if (grid == 0 || grid > INT32_MAX || threads < 1 || threads > kMaxThreads) {
     return cudaErrorInvalidConfiguration;
   }
   if (const cudaError_t error = CheckStream(stream)) return error;

@@ -1,5 +1,4 @@
-// The hash behind fingerprints and weight digests. The runtime does not include
-// this.
+// The hash behind fingerprints and weight digests.
 #pragma once
 
 #include <xxhash.h>

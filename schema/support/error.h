@@ -1,4 +1,4 @@
-// Errors of the offline tools. The runtime does not include this.
+// Errors outside the runtime's core, which has its own Status.
 #pragma once
 
 #include <span>

@@ -1,4 +1,4 @@
-#include "schema/safetensors/safetensors.h"
+#include "schema/support/safetensors.h"
 
 #include <algorithm>
 #include <string_view>
@@ -6,8 +6,8 @@
 
 #include "llvm/Support/Endian.h"
 #include "llvm/Support/JSON.h"
-#include "schema/error.h"
 #include "schema/limits.h"
+#include "schema/support/error.h"
 #include "schema/weights_stamp.h"
 
 namespace memplan {

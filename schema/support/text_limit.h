@@ -2,7 +2,7 @@
 
 #include <cstddef>
 
-#include "schema/error.h"
+#include "schema/support/error.h"
 
 namespace memplan {
 
