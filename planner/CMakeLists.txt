@@ -2,11 +2,12 @@ memplan_library(memplan_ir ir memplan_support)
 memplan_library(memplan_placement placement Threads::Threads)
 memplan_library(memplan_pools placement/pools memplan_placement)
 memplan_library(memplan_build build memplan_ir)
-memplan_library(memplan_import_common import/common memplan_ops memplan_cpu)
+memplan_library(memplan_fold build/fold memplan_ops memplan_cpu)
+memplan_library(memplan_import_common import/common memplan_build)
 memplan_library(memplan_import_pt2 import/pt2
   memplan_import_common simdjson::simdjson PkgConfig::libzip)
 memplan_library(memplan_import_onnx import/onnx
-  memplan_import_common memplan_schema_onnx)
+  memplan_import_common memplan_fold memplan_schema_onnx)
 memplan_sources(onnx_compute import/onnx/compute)
 target_sources(memplan_import_onnx PRIVATE ${onnx_compute})
 memplan_library(memplan_import_list import/list

@@ -19,7 +19,7 @@ memplan_library(memplan_test_support support memplan_driver memplan_measure memp
 target_compile_options(memplan_test_support PRIVATE -O0)
 memplan_test(ir_test planner/ir memplan_ir)
 memplan_test(ops_test planner/ops memplan_ops)
-memplan_test(import_test planner/import/common memplan_import_common memplan_test_support)
+memplan_test(fold_test planner/build/fold memplan_test_support)
 memplan_test(placement_test planner/placement memplan_placement)
 memplan_test(pools_test planner/placement/pools memplan_pools)
 memplan_test(analysis_test planner/analysis memplan_test_support)

@@ -17,7 +17,7 @@ llvm::Error NotATrainPlan() {
       "FOLDER --mode train -o PLAN --weights-out FILE`");
 }
 
-bool IsAccumulatorType(const WholePort& port) {
+bool IsWideFloat(const WholePort& port) {
   return !port.absent &&
          (port.dtype == DType::kF32 || port.dtype == DType::kF64);
 }
@@ -84,8 +84,8 @@ llvm::Expected<TrainPlan> TrainPlan::Of(const Plan& plan) {
   if (!ids || !targets || !adamw || !vocabulary_size || inputs.size() != 3 ||
       inputs[*ids].shape.size() != 2 ||
       inputs[*ids].shape != inputs[*targets].shape || outputs.size() != 1 ||
-      !IsAccumulatorType(outputs[0]) || !outputs[0].shape.empty() ||
-      !std::ranges::all_of(found.parameters.outputs, IsAccumulatorType)) {
+      !IsWideFloat(outputs[0]) || !outputs[0].shape.empty() ||
+      !std::ranges::all_of(found.parameters.outputs, IsWideFloat)) {
     return NotATrainPlan();
   }
   found.ids = *ids;

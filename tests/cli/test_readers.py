@@ -4,7 +4,7 @@ import itertools
 import math
 
 from onnx_writer import F32, I64, OnnxTest, graph, info, ints, model, node, tensor
-from pt2_writer import FLOAT, LONG, Name, aten, write_pt2
+from aten_writer import FLOAT, LONG, Name, aten, write_pt2
 
 A, B, C, D = map(Name, "abcd")
 INF, NAN = math.inf, math.nan

@@ -9,8 +9,8 @@
 #include <utility>
 #include <vector>
 
+#include "planner/build/fold/constant_folder.h"
 #include "planner/build/graph_importer.h"
-#include "planner/import/common/constant_folder.h"
 #include "planner/import/onnx/model.h"
 #include "planner/import/onnx/type.h"
 #include "planner/ir/refusal.h"

@@ -1,4 +1,4 @@
-#include "planner/import/common/constant_folder.h"
+#include "planner/build/fold/constant_folder.h"
 
 #include <algorithm>
 #include <map>
