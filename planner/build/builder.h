@@ -58,6 +58,9 @@ struct AttentionOptions {
   // By default 1 / sqrt(D).
   std::optional<double> scale;
   bool causal = false;
+  // See AttentionOp. Fusion sets them to keep the meaning of the model's steps.
+  bool safe = false;
+  fb::RowGuard guard = fb::RowGuard::kHidden;
   // Marks attention over keys that lie on a ring of ranks, for ExpandRings.
   std::optional<int64_t> ring_window;
 };

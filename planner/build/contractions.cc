@@ -26,8 +26,10 @@ Attributes WindowAttributes(const WindowOptions& window, Pooling pooling = {}) {
 Attributes AttentionAttributes(const Tensor& q,
                                const AttentionOptions& options) {
   const auto width = static_cast<double>(q.shape.back());
-  Attributes attributes{.alpha = options.scale.value_or(1 / std::sqrt(width)),
-                        .causal = options.causal};
+  Attributes attributes{.safe = options.safe,
+                        .alpha = options.scale.value_or(1 / std::sqrt(width)),
+                        .causal = options.causal,
+                        .guard = options.guard};
   if (options.ring_window) attributes.window = {*options.ring_window};
   return attributes;
 }

@@ -1,17 +1,19 @@
 #include "planner/build/region_builder.h"
 
-#include <algorithm>
+#include <map>
+#include <set>
 #include <utility>
 
-#include "llvm/ADT/STLExtras.h"
 #include "planner/ir/relocation.h"
 #include "schema/limits.h"
 
 namespace memplan {
 namespace {
 
-bool SharesStorage(llvm::ArrayRef<Tensor> tensors, const Tensor& view) {
-  return std::ranges::count(tensors, view.storage, &Tensor::storage) > 0;
+std::set<StorageId> StoragesOf(llvm::ArrayRef<Tensor> tensors) {
+  std::set<StorageId> storages;
+  for (const Tensor& x : tensors) storages.insert(x.storage);
+  return storages;
 }
 
 bool FillsArenaStorage(const Tensor& value, const Storage& storage) {
@@ -20,34 +22,26 @@ bool FillsArenaStorage(const Tensor& value, const Storage& storage) {
          Extent(value.layout()).size() == storage.size_bytes();
 }
 
-// Makes the steps and `values` use `to` in place of `from`, unless a view of it
-// has no counterpart there.
-bool MoveStorage(std::span<Node> steps, const Tensor& from, const Tensor& to,
-                 std::vector<Tensor>& values) {
+struct ViewUse {
+  Tensor* view;
+  // An embedder's kernel expects the layout that the model gave it.
+  bool keeps_layout;
+};
+
+// Makes the views of `from` views of `to`, unless one has no counterpart there.
+bool MoveStorage(llvm::ArrayRef<ViewUse> uses, const Tensor& from,
+                 const Tensor& to) {
   Tensor unmoved = from;
   unmoved.storage = to.storage;
   const bool same_layout = SameElements(unmoved, to);
   const Relocation relocation(from, to);
   std::vector<std::pair<Tensor*, Tensor>> moves;
-  const auto can_move = [&](Tensor& view) {
-    if (view.storage != from.storage) return true;
-    std::optional<Tensor> place = same_layout ? view : relocation.Apply(view);
-    if (!place) return false;
+  for (const auto& [view, keeps_layout] : uses) {
+    std::optional<Tensor> place = same_layout ? *view : relocation.Apply(*view);
+    if (!place || (keeps_layout && !same_layout)) return false;
     place->storage = to.storage;
-    moves.emplace_back(&view, *std::move(place));
-    return true;
-  };
-  for (Node& node : steps) {
-    const size_t before = moves.size();
-    for (Operand& operand : node.operands) {
-      if (operand.present() && !can_move(operand.tensor)) return false;
-    }
-    // An embedder's kernel expects the layout that the model gave it.
-    if (node.op == Op::kOpaque && !same_layout && moves.size() > before) {
-      return false;
-    }
+    moves.emplace_back(view, *std::move(place));
   }
-  if (!llvm::all_of(values, can_move)) return false;
   for (auto& [view, place] : moves) *view = std::move(place);
   return true;
 }
@@ -98,8 +92,9 @@ void RegionBuilder::End() {
 
 void RegionBuilder::Carry(std::vector<Tensor> next,
                           llvm::ArrayRef<Tensor> carried) {
+  const std::set<StorageId> overwritten = StoragesOf(carried);
   for (size_t i = 0; i < carried.size(); ++i) {
-    if (next[i] != carried[i] && SharesStorage(carried, next[i])) {
+    if (next[i] != carried[i] && overwritten.contains(next[i].storage)) {
       next[i] = importer_.Snapshot(next[i], origin_);
     }
   }
@@ -114,15 +109,23 @@ RegionBuilder::ArmStart RegionBuilder::Here() const {
 
 void RegionBuilder::Yield(ArmStart arm, std::vector<Tensor> values,
                           llvm::ArrayRef<Tensor> results) {
-  const auto steps = std::span(importer_.entry().nodes).subspan(arm.node);
+  std::map<StorageId, std::vector<ViewUse>> uses;
+  for (Node& node : std::span(importer_.entry().nodes).subspan(arm.node)) {
+    for (Operand& x : node.operands) {
+      if (x.present())
+        uses[x.tensor.storage].push_back({&x.tensor, node.op == Op::kOpaque});
+    }
+  }
+  for (Tensor& value : values) uses[value.storage].push_back({&value, false});
+  const std::set<StorageId> taken = StoragesOf(results);
   std::vector<size_t> copied;
   for (size_t i = 0; i < values.size(); ++i) {
     const Tensor value = values[i];
     // A value that the arm gives twice has moved to a result already.
     const bool owned =
-        Index(value.storage) >= arm.storage && !SharesStorage(results, value) &&
+        Index(value.storage) >= arm.storage && !taken.contains(value.storage) &&
         FillsArenaStorage(value, importer_.graph().storage(value.storage));
-    if (!owned || !MoveStorage(steps, value, results[i], values)) {
+    if (!owned || !MoveStorage(uses[value.storage], value, results[i])) {
       copied.push_back(i);
     }
   }

@@ -6,6 +6,7 @@
 
 #include "llvm/ADT/STLExtras.h"
 #include "llvm/ADT/StringExtras.h"
+#include "llvm/Support/FileSystem.h"
 #include "llvm/Support/Path.h"
 #include "planner/driver/config_input.h"
 #include "planner/driver/list_input.h"
@@ -44,16 +45,18 @@ Match MatchPte(StringRef contents, StringRef) {
 Match MatchPt2(StringRef contents, StringRef extension) {
   if (contents.take_front(4) != "PK\3\4") return Match::kNo;
   constexpr StringRef kNames[] = {".pt", ".pth", ".ckpt", ".zip"};
-  return llvm::is_contained(kNames, extension) ? Match::kCertain
-                                               : Match::kPossible;
+  const bool foreign =
+      ForeignByExtension(extension) && !llvm::is_contained(kNames, extension);
+  return foreign ? Match::kPossible : Match::kCertain;
 }
 
 // Protobuf has no signature, but a model begins with its IR version (field 1,
-// which is 3 or more) and goes on with a non-empty one of fields 2 to 8.
-Match MatchOnnx(StringRef contents, StringRef) {
+// which is 3 or more) and goes on with a non-empty one of fields 2 to 8. So
+// does one of Core ML.
+Match MatchOnnx(StringRef contents, StringRef extension) {
   const bool is_model =
-      contents.size() > 4 && contents[0] == '\x08' && contents[1] >= 3 &&
-      contents[1] < 32 && contents[3] != 0 &&
+      extension != ".mlmodel" && contents.size() > 4 && contents[0] == '\x08' &&
+      contents[1] >= 3 && contents[1] < 32 && contents[3] != 0 &&
       StringRef("\x12\x1a\x22\x28\x32\x3a\x42").contains(contents[2]);
   return is_model ? Match::kCertain : Match::kNo;
 }
@@ -247,15 +250,24 @@ llvm::Expected<const InputFormat*> FormatOf(const InputFile& file) {
         foreign.remedy ? Format("; {0}", foreign.remedy) : "",
         ListExtensions(&InputFormat::is_model));
   };
+  const auto accept =
+      [&](const InputFormat* format) -> llvm::Expected<const InputFormat*> {
+    // Such a reader opens the path again, and files beside it.
+    if (format->read_graph == nullptr ||
+        llvm::sys::fs::is_regular_file(file.path()))
+      return format;
+    return BadInput("{0}: a {1} model cannot come from a pipe; name a file",
+                    file.path(), format->extension);
+  };
   // From the strongest evidence to the weakest.
   if (auto* format = FormatByContents(contents, extension, Match::kCertain)) {
-    return format;
+    return accept(format);
   }
   if (auto foreign = ForeignByContents(contents)) return refuse(*foreign);
-  if (auto* format = FormatByExtension(extension)) return format;
+  if (auto* format = FormatByExtension(extension)) return accept(format);
   if (auto foreign = ForeignByExtension(extension)) return refuse(*foreign);
   if (auto* format = FormatByContents(contents, extension, Match::kPossible)) {
-    return format;
+    return accept(format);
   }
   return refuse({"binary data of no format that memplan knows"});
 }

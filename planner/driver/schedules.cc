@@ -11,6 +11,7 @@
 #include "planner/driver/assembly.h"
 #include "planner/driver/shrink.h"
 #include "planner/driver/target.h"
+#include "planner/ops/ops.h"
 #include "schema/limits.h"
 #include "schema/support/error.h"
 
@@ -248,8 +249,7 @@ bool AppliesUpdate(const Graph& graph, const Node& node) {
 
 // Whether it is more than a cast or an optimizer's arithmetic.
 bool CanFindGradient(Op op) {
-  return !IsControl(op) && op != Op::kCopy && op != Op::kFill &&
-         op != Op::kElementwise && op != Op::kChain;
+  return !IsControl(op) && op != Op::kFill && !RulesOf(op).pointwise;
 }
 
 // The updates that the work on some gradient now follows.

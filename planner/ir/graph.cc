@@ -30,6 +30,12 @@ bool CoversStorage(const Graph& graph, const Tensor& x) {
          Extent(x.layout()).size() == graph.storage(x.storage).size_bytes();
 }
 
+bool CopiesOntoItself(const Node& node) {
+  return node.op == Op::kCopy &&
+         node.tensor(CopyOp::kX).dtype == node.tensor(CopyOp::kY).dtype &&
+         SameElements(node.tensor(CopyOp::kX), node.tensor(CopyOp::kY));
+}
+
 bool HasEmptyOperand(const Node& node) {
   return std::ranges::any_of(node.operands, [](const Operand& x) {
     return x.present() && ElementCount(x.tensor.shape) == 0;

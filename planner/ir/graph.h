@@ -182,6 +182,7 @@ struct Job {
 // Whether `x` is every byte of its storage, once.
 bool CoversStorage(const Graph& graph, const Tensor& x);
 
+bool CopiesOntoItself(const Node& node);
 bool HasEmptyOperand(const Node& node);
 
 // What a runtime would refuse in this node's operands or attributes.

@@ -93,12 +93,6 @@ bool IsPlainWhere(const Node& node) {
                      });
 }
 
-bool CopiesOntoItself(const Node& node) {
-  return node.op == Op::kCopy &&
-         node.tensor(CopyOp::kX).dtype == node.tensor(CopyOp::kY).dtype &&
-         SameElements(node.tensor(CopyOp::kX), node.tensor(CopyOp::kY));
-}
-
 // One operand of a node, or an output, whose `node` is past the last.
 struct OperandUse {
   size_t node = 0;

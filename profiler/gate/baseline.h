@@ -107,7 +107,7 @@ struct RankBaseline {
 };
 
 struct Baseline {
-  // "memplan 0.1.0".
+  // "memplan 0.3.0".
   std::string producer;
   // As `plan --json` prints them. The driver reads them by its table.
   llvm::json::Object options;

@@ -165,7 +165,6 @@ RankSummary SummarizeProgram(const Plan& plan, uint32_t rank, bool trains) {
     if (buffer.space() == Space::kCaller)
       summary.external_bytes += buffer.size();
   }
-  // Older plans record no floor.
   summary.floor_bytes = summary.optimal ? summary.arena_bytes
                                         : std::max(table.floor_bytes(),
                                                    summary.lower_bound_bytes);

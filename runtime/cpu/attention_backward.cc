@@ -68,7 +68,7 @@ class AttentionDifferentiator {
     Interval keys;
     Matrix weights;
     // The gradient of q @ k^T.
-    Matrix slopes;
+    Matrix d_scores;
   };
 
   int64_t GroupOf(int64_t head) const { return head / (heads_ / groups_); }
@@ -94,7 +94,7 @@ class AttentionDifferentiator {
     const int64_t count = keys.size();
     if (count == 0) return {};
     T* weights = worker.extra();
-    T* slopes = weights + queries.size() * count;
+    T* d_scores = weights + queries.size() * count;
     const auto multiply = [&](int of_queries, int of_keys, T* product) {
       worker.Multiply(
           HeadOf(o_[of_queries], batch, head).Rows(queries),
@@ -102,14 +102,14 @@ class AttentionDifferentiator {
           false, product);
     };
     multiply(kQ, kK, weights);
-    multiply(kG, kV, slopes);
+    multiply(kG, kV, d_scores);
     const ScoreTile tile{keys, Matrix::Dense(weights, queries.size(), count),
-                         Matrix::Dense(slopes, queries.size(), count)};
+                         Matrix::Dense(d_scores, queries.size(), count)};
     T means[kTileRows];
     FindMeans(batch, head, queries, means);
     const auto alpha = static_cast<T>(attributes_.alpha());
     for (int64_t i = 0; i < queries.size();
-         ++i, weights += count, slopes += count) {
+         ++i, weights += count, d_scores += count) {
       const int64_t query = queries.begin + i;
       const T shift = LogSumExpAt(o_[kLogSumExp], batch, head, query);
       const int64_t seen =
@@ -117,10 +117,10 @@ class AttentionDifferentiator {
               ? 0
               : masking.Apply(query, keys.begin, count, weights);
       ExpAndSum(weights, seen, shift, weights);
-      Affine<T>(slopes, seen, means[i], alpha, 0, slopes);
-      Multiply(slopes, weights, seen, slopes);
+      Affine<T>(d_scores, seen, means[i], alpha, 0, d_scores);
+      Multiply(d_scores, weights, seen, d_scores);
       std::fill(weights + seen, weights + count, 0);
-      std::fill(slopes + seen, slopes + count, 0);
+      std::fill(d_scores + seen, d_scores + count, 0);
     }
     return tile;
   }
@@ -139,7 +139,7 @@ class AttentionDifferentiator {
     for (int64_t i = 0; i < keys_.count(); ++i) {
       const ScoreTile tile = Weigh(batch, head, queries, keys_[i], worker);
       if (tile.keys.size() == 0) continue;
-      worker.Multiply(tile.slopes, k.Block(tile.keys, depth), true, dq);
+      worker.Multiply(tile.d_scores, k.Block(tile.keys, depth), true, dq);
     }
     StoreAll(dq, HeadOf(o_[kDq], batch, head).Block(queries, depth));
   }
@@ -164,7 +164,7 @@ class AttentionDifferentiator {
               HeadOf(o_[operand], batch, head).Block(queries, columns), true,
               totals + (tile.keys.begin - keys.begin) * columns.size());
         };
-        add(tile.slopes, kQ, depth, dk);
+        add(tile.d_scores, kQ, depth, dk);
         add(tile.weights, kG, features, dv);
       }
     }

@@ -52,6 +52,8 @@ class TopKLines {
   using enum TopKOp::Operand;
 
   MEMPLAN_HOST_DEVICE T Value(const Offsets<kCount>& at, int64_t i) const {
+    // A damaged plan may let the values overwrite the heap.
+    if (i < 0 || i >= length_) i = 0;
     return Load<T>(dtype_, data_[kX], at[kX] + i * steps_[kX]);
   }
 

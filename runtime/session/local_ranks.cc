@@ -25,6 +25,8 @@ llvm::Expected<LocalRanks> LocalRanks::Open(const Plan& plan,
                                             const WorldOptions& options) {
   LocalRanks ranks;
   MEMPLAN_RETURN_IF_ERROR(ToError(OpenWorld(plan, options, ranks.world_)));
+  ranks.communicates_ =
+      plan.rank_count() > 1 || !plan.ProgramOfRank(0).communicators.empty();
   ranks.peers_.reserve(ranks.numbers().size());
   for (const uint32_t rank : ranks.numbers()) {
     ranks.peers_.emplace_back(*ranks.world_, rank, plan.rank_count());
@@ -35,7 +37,7 @@ llvm::Expected<LocalRanks> LocalRanks::Open(const Plan& plan,
 llvm::Error LocalRanks::OnEachRank(
     llvm::function_ref<llvm::Error(Peers&)> work) {
   const uint32_t rank_count = peers_[0].rank_count();
-  if (failed_ && rank_count > 1) {
+  if (failed_ && communicates_) {
     return ToError({Code::kRankLost, "an earlier failure has ended the ranks"});
   }
   std::vector<std::optional<JobFailure>> failures(peers_.size());

@@ -45,6 +45,8 @@ class LocalRanks {
   // One for each rank here.
   std::vector<Peers> peers_;
   // Every rank has been told.
+  // Only ranks that do not can go on after a failure.
+  bool communicates_ = false;
   bool failed_ = false;
 };
 

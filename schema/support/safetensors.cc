@@ -43,8 +43,10 @@ void SafetensorsHeader::Add(const std::string& name, DType dtype,
   if (type.empty()) shape = {&size_bytes, 1};
   entries_ +=
       Format(R"(,{0}:{{"dtype":"{1}","shape":{2},"data_offsets":[{3},{4}]})",
-             llvm::json::Value(name), std::string(type.empty() ? "U8" : type),
-             FormatShape(shape), data_bytes_, data_bytes_ + size_bytes);
+             llvm::json::Value(
+                 llvm::json::isUTF8(name) ? name : llvm::json::fixUTF8(name)),
+             std::string(type.empty() ? "U8" : type), FormatShape(shape),
+             data_bytes_, data_bytes_ + size_bytes);
   data_bytes_ = std::min(data_bytes_ + size_bytes, 2 * kMaxBytes);
 }
 

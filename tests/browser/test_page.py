@@ -33,11 +33,11 @@ class PageTest(CommandTest):
         self.page = page = self.browser.new_page(
             viewport={"width": width, "height": 1400}, color_scheme=scheme
         )
-        requests, complaints = [], []
+        requests, errors = [], []
         page.on("request", lambda request: requests.append(request.url))
-        page.on("pageerror", complaints.append)
-        page.on("console", lambda message: complaints.append(message.text))
-        self.addCleanup(lambda: self.assertEqual((requests, complaints), ([url], [])))
+        page.on("pageerror", errors.append)
+        page.on("console", lambda message: errors.append(message.text))
+        self.addCleanup(lambda: self.assertEqual((requests, errors), ([url], [])))
         self.addCleanup(page.close)
         self.addCleanup(self.picture)
         page.goto(url)

@@ -212,11 +212,17 @@ class ForeignTest(CommandTest):
         onnx.write_bytes(model(graph([info("x", [2])], [node("Relu", "x", "y")], "y")))
         for source in (MODEL, onnx, FIXTURES.parent / "released" / "config.json"):
             with self.subTest(source.name):
-                shutil.copy(source, self.tmp / "blob")
-                self.assertEqual(
-                    self.report("plan", "blob")["total_bytes"],
-                    self.report("plan", source)["total_bytes"],
-                )
+                total = self.report("plan", source)["total_bytes"]
+                for name in ("blob", "blob.json"):
+                    shutil.copy(source, self.tmp / name)
+                    self.assertEqual(self.report("plan", name)["total_bytes"], total)
+        shutil.copy(onnx, self.tmp / "a.mlmodel")
+        self.call("plan", "a.mlmodel", status=2, says=["Core ML"])
+        read, write = os.pipe()
+        os.write(write, onnx.read_bytes())
+        os.close(write)
+        with open(read) as pipe:
+            self.call("plan", "/dev/stdin", stdin=pipe, status=2, says=["a pipe"])
 
     def test_a_pointer_is_named_wherever_a_file_is_read(self):
         run = self.prepare("attention")

@@ -213,6 +213,12 @@ class PteTest(CommandTest):
             m.tensor(3, 16, fields=fields)
             self.assertEqual(self.cells(m), [11])
 
+    def test_a_name_need_not_be_utf_8(self):
+        m = chain()
+        m.tensor(3, 16, fields={9: {1: "cache"}})
+        source = self.save(program(m).replace(b"cache", b"ca\xffhe"))
+        self.assertEqual(self.report("plan", source)["state_bytes"], 48)
+
     def test_state_that_methods_share_stays_where_it_is(self):
         methods = [chain("prefill"), chain("decode")]
         for m, at in zip(methods, (5, 2), strict=True):

@@ -3,8 +3,8 @@
 import itertools
 import math
 
-from onnx_writer import F32, I64, OnnxTest, graph, info, ints, model, node, tensor
 from aten_writer import FLOAT, LONG, Name, aten, write_pt2
+from onnx_writer import F32, I64, OnnxTest, graph, info, ints, model, node, tensor
 
 A, B, C, D = map(Name, "abcd")
 INF, NAN = math.inf, math.nan
@@ -151,6 +151,18 @@ class ReadersTest(OnnxTest):
                     [ints("pads", 0, 0, before, 0, 0, after)],
                 )
                 self.assertEqual(y, wanted)
+
+    def test_a_wrap_that_pytorch_leaves_undefined_stays_opaque(self):
+        pad = aten("pad", "y", self=A, pad=[3, -2], mode="circular")
+        tensors = {"a": (FLOAT, [1, 1, 4]), "y": (FLOAT, [1, 1, 5])}
+        exported = write_pt2(self.tmp / "m.pt2", ["a"], [pad], "y", tensors)
+        self.assertEqual(len(self.report("plan", exported)["opaque_operators"]), 1)
+
+    def test_a_mask_that_cannot_broadcast_is_refused(self):
+        shapes = {"a": [1, 2, 3, 4], "b": [1, 2, 5, 4], "c": [1, 2, 5, 4], "d": [2, 5]}
+        inputs = [info(name, shape) for name, shape in shapes.items()]
+        attention = node("Attention", "a b c d", "y", left_window_size=1)
+        self.refused(model(graph(inputs, [attention], "y"), opset=25), "broadcast")
 
     def test_triangles_with_the_diagonal_known_or_not(self):
         x = floats([3, 5], *[NAN] * 15)

@@ -72,7 +72,7 @@ def loss_of(weights, tokens):
     return -sum(rows[token][target] for token, target in pairs if target != IGNORED)
 
 
-def slopes_of(weights, tokens, step=1e-6):
+def gradients_of(weights, tokens, step=1e-6):
     for values in weights:
         for i, value in enumerate(values):
             values[i] = value + step
@@ -94,7 +94,7 @@ class TrainingTest(CommandTest):
         tokens = [VOCABULARY - 1, *(draw.randrange(WIDTH) for _ in range(ROWS))]
         write_step(self.tmp / "step.pt2", weights)
         write_npy(self.tmp / "tokens.npy", "<i8", [ROWS + 1], tokens)
-        self.expected = [loss_of(weights, tokens), *slopes_of(weights, tokens)]
+        self.expected = [loss_of(weights, tokens), *gradients_of(weights, tokens)]
 
     def check(self, *flags):
         files = "-o", self.plan, "--weights-out", self.weights

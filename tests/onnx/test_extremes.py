@@ -97,7 +97,9 @@ def test_results_are_the_exact_ones(dtype, tmp_path):
         for wide in [np.longdouble] + [plain] * (len(names) > 1):
             wanted = formula(*(inputs[n].astype(wide) for n in names)).astype(dtype)
             rtol = eps * (2 if dtype is np.float16 else 200)
-            right |= np.isclose(y, wanted, rtol, eps, equal_nan=True)
+            # Near x = -3, GELU multiplies the last place of 1 + erf by 1.5 or so.
+            atol = eps * (2 if "Gelu" in op else 1)
+            right |= np.isclose(y, wanted, rtol, atol, equal_nan=True)
         for i in np.flatnonzero(~right)[:: len(x)][:3]:
             given = [inputs[n][i] for n in names]
             faults.append(f"{op}{given} is {y[i]}, not {wanted[i]}")

@@ -64,14 +64,14 @@ bool IsWithinFolder(const std::string& path) {
          ("/" + path + "/").find("/../") == std::string::npos;
 }
 
-void JsonField::Reject(const std::string& complaint) const {
+void JsonField::Reject(const std::string& reason) const {
   constexpr size_t kLongest = 80;
   std::string shown = Format("{0}", *value_);
   if (shown.size() > kLongest) {
     shown = llvm::json::fixUTF8(shown.substr(0, kLongest) + "\xFF") + "...";
   }
   Refuse("{0} is {1}, {2}", path_.empty() ? "its JSON" : "'" + path_ + "'",
-         shown, complaint);
+         shown, reason);
 }
 
 bool JsonField::Truthy() const {

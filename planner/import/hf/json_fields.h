@@ -66,8 +66,8 @@ class JsonField {
     return Find(key) ? (*this)[key].Text() : fallback;
   }
 
-  // "'PATH' is VALUE, `complaint`".
-  [[noreturn]] void Reject(const std::string& complaint) const;
+  // "'PATH' is VALUE, `reason`".
+  [[noreturn]] void Reject(const std::string& reason) const;
 
  private:
   const llvm::json::Object& Object() const;

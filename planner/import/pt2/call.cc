@@ -156,11 +156,7 @@ void AtenCall::MoveOntoDestination(OriginId origin) {
           Writes(operand.access) && operand.tensor.storage == kDestination;
       Retarget(operand.tensor, storage);
     }
-    if (node.op == Op::kCopy &&
-        node.tensor(CopyOp::kX).dtype == node.tensor(CopyOp::kY).dtype &&
-        SameElements(node.tensor(CopyOp::kX), node.tensor(CopyOp::kY))) {
-      continue;
-    }
+    if (CopiesOntoItself(node)) continue;
     overwritten |= writes;
     kept.push_back(std::move(node));
   }

@@ -71,6 +71,10 @@ void Pad(AtenCall& call, PadMode mode) {
         i < given.size() ? given[i + 1] : 0;
     Require(before >= -n && after >= -n && before <= kMaxBytes &&
             after <= kMaxBytes && before + n + after == y.shape[axis]);
+    // PyTorch does not define wrapping round more than cropping leaves.
+    Require(mode != PadMode::kCircular ||
+            std::max(before, after) <=
+                n + std::min<int64_t>(before, 0) + std::min<int64_t>(after, 0));
   }
   call.Pad(x, y, pads);
 }

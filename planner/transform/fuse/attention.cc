@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "llvm/ADT/STLExtras.h"
+#include "planner/build/node_writer.h"
 #include "planner/transform/fuse/fuse.h"
 #include "planner/transform/fuse/scores.h"
 #include "planner/transform/fuse/sequence.h"
@@ -152,10 +153,10 @@ std::optional<KeysAndValues> ChooseGrouped(const Sources& k,
   return std::nullopt;
 }
 
-void Absorb(const Choice& choice, Site& site, Node& attention) {
+void Absorb(const Choice& choice, Site& site, double& scale) {
   site.replaced.append(choice.source->steps);
   site.bypassed.append(choice.source->bypassed);
-  attention.attributes.alpha *= choice.source->scale;
+  scale *= choice.source->scale;
 }
 
 // Fuses the scores with the product that weighs the values by them.
@@ -314,25 +315,23 @@ class AttentionWriter {
                          ElementBytes(operand(MatmulOp::kA).dtype)) {
       return false;
     }
-    Node attention{
-        .op = Op::kAttention,
-        .operands = {Read(ScaledQueries(chosen, steps)),
-                     Read(WithFastRows(chosen.kv.k.view, steps)),
-                     Read(WithFastRows(chosen.kv.v.view, steps)), *mask,
-                     Write(*Reshape(y_, Shape(batch, queries_, features_))),
-                     Operand()}};
-    attention.attributes.alpha = scores_.alpha;
-    attention.attributes.guard = scores_.guard;
-    attention.attributes.safe = llvm::any_of(scores_.masks, [](const Mask& x) {
+    AttentionOptions options{.scale = scores_.alpha, .guard = scores_.guard};
+    if (mask->present()) options.mask = mask->tensor;
+    options.safe = llvm::any_of(scores_.masks, [](const Mask& x) {
       return x.kind != Mask::Kind::kAdds;
     });
+    const Tensor q = ScaledQueries(chosen, steps);
+    const Tensor k = WithFastRows(chosen.kv.k.view, steps);
+    const Tensor v = WithFastRows(chosen.kv.v.view, steps);
     for (const Choice* choice : {&chosen.q, &chosen.kv.k, &chosen.kv.v}) {
       if (llvm::is_contained(scores_.steps, choice->source->x.producer)) {
         return false;
       }
-      Absorb(*choice, site_, attention);
+      Absorb(*choice, site_, *options.scale);
     }
-    site_.fused.push_back(std::move(attention));
+    NodeWriter(graph_, site_.fused)
+        .Attention(q, k, v, *Reshape(y_, Shape(batch, queries_, features_)),
+                   options);
     return true;
   }
 
@@ -379,8 +378,8 @@ std::optional<Site> SlimOperands(const Flow& flow, uint32_t index) {
   Site site{index};
   if (const std::optional<KeysAndValues> grouped =
           ChooseGrouped(k, keys.shape, v, values.shape, keys.dtype)) {
-    Absorb(grouped->k, site, attention);
-    Absorb(grouped->v, site, attention);
+    Absorb(grouped->k, site, attention.attributes.alpha);
+    Absorb(grouped->v, site, attention.attributes.alpha);
     keys = grouped->k.view;
     values = grouped->v.view;
   }

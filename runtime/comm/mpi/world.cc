@@ -100,6 +100,13 @@ class MpiWorld final : public ProcessWorld {
   }
 
   Status Open() {
+    int finalised = 0;
+    MPI_Finalized(&finalised);
+    if (finalised != 0) {
+      return {Code::kRankLost,
+              "MPI has ended in this process; to open a second model or world, "
+              "call MPI_Init_thread yourself before the first"};
+    }
     const LaunchInfo launch = FindLaunch();
     if (!session_.Start(options_.timeout_seconds)) return NotStarted(launch);
     MEMPLAN_TRY(CheckThread());

@@ -24,7 +24,7 @@ struct Squares {
   Square<T> right;
   // By the row that the block owns, then the row that it meets.
   Square<T> weights;
-  Square<T> slopes;
+  Square<T> d_scores;
 };
 
 __device__ __forceinline__ int ThreadRow() {
@@ -71,7 +71,7 @@ __device__ T DotOfRows(const Operand& a, const Band& a_band, int i,
   return sum;
 }
 
-// Fills `weights`, and `slopes` with the gradient of q @ k^T. Gives the whole
+// Fills `weights`, and `d_scores` with the gradient of q @ k^T. Gives the whole
 // block false instead if every pair is hidden.
 template <typename T>
 __device__ __forceinline__ bool Weigh(const Gradients& a, const Band& queries,
@@ -102,7 +102,7 @@ __device__ __forceinline__ bool Weigh(const Gradients& a, const Band& queries,
       DotOfRows(a.g, queries, i, p.y, queries, i, p.features, shared);
   const T weight = FastExp(product * alpha + bias - shift);
   shared.weights[ThreadRow()][ThreadColumn()] = seen ? weight : 0;
-  shared.slopes[ThreadRow()][ThreadColumn()] =
+  shared.d_scores[ThreadRow()][ThreadColumn()] =
       seen ? (gain - mean) * alpha * weight : 0;
   __syncthreads();
   return true;
@@ -161,7 +161,7 @@ __device__ __forceinline__ void Differentiate(const Gradients& a,
       if (!Weigh(a, a.of_keys ? met : own, a.of_keys ? own : met, shared)) {
         continue;
       }
-      of_scores.Add(shared.slopes, a.of_keys ? p.q : p.k, met);
+      of_scores.Add(shared.d_scores, a.of_keys ? p.q : p.k, met);
       if (a.of_keys) of_values.Add(shared.weights, a.g, met);
     }
   }

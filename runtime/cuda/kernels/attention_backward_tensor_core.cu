@@ -3,10 +3,10 @@
 // where the next band arrives while this one is used:
 //
 //   finds    owns  meets  scores   gains    adds
-//   dq       q g   k v    q @ k^T  g @ v^T  slopes @ k
-//   dk, dv   k v   q g    k @ q^T  v @ g^T  slopes @ q, weights @ g
+//   dq       q g   k v    q @ k^T  g @ v^T  d_scores @ k
+//   dk, dv   k v   q g    k @ q^T  v @ g^T  d_scores @ q, weights @ g
 //
-// Sums are in f32; weights and slopes are rounded to the operands' type.
+// Sums are in f32; weights and d_scores are rounded to the operands' type.
 
 #include "runtime/cuda/kernels/attention_backward.cuh"
 #include "runtime/cuda/kernels/attention_fragments.cuh"
@@ -204,7 +204,7 @@ __device__ __forceinline__ void DifferentiateBand(
 #pragma unroll 1
     for (int top = 0; top < kHeight; top += kSquare) {
       const uint32_t seen = met.seen >> (top / 2);
-      // Upper, then lower. Scores become weights, and gains slopes.
+      // Upper, then lower. Scores become weights, and gains d_scores.
       float scores[8] = {};
       float gains[8] = {};
       for_scores.template AddProducts<kSquare>(first, top, scores, scores + 4);

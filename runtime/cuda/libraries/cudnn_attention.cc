@@ -61,8 +61,8 @@ bool Suits(const Call& call) {
            x.shape[3] <= 128 && ExpectedAlignment(x) == kBufferAlignment &&
            FitsInt(Extent(x).size());
   };
-  // The deterministic gradient stores every slope. Ours stores none.
-  const bool slopes_fit =
+  // The deterministic gradient stores those of all scores. Ours stores none.
+  const bool gradients_fit =
       ElementCount(o[kQ].shape.first(3)) <=
       kLibraryWorkspaceBytes / ElementBytes(dtype) / o[kK].shape[2];
   // The kernels scale after taking the maximum.
@@ -71,7 +71,8 @@ bool Suits(const Call& call) {
          !o[kMask].present() &&
          call.attributes->guard() != fb::RowGuard::kNans &&
          o[kQ].shape[2] >= kLeastQueries && o[kK].shape[2] >= kLeastQueries &&
-         alpha > 0 && std::isfinite(alpha) && (slopes_fit || !o.backward()) &&
+         alpha > 0 && std::isfinite(alpha) &&
+         (gradients_fit || !o.backward()) &&
          std::ranges::all_of(o.matrices(), has_aligned_rows) &&
          cudnnGetVersion() >= kOldestCudnn;
 }
@@ -129,15 +130,15 @@ class AttentionWriter {
     SumOverQueries(weights, of_[kG], of_[kDv]);
     const Value gains =
         graph_.Matmul(of_[kG], of_[kV], graph_.Virtual(weights.layout));
-    const Value slopes =
+    const Value d_scores =
         Map(CUDNN_POINTWISE_MUL,
             {Map(CUDNN_POINTWISE_MUL,
                  {Map(CUDNN_POINTWISE_SUB, {gains, means}), weights}),
              alpha_});
-    SumOverQueries(slopes, of_[kQ], of_[kDk]);
+    SumOverQueries(d_scores, of_[kQ], of_[kDk]);
     CudnnLayout keys = of_[kK].layout.Transposed(2, 3);
     keys.type = CUDNN_DATA_FLOAT;
-    graph_.Matmul(slopes, graph_.Reshape(of_[kK], graph_.Virtual(keys)),
+    graph_.Matmul(d_scores, graph_.Reshape(of_[kK], graph_.Virtual(keys)),
                   of_[kDq]);
   }
 

@@ -166,10 +166,12 @@ class ServedModel {
     MEMPLAN_RETURN_IF_ERROR(ToError(ExpectStruct(given)));
     MEMPLAN_ASSIGN_OR_RETURN(const DecodePlan plan, DecodePlan::Of(plan_));
     if (given->max_new_tokens < 1 || given->on_token == nullptr ||
-        given->prompts == nullptr) {
+        (given->prompts == nullptr && given->prompt_count > 0)) {
       return BadInput(
           "generating needs prompts, on_token, and max_new_tokens from 1 up");
     }
+    if (given->stop_tokens.ids == nullptr && given->stop_tokens.count > 0)
+      return BadInput("stop_tokens has a count but no ids");
     GenerationRequest request{
         .max_new_tokens = given->max_new_tokens,
         .stop_tokens = IdsOf(given->stop_tokens),
@@ -207,7 +209,7 @@ class ServedModel {
                              BatchOf(*training_, batch->ids, TokenUse::kId));
     MEMPLAN_ASSIGN_OR_RETURN(
         request.targets,
-        batch->targets.ids == nullptr
+        batch->targets.ids == nullptr && batch->targets.count == 0
             ? NextTokenTargets(request.ids)
             : BatchOf(*training_, batch->targets, TokenUse::kTarget));
     MEMPLAN_ASSIGN_OR_RETURN(const TrainingResult result,

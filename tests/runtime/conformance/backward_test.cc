@@ -56,26 +56,26 @@ class Backward : public Conformance {
     Conformance::SetUp();
   }
 
-  // The slopes of g . y along each element of x, which is f64. `operands`
+  // The derivatives of g . y along each element of x, which is f64. `operands`
   // include x and y.
   Values Differences(Op op, const Attributes& attributes,
                      const std::vector<Operand>& operands, const Tensor& x,
                      const Tensor& y, const Tensor& g) {
     constexpr double kStep = 1e-5;
     const Values weights = g.ToValues();
-    Values slopes(x.count());
+    Values derivatives(x.count());
     for (int64_t i = 0; i < x.count(); ++i) {
       const Exact value = x.Get(i);
       for (const double step : {kStep, -kStep}) {
         x.Set(i, value + step);
         Run(op, attributes, operands);
-        slopes[i] += std::inner_product(weights.begin(), weights.end(),
-                                        y.ToValues().begin(), 0.0) /
-                     (2 * step);
+        derivatives[i] += std::inner_product(weights.begin(), weights.end(),
+                                             y.ToValues().begin(), 0.0) /
+                          (2 * step);
       }
       x.Set(i, value);
     }
-    return slopes;
+    return derivatives;
   }
 
   // `sides` counts queries, keys, and the features of keys and of values.

@@ -259,7 +259,7 @@ TEST_P(Conformance, PoolsAndTheirGradientsMatchTheirDefinitions) {
     const Tensor g = Input(x.dtype, y.shape);
     const Values gs = g.ToValues();
     const Values xs = x.ToValues();
-    Values slopes(x.count());
+    Values derivatives(x.count());
     Values expected(y.count());
     Values firsts(y.count());
     for (int64_t p = 0; p < Count(narrow); ++p) {
@@ -274,7 +274,7 @@ TEST_P(Conformance, PoolsAndTheirGradientsMatchTheirDefinitions) {
           const double value = xs[plane * Count(wide) + place];
           if (a.pooling != Pooling::kMax) {
             expected[i] += value / divisor;
-            slopes[plane * Count(wide) + place] += gs[i] / divisor;
+            derivatives[plane * Count(wide) + place] += gs[i] / divisor;
           } else if (value > expected[i]) {
             expected[i] = value;
             firsts[i] = static_cast<double>(place);
@@ -287,7 +287,7 @@ TEST_P(Conformance, PoolsAndTheirGradientsMatchTheirDefinitions) {
     if (a.pooling == Pooling::kMax || !GetParam()->trains()) continue;
     const Tensor dx = Output(x.dtype, x.shape);
     Run(Op::kPoolBackward, a, {In(g), Out(dx)});
-    ASSERT_TRUE(IsClose(dx, slopes, x.dtype, 4)) << trial;
+    ASSERT_TRUE(IsClose(dx, derivatives, x.dtype, 4)) << trial;
   }
 }
 

@@ -60,6 +60,7 @@ class MaskedAttention {
       return;
     }
     const Tensor& old = *mask_;
+    BroadcastShapes(old.shape, mask.shape);  // Refuses a mask that cannot fit.
     const bool old_selects = old.dtype == DType::kBool;
     const bool selects = mask.dtype == DType::kBool;
     const DType dtype = selects ? old.dtype : mask.dtype;
