@@ -116,7 +116,8 @@ typedef struct memplan_generation {
   void* context;
 } memplan_generation;
 
-/* Decodes greedily, and returns when every prompt has ended. */
+/* Decodes greedily, and returns when every prompt has ended. It takes over all
+ * rows of the caches, so requests begun with memplan_call_model start again. */
 memplan_code memplan_generate(memplan_model* model,
                               const memplan_generation* generation,
                               memplan_error* error);
