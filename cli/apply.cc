@@ -52,7 +52,7 @@ llvm::Error WriteApplied(const InputFile& input, std::string_view written,
         out << written;
         return llvm::Error::success();
       },
-      same_model ? Product::kSameModel : Product::kApplied));
+      same_model ? Product::kLossless : Product::kApplied));
   MEMPLAN_RETURN_IF_ERROR(files.Commit());
   // In place, it may be the only copy, and stays the user's.
   if (!in_place) MarkAsApplied(path, written);

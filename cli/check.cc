@@ -93,17 +93,21 @@ llvm::Error WriteGateReport(const std::optional<std::string>& path,
     print(result, text);
     return llvm::Error::success();
   }
-  return files.Write(*path, [&](llvm::raw_ostream& out) -> llvm::Error {
-    // All the commands of a GitHub step share this file.
-    const char* const summary = std::getenv("GITHUB_STEP_SUMMARY");
-    if (summary != nullptr && llvm::sys::fs::equivalent(*path, summary) &&
-        llvm::sys::fs::is_regular_file(*path)) {
+  // All the commands of a GitHub step share this file.
+  const char* const summary = std::getenv("GITHUB_STEP_SUMMARY");
+  const bool appends = summary != nullptr &&
+                       llvm::sys::fs::equivalent(*path, summary) &&
+                       llvm::sys::fs::is_regular_file(*path);
+  const auto write = [&](llvm::raw_ostream& out) -> llvm::Error {
+    if (appends) {
       MEMPLAN_ASSIGN_OR_RETURN(const InputFile earlier, InputFile::Open(*path));
       if (!earlier.text().empty()) out << earlier.text() << '\n';
     }
     print(result, out);
     return llvm::Error::success();
-  });
+  };
+  return files.Write(*path, write,
+                     appends ? Product::kLossless : Product::kOther);
 }
 
 llvm::Error WriteCheckFiles(const Flags& flags,
@@ -118,14 +122,15 @@ llvm::Error WriteCheckFiles(const Flags& flags,
   OutputFiles files(std::move(sources));
   if (result.updated) {
     const std::string& path = *flags.baseline;
-    MEMPLAN_RETURN_IF_ERROR(files.Write(path, [&](llvm::raw_ostream& out) {
+    const auto write = [&](llvm::raw_ostream& out) {
       if (llvm::sys::path::extension(path).equals_insensitive(".json")) {
         WriteBaselineJson(run.baseline, out);
       } else {
         out << run.planned.file();
       }
       return llvm::Error::success();
-    }));
+    };
+    MEMPLAN_RETURN_IF_ERROR(files.Write(path, write, Product::kBaseline));
   }
   MEMPLAN_RETURN_IF_ERROR(WriteGateReport(flags.markdown, PrintGateMarkdown,
                                           result, files, report));

@@ -49,6 +49,15 @@ bool IsPlainText(llvm::StringRef head) {
          (llvm::json::isUTF8(head, &fault) || fault + 4 > kBytesToJudgeBy);
 }
 
+// Also JSON Lines, and an object that is cut short. Markdown and logs may begin
+// with a bracket too, but seldom end with one.
+bool LooksLikeJson(llvm::StringRef text) {
+  text.consume_front("\xEF\xBB\xBF");
+  const std::string_view trimmed = text.trim();
+  return trimmed.starts_with('{') ||
+         (trimmed.starts_with('[') && trimmed.ends_with(']'));
+}
+
 // What would be lost with the file, if anything.
 std::optional<std::string> LostWith(const std::string& path,
                                     llvm::StringRef contents, Product product) {
@@ -56,7 +65,8 @@ std::optional<std::string> LostWith(const std::string& path,
   const std::string_view start = head;
   const std::string_view json = head.substr(kWeightsLengthBytes);
   const std::string extension = llvm::sys::path::extension(path).lower();
-  if (head.empty() || LooksLikePlan(std::as_bytes(std::span(start))) ||
+  if (head.empty() || product == Product::kBaseline ||
+      LooksLikePlan(std::as_bytes(std::span(start))) ||
       json.starts_with(R"({"__metadata__":{"memplan_layout":)")) {
     return std::nullopt;
   }
@@ -81,25 +91,40 @@ std::optional<std::string> LostWith(const std::string& path,
     return "a model or weights that memplan did not write";
   }
   if (!IsPlainText(head)) return "data that memplan did not write";
-  if (head.ltrim().take_front() == "{" &&
-      (head.contains(R"("model_type":)") || head.contains(R"("weight_map":)") ||
-       head.contains(R"("peft_type":)"))) {
-    return "a model's configuration";
+  if (start.starts_with(R"({"displayTimeUnit":"ns","traceEvents":[)")) {
+    if (product == Product::kTrace) return std::nullopt;
+    return "a trace";
   }
-  return std::nullopt;
+  if (!LooksLikeJson(contents)) return std::nullopt;
+  if (head.contains(R"("memplan_baseline")")) return "a baseline";
+  return "JSON, such as a model, a config or a tokenizer";
 }
 
-// transformers takes the first of these that a folder has.
+bool HoldsPlan(const std::string& path) {
+  if (!fs::is_regular_file(path)) return false;
+  const auto file = llvm::MemoryBuffer::getFile(
+      path, /*IsText=*/false, /*RequiresNullTerminator=*/false);
+  if (!file) return false;
+  const std::string_view contents = (*file)->getBuffer();
+  return LooksLikePlan(std::as_bytes(std::span(contents)));
+}
+
+// transformers and diffusers take a whole file before an index, and safetensors
+// before a pickle.
 llvm::Error RefuseShadow(const std::filesystem::path& path) {
   std::vector<std::string> hidden = {path.string() + ".index.json"};
-  if (path.filename() == "model.safetensors") {
-    hidden.push_back(path.parent_path() / "pytorch_model.bin");
-    hidden.push_back(path.parent_path() / "pytorch_model.bin.index.json");
-  } else if (path.filename() == "adapter_model.safetensors") {
-    hidden.push_back(path.parent_path() / "adapter_model.bin");
+  if (path.extension() == ".safetensors") {
+    std::vector<std::string> pickles = {path.stem().string() + ".bin"};
+    // Also a variant, such as model.fp16.safetensors.
+    if (pickles[0].starts_with("model."))
+      pickles.push_back("pytorch_" + pickles[0]);
+    for (const std::string& name : pickles) {
+      hidden.push_back(path.parent_path() / name);
+      hidden.push_back(path.parent_path() / (name + ".index.json"));
+    }
   }
   for (const std::string& other : hidden) {
-    if (!fs::exists(other)) continue;
+    if (!fs::exists(other) || HoldsPlan(other)) continue;
     return BadInput(
         "{0}: a file of this name would hide the checkpoint {1}; choose "
         "another place for the output",
@@ -108,11 +133,11 @@ llvm::Error RefuseShadow(const std::filesystem::path& path) {
   return llvm::Error::success();
 }
 
-// Text and memplan's own files may be replaced; a model, weights or other data
-// may not. Also refuses a new file that transformers would load in place of a
-// checkpoint beside it.
+// Text and memplan's own files may be replaced; a model, weights, JSON or other
+// data may not. Also refuses a new file that transformers would load in place
+// of a checkpoint beside it.
 llvm::Error RefuseLoss(const std::string& path, Product product) {
-  if (product == Product::kSameModel) return llvm::Error::success();
+  if (product == Product::kLossless) return llvm::Error::success();
   if (fs::is_regular_file(path)) {
     const auto old = llvm::MemoryBuffer::getFile(
         path, /*IsText=*/false, /*RequiresNullTerminator=*/false);

@@ -18,8 +18,11 @@ enum class Product : uint8_t {
   kArray,
   kTrained,
   kApplied,
+  kTrace,
+  // The caller has read what is there as a baseline.
+  kBaseline,
   // The caller knows that nothing is lost.
-  kSameModel,
+  kLossless,
 };
 
 // A host's model has no field for its writer, so `apply` notes the digest of

@@ -82,10 +82,13 @@ llvm::Error StageTrace(const Flags& flags, const Plan& plan, uint32_t rank,
   report.json["trace"] = Printable(*flags.trace);
   report.text += Format("{0}: open it at https://ui.perfetto.dev\n",
                         Printable(*flags.trace));
-  return files.Write(*flags.trace, [&](llvm::raw_ostream& out) {
-    WriteChromeTrace(plan, rank, profile, out);
-    return llvm::Error::success();
-  });
+  return files.Write(
+      *flags.trace,
+      [&](llvm::raw_ostream& out) {
+        WriteChromeTrace(plan, rank, profile, out);
+        return llvm::Error::success();
+      },
+      Product::kTrace);
 }
 
 Summary SummarizeJob(const Execution& execution, const JobProfile& job) {

@@ -145,6 +145,7 @@ constexpr const char* kSaveTheSheet = "save the sheet as CSV";
 constexpr ForeignFile kCompressed = {"an archive", "unpack it", false};
 constexpr ForeignFile kWebPage = {"a web page",
                                   "download the raw file that it shows", false};
+constexpr ForeignFile kNcnn = {"an ncnn model", kNameTheSource};
 constexpr ForeignFile kWorkbook = {"a workbook", kSaveTheSheet, false};
 constexpr ForeignFile kSafetensors = {
     "a safetensors file, which has weights and no graph", kNameTheFolder};
@@ -170,6 +171,8 @@ constexpr ForeignFormat kForeignFormats[] = {
     {".mlmodel", "", 0, {"a Core ML model", kNameTheSource}},
     {".engine .trt", "ftrt", 0, {"a TensorRT engine", kNameTheSource}},
     {".caffemodel .prototxt", "", 0, {"a Caffe model", kConvertIt}},
+    {".param", "7767517\n", 0, kNcnn},
+    {"", "7767517\r\n", 0, kNcnn},
     {".pdmodel .pdiparams", "", 0, {"a PaddlePaddle model", kConvertIt}},
     {".msgpack", "", 0, {"a MessagePack file, such as Flax's", kNameTheFolder}},
     {".xlsx .xls .ods", "\xd0\xcf\x11\xe0", 0, kWorkbook},

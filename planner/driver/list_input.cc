@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "llvm/ADT/StringExtras.h"
+#include "llvm/ADT/StringMap.h"
 #include "planner/driver/assembly.h"
 #include "planner/driver/target.h"
 #include "runtime/session/names.h"
@@ -37,6 +38,21 @@ llvm::Error AlignAll(std::vector<Buffer>& buffers, int64_t alignment) {
   return llvm::Error::success();
 }
 
+// Buffers of one memory that were placed as two would overlap.
+llvm::Error RefuseCaseTwins(const std::vector<Pool>& pools) {
+  llvm::StringMap<llvm::StringRef> spellings;
+  for (const Pool& pool : pools) {
+    const auto [first, is_new] =
+        spellings.try_emplace(llvm::StringRef(pool.name).lower(), pool.name);
+    if (is_new) continue;
+    return BadInput(
+        "the pools '{0}' and '{1}' differ only in letter case; spell them "
+        "alike, or give two pools distinct names",
+        Printable(first->second), Printable(pool.name));
+  }
+  return llvm::Error::success();
+}
+
 // The pool of each buffer that asks for one. If there are no `pools`, the
 // list's pools become them, and an empty cell means the default pool.
 llvm::Expected<std::vector<std::optional<uint32_t>>> BindToPools(
@@ -52,6 +68,7 @@ llvm::Expected<std::vector<std::optional<uint32_t>>> BindToPools(
       if (!pool) pool = fallback;
       if (pool == pools.size()) pools.push_back({kDefaultPool});
     }
+    MEMPLAN_RETURN_IF_ERROR(RefuseCaseTwins(pools));
     return bound;
   }
   for (size_t i = 0; i < bound.size(); ++i) {

@@ -8,6 +8,7 @@
 #include "llvm/ADT/STLExtras.h"
 #include "llvm/ADT/SetVector.h"
 #include "llvm/ADT/StringSet.h"
+#include "planner/analysis/lifetimes.h"
 #include "planner/driver/assembly.h"
 #include "planner/driver/shrink.h"
 #include "planner/driver/target.h"
@@ -277,6 +278,28 @@ std::vector<uint32_t> EarlyUpdates(const Graph& given, const Graph& planned) {
   return {sites.begin(), sites.end()};
 }
 
+// The live peak if no input is freed before its entry point returns.
+int64_t PeakWithInputsHeld(const Graph& graph, const LayoutTask& task) {
+  std::vector<int64_t> held_until(graph.storages.size());
+  int64_t end = 0;
+  for (const EntryPoint& entry : graph.entry_points) {
+    end += Duration(entry);
+    for (const Port& input : entry.inputs) {
+      held_until[Index(input.operand.tensor.storage)] = end;
+    }
+  }
+  Problem held;
+  held.buffers.reserve(task.storages.size());
+  for (size_t i = 0; i < task.storages.size(); ++i) {
+    const Buffer& buffer = task.problem.buffers[i];
+    const int64_t until = held_until[Index(task.storages[i])];
+    held.buffers.push_back(
+        {.live = {buffer.live.begin, std::max(buffer.live.end, until)},
+         .size_bytes = buffer.size_bytes});
+  }
+  return LivePeak(held);
+}
+
 }  // namespace
 
 void RecordGivenFacts(const Graph& given, Scheduled& scheduled) {
@@ -295,13 +318,20 @@ llvm::Expected<Scheduled> Schedule(const Graph& given,
                                    const PlanOptions& options,
                                    LayoutSearch& search) {
   MEMPLAN_ASSIGN_OR_RETURN(LayoutTask task, TaskFor(given, alignment));
+  const int64_t as_given_bytes = LivePeak(task.problem);
+  const int64_t held_input_bytes =
+      PeakWithInputsHeld(given, task) - as_given_bytes;
   if (!options.as_given && options.algorithm != Algorithm::kNone) {
-    return Rewrite(given, variants, LivePeak(task.problem), alignment, options,
-                   search);
+    MEMPLAN_ASSIGN_OR_RETURN(
+        Scheduled best,
+        Rewrite(given, variants, as_given_bytes, alignment, options, search));
+    best.layout.held_input_bytes = held_input_bytes;
+    return best;
   }
   task.stored.workspace_bytes = WorkspaceBytes(given, options);
   MEMPLAN_ASSIGN_OR_RETURN(ArenaLayout layout,
                            search.Place(std::move(task), Effort::kFull));
+  layout.held_input_bytes = held_input_bytes;
   return Scheduled{given, std::move(layout)};
 }
 

@@ -47,6 +47,9 @@ struct ArenaLayout {
   std::optional<int64_t> stored_weight_bytes;
   std::vector<SavedWeight> unread_weights;
   std::optional<int64_t> gradient_bytes;
+  // What `as_given_bytes` grows by if the caller holds the inputs for the whole
+  // call. It is for the gate, and no part of the plan.
+  std::optional<int64_t> held_input_bytes;
 };
 
 // The same calls give the same bytes.

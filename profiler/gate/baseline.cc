@@ -89,6 +89,20 @@ int64_t Bounded(int64_t bytes) {
   return std::clamp<int64_t>(bytes, 0, kMaxBytes);
 }
 
+int64_t PeakHoldingInputs(const std::vector<Timeline>& timelines) {
+  int64_t peak_bytes = 0;
+  for (const Timeline& timeline : timelines) {
+    std::vector<Life> lives = timeline.lives;
+    int64_t end = 0;
+    for (const Life& life : lives) end = std::max(end, life.end);
+    for (Life& life : lives) {
+      if (life.from_start) life.end = end;
+    }
+    peak_bytes = std::max(peak_bytes, PeakOf(LiveLevels(lives)).bytes);
+  }
+  return peak_bytes;
+}
+
 class RankRecorder {
  public:
   RankRecorder(const Plan& plan, const RankSummary& summary)
@@ -124,6 +138,12 @@ class RankRecorder {
       if (level.bytes <= peak.bytes) continue;
       peak = level;
       highest = &timeline;
+    }
+    // An exported model's plan without rewrites has the export's own steps.
+    const auto* const rewrites = program_.table->rewrites();
+    if (rank_.stored_weight_bytes && rank_.as_given_bytes == peak.bytes &&
+        (rewrites == nullptr || rewrites->size() == 0)) {
+      rank_.exported_peak_bytes = Bounded(PeakHoldingInputs(timelines));
     }
     rank_.peak_time = peak.time;
     if (peak.time >= 0 && peak.time < std::ssize(program_.steps)) {

@@ -88,6 +88,9 @@ struct RankBaseline {
   // lacks them.
   std::optional<int64_t> as_given_bytes;
   std::optional<int64_t> stored_weight_bytes;
+  // `as_given_bytes` with the inputs held for the whole call, as a PyTorch
+  // caller holds them. A rewritten plan does not tell it.
+  std::optional<int64_t> exported_peak_bytes;
   // What fusion, tiling and recomputation took off the live peak.
   int64_t rewritten_bytes = 0;
   double extra_flops_ratio = 0;

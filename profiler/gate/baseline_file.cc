@@ -33,6 +33,7 @@ constexpr std::pair<const char*, Space> kSections[] = {
 constexpr std::pair<const char*, std::optional<int64_t> RankBaseline::*>
     kGivenFigures[] = {
         {"as_given_bytes", &RankBaseline::as_given_bytes},
+        {"exported_peak_bytes", &RankBaseline::exported_peak_bytes},
         {"stored_weight_bytes", &RankBaseline::stored_weight_bytes}};
 
 // Defaults are left out, and the keys are in the order that one reads them.

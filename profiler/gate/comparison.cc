@@ -82,8 +82,21 @@ void CompareRanks(RankRun ranks, const RankBaseline& before,
   const bool lowered_otherwise = options.get("target") == nullptr &&
                                  before.fingerprint == now.fingerprint &&
                                  before.as_given_bytes != now.as_given_bytes;
-  if (before.as_given_bytes && now.as_given_bytes && !lowered_otherwise) {
+  if (before.exported_peak_bytes && now.exported_peak_bytes) {
+    compare(Figure::kExportedPeak, *before.exported_peak_bytes,
+            *now.exported_peak_bytes);
+  } else if (before.as_given_bytes && now.as_given_bytes &&
+             !lowered_otherwise) {
     compare(Figure::kExportedPeak, *before.as_given_bytes, *now.as_given_bytes);
+    if (!result.updated && !result.figures.back().regressed() &&
+        before.fingerprint != now.fingerprint &&
+        now.exported_peak_bytes > before.as_given_bytes) {
+      result.notes.push_back(
+          RankPrefix(result, ranks) +
+          " exported peak is compared with inputs freed after their last use, "
+          "which is all that this baseline records. A JSON baseline from "
+          "--update holds them for the whole call, as PyTorch does.");
+    }
   }
   if (before.stored_weight_bytes && now.stored_weight_bytes) {
     compare(Figure::kStoredWeights, *before.stored_weight_bytes,

@@ -56,6 +56,10 @@ class ReplacingTest(TrainingTest):
             "empty.onnx": b"\n",
             "w.npy": (MODEL.parent / "input_0.npy").read_bytes(),
             "config.json": b'{"model_type": "llama"}',
+            "tokenizer.json": b'{"version":"1.0","model":{"type":"BPE"}}',
+            "booster": b'\xef\xbb\xbf {"learner": {}, "version": [2, 0, 0]}\n',
+            "dump.json": b'[\n  {"nodeid": 0}\n]\n',
+            "data.jsonl": b'{"text": "a"}\n{"text": "b"}\n',
         }.items():
             with self.subTest(name):
                 path = self.tmp / name
@@ -69,6 +73,30 @@ class ReplacingTest(TrainingTest):
         self.call("plan", MODEL, *files)
         self.prepare("attention")
         self.assertEqual((self.tmp / files[3]).read_bytes(), self.weights.read_bytes())
+
+    def test_baselines_and_traces_are_replaced_only_by_their_kind(self):
+        trace = ("profile", *self.prepare("attention"), "--trace")
+        update = ("check", MODEL, "--update", "--baseline")
+        for command, name in ((trace, "t.json"), (update, "b.json")):
+            self.call(*command, name)
+            self.call(*command, name)
+            self.refused(self.tmp / name, "plan", MODEL, "-o", name)
+        self.refused(self.tmp / "b.json", *trace, "b.json")
+        self.refused(self.write("vocab.json", '{"a": 0}'), *trace, "vocab.json")
+        self.call("plan", MODEL, "-o", self.write("log", "[1] not JSON\n"))
+
+    def test_no_pickle_is_hidden_by_safetensors_of_its_name(self):
+        for stem, name in (
+            ("diffusion_pytorch_model", "diffusion_pytorch_model.bin"),
+            ("unet", "unet.bin.index.json"),
+            ("model.fp16", "pytorch_model.fp16.bin"),
+        ):
+            self.write(name, "theirs")
+            path = self.tmp / f"{stem}.safetensors"
+            self.call("plan", MODEL, "--weights-out", path, status=2, says=[name])
+            self.assertFalse(path.exists())
+        for _ in range(2):
+            self.call("plan", MODEL, "-o", "a.bin", "--weights-out", "a.safetensors")
 
     def test_no_checkpoint_is_hidden(self):
         self.make_model(num_hidden_layers=1)
@@ -200,6 +228,9 @@ class ForeignTest(CommandTest):
             ("a.xlsx", b"PK\3\4", "a workbook"),
             ("a.keras", b"PK\3\4", "Keras"),
             ("saved_model.pb", b"\x08\x01\x12", "TensorFlow"),
+            ("a.param", b"3 3\nInput data 0 1 data\n", "ncnn"),
+            ("blob", b"7767517\n3 3\nInput data 0 1 data\n", "ncnn"),
+            ("blob", b"7767517\r\n3 3\r\n", "ncnn"),
             ("model.py", b"import torch\n", "Python source"),
         ):
             (self.tmp / name).write_bytes(contents)

@@ -94,6 +94,12 @@ class ListTest(CommandTest):
             self.call("check", "list.csv", "--baseline", baseline, "--update")
             self.call("check", "list.csv", "--baseline", baseline)
 
+    def test_pools_that_differ_only_in_case_are_refused(self):
+        for one, other in (("sram", "SRAM"), ("Arena", "")):
+            self.write("list.csv", f"{HEADER},pool\na,0,2,8,{one}\nb,0,2,8,{other}\n")
+            says = [f"'{one}' and '{other or 'arena'}'", "letter case"]
+            self.call("plan", "list.csv", status=2, says=says)
+
     def test_a_split_that_the_clock_ends_is_valid_and_tight(self):
         rng = random.Random(0)
         rows = [f"{HEADER},alignment", "empty,0,9,0,1"]

@@ -61,11 +61,11 @@ class GateTest(ExportTest):
         self.check(self.export(), "--update")
         self.check(self.export())
         grown, causes = self.regressed(self.export("unused"))
-        self.assertEqual(grown, {"exported_peak": 4 * 64 * 64 - 4096})
+        self.assertEqual(grown, {"exported_peak": 4 * 64 * 64})
         self.assertEqual(causes[0], "mm_1")
         grown, causes = self.regressed(self.export("clone"))
-        self.assertEqual(grown, {"exported_peak": 4096})
-        self.check(self.export("clone"), "--tolerance", "4KiB")
+        self.assertEqual(grown, {"exported_peak": 8192})
+        self.check(self.export("clone"), "--tolerance", "8KiB")
 
     def test_a_lost_in_place_operator_fails(self):
         def widened(op):
@@ -77,7 +77,14 @@ class GateTest(ExportTest):
 
         self.check(widened("relu_"), "--update")
         grown, _ = self.regressed(widened("relu"))
-        self.assertEqual(grown, {"exported_peak": 4096 - 1024})
+        self.assertEqual(grown, {"exported_peak": 4096})
+
+    def test_the_caller_holds_the_inputs(self):
+        self.check(self.export(), "--update")
+        freed = self.check(self.export())["as_given_bytes"]
+        path = self.export("functional")
+        self.assertEqual(self.report("plan", path)["as_given_bytes"], freed)
+        self.assertEqual(self.regressed(path)[0], {"exported_peak": 4096})
 
     def test_an_unread_weight_fails_with_or_without_data(self):
         for meta in (False, True):
@@ -103,6 +110,22 @@ class GateTest(ExportTest):
 class PlanAsBaselineTest(GateTest):
     baseline = "memory.mplan"
 
+    def test_a_rewritten_plan_says_that_it_frees_the_inputs(self):
+        def model(*ops):
+            g = Graph("Net", __file__, meta=False)
+            w = g.parameter("w", (16, 64), float)
+            x = g.input("x", DType.FLOAT32, (16, 16))
+            h = g.matmul(x, w)
+            for op in ops:
+                h = g.map(op, h)
+            g.save(self.tmp / "model.pt2", x, h)
+            return self.tmp / "model.pt2"
+
+        self.assertTrue(self.check(model("relu", "relu_"), "--update")["rewrites"])
+        self.assertEqual(self.check(model("relu", "relu_"))["notes"], [])
+        notes = self.check(model("relu", "relu"))["notes"]
+        self.assertIn("inputs freed", " ".join(notes))
+
 
 class OlderBaselineTest(ExportTest):
     def older(self, **options):
@@ -112,6 +135,7 @@ class OlderBaselineTest(ExportTest):
         del stored["options"]["target"], stored["options"]["target_threads"]
         rank = stored["ranks"][0]
         del rank["as_given_bytes"], rank["stored_weight_bytes"]
+        del rank["exported_peak_bytes"]
         stored["options"] |= {key: report[name] for key, name in options.items()}
         self.write("memory.json", json.dumps(stored))
         return arguments

@@ -153,6 +153,23 @@ llvm::Expected<Planned> PlanLikeBaseline(std::span<const InputFile> inputs,
                      std::move(first_error));
 }
 
+// With the exported peak, which only the planner knows of a rewritten plan.
+Baseline CapturePlanned(const Planned& planned) {
+  const Plan& plan = planned.plan;
+  Baseline baseline = CaptureBaseline(plan, OptionsJson(plan));
+  uint32_t rank = 0;
+  for (RankBaseline& run : baseline.runs) {
+    const uint32_t program = plan.root().ranks()->Get(rank)->program();
+    const std::optional<int64_t> held =
+        planned.layouts[program].held_input_bytes;
+    if (held && run.as_given_bytes) {
+      run.exported_peak_bytes = *run.as_given_bytes + *held;
+    }
+    rank += run.rank_count;
+  }
+  return baseline;
+}
+
 llvm::Expected<Baseline> CaptureUnlimited(std::span<const InputFile> inputs,
                                           PlanOptions options) {
   options.arena_budget = options.capacity = std::nullopt;
@@ -214,7 +231,7 @@ llvm::Expected<GateRun> RunGate(std::span<const InputFile> inputs,
     result.notes.push_back(note + '.');
   }
 
-  Baseline now = CaptureBaseline(plan, OptionsJson(plan));
+  Baseline now = CapturePlanned(planned);
   Summary summary = Summarize(plan, ToPlanOptions(request.options).capacity);
   result.rank_count = now.CountRanks();
   result.scope = DescribeScope(summary.scope);
