@@ -14,6 +14,12 @@ Pointwise Asinh(const Pointwise& x);
 Pointwise Acosh(const Pointwise& x);
 Pointwise Atanh(const Pointwise& x);
 
+// A float that holds the square of any value of the type, such as a variance on
+// the way to its root. For f64 there is none wider.
+inline DType SquareType(DType dtype) {
+  return dtype == DType::kF16 ? DType::kF32 : DType::kF64;
+}
+
 // scale * (x > 0 ? x : alpha * expm1(x * input_scale))
 Pointwise Elu(const Pointwise& x, double alpha, double scale,
               double input_scale);

@@ -46,6 +46,18 @@ class SizesTest(ConfigTest):
         }.items():
             self.refused(without(config, key) | {typed: config[key]}, "", key, typed)
 
+    def test_a_misspelt_setting_is_refused(self):
+        for family, key, typed, value in [
+            ("llama", "tie_word_embeddings", "tie_word_embedding", True),
+            ("llama", "attention_bias", "attention-bias", True),
+            ("llama", "mlp_bias", "mlp_biases", True),
+            ("llama", "rope_theta", "rope_teta", 500),
+            ("qwen2", "use_sliding_window", "use_sliding_windows", True),
+        ]:
+            config = without(llama_files.config(family), key) | {typed: value}
+            self.refused(config, "", f"'{key}'", f"'{typed}'")
+            self.sized(config | {key: value})
+
     def test_a_size_that_falls_to_a_default_is_reported(self):
         config = llama_files.config("mistral", num_attention_heads=8)
         self.assertEqual(self.sized(config | {"sliding_window": None})["notes"], [])

@@ -2,11 +2,13 @@
 
 import math
 
+from aten_writer import FLOAT, LONG, Name, aten, write_pt2
 from harness import FIXTURES, CommandTest, numbered, read_npy, write_npy
-from onnx_writer import BOOL, F16, F32, OnnxTest, graph, info, node, tensor
+from onnx_writer import BOOL, F16, F32, I64, OnnxTest, graph, info, node, tensor
 
 NAN, INF = math.nan, math.inf
 SMALLEST = ["--arena-budget", "min"]
+A, B = Name("a"), Name("b")
 
 
 def scalar(name, value):
@@ -36,6 +38,18 @@ class FormulaTest(OnnxTest):
                 source = graph([info("x", shape)], [node(op, "x", "y")], "y")
                 (actual,) = self.outputs(source, (F32, shape, values))
                 self.assert_close(actual, list(map(formula, values)))
+
+    def test_a_variance_may_pass_the_range_of_its_root(self):
+        tensors = {"a": (FLOAT, [3]), "y": (FLOAT, [])}
+        std = aten("std", "y", self=A)
+        source = write_pt2(self.tmp / "m.pt2", ["a"], [std], "y", tensors)
+        for size in 3e19, 3e-25:
+            (actual,) = self.outputs(source, (F32, [3], [size, -size, 0]))
+            self.assert_close(actual, [size])
+        normalize = node("MeanVarianceNormalization", "x", "y", axes=[0])
+        source = graph([info("x", [3])], [normalize], "y")
+        (actual,) = self.outputs(source, (F32, [3], [3e19, -3e19, 0]))
+        self.assert_close(actual, [1.5**0.5, -(1.5**0.5), 0])
 
     def test_sums_of_f16_are_kept_in_f32(self):
         nodes = [
@@ -150,6 +164,83 @@ class AssertionTest(CommandTest):
         self.run_with(self.prepare("assertions"), [200, 2], 0)
         (output,) = numbered(self.out, "output")
         self.assertEqual(read_npy(output)[2], [199, 1])
+
+
+class DomainTest(OnnxTest):
+    """What PyTorch raises an error for ends the run."""
+
+    def exported(self, call, dtype=LONG, shape=(2, 2)):
+        tensors = {"a": (dtype, shape), "b": (dtype, shape[1:]), "y": (dtype, shape)}
+        return write_pt2(self.tmp / "m.pt2", ["a", "b"], [call], "y", tensors)
+
+    def converted(self, op, divisor=None, **attributes):
+        ports = [info("a", [2, 2], I64)] + ([] if divisor else [info("b", [2], I64)])
+        constants = [tensor("b", I64, [2], divisor)] if divisor else []
+        return graph(ports, [node(op, "a b", "y", **attributes)], "y", constants)
+
+    def assert_divides(self, source, expected):
+        a = I64, [2, 2], [7, -7, 0, 9]
+        for flags in [], ["--as-given"], SMALLEST:
+            actual = self.outputs(source, a, (I64, [2], [2, 4]), flags=flags)
+            self.assertEqual(actual, [expected])
+            zero = I64, [2], [2, 0]
+            self.outputs(source, a, zero, flags=flags, status=2, says=["by zero"])
+
+    def test_pytorch_s_integer_divisions(self):
+        for op, options, expected in [
+            ("floor_divide", {}, [3, -2, 0, 2]),
+            ("div.Tensor_mode", {"rounding_mode": "floor"}, [3, -2, 0, 2]),
+            ("div.Tensor_mode", {"rounding_mode": "trunc"}, [3, -1, 0, 2]),
+            ("remainder.Tensor", {}, [1, 1, 0, 1]),
+            ("fmod.Tensor", {}, [1, -3, 0, 1]),
+        ]:
+            with self.subTest(op, **options):
+                call = aten(op, "y", self=A, other=B, **options)
+                self.assert_divides(self.exported(call), expected)
+
+    def test_onnx_s_integer_divisions(self):
+        self.assert_divides(self.converted("Div"), [3, -1, 0, 2])
+        self.assert_divides(self.converted("Mod"), [1, 1, 0, 1])
+        self.assert_divides(self.converted("Mod", fmod=1), [1, -3, 0, 1])
+
+    def test_a_known_divisor_is_checked_only_if_it_is_zero(self):
+        a, b = (I64, [2, 2], [1] * 4), (I64, [2], [1, 1])
+        for divisor in 3, 0:
+            call = aten("remainder.Scalar", "y", self=A, other=divisor)
+            for source, inputs in [
+                (self.exported(call), [a, b]),
+                (self.save(self.converted("Mod", [2, divisor])), [a]),
+            ]:
+                if divisor == 0:
+                    self.outputs(source, *inputs, status=2, says=["by zero"])
+                else:
+                    self.assertEqual(self.outputs(source, *inputs), [[1] * 4])
+                    self.assertNotIn(b"by zero", self.plan.read_bytes())
+
+    def test_a_constant_that_cannot_be_folded_says_why(self):
+        constants = [tensor("a", I64, [1], [1]), tensor("b", I64, [1], [0])]
+        source = self.save(graph([], [node("Div", "a b", "y")], "y", constants))
+        files = ["-o", self.plan, "--weights-out", self.weights]
+        self.call("plan", source, *files, status=2, says=["by zero"])
+
+    def test_floats_and_empty_tensors_may_be_divided_by_zero(self):
+        call = aten("floor_divide", "y", self=A, other=B)
+        source = self.exported(call, FLOAT, (1, 1))
+        actual = self.outputs(source, (F32, [1, 1], [1]), (F32, [1], [0]))
+        self.assertEqual(actual, [[INF]])
+        source = self.exported(call, LONG, (0, 1))
+        self.assertEqual(self.outputs(source, (I64, [0, 1], []), (I64, [1], [0])), [[]])
+
+    def test_binary_cross_entropy_takes_only_probabilities(self):
+        call = aten("binary_cross_entropy", "y", self=A, target=B, reduction=0)
+        tensors = dict.fromkeys("aby", (FLOAT, [2]))
+        source = write_pt2(self.tmp / "m.pt2", ["a", "b"], [call], "y", tensors)
+        edges = F32, [2], [0, 1]
+        self.assertEqual(self.outputs(source, edges, edges), [[0, 0]])
+        for value in -0.5, 1.5, NAN:
+            wrong = F32, [2], [0.5, value]
+            self.outputs(source, wrong, edges, status=2, says=["input must be"])
+            self.outputs(source, edges, wrong, status=2, says=["target must be"])
 
 
 class SubclassTest(CommandTest):

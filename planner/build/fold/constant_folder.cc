@@ -216,9 +216,12 @@ class ConstantFolder::Evaluator {
                               : nullptr);
         }
         if (const Status status = RunStep(step, bases); !status.ok()) {
-          const std::string message =
-              Format("cannot compute the constant of node '{0}': {1}",
-                     recipe.origin, status.message);
+          const bool asserts = status.code == Code::kIndexOutOfRange &&
+                               !step.attributes.arguments.empty();
+          const std::string message = Format(
+              "cannot compute the constant of node '{0}': {1}", recipe.origin,
+              asserts ? step.attributes.arguments
+                      : std::string(status.message));
           if (status.code == Code::kIndexOutOfRange) throw Misfit(message);
           throw Refusal(message);
         }

@@ -99,7 +99,7 @@ constexpr std::pair<const char*, const char*> kForeignSizeKeys[] = {
     {"max_position_embeddings", "n_positions n_ctx"},
 };
 
-// For a size that the file lacks.
+// For a key that the file lacks.
 void RefuseMisspelling(const JsonField& root, llvm::StringRef key) {
   constexpr unsigned kMaxSlips = 2;
   llvm::SmallVector<llvm::StringRef> foreign;
@@ -115,6 +115,32 @@ void RefuseMisspelling(const JsonField& root, llvm::StringRef key) {
           "default; correct the key",
           given, key);
     }
+  }
+}
+
+// The keys besides sizes that change the model, and that the family reads.
+void RefuseMisspeltSettings(const JsonField& root, const Family& family) {
+  using enum models::Bias;
+  const std::pair<const char*, bool> keys[] = {
+      {"tie_word_embeddings", true},
+      {"attention_bias",
+       family.qkv_bias == kIfConfigured || family.output_bias == kIfConfigured},
+      {"mlp_bias", family.mlp_bias == kIfConfigured},
+      {"use_sliding_window", family.window == WindowRule::kIfEnabled},
+      {"sliding_window", family.window == WindowRule::kDecodeOnly},
+      {"layer_types", true},
+      {"is_causal", true},
+      {"hidden_act", true},
+      {"rms_norm_eps", true},
+      {"attention_dropout", true},
+      {"rope_theta", !root.Has("rope_parameters")},
+      {"rope_scaling", !root.Has("rope_parameters")},
+      {"rope_parameters", !root.Has("rope_scaling")},
+      {"torch_dtype", !root.Has("dtype")},
+      {"quantization_config", true},
+  };
+  for (const auto& [key, read] : keys) {
+    if (read && !root.Has(key)) RefuseMisspelling(root, key);
   }
 }
 
@@ -319,6 +345,7 @@ llvm::Expected<Config> ReadConfig(std::string_view json) try {
   const JsonField root(document);
   const Family& family = IdentifyFamily(root);
   RefuseOtherArithmetic(root);
+  RefuseMisspeltSettings(root, family);
   Config config;
   ReadLayers(root, family, config);
   config.norm_epsilon = 1e-6;

@@ -2,10 +2,12 @@
 // is one step of several, or else steps through its result if that loses
 // nothing.
 
+#include <algorithm>
 #include <cfloat>
 #include <limits>
 #include <numbers>
 
+#include "planner/build/assertions.h"
 #include "planner/build/formulas.h"
 #include "planner/import/pt2/rules.h"
 
@@ -74,11 +76,25 @@ constexpr std::pair<const char*, Function> kDirect[] = {
     {"lerp", kLerp},
 };
 
+bool DividesIntegers(Function function, const std::vector<Input>& inputs) {
+  return (function == kDivFloor || function == kDivTrunc ||
+          function == kRemainder || function == kFmod) &&
+         std::ranges::none_of(inputs, [](const Input& input) {
+           const Tensor* x = std::get_if<Tensor>(&input);
+           return x != nullptr ? IsFloat(x->dtype)
+                               : std::get<Scalar>(input).is_real();
+         });
+}
+
 void ApplyDirect(AtenCall& call, Function function) {
   std::vector<Input> inputs;
 
   for (size_t i = 0; i < Arity(function); ++i) {
     inputs.push_back(call.TensorOrNumber(static_cast<int>(i)));
+  }
+  if (DividesIntegers(function, inputs) &&
+      ElementCount(call.Expected().shape) > 0) {
+    AssertNoZero(call, inputs[1], kIntegerDivisionByZero);
   }
   call.Map(function, std::move(inputs), call.Result());
 }

@@ -1,6 +1,7 @@
 // Losses and their backward operators. A loss is first found for each row, so
 // that what has the size of the logits can run a few rows at a time.
 
+#include "planner/build/assertions.h"
 #include "planner/build/pointwise.h"
 #include "planner/import/pt2/rules.h"
 
@@ -200,7 +201,6 @@ constexpr std::pair<const char*, ElementLoss> kElementLosses[] = {
     {"huber_loss", [](const AtenCall& call, P x,
                       P t) { return Huber(x - t, call.Real("delta", 1)); }},
     {"smooth_l1_loss", SmoothL1},
-    {"binary_cross_entropy", BinaryEntropy},
     {"binary_cross_entropy_with_logits", BinaryEntropyOfLogits},
 };
 
@@ -238,6 +238,14 @@ void LowerElementLoss(AtenCall& call, ElementLoss loss) {
             terms, call.Result());
 }
 
+void LowerBinaryEntropy(AtenCall& call) {
+  AssertProbabilities(call, call.In(0),
+                      "binary_cross_entropy's input must be between 0 and 1");
+  AssertProbabilities(call, call.In(1),
+                      "binary_cross_entropy's target must be between 0 and 1");
+  LowerElementLoss(call, BinaryEntropy);
+}
+
 void LowerElementLossBackward(AtenCall& call, ElementLoss derivative) {
   const Tensor x = call.In(1);
   Pointwise dx = derivative(call, x, call.In(2)) * call.In(0);
@@ -255,6 +263,7 @@ void AddLossRules(Rules& rules) {
       LowerNllLoss);
   rules.Add("nll_loss_backward nll_loss2d_backward", LowerNllLossBackward);
   rules.Add("cross_entropy_loss", LowerCrossEntropy);
+  rules.Add("binary_cross_entropy", LowerBinaryEntropy);
   rules.AddRows(kElementLosses, LowerElementLoss);
   rules.AddRows(kLossDerivatives, LowerElementLossBackward);
 }

@@ -1,6 +1,7 @@
 // Numbers that only a run can tell, and assertions about them.
 
 #include "llvm/ADT/STLExtras.h"
+#include "planner/build/assertions.h"
 #include "planner/build/builder.h"
 #include "planner/build/region_builder.h"
 #include "planner/import/pt2/lower.h"
@@ -98,6 +99,21 @@ void Compute(StringRef target, std::vector<Input> inputs, const Tensor& y,
   build.Map(Must(FunctionOf(target)), std::move(inputs), y);
 }
 
+// Python raises for reals too. The steps are not a number's, which would be
+// dropped because nothing reads them.
+void AssertNumberDivisor(const SourceNode& node,
+                         const std::vector<Input>& inputs,
+                         ProgramImporter& importer) {
+  using enum Function;
+  const std::optional<Function> function = FunctionOf(node.target);
+  if (function != kDiv && function != kDivFloor && function != kRemainder)
+    return;
+  Require(inputs.size() == 2);
+  AtenCall call(importer, node);
+  AssertNoZero(call, inputs[1], "division or remainder of a number by zero");
+  call.Commit();
+}
+
 // 1 if the assertion fails, else 0.
 void FindFailure(AtenCall& call, const Tensor& x, const Tensor& failed) {
   const std::string_view name = call.node().name;
@@ -137,6 +153,7 @@ void LowerNumber(const SourceNode& node, ProgramImporter& importer) {
   const Tensor y = importer.AddFor(node.outputs[0]);
 
   try {
+    AssertNumberDivisor(node, inputs, importer);
     Compute(node.target, std::move(inputs), y, build);
   } catch (const Unsupported&) {
     operands.push_back(Write(y));
@@ -154,7 +171,6 @@ bool IsAssertion(const SourceNode& node) {
           name.starts_with("sym_constrain_range"));
 }
 
-// It gathers from a table of one element, which the index 1 lies outside.
 void LowerAssertion(AtenCall& call) {
   ProgramImporter& importer = call.importer();
   const SourceNode& node = call.node();
@@ -167,8 +183,7 @@ void LowerAssertion(AtenCall& call) {
       call.Text("assert_msg", call.Text("api_name", ""));
   std::string failure = "the model's assertion failed";
   if (!text.empty()) failure += ": " + text.str();
-  call.Gather({Unsqueeze(failed, 0), {failed}},
-              call.Temporary(failed.dtype, {}), {.failure = failure});
+  FailIf(call, failed, std::move(failure));
 }
 
 }  // namespace memplan::pt2

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "planner/build/formulas.h"
 #include "planner/import/pt2/rules.h"
 
 namespace memplan::pt2 {
@@ -56,7 +57,10 @@ void Spread(AtenCall& call, bool root) {
   const double correction =
       call.Real("correction", call.Flag("unbiased", true) ? 1 : 0);
   const Tensor y = call.Result();
-  const Tensor variance = root ? call.WideScratch(y) : y;
+  const Tensor variance =
+      root && y.dtype != DType::kF64
+          ? call.Temporary(formulas::SquareType(y.dtype), y.shape)
+          : y;
   call.Reduce(Reduction::kVariance, call.In(0), ReducedAxes(call), variance,
               correction);
   if (root) call.Map(Function::kSqrt, {variance}, y);

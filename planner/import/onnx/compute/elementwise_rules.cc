@@ -1,9 +1,11 @@
 // Arithmetic, comparisons, logic and activations. A formula needs no storage
 // but its result.
 
+#include <algorithm>
 #include <cmath>
 #include <utility>
 
+#include "planner/build/assertions.h"
 #include "planner/build/formulas.h"
 #include "planner/import/onnx/rules.h"
 
@@ -98,6 +100,31 @@ void Fold(OnnxCall& call, Function function) {
   if (variadic && call.input_count() == 1) return call.Copy(call.In(0), y);
   const bool sums = function == kAdd && call.input_count() > 2;
   FoldInto(call, function, sums ? call.WideScratch(y) : y, y);
+}
+
+// False also for a constant that is large, or whose data is not at hand.
+bool IsKnownNonzero(OnnxCall& call, const Tensor& x) {
+  constexpr int64_t kMaxElementsRead = 4096;
+  ConstantFolder& constants = call.importer().constants();
+  const Tensor stored = Compact(x);
+  if (!constants.IsConstant(x) || ElementCount(stored.shape) > kMaxElementsRead)
+    return false;
+  try {
+    return std::ranges::none_of(
+        constants.Numbers(stored),
+        [](const Scalar& number) { return number.real == 0; });
+  } catch (const Refusal&) {
+    return false;
+  }
+}
+
+void LowerDivision(OnnxCall& call, Function function) {
+  const Tensor y = call.Result(0, CommonType(call), CommonShape(call));
+  if (!IsFloat(y.dtype) && ElementCount(y.shape) > 0 &&
+      !IsKnownNonzero(call, call.In(1))) {
+    AssertNoZero(call, call.In(1), kIntegerDivisionByZero);
+  }
+  FoldInto(call, function, y, y);
 }
 
 void LowerIsInf(OnnxCall& call) {
@@ -257,10 +284,10 @@ void AddElementwiseRules(Rules& rules) {
     formula(call, call.In(0), y);
   });
   rules.Add("Div", [](OnnxCall& call) {
-    Fold(call, IsFloat(call.TypeOf(0).dtype()) ? kDiv : kDivTrunc);
+    LowerDivision(call, IsFloat(call.TypeOf(0).dtype()) ? kDiv : kDivTrunc);
   });
   rules.Add("Mod", [](OnnxCall& call) {
-    Fold(call, call.Flag("fmod") ? kFmod : kRemainder);
+    LowerDivision(call, call.Flag("fmod") ? kFmod : kRemainder);
   });
   rules.Add("Mean", [](OnnxCall& call) {
     if (call.input_count() == 1) return Fold(call, kAdd);

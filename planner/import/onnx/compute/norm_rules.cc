@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "planner/build/formulas.h"
 #include "planner/build/pointwise.h"
 #include "planner/import/onnx/rules.h"
 
@@ -95,8 +96,10 @@ void LowerMeanVarianceNorm(OnnxCall& call) {
   const Tensor mean = PerSlice(call, x, axes);
   const Tensor deviation = PerSlice(call, x, axes);
   call.Reduce(Reduction::kMean, x, axes, mean);
-  call.Reduce(Reduction::kVariance, x, axes, deviation);
-  call.Map(Function::kSqrt, {deviation}, deviation);
+  const Tensor variance =
+      call.Temporary(formulas::SquareType(x.dtype), deviation.shape);
+  call.Reduce(Reduction::kVariance, x, axes, variance);
+  call.Map(Function::kSqrt, {variance}, deviation);
   call.Map(Function::kAdd, {deviation, call.Real("epsilon", 1e-9F)}, deviation);
   ((Pointwise(x) - mean) / deviation).Store(call, y);
 }
