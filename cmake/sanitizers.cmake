@@ -17,6 +17,7 @@ if(MEMPLAN_SANITIZE)
     target_compile_options(precompiled_${kind} PRIVATE "SHELL:-Xclang -fno-pch-timestamp")
   endforeach()
   target_compile_options(precompiled_optimised PRIVATE -O1)
+  target_compile_definitions(precompiled_test PRIVATE GTEST_HAS_PTHREAD=1)
   target_precompile_headers(precompiled_test PRIVATE <gmock/gmock.h>)
 else()
   # A sanitizer's runtime is in the program, so its modules cannot have this.

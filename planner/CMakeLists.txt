@@ -17,8 +17,6 @@ memplan_flatbuffer(memplan_import_tflite import/tflite model)
 memplan_library(memplan_hosts hosts memplan_ir memplan_verify)
 memplan_library(memplan_tflite_micro hosts/tflite_micro
   memplan_hosts memplan_import_tflite memplan_placement)
-# Otherwise reading custom options would need the FlatBuffers library linked.
-target_compile_definitions(memplan_tflite_micro PRIVATE FLATBUFFERS_LOCALE_INDEPENDENT=0)
 memplan_library(memplan_executorch hosts/executorch memplan_hosts)
 memplan_flatbuffer(memplan_executorch hosts/executorch program)
 memplan_library(memplan_ops ops memplan_build)
