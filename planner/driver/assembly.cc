@@ -73,12 +73,17 @@ llvm::Expected<LayoutTask> TaskFor(const Graph& graph, int64_t alignment) {
 
 llvm::Expected<Planned> Assemble(const Job& job, int64_t alignment,
                                  fb::OptionsT options, WeightsFile weights,
-                                 std::vector<ArenaLayout> layouts) {
+                                 std::vector<ArenaLayout> layouts,
+                                 std::span<const ParkedNodes> parked) {
   std::vector<std::byte> bytes;
   {
     PlanWriter writer(alignment, std::move(options), weights);
     for (size_t i = 0; i < layouts.size(); ++i) {
-      const Graph& graph = job.programs[i];
+      std::optional<Graph> restored;
+      if (!parked.empty() && parked[i].size() > 0) {
+        parked[i].Restore(restored.emplace(job.programs[i]));
+      }
+      const Graph& graph = restored ? *restored : job.programs[i];
       if (const std::optional<Repeat> repeat = FindRepeat(graph)) {
         if (!Rounds(graph, *repeat).follow_on()) {
           return llvm::createStringError(std::errc::not_supported,

@@ -26,8 +26,10 @@ llvm::Expected<Planned> Check(std::vector<std::byte> bytes, WeightsFile weights,
                               std::vector<ArenaLayout> layouts);
 
 // Writes the plan of a job, with one layout for each program, and checks it.
+// `parked` is empty, or has what was taken from each program.
 llvm::Expected<Planned> Assemble(const Job& job, int64_t alignment,
                                  fb::OptionsT options, WeightsFile weights,
-                                 std::vector<ArenaLayout> layouts);
+                                 std::vector<ArenaLayout> layouts,
+                                 std::span<const ParkedNodes> parked = {});
 
 }  // namespace memplan

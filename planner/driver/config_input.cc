@@ -49,19 +49,24 @@ std::vector<JobVariant> StricterCheckpoints(const InputFile& file,
 
 llvm::Expected<Planned> BuildAndPlan(const InputFile& file,
                                      const PlanOptions& options) {
-  MEMPLAN_ASSIGN_OR_RETURN(ConfigJob built, BuildFromConfig(file, options));
+  std::vector<ParkedNodes> parked;
+  MEMPLAN_ASSIGN_OR_RETURN(ConfigJob built,
+                           BuildFromConfig(file, options, &parked));
   // Past so many steps, the hint would cost more than the plan.
   constexpr size_t kMaxNodesToEstimate = 20'000;
   size_t nodes = 0;
+  for (const ParkedNodes& of_program : parked) nodes += of_program.size();
   for (const Graph& graph : built.job.programs) {
     for (const EntryPoint& entry : graph.entry_points)
       nodes += entry.nodes.size();
   }
   PlanOptions sparing = options;
   sparing.estimate_smallest &= nodes <= kMaxNodesToEstimate;
+  const std::vector<JobVariant> variants =
+      StricterCheckpoints(file, options, built.job);
   MEMPLAN_ASSIGN_OR_RETURN(
-      Planned planned, PlanJob(built.job, sparing,
-                               StricterCheckpoints(file, options, built.job)));
+      Planned planned,
+      PlanJob(std::move(built.job), sparing, variants, std::move(parked)));
   llvm::append_range(planned.notes, built.notes);
   return planned;
 }
@@ -69,7 +74,8 @@ llvm::Expected<Planned> BuildAndPlan(const InputFile& file,
 }  // namespace
 
 llvm::Expected<ConfigJob> BuildFromConfig(const InputFile& file,
-                                          const PlanOptions& options) {
+                                          const PlanOptions& options,
+                                          std::vector<ParkedNodes>* parked) {
   if (!options.dims.empty()) {
     return BadInput(
         "--dim is for exported models; size a config with --batch and --seq");
@@ -87,10 +93,14 @@ llvm::Expected<ConfigJob> BuildFromConfig(const InputFile& file,
   if (options.with_weights) {
     MEMPLAN_RETURN_IF_ERROR(RefuseToRunQuantized(config, recipe));
   }
+  const auto on_built = [&](Graph& graph) {
+    graph = Normalize(std::move(graph));
+    if (parked != nullptr) parked->emplace_back(graph);
+  };
   MEMPLAN_ASSIGN_OR_RETURN(
-      Job job, models::BuildDecoder(config, recipe, folder.checkpoint,
-                                    /*may_repeat=*/!options.every_microbatch));
-  for (Graph& graph : job.programs) graph = Normalize(std::move(graph));
+      Job job,
+      models::BuildDecoder(config, recipe, folder.checkpoint,
+                           /*may_repeat=*/!options.every_microbatch, on_built));
   job.settings = std::move(recipe.resolved);
   llvm::append_range(recipe.notes, config.notes);
   return ConfigJob{std::move(job), std::move(recipe.notes)};

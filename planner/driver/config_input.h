@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "planner/driver/parked_nodes.h"
 #include "planner/driver/planner.h"
 #include "planner/import/hf/folder.h"
 
@@ -23,8 +24,10 @@ struct ConfigJob {
   std::vector<std::string> notes;
 };
 
-llvm::Expected<ConfigJob> BuildFromConfig(const InputFile& file,
-                                          const PlanOptions& options);
+// If `parked` is given, it gets each program's nodes as soon as they are built.
+llvm::Expected<ConfigJob> BuildFromConfig(
+    const InputFile& file, const PlanOptions& options,
+    std::vector<ParkedNodes>* parked = nullptr);
 
 llvm::Expected<Planned> PlanConfigFile(const InputFile& file,
                                        const PlanOptions& options);

@@ -71,15 +71,19 @@ llvm::Error SetPolicies(const Policies& policies, EntryPoint& entry,
 
 // Gives each input its policy, and takes the external ones out of the arena.
 // Of two rules for one name, the later holds.
-llvm::Expected<Job> ApplyInputRules(Job job, std::span<const InputRule> rules) {
+llvm::Expected<Job> ApplyInputRules(Job job, std::span<const InputRule> rules,
+                                    std::span<ParkedNodes> parked = {}) {
   if (rules.empty()) return job;
   Policies policies;
   for (const InputRule& rule : rules) policies[rule.name] = rule.policy;
   MEMPLAN_RETURN_IF_ERROR(CheckInputNames(job, policies));
-  for (Graph& graph : job.programs) {
+  for (size_t i = 0; i < job.programs.size(); ++i) {
+    Graph& graph = job.programs[i];
+    if (!parked.empty()) parked[i].Restore(graph);
     for (EntryPoint& entry : graph.entry_points) {
       MEMPLAN_RETURN_IF_ERROR(SetPolicies(policies, entry, graph));
     }
+    if (!parked.empty()) parked[i] = ParkedNodes(graph);
     if (std::ranges::count(graph.storages, Space::kCaller, &Storage::space) >
         kMaxExternalInputs) {
       return BadInput("at most {0:N} inputs can be external",
@@ -96,13 +100,18 @@ Graph Normalize(Graph graph) {
   return NumberVersions(DropUnusedStorages(std::move(graph)));
 }
 
-llvm::Expected<Planned> PlanJob(const Job& job, const PlanOptions& options,
-                                std::span<const JobVariant> variants) {
+llvm::Expected<Planned> PlanJob(Job job, const PlanOptions& options,
+                                std::span<const JobVariant> variants,
+                                std::vector<ParkedNodes> parked) {
   MEMPLAN_ASSIGN_OR_RETURN(const int64_t alignment,
                            ResolveAlignment(options, kModelAlignment));
   MEMPLAN_RETURN_IF_ERROR(CheckLayoutOptions(options));
-  MEMPLAN_ASSIGN_OR_RETURN(Job scheduled,
-                           ApplyInputRules(job, options.input_rules));
+  parked.resize(job.programs.size());
+  MEMPLAN_ASSIGN_OR_RETURN(
+      job, ApplyInputRules(std::move(job), options.input_rules, parked));
+  fb::OptionsT recorded = Record(options, job.programs.front().dims);
+  RecordTarget(options, recorded);
+  std::vector<std::string> notes;
   std::vector<ArenaLayout> layouts;
   {
     // A layout has many long programs, and is planned many times over.
@@ -121,7 +130,12 @@ llvm::Expected<Planned> PlanJob(const Job& job, const PlanOptions& options,
         return made[i]->programs[layouts.size()];
       });
     }
-    for (Graph& graph : scheduled.programs) {
+    for (Graph& graph : job.programs) {
+      ParkedNodes& nodes = parked[layouts.size()];
+      std::exchange(nodes, {}).Restore(graph);
+      for (const std::string& note : graph.notes) {
+        if (!llvm::is_contained(notes, note)) notes.push_back(note);
+      }
       MEMPLAN_RETURN_IF_ERROR(CheckTarget(graph, options));
       search.NextProgram();
       MEMPLAN_ASSIGN_OR_RETURN(
@@ -129,22 +143,17 @@ llvm::Expected<Planned> PlanJob(const Job& job, const PlanOptions& options,
           Schedule(graph, of_program, alignment, options, search));
       RecordGivenFacts(graph, best);
       graph = std::move(best.graph);
+      nodes = ParkedNodes(graph);
       layouts.push_back(std::move(best.layout));
     }
   }
-  WeightsFile weights(scheduled);
+  WeightsFile weights(job);
   if (options.with_weights) MEMPLAN_RETURN_IF_ERROR(weights.DigestContents());
-  fb::OptionsT recorded = Record(options, job.programs.front().dims);
-  RecordTarget(options, recorded);
-  MEMPLAN_ASSIGN_OR_RETURN(Planned planned,
-                           Assemble(scheduled, alignment, std::move(recorded),
-                                    std::move(weights), std::move(layouts)));
-  for (const Graph& graph : job.programs) {
-    for (const std::string& note : graph.notes) {
-      if (!llvm::is_contained(planned.notes, note))
-        planned.notes.push_back(note);
-    }
-  }
+  MEMPLAN_ASSIGN_OR_RETURN(
+      Planned planned,
+      Assemble(job, alignment, std::move(recorded), std::move(weights),
+               std::move(layouts), parked));
+  planned.notes = std::move(notes);
   return planned;
 }
 

@@ -13,6 +13,7 @@
 #include "llvm/Support/Error.h"
 #include "planner/driver/input_file.h"
 #include "planner/driver/options.h"
+#include "planner/driver/parked_nodes.h"
 #include "planner/emit/plan_writer.h"
 #include "planner/import/list/buffer_list.h"
 #include "runtime/core/plan.h"
@@ -65,8 +66,10 @@ using JobVariant = std::function<llvm::Expected<Job>()>;
 // The jobs' graphs must be normalised. A variant is made only if a budget needs
 // it; list the cheapest first. Fails as std::errc::not_supported if rewrites
 // keep a repeated stretch (planner/ir/repeats.h) from repeating.
-llvm::Expected<Planned> PlanJob(const Job& job, const PlanOptions& options,
-                                std::span<const JobVariant> variants = {});
+// `parked` is empty, or has what was taken from each program.
+llvm::Expected<Planned> PlanJob(Job job, const PlanOptions& options,
+                                std::span<const JobVariant> variants = {},
+                                std::vector<ParkedNodes> parked = {});
 
 // One buffer list, or one model for each rank. Errors name the file.
 llvm::Expected<Planned> PlanFiles(std::span<const InputFile> files,

@@ -9,6 +9,7 @@
 #include "llvm/ADT/SetVector.h"
 #include "llvm/ADT/StringSet.h"
 #include "planner/driver/assembly.h"
+#include "planner/driver/parked_nodes.h"
 #include "planner/driver/shrink.h"
 #include "planner/driver/target.h"
 #include "planner/ops/ops.h"
@@ -135,12 +136,12 @@ llvm::Expected<Draft> SmallestOf(const Shrinker& shrinker,
   return best;
 }
 
-llvm::Expected<Scheduled> Rewrite(const Graph& given,
+llvm::Expected<Scheduled> Rewrite(const Shrinker& shrinker,
+                                  llvm::function_ref<Graph()> given,
                                   std::span<const GraphVariant> variants,
                                   int64_t as_given_bytes, int64_t alignment,
                                   const PlanOptions& options,
                                   LayoutSearch& search) {
-  const Shrinker shrinker(given, alignment);
   const Draft& by_default = shrinker.by_default();
   StoredLayout stored = LayOutStored(by_default.graph, alignment);
   if (options.capacity) {
@@ -174,7 +175,7 @@ llvm::Expected<Scheduled> Rewrite(const Graph& given,
       !shrinker.Finish(by_default).rewrites.empty()) {
     // It may have a buffer over the cap, which the rewrites have removed.
     llvm::consumeError(candidates.Offer(
-        {given}, search.frugal() ? Effort::kQuick : Effort::kFull));
+        {given()}, search.frugal() ? Effort::kQuick : Effort::kFull));
   }
   Scheduled best = std::move(candidates).Best();
   best.layout.as_given_bytes = as_given_bytes;
@@ -289,15 +290,25 @@ void RecordGivenFacts(const Graph& given, Scheduled& scheduled) {
       {.kind = fb::RewriteKind::kEarlyUpdate, .sites = std::move(sites)});
 }
 
-llvm::Expected<Scheduled> Schedule(const Graph& given,
+llvm::Expected<Scheduled> Schedule(Graph& given,
                                    std::span<const GraphVariant> variants,
                                    int64_t alignment,
                                    const PlanOptions& options,
                                    LayoutSearch& search) {
   MEMPLAN_ASSIGN_OR_RETURN(LayoutTask task, TaskFor(given, alignment));
   if (!options.as_given && options.algorithm != Algorithm::kNone) {
-    return Rewrite(given, variants, LivePeak(task.problem), alignment, options,
-                   search);
+    const int64_t as_given_bytes = LivePeak(std::exchange(task, {}).problem);
+    const ParkedNodes parked(given);
+    const auto copy = [&] {
+      Graph graph = given;
+      parked.Restore(graph);
+      return graph;
+    };
+    llvm::Expected<Scheduled> best =
+        Rewrite(Shrinker(copy(), alignment), copy, variants, as_given_bytes,
+                alignment, options, search);
+    parked.Restore(given);
+    return best;
   }
   task.stored.workspace_bytes = WorkspaceBytes(given, options);
   MEMPLAN_ASSIGN_OR_RETURN(ArenaLayout layout,

@@ -23,7 +23,8 @@ using GraphVariant = std::function<llvm::Expected<Graph>()>;
 
 // Takes normalised graphs, and the variants from the cheapest on. Under a
 // budget that it cannot meet, gives the smallest arena that it found.
-llvm::Expected<Scheduled> Schedule(const Graph& given,
+// `given` is parked meanwhile, and is as it was after a success.
+llvm::Expected<Scheduled> Schedule(Graph& given,
                                    std::span<const GraphVariant> variants,
                                    int64_t alignment,
                                    const PlanOptions& options,

@@ -213,6 +213,8 @@ double Shrinker::smallest_flops() const {
 }
 
 Draft Shrinker::Finish(Draft draft) const {
+  // The numbered graph is copied, so make room for that first.
+  if (draft.numbered) draft.graph = {};
   Rewritten merged =
       RunInPlace(draft.numbered ? *draft.numbered
                                 : NumberVersions(std::move(draft.graph)));

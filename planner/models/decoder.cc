@@ -147,9 +147,10 @@ int64_t CountTrainingSteps(const Model& model) {
 
 }  // namespace
 
-llvm::Expected<Job> BuildDecoder(const DecoderSpec& spec, const Recipe& recipe,
-                                 std::shared_ptr<WeightSource> weights,
-                                 bool may_repeat) try {
+llvm::Expected<Job> BuildDecoder(
+    const DecoderSpec& spec, const Recipe& recipe,
+    std::shared_ptr<WeightSource> weights, bool may_repeat,
+    llvm::function_ref<void(Graph&)> on_built) try {
   const auto model = std::make_shared<const Model>(
       Model{spec, recipe, MeshOf(spec, recipe), std::move(weights)});
   Job job = model->mesh.MakeJob();
@@ -159,8 +160,10 @@ llvm::Expected<Job> BuildDecoder(const DecoderSpec& spec, const Recipe& recipe,
   constexpr int64_t kMaxStepsToPlace = 100'000;
   const bool is_long = recipe.microbatches > kFewMicrobatches &&
                        CountTrainingSteps(*model) > kMaxStepsToPlace;
-  for (int64_t index = 0; index < recipe.pp; ++index)
+  for (int64_t index = 0; index < recipe.pp; ++index) {
     job.programs.push_back(BuildStage(model, index, may_repeat && is_long));
+    if (on_built) on_built(job.programs.back());
+  }
   return job;
 } catch (const Refusal& refusal) {
   return BadInput("{0}", refusal.what());
