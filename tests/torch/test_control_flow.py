@@ -1,5 +1,6 @@
 """Branches, loops and dynamic sizes, against eager PyTorch."""
 
+import contextlib
 import json
 
 import control_flow
@@ -67,6 +68,10 @@ def test_other_sizes_than_the_example_s(function, example, form, tmp_path):
     inputs = (EXAMPLES[example](),)
     program = torch.export.export(Function(function), inputs, dynamic_shapes=shapes)
     program = program.run_decompositions() if form == "core" else program
+    # A guard on the tensor that the example was a view of cannot be evaluated.
+    refused = any("._base" in guard for guard in program._guards_code)
+    refusal = pytest.raises(AssertionError, match="cannot evaluate the export's guard")
     for n in (3, 7, 22):
         flags = ("--dim", f"inputs_0.0={n}")
-        check(function, [torch.randn(n, 3)], form, tmp_path, 1e-5, flags, program)
+        with refusal if refused else contextlib.nullcontext():
+            check(function, [torch.randn(n, 3)], form, tmp_path, 1e-5, flags, program)

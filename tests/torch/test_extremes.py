@@ -67,6 +67,8 @@ BINARY = {
     "softplus_backward": lambda g, x: aten.softplus_backward(g, x, 1, 20),
     "elu_backward": lambda g, x: aten.elu_backward(g, 1, 1, 1, False, x),
 }
+# PyTorch rounds these once only on processors that fuse a multiply and an add.
+UNFUSED = {"add_alpha": lambda a, b: a + 2 * b, "addcmul_one": lambda a, b: a + a * b}
 
 
 def extremes(dtype):
@@ -91,13 +93,30 @@ def test_results_are_pytorch_s_or_the_exact_ones(table, dtype, tmp_path):
     exact = tree_leaves(module(*(each.double() for each in inputs)))
     info = torch.finfo(dtype)
     rtol = 2 * info.eps if info.bits == 16 else 200 * info.eps
+    compute = torch.promote_types(dtype, torch.float32)
     faults = []
     for i, name in enumerate(table):
         y = ours[i].astype(np.float64)
         right = np.zeros(y.shape, bool)
-        for wanted in theirs[i], exact[i].to(theirs[i].dtype):
-            wanted = as_array(wanted).astype(np.float64)
+        references = [theirs[i], exact[i]]
+        if name in UNFUSED:
+            references.append(UNFUSED[name](*(each.to(compute) for each in inputs)))
+        if "backward" in name:
+            # A subnormal derivative may become 0 before the gradient multiplies it.
+            g, at = (each.double() for each in inputs)
+            size = table[name](torch.ones_like(g), at).abs()
+            subnormal = (size > 0) & (size < torch.finfo(compute).tiny)
+            references.append(torch.where(subnormal, g * 0, exact[i]))
+        for wanted in references:
+            wanted = as_array(wanted.to(theirs[i].dtype)).astype(np.float64)
             right |= np.isclose(y, wanted, rtol, info.eps, equal_nan=True)
+        if dtype == torch.float64:
+            # Nothing wider tells whose overflow is right.
+            finite = torch.stack(inputs).isfinite().all(0).numpy()
+            overflows = ~np.isfinite(as_array(theirs[i]))
+            if name == "std":
+                overflows |= sum(inputs).isinf().numpy()
+            right |= (finite * overflows.T * ~np.isnan(y).T).T
         for place in itertools.islice(np.argwhere(~right), 3):
             given = [each[place[0]].item() for each in inputs]
             wanted = theirs[i][tuple(place)].item()

@@ -74,7 +74,7 @@ constexpr std::pair<const char*, Derivative> kDerivatives[] = {
     {"hardswish_backward",
      [](const AtenCall&, P g, P x) {
        return Choose({kLe, {x, -3}}, 0,
-                     Choose({kLt, {x, 3}}, g * (x / 3 + 0.5), g));
+                     Choose({kGe, {x, 3}}, g, g * (x / 3 + 0.5)));
      }},
     {"hardshrink_backward softshrink_backward",
      [](const AtenCall& call, P g, P x) {
@@ -96,7 +96,7 @@ void LowerEluBackward(AtenCall& call) {
   const Pointwise height = call.Flag("is_result")
                                ? x + floor
                                : floor * Pointwise(kExp, {x * input_scale});
-  Choose({kLe, {x, 0}}, g * input_scale * height, g * scale)
+  Choose({kGt, {x, 0}}, g * scale, g * input_scale * height)
       .Store(call, call.Result());
 }
 
