@@ -119,7 +119,9 @@ llvm::Error RefuseShadow(const std::filesystem::path& path) {
     if (pickles[0].starts_with("model."))
       pickles.push_back("pytorch_" + pickles[0]);
     for (const std::string& name : pickles) {
-      hidden.push_back(path.parent_path() / name);
+      // They load no other names; such a .bin may be an ONNX model's data.
+      if (llvm::StringRef(name).contains("_model."))
+        hidden.push_back(path.parent_path() / name);
       hidden.push_back(path.parent_path() / (name + ".index.json"));
     }
   }
