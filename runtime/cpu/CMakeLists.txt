@@ -7,6 +7,8 @@ target_compile_options(memplan_cpu PRIVATE
   -fopenmp-simd -fno-math-errno -fno-trapping-math -ffp-contract=off
   # Clang warns of each loop that it leaves scalar, as it does when it instruments.
   $<$<CXX_COMPILER_ID:Clang>:-Wno-pass-failed>)
-set_source_files_properties(gemm.cc PROPERTIES COMPILE_OPTIONS
+set_source_files_properties(gemm.cc PROPERTIES COMPILE_OPTIONS -ffp-contract=fast)
+if(MEMPLAN_SANITIZE)
   # UBSan takes a minute to instrument its unrolled loops. ASan still checks them.
-  "-ffp-contract=fast;$<$<BOOL:${MEMPLAN_SANITIZE}>:-fno-sanitize=undefined>")
+  set_property(SOURCE gemm.cc APPEND PROPERTY COMPILE_OPTIONS -fno-sanitize=undefined)
+endif()
