@@ -184,8 +184,11 @@ def test_claims():
         kind = claims.get(op, "Unlisted" if op else "Several nodes")
         kind = "Runs" if kind == "View" else kind
         counts[kind, outcome] += 1
-        for node in CASES[name].model.graph.node:
-            if op or outcome == RUNS:
+        graph = CASES[name].model.graph
+        # An input sequence has no known length, whichever operator reads it.
+        has_sequence = any(x.type.HasField("sequence_type") for x in graph.input)
+        for node in graph.node:
+            if (op and not has_sequence) or outcome == RUNS:
                 by_operator[node.op_type].add(outcome)
         if op in claims and outcome == REFUSED:
             assert re.search("no fixed size|it depends on|opset 9 or later", reason)
