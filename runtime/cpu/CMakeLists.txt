@@ -1,4 +1,12 @@
-memplan_library(memplan_cpu . memplan_core Threads::Threads)
+memplan_library(memplan_cpu . memplan_core Threads::Threads PkgConfig::highway)
+
+# Highway compiles each of these once for each instruction set, by including it again.
+# SVE's vectors cannot be array elements, and SSSE3 alone is too rare for its code.
+memplan_sources(simd_sources simd)
+target_sources(memplan_cpu PRIVATE ${simd_sources})
+set_source_files_properties(${simd_sources} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+target_compile_definitions(memplan_cpu PUBLIC
+  "HWY_DISABLED_TARGETS=(HWY_SSSE3|HWY_SVE|HWY_SVE2|HWY_SVE_256|HWY_SVE2_128)")
 
 # Without errno and traps, square roots and selections vectorise; no result
 # changes. Without contraction, an element gets the same bits from a loop's

@@ -138,11 +138,12 @@ class ChainRunner {
     }
   }
 
-  void RunAll(Context& context) const {
+  // On the calling thread if there is no context.
+  void RunAll(Context* context) const {
     Walkers<kWalkers> tensors{&y_};
     for (size_t i = 0; i < inputs_.size(); ++i) tensors[1 + i] = &inputs_[i];
     const auto space = MemoryOrderSpace<kWalkers>(tensors);
-    context.ParallelFor(space.count, 1, [&](int64_t begin, int64_t end, int) {
+    const auto body = [&](int64_t begin, int64_t end, int) {
       alignas(64) T blocks[kValues][kLength];
       for (size_t i = 0; i < literals_.size(); ++i) {
         std::fill_n(blocks[inputs_.size() + i], std::min(kLength, end - begin),
@@ -155,7 +156,9 @@ class ChainRunner {
           run.offsets.Advance(run.strides, run.count);
         }
       });
-    });
+    };
+    if (context == nullptr) return body(0, space.count, 0);
+    context->ParallelFor(space.count, 1, body);
   }
 
  private:
@@ -257,9 +260,19 @@ Status Elementwise(const Call& call, Context& context) {
 
 Status Chain(const Call& call, Context& context) {
   VisitWidened(call.attributes->compute(), [&](auto zero) {
-    ChainRunner<decltype(zero)>(call).RunAll(context);
+    ChainRunner<decltype(zero)>(call).RunAll(&context);
   });
   return {};
+}
+
+void Activate(const Call& product, float* values, int64_t rows, int64_t columns,
+              int64_t pitch) {
+  const std::array shape = {rows, columns};
+  const std::array<int64_t, 2> strides = {pitch, 1};
+  const math::ActivationCall activation(
+      product,
+      {{{DType::kF32, shape, strides}}, reinterpret_cast<std::byte*>(values)});
+  ChainRunner<float>(activation.call()).RunAll(nullptr);
 }
 
 }  // namespace memplan::cpu

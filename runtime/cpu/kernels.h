@@ -28,6 +28,10 @@ Status SoftmaxBackward(const Call& call, Context& context);
 Status NormBackward(const Call& call, Context& context);
 Status PoolBackward(const Call& call, Context& context);
 
+// Applies a product's activation in place, on the calling thread.
+void Activate(const Call& product, float* values, int64_t rows, int64_t columns,
+              int64_t pitch);
+
 // These work in tiles, and need so many bytes of workspace for each thread.
 Status Matmul(const Call& call, Context& context);
 int64_t MatmulScratchBytes(const Call& call);

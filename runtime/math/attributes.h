@@ -91,6 +91,37 @@ inline Operation OperationOf(const Call& call, size_t index) {
   return operation;
 }
 
+// Of a kMatmul or kConv. Null if it has none.
+inline const TensorRef* AddendOf(const Call& call) {
+  constexpr size_t kAddend = ProductOp::kAddend;
+  return call.operands.size() > kAddend ? &call.operands[kAddend] : nullptr;
+}
+
+inline bool HasActivation(const Call& call) {
+  return !AsSpan(call.attributes->links()).empty();
+}
+
+// A product's activation as a kChain that runs in place on `y`.
+class ActivationCall {
+ public:
+  ActivationCall(const Call& product, const TensorRef& y)
+      : operands_{y, y},
+        call_{product.step, product.stream, Op::kChain, product.attributes,
+              operands_} {
+    operands_[0].access = Access::kRead;
+    operands_[1].access = Access::kWrite;
+  }
+  ActivationCall(const ActivationCall&) = delete;
+  ActivationCall& operator=(const ActivationCall&) = delete;
+  ~ActivationCall() = default;
+
+  const Call& call() const { return call_; }
+
+ private:
+  std::array<TensorRef, 2> operands_;
+  Call call_;
+};
+
 // Of a kReduce or kScan. PyTorch casts x to y's type before it sums or
 // multiplies. For bools, that makes the two "any" and "all".
 inline Reduction ReductionOf(const Call& call) {

@@ -132,12 +132,25 @@ struct BatchNormOp : OpBase {
   static OpCheck Check;
 };
 
+// Both kinds of product, kMatmul and kConv, may have these:
+// - An addend, of y's shape and type, which joins the sum. Without one, y is
+// the
+//   last operand.
+// - An activation: `links` and `literals`, as of a kChain that computes in f32
+//   and runs in place on y afterwards. y may be left unrounded before it.
+// - A `packed` right operand or weight, as schema/panels.h describes.
+// A product with any of them has only f32 and 16-bit float operands.
+struct ProductOp : OpBase {
+  static constexpr size_t kAddend = 4;
+};
+
 // y[...,M,N] = `alpha` * a[...,M,K] @ b[...,K,N] + `beta` * bias[...,M,N].
 // a and b have one type.
-struct MatmulOp : OpBase {
+struct MatmulOp : ProductOp {
   enum Operand : int { kA, kB, kBias, kY, kCount };
   static constexpr OperandRule kRules[] = {
-      In(kA), In(kB), In(kBias, kOptional | kInPlace), Out(kY)};
+      In(kA), In(kB), In(kBias, kOptional | kInPlace), Out(kY),
+      In(kLast, kVariadic | kInPlace)};
   static OpCheck Check;
 };
 
@@ -145,11 +158,13 @@ struct MatmulOp : OpBase {
 // One to three spatial axes, each with `strides`, `dilations`, `pads_before`
 // and `pads_after`, in `groups` groups. If `transposed`, weight is
 // [C,O/groups,...] and the pads are cropped from y; a negative pad after adds
-// to it.
-struct ConvOp : OpBase {
+// to it. `winograd` allows a method with fewer multiplications, whose rounding
+// errors are relative to the largest values near an output.
+struct ConvOp : ProductOp {
   enum Operand : int { kX, kWeight, kBias, kY, kCount };
   static constexpr OperandRule kRules[] = {In(kX), In(kWeight),
-                                           In(kBias, kOptional), Out(kY)};
+                                           In(kBias, kOptional), Out(kY),
+                                           In(kLast, kVariadic | kInPlace)};
   static OpCheck Check;
 };
 

@@ -6,6 +6,7 @@
 
 #include "schema/limits.h"
 #include "schema/ops/primitives.h"
+#include "schema/panels.h"
 
 namespace memplan {
 namespace {
@@ -68,6 +69,44 @@ OpFault CheckLink(const fb::Link& link, size_t values, DType compute) {
     return kTypes;
   }
   return {};
+}
+
+OpFault CheckLinks(const fb::Attributes& a, size_t inputs) {
+  const size_t literals = AsSpan(a.literals()).size();
+  const auto links = AsSpan(a.links());
+  if (literals > kMaxChainLiterals || links.empty() ||
+      links.size() > kMaxChainLinks) {
+    return kAttributes;
+  }
+  size_t values = inputs + literals;
+  for (const fb::Link& link : links) {
+    if (const OpFault fault = CheckLink(link, values++, a.compute())) {
+      return fault;
+    }
+  }
+  return {};
+}
+
+// The addend, activation and packed weight of either kind of product. The
+// weight's outputs lie along the axis `outputs`.
+OpFault CheckProductExtras(const fb::Attributes& a, Operands o,
+                           const Layout& weight, size_t outputs) {
+  using enum ConvOp::Operand;
+  constexpr size_t kAddend = ProductOp::kAddend;
+  const bool activates = !AsSpan(a.links()).empty();
+  if (o.size() == kAddend && !activates && !a.packed()) return {};
+  if (o.size() > kAddend + 1) return kAccesses;
+  const auto is_narrow = [](DType dtype) {
+    return IsFloat(dtype) && dtype != DType::kF64;
+  };
+  if (!AllOfType(o, is_narrow) || o.back().dtype != o[kY].dtype ||
+      a.compute() != DType::kF32) {
+    return kTypes;
+  }
+  if (!HasShape(o.back(), o[kY].shape)) return kShapes;
+  if (a.packed() && !CanHoldPanels(weight, outputs))
+    return "a packed weight is not dense";
+  return activates ? CheckLinks(a, 1) : OpFault();
 }
 
 // Bounded so that a window's arithmetic cannot overflow.
@@ -201,18 +240,7 @@ OpFault ElementwiseOp::Check(const fb::Attributes& a, Operands o) {
 
 OpFault ChainOp::Check(const fb::Attributes& a, Operands o) {
   if (o.size() - 1 > kMaxChainInputs) return kAccesses;
-  const size_t literals = AsSpan(a.literals()).size();
-  const auto links = AsSpan(a.links());
-  if (literals > kMaxChainLiterals || links.empty() ||
-      links.size() > kMaxChainLinks) {
-    return kAttributes;
-  }
-  size_t values = o.size() - 1 + literals;
-  for (const fb::Link& link : links) {
-    if (const OpFault fault = CheckLink(link, values++, a.compute())) {
-      return fault;
-    }
-  }
+  if (const OpFault fault = CheckLinks(a, o.size() - 1)) return fault;
   if (!AllOfType(o, IsComputeType)) return kTypes;
   if (!AllHaveShape(o, o.back().shape)) return kShapes;
   return {};
@@ -308,7 +336,7 @@ OpFault BatchNormOp::Check(const fb::Attributes& a, Operands o) {
   return {};
 }
 
-OpFault MatmulOp::Check(const fb::Attributes& /*attributes*/, Operands o) {
+OpFault MatmulOp::Check(const fb::Attributes& attributes, Operands o) {
   if (o[kA].dtype != o[kB].dtype || !AllOfType(o, IsComputeType)) return kTypes;
   const Shape a = o[kA].shape;
   const Shape b = o[kB].shape;
@@ -322,7 +350,11 @@ OpFault MatmulOp::Check(const fb::Attributes& /*attributes*/, Operands o) {
       b[m + 1] != y[m + 1] || !HasShape(o[kBias], y)) {
     return kShapes;
   }
-  return {};
+  for (size_t i = 0; attributes.packed() && i < m; ++i) {
+    if (b[i] != 1 && o[kB].strides[i] != 0) return "a packed b has a batch";
+  }
+  return CheckProductExtras(attributes, o,
+                            {o[kB].dtype, b.last(2), o[kB].strides.last(2)}, 1);
 }
 
 OpFault ConvOp::Check(const fb::Attributes& a, Operands o) {
@@ -340,6 +372,10 @@ OpFault ConvOp::Check(const fb::Attributes& a, Operands o) {
       weight[0] != narrow[1] || weight[1] != wide[1] / a.groups()) {
     return kShapes;
   }
+  if (a.packed() && a.transposed() && a.groups() > 1) return kAttributes;
+  if (const OpFault fault =
+          CheckProductExtras(a, o, o[kWeight], a.transposed() ? 1 : 0))
+    return fault;
   return CheckWindows(a, weight.subspan(2), wide.subspan(2), narrow.subspan(2),
                       0, a.transposed() ? INT32_MIN / 2 : 0);
 }

@@ -86,7 +86,7 @@ struct OpTraits {
 // The words in which the primitives state their operands.
 struct OpBase {
   using enum OperandRule::Flag;
-  // The name of a result that follows a variadic operand.
+  // The name of an operand without a fixed place, at the end.
   static constexpr int kLast = UINT8_MAX;
 
   static constexpr OperandRule In(uint8_t name, uint8_t flags = 0) {
