@@ -2,9 +2,11 @@
 #pragma once
 
 #include <cmath>
+#include <optional>
 #include <type_traits>
 
 #include "runtime/math/operands.h"
+#include "schema/panels.h"
 
 namespace memplan::math {
 
@@ -95,6 +97,19 @@ inline Operation OperationOf(const Call& call, size_t index) {
 inline const TensorRef* AddendOf(const Call& call) {
   constexpr size_t kAddend = ProductOp::kAddend;
   return call.operands.size() > kAddend ? &call.operands[kAddend] : nullptr;
+}
+
+// Of a kMatmul or kConv. Nothing unless its weight is packed.
+inline std::optional<PanelLayout> PanelsOf(const Call& call) {
+  if (!call.attributes->packed()) return std::nullopt;
+  const TensorRef& weight = call.operands[ConvOp::kWeight];
+  const auto y = call.operands[ConvOp::kY].shape;
+  const int64_t word = kPanelWordBytes / ElementBytes(weight.dtype);
+  if (call.op == Op::kMatmul) {
+    return PanelLayout{y.back(), weight.shape[y.size() - 2], word};
+  }
+  return PanelLayout{y[1] / call.attributes->groups(),
+                     ElementCount(weight.shape) / y[1], word};
 }
 
 inline bool HasActivation(const Call& call) {

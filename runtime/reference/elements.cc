@@ -1,5 +1,6 @@
 #include "runtime/reference/elements.h"
 
+#include "runtime/math/attributes.h"
 #include "runtime/math/function.h"
 
 namespace memplan::reference {
@@ -22,15 +23,47 @@ template <typename T>
                        static_cast<ptrdiff_t>(offset));
 }
 
+// The offsets along a line. A panel's word holds at most two elements, so even
+// in a packed weight two steps alternate.
+class Cursor {
+ public:
+  [[gnu::noinline]] Cursor(const Line& line, int64_t count) {
+    const size_t first = OffsetOf(line.tensor, line.first);
+    size_t offsets[3];
+    for (size_t i = 0; i < 3; ++i) {
+      offsets[i] =
+          first + i * static_cast<size_t>(line.tensor.strides[line.axis]);
+      if (line.panels && static_cast<int64_t>(i) < count) {
+        offsets[i] = static_cast<size_t>(
+            line.panels->PackedOffset(static_cast<int64_t>(offsets[i])));
+      }
+    }
+    offset_ = offsets[0];
+    step_ = offsets[1] - offsets[0];
+    two_steps_ = offsets[2] - offsets[0];
+  }
+
+  [[gnu::always_inline]] size_t Next() {
+    const size_t offset = offset_;
+    offset_ += step_;
+    step_ = two_steps_ - step_;
+    return offset;
+  }
+
+ private:
+  size_t offset_;
+  size_t step_;
+  size_t two_steps_;
+};
+
 template <typename T, typename Loader>
 T SumProducts(const Line& a, const Line& b, int64_t count, const Loader& load) {
-  size_t in_a = OffsetOf(a.tensor, a.first);
-  size_t in_b = OffsetOf(b.tensor, b.first);
+  Cursor in_a(a, count);
+  Cursor in_b(b, count);
   T sum = 0;
   for (; count > 0; --count) {
-    sum = math::Add(sum, math::Mul(load(a.tensor, in_a), load(b.tensor, in_b)));
-    in_a += static_cast<size_t>(a.tensor.strides[a.axis]);
-    in_b += static_cast<size_t>(b.tensor.strides[b.axis]);
+    sum = math::Add(sum, math::Mul(load(a.tensor, in_a.Next()),
+                                   load(b.tensor, in_b.Next())));
   }
   return sum;
 }
@@ -72,6 +105,12 @@ void Set(const TensorRef& tensor, const Place& place, T value) {
   if (!tensor.present()) return;
   math::Store(tensor.dtype, tensor.data,
               static_cast<ptrdiff_t>(OffsetOf(tensor, place)), value);
+}
+
+float AddendAt(const Call& product, const Place& place) {
+  const TensorRef* addend = math::AddendOf(product);
+  // Adding a negative zero changes nothing, not even a zero's sign.
+  return addend != nullptr ? Get<float>(*addend, place) : -0.0F;
 }
 
 template <typename T>

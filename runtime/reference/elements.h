@@ -4,10 +4,12 @@
 
 #include <array>
 #include <cstdint>
+#include <optional>
 #include <span>
 
 #include "runtime/core/backend.h"
 #include "schema/limits.h"
+#include "schema/panels.h"
 
 namespace memplan::reference {
 
@@ -58,7 +60,12 @@ struct Line {
   const TensorRef& tensor;
   const Place& first;
   size_t axis;
+  // Of a packed weight, in which the line must stay within one output.
+  std::optional<PanelLayout> panels;
 };
+
+// What a kMatmul or kConv adds to its sum at a place of y.
+float AddendAt(const Call& product, const Place& place);
 
 // Of two tensors of one type. With no elements, the places may be anything.
 template <typename T>

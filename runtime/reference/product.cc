@@ -21,13 +21,14 @@ void MatmulIn(const Call& call) {
   const T beta = math::Cast<T>(call.attributes->beta());
   const bool has_bias = math::HasBias(call);
   Place place = {};
+  Place column;
+  const Line weights = {o[kB], column, rows, math::PanelsOf(call)};
   for (Walk walk(place, o[kY].shape); walk; ++walk) {
-    Place row = place;
-    Place column = place;
+    Place row = column = place;
     row[columns] = column[rows] = 0;
-    T value =
-        math::Mul(alpha, Dot<T>({o[kA], row, columns}, {o[kB], column, rows},
-                                o[kA].shape[columns]));
+    T value = math::Mul(
+        alpha, Dot<T>({o[kA], row, columns}, weights, o[kA].shape[columns]));
+    if constexpr (std::is_same_v<T, float>) value += AddendAt(call, place);
     if (has_bias) {
       value = math::Add(value, math::Mul(beta, Get<T>(o[kBias], place)));
     }

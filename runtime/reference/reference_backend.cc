@@ -3,7 +3,7 @@
 #include <new>
 #include <utility>
 
-#include "runtime/math/operands.h"
+#include "runtime/math/attributes.h"
 #include "runtime/reference/kernels.h"
 
 namespace memplan {
@@ -11,6 +11,15 @@ namespace reference {
 namespace {
 
 using Launcher = Status (*)(const Call& call);
+
+template <Launcher Product>
+Status Activated(const Call& call) {
+  const Status status = Product(call);
+  if (!status.ok() || !math::HasActivation(call)) return status;
+  static_assert(int{MatmulOp::kY} == ConvOp::kY);
+  return Elementwise(
+      math::ActivationCall(call, call.operands[ConvOp::kY]).call());
+}
 
 constexpr std::pair<Op, Launcher> kLaunchers[] = {
     {Op::kCopy, Copy},
@@ -23,8 +32,8 @@ constexpr std::pair<Op, Launcher> kLaunchers[] = {
     {Op::kSoftmax, Softmax},
     {Op::kNorm, Norm},
     {Op::kBatchNorm, BatchNorm},
-    {Op::kMatmul, Matmul},
-    {Op::kConv, Conv},
+    {Op::kMatmul, Activated<Matmul>},
+    {Op::kConv, Activated<Conv>},
     {Op::kPool, Pool},
     {Op::kAttention, Attention},
     {Op::kGather, Gather},

@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "runtime/math/attributes.h"
 #include "runtime/math/image.h"
 #include "runtime/math/reduction.h"
 #include "runtime/reference/elements.h"
@@ -38,18 +39,20 @@ void ConvIn(const Call& call, const math::Windows& windows) {
   // Of one group.
   const int64_t inputs = o[kX].shape[1] / call.attributes->groups();
   const int64_t outputs = o[kY].shape[1] / call.attributes->groups();
+  const auto panels = math::PanelsOf(call);
   Place output;
   for (Walk walk(output, o[kY].shape); walk; ++walk) {
     const int64_t group = output[1] / outputs;
     Place input = {output[0], group * inputs};
     Place tap = {transposed ? input[1] : output[1],
                  transposed ? output[1] - group * outputs : 0};
-    const Line filter = {o[kWeight], tap, transposed ? 0U : 1U};
+    const Line filter = {o[kWeight], tap, transposed ? 0U : 1U, panels};
     T sum = 0;
     for (Walk taps(tap, o[kWeight].shape, AxesFrom(2)); taps; ++taps) {
       if (!FindInput(call, windows, tap, output, input)) continue;
       sum += Dot<T>({o[kX], input, 1}, filter, inputs);
     }
+    sum += AddendAt(call, output);
     Set(o[kY], output, sum + Get<T>(o[kBias], {output[1]}));
   }
 }

@@ -134,8 +134,7 @@ struct BatchNormOp : OpBase {
 
 // Both kinds of product, kMatmul and kConv, may have these:
 // - An addend, of y's shape and type, which joins the sum. Without one, y is
-// the
-//   last operand.
+//   the last operand.
 // - An activation: `links` and `literals`, as of a kChain that computes in f32
 //   and runs in place on y afterwards. y may be left unrounded before it.
 // - A `packed` right operand or weight, as schema/panels.h describes.

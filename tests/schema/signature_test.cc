@@ -17,6 +17,8 @@ struct Described {
   Access access = Access::kAbsent;
   std::vector<int64_t> shape;
   DType dtype = kF32;
+  // If empty, they leave gaps.
+  std::vector<int64_t> strides;
 };
 
 struct SignedStep {
@@ -31,9 +33,10 @@ bool IsAccepted(const SignedStep& step) {
   constexpr int64_t kStrides[] = {1000, 100, 10, 1};
   std::vector<OperandLayout> layouts;
   layouts.reserve(step.operands.size());
-  for (const auto& [access, shape, dtype] : step.operands) {
-    layouts.push_back(
-        {{dtype, shape, std::span(kStrides).last(shape.size())}, access});
+  for (const auto& [access, shape, dtype, strides] : step.operands) {
+    const auto all =
+        strides.empty() ? std::span<const int64_t>(kStrides) : strides;
+    layouts.push_back({{dtype, shape, all.last(shape.size())}, access});
   }
   return !SignatureFault(
       step.op,
@@ -104,6 +107,102 @@ TEST(SignatureTest, ChecksEveryLinkOfAChain) {
        }});
 }
 
+// With a packed weight, an activation and a bias.
+SignedStep FusedMatmul() {
+  return {Op::kMatmul,
+          {.links = {{Function::kRelu, false, kF32, 0, 0, 0}}, .packed = true},
+          {{kRead, {2, 3, 6}, kBF16},
+           {kRead, {2, 6, 5}, kBF16, {0, 1, 6}},
+           {kRead, {2, 3, 5}},
+           {kWrite, {2, 3, 5}}}};
+}
+
+SignedStep FusedConv() {
+  return {Op::kConv,
+          {.strides = {1},
+           .pads_before = {0},
+           .pads_after = {0},
+           .dilations = {1},
+           .groups = 2,
+           .links = {{Function::kRelu, false, kF32, 0, 0, 0}},
+           .packed = true},
+          {{kRead, {1, 4, 7}, kBF16},
+           {kRead, {6, 2, 3}, kBF16, {6, 1, 2}},
+           {kRead, {6}},
+           {kWrite, {1, 6, 5}}}};
+}
+
+Damage WeightStrides(const std::vector<int64_t>& strides) {
+  return [strides](SignedStep& s) { s.operands[1].strides = strides; };
+}
+
+TEST(SignatureTest, ChecksAProductsAddendAndActivation) {
+  for (SignedStep step : {FusedMatmul(), FusedConv()}) {
+    step.attributes.packed = false;
+    EXPECT_TRUE(IsAccepted(step));
+    step.operands.push_back({kRead, step.operands[3].shape});
+    EXPECT_TRUE(IsAccepted(step));
+    const Damage damages[] = {
+        Without(4), [](SignedStep& s) { ++s.operands[4].shape[1]; },
+        [](SignedStep& s) { s.operands[4].shape.pop_back(); },
+        [](SignedStep& s) { s.operands[4].dtype = kF16; },
+        [](SignedStep& s) { s.operands[4].access = kUpdate; },
+        [](SignedStep& s) { s.operands.push_back(s.operands[4]); },
+        [](SignedStep& s) { s.operands[2].dtype = kF64; },
+        [](SignedStep& s) { s.operands[0].dtype = s.operands[1].dtype = kI8; },
+        [](SignedStep& s) { s.operands[3].dtype = s.operands[4].dtype = kF64; },
+        [](SignedStep& s) { s.attributes.compute = kF64; },
+        // The addend is no value of the activation's.
+        [](SignedStep& s) {
+          s.attributes.links = {{Function::kAdd, false, kF32, 0, 1, 0}};
+        },
+        [](SignedStep& s) {
+          s.attributes.links.resize(kMaxChainLinks + 1, s.attributes.links[0]);
+        },
+        [](SignedStep& s) {
+          s.attributes.literals.resize(kMaxChainLiterals + 1);
+        }};
+    for (const Damage& damage : damages) {
+      SignedStep damaged = step;
+      damage(damaged);
+      EXPECT_FALSE(IsAccepted(damaged)) << "damage " << &damage - damages;
+    }
+  }
+}
+
+// A kernel reads every word of the panels, so the view must cover them all.
+TEST(SignatureTest, APackedMatrixIsDenseWholeWordsAndShared) {
+  const auto depth = [](int64_t k) -> Damage {
+    return [k](SignedStep& s) {
+      s.operands[0].shape[2] = k;
+      s.operands[1] = {kRead, {2, k, 5}, kBF16, {0, 1, k}};
+    };
+  };
+  ExpectOnlyIntactAccepted(FusedMatmul(),
+                           {WeightStrides({30, 1, 6}), WeightStrides({0, 5, 1}),
+                            WeightStrides({0, 1, 8}), WeightStrides({0, 0, 6}),
+                            WeightStrides({0, 1, 0}), WeightStrides({0, -1, 6}),
+                            WeightStrides({0, 1, -6}), depth(5), depth(0)});
+}
+
+TEST(SignatureTest, APackedFilterIsDenseWithItsOutputsOutermost) {
+  ExpectOnlyIntactAccepted(FusedConv(),
+                           {WeightStrides({1, 6, 12}), WeightStrides({8, 1, 2}),
+                            WeightStrides({6, 1, 1}), WeightStrides({6, 0, 2}),
+                            WeightStrides({6, 3, -1})});
+
+  SignedStep transposed = FusedConv();
+  transposed.attributes.transposed = true;
+  transposed.attributes.groups = 1;
+  transposed.operands[0].shape[2] = 3;
+  transposed.operands[1] = {kRead, {4, 6, 3}, kBF16, {1, 12, 4}};
+  ExpectOnlyIntactAccepted(transposed,
+                           {WeightStrides({18, 3, 1}), [](SignedStep& s) {
+                              s.attributes.groups = 2;
+                              s.operands[1].shape[1] = 3;
+                            }});
+}
+
 TEST(SignatureTest, BatchNormUpdatesItsStatisticsOnlyInTraining) {
   for (const bool training : {false, true}) {
     for (const Access access : fb::EnumValuesAccess()) {
@@ -143,6 +242,8 @@ TEST(SignatureTest, VariadicOperandsComeInTheirOrderAndNumber) {
 TEST(SignatureTest, RowsSayWhatRunsInPlace) {
   EXPECT_TRUE(IsInPlaceSafe(Op::kMatmul, MatmulOp::kBias));
   EXPECT_FALSE(IsInPlaceSafe(Op::kMatmul, MatmulOp::kA));
+  EXPECT_TRUE(IsInPlaceSafe(Op::kConv, ProductOp::kAddend));
+  EXPECT_FALSE(IsInPlaceSafe(Op::kConv, ConvOp::kX));
   EXPECT_TRUE(IsInPlaceSafe(Op::kChain, kMaxChainInputs - 1));
   EXPECT_FALSE(IsInPlaceSafe(Op::kGather, GatherOp::kIndices + 1));
   EXPECT_FALSE(IsInPlaceSafe(Op::kAllGather, CollectiveOp::kX));

@@ -3,31 +3,12 @@
 #include <cmath>
 
 #include "tests/runtime/conformance/harness.h"
+#include "tests/runtime/conformance/products.h"
 
 namespace memplan::conformance {
 namespace {
 
 using enum fb::DType;
-
-Values MatmulReference(const Attributes& attributes, const Tensor& a,
-                       const Tensor& b, const Tensor& bias, const Tensor& y) {
-  const int64_t m = y.shape[y.shape.size() - 2];
-  const int64_t n = y.shape.back();
-  const int64_t depth = a.shape.back();
-  const Values left = a.ToValues();
-  const Values right = b.ToValues();
-  Values result = bias.ToValues(y.count(), 0);
-  for (int64_t i = 0; i < std::ssize(result); ++i) {
-    const double* row = left.data() + i / n * depth;
-    const double* matrix = right.data() + i / (m * n) * depth * n;
-    double sum = 0;
-    for (int64_t k = 0, j = i % n; k < depth; ++k, j += n) {
-      sum += row[k] * matrix[j];
-    }
-    result[i] = attributes.alpha * sum + attributes.beta * result[i];
-  }
-  return result;
-}
 
 TEST_P(Conformance, MatmulTakesAnyTypeAndLayout) {
   for (int trial = 0; trial < 200; ++trial) {

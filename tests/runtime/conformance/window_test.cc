@@ -4,72 +4,12 @@
 #include <cmath>
 
 #include "tests/runtime/conformance/harness.h"
+#include "tests/runtime/conformance/products.h"
 
 namespace memplan::conformance {
 namespace {
 
 using enum fb::DType;
-
-Dims Spatial(const Tensor& image) {
-  return {image.shape.begin() + 2, image.shape.end()};
-}
-
-// The place in a `wide` plane under one tap of one window, or nothing.
-std::optional<int64_t> Under(const Attributes& a, const Dims& window,
-                             const Dims& tap, const Dims& wide) {
-  int64_t index = 0;
-  for (size_t i = 0; i < wide.size(); ++i) {
-    const int64_t place =
-        window[i] * a.strides[i] + tap[i] * a.dilations[i] - a.pads_before[i];
-    if (place < 0 || place >= wide[i]) return std::nullopt;
-    index = index * wide[i] + place;
-  }
-  return index;
-}
-
-// Each weight joins an element of the wide image with one of the narrow; only
-// the direction differs between a convolution and its transpose.
-Values ConvReference(const Attributes& a, const Tensor& x, const Tensor& weight,
-                     const Tensor& bias, const Tensor& y) {
-  const Tensor& wide = a.transposed ? y : x;
-  const Tensor& narrow = a.transposed ? x : y;
-  const Values xs = x.ToValues();
-  const Values weights = weight.ToValues();
-  const Values biases = bias.ToValues(y.shape[1], 0);
-  Values ys(y.count());
-  for (int64_t i = 0, plane = Count(Spatial(y)); i < std::ssize(ys); ++i) {
-    ys[i] = biases[i / plane % y.shape[1]];
-  }
-  const Dims wides = Spatial(wide);
-  const Dims narrows = Spatial(narrow);
-  const Dims taps = Spatial(weight);
-  const int64_t wide_count = Count(wides);
-  const int64_t narrow_count = Count(narrows);
-  const int64_t tap_count = Count(taps);
-  const int64_t channels = narrow.shape[1];
-  const int64_t fan = weight.shape[1];
-  for (int64_t pair = 0; pair < narrow_count * tap_count; ++pair) {
-    const int64_t p = pair / tap_count;
-    const int64_t t = pair % tap_count;
-    const auto place = Under(a, Unravel(p, narrows), Unravel(t, taps), wides);
-    for (int64_t plane = 0; place && plane < x.shape[0] * channels; ++plane) {
-      const int64_t o = plane % channels;
-      const int64_t first =
-          plane / channels * wide.shape[1] + o / (channels / a.groups) * fan;
-      for (int64_t c = 0; c < fan; ++c) {
-        const int64_t i = (first + c) * wide_count + *place;
-        const int64_t j = plane * narrow_count + p;
-        ys[a.transposed ? i : j] +=
-            weights[(o * fan + c) * tap_count + t] * xs[a.transposed ? j : i];
-      }
-    }
-  }
-  return ys;
-}
-
-int64_t Reach(const Attributes& a, const Dims& taps, size_t axis) {
-  return (taps[axis] - 1) * a.dilations[axis] + 1;
-}
 
 TEST_P(Conformance, ConvTakesAnyGeometryTypeAndLayout) {
   for (int trial = 0; trial < 250; ++trial) {
