@@ -1,4 +1,6 @@
 memplan_library(memplan_cpu . memplan_core Threads::Threads PkgConfig::highway)
+memplan_sources(conv_sources conv)
+target_sources(memplan_cpu PRIVATE ${conv_sources})
 
 # Highway compiles each of these once for each instruction set, by including it again.
 # SVE's vectors cannot be array elements, and SSSE3 alone is too rare for its code.
@@ -15,8 +17,7 @@ target_compile_options(memplan_cpu PRIVATE
   -fopenmp-simd -fno-math-errno -fno-trapping-math -ffp-contract=off
   # Clang warns of each loop that it leaves scalar, as it does when it instruments.
   $<$<CXX_COMPILER_ID:Clang>:-Wno-pass-failed>)
-set_source_files_properties(gemm.cc PROPERTIES COMPILE_OPTIONS -ffp-contract=fast)
 if(MEMPLAN_SANITIZE)
   # UBSan takes a minute to instrument its unrolled loops. ASan still checks them.
-  set_property(SOURCE gemm.cc APPEND PROPERTY COMPILE_OPTIONS -fno-sanitize=undefined)
+  set_property(SOURCE simd/gemm.cc simd/winograd.cc APPEND PROPERTY COMPILE_OPTIONS -fno-sanitize=undefined)
 endif()

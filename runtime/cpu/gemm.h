@@ -1,66 +1,115 @@
-// The inner loops of f32 products, in the widest vectors that the processor
-// has. The left operand is read where it lies. The right one is first copied
-// into panels of a few vectors' width, each of which is contiguous:
-//
-//   panel 0: row 0 | row 1 | ...   panel 1: row 0 | row 1 | ...
+// The inner loops of f32 and bf16 products, for the widest vectors that the
+// processor has. The left operand is read where it lies, an element at a time.
+// The right one is a panel, read a vector of outputs at a time.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
+#include <span>
 
-#include "schema/limits.h"
+#include "schema/dtype.h"
 
 namespace memplan::cpu {
 
-inline constexpr int64_t kWidestPanel = 64;
-inline constexpr int64_t kMaxPanelDepth = 256;
+// Where the rows of an operand begin, in bytes: at `offsets`, or else evenly.
+struct RowSet {
+  std::byte* data = nullptr;
+  int64_t pitch = 0;
+  const int64_t* offsets = nullptr;
 
-// Room for a right operand, whichever kernels pack it.
-inline int64_t PanelElements(int64_t depth, int64_t width) {
-  return depth * RoundUp(width, kWidestPanel);
-}
+  std::byte* operator[](int64_t row) const {
+    return data + (offsets != nullptr ? offsets[row] : row * pitch);
+  }
+  // An absent one stays so.
+  RowSet Moved(int64_t bytes) const {
+    return {data != nullptr ? data + bytes : nullptr, pitch, offsets};
+  }
+  RowSet From(int64_t row) const {
+    return offsets != nullptr ? RowSet{data, 0, offsets + row}
+                              : Moved(row * pitch);
+  }
+};
 
-// Aligned to 64 bytes.
-struct Panels {
-  float* data = nullptr;
-  int64_t depth = 0;
+// `count` terms of each sum, from `offset` bytes into a row of the left operand
+// and from row `first` of the panel on. A convolution has one for each tap, or
+// for several neighbours.
+struct Stretch {
+  int64_t offset;
+  int32_t first;
+  int32_t count;
+};
+
+enum class Pairing : uint8_t {
+  kOuter,
+  // The same, but each word of either operand is two bf16 values.
+  kOuterPairs,
+  // The left operand has a value for each column, as in a depthwise
+  // convolution.
+  kColumnwise,
+};
+
+// A NaN stays.
+struct Bounds {
+  float low;
+  float high;
+};
+
+// Memory that the next product will read, to fetch during this one.
+struct Upcoming {
+  uintptr_t address = 0;
+  int64_t bytes = 0;
+};
+
+struct Panel {
+  const std::byte* data = nullptr;
+  // In words, from one row to the next.
+  int64_t pitch = 0;
   int64_t width = 0;
 };
 
-// Runs of memory to fetch into the cache during a product, for the next one.
-struct Upcoming {
-  const std::byte* data = nullptr;
-  int64_t runs = 0;
-  int64_t run_bytes = 0;
-  int64_t pitch_bytes = 0;
-};
-
-// c = a @ b, or c += a @ b. Strides are in elements.
+// c = clamp(a @ b + terms). Either term may be absent, or be c.
 struct PanelProduct {
-  const float* a;
-  int64_t rows;
-  int64_t row_stride;
-  int64_t depth_stride;
-  Panels b;
-  float* c;
-  int64_t c_pitch;
-  bool accumulate;
+  Pairing pairing = Pairing::kOuter;
+  int64_t rows = 0;
+  RowSet a;
+  // Along a stretch: the bytes from one term to the next, and the panel's rows.
+  int64_t a_step = 0;
+  int64_t b_step = 1;
+  std::span<const Stretch> stretches;
+  Panel b;
+  RowSet c;
+  RowSet terms[2];
+  std::optional<Bounds> bounds;
   Upcoming upcoming;
 };
 
-inline constexpr int kColumnGroup = 8;
+// c[i][j] = a[i] . b[j], or += if `accumulate`. a is f32, unless `pairs`, when
+// both are bf16 and the depth is even.
+struct DotProducts {
+  RowSet a;
+  RowSet b;
+  RowSet c;
+  DType b_dtype;
+  int64_t rows;
+  int64_t columns;
+  int64_t depth;
+  bool pairs;
+  bool accumulate;
+};
 
 struct GemmKernels {
-  int lanes;
-  void (*pack_row)(const float* values, int64_t row, const Panels& panels);
-  // The kColumnGroup columns from `first`, a multiple of that. Those beyond the
-  // width must be readable too, and affect no result.
-  void (*pack_columns)(const float* const* columns, int64_t first,
-                       const Panels& panels);
+  // A panel's rows must be readable up to a multiple of this.
+  int64_t panel_multiple;
+  // Whether the processor multiplies pairs of bf16 values.
+  bool has_pairs;
   void (*multiply)(const PanelProduct& product);
-  // Sums of products of `x` with each of kColumnGroup arrays, added to `sums`.
-  void (*dots)(const float* x, const float* const* columns, int64_t count,
-               float* sums);
+  void (*dots)(const DotProducts& products);
+  // to[j][i] = from[i][j], in words, for `rows` x `columns` of `from`.
+  void (*transpose)(RowSet from, int64_t rows, int64_t columns, RowSet to);
+  // y[i] += weight * x[i], where keep[i] is not 0.
+  void (*add_kept)(float weight, const float* x, const int32_t* keep,
+                   int64_t count, float* y);
 };
 
 const GemmKernels& Gemm();

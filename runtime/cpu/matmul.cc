@@ -1,6 +1,6 @@
 // kMatmul.
 
-#include "runtime/cpu/fold.h"
+#include "runtime/cpu/epilogue.h"
 #include "runtime/cpu/kernels.h"
 #include "runtime/cpu/tile.h"
 #include "runtime/math/attributes.h"
@@ -8,17 +8,19 @@
 namespace memplan::cpu {
 namespace {
 
-using enum MatmulOp::Operand;
-
 // A call as a batch of products.
 class Products {
  public:
-  explicit Products(const Call& call) : o_(call.operands) {
-    const size_t axes = o_[kY].rank() - 2;
-    const Walkers<kCount> tensors{&o_[kA], &o_[kB], &o_[kBias], &o_[kY]};
+  enum Walker : int { kA, kB, kBias, kY, kAddend, kCount };
+
+  // Absent operands are null.
+  explicit Products(const Walkers<kCount>& tensors) : tensors_(tensors) {
+    const size_t axes = tensors[kY]->rank() - 2;
     batch_ = SpaceOf<kCount>(tensors, 0, axes);
-    rows_ = o_[kY].shape[axes];
-    for (int i = 0; i < kCount; ++i) row_strides_[i] = StrideOf(o_[i], axes);
+    rows_ = tensors[kY]->shape[axes];
+    for (int i = 0; i < kCount; ++i) {
+      if (tensors[i] != nullptr) row_strides_[i] = StrideOf(*tensors[i], axes);
+    }
 
     // Batches that share b, and whose rows follow on, are one taller product.
     IndexSpace<kCount> tall = batch_;
@@ -33,9 +35,9 @@ class Products {
 
   const IndexSpace<kCount>& batch() const { return batch_; }
 
-  // Of a present operand.
-  Matrix MatrixOf(int operand, const Offsets<kCount>& offsets = {}) const {
-    Matrix matrix = Matrix::Of(o_[operand], offsets[operand]);
+  Matrix MatrixOf(Walker operand, const Offsets<kCount>& offsets = {}) const {
+    if (tensors_[operand] == nullptr) return {};
+    Matrix matrix = Matrix::Of(*tensors_[operand], offsets[operand]);
     if (operand != kB) {
       matrix.rows = rows_;
       matrix.row_stride = row_strides_[operand];
@@ -44,85 +46,90 @@ class Products {
   }
 
  private:
-  std::span<const TensorRef> o_;
+  Walkers<kCount> tensors_;
   IndexSpace<kCount> batch_;
   int64_t rows_;
   Offsets<kCount> row_strides_;
 };
 
-// Turns at most kBlock products into results. `bias` is read if HasBias.
-template <typename T>
-void ScaleAndBias(const Call& call, Row bias, int64_t count, T* values) {
-  const T alpha = math::Cast<T>(call.attributes->alpha());
-  if (math::HasBias(call)) {
-    alignas(64) T block[kBlock];
-    Blend(alpha, values, math::Cast<T>(call.attributes->beta()),
-          Read(bias, count, block), count);
-  } else if (alpha != 1) {
-    Scale(values, count, alpha);
-  }
-}
-
 template <typename T>
 class Multiplier {
  public:
   explicit Multiplier(const Call& call)
-      : call_(call),
-        products_(call),
-        depth_(products_.MatrixOf(kA).columns),
-        converts_a_(call.operands[kA].dtype != math::kDTypeOf<T>),
-        sums_in_y_(products_.MatrixOf(kY).HasRowsOf<T>() &&
-                   !math::BiasMayBeResult(call)),
-        grid_{{products_.MatrixOf(kY).rows,
-               sums_in_y_ && !converts_a_ ? kTallTileRows : kTileRows},
-              {products_.MatrixOf(kY).columns, kTileColumns}} {}
+      : epilogue_(call, call.operands[MatmulOp::kY].rank() - 1),
+        products_({&call.operands[MatmulOp::kA], &call.operands[MatmulOp::kB],
+                   epilogue_.bias(), &call.operands[MatmulOp::kY],
+                   epilogue_.addend()}),
+        a_(products_.MatrixOf(kA)),
+        b_(Weights::Of(products_.MatrixOf(kB), call.attributes->packed())),
+        dots_(TileWorker<T>::SuitsDots(a_, b_)),
+        staged_(dots_ || !epilogue_.sums_in_y()),
+        // A weight that is packed here is then packed less often.
+        most_rows_(b_.packed ? kTileRows + kTileRows / 2 : 4 * kTileRows) {}
 
   ScratchSizes Scratch() const {
-    const int64_t panel = std::min(depth_, kTileDepth);
-    const int64_t rows = grid_.rows.largest();
-    return {.left = converts_a_ ? rows * panel : 0,
-            .right = PanelElements(panel, grid_.columns.largest()),
-            .result = sums_in_y_ ? 0 : rows * grid_.columns.largest()};
+    const int64_t rows = std::min(a_.rows, most_rows_);
+    return {
+        .left = a_.dtype != math::kDTypeOf<T>
+                    ? ConvertedElements(rows, a_.columns)
+                    : 0,
+        .right = !dots_ && b_.NeedsPanel<T>() ? PanelElements(a_.columns) : 0,
+        .result = staged_ ? rows * kPanelWidth : 0};
   }
 
-  void MultiplyAll(Context& context) {
-    const ScratchSizes scratch = Scratch();
-    grid_.ShareAmong(context.threads(), products_.batch().count);
-    ForEachTile<T>(
-        context, scratch, products_.batch().count * grid_.count(),
-        ProductCost(grid_.rows.largest(), grid_.columns.largest(), depth_),
-        [&](int64_t tile, TileWorker<T>& worker) {
-          MultiplyTile(tile, worker);
-        });
+  void MultiplyAll(Context& context) const {
+    const int64_t copies = products_.batch().count;
+    const Grid grid({copies, a_.rows, most_rows_, b_.panels(),
+                     std::min(b_.outputs, kPanelWidth), a_.columns},
+                    context.threads());
+    const Tiling bands(a_.rows, dots_ ? a_.rows : grid.rows, 6);
+    const Tiling groups(b_.panels(), grid.panels, 1);
+    const int64_t tiles = bands.count() * groups.count();
+    ForEachTile<T>(context, Scratch(), copies * tiles, grid.cost,
+                   [&](int64_t task, TileWorker<T>& worker) {
+                     const auto [band, group] = grid.Split(
+                         TakeDigit(task, tiles), bands.count(), groups.count());
+                     MultiplyTile(task, bands[band], groups[group], worker);
+                   });
   }
 
  private:
-  void MultiplyTile(int64_t tile, TileWorker<T>& worker) const {
-    const Interval rows = grid_.rows[TakeDigit(tile, grid_.rows.count())];
-    const Interval columns =
-        grid_.columns[TakeDigit(tile, grid_.columns.count())];
-    const Offsets<kCount> at = products_.batch().At(tile);
-    const Matrix y = products_.MatrixOf(kY, at).Block(rows, columns);
-    const Matrix sums =
-        sums_in_y_ ? y : Matrix::Dense(worker.result(), y.rows, y.columns);
-    worker.Multiply(products_.MatrixOf(kA, at).Rows(rows),
-                    products_.MatrixOf(kB, at).Columns(columns), false, sums);
-    const Matrix bias =
-        math::HasBias(call_) ? products_.MatrixOf(kBias, at) : Matrix{};
-    for (int64_t row = 0; row < y.rows; ++row) {
-      T* values = reinterpret_cast<T*>(sums.RowAt(row).data);
-      ScaleAndBias(call_, bias.RowAt(rows.begin + row, columns.begin),
-                   y.columns, values);
-      if (!sums_in_y_) Store(values, y.columns, y.RowAt(row));
+  using enum Products::Walker;
+
+  void MultiplyTile(int64_t copy, Interval rows, Interval panels,
+                    TileWorker<T>& worker) const {
+    const Offsets<kCount> at = products_.batch().At(copy);
+    const Matrix a = products_.MatrixOf(kA, at).Rows(rows);
+    Weights b = b_;
+    b.data = products_.MatrixOf(kB, at).data;
+    const Results all{products_.MatrixOf(kY, at), products_.MatrixOf(kBias, at),
+                      products_.MatrixOf(kAddend, at)};
+    for (int64_t panel = panels.begin; panel < panels.end; ++panel) {
+      const Results results = all.Block(rows, b.ColumnsOf(panel));
+      if (!staged_) {
+        worker.MultiplyPanel(a, b, panel,
+                             {results.y.AsRows(),
+                              {results.bias.AsRows(), results.addend.AsRows()},
+                              epilogue_.bounds()});
+        epilogue_.FinishInPlace(results.y);
+        continue;
+      }
+      const Matrix sums =
+          Matrix::Dense(worker.result(), a.rows, results.y.columns);
+      dots_ ? worker.MultiplyDots(a, b, panel, false, sums.AsRows())
+            : worker.MultiplyPanel(a, b, panel, {sums.AsRows()});
+      epilogue_.FinishStaged(sums, results);
     }
   }
 
-  const Call& call_;
+  Epilogue<T> epilogue_;
   Products products_;
-  int64_t depth_;
-  bool converts_a_;
-  bool sums_in_y_;
-  Grid grid_;
+  // Of the batch's first product.
+  Matrix a_;
+  Weights b_;
+  bool dots_;
+  bool staged_;
+  int64_t most_rows_;
 };
 
 }  // namespace

@@ -1,136 +1,173 @@
 #include "runtime/cpu/tile.h"
 
-#include <cstdlib>
+#include <array>
+#include <cstring>
 #include <type_traits>
 
-#include "runtime/cpu/vectorised.h"
 #include "runtime/math/function.h"
 
 namespace memplan::cpu {
 namespace {
 
-// Other types take plain loops, over a dense right operand.
+// Other types take plain loops.
 template <typename T>
-constexpr bool kUsesPanels = std::is_same_v<T, float>;
+constexpr bool kHasKernels = std::is_same_v<T, float>;
 
-// Of the right operand, packed at a time. The next part is fetched meanwhile.
-constexpr int64_t kPackedColumns = 128;
-// With no more rows than this, packing takes longer than multiplying.
-constexpr int64_t kFewRows = 2;
-
-bool RunsDownColumns(const Matrix& m) {
-  return m.rows > 1 &&
-         (m.columns == 1 || std::abs(m.row_stride) < std::abs(m.column_stride));
+template <typename T>
+RowSet DenseRows(T* values, int64_t pitch) {
+  return {reinterpret_cast<std::byte*>(values), pitch * int64_t{sizeof(T)}};
 }
 
-template <typename T>
-Matrix LoadDense(const Matrix& m, T* values) {
-  for (int64_t row = 0; row < m.rows; ++row) {
-    Load(m.RowAt(row), m.columns, values + row * m.columns);
-  }
-  return Matrix::Dense(values, m.rows, m.columns);
+std::byte* AddressOf(const Weights& b, int64_t offset) {
+  return b.data + offset * ElementBytes(b.dtype);
+}
+
+// Of a chunk of a packed panel.
+std::byte* PackedChunk(const Weights& b, Interval columns, Interval chunk) {
+  return AddressOf(
+      b, columns.begin * b.terms.count + chunk.begin * columns.size());
 }
 
 template <typename T>
-Matrix Converted(const Matrix& m, T* scratch) {
-  if (m.dtype == math::kDTypeOf<T>) return m;
-  return RunsDownColumns(m) ? LoadDense(m.Transposed(), scratch).Transposed()
-                            : LoadDense(m, scratch);
-}
-
-Upcoming MemoryOf(const Matrix& part) {
-  const Matrix m = RunsDownColumns(part) ? part.Transposed() : part;
-  if (m.column_stride != 1) return {};
-  const int64_t bytes = ElementBytes(m.dtype);
-  return {m.data, m.rows, m.columns * bytes, m.row_stride * bytes};
-}
-
-// Calls visit(first, columns) on each kColumnGroup columns of `b`, as arrays of
-// at most kBlock. The last column fills the last group.
-template <typename Visitor>
-void ForEachColumnGroup(const Matrix& b, const Visitor& visit) {
-  alignas(64) float blocks[kColumnGroup][kBlock];
-  const Matrix by_columns = b.Transposed();
-  for (int64_t first = 0; first < b.columns; first += kColumnGroup) {
-    const float* columns[kColumnGroup];
-    for (int j = 0; j < kColumnGroup; ++j) {
-      columns[j] = first + j < b.columns
-                       ? Read(by_columns.RowAt(first + j), b.rows, blocks[j])
-                       : columns[j - 1];
-    }
-    visit(first, columns);
-  }
-}
-
-// c += a @ b, reading b once and in order.
-void AddDots(const Matrix& a, const Matrix& b, const Matrix& c) {
-  alignas(64) float blocks[kFewRows][kBlock];
-  for (int64_t k = 0; k < a.columns; k += kBlock) {
-    const int64_t depth = std::min(kBlock, a.columns - k);
-    const float* rows[kFewRows];
-    for (int64_t i = 0; i < a.rows; ++i) {
-      rows[i] = Read(a.RowAt(i, k), depth, blocks[i]);
-    }
-    ForEachColumnGroup(b.Rows({k, k + depth}),
-                       [&](int64_t first, const float* const* columns) {
-                         const int64_t count =
-                             std::min<int64_t>(kColumnGroup, b.columns - first);
-                         for (int64_t i = 0; i < a.rows; ++i) {
-                           auto* to =
-                               reinterpret_cast<float*>(c.RowAt(i, first).data);
-                           float sums[kColumnGroup] = {};
-                           Gemm().dots(rows[i], columns, depth, sums);
-                           for (int64_t j = 0; j < count; ++j) to[j] += sums[j];
-                         }
-                       });
-  }
-}
-
-template <typename T>
-MEMPLAN_VECTORISED void AddPlainProduct(const Matrix& a, const T* b,
-                                        const Matrix& c) {
-  const int64_t columns = c.columns;
-  for (int64_t i = 0; i < a.rows; ++i) {
-    T* sums = reinterpret_cast<T*>(c.RowAt(i).data);
-    for (int64_t k = 0; k < a.columns; ++k) {
-      const T factor = *reinterpret_cast<const T*>(a.RowAt(i, k).data);
-#pragma omp simd
-      for (int64_t j = 0; j < columns; ++j) {
-        sums[j] = math::Add(sums[j], math::Mul(factor, b[k * columns + j]));
+void MultiplyPlainly(const PanelProduct& p) {
+  const int64_t across = p.pairing == Pairing::kColumnwise ? 1 : 0;
+  for (int64_t i = 0; i < p.rows; ++i) {
+    std::array<T, kPanelWidth> sums{};
+    const auto add = [&](const T* a, int64_t a_stride, const T* b) {
+      for (int64_t j = 0; j < p.b.width; ++j) {
+        sums[j] = math::Add(sums[j], math::Mul(a[j * a_stride], b[j]));
+      }
+    };
+    for (const Stretch& stretch : p.stretches) {
+      for (int64_t k = 0; k < stretch.count; ++k) {
+        add(reinterpret_cast<const T*>(p.a[i] + stretch.offset + k * p.a_step),
+            across,
+            reinterpret_cast<const T*>(p.b.data) +
+                (stretch.first + k * p.b_step) * p.b.pitch);
       }
     }
+    const T one = 1;
+    for (const RowSet& term : p.terms) {
+      if (term.data != nullptr) add(&one, 0, reinterpret_cast<T*>(term[i]));
+    }
+    std::copy_n(sums.begin(), p.b.width, reinterpret_cast<T*>(p.c[i]));
   }
 }
 
 template <typename T>
-void Clear(const Matrix& c) {
-  for (int64_t i = 0; i < c.rows; ++i) {
-    std::fill_n(reinterpret_cast<T*>(c.RowAt(i).data), c.columns, 0);
+void MultiplyIn(const PanelProduct& product) {
+  kHasKernels<T> ? Gemm().multiply(product) : MultiplyPlainly<T>(product);
+}
+
+// Copies what `p.rows` rows of the left operand hold along the stretches, and
+// returns the product that reads the copy.
+template <typename T>
+PanelProduct WithLeftIn(T* values, PanelProduct p, DType dtype,
+                        std::span<Stretch> stretches, int64_t terms) {
+  const int64_t bytes = ElementBytes(dtype);
+  const int64_t width = p.pairing == Pairing::kColumnwise ? p.b.width : 1;
+  // A transposed operand stays so, since its columns convert faster.
+  const bool by_columns =
+      width == 1 && p.a.offsets == nullptr && p.a.pitch == bytes;
+  const int64_t step = by_columns ? p.rows : width;
+  const int64_t pitch = by_columns ? 1 : terms * width;
+  int64_t done = 0;
+  for (size_t s = 0; s < p.stretches.size(); ++s) {
+    const auto [offset, first, count] = p.stretches[s];
+    for (int64_t i = 0; i < (by_columns ? 1 : p.rows); ++i) {
+      std::byte* from = p.a[i] + offset;
+      T* to = values + i * pitch + done * step;
+      if (step == 1) {
+        Load({from, dtype, p.a_step / bytes}, count, to);
+        continue;
+      }
+      for (int64_t k = 0; k < count; ++k) {
+        Load({from + k * p.a_step, dtype, 1}, step, to + k * step);
+      }
+    }
+    stretches[s] = {done * step * int64_t{sizeof(T)}, first, count};
+    done += count;
   }
+  p.a = DenseRows(values, pitch);
+  p.a_step = step * int64_t{sizeof(T)};
+  p.stretches = stretches.first(p.stretches.size());
+  return p;
+}
+
+// to[j][i] = from[i][j].
+template <typename T>
+void TransposeInto(RowSet from, int64_t rows, int64_t columns, RowSet to) {
+  if constexpr (kHasKernels<T>)
+    return Gemm().transpose(from, rows, columns, to);
+  for (int64_t i = 0; i < rows; ++i) {
+    for (int64_t j = 0; j < columns; ++j) {
+      reinterpret_cast<T*>(to[j])[i] = reinterpret_cast<T*>(from[i])[j];
+    }
+  }
+}
+
+// Of a packed panel of 16-bit floats.
+template <typename T>
+void SplitPairs(Row words, int64_t depth, int64_t width, T* panel) {
+  for (int64_t k = 0; k < depth; k += 2) {
+    alignas(64) T pairs[2 * kPanelWidth];
+    Load(words, 2 * width, pairs);
+    words.data += width * kPanelWordBytes;
+    for (int half = 0; half < 2; ++half) {
+      Load({reinterpret_cast<std::byte*>(pairs + half), math::kDTypeOf<T>, 2},
+           width, panel + (k + half) * kPanelWidth);
+    }
+  }
+}
+
+// Reads a few outputs' terms at a time, in whatever order they lie.
+template <typename T>
+void GatherColumns(const Weights& b, Interval columns, Interval chunk,
+                   T* panel) {
+  constexpr int64_t kTogether = 16;
+  alignas(64) T block[kTogether][kTileDepth];
+  for (int64_t first = 0; first < columns.size(); first += kTogether) {
+    const int64_t count = std::min(kTogether, columns.size() - first);
+    ForEachRun(b.terms, {}, chunk.begin, chunk.end, [&](const Run<1>& run) {
+      for (int64_t j = 0; j < count; ++j) {
+        const int64_t output = (columns.begin + first + j) * b.output_stride;
+        Load({AddressOf(b, output + run.offsets[0]), b.dtype, run.strides[0]},
+             run.count, &block[j][run.index - chunk.begin]);
+      }
+    });
+    TransposeInto<T>(DenseRows(block[0], kTileDepth), count, chunk.size(),
+                     DenseRows(panel + first, kPanelWidth));
+  }
+}
+
+Interval Within(Interval chunk, const Weights& b) {
+  return {chunk.begin, std::min(chunk.end, b.terms.count)};
 }
 
 }  // namespace
 
-void Grid::ShareAmong(int threads, int64_t copies) {
+Grid::Grid(const Sizes& sizes, int threads) {
+  // Multiply-adds that make a task's own costs small.
+  constexpr double kEnoughWork = 1 << 20;
   constexpr int64_t kManyRounds = 8;
-  // Narrower tiles only read the left operand again; shorter ones pack the
-  // right one again.
-  constexpr int64_t kLeastColumns = 96;
-  constexpr int64_t kLeastRows = 64;
-  while (copies * count() % threads != 0 &&
-         copies * count() < kManyRounds * threads) {
-    const auto split = [](Tiling& tiling, int64_t least) {
-      const Tiling finer(tiling.extent(), (tiling.largest() - 1) / 16 * 16,
-                         Gemm().lanes);
-      if (finer.largest() < least) return false;
-      tiling = finer;
-      return true;
-    };
-    if (!(columns.largest() > kLeastColumns && split(columns, kLeastColumns)) &&
-        !(rows.largest() > kLeastRows && split(rows, kLeastRows))) {
-      return;
-    }
+  constexpr int64_t kLeastRows = 6;
+  int64_t bands = DivideUp(sizes.rows, sizes.most_rows);
+  const auto is_uneven = [&](int64_t tasks) {
+    return tasks % threads != 0 && tasks < kManyRounds * threads;
+  };
+  rows_outer = sizes.rows > sizes.panels * sizes.width ||
+               is_uneven(sizes.copies * bands * sizes.panels);
+  if (rows_outer && is_uneven(sizes.copies * bands)) {
+    bands = std::clamp(sizes.rows / kLeastRows, bands, RoundUp(bands, threads));
   }
+  rows = DivideUp(sizes.rows, bands);
+  const double work = static_cast<double>(rows * sizes.width) *
+                      (static_cast<double>(sizes.depth) + 1);
+  int64_t groups = DivideUp(
+      sizes.panels, static_cast<int64_t>(std::max(kEnoughWork / work, 1.0)));
+  if (sizes.copies * bands % threads != 0) groups = RoundUp(groups, threads);
+  panels = DivideUp(sizes.panels, groups);
+  cost = ProductCost(rows, panels * sizes.width, sizes.depth);
 }
 
 Matrix Matrix::Of(const TensorRef& tensor, int64_t offset) {
@@ -143,77 +180,210 @@ Matrix Matrix::Of(const TensorRef& tensor, int64_t offset) {
           StrideOf(tensor, axis + 1)};
 }
 
-template <typename T>
-void TileWorker<T>::SetRightRow(const T* values, int64_t row, int64_t depth,
-                                int64_t width) {
-  if constexpr (kUsesPanels<T>) {
-    Gemm().pack_row(values, row, {right_, depth, width});
-  } else {
-    std::copy_n(values, width, right_ + row * width);
-  }
+Weights Weights::Of(const Matrix& b, bool packed) {
+  Weights weights{b.data, b.dtype, b.columns, b.column_stride, {}, packed};
+  weights.terms.Append(b.rows, {{b.row_stride}});
+  return weights;
+}
+
+bool Weights::TakesPairs() const {
+  return dtype == DType::kBF16 && terms.count % 2 == 0 && HasAdjacentTerms() &&
+         Gemm().has_pairs;
+}
+
+Upcoming Weights::After(int64_t panel, Interval chunk) const {
+  if (!HasAdjacentTerms() || output_stride != terms.count) return {};
+  const Interval columns = ColumnsOf(panel);
+  const int64_t row_bytes = columns.size() * ElementBytes(dtype);
+  // Unpacked, each chunk reads all over the panel's part of the weight.
+  const int64_t ahead = packed ? chunk.size() : terms.count;
+  return {reinterpret_cast<uintptr_t>(PackedChunk(*this, columns, chunk)) +
+              ahead * row_bytes,
+          chunk.size() * row_bytes};
 }
 
 template <typename T>
-void TileWorker<T>::SetRight(const Matrix& b) {
-  if constexpr (kUsesPanels<T>) {
-    if (RunsDownColumns(b)) {
-      return ForEachColumnGroup(
-          b, [&](int64_t first, const float* const* columns) {
-            Gemm().pack_columns(columns, first, {right_, b.rows, b.columns});
-          });
+std::optional<Panel> TileWorker<T>::PanelInPlace(const Weights& b,
+                                                 int64_t panel, Interval chunk,
+                                                 int64_t rows, bool pairs) {
+  const Interval columns = b.ColumnsOf(panel);
+  const int64_t width = columns.size();
+  if ((b.dtype != math::kDTypeOf<T> && !pairs) ||
+      (kHasKernels<T> && width % Gemm().panel_multiple != 0)) {
+    return std::nullopt;
+  }
+  if (b.packed) return Panel{PackedChunk(b, columns, chunk), width, width};
+  const int64_t pitch = b.terms.strides[0][0];
+  // Many distant rows would compete for the same lines of the cache.
+  const bool cached = rows <= kFewRows || chunk.size() <= kPanelWidth ||
+                      std::abs(pitch) <= 2 * kPanelWidth;
+  if (pairs || b.terms.rank > 1 || (b.output_stride != 1 && width > 1) ||
+      !cached) {
+    return std::nullopt;
+  }
+  return Panel{
+      AddressOf(b, columns.begin * b.output_stride + chunk.begin * pitch),
+      pitch, width};
+}
+
+template <typename T>
+Panel TileWorker<T>::PanelOf(const Weights& b, int64_t panel, Interval chunk,
+                             int64_t rows, bool pairs) {
+  const Interval columns = b.ColumnsOf(panel);
+  const int64_t width = columns.size();
+  chunk = Within(chunk, b);
+  const Panel copy{reinterpret_cast<std::byte*>(right_), kPanelWidth, width};
+  if (chunk.size() == 0) return copy;
+  if (const auto own = PanelInPlace(b, panel, chunk, rows, pairs)) return *own;
+  const int64_t depth = pairs ? chunk.size() / 2 : chunk.size();
+  // Whatever else lay beyond the width might be subnormal, and slow.
+  const int64_t padded = RoundUp(width, Gemm().panel_multiple);
+  for (int64_t k = 0; k < depth && padded > width; ++k) {
+    std::fill_n(right_ + k * kPanelWidth + width, padded - width, 0);
+  }
+  const int64_t bytes = ElementBytes(b.dtype);
+  if (b.packed && bytes < kPanelWordBytes) {
+    SplitPairs({PackedChunk(b, columns, chunk), b.dtype, 1}, depth, width,
+               right_);
+  } else if (b.packed) {
+    for (int64_t k = 0; k < depth; ++k) {
+      Load({PackedChunk(b, columns, chunk) + k * width * bytes, b.dtype, 1},
+           width, right_ + k * kPanelWidth);
     }
+  } else if (b.HasAdjacentTerms() && (pairs || b.dtype == math::kDTypeOf<T>)) {
+    TransposeInto<T>(
+        {AddressOf(b, columns.begin * b.output_stride + chunk.begin),
+         b.output_stride * bytes},
+        width, depth, DenseRows(right_, kPanelWidth));
+  } else if (width > 1 && std::abs(b.output_stride) <=
+                              std::abs(b.terms.inner_strides()[0])) {
+    const Offsets<1> first{{columns.begin * b.output_stride}};
+    ForEachRun(b.terms, first, chunk.begin, chunk.end, [&](const auto& run) {
+      for (int64_t k = 0; k < run.count; ++k) {
+        Load({AddressOf(b, run.offsets[0] + k * run.strides[0]), b.dtype,
+              b.output_stride},
+             width, right_ + (run.index - chunk.begin + k) * kPanelWidth);
+      }
+    });
+  } else {
+    GatherColumns(b, columns, chunk, right_);
   }
-  alignas(64) T block[kPackedColumns];
-  for (int64_t row = 0; row < b.rows; ++row) {
-    SetRightRow(Read(b.RowAt(row), b.columns, block), row, b.rows, b.columns);
+  return copy;
+}
+
+template <typename T>
+void TileWorker<T>::Run(const PanelProduct& product, DType dtype) {
+  if (dtype == math::kDTypeOf<T> || product.stretches.empty() ||
+      product.pairing == Pairing::kOuterPairs) {
+    return MultiplyIn<T>(product);
+  }
+  int64_t terms = 0;
+  for (const Stretch& stretch : product.stretches) terms += stretch.count;
+  const int64_t width =
+      product.pairing == Pairing::kColumnwise ? product.b.width : 1;
+  const Tiling slabs(product.rows, (right_ - left_) / (terms * width), 6);
+  std::array<Stretch, kTileDepth> stretches;
+  for (int64_t i = 0; i < slabs.count(); ++i) {
+    PanelProduct slab = product;
+    slab.rows = slabs[i].size();
+    for (RowSet* rows : {&slab.a, &slab.c, &slab.terms[0], &slab.terms[1]}) {
+      *rows = rows->From(slabs[i].begin);
+    }
+    MultiplyIn<T>(WithLeftIn(left_, slab, dtype, stretches, terms));
   }
 }
 
 template <typename T>
-void TileWorker<T>::MultiplyByRight(const Matrix& a, bool accumulate,
-                                    const Matrix& c, const Upcoming& upcoming) {
-  const Matrix left = Converted(a, left_);
-  if constexpr (kUsesPanels<T>) {
-    Gemm().multiply({.a = reinterpret_cast<const float*>(left.data),
-                     .rows = left.rows,
-                     .row_stride = left.row_stride,
-                     .depth_stride = left.column_stride,
-                     .b = {right_, left.columns, c.columns},
-                     .c = reinterpret_cast<float*>(c.data),
-                     .c_pitch = c.row_stride,
-                     .accumulate = accumulate,
-                     .upcoming = upcoming});
-  } else {
-    if (!accumulate) Clear<T>(c);
-    AddPlainProduct(left, right_, c);
+bool TileWorker<T>::SuitsDots(const Matrix& a, const Weights& b) {
+  return kHasKernels<T> && a.rows <= kFewRows && !b.packed &&
+         b.terms.count > 1 && b.HasAdjacentTerms() &&
+         (a.column_stride == 1 || a.dtype != DType::kF32);
+}
+
+template <typename T>
+void TileWorker<T>::MultiplyDots(const Matrix& a, const Weights& b,
+                                 int64_t panel, bool accumulate,
+                                 const RowSet& c) {
+  const Interval columns = b.ColumnsOf(panel);
+  const bool pairs =
+      a.dtype == DType::kBF16 && a.column_stride == 1 && b.TakesPairs();
+  const bool converts = !pairs && a.dtype != DType::kF32;
+  const Tiling chunks(a.columns,
+                      converts ? (right_ - left_) / a.rows : a.columns);
+  for (int64_t k = 0; k < chunks.count(); ++k) {
+    const Matrix part = a.Columns(chunks[k]);
+    for (int64_t i = 0; converts && i < a.rows; ++i) {
+      Load(part.RowAt(i), part.columns, left_ + i * part.columns);
+    }
+    Gemm().dots(
+        {.a = converts ? DenseRows(left_, part.columns) : part.AsRows(),
+         .b = {AddressOf(b, columns.begin * b.output_stride + chunks[k].begin),
+               b.output_stride * ElementBytes(b.dtype)},
+         .c = c,
+         .b_dtype = b.dtype,
+         .rows = a.rows,
+         .columns = columns.size(),
+         .depth = part.columns,
+         .pairs = pairs,
+         .accumulate = accumulate || k > 0});
+  }
+}
+
+template <typename T>
+void TileWorker<T>::MultiplyPanel(const Matrix& a, const Weights& b,
+                                  int64_t panel, const Destination& to) {
+  const bool pairs = kHasKernels<T> && a.dtype == DType::kBF16 &&
+                     a.column_stride == 1 && b.TakesPairs();
+  const int64_t word = pairs ? 2 : 1;
+  const Tiling chunks = b.Chunks(pairs);
+  for (int64_t k = 0; k < chunks.count(); ++k) {
+    const Interval chunk = Within(chunks[k], b);
+    const Stretch all{0, 0, static_cast<int32_t>(chunk.size() / word)};
+    PanelProduct product{
+        .pairing = pairs ? Pairing::kOuterPairs : Pairing::kOuter,
+        .rows = a.rows,
+        .a = a.Columns(chunk).AsRows(),
+        .a_step = a.column_stride * ElementBytes(a.dtype) * word,
+        .stretches = {&all, all.count > 0 ? 1U : 0U},
+        .b = PanelOf(b, panel, chunk, a.rows, pairs),
+        .upcoming = b.After(panel, chunk)};
+    to.Receive(product, chunk, a.columns);
+    Run(product, a.dtype);
   }
 }
 
 template <typename T>
 void TileWorker<T>::Multiply(const Matrix& a, const Matrix& b, bool accumulate,
                              const Matrix& c) {
-  const bool dots = kUsesPanels<T> && a.rows <= kFewRows && RunsDownColumns(b);
-  if (!accumulate && (dots || a.columns == 0)) Clear<T>(c);
-  if (dots) return AddDots(a, b, c);
-  const Tiling depth(a.columns, kTileDepth);
-  const Tiling width(b.columns, kPackedColumns, kWidestPanel);
-  for (int64_t k = 0; k < depth.count(); ++k) {
-    const Matrix left = Converted(a.Columns(depth[k]), left_);
-    for (int64_t j = 0; j < width.count(); ++j) {
-      SetRight(b.Block(depth[k], width[j]));
-      Upcoming next;
-      if (j + 1 < width.count()) {
-        next = MemoryOf(b.Block(depth[k], width[j + 1]));
-      } else if (k + 1 < depth.count()) {
-        next = MemoryOf(b.Block(depth[k + 1], width[0]));
-      }
-      MultiplyByRight(left, accumulate || k > 0, c.Columns(width[j]), next);
+  if (a.rows == 0) return;
+  const Weights weights = Weights::Of(b);
+  for (int64_t panel = 0; panel < weights.panels(); ++panel) {
+    const RowSet sums = c.Columns(weights.ColumnsOf(panel)).AsRows();
+    if (SuitsDots(a, weights)) {
+      MultiplyDots(a, weights, panel, accumulate, sums);
+    } else {
+      MultiplyPanel(a, weights, panel, {sums, {accumulate ? sums : RowSet{}}});
     }
+  }
+}
+
+template <typename T>
+void StoreMatrix(const Matrix& values, const Matrix& to) {
+  if (to.RunsDownColumns() && to.Transposed().HasRowsOf<T>()) {
+    return TransposeInto<T>(values.AsRows(), to.rows, to.columns,
+                            to.Transposed().AsRows());
+  }
+  for (int64_t i = 0; i < to.rows; ++i) {
+    Store(reinterpret_cast<const T*>(values.RowAt(i).data), to.columns,
+          to.RowAt(i));
   }
 }
 
 template class TileWorker<float>;
 template class TileWorker<double>;
 template class TileWorker<int64_t>;
+template void StoreMatrix<float>(const Matrix&, const Matrix&);
+template void StoreMatrix<double>(const Matrix&, const Matrix&);
+template void StoreMatrix<int64_t>(const Matrix&, const Matrix&);
 
 }  // namespace memplan::cpu

@@ -6,12 +6,16 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <cstdlib>
+#include <optional>
+#include <utility>
 
 #include "runtime/cpu/context.h"
 #include "runtime/cpu/gemm.h"
 #include "runtime/cpu/row.h"
 #include "runtime/cpu/walk.h"
 #include "runtime/math/window.h"
+#include "schema/panels.h"
 
 namespace memplan::cpu {
 
@@ -20,10 +24,20 @@ using math::Interval;
 // Together, a tile's operands fit a core's second-level cache.
 inline constexpr int64_t kTileRows = 128;
 inline constexpr int64_t kTileColumns = 256;
-inline constexpr int64_t kTileDepth = kMaxPanelDepth;
-// For a tile that needs no scratch memory for each of its rows. Its right
-// operand is then packed less often.
-inline constexpr int64_t kTallTileRows = 512;
+inline constexpr int64_t kTileDepth = 512;
+// With no more rows than this, packing takes longer than multiplying.
+inline constexpr int64_t kFewRows = 12;
+
+// Room for one panel of a right operand.
+inline int64_t PanelElements(int64_t depth, int64_t /*width*/ = 0) {
+  return std::min(depth, kTileDepth) * kPanelWidth;
+}
+
+// Room to convert a left operand of another type, some rows at a time.
+inline int64_t ConvertedElements(int64_t rows, int64_t depth) {
+  constexpr int64_t kMost = 64 * kTileDepth;
+  return std::min(std::min(rows, kMost) * std::min(depth, kMost), kMost);
+}
 
 // An extent cut into nearly equal tiles.
 class Tiling {
@@ -51,16 +65,35 @@ class Tiling {
   int64_t size_ = 0;
 };
 
-// The tiles of a product's result.
+// How `copies` products of one size divide into tasks for the threads.
 struct Grid {
-  // Splits them further, if that gives each thread the same work on `copies`
-  // such results. None grows.
-  void ShareAmong(int threads, int64_t copies);
+  struct Sizes {
+    int64_t copies;
+    int64_t rows;
+    int64_t most_rows;
+    int64_t panels;
+    // Of a panel.
+    int64_t width;
+    int64_t depth;
+  };
 
-  int64_t count() const { return rows.count() * columns.count(); }
+  Grid(const Sizes& sizes, int threads);
 
-  Tiling rows;
-  Tiling columns;
+  // The band of rows and the group of panels of one product's task.
+  std::pair<int64_t, int64_t> Split(int64_t task, int64_t bands,
+                                    int64_t groups) const {
+    return rows_outer ? std::pair(task / groups, task % groups)
+                      : std::pair(task % bands, task / bands);
+  }
+
+  // Of a task, at most.
+  int64_t rows;
+  int64_t panels;
+  // Whether a thread takes all panels for some rows, rather than the reverse.
+  // It then reads only its share of the larger operand.
+  bool rows_outer;
+  // As ParallelFor takes it.
+  double cost;
 };
 
 struct Matrix {
@@ -85,6 +118,7 @@ struct Matrix {
   }
 
   Row RowAt(int64_t row, int64_t column = 0) const {
+    if (data == nullptr) return {};
     return {data + (row * row_stride + column * column_stride) *
                        ElementBytes(dtype),
             dtype, column_stride};
@@ -105,10 +139,71 @@ struct Matrix {
     return {data, dtype, columns, rows, column_stride, row_stride};
   }
 
+  // Absent if there is no data.
+  RowSet AsRows() const { return {data, row_stride * ElementBytes(dtype)}; }
+
+  bool RunsDownColumns() const {
+    return rows > 1 &&
+           (columns == 1 || std::abs(row_stride) < std::abs(column_stride));
+  }
+
   // Whether each row is an array of T.
   template <typename T>
   bool HasRowsOf() const {
     return dtype == math::kDTypeOf<T> && (columns == 1 || column_stride == 1);
+  }
+};
+
+// The right operand of a product: the terms of each of some outputs.
+struct Weights {
+  std::byte* data = nullptr;
+  DType dtype = DType::kF32;
+  int64_t outputs = 0;
+  int64_t output_stride = 0;
+  IndexSpace<1> terms;
+  // Then the strides are those that schema/panels.h starts from.
+  bool packed = false;
+
+  static Weights Of(const Matrix& b, bool packed = false);
+
+  int64_t panels() const { return DivideUp(outputs, kPanelWidth); }
+  Interval ColumnsOf(int64_t panel) const {
+    return {panel * kPanelWidth, std::min((panel + 1) * kPanelWidth, outputs)};
+  }
+  bool HasAdjacentTerms() const {
+    return terms.rank == 1 && terms.strides[0][0] == 1;
+  }
+  // Whether they can meet a left operand with adjacent terms two at a time.
+  bool TakesPairs() const;
+  // The parts of the depth that are multiplied at a time. There is at least
+  // one.
+  Tiling Chunks(bool pairs) const {
+    return {std::max<int64_t>(terms.count, 1), (pairs ? 2 : 1) * kTileDepth};
+  }
+  // What the chunk after this one, or the next panel, is read from.
+  Upcoming After(int64_t panel, Interval chunk) const;
+  // Whether a product in T needs room for a panel, on any processor.
+  template <typename T>
+  bool NeedsPanel() const {
+    constexpr int64_t kNarrowestVector = 4;
+    return !packed || dtype != math::kDTypeOf<T> ||
+           outputs % kNarrowestVector != 0;
+  }
+};
+
+// Where a product's sums go, and what joins them. Each is rows of the type that
+// it sums in.
+struct Destination {
+  RowSet sums;
+  RowSet terms[2];
+  std::optional<Bounds> bounds;
+
+  // Sets these in `product`, for a chunk of `depth` terms.
+  void Receive(PanelProduct& product, Interval chunk, int64_t depth) const {
+    product.c = sums;
+    product.terms[0] = chunk.begin == 0 ? terms[0] : sums;
+    product.terms[1] = chunk.begin == 0 ? terms[1] : RowSet{};
+    product.bounds = chunk.end >= depth ? bounds : std::nullopt;
   }
 };
 
@@ -139,12 +234,12 @@ class TileWorker {
         extra_(result_ + Padded(sizes.result)) {}
 
   T* left() const { return left_; }
+  T* right() const { return right_; }
   T* result() const { return result_; }
   T* extra() const { return extra_; }
 
   // c = a @ b, or c += a @ b, where c HasRowsOf T. b goes through the right
-  // part of the scratch memory, and a through the left unless it is of type T,
-  // kTileDepth at a time.
+  // part of the scratch memory, and a through the left unless it is of type T.
   void Multiply(const Matrix& a, const Matrix& b, bool accumulate,
                 const Matrix& c);
   // The same for a dense c.
@@ -152,22 +247,36 @@ class TileWorker {
     Multiply(a, b, accumulate, Matrix::Dense(c, a.rows, b.columns));
   }
 
-  // The same for a b of at most kTileDepth rows, which the caller makes one by
-  // one.
-  void SetRightRow(const T* values, int64_t row, int64_t depth, int64_t width);
-  void MultiplyByRight(const Matrix& a, bool accumulate, const Matrix& c,
-                       const Upcoming& upcoming = {});
+  // Whether a has so few rows that MultiplyDots is the quicker.
+  static bool SuitsDots(const Matrix& a, const Weights& b);
+  // Both give one panel's columns of a @ b.
+  void MultiplyDots(const Matrix& a, const Weights& b, int64_t panel,
+                    bool accumulate, const RowSet& c);
+  void MultiplyPanel(const Matrix& a, const Weights& b, int64_t panel,
+                     const Destination& to);
+
+  // A chunk of a panel, if `rows` rows are best multiplied by it where it lies.
+  static std::optional<Panel> PanelInPlace(const Weights& b, int64_t panel,
+                                           Interval chunk, int64_t rows,
+                                           bool pairs);
+  // That, or else a copy, which lasts until the next.
+  Panel PanelOf(const Weights& b, int64_t panel, Interval chunk, int64_t rows,
+                bool pairs);
+  // The left operand is of type `dtype`.
+  void Run(const PanelProduct& product, DType dtype);
 
  private:
   static int64_t Padded(int64_t elements) { return RoundUp(elements, 16); }
-
-  void SetRight(const Matrix& b);
 
   T* left_;
   T* right_;
   T* result_;
   T* extra_;
 };
+
+// Stores dense values in a matrix of any type and strides.
+template <typename T>
+void StoreMatrix(const Matrix& values, const Matrix& to);
 
 // Calls visit(tile, worker) for each of `count` tiles, in parallel.
 template <typename T, typename Visitor>

@@ -1,0 +1,396 @@
+#include "runtime/cpu/gemm.h"
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+#include <type_traits>
+#include <utility>
+
+#include "runtime/math/element.h"
+#include "schema/limits.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "runtime/cpu/simd/gemm.cc"
+#include <hwy/foreach_target.h>
+
+#include "runtime/cpu/simd/columns-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace memplan::cpu::HWY_NAMESPACE::products {
+namespace {
+
+// A block of kBlockRows x kBlockVectors sums stays in registers.
+constexpr bool kHas32Registers = kLanes == 16 || HWY_TARGET == HWY_NEON;
+constexpr int kBlockRows = kLanes > 1 ? 6 : 2;
+constexpr int kBlockVectors = kHas32Registers ? 4 : 2;
+constexpr bool kMayHavePairs = HWY_ARCH_X86 && kLanes == 16;
+constexpr int64_t kLineBytes = 64;
+
+template <bool Pairs>
+HWY_INLINE Vector AddProduct(Vector a, Vector b, Vector sum) {
+#if HWY_TARGET == HWY_AVX3
+  if constexpr (Pairs) {
+    // An intrinsic would need a target that this Highway lacks.
+    asm("vdpbf16ps %2, %1, %0" : "+v"(sum.raw) : "v"(a.raw), "v"(b.raw));
+    return sum;
+  }
+#endif
+  return hn::MulAdd(a, b, sum);
+}
+
+// Into the second-level cache. The address need not be mapped.
+HWY_INLINE void Fetch(uintptr_t address) {
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
+}
+
+// Blocks of equal height, one below another.
+struct Blocks {
+  int64_t top;
+  int64_t count;
+  int64_t column;
+  // Moves on by `fetch_step` with each term.
+  uintptr_t fetch;
+  int64_t fetch_step;
+};
+
+// Only the last vector of a ragged block may be partial.
+template <Pairing P, int Rows, int Vectors, bool Ragged>
+HWY_NOINLINE void MultiplyBlocks(const PanelProduct& p, Blocks& blocks) {
+  const int64_t left = blocks.column * int64_t{sizeof(float)};
+  const Part part(p.b.width - blocks.column - (Vectors - 1) * kLanes);
+  const auto load = [&](const std::byte* row, int j) HWY_ATTR {
+    row += j * kVectorBytes;
+    return Ragged && j == Vectors - 1 ? part.Load(row) : LoadAt(row);
+  };
+  const int64_t pitch = p.b.pitch * int64_t{sizeof(float)};
+  const int64_t a_step = p.a_step;
+  const int64_t b_step = p.b_step * pitch;
+  const int64_t fetch_step = blocks.fetch_step;
+  uintptr_t fetch = blocks.fetch;
+  for (int64_t n = 0; n < blocks.count; ++n, blocks.top += Rows) {
+    const int64_t top = blocks.top;
+    const std::byte* a[Rows];
+    Vector sums[Rows][Vectors];
+#pragma GCC unroll 8
+    for (int i = 0; i < Rows; ++i) {
+      a[i] = p.a[top + i] + (P == Pairing::kColumnwise ? left : 0);
+#pragma GCC unroll 4
+      for (int j = 0; j < Vectors; ++j) sums[i][j] = hn::Zero(Floats());
+    }
+    for (const Stretch& stretch : p.stretches) {
+      const std::byte* b = p.b.data + stretch.first * pitch + left;
+      int64_t at = stretch.offset;
+      for (int32_t k = stretch.count; k > 0; --k, at += a_step, b += b_step) {
+        if constexpr (Vectors == kBlockVectors && P != Pairing::kColumnwise) {
+          Fetch(fetch);
+          fetch += fetch_step;
+        }
+        Vector weights[Vectors];
+#pragma GCC unroll 4
+        for (int j = 0; j < Vectors; ++j) {
+          weights[j] = kHasMasks ? load(b, j) : LoadAt(b + j * kVectorBytes);
+        }
+#pragma GCC unroll 8
+        for (int i = 0; i < Rows; ++i) {
+          float word;
+          std::memcpy(&word, a[i] + at, sizeof(word));
+#pragma GCC unroll 4
+          for (int j = 0; j < Vectors; ++j) {
+            sums[i][j] = AddProduct < P ==
+                         Pairing::kOuterPairs > (P == Pairing::kColumnwise
+                                                     ? load(a[i] + at, j)
+                                                     : Broadcast(word),
+                                                 weights[j], sums[i][j]);
+          }
+        }
+      }
+    }
+    for (const RowSet& term : p.terms) {
+      if (term.data == nullptr) continue;
+#pragma GCC unroll 8
+      for (int i = 0; i < Rows; ++i) {
+        const std::byte* row = term[top + i] + left;
+#pragma GCC unroll 4
+        for (int j = 0; j < Vectors; ++j) sums[i][j] += load(row, j);
+      }
+    }
+    if (p.bounds) {
+      const Vector low = Broadcast(p.bounds->low);
+      const Vector high = Broadcast(p.bounds->high);
+#pragma GCC unroll 8
+      for (int i = 0; i < Rows; ++i) {
+#pragma GCC unroll 4
+        for (Vector& sum : sums[i]) sum = Clamped(sum, low, high);
+      }
+    }
+    const RowSet c = p.c;
+#pragma GCC unroll 8
+    for (int i = 0; i < Rows; ++i) {
+      std::byte* to = c[top + i] + left;
+#pragma GCC unroll 4
+      for (int j = 0; j < Vectors; ++j, to += kVectorBytes) {
+        Ragged&& j == Vectors - 1 ? part.Store(sums[i][j], to)
+                                  : StoreAt(sums[i][j], to);
+      }
+    }
+  }
+  blocks.fetch = fetch;
+}
+
+using BlockKernel = void (*)(const PanelProduct&, Blocks&);
+
+// By vectors, and then rows. The commonest shape alone is spared the mask.
+template <Pairing P, int... I>
+constexpr auto BlockKernels(std::integer_sequence<int, I...> /*indices*/) {
+  return std::array<BlockKernel, sizeof...(I)>{
+      MultiplyBlocks < P, I % kBlockRows + 1,
+      std::min(I / kBlockRows + 1, kBlockVectors),
+      I / kBlockRows != kBlockVectors > ...};
+}
+
+template <Pairing P>
+void MultiplyAs(const PanelProduct& p) {
+  static constexpr auto kKernels = BlockKernels<P>(
+      std::make_integer_sequence<int, kBlockRows*(kBlockVectors + 1)>());
+  constexpr int64_t kWidth = kBlockVectors * kLanes;
+  // Even heights, since a block of one or two rows waits for its loads.
+  const int64_t count = DivideUp(p.rows, kBlockRows);
+  const int64_t height = count == 1 ? p.rows : p.rows / count;
+  const int64_t taller = p.rows - height * count;
+  Blocks blocks{.fetch = reinterpret_cast<uintptr_t>(p.b.data)};
+  if (p.upcoming.bytes > 0) {
+    int64_t terms = 1;
+    for (const Stretch& stretch : p.stretches) terms += stretch.count;
+    terms *= count * DivideUp(p.b.width, kWidth);
+    blocks.fetch = p.upcoming.address;
+    blocks.fetch_step = std::min(DivideUp(p.upcoming.bytes, terms), kLineBytes);
+  }
+  for (; blocks.column < p.b.width; blocks.column += kWidth) {
+    const int64_t rest = p.b.width - blocks.column;
+    const BlockKernel* kernels =
+        &kKernels[(rest >= kWidth ? kBlockVectors : (rest - 1) / kLanes) *
+                  kBlockRows];
+    blocks.top = 0;
+    blocks.count = taller;
+    if (taller > 0) kernels[height](p, blocks);
+    blocks.count = count - taller;
+    kernels[height - 1](p, blocks);
+  }
+}
+
+void Multiply(const PanelProduct& p) {
+  if constexpr (kMayHavePairs) {
+    constexpr Pairing kPairs =
+        kMayHavePairs ? Pairing::kOuterPairs : Pairing::kOuter;
+    if (p.pairing == kPairs) return MultiplyAs<kPairs>(p);
+  }
+  p.pairing == Pairing::kOuter ? MultiplyAs<Pairing::kOuter>(p)
+                               : MultiplyAs<Pairing::kColumnwise>(p);
+}
+
+// Of the right operand, read side by side.
+constexpr int kDotColumns = 4;
+constexpr int kDotRows = kHas32Registers ? 4 : 2;
+
+template <typename Stored>
+HWY_INLINE Vector LoadWidened(const std::byte* from) {
+  if constexpr (std::is_same_v<Stored, float>) {
+    return LoadAt(from);
+  } else if constexpr (std::is_same_v<Stored, hwy::bfloat16_t> || kHasMasks ||
+                       HWY_TARGET == HWY_NEON) {
+    return hn::PromoteTo(Floats(),
+                         hn::LoadU(hn::Rebind<Stored, Floats>(),
+                                   reinterpret_cast<const Stored*>(from)));
+  } else {
+    // Without an instruction for it, Highway's loses infinities and NaNs.
+    float lanes[kLanes];
+    for (int64_t i = 0; i < kLanes; ++i) {
+      lanes[i] = math::Load<float>(DType::kF16, from, i);
+    }
+    return hn::LoadU(Floats(), lanes);
+  }
+}
+
+// The sum of each vector's lanes.
+HWY_INLINE void SumLanes(const Vector (&x)[kDotColumns], float* sums) {
+#if HWY_TARGET == HWY_SCALAR
+  for (int j = 0; j < kDotColumns; ++j) sums[j] = hn::GetLane(x[j]);
+#else
+  const Floats d;
+  const auto fold = [&](Vector a, Vector b) HWY_ATTR {
+    return hn::InterleaveLower(d, a, b) + hn::InterleaveUpper(d, a, b);
+  };
+  float lanes[kLanes];
+  hn::StoreU(fold(fold(x[0], x[2]), fold(x[1], x[3])), d, lanes);
+  const hn::FixedTag<float, 4> four;
+  auto total = hn::LoadU(four, lanes);
+  for (int i = 4; i < kLanes; i += 4) total += hn::LoadU(four, lanes + i);
+  hn::StoreU(total, four, sums);
+#endif
+}
+
+template <typename Stored, bool Pairs, int Rows>
+HWY_NOINLINE void DotBlock(const DotProducts& p, int64_t top, int64_t left) {
+  const int64_t columns = std::min<int64_t>(kDotColumns, p.columns - left);
+  const int64_t depth = Pairs ? p.depth / 2 : p.depth;
+  const std::byte* a[Rows];
+  const std::byte* b[kDotColumns];
+  Vector sums[Rows][kDotColumns];
+#pragma GCC unroll 4
+  for (int j = 0; j < kDotColumns; ++j) {
+    b[j] = p.b[left + std::min<int64_t>(j, columns - 1)];
+#pragma GCC unroll 4
+    for (int i = 0; i < Rows; ++i) {
+      a[i] = p.a[top + i];
+      sums[i][j] = hn::Zero(Floats());
+    }
+  }
+  const auto add = [&](int j, Vector weights, const auto& load) HWY_ATTR {
+#pragma GCC unroll 4
+    for (int i = 0; i < Rows; ++i) {
+      sums[i][j] = AddProduct<Pairs>(load(a[i]), weights, sums[i][j]);
+    }
+  };
+  // Rows are too short for the processor to see a stream in each.
+  const int64_t ahead = 2 * kDotColumns * p.b.pitch;
+  int64_t k = 0;
+  for (; k + kLanes <= depth; k += kLanes) {
+#pragma GCC unroll 4
+    for (int j = 0; j < kDotColumns; ++j) {
+      const std::byte* from = b[j] + k * sizeof(Stored);
+      Fetch(reinterpret_cast<uintptr_t>(from) + ahead);
+      add(j, LoadWidened<Stored>(from), [&](const std::byte* row) HWY_ATTR {
+        return LoadAt(row + k * sizeof(float));
+      });
+    }
+  }
+  if (k < depth) {
+    const Part part(depth - k);
+#pragma GCC unroll 4
+    for (int j = 0; j < kDotColumns; ++j) {
+      alignas(64) std::byte rest[kVectorBytes] = {};
+      std::memcpy(rest, b[j] + k * sizeof(Stored),
+                  (depth - k) * sizeof(Stored));
+      add(j, LoadWidened<Stored>(rest), [&](const std::byte* row) HWY_ATTR {
+        return part.Load(row + k * sizeof(float));
+      });
+    }
+  }
+#pragma GCC unroll 4
+  for (int i = 0; i < Rows; ++i) {
+    float totals[kDotColumns];
+    SumLanes(sums[i], totals);
+    float* c = reinterpret_cast<float*>(p.c[top + i]) + left;
+    for (int64_t j = 0; j < columns; ++j) {
+      c[j] = p.accumulate ? c[j] + totals[j] : totals[j];
+    }
+  }
+}
+
+template <typename Stored, bool Pairs = false>
+void DotsOf(const DotProducts& p) {
+  for (int64_t left = 0; left < p.columns; left += kDotColumns) {
+    int64_t top = 0;
+    for (; top + kDotRows <= p.rows; top += kDotRows) {
+      DotBlock<Stored, Pairs, kDotRows>(p, top, left);
+    }
+    if (top + 2 <= p.rows) DotBlock<Stored, Pairs, 2>(p, top, left);
+    if (p.rows % 2 != 0) DotBlock<Stored, Pairs, 1>(p, p.rows - 1, left);
+  }
+}
+
+void Dots(const DotProducts& p) {
+  if (p.pairs) return DotsOf<float, kMayHavePairs>(p);
+  if (p.b_dtype == DType::kBF16) return DotsOf<hwy::bfloat16_t>(p);
+  p.b_dtype == DType::kF16 ? DotsOf<hwy::float16_t>(p) : DotsOf<float>(p);
+}
+
+void Transpose(RowSet from, int64_t rows, int64_t columns, RowSet to) {
+  for (int64_t top = 0; top < rows; top += kLanes) {
+    const int64_t height = std::min(kLanes, rows - top);
+    const Part down(height);
+    const std::byte* sources[kLanes];
+    for (int64_t i = 0; i < kLanes; ++i) {
+      sources[i] = from[top + std::min(i, height - 1)];
+    }
+    for (int64_t left = 0; left < columns; left += kLanes) {
+      const Part across(columns - left);
+      Vector square[kLanes];
+#pragma GCC unroll 16
+      for (int64_t i = 0; i < kLanes; ++i) {
+        square[i] = across.Load(sources[i] + left * sizeof(float));
+      }
+#if HWY_TARGET != HWY_SCALAR
+      // Each round moves one bit of an element's column into its row.
+#pragma GCC unroll 4
+      for (int64_t round = 1; round < kLanes; round *= 2) {
+        Vector next[kLanes];
+#pragma GCC unroll 8
+        for (int64_t i = 0; i < kLanes / 2; ++i) {
+          const Vector low = square[2 * i];
+          const Vector high = square[2 * i + 1];
+          next[i] = hn::ConcatEven(Floats(), high, low);
+          next[i + kLanes / 2] = hn::ConcatOdd(Floats(), high, low);
+        }
+#pragma GCC unroll 16
+        for (int64_t i = 0; i < kLanes; ++i) square[i] = next[i];
+      }
+#endif
+#pragma GCC unroll 16
+      for (int64_t j = 0; j < kLanes; ++j) {
+        if (left + j >= columns) break;
+        down.Store(square[j], to[left + j] + top * sizeof(float));
+      }
+    }
+  }
+}
+
+void AddKept(float weight, const float* x, const int32_t* keep, int64_t count,
+             float* y) {
+  const hn::RebindToSigned<Floats> integers;
+  for (int64_t i = 0; i < count; i += kLanes) {
+    const Part part(count - i);
+    const auto load = [&](const auto* values) HWY_ATTR {
+      return part.Load(reinterpret_cast<const std::byte*>(values + i));
+    };
+    const auto dropped =
+        hn::Eq(hn::BitCast(integers, load(keep)), hn::Zero(integers));
+    const Vector sum = load(y);
+    part.Store(hn::IfThenElse(hn::RebindMask(Floats(), dropped), sum,
+                              hn::MulAdd(Broadcast(weight), load(x), sum)),
+               reinterpret_cast<std::byte*>(y + i));
+  }
+}
+
+bool HasPairs() {
+#if HWY_TARGET == HWY_AVX3
+  return __builtin_cpu_supports("avx512bf16");
+#else
+  return false;
+#endif
+}
+
+}  // namespace
+}  // namespace memplan::cpu::HWY_NAMESPACE::products
+
+namespace memplan::cpu::HWY_NAMESPACE {
+const GemmKernels* GemmTable() {
+  namespace p = products;
+  static const GemmKernels kernels{p::kHasMasks ? 1 : p::kLanes,
+                                   p::HasPairs(),
+                                   p::Multiply,
+                                   p::Dots,
+                                   p::Transpose,
+                                   p::AddKept};
+  return &kernels;
+}
+}  // namespace memplan::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace memplan::cpu {
+HWY_EXPORT(GemmTable);
+const GemmKernels& Gemm() { return *HWY_DYNAMIC_DISPATCH(GemmTable)(); }
+}  // namespace memplan::cpu
+#endif
