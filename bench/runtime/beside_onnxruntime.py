@@ -9,6 +9,7 @@ Needs PyTorch, torchvision, transformers, onnxscript and onnxruntime.
 
 import argparse
 import json
+import shlex
 import statistics
 import subprocess
 import sys
@@ -20,18 +21,22 @@ from pathlib import Path
 import numpy as np  # type: ignore[import-not-found]
 
 HERE = Path(__file__).resolve().parent
-MODELS = ("resnet50", "bert", "gpt2")
-CONTENDERS = {
-    "ONNX Runtime": "model.onnx",
-    "memplan, .pt2": "pt2.plan",
-    "memplan, .onnx": "onnx.plan",
-}
+# As export_models.py takes them: a model, a batch and a size.
+CASES = """
+    mobilenet_v2:1:224 mobilenet_v2:8:96 mobilenet_v3_small:1:224
+    mobilenet_v3_large:1:224 mnasnet1_0:1:224 shufflenet_v2_x1_0:1:224
+    efficientnet_b0:1:224 squeezenet1_1:1:224 regnet_y_400mf:1:224 googlenet:1:224
+    resnet18:1:224 resnet18:8:64 resnet50:1:224 densenet121:1:224
+    convnext_tiny:1:224 unet:1:256 vit_tiny:1:224 minilm:1:16 minilm:8:128
+    bert:1:128 gpt2:1:256 whisper_encoder:1:3000
+""".split()
+SOURCES = ("pt2", "onnx")
 MIB = 1 << 20
 TOLERANCE = 1e-4
-LATENCY_GOAL = 1.25
-WARM_UP_RUNS = 2
+MEAN_GOAL = 0.85
+WORST_GOAL = 1.1
 # Idle threads spin for a while, and would slow whoever runs next.
-PAUSE_SECONDS = 0.05
+PAUSE_SECONDS = 0.03
 
 
 @dataclass
@@ -43,113 +48,111 @@ class Result:
     workspace_bytes: int = 0
 
 
-def prepare(model: str, folder: Path, program: Path) -> None:
-    """Exports and plans, unless the folder has the files from an earlier run."""
-    folder.mkdir(parents=True, exist_ok=True)
-    if not (folder / "input.npy").exists():
-        subprocess.check_output(
-            [sys.executable, HERE / "export_models.py", model, folder]
-        )
-    for source in ("pt2", "onnx"):
-        plan = folder / f"{source}.plan"
-        files = ("-o", plan, "--weights-out", plan.with_suffix(".safetensors"))
-        if not plan.exists():
-            subprocess.check_output(
-                [program, "plan", folder / f"model.{source}", *files]
-            )
+def export(cases: list[str], folder: Path) -> None:
+    """Skips those that the folder has from an earlier run."""
+    missing = [case for case in cases if not (folder / case / "input.npy").exists()]
+    if missing:
+        command = [sys.executable, str(HERE / "export_models.py"), str(folder)]
+        subprocess.check_output(command + missing)
 
 
-def race(folder: Path, threads: int, runs: int, libraries: Path) -> list[Result]:
-    def start(file: str) -> subprocess.Popen[str]:
-        files = (folder / file, folder / "input.npy", folder / f"{file}.npy")
+def race(models: list[Path], threads: int, turns: int, build: Path) -> list[Result]:
+    """The first model is ONNX Runtime's. The outputs go beside the last."""
+    outputs = [models[-1].with_name(f"output_{i}.npy") for i in range(len(models))]
+
+    def start(model: Path, output: Path) -> subprocess.Popen[str]:
+        files = (model, models[0].with_name("input.npy"), output)
         return subprocess.Popen(
-            [sys.executable, HERE / "contender.py", *files, str(threads), libraries],
+            [sys.executable, HERE / "contender.py", *files, str(threads), build / "lib"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
         )
 
-    def time_run(process: subprocess.Popen[str]) -> float:
+    def take_turn(process: subprocess.Popen[str]) -> float:
         assert process.stdin and process.stdout
         time.sleep(PAUSE_SECONDS)
         print(file=process.stdin, flush=True)
         return float(process.stdout.readline() or sys.exit("a runtime failed"))
 
-    processes = [start(file) for file in CONTENDERS.values()]
-    rounds = [list(map(time_run, processes)) for _ in range(WARM_UP_RUNS + runs)]
+    processes = list(map(start, models, outputs))
+    # The first round warms up, and waits for all to load.
+    rounds = [list(map(take_turn, processes)) for _ in range(1 + turns)][1:]
     return [
         Result(
-            statistics.median(times[i] for times in rounds[WARM_UP_RUNS:]),
-            folder / f"{file}.npy",
-            **json.loads(processes[i].communicate()[0]),
+            statistics.median(times[i] for times in rounds),
+            outputs[i],
+            **json.loads(process.communicate()[0]),
         )
-        for i, file in enumerate(CONTENDERS.values())
+        for i, process in enumerate(processes)
     ]
 
 
 def error_of(ours: Result, theirs: Result) -> float:
     output, reference = np.load(ours.output), np.load(theirs.output)
-    if output.shape != reference.shape:
+    if output.shape != reference.shape or not np.isfinite(output).all():
         return float("inf")
     return float(np.abs(output - reference).max() / np.abs(reference).max())
-
-
-def missed_goals(ours: Result, theirs: Result) -> list[str]:
-    goals = {
-        "latency": ours.seconds <= LATENCY_GOAL * theirs.seconds,
-        "peak": ours.peak_bytes < theirs.peak_bytes,
-        "workspace": ours.workspace_bytes < max(ours.arena_bytes / 10, 8 * MIB),
-    }
-    return [goal for goal, met in goals.items() if not met]
 
 
 def print_row(*cells: object) -> None:
     print("|", " | ".join(map(str, cells)), "|", flush=True)
 
 
-def report(model: str, threads: int, results: list[Result]) -> bool:
-    """Returns whether the outputs agree."""
-    theirs, agree = results[0], True
-    for name, result in zip(CONTENDERS, results, strict=True):
-        cells = [f"{1e3 * result.seconds:.1f}", f"{result.peak_bytes / MIB:.0f}"]
-        if result is not theirs:
-            error = error_of(result, theirs)
-            agree = agree and error <= TOLERANCE
-            cells += [
-                f"{result.seconds / theirs.seconds:.2f}",
-                f"{result.arena_bytes / MIB:.1f}",
-                f"{result.workspace_bytes / MIB:.2f}",
-                f"{error:.0e}",
-                ", ".join(missed_goals(result, theirs)),
-            ]
-        print_row(model, threads, name, *cells)
-    return agree
+def compare(folder: Path, args: argparse.Namespace) -> tuple[list[float], float]:
+    """Prints one case's row. Returns its time ratios and its largest error."""
+    cells: list[str] = []
+    ratios: list[float] = []
+    error = 0.0
+    with tempfile.TemporaryDirectory() as temporary:
+        plans = [Path(temporary) / f"{source}.plan" for source in args.sources]
+        for plan in plans:
+            command = [args.build / "bin" / "memplan", "plan"]
+            command += [folder / f"model.{plan.stem}", "-o", plan]
+            command += ["--weights-out", plan.with_suffix(".safetensors")]
+            subprocess.check_output(command + shlex.split(args.flags))
+        for threads in args.threads:
+            models = [folder / "model.onnx", *plans]
+            theirs, *ours = race(models, threads, args.turns, args.build)
+            own = [result.seconds / theirs.seconds for result in ours]
+            cells += [f"{1e3 * theirs.seconds:.2f}", ", ".join(f"{r:.2f}" for r in own)]
+            ratios += own
+            error = max(error, *(error_of(result, theirs) for result in ours))
+    peak_bytes = max(result.peak_bytes for result in ours)
+    arena_bytes = max(result.arena_bytes for result in ours)
+    memory = f"{peak_bytes / MIB:.0f} / {theirs.peak_bytes / MIB:.0f}"
+    print_row(folder.name, *cells, memory, f"{arena_bytes / MIB:.1f}", f"{error:.0e}")
+    return ratios, error
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
+    parser.add_argument("cases", nargs="*", default=CASES, metavar="MODEL:BATCH:SIZE")
+    parser.add_argument("--sources", nargs="+", choices=SOURCES, default=SOURCES)
     parser.add_argument("--threads", nargs="+", type=int, default=[1, 2])
-    parser.add_argument("--runs", type=int, default=9, help="for each median")
+    parser.add_argument("--turns", type=int, default=5, help="for each median")
+    parser.add_argument("--flags", default="", help="for `memplan plan`")
     parser.add_argument("--build", type=Path, default=HERE.parents[1] / "build")
-    parser.add_argument("--keep", type=Path, help="a folder for the models and plans")
+    parser.add_argument("--keep", type=Path, help="a folder for the exported models")
     args = parser.parse_args()
 
-    columns = ["Model", "Threads", "Runtime", "ms", "Peak, MiB", "Time ratio"]
-    columns += ["Arena, MiB", "Workspace, MiB", "Error", "Missed"]
+    columns = ["Case"]
+    for threads in args.threads:
+        columns += [f"Its ms, threads={threads}", f"Ratio: {', '.join(args.sources)}"]
+    columns += ["Process, MiB: ours / its", "Arena, MiB", "Error"]
     print_row(*columns)
-    print_row(*["---"] * len(columns))
-    agree = True
+    print_row("---", *["--:"] * (len(columns) - 1))
     with tempfile.TemporaryDirectory() as temporary:
-        for model in args.models:
-            folder = (args.keep or Path(temporary)) / model
-            prepare(model, folder, args.build / "bin" / "memplan")
-            for threads in args.threads:
-                results = race(folder, threads, args.runs, args.build / "lib")
-                agree = report(model, threads, results) and agree
-    if not agree:
-        print(f"an error is above {TOLERANCE}", file=sys.stderr)
-    return 0 if agree else 1
+        folder = args.keep or Path(temporary)
+        export(args.cases, folder)
+        found = [compare(folder / case, args) for case in args.cases]
+    ratios = [ratio for own, _ in found for ratio in own]
+    print(f"\nGeometric mean {statistics.geometric_mean(ratios):.2f} (goal {MEAN_GOAL})")
+    print(f"Worst {max(ratios):.2f} (goal {WORST_GOAL})")
+    if max(error for _, error in found) <= TOLERANCE:
+        return 0
+    print(f"an error is above {TOLERANCE}", file=sys.stderr)
+    return 1
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Holds one model in one runtime, and times a run for each line of its input.
+"""Holds one model in one runtime, and times some runs for each line of its input.
 
 usage: contender.py PLAN|MODEL.onnx INPUT.npy OUTPUT.npy THREADS LIBRARY_FOLDER
 At the end of its input it saves the model's output and prints its memory.
@@ -8,12 +8,16 @@ import ctypes as c
 import json
 import mmap
 import re
+import statistics
 import sys
 import time
 from pathlib import Path
 from typing import Any
 
 import numpy as np  # type: ignore[import-not-found]
+
+# Long enough for the caches to hold this runtime's weights, not another's.
+TURN_SECONDS = 0.05
 
 
 def struct(**fields: Any) -> Any:
@@ -148,10 +152,13 @@ def main() -> None:
         else Memplan(Path(model), Path(libraries), int(threads))
     )
     for _ in sys.stdin:
-        y = None  # So that two outputs are never resident.
-        start = time.perf_counter()
-        y = runtime.run(x)
-        print(time.perf_counter() - start, flush=True)
+        times: list[float] = []
+        while sum(times) < TURN_SECONDS:
+            y = None  # So that two outputs are never resident.
+            start = time.perf_counter()
+            y = runtime.run(x)
+            times.append(time.perf_counter() - start)
+        print(statistics.median(times), flush=True)
     print(json.dumps({"peak_bytes": peak_resident_bytes(), **runtime.sizes}))
     np.save(output, y)
 
