@@ -6,12 +6,16 @@
 #include <array>
 #include <cstdint>
 #include <cstdio>
+#include <functional>
 #include <map>
+#include <memory>
 #include <optional>
 #include <utility>
 #include <vector>
 
+#include "runtime/cuda/decomposition.h"
 #include "runtime/cuda/gpu.h"
+#include "runtime/cuda/graph_cache.h"
 #include "runtime/cuda/handles.h"
 #include "runtime/cuda/kernels/kernels.h"
 #include "runtime/cuda/libraries/libraries.h"
@@ -53,6 +57,15 @@ constexpr OwnKernel kOwnKernels[] = {
     {Op::kAttentionBackward, AttentionBackward,
      AttentionBackwardWorkspaceBytes}};
 
+const OwnKernel* OwnKernelOf(Op op) {
+  const auto* found = std::ranges::find(kOwnKernels, op, &OwnKernel::op);
+  return found != std::end(kOwnKernels) ? found : nullptr;
+}
+
+constexpr const char* kTunedForCpu =
+    "the plan was tuned for a CPU, so its products take extra steps and "
+    "workspace on a GPU; plan with --target cuda for speed";
+
 // A graph unrolls loops, and takes device memory for each launch.
 constexpr int64_t kMaxStepsInGraph = 32768;
 
@@ -60,73 +73,6 @@ constexpr int64_t kMaxStepsInGraph = 32768;
 struct Mailbox {
   uint32_t bad_index_step = 0;
   uint8_t flag = 0;
-};
-
-// The CUDA graphs of the segments that have run most recently.
-// A graph holds addresses, so each lane and each binding of memory has its own,
-// and going from one to another records nothing again.
-class GraphCache {
- public:
-  struct Entry {
-    int64_t runs = 0;
-    // Null before it is recorded, and if that has failed.
-    GraphInstance graph;
-    int64_t launches = 0;
-  };
-
-  // See ProgramCounts::bindings.
-  void Reserve(uint32_t bindings) {
-    constexpr size_t kMaxGraphs = 256;
-    // The step, the weights, the state and the workspace.
-    constexpr size_t kFixedParts = 4;
-    slots_ = std::vector<Slot>(kMaxGraphs);
-    wanted_.reserve(kFixedParts + bindings);
-    for (Slot& slot : slots_) slot.key.reserve(kFixedParts + bindings);
-  }
-
-  // A new entry takes the place of the one that has been idle longest.
-  Entry& Find(const Segment& segment) noexcept {
-    const auto add = [&](std::span<const std::byte> region) {
-      wanted_.push_back(reinterpret_cast<intptr_t>(region.data()));
-    };
-    const Memory& memory = segment.memory;
-    wanted_.assign(1, segment.first_step);
-    add(memory.weights);
-    add(memory.state);
-    add(memory.workspace);
-    std::ranges::for_each(memory.pools, add);
-    std::ranges::for_each(memory.external, add);
-    for (size_t i = 0; i < segment.variables.size(); ++i) {
-      if (segment.variables[i].kind() == fb::VariableKind::kCallScalar) {
-        wanted_.push_back(segment.values[i]);
-      }
-    }
-    auto slot = std::ranges::find(slots_, wanted_, &Slot::key);
-    if (slot == slots_.end()) {
-      slot = std::ranges::min_element(slots_, {}, &Slot::used_at);
-      slot->key = wanted_;
-      slot->entry = {};
-    }
-    slot->used_at = ++clock_;
-    return slot->entry;
-  }
-
-  void Clear() noexcept {
-    for (Slot& slot : slots_) slot.entry = {};
-  }
-
- private:
-  using Key = std::vector<int64_t>;
-
-  struct Slot {
-    Key key;
-    uint64_t used_at = 0;
-    Entry entry;
-  };
-
-  std::vector<Slot> slots_;
-  Key wanted_;
-  uint64_t clock_ = 0;
 };
 
 class CudaBackend final : public Backend {
@@ -141,7 +87,7 @@ class CudaBackend final : public Backend {
 
   Status Reserve(const ProgramCounts& counts) override {
     const Gpu::Scope scope(gpu_);
-    steps_.assign(counts.steps, {});
+    steps_ = std::vector<Step>(counts.steps);
     workspaces_.assign(counts.streams, {});
     graphs_.Reserve(counts.bindings);
     MEMPLAN_TRY(
@@ -159,27 +105,22 @@ class CudaBackend final : public Backend {
 
   Status Prepare(const Call& call) override {
     const Gpu::Scope scope(gpu_);
-    const auto* kernel =
-        std::ranges::find(kOwnKernels, call.op, &OwnKernel::op);
-    if (kernel == std::end(kOwnKernels)) {
+    if (OwnKernelOf(call.op) == nullptr) {
       return {Code::kNoKernel, "the CUDA backend lacks this primitive"};
     }
     if (!math::HasWork(call)) return {};
     Step& step = steps_[call.step];
-    step.kernel = kernel;
-    const LibraryStep* library = nullptr;
-    MEMPLAN_TRY(libraries_.Prepare(call, library));
-    if (library != nullptr) {
-      step.library = &trials_.try_emplace(library, library).first->second;
-    }
+    MEMPLAN_TRY(Decompose(call, step.decomposition));
+    step.parts.resize(step.decomposition ? step.decomposition->size() : 1);
     int64_t& bytes = workspaces_[call.stream].bytes;
-    bytes = RoundUp(
-        std::max({bytes, library != nullptr ? library->workspace_bytes() : 0,
-                  kernel->workspace_bytes != nullptr
-                      ? kernel->workspace_bytes(call)
-                      : 0}),
-        kWorkspaceAlignment);
-    return {};
+    const int64_t staged =
+        step.decomposition ? step.decomposition->staged_bytes() : 0;
+    return ForEachPart(call, [&](const Call& own, Part& part, const Context&) {
+      int64_t wanted = 0;
+      const Status status = PreparePart(own, part, wanted);
+      bytes = std::max(bytes, staged + RoundUp(wanted, kWorkspaceAlignment));
+      return status;
+    });
   }
 
   // Streams run at the same time, so each has a part of its own.
@@ -204,22 +145,8 @@ class CudaBackend final : public Backend {
   // waits for running kernels, such as a collective that waits for another
   // rank.
   Status Preload(const Call& call) override {
-    const Step& step = steps_[call.step];
-    if (step.kernel == nullptr) return {};
     const Gpu::Scope scope(gpu_);
-    if (captures_ && GoesToLibrary(call) &&
-        !std::exchange(step.library->loaded, true)) {
-      // A library can only be made to load by a launch, here one that never
-      // runs. Whatever fails is dealt with when it fails in a run.
-      GraphInstance unused;
-      int64_t launches = 0;
-      static_cast<void>(Capture(
-          [&] { return step.library->step->Launch(call, ContextOf(call)); },
-          unused, launches));
-    }
-    Context context = ContextOf(call);
-    context.only_loads = true;
-    return step.kernel->launch(call, context);
+    return ForEachPart(call, std::bind_front(&CudaBackend::PreloadPart, this));
   }
 
   Status Start() noexcept override {
@@ -228,23 +155,12 @@ class CudaBackend final : public Backend {
   }
 
   Status Launch(const Call& call) noexcept override {
-    const Step& step = steps_[call.step];
-    if (step.kernel == nullptr) return {};
+    if (steps_[call.step].parts.empty()) return {};
     const Gpu::Scope scope(gpu_);
     if (streams_.capturing() && ++captured_steps_ > kMaxStepsInGraph) {
       return {Code::kBackendFailed, "it would have too many steps"};
     }
-    const Context context = ContextOf(call);
-    if (GoesToLibrary(call)) {
-      const Status status = step.library->step->Launch(call, context);
-      // It has run outside a capture before, so the capture is what fails.
-      if (status.code != Code::kNoKernel || streams_.capturing()) return status;
-      step.library->refused = true;
-      Warn("a library refused a step, so a slower kernel of ours runs it",
-           status);
-    }
-    if (step.kernel->is_fallback) ++report_.fallback_launches;
-    return step.kernel->launch(call, context);
+    return ForEachPart(call, std::bind_front(&CudaBackend::LaunchPart, this));
   }
 
   Status Record(uint32_t stream, uint32_t event) noexcept override {
@@ -352,10 +268,15 @@ class CudaBackend final : public Backend {
     bool refused = false;
   };
 
-  struct Step {
-    // Null if there is nothing to do.
+  struct Part {
     const OwnKernel* kernel = nullptr;
     Trial* library = nullptr;
+  };
+
+  struct Step {
+    std::unique_ptr<Decomposition> decomposition;
+    // Without a decomposition, one, or none if there is nothing to do.
+    std::vector<Part> parts;
   };
 
   struct Workspace {
@@ -363,15 +284,97 @@ class CudaBackend final : public Backend {
     std::span<std::byte> memory;
   };
 
-  Context ContextOf(const Call& call) const {
-    return {streams_[call.stream], workspaces_[call.stream].memory,
-            bad_index_step_};
+  // Leaves `decomposition` null for a step that is best run as it stands.
+  Status Decompose(const Call& call,
+                   std::unique_ptr<Decomposition>& decomposition) {
+    if (IsTunedForCpu(call)) {
+      if (report_.warning == nullptr) report_.warning = kTunedForCpu;
+      decomposition = std::make_unique<Decomposition>(call);
+      return {};
+    }
+    if (call.op != Op::kConv) return {};
+    const LibraryStep* library = nullptr;
+    MEMPLAN_TRY(libraries_.Prepare(call, library));
+    if (library != nullptr) return {};
+    // Perhaps only its layouts keep it from cuDNN.
+    auto arranged = std::make_unique<Decomposition>(call);
+    Decomposition::Operands operands;
+    MEMPLAN_TRY(libraries_.Prepare(
+        arranged->PartOf(call, arranged->product(), nullptr, operands),
+        library));
+    if (library != nullptr) decomposition = std::move(arranged);
+    return {};
   }
 
-  bool GoesToLibrary(const Call& call) const {
-    const Trial* library = steps_[call.step].library;
-    return library != nullptr && !library->refused &&
-           library->step->Accepts(call);
+  // Calls visit(call, part, context) for each part that has work to do.
+  template <typename Visitor>
+  Status ForEachPart(const Call& call, const Visitor& visit) {
+    auto& [decomposition, parts] = steps_[call.step];
+    Context context{streams_[call.stream], workspaces_[call.stream].memory,
+                    bad_index_step_};
+    if (decomposition == nullptr) {
+      return parts.empty() ? Status{} : visit(call, parts[0], context);
+    }
+    std::byte* const staged = context.workspace.data();
+    // Before it is bound, the workspace is empty.
+    context.workspace = context.workspace.subspan(std::min<size_t>(
+        decomposition->staged_bytes(), context.workspace.size()));
+    for (size_t i = 0; i < parts.size(); ++i) {
+      Decomposition::Operands operands;
+      const Call own = decomposition->PartOf(call, i, staged, operands);
+      if (math::HasWork(own)) MEMPLAN_TRY(visit(own, parts[i], context));
+    }
+    return {};
+  }
+
+  Status PreparePart(const Call& call, Part& part, int64_t& workspace_bytes) {
+    part.kernel = OwnKernelOf(call.op);
+    if (part.kernel->workspace_bytes != nullptr) {
+      workspace_bytes = part.kernel->workspace_bytes(call);
+    }
+    const LibraryStep* library = nullptr;
+    MEMPLAN_TRY(libraries_.Prepare(call, library));
+    if (library == nullptr) return {};
+    part.library = &trials_.try_emplace(library, library).first->second;
+    workspace_bytes = std::max(workspace_bytes, library->workspace_bytes());
+    return {};
+  }
+
+  Status PreloadPart(const Call& call, const Part& part, Context context) {
+    if (captures_ && GoesToLibrary(call, part) &&
+        !std::exchange(part.library->loaded, true)) {
+      // A library can only be made to load by a launch, here one that never
+      // runs. Whatever fails is dealt with when it fails in a run.
+      GraphInstance unused;
+      int64_t launches = 0;
+      const auto launch = [&] {
+        // A capture may take another stream in the caller's place.
+        context.stream = streams_[call.stream];
+        return part.library->step->Launch(call, context);
+      };
+      static_cast<void>(Capture(launch, unused, launches));
+    }
+    context.only_loads = true;
+    return part.kernel->launch(call, context);
+  }
+
+  Status LaunchPart(const Call& call, const Part& part,
+                    const Context& context) noexcept {
+    if (GoesToLibrary(call, part)) {
+      const Status status = part.library->step->Launch(call, context);
+      // It has run outside a capture before, so the capture is what fails.
+      if (status.code != Code::kNoKernel || streams_.capturing()) return status;
+      part.library->refused = true;
+      Warn("a library refused a step, so a slower kernel of ours runs it",
+           status);
+    }
+    if (part.kernel->is_fallback) ++report_.fallback_launches;
+    return part.kernel->launch(call, context);
+  }
+
+  static bool GoesToLibrary(const Call& call, const Part& part) {
+    return part.library != nullptr && !part.library->refused &&
+           part.library->step->Accepts(call);
   }
 
   template <typename Issue>
@@ -393,8 +396,9 @@ class CudaBackend final : public Backend {
     return {};
   }
 
+  // The first failure takes the place of kTunedForCpu.
   void Warn(const char* what, const Status& why) {
-    if (report_.warning != nullptr) return;
+    if (report_.warning == warning_.data()) return;
     std::snprintf(warning_.data(), warning_.size(), "%s (%s)", what,
                   why.message);
     report_.warning = warning_.data();

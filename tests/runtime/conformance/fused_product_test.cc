@@ -58,11 +58,6 @@ const std::vector<Activation>& Activations() {
   return rows;
 }
 
-Tensor Cloned(Tensor tensor) {
-  tensor.storage = std::make_shared<std::vector<uint8_t>>(*tensor.storage);
-  return tensor;
-}
-
 // `weight` is dense, with each of its outputs' elements together.
 Tensor InPanels(const Tensor& weight, int64_t outputs, int64_t groups) {
   const Tensor packed = Cloned(weight);

@@ -107,10 +107,9 @@ class Libraries : public Conformance {
 
   // Run() does each step this often.
   static constexpr int64_t kRuns = 2;
-
- private:
   int64_t Calls() const { return state_->matmuls + state_->convolutions; }
 
+ private:
   LibraryState unused_;
   LibraryState* state_ = &unused_;
 };
@@ -309,12 +308,56 @@ TEST_P(Libraries, ConvTakesTheGradientOfAFilter) {
   }
 }
 
+TEST_P(Libraries, ConvIsLaidOutAnewForCudnn) {
+  const Dims shape = {2, 4, 3, 5};
+  Tensor slice = Image(kF32, {2, 7, 3, 5}, true);
+  slice.shape = shape;
+  slice.offset = 3;
+  const auto images = [&](int kind) {
+    if (kind < 2) return Image(kF32, shape, kind == 1);
+    return kind == 2 ? Cloned(slice) : Output(kF32, shape);
+  };
+  Attributes a = Sliding(2, 1, 1);
+  for (int trial = 0; trial < 32; ++trial) {
+    SCOPED_TRACE(trial);
+    a.groups = trial < 16 ? 1 : 4;
+    const Tensor taps_first =
+        Ordered(kF32, {4, 4 / a.groups, 3, 3}, {2, 3, 1, 0});
+    Check(Op::kConv, a,
+          {In(Whole(images(trial % 4))), In(Whole(taps_first)), In({}),
+           Out(images(trial / 4 % 4))},
+          1);
+  }
+}
+
 TEST_P(Libraries, ConvKeepsWhatCudnnCannotExpress) {
-  const Tensor gapped = Whole(Strided(kF32, {1, 2, 8}, {48, 24, 2}));
-  Check(Op::kConv, Sliding(1, 1, 1),
-        {In(gapped), In(Whole(Dense(kF32, {2, 2, 3}))), In({}),
-         Out(Dense(kF32, gapped.shape))},
+  Check(Op::kConv, Sliding(1, 1, 3),
+        {In(Whole(Dense(kF32, {1, 2, 8}))), In(Whole(Dense(kF32, {2, 2, 3}))),
+         In({}), Out(Dense(kF32, {1, 2, 12}))},
         0);
+}
+
+// The values are FusedProduct's to check.
+TEST_P(Libraries, ProductsTunedForACpuStillReachThem) {
+  const auto check = [&](Op op, Attributes a, const Tensor& x,
+                         const Tensor& weight, const Tensor& y) {
+    a.packed = true;
+    a.links = {{Function::kRelu, false, kF32, 0, 0, 0}};
+    const int64_t before = Calls();
+    Run(op, a, {In(Whole(x)), In(Whole(weight)), In({}), Out(y), In(Whole(y))});
+    EXPECT_EQ(Calls() - before, emulated() ? kRuns : 0);
+  };
+  for (const DType dtype : {kF32, kBF16}) {
+    check(Op::kMatmul, {}, Dense(dtype, {3, 8}), Matrix(dtype, 8, 70, true),
+          Dense(dtype, {3, 70}));
+    Attributes a = Sliding(2, 1, 1);
+    const Tensor y = Image(dtype, {1, 70, 3, 3}, true);
+    check(Op::kConv, a, Dense(dtype, {1, 4, 3, 3}),
+          Image(dtype, {70, 4, 3, 3}, true), y);
+    a.transposed = true;
+    check(Op::kConv, a, Image(dtype, {1, 4, 3, 3}, true),
+          Ordered(dtype, {4, 70, 3, 3}, {1, 2, 3, 0}), y);
+  }
 }
 
 TEST_P(Libraries, ConvSplitsABatchToFitTheWorkspace) {

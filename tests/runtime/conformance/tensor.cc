@@ -210,6 +210,11 @@ Tensor Dense(DType dtype, const Dims& shape, const std::vector<Exact>& values) {
   return tensor;
 }
 
+Tensor Cloned(Tensor tensor) {
+  tensor.storage = std::make_shared<std::vector<uint8_t>>(*tensor.storage);
+  return tensor;
+}
+
 Tensor Vector(DType dtype, const std::vector<Exact>& values) {
   return Dense(dtype, {std::ssize(values)}, values);
 }

@@ -56,6 +56,8 @@ Tensor Strided(DType dtype, const Dims& shape, const Dims& strides);
 Tensor Dense(DType dtype, const Dims& shape);
 Tensor Dense(DType dtype, const Dims& shape, const std::vector<Exact>& values);
 Tensor Vector(DType dtype, const std::vector<Exact>& values);
+// With storage of its own.
+Tensor Cloned(Tensor tensor);
 
 // Equal, or both NaN.
 testing::AssertionResult Holds(const Tensor& actual,
