@@ -76,8 +76,8 @@ struct BackendReport {
   // Segments that were enqueued in one piece, and the launches in them.
   int64_t replays = 0;
   int64_t replayed_launches = 0;
-  // The first failure that it has worked round, at a cost in speed; else null.
-  // It lasts as long as the backend.
+  // The first failure that it has worked round at a cost in speed, or else that
+  // the plan suits another device, or else null. Lasts as long as the backend.
   const char* warning = nullptr;
 };
 

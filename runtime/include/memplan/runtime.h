@@ -318,8 +318,8 @@ memplan_code memplan_read_output(const memplan_instance* instance,
 memplan_code memplan_run(memplan_instance* instance, uint32_t entry,
                          memplan_error* error);
 
-/* Null, or the first failure that the backend has worked round at a cost in
- * speed, such as a library that refused a step. Lasts as long as `instance`. */
+/* Null, or what the backend has worked round at a cost in speed, such as a step
+ * that a library refused or a plan for a CPU. Lasts as long as `instance`. */
 const char* memplan_warning(const memplan_instance* instance);
 
 #if defined(__GNUC__)
