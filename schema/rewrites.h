@@ -19,6 +19,7 @@ struct RewriteTraits {
 
 constexpr RewriteTraits TraitsOf(fb::RewriteKind kind) {
   using enum fb::RewriteKind;
+  constexpr fb::Features kSpeed = fb::Features::kSpeedRewrites;
   constexpr RewriteTraits kRows[] = {
       {kDeadCode, "dead_code", "dead code removed", false},
       {kCopyElision, "copy_elision", "copies removed", false},
@@ -31,7 +32,15 @@ constexpr RewriteTraits TraitsOf(fb::RewriteKind kind) {
       {kTiling, "tiling", "chains tiled", true},
       {kRecomputation, "recomputation", "values recomputed", true},
       {kEarlyUpdate, "early_update", "updates made early", true,
-       fb::Features::kEarlyUpdates}};
+       fb::Features::kEarlyUpdates},
+      {kPadFolding, "pad_folding", "pads folded", false, kSpeed},
+      {kConstantFolding, "constant_folding", "constants folded", false, kSpeed},
+      {kScaleFolding, "scale_folding", "scales folded", false, kSpeed},
+      {kChannelsLast, "channels_last", "channels put last", false, kSpeed},
+      {kEpilogueFusion, "epilogue_fusion", "epilogues fused", false, kSpeed},
+      {kStriping, "striping", "chains striped", false, kSpeed},
+      {kWeightPacking, "weight_packing", "weights packed", false, kSpeed},
+      {kWinograd, "winograd", "Winograd allowed", false, kSpeed}};
   static_assert(CoversInOrder(kRows, &RewriteTraits::kind));
   return kRows[static_cast<size_t>(kind)];
 }

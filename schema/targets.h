@@ -9,6 +9,20 @@
 
 namespace memplan {
 
+// The rewrites for speed that a target's kernels gain from.
+struct Speedups {
+  // Of pads, constants and batch norms.
+  bool folding = false;
+  // Of attention, norms and chains, and of a sum into a product's bias.
+  bool fusion = false;
+  // A product's addend and activation.
+  bool epilogues = false;
+  bool channels_last = false;
+  bool stripes = false;
+  bool packing = false;
+  bool winograd = false;
+};
+
 struct TargetTraits {
   // As --target takes it.
   const char* name = "";
@@ -21,6 +35,7 @@ struct TargetTraits {
   bool is_cpu = false;
   // It has no kernels that train or communicate.
   bool is_firmware = false;
+  Speedups speedups = {};
 };
 
 // In the order of fb::Target.
@@ -30,13 +45,25 @@ inline constexpr TargetTraits kTargets[] = {
      .holds_for = " on the CPU",
      .not_counted = "on a GPU, its context and its own workspace",
      .knows_workspace = true,
-     .is_cpu = true},
+     .is_cpu = true,
+     .speedups = {.folding = true,
+                  .fusion = true,
+                  .epilogues = true,
+                  .channels_last = true,
+                  .stripes = true,
+                  .packing = true,
+                  .winograd = true}},
     {.name = "cortex-m4",
      .holds_for = " on a Cortex-M4, with its reference kernels",
      .knows_workspace = true,
-     .is_firmware = true},
+     .is_firmware = true,
+     .speedups = {.folding = true, .fusion = true, .epilogues = true}},
     {.name = "custom",
      .holds_for = " or any that applies these offsets, on any target"},
+    {.name = "cuda",
+     .holds_for = " on an NVIDIA GPU",
+     .not_counted = "the GPU's context",
+     .speedups = {.folding = true, .fusion = true}},
 };
 static_assert(std::size(kTargets) == static_cast<size_t>(fb::Target::MAX) + 1);
 

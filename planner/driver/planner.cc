@@ -140,7 +140,8 @@ llvm::Expected<Planned> PlanJob(Job job, const PlanOptions& options,
       search.NextProgram();
       MEMPLAN_ASSIGN_OR_RETURN(
           Scheduled best,
-          Schedule(graph, of_program, alignment, options, search));
+          Schedule(graph, of_program, alignment,
+                   SpeedupsFor(graph, job.settings, options), options, search));
       RecordGivenFacts(graph, best);
       graph = std::move(best.graph);
       nodes = ParkedNodes(graph);

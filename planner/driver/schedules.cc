@@ -23,6 +23,11 @@ namespace {
 // How often rewrites may be redone because their placement missed the budget.
 constexpr int kRetries = 3;
 
+bool HasRewrite(const std::vector<fb::RewriteT>& rewrites,
+                fb::RewriteKind kind) {
+  return std::ranges::count(rewrites, kind, &fb::RewriteT::kind) > 0;
+}
+
 // Keeps the best of the schedules that are offered to it.
 class Candidates {
  public:
@@ -33,7 +38,14 @@ class Candidates {
         options_(options),
         search_(search) {}
 
+  // From now on a schedule is slower, and so must be smaller to be taken.
+  void PreferEarlier() { prefers_earlier_ = true; }
+
   llvm::Error Offer(Draft draft, Effort effort) {
+    if (prefers_earlier_ && !options_.capacity &&
+        draft.peak_bytes >= arena_bytes()) {
+      return llvm::Error::success();
+    }
     MEMPLAN_ASSIGN_OR_RETURN(LayoutTask task, TaskFor(draft.graph, alignment_));
     task.stored.workspace_bytes = WorkspaceBytes(draft.graph, options_);
     MEMPLAN_ASSIGN_OR_RETURN(ArenaLayout layout,
@@ -41,7 +53,8 @@ class Candidates {
     layout.rewrites = std::move(draft.rewrites);
     stopped_ = layout.ending == fb::Ending::kTimeLimit ||
                layout.ending == fb::Ending::kInterrupted;
-    if (!best_ || Charged(layout) <= arena_bytes()) {
+    if (!best_ ||
+        Charged(layout) + (prefers_earlier_ ? 1 : 0) <= arena_bytes()) {
       best_ = {std::move(draft.graph), std::move(layout)};
     }
     return llvm::Error::success();
@@ -50,6 +63,14 @@ class Candidates {
   // Whether it is worth, and allowed, to look for an arena of at most `bytes`.
   bool Misses(int64_t bytes) const {
     return !best_ || (!stopped_ && arena_bytes() > bytes);
+  }
+
+  // Whether another order or layout of the best one's values might take less.
+  bool MayImprove() const {
+    const ArenaLayout& layout = best_->layout;
+    return layout.placement.total_bytes > layout.placement.live_peak_bytes ||
+           HasRewrite(layout.rewrites, fb::RewriteKind::kChannelsLast) ||
+           HasRewrite(layout.rewrites, fb::RewriteKind::kWinograd);
   }
 
   int64_t arena_bytes() const { return Charged(best_->layout); }
@@ -69,6 +90,7 @@ class Candidates {
   LayoutSearch& search_;
   std::optional<Scheduled> best_;
   bool stopped_ = false;
+  bool prefers_earlier_ = false;
 };
 
 // A buffer that no allocation could hold may yet be tiled, so this aims lower
@@ -97,7 +119,8 @@ llvm::Error MeetBudget(const Shrinker& shrinker, int64_t budget_bytes,
         shrinker.Finish(UnderCap(shrinker, draft, cap_bytes)), effort);
   };
   const Draft& by_default = shrinker.by_default();
-  if (by_default.peak_bytes <= budget_bytes) {
+  const bool may_fit = shrinker.FinishedPeak(by_default) <= budget_bytes;
+  if (may_fit) {
     MEMPLAN_RETURN_IF_ERROR(offer(by_default, Effort::kFull));
     goal_bytes =
         by_default.peak_bytes - (candidates.arena_bytes() - budget_bytes);
@@ -109,7 +132,7 @@ llvm::Error MeetBudget(const Shrinker& shrinker, int64_t budget_bytes,
                       ? shrinker.Within(std::max<int64_t>(goal_bytes, 0))
                       : shrinker.Smallest();
     const Draft& before = last ? *last : by_default;
-    const bool placed = last || by_default.peak_bytes <= budget_bytes;
+    const bool placed = last || may_fit;
     if (placed && draft.peak_bytes >= before.peak_bytes) break;
     last = std::move(draft);
     if (last->peak_bytes > budget_bytes) break;
@@ -137,19 +160,11 @@ llvm::Expected<Draft> SmallestOf(const Shrinker& shrinker,
   return best;
 }
 
-llvm::Expected<Scheduled> Rewrite(const Shrinker& shrinker,
-                                  llvm::function_ref<Graph()> given,
-                                  std::span<const GraphVariant> variants,
-                                  int64_t as_given_bytes, int64_t alignment,
-                                  const PlanOptions& options,
-                                  LayoutSearch& search) {
-  const Draft& by_default = shrinker.by_default();
-  StoredLayout stored = LayOutStored(by_default.graph, alignment);
-  if (options.capacity) {
-    stored.workspace_bytes = WorkspaceBytes(by_default.graph, options);
-  }
-  const std::optional<int64_t> budget_bytes = ArenaBudget(stored, options);
-  Candidates candidates(alignment, budget_bytes, options, search);
+// Offers the schedules that the options call for.
+llvm::Error OfferSchedules(const Shrinker& shrinker,
+                           std::span<const GraphVariant> variants,
+                           std::optional<int64_t> budget_bytes,
+                           const PlanOptions& options, Candidates& candidates) {
   if (options.smallest) {
     MEMPLAN_ASSIGN_OR_RETURN(
         Draft smallest, SmallestOf(shrinker, variants, options.max_allocation));
@@ -168,9 +183,68 @@ llvm::Expected<Scheduled> Rewrite(const Shrinker& shrinker,
                                        candidates));
   }
   // A lower peak can still place worse.
-  if (!budget_bytes && candidates.Misses(by_default.peak_bytes)) {
-    MEMPLAN_RETURN_IF_ERROR(
-        candidates.Offer(shrinker.Finish(by_default), Effort::kFull));
+  const Draft& by_default = shrinker.by_default();
+  if (budget_bytes ||
+      !candidates.Misses(options.smallest ? shrinker.FinishedPeak(by_default)
+                                          : by_default.peak_bytes)) {
+    return llvm::Error::success();
+  }
+  return candidates.Offer(shrinker.Finish(by_default), Effort::kFull);
+}
+
+std::optional<int64_t> BudgetFor(const Shrinker& shrinker, int64_t alignment,
+                                 const PlanOptions& options) {
+  const Draft& by_default = shrinker.by_default();
+  StoredLayout stored = LayOutStored(by_default.graph, alignment);
+  if (options.capacity) {
+    stored.workspace_bytes =
+        WorkspaceBytes(shrinker.hastens() ? shrinker.Finish(by_default).graph
+                                          : by_default.graph,
+                       options);
+  }
+  return ArenaBudget(stored, options);
+}
+
+// The live peak that `min` would reach.
+llvm::Expected<int64_t> EstimateSmallest(
+    const Shrinker& shrinker, std::span<const GraphVariant> variants) {
+  MEMPLAN_ASSIGN_OR_RETURN(const Draft smallest,
+                           SmallestOf(shrinker, variants, std::nullopt));
+  const int64_t bytes = shrinker.FinishedPeak(smallest);
+  if (!HasRewrite(smallest.rewrites, fb::RewriteKind::kChannelsLast))
+    return bytes;
+  MEMPLAN_ASSIGN_OR_RETURN(const int64_t plain_bytes,
+                           EstimateSmallest(shrinker.Plain(), variants));
+  return std::min(bytes, plain_bytes);
+}
+
+llvm::Expected<Scheduled> Rewrite(Shrinker shrinker,
+                                  llvm::function_ref<Graph()> given,
+                                  std::span<const GraphVariant> variants,
+                                  int64_t as_given_bytes, int64_t alignment,
+                                  const PlanOptions& options,
+                                  LayoutSearch& search) {
+  const Draft& by_default = shrinker.by_default();
+  std::optional<int64_t> budget_bytes = BudgetFor(shrinker, alignment, options);
+  if (options.capacity && shrinker.hastens() &&
+      shrinker.FinishedPeak(by_default) > *budget_bytes) {
+    const Shrinker spared = shrinker.SparingWorkspace();
+    if (const auto room = BudgetFor(spared, alignment, options);
+        room > budget_bytes) {
+      shrinker = spared;
+      budget_bytes = room;
+    }
+  }
+  Candidates candidates(alignment, budget_bytes, options, search);
+  MEMPLAN_RETURN_IF_ERROR(
+      OfferSchedules(shrinker, variants, budget_bytes, options, candidates));
+  if (shrinker.hastens()) {
+    candidates.PreferEarlier();
+    if (candidates.Misses(budget_bytes.value_or(0)) &&
+        candidates.MayImprove()) {
+      MEMPLAN_RETURN_IF_ERROR(OfferSchedules(
+          shrinker.Plain(), variants, budget_bytes, options, candidates));
+    }
   }
   if (candidates.Misses(std::max(as_given_bytes, budget_bytes.value_or(0))) &&
       !shrinker.Finish(by_default).rewrites.empty()) {
@@ -182,9 +256,10 @@ llvm::Expected<Scheduled> Rewrite(const Shrinker& shrinker,
   best.layout.as_given_bytes = as_given_bytes;
   best.layout.flops = shrinker.given_flops();
   if (options.estimate_smallest && !options.smallest && !budget_bytes) {
-    MEMPLAN_ASSIGN_OR_RETURN(const Draft smallest,
-                             SmallestOf(shrinker, variants, std::nullopt));
-    best.layout.smallest_bytes = smallest.peak_bytes;
+    MEMPLAN_ASSIGN_OR_RETURN(const int64_t bytes,
+                             EstimateSmallest(shrinker, variants));
+    best.layout.smallest_bytes =
+        std::min(bytes, best.layout.placement.live_peak_bytes);
   }
   return best;
 }
@@ -202,7 +277,7 @@ void RecordSavedWeights(const std::vector<SavedWeight>& saved,
     const int64_t bytes =
         std::clamp<int64_t>(weight.size_bytes, 0, kMaxBytes - total_bytes);
     total_bytes += bytes;
-    if (bytes > 0 && !kept.contains(weight.name)) {
+    if (bytes > 0 && !weight.folded && !kept.contains(weight.name)) {
       scheduled.layout.unread_weights.push_back({weight.name, bytes});
     }
   }
@@ -304,7 +379,8 @@ int64_t PeakWithInputsHeld(const Graph& graph, const LayoutTask& task) {
 }  // namespace
 
 void RecordGivenFacts(const Graph& given, Scheduled& scheduled) {
-  if (given.saved_weights) RecordSavedWeights(*given.saved_weights, scheduled);
+  if (const auto& saved = scheduled.graph.saved_weights)
+    RecordSavedWeights(*saved, scheduled);
   if (!given.training) return;
   scheduled.layout.gradient_bytes = FinishedGradientBytes(given);
   std::vector<uint32_t> sites = EarlyUpdates(given, scheduled.graph);
@@ -315,7 +391,7 @@ void RecordGivenFacts(const Graph& given, Scheduled& scheduled) {
 
 llvm::Expected<Scheduled> Schedule(Graph& given,
                                    std::span<const GraphVariant> variants,
-                                   int64_t alignment,
+                                   int64_t alignment, Speedups speedups,
                                    const PlanOptions& options,
                                    LayoutSearch& search) {
   MEMPLAN_ASSIGN_OR_RETURN(LayoutTask task, TaskFor(given, alignment));
@@ -331,8 +407,8 @@ llvm::Expected<Scheduled> Schedule(Graph& given,
       return graph;
     };
     llvm::Expected<Scheduled> best =
-        Rewrite(Shrinker(copy(), alignment), copy, variants, as_given_bytes,
-                alignment, options, search);
+        Rewrite(Shrinker(copy(), alignment, speedups), copy, variants,
+                as_given_bytes, alignment, options, search);
     parked.Restore(given);
     if (best) best->layout.held_input_bytes = held_input_bytes;
     return best;

@@ -7,6 +7,7 @@
 
 #include "llvm/Support/Error.h"
 #include "planner/driver/layout.h"
+#include "schema/targets.h"
 
 namespace memplan {
 
@@ -26,7 +27,7 @@ using GraphVariant = std::function<llvm::Expected<Graph>()>;
 // `given` is parked meanwhile, and is as it was after a success.
 llvm::Expected<Scheduled> Schedule(Graph& given,
                                    std::span<const GraphVariant> variants,
-                                   int64_t alignment,
+                                   int64_t alignment, Speedups speedups,
                                    const PlanOptions& options,
                                    LayoutSearch& search);
 

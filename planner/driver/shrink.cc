@@ -12,6 +12,7 @@
 #include "planner/transform/rewrite.h"
 #include "planner/transform/schedule/schedule.h"
 #include "planner/transform/simplify/simplify.h"
+#include "planner/transform/speed/speed.h"
 #include "planner/transform/tile/tile.h"
 #include "planner/transform/unused_storages.h"
 #include "planner/transform/versions.h"
@@ -61,7 +62,8 @@ class Editor {
     Take(Kind::kInPlace, {std::move(split)});
   }
 
-  void Fuse() {
+  // False if nothing changed.
+  bool FuseOnly() {
     bool changed = false;
     for (const auto& [kind, fuse] :
          {std::pair(Kind::kAttentionFusion, &FuseAttention),
@@ -69,7 +71,38 @@ class Editor {
           std::pair(Kind::kChainFusion, &FuseChains)}) {
       if (!done()) changed |= Offer(kind, fuse(draft_.graph, goal_));
     }
-    if (changed) Simplify();
+    return changed;
+  }
+
+  void Fuse() {
+    if (FuseOnly()) Simplify();
+  }
+
+  // A pad must go before its copy is elided, and copies before the rest.
+  void FoldAndSimplify() {
+    Offer(Kind::kPadFolding, FoldPads(draft_.graph));
+    Simplify();
+    Offer(Kind::kConstantFolding, FoldConstants(draft_.graph));
+    Offer(Kind::kScaleFolding, FoldScales(draft_.graph));
+  }
+
+  // A new order could update a parameter early, which takes a budget.
+  void FuseByDefault() {
+    SplitValues();
+    if (FuseOnly() && !draft_.graph.training) Simplify();
+    draft_.fused = true;
+  }
+
+  void ChooseLayouts() {
+    if (Offer(Kind::kChannelsLast,
+              PutChannelsLast(draft_.graph, goal_.alignment))) {
+      Simplify();
+    }
+  }
+
+  void AddEpilogues(bool only_bias) {
+    Offer(Kind::kEpilogueFusion,
+          FuseEpilogues(draft_.graph, goal_.alignment, only_bias));
   }
 
   // `slack_bytes` are left for tiling to save.
@@ -126,8 +159,12 @@ class Editor {
 // values from it. Slices that slow the kernels down are the last resort.
 Draft Tighten(const Draft& start, Goal goal, double most_flops, Grain finest) {
   Editor fused(start, goal);
-  fused.SplitValues();
-  fused.Fuse();
+  if (!start.fused) {
+    fused.SplitValues();
+    fused.Fuse();
+  } else if (start.graph.training) {
+    fused.Simplify();
+  }
   Draft best = start;
   const auto reaches_goal = [&](Editor editor, Grain grain) {
     editor.Slice(grain);
@@ -156,8 +193,10 @@ Draft Tighten(const Draft& start, Goal goal, double most_flops, Grain finest) {
 
 }  // namespace
 
-Shrinker::Shrinker(Graph given, int64_t alignment)
-    : alignment_(alignment), given_flops_(CountFlops(given)) {
+Shrinker::Shrinker(Graph given, int64_t alignment, Speedups speedups)
+    : alignment_(alignment),
+      speedups_(speedups),
+      given_flops_(CountFlops(given)) {
   Draft draft{ForgetVersions(std::move(given))};
   draft.peak_bytes = PeakBytes(draft.graph, alignment, /*in_place=*/false);
   draft.flops = given_flops_;
@@ -169,8 +208,31 @@ Shrinker::Shrinker(Graph given, int64_t alignment)
 
 void Shrinker::Begin(Draft draft) {
   Editor editor(std::move(draft), {0, alignment_});
-  editor.Simplify();
+  if (speedups_.folding) {
+    editor.FoldAndSimplify();
+  } else {
+    editor.Simplify();
+  }
+  if (speedups_.fusion) {
+    plain_ = std::make_shared<const Draft>(editor.draft());
+    editor.FuseByDefault();
+  }
+  if (speedups_.channels_last) editor.ChooseLayouts();
   default_ = std::move(editor).Release();
+}
+
+Shrinker Shrinker::SparingWorkspace() const {
+  Shrinker spared = *this;
+  spared.speedups_.winograd = false;
+  return spared;
+}
+
+Shrinker Shrinker::Plain() const {
+  Shrinker plain = *this;
+  plain.speedups_ = {.folding = speedups_.folding,
+                     .packing = speedups_.packing};
+  plain.default_ = *std::exchange(plain.plain_, nullptr);
+  return plain;
 }
 
 Shrinker Shrinker::From(Graph checkpointed) const {
@@ -212,7 +274,19 @@ double Shrinker::smallest_flops() const {
   return (1 + share) * given_flops_;
 }
 
+Draft Shrinker::Hasten(Draft draft) const {
+  if (!speedups_.fusion || draft.graph.training) return draft;
+  Editor editor(std::move(draft), {0, alignment_});
+  editor.AddEpilogues(/*only_bias=*/!speedups_.epilogues);
+  return std::move(editor).Release();
+}
+
+int64_t Shrinker::FinishedPeak(const Draft& draft) const {
+  return speedups_.fusion ? Hasten(draft).peak_bytes : draft.peak_bytes;
+}
+
 Draft Shrinker::Finish(Draft draft) const {
+  draft = Hasten(std::move(draft));
   // The numbered graph is copied, so make room for that first.
   if (draft.numbered) draft.graph = {};
   Rewritten merged =
@@ -229,6 +303,15 @@ Draft Shrinker::Finish(Draft draft) const {
     }
     draft.rewrites.erase(draft.rewrites.begin());
   }
+  const auto apply = [&](Kind kind, Rewritten rewritten) {
+    draft.graph = std::move(rewritten.graph);
+    if (rewritten.sites.empty()) return;
+    Credit(draft, kind, rewritten.sites, draft.peak_bytes, draft.flops);
+  };
+  if (speedups_.packing)
+    apply(Kind::kWeightPacking, PackWeights(std::move(draft.graph)));
+  if (speedups_.winograd)
+    apply(Kind::kWinograd, AllowWinograd(std::move(draft.graph)));
   return draft;
 }
 

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "planner/ir/graph.h"
+#include "schema/targets.h"
 
 namespace memplan {
 
@@ -21,12 +22,23 @@ struct Draft {
   // If reordering was the last change: the graph with the versions from before
   // it, by which the verifier can check the new order.
   std::shared_ptr<const Graph> numbered;
+  // Nothing that could be fused is left.
+  bool fused = false;
 };
 
 class Shrinker {
  public:
   // Takes a normalised graph whose sizes do not overflow.
-  Shrinker(Graph given, int64_t alignment);
+  Shrinker(Graph given, int64_t alignment, Speedups speedups);
+
+  // Without the rewrites for speed that change what is live, or the workspace.
+  // They never raise the peak, but may leave less to tile or place less well.
+  // Requires hastens().
+  Shrinker Plain() const;
+  bool hastens() const { return plain_ != nullptr; }
+
+  // Without the speed that takes a larger workspace.
+  Shrinker SparingWorkspace() const;
 
   // Starts from a graph with the same results, which holds fewer values by
   // computing them again. That counts as a rewrite of the given one.
@@ -45,15 +57,23 @@ class Shrinker {
   Draft Smallest() const;
   double smallest_flops() const;
 
+  // What Finish would leave of it.
+  int64_t FinishedPeak(const Draft& draft) const;
+
   // The graph is then numbered, runs in place and is ready to be placed.
   Draft Finish(Draft draft) const;
 
  private:
   void Begin(Draft draft);
+  // The rewrites for speed that no rewrite for memory can follow.
+  Draft Hasten(Draft draft) const;
 
   int64_t alignment_;
+  Speedups speedups_;
   double given_flops_;
   Draft default_;
+  // Before fusion and the choice of layouts, if there are any.
+  std::shared_ptr<const Draft> plain_;
 };
 
 }  // namespace memplan

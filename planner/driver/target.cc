@@ -39,6 +39,22 @@ llvm::Error RefuseTarget(const PlanOptions& options, const char* reason) {
       "--target and --target-threads are for memplan's runtime; {0}", reason);
 }
 
+Speedups SpeedupsFor(const Graph& graph, std::span<const fb::SettingT> settings,
+                     const PlanOptions& options) {
+  Speedups speedups = TargetOf(options).speedups;
+  // What is built from a configuration has nothing to fold, and its training
+  // step is written in fused primitives.
+  const bool exported = settings.empty();
+  if (graph.training) return {.fusion = speedups.fusion && exported};
+  speedups.folding &= exported;
+  // Decoding takes dot products with each weight as it lies.
+  speedups.packing &=
+      std::ranges::none_of(settings, [](const fb::SettingT& setting) {
+        return setting.name == "mode" && setting.value == "decode";
+      });
+  return speedups;
+}
+
 int64_t WorkspaceBytes(const Graph& graph, const PlanOptions& options) {
   if (!TargetOf(options).is_cpu) return 0;
   const uint32_t threads =

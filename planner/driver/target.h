@@ -5,6 +5,7 @@
 
 #include "llvm/Support/Error.h"
 #include "planner/driver/options.h"
+#include "schema/targets.h"
 
 namespace memplan {
 
@@ -13,6 +14,10 @@ llvm::Error CheckTarget(const Graph& graph, const PlanOptions& options);
 
 // For a plan that no kernels of ours will run, which may only be `custom`.
 llvm::Error RefuseTarget(const PlanOptions& options, const char* reason);
+
+// Those of the target's that suit the program. `settings` are its job's.
+Speedups SpeedupsFor(const Graph& graph, std::span<const fb::SettingT> settings,
+                     const PlanOptions& options);
 
 int64_t WorkspaceBytes(const Graph& graph, const PlanOptions& options);
 

@@ -126,6 +126,8 @@ struct Communicator {
 struct SavedWeight {
   std::string name;
   int64_t size_bytes = 0;
+  // Other weights are computed from it, so it is read even if no step names it.
+  bool folded = false;
 };
 
 struct Graph {

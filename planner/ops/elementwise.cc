@@ -19,11 +19,7 @@ double ElementwiseFlops(const Node& node) {
 }
 
 double ChainFlops(const Node& node) {
-  double flops = 0;
-  for (const fb::Link& link : node.attributes.links) {
-    if (!link.cast()) flops += FunctionFlops(link.function());
-  }
-  return flops * ElementsOf(node.operands.back().tensor);
+  return LinkFlops(node) * ElementsOf(node.operands.back().tensor);
 }
 
 void TileEveryAxis(const Node& node, Tiling& tiling) {
@@ -114,16 +110,27 @@ void ElementwiseGradient(Node& node, const Tensor& result, Gradients& grads) {
 
 }  // namespace
 
+double LinkFlops(const Node& node) {
+  double flops = 0;
+  for (const fb::Link& link : node.attributes.links) {
+    if (!link.cast()) flops += FunctionFlops(link.function());
+  }
+  return flops;
+}
+
 OpRules Rules(For<Op::kCopy>) {
   return {.tiling = TileEveryAxis,
           .takes_layout = TakesAnyLayout,
           .takes_rows_in_any_order = Always,
+          .follows_layout = true,
           .pointwise = true,
           .gradient = CopyGradient};
 }
 
 OpRules Rules(For<Op::kFill>) {
-  return {.tiling = TileFill, .takes_layout = TakesAnyLayout};
+  return {.tiling = TileFill,
+          .takes_layout = TakesAnyLayout,
+          .follows_layout = true};
 }
 
 OpRules Rules(For<Op::kElementwise>) {
@@ -131,6 +138,7 @@ OpRules Rules(For<Op::kElementwise>) {
           .tiling = TileEveryAxis,
           .takes_layout = KeepsInnerAxis,
           .takes_rows_in_any_order = Always,
+          .follows_layout = true,
           .pointwise = true,
           .gradient = ElementwiseGradient};
 }
@@ -140,6 +148,7 @@ OpRules Rules(For<Op::kChain>) {
           .tiling = TileEveryAxis,
           .takes_layout = KeepsInnerAxis,
           .takes_rows_in_any_order = Always,
+          .follows_layout = true,
           .pointwise = true};
 }
 

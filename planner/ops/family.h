@@ -44,6 +44,14 @@ inline double OneIfPresent(const Node& node, size_t operand) {
   return node.operands[operand].present() ? 1 : 0;
 }
 
+// For each element of a chain, or of a product's activation (elementwise.cc).
+double LinkFlops(const Node& node);
+
+// What both kinds of product share (matmul.cc). The first is for each element
+// of the result: its bias, addend and activation.
+double EpilogueFlops(const Node& product);
+Features ProductFeatures(const Node& product);
+
 // By samples, and by the channels, or groups of heads, of the operand `Like`.
 template <int Like>
 void TileFirstTwoAxes(const Node& node, Tiling& tiling) {

@@ -62,6 +62,7 @@ OpRules Rules(For<Op::kGather>) {
   return {.tiling = TileIndices<GatherOp>,
           .sparse_operand = GatherOp::kTable,
           .takes_layout = KeepsInnerAxis,
+          .follows_layout = true,
           .gradient = GatherGradient,
           .is_assertion = GatherAsserts};
 }

@@ -14,7 +14,7 @@ constexpr int64_t kFewLibraryCalls = 16;
 double MatmulFlops(const Node& node) {
   using enum MatmulOp::Operand;
   const auto depth = static_cast<double>(node.tensor(kA).shape.back());
-  return (2 * depth + OneIfPresent(node, kBias)) * ElementsOf(node.tensor(kY));
+  return (2 * depth + EpilogueFlops(node)) * ElementsOf(node.tensor(kY));
 }
 
 void TileMatmul(const Node& node, Tiling& tiling) {
@@ -51,7 +51,8 @@ Features MatmulFeatures(const Node& node) {
   using enum MatmulOp::Operand;
   const bool accumulates = node.operands[kBias].present() &&
                            MayOverlap(node.tensor(kBias), node.tensor(kY));
-  return accumulates ? Features::kAccumulation : Features::NONE;
+  return ProductFeatures(node) |
+         (accumulates ? Features::kAccumulation : Features::NONE);
 }
 
 // Both backends run batches that share b, and whose rows follow on, as one
@@ -119,6 +120,20 @@ void MatmulGradient(Node& node, const Tensor& g, Gradients& grads) {
 }
 
 }  // namespace
+
+double EpilogueFlops(const Node& product) {
+  return OneIfPresent(product, MatmulOp::kBias) +
+         (product.operands.size() > ProductOp::kAddend ? 1 : 0) +
+         LinkFlops(product);
+}
+
+Features ProductFeatures(const Node& product) {
+  const bool has_epilogue = product.operands.size() > ProductOp::kAddend ||
+                            !product.attributes.links.empty();
+  return (has_epilogue ? Features::kEpilogues : Features::NONE) |
+         (product.attributes.packed ? Features::kPackedWeights
+                                    : Features::NONE);
+}
 
 OpRules Rules(For<Op::kMatmul>) {
   return {.flops = MatmulFlops,

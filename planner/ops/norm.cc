@@ -94,7 +94,8 @@ OpRules Rules(For<Op::kNormBackward>) {
 OpRules Rules(For<Op::kBatchNorm>) {
   return {.flops = BatchNormFlops,
           .tiling = TileBatchNorm,
-          .takes_layout = BatchNormTakes};
+          .takes_layout = BatchNormTakes,
+          .follows_layout = true};
 }
 
 }  // namespace memplan::ops

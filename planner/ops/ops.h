@@ -37,6 +37,8 @@ struct OpRules {
                        const Tensor& view) = nullptr;
   // Whether the kernel is as fast with its operands' rows in any order.
   bool (*takes_rows_in_any_order)(const Node&) = nullptr;
+  // Whether it is fast with any axis innermost, if its operands agree on which.
+  bool follows_layout = false;
   // Each element of the result depends only on the same one of each input.
   bool pointwise = false;
 

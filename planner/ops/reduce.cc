@@ -37,7 +37,8 @@ OpRules Rules(For<Op::kReduce>) {
   return {.flops = ReduceFlops,
           .tiling = TileReduce,
           .takes_layout = KeepsReducedAxes,
-          .takes_rows_in_any_order = HasOneAxis};
+          .takes_rows_in_any_order = HasOneAxis,
+          .follows_layout = true};
 }
 
 OpRules Rules(For<Op::kScan>) {

@@ -17,7 +17,7 @@ double ConvFlops(const Node& node) {
       llvm::ArrayRef<int64_t>(node.tensor(kWeight).shape).drop_front());
   return 2 * taps *
              ElementsOf(node.tensor(node.attributes.transposed ? kX : kY)) +
-         OneIfPresent(node, kBias) * ElementsOf(node.tensor(kY));
+         EpilogueFlops(node) * ElementsOf(node.tensor(kY));
 }
 
 void TileConv(const Node& node, Tiling& tiling) {
@@ -58,6 +58,21 @@ std::optional<ScaledBias> TakeConvBias(Node& node) {
   return ScaledBias{bias.tensor};
 }
 
+// A channels-last image may have any distance between its pixels, as a part of
+// a concatenation does.
+bool TakesImage(const Node& node, size_t operand, const Tensor& view) {
+  const Tensor& old = node.tensor(operand);
+  return KeepsStrides(node, operand, view) ||
+         (old.shape[1] > 1 && old.strides[1] == 1 && view.strides[1] == 1 &&
+          view.strides.back() >= view.shape[1] &&
+          MergeAlike(old, view, old.rank() - 2));
+}
+
+bool ConvTakes(const Node& node, size_t operand, const Tensor& view) {
+  const bool is_image = operand == ConvOp::kX || operand == ConvOp::kY;
+  return (is_image ? TakesImage : KeepsStrides)(node, operand, view);
+}
+
 template <int Whole, int Pooled>
 double PoolFlops(const Node& node) {
   const double pooled = ElementsOf(node.tensor(Pooled));
@@ -69,12 +84,19 @@ double PoolFlops(const Node& node) {
 }  // namespace
 
 OpRules Rules(For<Op::kConv>) {
-  return {.flops = ConvFlops, .tiling = TileConv, .take_bias = TakeConvBias};
+  return {.flops = ConvFlops,
+          .tiling = TileConv,
+          .take_bias = TakeConvBias,
+          .takes_layout = ConvTakes,
+          .follows_layout = true,
+          .features = ProductFeatures};
 }
 
 OpRules Rules(For<Op::kPool>) {
   return {.flops = PoolFlops<PoolOp::kX, PoolOp::kY>,
-          .tiling = TileFirstTwoAxes<PoolOp::kX>};
+          .tiling = TileFirstTwoAxes<PoolOp::kX>,
+          .takes_layout = TakesImage,
+          .follows_layout = true};
 }
 
 OpRules Rules(For<Op::kPoolBackward>) {

@@ -1,0 +1,36 @@
+// The rewrites for speed. Results are equal but for rounding, and the weights
+// never grow. All but the last two run before NumberVersions.
+#pragma once
+
+#include "planner/transform/rewrite.h"
+
+namespace memplan {
+
+// Lets a convolution pad for itself, in place of a copy with zeros around it.
+Rewritten FoldPads(Graph graph);
+
+// Makes weights of the values that come from whole weights alone, where they
+// are no larger than the weights that this frees.
+Rewritten FoldConstants(Graph graph);
+
+// Moves inference batch norms, and constant scales and shifts of each channel,
+// into the weight and bias of the product before them. Other such batch norms
+// become multiply-adds, which chains can hold.
+Rewritten FoldScales(Graph graph);
+
+// Makes the channels the innermost axis of the images around convolutions.
+// Ports and state keep their layout. Never raises the live peak.
+Rewritten PutChannelsLast(Graph graph, int64_t alignment);
+
+// Lets a product do the work of the elementwise step that reads it. With
+// `only_bias`, it gains no addend or activation. Never raises the live peak.
+// The memory rewrites do not know these operands, so they must come first.
+Rewritten FuseEpilogues(Graph graph, int64_t alignment, bool only_bias);
+
+// Stores products' weights in the order in which the CPU's kernels read them.
+Rewritten PackWeights(Graph graph);
+
+// Sets `winograd` on the convolutions that the method suits.
+Rewritten AllowWinograd(Graph graph);
+
+}  // namespace memplan
