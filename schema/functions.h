@@ -1,6 +1,7 @@
 // The elementwise functions, which plan.fbs defines.
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 
@@ -20,11 +21,11 @@ struct FunctionTraits {
   Kind kind;
 };
 
-inline const FunctionTraits& TraitsOf(Function function) {
+inline constexpr auto kFunctionTraits = [] {
   using enum fb::Function;
   using enum FunctionTraits::Kind;
   // clang-format off
-  static constexpr FunctionTraits kRows[] = {
+  constexpr FunctionTraits kRows[] = {
       {kNeg, 1, kAny},                {kAbs, 1, kAny},
       {kSign, 1, kAny},               {kRelu, 1, kAny},
       {kFloor, 1, kAny},              {kCeil, 1, kAny},
@@ -61,18 +62,22 @@ inline const FunctionTraits& TraitsOf(Function function) {
   };
   // clang-format on
   static_assert(CoversInOrder(kRows, &FunctionTraits::function));
-  return kRows[static_cast<size_t>(function)];
+  return std::to_array(kRows);
+}();
+
+constexpr const FunctionTraits& TraitsOf(Function function) {
+  return kFunctionTraits[static_cast<size_t>(function)];
 }
 
-inline size_t Arity(Function function) { return TraitsOf(function).arity; }
+constexpr size_t Arity(Function function) { return TraitsOf(function).arity; }
 
 // Whether `compute` may be kI64.
-inline bool TakesIntegers(Function function) {
+constexpr bool TakesIntegers(Function function) {
   return TraitsOf(function).kind != FunctionTraits::kReal;
 }
 
 // Whether it may be kF32 or kF64.
-inline bool TakesFloats(Function function) {
+constexpr bool TakesFloats(Function function) {
   return TraitsOf(function).kind != FunctionTraits::kBitwise;
 }
 

@@ -1,12 +1,13 @@
 // kCopy, kFill, kElementwise and kChain.
 
 #include <array>
-#include <cstring>
 #include <type_traits>
 #include <utility>
 
 #include "runtime/cpu/kernels.h"
-#include "runtime/cpu/vectorised.h"
+#include "runtime/cpu/pieces.h"
+#include "runtime/cpu/simd/functions.h"
+#include "runtime/cpu/simd/moves.h"
 #include "runtime/cpu/walk.h"
 #include "runtime/math/attributes.h"
 #include "runtime/math/function.h"
@@ -14,193 +15,150 @@
 namespace memplan::cpu {
 namespace {
 
-constexpr int kMaxArity = 3;
-
-template <typename T>
-using Loop = void (*)(const T* a, const T* b, const T* c, int64_t count, T* y);
-
-// y may be any of the arguments, but overlaps none otherwise.
-template <Function F, typename T>
-void PlainLoop(const T* a, const T* b, const T* c, int64_t count, T* y) {
-  for (int64_t i = 0; i < count; ++i) y[i] = math::Apply<F>(a[i], b[i], c[i]);
-}
-
-template <Function F>
-MEMPLAN_VECTORISED void VectorLoop(const float* a, const float* b,
-                                   const float* c, int64_t count, float* y) {
-#pragma omp simd
-  for (int64_t i = 0; i < count; ++i) y[i] = math::Apply<F>(a[i], b[i], c[i]);
-}
-
-template <typename T, size_t... F>
-constexpr std::array<Loop<T>, sizeof...(F)> Loops(std::index_sequence<F...>) {
-  if constexpr (std::is_same_v<T, float>) {
-    return {&VectorLoop<static_cast<Function>(F)>...};
-  } else {
-    return {&PlainLoop<static_cast<Function>(F), T>...};
-  }
-}
-
-template <int Exponent, typename T>
-MEMPLAN_VECTORISED void PowerLoop(const T* a, const T*, const T*, int64_t count,
-                                  T* y) {
-#pragma omp simd
-  for (int64_t i = 0; i < count; ++i) {
-    y[i] = Exponent == 2 ? a[i] * a[i] : a[i] * a[i] * a[i];
-  }
-}
-
-// ONNX keeps even a constant exponent in a tensor. Each element's bits depend
-// on its own exponent alone, however the work is cut.
-void AnyPowerLoop(const float* a, const float* b, const float*, int64_t count,
-                  float* y) {
-  for (int64_t i = 0; i < count; ++i) {
-    const float square = a[i] * a[i];
-    y[i] = b[i] == 2   ? square
-           : b[i] == 3 ? square * a[i]
-                       : math::Apply<Function::kPow>(a[i], b[i], b[i]);
-  }
-}
-
-template <typename T>
-void PassOn(const T* a, const T*, const T*, int64_t count, T* y) {
-  std::memmove(y, a, count * sizeof(T));
-}
-
-template <typename T>
-Loop<T> ChooseLoop(Function function, [[maybe_unused]] int power) {
-  if constexpr (std::is_same_v<T, float>) {
-    if (power != 0) return power == 2 ? &PowerLoop<2, T> : &PowerLoop<3, T>;
-    if (function == Function::kPow) return &AnyPowerLoop;
-  }
-  static constexpr auto kLoops = Loops<T>(
-      std::make_index_sequence<static_cast<size_t>(Function::MAX) + 1>());
-  return kLoops[static_cast<size_t>(function)];
-}
-
-// As a chain of one link, it would take half as long again on short rows.
-template <typename T>
-void ElementwiseIn(const Call& call, Context& context) {
-  const auto arity = static_cast<int>(Arity(call.attributes->function()));
-  const Loop<T> loop = ChooseLoop<T>(call.attributes->function(),
-                                     math::OnlyOperationOf(call).power);
-  const TensorRef& y = call.operands.back();
-
-  std::array<const fb::Literal*, kMaxArity> literals{};
-  for (const fb::Literal& literal : AsSpan(call.attributes->literals())) {
-    literals[literal.slot()] = &literal;
-  }
-  Walkers<1 + kMaxArity> tensors{&y};
-  for (int slot = 0, next = 0; slot < arity; ++slot) {
-    if (literals[slot] == nullptr) tensors[1 + slot] = &call.operands[next++];
-  }
-  const auto space = MemoryOrderSpace<1 + kMaxArity>(tensors);
-
-  context.ParallelFor(space.count, 1, [&](int64_t begin, int64_t end, int) {
-    alignas(64) T blocks[kMaxArity][kBlock];
-    alignas(64) T results[kBlock];
-    std::array<const T*, kMaxArity> arguments{blocks[0], blocks[1], blocks[2]};
-    for (int slot = 0; slot < arity; ++slot) {
-      if (literals[slot] == nullptr) continue;
-      std::fill_n(blocks[slot], std::min(kBlock, end - begin),
-                  math::ValueOf<T>(*literals[slot]));
+template <typename T, T (*Formula)(T, T, T)>
+void PlainLoop(const Source<T>* arguments, Size size, Sink<T> y) {
+  for (int64_t row = 0; row < size.rows; ++row) {
+    for (int64_t i = 0; i < size.columns; ++i) {
+      const auto at = [&](const Source<T>& x) {
+        return x.data[row * x.pitch + i * x.stride];
+      };
+      y.data[row * y.pitch + i] =
+          Formula(at(arguments[0]), at(arguments[1]), at(arguments[2]));
     }
-    ForEachRun(space, {}, begin, end, [&](const auto& run) {
-      for (int slot = 0; slot < kMaxArity; ++slot) {
-        if (slot >= arity) {
-          arguments[slot] = arguments[0];
-        } else if (const TensorRef* x = tensors[1 + slot]) {
-          arguments[slot] = Read(run.In(*x, 1 + slot), run.count, blocks[slot]);
-        }
-      }
-      const Row row = run.In(y, 0);
-      T* staged = Staging(row, results);
-      loop(arguments[0], arguments[1], arguments[2], run.count, staged);
-      Store(staged, run.count, row);
-    });
-  });
+  }
 }
 
-// Runs each link over a block that stays in the first-level cache. Only the
+template <typename T>
+T First(T a, T, T) {
+  return a;
+}
+
+template <typename T, size_t F>
+constexpr Loop<T> PlainLoopOf() {
+  constexpr auto kFunction = static_cast<Function>(F);
+  if constexpr (std::is_same_v<T, float> ? HasVectorLoop(kFunction)
+                : std::is_integral_v<T>  ? !TakesIntegers(kFunction)
+                                         : !TakesFloats(kFunction)) {
+    return nullptr;
+  } else {
+    return &PlainLoop<T, math::Apply<kFunction, T>>;
+  }
+}
+
+template <typename T>
+Loop<T> LoopOf(const math::Operation& link) {
+  if constexpr (std::is_same_v<T, float>) {
+    if (link.cast) {
+      return [](const Source<T>* x, Size size, Sink<T> y) {
+        Moves().copy(*x, size, y);
+      };
+    }
+    if (HasVectorLoop(link.function)) return VectorLoop(link.function);
+  }
+  static constexpr auto kLoops = []<size_t... F>(std::index_sequence<F...>) {
+    return std::array{PlainLoopOf<T, F>()...};
+  }(std::make_index_sequence<kFunctionCount>());
+  return link.cast ? &PlainLoop<T, First<T>>
+                   : kLoops[static_cast<size_t>(link.function)];
+}
+
+// Runs each link over a piece that stays in the first-level cache. Only the
 // last link writes y, so y may be any input.
 template <typename T>
 class ChainRunner {
  public:
   explicit ChainRunner(const Call& call)
-      : inputs_(call.operands.first(call.operands.size() - 1)),
-        y_(call.operands.back()),
-        literals_(AsSpan(call.attributes->literals())),
-        links_(call.attributes->links()->size()) {
+      : inputs_(call.operands.size() - 1), links_(math::LinkCount(call)) {
+    for (const fb::Literal& literal : AsSpan(call.attributes->literals())) {
+      literals_[literal_count_++] = math::ValueOf<T>(literal);
+    }
     for (size_t i = 0; i < links_; ++i) {
-      const math::Operation& link = operations_[i] = math::OperationOf(call, i);
-      loops_[i] =
-          link.cast ? &PassOn<T> : ChooseLoop<T>(link.function, link.power);
+      const math::Operation link = math::OperationOf(call, i);
+      const auto [a, b, c] = link.arguments;
+      steps_[i] = {LoopOf<T>(link), {a, b, c}, link.rounds, link.dtype};
     }
   }
 
-  // On the calling thread if there is no context.
-  void RunAll(Context* context) const {
-    Walkers<kWalkers> tensors{&y_};
-    for (size_t i = 0; i < inputs_.size(); ++i) tensors[1 + i] = &inputs_[i];
-    const auto space = MemoryOrderSpace<kWalkers>(tensors);
-    const auto body = [&](int64_t begin, int64_t end, int) {
-      alignas(64) T blocks[kValues][kLength];
-      for (size_t i = 0; i < literals_.size(); ++i) {
-        std::fill_n(blocks[inputs_.size() + i], std::min(kLength, end - begin),
-                    math::ValueOf<T>(literals_[i]));
-      }
-      ForEachRun(space, {}, begin, end, [&](Run<kWalkers> run) {
-        for (int64_t left = run.count; left > 0; left -= run.count) {
-          run.count = std::min(left, kLength);
-          Evaluate(run, blocks);
-          run.offsets.Advance(run.strides, run.count);
-        }
-      });
-    };
-    if (context == nullptr) return body(0, space.count, 0);
-    context->ParallelFor(space.count, 1, body);
+  // The most elements that a piece may have. Each input and link has a block.
+  int64_t most() const {
+    const auto blocks = static_cast<uint32_t>(inputs_ + links_);
+    return std::min<int64_t>(kRoom / blocks / 16 * 16, kLongest);
+  }
+
+  // Whether sheets of T need no blocks, so that a piece may have any size.
+  bool IsDirect() const { return links_ == 1 && !steps_[0].rounds; }
+
+  // sheet_of(0) is y, and the inputs follow.
+  template <typename Sheets>
+  void Evaluate(Size size, const Sheets& sheet_of) const {
+    alignas(64) T blocks[kRoom];
+    const int64_t length = RoundUp(std::min(size.count(), kLongest), 16);
+    T* block = blocks;
+    Source<T> values[kMaxChainInputs + kMaxChainLiterals + kMaxChainLinks];
+    Source<T>* next = values;
+    for (size_t i = 0; i < inputs_; ++i, block += length) {
+      *next++ = Read(sheet_of(1 + i), size, block);
+    }
+    for (size_t i = 0; i < literal_count_; ++i) *next++ = {&literals_[i], 0, 0};
+    const Sheet y = sheet_of(0);
+    for (size_t i = 0; i < links_; ++i, block += length) {
+      const Step& step = steps_[i];
+      const Sink<T> results = i + 1 == links_ && !step.rounds
+                                  ? Staging(y, size, block)
+                                  : Sink<T>{block, size.columns};
+      const Source<T> arguments[] = {values[step.arguments[0]],
+                                     values[step.arguments[1]],
+                                     values[step.arguments[2]]};
+      const auto joins = [&](const Source<T>& x) {
+        return x.pitch == x.stride * size.columns;
+      };
+      const bool one_row = results.pitch == size.columns &&
+                           std::ranges::all_of(arguments, joins);
+      step.loop(arguments, one_row ? Size{1, size.count()} : size, results);
+      if (step.rounds) RoundTo(step.dtype, size.count(), block);
+      *next++ = results.AsSource();
+    }
+    Store(next[-1].data, size, y);
   }
 
  private:
-  static constexpr int kWalkers = 1 + kMaxChainInputs;
-  static constexpr size_t kValues =
-      kMaxChainInputs + kMaxChainLiterals + kMaxChainLinks;
-  static constexpr int64_t kLength = 2048 / sizeof(T);
+  static constexpr uint32_t kRoom = 32768 / sizeof(T);
+  static constexpr int64_t kLongest = kRoom / 4;
+
+  struct Step {
+    Loop<T> loop;
+    uint8_t arguments[3];
+    bool rounds;
+    DType dtype;
+  };
 
   static void RoundTo(DType dtype, int64_t count, T* values) {
-    alignas(64) std::byte stored[kLength * sizeof(int64_t)];
+    alignas(64) std::byte stored[kLongest * sizeof(int64_t)];
     Store(values, count, {stored, dtype, 1});
     Load({stored, dtype, 1}, count, values);
   }
 
-  void Evaluate(const Run<kWalkers>& run, T (*blocks)[kLength]) const {
-    std::array<const T*, kValues> values;
-    int next = 0;
-    for (const TensorRef& x : inputs_) {
-      values[next] = Read(run.In(x, 1 + next), run.count, blocks[next]);
-      ++next;
-    }
-    for (size_t i = 0; i < literals_.size(); ++i, ++next)
-      values[next] = blocks[next];
-    const Row row = run.In(y_, 0);
-    for (size_t i = 0; i < links_; ++i, ++next) {
-      const math::Operation& link = operations_[i];
-      T* results = i + 1 == links_ ? Staging(row, blocks[next]) : blocks[next];
-      const auto [a, b, c] = link.arguments;
-      loops_[i](values[a], values[b], values[c], run.count, results);
-      if (link.rounds) RoundTo(link.dtype, run.count, results);
-      values[next] = results;
-    }
-    Store(values[next - 1], run.count, row);
-  }
-
-  std::span<const TensorRef> inputs_;
-  const TensorRef& y_;
-  std::span<const fb::Literal> literals_;
+  size_t inputs_;
   size_t links_;
-  std::array<math::Operation, kMaxChainLinks> operations_;
-  std::array<Loop<T>, kMaxChainLinks> loops_{};
+  size_t literal_count_ = 0;
+  T literals_[kMaxChainLiterals];
+  Step steps_[kMaxChainLinks];
 };
+
+template <typename T>
+void ChainIn(const Call& call, Context& context) {
+  constexpr int kWalkers = 1 + kMaxChainInputs;
+  Walkers<kWalkers> tensors{&call.operands.back()};
+  for (size_t i = 1; i < call.operands.size(); ++i) {
+    tensors[i] = &call.operands[i - 1];
+  }
+  const ChainRunner<T> chain(call);
+  Pieces<kWalkers>(tensors, chain.most())
+      .ParallelForEach(context, [&](const Piece<kWalkers>& piece) {
+        chain.Evaluate(piece.size,
+                       [&](int i) { return piece.In(*tensors[i], i); });
+      });
+}
 
 template <typename T>
 void FillIn(const Call& call, Context& context) {
@@ -213,6 +171,11 @@ void FillIn(const Call& call, Context& context) {
       counts ? SpaceOf<1>({&y}, 0, y.rank()) : MemoryOrderSpace<1>({&y});
   ParallelForEachRun(context, space, [&](const Run<1>& run) {
     T block[kBlock];
+    if (!counts && y.dtype == DType::kF32 && run.strides[0] == 1) {
+      const auto value = static_cast<float>(first);
+      return Moves().copy({&value, 0, 0}, {1, run.count},
+                          {run.In(y, 0).AsArray<float>(), 0});
+    }
     for (int64_t i = 0; i < run.count; ++i) {
       const auto index = static_cast<T>(run.index + i);
       block[i] = counts ? math::Add(first, math::Mul(index, step)) : first;
@@ -226,17 +189,18 @@ void FillIn(const Call& call, Context& context) {
 Status Copy(const Call& call, Context& context) {
   const TensorRef& x = call.operands[CopyOp::kX];
   const TensorRef& y = call.operands[CopyOp::kY];
-  const auto space = MemoryOrderSpace<2>({&y, &x});
-  ParallelForEachRun(context, space, [&](const Run<2>& run) {
-    const Row from = run.In(x, 1);
-    const Row to = run.In(y, 0);
-    if (x.dtype == y.dtype) return CopyRow(from, run.count, to);
+  const bool casts = x.dtype != y.dtype;
+  const Pieces<2> pieces({&y, &x}, casts ? kBlock : 4 * kBlock);
+  pieces.ParallelForEach(context, [&](const Piece<2>& piece) {
+    const Sheet from = piece.In(x, 1);
+    const Sheet to = piece.In(y, 0);
+    if (!casts) return CopySheet(from, piece.size, to);
     VisitWidened(x.dtype, [&](auto zero) {
       // Always through the block: in place, x and y are the same bytes as
       // different types.
       alignas(64) decltype(zero) block[kBlock];
-      Load(from, run.count, block);
-      Store(block, run.count, to);
+      Load(from, piece.size, block);
+      Store(block, piece.size, to);
     });
   });
   return {};
@@ -252,27 +216,36 @@ Status Fill(const Call& call, Context& context) {
 }
 
 Status Elementwise(const Call& call, Context& context) {
-  VisitWidened(call.attributes->compute(), [&](auto zero) {
-    ElementwiseIn<decltype(zero)>(call, context);
-  });
-  return {};
+  return Chain(call, context);
 }
 
 Status Chain(const Call& call, Context& context) {
-  VisitWidened(call.attributes->compute(), [&](auto zero) {
-    ChainRunner<decltype(zero)>(call).RunAll(&context);
-  });
+  VisitWidened(call.attributes->compute(),
+               [&](auto zero) { ChainIn<decltype(zero)>(call, context); });
   return {};
 }
 
 void Activate(const Call& product, float* values, int64_t rows, int64_t columns,
               int64_t pitch) {
-  const std::array shape = {rows, columns};
-  const std::array<int64_t, 2> strides = {pitch, 1};
-  const math::ActivationCall activation(
-      product,
-      {{{DType::kF32, shape, strides}}, reinterpret_cast<std::byte*>(values)});
-  ChainRunner<float>(activation.call()).RunAll(nullptr);
+  // Only its type is read.
+  const math::ActivationCall activation(product, {{{DType::kF32}}});
+  const ChainRunner<float> chain(activation.call());
+  const auto evaluate = [&](int64_t row, int64_t column, Size size) {
+    const Sheet sheet{
+        {reinterpret_cast<std::byte*>(values + row * pitch + column)}, pitch};
+    chain.Evaluate(size, [&](int) { return sheet; });
+  };
+  if (rows * columns == 0) return;
+  if (chain.IsDirect()) return evaluate(0, 0, {rows, columns});
+  const int64_t width = std::min(columns, chain.most());
+  const int64_t height = chain.most() / width;
+  for (int64_t row = 0; row < rows; row += height) {
+    for (int64_t column = 0; column < columns; column += width) {
+      evaluate(
+          row, column,
+          {std::min(height, rows - row), std::min(width, columns - column)});
+    }
+  }
 }
 
 }  // namespace memplan::cpu

@@ -1,45 +1,47 @@
-// Vectorised passes over arrays, shared by reductions, norms and attention.
+// Passes over lines and arrays, shared by reductions, norms and attention. They
+// are vectorised for float and double.
 #pragma once
 
 #include <cstdint>
 #include <type_traits>
 
-#include "runtime/cpu/vectorised.h"
+#include "runtime/cpu/simd/passes.h"
 #include "runtime/cpu/walk.h"
 #include "runtime/math/reduction.h"
 
 namespace memplan::cpu {
 
-// Reduces x[i] - center. Element i goes to lane i % kLanes wherever the array
-// lies, so rounding depends on neither its address nor the vector width.
-template <Reduction R, typename T>
-MEMPLAN_VECTORISED static T Fold(const T* x, int64_t count, T center = 0) {
-  using Reducer = math::Reducer<R, T>;
-  constexpr int kLanes = 16;
-  const auto add = [center](T total, T value) {
-    return Reducer::Combine(total,
-                            Reducer::Map(math::Add(value, math::Neg(center))));
-  };
-  T total = Reducer::Identity();
-  int64_t i = 0;
-  if (count >= kLanes) {
-    T lanes[kLanes];
-    for (T& lane : lanes) lane = total;
-    for (; i + kLanes <= count; i += kLanes) {
-#pragma omp simd
-      for (int j = 0; j < kLanes; ++j) lanes[j] = add(lanes[j], x[i + j]);
+// Reduces x[i] - center. Rounding does not depend on the array's address.
+template <Reduction R, typename Stored, typename T = Stored>
+T Fold(const Stored* x, int64_t count, T center = 0) {
+  if constexpr (std::is_floating_point_v<T> && HasVectorFold(R)) {
+    if constexpr (std::is_same_v<T, Stored>) {
+      return PassesOf<T>().folds.template Of<R>()(x, count, center);
+    } else {
+      return FloatPasses().wide_folds.Of<R>()(x, count, center);
     }
-#pragma GCC unroll 4
-    for (int width = kLanes / 2; width > 0; width /= 2) {
-#pragma omp simd
-      for (int j = 0; j < width; ++j) {
-        lanes[j] = Reducer::Combine(lanes[j], lanes[j + width]);
-      }
+  } else {
+    using Reducer = math::Reducer<R, T>;
+    T total = Reducer::Identity();
+    for (int64_t i = 0; i < count; ++i) {
+      total = Reducer::Combine(
+          total, Reducer::Map(math::Add<T>(x[i], math::Neg(center))));
     }
-    total = lanes[0];
+    return total;
   }
-  for (; i < count; ++i) total = add(total, x[i]);
-  return total;
+}
+
+// The same in T, over a row of any type and at most kBlock elements.
+template <Reduction R, typename T>
+T FoldRow(Row row, int64_t count, T center = 0) {
+  if constexpr (std::is_same_v<T, double>) {
+    if (IsFloat(row.dtype) && row.dtype != DType::kF64) {
+      alignas(64) float block[kBlock];
+      return Fold<R>(Read(row, count, block), count, center);
+    }
+  }
+  alignas(64) T block[kBlock];
+  return Fold<R>(Read(row, count, block), count, center);
 }
 
 // The same over the first walker of `line`. Blocks are computed in T and
@@ -51,11 +53,17 @@ auto FoldLine(const TensorRef& x, const IndexSpace<N>& line,
   using Reducer = math::Reducer<R, Total>;
   Total total = Reducer::Identity();
   ForEachRun(line, base, [&](const Run<N>& run) {
-    alignas(64) T block[kBlock];
-    const T* values = Read(run.In(x, 0), run.count, block);
-    total = Reducer::Combine(total, Fold<R>(values, run.count, center));
+    total =
+        Reducer::Combine(total, FoldRow<R>(run.In(x, 0), run.count, center));
   });
   return total;
+}
+
+template <typename T, int N>
+double MeanOf(const TensorRef& x, const IndexSpace<N>& line,
+              const Offsets<N>& base) {
+  return FoldLine<Reduction::kSum, T>(x, line, base) /
+         static_cast<double>(line.count);
 }
 
 using math::Moments;
@@ -65,46 +73,39 @@ using math::Moments;
 template <typename T, int N>
 Moments MomentsOf(const TensorRef& x, const IndexSpace<N>& line,
                   const Offsets<N>& base, bool centered) {
-  const double mean = centered ? FoldLine<Reduction::kSum, T>(x, line, base) /
-                                     static_cast<double>(line.count)
-                               : 0;
+  const double mean = centered ? MeanOf<T>(x, line, base) : 0;
   return {mean,
           FoldLine<Reduction::kNorm2>(x, line, base, static_cast<T>(mean))};
 }
 
 // y = exp(x - shift); returns the sum of y, which may be x.
 template <typename T>
-MEMPLAN_VECTORISED static T ExpAndSum(const T* x, int64_t count, T shift,
-                                      T* y) {
-#pragma omp simd
-  for (int64_t i = 0; i < count; ++i) y[i] = math::Exp(x[i] - shift);
-  return Fold<Reduction::kSum>(y, count);
+T ExpAndSum(const T* x, int64_t count, T shift, T* y) {
+  return PassesOf<T>().exp_and_sum(x, count, shift, y);
 }
 
 // y = (x - center) * scale + shift. y may be x.
 template <typename T>
-MEMPLAN_VECTORISED static void Affine(const T* x, int64_t count, T center,
-                                      T scale, T shift, T* y) {
-#pragma omp simd
-  for (int64_t i = 0; i < count; ++i) y[i] = (x[i] - center) * scale + shift;
+void Affine(const T* x, int64_t count, T center, T scale, T shift, T* y) {
+  PassesOf<T>().affine(x, count, center, scale, shift, y);
 }
 
 // y = alpha * y + beta * x.
 template <typename T>
-MEMPLAN_VECTORISED static void Blend(T alpha, T* y, T beta, const T* x,
-                                     int64_t count) {
-#pragma omp simd
-  for (int64_t i = 0; i < count; ++i) {
-    y[i] = math::Add(math::Mul(alpha, y[i]), math::Mul(beta, x[i]));
+void Blend(T alpha, T* y, T beta, const T* x, int64_t count) {
+  if constexpr (std::is_integral_v<T>) {
+    for (int64_t i = 0; i < count; ++i) {
+      y[i] = math::Add(math::Mul(alpha, y[i]), math::Mul(beta, x[i]));
+    }
+  } else {
+    PassesOf<T>().blend(alpha, y, beta, x, count);
   }
 }
 
 // y = a * b. y may be either.
 template <typename T>
-MEMPLAN_VECTORISED static void Multiply(const T* a, const T* b, int64_t count,
-                                        T* y) {
-#pragma omp simd
-  for (int64_t i = 0; i < count; ++i) y[i] = a[i] * b[i];
+void Multiply(const T* a, const T* b, int64_t count, T* y) {
+  PassesOf<T>().normalise(a, count, 0, 1, b, nullptr, y);
 }
 
 // The sum of products of at most kBlock elements.
@@ -117,9 +118,13 @@ T Dot(Row a, Row b, int64_t count) {
 }
 
 template <typename T>
-MEMPLAN_VECTORISED static void Scale(T* y, int64_t count, T factor) {
-#pragma omp simd
-  for (int64_t i = 0; i < count; ++i) y[i] = math::Mul(y[i], factor);
+void Scale(T* y, int64_t count, T factor) {
+  if constexpr (std::is_integral_v<T>) {
+    Blend<T>(factor, y, 0, y, count);
+  } else {
+    // Adding -0 changes nothing, not even the sign of a zero.
+    Affine<T>(y, count, 0, factor, -0.0, y);
+  }
 }
 
 }  // namespace memplan::cpu

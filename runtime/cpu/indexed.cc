@@ -1,8 +1,11 @@
 // kGather, kScatter and kCacheWrite.
 
 #include <atomic>
+#include <cstring>
+#include <type_traits>
 
 #include "runtime/cpu/kernels.h"
+#include "runtime/cpu/pieces.h"
 #include "runtime/cpu/walk.h"
 #include "runtime/math/cache_write.h"
 #include "runtime/math/function.h"
@@ -34,6 +37,19 @@ class Lookup {
 
   int64_t count() const { return space_.count; }
 
+  // Copies from the table to the values. Passes over those with a bad index,
+  // and then returns false.
+  bool Gather(Context& context) const {
+    std::atomic<bool> valid = true;
+    const Pieces<kWalkers> pieces(space_, kLongest, kBlock);
+    pieces.ParallelForEach(context, [&](const Piece<kWalkers>& piece) {
+      if (!(whole_runs_ ? GatherRows(piece) : GatherElements(piece))) {
+        valid = false;
+      }
+    });
+    return valid;
+  }
+
   // Calls visit(values, table, count) with matching rows, for values [begin,
   // end). Passes over those with a bad index, and then returns false.
   template <typename Visitor>
@@ -59,6 +75,75 @@ class Lookup {
   // The values, the table, and an index for each axis that a table can have.
   static constexpr int kFirstIndex = 2;
   static constexpr int kWalkers = kFirstIndex + kMaxRank;
+
+  static constexpr int64_t kLongest = 8 * kBlock;
+
+  bool GatherRows(const Piece<kWalkers>& piece) const {
+    const Sheet y = piece.In(values_, 0);
+    const Run<kWalkers> down{0, piece.size.rows, piece.offsets, piece.pitches};
+    bool valid = true;
+    for (int64_t row = 0; row < down.count; ++row) {
+      if (const auto offset = TableOffset(down, row)) {
+        CopyRow(RowOf(table_, *offset, piece.strides[1]), piece.size.columns,
+                y[row]);
+      } else {
+        valid = false;
+      }
+    }
+    return valid;
+  }
+
+  // An index that is the same in every row is resolved once, and one that is
+  // the same all along a row once for each. Those of a resize are all so.
+  bool GatherElements(const Piece<kWalkers>& piece) const {
+    const auto [rows, columns] = piece.size;
+    bool separable = true;
+    for (int walker = kFirstIndex; walker < kWalkers; ++walker) {
+      separable &= piece.pitches[walker] == 0 || piece.strides[walker] == 0;
+    }
+    const Run<kWalkers> down{0, rows, piece.offsets, piece.pitches};
+    Run<kWalkers> across{0, columns, piece.offsets, piece.strides};
+    const Sheet y = piece.In(values_, 0);
+    // From the first element of a row in the table.
+    int64_t places[kBlock];
+    bool known = false;
+    bool valid = true;
+    for (int64_t row = 0; row < rows; ++row) {
+      const auto first = TableOffset(down, row);
+      if (known && first) {
+        Pick(RowOf(table_, *first, 1), places, columns, y[row]);
+        continue;
+      }
+      across.offsets = piece.offsets;
+      across.offsets.Advance(piece.pitches, row);
+      const Row to = y[row];
+      bool whole = true;
+      for (int64_t i = 0; i < columns; ++i) {
+        const auto offset = TableOffset(across, i);
+        whole = whole && offset;
+        if (whole) places[i] = *offset - *first;
+        if (offset) {
+          CopyRow(RowOf(table_, *offset, 1), 1, Sheet{to, to.stride}[i]);
+        }
+      }
+      valid = valid && whole;
+      known = separable && whole;
+    }
+    return valid;
+  }
+
+  static void Pick(Row from, const int64_t* places, int64_t count, Row to) {
+    const auto pick = [&](auto bytes) {
+      for (int64_t i = 0; i < count; ++i) {
+        std::memcpy(to.data + i * to.stride * bytes,
+                    from.data + places[i] * bytes, bytes);
+      }
+    };
+    const int64_t bytes = ElementBytes(from.dtype);
+    if (bytes == 4) return pick(std::integral_constant<int64_t, 4>());
+    if (bytes == 2) return pick(std::integral_constant<int64_t, 2>());
+    pick(bytes);
+  }
 
   std::optional<int64_t> TableOffset(const Run<kWalkers>& run,
                                      int64_t i) const {
@@ -106,14 +191,7 @@ void AddRow(Row from, int64_t count, Row to) {
 
 Status Gather(const Call& call, Context& context) {
   const Lookup lookup(call, call.operands.back(), call.operands.front());
-  std::atomic<bool> valid = true;
-  context.ParallelFor(lookup.count(), 1, [&](int64_t begin, int64_t end, int) {
-    const auto copy = [](Row y, Row table, int64_t count) {
-      CopyRow(table, count, y);
-    };
-    if (!lookup.ForEachPair(begin, end, copy)) valid = false;
-  });
-  return valid ? Status{} : kBadIndex;
+  return lookup.Gather(context) ? Status{} : kBadIndex;
 }
 
 // On one thread, so that values with one destination meet in a fixed order.

@@ -7,6 +7,7 @@
 
 #include "runtime/cpu/fold.h"
 #include "runtime/cpu/kernels.h"
+#include "runtime/cpu/pieces.h"
 #include "runtime/cpu/walk.h"
 #include "runtime/math/attributes.h"
 
@@ -18,41 +19,53 @@ void StoreIfPresent(const TensorRef& tensor, int64_t offset, double value) {
 }
 
 template <typename T>
-void SoftmaxLine(const Call& call, const IndexSpace<2>& line,
-                 const Offsets<2>& base) {
+void SoftmaxIn(const Call& call, Context& context) {
   const TensorRef& x = call.operands[SoftmaxOp::kX];
   const TensorRef& y = call.operands[SoftmaxOp::kY];
+  const auto lines = math::LinesOf<2>(call, 1);
+  const auto& line = lines.inner;
   const bool log = call.attributes->log();
-  alignas(64) T block[kBlock];
-  const auto peak = static_cast<T>(FoldLine<Reduction::kMax, T>(x, line, base));
-  if (call.attributes->safe() && peak == -std::numeric_limits<T>::infinity()) {
-    std::fill_n(block, std::min(kBlock, line.count), 0);
-    ForEachRun(line, base, [&](const Run<2>& run) {
-      Store(block, run.count, run.In(y, 1));
-    });
-    return;
-  }
+  const bool safe = call.attributes->safe();
   // y keeps the exponentials for the last pass, unless it would round them.
   const bool keeps = !log && y.dtype == math::kDTypeOf<T>;
-  double sum = 0;
-  ForEachRun(line, base, [&](const Run<2>& run) {
-    T* powers = keeps ? Staging(run.In(y, 1), block) : block;
-    sum += ExpAndSum(Read(run.In(x, 0), run.count, block), run.count, peak,
-                     powers);
-    if (keeps) Store(powers, run.count, run.In(y, 1));
-  });
-  ForEachRun(line, base, [&](const Run<2>& run) {
-    const Row row = run.In(y, 1);
-    const T* values = Read(keeps ? row : run.In(x, 0), run.count, block);
-    T* staged = Staging(row, block);
-    if (log) {
-      Affine<T>(values, run.count, peak, 1, -std::log(sum), staged);
-    } else {
-      if (!keeps) ExpAndSum(values, run.count, peak, staged);
-      Scale<T>(staged, run.count, 1 / sum);
-    }
-    Store(staged, run.count, row);
-  });
+  const Passes<T>& passes = PassesOf<T>();
+  struct State {
+    T peak;
+    double sum;
+  };
+
+  const auto find_peak = [&](const Offsets<2>& base, State& state) {
+    state = {static_cast<T>(FoldLine<Reduction::kMax, T>(x, line, base)), 0};
+  };
+  const auto find_sum = [&](const Offsets<2>& base, State& state) {
+    ForEachRun(line, base, [&](const Run<2>& run) {
+      alignas(64) T block[kBlock];
+      T* powers = keeps ? Staging(run.In(y, 1), block) : block;
+      state.sum += passes.exp_and_sum(Read(run.In(x, 0), run.count, block),
+                                      run.count, state.peak, powers);
+      if (keeps && powers == block) Store(powers, run.count, run.In(y, 1));
+    });
+  };
+  const auto write = [&](const Offsets<2>& base, const State& state) {
+    ForEachRun(line, base, [&](const Run<2>& run) {
+      alignas(64) T block[kBlock];
+      const Row row = run.In(y, 1);
+      const T* values = Read(keeps ? row : run.In(x, 0), run.count, block);
+      T* staged = Staging(row, block);
+      if (safe && state.peak == -std::numeric_limits<T>::infinity()) {
+        std::fill_n(staged, run.count, 0);
+      } else if (log) {
+        passes.affine(values, run.count, state.peak, 1, -std::log(state.sum),
+                      staged);
+      } else {
+        if (!keeps) passes.exp_and_sum(values, run.count, state.peak, staged);
+        passes.affine(staged, run.count, 0, 1 / state.sum, 0, staged);
+      }
+      if (staged == block) Store(staged, run.count, row);
+    });
+  };
+  ParallelForEachLineInStages<State>(context, lines.outer, line.count,
+                                     find_peak, find_sum, write);
 }
 
 template <typename T>
@@ -61,30 +74,41 @@ void NormIn(const Call& call, Context& context) {
   const auto o = call.operands;
   const auto lines = math::LinesOf<kCount>(call, call.attributes->axes());
   const auto& line = lines.inner;
+  const bool centered = call.attributes->centered();
+  const Passes<T>& passes = PassesOf<T>();
+  struct State {
+    double mean;
+    double rstd;
+  };
 
-  const auto normalise = [&](const Offsets<kCount>& base) {
-    const Moments moments =
-        MomentsOf<T>(o[kX], line, base, call.attributes->centered());
-    const double rstd = math::ReciprocalDeviation(
-        math::Variance(moments.squares, line.count, 0), call);
-    StoreIfPresent(o[kMean], base[kMean], moments.mean);
-    StoreIfPresent(o[kRstd], base[kRstd], rstd);
+  const auto find_mean = [&](const Offsets<kCount>& base, State& state) {
+    state.mean = centered ? MeanOf<T>(o[kX], line, base) : 0;
+  };
+  const auto find_rstd = [&](const Offsets<kCount>& base, State& state) {
+    const double squares = FoldLine<Reduction::kNorm2>(
+        o[kX], line, base, static_cast<T>(state.mean));
+    state.rstd =
+        math::ReciprocalDeviation(math::Variance(squares, line.count, 0), call);
+  };
+  const auto write = [&](const Offsets<kCount>& base, const State& state) {
+    StoreIfPresent(o[kMean], base[kMean], state.mean);
+    StoreIfPresent(o[kRstd], base[kRstd], state.rstd);
     ForEachRun(line, base, [&](const Run<kCount>& run) {
-      alignas(64) T block[kBlock];
-      alignas(64) T results[kBlock];
-      const auto read = [&](int i) {
-        return Read(run.In(o[i], i), run.count, block);
+      alignas(64) T blocks[3][kBlock];
+      const auto read = [&](int i, T* block) {
+        return o[i].present() ? Read(run.In(o[i], i), run.count, block)
+                              : nullptr;
       };
       const Row row = run.In(o[kY], kY);
-      // Not staged in y, which in place may also be the weight or the bias.
-      Affine<T>(read(kX), run.count, moments.mean, rstd, 0, results);
-      if (o[kWeight].present())
-        Multiply(results, read(kWeight), run.count, results);
-      if (o[kBias].present()) Blend<T>(1, results, 1, read(kBias), run.count);
-      Store(results, run.count, row);
+      T* staged = Staging(row, blocks[0]);
+      passes.normalise(read(kX, blocks[0]), run.count, state.mean, state.rstd,
+                       read(kWeight, blocks[1]), read(kBias, blocks[2]),
+                       staged);
+      if (staged == blocks[0]) Store(staged, run.count, row);
     });
   };
-  ParallelForEachLine(context, lines.outer, line.count, normalise);
+  ParallelForEachLineInStages<State>(context, lines.outer, line.count,
+                                     find_mean, find_rstd, write);
 }
 
 // Takes up to kBlock channels at a time, so that their factors fit the stack
@@ -166,22 +190,19 @@ class BatchNormaliser {
     TensorRef channels = x;
     channels.strides = std::span(kChannelStrides).first(x.rank());
 
-    const auto space = MemoryOrderSpace<3>({&y, &x, &channels});
-    ParallelForEachRun(context, space, [&](const Run<3>& run) {
-      alignas(64) T block[kBlock];
-      const T* values = Read(run.In(x, 1), run.count, block);
-      T* staged = Staging(run.In(y, 0), block);
-      const int64_t c = run.offsets[2];
-      if (run.strides[2] == 0) {
-        Affine(values, run.count, center_[c], scale_[c], shift_[c], staged);
-      } else {
-#pragma omp simd
-        for (int64_t i = 0; i < run.count; ++i) {
-          staged[i] =
-              (values[i] - center_[c + i]) * scale_[c + i] + shift_[c + i];
-        }
-      }
-      Store(staged, run.count, run.In(y, 0));
+    const Pieces<3> pieces({&y, &x, &channels}, 2 * kBlock);
+    pieces.ParallelForEach(context, [&](const Piece<3>& piece) {
+      alignas(64) T blocks[2][2 * kBlock];
+      const auto factors = [&](const T* all) {
+        return Source<T>{all + piece.offsets[2], piece.pitches[2],
+                         piece.strides[2]};
+      };
+      const Source<T> arguments[] = {
+          Read(piece.In(x, 1), piece.size, blocks[0]), factors(center_),
+          factors(scale_), factors(shift_)};
+      const Sink<T> staged = Staging(piece.In(y, 0), piece.size, blocks[1]);
+      PassesOf<T>().affine_sheet(arguments, piece.size, staged);
+      Store(staged.data, piece.size, piece.In(y, 0));
     });
   }
 
@@ -197,12 +218,8 @@ class BatchNormaliser {
 }  // namespace
 
 Status Softmax(const Call& call, Context& context) {
-  const auto lines = math::LinesOf<2>(call, 1);
-  const auto softmax =
-      math::HasDoubles(call) ? SoftmaxLine<double> : SoftmaxLine<float>;
-  ParallelForEachLine(
-      context, lines.outer, lines.inner.count,
-      [&](const Offsets<2>& base) { softmax(call, lines.inner, base); });
+  VisitPrecision(call,
+                 [&](auto zero) { SoftmaxIn<decltype(zero)>(call, context); });
   return {};
 }
 

@@ -2,8 +2,8 @@
 
 #include <limits>
 
+#include "runtime/cpu/fold.h"
 #include "runtime/cpu/kernels.h"
-#include "runtime/cpu/vectorised.h"
 #include "runtime/cpu/walk.h"
 #include "runtime/math/image.h"
 #include "runtime/math/reduction.h"
@@ -17,13 +17,14 @@ using math::Progression;
 struct Patch {
   std::array<Progression, math::kSpatialAxes> inputs;
   std::array<int64_t, math::kSpatialAxes> divisors{};
-};
 
-template <typename T>
-MEMPLAN_VECTORISED void Raise(T* best, const T* x, int64_t count) {
-#pragma omp simd
-  for (int64_t i = 0; i < count; ++i) best[i] = math::Maximum(best[i], x[i]);
-}
+  // What an average's sum is divided by.
+  double Divisor() const {
+    double divisor = 1;
+    for (const int64_t taps : divisors) divisor *= static_cast<double>(taps);
+    return divisor;
+  }
+};
 
 template <typename Stored>
 class Pooler {
@@ -39,6 +40,9 @@ class Pooler {
         index_strides_(math::SpatialStridesOf(indices_)) {}
 
   void PoolAll(Context& context) const {
+    if (Stack::Holds(x_.dtype) && StrideOf(x_, 1) == 1 && !indices_.present()) {
+      return PoolAcrossChannels(context);
+    }
     ParallelForEachLine(context, SpaceOf<3>({&x_, &y_, &indices_}, 0, 2),
                         ElementCount(x_.shape.subspan(2)),
                         [&](const Offsets<3>& plane) { PoolPlane(plane); });
@@ -54,6 +58,57 @@ class Pooler {
     patch.divisors[axis] = pooling_ == Pooling::kAverage
                                ? window.PaddedTaps(place)
                                : patch.inputs[axis].count;
+  }
+
+  // For channels-last images. An item of work is some channels of a row of y.
+  void PoolAcrossChannels(Context& context) const {
+    const int64_t rows = x_.shape[0] * windows_[0].output * windows_[1].output;
+    // A global pool has only its channels to share among threads.
+    const int64_t width = std::min(x_.shape[1], rows < 8 ? 64 : kBlock);
+    const int64_t parts = DivideUp(x_.shape[1], width);
+    const double cost = static_cast<double>(ElementCount(x_.shape)) /
+                        static_cast<double>(rows * parts);
+    context.ParallelFor(
+        rows * parts, cost, [&](int64_t begin, int64_t end, int) {
+          for (int64_t i = begin; i < end; ++i) {
+            const int64_t first = i % parts * width;
+            PoolRow(i / parts, {first, std::min(first + width, x_.shape[1])});
+          }
+        });
+  }
+
+  void PoolRow(int64_t row, math::Interval channels) const {
+    const int64_t h = row % windows_[1].output;
+    const int64_t d = row / windows_[1].output % windows_[0].output;
+    const int64_t image = row / windows_[1].output / windows_[0].output;
+    const int64_t x_first = image * StrideOf(x_, 0) + channels.begin;
+    const int64_t y_stride = StrideOf(y_, 1);
+    const Sheet y{RowOf(y_,
+                        image * StrideOf(y_, 0) + channels.begin * y_stride +
+                            d * y_strides_[0] + h * y_strides_[1],
+                        y_stride),
+                  y_strides_[2]};
+    const bool sums = pooling_ != Pooling::kMax;
+    const auto fold = sums ? FloatPasses().sum_stack : FloatPasses().max_stack;
+    Stack stack{.dtype = x_.dtype, .width = channels.size()};
+    Patch patch;
+    Place(patch, 0, d);
+    Place(patch, 1, h);
+    for (int64_t w = 0; w < windows_[2].output; ++w) {
+      Place(patch, 2, w);
+      int64_t offset = x_first;
+      for (int axis = 0; axis < Stack::kAxes; ++axis) {
+        const auto [first, step, count] = patch.inputs[axis];
+        if (count > 0) offset += first * x_strides_[axis];
+        stack.counts[axis] = count;
+        stack.steps[axis] = count > 1 ? step * x_strides_[axis] : 0;
+      }
+      stack.data = x_.data + offset * static_cast<int64_t>(sizeof(Stored));
+      alignas(64) float block[kBlock];
+      float* staged = Staging(y[w], block);
+      fold(stack, sums ? 1 / std::max(patch.Divisor(), 1.0) : 1, staged);
+      if (staged == block) Store(staged, stack.width, y[w]);
+    }
   }
 
   void PoolPlane(const Offsets<3>& plane) const {
@@ -98,6 +153,7 @@ class Pooler {
   void MaximumOfRows(int64_t plane, const Patch& patch, Row y) const {
     const auto& [depths, heights, unused] = patch.inputs;
     const math::WindowAxis& width = windows_[2];
+    const auto raise = PassesOf<T>().raise;
     alignas(64) T columns[kBlock];
     alignas(64) T block[kBlock];
     alignas(64) T best[kBlock];
@@ -108,7 +164,7 @@ class Pooler {
         const int64_t offset =
             plane + (depths.first + i * depths.step) * x_strides_[0] +
             (heights.first + j * heights.step) * x_strides_[1];
-        Raise(columns,
+        raise(columns,
               Read(RowOf(x_, offset, x_strides_[2]), width.input, block),
               width.input);
       }
@@ -118,7 +174,7 @@ class Pooler {
       if (pairs.count == 0) continue;
       const Row row{reinterpret_cast<std::byte*>(columns + pairs.input),
                     math::kDTypeOf<T>, width.stride};
-      Raise(best + pairs.output, Read(row, pairs.count, block), pairs.count);
+      raise(best + pairs.output, Read(row, pairs.count, block), pairs.count);
     }
     Store(best, width.output, y);
   }
@@ -161,13 +217,29 @@ class Pooler {
     return first.value_or(0);
   }
 
+  // The plane's elements, if they are an array of T and the patch has them all.
+  // Otherwise 0.
+  int64_t WholePlaneCount(const Patch& patch) const {
+    int64_t count = std::is_same_v<Stored, T> ? 1 : 0;
+    for (int axis = math::kSpatialAxes - 1; axis >= 0; --axis) {
+      const int64_t extent = windows_[axis].input;
+      if (patch.inputs[axis].count != extent) return 0;
+      if (extent > 1 && x_strides_[axis] != count) return 0;
+      count *= extent;
+    }
+    return count;
+  }
+
   T Average(const Stored* x, const Patch& patch) const {
     double sum = 0;
-    ForEachInput(x, patch, [&](T value, int64_t) { sum += value; });
-    double divisor = 1;
-    for (const int64_t taps : patch.divisors) {
-      divisor *= static_cast<double>(taps);
+    if (const int64_t count = WholePlaneCount(patch); count > 0) {
+      if constexpr (std::is_same_v<Stored, T>) {
+        sum = Fold<Reduction::kSum>(x, count, 0.0);
+      }
+    } else {
+      ForEachInput(x, patch, [&](T value, int64_t) { sum += value; });
     }
+    const double divisor = patch.Divisor();
     return static_cast<T>(divisor == 0 ? 0 : sum / divisor);
   }
 

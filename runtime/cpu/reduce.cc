@@ -20,7 +20,7 @@ void ReduceLines(const Call& call, Context& context, const Reducer& reduce) {
   ParallelForEachLine(context, SpaceOf<2>({&x, &y}, 0, y.rank()), line.count,
                       [&](const Offsets<2>& at) {
                         const auto value = reduce(x, line, Offsets<1>{{at[0]}});
-                        Store(&value, 1, RowOf(y, at[1], 1));
+                        math::Store(y.dtype, y.data, at[1], value);
                       });
 }
 
@@ -33,26 +33,77 @@ void FoldLines(const Call& call, Context& context) {
 template <typename T>
 int64_t FirstExtreme(const TensorRef& x, const IndexSpace<1>& line,
                      const Offsets<1>& base, bool maximum) {
-  T best = math::Load<T>(x.dtype, x.data, base[0]);
-  int64_t place = 0;
+  T best = 0;
+  Run<1> holder;
   ForEachRun(line, base, [&](const Run<1>& run) {
-    T block[kBlock];
-    const T* values = Read(run.In(x, 0), run.count, block);
-    for (int64_t i = 0; i < run.count; ++i) {
-      if (!math::Beats(values[i], best, maximum)) continue;
-      best = values[i];
-      place = run.index + i;
-    }
+    const T extreme =
+        maximum ? FoldRow<Reduction::kMax, T>(run.In(x, 0), run.count)
+                : FoldRow<Reduction::kMin, T>(run.In(x, 0), run.count);
+    if (run.index > 0 && !math::Beats(extreme, best, maximum)) return;
+    best = extreme;
+    holder = run;
   });
-  return place;
+  alignas(64) T block[kBlock];
+  const T* values = Read(holder.In(x, 0), holder.count, block);
+  int64_t place = 0;
+  while (math::Beats(best, values[place], maximum)) ++place;
+  return holder.index + place;
+}
+
+// Takes neighbouring lines as the lanes of vectors, if they lie side by side,
+// as an image's channels may. Returns whether it did.
+bool ReduceSideBySide(const Call& call, Context& context) {
+  const TensorRef& x = call.operands[ReduceOp::kX];
+  const TensorRef& y = call.operands[ReduceOp::kY];
+  const Reduction reduction = math::ReductionOf(call);
+  const bool sums =
+      reduction == Reduction::kSum || reduction == Reduction::kMean;
+  if (!(sums || reduction == Reduction::kMax) || !Stack::Holds(x.dtype) ||
+      !Stack::Holds(y.dtype)) {
+    return false;
+  }
+  size_t across = 0;
+  while (across < y.rank() && StrideOf(x, across) != 1) ++across;
+  const auto line = SpaceOf<1>({&x}, y.rank(), x.rank());
+  if (across == y.rank() || line.rank > Stack::kAxes) return false;
+
+  Stack whole{.dtype = x.dtype};
+  for (int axis = 0; axis < line.rank; ++axis) {
+    whole.counts[Stack::kAxes - line.rank + axis] = line.shape[axis];
+    whole.steps[Stack::kAxes - line.rank + axis] = line.strides[axis][0];
+  }
+  IndexSpace<2> outer;
+  for (size_t axis = 0; axis < y.rank(); ++axis) {
+    if (axis != across) AppendAxis<2>(outer, {&x, &y}, axis);
+  }
+  const double scale =
+      reduction == Reduction::kMean ? 1 / static_cast<double>(line.count) : 1;
+  constexpr int64_t kWidth = 64;
+  const int64_t parts = DivideUp(y.shape[across], kWidth);
+  const int64_t y_stride = StrideOf(y, across);
+  const auto body = [&](int64_t begin, int64_t end, int) {
+    for (int64_t i = begin; i < end; ++i) {
+      const Offsets<2> at = outer.At(i / parts);
+      const int64_t first = i % parts * kWidth;
+      Stack stack = whole;
+      stack.data = RowOf(x, at[0] + first, 1).data;
+      stack.width = std::min(kWidth, y.shape[across] - first);
+      alignas(64) float results[kWidth];
+      (sums ? FloatPasses().sum_stack : FloatPasses().max_stack)(stack, scale,
+                                                                 results);
+      Store(results, stack.width, RowOf(y, at[1] + first * y_stride, y_stride));
+    }
+  };
+  context.ParallelFor(outer.count * parts,
+                      static_cast<double>(line.count) * kWidth, body);
+  return true;
 }
 
 // kMean, kVariance and kNorm2.
 double Statistic(const fb::Attributes& attributes, const TensorRef& x,
                  const IndexSpace<1>& line, const Offsets<1>& base) {
   if (attributes.reduction() == Reduction::kMean) {
-    return FoldLine<Reduction::kSum, double>(x, line, base) /
-           static_cast<double>(line.count);
+    return MeanOf<double>(x, line, base);
   }
   const bool centered = attributes.reduction() == Reduction::kVariance;
   const double squares = MomentsOf<double>(x, line, base, centered).squares;
@@ -83,6 +134,7 @@ void ScanLines(const Call& call, Context& context) {
 }  // namespace
 
 Status Reduce(const Call& call, Context& context) {
+  if (ReduceSideBySide(call, context)) return {};
   const bool real = math::ReducesReals(call);
   const Reduction reduction = math::ReductionOf(call);
   switch (reduction) {

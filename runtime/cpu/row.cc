@@ -3,42 +3,27 @@
 #include <cstring>
 #include <type_traits>
 
-#include "runtime/cpu/vectorised.h"
+#include "runtime/cpu/simd/moves.h"
 
 namespace memplan::cpu {
 namespace {
 
 template <typename From, typename To>
-MEMPLAN_VECTORISED void CastArray(const From* from, int64_t count, To* to) {
-#pragma omp simd
-  for (int64_t i = 0; i < count; ++i) to[i] = math::Cast<To>(from[i]);
-}
-
-MEMPLAN_VECTORISED void EveryOther(const float* from, int64_t count,
-                                   float* to) {
-#pragma omp simd
-  for (int64_t i = 0; i < count; ++i) to[i] = from[2 * i];
-}
-
-template <typename T>
-MEMPLAN_VECTORISED void Repeat(T value, int64_t count, T* to) {
-#pragma omp simd
-  for (int64_t i = 0; i < count; ++i) to[i] = value;
-}
-
-template <typename From, typename To>
 void CastRow(const From* from, int64_t from_stride, int64_t count, To* to,
              int64_t to_stride) {
-  // Only the casts that models spend time on are worth the clones.
-  if constexpr (std::is_same_v<From, float> || std::is_same_v<To, float>) {
-    if (from_stride == 1 && to_stride == 1) return CastArray(from, count, to);
-  }
-  if constexpr (std::is_same_v<From, float> && std::is_same_v<To, float>) {
-    if (from_stride == 2 && to_stride == 1) return EveryOther(from, count, to);
-  }
   for (int64_t i = 0; i < count; ++i) {
     to[i * to_stride] = math::Cast<To>(from[i * from_stride]);
   }
+}
+
+template <typename T>
+Row RowOver(const T* values) {
+  return {reinterpret_cast<std::byte*>(const_cast<T*>(values)),
+          math::kDTypeOf<T>, 1};
+}
+
+bool IsOneRow(const Sheet& sheet, Size size) {
+  return size.rows == 1 || sheet.pitch == sheet.first.stride * size.columns;
 }
 
 template <int64_t Bytes>
@@ -54,7 +39,19 @@ void CopyStrided(Row from, int64_t count, Row to) {
 template <typename T>
 void Load(Row row, int64_t count, T* values) {
   if (row.stride == 0 && count > 0) {
-    return Repeat(math::Load<T>(row.dtype, row.data, 0), count, values);
+    const T value = math::Load<T>(row.dtype, row.data, 0);
+#pragma omp simd
+    for (int64_t i = 0; i < count; ++i) values[i] = value;
+    return;
+  }
+  if constexpr (std::is_same_v<T, float>) {
+    if (row.stride == 1) return Moves().to_floats(row, count, values);
+    if (row.stride == 2 && row.dtype == DType::kF32) {
+      return Moves().every_other(reinterpret_cast<const float*>(row.data),
+                                 count, values);
+    }
+  } else if (const float* floats = row.AsArray<float>()) {
+    return Moves().from_floats(floats, count, RowOver(values));
   }
   math::VisitDType(row.dtype, [&](auto zero) {
     CastRow(reinterpret_cast<const decltype(zero)*>(row.data), row.stride,
@@ -65,12 +62,41 @@ void Load(Row row, int64_t count, T* values) {
 template <typename T>
 void Store(const T* values, int64_t count, Row row) {
   if (row.AsArray<T>() == values) return;
+  if constexpr (std::is_same_v<T, float>) {
+    if (row.stride == 1) return Moves().from_floats(values, count, row);
+  }
   math::VisitDType(row.dtype, [&](auto zero) {
     CastRow(values, 1, count, reinterpret_cast<decltype(zero)*>(row.data),
             row.stride);
   });
 }
 
+template <typename T>
+void Load(const Sheet& sheet, Size size, T* block) {
+  if (IsOneRow(sheet, size)) return Load(sheet.first, size.count(), block);
+  if (sheet.first.dtype == math::kDTypeOf<T>) {
+    return CopySheet(sheet, size, {RowOver(block), size.columns});
+  }
+  for (int64_t row = 0; row < size.rows; ++row) {
+    Load(sheet[row], size.columns, block + row * size.columns);
+  }
+}
+
+template <typename T>
+void Store(const T* values, Size size, const Sheet& sheet) {
+  if (sheet.first.AsArray<T>() == values) return;
+  if (IsOneRow(sheet, size)) return Store(values, size.count(), sheet.first);
+  for (int64_t row = 0; row < size.rows; ++row) {
+    Store(values + row * size.columns, size.columns, sheet[row]);
+  }
+}
+
+template void Load(const Sheet&, Size, float*);
+template void Load(const Sheet&, Size, double*);
+template void Load(const Sheet&, Size, int64_t*);
+template void Store(const float*, Size, const Sheet&);
+template void Store(const double*, Size, const Sheet&);
+template void Store(const int64_t*, Size, const Sheet&);
 template void Load(Row, int64_t, float*);
 template void Load(Row, int64_t, double*);
 template void Load(Row, int64_t, int64_t*);
@@ -96,6 +122,22 @@ void CopyRow(Row from, int64_t count, Row to) {
     default:
       assert(bytes == 16);
       return CopyStrided<16>(from, count, to);
+  }
+}
+
+void CopySheet(const Sheet& from, Size size, const Sheet& to) {
+  if (size.rows > 1 && ElementBytes(from.first.dtype) == sizeof(float) &&
+      to.first.stride == 1) {
+    const auto* x = reinterpret_cast<const float*>(from.first.data);
+    const Sink<float> y{reinterpret_cast<float*>(to.first.data), to.pitch};
+    const int64_t stride = from.first.stride;
+    if (stride == 0 || stride == 1) {
+      return Moves().copy({x, from.pitch, stride}, size, y);
+    }
+    if (from.pitch == 1) return Moves().transpose(x, stride, size, y);
+  }
+  for (int64_t row = 0; row < size.rows; ++row) {
+    CopyRow(from[row], size.columns, to[row]);
   }
 }
 

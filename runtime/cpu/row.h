@@ -33,6 +33,42 @@ inline Row RowOf(const TensorRef& tensor, int64_t offset, int64_t stride) {
           stride};
 }
 
+// Rows that lie `pitch` elements apart.
+struct Sheet {
+  Row first;
+  int64_t pitch = 0;
+
+  Row operator[](int64_t row) const {
+    return {first.data + row * pitch * ElementBytes(first.dtype), first.dtype,
+            first.stride};
+  }
+};
+
+struct Size {
+  int64_t rows = 1;
+  int64_t columns = 0;
+
+  int64_t count() const { return rows * columns; }
+};
+
+// A sheet of T that a vectorised loop can read.
+template <typename T>
+struct Source {
+  const T* data;
+  int64_t pitch;
+  // 1, or 0 if each row repeats its first element.
+  int64_t stride;
+};
+
+// And one that it can write.
+template <typename T>
+struct Sink {
+  T* data;
+  int64_t pitch;
+
+  Source<T> AsSource() const { return {data, pitch, 1}; }
+};
+
 // T is float, double or int64_t throughout.
 
 template <typename T>
@@ -59,5 +95,35 @@ T* Staging(Row row, T* block) {
 
 // Copies bits between rows of one type, which may be any.
 void CopyRow(Row from, int64_t count, Row to);
+
+// The same for sheets. A block holds their rows without gaps.
+
+template <typename T>
+void Load(const Sheet& sheet, Size size, T* block);
+
+template <typename T>
+void Store(const T* values, Size size, const Sheet& sheet);
+
+template <typename T>
+Source<T> Read(const Sheet& sheet, Size size, T* block) {
+  const auto [data, dtype, stride] = sheet.first;
+  if (dtype == math::kDTypeOf<T> && (stride == 0 || stride == 1)) {
+    return {reinterpret_cast<const T*>(data), sheet.pitch, stride};
+  }
+  // What repeats is converted once.
+  if (sheet.pitch == 0) size.rows = 1;
+  if (stride == 0) size.columns = 1;
+  Load(sheet, size, block);
+  return {block, sheet.pitch == 0 ? 0 : size.columns, stride == 0 ? 0 : 1};
+}
+
+template <typename T>
+Sink<T> Staging(const Sheet& sheet, Size size, T* block) {
+  T* array = sheet.first.AsArray<T>();
+  return array != nullptr ? Sink<T>{array, sheet.pitch}
+                          : Sink<T>{block, size.columns};
+}
+
+void CopySheet(const Sheet& from, Size size, const Sheet& to);
 
 }  // namespace memplan::cpu

@@ -7,6 +7,7 @@
 
 #include "runtime/cpu/fold.h"
 #include "runtime/cpu/tile.h"
+#include "runtime/cpu/vectorised.h"
 #include "schema/attention_mask.h"
 
 namespace memplan::cpu {

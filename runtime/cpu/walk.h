@@ -65,7 +65,11 @@ void ForEachRun(const IndexSpace<N>& space, const Offsets<N>& base,
 template <int N, typename Visitor>
 void ForEachRun(const IndexSpace<N>& space, const Offsets<N>& base,
                 const Visitor& visit) {
-  ForEachRun(space, base, 0, space.count, visit);
+  if (space.rank > 1 || space.count > kBlock) {
+    ForEachRun(space, base, 0, space.count, visit);
+  } else if (space.count > 0) {
+    visit(Run<N>{0, space.count, base, space.strides[0]});
+  }
 }
 
 template <int N, typename Visitor>
@@ -86,6 +90,30 @@ void ParallelForEachLine(Context& context, const IndexSpace<N>& space,
                         for (int64_t i = begin; i < end; ++i)
                           visit(space.At(i));
                       });
+}
+
+// The same in stages, for kernels that pass over a line several times. Each
+// stage(offsets, state) takes a few lines before the next begins, so that the
+// processor need not wait for one short line's sums.
+template <typename State, int N, typename... Stage>
+void ParallelForEachLineInStages(Context& context, const IndexSpace<N>& space,
+                                 int64_t length, const Stage&... stages) {
+  constexpr int64_t kMostLines = 8;
+  const int64_t lines =
+      std::clamp<int64_t>(2 * kBlock / (length + 1), 1, kMostLines);
+  const auto body = [&](int64_t begin, int64_t end, int) {
+    Offsets<N> offsets[kMostLines];
+    State states[kMostLines];
+    for (; begin < end; begin += lines) {
+      const int64_t count = std::min(lines, end - begin);
+      for (int64_t i = 0; i < count; ++i) offsets[i] = space.At(begin + i);
+      const auto run = [&](const auto& stage) {
+        for (int64_t i = 0; i < count; ++i) stage(offsets[i], states[i]);
+      };
+      (run(stages), ...);
+    }
+  };
+  context.ParallelFor(space.count, static_cast<double>(length), body);
 }
 
 }  // namespace memplan::cpu

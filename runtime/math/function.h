@@ -105,9 +105,9 @@ MEMPLAN_HOST_DEVICE inline int64_t IntegerPow(int64_t base, int64_t exponent) {
   return result;
 }
 
-template <typename T>
+template <typename T, typename E = Elementary<T>>
 MEMPLAN_HOST_DEVICE inline T Sigmoid(T a) {
-  return 1 / (1 + Exp(-a));
+  return 1 / E::OnePlusExp(-a);
 }
 
 template <typename T>
@@ -134,7 +134,7 @@ MEMPLAN_HOST_DEVICE inline T ApplyToIntegers(T a, [[maybe_unused]] T b) {
   return a;  // The roundings.
 }
 
-template <fb::Function F, typename T>
+template <fb::Function F, typename E, typename T>
 MEMPLAN_HOST_DEVICE inline T ApplyToFloats(T a, [[maybe_unused]] T b,
                                            [[maybe_unused]] T c) {
   MEMPLAN_CASE(kAbs, std::fabs(a));
@@ -145,41 +145,41 @@ MEMPLAN_HOST_DEVICE inline T ApplyToFloats(T a, [[maybe_unused]] T b,
   MEMPLAN_CASE(kReciprocal, 1 / a);
   MEMPLAN_CASE(kSqrt, std::sqrt(a));
   MEMPLAN_CASE(kRsqrt, 1 / std::sqrt(a));
-  MEMPLAN_CASE(kExp, Exp(a));
-  MEMPLAN_CASE(kExpm1, std::expm1(a));
-  MEMPLAN_CASE(kLog, std::log(a));
-  MEMPLAN_CASE(kLog1p, std::log1p(a));
-  MEMPLAN_CASE(kLog2, std::log2(a));
-  MEMPLAN_CASE(kSin, std::sin(a));
-  MEMPLAN_CASE(kCos, std::cos(a));
-  MEMPLAN_CASE(kTan, std::tan(a));
-  MEMPLAN_CASE(kTanh, Tanh(a));
-  MEMPLAN_CASE(kErf, Erf(a));
-  MEMPLAN_CASE(kSigmoid, Sigmoid(a));
-  MEMPLAN_CASE(kSilu, a / (1 + Exp(-a)));
-  MEMPLAN_CASE(kGelu, a / 2 * (1 + Erf(a * T(0.70710678118654752))));
+  MEMPLAN_CASE(kExp, E::Exp(a));
+  MEMPLAN_CASE(kExpm1, E::Expm1(a));
+  MEMPLAN_CASE(kLog, E::Log(a));
+  MEMPLAN_CASE(kLog1p, E::Log1p(a));
+  MEMPLAN_CASE(kLog2, E::Log2(a));
+  MEMPLAN_CASE(kSin, E::Sin(a));
+  MEMPLAN_CASE(kCos, E::Cos(a));
+  MEMPLAN_CASE(kTan, E::Tan(a));
+  MEMPLAN_CASE(kTanh, E::Tanh(a));
+  MEMPLAN_CASE(kErf, E::Erf(a));
+  MEMPLAN_CASE(kSigmoid, Sigmoid<T, E>(a));
+  MEMPLAN_CASE(kSilu, a / E::OnePlusExp(-a));
+  MEMPLAN_CASE(kGelu, a * E::NormalCdf(a));
   // (1 + tanh(u)) / 2 is sigmoid(2u), and the factor is 2 sqrt(2 / pi).
-  MEMPLAN_CASE(kGeluTanh, a * Sigmoid(T(1.5957691216057308) *
-                                      (a + T(0.044715) * a * a * a)));
-  MEMPLAN_CASE(kHardSigmoid, Clamp<T>(a + 3, 0, 6) / 6);
-  MEMPLAN_CASE(kHardSwish, a * (Clamp<T>(a + 3, 0, 6) / 6));
-  MEMPLAN_CASE(kMish, a * Tanh(std::log1p(Exp(a))));
+  MEMPLAN_CASE(kGeluTanh, a * Sigmoid<T, E>(T(1.5957691216057308) *
+                                            (a + T(0.044715) * a * a * a)));
+  MEMPLAN_CASE(kHardSigmoid, E::Sixth(Clamp<T>(a + 3, 0, 6)));
+  MEMPLAN_CASE(kHardSwish, a * E::Sixth(Clamp<T>(a + 3, 0, 6)));
+  MEMPLAN_CASE(kMish, a * E::Tanh(E::Log1p(E::Exp(a))));
   MEMPLAN_CASE(kIsInf, std::fabs(a) == T(INFINITY));
   MEMPLAN_CASE(kDiv, a / b);
-  MEMPLAN_CASE(kPow, std::pow(a, b));
+  MEMPLAN_CASE(kPow, E::Pow(a, b));
   MEMPLAN_CASE(kAtan2, std::atan2(a, b));
   MEMPLAN_CASE(kLeakyRelu, a > 0 ? a : a * b);
-  MEMPLAN_CASE(kElu, a > 0 ? a : b * std::expm1(a));
+  MEMPLAN_CASE(kElu, a > 0 ? a : b * E::Expm1(a));
   // Each form is exact at its own end.
   MEMPLAN_CASE(kLerp, std::fabs(c) < T(0.5) ? a + c * (b - a)
                                             : b - (b - a) * (1 - c));
-  MEMPLAN_CASE(kSoftplus, a * b > c ? a : std::log1p(Exp(a * b)) / b);
+  MEMPLAN_CASE(kSoftplus, a * b > c ? a : E::Log1p(E::Exp(a * b)) / b);
   return a;
 }
 
 // Meaningful where TakesIntegers or TakesFloats allows T. Arguments beyond the
 // function's arity are ignored.
-template <fb::Function F, typename T>
+template <fb::Function F, typename T, typename E = Elementary<T>>
 MEMPLAN_HOST_DEVICE inline T Apply(T a, T b, [[maybe_unused]] T c) {
   MEMPLAN_CASE(kNeg, Neg(a));
   MEMPLAN_CASE(kSign, (a > 0) - (a < 0));
@@ -210,7 +210,7 @@ MEMPLAN_HOST_DEVICE inline T Apply(T a, T b, [[maybe_unused]] T c) {
   if constexpr (std::is_integral_v<T>) {
     return ApplyToIntegers<F>(a, b);
   } else {
-    return ApplyToFloats<F>(a, b, c);
+    return ApplyToFloats<F, E>(a, b, c);
   }
 }
 

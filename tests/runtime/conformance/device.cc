@@ -1,9 +1,11 @@
 #include "tests/runtime/conformance/device.h"
 
+#include <hwy/targets.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <cctype>
 #include <new>
 #include <optional>
 #include <stdexcept>
@@ -16,14 +18,8 @@
 namespace memplan::conformance {
 namespace {
 
-class Cpu : public Device {
+class Host : public Device {
  public:
-  std::string name() const override { return "cpu"; }
-
-  std::unique_ptr<Backend> MakeBackend() const override {
-    return MakeCpuBackend();
-  }
-
   // Between two inaccessible pages, which catch stray accesses in any build.
   std::shared_ptr<std::byte> Upload(std::span<const uint8_t> bytes,
                                     Fence fence) const override {
@@ -48,7 +44,29 @@ class Cpu : public Device {
   }
 };
 
-class Reference final : public Cpu {
+// The CPU backend, held to one of Highway's instruction sets.
+class Cpu final : public Host {
+ public:
+  Cpu(int64_t target, bool best) : target_(target), best_(best) {}
+
+  std::string name() const override {
+    if (best_) return "cpu";
+    std::string name = std::string("cpu_") + hwy::TargetName(target_);
+    for (char& letter : name) letter = static_cast<char>(std::tolower(letter));
+    return name;
+  }
+
+  std::unique_ptr<Backend> MakeBackend() const override {
+    hwy::SetSupportedTargetsForTest(target_);
+    return MakeCpuBackend();
+  }
+
+ private:
+  int64_t target_;
+  bool best_;
+};
+
+class Reference final : public Host {
  public:
   std::string name() const override { return "reference"; }
   bool trains() const override { return false; }
@@ -156,11 +174,19 @@ class EmulatedCuda final : public Cuda {
 }  // namespace
 
 std::vector<const Device*> Devices() {
-  static const Cpu cpu;
+  static const std::vector<Cpu> cpus = [] {
+    std::vector<Cpu> all;
+    for (const int64_t target : hwy::SupportedAndGeneratedTargets()) {
+      all.emplace_back(target, all.empty());
+    }
+    return all;
+  }();
   static const Reference reference;
   static const Cuda cuda;
   static const EmulatedCuda emulated_cuda;
-  return {&cpu, &reference, &cuda, &emulated_cuda};
+  std::vector<const Device*> devices = {&reference, &cuda, &emulated_cuda};
+  for (const Cpu& cpu : cpus) devices.push_back(&cpu);
+  return devices;
 }
 
 }  // namespace memplan::conformance

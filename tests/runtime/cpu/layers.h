@@ -72,10 +72,41 @@ inline Layer CausalAttention(const std::string& name, int64_t tokens) {
           {In(shape), In(shape), In(shape), {}, Out(shape), {}}};
 }
 
+inline Argument ChannelsLast(Argument image) {
+  const Dims& shape = image.shape;
+  image.strides = {ElementCount(shape), 1, shape[1] * shape[3], shape[1]};
+  return image;
+}
+
+inline Layer Unary(const std::string& name, Function function) {
+  return {name,
+          Op::kElementwise,
+          {.function = function},
+          {In({32, 3072}), Out({32, 3072})}};
+}
+
+// One token of each of nine heads, which share three heads' cache.
+inline Layer Decoding(const std::string& name, int64_t tokens) {
+  const Dims queries = {1, 9, 1, 64};
+  const Dims cache = {1, 3, tokens, 64};
+  return {name,
+          Op::kAttention,
+          {.alpha = 0.125},
+          {In(queries), In(cache), In(cache), {}, Out(queries), {}}};
+}
+
+inline Layer Attention(const std::string& name, const Dims& shape) {
+  return {name,
+          Op::kAttention,
+          {.alpha = 0.125},
+          {In(shape), In(shape), In(shape), {}, Out(shape), {}}};
+}
+
 inline std::vector<Layer> ModelLayers() {
   const Dims hidden = {128, 768};
   const Dims wide = {128, 3072};
   const Dims image = {1, 64, 112, 112};
+  const Dims narrow = {1, 72, 28, 28};
   const Argument per_feature = In(hidden, {0, 1});
   const Argument per_channel = In({64});
   return {
@@ -121,6 +152,55 @@ inline std::vector<Layer> ModelLayers() {
        Op::kElementwise,
        {.function = Function::kAdd},
        {In(wide), In(wide), Out(wide)}},
+      Unary("silu", Function::kSilu),
+      Unary("gelu_tanh", Function::kGeluTanh),
+      Unary("hardswish", Function::kHardSwish),
+      Unary("tanh", Function::kTanh),
+      Unary("log", Function::kLog),
+      Unary("sin", Function::kSin),
+      {"scale_channels",
+       Op::kElementwise,
+       {.function = Function::kMul},
+       {ChannelsLast(In(narrow)), In(narrow, {0, 1, 0, 0}),
+        ChannelsLast(Out(narrow))}},
+      {"mean_of_pixels",
+       Op::kReduce,
+       {.reduction = Reduction::kMean, .axes = 2},
+       {ChannelsLast(In(narrow)), Out({1, 72})}},
+      {"to_channels_last",
+       Op::kCopy,
+       {},
+       {In(narrow), ChannelsLast(Out(narrow))}},
+      {"channel_shuffle",
+       Op::kCopy,
+       {},
+       {In({784, 58, 2}, {116, 1, 58}), Out({784, 58, 2})}},
+      {"max_pool_channels_last",
+       Op::kPool,
+       {.window = {3, 3},
+        .strides = {2, 2},
+        .pads_before = {1, 1},
+        .pads_after = {1, 1},
+        .dilations = {1, 1}},
+       {ChannelsLast(In(image)), ChannelsLast(Out({1, 64, 56, 56})), {}}},
+      {"layer_norm_96",
+       Op::kNorm,
+       {.centered = true, .epsilon = 1e-5},
+       {In({3136, 96}),
+        In({3136, 96}, {0, 1}),
+        In({3136, 96}, {0, 1}),
+        Out({3136, 96}),
+        {},
+        {}}},
+      {"argmax",
+       Op::kReduce,
+       {.reduction = Reduction::kArgMax},
+       {In({49152}), {Access::kWrite, DType::kI64}}},
+      Attention("attention_16", {1, 12, 16, 32}),
+      Attention("attention_49", {64, 3, 49, 32}),
+      Attention("attention_197", {1, 12, 197, 64}),
+      Attention("attention_1500", {1, 6, 1500, 64}),
+      Decoding("attention_one_token", 512),
   };
 }
 

@@ -1,0 +1,133 @@
+// Loops over arrays of any length, and scalar formulas on whole vectors.
+// Highway includes this once for each instruction set.
+#if defined(MEMPLAN_SIMD_LANEWISE_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef MEMPLAN_SIMD_LANEWISE_H
+#undef MEMPLAN_SIMD_LANEWISE_H
+#else
+#define MEMPLAN_SIMD_LANEWISE_H
+#endif
+
+#include <hwy/highway.h>
+
+#include <cstdint>
+#include <utility>
+
+#include "runtime/cpu/row.h"
+#include "runtime/cpu/simd/quick.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace memplan::cpu::HWY_NAMESPACE {
+
+namespace hn = hwy::HWY_NAMESPACE;
+
+template <typename T>
+using VectorOf = hn::Vec<hn::ScalableTag<T>>;
+
+template <typename T>
+inline constexpr int64_t kLanesOf = HWY_LANES(T);
+
+using QuickForms = Quick<HWY_NATIVE_FMA != 0>;
+
+template <typename T>
+HWY_INLINE VectorOf<T> Splat(T value) {
+  return hn::Set(hn::ScalableTag<T>(), value);
+}
+
+// These touch no memory beyond `count` elements, which may be more than a
+// vector. The other lanes are zero.
+template <typename D>
+HWY_INLINE hn::Vec<D> LoadUpTo(D d, const hn::TFromD<D>* from, int64_t count) {
+  constexpr int64_t kLanes = hn::MaxLanes(D());
+  if (HWY_LIKELY(count >= kLanes)) return hn::LoadU(d, from);
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3
+  return hn::MaskedLoad(hn::FirstN(d, count), d, from);
+#else
+  HWY_ALIGN hn::TFromD<D> lanes[kLanes] = {};
+  for (int64_t i = 0; i < kLanes - 1; ++i) {
+    if (i < count) lanes[i] = from[i];
+  }
+  return hn::Load(d, lanes);
+#endif
+}
+
+template <typename D>
+HWY_INLINE void StoreUpTo(hn::Vec<D> v, D d, hn::TFromD<D>* to, int64_t count) {
+  constexpr int64_t kLanes = hn::MaxLanes(D());
+  if (HWY_LIKELY(count >= kLanes)) return hn::StoreU(v, d, to);
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3
+  hn::BlendedStore(v, hn::FirstN(d, count), d, to);
+#else
+  HWY_ALIGN hn::TFromD<D> lanes[kLanes];
+  hn::Store(v, d, lanes);
+  for (int64_t i = 0; i < kLanes - 1; ++i) {
+    if (i < count) to[i] = lanes[i];
+  }
+#endif
+}
+
+template <typename T>
+struct Spilled {
+  HWY_INLINE explicit Spilled(VectorOf<T> v) {
+    hn::Store(v, hn::ScalableTag<T>(), of);
+  }
+
+  HWY_ALIGN T of[kLanesOf<T>];
+};
+
+template <typename T, auto Formula, typename... Arguments>
+HWY_INLINE VectorOf<T> OverLanes(const Arguments&... arguments) {
+  constexpr int kLanes = kLanesOf<T>;
+  HWY_ALIGN T results[kLanes];
+#if HWY_COMPILER_CLANG
+#pragma clang loop vectorize_width(kLanes) interleave_count(1) unroll(disable)
+#else
+#pragma omp simd
+#endif
+  for (int i = 0; i < kLanes; ++i) results[i] = Formula(arguments.of[i]...);
+  return hn::Load(hn::ScalableTag<T>(), results);
+}
+
+// Applies a straight-line formula of scalars to each lane. The compiler makes
+// one instruction of each operation, so the formula can be the one that other
+// backends use, and gives the same bits in every lane.
+template <typename T, auto Formula, typename... V>
+HWY_INLINE VectorOf<T> Lanewise(V... arguments) {
+  return OverLanes<T, Formula>(Spilled<T>(arguments)...);
+}
+
+// y[i] = compute(load), where load(x) gives the vector at x[i]. y may be any
+// such x: the last vector, which overlaps its neighbour, is computed first.
+template <typename T, typename Compute>
+HWY_INLINE void MapArray(int64_t count, T* y, const Compute& compute) {
+  const hn::ScalableTag<T> d;
+  const int64_t last = HWY_MAX(count - kLanesOf<T>, 0);
+  const VectorOf<T> end = compute(
+      [&](const T* x) HWY_ATTR { return LoadUpTo(d, x + last, count); });
+  for (int64_t i = 0; i < last; i += kLanesOf<T>) {
+    hn::StoreU(
+        compute([&](const T* x) HWY_ATTR { return hn::LoadU(d, x + i); }), d,
+        y + i);
+  }
+  StoreUpTo(end, d, y + last, count);
+}
+
+// y = compute(a vector of each argument). The size is not empty.
+template <typename T, typename Compute, typename... Sources>
+HWY_INLINE void MapSheet(Size size, Sink<T> y, const Compute& compute,
+                         Sources... arguments) {
+  for (int64_t row = 0; row < size.rows; ++row) {
+    MapArray(size.columns, y.data + row * y.pitch,
+             [&](const auto& load) HWY_ATTR {
+               const auto read = [&](const Source<T>& x) HWY_ATTR {
+                 const T* first = x.data + row * x.pitch;
+                 return x.stride == 0 ? Splat(*first) : load(first);
+               };
+               return compute(read(arguments)...);
+             });
+  }
+}
+
+}  // namespace memplan::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

@@ -1,0 +1,190 @@
+#include "runtime/cpu/simd/moves.h"
+
+#include <cstring>
+#include <type_traits>
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "runtime/cpu/simd/moves.cc"
+#include <hwy/foreach_target.h>
+
+#include "runtime/cpu/simd/lanewise.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace memplan::cpu::HWY_NAMESPACE {
+namespace {
+
+constexpr hn::ScalableTag<float> kTag;
+constexpr int64_t kLanes = kLanesOf<float>;
+
+template <typename From, typename To>
+HWY_FLATTEN void CastArray(const From* from, int64_t count, To* to) {
+  int64_t done = 0;
+  // Elsewhere Highway's conversion has no infinities.
+#if (HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2) || HWY_TARGET == HWY_NEON
+  if constexpr (std::is_same_v<From, math::Half>) {
+    const hn::Rebind<hwy::float16_t, hn::ScalableTag<float>> halves;
+    for (; done + kLanes <= count; done += kLanes) {
+      const auto* bits = reinterpret_cast<const hwy::float16_t*>(from + done);
+      hn::StoreU(hn::PromoteTo(kTag, hn::LoadU(halves, bits)), kTag, to + done);
+    }
+  }
+#endif
+#pragma omp simd
+  for (int64_t i = done; i < count; ++i) to[i] = math::Cast<To>(from[i]);
+}
+
+void ToFloats(Row from, int64_t count, float* to) {
+  math::VisitDType(from.dtype, [&](auto zero) {
+    CastArray(reinterpret_cast<const decltype(zero)*>(from.data), count, to);
+  });
+}
+
+void FromFloats(const float* from, int64_t count, Row to) {
+  math::VisitDType(to.dtype, [&](auto zero) {
+    CastArray(from, count, reinterpret_cast<decltype(zero)*>(to.data));
+  });
+}
+
+void EveryOther(const float* from, int64_t count, float* to) {
+  int64_t i = 0;
+#if HWY_TARGET != HWY_SCALAR
+  // Nothing may be read after the last element.
+  for (; i + kLanes < count; i += kLanes) {
+    hn::StoreU(hn::ConcatEven(kTag, hn::LoadU(kTag, from + 2 * i + kLanes),
+                              hn::LoadU(kTag, from + 2 * i)),
+               kTag, to + i);
+  }
+#endif
+  for (; i < count; ++i) to[i] = from[2 * i];
+}
+
+HWY_FLATTEN void CopyFloats(Source<float> from, Size size, Sink<float> to) {
+  MapSheet(size, to, [](VectorOf<float> v) HWY_ATTR { return v; }, from);
+}
+
+#if HWY_TARGET != HWY_SCALAR
+
+// Calls visit(first) on groups of `group` that cover `count`, which is no less.
+// The last may overlap its neighbour.
+template <typename Visitor>
+HWY_INLINE void Cover(int64_t count, int64_t group, const Visitor& visit) {
+  for (int64_t i = 0; i < count; i += group) visit(HWY_MIN(i, count - group));
+}
+
+// Four floats from each of several places `step` apart.
+template <typename D>
+HWY_INLINE hn::Vec<D> LoadFours(D d, const float* from, int64_t step) {
+  constexpr int64_t kFours = hn::MaxLanes(D()) / 4;
+  if constexpr (kFours == 1) {
+    return hn::LoadU(d, from);
+  } else {
+    const hn::Half<D> half;
+    return hn::Combine(d, LoadFours(half, from + kFours / 2 * step, step),
+                       LoadFours(half, from, step));
+  }
+}
+
+// Four rows at a time. The loads put each 4 x 4 block in a part of the vectors
+// of its own, within which shuffles are cheap.
+template <typename D>
+HWY_INLINE void TransposeInFours(D d, const float* from, int64_t stride,
+                                 Size size, Sink<float> to) {
+  constexpr int64_t kWidth = hn::MaxLanes(D());
+  if constexpr (kWidth > 4) {
+    if (size.columns < kWidth)
+      return TransposeInFours(hn::Half<D>(), from, stride, size, to);
+  }
+  // Sixteen rows use up each cache line of the source before it can be evicted.
+  Cover(size.rows, HWY_MIN(size.rows, 16), [&](int64_t top) HWY_ATTR {
+    Cover(size.columns, kWidth, [&](int64_t column) HWY_ATTR {
+      Cover(HWY_MIN(size.rows, 16), 4, [&](int64_t row) HWY_ATTR {
+        const float* x = from + top + row + column * stride;
+        const auto a = LoadFours(d, x, 4 * stride);
+        const auto b = LoadFours(d, x + stride, 4 * stride);
+        const auto c = LoadFours(d, x + 2 * stride, 4 * stride);
+        const auto e = LoadFours(d, x + 3 * stride, 4 * stride);
+        const auto low_ac = hn::InterleaveLower(d, a, c);
+        const auto low_be = hn::InterleaveLower(d, b, e);
+        const auto high_ac = hn::InterleaveUpper(d, a, c);
+        const auto high_be = hn::InterleaveUpper(d, b, e);
+        float* y = to.data + (top + row) * to.pitch + column;
+        hn::StoreU(hn::InterleaveLower(d, low_ac, low_be), d, y);
+        hn::StoreU(hn::InterleaveUpper(d, low_ac, low_be), d, y + to.pitch);
+        hn::StoreU(hn::InterleaveLower(d, high_ac, high_be), d,
+                   y + 2 * to.pitch);
+        hn::StoreU(hn::InterleaveUpper(d, high_ac, high_be), d,
+                   y + 3 * to.pitch);
+      });
+    });
+  });
+}
+
+// For two or three rows or columns without gaps: a channel shuffle, or the
+// colours of an image. Returns whether it applies.
+HWY_INLINE bool Interleave(const float* from, int64_t stride, Size size,
+                           Sink<float> to) {
+  if (size.rows >= kLanes && to.pitch == size.columns && size.columns > 1) {
+    Cover(size.rows, kLanes, [&](int64_t i) HWY_ATTR {
+      const auto a = hn::LoadU(kTag, from + i);
+      const auto b = hn::LoadU(kTag, from + i + stride);
+      if (size.columns == 2)
+        return hn::StoreInterleaved2(a, b, kTag, to.data + 2 * i);
+      hn::StoreInterleaved3(a, b, hn::LoadU(kTag, from + i + 2 * stride), kTag,
+                            to.data + 3 * i);
+    });
+    return true;
+  }
+  if (size.columns < kLanes || stride != size.rows || size.rows == 1)
+    return false;
+  Cover(size.columns, kLanes, [&](int64_t i) HWY_ATTR {
+    VectorOf<float> a;
+    VectorOf<float> b;
+    if (size.rows == 2) {
+      hn::LoadInterleaved2(kTag, from + 2 * i, a, b);
+    } else {
+      VectorOf<float> c;
+      hn::LoadInterleaved3(kTag, from + 3 * i, a, b, c);
+      hn::StoreU(c, kTag, to.data + 2 * to.pitch + i);
+    }
+    hn::StoreU(a, kTag, to.data + i);
+    hn::StoreU(b, kTag, to.data + to.pitch + i);
+  });
+  return true;
+}
+
+#endif
+
+HWY_FLATTEN void Transpose(const float* from, int64_t stride, Size size,
+                           Sink<float> to) {
+#if HWY_TARGET != HWY_SCALAR
+  if (size.rows >= 4 && size.columns >= 4)
+    return TransposeInFours(kTag, from, stride, size, to);
+  if (Interleave(from, stride, size, to)) return;
+#endif
+  for (int64_t i = 0; i < size.rows; ++i) {
+    for (int64_t j = 0; j < size.columns; ++j) {
+      std::memcpy(to.data + i * to.pitch + j, from + i + j * stride,
+                  sizeof(float));
+    }
+  }
+}
+
+const MoveLoops* FindMoves() {
+  static constexpr MoveLoops kMoves{ToFloats, FromFloats, EveryOther,
+                                    CopyFloats, Transpose};
+  return &kMoves;
+}
+
+}  // namespace
+}  // namespace memplan::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace memplan::cpu {
+
+HWY_EXPORT(FindMoves);
+
+const MoveLoops& Moves() { return *HWY_DYNAMIC_DISPATCH(FindMoves)(); }
+
+}  // namespace memplan::cpu
+#endif

@@ -1,0 +1,26 @@
+// Vectorised casts and copies.
+#pragma once
+
+#include <cstdint>
+
+#include "runtime/cpu/row.h"
+
+namespace memplan::cpu {
+
+struct MoveLoops {
+  // The row's stride is 1.
+  void (*to_floats)(Row from, int64_t count, float* to);
+  void (*from_floats)(const float* from, int64_t count, Row to);
+
+  // The rest keep every bit, and so serve any type of four bytes.
+  void (*every_other)(const float* from, int64_t count, float* to);
+  void (*copy)(Source<float> from, Size size, Sink<float> to);
+  // Element (i, j) of `to` is from[i + j * stride]. The two do not overlap.
+  void (*transpose)(const float* from, int64_t stride, Size size,
+                    Sink<float> to);
+};
+
+// For this processor.
+const MoveLoops& Moves();
+
+}  // namespace memplan::cpu

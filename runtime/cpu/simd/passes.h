@@ -1,0 +1,91 @@
+// Vectorised passes over arrays, for reductions, pools, norms and attention.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <type_traits>
+
+#include "runtime/cpu/row.h"
+
+namespace memplan::cpu {
+
+constexpr bool HasVectorFold(Reduction reduction) {
+  return reduction == Reduction::kSum || reduction == Reduction::kNorm2 ||
+         reduction == Reduction::kMax || reduction == Reduction::kMin;
+}
+
+// Each reduces x[i] - center in T, as math::Reducer does.
+template <typename Stored, typename T>
+struct Folds {
+  using Loop = T (*)(const Stored* x, int64_t count, T center);
+
+  template <Reduction R>
+  Loop Of() const {
+    if constexpr (R == Reduction::kSum) return sum;
+    if constexpr (R == Reduction::kNorm2) return squares;
+    return R == Reduction::kMax ? maximum : minimum;
+  }
+
+  Loop sum;
+  Loop squares;
+  Loop maximum;
+  Loop minimum;
+};
+
+// Throughout, y may be any array that is read.
+template <typename T>
+struct Passes {
+  Folds<T, T> folds;
+  // y = exp(x - shift), or 0 where that is nearly subnormal. Returns y's sum.
+  T (*exp_and_sum)(const T* x, int64_t count, T shift, T* y);
+  // y = (x - center) * scale + shift.
+  void (*affine)(const T* x, int64_t count, T center, T scale, T shift, T* y);
+  // The same, with those four as sheets.
+  void (*affine_sheet)(const Source<T>* arguments, Size size, Sink<T> y);
+  // y = (x - center) * scale * weight + bias. The last two may be null.
+  void (*normalise)(const T* x, int64_t count, T center, T scale,
+                    const T* weight, const T* bias, T* y);
+  // y = alpha * y + beta * x.
+  void (*blend)(T alpha, T* y, T beta, const T* x, int64_t count);
+  // y = the maximum of y and x.
+  void (*raise)(T* y, const T* x, int64_t count);
+};
+
+// Arrays of `width` elements, laid out on a grid: the pixels under a window of
+// a channels-last image, for one.
+struct Stack {
+  static constexpr int kAxes = 3;
+
+  static bool Holds(DType type) {
+    return type == DType::kF32 || type == DType::kBF16;
+  }
+
+  const std::byte* data = nullptr;
+  DType dtype = DType::kF32;
+  int64_t width = 0;
+  int64_t counts[kAxes] = {1, 1, 1};
+  int64_t steps[kAxes] = {};
+};
+
+struct PassesOfFloats : Passes<float> {
+  Folds<float, double> wide_folds;
+  // y[i] = scale times the sum, in double, of element i of each array.
+  void (*sum_stack)(const Stack& stack, double scale, float* y);
+  // The same for their maximum, with no scale.
+  void (*max_stack)(const Stack& stack, double scale, float* y);
+};
+
+// For this processor.
+const PassesOfFloats& FloatPasses();
+const Passes<double>& DoublePasses();
+
+template <typename T>
+const Passes<T>& PassesOf() {
+  if constexpr (std::is_same_v<T, float>) {
+    return FloatPasses();
+  } else {
+    return DoublePasses();
+  }
+}
+
+}  // namespace memplan::cpu
