@@ -114,8 +114,9 @@ llvm::Error GenerateCommand(const Flags& flags, Execution& execution,
     return llvm::Error::success();
   }
   return WithEngine(execution, [&](Engine& engine) -> llvm::Error {
+    Decoder decoder(*plan, engine);
     MEMPLAN_ASSIGN_OR_RETURN(const Generation generation,
-                             GenerateGreedily(*plan, request, engine));
+                             GenerateGreedily(request, decoder));
     ReportGeneration(*plan, generation, report);
     return llvm::Error::success();
   });

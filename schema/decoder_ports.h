@@ -14,6 +14,15 @@
 // after a row's last token. Where RoPE depends on a row's length, prefill also
 // takes prompt_lengths[batch], the lengths of the whole prompts.
 //
+// Unless it is quantised or old, it also has entry points for the one row that
+// the call scalar `row` names:
+//   prefill_N   input_ids[1, N] and the rest as prefill, for a few widths N
+//               -> logits[1, 1, vocabulary] next_ids[1]
+//   clear       lengths[1]
+// These pieces of a prefill clear nothing, and nor does prefill if the call
+// scalar `cleared` is 1. Before a new request, `clear` must then be given the
+// most tokens that the row has had since it was last empty.
+//
 // --mode train:
 //   train       input_ids[rows, seq] adamw[5] targets[rows, seq] -> loss
 //   parameters  -> each parameter, by its name in the checkpoint
@@ -33,6 +42,8 @@ namespace memplan::decoder_ports {
 inline constexpr const char* kForward = "forward";
 inline constexpr const char* kPrefill = "prefill";
 inline constexpr const char* kDecode = "decode";
+inline constexpr const char* kPiecePrefix = "prefill_";
+inline constexpr const char* kClear = "clear";
 inline constexpr const char* kTrain = "train";
 inline constexpr const char* kParameters = "parameters";
 
@@ -51,8 +62,10 @@ inline constexpr const char* kLoss = "loss";
 // Of kParameters. Its first axis is the vocabulary.
 inline constexpr const char* kEmbeddingTable = "model.embed_tokens.weight";
 
-// The call scalar that chooses among several sets of caches.
+// Call scalars. A lane is one of several sets of caches.
 inline constexpr const char* kLane = "lane";
+inline constexpr const char* kRow = "row";
+inline constexpr const char* kCleared = "cleared";
 
 // A target that does not count towards the loss.
 inline constexpr int64_t kIgnoredTarget = -100;

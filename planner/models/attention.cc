@@ -40,8 +40,8 @@ Builder::Qkv ProjectHeads(DecoderBuilder& build, const Attention& attention,
                           const ColumnParallel& linear, const Tensor& x) {
   const auto as_heads = [&](const Tensor& y) {
     const int64_t size = attention.head_size;
-    return ViewAs(
-        y, {build.tokens.local, build.recipe.batch, y.shape[1] / size, size});
+    return ViewAs(y,
+                  {build.tokens.local, build.batch, y.shape[1] / size, size});
   };
   if (const std::optional<Tensor> all = linear.All(x)) {
     return SplitHeads(build, attention, module, as_heads(*all));

@@ -5,6 +5,7 @@
 #include <utility>
 #include <variant>
 
+#include "llvm/ADT/STLExtras.h"
 #include "planner/models/layers.h"
 #include "schema/limits.h"
 
@@ -18,6 +19,18 @@ int64_t WithinCache(const Recipe& recipe, int64_t window) {
 int64_t SlotsFor(const Recipe& recipe, int64_t window) {
   return DivideUp(std::min(window + recipe.prefill_chunk - 1, recipe.seq),
                   recipe.cp);
+}
+
+std::vector<Tensor> CachesOfStage(DecoderBuilder& build) {
+  std::vector<Tensor> all;
+  for (const int64_t layer : build.stage.layers()) {
+    const auto tensors = [&](const auto& cache) {
+      return cache.Tensors(build, layer);
+    };
+    llvm::append_range(all,
+                       std::visit(tensors, build.spec.layers[layer].cache));
+  }
+  return all;
 }
 
 }  // namespace
@@ -37,10 +50,40 @@ std::vector<Tensor> KeyValueCache::Tensors(DecoderBuilder& build,
                            BufferRole::kCache, Space::kState)
             : std::vector{build.Shared(name, recipe.kv_dtype, shape,
                                        BufferRole::kCache, Space::kState)};
-    for (const Tensor& part : parts)
-      tensors.push_back(Select(part, 0, build.stage.lane));
+    for (const Tensor& part : parts) tensors.push_back(build.RowsOfCall(part));
   }
   return tensors;
+}
+
+void ClearPositions(DecoderBuilder& build, const Tensor& lengths) {
+  constexpr int64_t kSlotsInBlock = 256;
+  constexpr size_t kSlotAxis = 2;
+  std::map<int64_t, std::vector<Tensor>> by_slots;
+  for (const Tensor& cache : CachesOfStage(build))
+    by_slots[cache.shape[kSlotAxis]].push_back(cache);
+  for (const auto& [slots, caches] : by_slots) {
+    build.Enter("model", "clear_cache", "written_blocks");
+    // Blocks overlap a little, so that the last ends with the cache.
+    const int64_t blocks = DivideUp(slots, kSlotsInBlock);
+    const int64_t stride = slots / blocks;
+    const VariableId block =
+        build.graph().AddVariable({"block", VariableKind::kLoopIndex, blocks});
+    const Tensor written = build.Apply(
+        Function::kLt,
+        {build.Count(blocks, 0, stride * build.mesh.cp.size), lengths},
+        DType::kBool);
+    build.Emit(Op::kLoop, {.variable = Index(block)}, {});
+    build.Emit(Op::kIf, {}, {Read(Select(written, 0, block))});
+    for (const Tensor& cache : caches) {
+      Tensor windows =
+          Repeated(Slice(cache, kSlotAxis, 0, slots - (blocks - 1) * stride), 0,
+                   {blocks});
+      windows.strides[0] = stride * cache.strides[kSlotAxis];
+      build.Fill(Select(windows, 0, block), 0);
+    }
+    build.Emit(Op::kEnd, {}, {});
+    build.Emit(Op::kEnd, {}, {});
+  }
 }
 
 CacheAccess::CacheAccess(DecoderBuilder& build, Tensor positions,
@@ -53,7 +96,7 @@ CacheAccess::CacheAccess(DecoderBuilder& build, Tensor positions,
   const ProcessGroup& cp = build.mesh.cp;
   const int64_t count = DivideUp(build.tokens.count, cp.size);
   const Pointwise first = (build.ValueOf(cp.member) - positions_) % cp.size;
-  kept_ = build.Compute("", DType::kI64, {count, build.recipe.batch},
+  kept_ = build.Compute("", DType::kI64, {count, build.batch},
                         first + Unsqueeze(build.Count(count, 0, cp.size), 1));
   present_ = build.Apply(Function::kLt, {kept_, lengths_}, DType::kBool);
 }
@@ -63,10 +106,9 @@ Tensor CacheAccess::CheckedPositions(int64_t window, int64_t period) {
   if (period >= recipe.seq || window == 1) return positions_;
   // The most tokens that each row has had since it was last at position 0.
   const std::string name = Format("model.furthest_in_window_{0}", window);
-  const Tensor furthest =
-      Select(build_.Shared(name, DType::kI64, {recipe.lanes, recipe.batch},
-                           BufferRole::kCache, Space::kState),
-             0, build_.stage.lane);
+  const Tensor furthest = build_.RowsOfCall(
+      build_.Shared(name, DType::kI64, {recipe.lanes, recipe.batch},
+                    BufferRole::kCache, Space::kState));
 
   // An index out of range is how a step fails without a branch.
   build_.Enter("model", "cache_positions", "keys_lost_behind_sliding_window");
@@ -115,22 +157,24 @@ const CacheAccess::Addressing& CacheAccess::AddressingFor(int64_t layer,
       build_.tokens.local * (build_.tokens.context_parallel ? cp.size : 1);
   const Tensor token = Unsqueeze(build_.Count(queries), 1);
   const Tensor query = build_.Apply(
-      Function::kAdd, {ViewAs(positions_, {recipe.batch, 1, 1, 1}), token},
+      Function::kAdd, {ViewAs(positions_, {build_.batch, 1, 1, 1}), token},
       DType::kI64);
   const Tensor reach =
       build_.Compute(".reach", DType::kI64, query.shape,
-                     Choose(token < ViewAs(lengths_, {recipe.batch, 1, 1, 1}),
+                     Choose(token < ViewAs(lengths_, {build_.batch, 1, 1, 1}),
                             {Function::kMinimum, {query + 1, window}}, 0));
   const Tensor key = build_.Apply(
       Function::kAdd,
       {build_.Count(made.slots, 0, cp.size), build_.ValueOf(cp.member)},
       DType::kI64);
-  const Tensor wrapped =
-      build_.Apply(Function::kRemainder, {query, period}, DType::kI64);
-  const Pointwise back = wrapped - key;
+  Pointwise visible = key < reach;
+  if (window < recipe.seq) {
+    const Pointwise back =
+        build_.Apply(Function::kRemainder, {query, period}, DType::kI64) - key;
+    visible = Choose(back < 0, back + period, back) < reach;
+  }
   made.mask = build_.Compute(".mask", DType::kBool,
-                             {recipe.batch, 1, queries, made.slots},
-                             Choose(back < 0, back + period, back) < reach);
+                             {build_.batch, 1, queries, made.slots}, visible);
   return made;
 }
 
@@ -142,21 +186,17 @@ Tensor CacheAccess::FromAllRanks(const Tensor& x) {
 
 void CacheAccess::ClearNewRows() {
   build_.Enter("model", "clear_cache", "new_rows");
-  const Tensor fresh = build_.Compute("", DType::kBool, lengths_.shape,
-                                      Choose(positions_, 0, 0 < lengths_));
+  const Tensor fresh =
+      build_.Compute("", DType::kBool, lengths_.shape,
+                     Choose(build_.ValueOf(build_.stage.cleared), 0,
+                            Choose(positions_, 0, 0 < lengths_)));
   const Tensor any = build_.Temporary(DType::kBool, {});
   build_.Reduce(Reduction::kAny, fresh, {0}, any);
   build_.Emit(Op::kIf, {}, {Read(any)});
-  for (const int64_t layer : build_.stage.layers()) {
-    const auto tensors = [&](const auto& cache) {
-      return cache.Tensors(build_, layer);
-    };
-    for (const Tensor& part :
-         std::visit(tensors, build_.spec.layers[layer].cache)) {
-      Dims rows(part.rank(), 1);
-      rows[0] = part.shape[0];
-      build_.Map(Function::kWhere, {ViewAs(fresh, rows), 0, part}, part);
-    }
+  for (const Tensor& part : CachesOfStage(build_)) {
+    Dims rows(part.rank(), 1);
+    rows[0] = part.shape[0];
+    build_.Map(Function::kWhere, {ViewAs(fresh, rows), 0, part}, part);
   }
   build_.Emit(Op::kEnd, {}, {});
 }
@@ -238,7 +278,7 @@ Tensor CacheAccess::Attend(int64_t layer, const Builder::Qkv& qkv, double scale,
     for (const Tensor& part : cache) operands.push_back(Read(part));
     operands.push_back(Read(BroadcastTo(
         addressing.mask,
-        {recipe.batch, q.shape[2], queries.shape[0], addressing.slots})));
+        {build_.batch, q.shape[2], queries.shape[0], addressing.slots})));
     operands.push_back(Write(HeadsFirst(y)));
     operands.push_back(Optional(options.log_sum_exp, Access::kWrite));
     build_.Emit(Op::kOpaque, QuantizedKernel(*method, "attention"),

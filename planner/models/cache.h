@@ -23,10 +23,14 @@ struct KeyValueCache {
   // How many of a row's last tokens it keeps. 0 is all.
   int64_t window = 0;
 
-  // The lane's keys, then as many tensors of values. Each is one tensor unless
-  // the cache is quantised.
+  // The keys of the call's rows, then as many tensors of values. Each is one
+  // tensor unless the cache is quantised.
   std::vector<Tensor> Tensors(DecoderBuilder& build, int64_t layer) const;
 };
+
+// Zeros the slots of the first `lengths` positions of the call's one row, and
+// perhaps a few more.
+void ClearPositions(DecoderBuilder& build, const Tensor& lengths);
 
 // How one call of prefill or decode reads and writes the caches. Borrows the
 // builder.
@@ -36,8 +40,8 @@ class CacheAccess {
   CacheAccess(DecoderBuilder& build, Tensor positions, Tensor lengths,
               bool prefills);
 
-  // Zeros the rows that start a request. A mask alone would not do: zero times
-  // an infinity that the last request left is NaN.
+  // Zeros the rows that start a request, unless the caller has. A mask alone
+  // would not do: zero times an infinity that the last request left is NaN.
   void ClearNewRows();
 
   bool prefills() const { return prefills_; }

@@ -28,8 +28,10 @@ struct Stage {
   std::shared_ptr<const Model> model;
   int64_t index;
   Graph& graph;
-  // The call scalar that chooses a cache, in decode.
+  // The call scalars of decode, as schema/decoder_ports.h describes them.
   VariableId lane{};
+  VariableId row{};
+  VariableId cleared{};
   // See DecoderBuilder::Shared.
   std::map<std::string, Tensor> shared;
   // In training, the parameters so far, in the order of their first use.
@@ -44,16 +46,30 @@ struct Stage {
   }
 };
 
+// Which rows of the batch a call has.
+enum class RowChoice : uint8_t { kAll, kOne };
+
 // Builds one entry point of a stage.
 class DecoderBuilder : public RankBuilder {
  public:
-  DecoderBuilder(Stage& of, EntryPoint& entry, Tokens call)
+  DecoderBuilder(Stage& of, EntryPoint& entry, Tokens call,
+                 RowChoice rows = RowChoice::kAll)
       : RankBuilder(of.graph, entry, of.model->mesh,
-                    of.model->recipe.batch * of.model->recipe.microbatches,
+                    rows == RowChoice::kOne ? 1
+                                            : of.model->recipe.batch *
+                                                  of.model->recipe.microbatches,
                     call),
         stage(of),
         spec(of.model->spec),
-        recipe(of.model->recipe) {}
+        recipe(of.model->recipe),
+        batch(rows == RowChoice::kOne ? 1 : recipe.batch) {}
+
+  // The call's part of state that is [lanes, the recipe's batch, ...].
+  Tensor RowsOfCall(const Tensor& state) const {
+    const Tensor rows = Select(state, 0, stage.lane);
+    return batch == recipe.batch ? rows
+                                 : Unsqueeze(Select(rows, 0, stage.row), 0);
+  }
 
   // Whether elementwise steps are fused with their neighbours.
   bool fuses_pointwise() const { return recipe.mode == Mode::kDecode; }
@@ -75,6 +91,8 @@ class DecoderBuilder : public RankBuilder {
   Stage& stage;
   const DecoderSpec& spec;
   const Recipe& recipe;
+  // The rows of the call, or of one of its micro-batches.
+  const int64_t batch;
 
   // What mixers need of the call, set before the first layer is built. A call
   // with a whole sequence has no caches.

@@ -1,7 +1,9 @@
 // The entry points of --mode forward and --mode decode.
 
 #include <optional>
+#include <string>
 #include <utility>
+#include <vector>
 
 #include "planner/models/layers.h"
 #include "schema/decoder_ports.h"
@@ -38,19 +40,23 @@ void AddLogits(DecoderBuilder& build, const Tensor& logits,
                                     fb::SplitKind::kBlock}};
   if (token_split) splits.push_back(build.TokenSplit(*token_split));
   build.AddOutput(decoder_ports::kLogits, Transpose(logits, 0, 1),
-                  {build.recipe.batch, token_split ? build.tokens.count : 1,
+                  {build.batch, token_split ? build.tokens.count : 1,
                    build.spec.vocabulary},
                   std::move(splits));
 }
 
-EntryPoint WriteCached(Stage& stage, bool prefills) {
+enum class CachedCall : uint8_t { kPrefill, kDecode, kPiece };
+
+EntryPoint WriteCached(Stage& stage, CachedCall call, std::string name,
+                       int64_t width) {
   const Recipe& recipe = stage.model->recipe;
-  const Tokens tokens =
-      prefills ? DivideTokens(stage.model->mesh, recipe.prefill_chunk, 1)
-               : Tokens{.count = 1, .local = 1};
-  EntryPoint entry{.name = prefills ? decoder_ports::kPrefill
-                                    : decoder_ports::kDecode};
-  DecoderBuilder build(stage, entry, tokens);
+  const bool prefills = call != CachedCall::kDecode;
+  const Tokens tokens = prefills ? DivideTokens(stage.model->mesh, width, 1)
+                                 : Tokens{.count = 1, .local = 1};
+  EntryPoint entry{.name = std::move(name)};
+  DecoderBuilder build(
+      stage, entry, tokens,
+      call == CachedCall::kPiece ? RowChoice::kOne : RowChoice::kAll);
   std::optional<Tensor> ids;
   if (stage.is_first())
     ids = build.AddInput(decoder_ports::kInputIds, fb::SplitKind::kBlock);
@@ -85,7 +91,7 @@ EntryPoint WriteCached(Stage& stage, bool prefills) {
                       DType::kI64);
   }
   CacheAccess caches(build, starts, lengths, prefills);
-  if (prefills) caches.ClearNewRows();
+  if (call == CachedCall::kPrefill) caches.ClearNewRows();
   build.caches = &caches;
   build.rotation = RotationAt(build, positions, totals);
   const std::optional<Tensor> hidden = ThroughStage(build, ids);
@@ -95,7 +101,7 @@ EntryPoint WriteCached(Stage& stage, bool prefills) {
   const Tensor last = build.Compute("", DType::kI64, lengths.shape,
                                     {Function::kMaximum, {lengths - 1, 0}});
   const Tensor logits = LogitsOfToken(build, *hidden, last, tokens.count);
-  if (build.recipe.last_logits || tokens.count == 1) {
+  if (recipe.last_logits || tokens.count == 1 || call == CachedCall::kPiece) {
     AddLogits(build, logits, std::nullopt);
   } else {
     AddLogits(build, AllLogits(build, *hidden), fb::SplitKind::kBlock);
@@ -103,6 +109,24 @@ EntryPoint WriteCached(Stage& stage, bool prefills) {
   build.AddOutput(decoder_ports::kNextIds,
                   ArgmaxIds(build, Select(logits, 0, int64_t{0})),
                   lengths.shape, {});
+  return entry;
+}
+
+// Each costs as many steps as prefill does, so there are few.
+std::vector<int64_t> PieceWidths(const Recipe& recipe) {
+  constexpr int64_t kRatio = 8;
+  std::vector<int64_t> widths;
+  for (int64_t width = kRatio; 2 * width <= recipe.prefill_chunk;
+       width *= kRatio)
+    widths.push_back(width);
+  if (recipe.batch > 1) widths.push_back(recipe.prefill_chunk);
+  return widths;
+}
+
+EntryPoint WriteClear(Stage& stage) {
+  EntryPoint entry{.name = decoder_ports::kClear};
+  DecoderBuilder build(stage, entry, {}, RowChoice::kOne);
+  ClearPositions(build, build.AddInput(decoder_ports::kLengths, std::nullopt));
   return entry;
 }
 
@@ -138,10 +162,25 @@ void WriteInference(Stage& stage) {
   Graph& graph = stage.graph;
   if (recipe.mode == Mode::kForward)
     return graph.entry_points.push_back(WriteForward(stage));
-  stage.lane = graph.AddVariable(
-      {decoder_ports::kLane, VariableKind::kCallScalar, recipe.lanes});
-  for (const bool prefills : {true, false})
-    graph.entry_points.push_back(WriteCached(stage, prefills));
+  const auto scalar = [&](const char* name, int64_t count) {
+    return graph.AddVariable({name, VariableKind::kCallScalar, count});
+  };
+  stage.lane = scalar(decoder_ports::kLane, recipe.lanes);
+  stage.row = scalar(decoder_ports::kRow, recipe.batch);
+  stage.cleared = scalar(decoder_ports::kCleared, 2);
+  std::vector<EntryPoint>& entries = graph.entry_points;
+  entries.push_back(WriteCached(stage, CachedCall::kPrefill,
+                                decoder_ports::kPrefill, recipe.prefill_chunk));
+  entries.push_back(
+      WriteCached(stage, CachedCall::kDecode, decoder_ports::kDecode, 1));
+  // The others only save time, and a quantised plan does not run.
+  if (recipe.quantization || recipe.kv_quantization) return;
+  for (const int64_t width : PieceWidths(recipe)) {
+    entries.push_back(WriteCached(
+        stage, CachedCall::kPiece,
+        decoder_ports::kPiecePrefix + std::to_string(width), width));
+  }
+  entries.push_back(WriteClear(stage));
 }
 
 }  // namespace memplan::models

@@ -32,8 +32,7 @@ Linear LanguageHead(const DecoderSpec& spec) {
 Tensor Logits(DecoderBuilder& build, const Tensor& x) {
   build.Enter("lm_head", "linear");
   const Tensor y = Project(build, LanguageHead(build.spec), x);
-  return ViewAs(
-      y, {y.shape[0] / build.recipe.batch, build.recipe.batch, y.shape[1]});
+  return ViewAs(y, {y.shape[0] / build.batch, build.batch, y.shape[1]});
 }
 
 }  // namespace
@@ -74,7 +73,7 @@ Tensor RmsNorm(DecoderBuilder& build, const std::string& module,
 
 Dims HiddenShape(const DecoderBuilder& build) {
   const int64_t parts = build.tokens.sequence_parallel ? build.mesh.tp.size : 1;
-  return {build.tokens.local / parts * build.recipe.batch, build.spec.hidden};
+  return {build.tokens.local / parts * build.batch, build.spec.hidden};
 }
 
 Tensor Embed(DecoderBuilder& build, const Tensor& ids) {
@@ -117,9 +116,9 @@ Tensor LogitsOfToken(DecoderBuilder& build, const Tensor& hidden,
   build.Enter("model", "select", "last_token");
   const Tokens& tokens = build.tokens;
   const Mesh& mesh = build.mesh;
-  const int64_t held = hidden.shape[0] / build.recipe.batch;
+  const int64_t held = hidden.shape[0] / build.batch;
   const Tensor table = Permute(
-      ViewAs(hidden, {held, build.recipe.batch, build.spec.hidden}), {1, 2, 0});
+      ViewAs(hidden, {held, build.batch, build.spec.hidden}), {1, 2, 0});
   const Tensor first = build.Apply(
       Function::kAdd,
       {build.ValueOf(mesh.cp.member,

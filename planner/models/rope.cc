@@ -79,7 +79,7 @@ Tensor FrequenciesOfRows(DecoderBuilder& build, const Tensor& lengths) {
   const Rope& rope = build.spec.rope;
   const int64_t pairs = rope.features / 2;
   const int64_t limit = rope.StaticUpTo();
-  const Tensor length = ViewAs(lengths, {build.recipe.batch, 1, 1, 1});
+  const Tensor length = ViewAs(lengths, {build.batch, 1, 1, 1});
   const Tensor within = InverseFrequencies(build, "inv_freq", 1);
   const auto beyond = [&]() -> Pointwise {
     if (rope.type == "longrope") {
@@ -98,7 +98,7 @@ Tensor FrequenciesOfRows(DecoderBuilder& build, const Tensor& lengths) {
                      {stretch, RopeConstant(build, "powers", {pairs}, powers)});
   };
   build.Enter("model.rotary_emb", "rope", "frequencies");
-  return build.Compute("", DType::kF32, {build.recipe.batch, 1, 2, pairs},
+  return build.Compute("", DType::kF32, {build.batch, 1, 2, pairs},
                        Choose(limit < length, beyond(), within));
 }
 

@@ -147,7 +147,8 @@ TensorRef Executor::Resolve(const fb::Operand& operand) const noexcept {
   for (const fb::Term& term : program_.TermsOf(operand)) {
     tensor.offset += term.stride() * values_[term.variable()];
   }
-  const fb::Buffer& buffer = program_.buffers[program_.BufferOf(operand)];
+  const uint32_t index = program_.BufferOf(operand);
+  const fb::Buffer& buffer = program_.buffers[index];
   std::byte* base = memory_.state.data();
   if (buffer.space() == Space::kArena) {
     base = memory_.pools[buffer.pool()].data();
@@ -157,8 +158,9 @@ TensorRef Executor::Resolve(const fb::Operand& operand) const noexcept {
     // Loading has refused any step that writes a weight.
     base = const_cast<std::byte*>(memory_.weights.data());
   }
-  tensor.data =
-      base + buffer.offset() + tensor.offset * ElementBytes(tensor.dtype);
+  const bool moved = !relocated_.empty() && relocated_[index] != nullptr;
+  tensor.data = (moved ? relocated_[index] : base + buffer.offset()) +
+                tensor.offset * ElementBytes(tensor.dtype);
   return tensor;
 }
 

@@ -46,6 +46,13 @@ class Executor {
 
   Status Bind(const Memory& memory);
 
+  // Until the next call of this, each buffer whose address is not null lies
+  // there. Borrows `addresses`, which is empty or has one for each buffer. Only
+  // for a backend that runs on the host.
+  void Relocate(std::span<std::byte* const> addresses) noexcept {
+    relocated_ = addresses;
+  }
+
   // Gives a kCallScalar variable its value for the following runs; 0 at first.
   Status SetScalar(uint32_t variable, int64_t value) noexcept;
 
@@ -88,6 +95,7 @@ class Executor {
   Transport* transport_;
   std::span<const Kernel> kernels_;
   Memory memory_;
+  std::span<std::byte* const> relocated_;
   bool prepared_ = false;
   bool bound_ = false;
   bool preloaded_ = false;

@@ -1,7 +1,6 @@
 #include "runtime/session/array.h"
 
 #include <cassert>
-#include <cstring>
 
 #include "runtime/math/element.h"
 
@@ -18,24 +17,31 @@ Array CastElements(const Array& array, DType dtype) {
 
 }  // namespace
 
+void PackBytes(const Layout& layout, const std::byte* data, std::byte* packed) {
+  ForEachByteRun(layout, [&](int64_t offset, int64_t size_bytes) {
+    packed = std::copy_n(data + offset, size_bytes, packed);
+  });
+}
+
+void UnpackBytes(const std::byte* packed, const Layout& layout,
+                 std::byte* data) {
+  ForEachByteRun(layout, [&](int64_t offset, int64_t size_bytes) {
+    std::copy_n(packed, size_bytes, data + offset);
+    packed += size_bytes;
+  });
+}
+
 Array PackArray(const Layout& layout, const std::byte* data) {
   Array array{layout.dtype, {layout.shape.begin(), layout.shape.end()}, {}};
-  array.bytes.reserve(ElementCount(layout.shape) * ElementBytes(layout.dtype));
-  ForEachByteRun(layout, [&](int64_t offset, int64_t size_bytes) {
-    array.bytes.insert(array.bytes.end(), data + offset,
-                       data + offset + size_bytes);
-  });
+  array.bytes.resize(ElementCount(layout.shape) * ElementBytes(layout.dtype));
+  PackBytes(layout, data, array.bytes.data());
   return array;
 }
 
 void UnpackArray(const Array& array, const Layout& layout, std::byte* data) {
   assert(array.dtype == layout.dtype &&
          std::ranges::equal(array.shape, layout.shape));
-  const std::byte* next = array.bytes.data();
-  ForEachByteRun(layout, [&](int64_t offset, int64_t size_bytes) {
-    std::memcpy(data + offset, next, size_bytes);
-    next += size_bytes;
-  });
+  UnpackBytes(array.bytes.data(), layout, data);
 }
 
 Array RoundToBF16(const Array& array) {

@@ -45,6 +45,10 @@ std::vector<Wanted> ElementsAs(const Array& array) {
 // address of element [0, .., 0]; the layout's offset is ignored.
 Array PackArray(const Layout& layout, const std::byte* data);
 void UnpackArray(const Array& array, const Layout& layout, std::byte* data);
+// The same for the bytes of such an array.
+void PackBytes(const Layout& layout, const std::byte* data, std::byte* packed);
+void UnpackBytes(const std::byte* packed, const Layout& layout,
+                 std::byte* data);
 
 // Between f32 and bf16. Ties round to even.
 Array RoundToBF16(const Array& array);

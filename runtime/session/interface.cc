@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "llvm/ADT/StringExtras.h"
+#include "llvm/Support/MathExtras.h"
 #include "runtime/session/port_part.h"
 #include "runtime/session/session.h"
 #include "schema/decoder_ports.h"
@@ -157,6 +158,12 @@ llvm::Expected<std::vector<Array>> CutInputs(const Plan& plan,
     parts.push_back(part.Cut(inputs[index]));
   }
   return parts;
+}
+
+uint64_t SizeBytes(const WholePort& port) {
+  if (port.absent) return 0;
+  return llvm::SaturatingMultiply<uint64_t>(ElementCount(port.shape),
+                                            ElementBytes(port.dtype));
 }
 
 Array ZerosFor(const WholePort& port) {

@@ -65,6 +65,9 @@ llvm::Expected<std::vector<Array>> CutInputs(const Plan& plan,
                                              uint32_t rank,
                                              std::span<const Array> inputs);
 
+// Saturates, since a view that repeats its elements can have any number.
+uint64_t SizeBytes(const WholePort& port);
+
 Array ZerosFor(const WholePort& port);
 
 }  // namespace memplan

@@ -22,6 +22,7 @@ class PortPart {
   DType dtype() const { return layout_.dtype; }
   std::span<const int64_t> whole_shape() const { return whole_shape_; }
   int64_t size_bytes() const;
+  bool is_whole() const { return splits_.empty(); }
 
   // Equal for parts of one tensor that hold the same elements in the same way.
   std::vector<int64_t> Identity() const;

@@ -68,12 +68,14 @@ llvm::Expected<Outputs> GatherOutputs(
 }
 
 llvm::Error Runner::Call(const Interface& interface,
-                         std::span<const Array> inputs, int64_t lane) {
+                         std::span<const Array> inputs, int64_t lane,
+                         RowScalars row) {
   Session& session = *session_;
   const uint32_t rank = peers_->rank();
   MEMPLAN_ASSIGN_OR_RETURN(const auto parts,
                            CutInputs(session.plan(), interface, rank, inputs));
-  MEMPLAN_RETURN_IF_ERROR(session.Select(interface.entry_points[rank], lane));
+  MEMPLAN_RETURN_IF_ERROR(
+      session.Select(interface.entry_points[rank], lane, row));
   if (!instrument_) MEMPLAN_RETURN_IF_ERROR(session.SetInputs(parts));
   const double start = comm::NowSeconds();
   llvm::Error outcome = instrument_ ? instrument_(session, parts)
@@ -82,6 +84,13 @@ llvm::Error Runner::Call(const Interface& interface,
   const auto& check_weights = session.options().check_weights;
   if (outcome || !check_weights) return outcome;
   return check_weights();
+}
+
+llvm::Expected<Outputs> Runner::Gather(const Interface& interface) {
+  return GatherOutputs(
+      session_->plan(), interface, *peers_, [&](uint32_t port) {
+        return session_->ReadPort(*session_->entry().outputs()->Get(port));
+      });
 }
 
 llvm::Error Runner::Share(const WholePort& output) {
@@ -126,11 +135,7 @@ llvm::Expected<Outputs> Engine::Call(const Interface& interface,
                                      int64_t lane) {
   return Compute<Outputs>([&](Runner& runner) -> llvm::Expected<Outputs> {
     MEMPLAN_RETURN_IF_ERROR(runner.Call(interface, inputs, lane));
-    const Session& session = runner.session();
-    return GatherOutputs(
-        session.plan(), interface, runner.peers(), [&](uint32_t port) {
-          return session.ReadPort(*session.entry().outputs()->Get(port));
-        });
+    return runner.Gather(interface);
   });
 }
 

@@ -41,7 +41,10 @@ class Runner {
 
   // Returns when this rank's steps are done, which may be long before others'.
   llvm::Error Call(const Interface& interface, std::span<const Array> inputs,
-                   int64_t lane = 0);
+                   int64_t lane = 0, RowScalars row = {});
+
+  // Every rank calls it. Rank 0 gets the last call's whole outputs.
+  llvm::Expected<Outputs> Gather(const Interface& interface);
 
   // How long the last call's steps took.
   double seconds() const { return seconds_; }
@@ -78,6 +81,8 @@ class Engine {
                                      LocalRanks& ranks);
 
   LocalRanks& ranks() const { return *ranks_; }
+  // Of the first rank here.
+  Session& session() const { return runners_[0]->session(); }
 
   // As LocalRanks::OnEachRank.
   llvm::Error OnEachRank(llvm::function_ref<llvm::Error(Runner&)> work);

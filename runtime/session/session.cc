@@ -184,13 +184,17 @@ llvm::Error Session::Connect() {
   return link_.Connect(*options_.peers, *backend_);
 }
 
-llvm::Error Session::Select(uint32_t entry_point, int64_t lane) {
+llvm::Error Session::Select(uint32_t entry_point, int64_t lane,
+                            RowScalars row) {
   options_.entry_point = entry_point;
   options_.lane = lane;
-  const std::optional<uint32_t> variable =
-      plan_->FindScalar(program(), decoder_ports::kLane);
-  if (!variable) return llvm::Error::success();
-  return ToError(executor_.SetScalar(*variable, lane));
+  for (const auto& [name, value] : {std::pair{decoder_ports::kLane, lane},
+                                    {decoder_ports::kRow, row.row},
+                                    {decoder_ports::kCleared, row.cleared}}) {
+    if (const auto variable = plan_->FindScalar(program(), name))
+      MEMPLAN_RETURN_IF_ERROR(ToError(executor_.SetScalar(*variable, value)));
+  }
+  return llvm::Error::success();
 }
 
 llvm::Error Session::ResetState() {

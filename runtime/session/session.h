@@ -105,6 +105,12 @@ struct SessionOptions {
   std::function<llvm::Error()> check_weights;
 };
 
+// A decoder's call scalars beside its lane; see schema/decoder_ports.h.
+struct RowScalars {
+  int64_t row = 0;
+  bool cleared = false;
+};
+
 // One for each output; nothing for None.
 using Outputs = std::vector<std::optional<Array>>;
 
@@ -127,7 +133,7 @@ class Session {
   }
 
   // For the following inputs, runs and outputs. The state stays.
-  llvm::Error Select(uint32_t entry_point, int64_t lane);
+  llvm::Error Select(uint32_t entry_point, int64_t lane, RowScalars row = {});
 
   // To what the model was saved with.
   llvm::Error ResetState();

@@ -14,8 +14,9 @@ class GenerateTest(DecoderTest):
         super().setUp()
         self.make_model()
 
-    def plan_decode(self, layout=""):
-        flags = f"--mode decode --seq {CACHE} --prefill-chunk 3 {layout}"
+    def plan_decode(self, layout="", cache=CACHE, chunk=3):
+        self.cache = cache
+        flags = f"--mode decode --seq {cache} --prefill-chunk {chunk} {layout}"
         self.command = ["generate", *self.plan_model(flags)]
 
     def arguments(self, prompts, count):
@@ -26,7 +27,7 @@ class GenerateTest(DecoderTest):
         return self.report(*self.arguments(prompts, count), *flags)
 
     def reference(self, prompt, count):
-        count = min(count, CACHE + 1 - len(prompt))
+        count = min(count, self.cache + 1 - len(prompt))
         return llama_reference.generate(self.config, self.tensors, prompt, count)
 
     def assert_as_alone(self, report, prompts, count):
@@ -59,6 +60,30 @@ class GenerateTest(DecoderTest):
         self.assertEqual((report["prefill_calls"], report["decode_calls"]), (2, 0))
         self.assertGreater(report["prefill_seconds"], 0)
         self.assertEqual(report["decode_seconds"], 0)
+
+    def test_prompts_go_in_pieces_under_every_layout(self):
+        prompts = token_rows([37, 3, 16, 9, 21])
+        for family, window, layout in (
+            ("llama", None, ""),
+            ("llama", None, "--batch 3 --tp 2 --sequence-parallel --logits all"),
+            ("llama", None, "--batch 2 --dp 2 --pp 2 --lanes 2"),
+            ("mistral", 5, "--batch 2 --cp 3"),
+        ):
+            with self.subTest(layout):
+                self.make_model(family, sliding_window=window)
+                self.plan_decode(layout, cache=40, chunk=16)
+                self.assert_as_alone(self.generate(prompts, 2), prompts, 2)
+
+    def test_a_prompt_takes_the_pieces_that_cost_least(self):
+        self.plan_decode("--batch 8", cache=300, chunk=256)
+        entries = self.report("inspect", self.plan)["entry_points"]
+        self.assertEqual(
+            [entry["name"] for entry in entries],
+            ["prefill", "decode", "prefill_8", "prefill_64", "prefill_256", "clear"],
+        )
+        for length, calls in ((8, 1), (9, 2), (60, 1), (72, 2), (250, 1), (257, 2)):
+            report = self.generate(token_rows([length]), 1)
+            self.assertEqual(report["prefill_calls"], calls, length)
 
     def test_stacked_weights_count_in_the_module_that_holds_their_layers(self):
         self.plan_decode()

@@ -141,7 +141,7 @@ class EntryPointTest(ForwardTest):
 
     def test_profile_measures_each_or_the_one_named(self):
         for flags, names in (
-            ([], ["prefill", "decode"]),
+            ([], ["prefill", "decode", "prefill_7", "clear"]),
             (["--entry", "decode", "--lane", 1], ["decode"]),
         ):
             for rank in self.report("profile", *self.files, *flags)["ranks"]:

@@ -4,7 +4,6 @@
 #include <array>
 #include <atomic>
 #include <cmath>
-#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -12,14 +11,13 @@
 #include <utility>
 #include <vector>
 
-#include "llvm/Support/MathExtras.h"
 #include "memplan/serve.h"
 #include "runtime/api/arguments.h"
 #include "runtime/api/handles.h"
 #include "runtime/serve/generation.h"
+#include "runtime/serve/loaded_model.h"
 #include "runtime/serve/training_state.h"
 #include "runtime/session/port_part.h"
-#include "schema/support/digest.h"
 #include "schema/support/error.h"
 
 namespace memplan::api {
@@ -43,20 +41,6 @@ std::vector<int64_t> IdsOf(const memplan_tokens& tokens) {
   return {ids.begin(), ids.end()};
 }
 
-// Saturates, since a view that repeats its elements can have any number.
-uint64_t SizeBytes(const WholePort& port) {
-  if (port.absent) return 0;
-  return llvm::SaturatingMultiply<uint64_t>(ElementCount(port.shape),
-                                            ElementBytes(port.dtype));
-}
-
-llvm::Error CheckSize(const WholePort& port, size_t bytes) {
-  if (bytes == SizeBytes(port)) return llvm::Error::success();
-  return BadInput("'{0}' is {1} {2}, which has {3} bytes and not {4}",
-                  port.name, std::string(DTypeName(port.dtype)),
-                  FormatShape(port.shape), SizeBytes(port), bytes);
-}
-
 llvm::Expected<Array> BatchOf(const TrainPlan& plan,
                               const memplan_tokens& tokens, TokenUse use) {
   const WholePort& port =
@@ -75,32 +59,24 @@ llvm::Expected<Array> BatchOf(const TrainPlan& plan,
 class ServedModel {
  public:
   llvm::Error Open(const memplan_model_options& options) {
-    const auto file = BytesOf(options.plan);
-    plan_bytes_.assign(file.begin(), file.end());
-    MEMPLAN_RETURN_IF_ERROR(ToError(Plan::Load(plan_bytes_, plan_)));
-    Digest digest;
-    digest.AddBytes(ContentsOf(options.plan));
-    WorldOptions world{.device = &CpuDevice(), .plan_digest = digest.value()};
-    if (options.timeout_seconds != 0)
-      world.timeout_seconds = options.timeout_seconds;
+    ModelOptions model{.plan = BytesOf(options.plan),
+                       .weights = ContentsOf(options.weights),
+                       .backend = {.allow_tf32 = options.allow_tf32,
+                                   .threads = options.threads,
+                                   .no_graphs = options.no_graphs},
+                       .timeout_seconds = options.timeout_seconds};
     if (const memplan_backend* backend = options.backend) {
       if (backend->open_device == nullptr)
         return BadInput("a model needs the CPU or the CUDA backend");
       MEMPLAN_RETURN_IF_ERROR(
-          ToError(backend->open_device(backend->ordinal, world.device)));
+          ToError(backend->open_device(backend->ordinal, model.device)));
       // Only this library's copy of the CPU backend knows each rank's cores.
-      if (world.device->is_host()) world.device = &CpuDevice();
+      if (model.device->is_host()) model.device = &CpuDevice();
     }
-    MEMPLAN_ASSIGN_OR_RETURN(ranks_, LocalRanks::Open(plan_, world));
-    // From here on, the other processes hear of a failure.
-    llvm::Error error = Load(options, *world.device);
-    return error ? ranks_->End(std::move(error)) : std::move(error);
+    return model_.Open(model);
   }
 
-  llvm::Error Close() {
-    engine_.reset();
-    return ranks_->End(llvm::Error::success());
-  }
+  llvm::Error Close() { return model_.Close(); }
 
   llvm::Error DescribePort(const char* entry, PortSide side, uint32_t index,
                            memplan_tensor* tensor) {
@@ -129,42 +105,21 @@ class ServedModel {
     MEMPLAN_RETURN_IF_ERROR(ToError(ExpectStruct(call)));
     MEMPLAN_ASSIGN_OR_RETURN(const Interface* interface,
                              FindEntryPoint(call->entry));
-    const auto given = ElementsAt(call->inputs, call->input_count);
-    const auto wanted = ElementsAt(call->outputs, call->output_count);
-    if (given.size() != interface->inputs.size() ||
-        wanted.size() != interface->outputs.size()) {
-      return BadInput("'{0}' has {1} inputs and {2} outputs, not {3} and {4}",
-                      interface->name, interface->inputs.size(),
-                      interface->outputs.size(), given.size(), wanted.size());
-    }
-    if (call->lane >= CountLanes(plan_))
-      return BadInput("the plan has no lane {0}", call->lane);
-    std::vector<Array> inputs;
-    for (size_t i = 0; i < given.size(); ++i) {
-      const WholePort& port = interface->inputs[i];
-      MEMPLAN_RETURN_IF_ERROR(CheckSize(port, BytesOf(given[i]).size()));
-      inputs.push_back(ArrayOf(port.dtype, port.shape, BytesOf(given[i])));
-    }
-    for (size_t i = 0; i < wanted.size(); ++i) {
-      if (wanted[i].data == nullptr) continue;
-      MEMPLAN_RETURN_IF_ERROR(
-          CheckSize(interface->outputs[i], wanted[i].bytes));
-    }
-    MEMPLAN_RETURN_IF_ERROR(CheckTokenInputs(plan_, *interface, inputs));
-    MEMPLAN_ASSIGN_OR_RETURN(const Outputs outputs,
-                             engine_->Call(*interface, inputs, call->lane));
-    for (size_t i = 0; i < outputs.size(); ++i) {
-      if (!outputs[i] || wanted[i].data == nullptr) continue;
-      std::ranges::copy(outputs[i]->bytes, BytesOf(wanted[i]).begin());
-    }
-    return llvm::Error::success();
+    std::vector<std::span<const std::byte>> inputs;
+    std::vector<std::span<std::byte>> outputs;
+    for (const auto& region : ElementsAt(call->inputs, call->input_count))
+      inputs.emplace_back(BytesOf(region));
+    for (const auto& region : ElementsAt(call->outputs, call->output_count))
+      outputs.push_back(BytesOf(region));
+    return model_.Call(*interface, {inputs, outputs}, call->lane);
   }
 
-  llvm::Error Reset() { return engine_->ResetState(); }
+  llvm::Error Reset() { return model_.Reset(); }
 
   llvm::Error Generate(const memplan_generation* given) {
     MEMPLAN_RETURN_IF_ERROR(ToError(ExpectStruct(given)));
-    MEMPLAN_ASSIGN_OR_RETURN(const DecodePlan plan, DecodePlan::Of(plan_));
+    MEMPLAN_ASSIGN_OR_RETURN(Decoder* const decoder, model_.FindDecoder());
+    const DecodePlan& plan = decoder->plan();
     if (given->max_new_tokens < 1 || given->on_token == nullptr ||
         (given->prompts == nullptr && given->prompt_count > 0)) {
       return BadInput(
@@ -189,7 +144,7 @@ class ServedModel {
       MEMPLAN_RETURN_IF_ERROR(WithContext(
           Format("prompt {0}", i), plan.CheckPrompt(request.prompts[i])));
     }
-    return GenerateGreedily(plan, request, *engine_).takeError();
+    return GenerateGreedily(request, *decoder).takeError();
   }
 
   llvm::Error TrainStep(const memplan_batch* batch, double* loss) {
@@ -213,7 +168,7 @@ class ServedModel {
             ? NextTokenTargets(request.ids)
             : BatchOf(*training_, batch->targets, TokenUse::kTarget));
     MEMPLAN_ASSIGN_OR_RETURN(const TrainingResult result,
-                             Train(*training_, request, *engine_));
+                             Train(*training_, request, model_.engine()));
     adamw_ = request.adamw;
     if (loss != nullptr) *loss = result.losses[0];
     return llvm::Error::success();
@@ -224,8 +179,8 @@ class ServedModel {
     if (write == nullptr) return BadInput("the function that writes is null");
     MEMPLAN_RETURN_IF_ERROR(FindTrainPlan());
     MEMPLAN_ASSIGN_OR_RETURN(TrainingState state,
-                             GatherTrainingState(*training_, *engine_));
-    if (!ranks_->has_rank_zero()) return llvm::Error::success();
+                             GatherTrainingState(*training_, model_.engine()));
+    if (!model_.engine().ranks().has_rank_zero()) return llvm::Error::success();
     if (const auto name = state.FindNonFinite(*training_)) {
       return BadInput("'{0}' is not finite, so nothing was saved", *name);
     }
@@ -250,7 +205,8 @@ class ServedModel {
       MEMPLAN_RETURN_IF_ERROR(WithContext(
           kind.name, kind.read(*training_, ContentsOf(files[i]), state)));
     }
-    MEMPLAN_RETURN_IF_ERROR(RestoreTrainingState(*training_, state, *engine_));
+    MEMPLAN_RETURN_IF_ERROR(
+        RestoreTrainingState(*training_, state, model_.engine()));
     adamw_ = state.adamw;
     if (steps != nullptr) *steps = state.steps;
     return llvm::Error::success();
@@ -260,44 +216,17 @@ class ServedModel {
   std::atomic_flag busy;
 
  private:
-  llvm::Error Load(const memplan_model_options& given, Device& device) {
-    MEMPLAN_RETURN_IF_ERROR(CheckRunnable(plan_));
-    SessionOptions options{.device = &device,
-                           .backend = {.allow_tf32 = given.allow_tf32,
-                                       .threads = given.threads,
-                                       .no_graphs = given.no_graphs}};
-    if (given.weights.data != nullptr ||
-        plan_.root().weights()->data_bytes() > 0) {
-      MEMPLAN_RETURN_IF_ERROR(
-          FindIntactWeights(plan_, ContentsOf(given.weights), options.weights));
-    }
-    MEMPLAN_ASSIGN_OR_RETURN(engine_, Engine::Load(plan_, options, *ranks_));
-    return llvm::Error::success();
-  }
-
   llvm::Expected<const Interface*> FindEntryPoint(const char* entry) {
-    const std::string name = Printable(entry != nullptr ? entry : "");
-    if (!interfaces_.contains(name)) {
-      MEMPLAN_ASSIGN_OR_RETURN(Interface found,
-                               DescribeEntryPoint(plan_, name));
-      interfaces_.emplace(name, std::move(found));
-    }
-    return &interfaces_.at(name);
+    return model_.FindEntryPoint(entry != nullptr ? entry : "");
   }
 
   llvm::Error FindTrainPlan() {
     if (training_) return llvm::Error::success();
-    MEMPLAN_ASSIGN_OR_RETURN(training_, TrainPlan::Of(plan_));
+    MEMPLAN_ASSIGN_OR_RETURN(training_, TrainPlan::Of(model_.plan()));
     return llvm::Error::success();
   }
 
-  // Each borrows those before it.
-  std::vector<std::byte> plan_bytes_;
-  Plan plan_;
-  std::optional<LocalRanks> ranks_;
-  std::optional<Engine> engine_;
-  // Callers keep pointers to their names and shapes.
-  std::map<std::string, Interface> interfaces_;
+  LoadedModel model_;
   std::optional<TrainPlan> training_;
   // Those of the last step, which are saved with the state.
   AdamWSettings adamw_ = kDefaultAdamW;
