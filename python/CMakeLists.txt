@@ -1,7 +1,7 @@
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(memplan_python NOMINSIZE NB_SUPPRESS_WARNINGS module.cc)
+nanobind_add_module(memplan_python NOMINSIZE NB_SUPPRESS_WARNINGS model.cc module.cc)
 # nanobind's sources are not written to be compiled as one.
 set_target_properties(nanobind-static PROPERTIES UNITY_BUILD OFF)
 target_link_libraries(memplan_python PRIVATE memplan_planner_api)

@@ -1,4 +1,4 @@
-// memplan._core: the planner's C API, with Ctrl-C.
+// memplan._core: the planner's C API, with Ctrl-C, and loaded models.
 
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/tuple.h>
@@ -10,6 +10,7 @@
 #include <memory>
 
 #include "memplan/planner.h"
+#include "python/model.h"
 
 namespace {
 
@@ -50,4 +51,7 @@ std::tuple<int, nb::bytes, nb::bytes> Execute(
 
 }  // namespace
 
-NB_MODULE(_core, module) { module.def("execute", Execute); }
+NB_MODULE(_core, module) {
+  module.def("execute", Execute);
+  memplan::DefineModel(module);
+}

@@ -40,6 +40,8 @@ class Plan:
     data: bytes = field(repr=False)
     """The plan's file."""
     _text: str = field(repr=False)
+    weights_out: Path | None = field(default=None, kw_only=True, repr=False)
+    """Where the weights were written, if they were."""
 
     def __str__(self) -> str:
         return self._text
@@ -84,6 +86,7 @@ def plan_files(
     report, text = execute(arguments, aliases)
     if "help" in report:
         raise BadInputError(text)
+    weights = options.get("weights_out")
     return Plan(
         name,
         report["arena_bytes"],
@@ -96,6 +99,9 @@ def plan_files(
         report,
         Path(output).read_bytes(),
         text,
+        weights_out=(
+            Path(weights).absolute() if isinstance(weights, str | os.PathLike) else None
+        ),
     )
 
 
