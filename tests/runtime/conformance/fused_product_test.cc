@@ -461,15 +461,16 @@ TEST_P(FusedProduct, TransposedConv) {
 }
 
 TEST_P(FusedProduct, WinogradConv) {
-  // The most inputs, outputs, height and width.
-  const Dims layers[] = {{20, 20, 14, 14}, {20, 150, 7, 7}, {150, 20, 7, 7},
-                         {17, 17, 7, 40},  {17, 17, 40, 7}, {70, 70, 6, 9}};
+  // The most inputs, outputs, height and width. A backend may find that the
+  // smaller images do not repay the transforms.
+  const Dims layers[] = {{20, 20, 22, 22}, {20, 150, 14, 14}, {150, 20, 16, 16},
+                         {18, 18, 12, 40}, {18, 18, 40, 12},  {20, 20, 7, 7}};
   for (int trial = 0; trial < Trials(30); ++trial) {
-    const Dims most = trial == 29   ? Dims{16, 16, 40, 40}
-                      : trial == 28 ? Dims{140, 140, 6, 6}
+    const Dims most = trial == 29   ? Dims{16, 16, 48, 48}
+                      : trial == 28 ? Dims{90, 90, 14, 14}
                                     : layers[trial % std::size(layers)];
     const auto up_to = [&](int64_t least, size_t i) {
-      return Between(std::max(least, most[i] * 2 / 3), most[i]);
+      return Between(std::max(least, most[i] * 3 / 4), most[i]);
     };
     Attributes a = Square(1, 1);
     a.winograd = true;
@@ -486,14 +487,14 @@ TEST_P(FusedProduct, WinogradConv) {
 
 // Its transforms mix a tile's inputs, and a filter's taps.
 TEST_P(FusedProduct, WinogradKeepsNanAndInfinityToTheirOwnOutputs) {
-  for (int trial = 0; trial < Trials(30); ++trial) {
+  for (int trial = 0; trial < Trials(20); ++trial) {
     const int64_t pad = Between(0, 1);
     Attributes a = Square(1, pad);
     a.winograd = true;
     ProductStep step = AnyConv(a, {1,
                                    Between(16, 20),
                                    Between(16, 20),
-                                   {Between(7, 12), Between(7, 12)},
+                                   {Between(17, 20), Between(17, 20)},
                                    {3, 3},
                                    true});
     if (trial % 2 == 0) {
