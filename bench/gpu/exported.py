@@ -61,6 +61,10 @@ def compare(bench: Bench) -> Iterator[Outcome]:
     yield measure(bench, "resnet-f32", model, x, tf32=False)
     if bench.device == "cuda":
         yield measure(bench, "resnet-tf32", model, x, tf32=True)
+        bench.target = "cpu"
+        bench.plan("model.pt2")
+        yield measure(bench, "resnet-cpu", model, x, tf32=False)
+        bench.target = bench.device
     model, x = llama(bench)
     model = LastLogits(model)
     export(bench, model, x)

@@ -41,6 +41,8 @@ class Bench:
 
     def __init__(self, folder: Path, device: str, toy: bool) -> None:
         self.folder, self.device, self.toy = folder, device, toy
+        # What the next plans are made for.
+        self.target = device
         self.idle_mib = self.used_mib()
 
     def used_mib(self) -> int:
@@ -67,7 +69,10 @@ class Bench:
         return Cost(median, self.used_mib() - self.idle_mib)
 
     def call(self, *arguments: object) -> Any:
-        """The command's JSON. A note means that something ran on a slow path."""
+        """The command's JSON. A note means that something ran on a slow path.
+
+        A plan for another device is expected to.
+        """
         command = [str(word) for word in (MEMPLAN, *arguments, "--json")]
         done = subprocess.run(
             command, capture_output=True, text=True, cwd=self.folder, check=False
@@ -77,12 +82,15 @@ class Bench:
             said = (done.stderr.strip() or done.stdout.strip()).rpartition("\n")[2]
             sys.exit(f"{arguments[0]} exited with {done.returncode}: {said}")
         report = json.loads(done.stdout)
-        if arguments[0] != "plan" and report["notes"]:
-            sys.exit(f"{arguments[0]}: {report['notes'][0]}")
+        if arguments[0] != "plan":
+            for note in report["notes"]:
+                if self.target == self.device or "tuned for a CPU" not in note:
+                    sys.exit(f"{arguments[0]}: {note}")
         return report
 
     def plan(self, *arguments: object) -> Any:
-        return self.call("plan", *arguments, "-o", "plan", "--weights-out", "weights")
+        files = ["-o", "plan", "--weights-out", "weights"]
+        return self.call("plan", *arguments, "--target", self.target, *files)
 
     def run(self, command: str, *arguments: object) -> tuple[Any, int]:
         """Runs the last plan. Gives the report, and the most MiB that it took."""

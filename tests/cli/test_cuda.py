@@ -24,6 +24,9 @@ class GpuTest(TrainingTest):
         if NO_DEVICE in done.stderr:
             self.skipTest(done.stderr.strip())
 
+    def plan_model(self, flags):
+        return super().plan_model(f"{flags} --target cuda")
+
     def assert_close(self, got, wanted):
         (descr, shape, values), (*header, expected) = read_npy(got), read_npy(wanted)
         self.assertEqual([descr, shape], header)
@@ -59,6 +62,18 @@ class GpuTest(TrainingTest):
         report = self.report(*arguments, "--device=cuda", env=self.environment)
         self.assertEqual(report["notes"], [])
         return report
+
+    def test_a_plan_for_the_cpu_reaches_the_libraries_and_is_noted_once(self):
+        for target, notes in ("cpu", 1), ("cuda", 0):
+            arguments = ["profile", *self.prepare("small_cnn", "--target", target)]
+            arguments += ["--output-dir", self.out, "--device=cuda"]
+            report = self.report(*arguments, env=self.environment)
+            self.assertEqual(report["fallback_launches"], 0)
+            self.assertEqual(report["graphs"], 1)
+            self.assertEqual(len(report["notes"]), notes)
+            self.assertEqual("--target cuda" in "".join(report["notes"]), notes > 0)
+            wanted = FIXTURES / "small_cnn" / "output_0.npy"
+            self.assert_close(self.out / "output_0.npy", wanted)
 
     def test_generate_matches_the_cpu(self):
         prompts = [",".join(map(str, row)) for row in token_rows([7, 3, 5])]

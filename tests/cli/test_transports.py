@@ -146,6 +146,9 @@ class LostRankTest(TransportTest):
 class GpuRanksTest(TransportTest):
     """The GPU bundle runs these, and sets $MEMPLAN_TEST_GPUS."""
 
+    def plan_model(self, flags):
+        return super().plan_model(f"{flags} --target cuda")
+
     def check_layouts(self, layouts, run):
         for layout, count in layouts.items():
             command = self.forward(layout)

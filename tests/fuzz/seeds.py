@@ -7,6 +7,7 @@ plans of them, and the files that the command's tests give to the program.
 import hashlib
 import io
 import json
+import math
 import subprocess
 import sys
 import tempfile
@@ -17,6 +18,7 @@ from pathlib import Path
 sys.path.append(str(Path(__file__).resolve().parents[1] / "cli"))
 import harness
 import llama_files
+import onnx_writer as onnx
 
 MOST_BYTES = 1 << 16
 TARGETS = {
@@ -37,6 +39,16 @@ LAYOUTS = (
     {"seq": 4, "mode": "decode", "prefill-chunk": 2, "lanes": 2, "kv-dtype": "f16"},
     {"seq": 4, "mode": "train", "fsdp": 2, "checkpoint": "full", "prefetch": 1},
     {"seq": 4, "mode": "train", "pp": 1, "microbatches": 2, "batch": 1, "dp": 2},
+)
+
+# Each keeps its input's shape.
+PADDED = {"pads": [1, 1, 1, 1]}
+LAYERS = (
+    ("MatMul", [13, 70], [70, 70], {}),
+    ("Conv", [1, 16, 16, 16], [16, 16, 3, 3], PADDED),
+    ("Conv", [1, 20, 5, 9], [20, 1, 3, 3], PADDED | {"group": 20}),
+    ("Conv", [2, 70, 3, 3], [70, 70, 1, 1], {}),
+    ("ConvTranspose", [1, 18, 4, 4], [18, 18, 3, 3], PADDED),
 )
 
 
@@ -153,6 +165,23 @@ def save_configs(scratch):
             save_plan(scratch / family, *flags)
 
 
+def save_layers(scratch):
+    """Products with an addend and an activation, wide enough for each kernel."""
+    for op, shape, weight, attributes in LAYERS:
+        count = math.prod(weight)
+        nodes = [
+            onnx.node(op, "x w", "inner", **attributes),
+            onnx.node("HardSwish", "inner", "bent"),
+            onnx.node(op, "bent v", "outer", **attributes),
+            onnx.node("Add", "outer bent", "sum"),
+            onnx.node("Relu", "sum", "y"),
+        ]
+        weights = [onnx.tensor(name, onnx.F32, weight, range(count)) for name in "wv"]
+        graph = onnx.graph([onnx.info("x", shape)], nodes, "y", weights)
+        (scratch / "layer.onnx").write_bytes(onnx.model(graph))
+        save_plan(scratch / "layer.onnx")
+
+
 def save_from_tests():
     call = harness.CommandTest.call
 
@@ -176,4 +205,5 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         save_fixtures(Path(folder))
         save_configs(Path(folder))
+        save_layers(Path(folder))
     save_from_tests()
