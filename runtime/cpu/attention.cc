@@ -11,23 +11,53 @@
 namespace memplan::cpu {
 namespace {
 
-// The softmax of one query's scores so far.
+// The softmax of each query's scores so far.
 template <typename T>
-struct RunningSoftmax {
-  T peak = kHidden<T>;
-  T sum = 0;
-
-  // Replaces scores by their weights, and returns the factor that brings the
-  // earlier weights to the same scale.
-  T Absorb(T* scores, int64_t count) {
-    const T higher = math::Maximum(peak, Fold<Reduction::kMax>(scores, count));
-    const T shift = higher == kHidden<T> ? 0 : higher;
-    const T factor = math::Exp(peak - shift);
-    sum = sum * factor + ExpAndSum(scores, count, shift, scores);
-    peak = higher;
-    return factor;
+class RunningSoftmax {
+ public:
+  explicit RunningSoftmax(int64_t rows) : rows_(rows) {
+    std::fill_n(peaks_, rows, kHidden<T>);
+    std::fill_n(sums_, rows, 0);
   }
+
+  T sum(int64_t row) const { return sums_[row]; }
+  T LogSumExp(int64_t row) const { return peaks_[row] + std::log(sums_[row]); }
+
+  // Replaces products by their weights. `factors` bring each row's earlier
+  // weights to the same scale.
+  void Absorb(const Masking<T>& masking, const Matrix& products, int64_t query,
+              int64_t key, T* factors) {
+    const Passes<T>& passes = PassesOf<T>();
+    T sums[kTileRows];
+    std::copy_n(peaks_, rows_, factors);
+    masking.Apply(products, query, key, peaks_,
+                  [&](const Scores<T>& scores, Interval rows) {
+                    T shifts[Masking<T>::kRows];
+                    for (int64_t i = rows.begin; i < rows.end; ++i) {
+                      factors[i] -= shifts[i - rows.begin] =
+                          ShiftFor(peaks_[i]);
+                    }
+                    passes.weigh(scores, shifts, sums + rows.begin);
+                  });
+    passes.exp_and_sum(factors, rows_, 0, factors);
+    for (int64_t i = 0; i < rows_; ++i)
+      sums_[i] = sums_[i] * factors[i] + sums[i];
+  }
+
+ private:
+  int64_t rows_;
+  T peaks_[kTileRows];
+  T sums_[kTileRows];
 };
+
+// Multiplies each row of the dense x by its factor.
+template <typename T>
+void ScaleRows(const T* x, Size size, const T* factors, Sink<T> y) {
+  const T zero = 0;
+  const Source<T> arguments[] = {
+      {x, size.columns, 1}, {&zero, 0, 0}, {factors, 1, 0}, {&zero, 0, 0}};
+  PassesOf<T>().affine_sheet(arguments, size, y);
+}
 
 template <typename T>
 class Attender {
@@ -35,91 +65,118 @@ class Attender {
   explicit Attender(const Call& call)
       : o_(call.operands),
         attributes_(*call.attributes),
-        keys_(o_[kK].shape[2]),
+        keys_(o_[kK].shape[2], kTileColumns, kPanelWidth),
         depth_(o_[kQ].shape[3]),
-        queries_(o_[kQ].shape[2], kTileRows),
+        sharers_(o_[kQ].shape[1] / o_[kK].shape[1]),
+        stacked_(o_[kQ].shape[2] == 1 && !attributes_.causal() ? sharers_ : 1),
+        queries_(o_[kQ].shape[2] * stacked_, MostQueries()),
         features_(o_[kV].shape[3], kTileColumns) {}
 
   ScratchSizes Scratch() const {
-    const int64_t keys = std::min(keys_, kTileColumns);
-    const int64_t depth = std::min(depth_, kTileDepth);
-    return {.left = queries_.largest() * depth,
-            .right = std::max(PanelElements(depth, keys),
-                              PanelElements(keys, features_.largest())),
+    const int64_t keys = keys_.largest();
+    return {.left = queries_.largest() * std::min(depth_, kTileDepth),
+            .right = PanelElements(std::max(depth_, keys)),
             .result = queries_.largest() * features_.largest(),
-            .extra = queries_.largest() * keys};
+            .extra = queries_.largest() * Scores<T>::PitchOf(keys)};
   }
 
   void AttendAll(Context& context) const {
     // Without features there is still the log-sum-exp.
     const int64_t feature_tiles = std::max<int64_t>(features_.count(), 1);
-    const int64_t heads = o_[kQ].shape[1];
+    const int64_t stacks = o_[kQ].shape[1] / stacked_;
     ForEachTile<T>(
         context, Scratch(),
-        o_[kQ].shape[0] * heads * queries_.count() * feature_tiles,
-        ProductCost(queries_.largest(), keys_, depth_ + features_.largest()),
+        o_[kQ].shape[0] * stacks * queries_.count() * feature_tiles,
+        ProductCost(queries_.largest(), keys_.extent(),
+                    depth_ + features_.largest()),
         [&](int64_t tile, TileWorker<T>& worker) {
           const Interval features = features_[TakeDigit(tile, feature_tiles)];
-          const Interval queries = queries_[TakeDigit(tile, queries_.count())];
-          Attend(tile / heads, tile % heads, queries, features, worker);
+          // Later queries may see more keys. Threads finish together if the
+          // short tiles come last.
+          const Interval queries = queries_[queries_.count() - 1 -
+                                            TakeDigit(tile, queries_.count())];
+          Attend(tile / stacks, tile % stacks * stacked_, queries, features,
+                 worker);
         });
   }
 
  private:
   using enum AttentionOp::Operand;
 
+  // Half of a tile on a causal diagonal is wasted, which matters while there
+  // are few others.
+  int64_t MostQueries() const {
+    const bool may_be_causal =
+        attributes_.causal() ||
+        (o_[kMask].present() && o_[kMask].dtype == DType::kBool &&
+         StrideOf(o_[kMask], 2) != 0);
+    return may_be_causal && keys_.extent() <= 2 * kTileColumns ? kTileRows / 2
+                                                               : kTileRows;
+  }
+
+  // Of an operand that has one for each query.
+  Matrix RowsOf(int operand, int64_t batch, int64_t head) const {
+    Matrix rows = HeadOf(o_[operand], batch, head);
+    if (stacked_ > 1) {
+      rows.rows = stacked_;
+      rows.row_stride = StrideOf(o_[operand], 1);
+    }
+    return rows;
+  }
+
   void Attend(int64_t batch, int64_t head, Interval queries, Interval features,
               TileWorker<T>& worker) const {
-    const int64_t group = head / (o_[kQ].shape[1] / o_[kK].shape[1]);
-    const int64_t top = queries.begin;
-    const int64_t height = queries.size();
-    const int64_t width = features.size();
-    const Matrix q = HeadOf(o_[kQ], batch, head).Rows(queries);
-    const Matrix k = HeadOf(o_[kK], batch, group).Transposed();
-    const Matrix v = HeadOf(o_[kV], batch, group);
-    const Masking<T> masking(attributes_, o_[kMask], batch, head);
+    const Size size{queries.size(), features.size()};
+    const Matrix q = RowsOf(kQ, batch, head).Rows(queries);
+    const Matrix k = HeadOf(o_[kK], batch, head / sharers_).Transposed();
+    const Matrix v = HeadOf(o_[kV], batch, head / sharers_);
+    const Masking<T> masking(attributes_, RowsOf(kMask, batch, head));
 
-    RunningSoftmax<T> softmax[kTileRows];
+    RunningSoftmax<T> softmax(size.rows);
+    T factors[kTileRows];
     T* totals = worker.result();
-    std::fill_n(totals, height * width, 0);
-    for (int64_t tile = 0; tile < keys_; tile += kTileColumns) {
-      const auto [first, end] = masking.Visible(
-          queries, {tile, std::min(tile + kTileColumns, keys_)});
-      const int64_t count = end - first;
-      if (count == 0) continue;
-      worker.Multiply(q, k.Columns({first, end}), false, worker.extra());
-      for (int64_t i = 0; i < height; ++i) {
-        T* scores = worker.extra() + i * count;
-        const T factor = softmax[i].Absorb(
-            scores, masking.Apply(top + i, first, count, scores));
-        if (first > 0) Scale(totals + i * width, width, factor);
-      }
-      if (width == 0) continue;
-      worker.Multiply(Matrix::Dense(worker.extra(), height, count),
-                      v.Block({first, end}, features), true, totals);
+    bool begun = false;
+    for (int64_t tile = 0; tile < keys_.count(); ++tile) {
+      const Interval keys = masking.Visible(queries, keys_[tile]);
+      if (keys.size() == 0) continue;
+      const Matrix scores = ScoreMatrix(worker.extra(), size.rows, keys.size());
+      worker.Multiply(q, k.Columns(keys), false, scores);
+      softmax.Absorb(masking, scores, queries.begin, keys.begin, factors);
+      if (size.columns == 0) continue;
+      if (begun) ScaleRows(totals, size, factors, {totals, size.columns});
+      worker.Multiply(scores, v.Block(keys, features), begun, totals);
+      begun = true;
     }
 
-    const Matrix y = HeadOf(o_[kY], batch, head);
-    const TensorRef& log_sum_exp = o_[kLogSumExp];
-    for (int64_t i = 0; i < height; ++i) {
-      const auto [peak, sum] = softmax[i];
-      T* row = totals + i * width;
-      if (IsZeroed(attributes_.guard(), sum)) {
-        std::fill_n(row, width, 0);
-      } else {
-        Scale(row, width, 1 / sum);
-      }
-      Store(row, width, y.RowAt(top + i, features.begin));
-      if (!log_sum_exp.present() || features.begin != 0) continue;
-      LogSumExpAt(log_sum_exp, batch, head, top + i) =
-          static_cast<float>(peak + std::log(sum));
+    for (int64_t i = 0; i < size.rows; ++i) {
+      const bool zeroed = IsZeroed(attributes_.guard(), softmax.sum(i));
+      if (zeroed || !begun)
+        std::fill_n(totals + i * size.columns, size.columns, 0);
+      factors[i] = zeroed ? 0 : 1 / softmax.sum(i);
+    }
+    if (size.columns > 0) {
+      const Sheet y = SheetOf(RowsOf(kY, batch, head).Block(queries, features));
+      const Sink<T> staged = Staging(y, size, totals);
+      ScaleRows(totals, size, factors, staged);
+      Store(staged.data, size, y);
+    }
+    if (!o_[kLogSumExp].present() || features.begin != 0) return;
+    for (int64_t i = 0; i < size.rows; ++i) {
+      const int64_t row = queries.begin + i;
+      LogSumExpAt(o_[kLogSumExp], batch, head + row % stacked_,
+                  row / stacked_) = static_cast<float>(softmax.LogSumExp(i));
     }
   }
 
   std::span<const TensorRef> o_;
   const fb::Attributes& attributes_;
-  int64_t keys_;
+  Tiling keys_;
   int64_t depth_;
+  // The heads of a group.
+  int64_t sharers_;
+  // In decoding, those heads' single queries are the rows of one product, which
+  // reads their cache once. Otherwise this is 1.
+  int64_t stacked_;
   Tiling queries_;
   Tiling features_;
 };

@@ -28,11 +28,12 @@ class AttentionDifferentiator {
     const int64_t rows = std::max(queries_.largest(), keys_.largest());
     const int64_t columns =
         std::min(std::max(o_[kQ].shape[3], o_[kV].shape[3]), kTileDepth);
-    return {.left = rows * std::max(rows, columns),
-            .right = std::max(PanelElements(rows, columns),
-                              PanelElements(columns, rows)),
-            .result = rows * (depth_.largest() + features_.largest()),
-            .extra = 2 * queries_.largest() * keys_.largest()};
+    return {
+        .left = rows * std::max(rows, columns),
+        .right = std::max(PanelElements(rows, columns),
+                          PanelElements(columns, rows)),
+        .result = rows * (depth_.largest() + features_.largest()),
+        .extra = 2 * queries_.largest() * Scores<T>::PitchOf(keys_.largest())};
   }
 
   void FindAll(Context& context) const {
@@ -89,46 +90,53 @@ class AttentionDifferentiator {
 
   ScoreTile Weigh(int64_t batch, int64_t head, Interval queries, Interval keys,
                   TileWorker<T>& worker) const {
-    const Masking<T> masking(attributes_, o_[kMask], batch, head);
+    const Masking<T> masking(attributes_, HeadOf(o_[kMask], batch, head));
     keys = masking.Visible(queries, keys);
     const int64_t count = keys.size();
     if (count == 0) return {};
-    T* weights = worker.extra();
-    T* d_scores = weights + queries.size() * count;
-    const auto multiply = [&](int of_queries, int of_keys, T* product) {
+    const int64_t apart = queries.size() * Scores<T>::PitchOf(count);
+    const ScoreTile tile{
+        keys, ScoreMatrix(worker.extra(), queries.size(), count),
+        ScoreMatrix(worker.extra() + apart, queries.size(), count)};
+    const auto multiply = [&](int of_queries, int of_keys,
+                              const Matrix& product) {
       worker.Multiply(
           HeadOf(o_[of_queries], batch, head).Rows(queries),
           HeadOf(o_[of_keys], batch, GroupOf(head)).Rows(keys).Transposed(),
           false, product);
     };
-    multiply(kQ, kK, weights);
-    multiply(kG, kV, d_scores);
-    const ScoreTile tile{keys, Matrix::Dense(weights, queries.size(), count),
-                         Matrix::Dense(d_scores, queries.size(), count)};
+    multiply(kQ, kK, tile.weights);
+    multiply(kG, kV, tile.d_scores);
     T means[kTileRows];
     FindMeans(batch, head, queries, means);
-    const auto alpha = static_cast<T>(attributes_.alpha());
-    for (int64_t i = 0; i < queries.size();
-         ++i, weights += count, d_scores += count) {
-      const int64_t query = queries.begin + i;
-      const T shift = LogSumExpAt(o_[kLogSumExp], batch, head, query);
-      const int64_t seen =
-          shift == kHidden<T>
-              ? 0
-              : masking.Apply(query, keys.begin, count, weights);
-      ExpAndSum(weights, seen, shift, weights);
-      Affine<T>(d_scores, seen, means[i], alpha, 0, d_scores);
-      Multiply(d_scores, weights, seen, d_scores);
-      std::fill(weights + seen, weights + count, 0);
-      std::fill(d_scores + seen, d_scores + count, 0);
-    }
+    const Passes<T>& passes = PassesOf<T>();
+    T unused[kTileRows] = {};
+    const auto differentiate = [&](const Scores<T>& scores, Interval rows) {
+      const auto log_sum_exp = [&](int64_t i) -> T {
+        return LogSumExpAt(o_[kLogSumExp], batch, head,
+                           queries.begin + rows.begin + i);
+      };
+      T shifts[Masking<T>::kRows];
+      for (int64_t i = 0; i < rows.size(); ++i)
+        shifts[i] = ShiftFor(log_sum_exp(i));
+      passes.weigh(scores, shifts, unused);
+      for (int64_t i = 0; i < rows.size(); ++i) {
+        T* weights = scores.data + i * scores.pitch;
+        T* d = weights + apart;
+        const int64_t seen = log_sum_exp(i) == kHidden<T> ? 0 : scores.Seen(i);
+        passes.normalise(d, seen, means[rows.begin + i], scores.alpha, weights,
+                         nullptr, d);
+        std::fill(d + seen, d + count, 0);
+      }
+    };
+    masking.Apply(tile.weights, queries.begin, keys.begin, unused,
+                  differentiate);
     return tile;
   }
 
   static void StoreAll(const T* totals, const Matrix& gradient) {
-    for (int64_t i = 0; i < gradient.rows; ++i) {
-      Store(totals + i * gradient.columns, gradient.columns, gradient.RowAt(i));
-    }
+    if (gradient.columns == 0) return;
+    Store(totals, {gradient.rows, gradient.columns}, SheetOf(gradient));
   }
 
   void FindForQueries(int64_t batch, int64_t head, Interval queries,

@@ -199,7 +199,7 @@ Status Copy(const Call& call, Context& context) {
       // Always through the block: in place, x and y are the same bytes as
       // different types.
       alignas(64) decltype(zero) block[kBlock];
-      Load(from, piece.size, block);
+      Load<decltype(zero)>(from, piece.size, {block, piece.size.columns});
       Store(block, piece.size, to);
     });
   });

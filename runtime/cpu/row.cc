@@ -45,13 +45,14 @@ void Load(Row row, int64_t count, T* values) {
     return;
   }
   if constexpr (std::is_same_v<T, float>) {
-    if (row.stride == 1) return Moves().to_floats(row, count, values);
+    if (row.stride == 1)
+      return Moves().to_floats({row}, {1, count}, {values, 0});
     if (row.stride == 2 && row.dtype == DType::kF32) {
       return Moves().every_other(reinterpret_cast<const float*>(row.data),
                                  count, values);
     }
   } else if (const float* floats = row.AsArray<float>()) {
-    return Moves().from_floats(floats, count, RowOver(values));
+    return Moves().from_floats(floats, {1, count}, {RowOver(values)});
   }
   math::VisitDType(row.dtype, [&](auto zero) {
     CastRow(reinterpret_cast<const decltype(zero)*>(row.data), row.stride,
@@ -63,7 +64,7 @@ template <typename T>
 void Store(const T* values, int64_t count, Row row) {
   if (row.AsArray<T>() == values) return;
   if constexpr (std::is_same_v<T, float>) {
-    if (row.stride == 1) return Moves().from_floats(values, count, row);
+    if (row.stride == 1) return Moves().from_floats(values, {1, count}, {row});
   }
   math::VisitDType(row.dtype, [&](auto zero) {
     CastRow(values, 1, count, reinterpret_cast<decltype(zero)*>(row.data),
@@ -72,13 +73,18 @@ void Store(const T* values, int64_t count, Row row) {
 }
 
 template <typename T>
-void Load(const Sheet& sheet, Size size, T* block) {
-  if (IsOneRow(sheet, size)) return Load(sheet.first, size.count(), block);
+void Load(const Sheet& sheet, Size size, Sink<T> to) {
+  if (IsOneRow(sheet, size) && to.pitch == size.columns) {
+    return Load(sheet.first, size.count(), to.data);
+  }
   if (sheet.first.dtype == math::kDTypeOf<T>) {
-    return CopySheet(sheet, size, {RowOver(block), size.columns});
+    return CopySheet(sheet, size, {RowOver(to.data), to.pitch});
+  }
+  if constexpr (std::is_same_v<T, float>) {
+    if (sheet.first.stride == 1) return Moves().to_floats(sheet, size, to);
   }
   for (int64_t row = 0; row < size.rows; ++row) {
-    Load(sheet[row], size.columns, block + row * size.columns);
+    Load(sheet[row], size.columns, to.data + row * to.pitch);
   }
 }
 
@@ -86,14 +92,18 @@ template <typename T>
 void Store(const T* values, Size size, const Sheet& sheet) {
   if (sheet.first.AsArray<T>() == values) return;
   if (IsOneRow(sheet, size)) return Store(values, size.count(), sheet.first);
+  if constexpr (std::is_same_v<T, float>) {
+    if (sheet.first.stride == 1)
+      return Moves().from_floats(values, size, sheet);
+  }
   for (int64_t row = 0; row < size.rows; ++row) {
     Store(values + row * size.columns, size.columns, sheet[row]);
   }
 }
 
-template void Load(const Sheet&, Size, float*);
-template void Load(const Sheet&, Size, double*);
-template void Load(const Sheet&, Size, int64_t*);
+template void Load(const Sheet&, Size, Sink<float>);
+template void Load(const Sheet&, Size, Sink<double>);
+template void Load(const Sheet&, Size, Sink<int64_t>);
 template void Store(const float*, Size, const Sheet&);
 template void Store(const double*, Size, const Sheet&);
 template void Store(const int64_t*, Size, const Sheet&);

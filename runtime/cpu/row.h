@@ -96,10 +96,10 @@ T* Staging(Row row, T* block) {
 // Copies bits between rows of one type, which may be any.
 void CopyRow(Row from, int64_t count, Row to);
 
-// The same for sheets. A block holds their rows without gaps.
+// The same for sheets. `values` and `block` hold rows without gaps.
 
 template <typename T>
-void Load(const Sheet& sheet, Size size, T* block);
+void Load(const Sheet& sheet, Size size, Sink<T> to);
 
 template <typename T>
 void Store(const T* values, Size size, const Sheet& sheet);
@@ -113,7 +113,7 @@ Source<T> Read(const Sheet& sheet, Size size, T* block) {
   // What repeats is converted once.
   if (sheet.pitch == 0) size.rows = 1;
   if (stride == 0) size.columns = 1;
-  Load(sheet, size, block);
+  Load(sheet, size, Sink<T>{block, size.columns});
   return {block, sheet.pitch == 0 ? 0 : size.columns, stride == 0 ? 0 : 1};
 }
 

@@ -3,19 +3,17 @@
 
 #include <algorithm>
 #include <cstdint>
-#include <limits>
+#include <cstring>
 
 #include "runtime/cpu/fold.h"
 #include "runtime/cpu/tile.h"
-#include "runtime/cpu/vectorised.h"
 #include "schema/attention_mask.h"
 
 namespace memplan::cpu {
 
-template <typename T>
-inline constexpr T kHidden = -std::numeric_limits<T>::infinity();
-
+// It has no data if the tensor is absent.
 inline Matrix HeadOf(const TensorRef& tensor, int64_t batch, int64_t head) {
+  if (!tensor.present()) return {};
   return Matrix::Of(tensor,
                     batch * StrideOf(tensor, 0) + head * StrideOf(tensor, 1));
 }
@@ -27,24 +25,13 @@ inline float& LogSumExpAt(const TensorRef& tensor, int64_t batch, int64_t head,
                    query * StrideOf(tensor, 2)];
 }
 
-template <typename T>
-MEMPLAN_VECTORISED static void ScaleKept(T* scores, T alpha, const T* keep,
-                                         int64_t count) {
-#pragma omp simd
-  for (int64_t i = 0; i < count; ++i) {
-    const T score = scores[i] * alpha;
-    scores[i] = keep[i] != 0 ? score : kHidden<T>;
-  }
-}
+inline Sheet SheetOf(const Matrix& m) { return {m.RowAt(0), m.row_stride}; }
 
+// Room for the products of some queries and keys, as Scores lays them out.
 template <typename T>
-MEMPLAN_VECTORISED static void AddOrReplace(T* scores, T alpha, const T* mask,
-                                            int64_t count) {
-#pragma omp simd
-  for (int64_t i = 0; i < count; ++i) {
-    const T sum = scores[i] * alpha + mask[i];
-    scores[i] = mask[i] <= static_cast<T>(kReplacesScore) ? mask[i] : sum;
-  }
+Matrix ScoreMatrix(T* values, int64_t queries, int64_t keys) {
+  return Matrix::Dense(values, queries, Scores<T>::PitchOf(keys))
+      .Columns({0, keys});
 }
 
 // Turns one head's products of queries and keys into scores, for at most
@@ -52,67 +39,89 @@ MEMPLAN_VECTORISED static void AddOrReplace(T* scores, T alpha, const T* mask,
 template <typename T>
 class Masking {
  public:
-  Masking(const fb::Attributes& attributes, const TensorRef& mask,
-          int64_t batch, int64_t head)
+  // So many rows of scores stay in the first-level cache between passes.
+  static constexpr int64_t kRows = 16;
+
+  // `mask` has no data if there is none.
+  Masking(const fb::Attributes& attributes, const Matrix& mask)
       : alpha_(static_cast<T>(attributes.alpha())),
         causal_(attributes.causal()),
-        safe_(attributes.safe()),
-        masked_(mask.present()),
-        mask_(masked_ ? HeadOf(mask, batch, head) : Matrix{}) {}
+        masks_(mask.data == nullptr         ? Masks::kNothing
+               : mask.dtype == DType::kBool ? Masks::kByZeros
+               : attributes.safe()          ? Masks::kByAddingOrReplacing
+                                            : Masks::kByAdding),
+        mask_(mask) {}
 
   // `keys`, less some at either end that none of `queries` sees.
   Interval Visible(Interval queries, Interval keys) const {
     if (causal_) keys.end = std::clamp(queries.end, keys.begin, keys.end);
-    if (mask_.dtype != DType::kBool || mask_.column_stride != 1) return keys;
+    if (masks_ != Masks::kByZeros || mask_.column_stride != 1) return keys;
+    if (mask_.row_stride == 0) queries.end = queries.begin + 1;
     const int64_t count = keys.size();
-    alignas(64) uint8_t seen[kTileColumns] = {};
+    const int64_t groups = DivideUp(count, kGroup);
+    int64_t begin = groups;
+    int64_t end = 0;
     for (int64_t query = queries.begin; query < queries.end; ++query) {
-      const auto* row =
-          reinterpret_cast<const uint8_t*>(mask_.RowAt(query, keys.begin).data);
-#pragma omp simd
-      for (int64_t i = 0; i < count; ++i) seen[i] |= row[i];
+      const std::byte* row = mask_.RowAt(query, keys.begin).data;
+      const auto is_seen = [&](int64_t group) {
+        uint64_t words[2] = {};
+        if (const int64_t left = count - group * kGroup; left >= kGroup) {
+          std::memcpy(words, row + group * kGroup, kGroup);
+        } else {
+          std::memcpy(words, row + group * kGroup, left);
+        }
+        return (words[0] | words[1]) != 0;
+      };
+      int64_t last = groups;
+      while (last > end && !is_seen(last - 1)) --last;
+      end = last;
+      for (int64_t first = 0; first < std::min(begin, end); ++first) {
+        if (is_seen(first)) begin = first;
+      }
     }
-    int64_t end = count;
-    while (end > 0 && seen[end - 1] == 0) --end;
-    int64_t begin = 0;
-    while (begin < end && seen[begin] == 0) ++begin;
-    return {keys.begin + begin / kVector * kVector,
-            keys.begin + std::min(RoundUp(end, kVector), count)};
+    return {keys.begin + std::min(begin, end) * kGroup,
+            keys.begin + std::min(end * kGroup, count)};
   }
 
-  // For the `count` keys from `first`. Returns how many became scores. The
-  // rest, which `causal` hides, become their weights, which are zero.
-  int64_t Apply(int64_t query, int64_t first, int64_t count, T* scores) const {
-    const int64_t seen =
-        causal_ ? std::clamp<int64_t>(query + 1 - first, 0, count) : count;
-    const int64_t padded = std::min(RoundUp(seen, kVector), count);
-    if (masked_) {
-      alignas(64) T block[kTileColumns];
-      const T* values = Read(mask_.RowAt(query, first), padded, block);
-      if (mask_.dtype == DType::kBool) {
-        ScaleKept(scores, alpha_, values, padded);
-      } else if (safe_) {
-        AddOrReplace(scores, alpha_, values, padded);
-      } else {
-        Blend<T>(alpha_, scores, 1, values, padded);
+  // Calls visit(scores, rows) on each few rows of a ScoreMatrix, once they are
+  // scores and their `peaks` are no lower. Its corner is at `query` and `key`.
+  template <typename Visitor>
+  void Apply(const Matrix& products, int64_t query, int64_t key, T* peaks,
+             const Visitor& visit) const {
+    for (int64_t top = 0; top < products.rows; top += kRows) {
+      const Interval rows{top, std::min(top + kRows, products.rows)};
+      Scores<T> scores{
+          .data = reinterpret_cast<T*>(products.RowAt(top).data),
+          .pitch = products.row_stride,
+          .size = {rows.size(), products.columns},
+          .seen_by_first = causal_ ? query + top + 1 - key : products.columns,
+          .alpha = alpha_,
+          .masks = masks_};
+      alignas(64) T block[kRows * kTileColumns];
+      if (masks_ != Masks::kNothing) {
+        scores.mask =
+            Read(Sheet{mask_.RowAt(query + top, key), mask_.row_stride},
+                 scores.size, block);
       }
-    } else {
-      Scale(scores, padded, alpha_);
+      PassesOf<T>().score(scores, peaks + top);
+      visit(scores, rows);
     }
-    std::fill(scores + seen, scores + padded, kHidden<T>);
-    std::fill(scores + padded, scores + count, 0);
-    return padded;
   }
 
  private:
-  // Whole vectors of hidden scores are cheaper than a scalar tail.
-  static constexpr int64_t kVector = 16;
+  // Of keys that are skipped together.
+  static constexpr int64_t kGroup = 16;
 
   T alpha_;
   bool causal_;
-  bool safe_;
-  bool masked_;
+  Masks masks_;
   Matrix mask_;
 };
+
+// What to subtract from a row's scores, given their peak or log-sum-exp.
+template <typename T>
+T ShiftFor(T peak) {
+  return peak == kHidden<T> ? 0 : peak;
+}
 
 }  // namespace memplan::cpu

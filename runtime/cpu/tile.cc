@@ -259,11 +259,10 @@ Panel TileWorker<T>::PanelOf(const Weights& b, int64_t panel, Interval chunk,
                               std::abs(b.terms.inner_strides()[0])) {
     const Offsets<1> first{{columns.begin * b.output_stride}};
     ForEachRun(b.terms, first, chunk.begin, chunk.end, [&](const auto& run) {
-      for (int64_t k = 0; k < run.count; ++k) {
-        Load({AddressOf(b, run.offsets[0] + k * run.strides[0]), b.dtype,
-              b.output_stride},
-             width, right_ + (run.index - chunk.begin + k) * kPanelWidth);
-      }
+      Load<T>({{AddressOf(b, run.offsets[0]), b.dtype, b.output_stride},
+               run.strides[0]},
+              {run.count, width},
+              {right_ + (run.index - chunk.begin) * kPanelWidth, kPanelWidth});
     });
   } else {
     GatherColumns(b, columns, chunk, right_);

@@ -56,6 +56,15 @@ HWY_INLINE Floats ApplyToLanes(Floats a, Floats b, Floats c) {
   }
 }
 
+// Those with long formulas that models use most.
+constexpr bool TakesBatches(Function function) {
+  using enum fb::Function;
+  return kLanesOf<float> > 1 &&
+         (function == kExp || function == kTanh || function == kErf ||
+          function == kSigmoid || function == kSilu || function == kGelu ||
+          function == kGeluTanh || function == kMish);
+}
+
 template <Function F>
 HWY_FLATTEN void FunctionLoop(const Source<float>* x, Size size,
                               Sink<float> y) {
@@ -72,9 +81,26 @@ HWY_FLATTEN void FunctionLoop(const Source<float>* x, Size size,
     }
   }
   if constexpr (Arity(F) == 1) {
+    Source<float> rest = x[0];
+    if constexpr (TakesBatches(F)) {
+      const int64_t done =
+          size.columns / kBatchOf<float> * kBatchOf<float> * rest.stride;
+      for (int64_t row = 0; row < size.rows; ++row) {
+        for (int64_t i = 0; i < done; i += kBatchOf<float>) {
+          MapBatch(rest.data + row * rest.pitch + i, y.data + row * y.pitch + i,
+                   [](float a) HWY_ATTR {
+                     return math::Apply<F, float, QuickForms>(a, a, a);
+                   });
+        }
+      }
+      if (done == size.columns) return;
+      rest.data += done;
+      y.data += done;
+      size.columns -= done;
+    }
     MapSheet(
         size, y, [](Floats a) HWY_ATTR { return ApplyToLanes<F>(a, a, a); },
-        x[0]);
+        rest);
   } else if constexpr (Arity(F) == 2) {
     MapSheet(
         size, y,

@@ -95,6 +95,19 @@ HWY_INLINE VectorOf<T> Lanewise(V... arguments) {
   return OverLanes<T, Formula>(Spilled<T>(arguments)...);
 }
 
+// A long formula is a chain of operations that each wait for the last, so it
+// runs at twice the speed on this many elements side by side.
+template <typename T>
+inline constexpr int64_t kBatchOf = 4 * kLanesOf<T>;
+
+// y[i] = formula(x[i]) for one such batch. y may be x.
+template <typename T, typename Formula>
+HWY_INLINE void MapBatch(const T* x, T* y, const Formula& formula) {
+  constexpr int kBatch = kBatchOf<T>;
+#pragma omp simd simdlen(kBatch)
+  for (int i = 0; i < kBatch; ++i) y[i] = formula(x[i]);
+}
+
 // y[i] = compute(load), where load(x) gives the vector at x[i]. y may be any
 // such x: the last vector, which overlaps its neighbour, is computed first.
 template <typename T, typename Compute>

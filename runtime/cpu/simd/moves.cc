@@ -15,33 +15,59 @@ namespace {
 
 constexpr hn::ScalableTag<float> kTag;
 constexpr int64_t kLanes = kLanesOf<float>;
+// Elsewhere, Highway's conversion from f16 has no infinities.
+constexpr bool kWidensHalves =
+    (HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2) || HWY_TARGET == HWY_NEON;
 
 template <typename From, typename To>
-HWY_FLATTEN void CastArray(const From* from, int64_t count, To* to) {
-  int64_t done = 0;
-  // Elsewhere Highway's conversion has no infinities.
-#if (HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2) || HWY_TARGET == HWY_NEON
-  if constexpr (std::is_same_v<From, math::Half>) {
-    const hn::Rebind<hwy::float16_t, hn::ScalableTag<float>> halves;
-    for (; done + kLanes <= count; done += kLanes) {
-      const auto* bits = reinterpret_cast<const hwy::float16_t*>(from + done);
-      hn::StoreU(hn::PromoteTo(kTag, hn::LoadU(halves, bits)), kTag, to + done);
-    }
-  }
-#endif
+HWY_FLATTEN void CastRows(const From* from, int64_t pitch, Size size,
+                          Sink<To> sink) {
+  for (int64_t row = 0; row < size.rows; ++row) {
+    const From* x = from + row * pitch;
+    To* y = sink.data + row * sink.pitch;
+    int64_t done = 0;
+    [[maybe_unused]] const auto widen = [&](auto stored) HWY_ATTR {
+      using Stored = decltype(stored);
+      const hn::Rebind<Stored, hn::ScalableTag<float>> narrow;
+      for (; done + kLanes <= size.columns; done += kLanes) {
+        const auto* bits = reinterpret_cast<const Stored*>(x + done);
+        hn::StoreU(hn::PromoteTo(kTag, hn::LoadU(narrow, bits)), kTag,
+                   reinterpret_cast<float*>(y + done));
+      }
+    };
+    if constexpr (std::is_same_v<From, math::BFloat16>)
+      widen(hwy::bfloat16_t{});
+    if constexpr (std::is_same_v<From, math::Half> && kWidensHalves)
+      widen(hwy::float16_t{});
 #pragma omp simd
-  for (int64_t i = done; i < count; ++i) to[i] = math::Cast<To>(from[i]);
+    for (int64_t i = done; i < size.columns; ++i) y[i] = math::Cast<To>(x[i]);
+  }
 }
 
-void ToFloats(Row from, int64_t count, float* to) {
-  math::VisitDType(from.dtype, [&](auto zero) {
-    CastArray(reinterpret_cast<const decltype(zero)*>(from.data), count, to);
+HWY_FLATTEN void CopyFloats(Source<float> from, Size size, Sink<float> to) {
+  MapSheet(size, to, [](VectorOf<float> v) HWY_ATTR { return v; }, from);
+}
+
+void ToFloats(const Sheet& from, Size size, Sink<float> to) {
+  math::VisitDType(from.first.dtype, [&](auto zero) {
+    const auto* x = reinterpret_cast<const decltype(zero)*>(from.first.data);
+    if constexpr (std::is_same_v<decltype(zero), float>) {
+      CopyFloats({x, from.pitch, 1}, size, to);
+    } else {
+      CastRows(x, from.pitch, size, to);
+    }
   });
 }
 
-void FromFloats(const float* from, int64_t count, Row to) {
-  math::VisitDType(to.dtype, [&](auto zero) {
-    CastArray(from, count, reinterpret_cast<decltype(zero)*>(to.data));
+void FromFloats(const float* from, Size size, const Sheet& to) {
+  math::VisitDType(to.first.dtype, [&](auto zero) {
+    using To = decltype(zero);
+    const Sink<To> sink{reinterpret_cast<To*>(to.first.data), to.pitch};
+    if constexpr (std::is_same_v<To, float>) {
+      CopyFloats({from, size.columns, 1}, size, sink);
+    } else {
+      CastRows(from, size.columns, size, sink);
+    }
   });
 }
 
@@ -56,10 +82,6 @@ void EveryOther(const float* from, int64_t count, float* to) {
   }
 #endif
   for (; i < count; ++i) to[i] = from[2 * i];
-}
-
-HWY_FLATTEN void CopyFloats(Source<float> from, Size size, Sink<float> to) {
-  MapSheet(size, to, [](VectorOf<float> v) HWY_ATTR { return v; }, from);
 }
 
 #if HWY_TARGET != HWY_SCALAR

@@ -8,9 +8,9 @@
 namespace memplan::cpu {
 
 struct MoveLoops {
-  // The row's stride is 1.
-  void (*to_floats)(Row from, int64_t count, float* to);
-  void (*from_floats)(const float* from, int64_t count, Row to);
+  // The sheet's stride is 1, and the floats that are read have no gaps.
+  void (*to_floats)(const Sheet& from, Size size, Sink<float> to);
+  void (*from_floats)(const float* from, Size size, const Sheet& to);
 
   // The rest keep every bit, and so serve any type of four bytes.
   void (*every_other)(const float* from, int64_t count, float* to);

@@ -3,6 +3,7 @@
 #include <limits>
 
 #include "runtime/math/reduction.h"
+#include "schema/attention_mask.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "runtime/cpu/simd/passes.cc"
@@ -67,19 +68,17 @@ HWY_INLINE T CombineLanes(VectorOf<T> v) {
 
 // Reduces the vectors term(i, n), each of the n elements from i on. Only the
 // last is short.
-template <Reduction R, typename T, int Ways, typename Term>
+template <Reduction R, typename T, typename Term>
 HWY_INLINE T FoldTerms(int64_t count, const Term& term) {
   constexpr int64_t kLanes = kLanesOf<T>;
   const VectorOf<T> identity = Splat(math::Reducer<R, T>::Identity());
   VectorOf<T> total = identity;
   int64_t i = 0;
-  if constexpr (Ways == 4) {
-    for (; i + 4 * kLanes <= count; i += 4 * kLanes) {
-      const auto low = Combine<R>(term(i, kLanes), term(i + kLanes, kLanes));
-      const auto high = Combine<R>(term(i + 2 * kLanes, kLanes),
-                                   term(i + 3 * kLanes, kLanes));
-      total = Combine<R>(total, Combine<R>(low, high));
-    }
+  for (; i + 4 * kLanes <= count; i += 4 * kLanes) {
+    const auto low = Combine<R>(term(i, kLanes), term(i + kLanes, kLanes));
+    const auto high =
+        Combine<R>(term(i + 2 * kLanes, kLanes), term(i + 3 * kLanes, kLanes));
+    total = Combine<R>(total, Combine<R>(low, high));
   }
   for (; i + kLanes <= count; i += kLanes)
     total = Combine<R>(total, term(i, kLanes));
@@ -93,7 +92,7 @@ HWY_INLINE T FoldTerms(int64_t count, const Term& term) {
 
 template <Reduction R, typename Stored, typename T>
 HWY_FLATTEN T FoldArray(const Stored* x, int64_t count, T center) {
-  return FoldTerms<R, T, 4>(count, [&](int64_t i, int64_t n) HWY_ATTR {
+  return FoldTerms<R, T>(count, [&](int64_t i, int64_t n) HWY_ATTR {
     const auto v = hn::Sub(LoadAs<T>(x + i, n), Splat(center));
     return R == Reduction::kNorm2 ? hn::Mul(v, v) : v;
   });
@@ -110,13 +109,99 @@ HWY_INLINE T ExpOfTerm(T x) {
 
 template <typename T>
 HWY_FLATTEN T ExpAndSum(const T* x, int64_t count, T shift, T* y) {
-  return FoldTerms<Reduction::kSum, T, 1>(count, [&](int64_t i,
-                                                     int64_t n) HWY_ATTR {
+  const hn::ScalableTag<T> d;
+  constexpr int64_t kLanes = kLanesOf<T>;
+  VectorOf<T> sum = hn::Zero(d);
+  int64_t i = 0;
+  if constexpr (std::is_same_v<T, float> && kLanes > 1) {
+    for (; i + kBatchOf<T> <= count; i += kBatchOf<T>) {
+      MapBatch(x + i, y + i,
+               [=](T a) HWY_ATTR { return ExpOfTerm(a - shift); });
+      const auto at = [&](int v)
+                          HWY_ATTR { return hn::LoadU(d, y + i + v * kLanes); };
+      sum += (at(0) + at(1)) + (at(2) + at(3));
+    }
+  }
+  for (; i < count; i += kLanes) {
     const auto power =
-        Lanewise<T, ExpOfTerm<T>>(hn::Sub(LoadAs<T>(x + i, n), Splat(shift)));
-    StoreUpTo(power, hn::ScalableTag<T>(), y + i, n);
-    return power;
-  });
+        Lanewise<T, ExpOfTerm<T>>(LoadUpTo(d, x + i, count - i) - Splat(shift));
+    StoreUpTo(power, d, y + i, count - i);
+    sum += hn::IfThenElseZero(hn::FirstN(d, HWY_MIN(count - i, kLanes)), power);
+  }
+  return CombineLanes<Reduction::kSum, T>(sum);
+}
+
+template <typename T, typename Masked>
+HWY_INLINE void ScoreRows(const Scores<T>& scores, T* peaks,
+                          const Masked& masked) {
+  const hn::ScalableTag<T> d;
+  constexpr int64_t kLanes = kLanesOf<T>;
+  const VectorOf<T> alpha = Splat(scores.alpha);
+  const VectorOf<T> hidden = Splat(kHidden<T>);
+  const Source<T> mask = scores.mask;
+  for (int64_t row = 0; row < scores.size.rows; ++row) {
+    T* x = scores.data + row * scores.pitch;
+    const int64_t seen = scores.Seen(row);
+    const auto score = [&](int64_t i, int64_t count) HWY_ATTR {
+      return masked(hn::LoadU(d, x + i) * alpha, [&]() HWY_ATTR {
+        const T* first = mask.data + row * mask.pitch;
+        return mask.stride == 0 ? Splat(*first) : LoadUpTo(d, first + i, count);
+      });
+    };
+    // A NaN spoils its row's sum, whatever Max makes of it.
+    VectorOf<T> peak = Splat(peaks[row]);
+    int64_t i = 0;
+    for (; i + kLanes <= seen; i += kLanes) {
+      const VectorOf<T> v = score(i, kLanes);
+      hn::StoreU(v, d, x + i);
+      peak = hn::Max(peak, v);
+    }
+    if (i < seen) {
+      const VectorOf<T> v =
+          hn::IfThenElse(hn::FirstN(d, seen - i), score(i, seen - i), hidden);
+      hn::StoreU(v, d, x + i);
+      peak = hn::Max(peak, v);
+    }
+    peaks[row] = hn::GetLane(hn::MaxOfLanes(d, peak));
+  }
+}
+
+template <typename T>
+HWY_FLATTEN void Score(const Scores<T>& scores, T* peaks) {
+  using V = VectorOf<T>;
+  switch (scores.masks) {
+    case Masks::kNothing:
+      return ScoreRows(scores, peaks,
+                       [](V v, const auto&) HWY_ATTR { return v; });
+    case Masks::kByZeros:
+      return ScoreRows(scores, peaks, [](V v, const auto& mask) HWY_ATTR {
+        return hn::IfThenElse(hn::Eq(mask(), Splat<T>(0)), Splat(kHidden<T>),
+                              v);
+      });
+    case Masks::kByAdding:
+      return ScoreRows(scores, peaks, [](V v, const auto& mask) HWY_ATTR {
+        return v + mask();
+      });
+    case Masks::kByAddingOrReplacing:
+      return ScoreRows(scores, peaks, [](V v, const auto& mask) HWY_ATTR {
+        const V term = mask();
+        return hn::IfThenElse(
+            hn::Le(term, Splat(static_cast<T>(kReplacesScore))), term,
+            v + term);
+      });
+  }
+}
+
+template <typename T>
+HWY_FLATTEN void Weigh(const Scores<T>& scores, const T* shifts, T* sums) {
+  const hn::ScalableTag<T> d;
+  for (int64_t row = 0; row < scores.size.rows; ++row) {
+    T* x = scores.data + row * scores.pitch;
+    int64_t i = RoundUp(scores.Seen(row), kLanesOf<T>);
+    sums[row] = ExpAndSum(x, i, shifts[row], x);
+    for (; i < scores.size.columns; i += kLanesOf<T>)
+      hn::StoreU(hn::Zero(d), d, x + i);
+  }
 }
 
 template <typename V>
@@ -238,7 +323,7 @@ constexpr Folds<Stored, T> kFolds{FoldArray<Reduction::kSum, Stored, T>,
 template <typename T>
 constexpr Passes<T> kPasses{kFolds<T, T>,   ExpAndSum<T>, Affine<T>,
                             AffineSheet<T>, Normalise<T>, Blend<T>,
-                            Raise<T>};
+                            Raise<T>,       Score<T>,     Weigh<T>};
 
 const PassesOfFloats* FindFloatPasses() {
   static constexpr PassesOfFloats kAll{kPasses<float>, kFolds<float, double>,

@@ -1,11 +1,14 @@
 // Vectorised passes over arrays, for reductions, pools, norms and attention.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <limits>
 #include <type_traits>
 
 #include "runtime/cpu/row.h"
+#include "schema/limits.h"
 
 namespace memplan::cpu {
 
@@ -32,6 +35,36 @@ struct Folds {
   Loop minimum;
 };
 
+template <typename T>
+inline constexpr T kHidden = -std::numeric_limits<T>::infinity();
+
+enum class Masks : uint8_t {
+  kNothing,
+  kByZeros,
+  kByAdding,
+  kByAddingOrReplacing
+};
+
+// Products of attention's queries, a row for each, and keys.
+template <typename T>
+struct Scores {
+  // A row has room for a whole number of the widest vectors.
+  static int64_t PitchOf(int64_t columns) { return RoundUp(columns, 16); }
+
+  // How many of its keys `causal` leaves to a row.
+  int64_t Seen(int64_t row) const {
+    return std::clamp<int64_t>(seen_by_first + row, 0, size.columns);
+  }
+
+  T* data;
+  int64_t pitch;
+  Size size;
+  int64_t seen_by_first;
+  T alpha;
+  Masks masks;
+  Source<T> mask;
+};
+
 // Throughout, y may be any array that is read.
 template <typename T>
 struct Passes {
@@ -49,6 +82,10 @@ struct Passes {
   void (*blend)(T alpha, T* y, T beta, const T* x, int64_t count);
   // y = the maximum of y and x.
   void (*raise)(T* y, const T* x, int64_t count);
+  // Scales and masks the products in place, and raises each row's peak to them.
+  void (*score)(const Scores<T>& scores, T* peaks);
+  // After that, replaces each by exp(score - shift), and sums the rows.
+  void (*weigh)(const Scores<T>& scores, const T* shifts, T* sums);
 };
 
 // Arrays of `width` elements, laid out on a grid: the pixels under a window of

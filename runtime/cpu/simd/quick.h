@@ -19,13 +19,13 @@ class Quick {
   static float Erf(float x) { return math::Erf<Fused>(x); }
   static float Sixth(float x) { return x * (1.0F / 6); }
 
-  // For terms of a sum that is at least 1. It is 0 below 2^-125, and infinite
-  // above 2^127.5.
+  // For terms of a sum that is at least 1. Beyond 86.5 either way, it is 0 or
+  // infinite.
   static float ExpOfTerm(float x) {
-    // Masked scores are common, and arithmetic that underflows is slow. These
-    // bounds give powers of two that are 0 and infinite.
-    x = x < -86.5F ? -88.0F : x;
-    return ExpOfModest(x > 88.8F ? 88.8F : x);
+    // Masked scores are common, and arithmetic that underflows is slow. -88 and
+    // 88.8 give powers of two that are themselves 0 and infinite.
+    const float bound = std::copysign(88.4F, x) + 0.4F;
+    return ExpOfModest(std::fabs(x) > 86.5F ? bound : x);
   }
 
   static float OnePlusExp(float x) { return 1 + ExpOfTerm(x); }
