@@ -10,6 +10,12 @@ set_source_files_properties(${simd_sources} PROPERTIES SKIP_UNITY_BUILD_INCLUSIO
 target_compile_definitions(memplan_cpu PUBLIC
   "HWY_DISABLED_TARGETS=(HWY_SSSE3|HWY_SVE|HWY_SVE2|HWY_SVE_256|HWY_SVE2_128)")
 
+# Every 64-bit Arm core has NEON. If Highway chose at run time, it would also
+# ask for AES, and give a Raspberry Pi the scalar code.
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
+  target_compile_definitions(memplan_cpu PUBLIC HWY_COMPILE_ONLY_STATIC)
+endif()
+
 # Without errno and traps, square roots and selections vectorise; no result
 # changes. Without contraction, an element gets the same bits from a loop's
 # vector body as from its scalar tail. Products fuse every multiply and add.
@@ -19,5 +25,5 @@ target_compile_options(memplan_cpu PRIVATE
   $<$<CXX_COMPILER_ID:Clang>:-Wno-pass-failed>)
 if(MEMPLAN_SANITIZE)
   # UBSan takes a minute to instrument its unrolled loops. ASan still checks them.
-  set_property(SOURCE simd/gemm.cc simd/winograd.cc APPEND PROPERTY COMPILE_OPTIONS -fno-sanitize=undefined)
+  set_property(SOURCE ${simd_sources} APPEND PROPERTY COMPILE_OPTIONS -fno-sanitize=undefined)
 endif()

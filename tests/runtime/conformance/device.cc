@@ -44,6 +44,19 @@ class Host : public Device {
   }
 };
 
+// Whether the kernels were compiled for several instruction sets.
+constexpr bool kChoosesTarget = (HWY_TARGETS & (HWY_TARGETS - 1)) != 0;
+
+// The best first. Sanitizers are slow, so they check only that one.
+std::vector<int64_t> Targets() {
+  if constexpr (kChoosesTarget) {
+    std::vector<int64_t> targets = hwy::SupportedAndGeneratedTargets();
+    if (HWY_IS_ASAN || HWY_IS_TSAN) targets.resize(1);
+    return targets;
+  }
+  return {HWY_TARGETS};
+}
+
 // The CPU backend, held to one of Highway's instruction sets.
 class Cpu final : public Host {
  public:
@@ -57,7 +70,7 @@ class Cpu final : public Host {
   }
 
   std::unique_ptr<Backend> MakeBackend() const override {
-    hwy::SetSupportedTargetsForTest(target_);
+    if constexpr (kChoosesTarget) hwy::SetSupportedTargetsForTest(target_);
     return MakeCpuBackend();
   }
 
@@ -176,7 +189,7 @@ class EmulatedCuda final : public Cuda {
 std::vector<const Device*> Devices() {
   static const std::vector<Cpu> cpus = [] {
     std::vector<Cpu> all;
-    for (const int64_t target : hwy::SupportedAndGeneratedTargets()) {
+    for (const int64_t target : Targets()) {
       all.emplace_back(target, all.empty());
     }
     return all;
