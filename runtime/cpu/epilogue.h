@@ -13,7 +13,6 @@ namespace memplan::cpu {
 
 // The bounds, if the activation only clamps. Kernels do that in registers.
 inline std::optional<Bounds> BoundsOf(const Call& call) {
-  constexpr float kInfinity = std::numeric_limits<float>::infinity();
   const auto literals = AsSpan(call.attributes->literals());
   const auto literal = [&](size_t value) {
     return value >= 1 && value <= literals.size()
@@ -23,7 +22,7 @@ inline std::optional<Bounds> BoundsOf(const Call& call) {
   std::optional<Bounds> bounds;
   size_t done = 0;
   for (const fb::Link& link : AsSpan(call.attributes->links())) {
-    Bounds own{-kInfinity, kInfinity};
+    Bounds own = kUnbounded;
     switch (link.cast() ? Function::kNeg : link.function()) {
       case Function::kRelu:
         own.low = 0;

@@ -3,6 +3,7 @@
 // The right one is a panel, read a vector of outputs at a time.
 #pragma once
 
+#include <cmath>
 #include <cstddef>
 #include <cstdint>
 #include <optional>
@@ -31,6 +32,13 @@ struct RowSet {
   }
 };
 
+// A channels-last image or filter, with strides in bytes.
+struct ImageRows {
+  std::byte* data = nullptr;
+  int64_t down = 0;
+  int64_t across = 0;
+};
+
 // `count` terms of each sum, from `offset` bytes into a row of the left operand
 // and from row `first` of the panel on. A convolution has one for each tap, or
 // for several neighbours.
@@ -54,6 +62,7 @@ struct Bounds {
   float low;
   float high;
 };
+inline constexpr Bounds kUnbounded{-INFINITY, INFINITY};
 
 // Memory that the next product will read, to fetch during this one.
 struct Upcoming {

@@ -200,6 +200,11 @@ DirectConv<T>::DirectConv(const Call& call)
   for (const int axis : term_order_) {
     weights_.terms.Append(extents[axis], {{strides[axis]}});
   }
+  if (depthwise_ && !transposed_ && x_.rank() < 5 && epilogue_.sums_in_y() &&
+      x_.dtype == DType::kF32 && std::is_same_v<T, float> &&
+      weights_.output_stride == 1 && windows_[2].dilation == 1) {
+    slide_ = SlidingKernel(windows_[2].taps, windows_[2].stride);
+  }
 }
 
 template <typename T>
@@ -223,6 +228,7 @@ auto DirectConv<T>::ColumnsOf(int64_t panel) const -> Columns {
 
 template <typename T>
 int64_t DirectConv<T>::MostRows() const {
+  if (slide_ != nullptr) return 2 * kMaxBoxRows;
   return epilogue_.sums_in_y() ? kMaxBoxRows / 2 : kMaxBoxRows / 4;
 }
 
@@ -241,7 +247,9 @@ ScratchSizes DirectConv<T>::Scratch() const {
                       ? ConvertedElements(rows * (depthwise_ ? kPanelWidth : 1),
                                           depth)
                       : 0,
-          .right = weights_.NeedsPanel<T>() ? PanelElements(depth) : 0,
+          .right = slide_ == nullptr && weights_.NeedsPanel<T>()
+                       ? PanelElements(depth)
+                       : 0,
           .result = epilogue_.sums_in_y() ? 0 : rows * kPanelWidth};
 }
 
@@ -279,6 +287,10 @@ void DirectConv<T>::ConvolveAll(Context& context) const {
 template <typename T>
 void DirectConv<T>::Convolve(const Box& box, Interval panels,
                              TileWorker<T>& worker) const {
+  if (slide_ != nullptr) {
+    Slide(box, panels);
+    return Finish(box, panels, nullptr);
+  }
   const bool pairs = TakesPairs();
   const Tiling chunks = weights_.Chunks(pairs);
   const auto lies_ready = [&](int64_t panel) {
@@ -294,6 +306,47 @@ void DirectConv<T>::Convolve(const Box& box, Interval panels,
       MultiplyChunk(box, {first, first + step}, chunks[k], pairs, worker);
     }
     Finish(box, {first, first + step}, worker.result());
+  }
+}
+
+template <typename T>
+void DirectConv<T>::Slide(const Box& box, Interval panels) const {
+  // The lines under a window then stay in the first-level cache.
+  constexpr int64_t kPanelsTogether = 3;
+  const math::SpatialStrides taps = math::SpatialStridesOf(weight_);
+  const Tiling strips(box[3].size(), kStripWidth, 1);
+  for (int64_t image = box[0].begin; image < box[0].end; ++image) {
+    for (int64_t panel = panels.begin; panel < panels.end;
+         panel += kPanelsTogether) {
+      const int64_t first = panel * kPanelWidth;
+      const int64_t end = std::min(panel + kPanelsTogether, panels.end);
+      const auto rows = [&](const TensorRef* tensor, int64_t down,
+                            int64_t across, int64_t offset) {
+        if (tensor == nullptr) return ImageRows{};
+        return ImageRows{RowOf(*tensor, offset + first, 1).data,
+                         down * int64_t{sizeof(T)},
+                         across * int64_t{sizeof(T)}};
+      };
+      const auto image_rows = [&](const TensorRef* tensor, Walker i) {
+        return rows(tensor, strides_[2][i], strides_[3][i],
+                    image * strides_[0][i]);
+      };
+      Strip strip{.x = image_rows(&x_, kInput),
+                  .filter = rows(&weight_, taps[1], taps[2], 0),
+                  .bias = rows(epilogue_.bias(), 0, 0, 0).data,
+                  .addend = image_rows(epilogue_.addend(), kAddend),
+                  .y = image_rows(&y_, kSums),
+                  .bounds = epilogue_.bounds().value_or(kUnbounded),
+                  .down = windows_[1],
+                  .across = windows_[2],
+                  .lines = box[2],
+                  .channels = weights_.ColumnsOf(end - 1).end - first};
+      for (int64_t i = 0; i < strips.count(); ++i) {
+        strip.columns = {box[3].begin + strips[i].begin,
+                         box[3].begin + strips[i].end};
+        slide_(strip);
+      }
+    }
   }
 }
 

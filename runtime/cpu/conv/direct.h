@@ -10,6 +10,7 @@
 #include <cstdint>
 
 #include "runtime/cpu/conv/regions.h"
+#include "runtime/cpu/conv/strips.h"
 #include "runtime/cpu/epilogue.h"
 #include "runtime/cpu/tile.h"
 #include "runtime/math/image.h"
@@ -59,6 +60,7 @@ class DirectConv {
   std::byte* SectionOf(int64_t section) const;
   int64_t MostRows() const;
   bool TakesPairs() const;
+  void Slide(const Box& box, Interval panels) const;
   void MultiplyChunk(const Box& box, Interval panels, Interval chunk,
                      bool pairs, TileWorker<T>& worker) const;
 
@@ -80,6 +82,8 @@ class DirectConv {
   std::array<int, kTermAxes> term_order_{};
   std::array<int64_t, kTermAxes> term_steps_{};
   Weights weights_;
+  // For the commonest depthwise windows; else null.
+  StripKernel slide_ = nullptr;
   // In elements, by axis of a Box. The sums' are those of y.
   std::array<Offsets<kWalkers>, 1 + math::kSpatialAxes> strides_;
 };

@@ -222,7 +222,8 @@ bool WinogradConv::Convolve(Interval squares, int64_t panel,
   kernels.write_outputs(
       folded, own, width,
       bias != nullptr ? RowOf(*bias, columns.begin, 1).data : nullptr,
-      RowsOfImage(addend, columns.begin), direct_.epilogue().bounds(),
+      RowsOfImage(addend, columns.begin),
+      direct_.epilogue().bounds().value_or(kUnbounded),
       RowsOfImage(&y_, columns.begin));
   return true;
 }

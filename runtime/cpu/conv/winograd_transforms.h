@@ -5,7 +5,6 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
-#include <optional>
 #include <span>
 
 #include "runtime/cpu/gemm.h"
@@ -35,12 +34,6 @@ struct Square {
   int32_t width;
 };
 
-struct ImageRows {
-  std::byte* data = nullptr;
-  int64_t down = 0;
-  int64_t across = 0;
-};
-
 // `row` is one of the six rows of points.
 struct WinogradKernels {
   void (*transform_inputs)(int row, const std::byte* x,
@@ -54,8 +47,7 @@ struct WinogradKernels {
   // From the four of each row. The bias and the addend's data may be null.
   void (*write_outputs)(const Points& folded, std::span<const Square> squares,
                         int64_t outputs, const std::byte* bias,
-                        const ImageRows& addend,
-                        const std::optional<Bounds>& bounds,
+                        const ImageRows& addend, Bounds bounds,
                         const ImageRows& y);
 };
 

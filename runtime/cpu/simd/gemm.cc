@@ -54,6 +54,20 @@ struct Blocks {
   int64_t fetch_step;
 };
 
+template <int Rows>
+HWY_INLINE void FindRows(const RowSet& set, int64_t top, int64_t left,
+                         std::byte* (&rows)[Rows]) {
+  std::byte* const data = set.data + left;
+  if (set.offsets != nullptr) {
+#pragma GCC unroll 8
+    for (int i = 0; i < Rows; ++i) rows[i] = data + set.offsets[top + i];
+  } else {
+    rows[0] = data + top * set.pitch;
+#pragma GCC unroll 8
+    for (int i = 1; i < Rows; ++i) rows[i] = rows[i - 1] + set.pitch;
+  }
+}
+
 // Only the last vector of a ragged block may be partial.
 template <Pairing P, int Rows, int Vectors, bool Ragged>
 HWY_NOINLINE void MultiplyBlocks(const PanelProduct& p, Blocks& blocks) {
@@ -64,24 +78,27 @@ HWY_NOINLINE void MultiplyBlocks(const PanelProduct& p, Blocks& blocks) {
     return Ragged && j == Vectors - 1 ? part.Load(row) : LoadAt(row);
   };
   const int64_t pitch = p.b.pitch * int64_t{sizeof(float)};
+  const std::byte* const panel = p.b.data + left;
   const int64_t a_step = p.a_step;
   const int64_t b_step = p.b_step * pitch;
   const int64_t fetch_step = blocks.fetch_step;
   uintptr_t fetch = blocks.fetch;
   for (int64_t n = 0; n < blocks.count; ++n, blocks.top += Rows) {
     const int64_t top = blocks.top;
-    const std::byte* a[Rows];
+    std::byte* rows[Rows];
+    FindRows(p.a, top, P == Pairing::kColumnwise ? left : 0, rows);
     Vector sums[Rows][Vectors];
 #pragma GCC unroll 8
     for (int i = 0; i < Rows; ++i) {
-      a[i] = p.a[top + i] + (P == Pairing::kColumnwise ? left : 0);
 #pragma GCC unroll 4
       for (int j = 0; j < Vectors; ++j) sums[i][j] = hn::Zero(Floats());
     }
     for (const Stretch& stretch : p.stretches) {
-      const std::byte* b = p.b.data + stretch.first * pitch + left;
+      const std::byte* b = panel + stretch.first * pitch;
       int64_t at = stretch.offset;
       for (int32_t k = stretch.count; k > 0; --k, at += a_step, b += b_step) {
+        // One index for all rows; a compiler would rather step each pointer.
+        asm("" : "+r"(at));
         if constexpr (Vectors == kBlockVectors && P != Pairing::kColumnwise) {
           Fetch(fetch);
           fetch += fetch_step;
@@ -94,12 +111,12 @@ HWY_NOINLINE void MultiplyBlocks(const PanelProduct& p, Blocks& blocks) {
 #pragma GCC unroll 8
         for (int i = 0; i < Rows; ++i) {
           float word;
-          std::memcpy(&word, a[i] + at, sizeof(word));
+          std::memcpy(&word, rows[i] + at, sizeof(word));
 #pragma GCC unroll 4
           for (int j = 0; j < Vectors; ++j) {
             sums[i][j] = AddProduct < P ==
                          Pairing::kOuterPairs > (P == Pairing::kColumnwise
-                                                     ? load(a[i] + at, j)
+                                                     ? load(rows[i] + at, j)
                                                      : Broadcast(word),
                                                  weights[j], sums[i][j]);
           }
@@ -108,11 +125,11 @@ HWY_NOINLINE void MultiplyBlocks(const PanelProduct& p, Blocks& blocks) {
     }
     for (const RowSet& term : p.terms) {
       if (term.data == nullptr) continue;
+      FindRows(term, top, left, rows);
 #pragma GCC unroll 8
       for (int i = 0; i < Rows; ++i) {
-        const std::byte* row = term[top + i] + left;
 #pragma GCC unroll 4
-        for (int j = 0; j < Vectors; ++j) sums[i][j] += load(row, j);
+        for (int j = 0; j < Vectors; ++j) sums[i][j] += load(rows[i], j);
       }
     }
     if (p.bounds) {
@@ -124,10 +141,10 @@ HWY_NOINLINE void MultiplyBlocks(const PanelProduct& p, Blocks& blocks) {
         for (Vector& sum : sums[i]) sum = Clamped(sum, low, high);
       }
     }
-    const RowSet c = p.c;
+    FindRows(p.c, top, left, rows);
 #pragma GCC unroll 8
     for (int i = 0; i < Rows; ++i) {
-      std::byte* to = c[top + i] + left;
+      std::byte* to = rows[i];
 #pragma GCC unroll 4
       for (int j = 0; j < Vectors; ++j, to += kVectorBytes) {
         Ragged&& j == Vectors - 1 ? part.Store(sums[i][j], to)

@@ -1,7 +1,6 @@
 // The polynomials are evaluated at 0, a, -a, b, -b and infinity, with
 // a = 1 / sqrt(2) and b = sqrt(2), which round less than 1 and 2 would.
 
-#include <cmath>
 #include <numbers>
 
 #include "runtime/cpu/conv/winograd_transforms.h"
@@ -178,12 +177,12 @@ bool FoldRow(const Points& sums, int64_t squares, int64_t outputs) {
 
 void WriteOutputs(const Points& folded, std::span<const Square> squares,
                   int64_t outputs, const std::byte* bias,
-                  const ImageRows& addends, const std::optional<Bounds>& bounds,
+                  const ImageRows& addends, Bounds bounds,
                   const ImageRows& results) {
   const ImageRows addend = addends;
   const ImageRows y = results;
-  const Vector low = Broadcast(bounds ? bounds->low : -INFINITY);
-  const Vector high = Broadcast(bounds ? bounds->high : INFINITY);
+  const Vector low = Broadcast(bounds.low);
+  const Vector high = Broadcast(bounds.high);
   const int64_t stride = folded.stride;
   const float* points = folded.data;
   for (const Square& square : squares) {
