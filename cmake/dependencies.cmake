@@ -2,7 +2,6 @@ find_package(PkgConfig REQUIRED)
 find_package(Threads REQUIRED)
 find_package(CLI11 REQUIRED)
 find_package(simdjson REQUIRED)
-pkg_check_modules(highway REQUIRED IMPORTED_TARGET libhwy)
 pkg_check_modules(libzip REQUIRED IMPORTED_TARGET libzip)
 pkg_check_modules(xxhash REQUIRED IMPORTED_TARGET libxxhash)
 pkg_check_modules(flatbuffers REQUIRED IMPORTED_TARGET flatbuffers)
@@ -15,6 +14,11 @@ find_library(PROTOBUF_LITE_SHARED protobuf-lite REQUIRED)
 set(PROTOBUF_LITE_LIBRARY
   $<IF:$<STREQUAL:$<TARGET_PROPERTY:TYPE>,EXECUTABLE>,${PROTOBUF_LITE_ARCHIVE},${PROTOBUF_LITE_SHARED}>)
 find_program(PROTOC protoc REQUIRED)
+
+# Only its headers.
+pkg_check_modules(highway REQUIRED libhwy)
+add_library(memplan_highway INTERFACE)
+target_include_directories(memplan_highway SYSTEM INTERFACE ${highway_INCLUDE_DIRS})
 
 # libcsv ships no package file.
 find_library(CSV_LIBRARY csv REQUIRED)

@@ -1,4 +1,4 @@
-memplan_library(memplan_cpu . memplan_core Threads::Threads PkgConfig::highway)
+memplan_library(memplan_cpu . memplan_core Threads::Threads memplan_highway)
 memplan_sources(conv_sources conv)
 target_sources(memplan_cpu PRIVATE ${conv_sources})
 
@@ -7,13 +7,13 @@ target_sources(memplan_cpu PRIVATE ${conv_sources})
 memplan_sources(simd_sources simd)
 target_sources(memplan_cpu PRIVATE ${simd_sources})
 set_source_files_properties(${simd_sources} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
-target_compile_definitions(memplan_cpu PUBLIC
-  "HWY_DISABLED_TARGETS=(HWY_SSSE3|HWY_SVE|HWY_SVE2|HWY_SVE_256|HWY_SVE2_128)")
-
-# Every 64-bit Arm core has NEON. If Highway chose at run time, it would also
-# ask for AES, and give a Raspberry Pi the scalar code.
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
-  target_compile_definitions(memplan_cpu PUBLIC HWY_COMPILE_ONLY_STATIC)
+# Every 64-bit Arm core has NEON, so only x86 has a choice to make.
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64)$")
+  target_compile_definitions(memplan_cpu PRIVATE
+    "HWY_DISABLED_TARGETS=(HWY_SSSE3|HWY_AVX3_DL)")
+else()
+  target_compile_definitions(memplan_cpu PRIVATE HWY_COMPILE_ONLY_STATIC
+    "HWY_DISABLED_TARGETS=(HWY_SVE|HWY_SVE2|HWY_SVE_256|HWY_SVE2_128)")
 endif()
 
 # Without errno and traps, square roots and selections vectorise; no result

@@ -30,8 +30,7 @@ class AttentionDifferentiator {
         std::min(std::max(o_[kQ].shape[3], o_[kV].shape[3]), kTileDepth);
     return {
         .left = rows * std::max(rows, columns),
-        .right = std::max(PanelElements(rows, columns),
-                          PanelElements(columns, rows)),
+        .right = PanelElements(std::max(rows, columns)),
         .result = rows * (depth_.largest() + features_.largest()),
         .extra = 2 * queries_.largest() * Scores<T>::PitchOf(keys_.largest())};
   }

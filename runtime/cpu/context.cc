@@ -1,5 +1,6 @@
 #include "runtime/cpu/context.h"
 
+#include <hwy/cache_control.h>
 #include <sched.h>
 
 #include <algorithm>
@@ -43,8 +44,14 @@ int ThreadCount(uint32_t wanted) {
 // Steps follow each other far sooner than a sleeping thread wakes.
 template <typename T>
 void AwaitChange(const std::atomic<T>& value, T old) {
-  constexpr int kPolls = 1000;
-  for (int poll = 0; poll < kPolls && value == old; ++poll) {
+  constexpr int kYields = 500;
+  // A yield is a system call, during which a change goes unseen.
+  constexpr int kPausesBetween = 64;
+  for (int i = 0; i < kYields; ++i) {
+    for (int j = 0; j < kPausesBetween; ++j) {
+      if (value != old) return;
+      hwy::Pause();
+    }
     std::this_thread::yield();
   }
   value.wait(old);

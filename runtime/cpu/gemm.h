@@ -114,8 +114,6 @@ struct GemmKernels {
   bool has_pairs;
   void (*multiply)(const PanelProduct& product);
   void (*dots)(const DotProducts& products);
-  // to[j][i] = from[i][j], in words, for `rows` x `columns` of `from`.
-  void (*transpose)(RowSet from, int64_t rows, int64_t columns, RowSet to);
   // y[i] += weight * x[i], where keep[i] is not 0.
   void (*add_kept)(float weight, const float* x, const int32_t* keep,
                    int64_t count, float* y);

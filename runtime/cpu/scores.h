@@ -25,8 +25,6 @@ inline float& LogSumExpAt(const TensorRef& tensor, int64_t batch, int64_t head,
                    query * StrideOf(tensor, 2)];
 }
 
-inline Sheet SheetOf(const Matrix& m) { return {m.RowAt(0), m.row_stride}; }
-
 // Room for the products of some queries and keys, as Scores lays them out.
 template <typename T>
 Matrix ScoreMatrix(T* values, int64_t queries, int64_t keys) {

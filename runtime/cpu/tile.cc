@@ -94,16 +94,13 @@ PanelProduct WithLeftIn(T* values, PanelProduct p, DType dtype,
   return p;
 }
 
-// to[j][i] = from[i][j].
+// Of `count` columns of words that lie `pitch` apart, into a panel's rows.
 template <typename T>
-void TransposeInto(RowSet from, int64_t rows, int64_t columns, RowSet to) {
-  if constexpr (kHasKernels<T>)
-    return Gemm().transpose(from, rows, columns, to);
-  for (int64_t i = 0; i < rows; ++i) {
-    for (int64_t j = 0; j < columns; ++j) {
-      reinterpret_cast<T*>(to[j])[i] = reinterpret_cast<T*>(from[i])[j];
-    }
-  }
+void TransposeInto(std::byte* columns, int64_t pitch, int64_t count,
+                   int64_t depth, T* panel) {
+  CopySheet({{columns, math::kDTypeOf<T>, pitch}, 1}, {depth, count},
+            {{reinterpret_cast<std::byte*>(panel), math::kDTypeOf<T>, 1},
+             kPanelWidth});
 }
 
 // Of a packed panel of 16-bit floats.
@@ -135,8 +132,8 @@ void GatherColumns(const Weights& b, Interval columns, Interval chunk,
              run.count, &block[j][run.index - chunk.begin]);
       }
     });
-    TransposeInto<T>(DenseRows(block[0], kTileDepth), count, chunk.size(),
-                     DenseRows(panel + first, kPanelWidth));
+    TransposeInto(reinterpret_cast<std::byte*>(block), kTileDepth, count,
+                  chunk.size(), panel + first);
   }
 }
 
@@ -188,7 +185,7 @@ Weights Weights::Of(const Matrix& b, bool packed) {
 
 bool Weights::TakesPairs() const {
   return dtype == DType::kBF16 && terms.count % 2 == 0 && HasAdjacentTerms() &&
-         Gemm().has_pairs;
+         output_stride % 2 == 0 && Gemm().has_pairs;
 }
 
 Upcoming Weights::After(int64_t panel, Interval chunk) const {
@@ -251,10 +248,8 @@ Panel TileWorker<T>::PanelOf(const Weights& b, int64_t panel, Interval chunk,
            width, right_ + k * kPanelWidth);
     }
   } else if (b.HasAdjacentTerms() && (pairs || b.dtype == math::kDTypeOf<T>)) {
-    TransposeInto<T>(
-        {AddressOf(b, columns.begin * b.output_stride + chunk.begin),
-         b.output_stride * bytes},
-        width, depth, DenseRows(right_, kPanelWidth));
+    TransposeInto(AddressOf(b, columns.begin * b.output_stride + chunk.begin),
+                  b.output_stride / (pairs ? 2 : 1), width, depth, right_);
   } else if (width > 1 && std::abs(b.output_stride) <=
                               std::abs(b.terms.inner_strides()[0])) {
     const Offsets<1> first{{columns.begin * b.output_stride}};
@@ -366,23 +361,8 @@ void TileWorker<T>::Multiply(const Matrix& a, const Matrix& b, bool accumulate,
   }
 }
 
-template <typename T>
-void StoreMatrix(const Matrix& values, const Matrix& to) {
-  if (to.RunsDownColumns() && to.Transposed().HasRowsOf<T>()) {
-    return TransposeInto<T>(values.AsRows(), to.rows, to.columns,
-                            to.Transposed().AsRows());
-  }
-  for (int64_t i = 0; i < to.rows; ++i) {
-    Store(reinterpret_cast<const T*>(values.RowAt(i).data), to.columns,
-          to.RowAt(i));
-  }
-}
-
 template class TileWorker<float>;
 template class TileWorker<double>;
 template class TileWorker<int64_t>;
-template void StoreMatrix<float>(const Matrix&, const Matrix&);
-template void StoreMatrix<double>(const Matrix&, const Matrix&);
-template void StoreMatrix<int64_t>(const Matrix&, const Matrix&);
 
 }  // namespace memplan::cpu

@@ -29,7 +29,7 @@ inline constexpr int64_t kTileDepth = 512;
 inline constexpr int64_t kFewRows = 12;
 
 // Room for one panel of a right operand.
-inline int64_t PanelElements(int64_t depth, int64_t /*width*/ = 0) {
+inline int64_t PanelElements(int64_t depth) {
   return std::min(depth, kTileDepth) * kPanelWidth;
 }
 
@@ -154,6 +154,8 @@ struct Matrix {
   }
 };
 
+inline Sheet SheetOf(const Matrix& m) { return {m.RowAt(0), m.row_stride}; }
+
 // The right operand of a product: the terms of each of some outputs.
 struct Weights {
   std::byte* data = nullptr;
@@ -273,10 +275,6 @@ class TileWorker {
   T* result_;
   T* extra_;
 };
-
-// Stores dense values in a matrix of any type and strides.
-template <typename T>
-void StoreMatrix(const Matrix& values, const Matrix& to);
 
 // Calls visit(tile, worker) for each of `count` tiles, in parallel.
 template <typename T, typename Visitor>

@@ -22,7 +22,7 @@ foreach(headers flatbuffers hwy)
   file(CREATE_LINK /usr/include/${headers} ${generated}/${headers} SYMBOLIC)
 endforeach()
 include_directories(SYSTEM ${generated})
-add_library(PkgConfig::highway INTERFACE IMPORTED)
+add_library(memplan_highway INTERFACE)
 
 memplan_library(memplan_schema ../../schema)
 memplan_sources(ops ../../schema/ops)

@@ -1,10 +1,11 @@
 #include "runtime/cpu/conv/strips.h"
+#include "runtime/cpu/simd/dispatch.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "runtime/cpu/simd/depthwise.cc"
 #include <hwy/foreach_target.h>
 
-#include "runtime/cpu/simd/columns-inl.h"
+#include "runtime/cpu/simd/columns.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace memplan::cpu::HWY_NAMESPACE::products {
@@ -39,8 +40,8 @@ void SlideDown(const Strip& strip) {
   const math::Interval inputs = math::StepsWithin(
       origin, 1, (width - 1) * Stride + Taps, {0, s.across.input});
   const uint32_t inside = (1U << inputs.end) - (1U << inputs.begin);
-  const Vector low = Broadcast(s.bounds.low);
-  const Vector high = Broadcast(s.bounds.high);
+  const Vector low = Splat(s.bounds.low);
+  const Vector high = Splat(s.bounds.high);
   for (int64_t line = s.lines.begin; line < s.lines.end; ++line) {
     const int64_t top = line * s.down.stride - s.down.pad_before;
     const math::Interval taps = math::StepsWithin(
@@ -105,9 +106,8 @@ HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
 namespace memplan::cpu {
-HWY_EXPORT(FindSlidingKernel);
 StripKernel SlidingKernel(int64_t taps, int64_t stride) {
-  return HWY_DYNAMIC_DISPATCH(FindSlidingKernel)(taps, stride);
+  return MEMPLAN_DISPATCH(FindSlidingKernel)(taps, stride);
 }
 }  // namespace memplan::cpu
 #endif

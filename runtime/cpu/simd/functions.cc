@@ -3,6 +3,7 @@
 #include <array>
 #include <utility>
 
+#include "runtime/cpu/simd/dispatch.h"
 #include "runtime/math/function.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -143,10 +144,8 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace memplan::cpu {
 
-HWY_EXPORT(FindLoop);
-
 Loop<float> VectorLoop(Function function) {
-  return HWY_DYNAMIC_DISPATCH(FindLoop)(function);
+  return MEMPLAN_DISPATCH(FindLoop)(function);
 }
 
 }  // namespace memplan::cpu

@@ -6,6 +6,7 @@
 #include <type_traits>
 #include <utility>
 
+#include "runtime/cpu/simd/dispatch.h"
 #include "runtime/math/element.h"
 #include "schema/limits.h"
 
@@ -13,7 +14,7 @@
 #define HWY_TARGET_INCLUDE "runtime/cpu/simd/gemm.cc"
 #include <hwy/foreach_target.h>
 
-#include "runtime/cpu/simd/columns-inl.h"
+#include "runtime/cpu/simd/columns.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace memplan::cpu::HWY_NAMESPACE::products {
@@ -117,7 +118,7 @@ HWY_NOINLINE void MultiplyBlocks(const PanelProduct& p, Blocks& blocks) {
             sums[i][j] = AddProduct < P ==
                          Pairing::kOuterPairs > (P == Pairing::kColumnwise
                                                      ? load(rows[i] + at, j)
-                                                     : Broadcast(word),
+                                                     : Splat(word),
                                                  weights[j], sums[i][j]);
           }
         }
@@ -133,8 +134,8 @@ HWY_NOINLINE void MultiplyBlocks(const PanelProduct& p, Blocks& blocks) {
       }
     }
     if (p.bounds) {
-      const Vector low = Broadcast(p.bounds->low);
-      const Vector high = Broadcast(p.bounds->high);
+      const Vector low = Splat(p.bounds->low);
+      const Vector high = Splat(p.bounds->high);
 #pragma GCC unroll 8
       for (int i = 0; i < Rows; ++i) {
 #pragma GCC unroll 4
@@ -323,46 +324,6 @@ void Dots(const DotProducts& p) {
   p.b_dtype == DType::kF16 ? DotsOf<hwy::float16_t>(p) : DotsOf<float>(p);
 }
 
-void Transpose(RowSet from, int64_t rows, int64_t columns, RowSet to) {
-  for (int64_t top = 0; top < rows; top += kLanes) {
-    const int64_t height = std::min(kLanes, rows - top);
-    const Part down(height);
-    const std::byte* sources[kLanes];
-    for (int64_t i = 0; i < kLanes; ++i) {
-      sources[i] = from[top + std::min(i, height - 1)];
-    }
-    for (int64_t left = 0; left < columns; left += kLanes) {
-      const Part across(columns - left);
-      Vector square[kLanes];
-#pragma GCC unroll 16
-      for (int64_t i = 0; i < kLanes; ++i) {
-        square[i] = across.Load(sources[i] + left * sizeof(float));
-      }
-#if HWY_TARGET != HWY_SCALAR
-      // Each round moves one bit of an element's column into its row.
-#pragma GCC unroll 4
-      for (int64_t round = 1; round < kLanes; round *= 2) {
-        Vector next[kLanes];
-#pragma GCC unroll 8
-        for (int64_t i = 0; i < kLanes / 2; ++i) {
-          const Vector low = square[2 * i];
-          const Vector high = square[2 * i + 1];
-          next[i] = hn::ConcatEven(Floats(), high, low);
-          next[i + kLanes / 2] = hn::ConcatOdd(Floats(), high, low);
-        }
-#pragma GCC unroll 16
-        for (int64_t i = 0; i < kLanes; ++i) square[i] = next[i];
-      }
-#endif
-#pragma GCC unroll 16
-      for (int64_t j = 0; j < kLanes; ++j) {
-        if (left + j >= columns) break;
-        down.Store(square[j], to[left + j] + top * sizeof(float));
-      }
-    }
-  }
-}
-
 void AddKept(float weight, const float* x, const int32_t* keep, int64_t count,
              float* y) {
   const hn::RebindToSigned<Floats> integers;
@@ -375,7 +336,7 @@ void AddKept(float weight, const float* x, const int32_t* keep, int64_t count,
         hn::Eq(hn::BitCast(integers, load(keep)), hn::Zero(integers));
     const Vector sum = load(y);
     part.Store(hn::IfThenElse(hn::RebindMask(Floats(), dropped), sum,
-                              hn::MulAdd(Broadcast(weight), load(x), sum)),
+                              hn::MulAdd(Splat(weight), load(x), sum)),
                reinterpret_cast<std::byte*>(y + i));
   }
 }
@@ -394,12 +355,8 @@ bool HasPairs() {
 namespace memplan::cpu::HWY_NAMESPACE {
 const GemmKernels* GemmTable() {
   namespace p = products;
-  static const GemmKernels kernels{p::kHasMasks ? 1 : p::kLanes,
-                                   p::HasPairs(),
-                                   p::Multiply,
-                                   p::Dots,
-                                   p::Transpose,
-                                   p::AddKept};
+  static const GemmKernels kernels{p::kHasMasks ? 1 : p::kLanes, p::HasPairs(),
+                                   p::Multiply, p::Dots, p::AddKept};
   return &kernels;
 }
 }  // namespace memplan::cpu::HWY_NAMESPACE
@@ -407,7 +364,6 @@ HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
 namespace memplan::cpu {
-HWY_EXPORT(GemmTable);
-const GemmKernels& Gemm() { return *HWY_DYNAMIC_DISPATCH(GemmTable)(); }
+const GemmKernels& Gemm() { return *MEMPLAN_DISPATCH(GemmTable)(); }
 }  // namespace memplan::cpu
 #endif

@@ -3,6 +3,8 @@
 #include <cstring>
 #include <type_traits>
 
+#include "runtime/cpu/simd/dispatch.h"
+
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "runtime/cpu/simd/moves.cc"
 #include <hwy/foreach_target.h>
@@ -204,9 +206,7 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace memplan::cpu {
 
-HWY_EXPORT(FindMoves);
-
-const MoveLoops& Moves() { return *HWY_DYNAMIC_DISPATCH(FindMoves)(); }
+const MoveLoops& Moves() { return *MEMPLAN_DISPATCH(FindMoves)(); }
 
 }  // namespace memplan::cpu
 #endif

@@ -2,6 +2,7 @@
 
 #include <limits>
 
+#include "runtime/cpu/simd/dispatch.h"
 #include "runtime/math/reduction.h"
 #include "schema/attention_mask.h"
 
@@ -341,15 +342,12 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace memplan::cpu {
 
-HWY_EXPORT(FindFloatPasses);
-HWY_EXPORT(FindDoublePasses);
-
 const PassesOfFloats& FloatPasses() {
-  return *HWY_DYNAMIC_DISPATCH(FindFloatPasses)();
+  return *MEMPLAN_DISPATCH(FindFloatPasses)();
 }
 
 const Passes<double>& DoublePasses() {
-  return *HWY_DYNAMIC_DISPATCH(FindDoublePasses)();
+  return *MEMPLAN_DISPATCH(FindDoublePasses)();
 }
 
 }  // namespace memplan::cpu

@@ -4,12 +4,13 @@
 #include <numbers>
 
 #include "runtime/cpu/conv/winograd_transforms.h"
+#include "runtime/cpu/simd/dispatch.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "runtime/cpu/simd/winograd.cc"
 #include <hwy/foreach_target.h>
 
-#include "runtime/cpu/simd/columns-inl.h"
+#include "runtime/cpu/simd/columns.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace memplan::cpu::HWY_NAMESPACE::products {
@@ -42,7 +43,7 @@ constexpr float kFilterRows[kPointsAcross][3] = {
     {0, 0, 1}};
 
 HWY_INLINE Vector Plus(Vector sum, float factor, Vector x) {
-  return hn::MulAdd(Broadcast(factor), x, sum);
+  return hn::MulAdd(Splat(factor), x, sum);
 }
 
 // Points 1 and 2, or 3 and 4, differ in the sign of their odd terms.
@@ -69,8 +70,7 @@ void TransformInputs(int row, const std::byte* x,
 #pragma GCC unroll 4
     for (int i = 0; i < 4; ++i) {
       rows[i] = x + square.rows[taken.places[i]];
-      factors[i] =
-          Broadcast(taken.factors[i] * square.row_keeps[taken.places[i]]);
+      factors[i] = Splat(taken.factors[i] * square.row_keeps[taken.places[i]]);
     }
     for (int64_t c = 0; c < channels; c += kLanes) {
       const Part part(channels - c);
@@ -83,11 +83,11 @@ void TransformInputs(int row, const std::byte* x,
         for (int i = 1; i < 4; ++i) {
           sum = hn::MulAdd(factors[i], part.Load(rows[i] + at), sum);
         }
-        d[j] = sum * Broadcast(square.column_keeps[j]);
+        d[j] = sum * Splat(square.column_keeps[j]);
       }
       StorePoints(Plus(d[0] + d[4], -2.5F, d[2]), Plus(d[4], -2, d[2]),
-                  Broadcast(kA) * Plus(d[3], -2, d[1]), Plus(d[4], -0.5F, d[2]),
-                  Broadcast(kB) * Plus(d[3], -0.5F, d[1]),
+                  Splat(kA) * Plus(d[3], -2, d[1]), Plus(d[4], -0.5F, d[2]),
+                  Splat(kB) * Plus(d[3], -0.5F, d[1]),
                   Plus(d[1] + d[5], -2.5F, d[3]), points + c, stride);
     }
     points += to.pitch;
@@ -110,17 +110,17 @@ HWY_INLINE void TransformFilterRow(int row, ImageRows filter,
                                 j * filter.across + o * sizeof(float);
         g[j] = part.Load(from);
         if constexpr (Mixes) {
-          g[j] = Plus(Plus(Broadcast(factors[0]) * g[j], factors[1],
+          g[j] = Plus(Plus(Splat(factors[0]) * g[j], factors[1],
                            part.Load(from + filter.down)),
                       factors[2], part.Load(from + 2 * filter.down));
         }
       }
       const auto even = [&](int point) HWY_ATTR {
-        return Plus(Broadcast(kFilterRows[point][0]) * g[0],
-                    kFilterRows[point][2], g[2]);
+        return Plus(Splat(kFilterRows[point][0]) * g[0], kFilterRows[point][2],
+                    g[2]);
       };
-      StorePoints(g[0], even(1), Broadcast(kFilterRows[1][1]) * g[1], even(3),
-                  Broadcast(kFilterRows[3][1]) * g[1], g[2],
+      StorePoints(g[0], even(1), Splat(kFilterRows[1][1]) * g[1], even(3),
+                  Splat(kFilterRows[3][1]) * g[1], g[2],
                   to.data + c * to.pitch + o, to.stride);
     }
   }
@@ -150,14 +150,14 @@ HWY_INLINE void Interpolate(const float* from, int64_t stride, const Part& part,
   const Vector even_b = m[3] + m[4];
   const Vector odd_b = m[3] - m[4];
   y[0] = m[0] + even_a + even_b;
-  y[1] = Plus(Broadcast(kA) * odd_a, kB, odd_b);
-  y[2] = Plus(Broadcast(0.5F) * even_a, 2, even_b);
+  y[1] = Plus(Splat(kA) * odd_a, kB, odd_b);
+  y[2] = Plus(Splat(0.5F) * even_a, 2, even_b);
   y[3] = Plus(Plus(m[5], kA / 2, odd_a), 2 * kB, odd_b);
 }
 
 bool FoldRow(const Points& sums, int64_t squares, int64_t outputs) {
   // The second interpolation makes nothing 16 times larger.
-  const Vector limit = Broadcast(0x1p124F);
+  const Vector limit = Splat(0x1p124F);
   auto fits = hn::FirstN(Floats(), kLanes);
   const Points p = sums;
   for (int64_t i = 0; i < squares; ++i) {
@@ -181,8 +181,8 @@ void WriteOutputs(const Points& folded, std::span<const Square> squares,
                   const ImageRows& results) {
   const ImageRows addend = addends;
   const ImageRows y = results;
-  const Vector low = Broadcast(bounds.low);
-  const Vector high = Broadcast(bounds.high);
+  const Vector low = Splat(bounds.low);
+  const Vector high = Splat(bounds.high);
   const int64_t stride = folded.stride;
   const float* points = folded.data;
   for (const Square& square : squares) {
@@ -229,9 +229,8 @@ HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
 namespace memplan::cpu {
-HWY_EXPORT(WinogradTable);
 const WinogradKernels& WinogradTransforms() {
-  return *HWY_DYNAMIC_DISPATCH(WinogradTable)();
+  return *MEMPLAN_DISPATCH(WinogradTable)();
 }
 }  // namespace memplan::cpu
 #endif

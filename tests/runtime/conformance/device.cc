@@ -1,16 +1,16 @@
 #include "tests/runtime/conformance/device.h"
 
-#include <hwy/targets.h>
+#include <hwy/base.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
 #include <algorithm>
-#include <cctype>
 #include <new>
 #include <optional>
 #include <stdexcept>
 
 #include "runtime/cpu/cpu_backend.h"
+#include "runtime/cpu/simd/dispatch.h"
 #include "runtime/loader/loader.h"
 #include "runtime/reference/reference_backend.h"
 #include "schema/limits.h"
@@ -44,39 +44,24 @@ class Host : public Device {
   }
 };
 
-// Whether the kernels were compiled for several instruction sets.
-constexpr bool kChoosesTarget = (HWY_TARGETS & (HWY_TARGETS - 1)) != 0;
-
-// The best first. Sanitizers are slow, so they check only that one.
-std::vector<int64_t> Targets() {
-  if constexpr (kChoosesTarget) {
-    std::vector<int64_t> targets = hwy::SupportedAndGeneratedTargets();
-    if (HWY_IS_ASAN || HWY_IS_TSAN) targets.resize(1);
-    return targets;
-  }
-  return {HWY_TARGETS};
-}
-
-// The CPU backend, held to one of Highway's instruction sets.
+// The CPU backend, held to one instruction set.
 class Cpu final : public Host {
  public:
-  Cpu(int64_t target, bool best) : target_(target), best_(best) {}
+  explicit Cpu(cpu::InstructionSet set) : set_(set) {}
 
   std::string name() const override {
-    if (best_) return "cpu";
-    std::string name = std::string("cpu_") + hwy::TargetName(target_);
-    for (char& letter : name) letter = static_cast<char>(std::tolower(letter));
-    return name;
+    constexpr const char* kNames[] = {"cpu_baseline", "cpu_sse4", "cpu_avx2"};
+    return set_ == cpu::BestInstructionSet() ? "cpu"
+                                             : kNames[static_cast<int>(set_)];
   }
 
   std::unique_ptr<Backend> MakeBackend() const override {
-    if constexpr (kChoosesTarget) hwy::SetSupportedTargetsForTest(target_);
+    cpu::InstructionSetInUse() = set_;
     return MakeCpuBackend();
   }
 
  private:
-  int64_t target_;
-  bool best_;
+  cpu::InstructionSet set_;
 };
 
 class Reference final : public Host {
@@ -189,8 +174,11 @@ class EmulatedCuda final : public Cuda {
 std::vector<const Device*> Devices() {
   static const std::vector<Cpu> cpus = [] {
     std::vector<Cpu> all;
-    for (const int64_t target : Targets()) {
-      all.emplace_back(target, all.empty());
+    for (int set = static_cast<int>(cpu::BestInstructionSet()); set >= 0;
+         --set) {
+      all.emplace_back(static_cast<cpu::InstructionSet>(set));
+      // Sanitizers are slow, so they check only the best.
+      if (HWY_IS_ASAN || HWY_IS_TSAN) break;
     }
     return all;
   }();

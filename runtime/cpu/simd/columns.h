@@ -1,30 +1,27 @@
 // What the kernels of products share. Included once for each instruction set.
 
-#if defined(MEMPLAN_COLUMNS_INL_H) == defined(HWY_TARGET_TOGGLE)
-#ifdef MEMPLAN_COLUMNS_INL_H
-#undef MEMPLAN_COLUMNS_INL_H
+#if defined(MEMPLAN_SIMD_COLUMNS_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef MEMPLAN_SIMD_COLUMNS_H
+#undef MEMPLAN_SIMD_COLUMNS_H
 #else
-#define MEMPLAN_COLUMNS_INL_H
+#define MEMPLAN_SIMD_COLUMNS_H
 #endif
 
 #include <hwy/highway.h>
 
 #include <algorithm>
-#include <cstring>
 
 #include "runtime/cpu/gemm.h"
+#include "runtime/cpu/simd/lanewise.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace memplan::cpu::HWY_NAMESPACE::products {
 
-namespace hn = hwy::HWY_NAMESPACE;
 using Floats = hn::ScalableTag<float>;
-using Vector = hn::Vec<Floats>;
-inline constexpr int64_t kLanes = hn::MaxLanes(Floats());
+using Vector = VectorOf<float>;
+inline constexpr int64_t kLanes = kLanesOf<float>;
 inline constexpr int64_t kVectorBytes = kLanes * sizeof(float);
 inline constexpr bool kHasMasks = HWY_ARCH_X86 && kLanes >= 8;
-
-HWY_INLINE Vector Broadcast(float x) { return hn::Set(Floats(), x); }
 
 HWY_INLINE Vector LoadAt(const std::byte* from) {
   return hn::LoadU(Floats(), reinterpret_cast<const float*>(from));
@@ -34,8 +31,8 @@ HWY_INLINE void StoreAt(Vector x, std::byte* to) {
   hn::StoreU(x, Floats(), reinterpret_cast<float*>(to));
 }
 
-// The first lanes of a vector. Memory beyond them is not touched, and loads
-// give zeros there.
+// LoadUpTo and StoreUpTo for many vectors of one length, without a branch where
+// the processor has masks.
 class Part {
  public:
   HWY_INLINE explicit Part(int64_t count)
@@ -47,22 +44,15 @@ class Part {
     return {_mm256_maskload_ps(values, _mm256_castps_si256(mask_.raw))};
 #else
     if constexpr (kHasMasks) return hn::MaskedLoad(mask_, Floats(), values);
-    if (count_ == kLanes) return LoadAt(from);
-    float lanes[kLanes] = {};
-    std::memcpy(lanes, from, count_ * sizeof(float));
-    return hn::LoadU(Floats(), lanes);
+    return LoadUpTo(Floats(), values, count_);
 #endif
   }
 
   HWY_INLINE void Store(Vector x, std::byte* to) const {
-    if (kLanes < 16 && count_ == kLanes) return StoreAt(x, to);
-    if constexpr (kHasMasks) {
-      hn::BlendedStore(x, mask_, Floats(), reinterpret_cast<float*>(to));
-    } else {
-      float lanes[kLanes];
-      hn::StoreU(x, Floats(), lanes);
-      std::memcpy(to, lanes, count_ * sizeof(float));
-    }
+    auto* values = reinterpret_cast<float*>(to);
+    if (!kHasMasks || (kLanes < 16 && count_ == kLanes))
+      return StoreUpTo(x, Floats(), values, count_);
+    hn::BlendedStore(x, mask_, Floats(), values);
   }
 
  private:
