@@ -16,7 +16,7 @@ from memplan import _core, _plan
 from memplan._commands import BadInputError, Option, StrPath
 
 if TYPE_CHECKING:
-    import numpy
+    import numpy  # type: ignore[import-not-found, unused-ignore]
 
     Array: TypeAlias = numpy.ndarray[Any, Any]
 
