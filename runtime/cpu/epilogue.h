@@ -95,7 +95,10 @@ class Epilogue {
 
   bool sums_in_y() const { return sums_in_y_; }
   void Stage() { sums_in_y_ = false; }
-  const std::optional<Bounds>& bounds() const { return bounds_; }
+  // What the kernel clamps to.
+  std::optional<Bounds> bounds() const {
+    return sums_in_y_ ? bounds_ : std::nullopt;
+  }
   // Whether sums in y still need FinishInPlace.
   bool leaves_work() const { return !bounds_ && math::HasActivation(call_); }
 

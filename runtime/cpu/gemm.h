@@ -37,6 +37,12 @@ struct ImageRows {
   std::byte* data = nullptr;
   int64_t down = 0;
   int64_t across = 0;
+  // Of its first position, which need not exist.
+  int64_t origin = 0;
+
+  std::byte* At(int64_t line, int64_t column, int64_t offset = 0) const {
+    return data + (origin + line * down + column * across + offset);
+  }
 };
 
 // `count` terms of each sum, from `offset` bytes into a row of the left operand
@@ -71,7 +77,7 @@ struct Upcoming {
 };
 
 struct Panel {
-  const std::byte* data = nullptr;
+  std::byte* data = nullptr;
   // In words, from one row to the next.
   int64_t pitch = 0;
   int64_t width = 0;
@@ -114,9 +120,6 @@ struct GemmKernels {
   bool has_pairs;
   void (*multiply)(const PanelProduct& product);
   void (*dots)(const DotProducts& products);
-  // y[i] += weight * x[i], where keep[i] is not 0.
-  void (*add_kept)(float weight, const float* x, const int32_t* keep,
-                   int64_t count, float* y);
 };
 
 const GemmKernels& Gemm();

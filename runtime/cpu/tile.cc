@@ -65,25 +65,21 @@ template <typename T>
 PanelProduct WithLeftIn(T* values, PanelProduct p, DType dtype,
                         std::span<Stretch> stretches, int64_t terms) {
   const int64_t bytes = ElementBytes(dtype);
-  const int64_t width = p.pairing == Pairing::kColumnwise ? p.b.width : 1;
   // A transposed operand stays so, since its columns convert faster.
-  const bool by_columns =
-      width == 1 && p.a.offsets == nullptr && p.a.pitch == bytes;
-  const int64_t step = by_columns ? p.rows : width;
-  const int64_t pitch = by_columns ? 1 : terms * width;
+  const bool by_columns = p.a.offsets == nullptr && p.a.pitch == bytes;
+  const int64_t step = by_columns ? p.rows : 1;
+  const int64_t pitch = by_columns ? 1 : terms;
   int64_t done = 0;
   for (size_t s = 0; s < p.stretches.size(); ++s) {
     const auto [offset, first, count] = p.stretches[s];
-    for (int64_t i = 0; i < (by_columns ? 1 : p.rows); ++i) {
-      std::byte* from = p.a[i] + offset;
-      T* to = values + i * pitch + done * step;
-      if (step == 1) {
-        Load({from, dtype, p.a_step / bytes}, count, to);
-        continue;
-      }
-      for (int64_t k = 0; k < count; ++k) {
-        Load({from + k * p.a_step, dtype, 1}, step, to + k * step);
-      }
+    const int64_t stride = p.a_step / bytes;
+    T* to = values + done * step;
+    if (by_columns) {
+      Load({{p.a[0] + offset, dtype, 1}, stride}, {count, p.rows},
+           Sink<T>{to, step});
+    }
+    for (int64_t i = 0; !by_columns && i < p.rows; ++i) {
+      Load({p.a[i] + offset, dtype, stride}, count, to + i * pitch);
     }
     stretches[s] = {done * step * int64_t{sizeof(T)}, first, count};
     done += count;
@@ -273,9 +269,7 @@ void TileWorker<T>::Run(const PanelProduct& product, DType dtype) {
   }
   int64_t terms = 0;
   for (const Stretch& stretch : product.stretches) terms += stretch.count;
-  const int64_t width =
-      product.pairing == Pairing::kColumnwise ? product.b.width : 1;
-  const Tiling slabs(product.rows, (right_ - left_) / (terms * width), 6);
+  const Tiling slabs(product.rows, (right_ - left_) / terms, 6);
   std::array<Stretch, kTileDepth> stretches;
   for (int64_t i = 0; i < slabs.count(); ++i) {
     PanelProduct slab = product;

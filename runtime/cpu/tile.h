@@ -264,7 +264,7 @@ class TileWorker {
   // That, or else a copy, which lasts until the next.
   Panel PanelOf(const Weights& b, int64_t panel, Interval chunk, int64_t rows,
                 bool pairs);
-  // The left operand is of type `dtype`.
+  // The left operand is of type `dtype`, which is T if it is columnwise.
   void Run(const PanelProduct& product, DType dtype);
 
  private:

@@ -1,45 +1,33 @@
 // kConv: the choice among its methods.
 
 #include "runtime/cpu/conv/direct.h"
-#include "runtime/cpu/conv/planar.h"
 #include "runtime/cpu/conv/winograd.h"
 #include "runtime/cpu/kernels.h"
 
 namespace memplan::cpu {
 namespace {
 
-bool IsPlanar(const Call& call) {
-  return IsDepthwise(call) && StrideOf(call.operands[ConvOp::kX], 1) != 1;
-}
-
-// Calls `visit` with the method for a call that is not planar.
-template <typename T, typename Visitor>
+// Calls `visit` with the method that suits the call.
+template <typename Visitor>
 auto VisitMethod(const Call& call, const Visitor& visit) {
-  const DirectConv<T> direct(call);
-  if constexpr (std::is_same_v<T, float>) {
-    if (WinogradConv::Suits(call, direct))
-      return visit(WinogradConv(call, direct));
-  }
-  return visit(direct);
+  if (math::HasDoubles(call)) return visit(DirectConv<double>(call), double{});
+  const DirectConv<float> direct(call);
+  return WinogradConv::Suits(call, direct)
+             ? visit(WinogradConv(call, direct), float{})
+             : visit(direct, float{});
 }
 
 }  // namespace
 
 int64_t ConvScratchBytes(const Call& call) {
-  return VisitPrecision(call, [&]<typename T>(T /*zero*/) {
-    return TileWorker<T>::Bytes(
-        IsPlanar(call) ? PlanarScratch<T>(call)
-                       : VisitMethod<T>(call, [](const auto& method) {
-                           return method.Scratch();
-                         }));
+  return VisitMethod(call, []<typename T>(const auto& method, T /*zero*/) {
+    return TileWorker<T>::Bytes(method.Scratch());
   });
 }
 
 Status Conv(const Call& call, Context& context) {
-  VisitPrecision(call, [&]<typename T>(T /*zero*/) {
-    if (IsPlanar(call)) return ConvolvePlanes<T>(call, context);
-    VisitMethod<T>(call,
-                   [&](const auto& method) { method.ConvolveAll(context); });
+  VisitMethod(call, [&](const auto& method, auto /*zero*/) {
+    method.ConvolveAll(context);
   });
   return {};
 }

@@ -9,16 +9,12 @@
 #include <array>
 #include <cstdint>
 
+#include "runtime/cpu/conv/frame.h"
 #include "runtime/cpu/conv/regions.h"
 #include "runtime/cpu/conv/strips.h"
 #include "runtime/cpu/epilogue.h"
-#include "runtime/cpu/tile.h"
-#include "runtime/math/image.h"
 
 namespace memplan::cpu {
-
-// Positions of the result: images, and then each spatial axis.
-using Box = std::array<Interval, 1 + math::kSpatialAxes>;
 
 // T is float or double.
 template <typename T>
@@ -29,26 +25,21 @@ class DirectConv {
   ScratchSizes Scratch() const;
   void ConvolveAll(Context& context) const;
 
-  // Panels count on through the groups.
+  // Panels count on through the sections.
   void Convolve(const Box& box, Interval panels, TileWorker<T>& worker) const;
   // The end of that: what the epilogue still has to do with the sums.
   void Finish(const Box& box, Interval panels, T* staged) const;
 
   const Epilogue<T>& epilogue() const { return epilogue_; }
   const math::Windows& windows() const { return windows_; }
-  // Of the first group.
+  // Of the first section.
   const Weights& weights() const { return weights_; }
 
  private:
-  // Of the input channels, and then each spatial axis.
-  static constexpr int kTermAxes = 1 + math::kSpatialAxes;
-  enum Walker : int { kInput, kSums, kAddend, kWalkers };
-  class Region;
-
   // A panel of one section.
   struct Columns {
-    int64_t section;
     int64_t panel;
+    std::byte* weights;
     // The first channel of x and of y.
     int64_t input;
     int64_t output;
@@ -56,46 +47,37 @@ class DirectConv {
   };
 
   Columns ColumnsOf(int64_t panel) const;
-  // Where its weights begin.
-  std::byte* SectionOf(int64_t section) const;
   int64_t MostRows() const;
+  // By axis of a box.
+  std::array<Tiling, kBoxAxes> CutIntoBoxes(int64_t rows) const;
   bool TakesPairs() const;
-  void Slide(const Box& box, Interval panels) const;
-  void MultiplyChunk(const Box& box, Interval panels, Interval chunk,
-                     bool pairs, TileWorker<T>& worker) const;
+  Frame FrameOf(const Box& box, const Columns& first,
+                TileWorker<T>& worker) const;
+  void Slide(const Frame& frame, const Box& box, Interval panels,
+             TileWorker<T>& worker) const;
+  void MultiplyChunk(const Frame& frame, const Box& box, Interval panels,
+                     Interval chunk, TileWorker<T>& worker) const;
 
-  const TensorRef& x_;
-  const TensorRef& weight_;
-  const TensorRef& y_;
   Epilogue<T> epilogue_;
+  Frame operands_;
   math::Windows windows_;
   bool transposed_;
+  int64_t images_;
+  int64_t positions_;
   // Channels in a group.
   int64_t inputs_;
   int64_t outputs_;
   // Each output of a group then makes a section, whose columns are the groups.
   // Otherwise each group does.
   bool depthwise_;
+  // Whether it is depthwise and x has no vectors of channels to read.
+  bool stages_x_;
   int64_t sections_;
-  // The term axes in the order in which the weight has them, outermost first,
-  // and by axis the number of terms that one step passes.
-  std::array<int, kTermAxes> term_order_{};
-  std::array<int64_t, kTermAxes> term_steps_{};
+  int64_t section_bytes_;
+  TermOrder terms_;
   Weights weights_;
   // For the commonest depthwise windows; else null.
   StripKernel slide_ = nullptr;
-  // In elements, by axis of a Box. The sums' are those of y.
-  std::array<Offsets<kWalkers>, 1 + math::kSpatialAxes> strides_;
 };
-
-// Whether it is depthwise, with few enough outputs for each input that a
-// product has nothing to reuse.
-inline bool IsDepthwise(const Call& call) {
-  constexpr int64_t kMaxMultiplier = 4;
-  const int64_t groups = call.attributes->groups();
-  return call.operands[ConvOp::kX].shape[1] == groups && groups > 1 &&
-         call.operands[ConvOp::kY].shape[1] / groups <= kMaxMultiplier &&
-         !call.attributes->packed();
-}
 
 }  // namespace memplan::cpu

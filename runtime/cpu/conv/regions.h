@@ -11,7 +11,7 @@
 #include <cstdint>
 #include <numeric>
 
-#include "runtime/math/window.h"
+#include "runtime/cpu/conv/frame.h"
 
 namespace memplan::cpu {
 
@@ -96,5 +96,53 @@ void ForEachAxisRegion(const math::WindowAxis& axis, bool transposed,
         axis.input, visit);
   }
 }
+
+using Region = std::array<AxisRegion, kBoxAxes>;
+
+template <typename Visitor>
+void ForEachRegion(const math::Windows& windows, bool transposed,
+                   const Box& box, const Visitor& visit) {
+  const AxisRegion images{
+      {box[0].begin, 1, box[0].size()}, {}, box[0].begin, 1};
+  ForEachAxisRegion(windows[0], transposed, box[1], [&](const AxisRegion& d) {
+    ForEachAxisRegion(windows[1], transposed, box[2], [&](const AxisRegion& h) {
+      ForEachAxisRegion(windows[2], transposed, box[3],
+                        [&](const AxisRegion& w) { visit({images, d, h, w}); });
+    });
+  });
+}
+
+// How a filter's terms are numbered. Axis 0 is the input channels, and the
+// others are those of a box.
+struct TermOrder {
+  int64_t channels = 0;
+  // Outermost first.
+  std::array<int, kBoxAxes> axes{};
+  // By axis, the terms that one step passes.
+  std::array<int64_t, kBoxAxes> steps{};
+};
+
+inline constexpr int64_t kMaxRegionRows = 4 * kTileRows;
+
+// Describes a region to the kernels. What it gives lasts until it is next
+// asked.
+class RegionTables {
+ public:
+  // Sets the product's rows, left operand and stretches, for the terms in
+  // `chunk`, `word` at a time.
+  Destination Describe(const Frame& frame, const Region& region,
+                       const TermOrder& order, Interval chunk, int64_t word,
+                       PanelProduct& product);
+
+ private:
+  static constexpr int kImages = 3;
+
+  void ListStretches(const Image& x, const Region& region,
+                     const TermOrder& order, Interval chunk, int64_t word,
+                     PanelProduct& product);
+
+  std::array<std::array<int64_t, kMaxRegionRows>, kImages> offsets_;
+  std::array<Stretch, kTileDepth> stretches_;
+};
 
 }  // namespace memplan::cpu

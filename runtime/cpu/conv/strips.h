@@ -11,8 +11,7 @@ namespace memplan::cpu {
 
 inline constexpr int64_t kStripWidth = 8;
 
-// The images begin at their first position. The bias and the addend's data may
-// be null.
+// The bias and the addend's data may be null.
 struct Strip {
   ImageRows x;
   ImageRows filter;

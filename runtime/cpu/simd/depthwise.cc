@@ -46,8 +46,6 @@ void SlideDown(const Strip& strip) {
     const int64_t top = line * s.down.stride - s.down.pad_before;
     const math::Interval taps = math::StepsWithin(
         top, s.down.dilation, inside != 0 ? s.down.taps : 0, {0, s.down.input});
-    const int64_t first = (top + taps.begin * s.down.dilation) * s.x.down +
-                          (origin + inputs.begin) * s.x.across;
     for (int64_t c = 0; c < s.channels; c += kLanes) {
       const Part part(s.channels - c);
       const int64_t left = c * int64_t{sizeof(float)};
@@ -56,21 +54,18 @@ void SlideDown(const Strip& strip) {
       Vector sums[kStripWidth];
 #pragma GCC unroll 8
       for (Vector& sum : sums) sum = bias;
-      int64_t at = first + left;
       for (int64_t tap = taps.begin; tap < taps.end; ++tap) {
         Vector weights[Taps];
 #pragma GCC unroll 8
         for (int j = 0; j < Taps; ++j) {
-          weights[j] = part.Load(s.filter.data + tap * s.filter.down + left +
-                                 j * s.filter.across);
+          weights[j] = part.Load(s.filter.At(tap, j, left));
         }
-        AddLine<Taps, Stride>(s.x.data + at, s.x.across, inside, weights, part,
-                              sums);
-        at += s.down.dilation * s.x.down;
+        AddLine<Taps, Stride>(
+            s.x.At(top + tap * s.down.dilation, origin + inputs.begin, left),
+            s.x.across, inside, weights, part, sums);
       }
       const auto start = [&](const ImageRows& image) {
-        return image.data + line * image.down + s.columns.begin * image.across +
-               left;
+        return image.At(line, s.columns.begin, left);
       };
       if (s.addend.data != nullptr) {
 #pragma GCC unroll 8

@@ -86,8 +86,9 @@ HWY_NOINLINE void MultiplyBlocks(const PanelProduct& p, Blocks& blocks) {
   uintptr_t fetch = blocks.fetch;
   for (int64_t n = 0; n < blocks.count; ++n, blocks.top += Rows) {
     const int64_t top = blocks.top;
-    std::byte* rows[Rows];
-    FindRows(p.a, top, P == Pairing::kColumnwise ? left : 0, rows);
+    std::byte* rows[Rows] = {};
+    if (!p.stretches.empty())
+      FindRows(p.a, top, P == Pairing::kColumnwise ? left : 0, rows);
     Vector sums[Rows][Vectors];
 #pragma GCC unroll 8
     for (int i = 0; i < Rows; ++i) {
@@ -324,23 +325,6 @@ void Dots(const DotProducts& p) {
   p.b_dtype == DType::kF16 ? DotsOf<hwy::float16_t>(p) : DotsOf<float>(p);
 }
 
-void AddKept(float weight, const float* x, const int32_t* keep, int64_t count,
-             float* y) {
-  const hn::RebindToSigned<Floats> integers;
-  for (int64_t i = 0; i < count; i += kLanes) {
-    const Part part(count - i);
-    const auto load = [&](const auto* values) HWY_ATTR {
-      return part.Load(reinterpret_cast<const std::byte*>(values + i));
-    };
-    const auto dropped =
-        hn::Eq(hn::BitCast(integers, load(keep)), hn::Zero(integers));
-    const Vector sum = load(y);
-    part.Store(hn::IfThenElse(hn::RebindMask(Floats(), dropped), sum,
-                              hn::MulAdd(Splat(weight), load(x), sum)),
-               reinterpret_cast<std::byte*>(y + i));
-  }
-}
-
 bool HasPairs() {
 #if HWY_TARGET == HWY_AVX3
   return __builtin_cpu_supports("avx512bf16");
@@ -356,7 +340,7 @@ namespace memplan::cpu::HWY_NAMESPACE {
 const GemmKernels* GemmTable() {
   namespace p = products;
   static const GemmKernels kernels{p::kHasMasks ? 1 : p::kLanes, p::HasPairs(),
-                                   p::Multiply, p::Dots, p::AddKept};
+                                   p::Multiply, p::Dots};
   return &kernels;
 }
 }  // namespace memplan::cpu::HWY_NAMESPACE

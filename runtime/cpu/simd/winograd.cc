@@ -199,14 +199,10 @@ void WriteOutputs(const Points& folded, std::span<const Square> squares,
 #pragma GCC unroll 4
         for (int64_t i = 0; i < kSquareSide; ++i) {
           if (i >= height) break;
-          const auto at = [&](const ImageRows& image, int64_t first) {
-            return image.data + first + i * image.down + j * image.across +
-                   left;
-          };
           Vector value = column[i] + shift;
           if (addend.data != nullptr)
-            value += part.Load(at(addend, square.addend));
-          part.Store(Clamped(value, low, high), at(y, square.y));
+            value += part.Load(addend.At(i, j, square.addend + left));
+          part.Store(Clamped(value, low, high), y.At(i, j, square.y + left));
         }
       }
     }
