@@ -33,7 +33,7 @@ T Fold(const Stored* x, int64_t count, T center = 0) {
 
 // The same in T, over a row of any type and at most kBlock elements.
 template <Reduction R, typename T>
-T FoldRow(Row row, int64_t count, T center = 0) {
+T FoldRow(const Row& row, int64_t count, T center = 0) {
   if constexpr (std::is_same_v<T, double>) {
     if (IsFloat(row.dtype) && row.dtype != DType::kF64) {
       alignas(64) float block[kBlock];
@@ -53,8 +53,11 @@ auto FoldLine(const TensorRef& x, const IndexSpace<N>& line,
   using Reducer = math::Reducer<R, Total>;
   Total total = Reducer::Identity();
   ForEachRun(line, base, [&](const Run<N>& run) {
-    total =
-        Reducer::Combine(total, FoldRow<R>(run.In(x, 0), run.count, center));
+    const Row row = run.In(x, 0);
+    const T* array = row.AsArray<T>();
+    total = Reducer::Combine(total, array != nullptr
+                                        ? Fold<R>(array, run.count, center)
+                                        : FoldRow<R>(row, run.count, center));
   });
   return total;
 }
@@ -110,7 +113,7 @@ void Multiply(const T* a, const T* b, int64_t count, T* y) {
 
 // The sum of products of at most kBlock elements.
 template <typename T>
-T Dot(Row a, Row b, int64_t count) {
+T Dot(const Row& a, const Row& b, int64_t count) {
   alignas(64) T left[kBlock];
   alignas(64) T right[kBlock];
   Multiply(Read(a, count, left), Read(b, count, right), count, left);

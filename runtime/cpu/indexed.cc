@@ -173,7 +173,7 @@ class Lookup {
 };
 
 // One element at a time, since the table's row may repeat one.
-void AddRow(Row from, int64_t count, Row to) {
+void AddRow(const Row& from, int64_t count, const Row& to) {
   math::VisitDType(to.dtype, [&](auto zero) {
     using Stored = decltype(zero);
     using T = math::Widened<Stored>;

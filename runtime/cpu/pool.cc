@@ -52,6 +52,8 @@ class Pooler {
   using T = math::Widened<Stored>;
   static constexpr T kLowest = -std::numeric_limits<T>::infinity();
 
+  static constexpr int64_t kWidestRow = 2 * kBlock;
+
   void Place(Patch& patch, int axis, int64_t place) const {
     const math::WindowAxis& window = windows_[axis];
     patch.inputs[axis] = window.Inputs(pooling_, place);
@@ -144,39 +146,69 @@ class Pooler {
 
   bool TakesWholeRows() const {
     const math::WindowAxis& width = windows_[2];
-    return pooling_ == Pooling::kMax && !indices_.present() &&
-           width.taps <= width.output && width.input <= kBlock &&
-           width.output <= kBlock;
+    return std::is_same_v<T, float> && pooling_ == Pooling::kMax &&
+           !indices_.present() && width.taps <= width.output &&
+           width.input > 0 && PaddedWidth() <= kWidestRow;
+  }
+
+  // The places in a row at which a window would start if the stride were 1.
+  int64_t Starts() const {
+    return (windows_[2].output - 1) * windows_[2].stride + 1;
+  }
+
+  int64_t PaddedWidth() const {
+    const math::WindowAxis& width = windows_[2];
+    return std::max(Starts() + (width.taps - 1) * width.dilation,
+                    width.pad_before + width.input);
   }
 
   // A row of maxima with vectors: first down the window's rows, then across.
-  void MaximumOfRows(int64_t plane, const Patch& patch, Row y) const {
+  void MaximumOfRows(int64_t plane, const Patch& patch, const Row& y) const {
     const auto& [depths, heights, unused] = patch.inputs;
     const math::WindowAxis& width = windows_[2];
-    const auto raise = PassesOf<T>().raise;
-    alignas(64) T columns[kBlock];
-    alignas(64) T block[kBlock];
-    alignas(64) T best[kBlock];
-    std::fill_n(columns, width.input, kLowest);
-    std::fill_n(best, width.output, kLowest);
-    for (int64_t i = 0; i < depths.count; ++i) {
+    const auto maximum = FloatPasses().max_stack;
+    // A padded row, and then another.
+    alignas(64) float rows[2 * kWidestRow];
+    float* inside = rows + width.pad_before;
+    float* other = rows + kWidestRow;
+    const auto stack_at = [](const float* first, int64_t length, int64_t count,
+                             int64_t step) {
+      return Stack{reinterpret_cast<const std::byte*>(first),
+                   DType::kF32,
+                   length,
+                   {1, 1, count},
+                   {0, 0, step}};
+    };
+    const auto row_at = [&](int64_t i, int64_t j) {
+      return RowOf(x_,
+                   plane + (depths.first + i * depths.step) * x_strides_[0] +
+                       (heights.first + j * heights.step) * x_strides_[1],
+                   x_strides_[2]);
+    };
+    const bool stacks = Stack::Holds(x_.dtype) && x_strides_[2] == 1 &&
+                        depths.count == 1 && heights.count > 1;
+    std::fill(rows, inside, kLowest);
+    std::fill(stacks ? inside + width.input : inside, rows + PaddedWidth(),
+              kLowest);
+    if (stacks) {
+      maximum({row_at(0, 0).data,
+               x_.dtype,
+               width.input,
+               {1, 1, heights.count},
+               {0, 0, heights.step * x_strides_[1]}},
+              1, inside);
+    }
+    for (int64_t i = 0; !stacks && i < depths.count; ++i) {
       for (int64_t j = 0; j < heights.count; ++j) {
-        const int64_t offset =
-            plane + (depths.first + i * depths.step) * x_strides_[0] +
-            (heights.first + j * heights.step) * x_strides_[1];
-        raise(columns,
-              Read(RowOf(x_, offset, x_strides_[2]), width.input, block),
-              width.input);
+        Load(row_at(i, j), width.input, other);
+        maximum(stack_at(inside, width.input, 2, other - inside), 1, inside);
       }
     }
-    for (int64_t tap = 0; tap < width.taps; ++tap) {
-      const auto pairs = width.Pairs(tap, {0, width.output}, false);
-      if (pairs.count == 0) continue;
-      const Row row{reinterpret_cast<std::byte*>(columns + pairs.input),
-                    math::kDTypeOf<T>, width.stride};
-      raise(best + pairs.output, Read(row, pairs.count, block), pairs.count);
-    }
-    Store(best, width.output, y);
+    maximum(stack_at(rows, Starts(), width.taps, width.dilation), 1, other);
+    float* staged = Staging(y, rows);
+    Load({reinterpret_cast<std::byte*>(other), DType::kF32, width.stride},
+         width.output, staged);
+    if (staged == rows) Store(staged, width.output, y);
   }
 
   // Calls visit(value, place in the plane), in C order.

@@ -27,7 +27,7 @@ bool IsOneRow(const Sheet& sheet, Size size) {
 }
 
 template <int64_t Bytes>
-void CopyStrided(Row from, int64_t count, Row to) {
+void CopyStrided(const Row& from, int64_t count, const Row& to) {
   for (int64_t i = 0; i < count; ++i) {
     std::memmove(to.data + i * to.stride * Bytes,
                  from.data + i * from.stride * Bytes, Bytes);
@@ -37,7 +37,7 @@ void CopyStrided(Row from, int64_t count, Row to) {
 }  // namespace
 
 template <typename T>
-void Load(Row row, int64_t count, T* values) {
+void Load(const Row& row, int64_t count, T* values) {
   if (row.stride == 0 && count > 0) {
     const T value = math::Load<T>(row.dtype, row.data, 0);
 #pragma omp simd
@@ -46,7 +46,7 @@ void Load(Row row, int64_t count, T* values) {
   }
   if constexpr (std::is_same_v<T, float>) {
     if (row.stride == 1)
-      return Moves().to_floats({row}, {1, count}, {values, 0});
+      return Moves().to_floats(Sheet{row}, {1, count}, {values, 0});
     if (row.stride == 2 && row.dtype == DType::kF32) {
       return Moves().every_other(reinterpret_cast<const float*>(row.data),
                                  count, values);
@@ -61,7 +61,7 @@ void Load(Row row, int64_t count, T* values) {
 }
 
 template <typename T>
-void Store(const T* values, int64_t count, Row row) {
+void Store(const T* values, int64_t count, const Row& row) {
   if (row.AsArray<T>() == values) return;
   if constexpr (std::is_same_v<T, float>) {
     if (row.stride == 1) return Moves().from_floats(values, {1, count}, {row});
@@ -107,14 +107,14 @@ template void Load(const Sheet&, Size, Sink<int64_t>);
 template void Store(const float*, Size, const Sheet&);
 template void Store(const double*, Size, const Sheet&);
 template void Store(const int64_t*, Size, const Sheet&);
-template void Load(Row, int64_t, float*);
-template void Load(Row, int64_t, double*);
-template void Load(Row, int64_t, int64_t*);
-template void Store(const float*, int64_t, Row);
-template void Store(const double*, int64_t, Row);
-template void Store(const int64_t*, int64_t, Row);
+template void Load(const Row&, int64_t, float*);
+template void Load(const Row&, int64_t, double*);
+template void Load(const Row&, int64_t, int64_t*);
+template void Store(const float*, int64_t, const Row&);
+template void Store(const double*, int64_t, const Row&);
+template void Store(const int64_t*, int64_t, const Row&);
 
-void CopyRow(Row from, int64_t count, Row to) {
+void CopyRow(const Row& from, int64_t count, const Row& to) {
   const int64_t bytes = ElementBytes(from.dtype);
   if (from.stride == 1 && to.stride == 1) {
     std::memmove(to.data, from.data, count * bytes);

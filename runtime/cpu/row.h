@@ -72,15 +72,15 @@ struct Sink {
 // T is float, double or int64_t throughout.
 
 template <typename T>
-void Load(Row row, int64_t count, T* values);
+void Load(const Row& row, int64_t count, T* values);
 
 // Does nothing if `values` is the row itself.
 template <typename T>
-void Store(const T* values, int64_t count, Row row);
+void Store(const T* values, int64_t count, const Row& row);
 
 // The row itself if possible, else `block`, loaded.
 template <typename T>
-const T* Read(Row row, int64_t count, T* block) {
+const T* Read(const Row& row, int64_t count, T* block) {
   if (const T* array = row.AsArray<T>()) return array;
   Load(row, count, block);
   return block;
@@ -88,13 +88,13 @@ const T* Read(Row row, int64_t count, T* block) {
 
 // Where to compute values that will then be stored in `row`.
 template <typename T>
-T* Staging(Row row, T* block) {
+T* Staging(const Row& row, T* block) {
   T* array = row.AsArray<T>();
   return array != nullptr ? array : block;
 }
 
 // Copies bits between rows of one type, which may be any.
-void CopyRow(Row from, int64_t count, Row to);
+void CopyRow(const Row& from, int64_t count, const Row& to);
 
 // The same for sheets. `values` and `block` hold rows without gaps.
 

@@ -106,7 +106,14 @@ void ParallelForEachLineInStages(Context& context, const IndexSpace<N>& space,
     State states[kMostLines];
     for (; begin < end; begin += lines) {
       const int64_t count = std::min(lines, end - begin);
-      for (int64_t i = 0; i < count; ++i) offsets[i] = space.At(begin + i);
+      for (int64_t i = 0; i < count; ++i) {
+        if (i == 0 || space.rank > 1) {
+          offsets[i] = space.At(begin + i);
+          continue;
+        }
+        for (int k = 0; k < N; ++k)
+          offsets[i][k] = offsets[0][k] + i * space.strides[0][k];
+      }
       const auto run = [&](const auto& stage) {
         for (int64_t i = 0; i < count; ++i) stage(offsets[i], states[i]);
       };

@@ -41,62 +41,46 @@ HWY_INLINE VectorOf<T> LoadAs(const Stored* x, int64_t count) {
   }
 }
 
-// As math::Reducer's. Highway's Max and Min treat NaN differently on each
-// processor.
+// Highway's Max and Min treat NaN differently on each processor, so callers
+// look for it themselves.
 template <Reduction R, typename V>
 HWY_INLINE V Combine(V a, V b) {
-  if constexpr (R == Reduction::kMax) {
-    return hn::IfThenElse(hn::Or(hn::Lt(a, b), hn::IsNaN(b)), b, a);
-  } else if constexpr (R == Reduction::kMin) {
-    return hn::IfThenElse(hn::Or(hn::Lt(b, a), hn::IsNaN(b)), b, a);
-  } else {
-    return hn::Add(a, b);
-  }
-}
-
-template <Reduction R, typename T>
-HWY_INLINE T CombineLanes(VectorOf<T> v) {
-  const hn::ScalableTag<T> d;
-  if constexpr (R == Reduction::kMax || R == Reduction::kMin) {
-    if (!hn::AllFalse(d, hn::IsNaN(v)))
-      return std::numeric_limits<T>::quiet_NaN();
-    return hn::GetLane(R == Reduction::kMax ? hn::MaxOfLanes(d, v)
-                                            : hn::MinOfLanes(d, v));
-  } else {
-    return hn::GetLane(hn::SumOfLanes(d, v));
-  }
-}
-
-// Reduces the vectors term(i, n), each of the n elements from i on. Only the
-// last is short.
-template <Reduction R, typename T, typename Term>
-HWY_INLINE T FoldTerms(int64_t count, const Term& term) {
-  constexpr int64_t kLanes = kLanesOf<T>;
-  const VectorOf<T> identity = Splat(math::Reducer<R, T>::Identity());
-  VectorOf<T> total = identity;
-  int64_t i = 0;
-  for (; i + 4 * kLanes <= count; i += 4 * kLanes) {
-    const auto low = Combine<R>(term(i, kLanes), term(i + kLanes, kLanes));
-    const auto high =
-        Combine<R>(term(i + 2 * kLanes, kLanes), term(i + 3 * kLanes, kLanes));
-    total = Combine<R>(total, Combine<R>(low, high));
-  }
-  for (; i + kLanes <= count; i += kLanes)
-    total = Combine<R>(total, term(i, kLanes));
-  if (i < count) {
-    const auto inside = hn::FirstN(hn::ScalableTag<T>(), count - i);
-    total =
-        Combine<R>(total, hn::IfThenElse(inside, term(i, count - i), identity));
-  }
-  return CombineLanes<R, T>(total);
+  if constexpr (R == Reduction::kMax) return hn::Max(b, a);
+  if constexpr (R == Reduction::kMin) return hn::Min(b, a);
+  return hn::Add(a, b);
 }
 
 template <Reduction R, typename Stored, typename T>
 HWY_FLATTEN T FoldArray(const Stored* x, int64_t count, T center) {
-  return FoldTerms<R, T>(count, [&](int64_t i, int64_t n) HWY_ATTR {
-    const auto v = hn::Sub(LoadAs<T>(x + i, n), Splat(center));
-    return R == Reduction::kNorm2 ? hn::Mul(v, v) : v;
-  });
+  const hn::ScalableTag<T> d;
+  constexpr int64_t kLanes = kLanesOf<T>;
+  auto nans = hn::FirstN(d, 0);
+  const auto term = [&](int64_t i, int64_t n) HWY_ATTR {
+    const auto v = LoadAs<T>(x + i, n) - Splat(center);
+    nans = hn::Or(nans, hn::IsNaN(v));
+    return R == Reduction::kNorm2 ? v * v : v;
+  };
+  const VectorOf<T> identity = Splat(math::Reducer<R, T>::Identity());
+  VectorOf<T> total = identity;
+  int64_t i = 0;
+  for (; i + 4 * kLanes <= count; i += 4 * kLanes) {
+    const auto at = [&](int v)
+                        HWY_ATTR { return term(i + v * kLanes, kLanes); };
+    total = Combine<R>(
+        total, Combine<R>(Combine<R>(at(0), at(1)), Combine<R>(at(2), at(3))));
+  }
+  for (; i + kLanes <= count; i += kLanes)
+    total = Combine<R>(total, term(i, kLanes));
+  if (i < count) {
+    total = Combine<R>(total, hn::IfThenElse(hn::FirstN(d, count - i),
+                                             term(i, count - i), identity));
+  }
+  if constexpr (R == Reduction::kMax || R == Reduction::kMin) {
+    if (!hn::AllFalse(d, nans)) return std::numeric_limits<T>::quiet_NaN();
+    return hn::GetLane(R == Reduction::kMax ? hn::MaxOfLanes(d, total)
+                                            : hn::MinOfLanes(d, total));
+  }
+  return hn::GetLane(hn::SumOfLanes(d, total));
 }
 
 template <typename T>
@@ -129,7 +113,7 @@ HWY_FLATTEN T ExpAndSum(const T* x, int64_t count, T shift, T* y) {
     StoreUpTo(power, d, y + i, count - i);
     sum += hn::IfThenElseZero(hn::FirstN(d, HWY_MIN(count - i, kLanes)), power);
   }
-  return CombineLanes<Reduction::kSum, T>(sum);
+  return hn::GetLane(hn::SumOfLanes(d, sum));
 }
 
 template <typename T, typename Masked>
@@ -243,11 +227,15 @@ HWY_FLATTEN void Blend(T alpha, T* y, T beta, const T* x, int64_t count) {
   });
 }
 
-template <typename T>
-HWY_FLATTEN void Raise(T* y, const T* x, int64_t count) {
-  MapArray(count, y, [&](const auto& load) HWY_ATTR {
-    return Combine<Reduction::kMax>(load(y), load(x));
-  });
+// As math::Maximum.
+template <typename V>
+HWY_INLINE V Maximum(V a, V b) {
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_SSE4
+  // This instruction gives its second operand if either is NaN.
+  return hn::IfThenElse(hn::IsNaN(b), b, hn::Max(b, a));
+#else
+  return hn::IfThenElse(hn::Or(hn::Lt(a, b), hn::IsNaN(b)), b, a);
+#endif
 }
 
 template <typename D>
@@ -286,7 +274,9 @@ HWY_INLINE void FoldStackOf(const Stack& stack, const Stored* x, double scale,
                                      k * stack.steps[2]);
           HWY_UNROLL(4)
           for (int v = 0; v < 4; ++v) {
-            totals[v] = Combine<R>(totals[v], LoadAs<T>(array + at[v], width));
+            const VectorOf<T> term = LoadAs<T>(array + at[v], width);
+            totals[v] = R == Reduction::kMax ? Maximum(totals[v], term)
+                                             : totals[v] + term;
           }
         }
       }
@@ -324,7 +314,7 @@ constexpr Folds<Stored, T> kFolds{FoldArray<Reduction::kSum, Stored, T>,
 template <typename T>
 constexpr Passes<T> kPasses{kFolds<T, T>,   ExpAndSum<T>, Affine<T>,
                             AffineSheet<T>, Normalise<T>, Blend<T>,
-                            Raise<T>,       Score<T>,     Weigh<T>};
+                            Score<T>,       Weigh<T>};
 
 const PassesOfFloats* FindFloatPasses() {
   static constexpr PassesOfFloats kAll{kPasses<float>, kFolds<float, double>,

@@ -80,8 +80,6 @@ struct Passes {
                     const T* weight, const T* bias, T* y);
   // y = alpha * y + beta * x.
   void (*blend)(T alpha, T* y, T beta, const T* x, int64_t count);
-  // y = the maximum of y and x.
-  void (*raise)(T* y, const T* x, int64_t count);
   // Scales and masks the products in place, and raises each row's peak to them.
   void (*score)(const Scores<T>& scores, T* peaks);
   // After that, replaces each by exp(score - shift), and sums the rows.
@@ -108,7 +106,7 @@ struct PassesOfFloats : Passes<float> {
   Folds<float, double> wide_folds;
   // y[i] = scale times the sum, in double, of element i of each array.
   void (*sum_stack)(const Stack& stack, double scale, float* y);
-  // The same for their maximum, with no scale.
+  // The same for their maximum, with no scale. y may be one of the arrays.
   void (*max_stack)(const Stack& stack, double scale, float* y);
 };
 
