@@ -30,7 +30,7 @@ class Host : public Device {
         mmap(nullptr, total, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (mapping == MAP_FAILED) throw std::bad_alloc();
     std::byte* start = static_cast<std::byte*>(mapping) + page;
-    if (mprotect(start, usable, PROT_READ | PROT_WRITE) != 0) {
+    if (usable > 0 && mprotect(start, usable, PROT_READ | PROT_WRITE) != 0) {
       throw std::bad_alloc();
     }
     if (fence == Fence::kEnd) start += usable - std::ssize(bytes);
