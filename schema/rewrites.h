@@ -11,7 +11,7 @@ struct RewriteTraits {
   // Its name in JSON, and in reports.
   const char* key;
   const char* label;
-  // Otherwise it costs nothing, and every plan gets it.
+  // A budget brings it on, where the target has not. The others cost nothing.
   bool needs_budget;
   // What a runtime must know to open a plan that records it.
   fb::Features feature = fb::Features::NONE;

@@ -23,9 +23,15 @@ namespace {
 // How often rewrites may be redone because their placement missed the budget.
 constexpr int kRetries = 3;
 
-bool HasRewrite(const std::vector<fb::RewriteT>& rewrites,
-                fb::RewriteKind kind) {
-  return std::ranges::count(rewrites, kind, &fb::RewriteT::kind) > 0;
+// Whether the graph may tile less well than it did, or need more workspace.
+// Fusion is not such a rewrite, since a budget would begin with it anyway.
+bool MayCostMemory(const std::vector<fb::RewriteT>& rewrites) {
+  using enum fb::RewriteKind;
+  constexpr fb::RewriteKind kKinds[] = {
+      kPadFolding, kConstantFolding, kScaleFolding, kChannelsLast, kWinograd};
+  return llvm::any_of(rewrites, [&](const fb::RewriteT& rewrite) {
+    return llvm::is_contained(kKinds, rewrite.kind);
+  });
 }
 
 // Keeps the best of the schedules that are offered to it.
@@ -65,12 +71,11 @@ class Candidates {
     return !best_ || (!stopped_ && arena_bytes() > bytes);
   }
 
-  // Whether another order or layout of the best one's values might take less.
+  // Whether a schedule without the rewrites for speed might take less.
   bool MayImprove() const {
     const ArenaLayout& layout = best_->layout;
     return layout.placement.total_bytes > layout.placement.live_peak_bytes ||
-           HasRewrite(layout.rewrites, fb::RewriteKind::kChannelsLast) ||
-           HasRewrite(layout.rewrites, fb::RewriteKind::kWinograd);
+           MayCostMemory(layout.rewrites);
   }
 
   int64_t arena_bytes() const { return Charged(best_->layout); }
@@ -211,8 +216,7 @@ llvm::Expected<int64_t> EstimateSmallest(
   MEMPLAN_ASSIGN_OR_RETURN(const Draft smallest,
                            SmallestOf(shrinker, variants, std::nullopt));
   const int64_t bytes = shrinker.FinishedPeak(smallest);
-  if (!HasRewrite(smallest.rewrites, fb::RewriteKind::kChannelsLast))
-    return bytes;
+  if (!MayCostMemory(smallest.rewrites)) return bytes;
   MEMPLAN_ASSIGN_OR_RETURN(const int64_t plain_bytes,
                            EstimateSmallest(shrinker.Plain(), variants));
   return std::min(bytes, plain_bytes);

@@ -78,10 +78,10 @@ class Editor {
     if (FuseOnly()) Simplify();
   }
 
-  // A pad must go before its copy is elided, and copies before the rest.
-  void FoldAndSimplify() {
-    Offer(Kind::kPadFolding, FoldPads(draft_.graph));
-    Simplify();
+  // False if there are none.
+  bool RemovePads() { return Offer(Kind::kPadFolding, FoldPads(draft_.graph)); }
+
+  void Fold() {
     Offer(Kind::kConstantFolding, FoldConstants(draft_.graph));
     Offer(Kind::kScaleFolding, FoldScales(draft_.graph));
   }
@@ -98,6 +98,14 @@ class Editor {
               PutChannelsLast(draft_.graph, goal_.alignment))) {
       Simplify();
     }
+  }
+
+  void AddStripes() {
+    StripeSizes sizes;
+    if (getenv("SI"))
+      sizes = {atol(getenv("SI")) << 10, atol(getenv("SB")) << 10,
+               atol(getenv("SP"))};  // TUNE
+    Offer(Kind::kStriping, Stripe(draft_.graph, goal_.alignment, sizes));
   }
 
   void AddEpilogues(bool only_bias) {
@@ -208,15 +216,18 @@ Shrinker::Shrinker(Graph given, int64_t alignment, Speedups speedups)
 
 void Shrinker::Begin(Draft draft) {
   Editor editor(std::move(draft), {0, alignment_});
-  if (speedups_.folding) {
-    editor.FoldAndSimplify();
-  } else {
+  // A pad must go before its copy is elided.
+  std::optional<Editor> unpadded;
+  if (speedups_.folding && !unpadded.emplace(editor).RemovePads())
+    unpadded.reset();
+  editor.Simplify();
+  if (speedups_.fusion) plain_ = std::make_shared<const Draft>(editor.draft());
+  if (unpadded) {
+    editor = *std::move(unpadded);
     editor.Simplify();
   }
-  if (speedups_.fusion) {
-    plain_ = std::make_shared<const Draft>(editor.draft());
-    editor.FuseByDefault();
-  }
+  if (speedups_.folding) editor.Fold();
+  if (speedups_.fusion) editor.FuseByDefault();
   if (speedups_.channels_last) editor.ChooseLayouts();
   default_ = std::move(editor).Release();
 }
@@ -229,8 +240,7 @@ Shrinker Shrinker::SparingWorkspace() const {
 
 Shrinker Shrinker::Plain() const {
   Shrinker plain = *this;
-  plain.speedups_ = {.folding = speedups_.folding,
-                     .packing = speedups_.packing};
+  plain.speedups_ = {.packing = speedups_.packing};
   plain.default_ = *std::exchange(plain.plain_, nullptr);
   return plain;
 }
@@ -278,6 +288,7 @@ Draft Shrinker::Hasten(Draft draft) const {
   if (!speedups_.fusion || draft.graph.training) return draft;
   Editor editor(std::move(draft), {0, alignment_});
   editor.AddEpilogues(/*only_bias=*/!speedups_.epilogues);
+  if (speedups_.stripes) editor.AddStripes();
   return std::move(editor).Release();
 }
 

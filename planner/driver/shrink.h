@@ -72,7 +72,7 @@ class Shrinker {
   Speedups speedups_;
   double given_flops_;
   Draft default_;
-  // Before fusion and the choice of layouts, if there are any.
+  // Before the rewrites for speed, if there are any.
   std::shared_ptr<const Draft> plain_;
 };
 

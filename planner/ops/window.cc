@@ -1,5 +1,8 @@
 // Convolutions and pools.
 
+#include "planner/ops/window.h"
+
+#include <algorithm>
 #include <utility>
 
 #include "planner/ops/family.h"
@@ -105,3 +108,19 @@ OpRules Rules(For<Op::kPoolBackward>) {
 }
 
 }  // namespace memplan::ops
+
+namespace memplan {
+
+NeededRows InputRowsOf(const Node& conv, size_t axis, RowRange rows) {
+  const Attributes& attributes = conv.attributes;
+  const int64_t stride = attributes.strides[axis - 2];
+  const int64_t reach = (conv.tensor(ConvOp::kWeight).shape[axis] - 1) *
+                        attributes.dilations[axis - 2];
+  const int64_t begin = rows.begin * stride - attributes.pads_before[axis - 2];
+  const int64_t end = begin + (rows.count() - 1) * stride + reach + 1;
+  const RowRange inside = {std::max<int64_t>(begin, 0),
+                           std::min(end, conv.tensor(ConvOp::kX).shape[axis])};
+  return {inside, inside.begin - begin, end - inside.end};
+}
+
+}  // namespace memplan

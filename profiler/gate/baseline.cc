@@ -122,8 +122,13 @@ class RankRecorder {
       rank_.stored_weight_bytes = Bounded(*summary.stored_weight_bytes);
     }
     if (!program_.views.empty()) facts_ = DescribeBuffers(plan, summary.rank);
+    // Most targets get the fusions without a budget too.
+    const fb::Options& options = *plan.root().options();
+    const bool limited =
+        options.smallest() || options.arena_budget() || options.capacity() ||
+        (options.tiers() != nullptr && options.tiers()->size() > 0);
     for (const RewriteSummary& rewrite : summary.rewrites) {
-      if (TraitsOf(rewrite.kind).needs_budget) {
+      if (limited && TraitsOf(rewrite.kind).needs_budget) {
         rank_.rewritten_bytes += rewrite.saved_bytes;
       }
     }

@@ -82,6 +82,7 @@ Graph ReadGraph(const std::string& path, std::span<const DimBinding> dims) {
   graph.dims = std::move(dimensions).Finish();
   graph.fingerprint = Fingerprint(model, graph.dims, lowerer.shapes_digest());
   graph.saved_weights = ListSavedWeights(model);
+  graph.weights_hold_literals = true;
   return graph;
 }
 

@@ -102,6 +102,31 @@ bool FreesEnough(const Graph& graph, llvm::ArrayRef<Node> steps,
   return FitsInPlaceOf(added, freed);
 }
 
+// Makes literals of an elementwise step's numbers, which an activation can hold
+// and a fusion can match. False if it has none.
+bool InlineNumbers(Node& node, WeightDeriver& deriver) {
+  if (node.op != Op::kElementwise || !IsFloat(node.attributes.compute) ||
+      HasEmptyOperand(node))
+    return false;
+  std::vector<fb::Literal>& literals = node.attributes.literals;
+  const size_t known = literals.size();
+  const size_t arity = Arity(node.attributes.function);
+  // A step keeps at least one input.
+  for (size_t slot = 0, input = 0; slot < arity && node.operands.size() > 2;
+       ++slot) {
+    if (std::ranges::count(literals, slot, &fb::Literal::slot) > 0) continue;
+    if (const std::optional<double> number =
+            deriver.TakeNumber(node.tensor(input))) {
+      literals.emplace_back(0, *number, slot);
+      node.operands.erase(node.operands.begin() + static_cast<int64_t>(input));
+    } else {
+      ++input;
+    }
+  }
+  std::ranges::sort(literals, {}, &fb::Literal::slot);
+  return literals.size() > known;
+}
+
 }  // namespace
 }  // namespace memplan::speed
 
@@ -123,6 +148,10 @@ Rewritten FoldConstants(Graph graph) {
       sites.push_back(steps.back().origin);
     }
     speed::EraseNodes(entry.nodes, folded);
+    for (Node& node : entry.nodes) {
+      if (graph.weights_hold_literals && speed::InlineNumbers(node, deriver))
+        sites.push_back(node.origin);
+    }
   }
   deriver.Finish();
   return {std::move(graph), std::move(sites)};

@@ -1,10 +1,12 @@
 #include "planner/transform/speed/derived_weights.h"
 
 #include <algorithm>
+#include <bit>
 #include <cassert>
 #include <functional>
 
 #include "llvm/ADT/StringSet.h"
+#include "planner/ir/refusal.h"
 #include "planner/ir/visit.h"
 #include "planner/transform/unused_storages.h"
 #include "schema/support/error.h"
@@ -50,6 +52,22 @@ void WeightDeriver::Fold(llvm::ArrayRef<Node> steps) {
   }
   [[maybe_unused]] const bool folded = folder_.Fold(steps);
   assert(folded);
+}
+
+std::optional<double> WeightDeriver::TakeNumber(const Tensor& x) {
+  if (!IsConstant(x) || !IsFloat(x.dtype) ||
+      graph_.storage(x.storage).size_bytes() != ElementBytes(x.dtype)) {
+    return std::nullopt;
+  }
+  try {
+    const double number = folder_.Numbers({x.storage, x.dtype}).front().real;
+    recipes_.AddText(graph_.storage(x.storage).name);
+    recipes_.AddNumber(std::bit_cast<int64_t>(number));
+    sources_.push_back(x.storage);
+    return number;
+  } catch (const Refusal&) {
+    return std::nullopt;
+  }
 }
 
 void WeightDeriver::Finish() {

@@ -1,6 +1,7 @@
 // The bookkeeping of rewrites that make new weights from the model's own.
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "llvm/ADT/ArrayRef.h"
@@ -29,6 +30,10 @@ class WeightDeriver {
 
   // The steps must be ones that ConstantFolder takes.
   void Fold(llvm::ArrayRef<Node> steps);
+
+  // The value of a constant of one floating-point number, if it has its data.
+  // The plan then relies on it.
+  std::optional<double> TakeNumber(const Tensor& x);
 
   // Keeps the plan from taking a file whose weights were derived another way,
   // and the weights that were folded away from counting as unread.
