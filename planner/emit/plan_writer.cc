@@ -204,6 +204,9 @@ fb::ProgramT& PlanWriter::AddProgram(const ArenaLayout& layout,
     program.rewrites.push_back(std::make_unique<fb::RewriteT>(rewrite));
     plan_.features |= TraitsOf(rewrite.kind).feature;
   }
+  if (layout.held_input_bytes && !layout.rewrites.empty()) {
+    program.held_input_bytes = *layout.held_input_bytes;
+  }
   program.flops = layout.flops;
   if (layout.smallest_bytes) program.smallest_bytes = *layout.smallest_bytes;
   program.workspace_bytes = layout.stored.workspace_bytes;

@@ -48,7 +48,7 @@ struct ArenaLayout {
   std::vector<SavedWeight> unread_weights;
   std::optional<int64_t> gradient_bytes;
   // What `as_given_bytes` grows by if the caller holds the inputs for the whole
-  // call. It is for the gate, and no part of the plan.
+  // call. It is for the gate.
   std::optional<int64_t> held_input_bytes;
 };
 

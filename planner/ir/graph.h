@@ -142,7 +142,7 @@ struct Graph {
   std::vector<DimBinding> dims;
   // Whether it computes gradients.
   bool training = false;
-  // Its format has no literals, so a weight of one number can be taken for one.
+  // Its format has no literals, so a weight of one number may stand for one.
   bool weights_hold_literals = false;
   std::vector<Communicator> communicators;
   // Whether read or not. Absent if the storages are all that there is.

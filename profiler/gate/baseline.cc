@@ -150,6 +150,11 @@ class RankRecorder {
         (rewrites == nullptr || rewrites->size() == 0)) {
       rank_.exported_peak_bytes = Bounded(PeakHoldingInputs(timelines));
     }
+    if (const auto held = program_.table->held_input_bytes();
+        held && rank_.as_given_bytes) {
+      rank_.exported_peak_bytes =
+          Bounded(*rank_.as_given_bytes + Bounded(*held));
+    }
     rank_.peak_time = peak.time;
     if (peak.time >= 0 && peak.time < std::ssize(program_.steps)) {
       rank_.peak_step = DescribeStep(names_, static_cast<uint32_t>(peak.time));

@@ -28,7 +28,7 @@ def chain(*tail, first="a", rows=16, outputs="y"):
 
 
 def with_skip(first="kept", **options):
-    return chain(node("Add", f"c {first}", "y"), first=first, **options)
+    return chain(node("Mul", f"c {first}", "y"), first=first, **options)
 
 
 def layers(count, late_use=False, shift=0):
@@ -81,12 +81,15 @@ class CausesTest(GateTest):
         self.assertEqual(self.causes(with_skip()), [("lives_longer", "kept", 1, KIB)])
 
     def test_the_late_use_comes_first_and_the_lost_overwrite_is_no_cause(self):
-        self.record(layers(3))
         after = layers(4, late_use=True, shift=7)
-        self.assertEqual(
-            self.causes(after),
-            [("lives_longer", "matmul_7", 1, KIB), ("appeared", "layers.3.w", 1, KIB)],
-        )
+        causes = [
+            ("lives_longer", "matmul_7", 1, KIB),
+            ("appeared", "layers.3.w", 1, KIB),
+        ]
+        # Only without epilogues is the ReLU a step that overwrites.
+        for target in ("cpu", "custom"):
+            self.record(layers(3), "--target", target)
+            self.assertEqual(self.causes(after), causes)
         lines = self.check(after, status=1).splitlines()
         self.assertIn("net.py:20: return y + h", lines[1])
         self.assertIn("net.py:17: h = self.up(x)", lines[3])
@@ -304,7 +307,7 @@ class StoredTest(GateTest):
         self.baseline = FIXTURES.parent / "released" / "baseline.json"
         self.check(layers(3))
         self.assertEqual(
-            self.causes(layers(3, late_use=True)),
+            self.causes(layers(3, late_use=True), "--target", "custom"),
             [("lives_longer", "matmul_0", 1, KIB)],
         )
 

@@ -106,7 +106,7 @@ class InspectTest(OnnxTest):
             node("Transpose", "b", "t"),
             node("MatMul", "t b", "y"),
         ]
-        a = self.buffers(self.save(graph(X, nodes, "y")))["a"]
+        a = self.buffers(self.save(graph(X, nodes, "y")), "--target", "custom")["a"]
         self.assertEqual([value["at_peak"] for value in a["values"]], [True, False])
         self.assertEqual([view["how"] for view in a["views"]], ["permuted"])
 

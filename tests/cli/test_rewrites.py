@@ -48,9 +48,11 @@ class RewriteTest(CommandTest):
             report = self.planned(*flags, "--arena-budget", "min")
             self.assertEqual(report["rewrites"], [])
 
-    def test_the_default_keeps_the_arithmetic_and_says_what_min_would_save(self):
+    def test_the_default_adds_no_arithmetic_and_says_what_min_would_save(self):
         default, smallest = self.planned(), self.planned("--arena-budget", " MIN")
-        self.assertFalse(kinds(default) & COSTLY)
+        self.assertIn("attention_fusion", kinds(default))
+        self.assertFalse(kinds(default) & {"tiling", "recomputation"})
+        self.assertFalse(kinds(self.planned("--target", "custom")) & COSTLY)
         self.assertEqual(default["extra_flops_ratio"], 0)
         self.assertLess(default["arena_bytes"], default["as_given_bytes"])
         self.assertEqual(default["smallest_bytes"], smallest["lower_bound_bytes"])
@@ -60,8 +62,9 @@ class RewriteTest(CommandTest):
         self.call("plan", self.model, says=["min would save another", "in place"])
 
     def test_a_budget_that_the_default_meets_changes_no_arithmetic(self):
-        report = self.planned("--arena-budget", self.planned()["arena_bytes"])
-        self.assertFalse(kinds(report) & COSTLY)
+        default = self.planned()
+        report = self.planned("--arena-budget", default["arena_bytes"])
+        self.assertEqual(kinds(report), kinds(default))
 
     def test_every_budget_down_to_min_is_met(self):
         high = self.planned()["arena_bytes"]
@@ -100,7 +103,7 @@ class RewriteTest(CommandTest):
     def test_a_budget_also_shrinks_buffers_that_are_over_the_cap(self):
         default = self.planned()["arena_bytes"]
         smallest = self.planned("--arena-budget", "min")["arena_bytes"]
-        cap = ["--max-allocation", smallest]
+        cap = ["--max-allocation", smallest, "--target", "custom"]
         self.call("plan", self.model, *cap, status=2, says=["cannot be split"])
         report = self.planned(*cap, "--arena-budget", 2 * default)
         self.assertLessEqual(max(p["arena_bytes"] for p in report["pools"]), smallest)

@@ -110,7 +110,7 @@ class GateTest(ExportTest):
 class PlanAsBaselineTest(GateTest):
     baseline = "memory.mplan"
 
-    def test_a_rewritten_plan_says_that_it_frees_the_inputs(self):
+    def test_a_rewritten_plan_holds_the_inputs_too(self):
         def model(*ops):
             g = Graph("Net", __file__, meta=False)
             w = g.parameter("w", (16, 64), float)
@@ -123,8 +123,9 @@ class PlanAsBaselineTest(GateTest):
 
         self.assertTrue(self.check(model("relu", "relu_"), "--update")["rewrites"])
         self.assertEqual(self.check(model("relu", "relu_"))["notes"], [])
-        notes = self.check(model("relu", "relu"))["notes"]
-        self.assertIn("inputs freed", " ".join(notes))
+        compared = self.check(model("relu", "relu"))["comparisons"]
+        peak = next(each for each in compared if each["kind"] == "exported_peak")
+        self.assertEqual(peak["baseline_bytes"], 1024 + 2 * 4096)
 
 
 class OlderBaselineTest(ExportTest):

@@ -23,6 +23,10 @@ RandomGraph MakeRandomGraph(uint32_t seed);
 // changes them only a little. The state shows in the outputs.
 RandomGraph MakeRandomModel(uint32_t seed);
 
+// Blocks of convolutions of one to three axes, with pads, batch norms,
+// activations, residuals, concatenations and products. Some weights are tied.
+RandomGraph MakeRandomNetwork(uint32_t seed);
+
 // Copies on two streams. Each read of the other stream's result waits for it,
 // and there are no other events.
 Graph MakeTwoStreamGraph(uint32_t seed);

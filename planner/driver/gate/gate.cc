@@ -153,7 +153,7 @@ llvm::Expected<Planned> PlanLikeBaseline(std::span<const InputFile> inputs,
                      std::move(first_error));
 }
 
-// With the exported peak, which only the planner knows of a rewritten plan.
+// With the exported peak, which not every plan shows.
 Baseline CapturePlanned(const Planned& planned) {
   const Plan& plan = planned.plan;
   Baseline baseline = CaptureBaseline(plan, OptionsJson(plan));

@@ -103,8 +103,10 @@ bool FreesEnough(const Graph& graph, llvm::ArrayRef<Node> steps,
 }
 
 // Makes literals of an elementwise step's numbers, which an activation can hold
-// and a fusion can match. False if it has none.
-bool InlineNumbers(Node& node, WeightDeriver& deriver) {
+// and a fusion can match. False if it has none. A number that only this step
+// reads may be a trained one, and stays a weight unless it is a bound.
+bool InlineNumbers(Node& node, const std::vector<int64_t>& counts,
+                   WeightDeriver& deriver) {
   if (node.op != Op::kElementwise || !IsFloat(node.attributes.compute) ||
       HasEmptyOperand(node))
     return false;
@@ -115,8 +117,12 @@ bool InlineNumbers(Node& node, WeightDeriver& deriver) {
   for (size_t slot = 0, input = 0; slot < arity && node.operands.size() > 2;
        ++slot) {
     if (std::ranges::count(literals, slot, &fb::Literal::slot) > 0) continue;
+    const Tensor& x = node.tensor(input);
+    const bool is_fixed =
+        counts[Index(x.storage)] > 1 ||
+        (node.attributes.function == Function::kClamp && slot > 0);
     if (const std::optional<double> number =
-            deriver.TakeNumber(node.tensor(input))) {
+            is_fixed ? deriver.TakeNumber(x) : std::nullopt) {
       literals.emplace_back(0, *number, slot);
       node.operands.erase(node.operands.begin() + static_cast<int64_t>(input));
     } else {
@@ -149,7 +155,8 @@ Rewritten FoldConstants(Graph graph) {
     }
     speed::EraseNodes(entry.nodes, folded);
     for (Node& node : entry.nodes) {
-      if (graph.weights_hold_literals && speed::InlineNumbers(node, deriver))
+      if (graph.weights_hold_literals &&
+          speed::InlineNumbers(node, counts, deriver))
         sites.push_back(node.origin);
     }
   }

@@ -1,4 +1,4 @@
-// Every transform that saves memory, alone and together, on random models.
+// Every transform for memory or speed, alone and together, on random models.
 
 #include <gmock/gmock.h>
 
@@ -12,11 +12,11 @@
 #include "planner/transform/recompute/recompute.h"
 #include "planner/transform/schedule/schedule.h"
 #include "planner/transform/simplify/simplify.h"
+#include "planner/transform/speed/speed.h"
 #include "planner/transform/tile/tile.h"
 #include "planner/transform/unused_storages.h"
 #include "planner/transform/versions.h"
 #include "profiler/verify/verify.h"
-#include "schema/rewrites.h"
 #include "tests/support/random_graph.h"
 #include "tests/support/test_plan.h"
 
@@ -32,7 +32,7 @@ const PlanOptions kQuickly = {.algorithm = Algorithm::kGreedy,
                               .alignment = kWordAlignment};
 
 bool KeepsRounding(Kind kind) {
-  return !TraitsOf(kind).needs_budget || kind == Kind::kRecomputation;
+  return kind <= Kind::kReordering || kind == Kind::kRecomputation;
 }
 
 // No transform touches a graph that is numbered already.
@@ -58,7 +58,7 @@ void ExpectClose(const Floats& ours, const Floats& expected) {
 // A random model, and what it gives untransformed with nothing shared.
 class Specimen {
  public:
-  explicit Specimen(uint32_t seed) : model_(MakeRandomModel(seed)) {
+  explicit Specimen(RandomGraph model) : model_(std::move(model)) {
     const TestPlan unshared =
         PlanAsItIs(NumberVersions(model_.graph), Algorithm::kNone);
     const auto session = unshared.Load();
@@ -100,9 +100,25 @@ struct Transform {
   // Of the seeds, on how many it must change something.
   int least_fired;
   bool after_versions = false;
+  RandomGraph (*make)(uint32_t seed) = MakeRandomModel;
 };
 
 constexpr uint32_t kSeedsAlone = 60;
+
+// Small enough for the networks to be striped.
+constexpr StripeSizes kTinyStripes = {1, 6000, 1};
+
+Graph WithEpilogues(Graph graph) {
+  graph = FoldScales(SplitOverwrites(FoldPads(std::move(graph)).graph)).graph;
+  graph = FuseChains(std::move(graph), kAllItCan).graph;
+  return FuseEpilogues(std::move(graph), kWordAlignment, false).graph;
+}
+
+RandomGraph MakeFusedNetwork(uint32_t seed) {
+  RandomGraph network = MakeRandomNetwork(seed);
+  network.graph = WithEpilogues(std::move(network.graph));
+  return network;
+}
 
 const Transform kTransforms[] = {
     {"RemoveDeadCode", Kind::kDeadCode, RemoveDeadCode, 50},
@@ -127,6 +143,22 @@ const Transform kTransforms[] = {
      30},
     {"TileThinly", Kind::kTiling,
      [](const Graph& g) { return Tile(g, kAllItCan, Grain::kAny); }, 30},
+    {"FoldPads", Kind::kPadFolding, FoldPads, 10, false, MakeRandomNetwork},
+    {"FoldConstants", Kind::kConstantFolding, FoldConstants, 10, false,
+     MakeRandomNetwork},
+    {"FoldScales", Kind::kScaleFolding, FoldScales, 30, false,
+     MakeRandomNetwork},
+    {"PutChannelsLast", Kind::kChannelsLast,
+     [](Graph g) { return PutChannelsLast(std::move(g), kWordAlignment); }, 30,
+     false, MakeRandomNetwork},
+    {"FuseEpilogues", Kind::kEpilogueFusion,
+     [](Graph g) { return FuseEpilogues(std::move(g), kWordAlignment, false); },
+     30, false, MakeRandomNetwork},
+    {"Stripe", Kind::kStriping,
+     [](Graph g) { return Stripe(std::move(g), kWordAlignment, kTinyStripes); },
+     10, false, MakeFusedNetwork},
+    {"PackWeights", Kind::kWeightPacking, PackWeights, 30, true,
+     MakeRandomNetwork},
 };
 
 class OneTransformTest : public testing::TestWithParam<Transform> {};
@@ -136,7 +168,7 @@ TEST_P(OneTransformTest, KeepsTheResultsAndRaisesNoPeak) {
   int fired = 0;
   for (uint32_t seed = 0; seed < kSeedsAlone; ++seed) {
     SCOPED_TRACE("seed " + std::to_string(seed));
-    Graph given = MakeRandomModel(seed).graph;
+    Graph given = transform.make(seed).graph;
     if (transform.after_versions) given = NumberVersions(std::move(given));
     const int64_t peak = PeakBytes(given, kWordAlignment);
     auto [graph, sites] = transform.apply(std::move(given));
@@ -146,8 +178,9 @@ TEST_P(OneTransformTest, KeepsTheResultsAndRaisesNoPeak) {
     ASSERT_LE(PeakBytes(graph, kWordAlignment, in_place_to_come), peak);
     if (!transform.after_versions) graph = NumberVersions(std::move(graph));
     ASSERT_NO_FATAL_FAILURE(
-        Specimen(seed).Check(PlanAsItIs(std::move(graph), Algorithm::kGreedy),
-                             KeepsRounding(transform.kind)));
+        Specimen(transform.make(seed))
+            .Check(PlanAsItIs(std::move(graph), Algorithm::kGreedy),
+                   KeepsRounding(transform.kind)));
   }
   EXPECT_GE(fired, transform.least_fired);
   RecordProperty("fired", fired);
@@ -189,17 +222,42 @@ int64_t LivePeakOf(const TestPlan& plan) {
   return plan.table().lower_bound_bytes();
 }
 
-TEST(AllTransformsTest, TheDefaultsKeepEveryBit) {
+// With only the rewrites for memory.
+PlanOptions ForCustomTarget(PlanOptions options) {
+  options.target = fb::Target::kCustom;
+  return options;
+}
+
+TEST(AllTransformsTest, TheDefaultsForMemoryKeepEveryBit) {
   Tally tally;
   for (uint32_t seed = 0; seed < kSeedsTogether; ++seed) {
     SCOPED_TRACE("seed " + std::to_string(seed));
-    const Specimen specimen(seed);
-    const TestPlan plan(specimen.graph(), kQuickly);
+    const Specimen specimen(MakeRandomModel(seed));
+    const TestPlan plan(specimen.graph(), ForCustomTarget(kQuickly));
     ASSERT_TRUE(tally.Add(plan));
     ASSERT_NO_FATAL_FAILURE(specimen.Check(plan, /*exactly=*/true));
     ASSERT_LE(LivePeakOf(plan), plan.table().as_given_bytes());
   }
   tally.ExpectEachUpTo(Kind::kReordering, 10);
+}
+
+TEST(AllTransformsTest, SpeedKeepsTheResultsAndCostsNoMemory) {
+  for (uint32_t seed = 0; seed < 2 * kSeedsTogether; ++seed) {
+    SCOPED_TRACE("seed " + std::to_string(seed));
+    const Specimen specimen(seed % 4 == 0 ? MakeRandomModel(seed)
+                                          : MakeRandomNetwork(seed));
+    PlanOptions options = kQuickly;
+    options.smallest = seed % 3 == 0;
+    const TestPlan plain(specimen.graph(), ForCustomTarget(options));
+    const TestPlan plan(specimen.graph(), options);
+    ASSERT_NO_FATAL_FAILURE(specimen.Check(plan, /*exactly=*/false));
+    ASSERT_LE(plan.arena_bytes(), plain.arena_bytes());
+    ASSERT_LE(plan.table().weight_bytes(), plain.table().weight_bytes());
+    if (options.smallest) continue;
+    options.arena_budget = plan.arena_bytes();
+    ASSERT_LE(TestPlan(specimen.graph(), options).arena_bytes(),
+              plan.arena_bytes());
+  }
 }
 
 TEST(AllTransformsTest, TheSmallestPlanKeepsTheResults) {
@@ -208,7 +266,7 @@ TEST(AllTransformsTest, TheSmallestPlanKeepsTheResults) {
   options.smallest = true;
   for (uint32_t seed = 0; seed < kSeedsTogether; ++seed) {
     SCOPED_TRACE("seed " + std::to_string(seed));
-    const Specimen specimen(seed);
+    const Specimen specimen(MakeRandomModel(seed));
     Graph graph = specimen.graph();
     // It allows more recomputation.
     graph.training = seed % 4 < 2;
@@ -224,7 +282,7 @@ TEST(AllTransformsTest, ABudgetKeepsTheResults) {
   int met = 0;
   for (uint32_t seed = 0; seed < kSeedsTogether; ++seed) {
     SCOPED_TRACE("seed " + std::to_string(seed));
-    const Specimen specimen(kSeedsTogether + seed);
+    const Specimen specimen(MakeRandomModel(kSeedsTogether + seed));
     const int64_t by_default =
         TestPlan(specimen.graph(), kQuickly).arena_bytes();
     PlanOptions options = kQuickly;
@@ -261,7 +319,7 @@ TEST(AllTransformsTest, EachInputPolicyKeepsTheResults) {
   Tally tally;
   for (uint32_t seed = 0; seed < kSeedsTogether; ++seed) {
     SCOPED_TRACE("seed " + std::to_string(seed));
-    const Specimen specimen(2 * kSeedsTogether + seed);
+    const Specimen specimen(MakeRandomModel(2 * kSeedsTogether + seed));
     PlanOptions options = kQuickly;
     options.input_rules = policies[seed % std::size(policies)];
     options.smallest = seed % 4 < 2;

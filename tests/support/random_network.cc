@@ -1,0 +1,247 @@
+// Random networks of convolutions and products.
+#include <cmath>
+#include <random>
+
+#include "planner/build/node_writer.h"
+#include "tests/support/random_graph.h"
+#include "tests/support/test_plan.h"
+
+namespace memplan {
+namespace {
+
+class NetworkMaker {
+ public:
+  explicit NetworkMaker(uint32_t seed) : random_(seed) {
+    graph_.entry_points.emplace_back();
+  }
+
+  RandomGraph Make() && {
+    EntryPoint& entry = graph_.entry_points[0];
+    Dims shape = {Between(1, 2) * Between(1, 2), Between(2, 6), Between(9, 24)};
+    for (int64_t i = OneIn(6) ? 2 : Between(0, 1); i > 0; --i) {
+      shape.push_back(3);
+    }
+    Tensor x = graph_.AddTensor("x", DType::kF32, shape);
+    entry.inputs.push_back({"x", Write(x)});
+    const Array input = ToArray(Numbers(shape, -1, 1), shape);
+    for (int i = 0; i < 4; ++i) {
+      x = Block(x);
+      if (OneIn(8)) Output(x);
+    }
+    Output(OneIn(3) ? x : Head(x));
+    entry.nodes = std::move(nodes_);
+    return {std::move(graph_), {input}};
+  }
+
+ private:
+  int64_t Between(int64_t least, int64_t most) {
+    return least + static_cast<int64_t>(random_() % (most - least + 1));
+  }
+  bool OneIn(int64_t count) { return Between(1, count) == 1; }
+
+  Floats Numbers(const Dims& shape, float least, float most) {
+    Floats values(ElementCount(shape));
+    for (float& value : values) {
+      value = std::lerp(least, most, static_cast<float>(Between(0, 99)) / 99);
+    }
+    return values;
+  }
+
+  Tensor Weight(const Dims& shape, float least = -0.5F, float most = 0.5F) {
+    Tensor x = graph_.AddTensor("w" + std::to_string(graph_.storages.size()),
+                                DType::kF32, shape, Space::kWeight);
+    graph_.storage(x.storage).contents =
+        [values = Numbers(shape, least, most)](ByteSink sink) {
+          const std::string_view bytes(
+              reinterpret_cast<const char*>(values.data()), 4 * values.size());
+          sink(bytes.substr(0, 4));
+          sink(bytes.substr(4));
+          return llvm::Error::success();
+        };
+    // A tied weight.
+    if (OneIn(25)) Output(x);
+    return x;
+  }
+
+  Tensor New(const Dims& shape) { return build_.Temporary(DType::kF32, shape); }
+  Tensor Apply(Function function, std::vector<Input> inputs) {
+    return build_.Apply(function, std::move(inputs), DType::kF32);
+  }
+  void Output(const Tensor& x) {
+    std::vector<Port>& outputs = graph_.entry_points[0].outputs;
+    outputs.push_back({"y" + std::to_string(outputs.size()), Read(x)});
+  }
+
+  Tensor PerChannel(const Tensor& x) {
+    Dims shape(x.rank() - 1, 1);
+    shape[0] = x.shape[1];
+    return Weight(shape, 0.5F, 1.5F);
+  }
+
+  // It keeps the size, or divides the height by the stride. If transposed, it
+  // multiplies it.
+  Tensor Conv(Tensor x, int64_t outputs, int64_t groups, int64_t taps,
+              int64_t stride = 1, bool transposed = false) {
+    const size_t axes = x.rank() - 2;
+    const int64_t dilation = OneIn(5) ? 2 : 1;
+    const std::vector<int64_t> pads(axes, taps / 2 * dilation);
+    ConvOptions options{{.strides = std::vector<int64_t>(axes, 1),
+                         .dilations = std::vector(axes, dilation),
+                         .pads_before = pads,
+                         .pads_after = pads},
+                        std::nullopt,
+                        groups,
+                        transposed};
+    options.window.strides[0] = stride;
+    Dims shape = x.shape;
+    shape[1] = outputs;
+    shape[2] =
+        (transposed ? (shape[2] - 1) * stride : (shape[2] - 1) / stride) + 1;
+    Dims kernel(x.rank(), taps);
+    kernel[0] = transposed ? x.shape[1] : outputs;
+    kernel[1] = (transposed ? outputs : x.shape[1]) / groups;
+    Tensor weight = Weight(kernel);
+    if (OneIn(6)) weight = Apply(Function::kTanh, {weight});
+    if (OneIn(2)) options.bias = Weight({outputs});
+    if (!transposed && taps > 1 && OneIn(4)) x = Padded(x, options.window);
+    Tensor y = New(shape);
+    build_.Conv(x, weight, y, options);
+    return y;
+  }
+
+  // Takes over the window's pads before each axis.
+  Tensor Padded(const Tensor& x, WindowOptions& window) {
+    PadOptions options{Dims(x.rank()), Dims(x.rank())};
+    options.value = Scalar(OneIn(4) ? 1.0 : 0.0);
+    Dims shape = x.shape;
+    for (size_t axis = 2; axis < x.rank(); ++axis) {
+      options.before[axis] = std::exchange(window.pads_before[axis - 2], 0);
+      shape[axis] += options.before[axis];
+    }
+    Tensor y = New(shape);
+    build_.Pad(x, y, options);
+    return y;
+  }
+
+  Tensor Normalized(const Tensor& x) {
+    if (OneIn(4)) return x;
+    if (OneIn(4)) {
+      return Apply(OneIn(2) ? Function::kAdd : Function::kSub,
+                   {Apply(Function::kMul, {PerChannel(x), x}), PerChannel(x)});
+    }
+    const Dims channels = {x.shape[1]};
+    BatchNormOptions options{.running_mean = Weight(channels),
+                             .running_variance = Weight(channels, 0.5F, 2),
+                             .epsilon = 0.1};
+    if (!OneIn(4)) options.weight = Weight(channels, -1, 1);
+    if (!OneIn(4)) options.bias = Weight(channels);
+    Tensor y = New(x.shape);
+    build_.BatchNorm(x, y, options);
+    return y;
+  }
+
+  Tensor Activated(const Tensor& x) {
+    switch (Between(0, 4)) {
+      case 0:
+        build_.Map(Function::kRelu, {x}, x);
+        return x;
+      case 1:
+        return Apply(Function::kClamp, {x, Scalar(-0.5), Scalar(2.0)});
+      case 2:
+        return Apply(Function::kMul, {x, Apply(Function::kSigmoid, {x})});
+      case 3:
+        return Apply(Function::kSub, {Scalar(0.25), x});
+      default:
+        return x;
+    }
+  }
+
+  Tensor Layer(const Tensor& conv) { return Activated(Normalized(conv)); }
+
+  Tensor Block(const Tensor& x) {
+    const int64_t channels = x.shape[1];
+    switch (Between(0, 6)) {
+      case 0:
+      case 1: {
+        const int64_t wide = 3 * channels;
+        Tensor y = Layer(Conv(x, wide, 1, Between(0, 1) * 2 + 1));
+        y = Layer(Conv(y, wide, wide, Between(1, 2) * 2 + 1, Between(1, 2)));
+        y = Normalized(Conv(y, channels, 1, 1, OneIn(6) ? 2 : 1));
+        return y.shape == x.shape ? Apply(Function::kAdd, {x, y}) : y;
+      }
+      case 2: {
+        const Tensor y = Normalized(Conv(x, channels, 1, 3));
+        return Activated(Apply(Function::kAdd, {y, OneIn(5) ? y : x}));
+      }
+      case 3: {
+        const Tensor first = Layer(Conv(x, 3, 1, 3));
+        const Tensor second = Layer(Conv(first, 2, 1, 1));
+        Dims shape = x.shape;
+        shape[1] = 5;
+        const Tensor y = New(shape);
+        build_.Concat({first, second}, 1, y);
+        return Layer(y);
+      }
+      case 4: {
+        const int64_t groups = OneIn(2) ? channels : 1;
+        const int64_t outputs =
+            channels > 4 ? channels : Between(1, 2) * channels;
+        return Layer(
+            Conv(x, outputs, groups, 3, x.shape[2] < 12 ? 2 : 1, OneIn(2)));
+      }
+      case 5: {
+        const Tensor mean = New(ReducedShape(x.shape, AxesFrom(2, x.rank())));
+        build_.Reduce(Reduction::kMean, x, AxesFrom(2, x.rank()), mean);
+        return Apply(Function::kMul, {x, Layer(Conv(mean, channels, 1, 1))});
+      }
+      default:
+        return Mixed(x);
+    }
+  }
+
+  Tensor Linear(const Tensor& x, int64_t outputs) {
+    const int64_t depth = x.shape.back();
+    Dims shape = x.shape;
+    shape.back() = outputs;
+    MatmulOptions options{.alpha = OneIn(3) ? 0.5 : 1,
+                          .beta = OneIn(3) ? 2.0 : 1};
+    if (OneIn(2)) options.bias = Weight({outputs});
+    Tensor y = New(shape);
+    build_.Product(x,
+                   OneIn(2) ? Weight({depth, outputs})
+                            : Transpose(Weight({outputs, depth}), 0, 1),
+                   y, options);
+    return OneIn(2) ? y
+                    : Apply(OneIn(2) ? Function::kAdd : Function::kMul,
+                            {y, Weight({outputs})});
+  }
+
+  // Products over the channels, through transposed copies.
+  Tensor Mixed(const Tensor& x) {
+    const Tensor view = MoveToBack(x, {1});
+    Tensor rows = New(view.shape);
+    build_.Copy(view, rows);
+    rows = Linear(Activated(Linear(rows, OneIn(3) ? 70 : 8)), x.shape[1]);
+    Tensor y = New(x.shape);
+    build_.Map(Function::kAdd, {rows, view}, MoveToBack(y, {1}));
+    return y;
+  }
+
+  Tensor Head(const Tensor& x) {
+    const int64_t samples = x.shape[0];
+    return Linear(ViewAs(x, {samples, ElementCount(x.shape) / samples}), 3);
+  }
+
+  std::mt19937 random_;
+  Graph graph_;
+  std::vector<Node> nodes_;
+  NodeWriter build_{graph_, nodes_};
+};
+
+}  // namespace
+
+RandomGraph MakeRandomNetwork(uint32_t seed) {
+  return NetworkMaker(seed).Make();
+}
+
+}  // namespace memplan
