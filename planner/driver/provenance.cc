@@ -62,16 +62,22 @@ void CheckConstraints(const Plan& plan, const Planned& model,
 // as given, by the schedule of it that has this fingerprint, if one does.
 llvm::Error FindSchedule(std::span<const InputFile> file, PlanOptions options,
                          uint64_t fingerprint, Planned& model) {
-  // Which schedule wins can depend on how well each is placed.
-  for (const Algorithm algorithm : {Algorithm::kGreedy, Algorithm::kAuto}) {
-    for (const bool smallest : {false, true}) {
-      if (Fingerprint(model.layouts[0].problem.buffers) == fingerprint ||
-          model.plan.program(0).is_buffer_list()) {
-        return llvm::Error::success();
+  // Which schedule wins can depend on how well each is placed. The custom
+  // target has those without the rewrites for speed.
+  const std::optional<fb::Target> targets[] = {options.target,
+                                               fb::Target::kCustom};
+  for (const std::optional<fb::Target>& target : targets) {
+    options.target = target;
+    for (const Algorithm algorithm : {Algorithm::kGreedy, Algorithm::kAuto}) {
+      for (const bool smallest : {false, true}) {
+        if (Fingerprint(model.layouts[0].problem.buffers) == fingerprint ||
+            model.plan.program(0).is_buffer_list()) {
+          return llvm::Error::success();
+        }
+        options.algorithm = algorithm;
+        options.smallest = smallest;
+        MEMPLAN_ASSIGN_OR_RETURN(model, PlanFiles(file, options));
       }
-      options.algorithm = algorithm;
-      options.smallest = smallest;
-      MEMPLAN_ASSIGN_OR_RETURN(model, PlanFiles(file, options));
     }
   }
   return llvm::Error::success();

@@ -101,11 +101,7 @@ class Editor {
   }
 
   void AddStripes() {
-    StripeSizes sizes;
-    if (getenv("SI"))
-      sizes = {atol(getenv("SI")) << 10, atol(getenv("SB")) << 10,
-               atol(getenv("SP"))};  // TUNE
-    Offer(Kind::kStriping, Stripe(draft_.graph, goal_.alignment, sizes));
+    Offer(Kind::kStriping, Stripe(draft_.graph, goal_.alignment));
   }
 
   void AddEpilogues(bool only_bias) {

@@ -187,13 +187,14 @@ class VerdictTest(GateTest):
 
     def test_a_capacity_only_judges(self):
         path = self.save(with_skip())
-        # An arena of 3 KiB, weights of 1 and a workspace of 4.
-        self.call("check", path, "--capacity", 8192, says=["Fits"])
-        report = self.report("check", path, "--capacity", 8191, status=1)
+        # An arena of 3 KiB and weights of 1.
+        needed = 4 * KIB + self.report("plan", path)["workspace_bytes"]
+        self.call("check", path, "--capacity", needed, says=["Fits"])
+        report = self.report("check", path, "--capacity", needed - 1, status=1)
         self.assertEqual((report["arena_bytes"], report["shortfall_bytes"]), (3072, 1))
         self.assertEqual(sum(each["added_bytes"] for each in report["causes"]), 3072)
         before = self.record(chain())
-        self.check(with_skip(), "--update", "--capacity", 8191, status=1)
+        self.check(with_skip(), "--update", "--capacity", needed - 1, status=1)
         self.assertEqual((self.tmp / self.baseline).read_bytes(), before)
 
     def test_the_baseline_s_options_are_used_and_not_contradicted(self):

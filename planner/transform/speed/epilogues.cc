@@ -4,6 +4,7 @@
 
 #include "llvm/ADT/STLExtras.h"
 #include "planner/analysis/footprint.h"
+#include "planner/transform/speed/activations.h"
 #include "planner/transform/speed/handoffs.h"
 #include "planner/transform/speed/speed.h"
 
@@ -89,6 +90,11 @@ class EpilogueWriter {
       if (only_bias_) return std::nullopt;
       fused_.attributes.literals = std::move(literals);
       fused_.attributes.links = std::move(links);
+      if (const auto function = NamedActivation(fused_.attributes)) {
+        fused_.attributes.literals.clear();
+        fused_.attributes.links = {
+            {*function, false, handoff_.read.dtype, kSum, 0, 0}};
+      }
     }
     if (!CanRun(fused_)) return std::nullopt;
     return std::move(fused_);

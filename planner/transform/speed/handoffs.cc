@@ -119,7 +119,11 @@ std::optional<Handoff> Handoffs::Find(uint32_t reader, size_t operand,
     }
   }
   const std::optional<Tensor> moved = handoff.InProductOrder(y);
-  if (!moved || !KeepsAdjacent(handoff.written, *moved)) return std::nullopt;
+  // A convolution can also write the planes of an output port.
+  if (!moved || !(KeepsAdjacent(handoff.written, *moved) ||
+                  (product.op == Op::kConv && IsContiguous(moved->layout())))) {
+    return std::nullopt;
+  }
   handoff.result = *moved;
   return handoff;
 }

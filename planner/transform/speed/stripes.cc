@@ -50,6 +50,8 @@ std::optional<Dims> ShiftsBetween(const Nodes& a, const Nodes& b) {
   for (size_t i = 0; i < a.size(); ++i) {
     for (size_t k = 0; k < a[i].operands.size(); ++k) {
       shifts.push_back(b[i].tensor(k).offset - a[i].tensor(k).offset);
+      // Views that move apart could not be shown not to overlap.
+      if (a[i].op == Op::kCopy && shifts.back() != 0) return std::nullopt;
     }
   }
   return shifts;

@@ -118,6 +118,23 @@ TEST_F(SpeedTest, AResidualBlockEndsInOneStepThatRunsInPlace) {
             Features::NONE);
 }
 
+TEST_F(SpeedTest, AGeluThatIsWrittenOutBecomesOneLink) {
+  for (const double cubic : {0.044715, 0.0447}) {
+    const Pointwise x = Conv(g.Input("x", {1, 2, 4, 4}), Weight({2, 2, 1, 1}));
+    const Pointwise inner = x + cubic * Pointwise(Function::kPow, {x, 3});
+    const Pointwise tanh(Function::kTanh, {0.7978845608 * inner});
+    const Tensor y = g.New("y", {1, 2, 4, 4});
+    (0.5 * x * (1 + tanh)).Store(build, y);
+    g.Output(y);
+  }
+  const Graph graph = FuseEpilogues(g.graph, 4, false).graph;
+  const std::vector<Node>& nodes = graph.entry_points[0].nodes;
+  ASSERT_THAT(nodes, SizeIs(2));
+  ASSERT_THAT(nodes[0].attributes.links, SizeIs(1));
+  EXPECT_EQ(nodes[0].attributes.links[0].function(), Function::kGeluTanh);
+  EXPECT_THAT(nodes[1].attributes.links, SizeIs(8));
+}
+
 TEST_F(SpeedTest, ATallImageTakesNoMoreStripedStepsThanAShortOne) {
   const auto striped_steps = [&](int64_t height) {
     g.entry().nodes.clear();
