@@ -74,7 +74,8 @@ class BranchTest(ControlFlowTest):
                     self.assert_close(self.execute(x, ([3], signs)), wanted)
 
     def test_arms_write_the_result_themselves_and_share_their_own_buffers(self):
-        self.call("plan", model("two_branches"), "--buffers", "b.csv")
+        unfused = ["--target", "custom"]
+        self.call("plan", model("two_branches"), *unfused, "--buffers", "b.csv")
         rows = [line.split(",") for line in (self.tmp / "b.csv").read_text().split()]
         live = {name: range(int(low), int(high)) for name, low, high, *_ in rows[1:]}
         self.assertTrue(live.keys().isdisjoint({"exp", "mul", "tanh", "add"}))
