@@ -120,6 +120,8 @@ struct GemmKernels {
   bool has_pairs;
   void (*multiply)(const PanelProduct& product);
   void (*dots)(const DotProducts& products);
+  // Makes `words` rows of words from twice as many rows of 16-bit values.
+  void (*pair_rows)(RowSet from, int64_t words, int64_t width, RowSet to);
 };
 
 const GemmKernels& Gemm();

@@ -65,7 +65,8 @@ template <typename T>
 PanelProduct WithLeftIn(T* values, PanelProduct p, DType dtype,
                         std::span<Stretch> stretches, int64_t terms) {
   const int64_t bytes = ElementBytes(dtype);
-  // A transposed operand stays so, since its columns convert faster.
+  // A transposed operand stays so, since its columns convert faster. Only such
+  // a one is here to be paired.
   const bool by_columns = p.a.offsets == nullptr && p.a.pitch == bytes;
   const int64_t step = by_columns ? p.rows : 1;
   const int64_t pitch = by_columns ? 1 : terms;
@@ -74,7 +75,10 @@ PanelProduct WithLeftIn(T* values, PanelProduct p, DType dtype,
     const auto [offset, first, count] = p.stretches[s];
     const int64_t stride = p.a_step / bytes;
     T* to = values + done * step;
-    if (by_columns) {
+    if (p.pairing == Pairing::kOuterPairs) {
+      Gemm().pair_rows({p.a[0] + offset, p.a_step / 2}, count, p.rows,
+                       DenseRows(to, step));
+    } else if (by_columns) {
       Load({{p.a[0] + offset, dtype, 1}, stride}, {count, p.rows},
            Sink<T>{to, step});
     }
@@ -180,8 +184,9 @@ Weights Weights::Of(const Matrix& b, bool packed) {
 }
 
 bool Weights::TakesPairs() const {
-  return dtype == DType::kBF16 && terms.count % 2 == 0 && HasAdjacentTerms() &&
-         output_stride % 2 == 0 && Gemm().has_pairs;
+  const bool in_words = HasAdjacentTerms() && output_stride % 2 == 0;
+  return dtype == DType::kBF16 && terms.count % 2 == 0 && Gemm().has_pairs &&
+         (in_words || (terms.rank == 1 && output_stride == 1));
 }
 
 Upcoming Weights::After(int64_t panel, Interval chunk) const {
@@ -243,6 +248,11 @@ Panel TileWorker<T>::PanelOf(const Weights& b, int64_t panel, Interval chunk,
       Load({PackedChunk(b, columns, chunk) + k * width * bytes, b.dtype, 1},
            width, right_ + k * kPanelWidth);
     }
+  } else if (pairs && b.output_stride == 1) {
+    const int64_t pitch = b.terms.strides[0][0];
+    Gemm().pair_rows(
+        {AddressOf(b, columns.begin + chunk.begin * pitch), pitch * bytes},
+        depth, width, DenseRows(right_, kPanelWidth));
   } else if (b.HasAdjacentTerms() && (pairs || b.dtype == math::kDTypeOf<T>)) {
     TransposeInto(AddressOf(b, columns.begin * b.output_stride + chunk.begin),
                   b.output_stride / (pairs ? 2 : 1), width, depth, right_);
@@ -264,7 +274,8 @@ Panel TileWorker<T>::PanelOf(const Weights& b, int64_t panel, Interval chunk,
 template <typename T>
 void TileWorker<T>::Run(const PanelProduct& product, DType dtype) {
   if (dtype == math::kDTypeOf<T> || product.stretches.empty() ||
-      product.pairing == Pairing::kOuterPairs) {
+      (product.pairing == Pairing::kOuterPairs &&
+       product.a_step == kPanelWordBytes)) {
     return MultiplyIn<T>(product);
   }
   int64_t terms = 0;
@@ -321,7 +332,8 @@ template <typename T>
 void TileWorker<T>::MultiplyPanel(const Matrix& a, const Weights& b,
                                   int64_t panel, const Destination& to) {
   const bool pairs = kHasKernels<T> && a.dtype == DType::kBF16 &&
-                     a.column_stride == 1 && b.TakesPairs();
+                     (a.column_stride == 1 || a.row_stride == 1) &&
+                     b.TakesPairs();
   const int64_t word = pairs ? 2 : 1;
   const Tiling chunks = b.Chunks(pairs);
   for (int64_t k = 0; k < chunks.count(); ++k) {

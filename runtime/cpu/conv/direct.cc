@@ -135,7 +135,7 @@ int64_t DirectConv<T>::MostRows() const {
 
 template <typename T>
 bool DirectConv<T>::TakesPairs() const {
-  return std::is_same_v<T, float> && weights_.TakesPairs() &&
+  return std::is_same_v<T, float> && weights_.TakesPairs() && !depthwise_ &&
          terms_.steps[0] == 1 && inputs_ % 2 == 0 &&
          operands_.x.channel_stride == 1;
 }

@@ -325,6 +325,24 @@ void Dots(const DotProducts& p) {
   p.b_dtype == DType::kF16 ? DotsOf<hwy::float16_t>(p) : DotsOf<float>(p);
 }
 
+void PairRows(RowSet from, int64_t words, int64_t width, RowSet to) {
+  // Rows may be pages apart, which the processor would not fetch ahead.
+  constexpr int64_t kAhead = 16;
+  const hn::ScalableTag<uint32_t> wide;
+  const hn::Rebind<uint16_t, decltype(wide)> narrow;
+  for (int64_t k = 0; k < words; ++k) {
+    for (int64_t j = 0; j < width; j += kLanes) {
+      const auto load = [&](int64_t row) HWY_ATTR {
+        const auto* values = reinterpret_cast<uint16_t*>(from[row]) + j;
+        Fetch(reinterpret_cast<uintptr_t>(values) + kAhead * from.pitch);
+        return hn::PromoteTo(wide, LoadUpTo(narrow, values, width - j));
+      };
+      StoreUpTo(hn::Or(load(2 * k), hn::ShiftLeft<16>(load(2 * k + 1))), wide,
+                reinterpret_cast<uint32_t*>(to[k]) + j, width - j);
+    }
+  }
+}
+
 bool HasPairs() {
 #if HWY_TARGET == HWY_AVX3
   return __builtin_cpu_supports("avx512bf16");
@@ -340,7 +358,7 @@ namespace memplan::cpu::HWY_NAMESPACE {
 const GemmKernels* GemmTable() {
   namespace p = products;
   static const GemmKernels kernels{p::kHasMasks ? 1 : p::kLanes, p::HasPairs(),
-                                   p::Multiply, p::Dots};
+                                   p::Multiply, p::Dots, p::PairRows};
   return &kernels;
 }
 }  // namespace memplan::cpu::HWY_NAMESPACE
