@@ -34,7 +34,7 @@ constexpr Kernel kKernels[] = {
     {Op::kBatchNorm, BatchNorm},
     {Op::kMatmul, Matmul, MatmulScratchBytes},
     {Op::kConv, Conv, ConvScratchBytes},
-    {Op::kPool, Pool},
+    {Op::kPool, Pool, PoolScratchBytes},
     {Op::kAttention, Attention, AttentionScratchBytes},
     {Op::kGather, Gather},
     {Op::kScatter, Scatter},

@@ -123,17 +123,7 @@ class Epilogue {
       if (addend() != nullptr) add(1, 1, results.addend);
     }
     if (math::HasActivation(call_)) ActivateRows(sums);
-    const Matrix& y = results.y;
-    if (y.dtype != math::kDTypeOf<T>) {
-      for (int64_t i = 0; i < y.rows; ++i) {
-        Store(reinterpret_cast<T*>(sums.RowAt(i).data), y.columns, y.RowAt(i));
-      }
-    } else if (y.RunsDownColumns()) {
-      CopySheet(SheetOf(sums.Transposed()), {y.columns, y.rows},
-                SheetOf(y.Transposed()));
-    } else {
-      CopySheet(SheetOf(sums), {y.rows, y.columns}, SheetOf(y));
-    }
+    StoreMatrix<T>(sums, results.y);
   }
 
  private:

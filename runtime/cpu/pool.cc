@@ -2,6 +2,7 @@
 
 #include <limits>
 
+#include "runtime/cpu/boxes.h"
 #include "runtime/cpu/fold.h"
 #include "runtime/cpu/kernels.h"
 #include "runtime/cpu/walk.h"
@@ -18,6 +19,14 @@ struct Patch {
   std::array<Progression, math::kSpatialAxes> inputs;
   std::array<int64_t, math::kSpatialAxes> divisors{};
 
+  void Place(const math::Windows& windows, Pooling pooling, int axis,
+             int64_t place) {
+    inputs[axis] = windows[axis].Inputs(pooling, place);
+    divisors[axis] = pooling == Pooling::kAverage
+                         ? windows[axis].PaddedTaps(place)
+                         : inputs[axis].count;
+  }
+
   // What an average's sum is divided by.
   double Divisor() const {
     double divisor = 1;
@@ -26,6 +35,129 @@ struct Patch {
   }
 };
 
+// With vectors across the channels, for which other layouts are staged.
+class ChannelPooler {
+ public:
+  explicit ChannelPooler(const Call& call)
+      : x_(Image::Of(&call.operands[PoolOp::kX])),
+        y_(Image::Of(&call.operands[PoolOp::kY])),
+        shape_(call.operands[PoolOp::kY].shape),
+        pooling_(call.attributes->pooling()),
+        windows_(math::PoolWindowsOf(*call.attributes,
+                                     call.operands[PoolOp::kX],
+                                     call.operands[PoolOp::kY])),
+        positions_(ElementCount(shape_) / shape_[1]),
+        stages_x_(!Stack::Holds(x_.dtype) || x_.channel_stride != 1),
+        stages_y_(y_.dtype != DType::kF32 || y_.channel_stride != 1),
+        suits_(x_.dtype != DType::kF64 &&
+               !call.operands[PoolOp::kIndices].present() &&
+               (!stages_x_ || (pooling_ != Pooling::kAdaptiveAverage &&
+                               Boxes::CanStage(windows_, false)))) {}
+
+  bool suits() const { return suits_; }
+
+  ScratchSizes Scratch() const {
+    return {.left = stages_x_ ? Boxes::StagedElements(windows_, shape_[0]) : 0,
+            .result =
+                stages_y_ ? std::min(positions_, 2 * kRows) * kPanelWidth : 0};
+  }
+
+  void PoolAll(Context& context) const {
+    // A global pool has only its channels to share among threads.
+    const bool narrow = stages_x_ || stages_y_ || positions_ < kRows;
+    const Tiling channels(shape_[1], narrow ? kPanelWidth : shape_[1]);
+    const Boxes boxes(windows_, false, shape_[0], kRows, stages_x_);
+    const int64_t tasks = boxes.count() * channels.count();
+    double inputs = static_cast<double>(shape_[0] * shape_[1]);
+    for (const auto& axis : windows_) inputs *= static_cast<double>(axis.input);
+    ForEachTile<float>(context, Scratch(), tasks,
+                       inputs / static_cast<double>(tasks),
+                       [&](int64_t task, TileWorker<float>& worker) {
+                         PoolBox(boxes[task / channels.count()],
+                                 channels[task % channels.count()], worker);
+                       });
+  }
+
+ private:
+  static constexpr int64_t kRows = 128;
+  static constexpr double kFewTaps = 64;
+
+  void PoolBox(const Box& box, Interval channels,
+               TileWorker<float>& worker) const {
+    Image x = x_.FromChannel(channels.begin);
+    if (stages_x_) {
+      x = StageInputs(x, InputsOf(windows_, false, box), channels.size(),
+                      worker.left());
+    }
+    const Image y = y_.FromChannel(channels.begin);
+    const Image results = stages_y_ ? Image::Staged(worker.result(), box) : y;
+    Patch patch;
+    for (int64_t n = box[0].begin; n < box[0].end; ++n) {
+      for (int64_t d = box[1].begin; d < box[1].end; ++d) {
+        patch.Place(windows_, pooling_, 0, d);
+        for (int64_t h = box[2].begin; h < box[2].end; ++h) {
+          patch.Place(windows_, pooling_, 1, h);
+          Image line = results;
+          line.origin +=
+              n * line.strides[0] + d * line.strides[1] + h * line.strides[2];
+          PoolLine(x, n, patch, box[3], channels.size(), line);
+        }
+      }
+    }
+    if (!stages_y_) return;
+    ForEachSheet(std::array{results, y}, box, channels.size(),
+                 [](const auto& m) { StoreMatrix<float>(m[0], m[1]); });
+  }
+
+  // The windows that lie wholly inside the line are done together.
+  void PoolLine(const Image& x, int64_t image, Patch& patch, Interval outputs,
+                int64_t channels, const Image& y) const {
+    const math::WindowAxis& across = windows_[2];
+    const PassesOfFloats& passes = FloatPasses();
+    Stack stack{
+        .dtype = x.dtype, .width = channels, .result_pitch = y.strides[3]};
+    for (int64_t w = outputs.begin; w < outputs.end; w += stack.repeats) {
+      patch.Place(windows_, pooling_, 2, w);
+      int64_t offset = x.origin + image * x.strides[0];
+      bool empty = false;
+      for (int axis = 0; axis < Stack::kAxes; ++axis) {
+        const auto [first, step, count] = patch.inputs[axis];
+        empty |= count == 0;
+        if (count > 0) offset += first * x.strides[1 + axis];
+        stack.counts[axis] = count;
+        stack.steps[axis] = count > 1 ? step * x.strides[1 + axis] : 0;
+      }
+      stack.data = x.data + (empty ? 0 : offset * ElementBytes(x.dtype));
+      stack.repeats = 1;
+      const auto [first, step, count] = patch.inputs[2];
+      if (pooling_ != Pooling::kAdaptiveAverage && count == across.taps) {
+        stack.repeats =
+            math::StepsWithin(first + (count - 1) * step, across.stride,
+                              outputs.end - w, {0, across.input})
+                .end;
+        stack.pitch = stack.repeats > 1 ? across.stride * x.strides[3] : 0;
+      }
+      const double divisor = std::max(patch.Divisor(), 1.0);
+      const auto fold = pooling_ == Pooling::kMax ? passes.max_stack
+                        : divisor <= kFewTaps     ? passes.sum_short_stack
+                                                  : passes.sum_stack;
+      fold(stack, 1 / divisor,
+           reinterpret_cast<float*>(y.data) + (y.origin + w * y.strides[3]));
+    }
+  }
+
+  Image x_;
+  Image y_;
+  std::span<const int64_t> shape_;
+  Pooling pooling_;
+  math::Windows windows_;
+  int64_t positions_;
+  bool stages_x_;
+  bool stages_y_;
+  bool suits_;
+};
+
+// For the rest, an output at a time.
 template <typename Stored>
 class Pooler {
  public:
@@ -40,9 +172,6 @@ class Pooler {
         index_strides_(math::SpatialStridesOf(indices_)) {}
 
   void PoolAll(Context& context) const {
-    if (Stack::Holds(x_.dtype) && StrideOf(x_, 1) == 1 && !indices_.present()) {
-      return PoolAcrossChannels(context);
-    }
     ParallelForEachLine(context, SpaceOf<3>({&x_, &y_, &indices_}, 0, 2),
                         ElementCount(x_.shape.subspan(2)),
                         [&](const Offsets<3>& plane) { PoolPlane(plane); });
@@ -52,84 +181,16 @@ class Pooler {
   using T = math::Widened<Stored>;
   static constexpr T kLowest = -std::numeric_limits<T>::infinity();
 
-  static constexpr int64_t kWidestRow = 2 * kBlock;
-
-  void Place(Patch& patch, int axis, int64_t place) const {
-    const math::WindowAxis& window = windows_[axis];
-    patch.inputs[axis] = window.Inputs(pooling_, place);
-    patch.divisors[axis] = pooling_ == Pooling::kAverage
-                               ? window.PaddedTaps(place)
-                               : patch.inputs[axis].count;
-  }
-
-  // For channels-last images. An item of work is some channels of a row of y.
-  void PoolAcrossChannels(Context& context) const {
-    const int64_t rows = x_.shape[0] * windows_[0].output * windows_[1].output;
-    // A global pool has only its channels to share among threads.
-    const int64_t width = std::min(x_.shape[1], rows < 8 ? 64 : kBlock);
-    const int64_t parts = DivideUp(x_.shape[1], width);
-    const double cost = static_cast<double>(ElementCount(x_.shape)) /
-                        static_cast<double>(rows * parts);
-    context.ParallelFor(
-        rows * parts, cost, [&](int64_t begin, int64_t end, int) {
-          for (int64_t i = begin; i < end; ++i) {
-            const int64_t first = i % parts * width;
-            PoolRow(i / parts, {first, std::min(first + width, x_.shape[1])});
-          }
-        });
-  }
-
-  void PoolRow(int64_t row, math::Interval channels) const {
-    const int64_t h = row % windows_[1].output;
-    const int64_t d = row / windows_[1].output % windows_[0].output;
-    const int64_t image = row / windows_[1].output / windows_[0].output;
-    const int64_t x_first = image * StrideOf(x_, 0) + channels.begin;
-    const int64_t y_stride = StrideOf(y_, 1);
-    const Sheet y{RowOf(y_,
-                        image * StrideOf(y_, 0) + channels.begin * y_stride +
-                            d * y_strides_[0] + h * y_strides_[1],
-                        y_stride),
-                  y_strides_[2]};
-    const bool sums = pooling_ != Pooling::kMax;
-    const auto fold = sums ? FloatPasses().sum_stack : FloatPasses().max_stack;
-    Stack stack{.dtype = x_.dtype, .width = channels.size()};
-    Patch patch;
-    Place(patch, 0, d);
-    Place(patch, 1, h);
-    for (int64_t w = 0; w < windows_[2].output; ++w) {
-      Place(patch, 2, w);
-      int64_t offset = x_first;
-      for (int axis = 0; axis < Stack::kAxes; ++axis) {
-        const auto [first, step, count] = patch.inputs[axis];
-        if (count > 0) offset += first * x_strides_[axis];
-        stack.counts[axis] = count;
-        stack.steps[axis] = count > 1 ? step * x_strides_[axis] : 0;
-      }
-      stack.data = x_.data + offset * static_cast<int64_t>(sizeof(Stored));
-      alignas(64) float block[kBlock];
-      float* staged = Staging(y[w], block);
-      fold(stack, sums ? 1 / std::max(patch.Divisor(), 1.0) : 1, staged);
-      if (staged == block) Store(staged, stack.width, y[w]);
-    }
-  }
-
   void PoolPlane(const Offsets<3>& plane) const {
     const Stored* x = reinterpret_cast<const Stored*>(x_.data) + plane[0];
     Stored* y = reinterpret_cast<Stored*>(y_.data) + plane[1];
     Patch patch;
     for (int64_t d = 0; d < windows_[0].output; ++d) {
-      Place(patch, 0, d);
+      patch.Place(windows_, pooling_, 0, d);
       for (int64_t h = 0; h < windows_[1].output; ++h) {
-        Place(patch, 1, h);
-        if (TakesWholeRows()) {
-          MaximumOfRows(
-              plane[0], patch,
-              RowOf(y_, plane[1] + d * y_strides_[0] + h * y_strides_[1],
-                    y_strides_[2]));
-          continue;
-        }
+        patch.Place(windows_, pooling_, 1, h);
         for (int64_t w = 0; w < windows_[2].output; ++w) {
-          Place(patch, 2, w);
+          patch.Place(windows_, pooling_, 2, w);
           const auto offset = [&](const math::SpatialStrides& strides) {
             return d * strides[0] + h * strides[1] + w * strides[2];
           };
@@ -142,73 +203,6 @@ class Pooler {
         }
       }
     }
-  }
-
-  bool TakesWholeRows() const {
-    const math::WindowAxis& width = windows_[2];
-    return std::is_same_v<T, float> && pooling_ == Pooling::kMax &&
-           !indices_.present() && width.taps <= width.output &&
-           width.input > 0 && PaddedWidth() <= kWidestRow;
-  }
-
-  // The places in a row at which a window would start if the stride were 1.
-  int64_t Starts() const {
-    return (windows_[2].output - 1) * windows_[2].stride + 1;
-  }
-
-  int64_t PaddedWidth() const {
-    const math::WindowAxis& width = windows_[2];
-    return std::max(Starts() + (width.taps - 1) * width.dilation,
-                    width.pad_before + width.input);
-  }
-
-  // A row of maxima with vectors: first down the window's rows, then across.
-  void MaximumOfRows(int64_t plane, const Patch& patch, const Row& y) const {
-    const auto& [depths, heights, unused] = patch.inputs;
-    const math::WindowAxis& width = windows_[2];
-    const auto maximum = FloatPasses().max_stack;
-    // A padded row, and then another.
-    alignas(64) float rows[2 * kWidestRow];
-    float* inside = rows + width.pad_before;
-    float* other = rows + kWidestRow;
-    const auto stack_at = [](const float* first, int64_t length, int64_t count,
-                             int64_t step) {
-      return Stack{reinterpret_cast<const std::byte*>(first),
-                   DType::kF32,
-                   length,
-                   {1, 1, count},
-                   {0, 0, step}};
-    };
-    const auto row_at = [&](int64_t i, int64_t j) {
-      return RowOf(x_,
-                   plane + (depths.first + i * depths.step) * x_strides_[0] +
-                       (heights.first + j * heights.step) * x_strides_[1],
-                   x_strides_[2]);
-    };
-    const bool stacks = Stack::Holds(x_.dtype) && x_strides_[2] == 1 &&
-                        depths.count == 1 && heights.count > 1;
-    std::fill(rows, inside, kLowest);
-    std::fill(stacks ? inside + width.input : inside, rows + PaddedWidth(),
-              kLowest);
-    if (stacks) {
-      maximum({row_at(0, 0).data,
-               x_.dtype,
-               width.input,
-               {1, 1, heights.count},
-               {0, 0, heights.step * x_strides_[1]}},
-              1, inside);
-    }
-    for (int64_t i = 0; !stacks && i < depths.count; ++i) {
-      for (int64_t j = 0; j < heights.count; ++j) {
-        Load(row_at(i, j), width.input, other);
-        maximum(stack_at(inside, width.input, 2, other - inside), 1, inside);
-      }
-    }
-    maximum(stack_at(rows, Starts(), width.taps, width.dilation), 1, other);
-    float* staged = Staging(y, rows);
-    Load({reinterpret_cast<std::byte*>(other), DType::kF32, width.stride},
-         width.output, staged);
-    if (staged == rows) Store(staged, width.output, y);
   }
 
   // Calls visit(value, place in the plane), in C order.
@@ -287,7 +281,16 @@ class Pooler {
 
 }  // namespace
 
+int64_t PoolScratchBytes(const Call& call) {
+  const ChannelPooler pooler(call);
+  return pooler.suits() ? TileWorker<float>::Bytes(pooler.Scratch()) : 0;
+}
+
 Status Pool(const Call& call, Context& context) {
+  if (const ChannelPooler pooler(call); pooler.suits()) {
+    pooler.PoolAll(context);
+    return {};
+  }
   math::VisitFloat(call.operands[PoolOp::kX].dtype, [&](auto zero) {
     Pooler<decltype(zero)>(call).PoolAll(context);
   });

@@ -42,6 +42,7 @@ inline int64_t ConvertedElements(int64_t rows, int64_t depth) {
 // An extent cut into nearly equal tiles.
 class Tiling {
  public:
+  Tiling() = default;
   Tiling(int64_t extent, int64_t most, int64_t multiple = 16)
       : extent_(extent) {
     if (extent == 0) return;
@@ -60,7 +61,7 @@ class Tiling {
   }
 
  private:
-  int64_t extent_;
+  int64_t extent_ = 0;
   int64_t count_ = 0;
   int64_t size_ = 0;
 };
@@ -155,6 +156,21 @@ struct Matrix {
 };
 
 inline Sheet SheetOf(const Matrix& m) { return {m.RowAt(0), m.row_stride}; }
+
+// `values` has rows of T, and y any type and strides.
+template <typename T>
+void StoreMatrix(const Matrix& values, const Matrix& y) {
+  if (y.dtype != math::kDTypeOf<T>) {
+    for (int64_t i = 0; i < y.rows; ++i) {
+      Store(reinterpret_cast<T*>(values.RowAt(i).data), y.columns, y.RowAt(i));
+    }
+  } else if (y.RunsDownColumns()) {
+    CopySheet(SheetOf(values.Transposed()), {y.columns, y.rows},
+              SheetOf(y.Transposed()));
+  } else {
+    CopySheet(SheetOf(values), {y.rows, y.columns}, SheetOf(y));
+  }
+}
 
 // The right operand of a product: the terms of each of some outputs.
 struct Weights {

@@ -5,47 +5,6 @@
 #include <numeric>
 
 namespace memplan::cpu {
-namespace {
-
-// Positions of x that a box may read, if they are staged.
-constexpr int64_t kMaxStagedInputs = 1024;
-
-int64_t ReachOf(const math::WindowAxis& axis) {
-  return (axis.taps - 1) * axis.dilation + 1;
-}
-
-// At least those that `outputs` read.
-Interval InputsOf(const math::WindowAxis& axis, bool transposed,
-                  Interval outputs) {
-  const int64_t pad = axis.pad_before;
-  if (transposed) {
-    return math::StepsWithin(-pad, axis.stride, axis.input,
-                             {outputs.begin - ReachOf(axis) + 1, outputs.end});
-  }
-  return math::StepsWithin(pad, 1, axis.input,
-                           {outputs.begin * axis.stride,
-                            (outputs.end - 1) * axis.stride + ReachOf(axis)});
-}
-
-// The most inputs that so many neighbouring outputs have.
-int64_t MostInputs(const math::WindowAxis& axis, bool transposed,
-                   int64_t outputs) {
-  const int64_t inputs =
-      transposed ? DivideUp(outputs + ReachOf(axis) - 1, axis.stride)
-                 : (outputs - 1) * axis.stride + ReachOf(axis);
-  return std::clamp<int64_t>(axis.input, 1, inputs);
-}
-
-// The inputs of one output, along the first `axes` of the windows.
-double WindowSize(const math::Windows& windows, bool transposed, int axes) {
-  double size = 1;
-  for (int i = 0; i < axes; ++i) {
-    size *= static_cast<double>(MostInputs(windows[i], transposed, 1));
-  }
-  return size;
-}
-
-}  // namespace
 
 template <typename T>
 DirectConv<T>::DirectConv(const Call& call)
@@ -71,8 +30,7 @@ DirectConv<T>::DirectConv(const Call& call)
       operands_.x.dtype == math::kDTypeOf<T> && operands_.x.channel_stride == 1;
   depthwise_ = inputs_ == 1 && groups > 1 && outputs_ <= kMaxMultiplier &&
                !call.attributes->packed() &&
-               (readable || WindowSize(windows_, transposed_,
-                                       math::kSpatialAxes) <= kMaxStagedInputs);
+               (readable || Boxes::CanStage(windows_, transposed_));
   stages_x_ = depthwise_ && !readable;
   // A section's channels are then too far apart for vectors.
   if (depthwise_ && outputs_ > 1) epilogue_.Stage();
@@ -148,39 +106,11 @@ ScratchSizes DirectConv<T>::Scratch() const {
       .right = weights_.NeedsPanel<T>() ? PanelElements(depth) : 0,
       .result = epilogue_.sums_in_y() ? 0 : rows * kPanelWidth};
   if (stages_x_) {
-    int64_t inputs = images_;
-    for (const math::WindowAxis& axis : windows_) inputs *= axis.input;
-    sizes.left = std::min(inputs, kMaxStagedInputs) * kPanelWidth;
+    sizes.left = Boxes::StagedElements(windows_, images_);
   } else if (operands_.x.dtype != math::kDTypeOf<T>) {
     sizes.left = ConvertedElements(rows, depth);
   }
   return sizes;
-}
-
-template <typename T>
-std::array<Tiling, kBoxAxes> DirectConv<T>::CutIntoBoxes(int64_t rows) const {
-  // Squarer boxes stage fewer inputs twice.
-  constexpr int64_t kStagedSide = 32;
-  int64_t inputs = kMaxStagedInputs;
-  const auto cut = [&](const math::WindowAxis& axis, int outer_axes) {
-    int64_t most = rows;
-    if (stages_x_) {
-      if (outer_axes > 1 && windows_[1].output > 1)
-        most = std::min(most, kStagedSide);
-      const auto room =
-          static_cast<int64_t>(static_cast<double>(inputs) /
-                               WindowSize(windows_, transposed_, outer_axes));
-      while (MostInputs(axis, transposed_, most) > room) most = most * 3 / 4;
-    }
-    const Tiling tiling(axis.output, most, 1);
-    if (stages_x_) inputs /= MostInputs(axis, transposed_, tiling.largest());
-    rows = DivideUp(rows, most < rows ? tiling.largest() : axis.output);
-    return tiling;
-  };
-  const Tiling w = cut(windows_[2], 2);
-  const Tiling h = cut(windows_[1], 1);
-  const Tiling d = cut(windows_[0], 0);
-  return {cut({.input = images_, .output = images_}, 0), d, h, w};
 }
 
 template <typename T>
@@ -190,19 +120,13 @@ void DirectConv<T>::ConvolveAll(Context& context) const {
       {1, positions_, MostRows(), panels,
        std::min(weights_.outputs, kPanelWidth), weights_.terms.count},
       context.threads());
-  const std::array axes = CutIntoBoxes(grid.rows);
-  int64_t boxes = 1;
-  for (const Tiling& axis : axes) boxes *= axis.count();
+  const Boxes boxes(windows_, transposed_, images_, grid.rows, stages_x_);
   const Tiling groups(panels, grid.panels, 1);
-  ForEachTile<T>(context, Scratch(), boxes * groups.count(), grid.cost,
+  ForEachTile<T>(context, Scratch(), boxes.count() * groups.count(), grid.cost,
                  [&](int64_t task, TileWorker<T>& worker) {
-                   auto [number, group] =
-                       grid.Split(task, boxes, groups.count());
-                   Box box;
-                   for (int i = kBoxAxes; i-- > 0;) {
-                     box[i] = axes[i][TakeDigit(number, axes[i].count())];
-                   }
-                   Convolve(box, groups[group], worker);
+                   const auto [box, group] =
+                       grid.Split(task, boxes.count(), groups.count());
+                   Convolve(boxes[box], groups[group], worker);
                  });
 }
 
@@ -247,17 +171,10 @@ Frame DirectConv<T>::FrameOf(const Box& box, const Columns& first,
     frame.bias = operands_.bias.FromChannel(first.output);
     frame.addend = operands_.addend.FromChannel(first.output);
   }
-  if (!stages_x_) return frame;
-  Box read = box;
-  for (int i = 0; i < math::kSpatialAxes; ++i) {
-    read[1 + i] = InputsOf(windows_[i], transposed_, box[1 + i]);
+  if (stages_x_) {
+    frame.x = StageInputs(frame.x, InputsOf(windows_, transposed_, box),
+                          first.width, worker.left());
   }
-  const Image x = std::exchange(frame.x, Image::Staged(worker.left(), read));
-  if (RowsOf(read) == 0) return frame;
-  ForEachSheet(std::array{x, frame.x}, read, first.width, [](const auto& m) {
-    Load(SheetOf(m[0]), {m[0].rows, m[0].columns},
-         Sink<T>{reinterpret_cast<T*>(m[1].data), m[1].row_stride});
-  });
   return frame;
 }
 

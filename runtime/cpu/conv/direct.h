@@ -9,7 +9,7 @@
 #include <array>
 #include <cstdint>
 
-#include "runtime/cpu/conv/frame.h"
+#include "runtime/cpu/boxes.h"
 #include "runtime/cpu/conv/regions.h"
 #include "runtime/cpu/conv/strips.h"
 #include "runtime/cpu/epilogue.h"
@@ -48,8 +48,6 @@ class DirectConv {
 
   Columns ColumnsOf(int64_t panel) const;
   int64_t MostRows() const;
-  // By axis of a box.
-  std::array<Tiling, kBoxAxes> CutIntoBoxes(int64_t rows) const;
   bool TakesPairs() const;
   Frame FrameOf(const Box& box, const Columns& first,
                 TileWorker<T>& worker) const;

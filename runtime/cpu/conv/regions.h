@@ -11,7 +11,7 @@
 #include <cstdint>
 #include <numeric>
 
-#include "runtime/cpu/conv/frame.h"
+#include "runtime/cpu/boxes.h"
 
 namespace memplan::cpu {
 
@@ -111,6 +111,15 @@ void ForEachRegion(const math::Windows& windows, bool transposed,
     });
   });
 }
+
+// Each begins at the channel of some first column. A bias has no strides but
+// its channels'.
+struct Frame {
+  Image x;
+  Image sums;
+  Image bias;
+  Image addend;
+};
 
 // How a filter's terms are numbered. Axis 0 is the input channels, and the
 // others are those of a box.

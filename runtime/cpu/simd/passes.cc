@@ -252,19 +252,28 @@ HWY_INLINE hn::Vec<D> Narrowed(D d, VectorOf<double> v) {
 #endif
 }
 
-// Four vectors at a time, of which the last may overlap.
+// Four vectors at a time. The last of an array may overlap its neighbour, and
+// the very last ones may be done twice.
 template <Reduction R, typename T, typename Stored>
 HWY_INLINE void FoldStackOf(const Stack& stack, const Stored* x, double scale,
                             float* y) {
   constexpr int64_t kLanes = kLanesOf<T>;
   const int64_t width = stack.width;
   const int64_t last = HWY_MAX(width - kLanes, 0);
-  for (int64_t first = 0; first < width; first += 4 * kLanes) {
+  for (int64_t repeat = 0, first = 0; repeat < stack.repeats;) {
     int64_t at[4];
+    float* to[4];
     VectorOf<T> totals[4];
     HWY_UNROLL(4)
     for (int v = 0; v < 4; ++v) {
-      at[v] = HWY_MIN(first + v * kLanes, last);
+      const int64_t own = HWY_MIN(repeat, stack.repeats - 1);
+      at[v] = own * stack.pitch + HWY_MIN(first, last);
+      to[v] = y + own * stack.result_pitch + HWY_MIN(first, last);
+      first += kLanes;
+      if (first >= width) {
+        first = 0;
+        ++repeat;
+      }
       totals[v] = Splat(math::Reducer<R, T>::Identity());
     }
     for (int64_t i = 0; i < stack.counts[0]; ++i) {
@@ -285,10 +294,11 @@ HWY_INLINE void FoldStackOf(const Stack& stack, const Stored* x, double scale,
     HWY_UNROLL(4)
     for (int v = 0; v < 4; ++v) {
       if constexpr (std::is_same_v<T, float>) {
-        StoreUpTo(totals[v], floats, y + at[v], width);
+        if (R == Reduction::kSum) totals[v] *= Splat(static_cast<float>(scale));
+        StoreUpTo(totals[v], floats, to[v], width);
       } else {
         StoreUpTo(Narrowed(floats, hn::Mul(totals[v], Splat(scale))), floats,
-                  y + at[v], width);
+                  to[v], width);
       }
     }
   }
@@ -317,9 +327,9 @@ constexpr Passes<T> kPasses{kFolds<T, T>,   ExpAndSum<T>, Affine<T>,
                             Score<T>,       Weigh<T>};
 
 const PassesOfFloats* FindFloatPasses() {
-  static constexpr PassesOfFloats kAll{kPasses<float>, kFolds<float, double>,
-                                       FoldStack<Reduction::kSum, double>,
-                                       FoldStack<Reduction::kMax, float>};
+  static constexpr PassesOfFloats kAll{
+      kPasses<float>, kFolds<float, double>, FoldStack<Reduction::kSum, double>,
+      FoldStack<Reduction::kSum, float>, FoldStack<Reduction::kMax, float>};
   return &kAll;
 }
 

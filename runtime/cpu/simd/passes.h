@@ -100,13 +100,19 @@ struct Stack {
   int64_t width = 0;
   int64_t counts[kAxes] = {1, 1, 1};
   int64_t steps[kAxes] = {};
+  // So many such stacks lie `pitch` apart, and their results `result_pitch`.
+  int64_t repeats = 1;
+  int64_t pitch = 0;
+  int64_t result_pitch = 0;
 };
 
 struct PassesOfFloats : Passes<float> {
   Folds<float, double> wide_folds;
   // y[i] = scale times the sum, in double, of element i of each array.
   void (*sum_stack)(const Stack& stack, double scale, float* y);
-  // The same for their maximum, with no scale. y may be one of the arrays.
+  // The same in float, for so few arrays that it is as good.
+  void (*sum_short_stack)(const Stack& stack, double scale, float* y);
+  // The same for their maximum, with no scale.
   void (*max_stack)(const Stack& stack, double scale, float* y);
 };
 

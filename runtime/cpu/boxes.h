@@ -1,5 +1,5 @@
-// Where the inputs and sums of a part of a convolution lie: in its operands, or
-// in scratch memory that has the layout which the kernels want.
+// The parts in which convolutions and pools work, and where their images lie:
+// in the operands, or staged in scratch memory with the channels last.
 #pragma once
 
 #include <array>
@@ -104,13 +104,37 @@ void ForEachSheet(const std::array<Image, N>& images, const Box& box,
   });
 }
 
-// Each begins at the channel of some first column. A bias has no strides but
-// its channels'.
-struct Frame {
-  Image x;
-  Image sums;
-  Image bias;
-  Image addend;
+// The result of sliding windows, cut into boxes of about `rows` positions. One
+// is whole lines where it can be, so it may have nearly twice as many.
+class Boxes {
+ public:
+  // If `staged`, which needs CanStage, each one's inputs fit StagedElements.
+  Boxes(const math::Windows& windows, bool transposed, int64_t images,
+        int64_t rows, bool staged);
+
+  static bool CanStage(const math::Windows& windows, bool transposed);
+  static int64_t StagedElements(const math::Windows& windows, int64_t images);
+
+  int64_t count() const;
+  Box operator[](int64_t number) const;
+
+ private:
+  std::array<Tiling, kBoxAxes> axes_;
 };
+
+// At least those that the windows of `outputs` read.
+Box InputsOf(const math::Windows& windows, bool transposed, const Box& outputs);
+
+// Copies `width` channels of a box into `values`.
+template <typename T>
+Image StageInputs(const Image& x, const Box& box, int64_t width, T* values) {
+  const Image staged = Image::Staged(values, box);
+  if (RowsOf(box) == 0) return staged;
+  ForEachSheet(std::array{x, staged}, box, width, [](const auto& m) {
+    Load(SheetOf(m[0]), {m[0].rows, m[0].columns},
+         Sink<T>{reinterpret_cast<T*>(m[1].data), m[1].row_stride});
+  });
+  return staged;
+}
 
 }  // namespace memplan::cpu
