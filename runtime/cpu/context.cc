@@ -44,9 +44,9 @@ int ThreadCount(uint32_t wanted) {
 // Steps follow each other far sooner than a sleeping thread wakes.
 template <typename T>
 void AwaitChange(const std::atomic<T>& value, T old) {
-  constexpr int kYields = 500;
-  // A yield is a system call, during which a change goes unseen.
-  constexpr int kPausesBetween = 64;
+  constexpr int kYields = 20;
+  // On a busy machine, a yield gives the core away for milliseconds.
+  constexpr int kPausesBetween = 2048;
   for (int i = 0; i < kYields; ++i) {
     for (int j = 0; j < kPausesBetween; ++j) {
       if (value != old) return;

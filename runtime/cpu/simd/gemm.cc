@@ -39,10 +39,15 @@ HWY_INLINE Vector AddProduct(Vector a, Vector b, Vector sum) {
   return hn::MulAdd(a, b, sum);
 }
 
-// Into the second-level cache. The address need not be mapped.
+// Caches, as __builtin_prefetch numbers them.
+constexpr int kFirstLevel = 3;
+constexpr int kSecondLevel = 2;
+
+// The address need not be mapped.
+template <int Cache = kSecondLevel>
 HWY_INLINE void Fetch(uintptr_t address) {
   // NOLINTNEXTLINE(performance-no-int-to-ptr)
-  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, Cache);
 }
 
 // Blocks of equal height, one below another.
@@ -271,14 +276,17 @@ HWY_NOINLINE void DotBlock(const DotProducts& p, int64_t top, int64_t left) {
       sums[i][j] = AddProduct<Pairs>(load(a[i]), weights, sums[i][j]);
     }
   };
-  // Rows are too short for the processor to see a stream in each.
-  const int64_t ahead = 2 * kDotColumns * p.b.pitch;
+  // The processor sees no stream in columns that are read side by side, so the
+  // block after the next is fetched in order.
+  uintptr_t ahead =
+      reinterpret_cast<uintptr_t>(b[0]) + p.b.pitch * 2 * kDotColumns;
   int64_t k = 0;
   for (; k + kLanes <= depth; k += kLanes) {
 #pragma GCC unroll 4
     for (int j = 0; j < kDotColumns; ++j) {
       const std::byte* from = b[j] + k * sizeof(Stored);
-      Fetch(reinterpret_cast<uintptr_t>(from) + ahead);
+      Fetch<kFirstLevel>(ahead);
+      ahead += kLanes * sizeof(Stored);
       add(j, LoadWidened<Stored>(from), [&](const std::byte* row) HWY_ATTR {
         return LoadAt(row + k * sizeof(float));
       });
