@@ -94,6 +94,16 @@ class ReadersTest(OnnxTest):
                     [count, count],
                 )
 
+    def test_a_weight_norm_of_length_one(self):
+        for dim, axis, lengths in ((0, 1, [3, 1]), (1, 0, [1, 3]), (-2, 1, [3, 1])):
+            with self.subTest(dim):
+                self.agree(
+                    aten("_weight_norm", "y", v=A, g=B, dim=dim),
+                    node("LpNormalization", "a", "y", axis=axis),
+                    [wavy(3, 3), floats(lengths, 1, 1, 1)],
+                    [3, 3],
+                )
+
     def test_rows_of_extreme_values(self):
         pairs = list(itertools.product([-INF, -1e30, -1, 0, 100, INF, NAN], repeat=2))
         x = [floats([len(pairs), 2], *itertools.chain(*pairs))]

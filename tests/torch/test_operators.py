@@ -35,6 +35,13 @@ def test_inputs_with_reversed_strides(name, tmp_path):
     check(lambda *xs: function(*map(relaid, xs)), inputs(), "raw", tmp_path)
 
 
+@pytest.mark.parametrize("dim", [0, 1, 2, -1])
+def test_weight_norm(dim, tmp_path):
+    v = torch.randn(3, 4, 5)
+    g = torch.norm_except_dim(torch.randn(3, 4, 5), 2, dim)
+    check(lambda v, g: [torch._weight_norm(v, g, dim)], [v, g], "raw", tmp_path)
+
+
 def test_flash_attention_for_cpu(tmp_path):
     def attend(q, mask):
         flash = aten._scaled_dot_product_flash_attention_for_cpu

@@ -1,4 +1,4 @@
-// Layer, RMS, group, instance and batch norm.
+// Layer, RMS, group, instance, batch and weight norm.
 
 #include <cfloat>
 
@@ -73,6 +73,23 @@ void LowerFunctionalBatchNorm(AtenCall& call) {
   BatchNormWith(call, call.Flag("training", true), mean, variance);
 }
 
+// v * g / |v|, where the norm spans every axis but `dim`. To PyTorch, -1 means
+// all of them.
+void LowerWeightNorm(AtenCall& call) {
+  const Tensor v = call.In(0);
+  Require(v.rank() > 0);
+  Dims axes = AxesFrom(0, v.rank());
+  if (call.Int("dim", 0) != -1) {
+    axes.erase(axes.begin() + call.Axis("dim", v.rank(), 0));
+  }
+  const Tensor norm =
+      call.Temporary(AccumulatorType(v.dtype), ReducedShape(v.shape, axes));
+  call.Reduce(Reduction::kNorm2, v, axes, norm);
+  const Tensor scale =
+      call.Apply(Function::kDiv, {call.In(1), norm}, norm.dtype);
+  call.Map(Function::kMul, {v, scale}, call.Result());
+}
+
 }  // namespace
 
 void AddNormRules(Rules& rules) {
@@ -95,6 +112,7 @@ void AddNormRules(Rules& rules) {
       "batch_norm native_batch_norm _native_batch_norm_legit "
       "_native_batch_norm_legit_no_training _batch_norm_no_update",
       [](AtenCall& call) { BatchNorm(call, call.Flag("training")); });
+  rules.Add("_weight_norm", LowerWeightNorm);
   rules.Add("_batch_norm_with_update", BatchNorm, /*training=*/true);
   rules.Add(
       "_native_batch_norm_legit_functional _batch_norm_with_update_functional",

@@ -1,15 +1,18 @@
-// Chooses layouts. Convolutions ask for channels-last images, and the wish
-// spreads through the steps that are fast in any layout that their operands
-// share. A storage keeps its layout if any of its users objects.
+// Chooses layouts. Convolutions ask for channels-last images, and norms for
+// rows. The wish spreads through the steps that are fast in any layout that
+// their operands share. A storage keeps its layout if any of its users objects.
 #include <algorithm>
 #include <deque>
 #include <map>
+#include <set>
 
 #include "llvm/ADT/STLExtras.h"
 #include "planner/analysis/footprint.h"
+#include "planner/build/views.h"
 #include "planner/ir/relocation.h"
 #include "planner/ops/ops.h"
 #include "planner/transform/speed/speed.h"
+#include "schema/limits.h"
 
 namespace memplan::speed {
 namespace {
@@ -21,6 +24,68 @@ constexpr int kMaxProposals = 4;
 constexpr int kMaxRetreats = 16;
 
 using Relocations = std::map<StorageId, Relocation>;
+
+// A step would be faster with this axis of its operand innermost.
+struct Wish {
+  Tensor x;
+  size_t axis = 0;
+};
+
+std::vector<Wish> WishesOf(const std::vector<Node>& nodes) {
+  std::vector<Wish> wishes;
+  for (const Node& node : nodes) {
+    if (HasEmptyOperand(node)) continue;
+    if (node.op == Op::kConv) {
+      const Tensor& x = node.tensor(ConvOp::kX);
+      if (x.shape[1] > kFewChannels) wishes.push_back({x, 1});
+      wishes.push_back({node.tensor(ConvOp::kY), 1});
+    } else if (node.op == Op::kNorm && node.attributes.axes == 1) {
+      const Tensor& x = node.tensor(NormOp::kX);
+      if (x.strides.back() > 1 && node.tensor(NormOp::kY).strides.back() == 1) {
+        wishes.push_back({x, x.rank() - 1});
+      }
+    }
+  }
+  return wishes;
+}
+
+// Splits the axis of a copy along which `operand` passes a multiple of
+// `stride`.
+void SplitCopyAt(Node& copy, size_t operand, int64_t stride) {
+  const Tensor x = copy.tensor(operand);
+  for (size_t axis = 0; axis < x.rank() && x.rank() < kMaxRank; ++axis) {
+    if (x.strides[axis] < 1 || stride % x.strides[axis] != 0) continue;
+    const int64_t inner = stride / x.strides[axis];
+    if (inner == 1 || inner >= x.shape[axis] || x.shape[axis] % inner != 0) {
+      continue;
+    }
+    Dims shape = WithAxis(x.shape, axis + 1, inner);
+    shape[axis] /= inner;
+    for (Operand& side : copy.operands)
+      side.tensor = ViewAs(side.tensor, shape);
+    return;
+  }
+}
+
+// A copy that merges the channels with a neighbour, as cutting an image into
+// patches does, could not follow them to another place.
+void UnmergeCopies(std::vector<Node>& nodes, const UseLists& uses,
+                   const std::vector<Wish>& wishes) {
+  std::set<std::pair<StorageId, int64_t>> borders;
+  for (const auto& [x, axis] : wishes) {
+    if (x.strides[axis] < 2 || !uses.IsPrivate(x.storage)) continue;
+    borders.emplace(x.storage, x.strides[axis]);
+    borders.emplace(x.storage, x.strides[axis] * x.shape[axis]);
+  }
+  for (const auto& [id, stride] : borders) {
+    for (const Use& use : uses.of(id)) {
+      Node& user = nodes[use.node];
+      if (user.op == Op::kCopy && !HasEmptyOperand(user)) {
+        SplitCopyAt(user, use.operand, stride);
+      }
+    }
+  }
+}
 
 // Sees the storage as [outer, axis, inner] and makes it [outer, inner, axis].
 // The view may be a part of it, as one input of a concatenation is.
@@ -58,13 +123,8 @@ class LayoutChooser {
         uses_(uses),
         proposals_(graph.storages.size()) {}
 
-  Relocations Choose() && {
-    for (const Node& node : nodes_) {
-      if (node.op != Op::kConv || HasEmptyOperand(node)) continue;
-      const Tensor& x = node.tensor(ConvOp::kX);
-      if (x.shape[1] > kFewChannels) Propose(x, 1);
-      Propose(node.tensor(ConvOp::kY), 1);
-    }
+  Relocations Choose(const std::vector<Wish>& wishes) && {
+    for (const auto& [x, axis] : wishes) Propose(x, axis);
     for (; !settled_.empty(); settled_.pop_front()) Spread(settled_.front());
     return std::move(chosen_);
   }
@@ -139,14 +199,18 @@ EntryPoint Relocated(EntryPoint entry, const UseLists& uses,
 // both of its sides stay as they were, which moves the border by a step.
 void RelayEntry(const Graph& graph, EntryPoint& entry, int64_t alignment,
                 std::vector<OriginId>& sites) {
+  const std::vector<Wish> wishes = WishesOf(entry.nodes);
+  if (wishes.empty()) return;
   const UseLists uses(graph, entry);
-  Relocations chosen = LayoutChooser(graph, entry, uses).Choose();
+  EntryPoint unmerged = entry;
+  UnmergeCopies(unmerged.nodes, uses, wishes);
+  Relocations chosen = LayoutChooser(graph, unmerged, uses).Choose(wishes);
   if (chosen.empty()) return;
   const int64_t peak = std::ranges::max(LiveBytes(graph, entry, alignment));
   const std::vector<InPlaceAlias> aliases =
       FindInPlaceAliases(graph, entry, uses);
   for (int i = 0; i < kMaxRetreats; ++i) {
-    EntryPoint trial = Relocated(entry, uses, chosen);
+    EntryPoint trial = Relocated(unmerged, uses, chosen);
     const std::vector<int64_t> live = LiveBytes(graph, trial, alignment);
     if (std::ranges::max(live) <= peak) {
       for (const auto& [id, relocation] : chosen) {

@@ -132,7 +132,8 @@ class ScaleFolder {
       const int64_t bytes = x.shape[1] * ElementBytes(dtype);
       if (!FitsInPlaceOf({bytes, bytes}, FreedBytes(*affine))) continue;
       const std::string name = StemOf(*affine->variance);
-      const Dims shape = affine->variance->shape;
+      Dims shape(x.rank(), 1);
+      shape[1] = x.shape[1];
       const auto vector = [&](const char* suffix, const Pointwise& value) {
         const Tensor y = graph_.AddTensor(name + suffix, dtype, {shape[1]});
         Derive(ViewAs(y, shape), value, node.origin);

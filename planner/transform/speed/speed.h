@@ -19,8 +19,9 @@ Rewritten FoldConstants(Graph graph);
 // become multiply-adds, which chains can hold.
 Rewritten FoldScales(Graph graph);
 
-// Makes the channels the innermost axis of the images around convolutions.
-// Ports and state keep their layout. Never raises the live peak.
+// Makes the channels the innermost axis of the images around convolutions, and
+// of what layer norms read. Ports and state keep their layout. Never raises the
+// live peak.
 Rewritten PutChannelsLast(Graph graph, int64_t alignment);
 
 // Lets a product do the work of the elementwise step that reads it. With

@@ -103,6 +103,35 @@ TEST_F(SpeedTest, APortKeepsItsLayoutAndTheStepBeforeItStaysInPlace) {
   EXPECT_EQ(PeakBytes(graph, 4), PeakBytes(g.graph, 4));
 }
 
+TEST_F(SpeedTest, ChannelsStayLastThroughPatchesAndIntoANorm) {
+  const Tensor image = Conv(g.Input("x", {1, 2, 4, 4}), Weight({8, 2, 1, 1}));
+  const Tensor patches = g.New("patches", {16, 2, 2, 2});
+  build.Copy(Transpose(ViewAs(image, patches.shape), 1, 2), patches);
+  const Tensor y = g.New("y", {4, 4, 8});
+  build.Norm(Transpose(ViewAs(patches, {8, 4, 4}), 0, 2), y, {});
+  g.Output(y);
+  const Graph graph = PutChannelsLast(g.graph, 4).graph;
+  const std::vector<Node>& nodes = graph.entry_points[0].nodes;
+  EXPECT_EQ(nodes[0].tensor(ConvOp::kY).strides[1], 1);
+  EXPECT_THAT(nodes[1].tensor(CopyOp::kX).shape, ElementsAre(8, 2, 2, 2, 2));
+  EXPECT_THAT(nodes[1].tensor(CopyOp::kX).strides,
+              ElementsAre(1, 64, 16, 32, 8));
+  EXPECT_THAT(nodes[1].tensor(CopyOp::kY).strides,
+              ElementsAre(1, 64, 32, 16, 8));
+  EXPECT_THAT(nodes[2].tensor(NormOp::kX).strides, ElementsAre(8, 32, 1));
+}
+
+TEST_F(SpeedTest, ABatchNormMayHaveOneVarianceForAllChannels) {
+  const Tensor y = g.New("y", {2, 4});
+  build.BatchNorm(g.Input("x", y.shape), y,
+                  {.weight = Weight({4}),
+                   .running_mean = Weight({4}),
+                   .running_variance = BroadcastTo(Weight({1}), {4}),
+                   .epsilon = 1e-5});
+  g.Output(y);
+  EXPECT_THAT(OpsOf(FoldScales(g.graph).graph), ElementsAre(Op::kElementwise));
+}
+
 TEST_F(SpeedTest, AResidualBlockEndsInOneStepThatRunsInPlace) {
   const Tensor x = g.Input("x", {1, 8, 4, 4});
   const Tensor y = Conv(Conv(x, Weight({2, 8, 1, 1})), Weight({8, 2, 1, 1}));
