@@ -16,6 +16,8 @@ from pt2_writer import DType, Graph
 RELEASED = FIXTURES.parent / "released"
 SIDE = 256
 MATRIX = 4 * SIDE * SIDE
+# What a thread packs of it at a time.
+PANEL = 4 * SIDE * 64
 
 
 def words(text):
@@ -172,34 +174,35 @@ class WorkspaceTest(OnnxTest):
 
     def test_a_capacity_counts_it(self):
         report = self.report("plan", self.model, "--reserve", 7)
-        self.assertEqual(report["workspace_bytes"], 16 * MATRIX)
-        self.assertEqual(report["required_bytes"], 19 * MATRIX + 7)
-        self.call("check", self.model, "--capacity", 19 * MATRIX, says=["workspace"])
+        self.assertEqual(report["workspace_bytes"], 16 * PANEL)
+        needed = 3 * MATRIX + 16 * PANEL
+        self.assertEqual(report["required_bytes"], needed + 7)
+        self.call("check", self.model, "--capacity", needed, says=["workspace"])
         self.call(
             "check",
             self.model,
             "--capacity",
-            19 * MATRIX - 1,
+            needed - 1,
             status=1,
             says=["--target-threads"],
         )
 
     def test_fit_counts_it(self):
-        nodes = [node("MatMul", "x w", "y")]
-        w = tensor("w", F32, [64, 64], [0.5] * 64 * 64)
-        path = self.save(graph([info("x", ["n", 64])], nodes, "y", [w]))
+        inputs = [info("x", ["n", 64]), info("w", [64, 64])]
+        path = self.save(graph(inputs, [node("MatMul", "x w", "y")], "y"))
         report = self.report("fit", path, "--vary", "n", "--capacity", "1MiB")
-        # The weight, a packed copy for each of 16 threads, and 512 bytes a row.
+        # w, a packed copy for each of 16 threads, and 512 bytes a row.
         self.assertEqual(report["value"], (2**20 - 17 * 4 * 64 * 64) // 512)
 
     def test_no_run_takes_more_than_was_counted(self):
-        flags = ("--target-threads", 3, "--capacity", 6 * MATRIX)
+        flags = ("--target-threads", 3, "--capacity", 3 * (MATRIX + PANEL))
         self.call("plan", self.model, *flags, "-o", self.plan)
         for threads, used in ((1, 1), (2, 2), (8, 3)):
             report = self.profile(threads)
             self.assertTrue(report["outputs_match"])
-            self.assertEqual(report["workspace_bytes"], used * MATRIX)
-            self.assertEqual(report["verdicts"][0]["needed_bytes"], (3 + used) * MATRIX)
+            self.assertEqual(report["workspace_bytes"], used * PANEL)
+            needed = report["verdicts"][0]["needed_bytes"]
+            self.assertEqual(needed, 3 * MATRIX + used * PANEL)
 
     def test_the_plan_does_not_depend_on_the_cores(self):
         plans = set()
@@ -210,16 +213,16 @@ class WorkspaceTest(OnnxTest):
         self.assertEqual(len(plans), 1)
 
     def test_profile_fails_a_plan_that_counted_too_little(self):
-        flags = ("--target-threads", 1, "--capacity", 4 * MATRIX)
+        flags = ("--target-threads", 1, "--capacity", 3 * MATRIX + PANEL)
         self.call("plan", self.model, *flags, "-o", self.plan)
         data = bytearray(self.plan.read_bytes())
         programs = follow(data, field(data, follow(data, 0), 4))
         at = field(data, follow(data, programs + 4), 34)
-        self.assertEqual(struct.unpack_from("<q", data, at), (MATRIX,))
+        self.assertEqual(struct.unpack_from("<q", data, at), (PANEL,))
         struct.pack_into("<q", data, at, 0)
         self.plan.write_bytes(data)
         self.profile(1)
-        self.assertEqual(self.profile(2, status=1)["shortfall_bytes"], MATRIX)
+        self.assertEqual(self.profile(2, status=1)["shortfall_bytes"], PANEL)
 
     def test_it_is_what_the_kernels_of_real_models_take(self):
         for fixture in ("small_cnn", "attention", "kv_cache"):

@@ -78,6 +78,20 @@ inline Argument ChannelsLast(Argument image) {
   return image;
 }
 
+// A convolution as a default plan has it.
+inline Layer Tuned(Layer conv) {
+  conv.name += "_tuned";
+  for (const int i : {ConvOp::kX, ConvOp::kWeight, ConvOp::kY}) {
+    conv.arguments[i] = ChannelsLast(conv.arguments[i]);
+  }
+  Argument& weight = conv.arguments[ConvOp::kWeight];
+  const Dims& shape = weight.shape;
+  weight.strides[0] = ElementCount(shape) / shape[0];
+  conv.attributes.packed = conv.attributes.winograd = shape[1] > 1;
+  if (shape[1] == 1) weight.strides = {1, 1, shape[3] * shape[0], shape[0]};
+  return conv;
+}
+
 inline Layer Unary(const std::string& name, Function function) {
   return {name,
           Op::kElementwise,
@@ -120,6 +134,9 @@ inline std::vector<Layer> ModelLayers() {
       Conv("conv1x1_28", 512, 128, 28, 1, 1),
       Conv("depthwise_56", 144, 144, 56, 3, 1, 144),
       Conv("depthwise_112_stride2", 96, 96, 112, 3, 2, 96),
+      Tuned(Conv("conv3x3_56", 64, 64, 56, 3, 1)),
+      Tuned(Conv("conv1x1_28", 512, 128, 28, 1, 1)),
+      Tuned(Conv("depthwise_56", 144, 144, 56, 3, 1, 144)),
       {"max_pool",
        Op::kPool,
        {.window = {3, 3},

@@ -30,9 +30,20 @@ TEST(CpuMemoryTest, WorkspaceStaysSmallForHugeTensors) {
        {Linear("linear", kHuge, kHuge, kHuge, DType::kBF16),
         Linear("linear f32", kHuge, kHuge, kHuge),
         Conv("conv", 2048, 2048, 2048, 3, 1),
+        Tuned(Conv("conv", 2048, 2048, 2048, 3, 1)),
+        Conv("depthwise", 2048, 2048, 2048, 3, 1, 2048),
         CausalAttention("attention", 32 * kHuge)}) {
     EXPECT_LE(Loaded(layer).backend().workspace_bytes(), tiles) << layer.name;
   }
+}
+
+TEST(CpuMemoryTest, PackedWeightsNeedNoWorkspaceButForWinograd) {
+  const auto workspace_bytes = [](int64_t taps) {
+    const Loaded loaded(Tuned(Conv("conv", 64, 64, 56, taps, 1)));
+    return loaded.backend().workspace_bytes();
+  };
+  EXPECT_EQ(workspace_bytes(5), 0);
+  EXPECT_GT(workspace_bytes(3), 0);
 }
 
 }  // namespace

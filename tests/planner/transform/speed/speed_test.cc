@@ -206,17 +206,18 @@ TEST_F(SpeedTest, PlansOfTwoSizesHaveOneWeightsFile) {
 }
 
 TEST_F(SpeedTest, ACapacityIsMetWithoutWinogradBeforeAnythingIsTiled) {
-  g.Output(Conv(g.Input("x", {1, 64, 32, 32}), Weight({64, 64, 3, 3})));
+  // Only the middle one has both its images channels-last.
+  Tensor x = g.Input("x", {1, 64, 32, 32});
+  for (int i = 0; i < 3; ++i) x = Conv(x, Weight({64, 64, 3, 3}));
+  g.Output(x);
   const auto required_bytes = [](const TestPlan& plan) {
     return plan.arena_bytes() + plan.table().weight_bytes() +
            plan.table().workspace_bytes();
   };
   const int64_t capacity = required_bytes(TestPlan(g.graph));
   const TestPlan tight(g.graph, {.capacity = capacity - 1});
-  if (required_bytes(tight) == capacity)
-    GTEST_SKIP() << "the method takes no workspace here";
   EXPECT_LT(required_bytes(tight), capacity);
-  EXPECT_THAT(tight.plan().program(0).steps, SizeIs(1));
+  EXPECT_THAT(tight.plan().program(0).steps, SizeIs(3));
 }
 
 }  // namespace
