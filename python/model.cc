@@ -7,8 +7,10 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
+#include <unistd.h>
 
 #include <deque>
+#include <memory>
 #include <mutex>
 
 #include "runtime/serve/loaded_model.h"
@@ -76,25 +78,32 @@ class PythonModel {
     const HeldBuffer file(plan, PyBUF_SIMPLE);
     const std::span<std::byte> data = weights_.bytes();
     Alone([&]() -> llvm::Error {
-      MEMPLAN_RETURN_IF_ERROR(model_.Open(
+      MEMPLAN_RETURN_IF_ERROR(model_->Open(
           {.plan = file.bytes(),
            .weights = {reinterpret_cast<const char*>(data.data()), data.size()},
            .backend = {.threads = threads}}));
-      LocalRanks& ranks = model_.engine().ranks();
-      if (ranks.numbers().size() == model_.plan().rank_count())
+      LocalRanks& ranks = model_->engine().ranks();
+      if (ranks.numbers().size() == model_->plan().rank_count())
         return llvm::Error::success();
       return ranks.End(BadInput(
           "Python runs all ranks as threads; start it without a launcher"));
     });
   }
 
+  PythonModel(const PythonModel&) = delete;
+  PythonModel& operator=(const PythonModel&) = delete;
+  ~PythonModel() {
+    // A forked child lacks the model's threads, and would wait for them.
+    if (getpid() != owner_) std::ignore = model_.release();
+  }
+
   std::vector<std::string> EntryPoints() const {
-    return EntryPointNames(model_.plan());
+    return EntryPointNames(model_->plan());
   }
 
   std::pair<PortList, PortList> Ports(const std::string& entry) {
     const Interface* interface = nullptr;
-    Alone([&] { return model_.FindEntryPoint(entry).moveInto(interface); });
+    Alone([&] { return model_->FindEntryPoint(entry).moveInto(interface); });
     return {ListPorts(interface->inputs), ListPorts(interface->outputs)};
   }
 
@@ -109,13 +118,13 @@ class PythonModel {
       written.push_back(held.emplace_back(output, PyBUF_WRITABLE).bytes());
     Alone([&]() -> llvm::Error {
       MEMPLAN_ASSIGN_OR_RETURN(const Interface* interface,
-                               model_.FindEntryPoint(entry));
-      return model_.Call(*interface, {read, written}, lane);
+                               model_->FindEntryPoint(entry));
+      return model_->Call(*interface, {read, written}, lane);
     });
   }
 
   void Reset() {
-    Alone([&] { return model_.Reset(); });
+    Alone([&] { return model_->Reset(); });
   }
 
  private:
@@ -129,7 +138,8 @@ class PythonModel {
   }
 
   HeldBuffer weights_;
-  LoadedModel model_;
+  std::unique_ptr<LoadedModel> model_ = std::make_unique<LoadedModel>();
+  pid_t owner_ = getpid();
   std::mutex turn_;
 };
 

@@ -38,7 +38,7 @@ class Port(NamedTuple):
 def _numpy_type(name: str) -> numpy.dtype[Any]:
     import numpy
 
-    if hasattr(numpy, name):
+    if name in numpy.sctypeDict:
         return numpy.dtype(name)
     try:
         return numpy.dtype(getattr(importlib.import_module("ml_dtypes"), name))

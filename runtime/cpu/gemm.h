@@ -113,6 +113,9 @@ struct DotProducts {
   bool accumulate;
 };
 
+// What GemmKernels::panel_multiple divides, on any processor.
+inline constexpr int64_t kMaxPanelMultiple = 4;
+
 struct GemmKernels {
   // A panel's rows must be readable up to a multiple of this.
   int64_t panel_multiple;

@@ -203,9 +203,8 @@ struct Weights {
   // Whether a product in T needs room for a panel, on any processor.
   template <typename T>
   bool NeedsPanel() const {
-    constexpr int64_t kNarrowestVector = 4;
     return !packed || dtype != math::kDTypeOf<T> ||
-           outputs % kNarrowestVector != 0;
+           outputs % kMaxPanelMultiple != 0;
   }
 };
 

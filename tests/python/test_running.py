@@ -1,6 +1,7 @@
 """Running plans from Python. scripts/test-packages runs it outside the checkout."""
 
 import os
+import signal
 import subprocess
 import sys
 import threading
@@ -141,6 +142,15 @@ class RunningTest(CommandTest):
             except RuntimeError:
                 os._exit(0)
             os._exit(1)
+        self.assertEqual(os.waitpid(child, 0)[1], 0)
+
+    def test_a_forked_child_can_load_it_anew(self):
+        model = memplan.compile(CNN, threads=2)
+        if (child := os.fork()) == 0:
+            signal.alarm(20)
+            model = memplan.compile(CNN, threads=2)
+            model.close()
+            os._exit(0)
         self.assertEqual(os.waitpid(child, 0)[1], 0)
 
     def test_planning_does_not_import_numpy(self):

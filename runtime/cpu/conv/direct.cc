@@ -84,7 +84,6 @@ auto DirectConv<T>::ColumnsOf(int64_t panel) const -> Columns {
           own.size()};
 }
 
-// A box is whole lines where it can be, so it may have nearly twice as many.
 template <typename T>
 int64_t DirectConv<T>::MostRows() const {
   return slide_ != nullptr && epilogue_.sums_in_y() ? 2 * kMaxRegionRows
@@ -100,6 +99,7 @@ bool DirectConv<T>::TakesPairs() const {
 
 template <typename T>
 ScratchSizes DirectConv<T>::Scratch() const {
+  // A box may have nearly twice the rows that were asked for.
   const int64_t rows = std::min(positions_, 2 * MostRows());
   const int64_t depth = weights_.terms.count;
   ScratchSizes sizes{

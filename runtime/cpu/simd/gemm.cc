@@ -26,6 +26,7 @@ constexpr int kBlockRows = kLanes > 1 ? 6 : 2;
 constexpr int kBlockVectors = kHas32Registers ? 4 : 2;
 constexpr bool kMayHavePairs = HWY_ARCH_X86 && kLanes == 16;
 constexpr int64_t kLineBytes = 64;
+static_assert(kHasMasks || kMaxPanelMultiple % kLanes == 0);
 
 template <bool Pairs>
 HWY_INLINE Vector AddProduct(Vector a, Vector b, Vector sum) {

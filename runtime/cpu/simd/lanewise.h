@@ -10,6 +10,7 @@
 #include <hwy/highway.h>
 
 #include <cstdint>
+#include <cstring>
 #include <utility>
 
 #include "runtime/cpu/row.h"
@@ -133,7 +134,11 @@ HWY_INLINE void MapSheet(Size size, Sink<T> y, const Compute& compute,
              [&](const auto& load) HWY_ATTR {
                const auto read = [&](const Source<T>& x) HWY_ATTR {
                  const T* first = x.data + row * x.pitch;
-                 return x.stride == 0 ? Splat(*first) : load(first);
+                 if (x.stride != 0) return load(first);
+                 // A word of two 16-bit values may be misaligned.
+                 T value;
+                 std::memcpy(&value, first, sizeof(T));
+                 return Splat(value);
                };
                return compute(read(arguments)...);
              });
