@@ -23,6 +23,8 @@ namespace {
 // A block of kBlockRows x kBlockVectors sums stays in registers.
 constexpr bool kHas32Registers = kLanes == 16 || HWY_TARGET == HWY_NEON;
 constexpr int kBlockRows = kLanes > 1 ? 6 : 2;
+// Of a block one vector wide, whose six sums would wait for one another.
+constexpr int kNarrowRows = kLanes > 1 ? 8 : 2;
 constexpr int kBlockVectors = kHas32Registers ? 4 : 2;
 constexpr bool kMayHavePairs = HWY_ARCH_X86 && kLanes == 16;
 constexpr int64_t kLineBytes = 64;
@@ -165,41 +167,48 @@ HWY_NOINLINE void MultiplyBlocks(const PanelProduct& p, Blocks& blocks) {
 
 using BlockKernel = void (*)(const PanelProduct&, Blocks&);
 
-// By vectors, and then rows. The commonest shape alone is spared the mask.
-template <Pairing P, int... I>
-constexpr auto BlockKernels(std::integer_sequence<int, I...> /*indices*/) {
-  return std::array<BlockKernel, sizeof...(I)>{
-      MultiplyBlocks < P, I % kBlockRows + 1,
-      std::min(I / kBlockRows + 1, kBlockVectors),
-      I / kBlockRows != kBlockVectors > ...};
+template <Pairing P, int Vectors, bool Ragged, int... I>
+constexpr std::array<BlockKernel, sizeof...(I)> ListKernels(
+    std::integer_sequence<int, I...> /*heights*/) {
+  return {MultiplyBlocks<P, I + 1, Vectors, Ragged>...};
+}
+
+// By height.
+template <Pairing P, int Vectors, bool Ragged>
+constexpr auto kBlockKernels = ListKernels<P, Vectors, Ragged>(
+    std::make_integer_sequence<int, Vectors == 1 ? kNarrowRows : kBlockRows>());
+
+// For `width` columns. The commonest shape alone is spared the mask.
+template <Pairing P, int Vectors = 1>
+std::span<const BlockKernel> KernelsFor(int64_t width) {
+  if constexpr (Vectors < kBlockVectors) {
+    if (width > Vectors * kLanes) return KernelsFor<P, Vectors + 1>(width);
+  } else if (width >= Vectors * kLanes) {
+    return kBlockKernels<P, Vectors, false>;
+  }
+  return kBlockKernels<P, Vectors, true>;
 }
 
 template <Pairing P>
 void MultiplyAs(const PanelProduct& p) {
-  static constexpr auto kKernels = BlockKernels<P>(
-      std::make_integer_sequence<int, kBlockRows*(kBlockVectors + 1)>());
   constexpr int64_t kWidth = kBlockVectors * kLanes;
-  // Even heights, since a block of one or two rows waits for its loads.
-  const int64_t count = DivideUp(p.rows, kBlockRows);
-  const int64_t height = count == 1 ? p.rows : p.rows / count;
-  const int64_t taller = p.rows - height * count;
   Blocks blocks{.fetch = reinterpret_cast<uintptr_t>(p.b.data)};
   if (p.upcoming.bytes > 0) {
     int64_t terms = 1;
     for (const Stretch& stretch : p.stretches) terms += stretch.count;
-    terms *= count * DivideUp(p.b.width, kWidth);
+    terms *= DivideUp(p.rows, kBlockRows) * DivideUp(p.b.width, kWidth);
     blocks.fetch = p.upcoming.address;
     blocks.fetch_step = std::min(DivideUp(p.upcoming.bytes, terms), kLineBytes);
   }
   for (; blocks.column < p.b.width; blocks.column += kWidth) {
-    const int64_t rest = p.b.width - blocks.column;
-    const BlockKernel* kernels =
-        &kKernels[(rest >= kWidth ? kBlockVectors : (rest - 1) / kLanes) *
-                  kBlockRows];
+    const auto kernels = KernelsFor<P>(p.b.width - blocks.column);
+    // Even heights, since a block of one or two rows waits for its loads.
+    const int64_t count = DivideUp(p.rows, std::ssize(kernels));
+    const int64_t height = p.rows / count;
     blocks.top = 0;
-    blocks.count = taller;
-    if (taller > 0) kernels[height](p, blocks);
-    blocks.count = count - taller;
+    blocks.count = p.rows % count;
+    if (blocks.count > 0) kernels[height](p, blocks);
+    blocks.count = count - blocks.count;
     kernels[height - 1](p, blocks);
   }
 }
