@@ -1,5 +1,4 @@
-// Fits products to the CPU's kernels: the order of their weights, and their
-// method.
+// Stores products' weights in the order of the CPU's kernels.
 #include <algorithm>
 #include <cstring>
 #include <map>
@@ -245,17 +244,6 @@ bool Pack(Graph& graph, StorageId id, const std::vector<Node*>& users,
   return true;
 }
 
-bool SuitsWinograd(const Node& node) {
-  if (node.op != Op::kConv) return false;
-  const Attributes& attributes = node.attributes;
-  const Tensor& weight = node.tensor(ConvOp::kWeight);
-  const std::vector<int64_t> ones = {1, 1};
-  return weight.dtype == DType::kF32 && weight.rank() == 4 &&
-         weight.shape[2] == 3 && weight.shape[3] == 3 &&
-         attributes.strides == ones && attributes.dilations == ones &&
-         attributes.groups == 1 && !attributes.transposed;
-}
-
 }  // namespace
 }  // namespace memplan::speed
 
@@ -283,18 +271,6 @@ Rewritten PackWeights(Graph graph) {
   }
   if (!sites.empty()) {
     TieToWeights(Format("packed={0:x-16}", digest.value()), graph);
-  }
-  return {std::move(graph), std::move(sites)};
-}
-
-Rewritten AllowWinograd(Graph graph) {
-  std::vector<OriginId> sites;
-  for (EntryPoint& entry : graph.entry_points) {
-    for (Node& node : entry.nodes) {
-      if (!speed::SuitsWinograd(node)) continue;
-      node.attributes.winograd = true;
-      sites.push_back(node.origin);
-    }
   }
   return {std::move(graph), std::move(sites)};
 }

@@ -45,7 +45,8 @@ Rewritten Stripe(Graph graph, int64_t alignment, const StripeSizes& sizes = {});
 // Stores products' weights in the order in which the CPU's kernels read them.
 Rewritten PackWeights(Graph graph);
 
-// Sets `winograd` on the convolutions that the method suits.
+// Sets `winograd` on the convolutions that the method suits, and whose
+// results reach no step that would magnify its rounding.
 Rewritten AllowWinograd(Graph graph);
 
 }  // namespace memplan

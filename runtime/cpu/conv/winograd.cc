@@ -121,20 +121,25 @@ void WinogradConv::ConvolveAll(Context& context) const {
         const int64_t panel = rows_outer ? task % panels : task / bands;
         const Interval squares{band * squares_ / bands,
                                (band + 1) * squares_ / bands};
-        const bool done = Convolve(squares, panel, worker);
-        if (done && !direct_.epilogue().leaves_work()) return;
-        ForEachBox(squares, [&](Box box) {
-          if (done) return direct_.Finish(box, {panel, panel + 1}, nullptr);
-          for (int64_t h = box[2].begin, end = box[2].end; h < end; ++h) {
-            box[2] = {h, h + 1};
-            direct_.Convolve(box, {panel, panel + 1}, worker);
-          }
-        });
+        std::array<bool, kMaxSquares> written;
+        Convolve(squares, panel, worker, written.data());
+        for (int64_t i = 0, end = 0; i < squares.size(); i = end) {
+          while (end < squares.size() && written[end] == written[i]) ++end;
+          if (written[i] && !direct_.epilogue().leaves_work()) continue;
+          ForEachBox({squares.begin + i, squares.begin + end}, [&](Box box) {
+            if (written[i])
+              return direct_.Finish(box, {panel, panel + 1}, nullptr);
+            for (int64_t h = box[2].begin, last = box[2].end; h < last; ++h) {
+              box[2] = {h, h + 1};
+              direct_.Convolve(box, {panel, panel + 1}, worker);
+            }
+          });
+        }
       });
 }
 
-bool WinogradConv::Convolve(Interval squares, int64_t panel,
-                            TileWorker<float>& worker) const {
+void WinogradConv::Convolve(Interval squares, int64_t panel,
+                            TileWorker<float>& worker, bool* written) const {
   const TensorRef* addend = direct_.epilogue().addend();
   std::array<Square, kMaxSquares> all;
   size_t count = 0;
@@ -216,7 +221,7 @@ bool WinogradConv::Convolve(Interval squares, int64_t panel,
                          .terms = {k > 0 ? rows_of(sums, point) : RowSet{}}});
       }
     }
-    if (!kernels.fold_row(sums, squares.size(), width)) return false;
+    kernels.fold_row(sums, squares.size(), width);
   }
   const TensorRef* bias = direct_.epilogue().bias();
   kernels.write_outputs(
@@ -224,8 +229,7 @@ bool WinogradConv::Convolve(Interval squares, int64_t panel,
       bias != nullptr ? RowOf(*bias, columns.begin, 1).data : nullptr,
       RowsOfImage(addend, columns.begin),
       direct_.epilogue().bounds().value_or(kUnbounded),
-      RowsOfImage(&y_, columns.begin));
-  return true;
+      RowsOfImage(&y_, columns.begin), written);
 }
 
 }  // namespace memplan::cpu

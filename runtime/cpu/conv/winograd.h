@@ -6,6 +6,10 @@
 // transform back to the outputs. The filter is transformed anew in each task, a
 // row of points at a time, since the transformed weights would be four times as
 // large.
+//
+// The method mixes a square's inputs. So an infinity, or the rounding error of
+// a large value, would reach outputs whose windows do not hold it, and those
+// that should be zero would not be. Such squares are summed directly instead.
 #pragma once
 
 #include <cstdint>
@@ -25,10 +29,9 @@ class WinogradConv {
   void ConvolveAll(Context& context) const;
 
  private:
-  // False, with nothing written, if a sum is not finite or may overflow. An
-  // infinity would spread to outputs whose windows do not hold it.
-  bool Convolve(Interval squares, int64_t panel,
-                TileWorker<float>& worker) const;
+  // Says of each square whether it could do it.
+  void Convolve(Interval squares, int64_t panel, TileWorker<float>& worker,
+                bool* written) const;
   // Calls visit(box) on the outputs of each row of squares among them.
   template <typename Visitor>
   void ForEachBox(Interval squares, const Visitor& visit) const;

@@ -42,13 +42,15 @@ struct WinogradKernels {
   void (*transform_filter)(int row, const ImageRows& filter,
                            int64_t channel_stride, int64_t channels,
                            int64_t outputs, const Points& to);
-  // Turns a row's six sums into four, in place. False if one is out of range.
-  bool (*fold_row)(const Points& sums, int64_t squares, int64_t outputs);
-  // From the four of each row. The bias and the addend's data may be null.
+  // Turns a row's six sums into four, in place.
+  void (*fold_row)(const Points& sums, int64_t squares, int64_t outputs);
+  // From the four of each row. The bias and the addend's data may be null. It
+  // passes over a square whose sums are not finite or are too uneven, and says
+  // of each whether it wrote it.
   void (*write_outputs)(const Points& folded, std::span<const Square> squares,
                         int64_t outputs, const std::byte* bias,
                         const ImageRows& addend, Bounds bounds,
-                        const ImageRows& y);
+                        const ImageRows& y, bool* written);
 };
 
 const WinogradKernels& WinogradTransforms();

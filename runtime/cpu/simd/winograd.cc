@@ -1,6 +1,7 @@
 // The polynomials are evaluated at 0, a, -a, b, -b and infinity, with
 // a = 1 / sqrt(2) and b = sqrt(2), which round less than 1 and 2 would.
 
+#include <cmath>
 #include <numbers>
 
 #include "runtime/cpu/conv/winograd_transforms.h"
@@ -155,10 +156,7 @@ HWY_INLINE void Interpolate(const float* from, int64_t stride, const Part& part,
   y[3] = Plus(Plus(m[5], kA / 2, odd_a), 2 * kB, odd_b);
 }
 
-bool FoldRow(const Points& sums, int64_t squares, int64_t outputs) {
-  // The second interpolation makes nothing 16 times larger.
-  const Vector limit = Splat(0x1p124F);
-  auto fits = hn::FirstN(Floats(), kLanes);
+void FoldRow(const Points& sums, int64_t squares, int64_t outputs) {
   const Points p = sums;
   for (int64_t i = 0; i < squares; ++i) {
     for (int64_t o = 0; o < outputs; o += kLanes) {
@@ -167,46 +165,81 @@ bool FoldRow(const Points& sums, int64_t squares, int64_t outputs) {
       Interpolate(at, p.stride, Part(outputs - o), y);
 #pragma GCC unroll 4
       for (int j = 0; j < kSquareSide; ++j) {
-        fits = hn::And(fits, hn::Lt(hn::Abs(y[j]), limit));
         hn::Store(y[j], Floats(), at + j * p.stride);
       }
     }
   }
-  return hn::AllTrue(Floats(), fits);
+}
+
+// Turns a square's folded rows into its sums, in place. Returns whether they
+// can be trusted: errors are about 2^-20 of the square's largest sums, so each
+// position must have some that are not far below those.
+HWY_INLINE bool FoldColumns(float* points, int64_t stride, int64_t outputs,
+                            const Square& square) {
+  constexpr float kLeastShare = 0x1p-12F;
+  Vector sizes[kSquareSide][kSquareSide];
+  Vector total = hn::Zero(Floats());
+#pragma GCC unroll 4
+  for (int j = 0; j < kSquareSide; ++j) {
+#pragma GCC unroll 4
+    for (Vector& size : sizes[j]) size = hn::Zero(Floats());
+    for (int64_t o = 0; o < outputs; o += kLanes) {
+      float* at = points + j * stride + o;
+      Vector column[kSquareSide];
+      Interpolate(at, kSquareSide * stride, Part(outputs - o), column);
+#pragma GCC unroll 4
+      for (int64_t i = 0; i < kSquareSide; ++i) {
+        sizes[j][i] += hn::Abs(column[i]);
+        hn::Store(column[i], Floats(), at + i * kSquareSide * stride);
+      }
+    }
+    total += (sizes[j][0] + sizes[j][1]) + (sizes[j][2] + sizes[j][3]);
+  }
+  if (!hn::AllTrue(Floats(), hn::Lt(total, Splat(INFINITY)))) return false;
+  const Vector least = total * Splat(kLeastShare);
+  bool trusted = true;
+#pragma GCC unroll 4
+  for (int j = 0; j < kSquareSide; ++j) {
+#pragma GCC unroll 4
+    for (int i = 0; i < kSquareSide; ++i) {
+      trusted &= i >= square.height || j >= square.width ||
+                 !hn::AllFalse(Floats(), hn::Gt(sizes[j][i], least));
+    }
+  }
+  return trusted || hn::AllTrue(Floats(), hn::Eq(total, hn::Zero(Floats())));
 }
 
 void WriteOutputs(const Points& folded, std::span<const Square> squares,
                   int64_t outputs, const std::byte* bias,
                   const ImageRows& addends, Bounds bounds,
-                  const ImageRows& results) {
+                  const ImageRows& results, bool* written) {
   const ImageRows addend = addends;
   const ImageRows y = results;
   const Vector low = Splat(bounds.low);
   const Vector high = Splat(bounds.high);
   const int64_t stride = folded.stride;
-  const float* points = folded.data;
-  for (const Square& square : squares) {
-    const int64_t height = square.height;
-    for (int64_t j = 0; j < square.width; ++j) {
-      for (int64_t o = 0; o < outputs; o += kLanes) {
-        const Part part(outputs - o);
-        const int64_t left = o * int64_t{sizeof(float)};
-        const Vector shift =
-            bias != nullptr ? part.Load(bias + left) : hn::Zero(Floats());
-        Vector column[kSquareSide];
-        Interpolate(points + j * stride + o, kSquareSide * stride, part,
-                    column);
+  for (int64_t n = 0; n < std::ssize(squares); ++n) {
+    const Square square = squares[n];
+    float* points = folded.data + n * folded.pitch;
+    written[n] = FoldColumns(points, stride, outputs, square);
+    for (int64_t o = 0; o < outputs && written[n]; o += kLanes) {
+      const Part part(outputs - o);
+      const int64_t left = o * int64_t{sizeof(float)};
+      const Vector shift =
+          bias != nullptr ? part.Load(bias + left) : hn::Zero(Floats());
+      for (int64_t i = 0; i < square.height; ++i) {
 #pragma GCC unroll 4
-        for (int64_t i = 0; i < kSquareSide; ++i) {
-          if (i >= height) break;
-          Vector value = column[i] + shift;
+        for (int64_t j = 0; j < kSquareSide; ++j) {
+          if (j >= square.width) break;
+          Vector value =
+              hn::Load(Floats(), points + (i * kSquareSide + j) * stride + o) +
+              shift;
           if (addend.data != nullptr)
             value += part.Load(addend.At(i, j, square.addend + left));
           part.Store(Clamped(value, low, high), y.At(i, j, square.y + left));
         }
       }
     }
-    points += folded.pitch;
   }
 }
 

@@ -486,8 +486,8 @@ TEST_P(FusedProduct, WinogradConv) {
 }
 
 // Its transforms mix a tile's inputs, and a filter's taps.
-TEST_P(FusedProduct, WinogradKeepsNanAndInfinityToTheirOwnOutputs) {
-  for (int trial = 0; trial < Trials(20); ++trial) {
+TEST_P(FusedProduct, WinogradKeepsExtremesToTheirOwnOutputs) {
+  for (int trial = 0; trial < Trials(30); ++trial) {
     const int64_t pad = Between(0, 1);
     Attributes a = Square(1, pad);
     a.winograd = true;
@@ -497,8 +497,11 @@ TEST_P(FusedProduct, WinogradKeepsNanAndInfinityToTheirOwnOutputs) {
                                    {Between(17, 20), Between(17, 20)},
                                    {3, 3},
                                    true});
-    if (trial % 2 == 0) {
+    if (trial % 3 == 0) {
       Spoil(step, step.x, Between(0, step.x.count() - 1));
+    } else if (trial % 3 == 1) {
+      step.x.Set(Between(0, step.x.count() - 1), 0x1p24);
+      step.special = true;
     } else {
       // Backends may skip padding or multiply it, so this tap never meets any.
       const int64_t filter = Between(0, step.weight.count() / 9 - 1);

@@ -205,6 +205,21 @@ TEST_F(SpeedTest, PlansOfTwoSizesHaveOneWeightsFile) {
   EXPECT_EQ(weights_file(1), weights_file(5));
 }
 
+TEST_F(SpeedTest, WinogradIsKeptFromSumsThatARootWouldMagnify) {
+  const Tensor weight = Weight({8, 8, 3, 3});
+  const Tensor layer = Relu(Conv(g.Input("x", {1, 8, 6, 6}), weight));
+  const Tensor blurred = Conv(Conv(layer, weight), weight);
+  const Tensor root =
+      build.Apply(Function::kSqrt, {Relu(blurred)}, DType::kF32);
+  g.Output(Conv(root, weight));
+  const Graph allowed = AllowWinograd(g.graph).graph;
+  std::vector<bool> flags;
+  for (const Node& node : allowed.entry_points[0].nodes) {
+    if (node.op == Op::kConv) flags.push_back(node.attributes.winograd);
+  }
+  EXPECT_THAT(flags, ElementsAre(true, false, false, true));
+}
+
 TEST_F(SpeedTest, ACapacityIsMetWithoutWinogradBeforeAnythingIsTiled) {
   // Only the middle one has both its images channels-last.
   Tensor x = g.Input("x", {1, 64, 32, 32});
