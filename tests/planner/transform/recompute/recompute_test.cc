@@ -30,7 +30,7 @@ std::vector<uint32_t> OutputBits(const Graph& graph,
                                  const std::vector<Array>& inputs) {
   const TestPlan plan(
       Job{{NumberVersions(DropUnusedStorages(graph))}, std::vector<Rank>(1)},
-      {.algorithm = Algorithm::kGreedy});
+      {.algorithm = Algorithm::kGreedy, .target = fb::Target::kCustom});
   EXPECT_THAT(Verify(plan.plan()), IsEmpty());
   const auto session = plan.Load();
   std::vector<uint32_t> bits;

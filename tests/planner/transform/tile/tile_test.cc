@@ -208,7 +208,7 @@ TEST_F(TileTest, AResidualAddedInPlaceStillTakesItsInputsPlace) {
   b_.Output(y);
   const TestPlan given(b_.graph, {.as_given = true});
   const TestPlan smallest(b_.graph, {.smallest = true});
-  EXPECT_EQ(smallest.arena_bytes(), (512 * 4 + 128 * (64 + 4)) * 4);
+  EXPECT_EQ(smallest.arena_bytes(), (512 * 4 + 128 * 64) * 4);
   EXPECT_EQ(Invoke(*smallest.Load(), inputs_), Invoke(*given.Load(), inputs_));
 }
 
