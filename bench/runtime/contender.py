@@ -81,6 +81,7 @@ class Memplan:
         memory.weights, memory.weight_bytes = weights, sizes.weights
         memory.state, memory.workspace = region(sizes.state), region(workspace)
         self.call("bind", self.instance, c.byref(memory))
+        self.output = self.find_output()
 
     def call(self, name: str, *arguments: Any) -> None:
         if getattr(self.core, f"memplan_{name}")(*arguments, c.byref(self.error)):
@@ -99,10 +100,13 @@ class Memplan:
         return self.keep(mmap.mmap(-1, max(count, 1), flags=mmap.MAP_PRIVATE))
 
     def run(self, x: Any) -> Any:
-        """The f32 output, where it lies in the arena."""
         data = c.c_void_p(x.ctypes.data)
         self.call("write_input", self.instance, 0, 0, data, c.c_size_t(x.nbytes))
         self.call("run", self.instance, 0)
+        return self.output
+
+    def find_output(self) -> Any:
+        """The f32 output, where it lies in the arena."""
         y = struct(
             name=c.c_char_p,
             flags=c.c_bool * 3,

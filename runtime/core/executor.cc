@@ -347,7 +347,8 @@ Status Executor::Run(uint32_t entry_point, Observer* observer) noexcept {
 Status CopyBytes(Device* device, std::span<const std::byte> from,
                  std::byte* to) {
   if (device != nullptr) return device->Copy(from, to);
-  std::ranges::copy(from, to);
+  // GCC 12 makes a loop of bytes of std::ranges::copy.
+  std::copy(from.begin(), from.end(), to);
   return {};
 }
 

@@ -9,6 +9,7 @@
 #include <cstring>
 #include <vector>
 
+#include "runtime/core/executor.h"
 #include "runtime/cpu/context.h"
 #include "runtime/cpu/kernels.h"
 
@@ -151,8 +152,7 @@ class Host final : public Device {
   }
 
   Status Copy(std::span<const std::byte> from, std::byte* to) override {
-    std::ranges::copy(from, to);
-    return {};
+    return CopyBytes(nullptr, from, to);
   }
 
   Status Fill(std::span<std::byte> range, std::byte value) override {

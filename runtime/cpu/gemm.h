@@ -76,6 +76,9 @@ struct Upcoming {
   int64_t bytes = 0;
 };
 
+// In words.
+inline constexpr int64_t kMaxPanelDepth = 512;
+
 struct Panel {
   std::byte* data = nullptr;
   // In words, from one row to the next.

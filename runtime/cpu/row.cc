@@ -91,6 +91,8 @@ void Load(const Sheet& sheet, Size size, Sink<T> to) {
 template <typename T>
 void Store(const T* values, Size size, const Sheet& sheet) {
   if (sheet.first.AsArray<T>() == values) return;
+  if (sheet.first.dtype == math::kDTypeOf<T>)
+    return CopySheet({RowOver(values), size.columns}, size, sheet);
   if (IsOneRow(sheet, size)) return Store(values, size.count(), sheet.first);
   if constexpr (std::is_same_v<T, float>) {
     if (sheet.first.stride == 1)
@@ -136,11 +138,14 @@ void CopyRow(const Row& from, int64_t count, const Row& to) {
 }
 
 void CopySheet(const Sheet& from, Size size, const Sheet& to) {
-  if (size.rows > 1 && ElementBytes(from.first.dtype) == sizeof(float) &&
-      to.first.stride == 1) {
-    const auto* x = reinterpret_cast<const float*>(from.first.data);
-    const Sink<float> y{reinterpret_cast<float*>(to.first.data), to.pitch};
-    const int64_t stride = from.first.stride;
+  const bool words = ElementBytes(from.first.dtype) == sizeof(float);
+  const auto* x = reinterpret_cast<const float*>(from.first.data);
+  const Sink<float> y{reinterpret_cast<float*>(to.first.data), to.pitch};
+  const int64_t stride = from.first.stride;
+  // As in a channel shuffle.
+  if (words && stride == 1 && to.first.stride == 2)
+    return Moves().spread({x, from.pitch, 1}, size, y);
+  if (words && size.rows > 1 && to.first.stride == 1) {
     if (stride == 0 || stride == 1) {
       return Moves().copy({x, from.pitch, stride}, size, y);
     }

@@ -24,7 +24,7 @@ using math::Interval;
 // Together, a tile's operands fit a core's second-level cache.
 inline constexpr int64_t kTileRows = 128;
 inline constexpr int64_t kTileColumns = 256;
-inline constexpr int64_t kTileDepth = 512;
+inline constexpr int64_t kTileDepth = kMaxPanelDepth;
 // With no more rows than this, packing takes longer than multiplying.
 inline constexpr int64_t kFewRows = 12;
 

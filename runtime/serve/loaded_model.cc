@@ -114,7 +114,8 @@ llvm::Error LoadedModel::Call(const Interface& interface,
   }
   for (size_t i = 0; i < outputs.size(); ++i) {
     if (outputs[i] && tensors.outputs[i].data() != nullptr)
-      std::ranges::copy(outputs[i]->bytes, tensors.outputs[i].begin());
+      std::copy_n(outputs[i]->bytes.begin(), outputs[i]->bytes.size(),
+                  tensors.outputs[i].begin());
   }
   return llvm::Error::success();
 }

@@ -213,16 +213,6 @@ void MultiplyAs(const PanelProduct& p) {
   }
 }
 
-void Multiply(const PanelProduct& p) {
-  if constexpr (kMayHavePairs) {
-    constexpr Pairing kPairs =
-        kMayHavePairs ? Pairing::kOuterPairs : Pairing::kOuter;
-    if (p.pairing == kPairs) return MultiplyAs<kPairs>(p);
-  }
-  p.pairing == Pairing::kOuter ? MultiplyAs<Pairing::kOuter>(p)
-                               : MultiplyAs<Pairing::kColumnwise>(p);
-}
-
 // Of the right operand, read side by side.
 constexpr int kDotColumns = 4;
 constexpr int kDotRows = kHas32Registers ? 4 : 2;
@@ -341,6 +331,83 @@ void Dots(const DotProducts& p) {
   if (p.pairs) return DotsOf<float, kMayHavePairs>(p);
   if (p.b_dtype == DType::kBF16) return DotsOf<hwy::bfloat16_t>(p);
   p.b_dtype == DType::kF16 ? DotsOf<hwy::float16_t>(p) : DotsOf<float>(p);
+}
+
+// Vectors across so few columns would be nearly empty, as in the layer that
+// makes an image's colours. They run along the terms instead.
+bool HasFewColumns(const PanelProduct& p) {
+  return kLanes > kDotColumns && p.b.width <= kDotColumns &&
+         p.pairing == Pairing::kOuter && p.a_step == sizeof(float) &&
+         p.b_step == 1 && !p.stretches.empty() &&
+         p.stretches[0].count >= kLanes;
+}
+
+void MultiplyFewColumns(const PanelProduct& p) {
+  constexpr int kRows = kHas32Registers ? 5 : 2;
+  alignas(64) float columns[kDotColumns][kMaxPanelDepth];
+  for (const auto [offset, first, count] : p.stretches) {
+    for (int64_t j = 0; j < kDotColumns; ++j) {
+      const float* column =
+          reinterpret_cast<const float*>(p.b.data) + std::min(j, p.b.width - 1);
+      for (int64_t k = first; k < first + count; ++k) {
+        columns[j][k] = column[k * p.b.pitch];
+      }
+    }
+  }
+  const Part results(p.b.width);
+  const Bounds bounds = p.bounds.value_or(kUnbounded);
+  for (int64_t top = 0; top < p.rows; top += kRows) {
+    const std::byte* rows[kRows];
+    Vector sums[kRows][kDotColumns];
+#pragma GCC unroll 8
+    for (int i = 0; i < kRows; ++i) {
+      rows[i] = p.a[std::min(top + i, p.rows - 1)];
+#pragma GCC unroll 4
+      for (Vector& sum : sums[i]) sum = hn::Zero(Floats());
+    }
+    for (const auto [offset, first, count] : p.stretches) {
+      for (int64_t k = 0; k < count; k += kLanes) {
+        const Part part(count - k);
+        Vector weights[kDotColumns];
+#pragma GCC unroll 4
+        for (int j = 0; j < kDotColumns; ++j) {
+          weights[j] =
+              part.Load(reinterpret_cast<std::byte*>(&columns[j][first + k]));
+        }
+#pragma GCC unroll 8
+        for (int i = 0; i < kRows; ++i) {
+          const Vector x = part.Load(rows[i] + offset + k * sizeof(float));
+#pragma GCC unroll 4
+          for (int j = 0; j < kDotColumns; ++j) {
+            sums[i][j] = hn::MulAdd(x, weights[j], sums[i][j]);
+          }
+        }
+      }
+    }
+    alignas(
+        64) float totals[kRows][std::max<int64_t>(kLanes, kDotColumns)] = {};
+#pragma GCC unroll 8
+    for (int i = 0; i < kRows; ++i) SumLanes(sums[i], totals[i]);
+    for (int64_t i = 0; i < kRows && top + i < p.rows; ++i) {
+      Vector total = hn::Load(Floats(), totals[i]);
+      for (const RowSet& term : p.terms) {
+        if (term.data != nullptr) total += results.Load(term[top + i]);
+      }
+      results.Store(Clamped(total, Splat(bounds.low), Splat(bounds.high)),
+                    p.c[top + i]);
+    }
+  }
+}
+
+void Multiply(const PanelProduct& p) {
+  if (HasFewColumns(p)) return MultiplyFewColumns(p);
+  if constexpr (kMayHavePairs) {
+    constexpr Pairing kPairs =
+        kMayHavePairs ? Pairing::kOuterPairs : Pairing::kOuter;
+    if (p.pairing == kPairs) return MultiplyAs<kPairs>(p);
+  }
+  p.pairing == Pairing::kOuter ? MultiplyAs<Pairing::kOuter>(p)
+                               : MultiplyAs<Pairing::kColumnwise>(p);
 }
 
 void PairRows(RowSet from, int64_t words, int64_t width, RowSet to) {

@@ -73,6 +73,32 @@ void FromFloats(const float* from, Size size, const Sheet& to) {
   });
 }
 
+void Spread(Source<float> from, Size size, Sink<float> to) {
+  for (int64_t row = 0; row < size.rows; ++row) {
+    const float* x = from.data + row * from.pitch;
+    float* y = to.data + row * to.pitch;
+    // Only these masked stores are quicker than scalar ones everywhere.
+#if HWY_TARGET == HWY_AVX3
+    const hn::ScalableTag<uint64_t> pairs;
+    const hn::Rebind<uint32_t, decltype(pairs)> words;
+    const auto even = hn::MaskFromVec(hn::OddEven(
+        hn::Zero(kTag), hn::VecFromMask(kTag, hn::FirstN(kTag, kLanes))));
+    for (int64_t i = 0; i < size.columns; i += kLanes / 2) {
+      const int64_t count = HWY_MIN(size.columns - i, kLanes / 2);
+      const auto values =
+          LoadUpTo(words, reinterpret_cast<const uint32_t*>(x + i), count);
+      hn::BlendedStore(hn::BitCast(kTag, hn::PromoteTo(pairs, values)),
+                       hn::And(even, hn::FirstN(kTag, 2 * count)), kTag,
+                       y + 2 * i);
+    }
+#else
+    for (int64_t i = 0; i < size.columns; ++i) {
+      std::memcpy(y + 2 * i, x + i, sizeof(float));
+    }
+#endif
+  }
+}
+
 void EveryOther(const float* from, int64_t count, float* to) {
   int64_t i = 0;
 #if HWY_TARGET != HWY_SCALAR
@@ -194,8 +220,8 @@ HWY_FLATTEN void Transpose(const float* from, int64_t stride, Size size,
 }
 
 const MoveLoops* FindMoves() {
-  static constexpr MoveLoops kMoves{ToFloats, FromFloats, EveryOther,
-                                    CopyFloats, Transpose};
+  static constexpr MoveLoops kMoves{ToFloats,   FromFloats, EveryOther,
+                                    CopyFloats, Spread,     Transpose};
   return &kMoves;
 }
 

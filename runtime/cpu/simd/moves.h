@@ -15,6 +15,8 @@ struct MoveLoops {
   // The rest keep every bit, and so serve any type of four bytes.
   void (*every_other)(const float* from, int64_t count, float* to);
   void (*copy)(Source<float> from, Size size, Sink<float> to);
+  // To every other element of each row, and none between.
+  void (*spread)(Source<float> from, Size size, Sink<float> to);
   // Element (i, j) of `to` is from[i + j * stride]. The two do not overlap.
   void (*transpose)(const float* from, int64_t stride, Size size,
                     Sink<float> to);
