@@ -29,7 +29,7 @@ CASES = """
     resnet18:1:224 resnet18:8:64 resnet50:1:224 densenet121:1:224
     convnext_tiny:1:224 unet:1:256 vit_tiny:1:224 minilm:1:16 minilm:8:128
     bert:1:128 gpt2:1:256 whisper_encoder:1:3000
-""".split()
+"""
 SOURCES = ("pt2", "onnx")
 MIB = 1 << 20
 TOLERANCE = 1e-4
@@ -62,8 +62,9 @@ def race(models: list[Path], threads: int, turns: int, build: Path) -> list[Resu
 
     def start(model: Path, output: Path) -> subprocess.Popen[str]:
         files = (model, models[0].with_name("input.npy"), output)
+        arguments = (*files, str(threads), build / "lib")
         return subprocess.Popen(
-            [sys.executable, HERE / "contender.py", *files, str(threads), build / "lib"],
+            [sys.executable, HERE / "contender.py", *arguments],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
@@ -127,7 +128,9 @@ def compare(folder: Path, args: argparse.Namespace) -> tuple[list[float], float]
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", default=CASES, metavar="MODEL:BATCH:SIZE")
+    parser.add_argument(
+        "cases", nargs="*", default=CASES.split(), help="MODEL:BATCH:SIZE"
+    )
     parser.add_argument("--sources", nargs="+", choices=SOURCES, default=SOURCES)
     parser.add_argument("--threads", nargs="+", type=int, default=[1, 2])
     parser.add_argument("--turns", type=int, default=5, help="for each median")
@@ -147,7 +150,8 @@ def main() -> int:
         export(args.cases, folder)
         found = [compare(folder / case, args) for case in args.cases]
     ratios = [ratio for own, _ in found for ratio in own]
-    print(f"\nGeometric mean {statistics.geometric_mean(ratios):.2f} (goal {MEAN_GOAL})")
+    mean = statistics.geometric_mean(ratios)
+    print(f"\nGeometric mean {mean:.2f} (goal {MEAN_GOAL})")
     print(f"Worst {max(ratios):.2f} (goal {WORST_GOAL})")
     if max(error for _, error in found) <= TOLERANCE:
         return 0
