@@ -107,11 +107,14 @@ class ComputeTest(OnnxTest):
         options = {"names": "x0 x1 x2 - x3 x4", "outputs": "y k v", "is_causal": 1}
         self.check("Attention", inputs, expected, k[2], v[2], **options)
 
-    def test_resize_runs_only_in_nearest_mode(self):
+    def test_resize_interpolates_only_floats(self):
         x = F32, [1, 3], [1, 2, 3]
         options = {"constants": [tensor("c", F32, [2], [1, 2])], "names": "x0 - c"}
         self.check("Resize", [x], [1, 1, 2, 2, 3, 3], **options)
-        linear = single("Resize", [x], mode="linear", **options)
+        self.check(
+            "Resize", [x], [1, 1.25, 1.75, 2.25, 2.75, 3], mode="linear", **options
+        )
+        linear = single("Resize", [(I64, [1, 3])], mode="linear", **options)
         self.assertEqual(self.shapes(linear), [[1, 6]])
         self.assertEqual(self.planned(linear)["opaque_operators"][0]["name"], "Resize")
 

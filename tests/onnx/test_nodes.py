@@ -22,11 +22,14 @@ NPY_TYPES = {"bfloat16": np.float32}
 COMPUTE_TYPES = "bool uint8 int8 int16 int32 int64 float16 bfloat16 float32 float64"
 # Planned at an upper bound where their inputs are data.
 BOUNDED = {"Compress", "NonMaxSuppression", "NonZero", "Slice", "TopK", "Unique"}
-# This case counts the part of a window that ceil_mode puts beyond the pads.
-# ONNX Runtime and PyTorch do not, and ONNX Runtime's result is expected instead.
-DISPUTED = (
-    "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
-)
+# ONNX Runtime and PyTorch differ from these, and ONNX Runtime's result is expected.
+DISPUTED = {
+    # It counts the part of a window that ceil_mode puts beyond the pads.
+    "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True",
+    # They align the corners of an extent that is not yet rounded.
+    "test_resize_downsample_scales_cubic_align_corners",
+    "test_resize_downsample_scales_linear_align_corners",
+}
 
 
 def load_cases():
@@ -125,9 +128,12 @@ def attempt(case, is_constant, folder):
         for value in case.data_sets[0][1]
         for item in (value if isinstance(value, list) else [value])
     ]
-    if case.name == DISPUTED:
+    if case.name in DISPUTED:
         expected = session(folder / "m.onnx").run(None, inputs)
     ports = report["entry_points"][0]["outputs"]
+    if operator(case) == "NonMaxSuppression" and not report["opaque_operators"]:
+        padding = output_shapes(report)[0][0] - len(expected[0])
+        expected = [np.pad(expected[0], [(0, padding), (0, 0)], constant_values=-1)]
     for port, shape, y in zip(ports, output_shapes(report), expected, strict=True):
         if y is None:
             return PLANNED, "not a tensor"

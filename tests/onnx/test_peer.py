@@ -91,6 +91,29 @@ def resizes():
                 coordinate_transformation_mode=mapping,
                 nearest_mode=rounding,
             )
+        yield case("Upsample", [x, np.maximum(scales, 1)], version=9, mode="linear")
+        yield case("Resize", [x, scales], version=10, mode="linear")
+        for mapping, options in itertools.product(
+            [*mappings.split(), "asymmetric"],
+            [
+                {"mode": "linear"},
+                {"mode": "cubic"},
+                {"mode": "cubic", "cubic_coeff_a": -0.5, "exclude_outside": 1},
+            ],
+        ):
+            options = {"coordinate_transformation_mode": mapping, **options}
+            yield case("Resize", [x, None, scales], **options)
+    for mode, outside in itertools.product(["linear", "cubic"], [0, 1]):
+        options = {"mode": mode, "exclude_outside": outside, "antialias": 1}
+        yield case("Resize", [x, None, None, np.int64([3, 4])], axes=[2, 3], **options)
+    for mode in ("nearest", "linear", "cubic"):
+        yield case(
+            "Resize",
+            [x, np.float32([0, 0, -0.2, 0.3, 1, 1, 0.9, 1.4]), None, [1, 2, 9, 6]],
+            coordinate_transformation_mode="tf_crop_and_resize",
+            extrapolation_value=7.0,
+            mode=mode,
+        )
 
 
 X = f(2, 5, 8)
@@ -179,7 +202,7 @@ GROUPED = {"num_heads": 4, "kv_num_heads": 2}
 
 PLAN = [
     case("TopK", [X], 2, version=9, k=3),
-    case("Upsample", [IMAGE, np.float32([1, 1, 2, 1.5])], version=9, mode="linear"),
+    case("Resize", [BYTES, None, np.float32([1, 1, 2, 1.5])], mode="linear"),
     case("MaxRoiPool", [IMAGE, np.float32([[0, 0, 0, 3, 3]])], pooled_shape=[2, 3]),
     case("DFT", [f(2, 7, 1)], version=17, onesided=1),
     case(MS + "QuantizeLinear", [X, *Q]),

@@ -9,6 +9,7 @@
 #include "planner/import/common/origins.h"
 #include "planner/import/onnx/control_flow.h"
 #include "planner/import/onnx/rules.h"
+#include "planner/import/onnx/suppression.h"
 #include "schema/limits.h"
 
 namespace memplan::onnx {
@@ -245,6 +246,9 @@ OnnxValues Lowerer::LowerNode(const Site& site) {
     // The results that it has declared stand.
   } catch (const DataDependent& dependent) {
     why = Format("it depends on {0}", dependent.what());
+  }
+  if (node.op == "NonMaxSuppression" && graph_depth_ == 1) {
+    if (auto kept = LowerSuppression(call, dimensions_)) return {*kept};
   }
   return LowerOpaque(call, dimensions_, rule->support == Support::kView, why);
 }

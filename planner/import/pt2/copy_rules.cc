@@ -89,37 +89,6 @@ void LowerRepeatInterleave(AtenCall& call) {
   call.Repeat(x, ViewAs(call.Result(), shape), /*interleave=*/true);
 }
 
-// Only whole factors, for which every rounding rule picks the same source.
-void RequireWholeFactors(const AtenCall& call) {
-  for (const auto& [name, argument] : call.node().arguments) {
-    if (!name.contains("scale")) continue;
-    for (const Argument* factor : LeavesOf({&argument, 1})) {
-      Require(factor->number.real == std::trunc(factor->number.real));
-    }
-  }
-}
-
-void LowerUpsampleNearest(AtenCall& call) {
-  RequireWholeFactors(call);
-  call.Repeat(call.In(0), call.Result(), /*interleave=*/true);
-}
-
-void LowerUpsampleNearestBackward(AtenCall& call) {
-  RequireWholeFactors(call);
-  const Tensor g = call.In(0);
-  const Tensor dx = call.Result();
-  Require(g.rank() == dx.rank() && ElementCount(dx.shape) > 0);
-  Dims shape;
-  Dims repeats;
-  for (size_t axis = 0; axis < g.rank(); ++axis) {
-    shape.push_back(dx.shape[axis]);
-    if (g.shape[axis] == dx.shape[axis]) continue;
-    repeats.push_back(std::ssize(shape));
-    shape.push_back(g.shape[axis] / dx.shape[axis]);
-  }
-  call.Reduce(Reduction::kSum, ViewAs(g, shape), repeats, dx);
-}
-
 void KeepTriangle(AtenCall& call, bool upper) {
   call.Triangle(call.In(0), upper, call.Number("diagonal", 0), call.Result());
 }
@@ -176,13 +145,6 @@ void AddCopyRules(Rules& rules) {
     call.Repeat(call.In(0), call.Result(), /*interleave=*/false);
   });
   rules.Add("repeat_interleave", LowerRepeatInterleave);
-  for (const char* form : {"upsample_nearest", "_upsample_nearest_exact"}) {
-    for (const int axes : {1, 2, 3}) {
-      const std::string name = Format("{0}{1}d", form, axes);
-      rules.Add(name, LowerUpsampleNearest);
-      rules.Add(name + "_backward", LowerUpsampleNearestBackward);
-    }
-  }
   rules.Add("pixel_shuffle", [](AtenCall& call) {
     const auto [x, y] = PairPixels(call.In(0), call.Result(), call.Int(1));
     call.Copy(x, y);

@@ -1,7 +1,9 @@
 #include "planner/import/pt2/lower.h"
 
 #include <algorithm>
+#include <cmath>
 
+#include "planner/build/suppression.h"
 #include "planner/import/common/origins.h"
 #include "planner/import/pt2/collectives.h"
 #include "planner/import/pt2/rules.h"
@@ -52,6 +54,33 @@ bool LowerByRule(const SourceNode& node, const Effects& effects,
   });
 }
 
+// torchvision's `nms`, padded to its bound. Whatever reads that is opaque.
+void LowerNms(AtenCall& call) {
+  const Tensor boxes = call.In(0);
+  const Tensor scores = call.In(1);
+  const Program& program = call.importer().program();
+  Require(!program.value(call.Id(0)).bounded &&
+          !program.value(call.Id(1)).bounded && scores.rank() == 1 &&
+          boxes.shape == Dims{scores.shape[0], 4} &&
+          boxes.dtype == scores.dtype &&
+          (boxes.dtype == DType::kF32 || boxes.dtype == DType::kF64));
+  const Tensor y = call.Result();
+  Require(y.rank() == 1 && y.dtype == DType::kI64);
+  double overlap = std::clamp(call.Number(2).real, -2.0, 2.0);
+  // It compares in f64, so the threshold must not be rounded up.
+  if (const auto rounded = static_cast<float>(overlap);
+      boxes.dtype == DType::kF32 && rounded > overlap) {
+    overlap = std::nextafter(rounded, -HUGE_VALF);
+  }
+  RegionBuilder build(call.importer(), call.importer().OriginOf(call.node()));
+  SuppressBoxes(build, Unsqueeze(boxes, 0), Repeated(scores, 0, {1, 1}),
+                {.overlap = overlap,
+                 .failure = Format("it keeps more than {0} boxes; raise the "
+                                   "bound that --dim gives",
+                                   y.shape[0])},
+                y);
+}
+
 // A primitive would take a bound for the size, and compute the wrong thing.
 bool TouchesBounded(const SourceNode& node, const Program& program) {
   std::vector<ValueId> tensors = node.results;
@@ -72,6 +101,10 @@ void LowerNode(const SourceNode& node, ProgramImporter& importer) {
       (node.name == "wait_tensor" || node.name == "wait_tensors")) {
     if (Attempt(node, importer, LowerWait)) return;
     Refuse("it does not wait for a tensor; export the model again");
+  }
+  if (node.target == "torchvision.nms.default" &&
+      Attempt(node, importer, LowerNms)) {
+    return;
   }
   const Effects effects = EffectsOf(node);
   const bool bounded = TouchesBounded(node, importer.program());
@@ -105,10 +138,10 @@ void LowerNodes(const SourceGraph& graph, ProgramImporter& importer) {
 
 const Rules& AllRules() {
   static const Rules all = {
-      AddViewRules,        AddCopyRules,       AddFactoryRules,
-      AddElementwiseRules, AddReductionRules,  AddNormRules,
-      AddMatmulRules,      AddWindowRules,     AddIndexRules,
-      AddLossRules,        AddDerivativeRules, AddNormBackwardRules};
+      AddViewRules,      AddCopyRules, AddFactoryRules,    AddElementwiseRules,
+      AddReductionRules, AddNormRules, AddMatmulRules,     AddWindowRules,
+      AddIndexRules,     AddLossRules, AddDerivativeRules, AddNormBackwardRules,
+      AddResizeRules};
   return all;
 }
 

@@ -93,6 +93,36 @@ void Accumulate(AtenCall& call, Reduction reduction) {
   call.Scan(reduction, x, call.Axis("dim", x.rank()), AtLeast1d(call.Result()));
 }
 
+// A top-k of everything, which is stable. It gives values, indices or both.
+void LowerSort(AtenCall& call, bool gives_values, int64_t default_axis) {
+  const Tensor x = AtLeast1d(call.In(0));
+  const auto result = [&](bool given, size_t index, DType dtype) {
+    return given ? AtLeast1d(call.Result(index))
+                 : call.Temporary(dtype, x.shape);
+  };
+  const size_t position = gives_values ? 1 : 0;
+  const Tensor values = result(gives_values, 0, x.dtype);
+  call.TopK(x, call.Axis("dim", x.rank(), default_axis),
+            call.Flag("descending"), values,
+            result(position < call.result_count(), position, DType::kI64));
+}
+
+void LowerKthValue(AtenCall& call) {
+  const Tensor x = AtLeast1d(call.In(0));
+  const size_t axis = call.Axis("dim", x.rank(), -1);
+  const int64_t k = call.Int("k");
+  Require(k > 0 && k <= x.shape[axis]);
+  Dims shape = x.shape;
+  shape[axis] = k;
+  const Tensor least[] = {call.Temporary(x.dtype, shape),
+                          call.Temporary(DType::kI64, shape)};
+  call.TopK(x, axis, /*largest=*/false, least[0], least[1]);
+  for (const size_t i : {0, 1}) {
+    const Tensor last = Slice(least[i], axis, k - 1, 1);
+    call.Copy(last, ViewAs(call.Result(i), last.shape));
+  }
+}
+
 void LowerSoftmax(AtenCall& call) {
   const Tensor y = AtLeast1d(call.Result());
   Tensor x = AtLeast1d(call.In(0));
@@ -138,6 +168,10 @@ void AddReductionRules(Rules& rules) {
     call.TopK(x, call.Axis("dim", x.rank(), -1), call.Flag("largest", true),
               AtLeast1d(call.Result(0)), AtLeast1d(call.Result(1)));
   });
+  rules.Add("sort", LowerSort, /*gives_values=*/true, /*default_axis=*/-1);
+  rules.Add("argsort", LowerSort, /*gives_values=*/false, /*default_axis=*/-1);
+  rules.Add("msort", LowerSort, /*gives_values=*/true, /*default_axis=*/0);
+  rules.Add("kthvalue", LowerKthValue);
   rules.Add("var var_mean", Spread, /*root=*/false);
   rules.Add("std std_mean", Spread, /*root=*/true);
   rules.Add("linalg_vector_norm",

@@ -15,6 +15,7 @@ const Rules& AllRules();
 
 void AddViewRules(Rules& rules);
 void AddCopyRules(Rules& rules);
+void AddResizeRules(Rules& rules);
 void AddFactoryRules(Rules& rules);
 void AddElementwiseRules(Rules& rules);
 void AddReductionRules(Rules& rules);

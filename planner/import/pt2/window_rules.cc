@@ -2,7 +2,9 @@
 
 #include <algorithm>
 
+#include "planner/build/resize.h"
 #include "planner/import/pt2/rules.h"
+#include "schema/limits.h"
 
 namespace memplan::pt2 {
 namespace {
@@ -180,17 +182,54 @@ void AveragePool(AtenCall& call, size_t axes) {
        axes);
 }
 
-// Only where the windows come out equal.
+// The places of an adaptive pool's windows, one window after another. A shorter
+// one repeats its last place.
+std::vector<int32_t> AdaptiveWindows(int64_t from, int64_t to) {
+  Require(from > 0 && std::max(from, to) <= kMaxResizedExtent);
+  const auto begin = [&](int64_t i) { return i * from / to; };
+  const auto end = [&](int64_t i) { return DivideUp((i + 1) * from, to); };
+  int64_t size = 0;
+  for (int64_t i = 0; i < to; ++i) size = std::max(size, end(i) - begin(i));
+  std::vector<int32_t> places;
+  for (int64_t i = 0; i < to; ++i) {
+    for (int64_t k = 0; k < size; ++k) {
+      places.push_back(
+          static_cast<int32_t>(std::min(begin(i) + k, end(i) - 1)));
+    }
+  }
+  return places;
+}
+
+// Windows that are unequal or overlap are first laid side by side.
 void AdaptiveMaxPool(AtenCall& call, size_t axes) {
-  const Dims wide = WithBatch(call.In(0), axes).shape;
-  const Dims narrow = WithBatch(call.Expected(), axes).shape;
+  const Tensor x = WithBatch(call.In(0), axes);
+  const Tensor y = WithBatch(call.Result(), axes);
   WindowOptions window = WindowOf(call, axes);
-  for (size_t axis = 2; axis < wide.size(); ++axis) {
-    Require(narrow[axis] > 0 && wide[axis] % narrow[axis] == 0);
-    window.size.push_back(wide[axis] / narrow[axis]);
+  std::vector<AxisSources> uneven;
+  Dims shape = x.shape;
+  for (size_t axis = 2; axis < x.rank(); ++axis) {
+    Require(y.shape[axis] > 0);
+    if (shape[axis] % y.shape[axis] != 0) {
+      uneven.push_back({axis, AdaptiveWindows(shape[axis], y.shape[axis])});
+      shape[axis] = std::ssize(uneven.back().places);
+    }
+    window.size.push_back(shape[axis] / y.shape[axis]);
   }
   window.strides = window.size;
-  PoolOver(call, Pooling::kMax, window, axes);
+  if (uneven.empty()) return PoolOver(call, Pooling::kMax, window, axes);
+  const auto laid_out = [&](const Tensor& image) {
+    shape[0] = image.shape[0];
+    shape[1] = image.shape[1];
+    Tensor windows = call.Temporary(image.dtype, shape);
+    PickAlongAxes(call, call.importer().graph(), image, uneven, windows);
+    return windows;
+  };
+  const Tensor found = call.Temporary(DType::kI64, y.shape);
+  call.Pool(Pooling::kMax, laid_out(x), y, window, found);
+  // The places in a plane of the input, laid out in the same way.
+  const Tensor places = laid_out(call.Iota(ReducedShape(x.shape, {0, 1})));
+  call.Gather(SlicesAt(ViewAs(places, {ElementCount(places.shape)}), 0, found),
+              WithBatch(call.Result(1), axes));
 }
 
 }  // namespace

@@ -102,8 +102,8 @@ void AddPlannedRules(Rules& rules) {
   rules.AddPlanned("MaxRoiPool", [](OnnxCall& call) {
     DeclareRegions(call, call.Ints("pooled_shape"));
   });
-  // Each class of each image keeps boxes of its own.
-  rules.AddPlanned("NonMaxSuppression", [](OnnxCall& call) {
+  // Each class of each image keeps boxes of its own. See LowerSuppression.
+  rules.Add("NonMaxSuppression", [](OnnxCall& call) {
     const Dims& scores = RankedShape(call, 1, 3, 3);
     int64_t kept = call.Has(2) ? scores[2] : 0;
     if (call.Has(2) && call.IsConstant(2)) {

@@ -1,16 +1,13 @@
-// Resize and Upsample. The nearest mode is one gather with constant indices;
-// the others would need storage of the result's size, so they stay opaque.
+// Resize and Upsample.
 
 #include <algorithm>
 #include <cmath>
 
+#include "planner/build/resize.h"
 #include "planner/import/onnx/rules.h"
 
 namespace memplan::onnx {
 namespace {
-
-// Of an axis whose indices are listed.
-constexpr int64_t kMaxExtent = 1 << 16;
 
 // Scales and coordinates are f32, as in ONNX Runtime: which way a position
 // rounds depends on it.
@@ -115,23 +112,89 @@ float Nearest(llvm::StringRef mode, float position) {
   return up ? below + 1 : below;
 }
 
-std::vector<Scalar> NearestIndices(const OnnxCall& call, int64_t from,
-                                   int64_t to, float scale) {
-  Require(from > 0 && from <= kMaxExtent && to <= kMaxExtent && scale > 0);
-  const llvm::StringRef mapping =
-      IsEarly(call) ? "asymmetric"
-                    : call.Text("coordinate_transformation_mode", "half_pixel");
+// The part of an axis that is resized, as fractions of it.
+struct Crop {
+  float begin = 0;
+  float end = 1;
+
+  bool whole() const { return begin == 0 && end == 1; }
+};
+
+llvm::StringRef MappingOf(const OnnxCall& call) {
+  return IsEarly(call)
+             ? "asymmetric"
+             : call.Text("coordinate_transformation_mode", "half_pixel");
+}
+
+bool Crops(const OnnxCall& call) {
+  return MappingOf(call) == "tf_crop_and_resize";
+}
+
+// One for each axis.
+std::vector<Crop> ReadCrops(const OnnxCall& call) {
+  std::vector<Crop> crops(call.Shape(0).size());
+  if (!Crops(call)) return crops;
+  Require(call.Has(1));
+  const std::vector<Scalar> roi = call.ConstantNumbers(1);
+  const Dims axes = AxesOrAll(call.Ints("axes"), crops.size());
+  Require(roi.size() == 2 * axes.size());
+  for (size_t i = 0; i < axes.size(); ++i) {
+    crops[axes[i]] = {static_cast<float>(roi[i].real),
+                      static_cast<float>(roi[axes.size() + i].real)};
+  }
+  return crops;
+}
+
+float CropSource(Crop crop, float position, float from, float to) {
+  if (to <= 1) return (crop.begin + crop.end) / 2 * (from - 1);
+  return crop.begin * (from - 1) +
+         position * (crop.end - crop.begin) * (from - 1) / (to - 1);
+}
+
+std::vector<double> Sources(const OnnxCall& call, int64_t from, int64_t to,
+                            float scale, Crop crop) {
+  Require(from > 0 && std::max(from, to) <= kMaxResizedExtent && scale > 0);
+  const llvm::StringRef mapping = MappingOf(call);
+  const bool crops = Crops(call);
+  const auto before = static_cast<float>(from);
+  const auto after = static_cast<float>(to);
+  std::vector<double> sources;
+  for (int64_t i = 0; i < to; ++i) {
+    const auto place = static_cast<float>(i);
+    sources.push_back(crops ? CropSource(crop, place, before, after)
+                            : Source(mapping, place, before, after, scale));
+    Require(std::isfinite(sources.back()));
+  }
+  return sources;
+}
+
+AxisSources NearestSources(const OnnxCall& call, const AxisPositions& along,
+                           float scale) {
   llvm::StringRef rounding = call.Text("nearest_mode", "round_prefer_floor");
   if (IsEarly(call)) rounding = scale < 1 ? "ceil" : "floor";
-  const auto last = static_cast<float>(from - 1);
-  std::vector<Scalar> indices;
-  for (int64_t i = 0; i < to; ++i) {
-    const float source = Source(mapping, static_cast<float>(i), last + 1,
-                                static_cast<float>(to), scale);
-    indices.emplace_back(static_cast<int64_t>(
-        std::clamp(Nearest(rounding, source), 0.0F, last)));
+  const auto last = static_cast<float>(call.Shape(0)[along.axis] - 1);
+  AxisSources sources{along.axis};
+  for (const double position : along.positions) {
+    sources.places.push_back(static_cast<int32_t>(std::clamp(
+        Nearest(rounding, static_cast<float>(position)), 0.0F, last)));
   }
-  return indices;
+  return sources;
+}
+
+// Overwrites the ends of the axis that a crop puts outside the input.
+void Extrapolate(OnnxCall& call, const AxisPositions& along, const Tensor& y) {
+  const auto last = static_cast<double>(call.Shape(0)[along.axis] - 1);
+  const auto inside = [&](double at) { return at >= 0 && at <= last; };
+  const auto fill = [&](int64_t begin, int64_t end) {
+    if (begin == end) return;
+    call.Fill(Slice(y, along.axis, begin, end - begin),
+              call.Real("extrapolation_value", 0));
+  };
+  const std::vector<double>& all = along.positions;
+  const auto first = std::ranges::find_if(all, inside);
+  fill(0, first - all.begin());
+  fill(std::find_if_not(first, all.end(), inside) - all.begin(),
+       std::ssize(all));
 }
 
 void LowerResize(OnnxCall& call) {
@@ -140,26 +203,35 @@ void LowerResize(OnnxCall& call) {
   const Scaling scaling = ReadScaling(call);
   const Tensor y = call.ResultOfShape(scaling.shape);
   const Tensor x = call.In(0);
-  Require(call.Text("mode", "nearest") == "nearest" &&
-          call.Text("coordinate_transformation_mode") != "tf_crop_and_resize");
-  Places places{x};
-  Tensor& table = places.table;
+  const llvm::StringRef mode = call.Text("mode", "nearest");
+  const std::vector<Crop> crops = ReadCrops(call);
+  std::vector<AxisPositions> axes;
   for (size_t axis = 0; axis < x.rank(); ++axis) {
     const float scale = scaling.scales[axis];
-    if (scale == 1 && x.shape[axis] == y.shape[axis]) continue;
-    Dims along(x.rank(), 1);
-    along[axis] = y.shape[axis];
-    const Tensor indices =
-        call.Literal(DType::kI32, along,
-                     NearestIndices(call, x.shape[axis], y.shape[axis], scale));
-    places.indices.push_back(BroadcastTo(indices, y.shape));
-    table.shape[axis] = y.shape[axis];
-    table.strides[axis] = 0;
-    table.shape.push_back(x.shape[axis]);
-    table.strides.push_back(x.strides[axis]);
+    if (scale == 1 && x.shape[axis] == y.shape[axis] && crops[axis].whole()) {
+      continue;
+    }
+    axes.push_back(
+        {axis, Sources(call, x.shape[axis], y.shape[axis], scale, crops[axis]),
+         call.Flag("antialias") && scale < 1 ? 1 / scale : 1});
   }
-  if (places.indices.empty()) return call.Copy(x, y);
-  call.Gather(places, y);
+  Graph& graph = call.importer().graph();
+  if (mode == "nearest") {
+    std::vector<AxisSources> sources;
+    sources.reserve(axes.size());
+    for (const AxisPositions& along : axes) {
+      sources.push_back(
+          NearestSources(call, along, scaling.scales[along.axis]));
+    }
+    PickAlongAxes(call, graph, x, sources, y);
+  } else {
+    Require(mode == "linear" || mode == "cubic");
+    ResizeFilter filter{.exclude_outside = call.Flag("exclude_outside")};
+    if (mode == "cubic") filter.cubic = call.Real("cubic_coeff_a", -0.75);
+    Interpolate(call, graph, x, axes, filter, y);
+  }
+  if (!Crops(call)) return;
+  for (const AxisPositions& along : axes) Extrapolate(call, along, y);
 }
 
 }  // namespace

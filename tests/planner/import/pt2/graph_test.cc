@@ -242,9 +242,11 @@ TEST(Pt2OpaqueTest, UnknownOperatorMayReturnAView) {
 }
 
 TEST(Pt2OpaqueTest, KnownOperatorReturnsFreshStorage) {
-  const Graph graph = Fixture("opaque_effects_raw");
+  EditedFixture file("opaque_effects_raw");
+  const Graph graph =
+      Accepted(file.Replace("aten.sort.", "aten.cummax.").Write());
 
-  for (const Operand& operand : Opaque(graph, "aten.sort.default").operands) {
+  for (const Operand& operand : Opaque(graph, "aten.cummax.default").operands) {
     EXPECT_FALSE(operand.may_alias);
   }
 }

@@ -1,0 +1,230 @@
+#include "planner/build/resize.h"
+
+#include <algorithm>
+#include <cmath>
+#include <string>
+#include <utility>
+
+#include "planner/build/pointwise.h"
+#include "schema/limits.h"
+#include "schema/support/digest.h"
+
+namespace memplan {
+namespace {
+
+// A tap is one input element that a result reads, and its weight.
+constexpr int64_t kMaxTapsOfResult = 512;
+constexpr int64_t kMaxTapsOfAxis = 4 * kMaxResizedExtent;
+
+// Its name follows from its contents, so that weights which were written for
+// other sizes are refused rather than misread.
+template <typename T>
+Tensor AddResizeTable(Graph& graph, DType dtype, const Dims& shape,
+                      const std::vector<T>& values) {
+  std::string bytes(reinterpret_cast<const char*>(values.data()),
+                    values.size() * sizeof(T));
+  Digest digest;
+  digest.AddBytes(bytes);
+  Tensor table = graph.AddTensor(Format("resize.{0:x-16}", digest.value()),
+                                 dtype, shape, Space::kWeight);
+  graph.storage(table.storage).contents =
+      [bytes = std::move(bytes)](ByteSink sink) {
+        sink(bytes);
+        return llvm::Error::success();
+      };
+  return table;
+}
+
+// A list, as a tensor of that shape which varies only along the axis.
+Tensor SpreadAlong(const Tensor& list, size_t axis, const Dims& shape) {
+  Dims line(shape.size(), 1);
+  line[axis] = shape[axis];
+  return BroadcastTo(ViewAs(list, line), shape);
+}
+
+double FilterWeight(const ResizeFilter& filter, double distance) {
+  const double t = std::abs(distance);
+  if (!filter.cubic) return std::max(1 - t, 0.0);
+  const double a = *filter.cubic;
+  if (t <= 1) return ((a + 2) * t - (a + 3)) * t * t + 1;
+  return t < 2 ? a * (t - 1) * (t - 2) * (t - 2) : 0;
+}
+
+struct Tap {
+  int32_t place = 0;
+  double weight = 0;
+};
+
+// Their weights sum to 1.
+std::vector<Tap> TapsAround(double position, int64_t extent, double stretch,
+                            const ResizeFilter& filter) {
+  const double reach = (filter.cubic ? 2 : 1) * stretch;
+  Require(2 * reach <= kMaxTapsOfResult && !std::isnan(position));
+  const bool plain = !filter.cubic && !filter.exclude_outside && stretch == 1;
+  // Further out, all taps fall on the edge.
+  position = std::clamp(position, plain ? 0 : -reach,
+                        static_cast<double>(extent) + reach);
+  const auto first = static_cast<int64_t>(std::floor(position - reach)) + 1;
+  const auto last = static_cast<int64_t>(std::floor(position + reach));
+  std::vector<Tap> taps;
+  double total = 0;
+  for (int64_t i = first; i <= last; ++i) {
+    const int64_t place = std::clamp<int64_t>(i, 0, extent - 1);
+    if (filter.exclude_outside && place != i) continue;
+    const double distance = (static_cast<double>(i) - position) / stretch;
+    taps.push_back(
+        {static_cast<int32_t>(place), FilterWeight(filter, distance)});
+    total += taps.back().weight;
+  }
+  if (total == 0) {
+    return {{position < 0 ? 0 : static_cast<int32_t>(extent - 1), 1}};
+  }
+  for (Tap& tap : taps) tap.weight /= total;
+  return taps;
+}
+
+// Each is [taps, places of the result].
+struct TapTables {
+  Tensor places;
+  Tensor weights;
+};
+
+TapTables AddTapTables(Graph& graph, const Tensor& x,
+                       const AxisPositions& along, const ResizeFilter& filter) {
+  const int64_t length = std::ssize(along.positions);
+  std::vector<std::vector<Tap>> lists;
+  int64_t count = 0;
+  for (const double position : along.positions) {
+    lists.push_back(
+        TapsAround(position, x.shape[along.axis], along.stretch, filter));
+    count = std::max(count, std::ssize(lists.back()));
+    Require(count * length <= kMaxTapsOfAxis);
+  }
+  std::vector<int32_t> places;
+  std::vector<double> weights;
+  for (int64_t k = 0; k < count; ++k) {
+    for (const std::vector<Tap>& taps : lists) {
+      // A short list shares out its last weight, since padding it with zeros
+      // would turn an infinity into NaN.
+      const int64_t last = std::ssize(taps) - 1;
+      const Tap& tap = taps[std::min(k, last)];
+      places.push_back(tap.place);
+      weights.push_back(tap.weight /
+                        static_cast<double>(k < last ? 1 : count - last));
+    }
+  }
+  const Dims shape = {count, length};
+  return {
+      AddResizeTable(graph, DType::kI32, shape, places),
+      x.dtype == DType::kF64
+          ? AddResizeTable(graph, DType::kF64, shape, weights)
+          : AddResizeTable(graph, DType::kF32, shape,
+                           std::vector<float>(weights.begin(), weights.end()))};
+}
+
+// Gathers two taps at a time, and adds them to the sum in one step.
+void SumTaps(Builder& build, const Tensor& x, size_t axis,
+             const TapTables& tables, const Tensor& y) {
+  const int64_t count = tables.places.shape[0];
+  std::optional<Pointwise> sum;
+  for (int64_t k = 0; k < count; ++k) {
+    if (k > 0 && k % 2 == 0) {
+      const Tensor partial = build.Temporary(tables.weights.dtype, y.shape);
+      sum->Store(build, partial);
+      sum = partial;
+    }
+    const Tensor tap = build.Temporary(x.dtype, y.shape);
+    build.Gather(SlicesAt(x, axis, Select(tables.places, 0, k)), tap);
+    const Pointwise weight =
+        SpreadAlong(Select(tables.weights, 0, k), axis, y.shape);
+    sum =
+        sum ? Pointwise(Function::kMulAdd, {*sum, tap, weight}) : tap * weight;
+  }
+  Must(sum).Store(build, y);
+}
+
+// The result is made in bands, so that the gathered taps take a fraction of an
+// image and stay in the cache. This is a band's extent along `axis`.
+int64_t BandExtent(const Tensor& x, const Tensor& y, size_t axis) {
+  constexpr int64_t kFewestBands = 8;
+  constexpr int64_t kMostBands = 32;
+  constexpr int64_t kSmallestBand = 1 << 12;
+  constexpr int64_t kCachedBand = 1 << 16;
+  const int64_t count = ElementCount(y.shape);
+  const int64_t fraction =
+      std::max(ElementCount(x.shape), count) / kFewestBands;
+  const int64_t elements = std::max(
+      std::clamp(fraction, kSmallestBand, kCachedBand), count / kMostBands);
+  return DivideUp(elements, count / y.shape[axis]);
+}
+
+void InterpolateAxis(Builder& build, const Tensor& x, size_t axis,
+                     const TapTables& tables, size_t band_axis,
+                     const Tensor& y) {
+  const int64_t extent = y.shape[band_axis];
+  const int64_t band = BandExtent(x, y, band_axis);
+  for (int64_t start = 0; start < extent; start += band) {
+    const auto cut = [&](const Tensor& whole, size_t along) {
+      return Slice(whole, along, start, std::min(band, extent - start));
+    };
+    if (band_axis == axis) {
+      SumTaps(build, x, axis, {cut(tables.places, 1), cut(tables.weights, 1)},
+              cut(y, band_axis));
+    } else {
+      SumTaps(build, cut(x, band_axis), axis, tables, cut(y, band_axis));
+    }
+  }
+}
+
+}  // namespace
+
+void PickAlongAxes(Builder& build, Graph& graph, const Tensor& x,
+                   llvm::ArrayRef<AxisSources> axes, const Tensor& y) {
+  if (ElementCount(y.shape) == 0) return build.Fill(y, 0);
+  if (axes.empty()) return build.Copy(x, y);
+  Places picked{x};
+  Tensor& table = picked.table;
+  for (const auto& [axis, places] : axes) {
+    const Tensor list =
+        AddResizeTable(graph, DType::kI32, {std::ssize(places)}, places);
+    picked.indices.push_back(SpreadAlong(list, axis, y.shape));
+    table.shape[axis] = y.shape[axis];
+    table.strides[axis] = 0;
+    table.shape.push_back(x.shape[axis]);
+    table.strides.push_back(x.strides[axis]);
+  }
+  build.Gather(picked, y);
+}
+
+void Interpolate(Builder& build, Graph& graph, Tensor x,
+                 std::vector<AxisPositions> axes, const ResizeFilter& filter,
+                 const Tensor& y) {
+  if (ElementCount(y.shape) == 0) return build.Fill(y, 0);
+  Require(IsFloat(x.dtype) && ElementCount(x.shape) > 0);
+  if (axes.empty()) return build.Copy(x, y);
+  // Bands are whole rows, unless there are too few of those.
+  constexpr int64_t kFewRows = 8;
+  const auto banded = std::find_if(
+      axes.begin(), axes.end() - 1,
+      [&](const AxisPositions& a) { return y.shape[a.axis] >= kFewRows; });
+  const size_t band_axis = banded->axis;
+  // Gathering along an inner axis is the slowest, so it gets the smallest
+  // image: axes shrink from the outside in, and then grow from the inside out.
+  std::ranges::sort(axes, {}, [&](const AxisPositions& a) {
+    const auto axis = static_cast<int64_t>(a.axis);
+    const bool grows = y.shape[a.axis] > x.shape[a.axis];
+    return std::pair(grows, grows ? -axis : axis);
+  });
+  for (const AxisPositions& along : axes) {
+    Dims shape = x.shape;
+    shape[along.axis] = y.shape[along.axis];
+    const Tensor next =
+        &along == &axes.back() ? y : build.Temporary(x.dtype, shape);
+    Require(next.shape == shape);
+    InterpolateAxis(build, x, along.axis, AddTapTables(graph, x, along, filter),
+                    band_axis, next);
+    x = next;
+  }
+}
+
+}  // namespace memplan
