@@ -64,9 +64,9 @@ void RegionBuilder::Emit(Op op, Attributes attributes,
   importer_.Append({op, std::move(attributes), std::move(operands), origin_});
 }
 
-VariableId RegionBuilder::LoopIndex(int64_t count) {
+VariableId RegionBuilder::LoopIndex(int64_t count, size_t unopened) {
   auto& indices = importer_.loop_indices_;
-  const std::pair key(importer_.region_depth_, count);
+  const std::pair key(importer_.region_depth_ + unopened, count);
   if (indices.contains(key)) return indices[key];
   if (indices.size() == kMaxVariables) {
     Refuse("the model has loops of more than {0} lengths", kMaxVariables);

@@ -23,8 +23,9 @@ class RegionBuilder : public Builder {
   void Emit(Op op, Attributes attributes,
             std::vector<Operand> operands) override;
 
-  // An index that no open loop has.
-  VariableId LoopIndex(int64_t count);
+  // An index that no open loop has, nor the `unopened` ones that will lie
+  // between those and its own.
+  VariableId LoopIndex(int64_t count, size_t unopened = 0);
   void BeginLoop(VariableId index) {
     Begin(Op::kLoop, {.variable = Index(index)}, {});
   }

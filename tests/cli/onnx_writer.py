@@ -83,7 +83,7 @@ class Reference:
     name: str
 
 
-Attribute = int | float | str | bytes | list[int] | Graph | Reference
+Attribute = int | float | str | bytes | list[int] | list[str] | Graph | Reference
 
 
 def attribute(name: str, value: Attribute) -> bytes:
@@ -92,6 +92,8 @@ def attribute(name: str, value: Attribute) -> bytes:
         return field(1, name) + field(21, value.name)
     if isinstance(value, Graph):
         return field(1, name) + field(6, value.data) + field(20, 5)
+    if isinstance(value, list) and value and isinstance(value[0], str):
+        return field(1, name) + field(9, *value) + field(20, 8)
     if isinstance(value, list):
         return field(1, name) + field(8, *value) + field(20, 7)
     kind = [float, int, str, bytes].index(type(value)) + 1

@@ -119,9 +119,7 @@ class ComputeTest(OnnxTest):
         self.assertEqual(self.planned(linear)["opaque_operators"][0]["name"], "Resize")
 
     def test_planned_operators_need_no_value_info(self):
-        lstm = [(F32, [7, 2, 5]), (F32, [2, 12, 5]), (F32, [2, 12, 3])]
-        source = single("LSTM", lstm, outputs="y h c", direction="bidirectional")
-        self.assertEqual(self.shapes(source), [[7, 2, 2, 3], [2, 2, 3], [2, 2, 3]])
+        self.assertEqual(self.shapes(single("Det", [(F32, [7, 3, 3])])), [[7]])
         source = single("TopK", [(F32, [4, 9]), (I64, [1])], outputs="y i")
         self.assertEqual(self.shapes(source), [[4, 9], [4, 9]])
         self.assertEqual(self.shapes(source, "--dim", "x1=3"), [[4, 3], [4, 3]])

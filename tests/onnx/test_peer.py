@@ -204,7 +204,6 @@ PLAN = [
     case("TopK", [X], 2, version=9, k=3),
     case("Resize", [BYTES, None, np.float32([1, 1, 2, 1.5])], mode="linear"),
     case("MaxRoiPool", [IMAGE, np.float32([[0, 0, 0, 3, 3]])], pooled_shape=[2, 3]),
-    case("DFT", [f(2, 7, 1)], version=17, onesided=1),
     case(MS + "QuantizeLinear", [X, *Q]),
     case(MS + "DequantizeLinear", [BYTES, *Q]),
     case(MS + "QLinearAdd", [u8(5), *Q, BYTES, *Q, *Q]),

@@ -13,7 +13,7 @@ const Rules& AllRules() {
       AddElementwiseRules, AddReductionRules, AddNormRules,
       AddMatmulRules,      AddWindowRules,    AddAttentionRules,
       AddResizeRules,      AddQuantizedRules, AddPlannedRules,
-      AddClassicalRules};
+      AddClassicalRules,   AddRecurrentRules, AddFourierRules};
   return all;
 }
 

@@ -28,6 +28,8 @@ void AddMatmulRules(Rules& rules);
 void AddWindowRules(Rules& rules);
 void AddAttentionRules(Rules& rules);
 void AddResizeRules(Rules& rules);
+void AddRecurrentRules(Rules& rules);
+void AddFourierRules(Rules& rules);
 void AddQuantizedRules(Rules& rules);
 void AddPlannedRules(Rules& rules);
 void AddClassicalRules(Rules& rules);

@@ -24,6 +24,21 @@ bool Attempt(const SourceNode& node, ProgramImporter& importer,
   }
 }
 
+// The results, and then the arguments.
+std::vector<ValueId> TensorsOf(const SourceNode& node) {
+  std::vector<ValueId> tensors = node.results;
+  for (const NamedArgument& named : node.arguments) {
+    named.argument.CollectTensors(tensors);
+  }
+  return tensors;
+}
+
+bool TouchesComplex(const SourceNode& node, const Program& program) {
+  return std::ranges::any_of(TensorsOf(node), [&](ValueId id) {
+    return IsOfKind<DTypeKind::kComplex>(program.value(id).example.dtype);
+  });
+}
+
 bool LowerByRule(const SourceNode& node, const Effects& effects,
                  ProgramImporter& importer) {
   if (node.space == "higher_order" && node.name == "auto_functionalized_v2") {
@@ -33,7 +48,10 @@ bool LowerByRule(const SourceNode& node, const Effects& effects,
   const std::string functional = FunctionalName(node);
   const std::string prefixed = "prims." + functional;
   llvm::StringRef name = node.space == "aten" ? functional : prefixed;
-  const Rules::Rule* rule = AllRules().Find(name);
+  const Rules::Rule* rule = ComplexRules().Find(name);
+  if (rule == nullptr || !TouchesComplex(node, importer.program())) {
+    rule = AllRules().Find(name);
+  }
   const bool copies = rule == nullptr && name.consume_back("_copy");
   if (copies) rule = AllRules().Find(name);
   if (rule == nullptr || (copies && rule->support != Support::kView))
@@ -83,12 +101,8 @@ void LowerNms(AtenCall& call) {
 
 // A primitive would take a bound for the size, and compute the wrong thing.
 bool TouchesBounded(const SourceNode& node, const Program& program) {
-  std::vector<ValueId> tensors = node.results;
-  for (const NamedArgument& named : node.arguments) {
-    named.argument.CollectTensors(tensors);
-  }
   return std::ranges::any_of(
-      tensors, [&](ValueId id) { return program.value(id).bounded; });
+      TensorsOf(node), [&](ValueId id) { return program.value(id).bounded; });
 }
 
 void LowerNode(const SourceNode& node, ProgramImporter& importer) {
@@ -138,10 +152,11 @@ void LowerNodes(const SourceGraph& graph, ProgramImporter& importer) {
 
 const Rules& AllRules() {
   static const Rules all = {
-      AddViewRules,      AddCopyRules, AddFactoryRules,    AddElementwiseRules,
-      AddReductionRules, AddNormRules, AddMatmulRules,     AddWindowRules,
-      AddIndexRules,     AddLossRules, AddDerivativeRules, AddNormBackwardRules,
-      AddResizeRules};
+      AddViewRules,        AddCopyRules,       AddFactoryRules,
+      AddElementwiseRules, AddReductionRules,  AddNormRules,
+      AddMatmulRules,      AddWindowRules,     AddIndexRules,
+      AddLossRules,        AddDerivativeRules, AddNormBackwardRules,
+      AddResizeRules,      AddRecurrentRules,  AddFourierRules};
   return all;
 }
 

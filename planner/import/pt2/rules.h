@@ -12,6 +12,14 @@ namespace memplan::pt2 {
 using Rules = RuleTable<AtenCall>;
 
 const Rules& AllRules();
+// These come first for a call that takes a complex tensor.
+const Rules& ComplexRules();
+
+// The same bytes as another type. The last axis must hold whole elements of it.
+Tensor Reinterpret(Tensor x, DType dtype);
+// A view with one more axis: of the real and imaginary parts of a complex
+// tensor, or of extent 1.
+Tensor PartsOf(const Tensor& x);
 
 void AddViewRules(Rules& rules);
 void AddCopyRules(Rules& rules);
@@ -21,6 +29,8 @@ void AddElementwiseRules(Rules& rules);
 void AddReductionRules(Rules& rules);
 void AddNormRules(Rules& rules);
 void AddMatmulRules(Rules& rules);
+void AddRecurrentRules(Rules& rules);
+void AddFourierRules(Rules& rules);
 
 void AddWindowRules(Rules& rules);
 void AddIndexRules(Rules& rules);

@@ -150,26 +150,6 @@ Tensor Strided(AtenCall& call, const Tensor& x) {
   return view;
 }
 
-// The last axis must hold whole elements of the new type.
-Tensor Reinterpret(Tensor x, DType dtype) {
-  const int64_t from = ElementBytes(x.dtype);
-  const int64_t to = ElementBytes(dtype);
-  x.dtype = dtype;
-  if (from == to) return x;
-  Require(x.rank() > 0 && (x.strides.back() == 1 || x.shape.back() <= 1));
-  const auto scale = [&](int64_t& count) {
-    Require(count <= kMaxBytes / from && count * from % to == 0);
-    count = count * from / to;
-  };
-  scale(x.offset);
-  scale(x.shape.back());
-  x.strides.back() = 1;
-  for (size_t axis = 0; axis + 1 < x.rank(); ++axis) {
-    if (x.shape[axis] > 1) scale(x.strides[axis]);
-  }
-  return x;
-}
-
 Tensor AsReal(AtenCall& call, const Tensor& x) {
   return Reinterpret(Unsqueeze(x, x.rank()), call.Expected().dtype);
 }
@@ -322,6 +302,25 @@ void LowerSliceBackward(AtenCall& call) {
 }
 
 }  // namespace
+
+Tensor Reinterpret(Tensor x, DType dtype) {
+  const int64_t from = ElementBytes(x.dtype);
+  const int64_t to = ElementBytes(dtype);
+  x.dtype = dtype;
+  if (from == to) return x;
+  Require(x.rank() > 0 && (x.strides.back() == 1 || x.shape.back() <= 1));
+  const auto scale = [&](int64_t& count) {
+    Require(count <= kMaxBytes / from && count * from % to == 0);
+    count = count * from / to;
+  };
+  scale(x.offset);
+  scale(x.shape.back());
+  x.strides.back() = 1;
+  for (size_t axis = 0; axis + 1 < x.rank(); ++axis) {
+    if (x.shape[axis] > 1) scale(x.strides[axis]);
+  }
+  return x;
+}
 
 void AddViewRules(Rules& rules) {
   constexpr std::pair<const char*, ViewOf> kViews[] = {

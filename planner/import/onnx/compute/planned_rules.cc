@@ -1,5 +1,5 @@
-// The results of operators that no primitive computes: recurrent networks,
-// sampling, signal processing and losses.
+// The results of operators that no primitive computes: sampling, filter banks
+// and losses.
 
 #include <algorithm>
 #include <utility>
@@ -9,65 +9,10 @@
 namespace memplan::onnx {
 namespace {
 
-// `hidden_axis` is that of the recurrence weight which has the hidden size.
-void DeclareRecurrent(OnnxCall& call, size_t hidden_axis) {
-  const Dims& x = RankedShape(call, 0, 3, 3);
-  const int64_t hidden = RankedShape(call, 2, 3, 3)[hidden_axis];
-  const int64_t directions = call.Text("direction") == "bidirectional" ? 2 : 1;
-  const bool batch_first = call.Flag("layout");
-  call.DeclareShape(batch_first ? Dims{x[0], x[1], directions, hidden}
-                                : Dims{x[0], directions, x[1], hidden});
-  for (const size_t state : {1, 2}) {
-    call.Declare(state, call.TypeOf(0),
-                 batch_first ? Dims{x[0], directions, hidden}
-                             : Dims{directions, x[1], hidden});
-  }
-}
-
 void DeclareRegions(OnnxCall& call, const Dims& pooled) {
   if (pooled.size() != 2) Refuse("its pooled_shape must have 2 values");
   call.DeclareShape({RankedShape(call, 1, 2, 2)[0],
                      RankedShape(call, 0, 4, 4)[1], pooled[0], pooled[1]});
-}
-
-// The last axis holds the real and the imaginary part.
-void SizeDft(OnnxCall& call) {
-  Dims shape = RankedShape(call, 0, 2);
-  int64_t axis = call.opset() < 20 ? call.Int("axis", 1) : -2;
-  if (call.Has(2)) axis = call.ConstantNumber(2).integer;
-  int64_t& extent = shape[CheckAxis(axis, shape.size())];
-  const bool one_sided = call.Flag("onesided");
-  const bool to_real = one_sided && call.Flag("inverse");
-  if (call.Has(1)) {
-    extent = call.ConstantNumber(1).integer;
-  } else if (to_real) {
-    extent = CheckedMul(extent - 1, 2);
-  }
-  if (one_sided && !to_real) extent = extent / 2 + 1;
-  shape.back() = to_real ? 1 : 2;
-  call.DeclareShape(shape);
-}
-
-void SizeStft(OnnxCall& call) {
-  const Dims& signal = RankedShape(call, 0, 2, 3);
-  const int64_t step = call.ConstantNumber(1).integer;
-  int64_t frame = signal[1];
-  if (call.Has(2)) {
-    frame = RankedShape(call, 2, 1, 1)[0];
-  } else if (call.Has(3)) {
-    frame = call.ConstantNumber(3).integer;
-  }
-  if (step <= 0 || frame <= 0 || frame > signal[1]) {
-    RefuseShapes("frames of {0} samples, {1} apart, do not fit a signal of {2}",
-                 frame, step, signal[1]);
-  }
-  call.DeclareShape({signal[0], (signal[1] - frame) / step + 1,
-                     call.Flag("onesided", true) ? frame / 2 + 1 : frame, 2});
-}
-
-void SizeWindowFunction(OnnxCall& call) {
-  call.Declare(0, TypeAttribute(call, "output_datatype", DType::kF32),
-               {call.ConstantNumber(0).integer});
 }
 
 void SizeLoss(OnnxCall& call) {
@@ -78,8 +23,6 @@ void SizeLoss(OnnxCall& call) {
 }  // namespace
 
 void AddPlannedRules(Rules& rules) {
-  rules.AddPlanned("RNN GRU LSTM", DeclareRecurrent, 2);
-  rules.AddPlanned("com.microsoft.DynamicQuantizeLSTM", DeclareRecurrent, 1);
   rules.AddPlanned("GridSample com.microsoft.GridSample", [](OnnxCall& call) {
     Dims shape = RankedShape(call, 0, 3);
     const Dims& grid = RankedShape(call, 1, shape.size(), shape.size());
@@ -113,10 +56,6 @@ void AddPlannedRules(Rules& rules) {
                        {.most = scores[0] * scores[1] * kept});
     throw DataDependent("how many boxes it keeps");
   });
-  rules.AddPlanned("DFT", SizeDft);
-  rules.AddPlanned("STFT", SizeStft);
-  rules.AddPlanned("BlackmanWindow HammingWindow HannWindow",
-                   SizeWindowFunction);
   rules.AddPlanned("MelWeightMatrix", [](OnnxCall& call) {
     call.Declare(0, TypeAttribute(call, "output_datatype", DType::kF32),
                  {call.ConstantNumber(1).integer / 2 + 1,
