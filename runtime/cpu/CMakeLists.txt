@@ -9,8 +9,16 @@ target_sources(memplan_cpu PRIVATE ${simd_sources})
 set_source_files_properties(${simd_sources} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 # Every 64-bit Arm core has NEON, so only x86 has a choice to make.
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64)$")
-  target_compile_definitions(memplan_cpu PRIVATE
-    "HWY_DISABLED_TARGETS=(HWY_SSSE3|HWY_AVX3_DL)")
+  set(left_out HWY_SSSE3 HWY_AVX3_DL)
+  # Instrumenting each takes half a minute, and threads are the same in all.
+  if(MEMPLAN_SANITIZE)
+    list(APPEND left_out HWY_SSE4)
+  endif()
+  if(MEMPLAN_SANITIZE STREQUAL thread)
+    list(APPEND left_out HWY_AVX3)
+  endif()
+  list(JOIN left_out | left_out)
+  target_compile_definitions(memplan_cpu PRIVATE "HWY_DISABLED_TARGETS=(${left_out})")
 else()
   target_compile_definitions(memplan_cpu PRIVATE HWY_COMPILE_ONLY_STATIC
     "HWY_DISABLED_TARGETS=(HWY_SVE|HWY_SVE2|HWY_SVE_256|HWY_SVE2_128)")

@@ -35,13 +35,14 @@ inline InstructionSet& InstructionSetInUse() {
   return set;
 }
 
-// A version is null if the baseline has replaced it.
+// A version is null if it was not compiled.
 template <typename Function>
 Function* Choose(Function* baseline, decltype(baseline) sse4,
                  decltype(baseline) avx2, decltype(baseline) avx512) {
   Function* const versions[] = {baseline, sse4, avx2, avx512};
-  Function* const chosen = versions[static_cast<int>(InstructionSetInUse())];
-  return chosen != nullptr ? chosen : baseline;
+  auto set = static_cast<int>(InstructionSetInUse());
+  while (set > 0 && versions[set] == nullptr) --set;
+  return versions[set];
 }
 
 }  // namespace memplan::cpu

@@ -71,12 +71,12 @@ Values ConvReference(const Attributes& a, const Tensor& x, const Tensor& weight,
       const int64_t o = plane % channels;
       const int64_t first =
           plane / channels * wide.shape[1] + o / (channels / a.groups) * fan;
-      const double* filter = weights.data() + o * fan * tap_count + t;
+      const int64_t filter = o * fan * tap_count + t;
       const int64_t j = plane * narrow_count + p;
       int64_t i = first * wide_count + *place;
       for (int64_t c = 0; c < fan; ++c, i += wide_count) {
         to[a.transposed ? i : j] +=
-            filter[c * tap_count] * from[a.transposed ? j : i];
+            weights[filter + c * tap_count] * from[a.transposed ? j : i];
       }
     }
   }
