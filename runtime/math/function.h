@@ -105,11 +105,6 @@ MEMPLAN_HOST_DEVICE inline int64_t IntegerPow(int64_t base, int64_t exponent) {
   return result;
 }
 
-template <typename T, typename E = Elementary<T>>
-MEMPLAN_HOST_DEVICE inline T Sigmoid(T a) {
-  return 1 / E::OnePlusExp(-a);
-}
-
 template <typename T>
 MEMPLAN_HOST_DEVICE inline T Clamp(T a, T low, T high) {
   return Minimum(Maximum(a, low), high);
@@ -155,11 +150,12 @@ MEMPLAN_HOST_DEVICE inline T ApplyToFloats(T a, [[maybe_unused]] T b,
   MEMPLAN_CASE(kTan, E::Tan(a));
   MEMPLAN_CASE(kTanh, E::Tanh(a));
   MEMPLAN_CASE(kErf, E::Erf(a));
-  MEMPLAN_CASE(kSigmoid, Sigmoid<T, E>(a));
+  // Its logarithm may be taken, so it must not reach 0 early.
+  MEMPLAN_CASE(kSigmoid, 1 / (1 + E::Exp(-a)));
   MEMPLAN_CASE(kSilu, a / E::OnePlusExp(-a));
   MEMPLAN_CASE(kGelu, a * E::NormalCdf(a));
   // (1 + tanh(u)) / 2 is sigmoid(2u), and the factor is 2 sqrt(2 / pi).
-  MEMPLAN_CASE(kGeluTanh, a * Sigmoid<T, E>(T(1.5957691216057308) *
+  MEMPLAN_CASE(kGeluTanh, a / E::OnePlusExp(T(-1.5957691216057308) *
                                             (a + T(0.044715) * a * a * a)));
   MEMPLAN_CASE(kHardSigmoid, E::Sixth(Clamp<T>(a + 3, 0, 6)));
   MEMPLAN_CASE(kHardSwish, a * E::Sixth(Clamp<T>(a + 3, 0, 6)));

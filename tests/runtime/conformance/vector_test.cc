@@ -95,6 +95,16 @@ TEST_P(Conformance, ActivationsAreAccurateEverywhere) {
   }
 }
 
+TEST_P(Conformance, SigmoidKeepsItsSmallestValues) {
+  const Tensor x = Vector(kF32, {-86, -87, -87.25});
+  const Tensor y = Dense(kF32, x.shape);
+  Run(Op::kElementwise, {.function = F::kSigmoid}, {In(x), Out(y)});
+  const Values xs = x.ToValues();
+  const Values ys = y.ToValues();
+  for (size_t i = 0; i < xs.size(); ++i)
+    EXPECT_LE(UnitsOff(ys[i], std::exp(xs[i])), 4) << xs[i];
+}
+
 TEST_P(Conformance, AnElementsBitsDoNotDependOnItsPlace) {
   for (const F function : {F::kGelu, F::kSilu, F::kLog, F::kSin, F::kTanh}) {
     const Tensor x = Randomised(Dense(kF32, {35}), 0, 4);
