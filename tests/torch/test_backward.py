@@ -172,7 +172,7 @@ def gather(cases, dtype, apply):
 def with_gradients(function, inputs):
     inputs = [x.detach().requires_grad_(x.is_floating_point()) for x in inputs]
     y = function(*inputs)
-    uneven = torch.arange(1.0, y.numel() + 1).sin().to(y).view(y.shape)
+    uneven = torch.arange(1, y.numel() + 1).double().sin().to(y).view(y.shape)
     return y, *torch.autograd.grad(y, [x for x in inputs if x.requires_grad], uneven)
 
 
