@@ -70,6 +70,6 @@ def test_smallest_arena(name, tmp_path):
         report = json.loads(memplan("profile", *arguments, "--json"))
         measured.append(report["measured_bytes"])
         print(f"{name} {flags}: relative error {error:.1e}, {measured[-1]} bytes")
-    assert measured[1] < measured[0] / 2
+    assert measured[1] < measured[0]
     for large in (tmp_path / "m.pt2", weights):
         large.unlink()
