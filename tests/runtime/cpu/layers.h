@@ -120,6 +120,11 @@ inline std::vector<Layer> ModelLayers() {
   const Dims hidden = {128, 768};
   const Dims wide = {128, 3072};
   const Dims image = {1, 64, 112, 112};
+  const fb::AttributesT pooling = {.window = {3, 3},
+                                   .strides = {2, 2},
+                                   .pads_before = {1, 1},
+                                   .pads_after = {1, 1},
+                                   .dilations = {1, 1}};
   const Dims narrow = {1, 72, 28, 28};
   const Argument per_feature = In(hidden, {0, 1});
   const Argument per_channel = In({64});
@@ -137,14 +142,7 @@ inline std::vector<Layer> ModelLayers() {
       Tuned(Conv("conv3x3_56", 64, 64, 56, 3, 1)),
       Tuned(Conv("conv1x1_28", 512, 128, 28, 1, 1)),
       Tuned(Conv("depthwise_56", 144, 144, 56, 3, 1, 144)),
-      {"max_pool",
-       Op::kPool,
-       {.window = {3, 3},
-        .strides = {2, 2},
-        .pads_before = {1, 1},
-        .pads_after = {1, 1},
-        .dilations = {1, 1}},
-       {In(image), Out({1, 64, 56, 56}), {}}},
+      {"max_pool", Op::kPool, pooling, {In(image), Out({1, 64, 56, 56}), {}}},
       {"batch_norm",
        Op::kBatchNorm,
        {.epsilon = 1e-5},
@@ -194,11 +192,7 @@ inline std::vector<Layer> ModelLayers() {
        {In({784, 58, 2}, {116, 1, 58}), Out({784, 58, 2})}},
       {"max_pool_channels_last",
        Op::kPool,
-       {.window = {3, 3},
-        .strides = {2, 2},
-        .pads_before = {1, 1},
-        .pads_after = {1, 1},
-        .dilations = {1, 1}},
+       pooling,
        {ChannelsLast(In(image)), ChannelsLast(Out({1, 64, 56, 56})), {}}},
       {"layer_norm_96",
        Op::kNorm,
