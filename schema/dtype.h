@@ -50,6 +50,7 @@ inline constexpr DTypeTraits kDTypeTraits[] = {
     {DType::kF8E5M2FNUZ, "float8_e5m2fnuz", 1, DTypeKind::kStoredOnly},
     {DType::kF8E8M0, "float8_e8m0fnu", 1, DTypeKind::kStoredOnly},
     {DType::kF4E2M1x2, "float4_e2m1fn_x2", 1, DTypeKind::kStoredOnly},
+    {DType::kI4x2, "int4_x2", 1, DTypeKind::kStoredOnly},
 };
 static_assert(CoversInOrder(kDTypeTraits, &DTypeTraits::dtype));
 
@@ -83,6 +84,11 @@ constexpr bool IsFloat(DType dtype) {
 
 constexpr bool IsComputeType(DType dtype) {
   return IsOfKind<DTypeKind::kInteger, DTypeKind::kFloat>(dtype);
+}
+
+// Whether it is a type in which quantised activations are stored.
+constexpr bool IsNarrowInteger(DType dtype) {
+  return dtype == DType::kI8 || dtype == DType::kU8 || dtype == DType::kI16;
 }
 
 // The type for sums and for a formula's intermediate results, in which 16-bit

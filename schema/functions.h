@@ -19,11 +19,14 @@ struct FunctionTraits {
   Function function;
   uint8_t arity;
   Kind kind;
+  // What a runtime must know to compute it.
+  fb::Features feature = fb::Features::NONE;
 };
 
 inline constexpr auto kFunctionTraits = [] {
   using enum fb::Function;
   using enum FunctionTraits::Kind;
+  constexpr fb::Features kQuantized = fb::Features::kQuantization;
   // clang-format off
   constexpr FunctionTraits kRows[] = {
       {kNeg, 1, kAny},                {kAbs, 1, kAny},
@@ -59,6 +62,9 @@ inline constexpr auto kFunctionTraits = [] {
       {kMulAdd, 3, kAny},             {kWhere, 3, kAny},
       {kClamp, 3, kAny},              {kLerp, 3, kReal},
       {kSoftplus, 3, kReal},
+      {kRoundAway, 1, kReal, kQuantized},
+      {kQuantize, 3, kReal, kQuantized},
+      {kDequantize, 3, kReal, kQuantized},
   };
   // clang-format on
   static_assert(CoversInOrder(kRows, &FunctionTraits::function));
@@ -70,6 +76,10 @@ constexpr const FunctionTraits& TraitsOf(Function function) {
 }
 
 constexpr size_t Arity(Function function) { return TraitsOf(function).arity; }
+
+constexpr fb::Features FeatureOf(Function function) {
+  return TraitsOf(function).feature;
+}
 
 // Whether `compute` may be kI64.
 constexpr bool TakesIntegers(Function function) {

@@ -40,7 +40,11 @@ constexpr RewriteTraits TraitsOf(fb::RewriteKind kind) {
       {kEpilogueFusion, "epilogue_fusion", "epilogues fused", false, kSpeed},
       {kStriping, "striping", "chains striped", false, kSpeed},
       {kWeightPacking, "weight_packing", "weights packed", false, kSpeed},
-      {kWinograd, "winograd", "Winograd allowed", false, kSpeed}};
+      {kWinograd, "winograd", "Winograd allowed", false, kSpeed},
+      {kIntegerFusion, "integer_fusion", "integer operators made", false,
+       fb::Features::kQuantization},
+      {kStreaming, "streaming", "images streamed", true,
+       fb::Features::kStreaming}};
   static_assert(CoversInOrder(kRows, &RewriteTraits::kind));
   return kRows[static_cast<size_t>(kind)];
 }

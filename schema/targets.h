@@ -11,6 +11,8 @@ namespace memplan {
 
 // The rewrites for speed that a target's kernels gain from.
 struct Speedups {
+  // Dequantize, operator, quantize becomes an integer operator.
+  bool integers = false;
   // Of pads, constants and batch norms.
   bool folding = false;
   // Of attention, norms and chains, and of a sum into a product's bias.
@@ -46,7 +48,8 @@ inline constexpr TargetTraits kTargets[] = {
      .not_counted = "on a GPU, its context and its own workspace",
      .knows_workspace = true,
      .is_cpu = true,
-     .speedups = {.folding = true,
+     .speedups = {.integers = true,
+                  .folding = true,
                   .fusion = true,
                   .epilogues = true,
                   .channels_last = true,
@@ -57,7 +60,10 @@ inline constexpr TargetTraits kTargets[] = {
      .holds_for = " on a Cortex-M4, with its reference kernels",
      .knows_workspace = true,
      .is_firmware = true,
-     .speedups = {.folding = true, .fusion = true, .epilogues = true}},
+     .speedups = {.integers = true,
+                  .folding = true,
+                  .fusion = true,
+                  .epilogues = true}},
     {.name = "custom",
      .holds_for = " or any that applies these offsets, on any target"},
     {.name = "cuda",

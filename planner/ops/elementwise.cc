@@ -18,6 +18,10 @@ double ElementwiseFlops(const Node& node) {
          ElementsOf(node.operands.back().tensor);
 }
 
+double ResultElements(const Node& node) {
+  return ElementsOf(node.operands.back().tensor);
+}
+
 double ChainFlops(const Node& node) {
   return LinkFlops(node) * ElementsOf(node.operands.back().tensor);
 }
@@ -118,6 +122,14 @@ double LinkFlops(const Node& node) {
   return flops;
 }
 
+Features FunctionFeatures(const Node& node) {
+  Features features = FeatureOf(node.attributes.function);
+  for (const fb::Link& link : node.attributes.links) {
+    if (!link.cast()) features |= FeatureOf(link.function());
+  }
+  return features;
+}
+
 OpRules Rules(For<Op::kCopy>) {
   return {.tiling = TileEveryAxis,
           .takes_layout = TakesAnyLayout,
@@ -140,7 +152,8 @@ OpRules Rules(For<Op::kElementwise>) {
           .takes_rows_in_any_order = Always,
           .follows_layout = true,
           .pointwise = true,
-          .gradient = ElementwiseGradient};
+          .gradient = ElementwiseGradient,
+          .features = FunctionFeatures};
 }
 
 OpRules Rules(For<Op::kChain>) {
@@ -149,7 +162,19 @@ OpRules Rules(For<Op::kChain>) {
           .takes_layout = KeepsInnerAxis,
           .takes_rows_in_any_order = Always,
           .follows_layout = true,
+          .pointwise = true,
+          .features = FunctionFeatures};
+}
+
+OpRules Rules(For<Op::kRescale>) {
+  return {.flops = ResultElements,
+          .tiling = TileEveryAxis,
+          .takes_layout = KeepsInnerAxis,
+          .takes_rows_in_any_order = Always,
+          .follows_layout = true,
           .pointwise = true};
 }
+
+OpRules Rules(For<Op::kLookup>) { return Rules(For<Op::kRescale>()); }
 
 }  // namespace memplan::ops

@@ -47,9 +47,13 @@ inline double OneIfPresent(const Node& node, size_t operand) {
 // For each element of a chain, or of a product's activation (elementwise.cc).
 double LinkFlops(const Node& node);
 
+// What the functions of those, or of a kElementwise, need of a runtime.
+Features FunctionFeatures(const Node& node);
+
 // What both kinds of product share (matmul.cc). The first is for each element
 // of the result: its bias, addend and activation.
 double EpilogueFlops(const Node& product);
+bool HasEpilogue(const Node& product);
 Features ProductFeatures(const Node& product);
 
 // By samples, and by the channels, or groups of heads, of the operand `Like`.

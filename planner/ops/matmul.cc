@@ -25,11 +25,14 @@ void TileMatmul(const Node& node, Tiling& tiling) {
   tiling.AddLeading(rows);
   for (const auto& [factor, i] :
        {std::pair(kA, rows), std::pair(kB, columns)}) {
-    tiling.Add({{factor, i}, {kBias, i}, {kY, i}},
-               {.extent = y[i],
-                .splittable = true,
-                .efficient_extent = kEfficientRows});
+    std::vector<Tiling::Cut> cuts = {{factor, i}};
+    for (int k = kBias; k < std::ssize(node.operands); ++k)
+      cuts.push_back({k, i});
+    tiling.Add(cuts, {.extent = y[i],
+                      .splittable = true,
+                      .efficient_extent = kEfficientRows});
   }
+  if (HasEpilogue(node)) return;
   tiling.Add({{kA, columns}, {kB, rows}},
              {.extent = node.tensor(kA).shape[columns],
               .summed = true,
@@ -127,10 +130,14 @@ double EpilogueFlops(const Node& product) {
          LinkFlops(product);
 }
 
+bool HasEpilogue(const Node& product) {
+  return product.operands.size() > ProductOp::kAddend ||
+         !product.attributes.links.empty();
+}
+
 Features ProductFeatures(const Node& product) {
-  const bool has_epilogue = product.operands.size() > ProductOp::kAddend ||
-                            !product.attributes.links.empty();
-  return (has_epilogue ? Features::kEpilogues : Features::NONE) |
+  return FunctionFeatures(product) |
+         (HasEpilogue(product) ? Features::kEpilogues : Features::NONE) |
          (product.attributes.packed ? Features::kPackedWeights
                                     : Features::NONE);
 }

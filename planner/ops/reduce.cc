@@ -60,6 +60,8 @@ OpRules Rules(For<Op::kSoftmax>) {
           .takes_rows_in_any_order = Always};
 }
 
+OpRules Rules(For<Op::kIntegerSoftmax>) { return Rules(For<Op::kSoftmax>()); }
+
 OpRules Rules(For<Op::kSoftmaxBackward>) {
   return {.flops = FlopsPerElement<kSoftmaxBackwardFlops>,
           .tiling = TileRows,

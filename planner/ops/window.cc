@@ -18,35 +18,54 @@ double ConvFlops(const Node& node) {
   using enum ConvOp::Operand;
   const double taps = ProductOf(
       llvm::ArrayRef<int64_t>(node.tensor(kWeight).shape).drop_front());
-  return 2 * taps *
+  const bool halved = node.tensor(kWeight).dtype == DType::kI4x2;
+  // Scaling the sum is an integer convolution's one further operation.
+  const double epilogue = node.op == Op::kConv ? EpilogueFlops(node)
+                                               : OneIfPresent(node, kBias) + 1;
+  return (halved ? 4 : 2) * taps *
              ElementsOf(node.tensor(node.attributes.transposed ? kX : kY)) +
-         EpilogueFlops(node) * ElementsOf(node.tensor(kY));
+         epilogue * ElementsOf(node.tensor(kY));
 }
 
 void TileConv(const Node& node, Tiling& tiling) {
   using enum ConvOp::Operand;
   const Attributes& attributes = node.attributes;
   const Dims& x = node.tensor(kX).shape;
-  tiling.Add({{kX, 0}, {kY, 0}}, {.extent = x[0]});
+  // After the result come an addend like it, or vectors of its channels.
+  const auto with_result = [&](size_t axis, std::vector<Tiling::Cut> cuts) {
+    for (int i = kY; i < std::ssize(node.operands); ++i) {
+      if (!node.operands[i].present()) continue;
+      if (node.tensor(i).rank() > 1) {
+        cuts.push_back({i, axis});
+      } else if (axis == 1) {
+        cuts.push_back({i, 0});
+      }
+    }
+    return cuts;
+  };
+  tiling.Add(with_result(0, {{kX, 0}}), {.extent = x[0]});
   if (attributes.groups > 1) {
     return tiling.Add(
-        {{kX, 1}, {kWeight, 0}, {kBias, 0}, {kY, 1}},
+        with_result(1, {{kX, 1}, {kWeight, 0}, {kBias, 0}}),
         {.extent = attributes.groups, .counted_by = &Attributes::groups});
   }
   // The weight's axis of output channels. The other is that of the input's.
   const size_t outputs = attributes.transposed ? 1 : 0;
-  tiling.Add({{kWeight, outputs}, {kBias, 0}, {kY, 1}},
+  tiling.Add(with_result(1, {{kWeight, outputs}, {kBias, 0}}),
              {.extent = node.tensor(kY).shape[1],
               .efficient_extent = kEfficientChannels});
-  tiling.Add(
-      {{kX, 1}, {kWeight, 1 - outputs}},
-      {.extent = x[1], .summed = true, .efficient_extent = kEfficientChannels});
+  if (node.op == Op::kConv && !HasEpilogue(node)) {
+    tiling.Add({{kX, 1}, {kWeight, 1 - outputs}},
+               {.extent = x[1],
+                .summed = true,
+                .efficient_extent = kEfficientChannels});
+  }
   // In space, only along an axis where each output needs just the same input.
   for (size_t i = 2; i < x.size(); ++i) {
     if (node.tensor(kWeight).shape[i] == 1 && attributes.strides[i - 2] == 1 &&
         attributes.pads_before[i - 2] == 0 &&
         attributes.pads_after[i - 2] == 0) {
-      tiling.Add({{kX, i}, {kY, i}}, {.extent = x[i]});
+      tiling.Add(with_result(i, {{kX, i}}), {.extent = x[i]});
     }
   }
 }
@@ -84,6 +103,11 @@ double PoolFlops(const Node& node) {
              : ProductOf(node.attributes.window) * pooled;
 }
 
+Features PoolFeatures(const Node& node) {
+  return IsFloat(node.tensor(PoolOp::kX).dtype) ? Features::NONE
+                                                : Features::kQuantization;
+}
+
 }  // namespace
 
 OpRules Rules(For<Op::kConv>) {
@@ -95,11 +119,19 @@ OpRules Rules(For<Op::kConv>) {
           .features = ProductFeatures};
 }
 
+OpRules Rules(For<Op::kIntegerConv>) {
+  return {.flops = ConvFlops,
+          .tiling = TileConv,
+          .takes_layout = ConvTakes,
+          .follows_layout = true};
+}
+
 OpRules Rules(For<Op::kPool>) {
   return {.flops = PoolFlops<PoolOp::kX, PoolOp::kY>,
           .tiling = TileFirstTwoAxes<PoolOp::kX>,
           .takes_layout = TakesImage,
-          .follows_layout = true};
+          .follows_layout = true,
+          .features = PoolFeatures};
 }
 
 OpRules Rules(For<Op::kPoolBackward>) {

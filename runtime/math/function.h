@@ -170,6 +170,9 @@ MEMPLAN_HOST_DEVICE inline T ApplyToFloats(T a, [[maybe_unused]] T b,
   MEMPLAN_CASE(kLerp, std::fabs(c) < T(0.5) ? a + c * (b - a)
                                             : b - (b - a) * (1 - c));
   MEMPLAN_CASE(kSoftplus, a * b > c ? a : E::Log1p(E::Exp(a * b)) / b);
+  MEMPLAN_CASE(kRoundAway, std::round(a));
+  MEMPLAN_CASE(kQuantize, std::nearbyint(a / b) + c);
+  MEMPLAN_CASE(kDequantize, (a - c) * b);
   return a;
 }
 

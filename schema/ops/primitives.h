@@ -171,13 +171,75 @@ struct ConvOp : ProductOp {
 // one longer than the pads allow (PyTorch's ceil_mode). kAverage divides by the
 // part of the window within the padded input, kAverageInside by the part within
 // the input. kAdaptiveAverage has no attributes. For kMax, the indices (i64)
-// are each first maximum's place in its plane, in C order.
+// are each first maximum's place in its plane, in C order. Integers of 8 or 16
+// bits have no indices, and their averages round halves away from zero.
 struct PoolOp : OpBase {
   enum Operand : int { kX, kY, kIndices, kCount };
   static constexpr OperandRule kRules[] = {In(kX), Out(kY),
                                            Out(kIndices, kOptional)};
   static OpCheck Check;
 };
+
+// A kConv of quantised values: x is i8, u8 or i16, the weight i8 or kI4x2, and
+// the bias i32, or i32 or i64 if x is i16. A kI4x2 weight has half as many
+// elements along its axis of input channels, and is not transposed. Each output
+// is
+//
+//   bias + the sum of (x - `input_offset`) * (weight - weight_zero)
+//
+// in 32 bits, wrapping, or in 64 if x is i16.
+// Where a window leaves x, x is `padding`; in a
+// transposed one, taps that meet no element add nothing. An i32 y takes that
+// sum, and has no multipliers. Any other takes it times the output's scale,
+// multipliers[O] (i32) and shifts[O] (i8): an f32 y unrounded, and one of x's
+// types by `rounding`, plus `zero_point`, within `lowest` and `highest`.
+// weight_zeros[O] is i8. An i8 weight may be `packed`.
+struct IntegerConvOp : OpBase {
+  enum Operand : int {
+    kX,
+    kWeight,
+    kBias,
+    kY,
+    kMultipliers,
+    kShifts,
+    kWeightZeros,
+    kCount
+  };
+  static constexpr OperandRule kRules[] = {In(kX),
+                                           In(kWeight),
+                                           In(kBias, kOptional),
+                                           Out(kY),
+                                           In(kMultipliers, kOptional),
+                                           In(kShifts, kOptional),
+                                           In(kWeightZeros, kOptional)};
+  static OpCheck Check;
+};
+
+// Elementwise arithmetic on one or two quantised inputs of up to 32 bits.
+// `scalings` has an entry for each input and then one for the result. Inputs
+// lose their zero points. One input, or the product of two (`function` kMul),
+// is then the value. For kAdd and kSub each is first shifted left by `headroom`
+// and scaled. The result is the value scaled, plus its zero point, within
+// `lowest` and `highest`. With kFloat, only the result is rounded.
+struct RescaleOp : ElementwiseOp {
+  static OpCheck Check;
+};
+
+// Any function of an i8 or u8: y is element number x, taken as unsigned, of the
+// 256 of y's type that the bytes of `entries` hold. That type has up to 32
+// bits.
+struct LookupOp : CopyOp {
+  static OpCheck Check;
+};
+
+// A softmax along the last axis of an i8 or u8, in TFLite's fixed point.
+// `entries`[d] is the exponential, in units of 2^-31, of an element that is d
+// below its row's largest. y is i8, u8 or i16, and spans 0 to 1 with its range.
+struct IntegerSoftmaxOp : CopyOp {
+  static OpCheck Check;
+};
+
+inline constexpr size_t kTableEntries = 256;
 
 // q[B,H,L,D] k[B,G,S,D] v[B,G,S,E] mask[B,H,L,S]
 //   -> y[B,H,L,E] log_sum_exp[B,H,L]
@@ -382,6 +444,12 @@ inline constexpr OpTraits kRows[] = {
     OpRow<CacheWriteOp>(kCacheWrite, "cache_write", kPure,
                         Features::kCacheWrites),
     OpRow<TopKOp>(kTopK, "top_k", kPure, Features::kTopK),
+    OpRow<IntegerConvOp>(kIntegerConv, "integer_conv", kPure,
+                         Features::kQuantization),
+    OpRow<RescaleOp>(kRescale, "rescale", kPure, Features::kQuantization),
+    OpRow<LookupOp>(kLookup, "lookup", kPure, Features::kQuantization),
+    OpRow<IntegerSoftmaxOp>(kIntegerSoftmax, "integer_softmax", kPure,
+                            Features::kQuantization),
 };
 static_assert(CoversInOrder(kRows, &OpTraits::op));
 

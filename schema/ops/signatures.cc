@@ -146,6 +146,40 @@ bool AreImages(const Layout& x, const Layout& y) {
          x.shape[0] == y.shape[0];
 }
 
+// A weight's element holds `per_element` input channels.
+OpFault CheckConvShapes(const fb::Attributes& a, Operands o,
+                        int64_t per_element) {
+  using enum ConvOp::Operand;
+  if (!AreImages(o[kX], o[kY]) || o[kWeight].rank() != o[kX].rank() ||
+      !HasShape(o[kBias], {o[kY].shape[1]})) {
+    return kShapes;
+  }
+  // A transposed convolution is an ordinary one from y to x, run backwards.
+  const Shape wide = o[a.transposed() ? kY : kX].shape;
+  const Shape narrow = o[a.transposed() ? kX : kY].shape;
+  const Shape weight = o[kWeight].shape;
+  if (a.groups() < 1 || (a.packed() && a.transposed() && a.groups() > 1)) {
+    return kAttributes;
+  }
+  if (wide[1] % a.groups() != 0 || narrow[1] % a.groups() != 0 ||
+      weight[0] != narrow[1] ||
+      weight[1] * per_element != wide[1] / a.groups()) {
+    return kShapes;
+  }
+  return CheckWindows(a, weight.subspan(2), wide.subspan(2), narrow.subspan(2),
+                      0, a.transposed() ? INT32_MIN / 2 : 0);
+}
+
+bool IsByte(DType dtype) { return dtype == DType::kI8 || dtype == DType::kU8; }
+
+bool IsZeroPoint(int32_t value) {
+  return value >= INT16_MIN && value <= INT16_MAX;
+}
+
+bool HasBounds(const fb::Attributes& a) {
+  return IsKnown(a.rounding()) && a.lowest() <= a.highest();
+}
+
 bool AllContiguous(Operands operands) {
   return std::ranges::all_of(operands,
                              [](const auto& x) { return IsContiguous(x); });
@@ -359,30 +393,78 @@ OpFault MatmulOp::Check(const fb::Attributes& attributes, Operands o) {
 
 OpFault ConvOp::Check(const fb::Attributes& a, Operands o) {
   if (!AllOfType(o, IsFloat) || o[kX].dtype != o[kWeight].dtype) return kTypes;
-  if (!AreImages(o[kX], o[kY]) || o[kWeight].rank() != o[kX].rank() ||
-      !HasShape(o[kBias], {o[kY].shape[1]})) {
-    return kShapes;
+  if (const OpFault fault = CheckConvShapes(a, o, 1)) return fault;
+  return CheckProductExtras(a, o, o[kWeight], a.transposed() ? 1 : 0);
+}
+
+OpFault IntegerConvOp::Check(const fb::Attributes& a, Operands o) {
+  const auto is = [&](Operand i, DType dtype) {
+    return !o[i].present() || o[i].dtype == dtype;
+  };
+  const bool halved = is(kWeight, DType::kI4x2);
+  const bool sums = is(kY, DType::kI32);
+  if (!IsNarrowInteger(o[kX].dtype) || !(halved || is(kWeight, DType::kI8)) ||
+      !(is(kBias, DType::kI32) ||
+        (is(kBias, DType::kI64) && is(kX, DType::kI16))) ||
+      !(sums || is(kY, DType::kF32) || IsNarrowInteger(o[kY].dtype)) ||
+      !is(kMultipliers, DType::kI32) || !is(kShifts, DType::kI8) ||
+      !is(kWeightZeros, DType::kI8)) {
+    return kTypes;
   }
-  // A transposed convolution is an ordinary one from y to x, run backwards.
-  const Shape wide = o[a.transposed() ? kY : kX].shape;
-  const Shape narrow = o[a.transposed() ? kX : kY].shape;
-  const Shape weight = o[kWeight].shape;
-  if (a.groups() < 1) return kAttributes;
-  if (wide[1] % a.groups() != 0 || narrow[1] % a.groups() != 0 ||
-      weight[0] != narrow[1] || weight[1] != wide[1] / a.groups()) {
-    return kShapes;
+  if (o[kMultipliers].present() == sums || o[kShifts].present() == sums) {
+    return kAccesses;
   }
-  if (a.packed() && a.transposed() && a.groups() > 1) return kAttributes;
-  if (const OpFault fault =
-          CheckProductExtras(a, o, o[kWeight], a.transposed() ? 1 : 0))
-    return fault;
-  return CheckWindows(a, weight.subspan(2), wide.subspan(2), narrow.subspan(2),
-                      0, a.transposed() ? INT32_MIN / 2 : 0);
+  if ((halved && (a.transposed() || a.packed())) || !HasBounds(a) ||
+      !AsSpan(a.links()).empty() || !IsZeroPoint(a.input_offset()) ||
+      !IsZeroPoint(a.padding()) || !IsZeroPoint(a.zero_point())) {
+    return kAttributes;
+  }
+  if (const OpFault fault = CheckConvShapes(a, o, halved ? 2 : 1)) return fault;
+  if (a.packed() && !CanHoldPanels(o[kWeight], a.transposed() ? 1 : 0))
+    return "a packed weight is not dense";
+  return AllHaveShape(o.subspan(kMultipliers), o[kY].shape.subspan(1, 1))
+             ? OpFault()
+             : kShapes;
+}
+
+OpFault RescaleOp::Check(const fb::Attributes& a, Operands o) {
+  if (o.size() < 2 || o.size() > 3) return kAccesses;
+  const bool known = o.size() == 2 || a.function() == Function::kAdd ||
+                     a.function() == Function::kSub ||
+                     a.function() == Function::kMul;
+  if (!known || !HasBounds(a) || a.headroom() > 30 ||
+      AsSpan(a.scalings()).size() != o.size()) {
+    return kAttributes;
+  }
+  for (const fb::Scaling& scaling : AsSpan(a.scalings())) {
+    if (!IsZeroPoint(scaling.zero_point())) return kAttributes;
+  }
+  const auto takes = [](DType dtype) {
+    return IsNarrowInteger(dtype) || dtype == DType::kI32;
+  };
+  if (!AllOfType(o, takes)) return kTypes;
+  return AllHaveShape(o, o.back().shape) ? OpFault() : kShapes;
+}
+
+OpFault LookupOp::Check(const fb::Attributes& a, Operands o) {
+  const size_t width = ElementBytes(o[kY].dtype);
+  if (!IsByte(o[kX].dtype) || width > sizeof(uint32_t)) return kTypes;
+  if (AsSpan(a.entries()).size_bytes() != kTableEntries * width)
+    return kAttributes;
+  return HasShape(o[kY], o[kX].shape) ? OpFault() : kShapes;
+}
+
+OpFault IntegerSoftmaxOp::Check(const fb::Attributes& a, Operands o) {
+  if (AsSpan(a.entries()).size() != kTableEntries) return kAttributes;
+  if (!IsByte(o[kX].dtype)) return kTypes;
+  return CheckAlongLastAxis(o, IsNarrowInteger);
 }
 
 OpFault PoolOp::Check(const fb::Attributes& a, Operands o) {
   if (!IsKnown(a.pooling())) return kAttributes;
-  if (!IsFloat(o[kX].dtype) || o[kY].dtype != o[kX].dtype ||
+  const bool of_integers =
+      IsNarrowInteger(o[kX].dtype) && !o[kIndices].present();
+  if (!(of_integers || IsFloat(o[kX].dtype)) || o[kY].dtype != o[kX].dtype ||
       (o[kIndices].present() &&
        (o[kIndices].dtype != DType::kI64 || a.pooling() != Pooling::kMax))) {
     return kTypes;
@@ -400,6 +482,7 @@ OpFault PoolOp::Check(const fb::Attributes& a, Operands o) {
 
 OpFault PoolBackwardOp::Check(const fb::Attributes& a, Operands o) {
   if (a.pooling() == Pooling::kMax) return kAttributes;
+  if (!IsFloat(o[kG].dtype)) return kTypes;
   return PoolOp::Check(a, std::array{o[kDx], o[kG], OperandLayout{}});
 }
 
