@@ -55,6 +55,10 @@ void Pointwise::Store(Builder& build, const Tensor& y) const {
   StoreIn(y.dtype == DType::kF64 ? DType::kF64 : DType::kF32, build, y);
 }
 
+void Pointwise::StoreTruncated(Builder& build, const Tensor& y) const {
+  StoreIn(DType::kF32, build, y);
+}
+
 void Pointwise::StoreExact(Builder& build, const Tensor& y) const {
   StoreIn(DType::kI64, build, y);
 }

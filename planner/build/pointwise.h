@@ -23,6 +23,8 @@ class Pointwise {
   // Emits y = this, which must apply a function. Tensors broadcast to y, a
   // float. Intermediate values are f32, or f64 if any tensor is.
   void Store(Builder& build, const Tensor& y) const;
+  // The same for an integer y, which takes the whole part of the result.
+  void StoreTruncated(Builder& build, const Tensor& y) const;
   // The same in i64, for a y of any type. Numbers must be below 2^53.
   void StoreExact(Builder& build, const Tensor& y) const;
 

@@ -2,12 +2,11 @@
 
 #include <algorithm>
 #include <cmath>
-#include <string>
 #include <utility>
 
+#include "planner/build/constants.h"
 #include "planner/build/pointwise.h"
 #include "schema/limits.h"
-#include "schema/support/digest.h"
 
 namespace memplan {
 namespace {
@@ -15,25 +14,6 @@ namespace {
 // A tap is one input element that a result reads, and its weight.
 constexpr int64_t kMaxTapsOfResult = 512;
 constexpr int64_t kMaxTapsOfAxis = 4 * kMaxResizedExtent;
-
-// Its name follows from its contents, so that weights which were written for
-// other sizes are refused rather than misread.
-template <typename T>
-Tensor AddResizeTable(Graph& graph, DType dtype, const Dims& shape,
-                      const std::vector<T>& values) {
-  std::string bytes(reinterpret_cast<const char*>(values.data()),
-                    values.size() * sizeof(T));
-  Digest digest;
-  digest.AddBytes(bytes);
-  Tensor table = graph.AddTensor(Format("resize.{0:x-16}", digest.value()),
-                                 dtype, shape, Space::kWeight);
-  graph.storage(table.storage).contents =
-      [bytes = std::move(bytes)](ByteSink sink) {
-        sink(bytes);
-        return llvm::Error::success();
-      };
-  return table;
-}
 
 // A list, as a tensor of that shape which varies only along the axis.
 Tensor SpreadAlong(const Tensor& list, size_t axis, const Dims& shape) {
@@ -115,11 +95,11 @@ TapTables AddTapTables(Graph& graph, const Tensor& x,
   }
   const Dims shape = {count, length};
   return {
-      AddResizeTable(graph, DType::kI32, shape, places),
+      AddConstant(graph, "resize", DType::kI32, shape, places),
       x.dtype == DType::kF64
-          ? AddResizeTable(graph, DType::kF64, shape, weights)
-          : AddResizeTable(graph, DType::kF32, shape,
-                           std::vector<float>(weights.begin(), weights.end()))};
+          ? AddConstant(graph, "resize", DType::kF64, shape, weights)
+          : AddConstant(graph, "resize", DType::kF32, shape,
+                        std::vector<float>(weights.begin(), weights.end()))};
 }
 
 // Gathers two taps at a time, and adds them to the sum in one step.
@@ -186,7 +166,7 @@ void PickAlongAxes(Builder& build, Graph& graph, const Tensor& x,
   Tensor& table = picked.table;
   for (const auto& [axis, places] : axes) {
     const Tensor list =
-        AddResizeTable(graph, DType::kI32, {std::ssize(places)}, places);
+        AddConstant(graph, "resize", DType::kI32, {std::ssize(places)}, places);
     picked.indices.push_back(SpreadAlong(list, axis, y.shape));
     table.shape[axis] = y.shape[axis];
     table.strides[axis] = 0;
