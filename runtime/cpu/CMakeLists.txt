@@ -1,4 +1,4 @@
-memplan_library(memplan_cpu . memplan_core Threads::Threads memplan_highway)
+memplan_library(memplan_cpu . memplan_reference Threads::Threads memplan_highway)
 memplan_sources(conv_sources conv)
 target_sources(memplan_cpu PRIVATE ${conv_sources})
 

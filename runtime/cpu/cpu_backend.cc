@@ -12,6 +12,7 @@
 #include "runtime/core/executor.h"
 #include "runtime/cpu/context.h"
 #include "runtime/cpu/kernels.h"
+#include "runtime/reference/kernels.h"
 
 namespace memplan {
 namespace cpu {
@@ -22,6 +23,17 @@ struct Kernel {
   Status (*launch)(const Call&, Context&) = nullptr;
   int64_t (*scratch_bytes)(const Call&) = nullptr;
 };
+
+template <Status (*Reference)(const Call&)>
+Status Plain(const Call& call, Context& /*context*/) {
+  return Reference(call);
+}
+
+Status AnyPool(const Call& call, Context& context) {
+  return IsFloat(call.operands[PoolOp::kX].dtype)
+             ? Pool(call, context)
+             : reference::IntegerPool(call);
+}
 
 constexpr Kernel kKernels[] = {
     {Op::kCopy, Copy},
@@ -35,7 +47,7 @@ constexpr Kernel kKernels[] = {
     {Op::kBatchNorm, BatchNorm},
     {Op::kMatmul, Matmul, MatmulScratchBytes},
     {Op::kConv, Conv, ConvScratchBytes},
-    {Op::kPool, Pool, PoolScratchBytes},
+    {Op::kPool, AnyPool, PoolScratchBytes},
     {Op::kAttention, Attention, AttentionScratchBytes},
     {Op::kGather, Gather},
     {Op::kScatter, Scatter},
@@ -45,6 +57,10 @@ constexpr Kernel kKernels[] = {
     {Op::kNormBackward, NormBackward},
     {Op::kPoolBackward, PoolBackward},
     {Op::kAttentionBackward, AttentionBackward, AttentionBackwardScratchBytes},
+    {Op::kIntegerConv, Plain<reference::IntegerConv>},
+    {Op::kRescale, Plain<reference::Rescale>},
+    {Op::kLookup, Plain<reference::Lookup>},
+    {Op::kIntegerSoftmax, Plain<reference::IntegerSoftmax>},
 };
 
 Kernel KernelFor(Op op) {

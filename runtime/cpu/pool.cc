@@ -282,6 +282,7 @@ class Pooler {
 }  // namespace
 
 int64_t PoolScratchBytes(const Call& call) {
+  if (!IsFloat(call.operands[PoolOp::kX].dtype)) return 0;
   const ChannelPooler pooler(call);
   return pooler.suits() ? TileWorker<float>::Bytes(pooler.Scratch()) : 0;
 }

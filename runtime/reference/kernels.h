@@ -26,4 +26,10 @@ Status Attention(const Call& call);
 Status Conv(const Call& call);
 Status Pool(const Call& call);
 
+Status IntegerConv(const Call& call);
+Status IntegerPool(const Call& call);
+Status IntegerSoftmax(const Call& call);
+Status Rescale(const Call& call);
+Status Lookup(const Call& call);
+
 }  // namespace memplan::reference

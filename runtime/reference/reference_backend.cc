@@ -39,6 +39,10 @@ constexpr std::pair<Op, Launcher> kLaunchers[] = {
     {Op::kGather, Gather},
     {Op::kScatter, Scatter},
     {Op::kCacheWrite, CacheWrite},
+    {Op::kIntegerConv, IntegerConv},
+    {Op::kRescale, Rescale},
+    {Op::kLookup, Lookup},
+    {Op::kIntegerSoftmax, IntegerSoftmax},
 };
 
 Launcher LauncherOf(Op op) {

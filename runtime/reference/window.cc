@@ -140,6 +140,7 @@ Status Conv(const Call& call) {
 
 Status Pool(const Call& call) {
   const TensorRef& y = call.operands[PoolOp::kY];
+  if (!IsFloat(y.dtype)) return IntegerPool(call);
   const math::Windows windows =
       math::PoolWindowsOf(*call.attributes, call.operands[PoolOp::kX], y);
   const auto maximum = math::VisitPrecision(
