@@ -250,6 +250,83 @@ TEST(SignatureTest, RowsSayWhatRunsInPlace) {
   EXPECT_FALSE(IsInPlaceSafe(Op::kOpaque, 0));
 }
 
+SignedStep IntegerConvStep() {
+  SignedStep step = FusedConv();
+  step.op = Op::kIntegerConv;
+  step.attributes.links.clear();
+  step.attributes.packed = false;
+  step.operands = {{kRead, {1, 4, 7}, kI8}, {kRead, {6, 2, 3}, kI8},
+                   {kRead, {6}, kI32},      {kWrite, {1, 6, 5}, kI8},
+                   {kRead, {6}, kI32},      {kRead, {6}, kI8},
+                   {kRead, {6}, kI8}};
+  return step;
+}
+
+Damage Retyped(size_t operand, DType dtype) {
+  return [=](SignedStep& s) { s.operands[operand].dtype = dtype; };
+}
+
+TEST(SignatureTest, ChecksIntegerConv) {
+  ExpectOnlyIntactAccepted(
+      IntegerConvStep(),
+      {Without(4), Without(5), Retyped(0, kI32), Retyped(1, kU8),
+       Retyped(1, kI4x2), Retyped(2, kI64), Retyped(3, kI32), Retyped(3, kF16),
+       Retyped(5, kI32), [](SignedStep& s) { s.attributes.packed = true; },
+       [](SignedStep& s) { s.attributes.input_offset = 1 << 15; },
+       [](SignedStep& s) { s.attributes.padding = INT32_MIN; },
+       [](SignedStep& s) { s.attributes.zero_point = 1 << 15; },
+       [](SignedStep& s) { s.attributes.rounding = fb::Rounding{3}; },
+       [](SignedStep& s) { s.attributes.links.resize(1); },
+       [](SignedStep& s) {
+         std::swap(s.attributes.lowest, s.attributes.highest);
+       }});
+
+  SignedStep halved = IntegerConvStep();
+  halved.operands[1] = {kRead, {6, 1, 3}, kI4x2};
+  ExpectOnlyIntactAccepted(halved, {Retyped(1, kI8), [](SignedStep& s) {
+                                      s.attributes.transposed = true;
+                                    }});
+}
+
+TEST(SignatureTest, ChecksRescale) {
+  const Described in{kRead, {2, 3}, kI8};
+  ExpectOnlyIntactAccepted(
+      {Op::kRescale,
+       {.function = Function::kSub, .scalings = {{}, {}, {}}, .headroom = 30},
+       {in, in, {kWrite, {2, 3}, kI32}}},
+      {Without(0), Without(1), Retyped(0, kI64), Retyped(2, kF32),
+       [](SignedStep& s) { s.attributes.function = Function::kDiv; },
+       [](SignedStep& s) { s.attributes.headroom = 31; },
+       [](SignedStep& s) { s.attributes.scalings.pop_back(); },
+       [](SignedStep& s) { s.attributes.scalings[1] = {0, 0, 1 << 15}; }});
+}
+
+TEST(SignatureTest, ATableHasAnEntryForEveryByte) {
+  for (const auto& [op, words] :
+       {std::pair(Op::kLookup, 128), {Op::kIntegerSoftmax, 256}}) {
+    ExpectOnlyIntactAccepted(
+        {op,
+         {.entries = std::vector<uint32_t>(words)},
+         {{kRead, {2, 3}, kU8}, {kWrite, {2, 3}, kI16}}},
+        {Retyped(0, kI16), Retyped(1, kI32),
+         [](SignedStep& s) { s.attributes.entries.pop_back(); },
+         [](SignedStep& s) { s.attributes.entries.clear(); }});
+  }
+}
+
+TEST(SignatureTest, APoolOfIntegersHasNoIndices) {
+  SignedStep step{Op::kPool,
+                  {.window = {2},
+                   .strides = {2},
+                   .pads_before = {0},
+                   .pads_after = {0},
+                   .dilations = {1}},
+                  {{kRead, {1, 2, 6}, kI8}, {kWrite, {1, 2, 3}, kI8}, {}}};
+  EXPECT_TRUE(IsAccepted(step));
+  step.operands[2] = {kWrite, {1, 2, 3}, kI64};
+  EXPECT_FALSE(IsAccepted(step));
+}
+
 TEST(SignatureTest, ChecksSoftmaxBackward) {
   ExpectOnlyIntactAccepted(
       {Op::kSoftmaxBackward,

@@ -102,6 +102,7 @@ void Require(Status status) {
 class Cuda : public Device {
  public:
   std::string name() const override { return "cuda"; }
+  bool convolves_integers() const override { return false; }
 
   std::string Absence() const override {
     if (!absence_) {

@@ -28,6 +28,7 @@ class Device {
   virtual std::string Absence() const { return ""; }
   // Whether it has the backward primitives.
   virtual bool trains() const { return true; }
+  virtual bool convolves_integers() const { return true; }
 
   virtual std::unique_ptr<Backend> MakeBackend() const = 0;
   virtual std::shared_ptr<std::byte> Upload(std::span<const uint8_t> bytes,

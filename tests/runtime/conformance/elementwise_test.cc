@@ -89,6 +89,9 @@ double Reference(F function, double a, double b, double c) {
     case F::kClamp: return std::min(std::max(a, b), c);
     case F::kLerp: return a + c * (b - a);
     case F::kSoftplus: return a * b > c ? a : std::log1p(std::exp(a * b)) / b;
+    case F::kRoundAway: return std::copysign(std::floor(std::abs(a) + 0.5), a);
+    case F::kQuantize: return a / b - std::remainder(a / b, 1) + c;
+    case F::kDequantize: return a * b - c * b;
   }
   return kNan;
 }
@@ -100,7 +103,7 @@ bool WantsPositive(F function) {
          function == F::kDivTrunc || function == F::kRemainder ||
          function == F::kFmod || function == F::kPow ||
          function == F::kShiftLeft || function == F::kShiftRight ||
-         function == F::kSoftplus;
+         function == F::kSoftplus || function == F::kQuantize;
 }
 
 TEST_P(Conformance, EveryFunctionMatchesItsDefinition) {
