@@ -24,7 +24,7 @@ memplan_library(memplan_analysis analysis memplan_ops memplan_placement)
 memplan_library(memplan_transform_base transform memplan_analysis)
 # All the transforms. Each folder may use the base, and no other folder.
 add_library(memplan_transform INTERFACE)
-foreach(folder simplify schedule fuse tile recompute differentiate speed)
+foreach(folder simplify schedule fuse tile stream recompute differentiate speed)
   memplan_library(memplan_${folder} transform/${folder} memplan_transform_base)
   target_link_libraries(memplan_transform INTERFACE memplan_${folder})
 endforeach()

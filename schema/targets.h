@@ -9,6 +9,19 @@
 
 namespace memplan {
 
+// What cutting work into more steps costs, in the flops that its kernels would
+// do in that time.
+struct StepCosts {
+  double step = 0;
+  // For each step that reads it.
+  double weight_byte = 0;
+  double copied_byte = 0;
+};
+
+inline constexpr StepCosts kFirmwareCosts = {1000, 0.25, 0.5};
+inline constexpr StepCosts kCpuCosts = {20'000, 4, 4};
+inline constexpr StepCosts kGpuCosts = {5e7, 10, 20};
+
 // The rewrites for speed that a target's kernels gain from.
 struct Speedups {
   // Dequantize, operator, quantize becomes an integer operator.
@@ -23,6 +36,7 @@ struct Speedups {
   bool stripes = false;
   bool packing = false;
   bool winograd = false;
+  StepCosts costs = kCpuCosts;
 };
 
 struct TargetTraits {
@@ -63,13 +77,14 @@ inline constexpr TargetTraits kTargets[] = {
      .speedups = {.integers = true,
                   .folding = true,
                   .fusion = true,
-                  .epilogues = true}},
+                  .epilogues = true,
+                  .costs = kFirmwareCosts}},
     {.name = "custom",
      .holds_for = " or any that applies these offsets, on any target"},
     {.name = "cuda",
      .holds_for = " on an NVIDIA GPU",
      .not_counted = "the GPU's context",
-     .speedups = {.folding = true, .fusion = true}},
+     .speedups = {.folding = true, .fusion = true, .costs = kGpuCosts}},
 };
 static_assert(std::size(kTargets) == static_cast<size_t>(fb::Target::MAX) + 1);
 

@@ -6,6 +6,7 @@
 #include "llvm/ADT/STLExtras.h"
 #include "planner/analysis/counts.h"
 #include "planner/analysis/footprint.h"
+#include "planner/ops/ops.h"
 #include "planner/transform/differentiate/checkpoints.h"
 #include "planner/transform/fuse/fuse.h"
 #include "planner/transform/recompute/recompute.h"
@@ -13,6 +14,7 @@
 #include "planner/transform/schedule/schedule.h"
 #include "planner/transform/simplify/simplify.h"
 #include "planner/transform/speed/speed.h"
+#include "planner/transform/stream/stream.h"
 #include "planner/transform/tile/tile.h"
 #include "planner/transform/unused_storages.h"
 #include "planner/transform/versions.h"
@@ -26,6 +28,8 @@ using Kind = fb::RewriteKind;
 constexpr double kSmallestShare = 0.05;
 constexpr double kSmallestTrainingShare = 0.35;
 constexpr double kBudgetShare = 1;
+// The most time that streaming may add, likewise, before the last resort.
+constexpr double kStreamingShare = 0.1;
 
 void Credit(Draft& draft, Kind kind, const std::vector<OriginId>& sites,
             int64_t peak_bytes, double flops) {
@@ -104,9 +108,11 @@ class Editor {
     Offer(Kind::kStriping, Stripe(draft_.graph, goal_.alignment));
   }
 
-  void AddEpilogues(bool only_bias) {
+  void AddEpilogues(const Speedups& speedups) {
+    if (!speedups.fusion || draft_.graph.training) return;
     Offer(Kind::kEpilogueFusion,
-          FuseEpilogues(draft_.graph, goal_.alignment, only_bias));
+          FuseEpilogues(draft_.graph, goal_.alignment,
+                        /*only_bias=*/!speedups.epilogues));
   }
 
   // `slack_bytes` are left for tiling to save.
@@ -123,6 +129,13 @@ class Editor {
 
   void Slice(Grain grain) {
     if (!done()) Offer(Kind::kTiling, Tile(draft_.graph, goal_, grain));
+  }
+
+  void StreamRows(Grain grain, const StepCosts& costs) {
+    if (done()) return;
+    Offer(Kind::kStreaming,
+          Stream(draft_.graph, goal_, costs,
+                 grain == Grain::kAny ? INFINITY : kStreamingShare));
   }
 
  private:
@@ -144,7 +157,8 @@ class Editor {
     const int64_t peak_bytes = PeakBytes(rewritten.graph, goal_.alignment);
     // A later transform may gain from it, unless it is the last.
     if (peak_bytes > draft_.peak_bytes ||
-        (peak_bytes == draft_.peak_bytes && kind == Kind::kTiling)) {
+        (peak_bytes == draft_.peak_bytes &&
+         (kind == Kind::kTiling || kind == Kind::kStreaming))) {
       return false;
     }
     Credit(draft_, kind, rewritten.sites, peak_bytes,
@@ -158,10 +172,25 @@ class Editor {
   Goal goal_;
 };
 
+// Nothing if the graph has no window to stream. Integer convolutions are made
+// for microcontrollers, so they are cut as finely as those can afford.
+std::optional<StepCosts> StreamingCosts(const Graph& graph,
+                                        const Speedups& speedups) {
+  std::optional<StepCosts> costs;
+  for (const EntryPoint& entry : graph.entry_points) {
+    for (const Node& node : entry.nodes) {
+      if (node.op == Op::kIntegerConv) return kFirmwareCosts;
+      if (RulesOf(node.op).window_rows != nullptr) costs = speedups.costs;
+    }
+  }
+  return costs;
+}
+
 // Cheapest first: fusion is free, tiling costs a little time, and recomputation
 // costs arithmetic. That must still come before the loops, which would hide
 // values from it. Slices that slow the kernels down are the last resort.
-Draft Tighten(const Draft& start, Goal goal, double most_flops, Grain finest) {
+Draft Tighten(const Draft& start, Goal goal, double most_flops, Grain finest,
+              const Speedups& speedups) {
   Editor fused(start, goal);
   if (!start.fused) {
     fused.SplitValues();
@@ -170,13 +199,30 @@ Draft Tighten(const Draft& start, Goal goal, double most_flops, Grain finest) {
     fused.Simplify();
   }
   Draft best = start;
-  const auto reaches_goal = [&](Editor editor, Grain grain) {
-    editor.Slice(grain);
+  const auto offer = [&](Editor editor) {
     if (editor.draft().peak_bytes < best.peak_bytes &&
         editor.draft().flops <= most_flops) {
       best = std::move(editor).Release();
     }
     return best.peak_bytes <= goal.bytes;
+  };
+  const std::optional<StepCosts> costs = StreamingCosts(start.graph, speedups);
+  // Loops hide their nodes from other loops, so both orders are tried. Rows
+  // can still stream within a loop over samples.
+  const auto reaches_goal = [&](Editor editor, Grain grain) {
+    Editor tiled = editor;
+    tiled.Slice(grain);
+    if (!costs) return offer(std::move(tiled));
+    if (offer(tiled)) return true;
+    const bool has_loops = tiled.draft().peak_bytes < editor.draft().peak_bytes;
+    editor.AddEpilogues(speedups);
+    editor.StreamRows(grain, *costs);
+    editor.Slice(grain);
+    if (offer(std::move(editor)) || !has_loops)
+      return best.peak_bytes <= goal.bytes;
+    tiled.AddEpilogues(speedups);
+    tiled.StreamRows(grain, *costs);
+    return offer(std::move(tiled));
   };
   if (reaches_goal(fused, Grain::kEfficient)) return best;
 
@@ -236,7 +282,7 @@ Shrinker Shrinker::SparingWorkspace() const {
 
 Shrinker Shrinker::Plain() const {
   Shrinker plain = *this;
-  plain.speedups_ = {.packing = speedups_.packing};
+  plain.speedups_ = {.packing = speedups_.packing, .costs = speedups_.costs};
   plain.default_ = *std::exchange(plain.plain_, nullptr);
   return plain;
 }
@@ -261,8 +307,9 @@ Shrinker Shrinker::From(Graph checkpointed) const {
 
 Draft Shrinker::Within(int64_t bytes) const {
   if (default_.peak_bytes <= bytes) return default_;
-  Draft found = Tighten(default_, {bytes, alignment_},
-                        (1 + kBudgetShare) * given_flops_, Grain::kAny);
+  Draft found =
+      Tighten(default_, {bytes, alignment_}, (1 + kBudgetShare) * given_flops_,
+              Grain::kAny, speedups_);
   if (found.peak_bytes <= bytes) return found;
   // So that a budget is never missed which `min` would meet.
   Draft smallest = Smallest();
@@ -270,8 +317,8 @@ Draft Shrinker::Within(int64_t bytes) const {
 }
 
 Draft Shrinker::Smallest() const {
-  return Tighten(default_, {0, alignment_}, smallest_flops(),
-                 Grain::kEfficient);
+  return Tighten(default_, {0, alignment_}, smallest_flops(), Grain::kEfficient,
+                 speedups_);
 }
 
 double Shrinker::smallest_flops() const {
@@ -283,7 +330,7 @@ double Shrinker::smallest_flops() const {
 Draft Shrinker::Hasten(Draft draft) const {
   if (!speedups_.fusion || draft.graph.training) return draft;
   Editor editor(std::move(draft), {0, alignment_});
-  editor.AddEpilogues(/*only_bias=*/!speedups_.epilogues);
+  editor.AddEpilogues(speedups_);
   if (speedups_.stripes) editor.AddStripes();
   return std::move(editor).Release();
 }

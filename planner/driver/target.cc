@@ -45,7 +45,8 @@ Speedups SpeedupsFor(const Graph& graph, std::span<const fb::SettingT> settings,
   // What is built from a configuration has nothing to fold, and its training
   // step is written in fused primitives.
   const bool exported = settings.empty();
-  if (graph.training) return {.fusion = speedups.fusion && exported};
+  if (graph.training)
+    return {.fusion = speedups.fusion && exported, .costs = speedups.costs};
   speedups.folding &= exported;
   // Decoding takes dot products with each weight as it lies.
   speedups.packing &=

@@ -86,6 +86,15 @@ class StepWriter {
       program_.dims.insert(program_.dims.end(), geometry.begin(),
                            geometry.end());
     }
+    Dims key = {tensor.offset, Index(tensor.storage), dims->second,
+                std::ssize(tensor.shape), static_cast<int64_t>(tensor.dtype)};
+    for (const Term& term : tensor.terms) {
+      key.append({term.stride, Index(term.variable)});
+    }
+    const auto [view, is_new_view] = views_.try_emplace(
+        {reinterpret_cast<const char*>(key.data()), key.size_in_bytes()},
+        Count(program_.views));
+    if (!is_new_view) return view->second;
     const fb::Range terms(Count(program_.terms), tensor.terms.size());
     for (const Term& term : tensor.terms) {
       program_.terms.emplace_back(term.stride, Index(term.variable));
@@ -94,7 +103,7 @@ class StepWriter {
     program_.views.emplace_back(tensor.offset, Index(tensor.storage),
                                 dims->second, terms, tensor.rank(),
                                 tensor.dtype);
-    return Count(program_.views) - 1;
+    return view->second;
   }
 
   uint32_t AddAttributes(const Attributes& attributes) {
@@ -113,6 +122,7 @@ class StepWriter {
   fb::ProgramT& program_;
   fb::Features& features_;
   std::map<std::vector<int64_t>, uint32_t> dims_;
+  llvm::StringMap<uint32_t> views_;
   llvm::StringMap<uint32_t> attributes_;
   flatbuffers::FlatBufferBuilder scratch_;
 };

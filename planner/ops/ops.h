@@ -6,6 +6,7 @@
 #include <optional>
 
 #include "planner/ir/graph.h"
+#include "planner/ops/window.h"
 
 namespace memplan {
 
@@ -25,6 +26,8 @@ struct OpRules {
 
   // Adds the axes along which it can run a tile at a time.
   void (*tiling)(const Node&, Tiling&) = nullptr;
+  // If its windows slide down an image, which rows they take.
+  std::optional<WindowRows> (*window_rows)(const Node&) = nullptr;
   // For an axis that is summed. The first removes the node's bias, and gives it
   // if it counts. The second makes the node add to its result instead.
   std::optional<ScaledBias> (*take_bias)(Node&) = nullptr;

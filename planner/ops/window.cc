@@ -103,6 +103,54 @@ double PoolFlops(const Node& node) {
              : ProductOf(node.attributes.window) * pooled;
 }
 
+// From its first tap to its last.
+int64_t WindowSpan(const Node& node, size_t axis) {
+  const int64_t taps = node.op == Op::kPool
+                           ? node.attributes.window[axis - 2]
+                           : node.tensor(ConvOp::kWeight).shape[axis];
+  return (taps - 1) * node.attributes.dilations[axis - 2] + 1;
+}
+
+template <size_t Result>
+std::optional<WindowRows> WindowRowsOf(const Node& node) {
+  const Dims& x = node.tensor(0).shape;
+  const Dims& y = node.tensor(Result).shape;
+  size_t axis = 2;
+  while (axis + 1 < x.size() && x[axis] == 1 && y[axis] == 1) ++axis;
+  const int64_t stride = node.attributes.strides[axis - 2];
+  const int64_t pad = node.attributes.pads_before[axis - 2];
+  const int64_t span = WindowSpan(node, axis);
+  WindowRows rows{axis,
+                  y[axis],
+                  {{-pad, span - pad}, stride, {0, x[axis]}},
+                  {{0, 1}, 1, {0, y[axis]}},
+                  Result};
+  if (node.attributes.transposed) {
+    // A unit is as many rows as one of the input adds. It starts no later than
+    // the input's first, since a pad before cannot be negative.
+    rows.units = DivideUp(y[axis], stride);
+    rows.output = {{0, stride}, stride, {0, y[axis]}};
+    rows.input = {{std::min(DivideUp(pad - span + 1, stride), pad / stride),
+                   DivideUp(pad, stride) + 1},
+                  1,
+                  {0, x[axis]}};
+  }
+  // A slice cannot be all padding.
+  for (const int64_t unit : {int64_t{0}, rows.units - 1}) {
+    if (rows.input.Of({unit, unit + 1}).count() <= 0) return std::nullopt;
+  }
+  return rows;
+}
+
+// Indices count from the whole image's corner.
+std::optional<WindowRows> PoolRows(const Node& node) {
+  if (node.attributes.pooling == Pooling::kAdaptiveAverage ||
+      node.operands[PoolOp::kIndices].present()) {
+    return std::nullopt;
+  }
+  return WindowRowsOf<PoolOp::kY>(node);
+}
+
 Features PoolFeatures(const Node& node) {
   return IsFloat(node.tensor(PoolOp::kX).dtype) ? Features::NONE
                                                 : Features::kQuantization;
@@ -113,6 +161,7 @@ Features PoolFeatures(const Node& node) {
 OpRules Rules(For<Op::kConv>) {
   return {.flops = ConvFlops,
           .tiling = TileConv,
+          .window_rows = WindowRowsOf<ConvOp::kY>,
           .take_bias = TakeConvBias,
           .takes_layout = ConvTakes,
           .follows_layout = true,
@@ -122,6 +171,7 @@ OpRules Rules(For<Op::kConv>) {
 OpRules Rules(For<Op::kIntegerConv>) {
   return {.flops = ConvFlops,
           .tiling = TileConv,
+          .window_rows = WindowRowsOf<ConvOp::kY>,
           .takes_layout = ConvTakes,
           .follows_layout = true};
 }
@@ -129,6 +179,7 @@ OpRules Rules(For<Op::kIntegerConv>) {
 OpRules Rules(For<Op::kPool>) {
   return {.flops = PoolFlops<PoolOp::kX, PoolOp::kY>,
           .tiling = TileFirstTwoAxes<PoolOp::kX>,
+          .window_rows = PoolRows,
           .takes_layout = TakesImage,
           .follows_layout = true,
           .features = PoolFeatures};
@@ -143,16 +194,38 @@ OpRules Rules(For<Op::kPoolBackward>) {
 
 namespace memplan {
 
-NeededRows InputRowsOf(const Node& conv, size_t axis, RowRange rows) {
-  const Attributes& attributes = conv.attributes;
-  const int64_t stride = attributes.strides[axis - 2];
-  const int64_t reach = (conv.tensor(ConvOp::kWeight).shape[axis] - 1) *
-                        attributes.dilations[axis - 2];
-  const int64_t begin = rows.begin * stride - attributes.pads_before[axis - 2];
-  const int64_t end = begin + (rows.count() - 1) * stride + reach + 1;
-  const RowRange inside = {std::max<int64_t>(begin, 0),
-                           std::min(end, conv.tensor(ConvOp::kX).shape[axis])};
-  return {inside, inside.begin - begin, end - inside.end};
+const Reach* WindowRows::ReachOf(const Node& node, size_t operand) const {
+  if (operand == 0) return &input;
+  return operand >= result && node.tensor(operand).rank() > axis ? &output
+                                                                 : nullptr;
+}
+
+Node SliceWindows(Node node, const WindowRows& rows, RowRange units) {
+  Attributes& attributes = node.attributes;
+  const size_t i = rows.axis - 2;
+  const RowRange x = rows.input.Of(units);
+  const RowRange y = rows.output.Of(units);
+  // Windows slide over the one, and give the other.
+  const auto [wide, narrow] =
+      attributes.transposed ? std::pair(y, x) : std::pair(x, y);
+  const int64_t begin =
+      narrow.begin * attributes.strides[i] - attributes.pads_before[i];
+  const int64_t end = begin + (narrow.count() - 1) * attributes.strides[i] +
+                      ops::WindowSpan(node, rows.axis);
+  attributes.pads_before[i] = wide.begin - begin;
+  // A pool's last window may pass its pad, and an average must know that.
+  attributes.pads_after[i] =
+      attributes.transposed
+          ? end - wide.end
+          : std::min(end - wide.end, attributes.pads_after[i]);
+  for (size_t k = 0; k < node.operands.size(); ++k) {
+    const Reach* const reach = rows.ReachOf(node, k);
+    if (reach == nullptr) continue;
+    Tensor& part = node.operands[k].tensor;
+    const RowRange range = reach->Of(units);
+    part = Slice(part, rows.axis, range.begin, range.count());
+  }
+  return node;
 }
 
 }  // namespace memplan

@@ -27,6 +27,10 @@ RandomGraph MakeRandomModel(uint32_t seed);
 // activations, residuals, concatenations and products. Some weights are tied.
 RandomGraph MakeRandomNetwork(uint32_t seed);
 
+// The same of images with many rows, also with pools, pads, resizes and skip
+// connections.
+RandomGraph MakeTallNetwork(uint32_t seed);
+
 // Copies on two streams. Each read of the other stream's result waits for it,
 // and there are no other events.
 Graph MakeTwoStreamGraph(uint32_t seed);

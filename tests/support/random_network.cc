@@ -3,6 +3,7 @@
 #include <random>
 
 #include "planner/build/node_writer.h"
+#include "planner/build/resize.h"
 #include "tests/support/random_graph.h"
 #include "tests/support/test_plan.h"
 
@@ -29,6 +30,26 @@ class NetworkMaker {
       if (OneIn(8)) Output(x);
     }
     Output(OneIn(3) ? x : Head(x));
+    entry.nodes = std::move(nodes_);
+    return {std::move(graph_), {input}};
+  }
+
+  RandomGraph MakeTall() && {
+    EntryPoint& entry = graph_.entry_points[0];
+    Dims shape = {OneIn(5) ? 2 : 1, Between(2, 5), Between(24, 70)};
+    if (!OneIn(4)) shape.push_back(Between(3, 4));
+    const bool channels_last = !OneIn(3);
+    if (channels_last) std::rotate(&shape[1], &shape[2], shape.end());
+    Tensor x = graph_.AddTensor("x", DType::kF32, shape);
+    entry.inputs.push_back({"x", Write(x)});
+    const Array input = ToArray(Numbers(shape, -1, 1), shape);
+    if (channels_last)
+      x = Permute(x, x.rank() == 3 ? Dims{0, 2, 1} : Dims{0, 3, 1, 2});
+    for (int i = 0; i < 3; ++i) {
+      x = TallBlock(x, 2);
+      if (OneIn(12)) Output(x);
+    }
+    Output(OneIn(2) ? x : Head(Conv(x, 2, 1, 3, 2)));
     entry.nodes = std::move(nodes_);
     return {std::move(graph_), {input}};
   }
@@ -199,6 +220,81 @@ class NetworkMaker {
     }
   }
 
+  Tensor Pooled(const Tensor& x) {
+    const std::vector<int64_t> ones(x.rank() - 2, 1);
+    const std::vector<int64_t> zeros(ones.size());
+    WindowOptions window = {ones, ones, ones, zeros, zeros};
+    const int64_t taps = window.size[0] = Between(2, 3);
+    const int64_t stride = window.strides[0] = Between(1, 3);
+    const int64_t pad = window.pads_before[0] = Between(0, 1);
+    Dims shape = x.shape;
+    // Rounding up is PyTorch's ceil_mode.
+    const int64_t extra = OneIn(2) ? std::min(stride, taps) - 1 : 0;
+    shape[2] = (shape[2] + pad - taps + extra) / stride + 1;
+    Tensor y = New(shape);
+    build_.Pool(static_cast<Pooling>(Between(0, 2)), x, y, window);
+    return y;
+  }
+
+  // To that height, at least the input's.
+  Tensor Enlarged(const Tensor& x, int64_t height) {
+    Dims shape = x.shape;
+    shape[2] = height;
+    Tensor y = New(shape);
+    if (OneIn(2)) {
+      AxisPositions along{2};
+      for (int64_t i = 0; i < height; ++i) {
+        along.positions.push_back((static_cast<double>(i) + 0.5) *
+                                      static_cast<double>(x.shape[2]) /
+                                      static_cast<double>(height) -
+                                  0.5);
+      }
+      Interpolate(build_, graph_, x, {along}, {}, y);
+      return y;
+    }
+    shape[2] = DivideUp(height, x.shape[2]) * x.shape[2];
+    const Tensor repeated = New(shape);
+    build_.Repeat(x, repeated, /*interleave=*/true);
+    return Slice(repeated, 2, Between(0, shape[2] - height), height);
+  }
+
+  Tensor TallBlock(const Tensor& x, int levels) {
+    const int64_t channels = x.shape[1];
+    Dims shape = x.shape;
+    switch (shape[2] < 8 ? 0 : Between(0, 8)) {
+      case 0:
+        return Conv(x, channels, 1, Between(1, 4) / 2 * 2 + 1, Between(2, 3),
+                    /*transposed=*/true);
+      case 1:
+        return Pooled(Layer(Conv(x, 6, 1, 3)));
+      case 2: {
+        PadOptions options{Dims(x.rank()), Dims(x.rank()),
+                           static_cast<PadMode>(Between(0, 3)), Scalar(0.5)};
+        for (size_t axis = 2; axis < x.rank(); ++axis) {
+          shape[axis] += (options.before[axis] = Between(0, 2)) +
+                         (options.after[axis] = Between(0, 1));
+        }
+        const Tensor y = New(shape);
+        build_.Pad(x, y, options);
+        return Conv(y, channels, 1, 3);
+      }
+      case 3:
+      case 4: {
+        const Tensor skip = Layer(Conv(x, 4, 1, 3));
+        Tensor deep = Layer(Conv(Pooled(skip), 3, 1, 3));
+        if (levels > 0) deep = TallBlock(deep, levels - 1);
+        if (deep.shape[2] > shape[2] || deep.shape.back() != shape.back())
+          deep = Conv(skip, 3, 1, 3, 2);
+        shape[1] = 4 + deep.shape[1];
+        const Tensor both = New(shape);
+        build_.Concat({Enlarged(deep, shape[2]), skip}, 1, both);
+        return Layer(Conv(both, channels, 1, 3));
+      }
+      default:
+        return Block(x);
+    }
+  }
+
   Tensor Linear(const Tensor& x, int64_t outputs) {
     const int64_t depth = x.shape.back();
     Dims shape = x.shape;
@@ -239,6 +335,10 @@ class NetworkMaker {
 };
 
 }  // namespace
+
+RandomGraph MakeTallNetwork(uint32_t seed) {
+  return NetworkMaker(seed).MakeTall();
+}
 
 RandomGraph MakeRandomNetwork(uint32_t seed) {
   return NetworkMaker(seed).Make();

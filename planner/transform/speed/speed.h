@@ -26,21 +26,8 @@ Rewritten PutChannelsLast(Graph graph, int64_t alignment);
 
 // Lets a product do the work of the elementwise step that reads it. With
 // `only_bias`, it gains no addend or activation. Never raises the live peak.
-// The memory rewrites do not know these operands, so they must come first.
+// Fusion and recomputation do not know these operands, so they must come first.
 Rewritten FuseEpilogues(Graph graph, int64_t alignment, bool only_bias);
-
-struct StripeSizes {
-  // A smaller image between two convolutions stays in the cache as it is.
-  int64_t least_image_bytes = 768 << 10;
-  // Of all the stripes that a chain holds at once.
-  int64_t buffer_bytes = 768 << 10;
-  // With fewer in a stripe, a product waits for its weights.
-  int64_t least_pixels = 192;
-};
-
-// Runs chains of convolutions that hold a grouped one a few rows, or a few
-// samples, at a time. It follows the memory rewrites, and adds no arithmetic.
-Rewritten Stripe(Graph graph, int64_t alignment, const StripeSizes& sizes = {});
 
 // Stores products' weights in the order in which the CPU's kernels read them.
 Rewritten PackWeights(Graph graph);

@@ -13,6 +13,7 @@
 #include "planner/transform/schedule/schedule.h"
 #include "planner/transform/simplify/simplify.h"
 #include "planner/transform/speed/speed.h"
+#include "planner/transform/stream/stream.h"
 #include "planner/transform/tile/tile.h"
 #include "planner/transform/unused_storages.h"
 #include "planner/transform/versions.h"
@@ -120,6 +121,26 @@ RandomGraph MakeFusedNetwork(uint32_t seed) {
   return network;
 }
 
+// With its concatenations in place, and channels last where they can be.
+RandomGraph MakeLaidOutNetwork(uint32_t seed) {
+  RandomGraph network = MakeTallNetwork(seed);
+  Graph& graph = network.graph;
+  graph = ElideConcats(std::move(graph), kWordAlignment).graph;
+  graph = PutChannelsLast(std::move(graph), kWordAlignment).graph;
+  graph = WithEpilogues(std::move(graph));
+  return network;
+}
+
+RandomGraph MakeTiledNetwork(uint32_t seed) {
+  RandomGraph network = MakeLaidOutNetwork(seed);
+  network.graph = Tile(network.graph, kAllItCan, Grain::kAny).graph;
+  return network;
+}
+
+Rewritten StreamThinly(const Graph& graph) {
+  return Stream(graph, kAllItCan, kFirmwareCosts, INFINITY);
+}
+
 const Transform kTransforms[] = {
     {"RemoveDeadCode", Kind::kDeadCode, RemoveDeadCode, 50},
     {"ElideCopies", Kind::kCopyElision,
@@ -157,6 +178,17 @@ const Transform kTransforms[] = {
     {"Stripe", Kind::kStriping,
      [](Graph g) { return Stripe(std::move(g), kWordAlignment, kTinyStripes); },
      10, false, MakeFusedNetwork},
+    {"Stream", Kind::kStreaming, StreamThinly, 50, false, MakeTallNetwork},
+    {"StreamLaidOut", Kind::kStreaming, StreamThinly, 50, false,
+     MakeLaidOutNetwork},
+    {"StreamThickly", Kind::kStreaming,
+     [](const Graph& g) { return Stream(g, kAllItCan, {100, 0, 0}, 0.05); }, 30,
+     false, MakeLaidOutNetwork},
+    {"StreamAfterTiling", Kind::kStreaming, StreamThinly, 20, false,
+     MakeTiledNetwork},
+    {"TileEpilogues", Kind::kTiling,
+     [](const Graph& g) { return Tile(g, kAllItCan, Grain::kAny); }, 20, false,
+     MakeLaidOutNetwork},
     {"PackWeights", Kind::kWeightPacking, PackWeights, 30, true,
      MakeRandomNetwork},
 };

@@ -6,6 +6,7 @@
 
 #include "planner/analysis/footprint.h"
 #include "planner/build/node_writer.h"
+#include "planner/transform/stream/stream.h"
 #include "tests/support/test_graph.h"
 #include "tests/support/test_plan.h"
 

@@ -1,0 +1,115 @@
+// The order in which consecutive nodes take turns at a few rows each, and the
+// line buffers that this leaves of the images between them.
+#pragma once
+
+#include "llvm/ADT/DenseMap.h"
+#include "planner/transform/stream/rows.h"
+
+namespace memplan::stream {
+
+// A result whose finished rows move to where an input's used ones lay. Each is
+// one plane, and no node of the stretch reads the result or writes the input.
+struct Takeover {
+  StorageId result{};
+  StorageId input{};
+};
+
+struct PipelineSpec {
+  // The nodes.
+  uint32_t begin = 0;
+  uint32_t end = 0;
+  // The storages that no other node uses.
+  llvm::ArrayRef<StorageId> inner;
+  // The most units in a turn, for the nodes that write any other storage and
+  // for the rest, which do only what those need.
+  int64_t thickness = 1;
+  int64_t inner_thickness = 1;
+  std::optional<Takeover> takeover;
+};
+
+// Rows are made on demand, each once, and kept until their last reader has
+// passed them. Rows that nothing reads are not made.
+class Pipeline {
+ public:
+  struct Buffer {
+    StorageId storage{};
+    int64_t height = 0;
+    // It is read soon after each write and then holds nothing, so others can
+    // have its bytes in between.
+    bool transient = true;
+  };
+
+  // A turn's use of a buffer, which must then hold `rows`.
+  struct Hold {
+    uint32_t buffer = 0;
+    RowRange rows;
+    // Where the rows that were written before this turn end.
+    int64_t written = 0;
+  };
+
+  struct Turn {
+    // Without one, `units` are rows of the takeover's result that move.
+    std::optional<uint32_t> node;
+    RowRange units;
+    llvm::SmallVector<Hold, 3> holds;
+    // A transient buffer holds rows for a later turn.
+    bool continues = false;
+  };
+
+  Pipeline(const Rows& rows, const PipelineSpec& spec);
+
+  // One for each inner storage, and then one for a takeover's result.
+  const std::vector<Buffer>& buffers() const { return buffers_; }
+  const std::vector<Turn>& turns() const { return turns_; }
+
+  // The most that the buffers take at once.
+  int64_t PeakBytes(int64_t alignment) const;
+
+ private:
+  // A node's pass down a storage.
+  struct User {
+    uint32_t node = 0;
+    const Pass* pass = nullptr;
+  };
+
+  struct Shared {
+    llvm::SmallVector<User, 4> users;
+    std::optional<uint32_t> buffer;
+    bool inner = false;
+    int64_t written = 0;
+    // The turn that last wrote its buffer.
+    size_t filled_at = 0;
+  };
+
+  // A transient buffer's rows exist over the turns [first, last].
+  struct Episode {
+    uint32_t buffer = 0;
+    size_t first = 0;
+    size_t last = 0;
+  };
+
+  int64_t& Done(uint32_t node) { return done_[node - spec_.begin]; }
+  Shared& SharedOf(StorageId id);
+  std::optional<int64_t> NextRow(const User& user);
+  // The first row that those of its users for which `counts` holds still need.
+  int64_t FirstNeeded(StorageId id, bool (*counts)(Access));
+  bool IsInner(uint32_t node);
+  void SkipUnread(uint32_t node);
+  void Advance(uint32_t node, int64_t until, int64_t thickness);
+  void TakeTurn(uint32_t node, RowRange units);
+  void AddHold(StorageId id, RowRange rows, bool writes);
+  void MoveFinishedRows();
+  void SettleBuffers();
+
+  const Rows& rows_;
+  PipelineSpec spec_;
+  std::vector<int64_t> done_;
+  llvm::SmallDenseMap<uint32_t, Shared, 16> shared_;
+  std::vector<Buffer> buffers_;
+  std::vector<Turn> turns_;
+  std::vector<Episode> episodes_;
+  // Of the takeover's result.
+  int64_t moved_rows_ = 0;
+};
+
+}  // namespace memplan::stream

@@ -1,0 +1,214 @@
+#include "planner/transform/stream/stretches.h"
+
+#include <bit>
+#include <numeric>
+
+#include "llvm/ADT/STLExtras.h"
+#include "llvm/ADT/SetVector.h"
+#include "planner/ops/ops.h"
+
+namespace memplan::stream {
+namespace {
+
+// Bounds the work for an image of any height.
+constexpr int64_t kMostTurns = 1024;
+
+double DistinctBytes(const Tensor& x) {
+  return static_cast<double>(DistinctCount(x) * ElementBytes(x.dtype));
+}
+
+}  // namespace
+
+RowStretches::RowStretches(const Graph& graph, const EntryPoint& entry,
+                           int64_t alignment, const StepCosts& costs)
+    : graph_(graph),
+      entry_(entry),
+      alignment_(alignment),
+      costs_(costs),
+      rows_(graph, entry.nodes),
+      uses_(graph, entry),
+      usages_(FindUsages(graph, entry)),
+      waiting_bytes_(size() + 2) {
+  for (uint32_t i = 0; i < usages_.size(); ++i) {
+    const auto id = static_cast<StorageId>(i);
+    if (!usages_[i].first) continue;
+    waiting_bytes_[uses_.IsInput(id) ? 0 : *usages_[i].first + 1] +=
+        BytesOf(id);
+    waiting_bytes_[EndOf(id)] -= BytesOf(id);
+  }
+  std::partial_sum(waiting_bytes_.begin(), waiting_bytes_.end(),
+                   waiting_bytes_.begin());
+
+  std::vector<double> runs = {1};
+  for (uint32_t i = 0; i < size(); ++i) {
+    const Node& node = entry.nodes[i];
+    if (node.op == Op::kEnd) runs.pop_back();
+    runs_.push_back(runs.back());
+    if (OpensRegion(node.op)) runs.push_back(runs.back());
+    if (node.op == Op::kLoop) {
+      runs.back() *=
+          static_cast<double>(graph.variables[node.attributes.variable].count);
+    }
+    // Each turn reads again the operands that do not pass down an image.
+    double all_bytes = 0;
+    double passing_bytes = 0;
+    for (const Operand& x : node.operands) {
+      if (x.present()) all_bytes += DistinctBytes(x.tensor);
+    }
+    for (const Pass& pass : rows_.sweep(i).passes) {
+      if (pass.reach.step > 0 || Writes(pass.access))
+        passing_bytes += DistinctBytes(node.tensor(pass.operand));
+    }
+    turn_times_.push_back(costs.step +
+                          costs.weight_byte * (all_bytes - passing_bytes));
+    total_time_ += runs_.back() * (CountFlops(node) + turn_times_.back() +
+                                   costs.copied_byte * passing_bytes);
+  }
+}
+
+int64_t RowStretches::BytesOf(StorageId id) const {
+  const Storage& storage = graph_.storage(id);
+  return storage.space == Space::kArena
+             ? RoundUp(storage.size_bytes(), alignment_)
+             : 0;
+}
+
+int64_t RowStretches::EndOf(StorageId id) const {
+  return uses_.Escapes(id) ? size() + 1 : usages_[Index(id)].end();
+}
+
+bool RowStretches::CanStream(uint32_t index) const {
+  const Node& node = entry_.nodes[index];
+  const auto is_assertion = RulesOf(node.op).is_assertion;
+  return KindOf(node.op) == OpKind::kPure && node.stream == 0 &&
+         !HasEmptyOperand(node) &&
+         (is_assertion == nullptr || !is_assertion(node)) &&
+         llvm::all_of(rows_.sweep(index).passes, [&](const Pass& pass) {
+           return !uses_.MayAlias(pass.storage) &&
+                  usages_[Index(pass.storage)].ends.size() == 1;
+         });
+}
+
+RowStretch& RowStretches::Describe(uint32_t begin, uint32_t end) {
+  const auto [place, is_new] = described_.try_emplace({begin, end});
+  RowStretch& stretch = place->second;
+  if (!is_new) return stretch;
+  stretch = {begin, end, {}, waiting_bytes_[begin]};
+  llvm::SmallSetVector<uint32_t, 16> touched;
+  int64_t units = 1;
+  for (uint32_t i = begin; i < end; ++i) {
+    units = std::max(units, rows_.sweep(i).units);
+    for (const Pass& pass : rows_.sweep(i).passes)
+      touched.insert(Index(pass.storage));
+  }
+  stretch.thickest = std::bit_floor<uint64_t>(units - 1);
+  stretch.thinnest = std::bit_ceil<uint64_t>(DivideUp(units, kMostTurns));
+  std::vector<StorageId> dying;
+  std::vector<StorageId> born;
+  for (const uint32_t index : touched) {
+    const auto id = static_cast<StorageId>(index);
+    const bool is_born = !uses_.IsInput(id) && usages_[index].first >= begin;
+    if (BytesOf(id) == 0) continue;
+    if (EndOf(id) <= end) {
+      (is_born ? stretch.inner : dying).push_back(id);
+    } else if (is_born) {
+      born.push_back(id);
+      stretch.whole_bytes += BytesOf(id);
+    }
+  }
+  stretch.takeover = FindTakeover(stretch, dying, born);
+  return stretch;
+}
+
+std::optional<Takeover> RowStretches::FindTakeover(
+    const RowStretch& stretch, llvm::ArrayRef<StorageId> dying,
+    llvm::ArrayRef<StorageId> born) const {
+  const auto size_of = [&](StorageId id) {
+    return graph_.storage(id).size_bytes();
+  };
+  const auto is_plane = [&](StorageId id) {
+    return rows_.image(id).planes == 1 && rows_.image(id).rows > 1;
+  };
+  std::optional<StorageId> input;
+  for (const StorageId id : dying) {
+    if (is_plane(id) && !uses_.IsWrittenIn(id, stretch.begin, stretch.end) &&
+        (!input || size_of(id) > size_of(*input))) {
+      input = id;
+    }
+  }
+  std::optional<Takeover> best;
+  for (const StorageId id : born) {
+    const bool is_only_made = llvm::all_of(uses_.of(id), [&](const Use& use) {
+      return use.access ==
+             (use.node < stretch.end ? Access::kWrite : Access::kRead);
+    });
+    if (input && is_plane(id) && is_only_made &&
+        size_of(id) <= size_of(*input) &&
+        (!best || size_of(id) > size_of(best->result))) {
+      best = {id, *input};
+    }
+  }
+  return best;
+}
+
+int64_t RowStretches::LeastBufferBytes(const RowStretch& stretch,
+                                       int64_t thickness) const {
+  // Buffers under overlapping windows are never transient.
+  llvm::SmallDenseMap<uint32_t, int64_t, 16> heights;
+  for (uint32_t i = stretch.begin; i < stretch.end; ++i) {
+    for (const Pass& pass : rows_.sweep(i).passes) {
+      const Reach& reach = pass.reach;
+      if (Writes(pass.access) || reach.first.count() <= reach.step ||
+          reach.step == 0 || rows_.sweep(i).units < 3 * thickness) {
+        continue;
+      }
+      int64_t& height = heights[Index(pass.storage)];
+      height = std::max(height, reach.Of({thickness, 2 * thickness}).count());
+    }
+  }
+  int64_t bytes = 0;
+  for (const StorageId id : stretch.inner)
+    bytes += rows_.image(id).BytesOf(heights.lookup(Index(id)));
+  return bytes;
+}
+
+int64_t RowStretches::BufferBytes(RowStretch& stretch, int64_t thickness,
+                                  bool takes_over) {
+  const auto [place, is_new] =
+      stretch.buffer_bytes.try_emplace({thickness, takes_over});
+  if (is_new) {
+    place->second = Pipeline(rows_, stretch.Spec(thickness, takes_over))
+                        .PeakBytes(alignment_);
+  }
+  return place->second;
+}
+
+double RowStretches::CopyTime(int64_t bytes) const {
+  return costs_.step + costs_.copied_byte * static_cast<double>(bytes);
+}
+
+double RowStretches::Delay(const RowStretch& stretch, int64_t thickness,
+                           bool takes_over) const {
+  double time = 0;
+  for (uint32_t i = stretch.begin; i < stretch.end; ++i) {
+    const Sweep& sweep = rows_.sweep(i);
+    const int64_t turns = DivideUp(sweep.units, thickness);
+    double each = turn_times_[i];
+    for (const Pass& pass : sweep.passes) {
+      const Image& image = rows_.image(pass.storage);
+      const int64_t shift = pass.reach.step * thickness;
+      const int64_t kept = pass.reach.first.count() - pass.reach.step;
+      if (takes_over && pass.storage == stretch.takeover.value().result) {
+        each += 2 * CopyTime(image.BytesOf(shift));
+      } else if (shift > 0 && kept > 0 &&
+                 llvm::is_contained(stretch.inner, pass.storage)) {
+        each += CopyTime(image.BytesOf(kept)) +
+                costs_.step * static_cast<double>(DivideUp(kept, shift) - 1);
+      }
+    }
+    time += each * static_cast<double>(turns - 1);
+  }
+  return time * runs_[stretch.begin];
+}
+
+}  // namespace memplan::stream

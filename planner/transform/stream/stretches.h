@@ -1,0 +1,81 @@
+// What streaming a run of consecutive nodes would take, in memory and time.
+#pragma once
+
+#include <map>
+
+#include "planner/analysis/lifetimes.h"
+#include "planner/analysis/use_lists.h"
+#include "planner/transform/stream/pipeline.h"
+#include "schema/targets.h"
+
+namespace memplan::stream {
+
+// Nodes [begin, end), and what they do with storages.
+struct RowStretch {
+  uint32_t begin = 0;
+  uint32_t end = 0;
+  std::vector<StorageId> inner;
+  // Of the storages that are live during it, less the inner ones.
+  int64_t whole_bytes = 0;
+  std::optional<Takeover> takeover;
+  // The powers of two to try.
+  int64_t thinnest = 1;
+  int64_t thickest = 1;
+  // Of the buffers, by thickness and by whether the takeover is made.
+  std::map<std::pair<int64_t, bool>, int64_t> buffer_bytes;
+
+  PipelineSpec Spec(int64_t thickness, bool takes_over) const {
+    return {begin,     end,       inner,
+            thickness, thickness, takes_over ? takeover : std::nullopt};
+  }
+};
+
+// Of one entry point. It borrows the graph, and remembers its answers. Time is
+// counted in flops.
+class RowStretches {
+ public:
+  RowStretches(const Graph& graph, const EntryPoint& entry, int64_t alignment,
+               const StepCosts& costs);
+
+  const Rows& rows() const { return rows_; }
+  uint32_t size() const { return entry_.nodes.size(); }
+  double total_time() const { return total_time_; }
+
+  // Rounded up, and 0 outside the arena.
+  int64_t BytesOf(StorageId id) const;
+  // One past the storage's last node, or past the end if the caller reads it.
+  int64_t EndOf(StorageId id) const;
+  // Live just before the node, or after the last.
+  int64_t waiting_bytes(uint32_t node) const { return waiting_bytes_[node]; }
+  bool CanStream(uint32_t node) const;
+
+  // All of the nodes must be ones that CanStream.
+  RowStretch& Describe(uint32_t begin, uint32_t end);
+  // A bound below BufferBytes that is quick to find.
+  int64_t LeastBufferBytes(const RowStretch& stretch, int64_t thickness) const;
+  int64_t BufferBytes(RowStretch& stretch, int64_t thickness, bool takes_over);
+  double Delay(const RowStretch& stretch, int64_t thickness,
+               bool takes_over) const;
+
+ private:
+  std::optional<Takeover> FindTakeover(const RowStretch& stretch,
+                                       llvm::ArrayRef<StorageId> dying,
+                                       llvm::ArrayRef<StorageId> born) const;
+  double CopyTime(int64_t bytes) const;
+
+  const Graph& graph_;
+  const EntryPoint& entry_;
+  int64_t alignment_;
+  StepCosts costs_;
+  Rows rows_;
+  UseLists uses_;
+  std::vector<Usage> usages_;
+  std::vector<int64_t> waiting_bytes_;
+  // By node: how often it runs, and the time that a further turn of it takes.
+  std::vector<double> runs_;
+  std::vector<double> turn_times_;
+  double total_time_ = 0;
+  std::map<std::pair<uint32_t, uint32_t>, RowStretch> described_;
+};
+
+}  // namespace memplan::stream
