@@ -12,7 +12,8 @@ memplan_sources(onnx_compute import/onnx/compute)
 target_sources(memplan_import_onnx PRIVATE ${onnx_compute})
 memplan_library(memplan_import_list import/list
   memplan_support memplan_placement ${CSV_LIBRARY})
-memplan_library(memplan_import_tflite import/tflite memplan_ir)
+memplan_library(memplan_import_tflite import/tflite
+  memplan_import_common memplan_fold)
 memplan_flatbuffer(memplan_import_tflite import/tflite model)
 memplan_library(memplan_hosts hosts memplan_ir memplan_verify)
 memplan_library(memplan_tflite_micro hosts/tflite_micro

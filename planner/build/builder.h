@@ -118,7 +118,14 @@ struct IndexOptions {
   std::string failure;
 };
 
-enum class PadMode : uint8_t { kConstant, kReflect, kReplicate, kCircular };
+// kSymmetric is kReflect with the edge repeated.
+enum class PadMode : uint8_t {
+  kConstant,
+  kReflect,
+  kSymmetric,
+  kReplicate,
+  kCircular
+};
 
 struct PadOptions {
   // One for each axis. A negative pad crops.

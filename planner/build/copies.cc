@@ -29,7 +29,8 @@ std::vector<Stretch> PadStretches(PadMode mode, int64_t extent, int64_t before,
   if (mode == PadMode::kConstant) return {{before, extent}};
   Require(extent > 0);
   if (extent == 1) return {{0, total, 0, 0}};
-  const int64_t period = mode == PadMode::kReflect ? 2 * (extent - 1) : extent;
+  int64_t period = mode == PadMode::kReflect ? 2 * (extent - 1) : extent;
+  if (mode == PadMode::kSymmetric) period *= 2;
   const bool rotates = mode == PadMode::kCircular && total == extent;
   std::vector<Stretch> stretches;
   for (int64_t to = 0; to < total;) {
@@ -44,6 +45,8 @@ std::vector<Stretch> PadStretches(PadMode mode, int64_t extent, int64_t before,
     } else if (mode == PadMode::kReflect && !inside && phase >= extent - 1) {
       // Before the input, the first element belongs to the input's own stretch.
       stretch = {to, period - phase + (at < 0 ? 0 : 1), period - phase, -1};
+    } else if (mode == PadMode::kSymmetric && phase >= extent) {
+      stretch = {to, period - phase, period - phase - 1, -1};
     }
     stretch.count = std::min(stretch.count, total - to);
     stretches.insert(inside && !rotates ? stretches.begin() : stretches.end(),

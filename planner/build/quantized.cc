@@ -21,8 +21,7 @@ bool AllTheSame(const std::vector<T>& list) {
 // A list whose entries are all the same is stored once.
 template <typename T>
 Tensor AddChannelList(Graph& graph, const char* kind, DType dtype,
-                      std::vector<T> list) {
-  const int64_t count = std::ssize(list);
+                      std::vector<T> list, int64_t count) {
   if (AllTheSame(list)) list.resize(1);
   return BroadcastTo(AddConstant(graph, kind, dtype, {std::ssize(list)}, list),
                      {count});
@@ -48,17 +47,17 @@ Pointwise AsFormula(const Input& x) {
   return std::get<Scalar>(x).real;
 }
 
-// One of the weight's lists, with an entry for each of `count` outputs.
+// One of the weight's lists, with one entry or one for each of `count` outputs.
 template <typename T>
 std::vector<T> ForEachOutput(const Quantized& weight, std::vector<T> list,
                              const ConvOptions& conv, int64_t count) {
   Require(!list.empty());
-  if (!AllTheSame(list)) {
-    const Dims& shape = weight.values.shape;
-    const bool depthwise = conv.groups == count && conv.groups == shape[0];
-    Require(weight.axis == (conv.transposed && !depthwise ? 1 : 0) &&
-            std::ssize(list) == shape[weight.axis]);
-  }
+  if (AllTheSame(list)) return {list.front()};
+  const Dims& shape = weight.values.shape;
+  const bool depthwise = conv.groups == count && conv.groups == shape[0];
+  Require(weight.axis == (conv.transposed && !depthwise ? 1 : 0) &&
+          std::ssize(list) == shape[weight.axis] &&
+          count <= ElementCount(shape));
   // The groups of a transposed weight share its axis of outputs.
   std::vector<T> repeated(count);
   for (size_t i = 0; i < repeated.size(); ++i) {
@@ -69,6 +68,7 @@ std::vector<T> ForEachOutput(const Quantized& weight, std::vector<T> list,
 
 fb::Scaling OutputScaling(float x, float weight, float y,
                           const IntegerConvOptions& options) {
+  if (options.scaling) return *options.scaling;
   const Rounding rounding = options.result.rounding;
   if (rounding == Rounding::kFloat) return ToScaling(x * weight / y, rounding);
   const double product =
@@ -158,8 +158,6 @@ void QuantizedBuilder::Conv(const Quantized& x, const Quantized& weight,
   const ConvOptions& conv = options.conv;
   Require(y.values.rank() > 2 && weight.values.rank() > 2);
   const int64_t outputs = y.values.shape[1];
-  // This bounds the lists below by the size of the weight.
-  Require(outputs > 0 && outputs <= ElementCount(weight.values.shape));
   const Quantized signed_weight = AsSigned(weight);
   Attributes attributes{.strides = conv.window.strides,
                         .pads_before = conv.window.pads_before,
@@ -184,9 +182,9 @@ void QuantizedBuilder::Conv(const Quantized& x, const Quantized& weight,
       shifts.push_back(static_cast<int8_t>(scaling.shift()));
     }
     operands[IntegerConvOp::kMultipliers] = Read(AddChannelList(
-        graph_, "multipliers", DType::kI32, std::move(multipliers)));
-    operands[IntegerConvOp::kShifts] =
-        Read(AddChannelList(graph_, "shifts", DType::kI8, std::move(shifts)));
+        graph_, "multipliers", DType::kI32, std::move(multipliers), outputs));
+    operands[IntegerConvOp::kShifts] = Read(AddChannelList(
+        graph_, "shifts", DType::kI8, std::move(shifts), outputs));
   }
   if (IsNarrowInteger(y.values.dtype)) {
     const Bounds bounds = options.result.bounds.Within(y.values.dtype);
@@ -196,11 +194,11 @@ void QuantizedBuilder::Conv(const Quantized& x, const Quantized& weight,
   }
   const std::vector<int32_t> zeros =
       ForEachOutput(weight, signed_weight.zero_points, conv, outputs);
-  if (std::ranges::count(zeros, 0) != outputs) {
+  if (zeros != std::vector<int32_t>{0}) {
     Require(llvm::all_of(zeros, llvm::isInt<8>));
-    operands[IntegerConvOp::kWeightZeros] =
-        Read(AddChannelList(graph_, "weight_zeros", DType::kI8,
-                            std::vector<int8_t>(zeros.begin(), zeros.end())));
+    operands[IntegerConvOp::kWeightZeros] = Read(AddChannelList(
+        graph_, "weight_zeros", DType::kI8,
+        std::vector<int8_t>(zeros.begin(), zeros.end()), outputs));
   }
   build_.Emit(Op::kIntegerConv, std::move(attributes), std::move(operands));
 }

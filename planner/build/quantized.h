@@ -67,6 +67,8 @@ struct IntegerConvOptions {
   bool float_product = false;
   // Keeps 15 bits of each multiplier, as TFLite does for sums of 64 bits.
   bool short_multipliers = false;
+  // Of every sum, in place of what the operands' scales give.
+  std::optional<fb::Scaling> scaling;
 };
 
 // Methods throw Unsupported for what the primitives do not allow. Only weights,

@@ -307,6 +307,16 @@ llvm::Error CheckOptionsFor(const InputFormat& format, size_t ranks,
   if (!options.dims.empty()) {
     return BadInput("its sizes are fixed, so it has no dimensions to bind");
   }
+  if (format.host != nullptr && format.host->lower != nullptr) {
+    if ((!options.with_weights && options.input_rules.empty()) ||
+        (options.runtime == Runtime::kMemplan && !options.in_place)) {
+      return llvm::Error::success();
+    }
+    return BadInput(
+        "{0} needs --runtime memplan, without --in-place{1}",
+        options.with_weights ? "--weights-out" : "--input-policy",
+        options.with_weights ? "; for the host, see `memplan apply`" : "");
+  }
   if (options.with_weights) {
     return BadInput("memplan cannot run it, so it has no weights to write{0}",
                     format.host != nullptr ? "; see `memplan apply`" : "");

@@ -306,7 +306,25 @@ llvm::Expected<Planned> PlanHostFile(const InputFormat& format,
   MEMPLAN_ASSIGN_OR_RETURN(const HostModel model,
                            format.host->read(file, SharingOf(options)));
   if (!options.alignment) options.alignment = model.alignment;
-  return PlanJob(JobOf(model), options);
+  const bool runs = options.with_weights || !options.input_rules.empty();
+  // Other kernels than memplan's take the model's operators one by one.
+  if (format.host->lower == nullptr || options.in_place ||
+      (options.as_given && !runs)) {
+    return PlanJob(JobOf(model), options);
+  }
+  MEMPLAN_ASSIGN_OR_RETURN(auto lowered, format.host->lower(file));
+  if (const std::string* why = std::get_if<std::string>(&lowered)) {
+    if (runs) return BadInput("memplan cannot run it: {0}", *why);
+    Job job = JobOf(model);
+    job.programs[0].notes.push_back(
+        "All its operators stay opaque, since memplan cannot run it: " + *why);
+    return PlanJob(std::move(job), options);
+  }
+  Graph& graph = std::get<Graph>(lowered);
+  graph.fingerprint = model.graph.fingerprint;
+  Job job{.ranks = {Rank{}}};
+  job.programs.push_back(Normalize(std::move(graph)));
+  return PlanJob(std::move(job), options);
 }
 
 llvm::Expected<Applied> ApplyToHostFile(const InputFormat& format,

@@ -7,6 +7,7 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <variant>
 #include <vector>
 
 #include "llvm/Support/Error.h"
@@ -97,6 +98,10 @@ struct Host {
   // and sharing.
   llvm::Expected<std::string> (*write)(std::span<const std::byte> file, Sharing,
                                        const HostPlan&);
+  // The model in primitives, for memplan's runtime, or else why it cannot be.
+  // Null if no model of the host's runs there. `file` must outlive the result.
+  llvm::Expected<std::variant<Graph, std::string>> (*lower)(
+      std::span<const std::byte> file) = nullptr;
   // Only a file's offsets tell which of its tensors are aliases, so a faulty
   // plan cannot be redone.
   bool aliases_by_offset = false;

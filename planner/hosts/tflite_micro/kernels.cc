@@ -86,7 +86,8 @@ Sizes Requested(const Model& model, const OperatorInfo& op,
   const bool quantised = !IsFloat(first.dtype);
   if (IsAny(op, {"CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED"})) {
     // The filter, unpacked.
-    return {second != nullptr && second->sub_byte ? Elements(second) : 0};
+    return {second != nullptr && second->packed_bits > 0 ? Elements(second)
+                                                         : 0};
   }
   if (IsAny(op, {"MEAN", "SUM"})) {
     const bool sums = first.dtype == DType::kI8 || first.dtype == DType::kI16;
@@ -120,7 +121,8 @@ bool MayOverwrite(const Model& model, const OperatorInfo& op, size_t input) {
   const TensorInfo* x = model.Input(op, input);
   if (x == nullptr || op.outputs.size() != 1) return false;
   const TensorInfo& y = model.tensors[op.outputs[0]];
-  if (x->bytes != y.bytes || x->sub_byte || y.sub_byte) return false;
+  if (x->bytes != y.bytes || x->packed_bits > 0 || y.packed_bits > 0)
+    return false;
   if (op.Is("QUANTIZE")) {
     return input == 0 && ElementBytes(x->dtype) == ElementBytes(y.dtype);
   }

@@ -8,7 +8,6 @@
 
 #include "planner/hosts/tflite_micro/blocks.h"
 #include "planner/hosts/tflite_micro/tflite_micro.h"
-#include "planner/import/tflite/model_generated.h"
 #include "schema/limits.h"
 #include "schema/support/digest.h"
 #include "schema/support/error.h"
@@ -62,18 +61,6 @@ Storage DescribeConstant(const TensorInfo& tensor) {
     return llvm::Error::success();
   };
   return storage;
-}
-
-// A container and a name within it.
-using ResourceName = std::pair<std::string_view, std::string_view>;
-
-ResourceName NameOfResource(const OperatorInfo& op) {
-  constexpr size_t kMaxCompared = 1024;
-  const wire::VarHandle* options = op.table->options_as_VarHandle();
-  if (options == nullptr) return {};
-  return {
-      flatbuffers::GetStringView(options->container()).substr(0, kMaxCompared),
-      flatbuffers::GetStringView(options->name()).substr(0, kMaxCompared)};
 }
 
 // Makes a node of each tick, so that the graph's lifetimes are the host's.

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "planner/hosts/host.h"
+#include "planner/import/tflite/lower.h"
 
 namespace memplan::tflite {
 
@@ -19,6 +20,7 @@ llvm::Expected<std::string> WriteHostPlan(std::span<const std::byte> file,
 
 inline constexpr Host kHost = {.id = fb::Host::kTfliteMicro,
                                .read = ReadHostModel,
-                               .write = WriteHostPlan};
+                               .write = WriteHostPlan,
+                               .lower = LowerModel};
 
 }  // namespace memplan::tflite

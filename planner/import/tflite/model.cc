@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cstring>
 #include <utility>
 
 #include "llvm/ADT/STLExtras.h"
@@ -26,18 +27,18 @@ constexpr const char* kBuiltinNames[] = {
 struct ElementType {
   // Nothing for strings and variants.
   std::optional<DType> dtype;
-  bool sub_byte = false;
+  int packed_bits = 0;
 };
 
 // By the format's numbers. A resource handle is a 32-bit integer.
 constexpr std::array<ElementType, 23> kTypes = {{
-    {DType::kF32},      {DType::kF16},      {DType::kI32},
-    {DType::kU8},       {DType::kI64},      {},
-    {DType::kBool},     {DType::kI16},      {DType::kComplex64},
-    {DType::kI8},       {DType::kF64},      {DType::kComplex128},
-    {DType::kU64},      {DType::kI32},      {},
-    {DType::kU32},      {DType::kU16},      {DType::kI8, true},
-    {DType::kBF16},     {DType::kI8, true}, {DType::kU8, true},
+    {DType::kF32},      {DType::kF16},    {DType::kI32},
+    {DType::kU8},       {DType::kI64},    {},
+    {DType::kBool},     {DType::kI16},    {DType::kComplex64},
+    {DType::kI8},       {DType::kF64},    {DType::kComplex128},
+    {DType::kU64},      {DType::kI32},    {},
+    {DType::kU32},      {DType::kU16},    {DType::kI8, 4},
+    {DType::kBF16},     {DType::kI8, 2},  {DType::kU8, 4},
     {DType::kF8E4M3FN}, {DType::kF8E5M2},
 }};
 
@@ -183,7 +184,9 @@ class Parser {
           tensor.name, int{code});
     }
     tensor.dtype = type.dtype.value_or(DType::kU8);
-    tensor.sub_byte = type.sub_byte;
+    tensor.packed_bits = type.packed_bits;
+    tensor.sparse = table.sparsity() != nullptr;
+    tensor.quantization = table.quantization();
     return llvm::Error::success();
   }
 
@@ -311,6 +314,31 @@ class Parser {
 };
 
 }  // namespace
+
+std::span<const float> TensorInfo::Scales() const {
+  return AsSpan(quantization != nullptr ? quantization->scales() : nullptr);
+}
+
+int64_t TensorInfo::ZeroPoint(size_t i) const {
+  const auto* list =
+      quantization != nullptr ? quantization->zero_points() : nullptr;
+  if (flatbuffers::VectorLength(list) == 0) return 0;
+  // Converters have not always aligned them.
+  int64_t zero_point = 0;
+  std::memcpy(&zero_point,
+              list->Data() + sizeof zero_point * (i < list->size() ? i : 0),
+              sizeof zero_point);
+  return zero_point;
+}
+
+ResourceName NameOfResource(const OperatorInfo& op) {
+  constexpr size_t kMaxCompared = 1024;
+  const wire::VarHandle* options = op.table->options_as_VarHandle();
+  if (options == nullptr) return {};
+  return {
+      flatbuffers::GetStringView(options->container()).substr(0, kMaxCompared),
+      flatbuffers::GetStringView(options->name()).substr(0, kMaxCompared)};
+}
 
 llvm::Expected<Model> ParseModel(std::span<const std::byte> file) {
   // A larger file keeps its data after the FlatBuffer.

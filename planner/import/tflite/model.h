@@ -7,6 +7,7 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "llvm/Support/Error.h"
@@ -19,6 +20,7 @@ struct Buffer;
 struct Metadata;
 struct Model;
 struct Operator;
+struct Quantization;
 }  // namespace wire
 
 // Tensors are numbered through all subgraphs, as in an offline plan.
@@ -37,8 +39,8 @@ struct TensorInfo {
   std::string name;
   Home home = Home::kHead;
   DType dtype = DType::kU8;
-  // Narrower than `dtype`, though the host gives each element a byte.
-  bool sub_byte = false;
+  // Not 0 if narrower than `dtype`, though the host gives each element a byte.
+  int packed_bits = 0;
   Dims shape;
   // Of a constant, as stored.
   int64_t bytes = 0;
@@ -46,6 +48,12 @@ struct TensorInfo {
   std::string_view data;
   // Of a constant in another file.
   uint32_t external_buffer = 0;
+  bool sparse = false;
+  const wire::Quantization* quantization = nullptr;
+
+  std::span<const float> Scales() const;
+  // The one for that scale. It is 0 if the file has none.
+  int64_t ZeroPoint(size_t i) const;
 };
 
 struct OperatorInfo {
@@ -62,6 +70,10 @@ struct OperatorInfo {
   bool Is(std::string_view builtin) const { return !custom && name == builtin; }
   bool IsCustom(std::string_view code) const { return custom && name == code; }
 };
+
+// Of a VAR_HANDLE: a container, and a name within it.
+using ResourceName = std::pair<std::string_view, std::string_view>;
+ResourceName NameOfResource(const OperatorInfo& op);
 
 struct SubgraphInfo {
   std::string name;

@@ -97,7 +97,9 @@ Rewritten Pooled(const wire::Pool& pool, Axes image) {
     return std::nullopt;
   }
   const auto slide = [&](int64_t extent, int64_t window, int64_t stride) {
-    return (extent + stride - (pool.padding() == 0 ? 1 : window)) / stride;
+    return (extent + stride -
+            (pool.padding() == wire::Padding::kSame ? 1 : window)) /
+           stride;
   };
   return Dims{
       image[0], slide(image[1], pool.window_height(), pool.stride_height()),

@@ -1,4 +1,5 @@
-// Folds padding with zeros into the convolution that reads it.
+// Folds padding into the convolution that reads it, if it has the value that
+// the convolution pads with.
 #include <algorithm>
 
 #include "planner/transform/speed/handoffs.h"
@@ -7,12 +8,12 @@
 namespace memplan::speed {
 namespace {
 
-bool FillsWithZeros(const Node& node) {
+bool FillsWith(const Node& node, int32_t value) {
   return node.op == Op::kFill && node.attributes.literals.size() == 1 &&
-         node.attributes.literals[0].real() == 0;
+         node.attributes.literals[0].real() == value;
 }
 
-// The one copy among the writes of a storage, if the others put zeros around
+// The one copy among the writes of a storage, if the others put padding around
 // it and none is in a region or on another stream than the reader.
 std::optional<uint32_t> PaddedCopy(const std::vector<Node>& nodes,
                                    std::span<const Use> writes,
@@ -25,7 +26,7 @@ std::optional<uint32_t> PaddedCopy(const std::vector<Node>& nodes,
     }
     if (node.op == Op::kCopy && !copy) {
       copy = use.node;
-    } else if (!FillsWithZeros(node) ||
+    } else if (!FillsWith(node, nodes[reader].attributes.padding) ||
                (copy && MayOverlap(node.tensor(FillOp::kY),
                                    nodes[*copy].tensor(CopyOp::kY)))) {
       return std::nullopt;
@@ -39,7 +40,7 @@ std::optional<uint32_t> PaddedCopy(const std::vector<Node>& nodes,
   return copy;
 }
 
-// The convolution, reading what `copy` puts within its contiguous input.
+// The convolution, reading what `copy` puts within its dense input.
 std::optional<Node> WithOwnPads(Node conv, const Node& copy) {
   const Tensor padded = conv.tensor(ConvOp::kX);
   const Tensor& source = copy.tensor(CopyOp::kX);
@@ -49,9 +50,13 @@ std::optional<Node> WithOwnPads(Node conv, const Node& copy) {
       !HaveEqualStrides(inner, padded) || inner.shape == padded.shape) {
     return std::nullopt;
   }
-  const Dims strides = ContiguousStrides(padded.shape);
+  const Dims& strides = padded.strides;
   for (size_t axis = 0; axis < padded.rank(); ++axis) {
-    const int64_t before = inner.offset / strides[axis] % padded.shape[axis];
+    if (padded.shape[axis] > 1 && strides[axis] <= 0) return std::nullopt;
+    const int64_t before =
+        padded.shape[axis] == 1
+            ? 0
+            : inner.offset / strides[axis] % padded.shape[axis];
     const int64_t after = padded.shape[axis] - inner.shape[axis] - before;
     if (after < 0 || (axis < 2 && before + after > 0)) return std::nullopt;
     if (axis < 2) continue;
@@ -75,12 +80,13 @@ Rewritten FoldPads(Graph graph) {
     std::vector<bool> erased(entry.nodes.size());
     for (uint32_t i = 0; i < entry.nodes.size(); ++i) {
       Node& node = entry.nodes[i];
-      if (node.op != Op::kConv || node.attributes.transposed) continue;
+      if ((node.op != Op::kConv && node.op != Op::kIntegerConv) ||
+          node.attributes.transposed)
+        continue;
       const Tensor& x = node.tensor(ConvOp::kX);
       const std::span<const Use> all = uses.of(x.storage);
       if (!uses.IsPrivate(x.storage) || all.back().node != i ||
-          !CoversStorage(graph, x) || !IsContiguous(x.layout()) ||
-          HasEmptyOperand(node)) {
+          !CoversStorage(graph, x) || HasEmptyOperand(node)) {
         continue;
       }
       const std::span<const Use> writes = all.first(all.size() - 1);
