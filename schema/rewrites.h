@@ -1,10 +1,17 @@
 // The kinds of rewrite that a plan records.
 #pragma once
 
+#include <string_view>
+
 #include "schema/plan_generated.h"
 #include "schema/table.h"
 
 namespace memplan {
+
+// How a plan marks, for the verifier, the index of a loop over rows, and the
+// origin of a copy after which the rows are no longer needed where they were.
+inline constexpr std::string_view kRowLoopName = "rows";
+inline constexpr std::string_view kRowMoveName = "memplan.move_rows";
 
 struct RewriteTraits {
   fb::RewriteKind kind;

@@ -6,6 +6,7 @@
 
 #include "planner/build/constants.h"
 #include "planner/build/pointwise.h"
+#include "planner/build/tap_blocks.h"
 #include "schema/limits.h"
 
 namespace memplan {
@@ -65,7 +66,7 @@ std::vector<Tap> TapsAround(double position, int64_t extent, double stretch,
 
 // Each is [taps, places of the result].
 struct TapTables {
-  Tensor places;
+  std::vector<int32_t> places;
   Tensor weights;
 };
 
@@ -95,30 +96,28 @@ TapTables AddTapTables(Graph& graph, const Tensor& x,
   }
   const Dims shape = {count, length};
   return {
-      AddConstant(graph, "resize", DType::kI32, shape, places),
+      std::move(places),
       x.dtype == DType::kF64
           ? AddConstant(graph, "resize", DType::kF64, shape, weights)
           : AddConstant(graph, "resize", DType::kF32, shape,
                         std::vector<float>(weights.begin(), weights.end()))};
 }
 
-// Gathers two taps at a time, and adds them to the sum in one step.
-void SumTaps(Builder& build, const Tensor& x, size_t axis,
-             const TapTables& tables, const Tensor& y) {
-  const int64_t count = tables.places.shape[0];
+// Adds two taps to the sum in each step. `tap` gives one and its weight.
+void SumTaps(Builder& build, int64_t count, DType precision,
+             llvm::function_ref<std::pair<Tensor, Tensor>(int64_t)> tap,
+             const Tensor& y) {
   std::optional<Pointwise> sum;
   for (int64_t k = 0; k < count; ++k) {
     if (k > 0 && k % 2 == 0) {
-      const Tensor partial = build.Temporary(tables.weights.dtype, y.shape);
+      const Tensor partial =
+          y.dtype == precision ? y : build.Temporary(precision, y.shape);
       sum->Store(build, partial);
       sum = partial;
     }
-    const Tensor tap = build.Temporary(x.dtype, y.shape);
-    build.Gather(SlicesAt(x, axis, Select(tables.places, 0, k)), tap);
-    const Pointwise weight =
-        SpreadAlong(Select(tables.weights, 0, k), axis, y.shape);
-    sum =
-        sum ? Pointwise(Function::kMulAdd, {*sum, tap, weight}) : tap * weight;
+    const auto [value, weight] = tap(k);
+    sum = sum ? Pointwise(Function::kMulAdd, {*sum, value, weight})
+              : Pointwise(value) * weight;
   }
   Must(sum).Store(build, y);
 }
@@ -138,22 +137,75 @@ int64_t BandExtent(const Tensor& x, const Tensor& y, size_t axis) {
   return DivideUp(elements, count / y.shape[axis]);
 }
 
-void InterpolateAxis(Builder& build, const Tensor& x, size_t axis,
-                     const TapTables& tables, size_t band_axis,
-                     const Tensor& y) {
+void GatherTaps(Builder& build, Graph& graph, const Tensor& x, size_t axis,
+                const TapTables& tables, size_t band_axis, const Tensor& y) {
+  const Tensor& weights = tables.weights;
+  const Tensor places =
+      AddConstant(graph, "resize", DType::kI32, weights.shape, tables.places);
   const int64_t extent = y.shape[band_axis];
   const int64_t band = BandExtent(x, y, band_axis);
   for (int64_t start = 0; start < extent; start += band) {
-    const auto cut = [&](const Tensor& whole, size_t along) {
-      return Slice(whole, along, start, std::min(band, extent - start));
+    const auto cut = [&](const Tensor& whole, size_t along, bool is_cut) {
+      return is_cut ? Slice(whole, along, start, std::min(band, extent - start))
+                    : whole;
     };
-    if (band_axis == axis) {
-      SumTaps(build, x, axis, {cut(tables.places, 1), cut(tables.weights, 1)},
-              cut(y, band_axis));
-    } else {
-      SumTaps(build, cut(x, band_axis), axis, tables, cut(y, band_axis));
+    const Tensor part = cut(y, band_axis, true);
+    const auto tap = [&](int64_t k) {
+      const auto row = [&](const Tensor& table) {
+        return cut(Select(table, 0, k), 0, band_axis == axis);
+      };
+      const Tensor value = build.Temporary(x.dtype, part.shape);
+      build.Gather(
+          SlicesAt(cut(x, band_axis, band_axis != axis), axis, row(places)),
+          value);
+      return std::pair(value, SpreadAlong(row(weights), axis, part.shape));
+    };
+    SumTaps(build, weights.shape[0], weights.dtype, tap, part);
+  }
+}
+
+void InterpolateAxis(Builder& build, Graph& graph, const Tensor& x, size_t axis,
+                     const TapTables& tables, size_t band_axis,
+                     const Tensor& y) {
+  const int64_t length = y.shape[axis];
+  const auto blocks = FindTapBlocks(tables.places, length);
+  if (!blocks || y.rank() >= kMaxRank) {
+    return GatherTaps(build, graph, x, axis, tables, band_axis, y);
+  }
+  const Tensor& weights = tables.weights;
+  for (const TapBlock& block : *blocks) {
+    const auto tap = [&](int64_t k) {
+      return std::pair(
+          block.InInput(x, axis, tables.places[k * length + block.first]),
+          block.InResult(SpreadAlong(Select(weights, 0, k), axis, y.shape),
+                         axis));
+    };
+    SumTaps(build, weights.shape[0], weights.dtype, tap,
+            block.InResult(y, axis));
+  }
+}
+
+// A copy for each combination of the axes' blocks. False if there are too many.
+bool CopyBlocks(Builder& build, const Tensor& x, std::vector<AxisSources> axes,
+                const Tensor& y) {
+  // The last first, since each becomes two.
+  std::ranges::sort(axes, std::greater<>(), &AxisSources::axis);
+  std::vector<std::pair<Tensor, Tensor>> copies = {{x, y}};
+  for (const auto& [axis, places] : axes) {
+    const auto blocks = FindTapBlocks(places, std::ssize(places));
+    if (!blocks || blocks->size() * copies.size() > kMostTapBlocks ||
+        y.rank() + axes.size() > kMaxRank) {
+      return false;
+    }
+    for (const auto& [from, to] : std::exchange(copies, {})) {
+      for (const TapBlock& block : *blocks) {
+        copies.emplace_back(block.InInput(from, axis, places[block.first]),
+                            block.InResult(to, axis));
+      }
     }
   }
+  for (const auto& [from, to] : copies) build.Copy(from, to);
+  return true;
 }
 
 }  // namespace
@@ -161,7 +213,7 @@ void InterpolateAxis(Builder& build, const Tensor& x, size_t axis,
 void PickAlongAxes(Builder& build, Graph& graph, const Tensor& x,
                    llvm::ArrayRef<AxisSources> axes, const Tensor& y) {
   if (ElementCount(y.shape) == 0) return build.Fill(y, 0);
-  if (axes.empty()) return build.Copy(x, y);
+  if (CopyBlocks(build, x, axes.vec(), y)) return;
   Places picked{x};
   Tensor& table = picked.table;
   for (const auto& [axis, places] : axes) {
@@ -201,8 +253,8 @@ void Interpolate(Builder& build, Graph& graph, Tensor x,
     const Tensor next =
         &along == &axes.back() ? y : build.Temporary(x.dtype, shape);
     Require(next.shape == shape);
-    InterpolateAxis(build, x, along.axis, AddTapTables(graph, x, along, filter),
-                    band_axis, next);
+    InterpolateAxis(build, graph, x, along.axis,
+                    AddTapTables(graph, x, along, filter), band_axis, next);
     x = next;
   }
 }

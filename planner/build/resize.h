@@ -1,5 +1,6 @@
 // Resizing. A reader says where in the input each place of the result lies.
-// That becomes small tables, which are added to `graph` as weights.
+// That becomes strided views where it is regular, and small tables, which are
+// added to `graph` as weights.
 #pragma once
 
 #include <optional>
@@ -18,7 +19,7 @@ struct AxisSources {
   std::vector<int32_t> places;
 };
 
-// One gather. Axes that are not listed stay as they are.
+// Axes that are not listed stay as they are.
 void PickAlongAxes(Builder& build, Graph& graph, const Tensor& x,
                    llvm::ArrayRef<AxisSources> axes, const Tensor& y);
 

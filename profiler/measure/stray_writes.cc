@@ -9,30 +9,12 @@
 #include <string>
 
 #include "llvm/ADT/SmallVector.h"
+#include "profiler/verify/byte_runs.h"
 #include "runtime/core/executor.h"
 #include "schema/layout.h"
 
 namespace memplan {
 namespace {
-
-// Visits each run of adjacent elements, from the lowest address up and counted
-// from there.
-void ForEachRunByAddress(const TensorRef& tensor,
-                         llvm::function_ref<void(ByteRange)> visit) {
-  llvm::SmallVector<int64_t, kMaxRank> shape;
-  llvm::SmallVector<int64_t, kMaxRank> strides;
-  for (size_t axis = 0; axis < tensor.rank(); ++axis) {
-    const int64_t stride = std::abs(tensor.strides[axis]);
-    if (stride == 0) continue;
-    const auto place =
-        std::ranges::upper_bound(strides, stride, std::greater<>());
-    shape.insert(shape.begin() + (place - strides.begin()), tensor.shape[axis]);
-    strides.insert(place, stride);
-  }
-  ForEachByteRun(
-      {tensor.dtype, shape, strides},
-      [&](int64_t offset, int64_t bytes) { visit({offset, offset + bytes}); });
-}
 
 // Makes `copy` equal `bytes` over the run. Returns where they first differed,
 // or else the run's end.
@@ -86,7 +68,7 @@ class Shadow {
     MEMPLAN_TRY(Fetch(memory, bytes));
     std::byte* const copy = CopyOf(memory.data());
     changed = nullptr;
-    ForEachRunByAddress(tensor, [&](ByteRange run) {
+    ByteRuns(tensor).ForEach([&](ByteRange run) {
       const int64_t at = Reconcile(bytes, copy, run);
       if (changed == nullptr && at < run.end) changed = &memory[at];
     });

@@ -59,6 +59,10 @@ void CheckDataflow(const Program& program, const fb::EntryPoint& entry,
                    const StepOrder& order, const Names& names,
                    Findings& findings);
 
+// Checks that each step of a streamed stretch finds its rows in its buffers.
+void CheckRows(const Program& program, const fb::EntryPoint& entry,
+               const Names& names, Findings& findings);
+
 // Whether CheckCollectiveOverlaps judges how the step's operands overlap.
 constexpr bool IsCollectiveOp(Op op) {
   return Communicates(op) && op != Op::kExchange;

@@ -34,6 +34,7 @@ class ProgramVerifier {
     for (const Timeline& timeline : DeriveTimelines(plan_, program_)) {
       if (timeline.entry != nullptr) {
         CheckDataflow(program_, *timeline.entry, order_, names_, findings_);
+        CheckRows(program_, *timeline.entry, names_, findings_);
       }
       CheckSharing(timeline);
       peak_bytes =

@@ -2,6 +2,7 @@
 
 #include "llvm/ADT/STLExtras.h"
 #include "schema/limits.h"
+#include "schema/rewrites.h"
 
 namespace memplan::stream {
 namespace {
@@ -125,8 +126,9 @@ std::optional<VariableId> LoopRoller::IndexOver(size_t depth, int64_t count) {
   const std::pair key(depth, count);
   if (!indices_.contains(key)) {
     if (graph_.variables.size() >= kMaxVariables) return std::nullopt;
-    indices_[key] = graph_.AddVariable(
-        {depth == 0 ? "sample" : "rows", VariableKind::kLoopIndex, count});
+    indices_[key] =
+        graph_.AddVariable({std::string(depth == 0 ? "sample" : kRowLoopName),
+                            VariableKind::kLoopIndex, count});
   }
   return indices_[key];
 }

@@ -58,6 +58,7 @@ class Pipeline {
 
   Pipeline(const Rows& rows, const PipelineSpec& spec);
 
+  const PipelineSpec& spec() const { return spec_; }
   // One for each inner storage, and then one for a takeover's result.
   const std::vector<Buffer>& buffers() const { return buffers_; }
   const std::vector<Turn>& turns() const { return turns_; }

@@ -108,7 +108,7 @@ void Rows::Follow(const Graph& graph, size_t i) {
   }
   const auto* const axis = std::get_if<TileAxis>(&sweep.cut);
   for (size_t k = 0; axis != nullptr && k < node.operands.size(); ++k) {
-    if (axis->of_operand[k] && !has_rows(node.operands[k])) {
+    if (axis->of_operand[k]) {
       Suggest(graph, OperandAlong(node, *axis, k), *axis->of_operand[k],
               sweep.units);
     }

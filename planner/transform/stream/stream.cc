@@ -229,7 +229,7 @@ class Streamer {
       const auto [result, input] = stretch->takeover.value_or(Takeover{});
       const Pipeline pipeline(rows,
                               stretch->Spec(thickness, home != Home::kOwn));
-      WritePipeline(rows, pipeline, input, graph, loops_, nodes);
+      WritePipeline(rows, pipeline, graph, loops_, nodes);
       if (home == Home::kTaken) homes_[result] = Renamed(homes_, input);
       if (home == Home::kBorrowed)
         nodes.push_back(CopyOut(result, input, members.back()));
@@ -244,12 +244,13 @@ class Streamer {
   }
 
  private:
-  Node CopyOut(StorageId result, StorageId place, const Node& like) const {
+  Node CopyOut(StorageId result, StorageId place, const Node& like) {
     const Storage& storage = result_.graph.storage(result);
     const Tensor y{result, storage.dtype, {ElementCount(storage.shape)}, {1}};
     Tensor x = y;
     x.storage = place;
-    return {Op::kCopy, {}, {Read(x), Write(y)}, like.origin};
+    return {
+        Op::kCopy, {}, {Read(x), Write(y)}, AddMoveOrigin(like, result_.graph)};
   }
 
   Rewritten result_;

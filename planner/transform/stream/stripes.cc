@@ -103,7 +103,7 @@ bool WriteStripes(llvm::ArrayRef<Node> chain, Striping striping,
                                  striping.rows, kMaxBytes});
   if (pipeline.PeakBytes(alignment) >= room_bytes) return false;
   if (index) out.push_back(LoopBegin(*index, chain.back()));
-  WritePipeline(rows, pipeline, {}, graph, loops, out);
+  WritePipeline(rows, pipeline, graph, loops, out);
   if (index) out.push_back(LoopEnd(chain.back()));
   return true;
 }

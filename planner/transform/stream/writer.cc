@@ -6,6 +6,7 @@
 
 #include "llvm/ADT/STLExtras.h"
 #include "planner/transform/rewrite.h"
+#include "schema/rewrites.h"
 
 namespace memplan::stream {
 namespace {
@@ -13,20 +14,23 @@ namespace {
 class TurnWriter {
  public:
   TurnWriter(const Rows& rows, const Pipeline& pipeline, Graph& graph)
-      : rows_(rows), pipeline_(pipeline), graph_(graph) {
+      : rows_(rows),
+        pipeline_(pipeline),
+        graph_(graph),
+        like_(rows.node(pipeline.spec().end - 1)),
+        move_origin_(AddMoveOrigin(like_, graph)) {
     for (const Pipeline::Buffer& buffer : pipeline.buffers()) {
       lines_.push_back({AddBuffer(buffer)});
     }
   }
 
-  void Add(const Pipeline::Turn& turn, StorageId destination, Phrase& phrase) {
-    if (turn.node) like_ = &rows_.node(*turn.node);
+  void Add(const Pipeline::Turn& turn, Phrase& phrase) {
     for (const Pipeline::Hold& hold : turn.holds) MakeRoom(hold, phrase);
     if (!turn.node) {
       const uint32_t buffer = turn.holds.front().buffer;
       Tensor moved = RowsIn(buffer, turn.units);
       Tensor place = moved;
-      place.storage = destination;
+      place.storage = pipeline_.spec().takeover.value().input;
       place.offset += lines_[buffer].top * place.shape.back();
       return AddCopy(moved, place, phrase);
     }
@@ -98,7 +102,7 @@ class TurnWriter {
 
   void AddCopy(const Tensor& x, const Tensor& y, Phrase& phrase) const {
     phrase.push_back(
-        {Op::kCopy, {}, {Read(x), Write(y)}, like_->origin, like_->stream});
+        {Op::kCopy, {}, {Read(x), Write(y)}, move_origin_, like_.stream});
   }
 
   void MakeRoom(const Pipeline::Hold& hold, Phrase& phrase) {
@@ -122,27 +126,32 @@ class TurnWriter {
   const Rows& rows_;
   const Pipeline& pipeline_;
   Graph& graph_;
+  const Node& like_;
+  OriginId move_origin_;
   std::vector<Line> lines_;
-  // The latest node, whose origin the copies take.
-  const Node* like_ = nullptr;
 };
 
 }  // namespace
 
-void WritePipeline(const Rows& rows, const Pipeline& pipeline,
-                   StorageId destination, Graph& graph, LoopRoller& loops,
-                   std::vector<Node>& out) {
+void WritePipeline(const Rows& rows, const Pipeline& pipeline, Graph& graph,
+                   LoopRoller& loops, std::vector<Node>& out) {
   TurnWriter writer(rows, pipeline, graph);
   std::vector<Phrase> phrases;
   bool continues = false;
   for (const Pipeline::Turn& turn : pipeline.turns()) {
     if (!std::exchange(continues, turn.continues)) phrases.emplace_back();
-    writer.Add(turn, destination, phrases.back());
+    writer.Add(turn, phrases.back());
   }
   for (Phrase& phrase : loops.Roll(std::move(phrases))) {
     writer.SeparateTransients(phrase);
     std::ranges::move(phrase, std::back_inserter(out));
   }
+}
+
+OriginId AddMoveOrigin(const Node& like, Graph& graph) {
+  Origin origin = graph.origins[Index(like.origin)];
+  origin.op = kRowMoveName;
+  return graph.AddOrigin(std::move(origin));
 }
 
 std::vector<int64_t> CountOriginUsers(const Graph& graph) {

@@ -7,11 +7,12 @@
 namespace memplan::stream {
 
 // Adds the buffers to `graph` and appends the nodes to `out`. A takeover's
-// result moves to the start of the storage `destination`. No two of the nodes
-// may have one origin.
-void WritePipeline(const Rows& rows, const Pipeline& pipeline,
-                   StorageId destination, Graph& graph, LoopRoller& loops,
-                   std::vector<Node>& out);
+// result is then in its input's storage, from the start.
+void WritePipeline(const Rows& rows, const Pipeline& pipeline, Graph& graph,
+                   LoopRoller& loops, std::vector<Node>& out);
+
+// For the copies that move rows on that node's behalf.
+OriginId AddMoveOrigin(const Node& like, Graph& graph);
 
 // Gives each of the nodes an origin that no other has, if need be a copy.
 // `users` counts the nodes of each origin, in the whole graph.

@@ -237,6 +237,8 @@ class Tally {
     return exact;
   }
 
+  int count(Kind kind) { return plans_[kind]; }
+
   void ExpectEachUpTo(Kind last, int least) {
     for (const Kind kind : fb::EnumValuesRewriteKind()) {
       EXPECT_GE(plans_[kind], least) << fb::EnumNameRewriteKind(kind);
@@ -307,6 +309,21 @@ TEST(AllTransformsTest, TheSmallestPlanKeepsTheResults) {
     ASSERT_LE(plan.arena_bytes(), TestPlan(graph, kQuickly).arena_bytes());
   }
   tally.ExpectEachUpTo(Kind::kRecomputation, 3);
+}
+
+TEST(AllTransformsTest, StreamedPlansKeepTheResults) {
+  Tally tally;
+  for (uint32_t seed = 0; seed < kSeedsTogether; ++seed) {
+    SCOPED_TRACE("seed " + std::to_string(seed));
+    const Specimen specimen(MakeTallNetwork(kSeedsAlone + seed));
+    PlanOptions options = kQuickly;
+    options.target = seed % 2 == 0 ? fb::Target::kCpu : fb::Target::kCortexM4;
+    options.arena_budget =
+        TestPlan(specimen.graph(), options).arena_bytes() * (1 + seed % 3) / 4;
+    const TestPlan plan(specimen.graph(), options);
+    ASSERT_NO_FATAL_FAILURE(specimen.Check(plan, tally.Add(plan)));
+  }
+  EXPECT_GE(tally.count(Kind::kStreaming), 25);
 }
 
 TEST(AllTransformsTest, ABudgetKeepsTheResults) {
