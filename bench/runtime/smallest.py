@@ -6,6 +6,7 @@ The two plans take turns, and the quickest median of each counts.
 
 import argparse
 import json
+import os
 import statistics
 import subprocess
 import tempfile
@@ -32,9 +33,10 @@ def compare(folder: Path, scratch: Path, args: argparse.Namespace) -> list[float
 
     def seconds(name: str, threads: int, repeat: int) -> float:
         files = [scratch / name, "--weights", scratch / f"{name}.weights"]
-        files += ["--input", folder / "input.npy", "-o", scratch / "output.npy"]
-        counts = ["--threads", threads, "--repeat", repeat]
-        return float(report(args.memplan, "run", *files, *counts)["run_seconds"])
+        files += ["--input", folder / "input.npy", "--output-dir", scratch]
+        os.environ["OMP_NUM_THREADS"] = str(threads)
+        run = report(args.memplan, "run", *files, "--repeat", repeat)
+        return float(run["run_seconds"])
 
     ratios = []
     for threads in args.threads:
