@@ -32,8 +32,8 @@ target_compile_options(memplan_cpu PRIVATE
   # Clang warns of each loop that it leaves scalar, as it does when it instruments.
   $<$<CXX_COMPILER_ID:Clang>:-Wno-pass-failed>)
 # Else GCC works out the pointers of a block's rows in vector registers.
-set_property(SOURCE simd/gemm.cc simd/depthwise.cc simd/winograd.cc APPEND PROPERTY
-  COMPILE_OPTIONS -fno-tree-slp-vectorize)
+set_property(SOURCE simd/gemm.cc simd/depthwise.cc simd/winograd.cc simd/byte_products.cc
+  APPEND PROPERTY COMPILE_OPTIONS -fno-tree-slp-vectorize)
 if(MEMPLAN_SANITIZE)
   # UBSan takes a minute to instrument its unrolled loops. ASan still checks them.
   set_property(SOURCE ${simd_sources} APPEND PROPERTY COMPILE_OPTIONS -fno-sanitize=undefined)

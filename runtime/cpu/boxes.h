@@ -111,6 +111,7 @@ class Boxes {
   // If `staged`, which needs CanStage, each one's inputs fit StagedElements.
   Boxes(const math::Windows& windows, bool transposed, int64_t images,
         int64_t rows, bool staged);
+  explicit Boxes(const std::array<Tiling, kBoxAxes>& axes) : axes_(axes) {}
 
   static bool CanStage(const math::Windows& windows, bool transposed);
   static int64_t StagedElements(const math::Windows& windows, int64_t images);

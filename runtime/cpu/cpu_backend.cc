@@ -29,12 +29,6 @@ Status Plain(const Call& call, Context& /*context*/) {
   return Reference(call);
 }
 
-Status AnyPool(const Call& call, Context& context) {
-  return IsFloat(call.operands[PoolOp::kX].dtype)
-             ? Pool(call, context)
-             : reference::IntegerPool(call);
-}
-
 constexpr Kernel kKernels[] = {
     {Op::kCopy, Copy},
     {Op::kFill, Fill},
@@ -47,7 +41,7 @@ constexpr Kernel kKernels[] = {
     {Op::kBatchNorm, BatchNorm},
     {Op::kMatmul, Matmul, MatmulScratchBytes},
     {Op::kConv, Conv, ConvScratchBytes},
-    {Op::kPool, AnyPool, PoolScratchBytes},
+    {Op::kPool, Pool, PoolScratchBytes},
     {Op::kAttention, Attention, AttentionScratchBytes},
     {Op::kGather, Gather},
     {Op::kScatter, Scatter},
@@ -57,9 +51,9 @@ constexpr Kernel kKernels[] = {
     {Op::kNormBackward, NormBackward},
     {Op::kPoolBackward, PoolBackward},
     {Op::kAttentionBackward, AttentionBackward, AttentionBackwardScratchBytes},
-    {Op::kIntegerConv, Plain<reference::IntegerConv>},
-    {Op::kRescale, Plain<reference::Rescale>},
-    {Op::kLookup, Plain<reference::Lookup>},
+    {Op::kIntegerConv, IntegerConv, IntegerConvScratchBytes},
+    {Op::kRescale, Rescale},
+    {Op::kLookup, Lookup},
     {Op::kIntegerSoftmax, Plain<reference::IntegerSoftmax>},
 };
 

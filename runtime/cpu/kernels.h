@@ -26,6 +26,8 @@ Status Chain(const Call& call, Context& context);
 Status SoftmaxBackward(const Call& call, Context& context);
 Status NormBackward(const Call& call, Context& context);
 Status PoolBackward(const Call& call, Context& context);
+Status Rescale(const Call& call, Context& context);
+Status Lookup(const Call& call, Context& context);
 
 // Applies a product's activation in place, on the calling thread.
 void Activate(const Call& product, float* values, int64_t rows, int64_t columns,
@@ -36,6 +38,8 @@ Status Matmul(const Call& call, Context& context);
 int64_t MatmulScratchBytes(const Call& call);
 Status Conv(const Call& call, Context& context);
 int64_t ConvScratchBytes(const Call& call);
+Status IntegerConv(const Call& call, Context& context);
+int64_t IntegerConvScratchBytes(const Call& call);
 Status Pool(const Call& call, Context& context);
 int64_t PoolScratchBytes(const Call& call);
 Status Attention(const Call& call, Context& context);

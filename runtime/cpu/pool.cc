@@ -5,9 +5,11 @@
 #include "runtime/cpu/boxes.h"
 #include "runtime/cpu/fold.h"
 #include "runtime/cpu/kernels.h"
+#include "runtime/cpu/simd/integers.h"
 #include "runtime/cpu/walk.h"
 #include "runtime/math/image.h"
 #include "runtime/math/reduction.h"
+#include "runtime/reference/kernels.h"
 
 namespace memplan::cpu {
 namespace {
@@ -35,7 +37,8 @@ struct Patch {
   }
 };
 
-// With vectors across the channels, for which other layouts are staged.
+// With vectors across the channels, for which other layouts of floats are
+// staged.
 class ChannelPooler {
  public:
   explicit ChannelPooler(const Call& call)
@@ -47,12 +50,12 @@ class ChannelPooler {
                                      call.operands[PoolOp::kX],
                                      call.operands[PoolOp::kY])),
         positions_(ElementCount(shape_) / shape_[1]),
-        stages_x_(!Stack::Holds(x_.dtype) || x_.channel_stride != 1),
-        stages_y_(y_.dtype != DType::kF32 || y_.channel_stride != 1),
-        suits_(x_.dtype != DType::kF64 &&
-               !call.operands[PoolOp::kIndices].present() &&
-               (!stages_x_ || (pooling_ != Pooling::kAdaptiveAverage &&
-                               Boxes::CanStage(windows_, false)))) {}
+        of_floats_(IsFloat(x_.dtype)),
+        stages_x_(of_floats_ &&
+                  (!Stack::Holds(x_.dtype) || x_.channel_stride != 1)),
+        stages_y_(of_floats_ &&
+                  (y_.dtype != DType::kF32 || y_.channel_stride != 1)),
+        suits_(of_floats_ ? SuitsFloats(call) : SuitsIntegers()) {}
 
   bool suits() const { return suits_; }
 
@@ -81,6 +84,24 @@ class ChannelPooler {
  private:
   static constexpr int64_t kRows = 128;
   static constexpr double kFewTaps = 64;
+
+  bool SuitsFloats(const Call& call) const {
+    return x_.dtype != DType::kF64 &&
+           !call.operands[PoolOp::kIndices].present() &&
+           (!stages_x_ || (pooling_ != Pooling::kAdaptiveAverage &&
+                           Boxes::CanStage(windows_, false)));
+  }
+
+  bool SuitsIntegers() const {
+    double taps = 1;
+    for (const math::WindowAxis& axis : windows_) {
+      taps *= static_cast<double>(
+          pooling_ == Pooling::kAdaptiveAverage ? axis.input : axis.taps);
+    }
+    return (shape_[1] == 1 ||
+            (x_.channel_stride == 1 && y_.channel_stride == 1)) &&
+           SumFitsWord(x_.dtype, taps);
+  }
 
   void PoolBox(const Box& box, Interval channels,
                TileWorker<float>& worker) const {
@@ -138,11 +159,17 @@ class ChannelPooler {
         stack.pitch = stack.repeats > 1 ? across.stride * x.strides[3] : 0;
       }
       const double divisor = std::max(patch.Divisor(), 1.0);
+      std::byte* const to =
+          y.data + (y.origin + w * y.strides[3]) * ElementBytes(y.dtype);
+      if (!of_floats_) {
+        Integers().fold_stack(stack, pooling_ == Pooling::kMax,
+                              static_cast<int64_t>(divisor), y.dtype, to);
+        continue;
+      }
       const auto fold = pooling_ == Pooling::kMax ? passes.max_stack
                         : divisor <= kFewTaps     ? passes.sum_short_stack
                                                   : passes.sum_stack;
-      fold(stack, 1 / divisor,
-           reinterpret_cast<float*>(y.data) + (y.origin + w * y.strides[3]));
+      fold(stack, 1 / divisor, reinterpret_cast<float*>(to));
     }
   }
 
@@ -152,6 +179,7 @@ class ChannelPooler {
   Pooling pooling_;
   math::Windows windows_;
   int64_t positions_;
+  bool of_floats_;
   bool stages_x_;
   bool stages_y_;
   bool suits_;
@@ -282,7 +310,6 @@ class Pooler {
 }  // namespace
 
 int64_t PoolScratchBytes(const Call& call) {
-  if (!IsFloat(call.operands[PoolOp::kX].dtype)) return 0;
   const ChannelPooler pooler(call);
   return pooler.suits() ? TileWorker<float>::Bytes(pooler.Scratch()) : 0;
 }
@@ -292,6 +319,8 @@ Status Pool(const Call& call, Context& context) {
     pooler.PoolAll(context);
     return {};
   }
+  if (!IsFloat(call.operands[PoolOp::kX].dtype))
+    return reference::IntegerPool(call);
   math::VisitFloat(call.operands[PoolOp::kX].dtype, [&](auto zero) {
     Pooler<decltype(zero)>(call).PoolAll(context);
   });

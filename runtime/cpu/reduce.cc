@@ -4,6 +4,7 @@
 
 #include "runtime/cpu/fold.h"
 #include "runtime/cpu/kernels.h"
+#include "runtime/cpu/simd/integers.h"
 #include "runtime/cpu/walk.h"
 #include "runtime/math/attributes.h"
 #include "runtime/math/top_k.h"
@@ -58,13 +59,16 @@ bool ReduceSideBySide(const Call& call, Context& context) {
   const Reduction reduction = math::ReductionOf(call);
   const bool sums =
       reduction == Reduction::kSum || reduction == Reduction::kMean;
-  if (!(sums || reduction == Reduction::kMax) || !Stack::Holds(x.dtype) ||
-      !Stack::Holds(y.dtype)) {
+  const auto line = SpaceOf<1>({&x}, y.rank(), x.rank());
+  const bool of_words = reduction != Reduction::kMean && !IsFloat(y.dtype) &&
+                        line.count > 0 &&
+                        SumFitsWord(x.dtype, static_cast<double>(line.count));
+  if (!(sums || reduction == Reduction::kMax) ||
+      !(of_words || (Stack::Holds(x.dtype) && Stack::Holds(y.dtype)))) {
     return false;
   }
   size_t across = 0;
   while (across < y.rank() && StrideOf(x, across) != 1) ++across;
-  const auto line = SpaceOf<1>({&x}, y.rank(), x.rank());
   if (across == y.rank() || line.rank > Stack::kAxes) return false;
 
   Stack whole{.dtype = x.dtype};
@@ -88,10 +92,20 @@ bool ReduceSideBySide(const Call& call, Context& context) {
       Stack stack = whole;
       stack.data = RowOf(x, at[0] + first, 1).data;
       stack.width = std::min(kWidth, y.shape[across] - first);
+      const Row to = RowOf(y, at[1] + first * y_stride, y_stride);
+      if (of_words) {
+        alignas(64) int32_t words[kWidth];
+        Integers().fold_stack(stack, !sums, 1, DType::kI32,
+                              reinterpret_cast<std::byte*>(words));
+        int64_t totals[kWidth];
+        std::copy_n(words, stack.width, totals);
+        Store(totals, stack.width, to);
+        continue;
+      }
       alignas(64) float results[kWidth];
       (sums ? FloatPasses().sum_stack : FloatPasses().max_stack)(stack, scale,
                                                                  results);
-      Store(results, stack.width, RowOf(y, at[1] + first * y_stride, y_stride));
+      Store(results, stack.width, to);
     }
   };
   context.ParallelFor(outer.count * parts,

@@ -22,10 +22,6 @@ Row RowOver(const T* values) {
           math::kDTypeOf<T>, 1};
 }
 
-bool IsOneRow(const Sheet& sheet, Size size) {
-  return size.rows == 1 || sheet.pitch == sheet.first.stride * size.columns;
-}
-
 template <int64_t Bytes>
 void CopyStrided(const Row& from, int64_t count, const Row& to) {
   for (int64_t i = 0; i < count; ++i) {
@@ -122,6 +118,10 @@ void CopyRow(const Row& from, int64_t count, const Row& to) {
     std::memmove(to.data, from.data, count * bytes);
     return;
   }
+  if (from.stride == 0 && to.stride == 1 && bytes == 1 && count > 0) {
+    std::memset(to.data, std::to_integer<int>(*from.data), count);
+    return;
+  }
   switch (bytes) {
     case 1:
       return CopyStrided<1>(from, count, to);
@@ -150,6 +150,12 @@ void CopySheet(const Sheet& from, Size size, const Sheet& to) {
       return Moves().copy({x, from.pitch, stride}, size, y);
     }
     if (from.pitch == 1) return Moves().transpose(x, stride, size, y);
+  }
+  if (ElementBytes(from.first.dtype) == 1 && size.rows > 1 &&
+      to.first.stride == 1 && from.pitch == 1 && stride > 1) {
+    return Moves().transpose_bytes(
+        reinterpret_cast<const uint8_t*>(x), stride, size,
+        {reinterpret_cast<uint8_t*>(to.first.data), to.pitch});
   }
   for (int64_t row = 0; row < size.rows; ++row) {
     CopyRow(from[row], size.columns, to[row]);

@@ -51,6 +51,10 @@ struct Size {
   int64_t count() const { return rows * columns; }
 };
 
+inline bool IsOneRow(const Sheet& sheet, Size size) {
+  return size.rows == 1 || sheet.pitch == sheet.first.stride * size.columns;
+}
+
 // A sheet of T that a vectorised loop can read.
 template <typename T>
 struct Source {

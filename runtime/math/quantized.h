@@ -56,6 +56,37 @@ MEMPLAN_HOST_DEVICE inline void StoreQuantized(DType dtype, void* data,
   }
 }
 
+// What a kIntegerConv does with an output's sum.
+class SumStore {
+ public:
+  SumStore(const fb::Attributes& attributes, DType result)
+      : result_(result),
+        rounding_(attributes.rounding()),
+        zero_point_(attributes.zero_point()),
+        bounds_(BoundsOf(attributes, result)) {}
+
+  void operator()(int64_t sum, int32_t multiplier, int32_t shift,
+                  void* y) const {
+    if (result_ == DType::kF32) {
+      *static_cast<float*>(y) =
+          static_cast<float>(sum) * ScaleAsFloat(multiplier, shift);
+      return;
+    }
+    StoreQuantized(
+        result_, y, 0,
+        result_ == DType::kI32
+            ? static_cast<int32_t>(sum)
+            : bounds_.Clamp(Scale(rounding_, sum, multiplier, shift) +
+                            zero_point_));
+  }
+
+ private:
+  DType result_;
+  Rounding rounding_;
+  int32_t zero_point_;
+  Bounds bounds_;
+};
+
 // What a kRescale does to an element. Trivially copyable.
 struct Rescaling {
   struct Side {

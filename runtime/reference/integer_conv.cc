@@ -27,7 +27,7 @@ Status IntegerConv(const Call& call) {
   const int64_t x_step = math::StrideOf(x, 1);
   const int64_t weight_step = math::StrideOf(weight, transposed ? 0 : 1);
   const auto* weights = reinterpret_cast<const int8_t*>(weight.data);
-  const math::Bounds bounds = math::BoundsOf(attributes, y.dtype);
+  const math::SumStore store(attributes, y.dtype);
   const DType x_type = x.dtype;
   Place output;
   for (Walk walk(output, y.shape); walk; ++walk) {
@@ -65,16 +65,7 @@ Status IntegerConv(const Call& call) {
     const auto multiplier =
         static_cast<int32_t>(Get<int64_t>(o[kMultipliers], channel));
     const auto shift = static_cast<int32_t>(Get<int64_t>(o[kShifts], channel));
-    if (y.dtype == DType::kF32) {
-      Set(y, output, static_cast<float>(sum) * ScaleAsFloat(multiplier, shift));
-    } else {
-      math::StoreQuantized(y.dtype, Address(y, output), 0,
-                           y.dtype == DType::kI32
-                               ? static_cast<int32_t>(sum)
-                               : bounds.Clamp(Scale(attributes.rounding(), sum,
-                                                    multiplier, shift) +
-                                              attributes.zero_point()));
-    }
+    store(sum, multiplier, shift, Address(y, output));
   }
   return {};
 }

@@ -52,7 +52,7 @@ enable_testing()
 set(shards 4)
 foreach(shard RANGE 1 ${shards})
   math(EXPR index "${shard} - 1")
-  add_test(NAME conformance.${shard} COMMAND conformance_test --gtest_filter=*/cpu)
+  add_test(NAME conformance.${shard} COMMAND conformance_test --gtest_filter=*/cpu:*/cpu_no_dots)
   set_tests_properties(conformance.${shard} PROPERTIES ENVIRONMENT
     "GTEST_TOTAL_SHARDS=${shards};GTEST_SHARD_INDEX=${index}")
 endforeach()

@@ -23,23 +23,6 @@ int64_t CountBelow(const IndexSpace<2>& terms, int64_t bound) {
   return count;
 }
 
-template <int N>
-void ListOffsets(const IndexSpace<N>& rows, int walker, int64_t bytes,
-                 int64_t* offsets) {
-  const int64_t inner = rows.inner_strides()[walker] * bytes;
-  int64_t done = rows.shape[rows.rank - 1];
-  for (int64_t j = 0; j < done; ++j) offsets[j] = j * inner;
-  for (int axis = rows.rank - 1; axis-- > 0; done *= rows.shape[axis]) {
-    const int64_t step = rows.strides[axis][walker] * bytes;
-    for (int64_t i = 1; i < rows.shape[axis]; ++i) {
-#pragma omp simd
-      for (int64_t j = 0; j < done; ++j) {
-        offsets[i * done + j] = offsets[j] + i * step;
-      }
-    }
-  }
-}
-
 }  // namespace
 
 Destination RegionTables::Describe(const Frame& frame, const Region& region,

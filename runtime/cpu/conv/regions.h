@@ -65,17 +65,26 @@ void SplitAtEdges(const AxisRegion& whole, int64_t inputs,
   }
 }
 
+// Whether regions end where taps begin to miss the input.
+enum class Edges : uint8_t { kSplit, kIgnored };
+
 // Calls visit(region) for those that make up `outputs`.
-template <typename Visitor>
+template <Edges E, typename Visitor>
 void ForEachAxisRegion(const math::WindowAxis& axis, bool transposed,
                        math::Interval outputs, const Visitor& visit) {
+  const auto visit_phase = [&](const AxisRegion& whole) {
+    if constexpr (E == Edges::kSplit) {
+      SplitAtEdges(whole, axis.input, visit);
+    } else {
+      visit(whole);
+    }
+  };
   if (!transposed) {
-    return SplitAtEdges({{outputs.begin, 1, outputs.size()},
-                         {0, 1, axis.taps},
-                         outputs.begin * axis.stride - axis.pad_before,
-                         axis.stride,
-                         axis.dilation},
-                        axis.input, visit);
+    return visit_phase({{outputs.begin, 1, outputs.size()},
+                        {0, 1, axis.taps},
+                        outputs.begin * axis.stride - axis.pad_before,
+                        axis.stride,
+                        axis.dilation});
   }
   // Tap t joins input i to output i * stride + t * dilation - pad_before.
   const int64_t common = std::gcd(axis.stride, axis.dilation);
@@ -87,29 +96,46 @@ void ForEachAxisRegion(const math::WindowAxis& axis, bool transposed,
     };
     int64_t tap = 0;
     while (tap < axis.taps && distance(tap) % axis.stride != 0) ++tap;
-    SplitAtEdges(
+    visit_phase(
         {{first, axis.stride, DivideUp(outputs.end - first, axis.stride)},
          {tap, period, DivideUp(axis.taps - tap, period)},
          distance(tap) / axis.stride,
          1,
-         -axis.dilation / common},
-        axis.input, visit);
+         -axis.dilation / common});
   }
 }
 
 using Region = std::array<AxisRegion, kBoxAxes>;
 
-template <typename Visitor>
+template <Edges E = Edges::kSplit, typename Visitor>
 void ForEachRegion(const math::Windows& windows, bool transposed,
                    const Box& box, const Visitor& visit) {
   const AxisRegion images{
       {box[0].begin, 1, box[0].size()}, {}, box[0].begin, 1};
-  ForEachAxisRegion(windows[0], transposed, box[1], [&](const AxisRegion& d) {
-    ForEachAxisRegion(windows[1], transposed, box[2], [&](const AxisRegion& h) {
-      ForEachAxisRegion(windows[2], transposed, box[3],
+  ForEachAxisRegion<E>(windows[0], transposed, box[1], [&](const AxisRegion& d) {
+    ForEachAxisRegion<E>(windows[1], transposed, box[2], [&](const AxisRegion& h) {
+      ForEachAxisRegion<E>(windows[2], transposed, box[3],
                         [&](const AxisRegion& w) { visit({images, d, h, w}); });
     });
   });
+}
+
+// Of one walker's rows from its first, where an element has so many bytes.
+template <int N>
+void ListOffsets(const IndexSpace<N>& rows, int walker, int64_t bytes,
+                 int64_t* offsets) {
+  const int64_t inner = rows.inner_strides()[walker] * bytes;
+  int64_t done = rows.shape[rows.rank - 1];
+  for (int64_t j = 0; j < done; ++j) offsets[j] = j * inner;
+  for (int axis = rows.rank - 1; axis-- > 0; done *= rows.shape[axis]) {
+    const int64_t step = rows.strides[axis][walker] * bytes;
+    for (int64_t i = 1; i < rows.shape[axis]; ++i) {
+#pragma omp simd
+      for (int64_t j = 0; j < done; ++j) {
+        offsets[i * done + j] = offsets[j] + i * step;
+      }
+    }
+  }
 }
 
 // Each begins at the channel of some first column. A bias has no strides but

@@ -35,6 +35,13 @@ inline InstructionSet& InstructionSetInUse() {
   return set;
 }
 
+// Whether kernels use the instructions for bytes that only some processors of a
+// set have. A test may clear it likewise.
+inline bool& ExtensionsInUse() {
+  static bool in_use = true;
+  return in_use;
+}
+
 // A version is null if it was not compiled.
 template <typename Function>
 Function* Choose(Function* baseline, decltype(baseline) sse4,

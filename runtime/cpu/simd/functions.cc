@@ -37,6 +37,10 @@ HWY_INLINE Floats Mended(Floats quick, hn::Mask<hn::ScalableTag<float>> covered,
 
 template <Function F>
 HWY_INLINE Floats ApplyToLanes(Floats a, Floats b, Floats c) {
+  if constexpr (F == Function::kRoundAway) {
+    // A compiler would call the C library. The addend is just below a half.
+    return hn::CopySign(hn::Trunc(hn::Abs(a) + Splat(0x1.fffffep-2F)), a);
+  }
   const Floats result =
       Lanewise<float, math::Apply<F, float, QuickForms>>(a, b, c);
   if constexpr (F == Function::kSin || F == Function::kCos ||

@@ -11,6 +11,7 @@
 
 #include <cstdint>
 #include <cstring>
+#include <type_traits>
 #include <utility>
 
 #include "runtime/cpu/row.h"
@@ -64,6 +65,26 @@ HWY_INLINE void StoreUpTo(hn::Vec<D> v, D d, hn::TFromD<D>* to, int64_t count) {
     if (i < count) to[i] = lanes[i];
   }
 #endif
+}
+
+// StoreUpTo of each lane's low bits.
+template <typename T>
+HWY_INLINE void StoreTruncated(VectorOf<int32_t> v, T* to, int64_t count) {
+  using Bits = std::make_unsigned_t<T>;
+  const hn::ScalableTag<uint32_t> words;
+  const hn::Rebind<Bits, decltype(words)> narrow;
+  const auto store = [&](hn::Vec<decltype(narrow)> bits) HWY_ATTR {
+    StoreUpTo(bits, narrow, reinterpret_cast<Bits*>(to), count);
+  };
+  if constexpr (sizeof(T) == sizeof(uint32_t)) {
+    store(hn::BitCast(words, v));
+#if HWY_TARGET == HWY_AVX3
+  } else if constexpr (sizeof(T) == 1) {
+    store({_mm512_maskz_cvtepi32_epi8(0xffff, v.raw)});
+#endif
+  } else {
+    store(hn::TruncateTo(narrow, hn::BitCast(words, v)));
+  }
 }
 
 template <typename T>

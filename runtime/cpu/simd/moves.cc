@@ -41,6 +41,24 @@ HWY_FLATTEN void CastRows(const From* from, int64_t pitch, Size size,
       widen(hwy::bfloat16_t{});
     if constexpr (std::is_same_v<From, math::Half> && kWidensHalves)
       widen(hwy::float16_t{});
+    if constexpr (std::is_integral_v<From> && sizeof(From) <= 2) {
+      const hn::ScalableTag<int32_t> words;
+      for (; done + kLanes <= size.columns; done += kLanes) {
+        const auto narrow =
+            hn::LoadU(hn::Rebind<From, decltype(words)>(), x + done);
+        hn::StoreU(hn::ConvertTo(kTag, hn::PromoteTo(words, narrow)), kTag,
+                   y + done);
+      }
+    }
+    if constexpr (std::is_integral_v<To> && sizeof(To) <= sizeof(int32_t)) {
+      // Until a value needs the 64 bits by way of which casts go.
+      for (; done + kLanes <= size.columns; done += kLanes) {
+        const auto reals = hn::LoadU(kTag, x + done);
+        if (!hn::AllTrue(kTag, hn::Lt(hn::Abs(reals), Splat(0x1p31F)))) break;
+        StoreTruncated(hn::ConvertTo(hn::ScalableTag<int32_t>(), reals),
+                       y + done, kLanes);
+      }
+    }
 #pragma omp simd
     for (int64_t i = done; i < size.columns; ++i) y[i] = math::Cast<To>(x[i]);
   }
@@ -171,57 +189,93 @@ HWY_INLINE void TransposeInFours(D d, const float* from, int64_t stride,
 
 // For two or three rows or columns without gaps: a channel shuffle, or the
 // colours of an image. Returns whether it applies.
-HWY_INLINE bool Interleave(const float* from, int64_t stride, Size size,
-                           Sink<float> to) {
-  if (size.rows >= kLanes && to.pitch == size.columns && size.columns > 1) {
-    Cover(size.rows, kLanes, [&](int64_t i) HWY_ATTR {
-      const auto a = hn::LoadU(kTag, from + i);
-      const auto b = hn::LoadU(kTag, from + i + stride);
+template <typename T>
+HWY_INLINE bool Interleave(const T* from, int64_t stride, Size size,
+                           Sink<T> to) {
+  const hn::ScalableTag<T> d;
+  constexpr int64_t kCount = kLanesOf<T>;
+  const auto is_few = [](int64_t count) { return count == 2 || count == 3; };
+  if (size.rows >= kCount && to.pitch == size.columns && is_few(size.columns)) {
+    Cover(size.rows, kCount, [&](int64_t i) HWY_ATTR {
+      const auto a = hn::LoadU(d, from + i);
+      const auto b = hn::LoadU(d, from + i + stride);
       if (size.columns == 2)
-        return hn::StoreInterleaved2(a, b, kTag, to.data + 2 * i);
-      hn::StoreInterleaved3(a, b, hn::LoadU(kTag, from + i + 2 * stride), kTag,
+        return hn::StoreInterleaved2(a, b, d, to.data + 2 * i);
+      hn::StoreInterleaved3(a, b, hn::LoadU(d, from + i + 2 * stride), d,
                             to.data + 3 * i);
     });
     return true;
   }
-  if (size.columns < kLanes || stride != size.rows || size.rows == 1)
+  if (size.columns < kCount || stride != size.rows || !is_few(size.rows))
     return false;
-  Cover(size.columns, kLanes, [&](int64_t i) HWY_ATTR {
-    VectorOf<float> a;
-    VectorOf<float> b;
+  Cover(size.columns, kCount, [&](int64_t i) HWY_ATTR {
+    VectorOf<T> a;
+    VectorOf<T> b;
     if (size.rows == 2) {
-      hn::LoadInterleaved2(kTag, from + 2 * i, a, b);
+      hn::LoadInterleaved2(d, from + 2 * i, a, b);
     } else {
-      VectorOf<float> c;
-      hn::LoadInterleaved3(kTag, from + 3 * i, a, b, c);
-      hn::StoreU(c, kTag, to.data + 2 * to.pitch + i);
+      VectorOf<T> c;
+      hn::LoadInterleaved3(d, from + 3 * i, a, b, c);
+      hn::StoreU(c, d, to.data + 2 * to.pitch + i);
     }
-    hn::StoreU(a, kTag, to.data + i);
-    hn::StoreU(b, kTag, to.data + to.pitch + i);
+    hn::StoreU(a, d, to.data + i);
+    hn::StoreU(b, d, to.data + to.pitch + i);
   });
   return true;
 }
 
+// Interleaving row i with row i + 8, four times over, transposes 16 x 16 bytes.
+HWY_INLINE void TransposeInSixteens(const uint8_t* from, int64_t stride,
+                                    Size size, Sink<uint8_t> to) {
+  constexpr int kSide = 16;
+  const hn::FixedTag<uint8_t, kSide> d;
+  Cover(size.rows, kSide, [&](int64_t top) HWY_ATTR {
+    Cover(size.columns, kSide, [&](int64_t left) HWY_ATTR {
+      hn::Vec<decltype(d)> rows[5][kSide];
+#pragma GCC unroll 16
+      for (int i = 0; i < kSide; ++i) {
+        rows[0][i] = hn::LoadU(d, from + top + (left + i) * stride);
+      }
+#pragma GCC unroll 32
+      for (int step = 0; step < 2 * kSide; ++step) {
+        const int i = step % 8;
+        const auto* old = rows[step / 8];
+        rows[step / 8 + 1][2 * i] = hn::InterleaveLower(d, old[i], old[i + 8]);
+        rows[step / 8 + 1][2 * i + 1] =
+            hn::InterleaveUpper(d, old[i], old[i + 8]);
+      }
+#pragma GCC unroll 16
+      for (int i = 0; i < kSide; ++i) {
+        hn::StoreU(rows[4][i], d, to.data + (top + i) * to.pitch + left);
+      }
+    });
+  });
+}
+
 #endif
 
-HWY_FLATTEN void Transpose(const float* from, int64_t stride, Size size,
-                           Sink<float> to) {
+template <typename T>
+HWY_FLATTEN void Transpose(const T* from, int64_t stride, Size size,
+                           Sink<T> to) {
 #if HWY_TARGET != HWY_SCALAR
-  if (size.rows >= 4 && size.columns >= 4)
-    return TransposeInFours(kTag, from, stride, size, to);
+  const int64_t side = HWY_MIN(size.rows, size.columns);
+  if constexpr (sizeof(T) == 1) {
+    if (side >= 16) return TransposeInSixteens(from, stride, size, to);
+  } else {
+    if (side >= 4) return TransposeInFours(kTag, from, stride, size, to);
+  }
   if (Interleave(from, stride, size, to)) return;
 #endif
   for (int64_t i = 0; i < size.rows; ++i) {
     for (int64_t j = 0; j < size.columns; ++j) {
-      std::memcpy(to.data + i * to.pitch + j, from + i + j * stride,
-                  sizeof(float));
+      std::memcpy(to.data + i * to.pitch + j, from + i + j * stride, sizeof(T));
     }
   }
 }
 
 const MoveLoops* FindMoves() {
   static constexpr MoveLoops kMoves{ToFloats,   FromFloats, EveryOther,
-                                    CopyFloats, Spread,     Transpose};
+                                    CopyFloats, Spread, Transpose<float>, Transpose<uint8_t>};
   return &kMoves;
 }
 

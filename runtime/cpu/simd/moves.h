@@ -20,6 +20,9 @@ struct MoveLoops {
   // Element (i, j) of `to` is from[i + j * stride]. The two do not overlap.
   void (*transpose)(const float* from, int64_t stride, Size size,
                     Sink<float> to);
+  // The same for any type of one byte.
+  void (*transpose_bytes)(const uint8_t* from, int64_t stride, Size size,
+                          Sink<uint8_t> to);
 };
 
 // For this processor.

@@ -276,20 +276,14 @@ HWY_INLINE void FoldStackOf(const Stack& stack, const Stored* x, double scale,
       }
       totals[v] = Splat(math::Reducer<R, T>::Identity());
     }
-    for (int64_t i = 0; i < stack.counts[0]; ++i) {
-      for (int64_t j = 0; j < stack.counts[1]; ++j) {
-        for (int64_t k = 0; k < stack.counts[2]; ++k) {
-          const Stored* array = x + (i * stack.steps[0] + j * stack.steps[1] +
-                                     k * stack.steps[2]);
-          HWY_UNROLL(4)
-          for (int v = 0; v < 4; ++v) {
-            const VectorOf<T> term = LoadAs<T>(array + at[v], width);
-            totals[v] = R == Reduction::kMax ? Maximum(totals[v], term)
-                                             : totals[v] + term;
-          }
-        }
+    stack.ForEachArray([&](int64_t offset) HWY_ATTR {
+      HWY_UNROLL(4)
+      for (int v = 0; v < 4; ++v) {
+        const VectorOf<T> term = LoadAs<T>(x + offset + at[v], width);
+        totals[v] =
+            R == Reduction::kMax ? Maximum(totals[v], term) : totals[v] + term;
       }
-    }
+    });
     const hn::Rebind<float, hn::ScalableTag<T>> floats;
     HWY_UNROLL(4)
     for (int v = 0; v < 4; ++v) {

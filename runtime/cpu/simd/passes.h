@@ -95,6 +95,18 @@ struct Stack {
     return type == DType::kF32 || type == DType::kBF16;
   }
 
+  // Calls visit(offset) for each array of the first stack.
+  template <typename Visitor>
+  [[gnu::always_inline]] void ForEachArray(const Visitor& visit) const {
+    for (int64_t i = 0; i < counts[0]; ++i) {
+      for (int64_t j = 0; j < counts[1]; ++j) {
+        for (int64_t k = 0; k < counts[2]; ++k) {
+          visit(i * steps[0] + j * steps[1] + k * steps[2]);
+        }
+      }
+    }
+  }
+
   const std::byte* data = nullptr;
   DType dtype = DType::kF32;
   int64_t width = 0;

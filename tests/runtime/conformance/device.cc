@@ -47,21 +47,25 @@ class Host : public Device {
 // The CPU backend, held to one instruction set.
 class Cpu final : public Host {
  public:
-  explicit Cpu(cpu::InstructionSet set) : set_(set) {}
+  explicit Cpu(cpu::InstructionSet set, bool extended = true)
+      : set_(set), extended_(extended) {}
 
   std::string name() const override {
     constexpr const char* kNames[] = {"cpu_baseline", "cpu_sse4", "cpu_avx2"};
-    return set_ == cpu::BestInstructionSet() ? "cpu"
-                                             : kNames[static_cast<int>(set_)];
+    const bool best = set_ == cpu::BestInstructionSet();
+    return std::string(best ? "cpu" : kNames[static_cast<int>(set_)]) +
+           (extended_ ? "" : "_no_dots");
   }
 
   std::unique_ptr<Backend> MakeBackend() const override {
     cpu::InstructionSetInUse() = set_;
+    cpu::ExtensionsInUse() = extended_;
     return MakeCpuBackend();
   }
 
  private:
   cpu::InstructionSet set_;
+  bool extended_;
 };
 
 class Reference final : public Host {
@@ -188,6 +192,16 @@ std::vector<const Device*> Devices() {
   static const EmulatedCuda emulated_cuda;
   std::vector<const Device*> devices = {&reference, &cuda, &emulated_cuda};
   for (const Cpu& cpu : cpus) devices.push_back(&cpu);
+  return devices;
+}
+
+std::vector<const Device*> IntegerDevices() {
+  constexpr cpu::InstructionSet kAvx2 = cpu::InstructionSet::kAvx2;
+  static const Cpu best(cpu::BestInstructionSet(), false);
+  static const Cpu avx2(kAvx2, false);
+  std::vector<const Device*> devices = Devices();
+  devices.push_back(&best);
+  if (cpu::BestInstructionSet() > kAvx2) devices.push_back(&avx2);
   return devices;
 }
 

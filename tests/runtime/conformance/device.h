@@ -38,5 +38,7 @@ class Device {
 };
 
 std::vector<const Device*> Devices();
+// Those, and CPUs that lack the optional instructions for bytes.
+std::vector<const Device*> IntegerDevices();
 
 }  // namespace memplan::conformance

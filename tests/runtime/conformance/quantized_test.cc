@@ -200,7 +200,7 @@ class Quantized : public Conformance {
   }
 };
 
-INSTANTIATE_TEST_SUITE_P(, Quantized, testing::ValuesIn(Devices()),
+INSTANTIATE_TEST_SUITE_P(, Quantized, testing::ValuesIn(IntegerDevices()),
                          [](const auto& test) { return test.param->name(); });
 
 TEST_P(Quantized, ConvTakesAnyGeometryTypeAndLayout) {
@@ -295,6 +295,90 @@ TEST_P(Quantized, ConvRunsChannelsLastLayers) {
           stored, ChannelsInnermost(kI8, Concat({filters, fan / 2}, taps)));
     }
     ASSERT_TRUE(Convolves(layer, stored)) << trial;
+  }
+}
+
+// Larger than what the CPU's kernels stage or sum at once, or give one thread.
+TEST_P(Quantized, ConvRunsInParts) {
+  if (!GetParam()->convolves_integers()) GTEST_SKIP();
+  struct Sizes {
+    int64_t inputs, outputs, groups, height, width, taps, stride, dilation;
+    bool transposed = false;
+  };
+  for (const Sizes& s : {Sizes{3, 2, 1, 2, 530, 3, 1, 1},
+                         {280, 1, 1, 20, 20, 1, 1, 1},
+                         {32, 200, 1, 3, 4, 1, 1, 1},
+                         {600, 40, 1, 1, 2, 1, 1, 1},
+                         {2, 2, 2, 9, 300, 3, 2, 1},
+                         {2, 6, 2, 24, 24, 3, 1, 9},
+                         {70, 70, 70, 4, 4, 5, 1, 1},
+                         {66, 66, 66, 2, 2, 7, 1, 1},
+                         {2, 1, 1, 24, 30, 3, 2, 1, true}}) {
+    const Dims pads(2, s.taps / 2 * s.dilation);
+    IntegerLayer layer{{.strides = Dims(2, s.stride),
+                        .pads_before = pads,
+                        .pads_after = pads,
+                        .dilations = Dims(2, s.dilation),
+                        .groups = s.groups,
+                        .transposed = s.transposed}};
+    const auto slid = [&](int64_t extent) {
+      return (s.transposed ? (extent - 1) * s.stride
+                           : (extent - 1) / s.stride) +
+             1;
+    };
+    const DType dtype = kNarrowTypes[Between(0, 3)];
+    layer.x =
+        Spread(ChannelsInnermost(dtype, {1, s.inputs, s.height, s.width}));
+    layer.y =
+        ChannelsInnermost(dtype, {1, s.outputs, slid(s.height), slid(s.width)});
+    layer.weight = Spread(ChannelsInnermost(
+        kI8, s.transposed
+                 ? Dims{s.inputs, s.outputs, s.taps, s.taps}
+                 : Dims{s.outputs, s.inputs / s.groups, s.taps, s.taps}));
+    Complete(layer, true);
+    layer.a.packed = s.inputs == 32;
+    ASSERT_TRUE(Convolves(layer, layer.a.packed
+                                     ? InPanels(layer.weight, s.outputs, 1)
+                                     : layer.weight))
+        << s.inputs << " to " << s.outputs;
+  }
+}
+
+TEST_P(Quantized, SumsAndMaximaRunAcrossChannels) {
+  for (int trial = 0; trial < 40; ++trial) {
+    const Dims shape = {Between(1, 2), Between(1, 90), Between(1, 9)};
+    const Tensor x =
+        Spread(ChannelsInnermost(kNarrowTypes[Between(0, 3)], shape));
+    const bool sums = !OneIn(3);
+    const Tensor y = Output(sums ? kI32 : x.dtype, {shape[0], shape[1]});
+    Run(Op::kReduce,
+        {.reduction = sums ? Reduction::kSum : Reduction::kMax, .axes = 1},
+        {In(x), Out(y)});
+    std::vector<Exact> expected(y.count(), sums ? 0 : INT16_MIN);
+    for (int64_t i = 0; i < x.count(); ++i) {
+      Exact& total = expected[i / shape[2]];
+      total = sums ? total + x.Get(i) : std::max(total, x.Get(i));
+    }
+    ASSERT_TRUE(Holds(y, expected)) << trial;
+  }
+}
+
+TEST_P(Quantized, BytesAreTransposedAndConverted) {
+  for (int trial = 0; trial < 60; ++trial) {
+    const Dims shape = {1, OneIn(2) ? Between(2, 4) : Between(14, 40),
+                        OneIn(2) ? Between(14, 40) : Between(60, 150)};
+    const DType dtype = kNarrowTypes[Between(0, 3)];
+    const Tensor x = Spread(Dense(dtype, shape));
+    const Values values = x.ToValues();
+    // There and back, in each way.
+    Tensor from = x;
+    for (const Tensor& to :
+         {ChannelsInnermost(dtype, shape), Dense(dtype, shape),
+          Dense(kF32, shape), Dense(dtype, shape)}) {
+      Run(Op::kCopy, {}, {In(from), Out(to)});
+      ASSERT_TRUE(Holds(to, {values.begin(), values.end()})) << trial;
+      from = to;
+    }
   }
 }
 

@@ -1,0 +1,83 @@
+// Vectorised passes over quantised values. They give the bits of
+// schema/rescale.h.
+#pragma once
+
+#include <cstdint>
+
+#include "runtime/cpu/gemm.h"
+#include "runtime/cpu/row.h"
+#include "runtime/cpu/simd/passes.h"
+#include "runtime/math/quantized.h"
+
+namespace memplan::cpu {
+
+// Arrays of int32_t here have room for so many more than they hold.
+inline constexpr int64_t kSpareWords = 16;
+
+// What becomes of an input x, in order and wrapping at 32 bits. The default
+// only widens it.
+struct Term {
+  int32_t zero_point = 0;
+  // (x - zero_point) << left.
+  int32_t left = 0;
+  // If so it is scaled, with a negative shift. kFloat takes any shift, and
+  // makes it and `other` the bits of floats.
+  bool scaled = false;
+  Rounding rounding = Rounding::kTwice;
+  int32_t multiplier = 0;
+  int32_t shift = 0;
+  // If present, the result is `other` plus, minus or times that, shifted left.
+  const int32_t* other = nullptr;
+  Function function = Function::kAdd;
+  int32_t result_left = 0;
+};
+
+// How sums become a result, as in kIntegerConv.
+struct Requantization {
+  Rounding rounding = Rounding::kTwice;
+  // Null to keep the sums. There is one of each for each column, or, if
+  // `uniform`, one for all.
+  const int32_t* multipliers = nullptr;
+  const int32_t* shifts = nullptr;
+  bool uniform = false;
+  // Whether the sums are the bits of floats, which only kFloat takes.
+  bool of_floats = false;
+  int32_t zero_point = 0;
+  math::Bounds bounds;
+  // With kFloat, an i32 cannot be scaled.
+  DType dtype = DType::kI32;
+};
+
+// Whether any so many values of 8 or 16 bits have a sum of 32.
+inline bool SumFitsWord(DType dtype, double count) {
+  return IsNarrowInteger(dtype) &&
+         count < (dtype == DType::kI16 ? 1 << 16 : 1 << 23);
+}
+
+struct IntegerPasses {
+  // x is i8, u8, i16 or i32, with a stride of 0 or 1. The rows of y and of
+  // `other` have no gaps, and the two do not overlap.
+  void (*term)(const Sheet& x, Size size, const Term& term, int32_t* y);
+  void (*requantize)(Source<int32_t> sums, Size size, const Requantization& how,
+                     RowSet y);
+  // y -= x * factors[column], wrapping, in whole vectors.
+  void (*subtract_products)(Source<int32_t> x, const int32_t* factors,
+                            Size size, Sink<int32_t> y);
+  // As PassesOfFloats::max_stack, or else the sum, which must fit 32 bits, over
+  // `divisor`. Halves round away from zero. y has the stack's type or i32.
+  void (*fold_stack)(const Stack& stack, bool maximum, int64_t divisor,
+                     DType dtype, std::byte* y);
+  // y[i] = table[x[i]]. y may be x.
+  void (*look_up)(const uint8_t* x, int64_t count, const uint8_t* table,
+                  uint8_t* y);
+};
+
+// For this processor.
+const IntegerPasses& Integers();
+
+// The same as `term`, for any stride. There are at most kLongestTerm elements.
+inline constexpr int64_t kLongestTerm = 2048;
+void LoadTerm(const IntegerPasses& passes, const Sheet& x, Size size,
+              const Term& term, int32_t* y);
+
+}  // namespace memplan::cpu
