@@ -56,13 +56,20 @@ def export(cases: list[str], folder: Path) -> None:
         subprocess.check_output(command + missing)
 
 
-def race(models: list[Path], threads: int, turns: int, build: Path) -> list[Result]:
-    """The first model is ONNX Runtime's. The outputs go beside the last."""
-    outputs = [models[-1].with_name(f"output_{i}.npy") for i in range(len(models))]
+def plan(model: Path, to: Path, args: argparse.Namespace, *flags: str) -> None:
+    command = [args.build / "bin" / "memplan", "plan", model, "-o", to, *flags]
+    command += ["--weights-out", to.with_suffix(".safetensors")]
+    subprocess.check_output(command + shlex.split(args.flags))
 
-    def start(model: Path, output: Path) -> subprocess.Popen[str]:
-        files = (model, models[0].with_name("input.npy"), output)
-        arguments = (*files, str(threads), build / "lib")
+
+def race(
+    entries: list[tuple[Path, Path]], threads: int, args: argparse.Namespace
+) -> list[Result]:
+    """An entry is a model and its input. The outputs go beside the last model."""
+    outputs = [entries[-1][0].with_name(f"output_{i}.npy") for i in range(len(entries))]
+
+    def start(entry: tuple[Path, Path], output: Path) -> subprocess.Popen[str]:
+        arguments = (*entry, output, str(threads), args.build / "lib")
         return subprocess.Popen(
             [sys.executable, HERE / "contender.py", *arguments],
             stdin=subprocess.PIPE,
@@ -76,9 +83,9 @@ def race(models: list[Path], threads: int, turns: int, build: Path) -> list[Resu
         print(file=process.stdin, flush=True)
         return float(process.stdout.readline() or sys.exit("a runtime failed"))
 
-    processes = list(map(start, models, outputs))
+    processes = list(map(start, entries, outputs))
     # The first round warms up, and waits for all to load.
-    rounds = [list(map(take_turn, processes)) for _ in range(1 + turns)][1:]
+    rounds = [list(map(take_turn, processes)) for _ in range(1 + args.turns)][1:]
     return [
         Result(
             statistics.median(times[i] for times in rounds),
@@ -90,7 +97,7 @@ def race(models: list[Path], threads: int, turns: int, build: Path) -> list[Resu
 
 
 def error_of(ours: Result, theirs: Result) -> float:
-    output, reference = np.load(ours.output), np.load(theirs.output)
+    output, reference = (np.load(x.output).astype(float) for x in (ours, theirs))
     if output.shape != reference.shape or not np.isfinite(output).all():
         return float("inf")
     return float(np.abs(output - reference).max() / np.abs(reference).max())
@@ -107,14 +114,11 @@ def compare(folder: Path, args: argparse.Namespace) -> tuple[list[float], float]
     error = 0.0
     with tempfile.TemporaryDirectory() as temporary:
         plans = [Path(temporary) / f"{source}.plan" for source in args.sources]
-        for plan in plans:
-            command = [args.build / "bin" / "memplan", "plan"]
-            command += [folder / f"model.{plan.stem}", "-o", plan]
-            command += ["--weights-out", plan.with_suffix(".safetensors")]
-            subprocess.check_output(command + shlex.split(args.flags))
+        for path in plans:
+            plan(folder / f"model.{path.stem}", path, args)
+        entries = [(x, folder / "input.npy") for x in (folder / "model.onnx", *plans)]
         for threads in args.threads:
-            models = [folder / "model.onnx", *plans]
-            theirs, *ours = race(models, threads, args.turns, args.build)
+            theirs, *ours = race(entries, threads, args)
             own = [result.seconds / theirs.seconds for result in ours]
             cells += [f"{1e3 * theirs.seconds:.2f}", ", ".join(f"{r:.2f}" for r in own)]
             ratios += own
@@ -126,17 +130,21 @@ def compare(folder: Path, args: argparse.Namespace) -> tuple[list[float], float]
     return ratios, error
 
 
+def add_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--threads", nargs="+", type=int, default=[1, 2])
+    parser.add_argument("--turns", type=int, default=5, help="for each median")
+    parser.add_argument("--flags", default="", help="for `memplan plan`")
+    parser.add_argument("--build", type=Path, default=HERE.parents[1] / "build")
+    parser.add_argument("--keep", type=Path, help="a folder for the exported models")
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
         "cases", nargs="*", default=CASES.split(), help="MODEL:BATCH:SIZE"
     )
     parser.add_argument("--sources", nargs="+", choices=SOURCES, default=SOURCES)
-    parser.add_argument("--threads", nargs="+", type=int, default=[1, 2])
-    parser.add_argument("--turns", type=int, default=5, help="for each median")
-    parser.add_argument("--flags", default="", help="for `memplan plan`")
-    parser.add_argument("--build", type=Path, default=HERE.parents[1] / "build")
-    parser.add_argument("--keep", type=Path, help="a folder for the exported models")
+    add_options(parser)
     args = parser.parse_args()
 
     columns = ["Case"]

@@ -1,6 +1,6 @@
 """Holds one model in one runtime, and times some runs for each line of its input.
 
-usage: contender.py PLAN|MODEL.onnx INPUT.npy OUTPUT.npy THREADS LIBRARY_FOLDER
+usage: contender.py PLAN|MODEL INPUT.npy OUTPUT.npy THREADS LIBRARY_FOLDER
 At the end of its input it saves the model's output and prints its memory.
 """
 
@@ -18,6 +18,8 @@ import numpy as np  # type: ignore[import-not-found]
 
 # Long enough for the caches to hold this runtime's weights, not another's.
 TURN_SECONDS = 0.05
+# By memplan_dtype.
+ELEMENTS: dict[int, Any] = {1: c.c_uint8, 2: c.c_int8, 3: c.c_int16, 8: c.c_float}
 
 
 def struct(**fields: Any) -> Any:
@@ -106,7 +108,7 @@ class Memplan:
         return self.output
 
     def find_output(self) -> Any:
-        """The f32 output, where it lies in the arena."""
+        """The output, where it lies in the arena."""
         y = struct(
             name=c.c_char_p,
             flags=c.c_bool * 3,
@@ -115,13 +117,14 @@ class Memplan:
             shape=c.POINTER(c.c_int64),
             strides=c.POINTER(c.c_int64),
             bytes=c.c_uint64,
-            data=c.POINTER(c.c_float),
+            data=c.c_void_p,
         )
         self.call("get_output", self.instance, 0, 0, c.byref(y))
+        element = ELEMENTS[y.dtype]
         return np.lib.stride_tricks.as_strided(
-            np.ctypeslib.as_array(y.data, (1,)),
+            np.ctypeslib.as_array(c.cast(y.data, c.POINTER(element)), (1,)),
             y.shape[: y.axes],
-            [4 * stride for stride in y.strides[: y.axes]],
+            [c.sizeof(element) * stride for stride in y.strides[: y.axes]],
         )
 
 
@@ -141,6 +144,24 @@ class OnnxRuntime:
         return self.session.run(None, {self.input: x})[0]
 
 
+class LiteRt:
+    """Its default delegate is XNNPACK."""
+
+    def __init__(self, model: Path, threads: int) -> None:
+        from ai_edge_litert import interpreter  # type: ignore[import-not-found]
+
+        self.interpreter = interpreter.Interpreter(str(model), num_threads=threads)
+        self.interpreter.allocate_tensors()
+        self.input = self.interpreter.get_input_details()[0]["index"]
+        self.output = self.interpreter.get_output_details()[0]["index"]
+        self.sizes: dict[str, int] = {}
+
+    def run(self, x: Any) -> Any:
+        self.interpreter.set_tensor(self.input, x)
+        self.interpreter.invoke()
+        return self.interpreter.get_tensor(self.output)
+
+
 def peak_resident_bytes() -> int:
     """Unlike getrusage, this does not count the parent's memory before exec."""
     status = Path("/proc/self/status").read_text()
@@ -150,11 +171,11 @@ def peak_resident_bytes() -> int:
 def main() -> None:
     model, given, output, threads, libraries = sys.argv[1:]
     x = np.load(given)
-    runtime = (
-        OnnxRuntime(Path(model), int(threads))
-        if model.endswith(".onnx")
-        else Memplan(Path(model), Path(libraries), int(threads))
-    )
+    peers: dict[str, Any] = {".onnx": OnnxRuntime, ".tflite": LiteRt}
+    if peer := peers.get(Path(model).suffix):
+        runtime = peer(Path(model), int(threads))
+    else:
+        runtime = Memplan(Path(model), Path(libraries), int(threads))
     for _ in sys.stdin:
         times: list[float] = []
         while sum(times) < TURN_SECONDS:

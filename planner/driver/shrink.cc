@@ -90,6 +90,10 @@ class Editor {
     Offer(Kind::kScaleFolding, FoldScales(draft_.graph));
   }
 
+  void FoldOffsets() {
+    Offer(Kind::kWeightPacking, FoldInputOffsets(draft_.graph));
+  }
+
   // A new order could update a parameter early, which takes a budget.
   void FuseByDefault() {
     SplitValues();
@@ -269,6 +273,7 @@ void Shrinker::Begin(Draft draft) {
     editor.Simplify();
   }
   if (speedups_.folding) editor.Fold();
+  if (speedups_.folding && speedups_.packing) editor.FoldOffsets();
   if (speedups_.fusion) editor.FuseByDefault();
   if (speedups_.channels_last) editor.ChooseLayouts();
   default_ = std::move(editor).Release();

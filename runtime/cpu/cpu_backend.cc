@@ -53,7 +53,7 @@ constexpr Kernel kKernels[] = {
     {Op::kAttentionBackward, AttentionBackward, AttentionBackwardScratchBytes},
     {Op::kIntegerConv, IntegerConv, IntegerConvScratchBytes},
     {Op::kRescale, Rescale},
-    {Op::kLookup, Lookup},
+    {Op::kLookup, TableLookup},
     {Op::kIntegerSoftmax, Plain<reference::IntegerSoftmax>},
 };
 

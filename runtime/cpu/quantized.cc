@@ -155,7 +155,7 @@ Status Rescale(const Call& call, Context& context) {
   return {};
 }
 
-Status Lookup(const Call& call, Context& context) {
+Status TableLookup(const Call& call, Context& context) {
   const TensorRef& x = call.operands[LookupOp::kX];
   const TensorRef& y = call.operands[LookupOp::kY];
   const uint8_t* table = call.attributes->entries()->Data();

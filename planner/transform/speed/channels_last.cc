@@ -11,6 +11,7 @@
 #include "planner/build/views.h"
 #include "planner/ir/relocation.h"
 #include "planner/ops/ops.h"
+#include "planner/transform/speed/handoffs.h"
 #include "planner/transform/speed/speed.h"
 #include "schema/limits.h"
 
@@ -35,7 +36,7 @@ std::vector<Wish> WishesOf(const std::vector<Node>& nodes) {
   std::vector<Wish> wishes;
   for (const Node& node : nodes) {
     if (HasEmptyOperand(node)) continue;
-    if (node.op == Op::kConv) {
+    if (IsConvolution(node)) {
       const Tensor& x = node.tensor(ConvOp::kX);
       if (x.shape[1] > kFewChannels) wishes.push_back({x, 1});
       wishes.push_back({node.tensor(ConvOp::kY), 1});
@@ -156,7 +157,7 @@ class LayoutChooser {
     const auto relocation = chosen_.find(id);
     for (const Use& use : uses_.of(id)) {
       const Node& user = nodes_[use.node];
-      if (!RulesOf(user.op).follows_layout || user.op == Op::kConv ||
+      if (!RulesOf(user.op).follows_layout || IsConvolution(user) ||
           HasEmptyOperand(user)) {
         continue;
       }

@@ -21,6 +21,11 @@ inline bool IsProduct(const Node& node) {
   return node.op == Op::kConv || node.op == Op::kMatmul;
 }
 
+// Of floats or of integers, which have x, the weight and y in the same places.
+inline bool IsConvolution(const Node& node) {
+  return node.op == Op::kConv || node.op == Op::kIntegerConv;
+}
+
 // The axis of its result along which the weight's outputs lie.
 inline size_t ChannelAxis(const Node& product) {
   return product.op == Op::kConv ? 1 : product.tensor(MatmulOp::kY).rank() - 1;

@@ -42,16 +42,19 @@ struct Arrangement {
 
 std::optional<Arrangement> Arrange(Node node) {
   Tensor& weight = node.operands[kProductWeight].tensor;
-  if (HasEmptyOperand(node) ||
-      (weight.dtype != DType::kF32 && weight.dtype != DType::kBF16)) {
+  const bool of_integers = node.op == Op::kIntegerConv;
+  if (HasEmptyOperand(node) || !(of_integers || weight.dtype == DType::kF32 ||
+                                 weight.dtype == DType::kBF16)) {
     return std::nullopt;
   }
   const Attributes& attributes = node.attributes;
   const auto rank = static_cast<int64_t>(weight.rank());
-  const bool is_conv = node.op == Op::kConv;
+  const bool is_conv = IsConvolution(node);
   const int64_t groups = is_conv ? attributes.groups : 1;
+  // The integer kernels also take several outputs for each input so.
   const bool depthwise =
-      groups > 1 && weight.shape[0] == groups && weight.shape[1] == 1;
+      groups > 1 && weight.shape[1] == 1 && weight.dtype != DType::kI4x2 &&
+      (weight.shape[0] == groups || (of_integers && !attributes.transposed));
   // The outputs, a convolution's taps, and then the inputs.
   Dims order = {rank - 1, rank - 2};
   if (is_conv) {
@@ -68,18 +71,28 @@ std::optional<Arrangement> Arrange(Node node) {
   }
   const Dims& shape = block.source.shape;
   Dims strides = ContiguousStrides(shape);
+  const int64_t word = kPanelWordBytes / ElementBytes(weight.dtype);
   if (depthwise) {
-    block.group_outputs = block.width = groups;
-    for (int64_t& stride : strides) stride *= groups;
+    block.group_outputs = block.width = shape[0];
+    for (int64_t& stride : strides) stride *= shape[0];
     strides[0] = 1;
-  } else {
+  } else if (shape.back() % word == 0 && weight.dtype != DType::kI4x2) {
     block.group_outputs = shape[0] / groups;
-    block.word = kPanelWordBytes / ElementBytes(weight.dtype);
-    if (shape.back() % block.word != 0) return std::nullopt;
+    block.word = word;
     node.attributes.packed = true;
+  } else if (of_integers) {
+    // The kernel makes its own panels, most quickly from this order.
+    block.width = 1;
+  } else {
+    return std::nullopt;
   }
+  const Tensor old = weight;
   for (size_t i = 0; i < order.size(); ++i)
     weight.strides[order[i]] = strides[i];
+  if (of_integers && !attributes.packed &&
+      SameElements(old.layout(), weight.layout())) {
+    return std::nullopt;
+  }
   weight.offset = 0;
   if (SignatureFault(node)) return std::nullopt;
   return Arrangement{std::move(block), std::move(node)};
@@ -136,9 +149,10 @@ llvm::Error StreamBlocks(const std::vector<Block>& blocks, size_t size_bytes,
     // The weights file then reports the size.
     if (data.size() != size_bytes) return sink(data);
     for (const Block& block : blocks) {
-      (block.source.dtype == DType::kF32
-           ? StreamBlock<4>
-           : StreamBlock<2>)(block, data.data(), sink);
+      const int64_t bytes = ElementBytes(block.source.dtype);
+      (bytes == 4   ? StreamBlock<4>
+       : bytes == 2 ? StreamBlock<2>
+                    : StreamBlock<1>)(block, data.data(), sink);
     }
   };
   std::string held;
@@ -253,7 +267,7 @@ Rewritten PackWeights(Graph graph) {
   std::map<StorageId, std::vector<Node*>> products;
   for (EntryPoint& entry : graph.entry_points) {
     for (Node& node : entry.nodes) {
-      if (!speed::IsProduct(node)) continue;
+      if (!speed::IsProduct(node) && !speed::IsConvolution(node)) continue;
       const StorageId id = node.tensor(speed::kProductWeight).storage;
       if (graph.storage(id).space == Space::kWeight) {
         products[id].push_back(&node);

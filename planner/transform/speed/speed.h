@@ -19,6 +19,11 @@ Rewritten FoldConstants(Graph graph);
 // become multiply-adds, which chains can hold.
 Rewritten FoldScales(Graph graph);
 
+// Lets integer convolutions of bytes read them as unsigned numbers, as the
+// CPU's dot products do, by moving the rest of their input's offset into the
+// bias.
+Rewritten FoldInputOffsets(Graph graph);
+
 // Makes the channels the innermost axis of the images around convolutions, and
 // of what layer norms read. Ports and state keep their layout. Never raises the
 // live peak.
