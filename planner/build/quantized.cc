@@ -74,11 +74,7 @@ fb::Scaling OutputScaling(float x, float weight, float y,
   const double product =
       options.float_product ? x * weight : static_cast<double>(x) * weight;
   const fb::Scaling full = ToScaling(product / y, rounding);
-  if (!options.short_multipliers) return full;
-  Require(full.shift() + 16 <= kMostShift);
-  const int64_t rounded = (int64_t{full.multiplier()} + (1 << 15)) >> 16;
-  return {static_cast<int32_t>(std::min<int64_t>(rounded, INT16_MAX)),
-          full.shift() + 16, 0};
+  return options.short_multipliers ? Shortened(full) : full;
 }
 
 // Rows [..., C] as an image [1, C, 1, rows].
@@ -126,6 +122,13 @@ fb::Scaling ToScaling(double scale, Rounding rounding, int32_t zero_point) {
     return {0, 0, zero_point};
   }
   return {static_cast<int32_t>(multiplier), shift, zero_point};
+}
+
+fb::Scaling Shortened(const fb::Scaling& full) {
+  Require(full.shift() + 16 <= kMostShift);
+  const int64_t rounded = (int64_t{full.multiplier()} + (1 << 15)) >> 16;
+  return {static_cast<int32_t>(std::min<int64_t>(rounded, INT16_MAX)),
+          full.shift() + 16, 0};
 }
 
 // Both the values and the zero points of a u8 lose 128.

@@ -49,6 +49,8 @@ struct Bounds {
 // The multiplier and shift nearest to a scale. With kFloat they hold it exactly
 // as a float. Throws Unsupported for one that is negative or out of range.
 fb::Scaling ToScaling(double scale, Rounding rounding, int32_t zero_point = 0);
+// With 15 bits of its multiplier, as TFLite scales sums of 64 bits.
+fb::Scaling Shortened(const fb::Scaling& full);
 
 // How a step turns exact integers into its result.
 struct Requantization {
@@ -65,7 +67,7 @@ struct IntegerConvOptions {
   Requantization result;
   // Multiplies the scales of x and the weight as floats, as kFloat always does.
   bool float_product = false;
-  // Keeps 15 bits of each multiplier, as TFLite does for sums of 64 bits.
+  // See Shortened.
   bool short_multipliers = false;
   // Of every sum, in place of what the operands' scales give.
   std::optional<fb::Scaling> scaling;

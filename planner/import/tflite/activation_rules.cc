@@ -290,6 +290,19 @@ void LowerDequantize(OperatorCall& call) {
   call.quantized().MapReal(x, {y}, [](float real) { return real; });
 }
 
+// Steps do not compute with uint32, so they take its bits as an int32.
+void LowerCast(OperatorCall& call) {
+  Tensor x = call.Arg(0);
+  Tensor y = call.Result();
+  if (y.dtype == DType::kU32) {
+    y.dtype = DType::kI32;
+    if (IsFloat(x.dtype)) x = call.Cast(x, DType::kI64);
+  }
+  if (x.dtype != DType::kU32) return call.Copy(x, y);
+  x.dtype = DType::kI32;
+  Pointwise(Function::kBitwiseAnd, {x, UINT32_MAX}).StoreExact(call, y);
+}
+
 }  // namespace
 
 void AddActivationRules(Rules& rules) {
@@ -311,8 +324,7 @@ void AddActivationRules(Rules& rules) {
   rules.Add("LOG_SOFTMAX", LowerLogSoftmax);
   rules.Add("QUANTIZE", LowerQuantize);
   rules.Add("DEQUANTIZE", LowerDequantize);
-  rules.Add("CAST",
-            [](OperatorCall& call) { call.Copy(call.Arg(0), call.Result()); });
+  rules.Add("CAST", LowerCast);
 }
 
 }  // namespace memplan::tflite

@@ -83,6 +83,16 @@ flexbuffers::Map OperatorCall::CustomOptions() {
   return flexbuffers::GetRoot(custom_options_).AsMap();
 }
 
+int64_t OperatorCall::CustomInt(const std::string& key, int64_t lowest,
+                                int64_t highest) {
+  const flexbuffers::Reference option = CustomOptions()[key];
+  const int64_t value = option.AsInt64();
+  if (option.IsNull() || value < lowest || value > highest) {
+    Decline("its option {0} must be from {1} to {2}", key, lowest, highest);
+  }
+  return value;
+}
+
 const TensorInfo& OperatorCall::ArgInfo(size_t i) const {
   if (!Has(i)) Decline("it lacks input {0}", i);
   return *model_importer_.model().Input(op_, i);
@@ -185,6 +195,13 @@ void OperatorCall::Give(const Value& value, size_t i) {
   if (value.resource == nullptr) return Give(value.tensor, i);
   Require(i < result_count());
   results_[i] = value;
+}
+
+Tensor OperatorCall::OwnState(const char* suffix, DType dtype,
+                              const Dims& shape) {
+  Require(Must(CheckedElementCount(shape)) <= INT32_MAX);
+  return graph().AddTensor(ResultInfo().name + suffix, dtype, shape,
+                           Space::kState);
 }
 
 Quantized OperatorCall::WithScheme(const TensorInfo& info, Tensor values) {

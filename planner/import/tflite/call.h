@@ -51,6 +51,9 @@ class OperatorCall : public RegionBuilder {
   }
   // Those of a custom operator. They last as long as the call.
   flexbuffers::Map CustomOptions();
+  // One of them, which must be there and within the closed range.
+  int64_t CustomInt(const std::string& key, int64_t lowest = 0,
+                    int64_t highest = INT32_MAX);
 
   size_t arg_count() const { return op_.inputs.size(); }
   bool Has(size_t i) const { return i < arg_count() && op_.inputs[i]; }
@@ -86,6 +89,9 @@ class OperatorCall : public RegionBuilder {
   // Makes the elements of `x` the result, without a copy where it can.
   void Give(const Tensor& x, size_t i = 0);
   void Give(const Value& value, size_t i);
+
+  // State that the host's kernel keeps to itself, and that starts as zeros.
+  Tensor OwnState(const char* suffix, DType dtype, const Dims& shape);
 
   // `values` with the scales and zero points that the file gives that tensor.
   static Quantized WithScheme(const TensorInfo& info, Tensor values);

@@ -88,8 +88,10 @@ Graph LowerMain(const Model& model) {
 
 const Rules& AllRules() {
   static const Rules rules = {
-      AddActivationRules, AddArithmeticRules, AddControlRules,   AddCopyRules,
-      AddIndexRules,      AddProductRules,    AddReductionRules, AddResizeRules,
+      AddActivationRules, AddArithmeticRules, AddControlRules,
+      AddCopyRules,       AddFrameRules,      AddIndexRules,
+      AddProductRules,    AddRecurrentRules,  AddReductionRules,
+      AddResizeRules,     AddSpectrumRules,
   };
   return rules;
 }

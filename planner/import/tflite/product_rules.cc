@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "planner/import/tflite/fixed_point.h"
+#include "planner/import/tflite/integer_formulas.h"
 #include "planner/import/tflite/rules.h"
 #include "schema/limits.h"
 
@@ -176,16 +177,25 @@ void LowerFullyConnected(OperatorCall& call) {
     });
   }
   Quantized weight = WeightOf(call, form);
-  IntegerConvOptions integer = IntegerOptions(call, form, {});
-  if (weight.per_axis()) {
-    weight.zero_points = {0};
-  } else {
-    integer.float_product = true;
-  }
+  if (weight.per_axis()) weight.zero_points = {0};
   call.quantized().Linear(
       call.QuantizedArg(0).With(x), weight,
       call.QuantizedResult().With(ViewAs(call.Result(), {rows, matrix[0]})),
-      std::move(integer));
+      IntegerOptions(call, form, {}));
+}
+
+// No integer convolution takes 16-bit weights. The multiplier keeps 15 bits.
+void MultiplyWide(OperatorCall& call, const Quantized& a, const Quantized& b) {
+  const Quantized y = call.QuantizedResult();
+  Require(a.zero_point() == 0 && b.zero_point() == 0 && y.zero_point() == 0 &&
+          y.values.dtype == DType::kI16);
+  const fb::Scaling scale = Shortened(ToScaling(
+      static_cast<double>(a.scale()) * b.scale() / y.scale(), Rounding::kOnce));
+  const Tensor sums = call.Temporary(DType::kI64, y.values.shape);
+  call.Matmul(a.values, b.values, sums);
+  Saturated16(
+      ShiftRounding(Pointwise(sums) * scale.multiplier(), 31 - scale.shift()))
+      .StoreExact(call, y.values);
 }
 
 void LowerBatchMatmul(OperatorCall& call) {
@@ -202,7 +212,9 @@ void LowerBatchMatmul(OperatorCall& call) {
                         y);
   }
   if (call.ArgInfo(1).dtype == DType::kI16) {
-    Decline("its right operand has 16 bits; quantise it to 8");
+    const Tensor b = flipped(call.Arg(1), options.transpose_right());
+    return MultiplyWide(call, call.QuantizedArg(0).With(a),
+                        call.QuantizedArg(1).With(b));
   }
   // Both factors get rows along which the sums run.
   const auto in_rows = [&](const Tensor& x) {
@@ -222,8 +234,7 @@ void LowerBatchMatmul(OperatorCall& call) {
   Quantized right = call.QuantizedArg(1);
   right.scales = {right.scale()};
   const Quantized result = call.QuantizedResult();
-  const IntegerConvOptions integer{.result = ResultRule(result),
-                                   .float_product = true};
+  const IntegerConvOptions integer{.result = ResultRule(result)};
   const auto multiply = [&](const Tensor& x, const Tensor& w, const Tensor& z) {
     call.quantized().Linear(left.With(x), right.With(w), result.With(z),
                             integer);

@@ -14,10 +14,13 @@ void AddActivationRules(Rules& rules);
 void AddArithmeticRules(Rules& rules);
 void AddControlRules(Rules& rules);
 void AddCopyRules(Rules& rules);
+void AddFrameRules(Rules& rules);
 void AddIndexRules(Rules& rules);
 void AddProductRules(Rules& rules);
+void AddRecurrentRules(Rules& rules);
 void AddReductionRules(Rules& rules);
 void AddResizeRules(Rules& rules);
+void AddSpectrumRules(Rules& rules);
 
 const Rules& AllRules();
 
