@@ -38,3 +38,5 @@ if(MEMPLAN_SANITIZE)
   # UBSan takes a minute to instrument its unrolled loops. ASan still checks them.
   set_property(SOURCE ${simd_sources} APPEND PROPERTY COMPILE_OPTIONS -fno-sanitize=undefined)
 endif()
+# Its assertions call into its library, and only its headers are used.
+set_property(SOURCE ${simd_sources} APPEND PROPERTY COMPILE_DEFINITIONS HWY_IS_DEBUG_BUILD=0)
