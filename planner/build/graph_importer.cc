@@ -88,6 +88,12 @@ Tensor GraphImporter::Snapshot(const Tensor& x, OriginId origin) {
   return *Broadcast(copy, x.shape);
 }
 
+void GraphImporter::Note(std::string sentence) {
+  if (!sentence.empty() && std::ranges::count(graph_.notes, sentence) == 0) {
+    graph_.notes.push_back(std::move(sentence));
+  }
+}
+
 Graph GraphImporter::Finish() && {
   DropUnused(graph_);
   MakeNamesDistinct(graph_.storages);

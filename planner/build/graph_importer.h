@@ -32,6 +32,9 @@ class GraphImporter {
   // A copy of `x` as it is now.
   Tensor Snapshot(const Tensor& x, OriginId origin);
 
+  // Adds it to the graph's notes, unless it is empty or there already.
+  void Note(std::string sentence);
+
   // Drops the storages that nothing uses, makes the names of the others
   // distinct, and refuses a total size that overflows.
   virtual Graph Finish() &&;

@@ -40,6 +40,11 @@ Pointwise::Pointwise(Function function, std::vector<Pointwise> arguments)
   assert(part_->arguments.size() == Arity(function));
 }
 
+Pointwise AsFormula(const Input& x) {
+  if (const Tensor* tensor = std::get_if<Tensor>(&x)) return *tensor;
+  return std::get<Scalar>(x).real;
+}
+
 // Each once, and after its arguments.
 void Pointwise::CollectParts(std::vector<const Part*>& parts) const {
   const auto same = [&](const Part* part) { return part_->SameValue(*part); };

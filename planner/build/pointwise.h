@@ -37,6 +37,8 @@ class Pointwise {
   std::shared_ptr<const Part> part_;
 };
 
+Pointwise AsFormula(const Input& x);
+
 inline Pointwise operator+(Pointwise a, Pointwise b) {
   return {Function::kAdd, {std::move(a), std::move(b)}};
 }

@@ -42,11 +42,6 @@ Input SpreadList(Graph& graph, const char* kind, const Quantized& x,
                 line);
 }
 
-Pointwise AsFormula(const Input& x) {
-  if (const Tensor* tensor = std::get_if<Tensor>(&x)) return *tensor;
-  return std::get<Scalar>(x).real;
-}
-
 // One of the weight's lists, with one entry or one for each of `count` outputs.
 template <typename T>
 std::vector<T> ForEachOutput(const Quantized& weight, std::vector<T> list,

@@ -44,6 +44,7 @@ struct Bounds {
   int32_t Clamp(int64_t value) const {
     return static_cast<int32_t>(Bounded<int64_t>(value, lowest, highest));
   }
+  bool operator==(const Bounds&) const = default;
 };
 
 // The multiplier and shift nearest to a scale. With kFloat they hold it exactly

@@ -82,6 +82,15 @@ class Editor {
     if (FuseOnly()) Simplify();
   }
 
+  void MakeIntegers() {
+    if (!HasQuantizedValues(draft_.graph)) return;
+    Rewritten fused = FuseIntegers(RemoveDeadCode(draft_.graph).graph);
+    if (fused.sites.empty()) return;
+    Graph needed = RemoveDeadCode(std::move(fused.graph)).graph;
+    fused.graph = ElideCopies(std::move(needed), goal_.alignment).graph;
+    Take(Kind::kIntegerFusion, std::move(fused));
+  }
+
   // False if there are none.
   bool RemovePads() { return Offer(Kind::kPadFolding, FoldPads(draft_.graph)); }
 
@@ -262,6 +271,7 @@ Shrinker::Shrinker(Graph given, int64_t alignment, Speedups speedups)
 
 void Shrinker::Begin(Draft draft) {
   Editor editor(std::move(draft), {0, alignment_});
+  if (speedups_.integers) editor.MakeIntegers();
   // A pad must go before its copy is elided.
   std::optional<Editor> unpadded;
   if (speedups_.folding && !unpadded.emplace(editor).RemovePads())

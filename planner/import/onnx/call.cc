@@ -272,7 +272,7 @@ std::optional<OnnxValues> OnnxCall::Commit() {
   if (nodes_.empty()) return values;
   const OriginId origin = importer_.graph().AddOrigin(site_.origin);
   for (Node& node : nodes_) node.origin = origin;
-  if (!importer_.constants().Fold(nodes_)) {
+  if (keeps_steps_ || !importer_.constants().Fold(nodes_)) {
     std::ranges::move(nodes_, std::back_inserter(importer_.entry().nodes));
   }
   return values;

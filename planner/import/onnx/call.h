@@ -150,6 +150,9 @@ class OnnxCall : public Builder {
   void Emit(Op op, Attributes attributes,
             std::vector<Operand> operands) override;
 
+  // Even of constants, whose result would be larger than they are.
+  void KeepSteps() { keeps_steps_ = true; }
+
   // For the reader itself, and rules that pass values on whatever their type.
   ModelImporter& importer() { return importer_; }
   const Site& site() const { return site_; }
@@ -186,6 +189,7 @@ class OnnxCall : public Builder {
   size_t first_storage_ = 0;
   std::vector<Slot> results_;
   std::vector<Node> nodes_;
+  bool keeps_steps_ = false;
 };
 
 // Declares that the first result has an axis for each element of `input`, and

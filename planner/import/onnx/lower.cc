@@ -230,6 +230,7 @@ OnnxValues Lowerer::LowerNode(const Site& site) {
   CheckSupported(call);
   const Rules::Rule* rule = AllRules().Find(node.origin.op);
   if (rule == nullptr) {
+    importer_.Note(QuantizationAdvice(call));
     return LowerOpaque(call, dimensions_, /*may_alias=*/true,
                        "memplan does not know the operator");
   }
@@ -250,6 +251,7 @@ OnnxValues Lowerer::LowerNode(const Site& site) {
   if (node.op == "NonMaxSuppression" && graph_depth_ == 1) {
     if (auto kept = LowerSuppression(call, dimensions_)) return {*kept};
   }
+  importer_.Note(QuantizationAdvice(call));
   return LowerOpaque(call, dimensions_, rule->support == Support::kView, why);
 }
 

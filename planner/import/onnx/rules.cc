@@ -13,7 +13,8 @@ const Rules& AllRules() {
       AddElementwiseRules, AddReductionRules, AddNormRules,
       AddMatmulRules,      AddWindowRules,    AddAttentionRules,
       AddResizeRules,      AddQuantizedRules, AddPlannedRules,
-      AddClassicalRules,   AddRecurrentRules, AddFourierRules};
+      AddClassicalRules,   AddRecurrentRules, AddFourierRules,
+      AddLowBitRules};
   return all;
 }
 

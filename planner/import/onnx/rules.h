@@ -31,6 +31,7 @@ void AddResizeRules(Rules& rules);
 void AddRecurrentRules(Rules& rules);
 void AddFourierRules(Rules& rules);
 void AddQuantizedRules(Rules& rules);
+void AddLowBitRules(Rules& rules);
 void AddPlannedRules(Rules& rules);
 void AddClassicalRules(Rules& rules);
 
@@ -57,6 +58,13 @@ Type TypeAttribute(const OnnxCall& call, llvm::StringRef name, Type fallback);
 Dims ProductShape(const Dims& a, const Dims& b);
 // That of Gemm, by its attributes.
 Dims GemmShape(const OnnxCall& call, size_t a, size_t b);
+
+// These declare the first result, by the first input and the attributes.
+ConvOptions DeclareConv(OnnxCall& call, size_t weight_input, Type type);
+WindowOptions DeclarePool(OnnxCall& call, bool channels_last = false);
+
+// What to do about a quantised operator that stays opaque. Empty for others.
+std::string QuantizationAdvice(const OnnxCall& call);
 
 // y[..., :] = table[ids[...], :]
 void GatherRows(OnnxCall& call, const Tensor& table, const Tensor& ids,

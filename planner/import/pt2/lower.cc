@@ -44,9 +44,8 @@ bool LowerByRule(const SourceNode& node, const Effects& effects,
   if (node.space == "higher_order" && node.name == "auto_functionalized_v2") {
     return Attempt(node, importer, LowerFunctionalized);
   }
-  if (node.space != "aten" && node.space != "prims") return false;
   const std::string functional = FunctionalName(node);
-  const std::string prefixed = "prims." + functional;
+  const std::string prefixed = node.space.str() + "." + functional;
   llvm::StringRef name = node.space == "aten" ? functional : prefixed;
   const Rules::Rule* rule = ComplexRules().Find(name);
   if (rule == nullptr || !TouchesComplex(node, importer.program())) {
@@ -123,6 +122,7 @@ void LowerNode(const SourceNode& node, ProgramImporter& importer) {
   const Effects effects = EffectsOf(node);
   const bool bounded = TouchesBounded(node, importer.program());
   if (!bounded && LowerByRule(node, effects, importer)) return;
+  importer.Note(QuantizationAdvice(node));
   AtenCall call(importer, node);
   LowerOpaque(call, effects, /*mark_bounded=*/bounded && collective);
   call.Commit();
@@ -156,7 +156,8 @@ const Rules& AllRules() {
       AddElementwiseRules, AddReductionRules,  AddNormRules,
       AddMatmulRules,      AddWindowRules,     AddIndexRules,
       AddLossRules,        AddDerivativeRules, AddNormBackwardRules,
-      AddResizeRules,      AddRecurrentRules,  AddFourierRules};
+      AddResizeRules,      AddRecurrentRules,  AddFourierRules,
+      AddQuantizedRules};
   return all;
 }
 

@@ -6,9 +6,9 @@
 
 namespace memplan::pt2 {
 
-// By name without overload: a rule declines overloads that it does not know. Of
-// a view, `op_` changes only the layout, and `op_copy` is the same rule with
-// its views copied.
+// By name without overload, and outside ATen with its namespace: a rule
+// declines overloads that it does not know. Of a view, `op_` changes only the
+// layout, and `op_copy` is the same rule with its views copied.
 using Rules = RuleTable<AtenCall>;
 
 const Rules& AllRules();
@@ -21,6 +21,9 @@ Tensor Reinterpret(Tensor x, DType dtype);
 // tensor, or of extent 1.
 Tensor PartsOf(const Tensor& x);
 
+// What to do about a quantised operator that stays opaque. Empty for others.
+std::string QuantizationAdvice(const SourceNode& node);
+
 void AddViewRules(Rules& rules);
 void AddCopyRules(Rules& rules);
 void AddResizeRules(Rules& rules);
@@ -31,6 +34,7 @@ void AddNormRules(Rules& rules);
 void AddMatmulRules(Rules& rules);
 void AddRecurrentRules(Rules& rules);
 void AddFourierRules(Rules& rules);
+void AddQuantizedRules(Rules& rules);
 
 void AddWindowRules(Rules& rules);
 void AddIndexRules(Rules& rules);

@@ -60,14 +60,22 @@ std::optional<double> WeightDeriver::TakeNumber(const Tensor& x) {
     return std::nullopt;
   }
   try {
-    const double number = folder_.Numbers({x.storage, x.dtype}).front().real;
-    recipes_.AddText(graph_.storage(x.storage).name);
-    recipes_.AddNumber(std::bit_cast<int64_t>(number));
-    sources_.push_back(x.storage);
-    return number;
+    return TakeNumbers({x.storage, x.dtype}).front();
   } catch (const Refusal&) {
     return std::nullopt;
   }
+}
+
+std::vector<double> WeightDeriver::TakeNumbers(const Tensor& x) {
+  const std::vector<Scalar> scalars = folder_.Numbers(x);
+  recipes_.AddText(graph_.storage(x.storage).name);
+  sources_.push_back(x.storage);
+  std::vector<double> numbers;
+  for (const Scalar& number : scalars) {
+    recipes_.AddNumber(std::bit_cast<int64_t>(number.real));
+    numbers.push_back(number.real);
+  }
+  return numbers;
 }
 
 void WeightDeriver::Finish() {

@@ -35,6 +35,9 @@ class WeightDeriver {
   // The plan then relies on it.
   std::optional<double> TakeNumber(const Tensor& x);
 
+  // The same for all elements of any constant. Throws Refusal without its data.
+  std::vector<double> TakeNumbers(const Tensor& x);
+
   // Keeps the plan from taking a file whose weights were derived another way,
   // and the weights that were folded away from counting as unread.
   void Finish();

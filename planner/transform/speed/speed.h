@@ -6,6 +6,13 @@
 
 namespace memplan {
 
+// Makes integer operators of the float steps between DequantizeAffine and
+// QuantizeAffine. It leaves dead code and copies behind. A result may differ by
+// one step where the floats were within their rounding of a half.
+Rewritten FuseIntegers(Graph graph);
+// Whether that could find anything to do.
+bool HasQuantizedValues(const Graph& graph);
+
 // Lets a convolution pad for itself, in place of a copy with zeros around it.
 Rewritten FoldPads(Graph graph);
 

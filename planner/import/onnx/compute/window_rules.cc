@@ -149,22 +149,6 @@ Dims AsStored(Dims shape, bool channels_last) {
   return shape;
 }
 
-ConvOptions DeclareConv(OnnxCall& call, size_t weight_input, Type type) {
-  const bool channels_last = call.Flag("channels_last");
-  const Dims x = ChannelsFirst(RankedShape(call, 0, 3), channels_last);
-  const Dims& weight = RankedShape(call, weight_input, x.size(), x.size());
-  const int64_t groups = call.Int("group", 1);
-  if (Divide(x[1], groups) != weight[1]) {
-    RefuseShapes(
-        "its input has {0} channels, and its weight {1} for each of {2} groups",
-        x[1], weight[1], groups);
-  }
-  Window window(call, Spatial(weight), x.size() - 2);
-  const Dims y = Image(x[0], weight[0], window.Positions(Spatial(x)));
-  call.Declare(0, type, AsStored(y, channels_last));
-  return {.window = window.options(), .groups = groups};
-}
-
 void Convolve(OnnxCall& call, ConvOptions options) {
   options.bias = call.OptionalIn(2);
   call.Conv(call.In(0), call.In(1), call.Result(), options);
@@ -194,16 +178,6 @@ void LowerConvTranspose(OnnxCall& call) {
            {.window = window.options(), .groups = groups, .transposed = true});
 }
 
-WindowOptions DeclarePool(OnnxCall& call, bool channels_last = false) {
-  const Dims x = ChannelsFirst(RankedShape(call, 0, 3), channels_last);
-  Window window(call, call.Ints("kernel_shape"), x.size() - 2);
-  const Dims y =
-      Image(x[0], x[1], window.Positions(Spatial(x), call.Flag("ceil_mode")));
-  call.DeclareShape(AsStored(y, channels_last));
-  call.Declare(1, DType::kI64, y);
-  return window.options();
-}
-
 void Pool(OnnxCall& call, Pooling pooling) {
   const WindowOptions window = DeclarePool(call);
   const Tensor x = call.In(0);
@@ -218,14 +192,33 @@ void Pool(OnnxCall& call, Pooling pooling) {
   call.Map(Function::kAdd, {call.Result(1), planes}, call.Result(1));
 }
 
-void SizeGlobalPool(OnnxCall& call) {
+}  // namespace
+
+ConvOptions DeclareConv(OnnxCall& call, size_t weight_input, Type type) {
   const bool channels_last = call.Flag("channels_last");
-  const Dims x = ChannelsFirst(RankedShape(call, 0, 2), channels_last);
-  call.DeclareShape(
-      AsStored(ReducedShape(x, AxesFrom(2, x.size())), channels_last));
+  const Dims x = ChannelsFirst(RankedShape(call, 0, 3), channels_last);
+  const Dims& weight = RankedShape(call, weight_input, x.size(), x.size());
+  const int64_t groups = call.Int("group", 1);
+  if (Divide(x[1], groups) != weight[1]) {
+    RefuseShapes(
+        "its input has {0} channels, and its weight {1} for each of {2} groups",
+        x[1], weight[1], groups);
+  }
+  Window window(call, Spatial(weight), x.size() - 2);
+  const Dims y = Image(x[0], weight[0], window.Positions(Spatial(x)));
+  call.Declare(0, type, AsStored(y, channels_last));
+  return {.window = window.options(), .groups = groups};
 }
 
-}  // namespace
+WindowOptions DeclarePool(OnnxCall& call, bool channels_last) {
+  const Dims x = ChannelsFirst(RankedShape(call, 0, 3), channels_last);
+  Window window(call, call.Ints("kernel_shape"), x.size() - 2);
+  const Dims y =
+      Image(x[0], x[1], window.Positions(Spatial(x), call.Flag("ceil_mode")));
+  call.DeclareShape(AsStored(y, channels_last));
+  call.Declare(1, DType::kI64, y);
+  return window.options();
+}
 
 void AddWindowRules(Rules& rules) {
   rules.Add("Conv", LowerConv);
@@ -241,18 +234,9 @@ void AddWindowRules(Rules& rules) {
     Pool(call, call.Flag("count_include_pad") ? Pooling::kAverage
                                               : Pooling::kAverageInside);
   });
-  rules.AddPlanned(
-      "LpPool com.microsoft.QLinearAveragePool",
-      [](OnnxCall& call) { DeclarePool(call, call.Flag("channels_last")); });
-  rules.AddPlanned("com.microsoft.NhwcMaxPool", DeclarePool,
-                   /*channels_last=*/true);
-  rules.AddPlanned("com.microsoft.QLinearGlobalAveragePool", SizeGlobalPool);
+  rules.AddPlanned("LpPool", DeclarePool, /*channels_last=*/false);
   rules.AddPlanned("DeformConv", [](OnnxCall& call) {
     DeclareConv(call, 1, call.TypeOf(0));
-  });
-  rules.AddPlanned("ConvInteger", DeclareConv, 1, DType::kI32);
-  rules.AddPlanned("QLinearConv com.microsoft.QLinearConv", [](OnnxCall& call) {
-    DeclareConv(call, 3, call.TypeOf(7));
   });
   rules.AddPlanned("MaxUnpool", [](OnnxCall& call) {
     if (call.Has(2)) return call.DeclareShape(call.ConstantInts(2));

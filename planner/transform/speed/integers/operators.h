@@ -1,0 +1,27 @@
+// The integer forms of single float steps. Each function writes to `build` the
+// steps that can stand where node `at` does, or throws Unsupported.
+#pragma once
+
+#include "planner/transform/speed/integers/trace.h"
+
+namespace memplan::speed {
+
+// The result of a kConv or kMatmul with a constant weight, in `y`: quantised if
+// there is a scheme, and else as the node itself has it (products.cc).
+void MultiplyIntegers(Trace& trace, uint32_t at, Builder& build,
+                      const std::optional<Scheme>& scheme, const Tensor& y);
+
+// The quantised result of an average kPool (products.cc).
+void AverageIntegers(Trace& trace, uint32_t at, Builder& build,
+                     const Scheme& scheme, const Tensor& y);
+
+// Quantises `x` by a table, if pointwise steps make it from one tensor of bytes
+// (tables.cc).
+void LookUpQuantized(Trace& trace, uint32_t at, Builder& build, const Tensor& x,
+                     const Scheme& scheme, const Tensor& y);
+
+// The result of a maximum, a mean or a gather, which works on the integers and
+// dequantises only what it gives (delays.cc).
+void DequantizeLater(Trace& trace, uint32_t at, Builder& build);
+
+}  // namespace memplan::speed
