@@ -16,10 +16,12 @@ struct StepCosts {
   // For each step that reads it.
   double weight_byte = 0;
   double copied_byte = 0;
+  // Its convolutions gain from Winograd's method, if they are thick enough.
+  bool winograd = false;
 };
 
 inline constexpr StepCosts kFirmwareCosts = {1000, 0.25, 0.5};
-inline constexpr StepCosts kCpuCosts = {20'000, 4, 4};
+inline constexpr StepCosts kCpuCosts = {600'000, 8, 8, true};
 inline constexpr StepCosts kGpuCosts = {5e7, 10, 20};
 
 // The rewrites for speed that a target's kernels gain from.

@@ -29,7 +29,7 @@ constexpr double kSmallestShare = 0.05;
 constexpr double kSmallestTrainingShare = 0.35;
 constexpr double kBudgetShare = 1;
 // The most time that streaming may add, likewise, before the last resort.
-constexpr double kStreamingShare = 0.1;
+constexpr double kStreamingShare = 0.06;
 
 void Credit(Draft& draft, Kind kind, const std::vector<OriginId>& sites,
             int64_t peak_bytes, double flops) {

@@ -194,6 +194,17 @@ OpRules Rules(For<Op::kPoolBackward>) {
 
 namespace memplan {
 
+bool SuitsWinograd(const Node& node) {
+  if (node.op != Op::kConv) return false;
+  const Attributes& attributes = node.attributes;
+  const Tensor& weight = node.tensor(ConvOp::kWeight);
+  const std::vector<int64_t> ones = {1, 1};
+  return weight.dtype == DType::kF32 && weight.rank() == 4 &&
+         weight.shape[2] == 3 && weight.shape[3] == 3 &&
+         attributes.strides == ones && attributes.dilations == ones &&
+         attributes.groups == 1 && !attributes.transposed;
+}
+
 const Reach* WindowRows::ReachOf(const Node& node, size_t operand) const {
   if (operand == 0) return &input;
   return operand >= result && node.tensor(operand).rank() > axis ? &output

@@ -39,6 +39,9 @@ struct WindowRows {
   const Reach* ReachOf(const Node& node, size_t operand) const;
 };
 
+// Whether it is a convolution that Winograd's method can compute.
+bool SuitsWinograd(const Node& node);
+
 // The node, for only those units.
 Node SliceWindows(Node node, const WindowRows& rows, RowRange units);
 

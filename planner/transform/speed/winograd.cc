@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "llvm/ADT/STLExtras.h"
+#include "planner/ops/window.h"
 #include "planner/transform/speed/handoffs.h"
 #include "planner/transform/speed/speed.h"
 
@@ -52,17 +53,6 @@ Exposure BeforeFunctions(const Node& node, Exposure exposure) {
   return exposure;
 }
 
-bool SuitsWinograd(const Node& node) {
-  if (node.op != Op::kConv) return false;
-  const Attributes& attributes = node.attributes;
-  const Tensor& weight = node.tensor(ConvOp::kWeight);
-  const std::vector<int64_t> ones = {1, 1};
-  return weight.dtype == DType::kF32 && weight.rank() == 4 &&
-         weight.shape[2] == 3 && weight.shape[3] == 3 &&
-         attributes.strides == ones && attributes.dilations == ones &&
-         attributes.groups == 1 && !attributes.transposed;
-}
-
 // The exposure of each node's sums, within one call and one round of a loop.
 std::vector<Exposure> TraceBack(const Graph& graph, const EntryPoint& entry) {
   std::vector<Exposure> of_storage(graph.storages.size());
@@ -106,12 +96,11 @@ Rewritten AllowWinograd(Graph graph) {
   using speed::Exposure;
   std::vector<OriginId> sites;
   for (EntryPoint& entry : graph.entry_points) {
-    if (llvm::none_of(entry.nodes, speed::SuitsWinograd)) continue;
+    if (llvm::none_of(entry.nodes, SuitsWinograd)) continue;
     const std::vector<Exposure> of_node = speed::TraceBack(graph, entry);
     for (size_t i = 0; i < entry.nodes.size(); ++i) {
       Node& node = entry.nodes[i];
-      if (!speed::SuitsWinograd(node) || of_node[i] != Exposure::kNone)
-        continue;
+      if (!SuitsWinograd(node) || of_node[i] != Exposure::kNone) continue;
       node.attributes.winograd = true;
       sites.push_back(node.origin);
     }

@@ -13,6 +13,12 @@ namespace {
 // Bounds the work for an image of any height.
 constexpr int64_t kMostTurns = 1024;
 
+// Winograd's method makes so many rows at once, in this share of the time, and
+// transforms each byte of the filter in each turn.
+constexpr int64_t kWinogradRows = 4;
+constexpr double kWinogradShare = 0.4;
+constexpr double kWinogradWeightFlops = 12;
+
 double DistinctBytes(const Tensor& x) {
   return static_cast<double>(DistinctCount(x) * ElementBytes(x.dtype));
 }
@@ -43,7 +49,6 @@ RowStretches::RowStretches(const Graph& graph, const EntryPoint& entry,
   for (uint32_t i = 0; i < size(); ++i) {
     const Node& node = entry.nodes[i];
     if (node.op == Op::kEnd) runs.pop_back();
-    runs_.push_back(runs.back());
     if (OpensRegion(node.op)) runs.push_back(runs.back());
     if (node.op == Op::kLoop) {
       runs.back() *=
@@ -59,10 +64,15 @@ RowStretches::RowStretches(const Graph& graph, const EntryPoint& entry,
       if (pass.reach.step > 0 || Writes(pass.access))
         passing_bytes += DistinctBytes(node.tensor(pass.operand));
     }
-    turn_times_.push_back(costs.step +
-                          costs.weight_byte * (all_bytes - passing_bytes));
-    total_time_ += runs_.back() * (CountFlops(node) + turn_times_.back() +
-                                   costs.copied_byte * passing_bytes);
+    const bool transforms = costs.winograd && SuitsWinograd(node);
+    const double weight_byte =
+        costs.weight_byte + (transforms ? kWinogradWeightFlops : 0);
+    const double flops = CountFlops(node);
+    const Timing& timing = timings_.emplace_back(Timing{
+        runs.back(), costs.step + weight_byte * (all_bytes - passing_bytes),
+        transforms ? (1 - kWinogradShare) * flops : 0});
+    total_time_ += timing.runs * (flops - timing.if_thin + timing.turn +
+                                  costs.copied_byte * passing_bytes);
   }
 }
 
@@ -193,7 +203,8 @@ double RowStretches::Delay(const RowStretch& stretch, int64_t thickness,
   for (uint32_t i = stretch.begin; i < stretch.end; ++i) {
     const Sweep& sweep = rows_.sweep(i);
     const int64_t turns = DivideUp(sweep.units, thickness);
-    double each = turn_times_[i];
+    double each = timings_[i].turn;
+    if (thickness < kWinogradRows && turns > 1) time += timings_[i].if_thin;
     for (const Pass& pass : sweep.passes) {
       const Image& image = rows_.image(pass.storage);
       const int64_t shift = pass.reach.step * thickness;
@@ -208,7 +219,7 @@ double RowStretches::Delay(const RowStretch& stretch, int64_t thickness,
     }
     time += each * static_cast<double>(turns - 1);
   }
-  return time * runs_[stretch.begin];
+  return time * timings_[stretch.begin].runs;
 }
 
 }  // namespace memplan::stream

@@ -58,6 +58,14 @@ class RowStretches {
                bool takes_over) const;
 
  private:
+  struct Timing {
+    // How often it runs.
+    double runs = 1;
+    // What each turn adds, and what all do if they are too thin for its kernel.
+    double turn = 0;
+    double if_thin = 0;
+  };
+
   std::optional<Takeover> FindTakeover(const RowStretch& stretch,
                                        llvm::ArrayRef<StorageId> dying,
                                        llvm::ArrayRef<StorageId> born) const;
@@ -71,9 +79,8 @@ class RowStretches {
   UseLists uses_;
   std::vector<Usage> usages_;
   std::vector<int64_t> waiting_bytes_;
-  // By node: how often it runs, and the time that a further turn of it takes.
-  std::vector<double> runs_;
-  std::vector<double> turn_times_;
+  // By node.
+  std::vector<Timing> timings_;
   double total_time_ = 0;
   std::map<std::pair<uint32_t, uint32_t>, RowStretch> described_;
 };
