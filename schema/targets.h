@@ -16,12 +16,14 @@ struct StepCosts {
   // For each step that reads it.
   double weight_byte = 0;
   double copied_byte = 0;
-  // Its convolutions gain from Winograd's method, if they are thick enough.
+  // Its convolutions make so many channels in a vector.
+  int64_t lanes = 1;
+  // They gain from Winograd's method, if they are thick enough.
   bool winograd = false;
 };
 
 inline constexpr StepCosts kFirmwareCosts = {1000, 0.25, 0.5};
-inline constexpr StepCosts kCpuCosts = {600'000, 8, 8, true};
+inline constexpr StepCosts kCpuCosts = {600'000, 8, 8, 16, true};
 inline constexpr StepCosts kGpuCosts = {5e7, 10, 20};
 
 // The rewrites for speed that a target's kernels gain from.
@@ -39,6 +41,8 @@ struct Speedups {
   bool packing = false;
   bool winograd = false;
   StepCosts costs = kCpuCosts;
+  // For a model that is made for microcontrollers, which a CPU stands in for.
+  StepCosts edge_costs = kFirmwareCosts;
 };
 
 struct TargetTraits {
@@ -86,7 +90,10 @@ inline constexpr TargetTraits kTargets[] = {
     {.name = "cuda",
      .holds_for = " on an NVIDIA GPU",
      .not_counted = "the GPU's context",
-     .speedups = {.folding = true, .fusion = true, .costs = kGpuCosts}},
+     .speedups = {.folding = true,
+                  .fusion = true,
+                  .costs = kGpuCosts,
+                  .edge_costs = kGpuCosts}},
 };
 static_assert(std::size(kTargets) == static_cast<size_t>(fb::Target::MAX) + 1);
 

@@ -6,6 +6,7 @@
 #include "llvm/ADT/STLExtras.h"
 #include "planner/analysis/counts.h"
 #include "planner/analysis/footprint.h"
+#include "planner/analysis/step_times.h"
 #include "planner/ops/ops.h"
 #include "planner/transform/differentiate/checkpoints.h"
 #include "planner/transform/fuse/fuse.h"
@@ -18,6 +19,7 @@
 #include "planner/transform/tile/tile.h"
 #include "planner/transform/unused_storages.h"
 #include "planner/transform/versions.h"
+#include "schema/rewrites.h"
 
 namespace memplan {
 namespace {
@@ -28,8 +30,13 @@ using Kind = fb::RewriteKind;
 constexpr double kSmallestShare = 0.05;
 constexpr double kSmallestTrainingShare = 0.35;
 constexpr double kBudgetShare = 1;
-// The most time that streaming may add, likewise, before the last resort.
+// The most time that cutting images may add, likewise, before the last resort.
+// Streaming aims lower, since it leaves out its first and last turns.
+constexpr double kMostImageDelay = 0.1;
 constexpr double kStreamingShare = 0.06;
+// A model with no more weights, or with integer convolutions, is taken to be
+// made for microcontrollers.
+constexpr int64_t kEdgeWeightBytes = 2 << 20;
 
 void Credit(Draft& draft, Kind kind, const std::vector<OriginId>& sites,
             int64_t peak_bytes, double flops) {
@@ -140,15 +147,16 @@ class Editor {
     return true;
   }
 
-  void Slice(Grain grain) {
-    if (!done()) Offer(Kind::kTiling, Tile(draft_.graph, goal_, grain));
+  // These two are false if nothing changed.
+  bool Slice(Grain grain) {
+    return !done() && Offer(Kind::kTiling, Tile(draft_.graph, goal_, grain));
   }
 
-  void StreamRows(Grain grain, const StepCosts& costs) {
-    if (done()) return;
-    Offer(Kind::kStreaming,
-          Stream(draft_.graph, goal_, costs,
-                 grain == Grain::kAny ? INFINITY : kStreamingShare));
+  bool StreamRows(Grain grain, const StepCosts& costs) {
+    return !done() &&
+           Offer(Kind::kStreaming,
+                 Stream(draft_.graph, goal_, costs,
+                        grain == Grain::kAny ? INFINITY : kStreamingShare));
   }
 
  private:
@@ -185,19 +193,100 @@ class Editor {
   Goal goal_;
 };
 
-// Nothing if the graph has no window to stream. Integer convolutions are made
-// for microcontrollers, so they are cut as finely as those can afford.
+// Nothing if the graph has no window to stream.
 std::optional<StepCosts> StreamingCosts(const Graph& graph,
                                         const Speedups& speedups) {
+  int64_t weight_bytes = 0;
+  for (const Storage& storage : graph.storages) {
+    if (storage.space == Space::kWeight) weight_bytes += storage.size_bytes();
+  }
   std::optional<StepCosts> costs;
   for (const EntryPoint& entry : graph.entry_points) {
     for (const Node& node : entry.nodes) {
-      if (node.op == Op::kIntegerConv) return kFirmwareCosts;
-      if (RulesOf(node.op).window_rows != nullptr) costs = speedups.costs;
+      if (RulesOf(node.op).window_rows == nullptr) continue;
+      if (node.op == Op::kIntegerConv || weight_bytes <= kEdgeWeightBytes)
+        return speedups.edge_costs;
+      costs = speedups.costs;
     }
   }
   return costs;
 }
+
+struct GraphTime {
+  double all = 0;
+  // Of convolutions, pools and copies, which is what cutting images changes.
+  double images = 0;
+};
+
+GraphTime TimeOf(const Graph& graph, const StepCosts& costs) {
+  GraphTime total;
+  for (const EntryPoint& entry : graph.entry_points) {
+    for (const auto& [node, step] :
+         llvm::zip(entry.nodes, TimeSteps(graph, entry, costs))) {
+      total.all += step.runs * step.time;
+      if (RulesOf(node.op).window_rows != nullptr ||
+          graph.origins[Index(node.origin)].op == kRowMoveName) {
+        total.images += step.runs * step.time;
+      }
+    }
+  }
+  return total;
+}
+
+// Keeps the smallest of the ways to cut a graph's work into loops.
+class Cutter {
+ public:
+  Cutter(const Draft& start, Goal goal, double most_flops,
+         const Speedups& speedups)
+      : best_(start),
+        goal_(goal),
+        most_flops_(most_flops),
+        speedups_(speedups),
+        costs_(StreamingCosts(start.graph, speedups)) {}
+
+  const Draft& best() const { return best_; }
+
+  // Loops hide their nodes from other loops, so tiling and streaming are tried
+  // in both orders. Rows can still stream within a loop over samples.
+  bool ReachesGoal(Editor editor, Grain grain) {
+    most_image_time_ = INFINITY;
+    if (!costs_) {
+      editor.Slice(grain);
+      return Offer(editor);
+    }
+    if (Offer(editor)) return true;
+    editor.AddEpilogues(speedups_);
+    if (grain == Grain::kEfficient) {
+      const GraphTime uncut = TimeOf(editor.draft().graph, *costs_);
+      most_image_time_ = uncut.images + kMostImageDelay * uncut.all;
+    }
+    Editor tiled = editor;
+    const bool has_tiles = tiled.Slice(grain);
+    if (has_tiles && Offer(tiled)) return true;
+    if (editor.StreamRows(grain, *costs_) &&
+        (Offer(editor) || (editor.Slice(grain) && Offer(editor)))) {
+      return true;
+    }
+    return has_tiles && tiled.StreamRows(grain, *costs_) && Offer(tiled);
+  }
+
+ private:
+  bool Offer(const Editor& editor) {
+    const Draft& draft = editor.draft();
+    if (draft.peak_bytes < best_.peak_bytes && draft.flops <= most_flops_ &&
+        (!costs_ || TimeOf(draft.graph, *costs_).images <= most_image_time_)) {
+      best_ = draft;
+    }
+    return best_.peak_bytes <= goal_.bytes;
+  }
+
+  Draft best_;
+  Goal goal_;
+  double most_flops_;
+  Speedups speedups_;
+  std::optional<StepCosts> costs_;
+  double most_image_time_ = INFINITY;
+};
 
 // Cheapest first: fusion is free, tiling costs a little time, and recomputation
 // costs arithmetic. That must still come before the loops, which would hide
@@ -211,33 +300,9 @@ Draft Tighten(const Draft& start, Goal goal, double most_flops, Grain finest,
   } else if (start.graph.training) {
     fused.Simplify();
   }
-  Draft best = start;
-  const auto offer = [&](Editor editor) {
-    if (editor.draft().peak_bytes < best.peak_bytes &&
-        editor.draft().flops <= most_flops) {
-      best = std::move(editor).Release();
-    }
-    return best.peak_bytes <= goal.bytes;
-  };
-  const std::optional<StepCosts> costs = StreamingCosts(start.graph, speedups);
-  // Loops hide their nodes from other loops, so both orders are tried. Rows
-  // can still stream within a loop over samples.
-  const auto reaches_goal = [&](Editor editor, Grain grain) {
-    Editor tiled = editor;
-    tiled.Slice(grain);
-    if (!costs) return offer(std::move(tiled));
-    if (offer(tiled)) return true;
-    const bool has_loops = tiled.draft().peak_bytes < editor.draft().peak_bytes;
-    editor.AddEpilogues(speedups);
-    editor.StreamRows(grain, *costs);
-    editor.Slice(grain);
-    if (offer(std::move(editor)) || !has_loops)
-      return best.peak_bytes <= goal.bytes;
-    tiled.AddEpilogues(speedups);
-    tiled.StreamRows(grain, *costs);
-    return offer(std::move(tiled));
-  };
-  if (reaches_goal(fused, Grain::kEfficient)) return best;
+  Cutter cutter(start, goal, most_flops, speedups);
+  const Draft& best = cutter.best();
+  if (cutter.ReachesGoal(fused, Grain::kEfficient)) return best;
 
   std::vector<int64_t> slacks = {0};
   if (goal.bytes > 0 && best.peak_bytes < fused.draft().peak_bytes) {
@@ -248,9 +313,9 @@ Draft Tighten(const Draft& start, Goal goal, double most_flops, Grain finest,
     repeated = fused;
     if (!repeated.Repeat(slack_bytes, most_flops)) continue;
     repeated.Fuse();
-    if (reaches_goal(repeated, Grain::kEfficient)) return best;
+    if (cutter.ReachesGoal(repeated, Grain::kEfficient)) return best;
   }
-  if (finest == Grain::kAny) reaches_goal(std::move(repeated), finest);
+  if (finest == Grain::kAny) cutter.ReachesGoal(std::move(repeated), finest);
   return best;
 }
 
@@ -297,7 +362,9 @@ Shrinker Shrinker::SparingWorkspace() const {
 
 Shrinker Shrinker::Plain() const {
   Shrinker plain = *this;
-  plain.speedups_ = {.packing = speedups_.packing, .costs = speedups_.costs};
+  plain.speedups_ = {.packing = speedups_.packing,
+                     .costs = speedups_.costs,
+                     .edge_costs = speedups_.edge_costs};
   plain.default_ = *std::exchange(plain.plain_, nullptr);
   return plain;
 }

@@ -46,7 +46,9 @@ Speedups SpeedupsFor(const Graph& graph, std::span<const fb::SettingT> settings,
   // step is written in fused primitives.
   const bool exported = settings.empty();
   if (graph.training)
-    return {.fusion = speedups.fusion && exported, .costs = speedups.costs};
+    return {.fusion = speedups.fusion && exported,
+            .costs = speedups.costs,
+            .edge_costs = speedups.costs};
   speedups.folding &= exported;
   // Decoding takes dot products with each weight as it lies.
   speedups.packing &=

@@ -6,11 +6,16 @@
 #include <utility>
 
 #include "planner/ops/family.h"
+#include "schema/panels.h"
 
 namespace memplan::ops {
 namespace {
 
-constexpr int64_t kEfficientChannels = 16;
+// Float kernels work on a panel of channels at once. Integer ones are for
+// firmware, which takes a few.
+int64_t EfficientChannels(const Node& node) {
+  return node.op == Op::kConv ? kPanelWidth : 16;
+}
 
 // Each element on the side that the window does not slide over meets one slice
 // of the weight.
@@ -53,12 +58,12 @@ void TileConv(const Node& node, Tiling& tiling) {
   const size_t outputs = attributes.transposed ? 1 : 0;
   tiling.Add(with_result(1, {{kWeight, outputs}, {kBias, 0}}),
              {.extent = node.tensor(kY).shape[1],
-              .efficient_extent = kEfficientChannels});
+              .efficient_extent = EfficientChannels(node)});
   if (node.op == Op::kConv && !HasEpilogue(node)) {
     tiling.Add({{kX, 1}, {kWeight, 1 - outputs}},
                {.extent = x[1],
                 .summed = true,
-                .efficient_extent = kEfficientChannels});
+                .efficient_extent = EfficientChannels(node)});
   }
   // In space, only along an axis where each output needs just the same input.
   for (size_t i = 2; i < x.size(); ++i) {

@@ -13,16 +13,6 @@ namespace {
 // Bounds the work for an image of any height.
 constexpr int64_t kMostTurns = 1024;
 
-// Winograd's method makes so many rows at once, in this share of the time, and
-// transforms each byte of the filter in each turn.
-constexpr int64_t kWinogradRows = 4;
-constexpr double kWinogradShare = 0.4;
-constexpr double kWinogradWeightFlops = 12;
-
-double DistinctBytes(const Tensor& x) {
-  return static_cast<double>(DistinctCount(x) * ElementBytes(x.dtype));
-}
-
 }  // namespace
 
 RowStretches::RowStretches(const Graph& graph, const EntryPoint& entry,
@@ -34,7 +24,8 @@ RowStretches::RowStretches(const Graph& graph, const EntryPoint& entry,
       rows_(graph, entry.nodes),
       uses_(graph, entry),
       usages_(FindUsages(graph, entry)),
-      waiting_bytes_(size() + 2) {
+      waiting_bytes_(size() + 2),
+      timings_(TimeSteps(graph, entry, costs)) {
   for (uint32_t i = 0; i < usages_.size(); ++i) {
     const auto id = static_cast<StorageId>(i);
     if (!usages_[i].first) continue;
@@ -44,36 +35,7 @@ RowStretches::RowStretches(const Graph& graph, const EntryPoint& entry,
   }
   std::partial_sum(waiting_bytes_.begin(), waiting_bytes_.end(),
                    waiting_bytes_.begin());
-
-  std::vector<double> runs = {1};
-  for (uint32_t i = 0; i < size(); ++i) {
-    const Node& node = entry.nodes[i];
-    if (node.op == Op::kEnd) runs.pop_back();
-    if (OpensRegion(node.op)) runs.push_back(runs.back());
-    if (node.op == Op::kLoop) {
-      runs.back() *=
-          static_cast<double>(graph.variables[node.attributes.variable].count);
-    }
-    // Each turn reads again the operands that do not pass down an image.
-    double all_bytes = 0;
-    double passing_bytes = 0;
-    for (const Operand& x : node.operands) {
-      if (x.present()) all_bytes += DistinctBytes(x.tensor);
-    }
-    for (const Pass& pass : rows_.sweep(i).passes) {
-      if (pass.reach.step > 0 || Writes(pass.access))
-        passing_bytes += DistinctBytes(node.tensor(pass.operand));
-    }
-    const bool transforms = costs.winograd && SuitsWinograd(node);
-    const double weight_byte =
-        costs.weight_byte + (transforms ? kWinogradWeightFlops : 0);
-    const double flops = CountFlops(node);
-    const Timing& timing = timings_.emplace_back(Timing{
-        runs.back(), costs.step + weight_byte * (all_bytes - passing_bytes),
-        transforms ? (1 - kWinogradShare) * flops : 0});
-    total_time_ += timing.runs * (flops - timing.if_thin + timing.turn +
-                                  costs.copied_byte * passing_bytes);
-  }
+  for (const StepTiming& step : timings_) total_time_ += step.runs * step.time;
 }
 
 int64_t RowStretches::BytesOf(StorageId id) const {
@@ -203,7 +165,7 @@ double RowStretches::Delay(const RowStretch& stretch, int64_t thickness,
   for (uint32_t i = stretch.begin; i < stretch.end; ++i) {
     const Sweep& sweep = rows_.sweep(i);
     const int64_t turns = DivideUp(sweep.units, thickness);
-    double each = timings_[i].turn;
+    double each = timings_[i].fixed;
     if (thickness < kWinogradRows && turns > 1) time += timings_[i].if_thin;
     for (const Pass& pass : sweep.passes) {
       const Image& image = rows_.image(pass.storage);

@@ -4,6 +4,7 @@
 #include <map>
 
 #include "planner/analysis/lifetimes.h"
+#include "planner/analysis/step_times.h"
 #include "planner/analysis/use_lists.h"
 #include "planner/transform/stream/pipeline.h"
 #include "schema/targets.h"
@@ -58,14 +59,6 @@ class RowStretches {
                bool takes_over) const;
 
  private:
-  struct Timing {
-    // How often it runs.
-    double runs = 1;
-    // What each turn adds, and what all do if they are too thin for its kernel.
-    double turn = 0;
-    double if_thin = 0;
-  };
-
   std::optional<Takeover> FindTakeover(const RowStretch& stretch,
                                        llvm::ArrayRef<StorageId> dying,
                                        llvm::ArrayRef<StorageId> born) const;
@@ -80,7 +73,7 @@ class RowStretches {
   std::vector<Usage> usages_;
   std::vector<int64_t> waiting_bytes_;
   // By node.
-  std::vector<Timing> timings_;
+  std::vector<StepTiming> timings_;
   double total_time_ = 0;
   std::map<std::pair<uint32_t, uint32_t>, RowStretch> described_;
 };
