@@ -311,8 +311,9 @@ std::string QuantizationAdvice(const OnnxCall& call) {
       {"DequantizePacked Pack Unpack", "store the weights as int4 or int8"}};
   const llvm::StringRef op = call.op();
   const char* advice = nullptr;
-  if (op.contains("uantize") || op.starts_with("QLinear") ||
-      op.starts_with("QOrdered") || op == "QGemm" || op.contains("Integer")) {
+  if (op.contains("uantize") || std::string_view(op).starts_with("QLinear") ||
+      std::string_view(op).starts_with("QOrdered") || op == "QGemm" ||
+      op.contains("Integer")) {
     advice =
         "quantise to integers of 4, 8 or 16 bits in the QDQ format, with one "
         "scale for each tensor, channel or block";

@@ -42,7 +42,8 @@ UnaryFormula FindUnaryFormula(const Trace& trace, uint32_t at,
     formula.steps.insert(Must(latest));
     const Tensor& result = step.operands.back().tensor;
     const Tensor view = std::move(open.extract(result.storage).mapped());
-    for (const Operand& operand : llvm::drop_end(step.operands)) {
+    for (const Operand& operand :
+         llvm::ArrayRef<Operand>(step.operands).drop_back()) {
       if (trace.IsNumber(operand.tensor)) continue;
       const Tensor part = Must(Behind(view, result, operand.tensor));
       const Tensor& known = open.emplace(part.storage, part).first->second;

@@ -149,10 +149,11 @@ void Trace::FindConstants() {
     const Operand& result = step.operands.back();
     computes[i] =
         result.access == Access::kWrite && result.tensor.terms.empty() &&
-        llvm::all_of(llvm::drop_end(step.operands), [&](const Operand& x) {
-          return !x.present() ||
-                 (x.access == Access::kRead && IsConstant(x.tensor));
-        });
+        llvm::all_of(llvm::ArrayRef<Operand>(step.operands).drop_back(),
+                     [&](const Operand& x) {
+                       return !x.present() || (x.access == Access::kRead &&
+                                               IsConstant(x.tensor));
+                     });
     const StorageId id = result.tensor.storage;
     if (!computes[i] || !uses_.IsPrivate(id) ||
         uses_.IsWrittenIn(id, i + 1, nodes_.size())) {
