@@ -19,6 +19,8 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64)$")
   endif()
   list(JOIN left_out | left_out)
   target_compile_definitions(memplan_cpu PRIVATE "HWY_DISABLED_TARGETS=(${left_out})")
+  # GCC's own way to clear a small struct takes longer than a short row.
+  target_compile_options(memplan_cpu PRIVATE $<$<CXX_COMPILER_ID:GNU>:-mstringop-strategy=libcall>)
 else()
   target_compile_definitions(memplan_cpu PRIVATE HWY_COMPILE_ONLY_STATIC
     "HWY_DISABLED_TARGETS=(HWY_SVE|HWY_SVE2|HWY_SVE_256|HWY_SVE2_128)")
@@ -31,9 +33,11 @@ target_compile_options(memplan_cpu PRIVATE
   -fopenmp-simd -fno-math-errno -fno-trapping-math -ffp-contract=off
   # Clang warns of each loop that it leaves scalar, as it does when it instruments.
   $<$<CXX_COMPILER_ID:Clang>:-Wno-pass-failed>)
-# Else GCC works out the pointers of a block's rows in vector registers.
-set_property(SOURCE simd/gemm.cc simd/depthwise.cc simd/winograd.cc simd/byte_products.cc
-  APPEND PROPERTY COMPILE_OPTIONS -fno-tree-slp-vectorize)
+# Else GCC works out the pointers of a block's rows in vector registers, and
+# stalls on copying structs that it has just written.
+target_compile_options(memplan_cpu PRIVATE -fno-tree-slp-vectorize)
+set_property(SOURCE simd/functions.cc simd/moves.cc simd/passes.cc APPEND PROPERTY
+  COMPILE_OPTIONS -ftree-slp-vectorize)
 if(MEMPLAN_SANITIZE)
   # UBSan takes a minute to instrument its unrolled loops. ASan still checks them.
   set_property(SOURCE ${simd_sources} APPEND PROPERTY COMPILE_OPTIONS -fno-sanitize=undefined)

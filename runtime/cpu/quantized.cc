@@ -1,8 +1,10 @@
 // kRescale and kLookup.
 
+#include <bit>
 #include <cmath>
 #include <cstring>
 #include <optional>
+#include <utility>
 
 #include "runtime/cpu/kernels.h"
 #include "runtime/cpu/pieces.h"
@@ -11,6 +13,67 @@
 
 namespace memplan::cpu {
 namespace {
+
+// It is finite whatever the exponent.
+double PowerOfTwo(int32_t exponent) {
+  return std::bit_cast<double>(int64_t{1023 + Bounded(exponent, -99, 99)}
+                               << 52);
+}
+
+// The largest magnitude of a value less its zero point.
+double ReachOf(DType dtype, int32_t zero_point) {
+  const math::Bounds all = math::BoundsOf(dtype);
+  return std::max(1.0 * all.highest - zero_point,
+                  1.0 * zero_point - all.lowest);
+}
+
+// None unless it would seldom be in doubt.
+std::optional<SumEstimate> EstimateOf(const math::Rescaling& formula,
+                                      DType dtype) {
+  const bool as_floats = formula.rounding == Rounding::kFloat;
+  bool ordinary = true;
+  const auto scale = [&](const math::Rescaling::Side& side) {
+    ordinary &= side.shift >= kLeastShift && side.shift <= kMostShift;
+    return side.multiplier * 0x1p-31 * PowerOfTwo(side.shift);
+  };
+  const double last = scale(formula.y);
+  double factors[2] = {last, 0};
+  // In units of the result, as all below.
+  double error = 0;
+  if (formula.binary) {
+    const double both = last * PowerOfTwo(formula.headroom);
+    factors[0] = both * scale(formula.a);
+    factors[1] =
+        both * scale(formula.b) * (formula.function == Function::kSub ? -1 : 1);
+    if (!as_floats) error = 2 * std::abs(last);
+  }
+  if (formula.rounding == Rounding::kTwice && formula.y.shift < 0)
+    error += PowerOfTwo(formula.y.shift) / 2;
+  const int32_t zeros[] = {formula.a.zero_point, formula.b.zero_point};
+  const double reaches[] = {ReachOf(dtype, zeros[0]), ReachOf(dtype, zeros[1])};
+  const double reach =
+      reaches[0] * std::abs(factors[0]) + reaches[1] * std::abs(factors[1]);
+  // A scale, a product, the sum, a scale and a product are each rounded.
+  if (as_floats) error = reach * 6 * 0x1p-24;
+  if (!ordinary || reach > 1 << 14) return std::nullopt;
+  const int bits = 31 - std::bit_width(static_cast<uint32_t>(reach + 3));
+  const double one = PowerOfTwo(bits);
+  const double margin = error * one + (reaches[0] + reaches[1]) / 2 + 2;
+  if (margin * 1024 > one) return std::nullopt;
+  const auto half_window =
+      static_cast<int32_t>(std::bit_ceil(static_cast<uint32_t>(margin + 1)));
+  SumEstimate estimate{.of_signed = dtype == DType::kI8,
+                       .fraction_bits = bits,
+                       .certain_bits = (1 << bits) - 2 * half_window};
+  int64_t constant = (1 << (bits - 1)) + half_window;
+  for (int i = 0; i < 2; ++i) {
+    const int64_t factor = std::llrint(factors[i] * one);
+    estimate.factors[i] = static_cast<int32_t>(factor);
+    constant -= factor * zeros[i];
+  }
+  estimate.constant = static_cast<int32_t>(constant);
+  return estimate;
+}
 
 // A kRescale as passes over 32-bit values.
 class RescalePasses {
@@ -25,6 +88,12 @@ class RescalePasses {
                 .bounds = formula_.bounds,
                 .dtype = call.operands.back().dtype} {
     const bool adds = formula_.binary && formula_.function != Function::kMul;
+    const DType dtype = call.operands[0].dtype;
+    if ((adds || !formula_.binary) && ElementBytes(dtype) == 1 &&
+        ElementBytes(result_.dtype) == 1 &&
+        call.operands[call.operands.size() - 2].dtype == dtype) {
+      estimate_ = EstimateOf(formula_, dtype);
+    }
     double reach =
         Describe(call.operands[0].dtype, formula_.a, adds, terms_[0]);
     if (formula_.binary) {
@@ -51,8 +120,35 @@ class RescalePasses {
   // Whether 32 bits are enough.
   bool fits() const { return fits_; }
 
-  void Evaluate(const Sheet& a, const Sheet& b, Size size,
-                const Sheet& y) const {
+  void Evaluate(Sheet a, Sheet b, Size size, Sheet y) const {
+    const auto is_array = [&](const Sheet& x) {
+      return x.first.stride == 1 && IsOneRow(x, size);
+    };
+    if (!estimate_ || !is_array(a) || !is_array(b) || !is_array(y))
+      return EvaluateInPasses(a, b, size, y);
+    const auto bytes = [](const Sheet& x) {
+      return reinterpret_cast<uint8_t*>(x.first.data);
+    };
+    int64_t left = size.count();
+    const auto advance = [&](int64_t count) {
+      for (Sheet* x : {&a, &b, &y}) x->first.data += count;
+      left -= count;
+    };
+    // Some scales leave many results at a half exactly.
+    for (int failures = 0; left > 0;) {
+      const int64_t done = passes_.add_bytes(bytes(a), bytes(b), left,
+                                             *estimate_, result_, bytes(y));
+      advance(done);
+      failures = done == 0 ? failures + 1 : 0;
+      const int64_t count = failures > 1 ? left : std::min(left, kDoubtedBytes);
+      if (count > 0) EvaluateInPasses(a, b, {1, count}, y);
+      advance(count);
+    }
+  }
+
+ private:
+  void EvaluateInPasses(const Sheet& a, const Sheet& b, Size size,
+                        const Sheet& y) const {
     alignas(64) int32_t blocks[2][kLongestTerm + kSpareWords];
     const int last = formula_.binary ? 1 : 0;
     LoadTerm(passes_, a, size, terms_[0], blocks[0]);
@@ -75,7 +171,6 @@ class RescalePasses {
     if (!direct) CopySheet({{to, result_.dtype, 1}, size.columns}, size, y);
   }
 
- private:
   // `reach` is the largest magnitude of some values.
   void Require(double reach, int32_t left) {
     fits_ = fits_ && left < 31 && reach * (1 << left) <= INT32_MAX;
@@ -93,7 +188,6 @@ class RescalePasses {
   // Returns the term's largest magnitude.
   double Describe(DType dtype, const math::Rescaling::Side& side, bool scaled,
                   Term& term) {
-    const math::Bounds all = math::BoundsOf(dtype);
     term = {.zero_point = side.zero_point,
             .left = scaled ? formula_.headroom : 0,
             .scaled = scaled,
@@ -104,8 +198,7 @@ class RescalePasses {
     const double reach = dtype == DType::kI32 && side.zero_point == 0 &&
                                  !formula_.binary && formula_.y.shift < 0
                              ? INT32_MAX
-                             : std::max(1.0 * all.highest - side.zero_point,
-                                        1.0 * side.zero_point - all.lowest);
+                             : ReachOf(dtype, side.zero_point);
     if (scaled && term.rounding != Rounding::kFloat) {
       // TFLite's sums halve the input with the larger scale.
       if (term.multiplier == 1 << 30 && term.shift == 0 && term.left > 0) {
@@ -125,6 +218,7 @@ class RescalePasses {
   math::Rescaling formula_;
   Term terms_[2];
   Requantization result_;
+  std::optional<SumEstimate> estimate_;
   bool fits_ = true;
 };
 

@@ -36,6 +36,8 @@ ByteFilter::ByteFilter(const Call& call)
   // A copied panel is narrower if that keeps it in the first-level cache.
   constexpr int64_t kCachedWords = 8192;
   constexpr int64_t kLeastWidth = 16;
+  // Then a panel's worth of windows is sure to fit what is staged.
+  constexpr int64_t kMostAbreastTaps = 128;
   const TensorRef& weight = call.operands[IntegerConvOp::kWeight];
   data_ = weight.data;
   halved_ = weight.dtype == DType::kI4x2;
@@ -51,6 +53,17 @@ ByteFilter::ByteFilter(const Call& call)
     in_place_ =
         transposed_ ? outputs_ == 1 && input_stride_ == 1 : output_stride_ == 1;
     width_ -= kPanelWidth % outputs_;
+    const TensorRef& y = call.operands[IntegerConvOp::kY];
+    const int64_t channels = y.shape[1];
+    if (!transposed_ && taps_ <= kMostAbreastTaps &&
+        kPanelWidth % channels == 0 &&
+        AsSpan(call.attributes->strides()).back() == 1 && y.strides[1] == 1 &&
+        y.strides.back() == channels &&
+        call.operands[IntegerConvOp::kX].dtype != DType::kI16 &&
+        y.shape.back() * channels % kPanelWidth == 0) {
+      abreast_ = kPanelWidth / channels;
+      in_place_ &= abreast_ == 1;
+    }
     return;
   }
   in_place_ = packed_ && input_stride_ == 1 && inputs_ % kPanelWordBytes == 0;
@@ -155,6 +168,13 @@ Panel ByteFilter::PanelOf(Interval channels, const Taps& taps,
   for (int64_t i = 0; i < std::ssize(taps.stretches); ++i) {
     const int64_t tap = taps.first[1] + taps.space.At(i * taps.joined)[1];
     std::byte* const row = room + taps.stretches[i].first * pitch;
+    if (columnwise_ && !transposed_) {
+      CopyRow(
+          {data_ + OffsetOf(channels.begin) + tap, DType::kI8, output_stride_},
+          width, {row, DType::kI8, 1});
+      RepeatAbreast(row, width);
+      continue;
+    }
     for (int64_t j = 0; j < width; ++j) {
       const int64_t offset = OffsetOf(channels.begin + j) + tap;
       if (columnwise_) {
@@ -164,7 +184,7 @@ Panel ByteFilter::PanelOf(Interval channels, const Taps& taps,
       }
     }
   }
-  return {room, columnwise_ ? pitch : width, width};
+  return {room, columnwise_ ? pitch : width, width * abreast_};
 }
 
 Upcoming ByteFilter::After(const Panel& panel) const {

@@ -1,6 +1,7 @@
 // An integer convolution's weight, as panels and stretches for the kernels.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <optional>
 #include <span>
@@ -37,6 +38,17 @@ class ByteFilter {
   int64_t columns() const { return outputs_ * groups_ / sections(); }
   int64_t width() const { return width_; }
 
+  // A columnwise one with few channels fills its panel with so many neighbours
+  // in a line, which then count as one row.
+  int64_t abreast() const { return abreast_; }
+  // Gives each of them the values of the first.
+  template <typename T>
+  void RepeatAbreast(T* values, int64_t channels) const {
+    for (int64_t i = channels; i < channels * abreast_; i *= 2) {
+      std::copy_n(values, i, values + i);
+    }
+  }
+
   // The room that PanelOf needs.
   int64_t CopiedWords() const;
 
@@ -71,6 +83,7 @@ class ByteFilter {
   bool columnwise_;
   bool in_place_;
   int64_t width_ = kPanelWidth;
+  int64_t abreast_ = 1;
 };
 
 }  // namespace memplan::cpu

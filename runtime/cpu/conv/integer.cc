@@ -44,16 +44,18 @@ struct Constants {
   }();
 };
 constexpr Constants kConstants;
+constexpr Term kWidening;
 
 // The rows of a region in one image, with a table if they are uneven.
 class RegionRows {
  public:
   // step(axis) gives the bytes from one output to the next.
   template <typename Steps>
-  RegionRows(const Region& region, const Steps& step) {
+  RegionRows(const Region& region, int64_t abreast, const Steps& step) {
     for (int axis = 0; axis < kBoxAxes; ++axis) {
-      if (region[axis].outputs.count > 1)
-        space_.Append(region[axis].outputs.count, {{step(axis)}});
+      const int64_t together = axis + 1 == kBoxAxes ? abreast : 1;
+      const int64_t count = region[axis].outputs.count / together;
+      if (count > 1) space_.Append(count, {{step(axis) * together}});
     }
     if (space_.rank > 1) ListOffsets(space_, 0, 1, offsets_.data());
   }
@@ -85,8 +87,10 @@ class ByteConv {
   // One panel's part in a region.
   struct Product {
     Interval channels;
-    std::span<const Stretch> stretches;
-    Panel panel;
+    Tiling tiles;
+    // Of the tile at hand.
+    ByteProduct part;
+    Requantization how;
     // Only with weight zeros.
     Panel ones;
     alignas(64) ChannelWords zeros;
@@ -101,22 +105,18 @@ class ByteConv {
   }
 
   bool wide() const { return operands_[kX].dtype == DType::kI16; }
-  int64_t StagedBytes() const {
-    return RoundUp(places_ * pixel_bytes_ + 4, 64);
-  }
+  int64_t MostRows() const { return kByteBoxRows * filter_.abreast(); }
   void ChoosePlanes();
   std::array<Tiling, kBoxAxes> CutIntoBoxes(int64_t rows) const;
   void Convolve(const Region& region, Interval panels,
                 TileWorker<float>& worker) const;
   void LoadChannels(IntegerConvOp::Operand operand, Interval channels,
                     ChannelWords& values) const;
-  void Sum(const Product& product, ByteProduct part) const;
-  void MultiplyPanel(const Product& product, RowSet a, int64_t rows,
-                     RowSet y) const;
-  void Finish(const Product& product, SumTile& sums, int64_t rows,
-              RowSet y) const;
+  void Sum(const Product& product, ByteProduct& part) const;
+  void MultiplyPanel(Product& product, const RowSet& a, const RowSet& y) const;
+  void Finish(const Product& product, SumTile& sums, const RowSet& y) const;
   void FinishWide(const Product& product, const ChannelWords& totals,
-                  SumTile (&sums)[2], int64_t rows, RowSet y) const;
+                  SumTile (&sums)[2], const RowSet& y) const;
 
   std::span<const TensorRef> operands_;
   const fb::Attributes& attributes_;
@@ -127,6 +127,8 @@ class ByteConv {
   int64_t pixel_bytes_;
   // The most pixels that are staged at once.
   int64_t places_;
+  // Of one plane.
+  int64_t staged_bytes_;
 
   // These depend on the processor.
   const ByteKernels* kernels_ = nullptr;
@@ -158,25 +160,28 @@ ByteConv::ByteConv(const Call& call)
       filter_(call),
       y_(Image::Of(&operands_[kY])),
       positions_(ElementCount(operands_[kY].shape) / operands_[kY].shape[1]),
-      pixel_bytes_(filter_.columnwise() ? kPanelWidth : filter_.inputs()) {
+      pixel_bytes_(filter_.columnwise() ? kPanelWidth / filter_.abreast()
+                                        : filter_.inputs()) {
   // Enough rows of a deep product to repay fetching its weights.
   constexpr int64_t kStagedBytes = 104 << 10;
   // A columnwise one reads each pixel too seldom to wait for it.
-  constexpr int64_t kColumnwisePlaces = 480;
-  int64_t most =
-      filter_.columnwise() ? kColumnwisePlaces : kStagedBytes / pixel_bytes_;
-  most = std::clamp(most, filter_.taps(), kByteBoxRows * filter_.taps());
-  places_ = std::min(operands_[kY].shape[0], most);
+  constexpr int64_t kColumnwiseBytes = 30 << 10;
+  places_ = std::clamp(
+      (filter_.columnwise() ? kColumnwiseBytes : kStagedBytes) / pixel_bytes_,
+      filter_.taps(), MostRows() * filter_.taps());
+  int64_t all = std::min(operands_[kY].shape[0], places_);
   for (const math::WindowAxis& axis : windows_) {
     const int64_t along = StagedRegion::PlacesFor(
-        axis, attributes_.transposed(), std::min(axis.output, kByteBoxRows));
-    places_ = std::min(places_ * std::min(along, most), most);
+        axis, attributes_.transposed(), std::min(axis.output, MostRows()));
+    all = std::min(all * std::min(along, places_), places_);
   }
+  // The last word may reach beyond the last pixel.
+  staged_bytes_ = RoundUp(all * pixel_bytes_ + kPanelWordBytes, kPanelWidth);
 }
 
 ScratchSizes ByteConv::Scratch() const {
   constexpr int64_t kWord = sizeof(float);
-  return {.left = StagedBytes() * (wide() ? 2 : 1) / kWord,
+  return {.left = staged_bytes_ * (wide() ? 2 : 1) / kWord,
           .right = filter_.CopiedWords(),
           .result = filter_.taps() * int64_t{sizeof(Stretch)} / kWord,
           .extra = operands_[kWeightZeros].present() ? filter_.words() : 0};
@@ -225,10 +230,13 @@ std::array<Tiling, kBoxAxes> ByteConv::CutIntoBoxes(int64_t rows) const {
     const int64_t phases = transposed ? axis.stride : 1;
     const int64_t most =
         std::min(rows, StagedRegion::OutputsIn(axis, transposed, room));
-    tilings[i] = {axis.output, most * phases, phases};
+    const int64_t abreast = i == kBoxAxes - 1 ? filter_.abreast() : 1;
+    tilings[i] = {axis.output,
+                  std::max(most - most % abreast, abreast) * phases,
+                  phases * abreast};
     const int64_t outputs = DivideUp(tilings[i].largest(), phases);
     places /= StagedRegion::PlacesFor(axis, transposed, outputs);
-    rows /= outputs;
+    rows = std::max<int64_t>(rows / outputs, 1);
   }
   return tilings;
 }
@@ -251,13 +259,13 @@ void ByteConv::ConvolveAll(const ByteKernels& kernels, Context& context) {
   // A thread reads only its share of the larger operand.
   const bool by_panels = positions_ < filter_.columns() &&
                          !filter_.columnwise() && panels >= threads;
-  int64_t bands = DivideUp(positions_, kByteBoxRows);
+  int64_t bands = DivideUp(positions_, MostRows());
   if (!by_panels) bands = RoundUp(bands, threads);
   // Boxes are whole lines, so one of an even share would be too short.
   const int64_t rows =
       std::min(RoundUp(DivideUp(positions_, bands),
                        windows_[1].output >= bands ? windows_[2].output : 1),
-               kByteBoxRows);
+               MostRows());
   const Boxes boxes(CutIntoBoxes(rows));
   const int64_t parts = by_panels ? threads : DivideUp(threads, boxes.count());
   const Tiling groups(panels, DivideUp(panels, parts), 1);
@@ -283,10 +291,10 @@ void ByteConv::Convolve(const Region& region, Interval panels,
   const StagedRegion staged(windows_, region, pixel_bytes_);
   const Taps taps = filter_.TapsOf(region, staged,
                                    reinterpret_cast<Stretch*>(worker.result()));
-  const RegionRows a(region,
+  const RegionRows a(region, filter_.abreast(),
                      [&](int axis) { return staged.output_step(axis); });
   const int64_t y_bytes = ElementBytes(y_.dtype);
-  const RegionRows y(region, [&](int axis) {
+  const RegionRows y(region, filter_.abreast(), [&](int axis) {
     return region[axis].outputs.step * y_.strides[axis] * y_bytes;
   });
   int64_t first = 0;
@@ -297,7 +305,15 @@ void ByteConv::Convolve(const Region& region, Interval panels,
   const int64_t in_section = DivideUp(columns, filter_.width());
   const int64_t repeats = filter_.repeats();
   Product product;
-  product.stretches = taps.stretches;
+  product.tiles = {a.count(), kByteTileRows, 6};
+  product.part.stretches = taps.stretches;
+  const bool scaled = operands_[kMultipliers].present();
+  product.how = {.rounding = attributes_.rounding(),
+                 .multipliers = scaled ? product.multipliers.data() : nullptr,
+                 .shifts = product.shifts.data(),
+                 .zero_point = attributes_.zero_point(),
+                 .bounds = math::BoundsOf(attributes_, y_.dtype),
+                 .dtype = y_.dtype};
   for (int64_t panel = panels.begin; panel < panels.end; ++panel) {
     const int64_t section = panel / in_section;
     const int64_t column = panel % in_section * filter_.width();
@@ -310,20 +326,22 @@ void ByteConv::Convolve(const Region& region, Interval panels,
             filter_.columnwise() ? column / repeats : section * pixel_bytes_);
         staged.Fill(*kernels_, plane,
                     filter_.columnwise() ? width / repeats : pixel_bytes_,
-                    repeats, bytes_of(worker.left()) + i * StagedBytes());
+                    repeats, panel == panels.begin,
+                    bytes_of(worker.left()) + i * staged_bytes_);
       }
     }
     product.channels = {channel, channel + width};
-    product.panel =
+    product.part.b =
         filter_.PanelOf(product.channels, taps, bytes_of(worker.right()));
     if (operands_[kWeightZeros].present()) {
-      product.ones = filter_.Ones(width, taps, bytes_of(worker.extra()));
+      product.ones =
+          filter_.Ones(product.part.b.width, taps, bytes_of(worker.extra()));
       LoadChannels(kWeightZeros, product.channels, product.zeros);
     }
     LoadChannels(kMultipliers, product.channels, product.multipliers);
     LoadChannels(kShifts, product.channels, product.shifts);
     MultiplyPanel(
-        product, a.At(bytes_of(worker.left()) + staged.origin()), a.count(),
+        product, a.At(bytes_of(worker.left()) + staged.origin()),
         y.At(y_.data + (first + channel * y_.channel_stride) * y_bytes));
   }
 }
@@ -334,84 +352,81 @@ void ByteConv::LoadChannels(IntegerConvOp::Operand operand, Interval channels,
   if (!list.present()) return values.fill(0);
   const int64_t stride = list.shape[0] > 1 ? list.strides[0] : 0;
   LoadTerm(*passes_, {RowOf(list, channels.begin * stride, stride)},
-           {1, channels.size()}, {}, values.data());
+           {1, channels.size()}, kWidening, values.data());
+  filter_.RepeatAbreast(values.data(), channels.size());
 }
 
 // part.sums = part.start + a @ (weights - their zeros).
-void ByteConv::Sum(const Product& product, ByteProduct part) const {
+void ByteConv::Sum(const Product& product, ByteProduct& part) const {
   const bool columnwise = filter_.columnwise();
   const auto multiply =
       columnwise ? kernels_->multiply_columnwise : kernels_->multiply;
-  part.stretches = product.stretches;
-  part.b = product.panel;
   multiply(part);
   if (!operands_[kWeightZeros].present()) return;
-  int32_t* const sums = part.sums;
   SumTile inputs;
-  part.b = product.ones;
-  part.start = kConstants.zeros.data();
-  part.sums = inputs.values;
-  part.upcoming = {};
-  multiply(part);
-  passes_->subtract_products(
-      {inputs.values, kPanelWidth, columnwise ? 1 : 0}, product.zeros.data(),
-      {part.rows, product.panel.width}, {sums, kPanelWidth});
+  ByteProduct counting = part;
+  counting.b = product.ones;
+  counting.start = kConstants.zeros.data();
+  counting.sums = inputs.values;
+  counting.upcoming = {};
+  multiply(counting);
+  passes_->subtract_products({inputs.values, kPanelWidth, columnwise ? 1 : 0},
+                             product.zeros.data(), {part.rows, part.b.width},
+                             {part.sums, kPanelWidth});
 }
 
-void ByteConv::MultiplyPanel(const Product& product, RowSet a, int64_t rows,
-                             RowSet y) const {
+void ByteConv::MultiplyPanel(Product& product, const RowSet& a,
+                             const RowSet& y) const {
+  ByteProduct& part = product.part;
   // Of each column's weights.
-  alignas(64) ChannelWords totals = {};
+  alignas(64) ChannelWords totals;
   if (offset_ != 0) {
-    Sum(product, {.rows = 1,
-                  .a = {const_cast<std::byte*>(kConstants.ones.data())},
-                  .uniform = true,
-                  .start = kConstants.zeros.data(),
-                  .sums = totals.data()});
+    ByteProduct ones{.rows = 1,
+                     .a = {const_cast<std::byte*>(kConstants.ones.data())},
+                     .uniform = true,
+                     .stretches = part.stretches,
+                     .b = part.b,
+                     .start = kConstants.zeros.data(),
+                     .sums = totals.data()};
+    Sum(product, ones);
   }
-  alignas(64) ChannelWords start = {};
+  alignas(64) ChannelWords start;
+  part.start = wide() ? kConstants.zeros.data() : start.data();
   if (!wide()) {
     LoadChannels(kBias, product.channels, start);
-    for (int64_t j = 0; offset_ != 0 && j < kPanelWidth; ++j) {
+    for (int64_t j = 0; offset_ != 0 && j < part.b.width; ++j) {
       start[j] = Wrapped(start[j] - int64_t{offset_} * totals[j]);
     }
   }
-  const Tiling tiles(rows, kByteTileRows, 6);
-  const Upcoming next = filter_.After(product.panel);
+  const Upcoming next = filter_.After(part.b);
+  const Tiling& tiles = product.tiles;
   // Each tile fetches its share.
-  const int64_t share = next.bytes / rows;
+  const int64_t share = next.bytes / tiles.extent();
   SumTile sums[2];
   for (int64_t i = 0; i < tiles.count(); ++i) {
     const int64_t top = tiles[i].begin;
-    ByteProduct part{
-        .rows = tiles[i].size(),
-        .a = a.From(top),
-        .start = start.data(),
-        .sums = sums[0].values,
-        .upcoming = {next.address + top * share, tiles[i].size() * share}};
+    part.rows = tiles[i].size();
+    part.a = a.From(top);
+    part.sums = sums[0].values;
+    part.upcoming = {next.address + top * share, part.rows * share};
     Sum(product, part);
     if (!wide()) {
-      Finish(product, sums[0], part.rows, y.From(top));
+      Finish(product, sums[0], y.From(top));
       continue;
     }
-    part.a = part.a.Moved(StagedBytes());
+    part.a = part.a.Moved(staged_bytes_);
     part.sums = sums[1].values;
     Sum(product, part);
-    FinishWide(product, totals, sums, part.rows, y.From(top));
+    FinishWide(product, offset_ != 0 ? totals : kConstants.zeros, sums,
+               y.From(top));
   }
 }
 
-void ByteConv::Finish(const Product& product, SumTile& sums, int64_t rows,
-                      RowSet y) const {
-  const Size size{rows, product.channels.size()};
-  const bool scaled = operands_[kMultipliers].present();
-  const Requantization how{
-      .rounding = attributes_.rounding(),
-      .multipliers = scaled ? product.multipliers.data() : nullptr,
-      .shifts = product.shifts.data(),
-      .zero_point = attributes_.zero_point(),
-      .bounds = math::BoundsOf(attributes_, y_.dtype),
-      .dtype = y_.dtype};
+void ByteConv::Finish(const Product& product, SumTile& sums,
+                      const RowSet& y) const {
+  const int64_t rows = product.part.rows;
+  const Size size{rows, product.part.b.width};
+  const Requantization& how = product.how;
   const Source<int32_t> from{sums.values, kPanelWidth, 1};
   if (y_.channel_stride == 1 || size.columns == 1)
     return passes_->requantize(from, size, how, y);
@@ -430,7 +445,7 @@ void ByteConv::Finish(const Product& product, SumTile& sums, int64_t rows,
 }
 
 void ByteConv::FinishWide(const Product& product, const ChannelWords& totals,
-                          SumTile (&sums)[2], int64_t rows, RowSet y) const {
+                          SumTile (&sums)[2], const RowSet& y) const {
   const TensorRef& bias = operands_[kBias];
   const int64_t bias_stride = StrideOf(bias, 0);
   const math::SumStore store(attributes_, y_.dtype);
@@ -442,7 +457,7 @@ void ByteConv::FinishWide(const Product& product, const ChannelWords& totals,
                                    bias.dtype, bias.data,
                                    (product.channels.begin + j) * bias_stride));
     }
-    for (int64_t i = 0; i < rows; ++i) {
+    for (int64_t i = 0; i < product.part.rows; ++i) {
       store(math::Add(start, sums[0][i][j] + int64_t{256} * sums[1][i][j]),
             product.multipliers[j], product.shifts[j], y[i] + j * step);
     }

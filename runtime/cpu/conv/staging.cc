@@ -59,9 +59,10 @@ struct StagedRegion::Copier {
   const BytePlane& x;
   int64_t channels;
   int64_t repeats;
+  bool pads;
 
   void Pad(std::byte* to, int64_t bytes) const {
-    if (bytes > 0) std::memset(to, x.padding, bytes);
+    if (pads && bytes > 0) std::memset(to, x.padding, bytes);
   }
 
   // Copies pixels that lie `step` apart.
@@ -69,18 +70,19 @@ struct StagedRegion::Copier {
                 std::byte* to) const {
     const int64_t pitch = axes.back().pitch;
     const int64_t stride = x.image.channel_stride;
-    if (repeats > 1 || (stride != 1 && channels > 1)) {
-      for (int64_t i = 0; i < repeats; ++i) {
-        CopySheet({{from, DType::kU8, stride}, step}, {count, channels},
-                  {{to + i, DType::kU8, repeats}, pitch});
-      }
-      if (x.flip == 0) return;
-      return kernels.flip({to}, {1, count * pitch}, x.flip, {to});
+    const auto flip = [&](std::byte* source, int64_t source_pitch) {
+      const int64_t width = channels * repeats;
+      const bool joins = source_pitch == width && pitch == width;
+      kernels.flip({reinterpret_cast<uint8_t*>(source), source_pitch},
+                   joins ? Size{1, count * width} : Size{count, width}, x.flip,
+                   {reinterpret_cast<uint8_t*>(to), pitch});
+    };
+    if (repeats == 1 && (stride == 1 || channels == 1)) return flip(from, step);
+    for (int64_t i = 0; i < repeats; ++i) {
+      CopySheet({{from, DType::kU8, stride}, step}, {count, channels},
+                {{to + i, DType::kU8, repeats}, pitch});
     }
-    const bool joins = step == channels && pitch == channels;
-    kernels.flip({from, step},
-                 joins ? Size{1, count * channels} : Size{count, channels},
-                 x.flip, {to, pitch});
+    if (x.flip != 0) flip(to, pitch);
   }
 
   template <int I>
@@ -109,10 +111,11 @@ struct StagedRegion::Copier {
 };
 
 void StagedRegion::Fill(const ByteKernels& kernels, const BytePlane& x,
-                        int64_t channels, int64_t repeats,
+                        int64_t channels, int64_t repeats, bool pads,
                         std::byte* to) const {
   if (bytes_ == 0) return;
-  Copier{axes_, kernels, x, channels, repeats}.Copy<0>(x.image.origin, to);
+  Copier{axes_, kernels, x, channels, repeats, pads}.Copy<0>(x.image.origin,
+                                                             to);
 }
 
 }  // namespace memplan::cpu

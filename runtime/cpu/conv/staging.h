@@ -38,8 +38,9 @@ class StagedRegion {
   int64_t tap_step(int axis) const { return axes_[axis].tap_step; }
 
   // Fills each pixel with `repeats` copies of each of the first `channels`.
+  // The padding stays from the last time unless it `pads`.
   void Fill(const ByteKernels& kernels, const BytePlane& x, int64_t channels,
-            int64_t repeats, std::byte* to) const;
+            int64_t repeats, bool pads, std::byte* to) const;
 
  private:
   // Either one run of all the inputs that the windows span, or, if that is

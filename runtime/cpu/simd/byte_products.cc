@@ -53,7 +53,7 @@ struct Quads<false, Signed> {
         odd(HighBytes(hn::BitCast(kHalves, x))) {}
 
   HWY_INLINE static VectorOf<int16_t> HighBytes(VectorOf<int16_t> x) {
-    const hn::ScalableTag<std::conditional_t<Signed, int16_t, uint16_t>> d;
+    const hn::ScalableTag<std::conditional_t<Signed, int16_t, uint16_t> > d;
     return hn::BitCast(kHalves, hn::ShiftRight<8>(hn::BitCast(d, x)));
   }
 
@@ -179,7 +179,7 @@ template <bool Dots, int Vectors>
 constexpr auto kByteBlocks = []<int... I>(std::integer_sequence<int, I...>) {
   return std::array<ByteBlockKernel, sizeof...(I)>{
       MultiplyByteBlocks<Dots, I + 1, Vectors>...};
-}(std::make_integer_sequence<int, kByteRows<Dots, Vectors>>());
+}(std::make_integer_sequence<int, kByteRows<Dots, Vectors> >());
 
 template <bool Dots, int Vectors = 1>
 std::span<const ByteBlockKernel> ByteBlocksFor(int64_t width) {
@@ -192,25 +192,13 @@ std::span<const ByteBlockKernel> ByteBlocksFor(int64_t width) {
 
 template <bool Dots>
 void MultiplyBytes(const ByteProduct& p) {
-  ForEachBlock<kByteVectors<Dots>>(p, ByteBlocksFor<Dots>);
+  ForEachBlock<kByteVectors<Dots> >(p, ByteBlocksFor<Dots>);
 }
 
 // Gives each 16 bytes one word from each quarter of the vector. Interleaving,
 // which keeps within 16 bytes, then leaves the quarters in order.
 HWY_INLINE VectorOf<uint8_t> Dealt(VectorOf<uint8_t> x) {
-  if constexpr (kLanes == 4) {
-    return x;
-  } else {
-    static constexpr auto kOrder = [] {
-      std::array<int32_t, kLanes> order{};
-      for (int i = 0; i < kLanes; ++i) order[i] = i % 4 * (kLanes / 4) + i / 4;
-      return order;
-    }();
-    return hn::BitCast(
-        kBytes,
-        hn::TableLookupLanes(hn::BitCast(kWords, x),
-                             hn::SetTableIndices(kWords, kOrder.data())));
-  }
+  return DealWords<kLanes / 4>(x);
 }
 
 // Word i of the results holds byte i of each of the four vectors.
@@ -309,22 +297,34 @@ void MultiplyColumnwise(const ByteProduct& p) {
 
 // With the widest vectors that a row fills, unless there are masks for bytes.
 template <int64_t Width = kVectorBytes>
-void FlipBytes(RowSet from, Size size, uint8_t flip, RowSet to) {
+void FlipBytes(Sink<uint8_t> from, Size size, uint8_t flip,
+               const Sink<uint8_t>& sink) {
   if constexpr (Width > 1 && HWY_TARGET != HWY_AVX3) {
-    if (size.columns < Width) return FlipBytes<Width / 2>(from, size, flip, to);
+    if (size.columns < Width)
+      return FlipBytes<Width / 2>(from, size, flip, sink);
   }
+  const Sink<uint8_t> to = {sink.data, sink.pitch};
   const hn::CappedTag<uint8_t, Width> d;
   const auto flips = hn::Set(d, flip);
-  const int64_t last = HWY_MAX(size.columns - Width, 0);
-  for (int64_t row = 0; row < size.rows; ++row) {
-    const auto* x = reinterpret_cast<uint8_t*>(from.data + row * from.pitch);
-    auto* y = reinterpret_cast<uint8_t*>(to.data + row * to.pitch);
-    const auto end = hn::Xor(LoadUpTo(d, x + last, size.columns), flips);
-    for (int64_t i = 0; i < last; i += Width) {
-      hn::StoreU(hn::Xor(hn::LoadU(d, x + i), flips), d, y + i);
+  const auto for_each_row = [&](const auto& copy) HWY_ATTR {
+    for (int64_t row = 0; row < size.rows; ++row) {
+      copy(from.data + row * from.pitch, to.data + row * to.pitch);
     }
-    StoreUpTo(end, d, y + last, size.columns);
+  };
+  if (size.columns <= Width) {
+    return for_each_row([&](const uint8_t* a, uint8_t* b) HWY_ATTR {
+      StoreUpTo(hn::Xor(LoadUpTo(d, a, size.columns), flips), d, b,
+                size.columns);
+    });
   }
+  const int64_t last = size.columns - Width;
+  for_each_row([&](const uint8_t* a, uint8_t* b) HWY_ATTR {
+    const auto end = hn::Xor(hn::LoadU(d, a + last), flips);
+    for (int64_t i = 0; i < last; i += Width) {
+      hn::StoreU(hn::Xor(hn::LoadU(d, a + i), flips), d, b + i);
+    }
+    hn::StoreU(end, d, b + last);
+  });
 }
 
 template <bool Dots>

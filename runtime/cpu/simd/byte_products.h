@@ -33,8 +33,9 @@ struct ByteKernels {
   // As in a depthwise convolution: a stretch is one term, at which a has
   // kPanelWidth bytes and b a byte for each column. b's pitch is in bytes.
   void (*multiply_columnwise)(const ByteProduct& product);
-  // to = from ^ flip, for evenly spaced rows of bytes. `to` may be `from`.
-  void (*flip)(RowSet from, Size size, uint8_t flip, RowSet to);
+  // to = from ^ flip, for rows of bytes. `to` may be `from`.
+  void (*flip)(Sink<uint8_t> from, Size size, uint8_t flip,
+               const Sink<uint8_t>& to);
 };
 
 // Null for a processor without vectors.

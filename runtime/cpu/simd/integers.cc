@@ -1,6 +1,8 @@
 #include "runtime/cpu/simd/integers.h"
 
+#include <array>
 #include <limits>
+#include <utility>
 
 #include "runtime/cpu/simd/dispatch.h"
 
@@ -8,18 +10,11 @@
 #define HWY_TARGET_INCLUDE "runtime/cpu/simd/integers.cc"
 #include <hwy/foreach_target.h>
 
-#include "runtime/cpu/simd/lanewise.h"
+#include "runtime/cpu/simd/scalers.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace memplan::cpu::HWY_NAMESPACE {
 namespace {
-
-using Words = VectorOf<int32_t>;
-using Reals = VectorOf<float>;
-constexpr hn::ScalableTag<int32_t> kWords;
-constexpr hn::ScalableTag<float> kReals;
-constexpr int64_t kLanes = kLanesOf<int32_t>;
-static_assert(kLanes <= kSpareWords);
 
 template <typename Visitor>
 HWY_INLINE void VisitQuantized(DType dtype, const Visitor& visit) {
@@ -42,119 +37,6 @@ HWY_INLINE Words LoadWords(const T* x, int64_t count) {
 HWY_INLINE Words ShiftedLeft(Words x, Words lanes, int bits) {
   return kLanes > 4 ? x << lanes : hn::ShiftLeftSame(x, bits);
 }
-
-// A NaN gives `least`.
-HWY_INLINE Reals AtLeast(Reals x, Reals least) {
-#if HWY_ARCH_X86 && HWY_TARGET <= HWY_SSE4
-  return hn::Max(x, least);
-#else
-  return hn::IfThenElse(hn::Gt(x, least), x, least);
-#endif
-}
-
-HWY_INLINE Reals ScalesOf(Words multipliers, Words shifts) {
-  const Spilled<int32_t> m(multipliers);
-  const Spilled<int32_t> s(shifts);
-  HWY_ALIGN float scales[kLanes];
-#pragma omp simd
-  for (int i = 0; i < kLanes; ++i) scales[i] = ScaleAsFloat(m.of[i], s.of[i]);
-  return hn::Load(kReals, scales);
-}
-
-// Scales any sums by any scales, a lane at a time, and saturates.
-HWY_NOINLINE Words ScalePlainly(Rounding rounding, Words sums,
-                                Words multipliers, Words shifts) {
-  Spilled<int32_t> x(sums);
-  const Spilled<int32_t> m(multipliers);
-  const Spilled<int32_t> s(shifts);
-  for (int i = 0; i < kLanes; ++i) {
-    x.of[i] = math::Bounds().Clamp(
-        memplan::Scale(rounding, x.of[i], m.of[i], s.of[i]));
-  }
-  return hn::Load(kWords, x.of);
-}
-
-// kOnce and kTwice for negative shifts. Both are
-//
-//   (x * multiplier + nudge) >> (31 - shift)
-//
-// where the nudge is a half. For kTwice it also holds the half of the first
-// rounding, which is added to a positive product and taken from a negative one.
-class Scaler {
- public:
-#if HWY_TARGET == HWY_SCALAR
-  Scaler(Rounding rounding, Words multipliers, Words shifts)
-      : rounding_(rounding), multipliers_(multipliers), shifts_(shifts) {}
-
-  template <bool Signed>
-  Words Scale(Words x) const {
-    return ScalePlainly(rounding_, x, multipliers_, shifts_);
-  }
-
- private:
-  Rounding rounding_;
-  Words multipliers_;
-  Words shifts_;
-#else
-  HWY_INLINE Scaler(Rounding rounding, Words multipliers, Words shifts)
-      : bits_(hn::Not(hn::Max(shifts, Splat(kLeastShift)))),
-        even_(rounding, multipliers, hn::OddEven(hn::Zero(kWords), bits_)),
-        odd_(rounding, HighHalves(multipliers), HighHalves(bits_)) {}
-
-  // Unless Signed, a result below 1 may be any other such.
-  template <bool Signed>
-  HWY_INLINE Words Scale(Words x) const {
-    const Words even = even_.Nudged<Signed>(x);
-    const Words odd = odd_.Nudged<Signed>(HighHalves(x));
-#if HWY_TARGET == HWY_AVX3
-    return Words{_mm512_mask_shuffle_epi32(odd.raw, 0x5555, even.raw,
-                                           _MM_PERM_CDAB)} >>
-           bits_;
-#else
-    return hn::OddEven(odd, HighHalves(even)) >> bits_;
-#endif
-  }
-
- private:
-  static constexpr hn::ScalableTag<int64_t> kWide{};
-
-  HWY_INLINE static Words HighHalves(Words x) {
-    return hn::BitCast(kWords, hn::ShiftRight<32>(hn::BitCast(
-                                   hn::ScalableTag<uint64_t>(), x)));
-  }
-
-  // Every other lane, with room for its product.
-  struct Half {
-    HWY_INLINE Half(Rounding rounding, Words low_multipliers, Words bits)
-        : multipliers(low_multipliers) {
-      const auto half = Splat(int64_t{1} << 31) << hn::BitCast(kWide, bits);
-      const auto first =
-          Splat(rounding == Rounding::kTwice ? int64_t{1} << 30 : 0);
-      if_positive = half + first;
-      if_negative = half - first;
-    }
-
-    template <bool Signed>
-    HWY_INLINE Words Nudged(Words x) const {
-      const auto product = hn::MulEven(x, multipliers);
-      const auto nudge = Signed
-                             ? hn::IfThenElse(hn::Lt(product, hn::Zero(kWide)),
-                                              if_negative, if_positive)
-                             : if_positive;
-      return hn::BitCast(kWords, product + nudge);
-    }
-
-    Words multipliers;
-    VectorOf<int64_t> if_positive;
-    VectorOf<int64_t> if_negative;
-  };
-
-  // What is left of the shift once the high 32 bits have been taken.
-  Words bits_;
-  Half even_;
-  Half odd_;
-#endif
-};
 
 // y = compute(a vector of x, its place in y).
 template <typename Compute>
@@ -186,16 +68,19 @@ HWY_INLINE void MapWords(const Sheet& sheet, Size size, int32_t* y,
 
 HWY_FLATTEN void ComputeTerm(const Sheet& x, Size size, const Term& given,
                              int32_t* y) {
+  if (!given.scaled && given.other == nullptr) {
+    const Words zero_point = Splat(given.zero_point);
+    const int bits = given.left;
+    return MapWords(x, size, y, [&](Words v, int64_t) HWY_ATTR {
+      return hn::ShiftLeftSame(v - zero_point, bits);
+    });
+  }
   const Term term = given;
   const Words zero_point = Splat(term.zero_point);
   const Words left = Splat(term.left);
   const auto centered = [&](Words v) HWY_ATTR {
     return ShiftedLeft(v - zero_point, left, term.left);
   };
-  if (!term.scaled && term.other == nullptr) {
-    return MapWords(x, size, y,
-                    [&](Words v, int64_t) HWY_ATTR { return centered(v); });
-  }
   if (term.scaled && term.rounding == Rounding::kFloat) {
     const float scale = ScaleAsFloat(term.multiplier, term.shift);
     const Reals factor =
@@ -242,73 +127,180 @@ HWY_INLINE void StoreStripAs(Source<int32_t> sums, Size size, RowSet y,
   }
 }
 
-HWY_FLATTEN void Requantize(Source<int32_t> all_sums, Size all,
-                            const Requantization& given, RowSet all_y) {
-  const Requantization how = given;
-  const int64_t bytes = ElementBytes(how.dtype);
-  const auto centered = [&](int32_t bound) {
-    return math::Bounds().Clamp(int64_t{bound} - how.zero_point);
+#if HWY_TARGET != HWY_SCALAR
+
+// Makes a whole vector of bytes at a time: of four vectors of columns from
+// `column`, or of several rows that lie without gaps. Returns the rows done.
+HWY_NOINLINE HWY_FLATTEN int64_t
+RequantizeInFours(const Source<int32_t>& all_sums, Size size, int64_t column,
+                  const Requantization& how, const RowSet& all_y) {
+  const Source<int32_t> sums{all_sums.data, all_sums.pitch, 1};
+  const RowSet y = all_y.Moved(column);
+  const int64_t width = HWY_MIN(size.columns - column, 4 * kLanes);
+  const bool dense = y.offsets == nullptr && y.pitch == width;
+  const int64_t together = width > 3 * kLanes             ? 1
+                           : dense && width == 2 * kLanes ? 2
+                           : dense && width == kLanes     ? 4
+                                                          : 0;
+  if (together == 0 || size.rows < together) return 0;
+  const int64_t rows = size.rows & -together;
+  const auto column_of = [&](int v) {
+    return column + (v * kLanes & (4 * kLanes / together - 1));
   };
-  const Words low = Splat(centered(how.bounds.lowest));
-  const Words high = Splat(centered(how.bounds.highest));
+  const auto four = [](const auto& make) HWY_ATTR {
+    return std::array{make(0), make(1), make(2), make(3)};
+  };
+  const auto scales = four([&](int v) HWY_ATTR {
+    return ColumnScales(how, column_of(v), size.columns);
+  });
+  const auto offsets =
+      four([&](int v) { return v * together / 4 * sums.pitch + column_of(v); });
+  const BytePacker pack(how);
+  const auto sweep = [&](const auto& scale) HWY_ATTR {
+    for (int64_t row = 0; row < rows; row += together) {
+      const int32_t* from = sums.data + row * sums.pitch;
+      Words results[4];
+#pragma GCC unroll 4
+      for (int v = 0; v < 4; ++v) {
+        results[v] = scale(v, hn::LoadU(kWords, from + offsets[v]));
+      }
+      StoreUpTo(pack(results), hn::ScalableTag<uint8_t>(),
+                reinterpret_cast<uint8_t*>(y[row]), width * together);
+    }
+    return rows;
+  };
+  if (how.rounding == Rounding::kFloat) {
+    if (how.of_floats) return 0;
+    const auto scalers =
+        four([&](int v) HWY_ATTR { return FloatScaler(how, scales[v]); });
+    return sweep([&](int v, Words x) HWY_ATTR {
+      return scalers[v].Scale(hn::ConvertTo(kReals, x));
+    });
+  }
+  for (const ColumnScales& some : scales) {
+    if (!some.suits_scaler()) return 0;
+  }
+  const auto scalers = four([&](int v) HWY_ATTR {
+    return Scaler(how.rounding, scales[v].multipliers, scales[v].shifts);
+  });
+  if (!NeedsSigns(how)) {
+    return sweep([&](int v, Words x)
+                     HWY_ATTR { return scalers[v].template Scale<false>(x); });
+  }
+  return sweep([&](int v, Words x)
+                   HWY_ATTR { return scalers[v].template Scale<true>(x); });
+}
+
+int64_t AddBytes(const uint8_t* a, const uint8_t* b, int64_t count,
+                 const SumEstimate& estimate, const Requantization& how,
+                 uint8_t* y) {
+  if (!BytePacker::Suits(how)) return 0;
+  const BytePacker pack(how);
+  const Words first = Splat(estimate.factors[0]);
+  const Words second = Splat(estimate.factors[1]);
+  const Words constant = Splat(estimate.constant);
+  const Words certain = Splat(estimate.certain_bits);
+  const Words bits = Splat(estimate.fraction_bits);
+  const auto sweep = [&]<typename T>(const T* p, const T* q) HWY_ATTR {
+    int64_t i = 0;
+    for (; i + 4 * kLanes <= count; i += 4 * kLanes) {
+      Words results[4];
+      Words least = certain;
+#pragma GCC unroll 4
+      for (int v = 0; v < 4; ++v) {
+        const Words sum = LoadWords(p + i + v * kLanes, kLanes) * first +
+                          LoadWords(q + i + v * kLanes, kLanes) * second +
+                          constant;
+        least = hn::Min(least, sum & certain);
+        results[v] = sum >> bits;
+      }
+      if (HWY_UNLIKELY(!hn::AllFalse(kWords, hn::Eq(least, hn::Zero(kWords)))))
+        break;
+      hn::StoreU(pack(results), hn::ScalableTag<uint8_t>(), y + i);
+    }
+    return i;
+  };
+  if (!estimate.of_signed) return sweep(a, b);
+  return sweep(reinterpret_cast<const int8_t*>(a),
+               reinterpret_cast<const int8_t*>(b));
+}
+
+#else
+
+int64_t AddBytes(const uint8_t*, const uint8_t*, int64_t, const SumEstimate&,
+                 const Requantization&, uint8_t*) {
+  return 0;
+}
+
+#endif
+
+// Of the vector of columns from `column`.
+HWY_NOINLINE HWY_FLATTEN void RequantizeStrip(const Source<int32_t>& all_sums,
+                                              Size size, int64_t column,
+                                              const Requantization& how,
+                                              const RowSet& all_y) {
+  const int64_t bytes = ElementBytes(how.dtype);
+  const int64_t columns = std::exchange(size.columns, size.columns - column);
+  const Source<int32_t> sums{all_sums.data + column, all_sums.pitch, 1};
+  const RowSet y = all_y.Moved(column * bytes);
+  if (how.multipliers == nullptr) {
+    return StoreStripAs<uint32_t>(sums, size, y,
+                                  [](Words x) HWY_ATTR { return x; });
+  }
+  const ColumnScales scales(how, column, columns);
+  if (how.dtype == DType::kF32) {
+    const Reals factors = ScalesOf(scales.multipliers, scales.shifts);
+    return StoreStripAs<uint32_t>(sums, size, y, [&](Words x) HWY_ATTR {
+      return hn::BitCast(kWords, hn::ConvertTo(kReals, x) * factors);
+    });
+  }
+  const auto store = [&](const auto& compute) HWY_ATTR {
+    if (bytes == 1) return StoreStripAs<uint8_t>(sums, size, y, compute);
+    bytes == 2 ? StoreStripAs<uint16_t>(sums, size, y, compute)
+               : StoreStripAs<uint32_t>(sums, size, y, compute);
+  };
   const Words zero_point = Splat(how.zero_point);
+  const Rounding rounding = how.rounding;
+  if (rounding == Rounding::kFloat) {
+    const FloatScaler scaler(how, scales);
+    const bool of_floats = how.of_floats;
+    return store([&](Words x) HWY_ATTR {
+      return zero_point + scaler.Scale(of_floats ? hn::BitCast(kReals, x)
+                                                 : hn::ConvertTo(kReals, x));
+    });
+  }
+  const Words low = Splat(CenteredBounds(how).lowest);
+  const Words high = Splat(CenteredBounds(how).highest);
   const auto bounded = [&](Words x) HWY_ATTR {
     return hn::Min(hn::Max(x, low), high) + zero_point;
   };
-  for (int64_t column = 0; column < all.columns; column += kLanes) {
-    const Source<int32_t> sums{all_sums.data + column, all_sums.pitch, 1};
-    const Size size{all.rows, all.columns - column};
-    const RowSet y = all_y.Moved(column * bytes);
-    const auto store = [&](const auto& compute) HWY_ATTR {
-      if (bytes == 1) return StoreStripAs<uint8_t>(sums, size, y, compute);
-      bytes == 2 ? StoreStripAs<uint16_t>(sums, size, y, compute)
-                 : StoreStripAs<uint32_t>(sums, size, y, compute);
-    };
-    if (how.multipliers == nullptr) {
-      StoreStripAs<uint32_t>(sums, size, y, [](Words x) HWY_ATTR { return x; });
-      continue;
-    }
-    const auto read = [&](const int32_t* list, int32_t rest) HWY_ATTR {
-      if (how.uniform) return Splat(*list);
-      return hn::IfThenElse(hn::FirstN(kWords, HWY_MIN(size.columns, kLanes)),
-                            hn::LoadU(kWords, list + column), Splat(rest));
-    };
-    const Words multipliers = read(how.multipliers, 0);
-    const Words shifts = read(how.shifts, -1);
-    if (how.dtype == DType::kF32) {
-      const Reals scales = ScalesOf(multipliers, shifts);
-      StoreStripAs<uint32_t>(sums, size, y, [&](Words x) HWY_ATTR {
-        return hn::BitCast(kWords, hn::ConvertTo(kReals, x) * scales);
-      });
-    } else if (how.rounding == Rounding::kFloat) {
-      // Adding this rounds a small number into the low bits of the sum.
-      const Reals rounder = Splat(0x1.8p23F);
-      const Words offset = zero_point - hn::BitCast(kWords, rounder);
-      const Reals scales = ScalesOf(multipliers, shifts);
-      const Reals least = hn::ConvertTo(kReals, low);
-      const Reals most = hn::ConvertTo(kReals, high);
-      store([&](Words x) HWY_ATTR {
-        const Reals real = (how.of_floats ? hn::BitCast(kReals, x)
-                                          : hn::ConvertTo(kReals, x)) *
-                           scales;
-        return hn::BitCast(kWords,
-                           hn::Min(AtLeast(real, least), most) + rounder) +
-               offset;
-      });
-    } else if (!hn::AllTrue(kWords, hn::Lt(shifts, hn::Zero(kWords)))) {
-      store([&](Words x) HWY_ATTR {
-        return bounded(ScalePlainly(how.rounding, x, multipliers, shifts));
-      });
-    } else {
-      const Scaler scaler(how.rounding, multipliers, shifts);
-      if (bytes == 1 && (how.rounding == Rounding::kOnce ||
-                         how.bounds.lowest >= how.zero_point)) {
-        StoreStripAs<uint8_t>(sums, size, y, [&](Words x) HWY_ATTR {
-          return bounded(scaler.Scale<false>(x));
-        });
-      } else {
-        store([&](Words x) HWY_ATTR { return bounded(scaler.Scale<true>(x)); });
-      }
+  if (!scales.suits_scaler()) {
+    return store([&](Words x) HWY_ATTR {
+      return bounded(
+          ScalePlainly(rounding, x, scales.multipliers, scales.shifts));
+    });
+  }
+  const Scaler scaler(rounding, scales.multipliers, scales.shifts);
+  if (bytes == 1 && !NeedsSigns(how)) {
+    return StoreStripAs<uint8_t>(sums, size, y, [&](Words x) HWY_ATTR {
+      return bounded(scaler.Scale<false>(x));
+    });
+  }
+  store([&](Words x) HWY_ATTR { return bounded(scaler.Scale<true>(x)); });
+}
+
+void Requantize(const Source<int32_t>& sums, Size size,
+                const Requantization& how, const RowSet& y) {
+  for (int64_t column = 0; column < size.columns; column += 4 * kLanes) {
+    int64_t done = 0;
+#if HWY_TARGET != HWY_SCALAR
+    if (BytePacker::Suits(how))
+      done = RequantizeInFours(sums, size, column, how, y);
+#endif
+    const int64_t end = HWY_MIN(column + 4 * kLanes, size.columns);
+    for (int64_t i = column; i < end && done < size.rows; i += kLanes) {
+      RequantizeStrip({sums.data + done * sums.pitch, sums.pitch, 1},
+                      {size.rows - done, size.columns}, i, how, y.From(done));
     }
   }
 }
@@ -418,8 +410,9 @@ void LookUp(const uint8_t* x, int64_t count, const uint8_t* table, uint8_t* y) {
 }
 
 const IntegerPasses* FindIntegerPasses() {
-  static constexpr IntegerPasses kPasses{
-      ComputeTerm, Requantize, SubtractProducts, FoldIntegerStack, LookUp};
+  static constexpr IntegerPasses kPasses{ComputeTerm,      Requantize,
+                                         SubtractProducts, AddBytes,
+                                         FoldIntegerStack, LookUp};
   return &kPasses;
 }
 

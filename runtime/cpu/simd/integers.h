@@ -48,6 +48,22 @@ struct Requantization {
   DType dtype = DType::kI32;
 };
 
+// A kRescale's sum of two bytes in fixed point, with a half added:
+//
+//   (a * factors[0] + b * factors[1] + constant) >> fraction_bits
+//
+// It is exact, but for its bounds and zero point, unless `certain_bits` of the
+// fraction are all 0, since it is then within its error of a rounding's edge.
+struct SumEstimate {
+  bool of_signed;
+  int32_t factors[2];
+  int32_t constant;
+  int32_t fraction_bits;
+  int32_t certain_bits;
+};
+
+inline constexpr int64_t kDoubtedBytes = 64;
+
 // Whether any so many values of 8 or 16 bits have a sum of 32.
 inline bool SumFitsWord(DType dtype, double count) {
   return IsNarrowInteger(dtype) &&
@@ -58,11 +74,16 @@ struct IntegerPasses {
   // x is i8, u8, i16 or i32, with a stride of 0 or 1. The rows of y and of
   // `other` have no gaps, and the two do not overlap.
   void (*term)(const Sheet& x, Size size, const Term& term, int32_t* y);
-  void (*requantize)(Source<int32_t> sums, Size size, const Requantization& how,
-                     RowSet y);
+  void (*requantize)(const Source<int32_t>& sums, Size size,
+                     const Requantization& how, const RowSet& y);
   // y -= x * factors[column], wrapping, in whole vectors.
   void (*subtract_products)(Source<int32_t> x, const int32_t* factors,
                             Size size, Sink<int32_t> y);
+  // Stops at most kDoubtedBytes before the first in doubt, or the end,
+  // and returns how many it has done. y may be a or b.
+  int64_t (*add_bytes)(const uint8_t* a, const uint8_t* b, int64_t count,
+                       const SumEstimate& estimate, const Requantization& how,
+                       uint8_t* y);
   // As PassesOfFloats::max_stack, or else the sum, which must fit 32 bits, over
   // `divisor`. Halves round away from zero. y has the stack's type or i32.
   void (*fold_stack)(const Stack& stack, bool maximum, int64_t divisor,

@@ -9,6 +9,7 @@
 
 #include <hwy/highway.h>
 
+#include <array>
 #include <cstdint>
 #include <cstring>
 #include <type_traits>
@@ -84,6 +85,27 @@ HWY_INLINE void StoreTruncated(VectorOf<int32_t> v, T* to, int64_t count) {
 #endif
   } else {
     store(hn::TruncateTo(narrow, hn::BitCast(words, v)));
+  }
+}
+
+// Reads the words as rows of `Columns`, and transposes them.
+template <int Columns, typename V>
+HWY_INLINE V DealWords(V x) {
+  constexpr int kRows = kLanesOf<int32_t> / Columns;
+  if constexpr (kRows <= 1 || Columns == 1) {
+    return x;
+  } else {
+    static constexpr auto kOrder = [] {
+      std::array<int32_t, kRows * Columns> order{};
+      for (int i = 0; i < kRows * Columns; ++i)
+        order[i] = i % kRows * Columns + i / kRows;
+      return order;
+    }();
+    const hn::ScalableTag<int32_t> d;
+    return hn::BitCast(
+        hn::DFromV<V>(),
+        hn::TableLookupLanes(hn::BitCast(d, x),
+                             hn::SetTableIndices(d, kOrder.data())));
   }
 }
 

@@ -311,6 +311,10 @@ TEST_P(Quantized, ConvRunsInParts) {
                          {600, 40, 1, 1, 2, 1, 1, 1},
                          {2, 2, 2, 9, 300, 3, 2, 1},
                          {2, 6, 2, 24, 24, 3, 1, 9},
+                         {8, 8, 8, 5, 24, 3, 1, 1},
+                         {16, 32, 16, 2, 600, 3, 1, 1},
+                         {32, 32, 32, 9, 6, 3, 1, 2},
+                         {4, 16, 1, 3, 5, 1, 1, 1},
                          {70, 70, 70, 4, 4, 5, 1, 1},
                          {66, 66, 66, 2, 2, 7, 1, 1},
                          {2, 1, 1, 24, 30, 3, 2, 1, true}}) {
@@ -336,7 +340,7 @@ TEST_P(Quantized, ConvRunsInParts) {
                  ? Dims{s.inputs, s.outputs, s.taps, s.taps}
                  : Dims{s.outputs, s.inputs / s.groups, s.taps, s.taps}));
     Complete(layer, true);
-    layer.a.packed = s.inputs == 32;
+    layer.a.packed = s.outputs == 200;
     ASSERT_TRUE(Convolves(layer, layer.a.packed
                                      ? InPanels(layer.weight, s.outputs, 1)
                                      : layer.weight))
@@ -468,6 +472,38 @@ TEST_P(Quantized, RescaleTakesAnyFunctionTypeAndLayout) {
           Saturated(Rescaled(a, IntegerAt(first, i), IntegerAt(second, i)) +
                         a.scalings.back().zero_point(),
                     a, y.dtype);
+    }
+    ASSERT_TRUE(Holds(y, expected)) << trial;
+  }
+}
+
+// The CPU estimates these, and must know which are too near a half for that.
+TEST_P(Quantized, SumsOfBytesAreExactNearHalves) {
+  for (int trial = 0; trial < 12; ++trial) {
+    const DType dtype = trial % 2 == 0 ? kI8 : kU8;
+    const Dims shape = {5000};
+    const Tensor first = Spread(Dense(dtype, shape));
+    const Tensor second = Spread(Dense(dtype, shape));
+    const Tensor y = Dense(dtype, shape);
+    // A scale just off a short fraction leaves many sums just off a half.
+    const auto nearly = [&](int bits) {
+      return (Between(1 << bits, (2 << bits) - 1) << (30 - bits)) +
+             Between(0, 300);
+    };
+    const Attributes a{
+        .function = OneIn(3) ? Function::kSub : Function::kAdd,
+        .rounding = fb::EnumValuesRounding()[trial % 3],
+        .scalings = {{1 << 30, 0, AnyOf(dtype)},
+                     {static_cast<int32_t>(nearly(3)), -1, AnyOf(dtype)},
+                     {static_cast<int32_t>(nearly(2)), -19, AnyOf(dtype)}},
+        .headroom = 20};
+    Run(Op::kRescale, a, {In(first), In(second), Out(y)});
+    std::vector<Exact> expected(y.count());
+    for (int64_t i = 0; i < y.count(); ++i) {
+      expected[i] =
+          Saturated(Rescaled(a, IntegerAt(first, i), IntegerAt(second, i)) +
+                        a.scalings.back().zero_point(),
+                    a, dtype);
     }
     ASSERT_TRUE(Holds(y, expected)) << trial;
   }
