@@ -42,6 +42,7 @@ struct Flags {
   std::optional<std::string> weights_out;
   std::optional<std::string> buffers;
   std::optional<std::string> header;
+  std::optional<std::string> firmware;
 
   // inspect and profile
   std::optional<std::string> html;

@@ -221,6 +221,8 @@ class Grammar {
             "Write the buffers with their offsets");
     AddText(sub, "--header", "FILE", flags_.header,
             "Write offsets and sizes as a C header");
+    AddText(sub, "--firmware", "FILE.c", flags_.firmware,
+            "Write the model as C for firmware, with FILE.h");
     AddPlanning(sub);
   }
 

@@ -2,6 +2,7 @@
 
 #include "cli/commands.h"
 #include "cli/output_files.h"
+#include "planner/emit/c_firmware.h"
 #include "planner/emit/c_header.h"
 #include "planner/import/list/buffer_list.h"
 #include "profiler/report/columns.h"
@@ -9,6 +10,7 @@
 #include "profiler/report/json.h"
 #include "profiler/report/text.h"
 #include "schema/support/error.h"
+#include "schema/targets.h"
 
 namespace memplan {
 namespace {
@@ -16,7 +18,8 @@ namespace {
 llvm::Error WriteFiles(const Flags& flags, std::span<const InputFile> inputs,
                        const Planned& planned, uint32_t peak_rank) {
   // Finding the sources parses an ONNX model again.
-  if (!flags.output && !flags.buffers && !flags.weights_out && !flags.header) {
+  if (!flags.output && !flags.buffers && !flags.weights_out && !flags.header &&
+      !flags.firmware) {
     return llvm::Error::success();
   }
   MEMPLAN_ASSIGN_OR_RETURN(const auto sources, SourcePaths(inputs));
@@ -42,7 +45,33 @@ llvm::Error WriteFiles(const Flags& flags, std::span<const InputFile> inputs,
   MEMPLAN_RETURN_IF_ERROR(write(flags.weights_out, [&](llvm::raw_ostream& out) {
     return planned.weights.Write(out);
   }));
+  if (const auto& source = flags.firmware) {
+    MEMPLAN_RETURN_IF_ERROR(write(source, [&](llvm::raw_ostream& out) {
+      return WriteFirmwareSource(planned.plan, planned.weights, *source, out);
+    }));
+    const std::string header = source->substr(0, source->size() - 1) + 'h';
+    MEMPLAN_RETURN_IF_ERROR(write(header, [&](llvm::raw_ostream& out) {
+      WriteFirmwareHeader(planned.plan, *source, out);
+      return llvm::Error::success();
+    }));
+  }
   return files.Commit();
+}
+
+llvm::Error ImplyFirmware(const std::string& source, PlanOptions& options) {
+  if (!source.ends_with(".c"))
+    return BadInput("--firmware names a C source, such as model.c");
+  if (!options.target) options.target = fb::Target::kCortexM4;
+  if (!options.runtime) options.runtime = Runtime::kMemplan;
+  if (!TraitsOf(*options.target).is_firmware ||
+      options.runtime != Runtime::kMemplan ||
+      !options.weights_in_rom.value_or(true)) {
+    return BadInput(
+        "--firmware is for --runtime memplan and --target cortex-m4, with "
+        "--weights-in rom; leave those flags out");
+  }
+  options.with_weights = true;
+  return llvm::Error::success();
 }
 
 }  // namespace
@@ -53,6 +82,13 @@ llvm::Error PlanCommand(const Flags& flags, Report& report) {
   options.with_weights = flags.weights_out.has_value();
   options.estimate_smallest = true;
   options.every_microbatch = flags.buffers.has_value();
+  if (flags.firmware && flags.header) {
+    return BadInput(
+        "--header is for your own kernels and --firmware for memplan's; leave "
+        "one of them out");
+  }
+  if (flags.firmware)
+    MEMPLAN_RETURN_IF_ERROR(ImplyFirmware(*flags.firmware, options));
   // The header's users run the model's own operators, with their own kernels.
   if (flags.header && options.smallest) {
     return BadInput(
@@ -67,6 +103,9 @@ llvm::Error PlanCommand(const Flags& flags, Report& report) {
   MEMPLAN_ASSIGN_OR_RETURN(const Planned planned, PlanFiles(inputs, options));
   if (ReportFindings(inputs[0].path(), planned.findings, report)) {
     return llvm::Error::success();
+  }
+  if (flags.firmware && planned.plan.rank_count() > 1) {
+    return BadInput("--firmware is for a plan with one rank");
   }
   const Summary summary = ReportSummary(planned.plan, report);
   ReportNotes(planned.notes, report);

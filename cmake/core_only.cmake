@@ -19,7 +19,8 @@ function(memplan_firmware_library name)
   target_include_directories(${target} SYSTEM PRIVATE ${generated})
   # A failed assertion would print, and so link the heap.
   target_compile_definitions(${target} PRIVATE NDEBUG)
-  target_compile_options(${target} PRIVATE -fno-exceptions -fno-rtti -fno-threadsafe-statics)
+  target_compile_options(${target} PRIVATE -fno-exceptions -fno-rtti -fno-threadsafe-statics
+    -fno-math-errno -ffunction-sections -fdata-sections)
   # As one unit, each shares its copies of inline functions.
   set_target_properties(${target} PROPERTIES
     POSITION_INDEPENDENT_CODE OFF UNITY_BUILD_BATCH_SIZE 0)
@@ -27,5 +28,14 @@ function(memplan_firmware_library name)
 endfunction()
 
 memplan_firmware_library(core schema/*.cc schema/ops/*.cc runtime/core/*.cc runtime/api/*.cc)
-memplan_firmware_library(reference runtime/reference/*.cc runtime/api/backends/reference.cc)
+memplan_firmware_library(reference runtime/reference/*.cc
+  runtime/api/backends/reference.cc runtime/api/backends/firmware.cc)
 target_link_libraries(memplan_reference PUBLIC memplan_core)
+
+# Where an integer model spends its time: the hot loops, and what each step costs.
+foreach(name byte_conv depthwise integer_layer moves quantized runs)
+  set_source_files_properties(runtime/reference/${name}.cc PROPERTIES
+    SKIP_UNITY_BUILD_INCLUSION ON
+    # GCC's first scheduling pass makes the loops run out of registers.
+    COMPILE_OPTIONS "-O2;$<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>")
+endforeach()

@@ -7,7 +7,7 @@ install(DIRECTORY runtime/include/ DESTINATION include COMPONENT development)
 install(EXPORT memplan NAMESPACE memplan:: FILE memplanTargets.cmake
   DESTINATION ${package_dir} COMPONENT development)
 write_basic_package_version_file(memplanConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
-install(FILES cmake/memplanConfig.cmake cmake/MemplanCheck.cmake
+install(FILES cmake/memplanConfig.cmake cmake/MemplanCheck.cmake cmake/MemplanModel.cmake
   ${PROJECT_BINARY_DIR}/memplanConfigVersion.cmake
   DESTINATION ${package_dir} COMPONENT development)
 install(FILES schema/plan.fbs DESTINATION share/memplan COMPONENT development)

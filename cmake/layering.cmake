@@ -31,7 +31,7 @@ layer(runtime/api runtime/core)
 layer(runtime/api/backends runtime/api runtime/loader runtime/reference)
 layer(runtime/cuda runtime/api runtime/comm)
 layer(runtime/comm/nccl runtime/cuda)
-layer(runtime/session runtime/loader schema/support)
+layer(runtime/session runtime/loader runtime/reference schema/support)
 layer(runtime/serve runtime/session runtime/api)
 
 # The profiler, and so the verifier, uses nothing of the planner.

@@ -14,7 +14,7 @@ if(MEMPLAN_HAS_CUDA)
 endif()
 
 # Only these two use LLVM Support and the heap freely.
-memplan_library(memplan_session session memplan_loader memplan_support)
+memplan_library(memplan_session session memplan_loader memplan_reference memplan_support)
 memplan_library(memplan_serve serve memplan_session)
 
 add_subdirectory(api)

@@ -59,14 +59,18 @@ constexpr float ScaleAsFloat(int32_t multiplier, int32_t shift) {
 
 // Rounding::kFloat ends so, as ONNX and PyTorch do: with halves to even. It
 // saturates at 2^30, and NaN counts as the lowest.
-inline int32_t RoundToEven(float x) {
+constexpr int32_t RoundToEven(float x) {
   constexpr float kLimit = 1 << 30;
-  return static_cast<int32_t>(
-      __builtin_rintf(x > -kLimit ? (x < kLimit ? x : kLimit) : -kLimit));
+  // From here on a float has no fraction, so adding this rounds.
+  constexpr float kWhole = 1 << 23;
+  x = x > -kLimit ? (x < kLimit ? x : kLimit) : -kLimit;
+  const float offset =
+      x <= -kWhole || x >= kWhole ? 0 : (x < 0 ? -kWhole : kWhole);
+  return static_cast<int32_t>(x + offset - offset);
 }
 
-inline int64_t Scale(Rounding rounding, int64_t x, int32_t multiplier,
-                     int32_t shift) {
+constexpr int64_t Scale(Rounding rounding, int64_t x, int32_t multiplier,
+                        int32_t shift) {
   if (rounding == Rounding::kOnce) return ScaleOnce(x, multiplier, shift);
   if (rounding == Rounding::kTwice)
     return ScaleTwice(static_cast<int32_t>(x), multiplier, shift);

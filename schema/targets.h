@@ -39,6 +39,8 @@ struct Speedups {
   bool channels_last = false;
   bool stripes = false;
   bool packing = false;
+  // Channels last, and weights in the firmware's order, for integer models.
+  bool integer_layouts = false;
   bool winograd = false;
   StepCosts costs = kCpuCosts;
   // For a model that is made for microcontrollers, which a CPU stands in for.
@@ -57,6 +59,7 @@ struct TargetTraits {
   bool is_cpu = false;
   // It has no kernels that train or communicate.
   bool is_firmware = false;
+  bool lacks_integer_conv = false;
   Speedups speedups = {};
 };
 
@@ -77,19 +80,22 @@ inline constexpr TargetTraits kTargets[] = {
                   .packing = true,
                   .winograd = true}},
     {.name = "cortex-m4",
-     .holds_for = " on a Cortex-M4, with its reference kernels",
+     .holds_for = " on a Cortex-M4, as `--firmware` writes it and "
+                  "arm-none-eabi-gcc 12 builds it at -Os",
      .knows_workspace = true,
      .is_firmware = true,
      .speedups = {.integers = true,
                   .folding = true,
                   .fusion = true,
                   .epilogues = true,
+                  .integer_layouts = true,
                   .costs = kFirmwareCosts}},
     {.name = "custom",
      .holds_for = " or any that applies these offsets, on any target"},
     {.name = "cuda",
      .holds_for = " on an NVIDIA GPU",
      .not_counted = "the GPU's context",
+     .lacks_integer_conv = true,
      .speedups = {.folding = true,
                   .fusion = true,
                   .costs = kGpuCosts,

@@ -33,7 +33,7 @@ Status TimeSteps(benchmark::State& state, std::span<const std::byte> bytes) {
   Plan plan;
   MEMPLAN_TRY(Plan::Load(bytes, plan));
   IdleBackend backend;
-  Executor executor(plan, 0, backend);
+  StandaloneExecutor executor(plan, 0, backend);
   MEMPLAN_TRY(executor.Prepare());
   std::span<std::byte> all;
   MEMPLAN_TRY(CpuDevice().Allocate(int64_t{1} << 40, /*sparse=*/true, all));

@@ -17,6 +17,7 @@
 #include "profiler/verify/verify.h"
 #include "runtime/session/names.h"
 #include "schema/support/error.h"
+#include "schema/targets.h"
 
 namespace memplan {
 namespace {
@@ -328,6 +329,10 @@ llvm::Error CheckOptionsFor(const InputFormat& format, size_t ranks,
 }
 
 PlanOptions WithDefaults(const InputFormat& format, PlanOptions options) {
+  if (options.target && TraitsOf(*options.target).is_firmware) {
+    if (!options.alignment) options.alignment = kWidestElementBytes;
+    if (!options.weights_in_rom) options.weights_in_rom = true;
+  }
   if (!options.alignment) options.alignment = format.alignment;
   if (!options.weights_in_rom) options.weights_in_rom = format.weights_in_rom;
   if (!options.runtime) options.runtime = format.runtime;

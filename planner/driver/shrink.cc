@@ -117,6 +117,14 @@ class Editor {
     draft_.fused = true;
   }
 
+  bool ConvolvesIntegers() const {
+    return std::ranges::any_of(
+        draft_.graph.entry_points, [](const EntryPoint& entry) {
+          return std::ranges::count(entry.nodes, Op::kIntegerConv, &Node::op) >
+                 0;
+        });
+  }
+
   void ChooseLayouts() {
     if (Offer(Kind::kChannelsLast,
               PutChannelsLast(draft_.graph, goal_.alignment))) {
@@ -350,7 +358,9 @@ void Shrinker::Begin(Draft draft) {
   if (speedups_.folding) editor.Fold();
   if (speedups_.folding && speedups_.packing) editor.FoldOffsets();
   if (speedups_.fusion) editor.FuseByDefault();
-  if (speedups_.channels_last) editor.ChooseLayouts();
+  if (speedups_.channels_last ||
+      (speedups_.integer_layouts && editor.ConvolvesIntegers()))
+    editor.ChooseLayouts();
   default_ = std::move(editor).Release();
 }
 
@@ -363,6 +373,7 @@ Shrinker Shrinker::SparingWorkspace() const {
 Shrinker Shrinker::Plain() const {
   Shrinker plain = *this;
   plain.speedups_ = {.packing = speedups_.packing,
+                     .integer_layouts = speedups_.integer_layouts,
                      .costs = speedups_.costs,
                      .edge_costs = speedups_.edge_costs};
   plain.default_ = *std::exchange(plain.plain_, nullptr);
@@ -444,8 +455,9 @@ Draft Shrinker::Finish(Draft draft) const {
     if (rewritten.sites.empty()) return;
     Credit(draft, kind, rewritten.sites, draft.peak_bytes, draft.flops);
   };
-  if (speedups_.packing)
-    apply(Kind::kWeightPacking, PackWeights(std::move(draft.graph)));
+  if (speedups_.packing || speedups_.integer_layouts)
+    apply(Kind::kWeightPacking,
+          PackWeights(std::move(draft.graph), !speedups_.packing));
   if (speedups_.winograd)
     apply(Kind::kWinograd, AllowWinograd(std::move(draft.graph)));
   return draft;

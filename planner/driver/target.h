@@ -19,6 +19,7 @@ llvm::Error RefuseTarget(const PlanOptions& options, const char* reason);
 Speedups SpeedupsFor(const Graph& graph, std::span<const fb::SettingT> settings,
                      const PlanOptions& options);
 
+// For firmware, which has no workspace, it is the runtime's own RAM.
 int64_t WorkspaceBytes(const Graph& graph, const PlanOptions& options);
 
 void RecordTarget(const PlanOptions& options, fb::OptionsT& recorded);

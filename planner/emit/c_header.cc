@@ -334,10 +334,14 @@ struct )" << lower
 
 }  // namespace
 
+std::string MacroPrefix(llvm::StringRef path) {
+  const std::string words = Words(llvm::sys::path::stem(path));
+  return llvm::isDigit(words.front()) ? "PLAN_" + words : words;
+}
+
 llvm::Error WriteCHeader(const Plan& plan, llvm::StringRef path,
                          llvm::raw_ostream& out) {
-  std::string prefix = Words(llvm::sys::path::stem(path));
-  if (llvm::isDigit(prefix.front())) prefix.insert(0, "PLAN_");
+  const std::string prefix = MacroPrefix(path);
   std::string body;
   llvm::raw_string_ostream stream(body);
   MEMPLAN_RETURN_IF_ERROR(HeaderWriter(plan, prefix, stream).Write());

@@ -1,6 +1,8 @@
 // A plan's offsets and sizes as a C header; docs/edge.md describes it.
 #pragma once
 
+#include <string>
+
 #include "llvm/ADT/StringRef.h"
 #include "llvm/Support/Error.h"
 #include "llvm/Support/raw_ostream.h"
@@ -8,7 +10,10 @@
 
 namespace memplan {
 
-// Every name in it begins with the stem of `path`.
+// The stem of `path`, as a name in capitals.
+std::string MacroPrefix(llvm::StringRef path);
+
+// Every name in it begins with that.
 llvm::Error WriteCHeader(const Plan& plan, llvm::StringRef path,
                          llvm::raw_ostream& out);
 

@@ -9,6 +9,7 @@
 #include "planner/ops/ops.h"
 #include "schema/limits.h"
 #include "schema/rewrites.h"
+#include "schema/targets.h"
 
 namespace memplan {
 namespace {
@@ -219,7 +220,9 @@ fb::ProgramT& PlanWriter::AddProgram(const ArenaLayout& layout,
   }
   program.flops = layout.flops;
   if (layout.smallest_bytes) program.smallest_bytes = *layout.smallest_bytes;
-  program.workspace_bytes = layout.stored.workspace_bytes;
+  // Reports work out what firmware takes from the finished plan.
+  if (!TraitsOf(plan_.options->target).is_firmware)
+    program.workspace_bytes = layout.stored.workspace_bytes;
   if (layout.stored_weight_bytes) {
     program.stored_weight_bytes = *layout.stored_weight_bytes;
   }

@@ -38,6 +38,9 @@ class WeightsFile {
 
   fb::WeightsT Describe() const;
 
+  // The data alone.
+  llvm::Error ReadAll(ByteSink sink) const;
+
  private:
   struct Stored {
     size_t program = 0;
@@ -55,7 +58,6 @@ class WeightsFile {
   // Returns its size.
   int64_t AddLayout(const Job& job, size_t begin, size_t end);
   void AddPart(Part part, const std::string& prefix);
-  llvm::Error ReadAll(ByteSink sink) const;
 
   // Each in the order of the file. One for each program of a job with shards,
   // else one for all.

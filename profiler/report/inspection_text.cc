@@ -109,7 +109,8 @@ class InspectionPrinter {
                            ? Format("Rank {0} needs", rank_.rank)
                            : "Needs";
     const bool in_rom = plan_.root().options()->weights_in_rom();
-    text += ' ' + FormatBytes(rank_.total_bytes + rank_.workspace_bytes -
+    text += ' ' + FormatBytes(rank_.total_bytes + rank_.workspace_bytes +
+                              rank_.runtime_bytes -
                               (in_rom ? rank_.weight_bytes : 0));
     if (in_rom && rank_.weight_bytes > 0) text += " of RAM";
     text += peak_.buffers.empty()

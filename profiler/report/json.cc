@@ -61,6 +61,8 @@ void AddFigures(const RankSummary& rank, bool with_sites, Object& object) {
   object["workspace_bytes"] = rank.workspace_bytes;
   object["stored_weight_bytes"] = OrNull(rank.stored_weight_bytes);
   object["required_bytes"] = rank.required_bytes;
+  object["flash_bytes"] = OrNull(rank.flash_bytes);
+  object["ram_bytes"] = OrNull(rank.ram_bytes);
   object["extra_flops_ratio"] = rank.extra_flops_ratio;
   object["rewrites"] = JsonList(rank.rewrites, [&](const auto& rewrite) {
     return Object{{"kind", TraitsOf(rewrite.kind).key},

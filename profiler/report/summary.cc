@@ -7,6 +7,7 @@
 #include "profiler/report/rollups.h"
 #include "profiler/report/settings.h"
 #include "profiler/verify/verify.h"
+#include "runtime/session/firmware.h"
 #include "runtime/session/names.h"
 #include "schema/limits.h"
 #include "schema/support/error.h"
@@ -170,6 +171,11 @@ RankSummary SummarizeProgram(const Plan& plan, uint32_t rank, bool trains) {
                                                    summary.lower_bound_bytes);
   summary.total_bytes =
       summary.arena_bytes + summary.weight_bytes + summary.state_bytes;
+  if (TraitsOf(plan.root().options()->target()).is_firmware) {
+    const Firmware firmware = FirmwareOf(plan, rank);
+    summary.runtime_bytes = firmware.runtime_bytes;
+    summary.flash_bytes = firmware.flash_bytes;
+  }
   const Names names(plan, program);
   AddRewrites(program, names, summary);
   for (uint32_t i = 0; i < program.steps.size(); ++i) {
@@ -299,9 +305,13 @@ Scope ScopeOfOurs(const Plan& plan, const Summary& summary,
     scope.not_counted.emplace_back(item);
     return true;
   };
-  scope.not_counted.emplace_back(on_gpu ? "the GPU's context"
-                                        : "library memory");
-  scope.not_counted.emplace_back("code, stacks and the plan itself");
+  if (target.is_firmware) {
+    scope.not_counted.emplace_back("your own code, data and stack");
+  } else {
+    scope.not_counted.emplace_back(on_gpu ? "the GPU's context"
+                                          : "library memory");
+    scope.not_counted.emplace_back("code, stacks and the plan itself");
+  }
   if (add("opaque operators' temporaries", [](const RankSummary& rank) {
         return !rank.opaque_operators.empty();
       })) {
@@ -344,8 +354,11 @@ void JudgeRanks(const Plan& plan, std::optional<int64_t> capacity,
   const fb::Options& options = *plan.root().options();
   for (RankSummary& rank : summary.ranks) {
     rank.required_bytes = rank.total_bytes + rank.workspace_bytes +
-                          rank.library_bytes + options.reserve() -
+                          rank.library_bytes + rank.runtime_bytes +
+                          options.reserve() -
                           (options.weights_in_rom() ? rank.weight_bytes : 0);
+    if (rank.flash_bytes)
+      rank.ram_bytes = rank.required_bytes - options.reserve();
   }
   if (const auto budget = options.arena_budget()) {
     summary.verdicts.push_back(Judge(summary.ranks,

@@ -68,8 +68,13 @@ struct RankSummary {
   int64_t workspace_bytes = 0;
   // What a GPU's libraries were measured to take beyond the reserve.
   int64_t library_bytes = 0;
-  // The total, those two and the reserve, less any weights in ROM.
+  // Of firmware: the instance, the statics and the stack.
+  int64_t runtime_bytes = 0;
+  // The total, those three and the reserve, less any weights in ROM.
   int64_t required_bytes = 0;
+  // All that firmware takes of each; the RAM is the above less the reserve.
+  std::optional<int64_t> flash_bytes;
+  std::optional<int64_t> ram_bytes;
   bool optimal = false;
   fb::Ending ending = fb::Ending::kNotSearched;
   // 0 if work was not counted.

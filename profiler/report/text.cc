@@ -234,6 +234,7 @@ std::string DescribeVerdict(const Plan& plan, const Summary& summary,
                rank.state_bytes);
     for (const auto& [name, bytes] :
          {std::pair("workspace", rank.workspace_bytes),
+          std::pair("runtime", rank.runtime_bytes),
           std::pair("libraries", rank.library_bytes)}) {
       if (bytes > 0) text += Format(" + {0} {1:N}", name, bytes);
     }
@@ -314,6 +315,11 @@ void PrintRankFigures(const Plan& plan, const Summary& summary,
                     threads == 1 ? "" : "s"),
              out);
     PrintRow("required", rank.required_bytes, "what a capacity must hold", out);
+  }
+  if (rank.flash_bytes && rank.ram_bytes) {
+    PrintRow("flash", *rank.flash_bytes, "weights, plan, core and kernels",
+             out);
+    PrintRow("RAM", *rank.ram_bytes, "arena, state, instance and stack", out);
   }
   if (rank.external_bytes > 0) {
     PrintRow("external", rank.external_bytes, "inputs in the caller's memory",

@@ -16,7 +16,7 @@ Option = (
 """A flag's value. A list or a mapping repeats the flag; None leaves it out."""
 Report = dict[str, Any]
 
-_FILE_OPTIONS = ("output", "weights_out", "buffers", "header")
+_FILE_OPTIONS = ("output", "weights_out", "buffers", "header", "firmware")
 
 
 class BadInputError(ValueError):

@@ -1,9 +1,11 @@
 memplan_sources(sources .)
 memplan_public_library(core SOURCES ${sources} LINK memplan_core)
-memplan_public_library(reference SOURCES backends/reference.cc LINK memplan_reference)
+memplan_public_library(reference SOURCES backends/reference.cc backends/firmware.cc arguments.cc
+  LINK memplan_reference)
 memplan_public_library(cpu SOURCES backends/cpu.cc LINK memplan_cpu)
 memplan_public_library(ranks SOURCES backends/ranks.cc arguments.cc LINK memplan_loader)
 memplan_public_library(serve SOURCES ../serve/api/models.cc arguments.cc LINK memplan_serve)
+target_link_libraries(memplan_public_reference PRIVATE memplan::core)
 foreach(name reference cpu ranks serve)
   target_link_libraries(memplan_public_${name} INTERFACE memplan::core)
 endforeach()

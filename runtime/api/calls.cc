@@ -20,10 +20,11 @@ namespace {
 
 using Region = std::span<std::byte>;
 
-// Takes `count` elements from the front of aligned storage.
+// Takes `count` elements from the front of aligned storage. The types with the
+// widest alignment must be taken first.
 template <typename T>
 std::span<T> Carve(std::byte*& next, size_t count) {
-  static_assert(alignof(T) == alignof(void*));
+  static_assert(alignof(T) <= alignof(int64_t));
   T* const first = reinterpret_cast<T*>(next);
   std::uninitialized_value_construct_n(first, count);
   next += count * sizeof(T);
@@ -73,7 +74,7 @@ bool RegionsOverlap(const Executor& executor, int64_t workspace_bytes) {
 
 // An executor in the caller's storage, as the C API has it.
 // Its arrays follow it in the storage.
-class Instance {
+class alignas(int64_t) Instance {
  public:
   static Status Measure(const memplan_plan* plan,
                         const memplan_options* options, size_t& bytes) {
@@ -90,6 +91,8 @@ class Instance {
     }
     const Program program = PlanOf(plan).ProgramOfRank(options->rank);
     bytes = alignof(Instance) - 1 + sizeof(Instance) +
+            sizeof(int64_t) * program.variables.size() +
+            sizeof(TensorRef) * MostOperands(program) +
             sizeof(Region) * (size_t{program.table->pools()->size()} +
                               ExternalCount(program)) +
             (sizeof(Kernel) + sizeof(memplan_kernel)) * options->kernel_count;
@@ -116,19 +119,22 @@ class Instance {
     // The fields that the caller's struct lacks are zero.
     memplan_options whole = {};
     std::memcpy(&whole, &options, std::min(options.size, sizeof whole));
-    MEMPLAN_TRY(maker_->make(device_,
-                             {.allow_tf32 = whole.allow_tf32,
-                              .threads = whole.threads,
-                              .stream = whole.stream,
-                              .no_graphs = whole.no_graphs},
-                             backend_));
+    backend_ = maker_->ready;
+    if (backend_ == nullptr) {
+      MEMPLAN_TRY(maker_->make(device_,
+                               {.allow_tf32 = whole.allow_tf32,
+                                .threads = whole.threads,
+                                .stream = whole.stream,
+                                .no_graphs = whole.no_graphs},
+                               backend_));
+    }
     Transport* transport = nullptr;
     if (options.world != nullptr) {
       MEMPLAN_TRY(options.world->Connect(HandleOf(plan_), rank_, device_,
                                          *backend_, transport));
       world_ = options.world;
     }
-    return executor_.emplace(plan_, rank_, *backend_, transport)
+    return executor_.emplace(plan_, rank_, *backend_, registers_, transport)
         .Prepare(kernels_);
   }
 
@@ -136,7 +142,8 @@ class Instance {
   Instance& operator=(const Instance&) = delete;
   ~Instance() {
     if (world_ != nullptr) world_->Disconnect(rank_);
-    if (backend_ != nullptr) maker_->destroy(backend_);
+    if (backend_ != nullptr && backend_ != maker_->ready)
+      maker_->destroy(backend_);
   }
 
   int64_t workspace_bytes() const { return backend_->workspace_bytes(); }
@@ -242,6 +249,8 @@ class Instance {
       : plan_(PlanOf(plan)), rank_(options.rank), maker_(options.backend) {
     const Program program = plan_.ProgramOfRank(rank_);
     auto* next = reinterpret_cast<std::byte*>(this + 1);
+    registers_.values = Carve<int64_t>(next, program.variables.size());
+    registers_.operands = Carve<TensorRef>(next, MostOperands(program));
     pools_ = Carve<Region>(next, program.table->pools()->size());
     externals_ = Carve<Region>(next, ExternalCount(program));
     kernels_ = Carve<Kernel>(next, options.kernel_count);
@@ -274,6 +283,7 @@ class Instance {
   Backend* backend_ = nullptr;
   // Null until it is connected.
   memplan_world* world_ = nullptr;
+  Registers registers_;
   std::optional<Executor> executor_;
   std::span<std::span<std::byte>> pools_;
   std::span<std::span<std::byte>> externals_;

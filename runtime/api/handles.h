@@ -21,6 +21,8 @@ struct memplan_backend {
   void (*destroy)(memplan::Backend* backend);
   // Of the device, if the caller has named one.
   std::optional<int> ordinal;
+  // If not null, it serves in place of one that `make` would give.
+  memplan::Backend* ready = nullptr;
 };
 
 struct memplan_world {

@@ -20,13 +20,24 @@ bool Holds(std::span<const std::byte> memory, int64_t bytes,
 
 }  // namespace
 
+size_t MostOperands(const Program& program) {
+  size_t most = 0;
+  for (const fb::Step& step : program.steps) {
+    if (step.op() == Op::kLoop) continue;
+    most = std::max<size_t>(most, step.operands().count());
+  }
+  return std::min(most, kMaxOperands);
+}
+
 Executor::Executor(const Plan& plan, uint32_t rank, Backend& backend,
-                   Transport* transport)
+                   Registers registers, Transport* transport)
     : plan_(&plan),
       rank_(rank),
       program_(plan.ProgramOfRank(rank)),
       backend_(&backend),
-      transport_(transport) {
+      transport_(transport),
+      values_(registers.values),
+      operands_(registers.operands) {
   auto binding = AsSpan(plan.root().ranks()->Get(rank)->bindings()).begin();
   for (size_t i = 0; i < program_.variables.size(); ++i) {
     if (program_.variables[i].kind() == fb::VariableKind::kRankBinding) {
@@ -172,7 +183,7 @@ Call Executor::MakeCall(uint32_t index) noexcept {
     new (&operands_[count++]) TensorRef(Resolve(operand));
   }
   return {index, step.stream(), step.op(), &program_.AttributesOf(step),
-          std::span(operands_).first(count)};
+          operands_.first(count)};
 }
 
 const Kernel* Executor::FindKernel(const fb::Step& step) const noexcept {

@@ -32,14 +32,26 @@ class Observer {
   virtual Status After(const Call& call) noexcept = 0;
 };
 
+// Where an executor keeps its variables and the current step's operands.
+struct Registers {
+  // One for each variable, and zero at first.
+  std::span<int64_t> values;
+  // At least MostOperands.
+  std::span<TensorRef> operands;
+};
+
+// Of the steps whose operands a run resolves.
+size_t MostOperands(const Program& program);
+
 // Call Prepare, then Bind, then Run any number of times. Only the backend's
-// part of the first two may allocate. Borrows the plan and the backend.
+// part of the first two may allocate. Borrows the plan, the backend and
+// the registers.
 class Executor {
  public:
   // `rank` must be one of the plan's. A program that communicates needs a
   // `transport`, which is borrowed.
   Executor(const Plan& plan, uint32_t rank, Backend& backend,
-           Transport* transport = nullptr);
+           Registers registers, Transport* transport = nullptr);
 
   // Borrows `kernels`. Afterwards the backend knows its workspace's size.
   Status Prepare(std::span<const Kernel> kernels = {});
@@ -100,8 +112,25 @@ class Executor {
   bool bound_ = false;
   bool preloaded_ = false;
   bool communicates_ = false;
-  std::array<int64_t, kMaxVariables> values_ = {};
-  std::array<TensorRef, kMaxOperands> operands_;
+  std::span<int64_t> values_;
+  std::span<TensorRef> operands_;
+};
+
+// Enough for any plan.
+struct AllRegisters {
+  std::array<int64_t, kMaxVariables> all_values = {};
+  std::array<TensorRef, kMaxOperands> all_operands;
+};
+
+// An executor with registers of its own.
+class StandaloneExecutor : private AllRegisters, public Executor {
+ public:
+  StandaloneExecutor(const Plan& plan, uint32_t rank, Backend& backend,
+                     Transport* transport = nullptr)
+      : Executor(plan, rank, backend, {all_values, all_operands}, transport) {}
+  StandaloneExecutor(const StandaloneExecutor&) = delete;
+  StandaloneExecutor& operator=(const StandaloneExecutor&) = delete;
+  ~StandaloneExecutor() = default;
 };
 
 // The bytes that a tensor's elements span, counted from its `data`.

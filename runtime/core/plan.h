@@ -53,6 +53,13 @@ class Plan {
   // Borrows `bytes`, which must be aligned to 8, and outlive `plan` unchanged.
   static Status Load(std::span<const std::byte> bytes, Plan& plan);
 
+  // For bytes that have loaded before, in this version of memplan.
+  static Plan Trusted(const void* bytes) {
+    Plan plan;
+    plan.root_ = fb::GetPlan(bytes);
+    return plan;
+  }
+
   const fb::Plan& root() const { return *root_; }
   uint32_t rank_count() const { return root_->ranks()->size(); }
   uint32_t program_count() const { return root_->programs()->size(); }

@@ -57,34 +57,31 @@ MEMPLAN_HOST_DEVICE inline void StoreQuantized(DType dtype, void* data,
 }
 
 // What a kIntegerConv does with an output's sum.
-class SumStore {
- public:
-  SumStore(const fb::Attributes& attributes, DType result)
-      : result_(result),
-        rounding_(attributes.rounding()),
-        zero_point_(attributes.zero_point()),
-        bounds_(BoundsOf(attributes, result)) {}
+struct SumStore {
+  SumStore(const fb::Attributes& attributes, DType dtype)
+      : result(dtype),
+        rounding(attributes.rounding()),
+        zero_point(attributes.zero_point()),
+        bounds(BoundsOf(attributes, dtype)) {}
 
   void operator()(int64_t sum, int32_t multiplier, int32_t shift,
                   void* y) const {
-    if (result_ == DType::kF32) {
+    if (result == DType::kF32) {
       *static_cast<float*>(y) =
           static_cast<float>(sum) * ScaleAsFloat(multiplier, shift);
       return;
     }
-    StoreQuantized(
-        result_, y, 0,
-        result_ == DType::kI32
-            ? static_cast<int32_t>(sum)
-            : bounds_.Clamp(Scale(rounding_, sum, multiplier, shift) +
-                            zero_point_));
+    StoreQuantized(result, y, 0,
+                   result == DType::kI32
+                       ? static_cast<int32_t>(sum)
+                       : bounds.Clamp(Scale(rounding, sum, multiplier, shift) +
+                                      zero_point));
   }
 
- private:
-  DType result_;
-  Rounding rounding_;
-  int32_t zero_point_;
-  Bounds bounds_;
+  DType result;
+  Rounding rounding;
+  int32_t zero_point;
+  Bounds bounds;
 };
 
 // What a kRescale does to an element. Trivially copyable.
@@ -144,7 +141,10 @@ struct Rescaling {
     return Scale(rounding, x, side.multiplier, side.shift);
   }
   MEMPLAN_HOST_DEVICE static float Unrounded(int64_t x, const Side& side) {
-    return static_cast<float>(x) * ScaleAsFloat(side.multiplier, side.shift);
+    // So that no compiler fuses it with the sum, and changes the last bit.
+    const volatile float product =
+        static_cast<float>(x) * ScaleAsFloat(side.multiplier, side.shift);
+    return product;
   }
 };
 
@@ -206,5 +206,35 @@ class SoftmaxRow {
   int32_t reciprocal_ = 0;
   int shift_ = 0;
 };
+
+// Evenly spaced elements. The step counts them.
+struct QuantizedLine {
+  DType dtype;
+  void* data;
+  ptrdiff_t step;
+};
+
+// Of one row. y may be x.
+MEMPLAN_HOST_DEVICE inline void IntegerSoftmax(const uint32_t* entries,
+                                               ptrdiff_t length,
+                                               const QuantizedLine& x,
+                                               const QuantizedLine& y) {
+  const auto at = [&](ptrdiff_t i) {
+    return LoadQuantized(x.dtype, x.data, i * x.step);
+  };
+  int32_t largest = INT32_MIN;
+  for (ptrdiff_t i = 0; i < length; ++i) {
+    if (at(i) > largest) largest = at(i);
+  }
+  uint64_t sum = 0;
+  for (ptrdiff_t i = 0; i < length; ++i) {
+    sum += SoftmaxRow::Term(entries[largest - at(i)]);
+  }
+  const SoftmaxRow row(sum, y.dtype);
+  for (ptrdiff_t i = 0; i < length; ++i) {
+    StoreQuantized(y.dtype, y.data, i * y.step,
+                   row.Share(entries[largest - at(i)]));
+  }
+}
 
 }  // namespace memplan::math

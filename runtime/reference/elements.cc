@@ -107,6 +107,25 @@ void Set(const TensorRef& tensor, const Place& place, T value) {
               static_cast<ptrdiff_t>(OffsetOf(tensor, place)), value);
 }
 
+const math::WindowAxis& WindowAlong(const math::Windows& windows,
+                                    const TensorRef& image, size_t axis) {
+  return windows[math::kSpatialAxes + axis - image.rank()];
+}
+
+bool FindInput(const Call& call, const math::Windows& windows, const Place& tap,
+               const Place& output, Place& input) {
+  const TensorRef& x = call.operands[ConvOp::kX];
+  for (size_t axis = 2; axis < x.rank(); ++axis) {
+    const math::TapPairs pairs =
+        WindowAlong(windows, x, axis)
+            .Pairs(tap[axis], {output[axis], output[axis] + 1},
+                   call.attributes->transposed());
+    if (pairs.count == 0) return false;
+    input[axis] = pairs.input;
+  }
+  return true;
+}
+
 float AddendAt(const Call& product, const Place& place) {
   const TensorRef* addend = math::AddendOf(product);
   // Adding a negative zero changes nothing, not even a zero's sign.

@@ -8,6 +8,7 @@
 #include <span>
 
 #include "runtime/core/backend.h"
+#include "runtime/math/image.h"
 #include "schema/limits.h"
 #include "schema/panels.h"
 
@@ -63,6 +64,15 @@ struct Line {
   // Of a packed weight, in which the line must stay within one output.
   std::optional<PanelLayout> panels;
 };
+
+// Of one of an image's spatial axes.
+const math::WindowAxis& WindowAlong(const math::Windows& windows,
+                                    const TensorRef& image, size_t axis);
+
+// Finds the input that a convolution's tap joins to an output. False if it is
+// padding.
+bool FindInput(const Call& call, const math::Windows& windows, const Place& tap,
+               const Place& output, Place& input);
 
 // What a kMatmul or kConv adds to its sum at a place of y.
 float AddendAt(const Call& product, const Place& place);

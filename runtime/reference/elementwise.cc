@@ -1,5 +1,7 @@
 // The kernels that take one element at a time.
 
+#include <algorithm>
+#include <array>
 #include <cstring>
 #include <utility>
 
@@ -11,22 +13,37 @@
 namespace memplan::reference {
 namespace {
 
-template <typename T, size_t... F>
-T ApplyOneOf(Function function, T a, T b, T c, std::index_sequence<F...>) {
-  static constexpr T (*kFunctions[])(
-      T, T, T) = {&math::Apply<static_cast<Function>(F), T>...};
-  return kFunctions[static_cast<size_t>(function)](a, b, c);
+// Whether its code is small: it calls no elementary function, and no fmod.
+constexpr bool IsSmall(Function function) {
+  using enum fb::Function;
+  constexpr Function kLarge[] = {
+      kExp,   kExpm1, kLog,      kLog1p,    kLog2,      kSin,      kCos,  kTan,
+      kTanh,  kErf,   kSigmoid,  kSilu,     kGelu,      kGeluTanh, kMish, kPow,
+      kAtan2, kElu,   kSoftplus, kDivFloor, kRemainder, kFmod};
+  return std::ranges::count(kLarge, function) == 0;
 }
 
 template <typename T>
-T Evaluate(const math::Operation& link, const T* values) {
+using Formula = T (*)(T a, T b, T c);
+
+// By Function. Unless `All`, only the small ones, so that no other is linked.
+template <typename T, bool All>
+constexpr auto kFormulas = []<size_t... F>(std::index_sequence<F...>) {
+  return std::array<Formula<T>, sizeof...(F)>{
+      (All || IsSmall(static_cast<Function>(F))
+           ? &math::Apply<static_cast<Function>(F), T>
+           : nullptr)...};
+}(std::make_index_sequence<static_cast<size_t>(Function::MAX) + 1>());
+
+template <typename T>
+T Evaluate(const math::Operation& link, const Formula<T>* formulas,
+           const T* values) {
   T x = values[link.arguments[0]];
   if (std::is_same_v<T, float> && link.power != 0) {
     x = link.power == 2 ? x * x : x * x * x;
   } else if (!link.cast) {
-    x = ApplyOneOf(
-        link.function, x, values[link.arguments[1]], values[link.arguments[2]],
-        std::make_index_sequence<static_cast<size_t>(Function::MAX) + 1>());
+    x = formulas[static_cast<size_t>(link.function)](
+        x, values[link.arguments[1]], values[link.arguments[2]]);
   }
   if (!link.rounds) return x;
   alignas(int64_t) std::byte stored[sizeof(int64_t)];
@@ -36,7 +53,10 @@ T Evaluate(const math::Operation& link, const T* values) {
 }
 
 template <typename T>
-void RunChain(const Call& call, std::span<const math::Operation> links) {
+Status RunChain(const Call& call, const Formula<T>* formulas) {
+  std::array<math::Operation, kMaxChainLinks> links;
+  const size_t count = math::LinkCount(call);
+  for (size_t i = 0; i < count; ++i) links[i] = math::OperationOf(call, i);
   const auto inputs = call.operands.first(call.operands.size() - 1);
   const TensorRef& y = call.operands.back();
   T values[kMaxChainInputs + kMaxChainLiterals + kMaxChainLinks];
@@ -49,11 +69,12 @@ void RunChain(const Call& call, std::span<const math::Operation> links) {
     for (size_t i = 0; i < inputs.size(); ++i) {
       values[i] = Get<T>(inputs[i], place);
     }
-    for (size_t i = 0; i < links.size(); ++i) {
-      results[i] = Evaluate(links[i], values);
+    for (size_t i = 0; i < count; ++i) {
+      results[i] = Evaluate(links[i], formulas, values);
     }
-    Set(y, place, results[links.size() - 1]);
+    Set(y, place, results[count - 1]);
   }
+  return {};
 }
 
 template <typename T>
@@ -110,7 +131,7 @@ Status MoveIndexed(const Call& call, const TensorRef& values,
 
 }  // namespace
 
-Status Copy(const Call& call) {
+Status Convert(const Call& call) {
   Place place;
   for (Walk walk(place, call.operands[CopyOp::kX].shape); walk; ++walk) {
     CopyElement(call.operands[CopyOp::kX], call.operands[CopyOp::kY], place);
@@ -124,14 +145,28 @@ Status Fill(const Call& call) {
   return {};
 }
 
-Status Elementwise(const Call& call) {
-  std::array<math::Operation, kMaxChainLinks> links;
-  const size_t count = math::LinkCount(call);
-  for (size_t i = 0; i < count; ++i) links[i] = math::OperationOf(call, i);
-  math::VisitWidened(call.attributes->compute(), [&](auto zero) {
-    RunChain<decltype(zero)>(call, std::span(links).first(count));
-  });
-  return {};
+bool IsArithmetic(const Call& call) {
+  for (size_t i = 0; i < math::LinkCount(call); ++i) {
+    const math::Operation link = math::OperationOf(call, i);
+    if (!link.cast && link.power == 0 && !IsSmall(link.function)) return false;
+  }
+  return true;
+}
+
+Status Arithmetic(const Call& call) {
+  return RunChain(call, kFormulas<float, false>.data());
+}
+
+Status FloatFormula(const Call& call) {
+  return RunChain(call, kFormulas<float, true>.data());
+}
+
+Status DoubleFormula(const Call& call) {
+  return RunChain(call, kFormulas<double, true>.data());
+}
+
+Status IntegerFormula(const Call& call) {
+  return RunChain(call, kFormulas<int64_t, true>.data());
 }
 
 Status Gather(const Call& call) {

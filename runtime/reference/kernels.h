@@ -1,35 +1,25 @@
-// The reference kernels. Each requires math::HasWork.
+// The reference kernels. Each requires math::HasWork, and that routines.cc
+// would choose it, or else a kernel that stands before it there.
 #pragma once
 
 #include "runtime/core/backend.h"
+#include "runtime/reference/routines.h"
 
 namespace memplan::reference {
 
-Status Copy(const Call& call);
-Status Fill(const Call& call);
-// kElementwise and kChain.
-Status Elementwise(const Call& call);
-Status Gather(const Call& call);
-Status Scatter(const Call& call);
-Status CacheWrite(const Call& call);
+#define MEMPLAN_ROW(function, ...) Status function(const Call& call);
+MEMPLAN_ROUTINES(MEMPLAN_ROW)
+#undef MEMPLAN_ROW
 
-Status Reduce(const Call& call);
-Status Scan(const Call& call);
-Status TopK(const Call& call);
-Status Softmax(const Call& call);
-Status Norm(const Call& call);
-Status BatchNorm(const Call& call);
+// Of a formula in f32: whether it has no function whose code is large.
+bool IsArithmetic(const Call& call);
 
-Status Matmul(const Call& call);
-Status Attention(const Call& call);
+// Of a kIntegerConv: whether it is an ordinary one of bytes, over one or two
+// axes; and also depthwise, with the channels of x and of the weight adjacent.
+bool IsByteConv(const Call& call);
+bool IsDepthwise(const Call& call);
 
-Status Conv(const Call& call);
-Status Pool(const Call& call);
-
-Status IntegerConv(const Call& call);
-Status IntegerPool(const Call& call);
-Status IntegerSoftmax(const Call& call);
-Status Rescale(const Call& call);
-Status Lookup(const Call& call);
+// Of a kRescale: whether it adds or subtracts i8, as TFLite does.
+bool IsByteSum(const Call& call);
 
 }  // namespace memplan::reference

@@ -11,26 +11,6 @@
 namespace memplan::reference {
 namespace {
 
-const math::WindowAxis& WindowAlong(const math::Windows& windows,
-                                    const TensorRef& image, size_t axis) {
-  return windows[math::kSpatialAxes + axis - image.rank()];
-}
-
-// Finds the input that a tap joins to an output. False if it is padding.
-bool FindInput(const Call& call, const math::Windows& windows, const Place& tap,
-               const Place& output, Place& input) {
-  const TensorRef& x = call.operands[ConvOp::kX];
-  for (size_t axis = 2; axis < x.rank(); ++axis) {
-    const math::TapPairs pairs =
-        WindowAlong(windows, x, axis)
-            .Pairs(tap[axis], {output[axis], output[axis] + 1},
-                   call.attributes->transposed());
-    if (pairs.count == 0) return false;
-    input[axis] = pairs.input;
-  }
-  return true;
-}
-
 template <typename T>
 void ConvIn(const Call& call, const math::Windows& windows) {
   using enum ConvOp::Operand;
@@ -140,7 +120,6 @@ Status Conv(const Call& call) {
 
 Status Pool(const Call& call) {
   const TensorRef& y = call.operands[PoolOp::kY];
-  if (!IsFloat(y.dtype)) return IntegerPool(call);
   const math::Windows windows =
       math::PoolWindowsOf(*call.attributes, call.operands[PoolOp::kX], y);
   const auto maximum = math::VisitPrecision(

@@ -190,7 +190,7 @@ class Session {
   std::vector<std::span<std::byte>> owned_;
   std::unique_ptr<Backend> backend_;
   RankLink link_;
-  Executor executor_;
+  StandaloneExecutor executor_;
   Names names_;
   std::vector<std::span<std::byte>> pools_;
   std::span<std::byte> state_;

@@ -16,7 +16,7 @@ from test_check import chain
 from test_exported_ranks import RanksTest, mesh
 
 CONFIG = FIXTURES.parent / "released" / "config.json"
-FILES = {"output", "weights-out", "buffers", "header"}
+FILES = {"output", "weights-out", "buffers", "header", "firmware"}
 # Where the help's hint does not tell a value. Others are made up from the hint.
 VALUES = {
     "dim": {"n": 8},

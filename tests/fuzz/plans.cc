@@ -158,7 +158,7 @@ bool LoopsAreShort(const Program& program) {
 void RunRank(const Plan& plan, uint32_t rank, Random& random) {
   PatientBackend backend;
   SilentTransport transport;
-  Executor executor(plan, rank, backend, &transport);
+  StandaloneExecutor executor(plan, rank, backend, &transport);
   const Program& program = executor.program();
   if (!executor.Prepare().ok() || !LoopsAreShort(program)) return;
 

@@ -40,9 +40,10 @@ struct Arrangement {
   Node node;
 };
 
-std::optional<Arrangement> Arrange(Node node) {
+std::optional<Arrangement> Arrange(Node node, bool for_firmware) {
   Tensor& weight = node.operands[kProductWeight].tensor;
   const bool of_integers = node.op == Op::kIntegerConv;
+  if (for_firmware && !of_integers) return std::nullopt;
   if (HasEmptyOperand(node) || !(of_integers || weight.dtype == DType::kF32 ||
                                  weight.dtype == DType::kBF16)) {
     return std::nullopt;
@@ -76,7 +77,8 @@ std::optional<Arrangement> Arrange(Node node) {
     block.group_outputs = block.width = shape[0];
     for (int64_t& stride : strides) stride *= shape[0];
     strides[0] = 1;
-  } else if (shape.back() % word == 0 && weight.dtype != DType::kI4x2) {
+  } else if (!for_firmware && shape.back() % word == 0 &&
+             weight.dtype != DType::kI4x2) {
     block.group_outputs = shape[0] / groups;
     block.word = word;
     node.attributes.packed = true;
@@ -233,12 +235,12 @@ class BlockList {
 
 // `users` are all that name the storage. False if it stays as it is.
 bool Pack(Graph& graph, StorageId id, const std::vector<Node*>& users,
-          Digest& digest) {
+          bool for_firmware, Digest& digest) {
   Storage& storage = graph.storage(id);
   BlockList list(graph);
   std::vector<Node> packed;
   for (const Node* user : users) {
-    std::optional<Arrangement> wanted = Arrange(*user);
+    std::optional<Arrangement> wanted = Arrange(*user, for_firmware);
     if (!wanted || wanted->block.source.dtype != storage.dtype ||
         !list.Place(wanted->block,
                     wanted->node.operands[kProductWeight].tensor)) {
@@ -263,7 +265,7 @@ bool Pack(Graph& graph, StorageId id, const std::vector<Node*>& users,
 
 namespace memplan {
 
-Rewritten PackWeights(Graph graph) {
+Rewritten PackWeights(Graph graph, bool for_firmware) {
   std::map<StorageId, std::vector<Node*>> products;
   for (EntryPoint& entry : graph.entry_points) {
     for (Node& node : entry.nodes) {
@@ -279,7 +281,7 @@ Rewritten PackWeights(Graph graph) {
   Digest digest;
   for (const auto& [id, users] : products) {
     if (counts[Index(id)] == std::ssize(users) &&
-        speed::Pack(graph, id, users, digest)) {
+        speed::Pack(graph, id, users, for_firmware, digest)) {
       sites.push_back(users.front()->origin);
     }
   }

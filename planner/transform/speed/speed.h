@@ -42,7 +42,8 @@ Rewritten PutChannelsLast(Graph graph, int64_t alignment);
 Rewritten FuseEpilogues(Graph graph, int64_t alignment, bool only_bias);
 
 // Stores products' weights in the order in which the CPU's kernels read them.
-Rewritten PackWeights(Graph graph);
+// The firmware's read only integer weights in an order, and take no panels.
+Rewritten PackWeights(Graph graph, bool for_firmware = false);
 
 // Sets `winograd` on the convolutions that the method suits, and whose
 // results reach no step that would magnify its rounding.

@@ -239,8 +239,8 @@ typedef struct memplan_options {
   bool no_graphs;
 } memplan_options;
 
-/* The host memory, of any alignment, that an instance keeps its books in: about
- * 4 KiB. 0 if an argument is null or out of range. */
+/* The host memory, of any alignment, that an instance keeps its books in: from
+ * 300 bytes to about 4 KiB. 0 if an argument is null or out of range. */
 size_t memplan_instance_bytes(const memplan_plan* plan,
                               const memplan_options* options);
 

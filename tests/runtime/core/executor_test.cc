@@ -117,7 +117,7 @@ TEST(ExecutorTest, MemoryThatIsShortOrMisalignedIsRefused) {
   b.Output(b.Input("x", {16}));
   const TestPlan plan(b.graph);
   const auto backend = MakeCpuBackend();
-  Executor executor(plan.plan(), 0, *backend);
+  StandaloneExecutor executor(plan.plan(), 0, *backend);
   ASSERT_TRUE(executor.Prepare().ok());
 
   alignas(64) std::array<std::byte, 128> memory;
