@@ -51,6 +51,9 @@ constexpr OwnKernel kOwnKernels[] = {
     {Op::kScatter, Scatter},
     {Op::kCacheWrite, CacheWrite},
     {Op::kChain, Chain},
+    {Op::kRescale, Rescale},
+    {Op::kLookup, Lookup},
+    {Op::kIntegerSoftmax, IntegerSoftmax},
     {Op::kSoftmaxBackward, SoftmaxBackward},
     {Op::kNormBackward, NormBackward},
     {Op::kPoolBackward, PoolBackward},
@@ -105,6 +108,12 @@ class CudaBackend final : public Backend {
 
   Status Prepare(const Call& call) override {
     const Gpu::Scope scope(gpu_);
+    if (call.op == Op::kIntegerConv) {
+      return {
+          Code::kNoKernel,
+          "the CUDA backend has no integer_conv, the convolution or product "
+          "of quantised values; run this plan on the CPU"};
+    }
     if (OwnKernelOf(call.op) == nullptr) {
       return {Code::kNoKernel, "the CUDA backend lacks this primitive"};
     }

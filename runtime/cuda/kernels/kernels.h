@@ -19,6 +19,9 @@ Status Pool(const Call& call, const Context& context) noexcept;
 Status Gather(const Call& call, const Context& context) noexcept;
 Status Scatter(const Call& call, const Context& context) noexcept;
 Status CacheWrite(const Call& call, const Context& context) noexcept;
+Status Rescale(const Call& call, const Context& context) noexcept;
+Status Lookup(const Call& call, const Context& context) noexcept;
+Status IntegerSoftmax(const Call& call, const Context& context) noexcept;
 // Also kElementwise.
 Status Chain(const Call& call, const Context& context) noexcept;
 Status SoftmaxBackward(const Call& call, const Context& context) noexcept;

@@ -3,10 +3,12 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <limits>
 
 #include "runtime/cuda/kernels/elements.cuh"
 #include "runtime/cuda/kernels/kernels.h"
 #include "runtime/math/image.h"
+#include "runtime/math/quantized.h"
 #include "runtime/math/reduction.h"
 
 namespace memplan::cuda {
@@ -189,6 +191,26 @@ __global__ void __launch_bounds__(kBlockThreads)
   });
 }
 
+template <typename Stored>
+__global__ void __launch_bounds__(kBlockThreads)
+    IntegerPoolKernel(const PoolArguments a) {
+  const Geometry& g = a.geometry;
+  ForEachIndex(g.places.count(), [&](int64_t index) {
+    const Place at = g.places.At(index).offsets;
+    int64_t largest = std::numeric_limits<Stored>::min();
+    int64_t sum = 0;
+    const double divisor =
+        ForEachInput<Stored>(a, at, [&](int64_t value, int64_t) {
+          largest = math::Maximum(largest, value);
+          sum += value;
+        });
+    g.y.As<Stored>()[at[kOffset]] = static_cast<Stored>(
+        a.pooling == Pooling::kMax
+            ? largest
+            : math::RoundedAverage(sum, math::Cast<int64_t>(divisor)));
+  });
+}
+
 }  // namespace
 
 Status Conv(const Call& call, const Context& context) noexcept {
@@ -220,6 +242,12 @@ Status Pool(const Call& call, const Context& context) noexcept {
   };
   // Not VisitFloat, whose visitor nvcc would also compile for the device.
   switch (x.dtype) {
+    case DType::kI8:
+      return launch(IntegerPoolKernel<int8_t>);
+    case DType::kU8:
+      return launch(IntegerPoolKernel<uint8_t>);
+    case DType::kI16:
+      return launch(IntegerPoolKernel<int16_t>);
     case DType::kF16:
       return launch(PoolKernel<math::Half>);
     case DType::kBF16:
