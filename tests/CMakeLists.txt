@@ -12,6 +12,7 @@ memplan_test(cpu_test runtime/cpu memplan_interpose)
 memplan_test(comm_test runtime/comm memplan_loader)
 memplan_test(pt2_test planner/import/pt2 memplan_import_pt2)
 memplan_test(onnx_compute_test planner/import/onnx/compute memplan_import_onnx)
+memplan_test(tflite_page_test planner/import/tflite memplan_import_tflite)
 memplan_test(list_test planner/import/list memplan_import_list)
 memplan_test(npy_test profiler/npy memplan_npy)
 

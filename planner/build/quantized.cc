@@ -66,9 +66,7 @@ fb::Scaling OutputScaling(float x, float weight, float y,
   if (options.scaling) return *options.scaling;
   const Rounding rounding = options.result.rounding;
   if (rounding == Rounding::kFloat) return ToScaling(x * weight / y, rounding);
-  const double product =
-      options.float_product ? x * weight : static_cast<double>(x) * weight;
-  const fb::Scaling full = ToScaling(product / y, rounding);
+  const fb::Scaling full = ToScaling(double{x} * weight / y, rounding);
   return options.short_multipliers ? Shortened(full) : full;
 }
 

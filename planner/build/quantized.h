@@ -66,8 +66,6 @@ struct IntegerConvOptions {
   // Its bias is in units of x's scale times the weight's.
   ConvOptions conv;
   Requantization result;
-  // Multiplies the scales of x and the weight as floats, as kFloat always does.
-  bool float_product = false;
   // See Shortened.
   bool short_multipliers = false;
   // Of every sum, in place of what the operands' scales give.

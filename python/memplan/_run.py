@@ -229,6 +229,7 @@ def compile(
     **options: Option,
 ) -> Model:
     """Plans a model with the options of `plan`, and loads it."""
+    options.setdefault("runtime", "memplan")
     with tempfile.TemporaryDirectory() as folder:
         # The mapping outlasts the file's name.
         weights = options.pop("weights_out", None) or Path(folder, "weights")

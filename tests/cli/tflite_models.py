@@ -135,6 +135,24 @@ def resource_variables():
     return whole(layers)
 
 
+def counter(computed):
+    """Adds its input to a variable that starts as [5, 7], and gives the old value."""
+    model = Model()
+    g, start = model.main, model.subgraph()
+    handle, inner = (
+        graph.op("VAR_HANDLE", [], [], ["", "total"], dtype="resource")
+        for graph in (g, start)
+    )
+    first = start.constant([2], [5, 7])
+    if computed:
+        first = start.op("ADD", [start.op("READ_VARIABLE", [inner], [2]), first])
+    start.add("ASSIGN_VARIABLE", [inner, first], [])
+    g.add("CALL_ONCE", [], [], [start.number])
+    g.outputs = [g.op("READ_VARIABLE", [handle], [2])]
+    g.add("ASSIGN_VARIABLE", [handle, g.op("ADD", [*g.outputs, g.input([2])])], [])
+    return model
+
+
 def large_scratch():
     """The 48 sums of the transposed convolution outweigh what placement gains."""
     model = Model()

@@ -135,6 +135,11 @@ void PlanForHost(const char* extension, std::span<const std::byte> file) {
   if (Accepted(applied)) ReportOn(applied->planned.plan);
   options.runtime = Runtime::kMemplan;
   Judge(PlanHostFile(format, file, options), !audit->findings.empty());
+  if (format.host->lower == nullptr) return;
+  options = OptionsFor(file.size() / 16);
+  options.runtime = Runtime::kMemplan;
+  options.input_rules = {{}};
+  Judge(PlanHostFile(format, file, options));
 }
 
 }  // namespace

@@ -30,7 +30,8 @@ TARGETS = {
     ".npy": "text",
 }
 TESTS = (
-    "onnx_compute onnx_files onnx_graphs tflite pte pools exported_ranks control_flow"
+    "onnx_compute onnx_files onnx_graphs tflite tflite_run pte pools exported_ranks "
+    "control_flow"
 )
 LAYOUTS = (
     {"seq": 4},

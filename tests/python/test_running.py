@@ -11,6 +11,7 @@ import llama_files
 import llama_reference
 import memplan
 import numpy as np
+import tflite_models
 from harness import FIXTURES, CommandTest, numbered
 from onnx_writer import graph, info, model, node
 
@@ -101,6 +102,14 @@ class RunningTest(CommandTest):
         )
         stateful.reset()
         np.testing.assert_equal(stateful.run(inputs), first)
+
+    def test_a_tflite_variable_starts_once(self):
+        path, step = self.tmp / "m.tflite", np.array([1, -1], np.float32)
+        for computed in (False, True):
+            path.write_bytes(tflite_models.counter(computed).file())
+            counter = memplan.compile(path)
+            totals = [counter(step).tolist() for _ in range(3)]
+            self.assertEqual(totals, [[5, 7], [6, 6], [7, 5]])
 
     def test_threads_take_turns(self):
         nodes = [node("MatMul", "a b", "c"), node("MatMul", "c b", "d")]

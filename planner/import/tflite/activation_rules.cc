@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <functional>
 #include <utility>
 
 #include "planner/build/formulas.h"
@@ -24,9 +25,8 @@ void Tabulate(OperatorCall& call,
 
 float InputScale(OperatorCall& call) { return call.QuantizedArg(0).scale(); }
 
-// Most kernels divide these as floats.
-float ScaleRatio(OperatorCall& call) {
-  return InputScale(call) / call.QuantizedResult().scale();
+double ScaleRatio(OperatorCall& call) {
+  return double{InputScale(call)} / call.QuantizedResult().scale();
 }
 
 struct UnaryRule {
@@ -90,7 +90,7 @@ void LowerRelu(OperatorCall& call, float low, float high) {
       keeps_scheme ? x.With(call.Result()) : call.QuantizedResult();
   call.quantized().Rescale(
       {{x.values, FixedScale(1, x.zero_point())}},
-      {y.values, FixedScale(x.scale() / y.scale(), y.zero_point())},
+      {y.values, FixedScale(double{x.scale()} / y.scale(), y.zero_point())},
       {Rounding::kTwice, StoredRange(y, low, high)});
 }
 
@@ -126,8 +126,8 @@ void LowerLeakyRelu(OperatorCall& call) {
   const Quantized x = call.QuantizedArg(0);
   const Quantized y = call.QuantizedResult();
   const fb::Scaling above = FixedScale(ScaleRatio(call));
-  const fb::Scaling below =
-      FixedScale(x.scale() * std::abs(alpha) / y.scale(), y.zero_point());
+  const fb::Scaling below = FixedScale(
+      double{x.scale()} * std::abs(alpha) / y.scale(), y.zero_point());
   if (x.values.dtype != DType::kI16) {
     return Tabulate(call, [&](int32_t value) -> double {
       if (value >= 0) return TimesScale(value, above);
@@ -149,7 +149,7 @@ void LowerPrelu(OperatorCall& call) {
   }
   const Quantized x = call.QuantizedArg(0);
   const Quantized y = call.QuantizedResult();
-  JoinAtZero(call, static_cast<double>(x.scale()) / y.scale(), Function::kAdd,
+  JoinAtZero(call, ScaleRatio(call), Function::kAdd,
              [&](const Tensor& part, const Tensor& lower) {
                call.quantized().Combine(Function::kMul, x.With(part),
                                         call.QuantizedArg(1), y.With(lower),
@@ -188,14 +188,22 @@ void LowerIntegerAbs(OperatorCall& call) {
 // What has no root gives the highest value.
 void LowerIntegerRsqrt(OperatorCall& call) {
   constexpr int kFractionBits = 20;
-  const fb::Scaling scale = FixedScale(
-      1.0 / (std::sqrt(InputScale(call)) * call.QuantizedResult().scale()));
+  const fb::Scaling scale =
+      FixedScale(1.0 / (std::sqrt(double{InputScale(call)}) *
+                        call.QuantizedResult().scale()));
+  const Tensor table = call.Folded([&] {
+    IntegerFormulas formulas(call, call.graph());
+    const Tensor values = call.Iota({kTableEntries});
+    const auto [multipliers, shifts] = FixedInverseRoot(formulas, values);
+    return formulas.Stored(
+        FixedProduct(1 << (Pointwise(shifts) + kFractionBits), multipliers),
+        DType::kI32, values.shape);
+  });
+  const std::vector<Scalar> roots = call.importer().constants().Numbers(table);
   Tabulate(call, [&](int32_t value) -> double {
     if (value <= 0) return HUGE_VAL;
-    const fb::Scaling root = FixedInverseRoot(value);
-    return ScaleTwice(
-        ScaleTwice(1, root.multiplier(), root.shift() + kFractionBits),
-        scale.multiplier(), scale.shift() - kFractionBits);
+    return ScaleTwice(static_cast<int32_t>(roots[value].integer),
+                      scale.multiplier(), scale.shift() - kFractionBits);
   });
 }
 
@@ -216,7 +224,7 @@ void LowerSaturating(OperatorCall& call, int32_t (*function)(int32_t), int bits,
 
 // x times a ramp from 0 to 1, both with 15 bits after the point.
 void LowerIntegerHardSwish(OperatorCall& call) {
-  const float fine = InputScale(call) / 128;
+  const double fine = InputScale(call) / 128;
   const fb::Scaling to_result =
       FixedScale(fine / call.QuantizedResult().scale());
   const fb::Scaling to_ramp = FixedScale(fine / (3.0F / 32768));
@@ -267,6 +275,37 @@ void LowerLogSoftmax(OperatorCall& call) {
   const Tensor x = call.Arg(0);
   Require(x.rank() > 0 && x.shape == call.ResultInfo().shape);
   call.Softmax(x, x.rank() - 1, call.Result(), {.log = true});
+}
+
+// The result has 4 bits after the point, and its highest value stands for 0.
+void LowerIntegerLogSoftmax(OperatorCall& call) {
+  const Tensor x = call.Arg(0);
+  const Quantized y = call.QuantizedResult();
+  Require(x.rank() > 0 && x.shape == y.values.shape &&
+          y.values.dtype == DType::kI8 && y.zero_point() == INT8_MAX &&
+          y.scale() == 1.0F / 16);
+  const FixedInput fixed(InputScale(call), 5);
+  IntegerFormulas formulas(call, call.graph());
+  const Dims last = AxesFrom(x.rank() - 1, x.rank());
+  const Tensor largest = call.Temporary(x.dtype, ReducedShape(x.shape, last));
+  call.Reduce(Reduction::kMax, x, last, largest);
+  const Tensor gaps = call.Apply(Function::kSub, {largest, x}, DType::kU8);
+  const auto of_gaps = [&](int32_t if_far, auto function) {
+    Tensor values = call.Temporary(DType::kI32, x.shape);
+    call.quantized().Lookup(gaps, values, [&](int32_t gap) {
+      return gap > fixed.radius() ? if_far : function(fixed(-gap));
+    });
+    return values;
+  };
+  const Tensor sum = call.Temporary(DType::kI32, largest.shape);
+  call.Reduce(
+      Reduction::kSum,
+      of_gaps(0, [](int32_t q5) { return RoundedShift(FixedExp(q5, 5), 12); }),
+      last, sum);
+  const Tensor log = FixedLog(formulas, sum);
+  const Pointwise exponents = of_gaps(INT32_MIN, std::identity());
+  Greatest(Least(FixedShift(exponents - log, 22), 0) + INT8_MAX, INT8_MIN)
+      .StoreExact(call, y.values);
 }
 
 void LowerQuantize(OperatorCall& call) {
@@ -322,6 +361,7 @@ void AddActivationRules(Rules& rules) {
   rules.Add("HARD_SWISH:int8 HARD_SWISH:uint8", LowerIntegerHardSwish);
   rules.Add("SOFTMAX", LowerSoftmax);
   rules.Add("LOG_SOFTMAX", LowerLogSoftmax);
+  rules.Add("LOG_SOFTMAX:int8", LowerIntegerLogSoftmax);
   rules.Add("QUANTIZE", LowerQuantize);
   rules.Add("DEQUANTIZE", LowerDequantize);
   rules.Add("CAST", LowerCast);

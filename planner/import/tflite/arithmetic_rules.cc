@@ -34,18 +34,6 @@ void LowerPlain(OperatorCall& call, Function function, const Tensor& y) {
   call.Map(function, {a, b}, y);
 }
 
-// As an addition, except that the kernel divides its scales as floats.
-void SubtractQuantized(OperatorCall& call, const Quantized& a,
-                       const Quantized& b, const Quantized& y,
-                       const Requantization& rule) {
-  const uint8_t headroom = y.values.dtype == DType::kI16 ? 15 : 20;
-  const float unit = 2 * std::max(a.scale(), b.scale());
-  call.quantized().Rescale(
-      {ScaledBy(a, a.scale() / unit), ScaledBy(b, b.scale() / unit)},
-      ScaledBy(y, unit / std::ldexp(y.scale(), headroom)), rule, Function::kSub,
-      headroom);
-}
-
 // Of values less their zero points.
 int32_t FixedQuotient(int32_t a, int32_t b, const fb::Scaling& scale) {
   if (b == 0) return a < 0 ? INT16_MIN : INT16_MAX;
@@ -67,7 +55,8 @@ void DivideQuantized(OperatorCall& call, const Quantized& a, const Quantized& b,
   const DType dtype = y.values.dtype;
   Require(ElementBytes(dtype) == 1 && a.values.dtype == dtype &&
           b.values.dtype == dtype);
-  const fb::Scaling scale = FixedScale(a.scale() / (b.scale() * y.scale()));
+  const fb::Scaling scale =
+      FixedScale(a.scale() / (double{b.scale()} * y.scale()));
   const auto quotient = [&](int32_t top, int32_t bottom) {
     return rule.bounds.Clamp(
         int64_t{FixedQuotient(top - a.zero_point(), bottom - b.zero_point(),
@@ -109,14 +98,7 @@ void LowerArithmetic(OperatorCall& call, Function function) {
   const Quantized b = call.QuantizedArg(1);
   const Quantized y = call.QuantizedResult();
   const Requantization rule = ResultRule(y, activation);
-  if (function == Function::kSub) return SubtractQuantized(call, a, b, y, rule);
   if (function == Function::kDiv) return DivideQuantized(call, a, b, y, rule);
-  if (function == Function::kMul && y.values.dtype == DType::kU8) {
-    // TFLite Micro has no such kernel, and LiteRT's takes floats.
-    return call.quantized().Rescale(
-        {ScaledBy(a, 1), ScaledBy(b, 1)},
-        ScaledBy(y, a.scale() * b.scale() / y.scale()), rule, function);
-  }
   call.quantized().Combine(function, a, b, y, rule);
 }
 

@@ -111,6 +111,7 @@ Tensor OperatorCall::Arg(size_t i) {
   const int bits = info.packed_bits;
   if (info.home != Home::kConstant) {
     if (bits > 0) Decline("only weights may have fewer than 8 bits");
+    Require(stored.shape == info.shape);
     return stored;
   }
   if (info.sparse || info.bytes * 8 < count * (bits > 0 ? bits : 8) *
@@ -175,6 +176,14 @@ const TensorInfo& OperatorCall::ResultInfo(size_t i) const {
 Tensor OperatorCall::Result(size_t i) {
   const TensorInfo& info = ResultInfo(i);
   if (!results_[i]) results_[i] = Value{importer().AddFor(info)};
+  return results_[i]->tensor;
+}
+
+Tensor OperatorCall::SizedResult(size_t i, const Dims& shape) {
+  TensorInfo info = ResultInfo(i);
+  if (ElementCount(info.shape) != ElementCount(shape) || info.shape.empty())
+    info.shape = shape;
+  results_[i] = Value{importer().AddFor(info)};
   return results_[i]->tensor;
 }
 

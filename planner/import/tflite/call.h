@@ -86,6 +86,9 @@ class OperatorCall : public RegionBuilder {
   Quantized QuantizedResult(size_t i = 0) {
     return WithScheme(ResultInfo(i), Result(i));
   }
+  // For a result that the converter leaves without a shape. No rule can read
+  // one whose shape is not the file's.
+  Tensor SizedResult(size_t i, const Dims& shape);
   // Makes the elements of `x` the result, without a copy where it can.
   void Give(const Tensor& x, size_t i = 0);
   void Give(const Value& value, size_t i);

@@ -1,10 +1,11 @@
 // Functions in 32-bit fixed point, with the bits that TFLite's kernels give.
-// They fill tables when planning. Qn has n bits before the point.
+// Most fill tables when planning. Qn has n bits before the point.
 #pragma once
 
 #include <cstdint>
 
 #include "planner/build/quantized.h"
+#include "planner/import/tflite/integer_formulas.h"
 
 namespace memplan::tflite {
 
@@ -40,7 +41,24 @@ int32_t FixedOneOverOnePlus(int32_t x);
 int32_t FixedLogistic(int32_t x);
 int32_t FixedTanh(int32_t x);
 
-// 1 / sqrt(x), for an integer that is not negative.
-fb::Scaling FixedInverseRoot(int32_t x);
+// These make steps, and take positive integers of 32 bits.
+
+// 1 / sqrt(x) as a scale, which 0 also has.
+struct ScaleTensors {
+  Tensor multipliers;
+  Tensor shifts;
+};
+ScaleTensors FixedInverseRoot(IntegerFormulas& build, const Tensor& x);
+// The Q5 logarithm of a Q12 that is at least 1.
+Tensor FixedLog(IntegerFormulas& build, const Tensor& x);
+
+// As DoublingHighProduct and RoundedShift.
+inline Pointwise FixedProduct(const Pointwise& a, const Pointwise& b) {
+  return Pointwise(Function::kMulAdd, {1 << 30, a, b}) >> 31;
+}
+inline Pointwise FixedShift(const Pointwise& x, const Pointwise& bits) {
+  const Pointwise size = Pointwise(Function::kAbs, {x}) + ((1 << bits) >> 1);
+  return Pointwise(Function::kSign, {x}) * (size >> bits);
+}
 
 }  // namespace memplan::tflite

@@ -25,7 +25,11 @@ const Rules::Rule* RuleFor(const Model& model, const OperatorInfo& op) {
     const std::string typed = name + ':' + std::string(DTypeName(first->dtype));
     if (const Rules::Rule* rule = AllRules().Find(typed)) return rule;
   }
-  return AllRules().Find(name);
+  if (const Rules::Rule* rule = AllRules().Find(name)) return rule;
+  const auto next = AllRules().by_name().lower_bound(name + ':');
+  const bool known =
+      next != AllRules().by_name().end() && next->first.starts_with(name + ':');
+  Decline("memplan has no rule for it{0}", known ? " with these types" : "");
 }
 
 bool IsWorthFolding(const Model& model, const OperatorInfo& op) {
@@ -88,10 +92,9 @@ Graph LowerMain(const Model& model) {
 
 const Rules& AllRules() {
   static const Rules rules = {
-      AddActivationRules, AddArithmeticRules, AddControlRules,
-      AddCopyRules,       AddFrameRules,      AddIndexRules,
-      AddProductRules,    AddRecurrentRules,  AddReductionRules,
-      AddResizeRules,     AddSpectrumRules,
+      AddActivationRules, AddArithmeticRules, AddControlRules, AddCopyRules,
+      AddDetectionRules,  AddFrameRules,      AddIndexRules,   AddProductRules,
+      AddRecurrentRules,  AddReductionRules,  AddResizeRules,  AddSpectrumRules,
   };
   return rules;
 }
@@ -137,7 +140,6 @@ void ModelImporter::LowerOperator(const OperatorInfo& op,
   std::string why = "memplan has no rule for it with these shapes and types";
   try {
     const Rules::Rule* rule = RuleFor(model_, op);
-    if (rule == nullptr) Decline("memplan has no rule for it");
     OperatorCall call(*this, op, origin);
     if (HasOnlyEmptyResults(model_, op)) {
       for (size_t i = 0; i < op.outputs.size(); ++i)

@@ -81,10 +81,8 @@ IntegerConvOptions IntegerOptions(OperatorCall& call, const ProductForm& form,
   Require(IsNarrowInteger(call.ResultInfo().dtype));
   Requantization rule = ResultRule(call.QuantizedResult(), form.activation);
   if (!narrow) rule.rounding = Rounding::kOnce;
-  return {.conv = std::move(conv),
-          .result = rule,
-          .float_product = dtype == DType::kU8,
-          .short_multipliers = !narrow};
+  return {
+      .conv = std::move(conv), .result = rule, .short_multipliers = !narrow};
 }
 
 // `order` takes the stored weight's axes to those of ConvOp.

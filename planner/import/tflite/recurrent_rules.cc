@@ -24,7 +24,8 @@ void RequireFractionResult(OperatorCall& call) {
   const NearestPower power(y.scale());
   if (y.values.dtype != DType::kI16 || !power.exact || power.exponent != -15 ||
       y.zero_point() != 0 || call.QuantizedArg(0).zero_point() != 0) {
-    Decline("on int16 it needs zero points of 0, and a result's scale of 2^-15");
+    Decline(
+        "on int16 it needs zero points of 0, and a result's scale of 2^-15");
   }
 }
 
@@ -73,8 +74,8 @@ class Svdf {
   }
 
   void Lower() {
-    const Tensor latest = call_.Temporary(
-        state_.dtype, {state_.shape[0], state_.shape[1]});
+    const Tensor latest =
+        call_.Temporary(state_.dtype, {state_.shape[0], state_.shape[1]});
     if (IsFloat(state_.dtype)) {
       call_.Product(call_.Arg(kInput), Transpose(call_.Arg(kFeatures), 0, 1),
                     latest);
@@ -89,16 +90,16 @@ class Svdf {
  private:
   enum Operand : uint8_t { kInput, kFeatures, kTime, kBias, kState };
 
-  // The host ignores the weights' zero points, and divides scales as floats.
-  float ScaleOf(Operand i) { return call_.QuantizedArg(i).scale(); }
+  // The host ignores the weights' zero points.
+  double ScaleOf(Operand i) { return call_.QuantizedArg(i).scale(); }
 
   // The state's zero point is added after the clamp, and may wrap.
   void Project(const Tensor& latest) {
     const Quantized x = call_.QuantizedArg(kInput);
-    const float scale = x.scale() * ScaleOf(kFeatures) / ScaleOf(kState);
-    call_.quantized().Linear({x.values, {scale}, x.zero_points},
-                             {call_.Arg(kFeatures)}, {latest},
-                             {.result = {Rounding::kTwice}});
+    const double scale = x.scale() * ScaleOf(kFeatures) / ScaleOf(kState);
+    call_.quantized().Linear(
+        x, {call_.Arg(kFeatures)}, {latest},
+        {.result = {Rounding::kTwice}, .scaling = FixedScale(scale)});
     const int32_t zero_point = call_.QuantizedArg(kState).zero_point();
     if (zero_point == 0) return;
     Require(latest.dtype == DType::kI8);
@@ -107,8 +108,9 @@ class Svdf {
 
   void Keep(const Tensor& latest) {
     const Tensor next = call_.Temporary(state_.dtype, state_.shape);
-    call_.Concat({Slice(state_, 2, 1, state_.shape[2] - 1), Unsqueeze(latest, 2)},
-                 2, next);
+    call_.Concat(
+        {Slice(state_, 2, 1, state_.shape[2] - 1), Unsqueeze(latest, 2)}, 2,
+        next);
     call_.Copy(next, state_);
   }
 
@@ -116,7 +118,8 @@ class Svdf {
     const int64_t batch = y_.shape[0];
     const int64_t units = y_.shape[1];
     MatmulOptions options;
-    if (call_.Has(kBias)) options.bias = ViewAs(call_.Arg(kBias), {units, 1, 1});
+    if (call_.Has(kBias))
+      options.bias = ViewAs(call_.Arg(kBias), {units, 1, 1});
     call_.Matmul(ViewAs(state_, {batch, units, 1, terms_}),
                  ViewAs(call_.Arg(kTime), {units, terms_, 1}),
                  ViewAs(sums, {batch, units, 1, 1}), options);
@@ -135,7 +138,7 @@ class Svdf {
   // Only the result's type clamps it: the host applies no activation.
   void SumIntegers() {
     const Quantized y = call_.QuantizedResult();
-    const float scale = ScaleOf(kState) * ScaleOf(kTime) / y.scale();
+    const double scale = ScaleOf(kState) * ScaleOf(kTime) / y.scale();
     if (state_.dtype == DType::kI16) {
       const Tensor sums = call_.Temporary(DType::kI32, y_.shape);
       Sum(sums);
@@ -147,7 +150,7 @@ class Svdf {
     const int64_t units = y_.shape[1];
     call_.quantized().Conv(
         {ViewAs(state_, {batch, units, 1, terms_}),
-         {scale},
+         {1},
          call_.QuantizedArg(kState).zero_points},
         {ViewAs(call_.Arg(kTime), {units, 1, 1, terms_})},
         {ViewAs(y_, {batch, units, 1, 1}), {1}, y.zero_points},
@@ -157,7 +160,8 @@ class Svdf {
                              .pads_after = {0, 0}},
                   .bias = call_.OptionalArg(kBias),
                   .groups = units},
-         .result = {Rounding::kTwice}});
+         .result = {Rounding::kTwice},
+         .scaling = FixedScale(scale)});
   }
 
   OperatorCall& call_;

@@ -135,6 +135,32 @@ void LowerL2Normalization(OperatorCall& call) {
       });
 }
 
+// The result has 7 bits after the point, whatever the file says.
+void LowerIntegerL2Normalization(OperatorCall& call) {
+  const Quantized x = call.QuantizedArg(0);
+  const Dims& shape = x.values.shape;
+  Require(!shape.empty() && shape.back() <= INT16_MAX &&
+          call.ResultInfo().dtype == x.values.dtype &&
+          call.Options<wire::L2Norm>().activation() == Activation::kNone);
+  IntegerFormulas formulas(call, call.graph());
+  const Pointwise value = Pointwise(x.values) - x.zero_point();
+  const Dims last = AxesFrom(shape.size() - 1, shape.size());
+  const Tensor sum = call.Temporary(DType::kI32, ReducedShape(shape, last));
+  call.Reduce(Reduction::kSum,
+              formulas.Stored(value * value, DType::kI32, shape), last, sum);
+  const auto [multipliers, shifts] = FixedInverseRoot(formulas, sum);
+  // The kernel for uint8 shifts up by all 7 bits before it multiplies.
+  const bool is_unsigned = x.values.dtype == DType::kU8;
+  const Tensor down =
+      formulas.Stored(Greatest((is_unsigned ? 0 : -7) - Pointwise(shifts), 0),
+                      DType::kI8, sum.shape);
+  const Pointwise scaled = FixedShift(
+      FixedProduct(value << (Pointwise(shifts) + 7 + down), multipliers), down);
+  (Pointwise(Function::kClamp, {scaled, INT8_MIN, INT8_MAX}) +
+   (is_unsigned ? 128 : 0))
+      .StoreExact(call, call.Result());
+}
+
 constexpr std::pair<const char*, Reduction> kReductionRules[] = {
     {"MEAN", Reduction::kMean},        {"SUM", Reduction::kSum},
     {"REDUCE_MAX", Reduction::kMax},   {"REDUCE_MIN", Reduction::kMin},
@@ -150,6 +176,8 @@ void AddReductionRules(Rules& rules) {
   rules.Add("ARG_MIN", LowerArgReduction, Reduction::kArgMin);
   rules.Add("TOPK_V2", LowerTopK);
   rules.Add("L2_NORMALIZATION:float32", LowerL2Normalization);
+  rules.Add("L2_NORMALIZATION:int8 L2_NORMALIZATION:uint8",
+            LowerIntegerL2Normalization);
 }
 
 }  // namespace memplan::tflite

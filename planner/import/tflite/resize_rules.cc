@@ -2,10 +2,12 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cmath>
 #include <numeric>
 #include <utility>
 
+#include "llvm/ADT/STLExtras.h"
 #include "planner/build/constants.h"
 #include "planner/build/pointwise.h"
 #include "planner/build/resize.h"
@@ -25,14 +27,19 @@ struct ResizedAxis {
   bool align_corners;
   bool half_pixel;
 
+  int64_t ends() const { return align_corners && to > 1 ? 1 : 0; }
+  // Between results, and where one lies, in the input's pixels.
   float Step() const {
-    const int64_t ends = align_corners && to > 1 ? 1 : 0;
-    return static_cast<float>(from - ends) / static_cast<float>(to - ends);
+    return static_cast<float>(from - ends()) / static_cast<float>(to - ends());
   }
-  // The same in parts of a pixel, and where a result lies in those.
+  float Place(int64_t i) const {
+    const float centre = half_pixel ? 0.5F : 0;
+    const float scaled = (static_cast<float>(i) + centre) * Step();
+    return scaled - centre;
+  }
+  // The same in parts of a pixel.
   int64_t FixedStep() const {
-    const int64_t ends = align_corners && to > 1 ? 1 : 0;
-    return (kPixelParts * (from - ends) + (to - ends) / 2) / (to - ends);
+    return (kPixelParts * (from - ends()) + (to - ends()) / 2) / (to - ends());
   }
   int64_t FixedPlace(int64_t i) const {
     return i * FixedStep() +
@@ -57,11 +64,9 @@ ResizedAxes AxesOfResize(OperatorCall& call, const auto& options) {
 
 void LowerNearest(OperatorCall& call) {
   std::vector<AxisSources> sources;
-  bool repeats = true;
   for (const ResizedAxis& along :
        AxesOfResize(call, call.Options<wire::ResizeNearest>())) {
     AxisSources& list = sources.emplace_back(AxisSources{along.axis});
-    repeats &= along.to % along.from == 0;
     for (int64_t i = 0; i < along.to; ++i) {
       const float place =
           (static_cast<float>(i) + (along.half_pixel ? 0.5F : 0)) *
@@ -70,10 +75,8 @@ void LowerNearest(OperatorCall& call) {
           along.align_corners ? std::round(place) : std::floor(place));
       list.places.push_back(
           static_cast<int32_t>(std::min(nearest, along.from - 1)));
-      repeats &= list.places.back() == i * along.from / along.to;
     }
   }
-  if (repeats) return call.Repeat(call.Arg(0), call.Result(), true);
   PickAlongAxes(call, call.graph(), call.Arg(0), sources, call.Result());
 }
 
@@ -162,48 +165,69 @@ bool EnlargeByTents(OperatorCall& call, const ResizedAxes& axes) {
   return true;
 }
 
-// [3, results]: the places before and after each, and the weight of the second.
-Tensor AddNeighbours(Graph& graph, const ResizedAxis& along) {
-  std::vector<int32_t> table(3 * along.to);
+struct Neighbours {
+  // [2, results]: the pixels before and after each.
+  Tensor places;
+  // Of the second: floats, or parts of a pixel.
+  Tensor weights;
+};
+
+Neighbours AddNeighbours(Graph& graph, const ResizedAxis& along, bool real) {
+  std::vector<int32_t> places(2 * along.to);
+  std::vector<float> reals;
+  std::vector<int32_t> parts;
+  const auto last = static_cast<double>(along.from - 1);
   for (int64_t i = 0; i < along.to; ++i) {
-    const int64_t place = std::clamp<int64_t>(along.FixedPlace(i), 0,
-                                              (along.from - 1) * kPixelParts);
-    table[i] = static_cast<int32_t>(place / kPixelParts);
-    table[along.to + i] = static_cast<int32_t>(DivideUp(place, kPixelParts));
-    table[2 * along.to + i] = static_cast<int32_t>(place % kPixelParts);
+    const double place =
+        real ? along.Place(i)
+             : static_cast<double>(along.FixedPlace(i)) / kPixelParts;
+    const double within = std::clamp(place, 0.0, last);
+    places[i] = static_cast<int32_t>(within);
+    places[along.to + i] = static_cast<int32_t>(std::ceil(within));
+    reals.push_back(static_cast<float>(place - places[i]));
+    parts.push_back(static_cast<int32_t>((within - places[i]) * kPixelParts));
   }
-  return AddConstant(graph, "resize", DType::kI32, {3, along.to}, table);
+  return {AddConstant(graph, "resize", DType::kI32, {2, along.to}, places),
+          real ? AddConstant(graph, "resize", DType::kF32, {along.to}, reals)
+               : AddConstant(graph, "resize", DType::kI32, {along.to}, parts)};
 }
 
 // A row of the result at a time, so that the four neighbours of its pixels take
 // little memory.
-void InterpolateRows(OperatorCall& call, const ResizedAxes& axes) {
+void InterpolateRows(OperatorCall& call, const ResizedAxes& axes, bool real) {
   const Tensor x = call.Arg(0);
-  const Tensor rows = AddNeighbours(call.graph(), axes[0]);
-  const Tensor columns = AddNeighbours(call.graph(), axes[1]);
+  const Neighbours rows = AddNeighbours(call.graph(), axes[0], real);
+  const Neighbours columns = AddNeighbours(call.graph(), axes[1], real);
   const VariableId index = call.LoopIndex(axes[0].to);
   call.BeginLoop(index);
-  const Tensor row = Select(rows, 1, index);
-  const Places places =
-      Indexed(x, {std::nullopt, Unsqueeze(Unsqueeze(Slice(row, 0, 0, 2), 1), 1),
-                  Slice(columns, 0, 0, 2)});
+  const Tensor pair = Unsqueeze(Unsqueeze(Select(rows.places, 1, index), 1), 1);
+  const Places places = Indexed(x, {std::nullopt, pair, columns.places});
   // [N, 2, 2, W, C]
   const Tensor corners = call.Temporary(x.dtype, places.shape());
   call.Gather(places, corners);
-  const auto blend = [](const Pointwise& a, const Pointwise& b,
-                        const Pointwise& weight) {
-    return Pointwise(Function::kMulAdd, {a * kPixelParts, b - a, weight});
+  const auto at = [&](int64_t row, int64_t column) {
+    return Pointwise(Select(Select(corners, 1, row), 1, column));
   };
-  const auto across = [&](int64_t side) {
-    const Tensor pair = Select(corners, 1, side);
-    return blend(Select(pair, 1, 0), Select(pair, 1, 1),
-                 Unsqueeze(Select(columns, 0, 2), 1));
-  };
-  const Pointwise sum = blend(across(0), across(1), Select(row, 0, 2));
-  constexpr int64_t kTotal = kPixelParts * kPixelParts;
-  Pointwise(Function::kDivTrunc,
-            {sum + Pointwise(Function::kSign, {sum}) * (kTotal / 2), kTotal})
-      .StoreExact(call, Select(call.Result(), 1, index));
+  const Pointwise down = Select(rows.weights, 0, index);
+  const Pointwise right = Unsqueeze(columns.weights, 1);
+  const Tensor y = Select(call.Result(), 1, index);
+  if (real) {
+    const Pointwise up = 1 - down;
+    const Pointwise left = 1 - right;
+    (at(0, 0) * up * left + at(1, 0) * down * left + at(0, 1) * up * right +
+     at(1, 1) * down * right + 0.5)
+        .StoreTruncated(call, y);
+  } else {
+    const auto blend = [](const Pointwise& a, const Pointwise& b,
+                          const Pointwise& weight) {
+      return Pointwise(Function::kMulAdd, {a * kPixelParts, b - a, weight});
+    };
+    const Pointwise sum = blend(blend(at(0, 0), at(0, 1), right),
+                                blend(at(1, 0), at(1, 1), right), down);
+    constexpr int64_t kTotal = kPixelParts * kPixelParts;
+    const Pointwise half = Pointwise(Function::kSign, {sum}) * (kTotal / 2);
+    Pointwise(Function::kDivTrunc, {sum + half, kTotal}).StoreExact(call, y);
+  }
   call.End();
 }
 
@@ -216,10 +240,8 @@ void LowerBilinear(OperatorCall& call) {
   for (const ResizedAxis& along : axes) {
     if (along.from == along.to || along.from == 1) continue;
     AxisPositions& list = changed.emplace_back(AxisPositions{along.axis});
-    const float centre = along.half_pixel ? 0.5F : 0;
     for (int64_t i = 0; i < along.to; ++i) {
-      const float scaled = (static_cast<float>(i) + centre) * along.Step();
-      list.positions.push_back(scaled - centre);
+      list.positions.push_back(along.Place(i));
     }
   }
   Dims stretched = call.ResultInfo().shape;
@@ -232,7 +254,14 @@ void LowerBilinear(OperatorCall& call) {
                        std::move(changed), {}, call.Result());
   }
   Require(IsNarrowInteger(x.dtype));
-  if (!EnlargeByTents(call, axes)) InterpolateRows(call, axes);
+  // The kernel for uint8 computes in floats, which are exact for some steps.
+  const bool real =
+      x.dtype == DType::kU8 && llvm::any_of(axes, [](const ResizedAxis& along) {
+        return along.FixedStep() * (along.to - along.ends()) !=
+               kPixelParts * (along.from - along.ends());
+      });
+  if (!real && EnlargeByTents(call, axes)) return;
+  InterpolateRows(call, axes, x.dtype == DType::kU8);
 }
 
 }  // namespace

@@ -14,6 +14,7 @@ void AddActivationRules(Rules& rules);
 void AddArithmeticRules(Rules& rules);
 void AddControlRules(Rules& rules);
 void AddCopyRules(Rules& rules);
+void AddDetectionRules(Rules& rules);
 void AddFrameRules(Rules& rules);
 void AddIndexRules(Rules& rules);
 void AddProductRules(Rules& rules);
