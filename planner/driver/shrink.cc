@@ -31,11 +31,12 @@ constexpr double kSmallestShare = 0.05;
 constexpr double kSmallestTrainingShare = 0.35;
 constexpr double kBudgetShare = 1;
 // The most time that cutting images may add, likewise, before the last resort.
-// Streaming aims lower, since it leaves out its first and last turns.
+// Streaming aims lower, to leave some for tiling.
 constexpr double kMostImageDelay = 0.1;
-constexpr double kStreamingShare = 0.06;
-// A model with no more weights, or with integer convolutions, is taken to be
-// made for microcontrollers.
+constexpr double kStreamingShare = 0.08;
+// A model within both, or with integer convolutions, is taken to be made for
+// microcontrollers.
+constexpr double kEdgeFlops = 1e9;
 constexpr int64_t kEdgeWeightBytes = 2 << 20;
 
 void Credit(Draft& draft, Kind kind, const std::vector<OriginId>& sites,
@@ -202,18 +203,20 @@ class Editor {
 };
 
 // Nothing if the graph has no window to stream.
-std::optional<StepCosts> StreamingCosts(const Graph& graph,
+std::optional<StepCosts> StreamingCosts(const Draft& draft,
                                         const Speedups& speedups) {
+  const Graph& graph = draft.graph;
   int64_t weight_bytes = 0;
   for (const Storage& storage : graph.storages) {
     if (storage.space == Space::kWeight) weight_bytes += storage.size_bytes();
   }
+  const bool is_small =
+      weight_bytes <= kEdgeWeightBytes && draft.flops <= kEdgeFlops;
   std::optional<StepCosts> costs;
   for (const EntryPoint& entry : graph.entry_points) {
     for (const Node& node : entry.nodes) {
       if (RulesOf(node.op).window_rows == nullptr) continue;
-      if (node.op == Op::kIntegerConv || weight_bytes <= kEdgeWeightBytes)
-        return speedups.edge_costs;
+      if (node.op == Op::kIntegerConv || is_small) return speedups.edge_costs;
       costs = speedups.costs;
     }
   }
@@ -250,7 +253,7 @@ class Cutter {
         goal_(goal),
         most_flops_(most_flops),
         speedups_(speedups),
-        costs_(StreamingCosts(start.graph, speedups)) {}
+        costs_(StreamingCosts(start, speedups)) {}
 
   const Draft& best() const { return best_; }
 

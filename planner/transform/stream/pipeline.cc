@@ -59,8 +59,7 @@ Pipeline::Pipeline(const Rows& rows, const PipelineSpec& spec)
     const User next = std::ranges::min(sinks, {}, progress);
     if (!NextRow(next)) break;
     const int64_t left = rows.sweep(next.node).units - Done(next.node);
-    Advance(next.node, Done(next.node) + std::min(left, spec.thickness),
-            spec.thickness);
+    Advance(next.node, Done(next.node) + std::min(left, spec.thickness));
     if (spec.takeover) MoveFinishedRows();
   }
   SettleBuffers();
@@ -101,12 +100,19 @@ void Pipeline::SkipUnread(uint32_t node) {
   while (done < sweep.units && llvm::all_of(sweep.passes, is_unread)) ++done;
 }
 
-void Pipeline::Advance(uint32_t node, int64_t until, int64_t thickness) {
-  if (Done(node) >= until) return;
+void Pipeline::Advance(uint32_t node, int64_t until) {
+  int64_t& done = Done(node);
+  if (done >= until) return;
+  // A short first turn makes the later ones end where their readers' do.
+  bool is_first = done == 0;
   if (IsInner(node)) SkipUnread(node);
-  while (Done(node) < until) {
-    const int64_t done = Done(node);
-    TakeTurn(node, {done, done + std::min(until - done, thickness)});
+  while (done < until) {
+    int64_t count = until - done;
+    if (spec_.all_alike) {
+      count = std::exchange(is_first, false) ? (count - 1) % spec_.thickness + 1
+                                             : spec_.thickness;
+    }
+    TakeTurn(node, {done, std::min(done + count, rows_.sweep(node).units)});
   }
 }
 
@@ -119,8 +125,7 @@ void Pipeline::TakeTurn(uint32_t node, RowRange units) {
       if (user.node >= node) break;
       if (!Writes(pass.access) && !Writes(user.pass->access)) continue;
       Advance(user.node,
-              UnitsAbove(user.pass->reach, rows_.sweep(user.node).units, end),
-              spec_.inner_thickness);
+              UnitsAbove(user.pass->reach, rows_.sweep(user.node).units, end));
     }
   }
   turns_.push_back({node, units});
@@ -179,6 +184,20 @@ void Pipeline::SettleBuffers() {
     if (!buffer.transient && spare > spec_.thickness)
       buffer.height += spare - spec_.thickness;
     buffer.height = std::min(buffer.height, rows_.image(buffer.storage).rows);
+  }
+  std::vector<int64_t> tops(buffers_.size());
+  for (Turn& turn : turns_) {
+    for (Hold& hold : turn.holds) {
+      const Buffer& buffer = buffers_[hold.buffer];
+      int64_t& top = tops[hold.buffer];
+      hold.old_top = top;
+      const bool is_empty = hold.rows.begin >= hold.written;
+      if (buffer.height < rows_.image(buffer.storage).rows &&
+          (is_empty || hold.rows.end - top > buffer.height)) {
+        top = hold.rows.begin;
+      }
+      hold.top = top;
+    }
   }
   std::erase_if(episodes_, [&](const Episode& episode) {
     return !buffers_[episode.buffer].transient;

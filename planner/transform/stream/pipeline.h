@@ -20,10 +20,10 @@ struct PipelineSpec {
   uint32_t end = 0;
   // The storages that no other node uses.
   llvm::ArrayRef<StorageId> inner;
-  // The most units in a turn, for the nodes that write any other storage and
-  // for the rest, which do only what those need.
+  // The units in a turn, but for a node's first and last.
   int64_t thickness = 1;
-  int64_t inner_thickness = 1;
+  // Or else a node that writes inner storages does just what is needed of it.
+  bool all_alike = true;
   std::optional<Takeover> takeover;
 };
 
@@ -45,6 +45,15 @@ class Pipeline {
     RowRange rows;
     // Where the rows that were written before this turn end.
     int64_t written = 0;
+    // The image's row that lies first in the buffer, before and during the
+    // turn.
+    int64_t old_top = 0;
+    int64_t top = 0;
+
+    // Those that slide up before the turn.
+    int64_t kept_rows() const {
+      return top == old_top ? 0 : std::max<int64_t>(written - top, 0);
+    }
   };
 
   struct Turn {
@@ -96,7 +105,7 @@ class Pipeline {
   int64_t FirstNeeded(StorageId id, bool (*counts)(Access));
   bool IsInner(uint32_t node);
   void SkipUnread(uint32_t node);
-  void Advance(uint32_t node, int64_t until, int64_t thickness);
+  void Advance(uint32_t node, int64_t until);
   void TakeTurn(uint32_t node, RowRange units);
   void AddHold(StorageId id, RowRange rows, bool writes);
   void MoveFinishedRows();

@@ -151,7 +151,8 @@ class Chooser {
       if (at_end >= *least || at_end > limit_) continue;
       least = at_end;
       RowStretch& stretch = stretches_.Describe(begin, end);
-      if (at_begin + stretches_.LeastBufferBytes(stretch, stretch.thinnest) >
+      if (at_begin +
+              stretches_.LeastCostOf(stretch, stretch.thinnest).buffer_bytes >
           limit_) {
         return;
       }
@@ -187,14 +188,17 @@ class Chooser {
     for (int64_t thickness = stretch.thickest;
          thickness >= stretch.thinnest && whole_bytes < limit_;
          thickness /= 2) {
-      way.delay = from.delay + stretches_.Delay(stretch, thickness, takes_over);
-      if (!IsWorthKeeping(stretch.end, way)) return;
       const int64_t room = limit_ - whole_bytes;
-      if (stretches_.LeastBufferBytes(stretch, thickness) <= room &&
-          stretches_.BufferBytes(stretch, thickness, takes_over) <= room) {
-        way.last = {&stretch, thickness, home};
-        return Keep(stretch.end, way);
-      }
+      PipelineCost cost = stretches_.LeastCostOf(stretch, thickness);
+      way.delay = from.delay + cost.delay;
+      if (!IsWorthKeeping(stretch.end, way)) return;
+      if (cost.buffer_bytes > room) continue;
+      cost = stretches_.CostOf(stretch, thickness, takes_over);
+      if (cost.buffer_bytes > room) continue;
+      way.delay = from.delay + cost.delay;
+      way.last = {&stretch, thickness, home};
+      if (IsWorthKeeping(stretch.end, way)) Keep(stretch.end, way);
+      return;
     }
   }
 

@@ -123,11 +123,15 @@ std::optional<Takeover> RowStretches::FindTakeover(
   return best;
 }
 
-int64_t RowStretches::LeastBufferBytes(const RowStretch& stretch,
+PipelineCost RowStretches::LeastCostOf(const RowStretch& stretch,
                                        int64_t thickness) const {
+  PipelineCost cost;
   // Buffers under overlapping windows are never transient.
   llvm::SmallDenseMap<uint32_t, int64_t, 16> heights;
   for (uint32_t i = stretch.begin; i < stretch.end; ++i) {
+    const int64_t turns = DivideUp(rows_.sweep(i).units, thickness);
+    cost.delay +=
+        timings_[i].runs * timings_[i].fixed * static_cast<double>(turns - 1);
     for (const Pass& pass : rows_.sweep(i).passes) {
       const Reach& reach = pass.reach;
       if (Writes(pass.access) || reach.first.count() <= reach.step ||
@@ -138,50 +142,47 @@ int64_t RowStretches::LeastBufferBytes(const RowStretch& stretch,
       height = std::max(height, reach.Of({thickness, 2 * thickness}).count());
     }
   }
-  int64_t bytes = 0;
   for (const StorageId id : stretch.inner)
-    bytes += rows_.image(id).BytesOf(heights.lookup(Index(id)));
-  return bytes;
+    cost.buffer_bytes += rows_.image(id).BytesOf(heights.lookup(Index(id)));
+  return cost;
 }
 
-int64_t RowStretches::BufferBytes(RowStretch& stretch, int64_t thickness,
-                                  bool takes_over) {
+PipelineCost RowStretches::CostOf(RowStretch& stretch, int64_t thickness,
+                                  bool takes_over) const {
   const auto [place, is_new] =
-      stretch.buffer_bytes.try_emplace({thickness, takes_over});
+      stretch.costs.try_emplace({thickness, takes_over});
   if (is_new) {
-    place->second = Pipeline(rows_, stretch.Spec(thickness, takes_over))
-                        .PeakBytes(alignment_);
+    const Pipeline pipeline(rows_, stretch.Spec(thickness, takes_over));
+    place->second = {pipeline.PeakBytes(alignment_), DelayOf(pipeline)};
   }
   return place->second;
 }
 
-double RowStretches::CopyTime(int64_t bytes) const {
-  return costs_.step + costs_.copied_byte * static_cast<double>(bytes);
-}
-
-double RowStretches::Delay(const RowStretch& stretch, int64_t thickness,
-                           bool takes_over) const {
+double RowStretches::DelayOf(const Pipeline& pipeline) const {
+  const auto real = [](int64_t count) { return static_cast<double>(count); };
+  const PipelineSpec& spec = pipeline.spec();
   double time = 0;
-  for (uint32_t i = stretch.begin; i < stretch.end; ++i) {
-    const Sweep& sweep = rows_.sweep(i);
-    const int64_t turns = DivideUp(sweep.units, thickness);
-    double each = timings_[i].fixed;
-    if (thickness < kWinogradRows && turns > 1) time += timings_[i].if_thin;
-    for (const Pass& pass : sweep.passes) {
-      const Image& image = rows_.image(pass.storage);
-      const int64_t shift = pass.reach.step * thickness;
-      const int64_t kept = pass.reach.first.count() - pass.reach.step;
-      if (takes_over && pass.storage == stretch.takeover.value().result) {
-        each += 2 * CopyTime(image.BytesOf(shift));
-      } else if (shift > 0 && kept > 0 &&
-                 llvm::is_contained(stretch.inner, pass.storage)) {
-        each += CopyTime(image.BytesOf(kept)) +
-                costs_.step * static_cast<double>(DivideUp(kept, shift) - 1);
-      }
+  for (uint32_t i = spec.begin; i < spec.end; ++i) time -= timings_[i].fixed;
+  for (const Pipeline::Turn& turn : pipeline.turns()) {
+    for (const Pipeline::Hold& hold : turn.holds) {
+      const Image& image = rows_.image(pipeline.buffers()[hold.buffer].storage);
+      const int64_t kept = hold.kept_rows();
+      const int64_t moved = turn.node ? 0 : turn.units.count();
+      const int64_t copies =
+          (kept > 0 ? DivideUp(kept, hold.top - hold.old_top) : 0) +
+          (moved > 0 ? 1 : 0);
+      time += costs_.step * real(copies) +
+              costs_.copied_byte * real(image.BytesOf(kept + moved));
     }
-    time += each * static_cast<double>(turns - 1);
+    if (!turn.node) continue;
+    const StepTiming& timing = timings_[*turn.node];
+    const int64_t units = rows_.sweep(*turn.node).units;
+    time += timing.fixed;
+    if (turn.units.count() < units)
+      time += timing.if_thin * real(turn.units.count() % kWinogradRows) /
+              real(units);
   }
-  return time * timings_[stretch.begin].runs;
+  return std::max(time, 0.0) * timings_[spec.begin].runs;
 }
 
 }  // namespace memplan::stream

@@ -11,6 +11,11 @@
 
 namespace memplan::stream {
 
+struct PipelineCost {
+  int64_t buffer_bytes = 0;
+  double delay = 0;
+};
+
 // Nodes [begin, end), and what they do with storages.
 struct RowStretch {
   uint32_t begin = 0;
@@ -22,12 +27,12 @@ struct RowStretch {
   // The powers of two to try.
   int64_t thinnest = 1;
   int64_t thickest = 1;
-  // Of the buffers, by thickness and by whether the takeover is made.
-  std::map<std::pair<int64_t, bool>, int64_t> buffer_bytes;
+  // By thickness and by whether the takeover is made.
+  std::map<std::pair<int64_t, bool>, PipelineCost> costs;
 
   PipelineSpec Spec(int64_t thickness, bool takes_over) const {
-    return {begin,     end,       inner,
-            thickness, thickness, takes_over ? takeover : std::nullopt};
+    return {begin,     end,  inner,
+            thickness, true, takes_over ? takeover : std::nullopt};
   }
 };
 
@@ -52,17 +57,16 @@ class RowStretches {
 
   // All of the nodes must be ones that CanStream.
   RowStretch& Describe(uint32_t begin, uint32_t end);
-  // A bound below BufferBytes that is quick to find.
-  int64_t LeastBufferBytes(const RowStretch& stretch, int64_t thickness) const;
-  int64_t BufferBytes(RowStretch& stretch, int64_t thickness, bool takes_over);
-  double Delay(const RowStretch& stretch, int64_t thickness,
-               bool takes_over) const;
+  PipelineCost CostOf(RowStretch& stretch, int64_t thickness,
+                      bool takes_over) const;
+  // About as much or less, and much quicker to find.
+  PipelineCost LeastCostOf(const RowStretch& stretch, int64_t thickness) const;
 
  private:
   std::optional<Takeover> FindTakeover(const RowStretch& stretch,
                                        llvm::ArrayRef<StorageId> dying,
                                        llvm::ArrayRef<StorageId> born) const;
-  double CopyTime(int64_t bytes) const;
+  double DelayOf(const Pipeline& pipeline) const;
 
   const Graph& graph_;
   const EntryPoint& entry_;

@@ -100,7 +100,7 @@ bool WriteStripes(llvm::ArrayRef<Node> chain, Striping striping,
       ForSamples(chain, striping.samples, index, graph, inner);
   const Rows rows(graph, nodes);
   const Pipeline pipeline(rows, {0, static_cast<uint32_t>(nodes.size()), inner,
-                                 striping.rows, kMaxBytes});
+                                 striping.rows, /*all_alike=*/false});
   if (pipeline.PeakBytes(alignment) >= room_bytes) return false;
   if (index) out.push_back(LoopBegin(*index, chain.back()));
   WritePipeline(rows, pipeline, graph, loops, out);

@@ -106,21 +106,15 @@ class TurnWriter {
   }
 
   void MakeRoom(const Pipeline::Hold& hold, Phrase& phrase) {
-    const Pipeline::Buffer& buffer = pipeline_.buffers()[hold.buffer];
-    int64_t& top = lines_[hold.buffer].top;
-    const bool is_empty = hold.rows.begin >= hold.written;
-    if (buffer.height == rows_.image(buffer.storage).rows ||
-        (!is_empty && hold.rows.end - top <= buffer.height)) {
-      return;
-    }
     // A copy may not overlap itself.
-    const int64_t shift = hold.rows.begin - top;
-    for (int64_t row = hold.rows.begin; row < hold.written; row += shift) {
-      const int64_t end = std::min(row + shift, hold.written);
+    const int64_t shift = hold.top - hold.old_top;
+    const int64_t last = hold.top + hold.kept_rows();
+    for (int64_t row = hold.top; row < last; row += shift) {
+      const int64_t end = std::min(row + shift, last);
       AddCopy(RowsIn(hold.buffer, {row, end}),
               RowsIn(hold.buffer, {row - shift, end - shift}), phrase);
     }
-    top = hold.rows.begin;
+    lines_[hold.buffer].top = hold.top;
   }
 
   const Rows& rows_;
