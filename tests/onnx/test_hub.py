@@ -1,9 +1,8 @@
 """Xenova/all-MiniLM-L6-v2 from the Hugging Face Hub: 110 MB of downloads."""
 
 import numpy as np
-import onnx
 import pytest
-from harness import check, dim_flags, output_shapes, plan, session
+from harness import check, dim_flags, plan, run, session
 from huggingface_hub import hf_hub_download
 
 
@@ -26,14 +25,14 @@ def test_matches_onnx_runtime(shape, tmp_path):
     (tmp_path / "m.safetensors").unlink()
 
 
-@pytest.mark.parametrize("shape", [(1, 16), (3, 128)])
-def test_quantised_is_planned(shape, tmp_path):
-    model = onnx.load(download("model_quantized"))
-    del model.graph.value_info[:]
-    model.graph.output[0].type.tensor_type.ClearField("shape")
-    path = tmp_path / "m.onnx"
-    onnx.save(model, path)
-    report = plan(path, tmp_path, *dim_flags(session(path), tokens(*shape)))
-    assert output_shapes(report) == [(*shape, 384)]
-    assert "MatMulInteger" in str(report["opaque_operators"])
-    print(f"{shape}: arena {report['arena_bytes']}, weights {report['weight_bytes']}")
+@pytest.mark.parametrize("name", ["model_quantized", "model_q4"])
+def test_quantised_is_closer_than_quantising(name, tmp_path):
+    model, inputs = download(name), tokens(2, 24)
+    peer = session(model)
+    report = plan(model, tmp_path, *dim_flags(peer, inputs))
+    assert report["opaque_operators"] == []
+    (wanted,), (floats,) = peer.run(None, inputs), session(download("model")).run(None, inputs)
+    error = np.linalg.norm(run(tmp_path, inputs)[0] - wanted)
+    noise = np.linalg.norm(floats - wanted)
+    print(f"{name}: {error / noise:.3f} of the noise, arena {report['arena_bytes']}")
+    assert error <= noise

@@ -6,7 +6,7 @@ import itertools
 import numpy as np
 import onnx
 import pytest
-from harness import check, output_shapes, plan, session
+from harness import check, output_shapes, plan, run, session
 from onnx import helper, numpy_helper
 
 RANDOM = np.random.default_rng(0)
@@ -200,18 +200,37 @@ Q = [np.float32(0.1), np.uint8(3)]
 BYTES = u8(1, 4, 6, 5)
 GROUPED = {"num_heads": 4, "kv_num_heads": 2}
 
-PLAN = [
-    case("TopK", [X], 2, version=9, k=3),
-    case("Resize", [BYTES, None, np.float32([1, 1, 2, 1.5])], mode="linear"),
-    case("MaxRoiPool", [IMAGE, np.float32([[0, 0, 0, 3, 3]])], pooled_shape=[2, 3]),
+MIDDLE = [np.float32(0.03), np.uint8(130)]
+WIDE = [np.float32(0.37), np.uint8(100)]
+UNIT = [np.float32(1 / 256), np.uint8(0)]
+BIAS = i32([-4000, 7, 9000])
+
+
+def low_bits():
+    for bits in 2, 4, 8:
+        shape = {"K": 40, "N": 70, "bits": bits, "block_size": 16}
+        operands = [f(2, 5, 40), u8(70, 3, 2 * bits), f(70, 3)]
+        for zeros in None, u8(70, -(-3 * bits // 8)), f(70, 3):
+            if bits == 4 or zeros is None or zeros.dtype == np.uint8:
+                yield case(MS + "MatMulNBits", [*operands, zeros, None, f(70)], **shape)
+    gather = MS + "GatherBlockQuantized"
+    for zeros in None, u8(6, 2):
+        yield case(gather, [u8(6, 24), IDS, f(6, 3), zeros], block_size=16)
+    yield case(gather, [u8(6, 32), IDS - 3, f(6, 2)], block_size=16, bits=8)
+
+
+QUANTIZED = [
     case(MS + "QuantizeLinear", [X, *Q]),
     case(MS + "DequantizeLinear", [BYTES, *Q]),
-    case(MS + "QLinearAdd", [u8(5), *Q, BYTES, *Q, *Q]),
-    case(MS + "QLinearMul", [BYTES, *Q, u8(5), *Q, *Q]),
-    case(MS + "QLinearSigmoid", [BYTES, *Q, *Q]),
-    case(MS + "QLinearLeakyRelu", [BYTES, *Q, *Q]),
-    case(MS + "QLinearSoftmax", [BYTES, *Q, *Q], opset=13, axis=1),
-    case(MS + "QLinearConcat", [np.array(Q[0]), Q[1], BYTES, *Q, BYTES, *Q], axis=1),
+    case(MS + "QLinearAdd", [u8(5), *Q, BYTES, *WIDE, *WIDE]),
+    case(MS + "QLinearMul", [BYTES, *Q, u8(5), *Q, *WIDE]),
+    case(MS + "QLinearSigmoid", [BYTES, *MIDDLE, *UNIT]),
+    case(MS + "QLinearLeakyRelu", [BYTES, *MIDDLE, *Q]),
+    *(
+        case(MS + "QLinearSoftmax", [BYTES, *MIDDLE, *UNIT], opset=opset, axis=2)
+        for opset in (11, 13)
+    ),
+    case(MS + "QLinearConcat", [np.array(Q[0]), Q[1], BYTES, *WIDE, BYTES, *Q], axis=1),
     case(MS + "QLinearWhere", [f(5) > 0, BYTES, *Q, BYTES, *Q, *Q]),
     case(MS + "NhwcMaxPool", [BYTES], kernel_shape=[2, 3]),
     *(
@@ -224,19 +243,18 @@ PLAN = [
         kernel_shape=[2, 3],
         channels_last=1,
     ),
-    case(MS + "QLinearConv", [BYTES, *Q, u8(3, 5, 2, 2), *Q, *Q], channels_last=1),
-    case(MS + "QGemm", [u8(3, 4), *Q, u8(5, 4), *Q], transB=1),
-    case(MS + "QGemm", [u8(3, 4), *Q, u8(4, 5), *Q, None, *Q]),
-    case(MS + "DynamicQuantizeMatMul", [X, u8(8, 3), *Q]),
-    case(MS + "MatMulIntegerToFloat", [BYTES, u8(5, 3), Q[0], Q[0]]),
-    case(
-        MS + "MatMulNBits",
-        [f(2, 5, 32), u8(3, 2, 8), f(6)],
-        K=32,
-        N=3,
-        bits=4,
-        block_size=16,
-    ),
+    case(MS + "QLinearConv", [BYTES, *MIDDLE, u8(3, 5, 2, 2), *MIDDLE, *WIDE, BIAS], channels_last=1),
+    case(MS + "QGemm", [u8(3, 4), *Q, u8(3, 4), f(3) ** 2, u8(3), BIAS], transB=1),
+    case(MS + "QGemm", [u8(4, 5), *MIDDLE, u8(4, 3), *MIDDLE, BIAS, *WIDE], transA=1, alpha=0.5),
+    case(MS + "DynamicQuantizeMatMul", [X, u8(8, 3), f(3) ** 2, u8(3), f(3)]),
+    case(MS + "MatMulIntegerToFloat", [BYTES, u8(5, 3), Q[0], f(3) ** 2, Q[1], u8(3), f(3)]),
+    *low_bits(),
+]
+
+PLAN = [
+    case("TopK", [X], 2, version=9, k=3),
+    case("Resize", [BYTES, None, np.float32([1, 1, 2, 1.5])], mode="linear"),
+    case("MaxRoiPool", [IMAGE, np.float32([[0, 0, 0, 3, 3]])], pooled_shape=[2, 3]),
     case(
         MS + "MatMulBnb4",
         [f(2, 32), u8(48), f(6)],
@@ -245,7 +263,6 @@ PLAN = [
         block_size=16,
         quant_type=1,
     ),
-    case(MS + "GatherBlockQuantized", [u8(6, 16), IDS, f(6, 2)], block_size=16),
     case(MS + "QAttention", [u8(2, 5, 8), u8(8, 24), f(24), Q[0], Q[0]], num_heads=2),
     case(MS + "Attention", [*PROJECTION, None, f(2, 2, 2, 3, 4)], 2, num_heads=2),
     case(
@@ -310,6 +327,22 @@ def classical():
 def test_runs(node, tmp_path):
     model = tmp_path / "m.onnx"
     check(model, save(model, *node), tmp_path)
+
+
+@pytest.mark.parametrize("node", QUANTIZED)
+def test_quantised_runs(node, tmp_path):
+    model = tmp_path / "m.onnx"
+    inputs = save(model, *node)
+    (expected,) = session(model).run(None, inputs)
+    if expected.dtype == np.float32:
+        check(model, inputs, tmp_path)
+        return
+    plan(model, tmp_path)
+    (y,) = run(tmp_path, inputs)
+    assert (y.dtype, y.shape) == (expected.dtype, expected.shape)
+    errors = np.abs(y.astype(int) - expected)
+    assert errors.max() <= 1
+    assert errors.mean() <= 0.1
 
 
 @pytest.mark.parametrize("node", [*PLAN, *classical()])
