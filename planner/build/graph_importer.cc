@@ -4,7 +4,8 @@
 #include <numeric>
 
 #include "llvm/ADT/StringMap.h"
-#include "planner/build/views.h"
+#include "planner/build/affine.h"
+#include "planner/build/node_writer.h"
 #include "planner/ir/visit.h"
 #include "schema/limits.h"
 
@@ -86,6 +87,22 @@ Tensor GraphImporter::Snapshot(const Tensor& x, OriginId origin) {
           .operands = {Read(source), Write(copy)},
           .origin = origin});
   return *Broadcast(copy, x.shape);
+}
+
+void GraphImporter::MarkOutput(Port& output,
+                               const std::optional<Padding>& padding) {
+  const Tensor x = output.operand.tensor;
+  if (!padding || x.storage == padding->marks.storage ||
+      ElementCount(x.shape) == 0 || !IsComputeType(x.dtype)) {
+    return;
+  }
+  NodeWriter build(graph_, entry().nodes);
+  build.set_origin(graph_.AddOrigin({.name = output.name, .op = "padding"}));
+  const Tensor marks = ListAlong(padding->marks, padding->axis, x.rank());
+  const bool has_sign = x.dtype != DType::kBool && x.dtype != DType::kU8;
+  output.operand.tensor = build.Temporary(x.dtype, x.shape);
+  build.MaskedFill(build.Apply(Function::kLt, {marks, 0}, DType::kBool),
+                   Scalar(has_sign ? -1 : 0), x, output.operand.tensor);
 }
 
 void GraphImporter::Note(std::string sentence) {

@@ -5,6 +5,7 @@
 #include <string>
 #include <utility>
 
+#include "planner/build/padding.h"
 #include "planner/ir/graph.h"
 
 namespace memplan {
@@ -31,6 +32,10 @@ class GraphImporter {
   bool IsInside(const Tensor& x) const;
   // A copy of `x` as it is now.
   Tensor Snapshot(const Tensor& x, OriginId origin);
+
+  // Gives an output's padding, if it has any, the value -1, or 0 without a
+  // sign.
+  void MarkOutput(Port& output, const std::optional<Padding>& padding);
 
   // Adds it to the graph's notes, unless it is empty or there already.
   void Note(std::string sentence);

@@ -103,7 +103,8 @@ Bounds Bounds::Within(DType dtype) const {
 
 fb::Scaling ToScaling(double scale, Rounding rounding, int32_t zero_point) {
   const bool as_float = rounding == Rounding::kFloat;
-  Require(scale >= 0 && scale < (as_float ? 0x1p126 : 0x1p30 - 1));
+  Require(as_float ? std::abs(scale) < 0x1p126
+                   : scale >= 0 && scale < 0x1p30 - 1);
   if (as_float) scale = static_cast<float>(scale);
   int shift = 0;
   int64_t multiplier = std::llround(std::frexp(scale, &shift) * 0x1p31);

@@ -48,7 +48,8 @@ struct Bounds {
 };
 
 // The multiplier and shift nearest to a scale. With kFloat they hold it exactly
-// as a float. Throws Unsupported for one that is negative or out of range.
+// as a float. Throws Unsupported for one that is out of range, which only with
+// kFloat includes negative ones.
 fb::Scaling ToScaling(double scale, Rounding rounding, int32_t zero_point = 0);
 // With 15 bits of its multiplier, as TFLite scales sums of 64 bits.
 fb::Scaling Shortened(const fb::Scaling& full);

@@ -115,6 +115,13 @@ def pooled(kind, **attributes):
     return lambda net, x: net.op(kind, x, kernel_shape=[3, 2], **attributes)
 
 
+def normalized(net, x):
+    lists = net.bias(8, 2), net.bias(8), net.bias(8)
+    variances = net.constant(F32, [8], [0.5 + i for i in range(8)])
+    y = net.op("BatchNormalization", net.conv(x), *lists, variances)
+    return net.op("Relu", net.op("Mul", net.constant(F32, [], [1.5]), y))
+
+
 def other(net, x):
     return net.rounded(net.op("Transpose", x, perm=[0, 1, 3, 2]), 1.7)
 
@@ -136,6 +143,10 @@ OPERATORS = {
         transB=1,
         alpha=0.5,
         beta=2.0,
+    ),
+    "batch_norm": normalized,
+    "linear": lambda net, x: net.op(
+        "Add", net.op("MatMul", x, net.weight(12, 10, axis=1)), net.bias(10)
     ),
     "add": lambda net, x: net.op("Relu", net.op("Add", x, other(net, x))),
     "sub": lambda net, x: net.op("Sub", x, other(net, x)),
@@ -283,3 +294,92 @@ class QuantizedTest(OnnxTest):
         found = self.outputs(path, (F32, [4], [1.6, -2.4, 30, -30]))
         self.assertEqual(found, [[2, 6, 16, 16]])
         self.assertIn("integer_fusion", str(self.report("plan", path)["rewrites"]))
+
+
+class ExactNet(Net):
+    """Its scales are powers of two, so the simulation's floats are exact."""
+
+    def weight(self, *shape, axis=0):
+        count = shape[axis]
+        values = self.random.choices(range(-8, 8), k=math.prod(shape))
+        scales = self.random.choices([1 / 16, 1 / 32], k=count)
+        dtype = self.random.choice([I8, INT4])
+        return self.op(
+            "DequantizeLinear",
+            self.constant(dtype, shape, values),
+            self.constant(F32, [count], scales),
+            self.constant(dtype, [count], self.random.choices([0, 1], k=count)),
+            axis=axis,
+        )
+
+    def bias(self, count, size=0.5):
+        return self.constant(F32, [count], self.random.choices([-1, 0.5, 0], k=count))
+
+    def branch(self, x, y):
+        arms = []
+        for source in x, y:
+            start = len(self.nodes)
+            result = self.rounded(self.op("Relu", self.conv(source, 4, pads=[1] * 4)))
+            arms.append(graph([], self.nodes[start:], result))
+            self.nodes[start:] = [b""] * (len(self.nodes) - start)
+        most = self.op("ReduceMax", x, keepdims=0)
+        condition = self.op("Greater", most, self.constant(F32, [], [2]))
+        return self.op("If", condition, then_branch=arms[0], else_branch=arms[1])
+
+    def grow(self, x, y):
+        """An image of the same shape, from one or both."""
+        op, numbers = self.op, self.integers
+
+        def cut(wide, axis):
+            start = self.random.randrange(3)
+            bounds = numbers(start), numbers(start + self.shape[axis])
+            return op("Slice", wide, *bounds, numbers(axis))
+
+        def turned():
+            return op("Transpose", x, perm=[0, 2, 3, 1])
+
+        def doubled():
+            return op("Resize", x, "-", self.constant(F32, [4], [1, 1, 2, 2]))
+
+        halving = {"kernel_shape": [2, 2], "strides": [2, 2]}
+        return self.random.choice(
+            [
+                lambda: self.conv(x, 4, pads=[1] * 4),
+                lambda: self.conv(x, 4, 1, group=4, pads=[0, 2, 2, 0]),
+                lambda: self.conv(op("Pad", x, numbers(0, 0, 1, 2, 0, 0, 1, 0)), 4),
+                lambda: self.conv(op("Concat", x, y, axis=1), 4, 8, pads=[1] * 4),
+                lambda: op("MatMul", x, self.weight(6, 6, axis=1)),
+                lambda: op(self.random.choice(["Add", "Sub", "Max"]), x, y),
+                lambda: op("Add", x, self.bias(6)),
+                lambda: op("Mul", x, self.constant(F32, [], [-0.5])),
+                lambda: op(self.random.choice(["Relu", "Abs", "Neg"]), x),
+                lambda: op("MaxPool", x, kernel_shape=[3, 3], pads=[1] * 4),
+                lambda: op("AveragePool", doubled(), **halving),
+                lambda: op("Reshape", turned(), numbers(*self.shape)),
+                lambda: op("Transpose", x, perm=[0, 1, 3, 2]),
+                lambda: cut(op("Concat", x, y, axis=2), 2),
+                lambda: cut(cut(doubled(), 2), 3),
+                lambda: op("Add", x, op("GlobalMaxPool", y)),
+                lambda: self.branch(x, y),
+            ]
+        )()
+
+
+class RandomQuantizedTest(OnnxTest):
+    def test_random_graphs_give_the_simulations_bits(self):
+        for seed in range(24):
+            net = ExactNet([U8, I8][seed % 2], shape=[1, 4, 6, 6], step=1 / 16)
+            draw = net.random = random.Random(seed)
+            images = [net.rounded("x")]
+            for _ in range(draw.randrange(3, 9)):
+                y = net.grow(draw.choice(images[-2:]), draw.choice(images))
+                if draw.random() < 0.7:
+                    y = net.rounded(y, draw.choice([1, 1, 2]))
+                images.append(y)
+            net.nodes = [each for each in net.nodes if each]
+            source = net.graph(" ".join(dict.fromkeys([images[-1], draw.choice(images)])))
+            x = net.sample()
+            flags = draw.choice([[], ["--arena-budget=min"], ["--target=cortex-m4"]])
+            with self.subTest(seed=seed):
+                wanted = self.outputs(source, x, flags=["--as-given"])
+                self.assertEqual(self.outputs(source, x, flags=flags), wanted)

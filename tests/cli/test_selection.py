@@ -128,11 +128,26 @@ class SelectionTest(OnnxTest):
         column = self.suppression(node("Gather", "k two", "y", axis=1))
         self.assertEqual(self.outputs(column, *x), [[3, 1, 0, 2, -1, -1]])
 
+    def test_what_is_computed_from_kept_boxes_is_padded_too(self):
+        x = (F32, [1, 4, 4], BOXES), (F32, [1, 2, 4], [1, 2, 0, 3, 1, 1, 1, 0])
+        source = self.suppression(
+            node("GatherND", "b k", "scores"),
+            node("Gather", "k two", "boxes", axis=1),
+            node("Gather", "b boxes", "both", axis=2),
+            node("Transpose", "both", "turned", perm=[0, 1, 3, 2]),
+            node("Add", "turned scores", "y"),
+        )
+        sums = [6, 4, 2, 1, -1, -1], [3, 3, 2, 2, -1, -1]
+        self.assertEqual(self.outputs(source, *x), [sums[0] + sums[1]])
+
     def test_suppression_is_opaque_where_padding_would_count(self):
         for reader in (
-            node("Gather", "b k", "y", axis=2),
+            node("Gather", "k two", "y"),
+            node("Concat", "k k", "y", axis=0),
             node("ReduceMin", "k", "y"),
             node("Shape", "k", "y"),
         ):
-            (opaque,) = self.planned(self.suppression(reader))["opaque_operators"]
+            report = self.planned(self.suppression(reader))
+            self.assertIn("would take the padding", str(report["notes"]))
+            (opaque,) = report["opaque_operators"]
             self.assertEqual(opaque["name"], "NonMaxSuppression")

@@ -133,6 +133,17 @@ def test_torchao(granularity, activations, tmp_path):
     compare(module, unwrap_tensor_subclass(quantized), x, "core", tmp_path)
 
 
+@pytest.mark.parametrize(
+    "config", [ao.Int8WeightOnlyConfig, ao.Int8DynamicActivationInt8WeightConfig]
+)
+def test_torchao_int8(config, tmp_path):
+    torch.manual_seed(0)
+    module, x = mlp().eval(), torch.randn(3, 8, 64)
+    quantized = copy.deepcopy(module)
+    ao.quantize_(quantized, config())
+    compare(module, unwrap_tensor_subclass(quantized), x, "core", tmp_path)
+
+
 def test_fake_quantisation(tmp_path):
     def fake(x, scales, zeros):
         return (

@@ -123,3 +123,21 @@ def test_nms_is_padded_to_its_bound(overlap, form, tmp_path):
         np.testing.assert_array_equal(y, kept + [-1] * (bound - len(kept)))
     with pytest.raises(AssertionError, match="keeps more than"):
         run(program, inputs, tmp_path, f"--dim={symbol}={len(kept) - 1}")
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_what_is_computed_from_kept_boxes_is_padded_too(form, tmp_path):
+    def detect(boxes, scores, labels):
+        keep = torchvision.ops.nms(boxes, scores, 0.2)
+        columns = [boxes[keep] * 2, scores[keep, None], labels[keep].float()[:, None]]
+        return torch.cat(columns, 1), boxes.index_select(0, keep)[:, 1], scores[keep[:5]]
+
+    torch.manual_seed(0)
+    low = torch.rand(30, 2) * 8
+    inputs = [torch.cat([low, low + 4], 1), torch.rand(30), torch.arange(30)]
+    program = export(Function(detect), inputs, form)
+    kept, first = program.range_constraints
+    found = run(program, inputs, tmp_path, f"--dim={kept}=30", f"--dim={first}=5")
+    for i, wanted in enumerate(detect(*inputs)):
+        np.testing.assert_array_equal(found[i][: len(wanted)], wanted)
+        assert (found[i][len(wanted) :] == -1).all()

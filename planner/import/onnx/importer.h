@@ -68,6 +68,7 @@ struct OnnxValue {
   Sizing sizing;
   // Set for a sequence, which has no type, shape or tensor of its own.
   std::shared_ptr<const OnnxValues> items;
+  std::optional<Padding> padding;
 
   static OnnxValue Of(const Tensor& x) { return {x.dtype, x.shape, x}; }
   static OnnxValue Sequence(OnnxValues items);

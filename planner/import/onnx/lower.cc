@@ -156,10 +156,11 @@ OnnxValue StandIn(const Site& site) {
 }  // namespace
 
 Lowerer::Lowerer(const Model& model, ModelImporter& importer,
-                 Dimensions& dimensions)
+                 Dimensions& dimensions, bool pads)
     : model_(model),
       importer_(importer),
       dimensions_(dimensions),
+      pads_(pads),
       work_left_(model.size_bytes + kInliningAllowance) {}
 
 Site Lowerer::MakeSite(const SourceNode& node, Scope& scope) {
@@ -248,7 +249,7 @@ OnnxValues Lowerer::LowerNode(const Site& site) {
   } catch (const DataDependent& dependent) {
     why = Format("it depends on {0}", dependent.what());
   }
-  if (node.op == "NonMaxSuppression" && graph_depth_ == 1) {
+  if (node.op == "NonMaxSuppression" && graph_depth_ == 1 && pads_) {
     if (auto kept = LowerSuppression(call, dimensions_)) return {*kept};
   }
   importer_.Note(QuantizationAdvice(call));
@@ -283,6 +284,7 @@ OnnxValues Lowerer::LowerGraph(Scope& scope) {
     try {
       const Site site = MakeSite(node, scope);
       OnnxValues results = LowerOrStandIn(site);
+      FollowPadding(importer_, site, results);
       for (size_t i = 0; i < node.outputs.size(); ++i) {
         if (node.outputs[i].empty()) continue;
         InheritSizing(site, importer_, results[i]);
@@ -309,6 +311,9 @@ OnnxValues Lowerer::LowerGraph(Scope& scope) {
   for (const std::string& name : scope.graph().outputs) {
     std::optional<OnnxValue> value = scope.Find(name, importer_);
     if (!value) Refuse("output '{0}' has no value", name);
+    if (value->padding && graph_depth_ > 1) {
+      throw PaddingMisread("a branch, loop or function");
+    }
     outputs.push_back(*std::move(value));
   }
   return outputs;

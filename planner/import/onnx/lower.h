@@ -27,7 +27,9 @@ struct NodeMisfit : NodeRefusal {
 
 class Lowerer {
  public:
-  Lowerer(const Model& model, ModelImporter& importer, Dimensions& dimensions);
+  // Unless it `pads`, NonMaxSuppression is opaque.
+  Lowerer(const Model& model, ModelImporter& importer, Dimensions& dimensions,
+          bool pads);
 
   ModelImporter& importer() { return importer_; }
   Dimensions& dimensions() { return dimensions_; }
@@ -48,6 +50,7 @@ class Lowerer {
   const Model& model_;
   ModelImporter& importer_;
   Dimensions& dimensions_;
+  bool pads_;
   Digest shapes_;
   size_t graph_depth_ = 0;
 

@@ -5,6 +5,7 @@
 #include "planner/import/common/dynamic_axes.h"
 #include "planner/import/onnx/lower.h"
 #include "planner/import/onnx/model.h"
+#include "planner/import/onnx/suppression.h"
 
 namespace memplan::onnx {
 namespace {
@@ -41,8 +42,8 @@ OnnxValue AddInput(const ValueInfo& input, ModelImporter& importer,
   return value;
 }
 
-Graph ReadGraph(const std::string& path, std::span<const DimBinding> dims) {
-  const Model model = ParseModel(path);
+Graph LowerModel(const Model& model, const std::string& path,
+                 std::span<const DimBinding> dims, bool pads) {
   if (model.graph.outputs.empty()) Refuse("the graph has no outputs");
   for (const ValueInfo& input : model.graph.inputs) CheckIsTensor(input);
   Dimensions dimensions(model.graph, dims);
@@ -56,7 +57,7 @@ Graph ReadGraph(const std::string& path, std::span<const DimBinding> dims) {
       Refuse("input '{0}': {1}", input.name, refusal.what());
     }
   }
-  Lowerer lowerer(model, importer, dimensions);
+  Lowerer lowerer(model, importer, dimensions, pads);
   OnnxValues outputs;
   try {
     outputs = lowerer.LowerGraph(scope);
@@ -71,9 +72,10 @@ Graph ReadGraph(const std::string& path, std::span<const DimBinding> dims) {
     const std::string& name = model.graph.outputs[i];
     size_t item = 0;
     for (const OnnxValue& value : outputs[i].tensors()) {
-      importer.entry().outputs.push_back(
-          {outputs[i].items ? Format("{0}.{1}", name, item++) : name,
-           Read(value.tensor)});
+      Port port{outputs[i].items ? Format("{0}.{1}", name, item++) : name,
+                Read(value.tensor)};
+      importer.MarkOutput(port, value.padding);
+      importer.entry().outputs.push_back(std::move(port));
     }
   }
   if (importer.entry().outputs.empty())
@@ -84,6 +86,21 @@ Graph ReadGraph(const std::string& path, std::span<const DimBinding> dims) {
   graph.saved_weights = ListSavedWeights(model);
   graph.weights_hold_literals = true;
   return graph;
+}
+
+Graph ReadGraph(const std::string& path, std::span<const DimBinding> dims) {
+  const Model model = ParseModel(path);
+  try {
+    return LowerModel(model, path, dims, /*pads=*/true);
+  } catch (const PaddingMisread& reader) {
+    Graph graph = LowerModel(model, path, dims, /*pads=*/false);
+    graph.notes.push_back(Format(
+        "NonMaxSuppression does not run, since {0} would take the padding "
+        "after the kept boxes for data; end the model before that, and do the "
+        "rest in your own code.",
+        reader.what()));
+    return graph;
+  }
 }
 
 }  // namespace

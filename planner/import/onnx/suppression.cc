@@ -1,83 +1,105 @@
 #include "planner/import/onnx/suppression.h"
 
-#include <set>
-
 #include "llvm/ADT/STLExtras.h"
+#include "llvm/ADT/StringExtras.h"
 #include "planner/build/suppression.h"
 
 namespace memplan::onnx {
 namespace {
 
-// Whether an operand of a later node is an initializer, or the tensor of a
-// Constant, whose integers pass the test.
-bool IsConstantThat(OnnxCall& call, const std::string& name,
-                    llvm::function_ref<bool(const Dims&)> passes) {
-  const SourceGraph& graph = call.site().scope.graph();
-  const SourceTensor* source = nullptr;
-  if (graph.initializers.contains(name)) source = &graph.initializers.at(name);
-  for (const SourceNode& node : graph.nodes) {
-    if (node.origin.op != "Constant" || node.attributes.size() != 1 ||
-        !llvm::is_contained(node.outputs, name)) {
+constexpr llvm::StringLiteral kElementwiseOperators =
+    "Abs Add And Cast Ceil Clip Div Equal Exp Floor Greater GreaterOrEqual "
+    "Identity Less LessOrEqual Max Min Mul Neg Not Or Relu Round Sigmoid Sqrt "
+    "Sub Where";
+
+Padding PaddingOfGather(const OnnxCall& call) {
+  const std::optional<Padding>& data = call.ValueOf(0).padding;
+  const std::optional<Padding>& indices = call.ValueOf(1).padding;
+  const size_t axis = call.Axis("axis", call.Shape(0).size(), 0);
+  if (!data) return Must(indices).At(axis + Must(indices).axis);
+  Require(!indices && axis != data->axis);
+  return data->At(data->axis < axis ? data->axis
+                                    : data->axis + call.Shape(1).size() - 1);
+}
+
+// Only numbers that count from the front mean the same with padding.
+Padding PaddingOfSlice(const OnnxCall& call, const Dims& shape) {
+  Padding padding = Must(call.ValueOf(0).padding);
+  const Dims starts = call.IntsOrInput("starts", 1);
+  const Dims ends = call.IntsOrInput("ends", 2);
+  const Dims axes = call.IntsOrInput("axes", 3);
+  const Dims steps = call.IntsOrInput("steps", 4);
+  for (const Dims* list : {&ends, &axes, &steps}) {
+    Require(list->size() == starts.size() || (list != &ends && list->empty()));
+  }
+  for (size_t i = 0; i < starts.size(); ++i) {
+    if ((axes.empty() ? i : CheckAxis(axes[i], shape.size())) != padding.axis) {
       continue;
     }
-    const Attribute& value = node.attributes.front();
-    if (value.kind == Attribute::Kind::kInts) return passes(value.ints);
-    if (!value.tensors.empty()) source = &value.tensors.front();
+    const int64_t step = steps.empty() ? 1 : steps[i];
+    const int64_t count = shape[padding.axis];
+    Require(starts[i] >= 0 && ends[i] >= 0 && step > 0);
+    padding.marks =
+        Slice(padding.marks, 0, count > 0 ? starts[i] : 0, count, step);
   }
-  if (source == nullptr) return false;
-  const OnnxValue value = call.importer().Weight(*source, name);
-  if (value.type != DType::kI64) return false;
-  Dims integers;
-  for (const Scalar& each : call.importer().constants().Numbers(value.tensor)) {
-    integers.push_back(each.integer);
-  }
-  return passes(integers);
+  return padding;
 }
 
-// Whether the node's result is the true one followed by -1s, if its first input
-// is. These are what exporters write to take the column of boxes.
-bool KeepsPadding(OnnxCall& call, const SourceNode& node) {
-  const std::string& op = node.origin.op;
-  if (op == "Identity") return true;
-  if (op == "Squeeze") return node.inputs.size() + node.attributes.size() > 1;
-  if (op == "Gather") {
-    return llvm::any_of(node.attributes, [](const Attribute& attribute) {
-      return attribute.name == "axis" && attribute.ints == Dims{1};
-    });
-  }
-  if (op != "Reshape" && op != "Slice") return false;
-  const auto fits = [&](const Dims& integers) {
-    if (op == "Reshape") return !integers.empty() && integers.front() == -1;
-    return llvm::all_of(integers, [](int64_t each) { return each >= 0; });
-  };
-  return node.inputs.size() > 1 &&
-         llvm::all_of(llvm::drop_begin(node.inputs), [&](const auto& name) {
-           return name.empty() || IsConstantThat(call, name, fits);
-         });
+// The rows must be the axis that it infers.
+Padding PaddingOfReshape(const OnnxCall& call, const Dims& shape) {
+  const Padding padding = Must(call.ValueOf(0).padding);
+  const Dims asked = call.ConstantInts(1);
+  const size_t axis = llvm::find(asked, -1) - asked.begin();
+  const Dims& given = call.Shape(0);
+  Require(axis < shape.size() && shape[axis] == given[padding.axis] &&
+          !llvm::is_contained(asked, 0) &&
+          ElementCount(std::span(shape).first(axis)) ==
+              ElementCount(std::span(given).first(padding.axis)));
+  return padding.At(axis);
 }
 
-bool PaddingReachesOnlyOutputs(OnnxCall& call) {
-  // It bounds the work.
-  constexpr size_t kMaxPaddedValues = 16;
-  std::set<std::string> padded = {call.site().node.outputs.front()};
-  const auto is_padded = [&](const std::string& name) {
-    return !name.empty() && padded.contains(name);
-  };
-  for (const SourceNode& node : call.site().scope.graph().nodes) {
-    for (const Attribute& attribute : node.attributes) {
-      for (const SourceGraph& graph : attribute.graphs) {
-        if (llvm::any_of(graph.captures, is_padded)) return false;
-      }
-    }
-    if (llvm::none_of(node.inputs, is_padded)) continue;
-    if (padded.size() >= kMaxPaddedValues ||
-        llvm::any_of(llvm::drop_begin(node.inputs), is_padded) ||
-        !KeepsPadding(call, node)) {
-      return false;
-    }
-    padded.insert(node.outputs.begin(), node.outputs.end());
+Padding PaddingOfResult(const OnnxCall& call, const Dims& shape) {
+  const std::string& op = call.site().origin.op;
+  const size_t rank = shape.size();
+  std::vector<MaybePadded> inputs;
+  for (const std::optional<OnnxValue>& x : call.site().inputs) {
+    if (x) inputs.push_back({x->shape, x->padding});
   }
-  return true;
+  if (llvm::is_contained(llvm::split(kElementwiseOperators, ' '), op)) {
+    return JointPadding(inputs, rank);
+  }
+  if (op == "Gather") return PaddingOfGather(call);
+  if (op == "GatherND") {
+    const Padding padding = Must(call.ValueOf(1).padding);
+    Require(!inputs.front().padding && call.Int("batch_dims", 0) == 0 &&
+            padding.axis + 1 < call.Shape(1).size());
+    return padding;
+  }
+  if (op == "Concat") {
+    const Padding joint = JointPadding(inputs, rank);
+    Require(call.Axis("axis", rank) != joint.axis);
+    return joint;
+  }
+  if (op == "Slice") return PaddingOfSlice(call, shape);
+  if (op == "Reshape") return PaddingOfReshape(call, shape);
+  const Padding padding = Must(inputs.front().padding);
+  if (op == "Split") {
+    Require(call.Axis("axis", rank, 0) != padding.axis);
+    return padding;
+  }
+  if (op == "Transpose") {
+    const Dims order = CheckAxes(call.Ints("perm"), rank);
+    return padding.At(
+        order.empty() ? rank - 1 - padding.axis
+                      : llvm::find(order, static_cast<int64_t>(padding.axis)) -
+                            order.begin());
+  }
+  Require(op == "Squeeze" || op == "Unsqueeze");
+  const Dims axes = call.IntsOrInput("axes", 1);
+  Require(!axes.empty());
+  return op == "Squeeze"
+             ? padding.Without(CheckAxes(axes, call.Shape(0).size()))
+             : padding.With(CheckAxes(axes, rank));
 }
 
 bool HasPlainOperands(const OnnxCall& call) {
@@ -97,8 +119,7 @@ bool HasPlainOperands(const OnnxCall& call) {
 
 std::optional<OnnxValue> LowerSuppression(OnnxCall& call,
                                           Dimensions& dimensions) {
-  if (call.result_count() != 1 || !call.Wants(0) || !HasPlainOperands(call) ||
-      !PaddingReachesOnlyOutputs(call)) {
+  if (call.result_count() != 1 || !call.Wants(0) || !HasPlainOperands(call)) {
     return {};
   }
   const OnnxValue sized = SizeResult(call, 0, dimensions, "");
@@ -115,7 +136,30 @@ std::optional<OnnxValue> LowerSuppression(OnnxCall& call,
   if (call.Has(4)) options.least_score = ViewAs(call.In(4), {});
   RegionBuilder build(call.importer(), call.site().origin);
   SuppressBoxes(build, call.In(0), call.In(1), options, y.tensor);
+  y.padding = {Select(y.tensor, 1, 0)};
   return y;
+}
+
+void FollowPadding(ModelImporter& importer, const Site& site,
+                   OnnxValues& results) {
+  if (llvm::none_of(site.inputs,
+                    [](const auto& x) { return x && x->padding; })) {
+    return;
+  }
+  const OnnxCall call(importer, site);
+  const std::string reader =
+      Format("{0} '{1}'", site.origin.op, site.origin.name);
+  try {
+    for (size_t i = 0; i < results.size(); ++i) {
+      if (!site.Wants(i)) continue;
+      results[i].padding = PaddingOfResult(call, results[i].shape);
+      Require(results[i].padding->Fits(results[i].shape));
+    }
+  } catch (const Unsupported&) {
+    throw PaddingMisread(reader);
+  } catch (const DataDependent&) {
+    throw PaddingMisread(reader);
+  }
 }
 
 }  // namespace memplan::onnx

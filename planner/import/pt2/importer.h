@@ -8,6 +8,7 @@
 
 #include "llvm/ADT/DenseSet.h"
 #include "planner/build/graph_importer.h"
+#include "planner/build/padding.h"
 #include "planner/import/pt2/program.h"
 #include "planner/ir/graph.h"
 
@@ -40,6 +41,15 @@ class ProgramImporter : public GraphImporter {
   Tensor AddFor(const Argument& leaf);
   Tensor AddNumber(std::string name, DType dtype);
 
+  void SetPadding(ValueId id, const Padding& padding) {
+    paddings_[id] = padding;
+  }
+  std::optional<Padding> PaddingOf(ValueId id) const {
+    const auto found = paddings_.find(id);
+    return found == paddings_.end() ? std::nullopt
+                                    : std::optional(found->second);
+  }
+
   // Inputs that the node would overwrite too early are read from snapshots.
   void Append(Node node) override;
 
@@ -69,6 +79,7 @@ class ProgramImporter : public GraphImporter {
   llvm::DenseSet<uint32_t> frozen_;
   llvm::DenseSet<uint32_t> written_;
   std::map<StorageId, StorageId> bases_;
+  std::map<ValueId, Padding> paddings_;
   llvm::StringMap<ValueId> inner_weights_;
 };
 

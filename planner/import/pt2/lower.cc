@@ -1,9 +1,7 @@
 #include "planner/import/pt2/lower.h"
 
 #include <algorithm>
-#include <cmath>
 
-#include "planner/build/suppression.h"
 #include "planner/import/common/origins.h"
 #include "planner/import/pt2/collectives.h"
 #include "planner/import/pt2/rules.h"
@@ -71,37 +69,45 @@ bool LowerByRule(const SourceNode& node, const Effects& effects,
   });
 }
 
-// torchvision's `nms`, padded to its bound. Whatever reads that is opaque.
-void LowerNms(AtenCall& call) {
-  const Tensor boxes = call.In(0);
-  const Tensor scores = call.In(1);
-  const Program& program = call.importer().program();
-  Require(!program.value(call.Id(0)).bounded &&
-          !program.value(call.Id(1)).bounded && scores.rank() == 1 &&
-          boxes.shape == Dims{scores.shape[0], 4} &&
-          boxes.dtype == scores.dtype &&
-          (boxes.dtype == DType::kF32 || boxes.dtype == DType::kF64));
-  const Tensor y = call.Result();
-  Require(y.rank() == 1 && y.dtype == DType::kI64);
-  double overlap = std::clamp(call.Number(2).real, -2.0, 2.0);
-  // It compares in f64, so the threshold must not be rounded up.
-  if (const auto rounded = static_cast<float>(overlap);
-      boxes.dtype == DType::kF32 && rounded > overlap) {
-    overlap = std::nextafter(rounded, -HUGE_VALF);
-  }
-  RegionBuilder build(call.importer(), call.importer().OriginOf(call.node()));
-  SuppressBoxes(build, Unsqueeze(boxes, 0), Repeated(scores, 0, {1, 1}),
-                {.overlap = overlap,
-                 .failure = Format("it keeps more than {0} boxes; raise the "
-                                   "bound that --dim gives",
-                                   y.shape[0])},
-                y);
-}
-
 // A primitive would take a bound for the size, and compute the wrong thing.
 bool TouchesBounded(const SourceNode& node, const Program& program) {
   return std::ranges::any_of(
       TensorsOf(node), [&](ValueId id) { return program.value(id).bounded; });
+}
+
+// False unless all that is bounded is padded, and the rows stay apart.
+bool LowerPadded(const SourceNode& node, const Effects& effects,
+                 ProgramImporter& importer) {
+  if (llvm::none_of(TensorsOf(node), [&](ValueId id) {
+        return importer.PaddingOf(id).has_value();
+      })) {
+    return false;
+  }
+  try {
+    AtenCall call(importer, node);
+    const Padding padding = PaddingOfResults(call);
+    for (const ValueId id : node.results) {
+      Require(padding.Fits(importer.Example(id).shape));
+    }
+    if (node.name == "index_select") {
+      // Unlike PyTorch's, it must take the padding's -1.
+      call.Gather(SlicesAt(call.In(0), padding.axis, call.In("index")),
+                  call.Result(), {.wrap_negative = true});
+      call.Commit();
+    } else {
+      Require(LowerByRule(node, effects, importer));
+    }
+    for (const ValueId id : node.results) importer.SetPadding(id, padding);
+    return true;
+  } catch (const Unsupported&) {
+    importer.Note(Format(
+        "{0} would take the padding after the boxes that nms keeps for data, "
+        "so it does not run; return its input and do that in your own code{1}.",
+        node.target,
+        node.name == "slice" ? ", or give the slice's own length as its bound"
+                             : ""));
+    return false;
+  }
 }
 
 void LowerNode(const SourceNode& node, ProgramImporter& importer) {
@@ -121,7 +127,7 @@ void LowerNode(const SourceNode& node, ProgramImporter& importer) {
   }
   const Effects effects = EffectsOf(node);
   const bool bounded = TouchesBounded(node, importer.program());
-  if (!bounded && LowerByRule(node, effects, importer)) return;
+  if ((bounded ? LowerPadded : LowerByRule)(node, effects, importer)) return;
   importer.Note(QuantizationAdvice(node));
   AtenCall call(importer, node);
   LowerOpaque(call, effects, /*mark_bounded=*/bounded && collective);

@@ -18,6 +18,13 @@ bool InlineWrapper(const SourceNode& node, ProgramImporter& importer);
 // `cond`, `map`, `scan` and `while_loop`, as regions.
 bool LowerControlFlow(const SourceNode& node, ProgramImporter& importer);
 
+// torchvision's `nms`, padded to its bound.
+void LowerNms(AtenCall& call);
+
+// That of each result of a call that reads such padding. Unsupported if the
+// padding would reach other rows.
+Padding PaddingOfResults(AtenCall& call);
+
 // One kOpaque step: the tensor arguments in order, then the new results. See
 // kBoundedArgument for the mark.
 void LowerOpaque(AtenCall& call, const Effects& effects,

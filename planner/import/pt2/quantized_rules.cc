@@ -136,10 +136,10 @@ void LowerChooseAffine(AtenCall& call) {
 }  // namespace
 
 std::string QuantizationAdvice(const SourceNode& node) {
-  const bool of_legacy =
-      node.space == "quantized" || node.space == "_quantized";
-  if (!of_legacy && node.space != "torchao" && !node.target.contains("quant") &&
-      !node.name.contains("scaled_mm") && !node.name.contains("pack_mm")) {
+  const bool of_backend = node.space == "onednn" && node.name.contains('q');
+  if (!of_backend && node.space != "torchao" &&
+      !node.target.contains("quant") && !node.name.contains("scaled_mm") &&
+      !node.name.contains("pack_mm")) {
     return "";
   }
   return Format("The quantised operator {0} does not run; {1}.", node.target,
@@ -171,6 +171,15 @@ void AddQuantizedRules(Rules& rules) {
                 decomposed("_choose_qparams_per_token_asymmetric_impl"),
             ChooseByBlock, kToken,
             DynamicRange{{INT8_MIN, INT8_MAX}, FLT_EPSILON});
+  rules.Add("_int_mm", [](AtenCall& call) {
+    const auto widened = [&](const Tensor& x) {
+      Tensor wide = call.Temporary(DType::kI32, x.shape);
+      DequantizeAffine(call, x, {}, wide);
+      return wide;
+    };
+    const Tensor a = widened(call.In(0));
+    call.Matmul(a, widened(call.In(1)), call.Result());
+  });
   rules.Add("torchao.quantize_affine", LowerQuantize, kBlock);
   rules.Add("torchao.dequantize_affine", LowerDequantize, kBlock);
   rules.Add("torchao.choose_qparams_affine", LowerChooseAffine);

@@ -159,8 +159,12 @@ Graph ReadGraph(const std::string& path, std::span<const DimBinding> dims) {
   LowerNodes(program.graph, importer);
   for (size_t i = 0; i < program.output_specs.size(); ++i) {
     if (program.output_specs[i].kind != OutputSpec::Kind::kUser) continue;
-    importer.entry().outputs.push_back(
-        OutputPort(program.graph.outputs[i], importer));
+    const Argument& output = program.graph.outputs[i];
+    Port port = OutputPort(output, importer);
+    if (output.is_tensor()) {
+      importer.MarkOutput(port, importer.PaddingOf(output.value));
+    }
+    importer.entry().outputs.push_back(std::move(port));
   }
   AppendWriteBacks(importer);
   MarkTrainingRoles(importer);

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "planner/import/onnx/rules.h"
+#include "planner/import/onnx/compute/quantized.h"
 #include "planner/import/onnx/scope.h"
 
 namespace memplan::onnx {
@@ -185,11 +185,12 @@ void LowerAttention(OnnxCall& call) {
   attention.Emit(call.HasAttribute("scale"));
 }
 
-// What ONNX Runtime's Attention and MultiHeadAttention end with.
+// What ONNX Runtime's Attention and MultiHeadAttention end with. Input 5 is a
+// bias, unless it is the padding.
 void AttendMasked(OnnxCall& call, MaskedAttention attention, int64_t past,
                   size_t padding_input) {
   if (call.Has(padding_input)) attention.Penalize(call.In(padding_input));
-  if (call.Has(5)) attention.Mask(call.In(5));
+  if (padding_input != 5 && call.Has(5)) attention.Mask(call.In(5));
   if (call.Flag("unidirectional")) attention.Bound(Function::kLe, past);
   attention.Emit(call.Real("scale", 0) != 0);
 }
@@ -254,20 +255,27 @@ Dims DeclareSelfAttention(OnnxCall& call, Type type, size_t past_input) {
   return widths;
 }
 
-void LowerSelfAttention(OnnxCall& call) {
-  const Dims widths = DeclareSelfAttention(call, call.TypeOf(0), 4);
-  Require(!call.Has(4) && !call.Wants(1) && !call.Flag("do_rotary"));
-  const Tensor x = call.In(0);
+// QAttention has the same first inputs, of which two are quantised.
+void LowerSelfAttention(OnnxCall& call, bool quantized) {
+  const size_t past = quantized ? 8 : 4;
+  const Type type = call.TypeOf(quantized ? 2 : 0);
+  const Dims widths = DeclareSelfAttention(call, type, past);
+  Require(!call.Has(past) && !call.Wants(1) && !call.Flag("do_rotary"));
+  const auto factor = [&](size_t input) {
+    if (!quantized) return call.In(input);
+    return Dequantized(call, input, {input + 3, input + 6}, -1, type.dtype());
+  };
+  const Tensor x = factor(0);
   const Tensor all =
       call.Temporary(x.dtype, ProductShape(x.shape, call.Shape(1)));
-  call.Product(x, call.In(1), all, {call.OptionalIn(2)});
+  call.Product(x, factor(1), all, {call.OptionalIn(2)});
   const auto part = [&](int64_t start, int64_t width) {
     return AsHeads(Slice(all, 2, start, width), call.Int("num_heads"));
   };
   AttendMasked(call,
                {call, part(0, widths[0]), part(widths[0], widths[1]),
                 part(widths[0] + widths[1], widths[2])},
-               0, 3);
+               0, quantized ? 5 : 3);
 }
 
 // Whether the file gives the old and the new keys the same number or symbol.
@@ -383,12 +391,10 @@ void AddAttentionRules(Rules& rules) {
     DeclareLikeInput(call);
     Rotate(call, call.Int("num_heads", 0), 1, call.OptionalIn(3));
   });
-  rules.Add("com.microsoft.Attention", LowerSelfAttention);
+  rules.Add("com.microsoft.Attention", LowerSelfAttention, /*quantized=*/false);
   rules.Add("com.microsoft.MultiHeadAttention", LowerMultiHeadAttention);
   rules.Add("com.microsoft.RotaryEmbedding", LowerRuntimeRotaryEmbedding);
-  rules.AddPlanned("com.microsoft.QAttention", [](OnnxCall& call) {
-    DeclareSelfAttention(call, call.TypeOf(2), 8);
-  });
+  rules.Add("com.microsoft.QAttention", LowerSelfAttention, /*quantized=*/true);
   rules.AddPlanned("com.microsoft.GroupQueryAttention",
                    SizeGroupQueryAttention);
   rules.AddPlanned("LinearAttention", SizeLinearAttention);

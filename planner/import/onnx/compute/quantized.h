@@ -21,4 +21,15 @@ IntegerForm IntegerFormOf(Type type);
 // An input in that form.
 Tensor StoredIntegers(OnnxCall& call, size_t input);
 
+// The inputs that hold a scale and a zero point. Either may be absent.
+struct QParamInputs {
+  std::optional<size_t> scale;
+  size_t zero_point = 0;
+};
+
+// A temporary with the input's real numbers. A list of scales lies along
+// `axis`.
+Tensor Dequantized(OnnxCall& call, size_t input, QParamInputs inputs,
+                   int64_t axis, DType dtype);
+
 }  // namespace memplan::onnx

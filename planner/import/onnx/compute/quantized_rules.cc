@@ -21,12 +21,6 @@ Type TypeOr(const OnnxCall& call, size_t input, Type fallback) {
   return call.Has(input) ? call.TypeOf(input) : fallback;
 }
 
-// The inputs that hold them. Either may be absent.
-struct QParamInputs {
-  std::optional<size_t> scale;
-  size_t zero_point = 0;
-};
-
 QParamInputs After(size_t input) { return {input + 1, input + 2}; }
 
 // For a tensor of that type and rank. A list lies along `axis`.
@@ -90,18 +84,8 @@ void QuantizeResult(OnnxCall& call, const Tensor& x, size_t scale) {
                              x.rank(), /*axis=*/-2));
 }
 
-Tensor Reals(OnnxCall& call, size_t input, QParamInputs inputs,
-             int64_t axis = -1, DType dtype = DType::kF32) {
-  const Tensor x = StoredIntegers(call, input);
-  Tensor y = call.Temporary(dtype, x.shape);
-  DequantizeAffine(
-      call, x, ReadQParams(call, inputs, call.TypeOf(input), x.rank(), axis),
-      y);
-  return y;
-}
-
 Tensor Reals(OnnxCall& call, size_t input, int64_t axis = -1) {
-  return Reals(call, input, After(input), axis);
+  return Dequantized(call, input, After(input), axis, DType::kF32);
 }
 
 // A bias is stored in units of the two factors' scales.
@@ -200,8 +184,8 @@ void LowerQLinearConv(OnnxCall& call) {
 // An f64 holds every sum exactly.
 void LowerConvInteger(OnnxCall& call) {
   const ConvOptions options = DeclareConv(call, 1, DType::kI32);
-  const Tensor x = Reals(call, 0, {.zero_point = 2}, 1, DType::kF64);
-  const Tensor weight = Reals(call, 1, {.zero_point = 3}, 0, DType::kF64);
+  const Tensor x = Dequantized(call, 0, {.zero_point = 2}, 1, DType::kF64);
+  const Tensor weight = Dequantized(call, 1, {.zero_point = 3}, 0, DType::kF64);
   const Tensor y = RealResult(call, DType::kF64);
   call.Conv(x, weight, y, options);
   call.Copy(y, call.Result());
@@ -298,9 +282,19 @@ Tensor StoredIntegers(OnnxCall& call, size_t input) {
   return ViewAs(flat, x.shape);
 }
 
+Tensor Dequantized(OnnxCall& call, size_t input, QParamInputs inputs,
+                   int64_t axis, DType dtype) {
+  const Tensor x = StoredIntegers(call, input);
+  Tensor y = call.Temporary(dtype, x.shape);
+  DequantizeAffine(
+      call, x, ReadQParams(call, inputs, call.TypeOf(input), x.rank(), axis),
+      y);
+  return y;
+}
+
 std::string QuantizationAdvice(const OnnxCall& call) {
   constexpr std::pair<const char*, const char*> kAdvice[] = {
-      {"QAttention QEmbedLayerNormalization DynamicQuantizeLSTM QMoE",
+      {"DynamicQuantizeLSTM QAttention QEmbedLayerNormalization QMoE",
        "leave that operator out of op_types_to_quantize, so that it stays in "
        "floats"},
       {"MatMulBnb4", "quantise the weights as MatMulNBits"},
@@ -343,8 +337,8 @@ void AddQuantizedRules(Rules& rules) {
   rules.Add("QLinearConv com.microsoft.QLinearConv", LowerQLinearConv);
   rules.Add("MatMulInteger", [](OnnxCall& call) {
     DeclareProduct(call, 1, DType::kI32);
-    const Tensor a = Reals(call, 0, {.zero_point = 2}, -2, DType::kI32);
-    const Tensor b = Reals(call, 1, {.zero_point = 3}, -1, DType::kI32);
+    const Tensor a = Dequantized(call, 0, {.zero_point = 2}, -2, DType::kI32);
+    const Tensor b = Dequantized(call, 1, {.zero_point = 3}, -1, DType::kI32);
     call.Product(a, b, call.Result());
   });
   rules.Add("QLinearMatMul", [](OnnxCall& call) {
@@ -362,14 +356,14 @@ void AddQuantizedRules(Rules& rules) {
     const Tensor a = call.Temporary(y.dtype, bytes.shape);
     DequantizeAffine(call, bytes, QuantizeDynamically(call, call.In(0), bytes),
                      a);
-    call.Product(a, Reals(call, 1, After(1), -1, y.dtype), y,
+    call.Product(a, Dequantized(call, 1, After(1), -1, y.dtype), y,
                  {call.OptionalIn(4)});
   });
   rules.Add("com.microsoft.MatMulIntegerToFloat", [](OnnxCall& call) {
     DeclareProduct(call, 1, call.TypeOf(2));
     const Tensor y = call.Result();
-    const Tensor a = Reals(call, 0, {2, 4}, -2, y.dtype);
-    const Tensor b = Reals(call, 1, {3, 5}, -1, y.dtype);
+    const Tensor a = Dequantized(call, 0, {2, 4}, -2, y.dtype);
+    const Tensor b = Dequantized(call, 1, {3, 5}, -1, y.dtype);
     call.Product(a, b, y, {call.OptionalIn(6)});
   });
   rules.Add("com.microsoft.QGemm", LowerQGemm);

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "planner/build/recurrent.h"
-#include "planner/import/onnx/rules.h"
+#include "planner/import/onnx/compute/quantized.h"
 
 namespace memplan::onnx {
 namespace {
@@ -108,14 +108,33 @@ enum RecurrentInput : uint8_t {
   kPeepholes
 };
 
-RecurrentLayer ReadLayer(const OnnxCall& call, Cell cell, int64_t direction,
-                         int64_t directions) {
+// A quantised weight is transposed. From input 8 on come the scales and zero
+// points of both, for each direction and perhaps for each output.
+Tensor ReadWeight(OnnxCall& call, size_t input, bool quantized) {
+  const Dims& shape = RankedShape(call, input, 3, 3);
+  if (!quantized) return call.In(input);
+  const auto list = [&](size_t at) {
+    const Tensor x = call.In(at);
+    Require(x.rank() == 1 || x.rank() == 2);
+    return Unsqueeze(x.rank() == 1 ? Unsqueeze(x, 1) : x, 1);
+  };
+  const Tensor reals = call.Temporary(call.TypeOf(0).dtype(), shape);
+  DequantizeAffine(call, call.In(input),
+                   {list(6 + 2 * input), list(7 + 2 * input)}, reals);
+  return Transpose(reals, 1, 2);
+}
+
+RecurrentLayer ReadLayer(const OnnxCall& call, Cell cell,
+                         const std::array<Tensor, 2>& weights,
+                         int64_t direction, int64_t directions) {
   const auto own = [&](size_t input, size_t rank) {
     if (RankedShape(call, input, rank, rank)[0] != directions) {
       RefuseShapes("input {0} must have an item for each of {1} directions",
                    input, directions);
     }
-    return Select(call.In(input), 0, direction);
+    const bool is_weight = input == kInputWeight || input == kHiddenWeight;
+    return Select(is_weight ? weights[input - kInputWeight] : call.In(input), 0,
+                  direction);
   };
   RecurrentLayer layer{
       .cell = cell,
@@ -154,13 +173,16 @@ RecurrentLayer ReadLayer(const OnnxCall& call, Cell cell, int64_t direction,
 }
 
 void LowerRecurrent(OnnxCall& call, Cell cell) {
-  DeclareRecurrent(call, 2);
+  const bool quantized = call.op() == "DynamicQuantizeLSTM";
+  DeclareRecurrent(call, quantized ? 1 : 2);
+  const std::array weights = {ReadWeight(call, kInputWeight, quantized),
+                              ReadWeight(call, kHiddenWeight, quantized)};
   const llvm::StringRef way = call.Text("direction", "forward");
   const int64_t directions = way == "bidirectional" ? 2 : 1;
   if (directions == 1 && way != "forward" && way != "reverse") {
     Refuse("its direction must be forward, reverse or bidirectional");
   }
-  const int64_t units = call.Shape(kHiddenWeight)[2];
+  const int64_t units = weights[1].shape[2];
   if (call.Int("hidden_size", units) != units) {
     RefuseShapes("its hidden_size is {0}, and its weights have {1}",
                  call.Int("hidden_size"), units);
@@ -197,7 +219,7 @@ void LowerRecurrent(OnnxCall& call, Cell cell) {
       operands.y =
           batch_second(Select(call.Result(), batch_first ? 2 : 1, direction));
     }
-    Recur(call, regions, ReadLayer(call, cell, direction, directions),
+    Recur(call, regions, ReadLayer(call, cell, weights, direction, directions),
           operands);
   }
 }
@@ -207,8 +229,8 @@ void LowerRecurrent(OnnxCall& call, Cell cell) {
 void AddRecurrentRules(Rules& rules) {
   rules.Add("RNN", LowerRecurrent, Cell::kPlain);
   rules.Add("GRU", LowerRecurrent, Cell::kGru);
-  rules.Add("LSTM", LowerRecurrent, Cell::kLstm);
-  rules.AddPlanned("com.microsoft.DynamicQuantizeLSTM", DeclareRecurrent, 1);
+  rules.Add("LSTM com.microsoft.DynamicQuantizeLSTM", LowerRecurrent,
+            Cell::kLstm);
 }
 
 }  // namespace memplan::onnx

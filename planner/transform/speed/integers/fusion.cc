@@ -58,6 +58,7 @@ class IntegerFuser {
                       const Tensor& y);
   void WriteElementwise(uint32_t at, Builder& build, Scheme scheme,
                         const Tensor& y);
+  bool WriteFromProduct(uint32_t at, const Scheme& scheme, const Tensor& y);
   std::optional<uint32_t> CastToSums(uint32_t product) const;
 
   Trace trace_;
@@ -209,6 +210,7 @@ Tensor IntegerFuser::Mirror(uint32_t reader, Tensor x, const Scheme& scheme) {
     const std::optional<Steps> steps = Attempt(use.node, [&](Builder& build) {
       WriteQuantized(use.node, build, scheme, y);
     });
+    if (!steps && WriteFromProduct(use.node, scheme, y)) continue;
     Edit& edit = edits_[use.node];
     edit.has_integer_form = steps.has_value();
     const bool joins =
@@ -286,6 +288,29 @@ void IntegerFuser::WriteQuantized(uint32_t at, Builder& build,
     if (IsProduct(node)) MultiplyIntegers(trace_, at, build, scheme, y);
     if (!IsProduct(node)) AverageIntegers(trace_, at, build, scheme, y);
     sites_.push_back(node.origin);
+  }
+}
+
+// Lets an earlier product write `y`, the mirror of the node's result.
+bool IntegerFuser::WriteFromProduct(uint32_t at, const Scheme& scheme,
+                                    const Tensor& y) {
+  const Op op = nodes_[at].op;
+  if (op != Op::kElementwise && op != Op::kBatchNorm) return false;
+  try {
+    MappedProduct mapped = FindMappedProduct(trace_, at);
+    mapped.result.storage = y.storage;
+    mapped.result.dtype = y.dtype;
+    Edit& edit = edits_[mapped.product];
+    llvm::append_range(edit.after,
+                       Must(Attempt(mapped.product, [&](Builder& build) {
+                         MultiplyIntegers(trace_, mapped.product, build, scheme,
+                                          mapped.result, mapped.map);
+                       })));
+    edit.has_integer_form = true;
+    sites_.push_back(nodes_[mapped.product].origin);
+    return true;
+  } catch (const Unsupported&) {
+    return false;
   }
 }
 

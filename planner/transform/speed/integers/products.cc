@@ -62,34 +62,52 @@ Dims KernelOrder(const Tensor& weight, const ConvOptions& conv) {
   return order;
 }
 
+llvm::Error WriteNibbles(const Storage& source, ByteSink sink) {
+  if (!source.contents)
+    return BadInput("weight '{0}' has no data", source.name);
+  std::string bytes;
+  MEMPLAN_RETURN_IF_ERROR(
+      source.contents([&](std::string_view piece) { bytes += piece; }));
+  std::string packed(bytes.size() / 2, '\0');
+  for (size_t i = 0; i < bytes.size(); ++i) {
+    if (!llvm::isInt<4>(static_cast<int8_t>(bytes[i]))) {
+      return BadInput("weight '{0}' has values outside its stated 4 bits",
+                      source.name);
+    }
+    packed[i / 2] =
+        static_cast<char>(packed[i / 2] | (bytes[i] & 15) << (i % 2 * 4));
+  }
+  sink(packed);
+  return llvm::Error::success();
+}
+
+// The storage of that name, and whether it is new. Products that share a weight
+// also share what is made from it.
+std::pair<StorageId, bool> FindOrAddStorage(Graph& graph,
+                                            const std::string& name,
+                                            DType dtype, const Dims& shape) {
+  for (size_t id = 0; id < graph.storages.size(); ++id) {
+    const Storage& made = graph.storages[id];
+    if (made.space == Space::kWeight && made.name == name &&
+        made.dtype == dtype && made.shape == shape) {
+      return {static_cast<StorageId>(id), false};
+    }
+  }
+  return {graph.AddTensor(name, dtype, shape).storage, true};
+}
+
 // Two values of `wide`, whose axis 1 is innermost, in each byte.
 Tensor InNibbles(Graph& graph, Tensor wide) {
   const Storage source = graph.storage(wide.storage);
-  wide.storage = graph
-                     .AddTensor(source.name + ".int4", DType::kI4x2,
-                                {source.size_bytes() / 2}, Space::kWeight)
-                     .storage;
-  graph.storage(wide.storage).contents =
-      [source](ByteSink sink) -> llvm::Error {
-    if (!source.contents) {
-      return BadInput("weight '{0}' has no data", source.name);
-    }
-    std::string bytes;
-    MEMPLAN_RETURN_IF_ERROR(
-        source.contents([&](std::string_view piece) { bytes += piece; }));
-    std::string packed(bytes.size() / 2, '\0');
-    for (size_t i = 0; i < bytes.size(); ++i) {
-      if (!llvm::isInt<4>(static_cast<int8_t>(bytes[i]))) {
-        return BadInput("weight '{0}' has values outside its stated 4 bits",
-                        source.name);
-      }
-      packed[i / 2] =
-          static_cast<char>(packed[i / 2] | (bytes[i] & 15) << (i % 2 * 4));
-    }
-    sink(packed);
-    return llvm::Error::success();
-  };
   wide.dtype = DType::kI4x2;
+  wide.storage = FindOrAddStorage(graph, source.name + ".int4", wide.dtype,
+                                  {source.size_bytes() / 2})
+                     .first;
+  Storage& packed = graph.storage(wide.storage);
+  packed.space = Space::kWeight;
+  packed.contents = [source](ByteSink sink) {
+    return WriteNibbles(source, sink);
+  };
   wide.shape[1] /= 2;
   for (int64_t& stride : wide.strides) stride /= 2;
   wide.strides[1] = 1;
@@ -100,6 +118,7 @@ class IntegerProduct {
  public:
   IntegerProduct(Trace& trace, uint32_t at, Builder& build, Tensor y);
 
+  void Absorb(const ChannelMap& map);
   void Write(const std::optional<Scheme>& scheme);
 
  private:
@@ -130,6 +149,8 @@ class IntegerProduct {
   // As an i8.
   Quantized weight_;
   bool halved_ = false;
+  bool swapped_ = false;
+  ChannelMap map_;
 };
 
 IntegerProduct::IntegerProduct(Trace& trace, uint32_t at, Builder& build,
@@ -165,6 +186,7 @@ IntegerProduct::IntegerProduct(Trace& trace, uint32_t at, Builder& build,
 void IntegerProduct::MatchMatmul() {
   const size_t rank = y_.rank();
   if (!trace_.IsConstant(right_)) {
+    swapped_ = true;
     std::swap(left_, right_);
     for (Tensor* x : {&left_, &right_, &y_, bias_ ? &*bias_ : nullptr}) {
       if (x != nullptr) *x = Transpose(*x, rank - 2, rank - 1);
@@ -211,18 +233,17 @@ void IntegerProduct::ArrangeWeight(const Dequantized& given) {
       IsContiguous(ordered.layout()) && CoversStorage(graph, values)) {
     return;
   }
-  // Products that share a weight share this too.
   Digest digest;
   AddToDigest(graph, ordered, digest);
   digest.AddNumber(shift);
   const std::string name =
       Format("{0}.{1:x-8}", graph.storage(values.storage).name,
              static_cast<uint32_t>(digest.value()));
-  const auto made = std::ranges::find(graph.storages, name, &Storage::name);
-  Tensor arranged{static_cast<StorageId>(made - graph.storages.begin()),
-                  DType::kI8, ordered.shape, ContiguousStrides(ordered.shape)};
-  if (made == graph.storages.end()) {
-    graph.AddTensor(name, DType::kI8, ordered.shape);
+  const auto [id, added] =
+      FindOrAddStorage(graph, name, DType::kI8, ordered.shape);
+  const Tensor arranged{id, DType::kI8, ordered.shape,
+                        ContiguousStrides(ordered.shape)};
+  if (added) {
     Derive(trace_, at_, [&](Builder& build) {
       if (shift == 0) return build.Copy(ordered, arranged);
       build.Map(Function::kSub, {ordered, shift}, arranged);
@@ -235,27 +256,42 @@ void IntegerProduct::ArrangeWeight(const Dequantized& given) {
   weight_.values = Permute(arranged, inverse);
 }
 
+// Its gains join the weight's scales, and TakeBias takes the rest.
+void IntegerProduct::Absorb(const ChannelMap& map) {
+  Require(!swapped_ && !(conv_.transposed && conv_.groups > 1));
+  map_ = map;
+  std::vector<float> scales;
+  for (size_t i = 0; i < map.gains.size(); ++i) {
+    scales.push_back(static_cast<float>(
+        weight_.scales[i % weight_.scales.size()] * map.gains[i]));
+  }
+  weight_.scales = std::move(scales);
+  weight_.axis = conv_.transposed && y_.shape[1] > 1 ? 1 : 0;
+}
+
 // Moves the bias into the sums, unless that would change it too much.
 bool IntegerProduct::TakeBias(float input_scale, std::optional<float> step) {
-  if (!bias_) return true;
-  const Dims axes = VaryingAxes(*bias_);
-  if (!trace_.IsConstant(*bias_) ||
+  if (!bias_ && map_.gains.empty()) return true;
+  const Input bias = bias_ ? Input(*bias_) : Scalar(0);
+  const Dims axes = VaryingAxes(bias);
+  if (!trace_.IsConstant(bias) ||
       llvm::count(axes, static_cast<int64_t>(channels_)) != std::ssize(axes)) {
     return false;
   }
-  const std::vector<double> reals = trace_.List(*bias_);
+  const std::vector<double> reals = trace_.List(bias);
   const bool wide = x_.values.dtype == DType::kI16;
   std::vector<int64_t> units(y_.shape[channels_]);
   for (size_t i = 0; i < units.size(); ++i) {
     const double unit = static_cast<double>(input_scale) *
                         weight_.scales[i % weight_.scales.size()];
-    const double real = beta_ * reals[i % reals.size()];
+    double real = beta_ * reals[i % reals.size()];
+    if (!map_.gains.empty()) real = real * map_.gains[i] + map_.shifts[i];
     const double count = real == 0 ? 0 : real / unit;
     const double error = std::abs(count - std::round(count));
     // The second term is the rounding of a bias that was stored as an integer.
-    const double allowed =
-        (step ? kBiasErrorInSteps * *step / unit : kBiasErrorInUnits) +
-        std::abs(count) * 0x1p-22;
+    const double allowed = (step ? kBiasErrorInSteps * *step / std::abs(unit)
+                                 : kBiasErrorInUnits) +
+                           std::abs(count) * 0x1p-22;
     const bool fits = std::abs(count) < (wide ? 0x1p62 : kLargestBias);
     if (!(fits && error <= allowed) && !trace_.numbers().guessed())
       return false;
@@ -386,8 +422,11 @@ void IntegerProduct::Write(const std::optional<Scheme>& scheme) {
 }  // namespace
 
 void MultiplyIntegers(Trace& trace, uint32_t at, Builder& build,
-                      const std::optional<Scheme>& scheme, const Tensor& y) {
-  IntegerProduct(trace, at, build, y).Write(scheme);
+                      const std::optional<Scheme>& scheme, const Tensor& y,
+                      const ChannelMap& map) {
+  IntegerProduct product(trace, at, build, y);
+  if (!map.gains.empty()) product.Absorb(map);
+  product.Write(scheme);
 }
 
 // Where every window has one divisor, a depthwise convolution with ones rounds
