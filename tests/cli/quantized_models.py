@@ -123,6 +123,7 @@ def pointwise(dtype="i8"):
     n.move("RELU6", a, [], None)
     n.op("LEAKY_RELU", [a], options=[Scalar("f", 0.3)])
     n.op("PRELU", [a, n.constant([16], "i8", [0.01])])
+    n.op("RSQRT", [n.op("ABS", [a])])
     if dtype == "i16":
         return n
     for name in ("HARD_SWISH", "ELU"):
@@ -164,8 +165,8 @@ MODELS = {
     "products": (products, 0x42D3A9A2),
     "products of 4 bits": (lambda: products(weights="i4"), 0xEF472583),
     "products of 16 bits": (lambda: products("i16"), 0x088A55BF),
-    "pointwise": (pointwise, 0x7D5E4B82),
-    "pointwise of 16 bits": (lambda: pointwise("i16"), 0x35733398),
+    "pointwise": (pointwise, 0x4A6D49D8),
+    "pointwise of 16 bits": (lambda: pointwise("i16"), 0xDF0BFFAA),
     "moves": (moves, 0xADE43F80),
 }
 

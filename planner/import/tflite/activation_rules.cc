@@ -186,25 +186,40 @@ void LowerIntegerAbs(OperatorCall& call) {
 }
 
 // What has no root gives the highest value.
-void LowerIntegerRsqrt(OperatorCall& call) {
+void WriteInverseRoots(OperatorCall& call, const Tensor& x, const Tensor& y) {
   constexpr int kFractionBits = 20;
+  const Quantized result = call.QuantizedResult();
   const fb::Scaling scale =
-      FixedScale(1.0 / (std::sqrt(double{InputScale(call)}) *
-                        call.QuantizedResult().scale()));
-  const Tensor table = call.Folded([&] {
-    IntegerFormulas formulas(call, call.graph());
-    const Tensor values = call.Iota({kTableEntries});
-    const auto [multipliers, shifts] = FixedInverseRoot(formulas, values);
-    return formulas.Stored(
-        FixedProduct(1 << (Pointwise(shifts) + kFractionBits), multipliers),
-        DType::kI32, values.shape);
-  });
-  const std::vector<Scalar> roots = call.importer().constants().Numbers(table);
-  Tabulate(call, [&](int32_t value) -> double {
-    if (value <= 0) return HUGE_VAL;
-    return ScaleTwice(static_cast<int32_t>(roots[value].integer),
-                      scale.multiplier(), scale.shift() - kFractionBits);
-  });
+      FixedScale(1.0 / (std::sqrt(double{InputScale(call)}) * result.scale()));
+  IntegerFormulas formulas(call, call.graph());
+  const Pointwise value = Pointwise(x) - call.QuantizedArg(0).zero_point();
+  const auto [multipliers, shifts] = FixedInverseRoot(
+      formulas, formulas.Stored(Greatest(value, 0), DType::kI32, x.shape));
+  const Tensor roots = formulas.Stored(
+      FixedProduct(1 << (Pointwise(shifts) + kFractionBits), multipliers),
+      DType::kI32, x.shape);
+  const Tensor scaled = call.Temporary(y.dtype, x.shape);
+  call.quantized().Rescale({{roots, FixedScale(1)}},
+                           {scaled,
+                            {scale.multiplier(), scale.shift() - kFractionBits,
+                             result.zero_point()}},
+                           {Rounding::kTwice});
+  Choose(0 < value, scaled, Bounds().Within(y.dtype).highest)
+      .StoreExact(call, y);
+}
+
+void LowerIntegerRsqrt(OperatorCall& call) {
+  const Tensor x = call.Arg(0);
+  const Tensor y = call.Result();
+  if (x.dtype == DType::kI16) return WriteInverseRoots(call, x, y);
+  const std::vector<Scalar> table =
+      call.importer().constants().Numbers(call.Folded([&] {
+        Tensor all = call.Temporary(y.dtype, {kTableEntries});
+        WriteInverseRoots(call, call.Iota(all.shape, INT8_MIN), all);
+        return all;
+      }));
+  call.quantized().Lookup(
+      x, y, [&](int32_t value) { return table[value - INT8_MIN].real; });
 }
 
 // The result has `bits` bits after the point and that zero point, whatever the
@@ -355,7 +370,7 @@ void AddActivationRules(Rules& rules) {
   rules.Add("PRELU", LowerPrelu);
   rules.Add("ELU", LowerElu);
   rules.Add("ABS:int8 ABS:int16", LowerIntegerAbs);
-  rules.Add("RSQRT:int8", LowerIntegerRsqrt);
+  rules.Add("RSQRT:int8 RSQRT:int16", LowerIntegerRsqrt);
   rules.Add("LOGISTIC:int8", LowerSaturating, FixedLogistic, 8, INT8_MIN);
   rules.Add("TANH:int8", LowerSaturating, FixedTanh, 7, 0);
   rules.Add("HARD_SWISH:int8 HARD_SWISH:uint8", LowerIntegerHardSwish);
