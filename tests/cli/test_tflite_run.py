@@ -5,33 +5,13 @@ import struct
 import zlib
 
 import tflite_models
+from audio_models import MODELS
 from harness import CommandTest, numbered, read_npy, write_npy
-from quantized_models import MODELS, NONE, SAME, VALID, Network, inputs_of
-from tflite_files import Array, Model, Scalar
+from quantized_models import NONE, SAME, VALID, Network, inputs_of
+from tflite_files import Array, Model, Scalar, flexbuffer
 
 OURS = ["--runtime", "memplan"]
 DESCRIPTIONS = {"i8": "|i1", "u8": "|u1", "i16": "<i2", "f32": "<f4"}
-
-
-def flexbuffer(options):
-    """A map of numbers, with slots of four bytes."""
-    out, starts = bytearray(), []
-    keys = sorted(options)
-    for key in keys:
-        starts.append(len(out))
-        out += key.encode() + b"\0"
-    out += bytes(-len(out) % 4) + struct.pack("<I", len(keys))
-    names = len(out)
-    for start in starts:
-        out += struct.pack("<I", len(out) - start)
-    out += struct.pack("<3I", len(out) - names, 4, len(keys))
-    values = len(out)
-    reals = [isinstance(options[key], float) for key in keys]
-    for key, real in zip(keys, reals, strict=True):
-        out += struct.pack("<f" if real else "<i", options[key])
-    # A type is 1 for an integer, 3 for a float and 9 for a map, above the width.
-    out += bytes((3 if real else 1) << 2 | 2 for real in reals)
-    return bytes(out + bytes([len(out) - values, 9 << 2 | 2, 1]))
 
 
 def scheme(scale, zero):

@@ -17,7 +17,9 @@ TYPES = {
     "bool": (6, 1),
     "i16": (7, 2),
     "i8": (9, 1),
+    "u64": (12, 8),
     "resource": (13, 4),
+    "u32": (15, 4),
     "i4": (17, 1),
 }
 # The operator's number, and that of its options where the tests give any.
@@ -152,6 +154,27 @@ def flatbuffer(root):
     return bytes(out)
 
 
+def flexbuffer(options):
+    """A map of numbers, with slots of four bytes."""
+    out, starts = bytearray(), []
+    keys = sorted(options)
+    for key in keys:
+        starts.append(len(out))
+        out += key.encode() + b"\0"
+    out += bytes(-len(out) % 4) + struct.pack("<I", len(keys))
+    names = len(out)
+    for start in starts:
+        out += struct.pack("<I", len(out) - start)
+    out += struct.pack("<3I", len(out) - names, 4, len(keys))
+    values = len(out)
+    reals = [isinstance(options[key], float) for key in keys]
+    for key, real in zip(keys, reals, strict=True):
+        out += struct.pack("<f" if real else "<i", options[key])
+    # A type is 1 for an integer, 3 for a float and 9 for a map, above the width.
+    out += bytes((3 if real else 1) << 2 | 2 for real in reals)
+    return bytes(out + bytes([len(out) - values, 9 << 2 | 2, 1]))
+
+
 class Table:
     """A table of a file; the root unless a position is given."""
 
@@ -247,7 +270,7 @@ class Subgraph:
         return self.inputs[-1]
 
     def constant(self, shape, values, dtype="f32", scale=None):
-        code = {"f32": "f", "i32": "i", "i8": "b", "i4": "b"}[dtype]
+        code = {"f32": "f", "i32": "i", "i16": "h", "i8": "b", "i4": "b"}[dtype]
         data = struct.pack(f"<{len(values)}{code}", *values)
         return self.tensor(shape, dtype, self.model.buffer({0: data}), scale=scale)
 

@@ -118,6 +118,15 @@ def binary(n, name, shape, activation):
     return n.binary(name, n.input(2, 5, 4, 7), n.input(*shape), activation)
 
 
+@case(["int16"], ["ADD", "SUB", "MUL", "RELU", "ABS"])
+def rounding(n, name):
+    """As dense_rounding."""
+    x = n.input(40000)
+    if name in ("RELU", "ABS"):
+        return n.unary(name, x)
+    return n.binary(name, x, n.input(40000))
+
+
 @case(USUAL, ["ADD", "SUB", "MUL"], [(), (7,)])
 def constant_first(n, name, shape):
     return n.binary(name, n.random(n.activation(shape)), n.input(3, 5, 7))

@@ -10,7 +10,8 @@ from tflite_micro import runtime
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "cli"))
 
-from quantized_models import MODELS, inputs_of
+from audio_models import MODELS
+from quantized_models import inputs_of
 
 
 @pytest.mark.parametrize("name", MODELS)
