@@ -19,7 +19,6 @@
 #include "planner/transform/tile/tile.h"
 #include "planner/transform/unused_storages.h"
 #include "planner/transform/versions.h"
-#include "schema/rewrites.h"
 
 namespace memplan {
 namespace {
@@ -63,7 +62,8 @@ class Editor {
   void Simplify() {
     Offer(Kind::kDeadCode, RemoveDeadCode(draft_.graph));
     Offer(Kind::kCopyElision, ElideCopies(draft_.graph, goal_.alignment));
-    Offer(Kind::kConcatElision, ElideConcats(draft_.graph, goal_.alignment));
+    if (draft_.joins_parts)
+      Offer(Kind::kConcatElision, ElideConcats(draft_.graph, goal_.alignment));
     Schedule();
   }
 
@@ -235,8 +235,7 @@ GraphTime TimeOf(const Graph& graph, const StepCosts& costs) {
     for (const auto& [node, step] :
          llvm::zip(entry.nodes, TimeSteps(graph, entry, costs))) {
       total.all += step.runs * step.time;
-      if (RulesOf(node.op).window_rows != nullptr ||
-          graph.origins[Index(node.origin)].op == kRowMoveName) {
+      if (RulesOf(node.op).window_rows != nullptr || node.op == Op::kCopy) {
         total.images += step.runs * step.time;
       }
     }
@@ -260,14 +259,14 @@ class Cutter {
   // Loops hide their nodes from other loops, so tiling and streaming are tried
   // in both orders. Rows can still stream within a loop over samples.
   bool ReachesGoal(Editor editor, Grain grain) {
-    most_image_time_ = INFINITY;
+    grain_ = grain;
     if (!costs_) {
       editor.Slice(grain);
       return Offer(editor);
     }
     if (Offer(editor)) return true;
     editor.AddEpilogues(speedups_);
-    if (grain == Grain::kEfficient) {
+    if (!most_image_time_) {
       const GraphTime uncut = TimeOf(editor.draft().graph, *costs_);
       most_image_time_ = uncut.images + kMostImageDelay * uncut.all;
     }
@@ -285,7 +284,8 @@ class Cutter {
   bool Offer(const Editor& editor) {
     const Draft& draft = editor.draft();
     if (draft.peak_bytes < best_.peak_bytes && draft.flops <= most_flops_ &&
-        (!costs_ || TimeOf(draft.graph, *costs_).images <= most_image_time_)) {
+        (!most_image_time_ || grain_ == Grain::kAny ||
+         TimeOf(draft.graph, costs_.value()).images <= most_image_time_)) {
       best_ = draft;
     }
     return best_.peak_bytes <= goal_.bytes;
@@ -296,24 +296,34 @@ class Cutter {
   double most_flops_;
   Speedups speedups_;
   std::optional<StepCosts> costs_;
-  double most_image_time_ = INFINITY;
+  Grain grain_ = Grain::kEfficient;
+  // From the first graph that it is given.
+  std::optional<double> most_image_time_;
 };
 
 // Cheapest first: fusion is free, tiling costs a little time, and recomputation
 // costs arithmetic. That must still come before the loops, which would hide
 // values from it. Slices that slow the kernels down are the last resort.
-Draft Tighten(const Draft& start, Goal goal, double most_flops, Grain finest,
+Draft Tighten(const Start& start, Goal goal, double most_flops, Grain finest,
               const Speedups& speedups) {
-  Editor fused(start, goal);
-  if (!start.fused) {
-    fused.SplitValues();
-    fused.Fuse();
-  } else if (start.graph.training) {
-    fused.Simplify();
-  }
-  Cutter cutter(start, goal, most_flops, speedups);
+  const auto fuse = [&](const Draft& draft) {
+    Editor editor(draft, goal);
+    if (!draft.fused) {
+      editor.SplitValues();
+      editor.Fuse();
+    } else if (draft.graph.training) {
+      editor.Simplify();
+    }
+    return editor;
+  };
+  const Editor fused = fuse(start.draft);
+  Cutter cutter(start.draft, goal, most_flops, speedups);
   const Draft& best = cutter.best();
-  if (cutter.ReachesGoal(fused, Grain::kEfficient)) return best;
+  const auto reaches_goal = [&](const Editor& editor, Grain grain) {
+    return cutter.ReachesGoal(editor, grain) ||
+           (start.unjoined && cutter.ReachesGoal(fuse(*start.unjoined), grain));
+  };
+  if (reaches_goal(fused, Grain::kEfficient)) return best;
 
   std::vector<int64_t> slacks = {0};
   if (goal.bytes > 0 && best.peak_bytes < fused.draft().peak_bytes) {
@@ -326,7 +336,7 @@ Draft Tighten(const Draft& start, Goal goal, double most_flops, Grain finest,
     repeated.Fuse();
     if (cutter.ReachesGoal(repeated, Grain::kEfficient)) return best;
   }
-  if (finest == Grain::kAny) cutter.ReachesGoal(std::move(repeated), finest);
+  if (finest == Grain::kAny) reaches_goal(repeated, finest);
   return best;
 }
 
@@ -345,7 +355,7 @@ Shrinker::Shrinker(Graph given, int64_t alignment, Speedups speedups)
   Begin(std::move(draft));
 }
 
-void Shrinker::Begin(Draft draft) {
+std::pair<Draft, std::optional<Draft>> Shrinker::Prepare(Draft draft) const {
   Editor editor(std::move(draft), {0, alignment_});
   if (speedups_.integers) editor.MakeIntegers();
   // A pad must go before its copy is elided.
@@ -353,7 +363,8 @@ void Shrinker::Begin(Draft draft) {
   if (speedups_.folding && !unpadded.emplace(editor).RemovePads())
     unpadded.reset();
   editor.Simplify();
-  if (speedups_.fusion) plain_ = std::make_shared<const Draft>(editor.draft());
+  std::optional<Draft> plain;
+  if (speedups_.fusion) plain = editor.draft();
   if (unpadded) {
     editor = *std::move(unpadded);
     editor.Simplify();
@@ -364,7 +375,25 @@ void Shrinker::Begin(Draft draft) {
   if (speedups_.channels_last ||
       (speedups_.integer_layouts && editor.ConvolvesIntegers()))
     editor.ChooseLayouts();
-  default_ = std::move(editor).Release();
+  return {std::move(editor).Release(), std::move(plain)};
+}
+
+void Shrinker::Begin(Draft draft) {
+  std::optional<Draft> unjoined;
+  if (!draft.graph.training && StreamingCosts(draft, speedups_))
+    unjoined = draft;
+  auto [hastened, plain] = Prepare(std::move(draft));
+  default_ = {std::move(hastened)};
+  Start without_speed{plain ? *std::move(plain) : Draft{}};
+  if (unjoined &&
+      std::ranges::count(default_.draft.rewrites, Kind::kConcatElision,
+                         &fb::RewriteT::kind) > 0) {
+    unjoined->joins_parts = false;
+    std::tie(default_.unjoined, without_speed.unjoined) =
+        Prepare(*std::move(unjoined));
+  }
+  if (speedups_.fusion)
+    plain_ = std::make_shared<const Start>(std::move(without_speed));
 }
 
 Shrinker Shrinker::SparingWorkspace() const {
@@ -384,13 +413,14 @@ Shrinker Shrinker::Plain() const {
 }
 
 Shrinker Shrinker::From(Graph checkpointed) const {
-  checkpointed.fingerprint = default_.graph.fingerprint;
+  checkpointed.fingerprint = default_.draft.graph.fingerprint;
   Draft draft{ForgetVersions(std::move(checkpointed)),
-              default_.peak_bytes,
-              default_.flops,
-              {default_.rewrites.front()}};
+              default_.draft.peak_bytes,
+              default_.draft.flops,
+              {default_.draft.rewrites.front()}};
   // The other rewrites are made anew.
-  for (const fb::RewriteT& rewrite : llvm::drop_begin(default_.rewrites)) {
+  for (const fb::RewriteT& rewrite :
+       llvm::drop_begin(default_.draft.rewrites)) {
     draft.peak_bytes += rewrite.saved_bytes;
     draft.flops -= rewrite.added_flops;
   }
@@ -402,7 +432,7 @@ Shrinker Shrinker::From(Graph checkpointed) const {
 }
 
 Draft Shrinker::Within(int64_t bytes) const {
-  if (default_.peak_bytes <= bytes) return default_;
+  if (default_.draft.peak_bytes <= bytes) return default_.draft;
   Draft found =
       Tighten(default_, {bytes, alignment_}, (1 + kBudgetShare) * given_flops_,
               Grain::kAny, speedups_);
@@ -419,7 +449,7 @@ Draft Shrinker::Smallest() const {
 
 double Shrinker::smallest_flops() const {
   const double share =
-      default_.graph.training ? kSmallestTrainingShare : kSmallestShare;
+      default_.draft.graph.training ? kSmallestTrainingShare : kSmallestShare;
   return (1 + share) * given_flops_;
 }
 

@@ -24,6 +24,17 @@ struct Draft {
   std::shared_ptr<const Graph> numbered;
   // Nothing that could be fused is left.
   bool fused = false;
+  // Concatenations may be made in place.
+  bool joins_parts = true;
+};
+
+// A graph after the default rewrites.
+struct Start {
+  Draft draft;
+  // The same with its concatenations copied, if it has windows. In place, a
+  // skip connection holds room for the other part, which streaming cannot take
+  // back.
+  std::optional<Draft> unjoined;
 };
 
 class Shrinker {
@@ -47,7 +58,7 @@ class Shrinker {
   double given_flops() const { return given_flops_; }
 
   // With the model's own arithmetic.
-  const Draft& by_default() const { return default_; }
+  const Draft& by_default() const { return default_.draft; }
 
   // The cheapest rewrites that bring the live peak down to `bytes`; if none do,
   // those that come closest.
@@ -65,15 +76,17 @@ class Shrinker {
 
  private:
   void Begin(Draft draft);
+  // With the default rewrites, and before those for speed if there are any.
+  std::pair<Draft, std::optional<Draft>> Prepare(Draft draft) const;
   // The rewrites for speed that no rewrite for memory can follow.
   Draft Hasten(Draft draft) const;
 
   int64_t alignment_;
   Speedups speedups_;
   double given_flops_;
-  Draft default_;
+  Start default_;
   // Before the rewrites for speed, if there are any.
-  std::shared_ptr<const Draft> plain_;
+  std::shared_ptr<const Start> plain_;
 };
 
 }  // namespace memplan
