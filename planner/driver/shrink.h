@@ -5,37 +5,10 @@
 #include <memory>
 #include <vector>
 
-#include "planner/ir/graph.h"
+#include "planner/driver/tighten.h"
 #include "schema/targets.h"
 
 namespace memplan {
-
-// A graph on its way to a smaller peak.
-struct Draft {
-  // Its versions are not numbered, and it does not yet run in place.
-  Graph graph;
-  // As it will be in place.
-  int64_t peak_bytes = 0;
-  double flops = 0;
-  // At most one of each kind.
-  std::vector<fb::RewriteT> rewrites;
-  // If reordering was the last change: the graph with the versions from before
-  // it, by which the verifier can check the new order.
-  std::shared_ptr<const Graph> numbered;
-  // Nothing that could be fused is left.
-  bool fused = false;
-  // Concatenations may be made in place.
-  bool joins_parts = true;
-};
-
-// A graph after the default rewrites.
-struct Start {
-  Draft draft;
-  // The same with its concatenations copied, if it has windows. In place, a
-  // skip connection holds room for the other part, which streaming cannot take
-  // back.
-  std::optional<Draft> unjoined;
-};
 
 class Shrinker {
  public:
@@ -85,6 +58,8 @@ class Shrinker {
   Speedups speedups_;
   double given_flops_;
   Start default_;
+  // It has lost a layout that its kernels need, so `min` does not cut it.
+  bool is_slow_ = false;
   // Before the rewrites for speed, if there are any.
   std::shared_ptr<const Start> plain_;
 };
