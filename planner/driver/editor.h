@@ -32,7 +32,8 @@ void Credit(Draft& draft, fb::RewriteKind kind,
             const std::vector<OriginId>& sites, int64_t peak_bytes,
             double flops);
 
-// Works towards one goal.
+// Works towards one goal. A rewrite that answers says whether it changed the
+// graph.
 class Editor {
  public:
   Editor(Draft draft, Goal goal) : draft_(std::move(draft)), goal_(goal) {}
@@ -44,18 +45,16 @@ class Editor {
   void Simplify();
   void SplitValues();
 
-  // False if nothing changed.
   bool FuseOnly();
   void Fuse();
   void MakeIntegers();
-
-  // False if there are none.
   bool RemovePads();
   void Fold();
   void FoldOffsets();
 
   // A new order could update a parameter early, which takes a budget.
   void FuseByDefault();
+
   bool ConvolvesIntegers() const;
   void ChooseLayouts();
   void AddStripes();
@@ -64,7 +63,6 @@ class Editor {
   // `slack_bytes` are left for tiling to save.
   bool Repeat(int64_t slack_bytes, double most_flops);
 
-  // These two are false if nothing changed.
   bool Slice(Grain grain);
   bool StreamRows(const StepCosts& costs, double most_delay);
 
