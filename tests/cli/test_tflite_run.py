@@ -56,6 +56,19 @@ class TfliteRunTest(CommandTest):
                     data = struct.pack(f"<{len(values)}{code}", *values)
                     self.assertEqual(zlib.crc32(data), expected)
 
+    def test_a_last_row_that_no_window_reaches_is_not_streamed(self):
+        for height in range(9, 43, 4):
+            n = Network()
+            x = n.input(1, height + 16, 11, 3)
+            shape, plain = [1, height + 16, 11, 5], [VALID, 1, 1, NONE]
+            x = n.op("CONV_2D", [x, *n.parameters(x, [5, 1, 1, 3])], shape, plain)
+            shape = [1, height, 7, 4]
+            x = n.move("SLICE", x, [n.ints([0, 8, 2, 0]), n.ints(shape)], shape)
+            shape = [1, (height + 2) // 3, 3, 4]
+            x = n.move("MAX_POOL_2D", x, [], shape, [VALID, 3, 3, 1, 1, NONE])
+            n.graph.outputs = [x]
+            self.planned(n.model, "--arena-budget", "min")
+
     def test_uint8_weights_have_zero_points(self):
         model = Model()
         g = model.main

@@ -66,6 +66,7 @@ BUILTINS = {
     "LESS": (58, 0),
     "NEG": (59, 0),
     "PADV2": (60, 0),
+    "SLICE": (65, 0),
     "TRANSPOSE_CONV": (67, 49),
     "EXPAND_DIMS": (70, 0),
     "SUM": (74, 27),

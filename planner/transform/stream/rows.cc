@@ -179,10 +179,11 @@ Reach Rows::ReachOf(size_t i, size_t operand) const {
 Node Rows::Slice(size_t i, RowRange units) const {
   Node node = nodes_[i];
   const Sweep& sweep = sweeps_[i];
-  if (units.count() == sweep.units) return node;
+  // Even all the windows may leave out the last rows, which no buffer holds.
   if (const auto* window = std::get_if<WindowRows>(&sweep.cut)) {
     return SliceWindows(std::move(node), *window, units);
   }
+  if (units.count() == sweep.units) return node;
   const auto& axis = std::get<TileAxis>(sweep.cut);
   for (size_t k = 0; k < node.operands.size(); ++k) {
     if (!axis.of_operand[k]) continue;
