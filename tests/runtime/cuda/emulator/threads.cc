@@ -41,6 +41,10 @@ unsigned block_votes = 0;
   std::abort();
 }
 
+// Clang would otherwise make a tail call of what comes before it, and give up
+// the frame that a later jump returns to.
+[[gnu::always_inline]] inline void KeepFrame() { asm volatile(""); }
+
 // swapcontext makes a system call, and the C library's longjmp may refuse to
 // change stacks. The builtins do neither, but cannot share a function.
 [[gnu::noinline, gnu::no_sanitize_address]] void Jump(JumpBuffer& to) {
@@ -52,10 +56,12 @@ unsigned block_votes = 0;
   // Hides that Jump never returns, or callers would be taken not to either.
   void (*volatile jump)(JumpBuffer&) = Jump;
   if (__builtin_setjmp(from.data()) == 0) jump(to);
+  KeepFrame();
 }
 
 [[gnu::noinline, gnu::no_sanitize_address]] void Enter(ucontext_t& context) {
   if (__builtin_setjmp(scheduler.data()) == 0) setcontext(&context);
+  KeepFrame();
 }
 
 void Yield(Stop stop, uint64_t value, int line) {
