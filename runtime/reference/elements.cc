@@ -1,5 +1,7 @@
 #include "runtime/reference/elements.h"
 
+#include <cmath>
+
 #include "runtime/math/attributes.h"
 #include "runtime/math/function.h"
 
@@ -18,9 +20,10 @@ size_t OffsetOf(const TensorRef& tensor, const Place& place) {
 }
 
 template <typename T>
-[[gnu::noinline]] T LoadAt(const TensorRef& tensor, size_t offset) {
-  return math::Load<T>(tensor.dtype, tensor.data,
-                       static_cast<ptrdiff_t>(offset));
+T LoadAt(const TensorRef& tensor, size_t offset) {
+  const auto width = static_cast<ptrdiff_t>(ElementBytes(tensor.dtype));
+  return LoadElement<T>(tensor.dtype,
+                        tensor.data + static_cast<ptrdiff_t>(offset) * width);
 }
 
 // The offsets along a line. A panel's word holds at most two elements, so even
@@ -95,6 +98,22 @@ std::byte* Address(const TensorRef& tensor, const Place& place) {
 }
 
 template <typename T>
+[[gnu::noinline]] T LoadElement(DType dtype, const std::byte* element) {
+  return math::Load<T>(dtype, element, 0);
+}
+
+template <typename T>
+[[gnu::noinline]] void StoreElement(DType dtype, std::byte* element, T value) {
+  // A 32-bit core makes a wider integer of a float in software.
+  if constexpr (std::is_same_v<T, float>) {
+    if (IsNarrowInteger(dtype) && std::fabs(value) < 0x1p31F) {
+      return StoreElement<int64_t>(dtype, element, static_cast<int32_t>(value));
+    }
+  }
+  math::Store(dtype, element, 0, value);
+}
+
+template <typename T>
 T Get(const TensorRef& tensor, const Place& place, T fallback) {
   return tensor.present() ? LoadAt<T>(tensor, OffsetOf(tensor, place))
                           : fallback;
@@ -102,9 +121,8 @@ T Get(const TensorRef& tensor, const Place& place, T fallback) {
 
 template <typename T>
 void Set(const TensorRef& tensor, const Place& place, T value) {
-  if (!tensor.present()) return;
-  math::Store(tensor.dtype, tensor.data,
-              static_cast<ptrdiff_t>(OffsetOf(tensor, place)), value);
+  if (tensor.present())
+    StoreElement(tensor.dtype, Address(tensor, place), value);
 }
 
 const math::WindowAxis& WindowAlong(const math::Windows& windows,
@@ -146,6 +164,12 @@ T Dot(const Line& a, const Line& b, int64_t count) {
   return SumProducts<T>(a, b, count, LoadAt<T>);
 }
 
+template float LoadElement(DType, const std::byte*);
+template double LoadElement(DType, const std::byte*);
+template int64_t LoadElement(DType, const std::byte*);
+template void StoreElement(DType, std::byte*, float);
+template void StoreElement(DType, std::byte*, double);
+template void StoreElement(DType, std::byte*, int64_t);
 template float Get(const TensorRef&, const Place&, float);
 template double Get(const TensorRef&, const Place&, double);
 template int64_t Get(const TensorRef&, const Place&, int64_t);

@@ -48,6 +48,11 @@ class Walk {
 // or int64_t.
 std::byte* Address(const TensorRef& tensor, const Place& place);
 
+template <typename T>
+T LoadElement(DType dtype, const std::byte* element);
+template <typename T>
+void StoreElement(DType dtype, std::byte* element, T value);
+
 // An absent tensor gives `fallback`.
 template <typename T>
 T Get(const TensorRef& tensor, const Place& place, T fallback = 0);

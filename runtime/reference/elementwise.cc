@@ -9,6 +9,7 @@
 #include "runtime/math/function.h"
 #include "runtime/reference/elements.h"
 #include "runtime/reference/kernels.h"
+#include "runtime/reference/runs.h"
 
 namespace memplan::reference {
 namespace {
@@ -47,9 +48,8 @@ T Evaluate(const math::Operation& link, const Formula<T>* formulas,
   }
   if (!link.rounds) return x;
   alignas(int64_t) std::byte stored[sizeof(int64_t)];
-  const TensorRef scalar{{{link.dtype}, Access::kUpdate}, stored};
-  Set(scalar, {}, x);
-  return Get<T>(scalar, {});
+  StoreElement(link.dtype, stored, x);
+  return LoadElement<T>(link.dtype, stored);
 }
 
 template <typename T>
@@ -64,16 +64,20 @@ Status RunChain(const Call& call, const Formula<T>* formulas) {
   for (const fb::Literal& literal : AsSpan(call.attributes->literals())) {
     *results++ = math::ValueOf<T>(literal);
   }
-  Place place;
-  for (Walk walk(place, y.shape); walk; ++walk) {
-    for (size_t i = 0; i < inputs.size(); ++i) {
-      values[i] = Get<T>(inputs[i], place);
+  Runs runs(call.operands);
+  do {
+    const auto& [length, data, steps] = runs.run();
+    for (ptrdiff_t at = 0; at < length; ++at) {
+      size_t i = 0;
+      for (; i < inputs.size(); ++i) {
+        values[i] = LoadElement<T>(inputs[i].dtype, data[i] + at * steps[i]);
+      }
+      for (size_t link = 0; link < count; ++link) {
+        results[link] = Evaluate(links[link], formulas, values);
+      }
+      StoreElement(y.dtype, data[i] + at * steps[i], results[count - 1]);
     }
-    for (size_t i = 0; i < count; ++i) {
-      results[i] = Evaluate(links[i], formulas, values);
-    }
-    Set(y, place, results[count - 1]);
-  }
+  } while (runs.Next());
   return {};
 }
 

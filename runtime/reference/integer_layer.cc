@@ -35,7 +35,7 @@ ByteLayer::ByteLayer(const Call& call)
         StepOf(weight, axis),
         StepOf(y, axis) * width};
   }
-  is_usual_ = width == 1 && results_.store.rounding == Rounding::kTwice;
+  writes_bytes_ = width == 1;
   y_channel_step_ = StepOf(y, 1) * width;
   x_sample_step_ = StepOf(x, 0);
   y_sample_step_ = StepOf(y, 0) * width;
@@ -74,7 +74,13 @@ bool ByteLayer::NextPlaces() {
 void ByteLayer::Finish(const uint32_t* sums, ptrdiff_t first,
                        ptrdiff_t count) const {
   const auto [lowest, highest] = results_.store.bounds;
-  const int32_t zero_point = results_.store.zero_point;
+  // A byte saturates at `highest` if `excess` is added, and wraps into place.
+  const int32_t above_lowest =
+      writes_bytes_ ? results_.store.zero_point - lowest : 0;
+  const uint32_t excess = 255U - (static_cast<uint32_t>(highest) - lowest);
+  const uint32_t origin = lowest - excess;
+  const bool rounds_twice =
+      writes_bytes_ && results_.store.rounding == Rounding::kTwice;
   std::byte* const* const end = targets_ + places;
   for (ptrdiff_t channel = first; channel < first + count; ++channel) {
     const auto bias = static_cast<uint32_t>(biases_[channel]);
@@ -82,24 +88,29 @@ void ByteLayer::Finish(const uint32_t* sums, ptrdiff_t first,
     const int32_t shift = -results_.shifts[channel];
     const ptrdiff_t offset = channel * y_channel_step_;
     std::byte* const* target = targets_;
-    if (!is_usual_ || multiplier < 0 || shift < 2 || shift > -kLeastShift) {
-      do {
-        results_.Store(static_cast<int32_t>(*sums++ + bias), channel,
-                       *target + offset);
-      } while (++target != end);
-      continue;
-    }
-    const auto excess = static_cast<uint32_t>(255 - (highest - lowest));
-    const uint32_t origin = lowest - excess;
-    do {
-      const auto sum = static_cast<int32_t>(*sums++ + bias);
-      const uint32_t low = (sum & 0x80000000U) | 1U << 30;
-      const int32_t high = (1 << (shift - 2)) + (sum >> 31);
-      const int32_t scaled =
-          dsp::HighWord(sum, multiplier, high, low) >> (shift - 1);
+    const auto next_sum = [&] { return static_cast<int32_t>(*sums++ + bias); };
+    const auto put = [&](int32_t scaled) {
       (*target)[offset] = static_cast<std::byte>(
-          dsp::AddToByte(scaled + (zero_point - lowest), excess) + origin);
-    } while (++target != end);
+          dsp::AddToByte(scaled + above_lowest, excess) + origin);
+    };
+    if (rounds_twice && multiplier >= 0 && shift >= 2 &&
+        shift <= -kLeastShift) {
+      do {
+        const int32_t sum = next_sum();
+        const uint32_t low = (sum & 0x80000000U) | 1U << 30;
+        const int32_t high = (1 << (shift - 2)) + (sum >> 31);
+        put(dsp::HighWord(sum, multiplier, high, low) >> (shift - 1));
+      } while (++target != end);
+    } else if (writes_bytes_ && results_.store.rounding == Rounding::kFloat) {
+      const float scale = ScaleAsFloat(multiplier, -shift);
+      do {
+        put(RoundToEven(static_cast<float>(next_sum()) * scale));
+      } while (++target != end);
+    } else {
+      do {
+        results_.Store(next_sum(), channel, *target + offset);
+      } while (++target != end);
+    }
   }
 }
 

@@ -88,8 +88,7 @@ class ByteLayer {
  private:
   Requantizer results_;
   Channels<int32_t> biases_;
-  // Whether results are bytes, and rounded as TFLite rounds them.
-  bool is_usual_;
+  bool writes_bytes_;
   ptrdiff_t y_channel_step_;
   ptrdiff_t x_sample_step_;
   ptrdiff_t y_sample_step_;

@@ -10,10 +10,19 @@ namespace {
 
 [[gnu::always_inline]] inline void MoveElement(const void* from, std::byte* to,
                                                size_t width) {
-  if (width == 1) {
-    *to = *static_cast<const std::byte*>(from);
-  } else {
-    std::memcpy(to, from, width);
+  // A size that the compiler knows needs no call.
+  switch (width) {
+    case 1:
+      std::memcpy(to, from, 1);
+      break;
+    case 2:
+      std::memcpy(to, from, 2);
+      break;
+    case 4:
+      std::memcpy(to, from, 4);
+      break;
+    default:
+      std::memcpy(to, from, width);
   }
 }
 

@@ -13,35 +13,35 @@
 //
 //   function, name, general, flash, stack, statics
 #define MEMPLAN_ROUTINES(ROW)                                 \
-  ROW(Move, move, false, 900, 224, 0)                         \
-  ROW(FillInteger, fill_integer, false, 900, 224, 0)          \
-  ROW(Lookup, lookup, false, 900, 272, 0)                     \
-  ROW(ByteConv, byte_conv, false, 6500, 1680, 0)              \
-  ROW(Depthwise, depthwise, false, 4500, 928, 0)              \
+  ROW(Move, move, false, 900, 272, 0)                         \
+  ROW(FillInteger, fill_integer, false, 900, 272, 0)          \
+  ROW(Lookup, lookup, false, 900, 352, 0)                     \
+  ROW(ByteConv, byte_conv, false, 6800, 1680, 0)              \
+  ROW(Depthwise, depthwise, false, 4700, 944, 0)              \
   ROW(IntegerConv, integer_conv, false, 4500, 944, 0)         \
-  ROW(ByteSum, byte_sum, false, 1600, 416, 0)                 \
-  ROW(Rescale, rescale, false, 4300, 320, 0)                  \
+  ROW(ByteSum, byte_sum, false, 1700, 496, 0)                 \
+  ROW(Rescale, rescale, false, 4300, 368, 0)                  \
   ROW(IntegerPool, integer_pool, false, 3600, 672, 0)         \
   ROW(IntegerSoftmax, integer_softmax, false, 1400, 288, 0)   \
-  ROW(Convert, convert, true, 100, 368, 0)                    \
-  ROW(Fill, fill, true, 400, 368, 0)                          \
-  ROW(Arithmetic, arithmetic, true, 4700, 800, 0)             \
-  ROW(FloatFormula, float_formula, true, 17300, 1120, 1088)   \
-  ROW(DoubleFormula, double_formula, true, 30800, 1584, 1088) \
-  ROW(IntegerFormula, integer_formula, true, 4100, 928, 0)    \
-  ROW(Gather, gather, true, 500, 432, 0)                      \
-  ROW(Scatter, scatter, true, 700, 464, 0)                    \
-  ROW(CacheWrite, cache_write, true, 400, 512, 0)             \
+  ROW(Convert, convert, true, 100, 384, 0)                    \
+  ROW(Fill, fill, true, 400, 352, 0)                          \
+  ROW(Arithmetic, arithmetic, true, 5300, 704, 0)             \
+  ROW(FloatFormula, float_formula, true, 17800, 992, 1088)    \
+  ROW(DoubleFormula, double_formula, true, 31400, 1456, 1088) \
+  ROW(IntegerFormula, integer_formula, true, 4600, 816, 0)    \
+  ROW(Gather, gather, true, 500, 464, 0)                      \
+  ROW(Scatter, scatter, true, 700, 480, 0)                    \
+  ROW(CacheWrite, cache_write, true, 500, 512, 0)             \
   ROW(Reduce, reduce, true, 3700, 544, 1088)                  \
-  ROW(Scan, scan, true, 1200, 528, 0)                         \
+  ROW(Scan, scan, true, 1200, 512, 0)                         \
   ROW(TopK, top_k, true, 3200, 1056, 0)                       \
-  ROW(Softmax, softmax, true, 5500, 608, 1088)                \
+  ROW(Softmax, softmax, true, 5500, 672, 1088)                \
   ROW(Norm, norm, true, 3100, 528, 1088)                      \
   ROW(BatchNorm, batch_norm, true, 3100, 576, 1088)           \
   ROW(Matmul, matmul, true, 2700, 784, 0)                     \
   ROW(Attention, attention, true, 7400, 1136, 1088)           \
   ROW(Conv, conv, true, 3100, 1056, 0)                        \
-  ROW(Pool, pool, true, 2300, 1040, 0)
+  ROW(Pool, pool, true, 2300, 1056, 0)
 
 namespace memplan::reference {
 

@@ -21,9 +21,10 @@ Runs::Runs(std::span<const TensorRef> operands) : operands_(operands) {
   for (size_t i = 0; i < operands.size(); ++i) {
     widths_[i] = static_cast<ptrdiff_t>(ElementBytes(operands[i].dtype));
     run_.data[i] = operands[i].data;
-    if (outer_axes_ == 0) continue;
     run_.steps[i] =
-        static_cast<ptrdiff_t>(operands[i].strides[inner]) * widths_[i];
+        outer_axes_ == 0
+            ? 0
+            : static_cast<ptrdiff_t>(operands[i].strides[inner]) * widths_[i];
   }
   for (uint32_t untried = outer_axes_; untried != 0;) {
     const size_t axis = std::bit_width(untried) - 1;

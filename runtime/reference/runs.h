@@ -17,14 +17,14 @@ inline ptrdiff_t StepOf(const TensorRef& tensor, size_t axis) {
                                  : 0;
 }
 
-// Evenly spaced elements of each of up to three operands.
+// Evenly spaced elements of each operand.
 struct Run {
-  static constexpr size_t kMostOperands = 3;
+  static constexpr size_t kMostOperands = kMaxChainInputs + 1;
 
   ptrdiff_t count = 1;
-  std::byte* data[kMostOperands] = {};
+  std::byte* data[kMostOperands];
   // In bytes.
-  ptrdiff_t steps[kMostOperands] = {};
+  ptrdiff_t steps[kMostOperands];
 };
 
 // Cuts operands of one shape into runs that are as long as their layouts allow.

@@ -9,7 +9,7 @@ namespace {
 // With the functions of the model's own source.
 constexpr int64_t kCoreFlashBytes = 13'900;
 // Of the general kernels together: conversions, and doubles in software.
-constexpr int64_t kGeneralFlashBytes = 5'600;
+constexpr int64_t kGeneralFlashBytes = 5'700;
 // All the kernels share more than their rows can say.
 constexpr int64_t kAllKernelsFlashBytes = 85'000;
 

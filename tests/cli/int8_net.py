@@ -5,14 +5,8 @@ import random
 import struct
 
 from harness import write_npy
-from tflite_files import BUILTINS, Array, Model, Scalar
+from tflite_files import Array, Model, Scalar
 
-BUILTINS |= {
-    "AVERAGE_POOL_2D": (1, 5),
-    "CONV_2D": (3, 1),
-    "DEPTHWISE_CONV_2D": (4, 2),
-    "SOFTMAX": (25, 9),
-}
 SHAPE = [1, 24, 14, 3]
 SAME, RELU = Scalar("b", 0), Scalar("b", 1)
 
