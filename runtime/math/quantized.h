@@ -192,8 +192,8 @@ class SoftmaxRow {
   // steps towards 2 / d, in units of 2^-29, from the best straight line.
   MEMPLAN_HOST_DEVICE static constexpr int32_t Reciprocal(uint32_t d) {
     constexpr int32_t kOne = 1 << 29;
-    constexpr auto kIntercept = static_cast<int32_t>(kOne * 48.0 / 17 + 0.5);
-    constexpr auto kSlope = -static_cast<int32_t>(kOne * 32.0 / 17 + 0.5);
+    constexpr auto kIntercept = static_cast<int32_t>(kOne * 48.0 / 17);
+    constexpr auto kSlope = -static_cast<int32_t>(kOne * 32.0 / 17);
     const auto half = static_cast<int32_t>(d / 2);
     int32_t x = kIntercept + DoublingHighProduct(half, kSlope);
     for (int step = 0; step < 3; ++step) {

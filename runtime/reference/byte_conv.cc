@@ -313,7 +313,7 @@ ByteConvolution::ByteConvolution(const Call& call)
   kAddProducts[places - 1](slices_, {spare_, 0, 1}, totals);
   const Channels<int8_t> zeros(weight_zeros_);
   for (ptrdiff_t i = 0; i < outputs; ++i) {
-    const auto zero = static_cast<uint32_t>(zeros[first_output + i]);
+    const auto zero = static_cast<uint32_t>(+zeros[first_output + i]);
     for (int p = 0; p < places; ++p) sums_[i * places + p] -= zero * totals[p];
   }
 }

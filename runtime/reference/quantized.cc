@@ -51,14 +51,14 @@ template <typename T>
 int64_t PoolChannel(const std::byte* first,
                     const Taps (&taps)[math::kSpatialAxes], bool maximum) {
   const T* x = reinterpret_cast<const T*>(first);
-  int32_t largest = std::numeric_limits<T>::min();
+  int32_t largest = +std::numeric_limits<T>::min();
   int64_t sum = 0;
   for (ptrdiff_t i = 0; i < taps[0].count; ++i) {
     for (ptrdiff_t j = 0; j < taps[1].count; ++j) {
       const T* row = x + i * taps[0].step + j * taps[1].step;
       const auto [count, step] = taps[2];
       for (ptrdiff_t k = 0; k < count; ++k) {
-        const int32_t value = row[k * step];
+        const int32_t value = +row[k * step];
         maximum ? largest = std::max(largest, value) : sum += value;
       }
     }

@@ -386,6 +386,15 @@ TEST_P(Quantized, BytesAreTransposedAndConverted) {
   }
 }
 
+TEST_P(Quantized, ABackendWithoutConvNamesIt) {
+  if (GetParam()->convolves_integers()) return;
+  const auto backend = GetParam()->MakeBackend();
+  ASSERT_TRUE(backend->Reserve({.steps = 1}).ok());
+  const Status status = backend->Prepare({.op = Op::kIntegerConv});
+  EXPECT_EQ(status.code, Code::kNoKernel);
+  EXPECT_NE(std::strstr(status.message, "integer_conv"), nullptr);
+}
+
 TEST_P(Quantized, EachRoundingGivesKnownValues) {
   // A quarter of each is -1.5, -1.25, -0.5, 0.25, 0.5, 1.25 and 2.5.
   const Tensor x = Vector(kI8, {-6, -5, -2, 1, 2, 5, 10});
