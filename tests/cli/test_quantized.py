@@ -115,11 +115,10 @@ def pooled(kind, **attributes):
     return lambda net, x: net.op(kind, x, kernel_shape=[3, 2], **attributes)
 
 
-def normalized(net, x):
-    lists = net.bias(8, 2), net.bias(8), net.bias(8)
-    variances = net.constant(F32, [8], [0.5 + i for i in range(8)])
-    y = net.op("BatchNormalization", net.conv(x), *lists, variances)
-    return net.op("Relu", net.op("Mul", net.constant(F32, [], [1.5]), y))
+def normalized(net, x, count=8):
+    lists = net.bias(count, 2), net.bias(count), net.bias(count)
+    variances = net.constant(F32, [count], [0.5 + i % 8 for i in range(count)])
+    return net.op("BatchNormalization", x, *lists, variances)
 
 
 def other(net, x):
@@ -144,7 +143,10 @@ OPERATORS = {
         alpha=0.5,
         beta=2.0,
     ),
-    "batch_norm": normalized,
+    "batch_norm": lambda net, x: normalized(net, x, 4),
+    "conv_norm": lambda net, x: net.op(
+        "Mul", net.constant(F32, [], [1.5]), normalized(net, net.conv(x))
+    ),
     "linear": lambda net, x: net.op(
         "Add", net.op("MatMul", x, net.weight(12, 10, axis=1)), net.bias(10)
     ),
@@ -186,7 +188,9 @@ class QuantizedTest(OnnxTest):
     def test_no_float_image_is_left(self):
         for target in "cpu", "cortex-m4":
             net = Net()
-            x = net.rounded(net.conv(net.rounded("x"), 64, pads=[1] * 4))
+            x = net.conv(net.rounded("x"), 64, pads=[1] * 4)
+            for _ in range(2):
+                x = net.rounded(net.op("Relu", normalized(net, x, 64)))
             for name in "silu", "add", "max_pool":
                 x = net.rounded(OPERATORS[name](net, x), 1.1)
             y = net.op("GlobalAveragePool", x)

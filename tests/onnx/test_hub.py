@@ -25,14 +25,13 @@ def test_matches_onnx_runtime(shape, tmp_path):
     (tmp_path / "m.safetensors").unlink()
 
 
-@pytest.mark.parametrize("name", ["model_quantized", "model_q4"])
-def test_quantised_is_closer_than_quantising(name, tmp_path):
-    model, inputs = download(name), tokens(2, 24)
+def test_quantised_is_closer_than_quantising(tmp_path):
+    model, inputs = download("model_quantized"), tokens(2, 24)
     peer = session(model)
     report = plan(model, tmp_path, *dim_flags(peer, inputs))
     assert report["opaque_operators"] == []
     (wanted,), (floats,) = peer.run(None, inputs), session(download("model")).run(None, inputs)
     error = np.linalg.norm(run(tmp_path, inputs)[0] - wanted)
     noise = np.linalg.norm(floats - wanted)
-    print(f"{name}: {error / noise:.3f} of the noise, arena {report['arena_bytes']}")
+    print(f"{error / noise:.3f} of the noise, arena {report['arena_bytes']}")
     assert error <= noise

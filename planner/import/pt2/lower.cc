@@ -42,6 +42,11 @@ bool LowerByRule(const SourceNode& node, const Effects& effects,
   if (node.space == "higher_order" && node.name == "auto_functionalized_v2") {
     return Attempt(node, importer, LowerFunctionalized);
   }
+  // Other libraries' rules are only for their functional forms.
+  if (node.space != "aten" && node.space != "prims" &&
+      !effects.written.empty()) {
+    return false;
+  }
   const std::string functional = FunctionalName(node);
   const std::string prefixed = node.space.str() + "." + functional;
   llvm::StringRef name = node.space == "aten" ? functional : prefixed;

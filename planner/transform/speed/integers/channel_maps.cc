@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "llvm/ADT/STLExtras.h"
+#include "planner/build/constants.h"
 #include "planner/transform/speed/handoffs.h"
 #include "planner/transform/speed/integers/operators.h"
 
@@ -83,11 +84,35 @@ void Extend(Trace& trace, const Node& step, MappedProduct& mapped) {
   mapped.result = Must(Behind(mapped.result, x, MappedResult(step)));
 }
 
+ChannelMap IdentityMap(const Tensor& x, size_t axis) {
+  const auto count = static_cast<size_t>(x.shape[axis]);
+  return {axis, std::vector<double>(count, 1), std::vector<double>(count)};
+}
+
 }  // namespace
+
+void NormalizeByMulAdd(Trace& trace, uint32_t at, Builder& build,
+                       const Tensor& y) {
+  const Node& norm = trace.node(at);
+  const Tensor& x = norm.tensor(BatchNormOp::kX);
+  Require(!HasEmptyOperand(norm) && CoversStorage(trace.graph(), x));
+  MappedProduct mapped{at, x, IdentityMap(x, 1)};
+  Extend(trace, norm, mapped);
+  const auto list = [&](const char* kind, const std::vector<double>& numbers) {
+    const std::vector<float> narrow(numbers.begin(), numbers.end());
+    return ListAlong(
+        AddConstant(trace.graph(), kind, DType::kF32, {x.shape[1]}, narrow), 1,
+        x.rank());
+  };
+  const Tensor gains = list("gains", mapped.map.gains);
+  build.Map(Function::kMulAdd, {list("shifts", mapped.map.shifts), x, gains},
+            y);
+}
 
 MappedProduct FindMappedProduct(Trace& trace, uint32_t at) {
   const UseLists& uses = trace.uses();
-  Require(uses.Definition(MappedResult(trace.node(at)).storage).has_value());
+  Require(uses.Definition(MappedResult(trace.node(at)).storage) &&
+          !HasEmptyOperand(trace.node(at)));
   std::vector<uint32_t> steps;
   while (!IsProduct(trace.node(at))) {
     const Node& step = trace.node(at);
@@ -98,11 +123,8 @@ MappedProduct FindMappedProduct(Trace& trace, uint32_t at) {
     at = Must(trace.Producer(x, at));
   }
   const Node& product = trace.node(at);
-  const size_t axis = ChannelAxis(product);
   const Tensor& y = product.tensor(kProductResult);
-  const auto count = static_cast<size_t>(y.shape[axis]);
-  MappedProduct mapped{
-      at, y, {axis, std::vector<double>(count, 1), std::vector<double>(count)}};
+  MappedProduct mapped{at, y, IdentityMap(y, ChannelAxis(product))};
   for (const uint32_t step : llvm::reverse(steps)) {
     Extend(trace, trace.node(step), mapped);
   }

@@ -54,6 +54,8 @@ class IntegerFuser {
                         const Tensor& y, bool joins = false);
   bool IsOnlyQuantized(uint32_t reader, const Tensor& x, const Scheme& scheme);
   Tensor Mirror(uint32_t reader, Tensor x, const Scheme& scheme);
+  void WriteMirror(uint32_t at, const Tensor& floats, const Scheme& scheme,
+                   const Tensor& y);
   void WriteQuantized(uint32_t at, Builder& build, const Scheme& scheme,
                       const Tensor& y);
   void WriteElementwise(uint32_t at, Builder& build, Scheme scheme,
@@ -124,6 +126,7 @@ IntegerFuser::Steps IntegerFuser::QuantizeAsGiven(uint32_t at, const Tensor& x,
     }
     Tensor rounded = build.Temporary(DType::kF32, x.shape);
     rounded.strides = x.strides;
+    rounded.offset = x.offset;
     build.Map(Function::kQuantize, {x, scale, scheme.zero_point}, rounded);
     build.Map(Function::kClamp,
               {rounded, scheme.bounds.lowest, scheme.bounds.highest}, y);
@@ -206,21 +209,32 @@ Tensor IntegerFuser::Mirror(uint32_t reader, Tensor x, const Scheme& scheme) {
   for (const Use& use : trace_.uses().of(id)) {
     if (!Writes(use.access)) continue;
     const Tensor& floats = nodes_[use.node].tensor(use.operand);
-    const Tensor y = mirrored(floats);
-    const std::optional<Steps> steps = Attempt(use.node, [&](Builder& build) {
-      WriteQuantized(use.node, build, scheme, y);
-    });
-    if (!steps && WriteFromProduct(use.node, scheme, y)) continue;
-    Edit& edit = edits_[use.node];
-    edit.has_integer_form = steps.has_value();
-    const bool joins =
-        nodes_[use.node].op == Op::kElementwise && trace_.uses().Definition(id);
-    llvm::append_range(
-        edit.after,
-        steps ? *steps : QuantizeAsGiven(use.node, floats, scheme, y, joins));
+    WriteMirror(use.node, floats, scheme, mirrored(floats));
   }
   --depth_;
   return mirrored(std::move(x));
+}
+
+// By the first way that works. The last quantises the node's own `floats`.
+void IntegerFuser::WriteMirror(uint32_t at, const Tensor& floats,
+                               const Scheme& scheme, const Tensor& y) {
+  std::optional<Steps> steps = Attempt(
+      at, [&](Builder& build) { WriteQuantized(at, build, scheme, y); });
+  if (!steps && WriteFromProduct(at, scheme, y)) return;
+  edits_[at].has_integer_form = steps.has_value();
+  const bool whole = trace_.uses().Definition(floats.storage).has_value();
+  if (!steps && whole && nodes_[at].op == Op::kBatchNorm) {
+    steps = Attempt(at, [&](Builder& build) {
+      const Tensor reals = build.Temporary(DType::kF32, y.shape);
+      NormalizeByMulAdd(trace_, at, build, reals);
+      EmitAll(build, QuantizeAsGiven(at, reals, scheme, y, /*joins=*/true));
+      sites_.push_back(nodes_[at].origin);
+    });
+  }
+  const bool joins = whole && nodes_[at].op == Op::kElementwise;
+  llvm::append_range(
+      edits_[at].after,
+      steps ? *steps : QuantizeAsGiven(at, floats, scheme, y, joins));
 }
 
 void IntegerFuser::WriteElementwise(uint32_t at, Builder& build, Scheme scheme,

@@ -25,6 +25,10 @@ struct MappedProduct {
 // nothing else reads what they pass on (channel_maps.cc).
 MappedProduct FindMappedProduct(Trace& trace, uint32_t at);
 
+// A kBatchNorm as one kMulAdd, which a chain can hold (channel_maps.cc).
+void NormalizeByMulAdd(Trace& trace, uint32_t at, Builder& build,
+                       const Tensor& y);
+
 // The result of a kConv or kMatmul with a constant weight, in `y`: quantised if
 // there is a scheme, and else as the node itself has it. Only a quantised one
 // takes a map (products.cc).
