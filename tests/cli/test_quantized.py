@@ -240,9 +240,17 @@ class QuantizedTest(OnnxTest):
         depth, outputs = 512, 512
         net = Net(shape=[depth])
         blob = net.constant(U8, [outputs, 16, 16], [0x9A] * (depth * outputs // 2))
-        scales = net.constant(F32, [outputs, 16], [i // 16 for i in range(outputs * 16)])
+        scales = net.constant(
+            F32, [outputs, 16], [i // 16 for i in range(outputs * 16)]
+        )
         y = net.op(
-            "com.microsoft.MatMulNBits", "x", blob, scales, K=depth, N=outputs, block_size=32
+            "com.microsoft.MatMulNBits",
+            "x",
+            blob,
+            scales,
+            K=depth,
+            N=outputs,
+            block_size=32,
         )
         (found,) = self.outputs(net.graph(y), (F32, [depth], [1, 10] * (depth // 2)))
         self.assertEqual(found, [(2 + 10) * depth // 2 * i for i in range(outputs)])
@@ -268,7 +276,9 @@ class QuantizedTest(OnnxTest):
         net.constants[0] = external("c0", [], location="absent.bin")
         path = self.save(net.graph(f"t{len(net.nodes) - 1}"))
         self.assertEqual(self.report("plan", path)["arena_bytes"], whole["arena_bytes"])
-        self.call("plan", path, "--weights-out", self.weights, status=2, says=["absent"])
+        self.call(
+            "plan", path, "--weights-out", self.weights, status=2, says=["absent"]
+        )
 
     def test_a_scheme_that_does_not_run_is_named(self):
         source = graph(
@@ -282,7 +292,12 @@ class QuantizedTest(OnnxTest):
 
     def test_pt2e(self):
         def step(op, result, x, scale):
-            arguments = {"scale": scale, "zero_point": 1, "quant_min": -9, "quant_max": 9}
+            arguments = {
+                "scale": scale,
+                "zero_point": 1,
+                "quant_min": -9,
+                "quant_max": 9,
+            }
             target = f"torch.ops.quantized_decomposed.{op}_per_tensor.default"
             return {**aten(op, result, input=Name(x), **arguments), "target": target}
 
@@ -381,7 +396,9 @@ class RandomQuantizedTest(OnnxTest):
                     y = net.rounded(y, draw.choice([1, 1, 2]))
                 images.append(y)
             net.nodes = [each for each in net.nodes if each]
-            source = net.graph(" ".join(dict.fromkeys([images[-1], draw.choice(images)])))
+            source = net.graph(
+                " ".join(dict.fromkeys([images[-1], draw.choice(images)]))
+            )
             x = net.sample()
             flags = draw.choice([[], ["--arena-budget=min"], ["--target=cortex-m4"]])
             with self.subTest(seed=seed):

@@ -30,7 +30,10 @@ def test_quantised_is_closer_than_quantising(tmp_path):
     peer = session(model)
     report = plan(model, tmp_path, *dim_flags(peer, inputs))
     assert report["opaque_operators"] == []
-    (wanted,), (floats,) = peer.run(None, inputs), session(download("model")).run(None, inputs)
+    (wanted,), (floats,) = (
+        peer.run(None, inputs),
+        session(download("model")).run(None, inputs),
+    )
     error = np.linalg.norm(run(tmp_path, inputs)[0] - wanted)
     noise = np.linalg.norm(floats - wanted)
     print(f"{error / noise:.3f} of the noise, arena {report['arena_bytes']}")

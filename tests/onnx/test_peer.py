@@ -243,14 +243,35 @@ QUANTIZED = [
         kernel_shape=[2, 3],
         channels_last=1,
     ),
-    case(MS + "QLinearConv", [BYTES, *MIDDLE, u8(3, 5, 2, 2), *MIDDLE, *WIDE, BIAS], channels_last=1),
+    case(
+        MS + "QLinearConv",
+        [BYTES, *MIDDLE, u8(3, 5, 2, 2), *MIDDLE, *WIDE, BIAS],
+        channels_last=1,
+    ),
     case(MS + "QGemm", [u8(3, 4), *Q, u8(3, 4), f(3) ** 2, u8(3), BIAS], transB=1),
-    case(MS + "QGemm", [u8(4, 5), *MIDDLE, u8(4, 3), *MIDDLE, BIAS, *WIDE], transA=1, alpha=0.5),
+    case(
+        MS + "QGemm",
+        [u8(4, 5), *MIDDLE, u8(4, 3), *MIDDLE, BIAS, *WIDE],
+        transA=1,
+        alpha=0.5,
+    ),
     case(MS + "DynamicQuantizeMatMul", [X, u8(8, 3), f(3) ** 2, u8(3), f(3)]),
-    case(MS + "MatMulIntegerToFloat", [BYTES, u8(5, 3), Q[0], f(3) ** 2, Q[1], u8(3), f(3)]),
+    case(
+        MS + "MatMulIntegerToFloat",
+        [BYTES, u8(5, 3), Q[0], f(3) ** 2, Q[1], u8(3), f(3)],
+    ),
     case(
         MS + "QAttention",
-        [u8(2, 5, 8), u8(8, 24), f(24), MIDDLE[0], f(24) / 99, FLAGS, MIDDLE[1], u8(24)],
+        [
+            u8(2, 5, 8),
+            u8(8, 24),
+            f(24),
+            MIDDLE[0],
+            f(24) / 99,
+            FLAGS,
+            MIDDLE[1],
+            u8(24),
+        ],
         num_heads=2,
     ),
     *low_bits(),
@@ -346,12 +367,22 @@ def test_quantised_runs(node, tmp_path):
 @pytest.mark.parametrize("scales", [(2,), (2, 12)])
 def test_quantised_lstm_differs_by_the_rounding_of_activations(scales, tmp_path):
     lists = [[np.abs(f(*scales)) / 300, np.full(scales, 128, np.uint8)] for _ in "wr"]
-    operands = [X, u8(2, 8, 12), u8(2, 3, 12), f(2, 24), *[None] * 4, *lists[0], *lists[1]]
+    operands = [
+        X,
+        u8(2, 8, 12),
+        u8(2, 3, 12),
+        f(2, 24),
+        *[None] * 4,
+        *lists[0],
+        *lists[1],
+    ]
     model, op = tmp_path / "m.onnx", MS + "DynamicQuantizeLSTM"
     attributes = {"hidden_size": 3, "direction": "bidirectional"}
     inputs = save(model, op, operands, 3, 21, attributes)
     plan(model, tmp_path)
-    for y, wanted in zip(run(tmp_path, inputs), session(model).run(None, inputs), strict=True):
+    for y, wanted in zip(
+        run(tmp_path, inputs), session(model).run(None, inputs), strict=True
+    ):
         np.testing.assert_allclose(y, wanted, atol=0.03)
 
 

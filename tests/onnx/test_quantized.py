@@ -28,7 +28,9 @@ class Net:
 
     def op(self, name, *inputs, **attributes):
         result = f"t{len(self.nodes)}"
-        self.nodes.append(helper.make_node(name, inputs, [result], result, **attributes))
+        self.nodes.append(
+            helper.make_node(name, inputs, [result], result, **attributes)
+        )
         return result
 
     def conv(self, x, inputs, outputs, size=3, stride=1, group=1):

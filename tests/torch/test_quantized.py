@@ -28,7 +28,9 @@ class UNet(nn.Module):
     def forward(self, x):
         skip = self.first(x).relu()
         x = self.inner(functional.max_pool2d(skip, 2)).relu()
-        return self.last(torch.cat([functional.interpolate(x, scale_factor=2), skip], 1))
+        return self.last(
+            torch.cat([functional.interpolate(x, scale_factor=2), skip], 1)
+        )
 
 
 def classifier(block):

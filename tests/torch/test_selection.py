@@ -130,7 +130,11 @@ def test_what_is_computed_from_kept_boxes_is_padded_too(form, tmp_path):
     def detect(boxes, scores, labels):
         keep = torchvision.ops.nms(boxes, scores, 0.2)
         columns = [boxes[keep] * 2, scores[keep, None], labels[keep].float()[:, None]]
-        return torch.cat(columns, 1), boxes.index_select(0, keep)[:, 1], scores[keep[:5]]
+        return (
+            torch.cat(columns, 1),
+            boxes.index_select(0, keep)[:, 1],
+            scores[keep[:5]],
+        )
 
     torch.manual_seed(0)
     low = torch.rand(30, 2) * 8
