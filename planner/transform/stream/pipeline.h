@@ -7,8 +7,9 @@
 
 namespace memplan::stream {
 
-// A result whose finished rows move to where an input's used ones lay. Each is
-// one plane, and no node of the stretch reads the result or writes the input.
+// A result of one plane, whose finished rows move to where the used rows of an
+// input's first plane lay. No node of the stretch reads the result or writes
+// the input.
 struct Takeover {
   StorageId result{};
   StorageId input{};

@@ -98,12 +98,10 @@ std::optional<Takeover> RowStretches::FindTakeover(
   const auto size_of = [&](StorageId id) {
     return graph_.storage(id).size_bytes();
   };
-  const auto is_plane = [&](StorageId id) {
-    return rows_.image(id).planes == 1 && rows_.image(id).rows > 1;
-  };
+  const auto has_rows = [&](StorageId id) { return rows_.image(id).rows > 1; };
   std::optional<StorageId> input;
   for (const StorageId id : dying) {
-    if (is_plane(id) && !uses_.IsWrittenIn(id, stretch.begin, stretch.end) &&
+    if (has_rows(id) && !uses_.IsWrittenIn(id, stretch.begin, stretch.end) &&
         (!input || size_of(id) > size_of(*input))) {
       input = id;
     }
@@ -114,7 +112,7 @@ std::optional<Takeover> RowStretches::FindTakeover(
       return use.access ==
              (use.node < stretch.end ? Access::kWrite : Access::kRead);
     });
-    if (input && is_plane(id) && is_only_made &&
+    if (input && has_rows(id) && rows_.image(id).planes == 1 && is_only_made &&
         size_of(id) <= size_of(*input) &&
         (!best || size_of(id) > size_of(best->result))) {
       best = {id, *input};

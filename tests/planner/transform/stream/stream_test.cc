@@ -94,6 +94,11 @@ TEST_F(StreamTest, ResultsTakeThePlaceOfTheRowsThatAreUsedUp) {
   EXPECT_LE(PeakOf(Streamed()), (2 * 64 + 2) * RowBytes(8));
 }
 
+TEST_F(StreamTest, AResultTakesThePlaceOfTheFirstOfSeveralPlanes) {
+  g.Output(Conv(g.Input("x", {1, 3, 64, kWidth}), 4, /*stride=*/4));
+  EXPECT_LE(PeakOf(Streamed()), 64 * RowBytes(3) + 2 * RowBytes(4));
+}
+
 TEST_F(StreamTest, ResidualsAndResizesWaitInAFewRows) {
   const Tensor skip = Conv(Input(1, 256), 32);
   const Tensor deep = Conv(Conv(skip, 32, 2), 32);
