@@ -2,7 +2,6 @@
 
 #include <bit>
 #include <cstring>
-#include <utility>
 
 #include "runtime/math/attributes.h"
 
@@ -11,18 +10,10 @@ namespace {
 
 static_assert(std::endian::native == std::endian::little);
 
-// Four signed nibbles as four bytes.
-uint32_t WidenNibbles(uint32_t x) {
-  x = (x | x << 8) & 0x00ff00ff;
-  x = (x | x << 4) & 0x0f0f0f0f;
-  return x | (x & 0x08080808) * 0x1e;
-}
-
-template <typename T>
-T Unaligned(const std::byte* from) {
-  T value;
-  std::memcpy(&value, from, sizeof(value));
-  return value;
+// A byte's two signed nibbles as two bytes.
+uint16_t WidenNibbles(uint16_t x) {
+  x = (x | x << 4) & 0x0f0f;
+  return x | (x & 0x0808) * 0x1e;
 }
 
 }  // namespace
@@ -114,48 +105,58 @@ int64_t ByteFilter::OffsetOf(int64_t channel) const {
          channel % outputs_ * output_stride_;
 }
 
-int8_t ByteFilter::Element(int64_t offset, int64_t input) const {
-  offset += (halved_ ? input / 2 : input) * input_stride_;
-  const auto byte = std::to_integer<uint32_t>(
-      data_[packed_ ? packed_->PackedOffset(offset) : offset]);
-  return static_cast<int8_t>(halved_ ? WidenNibbles(byte) >> input % 2 * 8
-                                     : byte);
-}
-
-// Of one column. Its words lie `pitch` bytes apart, and the last ends in zeros.
-void ByteFilter::CopyStretch(int64_t offset, const Taps& taps, std::byte* to,
-                             int64_t pitch) const {
-  const int64_t count = taps.joined * inputs_;
+// Terms of one column's stretch, which begins at `offset`.
+void ByteFilter::ReadTerms(int64_t offset, const Taps& taps, Interval terms,
+                           std::byte* to) const {
   const int64_t step = taps.space.inner_strides()[1];
-  const std::byte* const from = data_ + offset;
-  const auto put = [&](uint32_t word) {
-    std::memcpy(to, &word, sizeof(word));
-    to += pitch;
-  };
-  const bool adjacent =
-      !packed_ && count >= kPanelWordBytes &&
-      (input_stride_ == 1 || inputs_ == (halved_ ? 2 : 1)) &&
-      (taps.joined == 1 || step == (halved_ ? inputs_ / 2 : inputs_));
-  const int64_t whole = count / 4;
-  if (adjacent && halved_) {
-    for (int64_t k = 0; k < whole; ++k)
-      put(WidenNibbles(Unaligned<uint16_t>(from + 2 * k)));
-    if (count % 4 != 0) put(WidenNibbles(Unaligned<uint8_t>(from + 2 * whole)));
+  const int64_t elements = halved_ ? inputs_ / 2 : inputs_;
+  const bool adjacent = !packed_ && (input_stride_ == 1 || elements == 1) &&
+                        (taps.joined == 1 || step == elements);
+  if (adjacent && !halved_) {
+    std::memcpy(to, data_ + offset + terms.begin, terms.size());
     return;
   }
   if (adjacent) {
-    for (int64_t k = 0; k < whole; ++k) put(Unaligned<uint32_t>(from + 4 * k));
-    if (count % 4 != 0)
-      put(Unaligned<uint32_t>(from + count - 4) >> (32 - count % 4 * 8));
+    const auto* from =
+        reinterpret_cast<uint8_t*>(data_) + offset + terms.begin / 2;
+    auto* const pairs = reinterpret_cast<uint16_t*>(to);
+    const int64_t count = terms.size() / 2;
+#pragma omp simd
+    for (int64_t i = 0; i < count; ++i) pairs[i] = WidenNibbles(from[i]);
     return;
   }
-  uint32_t word = 0;
-  for (int64_t k = 0, input = 0; k < count; ++k) {
-    word |= uint32_t{static_cast<uint8_t>(Element(offset, input))} << k % 4 * 8;
-    if (k % 4 == 3 || k + 1 == count) put(std::exchange(word, 0));
+  offset += terms.begin / inputs_ * step;
+  for (int64_t k = 0, input = terms.begin % inputs_; k < terms.size(); ++k) {
+    const int64_t at = offset + (halved_ ? input / 2 : input) * input_stride_;
+    to[k] = data_[packed_ ? packed_->PackedOffset(at) : at];
+    if (halved_) {
+      to[k] = static_cast<std::byte>(
+          WidenNibbles(std::to_integer<uint8_t>(to[k])) >> input % 2 * 8);
+    }
     if (++input < inputs_) continue;
     input = 0;
     offset += step;
+  }
+}
+
+// Into a panel's rows. Each column's last word ends in zeros.
+void ByteFilter::CopyStretch(Interval channels, int64_t tap, const Taps& taps,
+                             std::byte* rows) const {
+  constexpr int64_t kWords = 64;
+  alignas(64) uint16_t block[kPanelWidth][kWords * 2];
+  const int64_t width = channels.size();
+  const int64_t count = taps.joined * inputs_;
+  for (int64_t first = 0; first < count; first += sizeof(block[0])) {
+    const Interval terms{first,
+                         std::min<int64_t>(first + sizeof(block[0]), count)};
+    const int64_t words = DivideUp(terms.size(), kPanelWordBytes);
+    for (int64_t j = 0; j < width; ++j) {
+      block[j][2 * words - 2] = block[j][2 * words - 1] = 0;
+      ReadTerms(OffsetOf(channels.begin + j) + tap, taps, terms,
+                reinterpret_cast<std::byte*>(block[j]));
+    }
+    CopySheet({{reinterpret_cast<std::byte*>(block), DType::kI32, kWords}, 1},
+              {words, width}, {{rows + first * width, DType::kI32, 1}, width});
   }
 }
 
@@ -168,20 +169,16 @@ Panel ByteFilter::PanelOf(Interval channels, const Taps& taps,
   for (int64_t i = 0; i < std::ssize(taps.stretches); ++i) {
     const int64_t tap = taps.first[1] + taps.space.At(i * taps.joined)[1];
     std::byte* const row = room + taps.stretches[i].first * pitch;
-    if (columnwise_ && !transposed_) {
+    if (!columnwise_) {
+      CopyStretch(channels, tap, taps, row);
+    } else if (transposed_) {
+      for (int64_t j = 0; j < width; ++j)
+        row[j] = data_[OffsetOf(channels.begin + j) + tap];
+    } else {
       CopyRow(
           {data_ + OffsetOf(channels.begin) + tap, DType::kI8, output_stride_},
           width, {row, DType::kI8, 1});
       RepeatAbreast(row, width);
-      continue;
-    }
-    for (int64_t j = 0; j < width; ++j) {
-      const int64_t offset = OffsetOf(channels.begin + j) + tap;
-      if (columnwise_) {
-        row[j] = data_[offset];
-      } else {
-        CopyStretch(offset, taps, row + j * kPanelWordBytes, pitch);
-      }
     }
   }
   return {room, columnwise_ ? pitch : width, width * abreast_};

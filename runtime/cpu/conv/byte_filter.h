@@ -65,9 +65,10 @@ class ByteFilter {
 
  private:
   int64_t OffsetOf(int64_t channel) const;
-  int8_t Element(int64_t offset, int64_t input) const;
-  void CopyStretch(int64_t offset, const Taps& taps, std::byte* to,
-                   int64_t pitch) const;
+  void ReadTerms(int64_t offset, const Taps& taps, Interval terms,
+                 std::byte* to) const;
+  void CopyStretch(Interval channels, int64_t tap, const Taps& taps,
+                   std::byte* rows) const;
 
   std::byte* data_;
   bool halved_;

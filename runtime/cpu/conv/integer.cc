@@ -10,7 +10,7 @@
 
 #include <algorithm>
 #include <array>
-#include <cstring>
+#include <numeric>
 
 #include "runtime/cpu/conv/byte_filter.h"
 #include "runtime/cpu/kernels.h"
@@ -194,7 +194,7 @@ void ByteConv::ChoosePlanes() {
   for (int i = 0; i < count; ++i) {
     BytePlane& plane = planes_[i];
     plane.image = Image::Of(&x);
-    plane.image.data += i;
+    plane.half = i;
     plane.image.channel_stride *= count;
     for (int64_t& stride : plane.image.strides) stride *= count;
     const bool is_signed = x.dtype != DType::kU8 && i + 1 == count;
@@ -245,7 +245,8 @@ void ByteConv::ConvolveAll(const ByteKernels& kernels, Context& context) {
   // Staging and scaling take as long as so many more words would.
   constexpr int64_t kOverheadWords = 8;
   // Below this, a second thread gains less than it waits for the first's data.
-  constexpr double kCostForThread = 1 << 15;
+  constexpr double kCostForThread = 1 << 14;
+  constexpr int64_t kRowsForThread = 48;
   kernels_ = &kernels;
   passes_ = &Integers();
   ChoosePlanes();
@@ -256,18 +257,22 @@ void ByteConv::ConvolveAll(const ByteKernels& kernels, Context& context) {
       ProductCost(positions_, channels, filter_.words() + kOverheadWords);
   const auto threads = static_cast<int64_t>(
       std::clamp<double>(cost / kCostForThread, 1, context.threads()));
-  // A thread reads only its share of the larger operand.
-  const bool by_panels = positions_ < filter_.columns() &&
-                         !filter_.columnwise() && panels >= threads;
-  int64_t bands = DivideUp(positions_, MostRows());
-  if (!by_panels) bands = RoundUp(bands, threads);
+  // Threads divide the rows if they can, and so each reads what it wrote in the
+  // last step. But no thread should read all of weights that outweigh the rows.
+  const int64_t weights = channels * filter_.taps() * filter_.inputs();
+  int64_t parts = 1;
+  if (positions_ < kRowsForThread * threads ||
+      positions_ < weights / (channels + operands_[kX].shape[1]))
+    parts = panels >= 2 * threads ? threads : std::gcd(panels, threads);
+  const int64_t bands =
+      RoundUp(DivideUp(positions_, MostRows()), threads / parts);
   // Boxes are whole lines, so one of an even share would be too short.
   const int64_t rows =
       std::min(RoundUp(DivideUp(positions_, bands),
                        windows_[1].output >= bands ? windows_[2].output : 1),
                MostRows());
   const Boxes boxes(CutIntoBoxes(rows));
-  const int64_t parts = by_panels ? threads : DivideUp(threads, boxes.count());
+  parts = std::max(parts, DivideUp(threads, boxes.count()));
   const Tiling groups(panels, DivideUp(panels, parts), 1);
   const int64_t tasks = boxes.count() * groups.count();
   ForEachTile<float>(context, Scratch(), tasks,
@@ -448,18 +453,27 @@ void ByteConv::FinishWide(const Product& product, const ChannelWords& totals,
                           SumTile (&sums)[2], const RowSet& y) const {
   const TensorRef& bias = operands_[kBias];
   const int64_t bias_stride = StrideOf(bias, 0);
+  const Size size{product.part.rows, product.channels.size()};
+  std::array<int64_t, kPanelWidth> starts{};
+  for (int64_t j = 0; j < size.columns; ++j) {
+    starts[j] = -int64_t{offset_} * totals[j];
+    if (!bias.present()) continue;
+    starts[j] = math::Add(
+        starts[j],
+        math::Load<int64_t>(bias.dtype, bias.data,
+                            (product.channels.begin + j) * bias_stride));
+  }
+  const WideSums all{starts.data(), sums[0].values, sums[1].values,
+                     kPanelWidth};
+  if (y_.dtype == DType::kI16 && y_.channel_stride == 1 &&
+      product.how.rounding == Rounding::kOnce)
+    return passes_->requantize_wide(all, size, product.how, y);
   const math::SumStore store(attributes_, y_.dtype);
   const int64_t step = y_.channel_stride * ElementBytes(y_.dtype);
-  for (int64_t j = 0; j < product.channels.size(); ++j) {
-    int64_t start = -int64_t{offset_} * totals[j];
-    if (bias.present()) {
-      start = math::Add(start, math::Load<int64_t>(
-                                   bias.dtype, bias.data,
-                                   (product.channels.begin + j) * bias_stride));
-    }
-    for (int64_t i = 0; i < product.part.rows; ++i) {
-      store(math::Add(start, sums[0][i][j] + int64_t{256} * sums[1][i][j]),
-            product.multipliers[j], product.shifts[j], y[i] + j * step);
+  for (int64_t i = 0; i < size.rows; ++i) {
+    for (int64_t j = 0; j < size.columns; ++j) {
+      store(all.At(i, j), product.multipliers[j], product.shifts[j],
+            y[i] + j * step);
     }
   }
 }

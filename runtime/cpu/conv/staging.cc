@@ -77,9 +77,15 @@ struct StagedRegion::Copier {
                    joins ? Size{1, count * width} : Size{count, width}, x.flip,
                    {reinterpret_cast<uint8_t*>(to), pitch});
     };
-    if (repeats == 1 && (stride == 1 || channels == 1)) return flip(from, step);
+    if (repeats == 1 && (stride == 1 || channels == 1))
+      return flip(from + x.half, step);
+    if (repeats == 1 && stride == 2 && x.image.dtype == DType::kI16) {
+      return kernels.split({reinterpret_cast<uint16_t*>(from), step / 2},
+                           {count, channels}, 8 * x.half, x.flip,
+                           {reinterpret_cast<uint8_t*>(to), pitch});
+    }
     for (int64_t i = 0; i < repeats; ++i) {
-      CopySheet({{from, DType::kU8, stride}, step}, {count, channels},
+      CopySheet({{from + x.half, DType::kU8, stride}, step}, {count, channels},
                 {{to + i, DType::kU8, repeats}, pitch});
     }
     if (x.flip != 0) flip(to, pitch);

@@ -13,7 +13,10 @@ namespace memplan::cpu {
 
 // An image of i8 or u8: x itself, or one byte of each element of an i16.
 struct BytePlane {
+  // With strides in bytes.
   Image image;
+  // Of an i16: 0 for the low byte, and 1 for the high one.
+  int half = 0;
   // The bits that staging inverts.
   uint8_t flip = 0;
   // With that done.

@@ -327,9 +327,25 @@ void FlipBytes(Sink<uint8_t> from, Size size, uint8_t flip,
   });
 }
 
+void SplitBytes(Sink<uint16_t> from, Size size, int shift, uint8_t flip,
+                const Sink<uint8_t>& to) {
+  const hn::ScalableTag<uint16_t> wide;
+  const hn::Rebind<uint8_t, decltype(wide)> narrow;
+  for (int64_t row = 0; row < size.rows; ++row) {
+    for (int64_t i = 0; i < size.columns; i += kLanesOf<uint16_t>) {
+      const int64_t left = size.columns - i;
+      const auto x = LoadUpTo(wide, from.data + row * from.pitch + i, left);
+      StoreUpTo(hn::Xor(hn::TruncateTo(narrow, hn::ShiftRightSame(x, shift)),
+                        hn::Set(narrow, flip)),
+                narrow, to.data + row * to.pitch + i, left);
+    }
+  }
+}
+
 template <bool Dots>
 constexpr ByteKernels kByteKernels{kTakesSigned, MultiplyBytes<Dots>,
-                                   MultiplyColumnwise<Dots>, FlipBytes<>};
+                                   MultiplyColumnwise<Dots>, FlipBytes<>,
+                                   SplitBytes};
 
 bool HasDots() {
 #if HWY_TARGET == HWY_AVX3

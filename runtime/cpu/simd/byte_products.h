@@ -36,6 +36,9 @@ struct ByteKernels {
   // to = from ^ flip, for rows of bytes. `to` may be `from`.
   void (*flip)(Sink<uint8_t> from, Size size, uint8_t flip,
                const Sink<uint8_t>& to);
+  // The same for the byte at `shift` of each 16-bit value.
+  void (*split)(Sink<uint16_t> from, Size size, int shift, uint8_t flip,
+                const Sink<uint8_t>& to);
 };
 
 // Null for a processor without vectors.

@@ -225,7 +225,30 @@ int64_t AddBytes(const uint8_t* a, const uint8_t* b, int64_t count,
                reinterpret_cast<const int8_t*>(b));
 }
 
+HWY_FLATTEN void RequantizeWide(const WideSums& given, Size size,
+                                const Requantization& how, const RowSet& y) {
+  const WideSums sums = given;
+  const Words zero_point = Splat(how.zero_point);
+  for (int64_t column = 0; column < size.columns; column += kLanes) {
+    const WideScaler scaler(ColumnScales(how, column, size.columns),
+                            sums.starts + column, CenteredBounds(how));
+    const int64_t left = size.columns - column;
+    for (int64_t row = 0; row < size.rows; ++row) {
+      const int64_t at = row * sums.pitch + column;
+      const Words results =
+          zero_point + scaler.Scale(hn::LoadU(kWords, sums.low + at),
+                                    hn::LoadU(kWords, sums.high + at));
+      StoreTruncated(results, reinterpret_cast<int16_t*>(y[row]) + column,
+                     left);
+    }
+  }
+}
+
 #else
+
+// Convolutions take the reference kernel here.
+void RequantizeWide(const WideSums&, Size, const Requantization&,
+                    const RowSet&) {}
 
 int64_t AddBytes(const uint8_t*, const uint8_t*, int64_t, const SumEstimate&,
                  const Requantization&, uint8_t*) {
@@ -410,9 +433,9 @@ void LookUp(const uint8_t* x, int64_t count, const uint8_t* table, uint8_t* y) {
 }
 
 const IntegerPasses* FindIntegerPasses() {
-  static constexpr IntegerPasses kPasses{ComputeTerm,      Requantize,
-                                         SubtractProducts, AddBytes,
-                                         FoldIntegerStack, LookUp};
+  static constexpr IntegerPasses kPasses{
+      ComputeTerm, Requantize,       RequantizeWide, SubtractProducts,
+      AddBytes,    FoldIntegerStack, LookUp};
   return &kPasses;
 }
 

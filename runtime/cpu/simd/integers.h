@@ -7,6 +7,7 @@
 #include "runtime/cpu/gemm.h"
 #include "runtime/cpu/row.h"
 #include "runtime/cpu/simd/passes.h"
+#include "runtime/math/function.h"
 #include "runtime/math/quantized.h"
 
 namespace memplan::cpu {
@@ -48,6 +49,19 @@ struct Requantization {
   DType dtype = DType::kI32;
 };
 
+// Sums of 64 bits, in parts. All can be read in whole vectors.
+struct WideSums {
+  int64_t At(int64_t row, int64_t column) const {
+    const int64_t at = row * pitch + column;
+    return math::Add(starts[column], low[at] + int64_t{256} * high[at]);
+  }
+
+  const int64_t* starts;
+  const int32_t* low;
+  const int32_t* high;
+  int64_t pitch;
+};
+
 // A kRescale's sum of two bytes in fixed point, with a half added:
 //
 //   (a * factors[0] + b * factors[1] + constant) >> fraction_bits
@@ -76,6 +90,9 @@ struct IntegerPasses {
   void (*term)(const Sheet& x, Size size, const Term& term, int32_t* y);
   void (*requantize)(const Source<int32_t>& sums, Size size,
                      const Requantization& how, const RowSet& y);
+  // By kOnce, to i16.
+  void (*requantize_wide)(const WideSums& sums, Size size,
+                          const Requantization& how, const RowSet& y);
   // y -= x * factors[column], wrapping, in whole vectors.
   void (*subtract_products)(Source<int32_t> x, const int32_t* factors,
                             Size size, Sink<int32_t> y);

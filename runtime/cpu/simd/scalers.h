@@ -55,6 +55,16 @@ HWY_NOINLINE inline Words ScalePlainly(Rounding rounding, Words sums,
   return hn::Load(kWords, x.of);
 }
 
+#if HWY_TARGET != HWY_SCALAR
+inline constexpr hn::ScalableTag<int64_t> kWide;
+
+// Moves the odd lanes down, where hn::MulEven reads.
+HWY_INLINE Words HighHalves(Words x) {
+  return hn::BitCast(
+      kWords, hn::ShiftRight<32>(hn::BitCast(hn::ScalableTag<uint64_t>(), x)));
+}
+#endif
+
 // kOnce and kTwice for negative shifts. Both are
 //
 //   (x * multiplier + nudge) >> (31 - shift)
@@ -97,13 +107,6 @@ class Scaler {
   }
 
  private:
-  static constexpr hn::ScalableTag<int64_t> kWide{};
-
-  HWY_INLINE static Words HighHalves(Words x) {
-    return hn::BitCast(kWords, hn::ShiftRight<32>(hn::BitCast(
-                                   hn::ScalableTag<uint64_t>(), x)));
-  }
-
   // Every other lane, with room for its product.
   struct Half {
     HWY_INLINE Half(Rounding rounding, Words low_multipliers, Words bits)
@@ -199,6 +202,47 @@ class FloatScaler {
 };
 
 #if HWY_TARGET != HWY_SCALAR
+
+// kOnce, and then the bounds, for the parts of a WideSums.
+class WideScaler {
+ public:
+  HWY_INLINE WideScaler(const ColumnScales& scales, const int64_t* starts,
+                        math::Bounds bounds)
+      : multipliers_{scales.multipliers, HighHalves(scales.multipliers)},
+        lowest_(Splat(int64_t{bounds.lowest})),
+        highest_(Splat(int64_t{bounds.highest})) {
+    const Spilled<int32_t> multipliers(scales.multipliers);
+    const Spilled<int32_t> shifts(scales.shifts);
+    for (int i = 0; i < kLanes; ++i) {
+      const int bits = 31 - Bounded(shifts.of[i], kLeastShift, kMostShift);
+      bits_[i % 2][i / 2] = bits;
+      nudges_[i % 2][i / 2] =
+          math::Add(math::Mul<int64_t>(starts[i], multipliers.of[i]),
+                    int64_t{1} << (bits - 1));
+    }
+  }
+
+  HWY_INLINE Words Scale(Words low, Words high) const {
+    const auto half = [&](int i, Words a, Words b) HWY_ATTR {
+      const auto product = hn::MulEven(a, multipliers_[i]) +
+                           hn::ShiftLeft<8>(hn::MulEven(b, multipliers_[i])) +
+                           hn::LoadU(kWide, nudges_[i]);
+      return hn::Min(hn::Max(product >> hn::LoadU(kWide, bits_[i]), lowest_),
+                     highest_);
+    };
+    const auto odd = half(1, HighHalves(low), HighHalves(high));
+    return hn::OddEven(hn::BitCast(kWords, hn::ShiftLeft<32>(odd)),
+                       hn::BitCast(kWords, half(0, low, high)));
+  }
+
+ private:
+  // Each for the even lanes, and for the odd ones.
+  Words multipliers_[2];
+  int64_t bits_[2][kLanes / 2];
+  int64_t nudges_[2][kLanes / 2];
+  VectorOf<int64_t> lowest_;
+  VectorOf<int64_t> highest_;
+};
 
 // Bounds four vectors of results, adds their zero point and makes bytes of
 // them, by way of instructions that saturate.

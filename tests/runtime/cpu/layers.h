@@ -18,6 +18,8 @@ struct Argument {
   DType dtype = DType::kF32;
   Dims shape;
   Dims strides;  // C order if empty.
+  // Each of its bytes. This makes a modest number in every float type.
+  uint8_t fill = 0x3c;
 };
 
 struct Layer {
@@ -92,6 +94,50 @@ inline Layer Tuned(Layer conv) {
   return conv;
 }
 
+// That in int8, with a ReLU and the input's zero point in its bias.
+inline Layer Integer(Layer conv, const char* kind = "_int8") {
+  const std::string name = conv.name + kind;
+  conv = Tuned(conv);
+  conv.name = name;
+  conv.op = Op::kIntegerConv;
+  fb::AttributesT& attributes = conv.attributes;
+  attributes.packed = conv.arguments[ConvOp::kWeight].shape[1] % 4 == 0;
+  attributes.winograd = false;
+  attributes.input_offset = attributes.zero_point = -128;
+  for (Argument& argument : conv.arguments) argument.dtype = DType::kI8;
+  const Dims outputs = {conv.arguments[ConvOp::kY].shape[1]};
+  conv.arguments[ConvOp::kBias] = {Access::kRead, DType::kI32, outputs};
+  conv.arguments.insert(conv.arguments.end(),
+                        {{Access::kRead, DType::kI32, outputs},
+                         {Access::kRead, DType::kI8, outputs, {}, 0xf8},
+                         {}});
+  return conv;
+}
+
+inline Layer OfInt16(Layer conv) {
+  conv = Integer(conv, "_int16");
+  conv.attributes.rounding = fb::Rounding::kOnce;
+  conv.attributes.input_offset = conv.attributes.zero_point = 0;
+  conv.arguments[ConvOp::kX].dtype = DType::kI16;
+  conv.arguments[ConvOp::kY].dtype = DType::kI16;
+  return conv;
+}
+
+inline Layer OfInt4(Layer conv) {
+  conv.arguments[ConvOp::kWeight].shape[1] /= 2;
+  conv = Integer(conv, "_int4");
+  conv.attributes.packed = false;
+  conv.arguments[ConvOp::kWeight].dtype = DType::kI4x2;
+  return conv;
+}
+
+inline Layer WithWeightZeros(Layer conv) {
+  conv = Integer(conv, "_int8_weight_zeros");
+  conv.arguments[IntegerConvOp::kWeightZeros] =
+      conv.arguments[IntegerConvOp::kShifts];
+  return conv;
+}
+
 inline Layer Unary(const std::string& name, Function function) {
   return {name,
           Op::kElementwise,
@@ -142,6 +188,15 @@ inline std::vector<Layer> ModelLayers() {
       Tuned(Conv("conv3x3_56", 64, 64, 56, 3, 1)),
       Tuned(Conv("conv1x1_28", 512, 128, 28, 1, 1)),
       Tuned(Conv("depthwise_56", 144, 144, 56, 3, 1, 144)),
+      Integer(Conv("conv7x7_stem", 3, 64, 224, 7, 2)),
+      Integer(Conv("conv3x3_56", 64, 64, 56, 3, 1)),
+      Integer(Conv("conv1x1_28", 512, 128, 28, 1, 1)),
+      Integer(Conv("depthwise_56", 144, 144, 56, 3, 1, 144)),
+      OfInt16(Conv("conv3x3_56", 64, 64, 56, 3, 1)),
+      OfInt16(Conv("depthwise_56", 144, 144, 56, 3, 1, 144)),
+      OfInt4(Conv("conv3x3_56", 64, 64, 56, 3, 1)),
+      OfInt4(Conv("linear_one_token", 768, 3072, 1, 1, 1)),
+      WithWeightZeros(Conv("conv3x3_56", 64, 64, 56, 3, 1)),
       {"max_pool", Op::kPool, pooling, {In(image), Out({1, 64, 56, 56}), {}}},
       {"batch_norm",
        Op::kBatchNorm,
@@ -240,20 +295,20 @@ class Loaded {
 
   // Gives the operands and the workspace their memory.
   bool Allocate() {
-    for (TensorRef& operand : operands_) {
-      operand.data = Filled(Extent(operand).size()).data();
+    for (size_t i = 0; i < operands_.size(); ++i) {
+      operands_[i].data =
+          Filled(Extent(operands_[i]).size(), arguments_[i].fill).data();
     }
     return ok_ &&
-           backend_->BindWorkspace(Filled(backend_->workspace_bytes())).ok();
+           backend_->BindWorkspace(Filled(backend_->workspace_bytes(), 0)).ok();
   }
 
   bool Launch() { return backend_->Launch(call_).ok(); }
 
  private:
-  // With 0x3c, which makes a modest number in every float type.
-  std::span<std::byte> Filled(size_t bytes) {
+  std::span<std::byte> Filled(size_t bytes, uint8_t fill) {
     auto& memory =
-        memories_.emplace_back(bytes + kWorkspaceAlignment, std::byte{0x3c});
+        memories_.emplace_back(bytes + kWorkspaceAlignment, std::byte{fill});
     void* start = memory.data();
     size_t room = memory.size();
     return {static_cast<std::byte*>(

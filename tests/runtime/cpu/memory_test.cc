@@ -32,6 +32,8 @@ TEST(CpuMemoryTest, WorkspaceStaysSmallForHugeTensors) {
         Conv("conv", 2048, 2048, 2048, 3, 1),
         Tuned(Conv("conv", 2048, 2048, 2048, 3, 1)),
         Conv("depthwise", 2048, 2048, 2048, 3, 1, 2048),
+        Integer(Conv("conv", 2048, 2048, 2048, 3, 1)),
+        OfInt4(Conv("conv", 2048, 2048, 2048, 3, 1)),
         CausalAttention("attention", 32 * kHuge)}) {
     EXPECT_LE(Loaded(layer).backend().workspace_bytes(), tiles) << layer.name;
   }
