@@ -17,7 +17,6 @@ from ai_edge_litert import schema_py_generated as tfl  # type: ignore[import-not
 from onnxruntime import quantization  # type: ignore[import-not-found]
 
 
-
 class Samples(quantization.CalibrationDataReader):  # type: ignore[misc]
     def __init__(self, feed: dict[str, Any]) -> None:
         self.feeds = iter([feed])
@@ -80,7 +79,9 @@ class Converter:
     def weight(self, name: str, order: Any = None) -> int:
         node = self.makers[name]
         data = self.values[node.input[0]].transpose(order or (0,))
-        return self.tensor(data.shape, self.scheme(node, (order or (0,)).index(0)), data)
+        return self.tensor(
+            data.shape, self.scheme(node, (order or (0,)).index(0)), data
+        )
 
     def integers(self, values: list[int]) -> int:
         return self.tensor([len(values)], data=np.array(values, np.int32))
@@ -135,7 +136,11 @@ class Converter:
             options, window["depthMultiplier"] = "DepthwiseConv2DOptions", 1
         else:
             raise NotImplementedError(kind)
-        inputs = [x, self.weight(node.input[1], order), *map(self.weight, node.input[2:])]
+        inputs = [
+            x,
+            self.weight(node.input[1], order),
+            *map(self.weight, node.input[2:]),
+        ]
         if len(inputs) == 2:
             scales = [self.graph.tensors[i].quantization.scale for i in inputs]
             zeros = np.zeros(shape[-1], np.int32)

@@ -16,7 +16,15 @@ from pathlib import Path
 
 import numpy as np  # type: ignore[import-not-found]
 from ai_edge_litert.interpreter import Interpreter  # type: ignore[import-not-found]
-from beside_onnxruntime import HERE, add_options, error_of, export, plan, print_row, race
+from beside_onnxruntime import (
+    HERE,
+    add_options,
+    error_of,
+    export,
+    plan,
+    print_row,
+    race,
+)
 
 CASES = "mobilenet_v2:1:224 mnasnet1_0:1:224 resnet18:1:224 resnet50:1:224"
 FORMATS = (".tflite", ".onnx")
@@ -29,8 +37,8 @@ def models_of(case: str, folder: Path) -> list[Path]:
     export([case], folder)
     paths = [folder / case / f"int8{suffix}" for suffix in FORMATS]
     if not paths[-1].exists():
-        command = [sys.executable, HERE / "quantize_models.py", folder / case]
-        subprocess.check_output(command)
+        script = HERE / "quantize_models.py"
+        subprocess.check_output([sys.executable, script, folder / case])
     return [path for path in paths if path.exists()]
 
 
@@ -39,7 +47,9 @@ def input_of(model: Path, scratch: Path) -> Path:
         return model.with_name("input.npy")
     port = Interpreter(str(model)).get_input_details()[0]
     noise = np.random.default_rng(0).normal(0, 25, port["shape"])
-    np.save(scratch / "input.npy", (noise + port["quantization"][1]).astype(port["dtype"]))
+    np.save(
+        scratch / "input.npy", (noise + port["quantization"][1]).astype(port["dtype"])
+    )
     return scratch / "input.npy"
 
 

@@ -12,7 +12,6 @@
 #include "runtime/core/executor.h"
 #include "runtime/cpu/context.h"
 #include "runtime/cpu/kernels.h"
-#include "runtime/reference/kernels.h"
 
 namespace memplan {
 namespace cpu {
@@ -23,11 +22,6 @@ struct Kernel {
   Status (*launch)(const Call&, Context&) = nullptr;
   int64_t (*scratch_bytes)(const Call&) = nullptr;
 };
-
-template <Status (*Reference)(const Call&)>
-Status Plain(const Call& call, Context& /*context*/) {
-  return Reference(call);
-}
 
 constexpr Kernel kKernels[] = {
     {Op::kCopy, Copy},
@@ -54,7 +48,7 @@ constexpr Kernel kKernels[] = {
     {Op::kIntegerConv, IntegerConv, IntegerConvScratchBytes},
     {Op::kRescale, Rescale},
     {Op::kLookup, TableLookup},
-    {Op::kIntegerSoftmax, Plain<reference::IntegerSoftmax>},
+    {Op::kIntegerSoftmax, IntegerSoftmax},
 };
 
 Kernel KernelFor(Op op) {

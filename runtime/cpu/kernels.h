@@ -28,6 +28,7 @@ Status NormBackward(const Call& call, Context& context);
 Status PoolBackward(const Call& call, Context& context);
 Status Rescale(const Call& call, Context& context);
 Status TableLookup(const Call& call, Context& context);
+Status IntegerSoftmax(const Call& call, Context& context);
 
 // Applies a product's activation in place, on the calling thread.
 void Activate(const Call& product, float* values, int64_t rows, int64_t columns,

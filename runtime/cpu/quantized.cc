@@ -1,4 +1,4 @@
-// kRescale and kLookup.
+// kRescale, kLookup and kIntegerSoftmax.
 
 #include <bit>
 #include <cmath>
@@ -271,6 +271,25 @@ Status TableLookup(const Call& call, Context& context) {
           }
         }
       });
+  return {};
+}
+
+Status IntegerSoftmax(const Call& call, Context& context) {
+  // Its scalar passes take as long as so many elements of other kernels.
+  constexpr int64_t kCost = 16;
+  const TensorRef& x = call.operands[IntegerSoftmaxOp::kX];
+  const TensorRef& y = call.operands[IntegerSoftmaxOp::kY];
+  const size_t last = x.rank() - 1;
+  const auto line = [&](const TensorRef& tensor, int64_t offset) {
+    return math::QuantizedLine{tensor.dtype, RowOf(tensor, offset, 1).data,
+                               StrideOf(tensor, last)};
+  };
+  ParallelForEachLine(context, SpaceOf<2>({&x, &y}, 0, last),
+                      kCost * x.shape[last], [&](const Offsets<2>& at) {
+                        math::IntegerSoftmax(call.attributes->entries()->data(),
+                                             x.shape[last], line(x, at[0]),
+                                             line(y, at[1]));
+                      });
   return {};
 }
 
