@@ -66,6 +66,12 @@ using Inputs = Quads<Dots, kTakesSigned>;
 template <bool Dots>
 using Factors = Quads<Dots, true>;
 
+#if HWY_TARGET == HWY_NEON
+// Gives the assembler the number of each vector register.
+asm(".irp n, 0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15,16,17,18,19,20,21,22,23,"
+    "24,25,26,27,28,29,30,31\n.set .Lof_v\\n, \\n\n.endr");
+#endif
+
 // Intrinsics would need targets that this Highway lacks.
 [[maybe_unused]] HWY_INLINE Words AddDots([[maybe_unused]] Inputs<true> a,
                                           [[maybe_unused]] Factors<true> b,
@@ -78,7 +84,8 @@ using Factors = Quads<Dots, true>;
       : "+x"(raw)
       : "x"(a.all.raw), "x"(b.all.raw));
 #elif HWY_TARGET == HWY_NEON
-  asm(".arch_extension dotprod\n\tsdot %0.4s, %1.16b, %2.16b"
+  // This is sdot, which an assembler for Armv8.0 refuses by name.
+  asm(".inst 0x4e809400 | .Lof_%0 | (.Lof_%1 << 5) | (.Lof_%2 << 16)"
       : "+w"(raw)
       : "w"(a.all.raw), "w"(b.all.raw));
 #endif
