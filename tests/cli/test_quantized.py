@@ -57,7 +57,7 @@ class Net:
         return f"c{len(self.constants) - 1}"
 
     def rounded(self, x, steps=1.0):
-        zero = {U8: 120, I8: -5, U16: 30000}[self.activations]
+        zero = {U8: 120, I8: -5, U16: 30000, INT4: 1}[self.activations]
         pair = (
             self.constant(F32, [], [self.step * steps]),
             self.constant(self.activations, [], [zero]),
@@ -227,6 +227,12 @@ class QuantizedTest(OnnxTest):
         self.assertEqual(
             self.outputs(net.graph(net.rounded("x")), x), [[0, 1, -1, 1.5, 67.5, -60]]
         )
+
+    def test_four_bits_are_packed_and_unpacked(self):
+        net = Net(INT4, shape=[5], step=0.5)
+        x = F32, [5], [0.5, -1, 99, -99, 2]
+        found = self.outputs(net.graph(net.rounded("x")), x)
+        self.assertEqual(found, [[0.5, -1, 3, -4.5, 2]])
 
     def test_blocks_have_their_own_scales(self):
         net = Net(shape=[5])

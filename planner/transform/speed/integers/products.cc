@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "llvm/ADT/STLExtras.h"
+#include "llvm/Support/MathExtras.h"
 #include "planner/build/constants.h"
 #include "planner/build/node_writer.h"
 #include "planner/transform/speed/integers/operators.h"
