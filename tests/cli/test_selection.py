@@ -63,8 +63,8 @@ class SelectionTest(OnnxTest):
         source = graph([info("a", [1, 8, 4, 4])], nodes, "y", weights)
         rewrites = self.report("plan", self.save(source))["rewrites"]
         counts = {each["kind"]: each["count"] for each in rewrites}
-        # Three images, and two taps for each axis.
-        self.assertEqual(counts["channels_last"], 7)
+        # The image before the resize, and one after each axis.
+        self.assertEqual(counts["channels_last"], 3)
 
     def test_tables_of_other_sizes_are_refused(self):
         call = aten("upsample_linear1d", "y", self=A, output_size=[8])

@@ -13,7 +13,8 @@
 namespace memplan::stream {
 namespace {
 
-constexpr uint32_t kLongestRowStretch = 96;
+// Short stretches are tried first, in case the work runs out.
+constexpr uint32_t kStretchLengths[] = {4, 16, 96};
 // The search ends this close to the lowest limit, as a share of it.
 constexpr int64_t kLimitPrecision = 128;
 // Bounds the ways that are kept to each node.
@@ -61,20 +62,32 @@ class Chooser {
   // The lowest that can be met, from `bytes` up.
   int64_t LowestLimit(int64_t bytes) {
     int64_t met = std::ranges::max(live_);
-    if (met <= bytes || (bytes > 0 && Choose(bytes))) return bytes;
-    int64_t missed = std::max({bytes, stretches_.waiting_bytes(0),
-                               stretches_.waiting_bytes(stretches_.size())});
-    while (met - missed > std::max<int64_t>(met / kLimitPrecision, 1)) {
-      // Low limits are the quickest to try.
-      const int64_t middle = std::min(std::midpoint(missed, met),
-                                      std::max(2 * missed, met / 16 + 1));
-      (Choose(middle) ? met : missed) = middle;
+    for (const uint32_t length : kStretchLengths) {
+      longest_ = length;
+      if (met <= bytes) break;
+      if (bytes > 0 && Meets(bytes)) met = bytes;
+      int64_t missed = std::max({bytes, stretches_.waiting_bytes(0),
+                                 stretches_.waiting_bytes(stretches_.size())});
+      while (met - missed > std::max<int64_t>(met / kLimitPrecision, 1)) {
+        // Low limits are the quickest to try.
+        const int64_t middle = std::min(std::midpoint(missed, met),
+                                        std::max(2 * missed, met / 16 + 1));
+        (Meets(middle) ? met : missed) = middle;
+      }
     }
-    return met;
+    return std::max(met, bytes);
   }
 
-  // In order. Nothing if the limit cannot be met within the delay.
-  std::optional<std::vector<Choice>> Choose(int64_t limit) {
+  // In order, for a limit no lower than LowestLimit's.
+  const std::vector<Choice>& QuickestWithin(int64_t limit) {
+    longest_ = std::ranges::max(kStretchLengths);
+    Meets(limit);
+    return choices_;
+  }
+
+ private:
+  // If it can be met within the delay, the choices are then those for it.
+  bool Meets(int64_t limit) {
     limit_ = limit;
     const uint32_t size = stretches_.size();
     ways_.assign(size + 1, {});
@@ -82,20 +95,19 @@ class Chooser {
     for (uint32_t node = 0; node < size; ++node) {
       for (size_t i = 0; i < ways_[node].size(); ++i) GoOn(node, i);
     }
-    if (ways_[size].empty()) return std::nullopt;
-    std::vector<Choice> choices;
+    if (ways_[size].empty()) return false;
+    choices_.clear();
     const Way* way = &*std::ranges::min_element(ways_[size], {}, &Way::delay);
     for (uint32_t node = size; node > 0;) {
       const RowStretch* const stretch = way->last.stretch;
-      if (stretch != nullptr) choices.push_back(way->last);
+      if (stretch != nullptr) choices_.push_back(way->last);
       node = stretch != nullptr ? stretch->begin : node - 1;
       way = &ways_[node][way->previous];
     }
-    std::ranges::reverse(choices);
-    return choices;
+    std::ranges::reverse(choices_);
+    return true;
   }
 
- private:
   // A tenant does not fill its storage, so no step runs in place on it.
   int64_t LiveAt(uint32_t node, const Way& way) const {
     return way.spare_bytes > 0 && stretches_.EndOf(way.tenant) > node
@@ -138,7 +150,7 @@ class Chooser {
     // The least at any end since the latest node over the limit.
     std::optional<int64_t> least;
     for (uint32_t end = begin + 1;
-         end <= std::min(stretches_.size(), begin + kLongestRowStretch) &&
+         end <= std::min(stretches_.size(), begin + longest_) &&
          can_stream_[end - 1];
          ++end) {
       const int64_t at_end = stretches_.waiting_bytes(end);
@@ -158,6 +170,11 @@ class Chooser {
       }
       for (const Home home : {Home::kOwn, Home::kTaken, Home::kBorrowed})
         Try(stretch, home, from, index);
+      // A longer one would need these buffers too.
+      const auto thinnest = stretch.costs.find({stretch.thinnest, false});
+      if (thinnest != stretch.costs.end() &&
+          at_begin + thinnest->second.buffer_bytes > limit_)
+        return;
     }
   }
 
@@ -207,7 +224,9 @@ class Chooser {
   std::vector<int64_t> live_apart_;
   std::vector<bool> can_stream_;
   double most_delay_;
+  uint32_t longest_ = 0;
   int64_t limit_ = 0;
+  std::vector<Choice> choices_;
   // By node, and then for the end.
   std::vector<std::vector<Way>> ways_;
 };
@@ -281,8 +300,7 @@ Rewritten Stream(const Graph& graph, const Goal& goal, const StepCosts& costs,
   }
   stream::Streamer streamer(graph);
   for (auto& [entry, chooser] : choosers) {
-    if (const auto choices = chooser.Choose(limit))
-      streamer.Rewrite(entry, *choices);
+    streamer.Rewrite(entry, chooser.QuickestWithin(limit));
   }
   return std::move(streamer).Finish();
 }

@@ -6,12 +6,15 @@
 #include "llvm/ADT/STLExtras.h"
 #include "llvm/ADT/SetVector.h"
 #include "planner/ops/ops.h"
+#include "schema/limits.h"
 
 namespace memplan::stream {
 namespace {
 
 // Bounds the work for an image of any height.
 constexpr int64_t kMostTurns = 1024;
+// Bounds the work of the whole search, in turns that are tried out.
+constexpr int64_t kMostTurnsTried = 500'000;
 
 }  // namespace
 
@@ -146,14 +149,15 @@ PipelineCost RowStretches::LeastCostOf(const RowStretch& stretch,
 }
 
 PipelineCost RowStretches::CostOf(RowStretch& stretch, int64_t thickness,
-                                  bool takes_over) const {
-  const auto [place, is_new] =
-      stretch.costs.try_emplace({thickness, takes_over});
-  if (is_new) {
+                                  bool takes_over) {
+  const std::pair key(thickness, takes_over);
+  if (!stretch.costs.contains(key)) {
+    if (turns_tried_ > kMostTurnsTried) return {kMaxBytes};
     const Pipeline pipeline(rows_, stretch.Spec(thickness, takes_over));
-    place->second = {pipeline.PeakBytes(alignment_), DelayOf(pipeline)};
+    turns_tried_ += std::ssize(pipeline.turns());
+    stretch.costs[key] = {pipeline.PeakBytes(alignment_), DelayOf(pipeline)};
   }
-  return place->second;
+  return stretch.costs[key];
 }
 
 double RowStretches::DelayOf(const Pipeline& pipeline) const {

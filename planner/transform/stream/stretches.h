@@ -57,8 +57,8 @@ class RowStretches {
 
   // All of the nodes must be ones that CanStream.
   RowStretch& Describe(uint32_t begin, uint32_t end);
-  PipelineCost CostOf(RowStretch& stretch, int64_t thickness,
-                      bool takes_over) const;
+  // Once its work has run out, one that it has not tried takes all memory.
+  PipelineCost CostOf(RowStretch& stretch, int64_t thickness, bool takes_over);
   // About as much or less, and much quicker to find.
   PipelineCost LeastCostOf(const RowStretch& stretch, int64_t thickness) const;
 
@@ -79,6 +79,7 @@ class RowStretches {
   // By node.
   std::vector<StepTiming> timings_;
   double total_time_ = 0;
+  int64_t turns_tried_ = 0;
   std::map<std::pair<uint32_t, uint32_t>, RowStretch> described_;
 };
 
