@@ -109,8 +109,8 @@ bool WriteStripes(llvm::ArrayRef<Node> chain, Striping striping,
 }
 
 bool CanBeStriped(const Node& node) {
-  return node.op == Op::kConv && !node.attributes.transposed &&
-         !HasEmptyOperand(node);
+  return (node.op == Op::kConv || node.op == Op::kIntegerConv) &&
+         !node.attributes.transposed && !HasEmptyOperand(node);
 }
 
 // Whether `next` alone reads the chain's large result, and writes nothing that
