@@ -17,19 +17,21 @@ int64_t EfficientChannels(const Node& node) {
   return node.op == Op::kConv ? kPanelWidth : 16;
 }
 
-// Each element on the side that the window does not slide over meets one slice
-// of the weight.
+// Counted by the results, so that slices of them add up to the whole. Of a
+// transposed convolution's taps, one in each stride reaches a result.
 double ConvFlops(const Node& node) {
   using enum ConvOp::Operand;
-  const double taps = ProductOf(
-      llvm::ArrayRef<int64_t>(node.tensor(kWeight).shape).drop_front());
-  const bool halved = node.tensor(kWeight).dtype == DType::kI4x2;
+  const Attributes& attributes = node.attributes;
+  const int64_t inputs = node.tensor(kX).shape[1] / attributes.groups;
+  const double taps =
+      ProductOf(
+          llvm::ArrayRef<int64_t>(node.tensor(kWeight).shape).drop_front(2)) /
+      (attributes.transposed ? ProductOf(attributes.strides) : 1);
   // Scaling the sum is an integer convolution's one further operation.
   const double epilogue = node.op == Op::kConv ? EpilogueFlops(node)
                                                : OneIfPresent(node, kBias) + 1;
-  return (halved ? 4 : 2) * taps *
-             ElementsOf(node.tensor(node.attributes.transposed ? kX : kY)) +
-         epilogue * ElementsOf(node.tensor(kY));
+  return (2 * taps * static_cast<double>(inputs) + epilogue) *
+         ElementsOf(node.tensor(kY));
 }
 
 void TileConv(const Node& node, Tiling& tiling) {

@@ -191,7 +191,8 @@ class NetworkMaker {
         return y.shape == x.shape ? Apply(Function::kAdd, {x, y}) : y;
       }
       case 2: {
-        const Tensor y = Normalized(Conv(x, channels, 1, 3));
+        Tensor y = Normalized(Conv(x, channels, 1, 3));
+        if (x.shape[2] % 2 == 0) y = Activated(y);
         return Activated(Apply(Function::kAdd, {y, OneIn(5) ? y : x}));
       }
       case 3: {

@@ -96,8 +96,10 @@ std::optional<Handoff> Handoffs::Find(uint32_t reader, size_t operand,
   if (!write || write->access != Access::kWrite) return std::nullopt;
   const uint32_t at = write->node;
   const Node& product = nodes_[at];
-  if (!IsProduct(product) || HasEmptyOperand(product) ||
-      product.stream != node.stream || stretches_[at] != stretches_[reader]) {
+  // Nothing can join a sum that has already passed through an activation.
+  if (!IsProduct(product) || !product.attributes.links.empty() ||
+      HasEmptyOperand(product) || product.stream != node.stream ||
+      stretches_[at] != stretches_[reader]) {
     return std::nullopt;
   }
   Handoff handoff{at, product.tensor(kProductResult), x};

@@ -18,15 +18,17 @@ TEST(FlopsTest, AMultiplyAddCountsTwoAndACopyNothing) {
 
 TEST(FlopsTest, ATransposedConvolutionCostsAsMuchAsItsMirror) {
   TestGraph b;
-  const Tensor large = b.New("large", {1, 4, 9});
+  const Tensor large = b.New("large", {1, 4, 8});
   const Tensor small = b.New("small", {1, 6, 4});
   const Tensor weight = b.New("weight", {6, 2, 3});
-  EXPECT_EQ(CountFlops(b.Add(Op::kConv,
-                             {Read(large), Read(weight), {}, Write(small)})),
-            2 * 6 * 4 * 2 * 3);
-  Node& back = b.Add(Op::kConv, {Read(small), Read(weight), {}, Write(large)});
-  back.attributes.transposed = true;
-  EXPECT_EQ(CountFlops(back), 2 * 6 * 4 * 2 * 3);
+  for (const bool transposed : {false, true}) {
+    Node& conv = b.Add(Op::kConv, {Read(transposed ? small : large),
+                                   Read(weight),
+                                   {},
+                                   Write(transposed ? large : small)});
+    conv.attributes = {.strides = {2}, .groups = 2, .transposed = transposed};
+    EXPECT_EQ(CountFlops(conv), 2 * 6 * 4 * 2 * 3);
+  }
 }
 
 TEST(FlopsTest, AttentionCountsAsItsParts) {

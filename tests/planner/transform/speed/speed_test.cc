@@ -165,6 +165,16 @@ TEST_F(SpeedTest, AGeluThatIsWrittenOutBecomesOneLink) {
   EXPECT_THAT(nodes[1].attributes.links, SizeIs(8));
 }
 
+TEST_F(SpeedTest, AResidualAfterAnActivationStaysOutOfTheSum) {
+  const Tensor x = g.Input("x", {1, 2, 4, 4});
+  const Tensor y = build.Apply(Function::kSilu, {Conv(x, Weight({2, 2, 3, 3}))},
+                               DType::kF32);
+  g.Output(build.Apply(Function::kAdd, {x, y}, DType::kF32));
+  const auto [once, sites] = FuseEpilogues(g.graph, 4, /*only_bias=*/false);
+  EXPECT_THAT(sites, SizeIs(1));
+  EXPECT_THAT(FuseEpilogues(once, 4, /*only_bias=*/false).sites, IsEmpty());
+}
+
 TEST_F(SpeedTest, ATallImageTakesNoMoreStripedStepsThanAShortOne) {
   const auto striped_steps = [&](int64_t height) {
     g.entry().nodes.clear();
