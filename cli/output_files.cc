@@ -15,6 +15,7 @@
 #include "llvm/Support/Path.h"
 #include "llvm/Support/Signals.h"
 #include "planner/driver/formats.h"
+#include "planner/emit/c_firmware.h"
 #include "runtime/core/plan.h"
 #include "schema/support/digest.h"
 #include "schema/support/error.h"
@@ -65,6 +66,10 @@ std::optional<std::string> LostWith(const std::string& path,
   const std::string_view start = head;
   const std::string_view json = head.substr(kWeightsLengthBytes);
   const std::string extension = llvm::sys::path::extension(path).lower();
+  if (product == Product::kFirmware && !head.empty()) {
+    if (start.starts_with(kFirmwareStamp)) return std::nullopt;
+    return "something that --firmware did not write";
+  }
   if (head.empty() || product == Product::kBaseline ||
       LooksLikePlan(std::as_bytes(std::span(start))) ||
       json.starts_with(R"({"__metadata__":{"memplan_layout":)")) {

@@ -19,6 +19,8 @@ enum class Product : uint8_t {
   kTrained,
   kApplied,
   kTrace,
+  // It replaces nothing else, not even text: the user did not name its header.
+  kFirmware,
   // The caller has read what is there as a baseline.
   kBaseline,
   // The caller knows that nothing is lost.

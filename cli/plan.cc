@@ -46,21 +46,27 @@ llvm::Error WriteFiles(const Flags& flags, std::span<const InputFile> inputs,
     return planned.weights.Write(out);
   }));
   if (const auto& source = flags.firmware) {
-    MEMPLAN_RETURN_IF_ERROR(write(source, [&](llvm::raw_ostream& out) {
-      return WriteFirmwareSource(planned.plan, planned.weights, *source, out);
-    }));
+    MEMPLAN_RETURN_IF_ERROR(files.Write(
+        *source,
+        [&](llvm::raw_ostream& out) {
+          return WriteFirmwareSource(planned.plan, planned.weights, *source,
+                                     out);
+        },
+        Product::kFirmware));
     const std::string header = source->substr(0, source->size() - 1) + 'h';
-    MEMPLAN_RETURN_IF_ERROR(write(header, [&](llvm::raw_ostream& out) {
-      WriteFirmwareHeader(planned.plan, *source, out);
-      return llvm::Error::success();
-    }));
+    MEMPLAN_RETURN_IF_ERROR(files.Write(
+        header,
+        [&](llvm::raw_ostream& out) {
+          WriteFirmwareHeader(planned.plan, *source, out);
+          return llvm::Error::success();
+        },
+        Product::kFirmware));
   }
   return files.Commit();
 }
 
 llvm::Error ImplyFirmware(const std::string& source, PlanOptions& options) {
-  if (!source.ends_with(".c"))
-    return BadInput("--firmware names a C source, such as model.c");
+  MEMPLAN_RETURN_IF_ERROR(CheckFirmwarePath(source));
   if (!options.target) options.target = fb::Target::kCortexM4;
   if (!options.runtime) options.runtime = Runtime::kMemplan;
   if (!TraitsOf(*options.target).is_firmware ||

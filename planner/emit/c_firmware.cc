@@ -21,7 +21,8 @@ extern "C" {
 #endif
 
 /* Call one of these first, and again to reset the model's state. The second
- * takes a kernel for each opaque operator. `error` may be null. */
+ * takes a kernel for each opaque operator, and has no room for others. `error`
+ * may be null. */
 memplan_code @_init(memplan_error* error);
 memplan_code @_init_with(
     const memplan_kernel* kernels, uint32_t count, memplan_error* error);
@@ -87,9 +88,9 @@ memplan_instance* @_instance(void) { return instance; }
 
 class FirmwareText {
  public:
-  FirmwareText(const Plan& plan, llvm::StringRef path, llvm::raw_ostream& out)
+  FirmwareText(llvm::StringRef path, llvm::raw_ostream& out)
       : prefix_(MacroPrefix(path)), out_(out) {
-    out << "/* Written by " << plan.root().producer()->str() << ". */\n";
+    out << kFirmwareStamp << MEMPLAN_VERSION ". */\n";
   }
 
   void Put(llvm::StringRef text) {
@@ -147,6 +148,26 @@ class FirmwareText {
 
 }  // namespace
 
+llvm::Error CheckFirmwarePath(llvm::StringRef path) {
+  const std::string_view name = llvm::sys::path::filename(path);
+  if (!name.ends_with(".c"))
+    return BadInput("--firmware names a C source, such as model.c");
+  // An #include has no escapes, and two question marks may begin a trigraph.
+  if (std::ranges::any_of(name, [](unsigned char c) {
+        return c < ' ' || c == '"' || c == '\\' || c == '?';
+      })) {
+    return BadInput(
+        "--firmware: C cannot include a file whose name has a quotation mark, "
+        "backslash, question mark or control character; choose another name");
+  }
+  if (MacroPrefix(path) == "MEMPLAN") {
+    return BadInput(
+        "--firmware: the model's functions would have the names of memplan's "
+        "own; choose another name");
+  }
+  return llvm::Error::success();
+}
+
 void WriteFirmwareHeader(const Plan& plan, llvm::StringRef path,
                          llvm::raw_ostream& out) {
   const Program program = plan.ProgramOfRank(0);
@@ -155,7 +176,7 @@ void WriteFirmwareHeader(const Plan& plan, llvm::StringRef path,
   int64_t arena_bytes = 0;
   for (const fb::Pool* pool : *program.table->pools())
     arena_bytes += pool->size();
-  FirmwareText text(plan, path, out);
+  FirmwareText text(path, out);
   text.Put(
       "#ifndef $_FIRMWARE_H\n#define $_FIRMWARE_H\n\n"
       "#include <memplan/runtime.h>\n\n");
@@ -187,7 +208,7 @@ llvm::Error WriteFirmwareSource(const Plan& plan, const WeightsFile& weights,
   MEMPLAN_RETURN_IF_ERROR(
       weights.ReadAll([&](std::string_view bytes) { data += bytes; }));
 
-  FirmwareText text(plan, path, out);
+  FirmwareText text(path, out);
   out << "#include \"" << llvm::sys::path::stem(path)
       << ".h\"\n\n#include <memplan/firmware.h>\n\n";
   text.PutSteps(firmware.steps);

@@ -2,6 +2,8 @@
 // it.
 #pragma once
 
+#include <string_view>
+
 #include "llvm/ADT/StringRef.h"
 #include "llvm/Support/Error.h"
 #include "llvm/Support/raw_ostream.h"
@@ -9,6 +11,12 @@
 #include "runtime/core/plan.h"
 
 namespace memplan {
+
+// How both files begin.
+inline constexpr std::string_view kFirmwareStamp = "/* Written by memplan ";
+
+// Refuses a source whose name C cannot take.
+llvm::Error CheckFirmwarePath(llvm::StringRef path);
 
 // The source at `path` includes the header that has its stem, with which every
 // name in both begins.

@@ -115,6 +115,8 @@ class LinkedModelTest(CommandTest):
         listed = self.write("l.csv", "id,lower,upper,size\na,0,1,8\n")
         for arguments, says in (
             ((model, "--firmware", "net.h"), "such as model.c"),
+            ((model, "--firmware", 'n"\n#error.c'), "cannot include"),
+            ((model, "--firmware", "memplan.c"), "memplan's own"),
             ((model, "--firmware", "n.c", "--target", "cpu"), "--target cortex-m4"),
             ((model, "--firmware", "n.c", "--weights-in", "ram"), "--weights-in rom"),
             ((model, "--firmware", "n.c", "--header", "n.h"), "--header"),
@@ -124,6 +126,15 @@ class LinkedModelTest(CommandTest):
         ):
             self.call("plan", *arguments, status=2, says=[says])
         self.assertFalse((self.tmp / "n.c").exists())
+
+    def test_it_replaces_only_its_own_files(self):
+        for name in "main.c", "main.h":
+            own = self.write(name, "int mine;\n")
+            self.call("plan", self.model, "--firmware", "main.c", status=2, says=[name])
+            self.assertEqual(own.read_text(), "int mine;\n")
+            own.unlink()
+        for _ in range(2):
+            self.call("plan", self.model, "--firmware", "main.c")
 
     def test_cuda_refuses_an_integer_convolution_by_name(self):
         plan = ("plan", self.model, "--runtime", "memplan", "--target", "cuda")

@@ -114,6 +114,14 @@ class FirmwareTest(unittest.TestCase):
                 pairs = zip(measured[name], stated, strict=True)
                 self.assertTrue(all(taken <= most for taken, most in pairs), said)
 
+    def test_all_kernels_together_take_no_more_than_the_report_allows(self):
+        source = (ROOT / "runtime" / "session" / "footprint.cc").read_text()
+        (most,) = re.findall(r"kAllKernelsFlashBytes = ([\d']+);", source)
+        core = "memplan_start_firmware"
+        kernels = [f"memplan_routine_{name}" for name in routines.stated()]
+        taken = routines.link(self.tmp, core, *kernels) - routines.link(self.tmp, core)
+        self.assertLessEqual(taken, int(most.replace("'", "")))
+
     def test_the_whole_api_links_no_heap_exceptions_rtti_or_threads(self):
         core = PREFIX / "lib" / "libmemplan_core.a"
         symbols = self.call("arm-none-eabi-nm", "-j", "--defined-only", core).split()
