@@ -215,9 +215,12 @@ void IntegerProduct::ArrangeWeight(const Dequantized& given) {
   const Tensor& values = given.values;
   Require(trace_.IsConstant(values) && ElementBytes(values.dtype) == 1);
   weight_ = trace_.Known(given, /*per_axis=*/true);
-  const bool by_inputs = conv_.transposed &&
-                         !(values.shape[1] == 1 && conv_.groups == y_.shape[1]);
-  Require(!weight_.per_axis() || weight_.axis == (by_inputs ? 1 : 0));
+  // A transposed weight has its inputs first. They stand for the outputs only
+  // if each group has one of both.
+  const bool depthwise =
+      values.shape[0] == conv_.groups && values.shape[1] == 1;
+  Require(!weight_.per_axis() ||
+          weight_.axis == (conv_.transposed && !depthwise ? 1 : 0));
   const Bounds bounds = given.qparams.bounds;
   halved_ = bounds.lowest >= -8 &&
             bounds.highest <= (bounds.lowest < 0 ? 7 : 15) &&
