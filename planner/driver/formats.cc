@@ -102,6 +102,7 @@ constexpr InputFormat kInputFormats[] = {
     {.extension = ".onnx",
      .recognise = MatchOnnx,
      .read_graph = ReadOnnx,
+     .read_for_own_kernels = ReadOnnxForOwnKernels,
      .side_files =
          [](const InputFile& file) { return OnnxDataFiles(file.path()); },
      .alignment = kModelAlignment},

@@ -175,9 +175,13 @@ llvm::Expected<Planned> PlanFiles(std::span<const InputFile> files,
     }
     if (format->plan != nullptr)
       return WithContext(file.path(), format->plan(file, resolved));
+    const bool own_kernels = options.as_given &&
+                             options.target == fb::Target::kCustom &&
+                             format->read_for_own_kernels != nullptr;
+    const auto read =
+        own_kernels ? format->read_for_own_kernels : format->read_graph;
     MEMPLAN_ASSIGN_OR_RETURN(
-        Graph graph, WithContext(file.path(), format->read_graph(
-                                                  file.path(), options.dims)));
+        Graph graph, WithContext(file.path(), read(file.path(), options.dims)));
     job.ranks.push_back({static_cast<uint32_t>(job.programs.size())});
     job.programs.push_back(Normalize(std::move(graph)));
   }

@@ -198,6 +198,24 @@ class QuantizedTest(OnnxTest):
             report = self.report("plan", self.tmp / "model.onnx", "--target", target)
             self.assertLess(report["arena_bytes"], 4 * 64 * 12 * 12)
 
+    def test_scales_along_a_transposed_weight_s_inputs_are_not_its_output_s(self):
+        net = Net()
+        values = net.constant(I8, [4, 1, 2, 2], range(-80, 80, 10))
+        scales = net.constant(F32, [4], [0.001, 0.01, 0.02, 0.005])
+        weight = net.op("DequantizeLinear", values, scales, axis=0)
+        y = net.op("ConvTranspose", net.rounded("x"), weight)
+        self.compare(net, net.rounded(net.op("Add", y, net.bias(1))), 1.01 * STEP)
+
+    def test_a_header_has_one_step_for_a_quantised_operator(self):
+        net = Net()
+        pair = net.constant(F32, [], [STEP]), net.constant(U8, [], [120])
+        weight = net.constant(U8, [4, 4, 1, 1], range(16))
+        x = net.op("QuantizeLinear", "x", *pair)
+        y = net.op("QLinearConv", x, *pair, weight, *pair, *pair)
+        report = self.report("plan", self.save(net.graph(y)), "--header", "m.h")
+        self.assertEqual((self.tmp / "m.h").read_text().count('"QLinearConv"'), 1)
+        self.assertEqual(report["arena_bytes"], (4 + 1) * math.prod(IMAGE))
+
     def test_a_product_may_give_floats(self):
         net = Net()
         self.compare(net, net.conv(net.rounded("x")), 1e-5)

@@ -156,11 +156,11 @@ OnnxValue StandIn(const Site& site) {
 }  // namespace
 
 Lowerer::Lowerer(const Model& model, ModelImporter& importer,
-                 Dimensions& dimensions, bool pads)
+                 Dimensions& dimensions, KeptOpaque kept)
     : model_(model),
       importer_(importer),
       dimensions_(dimensions),
-      pads_(pads),
+      kept_(kept),
       work_left_(model.size_bytes + kInliningAllowance) {}
 
 Site Lowerer::MakeSite(const SourceNode& node, Scope& scope) {
@@ -243,13 +243,16 @@ OnnxValues Lowerer::LowerNode(const Site& site) {
   std::string why = "memplan cannot infer it for these arguments";
   try {
     rule->lower(call);
+    if (kept_.quantized && !QuantizationAdvice(call).empty())
+      return LowerOpaque(call, dimensions_, /*may_alias=*/false, why);
     if (auto results = call.Commit()) return *std::move(results);
   } catch (const Unsupported&) {
     // The results that it has declared stand.
   } catch (const DataDependent& dependent) {
     why = Format("it depends on {0}", dependent.what());
   }
-  if (node.op == "NonMaxSuppression" && graph_depth_ == 1 && pads_) {
+  if (node.op == "NonMaxSuppression" && graph_depth_ == 1 &&
+      !kept_.suppression) {
     if (auto kept = LowerSuppression(call, dimensions_)) return {*kept};
   }
   importer_.Note(QuantizationAdvice(call));

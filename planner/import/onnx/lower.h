@@ -25,11 +25,16 @@ struct NodeMisfit : NodeRefusal {
   bool certain;
 };
 
+// The operators that stay one opaque step, though they could run.
+struct KeptOpaque {
+  bool suppression = false;
+  bool quantized = false;
+};
+
 class Lowerer {
  public:
-  // Unless it `pads`, NonMaxSuppression is opaque.
   Lowerer(const Model& model, ModelImporter& importer, Dimensions& dimensions,
-          bool pads);
+          KeptOpaque kept);
 
   ModelImporter& importer() { return importer_; }
   Dimensions& dimensions() { return dimensions_; }
@@ -50,7 +55,7 @@ class Lowerer {
   const Model& model_;
   ModelImporter& importer_;
   Dimensions& dimensions_;
-  bool pads_;
+  KeptOpaque kept_;
   Digest shapes_;
   size_t graph_depth_ = 0;
 

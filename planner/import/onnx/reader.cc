@@ -43,7 +43,7 @@ OnnxValue AddInput(const ValueInfo& input, ModelImporter& importer,
 }
 
 Graph LowerModel(const Model& model, const std::string& path,
-                 std::span<const DimBinding> dims, bool pads) {
+                 std::span<const DimBinding> dims, KeptOpaque kept) {
   if (model.graph.outputs.empty()) Refuse("the graph has no outputs");
   for (const ValueInfo& input : model.graph.inputs) CheckIsTensor(input);
   Dimensions dimensions(model.graph, dims);
@@ -57,7 +57,7 @@ Graph LowerModel(const Model& model, const std::string& path,
       Refuse("input '{0}': {1}", input.name, refusal.what());
     }
   }
-  Lowerer lowerer(model, importer, dimensions, pads);
+  Lowerer lowerer(model, importer, dimensions, kept);
   OnnxValues outputs;
   try {
     outputs = lowerer.LowerGraph(scope);
@@ -88,12 +88,14 @@ Graph LowerModel(const Model& model, const std::string& path,
   return graph;
 }
 
-Graph ReadGraph(const std::string& path, std::span<const DimBinding> dims) {
+Graph ReadGraph(const std::string& path, std::span<const DimBinding> dims,
+                KeptOpaque kept) {
   const Model model = ParseModel(path);
   try {
-    return LowerModel(model, path, dims, /*pads=*/true);
+    return LowerModel(model, path, dims, kept);
   } catch (const PaddingMisread& reader) {
-    Graph graph = LowerModel(model, path, dims, /*pads=*/false);
+    kept.suppression = true;
+    Graph graph = LowerModel(model, path, dims, kept);
     graph.notes.push_back(Format(
         "NonMaxSuppression does not run, since {0} would take the padding "
         "after the kept boxes for data; end the model before that, and do the "
@@ -110,7 +112,13 @@ namespace memplan {
 
 llvm::Expected<Graph> ReadOnnx(const std::string& path,
                                std::span<const DimBinding> dims) {
-  return CatchRefusal([&] { return onnx::ReadGraph(path, dims); });
+  return CatchRefusal([&] { return onnx::ReadGraph(path, dims, {}); });
+}
+
+llvm::Expected<Graph> ReadOnnxForOwnKernels(const std::string& path,
+                                            std::span<const DimBinding> dims) {
+  return CatchRefusal(
+      [&] { return onnx::ReadGraph(path, dims, {.quantized = true}); });
 }
 
 llvm::Expected<std::vector<std::string>> OnnxDataFiles(

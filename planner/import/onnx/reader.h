@@ -18,6 +18,12 @@ namespace memplan {
 llvm::Expected<Graph> ReadOnnx(const std::string& path,
                                std::span<const DimBinding> dims);
 
+// The same, but each quantised operator is one opaque step. As float steps it
+// would have temporaries that no kernel of integers uses, and a result that may
+// lie over its inputs.
+llvm::Expected<Graph> ReadOnnxForOwnKernels(const std::string& path,
+                                            std::span<const DimBinding> dims);
+
 // The paths of the files that the model names as external data.
 llvm::Expected<std::vector<std::string>> OnnxDataFiles(const std::string& path);
 
