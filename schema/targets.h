@@ -39,8 +39,8 @@ struct Speedups {
   bool channels_last = false;
   bool stripes = false;
   bool packing = false;
-  // Channels last, and weights in the firmware's order, for integer models.
-  bool integer_layouts = false;
+  // Of integer convolutions alone, into the order that the firmware reads.
+  bool integer_packing = false;
   bool winograd = false;
   StepCosts costs = kCpuCosts;
   // For a model that is made for microcontrollers, which a CPU stands in for.
@@ -88,7 +88,8 @@ inline constexpr TargetTraits kTargets[] = {
                   .folding = true,
                   .fusion = true,
                   .epilogues = true,
-                  .integer_layouts = true,
+                  .channels_last = true,
+                  .integer_packing = true,
                   .costs = kFirmwareCosts}},
     {.name = "custom",
      .holds_for = " or any that applies these offsets, on any target"},

@@ -89,13 +89,6 @@ void Editor::FuseByDefault() {
   draft_.fused = true;
 }
 
-bool Editor::ConvolvesIntegers() const {
-  return std::ranges::any_of(
-      draft_.graph.entry_points, [](const EntryPoint& entry) {
-        return std::ranges::count(entry.nodes, Op::kIntegerConv, &Node::op) > 0;
-      });
-}
-
 void Editor::ChooseLayouts() {
   if (Offer(fb::RewriteKind::kChannelsLast,
             PutChannelsLast(draft_.graph, goal_.alignment))) {

@@ -55,7 +55,6 @@ class Editor {
   // A new order could update a parameter early, which takes a budget.
   void FuseByDefault();
 
-  bool ConvolvesIntegers() const;
   void ChooseLayouts();
   void AddStripes();
   void AddEpilogues(const Speedups& speedups);

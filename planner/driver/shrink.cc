@@ -58,9 +58,7 @@ std::pair<Draft, std::optional<Draft>> Shrinker::Prepare(Draft draft) const {
   if (speedups_.folding) editor.Fold();
   if (speedups_.folding && speedups_.packing) editor.FoldOffsets();
   if (speedups_.fusion) editor.FuseByDefault();
-  if (speedups_.channels_last ||
-      (speedups_.integer_layouts && editor.ConvolvesIntegers()))
-    editor.ChooseLayouts();
+  if (speedups_.channels_last) editor.ChooseLayouts();
   return {std::move(editor).Release(), std::move(plain)};
 }
 
@@ -89,7 +87,7 @@ Shrinker Shrinker::SparingWorkspace() const {
 Shrinker Shrinker::Plain() const {
   Shrinker plain = *this;
   plain.speedups_ = {.packing = speedups_.packing,
-                     .integer_layouts = speedups_.integer_layouts,
+                     .integer_packing = speedups_.integer_packing,
                      .costs = speedups_.costs,
                      .edge_costs = speedups_.edge_costs};
   const std::optional<StepCosts> costs =
@@ -177,7 +175,7 @@ Draft Shrinker::Finish(Draft draft) const {
     if (rewritten.sites.empty()) return;
     Credit(draft, kind, rewritten.sites, draft.peak_bytes, draft.flops);
   };
-  if (speedups_.packing || speedups_.integer_layouts)
+  if (speedups_.packing || speedups_.integer_packing)
     apply(Kind::kWeightPacking,
           PackWeights(std::move(draft.graph), !speedups_.packing));
   if (speedups_.winograd)
