@@ -29,8 +29,8 @@ struct RowSource {
   Kind kind = kNothing;
   uint32_t origin = 0;
   int64_t turn = 0;
-  // If the turn wrote one run: a byte's place among all that its operator has
-  // made, less its address.
+  // If the turn wrote one run, forwards: a byte's place among all that its
+  // operator has made, less its address.
   std::optional<int64_t> lead;
 };
 
@@ -175,7 +175,9 @@ class RowPlayer {
         operands, [](const fb::Operand& x) { return Writes(x.access()); });
     for (const fb::Operand& result : results) {
       const Runs runs = RunsOf(result);
-      if (runs.size() == 1 && llvm::hasSingleElement(results)) {
+      const bool is_flipped = llvm::any_of(program_.LayoutOf(result).strides,
+                                           [](int64_t x) { return x < 0; });
+      if (runs.size() == 1 && llvm::hasSingleElement(results) && !is_flipped) {
         made.lead = maker.bytes - runs[0].begin;
       }
       for (const ByteRange run : runs) {
@@ -207,10 +209,12 @@ class RowPlayer {
       });
     }
     for (const auto& [origin, seen] : turns) {
-      makers_[reader].upstream.insert(origin);
-      if (origin != reader)
-        makers_[reader].upstream.insert(makers_[origin].upstream.begin(),
-                                        makers_[origin].upstream.end());
+      std::set<uint32_t>& upstream = makers_[reader].upstream;
+      if (upstream.insert(origin).second && origin != reader) {
+        const std::set<uint32_t>& further = makers_[origin].upstream;
+        upstream.insert(further.begin(), further.end());
+        work_ += std::ssize(further);
+      }
       if (is_plain && turns.size() == 1 &&
           (leads.size() > 1 ||
            *seen.rbegin() - *seen.begin() >= std::ssize(seen))) {

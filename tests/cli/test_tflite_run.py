@@ -241,7 +241,6 @@ class TfliteRunTest(CommandTest):
         for build in (
             tflite_models.with_if,
             tflite_models.with_while,
-            tflite_models.called_twice_and_never,
             tflite_models.resource_variables,
             tflite_models.elementwise,
             tflite_models.rewritten_shapes,
@@ -249,6 +248,13 @@ class TfliteRunTest(CommandTest):
         ):
             with self.subTest(build.__name__):
                 self.assertEqual(self.figures(build())["notes"], [])
+
+    def test_other_signatures_and_dynamic_axes_are_noted(self):
+        model = tflite_models.called_twice_and_never()
+        (note,) = self.figures(model)["notes"]
+        self.assertIn("Nothing calls subgraph", note)
+        model.main.tensors[0].fields[7] = [-1]
+        self.assertIn("stored shapes", self.figures(model)["notes"][0])
 
     def test_check_replays_the_runtime(self):
         path, baseline = self.save(self.convolution().model), self.tmp / "b.json"

@@ -31,6 +31,10 @@ RandomGraph MakeRandomNetwork(uint32_t seed);
 // connections.
 RandomGraph MakeTallNetwork(uint32_t seed);
 
+// The same with what a model seldom has: any windows, rows that are upside down
+// or apart, crops, partial updates, state, loops and branches.
+RandomGraph MakeAwkwardNetwork(uint32_t seed);
+
 // Copies on two streams. Each read of the other stream's result waits for it,
 // and there are no other events.
 Graph MakeTwoStreamGraph(uint32_t seed);

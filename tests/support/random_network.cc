@@ -12,7 +12,8 @@ namespace {
 
 class NetworkMaker {
  public:
-  explicit NetworkMaker(uint32_t seed) : random_(seed) {
+  explicit NetworkMaker(uint32_t seed, bool awkward = false)
+      : random_(seed), awkward_(awkward) {
     graph_.entry_points.emplace_back();
   }
 
@@ -46,7 +47,7 @@ class NetworkMaker {
     if (channels_last)
       x = Permute(x, x.rank() == 3 ? Dims{0, 2, 1} : Dims{0, 3, 1, 2});
     for (int i = 0; i < 3; ++i) {
-      x = TallBlock(x, 2);
+      x = awkward_ ? AwkwardBlock(AwkwardBlock(x)) : TallBlock(x, 2);
       if (OneIn(12)) Output(x);
     }
     Output(OneIn(2) ? x : Head(Conv(x, 2, 1, 3, 2)));
@@ -296,6 +297,134 @@ class NetworkMaker {
     }
   }
 
+  // New, of that shape. Its rows may be upside down, apart or innermost.
+  Tensor AwkwardImage(Dims shape) {
+    const int64_t rows = shape[2];
+    const int64_t step = OneIn(6) ? 2 : 1;
+    shape[2] = step * rows + (OneIn(6) ? 3 : 0);
+    const Dims orders[] = {
+        {0, 2, 3, 1}, {0, 2, 3, 1}, {0, 1, 2, 3}, {0, 3, 1, 2}};
+    Dims order = orders[Between(0, 3)];
+    if (shape.size() == 3) order.erase(std::ranges::find(order, 3));
+    Dims stored;
+    Dims back(order.size());
+    for (const int64_t axis : order) {
+      back[axis] = std::ssize(stored);
+      stored.push_back(shape[axis]);
+    }
+    const Tensor whole = Permute(New(stored), back);
+    if (shape[2] > rows) build_.Fill(whole, 0.25);
+    const Tensor y = Slice(whole, 2, shape[2] - step * rows, rows, step);
+    return OneIn(5) ? Reverse(y, 2) : y;
+  }
+
+  // Any stride, dilation and pads down the rows.
+  Tensor AwkwardWindows(const Tensor& x) {
+    const std::vector<int64_t> ones(x.rank() - 2, 1);
+    const std::vector<int64_t> zeros(ones.size());
+    WindowOptions window = {ones, ones, ones, zeros, zeros};
+    const bool transposed = x.shape[2] < 16 || (x.shape[2] < 40 && OneIn(3));
+    const bool pools = !transposed && OneIn(3);
+    const int64_t taps = window.size[0] = Between(1, 4);
+    const int64_t stride = window.strides[0] = Between(1, 3);
+    const int64_t span = (taps - 1) * (window.dilations[0] = Between(1, 3)) + 1;
+    const int64_t most_pad = pools ? taps / 2 : span;
+    const int64_t pads =
+        (window.pads_before[0] = Between(0, most_pad)) +
+        (window.pads_after[0] = Between(transposed ? -2 : 0, most_pad));
+    Dims shape = x.shape;
+    shape[2] = transposed ? (shape[2] - 1) * stride + span - pads
+                          : (shape[2] + pads - span) / stride + 1;
+    if (shape[2] < 4) return x;
+    if (!pools) shape[1] = Between(1, 6);
+    Tensor y = New(shape);
+    if (pools) {
+      build_.Pool(static_cast<Pooling>(Between(0, 2)), x, y, window);
+      return y;
+    }
+    Dims kernel = {shape[1], x.shape[1]};
+    if (transposed) std::swap(kernel[0], kernel[1]);
+    kernel.append(window.size.begin(), window.size.end());
+    window.size.clear();
+    build_.Conv(x, Weight(kernel), y, {window, std::nullopt, 1, transposed});
+    return y;
+  }
+
+  // Through a wider image and back, into `y`.
+  void Bottleneck(const Tensor& x, const Tensor& y) {
+    const Tensor narrow = Conv(Layer(Conv(x, 8, 1, 3)), x.shape[1], 1, 3);
+    build_.Map(Function::kTanh, {narrow}, y);
+  }
+
+  Tensor AwkwardBlock(const Tensor& x) {
+    const int64_t rows = x.shape[2];
+    const auto some_rows = [&](const Tensor& image, int64_t count) {
+      return Slice(image, 2, Between(0, rows - count), count);
+    };
+    const int64_t kind = Between(0, 13);
+    if (kind < 3) return AwkwardWindows(x);
+    if (kind == 3) return TallBlock(x, 0);
+    if (kind == 4) return rows < 12 ? x : some_rows(x, Between(4, rows));
+    Tensor y = AwkwardImage(x.shape);
+    switch (kind) {
+      case 5:
+        build_.Map(Function::kAdd,
+                   {x, OneIn(2) ? Reverse(x, 2) : some_rows(x, 1)}, y);
+        break;
+      case 6: {
+        const Tensor state =
+            graph_.AddTensor("state" + std::to_string(graph_.storages.size()),
+                             DType::kF32, x.shape, Space::kState);
+        build_.Map(Function::kSub, {x, state}, y);
+        Bottleneck(y, state);
+        break;
+      }
+      case 7: {
+        // Rows change after a window has read them.
+        build_.Copy(x, y);
+        const Tensor before = Conv(y, x.shape[1], 1, 3);
+        const int64_t count = Between(1, rows);
+        const Tensor part = some_rows(y, count);
+        build_.Map(Function::kAdd, {part, some_rows(before, count)}, part);
+        break;
+      }
+      case 8: {
+        // Through a storage of bytes.
+        const Tensor bytes =
+            build_.Temporary(DType::kU8, {4 * ElementCount(x.shape)});
+        y = {bytes.storage, DType::kF32, x.shape, ContiguousStrides(x.shape)};
+        Bottleneck(x, y);
+        break;
+      }
+      case 9: {
+        build_.Copy(x, y);
+        const VariableId round =
+            graph_.AddVariable({"round", VariableKind::kLoopIndex, 2});
+        build_.Emit(Op::kLoop, {.variable = Index(round)}, {});
+        Bottleneck(y, y);
+        build_.Emit(Op::kEnd, {}, {});
+        break;
+      }
+      case 10: {
+        Tensor corner = x;
+        while (corner.rank() > 0) corner = Select(corner, 0, 0);
+        build_.Emit(Op::kIf, {},
+                    {Read(build_.Apply(Function::kLt, {corner, Scalar(0.1)},
+                                       DType::kBool))});
+        Bottleneck(x, y);
+        build_.Emit(Op::kElse, {}, {});
+        build_.Copy(Conv(x, x.shape[1], 1, 3), y);
+        build_.Emit(Op::kEnd, {}, {});
+        break;
+      }
+      default:
+        build_.Map(Function::kTanh, {Conv(x, x.shape[1], 1, 3)},
+                   OneIn(2) ? y : Reverse(y, 2));
+        return Conv(y, Between(2, 5), 1, 3);
+    }
+    return y;
+  }
+
   Tensor Linear(const Tensor& x, int64_t outputs) {
     const int64_t depth = x.shape.back();
     Dims shape = x.shape;
@@ -330,6 +459,7 @@ class NetworkMaker {
   }
 
   std::mt19937 random_;
+  bool awkward_;
   Graph graph_;
   std::vector<Node> nodes_;
   NodeWriter build_{graph_, nodes_};
@@ -339,6 +469,10 @@ class NetworkMaker {
 
 RandomGraph MakeTallNetwork(uint32_t seed) {
   return NetworkMaker(seed).MakeTall();
+}
+
+RandomGraph MakeAwkwardNetwork(uint32_t seed) {
+  return NetworkMaker(seed, /*awkward=*/true).MakeTall();
 }
 
 RandomGraph MakeRandomNetwork(uint32_t seed) {

@@ -1,6 +1,7 @@
 // Walks the subgraphs, and hands each operator to its rule.
 #include "planner/import/tflite/lower.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "llvm/ADT/STLExtras.h"
@@ -66,9 +67,32 @@ void CheckLowerable(const Model& model) {
   }
 }
 
+void NoteWhatIsLeftOut(ModelImporter& importer) {
+  const Model& model = importer.model();
+  if (model.dynamic_tensor) {
+    importer.Note(
+        Format("'{0}' has a dynamic shape signature; this plan has the stored "
+               "shapes. For others, convert the model with them",
+               *model.dynamic_tensor));
+  }
+  std::vector<bool> called(model.subgraphs.size());
+  for (const SubgraphInfo& subgraph : model.subgraphs) {
+    for (const OperatorInfo& op : subgraph.operators) {
+      for (const uint32_t callee : op.callees) called[callee] = true;
+    }
+  }
+  const auto other = std::find(called.begin() + 1, called.end(), false);
+  if (other == called.end()) return;
+  importer.Note(
+      Format("Nothing calls subgraph '{0}', so this plan leaves it out. If it "
+             "is another signature, convert that by itself",
+             model.subgraphs[other - called.begin()].name));
+}
+
 Graph LowerMain(const Model& model) {
   CheckLowerable(model);
   ModelImporter importer(model);
+  NoteWhatIsLeftOut(importer);
   const SubgraphInfo& main = model.subgraphs.front();
   EntryPoint& entry = importer.entry();
   std::vector<Value> inputs;

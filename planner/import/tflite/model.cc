@@ -118,7 +118,7 @@ class Parser {
           WithContext(Format("subgraph {0}", number), AddSubgraph(*table)));
     }
     MEMPLAN_RETURN_IF_ERROR(SizeTensors(model_));
-    Note(dynamic_,
+    Note(model_.dynamic_tensor,
          "'{0}' has a dynamic shape signature; TFLite Micro uses the stored "
          "shapes, and so does this plan");
     Note(outside_,
@@ -167,8 +167,8 @@ class Parser {
                       kMaxAxes);
     }
     tensor.shape.assign(shape.begin(), shape.end());
-    if (!dynamic_ && std::ranges::count(signature, -1) > 0) {
-      dynamic_ = tensor.name;
+    if (!model_.dynamic_tensor && std::ranges::count(signature, -1) > 0) {
+      model_.dynamic_tensor = tensor.name;
     }
     MEMPLAN_RETURN_IF_ERROR(FindData(table, tensor));
     if (table.is_variable()) tensor.home = Home::kVariable;
@@ -308,7 +308,6 @@ class Parser {
   Model model_;
   size_t listed_ = 0;
   // A tensor of each kind that deserves a note.
-  std::optional<std::string> dynamic_;
   std::optional<std::string> outside_;
   std::optional<std::string> intermediate_;
 };

@@ -94,6 +94,9 @@ struct Model {
   std::vector<SubgraphInfo> subgraphs;
   // An operator whose subgraphs the host's planner does not walk.
   std::optional<std::string> unwalked_caller;
+  // A tensor with an axis that the converter left dynamic.
+  std::optional<std::string> dynamic_tensor;
+  // They concern the host.
   std::vector<std::string> notes;
 
   // Null if the operator has no such input.

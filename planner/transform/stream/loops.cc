@@ -7,9 +7,8 @@
 namespace memplan::stream {
 namespace {
 
-// These bound the search, and leave room for the loops around these.
+// Bounds the search.
 constexpr size_t kLongestBody = 1024;
-constexpr size_t kDeepestNesting = 6;
 // A loop's markers, and what it carries, take about as much as so many nodes.
 constexpr size_t kLoopNodes = 3;
 
@@ -135,7 +134,7 @@ std::optional<VariableId> LoopRoller::IndexOver(size_t depth, int64_t count) {
 
 std::vector<Phrase> LoopRoller::Roll(std::vector<Phrase> phrases,
                                      size_t depth) {
-  if (depth > kDeepestNesting) return phrases;
+  if (depth > kDeepestRowLoops) return phrases;
   const std::vector<Outline> outlines = OutlinesOf(phrases);
   const std::optional<Recurrence> found = BestRecurrence(outlines);
   if (!found) return phrases;

@@ -8,6 +8,9 @@
 
 namespace memplan::stream {
 
+// It leaves room for the regions around these.
+inline constexpr size_t kDeepestRowLoops = 6;
+
 // Nodes that no loop's edge may part.
 using Phrase = std::vector<Node>;
 

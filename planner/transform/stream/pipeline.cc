@@ -22,6 +22,13 @@ int64_t UnitsAbove(const Reach& reach, int64_t units, int64_t row) {
   return std::min(units, DivideUp(row - reach.first.begin, reach.step));
 }
 
+// How many end above it.
+int64_t UnitsWhollyAbove(const Reach& reach, int64_t units, int64_t row) {
+  if (reach.bounds.end <= row) return units;
+  if (reach.step == 0) return 0;
+  return std::min(units, DivideUp(row + 1 - reach.first.end, reach.step));
+}
+
 }  // namespace
 
 Pipeline::Pipeline(const Rows& rows, const PipelineSpec& spec)
@@ -92,12 +99,13 @@ bool Pipeline::IsInner(uint32_t node) {
 
 void Pipeline::SkipUnread(uint32_t node) {
   const Sweep& sweep = rows_.sweep(node);
-  int64_t& done = Done(node);
-  const auto is_unread = [&](const Pass& pass) {
-    return !Writes(pass.access) || pass.reach.Of({done, done + 1}).end <=
-                                       FirstNeeded(pass.storage, Reads);
-  };
-  while (done < sweep.units && llvm::all_of(sweep.passes, is_unread)) ++done;
+  int64_t unread = sweep.units;
+  for (const Pass& pass : sweep.passes) {
+    if (!Writes(pass.access)) continue;
+    unread =
+        UnitsWhollyAbove(pass.reach, unread, FirstNeeded(pass.storage, Reads));
+  }
+  Done(node) = std::max(Done(node), unread);
 }
 
 void Pipeline::Advance(uint32_t node, int64_t until) {
@@ -188,10 +196,16 @@ void Pipeline::SettleBuffers() {
   std::vector<int64_t> tops(buffers_.size());
   for (Turn& turn : turns_) {
     for (Hold& hold : turn.holds) {
-      const Buffer& buffer = buffers_[hold.buffer];
+      Buffer& buffer = buffers_[hold.buffer];
       int64_t& top = tops[hold.buffer];
       hold.old_top = top;
       const bool is_empty = hold.rows.begin >= hold.written;
+      // After a short turn, many rows would slide a little way, in as many
+      // copies. A little more room is cheaper.
+      if (hold.written - hold.rows.begin >
+          4 * kMostSlideCopies * (hold.rows.begin - top)) {
+        buffer.height = std::max(buffer.height, hold.rows.end - top);
+      }
       if (buffer.height < rows_.image(buffer.storage).rows &&
           (is_empty || hold.rows.end - top > buffer.height)) {
         top = hold.rows.begin;

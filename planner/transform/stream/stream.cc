@@ -57,8 +57,6 @@ class Chooser {
       can_stream_.push_back(stretches_.CanStream(i));
   }
 
-  const Rows& rows() const { return stretches_.rows(); }
-
   // The lowest that can be met, from `bytes` up.
   int64_t LowestLimit(int64_t bytes) {
     int64_t met = std::ranges::max(live_);

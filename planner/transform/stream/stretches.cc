@@ -6,6 +6,7 @@
 #include "llvm/ADT/STLExtras.h"
 #include "llvm/ADT/SetVector.h"
 #include "planner/ops/ops.h"
+#include "planner/transform/stream/loops.h"
 #include "schema/limits.h"
 
 namespace memplan::stream {
@@ -26,6 +27,7 @@ RowStretches::RowStretches(const Graph& graph, const EntryPoint& entry,
       costs_(costs),
       rows_(graph, entry.nodes),
       uses_(graph, entry),
+      nesting_(FindNesting(entry.nodes)),
       usages_(FindUsages(graph, entry)),
       waiting_bytes_(size() + 2),
       timings_(TimeSteps(graph, entry, costs)) {
@@ -57,6 +59,7 @@ bool RowStretches::CanStream(uint32_t index) const {
   const auto is_assertion = RulesOf(node.op).is_assertion;
   return KindOf(node.op) == OpKind::kPure && node.stream == 0 &&
          !HasEmptyOperand(node) &&
+         nesting_[index].depth + kDeepestRowLoops <= kMaxRegionDepth &&
          (is_assertion == nullptr || !is_assertion(node)) &&
          llvm::all_of(rows_.sweep(index).passes, [&](const Pass& pass) {
            return !uses_.MayAlias(pass.storage) &&

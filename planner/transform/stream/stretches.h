@@ -4,6 +4,7 @@
 #include <map>
 
 #include "planner/analysis/lifetimes.h"
+#include "planner/analysis/ordering.h"
 #include "planner/analysis/step_times.h"
 #include "planner/analysis/use_lists.h"
 #include "planner/transform/stream/pipeline.h"
@@ -43,7 +44,6 @@ class RowStretches {
   RowStretches(const Graph& graph, const EntryPoint& entry, int64_t alignment,
                const StepCosts& costs);
 
-  const Rows& rows() const { return rows_; }
   uint32_t size() const { return entry_.nodes.size(); }
   double total_time() const { return total_time_; }
 
@@ -74,6 +74,7 @@ class RowStretches {
   StepCosts costs_;
   Rows rows_;
   UseLists uses_;
+  std::vector<Nesting> nesting_;
   std::vector<Usage> usages_;
   std::vector<int64_t> waiting_bytes_;
   // By node.

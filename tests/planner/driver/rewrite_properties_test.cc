@@ -179,6 +179,8 @@ const Transform kTransforms[] = {
      [](Graph g) { return Stripe(std::move(g), kWordAlignment, kTinyStripes); },
      10, false, MakeFusedNetwork},
     {"Stream", Kind::kStreaming, StreamThinly, 50, false, MakeTallNetwork},
+    {"StreamAwkward", Kind::kStreaming, StreamThinly, 30, false,
+     MakeAwkwardNetwork},
     {"StreamLaidOut", Kind::kStreaming, StreamThinly, 50, false,
      MakeLaidOutNetwork},
     {"StreamThickly", Kind::kStreaming,
@@ -316,7 +318,9 @@ TEST(AllTransformsTest, StreamedPlansKeepTheResults) {
   Tally tally;
   for (uint32_t seed = 0; seed < kSeedsTogether / 2; ++seed) {
     SCOPED_TRACE("seed " + std::to_string(seed));
-    const Specimen specimen(MakeTallNetwork(kSeedsAlone + seed));
+    const Specimen specimen(seed % 5 < 3
+                                ? MakeTallNetwork(kSeedsAlone + seed)
+                                : MakeAwkwardNetwork(kSeedsAlone + seed));
     PlanOptions options = kQuickly;
     options.target = seed % 2 == 0 ? fb::Target::kCpu : fb::Target::kCortexM4;
     options.arena_budget =

@@ -6,6 +6,7 @@
 
 #include "planner/analysis/counts.h"
 #include "planner/analysis/footprint.h"
+#include "planner/analysis/ordering.h"
 #include "planner/build/node_writer.h"
 #include "planner/build/resize.h"
 #include "profiler/verify/verify.h"
@@ -119,6 +120,46 @@ TEST_F(StreamTest, ItStopsAtTheGoalAndWithinTheDelay) {
   EXPECT_THAT(PeakOf(Streamed(whole / 2)),
               testing::AllOf(testing::Le(whole / 2), testing::Gt(whole / 4)));
   EXPECT_EQ(PeakOf(Streamed(0, 0)), whole);
+}
+
+TEST_F(StreamTest, TheRowsBeforeACropTakeNoTimeToSkip) {
+  constexpr int64_t kHeight = int64_t{1} << 36;
+  g.Output(Conv(Slice(Conv(Input(1, kHeight), 32), 2, kHeight - 8, 8), 1));
+  EXPECT_LT(PeakOf(Streamed()), kHeight * RowBytes(2));
+}
+
+TEST_F(StreamTest, ThickTurnsDoNotSlideARowAtATime) {
+  constexpr int64_t kHeight = 1 << 16;
+  const Tensor x = Conv(Input(1, kHeight), 32);
+  const Tensor near = Conv(x, 32);
+  const Tensor far = Conv(Conv(Conv(x, 32), 32), 32);
+  const Tensor sum = Image(32, kHeight);
+  build.Map(Function::kAdd, {near, far}, sum);
+  g.Output(Conv(sum, 1));
+  for (const int64_t channels : {4, 8, 16})
+    EXPECT_LT(StepsOf(Streamed(kHeight * RowBytes(channels))), 200);
+}
+
+TEST_F(StreamTest, ItsLoopsNestNoDeeperThanAPlanAllows) {
+  const Tensor x = Input(1, 64);
+  const Tensor y = Image(1, 64);
+  for (size_t i = 0; i < kMaxRegionDepth; ++i) g.Loop(1);
+  build.Copy(Conv(Conv(x, 32), 1), y);
+  for (size_t i = 0; i < kMaxRegionDepth; ++i) g.Add(Op::kEnd);
+  g.Output(y);
+  for (const Nesting& place : FindNesting(Streamed().entry_points[0].nodes))
+    ASSERT_LE(place.depth, kMaxRegionDepth);
+}
+
+TEST_F(StreamTest, TheVerifierPassesRowsThatAreMadeBottomUp) {
+  const Tensor flipped = Image(2, 64);
+  Conv(Conv(Input(1, 64), 32), 2);
+  g.entry().nodes.back().operands[ConvOp::kY] = Write(Reverse(flipped, 2));
+  g.Output(Conv(Conv(flipped, 32), 1));
+  const TestPlan plan(
+      g.graph,
+      {.alignment = 4, .target = fb::Target::kCustom, .smallest = true});
+  EXPECT_THAT(Verify(plan.plan()), IsEmpty());
 }
 
 // The steps that move rows, within one buffer or else between two.
