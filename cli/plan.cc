@@ -101,7 +101,8 @@ llvm::Error PlanCommand(const Flags& flags, Report& report) {
         "--header describes the graph as given, which --arena-budget min would "
         "rewrite; leave one of them out");
   }
-  options.as_given |= flags.header.has_value();
+  options.for_header = flags.header.has_value();
+  options.as_given |= options.for_header;
   if (flags.header && !options.target && !options.target_threads) {
     options.target = fb::Target::kCustom;
   }

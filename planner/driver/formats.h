@@ -33,7 +33,8 @@ struct InputFormat {
   // For an exported graph. Several such files make the ranks of one job.
   llvm::Expected<Graph> (*read_graph)(const std::string& path,
                                       std::span<const DimBinding>) = nullptr;
-  // If not null, it stands in for that under --as-given and --target custom.
+  // If not null, it stands in for that for a header, and under --as-given with
+  // --target custom.
   decltype(read_graph) read_for_own_kernels = nullptr;
   // For a model that another runtime executes.
   const Host* host = nullptr;

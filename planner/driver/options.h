@@ -86,6 +86,8 @@ struct PlanOptions {
   bool estimate_smallest = false;
   // Places each micro-batch of a long training step, rather than repeat some.
   bool every_microbatch = false;
+  // The offsets are for a C header, and so for the user's own kernels.
+  bool for_header = false;
   std::vector<InputRule> input_rules;
   // For a model's configuration: "tp" is "2". See planner/models/recipe.h.
   std::map<std::string, std::string> settings;

@@ -175,9 +175,10 @@ llvm::Expected<Planned> PlanFiles(std::span<const InputFile> files,
     }
     if (format->plan != nullptr)
       return WithContext(file.path(), format->plan(file, resolved));
-    const bool own_kernels = options.as_given &&
-                             options.target == fb::Target::kCustom &&
-                             format->read_for_own_kernels != nullptr;
+    const bool own_kernels =
+        options.as_given &&
+        (options.for_header || options.target == fb::Target::kCustom) &&
+        format->read_for_own_kernels != nullptr;
     const auto read =
         own_kernels ? format->read_for_own_kernels : format->read_graph;
     MEMPLAN_ASSIGN_OR_RETURN(

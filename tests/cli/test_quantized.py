@@ -212,8 +212,10 @@ class QuantizedTest(OnnxTest):
         weight = net.constant(U8, [4, 4, 1, 1], range(16))
         x = net.op("QuantizeLinear", "x", *pair)
         y = net.op("QLinearConv", x, *pair, weight, *pair, *pair)
-        report = self.report("plan", self.save(net.graph(y)), "--header", "m.h")
-        self.assertEqual((self.tmp / "m.h").read_text().count('"QLinearConv"'), 1)
+        model = self.save(net.graph(y))
+        for flags in (["--target", "cortex-m4"], []):
+            report = self.report("plan", model, "--header", "m.h", *flags)
+            self.assertEqual((self.tmp / "m.h").read_text().count('"QLinearConv"'), 1)
         self.assertEqual(report["arena_bytes"], (4 + 1) * math.prod(IMAGE))
 
     def test_a_product_may_give_floats(self):
