@@ -6,6 +6,7 @@
 
 #include "planner/build/constants.h"
 #include "planner/build/pointwise.h"
+#include "planner/build/quantized.h"
 #include "planner/build/tap_blocks.h"
 #include "schema/limits.h"
 
@@ -68,6 +69,7 @@ std::vector<Tap> TapsAround(double position, int64_t extent, double stretch,
 struct TapTables {
   std::vector<int32_t> places;
   Tensor weights;
+  ByteResults bytes;
 };
 
 TapTables AddTapTables(Graph& graph, const Tensor& x,
@@ -95,20 +97,34 @@ TapTables AddTapTables(Graph& graph, const Tensor& x,
     }
   }
   const Dims shape = {count, length};
-  return {
-      std::move(places),
-      x.dtype == DType::kF64
-          ? AddConstant(graph, "resize", DType::kF64, shape, weights)
-          : AddConstant(graph, "resize", DType::kF32, shape,
-                        std::vector<float>(weights.begin(), weights.end()))};
+  return {std::move(places),
+          x.dtype == DType::kF64
+              ? AddConstant(graph, "resize", DType::kF64, shape, weights)
+              : AddConstant(graph, "resize", DType::kF32, shape,
+                            std::vector<float>(weights.begin(), weights.end())),
+          filter.bytes};
+}
+
+void StoreSum(Builder& build, const Pointwise& sum, ByteResults bytes,
+              const Tensor& y) {
+  if (IsFloat(y.dtype)) return sum.Store(build, y);
+  // A whole sum must not lose a step because it was rounded to just below.
+  constexpr double kNudge = 1 + 0x1p-21;
+  const Pointwise near = bytes == ByteResults::kRounded
+                             ? Pointwise(Function::kRound, {sum})
+                             : sum * kNudge;
+  const Bounds held = Bounds().Within(y.dtype);
+  Pointwise(Function::kClamp, {near, held.lowest, held.highest})
+      .StoreTruncated(build, y);
 }
 
 // Adds two taps to the sum in each step. `tap` gives one and its weight.
-void SumTaps(Builder& build, int64_t count, DType precision,
+void SumTaps(Builder& build, const TapTables& tables,
              llvm::function_ref<std::pair<Tensor, Tensor>(int64_t)> tap,
              const Tensor& y) {
+  const DType precision = tables.weights.dtype;
   std::optional<Pointwise> sum;
-  for (int64_t k = 0; k < count; ++k) {
+  for (int64_t k = 0; k < tables.weights.shape[0]; ++k) {
     if (k > 0 && k % 2 == 0) {
       const Tensor partial =
           y.dtype == precision ? y : build.Temporary(precision, y.shape);
@@ -119,7 +135,7 @@ void SumTaps(Builder& build, int64_t count, DType precision,
     sum = sum ? Pointwise(Function::kMulAdd, {*sum, value, weight})
               : Pointwise(value) * weight;
   }
-  Must(sum).Store(build, y);
+  StoreSum(build, Must(sum), tables.bytes, y);
 }
 
 // The result is made in bands, so that the gathered taps take a fraction of an
@@ -160,7 +176,7 @@ void GatherTaps(Builder& build, Graph& graph, const Tensor& x, size_t axis,
           value);
       return std::pair(value, SpreadAlong(row(weights), axis, part.shape));
     };
-    SumTaps(build, weights.shape[0], weights.dtype, tap, part);
+    SumTaps(build, tables, tap, part);
   }
 }
 
@@ -180,8 +196,7 @@ void InterpolateAxis(Builder& build, Graph& graph, const Tensor& x, size_t axis,
           block.InResult(SpreadAlong(Select(weights, 0, k), axis, y.shape),
                          axis));
     };
-    SumTaps(build, weights.shape[0], weights.dtype, tap,
-            block.InResult(y, axis));
+    SumTaps(build, tables, tap, block.InResult(y, axis));
   }
 }
 
@@ -232,7 +247,10 @@ void Interpolate(Builder& build, Graph& graph, Tensor x,
                  std::vector<AxisPositions> axes, const ResizeFilter& filter,
                  const Tensor& y) {
   if (ElementCount(y.shape) == 0) return build.Fill(y, 0);
-  Require(IsFloat(x.dtype) && ElementCount(x.shape) > 0);
+  const bool of_bytes = (x.dtype == DType::kU8 || x.dtype == DType::kI8) &&
+                        filter.bytes != ByteResults::kUnsupported;
+  Require((IsFloat(x.dtype) || of_bytes) && ElementCount(x.shape) > 0);
+  const DType between = of_bytes ? DType::kF32 : x.dtype;
   if (axes.empty()) return build.Copy(x, y);
   // Bands are whole rows, unless there are too few of those.
   constexpr int64_t kFewRows = 8;
@@ -251,7 +269,7 @@ void Interpolate(Builder& build, Graph& graph, Tensor x,
     Dims shape = x.shape;
     shape[along.axis] = y.shape[along.axis];
     const Tensor next =
-        &along == &axes.back() ? y : build.Temporary(x.dtype, shape);
+        &along == &axes.back() ? y : build.Temporary(between, shape);
     Require(next.shape == shape);
     InterpolateAxis(build, graph, x, along.axis,
                     AddTapTables(graph, x, along, filter), band_axis, next);

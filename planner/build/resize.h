@@ -32,14 +32,18 @@ struct AxisPositions {
   double stretch = 1;
 };
 
+// How interpolating 8-bit integers comes back to them. Both ways saturate.
+enum class ByteResults : uint8_t { kUnsupported, kTruncated, kRounded };
+
 struct ResizeFilter {
   // The coefficient of Keys's cubic. Without it the filter is linear.
   std::optional<double> cubic;
   // Leaves out what lies beyond the input, rather than repeating its edge.
   bool exclude_outside = false;
+  ByteResults bytes = ByteResults::kUnsupported;
 };
 
-// Of floats, an axis at a time. As in PyTorch, an element within the filter's
+// In floats, an axis at a time. As in PyTorch, an element within the filter's
 // reach counts even with a weight of 0, so a NaN there spreads.
 void Interpolate(Builder& build, Graph& graph, Tensor x,
                  std::vector<AxisPositions> axes, const ResizeFilter& filter,

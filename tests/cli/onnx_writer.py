@@ -10,7 +10,7 @@ from harness import CommandTest, numbered, read_npy, write_npy
 F32, I8, I32, I64, STRING, BOOL, F16, F64 = 1, 3, 6, 7, 8, 9, 10, 11
 U32, F8, INT4, INT2, F6 = 12, 17, 22, 26, 27
 PACKING = {F32: "f", I32: "i", I64: "q", BOOL: "B"}
-NPY_TYPES = {F32: "<f4", I32: "<i4", I64: "<i8", BOOL: "|b1"}
+NPY_TYPES = {F32: "<f4", I8: "|i1", I32: "<i4", I64: "<i8", BOOL: "|b1"}
 
 Shape = Sequence[int | str | None]
 

@@ -4,7 +4,7 @@ import math
 import random
 from itertools import chain
 
-from onnx_writer import F32, I64, OnnxTest, graph, info, ints, model, node, tensor
+from onnx_writer import F32, I8, I64, OnnxTest, graph, info, ints, model, node, tensor
 
 
 def noise(*shape):
@@ -107,7 +107,7 @@ class ComputeTest(OnnxTest):
         options = {"names": "x0 x1 x2 - x3 x4", "outputs": "y k v", "is_causal": 1}
         self.check("Attention", inputs, expected, k[2], v[2], **options)
 
-    def test_resize_interpolates_only_floats(self):
+    def test_resize_interpolates_floats_and_not_wide_integers(self):
         x = F32, [1, 3], [1, 2, 3]
         options = {"constants": [tensor("c", F32, [2], [1, 2])], "names": "x0 - c"}
         self.check("Resize", [x], [1, 1, 2, 2, 3, 3], **options)
@@ -117,6 +117,20 @@ class ComputeTest(OnnxTest):
         linear = single("Resize", [(I64, [1, 3])], mode="linear", **options)
         self.assertEqual(self.shapes(linear), [[1, 6]])
         self.assertEqual(self.planned(linear)["opaque_operators"][0]["name"], "Resize")
+
+    def test_resize_of_bytes_truncates_if_linear_and_else_rounds_and_saturates(self):
+        def check(values, expected, **options):
+            sizes = [ints("c", 1, len(expected))]
+            x = I8, [1, len(values)], values
+            self.check(
+                "Resize", [x], expected, constants=sizes, names="x0 - - c", **options
+            )
+
+        check([-7, 0, 7], [-7, -5, -1, 1, 5, 7], mode="linear")
+        check([-7, 0, 7], [-7, -5, -2, 2, 5, 7], mode="linear", antialias=1)
+        check([-128, 127], [-128, -70, 69, 127], mode="cubic")
+        for value in (-128, 101, 127):
+            check([value] * 7, [value] * 97, mode="linear")
 
     def test_planned_operators_need_no_value_info(self):
         self.assertEqual(self.shapes(single("Det", [(F32, [7, 3, 3])])), [[7]])

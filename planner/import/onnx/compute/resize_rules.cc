@@ -228,6 +228,10 @@ void LowerResize(OnnxCall& call) {
     Require(mode == "linear" || mode == "cubic");
     ResizeFilter filter{.exclude_outside = call.Flag("exclude_outside")};
     if (mode == "cubic") filter.cubic = call.Real("cubic_coeff_a", -0.75);
+    // ONNX Runtime truncates for the plain linear filter.
+    filter.bytes = filter.cubic || call.Flag("antialias")
+                       ? ByteResults::kRounded
+                       : ByteResults::kTruncated;
     Interpolate(call, graph, x, axes, filter, y);
   }
   if (!Crops(call)) return;
