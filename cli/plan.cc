@@ -57,7 +57,7 @@ llvm::Error WriteFiles(const Flags& flags, std::span<const InputFile> inputs,
     MEMPLAN_RETURN_IF_ERROR(files.Write(
         header,
         [&](llvm::raw_ostream& out) {
-          WriteFirmwareHeader(planned.plan, *source, out);
+          WriteFirmwareHeader(planned.plan, planned.port_scales, *source, out);
           return llvm::Error::success();
         },
         Product::kFirmware));
@@ -78,6 +78,20 @@ llvm::Error ImplyFirmware(const std::string& source, PlanOptions& options) {
   }
   options.with_weights = true;
   return llvm::Error::success();
+}
+
+// `side` is "inputs" or "outputs".
+void AddScalesJson(std::span<const std::optional<PortScale>> scales,
+                   llvm::StringRef side, llvm::json::Object& json) {
+  for (size_t i = 0; i < scales.size(); ++i) {
+    const std::optional<PortScale>& given = scales[i];
+    if (!given) continue;
+    llvm::json::Object& entry =
+        *json.getArray("entry_points")->front().getAsObject();
+    llvm::json::Object& port = *(*entry.getArray(side))[i].getAsObject();
+    port["scale"] = static_cast<double>(given->scale);
+    port["zero_point"] = given->zero_point;
+  }
 }
 
 }  // namespace
@@ -115,6 +129,8 @@ llvm::Error PlanCommand(const Flags& flags, Report& report) {
     return BadInput("--firmware is for a plan with one rank");
   }
   const Summary summary = ReportSummary(planned.plan, report);
+  AddScalesJson(planned.port_scales.inputs, "inputs", report.json);
+  AddScalesJson(planned.port_scales.outputs, "outputs", report.json);
   ReportNotes(planned.notes, report);
   if (!summary.fits()) {
     const auto missed =

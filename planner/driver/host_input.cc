@@ -195,8 +195,10 @@ struct Replanned {
 llvm::Expected<Replanned> Replan(const InputFormat& format,
                                  std::span<const std::byte> file,
                                  PlanOptions options) {
-  MEMPLAN_RETURN_IF_ERROR(
-      RefuseTarget(options, "give what the host's kernels need to --reserve"));
+  std::string remedy = "give what the host's kernels need to --reserve";
+  if (format.host->lower != nullptr)
+    remedy.insert(0, "add --runtime memplan to `plan`, or ");
+  MEMPLAN_RETURN_IF_ERROR(RefuseTarget(options, remedy.c_str()));
   if (!options.pools.empty() || options.max_allocation) {
     return BadInput(
         "the host decides its arenas, so --pool and --max-allocation need "
@@ -324,7 +326,9 @@ llvm::Expected<Planned> PlanHostFile(const InputFormat& format,
   graph.fingerprint = model.graph.fingerprint;
   Job job{.ranks = {Rank{}}};
   job.programs.push_back(Normalize(std::move(graph)));
-  return PlanJob(std::move(job), options);
+  MEMPLAN_ASSIGN_OR_RETURN(Planned planned, PlanJob(std::move(job), options));
+  planned.port_scales = model.port_scales;
+  return planned;
 }
 
 llvm::Expected<Applied> ApplyToHostFile(const InputFormat& format,

@@ -16,6 +16,7 @@
 #include "planner/driver/parked_nodes.h"
 #include "planner/emit/plan_writer.h"
 #include "planner/import/list/buffer_list.h"
+#include "planner/ir/port_scales.h"
 #include "runtime/core/plan.h"
 
 namespace memplan {
@@ -38,6 +39,8 @@ struct Planned {
   ListPools listed_pools;
   // What else the user should know.
   std::vector<std::string> notes;
+  // Of the first entry point, where the model declares them.
+  PortScales port_scales;
 
   llvm::StringRef file() const {
     return {reinterpret_cast<const char*>(bytes->data()), bytes->size()};

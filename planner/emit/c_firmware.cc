@@ -4,6 +4,7 @@
 #include <set>
 #include <string>
 
+#include "llvm/Support/Format.h"
 #include "llvm/Support/Path.h"
 #include "planner/emit/c_header.h"
 #include "runtime/session/firmware.h"
@@ -141,6 +142,19 @@ class FirmwareText {
     Put("\nstatic const memplan_linked_step @_steps[] = {\n" + rows + "};\n");
   }
 
+  void PutScales(const char* side,
+                 std::span<const std::optional<PortScale>> ports) {
+    for (size_t i = 0; i < ports.size(); ++i) {
+      const std::optional<PortScale>& port = ports[i];
+      if (!port) continue;
+      // Nine digits give back every float.
+      Put(Format("#define $_{0}_{1}_SCALE ", side, i));
+      out_ << llvm::format("%.8ef\n", static_cast<double>(port->scale));
+      Put(Format("#define $_{0}_{1}_ZERO_POINT ({2})\n", side, i,
+                 port->zero_point));
+    }
+  }
+
  private:
   std::string prefix_;
   llvm::raw_ostream& out_;
@@ -168,8 +182,8 @@ llvm::Error CheckFirmwarePath(llvm::StringRef path) {
   return llvm::Error::success();
 }
 
-void WriteFirmwareHeader(const Plan& plan, llvm::StringRef path,
-                         llvm::raw_ostream& out) {
+void WriteFirmwareHeader(const Plan& plan, const PortScales& scales,
+                         llvm::StringRef path, llvm::raw_ostream& out) {
   const Program program = plan.ProgramOfRank(0);
   const Firmware firmware = FirmwareOf(plan, 0);
   const fb::EntryPoint& entry = *program.table->entry_points()->Get(0);
@@ -193,6 +207,8 @@ void WriteFirmwareHeader(const Plan& plan, llvm::StringRef path,
   for (const auto& [name, value] : macros) {
     text.Put(Format("#define $_{0} {1}\n", name, value));
   }
+  text.PutScales("INPUT", scales.inputs);
+  text.PutScales("OUTPUT", scales.outputs);
   text.Put(kDeclarations);
 }
 

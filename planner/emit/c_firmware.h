@@ -8,6 +8,7 @@
 #include "llvm/Support/Error.h"
 #include "llvm/Support/raw_ostream.h"
 #include "planner/emit/weights_file.h"
+#include "planner/ir/port_scales.h"
 #include "runtime/core/plan.h"
 
 namespace memplan {
@@ -20,8 +21,8 @@ llvm::Error CheckFirmwarePath(llvm::StringRef path);
 
 // The source at `path` includes the header that has its stem, with which every
 // name in both begins.
-void WriteFirmwareHeader(const Plan& plan, llvm::StringRef path,
-                         llvm::raw_ostream& out);
+void WriteFirmwareHeader(const Plan& plan, const PortScales& scales,
+                         llvm::StringRef path, llvm::raw_ostream& out);
 llvm::Error WriteFirmwareSource(const Plan& plan, const WeightsFile& weights,
                                 llvm::StringRef path, llvm::raw_ostream& out);
 

@@ -12,6 +12,7 @@
 
 #include "llvm/Support/Error.h"
 #include "planner/ir/graph.h"
+#include "planner/ir/port_scales.h"
 
 namespace memplan {
 
@@ -65,6 +66,8 @@ struct HostModel {
   std::vector<std::string> findings;
   // What else a user should be told.
   std::vector<std::string> notes;
+  // Of the inputs and outputs that Host::lower gives the model.
+  PortScales port_scales;
 
   StorageId AddStorage(Storage storage, std::optional<HostSlot> slot = {});
   Tensor Whole(StorageId id) const;

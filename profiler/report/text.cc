@@ -250,11 +250,15 @@ std::string DescribeVerdict(const Plan& plan, const Summary& summary,
       verdict.shortfall_bytes == verdict.needed_bytes - verdict.allowed_bytes;
   text += Format("; {0}{1} short, and ", exact ? "" : "at least ",
                  FormatCount(verdict.shortfall_bytes, "byte"));
-  const char* const remedy =
-      capacity && options.target_threads() > 1 &&
-              verdict.shortfall_bytes < rank.workspace_bytes
-          ? ". Fewer --target-threads may need less workspace"
-          : "";
+  const char* remedy = "";
+  if (options.host() == fb::Host::kTfliteMicro) {
+    remedy =
+        ". memplan's own runtime can rewrite the model, so `plan --runtime "
+        "memplan` may need less";
+  } else if (capacity && options.target_threads() > 1 &&
+             verdict.shortfall_bytes < rank.workspace_bytes) {
+    remedy = ". Fewer --target-threads may need less workspace";
+  }
   if (verdict.proved) {
     text += "it is proved that no placement fits";
     // Other rewrites might.

@@ -103,6 +103,20 @@ class LinkedModelTest(CommandTest):
         on_cpu = self.report("plan", self.model, "--runtime", "memplan")
         self.assertEqual((on_cpu["flash_bytes"], on_cpu["ram_bytes"]), (None, None))
 
+    def test_the_header_and_the_report_give_the_scales_of_ports(self):
+        report = self.report("plan", self.model, "--firmware", "net.c")
+        shares = report["entry_points"][0]["outputs"][1]
+        self.assertEqual((shares["scale"], shares["zero_point"]), (1 / 256, -128))
+        header = (self.tmp / "net.h").read_text()
+        self.assertIn("NET_INPUT_0_SCALE 5.00000007e-02f\n", header)
+        self.assertIn("NET_OUTPUT_1_SCALE 3.90625000e-03f\n", header)
+        self.assertIn("NET_OUTPUT_1_ZERO_POINT (-128)\n", header)
+
+    def test_a_plan_for_the_host_points_to_memplans_runtime(self):
+        plan, says = ("plan", self.model), ["--runtime memplan"]
+        self.call(*plan, "--arena-budget", "1KiB", status=1, says=says)
+        self.call(*plan, "--target", "cortex-m4", status=2, says=says)
+
     def test_rewrites_leave_room_for_the_runtime(self):
         plan = ("plan", self.model, "--firmware", "net.c")
         least = self.report(*plan, "--arena-budget", "min")["ram_bytes"]

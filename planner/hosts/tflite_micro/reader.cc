@@ -1,6 +1,7 @@
 // Turns the blocks and the timeline into a graph of opaque steps.
 
 #include <algorithm>
+#include <cmath>
 #include <map>
 #include <set>
 #include <tuple>
@@ -277,6 +278,20 @@ class Builder {
   std::map<StorageId, size_t> positions_;
 };
 
+std::vector<std::optional<PortScale>> ScalesOf(
+    const Model& model, std::span<const TensorIndex> ports) {
+  std::vector<std::optional<PortScale>> list(ports.size());
+  for (size_t i = 0; i < ports.size(); ++i) {
+    const TensorInfo& info = model.tensors[ports[i]];
+    const std::span<const float> scales = info.Scales();
+    if (!IsFloat(info.dtype) && scales.size() == 1 && scales[0] > 0 &&
+        std::isfinite(scales[0])) {
+      list[i] = PortScale{scales[0], info.ZeroPoint(0)};
+    }
+  }
+  return list;
+}
+
 }  // namespace
 
 llvm::Expected<HostModel> ReadHostModel(std::span<const std::byte> file,
@@ -292,6 +307,9 @@ llvm::Expected<HostModel> ReadHostModel(std::span<const std::byte> file,
   llvm::append_range(host.findings, layout.findings);
   llvm::append_range(host.notes, layout.notes);
   Builder(analysis, layout, host).Build();
+  const SubgraphInfo& main = analysis.model.subgraphs.front();
+  host.port_scales = {ScalesOf(analysis.model, main.inputs),
+                      ScalesOf(analysis.model, main.outputs)};
   host.graph.fingerprint = Fingerprint(analysis.model);
   return host;
 }
