@@ -137,6 +137,8 @@ def commands_by_source(database: Path) -> dict[Path, list[Command]]:
             sources = re.findall(r'#include "(.*)"', Path(unit).read_text())
         for source in sources:
             flags = command["command"].partition(" -o ")[0]
+            # Clang refuses this option of GCC's.
+            flags = flags.replace(" -mstringop-strategy=libcall", "")
             line = f"{flags} -c {shlex.quote(source)}"
             commands.setdefault(Path(source).resolve(), []).append(
                 {"directory": command["directory"], "command": line, "file": source}

@@ -40,7 +40,9 @@ Tensor AddSampled(Graph& graph, const char* kind, float (*function)(float),
   constexpr float kUnit = 2.0F / UINT16_MAX;
   constexpr float kOne = 65536 / (kUnit * INT16_MAX - kUnit * INT16_MIN);
   const float step = (last - first) / kParts;
-  const auto place = [&](int i) { return first + static_cast<float>(i) * step; };
+  const auto place = [&](int i) {
+    return first + static_cast<float>(i) * step;
+  };
   const auto rounded = [&](float x) { return std::round(function(x) * kOne); };
   std::vector<int16_t> table;
   const auto append = [&](float value) {
@@ -100,8 +102,9 @@ void IntegerFormulas::Curve(Function function, const Tensor& x,
   const Tensor entry = Entries(
       AddConstant(graph_, "sigmoids", DType::kI32, {std::ssize(table)}, table),
       Stored(Least(size >> bits, table.size() - 1), DType::kI32, y.shape));
-  const Pointwise sigmoid = ((entry >> kCurveStepBits) << bits) +
-                            LowBits(size, bits) * LowBits(entry, kCurveStepBits);
+  const Pointwise sigmoid =
+      ((entry >> kCurveStepBits) << bits) +
+      LowBits(size, bits) * LowBits(entry, kCurveStepBits);
   const int dropped = tanh ? 8 : 10;
   const int64_t one = int64_t{65536} << bits;
   const int64_t offset = (1 << (dropped - 1)) - (tanh ? one / 2 : 0);

@@ -26,7 +26,8 @@ class FixedFourier {
   void Transform(Tensor x, const Tensor& y) {
     const int64_t count = x.shape[1];
     for (int64_t size = 1; size < count;) {
-      const bool odd = std::countr_zero(static_cast<uint64_t>(count / size)) % 2;
+      const bool odd =
+          std::countr_zero(static_cast<uint64_t>(count / size)) % 2;
       const int64_t radix = odd ? 2 : 4;
       const Tensor next =
           size * radix == count ? y : build_.Temporary(dtype_, x.shape);
@@ -117,7 +118,8 @@ class FixedFourier {
                             std::move(bytes));
   }
 
-  // `x` is a row of transforms of `size` numbers, and `y` of `radix` times that.
+  // `x` is a row of transforms of `size` numbers, and `y` of `radix` times
+  // that.
   void Join(const Tensor& x, int64_t radix, int64_t size, const Tensor& y) {
     const int64_t batch = x.shape[0];
     const int64_t count = x.shape[1];

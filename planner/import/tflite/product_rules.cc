@@ -15,12 +15,12 @@ constexpr int64_t kMaxIntegerBatches = 4096;
 
 // The window of a convolution from `image`, which is [N, C, H, W].
 WindowOptions SlideOver(const Tensor& image, const auto& options,
-                        std::vector<int64_t> size,
-                        std::vector<int64_t> dilations = {1, 1}) {
+                        const std::vector<int64_t>& size,
+                        const std::vector<int64_t>& dilations = {1, 1}) {
   WindowOptions window{
-      .size = std::move(size),
+      .size = size,
       .strides = {options.stride_height(), options.stride_width()},
-      .dilations = std::move(dilations)};
+      .dilations = dilations};
   const bool same = options.padding() == wire::Padding::kSame;
   Require(same || options.padding() == wire::Padding::kValid);
   for (size_t i = 0; i < 2; ++i) {

@@ -112,12 +112,15 @@ void ForEachRegion(const math::Windows& windows, bool transposed,
                    const Box& box, const Visitor& visit) {
   const AxisRegion images{
       {box[0].begin, 1, box[0].size()}, {}, box[0].begin, 1};
-  ForEachAxisRegion<E>(windows[0], transposed, box[1], [&](const AxisRegion& d) {
-    ForEachAxisRegion<E>(windows[1], transposed, box[2], [&](const AxisRegion& h) {
-      ForEachAxisRegion<E>(windows[2], transposed, box[3],
-                        [&](const AxisRegion& w) { visit({images, d, h, w}); });
-    });
-  });
+  ForEachAxisRegion<E>(
+      windows[0], transposed, box[1], [&](const AxisRegion& d) {
+        ForEachAxisRegion<E>(
+            windows[1], transposed, box[2], [&](const AxisRegion& h) {
+              ForEachAxisRegion<E>(
+                  windows[2], transposed, box[3],
+                  [&](const AxisRegion& w) { visit({images, d, h, w}); });
+            });
+      });
 }
 
 // Of one walker's rows from its first, where an element has so many bytes.

@@ -274,8 +274,9 @@ HWY_FLATTEN void Transpose(const T* from, int64_t stride, Size size,
 }
 
 const MoveLoops* FindMoves() {
-  static constexpr MoveLoops kMoves{ToFloats,   FromFloats, EveryOther,
-                                    CopyFloats, Spread, Transpose<float>, Transpose<uint8_t>};
+  static constexpr MoveLoops kMoves{
+      ToFloats, FromFloats,       EveryOther,        CopyFloats,
+      Spread,   Transpose<float>, Transpose<uint8_t>};
   return &kMoves;
 }
 

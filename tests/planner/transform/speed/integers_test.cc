@@ -26,7 +26,8 @@ class IntegerSpeedTest : public testing::Test {
   template <typename T>
   Tensor Random(DType dtype, const Dims& shape) {
     std::vector<T> values(ElementCount(shape));
-    for (T& value : values) value = static_cast<int8_t>(random());
+    for (T& value : values)
+      value = static_cast<T>(static_cast<int>(random() % 256) - 128);
     return AddConstant(g.graph, "w", dtype, shape, values);
   }
 
