@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "schema/support/digest.h"
+#include "schema/support/error.h"
 
 namespace memplan {
 namespace {
