@@ -254,6 +254,13 @@ class QuantizedTest(OnnxTest):
         found = self.outputs(net.graph(net.rounded("x")), x)
         self.assertEqual(found, [[0.5, -1, 3, -4.5, 2]])
 
+    def test_four_bits_are_made_without_a_wider_copy(self):
+        net = Net(INT4, shape=[1001])
+        pair = net.constant(F32, [], [0.5]), net.constant(INT4, [], [-3])
+        model = self.save(net.graph(net.op("QuantizeLinear", "x", *pair)))
+        report = self.report("plan", model, "--as-given", "--alignment", "1")
+        self.assertEqual(report["lower_bound_bytes"], 4 * 1001 + 501)
+
     def test_blocks_have_their_own_scales(self):
         net = Net(shape=[5])
         values = net.constant(INT4, [5], [-8, 7, 1, -2, 3])

@@ -113,11 +113,46 @@ Tensor AsPlanes(const Tensor& x, bool channels_last) {
   return MoveToBack(x, AxesFrom(1, x.rank() - 1));
 }
 
+// With one scale, straight into the bytes: a step for each place in a byte.
+void QuantizePacked(OnnxCall& call, const Tensor& flat, Type type) {
+  using enum fb::Function;
+  const auto [lowest, highest] = IntegerFormOf(type).bounds;
+  const int values = 1 << type.bits();
+  const int lanes = 8 / type.bits();
+  Pointwise zero = 0;
+  if (call.Has(2)) {
+    zero = (Pointwise(ViewAs(call.ValueOf(2).tensor, {})) - lowest) % values +
+           lowest;
+  }
+  const OnnxValue y =
+      call.importer().Add(call.site().ResultName(0), type, call.Shape(0));
+  for (int lane = 0; lane < std::min<int64_t>(lanes, flat.shape[0]); ++lane) {
+    const int64_t count = DivideUp(flat.shape[0] - lane, lanes);
+    const Tensor bytes = Slice(y.tensor, 0, 0, count);
+    const Pointwise rounded(kQuantize, {Slice(flat, 0, lane, count, lanes),
+                                        ViewAs(call.In(1), {}), zero});
+    // A NaN would spoil its neighbours.
+    const Pointwise bits =
+        Choose({kIsNan, {rounded}}, 0,
+               Pointwise(kClamp, {rounded, lowest, highest}) % values);
+    (lane == 0 ? bits
+               : Pointwise(kMulAdd, {bytes, bits, 1 << (lane * type.bits())}))
+        .StoreTruncated(call, bytes);
+  }
+  call.ReturnValue(y);
+}
+
 void LowerQuantize(OnnxCall& call) {
   const Type type =
       TypeOr(call, 2, TypeAttribute(call, "output_dtype", DType::kU8));
   call.Declare(0, type, call.Shape(0));
-  QuantizeResult(call, call.In(0), ReadLinearQParams(call, type));
+  const Tensor x = call.In(0);
+  const std::optional<Tensor> flat = Reshape(x, {ElementCount(x.shape)});
+  if (type.packed() && flat && flat->shape[0] > 0 &&
+      ElementCount(call.Shape(1)) == 1) {
+    return QuantizePacked(call, *flat, type);
+  }
+  QuantizeResult(call, x, ReadLinearQParams(call, type));
 }
 
 void LowerDequantize(OnnxCall& call) {
