@@ -140,8 +140,9 @@ def test_what_is_computed_from_kept_boxes_is_padded_too(form, tmp_path):
     low = torch.rand(30, 2) * 8
     inputs = [torch.cat([low, low + 4], 1), torch.rand(30), torch.arange(30)]
     program = export(Function(detect), inputs, form)
-    kept, first = program.range_constraints
-    found = run(program, inputs, tmp_path, f"--dim={kept}=30", f"--dim={first}=5")
+    # Some versions of PyTorch give the slice a symbol of its own.
+    bounds = zip(program.range_constraints, (30, 5), strict=False)
+    found = run(program, inputs, tmp_path, *(f"--dim={s}={n}" for s, n in bounds))
     for i, wanted in enumerate(detect(*inputs)):
         np.testing.assert_array_equal(found[i][: len(wanted)], wanted)
         assert (found[i][len(wanted) :] == -1).all()
