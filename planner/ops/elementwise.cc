@@ -13,17 +13,16 @@ double FunctionFlops(Function function) {
   return function == Function::kMulAdd ? 2 : 1;
 }
 
-double ElementwiseFlops(const Node& node) {
-  return FunctionFlops(node.attributes.function) *
-         ElementsOf(node.operands.back().tensor);
-}
-
 double ResultElements(const Node& node) {
   return ElementsOf(node.operands.back().tensor);
 }
 
+double ElementwiseFlops(const Node& node) {
+  return FunctionFlops(node.attributes.function) * ResultElements(node);
+}
+
 double ChainFlops(const Node& node) {
-  return LinkFlops(node) * ElementsOf(node.operands.back().tensor);
+  return LinkFlops(node) * ResultElements(node);
 }
 
 void TileEveryAxis(const Node& node, Tiling& tiling) {

@@ -29,7 +29,7 @@ struct PipelineSpec {
 };
 
 // Rows are made on demand, each once, and kept until their last reader has
-// passed them. Rows that nothing reads are not made.
+// passed them. Rows above all that their readers still need are skipped.
 class Pipeline {
  public:
   struct Buffer {

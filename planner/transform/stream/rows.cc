@@ -47,7 +47,7 @@ Rows::Rows(const Graph& graph, llvm::ArrayRef<Node> nodes)
       if (x.present() &&
           graph.storage(x.tensor.storage).space != Space::kWeight) {
         sweeps_[i].passes.push_back(
-            {k, x.tensor.storage, x.access, ReachOf(i, k)});
+            {x.tensor.storage, x.access, ReachOf(i, k)});
       }
     }
   }

@@ -25,7 +25,6 @@ struct Image {
 // How an operand that is not a weight passes down its storage. A view that does
 // not keep to the rows reaches all of them.
 struct Pass {
-  uint32_t operand = 0;
   StorageId storage{};
   Access access = Access::kAbsent;
   Reach reach;

@@ -157,7 +157,6 @@ class Chooser {
         if (at_end <= at_begin && from.spare_bytes == 0) return;
         continue;
       }
-      // One that is as large may still take a smaller place.
       if (at_end >= *least || at_end > limit_) continue;
       least = at_end;
       RowStretch& stretch = stretches_.Describe(begin, end);
