@@ -101,6 +101,9 @@ inline constexpr TargetTraits kTargets[] = {
                   .fusion = true,
                   .costs = kGpuCosts,
                   .edge_costs = kGpuCosts}},
+    {.name = "x86-64"},
+    {.name = "mcu32"},
+    {.name = "cortex-m55"},
 };
 static_assert(std::size(kTargets) == static_cast<size_t>(fb::Target::MAX) + 1);
 

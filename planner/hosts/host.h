@@ -10,6 +10,7 @@
 #include <variant>
 #include <vector>
 
+#include "llvm/ADT/STLFunctionalExtras.h"
 #include "llvm/Support/Error.h"
 #include "planner/ir/graph.h"
 #include "planner/ir/port_scales.h"
@@ -91,6 +92,33 @@ struct HostPlan {
   bool at_any_size = false;
 };
 
+// What `apply --arena-budget` asks of a host's model.
+struct RewriteGoal {
+  // Of the largest need among the targets. None asks for the smallest that a
+  // little more arithmetic gives.
+  std::optional<int64_t> budget_bytes;
+  std::span<const fb::Target> targets;
+  // The largest need of a file once it has a plan, or nothing if that file
+  // must not be chosen. It is slow.
+  llvm::function_ref<llvm::Expected<std::optional<int64_t>>(
+      std::span<const std::byte> file)>
+      measure;
+};
+
+// A model with other operators and the same results.
+struct RewrittenModel {
+  // It has no plan yet. Empty if the model is best left as it is.
+  std::string file;
+  // As a share of the model's own arithmetic.
+  double extra_flops_ratio = 0;
+  // What was done, a sentence each.
+  std::vector<std::string> changes;
+  // Those that the model did not use before.
+  std::vector<std::string> new_operators;
+  // What keeps it from being smaller, as a sentence.
+  std::string held_by;
+};
+
 struct Host {
   // As a plan records it.
   fb::Host id;
@@ -105,6 +133,13 @@ struct Host {
   // Null if no model of the host's runs there. `file` must outlive the result.
   llvm::Expected<std::variant<Graph, std::string>> (*lower)(
       std::span<const std::byte> file) = nullptr;
+  // All that the host takes on a target for files that share their memory.
+  llvm::Expected<fb::HostNeedT> (*need)(
+      std::span<const std::span<const std::byte>> files, fb::Target) = nullptr;
+  // The least changed model that meets the goal, or else the smallest. Null if
+  // the host's models cannot be rewritten.
+  llvm::Expected<RewrittenModel> (*rewrite)(std::span<const std::byte> file,
+                                            const RewriteGoal&) = nullptr;
   // Only a file's offsets tell which of its tensors are aliases, so a faulty
   // plan cannot be redone.
   bool aliases_by_offset = false;
