@@ -3,7 +3,7 @@
 #include "cli/commands.h"
 #include "cli/output_files.h"
 #include "llvm/Support/FileSystem.h"
-#include "planner/driver/host_input.h"
+#include "planner/driver/host_apply.h"
 #include "schema/support/error.h"
 
 namespace memplan {

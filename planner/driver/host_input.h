@@ -1,15 +1,14 @@
-// A model for another runtime as an input: planning it, verifying the plan that
-// it carries and replacing that. The format must have a host. Errors do not
+// A model for another runtime as an input: planning it, and verifying the plan
+// that it carries. The format must have a host. Errors do not
 // name the file.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
-#include <optional>
 #include <span>
-#include <string>
 
 #include "planner/driver/formats.h"
+#include "planner/driver/layout.h"
 #include "planner/driver/planner.h"
 
 namespace memplan {
@@ -25,17 +24,19 @@ llvm::Expected<Audit> AuditHostFile(const InputFormat& format,
                                     std::span<const std::byte> file,
                                     PlanOptions options);
 
-struct Applied {
-  // Nothing may be written if this has findings.
-  Planned planned;
-  // The new file, verified; none if it would be the old one.
-  std::optional<std::string> file;
-  int64_t host_bytes = 0;
-  int64_t applied_bytes = 0;
-};
+Sharing SharingOf(const PlanOptions& options);
+Job JobOf(const HostModel& model);
 
-llvm::Expected<Applied> ApplyToHostFile(const InputFormat& format,
-                                        std::span<const std::byte> file,
-                                        PlanOptions options);
+// With the host's arenas, all empty.
+ArenaLayout EmptyLayout(const HostModel& model, LayoutTask task);
+
+llvm::Expected<Planned> AssembleForHost(const InputFormat& format,
+                                        const HostModel& model, const Job& job,
+                                        const PlanOptions& options,
+                                        ArenaLayout layout);
+
+// A file does not record its alignment, and its host does not check it. This is
+// the most, up to `alignment`, that its offsets keep to.
+int64_t AlignmentInFile(const HostModel& model, int64_t alignment);
 
 }  // namespace memplan

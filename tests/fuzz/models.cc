@@ -7,6 +7,7 @@
 #include <filesystem>
 #include <fstream>
 
+#include "planner/driver/host_apply.h"
 #include "planner/driver/host_input.h"
 #include "planner/driver/list_input.h"
 #include "planner/hosts/executorch/program_generated.h"
