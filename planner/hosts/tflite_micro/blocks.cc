@@ -262,7 +262,7 @@ llvm::Expected<Analysis> Analyse(std::span<const std::byte> file) {
   MEMPLAN_ASSIGN_OR_RETURN(result.timeline, WalkModel(model));
   result.plan = ReadOfflinePlan(model);
   result.tensors = TensorRequests(model, result.timeline, result.plan.offsets);
-  result.scratch = ScratchRequests(model, result.timeline);
+  result.scratch = ScratchRequests(model, result.timeline, fb::Target::kAmd64);
   result.unknown_scratch = UnknownScratch(model);
   const int64_t requests =
       std::ssize(result.scratch) +

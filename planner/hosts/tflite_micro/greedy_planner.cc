@@ -4,7 +4,6 @@
 #include <functional>
 #include <utility>
 
-#include "planner/hosts/tflite_micro/kernels.h"
 #include "schema/limits.h"
 #include "schema/support/error.h"
 
@@ -146,18 +145,31 @@ std::vector<Request> TensorRequests(const Model& model,
 }
 
 std::vector<Request> ScratchRequests(const Model& model,
-                                     const Timeline& timeline) {
+                                     const Timeline& timeline,
+                                     fb::Target target) {
   std::vector<Request> requests;
   for (size_t s = 0; s < model.subgraphs.size(); ++s) {
     for (size_t i = 0; i < timeline.operators[s].size(); ++i) {
       for (const int64_t bytes :
-           ScratchBytes(model, model.subgraphs[s].operators[i])) {
+           ScratchBytes(model, model.subgraphs[s].operators[i], target)) {
         requests.push_back(
             {RoundUp(bytes, kHostAlignment), timeline.operators[s][i]});
       }
     }
   }
   return requests;
+}
+
+llvm::Error CheckRequestCount(std::span<const Request> tensors,
+                              std::span<const Request> scratch) {
+  constexpr int64_t kMaxBuffers = int64_t{1} << 16;
+  const int64_t count = std::ssize(scratch) +
+                        std::ranges::count_if(tensors, [](const Request& r) {
+                          return r.bytes > 0;
+                        });
+  if (count <= kMaxBuffers) return llvm::Error::success();
+  return BadInput("the arena would hold {0} buffers; the limit is {1}", count,
+                  kMaxBuffers);
 }
 
 Head PlaceLikeHost(std::vector<Request> tensors,

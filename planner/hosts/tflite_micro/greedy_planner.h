@@ -8,13 +8,12 @@
 #include <vector>
 
 #include "llvm/Support/Error.h"
+#include "planner/hosts/tflite_micro/kernels.h"
 #include "planner/hosts/tflite_micro/offline_plan.h"
 #include "planner/import/tflite/model.h"
 #include "planner/placement/problem.h"
 
 namespace memplan::tflite {
-
-inline constexpr int64_t kHostAlignment = 16;
 
 // Tick 0 alone, before the model starts: the lifetime that the host gives to
 // whatever its walk does not reach.
@@ -51,9 +50,13 @@ std::vector<Request> TensorRequests(const Model& model,
                                     const Timeline& timeline,
                                     std::span<const int32_t> offsets);
 
-// Of the reference kernels. The host lists them after the tensors.
+// Of the target's kernels. The host lists them after the tensors.
 std::vector<Request> ScratchRequests(const Model& model,
-                                     const Timeline& timeline);
+                                     const Timeline& timeline, fb::Target);
+
+// An error if there are too many for PlaceLikeHost.
+llvm::Error CheckRequestCount(std::span<const Request> tensors,
+                              std::span<const Request> scratch);
 
 struct Head {
   // The requests, with an offset for each that has bytes.

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "planner/hosts/host.h"
+#include "planner/hosts/tflite_micro/tensor_arena.h"
 #include "planner/import/tflite/lower.h"
 
 namespace memplan::tflite {
@@ -21,6 +22,7 @@ llvm::Expected<std::string> WriteHostPlan(std::span<const std::byte> file,
 inline constexpr Host kHost = {.id = fb::Host::kTfliteMicro,
                                .read = ReadHostModel,
                                .write = WriteHostPlan,
-                               .lower = LowerModel};
+                               .lower = LowerModel,
+                               .need = TensorArenaOf};
 
 }  // namespace memplan::tflite
