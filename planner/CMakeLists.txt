@@ -17,7 +17,9 @@ memplan_library(memplan_import_tflite import/tflite
 memplan_flatbuffer(memplan_import_tflite import/tflite model)
 memplan_library(memplan_hosts hosts memplan_ir memplan_verify)
 memplan_library(memplan_tflite_micro hosts/tflite_micro
-  memplan_hosts memplan_import_tflite memplan_placement)
+  memplan_hosts memplan_import_tflite memplan_placement memplan_schedule)
+memplan_sources(tflite_rewrite hosts/tflite_micro/rewrite)
+target_sources(memplan_tflite_micro PRIVATE ${tflite_rewrite})
 memplan_library(memplan_executorch hosts/executorch memplan_hosts)
 memplan_flatbuffer(memplan_executorch hosts/executorch program)
 memplan_library(memplan_ops ops memplan_build)

@@ -13,6 +13,7 @@ memplan_test(comm_test runtime/comm memplan_loader)
 memplan_test(pt2_test planner/import/pt2 memplan_import_pt2)
 memplan_test(onnx_compute_test planner/import/onnx/compute memplan_import_onnx)
 memplan_test(tflite_page_test planner/import/tflite memplan_import_tflite)
+memplan_test(tflite_rewrite_test planner/hosts/tflite_micro/rewrite memplan_tflite_micro)
 memplan_test(list_test planner/import/list memplan_import_list)
 memplan_test(npy_test profiler/npy memplan_npy)
 

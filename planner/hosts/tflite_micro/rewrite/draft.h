@@ -52,6 +52,9 @@ struct Draft {
   std::vector<DraftOperator> operators;
 };
 
+// The first subgraph as it is.
+Draft DraftOf(const Model& model);
+
 // Why WriteDraft could lose something of this file, if it could.
 std::optional<std::string> WhyNotRewritable(std::span<const std::byte> file,
                                             const Model& model);
