@@ -14,7 +14,7 @@ llvm::Error FitCommand(const Flags& flags, Report& report) {
   FitResult result{.dimension = fitted.dimension, .refusal = fitted.refusal};
   const auto judged = [&](const Trial& trial) {
     return FitPoint{trial.value, trial.planned.plan,
-                    Summarize(trial.planned.plan, options.capacity)};
+                    Summarize(trial.planned.plan, {options.capacity})};
   };
   if (fitted.largest) result.largest = judged(*fitted.largest);
   if (fitted.next) result.next = judged(*fitted.next);

@@ -117,9 +117,6 @@ llvm::Error PlanCommand(const Flags& flags, Report& report) {
   }
   options.for_header = flags.header.has_value();
   options.as_given |= options.for_header;
-  if (flags.header && !options.target && !options.target_threads) {
-    options.target = fb::Target::kCustom;
-  }
   MEMPLAN_ASSIGN_OR_RETURN(const auto inputs, OpenAll(flags.files));
   MEMPLAN_ASSIGN_OR_RETURN(const Planned planned, PlanFiles(inputs, options));
   if (ReportFindings(inputs[0].path(), planned.findings, report)) {

@@ -1,6 +1,7 @@
 #include "cli/commands.h"
 #include "planner/driver/formats.h"
 #include "planner/driver/provenance.h"
+#include "profiler/report/host_text.h"
 #include "profiler/report/json.h"
 #include "profiler/report/text.h"
 #include "schema/support/error.h"
@@ -30,6 +31,10 @@ llvm::Error Judge(const Flags& flags, const PlanOptions& options,
         flags.models.empty() ? "" : " and belongs to the model",
         pools > 1 ? Format("{0:N} arenas that total", pools) : "an arena of",
         FormatBytes(summary.peak().arena_bytes), summary.peak().arena_bytes);
+    llvm::raw_string_ostream text(report.text);
+    if (!summary.peak().needs.empty()) {
+      PrintNeedHeadline(plan, summary.peak(), text);
+    }
   }
   return llvm::Error::success();
 }
@@ -67,12 +72,7 @@ llvm::Error VerifyCommand(const Flags& flags, Report& report) {
   } else {
     report.json["valid"] = !ReportFindings(file.path(), audit.findings, report);
   }
-  if (!audit.host_bytes) return llvm::Error::success();
-  if (report.objections.empty()) {
-    report.text +=
-        Format("The host needs {0:N} bytes for it.\n", *audit.host_bytes);
-  }
-  ReportNotes(audit.notes, report);
+  if (format->host != nullptr) ReportNotes(audit.notes, report);
   return llvm::Error::success();
 }
 

@@ -1,5 +1,5 @@
-// What a plan can be made for: the targets of memplan's runtime, each a device
-// with its kernels, and the other runtimes.
+// What a plan can be made for: the targets, each a device with its kernels.
+// All but their names are of memplan's runtime; hosts.h has the other runtimes.
 #pragma once
 
 #include <cstddef>
@@ -50,8 +50,8 @@ struct Speedups {
 struct TargetTraits {
   // As --target takes it.
   const char* name = "";
-  // Continues "This holds for memplan's runtime".
-  const char* holds_for = "";
+  // Continues "This holds for memplan's runtime". Null if only hosts have it.
+  const char* holds_for = nullptr;
   // What a report adds to its list of memory that is not counted.
   const char* not_counted = nullptr;
   bool knows_workspace = false;
@@ -65,7 +65,7 @@ struct TargetTraits {
 
 // In the order of fb::Target.
 inline constexpr TargetTraits kTargets[] = {
-    {},
+    {.holds_for = ""},
     {.name = "cpu",
      .holds_for = " on the CPU",
      .not_counted = "on a GPU, its context and its own workspace",
@@ -112,25 +112,5 @@ constexpr const TargetTraits& TraitsOf(fb::Target target) {
   const auto index = static_cast<size_t>(target);
   return kTargets[index < std::size(kTargets) ? index : 0];
 }
-
-// What reports say of another runtime. planner/hosts has the rest.
-struct HostTraits {
-  fb::Host host;
-  const char* name;
-  // Continues "This holds for".
-  const char* holds_for;
-  // Besides scratch buffers and persistent bytes.
-  const char* not_counted[2] = {};
-};
-
-inline constexpr HostTraits kHosts[] = {
-    {fb::Host::kTfliteMicro, "tflite-micro",
-     "the head of TFLite Micro's tensor arena, with its reference kernels"},
-    {fb::Host::kExecuTorch,
-     "executorch",
-     "ExecuTorch's planned arenas, on any device",
-     {"delegates' memory", "unplanned inputs and outputs"}},
-};
-static_assert(std::size(kHosts) == static_cast<size_t>(fb::Host::MAX));
 
 }  // namespace memplan

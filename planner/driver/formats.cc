@@ -16,6 +16,7 @@
 #include "planner/import/pt2/reader.h"
 #include "profiler/verify/verify.h"
 #include "runtime/session/names.h"
+#include "schema/hosts.h"
 #include "schema/support/error.h"
 #include "schema/targets.h"
 
@@ -210,6 +211,53 @@ std::string ListExtensions(Property property) {
                 all.back());
 }
 
+bool RunsOnHost(const InputFormat& format, const PlanOptions& options) {
+  return options.runtime.value_or(format.runtime) == Runtime::kHost;
+}
+
+// Refuses a target that is another runtime's.
+llvm::Error CheckTargetsRuntime(const InputFormat& format,
+                                const PlanOptions& options) {
+  const bool on_host = RunsOnHost(format, options);
+  if (on_host && options.target_threads) {
+    return BadInput("--target-threads needs --runtime memplan");
+  }
+  if (!options.target) return llvm::Error::success();
+  const TargetTraits& target = TraitsOf(*options.target);
+  const auto has_target = [&](const InputFormat& other) {
+    return other.host != nullptr &&
+           std::ranges::count(TraitsOf(other.host->id).targets, *options.target,
+                              &HostTarget::target) > 0;
+  };
+  if (on_host ? has_target(format) : target.holds_for != nullptr) {
+    return llvm::Error::success();
+  }
+  std::vector<StringRef> names;
+  if (on_host) {
+    for (const HostTarget& row : TraitsOf(format.host->id).targets) {
+      names.emplace_back(TraitsOf(row.target).name);
+    }
+  } else {
+    for (const TargetTraits& row : kTargets) {
+      if (row.holds_for != nullptr) names.emplace_back(row.name);
+    }
+  }
+  std::erase(names, "");
+  const std::string choice = names.empty()
+                                 ? "leave it out"
+                                 : "choose one of " + llvm::join(names, ", ");
+  if (target.holds_for != nullptr) {
+    return BadInput(
+        "--target {0} is for memplan's runtime, and this is planned for {1}; "
+        "{2}, or add --runtime memplan",
+        target.name, TraitsOf(format.host->id).title, choice);
+  }
+  const InputFormat& owner = *FirstFormat(has_target);
+  return BadInput("--target {0} is for {1} files on {2}; {3}{4}", target.name,
+                  owner.extension, TraitsOf(owner.host->id).title, choice,
+                  &owner == &format ? ", or leave out --runtime memplan" : "");
+}
+
 }  // namespace
 
 const InputFormat* FormatByContents(StringRef contents, StringRef extension,
@@ -289,6 +337,7 @@ llvm::Error CheckOptionsFor(const InputFormat& format, size_t ranks,
     return BadInput("--runtime host and --in-place are for {0} files",
                     ListHostFormats());
   }
+  MEMPLAN_RETURN_IF_ERROR(CheckTargetsRuntime(format, options));
   if (!format.takes_settings && !options.settings.empty()) {
     const std::string& name = options.settings.begin()->first;
     return BadInput("--{0} is for a Hugging Face folder or config.json{1}",
@@ -299,8 +348,12 @@ llvm::Error CheckOptionsFor(const InputFormat& format, size_t ranks,
   }
   if (format.read_graph != nullptr) return llvm::Error::success();
   const std::string graphs = ListExtensions(&InputFormat::read_graph);
-  if (ranks > 1) {
-    return BadInput("only {0} files can be planned together, as ranks", graphs);
+  if (ranks > 1 && !(RunsOnHost(format, options) &&
+                     TraitsOf(format.host->id).has_tensor_arena())) {
+    return BadInput(
+        "only {0} files can be planned together, as ranks, and .tflite files "
+        "for their host, in one tensor arena",
+        graphs);
   }
   if (!options.groups.empty()) {
     return BadInput("--group is for .pt2 files, one for each rank");
@@ -330,7 +383,10 @@ llvm::Error CheckOptionsFor(const InputFormat& format, size_t ranks,
 }
 
 PlanOptions WithDefaults(const InputFormat& format, PlanOptions options) {
-  if (options.target && TraitsOf(*options.target).is_firmware) {
+  const bool ours = !RunsOnHost(format, options);
+  if (ours && options.for_header && !options.target && !options.target_threads)
+    options.target = fb::Target::kCustom;
+  if (ours && options.target && TraitsOf(*options.target).is_firmware) {
     if (!options.alignment) options.alignment = kWidestElementBytes;
     if (!options.weights_in_rom) options.weights_in_rom = true;
   }

@@ -6,7 +6,6 @@
 
 #include "planner/driver/assembly.h"
 #include "planner/driver/host_input.h"
-#include "planner/driver/target.h"
 #include "schema/limits.h"
 #include "schema/support/error.h"
 
@@ -104,10 +103,6 @@ struct Replanned {
 llvm::Expected<Replanned> Replan(const InputFormat& format,
                                  std::span<const std::byte> file,
                                  PlanOptions options) {
-  std::string remedy = "give what the host's kernels need to --reserve";
-  if (format.host->lower != nullptr)
-    remedy.insert(0, "add --runtime memplan to `plan`, or ");
-  MEMPLAN_RETURN_IF_ERROR(RefuseTarget(options, remedy.c_str()));
   if (!options.pools.empty() || options.max_allocation) {
     return BadInput(
         "the host decides its arenas, so --pool and --max-allocation need "

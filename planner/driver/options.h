@@ -62,7 +62,7 @@ struct PlanOptions {
 
   // By default the host, for a model that has one.
   std::optional<Runtime> runtime;
-  // Of our runtime. By default the CPU.
+  // By default the CPU, or all of a host's.
   std::optional<fb::Target> target;
   // The most threads that the CPU's workspace is sized for.
   std::optional<uint32_t> target_threads;

@@ -11,6 +11,7 @@
 #include "planner/driver/exported_ranks.h"
 #include "planner/driver/formats.h"
 #include "planner/driver/host_input.h"
+#include "planner/driver/host_needs.h"
 #include "planner/driver/schedules.h"
 #include "planner/driver/target.h"
 #include "planner/transform/state_updates.h"
@@ -93,6 +94,17 @@ llvm::Expected<Job> ApplyInputRules(Job job, std::span<const InputRule> rules,
   return job;
 }
 
+llvm::Error CheckOneFormat(std::span<const InputFile> files,
+                           const InputFile& first, const InputFormat& format) {
+  for (const InputFile& file : files) {
+    MEMPLAN_ASSIGN_OR_RETURN(const InputFormat* other, FormatOf(file));
+    if (other == &format) continue;
+    return BadInput("{0}: only {1} files can share an arena with {2}",
+                    file.path(), format.extension, first.path());
+  }
+  return llvm::Error::success();
+}
+
 }  // namespace
 
 Graph Normalize(Graph graph) {
@@ -169,6 +181,10 @@ llvm::Expected<Planned> PlanFiles(std::span<const InputFile> files,
     MEMPLAN_RETURN_IF_ERROR(WithContext(
         file.path(), CheckOptionsFor(*format, files.size(), options)));
     resolved = WithDefaults(*format, options);
+    if (resolved.runtime == Runtime::kHost) {
+      MEMPLAN_RETURN_IF_ERROR(CheckOneFormat(files, file, *format));
+      return PlanOnHost(*format, files, resolved);
+    }
     if (format->host != nullptr) {
       return WithContext(file.path(),
                          PlanHostFile(*format, file.bytes(), resolved));
@@ -195,10 +211,22 @@ llvm::Expected<Planned> PlanFiles(std::span<const InputFile> files,
 llvm::Expected<Audit> AuditFile(const InputFile& file,
                                 std::optional<int64_t> alignment) {
   MEMPLAN_ASSIGN_OR_RETURN(const InputFormat* format, FormatOf(file));
-  return WithContext(file.path(), format->host != nullptr
-                                      ? AuditHostFile(*format, file.bytes(),
-                                                      {.alignment = alignment})
-                                      : format->audit(file, alignment));
+  if (format->host == nullptr) {
+    return WithContext(file.path(), format->audit(file, alignment));
+  }
+  const std::span<const std::byte> bytes[] = {file.bytes()};
+  MEMPLAN_ASSIGN_OR_RETURN(
+      Audit audit,
+      WithContext(file.path(),
+                  AuditHostFile(*format, bytes[0], {.alignment = alignment})));
+  if (!audit.planned || !audit.findings.empty()) return audit;
+  MEMPLAN_ASSIGN_OR_RETURN(
+      std::vector<fb::HostNeedT> needs,
+      WithContext(file.path(), HostNeeds(*format, bytes, {})));
+  MEMPLAN_ASSIGN_OR_RETURN(
+      audit.planned,
+      WithHostNeeds(std::move(*audit.planned), bytes, std::move(needs), {}));
+  return audit;
 }
 
 }  // namespace memplan

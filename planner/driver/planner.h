@@ -74,7 +74,8 @@ llvm::Expected<Planned> PlanJob(Job job, const PlanOptions& options,
                                 std::span<const JobVariant> variants = {},
                                 std::vector<ParkedNodes> parked = {});
 
-// One buffer list, or one model for each rank. Errors name the file.
+// One buffer list, one model for each rank, or models that share their host's
+// arena. Errors name the file.
 llvm::Expected<Planned> PlanFiles(std::span<const InputFile> files,
                                   const PlanOptions& options);
 

@@ -118,7 +118,8 @@ class RankRecorder {
     if (!program_.is_buffer_list()) {
       rank_.as_given_bytes = Bounded(summary.as_given_bytes);
     }
-    if (summary.stored_weight_bytes) {
+    // A host's file grows with its names, too.
+    if (summary.stored_weight_bytes && summary.needs.empty()) {
       rank_.stored_weight_bytes = Bounded(*summary.stored_weight_bytes);
     }
     if (!program_.views.empty()) facts_ = DescribeBuffers(plan, summary.rank);

@@ -39,6 +39,23 @@ Value ShardedJson(const std::optional<ShardedSizes>& sharded) {
                 {"optimizer", sharded->optimizer}};
 }
 
+Object NeedJson(const TargetNeed& need) {
+  return Object{
+      {"target", TextOrNull(need.target)},
+      {"bytes", need.bytes},
+      {"applied_bytes", OrNull(need.applied_bytes)},
+      {"parts", JsonList(need.parts,
+                         [](const NeedPart& part) {
+                           return Object{{"name", part.name},
+                                         {"bytes", part.bytes},
+                                         {"about", part.about}};
+                         })},
+      {"refusals", List(need.refusals)},
+      {"unknowns", JsonList(need.unknowns, [](const NeedUnknown& each) {
+         return each.what;
+       })}};
+}
+
 void AddFigures(const RankSummary& rank, bool with_sites, Object& object) {
   object["as_given_bytes"] = rank.as_given_bytes;
   object["lower_bound_bytes"] = rank.lower_bound_bytes;
@@ -48,6 +65,8 @@ void AddFigures(const RankSummary& rank, bool with_sites, Object& object) {
   object["search_ended"] = EndingJson(rank.ending);
   object["work_limit"] =
       rank.work_limit > 0 ? Value(rank.work_limit) : Value(nullptr);
+  object["tensor_arena_bytes"] = OrNull(rank.tensor_arena_bytes);
+  object["host_needs"] = JsonList(rank.needs, NeedJson);
   object["host_bytes"] = OrNull(rank.host_bytes);
   object["applied_bytes"] = OrNull(rank.applied_bytes);
   object["weight_bytes"] = rank.weight_bytes;
@@ -181,11 +200,14 @@ List PortsJson(const Plan& plan, const Program& program,
 
 Object VerdictJson(const Verdict& verdict) {
   constexpr const char* kLimits[] = {"arena_budget", "capacity", "pool"};
+  constexpr const char* kObstacles[] = {"", "refused", "unknown"};
   return Object{{"limit", kLimits[static_cast<size_t>(verdict.limit)]},
                 {"pool", TextOrNull(verdict.pool)},
                 {"rank", verdict.rank},
                 {"allowed_bytes", verdict.allowed_bytes},
                 {"needed_bytes", verdict.needed_bytes},
+                {"obstacle",
+                 TextOrNull(kObstacles[static_cast<size_t>(verdict.obstacle)])},
                 {"fits", verdict.fits()}};
 }
 

@@ -9,6 +9,7 @@
 #include "profiler/verify/verify.h"
 #include "runtime/session/firmware.h"
 #include "runtime/session/names.h"
+#include "schema/hosts.h"
 #include "schema/limits.h"
 #include "schema/support/error.h"
 #include "schema/targets.h"
@@ -171,7 +172,17 @@ RankSummary SummarizeProgram(const Plan& plan, uint32_t rank, bool trains) {
                                                    summary.lower_bound_bytes);
   summary.total_bytes =
       summary.arena_bytes + summary.weight_bytes + summary.state_bytes;
-  if (TraitsOf(plan.root().options()->target()).is_firmware) {
+  const fb::Options& options = *plan.root().options();
+  if (options.host() != fb::Host::kMemplan) {
+    summary.needs = ReadNeeds(program);
+    if (!summary.needs.empty()) {
+      summary.stored_weight_bytes = std::clamp<int64_t>(
+          summary.stored_weight_bytes.value_or(0), 0, kMaxBytes);
+      if (TraitsOf(options.host()).has_tensor_arena()) {
+        summary.tensor_arena_bytes = LargestNeed(summary.needs).bytes;
+      }
+    }
+  } else if (TraitsOf(options.target()).is_firmware) {
     const Firmware firmware = FirmwareOf(plan, rank);
     summary.runtime_bytes = firmware.runtime_bytes;
     summary.flash_bytes = firmware.flash_bytes;
@@ -213,6 +224,33 @@ Verdict Judge(const std::vector<RankSummary>& ranks, Verdict::Limit limit,
       (proved && searched ? least_bytes : worst.*needed) - allowed_bytes;
   return {limit,         worst.rank, allowed_bytes,
           worst.*needed, proved,     std::max<int64_t>(missed_bytes, 0)};
+}
+
+// Puts the host's whole need in place of memplan's placement.
+void JudgeNeeds(const fb::Options& options, const RankSummary& rank,
+                HostFigure figure, Verdict& verdict) {
+  const bool capacity = verdict.limit == Verdict::Limit::kCapacity;
+  if (rank.needs.empty() || figure == HostFigure::kPlacement ||
+      !(capacity || rank.tensor_arena_bytes)) {
+    return;
+  }
+  const bool unknown = !ListUnknowns(rank.needs).empty();
+  verdict.figure = figure;
+  verdict.needed_bytes = rank.NeedBytes(figure);
+  if (capacity) {
+    verdict.needed_bytes +=
+        rank.required_bytes - rank.NeedBytes(HostFigure::kAsItIs);
+  } else if (unknown) {
+    verdict.needed_bytes += options.reserve();
+  }
+  verdict.shortfall_bytes =
+      std::max<int64_t>(verdict.needed_bytes - verdict.allowed_bytes, 0);
+  if (!ListRefusals(rank.needs).empty()) {
+    verdict.obstacle = Verdict::Obstacle::kRefused;
+  } else if (unknown && options.reserve() == 0) {
+    verdict.obstacle = Verdict::Obstacle::kUnknown;
+  }
+  verdict.proved = verdict.obstacle == Verdict::Obstacle::kRefused;
 }
 
 // One verdict for each pool that has a size.
@@ -258,31 +296,24 @@ Summary SummarizeRanks(const Plan& plan) {
   return summary;
 }
 
-Scope ScopeOfHost(fb::Host host, const RankSummary& rank) {
-  Scope scope{.holds_for = "another runtime",
-              .not_counted = {"the host's scratch buffers",
-                              "the host's persistent bytes"}};
-  for (const HostTraits& traits : kHosts) {
-    if (traits.host != host) continue;
-    scope.runtime = traits.name;
-    scope.holds_for = traits.holds_for;
-    for (const char* item : traits.not_counted) {
-      if (item != nullptr) scope.not_counted.emplace_back(item);
+Scope ScopeOfHost(const HostTraits& host, const RankSummary& rank) {
+  Scope scope{.runtime = host.name};
+  if (rank.needs.empty()) {
+    scope.holds_for = Format("the tensors that {0} plans", host.title);
+    scope.not_counted = {"the rest of its memory, which a new plan counts"};
+    return scope;
+  }
+  scope.target = LargestNeed(rank.needs).target;
+  std::vector<std::string> targets;
+  for (const TargetNeed& need : rank.needs) targets.push_back(need.target);
+  std::string where = "on each of " + llvm::join(targets, ", ");
+  for (const HostTarget& row : host.targets) {
+    if (targets.size() == 1 && scope.target == TraitsOf(row.target).name) {
+      where = row.holds_for;
     }
   }
-  const int64_t counted_bytes = rank.arena_bytes + rank.state_bytes;
-  const int64_t applied_bytes = rank.applied_bytes.value_or(0);
-  if (rank.applied_bytes && rank.host_bytes > applied_bytes) {
-    scope.holds_for += Format(
-        ", and only after `memplan apply`: the file as it is takes {0:N} bytes "
-        "more",
-        *rank.host_bytes - applied_bytes);
-  }
-  if (applied_bytes > counted_bytes) {
-    scope.not_counted.push_back(
-        Format("{0:N} bytes that the host adds to this placement",
-               applied_bytes - counted_bytes));
-  }
+  scope.holds_for = Format("{0} {1}", host.title, where);
+  if (*host.not_counted != '\0') scope.not_counted = {host.not_counted};
   return scope;
 }
 
@@ -296,7 +327,7 @@ Scope ScopeOfOurs(const Plan& plan, const Summary& summary,
     scope.holds_for +=
         " as measured on " + (on_gpu ? scope.target : "this CPU");
   } else {
-    scope.holds_for += target.holds_for;
+    if (target.holds_for != nullptr) scope.holds_for += target.holds_for;
     if (!target.knows_workspace)
       scope.not_counted.emplace_back("kernel workspace");
   }
@@ -340,7 +371,9 @@ Scope ScopeOfOurs(const Plan& plan, const Summary& summary,
 Scope FindScope(const Plan& plan, const Summary& summary,
                 const std::string& measured_on) {
   const fb::Host host = plan.root().options()->host();
-  if (host != fb::Host::kMemplan) return ScopeOfHost(host, summary.peak());
+  if (host != fb::Host::kMemplan) {
+    return ScopeOfHost(TraitsOf(host), summary.peak());
+  }
   if (plan.ProgramOfRank(summary.peak_rank).is_buffer_list()) {
     return {.holds_for =
                 "the listed buffers alone, in any runtime that applies these "
@@ -349,7 +382,7 @@ Scope FindScope(const Plan& plan, const Summary& summary,
   return ScopeOfOurs(plan, summary, measured_on);
 }
 
-void JudgeRanks(const Plan& plan, std::optional<int64_t> capacity,
+void JudgeRanks(const Plan& plan, const Judging& judging,
                 const std::string& measured_on, Summary& summary) {
   const fb::Options& options = *plan.root().options();
   for (RankSummary& rank : summary.ranks) {
@@ -357,6 +390,11 @@ void JudgeRanks(const Plan& plan, std::optional<int64_t> capacity,
                           rank.library_bytes + rank.runtime_bytes +
                           options.reserve() -
                           (options.weights_in_rom() ? rank.weight_bytes : 0);
+    if (!rank.needs.empty() && judging.for_capacity != HostFigure::kPlacement) {
+      rank.required_bytes =
+          rank.NeedBytes(HostFigure::kAsItIs) + options.reserve() +
+          (options.weights_in_rom() ? 0 : rank.stored_weight_bytes.value_or(0));
+    }
     if (rank.flash_bytes)
       rank.ram_bytes = rank.required_bytes - options.reserve();
   }
@@ -364,11 +402,16 @@ void JudgeRanks(const Plan& plan, std::optional<int64_t> capacity,
     summary.verdicts.push_back(Judge(summary.ranks,
                                      Verdict::Limit::kArenaBudget, *budget,
                                      &RankSummary::arena_bytes));
+    JudgeNeeds(options, summary.peak(), judging.for_budget,
+               summary.verdicts.back());
   }
+  std::optional<int64_t> capacity = judging.capacity;
   if (!capacity) capacity = options.capacity();
   if (capacity) {
     summary.verdicts.push_back(Judge(summary.ranks, Verdict::Limit::kCapacity,
                                      *capacity, &RankSummary::required_bytes));
+    JudgeNeeds(options, summary.peak(), judging.for_capacity,
+               summary.verdicts.back());
   }
   JudgePools(plan, summary.verdicts);
   summary.scope = FindScope(plan, summary, measured_on);
@@ -381,13 +424,23 @@ bool RankSummary::updates_early() const {
                             &RewriteSummary::kind) > 0;
 }
 
+int64_t RankSummary::NeedBytes(HostFigure figure) const {
+  int64_t bytes = 0;
+  for (const TargetNeed& need : needs) {
+    bytes = std::max(bytes, figure == HostFigure::kApplied
+                                ? need.applied_bytes.value_or(need.bytes)
+                                : need.bytes);
+  }
+  return bytes;
+}
+
 bool Summary::fits() const {
   return std::ranges::all_of(verdicts, &Verdict::fits);
 }
 
-Summary Summarize(const Plan& plan, std::optional<int64_t> capacity) {
+Summary Summarize(const Plan& plan, const Judging& judging) {
   Summary summary = SummarizeRanks(plan);
-  JudgeRanks(plan, capacity, "", summary);
+  JudgeRanks(plan, judging, "", summary);
   return summary;
 }
 
@@ -404,7 +457,7 @@ Summary SummarizeRun(const Plan& plan, const std::string& device,
     rank.library_bytes = std::max<int64_t>(
         measured[rank.rank].library_bytes - options.reserve(), 0);
   }
-  JudgeRanks(plan, std::nullopt, device, summary);
+  JudgeRanks(plan, {}, device, summary);
   return summary;
 }
 

@@ -9,6 +9,7 @@
 #include <string>
 #include <vector>
 
+#include "profiler/report/host_needs.h"
 #include "runtime/core/plan.h"
 
 namespace memplan {
@@ -48,6 +49,15 @@ struct ShardedSizes {
   int64_t total() const { return parameters + gradients + optimizer; }
 };
 
+// What a limit on a host's model is compared with.
+enum class HostFigure : uint8_t {
+  // memplan's placement alone, as for any other plan.
+  kPlacement,
+  // The largest of the host's needs, for the file as it is or after `apply`.
+  kAsItIs,
+  kApplied,
+};
+
 struct RankSummary {
   uint32_t rank = 0;
   uint32_t program = 0;
@@ -70,7 +80,8 @@ struct RankSummary {
   int64_t library_bytes = 0;
   // Of firmware: the instance, the statics and the stack.
   int64_t runtime_bytes = 0;
-  // The total, those three and the reserve, less any weights in ROM.
+  // The total, those three and the reserve, less any weights in ROM. With
+  // `needs`, the largest of them and the reserve, and the file unless in ROM.
   int64_t required_bytes = 0;
   // All that firmware takes of each; the RAM is the above less the reserve.
   std::optional<int64_t> flash_bytes;
@@ -83,6 +94,9 @@ struct RankSummary {
   std::optional<int64_t> host_bytes;
   std::optional<int64_t> applied_bytes;
   std::optional<int64_t> stored_weight_bytes;
+  std::vector<TargetNeed> needs;
+  // The largest of those, if the host takes it as one array.
+  std::optional<int64_t> tensor_arena_bytes;
   // How often each occurs.
   std::map<std::string, int64_t> opaque_operators;
   std::vector<RewriteSummary> rewrites;
@@ -99,11 +113,16 @@ struct RankSummary {
   std::optional<ShardedSizes> sharded;
 
   bool updates_early() const;
+  // The largest of `needs`.
+  int64_t NeedBytes(HostFigure figure) const;
 };
 
 // How a rank stands against --arena-budget, --capacity or a pool's size.
 struct Verdict {
   enum class Limit { kArenaBudget, kCapacity, kPool };
+  // The host cannot run the model, or nothing is reserved for a part of its
+  // need that is unknown.
+  enum class Obstacle { kNone, kRefused, kUnknown };
 
   Limit limit = Limit::kCapacity;
   // The rank that needs the most.
@@ -117,8 +136,12 @@ struct Verdict {
   int64_t shortfall_bytes = 0;
   // Of kPool.
   std::string pool;
+  HostFigure figure = HostFigure::kPlacement;
+  Obstacle obstacle = Obstacle::kNone;
 
-  bool fits() const { return needed_bytes <= allowed_bytes; }
+  bool fits() const {
+    return obstacle == Obstacle::kNone && needed_bytes <= allowed_bytes;
+  }
 };
 
 // Where the figures and the verdicts hold.
@@ -146,8 +169,16 @@ struct Summary {
   bool fits() const;
 };
 
-// With `capacity`, that is judged in place of the plan's own.
-Summary Summarize(const Plan& plan, std::optional<int64_t> capacity = {});
+struct Judging {
+  // In place of the plan's own.
+  std::optional<int64_t> capacity;
+  // These two are for a plan that has a host's needs. A budget asks for a
+  // smaller model, and a capacity whether this one fits.
+  HostFigure for_budget = HostFigure::kApplied;
+  HostFigure for_capacity = HostFigure::kAsItIs;
+};
+
+Summary Summarize(const Plan& plan, const Judging& judging = {});
 
 // What a run of one rank took beside its arena, weights and state.
 struct MeasuredOverhead {

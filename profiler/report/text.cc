@@ -7,6 +7,7 @@
 #include "llvm/Support/Format.h"
 #include "llvm/Support/ScopedPrinter.h"
 #include "profiler/report/columns.h"
+#include "profiler/report/host_text.h"
 #include "profiler/report/settings.h"
 #include "profiler/verify/verify.h"
 #include "runtime/session/names.h"
@@ -219,6 +220,9 @@ std::string ReplaceAll(llvm::StringRef text, llvm::StringRef from,
 std::string DescribeVerdict(const Plan& plan, const Summary& summary,
                             const Verdict& verdict) {
   const RankSummary& rank = summary.ranks[verdict.rank];
+  if (verdict.figure != HostFigure::kPlacement) {
+    return DescribeHostVerdict(plan, rank, verdict);
+  }
   const fb::Options& options = *plan.root().options();
   std::string text = verdict.fits() ? "Fits: " : "Does not fit: ";
   if (summary.ranks.size() > 1) text += Format("on rank {0}, ", rank.rank);
@@ -239,7 +243,7 @@ std::string DescribeVerdict(const Plan& plan, const Summary& summary,
       if (bytes > 0) text += Format(" + {0} {1:N}", name, bytes);
     }
     text += Format(" + reserve {0:N} = {1:N}", options.reserve(),
-                   rank.required_bytes);
+                   verdict.needed_bytes);
   }
   constexpr const char* kLimits[] = {"budget", "capacity", "size"};
   text += Format(" bytes, against a {0} of {1:N}",
@@ -251,12 +255,8 @@ std::string DescribeVerdict(const Plan& plan, const Summary& summary,
   text += Format("; {0}{1} short, and ", exact ? "" : "at least ",
                  FormatCount(verdict.shortfall_bytes, "byte"));
   const char* remedy = "";
-  if (options.host() == fb::Host::kTfliteMicro) {
-    remedy =
-        ". memplan's own runtime can rewrite the model, so `plan --runtime "
-        "memplan` may need less";
-  } else if (capacity && options.target_threads() > 1 &&
-             verdict.shortfall_bytes < rank.workspace_bytes) {
+  if (capacity && options.target_threads() > 1 &&
+      verdict.shortfall_bytes < rank.workspace_bytes) {
     remedy = ". Fewer --target-threads may need less workspace";
   }
   if (verdict.proved) {
@@ -284,6 +284,10 @@ std::string FormatRankRun(size_t first, size_t count) {
 
 void PrintSummary(const Plan& plan, const Summary& summary,
                   llvm::raw_ostream& out) {
+  if (!summary.peak().needs.empty()) {
+    PrintNeedHeadline(plan, summary.peak(), out);
+    out << '\n';
+  }
   if (const std::string build = DescribeBuild(plan); !build.empty()) {
     out << build << '\n';
   }
@@ -301,6 +305,10 @@ void PrintSummary(const Plan& plan, const Summary& summary,
 
 void PrintRankFigures(const Plan& plan, const Summary& summary,
                       const RankSummary& rank, llvm::raw_ostream& out) {
+  if (!rank.needs.empty()) {
+    PrintNeedTable(plan, rank, out);
+    out << "\nThe model's tensors alone, as memplan places them:\n";
+  }
   PrintArenaRows(rank, out);
   const Program program = plan.ProgramOfRank(rank.rank);
   PrintPoolRows(plan, program, out);
@@ -329,12 +337,11 @@ void PrintRankFigures(const Plan& plan, const Summary& summary,
     PrintRow("external", rank.external_bytes, "inputs in the caller's memory",
              out);
   }
-  if (rank.host_bytes) {
-    PrintRow("host", *rank.host_bytes, "its arenas for the file as it is", out);
-  }
-  if (rank.applied_bytes) {
-    PrintRow("applied", *rank.applied_bytes, "the same after `memplan apply`",
+  if (!rank.needs.empty() && !plan.root().options()->weights_in_rom()) {
+    out << '\n';
+    PrintRow("file", rank.stored_weight_bytes.value_or(0), "with its weights",
              out);
+    PrintRow("required", rank.required_bytes, "what a capacity must hold", out);
   }
   if (const auto& sharded = rank.sharded) {
     out << Format("\nSharded: parameters {0}, gradients {1}, optimizer {2}.\n",
@@ -349,7 +356,8 @@ void PrintRankFigures(const Plan& plan, const Summary& summary,
       std::ranges::count(program.buffers, Space::kArena, &fb::Buffer::space));
   if (is_model) out << Format(", {0:N} steps", program.steps.size());
   out << ".\n";
-  if (plan.root().options()->smallest() && rank.rewrites.empty()) {
+  if (plan.root().options()->smallest() && rank.rewrites.empty() &&
+      !rank.tensor_arena_bytes) {
     out << "Nothing was rewritten, so `min` is the best placement found.\n";
   }
   // The endings are in order of how much they matter.

@@ -72,7 +72,7 @@ class TableTest(RanksTest, OnnxTest):
             return [CONFIG], {}
         if flag == "group":
             return [self.tmp / name for name in self.export(mesh, 4)], {}
-        if flag in ("runtime", "in-place"):
+        if flag in ("runtime", "in-place", "target"):
             path = self.tmp / "model.tflite"
             path.write_bytes(tflite_models.chain().file())
             return [path], {}

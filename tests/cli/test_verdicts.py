@@ -5,7 +5,6 @@ import os
 import struct
 import sys
 
-import tflite_models
 from decoder_harness import DecoderTest
 from harness import FIXTURES, ROOT, field, follow, write_npy
 from onnx_writer import F32, OnnxTest, graph, info, ints, node, tensor
@@ -265,16 +264,6 @@ class ScopeTest(OnnxTest):
             ):
                 text = words(self.call(*command, "--capacity", capacity, status=status))
                 self.assertIn("holds for memplan's runtime on the CPU. Not count", text)
-
-    def test_a_host_s_verdict_says_when_it_needs_apply(self):
-        path = self.tmp / "model.tflite"
-        path.write_bytes(tflite_models.chain().file())
-        report = self.report("check", path, "--capacity", 576)
-        self.assertEqual((report["runtime"], report["target"]), ("tflite-micro", None))
-        self.assertIn("as it is takes 128 bytes more", report["holds_for"])
-        self.call("apply", path, "-o", path)
-        report = self.report("check", path, "--capacity", 576)
-        self.assertNotIn("apply", report["holds_for"])
 
     def test_opaque_operators_are_a_condition(self):
         nodes = [node("com.example.Mystery", "x", "y")]

@@ -14,6 +14,7 @@ namespace {
 
 PlanOptions MergeOptions(OptionValues merged, const GateRequest& request) {
   const OptionValues& given = request.options;
+  const std::optional<Runtime> stored_runtime = ToPlanOptions(merged).runtime;
   for (const Option& row : OptionTable()) {
     if (row.Has(Option::kNotReplayed)) merged.erase(row.key);
     if (!given.contains(row.key) || row.Has(Option::kOnlyJudges)) {
@@ -27,8 +28,9 @@ PlanOptions MergeOptions(OptionValues merged, const GateRequest& request) {
     llvm::append_range(merged[row.key], items);
   }
   PlanOptions options = ToPlanOptions(merged);
-  // A host has no target, and only the CPU has threads.
-  if (options.runtime == Runtime::kHost && !given.contains("target")) {
+  // Each runtime has its own targets, and only the CPU has threads.
+  if (stored_runtime && options.runtime != stored_runtime &&
+      !given.contains("target")) {
     options.target.reset();
   }
   if (options.target != fb::Target::kCpu && !given.contains("target_threads")) {
@@ -127,6 +129,7 @@ llvm::Expected<Planned> PlanLikeBaseline(std::span<const InputFile> inputs,
     // A capacity that 0.3.0 stored, without a target, left out the workspace.
     const bool uncounted = options.capacity && !options.target &&
                            !options.target_threads && !request.update &&
+                           options.runtime != Runtime::kHost &&
                            !request.options.contains("capacity");
     if (uncounted) options.target = fb::Target::kCustom;
     llvm::Expected<Planned> planned = PlanFiles(inputs, options);
@@ -232,7 +235,8 @@ llvm::Expected<GateRun> RunGate(std::span<const InputFile> inputs,
   }
 
   Baseline now = CapturePlanned(planned);
-  Summary summary = Summarize(plan, ToPlanOptions(request.options).capacity);
+  Summary summary = Summarize(
+      plan, {ToPlanOptions(request.options).capacity, HostFigure::kAsItIs});
   result.rank_count = now.CountRanks();
   result.scope = DescribeScope(summary.scope);
   for (const Verdict& verdict : summary.verdicts) {

@@ -1,0 +1,226 @@
+#include "planner/driver/host_needs.h"
+
+#include <algorithm>
+#include <memory>
+#include <optional>
+#include <string>
+#include <utility>
+
+#include "llvm/ADT/STLExtras.h"
+#include "llvm/Support/Path.h"
+#include "planner/driver/assembly.h"
+#include "planner/driver/host_apply.h"
+#include "planner/driver/host_input.h"
+#include "runtime/session/names.h"
+#include "schema/hosts.h"
+#include "schema/support/digest.h"
+#include "schema/support/error.h"
+
+namespace memplan {
+namespace {
+
+using FileBytes = std::span<const std::byte>;
+
+// For a host that tells only its arenas.
+llvm::Expected<fb::HostNeedT> NeedOfArenas(const Host& host, FileBytes file,
+                                           fb::Target target) {
+  MEMPLAN_ASSIGN_OR_RETURN(const HostModel model,
+                           host.read(file, Sharing::kAsInFile));
+  fb::HostNeedT need;
+  need.target = target;
+  need.bytes = model.host_bytes();
+  need.parts.push_back(std::make_unique<fb::HostPartT>(fb::HostPartT{
+      .name = "arenas", .bytes = need.bytes, .about = "planned tensors"}));
+  return need;
+}
+
+// Adds a host's graph as further entry points, with `label` before its names.
+void AppendModel(Graph added, const std::string& label, Graph& graph) {
+  const size_t first_storage = graph.storages.size();
+  const size_t first_origin = graph.origins.size();
+  const auto renumber = [&](Operand& operand) {
+    if (!operand.present()) return;
+    operand.tensor.storage =
+        static_cast<StorageId>(first_storage + Index(operand.tensor.storage));
+  };
+  for (Storage& storage : added.storages) {
+    storage.name.insert(0, label + '/');
+    graph.storages.push_back(std::move(storage));
+  }
+  for (Origin& origin : added.origins) {
+    origin.module = label;
+    graph.origins.push_back(std::move(origin));
+  }
+  for (EntryPoint& entry : added.entry_points) {
+    entry.name = label;
+    for (Port& port : entry.inputs) renumber(port.operand);
+    for (Port& port : entry.outputs) renumber(port.operand);
+    for (Node& node : entry.nodes) {
+      node.origin = static_cast<OriginId>(first_origin + Index(node.origin));
+      for (Operand& operand : node.operands) renumber(operand);
+    }
+    graph.entry_points.push_back(std::move(entry));
+  }
+  Digest digest;
+  digest.AddNumber(static_cast<int64_t>(graph.fingerprint));
+  digest.AddNumber(static_cast<int64_t>(added.fingerprint));
+  graph.fingerprint = digest.value();
+}
+
+// The models run in turn, so their activations share the host's one arena.
+llvm::Expected<Planned> PlanInTurn(const InputFormat& format,
+                                   std::span<const InputFile> files,
+                                   PlanOptions options) {
+  HostModel all;
+  int64_t host_bytes = 0;
+  int64_t applied_bytes = 0;
+  int64_t alignment = 1;
+  for (const InputFile& file : files) {
+    MEMPLAN_ASSIGN_OR_RETURN(
+        const Planned alone,
+        WithContext(file.path(), PlanForHost(format, file.bytes(), options)));
+    const ArenaLayout& layout = alone.layouts[0];
+    host_bytes = std::max(host_bytes, layout.host_bytes.value_or(0));
+    applied_bytes = std::max(applied_bytes, layout.applied_bytes.value_or(0));
+    alignment = std::max(alignment, alone.plan.root().alignment());
+    const std::string label = llvm::sys::path::stem(file.path()).str();
+    for (const std::string& note : alone.notes) {
+      all.notes.push_back(label + ": " + note);
+    }
+    MEMPLAN_ASSIGN_OR_RETURN(
+        HostModel model,
+        WithContext(file.path(),
+                    format.host->read(file.bytes(), SharingOf(options))));
+    all.arenas = std::move(model.arenas);
+    AppendModel(std::move(model.graph), label, all.graph);
+  }
+  options.alignment = alignment;
+  const Job job = JobOf(all);
+  std::vector<LayoutTask> tasks(1);
+  MEMPLAN_ASSIGN_OR_RETURN(tasks[0], TaskFor(job.programs[0], alignment));
+  PlanOptions unlimited = options;
+  unlimited.arena_budget = unlimited.capacity = std::nullopt;
+  MEMPLAN_ASSIGN_OR_RETURN(std::vector<ArenaLayout> layouts,
+                           LayOut(std::move(tasks), unlimited));
+  ArenaLayout& layout = layouts[0];
+  layout.arena_names = {all.arenas.front().name};
+  layout.as_given_bytes = layout.placement.live_peak_bytes;
+  layout.host_bytes = host_bytes;
+  layout.applied_bytes = applied_bytes;
+  return AssembleForHost(format, all, job, options, std::move(layout));
+}
+
+// The host places its kernels' memory around a plan, so only the new files tell
+// what they need. Nothing if `apply` would refuse one, and `notes` say why.
+llvm::Expected<std::vector<fb::HostNeedT>> NeedsOnceApplied(
+    const InputFormat& format, std::span<const InputFile> files,
+    PlanOptions options, std::vector<std::string>& notes) {
+  // It judges the files as they are.
+  options.capacity.reset();
+  std::vector<std::string> written;
+  for (const InputFile& file : files) {
+    llvm::Expected<Applied> applied =
+        ApplyToHostFile(format, file.bytes(), options);
+    if (!applied) {
+      notes.push_back(Format("`apply` would refuse {0}: {1}", file.path(),
+                             llvm::toString(applied.takeError())));
+      return std::vector<fb::HostNeedT>();
+    }
+    if (!applied->planned.findings.empty()) return std::vector<fb::HostNeedT>();
+    written.push_back(applied->file ? std::move(*applied->file)
+                                    : std::string(file.text()));
+  }
+  std::vector<FileBytes> bytes;
+  bytes.reserve(written.size());
+  for (const std::string& file : written) {
+    bytes.push_back(std::as_bytes(std::span(file)));
+  }
+  return HostNeeds(format, bytes, options);
+}
+
+}  // namespace
+
+std::vector<fb::Target> HostTargets(const InputFormat& format,
+                                    const PlanOptions& options) {
+  if (options.target) return {*options.target};
+  std::vector<fb::Target> targets;
+  for (const HostTarget& row : TraitsOf(format.host->id).targets) {
+    targets.push_back(row.target);
+  }
+  return targets;
+}
+
+llvm::Expected<std::vector<fb::HostNeedT>> HostNeeds(
+    const InputFormat& format, std::span<const FileBytes> files,
+    const PlanOptions& options) {
+  const Host& host = *format.host;
+  std::vector<fb::HostNeedT> needs;
+  for (const fb::Target target : HostTargets(format, options)) {
+    MEMPLAN_ASSIGN_OR_RETURN(needs.emplace_back(),
+                             host.need != nullptr
+                                 ? host.need(files, target)
+                                 : NeedOfArenas(host, files[0], target));
+  }
+  return needs;
+}
+
+llvm::Expected<Planned> WithHostNeeds(Planned planned,
+                                      std::span<const FileBytes> files,
+                                      std::vector<fb::HostNeedT> needs,
+                                      const PlanOptions& options) {
+  fb::PlanT plan;
+  planned.plan.root().UnPackTo(&plan);
+  plan.options->target = options.target.value_or(fb::Target::kNone);
+  fb::ProgramT& program = *plan.programs.front();
+  program.host_needs.clear();
+  for (fb::HostNeedT& need : needs) {
+    program.host_needs.push_back(
+        std::make_unique<fb::HostNeedT>(std::move(need)));
+  }
+  int64_t file_bytes = 0;
+  for (const FileBytes file : files) file_bytes += std::ssize(file);
+  // Weights may lie in other files.
+  program.stored_weight_bytes = std::max(file_bytes, program.weight_bytes);
+  planned.bytes =
+      std::make_unique<const std::vector<std::byte>>(Serialize(plan));
+  MEMPLAN_RETURN_IF_ERROR(ToError(Plan::Load(*planned.bytes, planned.plan)));
+  return planned;
+}
+
+llvm::Expected<Planned> PlanOnHost(const InputFormat& format,
+                                   std::span<const InputFile> files,
+                                   const PlanOptions& options) {
+  MEMPLAN_ASSIGN_OR_RETURN(
+      Planned planned,
+      files.size() > 1
+          ? PlanInTurn(format, files, options)
+          : WithContext(files[0].path(),
+                        PlanForHost(format, files[0].bytes(), options)));
+  std::vector<FileBytes> bytes;
+  std::string paths;
+  for (const InputFile& file : files) {
+    bytes.push_back(file.bytes());
+    paths += (paths.empty() ? "" : ", ") + file.path();
+  }
+  MEMPLAN_ASSIGN_OR_RETURN(
+      std::vector<fb::HostNeedT> needs,
+      WithContext(paths, HostNeeds(format, bytes, options)));
+  const ArenaLayout& layout = planned.layouts[0];
+  if (TraitsOf(format.host->id).has_tensor_arena()) {
+    MEMPLAN_ASSIGN_OR_RETURN(
+        const std::vector<fb::HostNeedT> applied,
+        WithContext(paths,
+                    NeedsOnceApplied(format, files, options, planned.notes)));
+    for (size_t i = 0; i < applied.size(); ++i) {
+      needs[i].applied_bytes = applied[i].bytes;
+    }
+  } else if (layout.host_bytes && layout.applied_bytes) {
+    for (fb::HostNeedT& need : needs) {
+      need.applied_bytes =
+          need.bytes - *layout.host_bytes + *layout.applied_bytes;
+    }
+  }
+  return WithHostNeeds(std::move(planned), bytes, std::move(needs), options);
+}
+
+}  // namespace memplan

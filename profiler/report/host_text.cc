@@ -1,0 +1,193 @@
+#include "profiler/report/host_text.h"
+
+#include <algorithm>
+#include <optional>
+
+#include "llvm/ADT/STLExtras.h"
+#include "llvm/ADT/STLFunctionalExtras.h"
+#include "llvm/ADT/StringExtras.h"
+#include "profiler/report/columns.h"
+#include "profiler/report/text.h"
+#include "schema/hosts.h"
+#include "schema/support/error.h"
+
+namespace memplan {
+namespace {
+
+constexpr int kPartColumns = 24;
+
+const HostTraits& HostOf(const Plan& plan) {
+  return TraitsOf(plan.root().options()->host());
+}
+
+std::string CannotRun(const Plan& plan, const RankSummary& rank) {
+  return Format("{0} cannot run this model, in any amount of memory: {1}",
+                HostOf(plan).title, ListRefusals(rank.needs));
+}
+
+std::string WhatToMeasure(const Plan& plan, const RankSummary& rank) {
+  return Format(
+      "{0}. Measure {1}, and give --reserve what that is above {2:N} bytes",
+      ListUnknowns(rank.needs), HostOf(plan).measure,
+      LargestNeed(rank.needs).bytes);
+}
+
+// Of the verdict's sum, what is not the host's need.
+int64_t BytesBesideNeed(const RankSummary& rank, const Verdict& verdict) {
+  return verdict.needed_bytes - rank.NeedBytes(verdict.figure);
+}
+
+// Sentences, each after a full stop.
+std::string HostRemedies(const Plan& plan, const RankSummary& rank,
+                         const Verdict& verdict) {
+  const HostTraits& host = HostOf(plan);
+  const int64_t room = verdict.allowed_bytes - BytesBesideNeed(rank, verdict);
+  const int64_t applied = rank.NeedBytes(HostFigure::kApplied);
+  const fb::Options& options = *plan.root().options();
+  const bool rewrites = options.arena_budget() || options.smallest();
+  const char* const apply =
+      rewrites ? "`memplan apply` with this --arena-budget" : "`memplan apply`";
+  if (applied <= room) {
+    return Format(". {0} would make it fit, with a {1} of {2:N} bytes", apply,
+                  host.memory, applied);
+  }
+  std::string text;
+  if (applied < rank.NeedBytes(verdict.figure)) {
+    text += Format(". {0} would bring the {1} down to {2:N} bytes", apply,
+                   host.memory, applied);
+  }
+  if (!options.weights_in_rom() && verdict.limit == Verdict::Limit::kCapacity &&
+      verdict.shortfall_bytes <= rank.stored_weight_bytes) {
+    text += ". If the file stays in flash, pass --weights-in rom";
+  }
+  std::vector<llvm::StringRef> fitting;
+  for (const TargetNeed& need : rank.needs) {
+    if (need.bytes <= room) fitting.emplace_back(need.target);
+  }
+  if (!fitting.empty()) {
+    text += Format(". With --target {0}, it is small enough",
+                   llvm::join(fitting, " or "));
+  }
+  if (!host.has_tensor_arena() || room <= 0) return text;
+  if (!rewrites) {
+    text += Format(
+        ". `memplan apply --arena-budget {0}` may get there by rewriting the "
+        "model",
+        room);
+  }
+  return text +
+         ". On memplan's own runtime, `--runtime memplan`, it may need less";
+}
+
+}  // namespace
+
+std::string PartLabel(const std::string& name) {
+  return ReplaceAll(name, "_", " ");
+}
+
+std::string DescribeNeed(const Plan& plan, const RankSummary& rank) {
+  const HostTraits& host = HostOf(plan);
+  const TargetNeed& need = LargestNeed(rank.needs);
+  return Format("{0} needs a {1} of {2}{3:N} bytes ({4}){5}", host.title,
+                host.memory, need.unknowns.empty() ? "" : "over ", need.bytes,
+                FormatBytes(need.bytes), need.Where());
+}
+
+std::vector<std::string> DescribeObstacles(const Plan& plan,
+                                           const RankSummary& rank) {
+  std::vector<std::string> sentences;
+  if (!ListRefusals(rank.needs).empty()) {
+    sentences.push_back(CannotRun(plan, rank));
+  }
+  if (!ListUnknowns(rank.needs).empty()) {
+    sentences.push_back(plan.root().options()->reserve() > 0
+                            ? "Left to --reserve, since it cannot be known: " +
+                                  ListUnknowns(rank.needs)
+                            : "Not counted, since it cannot be known: " +
+                                  WhatToMeasure(plan, rank));
+  }
+  return sentences;
+}
+
+std::string DescribeHostVerdict(const Plan& plan, const RankSummary& rank,
+                                const Verdict& verdict) {
+  if (verdict.obstacle == Verdict::Obstacle::kRefused) {
+    return "Does not fit: " + CannotRun(plan, rank) +
+           (HostOf(plan).has_tensor_arena() ? ". `--runtime memplan` may run it"
+                                            : "");
+  }
+  const fb::Options& options = *plan.root().options();
+  const bool capacity = verdict.limit == Verdict::Limit::kCapacity;
+  const int64_t need_bytes = rank.NeedBytes(verdict.figure);
+  const bool changed = need_bytes != rank.NeedBytes(HostFigure::kAsItIs);
+  std::string sum = Format("{0} {1:N}", HostOf(plan).memory, need_bytes);
+  if (!changed) sum += LargestNeed(rank.needs).Where();
+  if (capacity) {
+    sum += " + file " +
+           (options.weights_in_rom()
+                ? "0 (in ROM)"
+                : Format("{0:N}", rank.stored_weight_bytes.value_or(0)));
+  }
+  if (capacity || BytesBesideNeed(rank, verdict) > 0) {
+    sum += Format(" + reserve {0:N} = {1:N}", options.reserve(),
+                  verdict.needed_bytes);
+  }
+  sum += Format(" bytes, against a {0} of {1:N}",
+                capacity ? "capacity" : "budget", verdict.allowed_bytes);
+  const char* const when = changed ? " after `memplan apply`" : "";
+  if (verdict.fits()) return Format("Fits{0}: {1}", when, sum);
+  if (verdict.shortfall_bytes == 0) {
+    return Format("Not known to fit{0}: {1}, but that leaves out {2}", when,
+                  sum, WhatToMeasure(plan, rank));
+  }
+  return Format("Does not fit{0}: {1}; {2} short{3}", when, sum,
+                FormatCount(verdict.shortfall_bytes, "byte"),
+                HostRemedies(plan, rank, verdict));
+}
+
+void PrintNeedHeadline(const Plan& plan, const RankSummary& rank,
+                       llvm::raw_ostream& out) {
+  out << WrapLines(DescribeNeed(plan, rank) + ".\n");
+  for (const std::string& sentence : DescribeObstacles(plan, rank)) {
+    out << WrapLines(sentence + ".\n");
+  }
+}
+
+void PrintNeedTable(const Plan& plan, const RankSummary& rank,
+                    llvm::raw_ostream& out) {
+  const auto row =
+      [&](const std::string& label,
+          llvm::function_ref<std::string(const TargetNeed&)> cell) {
+        const std::string clipped = ClipEnd(label, kPartColumns);
+        out << clipped;
+        out.indent(kPartColumns - ColumnsOf(clipped));
+        for (const TargetNeed& need : rank.needs) {
+          out << Format("{0,14}", cell(need));
+        }
+        out << '\n';
+      };
+  row("", [](const TargetNeed& need) {
+    return need.target.empty() ? "bytes" : need.target;
+  });
+  row(HostOf(plan).memory,
+      [](const TargetNeed& need) { return Format("{0:N}", need.bytes); });
+  std::vector<std::string> names;
+  for (const TargetNeed& need : rank.needs) {
+    for (const NeedPart& part : need.parts) {
+      if (part.bytes > 0 && !llvm::is_contained(names, part.name)) {
+        names.push_back(part.name);
+      }
+    }
+  }
+  for (const std::string& name : names) {
+    row("  " + PartLabel(name), [&](const TargetNeed& need) {
+      return Format("{0:N}", need.BytesOf(name));
+    });
+  }
+  if (!rank.needs.front().applied_bytes) return;
+  row("after `memplan apply`", [](const TargetNeed& need) {
+    return Format("{0:N}", need.applied_bytes.value_or(need.bytes));
+  });
+}
+
+}  // namespace memplan
