@@ -129,7 +129,7 @@ std::optional<WindowRows> WindowRowsOf(const Node& node) {
   const int64_t span = WindowSpan(node, axis);
   WindowRows rows{axis,
                   y[axis],
-                  {{-pad, span - pad}, stride, {0, x[axis]}},
+                  SlidingReach(span, stride, pad, x[axis]),
                   {{0, 1}, 1, {0, y[axis]}},
                   Result};
   if (node.attributes.transposed) {
@@ -143,9 +143,7 @@ std::optional<WindowRows> WindowRowsOf(const Node& node) {
                   {0, x[axis]}};
   }
   // A slice cannot be all padding.
-  for (const int64_t unit : {int64_t{0}, rows.units - 1}) {
-    if (rows.input.Of({unit, unit + 1}).count() <= 0) return std::nullopt;
-  }
+  if (!rows.input.AlwaysInside(rows.units)) return std::nullopt;
   return rows;
 }
 

@@ -11,7 +11,15 @@ struct RowRange {
   int64_t end = 0;
 
   int64_t count() const { return end - begin; }
+  bool operator==(const RowRange&) const = default;
 };
+
+// The least that holds both. An empty one adds nothing.
+inline RowRange Hull(RowRange a, RowRange b) {
+  if (a.count() <= 0) return b;
+  if (b.count() <= 0) return a;
+  return {std::min(a.begin, b.begin), std::max(a.end, b.end)};
+}
 
 // The rows that units of a node's work reach: unit u those from
 // `first.begin` + u * `step` to `first.end` + u * `step`, within `bounds`.
@@ -20,11 +28,26 @@ struct Reach {
   int64_t step = 0;
   RowRange bounds;
 
+  // With the padding beyond the bounds.
+  RowRange Padded(RowRange units) const {
+    return {first.begin + units.begin * step,
+            first.end + (units.end - 1) * step};
+  }
   RowRange Of(RowRange units) const {
-    return {std::max(first.begin + units.begin * step, bounds.begin),
-            std::min(first.end + (units.end - 1) * step, bounds.end)};
+    const RowRange rows = Padded(units);
+    return {std::max(rows.begin, bounds.begin), std::min(rows.end, bounds.end)};
+  }
+  // Whether none of so many units reaches only padding.
+  bool AlwaysInside(int64_t units) const {
+    return Of({0, 1}).count() > 0 && Of({units - 1, units}).count() > 0;
   }
 };
+
+// Of windows that slide over `rows` and the padding before them.
+inline Reach SlidingReach(int64_t span, int64_t stride, int64_t pad_before,
+                          int64_t rows) {
+  return {{-pad_before, span - pad_before}, stride, {0, rows}};
+}
 
 // The outermost spatial axis that has several rows. The input is operand 0.
 struct WindowRows {

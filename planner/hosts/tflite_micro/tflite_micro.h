@@ -2,6 +2,7 @@
 #pragma once
 
 #include "planner/hosts/host.h"
+#include "planner/hosts/tflite_micro/rewrite/rewrite.h"
 #include "planner/hosts/tflite_micro/tensor_arena.h"
 #include "planner/import/tflite/lower.h"
 
@@ -23,6 +24,7 @@ inline constexpr Host kHost = {.id = fb::Host::kTfliteMicro,
                                .read = ReadHostModel,
                                .write = WriteHostPlan,
                                .lower = LowerModel,
-                               .need = TensorArenaOf};
+                               .need = TensorArenaOf,
+                               .rewrite = RewriteModel};
 
 }  // namespace memplan::tflite

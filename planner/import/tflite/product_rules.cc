@@ -6,6 +6,7 @@
 #include "planner/import/tflite/fixed_point.h"
 #include "planner/import/tflite/integer_formulas.h"
 #include "planner/import/tflite/rules.h"
+#include "planner/import/tflite/windows.h"
 #include "schema/limits.h"
 
 namespace memplan::tflite {
@@ -24,14 +25,12 @@ WindowOptions SlideOver(const Tensor& image, const auto& options,
   const bool same = options.padding() == wire::Padding::kSame;
   Require(same || options.padding() == wire::Padding::kValid);
   for (size_t i = 0; i < 2; ++i) {
-    const int64_t extent = image.shape[2 + i];
     const int64_t stride = window.strides[i];
     Require(stride > 0 && window.size[i] > 0 && window.dilations[i] > 0);
-    const int64_t reached = (DivideUp(extent, stride) - 1) * stride +
-                            (window.size[i] - 1) * window.dilations[i] + 1;
-    const int64_t pads = same ? std::max<int64_t>(reached - extent, 0) : 0;
-    window.pads_before.push_back(pads / 2);
-    window.pads_after.push_back(pads - pads / 2);
+    const int64_t span = (window.size[i] - 1) * window.dilations[i] + 1;
+    const Pads pads = Window{span, stride, same}.PadsOn(image.shape[2 + i]);
+    window.pads_before.push_back(pads.before);
+    window.pads_after.push_back(pads.after);
   }
   return window;
 }
