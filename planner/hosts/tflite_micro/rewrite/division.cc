@@ -1,7 +1,6 @@
 #include "planner/hosts/tflite_micro/rewrite/division.h"
 
 #include <algorithm>
-#include <set>
 #include <utility>
 
 namespace memplan::tflite {
@@ -14,6 +13,35 @@ constexpr int64_t kGroupCounts[] = {1, 2, 3, 4, 6, 8, 12};
 int64_t RowBytes(const Survey& survey, const Stretch& stretch, size_t image) {
   const TensorInfo& tensor = survey.tensor(stretch.images[image]);
   return tensor.bytes / tensor.shape[stretch.axis];
+}
+
+// Sets of a stretch's operators, as Style has them.
+struct Kinds {
+  uint32_t widens = 0;
+  uint32_t windows = 0;
+  uint32_t dense = 0;
+  // Its input is read again later.
+  uint32_t forks = 0;
+  uint32_t joins = 0;
+};
+
+Kinds KindsOf(const Survey& survey, const Stretch& stretch) {
+  Kinds kinds;
+  for (uint32_t i = 0; i < stretch.size(); ++i) {
+    const uint32_t op = stretch.begin + i;
+    const size_t x = stretch.reads[i][0];
+    const bool window = survey.rule(op, stretch.axis).window.span > 1;
+    const auto set = [&](uint32_t& bits, bool is_so) {
+      bits |= static_cast<uint32_t>(is_so) << i;
+    };
+    set(kinds.widens, RowBytes(survey, stretch, stretch.makes[i][0]) >
+                          RowBytes(survey, stretch, x));
+    set(kinds.windows, window);
+    set(kinds.dense, window && survey.op(op).Is("CONV_2D"));
+    set(kinds.forks, survey.read_until[stretch.images[x]] > op + 1);
+    set(kinds.joins, stretch.reads[i].size() > 1);
+  }
+  return kinds;
 }
 
 }  // namespace
@@ -56,36 +84,36 @@ void Emit(const Survey& survey, const Division& division, Sketch& sketch) {
   }
 }
 
-std::vector<Style> StylesFor(const Survey& survey, const Stretch& stretch) {
-  // By operator.
-  uint32_t widens = 0;
-  uint32_t windows = 0;
-  uint32_t dense = 0;
-  for (uint32_t i = 0; i < stretch.size(); ++i) {
-    const uint32_t bit = uint32_t{1} << i;
-    const uint32_t op = stretch.begin + i;
-    const RowRule& rule = survey.rule(op, stretch.axis);
-    if (RowBytes(survey, stretch, stretch.makes[i][0]) >
-        RowBytes(survey, stretch, stretch.reads[i][0])) {
-      widens |= bit;
-    }
-    if (rule.window.span == 1) continue;
-    windows |= bit;
-    if (survey.op(op).Is("CONV_2D")) dense |= bit;
-  }
-  // A PAD doubles its image, and a wrong row of a dense convolution is much
-  // arithmetic. Wrong rows are cut off most cheaply where images are narrow.
-  std::set<Style> styles;
+// A PAD doubles its image, and a wrong row of a dense convolution is much
+// arithmetic. Both pads and crops are cheapest where images are narrow.
+std::vector<Style> FirstStyles(const Survey& survey, const Stretch& stretch) {
+  const Kinds kinds = KindsOf(survey, stretch);
+  std::vector<Style> styles;
   for (const int64_t groups : kGroupCounts) {
-    styles.insert({{0, 0, groups},
-                   {widens, 0, groups},
-                   {widens | windows, 0, groups},
-                   {widens, dense, groups},
-                   {widens, dense & ~widens, groups},
-                   {widens, windows, groups}});
+    styles.push_back({0, 0, groups});
+    styles.push_back({kinds.widens, 0, groups});
+    styles.push_back({kinds.widens | kinds.windows, 0, groups});
+    styles.push_back({kinds.widens | kinds.windows, kinds.dense, groups});
     if (stretch.chains.empty()) break;
   }
-  return {styles.begin(), styles.end()};
+  return styles;
+}
+
+std::vector<Style> FinerStyles(const Survey& survey, const Stretch& stretch,
+                               int64_t groups) {
+  const Kinds kinds = KindsOf(survey, stretch);
+  const uint32_t narrow = kinds.windows & kinds.widens;
+  std::vector<Style> styles;
+  for (const uint32_t pads : {0U, narrow, kinds.dense, kinds.windows,
+                              narrow | (kinds.dense & ~kinds.forks)}) {
+    for (const uint32_t crops :
+         {0U, kinds.widens, kinds.widens | kinds.windows,
+          kinds.widens | (kinds.windows & ~kinds.forks)}) {
+      styles.push_back({crops, pads, groups});
+      styles.push_back({crops | kinds.joins, pads, groups});
+    }
+  }
+  return styles;
 }
 
 Divider::Divider(const Survey& survey, const Stretch& stretch,
@@ -226,6 +254,12 @@ std::shared_ptr<const Division> Divider::Within(int64_t limit_bytes,
                      : nullptr;
     last_limit_bytes_ = limit_bytes;
     work += std::exchange(work_, 0);
+  }
+  // With one stripe, only a chain changes anything, and it is a stretch itself.
+  const std::vector<Stretch::Chain>& chains = stretch_.chains;
+  if (last_ && last_->cuts.size() == 1 &&
+      (chains.empty() || chains[0].end - chains[0].begin < stretch_.size())) {
+    return nullptr;
   }
   return last_;
 }

@@ -32,8 +32,11 @@ struct Division {
 
 void Emit(const Survey& survey, const Division& division, Sketch& sketch);
 
-// The styles that are worth trying on it.
-std::vector<Style> StylesFor(const Survey& survey, const Stretch& stretch);
+// Those to try on any stretch, and on one that has proved useful with so many
+// groups. A list may repeat a style.
+std::vector<Style> FirstStyles(const Survey& survey, const Stretch& stretch);
+std::vector<Style> FinerStyles(const Survey& survey, const Stretch& stretch,
+                               int64_t groups);
 
 // For one style. It borrows the survey and the stretch, and remembers what it
 // has worked out.

@@ -14,8 +14,8 @@ namespace {
 constexpr int64_t kMostWork = 2'000'000;
 // The steps between limits: over all of them, and then near the best.
 constexpr double kCoarseFactor = 0.96;
-constexpr double kFineFactor = 0.996;
-constexpr double kFineRange = 0.08;
+constexpr double kFineFactor = 0.994;
+constexpr double kNearShare = 0.05;
 // The descent ends after so many limits without a smaller arena.
 constexpr int kPatience = 40;
 
@@ -47,18 +47,24 @@ bool TilingSearch::IsSquare(uint32_t begin, uint32_t end) const {
   return true;
 }
 
+void TilingSearch::AddStyles(Choices& choices,
+                             const std::vector<Style>& styles) {
+  const Stretch& stretch = choices.stretch.value();
+  for (const Style& style : styles) {
+    choices.dividers.try_emplace(style, survey_, stretch, style,
+                                 most_multiply_adds_);
+    work_ += stretch.size();
+  }
+}
+
 TilingSearch::Choices& TilingSearch::ChoicesFor(uint32_t begin, uint32_t end,
                                                 size_t axis) {
   const auto [entry, added] = choices_.try_emplace({begin, end, axis});
   Choices& choices = entry->second;
   if (!added || (axis == 2 && IsSquare(begin, end))) return choices;
   choices.stretch = DescribeStretch(survey_, begin, end, axis);
-  if (!choices.stretch) return choices;
-  for (const Style& style : StylesFor(survey_, *choices.stretch)) {
-    choices.dividers.emplace_back(survey_, *choices.stretch, style,
-                                  most_multiply_adds_);
-    work_ += end - begin;
-  }
+  if (choices.stretch)
+    AddStyles(choices, FirstStyles(survey_, *choices.stretch));
   return choices;
 }
 
@@ -92,7 +98,7 @@ void TilingSearch::Offer(const Tiling& before,
 void TilingSearch::TryStretch(uint32_t begin, uint32_t end, int64_t limit_bytes,
                               Fronts& fronts) {
   for (const size_t axis : {1, 2}) {
-    for (Divider& divider : ChoicesFor(begin, end, axis).dividers) {
+    for (auto& [style, divider] : ChoicesFor(begin, end, axis).dividers) {
       const auto division = divider.Within(limit_bytes, work_);
       if (!division) continue;
       ++work_;
@@ -173,12 +179,28 @@ std::vector<Tiling> TilingSearch::Run() {
   }
   const int64_t top_bytes = found[0].peak_bytes - 1;
   Descend(top_bytes, 0, kCoarseFactor, found);
-  const int64_t best_bytes =
-      std::ranges::min_element(found, {}, &Tiling::estimate_bytes)->peak_bytes;
-  const auto range_bytes =
-      static_cast<int64_t>(kFineRange * static_cast<double>(best_bytes));
-  Descend(std::min(top_bytes, best_bytes + range_bytes),
-          best_bytes - range_bytes, kFineFactor, found);
+  // Then the tilings that come near the best get more styles and more limits.
+  const auto scaled = [](int64_t bytes, double factor) {
+    return static_cast<int64_t>(factor * static_cast<double>(bytes));
+  };
+  const int64_t near_bytes =
+      scaled(std::ranges::min_element(found, {}, &Tiling::estimate_bytes)
+                 ->estimate_bytes(),
+             1 + kNearShare);
+  int64_t high_bytes = 0;
+  int64_t low_bytes = top_bytes;
+  for (const Tiling& tiling : found) {
+    if (tiling.estimate_bytes() > near_bytes) continue;
+    high_bytes = std::max(high_bytes, tiling.peak_bytes);
+    low_bytes = std::min(low_bytes, tiling.peak_bytes);
+    for (const auto& division : tiling.divisions) {
+      const Stretch& stretch = *division->stretch;
+      AddStyles(ChoicesFor(stretch.begin, stretch.end, stretch.axis),
+                FinerStyles(survey_, stretch, division->style.groups));
+    }
+  }
+  Descend(std::min(top_bytes, scaled(high_bytes, 1 / kCoarseFactor)),
+          scaled(low_bytes, 1 - kNearShare), kFineFactor, found);
   return found;
 }
 

@@ -43,13 +43,14 @@ class TilingSearch {
  private:
   struct Choices {
     std::optional<Stretch> stretch;
-    std::vector<Divider> dividers;
+    std::map<Style, Divider> dividers;
   };
   // By position among the operators: the tilings of those before it.
   using Fronts = std::vector<std::vector<Tiling>>;
 
   std::string NameOf(uint32_t op) const;
   bool IsSquare(uint32_t begin, uint32_t end) const;
+  void AddStyles(Choices& choices, const std::vector<Style>& styles);
   Choices& ChoicesFor(uint32_t begin, uint32_t end, size_t axis);
   void Offer(const Tiling& before,
              const std::shared_ptr<const Division>& division,
