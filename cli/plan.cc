@@ -135,7 +135,7 @@ llvm::Error PlanCommand(const Flags& flags, Report& report) {
     const Peak peak = ExplainPeak(planned.plan, missed->rank);
     AddPeakJson(peak, report.json);
     llvm::raw_string_ostream text(report.text);
-    PrintPeakBuffers(peak, text);
+    if (missed->is_too_large()) PrintPeakBuffers(peak, text);
     for (const Advice& advice :
          AdviseOnTraining(planned.plan, summary.ranks[missed->rank], peak)) {
       text << WrapLines(advice.text + '\n');

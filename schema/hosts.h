@@ -29,6 +29,9 @@ inline constexpr HostTarget kExecuTorchTargets[] = {
     {fb::Target::kNone, "on a 64-bit processor"},
 };
 
+// They trade bytes with each other when the plan changes.
+inline constexpr const char* kTfliteMicroHead[] = {"head", "scratch", "set_up"};
+
 struct HostTraits {
   // In JSON.
   const char* name = "";
@@ -40,6 +43,8 @@ struct HostTraits {
   // If not 0, its whole need is one array of the caller's, aligned so.
   // --arena-budget then bounds that array, and several models can share it.
   int64_t tensor_arena_alignment = 0;
+  // If it names parts of the need, the gate also judges the rest, as the tail.
+  std::span<const char* const> head_parts;
   // Continues "Measure", for memory whose size a file does not tell.
   const char* measure = "";
   const char* not_counted = "";
@@ -55,6 +60,7 @@ inline constexpr HostTraits kHosts[] = {
      .memory = "tensor arena",
      .targets = kTfliteMicroTargets,
      .tensor_arena_alignment = 16,
+     .head_parts = kTfliteMicroHead,
      .measure = "the interpreter's arena_used_bytes() on the device",
      .not_counted = "code, stacks, and the interpreter and resolver objects"},
     {.name = "executorch",

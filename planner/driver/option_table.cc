@@ -127,7 +127,7 @@ std::vector<Option> OptionRows() {
       {"weights-in", ChoiceSyntax({"ram", "rom"}),
        "Weights in ROM need none of the capacity", &PlanOptions::weights_in_rom,
        &Recorded::weights_in_rom, kNeedsCapacity},
-      {"target", TargetSyntax(), "Whose kernels' workspace counts",
+      {"target", TargetSyntax(), "Whose kernels' memory counts",
        &PlanOptions::target, &Recorded::target,
        kNeedsCapacity | kOmittedIfUnset},
       {"target-threads", CountSyntax(1, 1024),

@@ -153,6 +153,15 @@ llvm::Expected<std::vector<std::string>> CompareWithModels(
       return CompareWithConfig(plan, models[0], std::move(options));
     }
   }
+  if (models.size() > 1 &&
+      plan.root().options()->host() != fb::Host::kMemplan) {
+    MEMPLAN_ASSIGN_OR_RETURN(const Planned fresh, PlanFiles(models, options));
+    if (fresh.plan.program(0).table->fingerprint() ==
+        plan.program(0).table->fingerprint()) {
+      return Differences();
+    }
+    return Differences{"it was not made from these models, in this order"};
+  }
   if (models.size() != plan.rank_count()) {
     return Differences{
         Format("the plan has {0} ranks, but {1} models were given",

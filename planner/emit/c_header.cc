@@ -10,8 +10,11 @@
 #include "llvm/Support/Path.h"
 #include "profiler/verify/lives.h"
 #include "runtime/session/names.h"
+#include "schema/hosts.h"
+#include "schema/limits.h"
 #include "schema/support/digest.h"
 #include "schema/support/error.h"
+#include "schema/targets.h"
 
 namespace memplan {
 namespace {
@@ -77,6 +80,7 @@ class HeaderWriter {
 
   llvm::Error Write() {
     const fb::Plan& root = plan_.root();
+    WriteTensorArena();
     Define(prefix_, "ALIGNMENT", plan_.base_alignment());
     Define(prefix_, "RANK_COUNT", plan_.rank_count());
     out_ << "\n/* The weights' data within the file of --weights-out. */\n";
@@ -123,6 +127,45 @@ class HeaderWriter {
       } while (!taken_.insert(*stem).second);
     }
     return stems;
+  }
+
+  // A size that would be no promise is left out, so that its use fails to
+  // compile.
+  void WriteTensorArena() {
+    const fb::Options& options = *plan_.root().options();
+    const HostTraits& host = TraitsOf(options.host());
+    const auto* const needs = plan_.program(0).table->host_needs();
+    if (!host.has_tensor_arena() || needs == nullptr) return;
+    out_ << "/* The " << host.memory << " that " << host.title
+         << " needs for the file as it is.\n   The macros further down are for "
+            "kernels of your own. */\n";
+    const std::string stem = prefix_ + "_TENSOR_ARENA";
+    Define(stem, "ALIGNMENT", host.tensor_arena_alignment);
+    int64_t largest_bytes = 0;
+    bool known = true;
+    for (const fb::HostNeed* stored : *needs) {
+      fb::HostNeedT need;
+      stored->UnPackTo(&need);
+      const char* const target = TraitsOf(need.target).name;
+      const bool lacks_reserve =
+          !need.unknowns.empty() && options.reserve() == 0;
+      if (!need.refusals.empty() || lacks_reserve) {
+        out_ << "/* No size for " << target << ": "
+             << (need.refusals.empty()
+                     ? "give --reserve for " + Quote(need.unknowns[0]->what)
+                     : Quote(need.refusals[0]))
+             << " */\n";
+        known = false;
+        continue;
+      }
+      if (!need.unknowns.empty()) {
+        need.bytes += RoundUp(options.reserve(), host.tensor_arena_alignment);
+      }
+      Define(stem + '_' + Words(target), "BYTES", Wide(need.bytes));
+      largest_bytes = std::max(largest_bytes, need.bytes);
+    }
+    if (known) Define(stem, "BYTES", Wide(largest_bytes));
+    out_ << '\n';
   }
 
   void WriteTypes() {

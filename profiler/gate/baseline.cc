@@ -114,7 +114,9 @@ class RankRecorder {
               .state_bytes = summary.state_bytes,
               .lower_bound_bytes = summary.lower_bound_bytes,
               .extra_flops_ratio = summary.extra_flops_ratio,
-              .fingerprint = program_.table->fingerprint()} {
+              .needs = summary.needs,
+              .fingerprint = program_.table->fingerprint(),
+              .host = plan.root().options()->host()} {
     if (!program_.is_buffer_list()) {
       rank_.as_given_bytes = Bounded(summary.as_given_bytes);
     }

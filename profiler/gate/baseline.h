@@ -10,6 +10,7 @@
 #include "llvm/Support/JSON.h"
 #include "llvm/Support/raw_ostream.h"
 #include "profiler/report/buffer_facts.h"
+#include "profiler/report/host_needs.h"
 
 namespace memplan {
 
@@ -94,6 +95,9 @@ struct RankBaseline {
   // What fusion, tiling and recomputation took off the live peak.
   int64_t rewritten_bytes = 0;
   double extra_flops_ratio = 0;
+  // Of a host's model. An older baseline lacks them, and one in JSON lacks
+  // `applied_bytes` and what each part is about.
+  std::vector<TargetNeed> needs;
   // In the order of their first members.
   std::vector<ValueGroup> groups;
   // Smaller values are missing from `groups`.
@@ -101,6 +105,7 @@ struct RankBaseline {
 
   // These are known only from a plan.
   uint64_t fingerprint = 0;
+  fb::Host host = fb::Host::kMemplan;
   int64_t peak_time = 0;
   std::optional<StepInfo> peak_step;
   // Those at the peak, the weights and the state.

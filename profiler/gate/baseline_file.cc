@@ -20,7 +20,7 @@ constexpr int64_t kBaselineVersion = 2;
 constexpr const char* kVersionKey = "memplan_baseline";
 // For each rank. It bounds the file for a list of a million buffers.
 constexpr size_t kMaxGroupsStored = 2000;
-// A baseline has five levels, and LLVM's parser recurses without a limit.
+// A baseline has seven levels, and LLVM's parser recurses without a limit.
 constexpr int kDeepestBaseline = 64;
 constexpr const char* kAfresh =
     "restore it, or delete it and run with --update and its planning flags";
@@ -84,6 +84,33 @@ std::string JsonBlock(const char* brackets,
          margin + brackets[1];
 }
 
+std::string NeedBlock(const TargetNeed& need) {
+  std::vector<std::string> members;
+  if (!need.target.empty()) {
+    members.push_back(Format("\"target\": {0}", json::Value(need.target)));
+  }
+  members.push_back(Format("\"bytes\": {0}", need.bytes));
+  const auto add = [&](const char* key, const auto& items, const auto& line) {
+    std::vector<std::string> lines;
+    lines.reserve(items.size());
+    for (const auto& item : items) lines.push_back("{" + line(item) + "}");
+    if (lines.empty()) return;
+    members.push_back(Format("\"{0}\": {1}", key, JsonBlock("[]", lines, 10)));
+  };
+  add("parts", need.parts, [](const NeedPart& part) {
+    return Format(R"("name": {0}, "bytes": {1})", json::Value(part.name),
+                  part.bytes);
+  });
+  add("refusals", need.refusals, [](const std::string& refusal) {
+    return Format(R"("what": {0})", json::Value(refusal));
+  });
+  add("unknowns", need.unknowns, [](const NeedUnknown& unknown) {
+    return Format(R"("what": {0}, "digest": {1})", json::Value(unknown.what),
+                  json::Value(unknown.digest));
+  });
+  return JsonBlock("{}", members, 8);
+}
+
 std::string RankBlock(const RankBaseline& rank) {
   std::vector<std::string> members;
   const auto add = [&](const char* key, const auto& value) {
@@ -101,6 +128,10 @@ std::string RankBlock(const RankBaseline& rank) {
     add("rewritten_bytes", rank.rewritten_bytes);
     add("extra_flops_ratio", Format("{0:F4}", rank.extra_flops_ratio));
   }
+  std::vector<std::string> needs;
+  needs.reserve(rank.needs.size());
+  for (const TargetNeed& need : rank.needs) needs.push_back(NeedBlock(need));
+  if (!needs.empty()) add("host_needs", JsonBlock("[]", needs, 6));
   const int64_t smallest = SmallestStored(rank);
   if (smallest > 0) add("listed_from_bytes", smallest);
   for (const auto& [key, space] : kSections) {
@@ -212,6 +243,24 @@ class Members {
   std::string* fault_;
 };
 
+TargetNeed ReadStoredNeed(const Members& stored) {
+  stored.Require("bytes");
+  TargetNeed need{.target = stored.Text("target"),
+                  .bytes = stored.Count("bytes")};
+  for (const Members& part : stored.Items("parts")) {
+    part.Require("bytes");
+    need.parts.push_back({part.Text("name"), part.Count("bytes")});
+  }
+  for (const Members& refusal : stored.Items("refusals")) {
+    need.refusals.push_back(refusal.Text("what"));
+  }
+  for (const Members& unknown : stored.Items("unknowns")) {
+    unknown.Require("digest");
+    need.unknowns.push_back({unknown.Text("what"), unknown.Text("digest")});
+  }
+  return need;
+}
+
 RankBaseline ReadStoredRank(const Members& stored) {
   for (const char* key : {"arena_bytes", "weight_bytes", "state_bytes"}) {
     stored.Require(key);
@@ -229,6 +278,9 @@ RankBaseline ReadStoredRank(const Members& stored) {
   for (const auto& [key, figure] : kGivenFigures) {
     if (const int64_t bytes = stored.Count(key, -1); bytes >= 0)
       rank.*figure = bytes;
+  }
+  for (const Members& need : stored.Items("host_needs")) {
+    rank.needs.push_back(ReadStoredNeed(need));
   }
   for (const auto& [key, space] : kSections) {
     for (const Members& line : stored.Items(key)) {

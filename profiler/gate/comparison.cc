@@ -5,8 +5,11 @@
 #include <tuple>
 #include <utility>
 
+#include "llvm/ADT/StringExtras.h"
 #include "llvm/ADT/StringMap.h"
+#include "profiler/gate/host_comparison.h"
 #include "profiler/report/text.h"
+#include "schema/hosts.h"
 #include "schema/support/error.h"
 
 namespace memplan {
@@ -26,15 +29,8 @@ struct RankRun {
 
 FigureChange JudgeFigure(RankRun ranks, Figure figure, int64_t before,
                          int64_t now, GrowthTolerance tolerance) {
-  const int64_t growth = now - before;
-  // The margin keeps growth of exactly 0.3% within "0.3%".
-  const bool tolerated =
-      growth <= tolerance.bytes ||
-      100 * static_cast<double>(growth) <=
-          tolerance.percent * static_cast<double>(before) * (1 + 1e-15);
-  Outcome outcome = tolerated ? Outcome::kTolerated : Outcome::kRegressed;
-  if (growth <= 0) outcome = growth < 0 ? Outcome::kImproved : Outcome::kSame;
-  return {ranks.first, ranks.count, figure, before, now, outcome};
+  return {ranks.first, ranks.count, figure,
+          before,      now,         JudgeGrowth(before, now, tolerance)};
 }
 
 int64_t UnrewrittenPeak(const RankBaseline& rank) {
@@ -133,17 +129,36 @@ std::set<uint32_t> RanksWithLargerPlans(const GateResult& result) {
 
 void NoteMissingFigures(const RankBaseline& before, const RankBaseline& now,
                         GateResult& result) {
-  const bool peak = now.as_given_bytes && !before.as_given_bytes;
-  const bool weights = now.stored_weight_bytes && !before.stored_weight_bytes;
-  if (result.updated || (!peak && !weights)) return;
+  std::vector<std::string> missing;
+  if (now.as_given_bytes && !before.as_given_bytes) {
+    missing.emplace_back("the exported peak");
+  }
+  if (now.stored_weight_bytes && !before.stored_weight_bytes) {
+    missing.emplace_back("the stored weights");
+  }
+  if (!now.needs.empty() && before.needs.empty()) {
+    missing.push_back(Format("the whole {0}", TraitsOf(now.host).memory));
+  }
+  if (result.updated || missing.empty()) return;
   result.notes.push_back(Format(
-      "Not compared, since the baseline is older: {0}{1}{2}. Run with --update "
-      "on the baseline's own model to add what it lacks.",
-      peak ? "the exported peak" : "", peak && weights ? " and " : "",
-      weights ? "the stored weights" : ""));
+      "Not compared, since the baseline is older: {0}. Run with --update on "
+      "the baseline's own model to add what it lacks.",
+      llvm::join(missing, " and ")));
 }
 
 }  // namespace
+
+Outcome JudgeGrowth(int64_t before_bytes, int64_t now_bytes,
+                    GrowthTolerance tolerance) {
+  const int64_t growth = now_bytes - before_bytes;
+  if (growth <= 0) return growth < 0 ? Outcome::kImproved : Outcome::kSame;
+  // The margin keeps growth of exactly 0.3% within "0.3%".
+  const bool tolerated =
+      growth <= tolerance.bytes ||
+      100 * static_cast<double>(growth) <=
+          tolerance.percent * static_cast<double>(before_bytes) * (1 + 1e-15);
+  return tolerated ? Outcome::kTolerated : Outcome::kRegressed;
+}
 
 bool GateResult::passed() const {
   return std::ranges::all_of(conditions, &GateCondition::met) &&
@@ -161,9 +176,11 @@ void CompareFigures(const Baseline& before, const Baseline& now,
     result.conditions.push_back(
         {"ranks", result.updated,
          Format("The number of ranks changed from {0} to {1}",
-                before.CountRanks(), now.CountRanks())});
+                before.CountRanks(), now.CountRanks()),
+         "the number of ranks changed"});
   }
   NoteMissingFigures(before.runs.front(), now.runs.front(), result);
+  CompareNeeds(before.runs.front(), now.runs.front(), tolerance, result);
   auto old_run = before.runs.begin();
   auto new_run = now.runs.begin();
   // Where those two begin.
@@ -199,7 +216,7 @@ void ExplainRegressions(const Baseline& before, const Baseline& now,
   const std::set<uint32_t> shown = RanksWithLargerPlans(result);
   std::set<std::tuple<uint32_t, uint32_t, Space>> regressed;
   for (const FigureChange& figure : result.figures) {
-    if (figure.regressed()) {
+    if (figure.regressed() && !figure.of_host()) {
       regressed.emplace(figure.rank, figure.rank_count,
                         SpaceOfFigure(figure.figure));
     }

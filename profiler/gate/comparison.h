@@ -38,6 +38,16 @@ std::vector<GrowthCause> FindGrowthCauses(const RankBaseline& before,
 // The values at the peak as kHeld, the largest first.
 std::vector<GrowthCause> ListHeldValues(const RankBaseline& now);
 
+// A part of what a host needs.
+struct PartCause {
+  NeedPart now;
+  std::string target;
+  // None if it is listed for its size, and not for a change.
+  std::optional<int64_t> before_bytes;
+
+  int64_t added_bytes() const { return now.bytes - before_bytes.value_or(0); }
+};
+
 // By how much each figure may grow. At most one is not 0.
 struct GrowthTolerance {
   int64_t bytes = 0;
@@ -47,15 +57,19 @@ struct GrowthTolerance {
 // One figure of a run of equal ranks.
 struct FigureChange {
   // kUnrewrittenPeak is the live peak before fusion, tiling and recomputation.
-  // Under a limit they would otherwise absorb a regression. The last two are
+  // Under a limit they would otherwise absorb a regression. The next two are
   // of the model as its file has it: what a runtime without our rewrites pays.
+  // The last two are all that a host needs on one target, and the part of that
+  // which no plan changes.
   enum class Figure : uint8_t {
     kArena,
     kWeights,
     kState,
     kUnrewrittenPeak,
     kExportedPeak,
-    kStoredWeights
+    kStoredWeights,
+    kHostNeed,
+    kHostTail
   };
   enum class Outcome : uint8_t { kSame, kImproved, kTolerated, kRegressed };
 
@@ -65,15 +79,24 @@ struct FigureChange {
   int64_t before_bytes = 0;
   int64_t now_bytes = 0;
   Outcome outcome = Outcome::kSame;
+  // Of a host's figure: what the host calls it, and its target, if it has one.
+  const char* label = nullptr;
+  std::string target;
 
   bool regressed() const { return outcome == Outcome::kRegressed; }
+  bool of_host() const { return figure >= Figure::kHostNeed; }
 };
+
+FigureChange::Outcome JudgeGrowth(int64_t before_bytes, int64_t now_bytes,
+                                  GrowthTolerance tolerance);
 
 // A test of the whole plan, such as a capacity.
 struct GateCondition {
   std::string name;
   bool met = false;
   std::string sentence;
+  // For a report that fails by it.
+  const char* headline = "the model does not fit";
 };
 
 struct GateResult {
@@ -84,6 +107,10 @@ struct GateResult {
   std::vector<FigureChange> figures;
   // Of the figures that regressed; the changes first, and the largest of them.
   std::vector<GrowthCause> causes;
+  // Of a host's need, the largest first, and the operators that may have made
+  // them grow.
+  std::vector<PartCause> parts;
+  std::vector<std::string> added_operators;
   std::vector<GateCondition> conditions;
   std::vector<std::string> notes;
   // As DescribeScope gives it.

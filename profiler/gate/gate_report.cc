@@ -2,10 +2,12 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <tuple>
 #include <utility>
 
 #include "llvm/ADT/StringExtras.h"
 #include "profiler/report/columns.h"
+#include "profiler/report/host_text.h"
 #include "profiler/report/json.h"
 #include "profiler/report/text.h"
 #include "schema/support/error.h"
@@ -17,6 +19,8 @@ using CauseChange = GrowthCause::Change;
 using FigureOutcome = FigureChange::Outcome;
 
 constexpr size_t kCausesShown = 8;
+constexpr size_t kPartsShown = 4;
+constexpr size_t kOperatorsNamed = 4;
 constexpr size_t kCausesInJson = 1000;
 constexpr size_t kFiguresShown = 24;
 constexpr size_t kRemarksShown = 12;
@@ -39,7 +43,8 @@ const char* FigureLabel(const FigureChange& figure) {
   constexpr const char* kLabels[] = {"arena",         "weights",
                                      "state",         "unrewritten peak",
                                      "exported peak", "stored weights"};
-  return kLabels[static_cast<size_t>(figure.figure)];
+  return figure.of_host() ? figure.label
+                          : kLabels[static_cast<size_t>(figure.figure)];
 }
 
 const char* OutcomeLabel(const FigureChange& figure) {
@@ -59,6 +64,7 @@ std::string Difference(const FigureChange& figure) {
 }
 
 std::string FigureName(const GateResult& result, const FigureChange& figure) {
+  if (!figure.target.empty()) return figure.target + ' ' + FigureLabel(figure);
   if (result.rank_count == 1) return FigureLabel(figure);
   return Format("rank{0} {1} {2}", figure.rank_count > 1 ? "s" : "",
                 FormatRankRun(figure.rank, figure.rank_count),
@@ -72,12 +78,14 @@ std::string FigureSentence(const GateResult& result,
                 Difference(figure), FormatBytes(figure.now_bytes));
 }
 
-// The one with this outcome that changed the most, or null. The plan's own
-// figures come before those of the model's file.
+// The one with this outcome that changed the most, or null. A host's figures
+// come first, then the plan's own, then those of the model's file.
 const FigureChange* Foremost(const GateResult& result, FigureOutcome outcome) {
   const auto weight = [](const FigureChange& figure) {
-    return std::pair(figure.figure < FigureChange::Figure::kExportedPeak,
-                     std::abs(figure.now_bytes - figure.before_bytes));
+    return std::tuple(figure.figure == FigureChange::Figure::kHostNeed,
+                      figure.of_host(),
+                      figure.figure < FigureChange::Figure::kExportedPeak,
+                      std::abs(figure.now_bytes - figure.before_bytes));
   };
   const FigureChange* found = nullptr;
   for (const FigureChange& figure : result.figures) {
@@ -98,9 +106,7 @@ std::string Headline(const GateResult& result) {
     return verdict + FigureSentence(result, *figure);
   }
   for (const GateCondition& condition : result.conditions) {
-    if (condition.met) continue;
-    return verdict + (condition.name == "ranks" ? "the number of ranks changed"
-                                                : "the model does not fit");
+    if (!condition.met) return verdict + condition.headline;
   }
   if (const auto* figure = Foremost(result, FigureOutcome::kTolerated)) {
     return verdict + FigureSentence(result, *figure) + ", which is tolerated";
@@ -216,9 +222,34 @@ std::vector<std::string> CauseLines(const GrowthCause& cause) {
   return lines;
 }
 
+std::string PartsText(const GateResult& result) {
+  std::string text;
+  for (const PartCause& part :
+       llvm::ArrayRef<PartCause>(result.parts).take_front(kPartsShown)) {
+    std::string line = Abridged(PartLabel(part.now.name));
+    if (!part.target.empty()) line += " on " + part.target;
+    if (part.before_bytes) line += ", now " + FormatBytes(part.now.bytes);
+    text += Hanging(Format("{0,11}  ", (part.before_bytes ? "+" : "") +
+                                           FormatBytes(part.added_bytes())),
+                    line + ": " + Abridged(part.now.about));
+  }
+  std::vector<std::string> named;
+  for (const std::string& added : result.added_operators) {
+    if (named.size() == kOperatorsNamed) {
+      named.push_back(Format("and {0:N} more",
+                             result.added_operators.size() - kOperatorsNamed));
+      break;
+    }
+    named.push_back(Abridged(added));
+  }
+  if (named.empty()) return text;
+  return text + Hanging(Format("{0,11}  ", ""),
+                        "new or resized: " + llvm::join(named, "; "));
+}
+
 std::string CausesText(const GateResult& result,
                        std::optional<uint32_t> only_rank = std::nullopt) {
-  std::string text;
+  std::string text = PartsText(result);
   size_t count = 0;
   for (const GrowthCause& cause : result.causes) {
     if (only_rank && !llvm::is_contained(cause.ranks, *only_rank)) continue;
@@ -425,6 +456,7 @@ void AddGateJson(const GateResult& result, llvm::json::Object& report) {
       figures.push_back(
           llvm::json::Object{{"rank", figure.rank + i},
                              {"kind", kind},
+                             {"target", TextOrNull(figure.target)},
                              {"baseline_bytes", figure.before_bytes},
                              {"bytes", figure.now_bytes},
                              {"outcome", OutcomeLabel(figure)}});
@@ -438,6 +470,14 @@ void AddGateJson(const GateResult& result, llvm::json::Object& report) {
   report["updated"] = result.updated;
   report["comparisons"] = std::move(figures);
   report["causes"] = std::move(causes);
+  report["parts"] = JsonList(result.parts, [](const PartCause& part) {
+    return llvm::json::Object{{"name", part.now.name},
+                              {"about", part.now.about},
+                              {"target", TextOrNull(part.target)},
+                              {"bytes", part.now.bytes},
+                              {"baseline_bytes", OrNull(part.before_bytes)}};
+  });
+  report["added_operators"] = llvm::json::Array(result.added_operators);
   report["notes"] = JsonList(result.notes, Printable);
 }
 

@@ -6,6 +6,12 @@ function showHeading(data) {
   byId('messages')
       .replaceChildren(...data.messages.map(
           ({text, bad}) => element('li', {className: bad ? 'bad' : ''}, text)));
+  byId('needs').hidden = data.needs.length === 0;
+  byId('needs').replaceChildren(...data.needs.map(
+      ({label, about, cells}) => element(
+          'tr', {}, element('th', {scope: 'row'}, label),
+          ...cells.map((cell) => element(label ? 'td' : 'th', {}, cell)),
+          element('td', {className: 'quiet'}, about))));
   const missing = data.not_counted;
   byId('footer').textContent = data.build +
       `${missing && `Not counted: ${missing}. `}Planned by ${data.producer}.`;

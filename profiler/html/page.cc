@@ -12,6 +12,7 @@
 #include "llvm/Support/SHA256.h"
 #include "page_assets.h"
 #include "profiler/report/buffer_facts.h"
+#include "profiler/report/host_text.h"
 #include "profiler/report/settings.h"
 #include "profiler/report/summary.h"
 #include "profiler/report/text.h"
@@ -78,6 +79,7 @@ class DataWriter {
       json_.attribute("first_rank", options.rank);
       json_.attributeArray("messages",
                            [&] { WriteMessages(options, reduced); });
+      json_.attributeArray("needs", [&] { WriteNeeds(); });
       if (const auto& measured = options.measured) {
         json_.attributeObject("measured", [&] {
           Integer("rank", options.rank);
@@ -140,7 +142,22 @@ class DataWriter {
     json_.value(llvm::json::Object{{"text", Printable(text)}, {"bad", bad}});
   }
 
+  void WriteNeeds() {
+    if (summary_.peak().needs.empty()) return;
+    for (const NeedRow& row : NeedRows(plan_, summary_.peak())) {
+      json_.value(llvm::json::Object{{"label", row.label},
+                                     {"about", row.about},
+                                     {"cells", llvm::json::Array(row.cells)}});
+    }
+  }
+
   void WriteMessages(const PageOptions& options, bool reduced) {
+    if (const RankSummary& rank = summary_.peak(); !rank.needs.empty()) {
+      Message(DescribeNeed(plan_, rank), false);
+      for (const std::string& sentence : DescribeObstacles(plan_, rank)) {
+        Message(sentence, true);
+      }
+    }
     for (const Verdict& verdict : summary_.verdicts) {
       Message(DescribeVerdict(plan_, summary_, verdict), !verdict.fits());
     }

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 #include <optional>
+#include <set>
+#include <utility>
 
-#include "llvm/ADT/STLExtras.h"
-#include "llvm/ADT/STLFunctionalExtras.h"
 #include "llvm/ADT/StringExtras.h"
 #include "profiler/report/columns.h"
 #include "profiler/report/text.h"
@@ -20,9 +20,13 @@ const HostTraits& HostOf(const Plan& plan) {
   return TraitsOf(plan.root().options()->host());
 }
 
-std::string CannotRun(const Plan& plan, const RankSummary& rank) {
-  return Format("{0} cannot run this model, in any amount of memory: {1}",
-                HostOf(plan).title, ListRefusals(rank.needs));
+bool HasBudget(const Plan& plan) {
+  const fb::Options& options = *plan.root().options();
+  return options.arena_budget() || options.smallest();
+}
+
+std::string CannotRun(const RankSummary& rank) {
+  return "cannot run, in any amount of memory: " + ListRefusals(rank.needs);
 }
 
 std::string WhatToMeasure(const Plan& plan, const RankSummary& rank) {
@@ -44,9 +48,7 @@ std::string HostRemedies(const Plan& plan, const RankSummary& rank,
   const int64_t room = verdict.allowed_bytes - BytesBesideNeed(rank, verdict);
   const int64_t applied = rank.NeedBytes(HostFigure::kApplied);
   const fb::Options& options = *plan.root().options();
-  const bool rewrites = options.arena_budget() || options.smallest();
-  const char* const apply =
-      rewrites ? "`memplan apply` with this --arena-budget" : "`memplan apply`";
+  const char* const apply = ApplyCommandOf(plan);
   if (applied <= room) {
     return Format(". {0} would make it fit, with a {1} of {2:N} bytes", apply,
                   host.memory, applied);
@@ -69,7 +71,7 @@ std::string HostRemedies(const Plan& plan, const RankSummary& rank,
                    llvm::join(fitting, " or "));
   }
   if (!host.has_tensor_arena() || room <= 0) return text;
-  if (!rewrites) {
+  if (!HasBudget(plan)) {
     text += Format(
         ". `memplan apply --arena-budget {0}` may get there by rewriting the "
         "model",
@@ -85,6 +87,11 @@ std::string PartLabel(const std::string& name) {
   return ReplaceAll(name, "_", " ");
 }
 
+const char* ApplyCommandOf(const Plan& plan) {
+  return HasBudget(plan) ? "`memplan apply` with this --arena-budget"
+                         : "`memplan apply`";
+}
+
 std::string DescribeNeed(const Plan& plan, const RankSummary& rank) {
   const HostTraits& host = HostOf(plan);
   const TargetNeed& need = LargestNeed(rank.needs);
@@ -97,7 +104,7 @@ std::vector<std::string> DescribeObstacles(const Plan& plan,
                                            const RankSummary& rank) {
   std::vector<std::string> sentences;
   if (!ListRefusals(rank.needs).empty()) {
-    sentences.push_back(CannotRun(plan, rank));
+    sentences.push_back("The model " + CannotRun(rank));
   }
   if (!ListUnknowns(rank.needs).empty()) {
     sentences.push_back(plan.root().options()->reserve() > 0
@@ -112,7 +119,7 @@ std::vector<std::string> DescribeObstacles(const Plan& plan,
 std::string DescribeHostVerdict(const Plan& plan, const RankSummary& rank,
                                 const Verdict& verdict) {
   if (verdict.obstacle == Verdict::Obstacle::kRefused) {
-    return "Does not fit: " + CannotRun(plan, rank) +
+    return "Does not fit: the model " + CannotRun(rank) +
            (HostOf(plan).has_tensor_arena() ? ". `--runtime memplan` may run it"
                                             : "");
   }
@@ -153,41 +160,45 @@ void PrintNeedHeadline(const Plan& plan, const RankSummary& rank,
   }
 }
 
-void PrintNeedTable(const Plan& plan, const RankSummary& rank,
-                    llvm::raw_ostream& out) {
-  const auto row =
-      [&](const std::string& label,
-          llvm::function_ref<std::string(const TargetNeed&)> cell) {
-        const std::string clipped = ClipEnd(label, kPartColumns);
-        out << clipped;
-        out.indent(kPartColumns - ColumnsOf(clipped));
-        for (const TargetNeed& need : rank.needs) {
-          out << Format("{0,14}", cell(need));
-        }
-        out << '\n';
-      };
-  row("", [](const TargetNeed& need) {
+std::vector<NeedRow> NeedRows(const Plan& plan, const RankSummary& rank) {
+  std::vector<NeedRow> rows;
+  const auto add = [&](std::string label, std::string about, const auto& cell) {
+    rows.push_back({std::move(label), std::move(about)});
+    for (const TargetNeed& need : rank.needs) {
+      rows.back().cells.push_back(cell(need));
+    }
+  };
+  add("", "", [](const TargetNeed& need) {
     return need.target.empty() ? "bytes" : need.target;
   });
-  row(HostOf(plan).memory,
+  add(HostOf(plan).memory, "for the file as it is",
       [](const TargetNeed& need) { return Format("{0:N}", need.bytes); });
-  std::vector<std::string> names;
+  std::set<std::string> listed;
   for (const TargetNeed& need : rank.needs) {
     for (const NeedPart& part : need.parts) {
-      if (part.bytes > 0 && !llvm::is_contained(names, part.name)) {
-        names.push_back(part.name);
-      }
+      if (part.bytes == 0 || !listed.insert(part.name).second) continue;
+      add("  " + PartLabel(part.name), part.about, [&](const TargetNeed& each) {
+        return Format("{0:N}", each.BytesOf(part.name));
+      });
     }
   }
-  for (const std::string& name : names) {
-    row("  " + PartLabel(name), [&](const TargetNeed& need) {
-      return Format("{0:N}", need.BytesOf(name));
+  if (rank.needs.front().applied_bytes) {
+    add("after `memplan apply`", "", [](const TargetNeed& need) {
+      return Format("{0:N}", need.applied_bytes.value_or(need.bytes));
     });
   }
-  if (!rank.needs.front().applied_bytes) return;
-  row("after `memplan apply`", [](const TargetNeed& need) {
-    return Format("{0:N}", need.applied_bytes.value_or(need.bytes));
-  });
+  return rows;
+}
+
+void PrintNeedTable(const Plan& plan, const RankSummary& rank,
+                    llvm::raw_ostream& out) {
+  for (const NeedRow& row : NeedRows(plan, rank)) {
+    const std::string label = ClipEnd(row.label, kPartColumns);
+    out << label;
+    out.indent(kPartColumns - ColumnsOf(label));
+    for (const std::string& cell : row.cells) out << Format("{0,14}", cell);
+    out << '\n';
+  }
 }
 
 }  // namespace memplan

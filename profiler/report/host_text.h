@@ -20,11 +20,22 @@ std::vector<std::string> DescribeObstacles(const Plan& plan,
 std::string DescribeHostVerdict(const Plan& plan, const RankSummary& rank,
                                 const Verdict& verdict);
 
+// "`memplan apply`", with the plan's budget if it has one.
+const char* ApplyCommandOf(const Plan& plan);
+
 // The first lines of a report.
 void PrintNeedHeadline(const Plan& plan, const RankSummary& rank,
                        llvm::raw_ostream& out);
 
-// A row for each part, and a column for each target.
+struct NeedRow {
+  std::string label;
+  std::string about;
+  // One for each target.
+  std::vector<std::string> cells;
+};
+
+// The targets' names, the whole, its parts, and the whole after `apply`.
+std::vector<NeedRow> NeedRows(const Plan& plan, const RankSummary& rank);
 void PrintNeedTable(const Plan& plan, const RankSummary& rank,
                     llvm::raw_ostream& out);
 

@@ -5,8 +5,10 @@
 #include <utility>
 
 #include "profiler/report/columns.h"
+#include "profiler/report/host_text.h"
 #include "profiler/report/settings.h"
 #include "profiler/report/text.h"
+#include "schema/hosts.h"
 #include "schema/support/error.h"
 
 namespace memplan {
@@ -35,6 +37,7 @@ class Adviser {
       : options_(*plan.root().options()),
         program_(plan.ProgramOfRank(inspection.rank.rank)),
         from_config_(IsFromConfig(plan)),
+        apply_command_(ApplyCommandOf(plan)),
         inspection_(inspection),
         rank_(inspection.rank),
         live_bytes_(inspection.peak.peak.bytes),
@@ -42,6 +45,7 @@ class Adviser {
 
   std::vector<Advice> Advise() {
     OnRewrites();
+    OnHost();
     OnPlacement();
     OnResidents();
     OnState();
@@ -69,11 +73,33 @@ class Adviser {
       Add("rewrites", live_bytes_,
           "Leave out --as-given, so that rewrites can lower the peak.");
     }
-    if (rank_.host_bytes && rank_.applied_bytes) {
-      const int64_t saved = *rank_.host_bytes - *rank_.applied_bytes;
-      Add("apply", saved,
-          Format("`memplan apply` would save {0} of the host's {1}.",
-                 FormatBytes(saved), FormatBytes(*rank_.host_bytes)));
+  }
+
+  void OnHost() {
+    const char* const memory = TraitsOf(options_.host()).memory;
+    const int64_t bytes = rank_.NeedBytes(HostFigure::kAsItIs);
+    const int64_t saved = bytes - rank_.NeedBytes(HostFigure::kApplied);
+    Add("apply", saved,
+        Format("{0} would save {1} of the {2}'s {3}.", apply_command_,
+               FormatBytes(saved), memory, FormatBytes(bytes)));
+    if (!rank_.tensor_arena_bytes) return;
+    if (!options_.arena_budget() && !options_.smallest() &&
+        live_bytes_ > bytes / 2) {
+      Add("rewrite", live_bytes_,
+          Format(
+              "Activations are {0} of the {1}. `memplan apply "
+              "--arena-budget min` rewrites the model to hold fewer at once.",
+              FormatPercent(std::min(live_bytes_, bytes), bytes), memory));
+    }
+    const int64_t own_bytes =
+        bytes - std::max(rank_.host_bytes.value_or(0), rank_.arena_bytes) -
+        rank_.state_bytes;
+    if (own_bytes > bytes / 4) {
+      Add("runtime", own_bytes,
+          Format(
+              "The host's own data is {0} of the {1}. With --runtime memplan, "
+              "tables and multipliers stay in flash.",
+              FormatPercent(own_bytes, bytes), memory));
     }
   }
 
@@ -196,6 +222,7 @@ class Adviser {
   const fb::Options& options_;
   Program program_;
   bool from_config_;
+  const char* apply_command_;
   const Inspection& inspection_;
   const RankSummary& rank_;
   int64_t live_bytes_;

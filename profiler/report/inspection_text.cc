@@ -1,12 +1,15 @@
 #include <algorithm>
+#include <functional>
 #include <span>
 #include <string>
 #include <vector>
 
 #include "profiler/report/columns.h"
+#include "profiler/report/host_text.h"
 #include "profiler/report/inspection.h"
 #include "profiler/report/settings.h"
 #include "profiler/report/text.h"
+#include "schema/hosts.h"
 #include "schema/support/error.h"
 
 namespace memplan {
@@ -49,10 +52,12 @@ class InspectionPrinter {
         out_(out) {}
 
   void Print() {
+    PrintNeed();
     PrintMisses();
     PrintHeadline();
     out_ << DescribeBuild(plan_);
     PrintAdvice();
+    PrintNeedParts();
     if (summary_.ranks.size() > 1) {
       Heading("By rank; choose one with --rank");
       PrintRanks(summary_, out_);
@@ -87,9 +92,33 @@ class InspectionPrinter {
                   FormatPercent(bytes, whole));
   }
 
+  void PrintNeed() {
+    if (rank_.needs.empty()) return;
+    out_ << Paint(kBold, WrapLines(DescribeNeed(plan_, rank_) + '.')) << '\n';
+    for (const std::string& sentence : DescribeObstacles(plan_, rank_)) {
+      out_ << Paint(kBoldRed, WrapLines(sentence + '.')) << '\n';
+    }
+  }
+
+  void PrintNeedParts() {
+    if (rank_.needs.empty()) return;
+    TargetNeed need = LargestNeed(rank_.needs);
+    Heading(Format("The {0}{1}, by part",
+                   TraitsOf(plan_.root().options()->host()).memory,
+                   need.Where()));
+    std::ranges::stable_sort(need.parts, std::greater<>(), &NeedPart::bytes);
+    for (const NeedPart& part : need.parts) {
+      if (part.bytes == 0) continue;
+      out_ << WrapLines(ShareCells(part.bytes, need.bytes) +
+                            PartLabel(part.name) + ": " + part.about,
+                        kTerminalColumns - kShareColumns)
+           << '\n';
+    }
+  }
+
   void PrintMisses() {
     for (const Verdict& verdict : summary_.verdicts) {
-      if (verdict.fits()) continue;
+      if (!verdict.is_too_large()) continue;
       const std::string limits[] = {"the arena's budget", "the capacity",
                                     "pool " + verdict.pool + "'s size"};
       const std::string text = Format(
@@ -113,9 +142,10 @@ class InspectionPrinter {
                               rank_.runtime_bytes -
                               (in_rom ? rank_.weight_bytes : 0));
     if (in_rom && rank_.weight_bytes > 0) text += " of RAM";
+    text = rank_.needs.empty() ? text + ". " : "";
     text += peak_.buffers.empty()
-                ? ". Nothing is ever live in the arena."
-                : Format(". The live peak is {0}, at step {1}{2}",
+                ? "Nothing is ever live in the arena."
+                : Format("The live peak is {0}, at step {1}{2}",
                          FormatBytes(peak_.peak.bytes), peak_.peak.time,
                          peak_.step ? ":" : ".");
     out_ << Paint(kBold, WrapLines(text)) << '\n';

@@ -142,6 +142,10 @@ struct Verdict {
   bool fits() const {
     return obstacle == Obstacle::kNone && needed_bytes <= allowed_bytes;
   }
+  // Whether a smaller model would help.
+  bool is_too_large() const {
+    return obstacle != Obstacle::kRefused && needed_bytes > allowed_bytes;
+  }
 };
 
 // Where the figures and the verdicts hold.

@@ -43,6 +43,17 @@ class Plan:
     weights_out: Path | None = field(default=None, kw_only=True, repr=False)
     """Where the weights were written, if they were."""
 
+    @property
+    def required_bytes(self) -> int:
+        """What a capacity must hold."""
+        return int(self.report["required_bytes"])
+
+    @property
+    def tensor_arena_bytes(self) -> int | None:
+        """All that TFLite Micro needs for the files as they are; else None."""
+        size: int | None = self.report["tensor_arena_bytes"]
+        return size
+
     def __str__(self) -> str:
         return self._text
 
@@ -117,7 +128,7 @@ def _save(program: object, path: str) -> None:
 
 
 def plan(model: Model | Sequence[Model], /, **options: Option) -> Plan:
-    """Plans a model, or one for each rank.
+    """Plans a model, one for each rank, or `.tflite` files that share an arena.
 
     The options are the flags of `memplan plan`, such as `arena_budget="256MiB"`,
     `dim={"x.0": 8}`, `output=path` and `weights_out=path`.

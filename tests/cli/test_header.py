@@ -6,6 +6,7 @@ import struct
 import subprocess
 import unittest
 
+import tflite_models
 from harness import FIXTURES, CommandTest, read_npy
 
 STRICT = ["-Wall", "-Wextra", "-pedantic", "-Werror"]
@@ -46,6 +47,16 @@ class HeaderTest(CommandTest):
         body = declarations + "".join(f"SHOW({text});\n" for text in wanted)
         got = map(int, self.printed(headers, body).split())
         self.assertEqual(dict(zip(wanted, got, strict=True)), wanted)
+
+    def test_a_tensor_arena_can_be_declared(self):
+        (self.tmp / "a.tflite").write_bytes(tflite_models.chain().file())
+        report = self.report("plan", "a.tflite", "a.tflite", "--header", "m.h")
+        wanted = {
+            "sizeof arena": report["tensor_arena_bytes"],
+            "M_TENSOR_ARENA_ALIGNMENT": 16,
+            "M_ARENA_BYTES": report["arena_bytes"],
+        }
+        self.assert_values(["m.h"], wanted, "static char arena[M_TENSOR_ARENA_BYTES];")
 
     def test_any_name_stays_text_and_gets_a_macro_of_its_own(self):
         with open(self.tmp / "list.csv", "w", newline="", encoding="utf-8") as file:

@@ -94,6 +94,15 @@ class TableTest(RanksTest, OnnxTest):
                 if flag not in NOT_REPLAYED:
                     self.assert_replayed(files, options)
 
+    def test_python_gives_the_tensor_arena_of_several_models(self):
+        files, _ = self.inputs("target", None, False)
+        plan = self.plan_in_python(files * 2, target="mcu32", reserve=5)
+        wanted = self.report("plan", *files * 2, "--target", "mcu32")
+        size = wanted["tensor_arena_bytes"]
+        self.assertEqual(
+            (plan.tensor_arena_bytes, plan.required_bytes), (size, size + 5)
+        )
+
     def assert_replayed(self, files, options):
         """From a plan as the baseline, and then from a JSON one with its options."""
         check = ("check", *files, "--baseline")

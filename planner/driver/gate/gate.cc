@@ -4,7 +4,10 @@
 #include <functional>
 #include <utility>
 
+#include "llvm/ADT/StringExtras.h"
 #include "profiler/gate/baseline.h"
+#include "profiler/gate/host_comparison.h"
+#include "profiler/report/host_text.h"
 #include "profiler/report/summary.h"
 #include "profiler/report/text.h"
 #include "schema/support/error.h"
@@ -213,6 +216,62 @@ llvm::Error ExplainGrowth(std::span<const InputFile> inputs,
   return llvm::Error::success();
 }
 
+// A check that compared no need at all would pass whatever the model needs.
+llvm::Error CheckTargetsRecorded(const GateRequest& request,
+                                 const Baseline& before, const Baseline& now,
+                                 std::vector<std::string>& notes) {
+  const std::vector<std::string> missing =
+      TargetsNotRecorded(before.runs.front(), now.runs.front());
+  if (missing.empty() || request.update) return llvm::Error::success();
+  const std::string list = llvm::join(missing, ", ");
+  if (missing.size() == now.runs.front().needs.size()) {
+    return BadInput(
+        "{0}: it records no need for {1}; add --update to change the baseline",
+        request.baseline_path, list);
+  }
+  notes.push_back(Format(
+      "Not compared, since the baseline lacks them: {0}. --update adds them.",
+      list));
+  return llvm::Error::success();
+}
+
+// A host's model is judged as its file is. The limits in an older baseline were
+// chosen for memplan's placement alone, and keep that meaning.
+Judging JudgingFor(const GateRequest& request,
+                   const std::optional<Baseline>& before, const Plan& plan,
+                   std::vector<std::string>& notes) {
+  Judging judging{ToPlanOptions(request.options).capacity, HostFigure::kAsItIs,
+                  HostFigure::kAsItIs};
+  const fb::Options& options = *plan.root().options();
+  if (!before || request.update || !before->runs.front().needs.empty() ||
+      options.host() == fb::Host::kMemplan) {
+    return judging;
+  }
+  const bool budget = options.arena_budget().has_value();
+  const bool capacity = options.capacity() && !judging.capacity;
+  if (budget) judging.for_budget = HostFigure::kPlacement;
+  if (capacity) judging.for_capacity = HostFigure::kPlacement;
+  if (budget || capacity) {
+    notes.emplace_back(
+        "The baseline's limit bounds only the model's tensors, once applied, "
+        "so the host may need more; --update counts all from now on.");
+  }
+  return judging;
+}
+
+// Without a change to blame, lists what is largest.
+void ExplainMiss(const Summary& summary, const Baseline& now,
+                 GateResult& result) {
+  const auto missed =
+      std::ranges::find_if(summary.verdicts, &Verdict::is_too_large);
+  if (missed == summary.verdicts.end()) return;
+  const RankBaseline& rank = now.OfRank(missed->rank);
+  if (result.parts.empty()) result.parts = ListParts(rank);
+  if (!result.causes.empty()) return;
+  result.causes = ListHeldValues(rank);
+  for (GrowthCause& cause : result.causes) cause.ranks = {missed->rank};
+}
+
 }  // namespace
 
 llvm::Expected<GateRun> RunGate(std::span<const InputFile> inputs,
@@ -231,12 +290,16 @@ llvm::Expected<GateRun> RunGate(std::span<const InputFile> inputs,
         {"valid plan", false, inputs[0].path() + ": invalid: " + findings[0]});
   }
   for (const std::string& note : planned.notes) {
-    result.notes.push_back(note + '.');
+    result.notes.push_back(llvm::StringRef(note).rtrim('.').str() + '.');
   }
 
   Baseline now = CapturePlanned(planned);
-  Summary summary = Summarize(
-      plan, {ToPlanOptions(request.options).capacity, HostFigure::kAsItIs});
+  if (before) {
+    MEMPLAN_RETURN_IF_ERROR(
+        CheckTargetsRecorded(request, *before, now, result.notes));
+  }
+  Summary summary =
+      Summarize(plan, JudgingFor(request, before, plan, result.notes));
   result.rank_count = now.CountRanks();
   result.scope = DescribeScope(summary.scope);
   for (const Verdict& verdict : summary.verdicts) {
@@ -244,6 +307,10 @@ llvm::Expected<GateRun> RunGate(std::span<const InputFile> inputs,
     result.conditions.push_back(
         {kNames[static_cast<size_t>(verdict.limit)] + verdict.pool,
          verdict.fits(), DescribeVerdict(plan, summary, verdict)});
+    if (verdict.obstacle == Verdict::Obstacle::kUnknown &&
+        verdict.shortfall_bytes == 0) {
+      result.conditions.back().headline = "the model is not known to fit";
+    }
   }
   result.updated = request.update && result.passed();
   if (request.update && !result.updated) {
@@ -254,14 +321,17 @@ llvm::Expected<GateRun> RunGate(std::span<const InputFile> inputs,
     MEMPLAN_RETURN_IF_ERROR(
         ExplainGrowth(inputs, options, *before, now, result));
   }
-  if (!summary.fits() && result.causes.empty()) {
-    const uint32_t rank =
-        std::ranges::find_if_not(summary.verdicts, &Verdict::fits)->rank;
-    result.causes = ListHeldValues(now.OfRank(rank));
-    for (GrowthCause& cause : result.causes) cause.ranks = {rank};
+  ExplainMiss(summary, now, result);
+  const RankSummary& peak = summary.peak();
+  // A condition that failed has said it.
+  if (!peak.needs.empty() && (result.conditions.empty() || result.passed())) {
+    for (const std::string& sentence : DescribeObstacles(plan, peak)) {
+      result.notes.push_back(sentence + '.');
+    }
   }
-  if (!before && result.updated) {
-    const RankSummary& peak = summary.peak();
+  if (!before && result.updated && !peak.needs.empty()) {
+    result.notes.push_back("It records that " + DescribeNeed(plan, peak) + '.');
+  } else if (!before && result.updated) {
     result.notes.push_back(Format(
         "It records an arena of {0}, weights of {1} and state of {2}{3}.",
         FormatBytes(peak.arena_bytes), FormatBytes(peak.weight_bytes),
