@@ -1,5 +1,7 @@
 // The operators that TFLite Micro registers, and what is the same for every
-// use of each. The host is version 0.dev20261023182759.
+// use of each. Types and 64-bit sizes are those of the Python package
+// 0.dev20261023182759, which is built with compression. 32-bit sizes are those
+// of commit 90b983c, without it.
 #pragma once
 
 #include <cstddef>

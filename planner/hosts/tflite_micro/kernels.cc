@@ -9,6 +9,7 @@
 #include "planner/hosts/tflite_micro/kernel_table.h"
 #include "planner/import/tflite/model_generated.h"
 #include "schema/limits.h"
+#include "schema/ops/primitives.h"
 
 namespace memplan::tflite {
 namespace {

@@ -10,9 +10,11 @@
 #include "llvm/ADT/SmallVector.h"
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/ADT/StringRef.h"
+#include "planner/hosts/tflite_micro/kernel_limits.h"
 #include "planner/hosts/tflite_micro/kernel_table.h"
 #include "planner/hosts/tflite_micro/kernels.h"
 #include "planner/import/tflite/model_generated.h"
+#include "schema/ops/primitives.h"
 #include "schema/support/error.h"
 
 namespace memplan::tflite {
@@ -28,7 +30,6 @@ std::string TypeNameOf(const TensorInfo& tensor) {
                 tensor.packed_bits);
 }
 
-// A run of one type is named at most three times.
 std::string TypeNamesOf(const Operands& operands) {
   constexpr size_t kMaxNamed = 8;
   std::vector<std::string> names;
@@ -134,7 +135,42 @@ Cause OperatorFault(const Model& model, const OperatorInfo& op,
       return Format("for more than {0} axes", kernel->max_rank);
     }
   }
+  for (const TensorInfo* y : outputs) {
+    if (llvm::is_contained(y->shape, 0) && y->shape.size() > 1) {
+      return "with an empty result";
+    }
+  }
+  return ExceededLimit(model, op);
+}
+
+// As the end of "TFLite Micro ...". It looks even at tensors that nothing uses.
+Cause TensorFault(const Model& model, TensorIndex index) {
+  // The format's numbers for these types.
+  constexpr int kString = 5;
+  constexpr int kVariant = 14;
+  constexpr int kInt2 = 19;
+  constexpr int kUint4 = 20;
+  constexpr int kLastKnown = 22;
+  const TensorInfo& tensor = model.tensors[index];
+  const wire::Tensor& stored = StoredTensor(model, index);
+  const int type = static_cast<uint8_t>(stored.type());
+  if (type == kString || type == kVariant || type > kLastKnown)
+    return "has no strings, variants or unknown types";
+  if (type == kInt2 || type == kUint4)
+    return "has no type " + TypeNameOf(tensor);
+  if (tensor.sparse) return "cannot read sparse weights";
+  if (tensor.home == Home::kConstant &&
+      flatbuffers::VectorLength(model.buffers[stored.buffer()]->data()) == 0) {
+    return "cannot read weights that lie outside the FlatBuffer";
+  }
   return std::nullopt;
+}
+
+bool HasIntermediates(const Model& model, const SubgraphInfo& subgraph,
+                      const OperatorInfo& op) {
+  return std::ranges::any_of(AsSpan(op.table->intermediates()), [&](int32_t i) {
+    return i >= 0 && model.tensors[subgraph.begin + i].bytes > 0;
+  });
 }
 
 // Each cause once, in the order of their first places.
@@ -190,6 +226,9 @@ std::vector<std::string> Refusals(const Model& model, const Timeline& timeline,
         refuse(Format("has no {0}{1}{2}", op.name, fault->empty() ? "" : " ",
                       *fault));
       }
+      if (HasIntermediates(model, model.subgraphs[s], op)) {
+        refuse(Format("has no {0} with intermediate tensors", op.name));
+      }
       if (timeline.operators[s].empty() &&
           !MemoryOf(model, op, target).scratch.empty()) {
         refuse(Format(
@@ -197,6 +236,15 @@ std::vector<std::string> Refusals(const Model& model, const Timeline& timeline,
             op.name));
       }
     }
+  }
+  for (TensorIndex i = 0; i < model.tensors.size(); ++i) {
+    if (const Cause fault = TensorFault(model, i)) {
+      list.Add(*fault, Format("'{0}'", model.tensors[i].name));
+    }
+  }
+  if (model.unwalked_caller) {
+    list.Add("does not plan the subgraphs of some operators",
+             *model.unwalked_caller);
   }
   for (const std::string& fault : plan.faults) {
     list.Add("cannot use the file's offsets", fault);

@@ -27,9 +27,9 @@ namespace memplan::tflite {
 namespace {
 
 // The arena's allocator, the greedy planner and the MicroAllocator.
-constexpr StructBytes kAllocatorBytes = {104 + 72 + 248, 36 + 44 + 36};
+constexpr StructBytes kAllocatorBytes = {104 + 72 + 272, 36 + 44 + 36};
 constexpr StructBytes kOptionsAllocatorBytes = {16, 8};
-constexpr StructBytes kSubgraphBytes = {16, 8};
+constexpr StructBytes kSubgraphBytes = {24, 8};
 constexpr StructBytes kNodeBytes = {64, 32};
 constexpr StructBytes kFullTensorBytes = {64, 40};
 constexpr StructBytes kQuantisationBytes = {24, 12};
@@ -70,9 +70,9 @@ static_assert(std::size(kArenaParts) == kSetUpPart + 1);
 
 using PartBytes = std::array<int64_t, std::size(kArenaParts)>;
 
-int64_t OptionBytes(const OperatorInfo& op, fb::Target target) {
+StructBytes OptionBytes(const OperatorInfo& op) {
   const Kernel* kernel = FindKernel(op);
-  return kernel != nullptr ? kernel->options.On(target) : 0;
+  return kernel != nullptr ? kernel->options : StructBytes{};
 }
 
 // Loads one model, below a tail of `earlier_bytes`.
@@ -154,10 +154,10 @@ class ArenaLoader {
            pointer());
     }
     ForEachOperator([&](const OperatorInfo& op) {
-      // Options of under 4 bytes are all bools.
-      const int64_t bytes = OptionBytes(op, target_);
-      const int64_t alignment = bytes < 4 ? 1 : 4;
-      Take(kOperatorsPart, bytes, op.Is("VAR_HANDLE") ? pointer() : alignment);
+      const StructBytes options = OptionBytes(op);
+      // They hold pointers if their size varies, and only bools if it is small.
+      const int64_t alignment = options.wide != options.narrow ? pointer() : options.wide < 4 ? 1 : 4;
+      Take(kOperatorsPart, Bytes(options), alignment);
     });
   }
 
@@ -288,7 +288,7 @@ void AddUnknowns(const Model& model, std::map<std::string, Digest>& unknowns) {
 int64_t TailBytesOf(const Model& model, const OperatorInfo& op,
                     fb::Target target) {
   const KernelMemory memory = MemoryOf(model, op, target);
-  return kNodeBytes.On(target) + RoundUp(OptionBytes(op, target), 4) +
+  return kNodeBytes.On(target) + RoundUp(OptionBytes(op).On(target), 4) +
          memory.init_bytes + memory.channel_bytes + memory.prepare_bytes +
          kPointerBytes.On(target) * std::ssize(memory.scratch);
 }
