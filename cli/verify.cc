@@ -1,5 +1,7 @@
 #include "cli/commands.h"
 #include "planner/driver/formats.h"
+#include "planner/driver/host_apply.h"
+#include "planner/driver/host_needs.h"
 #include "planner/driver/provenance.h"
 #include "profiler/report/host_text.h"
 #include "profiler/report/json.h"
@@ -39,6 +41,32 @@ llvm::Error Judge(const Flags& flags, const PlanOptions& options,
   return llvm::Error::success();
 }
 
+// A host's file may lack a plan only if `apply` would give it none. With a
+// target, what keeps the host from running it there is a fault.
+llvm::Error AuditOnHost(const InputFormat& format, const InputFile& file,
+                        const PlanOptions& options, Audit& audit) {
+  PlanOptions on_host = {.alignment = options.alignment};
+  if (options.runtime != Runtime::kMemplan) on_host.target = options.target;
+  MEMPLAN_RETURN_IF_ERROR(CheckOptionsFor(format, /*ranks=*/1, on_host));
+  on_host = WithDefaults(format, std::move(on_host));
+  if (!audit.has_plan) {
+    MEMPLAN_ASSIGN_OR_RETURN(const Applied applied,
+                             PlanForHost(format, file.bytes(), on_host));
+    if (applied.file) {
+      return BadInput(
+          "it carries no plan, so its host makes one at load; add ours with "
+          "`memplan apply`");
+    }
+    audit.notes.emplace_back(
+        "it carries no plan, and memplan has none better than its host's");
+  }
+  if (!on_host.target) return llvm::Error::success();
+  const std::span<const std::byte> files[] = {file.bytes()};
+  MEMPLAN_ASSIGN_OR_RETURN(const auto needs, HostNeeds(format, files, on_host));
+  audit.findings = needs.front().refusals;
+  return llvm::Error::success();
+}
+
 }  // namespace
 
 llvm::Error VerifyCommand(const Flags& flags, Report& report) {
@@ -54,17 +82,17 @@ llvm::Error VerifyCommand(const Flags& flags, Report& report) {
   }
   for (const auto& [key, items] : flags.planning) {
     // A list or a host's file is checked against the alignment.
-    if (!flags.models.empty() || key == "alignment") continue;
+    if (!flags.models.empty() || key == "alignment" ||
+        (key == "target" && format->host != nullptr)) {
+      continue;
+    }
     return BadInput("--{0} says how to read a model: add --model",
                     FindOption(key)->flag);
   }
-  MEMPLAN_ASSIGN_OR_RETURN(const Audit audit,
-                           AuditFile(file, options.alignment));
-  if (!audit.has_plan && audit.findings.empty()) {
-    return BadInput(
-        "{0}: it carries no plan, so its host makes one at load; add ours with "
-        "`memplan apply`",
-        file.path());
+  MEMPLAN_ASSIGN_OR_RETURN(Audit audit, AuditFile(file, options.alignment));
+  if (format->host != nullptr && audit.findings.empty()) {
+    MEMPLAN_RETURN_IF_ERROR(
+        WithContext(file.path(), AuditOnHost(*format, file, options, audit)));
   }
   if (audit.planned) {
     MEMPLAN_RETURN_IF_ERROR(

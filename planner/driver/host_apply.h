@@ -7,26 +7,32 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <vector>
 
 #include "planner/driver/formats.h"
 #include "planner/driver/planner.h"
 
 namespace memplan {
 
-// The plan that ApplyToHostFile would write. The options have their defaults.
-llvm::Expected<Planned> PlanForHost(const InputFormat& format,
+struct Applied {
+  // Nothing may be written if this has findings, or misses a limit.
+  Planned planned;
+  // The new file; none if it would be the old one.
+  std::optional<std::string> file;
+  // What a budget did to the model. Its own `file` is empty.
+  RewrittenModel rewritten;
+  // The host's whole need for the old file, on each target.
+  std::vector<fb::HostNeedT> old_needs;
+};
+
+// `planned` is memplan's placement for the file as it is, and has no
+// `applied_bytes` if `apply` would refuse that. Only a host with a tensor arena
+// gets a new file. The options have their defaults.
+llvm::Expected<Applied> PlanForHost(const InputFormat& format,
                                     std::span<const std::byte> file,
                                     const PlanOptions& options);
 
-struct Applied {
-  // Nothing may be written if this has findings.
-  Planned planned;
-  // The new file, verified; none if it would be the old one.
-  std::optional<std::string> file;
-  int64_t host_bytes = 0;
-  int64_t applied_bytes = 0;
-};
-
+// The new file is verified, and `planned` has its needs.
 llvm::Expected<Applied> ApplyToHostFile(const InputFormat& format,
                                         std::span<const std::byte> file,
                                         PlanOptions options);

@@ -17,7 +17,8 @@ const HostSlot& SlotOf(const HostModel& model, StorageId id) {
   return model.slots[Index(id)].value();
 }
 
-// The layout that the file has. SlotFaults must have found none.
+}  // namespace
+
 ArenaLayout LayoutInFile(const HostModel& model, LayoutTask task,
                          int64_t alignment) {
   ArenaLayout layout = EmptyLayout(model, std::move(task));
@@ -49,8 +50,6 @@ ArenaLayout LayoutInFile(const HostModel& model, LayoutTask task,
   placement.floor_bytes = placement.live_peak_bytes;
   return layout;
 }
-
-}  // namespace
 
 ArenaLayout EmptyLayout(const HostModel& model, LayoutTask task) {
   ArenaLayout layout{.problem = std::move(task.problem),
@@ -136,7 +135,9 @@ llvm::Expected<Planned> PlanHostFile(const InputFormat& format,
                                      PlanOptions options) {
   options = WithDefaults(format, std::move(options));
   if (options.runtime == Runtime::kHost) {
-    return PlanForHost(format, file, options);
+    MEMPLAN_ASSIGN_OR_RETURN(Applied applied,
+                             PlanForHost(format, file, options));
+    return std::move(applied.planned);
   }
   MEMPLAN_ASSIGN_OR_RETURN(const HostModel model,
                            format.host->read(file, SharingOf(options)));

@@ -30,6 +30,10 @@ Job JobOf(const HostModel& model);
 // With the host's arenas, all empty.
 ArenaLayout EmptyLayout(const HostModel& model, LayoutTask task);
 
+// The layout that the file has. SlotFaults must have found none.
+ArenaLayout LayoutInFile(const HostModel& model, LayoutTask task,
+                         int64_t alignment);
+
 llvm::Expected<Planned> AssembleForHost(const InputFormat& format,
                                         const HostModel& model, const Job& job,
                                         const PlanOptions& options,

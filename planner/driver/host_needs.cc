@@ -70,15 +70,15 @@ void AppendModel(Graph added, const std::string& label, Graph& graph) {
 // The models run in turn, so their activations share the host's one arena.
 llvm::Expected<Planned> PlanInTurn(const InputFormat& format,
                                    std::span<const InputFile> files,
+                                   std::span<const Applied> each,
                                    PlanOptions options) {
   HostModel all;
   int64_t host_bytes = 0;
   int64_t applied_bytes = 0;
   int64_t alignment = 1;
-  for (const InputFile& file : files) {
-    MEMPLAN_ASSIGN_OR_RETURN(
-        const Planned alone,
-        WithContext(file.path(), PlanForHost(format, file.bytes(), options)));
+  for (size_t i = 0; i < files.size(); ++i) {
+    const InputFile& file = files[i];
+    const Planned& alone = each[i].planned;
     const ArenaLayout& layout = alone.layouts[0];
     host_bytes = std::max(host_bytes, layout.host_bytes.value_or(0));
     applied_bytes = std::max(applied_bytes, layout.applied_bytes.value_or(0));
@@ -108,34 +108,6 @@ llvm::Expected<Planned> PlanInTurn(const InputFormat& format,
   layout.host_bytes = host_bytes;
   layout.applied_bytes = applied_bytes;
   return AssembleForHost(format, all, job, options, std::move(layout));
-}
-
-// The host places its kernels' memory around a plan, so only the new files tell
-// what they need. Nothing if `apply` would refuse one, and `notes` say why.
-llvm::Expected<std::vector<fb::HostNeedT>> NeedsOnceApplied(
-    const InputFormat& format, std::span<const InputFile> files,
-    PlanOptions options, std::vector<std::string>& notes) {
-  // It judges the files as they are.
-  options.capacity.reset();
-  std::vector<std::string> written;
-  for (const InputFile& file : files) {
-    llvm::Expected<Applied> applied =
-        ApplyToHostFile(format, file.bytes(), options);
-    if (!applied) {
-      notes.push_back(Format("`apply` would refuse {0}: {1}", file.path(),
-                             llvm::toString(applied.takeError())));
-      return std::vector<fb::HostNeedT>();
-    }
-    if (!applied->planned.findings.empty()) return std::vector<fb::HostNeedT>();
-    written.push_back(applied->file ? std::move(*applied->file)
-                                    : std::string(file.text()));
-  }
-  std::vector<FileBytes> bytes;
-  bytes.reserve(written.size());
-  for (const std::string& file : written) {
-    bytes.push_back(std::as_bytes(std::span(file)));
-  }
-  return HostNeeds(format, bytes, options);
 }
 
 }  // namespace
@@ -190,27 +162,40 @@ llvm::Expected<Planned> WithHostNeeds(Planned planned,
 llvm::Expected<Planned> PlanOnHost(const InputFormat& format,
                                    std::span<const InputFile> files,
                                    const PlanOptions& options) {
-  MEMPLAN_ASSIGN_OR_RETURN(
-      Planned planned,
-      files.size() > 1
-          ? PlanInTurn(format, files, options)
-          : WithContext(files[0].path(),
-                        PlanForHost(format, files[0].bytes(), options)));
+  std::vector<Applied> each;
+  each.reserve(files.size());
   std::vector<FileBytes> bytes;
+  // Of the files that `apply` would write, which alone tell what they need.
+  std::vector<FileBytes> applied_bytes;
   std::string paths;
   for (const InputFile& file : files) {
+    MEMPLAN_ASSIGN_OR_RETURN(
+        Applied planned,
+        WithContext(file.path(), PlanForHost(format, file.bytes(), options)));
+    const Applied& applied = each.emplace_back(std::move(planned));
     bytes.push_back(file.bytes());
+    if (applied.planned.layouts[0].applied_bytes) {
+      applied_bytes.push_back(applied.file
+                                  ? std::as_bytes(std::span(*applied.file))
+                                  : file.bytes());
+    }
     paths += (paths.empty() ? "" : ", ") + file.path();
   }
+  MEMPLAN_ASSIGN_OR_RETURN(Planned planned,
+                           files.size() > 1
+                               ? PlanInTurn(format, files, each, options)
+                               : std::move(each[0].planned));
   MEMPLAN_ASSIGN_OR_RETURN(
       std::vector<fb::HostNeedT> needs,
       WithContext(paths, HostNeeds(format, bytes, options)));
   const ArenaLayout& layout = planned.layouts[0];
   if (TraitsOf(format.host->id).has_tensor_arena()) {
-    MEMPLAN_ASSIGN_OR_RETURN(
-        const std::vector<fb::HostNeedT> applied,
-        WithContext(paths,
-                    NeedsOnceApplied(format, files, options, planned.notes)));
+    std::vector<fb::HostNeedT> applied;
+    if (applied_bytes.size() == files.size()) {
+      MEMPLAN_ASSIGN_OR_RETURN(
+          applied,
+          WithContext(paths, HostNeeds(format, applied_bytes, options)));
+    }
     for (size_t i = 0; i < applied.size(); ++i) {
       needs[i].applied_bytes = applied[i].bytes;
     }

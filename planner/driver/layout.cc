@@ -221,11 +221,6 @@ void LayoutSearch::NextProgram() {
 
 llvm::Expected<ArenaLayout> LayoutSearch::Place(LayoutTask task,
                                                 Effort effort) {
-  MEMPLAN_RETURN_IF_ERROR(CheckReachable(task, options_.pools));
-  if (options_.max_allocation) {
-    MEMPLAN_RETURN_IF_ERROR(
-        CheckUnderCap(task.problem, *options_.max_allocation));
-  }
   if (frugal_ && effort != Effort::kQuick) {
     latest_bytes_ = LivePeak(task.problem) + task.stored.weight_bytes +
                     task.stored.state_bytes;
@@ -235,6 +230,28 @@ llvm::Expected<ArenaLayout> LayoutSearch::Place(LayoutTask task,
           ? kQuickWork
           : WorkLimit(options_, latest_bytes_ > tallest_bytes_ ? kDefaultWork
                                                                : shared_work_);
+  return Run(std::move(task), work_limit);
+}
+
+llvm::Expected<ArenaLayout> LayoutSearch::PlaceWithin(LayoutTask task,
+                                                      int64_t work_limit,
+                                                      bool timed) {
+  deadline_.reset();
+  if (timed && last_deadline_) {
+    const Clock::time_point now = Clock::now();
+    deadline_ = now + (*last_deadline_ - now) / 2;
+    work_limit = kEndlessWork;
+  }
+  return Run(std::move(task), work_limit);
+}
+
+llvm::Expected<ArenaLayout> LayoutSearch::Run(LayoutTask task,
+                                              int64_t work_limit) {
+  MEMPLAN_RETURN_IF_ERROR(CheckReachable(task, options_.pools));
+  if (options_.max_allocation) {
+    MEMPLAN_RETURN_IF_ERROR(
+        CheckUnderCap(task.problem, *options_.max_allocation));
+  }
   ArenaLayout layout;
   layout.placement = PlaceInPools(
       task.problem, MakeRequest(task, options_, work_limit, deadline_));

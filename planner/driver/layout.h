@@ -58,7 +58,15 @@ class LayoutSearch {
   // Fails if a buffer cannot fit under the cap.
   llvm::Expected<ArenaLayout> Place(LayoutTask task, Effort effort);
 
+  // For a program whose searches cannot be counted beforehand. With `timed`, a
+  // time limit stands in for the limit on work, and this may take half of what
+  // is left of it.
+  llvm::Expected<ArenaLayout> PlaceWithin(LayoutTask task, int64_t work_limit,
+                                          bool timed);
+
  private:
+  llvm::Expected<ArenaLayout> Run(LayoutTask task, int64_t work_limit);
+
   using Time = std::chrono::steady_clock::time_point;
 
   const PlanOptions& options_;

@@ -17,6 +17,8 @@
 
 namespace memplan {
 
+struct Problem;
+
 // Which operands and results of one operator share bytes.
 enum class Sharing : uint8_t {
   // Only those that the host itself makes one.
@@ -88,8 +90,27 @@ struct HostPlan {
   // By arena, state and slack included. One that could not be made smaller has
   // the host's size and offsets.
   std::vector<int64_t> arena_bytes;
+};
+
+// A target that a plan is for.
+struct TargetGoal {
+  fb::Target target = fb::Target::kNone;
+  // The host's whole need for the file as it is, and the most that it may be.
+  int64_t bytes = 0;
+  int64_t most_bytes = 0;
+};
+
+// Asks for the plan with the least need on the target that needs most.
+struct ReplanGoal {
+  std::vector<TargetGoal> targets;
+  Sharing sharing = Sharing::kHost;
+  int64_t alignment = 1;
   // It repairs the file's plan or was asked for, so it may be the larger.
   bool at_any_size = false;
+  // Finds offsets, with one part in `divisor` of the work for the whole plan.
+  llvm::function_ref<llvm::Expected<std::vector<int64_t>>(const Problem&,
+                                                          int64_t divisor)>
+      place;
 };
 
 // What `apply --arena-budget` asks of a host's model.
@@ -128,7 +149,11 @@ struct Host {
   // The file with a new plan, which is for what `read` makes of the same file
   // and sharing.
   llvm::Expected<std::string> (*write)(std::span<const std::byte> file, Sharing,
-                                       const HostPlan&);
+                                       const HostPlan&) = nullptr;
+  // In place of `write`, for a host that puts buffers of its own among ours and
+  // so must judge placements itself. Nothing if the file is best as it is.
+  llvm::Expected<std::optional<std::string>> (*replan)(
+      std::span<const std::byte> file, const ReplanGoal&) = nullptr;
   // The model in primitives, for memplan's runtime, or else why it cannot be.
   // Null if no model of the host's runs there. `file` must outlive the result.
   llvm::Expected<std::variant<Graph, std::string>> (*lower)(

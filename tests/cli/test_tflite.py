@@ -45,10 +45,10 @@ class Replay:
         self.read(graph, graph.outputs)
 
 
-def unary(*names):
-    """Tensors 0 to n of 64 bytes, each made of the one before."""
+def unary(*names, width=16):
+    """Tensors 0 to n of `width` floats, each made of the one before."""
     model = Model()
-    x = model.main.input([1, 16])
+    x = model.main.input([1, width])
     for name in names:
         x = model.main.op(name, [x])
     model.main.outputs = [x]

@@ -88,6 +88,17 @@ def chain():
     return whole(wasteful)
 
 
+def wide_chain():
+    """Like `chain`, but its tensors take more than loading it does."""
+    model = Model()
+    g = model.main
+    x = g.input([8, 8])
+    for to in (96, 48, 48, 80, 4):
+        x = g.op("FULLY_CONNECTED", [x, weights(g, [to, width(g, x)]), -1], [8, to])
+    g.outputs = [x]
+    return model
+
+
 def with_if():
     def layers(g, x):
         arms = function(g.model, 8), function(g.model, 8, lambda g, x: dense(g, x, 64))

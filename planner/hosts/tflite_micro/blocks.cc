@@ -5,157 +5,15 @@
 #include <utility>
 
 #include "planner/hosts/tflite_micro/kernels.h"
-#include "planner/import/tflite/model_generated.h"
-#include "planner/placement/problem.h"
 #include "schema/support/error.h"
 
 namespace memplan::tflite {
 namespace {
 
-// The host's planner is quadratic in them, and so is our copy.
-constexpr int64_t kMaxRequests = int64_t{1} << 16;
-
-// By tensor: the input whose bytes it takes over.
-using Donors = std::vector<std::optional<TensorIndex>>;
-using PairFilter = llvm::function_ref<bool(TensorIndex, TensorIndex)>;
-
-const OperatorInfo* FindOperator(const Model& model,
-                                 bool (*wanted)(const OperatorInfo&)) {
-  for (const SubgraphInfo& subgraph : model.subgraphs) {
-    const auto found = std::ranges::find_if(subgraph.operators, wanted);
-    if (found != subgraph.operators.end()) return &*found;
-  }
-  return nullptr;
-}
-
-std::optional<std::string> UnknownScratch(const Model& model) {
-  if (const OperatorInfo* op = FindOperator(
-          model, [](const OperatorInfo& o) { return !KnowsScratch(o); })) {
-    return Format("the custom operator '{0}'", op->name);
-  }
-  for (const wire::Metadata* entry : model.metadata) {
-    if (flatbuffers::GetStringView(entry->name()) == "COMPRESSION_METADATA") {
-      return "decompressing weights";
-    }
-  }
-  return std::nullopt;
-}
-
-// Gives each result without a donor the first input that `wanted` accepts, that
-// its kernel may overwrite and that nothing needs later. Positions are within
-// the subgraph, since each visit starts it afresh.
-void AddDonors(const Analysis& analysis, const SubgraphInfo& subgraph,
-               PairFilter wanted, Donors& donors) {
-  const size_t count = subgraph.end - subgraph.begin;
-  const int64_t end = std::ssize(subgraph.operators);
-  std::vector<int64_t> first(count, end);
-  std::vector<int64_t> last(count, -1);
-  const auto mention = [&](TensorIndex tensor, int64_t position) {
-    const size_t local = tensor - subgraph.begin;
-    first[local] = std::min(first[local], position);
-    last[local] = std::max(last[local], position);
-  };
-  for (const TensorIndex input : subgraph.inputs) mention(input, -1);
-  for (const TensorIndex output : subgraph.outputs) mention(output, end);
-  for (int64_t i = 0; i < end; ++i) {
-    for (const auto& input : subgraph.operators[i].inputs) {
-      if (input) mention(*input, i);
-    }
-    for (const TensorIndex output : subgraph.operators[i].outputs) {
-      mention(output, i);
-    }
-  }
-  const auto planned = [&](TensorIndex tensor) {
-    return analysis.model.tensors[tensor].home == Home::kHead &&
-           analysis.tensors[tensor].bytes > 0 &&
-           analysis.tensors[tensor].life.begin > 0;
-  };
-  for (int64_t i = 0; i < end; ++i) {
-    const OperatorInfo& op = subgraph.operators[i];
-    for (size_t k = 0; k < op.inputs.size(); ++k) {
-      if (!MayOverwrite(analysis.model, op, k)) continue;
-      const TensorIndex x = *op.inputs[k];
-      const TensorIndex y = op.outputs[0];
-      if (!donors[y] && planned(x) && planned(y) &&
-          first[x - subgraph.begin] < i && last[x - subgraph.begin] == i &&
-          first[y - subgraph.begin] == i && wanted(x, y)) {
-        donors[y] = x;
-      }
-    }
-  }
-}
-
-Donors WithDonors(const Analysis& analysis, Donors donors, PairFilter wanted) {
-  for (const SubgraphInfo& subgraph : analysis.model.subgraphs) {
-    AddDonors(analysis, subgraph, wanted, donors);
-  }
-  return donors;
-}
-
 void Absorb(Block& block, TensorIndex tensor, Lifetime life) {
   block.tensors.push_back(tensor);
   block.place.life = {std::min(block.place.life.begin, life.begin),
                       std::max(block.place.life.end, life.end)};
-}
-
-// `placed` lists the tensors, and then any scratch to reserve room for.
-std::vector<Block> Chain(const Donors& donors,
-                         const std::vector<Request>& placed) {
-  Donors heirs(donors.size());
-  for (TensorIndex i = 0; i < donors.size(); ++i) {
-    if (donors[i]) heirs[*donors[i]] = i;
-  }
-  std::vector<Block> blocks;
-  for (TensorIndex i = 0; i < placed.size(); ++i) {
-    const bool scratch = i >= donors.size();
-    if (placed[i].bytes == 0 || (!scratch && donors[i])) continue;
-    // The host would not find separate gaps in the order that we meant.
-    if (scratch && i > donors.size() &&
-        placed[i].life.begin == placed[i - 1].life.begin) {
-      blocks.back().place.bytes += placed[i].bytes;
-      continue;
-    }
-    Block& block = blocks.emplace_back(Block{.place = placed[i]});
-    if (scratch) continue;
-    for (std::optional<TensorIndex> next = i; next; next = heirs[*next]) {
-      Absorb(block, *next, placed[*next].life);
-    }
-  }
-  return blocks;
-}
-
-int64_t PeakOf(const std::vector<Request>& requests) {
-  Problem problem;
-  for (const Request& request : requests) {
-    problem.buffers.push_back(
-        {.live = request.life, .size_bytes = request.bytes});
-  }
-  return LivePeak(problem);
-}
-
-// Scratch goes wherever our offsets leave a gap, and at worst above them all.
-// Where that could cost more than a better placement gains, it is planned too.
-// The file's offsets have no say in that, or a second plan would differ.
-HeadLayout Arrange(const Analysis& analysis, const Donors& donors,
-                   bool may_reserve) {
-  const Head bare = PlaceLikeHost(analysis.tensors);
-  HeadLayout layout{Chain(donors, bare.placed), bare.bytes};
-  if (!may_reserve || analysis.scratch.empty()) return layout;
-  std::vector<Request> places;
-  for (const Block& block : layout.blocks) places.push_back(block.place);
-  const int64_t best = PeakOf(places);
-  std::vector<Request> online = analysis.tensors;
-  for (Request& request : online) request.offset = kOnline;
-  if (best >= PlaceLikeHost(online).bytes ||
-      best + PeakOf(analysis.scratch) <=
-          PlaceLikeHost(online, analysis.scratch).bytes) {
-    return layout;
-  }
-  const Head real = PlaceLikeHost(analysis.tensors, analysis.scratch);
-  return {.blocks = Chain(donors, real.placed),
-          .host_bytes = real.bytes,
-          .notes = {"the arena and the host's figure include the reference "
-                    "kernels' scratch, which could otherwise undo the gain"}};
 }
 
 bool ShareBytes(const Request& a, const Request& b) {
@@ -217,9 +75,9 @@ void JoinForVela(const Analysis& analysis, HeadLayout& layout) {
 }
 
 // The host lends a variable's bytes to scratch outside the variable's uses.
-void CheckScratchSparesVariables(const Analysis& analysis, HeadLayout& layout) {
+void CheckScratchSparesVariables(const Analysis& analysis, const Head& head,
+                                 HeadLayout& layout) {
   const std::vector<TensorInfo>& tensors = analysis.model.tensors;
-  const Head head = PlaceLikeHost(analysis.tensors, analysis.scratch);
   for (size_t i = 0; i < tensors.size(); ++i) {
     const Request& variable = head.placed[i];
     if (tensors[i].home != Home::kVariable || variable.bytes == 0) continue;
@@ -232,6 +90,12 @@ void CheckScratchSparesVariables(const Analysis& analysis, HeadLayout& layout) {
       return;
     }
   }
+}
+
+bool HasEthosU(const Model& model) {
+  return std::ranges::any_of(model.subgraphs, [](const SubgraphInfo& subgraph) {
+    return std::ranges::any_of(subgraph.operators, IsEthosU);
+  });
 }
 
 std::optional<std::string> Untouchable(const Analysis& analysis, bool vela) {
@@ -262,54 +126,74 @@ llvm::Expected<Analysis> Analyse(std::span<const std::byte> file) {
   MEMPLAN_ASSIGN_OR_RETURN(result.timeline, WalkModel(model));
   result.plan = ReadOfflinePlan(model);
   result.tensors = TensorRequests(model, result.timeline, result.plan.offsets);
-  result.scratch = ScratchRequests(model, result.timeline, fb::Target::kAmd64);
-  result.unknown_scratch = UnknownScratch(model);
-  const int64_t requests =
-      std::ssize(result.scratch) +
-      std::ranges::count_if(result.tensors,
-                            [](const Request& r) { return r.bytes > 0; });
-  if (requests > kMaxRequests) {
-    return BadInput("the arena would hold {0} buffers; the limit is {1}",
-                    requests, kMaxRequests);
-  }
+  result.handovers = FindHandovers(model, result.timeline);
   return result;
 }
 
-HeadLayout FormBlocks(const Analysis& analysis, Sharing sharing) {
-  const bool vela = FindOperator(analysis.model, IsEthosU) != nullptr;
-  const std::optional<std::string> untouchable = Untouchable(analysis, vela);
+std::vector<Block> ChainBlocks(const Analysis& analysis, Sharing sharing,
+                               std::span<const Request> places) {
   const std::vector<int32_t>& offsets = analysis.plan.offsets;
-  // Whoever wrote the file's plan has already opted into these.
-  const Donors in_file = WithDonors(
-      analysis, Donors(offsets.size()), [&](TensorIndex x, TensorIndex y) {
-        return offsets[x] != kOnline && offsets[x] == offsets[y];
-      });
-
-  const bool replans = sharing != Sharing::kAsInFile && !untouchable;
-  Donors donors = in_file;
-  if (replans && sharing == Sharing::kInPlace) {
-    const std::vector<bool> online = EntriesOfVariables(analysis.model);
-    donors = WithDonors(analysis, in_file, [&](TensorIndex x, TensorIndex y) {
-      return !online[x] && !online[y];
-    });
+  const std::vector<bool> online = EntriesOfVariables(analysis.model);
+  // By tensor: the result that takes over its bytes.
+  std::vector<std::optional<TensorIndex>> heirs(offsets.size());
+  std::vector<bool> inherits(offsets.size());
+  for (const bool in_file : {true, false}) {
+    for (const auto& [x, y, lead_bytes] : analysis.handovers) {
+      const bool wanted =
+          in_file ? offsets[x] != kOnline && offsets[x] == offsets[y]
+                  : sharing == Sharing::kInPlace && !online[x] && !online[y];
+      if (!wanted || lead_bytes || inherits[y]) continue;
+      heirs[x] = y;
+      inherits[y] = true;
+    }
   }
-  HeadLayout layout = Arrange(analysis, donors, replans);
-  layout.untouchable = untouchable;
-  if (untouchable) CheckScratchSparesVariables(analysis, layout);
+  std::vector<Block> blocks;
+  for (TensorIndex i = 0; i < offsets.size(); ++i) {
+    if (places[i].bytes == 0 || inherits[i]) continue;
+    Block& block = blocks.emplace_back(Block{.place = places[i]});
+    for (std::optional<TensorIndex> next = i; next; next = heirs[*next]) {
+      Absorb(block, *next, places[*next].life);
+    }
+  }
+  return blocks;
+}
+
+llvm::Expected<HeadLayout> FormBlocks(const Analysis& analysis,
+                                      Sharing sharing) {
+  const Model& model = analysis.model;
+  const std::vector<Request> scratch =
+      ScratchRequests(model, analysis.timeline, fb::Target::kAmd64);
+  MEMPLAN_RETURN_IF_ERROR(CheckRequestCount(analysis.tensors, scratch));
+  const Head head = PlaceLikeHost(analysis.tensors, scratch);
+  const bool vela = HasEthosU(model);
+  HeadLayout layout{.host_bytes = head.bytes,
+                    .untouchable = Untouchable(analysis, vela)};
+  layout.blocks = ChainBlocks(
+      analysis, layout.untouchable ? Sharing::kAsInFile : sharing, head.placed);
+  if (sharing == Sharing::kAsInFile && !vela) {
+    layout.overlaps =
+        OverlapsIn(model, analysis.handovers, analysis.plan.offsets);
+  }
+  if (layout.untouchable) CheckScratchSparesVariables(analysis, head, layout);
   if (vela) JoinForVela(analysis, layout);
 
-  const auto overlaid = std::ranges::count_if(
-      in_file, [](const auto& donor) { return donor.has_value(); });
-  if (overlaid > 0) {
-    layout.notes.push_back(Format(
-        "the file's plan runs {0} of its operators in place, which the "
-        "reference kernels allow; check any vendor's kernels that you link",
-        overlaid));
+  size_t in_place = 0;
+  for (const Block& block :
+       ChainBlocks(analysis, Sharing::kAsInFile, head.placed)) {
+    in_place += block.tensors.size() - 1;
   }
-  if (analysis.unknown_scratch && replans) {
+  if (in_place > 0) {
     layout.notes.push_back(
-        Format("the scratch for {0} is unknown; measure the head on the host",
-               *analysis.unknown_scratch));
+        Format("the file's plan runs {0} of its operators in place, which the "
+               "reference kernels and CMSIS-NN allow; check any other vendor's "
+               "kernels that you link",
+               in_place));
+  }
+  if (!layout.overlaps.empty()) {
+    layout.notes.push_back(Format(
+        "the file's plan lets {0} of its convolutions and pools overlap their "
+        "inputs, which only the reference kernels allow",
+        layout.overlaps.size()));
   }
   return layout;
 }

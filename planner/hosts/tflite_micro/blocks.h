@@ -4,24 +4,30 @@
 
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
 #include "planner/hosts/host.h"
 #include "planner/hosts/tflite_micro/greedy_planner.h"
+#include "planner/hosts/tflite_micro/in_place.h"
 
 namespace memplan::tflite {
 
 struct Block {
   // The tensors that it holds one after another, each computed in place over
-  // the last. Empty if the block is room for an operator's scratch.
+  // the last.
   std::vector<TensorIndex> tensors;
   // The offset is that of the first.
   Request place;
 };
 
+// As the host lays it out with its reference kernels.
 struct HeadLayout {
   std::vector<Block> blocks;
+  // Between blocks, each at one tick.
+  std::vector<Handover> overlaps;
+  // With scratch.
   int64_t host_bytes = 0;
   // The blocks are one, which holds Vela's whole plan.
   bool vela = false;
@@ -36,14 +42,18 @@ struct Analysis {
   Timeline timeline;
   OfflinePlan plan;
   std::vector<Request> tensors;
-  std::vector<Request> scratch;
-  // An operator whose scratch is not in that list.
-  std::optional<std::string> unknown_scratch;
+  std::vector<Handover> handovers;
 };
 
 llvm::Expected<Analysis> Analyse(std::span<const std::byte> file);
 
+// `places` begins with one for each tensor. Tensors that the file's plan runs
+// in place share a block with any sharing.
+std::vector<Block> ChainBlocks(const Analysis& analysis, Sharing sharing,
+                               std::span<const Request> places);
+
 // Block i becomes storage i of the graph.
-HeadLayout FormBlocks(const Analysis& analysis, Sharing sharing);
+llvm::Expected<HeadLayout> FormBlocks(const Analysis& analysis,
+                                      Sharing sharing);
 
 }  // namespace memplan::tflite

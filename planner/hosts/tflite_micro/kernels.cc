@@ -18,11 +18,6 @@ namespace {
 constexpr int64_t kMaxCount = int64_t{1} << 28;
 constexpr int64_t kMaxKernelBytes = int64_t{1} << 38;
 
-bool IsAny(const OperatorInfo& op,
-           std::initializer_list<std::string_view> builtins) {
-  return !op.custom && llvm::is_contained(builtins, op.name);
-}
-
 int64_t Elements(const TensorInfo* tensor) {
   return tensor != nullptr ? ElementCount(tensor->shape) : 0;
 }
@@ -353,27 +348,6 @@ std::vector<int64_t> ScratchBytes(const Model& model, const OperatorInfo& op,
 
 bool KnowsScratch(const OperatorInfo& op) {
   return !op.custom || FindKernel(op) != nullptr;
-}
-
-bool MayOverwrite(const Model& model, const OperatorInfo& op, size_t input) {
-  const TensorInfo* x = model.Input(op, input);
-  if (x == nullptr || op.outputs.size() != 1) return false;
-  const TensorInfo& y = model.tensors[op.outputs[0]];
-  if (x->bytes != y.bytes || x->packed_bits > 0 || y.packed_bits > 0)
-    return false;
-  if (op.Is("QUANTIZE")) {
-    return input == 0 && ElementBytes(x->dtype) == ElementBytes(y.dtype);
-  }
-  if (x->dtype != y.dtype) return false;
-  if (IsAny(op, {"ADD", "SUB", "MUL", "DIV", "MAXIMUM", "MINIMUM", "ADD_N"})) {
-    return x->shape == y.shape;
-  }
-  if (input != 0) return false;
-  if (op.Is("SOFTMAX")) return y.dtype == DType::kF32 || y.dtype == DType::kI8;
-  // SQUEEZE is missing because it calls memcpy whatever the addresses.
-  return IsAny(op, {"RESHAPE", "EXPAND_DIMS", "RELU", "RELU6", "LEAKY_RELU",
-                    "ELU", "LOGISTIC", "TANH", "HARD_SWISH", "ABS", "NEG",
-                    "EXP", "SQRT", "RSQRT", "FLOOR", "CEIL", "ROUND"});
 }
 
 // Custom options are a FlexBuffer map.

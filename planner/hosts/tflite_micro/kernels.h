@@ -46,9 +46,6 @@ std::vector<int64_t> ScratchBytes(const Model& model, const OperatorInfo& op,
 // False for a custom operator whose kernel we do not know.
 bool KnowsScratch(const OperatorInfo& op);
 
-// Whether the operator's one result may have the address of this input.
-bool MayOverwrite(const Model& model, const OperatorInfo& op, size_t input);
-
 // The operator that Arm's Vela compiler makes of what the NPU runs.
 inline bool IsEthosU(const OperatorInfo& op) { return op.IsCustom("ethos-u"); }
 

@@ -80,6 +80,9 @@ class Builder {
 
   void Build() {
     for (const Block& block : layout_.blocks) AddBlock(block);
+    for (const Handover& overlap : layout_.overlaps) {
+      overlapped_[requests_[overlap.result].life.begin] = overlap.input;
+    }
     FindResources();
     const SubgraphInfo& main = model_.subgraphs[0];
     entry_.name = main.name;
@@ -116,18 +119,14 @@ class Builder {
 
   void AddBlock(const Block& block) {
     const Request& place = block.place;
-    Storage storage{layout_.vela ? "Vela's arena" : "scratch",
-                    Space::kArena,
-                    DType::kU8,
-                    {place.bytes}};
-    if (!layout_.vela && !block.tensors.empty()) {
-      const TensorInfo& first = model_.tensors[block.tensors[0]];
-      storage = Describe(
-          first, first.home == Home::kVariable ? Space::kState : Space::kArena);
-    }
+    const TensorInfo& first = model_.tensors[block.tensors[0]];
+    Storage storage =
+        layout_.vela
+            ? Storage{"Vela's arena", Space::kArena, DType::kU8, {place.bytes}}
+            : Describe(first, first.home == Home::kVariable ? Space::kState
+                                                            : Space::kArena);
     const bool state = storage.space == Space::kState;
-    const bool fixed =
-        block.tensors.empty() || always_online_[block.tensors[0]];
+    const bool fixed = always_online_[block.tensors[0]];
     const StorageId id =
         host_.AddStorage(std::move(storage), HostSlot{0, place.offset, fixed});
     for (const TensorIndex tensor : block.tensors) storages_[tensor] = id;
@@ -223,8 +222,23 @@ class Builder {
     }
   }
 
+  // An input that a result overlaps is read in a step of its own, so each of
+  // the two is checked against all else that is live, and not against the
+  // other.
+  void AddEarlyRead(const SubgraphInfo& subgraph, TensorIndex input) {
+    Node& node = entry_.nodes.emplace_back();
+    node.operands.push_back(Read(host_.Whole(storages_[input].value())));
+    Origin origin{.name = model_.tensors[input].name, .module = subgraph.name};
+    node.attributes.kernel = origin.op = "overlap";
+    node.origin = host_.graph.AddOrigin(std::move(origin));
+  }
+
   void AddNode(size_t tick) {
     const SubgraphInfo& subgraph = model_.subgraphs[ticks_[tick].subgraph];
+    const auto overlapped = overlapped_.find(tick);
+    if (overlapped != overlapped_.end()) {
+      AddEarlyRead(subgraph, overlapped->second);
+    }
     Node& node = entry_.nodes.emplace_back();
     positions_.clear();
     Origin origin{.name = subgraph.name, .module = subgraph.name};
@@ -247,6 +261,8 @@ class Builder {
     for (const StorageId id : deaths_[tick]) {
       if (!positions_.contains(id)) Use(id, Access::kRead);
     }
+    // The input is the first operand.
+    if (overlapped != overlapped_.end()) operands().erase(operands().begin());
     node.attributes.kernel = origin.op;
     node.origin = host_.graph.AddOrigin(std::move(origin));
   }
@@ -269,6 +285,8 @@ class Builder {
   // By tick: the blocks whose first and last it is.
   std::vector<std::vector<StorageId>> births_;
   std::vector<std::vector<StorageId>> deaths_;
+  // By tick: the input that its result overlaps.
+  std::map<size_t, TensorIndex> overlapped_;
   std::set<StorageId> ports_;
   std::map<std::tuple<const void*, int64_t, uint32_t>, std::optional<StorageId>>
       constants_;
@@ -297,7 +315,8 @@ std::vector<std::optional<PortScale>> ScalesOf(
 llvm::Expected<HostModel> ReadHostModel(std::span<const std::byte> file,
                                         Sharing sharing) {
   MEMPLAN_ASSIGN_OR_RETURN(const Analysis analysis, Analyse(file));
-  const HeadLayout layout = FormBlocks(analysis, sharing);
+  MEMPLAN_ASSIGN_OR_RETURN(const HeadLayout layout,
+                           FormBlocks(analysis, sharing));
   HostModel host{.arenas = {{.name = "head", .host_bytes = layout.host_bytes}},
                  .least_alignment = kHostAlignment,
                  .has_plan = analysis.plan.stored != nullptr,

@@ -10,6 +10,7 @@
 #include "llvm/ADT/SmallVector.h"
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/ADT/StringRef.h"
+#include "planner/hosts/tflite_micro/in_place.h"
 #include "planner/hosts/tflite_micro/kernel_limits.h"
 #include "planner/hosts/tflite_micro/kernel_table.h"
 #include "planner/hosts/tflite_micro/kernels.h"
@@ -248,6 +249,15 @@ std::vector<std::string> Refusals(const Model& model, const Timeline& timeline,
   }
   for (const std::string& fault : plan.faults) {
     list.Add("cannot use the file's offsets", fault);
+  }
+  if (!AllowsOverlaps(target) && plan.stored != nullptr) {
+    for (const Handover& overlap :
+         OverlapsIn(model, FindHandovers(model, timeline), plan.offsets)) {
+      list.Add(
+          "computes wrong numbers with CMSIS-NN where the file's offsets let a "
+          "result overlap its input",
+          Format("tensor {0}", overlap.result));
+    }
   }
   return list.Sentences();
 }

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "planner/hosts/host.h"
-#include "planner/hosts/tflite_micro/rewrite/rewrite.h"
 #include "planner/hosts/tflite_micro/tensor_arena.h"
 #include "planner/import/tflite/lower.h"
 
@@ -13,18 +12,20 @@ namespace memplan::tflite {
 llvm::Expected<HostModel> ReadHostModel(std::span<const std::byte> file,
                                         Sharing sharing);
 
-// Writes the OfflineMemoryAllocation metadata. If a plan that seems no larger
-// would enlarge the head once the host adds its kernels' scratch, the file's
-// own offsets are written instead: -1 where it has none.
-llvm::Expected<std::string> WriteHostPlan(std::span<const std::byte> file,
-                                          Sharing sharing,
-                                          const HostPlan& plan);
+// Writes the OfflineMemoryAllocation metadata.
+llvm::Expected<std::optional<std::string>> ReplanFile(
+    std::span<const std::byte> file, const ReplanGoal& goal);
+
+// A model that is rewritten for its smallest arena gets a metadata entry that
+// says so, or each further request would add its share of arithmetic again.
+llvm::Expected<RewrittenModel> RewriteFile(std::span<const std::byte> file,
+                                           const RewriteGoal& goal);
 
 inline constexpr Host kHost = {.id = fb::Host::kTfliteMicro,
                                .read = ReadHostModel,
-                               .write = WriteHostPlan,
+                               .replan = ReplanFile,
                                .lower = LowerModel,
                                .need = TensorArenaOf,
-                               .rewrite = RewriteModel};
+                               .rewrite = RewriteFile};
 
 }  // namespace memplan::tflite

@@ -6,13 +6,16 @@
 //   header | root | buffer list | metadata list | the plan | the old file
 
 #include <algorithm>
-#include <limits>
 #include <optional>
+#include <string_view>
 #include <utility>
 #include <vector>
 
+#include "llvm/ADT/STLExtras.h"
 #include "llvm/Support/Endian.h"
 #include "planner/hosts/tflite_micro/blocks.h"
+#include "planner/hosts/tflite_micro/offsets.h"
+#include "planner/hosts/tflite_micro/rewrite/rewrite.h"
 #include "planner/hosts/tflite_micro/tflite_micro.h"
 #include "planner/import/tflite/model_generated.h"
 #include "schema/limits.h"
@@ -25,7 +28,9 @@ namespace endian = llvm::support::endian;
 
 // Weights keep any alignment up to this.
 constexpr int64_t kKeptAlignment = 64;
-constexpr uint32_t kPlanVersion = 1;
+constexpr int32_t kPlanVersion = 1;
+// The metadata entry of a model that was rewritten for its smallest arena.
+constexpr std::string_view kSmallestName = "memplan_smallest";
 
 // A vtable holds its own size, its table's size, and each field's position.
 using VTable = std::vector<uint16_t>;
@@ -33,6 +38,10 @@ constexpr size_t kFirstField = 2;
 // Of the root table, up to `external_buffers`. The first is the version, and
 // the others are references.
 constexpr size_t kKnownRootFields = 10;
+
+bool HasName(const wire::Metadata& entry, std::string_view name) {
+  return flatbuffers::GetStringView(entry.name()) == name;
+}
 
 // Converters merge equal buffers, so something else may use the plan's bytes.
 bool HasBytesToItself(const Model& model, const OfflinePlan& plan) {
@@ -66,7 +75,9 @@ class Splicer {
     return std::move(out_);
   }
 
-  llvm::Expected<std::string> Prepend(std::span<const int32_t> offsets) {
+  // Adds a metadata entry, in place of any of that name.
+  llvm::Expected<std::string> Prepend(std::string_view name,
+                                      std::span<const int32_t> words) {
     const size_t root_reference = Word(0);
     out_ += wire::ModelIdentifier();
     MEMPLAN_RETURN_IF_ERROR(AddRoot(root_reference));
@@ -75,10 +86,11 @@ class Splicer {
     const size_t new_buffer = AddList(buffers, model_.buffers);
     // The host would refuse the model for a stale plan, even before a good one.
     std::vector<const wire::Metadata*> kept = model_.metadata;
-    std::erase_if(kept, [](const auto* entry) { return IsPlan(*entry); });
+    std::erase_if(kept,
+                  [&](const auto* entry) { return HasName(*entry, name); });
     const size_t new_entry = AddList(metadata, kept);
-    AddEntry(new_entry, model_.buffers.size());
-    AddBuffer(new_buffer, offsets);
+    AddEntry(new_entry, name, model_.buffers.size());
+    AddBuffer(new_buffer, words);
     Pad(kKeptAlignment);
 
     const size_t shift = out_.size();
@@ -186,27 +198,24 @@ class Splicer {
     return Word(0);
   }
 
-  void AddEntry(size_t reference, uint32_t buffer) {
+  void AddEntry(size_t reference, std::string_view name, uint32_t buffer) {
     BeginTable(reference, {8, 12, 4, 8});
-    const size_t name = Word(0);
+    const size_t text = Word(0);
     Word(buffer);
-    ReferHere(name);
-    Word(kPlanName.size());
-    out_ += kPlanName;
+    ReferHere(text);
+    Word(name.size());
+    out_ += name;
     out_ += '\0';
   }
 
-  void AddBuffer(size_t reference, std::span<const int32_t> offsets) {
+  void AddBuffer(size_t reference, std::span<const int32_t> words) {
     BeginTable(reference, {6, 8, 4});
     const size_t data = Word(0);
     // The data follows its length, and the format aligns it to 16.
     Pad(16, 12);
     ReferHere(data);
-    Word(4 * (kPlanHeaderWords + offsets.size()));
-    Word(kPlanVersion);
-    Word(model_.subgraphs.size());
-    Word(offsets.size());
-    for (const int32_t offset : offsets) Word(offset);
+    Word(4 * words.size());
+    for (const int32_t word : words) Word(word);
   }
 
   template <typename Table>
@@ -235,74 +244,27 @@ class Splicer {
   std::vector<std::pair<size_t, size_t>> to_old_;
 };
 
-// By tensor.
-using Offsets = std::vector<int32_t>;
-
-bool IsTheHosts(const HeadLayout& layout, const HostPlan& plan) {
-  for (size_t i = 0; i < layout.blocks.size(); ++i) {
-    if (plan.offsets[i] != layout.blocks[i].place.offset) return false;
-  }
-  return plan.arena_bytes[0] == layout.host_bytes;
-}
-
-Offsets Proposed(const Analysis& analysis, const HeadLayout& layout,
-                 const HostPlan& plan) {
-  // The host may keep the tensors of a block apart.
-  std::optional<Head> host;
-  if (IsTheHosts(layout, plan)) host = PlaceLikeHost(analysis.tensors);
-  const std::vector<bool> online = EntriesOfVariables(analysis.model);
-  Offsets offsets(analysis.tensors.size(), kOnline);
-  for (size_t i = 0; i < layout.blocks.size(); ++i) {
-    for (const TensorIndex tensor : layout.blocks[i].tensors) {
-      if (online[tensor]) continue;
-      offsets[tensor] = static_cast<int32_t>(host ? host->placed[tensor].offset
-                                                  : plan.offsets[i]);
-    }
-  }
-  return offsets;
-}
-
-int64_t RealHeadBytes(const Analysis& analysis, const Offsets& offsets) {
-  return PlaceLikeHost(
-             TensorRequests(analysis.model, analysis.timeline, offsets),
-             analysis.scratch)
-      .bytes;
-}
-
-llvm::Expected<Offsets> ChooseOffsets(const Analysis& analysis, Sharing sharing,
-                                      const HostPlan& plan) {
-  const HeadLayout layout = FormBlocks(analysis, sharing);
-  const Offsets& before = analysis.plan.offsets;
-  const bool kept = IsTheHosts(layout, plan);
-  if (layout.untouchable || (kept && analysis.unknown_scratch)) return before;
-  if (plan.arena_bytes[0] > std::numeric_limits<int32_t>::max()) {
-    return BadInput(
-        "the arena needs {0} bytes, and TFLite Micro's offsets end at 2 GiB",
-        plan.arena_bytes[0]);
-  }
-  const Offsets after = Proposed(analysis, layout, plan);
-  if (plan.at_any_size) return after;
-  return RealHeadBytes(analysis, after) <= RealHeadBytes(analysis, before)
-             ? after
-             : before;
-}
-
 }  // namespace
 
-llvm::Expected<std::string> WriteHostPlan(std::span<const std::byte> file,
-                                          Sharing sharing,
-                                          const HostPlan& plan) {
+llvm::Expected<std::optional<std::string>> ReplanFile(
+    std::span<const std::byte> file, const ReplanGoal& goal) {
   MEMPLAN_ASSIGN_OR_RETURN(const Analysis analysis, Analyse(file));
-  MEMPLAN_ASSIGN_OR_RETURN(const Offsets offsets,
-                           ChooseOffsets(analysis, sharing, plan));
+  MEMPLAN_ASSIGN_OR_RETURN(const auto chosen, ChooseOffsets(analysis, goal));
   const OfflinePlan& old = analysis.plan;
+  if (!chosen || (old.stored != nullptr && old.offsets == *chosen)) {
+    return std::nullopt;
+  }
+  const std::vector<int32_t>& offsets = *chosen;
   const bool overwrites =
-      old.stored != nullptr &&
-      (old.offsets == offsets || HasBytesToItself(analysis.model, old));
+      old.stored != nullptr && HasBytesToItself(analysis.model, old);
+  std::vector<int32_t> words = {
+      kPlanVersion, static_cast<int32_t>(analysis.model.subgraphs.size()),
+      static_cast<int32_t>(offsets.size())};
+  llvm::append_range(words, offsets);
   Splicer splicer(file, analysis.model);
-  MEMPLAN_ASSIGN_OR_RETURN(
-      std::string written,
-      overwrites ? splicer.Overwrite(old, offsets) : splicer.Prepend(offsets));
+  MEMPLAN_ASSIGN_OR_RETURN(std::string written,
+                           overwrites ? splicer.Overwrite(old, offsets)
+                                      : splicer.Prepend(kPlanName, words));
   // In a damaged file, the bytes that we change may serve a second purpose.
   auto again = ParseModel(std::as_bytes(std::span(written)));
   if (!again) {
@@ -312,6 +274,29 @@ llvm::Expected<std::string> WriteHostPlan(std::span<const std::byte> file,
     return BadInput("the model cannot take a plan: its tables overlap");
   }
   return written;
+}
+
+llvm::Expected<RewrittenModel> RewriteFile(std::span<const std::byte> file,
+                                           const RewriteGoal& goal) {
+  if (goal.budget_bytes) return RewriteModel(file, goal);
+  MEMPLAN_ASSIGN_OR_RETURN(const Model given, ParseModel(file));
+  if (std::ranges::any_of(given.metadata, [](const wire::Metadata* entry) {
+        return HasName(*entry, kSmallestName);
+      })) {
+    return RewrittenModel{
+        .held_by =
+            "It has been rewritten for `min` before, which spent the "
+            "arithmetic allowed; for other flags, start from the original"};
+  }
+  MEMPLAN_ASSIGN_OR_RETURN(RewrittenModel result, RewriteModel(file, goal));
+  if (result.file.empty()) return result;
+  const std::string unmarked = std::move(result.file);
+  const std::span<const std::byte> bytes = std::as_bytes(std::span(unmarked));
+  MEMPLAN_ASSIGN_OR_RETURN(const Model model, ParseModel(bytes));
+  constexpr int32_t kMark[] = {1};
+  MEMPLAN_ASSIGN_OR_RETURN(result.file,
+                           Splicer(bytes, model).Prepend(kSmallestName, kMark));
+  return result;
 }
 
 }  // namespace memplan::tflite
