@@ -212,7 +212,7 @@ def program(*methods, segment=None, header=32, page=128, fields=None):
     root = {1: [method.table() for method in methods]} | (fields or {})
     if segment:
         data += bytes(header)
-        root[4] = [{1: ("Q", len(segment))}]
+        root.setdefault(4, [{1: ("Q", len(segment))}])
     struct.pack_into("<I", data, 0, serialise(data, root))
     if segment:
         size = len(data)

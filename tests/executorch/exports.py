@@ -24,6 +24,9 @@ class Case:
     calls: Callable
     dynamic: tuple | None = None
     delegate: bool = False
+    # Options of XNNPACK's partitioner, and of its quantiser if that is to run.
+    partition: dict = field(default_factory=dict)
+    quantise: dict | None = None
     planning: dict = field(default_factory=dict)
     config: dict = field(default_factory=dict)
 
@@ -98,9 +101,53 @@ CASES = {
 }
 
 
+def delegated(make, *shapes, **options):
+    return Case(only(make), forward(*shapes), delegate=True, **options)
+
+
+INT8 = {"is_per_channel": True}
+DYNAMIC_INT8 = {**INT8, "is_dynamic": True}
+DYNAMIC_INT4 = {**DYNAMIC_INT8, "weight_qmin": -8, "weight_qmax": 7}
+PHOTO, TILE, TOKENS = (1, 3, 224, 224), (1, 3, 128, 128), (1, 128, 256)
+
+# For the comparison of heaps alone.
+HEAP_CASES = {
+    "mobilenet_v2_xnnpack": delegated(networks.mobilenet_v2, PHOTO),
+    "mobilenet_v2_int8": delegated(networks.mobilenet_v2, PHOTO, quantise=INT8),
+    "resnet18_xnnpack": delegated(networks.resnet18, PHOTO),
+    "resnet18_int8": delegated(networks.resnet18, PHOTO, quantise=INT8),
+    "mlp": delegated(networks.mlp, (16, 256)),
+    "mlp_int8": delegated(networks.mlp, (16, 256), quantise={}),
+    "mlp_dynamic_int8": delegated(networks.mlp, (16, 256), quantise=DYNAMIC_INT8),
+    "mlp_dynamic_int4": delegated(networks.mlp, (16, 256), quantise=DYNAMIC_INT4),
+    "encoder": delegated(networks.Encoder, TOKENS),
+    "encoder_bounded": delegated(
+        networks.Encoder,
+        (1, 9, 256),
+        dynamic=({1: torch.export.Dim("length", min=2, max=200)},),
+    ),
+    "unet": delegated(networks.UNet, TILE),
+    "unet_int8": delegated(networks.UNet, TILE, quantise={}),
+    "unet_by_operator": delegated(networks.UNet, TILE, partition={"per_op_mode": True}),
+    "assorted": delegated(networks.Assorted, (2, 8, 60, 50)),
+}
+
+
+def quantised(program, inputs, case):
+    from executorch.backends.xnnpack.quantizer import xnnpack_quantizer as xnnpack
+    from torchao.quantization.pt2e import quantize_pt2e
+
+    config = xnnpack.get_symmetric_quantization_config(**case.quantise)
+    quantiser = xnnpack.XNNPACKQuantizer().set_global(config)
+    module = quantize_pt2e.prepare_pt2e(program.module(), quantiser)
+    module(*inputs)
+    module = quantize_pt2e.convert_pt2e(module)
+    return torch.export.export(module, inputs, dynamic_shapes=case.dynamic)
+
+
 def exported(name, folder, algorithm=None):
     """The file's path, after exporting it if the folder lacks it."""
-    path, case = Path(folder) / f"{name}.pte", CASES[name]
+    path, case = Path(folder) / f"{name}.pte", (CASES | HEAP_CASES)[name]
     if path.exists():
         return path
     torch.manual_seed(0)
@@ -111,11 +158,13 @@ def exported(name, folder, algorithm=None):
             programs[method] = torch.export.export(
                 module, inputs, dynamic_shapes=case.dynamic
             )
+            if case.quantise is not None:
+                programs[method] = quantised(programs[method], inputs, case)
     partitioners = []
     if case.delegate:
         from executorch.backends.xnnpack.partition import xnnpack_partitioner
 
-        partitioners.append(xnnpack_partitioner.XnnpackPartitioner())
+        partitioners.append(xnnpack_partitioner.XnnpackPartitioner(**case.partition))
     config = ExecutorchBackendConfig(
         memory_planning_pass=MemoryPlanningPass(algorithm, **case.planning),
         **case.config,
@@ -126,5 +175,5 @@ def exported(name, folder, algorithm=None):
 
 
 if __name__ == "__main__":
-    for wanted in sys.argv[2:] or CASES:
+    for wanted in sys.argv[2:] or CASES | HEAP_CASES:
         print(exported(wanted, sys.argv[1]), flush=True)

@@ -1,5 +1,7 @@
 """Architectures to export. Their weights are random."""
 
+import itertools
+
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -213,3 +215,83 @@ class Attention(nn.Module):
         q, k, v = self.qkv(x).view(-1, 3, 4, 8).permute(1, 2, 0, 3).unbind()
         h = (q @ k.transpose(1, 2)).softmax(-1) @ v
         return self.out(h.transpose(0, 1).reshape(-1, 32)) + x
+
+
+def mlp(widths=(256, 1000, 500, 10)):
+    layers = []
+    for inputs, outputs in itertools.pairwise(widths):
+        layers += [nn.Linear(inputs, outputs), nn.ReLU()]
+    return nn.Sequential(*layers[:-1])
+
+
+class Encoder(nn.Module):
+    def __init__(self, width=256, heads=4):
+        super().__init__()
+        self.heads = heads
+        self.norms = nn.ModuleList(nn.LayerNorm(width) for _ in range(2))
+        self.qkv = nn.ModuleList(nn.Linear(width, width) for _ in range(3))
+        self.out = nn.Linear(width, width)
+        self.up, self.down = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
+
+    def forward(self, x):
+        h = self.norms[0](x)
+        q, k, v = (
+            project(h).unflatten(-1, (self.heads, -1)).transpose(1, 2)
+            for project in self.qkv
+        )
+        h = F.scaled_dot_product_attention(q, k, v)
+        x = x + self.out(h.transpose(1, 2).flatten(2))
+        return x + self.down(F.gelu(self.up(self.norms[1](x))))
+
+
+class UNet(nn.Module):
+    """It grows by both kinds of transposed convolution, and by resizing."""
+
+    def __init__(self):
+        super().__init__()
+
+        def stage(inputs, outputs):
+            return nn.Sequential(*conv_norm(inputs, outputs, 3), nn.ReLU())
+
+        self.down = nn.ModuleList([stage(3, 12), stage(12, 24), stage(24, 40)])
+        self.bottom = stage(40, 80)
+        self.grow = nn.ModuleList(
+            [
+                nn.ConvTranspose2d(80, 40, 2, 2),
+                nn.Upsample(scale_factor=2, mode="bilinear"),
+                nn.ConvTranspose2d(24, 12, 3, 2, 1, 1),
+            ]
+        )
+        self.up = nn.ModuleList([stage(80, 24), stage(48, 24), stage(24, 12)])
+        self.head = nn.ConvTranspose2d(12, 2, 3, 1, 1)
+
+    def forward(self, x):
+        skips = []
+        for stage in self.down:
+            skips.append(stage(x))
+            x = F.max_pool2d(skips[-1], 2)
+        x = self.bottom(x)
+        for grow, stage in zip(self.grow, self.up, strict=True):
+            x = stage(torch.cat([grow(x), skips.pop()], 1))
+        return self.head(x).sigmoid()
+
+
+class Assorted(nn.Module):
+    """The operators of XNNPACK that the other networks leave out."""
+
+    def __init__(self):
+        super().__init__()
+        self.grouped = nn.Conv2d(8, 20, 3, padding=2, dilation=2, groups=4)
+        self.wide = nn.Conv2d(20, 20, 7, padding=3, groups=20)
+        self.five = nn.Conv2d(20, 20, 5, 2, groups=20)
+        self.slope = nn.PReLU(20)
+        self.excite = nn.Conv2d(20, 20, 1)
+        self.line = nn.Conv1d(20, 6, 5)
+
+    def forward(self, x):
+        x = F.hardswish(self.grouped(x))
+        x = self.slope(self.five(F.pad(self.wide(x), (1, 2, 1, 2))))
+        x = x * self.excite(x.mean((2, 3), keepdim=True)).sigmoid()
+        x = F.avg_pool2d(F.leaky_relu(x), 3, 1, count_include_pad=False)
+        x = self.line(x[:, :, 1:, 2:].flatten(2))
+        return (x.abs().sqrt() / (x * x + 1)).softmax(-1)

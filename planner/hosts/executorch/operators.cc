@@ -35,6 +35,12 @@ Overlap OverlapOf(std::string_view name) {
 
 }  // namespace
 
+bool HasKnownHeap(std::string_view name) {
+  return (IsStandard(name) && !name.starts_with("aten::_fft_")) ||
+         name.starts_with("quantized_decomposed::") ||
+         name.starts_with("cortex_m::");
+}
+
 Instruction DescribeKernel(std::string_view name, std::string_view overload,
                            const KernelArguments& arguments) {
   const auto& [operands, results] = arguments;

@@ -21,4 +21,7 @@ struct KernelArguments {
 Instruction DescribeKernel(std::string_view name, std::string_view overload,
                            const KernelArguments& arguments);
 
+// Whether the kernel is one of ExecuTorch's own, whose allocations we count.
+bool HasKnownHeap(std::string_view name);
+
 }  // namespace memplan::pte

@@ -10,6 +10,7 @@
 #include "llvm/Support/Endian.h"
 #include "planner/hosts/executorch/operators.h"
 #include "planner/hosts/executorch/program_generated.h"
+#include "planner/hosts/executorch/tables.h"
 #include "schema/limits.h"
 #include "schema/support/digest.h"
 #include "schema/support/error.h"
@@ -17,35 +18,12 @@
 namespace memplan::pte {
 namespace {
 
-using flatbuffers::VectorLength;
-
 constexpr size_t kHeaderAt = 8;
 constexpr size_t kShortestHeader = 24;
 constexpr int8_t kExternal = 1;
-constexpr int8_t kInSegment = 1;
 constexpr int8_t kBounded = 1;
 // XNNPACK's kernels read past the end of a tensor.
 constexpr int64_t kXnnpackSlack = 64;
-
-template <typename T>
-using Tables = flatbuffers::Vector<flatbuffers::Offset<T>>;
-
-template <typename T>
-llvm::Expected<const T*> At(const Tables<T>* tables, int64_t index,
-                            const char* what) {
-  if (index >= 0 && std::cmp_less(index, VectorLength(tables))) {
-    return tables->Get(static_cast<uint32_t>(index));
-  }
-  return BadInput("there is no {0} {1}, only {2} in all", what, index,
-                  VectorLength(tables));
-}
-
-// Cut short, since any number of tables can share one long string.
-std::string Text(const flatbuffers::String* text) {
-  constexpr size_t kLongest = 400;
-  if (text == nullptr) return {};
-  return std::string(text->string_view().substr(0, kLongest));
-}
 
 // Quantised and packed types are sized as the integers that hold them.
 std::optional<DType> DTypeOf(int8_t scalar_type) {
@@ -62,23 +40,6 @@ std::optional<DType> DTypeOf(int8_t scalar_type) {
   const auto found = types.find(scalar_type);
   if (found == types.end()) return std::nullopt;
   return found->second;
-}
-
-template <typename T>
-const flatbuffers::Table& AsTable(const T& table) {
-  return reinterpret_cast<const flatbuffers::Table&>(table);
-}
-
-template <typename T>
-bool HasFieldAfter(const T& table, flatbuffers::voffset_t last) {
-  const uint8_t* const vtable = AsTable(table).GetVTable();
-  const size_t end = llvm::support::endian::read16le(vtable);
-  // A damaged table may claim thousands.
-  constexpr size_t kMax = 64;
-  for (size_t field = last + 2; field < std::min(end, kMax); field += 2) {
-    if (llvm::support::endian::read16le(vtable + field) != 0) return true;
-  }
-  return false;
 }
 
 // What all methods of one file share while they are parsed.

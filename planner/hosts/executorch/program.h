@@ -16,6 +16,8 @@ namespace memplan::pte {
 // Where the extended header keeps these, as 64-bit numbers.
 inline constexpr size_t kProgramBytesAt = 16;
 inline constexpr size_t kSegmentBaseAt = 24;
+// As the location of a delegate's blob.
+inline constexpr int8_t kInSegment = 1;
 
 // Bytes [begin, end) of the arena with a memory id.
 struct Place {
@@ -136,7 +138,8 @@ struct Program {
 // Bounds the work that a file can cause.
 class Budget {
  public:
-  explicit Budget(int64_t units) : left_(units) {}
+  // By default a few seconds' work.
+  explicit Budget(int64_t units = int64_t{1} << 31) : left_(units) {}
 
   void Spend(size_t units) { left_ -= static_cast<int64_t>(units); }
   bool spent() const { return left_ < 0; }

@@ -19,8 +19,6 @@ namespace {
 
 constexpr int64_t kDefaultAlignment = 16;
 constexpr int64_t kLargestAlignment = 4096;
-// A few seconds' work.
-constexpr int64_t kWorkLimit = int64_t{1} << 31;
 
 struct Analysis {
   Dataflow flow;
@@ -296,28 +294,7 @@ class Builder {
   std::vector<StorageId> blocks_;
 };
 
-void AddNotes(const Program& program, HostModel& model) {
-  bool delegates = false;
-  bool unplanned = false;
-  for (const Method& method : program.methods) {
-    for (const Instruction& instruction : method.instructions) {
-      delegates |= instruction.kind == Instruction::Kind::kDelegate;
-    }
-    for (const auto* ports : {&method.inputs, &method.outputs}) {
-      for (const uint32_t port : *ports) {
-        unplanned |= !method.data[port].place && !method.data[port].weight;
-      }
-    }
-  }
-  if (delegates) {
-    model.notes.emplace_back(
-        "What its delegates allocate for themselves is not counted.");
-  }
-  if (unplanned) {
-    model.notes.emplace_back(
-        "The caller supplies the memory of some inputs or outputs, which is "
-        "not counted.");
-  }
+void AddNotes(HostModel& model) {
   if (model.alignment != kDefaultAlignment) {
     model.notes.push_back(
         Format("Its offsets are all multiples of {0}; a new plan keeps "
@@ -364,7 +341,7 @@ llvm::Expected<PlannedFile> ReadFile(std::span<const std::byte> bytes,
   model.untouchable = program.untouchable;
   model.alignment = EvidentAlignment(program);
   model.graph.fingerprint = program.fingerprint;
-  Budget budget(kWorkLimit);
+  Budget budget;
   std::vector<Analysis> analyses;
   for (const Method& method : program.methods) {
     MEMPLAN_ASSIGN_OR_RETURN(Analysis analysis,
@@ -381,7 +358,7 @@ llvm::Expected<PlannedFile> ReadFile(std::span<const std::byte> bytes,
     builder.AddMethod(program.methods[i], analyses[i]);
   }
   MEMPLAN_RETURN_IF_ERROR(CheckTotals(model));
-  AddNotes(program, model);
+  AddNotes(model);
   return file;
 }
 
