@@ -17,12 +17,16 @@ namespace memplan::tflite {
 enum class WireType : uint8_t { kF32, kI32 = 2, kI16 = 7, kI8 = 9, kI4 = 17 };
 enum class WireBuiltin : uint8_t {
   kAdd = 0,
+  kConcatenation = 2,
   kConv = 3,
+  kDepthwiseConv = 4,
   kMaxPool = 17,
   kRelu = 19,
   kCustom = 32,
   kPad = 34,
   kPadV2 = 60,
+  kSlice = 65,
+  kResizeNearest = 97,
 };
 
 template <typename T>
