@@ -7,6 +7,7 @@
 
 #include "llvm/ADT/STLExtras.h"
 #include "planner/hosts/tflite_micro/rewrite/fold_pads.h"
+#include "planner/hosts/tflite_micro/rewrite/fold_reshapes.h"
 #include "planner/hosts/tflite_micro/rewrite/order.h"
 #include "planner/hosts/tflite_micro/rewrite/tilings.h"
 #include "schema/support/error.h"
@@ -22,6 +23,12 @@ constexpr double kOperatorRatio = 0.001;
 // Estimates leave out placement and set-up, so several files are measured.
 constexpr size_t kMeasuredForSmallest = 6;
 constexpr size_t kMeasuredForBudget = 8;
+
+// Each removes operators, and so always gains.
+constexpr std::pair<std::optional<Draft> (*)(const Model&), const char*>
+    kFolds[] = {
+        {FoldPads, "Pads are folded into convolutions"},
+        {FoldReshapes, "Reshapes are folded into fully connected layers"}};
 
 std::span<const std::byte> BytesOf(const std::string& file) {
   return std::as_bytes(std::span(file));
@@ -115,9 +122,10 @@ class Rewriter {
 
   llvm::Error AddVariants() {
     Variant* base = &variants_.front();
-    if (const std::optional<Draft> folded = FoldPads(base->model)) {
-      MEMPLAN_ASSIGN_OR_RETURN(
-          base, Derive(*base, *folded, "Pads are folded into convolutions"));
+    for (const auto& [fold, change] : kFolds) {
+      if (const std::optional<Draft> folded = fold(base->model)) {
+        MEMPLAN_ASSIGN_OR_RETURN(base, Derive(*base, *folded, change));
+      }
     }
     MEMPLAN_RETURN_IF_ERROR(Search(*base));
     for (const Draft& order : OtherOrders(base->model)) {
