@@ -62,10 +62,13 @@ std::vector<TargetNeed> ReadNeeds(const Program& program) {
   std::vector<TargetNeed> needs;
   if (program.table->host_needs() == nullptr) return needs;
   for (const fb::HostNeed* table : *program.table->host_needs()) {
+    const char* const target = TraitsOf(table->target()).name;
+    // Only a damaged plan repeats a target, and reports have a column for each.
+    if (std::ranges::count(needs, target, &TargetNeed::target) > 0) continue;
     fb::HostNeedT stored;
     table->UnPackTo(&stored);
     TargetNeed& need = needs.emplace_back();
-    need.target = TraitsOf(stored.target).name;
+    need.target = target;
     need.bytes = NeededSize(stored.bytes);
     if (stored.applied_bytes) {
       need.applied_bytes = NeededSize(*stored.applied_bytes);

@@ -1,8 +1,8 @@
 #include "profiler/report/host_text.h"
 
 #include <algorithm>
+#include <map>
 #include <optional>
-#include <set>
 #include <utility>
 
 #include "llvm/ADT/StringExtras.h"
@@ -10,6 +10,7 @@
 #include "profiler/report/text.h"
 #include "schema/hosts.h"
 #include "schema/support/error.h"
+#include "schema/targets.h"
 
 namespace memplan {
 namespace {
@@ -18,6 +19,18 @@ constexpr int kPartColumns = 24;
 
 const HostTraits& HostOf(const Plan& plan) {
   return TraitsOf(plan.root().options()->host());
+}
+
+// With the plan's flags that change what `apply` writes. `budget` may be empty.
+std::string ApplyWithBudget(const Plan& plan, const std::string& budget) {
+  const fb::Options& options = *plan.root().options();
+  std::string command = "`memplan apply";
+  if (options.target() != fb::Target::kNone) {
+    command += Format(" --target {0}", TraitsOf(options.target()).name);
+  }
+  if (options.in_place()) command += " --in-place";
+  if (!budget.empty()) command += " --arena-budget " + budget;
+  return command + '`';
 }
 
 bool HasBudget(const Plan& plan) {
@@ -48,7 +61,7 @@ std::string HostRemedies(const Plan& plan, const RankSummary& rank,
   const int64_t room = verdict.allowed_bytes - BytesBesideNeed(rank, verdict);
   const int64_t applied = rank.NeedBytes(HostFigure::kApplied);
   const fb::Options& options = *plan.root().options();
-  const char* const apply = ApplyCommandOf(plan);
+  const std::string apply = ApplyCommandOf(plan);
   if (applied <= room) {
     return Format(". {0} would make it fit, with a {1} of {2:N} bytes", apply,
                   host.memory, applied);
@@ -67,15 +80,19 @@ std::string HostRemedies(const Plan& plan, const RankSummary& rank,
     if (need.bytes <= room) fitting.emplace_back(need.target);
   }
   if (!fitting.empty()) {
-    text += Format(". With --target {0}, it is small enough",
-                   llvm::join(fitting, " or "));
+    text += Format(". It is small enough for --target {0}",
+                   llvm::join(fitting, "|"));
   }
   if (!host.has_tensor_arena() || room <= 0) return text;
+  if (plan.program(0).table->entry_points()->size() > 1) {
+    return text + Format(
+                      ". The models' tails add up, and {0} can shrink the "
+                      "largest head",
+                      ApplyWithBudget(plan, "SIZE"));
+  }
   if (!HasBudget(plan)) {
-    text += Format(
-        ". `memplan apply --arena-budget {0}` may get there by rewriting the "
-        "model",
-        room);
+    text += Format(". {0} may get there by rewriting the model",
+                   ApplyWithBudget(plan, std::to_string(room)));
   }
   return text +
          ". On memplan's own runtime, `--runtime memplan`, it may need less";
@@ -87,17 +104,21 @@ std::string PartLabel(const std::string& name) {
   return ReplaceAll(name, "_", " ");
 }
 
-const char* ApplyCommandOf(const Plan& plan) {
-  return HasBudget(plan) ? "`memplan apply` with this --arena-budget"
-                         : "`memplan apply`";
+std::string ApplyCommandOf(const Plan& plan) {
+  const fb::Options& options = *plan.root().options();
+  if (options.smallest()) return ApplyWithBudget(plan, "min");
+  const auto budget = options.arena_budget();
+  return ApplyWithBudget(plan, budget ? std::to_string(*budget) : "");
 }
 
 std::string DescribeNeed(const Plan& plan, const RankSummary& rank) {
   const HostTraits& host = HostOf(plan);
   const TargetNeed& need = LargestNeed(rank.needs);
-  return Format("{0} needs a {1} of {2}{3:N} bytes ({4}){5}", host.title,
-                host.memory, need.unknowns.empty() ? "" : "over ", need.bytes,
-                FormatBytes(need.bytes), need.Where());
+  return Format(
+      "{0} needs a {1} of {2:N} bytes {3}{4}", host.title, host.memory,
+      need.bytes,
+      need.unknowns.empty() ? '(' + FormatBytes(need.bytes) + ')' : "or more",
+      need.Where());
 }
 
 std::vector<std::string> DescribeObstacles(const Plan& plan,
@@ -173,13 +194,16 @@ std::vector<NeedRow> NeedRows(const Plan& plan, const RankSummary& rank) {
   });
   add(HostOf(plan).memory, "for the file as it is",
       [](const TargetNeed& need) { return Format("{0:N}", need.bytes); });
-  std::set<std::string> listed;
-  for (const TargetNeed& need : rank.needs) {
-    for (const NeedPart& part : need.parts) {
-      if (part.bytes == 0 || !listed.insert(part.name).second) continue;
-      add("  " + PartLabel(part.name), part.about, [&](const TargetNeed& each) {
-        return Format("{0:N}", each.BytesOf(part.name));
-      });
+  std::map<std::string, size_t> row_of;
+  for (size_t column = 0; column < rank.needs.size(); ++column) {
+    for (const NeedPart& part : rank.needs[column].parts) {
+      if (part.bytes == 0) continue;
+      const auto [row, is_new] = row_of.try_emplace(part.name, rows.size());
+      if (is_new) {
+        add("  " + PartLabel(part.name), part.about,
+            [](const TargetNeed&) { return "0"; });
+      }
+      rows[row->second].cells[column] = Format("{0:N}", part.bytes);
     }
   }
   if (rank.needs.front().applied_bytes) {

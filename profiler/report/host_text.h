@@ -20,8 +20,8 @@ std::vector<std::string> DescribeObstacles(const Plan& plan,
 std::string DescribeHostVerdict(const Plan& plan, const RankSummary& rank,
                                 const Verdict& verdict);
 
-// "`memplan apply`", with the plan's budget if it has one.
-const char* ApplyCommandOf(const Plan& plan);
+// "`memplan apply`", with the flags that give the needs their `applied_bytes`.
+std::string ApplyCommandOf(const Plan& plan);
 
 // The first lines of a report.
 void PrintNeedHeadline(const Plan& plan, const RankSummary& rank,

@@ -222,7 +222,7 @@ class Adviser {
   const fb::Options& options_;
   Program program_;
   bool from_config_;
-  const char* apply_command_;
+  std::string apply_command_;
   const Inspection& inspection_;
   const RankSummary& rank_;
   int64_t live_bytes_;

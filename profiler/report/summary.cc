@@ -230,8 +230,9 @@ Verdict Judge(const std::vector<RankSummary>& ranks, Verdict::Limit limit,
 void JudgeNeeds(const fb::Options& options, const RankSummary& rank,
                 HostFigure figure, Verdict& verdict) {
   const bool capacity = verdict.limit == Verdict::Limit::kCapacity;
+  const bool refused = !ListRefusals(rank.needs).empty();
   if (rank.needs.empty() || figure == HostFigure::kPlacement ||
-      !(capacity || rank.tensor_arena_bytes)) {
+      !(capacity || refused || rank.tensor_arena_bytes)) {
     return;
   }
   const bool unknown = !ListUnknowns(rank.needs).empty();
@@ -245,12 +246,12 @@ void JudgeNeeds(const fb::Options& options, const RankSummary& rank,
   }
   verdict.shortfall_bytes =
       std::max<int64_t>(verdict.needed_bytes - verdict.allowed_bytes, 0);
-  if (!ListRefusals(rank.needs).empty()) {
+  if (refused) {
     verdict.obstacle = Verdict::Obstacle::kRefused;
   } else if (unknown && options.reserve() == 0) {
     verdict.obstacle = Verdict::Obstacle::kUnknown;
   }
-  verdict.proved = verdict.obstacle == Verdict::Obstacle::kRefused;
+  verdict.proved = refused;
 }
 
 // One verdict for each pool that has a size.
