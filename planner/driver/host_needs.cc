@@ -21,19 +21,6 @@ namespace {
 
 using FileBytes = std::span<const std::byte>;
 
-// For a host that tells only its arenas.
-llvm::Expected<fb::HostNeedT> NeedOfArenas(const Host& host, FileBytes file,
-                                           fb::Target target) {
-  MEMPLAN_ASSIGN_OR_RETURN(const HostModel model,
-                           host.read(file, Sharing::kAsInFile));
-  fb::HostNeedT need;
-  need.target = target;
-  need.bytes = model.host_bytes();
-  need.parts.push_back(std::make_unique<fb::HostPartT>(fb::HostPartT{
-      .name = "arenas", .bytes = need.bytes, .about = "planned tensors"}));
-  return need;
-}
-
 // Adds a host's graph as further entry points, with `label` before its names.
 void AppendModel(Graph added, const std::string& label, Graph& graph) {
   const size_t first_storage = graph.storages.size();
@@ -125,13 +112,10 @@ std::vector<fb::Target> HostTargets(const InputFormat& format,
 llvm::Expected<std::vector<fb::HostNeedT>> HostNeeds(
     const InputFormat& format, std::span<const FileBytes> files,
     const PlanOptions& options) {
-  const Host& host = *format.host;
   std::vector<fb::HostNeedT> needs;
   for (const fb::Target target : HostTargets(format, options)) {
     MEMPLAN_ASSIGN_OR_RETURN(needs.emplace_back(),
-                             host.need != nullptr
-                                 ? host.need(files, target)
-                                 : NeedOfArenas(host, files[0], target));
+                             format.host->need(files, target));
   }
   return needs;
 }
@@ -151,8 +135,7 @@ llvm::Expected<Planned> WithHostNeeds(Planned planned,
   }
   int64_t file_bytes = 0;
   for (const FileBytes file : files) file_bytes += std::ssize(file);
-  // Weights may lie in other files.
-  program.stored_weight_bytes = std::max(file_bytes, program.weight_bytes);
+  program.stored_weight_bytes = file_bytes;
   planned.bytes =
       std::make_unique<const std::vector<std::byte>>(Serialize(plan));
   MEMPLAN_RETURN_IF_ERROR(ToError(Plan::Load(*planned.bytes, planned.plan)));

@@ -168,7 +168,7 @@ class HeapCounter {
     };
     add("arenas", arena_bytes_, "the planned memory of all methods");
     add("unplanned", unplanned_bytes_,
-        "inputs, outputs and state that the caller supplies");
+        "inputs, outputs, state and external weights that the caller supplies");
     add("tables", table_bytes_, "the methods' values and instructions");
     add("workspace", workspace_bytes_, "XNNPACK's activations and scratch");
     add("packed_weights", packed_bytes_,
@@ -213,7 +213,7 @@ class HeapCounter {
     ports.insert(method.outputs.begin(), method.outputs.end());
     for (uint32_t i = 0; i < method.data.size(); ++i) {
       const Data& data = method.data[i];
-      if (data.place || data.weight) continue;
+      if (data.place || (data.weight && !data.external)) continue;
       if (data.name.empty() ? ports.contains(i)
                             : named.insert(data.name).second) {
         MEMPLAN_RETURN_IF_ERROR(Add(unplanned_bytes_, data.size_bytes));

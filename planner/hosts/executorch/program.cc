@@ -189,6 +189,7 @@ class MethodParser {
     const et::TensorExtras* const extras = tensor.extras();
     if (extras != nullptr) data.name = Text(extras->name());
     const bool external = extras != nullptr && extras->location() == kExternal;
+    data.external = external;
     data.initialised = external || tensor.data_index() > 0;
     if (tensor.allocation() != nullptr) {
       MEMPLAN_RETURN_IF_ERROR(

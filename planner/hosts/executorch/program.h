@@ -47,6 +47,8 @@ struct Data {
   bool dynamic = false;
   // The host fills it at load.
   bool initialised = false;
+  // Its contents are in another file.
+  bool external = false;
   std::optional<Place> place;
   // Where the file keeps the reference to its allocation.
   size_t reference_at = 0;
