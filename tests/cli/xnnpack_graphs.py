@@ -59,7 +59,7 @@ class Graph:
         if kind in (CHANNELS8, CHANNELS4, GROUPS4) and self.types[x] != INT8:
             x, bias = self.unary(CONVERT, x, DYNAMIC8), F32
             self.token_axes[x] = token_axes
-        if len(shape) == 4 and self.types[x] == F16:
+        if kind == F32:
             bias = F32
         weights = self.constant(*shape, kind=kind or self.types[x])
         return [x, weights, self.constant(width, kind=bias)]
@@ -83,6 +83,8 @@ class Graph:
         shape = (width, size, size, depth // groups)
         if operation == DEPTHWISE:
             shape = (1, size, size, width)
+        if operation == TRANSPOSED_CONV and self.types[x] == F16:
+            kind = F32
         fields = [*[padding] * 4, size, size, stride, stride, 1, 1]
         fields += [depth // groups, width // groups, groups, 0, 0]
         fields += self.operands(x, shape, width, kind, 3)

@@ -1,6 +1,6 @@
 // Prints the most heap that ExecuTorch holds while it loads a program and runs
-// each method twice, at the bounds of its inputs. test_heap.py builds it against
-// the wheel.
+// each method twice, at the bounds of its inputs. test_heap.py builds it
+// against the wheel.
 //
 //   heap FILE.pte THREADS [FILE.ptd]
 //
@@ -41,7 +41,8 @@ void* Count(void* block, int64_t sign) {
   if (block == nullptr) return block;
   const int64_t now = held +=
       sign * static_cast<int64_t>(malloc_usable_size(block) + sizeof(size_t));
-  for (int64_t was = peak; was < now && !peak.compare_exchange_weak(was, now);) {
+  for (int64_t was = peak;
+       was < now && !peak.compare_exchange_weak(was, now);) {
   }
   return block;
 }
@@ -64,7 +65,8 @@ Call Prepare(const executorch::runtime::MethodMeta& meta, int64_t& supplied) {
   const auto zeros = [&](const executorch::runtime::TensorInfo& info) {
     if (!info.is_memory_planned()) supplied += info.nbytes();
     return et::make_tensor_ptr(
-        {info.sizes().begin(), info.sizes().end()}, calloc(info.nbytes() + 64, 1),
+        {info.sizes().begin(), info.sizes().end()},
+        calloc(info.nbytes() + 64, 1),
         {info.dim_order().begin(), info.dim_order().end()}, {},
         info.scalar_type());
   };
@@ -130,12 +132,11 @@ int main(int argc, char** argv) {
       (void)module.set_output(name, *tensor, index);
     }
   }
-  const int64_t loading = peak - before;
+
   for (int round = 0; round < 2; ++round) {
     for (const auto& [name, call] : calls) {
       if (!module.execute(name, call.inputs).ok()) return 1;
     }
   }
-  std::printf("{\"peak\": %ld, \"loading\": %ld, \"kept\": %ld}\n",
-              peak - before + supplied, loading, held - before + supplied);
+  std::printf("%ld\n", peak - before + supplied);
 }

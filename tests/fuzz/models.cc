@@ -175,7 +175,12 @@ extern "C" int FuzzTflite(const uint8_t* data, size_t size) {
 }
 
 extern "C" int FuzzPte(const uint8_t* data, size_t size) {
-  PlanForHost(".pte", BytesOf(data, size));
+  const std::span<const std::byte> file = BytesOf(data, size);
+  PlanForHost(".pte", file);
+  // It reads inside the delegates' blobs.
+  llvm::Expected<fb::HostNeedT> need =
+      FormatByExtension(".pte")->host->need({&file, 1}, fb::Target::kNone);
+  if (Accepted(need) && need->bytes <= 0) std::abort();
   return 0;
 }
 

@@ -1,8 +1,8 @@
 // The heap of a process that loads programs with ExecuTorch's Module.
 #include <algorithm>
+#include <limits>
 #include <map>
 #include <memory>
-#include <optional>
 #include <set>
 #include <string>
 #include <string_view>
@@ -135,6 +135,15 @@ struct Source {
 struct DelegateCall {
   std::vector<xnnpack::Shape> shapes;
   bool dynamic = false;
+  // Among all calls of delegates.
+  int64_t position = std::numeric_limits<int64_t>::max();
+};
+
+// What one call asks of the shared workspace.
+struct Demand {
+  int64_t position = 0;
+  int64_t bytes = 0;
+  bool dynamic = false;
 };
 
 class HeapCounter {
@@ -247,6 +256,8 @@ class HeapCounter {
           AddKernel(method, *kernel);
         } else if (const auto* call = instruction.action_as_DelegateCall()) {
           calls[call->delegate()].push_back(CallOf(method, *call));
+        } else if (instruction.action_type() == et::Action::JumpFalse) {
+          jumps_ = true;
         }
       }
     }
@@ -262,7 +273,7 @@ class HeapCounter {
   }
 
   DelegateCall CallOf(const et::Method& method, const et::DelegateCall& call) {
-    DelegateCall result;
+    DelegateCall result{.position = calls_++};
     table_bytes_ += TableBlock(kPointerBytes * VectorLength(call.arguments()));
     for (const int32_t argument : AsSpan(call.arguments())) {
       const auto* tensor = method.values()->Get(argument)->content_as_Tensor();
@@ -334,19 +345,27 @@ class HeapCounter {
           std::max(most.operator_bytes, before.operator_bytes);
       most.pointer_bytes = std::max(most.pointer_bytes, before.pointer_bytes);
       workspace_bytes_ = std::max(workspace_bytes_, most.workspace_bytes);
-      workspaces_.insert(most.workspace_bytes);
-      // A smaller shape may have come first, and needed nearly as much.
-      if (call.dynamic) workspaces_.insert(most.workspace_bytes - 1);
+      demands_.push_back({call.position, most.workspace_bytes, call.dynamic});
     }
     return most;
   }
 
   // The workspace grows by allocating a larger one before it frees the old.
+  // With dynamic shapes, any smaller size may have come before.
   int64_t OutgrownBytes() const {
-    return planning_bytes_ +
-           (workspaces_.size() < 2
-                ? 0
-                : std::max<int64_t>(*std::next(workspaces_.rbegin()), 0));
+    int64_t full_from = calls_;
+    for (const Demand& demand : demands_) {
+      if (demand.bytes == workspace_bytes_ && methods_ == 1 && !jumps_) {
+        full_from = std::min(full_from, demand.position);
+      }
+    }
+    int64_t outgrown = 0;
+    for (const auto& [position, bytes, dynamic] : demands_) {
+      if (dynamic || (bytes < workspace_bytes_ && position < full_from)) {
+        outgrown = std::max(outgrown, bytes);
+      }
+    }
+    return outgrown + planning_bytes_;
   }
 
   llvm::Error AddUnknown(const std::string& what, const Source& source,
@@ -400,8 +419,9 @@ class HeapCounter {
   int64_t loading_bytes_ = 0;
   int64_t kernel_bytes_ = 0;
   int64_t planning_bytes_ = 0;
-  // The sizes that the workspace may have on its way to the largest.
-  std::set<int64_t> workspaces_;
+  int64_t calls_ = 0;
+  bool jumps_ = false;
+  std::vector<Demand> demands_;
   std::map<std::string, Digest> unknowns_;
 };
 

@@ -206,6 +206,7 @@ class Fuser {
         !values_[result].is_output &&
         (values_[input].constant ||
          values_[input].shape == values_[result].shape)) {
+      values_[input].shape = values_[result].shape;
       Bypass(result);
     }
   }
@@ -262,7 +263,7 @@ class Fuser {
     node.quantises = true;
   }
 
-  const std::vector<Value>& values_;
+  std::vector<Value>& values_;
   std::vector<Node>& nodes_;
   Budget& budget_;
   // By value.

@@ -128,7 +128,7 @@ llvm::Expected<DelegateMemory> TablesOf(const Graph& graph, int64_t nodes) {
   constexpr int64_t kDraftBytes = 256;
   constexpr int64_t kIdMapBytes = 112;
   // Headers, and the runtime in which a table is computed.
-  constexpr int64_t kSpareBytes = 16 << 10;
+  constexpr int64_t kSpareBytes = 8 << 10;
   constexpr int64_t kPlanningBytes = 80;
   const auto grown = [](int64_t count) {
     return kDraftBytes * (count + std::clamp<int64_t>(count, 64, 512));

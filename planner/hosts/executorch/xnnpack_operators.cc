@@ -16,6 +16,9 @@ constexpr int64_t kWindowBytes = 384;
 constexpr int64_t kProductBytes = 1280;
 // Kernels may read this far past the end of a row.
 constexpr int64_t kOverreadBytes = 16;
+// The first use of a kernel packs a sample, by which a cache knows its layout.
+constexpr int64_t kSampleBytes = 20 << 10;
+constexpr int64_t kTransposedSampleBytes = 192 << 10;
 
 class OperatorSizer {
  public:
@@ -147,7 +150,10 @@ class OperatorSizer {
       memory_.loading_bytes = HeapBlock(BytesOf(stored, weights().elements()));
     }
     // Scales and biases may pass through arrays of their own.
-    memory_.loading_bytes += 2 * AlignedHeapBlock(4 * channels);
+    memory_.loading_bytes +=
+        2 * AlignedHeapBlock(4 * channels) +
+        (node_.kind == Kind::kTransposedConv ? kTransposedSampleBytes
+                                             : kSampleBytes);
     return CappedProduct(
         {channels, BytesOf(stored, depth) + CappedProduct({beside, biases})});
   }

@@ -2,10 +2,6 @@
 
 import math
 import random
-import sys
-from pathlib import Path
-
-sys.path.append(str(Path(__file__).resolve().parents[1] / "cli"))
 
 import xnnpack_graphs as xnn
 
@@ -77,7 +73,8 @@ def random_graph(rng, kind):
     return g
 
 
-def random_program(seed):
+def random_program(seed, data=True):
     rng = random.Random(seed)
     kind = (xnn.F32, xnn.INT8, xnn.F32, xnn.F16)[seed % 4]
-    return xnn.delegating(*(random_graph(rng, kind) for _ in range(rng.randint(1, 3))))
+    graphs = [random_graph(rng, kind) for _ in range(rng.randint(1, 3))]
+    return xnn.delegating(*graphs, blobs=[graph.blob(data) for graph in graphs])
