@@ -45,8 +45,8 @@ llvm::Error Judge(const Flags& flags, const PlanOptions& options,
 // target, what keeps the host from running it there is a fault.
 llvm::Error AuditOnHost(const InputFormat& format, const InputFile& file,
                         const PlanOptions& options, Audit& audit) {
-  PlanOptions on_host = {.alignment = options.alignment};
-  if (options.runtime != Runtime::kMemplan) on_host.target = options.target;
+  PlanOptions on_host = {.alignment = options.alignment,
+                         .target = options.target};
   MEMPLAN_RETURN_IF_ERROR(CheckOptionsFor(format, /*ranks=*/1, on_host));
   on_host = WithDefaults(format, std::move(on_host));
   if (!audit.has_plan) {
@@ -80,12 +80,15 @@ llvm::Error VerifyCommand(const Flags& flags, Report& report) {
         "{0}`",
         file.path());
   }
+  if (options.target && (format->host == nullptr || !flags.models.empty())) {
+    return BadInput(
+        "--target is for a .tflite file, without --model; a plan records its "
+        "own");
+  }
   for (const auto& [key, items] : flags.planning) {
     // A list or a host's file is checked against the alignment.
-    if (!flags.models.empty() || key == "alignment" ||
-        (key == "target" && format->host != nullptr)) {
+    if (!flags.models.empty() || key == "alignment" || key == "target")
       continue;
-    }
     return BadInput("--{0} says how to read a model: add --model",
                     FindOption(key)->flag);
   }

@@ -129,7 +129,7 @@ std::vector<Option> OptionRows() {
        &Recorded::weights_in_rom, kNeedsCapacity},
       {"target", TargetSyntax(), "Whose kernels' memory counts",
        &PlanOptions::target, &Recorded::target,
-       kNeedsCapacity | kOmittedIfUnset},
+       kInVerify | kNeedsCapacity | kOmittedIfUnset},
       {"target-threads", CountSyntax(1, 1024),
        "Threads that the CPU's workspace is for (16)",
        &PlanOptions::target_threads, &Recorded::target_threads,

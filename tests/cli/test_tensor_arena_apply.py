@@ -6,7 +6,7 @@ import random
 import tflite_models as models
 from quantized_models import NONE, SAME, VALID, Network
 from test_tflite import TfliteTest, unary
-from tflite_files import offsets_in
+from tflite_files import Model, offsets_in
 
 TARGETS = ["x86-64", "mcu32", "cortex-m4", "cortex-m55"]
 OVERLAPS = ["--in-place", "--target", "x86-64"]
@@ -98,7 +98,7 @@ class ScratchTest(ArenaTest):
 
 class BudgetTest(ArenaTest):
     def test_offsets_alone_are_preferred(self):
-        model = models.wide_chain()
+        model = models.ballasted(models.chain())
         plain, data = self.apply(model)
         budget = plain["tensor_arena_bytes"]
         report, same = self.apply(model, "--arena-budget", budget)
@@ -145,8 +145,11 @@ class BudgetTest(ArenaTest):
             self.assertLessEqual(needed, 48 << 10)
 
     def test_what_is_refused_or_unknown_does_not_fit(self):
+        refused = Model()
+        g = refused.main
+        g.outputs = [g.op("NEG", [g.input([16], "u8")], dtype="u8")]
         for budget in ("1MiB", "min"):
-            self.missed(unary("SIGN"), "--arena-budget", budget, says=["SIGN"])
+            self.missed(refused, "--arena-budget", budget, says=["NEG"])
         unknown, flags = unary("secret"), ["--arena-budget", "64KiB"]
         self.missed(unknown, *flags, says=["'secret'", "--reserve"])
         self.missed(unknown, *flags, "--reserve", "64KiB")
@@ -205,6 +208,8 @@ class OverlapTest(ArenaTest):
             for step, status in ((0, 0), (1, 1)):
                 model, reads = random_window(random.Random(seed))
                 lead = max(written - min(read) for written, read in enumerate(reads))
+                # A result never begins above its input.
+                lead = max(lead, 0)
                 offsets = [-1] * len(model.main.tensors)
                 offsets[0], offsets[-1] = 1024 + lead - step, 1024
                 with self.subTest(seed=seed, lead=lead):

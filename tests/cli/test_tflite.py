@@ -163,12 +163,16 @@ class ApplyingTest(TfliteTest):
     def test_no_value_is_overwritten_while_it_is_needed(self):
         cases = [b() for b in models.BUILT if b is not models.rewritten_shapes]
         cases += [models.random_model(seed, seed % 2) for seed in range(16)]
-        for number, model in enumerate(cases):
+        planned = 0
+        for number, model in enumerate(map(models.ballasted, cases)):
             for flags in ([], ["--in-place"]):
                 with self.subTest(number=number, flags=flags):
                     report, data = self.apply(model, *flags)
                     self.assertLessEqual(report["applied_bytes"], report["host_bytes"])
-                    Replay(model, offsets_in(data), bool(flags)).run(model.main)
+                    if report["changed"]:
+                        planned += 1
+                        Replay(model, offsets_in(data), bool(flags)).run(model.main)
+        self.assertGreater(planned, len(cases) // 2)
 
     def test_an_alignment_is_reached_in_one_go_despite_scratch_and_variables(self):
         for seed in (1003, 1021, 1066, 1085):
@@ -187,12 +191,15 @@ class ApplyingTest(TfliteTest):
         model = Model()
         g = model.main
         g.outputs = [models.wasteful(g, g.input([1, 8]))]
+        models.ballasted(model)
         later = model.subgraph()
         for _ in g.tensors:
             later.tensor([4], variable=True)
         path, out = self.save(model), self.tmp / "out.tflite"
-        report = self.report("apply", path, "-o", out, "--arena-budget", 600, status=1)
-        self.assertEqual(report["shortfall_bytes"], 704 - 600)
+        budget = self.planned(model)["tensor_arena_bytes"] - 16
+        flags = ["-o", out, "--arena-budget", budget]
+        report = self.report("apply", path, *flags, status=1)
+        self.assertEqual(report["shortfall_bytes"], 16)
         self.assertFalse(out.exists())
 
     def test_a_header_gives_an_output_its_own_shape_and_place(self):
@@ -206,7 +213,7 @@ class ApplyingTest(TfliteTest):
             self.assertIn(macro, (self.tmp / "m.h").read_text())
 
     def test_variables_and_the_entries_they_are_sought_at_stay_online(self):
-        model = models.variables()
+        model = models.ballasted(models.variables())
         offsets = offsets_in(self.apply(model, "--in-place")[1])
         own, later = (
             next(i for i, tensor in enumerate(graph.tensors) if tensor.variable)
@@ -218,11 +225,11 @@ class ApplyingTest(TfliteTest):
 
     def test_in_place_is_opt_in_and_follows_the_kernels(self):
         for names, flags, arena in (
-            (["RELU", "RESHAPE"], [], 128),
-            (["RELU", "RESHAPE"], ["--in-place"], 64),
-            (["SQUEEZE"], ["--in-place"], 128),
+            (["RELU", "RESHAPE"], [], 8192),
+            (["RELU", "RESHAPE"], ["--in-place"], 4096),
+            (["SQUEEZE"], ["--in-place"], 8192),
         ):
-            report, _ = self.apply(unary(*names), *flags)
+            report, _ = self.apply(unary(*names, width=1024), *flags)
             self.assertEqual(report["applied_bytes"], arena)
 
     def test_an_input_that_is_needed_later_is_not_overwritten(self):
@@ -231,29 +238,25 @@ class ApplyingTest(TfliteTest):
         self.assertEqual(self.planned(model, "--in-place")["arena_bytes"], 128)
 
     def test_room_is_left_for_scratch_that_could_undo_the_gain(self):
-        report, _ = self.apply(models.small_scratch())
-        self.assertIn("scratch", " ".join(report["notes"]))
-        self.assertEqual((report["host_bytes"], report["applied_bytes"]), (704, 576))
+        report, _ = self.apply(models.ballasted(models.small_scratch()))
+        heads = report["host_bytes"], report["applied_bytes"]
+        self.assertEqual([head - models.BALLAST_BYTES for head in heads], [704, 576])
 
-    def test_offsets_that_would_push_scratch_up_are_not_written(self):
-        report, data = self.apply(models.large_scratch())
+    def test_a_file_that_gains_nothing_stays_as_it_is(self):
         # The transposed convolution has 192 bytes in, 48 out and 192 of scratch.
-        self.assertEqual(report["applied_bytes"], 432)
-        self.assertEqual(set(offsets_in(data)), {-1})
-
-    def test_unknown_scratch_and_no_gain_leave_the_choice_to_the_host(self):
-        report, data = self.apply(unary("NEG", "secret"))
-        self.assertEqual(offsets_in(data), [-1] * 3)
-        self.assertIn("'secret'", " ".join(report["notes"]))
+        for model in (models.large_scratch(), unary("NEG", "secret")):
+            before = models.ballasted(model).file()
+            report, data = self.apply(before)
+            self.assertEqual((data, report["changed"]), (before, False))
 
     def test_a_second_plan_takes_the_place_of_the_first(self):
-        first = self.apply(unary("RELU"))[1]
+        first = self.apply(unary("RELU", width=1024).with_plan([0, 8192]))[1]
         second = self.apply(first, "--in-place")[1]
         self.assertEqual(len(second), len(first))
         self.assertEqual(offsets_in(second), [0, 0])
 
     def test_a_plan_that_is_also_a_weight_is_not_overwritten(self):
-        model = unary("RELU").with_plan([0, 256, -1])
+        model = unary("RELU").with_plan([0, 8192, -1])
         buffer = len(model.buffers) - 1
         model.main.outputs.append(model.main.tensor([6], "i32", buffer))
         data = self.apply(model)[1]
@@ -287,7 +290,7 @@ class ApplyingTest(TfliteTest):
             self.assertEqual(path.read_bytes(), model.file())
 
     def test_a_plan_is_overwritten_beside_an_unknown_field_of_the_root(self):
-        model = unary("SQUEEZE").with_plan([0, 256])
+        model = unary("SQUEEZE").with_plan([0, 8192])
         model.fields = {10: 16}
         data = self.apply(model)[1]
         self.assertEqual(sorted(offsets_in(data)), [0, 64])
@@ -300,7 +303,7 @@ class ApplyingTest(TfliteTest):
         g.outputs = [g.op("secret", [g.tensor([4], buffer=outside)])]
         g.operators[0].fields = {9: Scalar("Q", 4112), 10: Scalar("Q", 7)}
         before = model.file().ljust(4096, b"\0") + b"sixteen of these" + b"options"
-        report, data = self.apply(before)
+        report, data = self.apply(before, "--algorithm", "none")
         self.assertEqual(report["weight_bytes"], 16)
         root = Table(data)
         weights = root.tables(4)[outside].scalar(1, "Q")
@@ -341,6 +344,10 @@ class VerifyingTest(TfliteTest):
     def test_an_overlap_that_the_kernel_allows_passes_with_a_note(self):
         self.call("verify", self.save(unary("RELU").with_plan([0, 0])), says=["place"])
 
+    def test_a_file_may_lack_a_plan_only_if_it_would_gain_nothing(self):
+        self.call("verify", self.save(unary("NEG")), says=["none better"])
+        self.refused(models.ballasted(models.chain()), "carries no plan", "verify")
+
     def test_other_overlaps_are_faults(self):
         self.invalid(unary("SQUEEZE").with_plan([0, 0]), "s0t1")
         self.invalid(unary("RELU").with_plan([0, 16]), "s0t1")
@@ -349,7 +356,7 @@ class VerifyingTest(TfliteTest):
         self.invalid(needed.with_plan([0, 0, 64]), "s0t0")
 
     def test_an_arm_may_not_use_its_callers_bytes(self):
-        model = models.with_if()
+        model = models.ballasted(models.with_if())
         offsets = offsets_in(self.apply(model)[1])
         offsets[len(model.main.tensors)] = offsets[0]
         self.invalid(model.with_plan(offsets), "s1t0")

@@ -5,6 +5,7 @@ import random
 
 from tflite_files import Model, Scalar
 
+BALLAST_BYTES = 32 << 10
 KEEP_AXES = [Scalar("?", True)]
 
 
@@ -88,14 +89,12 @@ def chain():
     return whole(wasteful)
 
 
-def wide_chain():
-    """Like `chain`, but its tensors take more than loading it does."""
-    model = Model()
-    g = model.main
-    x = g.input([8, 8])
-    for to in (96, 48, 48, 80, 4):
-        x = g.op("FULLY_CONNECTED", [x, weights(g, [to, width(g, x)]), -1], [8, to])
-    g.outputs = [x]
+def ballasted(model):
+    """Adds a tensor that is always live, and larger than all that loading takes.
+
+    Without it, a small model's offsets make no difference to its tensor arena.
+    """
+    model.main.outputs.append(model.main.input([BALLAST_BYTES // 4]))
     return model
 
 

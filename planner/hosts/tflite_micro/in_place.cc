@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <limits>
 #include <string_view>
 
 #include "llvm/ADT/STLExtras.h"
@@ -121,7 +122,7 @@ std::optional<int64_t> LeadBytes(const Model& model, const OperatorInfo& op,
     const int64_t excess = (DivideUp(extent, stride) - 1) * stride +
                            (window->sizes[axis] - 1) * dilation + 1 - extent;
     const int64_t pad = window->pads_same && excess > 0 ? excess / 2 : 0;
-    int64_t most = 0;
+    int64_t most = std::numeric_limits<int64_t>::min();
     for (int64_t i = 0; i < y.shape[axis + 1]; ++i) {
       int64_t first = i * stride - pad;
       if (first < 0) first += RoundUp(-first, dilation);
@@ -132,7 +133,7 @@ std::optional<int64_t> LeadBytes(const Model& model, const OperatorInfo& op,
     y_step *= y.shape[axis + 1];
   }
   lead += (x.shape[0] - 1) * std::max<int64_t>(y_step - x_step, 0);
-  return lead * ElementBytes(x.dtype);
+  return std::max<int64_t>(lead, 0) * ElementBytes(x.dtype);
 }
 
 // Positions are within the subgraph, since each visit starts it afresh.
