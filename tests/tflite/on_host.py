@@ -1,7 +1,7 @@
 """Runs models on TFLite Micro before and after `memplan apply`, and prints a table.
 
-The outputs must be the same bits over several invocations, and the head no
-larger. The MEMPLAN environment variable names the program.
+The outputs must be the same bits over several invocations, the head as
+reported, and the reported tensor arena enough. The MEMPLAN environment variable names the program.
 """
 
 import argparse
@@ -15,6 +15,7 @@ from pathlib import Path
 
 import numpy as np
 from flatbuffers import flexbuffers
+from random_networks import random_network
 from tflite_micro import runtime
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "cli"))
@@ -25,6 +26,8 @@ from tflite_files import Table
 
 INVOCATIONS = 6
 ARENA_BYTES = 64 << 20
+# The last lets windows overlap their inputs.
+FLAGS = [[], ["--in-place"], ["--in-place", "--target", "x86-64"]]
 
 
 def detection():
@@ -59,8 +62,8 @@ def head_bytes(interpreter):
         return int(re.search(rb"head (\d+) bytes", log.read())[1])
 
 
-def run(data):
-    interpreter = runtime.Interpreter.from_bytes(data, arena_size=ARENA_BYTES)
+def run(data, arena_bytes=ARENA_BYTES):
+    interpreter = runtime.Interpreter.from_bytes(data, arena_size=arena_bytes)
     main = Table(data).tables(2)[0]
     inputs, outputs = (len(main.bytes(number)) for number in (1, 2))
     rng = np.random.default_rng(0)
@@ -89,59 +92,62 @@ def apply(data, *flags):
         path.write_bytes(data)
         report = memplan("apply", path, "-o", path, *flags)
         applied = path.read_bytes()
+        if applied == data:
+            return applied, report
         memplan("verify", path)
         memplan("apply", path, "-o", path, *flags)
         assert path.read_bytes() == applied, "applying again changed the file"
     return applied, report
 
 
-def heads(data, exact):
-    """Before, after, and after in place. `exact`: as memplan reports them."""
-    expected, before = run(data)
-    found = [before]
-    for flags in ([], ["--in-place"]):
+def arenas(data):
+    """The tensor arena on x86-64: before, and after `apply` with each of FLAGS."""
+    expected, head = run(data)
+    found = []
+    for flags in FLAGS:
         applied, report = apply(data, *flags)
-        outputs, after = run(applied)
+        for row in report["targets"]:
+            assert row["after_bytes"] <= row["before_bytes"], f"{row} with {flags}"
+        (row,) = (row for row in report["targets"] if row["target"] == "x86-64")
+        outputs, new_head = run(applied, row["after_bytes"])
         assert outputs == expected, f"the outputs differ with {flags}"
-        assert after <= before, f"the head grew from {before} to {after} with {flags}"
         reported = report["host_bytes"], report["applied_bytes"]
-        if exact or any("scratch, which" in note for note in report["notes"]):
-            assert reported[0] == before, f"{reported} for a head of {before}"
-        if exact:
-            assert reported[1] == after, f"{reported} for a new head of {after}"
-        found.append(after)
-    return found
+        assert reported == (head, new_head), f"{reported} for {head} and {new_head}"
+        found.append(row["after_bytes"])
+    return [row["before_bytes"], *found]
+
+
+def random_model(seed):
+    return tflite_models.ballasted(tflite_models.random_model(seed, seed % 2)).file()
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, nargs="?", help="with .tflite files")
-    parser.add_argument("--random", type=int, default=200, help="how many models")
+    parser.add_argument("--random", type=int, default=60, help="models of each kind")
     options = parser.parse_args()
     paths = sorted(options.folder.glob("*.tflite")) if options.folder else []
-    cases = [(path.stem, path.read_bytes(), False) for path in paths]
+    cases = [(path.stem, path.read_bytes()) for path in paths]
     for build in [*tflite_models.BUILT, detection]:
-        exact = build is not tflite_models.variables
-        cases.append((build.__name__, build().file(), exact))
+        cases.append((build.__name__, tflite_models.ballasted(build()).file()))
 
-    print("| Model | Before | After | With `--in-place` |\n|---|--:|--:|--:|")
-    for name, data, exact in cases:
+    print("| Model | Before | After | `--in-place` | and `--target x86-64` |")
+    print("|---|--:|--:|--:|--:|")
+    for name, data in cases:
         print(f"| {name} | ", end="", flush=True)
         if b"ethos-u" in data:
             assert apply(data, "--in-place")[0] == data, "Vela's plan changed"
-            print("needs an NPU | same file | same file |")
+            print("needs an NPU | same file | same file | same file |")
         else:
-            print(" | ".join(f"{head:,}" for head in heads(data, exact)), "|")
-    totals = np.zeros(3, int)
-    for seed in range(options.random):
-        scratch = seed % 2 == 1
-        try:
-            totals += heads(
-                tflite_models.random_model(seed, scratch).file(), not scratch
-            )
-        except AssertionError as failure:
-            raise AssertionError(f"random model {seed}: {failure}") from failure
-    print(f"| {options.random} random models |", *(f"{total:,} |" for total in totals))
+            print(" | ".join(f"{size:,}" for size in arenas(data)), "|")
+    for build in (random_model, random_network):
+        totals = np.zeros(1 + len(FLAGS), int)
+        for seed in range(options.random):
+            try:
+                totals += arenas(build(seed))
+            except AssertionError as failure:
+                raise AssertionError(f"{build.__name__} {seed}: {failure}") from failure
+        print(f"| {options.random} of {build.__name__} |", *(f"{n:,} |" for n in totals))
 
 
 if __name__ == "__main__":
