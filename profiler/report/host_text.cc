@@ -168,7 +168,8 @@ std::string DescribeHostVerdict(const Plan& plan, const RankSummary& rank,
     return Format("Not known to fit{0}: {1}, but that leaves out {2}", when,
                   sum, WhatToMeasure(plan, rank));
   }
-  return Format("Does not fit{0}: {1}; {2} short{3}", when, sum,
+  return Format("Does not fit{0}{1}: {2}; {3} short{4}",
+                changed ? ", even" : "", when, sum,
                 FormatCount(verdict.shortfall_bytes, "byte"),
                 HostRemedies(plan, rank, verdict));
 }
