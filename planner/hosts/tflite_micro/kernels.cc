@@ -1,6 +1,8 @@
 #include "planner/hosts/tflite_micro/kernels.h"
 
 #include <algorithm>
+#include <optional>
+#include <span>
 #include <string_view>
 #include <utility>
 
@@ -26,6 +28,23 @@ int64_t Extent(const TensorInfo* tensor, size_t axis) {
   return tensor != nullptr && axis < tensor->shape.size()
              ? std::min(tensor->shape[axis], kMaxCount)
              : 0;
+}
+
+// A custom operator's FlexBuffer and a zero, which ends a key that the file
+// leaves open. Empty if it has none, and nothing if it cannot be read.
+std::optional<std::vector<uint8_t>> CheckedOptions(const OperatorInfo& op) {
+  constexpr size_t kMaxOptionBytes = 1024;
+  const auto stored = AsSpan(op.table->custom_options());
+  if (stored.size() > kMaxOptionBytes) return std::nullopt;
+  // The copy is aligned.
+  std::vector<uint8_t> bytes(stored.begin(), stored.end());
+  if (bytes.empty()) return bytes;
+  bytes.push_back(0);
+  std::vector<uint8_t> visited;
+  if (!flexbuffers::VerifyBuffer(bytes.data(), stored.size(), &visited)) {
+    return std::nullopt;
+  }
+  return bytes;
 }
 
 // Adds what a reference kernel allocates beyond its row of the table.
@@ -347,23 +366,14 @@ std::vector<int64_t> ScratchBytes(const Model& model, const OperatorInfo& op,
 }
 
 bool KnowsScratch(const OperatorInfo& op) {
-  return !op.custom || FindKernel(op) != nullptr;
+  return !op.custom || (FindKernel(op) != nullptr && CheckedOptions(op));
 }
 
-// Custom options are a FlexBuffer map.
 int64_t CustomCount(const OperatorInfo& op, const char* key) {
-  constexpr size_t kMaxOptionBytes = 1024;
-  const auto* stored = op.table->custom_options();
-  if (stored == nullptr || stored->size() > kMaxOptionBytes) return 0;
-  // The copy is aligned, and its zero ends a key that the file leaves open.
-  std::vector<uint8_t> bytes(stored->begin(), stored->end());
-  bytes.push_back(0);
-  std::vector<uint8_t> visited;
-  if (!flexbuffers::VerifyBuffer(bytes.data(), stored->size(), &visited)) {
-    return 0;
-  }
+  const std::optional<std::vector<uint8_t>> bytes = CheckedOptions(op);
+  if (!bytes || bytes->empty()) return 0;
   const flexbuffers::Reference root =
-      flexbuffers::GetRoot(bytes.data(), stored->size());
+      flexbuffers::GetRoot(bytes->data(), bytes->size() - 1);
   return std::clamp<int64_t>(root.AsMap()[key].AsInt64(), 0, kMaxCount);
 }
 

@@ -43,7 +43,8 @@ KernelMemory MemoryOf(const Model& model, const OperatorInfo& op, fb::Target);
 std::vector<int64_t> ScratchBytes(const Model& model, const OperatorInfo& op,
                                   fb::Target);
 
-// False for a custom operator whose kernel we do not know.
+// False for a custom operator whose kernel we do not know, or whose options we
+// cannot read.
 bool KnowsScratch(const OperatorInfo& op);
 
 // The operator that Arm's Vela compiler makes of what the NPU runs.

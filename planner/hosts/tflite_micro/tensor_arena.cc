@@ -81,7 +81,7 @@ class ArenaLoader {
   ArenaLoader(const Model& model, fb::Target target, int64_t earlier_bytes)
       : model_(model), target_(target), tail_bytes_(earlier_bytes) {}
 
-  // `tensors` are those of TensorRequests.
+  // `tensors` are those of TensorRequests, with the file's offsets.
   void Load(std::span<const Request> tensors) {
     ListResources();
     ListGraph();
@@ -156,7 +156,9 @@ class ArenaLoader {
     ForEachOperator([&](const OperatorInfo& op) {
       const StructBytes options = OptionBytes(op);
       // They hold pointers if their size varies, and only bools if it is small.
-      const int64_t alignment = options.wide != options.narrow ? pointer() : options.wide < 4 ? 1 : 4;
+      const int64_t alignment = options.wide != options.narrow ? pointer()
+                                : options.wide < 4             ? 1
+                                                               : 4;
       Take(kOperatorsPart, Bytes(options), alignment);
     });
   }
@@ -210,12 +212,14 @@ class ArenaLoader {
       Take(kOperatorsPart, Bytes(kPointerBytes, requests_), pointer());
     }
     int64_t buffers = static_cast<int64_t>(requests_);
-    for (size_t i = 0; i < tensors.size(); ++i) {
-      const TensorInfo& tensor = model_.tensors[i];
-      if (tensors[i].bytes > 0) {
-        ++buffers;
-      } else if (tensor.home == Home::kVariable) {
-        Take(kStatePart, tensor.bytes, kHostAlignment);
+    for (const SubgraphInfo& subgraph : model_.subgraphs) {
+      for (TensorIndex i = subgraph.begin; i < subgraph.end; ++i) {
+        if (tensors[i].bytes > 0) ++buffers;
+        // The host looks a variable up by its number within its subgraph.
+        if (model_.tensors[i].home == Home::kVariable &&
+            tensors[i - subgraph.begin].offset == kOnline) {
+          Take(kStatePart, model_.tensors[i].bytes, kHostAlignment);
+        }
       }
     }
     // The planner's buffer is aligned at both ends.
