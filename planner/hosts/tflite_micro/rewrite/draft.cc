@@ -28,6 +28,7 @@ struct NewBuiltin {
 
 constexpr NewBuiltin kNewBuiltins[] = {
     {"CONCATENATION", 2, 2, 3, 1},
+    {"MAX_POOL_2D", 17, 2, 3, 1},
     {"PAD", 34, 2, 3, 4},
     {"SLICE", 65, 2, 4, 5},
 };
@@ -427,12 +428,16 @@ class DraftWriter {
     } else {
       MEMPLAN_ASSIGN_OR_RETURN(op, NewOperator(wanted));
     }
-    if (wanted.pads_same) {
-      // It is the first option of every operator that has it.
-      const wire::Padding padding =
-          *wanted.pads_same ? wire::Padding::kSame : wire::Padding::kValid;
-      for (TreeTable& options : op.Edit(OperatorField::kOptions).tables) {
-        options.Edit(0) = NumberField(1, static_cast<uint8_t>(padding));
+    // These are the first options of every operator that has them.
+    for (TreeTable& options : op.Edit(OperatorField::kOptions).tables) {
+      if (wanted.pads_same) {
+        options.Edit(0) = NumberField(
+            1, static_cast<uint8_t>(*wanted.pads_same ? wire::Padding::kSame
+                                                      : wire::Padding::kValid));
+      }
+      if (wanted.strides) {
+        options.Edit(1) = NumberField(4, wanted.strides->second);
+        options.Edit(2) = NumberField(4, wanted.strides->first);
       }
     }
     std::vector<int32_t> list;
@@ -487,12 +492,20 @@ class DraftWriter {
         codes()[op[OperatorField::kCode].number].Edit(CodeField::kVersion);
     version = NumberField(
         4, std::max(version.number, VersionFor(*builtin, wanted.outputs[0])));
-    if (wanted.name == "CONCATENATION") {
+    const auto options = [&](wire::Options type) -> TreeTable& {
       op.Edit(OperatorField::kOptionsType) =
-          NumberField(1, static_cast<uint8_t>(wire::Options::Concatenation));
-      TreeField& options = op.Edit(OperatorField::kOptions);
-      options.kind = FieldKind::kTable;
-      options.tables.emplace_back().Edit(0) = NumberField(4, wanted.axis);
+          NumberField(1, static_cast<uint8_t>(type));
+      TreeField& field = op.Edit(OperatorField::kOptions);
+      field.kind = FieldKind::kTable;
+      return field.tables.emplace_back();
+    };
+    if (wanted.name == "CONCATENATION") {
+      options(wire::Options::Concatenation).Edit(0) =
+          NumberField(4, wanted.axis);
+    } else if (wanted.name == "MAX_POOL_2D") {
+      // The window's width and height follow the strides.
+      TreeTable& pool = options(wire::Options::Pool);
+      for (const size_t field : {3, 4}) pool.Edit(field) = NumberField(4, 1);
     }
     return op;
   }

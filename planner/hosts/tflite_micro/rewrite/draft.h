@@ -6,6 +6,7 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "llvm/Support/Error.h"
@@ -35,11 +36,14 @@ struct DraftTensor {
 
 struct DraftOperator {
   // The operator of the first subgraph whose code and options it has. With
-  // none, it is the builtin `name`: SLICE, PAD or CONCATENATION.
+  // none, it is the builtin `name`: SLICE, PAD, CONCATENATION, or MAX_POOL_2D
+  // with a window of one pixel.
   std::optional<uint32_t> like;
   std::string name;
   // Of a convolution or a pool, in place of its own: SAME or else VALID.
   std::optional<bool> pads_same;
+  // Likewise: down the rows, and across the columns.
+  std::optional<std::pair<int64_t, int64_t>> strides;
   // Of a new CONCATENATION.
   int32_t axis = 0;
   std::vector<std::optional<DraftIndex>> inputs;

@@ -9,6 +9,7 @@
 #include "planner/hosts/tflite_micro/rewrite/fold_pads.h"
 #include "planner/hosts/tflite_micro/rewrite/fold_reshapes.h"
 #include "planner/hosts/tflite_micro/rewrite/order.h"
+#include "planner/hosts/tflite_micro/rewrite/subsample.h"
 #include "planner/hosts/tflite_micro/rewrite/tilings.h"
 #include "schema/support/error.h"
 
@@ -50,7 +51,9 @@ struct Candidate {
   Tiling tiling;
   double ratio = 0;
 
-  int64_t estimate_bytes() const { return tiling.estimate_bytes(); }
+  int64_t estimate_bytes() const {
+    return tiling.estimate_bytes() + variant->survey.tail_bytes;
+  }
   // How much it changes the model.
   std::pair<double, size_t> change() const {
     return {ratio + kOperatorRatio * static_cast<double>(tiling.toll.operators),
@@ -120,6 +123,16 @@ class Rewriter {
     return llvm::Error::success();
   }
 
+  llvm::Error SearchEachOrder(Variant& base) {
+    MEMPLAN_RETURN_IF_ERROR(Search(base));
+    for (const Draft& order : OtherOrders(base.model)) {
+      MEMPLAN_ASSIGN_OR_RETURN(Variant * other,
+                               Derive(base, order, "Operators are reordered"));
+      MEMPLAN_RETURN_IF_ERROR(Search(*other));
+    }
+    return llvm::Error::success();
+  }
+
   llvm::Error AddVariants() {
     Variant* base = &variants_.front();
     for (const auto& [fold, change] : kFolds) {
@@ -127,11 +140,12 @@ class Rewriter {
         MEMPLAN_ASSIGN_OR_RETURN(base, Derive(*base, *folded, change));
       }
     }
-    MEMPLAN_RETURN_IF_ERROR(Search(*base));
-    for (const Draft& order : OtherOrders(base->model)) {
-      MEMPLAN_ASSIGN_OR_RETURN(Variant * other,
-                               Derive(*base, order, "Operators are reordered"));
-      MEMPLAN_RETURN_IF_ERROR(Search(*other));
+    MEMPLAN_RETURN_IF_ERROR(SearchEachOrder(*base));
+    if (const std::optional<Draft> draft = SubsampleFirst(base->model)) {
+      MEMPLAN_ASSIGN_OR_RETURN(
+          base, Derive(*base, *draft,
+                       "Pools pick the pixels for strided 1x1 convolutions"));
+      MEMPLAN_RETURN_IF_ERROR(SearchEachOrder(*base));
     }
     // Many limits give the same tiling.
     const auto key = [](const Candidate& candidate) {

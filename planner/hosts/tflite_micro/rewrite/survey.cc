@@ -140,6 +140,10 @@ llvm::Expected<Survey> SurveyModel(const Model& model,
   }
   FindRules(survey);
   for (const fb::Target target : targets) CountForTarget(target, survey);
+  survey.tail_bytes = main.end * survey.tensor_tail_bytes;
+  for (const OperatorFacts& facts : survey.facts) {
+    survey.tail_bytes += facts.tail_bytes;
+  }
   MEMPLAN_RETURN_IF_ERROR(CountLiveBytes(survey));
   return survey;
 }

@@ -37,6 +37,8 @@ struct Survey {
   // those if the caller does.
   std::vector<uint32_t> read_until;
   double multiply_adds = 0;
+  // In the tail, of all its operators and tensors.
+  int64_t tail_bytes = 0;
   // What a new one adds to the tail.
   int64_t tensor_tail_bytes = 0;
   int64_t slice_tail_bytes = 0;
