@@ -91,6 +91,12 @@ std::optional<RowRule> WindowRule(const Model& model, const OperatorInfo& op,
   rule.takes_pad = op.inputs.size() > 1 &&
                    (image.dtype == DType::kI8 || image.ZeroPoint(0) == 0);
   if (!rule.reach.AlwaysInside(y[axis])) return std::nullopt;
+  if (ErrsOnOneRow(model, op)) {
+    const Window across = WindowOf(model, op, 2).value();
+    const bool covers = (y[2] - 1) * across.stride + across.span == x[2];
+    if (axis == 1 && x[1] > 1 && !covers) return std::nullopt;
+    rule.exact = axis == 2 && x[1] == 1;
+  }
   return rule;
 }
 
@@ -181,6 +187,28 @@ RowRange RowRule::Needs(RowRange rows) const {
   const RowRange inside = reach.Of(rows);
   const int64_t begin = std::min(inside.begin, reach.bounds.end - 1);
   return {begin, std::max(inside.end, begin + 1)};
+}
+
+bool ErrsOnOneRow(const Model& model, const OperatorInfo& op) {
+  const TensorInfo* x = model.Input(op, 0);
+  const TensorInfo* filter = model.Input(op, 1);
+  if (!IsImage(x) || x->dtype != DType::kI8 || filter == nullptr ||
+      filter->shape.size() != 4 || filter->shape[1] != 1) {
+    return false;
+  }
+  const int64_t channels = x->shape[kChannelAxis];
+  // The conditions of arm_convolve_1_x_n_s8 and _s4, of which only the first
+  // with a stride of 1 is always right.
+  const auto errs = [&](const auto* options) {
+    return options != nullptr && options->dilation_width() == 1 &&
+           (filter->shape[2] > 1 || options->dilation_height() > 1) &&
+           options->stride_width() % 4 * (channels % 4) % 4 == 0 &&
+           (options->stride_width() > 1 || filter->packed_bits != 0);
+  };
+  // A depthwise convolution of one channel runs as a plain one.
+  return op.Is("CONV_2D") ? errs(op.table->options_as_Conv())
+                          : op.Is("DEPTHWISE_CONV_2D") && channels == 1 &&
+                                errs(op.table->options_as_DepthwiseConv());
 }
 
 std::optional<RowRule> RowRuleOf(const Model& model, const OperatorInfo& op,

@@ -38,10 +38,16 @@ struct RowRule {
   llvm::SmallVector<Pads, 4> pads;
   // A PAD before its window gives the same bits as its own padding.
   bool takes_pad = false;
+  // Its windows must cover the rows that it is given, no more and no fewer.
+  bool exact = false;
 
   // The rows of the inputs that rows of the result need. Never empty.
   RowRange Needs(RowRange rows) const;
 };
+
+// Whether CMSIS-NN for Helium would get this convolution wrong, or fail, on an
+// image of one row that its windows overhang or fall short of.
+bool ErrsOnOneRow(const Model& model, const OperatorInfo& op);
 
 // Nothing if the operator needs all rows at once.
 std::optional<RowRule> RowRuleOf(const Model& model, const OperatorInfo& op,

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "llvm/ADT/STLExtras.h"
+#include "planner/hosts/tflite_micro/rewrite/cuts.h"
 #include "planner/import/tflite/model_generated.h"
 
 namespace memplan::tflite {
@@ -113,6 +114,7 @@ bool SlidesAlike(const ImageBorder& border, size_t axis, int64_t window,
 
 bool AbsorbsBorder(const Model& model, const OperatorInfo& op,
                    const ImageBorder& border) {
+  if (border.image->shape[1] == 1 && ErrsOnOneRow(model, op)) return false;
   const auto convolves = [&](const auto* options) {
     const TensorInfo* filter = model.Input(op, 1);
     return options != nullptr && options->padding() == wire::Padding::kValid &&

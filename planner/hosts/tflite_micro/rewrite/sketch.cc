@@ -70,7 +70,8 @@ DraftIndex Sketch::Numbers(Dims shape, llvm::ArrayRef<int64_t> numbers) {
 }
 
 DraftIndex Sketch::WeightPart(TensorIndex weight, const ChannelCut& cut) {
-  const auto [entry, added] = weight_parts_.try_emplace({weight, cut.begin});
+  const auto [entry, added] =
+      weight_parts_.try_emplace({weight, cut.begin, cut.end});
   if (added) {
     Dims shape = ShapeOf(weight);
     shape[cut.axis] = cut.end - cut.begin;

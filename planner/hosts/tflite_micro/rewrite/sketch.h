@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <map>
 #include <span>
-#include <utility>
+#include <tuple>
 #include <vector>
 
 #include "llvm/ADT/ArrayRef.h"
@@ -68,7 +68,7 @@ class Sketch {
   Draft draft_;
   Toll toll_;
   std::map<std::vector<int32_t>, DraftIndex> numbers_;
-  std::map<std::pair<TensorIndex, int64_t>, DraftIndex> weight_parts_;
+  std::map<std::tuple<TensorIndex, int64_t, int64_t>, DraftIndex> weight_parts_;
 };
 
 }  // namespace memplan::tflite

@@ -106,7 +106,7 @@ void Stripe::ChooseLeast(uint32_t i, RowRange right) {
     turn.padding = Padding::kValid;
     return;
   }
-  if ((style_.pads >> i & 1) != 0 && rule.takes_pad) {
+  if ((rule.exact || (style_.pads >> i & 1) != 0) && rule.takes_pad) {
     turn.padding = Padding::kExplicit;
     return;
   }
@@ -156,7 +156,8 @@ void Stripe::TakeSpareRows() {
                  std::min(at_hand.end, held_[image].end)};
     }
     const bool crops =
-        (style_.crops >> i & 1) != 0 && RuleOf(i).kind != RowRule::Kind::kSlice;
+        RuleOf(i).exact || ((style_.crops >> i & 1) != 0 &&
+                            RuleOf(i).kind != RowRule::Kind::kSlice);
     if (!crops && Makes(i, at_hand)) turn.reads = at_hand;
     turn.makes = Makes(i, turn.reads).value_or(turn.makes);
     for (const size_t image : stretch_.makes[i]) held_[image] = turn.makes;
