@@ -8,6 +8,7 @@
 
 #include "flatbuffers/flexbuffers.h"
 #include "llvm/ADT/STLExtras.h"
+#include "planner/hosts/tflite_micro/cmsis_nn.h"
 #include "planner/hosts/tflite_micro/kernel_table.h"
 #include "planner/import/tflite/model_generated.h"
 #include "schema/limits.h"
@@ -353,6 +354,7 @@ KernelMemory MemoryOf(const Model& model, const OperatorInfo& op,
                       .opened = OpenedTensors(op, kernel->opened)};
   if (model.Input(op, 0) != nullptr && !op.outputs.empty()) {
     ReferenceKernel(model, op, target, memory).Allocate();
+    AdaptToCmsisNn(model, op, target, memory);
   }
   for (int64_t& size : memory.scratch) size = std::min(size, kMaxKernelBytes);
   return memory;

@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "planner/hosts/tflite_micro/blocks.h"
+#include "planner/hosts/tflite_micro/cmsis_nn.h"
 #include "planner/hosts/tflite_micro/tflite_micro.h"
 #include "schema/limits.h"
 #include "schema/support/digest.h"
@@ -325,6 +326,12 @@ llvm::Expected<HostModel> ReadHostModel(std::span<const std::byte> file,
                  .notes = analysis.model.notes};
   llvm::append_range(host.findings, layout.findings);
   llvm::append_range(host.notes, layout.notes);
+  if (const TensorInfo* wrong = MiscomputedOnHelium(analysis.model)) {
+    host.notes.push_back(Format(
+        "On cortex-m55, CMSIS-NN miscomputes the end of '{0}', a strided "
+        "convolution along one row; compare outputs on the device",
+        wrong->name));
+  }
   Builder(analysis, layout, host).Build();
   const SubgraphInfo& main = analysis.model.subgraphs.front();
   host.port_scales = {ScalesOf(analysis.model, main.inputs),

@@ -10,6 +10,7 @@
 #include "llvm/ADT/SmallVector.h"
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/ADT/StringRef.h"
+#include "planner/hosts/tflite_micro/cmsis_nn.h"
 #include "planner/hosts/tflite_micro/in_place.h"
 #include "planner/hosts/tflite_micro/kernel_limits.h"
 #include "planner/hosts/tflite_micro/kernel_table.h"
@@ -141,7 +142,8 @@ Cause OperatorFault(const Model& model, const OperatorInfo& op,
       return "with an empty result";
     }
   }
-  return ExceededLimit(model, op);
+  if (Cause limit = ExceededLimit(model, op)) return limit;
+  return CmsisNnLimit(model, op, target);
 }
 
 // As the end of "TFLite Micro ...". It looks even at tensors that nothing uses.
