@@ -120,10 +120,10 @@ def test_refusals(name):
     data = CASES[name]()
     variants = [*with_other_types(data), *with_one_change(data)]
     random.Random(name).shuffle(variants)
-    has_filter = name.startswith(("conv", "depthwise", "transposed", "dense"))
+    has_bias = name.startswith(("conv", "depthwise", "transposed", "dense", "lstm"))
     for label, variant, given in variants if ALL else variants[:2]:
         refusals, runs = need(variant)[1], results(variant, given=given)
         assert runs or refusals, label
         keeps_types = label.startswith(("computed", "scale", "zero", "stateless"))
-        if keeps_types or (label.startswith("all") and not has_filter):
+        if keeps_types or (label.startswith("all") and not has_bias):
             assert not (runs and refusals), label
