@@ -105,6 +105,11 @@ class HeapTest(CommandTest):
             data = xnn.delegating(g, blobs=[g.blob(data=False)])
             self.assertEqual(self.mebibytes(data, "packed_weights"), [expected])
 
+    def test_weights_in_another_file_count_once(self):
+        g = graph(lambda g, x: g.linear(x, 512), shape=(1, 512))
+        data = xnn.delegating(g, g, blobs=[g.blob(data=False, key="w")] * 2)
+        self.assertEqual(self.mebibytes(data, "unplanned", "packed_weights"), [1, 2])
+
     def test_delegates_share_a_workspace_that_is_briefly_there_twice(self):
         def twice(g, x):
             return turn(g, turn(g, x))

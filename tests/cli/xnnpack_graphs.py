@@ -143,8 +143,8 @@ class Graph:
             return union(1, tensor)
         return union(2, {0: tensor, 1: ("B", scaling[0]), 2: scaling[1]})
 
-    def blob(self, data=True):
-        """Without `data` it is small, but cannot run."""
+    def blob(self, data=True, key=None):
+        """Without `data` it is small, but cannot run unless `key` names it."""
         sizes = [4 * math.prod(self.shapes[value]) for value in self.constants]
         size = max(sizes, default=0) * data + 64
         graph = bytearray(b"\0\0\0\0XN01")
@@ -152,7 +152,7 @@ class Graph:
             1: self.nodes,
             2: [self.value_table(value) for value in range(len(self.shapes))],
             3: ("I", len(self.inputs + self.outputs)),
-            8: [{}, {1: ("Q", size)}],
+            8: [{}, {1: ("Q", max(sizes) if key else size), 2: key}],
         }
         struct.pack_into("<I", graph, 0, serialise(graph, root))
         pad(graph, 16)

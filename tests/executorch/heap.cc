@@ -2,10 +2,10 @@
 // each method twice, at the bounds of its inputs. test_heap.py builds it
 // against the wheel.
 //
-//   heap FILE.pte THREADS [FILE.ptd]
+//   heap FILE.pte THREADS
 //
 // A block counts with glibc's header and rounding, whether it comes from the
-// heap or from mmap. The files, the inputs that the program copies and the
+// heap or from mmap. The file, the inputs that the program copies and the
 // thread pool are there before the count starts.
 #include <executorch/extension/data_loader/buffer_data_loader.h>
 #include <executorch/extension/module/module.h>
@@ -111,7 +111,7 @@ int posix_memalign(void** block, size_t alignment, size_t size) {
 void free(void* block) { __libc_free(Count(block, -1)); }
 }
 
-int main(int argc, char** argv) {
+int main(int, char** argv) {
   et::threadpool::get_threadpool()->_unsafe_reset_threadpool(atoi(argv[2]));
   int64_t supplied = 0;
   std::map<std::string, Call> calls;
@@ -121,11 +121,9 @@ int main(int argc, char** argv) {
     calls[name] = Prepare(*probe.method_meta(name), supplied);
   }
   auto program = Load(argv[1]);
-  auto data = argc > 3 ? Load(argv[3]) : nullptr;
 
   const int64_t before = peak = held.load();
-  et::Module module(std::move(program), nullptr, nullptr, nullptr,
-                    std::move(data));
+  et::Module module(std::move(program));
   for (const auto& [name, call] : calls) {
     if (module.load_method(name) != executorch::runtime::Error::Ok) return 1;
     for (const auto& [index, tensor] : call.outputs) {

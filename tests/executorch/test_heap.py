@@ -30,7 +30,8 @@ def measured(tmp_path_factory):
     command += [f"-Wl,-rpath,{WHEEL}/lib,--no-as-needed", "-lexecutorch"]
     subprocess.run(command + [f"-lexecutorch_{name}" for name in LIBRARIES], check=True)
     return lambda path: max(
-        int(subprocess.check_output([program, path, threads])) for threads in ("1", "8")
+        int(subprocess.check_output([program, path, threads], stderr=subprocess.PIPE))
+        for threads in ("1", "8")
     )
 
 

@@ -156,9 +156,12 @@ class HeapCounter {
     table_bytes_ += kProgramBytes;
     const std::vector<Method>& methods = source.program.methods;
     methods_ += std::ssize(methods);
-    std::set<std::string> named;
+    named_.clear();
+    for (uint32_t i = 0; i < VectorLength(source.root.named_data()); ++i) {
+      named_.insert(Text(source.root.named_data()->Get(i)->key()));
+    }
     for (uint32_t i = 0; i < methods.size(); ++i) {
-      MEMPLAN_RETURN_IF_ERROR(AddTensors(methods[i], named));
+      MEMPLAN_RETURN_IF_ERROR(AddTensors(methods[i]));
       MEMPLAN_RETURN_IF_ERROR(
           AddInstructions(source, *source.root.methods()->Get(i)));
     }
@@ -213,7 +216,7 @@ class HeapCounter {
     return llvm::Error::success();
   }
 
-  llvm::Error AddTensors(const Method& method, std::set<std::string>& named) {
+  llvm::Error AddTensors(const Method& method) {
     for (const int64_t bytes : method.arena_bytes) {
       MEMPLAN_RETURN_IF_ERROR(Add(arena_bytes_, bytes));
       table_bytes_ += HeapBlock(bytes) - bytes + TableBlock(0);
@@ -224,7 +227,7 @@ class HeapCounter {
       const Data& data = method.data[i];
       if (data.place || (data.weight && !data.external)) continue;
       if (data.name.empty() ? ports.contains(i)
-                            : named.insert(data.name).second) {
+                            : named_.insert(data.name).second) {
         MEMPLAN_RETURN_IF_ERROR(Add(unplanned_bytes_, data.size_bytes));
       }
     }
@@ -321,6 +324,10 @@ class HeapCounter {
       if (memory) {
         loading_bytes_ = std::max(loading_bytes_, memory->loading_bytes);
         planning_bytes_ = std::max(planning_bytes_, memory->planning_bytes);
+        for (const auto& [key, bytes] : memory->named) {
+          if (!named_.insert(key).second) continue;
+          MEMPLAN_RETURN_IF_ERROR(Add(unplanned_bytes_, bytes));
+        }
         MEMPLAN_RETURN_IF_ERROR(Add(packed_bytes_, memory->packed_bytes));
         MEMPLAN_RETURN_IF_ERROR(Add(pointer_bytes_, memory->pointer_bytes));
         return Add(operator_bytes_, memory->operator_bytes);
@@ -337,7 +344,7 @@ class HeapCounter {
       std::span<const std::byte> blob, std::span<const DelegateCall> calls) {
     xnnpack::DelegateMemory most;
     for (const DelegateCall& call : calls) {
-      const xnnpack::DelegateMemory before = most;
+      const xnnpack::DelegateMemory before = std::exchange(most, {});
       MEMPLAN_ASSIGN_OR_RETURN(
           most,
           xnnpack::MemoryOfDelegate(blob, call.shapes, processor_, budget_));
@@ -398,8 +405,9 @@ class HeapCounter {
           At(source.root.segments(), named->Get(i)->segment(), "segment"));
       sizes.insert(segment->bytes());
     }
-    for (const uint64_t size : sizes)
+    for (const uint64_t size : sizes) {
       digest.AddNumber(static_cast<int64_t>(size));
+    }
     return hashing_.Check(100 * sizes.size());
   }
 
@@ -422,6 +430,8 @@ class HeapCounter {
   int64_t calls_ = 0;
   bool jumps_ = false;
   std::vector<Demand> demands_;
+  // Data that the current file holds, or that has been counted.
+  std::set<std::string> named_;
   std::map<std::string, Digest> unknowns_;
 };
 

@@ -4,8 +4,10 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "llvm/ADT/SmallVector.h"
@@ -15,6 +17,9 @@
 #include "schema/limits.h"
 
 namespace memplan::pte::xnnpack {
+
+// The bytes of constants that lie outside the blob, by key.
+using NamedSizes = std::map<std::string, int64_t>;
 
 using Shape = llvm::SmallVector<int64_t, 6>;
 
@@ -136,6 +141,7 @@ struct Graph {
   std::vector<Value> values;
   // Each reads only constants, inputs and what earlier ones wrote.
   std::vector<Node> nodes;
+  NamedSizes named;
 };
 
 // An error says why the blob cannot be read. Constants' data is not looked at.

@@ -160,8 +160,8 @@ llvm::Expected<DelegateMemory> MemoryOfDelegate(
     std::span<const std::byte> blob, std::span<const Shape> arguments,
     const Processor& processor, Budget& budget) {
   MEMPLAN_ASSIGN_OR_RETURN(Graph graph, ReadGraph(blob, budget));
-  MEMPLAN_RETURN_IF_ERROR(
-      budget.Check(200 * (graph.values.size() + graph.nodes.size())));
+  MEMPLAN_RETURN_IF_ERROR(budget.Check(
+      200 * (graph.values.size() + graph.nodes.size() + graph.named.size())));
 
   MEMPLAN_RETURN_IF_ERROR(InferShapes(graph, arguments));
   const int64_t given_nodes = std::ssize(graph.nodes);
@@ -171,6 +171,7 @@ llvm::Expected<DelegateMemory> MemoryOfDelegate(
   MEMPLAN_ASSIGN_OR_RETURN(
       DelegateMemory memory,
       TablesOf(graph, removed_nodes + std::ssize(graph.nodes)));
+  memory.named = std::move(graph.named);
   std::vector<Request> requests = ValueRequests(graph);
   const int64_t draft_bytes = memory.loading_bytes;
   for (int64_t n = 0; n < std::ssize(graph.nodes); ++n) {

@@ -12,7 +12,7 @@
 
 namespace memplan::pte::xnnpack {
 
-// Each is below kTooManyBytes.
+// Each size is below kTooManyBytes.
 struct DelegateMemory {
   // All delegates share one, of the largest size.
   int64_t workspace_bytes = 0;
@@ -22,6 +22,7 @@ struct DelegateMemory {
   // Held only while it loads, and only while it plans its workspace.
   int64_t loading_bytes = 0;
   int64_t planning_bytes = 0;
+  NamedSizes named;
 };
 
 // For a call with arguments of these shapes. An error says why it is unknown.

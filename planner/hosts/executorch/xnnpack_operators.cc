@@ -127,8 +127,11 @@ class OperatorSizer {
 
   Tile ChooseTile() const {
     if (type_ == Type::kDynamic8) {
-      return weights().type == Type::kInt4 ? processor_.dynamic4
-                                           : processor_.dynamic8;
+      Tile tile = weights().type == Type::kInt4 ? processor_.dynamic4
+                                                : processor_.dynamic8;
+      // Only KleidiAI's kernels are deeper, and they take no windows.
+      if (taps_ > 1) tile.depth = std::min<int64_t>(tile.depth, 8);
+      return tile;
     }
     if (type_ == Type::kInt8) return processor_.int8;
     if (type_ == Type::kF16) return processor_.f16;

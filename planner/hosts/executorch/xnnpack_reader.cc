@@ -99,6 +99,15 @@ class GraphReader {
     for (uint32_t i = 0; i < VectorLength(root.nodes()); ++i) {
       MEMPLAN_RETURN_IF_ERROR(AddNode(*root.nodes()->Get(i)));
     }
+    for (uint32_t i = 0; i < VectorLength(root.constants()); ++i) {
+      const xnn::Constant& constant = *root.constants()->Get(i);
+      if (constant.key() == nullptr) continue;
+      if (std::cmp_greater(constant.bytes(), kTooManyBytes)) {
+        return BadInput("its sizes overflow");
+      }
+      graph_.named[Text(constant.key())] =
+          static_cast<int64_t>(constant.bytes());
+    }
     return std::move(graph_);
   }
 
