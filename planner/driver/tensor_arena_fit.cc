@@ -84,7 +84,7 @@ class ArenaFitter {
     MEMPLAN_ASSIGN_OR_RETURN(
         RewrittenModel rewritten,
         format_.host->rewrite(file, {options_.smallest ? std::nullopt : room,
-                                     targets_, measure}));
+                                     targets_, SharingOf(options_), measure}));
     std::string model = std::exchange(rewritten.file, {});
     std::optional<FileVersion> chosen;
     if (!model.empty()) {

@@ -119,6 +119,7 @@ struct RewriteGoal {
   // little more arithmetic gives.
   std::optional<int64_t> budget_bytes;
   std::span<const fb::Target> targets;
+  Sharing sharing = Sharing::kHost;
   // The largest need of a file once it has a plan, or nothing if that file
   // must not be chosen. It is slow.
   llvm::function_ref<llvm::Expected<std::optional<int64_t>>(

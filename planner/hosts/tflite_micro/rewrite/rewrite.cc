@@ -57,7 +57,9 @@ struct Candidate {
   }
   // How much it changes the model.
   std::pair<double, size_t> change() const {
-    return {ratio + kOperatorRatio * static_cast<double>(tiling.toll.operators),
+    const int64_t operators =
+        std::ssize(variant->survey.facts) + tiling.toll.operators;
+    return {ratio + kOperatorRatio * static_cast<double>(operators),
             variant->changes.size()};
   }
 };
@@ -112,7 +114,8 @@ class Rewriter {
 
   llvm::Error Search(Variant& variant) {
     MEMPLAN_ASSIGN_OR_RETURN(variant.survey,
-                             SurveyModel(variant.model, goal_.targets));
+                             SurveyModel(variant.model, goal_.targets,
+                                         goal_.sharing == Sharing::kInPlace));
     variant.search.emplace(variant.survey, goal_.budget_bytes
                                                ? kMostRatioForBudget
                                                : kMostRatioForSmallest);

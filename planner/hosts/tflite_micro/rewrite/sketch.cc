@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "llvm/ADT/DenseMap.h"
+#include "llvm/ADT/STLExtras.h"
 #include "planner/hosts/tflite_micro/kernels.h"
 #include "schema/limits.h"
 
@@ -169,17 +170,27 @@ int64_t Sketch::PeakBytes(std::span<const DraftIndex> given,
       if (input && last.count(*input) > 0) last[*input] = i;
     }
     for (const DraftIndex output : op.outputs) begin(output, i);
-    const int64_t scratch =
-        op.like ? survey_->facts[*op.like].scratch_bytes : 0;
-    changes[i] += scratch;
-    changes[i + 1] -= scratch;
   }
   for (const DraftIndex tensor : kept) last[tensor] = count;
   for (const auto& [tensor, time] : last)
     changes[time + 1] -= HeadBytes(tensor);
   int64_t live = 0;
   int64_t peak = 0;
-  for (const int64_t change : changes) peak = std::max(peak, live += change);
+  for (size_t i = 0; i < count; ++i) {
+    const DraftOperator& op = draft_.operators[i];
+    int64_t bytes = live += changes[i];
+    if (op.like) {
+      const OperatorFacts& facts = survey_->facts[*op.like];
+      bytes += facts.scratch_bytes;
+      const auto dies = [&](size_t k) {
+        const auto found = last.find(op.inputs[k].value());
+        return found != last.end() && found->second == i;
+      };
+      if (llvm::any_of(facts.overwrites, dies))
+        bytes -= HeadBytes(op.outputs[0]);
+    }
+    peak = std::max(peak, bytes);
+  }
   return peak;
 }
 

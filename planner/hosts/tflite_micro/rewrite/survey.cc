@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "planner/hosts/tflite_micro/greedy_planner.h"
+#include "planner/hosts/tflite_micro/in_place.h"
 #include "planner/hosts/tflite_micro/kernels.h"
 #include "planner/hosts/tflite_micro/tensor_arena.h"
 #include "schema/limits.h"
@@ -39,8 +40,18 @@ void CountForTarget(fb::Target target, Survey& survey) {
   }
 }
 
+void FindOverwrites(const Timeline& timeline, Survey& survey) {
+  for (const Handover& handover : FindHandovers(*survey.model, timeline)) {
+    const Tick tick = timeline.ticks[timeline.tensors[handover.result].begin];
+    if (handover.lead_bytes || tick.subgraph != 0 || !tick.op) continue;
+    const auto& inputs = survey.op(*tick.op).inputs;
+    survey.facts[*tick.op].overwrites.push_back(
+        std::ranges::find(inputs, handover.input) - inputs.begin());
+  }
+}
+
 // By the host's own lifetimes, with those of the subgraphs that it enters.
-llvm::Error CountLiveBytes(Survey& survey) {
+llvm::Error CountLiveBytes(Survey& survey, bool in_place) {
   const Model& model = *survey.model;
   MEMPLAN_ASSIGN_OR_RETURN(const Timeline timeline, WalkModel(model));
   // By tick.
@@ -53,11 +64,15 @@ llvm::Error CountLiveBytes(Survey& survey) {
     live[end] -= survey.HeadBytes(i);
   }
   std::partial_sum(live.begin(), live.end(), live.begin());
+  if (in_place) FindOverwrites(timeline, survey);
   for (uint32_t i = 0; i < survey.facts.size(); ++i) {
     OperatorFacts& facts = survey.facts[i];
     const auto [begin, end] = timeline.operators[0][i];
+    if (!facts.overwrites.empty()) {
+      facts.live_bytes = -survey.HeadBytes(survey.op(i).outputs[0]);
+    }
     facts.waiting_bytes = live[begin] - born[begin];
-    facts.live_bytes =
+    facts.live_bytes +=
         facts.scratch_bytes +
         *std::max_element(live.begin() + begin, live.begin() + end);
   }
@@ -123,7 +138,8 @@ double CountMultiplyAdds(const Model& model) {
 }
 
 llvm::Expected<Survey> SurveyModel(const Model& model,
-                                   std::span<const fb::Target> targets) {
+                                   std::span<const fb::Target> targets,
+                                   bool in_place) {
   const SubgraphInfo& main = model.subgraphs[0];
   Survey survey{.model = &model,
                 .facts = std::vector<OperatorFacts>(main.operators.size()),
@@ -144,7 +160,7 @@ llvm::Expected<Survey> SurveyModel(const Model& model,
   for (const OperatorFacts& facts : survey.facts) {
     survey.tail_bytes += facts.tail_bytes;
   }
-  MEMPLAN_RETURN_IF_ERROR(CountLiveBytes(survey));
+  MEMPLAN_RETURN_IF_ERROR(CountLiveBytes(survey, in_place));
   return survey;
 }
 

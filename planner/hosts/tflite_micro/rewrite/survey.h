@@ -24,6 +24,8 @@ struct OperatorFacts {
   int64_t tail_bytes = 0;
   int64_t group_tail_bytes = 0;
   int64_t scratch_bytes = 0;
+  // The positions of the inputs whose bytes its result may take if they die.
+  llvm::SmallVector<size_t, 2> overwrites;
   // In the head: at most while it runs, and just before that.
   int64_t live_bytes = 0;
   int64_t waiting_bytes = 0;
@@ -61,6 +63,7 @@ struct Survey {
 double CountMultiplyAdds(const Model& model);
 
 llvm::Expected<Survey> SurveyModel(const Model& model,
-                                   std::span<const fb::Target> targets);
+                                   std::span<const fb::Target> targets,
+                                   bool in_place = false);
 
 }  // namespace memplan::tflite

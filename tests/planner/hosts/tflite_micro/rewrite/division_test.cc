@@ -316,5 +316,23 @@ TEST(TilingSearchTest, ItsFiguresAreThoseOfTheFilesThatItGives) {
   }
 }
 
+TEST(SurveyTest, AResultInPlaceTakesNoBytesOfItsOwn) {
+  SmallModel small;
+  const int x = small.Tensor("x", {1, 8, 8, 1});
+  const int y = small.Tensor("y", {1, 8, 8, 1});
+  small.Operator(WireBuiltin::kRelu, {x}, {y});
+  small.Ports({x}, {y});
+  const ParsedFile file = small.Finish();
+
+  for (const bool in_place : {false, true}) {
+    const Survey survey =
+        llvm::cantFail(SurveyModel(file.model, kOneTarget, in_place));
+    Sketch sketch(survey);
+    sketch.Add(sketch.Like(0));
+    EXPECT_EQ(survey.facts[0].live_bytes, in_place ? 64 : 128);
+    EXPECT_EQ(sketch.PeakBytes({{0U}}, {{1U}}), in_place ? 64 : 128);
+  }
+}
+
 }  // namespace
 }  // namespace memplan::tflite
