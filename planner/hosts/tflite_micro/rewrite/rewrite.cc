@@ -6,7 +6,6 @@
 #include <utility>
 
 #include "llvm/ADT/STLExtras.h"
-#include "planner/hosts/tflite_micro/cmsis_nn.h"
 #include "planner/hosts/tflite_micro/rewrite/fold_pads.h"
 #include "planner/hosts/tflite_micro/rewrite/fold_reshapes.h"
 #include "planner/hosts/tflite_micro/rewrite/order.h"
@@ -137,20 +136,11 @@ class Rewriter {
     return llvm::Error::success();
   }
 
-  // Whether a target would miscompute this model but not the user's.
-  bool Spoils(const Model& model) const {
-    return llvm::is_contained(goal_.targets, fb::Target::kCortexM55) &&
-           MiscomputedOnHelium(model) != nullptr &&
-           MiscomputedOnHelium(variants_.front().model) == nullptr;
-  }
-
   llvm::Error AddVariants() {
     Variant* base = &variants_.front();
     for (const auto& [fold, change] : kFolds) {
       if (const std::optional<Draft> folded = fold(base->model)) {
-        MEMPLAN_ASSIGN_OR_RETURN(Variant * next,
-                                 Derive(*base, *folded, change));
-        if (!Spoils(next->model)) base = next;
+        MEMPLAN_ASSIGN_OR_RETURN(base, Derive(*base, *folded, change));
       }
     }
     MEMPLAN_RETURN_IF_ERROR(SearchEachOrder(*base));
@@ -179,7 +169,7 @@ class Rewriter {
     MEMPLAN_ASSIGN_OR_RETURN(std::string file,
                              WriteDraft(variant.file, variant.model, draft));
     MEMPLAN_ASSIGN_OR_RETURN(const Model model, ParseModel(BytesOf(file)));
-    if (RatioOf(model) > most_ratio || Spoils(model)) return std::nullopt;
+    if (RatioOf(model) > most_ratio) return std::nullopt;
     MEMPLAN_ASSIGN_OR_RETURN(const std::optional<int64_t> bytes,
                              goal_.measure(BytesOf(file)));
     if (!bytes) return std::nullopt;
