@@ -189,7 +189,7 @@ llvm::Error ApplyCommand(const Flags& flags, Report& report) {
     if (applied->file) {
       report.text.insert(
           0,
-          "These figures are for the smallest file that memplan could make.\n");
+          "These figures are for the file that `apply` would have written.\n");
     }
     return llvm::Error::success();
   }

@@ -286,6 +286,23 @@ llvm::Expected<Applied> Change(const InputFormat& format,
              : WriteFitted(format, file, survey, options);
 }
 
+// Where a new plan may have enlarged the host's need.
+void AddCaveats(std::span<const fb::HostNeedT> needs, Applied& applied) {
+  std::vector<std::string>& notes = applied.planned.notes;
+  for (size_t i = 0; i < needs.size(); ++i) {
+    const std::vector<std::string>& before = applied.old_needs[i].refusals;
+    if (needs[i].refusals.size() >= before.size()) continue;
+    notes.push_back("Its plan is replaced, whatever that costs: " +
+                    before.back());
+    break;
+  }
+  if (!needs.front().unknowns.empty()) {
+    notes.emplace_back(
+        "The new offsets leave no room for scratch that memplan does not know; "
+        "compare the arenas of both files on the device");
+  }
+}
+
 // The tensors of the file as it is, with the file that `apply` would write.
 llvm::Expected<Applied> Foresee(const InputFormat& format,
                                 std::span<const std::byte> file, Survey& survey,
@@ -349,12 +366,8 @@ llvm::Expected<Applied> ApplyToHostFile(const InputFormat& format,
                            HostNeeds(format, old_files, options));
   MEMPLAN_ASSIGN_OR_RETURN(std::vector<fb::HostNeedT> needs,
                            HostNeeds(format, files, options));
-  for (size_t i = 0; i < needs.size() && survey.notes.empty(); ++i) {
-    const std::vector<std::string>& before = applied.old_needs[i].refusals;
-    if (needs[i].refusals.size() >= before.size()) continue;
-    applied.planned.notes.push_back(
-        "Its plan is replaced, whatever that costs: " + before.back());
-    break;
+  if (applied.file && format.host->replan != nullptr && survey.notes.empty()) {
+    AddCaveats(needs, applied);
   }
   MEMPLAN_ASSIGN_OR_RETURN(applied.planned,
                            WithHostNeeds(std::move(applied.planned), files,

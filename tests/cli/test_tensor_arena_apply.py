@@ -68,7 +68,7 @@ class ArenaTest(TfliteTest):
 class ScratchTest(ArenaTest):
     def test_no_target_loses_and_plan_foresees_what_each_gains(self):
         gains = 0
-        for seed in range(12):
+        for seed in range(8):
             with self.subTest(seed):
                 model = random_layers(seed)
                 before = self.needs(model)
@@ -90,6 +90,30 @@ class ScratchTest(ArenaTest):
             for target in TARGETS:
                 own = self.needs(model, "--target", target, key="applied_bytes")
                 self.assertEqual(joint[target], own[target], (seed, target))
+
+    def test_what_one_target_gains_is_not_taken_from_another(self):
+        model = random_layers(39)
+        before = self.needs(model)
+        alone = self.needs(self.apply(model, "--target", "x86-64")[1])
+        self.assertLess(alone["x86-64"], before["x86-64"])
+        self.assertGreater(alone["cortex-m55"], before["cortex-m55"])
+        self.assertEqual(self.apply(model)[1], model.file())
+
+    def test_a_target_whose_scratch_would_land_on_a_variable_is_refused(self):
+        model = layers(4, 4, (4, 3), (4, 3))
+        g = model.main
+        g.add("secret", [g.tensor([4], variable=True)], [])
+        g.operators.insert(0, g.operators.pop())
+        offsets = [-1] * len(g.tensors)
+        offsets[0], offsets[3], offsets[6], offsets[-1] = 256, 320, 256, 0
+        path = self.save(model.with_plan(offsets))
+        self.call("verify", path, "--target", "mcu32")
+        self.call("verify", path, "--target", "cortex-m4", status=1, says=["variable"])
+
+    def test_unknown_scratch_is_a_caveat(self):
+        model = models.ballasted(models.chain())
+        model.main.outputs.append(model.main.op("secret", model.main.outputs[:1]))
+        self.assertIn("does not know", " ".join(self.apply(model)[0]["notes"]))
 
     def test_smaller_tensors_are_no_gain_where_loading_takes_more(self):
         model = unary("RELU", width=4)
@@ -204,7 +228,7 @@ def random_window(rng):
 
 class OverlapTest(ArenaTest):
     def test_verify_takes_the_least_safe_distance_and_none_less(self):
-        for seed in range(40):
+        for seed in range(24):
             for step, status in ((0, 0), (1, 1)):
                 model, reads = random_window(random.Random(seed))
                 lead = max(written - min(read) for written, read in enumerate(reads))

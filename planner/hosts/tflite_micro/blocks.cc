@@ -74,24 +74,6 @@ void JoinForVela(const Analysis& analysis, HeadLayout& layout) {
   layout.blocks = {std::move(whole)};
 }
 
-// The host lends a variable's bytes to scratch outside the variable's uses.
-void CheckScratchSparesVariables(const Analysis& analysis, const Head& head,
-                                 HeadLayout& layout) {
-  const std::vector<TensorInfo>& tensors = analysis.model.tensors;
-  for (size_t i = 0; i < tensors.size(); ++i) {
-    const Request& variable = head.placed[i];
-    if (tensors[i].home != Home::kVariable || variable.bytes == 0) continue;
-    for (size_t k = tensors.size(); k < head.placed.size(); ++k) {
-      if (!ShareBytes(variable, head.placed[k])) continue;
-      layout.findings.push_back(Format(
-          "the host would put a kernel's scratch on the variable '{0}', which "
-          "must keep its value between calls",
-          tensors[i].name));
-      return;
-    }
-  }
-}
-
 bool HasEthosU(const Model& model) {
   return std::ranges::any_of(model.subgraphs, [](const SubgraphInfo& subgraph) {
     return std::ranges::any_of(subgraph.operators, IsEthosU);
@@ -158,6 +140,18 @@ std::vector<Block> ChainBlocks(const Analysis& analysis, Sharing sharing,
   return blocks;
 }
 
+const TensorInfo* VariableUnderScratch(const Model& model, const Head& head) {
+  const std::vector<TensorInfo>& tensors = model.tensors;
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    const Request& variable = head.placed[i];
+    if (tensors[i].home != Home::kVariable || variable.bytes == 0) continue;
+    for (size_t k = tensors.size(); k < head.placed.size(); ++k) {
+      if (ShareBytes(variable, head.placed[k])) return &tensors[i];
+    }
+  }
+  return nullptr;
+}
+
 llvm::Expected<HeadLayout> FormBlocks(const Analysis& analysis,
                                       Sharing sharing) {
   const Model& model = analysis.model;
@@ -174,7 +168,12 @@ llvm::Expected<HeadLayout> FormBlocks(const Analysis& analysis,
     layout.overlaps =
         OverlapsIn(model, analysis.handovers, analysis.plan.offsets);
   }
-  if (layout.untouchable) CheckScratchSparesVariables(analysis, head, layout);
+  if (const TensorInfo* variable = VariableUnderScratch(model, head)) {
+    layout.findings.push_back(Format(
+        "the host would put a kernel's scratch on the variable '{0}', which "
+        "must keep its value between calls",
+        variable->name));
+  }
   if (vela) JoinForVela(analysis, layout);
 
   size_t in_place = 0;

@@ -52,6 +52,10 @@ llvm::Expected<Analysis> Analyse(std::span<const std::byte> file);
 std::vector<Block> ChainBlocks(const Analysis& analysis, Sharing sharing,
                                std::span<const Request> places);
 
+// The host lends the bytes of a variable in the head to scratch, outside the
+// variable's uses. Null if that harms none.
+const TensorInfo* VariableUnderScratch(const Model& model, const Head& head);
+
 // Block i becomes storage i of the graph.
 llvm::Expected<HeadLayout> FormBlocks(const Analysis& analysis,
                                       Sharing sharing);

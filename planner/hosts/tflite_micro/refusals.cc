@@ -10,6 +10,7 @@
 #include "llvm/ADT/SmallVector.h"
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/ADT/StringRef.h"
+#include "planner/hosts/tflite_micro/blocks.h"
 #include "planner/hosts/tflite_micro/cmsis_nn.h"
 #include "planner/hosts/tflite_micro/in_place.h"
 #include "planner/hosts/tflite_micro/kernel_limits.h"
@@ -252,7 +253,14 @@ std::vector<std::string> Refusals(const Model& model, const Timeline& timeline,
   for (const std::string& fault : plan.faults) {
     list.Add("cannot use the file's offsets", fault);
   }
-  if (!AllowsOverlaps(target) && plan.stored != nullptr) {
+  if (plan.stored == nullptr) return list.Sentences();
+  const Head head = PlaceLikeHost(TensorRequests(model, timeline, plan.offsets),
+                                  ScratchRequests(model, timeline, target));
+  if (const TensorInfo* variable = VariableUnderScratch(model, head)) {
+    list.Add("puts a kernel's scratch on a variable, with the file's offsets",
+             Format("'{0}'", variable->name));
+  }
+  if (!AllowsOverlaps(target)) {
     for (const Handover& overlap :
          OverlapsIn(model, FindHandovers(model, timeline), plan.offsets)) {
       list.Add(
