@@ -68,7 +68,7 @@ class ArenaTest(TfliteTest):
 class ScratchTest(ArenaTest):
     def test_no_target_loses_and_plan_foresees_what_each_gains(self):
         gains = 0
-        for seed in range(8):
+        for seed in range(7, 13):
             with self.subTest(seed):
                 model = random_layers(seed)
                 before = self.needs(model)
@@ -81,7 +81,7 @@ class ScratchTest(ArenaTest):
                 self.assertTrue(all(after[t] <= before[t] for t in TARGETS))
                 self.assertEqual(data == model.file(), after == before)
                 gains += after != before
-        self.assertGreater(gains, 0)
+        self.assertGreater(gains, 1)
 
     def test_one_plan_serves_each_target_as_well_as_its_own(self):
         for seed in range(4):

@@ -94,7 +94,8 @@ def ballasted(model):
 
     Without it, a small model's offsets make no difference to its tensor arena.
     """
-    model.main.outputs.append(model.main.input([BALLAST_BYTES // 4]))
+    g = model.main
+    g.outputs = [*g.outputs, g.input([BALLAST_BYTES // 4])]
     return model
 
 

@@ -1,7 +1,8 @@
 """Runs models on TFLite Micro before and after `memplan apply`, and prints a table.
 
 The outputs must be the same bits over several invocations, the head as
-reported, and the reported tensor arena enough. The MEMPLAN environment variable names the program.
+reported, and the reported tensor arena enough. The MEMPLAN environment
+variable names the program.
 """
 
 import argparse
@@ -147,7 +148,8 @@ def main():
                 totals += arenas(build(seed))
             except AssertionError as failure:
                 raise AssertionError(f"{build.__name__} {seed}: {failure}") from failure
-        print(f"| {options.random} of {build.__name__} |", *(f"{n:,} |" for n in totals))
+        label = f"| {options.random} of {build.__name__} |"
+        print(label, *(f"{n:,} |" for n in totals))
 
 
 if __name__ == "__main__":
