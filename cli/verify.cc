@@ -1,3 +1,5 @@
+#include <utility>
+
 #include "cli/commands.h"
 #include "planner/driver/formats.h"
 #include "planner/driver/host_apply.h"
@@ -60,10 +62,12 @@ llvm::Error AuditOnHost(const InputFormat& format, const InputFile& file,
     audit.notes.emplace_back(
         "it carries no plan, and memplan has none better than its host's");
   }
-  if (!on_host.target) return llvm::Error::success();
   const std::span<const std::byte> files[] = {file.bytes()};
-  MEMPLAN_ASSIGN_OR_RETURN(const auto needs, HostNeeds(format, files, on_host));
-  audit.findings = needs.front().refusals;
+  MEMPLAN_ASSIGN_OR_RETURN(auto needs, HostNeeds(format, files, on_host));
+  if (on_host.target) audit.findings = needs.front().refusals;
+  MEMPLAN_ASSIGN_OR_RETURN(
+      audit.planned, WithHostNeeds(std::move(audit.planned).value(), files,
+                                   std::move(needs), on_host));
   return llvm::Error::success();
 }
 

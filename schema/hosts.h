@@ -26,7 +26,7 @@ inline constexpr HostTarget kTfliteMicroTargets[] = {
 };
 
 inline constexpr HostTarget kExecuTorchTargets[] = {
-    {fb::Target::kNone, "on a 64-bit processor"},
+    {fb::Target::kNone, "on x86-64 with AVX2 or later, or Arm64 without SME"},
 };
 
 // They trade bytes with each other when the plan changes.

@@ -14,11 +14,11 @@
 namespace memplan {
 namespace {
 
-// Packs each of the host's arenas by itself. With `quick`, the result is only
-// for a report, and the limits are not on it.
+// Packs each of the host's arenas by itself. With `reported`, the result is not
+// what `apply` writes, and the limits are not on it.
 llvm::Expected<ArenaLayout> LayOutForHost(const HostModel& model,
                                           LayoutTask task, PlanOptions options,
-                                          bool quick) {
+                                          bool reported) {
   ArenaLayout layout = EmptyLayout(model, std::move(task));
   PoolPlacement& placement = layout.placement;
   std::vector<LayoutTask> tasks(placement.arenas.size());
@@ -26,12 +26,15 @@ llvm::Expected<ArenaLayout> LayOutForHost(const HostModel& model,
     tasks[placement.arena_of[i]].problem.buffers.push_back(
         layout.problem.buffers[i]);
   }
-  if (tasks.size() == 1 && !quick) {
+  if (tasks.size() == 1 && !reported) {
     tasks[0].stored = layout.stored;
   } else {
     // They bound the sum, which is least when each arena is.
     options.arena_budget = options.capacity = std::nullopt;
   }
+  // The gate compares the result, and has no time limit. Under one, the plan
+  // that `apply` writes has had the time.
+  const bool quick = reported && options.time_limit_seconds;
   LayoutSearch search(options, tasks.size());
   std::vector<ArenaLayout> arenas;
   for (LayoutTask& each : tasks) {
@@ -201,7 +204,7 @@ llvm::Expected<Placed> PlaceTensors(const InputFormat& format,
                            TaskFor(job.programs[0], survey.alignment));
   MEMPLAN_ASSIGN_OR_RETURN(
       ArenaLayout layout,
-      LayOutForHost(model, std::move(task), options, /*quick=*/!writes));
+      LayOutForHost(model, std::move(task), options, /*reported=*/!writes));
   layout.applied_bytes = fitted_bytes;
   std::optional<HostPlan> plan;
   if (writes && !survey.beyond_repair) {
@@ -342,6 +345,7 @@ llvm::Expected<Applied> PlanForHost(const InputFormat& format,
   MEMPLAN_ASSIGN_OR_RETURN(Survey survey, SurveyFile(format, file, options));
   MEMPLAN_ASSIGN_OR_RETURN(Applied applied,
                            Foresee(format, file, survey, options));
+  applied.was_invalid = !survey.audit.findings.empty();
   llvm::append_range(applied.planned.notes, survey.notes);
   return applied;
 }

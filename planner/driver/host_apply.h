@@ -23,6 +23,8 @@ struct Applied {
   RewrittenModel rewritten;
   // The host's whole need for the old file, on each target.
   std::vector<fb::HostNeedT> old_needs;
+  // Of PlanForHost: whether the old file's own plan has faults.
+  bool was_invalid = false;
 };
 
 // `planned` is memplan's placement for the file as it is, and has no

@@ -113,13 +113,13 @@ llvm::Expected<Audit> AuditHostFile(const InputFormat& format,
   options = WithDefaults(format, std::move(options));
   options.alignment = alignment;
   Audit audit{model.has_plan, std::nullopt, SlotFaults(model, alignment),
-              model.notes, model.host_bytes()};
+              model.notes};
   if (audit.findings.empty()) {
     const Job job = JobOf(model);
     MEMPLAN_ASSIGN_OR_RETURN(LayoutTask task,
                              TaskFor(job.programs[0], alignment));
     ArenaLayout layout = LayoutInFile(model, std::move(task), alignment);
-    if (model.untouchable) layout.applied_bytes = audit.host_bytes;
+    if (model.untouchable) layout.applied_bytes = model.host_bytes();
     MEMPLAN_ASSIGN_OR_RETURN(
         audit.planned,
         AssembleForHost(format, model, job, options, std::move(layout)));

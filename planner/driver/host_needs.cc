@@ -171,6 +171,12 @@ llvm::Expected<Planned> PlanOnHost(const InputFormat& format,
   MEMPLAN_ASSIGN_OR_RETURN(
       std::vector<fb::HostNeedT> needs,
       WithContext(paths, HostNeeds(format, bytes, options)));
+  // Overlapping tensors would otherwise pass for a smaller model.
+  if (std::ranges::any_of(each, &Applied::was_invalid)) {
+    for (fb::HostNeedT& need : needs) {
+      need.refusals.emplace_back("the plan that it carries is invalid");
+    }
+  }
   const ArenaLayout& layout = planned.layouts[0];
   if (TraitsOf(format.host->id).has_tensor_arena()) {
     std::vector<fb::HostNeedT> applied;

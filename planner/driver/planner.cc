@@ -211,22 +211,10 @@ llvm::Expected<Planned> PlanFiles(std::span<const InputFile> files,
 llvm::Expected<Audit> AuditFile(const InputFile& file,
                                 std::optional<int64_t> alignment) {
   MEMPLAN_ASSIGN_OR_RETURN(const InputFormat* format, FormatOf(file));
-  if (format->host == nullptr) {
-    return WithContext(file.path(), format->audit(file, alignment));
-  }
-  const std::span<const std::byte> bytes[] = {file.bytes()};
-  MEMPLAN_ASSIGN_OR_RETURN(
-      Audit audit,
-      WithContext(file.path(),
-                  AuditHostFile(*format, bytes[0], {.alignment = alignment})));
-  if (!audit.planned || !audit.findings.empty()) return audit;
-  MEMPLAN_ASSIGN_OR_RETURN(
-      std::vector<fb::HostNeedT> needs,
-      WithContext(file.path(), HostNeeds(*format, bytes, {})));
-  MEMPLAN_ASSIGN_OR_RETURN(
-      audit.planned,
-      WithHostNeeds(std::move(*audit.planned), bytes, std::move(needs), {}));
-  return audit;
+  return WithContext(file.path(), format->host != nullptr
+                                      ? AuditHostFile(*format, file.bytes(),
+                                                      {.alignment = alignment})
+                                      : format->audit(file, alignment));
 }
 
 }  // namespace memplan

@@ -55,8 +55,6 @@ struct Audit {
   std::optional<Planned> planned;
   std::vector<std::string> findings;
   std::vector<std::string> notes;
-  // What its host needs for it, if it has one.
-  std::optional<int64_t> host_bytes;
 };
 
 // A graph as a reader left it, ready to be planned.

@@ -142,6 +142,13 @@ class HeaderWriter {
     const std::string stem = prefix_ + "_TENSOR_ARENA";
     Define(stem, "ALIGNMENT", host.tensor_arena_alignment);
     int64_t largest_bytes = 0;
+    for (const fb::HostNeed* need : *needs) {
+      largest_bytes = std::max(largest_bytes, need->bytes());
+    }
+    // The reserve is what a measurement exceeds the largest need by, whichever
+    // target it was taken on.
+    const int64_t reserved_bytes =
+        largest_bytes + RoundUp(options.reserve(), host.tensor_arena_alignment);
     bool known = true;
     for (const fb::HostNeed* stored : *needs) {
       fb::HostNeedT need;
@@ -158,11 +165,8 @@ class HeaderWriter {
         known = false;
         continue;
       }
-      if (!need.unknowns.empty()) {
-        need.bytes += RoundUp(options.reserve(), host.tensor_arena_alignment);
-      }
+      if (!need.unknowns.empty()) largest_bytes = need.bytes = reserved_bytes;
       Define(stem + '_' + Words(target), "BYTES", Wide(need.bytes));
-      largest_bytes = std::max(largest_bytes, need.bytes);
     }
     if (known) Define(stem, "BYTES", Wide(largest_bytes));
     out_ << '\n';

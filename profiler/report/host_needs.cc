@@ -21,6 +21,12 @@ int64_t NeededSize(int64_t bytes) {
   return std::clamp<int64_t>(bytes, 0, kMaxBytes);
 }
 
+// Cut short, since any number of entries can share one long string.
+std::string NeededText(const flatbuffers::String* text) {
+  constexpr size_t kLongest = 1000;
+  return Printable(text->string_view().substr(0, kLongest));
+}
+
 std::string ListOnce(
     std::span<const TargetNeed> needs,
     llvm::function_ref<std::vector<std::string>(const TargetNeed&)> texts) {
@@ -65,24 +71,25 @@ std::vector<TargetNeed> ReadNeeds(const Program& program) {
     const char* const target = TraitsOf(table->target()).name;
     // Only a damaged plan repeats a target, and reports have a column for each.
     if (std::ranges::count(needs, target, &TargetNeed::target) > 0) continue;
-    fb::HostNeedT stored;
-    table->UnPackTo(&stored);
     TargetNeed& need = needs.emplace_back();
     need.target = target;
-    need.bytes = NeededSize(stored.bytes);
-    if (stored.applied_bytes) {
-      need.applied_bytes = NeededSize(*stored.applied_bytes);
+    need.bytes = NeededSize(table->bytes());
+    if (const auto bytes = table->applied_bytes()) {
+      need.applied_bytes = NeededSize(*bytes);
     }
-    for (const auto& part : stored.parts) {
-      need.parts.push_back({Printable(part->name), NeededSize(part->bytes),
-                            Printable(part->about)});
+    using flatbuffers::VectorLength;
+    for (uint32_t i = 0; i < VectorLength(table->parts()); ++i) {
+      const fb::HostPart& part = *table->parts()->Get(i);
+      need.parts.push_back({NeededText(part.name()), NeededSize(part.bytes()),
+                            NeededText(part.about())});
     }
-    for (const std::string& refusal : stored.refusals) {
-      need.refusals.push_back(Printable(refusal));
+    for (uint32_t i = 0; i < VectorLength(table->refusals()); ++i) {
+      need.refusals.push_back(NeededText(table->refusals()->Get(i)));
     }
-    for (const auto& unknown : stored.unknowns) {
+    for (uint32_t i = 0; i < VectorLength(table->unknowns()); ++i) {
+      const fb::HostUnknown& unknown = *table->unknowns()->Get(i);
       need.unknowns.push_back(
-          {Printable(unknown->what), Format("{0:x-16}", unknown->digest)});
+          {NeededText(unknown.what()), Format("{0:x-16}", unknown.digest())});
     }
   }
   return needs;

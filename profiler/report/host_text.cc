@@ -62,7 +62,11 @@ std::string HostRemedies(const Plan& plan, const RankSummary& rank,
   const int64_t applied = rank.NeedBytes(HostFigure::kApplied);
   const fb::Options& options = *plan.root().options();
   const std::string apply = ApplyCommandOf(plan);
-  if (applied <= room) {
+  // `apply` may enlarge the file, which counts unless it is in ROM.
+  const bool file_counts =
+      verdict.limit == Verdict::Limit::kCapacity && !options.weights_in_rom();
+  if (applied <= room && !file_counts &&
+      verdict.obstacle == Verdict::Obstacle::kNone) {
     return Format(". {0} would make it fit, with a {1} of {2:N} bytes", apply,
                   host.memory, applied);
   }
@@ -71,8 +75,7 @@ std::string HostRemedies(const Plan& plan, const RankSummary& rank,
     text += Format(". {0} would bring the {1} down to {2:N} bytes", apply,
                    host.memory, applied);
   }
-  if (!options.weights_in_rom() && verdict.limit == Verdict::Limit::kCapacity &&
-      verdict.shortfall_bytes <= rank.stored_weight_bytes) {
+  if (file_counts && verdict.shortfall_bytes <= rank.stored_weight_bytes) {
     text += ". If the file stays in flash, pass --weights-in rom";
   }
   std::vector<llvm::StringRef> fitting;
@@ -83,7 +86,7 @@ std::string HostRemedies(const Plan& plan, const RankSummary& rank,
     text += Format(". It is small enough for --target {0}",
                    llvm::join(fitting, "|"));
   }
-  if (!host.has_tensor_arena() || room <= 0) return text;
+  if (!host.has_tensor_arena() || room <= 0 || applied <= room) return text;
   if (plan.program(0).table->entry_points()->size() > 1) {
     return text + Format(
                       ". The models' tails add up, and {0} can shrink the "

@@ -297,9 +297,11 @@ Summary SummarizeRanks(const Plan& plan) {
   return summary;
 }
 
-Scope ScopeOfHost(const HostTraits& host, const RankSummary& rank) {
+Scope ScopeOfHost(const HostTraits& host, const RankSummary& rank,
+                  const Judging& judging) {
   Scope scope{.runtime = host.name};
-  if (rank.needs.empty()) {
+  if (rank.needs.empty() || judging.for_budget == HostFigure::kPlacement ||
+      judging.for_capacity == HostFigure::kPlacement) {
     scope.holds_for = Format("the tensors that {0} plans", host.title);
     scope.not_counted = {"the rest of its memory, which a new plan counts"};
     return scope;
@@ -370,10 +372,10 @@ Scope ScopeOfOurs(const Plan& plan, const Summary& summary,
 
 // `measured_on` names the device whose measurements the ranks hold, if any.
 Scope FindScope(const Plan& plan, const Summary& summary,
-                const std::string& measured_on) {
+                const Judging& judging, const std::string& measured_on) {
   const fb::Host host = plan.root().options()->host();
   if (host != fb::Host::kMemplan) {
-    return ScopeOfHost(TraitsOf(host), summary.peak());
+    return ScopeOfHost(TraitsOf(host), summary.peak(), judging);
   }
   if (plan.ProgramOfRank(summary.peak_rank).is_buffer_list()) {
     return {.holds_for =
@@ -415,7 +417,7 @@ void JudgeRanks(const Plan& plan, const Judging& judging,
                summary.verdicts.back());
   }
   JudgePools(plan, summary.verdicts);
-  summary.scope = FindScope(plan, summary, measured_on);
+  summary.scope = FindScope(plan, summary, judging, measured_on);
 }
 
 }  // namespace

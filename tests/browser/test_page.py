@@ -13,6 +13,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "cli"))
 from harness import FIXTURES, CommandTest
 from html_inputs import HEADER, HOSTILE_NAMES, hostile_model, random_list
 from pte_files import Method, program
+from test_tflite import unary
 
 FOUR = f"{HEADER}query,0,40,3000\nkey9,20,60,1000\nkey10,40,80,2000\nout,70,100,500\n"
 
@@ -138,6 +139,15 @@ class PageTest(CommandTest):
             self.assertEqual(page.text_content("#details h2"), name)
         self.assertIsNone(page.evaluate("window.ran"))
         self.assertEqual(page.locator("img, script").count(), 2)
+
+    def test_a_host_s_need_has_a_column_for_each_target(self):
+        (self.tmp / "m.tflite").write_bytes(unary("<img src=x>").file())
+        page = self.open("inspect", "m.tflite", width=400)
+        self.assertLess(page.locator("#needs tr").first.bounding_box()["height"], 30)
+        needs = self.report("plan", "m.tflite")["host_needs"]
+        cells = page.locator("#needs tr:nth-child(2) td").all_text_contents()
+        self.assertEqual(cells[:-1], [f"{need['bytes']:,}" for need in needs])
+        self.shows("#messages", "<img src=x>")
 
     def test_sizes_beyond_doubles_are_exact(self):
         big = 2**57

@@ -2,9 +2,10 @@
 
 import json
 import re
+import struct
 
 import tflite_models as models
-from harness import FIXTURES, CommandTest
+from harness import FIXTURES, CommandTest, field, follow
 from int8_net import quantized
 from pte_files import CELL, Method, program
 from test_tflite import unary
@@ -70,6 +71,12 @@ class TargetTest(HostTest):
         for command in ("plan", "inspect"):
             self.assertIn(f"{largest:,}", self.call(command, path).splitlines()[0])
 
+    def test_verify_reports_the_target_that_it_is_given(self):
+        path = self.save(convolutions(4, 8))
+        report = self.report("verify", path, "--target", "mcu32")
+        size = self.arena(path, "--target", "mcu32")
+        self.assertEqual(report["tensor_arena_bytes"], size)
+
     def test_cortex_m4_is_a_target_of_both_runtimes(self):
         plan = ("plan", self.save(convolutions(4, 8)), "--target", "cortex-m4")
         host, ours = self.report(*plan), self.report(*plan, "--runtime", "memplan")
@@ -100,6 +107,20 @@ class TargetTest(HostTest):
             self.assertIn(part["about"], (self.tmp / "page.html").read_text())
         self.assertIn("channels: a multiplier", text)
 
+    def test_a_damaged_plan_cannot_multiply_one_long_refusal(self):
+        self.call("plan", self.save(convolutions(4, 8, dtype="u8")), "-o", "a.mplan")
+        data = bytearray((self.tmp / "a.mplan").read_bytes())
+        at = follow(data, 0)
+        for number in (4, 39):  # Plan.programs, Program.host_needs
+            at = follow(data, follow(data, field(data, at, number)) + 4)
+        at = field(data, at, 4)  # HostNeed.refusals
+        struct.pack_into("<I", data, at, len(data) - at)
+        count, length = 100, 2**16
+        data += struct.pack(f"<{count + 2}I", count, *range(4 * count, 0, -4), length)
+        path = self.save(bytes(data + b"x" * length + bytes(4)), "a.mplan")
+        refusals = self.report("inspect", path)["host_needs"][0]["refusals"]
+        self.assertEqual([len(text) for text in refusals], [1000] * count)
+
 
 class VerdictTest(HostTest):
     def test_a_capacity_judges_the_file_as_it_is(self):
@@ -115,6 +136,16 @@ class VerdictTest(HostTest):
         self.call("check", path, "--capacity", after - 1, status=1, says=says)
         self.call("apply", path, "-o", path)
         self.assertEqual(self.arena(path), after)
+
+    def test_apply_is_not_promised_to_fit_where_it_would_not(self):
+        unknown = models.chain()
+        unknown.main.outputs = [unknown.main.op("secret", unknown.main.outputs)]
+        for model, place in ((models.chain(), "ram"), (unknown, "rom")):
+            flags = (self.save(model), "--target", "mcu32", "--weights-in", place)
+            required = self.report("plan", *flags)["required_bytes"]
+            flags = (*flags, "--capacity", required - 1)
+            self.call("apply", *flags, "-o", "out.tflite", status=1)
+            self.assertIn("would bring the", self.said("check", *flags, status=1))
 
     def test_a_budget_is_met_in_plan_when_it_is_in_apply(self):
         path = self.save(models.chain())
@@ -159,6 +190,13 @@ class VerdictTest(HostTest):
             self.assertIn("CONV_2D", report["error"])
             self.assertEqual(report["verdicts"][0]["obstacle"], "refused")
         self.call("check", path, "--capacity", "1GiB", "--runtime", "memplan")
+
+    def test_a_file_with_an_invalid_plan_fits_once_it_is_repaired(self):
+        path = self.save(unary("NEG", "NEG").with_plan([0, 16, 0]))
+        check = ("check", path, "--capacity", "1MiB")
+        self.call(*check, status=1, says=["the plan that it carries is invalid"])
+        self.call("apply", path, "-o", path)
+        self.call(*check)
 
     def test_unknown_memory_needs_a_reserve(self):
         for path, name in (
@@ -227,7 +265,8 @@ class HeaderTest(HostTest):
         self.assertEqual(self.macros(self.save(convolutions(4, 8, dtype="u8"))), {})
         path = self.save(unary("secret"))
         self.assertEqual(self.macros(path), {})
-        self.assertEqual(self.macros(path, "--reserve", 64)[""], self.arena(path) + 64)
+        sizes = self.macros(path, "--reserve", 64)
+        self.assertEqual({sizes[""], sizes["MCU32_"]}, {self.arena(path) + 64})
 
 
 class GateTest(HostTest):
@@ -290,6 +329,18 @@ class GateTest(HostTest):
         self.gate(*pair, "--tolerance", "1MiB", name="model.pte", status=1, says=says)
         self.gate(*pair, "--update", name="model.pte")
 
+    def test_another_unknown_kernel_or_other_operands_fail(self):
+        def calling(operator):
+            m = Method()
+            m.outputs = [m.call([m.input(1, 0)], m.tensor(1, 1), operator=operator)]
+            return program(m)
+
+        for name, *pair in (
+            ("model.pte", calling("my::a.out"), calling("my::b.out")),
+            ("model.tflite", unary("secret", width=1), unary("secret", width=4)),
+        ):
+            self.gate(*pair, name=name, status=1, says=["may have grown"])
+
     def test_a_target_that_the_baseline_lacks_is_refused(self):
         check = ("check", self.save(unary("NEG")), "--baseline", "b.json")
         self.call(*check, "--target", "mcu32", "--update")
@@ -308,7 +359,13 @@ class GateTest(HostTest):
             self.write("b.json", json.dumps(baseline | {"options": options}))
             text = self.said(*check)
             self.assertIn("older: the whole tensor arena. Run with --update", text)
+            self.assertIn("This holds for the tensors that TFLite Micro plans", text)
             self.call(*check, "--update", status=1)
+
+    def test_the_compared_arena_gets_a_whole_search(self):
+        plan = ("plan", self.save(models.chain()))
+        ours = self.report(*plan, "--runtime", "memplan", "--as-given")
+        self.assertEqual(self.report(*plan)["work_limit"], ours["work_limit"])
 
     def test_a_damaged_need_is_named(self):
         check = ("check", self.save(unary("NEG")), "--baseline", "b.json")

@@ -308,7 +308,9 @@ class HeapCounter {
       return;
     }
     Digest& digest = unknowns_["what the kernel " + name + " allocates"];
+    digest.AddText(name);
     for (const et::Tensor* tensor : tensors) {
+      digest.AddNumber(tensor->scalar_type());
       digest.AddText(AsText(SizesOf(*tensor)));
     }
   }
@@ -385,6 +387,7 @@ class HeapCounter {
       digest.AddText(bytes);
       return hashing_.Check(bytes.size() / 64 + 8);
     };
+    MEMPLAN_RETURN_IF_ERROR(add(Text(delegate.backend())));
     MEMPLAN_RETURN_IF_ERROR(add(AsText(blob)));
     for (uint32_t i = 0; i < VectorLength(delegate.compile_specs()); ++i) {
       const et::CompileSpec& spec = *delegate.compile_specs()->Get(i);

@@ -260,6 +260,11 @@ std::string_view AsText(const flatbuffers::Vector<uint8_t>* bytes) {
   return {reinterpret_cast<const char*>(bytes->data()), bytes->size()};
 }
 
+void AddShape(const TensorInfo& tensor, Digest& digest) {
+  digest.AddText(DTypeName(tensor.dtype));
+  for (const int64_t extent : tensor.shape) digest.AddNumber(extent);
+}
+
 // Firmware may register any custom operator, and be built with compression.
 void AddUnknowns(const Model& model, std::map<std::string, Digest>& unknowns) {
   // Many operators may share one list of options.
@@ -275,8 +280,16 @@ void AddUnknowns(const Model& model, std::map<std::string, Digest>& unknowns) {
   for (const SubgraphInfo& subgraph : model.subgraphs) {
     for (const OperatorInfo& op : subgraph.operators) {
       if (KnowsScratch(op)) continue;
-      add(Format("the data and scratch of the custom operator '{0}'", op.name),
-          op.table->custom_options());
+      const std::string what =
+          Format("the data and scratch of the custom operator '{0}'", op.name);
+      add(what, op.table->custom_options());
+      Digest& digest = unknowns[what];
+      for (const std::optional<TensorIndex> input : op.inputs) {
+        if (input) AddShape(model.tensors[*input], digest);
+      }
+      for (const TensorIndex output : op.outputs) {
+        AddShape(model.tensors[output], digest);
+      }
     }
   }
   for (const wire::Metadata* entry : model.metadata) {
