@@ -160,7 +160,7 @@ class Original(Reference):
 def test_random_network(seed, tmp_path):
     share = np.random.default_rng(seed).uniform() ** 2
     target = TARGETS[seed % len(TARGETS)]
-    Original(wide_network(seed), tmp_path).check(target, [share])
+    Original(wide_network(seed), tmp_path).check(target, [share * (seed % 3 > 0)])
 
 
 @pytest.mark.parametrize(

@@ -123,7 +123,8 @@ class WideNetwork(RandomNetwork):
         return self.convolve(y, self.between(2, 8))
 
     def grouped(self, x):
-        if x.shape[3] % 2:
+        """CMSIS-NN has no groups for int16."""
+        if x.shape[3] % 2 or self.dtype == "int16":
             return self.unary("SOFTMAX", x, beta=1.0)
         return self.conv(x, 2 * self.between(2, 12), groups=2)
 

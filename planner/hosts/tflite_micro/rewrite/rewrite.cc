@@ -79,7 +79,11 @@ std::set<std::string> OperatorNames(const Model& model) {
 
 class Rewriter {
  public:
-  explicit Rewriter(const RewriteGoal& goal) : goal_(goal) {}
+  Rewriter(const RewriteGoal& goal, double most_ratio)
+      : goal_(goal), most_ratio_(most_ratio) {}
+
+  // Of the smallest file that Run has measured, if any.
+  std::optional<int64_t> least_bytes() const { return least_bytes_; }
 
   llvm::Expected<RewrittenModel> Run(std::span<const std::byte> file) {
     Variant& given = variants_.emplace_back(Variant{.file = file});
@@ -90,6 +94,7 @@ class Rewriter {
     MEMPLAN_RETURN_IF_ERROR(AddVariants());
     MEMPLAN_ASSIGN_OR_RETURN(std::optional<Measured> best, Smallest());
     if (!best) return RewrittenModel{.held_by = "No rewrite gains anything"};
+    least_bytes_ = best->bytes;
     const Candidate& smallest = *best->candidate;
     if (goal_.budget_bytes && best->bytes <= *goal_.budget_bytes) {
       MEMPLAN_ASSIGN_OR_RETURN(best, LeastChanged(std::move(*best)));
@@ -115,9 +120,7 @@ class Rewriter {
     MEMPLAN_ASSIGN_OR_RETURN(variant.survey,
                              SurveyModel(variant.model, goal_.targets,
                                          goal_.sharing == Sharing::kInPlace));
-    variant.search.emplace(variant.survey, goal_.budget_bytes
-                                               ? kMostRatioForBudget
-                                               : kMostRatioForSmallest);
+    variant.search.emplace(variant.survey, most_ratio_);
     for (Tiling& tiling : variant.search->Run()) {
       const double ratio = std::max(tiling.toll.multiply_adds, 0.0) /
                            std::max(variant.survey.multiply_adds, 1.0);
@@ -164,12 +167,10 @@ class Rewriter {
   llvm::Expected<std::optional<Measured>> Measure(const Candidate& candidate) {
     const Variant& variant = *candidate.variant;
     const Draft draft = variant.search->DraftFor(candidate.tiling);
-    const double most_ratio =
-        goal_.budget_bytes ? kMostRatioForBudget : kMostRatioForSmallest;
     MEMPLAN_ASSIGN_OR_RETURN(std::string file,
                              WriteDraft(variant.file, variant.model, draft));
     MEMPLAN_ASSIGN_OR_RETURN(const Model model, ParseModel(BytesOf(file)));
-    if (RatioOf(model) > most_ratio) return std::nullopt;
+    if (RatioOf(model) > most_ratio_) return std::nullopt;
     MEMPLAN_ASSIGN_OR_RETURN(const std::optional<int64_t> bytes,
                              goal_.measure(BytesOf(file)));
     if (!bytes) return std::nullopt;
@@ -238,6 +239,8 @@ class Rewriter {
   }
 
   const RewriteGoal& goal_;
+  double most_ratio_;
+  std::optional<int64_t> least_bytes_;
   // The first is the user's.
   std::deque<Variant> variants_;
   // The smallest estimate first.
@@ -248,7 +251,19 @@ class Rewriter {
 
 llvm::Expected<RewrittenModel> RewriteModel(std::span<const std::byte> file,
                                             const RewriteGoal& goal) {
-  return Rewriter(goal).Run(file);
+  // A search that allows more arithmetic is coarser, and may miss a size that
+  // `min` reaches. So it comes second.
+  Rewriter thrifty(goal, kMostRatioForSmallest);
+  MEMPLAN_ASSIGN_OR_RETURN(RewrittenModel first, thrifty.Run(file));
+  const std::optional<int64_t> least_bytes = thrifty.least_bytes();
+  if (!goal.budget_bytes || !least_bytes || least_bytes <= goal.budget_bytes) {
+    return first;
+  }
+  Rewriter lavish(goal, kMostRatioForBudget);
+  MEMPLAN_ASSIGN_OR_RETURN(RewrittenModel second, lavish.Run(file));
+  return lavish.least_bytes().value_or(*least_bytes) < *least_bytes
+             ? std::move(second)
+             : std::move(first);
 }
 
 }  // namespace memplan::tflite
