@@ -10,6 +10,7 @@
 #include "planner/driver/tensor_arena_fit.h"
 #include "schema/limits.h"
 #include "schema/support/error.h"
+#include "schema/targets.h"
 
 namespace memplan {
 namespace {
@@ -306,6 +307,25 @@ void AddCaveats(std::span<const fb::HostNeedT> needs, Applied& applied) {
   }
 }
 
+// Limits bound the need of the targets that can run the model, if there are
+// any.
+void LeaveOutRefusing(std::vector<fb::HostNeedT>& needs, Applied& applied) {
+  const auto runs = [](const fb::HostNeedT& need) {
+    return need.refusals.empty();
+  };
+  if (std::ranges::none_of(needs, runs)) return;
+  for (auto i = std::ssize(needs); i-- > 0;) {
+    if (runs(needs[i])) continue;
+    applied.planned.notes.push_back(
+        Format("This leaves out {0}, which cannot run the model in any arena: "
+               "{1}. Name "
+               "your device's with --target",
+               TraitsOf(needs[i].target).name, needs[i].refusals.front()));
+    needs.erase(needs.begin() + i);
+    applied.old_needs.erase(applied.old_needs.begin() + i);
+  }
+}
+
 // The tensors of the file as it is, with the file that `apply` would write.
 llvm::Expected<Applied> Foresee(const InputFormat& format,
                                 std::span<const std::byte> file, Survey& survey,
@@ -373,6 +393,7 @@ llvm::Expected<Applied> ApplyToHostFile(const InputFormat& format,
   if (applied.file && format.host->replan != nullptr && survey.notes.empty()) {
     AddCaveats(needs, applied);
   }
+  LeaveOutRefusing(needs, applied);
   MEMPLAN_ASSIGN_OR_RETURN(applied.planned,
                            WithHostNeeds(std::move(applied.planned), files,
                                          std::move(needs), options));

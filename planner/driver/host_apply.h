@@ -34,7 +34,8 @@ llvm::Expected<Applied> PlanForHost(const InputFormat& format,
                                     std::span<const std::byte> file,
                                     const PlanOptions& options);
 
-// The new file is verified, and `planned` has its needs.
+// The new file is verified, and `planned` has its needs. A target that cannot
+// run the model is left out with a note, unless none can.
 llvm::Expected<Applied> ApplyToHostFile(const InputFormat& format,
                                         std::span<const std::byte> file,
                                         PlanOptions options);

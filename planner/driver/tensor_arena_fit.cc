@@ -27,6 +27,8 @@ struct FileVersion {
   std::span<const std::byte> given;
   // By target.
   std::vector<int64_t> needs;
+  // Those that cannot run it.
+  std::vector<fb::Target> refusing;
   size_t refusals = 0;
   bool has_unknowns = false;
 
@@ -67,10 +69,14 @@ class ArenaFitter {
     for (size_t i = 0; i < ceilings_.size(); ++i) {
       ceilings_[i] = std::max(ceilings_[i], best.needs[i]);
     }
+    if (best.refusing.size() == targets_.size() ||
+        format_.host->rewrite == nullptr) {
+      return FittedFile{std::move(best.written)};
+    }
+    LeaveOutRefusing(best);
     const std::optional<int64_t> room = RoomFor(best);
-    const bool wanted =
-        options_.smallest || (options_.arena_budget && best.largest() > *room);
-    if (!wanted || best.refusals > 0 || format_.host->rewrite == nullptr) {
+    if (!options_.smallest &&
+        !(options_.arena_budget && best.largest() > *room)) {
       return FittedFile{std::move(best.written)};
     }
 
@@ -105,11 +111,22 @@ class ArenaFitter {
   }
 
  private:
+  // The model is rewritten for the targets that can run it.
+  void LeaveOutRefusing(FileVersion& version) {
+    for (const fb::Target target : version.refusing) {
+      const auto at = std::ranges::find(targets_, target) - targets_.begin();
+      targets_.erase(targets_.begin() + at);
+      ceilings_.erase(ceilings_.begin() + at);
+      version.needs.erase(version.needs.begin() + at);
+    }
+  }
+
   llvm::Expected<FileVersion> Count(FileVersion version) const {
     const std::span<const std::byte> files[] = {version.bytes()};
-    MEMPLAN_ASSIGN_OR_RETURN(const std::vector<fb::HostNeedT> needs,
-                             HostNeeds(format_, files, options_));
-    for (const fb::HostNeedT& need : needs) {
+    for (const fb::Target target : targets_) {
+      MEMPLAN_ASSIGN_OR_RETURN(const fb::HostNeedT need,
+                               format_.host->need(files, target));
+      if (!need.refusals.empty()) version.refusing.push_back(target);
       version.needs.push_back(need.bytes);
       version.refusals += need.refusals.size();
       version.has_unknowns |= !need.unknowns.empty();
@@ -149,8 +166,9 @@ class ArenaFitter {
     if (!written) return llvm::Error::success();
     MEMPLAN_ASSIGN_OR_RETURN(FileVersion next, Count({std::move(written)}));
     // Smaller tensors gain nothing where loading the model takes more.
-    const bool gains = next.Within(ceilings) && (!version.Within(ceilings) ||
-                                                 next.rank() < version.rank());
+    const bool gains =
+        next.refusals <= version.refusals && next.Within(ceilings) &&
+        (!version.Within(ceilings) || next.rank() < version.rank());
     if (gains || at_any_size || next.refusals < version.refusals) {
       version = std::move(next);
     }

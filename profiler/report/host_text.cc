@@ -143,7 +143,14 @@ std::vector<std::string> DescribeObstacles(const Plan& plan,
 std::string DescribeHostVerdict(const Plan& plan, const RankSummary& rank,
                                 const Verdict& verdict) {
   if (verdict.obstacle == Verdict::Obstacle::kRefused) {
+    std::vector<llvm::StringRef> running;
+    for (const TargetNeed& need : rank.needs) {
+      if (need.refusals.empty()) running.emplace_back(need.target);
+    }
     return "Does not fit: the model " + CannotRun(rank) +
+           (running.empty()
+                ? ""
+                : ". It runs with --target " + llvm::join(running, "|")) +
            (HostOf(plan).has_tensor_arena() ? ". `--runtime memplan` may run it"
                                             : "");
   }
@@ -152,7 +159,6 @@ std::string DescribeHostVerdict(const Plan& plan, const RankSummary& rank,
   const int64_t need_bytes = rank.NeedBytes(verdict.figure);
   const bool changed = need_bytes != rank.NeedBytes(HostFigure::kAsItIs);
   std::string sum = Format("{0} {1:N}", HostOf(plan).memory, need_bytes);
-  if (!changed) sum += LargestNeed(rank.needs).Where();
   if (capacity) {
     sum += " + file " +
            (options.weights_in_rom()
@@ -163,7 +169,8 @@ std::string DescribeHostVerdict(const Plan& plan, const RankSummary& rank,
     sum += Format(" + reserve {0:N} = {1:N}", options.reserve(),
                   verdict.needed_bytes);
   }
-  sum += Format(" bytes, against a {0} of {1:N}",
+  sum += Format(" bytes{0}, against a {1} of {2:N}",
+                changed ? "" : LargestNeed(rank.needs).Where(),
                 capacity ? "capacity" : "budget", verdict.allowed_bytes);
   const char* const when = changed ? " after `memplan apply`" : "";
   if (verdict.fits()) return Format("Fits{0}: {1}", when, sum);

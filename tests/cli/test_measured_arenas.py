@@ -82,6 +82,22 @@ class MeasuredArenasTest(CommandTest):
                 )
                 self.assertEqual(self.warns(self.written(model)), wrong)
 
+    def test_names_the_transposed_convolutions_that_were_seen_to_go_wrong(self):
+        for depth, window, stride, wrong, overruns in [
+            (8, (3, 3), (2, 2), False, False),
+            (8, (3, 3), (1, 1), False, False),
+            (8, (4, 4), (2, 2), True, False),
+            (17, (4, 4), (2, 2), False, False),
+            (8, (2, 2), (1, 3), False, True),
+        ]:
+            with self.subTest(depth=depth, window=window, stride=stride):
+                model = cmsis_nn_models.transposed([1, 9, 8, depth], window, stride)
+                path = self.written(model)
+                self.assertEqual(self.warns(path), wrong)
+                needs = self.report("plan", path)["host_needs"]
+                refused = [bool(need["refusals"]) for need in needs]
+                self.assertEqual(refused, [False, False, overruns, overruns])
+
     def test_a_rewrite_makes_no_row_that_helium_miscomputes(self):
         # Folding this pad would save memory.
         model = cmsis_nn_models.conv(

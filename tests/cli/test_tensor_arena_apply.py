@@ -3,8 +3,9 @@
 import itertools
 import random
 
+import cmsis_nn_models
 import tflite_models as models
-from quantized_models import NONE, SAME, VALID, Network
+from quantized_models import NONE, ON, SAME, VALID, Network
 from test_tflite import TfliteTest, unary
 from tflite_files import Model, offsets_in
 
@@ -46,6 +47,20 @@ def random_layers(seed):
 def bottleneck():
     """Its one large tensor can be made and used in stripes."""
     return layers(64, 2, (16, 1), (None, 3, 2), (2, 1))
+
+
+def late_dense():
+    """Its last operator would free the most if it came first."""
+    n = Network()
+    x, rows = n.input(1, 8, 8, 4), n.input(2, 4, 4096)
+    for channels in (4, 4, 4, 4):
+        x = convolve(n, x, channels)
+    x = n.move("RESIZE_BILINEAR", x, [n.ints([64, 64])], [1, 64, 64, 4], [0])
+    x = n.op("MEAN", [x, n.ints([1, 2])], [1, 1, 1, 4], [ON])
+    matrix = n.parameters(rows, [2, 4096], per_channel=False)
+    options = [NONE, NONE, ON]
+    n.graph.outputs = [x, n.op("FULLY_CONNECTED", [rows, *matrix], [2, 4, 2], options)]
+    return n.model
 
 
 def by_target(report, key):
@@ -167,6 +182,43 @@ class BudgetTest(ArenaTest):
             report, data = self.apply(bottleneck(), *flags, *more)
             needed = report["tensor_arena_bytes"] + len(data) * (memory == "ram")
             self.assertLessEqual(needed, 48 << 10)
+
+    def test_a_target_that_cannot_run_the_model_is_named_and_left_out(self):
+        model = bottleneck()
+        n = cmsis_nn_models.Single("i8")
+        n.model = model
+        # Helium fails where no window reaches the last two columns of one row.
+        row, weight = n.input([1, 1, 8, 4]), n.constant([4, 1, 3, 4], "i8", axis=0)
+        outputs = model.main.outputs
+        n.ending("CONV_2D", [row, weight, n.bias(4)], [1, 1, 2, 4], [VALID, 3, 1])
+        model.main.outputs = sorted({*outputs, *model.main.outputs})
+        for budget in ("48KiB", "min"):
+            report, data = self.apply(model, "--arena-budget", budget)
+            self.assertTrue(report["changes"])
+            self.assertEqual(list(by_target(report, "after_bytes")), TARGETS[:3])
+            self.assertRegex(" ".join(report["notes"]), "out cortex-m55.*--target")
+        self.missed(model, "--arena-budget", "1MiB", "--target", "cortex-m55")
+        says = ["(on cortex-m55)", "--target x86-64|mcu32|cortex-m4"]
+        self.call("check", self.save(data), "--capacity", "1MiB", status=1, says=says)
+
+    def test_a_verdict_names_its_target_after_the_bytes(self):
+        path, says = self.save(unary("RELU")), ["bytes on x86-64, against a budget"]
+        self.call("plan", path, "--arena-budget", "48", status=1, says=says)
+
+    def test_no_wrong_row_reaches_a_kernel_that_checks_its_values(self):
+        for name, cut in (("TANH", True), ("RSQRT", False)):
+            n = Network()
+            x = convolve(n, convolve(n, n.input(1, 64, 64, 2), 16, 1), None)
+            x = n.op(name, [x], scheme=n.scheme(1 / 128, 0))
+            n.graph.outputs = [convolve(n, x, 2, 1)]
+            report = self.apply(n.model, "--arena-budget", "min")[0]
+            self.assertEqual(report["tensor_arena_bytes"] < 64 * 64 * 16, cut)
+
+    def test_no_new_order_meets_a_mistaken_assertion_of_cmsis_nn(self):
+        for target, halts in (("mcu32", True), ("cortex-m4", False)):
+            flags = ["--arena-budget", "min", "--target", target]
+            notes = self.apply(late_dense(), *flags)[0]["notes"]
+            self.assertEqual("NDEBUG" in " ".join(notes), halts)
 
     def test_what_is_refused_or_unknown_does_not_fit(self):
         refused = Model()

@@ -130,10 +130,10 @@ void PlanForHost(const char* extension, std::span<const std::byte> file) {
   if (!Accepted(audit)) return;
   // FlatBuffers are padded to 4 or more.
   PlanOptions options = OptionsFor(file.size() / 16);
-  options.smallest = false;
   options.in_place = file.size() / 64 % 2 == 0;
   llvm::Expected<Applied> applied = ApplyToHostFile(format, file, options);
   if (Accepted(applied)) ReportOn(applied->planned.plan);
+  options.smallest = false;
   options.runtime = Runtime::kMemplan;
   Judge(PlanHostFile(format, file, options), !audit->findings.empty());
   if (format.host->lower == nullptr) return;

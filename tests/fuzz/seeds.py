@@ -31,7 +31,7 @@ TARGETS = {
 }
 TESTS = (
     "onnx_compute onnx_files onnx_graphs tflite tflite_run pte pools exported_ranks "
-    "control_flow pte_heap"
+    "control_flow pte_heap tensor_arena_apply"
 )
 LAYOUTS = (
     {"seq": 4},

@@ -9,7 +9,9 @@
 
 #include "llvm/Support/MathExtras.h"
 #include "planner/import/tflite/model_generated.h"
+#include "planner/import/tflite/windows.h"
 #include "schema/limits.h"
+#include "schema/support/error.h"
 
 namespace memplan::tflite {
 namespace {
@@ -93,6 +95,24 @@ struct ConvGeometry {
             right_zeros() < right_pad());
   }
 
+  // Of a transposed convolution. A deep image with short strides becomes a
+  // plain convolution. Any other is summed in a few rows of the result.
+  bool sums_rows() const {
+    return image.c <= 16 || std::max(stride_h, stride_w) > 2;
+  }
+  int64_t rows_cut_off() const {
+    return Window{filter.h, stride_h, padded}.PadsOn(result.h).before;
+  }
+  // That kernel cuts them off only by whole strides, and after the last stride
+  // at the bottom.
+  int64_t rows_written() const {
+    const int64_t top = rows_cut_off();
+    const int64_t end = BoundedProduct({image.h, stride_h});
+    const int64_t last = std::min(end + filter.h - stride_h, top + result.h);
+    return std::max<int64_t>(end - RoundUp(top, stride_h), 0) +
+           std::max<int64_t>(last - std::max(end, top), 0);
+  }
+
   Nhwc image;
   Nhwc filter;
   Nhwc result;
@@ -135,9 +155,7 @@ class CmsisNnKernel {
         {"TRANSPOSE_CONV", 76, &K::TransposeConv, &K::TransposeConvLimit},
         {"UNIDIRECTIONAL_SEQUENCE_LSTM", 912, &K::Lstm, &K::LstmLimit},
     };
-    if (target != fb::Target::kCortexM4 && target != fb::Target::kCortexM55) {
-      return nullptr;
-    }
+    if (!UsesCmsisNn(target)) return nullptr;
     const Row* row = std::ranges::find_if(
         kRows, [&](const Row& candidate) { return op.Is(candidate.name); });
     return row != std::end(kRows) ? row : nullptr;
@@ -152,6 +170,24 @@ class CmsisNnKernel {
   bool MiscomputesRow() const {
     const std::optional<ConvGeometry> conv = HeliumRow();
     return conv && !int4_filter() && conv->pads_right_wrongly();
+  }
+
+  // Only the int8 kernel with a stride of 1 is always right.
+  bool ErrsOnOneRow() const {
+    const std::optional<ConvGeometry> conv = HeliumRow(/*rows=*/1);
+    return conv && (conv->stride_w > 1 || int4_filter());
+  }
+
+  bool SkipsRows() const {
+    if (!op_.Is("TRANSPOSE_CONV") || !int8()) return false;
+    const ConvGeometry conv = TransposedShapes();
+    return conv.sums_rows() && (conv.rows_written() < conv.result.h ||
+                                conv.rows_cut_off() % conv.stride_h != 0);
+  }
+
+  // It then asserts that its scratch is not among the model's first four.
+  bool SpreadsOneScale() const {
+    return op_.Is("FULLY_CONNECTED") && RunsAsConv() && !per_channel();
   }
 
  private:
@@ -186,6 +222,17 @@ class CmsisNnKernel {
     return {Input(0), Input(1), &y_, op_.table->options_as_DepthwiseConv()};
   }
 
+  ConvGeometry TransposedShapes() const {
+    return {Input(2), Input(1), &y_, op_.table->options_as_TransposeConv()};
+  }
+
+  // Of a fully connected layer: as a 1x1 convolution, which wants a scale for
+  // each channel.
+  bool RunsAsConv() const {
+    return int8() && !int4_filter() && y_.shape.size() > 2 &&
+           LastExtent(Input(1)) % 4 == 0;
+  }
+
   // Helium runs a depthwise convolution of one channel as a plain one.
   std::optional<ConvGeometry> AsPlainConv(ConvGeometry depthwise) const {
     if (!helium_ || int4_filter() || depthwise.image.c != 1 ||
@@ -196,12 +243,15 @@ class CmsisNnKernel {
     return depthwise;
   }
 
-  // Nothing unless the operator reaches one of Helium's 1xN kernels.
-  std::optional<ConvGeometry> HeliumRow() const {
+  // Nothing unless the operator reaches one of Helium's 1xN kernels, or would
+  // if its image had so many `rows`.
+  std::optional<ConvGeometry> HeliumRow(
+      std::optional<int64_t> rows = {}) const {
     if (!helium_ || !int8()) return std::nullopt;
     std::optional<ConvGeometry> conv;
     if (op_.Is("CONV_2D")) conv = ConvShapes();
     if (op_.Is("DEPTHWISE_CONV_2D")) conv = AsPlainConv(DepthwiseShapes());
+    if (conv && rows) conv->image.h = *rows;
     return conv && conv->along_one_row() ? conv : std::nullopt;
   }
 
@@ -259,13 +309,11 @@ class CmsisNnKernel {
     RequestOnly(int8() ? DepthwiseBytes() : 0, memory);
   }
 
-  // A deep image with short strides becomes a plain convolution with a reversed
-  // copy of the filter. Any other is summed in a few rows of the result.
+  // A plain convolution takes a reversed copy of the filter.
   void TransposeConv(KernelMemory& memory) const {
     if (!int8()) return;
-    const ConvGeometry conv(Input(2), Input(1), &y_,
-                            op_.table->options_as_TransposeConv());
-    if (conv.image.c > 16 && std::max(conv.stride_h, conv.stride_w) <= 2) {
+    const ConvGeometry conv = TransposedShapes();
+    if (!conv.sums_rows()) {
       memory.scratch = {
           GatheredBytes(conv),
           BoundedProduct({conv.window(), conv.image.c, conv.result.c})};
@@ -282,8 +330,7 @@ class CmsisNnKernel {
     memory.scratch.clear();
     if (!int8() || int4_filter()) return;
     const int64_t units = LastExtent(&y_);
-    if (y_.shape.size() > 2 && LastExtent(Input(1)) % 4 == 0) {
-      // It runs as a 1x1 convolution, which wants a scale for each channel.
+    if (RunsAsConv()) {
       if (!per_channel()) memory.scratch = {8 * units};
     } else if (helium_) {
       // The sum of each row of the filter, taken once if it cannot change.
@@ -361,8 +408,15 @@ class CmsisNnKernel {
   }
 
   const char* TransposeConvLimit() const {
-    return int16() && Input(3) == nullptr ? "for int16 without a bias"
-                                          : nullptr;
+    if (int16() && Input(3) == nullptr) return "for int16 without a bias";
+    const ConvGeometry conv = TransposedShapes();
+    if (!int8() || !conv.sums_rows()) return nullptr;
+    if (conv.stride_w > std::max(conv.filter.w, conv.stride_h)) {
+      return "with so wide a stride, which overruns its scratch";
+    }
+    return conv.rows_written() > conv.result.h
+               ? "whose result ends within a stride, which it overruns"
+               : nullptr;
   }
 
   const char* FullyConnectedLimit() const {
@@ -418,16 +472,43 @@ std::optional<std::string> CmsisNnLimit(const Model& model,
   return std::string("in CMSIS-NN ") + limit;
 }
 
-const TensorInfo* MiscomputedOnHelium(const Model& model) {
+bool ErrsOnOneRow(const Model& model, const OperatorInfo& op) {
+  return CmsisNnKernel(model, op, fb::Target::kCortexM55).ErrsOnOneRow();
+}
+
+std::map<CmsisNnFault, std::string> FindCmsisNnFaults(const Model& model) {
+  std::map<CmsisNnFault, std::string> faults;
+  // For scratch, so far: without Helium and with it.
+  size_t requests[2] = {};
   for (const SubgraphInfo& subgraph : model.subgraphs) {
     for (const OperatorInfo& op : subgraph.operators) {
-      if (!op.outputs.empty() &&
-          CmsisNnKernel(model, op, fb::Target::kCortexM55).MiscomputesRow()) {
-        return &model.tensors[op.outputs[0]];
+      if (op.outputs.empty()) continue;
+      const auto add = [&](CmsisNnFault fault, const char* format) {
+        faults.try_emplace(fault,
+                           Format(format, model.tensors[op.outputs[0]].name));
+      };
+      const CmsisNnKernel kernel(model, op, fb::Target::kCortexM55);
+      if (kernel.MiscomputesRow()) {
+        add(CmsisNnFault::kRowEnd,
+            "On cortex-m55, CMSIS-NN miscomputes the end of '{0}', a strided "
+            "convolution along one row; compare outputs on the device");
       }
+      if (kernel.SkipsRows()) {
+        add(CmsisNnFault::kSkippedRows,
+            "On cortex-m4 and cortex-m55, CMSIS-NN miscomputes '{0}', a "
+            "transposed convolution, and leaves stale bytes in it; compare "
+            "outputs on the device");
+      }
+      if (kernel.SpreadsOneScale() && std::ranges::min(requests) < 4) {
+        add(CmsisNnFault::kAssertion,
+            "With CMSIS-NN, a mistaken assertion can halt at '{0}', a fully "
+            "connected layer; define NDEBUG");
+      }
+      requests[0] += MemoryOf(model, op, fb::Target::kCortexM4).scratch.size();
+      requests[1] += MemoryOf(model, op, fb::Target::kCortexM55).scratch.size();
     }
   }
-  return nullptr;
+  return faults;
 }
 
 }  // namespace memplan::tflite

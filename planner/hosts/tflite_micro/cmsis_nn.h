@@ -3,6 +3,8 @@
 // them with KERNELS_OPTIMIZED_FOR_SPEED, the Makefile's default.
 #pragma once
 
+#include <cstdint>
+#include <map>
 #include <optional>
 #include <string>
 
@@ -11,6 +13,10 @@
 #include "schema/plan_generated.h"
 
 namespace memplan::tflite {
+
+inline bool UsesCmsisNn(fb::Target target) {
+  return target == fb::Target::kCortexM4 || target == fb::Target::kCortexM55;
+}
 
 // Turns what the reference kernel takes into what the target's kernel takes.
 // The operator has a first input and a result.
@@ -24,8 +30,15 @@ std::optional<std::string> CmsisNnLimit(const Model& model,
                                         const OperatorInfo& op,
                                         fb::Target target);
 
-// The result of the first convolution that Helium's kernel for a single row
-// gets wrong without failing, as it does for many strides. Null if none.
-const TensorInfo* MiscomputedOnHelium(const Model& model);
+// Whether Helium's kernel would get this convolution wrong, or fail, on an
+// image of one row that its windows overhang or fall short of. The operator has
+// a result.
+bool ErrsOnOneRow(const Model& model, const OperatorInfo& op);
+
+// Those that damage no other memory, and so leave a model fitting.
+enum class CmsisNnFault : uint8_t { kRowEnd, kSkippedRows, kAssertion };
+
+// For each that the model meets, a note on the first place.
+std::map<CmsisNnFault, std::string> FindCmsisNnFaults(const Model& model);
 
 }  // namespace memplan::tflite

@@ -2,8 +2,10 @@
 
 #include <algorithm>
 #include <functional>
+#include <tuple>
 #include <utility>
 
+#include "planner/placement/occupancy.h"
 #include "schema/limits.h"
 #include "schema/support/error.h"
 
@@ -112,17 +114,6 @@ class Walker {
   size_t work_ = 0;
 };
 
-int64_t LowestGap(const std::vector<Request>& by_offset,
-                  const Request& wanted) {
-  int64_t offset = 0;
-  for (const Request& other : by_offset) {
-    if (!other.life.Overlaps(wanted.life)) continue;
-    if (other.offset - offset >= wanted.bytes) break;
-    offset = std::max(offset, other.offset + other.bytes);
-  }
-  return offset;
-}
-
 }  // namespace
 
 llvm::Expected<Timeline> WalkModel(const Model& model) {
@@ -176,28 +167,24 @@ Head PlaceLikeHost(std::vector<Request> tensors,
                    std::span<const Request> scratch) {
   Head head{std::move(tensors)};
   head.placed.insert(head.placed.end(), scratch.begin(), scratch.end());
-  std::vector<Request> by_offset;
-  std::vector<std::pair<int64_t, size_t>> online;
-  for (size_t i = 0; i < head.placed.size(); ++i) {
-    const Request& request = head.placed[i];
-    if (request.bytes == 0) continue;
-    if (request.offset == kOnline) {
-      online.emplace_back(request.bytes, i);
-    } else {
-      by_offset.push_back(request);
+  std::vector<Buffer> buffers;
+  // The file's own come first. Then the largest, and of equals the last.
+  std::vector<std::tuple<bool, int64_t, size_t>> order;
+  for (const Request& request : head.placed) {
+    if (request.bytes > 0) {
+      order.emplace_back(request.offset != kOnline, request.bytes,
+                         buffers.size());
     }
+    buffers.push_back(
+        {.live = request.life, .size_bytes = request.bytes, .alignment = 1});
   }
-  std::ranges::sort(by_offset, {}, &Request::offset);
-  std::ranges::sort(online, std::greater());
-  for (const auto& [bytes, i] : online) {
-    Request& request = head.placed[i];
-    request.offset = LowestGap(by_offset, request);
-    by_offset.insert(std::ranges::upper_bound(by_offset, request.offset, {},
-                                              &Request::offset),
-                     request);
-  }
-  for (const Request& request : by_offset) {
-    head.bytes = std::max(head.bytes, request.offset + request.bytes);
+  std::ranges::sort(order, std::greater());
+  Occupancy taken(buffers);
+  for (const auto& [in_file, bytes, i] : order) {
+    int64_t& offset = head.placed[i].offset;
+    if (!in_file) offset = taken.LowestFit(buffers[i], 0, {});
+    taken.Insert(buffers[i], offset);
+    head.bytes = std::max(head.bytes, offset + bytes);
   }
   return head;
 }

@@ -1,12 +1,10 @@
 #include "planner/hosts/tflite_micro/in_place.h"
 
 #include <algorithm>
-#include <array>
-#include <limits>
 #include <string_view>
 
 #include "llvm/ADT/STLExtras.h"
-#include "planner/import/tflite/model_generated.h"
+#include "planner/import/tflite/windows.h"
 #include "schema/limits.h"
 
 namespace memplan::tflite {
@@ -39,51 +37,16 @@ bool MayTakeAddress(const OperatorInfo& op, size_t input, const TensorInfo& x,
   return llvm::is_contained(kOverwritesFirstInput, op.name);
 }
 
-// A convolution or a pool. The arrays are for height and width.
-struct SlidingWindow {
-  bool pads_same = false;
-  std::array<int64_t, 2> sizes;
-  std::array<int64_t, 2> strides;
-  std::array<int64_t, 2> dilations = {1, 1};
-  // The input's channels that one channel of the result reads.
-  int64_t group_channels = 1;
-};
-
-template <typename Options>
-SlidingWindow SlidingWindowOf(const Options& options, int64_t height,
-                              int64_t width) {
-  SlidingWindow window{options.padding() == wire::Padding::kSame,
-                       {height, width},
-                       {options.stride_height(), options.stride_width()}};
-  if constexpr (requires { options.dilation_height(); }) {
-    window.dilations = {options.dilation_height(), options.dilation_width()};
+// How many of the input's channels one channel of a window's result reads, or
+// 0 if its operands disagree.
+int64_t ChannelsRead(const Model& model, const OperatorInfo& op,
+                     int64_t result_channels) {
+  if (op.Is("CONV_2D")) {
+    const Dims& filter = model.Input(op, 1)->shape;
+    return filter[0] == result_channels ? filter[3] : 0;
   }
-  return window;
-}
-
-std::optional<SlidingWindow> FindSlidingWindow(const Model& model,
-                                               const OperatorInfo& op,
-                                               int64_t result_channels) {
-  if (const auto* pool = op.table->options_as_Pool();
-      pool != nullptr && (op.Is("AVERAGE_POOL_2D") || op.Is("MAX_POOL_2D"))) {
-    if (model.Input(op, 0)->shape[3] != result_channels) return std::nullopt;
-    return SlidingWindowOf(*pool, pool->window_height(), pool->window_width());
-  }
-  const TensorInfo* filter = model.Input(op, 1);
-  if (filter == nullptr || filter->shape.size() != 4) return std::nullopt;
-  const Dims& shape = filter->shape;
-  if (const auto* conv = op.table->options_as_DepthwiseConv();
-      conv != nullptr && op.Is("DEPTHWISE_CONV_2D") &&
-      shape[3] == result_channels) {
-    return SlidingWindowOf(*conv, shape[1], shape[2]);
-  }
-  const auto* conv = op.table->options_as_Conv();
-  if (conv == nullptr || !op.Is("CONV_2D") || shape[0] != result_channels) {
-    return std::nullopt;
-  }
-  SlidingWindow window = SlidingWindowOf(*conv, shape[1], shape[2]);
-  window.group_channels = shape[3];
-  return window;
+  const size_t wide_as_result = op.Is("DEPTHWISE_CONV_2D") ? 1 : 0;
+  return model.Input(op, wide_as_result)->shape[3] == result_channels ? 1 : 0;
 }
 
 // The reference kernels compute one element after another, in the order of
@@ -92,45 +55,46 @@ std::optional<SlidingWindow> FindSlidingWindow(const Model& model,
 // result exceeds that position in the input. Each axis adds its own share.
 std::optional<int64_t> LeadBytes(const Model& model, const OperatorInfo& op,
                                  const TensorInfo& x, const TensorInfo& y) {
-  const auto in_range = [](const auto& numbers) {
-    return std::ranges::all_of(
-        numbers, [](int64_t n) { return n > 0 && n <= kLongestAxis; });
-  };
-  if (x.dtype != y.dtype || x.shape.size() != 4 || y.shape.size() != 4 ||
-      x.shape[0] != y.shape[0] || !in_range(x.shape) || !in_range(y.shape) ||
+  const std::optional<Window> windows[] = {WindowOf(model, op, 1),
+                                           WindowOf(model, op, 2)};
+  const auto in_range = [](int64_t n) { return n > 0 && n <= kLongestAxis; };
+  if (!windows[0] || !windows[1] || x.dtype != y.dtype ||
+      x.shape[0] != y.shape[0] || !llvm::all_of(x.shape, in_range) ||
+      !llvm::all_of(y.shape, in_range) || !in_range(windows[0]->span) ||
+      !in_range(windows[1]->span) ||
       std::ranges::count(op.inputs, op.inputs[0]) > 1) {
     return std::nullopt;
   }
-  const auto window = FindSlidingWindow(model, op, y.shape[3]);
-  if (!window || !in_range(window->sizes) || !in_range(window->strides) ||
-      !in_range(window->dilations) || window->group_channels < 1 ||
-      x.shape[3] % window->group_channels != 0) {
+  const int64_t group_channels = ChannelsRead(model, op, y.shape[3]);
+  if (group_channels < 1 || x.shape[3] % group_channels != 0) {
     return std::nullopt;
   }
-  const int64_t groups = x.shape[3] / window->group_channels;
+  const int64_t groups = x.shape[3] / group_channels;
   if (y.shape[3] % groups != 0) return std::nullopt;
   // At the last channel of the first group or of the last.
-  int64_t lead = std::max(y.shape[3] / groups,
-                          y.shape[3] - x.shape[3] + window->group_channels) -
-                 1;
+  int64_t lead =
+      std::max(y.shape[3] / groups, y.shape[3] - x.shape[3] + group_channels) -
+      1;
   int64_t x_step = x.shape[3];
   int64_t y_step = y.shape[3];
-  for (const size_t axis : {1, 0}) {
-    const int64_t extent = x.shape[axis + 1];
-    const int64_t stride = window->strides[axis];
-    const int64_t dilation = window->dilations[axis];
-    const int64_t excess = (DivideUp(extent, stride) - 1) * stride +
-                           (window->sizes[axis] - 1) * dilation + 1 - extent;
-    const int64_t pad = window->pads_same && excess > 0 ? excess / 2 : 0;
-    int64_t most = std::numeric_limits<int64_t>::min();
-    for (int64_t i = 0; i < y.shape[axis + 1]; ++i) {
-      int64_t first = i * stride - pad;
-      if (first < 0) first += RoundUp(-first, dilation);
-      most = std::max(most, i * y_step - first * x_step);
+  for (const size_t axis : {2, 1}) {
+    const Window& window = windows[axis - 1].value();
+    const int64_t pad = window.PadsOn(x.shape[axis]).before;
+    const auto lead_at = [&](int64_t i) {
+      int64_t first = i * window.stride - pad;
+      if (first < 0) first += RoundUp(-first, window.dilation);
+      return i * y_step - first * x_step;
+    };
+    // Past the padding it changes evenly, and so is largest at an end.
+    const int64_t last = y.shape[axis] - 1;
+    int64_t most = lead_at(last);
+    for (int64_t i = std::min(last, DivideUp(pad, window.stride)); i >= 0;
+         --i) {
+      most = std::max(most, lead_at(i));
     }
     lead += most;
-    x_step *= extent;
-    y_step *= y.shape[axis + 1];
+    x_step *= x.shape[axis];
+    y_step *= y.shape[axis];
   }
   lead += (x.shape[0] - 1) * std::max<int64_t>(y_step - x_step, 0);
   return std::max<int64_t>(lead, 0) * ElementBytes(x.dtype);

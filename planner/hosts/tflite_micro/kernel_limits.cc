@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <cstring>
 #include <functional>
 #include <span>
 #include <string_view>
@@ -26,16 +25,6 @@ struct FirstScheme {
   double scale;
   int64_t zero;
 };
-
-// Of a constant of 32-bit numbers, as many as a kernel has axes.
-std::vector<int32_t> LeadingNumbers(const TensorInfo& tensor) {
-  constexpr size_t kMaxNumbers = 16;
-  std::vector<int32_t> numbers(std::min(tensor.data.size() / 4, kMaxNumbers));
-  if (!numbers.empty()) {
-    std::memcpy(numbers.data(), tensor.data.data(), 4 * numbers.size());
-  }
-  return numbers;
-}
 
 class LimitCheck {
  public:
@@ -343,9 +332,9 @@ class LimitCheck {
   }
 
   void Reverse() {
-    std::vector<int32_t> axes = LeadingNumbers(X(1));
-    for (int32_t& axis : axes) {
-      if (axis < 0) axis += static_cast<int32_t>(X().shape.size());
+    Dims axes = IntegersOf(&X(1));
+    for (int64_t& axis : axes) {
+      if (axis < 0) axis += std::ssize(X().shape);
     }
     std::ranges::sort(axes);
     for (size_t i = 1; i < axes.size(); ++i) {
@@ -367,7 +356,7 @@ class LimitCheck {
         static_cast<uint32_t>(options->begin_mask() & options->end_mask());
     Require((ellipsis & ~whole) == 0, "with an ellipsis");
     Require(!options->offset() ||
-                std::ranges::all_of(LeadingNumbers(X(1)), std::logical_not()),
+                std::ranges::all_of(IntegersOf(&X(1)), std::logical_not()),
             "whose ends count from its beginnings");
   }
 

@@ -8,6 +8,7 @@
 
 #include "flatbuffers/flexbuffers.h"
 #include "llvm/ADT/STLExtras.h"
+#include "llvm/Support/Endian.h"
 #include "planner/hosts/tflite_micro/cmsis_nn.h"
 #include "planner/hosts/tflite_micro/kernel_table.h"
 #include "planner/import/tflite/model_generated.h"
@@ -386,6 +387,17 @@ const wire::Tensor& StoredTensor(const Model& model, TensorIndex index) {
               ->Get(subgraph - model.subgraphs.begin())
               ->tensors()
               ->Get(index - subgraph->begin);
+}
+
+Dims IntegersOf(const TensorInfo* tensor) {
+  constexpr size_t kMaxNumbers = 16;
+  Dims numbers;
+  if (tensor == nullptr || tensor->dtype != DType::kI32) return numbers;
+  for (size_t i = 0; i < std::min(tensor->data.size() / 4, kMaxNumbers); ++i) {
+    numbers.push_back(static_cast<int32_t>(
+        llvm::support::endian::read32le(tensor->data.data() + 4 * i)));
+  }
+  return numbers;
 }
 
 bool IsQuantised(const TensorInfo& tensor) {

@@ -56,6 +56,10 @@ int64_t CustomCount(const OperatorInfo& op, const char* key);
 // As the file has it, before any kernel changes its shape.
 const wire::Tensor& StoredTensor(const Model& model, TensorIndex index);
 
+// The numbers of a constant of 32-bit integers, up to more than a kernel has
+// axes. Empty for any other tensor, and for null.
+Dims IntegersOf(const TensorInfo* tensor);
+
 // The host ignores scales that come without a zero point.
 bool IsQuantised(const TensorInfo& tensor);
 

@@ -326,11 +326,8 @@ llvm::Expected<HostModel> ReadHostModel(std::span<const std::byte> file,
                  .notes = analysis.model.notes};
   llvm::append_range(host.findings, layout.findings);
   llvm::append_range(host.notes, layout.notes);
-  if (const TensorInfo* wrong = MiscomputedOnHelium(analysis.model)) {
-    host.notes.push_back(Format(
-        "On cortex-m55, CMSIS-NN miscomputes the end of '{0}', a strided "
-        "convolution along one row; compare outputs on the device",
-        wrong->name));
+  for (auto& [fault, note] : FindCmsisNnFaults(analysis.model)) {
+    host.notes.push_back(std::move(note));
   }
   Builder(analysis, layout, host).Build();
   const SubgraphInfo& main = analysis.model.subgraphs.front();

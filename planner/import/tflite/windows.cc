@@ -13,11 +13,11 @@ std::optional<Window> WindowWith(const auto& options, size_t axis, int64_t taps,
   const int64_t stride =
       axis == 1 ? options.stride_height() : options.stride_width();
   const bool same = options.padding() == wire::Padding::kSame;
-  if (taps < 1 || dilation < 1 || stride < 1 ||
+  if (taps < 1 || taps > INT32_MAX || dilation < 1 || stride < 1 ||
       (!same && options.padding() != wire::Padding::kValid)) {
     return std::nullopt;
   }
-  return Window{(taps - 1) * dilation + 1, stride, same};
+  return Window{(taps - 1) * dilation + 1, stride, same, dilation};
 }
 
 std::optional<Window> DeclaredWindow(const Model& model, const OperatorInfo& op,

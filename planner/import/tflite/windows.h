@@ -22,6 +22,8 @@ struct Window {
   int64_t stride = 1;
   // SAME pads so that only the stride shrinks the image. VALID does not pad.
   bool same = false;
+  // From one tap to the next.
+  int64_t dilation = 1;
 
   Pads PadsOn(int64_t extent) const;
   int64_t ResultsOn(int64_t extent) const;

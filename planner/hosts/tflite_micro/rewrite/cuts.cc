@@ -5,7 +5,8 @@
 #include <string_view>
 
 #include "llvm/ADT/STLExtras.h"
-#include "llvm/Support/Endian.h"
+#include "planner/hosts/tflite_micro/cmsis_nn.h"
+#include "planner/hosts/tflite_micro/kernels.h"
 #include "planner/import/tflite/model_generated.h"
 #include "schema/limits.h"
 
@@ -16,6 +17,8 @@ using Kind = RowRule::Kind;
 
 // Finding rows on which SAME pads as before takes time by the stride.
 constexpr int64_t kMaxStride = 16;
+// It keeps the size of a padded image in range.
+constexpr int64_t kMaxSpan = 1 << 12;
 
 // Each element of the result comes from the same one of the inputs.
 constexpr std::string_view kElementwise[] = {
@@ -38,20 +41,6 @@ bool IsImage(const TensorInfo* tensor) {
          tensor->packed_bits == 0 && tensor->Scales().size() <= 1 &&
          llvm::is_contained({DType::kF32, DType::kI8, DType::kI16},
                             tensor->dtype);
-}
-
-// Empty unless it is a constant of `count` 32-bit integers.
-Dims IntegersOf(const TensorInfo* tensor, size_t count) {
-  Dims numbers;
-  if (tensor == nullptr || tensor->home != Home::kConstant ||
-      tensor->dtype != DType::kI32 || tensor->data.size() != 4 * count) {
-    return numbers;
-  }
-  for (size_t i = 0; i < count; ++i) {
-    numbers.push_back(static_cast<int32_t>(
-        llvm::support::endian::read32le(tensor->data.data() + 4 * i)));
-  }
-  return numbers;
 }
 
 std::optional<RowRule> AlikeRule(const Model& model, const OperatorInfo& op,
@@ -80,7 +69,8 @@ std::optional<RowRule> WindowRule(const Model& model, const OperatorInfo& op,
   RowRule rule{.kind = Kind::kWindow, .pads = {{}, {}, {}, {}}};
   for (const size_t i : {1, 2}) {
     const std::optional<Window> window = WindowOf(model, op, i);
-    if (!window || window->stride > kMaxStride) return std::nullopt;
+    if (!window || window->stride > kMaxStride || window->span > kMaxSpan)
+      return std::nullopt;
     rule.pads[i] = window->PadsOn(x[i]);
     if (i == axis) rule.window = *window;
   }
@@ -102,8 +92,8 @@ std::optional<RowRule> WindowRule(const Model& model, const OperatorInfo& op,
 
 std::optional<RowRule> PadRule(const Model& model, const OperatorInfo& op,
                                size_t axis, const Dims& x, const Dims& y) {
-  const Dims numbers = IntegersOf(model.Input(op, 1), 8);
-  if (numbers.empty()) return std::nullopt;
+  const Dims numbers = IntegersOf(model.Input(op, 1));
+  if (numbers.size() != 8) return std::nullopt;
   RowRule rule{.kind = Kind::kPad};
   for (size_t i = 0; i < 4; ++i) {
     const Pads pads{numbers[2 * i], numbers[2 * i + 1]};
@@ -119,18 +109,18 @@ std::optional<RowRule> PadRule(const Model& model, const OperatorInfo& op,
 
 std::optional<RowRule> SliceRule(const Model& model, const OperatorInfo& op,
                                  size_t axis, const Dims& x, const Dims& y) {
-  const Dims starts = IntegersOf(model.Input(op, 1), 4);
+  const Dims starts = IntegersOf(model.Input(op, 1));
   int32_t from_zero = 0;
   if (op.Is("STRIDED_SLICE")) {
     const wire::StridedSlice* options = op.table->options_as_StridedSlice();
     if (options == nullptr || options->ellipsis_mask() != 0 ||
         options->new_axis_mask() != 0 || options->shrink_mask() != 0 ||
-        IntegersOf(model.Input(op, 3), 4) != Dims(4, 1)) {
+        IntegersOf(model.Input(op, 3)) != Dims(4, 1)) {
       return std::nullopt;
     }
     from_zero = options->begin_mask();
   }
-  if (starts.empty()) return std::nullopt;
+  if (starts.size() != 4) return std::nullopt;
   RowRule rule{.kind = Kind::kSlice};
   for (size_t i = 0; i < 4; ++i) {
     const int64_t start = (from_zero >> i & 1) != 0 ? 0 : starts[i];
@@ -189,28 +179,6 @@ RowRange RowRule::Needs(RowRange rows) const {
   return {begin, std::max(inside.end, begin + 1)};
 }
 
-bool ErrsOnOneRow(const Model& model, const OperatorInfo& op) {
-  const TensorInfo* x = model.Input(op, 0);
-  const TensorInfo* filter = model.Input(op, 1);
-  if (!IsImage(x) || x->dtype != DType::kI8 || filter == nullptr ||
-      filter->shape.size() != 4 || filter->shape[1] != 1) {
-    return false;
-  }
-  const int64_t channels = x->shape[kChannelAxis];
-  // The conditions of arm_convolve_1_x_n_s8 and _s4, of which only the first
-  // with a stride of 1 is always right.
-  const auto errs = [&](const auto* options) {
-    return options != nullptr && options->dilation_width() == 1 &&
-           (filter->shape[2] > 1 || options->dilation_height() > 1) &&
-           options->stride_width() % 4 * (channels % 4) % 4 == 0 &&
-           (options->stride_width() > 1 || filter->packed_bits != 0);
-  };
-  // A depthwise convolution of one channel runs as a plain one.
-  return op.Is("CONV_2D") ? errs(op.table->options_as_Conv())
-                          : op.Is("DEPTHWISE_CONV_2D") && channels == 1 &&
-                                errs(op.table->options_as_DepthwiseConv());
-}
-
 std::optional<RowRule> RowRuleOf(const Model& model, const OperatorInfo& op,
                                  size_t axis) {
   if (op.custom || op.outputs.empty()) return std::nullopt;
@@ -218,6 +186,12 @@ std::optional<RowRule> RowRuleOf(const Model& model, const OperatorInfo& op,
   for (const TensorIndex output : op.outputs) {
     const TensorInfo& tensor = model.tensors[output];
     if (!IsImage(&tensor) || tensor.shape[axis] != y[axis]) return std::nullopt;
+  }
+  // With integers, these halt on some values, which a stripe's wrong rows may
+  // hold.
+  if ((op.Is("RSQRT") || op.Is("DIV")) &&
+      !IsFloat(model.tensors[op.outputs[0]].dtype)) {
+    return std::nullopt;
   }
   // A single part could be a split along the rows, whose count it would give.
   if (op.Is("SPLIT_V") && op.outputs.size() == 1) return std::nullopt;

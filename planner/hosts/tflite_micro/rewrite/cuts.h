@@ -45,10 +45,6 @@ struct RowRule {
   RowRange Needs(RowRange rows) const;
 };
 
-// Whether CMSIS-NN for Helium would get this convolution wrong, or fail, on an
-// image of one row that its windows overhang or fall short of.
-bool ErrsOnOneRow(const Model& model, const OperatorInfo& op);
-
 // Nothing if the operator needs all rows at once.
 std::optional<RowRule> RowRuleOf(const Model& model, const OperatorInfo& op,
                                  size_t axis);

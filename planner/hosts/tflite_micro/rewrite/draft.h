@@ -59,10 +59,6 @@ struct Draft {
 // The first subgraph as it is.
 Draft DraftOf(const Model& model);
 
-// Why WriteDraft could lose something of this file, if it could.
-std::optional<std::string> WhyNotRewritable(std::span<const std::byte> file,
-                                            const Model& model);
-
 // The model with that subgraph, less its plan and less the tensors, data and
 // operator codes that nothing uses now. `model` is of `file`.
 llvm::Expected<std::string> WriteDraft(std::span<const std::byte> file,

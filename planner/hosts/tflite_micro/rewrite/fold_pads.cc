@@ -9,8 +9,9 @@
 #include <vector>
 
 #include "llvm/ADT/STLExtras.h"
-#include "planner/hosts/tflite_micro/rewrite/cuts.h"
-#include "planner/import/tflite/model_generated.h"
+#include "planner/hosts/tflite_micro/cmsis_nn.h"
+#include "planner/hosts/tflite_micro/kernels.h"
+#include "planner/import/tflite/windows.h"
 
 namespace memplan::tflite {
 namespace {
@@ -57,24 +58,23 @@ std::optional<double> BorderValue(const TensorInfo& image,
 std::optional<ImageBorder> BorderOf(const Model& model,
                                     const OperatorInfo& pad) {
   const TensorInfo* image = model.Input(pad, 0);
-  const TensorInfo* widths = model.Input(pad, 1);
+  const Dims widths = IntegersOf(model.Input(pad, 1));
   if (!(pad.Is("PAD") || pad.Is("PADV2")) || pad.outputs.size() != 1 ||
       image == nullptr || image->home != Home::kHead ||
-      image->shape.size() != 4 || widths == nullptr ||
-      widths->dtype != DType::kI32 || widths->data.size() != 32) {
+      image->shape.size() != 4 || widths.size() != 8) {
     return std::nullopt;
   }
-  const auto width = [&](size_t i) { return ElementOf<int32_t>(*widths, i); };
   const TensorInfo& result = model.tensors[pad.outputs[0]];
   const auto value = BorderValue(*image, model.Input(pad, 2));
-  if (!value || width(0) || width(1) || width(6) || width(7) ||
-      std::min({width(2), width(3), width(4), width(5)}) < 0 ||
-      result.home != Home::kHead || result.dtype != image->dtype ||
+  if (!value || widths[0] || widths[1] || widths[6] || widths[7] ||
+      std::ranges::min(widths) < 0 || result.home != Home::kHead ||
+      result.dtype != image->dtype ||
       !std::ranges::equal(result.Scales(), image->Scales()) ||
       result.ZeroPoint(0) != image->ZeroPoint(0)) {
     return std::nullopt;
   }
-  return ImageBorder{image, {width(2), width(4)}, {width(3), width(5)}, *value};
+  return ImageBorder{
+      image, {widths[2], widths[4]}, {widths[3], widths[5]}, *value};
 }
 
 // Whether a border's value adds nothing to a sum of products. A float's zero
@@ -100,43 +100,27 @@ bool IsNeverTheMaximum(const ImageBorder& border) {
 
 // Whether SAME puts as many windows on the image as VALID does on the image
 // with its border, and the first of them in the same place.
-bool SlidesAlike(const ImageBorder& border, size_t axis, int64_t window,
-                 int64_t stride, int64_t dilation) {
-  if (window <= 0 || stride <= 0 || dilation <= 0) return false;
-  const int64_t extent = border.image->shape[1 + axis];
-  const int64_t reach = (window - 1) * dilation + 1;
-  const int64_t padded = border.before[axis] + extent + border.after[axis];
-  const int64_t count = (extent + stride - 1) / stride;
-  const int64_t overhang = (count - 1) * stride + reach - extent;
-  return padded >= reach && (padded - reach) / stride + 1 == count &&
-         std::max<int64_t>(overhang, 0) / 2 == border.before[axis];
+bool SlidesAlike(const Model& model, const OperatorInfo& op,
+                 const ImageBorder& border, size_t axis) {
+  const std::optional<Window> valid = WindowOf(model, op, axis);
+  if (!valid || valid->same) return false;
+  const Window same{valid->span, valid->stride, /*same=*/true};
+  const int64_t extent = border.image->shape[axis];
+  const int64_t before = border.before[axis - 1];
+  return same.PadsOn(extent).before == before &&
+         same.ResultsOn(extent) ==
+             valid->ResultsOn(before + extent + border.after[axis - 1]);
 }
 
 bool AbsorbsBorder(const Model& model, const OperatorInfo& op,
                    const ImageBorder& border) {
-  if (border.image->shape[1] == 1 && ErrsOnOneRow(model, op)) return false;
-  const auto convolves = [&](const auto* options) {
-    const TensorInfo* filter = model.Input(op, 1);
-    return options != nullptr && options->padding() == wire::Padding::kValid &&
-           filter != nullptr && filter->shape.size() == 4 &&
-           SlidesAlike(border, 0, filter->shape[1], options->stride_height(),
-                       options->dilation_height()) &&
-           SlidesAlike(border, 1, filter->shape[2], options->stride_width(),
-                       options->dilation_width()) &&
-           AddsNothing(border, *filter);
-  };
-  if (op.Is("CONV_2D")) return convolves(op.table->options_as_Conv());
-  if (op.Is("DEPTHWISE_CONV_2D")) {
-    return convolves(op.table->options_as_DepthwiseConv());
+  if (op.Is("AVERAGE_POOL_2D") || !SlidesAlike(model, op, border, 1) ||
+      !SlidesAlike(model, op, border, 2) ||
+      (border.image->shape[1] == 1 && ErrsOnOneRow(model, op))) {
+    return false;
   }
-  const wire::Pool* pool = op.table->options_as_Pool();
-  return op.Is("MAX_POOL_2D") && pool != nullptr &&
-         pool->padding() == wire::Padding::kValid &&
-         SlidesAlike(border, 0, pool->window_height(), pool->stride_height(),
-                     1) &&
-         SlidesAlike(border, 1, pool->window_width(), pool->stride_width(),
-                     1) &&
-         IsNeverTheMaximum(border);
+  return op.Is("MAX_POOL_2D") ? IsNeverTheMaximum(border)
+                              : AddsNothing(border, *model.Input(op, 1));
 }
 
 }  // namespace

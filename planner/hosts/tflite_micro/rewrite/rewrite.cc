@@ -6,9 +6,11 @@
 #include <utility>
 
 #include "llvm/ADT/STLExtras.h"
+#include "planner/hosts/tflite_micro/cmsis_nn.h"
 #include "planner/hosts/tflite_micro/rewrite/fold_pads.h"
 #include "planner/hosts/tflite_micro/rewrite/fold_reshapes.h"
 #include "planner/hosts/tflite_micro/rewrite/order.h"
+#include "planner/hosts/tflite_micro/rewrite/rewritable.h"
 #include "planner/hosts/tflite_micro/rewrite/subsample.h"
 #include "planner/hosts/tflite_micro/rewrite/tilings.h"
 #include "schema/support/error.h"
@@ -134,6 +136,15 @@ class Rewriter {
     for (const Draft& order : OtherOrders(base.model)) {
       MEMPLAN_ASSIGN_OR_RETURN(Variant * other,
                                Derive(base, order, "Operators are reordered"));
+      // Only this fault depends on the order.
+      const auto halts = [](const Variant& variant) {
+        return FindCmsisNnFaults(variant.model)
+            .contains(CmsisNnFault::kAssertion);
+      };
+      if (llvm::any_of(goal_.targets, UsesCmsisNn) && halts(*other) &&
+          !halts(base)) {
+        continue;
+      }
       MEMPLAN_RETURN_IF_ERROR(Search(*other));
     }
     return llvm::Error::success();

@@ -7,6 +7,7 @@
 
 #include "llvm/Support/Endian.h"
 #include "planner/hosts/tflite_micro/offline_plan.h"
+#include "planner/hosts/tflite_micro/rewrite/rewritable.h"
 #include "tests/planner/hosts/tflite_micro/rewrite/small_model.h"
 
 namespace memplan::tflite {
