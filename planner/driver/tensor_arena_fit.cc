@@ -1,6 +1,7 @@
 #include "planner/driver/tensor_arena_fit.h"
 
 #include <algorithm>
+#include <array>
 #include <functional>
 #include <numeric>
 #include <utility>
@@ -122,7 +123,7 @@ class ArenaFitter {
   }
 
   llvm::Expected<FileVersion> Count(FileVersion version) const {
-    const std::span<const std::byte> files[] = {version.bytes()};
+    const std::array files = {version.bytes()};
     for (const fb::Target target : targets_) {
       MEMPLAN_ASSIGN_OR_RETURN(const fb::HostNeedT need,
                                format_.host->need(files, target));

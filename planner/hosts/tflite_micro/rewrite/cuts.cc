@@ -39,8 +39,8 @@ bool IsImage(const TensorInfo* tensor) {
   return tensor != nullptr && tensor->home == Home::kHead &&
          tensor->shape.size() == 4 && tensor->bytes > 0 &&
          tensor->packed_bits == 0 && tensor->Scales().size() <= 1 &&
-         llvm::is_contained({DType::kF32, DType::kI8, DType::kI16},
-                            tensor->dtype);
+         (tensor->dtype == DType::kF32 || tensor->dtype == DType::kI8 ||
+          tensor->dtype == DType::kI16);
 }
 
 std::optional<RowRule> AlikeRule(const Model& model, const OperatorInfo& op,
