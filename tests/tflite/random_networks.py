@@ -102,7 +102,7 @@ class RandomNetwork(Network):
         return self.binary("MUL", x, self.unary("LOGISTIC", gate))
 
     def shifted(self, x):
-        bias = self.random(self.activation([x.shape[3]], reach=1))
+        bias = self.random(self.activation([x.shape[-1]], reach=1))
         return self.binary(self.pick("ADD", "MUL"), x, bias)
 
     def cropped(self, x):

@@ -128,6 +128,18 @@ class WideNetwork(RandomNetwork):
             return self.unary("SOFTMAX", x, beta=1.0)
         return self.conv(x, 2 * self.between(2, 12), groups=2)
 
+    def as_sequence(self, x):
+        """As converters put the layers between 1-D convolutions."""
+        if x.shape[1] > 1:
+            return x
+        shape = [x.shape[0], *x.shape[2:]]
+        x = self.move("RESHAPE", x, [shape], shape)
+        x = self.pick(self.activated, self.shifted, lambda x: x)(x)
+        if self.pick(True, False):
+            x = self.pad(x, [[0, 0], [self.between(0, 8), self.between(0, 1)], [0, 0]])
+        shape = [x.shape[0], 1, *x.shape[1:]]
+        return self.convolve(self.move("RESHAPE", x, [shape], shape))
+
     def start(self):
         sides = [self.between(19, 72), self.between(*self.pick((3, 12), (13, 48)))]
         sides = self.pick(*[sides, sides[::-1]] * 3, [1, self.between(200, 900)])
@@ -171,6 +183,7 @@ def wide_network(seed):
     layers += [n.shortcut, n.padded_as_same, n.pooled, n.broadcast, n.activated] * 2
     layers += [n.branches, n.bordered, n.deepened, n.gated_by_rows, n.excited]
     layers += [n.sloped, n.halved, n.cropped, n.trimmed, n.grouped, n.repeated]
+    layers += [n.as_sequence] * 20 * (x.shape[1] == 1)
     for _ in range(n.between(2, 7)):
         pixels = math.prod(x.shape[:3])
         if pixels * x.shape[3] > MOST_ELEMENTS:

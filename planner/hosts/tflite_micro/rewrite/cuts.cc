@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <string_view>
+#include <vector>
 
 #include "llvm/ADT/STLExtras.h"
 #include "planner/hosts/tflite_micro/cmsis_nn.h"
@@ -20,7 +21,6 @@ constexpr int64_t kMaxStride = 16;
 // It keeps the size of a padded image in range.
 constexpr int64_t kMaxSpan = 1 << 12;
 
-// Each element of the result comes from the same one of the inputs.
 constexpr std::string_view kElementwise[] = {
     "ABS",   "ADD",        "ADD_N",    "CAST",     "DEQUANTIZE",
     "DIV",   "ELU",        "EXP",      "FLOOR",    "HARD_SWISH",
@@ -45,7 +45,7 @@ bool IsImage(const TensorInfo* tensor) {
 
 std::optional<RowRule> AlikeRule(const Model& model, const OperatorInfo& op,
                                  size_t axis, int64_t rows) {
-  const bool broadcasts = llvm::is_contained(kElementwise, op.name);
+  const bool broadcasts = IsElementwise(op);
   RowRule rule{.reach = SlidingReach(1, 1, 0, rows)};
   for (size_t i = 0; i < op.inputs.size(); ++i) {
     const TensorInfo* x = model.Input(op, i);
@@ -169,6 +169,22 @@ bool HasChannels(const TensorInfo* weight, size_t axis, int64_t channels) {
 
 }  // namespace
 
+bool WritesATensorTwice(const Model& model) {
+  const SubgraphInfo& main = model.subgraphs[0];
+  std::vector<int> writers(main.end);
+  for (const TensorIndex port : main.inputs) writers[port] = 1;
+  for (const OperatorInfo& op : main.operators) {
+    for (const TensorIndex output : op.outputs) {
+      if (writers[output]++ > 0) return true;
+    }
+  }
+  return false;
+}
+
+bool IsElementwise(const OperatorInfo& op) {
+  return !op.custom && llvm::is_contained(kElementwise, op.name);
+}
+
 RowRange RowRule::Needs(RowRange rows) const {
   if (kind == Kind::kRepeat) {
     return {rows.begin / repeats, DivideUp(rows.end, repeats)};
@@ -195,8 +211,7 @@ std::optional<RowRule> RowRuleOf(const Model& model, const OperatorInfo& op,
   }
   // A single part could be a split along the rows, whose count it would give.
   if (op.Is("SPLIT_V") && op.outputs.size() == 1) return std::nullopt;
-  if (llvm::is_contained(kElementwise, op.name) ||
-      llvm::is_contained(kAlongOneAxis, op.name)) {
+  if (IsElementwise(op) || llvm::is_contained(kAlongOneAxis, op.name)) {
     return AlikeRule(model, op, axis, y[axis]);
   }
   if (op.outputs.size() > 1 || !IsImage(model.Input(op, 0))) {
@@ -228,7 +243,7 @@ ChannelRule ChannelRuleOf(const Model& model, const OperatorInfo& op) {
   bool kept = false;
   if (op.Is("DEPTHWISE_CONV_2D")) {
     kept = keeps(x) && HasChannels(filter, kChannelAxis, channels) && has_bias;
-  } else if (llvm::is_contained(kElementwise, op.name)) {
+  } else if (IsElementwise(op)) {
     kept = llvm::all_of(op.inputs, [&](std::optional<TensorIndex> input) {
       const TensorInfo& tensor = model.tensors[input.value()];
       return keeps(&tensor) || ElementCount(tensor.shape) == 1;

@@ -15,6 +15,12 @@ namespace memplan::tflite {
 
 inline constexpr size_t kChannelAxis = 3;
 
+// Then no value can be told by its tensor, and nothing is cut or folded.
+bool WritesATensorTwice(const Model& model);
+
+// Each element of its result comes from the same one of its inputs.
+bool IsElementwise(const OperatorInfo& op);
+
 struct RowRule {
   enum class Kind : uint8_t {
     // Each row of a result comes from the same row of the inputs.

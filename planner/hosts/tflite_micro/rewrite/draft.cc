@@ -28,9 +28,8 @@ struct NewBuiltin {
 };
 
 constexpr NewBuiltin kNewBuiltins[] = {
-    {"CONCATENATION", 2, 2, 3, 1},
-    {"MAX_POOL_2D", 17, 2, 3, 1},
-    {"PAD", 34, 2, 3, 4},
+    {"CONCATENATION", 2, 2, 3, 1}, {"MAX_POOL_2D", 17, 2, 3, 1},
+    {"PAD", 34, 2, 3, 4},          {"RESHAPE", 22, 1, 1, 1},
     {"SLICE", 65, 2, 4, 5},
 };
 

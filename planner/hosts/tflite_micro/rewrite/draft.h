@@ -36,8 +36,8 @@ struct DraftTensor {
 
 struct DraftOperator {
   // The operator of the first subgraph whose code and options it has. With
-  // none, it is the builtin `name`: SLICE, PAD, CONCATENATION, or MAX_POOL_2D
-  // with a window of one pixel.
+  // none, it is the builtin `name`: SLICE, PAD, RESHAPE, CONCATENATION, or
+  // MAX_POOL_2D with a window of one pixel.
   std::optional<uint32_t> like;
   std::string name;
   // Of a convolution or a pool, in place of its own: SAME or else VALID.

@@ -11,4 +11,10 @@ namespace memplan::tflite {
 // which takes any shape as rows. Nothing if there is no such operator.
 std::optional<Draft> FoldReshapes(const Model& model);
 
+// Converters run a 1-D convolution on an image [N, 1, T, C], and reshape it to
+// the sequence [N, T, C] for a pad, sum or activation before the next. In this
+// subgraph those take the image, so that stripes pass through them. Nothing
+// unless that leaves fewer operators.
+std::optional<Draft> KeepSequencesAsImages(const Model& model);
+
 }  // namespace memplan::tflite

@@ -30,6 +30,8 @@ constexpr size_t kMeasuredForBudget = 8;
 // Each removes operators, and so always gains.
 constexpr std::pair<std::optional<Draft> (*)(const Model&), const char*>
     kFolds[] = {
+        {KeepSequencesAsImages,
+         "Reshapes between 1-D convolutions are removed"},
         {FoldPads, "Pads are folded into convolutions"},
         {FoldReshapes, "Reshapes are folded into fully connected layers"}};
 

@@ -79,22 +79,19 @@ llvm::Error CountLiveBytes(Survey& survey, bool in_place) {
   return llvm::Error::success();
 }
 
-// Nothing is cut in a model that writes a tensor twice. Nor is a filter that
-// several operators read, since its parts would not replace it.
+// A filter that several operators read is not cut, since its parts would not
+// replace it.
 void FindRules(Survey& survey) {
   const Model& model = *survey.model;
-  std::vector<int> writers(model.tensors.size());
+  if (WritesATensorTwice(model)) return;
   std::map<const char*, int> filter_readers;
-  for (const TensorIndex input : model.subgraphs[0].inputs) ++writers[input];
   for (const SubgraphInfo& subgraph : model.subgraphs) {
     for (const OperatorInfo& op : subgraph.operators) {
-      for (const TensorIndex output : op.outputs) ++writers[output];
       if (const TensorInfo* filter = model.Input(op, 1)) {
         ++filter_readers[filter->data.data()];
       }
     }
   }
-  if (std::ranges::any_of(writers, [](int count) { return count > 1; })) return;
   for (uint32_t i = 0; i < survey.facts.size(); ++i) {
     const OperatorInfo& op = survey.op(i);
     OperatorFacts& facts = survey.facts[i];

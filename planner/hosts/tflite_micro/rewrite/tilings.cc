@@ -31,7 +31,9 @@ int64_t ClassOf(double multiply_adds, double most) {
 }  // namespace
 
 TilingSearch::TilingSearch(const Survey& survey, double most_ratio)
-    : survey_(survey), most_multiply_adds_(most_ratio * survey.multiply_adds) {}
+    : survey_(survey),
+      most_ratio_(most_ratio),
+      most_multiply_adds_(most_ratio * survey.multiply_adds) {}
 
 // Cutting its columns would then cost the same as cutting its rows.
 bool TilingSearch::IsSquare(uint32_t begin, uint32_t end) const {
@@ -264,10 +266,9 @@ std::string TilingSearch::Obstacle(const Tiling& tiling) {
                   facts.live_bytes, NameOf(op));
   }
   return Format(
-      "The head holds {0:N} bytes from {1} on, where stripes within the "
-      "arithmetic allowed gain no more: their input and their joined result "
-      "stay whole",
-      tiling.peak_bytes, NameOf(op));
+      "The head holds {0:N} bytes from {1} on. The input and the joined result "
+      "of stripes stay whole, and they may add {2:P0} to the arithmetic",
+      tiling.peak_bytes, NameOf(op), most_ratio_);
 }
 
 }  // namespace memplan::tflite

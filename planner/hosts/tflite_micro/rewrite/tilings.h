@@ -63,6 +63,7 @@ class TilingSearch {
                std::vector<Tiling>& found);
 
   const Survey& survey_;
+  double most_ratio_;
   double most_multiply_adds_;
   std::map<std::tuple<uint32_t, uint32_t, size_t>, Choices> choices_;
   int64_t work_ = 0;
