@@ -140,7 +140,10 @@ class Original(Reference):
         for kernels, expected in self.on_litert.items():
             outputs = bits(on_litert(data, kernels, self.calls))
             # Faster kernels may choose their order of summing by the shapes.
-            assert outputs == expected or kernels != OpResolverType.BUILTIN_REF
+            if kernels == OpResolverType.BUILTIN_REF:
+                # LiteRT can err on the original, by adding in place to a RESHAPE
+                # of a tensor that is still needed.
+                assert outputs in (expected, bits(self.results))
 
     def check(self, target, shares):
         """For `min`, and for sizes at those shares of the way back from there."""
