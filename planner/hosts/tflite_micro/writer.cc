@@ -17,6 +17,7 @@
 #include "planner/hosts/tflite_micro/offsets.h"
 #include "planner/hosts/tflite_micro/rewrite/rewrite.h"
 #include "planner/hosts/tflite_micro/tflite_micro.h"
+#include "planner/hosts/tflite_micro/zip.h"
 #include "planner/import/tflite/model_generated.h"
 #include "schema/limits.h"
 #include "schema/support/error.h"
@@ -95,7 +96,10 @@ class Splicer {
 
     const size_t shift = out_.size();
     for (const auto& [from, to] : to_old_) Set(from, shift + to - from);
-    out_ += old_;
+    MEMPLAN_ASSIGN_OR_RETURN(const std::string moved,
+                             WithContext("the model cannot take a plan",
+                                         MoveWithZip(old_, 0, shift)));
+    out_ += moved;
     ShiftFileOffsets(shift);
     return std::move(out_);
   }

@@ -11,6 +11,7 @@
 #include "llvm/ADT/SmallVector.h"
 #include "llvm/ADT/StringMap.h"
 #include "llvm/Support/Endian.h"
+#include "planner/hosts/tflite_micro/zip.h"
 #include "planner/import/tflite/model_generated.h"
 #include "schema/support/error.h"
 
@@ -140,7 +141,8 @@ class TreeReader {
     if (tree.trailer.find_first_not_of('\0') == std::string_view::npos) {
       tree.trailer = {};
     }
-    MEMPLAN_RETURN_IF_ERROR(LinkZip(tree));
+    tree.trailer_position = end_;
+    MEMPLAN_RETURN_IF_ERROR(MoveWithZip(tree.trailer, end_, 0).takeError());
     return tree;
   }
 
@@ -220,40 +222,6 @@ class TreeReader {
     return llvm::Error::success();
   }
 
-  // A zip ends with a record that gives the size and position of its directory,
-  // whose entries give those of the files.
-  static llvm::Error LinkZip(FileTree& tree) {
-    constexpr size_t kRecordBytes = 22;
-    constexpr size_t kEntryBytes = 46;
-    const std::string_view zip = tree.trailer;
-    const size_t record = zip.rfind("PK\5\6");
-    if (record == std::string_view::npos ||
-        zip.size() - record < kRecordBytes) {
-      return llvm::Error::success();
-    }
-    const auto refuse = [] {
-      return BadInput("the zip of files at its end is damaged or is a Zip64");
-    };
-    const size_t directory_bytes = read32le(&zip[record + 12]);
-    if (directory_bytes > record) return refuse();
-    const size_t directory = record - directory_bytes;
-    // Readers allow for bytes that were put before a zip in the same way.
-    const int64_t origin = int64_t{read32le(&zip[record + 16])} - directory;
-    tree.links.push_back({record + 16, directory});
-    for (size_t at = directory; at < record;) {
-      if (record - at < kEntryBytes || zip.substr(at, 4) != "PK\1\2") {
-        return refuse();
-      }
-      const size_t target = read32le(&zip[at + 42]) - origin;
-      if (target >= directory) return refuse();
-      tree.links.push_back({at + 42, target});
-      // A name, an extra field and a comment follow the entry.
-      at += kEntryBytes + read16le(&zip[at + 28]) + read16le(&zip[at + 30]) +
-            read16le(&zip[at + 32]);
-    }
-    return llvm::Error::success();
-  }
-
   std::string_view file_;
   // Of the last byte that the FlatBuffer uses.
   size_t end_ = 0;
@@ -273,11 +241,10 @@ class TreeWriter {
     const size_t size = builder_.GetSize();
     std::string file(reinterpret_cast<const char*>(builder_.GetBufferPointer()),
                      size);
-    file += tree.trailer;
-    for (const FileTree::Link& link : tree.links) {
-      llvm::support::endian::write32le(&file[size + link.at],
-                                       size + link.target);
-    }
+    MEMPLAN_ASSIGN_OR_RETURN(
+        const std::string trailer,
+        MoveWithZip(tree.trailer, tree.trailer_position, size));
+    file += trailer;
     return file;
   }
 

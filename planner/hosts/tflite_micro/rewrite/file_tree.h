@@ -105,13 +105,7 @@ struct FileTree {
   TreeTable root;
   // What follows the FlatBuffer, such as the zip of a model's associated files.
   std::string_view trailer;
-  // The words of the trailer that are positions in the file: where each is and
-  // what it refers to, both from the trailer's start.
-  struct Link {
-    size_t at = 0;
-    size_t target = 0;
-  };
-  std::vector<Link> links;
+  size_t trailer_position = 0;
 };
 
 // Fails for a field that is damaged or that it cannot copy.
