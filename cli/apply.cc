@@ -98,13 +98,20 @@ std::string DescribeChanges(const Applied& applied, const RankSummary& rank,
 
 std::string DescribeOutcome(const Applied& applied, const HostTraits& host,
                             const RankSummary& rank, const std::string& path) {
+  const char* const unchanged = applied.file ? "" : " unchanged";
+  if (const std::string refusals = ListRefusals(rank.needs);
+      !refusals.empty()) {
+    return Format(
+        "Wrote {0}{1}, but {2} cannot run it in any amount of memory: {3}.\n",
+        path, unchanged, host.title, refusals);
+  }
   const int64_t before =
       std::ranges::max_element(applied.old_needs, {}, &fb::HostNeedT::bytes)
           ->bytes;
   const int64_t after = LargestNeed(rank.needs).bytes;
   return Format(
-      "Wrote {0}{1}: {2} needs a {3} of {4:N} bytes{5}.\n", path,
-      applied.file ? "" : " unchanged", host.title, host.memory, after,
+      "Wrote {0}{1}: {2} needs a {3} of {4:N} bytes{5}.\n", path, unchanged,
+      host.title, host.memory, after,
       after == before ? ", as before" : Format(" in place of {0:N}", before));
 }
 

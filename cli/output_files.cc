@@ -70,6 +70,10 @@ std::optional<std::string> LostWith(const std::string& path,
     if (start.starts_with(kFirmwareStamp)) return std::nullopt;
     return "something that --firmware did not write";
   }
+  if (product == Product::kApplied && !head.empty()) {
+    if (WasApplied(path, contents)) return std::nullopt;
+    return "something that `memplan apply` did not write here";
+  }
   if (head.empty() || product == Product::kBaseline ||
       LooksLikePlan(std::as_bytes(std::span(start))) ||
       json.starts_with(R"({"__metadata__":{"memplan_layout":)")) {
@@ -84,11 +88,7 @@ std::optional<std::string> LostWith(const std::string& path,
   }
   const InputFormat* format =
       FormatByContents(head, extension, Match::kCertain);
-  if (format != nullptr && format->host != nullptr) {
-    if (product != Product::kApplied) return "a model";
-    if (WasApplied(path, contents)) return std::nullopt;
-    return "another model, which `memplan apply` did not write here";
-  }
+  if (format != nullptr && format->host != nullptr) return "a model";
   format = FormatByExtension(extension);
   const std::optional<ForeignFile> named = ForeignByExtension(extension);
   if ((named && named->is_model) || (format != nullptr && format->is_model()) ||

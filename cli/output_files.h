@@ -17,6 +17,7 @@ enum class Product : uint8_t {
   kOther,
   kArray,
   kTrained,
+  // It replaces nothing else, not even text.
   kApplied,
   kTrace,
   // It replaces nothing else, not even text: the user did not name its header.

@@ -116,7 +116,6 @@ llvm::Error PlanCommand(const Flags& flags, Report& report) {
         "rewrite; leave one of them out");
   }
   options.for_header = flags.header.has_value();
-  options.as_given |= options.for_header;
   MEMPLAN_ASSIGN_OR_RETURN(const auto inputs, OpenAll(flags.files));
   MEMPLAN_ASSIGN_OR_RETURN(const Planned planned, PlanFiles(inputs, options));
   if (ReportFindings(inputs[0].path(), planned.findings, report)) {
@@ -129,6 +128,15 @@ llvm::Error PlanCommand(const Flags& flags, Report& report) {
   AddScalesJson(planned.port_scales.inputs, "inputs", report.json);
   AddScalesJson(planned.port_scales.outputs, "outputs", report.json);
   ReportNotes(planned.notes, report);
+  const RankSummary& rank = summary.peak();
+  if (flags.header && summary.fits() && rank.tensor_arena_bytes &&
+      rank.NeedBytes(HostFigure::kApplied) != *rank.tensor_arena_bytes) {
+    ReportNotes({Format("The header is for the file as it is, with a tensor "
+                        "arena of {0:N} bytes. For the size after `memplan "
+                        "apply`, write the header from its output",
+                        *rank.tensor_arena_bytes)},
+                report);
+  }
   if (!summary.fits()) {
     const auto missed =
         std::ranges::find_if_not(summary.verdicts, &Verdict::fits);

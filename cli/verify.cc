@@ -27,17 +27,22 @@ llvm::Error Judge(const Flags& flags, const PlanOptions& options,
   report.ranks = AddSummaryJson(plan, summary, report.json);
   report.json["valid"] = findings.empty();
   if (!ReportFindings(flags.files[0], findings, report)) {
+    const RankSummary& rank = summary.peak();
     const size_t pools =
         plan.ProgramOfRank(summary.peak_rank).table->pools()->size();
-
-    report.text = Format(
-        "{0} is valid{1}: {2} {3} ({4:N} bytes).\n", flags.files[0],
-        flags.models.empty() ? "" : " and belongs to the model",
-        pools > 1 ? Format("{0:N} arenas that total", pools) : "an arena of",
-        FormatBytes(summary.peak().arena_bytes), summary.peak().arena_bytes);
     llvm::raw_string_ostream text(report.text);
-    if (!summary.peak().needs.empty()) {
-      PrintNeedHeadline(plan, summary.peak(), text);
+    text << flags.files[0] << " is valid"
+         << (flags.models.empty() ? "" : " and belongs to the model");
+    if (rank.needs.empty()) {
+      text << Format(
+          ": {0} {1} ({2:N} bytes).\n",
+          pools > 1 ? Format("{0:N} arenas that total", pools) : "an arena of",
+          FormatBytes(rank.arena_bytes), rank.arena_bytes);
+    } else {
+      text << ".\n";
+      PrintNeedHeadline(plan, rank, text);
+      text << Format("Of that, the planned tensors take {0:N} bytes.\n",
+                     rank.arena_bytes);
     }
   }
   return llvm::Error::success();

@@ -384,6 +384,8 @@ llvm::Error CheckOptionsFor(const InputFormat& format, size_t ranks,
 
 PlanOptions WithDefaults(const InputFormat& format, PlanOptions options) {
   const bool ours = !RunsOnHost(format, options);
+  // A host needs no header to run what `apply` makes of the model.
+  options.as_given |= ours && options.for_header;
   if (ours && options.for_header && !options.target && !options.target_threads)
     options.target = fb::Target::kCustom;
   if (ours && options.target && TraitsOf(*options.target).is_firmware) {

@@ -192,7 +192,7 @@ llvm::Expected<Planned> PlanFiles(std::span<const InputFile> files,
     if (format->plan != nullptr)
       return WithContext(file.path(), format->plan(file, resolved));
     const bool own_kernels =
-        options.as_given &&
+        resolved.as_given &&
         (options.for_header || options.target == fb::Target::kCustom) &&
         format->read_for_own_kernels != nullptr;
     const auto read =

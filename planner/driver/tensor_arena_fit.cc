@@ -81,6 +81,11 @@ class ArenaFitter {
       return FittedFile{std::move(best.written)};
     }
 
+    if (options_.as_given) {
+      return FittedFile{std::move(best.written),
+                        {.held_by = "--as-given forbids rewriting the model"}};
+    }
+
     const auto measure = [&](std::span<const std::byte> candidate)
         -> llvm::Expected<std::optional<int64_t>> {
       MEMPLAN_ASSIGN_OR_RETURN(const auto version, PlanCandidate(candidate));

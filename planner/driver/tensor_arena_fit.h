@@ -20,8 +20,9 @@ struct FittedFile {
   RewrittenModel rewritten;
 };
 
-// Only a budget permits rewriting. If the limits cannot be met, the result is
-// the smallest. No target's need grows, unless `at_any_size` or for a repair.
+// Only a budget without `as_given` permits rewriting. If the limits cannot be
+// met, the result is the smallest. No target's need grows, unless `at_any_size`
+// or for a repair.
 llvm::Expected<FittedFile> FitTensorArena(const InputFormat& format,
                                           std::span<const std::byte> file,
                                           const PlanOptions& options,

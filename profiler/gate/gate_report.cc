@@ -34,6 +34,11 @@ std::string Abridged(llvm::StringRef text, size_t columns = kLongestName) {
                  static_cast<int>(columns));
 }
 
+// Converters join the names of all that they fuse with semicolons.
+std::string FirstName(llvm::StringRef name) {
+  return Abridged(name.split(';').first);
+}
+
 // The first line starts with `lead`, and the others below its end.
 std::string Hanging(const std::string& lead, const std::string& text) {
   return WrapLines(lead + text, static_cast<int>(lead.size())) + '\n';
@@ -122,7 +127,7 @@ std::string Headline(const GateResult& result) {
 std::string Whereabouts(const StepInfo& step) {
   if (step.source.empty()) {
     return Abridged(step.op) +
-           (step.name.empty() ? "" : " '" + Abridged(step.name) + "'");
+           (step.name.empty() ? "" : " '" + FirstName(step.name) + "'");
   }
   return Abridged(step.source) + ": " +
          Abridged(step.code.empty() ? step.op : step.code);
@@ -170,7 +175,7 @@ std::string Subject(const GrowthCause& cause) {
   std::string text = SubjectNoun(cause);
   const bool any_layer = InSomeLayer(cause);
   text += Format("{0}'{1}' ({2})", any_layer ? "like " : "",
-                 Abridged(any_layer ? cause.now.name : cause.name),
+                 FirstName(any_layer ? cause.now.name : cause.name),
                  SizeInWords(cause.now));
   if (cause.count > 1) text += Format(" and {0:N} more", cause.count - 1);
   return text;

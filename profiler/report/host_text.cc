@@ -38,6 +38,11 @@ bool HasBudget(const Plan& plan) {
   return options.arena_budget() || options.smallest();
 }
 
+bool SharesArena(const Plan& plan) {
+  return HostOf(plan).has_tensor_arena() &&
+         plan.program(0).table->entry_points()->size() > 1;
+}
+
 std::string CannotRun(const RankSummary& rank) {
   return "cannot run, in any amount of memory: " + ListRefusals(rank.needs);
 }
@@ -87,11 +92,13 @@ std::string HostRemedies(const Plan& plan, const RankSummary& rank,
                    llvm::join(fitting, "|"));
   }
   if (!host.has_tensor_arena() || room <= 0 || applied <= room) return text;
-  if (plan.program(0).table->entry_points()->size() > 1) {
-    return text + Format(
-                      ". The models' tails add up, and {0} can shrink the "
-                      "largest head",
-                      ApplyWithBudget(plan, "SIZE"));
+  if (SharesArena(plan)) {
+    if (HasBudget(plan)) return text;
+    return text +
+           Format(
+               ". The models' tails add up; `memplan plan` with --arena-budget "
+               "{0} names the size to give `apply` for each",
+               room);
   }
   if (!HasBudget(plan)) {
     text += Format(". {0} may get there by rewriting the model",
@@ -109,8 +116,12 @@ std::string PartLabel(const std::string& name) {
 
 std::string ApplyCommandOf(const Plan& plan) {
   const fb::Options& options = *plan.root().options();
+  // Only a rewrite heeds the budget.
+  if (options.as_given()) return ApplyWithBudget(plan, "");
   if (options.smallest()) return ApplyWithBudget(plan, "min");
   const auto budget = options.arena_budget();
+  // A note gives each file's.
+  if (budget && SharesArena(plan)) return ApplyWithBudget(plan, "SIZE");
   return ApplyWithBudget(plan, budget ? std::to_string(*budget) : "");
 }
 

@@ -249,7 +249,14 @@ std::string DescribeVerdict(const Plan& plan, const Summary& summary,
   text += Format(" bytes, against a {0} of {1:N}",
                  kLimits[static_cast<size_t>(verdict.limit)],
                  verdict.allowed_bytes);
-  if (verdict.fits()) return text;
+  if (verdict.fits()) {
+    if (verdict.limit != Verdict::Limit::kArenaBudget || rank.needs.empty())
+      return text;
+    return Format(
+        "{0}. That bounds only the planned tensors: {1}, which --capacity "
+        "bounds",
+        text, DescribeNeed(plan, rank));
+  }
   const bool exact =
       verdict.shortfall_bytes == verdict.needed_bytes - verdict.allowed_bytes;
   text += Format("; {0}{1} short, and ", exact ? "" : "at least ",
@@ -377,7 +384,9 @@ void PrintRankFigures(const Plan& plan, const Summary& summary,
 void PrintVerdicts(const Plan& plan, const Summary& summary,
                    llvm::raw_ostream& out) {
   for (const Verdict& verdict : summary.verdicts) {
-    if (verdict.fits()) out << DescribeVerdict(plan, summary, verdict) << ".\n";
+    if (!verdict.fits()) continue;
+    const std::string line = DescribeVerdict(plan, summary, verdict) + ".\n";
+    out << (summary.peak().needs.empty() ? line : WrapLines(line));
   }
   out << WrapLines(DescribeScope(summary.scope) + '\n', 0);
 }

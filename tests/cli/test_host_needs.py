@@ -159,6 +159,26 @@ class VerdictTest(HostTest):
         self.call("check", path, *check, status=1)
         self.call("check", "out.tflite", *check)
 
+    def test_a_budget_for_a_pte_says_what_it_leaves_out(self):
+        path = self.save(delegated(b"a"), "model.pte")
+        said = self.said("plan", path, "--arena-budget", "1MiB")
+        self.assertRegex(said, r"only the planned tensors: .* heap of \d.*--capacity")
+
+    def test_apply_ends_by_saying_that_the_host_cannot_run_it(self):
+        path = self.save(convolutions(4, 8, dtype="u8"))
+        last = self.call("apply", path, "-o", path).splitlines()[-1]
+        self.assertRegex(last, "cannot run it.*CONV_2D")
+
+    def test_apply_replaces_no_text(self):
+        path, source = self.save(models.chain()), self.save(b"int x;", "fw.cc")
+        self.call("apply", path, "-o", source, status=2, says=["delete the file"])
+        self.assertEqual((self.tmp / source).read_bytes(), b"int x;")
+
+    def test_verify_gives_the_tensor_arena_first(self):
+        path = self.save(models.chain())
+        self.call("apply", path, "-o", path)
+        self.assertRegex(self.said("verify", path), r"^\D*a tensor arena of")
+
     def test_a_file_in_ram_counts_once(self):
         for path, flags in (
             (self.save(models.chain()), ("--weights-in", "ram")),
@@ -289,6 +309,15 @@ class GateTest(HostTest):
             for each in report["comparisons"]
             if each["target"] == "x86-64"
         }
+
+    def test_only_the_first_of_joined_names_is_shown(self):
+        check = ("check", self.save(convolutions(8, 8)), "--baseline", "b.json")
+        self.call(*check, "--update")
+        model = convolutions(8, 64)
+        tensor = model.main.tensors[-1]
+        tensor.fields = {**tensor.fields, 3: "relu;bias"}
+        self.save(model)
+        self.assertIn("'relu'", self.call(*check, status=1))
 
     def test_growth_is_traced_to_its_part_and_operator(self):
         pair = convolutions(2, 8), convolutions(2, 8, 200)

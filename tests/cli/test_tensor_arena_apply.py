@@ -1,7 +1,10 @@
 """`apply` on the whole tensor arena: scratch, targets, budgets and overlaps."""
 
+import io
 import itertools
 import random
+import re
+import zipfile
 
 import cmsis_nn_models
 import tflite_models as models
@@ -157,6 +160,57 @@ class BudgetTest(ArenaTest):
         self.assertIn(added, report["new_operators"])
         path = self.save(model)
         self.call("apply", path, "-o", path, *flags, says=[added["resolver"]])
+
+    def test_as_given_keeps_the_operators(self):
+        flags = ["--as-given", "--arena-budget"]
+        self.missed(bottleneck(), *flags, "48KiB", says=["--as-given forbids"])
+        data = self.apply(bottleneck(), *flags, "min")[1]
+        self.assertEqual(data, self.apply(bottleneck())[1])
+
+    def test_a_header_says_that_it_is_for_the_file_as_it_is(self):
+        report = self.planned(bottleneck(), "--arena-budget", "48KiB", "--header", "m.h")
+        said = f"as it is, with a tensor arena of {report['tensor_arena_bytes']:,}"
+        self.assertIn(said, " ".join(report["notes"]))
+
+    def test_models_in_one_arena_get_what_the_other_tails_leave(self):
+        paths = ["big.tflite", "deep.tflite"]
+        for path, model in zip(paths, (bottleneck(), layers(4, 4, *[(256, 1), (4, 1)] * 4)), strict=True):
+            (self.tmp / path).write_bytes(model.file())
+        target = ["--target", "cortex-m4"]
+        budget = self.needs(bottleneck(), *target)["cortex-m4"]
+        report = self.report("plan", *paths, *target, "--arena-budget", budget)
+        shares = re.findall(r"(\d+) for (\w+\.tflite)", " ".join(report["notes"]))
+        for size, path in shares:
+            self.call("apply", path, "-o", path, *target, "--arena-budget", size)
+        after = self.report("plan", *paths, *target)["tensor_arena_bytes"]
+        self.assertEqual(after, report["host_needs"][0]["applied_bytes"])
+        self.assertLessEqual(after, budget)
+
+    def test_no_model_is_cut_below_the_head_that_another_needs(self):
+        (self.tmp / "wide.tflite").write_bytes(unary("NEG", width=1 << 14).file())
+        both = ["plan", "wide.tflite", self.save(bottleneck()), "--target", "mcu32"]
+        whole = self.report(*both)["host_needs"][0]["applied_bytes"]
+        report = self.report(*both, "--arena-budget", "1KiB", status=1)
+        self.assertLessEqual(report["host_needs"][0]["applied_bytes"], whole)
+
+    def test_the_obstacle_has_no_size_that_overlaps_would_belie(self):
+        report = self.missed(layers(16, 8, (8, 3)), *OVERLAPS, "--arena-budget", 64)
+        self.assertNotRegex(report["held_by"], r"\d bytes")
+
+    def test_a_zip_at_the_end_keeps_true_positions(self):
+        for model, flags in (
+            (models.ballasted(models.chain()), []),
+            (bottleneck(), ["--arena-budget", "min"]),
+        ):
+            file = io.BytesIO(model.file())
+            with zipfile.ZipFile(file, "a") as archive:
+                archive.writestr("labels.txt", "cat")
+            report, data = self.apply(file.getvalue(), *flags)
+            self.assertTrue(report["changed"])
+            entry = int.from_bytes(data[-6:-2], "little")
+            member = int.from_bytes(data[entry + 42 : entry + 46], "little")
+            self.assertEqual(entry, data.rfind(b"PK\1\2"))
+            self.assertEqual(member, data.rfind(b"PK\3\4"))
 
     def test_min_spends_its_arithmetic_once(self):
         model = layers(32, 4, *[(16, 3)] * 3, (2, 3, 2))

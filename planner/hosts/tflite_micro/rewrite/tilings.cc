@@ -253,22 +253,19 @@ std::string TilingSearch::Obstacle(const Tiling& tiling) {
   work_ = 0;
   const Fronts fronts = Within(tiling.peak_bytes - 1);
   if (!fronts.back().empty()) {
-    return Format(
-        "The head holds {0:N} bytes, and thinner stripes would add more to the "
-        "tail than they take from it",
-        tiling.peak_bytes);
+    return "Thinner stripes would add more to the tail than they take from the "
+           "head";
   }
   uint32_t op = survey_.facts.size() - 1;
   while (fronts[op].empty()) --op;
   const OperatorFacts& facts = survey_.facts[op];
   if (!facts.rows[0] && !facts.rows[1]) {
-    return Format("{0:N} bytes are live at {1}, which cannot run in stripes",
-                  facts.live_bytes, NameOf(op));
+    return Format("{0} cannot run in stripes", NameOf(op));
   }
   return Format(
-      "The head holds {0:N} bytes from {1} on. The input and the joined result "
-      "of stripes stay whole, and they may add {2:P0} to the arithmetic",
-      tiling.peak_bytes, NameOf(op), most_ratio_);
+      "From {0} on, stripes gain no more. Their input and their joined result "
+      "stay whole, and they may add {1:P0} to the arithmetic",
+      NameOf(op), most_ratio_);
 }
 
 }  // namespace memplan::tflite

@@ -37,7 +37,8 @@ class TilingSearch {
   Draft DraftFor(const Tiling& tiling) const;
   // A sentence for each division.
   std::vector<std::string> Describe(const Tiling& tiling) const;
-  // A sentence on why no tiling is smaller than this, the smallest.
+  // A sentence on why no tiling is smaller than this, the smallest. It has no
+  // sizes, since the search knows neither offsets nor overlaps.
   std::string Obstacle(const Tiling& tiling);
 
  private:
