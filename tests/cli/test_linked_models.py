@@ -115,7 +115,7 @@ class LinkedModelTest(CommandTest):
     def test_a_plan_for_the_host_points_to_memplans_runtime(self):
         plan, says = ("plan", self.model), ["--runtime memplan"]
         self.call(*plan, "--arena-budget", "1KiB", status=1, says=says)
-        self.call(*plan, "--target", "cortex-m4", status=2, says=says)
+        self.call(*plan, "--target", "cpu", status=2, says=says)
 
     def test_rewrites_leave_room_for_the_runtime(self):
         plan = ("plan", self.model, "--firmware", "net.c")
