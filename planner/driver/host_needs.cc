@@ -199,14 +199,18 @@ class BudgetSharer {
   llvm::Error ShortenTail(size_t i) {
     MEMPLAN_ASSIGN_OR_RETURN(const auto all, NeedsOf(0, files_.size()));
     int64_t least_bytes = BudgetFor(all);
-    for (int round = 0; round < kMostRounds && least_bytes > budget_bytes_; ++round) {
+    for (int round = 0; round < kMostRounds && least_bytes > budget_bytes_;
+         ++round) {
       MEMPLAN_ASSIGN_OR_RETURN(const auto own, NeedsOf(i, 1));
       const int64_t own_bytes = BudgetFor(own);
       const int64_t spare_bytes = LargestHead(all) - LargestHead(own);
       const int64_t before_bytes = least_bytes;
-      for (const int64_t share_bytes : {own_bytes + spare_bytes, own_bytes - 1}) {
+      for (const int64_t share_bytes :
+           {own_bytes + spare_bytes, own_bytes - 1}) {
         // These would give the same file.
-        if (share_bytes == own_bytes || std::max(share_bytes, shares_[i]) < own_bytes) continue;
+        if (share_bytes == own_bytes ||
+            std::max(share_bytes, shares_[i]) < own_bytes)
+          continue;
         MEMPLAN_ASSIGN_OR_RETURN(Applied other, PlanWithin(i, share_bytes));
         std::swap(each_[i], other);
         MEMPLAN_ASSIGN_OR_RETURN(const auto now, NeedsOf(0, files_.size()));

@@ -168,13 +168,17 @@ class BudgetTest(ArenaTest):
         self.assertEqual(data, self.apply(bottleneck())[1])
 
     def test_a_header_says_that_it_is_for_the_file_as_it_is(self):
-        report = self.planned(bottleneck(), "--arena-budget", "48KiB", "--header", "m.h")
+        report = self.planned(
+            bottleneck(), "--arena-budget", "48KiB", "--header", "m.h"
+        )
         said = f"as it is, with a tensor arena of {report['tensor_arena_bytes']:,}"
         self.assertIn(said, " ".join(report["notes"]))
 
     def test_models_in_one_arena_get_what_the_other_tails_leave(self):
         paths = ["big.tflite", "deep.tflite"]
-        for path, model in zip(paths, (bottleneck(), layers(4, 4, *[(256, 1), (4, 1)] * 4)), strict=True):
+        for path, model in zip(
+            paths, (bottleneck(), layers(4, 4, *[(256, 1), (4, 1)] * 4)), strict=True
+        ):
             (self.tmp / path).write_bytes(model.file())
         target = ["--target", "cortex-m4"]
         budget = self.needs(bottleneck(), *target)["cortex-m4"]

@@ -50,15 +50,17 @@ MaybeShape Windowed(const Node& node, Shape shape) {
   for (size_t i = 0; i < 2; ++i) {
     const Window& window = node.windows[i];
     int64_t& size = shape[i + 1];
-    if (size == 0 || window.size == 0 || window.stride == 0) return std::nullopt;
+    if (size == 0 || window.size == 0 || window.stride == 0)
+      return std::nullopt;
     const int64_t reach = CappedProduct({window.size - 1, window.dilation}) + 1;
     if (node.kind == Kind::kTransposedConv) {
       size = std::max<int64_t>(CappedProduct({size - 1, window.stride}) +
                                    window.extra + reach - window.padding,
                                0);
     } else {
-      size = std::max<int64_t>(size + window.padding - reach, 0) /
-                 window.stride + 1;
+      size =
+          std::max<int64_t>(size + window.padding - reach, 0) / window.stride +
+          1;
     }
   }
   if (node.kind == Kind::kConv || node.kind == Kind::kTransposedConv) {
@@ -112,15 +114,23 @@ MaybeShape ResultShape(const Graph& graph, Node& node) {
   const Shape& input = graph.values[node.inputs[0]].shape;
   Shape result = input;
   switch (node.kind) {
-    case Kind::kUnary: case Kind::kClamp: case Kind::kCopy:
-    case Kind::kSoftmax: case Kind::kQuantise:
+    case Kind::kUnary:
+    case Kind::kClamp:
+    case Kind::kCopy:
+    case Kind::kSoftmax:
+    case Kind::kQuantise:
       break;
-    case Kind::kBinary: case Kind::kBound:
+    case Kind::kBinary:
+    case Kind::kBound:
       return Broadcast(input, graph.values[node.inputs[1]].shape);
-    case Kind::kLinear: case Kind::kMatmul:
+    case Kind::kLinear:
+    case Kind::kMatmul:
       return Multiplied(node, input, graph.values[node.inputs[1]].shape);
-    case Kind::kConv: case Kind::kTransposedConv: case Kind::kAveragePool:
-    case Kind::kMaxPool: case Kind::kArgMaxPool:
+    case Kind::kConv:
+    case Kind::kTransposedConv:
+    case Kind::kAveragePool:
+    case Kind::kMaxPool:
+    case Kind::kArgMaxPool:
       return Windowed(node, input);
     case Kind::kMean:
       if (input.size() < 3) return std::nullopt;
@@ -133,7 +143,9 @@ MaybeShape ResultShape(const Graph& graph, Node& node) {
       break;
     case Kind::kReshape:
       return Reshaped(node.axes, CappedProduct(input));
-    case Kind::kPad: case Kind::kTranspose: case Kind::kSlice:
+    case Kind::kPad:
+    case Kind::kTranspose:
+    case Kind::kSlice:
       return AxisByAxis(node, input);
     case Kind::kConcat:
       return Concatenated(graph, node);
