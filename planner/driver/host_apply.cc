@@ -285,9 +285,18 @@ llvm::Expected<Applied> Change(const InputFormat& format,
                    .rewritten = {.held_by = "Its plan is left alone: " +
                                             *survey.model.untouchable}};
   }
-  return format.host->replan == nullptr || survey.beyond_repair
-             ? WritePlacement(format, file, survey, options)
-             : WriteFitted(format, file, survey, options);
+  if (format.host->replan == nullptr || survey.beyond_repair) {
+    return WritePlacement(format, file, survey, options);
+  }
+  MEMPLAN_ASSIGN_OR_RETURN(Applied applied,
+                           WriteFitted(format, file, survey, options));
+  if (applied.file || survey.model.has_plan) return applied;
+  // The host's own offsets differ by target, so ours are shown, as by `plan`.
+  MEMPLAN_ASSIGN_OR_RETURN(
+      Placed placed,
+      PlaceTensors(format, survey, options, survey.model.host_bytes()));
+  applied.planned = std::move(placed.planned);
+  return applied;
 }
 
 // Where a new plan may have enlarged the host's need.

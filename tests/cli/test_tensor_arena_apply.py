@@ -128,6 +128,12 @@ class ScratchTest(ArenaTest):
         self.call("verify", path, "--target", "mcu32")
         self.call("verify", path, "--target", "cortex-m4", status=1, says=["variable"])
 
+    def test_a_file_that_is_left_alone_has_the_arena_of_plan(self):
+        model = models.large_scratch()
+        report, data = self.apply(model)
+        self.assertEqual(data, model.file())
+        self.assertEqual(report["arena_bytes"], self.planned(model)["arena_bytes"])
+
     def test_unknown_scratch_is_a_caveat(self):
         model = models.ballasted(models.chain())
         model.main.outputs.append(model.main.op("secret", model.main.outputs[:1]))
