@@ -181,11 +181,6 @@ llvm::Expected<Planned> PlanAsInFile(const InputFormat& format,
   return AssembleForHost(format, model, job, options, std::move(layout));
 }
 
-std::span<const std::byte> NewOrOld(const std::optional<std::string>& written,
-                                    std::span<const std::byte> file) {
-  return written ? std::as_bytes(std::span(*written)) : file;
-}
-
 struct Placed {
   Planned planned;
   // For Host::write. None if the file should stay as it is.
@@ -327,8 +322,7 @@ void LeaveOutRefusing(std::vector<fb::HostNeedT>& needs, Applied& applied) {
     if (runs(needs[i])) continue;
     applied.planned.notes.push_back(
         Format("This leaves out {0}, which cannot run the model in any arena: "
-               "{1}. Name "
-               "your device's with --target",
+               "{1}. Name your device's with --target",
                TraitsOf(needs[i].target).name, needs[i].refusals.front()));
     needs.erase(needs.begin() + i);
     applied.old_needs.erase(applied.old_needs.begin() + i);

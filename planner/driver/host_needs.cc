@@ -12,6 +12,7 @@
 #include "planner/driver/assembly.h"
 #include "planner/driver/host_apply.h"
 #include "planner/driver/host_input.h"
+#include "planner/driver/tensor_arena_fit.h"
 #include "runtime/session/names.h"
 #include "schema/hosts.h"
 #include "schema/support/digest.h"
@@ -98,11 +99,6 @@ llvm::Expected<Planned> PlanInTurn(const InputFormat& format,
   return AssembleForHost(format, all, job, options, std::move(layout));
 }
 
-// Of the file that `apply` would write.
-FileBytes AppliedBytes(const InputFile& file, const Applied& applied) {
-  return applied.file ? std::as_bytes(std::span(*applied.file)) : file.bytes();
-}
-
 // What does not lie in the head, where models overwrite each other.
 int64_t TailOf(const InputFormat& format, const fb::HostNeedT& need) {
   int64_t bytes = need.bytes;
@@ -162,7 +158,7 @@ class BudgetSharer {
                                                      size_t count) const {
     std::vector<FileBytes> bytes;
     for (size_t i = first; i < first + count; ++i) {
-      bytes.push_back(AppliedBytes(files_[i], each_[i]));
+      bytes.push_back(NewOrOld(each_[i].file, files_[i].bytes()));
     }
     return HostNeeds(format_, bytes, options_);
   }
@@ -324,7 +320,7 @@ llvm::Expected<Planned> PlanOnHost(const InputFormat& format,
   std::vector<FileBytes> applied_bytes;
   for (size_t i = 0; i < files.size(); ++i) {
     if (each[i].planned.layouts[0].applied_bytes) {
-      applied_bytes.push_back(AppliedBytes(files[i], each[i]));
+      applied_bytes.push_back(NewOrOld(each[i].file, files[i].bytes()));
     }
   }
   MEMPLAN_ASSIGN_OR_RETURN(Planned planned,

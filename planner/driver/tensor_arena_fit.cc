@@ -33,9 +33,7 @@ struct FileVersion {
   size_t refusals = 0;
   bool has_unknowns = false;
 
-  std::span<const std::byte> bytes() const {
-    return written ? std::as_bytes(std::span(*written)) : given;
-  }
+  std::span<const std::byte> bytes() const { return NewOrOld(written, given); }
   int64_t largest() const { return std::ranges::max(needs); }
   std::pair<int64_t, int64_t> rank() const {
     return {largest(), std::reduce(needs.begin(), needs.end())};

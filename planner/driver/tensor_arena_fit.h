@@ -13,6 +13,13 @@
 
 namespace memplan {
 
+// A file that may have been written anew.
+inline std::span<const std::byte> NewOrOld(
+    const std::optional<std::string>& written,
+    std::span<const std::byte> file) {
+  return written ? std::as_bytes(std::span(*written)) : file;
+}
+
 struct FittedFile {
   // None if the old one is as good.
   std::optional<std::string> file;

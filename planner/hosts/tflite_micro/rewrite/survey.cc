@@ -68,13 +68,13 @@ llvm::Error CountLiveBytes(Survey& survey, bool in_place) {
   for (uint32_t i = 0; i < survey.facts.size(); ++i) {
     OperatorFacts& facts = survey.facts[i];
     const auto [begin, end] = timeline.operators[0][i];
-    if (!facts.overwrites.empty()) {
-      facts.live_bytes = -survey.HeadBytes(survey.op(i).outputs[0]);
-    }
     facts.waiting_bytes = live[begin] - born[begin];
-    facts.live_bytes +=
+    facts.live_bytes =
         facts.scratch_bytes +
         *std::max_element(live.begin() + begin, live.begin() + end);
+    if (!facts.overwrites.empty()) {
+      facts.live_bytes -= survey.HeadBytes(survey.op(i).outputs[0]);
+    }
   }
   return llvm::Error::success();
 }
