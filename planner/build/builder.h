@@ -63,6 +63,16 @@ struct AttentionOptions {
   fb::RowGuard guard = fb::RowGuard::kHidden;
   // Marks attention over keys that lie on a ring of ranks, for ExpandRings.
   std::optional<int64_t> ring_window;
+  // Whether that window is a chunk: a query sees the keys of its own.
+  bool ring_chunks = false;
+  // See AttentionOp. 0 is none.
+  double soft_cap = 0;
+};
+
+struct LinearAttentionOptions {
+  Tensor decays;
+  OptionalTensor strengths;
+  double scale = 1;
 };
 
 struct RopeOptions {
@@ -209,6 +219,11 @@ class Builder {
   // By NumPy's rules for `@`, which also take vectors. The bias may have any
   // type, and if beta is 0 not even a NaN in it reaches the result.
   void Product(Tensor a, Tensor b, Tensor y, MatmulOptions options = {});
+  // x[T, S, K], w[E, K, N] and choices[T, S] give y[T, S, N]. x broadcasts.
+  void RoutedMatmul(const Tensor& x, const Tensor& w, const Tensor& choices,
+                    const Tensor& y, const OptionalTensor& bias = {});
+  void RoutedMatmulBackward(const Tensor& g, const Tensor& x,
+                            const Tensor& choices, const Tensor& dw);
   void Conv(const Tensor& x, const Tensor& weight, const Tensor& y,
             const ConvOptions& options);
   void Pool(Pooling pooling, const Tensor& x, const Tensor& y,
@@ -225,6 +240,9 @@ class Builder {
   };
   void AttentionBackward(const Tensor& g, const Qkv& inputs, const Tensor& y,
                          const Qkv& gradients, const AttentionOptions& options);
+  // See LinearAttentionOp.
+  void LinearAttention(const Qkv& inputs, const Tensor& state, const Tensor& y,
+                       const LinearAttentionOptions& options);
   // Rotary position embedding: turns the pairs along the last axis of `x`. The
   // tables broadcast to [..., 1, pairs]. The sines may instead be signed, as
   // [..., 2, pairs] with the first row negated, which saves a step.

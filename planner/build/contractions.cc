@@ -29,7 +29,8 @@ Attributes AttentionAttributes(const Tensor& q,
   Attributes attributes{.safe = options.safe,
                         .alpha = options.scale.value_or(1 / std::sqrt(width)),
                         .causal = options.causal,
-                        .guard = options.guard};
+                        .guard = options.guard,
+                        .soft_cap = options.soft_cap};
   if (options.ring_window) attributes.window = {*options.ring_window};
   return attributes;
 }
@@ -84,6 +85,20 @@ void Builder::Product(Tensor a, Tensor b, Tensor y, MatmulOptions options) {
   Matmul(a, b, y, options);
 }
 
+void Builder::RoutedMatmul(const Tensor& x, const Tensor& w,
+                           const Tensor& choices, const Tensor& y,
+                           const OptionalTensor& bias) {
+  Emit(Op::kRoutedMatmul, {},
+       {Read(BroadcastTo(x, WithAxis(choices.shape, 2, x.shape.back()))),
+        Read(w), Read(choices), Optional(bias), Write(y)});
+}
+
+void Builder::RoutedMatmulBackward(const Tensor& g, const Tensor& x,
+                                   const Tensor& choices, const Tensor& dw) {
+  Emit(Op::kRoutedMatmulBackward, {},
+       {Read(g), Read(x), Read(choices), Write(dw)});
+}
+
 void Builder::Conv(const Tensor& x, const Tensor& weight, const Tensor& y,
                    const ConvOptions& options) {
   Attributes attributes = WindowAttributes(options.window);
@@ -122,6 +137,14 @@ void Builder::AttentionBackward(const Tensor& g, const Qkv& inputs,
        {Read(g), Read(inputs.q), Read(inputs.k), Read(inputs.v), mask, Read(y),
         Optional(options.log_sum_exp), Write(gradients.q), Write(gradients.k),
         Write(gradients.v)});
+}
+
+void Builder::LinearAttention(const Qkv& inputs, const Tensor& state,
+                              const Tensor& y,
+                              const LinearAttentionOptions& options) {
+  Emit(Op::kLinearAttention, {.alpha = options.scale},
+       {Read(inputs.q), Read(inputs.k), Read(inputs.v), Read(options.decays),
+        Optional(options.strengths), Write(y), Update(state)});
 }
 
 // With each pair along an axis of its own, a reversed view gives every element

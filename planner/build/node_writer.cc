@@ -93,6 +93,12 @@ Tensor NodeWriter::ReduceScatter(const Tensor& x, uint32_t communicator,
                     {.communicator = communicator}, stream);
 }
 
+Tensor NodeWriter::AllToAll(const Tensor& x, uint32_t communicator,
+                            uint8_t stream) {
+  return Collective(Op::kAllToAll, x, x.shape, {.communicator = communicator},
+                    stream);
+}
+
 void NodeWriter::SumInPlace(const Tensor& x, uint32_t communicator,
                             uint8_t stream) {
   if (GroupSize(communicator) == 1 || ElementCount(x.shape) == 0) return;

@@ -57,6 +57,8 @@ class NodeWriter : public Builder {
   Tensor ReduceScatter(const Tensor& x, uint32_t communicator,
                        uint8_t stream = 0);
 
+  // Swaps equal parts of the first axis; see AllToAllOp.
+  Tensor AllToAll(const Tensor& x, uint32_t communicator, uint8_t stream = 0);
   void SumInPlace(const Tensor& x, uint32_t communicator, uint8_t stream = 0);
 
   // Sends to the member `shift` places on, or receives from it.

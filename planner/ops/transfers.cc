@@ -28,6 +28,7 @@ OpRules Rules(For<Op::kAllGather>) { return {.gradient = AllGatherGradient}; }
 OpRules Rules(For<Op::kReduceScatter>) {
   return {.gradient = ReduceScatterGradient};
 }
+OpRules Rules(For<Op::kAllToAll>) { return {}; }
 OpRules Rules(For<Op::kExchange>) { return {}; }
 
 }  // namespace memplan::ops

@@ -153,6 +153,17 @@ struct MatmulOp : ProductOp {
   static OpCheck Check;
 };
 
+// x[T,S,K] w[E,K,N] choices[T,S] bias[E,N] -> y[T,S,N]
+// Each row is multiplied by the one matrix that its choice (i64) names, and
+// gains that matrix's bias. A choice outside [0, E) gives zeros, whatever the
+// row holds. x and w have one type.
+struct RoutedMatmulOp : OpBase {
+  enum Operand : int { kX, kW, kChoices, kBias, kY, kCount };
+  static constexpr OperandRule kRules[] = {In(kX), In(kW), In(kChoices),
+                                           In(kBias, kOptional), Out(kY)};
+  static OpCheck Check;
+};
+
 // x[N,C,...] weight[O,C/groups,...] bias[O] -> y[N,O,...]
 // One to three spatial axes, each with `strides`, `dilations`, `pads_before`
 // and `pads_after`, in `groups` groups. If `transposed`, weight is
@@ -247,12 +258,31 @@ inline constexpr size_t kTableEntries = 256;
 // A bool mask keeps its true places, whatever the other scores are; for `safe`,
 // see kReplacesScore. If `causal`, query i sees keys 0 to i. A row that sees
 // nothing has -inf as its log-sum-exp (f32). `guard` says which rows are zeros
-// rather than NaN.
+// rather than NaN. With a `soft_cap` c, a score s becomes c * tanh(s / c)
+// before the mask joins it.
 struct AttentionOp : OpBase {
   enum Operand : int { kQ, kK, kV, kMask, kY, kLogSumExp, kCount };
   static constexpr OperandRule kRules[] = {In(kQ),  In(kK),
                                            In(kV),  In(kMask, kOptional),
                                            Out(kY), Out(kLogSumExp, kOptional)};
+  static OpCheck Check;
+};
+
+// q[B,G,L,D] k[B,G,L,D] v[B,H,L,E] decays[B,H,L] strengths[B,H,L]
+//   -> y[B,H,L,E] state[B,H,D,E]
+// Head h reads group h / (H/G), and takes its tokens in order:
+//
+//   state *= decay
+//   u = strength * (v - k @ state), or v without strengths
+//   state += outer(k, u)
+//   y = `alpha` * q @ state
+//
+// With strengths this is the gated delta rule, and without them Mamba-2's.
+struct LinearAttentionOp : OpBase {
+  enum Operand : int { kQ, kK, kV, kDecays, kStrengths, kY, kState, kCount };
+  static constexpr OperandRule kRules[] = {
+      In(kQ),  In(kK),       In(kV), In(kDecays), In(kStrengths, kOptional),
+      Out(kY), InOut(kState)};
   static OpCheck Check;
 };
 
@@ -314,6 +344,15 @@ struct PoolBackwardOp : OpBase {
   static OpCheck Check;
 };
 
+// The gradient dw[E,K,N] of a kRoutedMatmul's matrices. That of x is another
+// kRoutedMatmul.
+struct RoutedMatmulBackwardOp : OpBase {
+  enum Operand : int { kG, kX, kChoices, kDw, kCount };
+  static constexpr OperandRule kRules[] = {In(kG), In(kX), In(kChoices),
+                                           Out(kDw)};
+  static OpCheck Check;
+};
+
 struct AttentionBackwardOp : OpBase {
   enum Operand : int {
     kG,
@@ -353,6 +392,12 @@ struct AllReduceOp : CopyOp {
 // y is this member's equal part of what an all-reduce would give. It may be
 // that part of x.
 struct ReduceScatterOp : CollectiveOp {
+  static OpCheck Check;
+};
+
+// x and y have an equal part for each member. Part j of member i's x becomes
+// part i of member j's y.
+struct AllToAllOp : CollectiveOp {
   static OpCheck Check;
 };
 
@@ -450,6 +495,14 @@ inline constexpr OpTraits kRows[] = {
     OpRow<LookupOp>(kLookup, "lookup", kPure, Features::kQuantization),
     OpRow<IntegerSoftmaxOp>(kIntegerSoftmax, "integer_softmax", kPure,
                             Features::kQuantization),
+    OpRow<RoutedMatmulOp>(kRoutedMatmul, "routed_matmul", kPure,
+                          Features::kRoutedProducts),
+    OpRow<RoutedMatmulBackwardOp>(kRoutedMatmulBackward,
+                                  "routed_matmul_backward", kPure,
+                                  Features::kRoutedProducts),
+    OpRow<LinearAttentionOp>(kLinearAttention, "linear_attention", kPure,
+                             Features::kLinearAttention),
+    OpRow<AllToAllOp>(kAllToAll, "all_to_all", kTransfer, Features::kAllToAll),
 };
 static_assert(CoversInOrder(kRows, &OpTraits::op));
 
@@ -470,7 +523,8 @@ constexpr Features FeatureOf(Op op) { return OpTrait<&OpTraits::feature>(op); }
 constexpr bool IsControl(Op op) { return KindOf(op) == OpKind::kControl; }
 constexpr bool Communicates(Op op) { return KindOf(op) == OpKind::kTransfer; }
 constexpr bool IsBackward(Op op) {
-  return FeatureOf(op) == Features::kBackward;
+  return FeatureOf(op) == Features::kBackward ||
+         op == Op::kRoutedMatmulBackward;
 }
 constexpr bool OpensRegion(Op op) { return op == Op::kLoop || op == Op::kIf; }
 constexpr bool IsEvent(Op op) { return op == Op::kRecord || op == Op::kWait; }

@@ -238,6 +238,22 @@ OpFault AttentionBackwardOp::Check(const fb::Attributes& a, Operands o) {
   return AttentionOp::Check(a, o.subspan(kQ, AttentionOp::kCount));
 }
 
+OpFault LinearAttentionOp::Check(const fb::Attributes& /*attributes*/,
+                                 Operands o) {
+  if (!AllOfType(o, IsFloat)) return kTypes;
+  if (o[kQ].rank() != 4 || o[kV].rank() != 4) return kShapes;
+  const Shape q = o[kQ].shape;
+  const Shape v = o[kV].shape;
+  if (q[0] != v[0] || q[2] != v[2] || q[1] == 0 || v[1] % q[1] != 0 ||
+      !HasShape(o[kK], q) || !HasShape(o[kY], v) ||
+      !HasShape(o[kDecays], v.first(3)) ||
+      !HasShape(o[kStrengths], v.first(3)) ||
+      !HasShape(o[kState], {v[0], v[1], q[3], v[3]})) {
+    return kShapes;
+  }
+  return {};
+}
+
 OpFault GatherOp::Check(const fb::Attributes& /*attributes*/, Operands o) {
   return CheckIndexed(o, o[kTable], o.back());
 }
@@ -288,6 +304,11 @@ OpFault AllReduceOp::Check(const fb::Attributes& a, Operands o) {
 
 OpFault ReduceScatterOp::Check(const fb::Attributes& a, Operands o) {
   return AllReduceOp::Check(a, o);
+}
+
+OpFault AllToAllOp::Check(const fb::Attributes& a, Operands o) {
+  if (ElementCount(o[kX].shape) != ElementCount(o[kY].shape)) return kShapes;
+  return CollectiveOp::Check(a, o);
 }
 
 OpFault ExchangeOp::Check(const fb::Attributes& a, Operands o) {
