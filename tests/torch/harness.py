@@ -1,16 +1,11 @@
 """Exports a module, runs it with the built memplan and compares with PyTorch."""
 
 import copy
-import os
-import subprocess
-from pathlib import Path
 
 import numpy as np
 import torch
+from program import memplan, relative_error
 from torch.utils._pytree import tree_leaves
-
-ROOT = Path(__file__).resolve().parents[2]
-MEMPLAN = os.environ.get("MEMPLAN", ROOT / "build" / "bin" / "memplan")
 
 # As exported, and decomposed to Core ATen.
 FORMS = ["raw", "core"]
@@ -23,14 +18,6 @@ class Function(torch.nn.Module):
 
     def forward(self, *inputs):
         return self.function(*inputs)
-
-
-def memplan(*arguments):
-    done = subprocess.run(
-        [MEMPLAN, *map(str, arguments)], capture_output=True, text=True, check=False
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
 
 
 def export(module, inputs, form, **options):
@@ -70,17 +57,6 @@ def run(program, inputs, folder, *flags):
         arguments += ["--input", folder / f"input_{i}.npy"]
     memplan("run", *arguments)
     return {int(p.stem.split("_")[1]): np.load(p) for p in folder.glob("output_*.npy")}
-
-
-def relative_error(actual, expected):
-    """The largest difference, over the largest finite expected magnitude."""
-    assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
-    exact = ~np.isfinite(expected) | (expected.dtype.kind != "f")
-    np.testing.assert_array_equal(actual[exact], expected[exact])
-    actual, expected = (x[~exact].astype(np.float64) for x in (actual, expected))
-    return np.abs(actual - expected).max(initial=0) / np.abs(expected).max(
-        initial=1e-30
-    )
 
 
 def check(module, inputs, form, folder, tolerance=1e-5, flags=(), program=None):

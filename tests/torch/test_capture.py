@@ -8,16 +8,8 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed._functional_collectives as collectives
-from harness import (
-    FORMS,
-    ROOT,
-    Function,
-    as_array,
-    export,
-    memplan,
-    relative_error,
-    save_input,
-)
+from harness import FORMS, Function, as_array, export, save_input
+from program import ROOT, memplan, relative_error
 from torch import distributed
 from torch.testing._internal.distributed.fake_pg import FakeStore
 

@@ -1,4 +1,7 @@
-"""Decoders built from a config, against transformers on the same folder."""
+"""The default tests' reference, types and shards, against transformers.
+
+families/ compares each family's options.
+"""
 
 import json
 import sys
@@ -7,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 import transformers as hf
-from harness import ROOT, memplan, relative_error
+from program import ROOT, memplan, relative_error
 
 sys.path.append(str(ROOT / "tests" / "cli"))
 import llama_files
@@ -16,7 +19,6 @@ import llama_reference
 SEQ = 23
 ORIGINAL = {"original_max_position_embeddings": 16}
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, **ORIGINAL}
-PAIRS = {"short_factor": [1.0, 1.1, 1.5, 2.0], "long_factor": [1.5, 2.0, 4.0, 8.0]}
 SLIDING = {"use_sliding_window": True, "sliding_window": 5}
 MIXED = {"layer_types": ["sliding_attention", "full_attention", "sliding_attention"]}
 
@@ -25,8 +27,7 @@ def scaled(kind, **keys):
     return {"rope_scaling": {"rope_type": kind, **keys}}
 
 
-# Those that llama_reference knows too.
-PLAIN = {
+MODELS = {
     "llama": ("llama", {}),
     "tied": ("llama", {"tie_word_embeddings": True}),
     "biases": ("llama", {"attention_bias": True, "mlp_bias": True}),
@@ -40,31 +41,6 @@ PLAIN = {
     "qwen2_windows": ("qwen2", {"max_window_layers": 1, **SLIDING}),
     "qwen3": ("qwen3", {"attention_bias": True}),
     "qwen3_windows": ("qwen3", SLIDING | MIXED),
-}
-MODELS = PLAIN | {
-    "gelu": ("llama", {"hidden_act": "gelu"}),
-    "gelu_tanh": ("llama", {"hidden_act": "gelu_pytorch_tanh"}),
-    "relu": ("llama", {"hidden_act": "relu"}),
-    "dynamic": ("llama", scaled("dynamic", factor=4.0)),
-    "dynamic_past": (
-        "llama",
-        scaled("dynamic", factor=4.0) | {"max_position_embeddings": 10},
-    ),
-    "yarn": ("qwen2", scaled("yarn", factor=4.0, **ORIGINAL)),
-    "yarn_tuned": (
-        "qwen3",
-        scaled(
-            "yarn",
-            factor=4.0,
-            beta_fast=4.0,
-            beta_slow=0.5,
-            mscale=2.0,
-            mscale_all_dim=0.5,
-            truncate=False,
-        ),
-    ),
-    "longrope_short": ("llama", scaled("longrope", factor=2.0, **PAIRS)),
-    "longrope_long": ("llama", scaled("longrope", **PAIRS, **ORIGINAL)),
 }
 LAYOUTS = [
     "",
@@ -97,18 +73,11 @@ def ours(folder, flags, batch=2):
     return np.load(folder / "output_0.npy").astype(np.float32)
 
 
-@pytest.mark.parametrize("name", PLAIN)
+@pytest.mark.parametrize("name", MODELS)
 def test_the_default_tests_reference(name, tmp_path):
     config, weights = write(name, tmp_path)
     logits = [llama_reference.logits(config, weights, row) for row in IDS.tolist()]
     assert relative_error(np.float32(logits), theirs(tmp_path)) < 2e-5
-
-
-@pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("name", MODELS)
-def test_logits(name, layout, tmp_path):
-    write(name, tmp_path)
-    assert relative_error(ours(tmp_path, layout), theirs(tmp_path)) < 2e-5
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -128,7 +97,7 @@ def test_other_flags(flags, tmp_path):
     assert relative_error(ours(tmp_path, flags, batch=1), theirs(tmp_path)) < 2e-5
 
 
-@pytest.mark.parametrize("name", ["tied", "ministral", "yarn", "qwen3_windows"])
+@pytest.mark.parametrize("name", ["tied", "ministral", "llama3", "qwen3_windows"])
 def test_a_folder_that_transformers_saved_in_shards(name, tmp_path):
     write(name, tmp_path / "first")
     model = hf.AutoModelForCausalLM.from_pretrained(tmp_path / "first")

@@ -7,8 +7,8 @@ import subprocess
 import pytest
 import torch
 import transformers as hf
-from harness import MEMPLAN, memplan
 from huggingface_hub import snapshot_download
+from program import MEMPLAN, memplan
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXTS = ["The capital of France is", "Once upon a time", "def add(a, b):\n    return"]

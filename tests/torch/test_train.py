@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 import torch
 import transformers as hf
-from harness import MEMPLAN, ROOT, memplan, relative_error
+from program import MEMPLAN, ROOT, memplan, relative_error
 
 sys.path.append(str(ROOT / "tests" / "cli"))
 import llama_files

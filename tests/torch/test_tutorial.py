@@ -6,7 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from harness import MEMPLAN, ROOT
+from program import MEMPLAN, ROOT
 
 PAGE = (ROOT / "docs" / "tutorial.md").read_text()
 

@@ -1,0 +1,3 @@
+"""Gemma's families."""
+
+ROWS = []

@@ -1,0 +1,3 @@
+"""Families whose layers keep a recurrent state."""
+
+ROWS = []

@@ -1,0 +1,3 @@
+"""Decoders inside models with towers, given only text."""
+
+ROWS = []
