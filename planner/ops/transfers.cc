@@ -21,6 +21,11 @@ void ReduceScatterGradient(Node& node, const Tensor& g, Gradients& grads) {
                grads.out().AllGather(g, node.attributes.communicator));
 }
 
+void AllToAllGradient(Node& node, const Tensor& g, Gradients& grads) {
+  grads.PassOn(node.tensor(CollectiveOp::kX),
+               grads.out().AllToAll(g, node.attributes.communicator));
+}
+
 }  // namespace
 
 OpRules Rules(For<Op::kAllReduce>) { return {.gradient = AllReduceGradient}; }
@@ -28,7 +33,7 @@ OpRules Rules(For<Op::kAllGather>) { return {.gradient = AllGatherGradient}; }
 OpRules Rules(For<Op::kReduceScatter>) {
   return {.gradient = ReduceScatterGradient};
 }
-OpRules Rules(For<Op::kAllToAll>) { return {}; }
+OpRules Rules(For<Op::kAllToAll>) { return {.gradient = AllToAllGradient}; }
 OpRules Rules(For<Op::kExchange>) { return {}; }
 
 }  // namespace memplan::ops

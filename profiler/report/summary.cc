@@ -17,8 +17,8 @@
 namespace memplan {
 namespace {
 
-// Over N members, an all-gather or a reduce-scatter sends (N - 1) / N of its
-// larger operand and an all-reduce twice that, as a ring does.
+// Over N members, a collective sends (N - 1) / N of its larger operand, but an
+// all-reduce twice that, as a ring does.
 int64_t SentByStep(const Program& program, const fb::Step& step) {
   int64_t read_bytes = 0;
   int64_t largest_bytes = 0;

@@ -64,8 +64,8 @@ void CheckRows(const Program& program, const fb::EntryPoint& entry,
                const Names& names, Findings& findings);
 
 // Whether CheckCollectiveOverlaps judges how the step's operands overlap.
-constexpr bool IsCollectiveOp(Op op) {
-  return Communicates(op) && op != Op::kExchange;
+constexpr bool MayNestOperands(Op op) {
+  return Communicates(op) && op != Op::kExchange && op != Op::kAllToAll;
 }
 
 // On each of the program's ranks, a collective's operands must either be apart

@@ -80,7 +80,7 @@ void CheckCollectiveOverlaps(const Program& program,
   std::set<PartPlace> seen;
   for (uint32_t i = 0; i < program.steps.size(); ++i) {
     const fb::Step& step = program.steps[i];
-    if (!IsCollectiveOp(step.op())) continue;
+    if (!MayNestOperands(step.op())) continue;
     const auto operands = program.OperandsOf(step);
     const uint32_t buffer = program.BufferOf(operands[CollectiveOp::kX]);
     if (buffer != program.BufferOf(operands[CollectiveOp::kY])) continue;

@@ -92,7 +92,7 @@ class Walk {
       CheckIndices(operand, index);
       if (Writes(operand.access())) written.insert(program_.BufferOf(operand));
     }
-    if (!IsControl(step.op()) && !IsCollectiveOp(step.op())) {
+    if (!IsControl(step.op()) && !MayNestOperands(step.op())) {
       CheckOverlaps(index);
     }
     for (const uint32_t buffer : written) Overwrite(buffer, index);

@@ -67,7 +67,7 @@ TransferList ListTransfers(const Program& program,
       if (!collective) {
         message.peer = static_cast<uint32_t>(attributes.peers()->Get(k));
         message.sends = layout.access == Access::kRead;
-      } else if (step.op() != Op::kAllGather) {
+      } else if (step.op() != Op::kAllGather && step.op() != Op::kAllToAll) {
         message.payload.reduction = attributes.reduction();
       }
       list.messages.push_back(message);
@@ -81,6 +81,7 @@ std::string DescribePayload(const Payload& payload) {
       Format("{0} {1} elements", payload.elements, DTypeName(payload.dtype));
   if (payload.op == Op::kExchange) return amount;
   if (payload.op == Op::kAllGather) return "an all-gather of " + amount;
+  if (payload.op == Op::kAllToAll) return "an all-to-all of " + amount;
   return Format(
       "{0} ({1}) of {2}",
       payload.op == Op::kAllReduce ? "an all-reduce" : "a reduce-scatter",

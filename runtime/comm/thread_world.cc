@@ -189,9 +189,8 @@ class ThreadTransport final : public HostTransport {
     Rendezvous& rendezvous = rendezvous_of_group_[transfer.group];
     const uint32_t owner = rendezvous.parts_taken++;
     MEMPLAN_TRY(hub_->Unlocked(lock, rank(), [&] {
-      return transfer.op == Op::kAllGather
-                 ? GatherPart(rendezvous.offers, owner)
-                 : ReducePart(rendezvous.offers, owner);
+      return transfer.reduces() ? ReducePart(rendezvous.offers, owner)
+                                : SpreadPart(rendezvous.offers, owner);
     }));
     if (++rendezvous.parts_done < transfer.size()) return {};
     std::ranges::fill(rendezvous.offers, Offer{});
@@ -200,11 +199,12 @@ class ThreadTransport final : public HostTransport {
     return {};
   }
 
-  Status GatherPart(std::span<const Offer> offers, uint32_t owner) {
+  Status SpreadPart(std::span<const Offer> offers, uint32_t owner) {
     const Transfer& source = *offers[owner].transfer;
+    const ByteRange part = source.PartOf(owner);
     for (const Offer& offer : offers) {
-      MEMPLAN_TRY(Move(source.x().data, source.x().bytes,
-                       offer.transfer->y().data + source.PartOf(owner).begin));
+      MEMPLAN_TRY(Move(source.SentTo(offer.transfer->member), part.size(),
+                       offer.transfer->y().data + part.begin));
     }
     return {};
   }

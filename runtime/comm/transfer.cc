@@ -28,9 +28,7 @@ void ConvertRun(const From* from, int64_t count, To* to) {
 Transfer::Transfer(const Plan& plan, uint32_t rank, const Call& call)
     : step(call.step), stream(call.stream), op(call.op) {
   const fb::Attributes& attributes = *call.attributes;
-  if (op == Op::kAllReduce || op == Op::kReduceScatter) {
-    reduction = attributes.reduction();
-  }
+  if (reduces()) reduction = attributes.reduction();
   group =
       plan.root().ranks()->Get(rank)->groups()->Get(attributes.communicator());
   members = plan.Members(rank, attributes.communicator());

@@ -49,6 +49,13 @@ struct Transfer {
   // The bytes that member `owner` reduces or contributes, of the larger
   // operand. Only an all-reduce's parts can be unequal.
   ByteRange PartOf(uint32_t owner) const;
+  bool reduces() const {
+    return op == Op::kAllReduce || op == Op::kReduceScatter;
+  }
+  // Of an all-gather or an all-to-all: the part's worth of x that `to` gets.
+  std::byte* SentTo(uint32_t to) const {
+    return x().data + (op == Op::kAllToAll ? PartOf(to).begin : 0);
+  }
 
   Envelope EnvelopeOf(const Payload& payload) const {
     return {payload.bytes, op, payload.dtype, reduction};

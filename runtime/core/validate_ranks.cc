@@ -117,6 +117,7 @@ Status ValidateTransfer(const Program& program, const fb::Step& step) {
       ElementCount(program.LayoutOf(operands[CollectiveOp::kY]).shape);
   if (step.op() == Op::kReduceScatter) std::swap(part, whole);
   const int64_t parts = step.op() == Op::kAllReduce ? 1 : members;
+  if (step.op() == Op::kAllToAll && parts >= 1) part /= parts;
   return Require(parts >= 1 && whole % parts == 0 && whole / parts == part,
                  "a collective's sizes do not match its group");
 }

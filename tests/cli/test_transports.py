@@ -62,7 +62,7 @@ class MpiTest(TransportTest):
         words = [*self.mpirun(), "-n", "3", program, "--gtest_color=no"]
         if not program.exists():
             self.skipTest("comm_test was not built")
-        for name in "Reduces", "Large", "SideStreams", "ARankAtWork":
+        for name in "Reduces", "Large", "AllToAll", "SideStreams", "ARankAtWork":
             done = subprocess.run(
                 [*words, f"--gtest_filter=TransportTest.{name}*"],
                 capture_output=True,

@@ -2,8 +2,8 @@
 //
 // Among ranks, the function is the sum of what each rank's seeds stand for. So
 // the gradient of a value that several ranks hold is the sum of theirs, an
-// all-reduce is its own derivative, and all-gather and reduce-scatter are each
-// other's.
+// all-reduce is its own derivative, as is an all-to-all, and all-gather and
+// reduce-scatter are each other's.
 #pragma once
 
 #include <map>

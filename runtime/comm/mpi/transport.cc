@@ -94,15 +94,14 @@ class MpiTransport final : public HostTransport {
     flight.slice_offset.reset();
     if (transfer.op == Op::kExchange) {
       ListExchange(flight);
-    } else if (transfer.op == Op::kAllGather) {
-      std::byte* own =
-          transfer.y().data + transfer.PartOf(transfer.member).begin;
-      if (own != transfer.x().data && transfer.x().bytes > 0) {
-        std::memmove(own, transfer.x().data, transfer.x().bytes);
-      }
-      ListGather(flight, true);
-    } else {
+    } else if (transfer.reduces()) {
       ListSlices(flight, 0);
+    } else {
+      const ByteRange part = transfer.PartOf(transfer.member);
+      const std::byte* kept = transfer.SentTo(transfer.member);
+      std::byte* own = transfer.y().data + part.begin;
+      if (own != kept && part.size() > 0) std::memmove(own, kept, part.size());
+      ListParts(flight);
     }
     return {};
   }
@@ -121,7 +120,7 @@ class MpiTransport final : public HostTransport {
       if (next < transfer.PartOf(0).size()) {
         ListSlices(flight, next);
       } else if (transfer.op == Op::kAllReduce) {
-        ListGather(flight, false);
+        ListParts(flight);
       }
       MEMPLAN_TRY(Pulse());
     }
@@ -176,16 +175,20 @@ class MpiTransport final : public HostTransport {
     }
   }
 
-  // Each member's own part of y is in place already.
-  static void ListGather(Flight& flight, bool with_envelope) {
+  // Fills y with a part from each member. Its own is in place already, and an
+  // all-reduce has sent its envelopes.
+  static void ListParts(Flight& flight) {
     const Transfer& transfer = *flight.transfer;
+    const bool reduces = transfer.reduces();
+    const ByteRange own = transfer.PartOf(transfer.member);
     for (uint32_t member = 0; member < transfer.size(); ++member) {
       if (member == transfer.member) continue;
-      for (const bool sent : {false, true}) {
-        const ByteRange part = transfer.PartOf(sent ? transfer.member : member);
-        List(flight, member, sent, transfer.y().data + part.begin, part.size(),
-             transfer.x(), with_envelope);
-      }
+      const ByteRange theirs = transfer.PartOf(member);
+      List(flight, member, false, transfer.y().data + theirs.begin,
+           theirs.size(), transfer.x(), !reduces);
+      List(flight, member, true,
+           reduces ? transfer.y().data + own.begin : transfer.SentTo(member),
+           own.size(), transfer.x(), !reduces);
     }
   }
 

@@ -228,19 +228,29 @@ ncclDataType_t NcclTypeOf(DType dtype) {
   }
 }
 
-// In one group, so that they make progress together.
-ncclResult_t EnqueueExchange(const Transfer& transfer, ncclComm_t group,
+// Those of an exchange or an all-to-all, which NCCL itself has only from 2.28
+// on. They are in one group, so that they make progress together.
+ncclResult_t EnqueueMessages(const Transfer& transfer, ncclComm_t group,
                              cudaStream_t stream) {
   ncclResult_t result = ncclGroupStart();
   if (result != ncclSuccess) return result;
-  for (const Payload& payload : transfer.payloads()) {
-    const auto peer = static_cast<int>(payload.peer);
-    const ncclResult_t added = payload.sent
-                                   ? ncclSend(payload.data, payload.bytes,
-                                              ncclUint8, peer, group, stream)
-                                   : ncclRecv(payload.data, payload.bytes,
-                                              ncclUint8, peer, group, stream);
+  const auto add = [&](bool sent, std::byte* data, int64_t bytes,
+                       uint32_t member) {
+    const auto peer = static_cast<int>(member);
+    const ncclResult_t added =
+        sent ? ncclSend(data, bytes, ncclUint8, peer, group, stream)
+             : ncclRecv(data, bytes, ncclUint8, peer, group, stream);
     if (added != ncclSuccess && added != ncclInProgress) result = added;
+  };
+  if (transfer.op == Op::kExchange) {
+    for (const Payload& payload : transfer.payloads())
+      add(payload.sent, payload.data, payload.bytes, payload.peer);
+  } else {
+    for (uint32_t member = 0; member < transfer.size(); ++member) {
+      const ByteRange part = transfer.PartOf(member);
+      add(true, transfer.SentTo(member), part.size(), member);
+      add(false, transfer.y().data + part.begin, part.size(), member);
+    }
   }
   const ncclResult_t ended = ncclGroupEnd();
   return result != ncclSuccess ? result : ended;
@@ -249,8 +259,8 @@ ncclResult_t EnqueueExchange(const Transfer& transfer, ncclComm_t group,
 // The plan's in-place forms are NCCL's.
 ncclResult_t EnqueueTransfer(const Transfer& transfer, ncclComm_t group,
                              cudaStream_t stream) {
-  if (transfer.op == Op::kExchange) {
-    return EnqueueExchange(transfer, group, stream);
+  if (transfer.op == Op::kExchange || transfer.op == Op::kAllToAll) {
+    return EnqueueMessages(transfer, group, stream);
   }
   const Payload& x = transfer.x();
   const Payload& y = transfer.y();

@@ -103,6 +103,22 @@ TEST(RanksTest, APartMayLieBesideItsWholeButNotAcrossIt) {
   EXPECT_THAT(faults(0), ElementsAre(HasSubstr("on rank 1")));
 }
 
+TEST(RanksTest, AnAllToAllNeedsOperandsApartAndItsLikeOnEachMember) {
+  const auto swapping = [](int64_t start) {
+    Member m;
+    const Tensor x = m.Ones({8});
+    m.Add(Op::kAllToAll,
+          {Read(Slice(x, 0, start, 4)), Write(Slice(x, 0, 0, 4))});
+    return m;
+  };
+  EXPECT_THAT(FaultsOf({swapping(4)}), IsEmpty());
+  EXPECT_THAT(FaultsOf({swapping(0)}), ElementsAre(HasSubstr("overwrites")));
+  Member summing;
+  summing.AllReduce(summing.Ones({4}));
+  EXPECT_THAT(FaultsOf({swapping(4), summing}),
+              ElementsAre(HasSubstr("an all-to-all of 4 f32 elements")));
+}
+
 TEST(RanksTest, APartMayNotMoveWithTheCall) {
   Member m;
   const VariableId lane =

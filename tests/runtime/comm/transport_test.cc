@@ -179,6 +179,23 @@ TEST(TransportTest, LargeCollectivesRunInPlace) {
   });
 }
 
+TEST(TransportTest, AllToAllSwapsParts) {
+  OnEachRank([](Member& m) {
+    // The large parts go in several pieces.
+    for (const int part : {0, 2, 1100000}) {
+      std::vector<int> x(kRanks * part);
+      std::vector<int> y(x.size());
+      std::iota(x.begin(), x.end(), m.rank * kRanks * part);
+      EXPECT_OK(m.Do({Op::kAllToAll, {In(x), Out(y)}}));
+      for (int from = 0; from < kRanks; ++from) {
+        std::iota(x.begin() + from * part, x.begin() + (from + 1) * part,
+                  (from * kRanks + m.rank) * part);
+      }
+      EXPECT_TRUE(y == x);
+    }
+  });
+}
+
 // Rank 0 passes a step on stream 0 before the others start their exchanges, so
 // blocking in Start, or in a side stream's Wait, would never end.
 TEST(TransportTest, SideStreamsStayInFlightAndInOrder) {
