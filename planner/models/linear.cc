@@ -5,6 +5,7 @@
 #include "llvm/ADT/StringRef.h"
 #include "planner/models/decoder_builder.h"
 #include "planner/models/train/trained_parameters.h"
+#include "planner/models/weight_parts.h"
 #include "schema/support/error.h"
 
 namespace memplan::models {
@@ -24,10 +25,8 @@ Tensor StackedWeight(DecoderBuilder& build, const std::string& name,
       [model = build.stage.model, parts](uint32_t shard,
                                          ByteSink sink) -> llvm::Error {
     for (const Parameter& part : parts) {
-      MEMPLAN_RETURN_IF_ERROR(model->weights->Read(
-          part.name, part.shape,
-          part.RangeAt(model->mesh, model->mesh.tp.MemberOf(shard)),
-          model->recipe.weight_dtype, sink));
+      MEMPLAN_RETURN_IF_ERROR(ReadWeightPart(*model, part, shard,
+                                             model->recipe.weight_dtype, sink));
     }
     return llvm::Error::success();
   };

@@ -9,7 +9,7 @@ void FsdpUnit::LayOut(int64_t shards) {
   // In elements. Fast matrix kernels want 16 bytes.
   constexpr int64_t kAlignment = 8;
   const auto range_of = [](const Member& member) {
-    if (member.parameter.partition == Partition::kReplicated) return 0;
+    if (member.parameter.is_replicated()) return 0;
     return member.parameter.partition == Partition::kKvRows ? 1 : 2;
   };
   std::ranges::stable_sort(members, {}, range_of);
@@ -35,8 +35,9 @@ const Tensor& ShardedUnits::Gather(size_t unit) {
   Enter(unit, "parameters", BufferRole::kParameter);
   // A stream carries one transfer at a time, so the gathers take turns.
   const int64_t turn = gathers_++ % std::max<int64_t>(prefetch_, 1);
-  return gathered.emplace(build_.AllGather(
-      shard, build_.mesh.shard.communicator, kFirstGatherStream + turn));
+  return gathered.emplace(
+      build_.AllGather(shard, units_[unit].shard(build_.mesh).communicator,
+                       kFirstGatherStream + turn));
 }
 
 Tensor ShardedUnits::NewGradient(size_t unit) {
@@ -72,22 +73,23 @@ void ShardedUnits::AddGradient(size_t unit, const Tensor& gradient, bool sync) {
   const Tensor whole = *std::exchange(states_[unit].kept, std::nullopt);
   const FsdpUnit& layout = units_[unit];
   build_.SumInPlace(Slice(whole, 0, 0, layout.replicated_end),
-                    mesh.tp.communicator);
+                    layout.tp(mesh).communicator);
   build_.SumInPlace(Slice(whole, 0, layout.replicated_end,
                           layout.kv_end - layout.replicated_end),
                     mesh.kv.communicator);
-  arriving_ = {unit, build_.ReduceScatter(whole, mesh.shard.communicator,
-                                          kReduceStream)};
-  if (mesh.shard.size == 1)
-    build_.SumInPlace(whole, mesh.dp.communicator, kReduceStream);
+  arriving_ = {unit,
+               build_.ReduceScatter(whole, layout.shard(mesh).communicator,
+                                    kReduceStream)};
+  if (layout.shard(mesh).size == 1)
+    build_.SumInPlace(whole, layout.dp(mesh).communicator, kReduceStream);
 }
 
 void ShardedUnits::WaitForReduction() {
   if (!arriving_) return;
   const auto [unit, part] = *std::exchange(arriving_, std::nullopt);
   Enter(unit, "grad_shard", BufferRole::kGradient);
-  if (build_.mesh.shard.size > 1)
-    build_.SumInPlace(part, build_.mesh.dp.communicator);
+  if (units_[unit].shard(build_.mesh).size > 1)
+    build_.SumInPlace(part, units_[unit].dp(build_.mesh).communicator);
   AddInto(states_[unit].shard_sum, part);
 }
 

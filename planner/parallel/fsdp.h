@@ -4,6 +4,9 @@
 //   | on every tp rank | on a key-value head's ranks | this rank's own | pad |
 //   |     shard 0     |      shard 1      |     shard 2     |    shard 3     |
 //
+// A layer's routed experts are a unit of their own, and the groups of
+// ExpertSets take the place of the mesh's.
+//
 // Nothing here frees anything. A gathered unit lives until its last reader, in
 // whichever micro-batch that is. In a group of one the gather gives back its
 // operand, so that reader keeps the low-precision shard itself alive.
@@ -40,6 +43,19 @@ struct FsdpUnit {
   // This rank's shard, as state in the AccumulatorType of the type that is
   // computed with. Its gradient and the optimizer's moments have that type too.
   Tensor master;
+
+  bool is_of_experts() const { return members[0].parameter.is_of_experts(); }
+  // The ranks that divide it, that have the same shard, and that have the same
+  // first range.
+  const ProcessGroup& shard(const Mesh& mesh) const {
+    return is_of_experts() ? mesh.experts.shard : mesh.shard;
+  }
+  const ProcessGroup& dp(const Mesh& mesh) const {
+    return is_of_experts() ? mesh.experts.dp : mesh.dp;
+  }
+  const ProcessGroup& tp(const Mesh& mesh) const {
+    return is_of_experts() ? mesh.experts.tp : mesh.tp;
+  }
 
   // Orders the members, and sets their offsets and the sizes above.
   void LayOut(int64_t shards);

@@ -231,7 +231,6 @@ class PipelineWriter {
     const std::vector<size_t>& visited = uses.units;
     const bool is_last = action.microbatch + 1 == schedule_.count;
     const bool syncs = action.backward && (is_last || !options_.sync_last);
-    const bool has_replicas = build_.mesh.shard.size * build_.mesh.dp.size > 1;
     const size_t ahead = units_.prefetch();
     // A unit that ends one pass and starts the next is not gathered twice.
     for (size_t unit = 0; unit < microbatch_.units.size() && stale_; ++unit) {
@@ -254,6 +253,9 @@ class PipelineWriter {
       }
       build_.Append(std::move(node));
       if (const auto unit = finished_at.find(at); unit != finished_at.end()) {
+        const FsdpUnit& done = microbatch_.units[unit->second];
+        const bool has_replicas =
+            done.shard(build_.mesh).size * done.dp(build_.mesh).size > 1;
         units_.AddGradient(unit->second,
                            gradients_.extract(unit->second).mapped(),
                            syncs && (has_replicas || is_last));

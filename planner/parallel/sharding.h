@@ -1,4 +1,4 @@
-// How tensor-parallel ranks divide a parameter.
+// How tensor-parallel ranks, and those with other experts, divide a parameter.
 #pragma once
 
 #include <cstdint>
@@ -17,6 +17,11 @@ enum class Partition : uint8_t {
   kColumns,
   // As kRows, but ranks that share a key-value head have the same part.
   kKvRows,
+  // Of [experts, ...], of which a rank has its own set's. Each expert is as
+  // under kReplicated, kRows or kColumns, among the ranks of ExpertSets::tp.
+  kExperts,
+  kExpertRows,
+  kExpertColumns,
 };
 
 // Indices [begin, begin + count) along an axis. Past its end they are zeros.
@@ -32,9 +37,29 @@ struct Parameter {
   Dims shape;
   Partition partition = Partition::kReplicated;
 
+  bool is_of_experts() const { return partition >= Partition::kExperts; }
+  // Whether the tensor-parallel ranks that have any of it have the same.
+  bool is_replicated() const {
+    return partition == Partition::kReplicated ||
+           partition == Partition::kExperts;
+  }
+
+  // The experts that a rank, or a Rank::shard, has, unless that is all.
+  std::optional<AxisRange> ExpertsAt(const Mesh& mesh, int64_t rank) const {
+    if (!is_of_experts() || mesh.experts.count == 1) return std::nullopt;
+    const int64_t count = DivideUp(shape[0], mesh.experts.count);
+    return AxisRange{0, mesh.ExpertSetOf(rank) * count, count};
+  }
+
   // What the rank with this tensor-parallel coordinate has, unless that is all.
   std::optional<AxisRange> RangeAt(const Mesh& mesh, int64_t tp) const {
-    if (partition == Partition::kReplicated) return std::nullopt;
+    if (is_replicated()) return std::nullopt;
+    if (is_of_experts()) {
+      const size_t axis =
+          partition == Partition::kExpertColumns ? shape.size() - 1 : 1;
+      const int64_t count = DivideUp(shape[axis], mesh.experts.tp.size);
+      return AxisRange{axis, mesh.experts.tp.MemberOf(tp) * count, count};
+    }
     const size_t axis = partition == Partition::kColumns ? shape.size() - 1 : 0;
     const int64_t copies = partition == Partition::kKvRows ? mesh.kv_copies : 1;
     const int64_t count = DivideUp(shape[axis], mesh.tp.size / copies);
@@ -43,7 +68,9 @@ struct Parameter {
 
   Dims LocalShape(const Mesh& mesh) const {
     Dims local = shape;
-    if (const auto range = RangeAt(mesh, 0)) local[range->axis] = range->count;
+    for (const auto& range : {ExpertsAt(mesh, 0), RangeAt(mesh, 0)}) {
+      if (range) local[range->axis] = range->count;
+    }
     return local;
   }
 };

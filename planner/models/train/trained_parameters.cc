@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "planner/models/weight_parts.h"
 #include "schema/decoder_ports.h"
 #include "schema/support/error.h"
 
@@ -22,20 +23,18 @@ llvm::Error ReadShard(const Model& model, const FsdpUnit& unit, uint32_t shard,
                       ByteSink sink) {
   const DType dtype = AccumulatorType(model.recipe.dtype);
   const int64_t width = ElementBytes(dtype);
-  const int64_t bytes = unit.size / model.mesh.shard.size * width;
+  const ProcessGroup& shards = unit.shard(model.mesh);
+  const int64_t bytes = unit.size / shards.size * width;
   // In bytes of the whole unit.
-  int64_t next = model.mesh.shard.MemberOf(shard) * bytes;
+  int64_t next = shards.MemberOf(shard) * bytes;
   const int64_t end = next + bytes;
   for (const FsdpUnit::Member& member : unit.members) {
     int64_t position = member.begin * width;
     if (member.end() * width <= next || position >= end) continue;
     WriteZeros(position - next, sink);
     next = std::max(next, position);
-    const Parameter& parameter = member.parameter;
-    MEMPLAN_RETURN_IF_ERROR(model.weights->Read(
-        parameter.name, parameter.shape,
-        parameter.RangeAt(model.mesh, model.mesh.tp.MemberOf(shard)), dtype,
-        [&](std::string_view piece) {
+    MEMPLAN_RETURN_IF_ERROR(ReadWeightPart(
+        model, member.parameter, shard, dtype, [&](std::string_view piece) {
           const int64_t last = std::min(position + std::ssize(piece), end);
           if (last > next) {
             sink(piece.substr(next - position, last - next));
@@ -58,16 +57,18 @@ Tensor TrainedParameter(DecoderBuilder& build, const Parameter& parameter) {
                                     BufferRole::kParameter, Space::kArena);
   if (!is_new) return placeholder;
   std::vector<FsdpUnit>& units = build.stage.units;
-  const std::string name = UnitNameOf(parameter.name);
-  if (units.empty() || units.back().name != name) units.push_back({name});
-  units.back().members.push_back({parameter, placeholder});
+  const std::string name = UnitNameOf(parameter.name) +
+                           (parameter.is_of_experts() ? ".mlp.experts" : "");
+  auto unit = std::ranges::find(units, name, &FsdpUnit::name);
+  if (unit == units.end()) unit = units.insert(unit, FsdpUnit{name});
+  unit->members.push_back({parameter, placeholder});
   return placeholder;
 }
 
 std::vector<FsdpUnit> MakeUnits(DecoderBuilder& build) {
-  const int64_t shards = build.mesh.shard.size;
   std::vector<FsdpUnit> units = std::move(build.stage.units);
   for (FsdpUnit& unit : units) {
+    const int64_t shards = unit.shard(build.mesh).size;
     unit.LayOut(shards);
     unit.master =
         build.New(unit.name + decoder_ports::kMasterSuffix,
@@ -90,15 +91,19 @@ EntryPoint ParametersEntry(const Mesh& mesh,
       const Parameter& parameter = member.parameter;
       fb::ShardingT sharding{
           .shape = {parameter.shape.begin(), parameter.shape.end()}};
+      if (const auto experts = parameter.ExpertsAt(mesh, 0)) {
+        sharding.splits.emplace_back(experts->count, 0, Index(mesh.experts.own),
+                                     0, fb::SplitKind::kBlock);
+      }
       if (const auto range = parameter.RangeAt(mesh, 0)) {
         const VariableId part = parameter.partition == Partition::kKvRows
                                     ? mesh.kv_part
-                                    : mesh.tp.member;
+                                    : unit.tp(mesh).member;
         sharding.splits.emplace_back(range->count, 0, Index(part), range->axis,
                                      fb::SplitKind::kBlock);
       }
       sharding.splits.emplace_back(unit.master.shape[0], member.begin,
-                                   Index(mesh.shard.member), 0,
+                                   Index(unit.shard(mesh).member), 0,
                                    fb::SplitKind::kFlat);
       entry.outputs.push_back({.name = parameter.name,
                                .operand = Read(unit.master),
