@@ -40,6 +40,8 @@ memplan_library(memplan_models models memplan_parallel memplan_transform)
 memplan_sources(models_train models/train)
 target_sources(memplan_models PRIVATE ${models_train})
 memplan_library(memplan_import_hf import/hf memplan_models)
+memplan_sources(hf_families import/hf/families)
+target_sources(memplan_import_hf PRIVATE ${hf_families})
 memplan_library(memplan_emit emit memplan_ops memplan_pools memplan_verify)
 memplan_library(memplan_driver driver
   memplan_import_pt2 memplan_import_list memplan_analysis memplan_transform

@@ -178,7 +178,7 @@ llvm::Expected<Varied> FindSetting(const InputFile& file,
   MEMPLAN_ASSIGN_OR_RETURN(const hf::Config config,
                            hf::ReadConfig(file.text()));
   if (name == "seq") {
-    varied.rest.most = config.rope.LongestSequence();
+    varied.rest.most = config.LongestSequence();
   } else if (name == "microbatches") {
     MEMPLAN_ASSIGN_OR_RETURN(const models::Recipe recipe,
                              models::ResolveRecipe(config, options.settings));

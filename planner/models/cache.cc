@@ -253,21 +253,23 @@ Tensor CacheAccess::MergeRanks(const Tensor& y, const Tensor& log_sum_exp) {
              : build_.AllReduce(part, cp.communicator);
 }
 
-Tensor CacheAccess::Attend(int64_t layer, const Builder::Qkv& qkv, double scale,
-                           int64_t window) {
+Tensor CacheAccess::Attend(int64_t layer, const Builder::Qkv& qkv,
+                           const Scores& scores) {
   const Recipe& recipe = build_.recipe;
-  const auto& kind = std::get<KeyValueCache>(build_.spec.layers[layer].cache);
-  const Addressing& addressing = AddressingFor(
-      layer, WithinCache(recipe, kind.window), WithinCache(recipe, window));
-  const std::vector<Tensor> cache = kind.Tensors(build_, layer);
-  Store(cache, qkv, addressing.slot);
+  const int64_t owner = scores.source.value_or(layer);
+  const auto& kind = std::get<KeyValueCache>(build_.spec.layers[owner].cache);
+  const Addressing& addressing =
+      AddressingFor(layer, WithinCache(recipe, kind.window),
+                    WithinCache(recipe, scores.window));
+  const std::vector<Tensor> cache = kind.Tensors(build_, owner);
+  if (!scores.source) Store(cache, qkv, addressing.slot);
   const Tensor& q = qkv.q;
   const Tensor queries = FromAllRanks(
       recipe.kv_quantization ? q : build_.Cast(q, recipe.kv_dtype));
 
   const Tensor y = build_.Temporary(q.dtype, queries.shape);
   OptionalTensor log_sum_exp;
-  AttentionOptions options{.mask = addressing.mask, .scale = scale};
+  AttentionOptions options{.mask = addressing.mask, .scale = scores.scale};
   if (build_.mesh.cp.size > 1) {
     log_sum_exp = build_.New(".log_sum_exp", DType::kF32,
                              {y.shape[0], y.shape[1], y.shape[2]});
@@ -288,6 +290,27 @@ Tensor CacheAccess::Attend(int64_t layer, const Builder::Qkv& qkv, double scale,
                      options);
   }
   return log_sum_exp ? MergeRanks(y, *log_sum_exp) : y;
+}
+
+Tensor Attend(DecoderBuilder& build, int64_t layer, const Builder::Qkv& qkv,
+              const Scores& scores) {
+  if (scores.source && *scores.source < *build.stage.layers().begin()) {
+    Refuse(
+        "--pp {0} parts layer {1} from layer {2}, whose keys and values it "
+        "reads; keep the layers from {2} on in one stage with --stage-layers",
+        build.recipe.pp, layer, *scores.source);
+  }
+  if (build.caches != nullptr) return build.caches->Attend(layer, qkv, scores);
+  const Builder::Qkv& own = build.attended[layer] = qkv;
+  const Builder::Qkv& read =
+      scores.source ? build.attended.at(*scores.source) : own;
+  Dims shape = qkv.q.shape;
+  shape.back() = read.v.shape.back();
+  Tensor y = build.Temporary(qkv.q.dtype, shape);
+  build.Attention(
+      HeadsFirst(qkv.q), HeadsFirst(read.k), HeadsFirst(read.v), HeadsFirst(y),
+      {.scale = scores.scale, .causal = true, .ring_window = scores.window});
+  return y;
 }
 
 }  // namespace memplan::models

@@ -8,6 +8,7 @@
 
 #include <cstdint>
 #include <map>
+#include <optional>
 #include <utility>
 #include <vector>
 
@@ -32,6 +33,27 @@ struct KeyValueCache {
 // perhaps a few more.
 void ClearPositions(DecoderBuilder& build, const Tensor& lengths);
 
+// How queries weigh the keys up to their own.
+struct Scores {
+  double scale = 1;
+  // How many of those keys a query sees. 0 is all.
+  int64_t window = 0;
+  // Whether the sequence is instead cut into chunks of `window` tokens, and a
+  // query sees the keys of its own.
+  bool chunked = false;
+  // See AttentionOp.
+  double soft_cap = 0;
+  // [heads]. One more score for each head, which has no value.
+  std::optional<Tensor> sinks;
+  // The earlier layer whose keys and values stand in for this one's.
+  std::optional<int64_t> source;
+};
+
+// Causal attention, through the layer's KeyValueCache if the call has caches,
+// and else as a node for ExpandRings. All are [tokens, batch, heads, features].
+Tensor Attend(DecoderBuilder& build, int64_t layer, const Builder::Qkv& qkv,
+              const Scores& scores);
+
 // How one call of prefill or decode reads and writes the caches. Borrows the
 // builder.
 class CacheAccess {
@@ -46,11 +68,9 @@ class CacheAccess {
 
   bool prefills() const { return prefills_; }
 
-  // Stores the keys and values in the layer's KeyValueCache, and attends to the
-  // last `window` tokens there, or to all if that is 0. All are [tokens, batch,
-  // heads, head_size].
-  Tensor Attend(int64_t layer, const Builder::Qkv& qkv, double scale,
-                int64_t window);
+  // Stores the keys and values in the layer's KeyValueCache, and attends to
+  // those there.
+  Tensor Attend(int64_t layer, const Builder::Qkv& qkv, const Scores& scores);
 
  private:
   // What layers with the same window share.

@@ -1,11 +1,11 @@
 #include "planner/models/decoder.h"
 
 #include <algorithm>
-#include <cassert>
 #include <utility>
 #include <variant>
 
 #include "planner/models/decoder_builder.h"
+#include "planner/models/facts.h"
 #include "planner/parallel/collectives.h"
 #include "planner/parallel/rings.h"
 #include "planner/parallel/streams.h"
@@ -16,13 +16,32 @@ namespace {
 
 // Baselines hold fingerprints, so the facts of a pair of mechanisms never
 // change.
-std::string FactsOf(const Attention& a, const GatedMlp& mlp,
-                    const DecoderSpec& c) {
+std::string FactsOf(const Attention& a, const Mlp& mlp, const DecoderSpec& c) {
   return Format("{0} {1} {2} {3} {4} {5} {6:e9} {7} {8} {9} {10} {11} {12}",
                 c.vocabulary, c.hidden, mlp.intermediate, a.heads, a.kv_heads,
-                a.head_size, c.norm_epsilon, static_cast<int>(mlp.activation),
-                c.tied_embeddings, a.qkv_bias, a.output_bias, mlp.biased,
-                a.qk_norm);
+                a.head_size, c.norm.epsilon,
+                static_cast<int>(mlp.activation.function), c.tied_embeddings,
+                a.qkv_bias, a.output_bias, mlp.biased,
+                a.qk_norm != QkNorm::kNone) +
+         a.OptionFacts() + mlp.OptionFacts();
+}
+
+std::string FactsOf(const auto& mixer, const auto& feed_forward,
+                    const DecoderSpec& c) {
+  return Format("{0} {1} {2:e9} {3}{4}{5}", c.vocabulary, c.hidden,
+                c.norm.epsilon, c.tied_embeddings, mixer.Facts(),
+                feed_forward.Facts());
+}
+
+// Of what lies around the blocks.
+std::string FrameFacts(const DecoderSpec& c) {
+  return c.norm.Facts() + (c.layer_inputs ? c.layer_inputs->Facts() : "") +
+         Fact("learned_positions", c.learned_positions) +
+         Fact("embedding_multiplier", c.embedding_multiplier, 1) +
+         Fact("residual_multiplier", c.residual_multiplier, 1) +
+         Fact("logits_multiplier", c.logits_multiplier, 1) +
+         Fact("logits_cap", c.logits_cap) +
+         Fact("layer_scalars", c.layer_scalars);
 }
 
 // Of what the model computes and how its ranks divide it, not of how we build
@@ -38,23 +57,26 @@ uint64_t FingerprintOf(const Model& model, int64_t stage) {
   std::vector<int64_t> windows;
   std::vector<int64_t> decode_windows;
   for (const LayerSpec& layer : c.layers) {
-    const std::string own =
+    std::string own =
         std::visit([&](const auto&... blocks) { return FactsOf(blocks..., c); },
                    layer.mixer, layer.feed_forward);
+    own += layer.norms.mixer.Facts() + layer.norms.feed_forward.Facts();
+    const auto* const attention = std::get_if<Attention>(&layer.mixer);
+    if (attention != nullptr && attention->rope) {
+      const int64_t turned = c.ropes[*attention->rope].features;
+      own += Fact("still", static_cast<double>(attention->head_size - turned));
+    }
     if (facts.empty()) facts = first = own;
     if (own != first)
       facts += Format(" {0}: {1}", &layer - c.layers.data(), own);
-    if (const auto* attention = std::get_if<Attention>(&layer.mixer)) {
+    if (attention != nullptr) {
       windows.push_back(attention->window);
       decode_windows.push_back(attention->decode_window);
     }
   }
   facts += Format(" [{0}]", list(windows));
-  facts += Format(" {0} {1:e9} {2:e9} {3} {4:e9} {5:e9} {6:e9} {7:e9} {8:e6}",
-                  c.rope.type, c.rope.theta, c.rope.factor,
-                  c.rope.original_positions, c.rope.low_frequency_factor,
-                  c.rope.high_frequency_factor, c.rope.beta_fast,
-                  c.rope.beta_slow, c.rope.magnitude);
+  for (const Rope& rope : c.ropes) facts += rope.Facts();
+  facts += FrameFacts(c);
   facts += Format(
       " {0} {1} {2} {3} {4} {5} {6} {7} {8} {9} {10} {11} {12} [{13}] {14}",
       static_cast<int>(r.mode), r.batch, r.seq, static_cast<int>(r.dtype),
@@ -81,16 +103,14 @@ uint64_t FingerprintOf(const Model& model, int64_t stage) {
 }
 
 Mesh MeshOf(const DecoderSpec& spec, const Recipe& recipe) {
-  const auto kv_heads = [&](const LayerSpec& layer) {
-    const auto of_mixer = [](const auto& mixer) { return mixer.kv_heads; };
-    return std::min(std::visit(of_mixer, layer.mixer), recipe.tp);
-  };
-  // The mesh has one group of the ranks that share a key-value head.
-  assert(std::ranges::count(spec.layers, kv_heads(spec.layers[0]), kv_heads) ==
-         std::ssize(spec.layers));
+  int64_t kv_heads = recipe.tp;
+  for (const LayerSpec& layer : spec.layers) {
+    if (const auto counts = layer.Heads())
+      kv_heads = std::min(kv_heads, counts->shared);
+  }
   return Mesh(
       {.sizes = {recipe.pp, recipe.dp, recipe.fsdp, recipe.cp, recipe.tp},
-       .kv_heads = kv_heads(spec.layers[0]),
+       .kv_heads = kv_heads,
        .sequence_parallel = recipe.sequence_parallel,
        .ring_attention = recipe.mode != Mode::kDecode,
        .training = recipe.mode == Mode::kTrain});

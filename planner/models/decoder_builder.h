@@ -96,8 +96,12 @@ class DecoderBuilder : public RankBuilder {
 
   // What mixers need of the call, set before the first layer is built. A call
   // with a whole sequence has no caches.
-  Rotation rotation;
+  Positions positions;
   CacheAccess* caches = nullptr;
+  // Of a call without caches, by layer, for the layers that read another's.
+  std::map<int64_t, Qkv> attended;
+  // Those of the layers from the stage's first on; see LayerInputs.
+  std::optional<Tensor> layer_inputs;
 };
 
 // These add the entry points that schema/decoder_ports.h describes to the graph

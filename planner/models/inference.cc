@@ -21,14 +21,27 @@ std::optional<Tensor> ThroughStage(DecoderBuilder& build,
   } else {
     build.Enter("pipeline", "receive", "received");
     hidden = build.Temporary(build.recipe.dtype, HiddenShape(build));
-    build.Exchange(build.mesh.pp.communicator, {}, {{hidden, -1}});
+    std::vector<NodeWriter::Message> received = {{hidden, -1}};
+    if (const auto& inputs = build.spec.layer_inputs) {
+      const int64_t left =
+          std::ssize(build.spec.layers) - *stage.layers().begin();
+      build.layer_inputs =
+          build.Temporary(hidden.dtype, {left, hidden.shape[0], inputs->width});
+      received.push_back({*build.layer_inputs, -1});
+    }
+    build.Exchange(build.mesh.pp.communicator, {}, received);
   }
   for (const int64_t layer : stage.layers()) {
     hidden = DecoderLayer(build, layer, hidden);
   }
   if (stage.is_last()) return hidden;
   build.Enter("pipeline", "send", "sent");
-  build.Exchange(build.mesh.pp.communicator, {{hidden, 1}}, {});
+  std::vector<NodeWriter::Message> sent = {{hidden, 1}};
+  if (const auto& inputs = build.layer_inputs) {
+    const int64_t used = build.recipe.stage_layers[stage.index];
+    sent.push_back({Slice(*inputs, 0, used, inputs->shape[0] - used), 1});
+  }
+  build.Exchange(build.mesh.pp.communicator, sent, {});
   return std::nullopt;
 }
 
@@ -63,7 +76,9 @@ EntryPoint WriteCached(Stage& stage, CachedCall call, std::string name,
   const Tensor starts = build.AddInput(decoder_ports::kPositions, std::nullopt);
   const Tensor lengths = build.AddInput(decoder_ports::kLengths, std::nullopt);
   std::optional<Tensor> totals;
-  if (recipe.seq > build.spec.rope.StaticUpTo()) {
+  if (llvm::any_of(build.spec.ropes, [&](const Rope& rope) {
+        return recipe.seq > rope.StaticUpTo();
+      })) {
     Pointwise total = starts + lengths;
     // transformers rotates all of a prompt by the frequencies for its length.
     if (prefills) {
@@ -93,7 +108,7 @@ EntryPoint WriteCached(Stage& stage, CachedCall call, std::string name,
   CacheAccess caches(build, starts, lengths, prefills);
   if (call == CachedCall::kPrefill) caches.ClearNewRows();
   build.caches = &caches;
-  build.rotation = RotationAt(build, positions, totals);
+  build.positions = PositionsAt(build, positions, totals);
   const std::optional<Tensor> hidden = ThroughStage(build, ids);
   if (!hidden) return entry;
 
@@ -139,7 +154,7 @@ EntryPoint WriteForward(Stage& stage) {
   if (stage.is_first())
     ids = Transpose(
         build.AddInput(decoder_ports::kInputIds, build.SequenceSplit()), 0, 1);
-  build.rotation = RotationAt(build, build.SequencePositions());
+  build.positions = PositionsAt(build, build.SequencePositions());
   const std::optional<Tensor> hidden = ThroughStage(build, ids);
   if (!hidden) return entry;
   if (!recipe.last_logits) {

@@ -1,6 +1,7 @@
 #include "planner/models/layers.h"
 
 #include <limits>
+#include <type_traits>
 #include <variant>
 
 #include "planner/models/linear.h"
@@ -8,17 +9,13 @@
 namespace memplan::models {
 namespace {
 
-constexpr const char* kMixerNorm = ".input_layernorm";
-constexpr const char* kFeedForwardNorm = ".post_attention_layernorm";
 constexpr const char* kFinalNorm = "model.norm";
 
-// For all of this rank's tokens.
-Tensor NormOfHidden(DecoderBuilder& build, const std::string& module,
-                    const Tensor& hidden) {
-  Tensor y = RmsNorm(build, module, hidden);
+// From the hidden state's rows, those of all of this rank's tokens.
+Tensor OfAllTokens(DecoderBuilder& build, const Tensor& x) {
   return build.tokens.sequence_parallel
-             ? build.AllGather(y, build.mesh.tp.communicator)
-             : y;
+             ? build.AllGather(x, build.mesh.tp.communicator)
+             : x;
 }
 
 Linear Table(const DecoderSpec& spec, const char* module) {
@@ -29,9 +26,43 @@ Linear LanguageHead(const DecoderSpec& spec) {
   return Table(spec, spec.tied_embeddings ? kEmbedding : "lm_head");
 }
 
+Linear PositionTable(const DecoderSpec& spec) {
+  return {"model.embed_positions", spec.max_positions, spec.hidden};
+}
+
+Parameter LayerScalar(int64_t layer) {
+  return {LayerName(layer) + ".layer_scalar", {1}};
+}
+
+std::string InLayer(int64_t layer, const char* module) {
+  return LayerName(layer) + "." + module;
+}
+
+// Calls `visit` with each block that the layer has, and its norms.
+template <typename Visit>
+void ForEachBlock(const LayerSpec& layer, const Visit& visit) {
+  const auto one = [&](const auto& mechanism, const BlockNorms& norms) {
+    std::visit(
+        [&]<typename Block>(const Block& block) {
+          if constexpr (!std::is_same_v<Block, NoBlock>) visit(block, norms);
+        },
+        mechanism);
+  };
+  one(layer.mixer, layer.norms.mixer);
+  one(layer.feed_forward, layer.norms.feed_forward);
+}
+
 Tensor Logits(DecoderBuilder& build, const Tensor& x) {
+  const DecoderSpec& spec = build.spec;
   build.Enter("lm_head", "linear");
-  const Tensor y = Project(build, LanguageHead(build.spec), x);
+  Tensor y = Project(build, LanguageHead(spec), x);
+  if (spec.logits_multiplier != 1)
+    y = build.Apply(Function::kMul, {y, spec.logits_multiplier}, y.dtype);
+  if (spec.logits_cap != 0) {
+    y = build.Compute(
+        "", y.dtype, y.shape,
+        Pointwise(Function::kTanh, {y / spec.logits_cap}) * spec.logits_cap);
+  }
   return ViewAs(y, {y.shape[0] / build.batch, build.batch, y.shape[1]});
 }
 
@@ -48,27 +79,20 @@ std::map<std::string, Dims> ParameterShapes(const DecoderSpec& spec) {
       shapes[parameter.name] = parameter.shape;
   };
   add(ParametersOf({Table(spec, kEmbedding), LanguageHead(spec)}));
-  add({NormWeight(kFinalNorm, spec.hidden)});
+  add(spec.norm.Parameters(kFinalNorm, spec.hidden));
+  if (spec.learned_positions) add({PositionTable(spec).weight()});
+  if (spec.layer_inputs) add(spec.layer_inputs->Parameters(spec));
   for (int64_t layer = 0; layer < std::ssize(spec.layers); ++layer) {
-    const auto add_block = [&](const auto& block) {
+    ForEachBlock(spec.layers[layer], [&](const auto& block, BlockNorms norms) {
       add(block.Parameters(layer, spec.hidden));
-    };
-    std::visit(add_block, spec.layers[layer].mixer);
-    std::visit(add_block, spec.layers[layer].feed_forward);
-    for (const char* norm : {kMixerNorm, kFeedForwardNorm})
-      add({NormWeight(LayerName(layer) + norm, spec.hidden)});
+      for (const char* norm : {norms.before, norms.after}) {
+        if (norm != nullptr)
+          add(spec.norm.Parameters(InLayer(layer, norm), spec.hidden));
+      }
+    });
+    if (spec.layer_scalars) add({LayerScalar(layer)});
   }
   return shapes;
-}
-
-Tensor RmsNorm(DecoderBuilder& build, const std::string& module,
-               const Tensor& x, std::optional<Tensor> y) {
-  build.Enter(module, "rms_norm");
-  const Tensor weight =
-      ParameterToCompute(build, NormWeight(module, x.shape.back()));
-  if (!y) y = build.Temporary(x.dtype, x.shape);
-  build.Norm(x, *y, {.epsilon = build.spec.norm_epsilon, .weight = weight});
-  return *y;
 }
 
 Dims HiddenShape(const DecoderBuilder& build) {
@@ -76,39 +100,78 @@ Dims HiddenShape(const DecoderBuilder& build) {
   return {build.tokens.local / parts * build.batch, build.spec.hidden};
 }
 
-Tensor Embed(DecoderBuilder& build, const Tensor& ids) {
-  build.Enter(kEmbedding, "embedding");
-  const DecoderSpec& spec = build.spec;
-  const Tensor rows = StoredParameter(build, Table(spec, kEmbedding).weight());
-  const Tensor table =
+Tensor OwnRows(DecoderBuilder& build, const Linear& table, const Tensor& ids) {
+  build.Enter(table.module, "embedding");
+  const Tensor rows = StoredParameter(build, table.weight());
+  const Tensor columns =
       BroadcastTo(Transpose(rows, 0, 1),
-                  {ids.shape[0], ids.shape[1], spec.hidden, rows.shape[0]});
+                  {ids.shape[0], ids.shape[1], table.inputs, rows.shape[0]});
   const Tensor wanted = Unsqueeze(ids, 2);
   const Tensor found =
       build.mesh.tp.size == 1
-          ? build.Take(table, wanted)
-          : build.TakeOwn(table, wanted,
+          ? build.Take(columns, wanted)
+          : build.TakeOwn(columns, wanted,
                           build.ValueOf(build.mesh.tp.member, rows.shape[0]),
-                          spec.vocabulary);
-  return SumOverRanks(build,
-                      ViewAs(build.Cast(found, build.recipe.dtype),
-                             {ids.shape[0] * ids.shape[1], spec.hidden}));
+                          table.outputs);
+  return ViewAs(build.Cast(found, build.recipe.dtype),
+                {ids.shape[0] * ids.shape[1], table.inputs});
+}
+
+Tensor Embed(DecoderBuilder& build, const Tensor& ids) {
+  const DecoderSpec& spec = build.spec;
+  Tensor y = OwnRows(build, Table(spec, kEmbedding), ids);
+  if (spec.embedding_multiplier != 1)
+    y = build.Apply(Function::kMul, {y, spec.embedding_multiplier}, y.dtype);
+  if (spec.learned_positions) {
+    // Padding may lie past the last position.
+    const Tensor places =
+        build.Compute(".positions", DType::kI64, ids.shape,
+                      {Function::kClamp,
+                       {build.positions.of_tokens, 0, spec.max_positions - 1}});
+    y = build.Apply(Function::kAdd,
+                    {y, OwnRows(build, PositionTable(spec), places)}, y.dtype);
+  }
+  y = SumOverRanks(build, y);
+  if (spec.layer_inputs)
+    build.layer_inputs = spec.layer_inputs->Make(build, ids, y);
+  return y;
 }
 
 Tensor DecoderLayer(DecoderBuilder& build, int64_t layer, Tensor hidden) {
-  const auto add = [&](const char* norm, const auto& mechanism) {
-    const Tensor x = NormOfHidden(build, LayerName(layer) + norm, hidden);
-    hidden = std::visit(
-        [&](const auto& block) { return block.Build(build, layer, x, hidden); },
-        mechanism);
+  const DecoderSpec& spec = build.spec;
+  const auto normed = [&](const char* norm, const Tensor& x) {
+    return norm != nullptr ? spec.norm.Build(build, InLayer(layer, norm), x)
+                           : x;
   };
-  add(kMixerNorm, build.spec.layers[layer].mixer);
-  add(kFeedForwardNorm, build.spec.layers[layer].feed_forward);
-  return hidden;
+  ForEachBlock(spec.layers[layer], [&](const auto& block, BlockNorms norms) {
+    const Tensor x = OfAllTokens(build, normed(norms.before, hidden));
+    if (norms.after == nullptr && spec.residual_multiplier == 1) {
+      hidden = block.Build(build, layer, x, hidden);
+      return;
+    }
+    const Tensor y =
+        normed(norms.after, block.Build(build, layer, x, std::nullopt));
+    build.Enter(LayerName(layer), "add", "output");
+    hidden = spec.residual_multiplier == 1
+                 ? build.Apply(Function::kAdd, {hidden, y}, y.dtype)
+                 : build.Apply(Function::kMulAdd,
+                               {hidden, y, spec.residual_multiplier}, y.dtype);
+  });
+  if (spec.layer_inputs && build.layer_inputs) {
+    const int64_t own = layer - *build.stage.layers().begin();
+    hidden = spec.layer_inputs->MixIn(build, layer, hidden,
+                                      Select(*build.layer_inputs, 0, own));
+  }
+  if (!spec.layer_scalars) return hidden;
+  build.Enter(LayerName(layer), "mul", "scaled");
+  return build.Apply(Function::kMul,
+                     {hidden, ParameterToCompute(build, LayerScalar(layer))},
+                     hidden.dtype);
 }
 
 Tensor AllLogits(DecoderBuilder& build, const Tensor& hidden) {
-  return Logits(build, NormOfHidden(build, kFinalNorm, hidden));
+  return Logits(build, OfAllTokens(build, build.spec.norm.Build(
+                                              build, kFinalNorm, hidden)));
 }
 
 Tensor LogitsOfToken(DecoderBuilder& build, const Tensor& hidden,
@@ -128,7 +191,7 @@ Tensor LogitsOfToken(DecoderBuilder& build, const Tensor& hidden,
   Tensor x = build.TakeOwn(table, Unsqueeze(wanted, 1), first, limit);
   if (tokens.sequence_parallel) x = build.AllReduce(x, mesh.tp.communicator);
   if (tokens.context_parallel) x = build.AllReduce(x, mesh.cp.communicator);
-  return Logits(build, RmsNorm(build, kFinalNorm, x));
+  return Logits(build, build.spec.norm.Build(build, kFinalNorm, x));
 }
 
 Tensor WithoutPadding(DecoderBuilder& build, const Tensor& logits) {

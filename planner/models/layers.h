@@ -11,18 +11,14 @@ namespace memplan::models {
 
 std::string LayerName(int64_t layer);
 
-inline Parameter NormWeight(const std::string& module, int64_t features) {
-  return {module + ".weight", {features}};
-}
-
-// Over the last axis. The result is new unless `y` is given.
-Tensor RmsNorm(DecoderBuilder& build, const std::string& module,
-               const Tensor& x, std::optional<Tensor> y = std::nullopt);
-
 // The shape of the hidden state between modules.
 Dims HiddenShape(const DecoderBuilder& build);
 
-// `ids` is [tokens, batch].
+// The rows of a table that `ids`[tokens, batch] name, as [tokens * batch,
+// features], with zeros for those that other tensor-parallel ranks have.
+Tensor OwnRows(DecoderBuilder& build, const Linear& table, const Tensor& ids);
+
+// `ids` is [tokens, batch]. It also sets the builder's `layer_inputs`.
 Tensor Embed(DecoderBuilder& build, const Tensor& ids);
 
 Tensor DecoderLayer(DecoderBuilder& build, int64_t layer, Tensor hidden);

@@ -42,7 +42,7 @@ Tensor CastParameter(DecoderBuilder& build, const Tensor& stored) {
 
 bool IsQuantized(const DecoderBuilder& build, const std::string& module) {
   const std::optional<Quantization>& method = build.recipe.quantization;
-  return method && module != kEmbedding && !method->skipped.contains(module);
+  return method && !IsEmbedding(module) && !method->skipped.contains(module);
 }
 
 Tensor TimesMatrix(DecoderBuilder& build, const Tensor& x, const Tensor& matrix,
@@ -155,7 +155,8 @@ std::optional<Tensor> ColumnParallel::All(const Tensor& x) const {
 }
 
 Tensor RowParallel(DecoderBuilder& build, const Linear& layer, const Tensor& x,
-                   const Tensor& residual, const char* sum_name) {
+                   const std::optional<Tensor>& residual,
+                   const char* sum_name) {
   build.Enter(layer.module, "linear");
   if (build.fuses_pointwise() && build.mesh.tp.size == 1 && !layer.biased &&
       !IsQuantized(build, layer.module)) {
@@ -166,10 +167,11 @@ Tensor RowParallel(DecoderBuilder& build, const Linear& layer, const Tensor& x,
     y = build.Apply(Function::kAdd,
                     {y, ParameterToCompute(build, layer.bias())}, y.dtype);
   }
+  if (!residual) return y;
   // The decoder layer is two modules up.
   const llvm::StringRef block = llvm::StringRef(layer.module).rsplit('.').first;
   build.Enter(block.rsplit('.').first.str(), "add", sum_name);
-  return build.Apply(Function::kAdd, {residual, y}, residual.dtype);
+  return build.Apply(Function::kAdd, {*residual, y}, y.dtype);
 }
 
 }  // namespace memplan::models

@@ -18,17 +18,25 @@ struct Linear {
   int64_t inputs = 0;
   Partition partition = Partition::kRows;
   bool biased = false;
+  // As in Parameter.
+  int64_t heads = 0;
 
   Parameter weight() const {
-    return {module + ".weight", {outputs, inputs}, partition};
+    return {module + ".weight", {outputs, inputs}, partition, heads};
   }
   Parameter bias() const {
     return {
         module + ".bias",
         {outputs},
-        partition == Partition::kColumns ? Partition::kReplicated : partition};
+        partition == Partition::kColumns ? Partition::kReplicated : partition,
+        heads};
   }
 };
+
+// Whether the module's matrix is looked up rather than multiplied by.
+inline bool IsEmbedding(const std::string& module) {
+  return module.starts_with("model.embed_");
+}
 
 std::vector<Parameter> ParametersOf(const std::vector<Linear>& layers);
 
@@ -70,8 +78,8 @@ class ColumnParallel {
 };
 
 // A linear layer of whose inputs each rank has some. Adds its result to
-// `residual`, in a step of `sum_name` unless the product can do it.
+// any `residual`, in a step of `sum_name` unless the product can do it.
 Tensor RowParallel(DecoderBuilder& build, const Linear& layer, const Tensor& x,
-                   const Tensor& residual, const char* sum_name);
+                   const std::optional<Tensor>& residual, const char* sum_name);
 
 }  // namespace memplan::models

@@ -1,30 +1,59 @@
 #include "planner/models/mlp.h"
 
+#include "planner/models/facts.h"
 #include "planner/models/layers.h"
 
 namespace memplan::models {
-namespace {
 
-std::vector<Linear> ProjectionsOf(const GatedMlp& mlp, int64_t layer,
-                                  int64_t hidden) {
-  const std::string module = LayerName(layer) + ".mlp";
-  const int64_t width = mlp.intermediate;
-  return {
-      {module + ".gate_proj", width, hidden, Partition::kRows, mlp.biased},
-      {module + ".up_proj", width, hidden, Partition::kRows, mlp.biased},
-      {module + ".down_proj", hidden, width, Partition::kColumns, mlp.biased}};
+Pointwise Activation::Of(const Pointwise& x) const {
+  const Pointwise y = sharpness == 1
+                          ? Pointwise(function, {x})
+                          : x * Pointwise(Function::kSigmoid, {x * sharpness});
+  return squared ? y * y : y;
 }
 
-Tensor Gate(DecoderBuilder& build, const std::string& module,
-            const ColumnParallel& linear, Function activation,
-            const Tensor& x) {
-  if (!build.fuses_pointwise()) {
-    const Tensor gate = linear.One(0, x);
+Pointwise Activation::Gated(const Pointwise& gate, const Pointwise& up) const {
+  const Pointwise held =
+      limit == 0 ? up : Pointwise(Function::kClamp, {up, -limit, limit});
+  return Of(limit == 0 ? gate : Pointwise(Function::kMinimum, {gate, limit})) *
+         (up_offset == 0 ? held : held + up_offset);
+}
+
+std::string Activation::OptionFacts() const {
+  return Fact("squared", squared) + Fact("sharpness", sharpness, 1) +
+         Fact("limit", limit) + Fact("up_offset", up_offset);
+}
+
+std::vector<Linear> Mlp::Projections(const std::string& module,
+                                     int64_t hidden) const {
+  std::vector<Linear> all = {
+      {module + ".gate_proj", intermediate, hidden, Partition::kRows, biased},
+      {module + ".up_proj", intermediate, hidden, Partition::kRows, biased},
+      {module + ".down_proj", hidden, intermediate, Partition::kColumns,
+       biased}};
+  if (!gated) all.erase(all.begin());
+  return all;
+}
+
+Tensor Mlp::Inner(DecoderBuilder& build, const std::string& module,
+                  const Tensor& x) const {
+  std::vector<Linear> inward = Projections(module, x.shape[1]);
+  inward.pop_back();
+  const ColumnParallel linear(
+      build, gated ? module + ".gate_up_proj" : inward[0].module, inward);
+  const auto activated = [&] {
+    const Tensor y = linear.One(0, x);
     build.Enter(module + ".act_fn", "activation");
-    const Tensor activated = build.Apply(activation, {gate}, x.dtype);
+    return activation.OptionFacts().empty()
+               ? build.Apply(activation.function, {y}, x.dtype)
+               : build.Compute("", x.dtype, y.shape, activation.Of(y));
+  };
+  if (!gated) return activated();
+  if (!build.fuses_pointwise() && activation.OptionFacts().empty()) {
+    const Tensor gate = activated();
     const Tensor up = linear.One(1, x);
     build.Enter(module, "mul", "gated");
-    return build.Apply(Function::kMul, {activated, up}, x.dtype);
+    return build.Apply(Function::kMul, {gate, up}, x.dtype);
   }
   const std::optional<Tensor> both = linear.All(x);
   const auto half = [&](int64_t index) {
@@ -34,26 +63,27 @@ Tensor Gate(DecoderBuilder& build, const std::string& module,
   const Tensor gate = half(0);
   const Tensor up = half(1);
   build.Enter(module, "mul", "gated");
-  return build.Compute("", x.dtype, gate.shape,
-                       Pointwise(activation, {gate}) * up);
+  return build.Compute("", x.dtype, gate.shape, activation.Gated(gate, up));
 }
 
-}  // namespace
-
-std::vector<Parameter> GatedMlp::Parameters(int64_t layer,
-                                            int64_t hidden) const {
-  return ParametersOf(ProjectionsOf(*this, layer, hidden));
+std::vector<Parameter> Mlp::Parameters(int64_t layer, int64_t hidden) const {
+  return ParametersOf(Projections(LayerName(layer) + ".mlp", hidden));
 }
 
-Tensor GatedMlp::Build(DecoderBuilder& build, int64_t layer, const Tensor& x,
-                       const Tensor& residual) const {
+Tensor Mlp::Build(DecoderBuilder& build, int64_t layer, const Tensor& x,
+                  const std::optional<Tensor>& residual) const {
   const std::string module = LayerName(layer) + ".mlp";
-  const std::vector<Linear> all =
-      ProjectionsOf(*this, layer, build.spec.hidden);
-  const ColumnParallel gate_up(build, module + ".gate_up_proj",
-                               {all[0], all[1]});
-  return RowParallel(build, all[2], Gate(build, module, gate_up, activation, x),
-                     residual, "output");
+  return RowParallel(build, Projections(module, build.spec.hidden).back(),
+                     Inner(build, module, x), residual, "output");
+}
+
+std::string Mlp::Facts() const {
+  return Format(" mlp {0} {1} {2}{3}", intermediate,
+                static_cast<int>(activation.function), biased, OptionFacts());
+}
+
+std::string Mlp::OptionFacts() const {
+  return activation.OptionFacts() + Fact("gated", gated, 1);
 }
 
 }  // namespace memplan::models

@@ -109,6 +109,10 @@ struct SettingReader {
 std::string ResolveSeq(const SettingReader& in) {
   const int64_t trained = in.spec.max_positions;
   std::string value = in.Count(in.recipe.seq, trained, kMaxPositions);
+  if (in.spec.learned_positions && in.recipe.seq > trained) {
+    Refuse("--seq {0} is more than the {1} positions that have an embedding",
+           value, trained);
+  }
   if (!in.text) {
     in.recipe.notes.push_back(
         Format("--seq is not given, so this is for the config's "
@@ -175,23 +179,25 @@ std::string ResolveCacheType(const SettingReader& in) {
 
 std::string ResolveTensorParallel(const SettingReader& in) {
   std::string value = in.Count(in.recipe.tp, 1, kMaxWorldSize);
-  const auto check = [&](const auto& mixer) {
-    const auto works = [&](int64_t tp) {
-      return mixer.heads % tp == 0 &&
-             (mixer.kv_heads % tp == 0 || tp % mixer.kv_heads == 0);
-    };
-    if (works(in.recipe.tp)) return;
-    std::vector<std::string> degrees;
-    for (int64_t tp = 1; tp <= mixer.heads; ++tp) {
-      if (works(tp)) degrees.push_back(std::to_string(tp));
-    }
-    Refuse(
-        "--tp {0} does not split {1} heads and {2} key-value heads evenly; "
-        "choose from {3}",
-        value, mixer.heads, mixer.kv_heads, llvm::join(degrees, ", "));
+  std::vector<HeadCounts> mixers;
+  for (const LayerSpec& layer : in.spec.layers) {
+    if (const auto counts = layer.Heads()) mixers.push_back(*counts);
+  }
+  const auto first_misfit = [&](int64_t tp) {
+    return llvm::find_if(mixers, [tp](const HeadCounts& of) {
+      return of.heads % tp != 0 || (of.shared % tp != 0 && tp % of.shared != 0);
+    });
   };
-  for (const LayerSpec& layer : in.spec.layers) std::visit(check, layer.mixer);
-  return value;
+  const auto misfit = first_misfit(in.recipe.tp);
+  if (misfit == mixers.end()) return value;
+  std::vector<std::string> degrees;
+  for (int64_t tp = 1; tp <= misfit->heads; ++tp) {
+    if (first_misfit(tp) == mixers.end()) degrees.push_back(std::to_string(tp));
+  }
+  Refuse(
+      "--tp {0} does not split {1} heads and {2} key-value heads evenly; "
+      "choose from {3}",
+      value, misfit->heads, misfit->shared, llvm::join(degrees, ", "));
 }
 
 std::string ResolveSequenceParallel(const SettingReader& in) {
@@ -329,6 +335,10 @@ void CheckRecipeSize(const DecoderSpec& spec, const Recipe& recipe) {
                           (recipe.seq + 2 * recipe.cp * recipe.tp);
   const auto width_of = [](const auto& block) { return block.Width(); };
   int64_t widest = spec.vocabulary;
+  if (spec.layer_inputs) {
+    widest = std::max({widest, spec.layer_inputs->vocabulary,
+                       std::ssize(spec.layers) * spec.layer_inputs->width});
+  }
   int64_t cached = 0;
   for (const LayerSpec& layer : spec.layers) {
     const int64_t mixed = std::visit(width_of, layer.mixer);
@@ -391,11 +401,12 @@ llvm::Expected<Recipe> ResolveRecipe(const DecoderSpec& spec,
         "the config to another name, without any quantization_config",
         spec.quantization->method);
   }
-  if (recipe.mode == Mode::kTrain && spec.attention_dropout != 0) {
+  if (recipe.mode == Mode::kTrain && !spec.untrainable.empty())
+    Refuse("{0}", spec.untrainable);
+  if (recipe.mode == Mode::kTrain && spec.layer_inputs && recipe.pp > 1) {
     Refuse(
-        "'attention_dropout' is {0}, but --mode train has no dropout; set it "
-        "to 0, or export the step as a .pt2",
-        spec.attention_dropout);
+        "--mode train cannot pass per-layer embeddings down a pipeline; leave "
+        "out --pp");
   }
   CheckRecipeSize(spec, recipe);
   return recipe;

@@ -5,6 +5,7 @@
 #include <numbers>
 
 #include "planner/models/decoder_builder.h"
+#include "planner/models/facts.h"
 
 namespace memplan::models {
 namespace {
@@ -50,10 +51,18 @@ float YarnFrequency(const Rope& rope, double features, int64_t pair,
          1 / period * kept;
 }
 
-Tensor RopeConstant(DecoderBuilder& build, const std::string& detail,
-                    const Dims& shape, const std::vector<float>& values) {
-  Tensor x = build.Shared("model.rotary_emb." + detail, DType::kF32, shape,
-                          BufferRole::kParameter, Space::kWeight);
+// `rope` is one of the spec's.
+std::string RopeModule(const DecoderBuilder& build, const Rope& rope) {
+  const ptrdiff_t index = &rope - build.spec.ropes.data();
+  return index == 0 ? "model.rotary_emb"
+                    : Format("model.rotary_emb_{0}", index);
+}
+
+Tensor RopeConstant(DecoderBuilder& build, const Rope& rope,
+                    const std::string& detail, const Dims& shape,
+                    const std::vector<float>& values) {
+  Tensor x = build.Shared(RopeModule(build, rope) + "." + detail, DType::kF32,
+                          shape, BufferRole::kParameter, Space::kWeight);
   build.graph().storage(x.storage).contents = [values](ByteSink sink) {
     sink({reinterpret_cast<const char*>(values.data()),
           values.size() * sizeof(float)});
@@ -63,27 +72,26 @@ Tensor RopeConstant(DecoderBuilder& build, const std::string& detail,
 }
 
 // For `length` tokens, as [2, features / 2]: negated, and as they are.
-Tensor InverseFrequencies(DecoderBuilder& build, const std::string& detail,
-                          int64_t length) {
-  const std::vector<float> frequencies =
-      build.spec.rope.InverseFrequencies(length);
+Tensor InverseFrequencies(DecoderBuilder& build, const Rope& rope,
+                          const std::string& detail, int64_t length) {
+  const std::vector<float> frequencies = rope.InverseFrequencies(length);
   std::vector<float> both;
   for (const float sign : {-1.0F, 1.0F}) {
     for (const float frequency : frequencies) both.push_back(sign * frequency);
   }
-  return RopeConstant(build, detail, {2, std::ssize(frequencies)}, both);
+  return RopeConstant(build, rope, detail, {2, std::ssize(frequencies)}, both);
 }
 
 // The same for each row's own length, as [batch, 1, 2, features / 2].
-Tensor FrequenciesOfRows(DecoderBuilder& build, const Tensor& lengths) {
-  const Rope& rope = build.spec.rope;
+Tensor FrequenciesOfRows(DecoderBuilder& build, const Rope& rope,
+                         const Tensor& lengths) {
   const int64_t pairs = rope.features / 2;
   const int64_t limit = rope.StaticUpTo();
   const Tensor length = ViewAs(lengths, {build.batch, 1, 1, 1});
-  const Tensor within = InverseFrequencies(build, "inv_freq", 1);
+  const Tensor within = InverseFrequencies(build, rope, "inv_freq", 1);
   const auto beyond = [&]() -> Pointwise {
     if (rope.type == "longrope") {
-      return InverseFrequencies(build, "long_inv_freq", limit + 1);
+      return InverseFrequencies(build, rope, "long_inv_freq", limit + 1);
     }
     // The base grows by stretch^(pairs / (pairs - 1)), and a frequency is the
     // base^(-pair / pairs).
@@ -93,13 +101,36 @@ Tensor FrequenciesOfRows(DecoderBuilder& build, const Tensor& lengths) {
     }
     const Pointwise stretch =
         (length - limit) * (rope.factor / static_cast<double>(limit)) + 1;
-    return within *
-           Pointwise(Function::kPow,
-                     {stretch, RopeConstant(build, "powers", {pairs}, powers)});
+    return within * Pointwise(Function::kPow,
+                              {stretch, RopeConstant(build, rope, "powers",
+                                                     {pairs}, powers)});
   };
-  build.Enter("model.rotary_emb", "rope", "frequencies");
+  build.Enter(RopeModule(build, rope), "rope", "frequencies");
   return build.Compute("", DType::kF32, {build.batch, 1, 2, pairs},
                        Choose(limit < length, beyond(), within));
+}
+
+Rotation RotationAt(DecoderBuilder& build, const Rope& rope,
+                    const Tensor& positions,
+                    const std::optional<Tensor>& lengths) {
+  const double magnitude = rope.magnitude;
+  const Tensor frequencies =
+      lengths && build.recipe.seq > rope.StaticUpTo()
+          ? FrequenciesOfRows(build, rope, *lengths)
+          : InverseFrequencies(build, rope, "inv_freq", build.recipe.seq);
+  const size_t halves = frequencies.rank() - 2;
+  const Tensor at = Unsqueeze(Unsqueeze(Unsqueeze(positions, 2), 3), 4);
+  const auto table = [&](const char* name, Function function,
+                         const Tensor& of) {
+    build.Enter(RopeModule(build, rope), "rope", name);
+    const Pointwise unit(function, {at * of});
+    return build.Compute(
+        "", build.recipe.dtype,
+        {at.shape[0], at.shape[1], 1, of.shape[halves], of.shape.back()},
+        magnitude == 1 ? unit : unit * magnitude);
+  };
+  return {table("cos", Function::kCos, Slice(frequencies, halves, 1, 1)),
+          table("sin", Function::kSin, frequencies)};
 }
 
 }  // namespace
@@ -138,7 +169,9 @@ std::vector<float> Rope::InverseFrequencies(int64_t length) const {
     const auto period = static_cast<float>(
         std::pow(double{static_cast<float>(base)}, double{exponent}));
     float frequency = 1 / period;
-    if (type == "linear") {
+    if (pair >= features / 2 - still_pairs) {
+      frequency = 0;
+    } else if (type == "linear" || type == "proportional") {
       frequency /= static_cast<float>(factor);
     } else if (type == "llama3") {
       frequency = Llama3Frequency(*this, frequency);
@@ -153,32 +186,36 @@ std::vector<float> Rope::InverseFrequencies(int64_t length) const {
   return frequencies;
 }
 
-Rotation RotationAt(DecoderBuilder& build, const Tensor& positions,
-                    const std::optional<Tensor>& lengths) {
-  const double magnitude = build.spec.rope.magnitude;
-  const Tensor frequencies =
-      lengths ? FrequenciesOfRows(build, *lengths)
-              : InverseFrequencies(build, "inv_freq", build.recipe.seq);
-  const size_t halves = frequencies.rank() - 2;
-  const Tensor at = Unsqueeze(Unsqueeze(Unsqueeze(positions, 2), 3), 4);
-  const auto table = [&](const char* name, Function function,
-                         const Tensor& of) {
-    build.Enter("model.rotary_emb", "rope", name);
-    const Pointwise unit(function, {at * of});
-    return build.Compute(
-        "", build.recipe.dtype,
-        {at.shape[0], at.shape[1], 1, of.shape[halves], of.shape.back()},
-        magnitude == 1 ? unit : unit * magnitude);
-  };
-  return {table("cos", Function::kCos, Slice(frequencies, halves, 1, 1)),
-          table("sin", Function::kSin, frequencies)};
+std::string Rope::Facts() const {
+  return Format(" {0} {1:e9} {2:e9} {3} {4:e9} {5:e9} {6:e9} {7:e9} {8:e6}",
+                type, theta, factor, original_positions, low_frequency_factor,
+                high_frequency_factor, beta_fast, beta_slow, magnitude) +
+         Fact("still_pairs", static_cast<double>(still_pairs)) +
+         Fact("interleaved", interleaved);
 }
 
-Tensor Rotate(DecoderBuilder& build, const std::string& module,
-              const Tensor& x) {
+Positions PositionsAt(DecoderBuilder& build, const Tensor& of_tokens,
+                      const std::optional<Tensor>& lengths) {
+  Positions positions{of_tokens};
+  for (const Rope& rope : build.spec.ropes)
+    positions.rotations.push_back(RotationAt(build, rope, of_tokens, lengths));
+  return positions;
+}
+
+Tensor Rotate(DecoderBuilder& build, const std::string& module, const Tensor& x,
+              size_t rope, std::optional<Tensor> y) {
   build.Enter(module, "rope", "rotated");
-  return build.Rope(x, build.rotation.cosines, build.rotation.sines,
-                    {.fused = build.fuses_pointwise()});
+  const Rotation& rotation = build.positions.rotations[rope];
+  const int64_t turned = build.spec.ropes[rope].features;
+  RopeOptions options{.interleaved = build.spec.ropes[rope].interleaved,
+                      .fused = build.fuses_pointwise()};
+  if (const int64_t rest = x.shape[3] - turned; rest > 0) {
+    if (!y) y = build.Temporary(x.dtype, x.shape);
+    build.Copy(Slice(x, 3, turned, rest), Slice(*y, 3, turned, rest));
+  }
+  if (y) options.result = Slice(*y, 3, 0, turned);
+  return y.value_or(build.Rope(Slice(x, 3, 0, turned), rotation.cosines,
+                               rotation.sines, options));
 }
 
 }  // namespace memplan::models

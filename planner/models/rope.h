@@ -16,10 +16,12 @@ class DecoderBuilder;
 inline constexpr int64_t kMaxPositions = int64_t{1} << 30;
 
 struct Rope {
-  // Of a head, and the model's max_position_embeddings.
+  // Those of a head that it turns, which are the first, and the model's
+  // max_position_embeddings.
   int64_t features = 0;
   int64_t max_positions = 0;
-  // "default", "linear", "dynamic", "llama3", "yarn" or "longrope".
+  // "default", "linear", "dynamic", "llama3", "yarn", "longrope" or
+  // "proportional", which is linear but leaves the last `still_pairs` alone.
   std::string type = "default";
   double theta = 10000;
   double factor = 1;
@@ -33,6 +35,9 @@ struct Rope {
   double magnitude = 1;
   std::vector<double> short_factors;
   std::vector<double> long_factors;
+  int64_t still_pairs = 0;
+  // Whether a pair is two neighbours, or one feature from each half.
+  bool interleaved = false;
 
   // One for each pair of features, as transformers has them for a sequence of
   // `length` tokens.
@@ -41,6 +46,7 @@ struct Rope {
   int64_t StaticUpTo() const;
   // The most tokens that the model is made for, with its scaling.
   int64_t LongestSequence() const;
+  std::string Facts() const;
 };
 
 // The factors of one call, as [tokens, batch or 1, 1, 2, features / 2].
@@ -50,13 +56,21 @@ struct Rotation {
   Tensor sines;
 };
 
-// `positions` is [tokens, batch or 1]. Rows are `lengths`[batch] long, or
-// --seq.
-Rotation RotationAt(DecoderBuilder& build, const Tensor& positions,
-                    const std::optional<Tensor>& lengths = std::nullopt);
+// Where the tokens of one call are.
+struct Positions {
+  // [tokens, batch or 1].
+  Tensor of_tokens;
+  // One for each of the spec's ropes.
+  std::vector<Rotation> rotations;
+};
 
-// Applies the builder's rotation to x[tokens, batch, heads, features].
-Tensor Rotate(DecoderBuilder& build, const std::string& module,
-              const Tensor& x);
+// Rows are `lengths`[batch] long, or --seq.
+Positions PositionsAt(DecoderBuilder& build, const Tensor& of_tokens,
+                      const std::optional<Tensor>& lengths = std::nullopt);
+
+// Applies one of the spec's ropes to x[tokens, batch, heads, features]. The
+// result is new unless `y` is given.
+Tensor Rotate(DecoderBuilder& build, const std::string& module, const Tensor& x,
+              size_t rope = 0, std::optional<Tensor> y = std::nullopt);
 
 }  // namespace memplan::models

@@ -12,7 +12,9 @@
 
 #include "planner/models/attention.h"
 #include "planner/models/cache.h"
+#include "planner/models/layer_inputs.h"
 #include "planner/models/mlp.h"
+#include "planner/models/norm.h"
 #include "planner/models/quantization.h"
 #include "planner/models/rope.h"
 
@@ -25,17 +27,48 @@ inline constexpr int64_t kMaxVocabulary = int64_t{1} << 24;
 
 // A mechanism is a struct in a file of its own, and an alternative below.
 //
-// A mixer, which lets tokens see one another, and a feed-forward block have:
-//   Parameters(layer, hidden)  all that the block has in that layer
-//   Build(build, layer, x, residual)  residual + block(x), for a normed x
-//   Width()  the most features that it has for one token
-// A mixer also has `heads` and `kv_heads`, which tensor parallelism divides.
-//
-// A cache has Tensors(build, layer), the state that a new request clears.
+// A mixer, which lets tokens see one another, and a feed-forward block have the
+// methods of NoBlock, which stands for one that a layer lacks.
+struct NoBlock {
+  // All that the block has in that layer.
+  static std::vector<Parameter> Parameters(int64_t /*layer*/,
+                                           int64_t /*hidden*/) {
+    return {};
+  }
+  // The others also have Build(build, layer, x, residual). x has all of this
+  // rank's tokens. It gives block(x) in the hidden state's shape, plus the
+  // residual if there is one.
+
+  // The most features that it has for one token.
+  static int64_t Width() { return 0; }
+  // Of a mixer only.
+  static std::optional<HeadCounts> Heads() { return std::nullopt; }
+  // All that decides what it computes, for the fingerprint.
+  static std::string Facts() { return " none"; }
+};
+
+// A cache has the methods of NoCache.
+struct NoCache {
+  // The state that a new request clears.
+  static std::vector<Tensor> Tensors(DecoderBuilder& /*build*/,
+                                     int64_t /*layer*/) {
+    return {};
+  }
+};
+
+using Mixer = std::variant<NoBlock, Attention>;
+using FeedForward = std::variant<NoBlock, Mlp>;
+using Cache = std::variant<NoCache, KeyValueCache>;
+
 struct LayerSpec {
-  std::variant<Attention> mixer;
-  std::variant<GatedMlp> feed_forward;
-  std::variant<KeyValueCache> cache;
+  Mixer mixer;
+  FeedForward feed_forward;
+  Cache cache;
+  NormPlacement norms;
+
+  std::optional<HeadCounts> Heads() const {
+    return std::visit([](const auto& block) { return block.Heads(); }, mixer);
+  }
 };
 
 struct DecoderSpec {
@@ -43,16 +76,38 @@ struct DecoderSpec {
   int64_t hidden = 0;
   std::vector<LayerSpec> layers;
   int64_t max_positions = 0;
-  double norm_epsilon = 0;
-  Rope rope;
+  Norm norm;
+  // Mixers name them by index.
+  std::vector<Rope> ropes;
+  // Whether each position has an embedding, which joins the token's.
+  bool learned_positions = false;
+  std::optional<LayerInputs> layer_inputs;
+  // They multiply the embedding, what each block adds, and the logits.
+  double embedding_multiplier = 1;
+  double residual_multiplier = 1;
+  double logits_multiplier = 1;
+  // Logits become cap * tanh(logits / cap). 0 is none.
+  double logits_cap = 0;
+  // Whether each layer's result is multiplied by a number in the checkpoint.
+  bool layer_scalars = false;
   bool tied_embeddings = false;
-  double attention_dropout = 0;
   // Of padding tokens, whose embedding gets no gradient.
   std::optional<int64_t> padding_id;
+  // What the config asks of training and --mode train lacks, for its refusal.
+  std::string untrainable;
+
   // How the model's files store it.
   std::optional<DType> dtype;
   std::optional<Quantization> quantization;
   std::optional<Quantization> kv_quantization;
+
+  // The most tokens that the model is made for, with RoPE's scaling.
+  int64_t LongestSequence() const {
+    int64_t longest = max_positions;
+    for (const Rope& rope : ropes)
+      longest = std::max(longest, rope.LongestSequence());
+    return longest;
+  }
 };
 
 // Of every parameter, by its name.

@@ -36,6 +36,13 @@ struct Parameter {
   std::string name;
   Dims shape;
   Partition partition = Partition::kReplicated;
+  // Of kKvRows: how many heads, or groups, its rows are.
+  int64_t heads = 0;
+
+  // How many tensor-parallel ranks have each part, unless it is replicated.
+  int64_t Copies(const Mesh& mesh) const {
+    return partition == Partition::kKvRows ? DivideUp(mesh.tp.size, heads) : 1;
+  }
 
   bool is_of_experts() const { return partition >= Partition::kExperts; }
   // Whether the tensor-parallel ranks that have any of it have the same.
@@ -61,7 +68,7 @@ struct Parameter {
       return AxisRange{axis, mesh.experts.tp.MemberOf(tp) * count, count};
     }
     const size_t axis = partition == Partition::kColumns ? shape.size() - 1 : 0;
-    const int64_t copies = partition == Partition::kKvRows ? mesh.kv_copies : 1;
+    const int64_t copies = Copies(mesh);
     const int64_t count = DivideUp(shape[axis], mesh.tp.size / copies);
     return AxisRange{axis, tp / copies * count, count};
   }

@@ -1,4 +1,4 @@
-// A Hugging Face config.json, of a family in planner/models/families.h.
+// A Hugging Face config.json, of a family in families/.
 #pragma once
 
 #include <string>
@@ -6,11 +6,13 @@
 #include <vector>
 
 #include "llvm/Support/Error.h"
+#include "planner/import/hf/saved_form.h"
 #include "planner/models/spec.h"
 
 namespace memplan::hf {
 
 struct Config : models::DecoderSpec {
+  SavedForm saved;
   // The checkpoint's file or index in the folder; empty for the usual names.
   std::string weights_name;
   // What the user should know of how it was read.

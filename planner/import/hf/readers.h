@@ -14,9 +14,7 @@ namespace memplan::hf {
 inline constexpr const char* kAdapterConfig = "adapter_config.json";
 inline constexpr const char* kAdapterWeights = "adapter_model.safetensors";
 
-// These two need the sizes and the layers. `implied` stands in for a missing
-// quant_method.
-void ReadRope(const JsonField& root, models::Rope& rope);
+// Needs the layers. `implied` stands in for a missing quant_method.
 void ReadQuantization(const JsonField& field, Config& config,
                       const char* implied = nullptr);
 

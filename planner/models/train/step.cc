@@ -143,7 +143,7 @@ void ZeroPaddingGradient(Graph& graph, std::vector<Node>& backward,
 
 // What all micro-batches of a step use.
 struct StepValues {
-  Rotation rotation;
+  Positions positions;
   // The rows of all micro-batches, on the first and on the last stage.
   std::optional<Tensor> ids;
   std::optional<Tensor> targets;
@@ -159,7 +159,7 @@ Microbatch WriteMicrobatch(Stage& stage, const StepValues& shared) {
   EntryPoint entry;
   DecoderBuilder build(
       stage, entry, SequenceTokens(stage.model->mesh, stage.model->recipe.seq));
-  build.rotation = shared.rotation;
+  build.positions = shared.positions;
   const Recipe& recipe = build.recipe;
   const auto rows = [&](const char* name, const Tensor& whole) {
     const Tensor own =
@@ -299,7 +299,7 @@ void WriteTraining(Stage& stage, bool repeats) {
         build.AddInput(decoder_ports::kTargets, build.SequenceSplit());
 
   const Tensor positions = build.SequencePositions();
-  shared.rotation = RotationAt(build, positions);
+  shared.positions = PositionsAt(build, positions);
   if (stage.is_last()) {
     build.Enter("loss", "cross_entropy");
     shared.targets = RealTargets(build, *shared.targets, positions);

@@ -16,7 +16,25 @@ std::string UnitNameOf(llvm::StringRef parameter) {
   if (parameter.take_front(kLayers.size()) == kLayers) {
     return parameter.take_front(parameter.find('.', kLayers.size())).str();
   }
-  return parameter.contains(kEmbedding) ? kEmbedding : "lm_head";
+  const llvm::StringRef module = parameter.rsplit('.').first;
+  return module == "model.norm" ? "lm_head" : module.str();
+}
+
+// The mesh has one group of the ranks that share a key-value head, over which
+// the gradients of kKvRows are summed.
+Parameter InMeshGroups(const Mesh& mesh, Parameter parameter) {
+  if (parameter.partition != Partition::kKvRows ||
+      parameter.Copies(mesh) == mesh.kv_copies) {
+    return parameter;
+  }
+  if (parameter.Copies(mesh) > 1) {
+    Refuse(
+        "--tp {0} shares the key-value heads of different layers among "
+        "different ranks, which --mode train cannot do; lower it to {1}",
+        mesh.tp.size, parameter.heads);
+  }
+  parameter.partition = Partition::kRows;
+  return parameter;
 }
 
 llvm::Error ReadShard(const Model& model, const FsdpUnit& unit, uint32_t shard,
@@ -61,7 +79,7 @@ Tensor TrainedParameter(DecoderBuilder& build, const Parameter& parameter) {
                            (parameter.is_of_experts() ? ".mlp.experts" : "");
   auto unit = std::ranges::find(units, name, &FsdpUnit::name);
   if (unit == units.end()) unit = units.insert(unit, FsdpUnit{name});
-  unit->members.push_back({parameter, placeholder});
+  unit->members.push_back({InMeshGroups(build.mesh, parameter), placeholder});
   return placeholder;
 }
 

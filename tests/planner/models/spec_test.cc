@@ -25,26 +25,25 @@ struct RecordingSource : WeightSource {
 
 // Its two layers differ in every option.
 DecoderSpec UnevenSpec() {
-  return {
-      .vocabulary = 11,
-      .hidden = 8,
-      .layers = {{Attention{.heads = 4,
-                            .kv_heads = 2,
-                            .head_size = 4,
-                            .qkv_bias = true},
-                  GatedMlp{.intermediate = 6, .biased = true},
-                  KeyValueCache{.heads = 2, .head_size = 4}},
-                 {Attention{.heads = 2,
-                            .kv_heads = 2,
-                            .head_size = 4,
-                            .output_bias = true,
-                            .qk_norm = true,
-                            .window = 3,
-                            .decode_window = 3},
-                  GatedMlp{.intermediate = 10, .activation = Function::kRelu},
-                  KeyValueCache{.heads = 2, .head_size = 4, .window = 3}}},
-      .max_positions = 16,
-      .rope = {.features = 4, .max_positions = 16}};
+  return {.vocabulary = 11,
+          .hidden = 8,
+          .layers = {{Attention{.heads = 4,
+                                .kv_heads = 2,
+                                .head_size = 4,
+                                .qkv_bias = true},
+                      Mlp{.intermediate = 6, .biased = true},
+                      KeyValueCache{.heads = 2, .head_size = 4}},
+                     {Attention{.heads = 2,
+                                .kv_heads = 2,
+                                .head_size = 4,
+                                .output_bias = true,
+                                .qk_norm = QkNorm::kEachHead,
+                                .window = 3,
+                                .decode_window = 3},
+                      Mlp{.intermediate = 10, .activation = {Function::kRelu}},
+                      KeyValueCache{.heads = 2, .head_size = 4, .window = 3}}},
+          .max_positions = 16,
+          .ropes = {{.features = 4, .max_positions = 16}}};
 }
 
 Job JobOf(const DecoderSpec& spec, const Settings& settings,
@@ -94,7 +93,7 @@ TEST(SpecTest, EachLayerHasItsOwnCache) {
 
 TEST(SpecTest, FingerprintCoversLaterLayers) {
   DecoderSpec wider = UnevenSpec();
-  wider.layers[1].feed_forward = GatedMlp{12, Function::kRelu};
+  wider.layers[1].feed_forward = Mlp{12, {Function::kRelu}};
 
   EXPECT_NE(JobOf(wider, {}).programs[0].fingerprint,
             JobOf(UnevenSpec(), {}).programs[0].fingerprint);

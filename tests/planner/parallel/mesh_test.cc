@@ -32,7 +32,7 @@ TEST(MeshTest, GroupsRunAlongTheirAxes) {
 
 TEST(MeshTest, RanksThatShareAKeyValueHeadHaveTheSameRows) {
   const Mesh mesh({.sizes = {1, 1, 1, 1, 4}, .kv_heads = 2});
-  const Parameter keys{"k_proj.weight", {6, 5}, Partition::kKvRows};
+  const Parameter keys{"k_proj.weight", {6, 5}, Partition::kKvRows, 2};
 
   EXPECT_EQ(keys.LocalShape(mesh), Dims({3, 5}));
   EXPECT_EQ(keys.RangeAt(mesh, 1)->begin, 0);
