@@ -37,6 +37,10 @@ void Activate(const Call& product, float* values, int64_t rows, int64_t columns,
 // These work in tiles, and need so many bytes of workspace for each thread.
 Status Matmul(const Call& call, Context& context);
 int64_t MatmulScratchBytes(const Call& call);
+Status RoutedMatmul(const Call& call, Context& context);
+int64_t RoutedMatmulScratchBytes(const Call& call);
+Status RoutedMatmulBackward(const Call& call, Context& context);
+int64_t RoutedMatmulBackwardScratchBytes(const Call& call);
 Status Conv(const Call& call, Context& context);
 int64_t ConvScratchBytes(const Call& call);
 Status IntegerConv(const Call& call, Context& context);

@@ -18,6 +18,10 @@ RowSet DenseRows(T* values, int64_t pitch) {
   return {reinterpret_cast<std::byte*>(values), pitch * int64_t{sizeof(T)}};
 }
 
+RowSet RowsAt(const Matrix& m, const int64_t* offsets) {
+  return {m.data, m.AsRows().pitch, offsets};
+}
+
 std::byte* AddressOf(const Weights& b, int64_t offset) {
   return b.data + offset * ElementBytes(b.dtype);
 }
@@ -302,7 +306,7 @@ bool TileWorker<T>::SuitsDots(const Matrix& a, const Weights& b) {
 template <typename T>
 void TileWorker<T>::MultiplyDots(const Matrix& a, const Weights& b,
                                  int64_t panel, bool accumulate,
-                                 const RowSet& c) {
+                                 const RowSet& c, const int64_t* offsets) {
   const Interval columns = b.ColumnsOf(panel);
   const bool pairs =
       a.dtype == DType::kBF16 && a.column_stride == 1 && b.TakesPairs();
@@ -311,11 +315,13 @@ void TileWorker<T>::MultiplyDots(const Matrix& a, const Weights& b,
                       converts ? (right_ - left_) / a.rows : a.columns);
   for (int64_t k = 0; k < chunks.count(); ++k) {
     const Matrix part = a.Columns(chunks[k]);
+    const RowSet rows = RowsAt(part, offsets);
     for (int64_t i = 0; converts && i < a.rows; ++i) {
-      Load(part.RowAt(i), part.columns, left_ + i * part.columns);
+      Load({rows[i], a.dtype, a.column_stride}, part.columns,
+           left_ + i * part.columns);
     }
     Gemm().dots(
-        {.a = converts ? DenseRows(left_, part.columns) : part.AsRows(),
+        {.a = converts ? DenseRows(left_, part.columns) : rows,
          .b = {AddressOf(b, columns.begin * b.output_stride + chunks[k].begin),
                b.output_stride * ElementBytes(b.dtype)},
          .c = c,
@@ -330,7 +336,8 @@ void TileWorker<T>::MultiplyDots(const Matrix& a, const Weights& b,
 
 template <typename T>
 void TileWorker<T>::MultiplyPanel(const Matrix& a, const Weights& b,
-                                  int64_t panel, const Destination& to) {
+                                  int64_t panel, const Destination& to,
+                                  const int64_t* offsets) {
   const bool pairs = kHasKernels<T> && a.dtype == DType::kBF16 &&
                      (a.column_stride == 1 || a.row_stride == 1) &&
                      b.TakesPairs();
@@ -342,7 +349,7 @@ void TileWorker<T>::MultiplyPanel(const Matrix& a, const Weights& b,
     PanelProduct product{
         .pairing = pairs ? Pairing::kOuterPairs : Pairing::kOuter,
         .rows = a.rows,
-        .a = a.Columns(chunk).AsRows(),
+        .a = RowsAt(a.Columns(chunk), offsets),
         .a_step = a.column_stride * ElementBytes(a.dtype) * word,
         .stretches = {&all, all.count > 0 ? 1U : 0U},
         .b = PanelOf(b, panel, chunk, a.rows, pairs),

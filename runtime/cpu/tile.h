@@ -266,11 +266,13 @@ class TileWorker {
 
   // Whether a has so few rows that MultiplyDots is the quicker.
   static bool SuitsDots(const Matrix& a, const Weights& b);
-  // Both give one panel's columns of a @ b.
+  // Both give one panel's columns of a @ b. With `offsets`, a's rows begin so
+  // many bytes into its data, and its row stride must be 0.
   void MultiplyDots(const Matrix& a, const Weights& b, int64_t panel,
-                    bool accumulate, const RowSet& c);
+                    bool accumulate, const RowSet& c,
+                    const int64_t* offsets = nullptr);
   void MultiplyPanel(const Matrix& a, const Weights& b, int64_t panel,
-                     const Destination& to);
+                     const Destination& to, const int64_t* offsets = nullptr);
 
   // A chunk of a panel, if `rows` rows are best multiplied by it where it lies.
   static std::optional<Panel> PanelInPlace(const Weights& b, int64_t panel,
