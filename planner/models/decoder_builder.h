@@ -36,6 +36,8 @@ struct Stage {
   std::map<std::string, Tensor> shared;
   // In training, the parameters so far, in the order of their first use.
   std::vector<FsdpUnit> units;
+  // And the buffers, which are in no unit.
+  std::vector<FsdpUnit::Member> buffers;
 
   bool is_first() const { return index == 0; }
   bool is_last() const { return index + 1 == model->recipe.pp; }

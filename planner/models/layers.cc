@@ -31,7 +31,9 @@ Linear PositionTable(const DecoderSpec& spec) {
 }
 
 Parameter LayerScalar(int64_t layer) {
-  return {LayerName(layer) + ".layer_scalar", {1}};
+  return {.name = LayerName(layer) + ".layer_scalar",
+          .shape = {1},
+          .is_buffer = true};
 }
 
 std::string InLayer(int64_t layer, const char* module) {

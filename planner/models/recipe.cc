@@ -148,9 +148,34 @@ std::string ResolvePrefillChunk(const SettingReader& in) {
   return std::to_string(chunk);
 }
 
+// Every weight is trained, so all have the type that is computed with.
+std::string ResolveTrainedType(const SettingReader& in) {
+  const std::string dtype(DTypeName(in.recipe.dtype));
+  if (in.text && FloatTypeNamed(*in.text) != in.recipe.dtype) {
+    Refuse(
+        "--weight-dtype {0} is not the --dtype, {1}, in which --mode train "
+        "trains all weights",
+        *in.text, dtype);
+  }
+  if (!in.spec.quantization) return in.text ? dtype : "";
+  const std::string& method = in.spec.quantization->method;
+  // Makers release their only weights in these, and trainers widen them.
+  if (!in.text && method != "fp8" && method != "mxfp4") {
+    Refuse(
+        "--mode train cannot train {0} weights; give --weight-dtype {1} to "
+        "plan the full ones",
+        method, dtype);
+  }
+  in.recipe.notes.push_back(
+      Format("The config's {0} weights are trained as full ones, in {1}.",
+             method, dtype));
+  return dtype;
+}
+
 std::string ResolveWeightType(const SettingReader& in) {
   constexpr int64_t kGroup = 128;
   Recipe& recipe = in.recipe;
+  if (recipe.mode == Mode::kTrain) return ResolveTrainedType(in);
   std::string value = in.Stored(recipe.weight_dtype, recipe.quantization,
                                 in.spec.quantization, kGroup);
   const auto& configured = in.spec.quantization;
@@ -263,6 +288,7 @@ std::string ResolveChoice(const SettingReader& in) {
 struct SettingRule {
   const char* name;
   unsigned modes;
+  // Gives no text for a setting that is not in use, which is not recorded.
   std::string (*resolve)(const SettingReader&);
   const char* words = nullptr;
 };
@@ -281,7 +307,7 @@ constexpr SettingRule kSettingRules[] = {
      },
      "all or last"},
     {"prefill-chunk", kInDecode, ResolvePrefillChunk},
-    {"weight-dtype", kInInference, ResolveWeightType},
+    {"weight-dtype", kInEveryMode, ResolveWeightType},
     {"kv-dtype", kInDecode, ResolveCacheType},
     {"tp", kInEveryMode, ResolveTensorParallel},
     {"sequence-parallel", kInEveryMode, ResolveSequenceParallel,
@@ -385,8 +411,10 @@ llvm::Expected<Recipe> ResolveRecipe(const DecoderSpec& spec,
       reader.text = llvm::StringRef(given.mapped()).trim().lower();
     }
     if ((rule.modes & ModeBit(recipe.mode)) != 0) {
+      std::string value = rule.resolve(reader);
+      if (value.empty()) continue;
       recipe.resolved.push_back({.name = rule.name,
-                                 .value = rule.resolve(reader),
+                                 .value = std::move(value),
                                  .given = reader.text.has_value()});
     } else if (reader.text) {
       RefuseInThisMode(rule, recipe.mode);
@@ -394,12 +422,6 @@ llvm::Expected<Recipe> ResolveRecipe(const DecoderSpec& spec,
   }
   if (!left.empty()) {
     Refuse("this version of memplan has no flag --{0}", left.begin()->first);
-  }
-  if (recipe.mode == Mode::kTrain && spec.quantization) {
-    Refuse(
-        "--mode train cannot train {0} weights; to plan the full ones, copy "
-        "the config to another name, without any quantization_config",
-        spec.quantization->method);
   }
   if (recipe.mode == Mode::kTrain && !spec.untrainable.empty())
     Refuse("{0}", spec.untrainable);

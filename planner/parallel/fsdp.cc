@@ -31,7 +31,8 @@ const Tensor& ShardedUnits::Gather(size_t unit) {
   std::optional<Tensor>& gathered = states_[unit].gathered;
   if (gathered) return *gathered;
   Enter(unit, "low_precision", BufferRole::kParameter);
-  const Tensor shard = build_.Cast(units_[unit].master, dtype_);
+  const Tensor shard = build_.Cast(units_[unit].master,
+                                   units_[unit].members[0].placeholder.dtype);
   Enter(unit, "parameters", BufferRole::kParameter);
   // A stream carries one transfer at a time, so the gathers take turns.
   const int64_t turn = gathers_++ % std::max<int64_t>(prefetch_, 1);

@@ -34,6 +34,12 @@ struct FsdpUnit {
   };
 
   std::string name;
+  // Units of one module, such as a layer's frozen weights and its adapters, are
+  // gathered together and count once towards the prefetch.
+  std::string module;
+  // Whether it has no gradient. Its members all have the type of `master`,
+  // which is a weight.
+  bool frozen = false;
   std::vector<Member> members;
   // Where the first and the second range of the drawing end.
   int64_t replicated_end = 0;
@@ -65,7 +71,7 @@ struct FsdpUnit {
 // the builder and the units.
 class ShardedUnits {
  public:
-  // `prefetch` units are gathered ahead of the one in use.
+  // `prefetch` modules are gathered ahead of the one in use.
   ShardedUnits(RankBuilder& build, const std::vector<FsdpUnit>& units,
                DType computed, int64_t prefetch)
       : build_(build),
@@ -78,8 +84,8 @@ class ShardedUnits {
     return build_.mesh.shard.size > 1 ? prefetch_ : 0;
   }
 
-  // The whole unit in the type that is computed with. Starts to gather it
-  // unless it has been gathered since the last Reshard.
+  // The whole unit in its members' type. Starts to gather it unless it has been
+  // gathered since the last Reshard.
   const Tensor& Gather(size_t unit);
   void Reshard(size_t unit) { states_[unit].gathered.reset(); }
 

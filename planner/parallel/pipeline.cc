@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <set>
+#include <string>
 #include <utility>
 
 #include "llvm/ADT/DenseMap.h"
@@ -59,6 +60,7 @@ MemberPlaces PlacesOf(const Microbatch& microbatch) {
     for (const FsdpUnit::Member& member : microbatch.units[unit].members) {
       const StorageId id = member.placeholder.storage;
       places[Index(id)] = {unit, member.begin, false};
+      if (microbatch.units[unit].frozen) continue;
       places[Index(microbatch.gradients.at(id))] = {unit, member.begin, true};
     }
   }
@@ -67,7 +69,8 @@ MemberPlaces PlacesOf(const Microbatch& microbatch) {
 
 // When a pass reads each unit, and finishes its gradient.
 struct UnitUses {
-  UnitUses(const std::vector<Node>& nodes, const MemberPlaces& places) {
+  UnitUses(const std::vector<Node>& nodes, const std::vector<FsdpUnit>& units,
+           const MemberPlaces& places) {
     for (size_t at = 0; at < nodes.size(); ++at) {
       for (const Operand& operand : nodes[at].operands) {
         const auto found = places.find(Index(operand.tensor.storage));
@@ -75,17 +78,32 @@ struct UnitUses {
         const MemberPlace& place = found->second;
         if (place.gradient) {
           last_write[place.unit] = at;
-        } else if (!llvm::is_contained(units, place.unit)) {
-          units.push_back(place.unit);
-          first_read.push_back(at);
+          continue;
         }
+        const std::string& module = units[place.unit].module;
+        auto visit = std::ranges::find(visits, module, &Visit::module);
+        if (visit == visits.end()) visit = visits.insert(visit, {module, at});
+        if (!llvm::is_contained(visit->units, place.unit))
+          visit->units.push_back(place.unit);
       }
+    }
+    // Only the last transfer of a stream overlaps the work that follows.
+    for (Visit& visit : visits) {
+      std::ranges::stable_sort(visit.units, {}, [&](size_t unit) {
+        const Tensor& shard = units[unit].master;
+        return shard.shape[0] * ElementBytes(shard.dtype);
+      });
     }
   }
 
-  // Those whose parameters it reads, in order, and where it starts to.
-  std::vector<size_t> units;
-  std::vector<size_t> first_read;
+  struct Visit {
+    std::string module;
+    size_t first_read = 0;
+    std::vector<size_t> units;
+  };
+
+  // The modules whose parameters it reads, in order.
+  std::vector<Visit> visits;
   // Of each unit's gradient.
   std::map<size_t, size_t> last_write;
 };
@@ -100,8 +118,8 @@ class PipelineWriter {
         options_(options),
         microbatch_(microbatch),
         places_(PlacesOf(microbatch)),
-        forward_(microbatch.forward, places_),
-        backward_(microbatch.backward, places_),
+        forward_(microbatch.forward, microbatch.units, places_),
+        backward_(microbatch.backward, microbatch.units, places_),
         units_(units),
         schedule_(schedule),
         copies_(schedule_.count) {
@@ -173,6 +191,7 @@ class PipelineWriter {
       return move_into(gradients_[unit], begin);
     }
     Graph& graph = build_.graph();
+    if (graph.storage(x.storage).space != Space::kArena) return x;
     const auto [copy, is_new] = copies_[index].try_emplace(
         Index(x.storage), static_cast<StorageId>(graph.storages.size()));
     if (is_new && OutlivesRound(index, x.storage)) {
@@ -228,22 +247,28 @@ class PipelineWriter {
     const std::vector<Node>& nodes =
         action.backward ? microbatch_.backward : microbatch_.forward;
     const UnitUses& uses = action.backward ? backward_ : forward_;
-    const std::vector<size_t>& visited = uses.units;
+    const std::vector<UnitUses::Visit>& visited = uses.visits;
     const bool is_last = action.microbatch + 1 == schedule_.count;
     const bool syncs = action.backward && (is_last || !options_.sync_last);
     const size_t ahead = units_.prefetch();
     // A unit that ends one pass and starts the next is not gathered twice.
     for (size_t unit = 0; unit < microbatch_.units.size() && stale_; ++unit) {
-      if (unit != last_visited_ || unit != visited.front())
+      const std::string& module = microbatch_.units[unit].module;
+      if (module != last_visited_ || visited.empty() ||
+          module != visited.front().module ||
+          !llvm::is_contained(visited.front().units, unit)) {
         units_.Reshard(unit);
+      }
     }
     std::map<size_t, size_t> finished_at;
     for (const auto& [unit, at] : uses.last_write) finished_at[at] = unit;
     size_t visits = 0;
     for (size_t at = 0; at < nodes.size(); ++at) {
-      if (visits < visited.size() && uses.first_read[visits] == at) {
-        for (size_t i = visits; i <= visits + ahead && i < visited.size(); ++i)
-          units_.Gather(visited[i]);
+      if (visits < visited.size() && visited[visits].first_read == at) {
+        for (size_t i = visits; i <= visits + ahead && i < visited.size();
+             ++i) {
+          for (const size_t unit : visited[i].units) units_.Gather(unit);
+        }
         ++visits;
       }
       Node node = nodes[at];
@@ -263,7 +288,8 @@ class PipelineWriter {
     }
     units_.WaitForReduction();
     stale_ = options_.reshard || syncs;
-    last_visited_ = visited.back();
+    last_visited_.reset();
+    if (!visited.empty()) last_visited_ = visited.back().module;
   }
 
   RankBuilder& build_;
@@ -284,7 +310,7 @@ class PipelineWriter {
   std::map<size_t, Tensor> gradients_;
   // Whether the next pass gathers the units again.
   bool stale_ = false;
-  std::optional<size_t> last_visited_;
+  std::optional<std::string> last_visited_;
 };
 
 }  // namespace

@@ -16,7 +16,8 @@ enum class PipelineSchedule : uint8_t { k1F1B, kGPipe };
 
 // The passes of one micro-batch. A step holds a copy of both for each.
 struct Microbatch {
-  // Storages from this one on are a micro-batch's own, or placeholders.
+  // The arena's storages from this one on are a micro-batch's own, or
+  // placeholders.
   StorageId first_storage{};
   std::vector<Node> forward;
   std::vector<Node> backward;

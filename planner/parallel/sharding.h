@@ -38,6 +38,9 @@ struct Parameter {
   Partition partition = Partition::kReplicated;
   // Of kKvRows: how many heads, or groups, its rows are.
   int64_t heads = 0;
+  // As in PyTorch, a buffer is saved with the model but never trained. FSDP
+  // leaves it whole, and training holds it in the AccumulatorType.
+  bool is_buffer = false;
 
   // How many tensor-parallel ranks have each part, unless it is replicated.
   int64_t Copies(const Mesh& mesh) const {

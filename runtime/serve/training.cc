@@ -22,6 +22,18 @@ bool IsWideFloat(const WholePort& port) {
          (port.dtype == DType::kF32 || port.dtype == DType::kF64);
 }
 
+bool IsInMasterShard(const Plan& plan, const Interface& parameters,
+                     const WholePort& output) {
+  const auto [rank, port] = output.holders[0];
+  const Program program = plan.ProgramOfRank(rank);
+  const fb::EntryPoint& entry =
+      *program.table->entry_points()->Get(parameters.entry_points[rank]);
+  const uint32_t buffer =
+      program.BufferOf(entry.outputs()->Get(port)->operand());
+  return plan.string(program.buffers[buffer].name())
+      .ends_with(decoder_ports::kMasterSuffix);
+}
+
 Array BatchOfStep(const Array& batches, int64_t step) {
   const int64_t count = batches.shape[0];
   const int64_t bytes = std::ssize(batches.bytes) / count;
@@ -88,6 +100,8 @@ llvm::Expected<TrainPlan> TrainPlan::Of(const Plan& plan) {
       !std::ranges::all_of(found.parameters.outputs, IsWideFloat)) {
     return NotATrainPlan();
   }
+  for (const WholePort& output : found.parameters.outputs)
+    found.trained.push_back(IsInMasterShard(plan, found.parameters, output));
   found.ids = *ids;
   found.targets = *targets;
   found.adamw = *adamw;

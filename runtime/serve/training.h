@@ -20,6 +20,9 @@ struct TrainPlan {
 
   Interface step;
   Interface parameters;
+  // For each of its outputs, whether it is trained and so has moments. The
+  // others are the model's buffers.
+  std::vector<bool> trained;
   // Indexes of the step's inputs.
   uint32_t ids = 0;
   uint32_t targets = 0;

@@ -34,10 +34,11 @@ enum ProgressElement : uint8_t {
 using NamedArrays = std::map<std::string, const Array*>;
 
 NamedArrays NameArrays(const TrainPlan& plan, const std::vector<Array>& arrays,
-                       const char* suffix = "") {
+                       std::string_view suffix = "") {
   NamedArrays named;
   for (size_t i = 0; i < arrays.size(); ++i) {
-    named[plan.parameters.outputs[i].name + suffix] = &arrays[i];
+    if (!suffix.empty() && !plan.trained[i]) continue;
+    named[plan.parameters.outputs[i].name + std::string(suffix)] = &arrays[i];
   }
   return named;
 }
@@ -178,8 +179,10 @@ llvm::Error ReadOptimizerFile(const TrainPlan& plan, std::string_view file,
       {kSettingsTensor, false, DType::kF64, {decoder_ports::kAdamWElements}},
       {kProgressTensor, false, DType::kI64, {kProgressElements}}};
   for (size_t kind = 1; kind < kTrainedSuffixes.size(); ++kind) {
-    for (const WholePort& port : plan.parameters.outputs) {
-      wanted.emplace_back(port).name += kTrainedSuffixes[kind];
+    for (size_t i = 0; i < plan.trained.size(); ++i) {
+      if (!plan.trained[i]) continue;
+      wanted.emplace_back(plan.parameters.outputs[i]).name +=
+          kTrainedSuffixes[kind];
     }
   }
   MEMPLAN_ASSIGN_OR_RETURN(auto arrays, ReadArrays(file, wanted));
@@ -188,7 +191,9 @@ llvm::Error ReadOptimizerFile(const TrainPlan& plan, std::string_view file,
   const std::vector<int64_t> progress = ElementsAs<int64_t>(*next++);
   for (size_t kind = 1; kind < kTrainedSuffixes.size(); ++kind) {
     state.tensors[kind].resize(state.tensors[0].size());
-    for (Array& array : state.tensors[kind]) array = std::move(*next++);
+    for (size_t i = 0; i < plan.trained.size(); ++i) {
+      if (plan.trained[i]) state.tensors[kind][i] = std::move(*next++);
+    }
   }
   if (progress[kSteps] < 0 || progress[kSteps] > kMaxBytes ||
       progress[kNextBatch] < 0) {

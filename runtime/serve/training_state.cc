@@ -51,14 +51,17 @@ class StateFinder {
     return found->second.first(bytes);
   }
 
-  // The shard of the unit that the port's parameter is in.
-  llvm::Expected<std::span<std::byte>> Shard(uint32_t port,
-                                             const char* suffix) const {
+  // The shard of the unit that the port's parameter is in. A buffer is its own
+  // shard, and its moments have no bytes.
+  llvm::Expected<std::span<std::byte>> Shard(uint32_t port, size_t kind) const {
     const Program& program = session_.program();
     llvm::StringRef unit = plan_.string(
         program.buffers[program.BufferOf(ports_[port].operand())].name());
-    unit.consume_back(kTrainedSuffixes[0]);
-    return Named(unit.str() + suffix, Part(port).size_bytes());
+    const int64_t bytes = Part(port).size_bytes();
+    if (unit.consume_back(kTrainedSuffixes[0]))
+      return Named(unit.str() + kTrainedSuffixes[kind], bytes);
+    if (kind == 0) return Named(unit.str(), bytes);
+    return std::span<std::byte>();
   }
 
  private:
@@ -82,8 +85,11 @@ llvm::Expected<TrainingState> GatherOnRank(const Interface& parameters,
   std::memcpy(&state.steps, steps.data(), steps.size());
   for (size_t kind = 0; kind < kTrainedSuffixes.size(); ++kind) {
     const auto read_shard = [&](uint32_t port) -> llvm::Expected<Array> {
-      MEMPLAN_ASSIGN_OR_RETURN(const auto shard,
-                               finder.Shard(port, kTrainedSuffixes[kind]));
+      MEMPLAN_ASSIGN_OR_RETURN(const auto shard, finder.Shard(port, kind));
+      if (shard.empty()) {
+        return Array{
+            .bytes = std::vector<std::byte>(finder.Part(port).size_bytes())};
+      }
       MEMPLAN_ASSIGN_OR_RETURN(auto bytes, session.Download(shard));
       return Array{.bytes = std::move(bytes)};
     };
@@ -104,8 +110,8 @@ llvm::Error RestoreOnRank(const Interface& parameters,
     // A part is its whole shard, with zeros where other parameters lie.
     std::map<std::byte*, std::vector<std::byte>> shards;
     for (uint32_t port = 0; port < finder.ports().size(); ++port) {
-      MEMPLAN_ASSIGN_OR_RETURN(const auto memory,
-                               finder.Shard(port, kTrainedSuffixes[kind]));
+      MEMPLAN_ASSIGN_OR_RETURN(const auto memory, finder.Shard(port, kind));
+      if (memory.empty()) continue;
       const uint32_t whole =
           FindWholePort(
               parameters.outputs,

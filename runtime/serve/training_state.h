@@ -24,6 +24,7 @@ struct TrainingState {
   std::optional<std::string> FindNonFinite(const TrainPlan& plan) const;
 
   // For each suffix, an array for each output of the entry point `parameters`.
+  // A buffer's moments are zeros, and are not saved.
   std::array<std::vector<Array>, kTrainedSuffixes.size()> tensors;
   // The updates so far.
   int64_t steps = 0;

@@ -325,7 +325,7 @@ void WriteTraining(Stage& stage, bool repeats) {
   });
   graph.training = true;
   graph.entry_points.push_back(std::move(entry));
-  graph.entry_points.push_back(ParametersEntry(mesh, microbatch.units));
+  graph.entry_points.push_back(ParametersEntry(stage, microbatch.units));
 }
 
 }  // namespace memplan::models

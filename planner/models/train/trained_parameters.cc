@@ -65,9 +65,47 @@ llvm::Error ReadShard(const Model& model, const FsdpUnit& unit, uint32_t shard,
   return llvm::Error::success();
 }
 
+// State, so that training resumes with the values that it saved.
+Tensor ModelBuffer(DecoderBuilder& build, const Parameter& parameter) {
+  const bool is_new = !build.stage.shared.contains(parameter.name);
+  const DType dtype = AccumulatorType(build.recipe.dtype);
+  Tensor buffer =
+      build.Shared(parameter.name, dtype, parameter.LocalShape(build.mesh),
+                   BufferRole::kParameter, Space::kState);
+  if (!is_new) return buffer;
+  build.stage.buffers.push_back({parameter, buffer});
+  build.graph().storage(buffer.storage).shard_contents =
+      [model = build.stage.model, parameter, dtype](uint32_t shard,
+                                                    ByteSink sink) {
+        return ReadWeightPart(*model, parameter, shard, dtype, sink);
+      };
+  return buffer;
+}
+
+// How tensor-parallel ranks divide it.
+fb::ShardingT ShardingOfParameter(const Mesh& mesh,
+                                  const Parameter& parameter) {
+  fb::ShardingT sharding{
+      .shape = {parameter.shape.begin(), parameter.shape.end()}};
+  if (const auto experts = parameter.ExpertsAt(mesh, 0)) {
+    sharding.splits.emplace_back(experts->count, 0, Index(mesh.experts.own), 0,
+                                 fb::SplitKind::kBlock);
+  }
+  if (const auto range = parameter.RangeAt(mesh, 0)) {
+    const ProcessGroup& tp =
+        parameter.is_of_experts() ? mesh.experts.tp : mesh.tp;
+    const VariableId part =
+        parameter.partition == Partition::kKvRows ? mesh.kv_part : tp.member;
+    sharding.splits.emplace_back(range->count, 0, Index(part), range->axis,
+                                 fb::SplitKind::kBlock);
+  }
+  return sharding;
+}
+
 }  // namespace
 
 Tensor TrainedParameter(DecoderBuilder& build, const Parameter& parameter) {
+  if (parameter.is_buffer) return ModelBuffer(build, parameter);
   // A tied embedding is used twice.
   const bool is_new = !build.stage.shared.contains(parameter.name);
   Tensor placeholder = build.Shared(parameter.name, build.recipe.dtype,
@@ -78,7 +116,7 @@ Tensor TrainedParameter(DecoderBuilder& build, const Parameter& parameter) {
   const std::string name = UnitNameOf(parameter.name) +
                            (parameter.is_of_experts() ? ".mlp.experts" : "");
   auto unit = std::ranges::find(units, name, &FsdpUnit::name);
-  if (unit == units.end()) unit = units.insert(unit, FsdpUnit{name});
+  if (unit == units.end()) unit = units.insert(unit, FsdpUnit{name, name});
   unit->members.push_back({InMeshGroups(build.mesh, parameter), placeholder});
   return placeholder;
 }
@@ -101,25 +139,14 @@ std::vector<FsdpUnit> MakeUnits(DecoderBuilder& build) {
   return units;
 }
 
-EntryPoint ParametersEntry(const Mesh& mesh,
+EntryPoint ParametersEntry(const Stage& stage,
                            const std::vector<FsdpUnit>& units) {
+  const Mesh& mesh = stage.model->mesh;
   EntryPoint entry{.name = decoder_ports::kParameters};
   for (const FsdpUnit& unit : units) {
     for (const FsdpUnit::Member& member : unit.members) {
       const Parameter& parameter = member.parameter;
-      fb::ShardingT sharding{
-          .shape = {parameter.shape.begin(), parameter.shape.end()}};
-      if (const auto experts = parameter.ExpertsAt(mesh, 0)) {
-        sharding.splits.emplace_back(experts->count, 0, Index(mesh.experts.own),
-                                     0, fb::SplitKind::kBlock);
-      }
-      if (const auto range = parameter.RangeAt(mesh, 0)) {
-        const VariableId part = parameter.partition == Partition::kKvRows
-                                    ? mesh.kv_part
-                                    : unit.tp(mesh).member;
-        sharding.splits.emplace_back(range->count, 0, Index(part), range->axis,
-                                     fb::SplitKind::kBlock);
-      }
+      fb::ShardingT sharding = ShardingOfParameter(mesh, parameter);
       sharding.splits.emplace_back(unit.master.shape[0], member.begin,
                                    Index(unit.shard(mesh).member), 0,
                                    fb::SplitKind::kFlat);
@@ -127,6 +154,12 @@ EntryPoint ParametersEntry(const Mesh& mesh,
                                .operand = Read(unit.master),
                                .sharding = std::move(sharding)});
     }
+  }
+  for (const FsdpUnit::Member& buffer : stage.buffers) {
+    entry.outputs.push_back(
+        {.name = buffer.parameter.name,
+         .operand = Read(buffer.placeholder),
+         .sharding = ShardingOfParameter(mesh, buffer.parameter)});
   }
   return entry;
 }

@@ -7,7 +7,7 @@
 namespace memplan::models {
 
 // A placeholder of the type that is computed with, which joins the stage's
-// units.
+// units. A buffer is state of its own.
 Tensor TrainedParameter(DecoderBuilder& build, const Parameter& parameter);
 
 // Lays those units out and adds their shards, after the last TrainedParameter.
@@ -15,7 +15,7 @@ std::vector<FsdpUnit> MakeUnits(DecoderBuilder& build);
 
 // Has no steps. Its outputs are the parameters, by their names in the
 // checkpoint.
-EntryPoint ParametersEntry(const Mesh& mesh,
+EntryPoint ParametersEntry(const Stage& stage,
                            const std::vector<FsdpUnit>& units);
 
 }  // namespace memplan::models
