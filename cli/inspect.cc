@@ -38,7 +38,7 @@ llvm::Error Inspect(const Flags& flags, const std::vector<std::string>& sources,
 llvm::Error InspectCommand(const Flags& flags, Report& report) {
   PlanOptions options = ToPlanOptions(flags.planning);
   options.observer = flags.caller.observer;
-  options.estimate_smallest = true;
+  options.estimate_smallest = options.estimate_balanced = true;
   MEMPLAN_ASSIGN_OR_RETURN(const auto inputs, OpenAll(flags.files));
   MEMPLAN_ASSIGN_OR_RETURN(const InputFormat* format, FormatOf(inputs[0]));
   if (!format->is_finished_plan()) {

@@ -100,7 +100,7 @@ llvm::Error PlanCommand(const Flags& flags, Report& report) {
   PlanOptions options = ToPlanOptions(flags.planning);
   options.observer = flags.caller.observer;
   options.with_weights = flags.weights_out.has_value();
-  options.estimate_smallest = true;
+  options.estimate_smallest = options.estimate_balanced = true;
   options.every_microbatch = flags.buffers.has_value();
   if (flags.firmware && flags.header) {
     return BadInput(

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "planner/models/decoder.h"
+#include "schema/limits.h"
 #include "schema/support/error.h"
 
 namespace memplan {
@@ -47,6 +48,26 @@ std::vector<JobVariant> StricterCheckpoints(const InputFile& file,
   return variants;
 }
 
+// Each program's arenas under balanced routing, by the same rewrites and a
+// short search.
+llvm::Expected<std::vector<int64_t>> BalancedArenas(const InputFile& file,
+                                                    PlanOptions options,
+                                                    const ConfigJob& worst) {
+  // With all experts on each rank, any routing is as much work for each.
+  if (worst.expert_sets == 1)
+    return std::vector(worst.job.programs.size(), kMaxBytes);
+  options.balanced_routing = true;
+  options.estimate_smallest = options.with_weights = false;
+  options.time_limit_seconds.reset();
+  options.observer = nullptr;
+  std::vector<ParkedNodes> parked;
+  MEMPLAN_ASSIGN_OR_RETURN(ConfigJob built,
+                           BuildFromConfig(file, options, &parked));
+  const std::vector<JobVariant> variants =
+      StricterCheckpoints(file, options, built.job);
+  return SizeArenas(std::move(built.job), options, variants, std::move(parked));
+}
+
 llvm::Expected<Planned> BuildAndPlan(const InputFile& file,
                                      const PlanOptions& options) {
   std::vector<ParkedNodes> parked;
@@ -64,9 +85,13 @@ llvm::Expected<Planned> BuildAndPlan(const InputFile& file,
   sparing.estimate_smallest &= nodes <= kMaxNodesToEstimate;
   const std::vector<JobVariant> variants =
       StricterCheckpoints(file, options, built.job);
-  MEMPLAN_ASSIGN_OR_RETURN(
-      Planned planned,
-      PlanJob(std::move(built.job), sparing, variants, std::move(parked)));
+  std::vector<int64_t> balanced;
+  if (options.estimate_balanced && built.expert_sets > 0) {
+    MEMPLAN_ASSIGN_OR_RETURN(balanced, BalancedArenas(file, options, built));
+  }
+  MEMPLAN_ASSIGN_OR_RETURN(Planned planned,
+                           PlanJob(std::move(built.job), sparing, variants,
+                                   std::move(parked), balanced));
   llvm::append_range(planned.notes, built.notes);
   return planned;
 }
@@ -93,6 +118,7 @@ llvm::Expected<ConfigJob> BuildFromConfig(const InputFile& file,
   if (options.with_weights) {
     MEMPLAN_RETURN_IF_ERROR(RefuseToRunQuantized(config, recipe));
   }
+  recipe.balanced_routing = options.balanced_routing;
   const auto on_built = [&](Graph& graph) {
     graph = Normalize(std::move(graph));
     if (parked != nullptr) parked->emplace_back(graph);
@@ -103,7 +129,7 @@ llvm::Expected<ConfigJob> BuildFromConfig(const InputFile& file,
                            /*may_repeat=*/!options.every_microbatch, on_built));
   job.settings = std::move(recipe.resolved);
   llvm::append_range(recipe.notes, config.notes);
-  return ConfigJob{std::move(job), std::move(recipe.notes)};
+  return ConfigJob{std::move(job), std::move(recipe.notes), recipe.ep};
 }
 
 llvm::Expected<Planned> PlanConfigFile(const InputFile& file,

@@ -22,6 +22,8 @@ struct ConfigJob {
   // Normalised, with the resolved settings.
   Job job;
   std::vector<std::string> notes;
+  // See Recipe::ep.
+  int64_t expert_sets = 0;
 };
 
 // If `parked` is given, it gets each program's nodes as soon as they are built.

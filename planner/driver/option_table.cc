@@ -171,6 +171,8 @@ std::vector<Option> OptionRows() {
       ConfigSetting("stage-layers", "N,N,...",
                     "Each stage's layers; default even"),
       ConfigSetting("dp", "N", "Copies of the layout, each with its own rows"),
+      ConfigSetting("ep", "N",
+                    "Divide experts among N of the tp, dp and fsdp ranks"),
       ConfigSetting("lanes", "N", "Caches, one for each batch in flight"),
       ConfigSetting("fsdp", "N",
                     "Shard parameters over N ranks, each with its own rows"),

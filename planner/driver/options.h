@@ -84,6 +84,10 @@ struct PlanOptions {
   bool smallest = false;
   // Without a budget, also find what `smallest` would reach.
   bool estimate_smallest = false;
+  // For a model with experts, also find its arenas under balanced routing.
+  bool estimate_balanced = false;
+  // Builds the graphs for that, which must not run.
+  bool balanced_routing = false;
   // Places each micro-batch of a long training step, rather than repeat some.
   bool every_microbatch = false;
   // The offsets are for a C header, and so for the user's own kernels.

@@ -1,5 +1,6 @@
 #include "planner/driver/planner.h"
 
+#include <algorithm>
 #include <limits>
 #include <map>
 #include <utility>
@@ -105,6 +106,48 @@ llvm::Error CheckOneFormat(std::span<const InputFile> files,
   return llvm::Error::success();
 }
 
+// Rewrites and places each of the job's programs, and parks it again.
+llvm::Expected<std::vector<ArenaLayout>> ScheduleJob(
+    Job& job, std::vector<ParkedNodes>& parked,
+    std::span<const JobVariant> variants, int64_t alignment,
+    const PlanOptions& options) {
+  MEMPLAN_RETURN_IF_ERROR(CheckLayoutOptions(options));
+  parked.resize(job.programs.size());
+  MEMPLAN_ASSIGN_OR_RETURN(
+      job, ApplyInputRules(std::move(job), options.input_rules, parked));
+  std::vector<ArenaLayout> layouts;
+  // A layout has many long programs, and is planned many times over.
+  LayoutSearch search(options, job.programs.size(),
+                      /*frugal=*/!job.axes.empty());
+  std::vector<std::optional<Job>> made(variants.size());
+  std::vector<GraphVariant> of_program;
+  for (size_t i = 0; i < variants.size(); ++i) {
+    of_program.emplace_back([&, i]() -> llvm::Expected<Graph> {
+      if (!made[i]) {
+        MEMPLAN_ASSIGN_OR_RETURN(Job variant, variants[i]());
+        MEMPLAN_ASSIGN_OR_RETURN(
+            made[i], ApplyInputRules(std::move(variant), options.input_rules));
+      }
+      return made[i]->programs[layouts.size()];
+    });
+  }
+  for (Graph& graph : job.programs) {
+    ParkedNodes& nodes = parked[layouts.size()];
+    std::exchange(nodes, {}).Restore(graph);
+    MEMPLAN_RETURN_IF_ERROR(CheckTarget(graph, options));
+    search.NextProgram();
+    MEMPLAN_ASSIGN_OR_RETURN(
+        Scheduled best,
+        Schedule(graph, of_program, alignment,
+                 SpeedupsFor(graph, job.settings, options), options, search));
+    RecordGivenFacts(graph, best);
+    graph = std::move(best.graph);
+    nodes = ParkedNodes(graph);
+    layouts.push_back(std::move(best.layout));
+  }
+  return layouts;
+}
+
 }  // namespace
 
 Graph Normalize(Graph graph) {
@@ -114,51 +157,25 @@ Graph Normalize(Graph graph) {
 
 llvm::Expected<Planned> PlanJob(Job job, const PlanOptions& options,
                                 std::span<const JobVariant> variants,
-                                std::vector<ParkedNodes> parked) {
+                                std::vector<ParkedNodes> parked,
+                                std::span<const int64_t> balanced) {
   MEMPLAN_ASSIGN_OR_RETURN(const int64_t alignment,
                            ResolveAlignment(options, kModelAlignment));
-  MEMPLAN_RETURN_IF_ERROR(CheckLayoutOptions(options));
-  parked.resize(job.programs.size());
-  MEMPLAN_ASSIGN_OR_RETURN(
-      job, ApplyInputRules(std::move(job), options.input_rules, parked));
   fb::OptionsT recorded = Record(options, job.programs.front().dims);
   RecordTarget(options, recorded);
   std::vector<std::string> notes;
-  std::vector<ArenaLayout> layouts;
-  {
-    // A layout has many long programs, and is planned many times over.
-    LayoutSearch search(options, job.programs.size(),
-                        /*frugal=*/!job.axes.empty());
-    std::vector<std::optional<Job>> made(variants.size());
-    std::vector<GraphVariant> of_program;
-    for (size_t i = 0; i < variants.size(); ++i) {
-      of_program.emplace_back([&, i]() -> llvm::Expected<Graph> {
-        if (!made[i]) {
-          MEMPLAN_ASSIGN_OR_RETURN(Job variant, variants[i]());
-          MEMPLAN_ASSIGN_OR_RETURN(
-              made[i],
-              ApplyInputRules(std::move(variant), options.input_rules));
-        }
-        return made[i]->programs[layouts.size()];
-      });
+  for (const Graph& graph : job.programs) {
+    for (const std::string& note : graph.notes) {
+      if (!llvm::is_contained(notes, note)) notes.push_back(note);
     }
-    for (Graph& graph : job.programs) {
-      ParkedNodes& nodes = parked[layouts.size()];
-      std::exchange(nodes, {}).Restore(graph);
-      for (const std::string& note : graph.notes) {
-        if (!llvm::is_contained(notes, note)) notes.push_back(note);
-      }
-      MEMPLAN_RETURN_IF_ERROR(CheckTarget(graph, options));
-      search.NextProgram();
-      MEMPLAN_ASSIGN_OR_RETURN(
-          Scheduled best,
-          Schedule(graph, of_program, alignment,
-                   SpeedupsFor(graph, job.settings, options), options, search));
-      RecordGivenFacts(graph, best);
-      graph = std::move(best.graph);
-      nodes = ParkedNodes(graph);
-      layouts.push_back(std::move(best.layout));
-    }
+  }
+  MEMPLAN_ASSIGN_OR_RETURN(
+      std::vector<ArenaLayout> layouts,
+      ScheduleJob(job, parked, variants, alignment, options));
+  for (size_t i = 0; i < balanced.size(); ++i) {
+    // The plan itself serves that routing too.
+    layouts[i].balanced_arena_bytes =
+        std::min(balanced[i], layouts[i].placement.total_bytes);
   }
   WeightsFile weights(job);
   if (options.with_weights) MEMPLAN_RETURN_IF_ERROR(weights.DigestContents());
@@ -168,6 +185,20 @@ llvm::Expected<Planned> PlanJob(Job job, const PlanOptions& options,
                std::move(layouts), parked));
   planned.notes = std::move(notes);
   return planned;
+}
+
+llvm::Expected<std::vector<int64_t>> SizeArenas(
+    Job job, const PlanOptions& options, std::span<const JobVariant> variants,
+    std::vector<ParkedNodes> parked) {
+  MEMPLAN_ASSIGN_OR_RETURN(const int64_t alignment,
+                           ResolveAlignment(options, kModelAlignment));
+  MEMPLAN_ASSIGN_OR_RETURN(
+      const std::vector<ArenaLayout> layouts,
+      ScheduleJob(job, parked, variants, alignment, options));
+  std::vector<int64_t> sizes;
+  for (const ArenaLayout& layout : layouts)
+    sizes.push_back(layout.placement.total_bytes);
+  return sizes;
 }
 
 llvm::Expected<Planned> PlanFiles(std::span<const InputFile> files,

@@ -67,10 +67,17 @@ using JobVariant = std::function<llvm::Expected<Job>()>;
 // The jobs' graphs must be normalised. A variant is made only if a budget needs
 // it; list the cheapest first. Fails as std::errc::not_supported if rewrites
 // keep a repeated stretch (planner/ir/repeats.h) from repeating.
-// `parked` is empty, or has what was taken from each program.
+// `parked` is empty, or has what was taken from each program. So is `balanced`,
+// or it bounds each one's arenas under balanced routing.
 llvm::Expected<Planned> PlanJob(Job job, const PlanOptions& options,
                                 std::span<const JobVariant> variants = {},
-                                std::vector<ParkedNodes> parked = {});
+                                std::vector<ParkedNodes> parked = {},
+                                std::span<const int64_t> balanced = {});
+
+// The arenas that PlanJob would give each program, without making a plan.
+llvm::Expected<std::vector<int64_t>> SizeArenas(
+    Job job, const PlanOptions& options, std::span<const JobVariant> variants,
+    std::vector<ParkedNodes> parked);
 
 // One buffer list, one model for each rank, or models that share their host's
 // arena. Errors name the file.

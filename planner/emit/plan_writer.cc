@@ -220,6 +220,8 @@ fb::ProgramT& PlanWriter::AddProgram(const ArenaLayout& layout,
   }
   program.flops = layout.flops;
   if (layout.smallest_bytes) program.smallest_bytes = *layout.smallest_bytes;
+  if (layout.balanced_arena_bytes)
+    program.balanced_arena_bytes = *layout.balanced_arena_bytes;
   // Reports work out what firmware takes from the finished plan.
   if (!TraitsOf(plan_.options->target).is_firmware)
     program.workspace_bytes = layout.stored.workspace_bytes;

@@ -44,6 +44,7 @@ struct ArenaLayout {
   std::vector<fb::RewriteT> rewrites;
   double flops = 0;
   std::optional<int64_t> smallest_bytes;
+  std::optional<int64_t> balanced_arena_bytes;
   std::optional<int64_t> stored_weight_bytes;
   std::vector<SavedWeight> unread_weights;
   std::optional<int64_t> gradient_bytes;

@@ -97,6 +97,7 @@ uint64_t FingerprintOf(const Model& model, int64_t stage) {
                static_cast<int>(r.schedule), static_cast<int>(r.checkpointing),
                r.reshard, r.sync_last, r.prefetch, c.padding_id.value_or(-1));
   }
+  if (r.ep > 1) facts += Format(" ep {0}", r.ep);
   Digest digest;
   digest.AddBytes(facts);
   return digest.value();
@@ -111,6 +112,7 @@ Mesh MeshOf(const DecoderSpec& spec, const Recipe& recipe) {
   return Mesh(
       {.sizes = {recipe.pp, recipe.dp, recipe.fsdp, recipe.cp, recipe.tp},
        .kv_heads = kv_heads,
+       .expert_sets = std::max<int64_t>(recipe.ep, 1),
        .sequence_parallel = recipe.sequence_parallel,
        .ring_attention = recipe.mode != Mode::kDecode,
        .training = recipe.mode == Mode::kTrain});

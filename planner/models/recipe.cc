@@ -275,6 +275,44 @@ std::string ResolveStageLayers(const SettingReader& in) {
   return Format("{0:$[,]}", llvm::make_range(counts.begin(), counts.end()));
 }
 
+// Of the layer that has the fewest; 0 if none has any.
+int64_t CountRoutedExperts(const DecoderSpec& spec) {
+  int64_t fewest = 0;
+  for (const LayerSpec& layer : spec.layers) {
+    const auto of_block = [&](const auto& block) {
+      return block.Parameters(0, spec.hidden);
+    };
+    for (const Parameter& each : std::visit(of_block, layer.feed_forward)) {
+      if (each.is_of_experts() && (fewest == 0 || each.shape[0] < fewest))
+        fewest = each.shape[0];
+    }
+  }
+  return fewest;
+}
+
+std::string ResolveExpertSets(const SettingReader& in) {
+  Recipe& recipe = in.recipe;
+  const int64_t experts = CountRoutedExperts(in.spec);
+  int64_t sets = 1;
+  std::string value = in.Count(sets, 1, kMaxWorldSize);
+  if (experts == 0) {
+    if (sets > 1)
+      Refuse("--ep {0} divides experts, and this model has none", value);
+    return in.text ? value : "";
+  }
+  const int64_t ranks = recipe.tp * recipe.dp * recipe.fsdp;
+  recipe.ep = sets;
+  if (sets <= experts && ranks % sets == 0) return value;
+  std::vector<std::string> degrees;
+  for (int64_t ep = 1; ep <= std::min(experts, ranks); ++ep) {
+    if (ranks % ep == 0) degrees.push_back(std::to_string(ep));
+  }
+  Refuse(
+      "--ep {0} must divide the {1} ranks of --tp, --dp and --fsdp, and be at "
+      "most the {2} experts; choose from {3}",
+      value, ranks, experts, llvm::join(degrees, ", "));
+}
+
 template <auto kMember, int64_t kMax, int64_t kLeast = 1>
 std::string ResolveCount(const SettingReader& in) {
   return in.Count(in.recipe.*kMember, 1, kMax, kLeast);
@@ -318,6 +356,7 @@ constexpr SettingRule kSettingRules[] = {
     {"dp", kInEveryMode, ResolveCount<&Recipe::dp, kMaxWorldSize>},
     {"lanes", kInDecode, ResolveCount<&Recipe::lanes, 4096>},
     {"fsdp", kInTraining, ResolveCount<&Recipe::fsdp, kMaxWorldSize>},
+    {"ep", kInEveryMode, ResolveExpertSets},
     {"microbatches", kInTraining,
      [](const SettingReader& in) {
        return in.Count(in.recipe.microbatches, in.recipe.pp, kMaxMicrobatches);

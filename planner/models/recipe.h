@@ -47,6 +47,11 @@ struct Recipe : PipelineOptions {
   int64_t fsdp = 1;
   Checkpointing checkpointing = Checkpointing::kNone;
 
+  // Divides tp x fsdp x dp. 0 for a model without routed experts.
+  int64_t ep = 0;
+  // Leaves room only for routing that gives every expert as many tokens.
+  bool balanced_routing = false;
+
   // Every setting that applies to the mode, for the plan to record.
   std::vector<fb::SettingT> resolved;
   // What the user should know of the defaults that were taken.

@@ -91,6 +91,8 @@ void AddFigures(const RankSummary& rank, bool with_sites, Object& object) {
                   {"extra_flops_ratio", rewrite.extra_flops_ratio}};
   });
   object["smallest_bytes"] = OrNull(rank.smallest_bytes);
+  object["balanced_arena_bytes"] = OrNull(rank.balanced_arena_bytes);
+  object["balanced_total_bytes"] = OrNull(rank.IfBalanced(rank.total_bytes));
   object["opaque_operators"] = JsonList(rank.opaque_operators, [](auto& entry) {
     return Object{{"name", entry.first}, {"count", entry.second}};
   });

@@ -160,7 +160,8 @@ RankSummary SummarizeProgram(const Plan& plan, uint32_t rank, bool trains) {
                       .host_bytes = table.host_bytes(),
                       .applied_bytes = table.applied_bytes(),
                       .stored_weight_bytes = table.stored_weight_bytes(),
-                      .smallest_bytes = table.smallest_bytes()};
+                      .smallest_bytes = table.smallest_bytes(),
+                      .balanced_arena_bytes = table.balanced_arena_bytes()};
   for (const fb::Pool* pool : *table.pools())
     summary.arena_bytes += pool->size();
   for (const fb::Buffer& buffer : program.buffers) {

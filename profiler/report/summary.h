@@ -103,6 +103,7 @@ struct RankSummary {
   // Of all the rewrites together.
   double extra_flops_ratio = 0;
   std::optional<int64_t> smallest_bytes;
+  std::optional<int64_t> balanced_arena_bytes;
   // What it sends in one call: at most, and by entry point. Nothing where an
   // opaque operator might send as well.
   std::optional<int64_t> sent_bytes;
@@ -113,6 +114,11 @@ struct RankSummary {
   std::optional<ShardedSizes> sharded;
 
   bool updates_early() const;
+  // What `bytes`, which include the arena, would be under balanced routing.
+  std::optional<int64_t> IfBalanced(int64_t bytes) const {
+    if (!balanced_arena_bytes) return std::nullopt;
+    return bytes - arena_bytes + *balanced_arena_bytes;
+  }
   // The largest of `needs`.
   int64_t NeedBytes(HostFigure figure) const;
 };

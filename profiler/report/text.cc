@@ -145,6 +145,18 @@ void PrintRewrites(const RankSummary& rank, llvm::raw_ostream& out) {
   if (rank.smallest_bytes) out << '\n' << DescribeSmallest(rank) << '\n';
 }
 
+void PrintBalanced(const RankSummary& rank, llvm::raw_ostream& out) {
+  if (!rank.balanced_arena_bytes) return;
+  if (*rank.balanced_arena_bytes == rank.arena_bytes) {
+    out << "\nThis holds for any routing, and balanced routing needs no "
+           "less.\n";
+    return;
+  }
+  out << "\nThis holds for any routing. If every expert had as many tokens:\n";
+  PrintRow("arena", *rank.balanced_arena_bytes, "balanced", out);
+  PrintRow("total", *rank.IfBalanced(rank.total_bytes), "balanced", out);
+}
+
 constexpr size_t kRanksUnfolded = 8;
 
 struct RankRow {
@@ -356,6 +368,7 @@ void PrintRankFigures(const Plan& plan, const Summary& summary,
                   FormatBytes(sharded->gradients),
                   FormatBytes(sharded->optimizer));
   }
+  PrintBalanced(rank, out);
   PrintRewrites(rank, out);
   const fb::Host host = plan.root().options()->host();
   out << Format(

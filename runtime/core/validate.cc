@@ -148,6 +148,8 @@ class ProgramCheck {
                     kMessage);
     MEMPLAN_REQUIRE(IsSize(table_.workspace_bytes()),
                     "the workspace is out of range");
+    MEMPLAN_REQUIRE(IsSize(table_.balanced_arena_bytes().value_or(0)),
+                    "the balanced arena is out of range");
     if (table_.rewrites() == nullptr) return {};
     for (const fb::Rewrite* rewrite : *table_.rewrites()) {
       MEMPLAN_REQUIRE(
