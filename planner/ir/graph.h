@@ -147,6 +147,9 @@ struct Graph {
   std::vector<Communicator> communicators;
   // Whether read or not. Absent if the storages are all that there is.
   std::optional<std::vector<SavedWeight>> saved_weights;
+  // They count as weights, though no step reads them and the weights file lacks
+  // them: a multimodal model's towers.
+  std::vector<SavedWeight> idle_weights;
   // Whole sentences for the user, on what its maker assumed or left out. The
   // driver reports them with the plan.
   std::vector<std::string> notes;
