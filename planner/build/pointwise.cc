@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cassert>
+#include <map>
 #include <optional>
 
 #include "llvm/ADT/STLExtras.h"
@@ -55,6 +56,44 @@ void Pointwise::CollectParts(std::vector<const Part*>& parts) const {
   parts.push_back(part_.get());
 }
 
+bool Pointwise::IsFormula() const { return !part_->arguments.empty(); }
+
+bool Pointwise::FitsOneChain() const {
+  std::vector<const Part*> parts;
+  CollectParts(parts);
+  std::array<size_t, 3> counts = {};
+  for (const Part* part : parts) ++counts[part->section()];
+  return counts[0] <= kMaxChainInputs && counts[1] <= kMaxChainLiterals &&
+         counts[2] <= kMaxChainLinks;
+}
+
+Pointwise Pointwise::Shortened(DType compute, Builder& build,
+                               const Dims& shape) const {
+  const auto length = [](const Pointwise& x) {
+    std::vector<const Part*> parts;
+    if (x.IsFormula()) x.CollectParts(parts);
+    return parts.size();
+  };
+  const Pointwise* piece = this;
+  while (!piece->FitsOneChain())
+    piece = &*std::ranges::max_element(piece->part_->arguments, {}, length);
+  const Tensor value = build.Temporary(compute, shape);
+  piece->StoreIn(compute, build, value);
+
+  std::vector<const Part*> parts;
+  CollectParts(parts);
+  std::map<const Part*, Pointwise> rebuilt = {{piece->part_.get(), value}};
+  for (const Part* part : parts) {
+    if (part->arguments.empty()) continue;
+    std::vector<Pointwise> arguments = part->arguments;
+    for (Pointwise& argument : arguments) {
+      if (argument.IsFormula()) argument = rebuilt.at(argument.part_.get());
+    }
+    rebuilt.try_emplace(part, part->function, std::move(arguments));
+  }
+  return rebuilt.at(part_.get());
+}
+
 void Pointwise::Store(Builder& build, const Tensor& y) const {
   Require(IsFloat(y.dtype));
   StoreIn(y.dtype == DType::kF64 ? DType::kF64 : DType::kF32, build, y);
@@ -71,12 +110,17 @@ void Pointwise::StoreExact(Builder& build, const Tensor& y) const {
 void Pointwise::StoreIn(DType compute, Builder& build, const Tensor& y) const {
   std::vector<const Part*> parts;
   CollectParts(parts);
+  for (const Part* part : parts) {
+    if (part->tensor && part->tensor->dtype == DType::kF64)
+      compute = DType::kF64;
+  }
+  if (!FitsOneChain())
+    return Shortened(compute, build, y.shape).StoreIn(compute, build, y);
   std::ranges::stable_sort(parts, {}, &Part::section);
   Attributes attributes{.compute = compute};
   std::vector<Operand> operands;
   for (const Part* part : parts) {
     if (part->tensor) {
-      if (part->tensor->dtype == DType::kF64) attributes.compute = DType::kF64;
       operands.push_back(Read(BroadcastTo(*part->tensor, y.shape)));
       continue;
     }

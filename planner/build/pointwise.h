@@ -20,8 +20,12 @@ class Pointwise {
   Pointwise(T number) : Pointwise(static_cast<double>(number)) {}
   Pointwise(Function function, std::vector<Pointwise> arguments);
 
-  // Emits y = this, which must apply a function. Tensors broadcast to y, a
-  // float. Intermediate values are f32, or f64 if any tensor is.
+  // Whether it applies a function, and is not just a tensor or a number.
+  bool IsFormula() const;
+
+  // Emits y = this, which must be a formula. Tensors broadcast to y, a float.
+  // Intermediate values are f32, or f64 if any tensor is. A formula that is too
+  // long for one chain takes several, with temporaries.
   void Store(Builder& build, const Tensor& y) const;
   // The same for an integer y, which takes the whole part of the result.
   void StoreTruncated(Builder& build, const Tensor& y) const;
@@ -33,6 +37,9 @@ class Pointwise {
 
   void StoreIn(DType compute, Builder& build, const Tensor& y) const;
   void CollectParts(std::vector<const Part*>& parts) const;
+  bool FitsOneChain() const;
+  // With a part that fits one chain computed into a temporary.
+  Pointwise Shortened(DType compute, Builder& build, const Dims& shape) const;
 
   std::shared_ptr<const Part> part_;
 };

@@ -50,6 +50,9 @@ double LinkFlops(const Node& node);
 // What the functions of those, or of a kElementwise, need of a runtime.
 Features FunctionFeatures(const Node& node);
 
+// The gradient of a kElementwise or a kChain (derivatives.cc).
+void FormulaGradient(Node& node, const Tensor& g, Gradients& grads);
+
 // What both kinds of product share (matmul.cc). The first is for each element
 // of the result: its bias, addend and activation.
 double EpilogueFlops(const Node& product);

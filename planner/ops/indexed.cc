@@ -16,33 +16,29 @@ bool GatherAsserts(const Node& node) {
   return !node.attributes.arguments.empty();
 }
 
-// A variable's gradient is shared with nothing, so this adds into it.
-void GatherGradient(Node& node, const Tensor& g, Gradients& grads) {
-  const Tensor& table = node.tensor(GatherOp::kTable);
-  Require(grads.IsVariable(table));
-  const Tensor whole = Compact(table);
-  const std::optional<Tensor> earlier = grads.Of(whole);
-  const Tensor gradient = earlier ? *earlier : grads.Mirror(whole);
-  grads.Set(table.storage, gradient.storage);
-  // In 16 bits, a frequent index's sum would stop growing after a few hundred
-  // terms.
-  const DType wide = AccumulatorType(table.dtype);
-  const Tensor sums =
-      wide == table.dtype ? gradient : grads.Mirror(whole, wide);
-  if (!earlier) {
-    grads.out().Fill(sums, 0);
-  } else if (sums != gradient) {
-    grads.out().Copy(gradient, sums);
-  }
+// Of a gather or a scatter.
+Places PlacesOf(const Node& node, const Tensor& table) {
   Places places{table};
-  places.table.storage = sums.storage;
-  places.table.dtype = wide;
   for (size_t i = GatherOp::kIndices; i + 1 < node.operands.size(); ++i)
     places.indices.push_back(node.tensor(i));
-  grads.out().Scatter(
-      grads.out().Cast(g, wide), places,
-      {.wrap_negative = node.attributes.wrap_negative, .accumulate = true});
-  if (sums != gradient) grads.out().Copy(sums, gradient);
+  return places;
+}
+
+void GatherGradient(Node& node, const Tensor& g, Gradients& grads) {
+  grads.ScatterInto(PlacesOf(node, node.tensor(GatherOp::kTable)), g,
+                    node.attributes.wrap_negative);
+}
+
+// As in PyTorch, a value that loses its place to another counts too.
+void ScatterGradient(Node& node, const Tensor& g, Gradients& grads) {
+  const IndexOptions options{.wrap_negative = node.attributes.wrap_negative};
+  grads.Contribute(node.tensor(ScatterOp::kValues), [&](const Tensor& each) {
+    grads.out().Gather(PlacesOf(node, g), each, options);
+  });
+  const Tensor& table = node.operands.back().tensor;
+  if (node.attributes.accumulate || !grads.Wants(table)) return;
+  const Tensor zero = grads.out().ToTensor(0, g.dtype);
+  grads.out().Scatter(zero, PlacesOf(node, grads.Detach(table)), options);
 }
 
 double ScatterFlops(const Node& node) {
@@ -68,7 +64,9 @@ OpRules Rules(For<Op::kGather>) {
 }
 
 OpRules Rules(For<Op::kScatter>) {
-  return {.flops = ScatterFlops, .tiling = TileIndices<ScatterOp>};
+  return {.flops = ScatterFlops,
+          .tiling = TileIndices<ScatterOp>,
+          .gradient = ScatterGradient};
 }
 
 OpRules Rules(For<Op::kCacheWrite>) { return {.tiling = TileCacheWrite}; }

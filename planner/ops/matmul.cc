@@ -96,7 +96,11 @@ Tensor Swapped(const Tensor& x) {
 void ContributeProduct(Gradients& grads, const Tensor& x, Tensor a, Tensor b,
                        double alpha) {
   if (!grads.Wants(x)) return;
-  Require(Compact(x).shape == x.shape);
+  if (!CoversStorage(grads.out().graph(), x)) {
+    return grads.Contribute(x, [&](const Tensor& part) {
+      grads.out().Matmul(a, b, part, {.alpha = alpha});
+    });
+  }
   Tensor sum = grads.Mirror(x);
   std::optional<Tensor> earlier = grads.Of(x);
   grads.Set(x.storage, sum.storage);
@@ -110,14 +114,15 @@ void ContributeProduct(Gradients& grads, const Tensor& x, Tensor a, Tensor b,
 }
 
 // The weight's comes first, so that the input's saved value can die.
-void MatmulGradient(Node& node, const Tensor& g, Gradients& grads) {
+void MatmulGradient(Node& node, const Tensor& result, Gradients& grads) {
   using enum MatmulOp::Operand;
   const Tensor& a = node.tensor(kA);
   const Tensor& b = node.tensor(kB);
   if (node.operands[kBias].present()) {
     Require(node.attributes.beta == 1);
-    grads.PassOn(node.tensor(kBias), g);
+    grads.PassOn(node.tensor(kBias), result);
   }
+  const Tensor g = grads.out().Cast(result, a.dtype);
   ContributeProduct(grads, b, Swapped(a), g, node.attributes.alpha);
   ContributeProduct(grads, a, g, Swapped(b), node.attributes.alpha);
 }

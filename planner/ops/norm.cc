@@ -24,16 +24,27 @@ void TileNorm(const Node& node, Tiling& tiling) {
 
 void NormGradient(Node& node, const Tensor& g, Gradients& grads) {
   using enum NormOp::Operand;
-  Require(!node.attributes.centered && node.attributes.axes == 1 &&
-          !node.operands[kBias].present());
   const Tensor& x = node.tensor(kX);
-  NormOptions options{.epsilon = node.attributes.epsilon};
-  options.rstd =
-      grads.SaveRows(node, kRstd, x, AccumulatorType(x.dtype), ".rstd");
+  NormOptions options{.axes = node.attributes.axes,
+                      .centered = node.attributes.centered,
+                      .epsilon = node.attributes.epsilon};
+  const auto save = [&](size_t operand, const char* suffix) {
+    return grads.SaveRows(node, operand, x, AccumulatorType(x.dtype), suffix,
+                          options.axes);
+  };
+  const auto by_rows = [&](Tensor statistic) {
+    while (statistic.rank() < x.rank())
+      statistic = Unsqueeze(statistic, statistic.rank());
+    return statistic;
+  };
+  if (options.centered) options.mean = save(kMean, ".mean");
+  options.rstd = save(kRstd, ".rstd");
+  if (node.operands[kBias].present()) grads.PassOn(node.tensor(kBias), g);
   if (node.operands[kWeight].present()) {
     options.weight = node.tensor(kWeight);
     grads.Contribute(*options.weight, [&](const Tensor& each) {
-      (g * x * Unsqueeze(*options.rstd, x.rank() - 1)).Store(grads.out(), each);
+      const Pointwise centred = options.mean ? x - by_rows(*options.mean) : x;
+      (g * centred * by_rows(*options.rstd)).Store(grads.out(), each);
     });
   }
   grads.Contribute(x, [&](const Tensor& dx) {

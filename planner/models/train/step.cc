@@ -221,7 +221,8 @@ Microbatch WriteMicrobatch(Stage& stage, const StepValues& shared) {
     DropFromLayer(forward.subspan(bounds[i], bounds[i + 1] - bounds[i]),
                   recipe.checkpointing, dropped);
   }
-  made.backward = RepeatDropped(graph, dropped, std::move(derivative.nodes));
+  made.backward =
+      RepeatDropped(graph, forward, dropped, std::move(derivative.nodes));
   made.forward = std::move(entry.nodes);
   made.gradients = std::move(derivative.gradients);
   return made;

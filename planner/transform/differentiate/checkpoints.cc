@@ -11,43 +11,65 @@ constexpr const char* kRepeatSuffix = ".recomputed";
 
 struct Repeater {
   Graph& graph;
-  // Of the dropped storages: the forward node that writes each, and its copy.
-  std::map<StorageId, const Node*> makers;
+  // Of the dropped storages: the forward nodes that write each, in order.
+  std::map<StorageId, std::vector<const Node*>> makers;
   std::map<StorageId, StorageId> copies;
+  std::set<const Node*> repeated;
   std::vector<Node> nodes;
 
-  void Append(Node node) {
+  StorageId CopyOf(StorageId id) {
+    const auto [copy, is_new] =
+        copies.try_emplace(id, static_cast<StorageId>(graph.storages.size()));
+    if (is_new) {
+      graph.storages.push_back(Storage(graph.storage(id)));
+      graph.storages.back().name += kRepeatSuffix;
+    }
+    return copy->second;
+  }
+
+  // Repeats the makers of a storage that precede `reader`, or all if it is
+  // null.
+  void Remake(StorageId id, const Node* reader) {
+    for (const Node* maker : makers.at(id)) {
+      if (reader != nullptr && maker >= reader) return;
+      if (!repeated.insert(maker).second) continue;
+      Node node = *maker;
+      for (Operand& result : node.operands) {
+        if (result.access == Access::kWrite)
+          result.tensor.storage = CopyOf(result.tensor.storage);
+      }
+      Append(std::move(node), maker);
+    }
+  }
+
+  void Append(Node node, const Node* original = nullptr) {
     for (Operand& operand : node.operands) {
       StorageId& id = operand.tensor.storage;
       if (!Reads(operand.access) || !makers.contains(id)) continue;
-      if (!copies.contains(id)) Repeat(*makers[id]);
-      id = copies.at(id);
+      Remake(id, original);
+      id = CopyOf(id);
     }
     nodes.push_back(std::move(node));
-  }
-
-  void Repeat(Node node) {
-    for (Operand& result : node.operands) {
-      if (!Writes(result.access)) continue;
-      Storage copy = graph.storage(result.tensor.storage);
-      copy.name += kRepeatSuffix;
-      result.tensor.storage = copies[result.tensor.storage] =
-          static_cast<StorageId>(graph.storages.size());
-      graph.storages.push_back(std::move(copy));
-    }
-    Append(std::move(node));
   }
 };
 
 }  // namespace
 
-std::vector<Node> RepeatDropped(Graph& graph,
+std::vector<Node> RepeatDropped(Graph& graph, std::span<const Node> forward,
                                 std::span<const Node* const> dropped,
                                 std::vector<Node> backward) {
   Repeater repeater{graph};
   for (const Node* node : dropped) {
     for (const Operand& result : node->operands) {
-      if (Writes(result.access)) repeater.makers[result.tensor.storage] = node;
+      if (Writes(result.access))
+        repeater.makers[result.tensor.storage].push_back(node);
+    }
+  }
+  const std::set<const Node*> is_dropped(dropped.begin(), dropped.end());
+  for (const Node& node : forward) {
+    for (const Operand& result : node.operands) {
+      if (Writes(result.access) && !is_dropped.contains(&node))
+        repeater.makers.erase(result.tensor.storage);
     }
   }
   for (Node& node : backward) repeater.Append(std::move(node));

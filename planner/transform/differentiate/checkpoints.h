@@ -8,9 +8,9 @@
 namespace memplan {
 
 // Gives `backward` its own copies of the forward nodes whose results are
-// dropped, each just before the first node that needs it. Every storage is
-// written once in the forward pass.
-std::vector<Node> RepeatDropped(Graph& graph,
+// dropped, each just before the first node that needs it. `dropped` points
+// into `forward`, in order. A storage that another node also writes is kept.
+std::vector<Node> RepeatDropped(Graph& graph, std::span<const Node> forward,
                                 std::span<const Node* const> dropped,
                                 std::vector<Node> backward);
 

@@ -20,11 +20,14 @@ struct Derivative {
   std::map<StorageId, StorageId> gradients;
 };
 
-// Each of `forward` writes whole storages that nothing else writes, and names
-// whole ones where it depends on `variables`. `seed` has the layout of `result`
-// and holds its gradient. Norms and attention get the extra results that their
-// backward forms need. Throws Unsupported for a node without a rule: there are
-// rules for what decoders are made of.
+// `seed` has the layout of `result` and holds its gradient. Nodes may read and
+// write parts of storages. `forward` changes in two ways: norms and attention
+// get the extra results that their backward forms need, and a value that is
+// wholly overwritten moves to a storage of its own. A variable on which the
+// result does not depend gets zeros.
+//
+// Throws Refusal for a node without a rule (there are rules for what decoders
+// are made of), or whose gradient needs a part that has been overwritten.
 Derivative Differentiate(Graph& graph, std::span<Node> forward,
                          std::span<const StorageId> variables, StorageId result,
                          StorageId seed);
