@@ -66,6 +66,9 @@ inline constexpr const char* kEmbeddingTable = "model.embed_tokens.weight";
 inline constexpr const char* kLane = "lane";
 inline constexpr const char* kRow = "row";
 inline constexpr const char* kCleared = "cleared";
+// No step reads this one. If a plan has it, keys are stale once a row is longer
+// than its count: a row that outgrows it is to be prefilled again, whole.
+inline constexpr const char* kRefillAfter = "refill_after";
 
 // A target that does not count towards the loss.
 inline constexpr int64_t kIgnoredTarget = -100;

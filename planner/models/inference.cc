@@ -183,6 +183,9 @@ void WriteInference(Stage& stage) {
   stage.lane = scalar(decoder_ports::kLane, recipe.lanes);
   stage.row = scalar(decoder_ports::kRow, recipe.batch);
   stage.cleared = scalar(decoder_ports::kCleared, 2);
+  const DecoderSpec& spec = stage.model->spec;
+  if (spec.refills_long_rows && spec.ropes[0].StaticUpTo() < recipe.seq)
+    scalar(decoder_ports::kRefillAfter, spec.ropes[0].StaticUpTo());
   std::vector<EntryPoint>& entries = graph.entry_points;
   entries.push_back(WriteCached(stage, CachedCall::kPrefill,
                                 decoder_ports::kPrefill, recipe.prefill_chunk));

@@ -79,6 +79,8 @@ struct DecoderSpec {
   Norm norm;
   // Mixers name them by index.
   std::vector<Rope> ropes;
+  // Whether a row's cache is computed again when its RoPE turns long.
+  bool refills_long_rows = false;
   // Whether each position has an embedding, which joins the token's.
   bool learned_positions = false;
   std::optional<LayerInputs> layer_inputs;

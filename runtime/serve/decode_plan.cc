@@ -83,6 +83,9 @@ llvm::Expected<DecodePlan> DecodePlan::Of(const Plan& plan) {
   if (found.prefill.rows != found.decode.rows || !vocabulary_size)
     return NotADecodePlan();
   found.vocabulary_size = *vocabulary_size;
+  const Program first = plan.program(0);
+  if (const auto refill = plan.FindScalar(first, decoder_ports::kRefillAfter))
+    found.refill_after = first.variables[*refill].count();
   MEMPLAN_RETURN_IF_ERROR(FindPieces(plan, found));
   return found;
 }

@@ -41,6 +41,8 @@ struct DecodePlan {
   int64_t stages = 1;
   int64_t cache_length = 0;
   int64_t vocabulary_size = 0;
+  // See decoder_ports::kRefillAfter.
+  std::optional<int64_t> refill_after;
 };
 
 }  // namespace memplan

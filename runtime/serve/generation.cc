@@ -59,6 +59,8 @@ class LaneScheduler {
     size_t prompt = 0;
     // How many of its tokens the cache holds.
     int64_t position = 0;
+    // What prefill takes, until the token after it has come.
+    std::vector<int64_t> to_prefill;
   };
 
   // A call whose `next_ids` these rows wait for.
@@ -75,17 +77,16 @@ class LaneScheduler {
   void Admit(int64_t lane, int64_t row) {
     std::optional<Row>& place = lanes_[lane].rows[row];
     if (place || admitted_ == request_.prompts.size()) return;
-    place = Row{admitted_};
+    place = Row{admitted_, 0, request_.prompts[admitted_]};
     result_.completions[admitted_++] = {.lane = lane, .row = row};
   }
 
   // The row's tokens that this phase has yet to take.
   std::span<const int64_t> Unfed(const Row& row, Phase phase) const {
-    const std::span<const int64_t> made =
-        result_.completions[row.prompt].tokens;
-    if (phase == Phase::kDecode) return made.empty() ? made : made.last(1);
-    if (!made.empty()) return {};
-    return std::span(request_.prompts[row.prompt]).subspan(row.position);
+    if (row.to_prefill.empty() != (phase == Phase::kDecode)) return {};
+    return phase == Phase::kDecode
+               ? std::span(result_.completions[row.prompt].tokens).last(1)
+               : std::span(row.to_prefill).subspan(row.position);
   }
 
   llvm::Error Feed(Phase phase, int64_t lane, CallTally& tally) {
@@ -94,7 +95,7 @@ class LaneScheduler {
     for (int64_t i = 0; i < std::ssize(rows); ++i) {
       if (const std::optional<Row>& row = rows[i]) {
         unfed.push_back({i, row->position, Unfed(*row, phase),
-                         std::ssize(request_.prompts[row->prompt])});
+                         std::ssize(row->to_prefill)});
       }
     }
     const auto await = [&](const DecodeEntryPoint& entry,
@@ -132,7 +133,7 @@ class LaneScheduler {
   }
 
   // Returns whether that ends the request.
-  bool Append(const Row& row, int64_t token) {
+  bool Append(Row& row, int64_t token) {
     Completion& completion = result_.completions[row.prompt];
     completion.tokens.push_back(token);
     if (std::ranges::count(request_.stop_tokens, token) > 0) {
@@ -141,6 +142,12 @@ class LaneScheduler {
       completion.stopped_by = StopReason::kMaxNewTokens;
     } else if (row.position >= plan_.cache_length) {
       completion.stopped_by = StopReason::kCacheFull;
+    }
+    row.to_prefill.clear();
+    if (row.position == plan_.refill_after) {
+      row.position = 0;
+      row.to_prefill = request_.prompts[row.prompt];
+      llvm::append_range(row.to_prefill, completion.tokens);
     }
     const bool wants_more = runner_.peers().rank() != 0 || !request_.on_token ||
                             request_.on_token(row.prompt, completion);

@@ -123,3 +123,15 @@ def rope(rng, features, kinds=None):
     plain = parameters["rope_type"] == "default"
     scaling = None if plain else parameters
     return options | some(rng, rope_theta=[theta]) | {"rope_scaling": scaling}
+
+
+def rope_by_layer_type(rng, features):
+    """The same for a family whose windowed layers have a RoPE of their own."""
+    kinds = ["default", "linear", "yarn"]
+    if rng.random() < 0.5:
+        types = ["full_attention", "sliding_attention"]
+        both = {name: rope_parameters(rng, features, kinds) for name in types}
+        return {"rope_parameters": both}
+    scaling = rope_parameters(rng, features, kinds)
+    theta = scaling.pop("rope_theta")
+    return some(rng, rope_theta=[theta], rope_scaling=[None, scaling])

@@ -62,6 +62,7 @@ void ReadPhi3(FamilyReader& in) {
   const Attention attention =
       in.ReadAttention({.partial = true, .early_longrope = true});
   in.AddLayers(in.Windowed(attention, WindowRule::kAlways), mlp);
+  in.config.refills_long_rows = true;
   in.LacksInTraining("resid_pdrop", "dropout");
   FuseQkv(in, "self_attn.qkv_proj");
   FuseGateAndUp(in);
