@@ -110,7 +110,7 @@ void Narrow(const JsonField& factor, const RopeRule& rule, models::Rope& rope) {
   } else if (rule.partial) {
     rope.features = turned;
   } else {
-    factor.Reject("but this family has RoPE over a whole head; export a .pt2");
+    factor.Reject("but only RoPE over a whole head is built from a config of this family; export a .pt2");
   }
 }
 
