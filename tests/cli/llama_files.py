@@ -99,15 +99,19 @@ def pack(values, stored):
     return struct.pack(f"<{len(values)}{letter}", *values)
 
 
-def safetensors(weights, stored="F32"):
-    """The bytes of a file. Nothing pads its header, so its data is not aligned."""
+def safetensors(weights, stored="F32", shapes=None):
+    """The bytes of a file. Nothing pads its header, so its data is not aligned.
+
+    Tensors are vectors or lists of rows, unless they are flat and have `shapes`.
+    """
     header, data = {"__metadata__": {"format": "pt"}}, b""
     for name, tensor in weights.items():
         matrix = isinstance(tensor[0], list)
         packed = pack([x for row in tensor for x in row] if matrix else tensor, stored)
+        shape = [len(tensor), len(tensor[0])] if matrix else [len(tensor)]
         header[name] = {
             "dtype": stored,
-            "shape": [len(tensor), len(tensor[0])] if matrix else [len(tensor)],
+            "shape": shapes[name] if shapes else shape,
             "data_offsets": [len(data), len(data) + len(packed)],
         }
         data += packed
