@@ -65,6 +65,8 @@ struct AttentionOptions {
   std::optional<int64_t> ring_window;
   // Whether that window is a chunk: a query sees the keys of its own.
   bool ring_chunks = false;
+  // [H]: a score more for each query, of a key whose value is zeros.
+  OptionalTensor ring_sinks;
   // See AttentionOp. 0 is none.
   double soft_cap = 0;
 };

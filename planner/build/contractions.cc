@@ -32,6 +32,7 @@ Attributes AttentionAttributes(const Tensor& q,
                         .guard = options.guard,
                         .soft_cap = options.soft_cap};
   if (options.ring_window) attributes.window = {*options.ring_window};
+  if (options.ring_chunks) attributes.strides = attributes.window;
   return attributes;
 }
 
@@ -123,7 +124,10 @@ void Builder::PoolBackward(Pooling pooling, const Tensor& g, const Tensor& dx,
 
 void Builder::Attention(const Tensor& q, const Tensor& k, const Tensor& v,
                         const Tensor& y, const AttentionOptions& options) {
-  const Operand mask = MaskOperand(options.mask, q, k);
+  // A ring's step has no mask, so its sinks take that place.
+  const OptionalTensor& sinks = options.ring_sinks;
+  const Operand mask = MaskOperand(
+      sinks ? Unsqueeze(Unsqueeze(*sinks, 1), 2) : options.mask, q, k);
   Emit(Op::kAttention, AttentionAttributes(q, options),
        {Read(q), Read(k), Read(v), mask, Write(y),
         Optional(options.log_sum_exp, Access::kWrite)});

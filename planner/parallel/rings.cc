@@ -1,7 +1,11 @@
 #include "planner/parallel/rings.h"
 
+#include <algorithm>
 #include <array>
+#include <limits>
+#include <numeric>
 #include <optional>
+#include <tuple>
 #include <type_traits>
 #include <utility>
 
@@ -14,6 +18,9 @@ namespace {
 constexpr size_t kTokenAxis = 2;
 // Past it, softplus(x) is x in f32.
 constexpr double kSoftplusThreshold = 20;
+constexpr double kEndless = std::numeric_limits<double>::infinity();
+// A finite log-sum-exp that is below any true one.
+constexpr double kNoScores = -1e30;
 
 // The first or second of a rank's chunks: `fixed`, or else a variable's value.
 struct Chunk {
@@ -28,7 +35,7 @@ struct Chunk {
   }
 };
 
-// Queries and keys that attend to each other in one call.
+// Queries and keys that attend to each other.
 struct ChunkPair {
   Chunk queries;
   Chunk keys;
@@ -52,6 +59,55 @@ std::vector<ChunkPair> PairsOfStep(const Mesh& mesh, int64_t step) {
   return {always, {either, either, false, step, {{wrapped, size - 2 * step}}}};
 }
 
+// Tokens [begin, end) of a chunk.
+struct TokenRange {
+  int64_t begin = 0;
+  int64_t end = 0;
+
+  Tensor Of(const Tensor& x) const {
+    return Slice(x, kTokenAxis, begin, end - begin);
+  }
+};
+
+// The part of a pair that one call takes.
+struct PairPiece {
+  ChunkPair pair;
+  TokenRange queries;
+  TokenRange keys;
+  // If set, only the queries and keys of one span count: that of the token so
+  // far on from the pair's first query.
+  std::optional<int64_t> anchor;
+
+  Tensor Queries(const Tensor& x) const {
+    return queries.Of(pair.queries.Of(x));
+  }
+  Tensor Keys(const Tensor& x) const { return keys.Of(pair.keys.Of(x)); }
+};
+
+// Of chunks of `length` tokens. Where spans begin differs by rank, so a piece
+// covers all that its span may be on any.
+std::vector<PairPiece> PiecesOfStep(const Mesh& mesh, int64_t step,
+                                    int64_t length, int64_t span) {
+  // The most tokens of a span that lie before a chunk.
+  const int64_t lead = span - std::gcd(span, length);
+  std::vector<PairPiece> pieces;
+  for (const ChunkPair& pair : PairsOfStep(mesh, step)) {
+    if (span == 0 || (pair.diagonal && span % length == 0)) {
+      pieces.push_back({pair, {0, length}, {0, length}});
+    } else if (!pair.diagonal) {
+      const int64_t most = std::min(lead, length);
+      pieces.push_back({pair, {0, most}, {length - most, length}, 0});
+    } else {
+      for (int64_t anchor = 0; anchor - lead < length; anchor += span) {
+        const TokenRange range = {std::max<int64_t>(anchor - lead, 0),
+                                  std::min(anchor + span, length)};
+        pieces.push_back({pair, range, range, anchor});
+      }
+    }
+  }
+  return pieces;
+}
+
 Tensor TokensFirst(const Tensor& x) {
   Dims order = {2, 0, 1, 3};
   order.resize(x.rank());
@@ -71,6 +127,7 @@ class RingWriter {
   void Expand() {
     out_.set_origin(node_.origin);
     if (window_ >= size_ * q_.shape[kTokenAxis]) window_ = 0;
+    if (!node_.attributes.strides.empty()) span_ = std::exchange(window_, 0);
     if (window_ > 0) WriteBand();
     if (node_.operands[Names::kLogSumExp].present())
       log_sum_exp_ = node_.tensor(Names::kLogSumExp);
@@ -118,7 +175,47 @@ class RingWriter {
     return {.mask = MaskFor(pair, q),
             .log_sum_exp = log_sum_exp,
             .scale = node_.attributes.alpha,
-            .causal = pair.diagonal};
+            .causal = pair.diagonal,
+            .soft_cap = node_.attributes.soft_cap};
+  }
+
+  int64_t chunk_length() const { return q_.shape[kTokenAxis] / 2; }
+
+  // The runs of this rank's tokens that see only themselves. There are none if
+  // some token sees another rank's.
+  std::vector<TokenRange> ClosedRuns() const {
+    if (size_ > 1 && (span_ == 0 || chunk_length() % span_ != 0)) return {};
+    const int64_t count = q_.shape[kTokenAxis];
+    const int64_t length = span_ == 0 ? count : span_;
+    std::vector<TokenRange> runs;
+    for (int64_t begin = 0; begin < count; begin += length)
+      runs.push_back({begin, std::min(begin + length, count)});
+    return runs;
+  }
+
+  // Which of a piece's queries, and which of its keys, lie in its anchor's
+  // span.
+  std::pair<Tensor, Tensor> InSpan(const PairPiece& piece) {
+    const ChunkPair& pair = piece.pair;
+    const int64_t length = chunk_length();
+    const Pointwise low = out_.ValueOf(mesh_.cp.member, length);
+    const Pointwise high = (2 * size_ - 1) * length - low;
+    Pointwise first = pair.queries.fixed == 0 ? low : high;
+    if (pair.queries.chosen)
+      first = Choose(out_.ValueOf(*pair.queries.chosen), high, low);
+    // From here on, places count from the first query.
+    const Tensor begin =
+        out_.Compute(".span", DType::kI64, {}, *piece.anchor - first % span_);
+    Pointwise apart = pair.distance * length;
+    for (const Term& term : pair.distance_terms)
+      apart = apart + out_.ValueOf(term.variable, term.stride * length);
+    const auto within = [&](TokenRange range, const Pointwise& origin) {
+      const int64_t count = range.end - range.begin;
+      return out_.Compute(
+          ".in_span", DType::kBool, {count},
+          IsWithin(out_.Count(count, range.begin) - origin, 0, span_));
+    };
+    return {within(piece.queries, begin), within(piece.keys, begin + apart)};
   }
 
   // Starts to pass the blocks on, and gives those that will arrive.
@@ -140,31 +237,38 @@ class RingWriter {
     return arriving;
   }
 
-  // Each query has seen itself by now, so `total` is finite.
-  void Merge(const Tensor& part, const Tensor& part_total, const Tensor& sum,
+  // `total` is finite.
+  void Merge(const Input& part, const Tensor& part_total, const Tensor& sum,
              const Tensor& total) {
     const Tensor share = Like(total, DType::kF32, ".share");
     const Pointwise excess = Pointwise(part_total) - total;
     Pointwise(Function::kSigmoid, {excess}).Store(out_, share);
     out_.Map(Function::kLerp, {sum, part, Unsqueeze(share, 3)}, sum);
-    (total + Pointwise(Function::kSoftplus, {excess, 1, kSoftplusThreshold}))
+    const Pointwise gap(Function::kAbs, {excess});
+    (Pointwise(Function::kMaximum, {total, part_total}) +
+     Pointwise(Function::kSoftplus, {0 - gap, 1, kSoftplusThreshold}))
         .Store(out_, total);
   }
 
-  void Attend(const ChunkPair& pair, const KeyBlock& block, const Tensor& sums,
+  void Attend(const PairPiece& piece, const KeyBlock& block, const Tensor& sums,
               const Tensor& totals) {
-    const Tensor q = pair.queries.Of(q_);
-    const Tensor sum = pair.queries.Of(sums);
-    const Tensor total = pair.queries.Of(totals);
+    const Tensor q = piece.Queries(q_);
+    const Tensor sum = piece.Queries(sums);
+    const Tensor total = piece.Queries(totals);
+    const bool is_first = piece.pair.diagonal && !piece.anchor;
     // The fast kernels give their result in the type of the queries.
-    const bool direct = pair.diagonal && sum.dtype == q.dtype;
+    const bool direct = is_first && sum.dtype == q.dtype;
     const Tensor part = direct ? sum : Like(sum, q.dtype, ".partial");
     const Tensor part_total =
-        pair.diagonal ? total
-                      : Like(total, DType::kF32, ".partial_log_sum_exp");
-    out_.Attention(q, pair.keys.Of(block[0]), pair.keys.Of(block[1]), part,
-                   OptionsFor(pair, q, part_total));
-    if (!pair.diagonal) {
+        is_first ? total : Like(total, DType::kF32, ".partial_log_sum_exp");
+    AttentionOptions options = OptionsFor(piece.pair, q, part_total);
+    OptionalTensor counts;
+    if (piece.anchor) std::tie(counts, options.mask) = InSpan(piece);
+    out_.Attention(q, piece.Keys(block[0]), piece.Keys(block[1]), part,
+                   options);
+    if (counts)
+      out_.Map(Function::kWhere, {*counts, part_total, -kEndless}, part_total);
+    if (!is_first) {
       Merge(part, part_total, sum, total);
     } else if (!direct) {
       out_.Copy(part, sum);
@@ -175,23 +279,40 @@ class RingWriter {
     return y.dtype == DType::kF32 ? y : Like(y, DType::kF32, ".sum");
   }
 
-  void Forward() {
-    if (size_ == 1) {
-      return out_.Attention(q_, keys_[0], keys_[1], y_,
-                            OptionsFor({.diagonal = true}, q_, log_sum_exp_));
+  OptionalTensor TotalsOf(TokenRange run) const {
+    return log_sum_exp_ ? run.Of(*log_sum_exp_) : OptionalTensor();
+  }
+
+  void GoRound(const Tensor& sums, const Tensor& totals) {
+    if (span_ % chunk_length() != 0) {
+      out_.Fill(sums, 0);
+      out_.Fill(totals, kNoScores);
     }
-    const Tensor sums = Accumulator(y_);
-    const Tensor totals = log_sum_exp_ ? *log_sum_exp_
-                                       : Like(Select(y_, 3, int64_t{0}),
-                                              DType::kF32, ".log_sum_exp");
     KeyBlock block = keys_;
     for (int64_t step = 0; step < size_; ++step) {
       const KeyBlock next = step + 1 < size_ ? Shift({block})[0] : block;
-      for (const ChunkPair& pair : PairsOfStep(mesh_, step)) {
-        Attend(pair, block, sums, totals);
+      for (const PairPiece& piece :
+           PiecesOfStep(mesh_, step, chunk_length(), span_)) {
+        Attend(piece, block, sums, totals);
       }
       block = next;
     }
+  }
+
+  void Forward() {
+    const std::vector<TokenRange> runs = ClosedRuns();
+    const Operand& sinks = node_.operands[Names::kMask];
+    const Tensor sums = runs.empty() ? Accumulator(y_) : y_;
+    if (!log_sum_exp_ && (runs.empty() || sinks.present()))
+      log_sum_exp_ =
+          Like(Select(y_, 3, int64_t{0}), DType::kF32, ".log_sum_exp");
+    if (runs.empty()) GoRound(sums, *log_sum_exp_);
+    for (const TokenRange run : runs) {
+      out_.Attention(run.Of(q_), run.Of(keys_[0]), run.Of(keys_[1]), run.Of(y_),
+                     OptionsFor({.diagonal = true}, q_, TotalsOf(run)));
+    }
+    if (sinks.present())
+      Merge(0, Select(sinks.tensor, 3, int64_t{0}), sums, *log_sum_exp_);
     if (sums != y_) out_.Copy(sums, y_);
   }
 
@@ -203,19 +324,27 @@ class RingWriter {
   void Differentiate(int64_t step, const KeyBlock& block, const Tensor& dq,
                      const KeyBlock& gradient) {
     for (const Tensor& x : gradient) out_.Fill(x, 0);
-    for (const ChunkPair& pair : PairsOfStep(mesh_, step)) {
-      const Chunk& rows = pair.queries;
-      const std::array sums = {rows.Of(dq), pair.keys.Of(gradient[0]),
-                               pair.keys.Of(gradient[1])};
+    for (const PairPiece& piece :
+         PiecesOfStep(mesh_, step, chunk_length(), span_)) {
+      const std::array sums = {piece.Queries(dq), piece.Keys(gradient[0]),
+                               piece.Keys(gradient[1])};
       std::array<Tensor, 3> parts;
       for (size_t i = 0; i < parts.size(); ++i)
         parts[i] = Like(sums[i], q_.dtype, ".partial");
-      const Tensor q = rows.Of(q_);
-      out_.AttentionBackward(
-          rows.Of(node_.tensor(Names::kG)),
-          {q, pair.keys.Of(block[0]), pair.keys.Of(block[1])}, rows.Of(y_),
-          {parts[0], parts[1], parts[2]},
-          OptionsFor(pair, q, rows.Of(*log_sum_exp_)));
+      const Tensor q = piece.Queries(q_);
+      const Tensor total = piece.Queries(*log_sum_exp_);
+      AttentionOptions options = OptionsFor(piece.pair, q, total);
+      if (piece.anchor) {
+        // Beside an endless total, no key has any weight.
+        Tensor counts;
+        std::tie(counts, options.mask) = InSpan(piece);
+        options.log_sum_exp = out_.Apply(
+            Function::kWhere, {counts, total, kEndless}, total.dtype);
+      }
+      out_.AttentionBackward(piece.Queries(node_.tensor(Names::kG)),
+                             {q, piece.Keys(block[0]), piece.Keys(block[1])},
+                             piece.Queries(y_), {parts[0], parts[1], parts[2]},
+                             options);
       for (size_t i = 0; i < parts.size(); ++i) AddTo(sums[i], parts[i]);
     }
   }
@@ -225,12 +354,15 @@ class RingWriter {
   void Backward() {
     const Tensor& result = node_.tensor(Names::kDq);
     const KeyBlock own = {node_.tensor(Names::kDk), node_.tensor(Names::kDv)};
-    if (size_ == 1) {
-      return out_.AttentionBackward(
-          node_.tensor(Names::kG), {q_, keys_[0], keys_[1]}, y_,
-          {result, own[0], own[1]},
-          OptionsFor({.diagonal = true}, q_, log_sum_exp_));
+    const std::vector<TokenRange> runs = ClosedRuns();
+    for (const TokenRange run : runs) {
+      out_.AttentionBackward(run.Of(node_.tensor(Names::kG)),
+                             {run.Of(q_), run.Of(keys_[0]), run.Of(keys_[1])},
+                             run.Of(y_),
+                             {run.Of(result), run.Of(own[0]), run.Of(own[1])},
+                             OptionsFor({.diagonal = true}, q_, TotalsOf(run)));
     }
+    if (!runs.empty()) return;
     const Tensor dq = Accumulator(result);
     out_.Fill(dq, 0);
     KeyBlock block = keys_;
@@ -260,6 +392,7 @@ class RingWriter {
   const Node& node_;
   int64_t size_ = mesh_.cp.size;
   int64_t window_ = node_.attributes.window[0];
+  int64_t span_ = 0;
   const Tensor& q_ = node_.tensor(Names::kQ);
   const KeyBlock keys_ = {node_.tensor(Names::kK), node_.tensor(Names::kV)};
   const Tensor& y_ = node_.tensor(Names::kY);

@@ -11,9 +11,10 @@ namespace memplan {
 
 // Replaces the attention steps, forward and backward, that were built with a
 // `ring_window` and no mask. A query sees that many keys up to its own, or all
-// up to it if that is 0. Keys and values are contiguous with the sequence
-// outermost. In a ring of one the steps only get their masks. Runs before
-// JoinStreams.
+// up to it if that is 0. With `ring_chunks` the sequence is cut into spans of
+// that length instead, and a query sees no key before its own span. No mask
+// takes more than a few rows. Keys and values are contiguous with the sequence
+// outermost. A ring of one passes nothing on. Runs before JoinStreams.
 Graph ExpandRings(Graph graph, const Mesh& mesh);
 
 }  // namespace memplan

@@ -141,6 +141,7 @@ class Attender {
       if (keys.size() == 0) continue;
       const Matrix scores = ScoreMatrix(worker.extra(), size.rows, keys.size());
       worker.Multiply(q, k.Columns(keys), false, scores);
+      masking.Cap(scores);
       softmax.Absorb(masking, scores, queries.begin, keys.begin, factors);
       if (size.columns == 0) continue;
       if (begun) ScaleRows(totals, size, factors, {totals, size.columns});

@@ -108,7 +108,19 @@ class AttentionDifferentiator {
     multiply(kG, kV, tile.d_scores);
     T means[kTileRows];
     FindMeans(batch, head, queries, means);
+    if (masking.Cap(tile.weights)) {
+      // The weights are about to replace the tanh, whose slope is thus applied
+      // now.
+      for (int64_t i = 0; i < queries.size(); ++i) {
+        const T* tanh = reinterpret_cast<T*>(tile.weights.RowAt(i).data);
+        T* d = reinterpret_cast<T*>(tile.d_scores.RowAt(i).data);
+        for (int64_t j = 0; j < count; ++j)
+          d[j] = (d[j] - means[i]) * (1 - tanh[j] * tanh[j]);
+        means[i] = 0;
+      }
+    }
     const Passes<T>& passes = PassesOf<T>();
+    const auto alpha = static_cast<T>(attributes_.alpha());
     T unused[kTileRows] = {};
     const auto differentiate = [&](const Scores<T>& scores, Interval rows) {
       const auto log_sum_exp = [&](int64_t i) -> T {
@@ -123,7 +135,7 @@ class AttentionDifferentiator {
         T* weights = scores.data + i * scores.pitch;
         T* d = weights + apart;
         const int64_t seen = log_sum_exp(i) == kHidden<T> ? 0 : scores.Seen(i);
-        passes.normalise(d, seen, means[rows.begin + i], scores.alpha, weights,
+        passes.normalise(d, seen, means[rows.begin + i], alpha, weights,
                          nullptr, d);
         std::fill(d + seen, d + count, 0);
       }

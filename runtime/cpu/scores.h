@@ -43,6 +43,7 @@ class Masking {
   // `mask` has no data if there is none.
   Masking(const fb::Attributes& attributes, const Matrix& mask)
       : alpha_(static_cast<T>(attributes.alpha())),
+        cap_(static_cast<T>(attributes.soft_cap())),
         causal_(attributes.causal()),
         masks_(mask.data == nullptr         ? Masks::kNothing
                : mask.dtype == DType::kBool ? Masks::kByZeros
@@ -81,6 +82,17 @@ class Masking {
             keys.begin + std::min(end * kGroup, count)};
   }
 
+  // Under a soft cap, replaces each of a ScoreMatrix's products by its score's
+  // share of the cap, and returns true. Comes before Apply.
+  bool Cap(const Matrix& products) const {
+    if (cap_ == 0) return false;
+    for (int64_t row = 0; row < products.rows; ++row) {
+      PassesOf<T>().squash(reinterpret_cast<T*>(products.RowAt(row).data),
+                           products.columns, alpha_ / cap_);
+    }
+    return true;
+  }
+
   // Calls visit(scores, rows) on each few rows of a ScoreMatrix, once they are
   // scores and their `peaks` are no lower. Its corner is at `query` and `key`.
   template <typename Visitor>
@@ -93,7 +105,7 @@ class Masking {
           .pitch = products.row_stride,
           .size = {rows.size(), products.columns},
           .seen_by_first = causal_ ? query + top + 1 - key : products.columns,
-          .alpha = alpha_,
+          .alpha = cap_ == 0 ? alpha_ : cap_,
           .masks = masks_};
       alignas(64) T block[kRows * kTileColumns];
       if (masks_ != Masks::kNothing) {
@@ -111,6 +123,7 @@ class Masking {
   static constexpr int64_t kGroup = 16;
 
   T alpha_;
+  T cap_;
   bool causal_;
   Masks masks_;
   Matrix mask_;

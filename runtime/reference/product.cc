@@ -44,6 +44,7 @@ class QueryRow {
   QueryRow(const Call& call, const Place& query)
       : o_(call.operands),
         alpha_(static_cast<T>(call.attributes->alpha())),
+        cap_(static_cast<T>(call.attributes->soft_cap())),
         safe_(call.attributes->safe()),
         guard_(call.attributes->guard()),
         keys_(call.attributes->causal()
@@ -79,8 +80,9 @@ class QueryRow {
       mask = 0;
     }
     if (safe_ && mask <= static_cast<T>(kReplacesScore)) return mask;
-    return mask + alpha_ * Dot<T>({o_[kQ], query_, 3}, {o_[kK], key_, 3},
-                                  o_[kQ].shape[3]);
+    const T score = alpha_ * Dot<T>({o_[kQ], query_, 3}, {o_[kK], key_, 3},
+                                    o_[kQ].shape[3]);
+    return mask + (cap_ == 0 ? score : cap_ * math::Tanh(score / cap_));
   }
 
   void Mix(T peak, int64_t first, int count) {
@@ -105,6 +107,7 @@ class QueryRow {
 
   std::span<const TensorRef> o_;
   T alpha_;
+  T cap_;
   bool safe_;
   fb::RowGuard guard_;
   int64_t keys_;

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <array>
+#include <limits>
 
 #include "schema/limits.h"
 #include "schema/ops/checks.h"
@@ -206,7 +207,13 @@ OpFault BatchNormOp::Check(const fb::Attributes& a, Operands o) {
   return {};
 }
 
-OpFault AttentionOp::Check(const fb::Attributes& /*attributes*/, Operands o) {
+OpFault AttentionOp::Check(const fb::Attributes& a, Operands o) {
+  // Kernels divide by the cap in f32.
+  const double cap = a.soft_cap();
+  if (cap != 0 && !(cap >= std::numeric_limits<float>::min() &&
+                    cap <= std::numeric_limits<float>::max())) {
+    return kAttributes;
+  }
   const DType dtype = o[kQ].dtype;
   if (!IsFloat(dtype) || o[kK].dtype != dtype || o[kV].dtype != dtype ||
       !IsFloat(o[kY].dtype) ||

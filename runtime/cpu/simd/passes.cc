@@ -116,6 +116,22 @@ HWY_FLATTEN T ExpAndSum(const T* x, int64_t count, T shift, T* y) {
   return hn::GetLane(hn::SumOfLanes(d, sum));
 }
 
+template <typename T>
+HWY_INLINE T TanhOfScore(T x) {
+  if constexpr (std::is_same_v<T, float>) {
+    return QuickForms::Tanh(x);
+  } else {
+    return math::Tanh(x);
+  }
+}
+
+template <typename T>
+HWY_FLATTEN void Squash(T* x, int64_t count, T scale) {
+  MapArray(count, x, [&](const auto& load) HWY_ATTR {
+    return Lanewise<T, TanhOfScore<T>>(load(x) * Splat(scale));
+  });
+}
+
 template <typename T, typename Masked>
 HWY_INLINE void ScoreRows(const Scores<T>& scores, T* peaks,
                           const Masked& masked) {
@@ -318,7 +334,7 @@ constexpr Folds<Stored, T> kFolds{FoldArray<Reduction::kSum, Stored, T>,
 template <typename T>
 constexpr Passes<T> kPasses{kFolds<T, T>,   ExpAndSum<T>, Affine<T>,
                             AffineSheet<T>, Normalise<T>, Blend<T>,
-                            Score<T>,       Weigh<T>};
+                            Squash<T>,      Score<T>,     Weigh<T>};
 
 const PassesOfFloats* FindFloatPasses() {
   static constexpr PassesOfFloats kAll{

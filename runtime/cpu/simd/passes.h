@@ -80,6 +80,8 @@ struct Passes {
                     const T* weight, const T* bias, T* y);
   // y = alpha * y + beta * x.
   void (*blend)(T alpha, T* y, T beta, const T* x, int64_t count);
+  // x = tanh(x * scale).
+  void (*squash)(T* x, int64_t count, T scale);
   // Scales and masks the products in place, and raises each row's peak to them.
   void (*score)(const Scores<T>& scores, T* peaks);
   // After that, replaces each by exp(score - shift), and sums the rows.

@@ -23,6 +23,7 @@ Problem ProblemOf(const fb::Attributes& attributes,
   using enum AttentionOp::Operand;
   const auto q = o[kQ].shape;
   const auto v = o[kV].shape;
+  const double cap = attributes.soft_cap();
   return {.q = Describe(o[kQ]),
           .k = Describe(o[kK]),
           .v = Describe(o[kV]),
@@ -36,7 +37,9 @@ Problem ProblemOf(const fb::Attributes& attributes,
           .depth = q[3],
           .features = v[3],
           .tiles = q[0] * q[1] * DivideUp(q[2], kTileQueries),
-          .alpha = attributes.alpha(),
+          .alpha = cap == 0 ? attributes.alpha() : cap,
+          .tanh_scale = cap == 0 ? 0 : attributes.alpha() / cap,
+          .capped = cap != 0,
           .causal = attributes.causal(),
           .safe = attributes.safe(),
           .guard = attributes.guard()};

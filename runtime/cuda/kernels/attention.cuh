@@ -15,6 +15,7 @@
 #include "runtime/cuda/kernels/attention_ptx.cuh"
 #include "runtime/cuda/kernels/launch.cuh"
 #include "runtime/math/element.h"
+#include "runtime/math/elementary.h"
 #include "runtime/math/index.h"
 #include "schema/attention_mask.h"
 
@@ -62,7 +63,11 @@ struct Problem {
   int64_t depth = 0;
   int64_t features = 0;
   int64_t tiles = 0;  // Of queries, over all batches and heads.
+  // A score is alpha * product, or if `capped`, alpha * tanh(tanh_scale *
+  // product).
   double alpha = 1;
+  double tanh_scale = 0;
+  bool capped = false;
   bool causal = false;
   bool safe = false;
   fb::RowGuard guard = fb::RowGuard::kHidden;
@@ -279,6 +284,13 @@ class Query {
   __device__ __forceinline__ void ClearScores() {
 #pragma unroll
     for (int i = 0; i < kScores; ++i) scores[i] = 0;
+  }
+
+  // Comes before Absorb if the problem is `capped`.
+  __device__ __forceinline__ void Cap(const Problem& p) {
+#pragma unroll
+    for (int i = 0; i < kScores; ++i)
+      scores[i] = math::Tanh(scores[i] * static_cast<T>(p.tanh_scale));
   }
 
   // Replaces the products in `scores` by their weights, and brings `totals` to

@@ -96,14 +96,19 @@ __device__ __forceinline__ bool Weigh(const Gradients& a, const Band& queries,
   if (__syncthreads_or(seen) == 0) return false;
 
   const auto alpha = static_cast<T>(p.alpha);
-  const T product = DotOfRows(p.q, queries, i, p.k, keys, j, p.depth, shared);
+  T product = DotOfRows(p.q, queries, i, p.k, keys, j, p.depth, shared);
+  T slope = alpha;
+  if (p.capped) {
+    product = math::Tanh(product * static_cast<T>(p.tanh_scale));
+    slope *= static_cast<T>(p.tanh_scale) * (1 - product * product);
+  }
   const T gain = DotOfRows(a.g, queries, i, p.v, keys, j, p.features, shared);
   const T mean =
       DotOfRows(a.g, queries, i, p.y, queries, i, p.features, shared);
   const T weight = FastExp(product * alpha + bias - shift);
   shared.weights[ThreadRow()][ThreadColumn()] = seen ? weight : 0;
   shared.d_scores[ThreadRow()][ThreadColumn()] =
-      seen ? (gain - mean) * alpha * weight : 0;
+      seen ? (gain - mean) * slope * weight : 0;
   __syncthreads();
   return true;
 }

@@ -114,6 +114,7 @@ __device__ __forceinline__ void Attend(const Problem& p, const Tile& tile,
     if (works) {
 #pragma unroll
       for (int r = 0; r < kRows; ++r) {
+        if (p.capped) rows[r].Cap(p);
         rows[r].Absorb(p, tile, first_row + r, block);
 #pragma unroll
         for (int i = 0; i < Row<T>::kScores; ++i) {

@@ -89,7 +89,7 @@ Status LaunchFor(const Problem& problem, const Context& context) {
 bool SuitsTensorCores(const Problem& problem) noexcept {
   const DType dtype = problem.q.dtype;
   // A wider result would show the rounding of the weights.
-  return (dtype == DType::kF16 || dtype == DType::kBF16) &&
+  return (dtype == DType::kF16 || dtype == DType::kBF16) && !problem.capped &&
          problem.y.dtype == dtype && problem.features == problem.depth &&
          (problem.depth == 64 || problem.depth == 128);
 }

@@ -1,5 +1,6 @@
-// kAttention and kAttentionBackward without a mask. cuDNN picks its fused
-// kernels by recognising the operations below, so their form is not free.
+// kAttention and kAttentionBackward without a mask or a soft cap. cuDNN picks
+// its fused kernels by recognising the operations below, so their form is not
+// free.
 
 #include <algorithm>
 #include <array>
@@ -68,7 +69,7 @@ bool Suits(const Call& call) {
   // The kernels scale after taking the maximum.
   const auto alpha = static_cast<float>(call.attributes->alpha());
   return (dtype == DType::kBF16 || dtype == DType::kF16) &&
-         !o[kMask].present() &&
+         !o[kMask].present() && call.attributes->soft_cap() == 0 &&
          call.attributes->guard() != fb::RowGuard::kNans &&
          o[kQ].shape[2] >= kLeastQueries && o[kK].shape[2] >= kLeastQueries &&
          alpha > 0 && std::isfinite(alpha) &&

@@ -26,6 +26,7 @@ Key KeyOf(const Call& call) {
   Key key = {static_cast<int64_t>(call.op),
              std::bit_cast<int64_t>(a.alpha()),
              std::bit_cast<int64_t>(a.beta()),
+             std::bit_cast<int64_t>(a.soft_cap()),
              a.causal(),
              static_cast<int64_t>(a.guard()),
              a.groups(),

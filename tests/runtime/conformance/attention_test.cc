@@ -24,6 +24,7 @@ struct Sizes {
 struct Step {
   Tensor q, k, v, mask, y;
   bool causal = false;
+  double soft_cap = 0;
 };
 
 // One matrix for every batch and head. `keeps` takes a query and a key.
@@ -74,13 +75,14 @@ class Attention : public Conformance {
     constexpr double kAlpha = 0.25;
     const Dims rows(step.y.shape.begin(), step.y.shape.end() - 1);
     const Tensor log_sum_exp = Output(kF32, rows);
-    Run(Op::kAttention, {.alpha = kAlpha, .causal = step.causal},
+    Run(Op::kAttention,
+        {.alpha = kAlpha, .causal = step.causal, .soft_cap = step.soft_cap},
         {In(step.q), In(step.k), In(step.v), In(step.mask), Out(step.y),
          Out(log_sum_exp)});
 
     const Tensor exact_y = Dense(kF64, step.y.shape);
     const Tensor exact_log_sum_exp = Dense(kF32, rows);
-    Run(Op::kAttention, {.alpha = kAlpha},
+    Run(Op::kAttention, {.alpha = kAlpha, .soft_cap = step.soft_cap},
         {In(step.q), In(step.k), In(step.v), In(AdditiveMask(step)),
          Out(exact_y), Out(exact_log_sum_exp)});
 
@@ -105,6 +107,25 @@ TEST_P(Attention, IsCausalOverGroupedHeads) {
   Step step = ModelStep(
       kBF16, {.batch = 2, .heads = 4, .groups = 2, .queries = 19, .keys = 19});
   step.causal = true;
+  EXPECT_TRUE(MatchesF64(step));
+}
+
+// The second step differs only by its cap from one that a library may take.
+TEST_P(Attention, CapsScoresWhereAFastKernelWouldServe) {
+  Step step = ModelStep(kBF16, {.queries = 64, .keys = 64});
+  for (const double cap : {0.0, 1.5}) {
+    step.soft_cap = cap;
+    EXPECT_TRUE(MatchesF64(step)) << cap;
+  }
+}
+
+TEST_P(Attention, ReadsLatentValuesFromTheKeys) {
+  const Sizes sizes{.heads = 3, .keys = 40, .head_size = 576};
+  Step step = ModelStep(kBF16, sizes);
+  step.v = step.k;
+  step.v.shape[3] = 512;
+  step.y = Dense(kBF16, {1, sizes.heads, 1, 512});
+  step.mask = BoolMask(sizes, [](int64_t, int64_t key) { return key < 35; });
   EXPECT_TRUE(MatchesF64(step));
 }
 

@@ -240,12 +240,14 @@ void Backward::CheckAttention(const Attributes& attributes,
       if (attributes.causal && j > row % queries) break;
       const int64_t key = group * keys + j;
       const double m = masks[row * keys + j];
+      const double cap = attributes.soft_cap;
+      const double score = attributes.alpha * dot(q, row, k, key, depth);
+      const double share = cap == 0 ? 0 : std::tanh(score / cap);
       const double weight =
-          std::exp(attributes.alpha * dot(q, row, k, key, depth) -
-                   shifts[row]) *
+          std::exp((cap == 0 ? score : cap * share) - shifts[row]) *
           (o.mask.dtype == kBool ? m : std::exp(m));
-      const double slope =
-          attributes.alpha * weight * (dot(g, row, v, key, features) - mean);
+      const double slope = attributes.alpha * (1 - share * share) * weight *
+                           (dot(g, row, v, key, features) - mean);
       for (int64_t d = 0; d < depth; ++d) {
         dq.Add(row * depth + d, slope * k[key * depth + d]);
         dk.Add(key * depth + d, slope * q[row * depth + d]);
@@ -276,8 +278,10 @@ TEST_P(Backward, AttentionTakesAnyTypeLayoutAndMask) {
       o.mask = Input(OneIn(2) ? kBool : AnyFloat(),
                      {batch, heads, sides[0], sides[1]});
     }
-    CheckAttention(
-        {.alpha = sides[2] > 8 ? 0.0625 : 0.5, .causal = trial % 3 == 0}, o);
+    CheckAttention({.alpha = sides[2] > 8 ? 0.0625 : 0.5,
+                    .causal = trial % 3 == 0,
+                    .soft_cap = trial % 4 == 1 ? 0.75 : 0},
+                   o);
   }
 }
 
@@ -329,14 +333,17 @@ TEST_P(Backward, AttentionTakesTheHeadsOfRealModels) {
       }
       o.mask = mask.Expanded(0, heads).Expanded(0, batch);
     }
-    CheckAttention({.alpha = 0.125, .causal = trial < 3 || trial == 7}, o,
-                   o.q.dtype == kBF16 ? 0x1p-7 : 0x1p-10);
+    CheckAttention({.alpha = 0.125,
+                    .causal = trial < 3 || trial == 7,
+                    .soft_cap = trial == 4 ? 0.5 : 0},
+                   o, o.q.dtype == kBF16 ? 0x1p-7 : 0x1p-10);
   }
 }
 
 TEST_P(Backward, AttentionMatchesDifferences) {
   for (const bool causal : {false, true}) {
-    const Attributes attributes{.alpha = 0.75, .causal = causal};
+    const Attributes attributes{
+        .alpha = 0.75, .causal = causal, .soft_cap = causal ? 0.5 : 0};
     AttentionOperands o = AnyAttention(kF64, 1, 2, 1, {2, 3, 2, 2});
     o.mask = Input(causal ? kF64 : kBool, {1, 2, 2, 3});
     CheckAttention(attributes, o);

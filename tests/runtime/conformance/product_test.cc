@@ -145,8 +145,11 @@ AttentionResults AttentionReference(const Attributes& attributes,
         dot += qs[row * depth + d] * ks[key * depth + d];
       }
       const double m = masks[row * keys + j];
-      const double weight = std::exp(attributes.alpha * dot) *
-                            (mask.dtype == kBool ? m : std::exp(m));
+      const double cap = attributes.soft_cap;
+      const double score = attributes.alpha * dot;
+      const double weight =
+          std::exp(cap == 0 ? score : cap * std::tanh(score / cap)) *
+          (mask.dtype == kBool ? m : std::exp(m));
       sum += weight;
       for (int64_t e = 0; e < features; ++e) {
         y[e] += weight * vs[key * features + e];
@@ -180,7 +183,8 @@ TEST_P(Conformance, AttentionMatchesItsDefinition) {
     const Tensor y = Output(AnyFloat(), {batch, heads, l, e});
     const Tensor log_sum_exp = Maybe(Output(kF32, {batch, heads, l}));
     const Attributes attributes{.alpha = d > 8 ? 0.0625 : 0.5,
-                                .causal = trial % 3 == 0};
+                                .causal = trial % 3 == 0,
+                                .soft_cap = trial % 4 == 1 ? 0.75 : 0};
     Run(Op::kAttention, attributes,
         {In(q), In(k), In(v), In(mask), Out(y), Out(log_sum_exp)});
 
