@@ -1,7 +1,6 @@
 #include "planner/models/cache.h"
 
 #include <algorithm>
-#include <array>
 #include <utility>
 #include <variant>
 
@@ -33,25 +32,58 @@ std::vector<Tensor> CachesOfStage(DecoderBuilder& build) {
   return all;
 }
 
+// The call's rows of one of a layer's caches, with `heads` on this rank.
+std::vector<Tensor> CacheTensors(DecoderBuilder& build, int64_t layer,
+                                 const char* which, int64_t heads,
+                                 int64_t features, int64_t window = 0) {
+  const Recipe& recipe = build.recipe;
+  const Dims shape = {recipe.lanes, recipe.batch, heads,
+                      SlotsFor(recipe, WithinCache(recipe, window)), features};
+  const std::string name =
+      Format("{0}.self_attn.{1}_cache", LayerName(layer), which);
+  std::vector<Tensor> parts =
+      recipe.kv_quantization
+          ? AddQuantized(build, name, *recipe.kv_quantization, shape,
+                         BufferRole::kCache, Space::kState)
+          : std::vector{build.Shared(name, recipe.kv_dtype, shape,
+                                     BufferRole::kCache, Space::kState)};
+  for (Tensor& part : parts) part = build.RowsOfCall(part);
+  return parts;
+}
+
+Tensor NewAttended(DecoderBuilder& build, DType dtype, const Tensor& q,
+                   int64_t features) {
+  return build.Temporary(dtype, {q.shape[0], q.shape[1], q.shape[2], features});
+}
+
 }  // namespace
 
 std::vector<Tensor> KeyValueCache::Tensors(DecoderBuilder& build,
                                            int64_t layer) const {
-  const Recipe& recipe = build.recipe;
-  const Dims shape = {recipe.lanes, recipe.batch, DivideUp(heads, recipe.tp),
-                      SlotsFor(recipe, WithinCache(recipe, window)), head_size};
+  const int64_t own = DivideUp(heads, build.recipe.tp);
   std::vector<Tensor> tensors;
   for (const char* which : {"key", "value"}) {
-    const std::string name =
-        Format("{0}.self_attn.{1}_cache", LayerName(layer), which);
-    const std::vector<Tensor> parts =
-        recipe.kv_quantization
-            ? AddQuantized(build, name, *recipe.kv_quantization, shape,
-                           BufferRole::kCache, Space::kState)
-            : std::vector{build.Shared(name, recipe.kv_dtype, shape,
-                                       BufferRole::kCache, Space::kState)};
-    for (const Tensor& part : parts) tensors.push_back(build.RowsOfCall(part));
+    llvm::append_range(
+        tensors, CacheTensors(build, layer, which, own, head_size, window));
   }
+  return tensors;
+}
+
+std::vector<Tensor> LatentCache::Latents(DecoderBuilder& build,
+                                         int64_t layer) const {
+  return CacheTensors(build, layer, "latent", 1, width);
+}
+
+std::vector<Tensor> LatentCache::IndexKeys(DecoderBuilder& build,
+                                           int64_t layer) const {
+  if (index_width == 0) return {};
+  return CacheTensors(build, layer, "indexer.key", 1, index_width);
+}
+
+std::vector<Tensor> LatentCache::Tensors(DecoderBuilder& build,
+                                         int64_t layer) const {
+  std::vector<Tensor> tensors = Latents(build, layer);
+  llvm::append_range(tensors, IndexKeys(build, layer));
   return tensors;
 }
 
@@ -129,11 +161,13 @@ Tensor CacheAccess::CheckedPositions(int64_t window, int64_t period) {
   return checked;
 }
 
-const CacheAccess::Addressing& CacheAccess::AddressingFor(int64_t layer,
-                                                          int64_t kept,
-                                                          int64_t window) {
+const CacheAccess::Addressing& CacheAccess::AddressingFor(
+    int64_t layer, int64_t kept, const Scores& scores) {
   const Recipe& recipe = build_.recipe;
-  const auto [found, is_new] = by_window_.try_emplace({kept, window});
+  kept = WithinCache(recipe, kept);
+  const int64_t window = WithinCache(recipe, scores.window);
+  const bool chunked = scores.chunked && window < recipe.seq;
+  const auto [found, is_new] = by_window_.try_emplace({kept, window, chunked});
   Addressing& made = found->second;
   if (!is_new) return made;
   const ProcessGroup& cp = build_.mesh.cp;
@@ -159,10 +193,13 @@ const CacheAccess::Addressing& CacheAccess::AddressingFor(int64_t layer,
   const Tensor query = build_.Apply(
       Function::kAdd, {ViewAs(positions_, {build_.batch, 1, 1, 1}), token},
       DType::kI64);
+  const Pointwise seen =
+      chunked ? query % window + 1
+              : Pointwise(Function::kMinimum, {query + 1, window});
   const Tensor reach =
       build_.Compute(".reach", DType::kI64, query.shape,
                      Choose(token < ViewAs(lengths_, {build_.batch, 1, 1, 1}),
-                            {Function::kMinimum, {query + 1, window}}, 0));
+seen, 0));
   const Tensor key = build_.Apply(
       Function::kAdd,
       {build_.Count(made.slots, 0, cp.size), build_.ValueOf(cp.member)},
@@ -212,11 +249,10 @@ Tensor CacheAccess::KeptRows(const Tensor& x) {
 }
 
 void CacheAccess::Store(const std::vector<Tensor>& cache,
-                        const Builder::Qkv& qkv, const Tensor& slots) {
+                        llvm::ArrayRef<Tensor> rows, const Tensor& slots) {
   const Recipe& recipe = build_.recipe;
-  const std::array rows = {qkv.k, qkv.v};
   if (const auto& method = recipe.kv_quantization) {
-    const size_t parts = cache.size() / 2;
+    const size_t parts = cache.size() / rows.size();
     for (size_t i = 0; i < rows.size(); ++i) {
       std::vector<Operand> operands = {Read(KeptRows(rows[i])), Read(slots),
                                        Read(present_)};
@@ -234,16 +270,37 @@ void CacheAccess::Store(const std::vector<Tensor>& cache,
   const Tensor places = Transpose(slots, 0, 1);
   const Tensor keeps = Transpose(present_, 0, 1);
   const Builder::CacheRows keys = write(0);
+  if (rows.size() == 1) return build_.CacheWrite(places, keeps, keys);
   if (build_.merges_steps())
     return build_.CacheWrite(places, keeps, keys, write(1));
   build_.CacheWrite(places, keeps, keys);
   build_.CacheWrite(places, keeps, write(1));
 }
 
-Tensor CacheAccess::MergeRanks(const Tensor& y, const Tensor& log_sum_exp) {
+Tensor CacheAccess::Append(int64_t layer, const std::vector<Tensor>& cache,
+                           const Tensor& keys) {
+  const Addressing& addressing = AddressingFor(layer, 0, {});
+  Store(cache, {keys}, addressing.slot);
+  return addressing.mask;
+}
+
+Tensor CacheAccess::MergeRanks(const Tensor& y, const Tensor& log_sum_exp,
+                               const OptionalTensor& sinks) {
   const ProcessGroup& cp = build_.mesh.cp;
-  const Tensor all =
-      build_.AllGather(Unsqueeze(log_sum_exp, 0), cp.communicator);
+  if (cp.size == 1) {
+    const Pointwise excess = Unsqueeze(log_sum_exp, 3) - Unsqueeze(*sinks, 1);
+    return build_.Compute("", y.dtype, y.shape,
+                          y * Pointwise(Function::kSigmoid, {excess}));
+  }
+  Tensor all = build_.AllGather(Unsqueeze(log_sum_exp, 0), cp.communicator);
+  if (sinks) {
+    // They count as one more rank, which has no values.
+    const Tensor more =
+        build_.Temporary(all.dtype, WithAxis(log_sum_exp.shape, 0, cp.size + 1));
+    build_.Concat({all, BroadcastTo(*sinks, WithAxis(log_sum_exp.shape, 0, 1))},
+                  0, more);
+    all = more;
+  }
   const Tensor shares = build_.New(".shares", DType::kF32, all.shape);
   build_.Softmax(all, 0, shares, {.safe = true});
   const Tensor part = build_.Apply(
@@ -257,20 +314,30 @@ Tensor CacheAccess::Attend(int64_t layer, const Builder::Qkv& qkv,
                            const Scores& scores) {
   const Recipe& recipe = build_.recipe;
   const int64_t owner = scores.source.value_or(layer);
-  const auto& kind = std::get<KeyValueCache>(build_.spec.layers[owner].cache);
+  const Cache& kind = build_.spec.layers[owner].cache;
+  const auto* const paired = std::get_if<KeyValueCache>(&kind);
   const Addressing& addressing =
-      AddressingFor(layer, WithinCache(recipe, kind.window),
-                    WithinCache(recipe, scores.window));
-  const std::vector<Tensor> cache = kind.Tensors(build_, owner);
-  if (!scores.source) Store(cache, qkv, addressing.slot);
+      AddressingFor(layer, paired != nullptr ? paired->window : 0, scores);
+  const std::vector<Tensor> cache =
+      paired != nullptr ? paired->Tensors(build_, owner)
+                        : std::get<LatentCache>(kind).Latents(build_, owner);
+  if (paired == nullptr) {
+    Store(cache, {qkv.k}, addressing.slot);
+  } else if (!scores.source) {
+    Store(cache, {qkv.k, qkv.v}, addressing.slot);
+  }
   const Tensor& q = qkv.q;
   const Tensor queries = FromAllRanks(
       recipe.kv_quantization ? q : build_.Cast(q, recipe.kv_dtype));
 
-  const Tensor y = build_.Temporary(q.dtype, queries.shape);
+  const int64_t features =
+      paired != nullptr ? paired->head_size : qkv.v.shape[3];
+  const Tensor y = NewAttended(build_, q.dtype, queries, features);
   OptionalTensor log_sum_exp;
-  AttentionOptions options{.mask = addressing.mask, .scale = scores.scale};
-  if (build_.mesh.cp.size > 1) {
+  AttentionOptions options{.mask = scores.selected.value_or(addressing.mask),
+                           .scale = scores.scale,
+                           .soft_cap = scores.soft_cap};
+  if (build_.mesh.cp.size > 1 || scores.sinks) {
     log_sum_exp = build_.New(".log_sum_exp", DType::kF32,
                              {y.shape[0], y.shape[1], y.shape[2]});
     options.log_sum_exp = Permute(*log_sum_exp, {1, 2, 0});
@@ -279,37 +346,35 @@ Tensor CacheAccess::Attend(int64_t layer, const Builder::Qkv& qkv,
     std::vector<Operand> operands = {Read(HeadsFirst(queries))};
     for (const Tensor& part : cache) operands.push_back(Read(part));
     operands.push_back(Read(BroadcastTo(
-        addressing.mask,
+        *options.mask,
         {build_.batch, q.shape[2], queries.shape[0], addressing.slots})));
     operands.push_back(Write(HeadsFirst(y)));
     operands.push_back(Optional(options.log_sum_exp, Access::kWrite));
     build_.Emit(Op::kOpaque, QuantizedKernel(*method, "attention"),
                 std::move(operands));
   } else {
-    build_.Attention(HeadsFirst(queries), cache[0], cache[1], HeadsFirst(y),
+    build_.Attention(HeadsFirst(queries), cache.front(), Slice(cache.back(), 3, 0, features), HeadsFirst(y),
                      options);
   }
-  return log_sum_exp ? MergeRanks(y, *log_sum_exp) : y;
+  return log_sum_exp ? MergeRanks(y, *log_sum_exp, scores.sinks) : y;
 }
 
 Tensor Attend(DecoderBuilder& build, int64_t layer, const Builder::Qkv& qkv,
               const Scores& scores) {
-  if (scores.source && *scores.source < *build.stage.layers().begin()) {
-    Refuse(
-        "--pp {0} parts layer {1} from layer {2}, whose keys and values it "
-        "reads; keep the layers from {2} on in one stage with --stage-layers",
-        build.recipe.pp, layer, *scores.source);
-  }
   if (build.caches != nullptr) return build.caches->Attend(layer, qkv, scores);
   const Builder::Qkv& own = build.attended[layer] = qkv;
   const Builder::Qkv& read =
       scores.source ? build.attended.at(*scores.source) : own;
-  Dims shape = qkv.q.shape;
-  shape.back() = read.v.shape.back();
-  Tensor y = build.Temporary(qkv.q.dtype, shape);
-  build.Attention(
-      HeadsFirst(qkv.q), HeadsFirst(read.k), HeadsFirst(read.v), HeadsFirst(y),
-      {.scale = scores.scale, .causal = true, .ring_window = scores.window});
+  Tensor y = NewAttended(build, qkv.q.dtype, qkv.q, read.v.shape[3]);
+  AttentionOptions options{.mask = scores.selected,
+                           .scale = scores.scale,
+                           .causal = true,
+                           .ring_chunks = scores.chunked,
+                           .ring_sinks = scores.sinks,
+                           .soft_cap = scores.soft_cap};
+  if (!scores.selected) options.ring_window = scores.window;
+  build.Attention(HeadsFirst(qkv.q), HeadsFirst(read.k), HeadsFirst(read.v),
+                  HeadsFirst(y), options);
   return y;
 }
 

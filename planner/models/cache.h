@@ -2,16 +2,17 @@
 //
 // Context-parallel ranks deal a row's positions out in turn, so that all hold
 // as much at every length. Each attends to its own with all the call's queries.
-// The cache of a layer with a sliding window is a ring just long enough for the
-// window and one chunk.
+// The cache of a layer with a sliding window, or with chunked attention, is a
+// ring just long enough for what a query sees and one call of prefill.
 #pragma once
 
 #include <cstdint>
 #include <map>
 #include <optional>
-#include <utility>
+#include <tuple>
 #include <vector>
 
+#include "llvm/ADT/ArrayRef.h"
 #include "planner/build/builder.h"
 
 namespace memplan::models {
@@ -26,6 +27,19 @@ struct KeyValueCache {
 
   // The keys of the call's rows, then as many tensors of values. Each is one
   // tensor unless the cache is quantised.
+  std::vector<Tensor> Tensors(DecoderBuilder& build, int64_t layer) const;
+};
+
+// Of latent attention: one key a token for all heads, so every tensor-parallel
+// rank has all of it. A key's first features are also its value.
+struct LatentCache {
+  int64_t width = 0;
+  // Of the keys that the layer's indexer scores. 0 if it has none.
+  int64_t index_width = 0;
+
+  // Each is one tensor unless the cache is quantised.
+  std::vector<Tensor> Latents(DecoderBuilder& build, int64_t layer) const;
+  std::vector<Tensor> IndexKeys(DecoderBuilder& build, int64_t layer) const;
   std::vector<Tensor> Tensors(DecoderBuilder& build, int64_t layer) const;
 };
 
@@ -47,9 +61,12 @@ struct Scores {
   std::optional<Tensor> sinks;
   // The earlier layer whose keys and values stand in for this one's.
   std::optional<int64_t> source;
+  // [batch, 1, tokens, keys]: the only keys that each query sees. Not with
+  // context parallelism, a window or sinks.
+  std::optional<Tensor> selected;
 };
 
-// Causal attention, through the layer's KeyValueCache if the call has caches,
+// Causal attention, through the layer's cache if the call has caches,
 // and else as a node for ExpandRings. All are [tokens, batch, heads, features].
 Tensor Attend(DecoderBuilder& build, int64_t layer, const Builder::Qkv& qkv,
               const Scores& scores);
@@ -68,9 +85,13 @@ class CacheAccess {
 
   bool prefills() const { return prefills_; }
 
-  // Stores the keys and values in the layer's KeyValueCache, and attends to
-  // those there.
+  // Stores the keys and values in the layer's cache, and attends to those there.
   Tensor Attend(int64_t layer, const Builder::Qkv& qkv, const Scores& scores);
+
+  // Stores keys[tokens, batch, 1, features] in a cache that keeps all tokens.
+  // Gives [batch, 1, tokens, slots]: which of its keys each token may see.
+  Tensor Append(int64_t layer, const std::vector<Tensor>& cache,
+                const Tensor& keys);
 
  private:
   // What layers with the same window share.
@@ -83,16 +104,18 @@ class CacheAccess {
     Tensor mask;
   };
 
-  const Addressing& AddressingFor(int64_t layer, int64_t kept, int64_t window);
+  const Addressing& AddressingFor(int64_t layer, int64_t kept, const Scores& scores);
   // The rows' positions. Fails the run if a ring of `period` positions no
   // longer has the keys that one of them would see.
   Tensor CheckedPositions(int64_t window, int64_t period);
   Tensor FromAllRanks(const Tensor& x);
   // Of the tokens that this rank may keep.
   Tensor KeptRows(const Tensor& x);
-  void Store(const std::vector<Tensor>& cache, const Builder::Qkv& qkv,
+  // `cache` has as many tensors for each of `rows`, which are one or two.
+  void Store(const std::vector<Tensor>& cache, llvm::ArrayRef<Tensor> rows,
              const Tensor& slots);
-  Tensor MergeRanks(const Tensor& y, const Tensor& log_sum_exp);
+  Tensor MergeRanks(const Tensor& y, const Tensor& log_sum_exp,
+                    const OptionalTensor& sinks);
 
   DecoderBuilder& build_;
   Tensor positions_;
@@ -101,8 +124,9 @@ class CacheAccess {
   // Which of the call's tokens this rank keeps, and whether the row has each.
   Tensor kept_;
   Tensor present_;
-  // By the window that the cache keeps, and the one that queries see.
-  std::map<std::pair<int64_t, int64_t>, Addressing> by_window_;
+  // By the window that the cache keeps, the one that queries see, and whether
+  // that is a chunk.
+  std::map<std::tuple<int64_t, int64_t, bool>, Addressing> by_window_;
 };
 
 }  // namespace memplan::models
