@@ -102,6 +102,8 @@ class DecoderBuilder : public RankBuilder {
   CacheAccess* caches = nullptr;
   // Of a call without caches, by layer, for the layers that read another's.
   std::map<int64_t, Qkv> attended;
+  // By layer, the keys that its indexer has selected.
+  std::map<int64_t, Tensor> selected;
   // Those of the layers from the stage's first on; see LayerInputs.
   std::optional<Tensor> layer_inputs;
 };

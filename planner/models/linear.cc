@@ -95,6 +95,34 @@ Tensor Project(DecoderBuilder& build, const Linear& layer, const Tensor& x,
   return y;
 }
 
+Tensor ApplyLinear(DecoderBuilder& build, const Linear& layer,
+                   const Tensor& x) {
+  build.Enter(layer.module, "linear");
+  std::optional<Tensor> bias;
+  if (layer.biased) bias = ParameterToCompute(build, layer.bias());
+  return Project(build, layer, x, bias);
+}
+
+Tensor MatrixToCompute(DecoderBuilder& build, const Linear& layer) {
+  const Parameter weight = layer.weight();
+  if (!IsQuantized(build, layer.module))
+    return ParameterToCompute(build, weight);
+  const Quantization& method = *build.recipe.quantization;
+  Tensor matrix =
+      build.New(weight.name + ".unpacked", build.recipe.dtype,
+                weight.LocalShape(build.mesh), BufferRole::kParameter);
+  std::vector<Operand> operands;
+  for (const Tensor& part :
+       AddQuantized(build, weight.name, method, matrix.shape,
+                    BufferRole::kParameter, Space::kWeight)) {
+    operands.push_back(Read(part));
+  }
+  operands.push_back(Write(matrix));
+  build.Emit(Op::kOpaque, QuantizedKernel(method, "unpack"),
+             std::move(operands));
+  return matrix;
+}
+
 Tensor SumOverRanks(DecoderBuilder& build, const Tensor& x) {
   const uint32_t group = build.mesh.tp.communicator;
   return build.tokens.sequence_parallel ? build.ReduceScatter(x, group)
@@ -130,19 +158,14 @@ Tensor ColumnParallel::StackedRows(int64_t first, int64_t count,
 }
 
 Tensor ColumnParallel::One(size_t layer, const Tensor& x) const {
-  const Linear& own = layers_[layer];
-  build_.Enter(own.module, "linear");
-  if (weights_) {
-    const auto rows = [&](size_t i) {
-      return layers_[i].weight().LocalShape(build_.mesh)[0];
-    };
-    int64_t first = 0;
-    for (size_t i = 0; i < layer; ++i) first += rows(i);
-    return StackedRows(first, rows(layer), x);
-  }
-  std::optional<Tensor> bias;
-  if (own.biased) bias = ParameterToCompute(build_, own.bias());
-  return Project(build_, own, x, bias);
+  if (!weights_) return ApplyLinear(build_, layers_[layer], x);
+  build_.Enter(layers_[layer].module, "linear");
+  const auto rows = [&](size_t i) {
+    return layers_[i].weight().LocalShape(build_.mesh)[0];
+  };
+  int64_t first = 0;
+  for (size_t i = 0; i < layer; ++i) first += rows(i);
+  return StackedRows(first, rows(layer), x);
 }
 
 std::optional<Tensor> ColumnParallel::All(const Tensor& x) const {

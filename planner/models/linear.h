@@ -49,6 +49,13 @@ Tensor ParameterToCompute(DecoderBuilder& build, const Parameter& parameter);
 Tensor Project(DecoderBuilder& build, const Linear& layer, const Tensor& x,
                const std::optional<Tensor>& added = std::nullopt);
 
+// The same with its bias, in steps named after it.
+Tensor ApplyLinear(DecoderBuilder& build, const Linear& layer, const Tensor& x);
+
+// The layer's weight, for other uses than Project. A quantised one is unpacked
+// into the arena.
+Tensor MatrixToCompute(DecoderBuilder& build, const Linear& layer);
+
 // Sums the ranks' partial results into the hidden state's shape.
 Tensor SumOverRanks(DecoderBuilder& build, const Tensor& x);
 

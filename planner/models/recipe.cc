@@ -1,6 +1,7 @@
 #include "planner/models/recipe.h"
 
 #include <algorithm>
+#include <cstdlib>
 #include <numeric>
 #include <utility>
 #include <variant>
@@ -245,6 +246,50 @@ std::string ResolvePipeline(const SettingReader& in) {
   return value;
 }
 
+// The layers, but the first, at which a stage may begin: none from there on
+// reads the work of one before.
+std::vector<int64_t> PossibleCuts(const DecoderSpec& spec) {
+  std::vector<int64_t> cuts;
+  int64_t needed = INT64_MAX;
+  for (int64_t layer = std::ssize(spec.layers) - 1; layer > 0; --layer) {
+    needed = std::min(needed, spec.layers[layer].Source().value_or(layer));
+    if (needed == layer) cuts.push_back(layer);
+  }
+  std::ranges::reverse(cuts);
+  return cuts;
+}
+
+// Moves each stage's end to the nearest possible cut, unless they are `given`.
+void KeepSourcesInStage(const DecoderSpec& spec, bool given,
+                        std::vector<int64_t>& counts) {
+  const std::vector<int64_t> cuts = PossibleCuts(spec);
+  constexpr const char* kReason =
+      "parts a layer from an earlier one whose keys it reads";
+  if (counts.size() > cuts.size() + 1) {
+    Refuse("--pp {0} {1}; this model has at most {2} stages", counts.size(),
+           kReason, cuts.size() + 1);
+  }
+  auto next = cuts.begin();
+  int64_t wanted = 0;
+  int64_t begin = 0;
+  for (int64_t stage = 0; stage + 1 < std::ssize(counts); ++stage) {
+    wanted += counts[stage];
+    if (given && !std::ranges::binary_search(cuts, wanted)) {
+      Refuse(
+          "--stage-layers {0}; a stage may begin at layer {1:$[, ]}, counting "
+          "from 0",
+          kReason, llvm::make_range(cuts.begin(), cuts.end()));
+    }
+    const int64_t later_cuts = std::ssize(counts) - 2 - stage;
+    next = std::ranges::min_element(
+        next, cuts.end() - later_cuts, {},
+        [&](int64_t cut) { return std::abs(cut - wanted); });
+    counts[stage] = *next - begin;
+    begin = *next++;
+  }
+  counts.back() = std::ssize(spec.layers) - begin;
+}
+
 std::string ResolveStageLayers(const SettingReader& in) {
   const int64_t layers = std::ssize(in.spec.layers);
   std::vector<int64_t>& counts = in.recipe.stage_layers;
@@ -272,6 +317,7 @@ std::string ResolveStageLayers(const SettingReader& in) {
              *in.text, sum, layers);
     }
   }
+  KeepSourcesInStage(in.spec, in.text.has_value(), counts);
   return Format("{0:$[,]}", llvm::make_range(counts.begin(), counts.end()));
 }
 

@@ -12,6 +12,7 @@
 
 #include "planner/models/attention.h"
 #include "planner/models/cache.h"
+#include "planner/models/latent_attention.h"
 #include "planner/models/layer_inputs.h"
 #include "planner/models/mlp.h"
 #include "planner/models/norm.h"
@@ -56,9 +57,9 @@ struct NoCache {
   }
 };
 
-using Mixer = std::variant<NoBlock, Attention>;
+using Mixer = std::variant<NoBlock, Attention, LatentAttention>;
 using FeedForward = std::variant<NoBlock, Mlp>;
-using Cache = std::variant<NoCache, KeyValueCache>;
+using Cache = std::variant<NoCache, KeyValueCache, LatentCache>;
 
 struct LayerSpec {
   Mixer mixer;
@@ -68,6 +69,12 @@ struct LayerSpec {
 
   std::optional<HeadCounts> Heads() const {
     return std::visit([](const auto& block) { return block.Heads(); }, mixer);
+  }
+  // An earlier layer whose work its mixer reads.
+  std::optional<int64_t> Source() const {
+    if (const auto* own = std::get_if<Attention>(&mixer)) return own->source;
+    const auto* const latent = std::get_if<LatentAttention>(&mixer);
+    return latent != nullptr ? latent->source : std::nullopt;
   }
 };
 
