@@ -40,6 +40,7 @@ constexpr Kernel kKernels[] = {
     {Op::kConv, Conv, ConvScratchBytes},
     {Op::kPool, Pool, PoolScratchBytes},
     {Op::kAttention, Attention, AttentionScratchBytes},
+    {Op::kLinearAttention, LinearAttention, LinearAttentionScratchBytes},
     {Op::kGather, Gather},
     {Op::kScatter, Scatter},
     {Op::kCacheWrite, CacheWrite},

@@ -51,6 +51,8 @@ Status Attention(const Call& call, Context& context);
 int64_t AttentionScratchBytes(const Call& call);
 Status AttentionBackward(const Call& call, Context& context);
 int64_t AttentionBackwardScratchBytes(const Call& call);
+Status LinearAttention(const Call& call, Context& context);
+int64_t LinearAttentionScratchBytes(const Call& call);
 
 using math::VisitPrecision;
 using math::VisitWidened;

@@ -47,6 +47,7 @@ constexpr OwnKernel kOwnKernels[] = {
     {.op = Op::kConv, .launch = Conv, .is_fallback = true},
     {Op::kPool, Pool},
     {Op::kAttention, Attention, AttentionWorkspaceBytes},
+    {Op::kLinearAttention, LinearAttention},
     {Op::kGather, Gather},
     {Op::kScatter, Scatter},
     {Op::kCacheWrite, CacheWrite},

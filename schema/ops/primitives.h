@@ -272,7 +272,7 @@ struct AttentionOp : OpBase {
 //   -> y[B,H,L,E] state[B,H,D,E]
 // Head h reads group h / (H/G), and takes its tokens in order:
 //
-//   state *= decay
+//   state *= decay, and a decay of 0 clears even infinities and NaN
 //   u = strength * (v - k @ state), or v without strengths
 //   state += outer(k, u)
 //   y = `alpha` * q @ state

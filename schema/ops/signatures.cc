@@ -7,6 +7,7 @@
 
 #include "schema/limits.h"
 #include "schema/ops/checks.h"
+#include "schema/ops/state_depth.h"
 
 namespace memplan {
 namespace {
@@ -258,6 +259,7 @@ OpFault LinearAttentionOp::Check(const fb::Attributes& /*attributes*/,
       !HasShape(o[kState], {v[0], v[1], q[3], v[3]})) {
     return kShapes;
   }
+  if (q[3] > kMaxStateDepth) return "the keys have too many features";
   return {};
 }
 

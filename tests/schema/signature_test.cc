@@ -58,8 +58,10 @@ void ExpectOnlyIntactAccepted(const SignedStep& step,
         [i](SignedStep& s) { s.operands[i].shape.pop_back(); });
     damages.emplace_back(
         [i](SignedStep& s) { s.operands[i].dtype = kComplex64; });
-    damages.emplace_back(
-        [i](SignedStep& s) { s.operands[i].access = kUpdate; });
+    damages.emplace_back([i](SignedStep& s) {
+      Access& access = s.operands[i].access;
+      access = access == kUpdate ? kWrite : kUpdate;
+    });
   }
   for (size_t i = 0; i < damages.size(); ++i) {
     SignedStep damaged = step;
@@ -366,6 +368,25 @@ TEST(SignatureTest, ChecksPoolBackward) {
        [](SignedStep& s) { s.attributes.strides = {0}; },
        [](SignedStep& s) { s.attributes.window.clear(); },
        [](SignedStep& s) { s.operands[0].shape[2] = 6; }});
+}
+
+TEST(SignatureTest, ChecksLinearAttention) {
+  ExpectOnlyIntactAccepted({Op::kLinearAttention,
+                            {},
+                            {{kRead, {1, 2, 3, 6}},
+                             {kRead, {1, 2, 3, 6}},
+                             {kRead, {1, 4, 3, 7}},
+                             {kRead, {1, 4, 3}},
+                             {kRead, {1, 4, 3}},
+                             {kWrite, {1, 4, 3, 7}},
+                             {kUpdate, {1, 4, 6, 7}}}},
+                           {Without(3), Without(6),
+                            [](SignedStep& s) { s.operands[6].dtype = kI64; },
+                            [](SignedStep& s) {
+                              s.operands[0].shape[3] = s.operands[1].shape[3] =
+                                  513;
+                              s.operands[6].shape[2] = 513;
+                            }});
 }
 
 TEST(SignatureTest, ChecksAttentionBackward) {

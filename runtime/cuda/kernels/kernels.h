@@ -16,6 +16,7 @@ Status Softmax(const Call& call, const Context& context) noexcept;
 Status Norm(const Call& call, const Context& context) noexcept;
 Status BatchNorm(const Call& call, const Context& context) noexcept;
 Status Pool(const Call& call, const Context& context) noexcept;
+Status LinearAttention(const Call& call, const Context& context) noexcept;
 Status Gather(const Call& call, const Context& context) noexcept;
 Status Scatter(const Call& call, const Context& context) noexcept;
 Status CacheWrite(const Call& call, const Context& context) noexcept;
