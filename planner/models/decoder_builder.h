@@ -100,6 +100,7 @@ class DecoderBuilder : public RankBuilder {
   // with a whole sequence has no caches.
   Positions positions;
   CacheAccess* caches = nullptr;
+  std::optional<RowProgress> progress;
   // Of a call without caches, by layer, for the layers that read another's.
   std::map<int64_t, Qkv> attended;
   // By layer, the keys that its indexer has selected.

@@ -105,7 +105,8 @@ EntryPoint WriteCached(Stage& stage, CachedCall call, std::string name,
     ids = build.Apply(Function::kWhere, {real, Transpose(*ids, 0, 1), 0},
                       DType::kI64);
   }
-  CacheAccess caches(build, starts, lengths, prefills);
+  CacheAccess caches(build, FollowRows(build, starts, lengths), lengths,
+                     prefills);
   if (call == CachedCall::kPrefill) caches.ClearNewRows();
   build.caches = &caches;
   build.positions = PositionsAt(build, positions, totals);

@@ -515,6 +515,13 @@ llvm::Expected<Recipe> ResolveRecipe(const DecoderSpec& spec,
         "--mode train cannot pass per-layer embeddings down a pipeline; leave "
         "out --pp");
   }
+  if (spec.HasRecurrentState() &&
+      (recipe.mode == Mode::kTrain || recipe.cp > 1)) {
+    Refuse(
+        "{0} is not built for layers with a recurrent state (delta nets and "
+        "Mamba)",
+        recipe.mode == Mode::kTrain ? "--mode train" : "--cp");
+  }
   CheckRecipeSize(spec, recipe);
   return recipe;
 } catch (const Refusal& refusal) {

@@ -12,11 +12,14 @@
 
 #include "planner/models/attention.h"
 #include "planner/models/cache.h"
+#include "planner/models/delta_net.h"
 #include "planner/models/latent_attention.h"
 #include "planner/models/layer_inputs.h"
+#include "planner/models/mamba.h"
 #include "planner/models/mlp.h"
 #include "planner/models/norm.h"
 #include "planner/models/quantization.h"
+#include "planner/models/recurrent_state.h"
 #include "planner/models/rope.h"
 
 namespace memplan::models {
@@ -57,9 +60,10 @@ struct NoCache {
   }
 };
 
-using Mixer = std::variant<NoBlock, Attention, LatentAttention>;
+using Mixer =
+    std::variant<NoBlock, Attention, LatentAttention, DeltaNet, Mamba>;
 using FeedForward = std::variant<NoBlock, Mlp>;
-using Cache = std::variant<NoCache, KeyValueCache, LatentCache>;
+using Cache = std::variant<NoCache, KeyValueCache, LatentCache, RecurrentState>;
 
 struct LayerSpec {
   Mixer mixer;
@@ -109,6 +113,12 @@ struct DecoderSpec {
   std::optional<DType> dtype;
   std::optional<Quantization> quantization;
   std::optional<Quantization> kv_quantization;
+
+  bool HasRecurrentState() const {
+    return std::ranges::any_of(layers, [](const LayerSpec& layer) {
+      return std::holds_alternative<RecurrentState>(layer.cache);
+    });
+  }
 
   // The most tokens that the model is made for, with RoPE's scaling.
   int64_t LongestSequence() const {

@@ -107,6 +107,15 @@ double JsonField::Positive() const {
   return number;
 }
 
+double JsonField::RealOrInfinity() const {
+  const auto number = value_->getAsNumber();
+  const bool is_infinite =
+      kind() == llvm::json::Value::Object
+          ? TextOr("__float__", "") == "Infinity"
+          : number && *number > std::numeric_limits<float>::max();
+  return is_infinite ? std::numeric_limits<double>::infinity() : Real();
+}
+
 bool JsonField::Bool() const {
   const auto flag = value_->getAsBoolean();
   if (!flag) Reject("not true or false");

@@ -38,6 +38,9 @@ class JsonField {
   // Finite, as an f32 too.
   double Real() const;
   double Positive() const;
+  // Any number past an f32's is infinity, as is the object in which
+  // transformers writes that.
+  double RealOrInfinity() const;
   bool Bool() const;
   std::string Text() const;
   std::vector<JsonField> Items() const;

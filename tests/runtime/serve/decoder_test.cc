@@ -15,13 +15,12 @@
 namespace memplan {
 namespace {
 
-// With random weights. A `window` of "null" is none.
-Job TinyDecoder(const std::string& window, models::Settings settings) {
+// With random weights, and `keys` in its config.
+Job RandomDecoder(const std::string& keys, models::Settings settings) {
   const hf::Config config = Must(hf::ReadConfig(R"({
-      "model_type": "mistral", "vocab_size": 8, "hidden_size": 4,
-      "intermediate_size": 4, "num_hidden_layers": 1, "num_attention_heads": 2,
-      "num_key_value_heads": 1, "sliding_window": )" +
-                                                window + "}"));
+      "vocab_size": 8, "hidden_size": 4, "intermediate_size": 4,
+      "num_attention_heads": 2, "num_key_value_heads": 1, )" +
+                                                keys + "}"));
   settings["mode"] = "decode";
   const models::Recipe recipe = Must(models::ResolveRecipe(config, settings));
   Job job = Must(models::BuildDecoder(config, recipe, nullptr, false));
@@ -43,6 +42,14 @@ Job TinyDecoder(const std::string& window, models::Settings settings) {
   job.settings = recipe.resolved;
   job.programs[0] = Normalize(job.programs[0]);
   return job;
+}
+
+// A `window` of "null" is none.
+Job TinyDecoder(const std::string& window, models::Settings settings) {
+  return RandomDecoder(
+      R"("model_type": "mistral", "num_hidden_layers": 1, "sliding_window": )" +
+          window,
+      std::move(settings));
 }
 
 // Its window is 4 and its chunk 3, so its ring has 6 positions.
@@ -155,6 +162,79 @@ TEST(DecoderTest, ANewRequestClearsWhatItsRowHasHadAndLittleMore) {
                 cleared - 1);
   }
 }
+
+constexpr const char* kMamba = R"(
+    "model_type": "nemotron_h", "hybrid_override_pattern": "M",
+    "mamba_num_heads": 2, "mamba_head_dim": 2, "n_groups": 1,
+    "ssm_state_size": 3)";
+constexpr const char* kDeltaNet = R"(
+    "model_type": "qwen3_5_text", "num_hidden_layers": 1,
+    "linear_num_value_heads": 2, "linear_value_head_dim": 2,
+    "linear_num_key_heads": 1, "linear_key_head_dim": 3)";
+
+class RecurrentStateTest : public testing::TestWithParam<const char*> {
+ protected:
+  // Calls `prefill` itself, and gives the last row's logits.
+  llvm::Expected<Floats> Prefill(std::array<int64_t, 2> positions,
+                                 std::array<int64_t, 2> lengths) {
+    MEMPLAN_ASSIGN_OR_RETURN(
+        const Outputs outputs,
+        engine_.Call(prefill_, TwoRows(positions, lengths)));
+    const Floats all = ToFloats(*outputs[0]);
+    return Floats(all.begin() + 8, all.end());
+  }
+
+  const TestPlan plan_{
+      RandomDecoder(GetParam(),
+                    {{"seq", "64"}, {"prefill-chunk", "24"}, {"batch", "2"}}),
+      {}};
+  const Interface prefill_ = Must(DescribeEntryPoint(plan_.plan(), "prefill"));
+  LocalRanks ranks_ =
+      Must(LocalRanks::Open(plan_.plan(), {.device = &CpuDevice()}));
+  Engine engine_ = Must(Engine::Load(plan_.plan(), plan_.Complete({}), ranks_));
+};
+
+TEST_P(RecurrentStateTest, GoingBackOrSkippingFails) {
+  for (const int64_t position : {1, 4, 6}) {
+    Must(Prefill({0, 0}, {3, 5}));
+    EXPECT_THAT(llvm::toString(Prefill({3, position}, {1, 1}).takeError()),
+                testing::HasSubstr("cannot go back or skip"));
+  }
+}
+
+TEST_P(RecurrentStateTest, AnIdleRowKeepsItsStateWhateverItsPosition) {
+  Must(Prefill({0, 0}, {3, 5}));
+  const Floats wanted = Must(Prefill({0, 5}, {0, 2}));
+
+  Must(Prefill({0, 0}, {3, 5}));
+  Must(Prefill({3, 0}, {4, 0}));
+  Must(Prefill({7, 40}, {1, 0}));
+
+  EXPECT_EQ(Must(Prefill({0, 5}, {0, 2})), wanted);
+}
+
+TEST_P(RecurrentStateTest, ANewRequestForgetsEvenNan) {
+  const Floats wanted = Must(Prefill({0, 0}, {0, 2}));
+  std::ranges::fill(engine_.session().state(), std::byte{0xff});
+  EXPECT_EQ(Must(Prefill({0, 0}, {0, 2})), wanted);
+}
+
+TEST_P(RecurrentStateTest, PiecesGiveWhatPrefillGives) {
+  Must(Prefill({0, 0}, {24, 19}));
+  const Floats wanted = Must(Prefill({0, 19}, {2, 1}));
+
+  Decoder decoder(Must(DecodePlan::Of(plan_.plan())), engine_);
+  Must(decoder.Call(prefill_, TwoRows({0, 0}, {24, 19}), 0));
+
+  EXPECT_THAT(Must(Prefill({0, 19}, {2, 1})),
+              testing::Pointwise(testing::FloatNear(1e-4F), wanted));
+}
+
+INSTANTIATE_TEST_SUITE_P(, RecurrentStateTest,
+                         testing::Values(kMamba, kDeltaNet),
+                         [](const auto& test) {
+                           return test.index == 0 ? "mamba" : "delta_net";
+                         });
 
 }  // namespace
 }  // namespace memplan
