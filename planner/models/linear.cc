@@ -19,23 +19,26 @@ Tensor StackedWeight(DecoderBuilder& build, const std::string& name,
   shape[0] = 0;
   for (const Parameter& part : parts)
     shape[0] += part.LocalShape(build.mesh)[0];
-  Tensor weight = build.Shared(name, build.recipe.weight_dtype, shape,
-                               BufferRole::kParameter, Space::kWeight);
+  const DType dtype = parts[0].is_wide ? AccumulatorType(build.recipe.dtype)
+                                       : build.recipe.weight_dtype;
+  Tensor weight =
+      build.Shared(name, dtype, shape, BufferRole::kParameter, Space::kWeight);
   build.graph().storage(weight.storage).shard_contents =
-      [model = build.stage.model, parts](uint32_t shard,
-                                         ByteSink sink) -> llvm::Error {
+      [model = build.stage.model, parts, dtype](uint32_t shard,
+                                                ByteSink sink) -> llvm::Error {
     for (const Parameter& part : parts) {
-      MEMPLAN_RETURN_IF_ERROR(ReadWeightPart(*model, part, shard,
-                                             model->recipe.weight_dtype, sink));
+      MEMPLAN_RETURN_IF_ERROR(ReadWeightPart(*model, part, shard, dtype, sink));
     }
     return llvm::Error::success();
   };
   return weight;
 }
 
-Tensor CastParameter(DecoderBuilder& build, const Tensor& stored) {
+Tensor CastParameter(DecoderBuilder& build, const Tensor& stored,
+                     bool is_wide = false) {
+  const DType dtype = build.recipe.dtype;
   build.set_role(BufferRole::kParameter);
-  Tensor cast = build.Cast(stored, build.recipe.dtype);
+  Tensor cast = build.Cast(stored, is_wide ? AccumulatorType(dtype) : dtype);
   build.set_role(BufferRole::kActivation);
   return cast;
 }
@@ -50,6 +53,20 @@ Tensor TimesMatrix(DecoderBuilder& build, const Tensor& x, const Tensor& matrix,
   Tensor y = build.Temporary(x.dtype, {x.shape[0], matrix.shape[0]});
   build.Matmul(x, Transpose(matrix, 0, 1), y, {.bias = added});
   return y;
+}
+
+// An opaque step, which reads `operands` and then what stores the weight.
+void QuantizedProduct(DecoderBuilder& build, const char* work,
+                      const Parameter& weight, std::vector<Operand> operands,
+                      const Tensor& y) {
+  const Quantization& method = *build.recipe.quantization;
+  for (const Tensor& part :
+       AddQuantized(build, weight.name, method, weight.LocalShape(build.mesh),
+                    BufferRole::kParameter, Space::kWeight)) {
+    operands.push_back(Read(part));
+  }
+  operands.push_back(Write(y));
+  build.Emit(Op::kOpaque, QuantizedKernel(method, work), std::move(operands));
 }
 
 }  // namespace
@@ -70,7 +87,8 @@ Tensor StoredParameter(DecoderBuilder& build, const Parameter& parameter) {
 }
 
 Tensor ParameterToCompute(DecoderBuilder& build, const Parameter& parameter) {
-  return CastParameter(build, StoredParameter(build, parameter));
+  return CastParameter(build, StoredParameter(build, parameter),
+                       parameter.is_wide);
 }
 
 Tensor Project(DecoderBuilder& build, const Linear& layer, const Tensor& x,
@@ -79,19 +97,34 @@ Tensor Project(DecoderBuilder& build, const Linear& layer, const Tensor& x,
   if (!IsQuantized(build, layer.module)) {
     return TimesMatrix(build, x, ParameterToCompute(build, weight), added);
   }
-  const Quantization& method = *build.recipe.quantization;
-  const Dims shape = weight.LocalShape(build.mesh);
-  Tensor y = build.Temporary(x.dtype, {x.shape[0], shape[0]});
-  std::vector<Operand> operands = {
-      Read(x), added ? Read(BroadcastTo(*added, y.shape)) : Operand()};
-  for (const Tensor& part :
-       AddQuantized(build, weight.name, method, shape, BufferRole::kParameter,
-                    Space::kWeight)) {
-    operands.push_back(Read(part));
+  Tensor y =
+      build.Temporary(x.dtype, {x.shape[0], weight.LocalShape(build.mesh)[0]});
+  QuantizedProduct(
+      build, "matmul", weight,
+      {Read(x), added ? Read(BroadcastTo(*added, y.shape)) : Operand()}, y);
+  return y;
+}
+
+Tensor Project(DecoderBuilder& build, const RoutedLinear& layer,
+               const Tensor& x, const Tensor& choices) {
+  build.Enter(layer.each.module, "routed_linear");
+  const Parameter weight = layer.weight();
+  std::optional<Tensor> bias;
+  if (layer.each.biased) bias = ParameterToCompute(build, layer.bias());
+  const auto ranks = static_cast<double>(build.mesh.experts.tp.size);
+  if (bias && ranks > 1 && layer.bias().is_replicated()) {
+    bias = build.Apply(Function::kMul, {*bias, 1 / ranks},
+                       AccumulatorType(bias->dtype));
   }
-  operands.push_back(Write(y));
-  build.Emit(Op::kOpaque, QuantizedKernel(method, "matmul"),
-             std::move(operands));
+  Tensor y = build.Temporary(
+      x.dtype, WithAxis(choices.shape, 2, weight.LocalShape(build.mesh)[1]));
+  if (IsQuantized(build, layer.each.module)) {
+    QuantizedProduct(build, "routed_matmul", weight,
+                     {Read(x), Read(choices), Optional(bias)}, y);
+  } else {
+    build.RoutedMatmul(x, Transpose(ParameterToCompute(build, weight), 1, 2),
+                       choices, y, bias);
+  }
   return y;
 }
 

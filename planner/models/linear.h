@@ -33,6 +33,25 @@ struct Linear {
   }
 };
 
+// A linear layer for each of `experts`, with their parameters stacked.
+struct RoutedLinear {
+  Linear each;
+  int64_t experts = 0;
+
+  Parameter weight() const {
+    return {each.weight().name,
+            {experts, each.outputs, each.inputs},
+            each.partition == Partition::kColumns ? Partition::kExpertColumns
+                                                  : Partition::kExpertRows};
+  }
+  Parameter bias() const {
+    return {each.bias().name,
+            {experts, each.outputs},
+            each.partition == Partition::kColumns ? Partition::kExperts
+                                                  : Partition::kExpertRows};
+  }
+};
+
 // Whether the module's matrix is looked up rather than multiplied by.
 inline bool IsEmbedding(const std::string& module) {
   return module.starts_with("model.embed_");
@@ -55,6 +74,12 @@ Tensor ApplyLinear(DecoderBuilder& build, const Linear& layer, const Tensor& x);
 // The layer's weight, for other uses than Project. A quantised one is unpacked
 // into the arena.
 Tensor MatrixToCompute(DecoderBuilder& build, const Linear& layer);
+
+// Passes x[rows, slots or 1, inputs] through the one of this rank's experts
+// that choices[rows, slots] names, or gives zeros. Ranks that divide the inputs
+// each add their share of the bias.
+Tensor Project(DecoderBuilder& build, const RoutedLinear& layer,
+               const Tensor& x, const Tensor& choices);
 
 // Sums the ranks' partial results into the hidden state's shape.
 Tensor SumOverRanks(DecoderBuilder& build, const Tensor& x);

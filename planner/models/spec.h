@@ -13,6 +13,7 @@
 #include "planner/models/attention.h"
 #include "planner/models/cache.h"
 #include "planner/models/delta_net.h"
+#include "planner/models/experts.h"
 #include "planner/models/latent_attention.h"
 #include "planner/models/layer_inputs.h"
 #include "planner/models/mamba.h"
@@ -62,7 +63,7 @@ struct NoCache {
 
 using Mixer =
     std::variant<NoBlock, Attention, LatentAttention, DeltaNet, Mamba>;
-using FeedForward = std::variant<NoBlock, Mlp>;
+using FeedForward = std::variant<NoBlock, Mlp, Experts>;
 using Cache = std::variant<NoCache, KeyValueCache, LatentCache, RecurrentState>;
 
 struct LayerSpec {

@@ -41,6 +41,9 @@ struct Parameter {
   // As in PyTorch, a buffer is saved with the model but never trained. FSDP
   // leaves it whole, and training holds it in the AccumulatorType.
   bool is_buffer = false;
+  // Whether it is computed with, and stored for inference, in the
+  // AccumulatorType of the model's.
+  bool is_wide = false;
 
   // How many tensor-parallel ranks have each part, unless it is replicated.
   int64_t Copies(const Mesh& mesh) const {

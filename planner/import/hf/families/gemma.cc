@@ -1,7 +1,9 @@
 // The generations of Gemma.
 #include <cmath>
 #include <map>
+#include <optional>
 
+#include "planner/import/hf/experts_config.h"
 #include "planner/import/hf/family_reader.h"
 
 namespace memplan::hf {
@@ -122,6 +124,28 @@ void ReadSharedKeys(FamilyReader& in, std::vector<Attention>& mixers) {
   }
 }
 
+// They lack their shared expert, which is the layer's MLP.
+std::optional<models::Experts> ReadGemmaExperts(FamilyReader& in) {
+  // Without the switch their number means nothing.
+  in.Find("num_experts");
+  if (!in.Flag("enable_moe_block")) return std::nullopt;
+  models::Experts experts =
+      ReadExperts(in, {.count = "num_experts",
+                       .count_alias = nullptr,
+                       .chosen = "top_k_experts",
+                       .width = "moe_intermediate_size",
+                       .activation = "hidden_activation"});
+  experts.own_norms = experts.router.learns_scales = true;
+  in.norms.feed_forward.before = nullptr;
+  SavedForm& saved = in.config.saved;
+  saved.Rename("mlp.experts", "experts");
+  saved.Rename("mlp.shared_experts", "mlp");
+  saved.Rename("mlp.gate", "router.proj");
+  saved.Rename("router.proj.scale", "router.scale");
+  saved.Rename("router.proj.per_expert_scale", "router.per_expert_scale");
+  return experts;
+}
+
 void ReadGemma4(FamilyReader& in) {
   std::vector<Attention> mixers = ReadGemmaMixers(in, 6);
   // transformers makes the last layer a full one.
@@ -137,11 +161,13 @@ void ReadGemma4(FamilyReader& in) {
   ReadSharedKeys(in, mixers);
   in.ReadRopeByLayerType(mixers, "rope_local_base_freq");
   const models::Mlp mlp = in.ReadMlp("hidden_activation");
+  std::optional<models::Experts> experts = ReadGemmaExperts(in);
   for (const Attention& attention : mixers) {
     models::Mlp own = mlp;
     if (attention.source && in.Flag("use_double_wide_mlp"))
       own.intermediate *= 2;
-    in.AddLayer(attention, own);
+    if (experts) experts->shared = own;
+    in.AddLayer(attention, experts ? models::FeedForward(*experts) : own);
   }
   in.config.layer_scalars = true;
   if (const int64_t width = in.SizeOr("hidden_size_per_layer_input", 0,
