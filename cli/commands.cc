@@ -1,13 +1,29 @@
 #include "cli/commands.h"
 
 #include "llvm/ADT/StringExtras.h"
+#include "llvm/Support/FileSystem.h"
 #include "llvm/Support/Path.h"
+#include "llvm/Support/Regex.h"
 #include "planner/driver/formats.h"
 #include "profiler/report/text.h"
 #include "runtime/session/names.h"
 #include "schema/support/error.h"
 
 namespace memplan {
+namespace {
+
+// ORG/NAME or ORG/NAME@REVISION, and no path, even a mistyped one. The Python
+// package fetches such a model, by the same rules.
+bool LooksLikeHubName(const std::string& path) {
+  const llvm::Regex form(
+      "^([[:alnum:]_][[:alnum:]_.-]*)/[[:alnum:]_][[:alnum:]_.-]*(@.+)?$");
+  llvm::SmallVector<llvm::StringRef> parts;
+  if (llvm::sys::fs::exists(path) || !form.match(path, &parts)) return false;
+  return !parts[2].empty() || !(llvm::sys::fs::exists(parts[1]) ||
+                                llvm::Regex("[.][a-z][a-z0-9]*$").match(path));
+}
+
+}  // namespace
 
 void ReportMisses(const Plan& plan, const Summary& summary, Report& report) {
   for (const Verdict& verdict : summary.verdicts) {
@@ -83,6 +99,15 @@ llvm::Expected<std::vector<InputFile>> OpenAll(
     const std::vector<std::string>& paths) {
   std::vector<InputFile> files;
   for (const std::string& path : paths) {
+    if (LooksLikeHubName(path)) {
+      const auto [name, revision] = llvm::StringRef(path).split('@');
+      return BadInput(
+          "{0}: cannot read it: there is no such file. For a model on the "
+          "Hugging Face Hub, use the Python package's `memplan` with "
+          "huggingface_hub, or plan the folder that `hf download {1} "
+          "config.json{2} --local-dir {1}` makes",
+          path, name, revision.empty() ? "" : " --revision " + revision.str());
+    }
     MEMPLAN_ASSIGN_OR_RETURN(files.emplace_back(), InputFile::Open(path));
   }
   return files;

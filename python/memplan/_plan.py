@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
+from memplan import _hub
 from memplan._commands import BadInputError, Option, Report, StrPath, execute, flags
 
 
@@ -62,7 +63,7 @@ class Plan:
         with tempfile.TemporaryDirectory() as folder:
             # The page takes its title from the file.
             plan, page = Path(folder, "plan", self.name), Path(folder, "page")
-            plan.parent.mkdir()
+            plan.parent.mkdir(parents=True)
             plan.write_bytes(self.data)
             execute(["inspect", str(plan), "--html", str(page)])
             return page.read_text(encoding="utf-8")
@@ -130,6 +131,7 @@ def _save(program: object, path: str) -> None:
 def plan(model: Model | Sequence[Model], /, **options: Option) -> Plan:
     """Plans a model, one for each rank, or `.tflite` files that share an arena.
 
+    A string that is no path may name a model on the Hugging Face Hub.
     The options are the flags of `memplan plan`, such as `arena_budget="256MiB"`,
     `dim={"x.0": 8}`, `output=path` and `weights_out=path`.
     """
@@ -139,6 +141,11 @@ def plan(model: Model | Sequence[Model], /, **options: Option) -> Plan:
     aliases: dict[str, str] = {}
     with tempfile.TemporaryDirectory() as folder:
         for rank, each in enumerate(models):
+            if isinstance(each, str) and _hub.is_name(each):
+                weights = any(map(options.get, _hub.WEIGHT_OPTIONS))
+                paths.append(_hub.fetch(each, weights=weights))
+                aliases[paths[-1]] = each
+                continue
             if isinstance(each, str | os.PathLike):
                 paths.append(os.fspath(each))
                 continue
