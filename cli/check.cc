@@ -150,11 +150,13 @@ llvm::Error CheckCommand(const Flags& flags, Report& report) {
   if (flags.baseline) {
     MEMPLAN_ASSIGN_OR_RETURN(before, OpenBaseline(flags));
   }
+  const char* const name = std::getenv("MEMPLAN_MODEL_NAME");
   MEMPLAN_ASSIGN_OR_RETURN(
       const GateRun run,
       RunGate(inputs, before,
-              {llvm::join(flags.files, " "), flags.baseline.value_or(""),
-               flags.planning, tolerance, flags.update}));
+              {name != nullptr ? name : llvm::join(flags.files, " "),
+               flags.baseline.value_or(""), flags.planning, tolerance,
+               flags.update}));
   ReportFindings(inputs[0].path(), run.planned.findings, report);
   report.options = run.baseline.options;
   if (const auto capacity = ToPlanOptions(flags.planning).capacity) {

@@ -163,6 +163,7 @@ std::vector<Option> OptionRows() {
                     "Store weights as a --dtype, int8, int4 or fp8"),
       ConfigSetting("kv-dtype", "TYPE",
                     "Store caches as a --dtype, int8, int4 or fp8"),
+      ConfigSetting("text-only", "", "Leave out a multimodal model's towers"),
       ConfigSetting("tp", "N", "Split each layer's matrices over N ranks"),
       ConfigSetting("sequence-parallel", "",
                     "Split norms and residuals over --tp too"),

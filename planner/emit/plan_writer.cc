@@ -168,6 +168,8 @@ StoredLayout LayOutStored(const Graph& graph, int64_t alignment) {
       stored.state_bytes = offset + rounded;
     }
   }
+  for (const SavedWeight& weight : graph.idle_weights)
+    stored.weight_bytes += weight.size_bytes;
   return stored;
 }
 
@@ -272,6 +274,8 @@ void PlanWriter::AddBuffers(const Graph& graph, const ArenaLayout& layout,
 void PlanWriter::AddGraph(const Graph& graph, const ArenaLayout& layout) {
   fb::ProgramT& program = AddProgram(layout, graph.fingerprint);
   AddBuffers(graph, layout, program);
+  for (const SavedWeight& weight : graph.idle_weights)
+    program.unread_weights.emplace_back(weight.size_bytes, Intern(weight.name));
   for (const Variable& variable : graph.variables) {
     program.variables.emplace_back(variable.count, Intern(variable.name),
                                    variable.kind);

@@ -98,6 +98,7 @@ uint64_t FingerprintOf(const Model& model, int64_t stage) {
                r.reshard, r.sync_last, r.prefetch, c.padding_id.value_or(-1));
   }
   if (r.ep > 1) facts += Format(" ep {0}", r.ep);
+  if (r.tower_bytes > 0) facts += Format(" towers {0}", r.tower_bytes);
   Digest digest;
   digest.AddBytes(facts);
   return digest.value();
@@ -128,6 +129,8 @@ Graph BuildStage(const std::shared_ptr<const Model>& model, int64_t index,
   } else {
     WriteInference(stage);
   }
+  if (stage.is_first() && model->recipe.tower_bytes > 0)
+    graph.idle_weights.push_back({"towers", model->recipe.tower_bytes});
   graph.fingerprint = FingerprintOf(*model, index);
   graph = ExpandRings(std::move(graph), mesh);
   return JoinStreams(NestCollectives(std::move(graph), mesh));

@@ -203,6 +203,27 @@ std::string ResolveCacheType(const SettingReader& in) {
   return value;
 }
 
+std::string ResolveTextOnly(const SettingReader& in) {
+  bool text_only = false;
+  std::string value = in.Choice(text_only);
+  const std::optional<Towers>& towers = in.spec.towers;
+  if (!towers) return in.text ? value : "";
+  if (text_only) return value;
+  if (!towers->uncounted.empty())
+    Refuse("{0}; --text-only plans the decoder alone", towers->uncounted);
+  Recipe& recipe = in.recipe;
+  recipe.tower_bytes =
+      towers->values * ElementBytes(recipe.weight_dtype) + towers->packed_bytes;
+  if (recipe.tower_bytes == 0) return value;
+  recipe.notes.push_back(Format(
+      "The weights include {0:N} bytes of{1} towers for images or sound{2}, "
+      "whole on each rank of the first stage. Their activations are not "
+      "planned, so leave room with --reserve; --text-only leaves them out.",
+      recipe.tower_bytes, recipe.mode == Mode::kTrain ? " frozen" : "",
+      towers->by_default ? ", in transformers' default sizes" : ""));
+  return value;
+}
+
 std::string ResolveTensorParallel(const SettingReader& in) {
   std::string value = in.Count(in.recipe.tp, 1, kMaxWorldSize);
   std::vector<HeadCounts> mixers;
@@ -393,6 +414,7 @@ constexpr SettingRule kSettingRules[] = {
     {"prefill-chunk", kInDecode, ResolvePrefillChunk},
     {"weight-dtype", kInEveryMode, ResolveWeightType},
     {"kv-dtype", kInDecode, ResolveCacheType},
+    {"text-only", kInEveryMode, ResolveTextOnly, "false or true"},
     {"tp", kInEveryMode, ResolveTensorParallel},
     {"sequence-parallel", kInEveryMode, ResolveSequenceParallel,
      "false or true"},

@@ -32,6 +32,8 @@ struct Recipe : PipelineOptions {
   DType kv_dtype = DType::kF32;
   std::optional<Quantization> quantization;
   std::optional<Quantization> kv_quantization;
+  // On each rank of the first stage. 0 under --text-only.
+  int64_t tower_bytes = 0;
 
   // Divides the heads, and divides or is a multiple of the key-value heads.
   int64_t tp = 1;

@@ -83,6 +83,18 @@ struct LayerSpec {
   }
 };
 
+// What turns images or sound into a multimodal decoder's tokens. Only its
+// weights are planned.
+struct Towers {
+  // Floating-point numbers, and the bytes of what is stored in another form.
+  int64_t values = 0;
+  int64_t packed_bytes = 0;
+  // Whether the config leaves their sizes to transformers' defaults.
+  bool by_default = false;
+  // If they cannot be counted, why not.
+  std::string uncounted;
+};
+
 struct DecoderSpec {
   int64_t vocabulary = 0;
   int64_t hidden = 0;
@@ -105,6 +117,7 @@ struct DecoderSpec {
   // Whether each layer's result is multiplied by a number in the checkpoint.
   bool layer_scalars = false;
   bool tied_embeddings = false;
+  std::optional<Towers> towers;
   // Of padding tokens, whose embedding gets no gradient.
   std::optional<int64_t> padding_id;
   // What the config asks of training and --mode train lacks, for its refusal.

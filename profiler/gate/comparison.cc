@@ -243,8 +243,10 @@ void ExplainRegressions(const Baseline& before, const Baseline& now,
     for (GrowthCause& cause : matchable
                                   ? FindGrowthCauses(old_rank, new_rank, space)
                                   : ListHeldValues(new_rank)) {
-      if (cause.now.made.op == kUnreadWeight && !old_rank.stored_weight_bytes)
+      if (cause.now.made.op == kUnreadWeight && !old_rank.stored_weight_bytes &&
+          new_rank.stored_weight_bytes) {
         continue;
+      }
       const auto [place, added] = places.try_emplace(
           Format("{0} {1} {2}", static_cast<int>(cause.change),
                  cause.added_bytes, cause.now.Key()),

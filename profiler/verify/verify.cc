@@ -43,7 +43,7 @@ class ProgramVerifier {
     CheckOffsets();
     CheckFigure("lower bound", program_.table->lower_bound_bytes(), peak_bytes);
     CheckFigure("size of the weights", program_.table->weight_bytes(),
-                CheckApart(Space::kWeight));
+                CheckApart(Space::kWeight) + IdleWeightBytes());
     CheckApart(Space::kState);
     CheckExternal();
   }
@@ -158,6 +158,15 @@ class ProgramVerifier {
       total_bytes += RoundUp(buffer.size(), plan_.root().alignment());
     }
     return total_bytes;
+  }
+
+  int64_t IdleWeightBytes() const {
+    const auto* const unread = program_.table->unread_weights();
+    if (unread == nullptr || program_.table->stored_weight_bytes()) return 0;
+    int64_t bytes = 0;
+    for (const fb::UnreadWeight* weight : *unread)
+      bytes += std::clamp<int64_t>(weight->size(), 0, kMaxBytes - bytes);
+    return bytes;
   }
 
   void CheckExternal() {

@@ -41,6 +41,8 @@ def _with_folders(command: str, words: list[str]) -> list[str]:
     for word in words:
         is_model = flag == _MODEL_FLAGS[command] and _hub.is_name(word)
         result.append(_hub.fetch(word, weights=weights) if is_model else word)
+        if is_model:
+            os.environ.setdefault("MEMPLAN_MODEL_NAME", word)
         has_value = "=" in word or (not word.startswith("--") and len(word) > 2)
         flag = "" if word[:1] != "-" or has_value or word in switches else word
     return result

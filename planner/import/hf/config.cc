@@ -3,34 +3,14 @@
 #include <algorithm>
 #include <utility>
 
-#include "llvm/ADT/StringExtras.h"
 #include "planner/import/hf/family_reader.h"
 #include "planner/import/hf/readers.h"
+#include "planner/import/hf/towers.h"
 #include "planner/models/recipe.h"
 #include "schema/support/text_limit.h"
 
 namespace memplan::hf {
 namespace {
-
-std::vector<Family> AllFamilies() {
-  std::vector<Family> all;
-  for (const auto rows : {DenseFamilies(), GemmaFamilies(), ExpertFamilies(),
-                          LatentFamilies(), HybridFamilies()}) {
-    llvm::append_range(all, rows);
-  }
-  return all;
-}
-
-// "Llama, Mistral and Qwen2".
-std::string FamilyNames() {
-  std::vector<std::string> names;
-  for (const Family& family : AllFamilies()) {
-    if (!llvm::is_contained(names, family.name))
-      names.emplace_back(family.name);
-  }
-  return llvm::join(names.begin(), names.end() - 1, ", ") + " and " +
-         names.back();
-}
 
 Family IdentifyFamily(const JsonField& root) {
   std::vector<JsonField> architectures;
@@ -48,10 +28,7 @@ Family IdentifyFamily(const JsonField& root) {
   const auto found = llvm::find_if(families, [&](const auto& f) {
     return key.Text() == (type ? f.model_type : f.architecture);
   });
-  if (found == families.end()) {
-    key.Reject(Format("but only {0} are built from a config; {1}",
-                      FamilyNames(), kExportAdvice));
-  }
+  if (found == families.end()) RefuseUnknownFamily(root);
   for (const JsonField& architecture : architectures) {
     // Early Llama files have LLaMAForCausalLM.
     const std::string name = architecture.Text();
@@ -112,17 +89,28 @@ std::string ReadWeightsName(const JsonField& root) {
 
 }  // namespace
 
+std::vector<Family> AllFamilies() {
+  std::vector<Family> all;
+  for (const auto rows : {DenseFamilies(), GemmaFamilies(), ExpertFamilies(),
+                          LatentFamilies(), HybridFamilies()}) {
+    llvm::append_range(all, rows);
+  }
+  return all;
+}
+
 llvm::Expected<Config> ReadConfig(std::string_view json) try {
   MEMPLAN_RETURN_IF_ERROR(
       RefuseOverMib(json.size(), 16, "a model's config.json"));
   const llvm::json::Value document = ParsePythonJson(json);
-  const JsonField root(document);
-  const Family family = IdentifyFamily(root);
   Config config;
+  const auto decoder = UnwrapDecoder(document, config.notes);
+  const JsonField root(decoder ? *decoder : document);
+  const Family family = IdentifyFamily(root);
   FamilyReader in(root, family, config);
   family.read(in);
   in.Finish();
   RefuseOtherArithmetic(in);
+  if (decoder) CountTowers(JsonField(document), config);
   if (root.FindSet("auto_map")) {
     config.notes.emplace_back(
         "The code that auto_map names is not read: this is the model that "

@@ -41,6 +41,13 @@ std::span<const Family> GemmaFamilies();
 std::span<const Family> ExpertFamilies();
 std::span<const Family> LatentFamilies();
 std::span<const Family> HybridFamilies();
+std::vector<Family> AllFamilies();
+
+// For a model that has no row. Refuses it if its config shows mechanisms that
+// no family has.
+void RefuseLackedMechanisms(const JsonField& root);
+// The same, and otherwise names the nearest family.
+[[noreturn]] void RefuseUnknownFamily(const JsonField& root);
 
 // What the key sliding_window limits.
 enum class WindowRule : uint8_t {

@@ -3,10 +3,12 @@
 import json
 import os
 import random
+import re
 
 import numpy as np
 import pytest
 from program import call, memplan, relative_error
+from safetensors.numpy import load_file
 
 from . import dense, experts, gemma, hybrids, latent, multimodal
 from .family import SEQ
@@ -75,11 +77,14 @@ def plan(row, seed, form, flags, tmp_path):
     return folder, facts, [output, "--weights", weights]
 
 
+def weight_values(folder, *flags):
+    flags += ("--seq", 16, "--dtype", "f32", "--weight-dtype", "f32", "--alignment", 4)
+    return json.loads(memplan("plan", folder, *flags, "--json"))["weight_bytes"] / 4
+
+
 def check_weight_bytes(folder, facts):
     """A plan also holds tables such as RoPE's, which transformers has as buffers."""
-    flags = ["--seq", 16, "--dtype", "f32", "--weight-dtype", "f32", "--alignment", 4]
-    values = json.loads(memplan("plan", folder, *flags, "--json"))["weight_bytes"] / 4
-    assert 0 <= values - facts["parameters"] <= facts["buffers"] + 64
+    assert 0 <= weight_values(folder) - facts["parameters"] <= facts["buffers"] + 64
 
 
 @pytest.mark.parametrize("row", ROWS, ids=lambda row: row.name)
@@ -97,6 +102,19 @@ def test_weight_bytes(row, seed):
         folder, facts = reference(function, config, row.auto_class)
         for path in folder.glob("*/config.json"):
             check_weight_bytes(path.parent, facts)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("row", multimodal.ROWS, ids=lambda row: row.name)
+def test_towers_are_counted_exactly(row, seed):
+    config = row.config(seed)
+    alone = reference("sizes", config, row.auto_class)[0] / "given"
+    saved = reference("results", config, row.auto_class)[0] / "saved"
+    tensors = load_file(saved / "model.safetensors")
+    words = re.compile("vision|visual|audio|projector")
+    values = sum(x.size for name, x in tensors.items() if words.search(name))
+    for folder in (alone, saved):
+        assert weight_values(folder) - weight_values(folder, "--text-only") == values
 
 
 @pytest.mark.parametrize(("row", "seed", "form", "layout"), list(cases()))

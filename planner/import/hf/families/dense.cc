@@ -57,6 +57,14 @@ void ReadQwen3(FamilyReader& in) {
   in.AddLayers(in.Windowed(attention, WindowRule::kIfEnabled), mlp);
 }
 
+void ReadQwen3Vl(FamilyReader& in) {
+  const Mlp mlp = in.ReadMlp();
+  Attention attention =
+      WithBiases(in, in.ReadAttention({}, /*nullable_head_size=*/false));
+  attention.qk_norm = QkNorm::kEachHead;
+  in.AddLayers(in.Windowed(attention, WindowRule::kDecodeOnly), mlp);
+}
+
 void ReadPhi3(FamilyReader& in) {
   const Mlp mlp = in.ReadMlp();
   const Attention attention =
@@ -182,6 +190,12 @@ constexpr const char* kMistralDefaults = R"({
     "intermediate_size": 14336, "num_key_value_heads": 8,
     "max_position_embeddings": 131072, "sliding_window": 4096})";
 
+constexpr const char* kQwen2VlDefaults = R"({
+    "vocab_size": 152064, "hidden_size": 8192, "intermediate_size": 29568,
+    "num_hidden_layers": 80, "num_attention_heads": 64, "rms_norm_eps": 1e-5,
+    "num_key_value_heads": 8, "max_position_embeddings": 32768,
+    "rope_theta": 1e6, "sliding_window": 4096, "max_window_layers": 80})";
+
 constexpr const char* kGlmDefaults = R"({
     "vocab_size": 151552, "intermediate_size": 13696, "num_hidden_layers": 40,
     "num_key_value_heads": 2, "head_dim": 128, "attention_bias": true,
@@ -202,6 +216,15 @@ constexpr Family kDenseFamilies[] = {
         "vocab_size": 151936, "intermediate_size": 22016, "head_dim": 128,
         "num_key_value_heads": 32, "max_position_embeddings": 32768,
         "sliding_window": 4096, "max_window_layers": 28})"},
+    {"Qwen2", "qwen2_vl_text", "Qwen2VLForConditionalGeneration", ReadQwen2,
+     kQwen2VlDefaults},
+    {"Qwen2", "qwen2_5_vl_text", "Qwen2_5_VLForConditionalGeneration",
+     ReadQwen2, kQwen2VlDefaults},
+    {"Qwen3", "qwen3_vl_text", "Qwen3VLForConditionalGeneration", ReadQwen3Vl,
+     R"({
+        "vocab_size": 151936, "intermediate_size": 22016, "head_dim": 128,
+        "num_key_value_heads": 32, "max_position_embeddings": 128000,
+        "rope_theta": 5e5})"},
     {"Phi-3", "phi3", "Phi3ForCausalLM", ReadPhi3, R"({
         "vocab_size": 32064, "hidden_size": 3072, "intermediate_size": 8192,
         "max_position_embeddings": 4096, "rms_norm_eps": 1e-5,
@@ -219,6 +242,10 @@ constexpr Family kDenseFamilies[] = {
         "no_rope_layer_interval": 4, "pad_token_id": 128004})"},
     {"GLM-4", "glm", "GlmForCausalLM", ReadGlm, kGlmDefaults},
     {"GLM-4", "glm4", "Glm4ForCausalLM", ReadGlm4, kGlmDefaults},
+    {"GLM-4", "glm4v_text", "Glm4vForConditionalGeneration", ReadGlm4, R"({
+        "vocab_size": 151552, "intermediate_size": 13696,
+        "num_hidden_layers": 40, "num_key_value_heads": 2, "rms_norm_eps": 1e-5,
+        "attention_bias": true, "max_position_embeddings": 32768})"},
     {"GPT-2", "gpt2", "GPT2LMHeadModel", ReadGpt2, R"({
         "vocab_size": 50257, "hidden_size": 768, "num_hidden_layers": 12,
         "num_attention_heads": 12, "max_position_embeddings": 1024,

@@ -294,6 +294,16 @@ constexpr Family kExpertFamilies[] = {
         "topk_group": 1, "moe_intermediate_size": 1408, "n_shared_experts": 1,
         "norm_topk_prob": true, "routed_scaling_factor": 1,
         "first_k_dense_replace": 1})"},
+    {"GLM-4 MoE", "glm4v_moe_text", "Glm4vMoeForConditionalGeneration",
+     ReadGlm4Moe, R"({
+        "vocab_size": 151424, "intermediate_size": 10944,
+        "num_hidden_layers": 46, "num_attention_heads": 96,
+        "num_key_value_heads": 8, "max_position_embeddings": 65536,
+        "rms_norm_eps": 1e-5, "partial_rotary_factor": 0.5,
+        "n_routed_experts": 128, "num_experts_per_tok": 8, "n_group": 1,
+        "topk_group": 1, "moe_intermediate_size": 1408, "n_shared_experts": 1,
+        "norm_topk_prob": true, "routed_scaling_factor": 1,
+        "first_k_dense_replace": 1, "attention_bias": true})"},
     {"MiniMax M2", "minimax_m2", "MiniMaxM2ForCausalLM", ReadMiniMaxM2, R"({
         "vocab_size": 200064, "hidden_size": 3072, "intermediate_size": 1536,
         "num_hidden_layers": 62, "num_attention_heads": 48, "head_dim": 128,

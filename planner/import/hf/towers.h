@@ -1,0 +1,25 @@
+// A multimodal model's config: the decoder inside it, and the weights of the
+// towers that turn images or sound into its tokens. All of this throws a
+// Refusal.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "planner/import/hf/checkpoint.h"
+#include "planner/import/hf/config.h"
+#include "planner/import/hf/json_fields.h"
+
+namespace memplan::hf {
+
+// The config of the decoder alone, with what the whole model's says of it.
+// Nothing if the model is not multimodal.
+std::optional<llvm::json::Value> UnwrapDecoder(
+    const llvm::json::Value& document, std::vector<std::string>& notes);
+
+// For a multimodal model whose decoder is in `config`. If the towers cannot be
+// counted it records why, since --text-only needs no count.
+void CountTowers(const JsonField& root, Config& config);
+
+}  // namespace memplan::hf
