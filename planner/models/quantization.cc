@@ -30,6 +30,11 @@ std::vector<std::pair<const char*, Dims>> QuantizedParts(
 
 }  // namespace
 
+bool IsMatrix(const std::string& name, const Dims& shape) {
+  return shape.size() >= 2 && name.ends_with(".weight") &&
+         name.find("conv") == std::string::npos;
+}
+
 int64_t QuantizedBytes(const Quantization& method, const Dims& shape) {
   int64_t bytes = 0;
   for (const auto& [suffix, part] : QuantizedParts(method, shape)) {

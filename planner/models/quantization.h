@@ -30,6 +30,10 @@ struct Quantization {
   std::set<std::string> skipped;
 };
 
+// Whether a parameter is the matrix of a linear layer or of an embedding, or a
+// stack of the experts' matrices.
+bool IsMatrix(const std::string& name, const Dims& shape);
+
 // `shape` ends in the rows and columns of a matrix. Gives its packed values,
 // its scales and whatever else the method keeps, as bytes with the other axes.
 std::vector<Tensor> AddQuantized(DecoderBuilder& build, const std::string& name,

@@ -152,11 +152,17 @@ class WeightSource {
  public:
   virtual ~WeightSource() = default;
 
-  // Gives a parameter, or a range of it, in C order and rounded to `dtype`.
-  // `name` is transformers'. Fails if the parameter does not have `shape`.
+  // Gives what `ranges` leave of a parameter, in C order and rounded to
+  // `dtype`. Each is of another axis. Fails if the parameter does not have
+  // `shape`.
   virtual llvm::Error Read(const std::string& name, const Dims& shape,
-                           std::optional<AxisRange> range, DType dtype,
+                           llvm::ArrayRef<AxisRange> ranges, DType dtype,
                            ByteSink sink) = 0;
+
+  // Sets the fields that tell training to save a parameter in the form in which
+  // it is read, unless that is the planner's own.
+  virtual void DescribeSavedForm(const Parameter& /*parameter*/,
+                                 fb::ShardingT& /*sharding*/) {}
 };
 
 // In pieces of a bounded size.

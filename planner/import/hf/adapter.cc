@@ -3,6 +3,8 @@
 #include <cmath>
 #include <memory>
 #include <regex>
+#include <set>
+#include <utility>
 
 #include "planner/import/hf/readers.h"
 
@@ -20,6 +22,7 @@ constexpr const char* kPlainLoraKeys[] = {"auto_mapping",
                                           "bias",
                                           "eva_config",
                                           "exclude_modules",
+                                          "fan_in_fan_out",
                                           "inference_mode",
                                           "init_lora_weights",
                                           "layers_pattern",
@@ -61,7 +64,7 @@ bool Chooses(const JsonField& field, llvm::StringRef module) {
       return ("." + module.str()).ends_with("." + item.Text());
     });
   }
-  if (field.Text() == "all-linear") return module != "lm_head";
+  if (field.Text() == "all-linear") return ShortName(module) != "lm_head";
   // The standard library matches recursively.
   constexpr size_t kLongestPattern = 4096;
   try {
@@ -91,42 +94,57 @@ void RefuseUnchosen(const JsonField& root, llvm::StringRef module) {
       layers->kind() == llvm::json::Value::Array ? layers->Items()
                                                  : std::vector{*layers};
   const auto is_its_layer = [&](const JsonField& item) {
-    return module.contains(
-        Format(".layers.{0}.", item.Int(0, models::kMaxLayers)));
+    return module.contains(Format(".{0}.", item.Int(0, models::kMaxLayers)));
   };
   if (!items.empty() && llvm::none_of(items, is_its_layer))
     refuse("layers_to_transform");
 }
 
+// The module's factors, if the adapter has either. Adds their names to `taken`.
+std::optional<Adapter::Factors> TakeFactors(const SavedPlace& place,
+                                            const Adapter& adapter,
+                                            std::set<std::string>& taken) {
+  const Adapter::Factors factors = {
+      adapter.file->Find(place.Module(0) + ".lora_A.weight"),
+      adapter.file->Find(place.Module(0) + ".lora_B.weight"), place};
+  if (factors.a == nullptr && factors.b == nullptr) return std::nullopt;
+  if (factors.a == nullptr || factors.b == nullptr) {
+    Refuse("{0} has '{1}' without its other factor", kAdapterWeights,
+           (factors.a != nullptr ? factors.a : factors.b)->name);
+  }
+  for (const auto& [x, shape] :
+       {std::pair(factors.a, Dims{adapter.rank, place.columns}),
+        std::pair(factors.b, Dims{place.saved_rows(), adapter.rank})}) {
+    if (x->shape != shape) {
+      Refuse("{0}: tensor '{1}' is {2}, but 'r' and the config imply {3}",
+             std::string(x->path), x->name, FormatShape(x->shape),
+             FormatShape(shape));
+    }
+    taken.insert(adapter.file->FindFloats(x->name).name);
+  }
+  return factors;
+}
+
 void FindFactors(const Config& config, Adapter& adapter) {
-  const std::map<std::string, Dims> shapes = ParameterShapes(config);
-  const SavedTensors headers = adapter.file->Tensors();
-  if (headers.empty()) {
+  if (adapter.file->Tensors().empty()) {
     Refuse("{0} has no {1} beside it, and pickled adapters are not read",
            kAdapterConfig, kAdapterWeights);
   }
-  for (const auto& [name, header] : headers) {
-    llvm::StringRef module = name;
-    module.consume_front("base_model.model.");
-    const bool is_a = module.consume_back(".lora_A.weight");
-    const bool is_factor = is_a || module.consume_back(".lora_B.weight");
-    const auto matrix = shapes.find(module.str() + ".weight");
-    if (!is_factor || matrix == shapes.end() || matrix->second.size() != 2) {
-      Refuse("{0} has tensor '{1}', {2}", header.path, name, kMergeAdvice);
+  const Shapes shapes = ParameterShapes(config);
+  std::set<std::string> taken;
+  for (const auto& [name, shape] : shapes) {
+    if (shape.size() != 2 || !models::IsMatrix(name, shape)) continue;
+    for (const SavedPlace& place : config.saved.PlacesOf(name, shape, shapes)) {
+      const auto factors = TakeFactors(place, adapter, taken);
+      if (!factors) continue;
+      adapter.factors[name] = *factors;
+      break;
     }
-    const Dims shape = is_a ? Dims{adapter.rank, matrix->second[1]}
-                            : Dims{matrix->second[0], adapter.rank};
-    if (header.shape != shape) {
-      Refuse("{0}: tensor '{1}' is {2}, but 'r' and the config imply {3}",
-             header.path, name, FormatShape(header.shape), FormatShape(shape));
-    }
-    Adapter::Factors& factors = adapter.factors[matrix->first];
-    (is_a ? factors.a : factors.b) = name;
   }
-  for (const auto& [matrix, factors] : adapter.factors) {
-    if (factors.a.empty() || factors.b.empty()) {
-      Refuse("{0} has '{1}' without its other factor", kAdapterWeights,
-             factors.a + factors.b);
+  for (const auto& [name, x] : adapter.file->Tensors()) {
+    if (!taken.contains(x.name) && !IsOfTower(name)) {
+      Refuse("{0} has tensor '{1}', {2}", std::string(x.path), x.name,
+             kMergeAdvice);
     }
   }
 }
@@ -155,7 +173,10 @@ std::optional<Adapter> ReadAdapter(const std::string& folder,
   FindFactors(config, adapter);
   ReadSideFile(folder, kAdapterConfig, [&](const JsonField& root) {
     for (const auto& [matrix, factors] : adapter.factors) {
-      RefuseUnchosen(root, llvm::StringRef(matrix).rsplit('.').first);
+      llvm::StringRef module = factors.a->name;
+      module.consume_front("base_model.model.");
+      module.consume_back(".lora_A.weight");
+      RefuseUnchosen(root, module);
     }
   });
   return adapter;

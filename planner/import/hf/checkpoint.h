@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <memory>
 #include <optional>
@@ -11,9 +12,8 @@
 #include <utility>
 #include <vector>
 
-#include "llvm/Support/Error.h"
 #include "llvm/Support/MemoryBuffer.h"
-#include "planner/models/spec.h"
+#include "planner/ir/graph.h"
 
 namespace memplan::hf {
 
@@ -21,8 +21,9 @@ std::string PathInFolder(const std::string& folder, const std::string& name);
 
 // A tensor of a file. Borrows its data from the Checkpoint.
 struct SavedTensor {
-  // Of its file, or of the index if that file is absent.
-  std::string path;
+  std::string name;
+  // Of its file.
+  std::string_view path;
   // As safetensors names it. Empty, like the rest, if the file is absent.
   std::string type;
   Dims shape;
@@ -31,47 +32,34 @@ struct SavedTensor {
   std::optional<DType> float_type() const;
 };
 
-using SavedTensors = std::map<std::string, SavedTensor>;
+// By their ShortName.
+using SavedTensors = std::map<std::string, SavedTensor, std::less<>>;
 
-class Checkpoint;
+// Floating-point numbers, rounded to another type. They need not be aligned.
+std::string Converted(std::string_view elements, DType from, DType to);
 
-// LoRA: a matrix gains `scale` * B @ A.
-struct Adapter {
-  struct Factors {
-    std::string a;
-    std::string b;
-  };
+// Whether two floating-point tensors of one size are equal as `dtype`.
+bool EqualAs(const SavedTensor& a, const SavedTensor& b, DType dtype);
 
-  std::shared_ptr<Checkpoint> file;
-  int64_t rank = 0;
-  double scale = 1;
-  // Their names in `file`, by the matrix's name in the model.
-  std::map<std::string, Factors> factors;
-};
-
-// Opens nothing until it is asked. Read returns its errors, and the other
-// methods throw a Refusal. Both name the file and the tensor.
-class Checkpoint : public models::WeightSource {
+// Opens nothing until it is asked. Its methods throw a Refusal that names the
+// file and the tensor.
+class Checkpoint {
  public:
   // `name` is a file's or an index's; empty for the usual ones.
   Checkpoint(std::string folder, std::string name)
       : folder_(std::move(folder)), named_(std::move(name)) {}
 
-  // Read then gives matrices with the adapter merged into them.
-  void set_adapter(Adapter adapter) { adapter_ = std::move(adapter); }
+  // Empty if the folder has no weights.
+  const SavedTensors& Tensors();
+  // Whether Tensors has succeeded.
+  bool is_open() const { return tensors_.has_value(); }
+  // By a name with any prefix. Null if there is none.
+  const SavedTensor* Find(std::string_view name);
+  // The same, of one that must be there with a floating-point type.
+  const SavedTensor& FindFloats(const std::string& name);
 
-  // By their names as saved. Empty if the folder has no weights.
-  SavedTensors Tensors();
-
-  // Whether two floating-point tensors of this shape are equal as `dtype`.
-  bool Equal(const std::string& first, const std::string& second,
-             const Dims& shape, DType dtype);
-
-  // The tensor must have a floating-point type.
-  llvm::Error Read(const std::string& name, const Dims& shape,
-                   std::optional<AxisRange> range, DType dtype,
-                   ByteSink sink) override;
-
+  // Of the index, or of the only file.
+  std::string MainPath();
   // The names of the index and of the files that reading may open.
   std::string IndexName() const;
   const std::set<std::string>& FileNames();
@@ -81,19 +69,19 @@ class Checkpoint : public models::WeightSource {
     return PathInFolder(folder_, name);
   }
   bool Holds(const std::string& name) const;
-  const SavedTensors& Open(const std::string& file);
+  void AddTensor(SavedTensor tensor, const std::string& file,
+                 SavedTensors& tensors);
   [[noreturn]] void RefuseAsEmpty() const;
-  const SavedTensor& Find(const std::string& name);
-  const SavedTensor& FindFloats(const std::string& name, const Dims& shape);
 
   std::string folder_;
   std::string named_;
-  Adapter adapter_;
   // Absent until the folder has been looked at.
   std::optional<std::set<std::string>> files_;
   // Each tensor's file. Empty if one file has them all.
   std::map<std::string, std::string> index_;
-  std::map<std::string, SavedTensors> opened_;
+  std::optional<SavedTensors> tensors_;
+  // Each file's, for its tensors to borrow.
+  std::map<std::string, std::string> paths_;
   std::vector<std::unique_ptr<llvm::MemoryBuffer>> mappings_;
 };
 

@@ -7,14 +7,13 @@
 #include <vector>
 
 #include "llvm/Support/Error.h"
-#include "planner/import/hf/checkpoint.h"
 #include "planner/import/hf/config.h"
 
 namespace memplan::hf {
 
 struct Folder {
   Config config;
-  std::shared_ptr<Checkpoint> checkpoint;
+  std::shared_ptr<models::WeightSource> checkpoint;
   // Whether an adapter is merged into the checkpoint's matrices.
   bool adapted = false;
 };

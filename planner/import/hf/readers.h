@@ -5,9 +5,9 @@
 #include <string>
 
 #include "llvm/ADT/STLFunctionalExtras.h"
-#include "planner/import/hf/checkpoint.h"
 #include "planner/import/hf/config.h"
 #include "planner/import/hf/json_fields.h"
+#include "planner/import/hf/saved_weights.h"
 
 namespace memplan::hf {
 

@@ -15,7 +15,7 @@ namespace {
 // Keeps the shape of all that is read from it.
 struct RecordingSource : WeightSource {
   llvm::Error Read(const std::string& name, const Dims& shape,
-                   std::optional<AxisRange>, DType, ByteSink) override {
+                   llvm::ArrayRef<AxisRange>, DType, ByteSink) override {
     shapes[name] = shape;
     return llvm::Error::success();
   }

@@ -1,0 +1,45 @@
+// Compares the parameters that a config implies with a checkpoint's tensors.
+#pragma once
+
+#include <cstdint>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "planner/import/hf/checkpoint.h"
+#include "planner/import/hf/config.h"
+
+namespace memplan::hf {
+
+inline constexpr const char* kSizeAloneAdvice =
+    "to size the config alone, copy it to another name";
+
+// A matrix that is saved in another form than as floating-point numbers.
+struct PackedMatrix {
+  // The planner's name, and the checkpoint's.
+  std::string module;
+  std::string saved_module;
+  // [experts, rows, columns] of all that is saved together with it.
+  Dims shape;
+  // Of the largest tensor of each saved module, and of all their tensors.
+  int64_t value_bytes = 0;
+  int64_t bytes = 0;
+};
+
+struct HeaderAudit {
+  // Whether every file was there. Otherwise an index has given some names.
+  bool complete = true;
+  // Both are set if a tied embedding is saved under both of its names.
+  const SavedTensor* table = nullptr;
+  const SavedTensor* second_table = nullptr;
+  std::vector<PackedMatrix> packed;
+  // The modules with a matrix of floating-point numbers.
+  std::set<std::string> plain;
+  // On the tensors that the config has no use for.
+  std::vector<std::string> notes;
+};
+
+// Refuses a checkpoint that lacks a parameter, or has it in another shape.
+HeaderAudit AuditHeaders(Checkpoint& checkpoint, const Config& config);
+
+}  // namespace memplan::hf
