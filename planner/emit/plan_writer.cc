@@ -132,7 +132,7 @@ std::vector<std::unique_ptr<fb::ShardingT>> ShardingsOf(
     const std::vector<Port>& ports) {
   std::vector<std::unique_ptr<fb::ShardingT>> shardings;
   const auto is_whole = [](const Port& port) {
-    return port.sharding.splits.empty();
+    return port.sharding.splits.empty() && port.sharding.saved_name.empty();
   };
   if (std::ranges::all_of(ports, is_whole)) return shardings;
   for (const Port& port : ports) {

@@ -17,7 +17,9 @@ size_t LengthOf(const Vector* vector) {
 Status CheckSharding(const Program& program, const fb::Port& port,
                      const fb::Sharding& sharding) {
   constexpr const char* kMessage = "a port does not match its sharding";
-  MEMPLAN_REQUIRE(AreAligned(sharding.shape(), sharding.splits()), kMessage);
+  MEMPLAN_REQUIRE(AreAligned(sharding.shape(), sharding.splits(),
+                             sharding.saved_shape(), sharding.saved_axes()),
+                  kMessage);
   if (LengthOf(sharding.splits()) == 0) return {};
   const auto whole = AsSpan(sharding.shape());
   MEMPLAN_REQUIRE(port.operand().access() != Access::kAbsent &&

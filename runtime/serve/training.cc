@@ -102,6 +102,8 @@ llvm::Expected<TrainPlan> TrainPlan::Of(const Plan& plan) {
   }
   for (const WholePort& output : found.parameters.outputs)
     found.trained.push_back(IsInMasterShard(plan, found.parameters, output));
+  MEMPLAN_ASSIGN_OR_RETURN(found.saved,
+                           SavedParameters::Of(plan, found.parameters));
   found.ids = *ids;
   found.targets = *targets;
   found.adamw = *adamw;

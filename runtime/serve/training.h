@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <vector>
 
+#include "runtime/serve/saved_parameters.h"
 #include "runtime/serve/token_inputs.h"
 #include "runtime/session/runner.h"
 
@@ -23,6 +24,7 @@ struct TrainPlan {
   // For each of its outputs, whether it is trained and so has moments. The
   // others are the model's buffers.
   std::vector<bool> trained;
+  SavedParameters saved;
   // Indexes of the step's inputs.
   uint32_t ids = 0;
   uint32_t targets = 0;

@@ -145,13 +145,17 @@ llvm::Expected<std::vector<Array>> ReadArrays(
 
 void WriteModelFile(const TrainPlan& plan, const TrainingState& state,
                     TrainingFile::Sink sink) {
-  WriteArrays(NameArrays(plan, state.tensors[0]), sink);
+  std::vector<Array> made;
+  NamedArrays named;
+  for (const Array* array : plan.saved.Save(state.tensors[0], made))
+    named.emplace(plan.saved.tensors()[named.size()].name, array);
+  WriteArrays(named, sink);
 }
 
 llvm::Error ReadModelFile(const TrainPlan& plan, std::string_view file,
                           TrainingState& state) {
-  MEMPLAN_ASSIGN_OR_RETURN(state.tensors[0],
-                           ReadArrays(file, plan.parameters.outputs));
+  MEMPLAN_ASSIGN_OR_RETURN(auto arrays, ReadArrays(file, plan.saved.tensors()));
+  state.tensors[0] = plan.saved.Load(std::move(arrays));
   return llvm::Error::success();
 }
 

@@ -82,9 +82,10 @@ Tensor ModelBuffer(DecoderBuilder& build, const Parameter& parameter) {
   return buffer;
 }
 
-// How tensor-parallel ranks divide it.
-fb::ShardingT ShardingOfParameter(const Mesh& mesh,
+// How tensor-parallel ranks divide it, and how it is saved.
+fb::ShardingT ShardingOfParameter(const Model& model,
                                   const Parameter& parameter) {
+  const Mesh& mesh = model.mesh;
   fb::ShardingT sharding{
       .shape = {parameter.shape.begin(), parameter.shape.end()}};
   if (const auto experts = parameter.ExpertsAt(mesh, 0)) {
@@ -99,6 +100,7 @@ fb::ShardingT ShardingOfParameter(const Mesh& mesh,
     sharding.splits.emplace_back(range->count, 0, Index(part), range->axis,
                                  fb::SplitKind::kBlock);
   }
+  if (model.weights) model.weights->DescribeSavedForm(parameter, sharding);
   return sharding;
 }
 
@@ -146,7 +148,7 @@ EntryPoint ParametersEntry(const Stage& stage,
   for (const FsdpUnit& unit : units) {
     for (const FsdpUnit::Member& member : unit.members) {
       const Parameter& parameter = member.parameter;
-      fb::ShardingT sharding = ShardingOfParameter(mesh, parameter);
+      fb::ShardingT sharding = ShardingOfParameter(*stage.model, parameter);
       sharding.splits.emplace_back(unit.master.shape[0], member.begin,
                                    Index(unit.shard(mesh).member), 0,
                                    fb::SplitKind::kFlat);
@@ -159,7 +161,7 @@ EntryPoint ParametersEntry(const Stage& stage,
     entry.outputs.push_back(
         {.name = buffer.parameter.name,
          .operand = Read(buffer.placeholder),
-         .sharding = ShardingOfParameter(mesh, buffer.parameter)});
+         .sharding = ShardingOfParameter(*stage.model, buffer.parameter)});
   }
   return entry;
 }
