@@ -138,6 +138,7 @@ llvm::Expected<SavedParameters> SavedParameters::Of(
 
 std::vector<const Array*> SavedParameters::Save(
     const std::vector<Array>& parameters, std::vector<Array>& made) const {
+  if (parameters.empty()) return {};
   std::vector<const Array*> arrays(tensors_.size());
   made.assign(tensors_.size(), Array());
   for (size_t i = 0; i < views_.size(); ++i) {

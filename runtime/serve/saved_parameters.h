@@ -21,6 +21,7 @@ class SavedParameters {
 
   // From an array for each parameter to one for each tensor, and back. Those
   // that are the same in both are borrowed, or moved. `made` keeps the others.
+  // No parameters give no tensors.
   std::vector<const Array*> Save(const std::vector<Array>& parameters,
                                  std::vector<Array>& made) const;
   std::vector<Array> Load(std::vector<Array> tensors) const;
