@@ -157,6 +157,9 @@ class FamilyReader {
 // Sets the config's, and gives the scale of attention's scores.
 double ReadGraniteMultipliers(FamilyReader& in);
 
+// How much YaRN enlarges features for a context that is `factor` times as long.
+double YarnGrowth(double factor, double rate);
+
 // Refuses heads that attention cannot have.
 void CheckHeads(const models::Attention& attention);
 

@@ -11,13 +11,11 @@ namespace {
 constexpr const char* kOriginalPositions = "original_max_position_embeddings";
 
 double YarnMagnitude(const JsonField& keys, double factor) {
-  const auto grown = [factor](double rate) {
-    return factor <= 1 ? 1 : 0.1 * rate * std::log(factor) + 1;
-  };
   const auto rate = keys.FindSet("mscale");
   const auto all = keys.FindSet("mscale_all_dim");
-  return rate && all ? grown(rate->Positive()) / grown(all->Positive())
-                     : grown(1);
+  return rate && all ? YarnGrowth(factor, rate->Positive()) /
+                           YarnGrowth(factor, all->Positive())
+                     : YarnGrowth(factor, 1);
 }
 
 std::vector<double> ReadPairFactors(const JsonField& list, int64_t head_size) {
@@ -110,11 +108,17 @@ void Narrow(const JsonField& factor, const RopeRule& rule, models::Rope& rope) {
   } else if (rule.partial) {
     rope.features = turned;
   } else {
-    factor.Reject("but only RoPE over a whole head is built from a config of this family; export a .pt2");
+    factor.Reject(
+        "but only RoPE over a whole head is built from a config of this "
+        "family; export a .pt2");
   }
 }
 
 }  // namespace
+
+double YarnGrowth(double factor, double rate) {
+  return factor <= 1 ? 1 : 0.1 * rate * std::log(factor) + 1;
+}
 
 size_t FamilyReader::ReadRope(int64_t head_size, const RopeRule& rule) {
   const std::vector<JsonField> objects = RopeObjects(*this, rule.layer_type);
