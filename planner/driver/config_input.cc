@@ -13,17 +13,17 @@ namespace {
 
 llvm::Error RefuseToRunQuantized(const hf::Config& config,
                                  const models::Recipe& recipe) {
-  for (const auto& [what, quantization] :
-       {std::pair("weights", &config.quantization),
-        std::pair("weights", &recipe.quantization),
-        std::pair("caches", &recipe.kv_quantization)}) {
-    if (*quantization) {
-      return BadInput(
-          "{0} {1} are sized for planning, but cannot be run; leave out "
-          "--weights-out, or use a floating-point model and types",
-          (*quantization)->method, what);
-    }
+  const auto refuse = [](const std::string& method, const char* what) {
+    return BadInput(
+        "{0} {1} are sized for planning, but cannot be run; leave out "
+        "--weights-out, or use a floating-point model and types",
+        method, what);
+  };
+  for (const auto* weights : {&config.quantization, &recipe.quantization}) {
+    if (*weights) return refuse((*weights)->method, "weights");
   }
+  if (recipe.kv_quantization)
+    return refuse(recipe.kv_quantization->method, "caches");
   return llvm::Error::success();
 }
 

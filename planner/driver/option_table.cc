@@ -159,8 +159,9 @@ std::vector<Option> OptionRows() {
       ConfigSetting("logits", "all|last", "Default all; last in decode"),
       ConfigSetting("prefill-chunk", "N",
                     "Tokens in one call of prefill; default 512"),
-      ConfigSetting("weight-dtype", "TYPE",
-                    "Store weights as a --dtype, int8, int4 or fp8"),
+      ConfigSetting(
+          "weight-dtype", "TYPE",
+          "Store weights as a --dtype, int8, int4, fp8, nf4, mxfp4 or nvfp4"),
       ConfigSetting("kv-dtype", "TYPE",
                     "Store caches as a --dtype, int8, int4 or fp8"),
       ConfigSetting("text-only", "", "Leave out a multimodal model's towers"),

@@ -83,11 +83,8 @@ uint64_t FingerprintOf(const Model& model, int64_t stage) {
       r.last_logits, r.prefill_chunk, static_cast<int>(r.weight_dtype),
       static_cast<int>(r.kv_dtype), r.tp, r.sequence_parallel, r.cp, r.dp,
       r.lanes, list(r.stage_layers), stage);
-  for (const auto* method : {&r.quantization, &r.kv_quantization}) {
-    const Quantization q = method->value_or(Quantization());
-    facts += Format(" {0} {1} {2} {3}", q.method, q.bits, q.block_rows,
-                    q.block_columns);
-  }
+  facts += r.quantization.value_or(QuantizedWeights()).Facts() +
+           r.kv_quantization.value_or(Quantization()).Facts();
   if (r.mode == Mode::kDecode && decode_windows != windows) {
     facts += Format(" [{0}]", list(decode_windows));
   }

@@ -104,6 +104,7 @@ Dims HiddenShape(const DecoderBuilder& build) {
 
 Tensor OwnRows(DecoderBuilder& build, const Linear& table, const Tensor& ids) {
   build.Enter(table.module, "embedding");
+  if (const auto packed = LookUpPacked(build, table, ids)) return *packed;
   const Tensor rows = StoredParameter(build, table.weight());
   const Tensor columns =
       BroadcastTo(Transpose(rows, 0, 1),

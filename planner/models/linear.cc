@@ -44,8 +44,8 @@ Tensor CastParameter(DecoderBuilder& build, const Tensor& stored,
 }
 
 bool IsQuantized(const DecoderBuilder& build, const std::string& module) {
-  const std::optional<Quantization>& method = build.recipe.quantization;
-  return method && !IsEmbedding(module) && !method->skipped.contains(module);
+  const std::optional<QuantizedWeights>& weights = build.recipe.quantization;
+  return weights && weights->Find(module) != nullptr;
 }
 
 Tensor TimesMatrix(DecoderBuilder& build, const Tensor& x, const Tensor& matrix,
@@ -59,7 +59,8 @@ Tensor TimesMatrix(DecoderBuilder& build, const Tensor& x, const Tensor& matrix,
 void QuantizedProduct(DecoderBuilder& build, const char* work,
                       const Parameter& weight, std::vector<Operand> operands,
                       const Tensor& y) {
-  const Quantization& method = *build.recipe.quantization;
+  const Quantization& method = *build.recipe.quantization->Find(
+      weight.name.substr(0, weight.name.rfind('.')));
   for (const Tensor& part :
        AddQuantized(build, weight.name, method, weight.LocalShape(build.mesh),
                     BufferRole::kParameter, Space::kWeight)) {
@@ -140,7 +141,8 @@ Tensor MatrixToCompute(DecoderBuilder& build, const Linear& layer) {
   const Parameter weight = layer.weight();
   if (!IsQuantized(build, layer.module))
     return ParameterToCompute(build, weight);
-  const Quantization& method = *build.recipe.quantization;
+  const Quantization& method = *build.recipe.quantization->Find(
+      weight.name.substr(0, weight.name.rfind('.')));
   Tensor matrix =
       build.New(weight.name + ".unpacked", build.recipe.dtype,
                 weight.LocalShape(build.mesh), BufferRole::kParameter);
@@ -154,6 +156,18 @@ Tensor MatrixToCompute(DecoderBuilder& build, const Linear& layer) {
   build.Emit(Op::kOpaque, QuantizedKernel(method, "unpack"),
              std::move(operands));
   return matrix;
+}
+
+std::optional<Tensor> LookUpPacked(DecoderBuilder& build, const Linear& table,
+                                   const Tensor& ids) {
+  if (!IsQuantized(build, table.module)) return std::nullopt;
+  const Parameter weight = table.weight();
+  const Tensor first =
+      build.ValueOf(build.mesh.tp.member, weight.LocalShape(build.mesh)[0]);
+  Tensor rows = build.Temporary(build.recipe.dtype,
+                                {ElementCount(ids.shape), table.inputs});
+  QuantizedProduct(build, "embedding", weight, {Read(ids), Read(first)}, rows);
+  return rows;
 }
 
 Tensor SumOverRanks(DecoderBuilder& build, const Tensor& x) {

@@ -81,6 +81,10 @@ Tensor MatrixToCompute(DecoderBuilder& build, const Linear& layer);
 Tensor Project(DecoderBuilder& build, const RoutedLinear& layer,
                const Tensor& x, const Tensor& choices);
 
+// As OwnRows, if the embedding is quantised.
+std::optional<Tensor> LookUpPacked(DecoderBuilder& build, const Linear& table,
+                                   const Tensor& ids);
+
 // Sums the ranks' partial results into the hidden state's shape.
 Tensor SumOverRanks(DecoderBuilder& build, const Tensor& x);
 

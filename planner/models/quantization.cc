@@ -3,7 +3,9 @@
 #include <cmath>
 #include <utility>
 
+#include "llvm/ADT/STLExtras.h"
 #include "planner/models/decoder_builder.h"
+#include "planner/models/linear.h"
 #include "schema/limits.h"
 
 namespace memplan::models {
@@ -22,13 +24,85 @@ std::vector<std::pair<const char*, Dims>> QuantizedParts(
   const auto bytes_of = [](double bits) {
     return static_cast<int64_t>(std::ceil(bits / 8));
   };
-  return {{"", {rows, DivideUp(columns * method.bits, 8)}},
-          {"_scales", {bytes_of(blocks * method.scale_bits)}},
-          {"_zeros", {bytes_of(blocks * method.zero_bits)}},
-          {"_columns", {DivideUp(columns * method.column_bits, 8)}}};
+  return {
+      {"", {rows, DivideUp(columns * method.bits, 8)}},
+      {"_scales", {bytes_of(blocks * method.scale_bits + method.matrix_bits)}},
+      {"_zeros", {bytes_of(blocks * method.zero_bits)}},
+      {"_columns", {DivideUp(columns * method.column_bits, 8)}}};
 }
 
 }  // namespace
+
+std::string Quantization::Facts() const {
+  return Format(" {0} {1} {2} {3}", method, bits, block_rows, block_columns);
+}
+
+Quantization Mxfp4() {
+  return {.method = "mxfp4", .bits = 4, .block_columns = 32, .scale_bits = 8};
+}
+
+Quantization Nvfp4() {
+  return {.method = "nvfp4",
+          .bits = 4,
+          .block_columns = 16,
+          .scale_bits = 8,
+          .matrix_bits = 64};
+}
+
+std::optional<Quantization> QuantizationNamed(const std::string& name,
+                                              bool of_weights) {
+  constexpr const char* kFp8Names[] = {
+      "fp8",           "f8",         "float8", "fp8_e4m3", "fp8_e5m2",
+      "float8_e4m3fn", "float8_e5m2"};
+  if (llvm::is_contained(kFp8Names, name))
+    return Quantization{.method = "fp8", .bits = 8};
+  if (name == "int8" || name == "i8")
+    return Quantization{.method = "int8", .bits = 8};
+  if (name == "int4" || name == "i4") {
+    return Quantization{
+        .method = "int4", .bits = 4, .block_columns = of_weights ? 128 : 0};
+  }
+  if (!of_weights) return std::nullopt;
+  if (name == "mxfp4") return Mxfp4();
+  if (name == "nvfp4") return Nvfp4();
+  if (name != "nf4") return std::nullopt;
+  return Quantization{
+      .method = name, .bits = 4, .block_columns = 64, .scale_bits = 32};
+}
+
+QuantizedWeights QuantizedWeights::OfLinearLayers(
+    const Quantization& scheme, const std::map<std::string, Dims>& shapes) {
+  QuantizedWeights weights{.method = scheme.method};
+  for (const auto& [name, shape] : shapes) {
+    const std::string module = name.substr(0, name.rfind('.'));
+    if (IsMatrix(name, shape) && !IsEmbedding(module) && !IsGate(module) &&
+        module != "lm_head") {
+      weights.modules[module] = scheme;
+    }
+  }
+  return weights;
+}
+
+const Quantization* QuantizedWeights::Find(const std::string& module) const {
+  const auto found = modules.find(module);
+  return found == modules.end() ? nullptr : &found->second;
+}
+
+std::string QuantizedWeights::Facts() const {
+  if (modules.empty()) return Quantization{.method = method}.Facts();
+  const std::string first = modules.begin()->second.Facts();
+  std::string facts = first;
+  for (const auto& [module, scheme] : modules) {
+    if (scheme.Facts() != first) facts += " " + module + scheme.Facts();
+  }
+  return facts;
+}
+
+bool IsGate(const std::string& module) {
+  return module.ends_with(".mlp.gate") ||
+         module.ends_with(".shared_expert_gate") ||
+         module.ends_with(".indexer.weights_proj");
+}
 
 bool IsMatrix(const std::string& name, const Dims& shape) {
   return shape.size() >= 2 && name.ends_with(".weight") &&

@@ -2,7 +2,8 @@
 // are planned, and run only with an embedder's kernels.
 #pragma once
 
-#include <set>
+#include <map>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -25,10 +26,40 @@ struct Quantization {
   double zero_bits = 0;
   // For each column, such as GPTQ's index of its group.
   int64_t column_bits = 0;
-  // Of those like "model.layers.0.mlp.up_proj" and "lm_head", the matrices that
-  // stay as they were. Embeddings always do.
-  std::set<std::string> skipped;
+  // For the whole matrix, such as a scale of its scales.
+  double matrix_bits = 0;
+
+  // For the fingerprint.
+  std::string Facts() const;
 };
+
+// Four-bit floats: with a power of two for each 32, or with an fp8 scale for
+// each 16 and two f32s for the matrix and its input.
+Quantization Mxfp4();
+Quantization Nvfp4();
+
+// What --weight-dtype names, or else --kv-dtype, if that is no plain type.
+std::optional<Quantization> QuantizationNamed(const std::string& name,
+                                              bool of_weights);
+
+// How a model's matrices are stored.
+struct QuantizedWeights {
+  // All but the embeddings, lm_head and gates, of parameters with these shapes.
+  static QuantizedWeights OfLinearLayers(
+      const Quantization& scheme, const std::map<std::string, Dims>& shapes);
+
+  // Null if the module's matrix stays as it was.
+  const Quantization* Find(const std::string& module) const;
+  std::string Facts() const;
+
+  std::string method;
+  // By names such as "model.layers.0.mlp.experts.up_proj" and "lm_head".
+  std::map<std::string, Quantization> modules;
+};
+
+// Whether a linear layer only weighs experts or heads. Quantisers leave these
+// few and sensitive values alone.
+bool IsGate(const std::string& module);
 
 // Whether a parameter is the matrix of a linear layer or of an embedding, or a
 // stack of the experts' matrices.

@@ -74,36 +74,15 @@ struct SettingReader {
     return std::string(DTypeName(value));
   }
 
-  // How weights or caches are stored: as `configured`, unless the flag is
-  // given. `int4_columns` share a scale at four bits, and a row at eight.
-  std::string Stored(DType& dtype, std::optional<Quantization>& quantization,
-                     const std::optional<Quantization>& configured,
-                     int64_t int4_columns) const {
-    dtype = recipe.dtype;
-    if (configured && (!text || text == configured->method)) {
-      quantization = configured;
-      return configured->method;
-    }
-    if (configured) {
-      recipe.notes.push_back(Format("--{0} {1} replaces the config's {2}.",
-                                    name, *text, configured->method));
-    }
-    constexpr std::pair<const char*, const char*> kSpellings[] = {
-        {"int8", "int8"},         {"i8", "int8"},        {"int4", "int4"},
-        {"i4", "int4"},           {"fp8", "fp8"},        {"f8", "fp8"},
-        {"float8", "fp8"},        {"fp8_e4m3", "fp8"},   {"fp8_e5m2", "fp8"},
-        {"float8_e4m3fn", "fp8"}, {"float8_e5m2", "fp8"}};
-    for (const auto& [spelling, method] : kSpellings) {
-      if (text != spelling) continue;
-      const bool four = std::string_view(method) == "int4";
-      quantization = {.method = method,
-                      .bits = four ? 4 : 8,
-                      .block_columns = four ? int4_columns : 0,
-                      .skipped = {"lm_head"}};
-      return method;
-    }
-    return FloatType(dtype, recipe.dtype,
-                     "bf16, f16, f32, f64, int8, int4 or fp8");
+  // Whether weights or caches are stored as `configured`, which they are unless
+  // the flag says otherwise.
+  template <typename T>
+  bool Keeps(const std::optional<T>& configured) const {
+    if (!configured) return false;
+    if (!text || text == configured->method) return true;
+    recipe.notes.push_back(Format("--{0} {1} replaces the config's {2}.", name,
+                                  *text, configured->method));
+    return false;
   }
 };
 
@@ -174,33 +153,47 @@ std::string ResolveTrainedType(const SettingReader& in) {
 }
 
 std::string ResolveWeightType(const SettingReader& in) {
-  constexpr int64_t kGroup = 128;
   Recipe& recipe = in.recipe;
   if (recipe.mode == Mode::kTrain) return ResolveTrainedType(in);
-  std::string value = in.Stored(recipe.weight_dtype, recipe.quantization,
-                                in.spec.quantization, kGroup);
-  const auto& configured = in.spec.quantization;
-  if (recipe.quantization && (!configured || configured->method != value)) {
-    recipe.notes.push_back(Format(
-        "{0} weights are sized with a 16-bit scale for each {1}; embeddings, "
-        "lm_head and norms stay {2}.",
-        value, value == "int4" ? Format("group of {0}", kGroup) : "row",
-        std::string(DTypeName(recipe.weight_dtype))));
+  if (in.Keeps(in.spec.quantization)) {
+    recipe.quantization = in.spec.quantization;
+    return recipe.quantization->method;
   }
-  return value;
+  const auto scheme =
+      QuantizationNamed(in.text.value_or(""), /*of_weights=*/true);
+  if (!scheme) {
+    return in.FloatType(
+        recipe.weight_dtype, recipe.dtype,
+        "bf16, f16, f32, f64, int8, int4, fp8, nf4, mxfp4 or nvfp4");
+  }
+  recipe.quantization =
+      QuantizedWeights::OfLinearLayers(*scheme, ParameterShapes(in.spec));
+  const int64_t group = scheme->block_columns;
+  recipe.notes.push_back(Format(
+      "{0} weights are sized with {1} {2:F0}-bit scale for each {3}; "
+      "embeddings, lm_head and norms stay {4}.",
+      scheme->method, scheme->scale_bits == 8 ? "an" : "a", scheme->scale_bits,
+      group > 0 ? Format("group of {0}", group) : "row",
+      std::string(DTypeName(recipe.weight_dtype))));
+  return scheme->method;
 }
 
 std::string ResolveCacheType(const SettingReader& in) {
   Recipe& recipe = in.recipe;
-  std::string value = in.Stored(recipe.kv_dtype, recipe.kv_quantization,
-                                in.spec.kv_quantization, 0);
-  const auto& configured = in.spec.kv_quantization;
-  if (recipe.kv_quantization && (!configured || configured->method != value)) {
-    recipe.notes.push_back(Format(
-        "The {0} cache is sized with a 16-bit scale for each token and head.",
-        value));
+  if (in.Keeps(in.spec.kv_quantization)) {
+    recipe.kv_quantization = in.spec.kv_quantization;
+    return recipe.kv_quantization->method;
   }
-  return value;
+  recipe.kv_quantization =
+      QuantizationNamed(in.text.value_or(""), /*of_weights=*/false);
+  if (!recipe.kv_quantization) {
+    return in.FloatType(recipe.kv_dtype, recipe.dtype,
+                        "bf16, f16, f32, f64, int8, int4 or fp8");
+  }
+  recipe.notes.push_back(Format(
+      "The {0} cache is sized with a 16-bit scale for each token and head.",
+      recipe.kv_quantization->method));
+  return recipe.kv_quantization->method;
 }
 
 std::string ResolveTextOnly(const SettingReader& in) {

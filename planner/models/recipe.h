@@ -30,7 +30,7 @@ struct Recipe : PipelineOptions {
   // Of what is not quantised.
   DType weight_dtype = DType::kF32;
   DType kv_dtype = DType::kF32;
-  std::optional<Quantization> quantization;
+  std::optional<QuantizedWeights> quantization;
   std::optional<Quantization> kv_quantization;
   // On each rank of the first stage. 0 under --text-only.
   int64_t tower_bytes = 0;

@@ -125,7 +125,7 @@ struct DecoderSpec {
 
   // How the model's files store it.
   std::optional<DType> dtype;
-  std::optional<Quantization> quantization;
+  std::optional<QuantizedWeights> quantization;
   std::optional<Quantization> kv_quantization;
 
   bool HasRecurrentState() const {

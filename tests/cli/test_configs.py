@@ -309,7 +309,7 @@ class QuantizationTest(ConfigTest):
         for method, says in (
             ({"quant_method": "aqlm"}, "aqlm"),
             ({"bits": 4}, "quantization_config"),
-            ({"quant_method": "gptq", "bits": 4, "dynamic": {"-:x": {}}}, "dynamic"),
+            ({"quant_method": "gptq", "bits": 4, "dynamic": {"(?=": {}}}, "dynamic"),
             ({"quant_method": "bitsandbytes"}, "load_in_4bit"),
             (compressed({}, sparsity_config={"format": "sparse-24"}), "sparsity"),
             (compressed({}, ignore=["re:(?!x)"]), "ignore[0]"),

@@ -237,8 +237,11 @@ class StoredQuantizationTest(FolderTest):
         for pack in gptq, fp8, packed_into_floats:
             self.assert_weighs(self.put_packed(pack))
             self.export(status=2, says=["cannot be run"])
-        self.put_packed(lambda *shape: (fp8 if shape[0] == 512 else gptq)(*shape))
-        self.assert_refused("k_proj", "8.00 bits")
+        self.assert_weighs(
+            self.put_packed(lambda *shape: (fp8 if shape[0] == 512 else gptq)(*shape))
+        )
+        self.put_packed(lambda rows, columns: gptq(rows, columns + 128))
+        self.assert_refused("down_proj", "4.12 bits")
 
     def test_a_side_file_alone_gives_the_size(self):
         size = self.put_packed(gptq)
@@ -247,7 +250,9 @@ class StoredQuantizationTest(FolderTest):
         self.assert_weighs(size)
         (self.folder / "quantize_config.json").unlink()
         self.put("hf_quant_config.json", {"quantization": {"quant_algo": "FP8"}})
-        self.assert_refused("hf_quant_config.json")
+        self.assertLess(self.size()["weight_bytes"], 2 * size)
+        self.put("hf_quant_config.json", {"quantization": {"quant_algo": "IQ1_S"}})
+        self.assert_refused("hf_quant_config.json", "quantization.quant_algo")
 
     def test_a_method_is_held_against_the_headers(self):
         def configure(bits):
@@ -258,6 +263,7 @@ class StoredQuantizationTest(FolderTest):
         configure(4)
         self.assert_weighs(size)
         configure(3)
-        self.assert_refused("down_proj", "gptq settings imply")
+        self.assert_weighs(size)
+        self.assertIn("differ from the config's gptq", self.size()["notes"][0])
         self.put_packed(lambda *shape: {"weight": ("F16", shape)})
         self.assert_refused("gptq", "all floating-point")

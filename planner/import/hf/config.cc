@@ -118,15 +118,16 @@ llvm::Expected<Config> ReadConfig(std::string_view json) try {
   }
   config.weights_name = ReadWeightsName(root);
   config.dtype = ReadConfigType(in);
+  if (const auto mlx = root.FindSet("quantization")) {
+    ReadQuantization(*mlx, config, "mlx");
+    return config;
+  }
   // The second is compressed-tensors' earlier key.
   for (const char* key : {"quantization_config", "compression_config"}) {
     if (const auto field = in.Find(key); field && field->Truthy()) {
       ReadQuantization(*field, config);
-      return config;
+      break;
     }
-  }
-  if (const auto mlx = root.FindSet("quantization")) {
-    mlx->Reject("which memplan cannot size; remove it and give --weight-dtype");
   }
   return config;
 } catch (const Refusal& refusal) {

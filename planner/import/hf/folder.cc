@@ -9,75 +9,103 @@
 #include "llvm/Support/Path.h"
 #include "planner/import/hf/header_audit.h"
 #include "planner/import/hf/readers.h"
+#include "schema/limits.h"
 #include "schema/support/error.h"
 
 namespace memplan::hf {
 namespace {
 
-// Where quantisers leave their settings, and the method that each implies. The
-// last is NVIDIA's ModelOpt, which only its tensors can size.
+constexpr const char* kModelOptFile = "hf_quant_config.json";
+
+// Where quantisers leave their settings, and the method that each implies.
 constexpr std::pair<const char*, const char*> kQuantizationFiles[] = {
     {"quantize_config.json", "gptq"},
     {"quant_config.json", "awq"},
     {"quantization_config.json", nullptr},
-    {"hf_quant_config.json", nullptr}};
+    {kModelOptFile, "modelopt"}};
 
 // Whatever the format, its values have some bits each, and its scales and the
 // like are spread over them.
-models::Quantization MeasurePacked(const std::vector<PackedMatrix>& packed) {
-  const auto bits_of = [](const PackedMatrix& matrix) {
-    return 8 * static_cast<double>(matrix.value_bytes) /
-           static_cast<double>(ElementCount(matrix.shape));
-  };
-  const double bits = bits_of(packed[0]);
-  double values = 0;
-  double other_bits = 0;
-  for (const PackedMatrix& matrix : packed) {
-    if (bits_of(matrix) != bits || bits != std::floor(bits) || bits < 1 ||
-        bits > 8) {
-      Refuse(
-          "'{0}' is stored in {1:F2} bits a value, which memplan cannot size: "
-          "all quantised matrices must have one whole number up to 8; {2}",
-          matrix.module, bits_of(matrix), kSizeAloneAdvice);
-    }
-    values += static_cast<double>(ElementCount(matrix.shape));
-    other_bits += 8 * static_cast<double>(matrix.bytes - matrix.value_bytes);
+models::Quantization MeasurePacked(const PackedMatrix& matrix) {
+  const auto values = static_cast<double>(ElementCount(matrix.shape));
+  const double bits = 8 * static_cast<double>(matrix.value_bytes) / values;
+  // The experts of a stack may differ.
+  if (bits < 1 ||
+      (matrix.shape[0] == 1 && (bits != std::floor(bits) || bits > 8))) {
+    Refuse(
+        "'{0}' is stored in {1:F2} bits a value, which memplan cannot size: a "
+        "quantised matrix must have a whole number up to 8; {2}",
+        matrix.saved_module, bits, kSizeAloneAdvice);
   }
-  return {.method = "packed",
-          .bits = static_cast<int64_t>(bits),
+  const double whole = std::min(std::floor(bits), 8.0);
+  return {.bits = static_cast<int64_t>(whole),
           .block_columns = 1,
-          .scale_bits = other_bits / values};
+          .scale_bits = 8 * static_cast<double>(matrix.bytes) / values - whole};
 }
 
-void CheckPackedSizes(const models::Quantization& method,
-                      const std::vector<PackedMatrix>& packed) {
-  if (packed.empty()) {
+// The config's scheme, if it gives about the matrix's size and not much less.
+std::optional<models::Quantization> ConfirmScheme(
+    const models::Quantization* described, const PackedMatrix& matrix) {
+  // Formats add tables and shapes that no method's description counts.
+  constexpr int64_t kMaxExtraBytes = 2048;
+  if (described == nullptr) return std::nullopt;
+  const int64_t implied = QuantizedBytes(*described, matrix.shape);
+  const int64_t extra = DivideUp(matrix.bytes, matrix.shape[0]) - implied;
+  if (std::abs(extra) > implied / 20 + kMaxExtraBytes) return std::nullopt;
+  models::Quantization scheme = *described;
+  if (extra > kMaxExtraBytes)
+    scheme.matrix_bits += 8 * static_cast<double>(extra);
+  return scheme;
+}
+
+void SizeAsStored(const std::vector<PackedMatrix>& packed, Config& config) {
+  const std::optional<models::QuantizedWeights>& given = config.quantization;
+  if (packed.empty() && given) {
     Refuse(
         "it describes {0} weights, but the checkpoint's are all floating-point "
         "numbers; {1}",
-        method.method, kSizeAloneAdvice);
+        given->method, kSizeAloneAdvice);
   }
-  // Formats add tables and shapes that no method's description counts.
-  constexpr int64_t kMaxExtraBytes = 2048;
+  if (packed.empty()) return;
+  models::QuantizedWeights stored{.method = given ? given->method : "packed"};
+  std::vector<std::string> differing;
   for (const PackedMatrix& matrix : packed) {
-    const int64_t implied =
-        matrix.shape[0] * QuantizedBytes(method, matrix.shape);
-    if (std::abs(matrix.bytes - implied) > implied / 20 + kMaxExtraBytes) {
-      Refuse(
-          "the checkpoint has {0:N} bytes for '{1}', but its {2} settings "
-          "imply {3:N}; {4}",
-          matrix.bytes, matrix.module, method.method, implied,
-          kSizeAloneAdvice);
-    }
+    const auto* const described = given ? given->Find(matrix.module) : nullptr;
+    const auto confirmed = ConfirmScheme(described, matrix);
+    if (described != nullptr && !confirmed)
+      differing.push_back(matrix.saved_module);
+    models::Quantization& scheme = stored.modules[matrix.module];
+    scheme = confirmed ? *confirmed : MeasurePacked(matrix);
+    scheme.method = stored.method;
   }
+  if (!given) {
+    config.notes.push_back(
+        Format("The config names no quantisation, but the checkpoint has {0} "
+               "quantised matrices, which are sized as stored",
+               packed.size()));
+  } else if (!differing.empty()) {
+    config.notes.push_back(
+        Format("{0} of the checkpoint's matrices, such as '{1}', differ from "
+               "the config's {2} settings, and are sized as stored",
+               differing.size(), differing[0], stored.method));
+  }
+  config.quantization = std::move(stored);
 }
 
-// Where all headers are at hand they say more than a side file does.
+// Where all headers are at hand they say more than a side file does, except of
+// the cache.
 void ResolveQuantization(const std::string& folder,
                          const std::optional<HeaderAudit>& audit,
                          Config& config) {
-  if (!audit || !audit->complete) {
-    if (config.quantization) return;
+  if (audit && audit->complete) {
+    if (!config.quantization) {
+      ReadSideFile(folder, kModelOptFile, [&](const JsonField& root) {
+        ReadModelOptCache(root, config);
+      });
+    }
+    return SizeAsStored(audit->packed, config);
+  }
+  if (!config.quantization) {
     for (const auto& file : kQuantizationFiles) {
       const auto read = [&](const JsonField& root) {
         ReadQuantization(root, config, file.second);
@@ -87,24 +115,20 @@ void ResolveQuantization(const std::string& folder,
           Format("The weights are quantised as {0} says", file.first));
       break;
     }
-    if (audit && !audit->packed.empty() && !config.quantization) {
-      Refuse(
-          "the checkpoint's index has '{0}' quantised, but nothing says how; "
-          "download its files, or {1}",
-          audit->packed[0].module, kSizeAloneAdvice);
-    }
-    return;
   }
-  if (config.quantization) {
-    CheckPackedSizes(*config.quantization, audit->packed);
-  } else if (!audit->packed.empty()) {
-    config.quantization = MeasurePacked(audit->packed);
-    config.notes.push_back(
-        Format("The config names no quantisation, but the checkpoint has {0} "
-               "matrices in {1} bits, which are sized as stored",
-               audit->packed.size(), config.quantization->bits));
+  if (!audit || audit->packed.empty()) return;
+  if (!config.quantization) {
+    Refuse(
+        "the checkpoint's index has '{0}' quantised, but nothing says how; "
+        "download its files, or {1}",
+        audit->packed[0].saved_module, kSizeAloneAdvice);
   }
-  if (config.quantization) config.quantization->skipped = audit->plain;
+  // A matrix that the index lists without scales is not quantised.
+  std::set<std::string> listed;
+  for (const PackedMatrix& matrix : audit->packed) listed.insert(matrix.module);
+  std::erase_if(config.quantization->modules, [&](const auto& module) {
+    return !listed.contains(module.first);
+  });
 }
 
 // transformers ties two saved matrices only if they are equal.

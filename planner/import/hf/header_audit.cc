@@ -78,16 +78,6 @@ class HeaderAuditor {
     return parts;
   }
 
-  // MLX keeps latent attention's kv_b_proj as two modules.
-  Parts PartsOfSplitLatent(const std::string& name) const {
-    Parts parts;
-    llvm::StringRef block = ShortName(name);
-    if (!block.consume_back("kv_b_proj.weight")) return parts;
-    for (const char* module : {"embed_q.", "unembed_out."})
-      AddPartsFrom(block.str() + module, parts);
-    return parts;
-  }
-
   // bitsandbytes may pack into floats, and an index gives no types.
   bool IsPlain(SavedPlace& place, int64_t expert, const Parts& parts) const {
     const SavedTensor* const own = checkpoint_.Find(place.Name(expert));
@@ -115,10 +105,11 @@ class HeaderAuditor {
         }
         TakePlain(place, expert);
       }
-      if (is_matrix) audit_.plain.insert(module);
       return;
     }
-    const Parts halves = PartsOfSplitLatent(name);
+    Parts halves;
+    for (const std::string& half : MlxLatentHalves(ShortName(module)))
+      AddPartsFrom(half + ".", halves);
     if (halves.size() <= 2) RefuseAsMissing(places);
     PackedMatrix& matrix = AddPacked(module, places[0]);
     for (const SavedTensor* x : halves) {
@@ -179,7 +170,6 @@ class HeaderAuditor {
   }
 
   void TakeSecondTable() {
-    audit_.plain.insert("lm_head");
     const SavedTensor* const head = checkpoint_.Find(kHeadName);
     if (head == nullptr || known_.contains(head)) return;
     std::vector<SavedPlace> places =
@@ -190,7 +180,11 @@ class HeaderAuditor {
       if (audit_.table == nullptr) audit_.table = checkpoint_.Find(place.name);
     }
     // A packed embedding cannot be compared.
-    if (audit_.plain.contains("model.embed_tokens")) audit_.second_table = head;
+    if (llvm::none_of(audit_.packed, [](const PackedMatrix& matrix) {
+          return matrix.module == "model.embed_tokens";
+        })) {
+      audit_.second_table = head;
+    }
   }
 
   // Their own module, or a layer after the last that has an enorm.

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cstdint>
-#include <set>
 #include <string>
 #include <vector>
 
@@ -33,8 +32,6 @@ struct HeaderAudit {
   const SavedTensor* table = nullptr;
   const SavedTensor* second_table = nullptr;
   std::vector<PackedMatrix> packed;
-  // The modules with a matrix of floating-point numbers.
-  std::set<std::string> plain;
   // On the tensors that the config has no use for.
   std::vector<std::string> notes;
 };

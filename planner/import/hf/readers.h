@@ -18,6 +18,9 @@ inline constexpr const char* kAdapterWeights = "adapter_model.safetensors";
 void ReadQuantization(const JsonField& field, Config& config,
                       const char* implied = nullptr);
 
+// Of ModelOpt's settings, only those of the cache.
+void ReadModelOptCache(const JsonField& field, Config& config);
+
 // Returns whether the folder has the file. Refusals name it.
 bool ReadSideFile(const std::string& folder, const char* name,
                   llvm::function_ref<void(const JsonField&)> read);

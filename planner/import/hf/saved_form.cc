@@ -65,6 +65,11 @@ bool IsOfTower(llvm::StringRef name) {
          top.contains("audio") || top.contains("projector");
 }
 
+std::vector<std::string> MlxLatentHalves(llvm::StringRef module) {
+  if (!module.consume_back(".kv_b_proj")) return {};
+  return {module.str() + ".embed_q", module.str() + ".unembed_out"};
+}
+
 std::string SavedPlace::Name(int64_t expert) const {
   const size_t at = name.find('*');
   if (at == std::string::npos) return name;

@@ -24,6 +24,10 @@ llvm::StringRef ShortName(llvm::StringRef name);
 // Whether a ShortName is in a multimodal model's towers.
 bool IsOfTower(llvm::StringRef name);
 
+// The two modules in which MLX keeps latent attention's kv_b_proj. None for any
+// other module.
+std::vector<std::string> MlxLatentHalves(llvm::StringRef module);
+
 // One way in which a checkpoint may hold a parameter, which is taken as
 // [experts, rows, columns]. Its rows are its outputs.
 struct SavedPlace {
