@@ -202,18 +202,23 @@ std::string ResolveTextOnly(const SettingReader& in) {
   const std::optional<Towers>& towers = in.spec.towers;
   if (!towers) return in.text ? value : "";
   if (text_only) return value;
-  if (!towers->uncounted.empty())
-    Refuse("{0}; --text-only plans the decoder alone", towers->uncounted);
   Recipe& recipe = in.recipe;
-  recipe.tower_bytes =
-      towers->values * ElementBytes(recipe.weight_dtype) + towers->packed_bytes;
+  // A flag that replaces the checkpoint's quantisation does so for them too.
+  const bool packed =
+      towers->packed_bytes > 0 && recipe.quantization && in.spec.quantization &&
+      recipe.quantization->method == in.spec.quantization->method;
+  if (!packed && !towers->uncounted.empty())
+    Refuse("{0}; --text-only plans the decoder alone", towers->uncounted);
+  recipe.tower_bytes = packed
+                           ? towers->packed_bytes
+                           : towers->values * ElementBytes(recipe.weight_dtype);
   if (recipe.tower_bytes == 0) return value;
   recipe.notes.push_back(Format(
       "The weights include {0:N} bytes of{1} towers for images or sound{2}, "
       "whole on each rank of the first stage. Their activations are not "
       "planned, so leave room with --reserve; --text-only leaves them out.",
       recipe.tower_bytes, recipe.mode == Mode::kTrain ? " frozen" : "",
-      towers->by_default ? ", in transformers' default sizes" : ""));
+      towers->by_default && !packed ? ", in transformers' default sizes" : ""));
   return value;
 }
 

@@ -86,12 +86,12 @@ struct LayerSpec {
 // What turns images or sound into a multimodal decoder's tokens. Only its
 // weights are planned.
 struct Towers {
-  // Floating-point numbers, and the bytes of what is stored in another form.
   int64_t values = 0;
+  // All that they take in a checkpoint that has them quantised; otherwise 0.
   int64_t packed_bytes = 0;
   // Whether the config leaves their sizes to transformers' defaults.
   bool by_default = false;
-  // If they cannot be counted, why not.
+  // If the values cannot be counted, why not.
   std::string uncounted;
 };
 

@@ -1,6 +1,8 @@
 """Multimodal configs, and the refusal of unknown families."""
 
 import json
+import math
+import struct
 
 import llama_files
 from harness import CommandTest
@@ -75,6 +77,47 @@ class TowerTest(CommandTest):
         self.call(*check)
         self.config(LLAVA | {"vision_config": VISION | {"num_hidden_layers": 3}})
         self.call(*check, status=1, says=["towers"])
+
+    def test_text_runs_without_them_in_the_weights_file(self):
+        folder = self.folder(LLAVA, {"vision_tower.w": [[1.0] * 100] * 100})
+        results = []
+        for model in (self.tmp / "text", folder):
+            files = ["-o", self.plan, "--weights-out", self.weights]
+            self.call("plan", model, "--mode", "decode", *files)
+            self.call("verify", self.plan, "--model", model)
+            asked = ["--prompt", "1,2,3", "--max-new-tokens", 6]
+            report = self.report(
+                "generate", self.plan, "--weights", self.weights, *asked
+            )
+            results.append((report["outputs"], self.weights.stat().st_size))
+        self.assertEqual(*results)
+
+    def test_headers_count_even_an_unknown_tower(self):
+        config = LLAVA | {"vision_config": {"model_type": "dinov2"}}
+        says = ["vision_config.model_type", "dinov2", "--text-only"]
+        self.call("plan", self.config(config), status=2, says=says)
+        self.assertEqual(self.added(config, "--text-only"), [0])
+        towers = {"vision_tower.w": [1.0] * 100, "multi_modal_projector.w": [1.0] * 7}
+        self.assertEqual(self.added(self.folder(config, towers)), [4 * 107])
+        folder = self.folder(config, towers | {"resampler.w": [1.0]})
+        self.call("plan", folder, status=2, says=says)
+
+    def test_quantised_towers_count_as_stored(self):
+        shapes = {"vision_tower.w": ("I8", [500]), "vision_tower.scale": ("F32", [5])}
+        for name, shape in llama_files.shapes(TEXT).items():
+            shapes[name] = ("I8" if "_proj" in name else "F32", shape)
+        header, at = {}, 0
+        for name, (kind, shape) in shapes.items():
+            end = at + math.prod(shape) * (4 if kind == "F32" else 1)
+            header[name] = {"dtype": kind, "shape": shape, "data_offsets": [at, end]}
+            at = end
+        text = json.dumps(header).encode()
+        folder = self.folder(LLAVA, {})
+        zeros = struct.pack("<Q", len(text)) + text + bytes(at)
+        (folder / "model.safetensors").write_bytes(zeros)
+        for flags, size in (([], 520), (["--weight-dtype", "f32"], 4 * TOWERS)):
+            (alone,) = self.weights_of(folder, *flags, "--text-only")
+            self.assertEqual(self.weights_of(folder, *flags), [alone + size])
 
     def test_an_unknown_model_needs_text_only(self):
         config = LLAVA | {"model_type": "new_vl"}

@@ -9,6 +9,7 @@
 #include "llvm/Support/Path.h"
 #include "planner/import/hf/header_audit.h"
 #include "planner/import/hf/readers.h"
+#include "planner/import/hf/towers.h"
 #include "schema/limits.h"
 #include "schema/support/error.h"
 
@@ -199,6 +200,7 @@ llvm::Expected<Folder> ReadFolder(const std::string& path,
   if (has_headers) {
     audit = AuditHeaders(*checkpoint, config);
     ResolveTying(*audit, config);
+    MeasureTowers(checkpoint->Tensors(), audit->has_unread, config);
     llvm::append_range(config.notes, audit->notes);
   }
   ResolveQuantization(folder, audit, config);

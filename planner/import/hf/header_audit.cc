@@ -199,14 +199,16 @@ class HeaderAuditor {
     Parts unread;
     bool predicts = false;
     for (const auto& [name, tensor] : tensors_) {
-      if (known_.contains(&tensor) || IsOfTower(name)) continue;
+      if (known_.contains(&tensor) || (config_.towers && IsOfTower(name)))
+        continue;
       if (PredictsMoreTokens(name)) {
         predicts = true;
       } else {
         unread.push_back(&tensor);
       }
     }
-    if (!unread.empty()) {
+    audit_.has_unread = !unread.empty();
+    if (audit_.has_unread) {
       audit_.notes.push_back(
           Format("The config has no use for {0} of the checkpoint's tensors, "
                  "such as '{1}'; as in transformers, they are left out",

@@ -33,6 +33,7 @@ struct HeaderAudit {
   const SavedTensor* second_table = nullptr;
   std::vector<PackedMatrix> packed;
   // On the tensors that the config has no use for.
+  bool has_unread = false;
   std::vector<std::string> notes;
 };
 

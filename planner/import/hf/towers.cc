@@ -177,4 +177,31 @@ void CountTowers(const JsonField& root, Config& config) {
   }
 }
 
+void MeasureTowers(const SavedTensors& tensors, bool has_unread,
+                   Config& config) {
+  // An unknown tower may have tensors under any name.
+  if (!config.towers || (has_unread && !config.towers->uncounted.empty()))
+    return;
+  double values = 0;
+  double bytes = 0;
+  bool is_packed = false;
+  for (const auto& [name, tensor] : tensors) {
+    // Early releases saved the positions' numbers.
+    if (!IsOfTower(name) || tensor.type == "I64") continue;
+    if (tensor.type.empty()) return;
+    const std::optional<DType> dtype = tensor.float_type();
+    const auto size = static_cast<double>(tensor.data.size());
+    is_packed |= !dtype;
+    bytes += size;
+    if (dtype) values += size / static_cast<double>(ElementBytes(*dtype));
+  }
+  if (bytes == 0) return;
+  if (bytes > kMaxTowerValues) Refuse("its towers have more than 2^44 bytes");
+  if (is_packed) {
+    config.towers->packed_bytes = static_cast<int64_t>(bytes);
+  } else {
+    config.towers = {.values = static_cast<int64_t>(values)};
+  }
+}
+
 }  // namespace memplan::hf

@@ -22,4 +22,9 @@ std::optional<llvm::json::Value> UnwrapDecoder(
 // counted it records why, since --text-only needs no count.
 void CountTowers(const JsonField& root, Config& config);
 
+// Where the checkpoint has all the towers' headers, they replace that count.
+// `has_unread` is whether it has tensors of no known part of the model.
+void MeasureTowers(const SavedTensors& tensors, bool has_unread,
+                   Config& config);
+
 }  // namespace memplan::hf
