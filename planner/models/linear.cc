@@ -9,10 +9,7 @@
 #include "schema/support/error.h"
 
 namespace memplan::models {
-namespace {
 
-// For inference: this rank's parts as one weight, one after another along the
-// first axis.
 Tensor StackedWeight(DecoderBuilder& build, const std::string& name,
                      const std::vector<Parameter>& parts) {
   Dims shape = parts[0].LocalShape(build.mesh);
@@ -33,6 +30,8 @@ Tensor StackedWeight(DecoderBuilder& build, const std::string& name,
   };
   return weight;
 }
+
+namespace {
 
 Tensor CastParameter(DecoderBuilder& build, const Tensor& stored,
                      bool is_wide = false) {

@@ -59,6 +59,10 @@ inline bool IsEmbedding(const std::string& module) {
 
 std::vector<Parameter> ParametersOf(const std::vector<Linear>& layers);
 
+// For inference: this rank's parts as one weight, one after another along the
+// first axis.
+Tensor StackedWeight(DecoderBuilder& build, const std::string& name,
+                     const std::vector<Parameter>& parts);
 // This rank's part, in the type that it is stored in.
 Tensor StoredParameter(DecoderBuilder& build, const Parameter& parameter);
 // In the type that the model computes in.

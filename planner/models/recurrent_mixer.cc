@@ -107,21 +107,6 @@ Tensor RecurrentLayer::Projected(size_t first, size_t count) const {
                 {build_->tokens.local, build_->batch, width});
 }
 
-Tensor RecurrentLayer::SideBySide(const std::vector<Parameter>& parts,
-                                  int64_t rows) const {
-  std::vector<Tensor> columns;
-  int64_t channels = 0;
-  for (const Parameter& part : parts) {
-    const Tensor stored = StoredParameter(*build_, part);
-    columns.push_back(Transpose(ViewAs(stored, {stored.shape[0], rows}), 0, 1));
-    channels += stored.shape[0];
-  }
-  Tensor joined =
-      build_->New(".filters", build_->recipe.dtype, {rows, channels});
-  build_->Concat(columns, 1, joined);
-  return joined;
-}
-
 RecurrentLayer::Convolved RecurrentLayer::Convolve() const {
   DecoderBuilder& build = *build_;
   const int64_t tokens = build.tokens.local;
@@ -143,9 +128,15 @@ RecurrentLayer::Convolved RecurrentLayer::Convolve() const {
   }
   PrependHistory(build, module_, earlier, window);
 
-  const Tensor filters = SideBySide(Filters(), mixer_.taps);
+  // The steps below are fast with each tap's channels adjacent.
+  const Tensor filters =
+      build.New(".filters", x_.dtype, {mixer_.taps, keys + values});
+  build.Copy(
+      Select(StackedWeight(build, conv + ".weight", Filters()), 1, int64_t{0}),
+      Transpose(filters, 0, 1));
   OptionalTensor bias;
-  if (mixer_.conv_biased) bias = SideBySide(FilterBiases(), 1);
+  if (mixer_.conv_biased)
+    bias = StackedWeight(build, conv + ".bias", FilterBiases());
   const Pointwise sum = SumOfTaps(build, window, filters, bias);
   const Tensor y =
       build.Compute("", x_.dtype, {tokens, build.batch, keys + values},

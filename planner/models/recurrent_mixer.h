@@ -77,8 +77,6 @@ class RecurrentLayer {
   // [tokens, batch, features], of `count` neighbouring projections if they come
   // from one product, and else of one.
   Tensor Projected(size_t first, size_t count = 1) const;
-  // [..., channels] from `parts`, whose first axis is their channels.
-  Tensor SideBySide(const std::vector<Parameter>& parts, int64_t rows) const;
 
   const RecurrentMixer& mixer_;
   std::string module_;

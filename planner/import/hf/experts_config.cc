@@ -119,6 +119,17 @@ void ReadSharedExperts(FamilyReader& in, models::Experts& experts) {
   if (count > 0) experts.shared = {count * width, experts.expert.activation};
 }
 
+void DescribeGraniteBlocks(SavedForm& saved, const std::string& shared) {
+  saved.Fuse("shared_mlp.input_linear",
+             {shared + ".gate_proj", shared + ".up_proj"});
+  saved.Rename(shared + ".down_proj", "shared_mlp.output_linear");
+  saved.Rename("mlp", "block_sparse_moe");
+  saved.Rename("gate", "router");
+  saved.Rename("router", "router.layer");
+  saved.Rename("experts.gate_up_proj", "input_linear");
+  saved.Rename("experts.down_proj", "output_linear");
+}
+
 std::vector<bool> ReadLayerNumbers(FamilyReader& in, const char* key) {
   std::vector<bool> listed(in.Layers());
   const std::optional<JsonField> list = in.Find(key);

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <string>
 #include <vector>
 
 #include "planner/import/hf/family_reader.h"
@@ -51,6 +52,9 @@ void ReadExpertGroups(FamilyReader& in, int64_t leaders,
 // Adds one that is n_shared_experts times as wide as a routed one, unless that
 // is 0.
 void ReadSharedExperts(FamilyReader& in, models::Experts& experts);
+
+// How Granite saves its experts, and the MLP `shared` that every token passes.
+void DescribeGraniteBlocks(SavedForm& saved, const std::string& shared);
 
 // For each layer, whether the key lists its number.
 std::vector<bool> ReadLayerNumbers(FamilyReader& in, const char* key);

@@ -194,12 +194,16 @@ class RecurrentStateTest : public testing::TestWithParam<const char*> {
   Engine engine_ = Must(Engine::Load(plan_.plan(), plan_.Complete({}), ranks_));
 };
 
-TEST_P(RecurrentStateTest, GoingBackOrSkippingFails) {
-  for (const int64_t position : {1, 4, 6}) {
-    Must(Prefill({0, 0}, {3, 5}));
-    EXPECT_THAT(llvm::toString(Prefill({3, position}, {1, 1}).takeError()),
-                testing::HasSubstr("cannot go back or skip"));
-  }
+TEST_P(RecurrentStateTest, GoingBackFails) {
+  Must(Prefill({0, 0}, {3, 5}));
+  EXPECT_THAT(llvm::toString(Prefill({3, 4}, {1, 1}).takeError()),
+              testing::HasSubstr("cannot go back or skip"));
+}
+
+TEST_P(RecurrentStateTest, SkippingFails) {
+  Must(Prefill({0, 0}, {3, 5}));
+  EXPECT_THAT(llvm::toString(Prefill({3, 6}, {1, 1}).takeError()),
+              testing::HasSubstr("cannot go back or skip"));
 }
 
 TEST_P(RecurrentStateTest, AnIdleRowKeepsItsStateWhateverItsPosition) {

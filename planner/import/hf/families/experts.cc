@@ -212,15 +212,7 @@ void AddGraniteLayers(FamilyReader& in, int64_t shared_width) {
   Attention attention = ReadBiasedAttention(in);
   attention.scale = ReadGraniteMultipliers(in);
   in.AddLayers(in.Windowed(attention, WindowRule::kDecodeOnly), experts);
-  SavedForm& saved = in.config.saved;
-  saved.Fuse("shared_mlp.input_linear",
-             {"mlp.shared_experts.gate_proj", "mlp.shared_experts.up_proj"});
-  saved.Rename("mlp.shared_experts.down_proj", "shared_mlp.output_linear");
-  saved.Rename("mlp", "block_sparse_moe");
-  saved.Rename("gate", "router");
-  saved.Rename("router", "router.layer");
-  saved.Rename("experts.gate_up_proj", "input_linear");
-  saved.Rename("experts.down_proj", "output_linear");
+  DescribeGraniteBlocks(in.config.saved, "mlp.shared_experts");
 }
 
 void ReadGraniteMoe(FamilyReader& in) { AddGraniteLayers(in, 0); }

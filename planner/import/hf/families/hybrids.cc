@@ -2,6 +2,7 @@
 #include <initializer_list>
 #include <utility>
 
+#include "planner/import/hf/experts_config.h"
 #include "planner/import/hf/family_reader.h"
 #include "planner/models/recipe.h"
 #include "schema/ops/state_depth.h"
@@ -10,6 +11,7 @@ namespace memplan::hf {
 namespace {
 
 using models::DeltaNet;
+using models::Experts;
 using models::Mamba;
 
 // What a layer has, by its names in a list and its letter in a pattern.
@@ -113,9 +115,8 @@ void FuseParts(FamilyReader& in, const char* whole, const char* part,
 }
 
 // Adds the layers of Qwen3-Next or Qwen 3.5, and gives the key heads.
-int64_t ReadDeltaLayers(
-    FamilyReader& in,
-    llvm::function_ref<models::FeedForward(int64_t layer)> feed_forward) {
+int64_t ReadDeltaLayers(FamilyReader& in,
+                        const std::vector<models::FeedForward>& blocks) {
   in.config.norm.offset = true;
   models::Attention attention =
       in.ReadAttention({.partial = true}, /*nullable_head_size=*/false);
@@ -139,9 +140,9 @@ int64_t ReadDeltaLayers(
   }
   for (int64_t layer = 0; layer < std::ssize(kinds); ++layer) {
     if (kinds[layer] == BlockKind::kAttention) {
-      in.AddLayer(attention, feed_forward(layer));
+      in.AddLayer(attention, blocks[layer]);
     } else {
-      in.config.layers.push_back({net, feed_forward(layer), state});
+      in.config.layers.push_back({net, blocks[layer], state});
     }
   }
   NoteUnheeded(in, "attn_output_gate", true);
@@ -151,10 +152,36 @@ int64_t ReadDeltaLayers(
   return net.groups;
 }
 
-void ReadQwen35(FamilyReader& in) {
-  const models::Mlp mlp = in.ReadMlp();
-  ReadDeltaLayers(in, [&](int64_t) { return mlp; });
+Experts ReadQwen35Experts(FamilyReader& in) {
+  Experts experts = ReadQwenExperts(in);
+  ReadQwenSharedExpert(in, experts);
+  return experts;
+}
+
+Experts ReadQwen3NextExperts(FamilyReader& in) {
+  Experts experts = ReadQwen35Experts(in);
+  experts.router.normalized = in.Flag("norm_topk_prob");
+  return experts;
+}
+
+void ReadQwen3Next(FamilyReader& in) {
+  const int64_t groups =
+      ReadDeltaLayers(in, ReadQwenBlocks(in, ReadQwen3NextExperts));
+  FuseParts(in, "in_proj_qkvz", "in_proj", "qkvz", groups);
+  FuseParts(in, "in_proj_ba", "in_proj", "ba", groups);
+}
+
+void ReadQwen35Layers(FamilyReader& in, const models::FeedForward& block) {
+  ReadDeltaLayers(in, std::vector(in.Layers(), block));
   FuseParts(in, "in_proj_qkv", "in_proj", "qkv");
+}
+
+void ReadQwen35(FamilyReader& in) { ReadQwen35Layers(in, in.ReadMlp()); }
+
+void ReadQwen35Moe(FamilyReader& in) {
+  ReadQwen35Layers(in, ReadQwen35Experts(in));
+  NoteUnheeded(in, "norm_topk_prob", true);
+  NoteUnheeded(in, "mlp_only_layers");
 }
 
 struct MambaKeys {
@@ -283,6 +310,19 @@ models::Mlp NemotronMlp(FamilyReader& in, const char* width) {
           .gated = false};
 }
 
+Experts ReadNemotronExperts(FamilyReader& in) {
+  ExpertKeys keys = kDeepSeekExpertKeys;
+  keys.activation = "mlp_hidden_act";
+  Experts experts = ReadCorrectedExperts(in, keys);
+  experts.expert.gated = false;
+  experts.shared = NemotronMlp(in, "moe_shared_expert_intermediate_size");
+  if (in.Find("moe_latent_size")) {
+    experts.latent = in.Size("moe_latent_size");
+    experts.latent_bias = experts.shared->biased;
+  }
+  return experts;
+}
+
 void ReadNemotronH(FamilyReader& in) {
   ReadBackbone(in);
   Config& config = in.config;
@@ -299,9 +339,11 @@ void ReadNemotronH(FamilyReader& in) {
       config.layers.push_back(
           {{}, NemotronMlp(in, "intermediate_size"), {}, in.norms});
     } else {
-      Refuse("layers of experts are not built for Nemotron-H");
+      config.layers.push_back({{}, ReadNemotronExperts(in), {}, in.norms});
     }
   }
+  // Without such layers, experts' keys mean nothing.
+  in.Find("n_routed_experts");
   config.tied_embeddings = false;
   for (const char* key : {"tie_word_embeddings", "attention_bias",
                           "sliding_window", "residual_in_fp32"}) {
@@ -313,7 +355,63 @@ void ReadNemotronH(FamilyReader& in) {
     config.saved.Rename(block, "mixer");
 }
 
+models::FeedForward ReadGraniteHybridBlock(FamilyReader& in) {
+  const models::Mlp shared{in.Size("shared_intermediate_size"),
+                           in.ReadActivation()};
+  const bool has_experts = in.Size("num_local_experts", INT64_MAX, 0) > 0;
+  DescribeGraniteBlocks(in.config.saved,
+                        has_experts ? "mlp.shared_experts" : "mlp");
+  if (!has_experts) return shared;
+  Experts experts = ReadExperts(in, {.count_alias = nullptr});
+  experts.shared = shared;
+  return experts;
+}
+
+void ReadGraniteHybrid(FamilyReader& in) {
+  const models::FeedForward block = ReadGraniteHybridBlock(in);
+  const Mamba mamba = ReadMamba(
+      in,
+      {{"mamba_n_heads", "mamba_n_groups", "mamba_d_state", "mamba_d_conv"},
+       "mamba_conv_bias",
+       "mamba_proj_bias"},
+      ExpandedHeadSize(in, "mamba_expand", "mamba_n_heads", "mamba_d_head"),
+      "mamba");
+  models::Attention attention = in.ReadHeads();
+  attention.qkv_bias = attention.output_bias = in.Flag("attention_bias");
+  attention.scale = ReadGraniteMultipliers(in);
+  const std::optional<JsonField> positions = in.Find("position_embedding_type");
+  if (positions && positions->Text() == "rope") {
+    attention.rope = in.ReadRope(attention.head_size);
+  } else if (positions && positions->Text() != "nope") {
+    positions->Reject("not rope or nope");
+  }
+  std::vector<BlockKind> kinds(in.Layers(), BlockKind::kRecurrent);
+  if (const auto names = in.ForEachLayer(in.root.Find("layers_block_type")
+                                             ? "layers_block_type"
+                                             : "layer_types")) {
+    kinds = KindsNamed(*names, BlockKind::kAttention);
+  }
+  for (const BlockKind kind : kinds) {
+    if (kind == BlockKind::kAttention) {
+      in.AddLayer(attention, block);
+    } else {
+      in.config.layers.push_back({mamba, block, models::RecurrentState()});
+    }
+  }
+}
+
 constexpr Family kHybridFamilies[] = {
+    {"Qwen3-Next", "qwen3_next", "Qwen3NextForCausalLM", ReadQwen3Next, R"({
+        "vocab_size": 151936, "hidden_size": 2048, "intermediate_size": 5632,
+        "num_hidden_layers": 48, "num_attention_heads": 16, "head_dim": 256,
+        "num_key_value_heads": 2, "max_position_embeddings": 32768,
+        "partial_rotary_factor": 0.25, "full_attention_interval": 4,
+        "linear_key_head_dim": 128, "linear_value_head_dim": 128,
+        "linear_num_key_heads": 16, "linear_num_value_heads": 32,
+        "linear_conv_kernel_dim": 4, "num_experts": 512,
+        "num_experts_per_tok": 10, "moe_intermediate_size": 512,
+        "shared_expert_intermediate_size": 512, "norm_topk_prob": true,
+        "decoder_sparse_step": 1})"},
     {"Qwen 3.5", "qwen3_5_text", "Qwen3_5ForCausalLM", ReadQwen35, R"({
         "vocab_size": 248320, "intermediate_size": 12288, "head_dim": 256,
         "num_attention_heads": 16, "num_key_value_heads": 4,
@@ -321,6 +419,16 @@ constexpr Family kHybridFamilies[] = {
         "full_attention_interval": 4, "linear_conv_kernel_dim": 4,
         "linear_key_head_dim": 128, "linear_value_head_dim": 128,
         "linear_num_key_heads": 16, "linear_num_value_heads": 32})"},
+    {"Qwen 3.5", "qwen3_5_moe_text", "Qwen3_5MoeForCausalLM", ReadQwen35Moe,
+     R"({
+        "vocab_size": 248320, "hidden_size": 2048, "num_hidden_layers": 40,
+        "num_attention_heads": 16, "num_key_value_heads": 2, "head_dim": 256,
+        "max_position_embeddings": 32768, "partial_rotary_factor": 0.25,
+        "full_attention_interval": 4, "linear_conv_kernel_dim": 4,
+        "linear_key_head_dim": 128, "linear_value_head_dim": 128,
+        "linear_num_key_heads": 16, "linear_num_value_heads": 32,
+        "num_experts": 256, "num_experts_per_tok": 8,
+        "moe_intermediate_size": 512, "shared_expert_intermediate_size": 512})"},
     {"Nemotron-H", "nemotron_h", "NemotronHForCausalLM", ReadNemotronH, R"({
         "vocab_size": 131072, "intermediate_size": 21504, "head_dim": 128,
         "num_key_value_heads": 8, "max_position_embeddings": 4096,
@@ -332,6 +440,12 @@ constexpr Family kHybridFamilies[] = {
         "topk_group": 1, "norm_topk_prob": true, "routed_scaling_factor": 1,
         "moe_intermediate_size": 7688,
         "moe_shared_expert_intermediate_size": 7688})"},
+    {"Granite 4", "granitemoehybrid", "GraniteMoeHybridForCausalLM",
+     ReadGraniteHybrid, R"({
+        "num_local_experts": 8, "num_experts_per_tok": 2,
+        "shared_intermediate_size": 1024, "mamba_n_heads": 128,
+        "mamba_n_groups": 1, "mamba_d_state": 256, "mamba_d_head": "auto",
+        "mamba_d_conv": 4, "mamba_expand": 2, "mamba_conv_bias": true})"},
     {"Mamba-2", "mamba2", "Mamba2ForCausalLM", ReadMamba2, R"({
         "vocab_size": 32768, "num_hidden_layers": 64, "num_heads": 128,
         "head_dim": 64, "state_size": 128, "n_groups": 8, "expand": 2,
