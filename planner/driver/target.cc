@@ -66,13 +66,20 @@ llvm::Error CheckTarget(const Graph& graph, const PlanOptions& options) {
             "(integer_conv); plan it for --target cpu, or use the float model",
             target.name, graph.origins[Index(node.origin)].op);
       }
-      if (!target.is_firmware ||
-          (!IsBackward(node.op) && !Communicates(node.op)))
-        continue;
-      return BadInput(
-          "--target {0} has no kernel for {1}: the firmware neither "
-          "trains nor communicates",
-          target.name, graph.origins[Index(node.origin)].op);
+      if (!target.is_firmware) continue;
+      if (IsBackward(node.op) || Communicates(node.op)) {
+        return BadInput(
+            "--target {0} has no kernel for {1}: the firmware neither "
+            "trains nor communicates",
+            target.name, graph.origins[Index(node.origin)].op);
+      }
+      if (node.op == Op::kRoutedMatmul || node.op == Op::kLinearAttention) {
+        return BadInput(
+            "--target {0} has no kernel for {1}, which '{2}' needs; plan it "
+            "for --target cpu",
+            target.name, std::string(OpName(node.op)),
+            graph.origins[Index(node.origin)].name);
+      }
     }
   }
   return llvm::Error::success();
