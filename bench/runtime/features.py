@@ -16,6 +16,7 @@ import numpy as np  # type: ignore[import-not-found]
 import torch  # type: ignore[import-not-found]
 import transformers  # type: ignore[import-not-found]
 from decoding import Bench, median_seconds, show, time_decoding
+from experts import FAMILIES, time_experts
 
 ROOT = Path(__file__).resolve().parents[2]
 # Hidden size, layers, rows and tokens.
@@ -83,6 +84,7 @@ def main() -> None:
     add("--threads", type=int, default=2)
     add("--decoder", type=Path, help="a Hugging Face folder, such as SmolLM2-135M's")
     add("--llama-bench", type=Path, help="llama.cpp's program of that name")
+    add("--experts", action="store_true", help="time two small mixtures of experts")
     add("--train", action="store_true", help="time two small Llamas' steps")
     add("exports", type=Path, nargs="*", help="models, each with input.npy beside it")
     arguments = parser.parse_args()
@@ -92,6 +94,8 @@ def main() -> None:
         bench = Bench(arguments.memplan, Path(folder), arguments.threads)
         if arguments.decoder:
             time_decoding(bench, arguments.decoder, arguments.llama_bench)
+        for family in FAMILIES if arguments.experts else ():
+            time_experts(bench, family)
         for sizes in LLAMAS if arguments.train else ():
             time_training(bench, *sizes)
         for model in arguments.exports:
