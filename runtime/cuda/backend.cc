@@ -45,6 +45,8 @@ constexpr OwnKernel kOwnKernels[] = {
     {Op::kBatchNorm, BatchNorm},
     {.op = Op::kMatmul, .launch = Matmul, .is_fallback = true},
     {.op = Op::kConv, .launch = Conv, .is_fallback = true},
+    {Op::kRoutedMatmul, RoutedMatmul, RoutedWorkspaceBytes},
+    {Op::kRoutedMatmulBackward, RoutedMatmulBackward, RoutedWorkspaceBytes},
     {Op::kPool, Pool},
     {Op::kAttention, Attention, AttentionWorkspaceBytes},
     {Op::kLinearAttention, LinearAttention},

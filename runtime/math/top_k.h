@@ -28,6 +28,23 @@ class TopKLines {
 
   MEMPLAN_HOST_DEVICE int64_t count() const { return starts_.count; }
 
+  MEMPLAN_HOST_DEVICE int64_t length() const { return length_; }
+
+  // Stores one element if it is among the best, by counting those that precede
+  // it. That takes more steps than Select, but the elements are independent.
+  MEMPLAN_HOST_DEVICE void Rank(int64_t line, int64_t element) const {
+    const Offsets<kCount> at = starts_.At(line);
+    const T own = Value(at, element);
+    int64_t place = 0;
+    for (int64_t i = 0; i < length_ && place < k_; ++i) {
+      const T other = Value(at, i);
+      place += i < element ? !Beats(own, other) : Beats(other, own);
+    }
+    if (place == k_) return;
+    Slot(at, place) = element;
+    Store(dtype_, data_[kValues], at[kValues] + place * steps_[kValues], own);
+  }
+
   MEMPLAN_HOST_DEVICE void Select(int64_t line) const {
     const Offsets<kCount> at = starts_.At(line);
     for (int64_t i = 0; i < k_; ++i) Slot(at, i) = i;

@@ -329,6 +329,24 @@ TEST(SignatureTest, APoolOfIntegersHasNoIndices) {
   EXPECT_FALSE(IsAccepted(step));
 }
 
+TEST(SignatureTest, ChecksRoutedProducts) {
+  const Described x{kRead, {2, 3, 4}};
+  const Described choices{kRead, {2, 3}, kI64};
+  const Damage mixed = [](SignedStep& s) { s.operands[0].dtype = kBF16; };
+  ExpectOnlyIntactAccepted(
+      {Op::kRoutedMatmul,
+       {},
+       {x, {kRead, {6, 4, 5}}, choices, {kRead, {6, 5}}, {kWrite, {2, 3, 5}}}},
+      {Without(2), mixed, [](SignedStep& s) { s.operands[2].dtype = kI32; }});
+
+  SignedStep backward{Op::kRoutedMatmulBackward,
+                      {},
+                      {{kRead, {2, 3, 5}}, x, choices, {kWrite, {6, 4, 5}}}};
+  EXPECT_TRUE(IsAccepted(backward));
+  ++backward.operands[3].shape[1];
+  EXPECT_FALSE(IsAccepted(backward));
+}
+
 TEST(SignatureTest, ChecksSoftmaxBackward) {
   ExpectOnlyIntactAccepted(
       {Op::kSoftmaxBackward,

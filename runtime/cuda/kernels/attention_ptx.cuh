@@ -1,7 +1,7 @@
-// The PTX instructions that attention uses. Each has a stand-in for the host,
-// written from the layouts in the PTX ISA. There, a lane's `group` is lane / 4
-// and its `member` is lane % 4, and a register holds two 16-bit elements, the
-// first in its low half.
+// The PTX instructions that attention and routed products use. Each has a
+// stand-in for the host, written from the layouts in the PTX ISA. There, a
+// lane's `group` is lane / 4 and its `member` is lane % 4, and a register holds
+// two 16-bit elements, the first in its low half.
 #pragma once
 
 #include <cassert>

@@ -36,6 +36,9 @@ Status Attention(const Call& call, const Context& context) noexcept;
 int64_t AttentionWorkspaceBytes(const Call& call) noexcept;
 Status AttentionBackward(const Call& call, const Context& context) noexcept;
 int64_t AttentionBackwardWorkspaceBytes(const Call& call) noexcept;
+Status RoutedMatmul(const Call& call, const Context& context) noexcept;
+Status RoutedMatmulBackward(const Call& call, const Context& context) noexcept;
+int64_t RoutedWorkspaceBytes(const Call& call) noexcept;
 
 // For the types, layouts and addresses that the libraries do not take.
 Status Matmul(const Call& call, const Context& context) noexcept;

@@ -111,6 +111,15 @@ __global__ void __launch_bounds__(kBlockThreads)
   ForEachIndex(lines.count(), [&](int64_t line) { lines.Select(line); });
 }
 
+// In decoding a router has so few lines that a thread takes each element.
+template <typename T>
+__global__ void __launch_bounds__(kBlockThreads)
+    RankKernel(const math::TopKLines<T> lines) {
+  ForEachIndex(lines.count() * lines.length(), [&](int64_t i) {
+    lines.Rank(i / lines.length(), i % lines.length());
+  });
+}
+
 using Kernel = void (*)(ReduceArguments);
 
 template <Reduction R>
@@ -260,6 +269,12 @@ Status Scan(const Call& call, const Context& context) noexcept {
 Status TopK(const Call& call, const Context& context) noexcept {
   return math::VisitWidened(call.operands[TopKOp::kX].dtype, [&](auto zero) {
     const math::TopKLines<decltype(zero)> lines(call);
+    constexpr int64_t kShortLine = 1024;
+    constexpr int64_t kFewElements = 1 << 17;
+    const int64_t elements = lines.count() * lines.length();
+    if (lines.length() <= kShortLine && elements <= kFewElements)
+      return LaunchThreads(RankKernel<decltype(zero)>, elements, context,
+                           lines);
     return LaunchThreads(TopKKernel<decltype(zero)>, lines.count(), context,
                          lines);
   });

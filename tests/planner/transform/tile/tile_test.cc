@@ -109,6 +109,22 @@ TEST_F(TileTest, TakesNoMoreSlicesThanTheGoalNeeds) {
   EXPECT_EQ(tiled_.variables.at(0).count, 2);
 }
 
+TEST_F(TileTest, ExpertsTakeTheirTokensASliceAtATime) {
+  const Tensor x = Input({256, 1, 4});
+  const Tensor choices = b_.New("choices", {256, 2}, DType::kI64);
+  b_.Copy(Input(choices.shape), choices);
+  const auto routed = [&](const Tensor& rows, int64_t width) {
+    Tensor y = New({256, 2, width});
+    b_.Add(Op::kRoutedMatmul,
+           {Read(rows), Read(Weight({5, rows.shape[2], width})), Read(choices),
+            Read(Weight({5, width})), Write(y)});
+    return y;
+  };
+  const Tensor wide = routed(*Broadcast(x, {256, 2, 4}), 63);
+  b_.Output(routed(Map(Function::kAbs, {wide}), 4));
+  EXPECT_LT(TileTo(0, Grain::kAny), PeakBytes(b_.graph, 4) / 6);
+}
+
 TEST_F(TileTest, APrimeNumberOfRowsGetsARemainder) {
   b_.Output(Mlp(Input({1021, 4})));
   EXPECT_LT(TileTo(0), PeakBytes(b_.graph, 4) / 4);
