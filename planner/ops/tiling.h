@@ -28,6 +28,8 @@ struct TileAxis {
   int64_t efficient_extent = 1;
   // It takes in all the axes before it, as rows do a batch and its sequence.
   bool folded = false;
+  // The tiles run in order, and each updates all of an operand for the next.
+  bool carried = false;
 };
 
 // Units [first, first + count) of `total`, which divides the axis's extent.

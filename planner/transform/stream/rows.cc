@@ -86,7 +86,7 @@ void Rows::Follow(const Graph& graph, size_t i) {
     return;
   double furthest = 0;
   for (const TileAxis& axis : TileAxes(node)) {
-    if (axis.summed || axis.counted_by != nullptr) continue;
+    if (axis.summed || axis.carried || axis.counted_by != nullptr) continue;
     for (size_t k = 0; k < node.operands.size(); ++k) {
       if (!axis.of_operand[k] || !has_rows(node.operands[k])) continue;
       const Tensor x = OperandAlong(node, axis, k);

@@ -250,7 +250,8 @@ bool Stretch::NextConflictsWith(Role role) const {
 }
 
 // Slices are independent if all the uses of each storage that is written inside
-// cut it alike. A sum is complete only after the loop, so has no other use.
+// cut it alike. A sum, or a carried state, is complete only after the loop, so
+// has no other use.
 bool Stretch::CanSliceNext(Slicing slicing) const {
   if (std::gcd(units_, slicing.units()) < 2) return false;
   const std::vector<Operand>& operands = next().operands;
@@ -267,7 +268,9 @@ bool Stretch::CanSliceNext(Slicing slicing) const {
       return false;
     }
     if (!Writes(operand.access)) continue;
-    if (!period && !slicing.axis->summed) return false;
+    const bool is_carried =
+        slicing.axis->carried && !slicing.axis->of_operand[i];
+    if (!period && !slicing.axis->summed && !is_carried) return false;
     for (size_t j = 0; j < operands.size(); ++j) {
       if (j != i && operands[j].present() &&
           operands[j].tensor.storage == operand.tensor.storage &&

@@ -250,6 +250,11 @@ void ReadMamba2(FamilyReader& in) {
       ExpandedHeadSize(in, "expand", "num_heads", "head_dim"), "mixer");
   in.config.layers.assign(in.Layers(),
                           {mamba, {}, models::RecurrentState(), in.norms});
+  if (!in.root.Has("max_position_embeddings")) {
+    in.config.notes.emplace_back(
+        "A Mamba-2 has no limit on its length, so max_position_embeddings is "
+        "only memplan's default for --seq");
+  }
   if (in.Flag("residual_in_fp32")) {
     in.config.notes.emplace_back(
         "Despite 'residual_in_fp32', the hidden state has the type of --dtype");
