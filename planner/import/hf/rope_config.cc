@@ -2,6 +2,7 @@
 
 #include <cmath>
 #include <map>
+#include <utility>
 
 #include "planner/import/hf/family_reader.h"
 
@@ -167,6 +168,10 @@ size_t FamilyReader::ReadRope(int64_t head_size, const RopeRule& rule) {
     keys[type_key].Reject(
         "not default, linear, dynamic, llama3, yarn, longrope or proportional; "
         "export a .pt2");
+  }
+  if (rule.layer_type != nullptr && !std::exchange(rope.truncate, true)) {
+    config.notes.emplace_back(
+        "As in transformers, YaRN's truncate is not read for a type of layer");
   }
   config.ropes.push_back(std::move(rope));
   return config.ropes.size() - 1;
