@@ -11,6 +11,10 @@
 
 namespace memplan::hf {
 
+inline constexpr const char* kPredictionNote =
+    "The layers for multi-token prediction are left out, as transformers "
+    "leaves them out of this model";
+
 struct Config : models::DecoderSpec {
   SavedForm saved;
   // The checkpoint's file or index in the folder; empty for the usual names.

@@ -95,8 +95,7 @@ class HeaderAuditor {
       const Parts parts = is_matrix ? PartsAt(place, 0) : Parts();
       if (!parts.empty() && !IsPlain(place, 0, parts))
         return TakePacked(module, place);
-      if (place.only_packed || checkpoint_.Find(place.Name(0)) == nullptr)
-        continue;
+      if (checkpoint_.Find(place.Name(0)) == nullptr) continue;
       for (int64_t expert = 0; expert < place.tensors(); ++expert) {
         // Quantisers may leave out some experts.
         if (is_matrix && !IsPlain(place, expert, PartsAt(place, expert)) &&
@@ -214,11 +213,8 @@ class HeaderAuditor {
                  "such as '{1}'; as in transformers, they are left out",
                  unread.size(), unread[0]->name));
     }
-    if (predicts) {
-      audit_.notes.emplace_back(
-          "As in transformers, the checkpoint's layers for multi-token "
-          "prediction are left out");
-    }
+    if (predicts && !llvm::is_contained(config_.notes, kPredictionNote))
+      audit_.notes.emplace_back(kPredictionNote);
   }
 
   Checkpoint& checkpoint_;

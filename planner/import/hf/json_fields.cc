@@ -22,11 +22,11 @@ std::string ToStrictJson(std::string_view text) {
     if (quoted) {
       if (c == '\\' && i + 1 < text.size()) strict += text[i++];
       quoted = c != '"';
-    } else if (text.substr(i).starts_with("Infinity")) {
+    } else if (c == 'I' && text.substr(i).starts_with("Infinity")) {
       strict += "1e999999";
       i += 7;
       continue;
-    } else if (text.substr(i).starts_with("NaN")) {
+    } else if (c == 'N' && text.substr(i).starts_with("NaN")) {
       strict += "\"NaN\"";
       i += 2;
       continue;
@@ -133,7 +133,7 @@ std::vector<JsonField> JsonField::Items() const {
   if (array == nullptr) Reject("not a list");
   std::vector<JsonField> items;
   for (const llvm::json::Value& item : *array) {
-    items.emplace_back(item, Format("{0}[{1}]", path_, items.size()));
+    items.emplace_back(item, path_ + "[" + std::to_string(items.size()) + "]");
   }
   return items;
 }

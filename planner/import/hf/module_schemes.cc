@@ -180,7 +180,7 @@ std::vector<std::string> ModuleSchemes::Spellings(
     return !place.stacked && place.saved_rows() != place.rows;
   });
   for (const SavedPlace& place : places) {
-    if ((place.only_packed && !is_mlx) ||
+    if ((place.only_sized && !is_mlx) ||
         (is_fused && place.saved_rows() == place.rows)) {
       continue;
     }

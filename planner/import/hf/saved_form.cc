@@ -37,7 +37,7 @@ Dims WithoutOnes(Dims shape) {
 constexpr struct {
   const char* own;
   const char* saved;
-  bool only_packed = false;
+  bool only_sized = false;
 } kExpertNames[] = {
     {"experts", "experts.*"},
     {"experts.gate_proj", "experts.*.w1"},
@@ -145,7 +145,7 @@ void SavedForm::AddSpellings(const SavedPlace& place, bool is_fused,
     if (is_fused) continue;
     for (const auto& row : kExpertNames) {
       if (auto other = WithRunReplaced(name, row.own, row.saved))
-        add(std::move(*other)).only_packed = row.only_packed;
+        add(std::move(*other)).only_sized = row.only_sized;
     }
   }
 }

@@ -45,7 +45,7 @@ struct SavedPlace {
   int64_t first = 0;
   bool transposed = false;
   // MLX's own names. It also changes some values, so they are only sized.
-  bool only_packed = false;
+  bool only_sized = false;
 
   bool one_by_one() const { return name.find('*') != std::string::npos; }
   int64_t tensors() const { return one_by_one() ? experts : 1; }

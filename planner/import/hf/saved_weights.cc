@@ -144,7 +144,7 @@ std::string DescribeMisfit(const SavedTensor& tensor, const SavedPlace& place) {
 SavedPlace SavedWeights::Locate(const std::string& name, const Dims& shape) {
   const std::vector<SavedPlace> places = form_.PlacesOf(name, shape, shapes_);
   const auto found = llvm::find_if(places, [&](const SavedPlace& place) {
-    return !place.only_packed && checkpoint_->Find(place.Name(0)) != nullptr;
+    return !place.only_sized && checkpoint_->Find(place.Name(0)) != nullptr;
   });
   return found == places.end() ? places[0] : *found;
 }
@@ -152,6 +152,13 @@ SavedPlace SavedWeights::Locate(const std::string& name, const Dims& shape) {
 const SavedTensor& SavedWeights::TensorAt(SavedPlace& place, int64_t expert) {
   const SavedTensor& tensor = checkpoint_->FindFloats(place.Name(expert));
   if (!FitPlace(tensor, place)) Refuse("{0}", DescribeMisfit(tensor, place));
+  if (!place.stacked && place.columns > 1 && tensor.shape.size() == 3 &&
+      tensor.shape[2] == 1) {
+    Refuse(
+        "{0}: tensor '{1}' is {2}, as MLX converts it. That changes the norms "
+        "too, so run the model's original checkpoint",
+        std::string(tensor.path), tensor.name, FormatShape(tensor.shape));
+  }
   return tensor;
 }
 

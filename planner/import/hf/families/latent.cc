@@ -232,9 +232,7 @@ void AddLatentLayers(FamilyReader& in, const LatentAttention& attention,
   }
   if (in.root.FindSet("num_nextn_predict_layers") ||
       in.root.FindSet("num_mtp_layers")) {
-    in.config.notes.emplace_back(
-        "The layers for multi-token prediction are left out, as transformers "
-        "leaves them out of this model");
+    in.config.notes.emplace_back(kPredictionNote);
   }
 }
 
