@@ -1,6 +1,8 @@
 #include "planner/driver/config_input.h"
 
 #include <algorithm>
+#include <any>
+#include <array>
 #include <memory>
 #include <utility>
 
@@ -10,6 +12,24 @@
 
 namespace memplan {
 namespace {
+
+// `fit` builds a model many times, and its folder may list 200,000 tensors.
+llvm::Expected<hf::Folder> ReadFolderOnce(const InputFile& file,
+                                          const PlanOptions& options) {
+  struct Reading {
+    // All that ReadConfigFile takes from the options.
+    std::array<bool, 3> key;
+    hf::Folder folder;
+  };
+  const std::array key = {options.with_weights,
+                          options.settings.contains("dtype"),
+                          options.settings.contains("lora-rank")};
+  const auto* const kept = std::any_cast<Reading>(&file.memo());
+  if (kept != nullptr && kept->key == key) return kept->folder;
+  MEMPLAN_ASSIGN_OR_RETURN(hf::Folder folder, ReadConfigFile(file, options));
+  file.memo() = Reading{key, folder};
+  return folder;
+}
 
 llvm::Error RefuseToRunQuantized(const hf::Config& config,
                                  const models::Recipe& recipe) {
@@ -106,7 +126,7 @@ llvm::Expected<ConfigJob> BuildFromConfig(const InputFile& file,
         "--dim is for exported models; size a config with --batch and --seq");
   }
   MEMPLAN_ASSIGN_OR_RETURN(const hf::Folder folder,
-                           ReadConfigFile(file, options));
+                           ReadFolderOnce(file, options));
   const hf::Config& config = folder.config;
   MEMPLAN_ASSIGN_OR_RETURN(models::Recipe recipe,
                            models::ResolveRecipe(config, options.settings));

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <any>
 #include <cstddef>
 #include <memory>
 #include <span>
@@ -31,9 +32,13 @@ class InputFile {
     return std::as_bytes(std::span(text()));
   }
 
+  // For its reader, to keep what every plan of one command needs of it.
+  std::any& memo() const { return memo_; }
+
  private:
   std::string path_;
   std::unique_ptr<llvm::MemoryBuffer> buffer_;
+  mutable std::any memo_;
 };
 
 }  // namespace memplan
