@@ -212,6 +212,7 @@ class RoutedMultiplier {
       const int64_t width = columns.size();
       const RowSet sums =
           Matrix::Dense(worker.result(), a.rows, width).AsRows();
+      FetchResults(band, columns);
       dots ? worker.MultiplyDots(a, b, panel, false, sums, offsets.data())
            : worker.MultiplyPanel(a, b, panel, {sums}, offsets.data());
       alignas(64) T block[kPanelWidth];
@@ -224,6 +225,16 @@ class RoutedMultiplier {
         if (bias != nullptr) Blend(T{1}, values, T{1}, bias, width);
         Store(values, width, y_.From(band[i], columns.begin));
       }
+    }
+  }
+
+  // The rows lie far apart, so each store would wait for memory in turn.
+  void FetchResults(std::span<const RoutedRow> band, Interval columns) const {
+    constexpr int64_t kLineBytes = 64;
+    const int64_t step = kLineBytes / ElementBytes(y_.dtype);
+    for (const RoutedRow row : band) {
+      for (int64_t j = columns.begin; j < columns.end; j += step)
+        __builtin_prefetch(y_.From(row, j).data, 1);
     }
   }
 
