@@ -166,6 +166,18 @@ def save_configs(scratch):
             save_plan(scratch / family, *flags)
 
 
+def save_experts(scratch):
+    """Routed products with biases, and their gradients."""
+    config = llama_files.config(num_hidden_layers=1, num_local_experts=4)
+    del config["architectures"]
+    config |= {"model_type": "gpt_oss", "num_experts_per_tok": 2}
+    path = scratch / "config.json"
+    path.write_text(json.dumps(config))
+    for mode in ("decode", "train"):
+        for dtype in ("f32", "bf16"):
+            save_plan(path, "--seq=4", f"--mode={mode}", f"--dtype={dtype}")
+
+
 def save_layers(scratch):
     """Products with an addend and an activation, wide enough for each kernel."""
     for op, shape, weight, attributes in LAYERS:
@@ -206,5 +218,6 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         save_fixtures(Path(folder))
         save_configs(Path(folder))
+        save_experts(Path(folder))
         save_layers(Path(folder))
     save_from_tests()
