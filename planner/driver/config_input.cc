@@ -68,8 +68,7 @@ std::vector<JobVariant> StricterCheckpoints(const InputFile& file,
   return variants;
 }
 
-// Each program's arenas under balanced routing, by the same rewrites and a
-// short search.
+// Each program's arenas under balanced routing, by the same flags.
 llvm::Expected<std::vector<int64_t>> BalancedArenas(const InputFile& file,
                                                     PlanOptions options,
                                                     const ConfigJob& worst) {
@@ -102,6 +101,8 @@ llvm::Expected<Planned> BuildAndPlan(const InputFile& file,
       nodes += entry.nodes.size();
   }
   PlanOptions sparing = options;
+  // The balanced figure takes the other half of that.
+  if (built.expert_sets > 1) nodes *= 2;
   sparing.estimate_smallest &= nodes <= kMaxNodesToEstimate;
   const std::vector<JobVariant> variants =
       StricterCheckpoints(file, options, built.job);
@@ -138,7 +139,7 @@ llvm::Expected<ConfigJob> BuildFromConfig(const InputFile& file,
   if (options.with_weights) {
     MEMPLAN_RETURN_IF_ERROR(RefuseToRunQuantized(config, recipe));
   }
-  recipe.balanced_routing = options.balanced_routing;
+  recipe.balanced_routing = recipe.abridged = options.balanced_routing;
   const auto on_built = [&](Graph& graph) {
     graph = Normalize(std::move(graph));
     if (parked != nullptr) parked->emplace_back(graph);

@@ -180,7 +180,8 @@ llvm::Expected<Job> BuildDecoder(
   // one can save a little, so that is done while it is cheap.
   constexpr int64_t kFewMicrobatches = 16;
   constexpr int64_t kMaxStepsToPlace = 100'000;
-  const bool is_long = recipe.microbatches > kFewMicrobatches &&
+  const bool is_long = !recipe.abridged &&
+                       recipe.microbatches > kFewMicrobatches &&
                        CountTrainingSteps(*model) > kMaxStepsToPlace;
   for (int64_t index = 0; index < recipe.pp; ++index) {
     job.programs.push_back(BuildStage(model, index, may_repeat && is_long));

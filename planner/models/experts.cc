@@ -103,10 +103,14 @@ Tensor ApplyOwnExperts(DecoderBuilder& build, const Experts& block,
     return block.weights_input ? y * Unsqueeze(rows.weights, 2) : Pointwise(y);
   };
   const Tensor first = inward(0);
-  const Pointwise activated =
+  Pointwise activated =
       block.expert.gated
           ? block.expert.activation.Gated(weighted(first), weighted(inward(1)))
           : block.expert.activation.Of(first);
+  // Weighted here, the results of down need not be kept for the way back.
+  const bool weights_inner = build.recipe.mode == Mode::kTrain &&
+                             !block.weights_input && !block.expert.biased;
+  if (weights_inner) activated = activated * Unsqueeze(rows.weights, 2);
   build.Enter(module + ".act_fn", "activation");
   const Tensor results =
       Project(build, linear.back(),
@@ -114,7 +118,7 @@ Tensor ApplyOwnExperts(DecoderBuilder& build, const Experts& block,
 
   build.Enter(module, "combine", "output");
   const Tensor shares =
-      block.weights_input
+      block.weights_input || weights_inner
           ? BroadcastTo(build.ToTensor(1, x.dtype), rows.weights.shape)
           : rows.weights;
   Tensor y = build.Temporary(x.dtype, x.shape);

@@ -192,8 +192,9 @@ void WriteInference(Stage& stage) {
                                 decoder_ports::kPrefill, recipe.prefill_chunk));
   entries.push_back(
       WriteCached(stage, CachedCall::kDecode, decoder_ports::kDecode, 1));
-  // The others only save time, and a quantised plan does not run.
-  if (recipe.quantization || recipe.kv_quantization) return;
+  // The others only save time, and these graphs do not run.
+  if (recipe.quantization || recipe.kv_quantization || recipe.balanced_routing)
+    return;
   for (const int64_t width : PieceWidths(recipe)) {
     entries.push_back(WriteCached(
         stage, CachedCall::kPiece,

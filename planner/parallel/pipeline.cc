@@ -30,6 +30,7 @@ struct StageSchedule {
         first(ahead + 2),
         period(ahead + 1) {
     // The first two backward passes begin the sums, and the last one ends them.
+    if (options.abridged) count = std::min(count, first + 1);
     if (repeats) rounds = std::max<int64_t>((count - 1 - first) / period, 1);
     count -= skipped();
   }

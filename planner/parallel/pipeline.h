@@ -42,6 +42,9 @@ struct PipelineOptions {
   bool sync_last = false;
   // How many units are gathered ahead of the one in use.
   int64_t prefetch = 1;
+  // For a graph that is sized and never run: whether to leave out the
+  // micro-batches that would only repeat its peak.
+  bool abridged = false;
 };
 
 // `units` are the micro-batch's, and have the step's gradients afterwards. If

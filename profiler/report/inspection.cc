@@ -129,8 +129,11 @@ class Adviser {
           IsOurModel() ? "quantise them, or shard them over more ranks."
                        : "if they stay in flash, pass --weights-in rom.";
       if (from_config_) {
-        remedy =
-            "narrow them with --weight-dtype, or shard them with --tp or --pp.";
+        remedy = rank_.balanced_arena_bytes
+                     ? "narrow them with --weight-dtype, or shard them with "
+                       "--ep, --tp or --pp."
+                     : "narrow them with --weight-dtype, or shard them with "
+                       "--tp or --pp.";
       }
       Add("weights", halves ? wide / 2 : rank_.weight_bytes,
           Format("Weights are {0} of the total; {1}",

@@ -87,6 +87,9 @@ void AddRewrites(const Program& program, const Names& names,
 }
 
 bool HoldsTrainingBuffers(const Plan& plan) {
+  // Inference may have parameters in its arena too, as it casts them.
+  const bool infers =
+      IsFromConfig(plan) && SettingText(plan, "mode") != "train";
   for (uint32_t index = 0; index < plan.program_count(); ++index) {
     const Program program = plan.program(index);
     if (program.table->roles() == nullptr) continue;
@@ -94,8 +97,8 @@ bool HoldsTrainingBuffers(const Plan& plan) {
       const MemoryKind kind =
           DeclaredKind(program, i).value_or(MemoryKind::kState);
       if (program.buffers[i].space() != Space::kWeight &&
-          (kind == MemoryKind::kParameters || kind == MemoryKind::kGradients ||
-           kind == MemoryKind::kOptimizer)) {
+          ((kind == MemoryKind::kParameters && !infers) ||
+           kind == MemoryKind::kGradients || kind == MemoryKind::kOptimizer)) {
         return true;
       }
     }

@@ -153,6 +153,18 @@ class SizesTest(ExpertsTest):
                     report["arena_bytes"] - balanced,
                 )
 
+    def test_the_balanced_figure_has_all_micro_batches_in_flight(self):
+        def arena(flags):
+            flags += " --mode train --fsdp 4 --ep 4 --as-given"
+            return self.sizes(flags)["balanced_arena_bytes"]
+
+        one, few, many = (arena(f"--microbatches {n}") for n in (1, 3, 9))
+        self.assertTrue(one < few <= many < 1.1 * few)
+        self.assertGreater(arena("--microbatches 9 --schedule gpipe"), 3 * few)
+
+    def test_casting_weights_is_not_taken_for_training(self):
+        self.assertIsNone(self.sizes("--weight-dtype bf16")["peak_split"])
+
     def test_fitting_is_judged_by_the_worst_routing(self):
         flags = f"--dp 16 --ep 16 --as-given -o {self.plan}"
         report = self.sizes(flags)

@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 from unittest import mock
 
+import expert_files
 from decoder_harness import token_rows
 from harness import MEMPLAN, read_npy, write_npy
 from train_harness import ADAMW, TrainingTest
@@ -189,6 +190,15 @@ class GpuRanksTest(TransportTest):
             self.assertEqual(report["outputs"], wanted, layout)
         profile = ["profile", *files, "--entry=decode", "--device=cuda"]
         self.assertEqual(self.run_processes(profile, 2, "nccl")["graphs"], 1)
+
+    def test_experts_get_their_tokens(self):
+        self.gpus()
+        expert_files.write(self.tmp / "model", expert_files.config())
+        write_npy(self.tmp / "ids.npy", "<i8", (2, 7), token_rows([14])[0])
+        layouts = {"--dp 2 --ep 2": 2}
+        self.check_layouts(layouts, lambda command, _: self.call(*command))
+        self.nccl_gpus()
+        self.check_layouts(layouts, lambda *job: self.run_processes(*job, "nccl"))
 
     def test_nccl_replays_training(self):
         self.nccl_gpus()
