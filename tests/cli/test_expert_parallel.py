@@ -6,6 +6,7 @@ import math
 import expert_files
 from decoder_harness import token_rows
 from harness import read_npy, write_npy
+from test_experts import config_of
 from train_harness import ADAMW, TrainingTest, flat
 
 # Of 6 experts, the last rank's under --ep 2 and 3.
@@ -13,9 +14,8 @@ LAST = (4, 5)
 
 
 class ExpertsTest(TrainingTest):
-    def make_model(self, favoured=(), **changes):
-        self.config = expert_files.config(**changes)
-        self.tensors = expert_files.write(self.tmp / "model", self.config, favoured)
+    def make_model(self, favoured=()):
+        self.tensors = expert_files.write(self.tmp / "model", favoured)
 
     def launched(self, command, count):
         done, statuses = self.launch(*[[*command, "--json"]] * count)
@@ -53,7 +53,7 @@ class InferenceTest(ExpertsTest):
         def tokens(report):
             return [output["tokens"] for output in report["outputs"]]
 
-        self.make_model(num_local_experts=3, num_experts_per_tok=2)
+        self.make_model()
         wanted = tokens(self.report(*self.generating("")))
         command = self.generating("--batch 2 --dp 2 --tp 2 --pp 2 --lanes 2 --ep 2")
         self.assertEqual(tokens(self.report(*command)), wanted)
@@ -88,8 +88,8 @@ class TrainingLayoutsTest(ExpertsTest):
         for layout in "", "--fsdp 3 --ep 3":
             self.plan_step(layout, 3)
             losses = self.report(*self.command(*flags))["losses"]
-            changes = self.changes()
-            results.append((losses, {k: v for k, v in changes.items() if any(v)}))
+            moved = {k: v for k, v in self.changes().items() if math.hypot(*v) > 1e-6}
+            results.append((losses, moved))
         self.assert_alike(*results)
         used = {name.split(".")[-3] for name in results[1][1] if ".experts." in name}
         self.assertEqual(used, set(map(str, LAST)))
@@ -110,7 +110,8 @@ class SizesTest(ExpertsTest):
     HIDDEN, WIDTH, EXPERTS, CHOSEN, TOKENS = 64, 32, 16, 4, 256
 
     def sizes(self, flags, command="plan", **expected):
-        config = expert_files.config(
+        config = config_of(
+            "mixtral",
             hidden_size=self.HIDDEN,
             intermediate_size=self.WIDTH,
             num_local_experts=self.EXPERTS,

@@ -193,7 +193,7 @@ class GpuRanksTest(TransportTest):
 
     def test_experts_get_their_tokens(self):
         self.gpus()
-        expert_files.write(self.tmp / "model", expert_files.config())
+        expert_files.write(self.tmp / "model")
         write_npy(self.tmp / "ids.npy", "<i8", (2, 7), token_rows([14])[0])
         layouts = {"--dp 2 --ep 2": 2}
         self.check_layouts(layouts, lambda command, _: self.call(*command))

@@ -116,7 +116,7 @@ TEST(RanksTest, AnAllToAllNeedsOperandsApartAndItsLikeOnEachMember) {
   Member summing;
   summing.AllReduce(summing.Ones({4}));
   EXPECT_THAT(FaultsOf({swapping(4), summing}),
-              ElementsAre(HasSubstr("an all-to-all of 4 f32 elements")));
+              ElementsAre(HasSubstr("an all-to-all of 4 float32")));
 }
 
 TEST(RanksTest, APartMayNotMoveWithTheCall) {
