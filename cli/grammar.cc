@@ -186,6 +186,12 @@ class Grammar {
       CLI::Option* option = nullptr;
       if (row.syntax.hint.empty()) {
         option = sub.add_flag_callback(name, [add] { add("true"); }, row.help);
+      } else if (row.syntax.hint.ends_with(",...")) {
+        // A list may also come item by item, as Python gives it.
+        option = sub.add_option_function<std::vector<std::string>>(
+            name, [add](const auto& items) { add(llvm::join(items, ",")); },
+            row.help);
+        option->allow_extra_args(false);
       } else if (row.syntax.form == OptionSyntax::kValue) {
         option = sub.add_option_function<std::string>(name, add, row.help);
       } else {

@@ -79,7 +79,7 @@ std::optional<std::string> LostWith(const std::string& path,
       json.starts_with(R"({"__metadata__":{"memplan_layout":)")) {
     return std::nullopt;
   }
-  if (json.starts_with(kTrainedStamp)) {
+  if (json.starts_with(kTrainedStamp) || start.starts_with(kAdapterStamp)) {
     if (product == Product::kTrained) return std::nullopt;
     return "what `memplan train` saved";
   }

@@ -119,7 +119,8 @@ void ReportLosses(const TrainingResult& result, int64_t steps_before,
 
 llvm::Error ReadTraining(const std::filesystem::path& folder,
                          const TrainPlan& plan, TrainingState& state) {
-  for (const TrainingFile& kind : kTrainingFiles) {
+  for (const TrainingFile& kind : TrainingFiles(plan)) {
+    if (kind.read == nullptr) continue;
     MEMPLAN_ASSIGN_OR_RETURN(const InputFile file,
                              InputFile::Open(folder / kind.name));
     MEMPLAN_RETURN_IF_ERROR(WithContext(file.path() + ": cannot resume from it",
@@ -131,7 +132,7 @@ llvm::Error ReadTraining(const std::filesystem::path& folder,
 llvm::Error StageTraining(const std::filesystem::path& folder,
                           const TrainPlan& plan, const TrainingState& state,
                           OutputFiles& files) {
-  for (const TrainingFile& kind : kTrainingFiles) {
+  for (const TrainingFile& kind : TrainingFiles(plan)) {
     const auto write = [&](llvm::raw_ostream& out) {
       kind.write(plan, state, [&](std::string_view bytes) { out << bytes; });
       return llvm::Error::success();
@@ -237,12 +238,14 @@ llvm::Error TrainCommand(const Flags& flags, Execution& execution,
   MEMPLAN_RETURN_IF_ERROR(
       StageTraining(*flags.output_dir, *plan, state, files));
   const std::filesystem::path folder = *flags.output_dir;
-  const auto weights = Printable((folder / kTrainingFiles[0].name).string());
-  const auto optimizer = Printable((folder / kTrainingFiles[1].name).string());
+  const auto weights =
+      Printable((folder / TrainingFiles(*plan)[0].name).string());
+  const auto optimizer =
+      Printable((folder / TrainingFiles(*plan)[1].name).string());
   report.json["weights"] = weights;
   report.json["optimizer"] = optimizer;
   report.text += Format("{0}: {1} tensors\n{2}: for --resume\n", weights,
-                        plan->parameters.outputs.size(), optimizer);
+                        plan->saved.tensors().size(), optimizer);
   return files.Commit();
 }
 

@@ -25,7 +25,8 @@
 //
 // --mode train:
 //   train       input_ids[rows, seq] adamw[5] targets[rows, seq] -> loss
-//   parameters  -> each parameter, by its name in the checkpoint
+//   parameters  -> each parameter, by its name in the checkpoint; with
+//                  --lora-rank, only the adapters' factors
 // `rows` is batch x microbatches x fsdp x dp. A target is the token that
 // follows the id at its place. The loss is the mean over the targets that are
 // not ignored, before the update.
@@ -70,8 +71,17 @@ inline constexpr const char* kCleared = "cleared";
 // than its count: a row that outgrows it is to be prefilled again, whole.
 inline constexpr const char* kRefillAfter = "refill_after";
 
+// A plan that trains adapters has no kEmbeddingTable. The count of this call
+// scalar, which no step reads, is the size of its vocabulary.
+inline constexpr const char* kVocabulary = "vocabulary";
+
 // A target that does not count towards the loss.
 inline constexpr int64_t kIgnoredTarget = -100;
+
+// PEFT saves a module's factors under the prefix, its name and a suffix.
+inline constexpr const char* kAdapterPrefix = "base_model.model.";
+inline constexpr const char* kLoraASuffix = ".lora_A.weight";
+inline constexpr const char* kLoraBSuffix = ".lora_B.weight";
 
 // The elements of kAdamW, which are f64.
 enum AdamWElement : uint8_t {

@@ -6,6 +6,7 @@
 #include <memory>
 #include <utility>
 
+#include "planner/import/hf/trained_adapter.h"
 #include "planner/models/decoder.h"
 #include "schema/limits.h"
 #include "schema/support/error.h"
@@ -33,6 +34,11 @@ llvm::Expected<hf::Folder> ReadFolderOnce(const InputFile& file,
 
 llvm::Error RefuseToRunQuantized(const hf::Config& config,
                                  const models::Recipe& recipe) {
+  if (recipe.moments == models::MomentType::kInt8) {
+    return BadInput(
+        "--optimizer-dtype int8 is sized for planning, but cannot be run; "
+        "leave out --weights-out, or give bf16 or f32");
+  }
   const auto refuse = [](const std::string& method, const char* what) {
     return BadInput(
         "{0} {1} are sized for planning, but cannot be run; leave out "
@@ -131,10 +137,15 @@ llvm::Expected<ConfigJob> BuildFromConfig(const InputFile& file,
   const hf::Config& config = folder.config;
   MEMPLAN_ASSIGN_OR_RETURN(models::Recipe recipe,
                            models::ResolveRecipe(config, options.settings));
-  if (folder.adapted && recipe.mode == models::Mode::kTrain) {
+  std::shared_ptr<models::WeightSource> weights = folder.checkpoint;
+  if (recipe.lora.rank > 0) {
+    MEMPLAN_ASSIGN_OR_RETURN(weights, hf::AddTrainedAdapter(folder, recipe));
+  } else if (folder.adapter && recipe.mode == models::Mode::kTrain) {
     return BadInput(
         "--mode train trains every parameter, not the adapter of "
-        "adapter_config.json; merge the adapter, or move it out of the folder");
+        "adapter_config.json; give --lora-rank {0} to train that, merge it, or "
+        "move it out of the folder",
+        folder.adapter->rank);
   }
   if (options.with_weights) {
     MEMPLAN_RETURN_IF_ERROR(RefuseToRunQuantized(config, recipe));
@@ -146,7 +157,7 @@ llvm::Expected<ConfigJob> BuildFromConfig(const InputFile& file,
   };
   MEMPLAN_ASSIGN_OR_RETURN(
       Job job,
-      models::BuildDecoder(config, recipe, folder.checkpoint,
+      models::BuildDecoder(config, recipe, weights,
                            /*may_repeat=*/!options.every_microbatch, on_built));
   job.settings = std::move(recipe.resolved);
   llvm::append_range(recipe.notes, config.notes);

@@ -13,9 +13,9 @@ namespace memplan {
 // Errors here and below do not name the config.
 inline llvm::Expected<hf::Folder> ReadConfigFile(const InputFile& file,
                                                  const PlanOptions& options) {
-  return hf::ReadFolder(file.path(), file.text(),
-                        !options.settings.contains("dtype"),
-                        options.with_weights);
+  return hf::ReadFolder(
+      file.path(), file.text(), !options.settings.contains("dtype"),
+      options.with_weights, options.settings.contains("lora-rank"));
 }
 
 struct ConfigJob {

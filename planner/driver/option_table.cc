@@ -188,6 +188,15 @@ std::vector<Option> OptionRows() {
       ConfigSetting("grad-sync", "every|last",
                     "After which micro-batches to reduce; default every"),
       ConfigSetting("prefetch", "N", "Layers gathered ahead; default 1"),
+      ConfigSetting("lora-rank", "R",
+                    "Freeze the weights, and train adapters of this rank"),
+      ConfigSetting("lora-alpha", "X", "Scale them by X / R; default 8"),
+      ConfigSetting("lora-targets", "NAME,...",
+                    "Modules, or all-linear; default the projections"),
+      ConfigSetting("clip-grad-norm", "X",
+                    "Clip gradients to this global norm; default none"),
+      ConfigSetting("optimizer-dtype", "f32|bf16|int8",
+                    "Of AdamW's moments; default f32"),
   };
 }
 

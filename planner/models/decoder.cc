@@ -93,6 +93,8 @@ uint64_t FingerprintOf(const Model& model, int64_t stage) {
         Format(" {0} {1} {2} {3} {4} {5} {6} {7}", r.fsdp, r.microbatches,
                static_cast<int>(r.schedule), static_cast<int>(r.checkpointing),
                r.reshard, r.sync_last, r.prefetch, c.padding_id.value_or(-1));
+    facts += r.lora.Facts() + Fact("max_grad_norm", r.max_grad_norm) +
+             Fact("moments", static_cast<int>(r.moments));
   }
   if (r.ep > 1) facts += Format(" ep {0}", r.ep);
   if (r.tower_bytes > 0) facts += Format(" towers {0}", r.tower_bytes);

@@ -42,8 +42,9 @@ std::vector<Linear> LatentProjections(const Experts& block, int64_t layer,
            Partition::kReplicated, block.latent_bias}};
 }
 
-Parameter SharedGateWeight(int64_t layer, int64_t hidden) {
-  return {LayerName(layer) + ".mlp.shared_expert_gate.weight", {1, hidden}};
+Linear SharedGate(int64_t layer, int64_t hidden) {
+  return {LayerName(layer) + ".mlp.shared_expert_gate", 1, hidden,
+          Partition::kReplicated};
 }
 
 // A sum of which each tensor-parallel rank has a part, and the biases that join
@@ -74,10 +75,11 @@ void AddSharedExpert(DecoderBuilder& build, const Experts& block, int64_t layer,
   Tensor inner = block.shared->Inner(build, module, x);
   if (block.shared_gate) {
     build.Enter(module, "mul", "weighted");
-    const Tensor weight =
-        ParameterToCompute(build, SharedGateWeight(layer, x.shape[1]));
-    const Tensor logit = build.New(".logit", x.dtype, {x.shape[0], 1});
+    const Linear gate = SharedGate(layer, x.shape[1]);
+    const Tensor weight = ParameterToCompute(build, gate.weight());
+    Tensor logit = build.New(".logit", x.dtype, {x.shape[0], 1});
     build.Matmul(x, Transpose(weight, 0, 1), logit);
+    logit = WithAdapter(build, gate, x, logit);
     inner = build.Compute("", x.dtype, inner.shape,
                           inner * Pointwise(Function::kSigmoid, {logit}));
   }
@@ -195,7 +197,7 @@ std::vector<Parameter> Experts::Parameters(int64_t layer,
     llvm::append_range(
         all, ParametersOf(shared->Projections(name + kSharedModule, hidden)));
   }
-  if (shared_gate) all.push_back(SharedGateWeight(layer, hidden));
+  if (shared_gate) all.push_back(SharedGate(layer, hidden).weight());
   if (latent != 0) {
     llvm::append_range(all,
                        ParametersOf(LatentProjections(*this, layer, hidden)));

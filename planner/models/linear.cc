@@ -63,10 +63,27 @@ void QuantizedProduct(DecoderBuilder& build, const char* work,
   for (const Tensor& part :
        AddQuantized(build, weight.name, method, weight.LocalShape(build.mesh),
                     BufferRole::kParameter, Space::kWeight)) {
+    if (build.recipe.mode == Mode::kTrain) ShardFrozen(build, weight, part);
     operands.push_back(Read(part));
   }
   operands.push_back(Write(y));
   build.Emit(Op::kOpaque, QuantizedKernel(method, work), std::move(operands));
+}
+
+// Whether products read the matrix as it is packed. Training has so many rows
+// that, as in bitsandbytes, each product unpacks it first.
+bool MultipliesPacked(const DecoderBuilder& build, const std::string& module) {
+  return IsQuantized(build, module) && build.recipe.mode != Mode::kTrain;
+}
+
+Tensor Unpacked(DecoderBuilder& build, const std::string& module,
+                const Parameter& weight) {
+  if (!IsQuantized(build, module)) return ParameterToCompute(build, weight);
+  Tensor matrix =
+      build.New(weight.name + ".unpacked", build.recipe.dtype,
+                weight.LocalShape(build.mesh), BufferRole::kParameter);
+  QuantizedProduct(build, "unpack", weight, {}, matrix);
+  return matrix;
 }
 
 }  // namespace
@@ -81,9 +98,12 @@ std::vector<Parameter> ParametersOf(const std::vector<Linear>& layers) {
 }
 
 Tensor StoredParameter(DecoderBuilder& build, const Parameter& parameter) {
-  return build.recipe.mode == Mode::kTrain
-             ? TrainedParameter(build, parameter)
-             : StackedWeight(build, parameter.name, {parameter});
+  const bool trains = build.recipe.mode == Mode::kTrain;
+  if (trains && build.recipe.lora.rank == 0)
+    return TrainedParameter(build, parameter);
+  Tensor weight = StackedWeight(build, parameter.name, {parameter});
+  if (trains) ShardFrozen(build, parameter, weight);
+  return weight;
 }
 
 Tensor ParameterToCompute(DecoderBuilder& build, const Parameter& parameter) {
@@ -94,8 +114,9 @@ Tensor ParameterToCompute(DecoderBuilder& build, const Parameter& parameter) {
 Tensor Project(DecoderBuilder& build, const Linear& layer, const Tensor& x,
                const std::optional<Tensor>& added) {
   const Parameter weight = layer.weight();
-  if (!IsQuantized(build, layer.module)) {
-    return TimesMatrix(build, x, ParameterToCompute(build, weight), added);
+  if (!MultipliesPacked(build, layer.module)) {
+    const Tensor matrix = Unpacked(build, layer.module, weight);
+    return WithAdapter(build, layer, x, TimesMatrix(build, x, matrix, added));
   }
   Tensor y =
       build.Temporary(x.dtype, {x.shape[0], weight.LocalShape(build.mesh)[0]});
@@ -118,12 +139,12 @@ Tensor Project(DecoderBuilder& build, const RoutedLinear& layer,
   }
   Tensor y = build.Temporary(
       x.dtype, WithAxis(choices.shape, 2, weight.LocalShape(build.mesh)[1]));
-  if (IsQuantized(build, layer.each.module)) {
+  if (MultipliesPacked(build, layer.each.module)) {
     QuantizedProduct(build, "routed_matmul", weight,
                      {Read(x), Read(choices), Optional(bias)}, y);
   } else {
-    build.RoutedMatmul(x, Transpose(ParameterToCompute(build, weight), 1, 2),
-                       choices, y, bias);
+    const Tensor matrices = Unpacked(build, layer.each.module, weight);
+    build.RoutedMatmul(x, Transpose(matrices, 1, 2), choices, y, bias);
   }
   return y;
 }
@@ -137,24 +158,7 @@ Tensor ApplyLinear(DecoderBuilder& build, const Linear& layer,
 }
 
 Tensor MatrixToCompute(DecoderBuilder& build, const Linear& layer) {
-  const Parameter weight = layer.weight();
-  if (!IsQuantized(build, layer.module))
-    return ParameterToCompute(build, weight);
-  const Quantization& method = *build.recipe.quantization->Find(
-      weight.name.substr(0, weight.name.rfind('.')));
-  Tensor matrix =
-      build.New(weight.name + ".unpacked", build.recipe.dtype,
-                weight.LocalShape(build.mesh), BufferRole::kParameter);
-  std::vector<Operand> operands;
-  for (const Tensor& part :
-       AddQuantized(build, weight.name, method, matrix.shape,
-                    BufferRole::kParameter, Space::kWeight)) {
-    operands.push_back(Read(part));
-  }
-  operands.push_back(Write(matrix));
-  build.Emit(Op::kOpaque, QuantizedKernel(method, "unpack"),
-             std::move(operands));
-  return matrix;
+  return Unpacked(build, layer.module, layer.weight());
 }
 
 std::optional<Tensor> LookUpPacked(DecoderBuilder& build, const Linear& table,

@@ -1,8 +1,12 @@
 #include "planner/models/recipe.h"
 
 #include <algorithm>
+#include <array>
+#include <charconv>
+#include <cmath>
 #include <cstdlib>
 #include <numeric>
+#include <set>
 #include <utility>
 #include <variant>
 
@@ -52,6 +56,17 @@ struct SettingReader {
       RefuseAsNot(Format("a whole number from {0} to {1}", least, most));
     }
     return std::to_string(value);
+  }
+
+  // Leaves `value` as it is unless the flag is given.
+  std::string Positive(double& value) const {
+    constexpr double kLeast = 1e-30;
+    constexpr double kMost = 1e30;
+    if (text && (!llvm::to_float(*text, value) || std::isnan(value) ||
+                 value < kLeast || value > kMost)) {
+      RefuseAsNot("a number above 0, such as 1.0");
+    }
+    return ShortestText(value);
   }
 
   // `value` is an enumeration in the order of `words`, or a bool. It holds the
@@ -134,7 +149,7 @@ std::string ResolveTrainedType(const SettingReader& in) {
   if (in.text && FloatTypeNamed(*in.text) != in.recipe.dtype) {
     Refuse(
         "--weight-dtype {0} is not the --dtype, {1}, in which --mode train "
-        "trains all weights",
+        "trains all weights; --lora-rank freezes them",
         *in.text, dtype);
   }
   if (!in.spec.quantization) return in.text ? dtype : "";
@@ -143,7 +158,7 @@ std::string ResolveTrainedType(const SettingReader& in) {
   if (!in.text && method != "fp8" && method != "mxfp4") {
     Refuse(
         "--mode train cannot train {0} weights; give --weight-dtype {1} to "
-        "plan the full ones",
+        "plan the full ones, or --lora-rank for adapters over these",
         method, dtype);
   }
   in.recipe.notes.push_back(
@@ -154,7 +169,8 @@ std::string ResolveTrainedType(const SettingReader& in) {
 
 std::string ResolveWeightType(const SettingReader& in) {
   Recipe& recipe = in.recipe;
-  if (recipe.mode == Mode::kTrain) return ResolveTrainedType(in);
+  if (recipe.mode == Mode::kTrain && recipe.lora.rank == 0)
+    return ResolveTrainedType(in);
   if (in.Keeps(in.spec.quantization)) {
     recipe.quantization = in.spec.quantization;
     return recipe.quantization->method;
@@ -378,6 +394,42 @@ std::string ResolveExpertSets(const SettingReader& in) {
       value, ranks, experts, llvm::join(degrees, ", "));
 }
 
+std::string ResolveLoraRank(const SettingReader& in) {
+  constexpr int64_t kMaxRank = 4096;
+  return in.text ? in.Count(in.recipe.lora.rank, 0, kMaxRank) : "";
+}
+
+bool HasAdapters(const SettingReader& in) {
+  if (in.text && in.recipe.lora.rank == 0)
+    Refuse("--{0} is for adapters; give --lora-rank too", in.name);
+  return in.recipe.lora.rank > 0;
+}
+
+std::string ResolveLoraAlpha(const SettingReader& in) {
+  constexpr double kOfPeft = 8;
+  if (!HasAdapters(in)) return "";
+  return in.Positive(in.recipe.lora.alpha = kOfPeft);
+}
+
+std::string ResolveLoraTargets(const SettingReader& in) {
+  if (!HasAdapters(in) || !in.text) return "";
+  std::set<std::string> names;
+  for (const llvm::StringRef name : llvm::split(*in.text, ',')) {
+    if (name.trim().empty())
+      in.RefuseAsNot("a list of modules' names, such as q_proj,v_proj");
+    names.insert(name.trim().str());
+  }
+  in.recipe.lora.targets.assign(names.begin(), names.end());
+  return llvm::join(names, ",");
+}
+
+std::string ResolveMoments(const SettingReader& in) {
+  if (!in.text) return "";
+  if (in.recipe.dtype == DType::kF64)
+    Refuse("--optimizer-dtype is not for --dtype f64, whose moments are f64");
+  return in.Choice(in.recipe.moments);
+}
+
 template <auto kMember, int64_t kMax, int64_t kLeast = 1>
 std::string ResolveCount(const SettingReader& in) {
   return in.Count(in.recipe.*kMember, 1, kMax, kLeast);
@@ -410,6 +462,9 @@ constexpr SettingRule kSettingRules[] = {
      },
      "all or last"},
     {"prefill-chunk", kInDecode, ResolvePrefillChunk},
+    {"lora-rank", kInTraining, ResolveLoraRank},
+    {"lora-alpha", kInTraining, ResolveLoraAlpha},
+    {"lora-targets", kInTraining, ResolveLoraTargets},
     {"weight-dtype", kInEveryMode, ResolveWeightType},
     {"kv-dtype", kInDecode, ResolveCacheType},
     {"text-only", kInEveryMode, ResolveTextOnly, "false or true"},
@@ -435,6 +490,11 @@ constexpr SettingRule kSettingRules[] = {
     {"grad-sync", kInTraining, ResolveChoice<&Recipe::sync_last>,
      "every or last"},
     {"prefetch", kInTraining, ResolveCount<&Recipe::prefetch, 16, 0>},
+    {"clip-grad-norm", kInTraining,
+     [](const SettingReader& in) {
+       return in.text ? in.Positive(in.recipe.max_grad_norm) : "";
+     }},
+    {"optimizer-dtype", kInTraining, ResolveMoments, "f32 or bf16 or int8"},
 };
 
 [[noreturn]] void RefuseInThisMode(const SettingRule& rule, Mode mode) {
@@ -493,6 +553,12 @@ void CheckRecipeSize(const DecoderSpec& spec, const Recipe& recipe) {
 }
 
 }  // namespace
+
+std::string ShortestText(double value) {
+  std::array<char, 32> text{};
+  return {text.data(),
+          std::to_chars(text.data(), text.data() + text.size(), value).ptr};
+}
 
 std::optional<DType> FloatTypeNamed(llvm::StringRef name) {
   const std::string lower = name.lower();

@@ -9,6 +9,7 @@
 
 #include "llvm/Support/Error.h"
 #include "planner/models/spec.h"
+#include "planner/models/train/lora.h"
 #include "planner/parallel/pipeline.h"
 
 namespace memplan::models {
@@ -18,6 +19,8 @@ using Settings = std::map<std::string, std::string>;
 
 enum class Mode : uint8_t { kForward, kDecode, kTrain };
 enum class Checkpointing : uint8_t { kNone, kSelective, kFull };
+// How AdamW's moments are stored. kMaster is as the master weights are.
+enum class MomentType : uint8_t { kMaster, kBF16, kInt8 };
 
 struct Recipe : PipelineOptions {
   Mode mode = Mode::kForward;
@@ -48,6 +51,11 @@ struct Recipe : PipelineOptions {
 
   int64_t fsdp = 1;
   Checkpointing checkpointing = Checkpointing::kNone;
+  // The driver fills in `adapted`, since names differ by family.
+  Lora lora;
+  // 0 is no clipping.
+  double max_grad_norm = 0;
+  MomentType moments = MomentType::kMaster;
 
   // Divides tp x fsdp x dp. 0 for a model without routed experts.
   int64_t ep = 0;
@@ -62,6 +70,9 @@ struct Recipe : PipelineOptions {
 
 // The ring takes one of the plan's variables for each of its steps.
 inline constexpr int64_t kMaxRing = 128;
+
+// That reads back as the same number.
+std::string ShortestText(double value);
 
 // "bf16", "bfloat16", "torch.bfloat16" and the like, in any letter case.
 std::optional<DType> FloatTypeNamed(llvm::StringRef name);

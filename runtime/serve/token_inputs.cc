@@ -41,7 +41,7 @@ llvm::Error CheckTrainingInputs(const Plan& plan, const Interface& interface,
   MEMPLAN_ASSIGN_OR_RETURN(
       const Interface parameters,
       DescribeEntryPoint(plan, decoder_ports::kParameters));
-  const auto vocabulary_size = VocabularySize(parameters);
+  const auto vocabulary_size = TrainedVocabularySize(plan, parameters);
   for (const auto& [name, use] :
        {std::pair{decoder_ports::kInputIds, TokenUse::kId},
         {decoder_ports::kTargets, TokenUse::kTarget}}) {
@@ -66,17 +66,27 @@ bool IsTrainPlan(const Plan& plan) {
          EntryPointNames(plan)[0] == decoder_ports::kTrain;
 }
 
-std::optional<int64_t> NumericSetting(const Plan& plan, std::string_view name) {
-  if (!IsPlanOfConfig(plan)) return std::nullopt;
+llvm::StringRef TextOfSetting(const Plan& plan, std::string_view name) {
+  if (!IsPlanOfConfig(plan)) return "";
   for (const fb::Setting* setting : *plan.root().options()->settings()) {
-    int64_t value = 0;
-    if (setting->name()->string_view() == name &&
-        !llvm::StringRef(setting->value()->string_view())
-             .getAsInteger(10, value)) {
-      return value;
-    }
+    if (setting->name()->string_view() == name)
+      return setting->value()->string_view();
   }
-  return std::nullopt;
+  return "";
+}
+
+std::optional<int64_t> NumericSetting(const Plan& plan, std::string_view name) {
+  int64_t value = 0;
+  if (TextOfSetting(plan, name).getAsInteger(10, value)) return std::nullopt;
+  return value;
+}
+
+std::optional<int64_t> TrainedVocabularySize(const Plan& plan,
+                                             const Interface& parameters) {
+  const Program first = plan.program(0);
+  if (const auto scalar = plan.FindScalar(first, decoder_ports::kVocabulary))
+    return first.variables[*scalar].count();
+  return VocabularySize(parameters);
 }
 
 std::optional<int64_t> VocabularySize(const Interface& interface) {

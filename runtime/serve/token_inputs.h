@@ -27,9 +27,14 @@ bool IsTrainPlan(const Plan& plan);
 
 // One of Options.settings, if it is there and is a number.
 std::optional<int64_t> NumericSetting(const Plan& plan, std::string_view name);
+// Empty if the plan lacks it. Borrows from the plan.
+llvm::StringRef TextOfSetting(const Plan& plan, std::string_view name);
 
 // Read off the logits or the embedding table, if either is an output.
 std::optional<int64_t> VocabularySize(const Interface& interface);
+// The same for a training plan, whose parameters may be only adapters.
+std::optional<int64_t> TrainedVocabularySize(const Plan& plan,
+                                             const Interface& parameters);
 
 // Widens integers for a port of i64, and gives a lone row its batch axis. Any
 // other array stays as it is.

@@ -5,6 +5,7 @@
 #include <cmath>
 #include <utility>
 
+#include "llvm/ADT/StringExtras.h"
 #include "schema/support/digest.h"
 #include "schema/support/error.h"
 
@@ -92,7 +93,7 @@ llvm::Expected<TrainPlan> TrainPlan::Of(const Plan& plan) {
   const auto ids = FindWholePort(inputs, decoder_ports::kInputIds);
   const auto targets = FindWholePort(inputs, decoder_ports::kTargets);
   const auto adamw = FindWholePort(inputs, decoder_ports::kAdamW);
-  const auto vocabulary_size = VocabularySize(found.parameters);
+  const auto vocabulary_size = TrainedVocabularySize(plan, found.parameters);
   if (!ids || !targets || !adamw || !vocabulary_size || inputs.size() != 3 ||
       inputs[*ids].shape.size() != 2 ||
       inputs[*ids].shape != inputs[*targets].shape || outputs.size() != 1 ||
@@ -104,6 +105,18 @@ llvm::Expected<TrainPlan> TrainPlan::Of(const Plan& plan) {
     found.trained.push_back(IsInMasterShard(plan, found.parameters, output));
   MEMPLAN_ASSIGN_OR_RETURN(found.saved,
                            SavedParameters::Of(plan, found.parameters));
+  const llvm::StringRef moments = TextOfSetting(plan, "optimizer-dtype");
+  if (moments == "int8") {
+    return BadInput(
+        "--optimizer-dtype int8 is sized for planning, but cannot be run; plan "
+        "with bf16 or f32");
+  }
+  found.has_bf16_moments = moments == "bf16";
+  found.lora_rank = NumericSetting(plan, "lora-rank").value_or(0);
+  if (found.lora_rank != 0 &&
+      !llvm::to_float(TextOfSetting(plan, "lora-alpha"), found.lora_alpha)) {
+    return NotATrainPlan();
+  }
   found.ids = *ids;
   found.targets = *targets;
   found.adamw = *adamw;

@@ -30,6 +30,10 @@ struct TrainPlan {
   uint32_t targets = 0;
   uint32_t adamw = 0;
   int64_t vocabulary_size = 0;
+  // Of a plan that trains adapters, and else 0.
+  int64_t lora_rank = 0;
+  double lora_alpha = 0;
+  bool has_bf16_moments = false;
 };
 
 // Each token's target is the next in its row, and the last one's is ignored.

@@ -1,4 +1,4 @@
-// The safetensors files in which training is saved.
+// The files in which training is saved.
 
 #include <algorithm>
 #include <functional>
@@ -207,7 +207,7 @@ llvm::Error ReadOptimizerFile(const TrainPlan& plan, std::string_view file,
     return BadInput(
         "it was saved with other weights than those in {0}; resume from two "
         "files that were written together",
-        kTrainingFiles[0].name);
+        TrainingFiles(plan)[0].name);
   }
   state.steps = progress[kSteps];
   state.next_batch = progress[kNextBatch];
@@ -215,10 +215,41 @@ llvm::Error ReadOptimizerFile(const TrainPlan& plan, std::string_view file,
   return llvm::Error::success();
 }
 
+// It names each module in full, since PEFT would take a short name for routed
+// experts too.
+void WriteAdapterConfig(const TrainPlan& plan, const TrainingState& /*state*/,
+                        TrainingFile::Sink sink) {
+  llvm::json::Array modules;
+  for (const WholePort& tensor : plan.saved.tensors()) {
+    llvm::StringRef module = tensor.name;
+    if (module.consume_front(decoder_ports::kAdapterPrefix) &&
+        module.consume_back(decoder_ports::kLoraASuffix)) {
+      modules.push_back(module);
+    }
+  }
+  sink(kAdapterStamp);
+  sink(Format(R"(
+"r": {0}, "lora_alpha": {1}, "lora_dropout": 0.0, "bias": "none",
+"target_modules": {2:2})",
+              plan.lora_rank, llvm::json::Value(plan.lora_alpha),
+              llvm::json::Value(std::move(modules))));
+  sink("}\n");
+}
+
+constexpr TrainingFile kOptimizerFile = {"optimizer.safetensors",
+                                         WriteOptimizerFile, ReadOptimizerFile};
+constexpr TrainingFile kFilesOfModel[] = {
+    {"model.safetensors", WriteModelFile, ReadModelFile}, kOptimizerFile};
+constexpr TrainingFile kFilesOfAdapter[] = {
+    {"adapter_model.safetensors", WriteModelFile, ReadModelFile},
+    kOptimizerFile,
+    {"adapter_config.json", WriteAdapterConfig, nullptr}};
+
 }  // namespace
 
-const std::array<TrainingFile, 2> kTrainingFiles = {
-    {{"model.safetensors", WriteModelFile, ReadModelFile},
-     {"optimizer.safetensors", WriteOptimizerFile, ReadOptimizerFile}}};
+std::span<const TrainingFile> TrainingFiles(const TrainPlan& plan) {
+  if (plan.lora_rank != 0) return kFilesOfAdapter;
+  return kFilesOfModel;
+}
 
 }  // namespace memplan

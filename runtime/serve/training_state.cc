@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "llvm/ADT/StringMap.h"
+#include "runtime/math/element.h"
 #include "runtime/session/port_part.h"
 #include "schema/support/digest.h"
 #include "schema/support/error.h"
@@ -19,11 +20,12 @@ namespace {
 // Finds a rank's state by its buffers' names. Borrows its arguments.
 class StateFinder {
  public:
-  StateFinder(const Interface& parameters, const Session& session)
-      : plan_(session.plan()),
+  StateFinder(const TrainPlan& training, const Session& session)
+      : training_(training),
+        plan_(session.plan()),
         session_(session),
         rank_(session_.options().rank),
-        entry_point_(parameters.entry_points[rank_]),
+        entry_point_(training.parameters.entry_points[rank_]),
         ports_(AsSpan(session_.program()
                           .table->entry_points()
                           ->Get(entry_point_)
@@ -59,12 +61,19 @@ class StateFinder {
         program.buffers[program.BufferOf(ports_[port].operand())].name());
     const int64_t bytes = Part(port).size_bytes();
     if (unit.consume_back(kTrainedSuffixes[0]))
-      return Named(unit.str() + kTrainedSuffixes[kind], bytes);
+      return Named(unit.str() + kTrainedSuffixes[kind],
+                   IsNarrow(kind) ? bytes / 2 : bytes);
     if (kind == 0) return Named(unit.str(), bytes);
     return std::span<std::byte>();
   }
 
+  // Whether shards of this kind hold bf16, which is saved as f32.
+  bool IsNarrow(size_t kind) const {
+    return kind > 0 && training_.has_bf16_moments;
+  }
+
  private:
+  const TrainPlan& training_;
   const Plan& plan_;
   const Session& session_;
   uint32_t rank_;
@@ -73,10 +82,22 @@ class StateFinder {
   llvm::StringMap<std::span<std::byte>> memory_;
 };
 
-llvm::Expected<TrainingState> GatherOnRank(const Interface& parameters,
+template <typename To, typename From>
+std::vector<std::byte> ConvertMoments(const std::vector<std::byte>& bytes) {
+  std::vector<std::byte> converted(bytes.size() / sizeof(From) * sizeof(To));
+  for (size_t i = 0; i < bytes.size() / sizeof(From); ++i) {
+    From value;
+    std::memcpy(&value, &bytes[i * sizeof(From)], sizeof(From));
+    const To cast = math::Cast<To>(value);
+    std::memcpy(&converted[i * sizeof(To)], &cast, sizeof(To));
+  }
+  return converted;
+}
+
+llvm::Expected<TrainingState> GatherOnRank(const TrainPlan& plan,
                                            Runner& runner) {
   const Session& session = runner.session();
-  const StateFinder finder(parameters, session);
+  const StateFinder finder(plan, session);
   TrainingState state;
   MEMPLAN_ASSIGN_OR_RETURN(
       const auto counter,
@@ -91,20 +112,22 @@ llvm::Expected<TrainingState> GatherOnRank(const Interface& parameters,
             .bytes = std::vector<std::byte>(finder.Part(port).size_bytes())};
       }
       MEMPLAN_ASSIGN_OR_RETURN(auto bytes, session.Download(shard));
+      if (finder.IsNarrow(kind))
+        bytes = ConvertMoments<float, math::BFloat16>(bytes);
       return Array{.bytes = std::move(bytes)};
     };
-    MEMPLAN_ASSIGN_OR_RETURN(
-        Outputs wholes,
-        GatherOutputs(session.plan(), parameters, runner.peers(), read_shard));
+    MEMPLAN_ASSIGN_OR_RETURN(Outputs wholes,
+                             GatherOutputs(session.plan(), plan.parameters,
+                                           runner.peers(), read_shard));
     for (std::optional<Array>& whole : wholes)
       state.tensors[kind].push_back(std::move(*whole));
   }
   return state;
 }
 
-llvm::Error RestoreOnRank(const Interface& parameters,
-                          const TrainingState& state, const Session& session) {
-  const StateFinder finder(parameters, session);
+llvm::Error RestoreOnRank(const TrainPlan& plan, const TrainingState& state,
+                          const Session& session) {
+  const StateFinder finder(plan, session);
   Device& device = session.device();
   for (size_t kind = 0; kind < kTrainedSuffixes.size(); ++kind) {
     // A part is its whole shard, with zeros where other parameters lie.
@@ -114,10 +137,12 @@ llvm::Error RestoreOnRank(const Interface& parameters,
       if (memory.empty()) continue;
       const uint32_t whole =
           FindWholePort(
-              parameters.outputs,
+              plan.parameters.outputs,
               Printable(session.plan().string(finder.ports()[port].name())))
               .value();
-      const Array part = finder.Part(port).Cut(state.tensors[kind][whole]);
+      Array part = finder.Part(port).Cut(state.tensors[kind][whole]);
+      if (finder.IsNarrow(kind))
+        part.bytes = ConvertMoments<math::BFloat16, float>(part.bytes);
       std::vector<std::byte>& shard = shards[memory.data()];
       shard.resize(memory.size());
       std::ranges::transform(shard, part.bytes, shard.begin(), std::bit_or());
@@ -148,7 +173,7 @@ std::optional<std::string> TrainingState::FindNonFinite(
 llvm::Expected<TrainingState> GatherTrainingState(const TrainPlan& plan,
                                                   Engine& engine) {
   return engine.Compute<TrainingState>(
-      [&](Runner& runner) { return GatherOnRank(plan.parameters, runner); });
+      [&](Runner& runner) { return GatherOnRank(plan, runner); });
 }
 
 llvm::Error RestoreTrainingState(const TrainPlan& plan,
@@ -161,7 +186,7 @@ llvm::Error RestoreTrainingState(const TrainPlan& plan,
   MEMPLAN_RETURN_IF_ERROR(
       engine.ranks().CheckAgreement(digest.value(), "files to resume from"));
   return engine.OnEachRank([&](Runner& runner) {
-    return RestoreOnRank(plan.parameters, state, runner.session());
+    return RestoreOnRank(plan, state, runner.session());
   });
 }
 

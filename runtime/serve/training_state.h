@@ -4,6 +4,7 @@
 #include <array>
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -45,7 +46,7 @@ llvm::Expected<TrainingState> GatherTrainingState(const TrainPlan& plan,
 llvm::Error RestoreTrainingState(const TrainPlan& plan,
                                  const TrainingState& state, Engine& engine);
 
-// One of the safetensors files in which training is saved. The caller stores
+// One of the files in which training is saved. The caller stores
 // the bytes.
 struct TrainingFile {
   using Sink = llvm::function_ref<void(std::string_view)>;
@@ -53,12 +54,14 @@ struct TrainingFile {
   const char* name;
   // Gives the file to `sink`, piece by piece.
   void (*write)(const TrainPlan& plan, const TrainingState& state, Sink sink);
-  // Adds its part to `state`, if the file is of the plan's model.
+  // Adds its part to `state`, if the file is of the plan's model. Null if
+  // resuming does not need it.
   llvm::Error (*read)(const TrainPlan& plan, std::string_view file,
                       TrainingState& state);
 };
 
-// The model's and the optimizer's, which must be read in this order.
-extern const std::array<TrainingFile, 2> kTrainingFiles;
+// The model's or its adapter's, and the optimizer's, which must be read in this
+// order. An adapter's configuration follows.
+std::span<const TrainingFile> TrainingFiles(const TrainPlan& plan);
 
 }  // namespace memplan

@@ -15,6 +15,9 @@ namespace memplan {
 // framework a file is for.
 inline constexpr std::string_view kTrainedStamp =
     R"({"__metadata__":{"format":"pt","producer":"memplan"})";
+// And the adapter_config.json beside them, which PEFT writes in another order.
+inline constexpr std::string_view kAdapterStamp =
+    R"({"peft_type": "LORA", "task_type": "CAUSAL_LM",)";
 
 // Empty for a type that safetensors lacks.
 std::string_view SafetensorsName(DType dtype);

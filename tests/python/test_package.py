@@ -52,6 +52,12 @@ class PlanTest(CommandTest):
         plan = memplan.plan(ROOT / "examples" / "llama3_8b", seq=128, tp=2)
         self.assertEqual(len(plan.report["ranks"]), 2)
 
+    def test_a_list_of_targets_is_one_setting(self):
+        step = {"mode": "train", "seq": 16, "algorithm": "greedy", "lora_rank": 2}
+        model = ROOT / "examples" / "llama3_8b"
+        plan = memplan.plan(model, lora_targets=["v_proj", "q_proj"], **step)
+        self.assertEqual(plan.report["options"]["lora_targets"], "q_proj,v_proj")
+
     def test_a_miss_carries_the_figures(self):
         with self.assertRaises(memplan.DoesNotFitError) as raised:
             memplan.plan(CNN, capacity=100)

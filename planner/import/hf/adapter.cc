@@ -157,18 +157,14 @@ std::optional<Adapter> ReadAdapter(const std::string& folder,
   const auto read = [&](const JsonField& root) {
     RefuseOtherAdapters(root);
     adapter.rank = root.IntOr("r", 8, 1, models::kMaxWidth);
+    if (const auto dropout = root.Find("lora_dropout"))
+      adapter.dropout = dropout->Real();
     const auto rank = static_cast<double>(adapter.rank);
     const std::optional<JsonField> alpha = root.Find("lora_alpha");
     adapter.scale = (alpha ? alpha->Real() : 8) /
                     (root.BoolOr("use_rslora", false) ? std::sqrt(rank) : rank);
   };
   if (!ReadSideFile(folder, kAdapterConfig, read)) return std::nullopt;
-  if (config.quantization) {
-    Refuse(
-        "the adapter of {0} cannot be merged into {1} weights; plan a copy of "
-        "the config under another name, and --reserve the adapter's size",
-        kAdapterConfig, config.quantization->method);
-  }
   adapter.file = std::make_shared<Checkpoint>(folder, kAdapterWeights);
   FindFactors(config, adapter);
   ReadSideFile(folder, kAdapterConfig, [&](const JsonField& root) {

@@ -104,6 +104,13 @@ std::string Converted(std::string_view elements, DType from, DType to) {
   return result;
 }
 
+std::vector<double> AsDoubles(std::string_view elements, DType dtype) {
+  const std::string bytes = Converted(elements, dtype, DType::kF64);
+  std::vector<double> values(bytes.size() / sizeof(double));
+  if (!values.empty()) std::memcpy(values.data(), bytes.data(), bytes.size());
+  return values;
+}
+
 bool EqualAs(const SavedTensor& a, const SavedTensor& b, DType dtype) {
   constexpr int64_t kPiece = int64_t{1} << 16;
   if (a.type == b.type && a.data == b.data) return true;

@@ -37,6 +37,7 @@ using SavedTensors = std::map<std::string, SavedTensor, std::less<>>;
 
 // Floating-point numbers, rounded to another type. They need not be aligned.
 std::string Converted(std::string_view elements, DType from, DType to);
+std::vector<double> AsDoubles(std::string_view elements, DType dtype);
 
 // Whether two floating-point tensors of one size are equal as `dtype`.
 bool EqualAs(const SavedTensor& a, const SavedTensor& b, DType dtype);

@@ -179,7 +179,7 @@ bool ReadSideFile(const std::string& folder, const char* name,
 
 llvm::Expected<Folder> ReadFolder(const std::string& path,
                                   std::string_view json, bool needs_dtype,
-                                  bool with_weights) try {
+                                  bool with_weights, bool trains_adapter) try {
   MEMPLAN_ASSIGN_OR_RETURN(Config config, ReadConfig(json));
   const std::string folder = FolderOfConfig(path);
   auto checkpoint = std::make_shared<Checkpoint>(folder, config.weights_name);
@@ -205,14 +205,21 @@ llvm::Expected<Folder> ReadFolder(const std::string& path,
   }
   ResolveQuantization(folder, audit, config);
   std::optional<Adapter> adapter = ReadAdapter(folder, config);
-  if (adapter) {
+  const bool merges = adapter && !trains_adapter;
+  if (merges && config.quantization) {
+    Refuse(
+        "the adapter of {0} cannot be merged into {1} weights; plan a copy of "
+        "the config under another name, and --reserve the adapter's size",
+        kAdapterConfig, config.quantization->method);
+  }
+  if (merges) {
     config.notes.push_back(
         Format("The LoRA adapter of {0} is merged into {1} matrices",
                kAdapterConfig, adapter->factors.size()));
   }
   auto weights = std::make_shared<SavedWeights>(checkpoint, config,
-                                                adapter.value_or(Adapter()));
-  return Folder{std::move(config), std::move(weights), adapter.has_value()};
+                                                merges ? *adapter : Adapter());
+  return Folder{std::move(config), std::move(weights), std::move(adapter)};
 } catch (const Refusal& refusal) {
   return BadInput("{0}", refusal.what());
 }

@@ -2,20 +2,22 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "llvm/Support/Error.h"
 #include "planner/import/hf/config.h"
+#include "planner/import/hf/saved_weights.h"
 
 namespace memplan::hf {
 
 struct Folder {
   Config config;
   std::shared_ptr<models::WeightSource> checkpoint;
-  // Whether an adapter is merged into the checkpoint's matrices.
-  bool adapted = false;
+  // It is merged into the checkpoint's matrices, unless it is to be trained.
+  std::optional<Adapter> adapter;
 };
 
 // Reads the config `json` of the file at `path`. Checks it against the
@@ -26,7 +28,7 @@ struct Folder {
 // do not name the config.
 llvm::Expected<Folder> ReadFolder(const std::string& path,
                                   std::string_view json, bool needs_dtype,
-                                  bool with_weights);
+                                  bool with_weights, bool trains_adapter);
 
 // Every other file that ReadFolder or its checkpoint may open.
 llvm::Expected<std::vector<std::string>> FolderPaths(const std::string& path,

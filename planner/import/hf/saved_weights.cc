@@ -39,13 +39,6 @@ int64_t CountPresent(const AxisRange& range, int64_t extent) {
   return std::clamp<int64_t>(extent - range.begin, 0, range.count);
 }
 
-std::vector<double> AsDoubles(std::string_view elements, DType dtype) {
-  const std::string bytes = Converted(elements, dtype, DType::kF64);
-  std::vector<double> values(bytes.size() / sizeof(double));
-  if (!values.empty()) std::memcpy(values.data(), bytes.data(), bytes.size());
-  return values;
-}
-
 // Adds an adapter's product to rows of one matrix, in f64.
 class AdapterMerger {
  public:

@@ -26,6 +26,8 @@ struct Adapter {
   std::shared_ptr<Checkpoint> file;
   int64_t rank = 0;
   double scale = 1;
+  // Only training has it.
+  double dropout = 0;
   // By the parameter's name.
   std::map<std::string, Factors> factors;
 };

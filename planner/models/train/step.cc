@@ -1,11 +1,13 @@
-// The entry points of --mode train: the loss, a micro-batch, and the update.
+// The entry points of --mode train, with the loss and a micro-batch.
 
 #include <algorithm>
+#include <map>
 #include <optional>
 #include <span>
 #include <utility>
 
 #include "planner/models/layers.h"
+#include "planner/models/train/optimizer.h"
 #include "planner/models/train/trained_parameters.h"
 #include "planner/parallel/pipeline.h"
 #include "planner/transform/differentiate/checkpoints.h"
@@ -95,18 +97,52 @@ Tensor AddLoss(DecoderBuilder& build, const Tensor& logits,
       (odds / Unsqueeze(sum, 2) - is_target) * Unsqueeze(share, 2));
 }
 
+// Whether it casts or dequantises a frozen weight.
+bool WidensWeight(const Graph& graph, const Node& node) {
+  if (node.operands.empty()) return false;
+  const Operand& result = node.operands.back();
+  return result.access == Access::kWrite &&
+         graph.storage(result.tensor.storage).role == BufferRole::kParameter;
+}
+
+// Such a copy would undo what its weight saves if it were kept, so each reader
+// in the backward pass gets a new one.
+std::vector<Node> WidenAgain(Graph& graph, std::span<const Node> forward,
+                             std::vector<Node> backward) {
+  std::map<StorageId, const Node*> makers;
+  for (const Node& node : forward) {
+    if (WidensWeight(graph, node))
+      makers[node.operands.back().tensor.storage] = &node;
+  }
+  std::vector<Node> nodes;
+  for (Node& node : backward) {
+    for (Operand& operand : node.operands) {
+      const auto maker = makers.find(operand.tensor.storage);
+      if (!operand.present() || maker == makers.end()) continue;
+      operand.tensor.storage =
+          nodes.emplace_back(*maker->second).operands.back().tensor.storage =
+              static_cast<StorageId>(graph.storages.size());
+      graph.storages.push_back(Storage(graph.storage(maker->first)));
+    }
+    nodes.push_back(std::move(node));
+  }
+  return nodes;
+}
+
 // Selective checkpointing keeps what is expensive to compute again: attention,
-// sums over ranks, and every other matrix product.
-void DropFromLayer(std::span<const Node> layer, Checkpointing policy,
-                   std::vector<const Node*>& dropped) {
+// sums over ranks, and every other matrix product but the adapters'.
+void DropFromLayer(const Graph& graph, std::span<const Node> layer,
+                   Checkpointing policy, std::vector<const Node*>& dropped) {
   if (policy == Checkpointing::kNone) return;
   int products = 0;
   // The last node gives the next layer's input.
   for (const Node& node : layer.first(layer.size() - 1)) {
+    if (WidensWeight(graph, node)) continue;
     const bool expensive = node.op == Op::kAttention ||
                            node.op == Op::kAllReduce ||
                            node.op == Op::kReduceScatter ||
-                           (node.op == Op::kMatmul && products++ % 2 == 0);
+                           (node.op == Op::kMatmul &&
+                            !IsOfAdapter(graph, node) && products++ % 2 == 0);
     if (!expensive || policy == Checkpointing::kFull) dropped.push_back(&node);
   }
 }
@@ -200,6 +236,7 @@ Microbatch WriteMicrobatch(Stage& stage, const StepValues& shared) {
   made.units = MakeUnits(build);
   std::vector<StorageId> variables;
   for (const FsdpUnit& unit : made.units) {
+    if (unit.frozen) continue;
     for (const FsdpUnit::Member& member : unit.members)
       variables.push_back(member.placeholder.storage);
   }
@@ -212,70 +249,21 @@ Microbatch WriteMicrobatch(Stage& stage, const StepValues& shared) {
     made.input_gradient = made.input;
     made.input_gradient->storage =
         derivative.gradients.extract(made.input->storage).mapped();
-  } else if (build.spec.padding_id) {
+  } else if (build.spec.padding_id && recipe.lora.rank == 0) {
     ZeroPaddingGradient(graph, derivative.nodes, *ids, *build.spec.padding_id);
   }
 
   std::vector<const Node*> dropped;
   for (size_t i = 0; i + 1 < bounds.size(); ++i) {
-    DropFromLayer(forward.subspan(bounds[i], bounds[i + 1] - bounds[i]),
+    DropFromLayer(graph, forward.subspan(bounds[i], bounds[i + 1] - bounds[i]),
                   recipe.checkpointing, dropped);
   }
   made.backward =
       RepeatDropped(graph, forward, dropped, std::move(derivative.nodes));
+  made.backward = WidenAgain(graph, forward, std::move(made.backward));
   made.forward = std::move(entry.nodes);
   made.gradients = std::move(derivative.gradients);
   return made;
-}
-
-// AdamW as PyTorch has it, with weight decay on every parameter. Updates each
-// unit by `gradient_of` its number, and counts the step in state. `settings` is
-// the port decoder_ports::kAdamW.
-void StepAdamW(RankBuilder& build, const Tensor& settings,
-               const std::vector<FsdpUnit>& units,
-               llvm::function_ref<Tensor(size_t)> gradient_of) {
-  using enum decoder_ports::AdamWElement;
-  build.Enter("optimizer", "adamw");
-  build.set_role(BufferRole::kOptimizer);
-  const Tensor steps = build.New(decoder_ports::kStepCounter, DType::kI64, {},
-                                 BufferRole::kOptimizer, Space::kState);
-  build.Map(Function::kAdd, {steps, 1}, steps);
-  const auto setting = [&](int64_t index) {
-    return Pointwise(Select(settings, 0, index));
-  };
-  const auto factor = [&](const Pointwise& value) {
-    return build.Compute(".factor", units[0].master.dtype, {}, value);
-  };
-  const Pointwise first_bias =
-      1 - Pointwise(Function::kPow, {setting(kBeta1), steps});
-  const Pointwise second_bias(
-      Function::kSqrt,
-      {1 - Pointwise(Function::kPow, {setting(kBeta2), steps})});
-  const Tensor first_rate = factor(1 - setting(kBeta1));
-  const Tensor second_rate = factor(1 - setting(kBeta2));
-  const Tensor decay =
-      factor(1 - setting(kLearningRate) * setting(kWeightDecay));
-  const Tensor step_size =
-      factor(setting(kLearningRate) * second_bias / first_bias);
-  const Tensor epsilon = factor(setting(kEpsilon) * second_bias);
-  for (size_t i = 0; i < units.size(); ++i) {
-    const FsdpUnit& unit = units[i];
-    const Tensor gradient = gradient_of(i);
-    build.Enter(unit.name, "adamw", "update");
-    const Tensor& master = unit.master;
-    const auto moment = [&](const char* suffix) {
-      return build.New(unit.name + suffix, master.dtype, master.shape,
-                       BufferRole::kOptimizer, Space::kState);
-    };
-    const Tensor first = moment(decoder_ports::kFirstMomentSuffix);
-    const Tensor second = moment(decoder_ports::kSecondMomentSuffix);
-    build.Map(Function::kLerp, {first, gradient, first_rate}, first);
-    Pointwise(Function::kLerp, {second, gradient * gradient, second_rate})
-        .Store(build, second);
-    (master * decay -
-     step_size * first / (Pointwise(Function::kSqrt, {second}) + epsilon))
-        .Store(build, master);
-  }
 }
 
 }  // namespace
@@ -286,6 +274,10 @@ void WriteTraining(Stage& stage, bool repeats) {
   Graph& graph = stage.graph;
   EntryPoint entry{.name = decoder_ports::kTrain};
   DecoderBuilder build(stage, entry, SequenceTokens(mesh, recipe.seq));
+  if (recipe.lora.rank > 0) {
+    graph.AddVariable({decoder_ports::kVocabulary, VariableKind::kCallScalar,
+                       build.spec.vocabulary});
+  }
   StepValues shared;
   if (stage.is_first())
     shared.ids =
@@ -316,14 +308,7 @@ void WriteTraining(Stage& stage, bool repeats) {
     entry.outputs.push_back(
         {decoder_ports::kLoss, Read(SumOverTokens(build, shared.loss))});
   }
-  StepAdamW(build, settings, microbatch.units, [&](size_t i) {
-    const FsdpUnit& unit = microbatch.units[i];
-    // Both ends of the pipeline have a tied embedding, and must update it
-    // alike.
-    if (build.spec.tied_embeddings && recipe.pp > 1 && unit.name == kEmbedding)
-      units.AddGradientOfStage(i, stage.is_first() ? -1 : 1);
-    return units.Gradient(i);
-  });
+  WriteUpdate(build, settings, microbatch.units, units);
   graph.training = true;
   graph.entry_points.push_back(std::move(entry));
   graph.entry_points.push_back(ParametersEntry(stage, microbatch.units));

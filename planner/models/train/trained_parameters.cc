@@ -16,6 +16,7 @@ std::string UnitNameOf(llvm::StringRef parameter) {
   if (parameter.take_front(kLayers.size()) == kLayers) {
     return parameter.take_front(parameter.find('.', kLayers.size())).str();
   }
+  if (parameter.split('.').first == "lm_head") return "lm_head";
   const llvm::StringRef module = parameter.rsplit('.').first;
   return module == "model.norm" ? "lm_head" : module.str();
 }
@@ -39,7 +40,7 @@ Parameter InMeshGroups(const Mesh& mesh, Parameter parameter) {
 
 llvm::Error ReadShard(const Model& model, const FsdpUnit& unit, uint32_t shard,
                       ByteSink sink) {
-  const DType dtype = AccumulatorType(model.recipe.dtype);
+  const DType dtype = unit.master.dtype;
   const int64_t width = ElementBytes(dtype);
   const ProcessGroup& shards = unit.shard(model.mesh);
   const int64_t bytes = unit.size / shards.size * width;
@@ -63,6 +64,20 @@ llvm::Error ReadShard(const Model& model, const FsdpUnit& unit, uint32_t shard,
   }
   WriteZeros(end - next, sink);
   return llvm::Error::success();
+}
+
+void JoinUnit(Stage& stage, FsdpUnit::Member member, bool frozen) {
+  const std::string module =
+      UnitNameOf(member.parameter.name) +
+      (member.parameter.is_of_experts() ? ".mlp.experts" : "");
+  const std::string name =
+      frozen ? Format("{0}.frozen_{1}", module,
+                      std::string(DTypeName(member.placeholder.dtype)))
+             : module;
+  auto unit = std::ranges::find(stage.units, name, &FsdpUnit::name);
+  if (unit == stage.units.end())
+    unit = stage.units.insert(unit, FsdpUnit{name, module, frozen});
+  unit->members.push_back(std::move(member));
 }
 
 // State, so that training resumes with the values that it saved.
@@ -113,14 +128,25 @@ Tensor TrainedParameter(DecoderBuilder& build, const Parameter& parameter) {
   Tensor placeholder = build.Shared(parameter.name, build.recipe.dtype,
                                     parameter.LocalShape(build.mesh),
                                     BufferRole::kParameter, Space::kArena);
-  if (!is_new) return placeholder;
-  std::vector<FsdpUnit>& units = build.stage.units;
-  const std::string name = UnitNameOf(parameter.name) +
-                           (parameter.is_of_experts() ? ".mlp.experts" : "");
-  auto unit = std::ranges::find(units, name, &FsdpUnit::name);
-  if (unit == units.end()) unit = units.insert(unit, FsdpUnit{name, name});
-  unit->members.push_back({InMeshGroups(build.mesh, parameter), placeholder});
+  if (is_new) {
+    JoinUnit(build.stage, {InMeshGroups(build.mesh, parameter), placeholder},
+             /*frozen=*/false);
+  }
   return placeholder;
+}
+
+void ShardFrozen(DecoderBuilder& build, const Parameter& parameter,
+                 const Tensor& weight) {
+  const Mesh& mesh = build.mesh;
+  if (parameter.is_buffer ||
+      (parameter.is_of_experts() ? mesh.experts.shard : mesh.shard).size == 1) {
+    return;
+  }
+  Storage& storage = build.graph().storage(weight.storage);
+  storage.shard_contents = nullptr;
+  // A tied embedding is used twice.
+  if (std::exchange(storage.space, Space::kArena) == Space::kWeight)
+    JoinUnit(build.stage, {parameter, weight}, /*frozen=*/true);
 }
 
 std::vector<FsdpUnit> MakeUnits(DecoderBuilder& build) {
@@ -128,10 +154,16 @@ std::vector<FsdpUnit> MakeUnits(DecoderBuilder& build) {
   for (FsdpUnit& unit : units) {
     const int64_t shards = unit.shard(build.mesh).size;
     unit.LayOut(shards);
-    unit.master =
-        build.New(unit.name + decoder_ports::kMasterSuffix,
-                  AccumulatorType(build.recipe.dtype), {unit.size / shards},
-                  BufferRole::kParameter, Space::kState);
+    const DType dtype = unit.members[0].placeholder.dtype;
+    const Dims shape = {unit.size / shards};
+    unit.master = unit.frozen
+                      ? build.New(unit.name, dtype, shape,
+                                  BufferRole::kParameter, Space::kWeight)
+                      : build.New(unit.name + decoder_ports::kMasterSuffix,
+                                  AccumulatorType(build.recipe.dtype), shape,
+                                  BufferRole::kParameter, Space::kState);
+    // Quantised weights are only sized.
+    if (!IsFloat(unit.master.dtype)) continue;
     build.graph().storages.back().shard_contents =
         [model = build.stage.model, shared = std::make_shared<const FsdpUnit>(
                                         unit)](uint32_t shard, ByteSink sink) {
@@ -146,6 +178,7 @@ EntryPoint ParametersEntry(const Stage& stage,
   const Mesh& mesh = stage.model->mesh;
   EntryPoint entry{.name = decoder_ports::kParameters};
   for (const FsdpUnit& unit : units) {
+    if (unit.frozen) continue;
     for (const FsdpUnit::Member& member : unit.members) {
       const Parameter& parameter = member.parameter;
       fb::ShardingT sharding = ShardingOfParameter(*stage.model, parameter);

@@ -10,6 +10,11 @@ namespace memplan::models {
 // units. A buffer is state of its own.
 Tensor TrainedParameter(DecoderBuilder& build, const Parameter& parameter);
 
+// `weight` stores a frozen parameter, or a part of a quantised one. Where ranks
+// shard parameters, it becomes a placeholder and joins the units too.
+void ShardFrozen(DecoderBuilder& build, const Parameter& parameter,
+                 const Tensor& weight);
+
 // Lays those units out and adds their shards, after the last TrainedParameter.
 std::vector<FsdpUnit> MakeUnits(DecoderBuilder& build);
 

@@ -142,6 +142,8 @@ memplan_code memplan_train_step(memplan_model* model,
 
 /* Gives `write` the bytes of "model.safetensors" and then those of
  * "optimizer.safetensors", piece by piece. It returns false if it has failed.
+ * Adapters go to "adapter_model.safetensors" instead, and
+ * "adapter_config.json" comes last.
  * Parameters that are not finite are refused before anything is written. */
 memplan_code memplan_save_training(memplan_model* model,
                                    bool (*write)(void* context,

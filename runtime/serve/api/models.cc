@@ -185,7 +185,7 @@ class ServedModel {
       return BadInput("'{0}' is not finite, so nothing was saved", *name);
     }
     state.adamw = adamw_;
-    for (const TrainingFile& file : kTrainingFiles) {
+    for (const TrainingFile& file : TrainingFiles(*training_)) {
       bool written = true;
       file.write(*training_, state, [&](std::string_view bytes) {
         written =
@@ -201,7 +201,7 @@ class ServedModel {
     MEMPLAN_RETURN_IF_ERROR(FindTrainPlan());
     TrainingState state;
     for (size_t i = 0; i < files.size(); ++i) {
-      const TrainingFile& kind = kTrainingFiles[i];
+      const TrainingFile& kind = TrainingFiles(*training_)[i];
       MEMPLAN_RETURN_IF_ERROR(WithContext(
           kind.name, kind.read(*training_, ContentsOf(files[i]), state)));
     }
