@@ -59,8 +59,8 @@ inline bool IsEmbedding(const std::string& module) {
 
 std::vector<Parameter> ParametersOf(const std::vector<Linear>& layers);
 
-// For inference: this rank's parts as one weight, one after another along the
-// first axis.
+// Of what is not trained: this rank's parts as one weight, one after another
+// along the first axis.
 Tensor StackedWeight(DecoderBuilder& build, const std::string& name,
                      const std::vector<Parameter>& parts);
 // This rank's part, in the type that it is stored in.

@@ -17,6 +17,10 @@ inline constexpr const char* kPredictionNote =
 
 struct Config : models::DecoderSpec {
   SavedForm saved;
+  // Where transformers' modules of a multimodal model have the decoder and its
+  // head, in place of "model" and "lm_head". PEFT names modules by them.
+  std::string decoder_module = "model";
+  std::string head_module = "lm_head";
   // The checkpoint's file or index in the folder; empty for the usual names.
   std::string weights_name;
   // What the user should know of how it was read.

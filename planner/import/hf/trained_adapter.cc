@@ -47,14 +47,21 @@ LinearPlaces FindLinearLayers(const Config& config, const Shapes& shapes) {
     const auto fused = llvm::find_if(places, [](const SavedPlace& place) {
       return place.saved_rows() != place.rows;
     });
-    layers[module] = fused == places.end() ? places[0] : *fused;
+    SavedPlace& place = layers[module] =
+        fused == places.end() ? places[0] : *fused;
+    llvm::StringRef inside = place.name;
+    if (inside == kHeadName) {
+      place.name = config.head_module + ".weight";
+    } else if (inside.consume_front("model.")) {
+      place.name = config.decoder_module + "." + inside.str();
+    }
   }
   return layers;
 }
 
 // `target` is in lower case, as are the names of all modules.
 bool IsTarget(const std::string& target, const SavedPlace& place) {
-  if (target == kAllLinear) return place.name != kHeadName;
+  if (target == kAllLinear) return ShortName(place.name) != kHeadName;
   return ("." + place.Module(0)).ends_with("." + target);
 }
 

@@ -12,13 +12,17 @@ import torch
 import transformers as hf
 from program import call, memplan, relative_error
 
-from . import dense, experts, gemma, latent
+from . import dense, experts, gemma, latent, multimodal
 from .family import VOCABULARY
 from .reference import reference
 from .test_families import LAYOUTS_A_SEED, SEEDS
 
 ROWS = [
     row for group in (dense, gemma, experts, latent) for row in group.ROWS if row.runs
+]
+# Their towers are not saved, so only their adapters load.
+WRAPPERS = [
+    row for row in multimodal.ROWS if row.name in ("gemma3", "llama4", "qwen3_vl")
 ]
 IDS = np.random.default_rng(0).integers(0, VOCABULARY, (3, 4, 9))
 # An epsilon above the gradients keeps their scale in the update.
@@ -38,6 +42,7 @@ EXPERT_LAYOUTS = [
     "--batch 1 --tp 2 --fsdp 2 --dp 2 --ep 4 --checkpoint full",
     "--batch 1 --tp 4 --sequence-parallel --fsdp 2 --ep 2 --pp 2 --microbatches 2",
 ]
+REFUSED = ["per-layer embeddings down a pipeline", "which --mode train cannot do"]
 # What is trained, and the flags that say so. PEFT makes the last one's adapter.
 METHODS = {
     "full": "",
@@ -48,11 +53,13 @@ METHODS = {
 
 def cases():
     """A row's seeds and methods take its layouts in turn."""
-    for row in ROWS:
+    for row in [*ROWS, *WRAPPERS]:
         layouts = [*LAYOUTS, *(EXPERT_LAYOUTS if row.experts else [])]
         random.Random(row.name).shuffle(layouts)
         for seed in SEEDS:
             for i, method in enumerate(METHODS):
+                if method == "full" and row in WRAPPERS:
+                    continue
                 first = (seed + i) * LAYOUTS_A_SEED
                 turns = range(first, first + LAYOUTS_A_SEED)
                 for layout in dict.fromkeys(layouts[t % len(layouts)] for t in turns):
@@ -68,8 +75,8 @@ def copy_without_dropout(source, folder):
     (folder / "config.json").write_text(json.dumps(config))
 
 
-def load(folder):
-    model, found = hf.AutoModelForCausalLM.from_pretrained(
+def load(row, folder):
+    model, found = getattr(hf, row.auto_class).from_pretrained(
         folder,
         dtype=torch.float32,
         attn_implementation="eager",
@@ -79,16 +86,21 @@ def load(folder):
     return model
 
 
-def load_adapted(base, adapter):
-    return peft.PeftModel.from_pretrained(load(base), adapter, is_trainable=True)
+def load_adapted(row, base, adapter):
+    return peft.PeftModel.from_pretrained(load(row, base), adapter, is_trainable=True)
 
 
-def save_random_adapter(base, folder):
-    """On every linear layer but the head."""
-    model = load(base)
+def save_random_adapter(row, base, folder):
+    """On every linear layer of the decoder's layers."""
+    model = load(row, base)
     kinds = torch.nn.Linear, hf.Conv1D
-    names = [name for name, part in model.named_modules() if type(part) in kinds]
-    names.remove("lm_head")
+    layers = model.get_decoder().children()
+    inside = {x for y in layers if type(y) is torch.nn.ModuleList for x in y.modules()}
+    names = [
+        name
+        for name, part in model.named_modules()
+        if type(part) in kinds and part in inside and "router" not in name
+    ]
     torch.manual_seed(0)
     config = peft.LoraConfig(
         r=2, lora_alpha=1, target_modules=names, init_lora_weights=False
@@ -122,7 +134,7 @@ def test_three_steps(row, seed, method, layout, tmp_path):
     copy_without_dropout(reference("results", config, row.auto_class)[0] / "saved", base)
     shutil.copytree(base, given)
     if method == "adopted":
-        save_random_adapter(base, start)
+        save_random_adapter(row, base, start)
         shutil.copytree(start, given, dirs_exist_ok=True)
 
     clips = (seed + len(layout)) % 2 == 0
@@ -131,7 +143,7 @@ def test_three_steps(row, seed, method, layout, tmp_path):
     plan, weights = tmp_path / "p.mplan", tmp_path / "w.safetensors"
     command = ["plan", given, *flags.split(), "--algorithm", "greedy"]
     done = call(*command, "-o", plan, "--weights-out", weights)
-    if done.returncode == 2 and "--mode train cannot" in done.stderr:
+    if done.returncode == 2 and any(words in done.stderr for words in REFUSED):
         pytest.skip(done.stderr)
     assert done.returncode == 0, done.stdout + done.stderr
     np.save(tmp_path / "ids.npy", IDS)
@@ -144,9 +156,10 @@ def test_three_steps(row, seed, method, layout, tmp_path):
 
     if method == "full":
         shutil.copy(base / "config.json", out)
-        model, after = load(base), values(load(out))
+        model, after = load(row, base), values(load(row, out))
     else:
-        model, after = load_adapted(base, start), values(load_adapted(base, out))
+        model = load_adapted(row, base, start)
+        after = values(load_adapted(row, base, out))
     before = values(model)
     assert losses == pytest.approx(train_with_torch(model, clips), rel=1e-4)
     changes = {name: x - before[name] for name, x in values(model).items()}
