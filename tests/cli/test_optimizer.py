@@ -1,7 +1,10 @@
 """Gradient clipping, and AdamW's moments in fewer bits."""
 
+import json
 import math
 
+import llama_files
+from test_experts import config_of, weights_of
 from train_harness import ADAMW, TrainingTest, flat, read_safetensors
 
 # The first update is then the gradient, to a millionth.
@@ -30,6 +33,28 @@ class ClippingTest(TrainingTest):
                 clipped = self.gradient(f"--clip-grad-norm {norm / 4} {layout}")
                 error = math.dist([4 * x for x in clipped], whole)
                 self.assertLess(error, 1e-5 * norm)
+
+    def test_each_expert_counts_once_and_a_correction_bias_stays(self):
+        self.make_model()
+        self.config = config_of("glm4_moe", num_hidden_layers=1)
+        self.tensors = weights_of(self.config)
+        self.write("model/config.json", json.dumps(self.config))
+        saved = llama_files.safetensors(self.tensors)
+        (self.tmp / "model" / "model.safetensors").write_bytes(saved)
+        self.save_ids(1, rows=6)
+        whole = self.gradient("")
+        norm = math.hypot(*whole)
+        for layout in ("--tp 2 --fsdp 3 --ep 3", "--tp 2 --dp 3 --ep 2"):
+            with self.subTest(layout):
+                clipped = self.gradient(f"--clip-grad-norm {norm / 4} {layout}")
+                error = math.dist([4 * x for x in clipped], whole)
+                self.assertLess(error, 1e-5 * norm)
+        self.call(*self.command(*ADAMW))
+        self.call(*self.command("--resume", self.out))
+        bias = "model.layers.0.mlp.gate.e_score_correction_bias"
+        self.assertLess(math.hypot(*self.changes()[bias]), 1e-7)
+        moments = read_safetensors(self.out / "optimizer.safetensors")
+        self.assertNotIn(f"{bias}.exp_avg", moments)
 
     def test_a_budget_cannot_free_gradients_early(self):
         self.make_model(num_hidden_layers=4, hidden_size=64, intermediate_size=256)

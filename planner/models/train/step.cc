@@ -1,6 +1,5 @@
 // The entry points of --mode train, with the loss and a micro-batch.
 
-#include <algorithm>
 #include <map>
 #include <optional>
 #include <span>
@@ -157,24 +156,21 @@ void CountAsActivations(Graph& graph, std::span<const Node> forward) {
   }
 }
 
-// The padding token's row of the embedding gets no gradient. The embedding's
-// scatter is the last one in a first stage's backward pass.
+// The padding token's row of each table of tokens gets no gradient.
 void ZeroPaddingGradient(Graph& graph, std::vector<Node>& backward,
                          const Tensor& ids, int64_t padding_id) {
-  const auto place = std::ranges::find(backward.rbegin(), backward.rend(),
-                                       Op::kScatter, &Node::op)
-                         .base() -
-                     1;
-  std::vector<Node> rest(place, backward.end());
-  backward.erase(place, backward.end());
-  Node& scatter = rest.front();
   NodeWriter out(graph, backward);
-  out.set_origin(scatter.origin);
-  Tensor& values = scatter.operands[ScatterOp::kValues].tensor;
-  values = out.Compute(
-      "", values.dtype, values.shape,
-      Choose({Function::kEq, {Unsqueeze(ids, 2), padding_id}}, 0, values));
-  for (Node& node : rest) out.Append(std::move(node));
+  for (Node& node : std::exchange(backward, {})) {
+    if (node.op == Op::kScatter &&
+        graph.origins[Index(node.origin)].module.starts_with(kEmbedding)) {
+      out.set_origin(node.origin);
+      Tensor& values = node.operands[ScatterOp::kValues].tensor;
+      values = out.Compute(
+          "", values.dtype, values.shape,
+          Choose({Function::kEq, {Unsqueeze(ids, 2), padding_id}}, 0, values));
+    }
+    out.Append(std::move(node));
+  }
 }
 
 // What all micro-batches of a step use.

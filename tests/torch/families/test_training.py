@@ -3,6 +3,7 @@
 import functools
 import json
 import random
+import re
 import shutil
 
 import numpy as np
@@ -80,8 +81,12 @@ def load(row, folder):
         folder,
         dtype=torch.float32,
         attn_implementation="eager",
+        experts_implementation="eager",
         output_loading_info=True,
     )
+    # A shared expert may have no width.
+    empty = {name for name, x in model.named_parameters() if x.numel() == 0}
+    found["missing_keys"] -= empty
     assert not any(found.values()), found
     return model
 
@@ -94,18 +99,22 @@ def save_random_adapter(row, base, folder):
     """On every linear layer of the decoder's layers."""
     model = load(row, base)
     kinds = torch.nn.Linear, hf.Conv1D
-    layers = model.get_decoder().children()
-    inside = {x for y in layers if type(y) is torch.nn.ModuleList for x in y.modules()}
     names = [
         name
         for name, part in model.named_modules()
-        if type(part) in kinds and part in inside and "router" not in name
+        if type(part) in kinds
+        and part.weight.numel() > 0
+        and re.match(r"(model|transformer|.*language_model.*)\.(layers|h)\.", name)
+        and "router" not in name
     ]
     torch.manual_seed(0)
     config = peft.LoraConfig(
         r=2, lora_alpha=1, target_modules=names, init_lora_weights=False
     )
     peft.get_peft_model(model, config).save_pretrained(folder)
+    # PEFT shortens the names, and would then load them as the experts' too.
+    file = folder / "adapter_config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"target_modules": names}))
 
 
 def values(model):
