@@ -49,8 +49,7 @@ void AddSquares(DecoderBuilder& build, const FsdpUnit& unit,
                  Choose(is_of_kv_head, 1 / std::sqrt(mesh.kv.size), 1))));
 }
 
-// As torch.nn.utils.clip_grad_norm_. Since it scales them in place, no rewrite
-// can drop a gradient between its two uses.
+// As torch.nn.utils.clip_grad_norm_.
 void ClipGradients(DecoderBuilder& build, std::span<const FsdpUnit> units,
                    const ShardedUnits& sharded) {
   constexpr double kTorchEpsilon = 1e-6;

@@ -102,6 +102,11 @@ class RecipeFinder {
     for (const Use& use : uses_.of(id)) {
       const Node& node = entry_.nodes[use.node];
       if (node.stream != 0) return false;
+      // A trainer that clips by the gradients' norm keeps them until it has it.
+      if (node.op == Op::kReduce && !Writes(use.access) &&
+          graph_.storage(id).role == BufferRole::kGradient) {
+        return false;
+      }
       if (!Writes(use.access)) continue;
       const uint32_t index = stage_of_[use.node];
       const Stage& stage = found_.stages[index];
