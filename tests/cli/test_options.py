@@ -26,6 +26,10 @@ VALUES = {
     "runtime": "memplan",
     "stage-layers": "2",
     "schedule": "gpipe",
+    "lora-rank": 2,
+    "lora-alpha": 0.3,
+    "lora-targets": ["v_proj", "q_proj"],
+    "clip-grad-norm": 0.7,
 }
 BY_HINT = {"": True, "N": 2, "SIZE": "1MiB", "SECONDS": 0.5, "TYPE": "bf16"}
 # The gate plans without these, and says so or refuses the flag.
@@ -63,6 +67,8 @@ class TableTest(RanksTest, OnnxTest):
 
     def inputs(self, flag, value, is_setting):
         """Files that take the flag, and the other options that they need for it."""
+        if flag in ("lora-alpha", "lora-targets"):
+            return [CONFIG], {"mode": "train", "lora_rank": 2}
         if is_setting and flag != "mode":
             for mode in ("forward", "decode", "train"):
                 words = self.commands.flags({flag: value, "mode": mode})
