@@ -105,6 +105,8 @@ class DecoderBuilder : public RankBuilder {
   std::map<int64_t, Qkv> attended;
   // By layer, the keys that its indexer has selected.
   std::map<int64_t, Tensor> selected;
+  // While it is set, training takes parameters for buffers.
+  bool without_gradients = false;
   // Those of the layers from the stage's first on; see LayerInputs.
   std::optional<Tensor> layer_inputs;
 };

@@ -5,6 +5,8 @@
 #include <utility>
 #include <variant>
 
+#include "llvm/ADT/STLExtras.h"
+#include "llvm/Support/SaveAndRestore.h"
 #include "planner/models/layers.h"
 
 namespace memplan::models {
@@ -95,6 +97,8 @@ Tensor Indexer::SelectKeys(DecoderBuilder& build, int64_t layer,
         build.recipe.cp);
   }
   const IndexerModules m(*this, layer, x.shape[1], query_latents.shape[1]);
+  // A choice has no gradient, so PyTorch leaves these weights as they are.
+  const llvm::SaveAndRestore<bool> untrained(build.without_gradients, true);
   const int64_t tokens = build.tokens.local;
   const int64_t batch = build.batch;
   const Tensor own_keys = Rotate(

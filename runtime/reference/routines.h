@@ -39,7 +39,7 @@
   ROW(Norm, norm, true, 3100, 528, 1088)                      \
   ROW(BatchNorm, batch_norm, true, 3100, 576, 1088)           \
   ROW(Matmul, matmul, true, 2700, 784, 0)                     \
-  ROW(Attention, attention, true, 7400, 1136, 1088)           \
+  ROW(Attention, attention, true, 9500, 1200, 1088)           \
   ROW(Conv, conv, true, 3100, 1056, 0)                        \
   ROW(Pool, pool, true, 2300, 1056, 0)
 

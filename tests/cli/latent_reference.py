@@ -53,7 +53,9 @@ class Decoder(llama_reference.Decoder):
         """Gives this token's key, and the function that scores a key for it."""
         key = self.linear(module + "wk", x)
         key = self.norm(module + "k_norm", [y - sum(key) / len(key) for y in key])
-        key = list(map(sum, zip(key, self.weights[module + "k_norm.bias"], strict=True)))
+        key = list(
+            map(sum, zip(key, self.weights[module + "k_norm.bias"], strict=True))
+        )
         interleaved = self.config["model_type"] == "glm_moe_dsa"
         heads = split(self.linear(module + "wq_b", latent), len(key))
         queries = [self.turn(head, position, interleaved) for head in heads]
@@ -79,7 +81,9 @@ class Decoder(llama_reference.Decoder):
         keys = [head[:plain] + self.turn(down[rank:], position) for head in up]
         cache.append({"keys": keys, "values": [head[plain:] for head in up]})
         if module + "indexer.wk.weight" in self.weights:
-            cache[-1]["index"], score = self.index(module + "indexer.", x, latent, position)
+            cache[-1]["index"], score = self.index(
+                module + "indexer.", x, latent, position
+            )
             order = sorted(range(len(cache)), key=lambda i: -score(cache[i]["index"]))
             self.selected = order[: config["index_topk"]]
         seen = [cache[i] for i in self.selected] if "index_topk" in config else cache

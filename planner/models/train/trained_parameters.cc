@@ -122,7 +122,8 @@ fb::ShardingT ShardingOfParameter(const Model& model,
 }  // namespace
 
 Tensor TrainedParameter(DecoderBuilder& build, const Parameter& parameter) {
-  if (parameter.is_buffer) return ModelBuffer(build, parameter);
+  if (parameter.is_buffer || build.without_gradients)
+    return ModelBuffer(build, parameter);
   // A tied embedding is used twice.
   const bool is_new = !build.stage.shared.contains(parameter.name);
   Tensor placeholder = build.Shared(parameter.name, build.recipe.dtype,

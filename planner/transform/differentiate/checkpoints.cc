@@ -66,9 +66,13 @@ std::vector<Node> RepeatDropped(Graph& graph, std::span<const Node> forward,
     }
   }
   const std::set<const Node*> is_dropped(dropped.begin(), dropped.end());
+  // A step cannot be repeated without the region that it lies in.
+  int depth = 0;
   for (const Node& node : forward) {
+    if (OpensRegion(node.op)) ++depth;
+    if (node.op == Op::kEnd) --depth;
     for (const Operand& result : node.operands) {
-      if (Writes(result.access) && !is_dropped.contains(&node))
+      if (Writes(result.access) && (depth > 0 || !is_dropped.contains(&node)))
         repeater.makers.erase(result.tensor.storage);
     }
   }

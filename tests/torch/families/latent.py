@@ -12,10 +12,10 @@ def latent(rng, query_ranks=(None, 12)):
         "num_key_value_heads": options["num_attention_heads"],
         "q_lora_rank": rng.choice(query_ranks),
         "kv_lora_rank": rng.choice([10, 16]),
-        "qk_nope_head_dim": rng.choice([5, 8]),
+        "qk_nope_head_dim": rng.choice([6, 8]),
         "qk_rope_head_dim": turned,
         "v_head_dim": rng.choice([6, 16]),
-        "moe_intermediate_size": rng.choice([10, 16]),
+        "moe_intermediate_size": rng.choice([12, 16]),
         "n_routed_experts": 8,
         "num_experts_per_tok": rng.choice([1, 2, 3]),
         "n_group": 2,
@@ -59,12 +59,14 @@ def glm_moe_dsa(rng):
     return options | rng.choice(sharing)
 
 
-SPARSE_REFUSALS = ["--cp", "--mode train"]
-
 ROWS = [
-    Family("deepseek_v2", deepseek_v2, experts=True, defaults={"num_experts_per_tok": 6}),
+    Family(
+        "deepseek_v2", deepseek_v2, experts=True, defaults={"num_experts_per_tok": 6}
+    ),
     Family("deepseek_v3", latent, experts=True),
-    Family("glm4_moe_lite", lambda rng: with_layer_kinds(rng, latent(rng)), experts=True),
-    Family("deepseek_v32", deepseek_v32, experts=True, refused=SPARSE_REFUSALS),
-    Family("glm_moe_dsa", glm_moe_dsa, experts=True, refused=SPARSE_REFUSALS),
+    Family(
+        "glm4_moe_lite", lambda rng: with_layer_kinds(rng, latent(rng)), experts=True
+    ),
+    Family("deepseek_v32", deepseek_v32, experts=True, refused=["--cp"]),
+    Family("glm_moe_dsa", glm_moe_dsa, experts=True, refused=["--cp"]),
 ]

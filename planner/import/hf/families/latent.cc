@@ -104,11 +104,6 @@ LatentAttention ReadSparseAttention(FamilyReader& in,
   // The second is the earlier name.
   in.LayerTypes({"indexed_attention", "deepseek_sparse_attention"},
                 [](int64_t) { return "indexed_attention"; });
-  if (in.config.untrainable.empty()) {
-    in.config.untrainable =
-        "--mode train has no sparse attention ('index_topk'); export the step "
-        "as a .pt2";
-  }
   return attention;
 }
 
