@@ -35,7 +35,7 @@ DEEPSEEK = {
     f"{SERVE} --tp=8 --dp=2 --ep=16 --weight-dtype=bf16": 2,
     f"{TRAIN} --pp=16 --fsdp=64 --ep=64 --microbatches=120": 60,
     f"{TRAIN} --fsdp=1024 --ep=64 --microbatches=8": 60,
-    f"{TRAIN} --tp=8 --sequence-parallel --pp=8 --fsdp=16 --ep=32 --microbatches=64": 60,
+    f"{TRAIN} --tp=8 --pp=8 --fsdp=16 --ep=32 --microbatches=64": 60,
 }
 DEEPSEEK_MIB = 4096
 

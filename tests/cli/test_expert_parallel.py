@@ -66,7 +66,8 @@ class TrainingLayoutsTest(ExpertsTest):
     def test_layouts_train_as_one_rank_does(self):
         self.make_model()
         self.save_ids(2, 12)
-        self.plan_step("", 12)
+        # The norm must count each expert once.
+        self.plan_step("--clip-grad-norm 0.5", 12)
         wanted = self.train()
         for layout in (
             "--fsdp 2 --tp 2 --microbatches 2",
@@ -77,7 +78,7 @@ class TrainingLayoutsTest(ExpertsTest):
             "--fsdp 2 --tp 2 --ep 4 --pp 2 --microbatches 3 --checkpoint full",
         ):
             with self.subTest(layout):
-                self.plan_step(layout, 12)
+                self.plan_step(f"{layout} --clip-grad-norm 0.5", 12)
                 self.assert_alike(self.train(), wanted)
 
     def test_one_rank_may_get_every_token(self):
