@@ -163,8 +163,10 @@ def wrapper(model_type, text, towers, **more):
     named = {"model_type": text} if isinstance(text, str) else {}
 
     def options(rng):
-        inner = {"text_config": named | row.options(rng)}
-        return inner | towers(rng) | flags(rng, "tie_word_embeddings")
+        # Gemma 4 needs a padding token, and the grouped kernels aligned sizes.
+        inner = named | row.options(rng) | {"pad_token_id": 0}
+        outer = {"text_config": inner, "experts_implementation": "eager"}
+        return outer | towers(rng) | flags(rng, "tie_word_embeddings")
 
     def refused(config):
         own = row.refused
