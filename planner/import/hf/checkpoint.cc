@@ -184,7 +184,10 @@ void Checkpoint::AddTensor(SavedTensor tensor, const std::string& file,
   const auto listed = index_.find(tensor.name);
   if (listed != index_.end() && listed->second != file) return;
   tensor.path = paths_[file];
-  SavedTensor& own = tensors[ShortName(tensor.name).str()];
+  std::string name = ShortName(tensor.name).str();
+  // As transformers saves the decoder of a Kimi K2.5.
+  if (name.starts_with("blocks.")) name.replace(0, name.find('.'), "layers");
+  SavedTensor& own = tensors[name];
   if (!own.name.empty() && own.name != tensor.name) {
     Refuse("{0} has '{1}' and '{2}', which are one parameter", MainPath(),
            own.name, tensor.name);

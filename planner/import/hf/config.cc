@@ -110,15 +110,7 @@ llvm::Expected<Config> ReadConfig(std::string_view json) try {
   family.read(in);
   in.Finish();
   RefuseOtherArithmetic(in);
-  if (decoder) {
-    const JsonField whole(document);
-    CountTowers(whole, config);
-    config.decoder_module = "model.language_model";
-    if (whole.TextOr("model_type", "") == "llama4") {
-      config.decoder_module = "language_model.model";
-      config.head_module = "language_model.lm_head";
-    }
-  }
+  if (decoder) ReadWrapper(JsonField(document), config);
   if (root.FindSet("auto_map")) {
     config.notes.emplace_back(
         "The code that auto_map names is not read: this is the model that "

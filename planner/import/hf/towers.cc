@@ -157,10 +157,25 @@ std::optional<llvm::json::Value> UnwrapDecoder(
   return llvm::json::Value(std::move(text));
 }
 
-void CountTowers(const JsonField& root, Config& config) {
+void ReadWrapper(const JsonField& root, Config& config) {
+  const Wrapper* const wrapper = FindWrapper(root);
+  const std::string type = root.TextOr("model_type", "");
+  config.decoder_module = "model.language_model";
+  if (type == "llama4") {
+    config.decoder_module = "language_model.model";
+    config.head_module = "language_model.lm_head";
+  }
+  // Only Gemma 4's head does more than multiply by its matrix.
+  if (wrapper != nullptr && type != "gemma4" &&
+      (config.logits_cap != 0 || config.logits_multiplier != 1)) {
+    config.logits_cap = 0;
+    config.logits_multiplier = 1;
+    config.notes.emplace_back(
+        "As in transformers, this model applies neither its decoder's "
+        "final_logit_softcapping nor its logits_scaling");
+  }
   models::Towers& towers = config.towers.emplace();
   try {
-    const Wrapper* const wrapper = FindWrapper(root);
     if (wrapper == nullptr && !root.Find("model_type"))
       Refuse("it has a 'text_config', but no 'model_type' to tell its towers");
     if (wrapper == nullptr)

@@ -18,9 +18,9 @@ namespace memplan::hf {
 std::optional<llvm::json::Value> UnwrapDecoder(
     const llvm::json::Value& document, std::vector<std::string>& notes);
 
-// For a multimodal model whose decoder is in `config`. If the towers cannot be
-// counted it records why, since --text-only needs no count.
-void CountTowers(const JsonField& root, Config& config);
+// Adds the whole model's head and towers to its decoder in `config`. If the
+// towers cannot be counted it records why, since --text-only needs no count.
+void ReadWrapper(const JsonField& root, Config& config);
 
 // Where the checkpoint has all the towers' headers, they replace that count.
 // `has_unread` is whether it has tensors of no known part of the model.

@@ -57,7 +57,8 @@ def gemma4(rng):
 
 
 def shared_keys(options):
-    return ["--pp"] if options.get("num_kv_shared_layers") else []
+    """With two such layers, the keys of the first are read after every cut."""
+    return ["--pp"] if options.get("num_kv_shared_layers") == 2 else []
 
 
 ROWS = [

@@ -147,6 +147,11 @@ def gemma4_towers(rng):
     return some(rng, vision_config=[vision, vision], audio_config=[audio, audio])
 
 
+def kimi_text(rng):
+    """transformers saves a q_proj as if it were the tower's, so it has none."""
+    return DECODERS["deepseek_v3"].options(rng) | {"q_lora_rank": 12}
+
+
 def flat_qwen2(rng):
     """As the first releases have it."""
     options = qwen2_text(rng)
@@ -155,10 +160,8 @@ def flat_qwen2(rng):
     return options | {"rope_scaling": scaling} | video_tower(rng)
 
 
-def wrapper(model_type, text, towers, **more):
+def wrapper(model_type, text, towers, defaults=None, **more):
     """`text` draws the decoder's options, or is the model_type of its row."""
-    if isinstance(text, str) and text not in DECODERS:
-        return None
     row = DECODERS[text] if isinstance(text, str) else Family("", text)
     named = {"model_type": text} if isinstance(text, str) else {}
 
@@ -177,7 +180,7 @@ def wrapper(model_type, text, towers, **more):
         model_type=model_type,
         options=options,
         refused=refused,
-        defaults={},
+        defaults={"text_config": defaults} if defaults else {},
         auto_class=AUTO_CLASS,
         **more,
     )
@@ -193,12 +196,12 @@ ROWS = [
     wrapper("qwen3_5", "qwen3_5_text", video_tower),
     wrapper("qwen3_5_moe", "qwen3_5_moe_text", video_tower),
     wrapper("glm4v", whole_heads, video_tower),
-    wrapper("glm4v_moe", glm4_moe_text, video_tower, experts=True),
+    wrapper("glm4v_moe", glm4_moe_text, video_tower, {"head_dim": 128}, experts=True),
     wrapper("gemma3", "gemma3_text", siglip_tower),
     wrapper("gemma4", "gemma4_text", gemma4_towers),
     wrapper("llama4", "llama4_text", llama4_tower),
-    wrapper("kimi_k25", "deepseek_v3", kimi_tower),
+    wrapper("kimi_k25", kimi_text, kimi_tower, experts=True),
     wrapper("llava", "qwen2", llava_tower),
+    wrapper("llava", "granite", llava_tower, variant="granite"),
     wrapper("mistral3", "mistral", llava_tower),
 ]
-ROWS = [row for row in ROWS if row]
