@@ -72,6 +72,19 @@ class SchemesTest(ConfigTest):
             (STACK + TABLE, 8),
         )
 
+    def test_gemma_s_experts_are_not_in_its_mlp(self):
+        config = {"model_type": "gemma4_text", "num_hidden_layers": 1}
+        config |= {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2}
+        config |= {"hidden_size": HIDDEN, "moe_intermediate_size": INNER}
+
+        def weight_bytes(*more):
+            method = {"quant_algo": "FP8", "ignore": ["model.layers.0.mlp*", *more]}
+            config["quantization_config"] = method
+            return self.sized(config, "--dtype", "bf16")["weight_bytes"]
+
+        saved = weight_bytes("*.experts*") - weight_bytes()
+        self.assertAlmostEqual(saved, 4 * 3 * INNER * HIDDEN, delta=4096)
+
     def test_modelopt_caches(self):
         def state(scheme):
             method = {"quant_algo": None, "kv_cache_scheme": scheme}

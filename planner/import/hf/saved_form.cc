@@ -122,10 +122,15 @@ void SavedForm::AddSpellings(const SavedPlace& place, bool is_fused,
                              std::vector<SavedPlace>& places) const {
   // Those with more renamings come first.
   std::vector<std::string> names = {place.name};
-  for (const auto& [own, saved] : renamings_) {
+  for (const auto& [own, saved, always] : renamings_) {
     for (size_t i = 0; i < names.size(); ++i) {
-      if (auto renamed = WithRunReplaced(names[i], own, saved))
+      auto renamed = WithRunReplaced(names[i], own, saved);
+      if (!renamed) continue;
+      if (always) {
+        names[i] = std::move(*renamed);
+      } else {
         names.insert(names.begin() + i++, std::move(*renamed));
+      }
     }
   }
   const auto add = [&](std::string name) -> SavedPlace& {

@@ -86,7 +86,12 @@ class SavedForm {
   }
   // Renamings apply in order, each to what the earlier ones left.
   void Rename(std::string own, std::string saved) {
-    renamings_.emplace_back(std::move(own), std::move(saved));
+    renamings_.push_back({std::move(own), std::move(saved)});
+  }
+  // A renaming that all checkpoints follow, since `own` is inside another of
+  // their modules. A list that names that module then leaves this one out.
+  void Move(std::string own, std::string saved) {
+    renamings_.push_back({std::move(own), std::move(saved), /*always=*/true});
   }
   // The module's matrices are saved as [inputs, outputs]. Of experts, this
   // holds for stacks whose names lack ".weight".
@@ -104,13 +109,19 @@ class SavedForm {
     int64_t groups = 1;
   };
 
+  struct Renaming {
+    std::string own;
+    std::string saved;
+    bool always = false;
+  };
+
   static void AddFused(const Fusion& fusion, const SavedPlace& own,
                        const Shapes& shapes, std::vector<SavedPlace>& places);
   void AddSpellings(const SavedPlace& place, bool is_fused,
                     std::vector<SavedPlace>& places) const;
 
   std::vector<Fusion> fusions_;
-  std::vector<std::pair<std::string, std::string>> renamings_;
+  std::vector<Renaming> renamings_;
   std::vector<std::string> transposed_;
 };
 

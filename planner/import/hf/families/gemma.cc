@@ -138,7 +138,7 @@ std::optional<models::Experts> ReadGemmaExperts(FamilyReader& in) {
   experts.own_norms = experts.router.learns_scales = true;
   in.norms.feed_forward.before = nullptr;
   SavedForm& saved = in.config.saved;
-  saved.Rename("mlp.experts", "experts");
+  saved.Move("mlp.experts", "experts");
   saved.Rename("mlp.shared_experts", "mlp");
   saved.Rename("mlp.gate", "router.proj");
   saved.Rename("router.proj.scale", "router.scale");
