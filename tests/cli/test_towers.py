@@ -1,4 +1,4 @@
-"""Multimodal configs, and the refusal of unknown families."""
+"""Multimodal configs, and the refusal of unknown families and Hub names."""
 
 import json
 import math
@@ -172,3 +172,10 @@ class UnknownFamilyTest(CommandTest):
         self.refused(new, "'llama'")
         self.refused(new | {"kv_lora_rank": 4}, "'deepseek_v3'")
         self.refused(new | {"architectures": ["Qwen2ForCausalLM"]}, "'qwen2'")
+
+    def test_a_hub_name_gets_advice_and_a_mistyped_path_does_not(self):
+        says = ["hf download acme/Tiny-0.5B config.json --revision v2"]
+        self.call("plan", "acme/Tiny-0.5B@v2", status=2, says=says)
+        (self.tmp / "models").mkdir()
+        for path in ("models/tiny", "acme/tiny.pt2", "acme/tiny/1"):
+            self.assertNotIn("Hub", self.report("plan", path, status=2)["error"])

@@ -10,6 +10,12 @@ from transformers.models.auto import modeling_auto as auto
 
 TEXT = auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 MULTIMODAL = auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+# Defaults that transformers cannot run either, and the key at fault.
+FAULTY = {
+    "deepseek_v2": "num_experts_per_tok",
+    "glm4_moe": "head_dim",
+    "glm4v_moe": "head_dim",
+}
 
 
 @pytest.mark.parametrize("model_type", TEXT | MULTIMODAL)
@@ -26,10 +32,11 @@ def test_it_is_sized_or_refused_with_advice(model_type, tmp_path):
     report = json.loads(done.stdout)
     if done.returncode != 0:
         assert done.returncode == 2
-        assert ".pt2" in report["error"] or "--text-only" in report["error"]
+        advice = [".pt2", "--text-only", FAULTY.get(model_type, ".pt2")]
+        assert any(words in report["error"] for words in advice)
         return
     # transformers' Ministral fails without a head_dim.
-    if getattr(config, "head_dim", 0) is None:
+    if model_type == "ministral":
         config.head_dim = config.hidden_size // config.num_attention_heads
     with torch.device("meta"):
         model = getattr(hf, name)(config)
