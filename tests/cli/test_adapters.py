@@ -204,7 +204,9 @@ class AdapterSizeTest(TrainingTest):
         plain = self.size("--lora-rank 1")["arena_bytes"]
         matrix = 2 * self.HIDDEN**2
         for policy in ("none", "full"):
-            report = self.size(f"--lora-rank 1 --weight-dtype nf4 --checkpoint {policy}")
+            report = self.size(
+                f"--lora-rank 1 --weight-dtype nf4 --checkpoint {policy}"
+            )
             stored = self.LAYERS * self.MATRICES * 9 // 16 + 2 * self.REST
             self.assertEqual(report["weight_bytes"], stored + self.ROPE_BYTES)
             self.assertTrue(matrix < report["arena_bytes"] <= matrix + plain)

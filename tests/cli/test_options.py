@@ -9,6 +9,7 @@ import types
 import typing
 from unittest import mock
 
+import expert_files
 import tflite_models
 from harness import FIXTURES, MEMPLAN, ROOT
 from onnx_writer import OnnxTest
@@ -67,6 +68,9 @@ class TableTest(RanksTest, OnnxTest):
 
     def inputs(self, flag, value, is_setting):
         """Files that take the flag, and the other options that they need for it."""
+        if flag == "ep":
+            expert_files.write(self.tmp / "experts")
+            return [self.tmp / "experts" / "config.json"], {"dp": 2}
         if flag in ("lora-alpha", "lora-targets"):
             return [CONFIG], {"mode": "train", "lora_rank": 2}
         if is_setting and flag != "mode":

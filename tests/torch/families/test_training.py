@@ -21,6 +21,8 @@ from .test_families import LAYOUTS_A_SEED, SEEDS
 ROWS = [
     row for group in (dense, gemma, experts, latent) for row in group.ROWS if row.runs
 ]
+# Training refuses sparse attention.
+ROWS = [row for row in ROWS if row.name not in ("deepseek_v32", "glm_moe_dsa")]
 # Their towers are not saved, so only their adapters load.
 WRAPPERS = [
     row for row in multimodal.ROWS if row.name in ("gemma3", "llama4", "qwen3_vl")
@@ -72,7 +74,7 @@ def cases():
 def copy_without_dropout(source, folder):
     shutil.copytree(source, folder)
     config = json.loads((folder / "config.json").read_text())
-    config |= {key: 0 for key in config if key.endswith(("pdrop", "dropout"))}
+    config |= {key: 0.0 for key in config if key.endswith(("pdrop", "dropout"))}
     (folder / "config.json").write_text(json.dumps(config))
 
 
@@ -114,7 +116,9 @@ def save_random_adapter(row, base, folder):
     peft.get_peft_model(model, config).save_pretrained(folder)
     # PEFT shortens the names, and would then load them as the experts' too.
     file = folder / "adapter_config.json"
-    file.write_text(json.dumps(json.loads(file.read_text()) | {"target_modules": names}))
+    file.write_text(
+        json.dumps(json.loads(file.read_text()) | {"target_modules": names})
+    )
 
 
 def values(model):
@@ -140,7 +144,9 @@ def train_with_torch(model, clips):
 def test_three_steps(row, seed, method, layout, tmp_path):
     config = row.config(seed)
     base, given, start, out = (tmp_path / n for n in ("base", "given", "start", "out"))
-    copy_without_dropout(reference("results", config, row.auto_class)[0] / "saved", base)
+    copy_without_dropout(
+        reference("results", config, row.auto_class)[0] / "saved", base
+    )
     shutil.copytree(base, given)
     if method == "adopted":
         save_random_adapter(row, base, start)
