@@ -29,6 +29,23 @@ FAMILIES = {
         "num_experts_per_tok": 2,
         "intermediate_size": 1792,
     },
+    # These two also have recurrent mixers.
+    "qwen3_next": {
+        "num_experts": 64,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": 256,
+        "linear_num_key_heads": 4,
+        "linear_num_value_heads": 8,
+    },
+    "nemotron_h": {
+        "hybrid_override_pattern": "MEMEM*EMEMEM*EME",
+        "n_routed_experts": 64,
+        "num_experts_per_tok": 6,
+        "moe_intermediate_size": 384,
+        "moe_shared_expert_intermediate_size": 768,
+        "mamba_num_heads": 16,
+        "n_groups": 2,
+    },
 }
 DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16}
 # The faster of transformers' two ways for a CPU counts.

@@ -84,7 +84,7 @@ def main() -> None:
     add("--threads", type=int, default=2)
     add("--decoder", type=Path, help="a Hugging Face folder, such as SmolLM2-135M's")
     add("--llama-bench", type=Path, help="llama.cpp's program of that name")
-    add("--experts", action="store_true", help="time two small mixtures of experts")
+    add("--experts", action="store_true", help="time small mixtures of experts")
     add("--train", action="store_true", help="time two small Llamas' steps")
     add("exports", type=Path, nargs="*", help="models, each with input.npy beside it")
     arguments = parser.parse_args()
