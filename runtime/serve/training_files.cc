@@ -1,6 +1,7 @@
 // The files in which training is saved.
 
 #include <algorithm>
+#include <bit>
 #include <functional>
 #include <map>
 #include <string>
@@ -47,6 +48,9 @@ int64_t DigestOfParameters(const TrainPlan& plan, const TrainingState& state) {
   Digest digest;
   for (const auto& [name, array] : NameArrays(plan, state.tensors[0]))
     digest.AddBytes(array->text());
+  // The same factors are other weights under another scale.
+  if (plan.lora_rank != 0)
+    digest.AddNumber(std::bit_cast<int64_t>(plan.lora_alpha));
   return static_cast<int64_t>(digest.value());
 }
 
@@ -205,9 +209,10 @@ llvm::Error ReadOptimizerFile(const TrainPlan& plan, std::string_view file,
   }
   if (progress[kParametersDigest] != DigestOfParameters(plan, state)) {
     return BadInput(
-        "it was saved with other weights than those in {0}; resume from two "
+        "it was saved with other weights than those in {0}{1}; resume from two "
         "files that were written together",
-        TrainingFiles(plan)[0].name);
+        TrainingFiles(plan)[0].name,
+        plan.lora_rank != 0 ? ", or with another --lora-alpha" : "");
   }
   state.steps = progress[kSteps];
   state.next_batch = progress[kNextBatch];

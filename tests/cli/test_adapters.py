@@ -135,6 +135,8 @@ class AdapterTest(TrainingTest):
         self.assertEqual(len(config["target_modules"]), 14)
         (self.out / "adapter_config.json").write_text(json.dumps(config, indent=2))
         self.call(*self.command(), status=2, says=["adapter_config.json: it holds"])
+        self.plan_step("--lora-rank 3", rows=6)
+        self.call(*self.command("--resume", self.out), status=2, says=["--lora-alpha"])
 
     def test_refusals(self):
         def refuses(flags, *says):

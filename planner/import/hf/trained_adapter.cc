@@ -90,8 +90,8 @@ LinearPlaces ChooseByTargets(const LinearPlaces& layers,
     }
     if (matches) continue;
     Refuse(
-        "--lora-targets '{0}' names no linear layer that can be adapted; this "
-        "model has {1}",
+        "--lora-targets '{0}' names no linear layer that can be adapted, as "
+        "embeddings, routers and routed experts cannot; this model has {1}",
         target, ListLeaves(layers, ", "));
   }
   return chosen;
@@ -275,6 +275,15 @@ llvm::Expected<std::shared_ptr<models::WeightSource>> AddTrainedAdapter(
                      : "The adapter trains",
       parameters, owners.size(), ListLeaves(chosen, ", "),
       has_experts ? ", the routed experts and their routers too" : ""));
+  constexpr const char* kOfExpertsToo[] = {kAllLinear, "gate_proj", "up_proj",
+                                           "down_proj"};
+  if (has_experts && llvm::any_of(kOfExpertsToo, [&](const char* target) {
+        return llvm::is_contained(lora.targets, target);
+      })) {
+    recipe.notes.emplace_back(
+        "Given these targets, PEFT adapts the routed experts of some families "
+        "too, and then needs more memory than this.");
+  }
   return std::make_shared<WeightsWithFactors>(folder, std::move(chosen));
 } catch (const Refusal& refusal) {
   return BadInput("{0}", refusal.what());
