@@ -168,7 +168,7 @@ class FlagsTest(ConfigTest):
             "--batch 0": "--batch '0' is not a whole number",
             "--seq 4k": "--seq '4k' is not a whole number",
             "--dtype int8": "--weight-dtype",
-            "--weight-dtype int3": "int8, int4 or fp8",
+            "--weight-dtype int3": "int8, int4, fp8",
             "--lanes 2": "--lanes is for --mode decode",
             "--kv-dtype f16": "--kv-dtype is for --mode decode",
             "--prefill-chunk 4": "--prefill-chunk is for --mode decode",

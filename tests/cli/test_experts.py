@@ -235,10 +235,17 @@ class ConfigTest(DecoderTest):
                 command = self.plan_of(family, changes)
                 self.call(*command, status=2, says=[next(iter(changes))])
 
+    def test_layers_for_more_tokens_get_a_note(self):
+        command = self.plan_of("glm4_moe", {"num_nextn_predict_layers": 1})
+        self.call(*command, says=["num_nextn_predict_layers"])
+
     def test_training_refuses_noise_and_an_auxiliary_loss(self):
         for key, value in ("router_jitter_noise", 0.1), ("output_router_logits", True):
             command = self.plan_of("mixtral", {key: value})
             self.call(*command)
             self.call(*command, "--mode", "train", status=2, says=[key])
+        glm = {"model_type": "glm4v_moe_text", "output_router_logits": True}
+        command = self.plan_of("glm4_moe", glm, "--mode", "train")
+        self.call(*command, status=2, says=["output_router_logits"])
         unused = {"output_router_logits": True, "router_aux_loss_coef": 0}
         self.call(*self.plan_of("mixtral", unused, "--mode", "train"))

@@ -87,6 +87,19 @@ class HeadersTest(FolderTest):
         )
         self.assertEqual(self.size()["weight_bytes"], untied - 4 * 37 * 16)
 
+    def test_a_listed_head_is_tied_only_if_the_config_says_so(self):
+        (self.folder / "model.safetensors").unlink()
+        files = dict.fromkeys(self.tensors, "absent.safetensors")
+        self.put("model.safetensors.index.json", {"weight_map": files})
+        untied = self.size("--dtype", "f32")["weight_bytes"]
+        text = without(self.config, "tie_word_embeddings")
+        # Its default is to tie them.
+        whole = {"model_type": "mistral3", "text_config": text}
+        for claim, saved in ({}, 0), ({"tie_word_embeddings": True}, 4 * 37 * 16):
+            self.put("config.json", whole | claim)
+            report = self.size("--dtype", "f32", "--text-only")
+            self.assertEqual(report["weight_bytes"], untied - saved)
+
     def test_an_untied_head_does_not_stand_in_for_the_embedding(self):
         self.put_tensors("model.safetensors", without(self.tensors, TABLE))
         self.export(status=2, says=[f"no tensor '{TABLE}'"])

@@ -140,6 +140,16 @@ class SchemesTest(ConfigTest):
             (TABLE, 8.5),
         )
 
+    def test_classes_in_the_sets_of_a_pattern(self):
+        group = {"targets": ["Linear"], "weights": {"strategy": "tensor"}}
+        method = {"quant_method": "compressed-tensors", "config_groups": {"a": group}}
+        for pattern in r"re:model\.layers\.[\d]+\.self", r"re:[\w\.]+attn":
+            self.assert_stores(method | {"ignore": [pattern]}, (6 * STACK + TABLE, 8))
+
+    def test_awq_finds_a_name_anywhere(self):
+        method = {"quant_method": "awq", "modules_to_not_convert": ["attn.", "gate"]}
+        self.assert_stores(method, (6 * STACK, 4 + 20 / 128))
+
     def test_overrides_of_gptq_and_auto_round(self):
         def bits(width):
             return width + (16 + width) / 128 + 32 / INNER
@@ -152,13 +162,14 @@ class SchemesTest(ConfigTest):
         ):
             self.assert_stores(method, (2 * STACK, bits(4)), (2 * STACK, bits(8)))
 
-    def assert_weighs_as_stored(self, config, layer):
+    def assert_weighs_as_stored(self, config, layer, head=()):
         """`layer` has the types and shapes of each layer's experts."""
         tensors = {
             "model.embed_tokens.weight": ("BF16", [VOCABULARY, HIDDEN]),
             "lm_head.weight": ("BF16", [VOCABULARY, HIDDEN]),
             "model.norm.weight": ("BF16", [HIDDEN]),
         }
+        tensors.update(head)
         layer = layer | {"mlp.gate.weight": ("BF16", [EXPERTS, HIDDEN])}
         layer |= {f"self_attn.{x}_proj.weight": ("BF16", [HIDDEN] * 2) for x in "qkvo"}
         for norm in "input_layernorm", "post_attention_layernorm":
@@ -216,3 +227,8 @@ class SchemesTest(ConfigTest):
             with self.subTest(method):
                 config = MIXTRAL | {"quantization_config": method}
                 self.assert_weighs_as_stored(config, layer)
+        head = {
+            "lm_head.weight": ("U32", [VOCABULARY, HIDDEN // 8]),
+            "lm_head.scales": ("BF16", [VOCABULARY, HIDDEN // 64]),
+        }
+        self.assert_weighs_as_stored(MIXTRAL | {"tie_word_embeddings": True}, mlx, head)

@@ -87,6 +87,12 @@ std::string ReadWeightsName(const JsonField& root) {
   return name;
 }
 
+bool ClaimsTying(const JsonField& whole) {
+  constexpr const char* kKey = "tie_word_embeddings";
+  return whole.FindSet(kKey) ||
+         whole.FindSet("text_config").value_or(whole).FindSet(kKey);
+}
+
 }  // namespace
 
 std::vector<Family> AllFamilies() {
@@ -98,7 +104,7 @@ std::vector<Family> AllFamilies() {
   return all;
 }
 
-llvm::Expected<Config> ReadConfig(std::string_view json) try {
+llvm::Expected<Config> ReadConfig(std::string_view json, bool untied) try {
   MEMPLAN_RETURN_IF_ERROR(
       RefuseOverMib(json.size(), 16, "a model's config.json"));
   const llvm::json::Value document = ParsePythonJson(json);
@@ -111,6 +117,8 @@ llvm::Expected<Config> ReadConfig(std::string_view json) try {
   in.Finish();
   RefuseOtherArithmetic(in);
   if (decoder) ReadWrapper(JsonField(document), config);
+  config.claims_tying = ClaimsTying(JsonField(document));
+  if (untied) config.tied_embeddings = false;
   if (root.FindSet("auto_map")) {
     config.notes.emplace_back(
         "The code that auto_map names is not read: this is the model that "

@@ -23,11 +23,13 @@ struct Config : models::DecoderSpec {
   std::string head_module = "lm_head";
   // The checkpoint's file or index in the folder; empty for the usual names.
   std::string weights_name;
+  // Whether the file itself sets tie_word_embeddings.
+  bool claims_tying = false;
   // What the user should know of how it was read.
   std::vector<std::string> notes;
 };
 
-// Errors name the key, not the file.
-llvm::Expected<Config> ReadConfig(std::string_view json);
+// Errors name the key, not the file. `untied` overrides tie_word_embeddings.
+llvm::Expected<Config> ReadConfig(std::string_view json, bool untied = false);
 
 }  // namespace memplan::hf

@@ -166,6 +166,17 @@ void FamilyReader::LacksInTraining(const char* key, const char* what) {
       is_switch ? "false" : "0");
 }
 
+void FamilyReader::NoteUnapplied(const char* key, const std::string& instead) {
+  config.notes.push_back(Format("As in transformers, '{0}' is not applied{1}",
+                                key, instead.empty() ? "" : ": " + instead));
+}
+
+void FamilyReader::NoteUnappliedSwitch(const char* key, bool acts_as,
+                                       const std::string& instead) {
+  const std::optional<JsonField> field = root.Find(key);
+  if (field && field->Truthy() != acts_as) NoteUnapplied(key, instead);
+}
+
 models::Activation FamilyReader::ReadActivation(const char* key) {
   constexpr std::pair<const char*, models::Activation> kNames[] = {
       {"silu", {Function::kSilu}},
@@ -230,6 +241,15 @@ models::Attention FamilyReader::ReadAttention(const RopeRule& rule,
   return attention;
 }
 
+models::Attention FamilyReader::Biased(models::Attention attention) {
+  attention.qkv_bias = attention.output_bias = Flag("attention_bias");
+  return attention;
+}
+
+int64_t FamilyReader::ReadWindow(const char* key) {
+  return Find(key) ? std::min(Size(key, INT64_MAX), models::kMaxPositions) : 0;
+}
+
 std::vector<models::Attention> FamilyReader::Windowed(
     const models::Attention& attention, int64_t window,
     llvm::function_ref<bool(int64_t)> slides_by_default) {
@@ -246,7 +266,7 @@ std::vector<models::Attention> FamilyReader::Windowed(
       root["layer_types"].Items()[all.size() - 1].Reject(
           "but 'sliding_window' is null or 'use_sliding_window' is false");
     }
-    own.window = own.decode_window = std::min(window, models::kMaxPositions);
+    own.window = own.decode_window = window;
   }
   return all;
 }
@@ -260,7 +280,7 @@ std::vector<models::Attention> FamilyReader::Windowed(
                             ? Size("max_window_layers", INT64_MAX, 0)
                             : 0;
   std::vector<models::Attention> all =
-      Windowed(attention, slides ? Size("sliding_window", INT64_MAX) : 0,
+      Windowed(attention, slides ? ReadWindow() : 0,
                [first](int64_t layer) { return layer >= first; });
   if (rule != WindowRule::kDecodeOnly ||
       std::ranges::none_of(all, &models::Attention::window)) {
@@ -291,6 +311,12 @@ void FamilyReader::AddLayers(const std::vector<models::Attention>& mixers,
 }
 
 void FamilyReader::Finish() {
+  for (const char* key : {"num_nextn_predict_layers", "num_mtp_layers",
+                          "mtp_num_hidden_layers", "use_mtp"}) {
+    if (!root.FindSet(key)) continue;
+    config.notes.push_back(Format("{0}, despite '{1}'", kPredictionNote, key));
+    break;
+  }
   if (defaulted_.empty()) return;
   config.notes.insert(
       config.notes.begin(),

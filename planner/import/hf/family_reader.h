@@ -104,6 +104,12 @@ class FamilyReader {
       llvm::function_ref<const char*(int64_t layer)> by_default);
   // Makes --mode train refuse the model if the key is set.
   void LacksInTraining(const char* key, const char* what);
+  // For a key that published configs have and that transformers has no use for.
+  // `instead` may say what happens.
+  void NoteUnapplied(const char* key, const std::string& instead = "");
+  // The same, if the file has the key and the model does not act as it says.
+  void NoteUnappliedSwitch(const char* key, bool acts_as,
+                           const std::string& instead = "");
   bool WasRead(const std::string& key) const { return read_.contains(key); }
 
   models::Activation ReadActivation(const char* key = "hidden_act");
@@ -122,6 +128,10 @@ class FamilyReader {
   // The heads and one RoPE.
   models::Attention ReadAttention(const RopeRule& rule = {},
                                   bool nullable_head_size = true);
+  // With attention_bias on all four of its projections.
+  models::Attention Biased(models::Attention attention);
+  // 0 if it is null.
+  int64_t ReadWindow(const char* key = "sliding_window");
   // These give one copy for each layer, with its window.
   std::vector<models::Attention> Windowed(const models::Attention& attention,
                                           WindowRule rule);

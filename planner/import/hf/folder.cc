@@ -133,19 +133,29 @@ void ResolveQuantization(const std::string& folder,
 }
 
 // transformers ties two saved matrices only if they are equal.
-void ResolveTying(const HeaderAudit& audit, Config& config) {
-  if (audit.second_table == nullptr) return;
-  if (!audit.complete) {
+bool HasOwnHead(const HeaderAudit& audit, Config& config) {
+  if (audit.packs_a_table) {
     config.notes.emplace_back(
-        "The index lists an lm_head beside the tied embedding. It counts as "
-        "tied; if its values differ, it takes memory of its own");
-  } else if (!EqualAs(*audit.table, *audit.second_table,
-                      config.dtype.value_or(DType::kF32))) {
-    config.tied_embeddings = false;
+        "The checkpoint has an lm_head beside its embedding, and quantises "
+        "either, so they are not tied, despite tie_word_embeddings");
+    return true;
+  }
+  if (audit.second_table == nullptr) return false;
+  if (audit.complete && !EqualAs(*audit.table, *audit.second_table,
+                                 config.dtype.value_or(DType::kF32))) {
     config.notes.emplace_back(
         "The checkpoint's lm_head differs from its embedding, so as in "
         "transformers they are not tied, despite tie_word_embeddings");
+    return true;
   }
+  if (audit.complete) return false;
+  config.notes.emplace_back(
+      config.claims_tying
+          ? "The index lists an lm_head beside the tied embedding. It counts "
+            "as tied; if its values differ, it takes memory of its own"
+          : "The index lists an lm_head, and the config does not say that it "
+            "is tied, so it takes memory of its own");
+  return !config.claims_tying;
 }
 
 // That of its largest tensor; nothing if the folder has no weights.
@@ -199,7 +209,13 @@ llvm::Expected<Folder> ReadFolder(const std::string& path,
   std::optional<HeaderAudit> audit;
   if (has_headers) {
     audit = AuditHeaders(*checkpoint, config);
-    ResolveTying(*audit, config);
+    if (HasOwnHead(*audit, config)) {
+      // The quantisation may have a rule for the head.
+      MEMPLAN_ASSIGN_OR_RETURN(Config untied,
+                               ReadConfig(json, /*untied=*/true));
+      config.quantization = std::move(untied.quantization);
+      config.tied_embeddings = false;
+    }
     MeasureTowers(checkpoint->Tensors(), audit->has_unread, config);
     llvm::append_range(config.notes, audit->notes);
   }

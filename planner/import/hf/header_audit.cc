@@ -169,20 +169,30 @@ class HeaderAuditor {
   }
 
   void TakeSecondTable() {
-    const SavedTensor* const head = checkpoint_.Find(kHeadName);
-    if (head == nullptr || known_.contains(head)) return;
     std::vector<SavedPlace> places =
         config_.saved.PlacesOf(decoder_ports::kEmbeddingTable,
                                {config_.vocabulary, config_.hidden}, shapes_);
-    TakePlain(places.back(), 0);
+    SavedPlace& head = places.back();
+    const Parts parts = PartsAt(head, 0);
+    const auto is_taken = [&](auto* x) { return known_.contains(x); };
+    if ((checkpoint_.Find(kHeadName) == nullptr && parts.size() < 2) ||
+        llvm::any_of(parts, is_taken)) {
+      return;
+    }
+    if (IsPlain(head, 0, parts)) {
+      TakePlain(head, 0);
+    } else {
+      TakePacked("lm_head", head);
+    }
+    audit_.packs_a_table =
+        llvm::any_of(audit_.packed, [](const PackedMatrix& matrix) {
+          return matrix.module == "model.embed_tokens" ||
+                 matrix.module == "lm_head";
+        });
+    if (audit_.packs_a_table) return;
+    audit_.second_table = checkpoint_.Find(kHeadName);
     for (const SavedPlace& place : places) {
       if (audit_.table == nullptr) audit_.table = checkpoint_.Find(place.name);
-    }
-    // A packed embedding cannot be compared.
-    if (llvm::none_of(audit_.packed, [](const PackedMatrix& matrix) {
-          return matrix.module == "model.embed_tokens";
-        })) {
-      audit_.second_table = head;
     }
   }
 
@@ -213,7 +223,10 @@ class HeaderAuditor {
                  "such as '{1}'; as in transformers, they are left out",
                  unread.size(), unread[0]->name));
     }
-    if (predicts && !llvm::is_contained(config_.notes, kPredictionNote))
+    const auto says_so = [](const std::string& note) {
+      return note.starts_with(kPredictionNote);
+    };
+    if (predicts && llvm::none_of(config_.notes, says_so))
       audit_.notes.emplace_back(kPredictionNote);
   }
 

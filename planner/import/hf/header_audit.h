@@ -28,9 +28,11 @@ struct PackedMatrix {
 struct HeaderAudit {
   // Whether every file was there. Otherwise an index has given some names.
   bool complete = true;
-  // Both are set if a tied embedding is saved under both of its names.
+  // Of a tied embedding that is saved under both of its names: the two tensors,
+  // or else that either is packed.
   const SavedTensor* table = nullptr;
   const SavedTensor* second_table = nullptr;
+  bool packs_a_table = false;
   std::vector<PackedMatrix> packed;
   // On the tensors that the config has no use for.
   bool has_unread = false;

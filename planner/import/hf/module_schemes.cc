@@ -57,22 +57,35 @@ std::optional<std::string> AsWildcards(llvm::StringRef python) {
 // Takes the part of Python's syntax that POSIX's can express.
 std::optional<std::string> AsPosix(llvm::StringRef python) {
   constexpr size_t kLongest = 2048;
-  constexpr std::pair<const char*, const char*> kSpellings[] = {
-      {"\\d", "[0-9]"}, {"\\w", "[A-Za-z0-9_]"}, {"(?:", "("}, {".*?", ".*"}};
   if (python.size() > kLongest || python.contains('{')) return std::nullopt;
   std::string posix;
+  bool in_set = false;
   while (!python.empty()) {
-    const auto* const known = llvm::find_if(kSpellings, [&](const auto& row) {
-      return python.consume_front(row.first);
-    });
-    if (known != std::end(kSpellings)) {
-      posix += known->second;
-      continue;
+    const auto members = [&](const char* set) {
+      posix += in_set ? set : Format("[{0}]", set);
+    };
+    if (python.consume_front("\\d")) {
+      members("0-9");
+    } else if (python.consume_front("\\w")) {
+      members("A-Za-z0-9_");
+    } else if (python.consume_front("\\")) {
+      // POSIX has no escapes in a set.
+      if (python.empty() || llvm::isAlnum(python[0]) ||
+          (in_set && python[0] != '.')) {
+        return std::nullopt;
+      }
+      if (!in_set) posix += '\\';
+      posix += python[0];
+      python = python.drop_front();
+    } else if (!in_set && python.consume_front("(?:")) {
+      posix += '(';
+    } else if (!in_set && python.consume_front(".*?")) {
+      posix += ".*";
+    } else {
+      in_set = python[0] == '[' || (in_set && python[0] != ']');
+      posix += python[0];
+      python = python.drop_front();
     }
-    if (python.size() > 1 && python[0] == '\\' && llvm::isAlnum(python[1]))
-      return std::nullopt;
-    posix += python[0];
-    python = python.drop_front();
   }
   return posix;
 }

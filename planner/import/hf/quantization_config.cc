@@ -138,12 +138,27 @@ ModuleSchemes ReadAutoRound(const JsonField& keys, Config& /*config*/) {
 
 ModuleSchemes ReadAwq(const JsonField& keys, Config& /*config*/) {
   const int64_t bits = keys.IntOr("bits", keys.IntOr("w_bit", 4, 2, 8), 2, 8);
-  return AllBut(keys, {"modules_to_not_convert"},
-                Quantization{.bits = bits,
-                             .block_columns = ReadGroupColumns(
-                                 keys, "group_size",
-                                 ReadGroupColumns(keys, "q_group_size", 128)),
-                             .zero_bits = static_cast<double>(bits)});
+  ModuleSchemes schemes = AllBut(
+      keys, {"modules_to_not_convert"},
+      Quantization{
+          .bits = bits,
+          .block_columns = ReadGroupColumns(
+              keys, "group_size", ReadGroupColumns(keys, "q_group_size", 128)),
+          .zero_bits = static_cast<double>(bits)});
+  // AutoAWQ and vLLM look for an entry anywhere in a name, so "shared_expert"
+  // leaves out "shared_experts". A router's name still means the router alone.
+  const std::optional<JsonField> list = keys.Find("modules_to_not_convert");
+  if (!list) return schemes;
+  for (const JsonField& item : list->Items()) {
+    const std::string text = item.Text();
+    if (!text.empty() && !text.ends_with("gate") &&
+        llvm::all_of(text, [](char c) {
+          return llvm::isAlpha(c) || c == '_' || c == '.';
+        })) {
+      schemes.Add(item, "*" + text + "*", NameSyntax::kWildcards, std::nullopt);
+    }
+  }
+  return schemes;
 }
 
 ModuleSchemes ReadBitsAndBytes(const JsonField& keys, Config& config) {

@@ -10,11 +10,6 @@ using models::Attention;
 using models::Mlp;
 using models::QkNorm;
 
-Attention WithBiases(FamilyReader& in, Attention attention) {
-  attention.qkv_bias = attention.output_bias = in.Flag("attention_bias");
-  return attention;
-}
-
 Mlp LlamaMlp(FamilyReader& in) {
   Mlp mlp = in.ReadMlp();
   mlp.biased = in.Flag("mlp_bias");
@@ -33,8 +28,7 @@ void FuseQkv(FamilyReader& in, const char* whole) {
 void ReadLlama(FamilyReader& in) {
   const Mlp mlp = LlamaMlp(in);
   in.AddLayers(
-      in.Windowed(WithBiases(in, in.ReadAttention()), WindowRule::kDecodeOnly),
-      mlp);
+      in.Windowed(in.Biased(in.ReadAttention()), WindowRule::kDecodeOnly), mlp);
 }
 
 void ReadMistral(FamilyReader& in) {
@@ -49,20 +43,18 @@ void ReadQwen2(FamilyReader& in) {
   in.AddLayers(in.Windowed(attention, WindowRule::kIfEnabled), mlp);
 }
 
-void ReadQwen3(FamilyReader& in) {
+void AddQwen3Layers(FamilyReader& in, WindowRule rule) {
   const Mlp mlp = in.ReadMlp();
   Attention attention =
-      WithBiases(in, in.ReadAttention({}, /*nullable_head_size=*/false));
+      in.Biased(in.ReadAttention({}, /*nullable_head_size=*/false));
   attention.qk_norm = QkNorm::kEachHead;
-  in.AddLayers(in.Windowed(attention, WindowRule::kIfEnabled), mlp);
+  in.AddLayers(in.Windowed(attention, rule), mlp);
 }
 
+void ReadQwen3(FamilyReader& in) { AddQwen3Layers(in, WindowRule::kIfEnabled); }
+
 void ReadQwen3Vl(FamilyReader& in) {
-  const Mlp mlp = in.ReadMlp();
-  Attention attention =
-      WithBiases(in, in.ReadAttention({}, /*nullable_head_size=*/false));
-  attention.qk_norm = QkNorm::kEachHead;
-  in.AddLayers(in.Windowed(attention, WindowRule::kDecodeOnly), mlp);
+  AddQwen3Layers(in, WindowRule::kDecodeOnly);
 }
 
 void ReadPhi3(FamilyReader& in) {
@@ -78,7 +70,7 @@ void ReadPhi3(FamilyReader& in) {
 
 void ReadGranite(FamilyReader& in) {
   const Mlp mlp = LlamaMlp(in);
-  Attention attention = WithBiases(in, in.ReadAttention());
+  Attention attention = in.Biased(in.ReadAttention());
   attention.scale = ReadGraniteMultipliers(in);
   in.AddLayers(in.Windowed(attention, WindowRule::kDecodeOnly), mlp);
 }
@@ -87,7 +79,7 @@ void ReadGranite(FamilyReader& in) {
 Attention ReadOlmoAttention(FamilyReader& in) {
   in.norms = {.mixer = {.after = "post_attention_layernorm"},
               .feed_forward = {.after = "post_feedforward_layernorm"}};
-  Attention attention = WithBiases(in, in.ReadHeads());
+  Attention attention = in.Biased(in.ReadHeads());
   attention.qk_norm = QkNorm::kAllHeads;
   return attention;
 }
@@ -101,9 +93,9 @@ void ReadOlmo2(FamilyReader& in) {
 
 void ReadOlmo3(FamilyReader& in) {
   const Mlp mlp = in.ReadMlp();
-  std::vector<Attention> mixers = in.Windowed(
-      ReadOlmoAttention(in), in.SizeOr("sliding_window", 0, INT64_MAX),
-      [](int64_t layer) { return layer % 4 != 3; });
+  std::vector<Attention> mixers =
+      in.Windowed(ReadOlmoAttention(in), in.ReadWindow(),
+                  [](int64_t layer) { return layer % 4 != 3; });
   // transformers gives rope_theta to the full layers alone.
   in.ReadRopeByLayerType(mixers, "sliding_rope_theta");
   in.AddLayers(mixers, mlp);
@@ -113,10 +105,9 @@ void ReadSmolLm3(FamilyReader& in) {
   const Mlp mlp = LlamaMlp(in);
   const std::vector<bool> turns = in.ReadRopeLayers();
   const bool slides = in.Flag("use_sliding_window");
-  std::vector<Attention> mixers = in.Windowed(
-      WithBiases(in, in.ReadAttention()),
-      in.Find("sliding_window") ? in.Size("sliding_window", INT64_MAX) : 0,
-      [&](int64_t layer) { return slides && !turns[layer]; });
+  std::vector<Attention> mixers =
+      in.Windowed(in.Biased(in.ReadAttention()), in.ReadWindow(),
+                  [&](int64_t layer) { return slides && !turns[layer]; });
   for (size_t layer = 0; layer < mixers.size(); ++layer) {
     if (!turns[layer]) mixers[layer].rope.reset();
   }

@@ -1,5 +1,4 @@
 // Transformers with mixtures of experts.
-#include <algorithm>
 #include <string>
 #include <vector>
 
@@ -12,17 +11,6 @@ namespace {
 using models::Attention;
 using models::Experts;
 using models::QkNorm;
-
-Attention ReadBiasedAttention(FamilyReader& in, const RopeRule& rule = {}) {
-  Attention attention = in.ReadAttention(rule);
-  attention.qkv_bias = attention.output_bias = in.Flag("attention_bias");
-  return attention;
-}
-
-int64_t ReadWindow(FamilyReader& in, const char* key = "sliding_window") {
-  return in.Find(key) ? std::min(in.Size(key, INT64_MAX), models::kMaxPositions)
-                      : 0;
-}
 
 // For a family that has one mask for all layers, whatever layer_types says.
 std::vector<Attention> WindowedAlike(FamilyReader& in, Attention attention,
@@ -48,7 +36,7 @@ Experts ReadMixtralExperts(FamilyReader& in) {
 void ReadMixtral(FamilyReader& in) {
   const Experts experts = ReadMixtralExperts(in);
   const Attention attention = in.ReadAttention();
-  in.AddLayers(WindowedAlike(in, attention, ReadWindow(in)), experts);
+  in.AddLayers(WindowedAlike(in, attention, in.ReadWindow()), experts);
 }
 
 Experts ReadQwen3Experts(FamilyReader& in) {
@@ -66,23 +54,23 @@ Experts ReadQwen2Experts(FamilyReader& in) {
 void ReadQwen2Moe(FamilyReader& in) {
   Attention attention = in.ReadAttention();
   attention.qkv_bias = in.Flag("qkv_bias");
-  const std::vector<Attention> mixers =
-      in.Windowed(attention, in.Flag("use_sliding_window") ? ReadWindow(in) : 0,
-                  [&](int64_t layer) {
-                    return layer % 2 == 0 &&
-                           layer < in.Size("max_window_layers", INT64_MAX, 0);
-                  });
+  const std::vector<Attention> mixers = in.Windowed(
+      attention, in.Flag("use_sliding_window") ? in.ReadWindow() : 0,
+      [&](int64_t layer) {
+        return layer % 2 == 0 &&
+               layer < in.Size("max_window_layers", INT64_MAX, 0);
+      });
   AddEachLayer(in, mixers, ReadQwenBlocks(in, ReadQwen2Experts));
 }
 
 Attention ReadQwen3Attention(FamilyReader& in) {
-  Attention attention = ReadBiasedAttention(in);
+  Attention attention = in.Biased(in.ReadAttention());
   attention.qk_norm = QkNorm::kEachHead;
   return attention;
 }
 
 void ReadQwen3Moe(FamilyReader& in) {
-  const int64_t window = in.Flag("use_sliding_window") ? ReadWindow(in) : 0;
+  const int64_t window = in.Flag("use_sliding_window") ? in.ReadWindow() : 0;
   const std::vector<Attention> mixers =
       WindowedAlike(in, ReadQwen3Attention(in), window);
   AddEachLayer(in, mixers, ReadQwenBlocks(in, ReadQwen3Experts));
@@ -102,9 +90,9 @@ void ReadGptOss(FamilyReader& in) {
   experts.expert.activation = {.sharpness = in["swiglu_alpha"].Real(),
                                .limit = in["swiglu_limit"].Positive(),
                                .up_offset = 1};
-  Attention attention = ReadBiasedAttention(in);
+  Attention attention = in.Biased(in.ReadAttention());
   attention.sinks = true;
-  in.AddLayers(in.Windowed(attention, ReadWindow(in),
+  in.AddLayers(in.Windowed(attention, in.ReadWindow(),
                            [](int64_t layer) { return layer % 2 == 0; }),
                experts);
   SavedForm& saved = in.config.saved;
@@ -124,6 +112,11 @@ void ReadGlm4Moe(FamilyReader& in) {
   int64_t dense = in.Size("first_k_dense_replace", INT64_MAX, 0);
   for (const Attention& own : in.Windowed(attention, WindowRule::kDecodeOnly))
     in.AddLayer(own, dense-- > 0 ? models::FeedForward(in.ReadMlp()) : experts);
+}
+
+void ReadGlm4vMoe(FamilyReader& in) {
+  ReadBalancingLoss(in);
+  ReadGlm4Moe(in);
 }
 
 // rotary_dim counts only where nothing gives a partial_rotary_factor.
@@ -152,15 +145,15 @@ void ReadMiniMaxM2(FamilyReader& in) {
 
 std::vector<Attention> ReadLlama4Mixers(FamilyReader& in) {
   const std::vector<bool> turns = in.ReadRopeLayers();
-  const int64_t chunk = ReadWindow(in, "attention_chunk_size");
+  const int64_t chunk = in.ReadWindow("attention_chunk_size");
   const std::vector<std::string> types =
       in.LayerTypes({"full_attention", "chunked_attention"}, [&](int64_t i) {
         return turns[i] && chunk != 0 ? "chunked_attention" : "full_attention";
       });
   // Early files have a number here.
   const std::optional<JsonField> tuned = in.Find("attn_temperature_tuning");
-  std::vector<Attention> mixers(types.size(),
-                                ReadBiasedAttention(in, {.interleaved = true}));
+  std::vector<Attention> mixers(
+      types.size(), in.Biased(in.ReadAttention({.interleaved = true})));
   for (size_t layer = 0; layer < mixers.size(); ++layer) {
     Attention& own = mixers[layer];
     own.chunked = types[layer] == "chunked_attention";
@@ -209,7 +202,7 @@ void AddGraniteLayers(FamilyReader& in, int64_t shared_width) {
   Experts experts = ReadExperts(in, {.count_alias = nullptr});
   if (shared_width != 0)
     experts.shared = {shared_width, experts.expert.activation};
-  Attention attention = ReadBiasedAttention(in);
+  Attention attention = in.Biased(in.ReadAttention());
   attention.scale = ReadGraniteMultipliers(in);
   in.AddLayers(in.Windowed(attention, WindowRule::kDecodeOnly), experts);
   DescribeGraniteBlocks(in.config.saved, "mlp.shared_experts");
@@ -233,7 +226,7 @@ void ReadOlmoe(FamilyReader& in) {
   Experts experts = ReadExperts(
       in, {.count = "num_experts", .count_alias = "num_local_experts"});
   experts.router.normalized = in.Flag("norm_topk_prob");
-  Attention attention = ReadBiasedAttention(in);
+  Attention attention = in.Biased(in.ReadAttention());
   attention.qk_norm = QkNorm::kAllHeads;
   in.AddLayers(in.Windowed(attention, WindowRule::kDecodeOnly), experts);
 }
@@ -287,7 +280,7 @@ constexpr Family kExpertFamilies[] = {
         "norm_topk_prob": true, "routed_scaling_factor": 1,
         "first_k_dense_replace": 1})"},
     {"GLM-4 MoE", "glm4v_moe_text", "Glm4vMoeForConditionalGeneration",
-     ReadGlm4Moe, R"({
+     ReadGlm4vMoe, R"({
         "vocab_size": 151424, "intermediate_size": 10944,
         "num_hidden_layers": 46, "num_attention_heads": 96,
         "num_key_value_heads": 8, "max_position_embeddings": 65536,

@@ -22,9 +22,7 @@ Attention ReadGemmaFrame(FamilyReader& in) {
   }
   in.config.embedding_multiplier =
       std::sqrt(static_cast<double>(in.config.hidden));
-  Attention attention = in.ReadHeads();
-  attention.qkv_bias = attention.output_bias = in.Flag("attention_bias");
-  return attention;
+  return in.Biased(in.ReadHeads());
 }
 
 // The same from Gemma 2 on, in which every `period`-th layer sees all keys.
@@ -33,9 +31,9 @@ std::vector<Attention> ReadGemmaMixers(FamilyReader& in, int64_t period) {
   in.norms = {{"input_layernorm", "post_attention_layernorm"},
               {"pre_feedforward_layernorm", "post_feedforward_layernorm"}};
   const Attention attention = ReadGemmaFrame(in);
-  return in.Windowed(
-      attention, in.SizeOr("sliding_window", 0, INT64_MAX),
-      [period](int64_t layer) { return (layer + 1) % period != 0; });
+  return in.Windowed(attention, in.ReadWindow(), [period](int64_t layer) {
+    return (layer + 1) % period != 0;
+  });
 }
 
 double ReadQueryScale(FamilyReader& in) {
@@ -66,10 +64,8 @@ void ReadGemma3(FamilyReader& in) {
     attention.qk_norm = models::QkNorm::kEachHead;
     attention.scale = ReadQueryScale(in);
   }
-  if (in.RealOrZero("attn_logit_softcapping") != 0) {
-    in.config.notes.emplace_back(
-        "As in transformers, Gemma 3 does not apply attn_logit_softcapping");
-  }
+  if (in.RealOrZero("attn_logit_softcapping") != 0)
+    in.NoteUnapplied("attn_logit_softcapping");
   in.AddLayers(mixers, in.ReadMlp("hidden_activation"));
 }
 

@@ -49,23 +49,6 @@ std::vector<BlockKind> KindsNamed(const std::vector<JsonField>& names,
   return kinds;
 }
 
-// For keys that published configs have and that transformers has no use for.
-// Says so of each that does not have the value that it acts on.
-void NoteUnheeded(FamilyReader& in, const char* key, bool acts_as = false) {
-  const std::optional<JsonField> field = in.root.Find(key);
-  if (!field || field->Truthy() == acts_as) return;
-  in.config.notes.push_back(
-      Format("As in transformers, '{0}' has no effect", key));
-}
-
-void NoteExtraTokenLayers(FamilyReader& in, const char* key) {
-  if (!in.root.FindSet(key)) return;
-  in.config.notes.push_back(
-      Format("As in transformers, the layers of '{0}', which predict further "
-             "tokens, are left out",
-             key));
-}
-
 // transformers keeps the state in f32, and servers in the type under `key`.
 models::RecurrentState ReadStateType(FamilyReader& in, const char* key) {
   const std::optional<JsonField> field = in.root.Find(key);
@@ -118,9 +101,8 @@ void FuseParts(FamilyReader& in, const char* whole, const char* part,
 int64_t ReadDeltaLayers(FamilyReader& in,
                         const std::vector<models::FeedForward>& blocks) {
   in.config.norm.offset = true;
-  models::Attention attention =
-      in.ReadAttention({.partial = true}, /*nullable_head_size=*/false);
-  attention.qkv_bias = attention.output_bias = in.Flag("attention_bias");
+  models::Attention attention = in.Biased(
+      in.ReadAttention({.partial = true}, /*nullable_head_size=*/false));
   attention.qk_norm = models::QkNorm::kEachHead;
   attention.gated = true;
   const DeltaNet net{
@@ -145,9 +127,8 @@ int64_t ReadDeltaLayers(FamilyReader& in,
       in.config.layers.push_back({net, blocks[layer], state});
     }
   }
-  NoteUnheeded(in, "attn_output_gate", true);
-  NoteUnheeded(in, "use_sliding_window");
-  NoteExtraTokenLayers(in, "mtp_num_hidden_layers");
+  in.NoteUnappliedSwitch("attn_output_gate", true);
+  in.NoteUnappliedSwitch("use_sliding_window", false);
   FuseParts(in, "conv1d", "conv1d", "qkv");
   return net.groups;
 }
@@ -180,8 +161,8 @@ void ReadQwen35(FamilyReader& in) { ReadQwen35Layers(in, in.ReadMlp()); }
 
 void ReadQwen35Moe(FamilyReader& in) {
   ReadQwen35Layers(in, ReadQwen35Experts(in));
-  NoteUnheeded(in, "norm_topk_prob", true);
-  NoteUnheeded(in, "mlp_only_layers");
+  in.NoteUnappliedSwitch("norm_topk_prob", true);
+  in.NoteUnappliedSwitch("mlp_only_layers", false);
 }
 
 struct MambaKeys {
@@ -285,10 +266,8 @@ std::vector<BlockKind> ReadNemotronBlocks(FamilyReader& in) {
     field->Reject(Format("not 1 to {0} layers", models::kMaxLayers));
   const std::optional<JsonField> count = in.root.Find("num_hidden_layers");
   if (count && count->Int(0, INT64_MAX) != std::ssize(kinds)) {
-    in.config.notes.push_back(
-        Format("As in transformers, '{0}' gives the {1} layers, and "
-               "'num_hidden_layers' has no effect",
-               field->path(), kinds.size()));
+    in.NoteUnapplied("num_hidden_layers", Format("'{0}' gives {1} layers",
+                                                 field->path(), kinds.size()));
   }
   return kinds;
 }
@@ -352,10 +331,9 @@ void ReadNemotronH(FamilyReader& in) {
   config.tied_embeddings = false;
   for (const char* key : {"tie_word_embeddings", "attention_bias",
                           "sliding_window", "residual_in_fp32"}) {
-    NoteUnheeded(in, key);
+    in.NoteUnappliedSwitch(key, false);
   }
-  NoteUnheeded(in, "mamba_proj_bias", mamba.biased);
-  NoteExtraTokenLayers(in, "num_nextn_predict_layers");
+  in.NoteUnappliedSwitch("mamba_proj_bias", mamba.biased);
   for (const char* block : {"self_attn", "mlp"})
     config.saved.Rename(block, "mixer");
 }
@@ -367,6 +345,7 @@ models::FeedForward ReadGraniteHybridBlock(FamilyReader& in) {
   DescribeGraniteBlocks(in.config.saved,
                         has_experts ? "mlp.shared_experts" : "mlp");
   if (!has_experts) return shared;
+  ReadBalancingLoss(in);
   Experts experts = ReadExperts(in, {.count_alias = nullptr});
   experts.shared = shared;
   return experts;
@@ -381,8 +360,7 @@ void ReadGraniteHybrid(FamilyReader& in) {
        "mamba_proj_bias"},
       ExpandedHeadSize(in, "mamba_expand", "mamba_n_heads", "mamba_d_head"),
       "mamba");
-  models::Attention attention = in.ReadHeads();
-  attention.qkv_bias = attention.output_bias = in.Flag("attention_bias");
+  models::Attention attention = in.Biased(in.ReadHeads());
   attention.scale = ReadGraniteMultipliers(in);
   const std::optional<JsonField> positions = in.Find("position_embedding_type");
   if (positions && positions->Text() == "rope") {

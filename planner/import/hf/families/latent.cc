@@ -15,13 +15,6 @@ namespace {
 using models::Experts;
 using models::LatentAttention;
 
-// Of a key that the model's own code may read, but transformers' does not.
-void NoteUnapplied(FamilyReader& in, const JsonField& field,
-                   const std::string& instead) {
-  in.config.notes.push_back(Format(
-      "As in transformers, {0} is not applied: {1}", field.path(), instead));
-}
-
 // YaRN scales only the features that RoPE turns. These families also scale the
 // whole score.
 double ReadScoreMagnitude(const FamilyReader& in, const models::Rope& rope) {
@@ -70,16 +63,10 @@ LatentAttention ReadLatentAttention(FamilyReader& in, bool interleaved) {
   return attention;
 }
 
-void NoteUnappliedSwitch(FamilyReader& in, const char* key, bool built,
-                         const char* instead) {
-  const std::optional<JsonField> field = in.root.Find(key);
-  if (field && field->Bool() != built) NoteUnapplied(in, *field, instead);
-}
-
 // For a family that has no other kind of RoPE.
 LatentAttention ReadInterleavedAttention(FamilyReader& in) {
-  NoteUnappliedSwitch(in, "rope_interleave", true,
-                      "RoPE turns neighbouring features");
+  in.NoteUnappliedSwitch("rope_interleave", true,
+                         "RoPE turns neighbouring features");
   return ReadLatentAttention(in, /*interleaved=*/true);
 }
 
@@ -98,8 +85,8 @@ LatentAttention ReadSparseAttention(FamilyReader& in,
            models::kMaxWidth);
   }
   if (!interleaved_indexer) indexer.rope = in.ReadRope(attention.rope_size);
-  NoteUnappliedSwitch(
-      in, "indexer_rope_interleave", interleaved_indexer,
+  in.NoteUnappliedSwitch(
+      "indexer_rope_interleave", interleaved_indexer,
       "the family decides how the indexer's RoPE pairs features");
   // The second is the earlier name.
   in.LayerTypes({"indexed_attention", "deepseek_sparse_attention"},
@@ -170,7 +157,7 @@ std::vector<bool> ReadMlpLayerTypes(FamilyReader& in,
 void NoteUnappliedWord(FamilyReader& in, const char* key, const char* built) {
   const std::optional<JsonField> field = in.root.Find(key);
   if (field && field->Text() != built)
-    NoteUnapplied(in, *field, Format("the router is that of {0}", built));
+    in.NoteUnapplied(key, Format("the router is that of {0}", built));
 }
 
 Experts ReadV2Experts(FamilyReader& in) {
@@ -187,8 +174,8 @@ Experts ReadV2Experts(FamilyReader& in) {
     method.Reject("not greedy or group_limited_greedy");
   }
   NoteUnappliedWord(in, "scoring_func", "softmax");
-  NoteUnappliedSwitch(in, "norm_topk_prob", false,
-                      "a token's weights are not made to add up to 1");
+  in.NoteUnappliedSwitch("norm_topk_prob", false,
+                         "a token's weights are not made to add up to 1");
   ReadSharedExperts(in, experts);
   return experts;
 }
@@ -223,11 +210,8 @@ void AddLatentLayers(FamilyReader& in, const LatentAttention& attention,
   }
   if (const auto step = in.root.Find("moe_layer_freq");
       step && step->Int(0, INT64_MAX) != 1) {
-    NoteUnapplied(in, *step, "every layer after the dense ones has experts");
-  }
-  if (in.root.FindSet("num_nextn_predict_layers") ||
-      in.root.FindSet("num_mtp_layers")) {
-    in.config.notes.emplace_back(kPredictionNote);
+    in.NoteUnapplied("moe_layer_freq",
+                     "every layer after the dense ones has experts");
   }
 }
 
@@ -252,7 +236,7 @@ void ReadGlm4MoeLite(FamilyReader& in) {
   const Experts experts = ReadV3Experts(in);
   if (const auto dense = in.root.Find("first_k_dense_replace");
       dense && dense->Int(0, INT64_MAX) != 1 && !in.Find("mlp_layer_types")) {
-    NoteUnapplied(in, *dense, "only the first layer is dense");
+    in.NoteUnapplied("first_k_dense_replace", "only the first layer is dense");
   }
   AddLatentLayers(in, attention, experts,
                   ReadMlpLayerTypes(in, SparseFrom(in, 1)));
@@ -262,7 +246,7 @@ void AddSparseLayers(FamilyReader& in, bool interleaved_indexer) {
   const LatentAttention attention =
       ReadSparseAttention(in, interleaved_indexer);
   const Experts experts = ReadV32Experts(in);
-  NoteUnappliedSwitch(in, "mlp_bias", false, "the MLPs have no biases");
+  in.NoteUnappliedSwitch("mlp_bias", false, "the MLPs have no biases");
   AddLatentLayers(in, attention, experts,
                   ReadMlpLayerTypes(in, ReadLeadingDenseLayers(in)));
 }
