@@ -86,6 +86,41 @@ Tensor Unpacked(DecoderBuilder& build, const std::string& module,
   return matrix;
 }
 
+// Whether copies of the matrices that a call has chosen, and their casts, take
+// less room than a cast of all.
+bool CastsOnlyChosen(const DecoderBuilder& build, const Tensor& stored,
+                     const Tensor& choices) {
+  const Recipe& recipe = build.recipe;
+  const int64_t uses = ElementCount(choices.shape);
+  const int64_t width = ElementBytes(recipe.dtype);
+  return stored.dtype != recipe.dtype && recipe.mode != Mode::kTrain &&
+         uses * (ElementBytes(stored.dtype) + width) <
+             stored.shape[0] * width &&
+         CheckedElementCount(WithAxis(stored.shape, 0, uses)).has_value();
+}
+
+// Each slot becomes an expert of its own, with a copy of the one that it chose.
+void TimesChosen(DecoderBuilder& build, const Tensor& x, const Tensor& stored,
+                 const Tensor& choices, const Tensor& y,
+                 std::optional<Tensor> bias) {
+  const int64_t uses = ElementCount(choices.shape);
+  const Tensor wanted = build.Compute(".wanted", DType::kI64, choices.shape,
+                                      {Function::kMaximum, {choices, 0}});
+  const Tensor places = build.Compute(
+      ".places", DType::kI64, choices.shape,
+      Choose(choices < 0, -1, ViewAs(build.Count(uses), choices.shape)));
+  const auto chosen = [&](const Tensor& all) {
+    Dims shape(all.rank(), 1);
+    shape[0] = uses;
+    return build.Take(Repeated(MoveToBack(all, {0}), 0, {uses}),
+                      ViewAs(wanted, shape));
+  };
+  build.set_role(BufferRole::kParameter);
+  if (bias) bias = chosen(*bias);
+  const Tensor matrices = CastParameter(build, chosen(stored));
+  build.RoutedMatmul(x, Transpose(matrices, 1, 2), places, y, bias);
+}
+
 }  // namespace
 
 std::vector<Parameter> ParametersOf(const std::vector<Linear>& layers) {
@@ -142,9 +177,16 @@ Tensor Project(DecoderBuilder& build, const RoutedLinear& layer,
   if (MultipliesPacked(build, layer.each.module)) {
     QuantizedProduct(build, "routed_matmul", weight,
                      {Read(x), Read(choices), Optional(bias)}, y);
+    return y;
+  }
+  const Tensor matrices = IsQuantized(build, layer.each.module)
+                              ? Unpacked(build, layer.each.module, weight)
+                              : StoredParameter(build, weight);
+  if (CastsOnlyChosen(build, matrices, choices)) {
+    TimesChosen(build, x, matrices, choices, y, bias);
   } else {
-    const Tensor matrices = Unpacked(build, layer.each.module, weight);
-    build.RoutedMatmul(x, Transpose(matrices, 1, 2), choices, y, bias);
+    build.RoutedMatmul(x, Transpose(CastParameter(build, matrices), 1, 2),
+                       choices, y, bias);
   }
   return y;
 }

@@ -189,6 +189,22 @@ class ArithmeticTest(DecoderTest):
                 rows = self.reference(prompt + ours[:-1])[-4:]
                 self.assertEqual(ours, [row.index(max(row)) for row in rows])
 
+    def test_a_few_tokens_cast_only_the_experts_that_they_chose(self):
+        self.make_mixture("gpt_oss")
+        (prompt,) = token_rows([4])
+        stored = "--mode decode --seq 8 --prefill-chunk 1 --weight-dtype f32"
+        for layout in "", "--tp 2 --ep 2", "--arena-budget min":
+            with self.subTest(layout):
+                files = self.plan_model(f"{stored} --dtype f64 {layout}")
+                asked = [f"--prompt={prompt}", "--max-new-tokens", 4]
+                ours = self.report("generate", *files, *asked)["outputs"][0]["tokens"]
+                rows = self.reference(prompt + ours[:-1])[-4:]
+                self.assertEqual(ours, [row.index(max(row)) for row in rows])
+        config = config_of("mixtral", num_local_experts=64, intermediate_size=256)
+        path = self.write("config.json", json.dumps(config))
+        report = self.report("plan", path, *stored.split(), "--dtype", "f64")
+        self.assertLess(report["arena_bytes"], 8 * 8 * 256 * HIDDEN)
+
 
 class ConfigTest(DecoderTest):
     def plan_of(self, family, changes, *flags):
