@@ -66,6 +66,8 @@ uint64_t FingerprintOf(const Model& model, int64_t stage) {
       const int64_t turned = c.ropes[*attention->rope].features;
       own += Fact("still", static_cast<double>(attention->head_size - turned));
     }
+    if (const auto* const state = std::get_if<RecurrentState>(&layer.cache))
+      own += Format(" state {0}", static_cast<int>(state->dtype));
     if (facts.empty()) facts = first = own;
     if (own != first)
       facts += Format(" {0}: {1}", &layer - c.layers.data(), own);

@@ -99,6 +99,20 @@ TEST(SpecTest, FingerprintCoversLaterLayers) {
             JobOf(UnevenSpec(), {}).programs[0].fingerprint);
 }
 
+TEST(SpecTest, FingerprintCoversTheTypeOfARecurrentState) {
+  const auto fingerprint = [](DType state) {
+    DecoderSpec spec = UnevenSpec();
+    spec.layers[0].mixer = DeltaNet{
+        {.heads = 2, .groups = 1, .key_size = 4, .value_size = 4, .taps = 2}};
+    spec.layers[0].cache = RecurrentState{state};
+    return JobOf(spec, {{"mode", "decode"}, {"dtype", "bf16"}})
+        .programs[0]
+        .fingerprint;
+  };
+
+  EXPECT_NE(fingerprint(DType::kF32), fingerprint(DType::kBF16));
+}
+
 TEST(SpecTest, TensorParallelismMustDivideEveryLayer) {
   EXPECT_THAT(
       llvm::toString(ResolveRecipe(UnevenSpec(), {{"tp", "4"}}).takeError()),
