@@ -106,7 +106,7 @@ def safetensors(weights, stored="F32", shapes=None):
     """
     header, data = {"__metadata__": {"format": "pt"}}, b""
     for name, tensor in weights.items():
-        matrix = isinstance(tensor[0], list)
+        matrix = not shapes and isinstance(tensor[0], list)
         packed = pack([x for row in tensor for x in row] if matrix else tensor, stored)
         shape = [len(tensor), len(tensor[0])] if matrix else [len(tensor)]
         header[name] = {

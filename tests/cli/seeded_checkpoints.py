@@ -14,7 +14,7 @@ def values(name, shape):
     if name.endswith(("A_log", "dt_bias")):
         middle, reach = -1, 1
     elif len(shape) > 1:
-        middle, reach = 0, 2.5 / math.sqrt(shape[-1])
+        middle, reach = 0, 2.5 / math.sqrt(max(shape[-1], 1))
     else:
         middle, reach = (0.1 if name.endswith("bias") else 0.9), 0.4
     count = math.prod(shape)
