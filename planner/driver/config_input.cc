@@ -74,7 +74,7 @@ std::vector<JobVariant> StricterCheckpoints(const InputFile& file,
   return variants;
 }
 
-// Each program's arenas under balanced routing, by the same flags.
+// Each program's arenas under balanced routing, by the same rewrites.
 llvm::Expected<std::vector<int64_t>> BalancedArenas(const InputFile& file,
                                                     PlanOptions options,
                                                     const ConfigJob& worst) {
@@ -83,8 +83,9 @@ llvm::Expected<std::vector<int64_t>> BalancedArenas(const InputFile& file,
     return std::vector(worst.job.programs.size(), kMaxBytes);
   options.balanced_routing = true;
   options.estimate_smallest = options.with_weights = false;
-  options.time_limit_seconds.reset();
-  options.observer = nullptr;
+  // No verdict depends on it, and a search would cost more than all the rest.
+  if (options.algorithm == Algorithm::kAuto)
+    options.algorithm = Algorithm::kGreedy;
   std::vector<ParkedNodes> parked;
   MEMPLAN_ASSIGN_OR_RETURN(ConfigJob built,
                            BuildFromConfig(file, options, &parked));
