@@ -4,6 +4,7 @@
 
 #include "llvm/ADT/StringRef.h"
 #include "planner/models/decoder_builder.h"
+#include "planner/models/train/routed_lora.h"
 #include "planner/models/train/trained_parameters.h"
 #include "planner/models/weight_parts.h"
 #include "schema/support/error.h"
@@ -188,7 +189,7 @@ Tensor Project(DecoderBuilder& build, const RoutedLinear& layer,
     build.RoutedMatmul(x, Transpose(CastParameter(build, matrices), 1, 2),
                        choices, y, bias);
   }
-  return y;
+  return WithAdapter(build, layer, x, choices, y);
 }
 
 Tensor ApplyLinear(DecoderBuilder& build, const Linear& layer,

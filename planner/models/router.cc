@@ -6,6 +6,7 @@
 
 #include "planner/models/decoder_builder.h"
 #include "planner/models/facts.h"
+#include "planner/models/train/lora.h"
 
 namespace memplan::models {
 namespace {
@@ -145,7 +146,13 @@ Routing Router::Build(DecoderBuilder& build, const std::string& module,
                       const Tensor& x) const {
   build.Enter(module, "router");
   const RouterParameters own(*this, module, x.shape[1]);
-  const Tensor logits = RouterLogits(build, *this, own, x);
+  Tensor logits = RouterLogits(build, *this, own, x);
+  if (build.recipe.lora.adapted.contains(module)) {
+    logits = WithAdapter(build,
+                         {module, experts, x.shape[1], Partition::kReplicated},
+                         build.Cast(x, logits.dtype), logits);
+    build.Enter(module, "router");
+  }
   // The best logits give the best scores. A softmax of those alone is
   // normalised, and a sigmoid is not.
   const bool scores_last = !corrected && groups.kept == groups.count &&

@@ -220,6 +220,38 @@ llvm::Error ReadOptimizerFile(const TrainPlan& plan, std::string_view file,
   return llvm::Error::success();
 }
 
+// The ends of the ports' modules that are no linear layers to PEFT, and of the
+// parameters that it adapts in their place. Up shares gate's A.
+constexpr std::pair<llvm::StringRef, const char*> kAdaptedParameters[] = {
+    {".mlp.gate", ".mlp.gate.weight"},
+    {".mlp.experts.gate_proj", ".mlp.experts.gate_up_proj"},
+    {".mlp.experts.down_proj", ".mlp.experts.down_proj"}};
+
+// The members of the adapter's config for those, each with a comma after it.
+std::string DescribeAdaptedParameters(const TrainPlan& plan) {
+  llvm::json::Array parameters;
+  for (const WholePort& port : plan.parameters.outputs) {
+    for (const auto& [own, parameter] : kAdaptedParameters) {
+      llvm::StringRef layer = port.name;
+      if (layer.consume_back(decoder_ports::kLoraASuffix) &&
+          layer.consume_back(own) && layer.consume_front("model.")) {
+        parameters.push_back(layer.str() + parameter);
+      }
+    }
+  }
+  if (parameters.empty()) return "";
+  const auto of_gate_and_up = [](auto value) {
+    return llvm::json::Value(
+        llvm::json::Object{{R"(.*\.gate_up_proj)", value}});
+  };
+  return Format(R"(
+"rank_pattern": {0}, "alpha_pattern": {1},
+"target_parameters": {2:2},)",
+                of_gate_and_up(2 * plan.lora_rank),
+                of_gate_and_up(2 * plan.lora_alpha),
+                llvm::json::Value(std::move(parameters)));
+}
+
 // It names each module in full, since PEFT would take a short name for routed
 // experts too.
 void WriteAdapterConfig(const TrainPlan& plan, const TrainingState& /*state*/,
@@ -228,11 +260,14 @@ void WriteAdapterConfig(const TrainPlan& plan, const TrainingState& /*state*/,
   for (const WholePort& tensor : plan.saved.tensors()) {
     llvm::StringRef module = tensor.name;
     if (module.consume_front(decoder_ports::kAdapterPrefix) &&
-        module.consume_back(decoder_ports::kLoraASuffix)) {
+        module.consume_back(decoder_ports::kLoraASuffix) &&
+        !module.contains(".mlp.experts") &&
+        !module.str().ends_with(".mlp.gate")) {
       modules.push_back(module);
     }
   }
   sink(kAdapterStamp);
+  sink(DescribeAdaptedParameters(plan));
   sink(Format(R"(
 "r": {0}, "lora_alpha": {1}, "lora_dropout": 0.0, "bias": "none",
 "target_modules": {2:2})",

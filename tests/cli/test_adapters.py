@@ -4,9 +4,12 @@ import json
 import math
 import shutil
 
+import expert_files
 import llama_files
 import llama_reference
-from train_harness import ADAMW, TrainingTest, flat, read_safetensors
+from harness import read_npy, write_npy
+from test_experts import config_of
+from train_harness import ADAMW, SEQ, TrainingTest, flat, read_safetensors
 
 LORA = "--lora-rank 3 --lora-alpha 6"
 PREFIX = "base_model.model."
@@ -22,16 +25,23 @@ def rows_of(shape, values):
     return [list(values[i : i + shape[1]]) for i in range(0, len(values), shape[1])]
 
 
-class AdapterTest(TrainingTest):
-    def setUp(self):
-        super().setUp()
-        self.make_model(attention_bias=True, pad_token_id=2, intermediate_size=22)
-        self.ids = self.save_ids(2, rows=6)
-
+class FactorsTest(TrainingTest):
     def changes(self):
         """The factors themselves."""
         saved = read_safetensors(self.out / "adapter_model.safetensors")
         return {name: values for name, (_, values) in saved.items()}
+
+    def adopt(self):
+        """Puts what was saved beside the model."""
+        for name in ("adapter_model.safetensors", "adapter_config.json"):
+            shutil.copy(self.out / name, self.tmp / "model")
+
+
+class AdapterTest(FactorsTest):
+    def setUp(self):
+        super().setUp()
+        self.make_model(attention_bias=True, pad_token_id=2, intermediate_size=22)
+        self.ids = self.save_ids(2, rows=6)
 
     def loss(self, factors, ids):
         """Of the plain reference, with the factors merged into its matrices."""
@@ -59,11 +69,6 @@ class AdapterTest(TrainingTest):
     def factors(self):
         saved = read_safetensors(self.out / "adapter_model.safetensors")
         return {name: rows_of(*tensor) for name, tensor in saved.items()}
-
-    def adopt(self):
-        """Puts what was saved beside the model."""
-        for name in ("adapter_model.safetensors", "adapter_config.json"):
-            shutil.copy(self.out / name, self.tmp / "model")
 
     def test_it_starts_as_the_model_with_a_drawn_a_and_no_b(self):
         self.plan_step(LORA, rows=6)
@@ -166,6 +171,110 @@ class AdapterTest(TrainingTest):
         file = self.tmp / "model" / "adapter_config.json"
         file.write_text(file.read_text().replace('out": 0.0', 'out": 0.1'))
         refuses("--lora-rank 3", "'lora_dropout'")
+
+
+class ExpertAdapterTest(FactorsTest):
+    ALL = f"{LORA} --lora-targets all-linear"
+
+    def setUp(self):
+        super().setUp()
+        self.tensors = expert_files.write(self.tmp / "model")
+        self.ids = self.save_ids(2, rows=4)
+
+    def test_layouts_and_resuming_train_as_one_rank_does(self):
+        flags = f"{self.ALL} --clip-grad-norm 0.1"
+        self.plan_step(flags, rows=4)
+        wanted = self.train()
+        self.plan_step(f"{flags} --fsdp 4 --ep 2 --checkpoint full", rows=4)
+        first = self.report(*self.command(*ADAMW, "--steps", 1))["losses"]
+        self.plan_step(f"{flags} --tp 4 --ep 2 --sequence-parallel", rows=4)
+        second = self.report(*self.command("--resume", self.out))["losses"]
+        self.assert_alike((first + second, self.changes()), wanted)
+
+    def logits(self):
+        files = self.plan_model(f"--seq {SEQ} --batch 4 --tp 4 --ep 2")
+        self.call("run", *files, "--input", "rows.npy", "--output-dir", "logits")
+        return read_npy(self.tmp / "logits" / "output_0.npy")[2]
+
+    def merged_by_hand(self, saved):
+        """A is [experts, rank, inputs], and B [outputs, rank, experts]."""
+        experts = config_of("mixtral")["num_local_experts"]
+        tensors = dict(self.tensors)
+        for name, matrix in self.tensors.items():
+            stack, _, rest = name.partition(".experts.")
+            if not rest:
+                continue
+            expert, leaf, _ = rest.split(".")
+            inner = "" if leaf == "down_proj" else ".base_layer"
+            module = f"{PREFIX}{stack}.experts{inner}"
+            a, b = (rows_of(*saved[f"{module}.lora_{x}.weight"]) for x in "AB")
+            rank = 6 if inner else 3
+            self.assertEqual(len(a), rank * experts)
+            a = a[int(expert) * rank :][:rank]
+            b = [row[int(expert) :: experts] for row in b]
+            b = b[len(matrix) :] if leaf == "up_proj" else b
+            tensors[name] = [
+                [
+                    w + 2 * sum(x * y[j] for x, y in zip(b[i], a, strict=True))
+                    for j, w in enumerate(row)
+                ]
+                for i, row in enumerate(matrix)
+            ]
+        return tensors
+
+    def test_what_is_saved_is_merged_and_trained_further(self):
+        self.plan_step(f"{LORA} --lora-targets w1,w2,w3", rows=4)
+        self.call(*self.command("--lr", 0.05))
+        saved = read_safetensors(self.out / "adapter_model.safetensors")
+        self.adopt()
+        self.plan_step("--lora-rank 3 --tp 2 --fsdp 2 --ep 2", rows=4)
+        (loss,) = self.report(*self.command("--lr", 0, "--steps", 1))["losses"]
+        self.assertEqual(self.changes(), {k: v for k, (_, v) in saved.items()})
+        write_npy(self.tmp / "rows.npy", "<i8", (4, SEQ), flat(self.ids[:4]))
+        merged = self.logits()
+
+        file = self.tmp / "model" / "adapter_config.json"
+        config = json.loads(file.read_text())
+        self.assertEqual(config["rank_pattern"], {r".*\.gate_up_proj": 6})
+        file.write_text(json.dumps(config | {"alpha_pattern": {}}))
+        words = ["plan", "model", "--mode", "train", "--seq", "5", "--lora-rank", "3"]
+        self.call(*words, status=2, says=["'alpha_pattern'"])
+        file.write_text(json.dumps(config | {"rank_pattern": {"w2": 1}}))
+        self.call("plan", "model", status=2, says=["rank_pattern"])
+
+        for path in self.tmp.glob("model/adapter_*"):
+            path.unlink()
+        weights = llama_files.safetensors(self.merged_by_hand(saved), "F32")
+        (self.tmp / "model" / "model.safetensors").write_bytes(weights)
+        self.assertLess(math.dist(merged, self.logits()), 1e-5 * math.hypot(*merged))
+        self.plan_step("", rows=4)
+        (wanted,) = self.report(*self.command("--steps", 1))["losses"]
+        self.assertAlmostEqual(loss, wanted, delta=1e-5)
+
+    def test_targets_reach_the_experts_that_peft_adapts(self):
+        def plan(family, targets, **expected):
+            sizes = {"hidden_size": 64, "num_hidden_layers": 1}
+            sizes |= {"intermediate_size": 128, "moe_intermediate_size": 128}
+            sizes |= {"num_local_experts": 8, "num_experts_per_tok": 2}
+            sizes |= {"num_attention_heads": 1, "num_key_value_heads": 1}
+            self.write("config.json", json.dumps({"model_type": family} | sizes))
+            flags = "--mode train --seq 2 --lora-rank 4 --weight-dtype nf4"
+            flags += f" --lora-targets {targets}" if targets else ""
+            return self.report("plan", "config.json", *flags.split(), **expected)
+
+        attention, router = 4 * 4 * (64 + 64), 4 * (64 + 8)
+        down, gate_and_up = 8 * 4 * (128 + 64), 8 * 8 * (64 + 2 * 128)
+        for family, targets, count in (
+            ("qwen3_moe", "", attention + gate_and_up + down),
+            ("qwen3_moe", "gate_proj,up_proj", gate_and_up),
+            ("mixtral", "w2,gate", down + router),
+            ("mixtral", "all-linear", attention + gate_and_up + down + router),
+            ("granitemoe", "", attention),
+        ):
+            with self.subTest(family, targets=targets):
+                self.assertEqual(plan(family, targets)["state_bytes"], 12 * count + 64)
+        plan("qwen3_moe", "gate_proj", status=2, says=["without its up_proj"])
+        plan("mixtral", "down_proj", status=2, says=["w1, w2, w3"])
 
 
 class AdapterSizeTest(TrainingTest):

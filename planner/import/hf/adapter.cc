@@ -1,11 +1,15 @@
 // A PEFT adapter beside a model's weights.
 
 #include <cmath>
+#include <map>
 #include <memory>
 #include <regex>
 #include <set>
+#include <string>
 #include <utility>
+#include <vector>
 
+#include "planner/import/hf/bare_parameters.h"
 #include "planner/import/hf/readers.h"
 
 namespace memplan::hf {
@@ -39,7 +43,13 @@ constexpr const char* kPlainLoraKeys[] = {"auto_mapping",
                                           "task_type",
                                           "use_rslora"};
 
-void RefuseOtherAdapters(const JsonField& root) {
+// Only for the families whose routers and experts PEFT adapts by their names.
+constexpr const char* kBareKeys[] = {"alpha_pattern", "rank_pattern",
+                                     "target_parameters"};
+// The one pattern that PEFT writes by itself.
+constexpr const char* kGateAndUpPattern = R"(.*\.gate_up_proj)";
+
+void RefuseOtherAdapters(const JsonField& root, const Config& config) {
   if (root["peft_type"].Text() != "LORA")
     root["peft_type"].Reject(kMergeAdvice);
   if (root.TextOr("bias", "none") != "none") root["bias"].Reject(kMergeAdvice);
@@ -51,7 +61,10 @@ void RefuseOtherAdapters(const JsonField& root) {
     start->Reject(kMergeAdvice);
   }
   for (const std::string& key : root.Keys()) {
-    if (root.FindSet(key) && !llvm::is_contained(kPlainLoraKeys, key)) {
+    if (!root.FindSet(key) || llvm::is_contained(kPlainLoraKeys, key)) continue;
+    if (!AdaptsBareParameters(config) || !llvm::is_contained(kBareKeys, key) ||
+        (key.ends_with("_pattern") &&
+         root[key].Keys() != std::vector<std::string>{kGateAndUpPattern})) {
       root[key].Reject(kMergeAdvice);
     }
   }
@@ -100,21 +113,91 @@ void RefuseUnchosen(const JsonField& root, llvm::StringRef module) {
     refuse("layers_to_transform");
 }
 
+bool ChoosesBy(const JsonField& root, const char* key,
+               const std::string& name) {
+  const std::optional<JsonField> field = root.FindSet(key);
+  return field && Chooses(*field, name);
+}
+
+bool ChoosesBare(const JsonField& root, const TargetPlace& place) {
+  return ChoosesBy(root, "target_parameters", place.name) ||
+         ChoosesBy(root, "target_modules", place.target);
+}
+
+double ReadLoraAlpha(const JsonField& root) {
+  const std::optional<JsonField> alpha = root.Find("lora_alpha");
+  return alpha ? alpha->Real() : 8;
+}
+
+double LoraScale(const JsonField& root, double alpha, int64_t rank) {
+  const auto real = static_cast<double>(rank);
+  return alpha / (root.BoolOr("use_rslora", false) ? std::sqrt(real) : real);
+}
+
+// Where `target_modules` chooses gate and up, PEFT overwrites the patterns.
+void ReadGateAndUp(const JsonField& root, const TargetPlace& place,
+                   Adapter::Factors& factors) {
+  double alpha = ReadLoraAlpha(root);
+  if (ChoosesBy(root, "target_modules", place.target)) {
+    factors.rank *= 2;
+    alpha *= 2;
+  } else {
+    if (const auto ranks = root.FindSet("rank_pattern"))
+      factors.rank = (*ranks)[kGateAndUpPattern].Int(1, models::kMaxWidth);
+    if (const auto alphas = root.FindSet("alpha_pattern"))
+      alpha = (*alphas)[kGateAndUpPattern].Real();
+  }
+  factors.scale = LoraScale(root, alpha, factors.rank);
+}
+
+// Factors, and the module whose name theirs would start with.
+using WantedFactors = std::pair<std::string, Adapter::Factors>;
+
+// What the adapter may have for a parameter, in the order in which to try it.
+std::vector<WantedFactors> FactorsWanted(const JsonField& root,
+                                         const Config& config,
+                                         const Adapter& adapter,
+                                         const Shapes& shapes,
+                                         const std::string& name) {
+  const Dims& shape = shapes.at(name);
+  const auto at = [&](const SavedPlace& place) {
+    return Adapter::Factors{
+        .place = place, .rank = adapter.rank, .scale = adapter.scale};
+  };
+  std::vector<WantedFactors> wanted;
+  if (shape.size() == 2 && models::IsMatrix(name, shape)) {
+    for (const SavedPlace& place : config.saved.PlacesOf(name, shape, shapes))
+      wanted.emplace_back(place.Module(0), at(place));
+    return wanted;
+  }
+  const auto place = FindBareParameter(config, name, shape);
+  if (!place || !ChoosesBare(root, *place)) return wanted;
+  const std::string down =
+      DownOfExperts(name.substr(0, name.rfind('.'))) + ".weight";
+  const auto of_down = FindBareParameter(config, down, shapes.at(down));
+  wanted.emplace_back(
+      place->FactorModule(of_down && ChoosesBare(root, *of_down)), at(*place));
+  if (place->is_gate_and_up()) ReadGateAndUp(root, *place, wanted[0].second);
+  return wanted;
+}
+
 // The module's factors, if the adapter has either. Adds their names to `taken`.
-std::optional<Adapter::Factors> TakeFactors(const SavedPlace& place,
+std::optional<Adapter::Factors> TakeFactors(const WantedFactors& wanted,
                                             const Adapter& adapter,
                                             std::set<std::string>& taken) {
-  const Adapter::Factors factors = {
-      adapter.file->Find(place.Module(0) + ".lora_A.weight"),
-      adapter.file->Find(place.Module(0) + ".lora_B.weight"), place};
+  Adapter::Factors factors = wanted.second;
+  factors.a = adapter.file->Find(wanted.first + ".lora_A.weight");
+  factors.b = adapter.file->Find(wanted.first + ".lora_B.weight");
   if (factors.a == nullptr && factors.b == nullptr) return std::nullopt;
   if (factors.a == nullptr || factors.b == nullptr) {
     Refuse("{0} has '{1}' without its other factor", kAdapterWeights,
            (factors.a != nullptr ? factors.a : factors.b)->name);
   }
+  const SavedPlace& place = factors.place;
+  const int64_t ranks = factors.rank * place.experts;
   for (const auto& [x, shape] :
-       {std::pair(factors.a, Dims{adapter.rank, place.columns}),
-        std::pair(factors.b, Dims{place.saved_rows(), adapter.rank})}) {
+       {std::pair(factors.a, Dims{ranks, place.columns}),
+        std::pair(factors.b, Dims{place.saved_rows(), ranks})}) {
     if (x->shape != shape) {
       Refuse("{0}: tensor '{1}' is {2}, but 'r' and the config imply {3}",
              std::string(x->path), x->name, FormatShape(x->shape),
@@ -125,17 +208,17 @@ std::optional<Adapter::Factors> TakeFactors(const SavedPlace& place,
   return factors;
 }
 
-void FindFactors(const Config& config, Adapter& adapter) {
+void FindFactors(
+    const std::map<std::string, std::vector<WantedFactors>>& wanted,
+    Adapter& adapter) {
   if (adapter.file->Tensors().empty()) {
     Refuse("{0} has no {1} beside it, and pickled adapters are not read",
            kAdapterConfig, kAdapterWeights);
   }
-  const Shapes shapes = ParameterShapes(config);
   std::set<std::string> taken;
-  for (const auto& [name, shape] : shapes) {
-    if (shape.size() != 2 || !models::IsMatrix(name, shape)) continue;
-    for (const SavedPlace& place : config.saved.PlacesOf(name, shape, shapes)) {
-      const auto factors = TakeFactors(place, adapter, taken);
+  for (const auto& [name, ways] : wanted) {
+    for (const WantedFactors& way : ways) {
+      const auto factors = TakeFactors(way, adapter, taken);
       if (!factors) continue;
       adapter.factors[name] = *factors;
       break;
@@ -154,21 +237,25 @@ void FindFactors(const Config& config, Adapter& adapter) {
 std::optional<Adapter> ReadAdapter(const std::string& folder,
                                    const Config& config) {
   Adapter adapter;
+  Shapes shapes;
+  std::map<std::string, std::vector<WantedFactors>> wanted;
   const auto read = [&](const JsonField& root) {
-    RefuseOtherAdapters(root);
+    RefuseOtherAdapters(root, config);
     adapter.rank = root.IntOr("r", 8, 1, models::kMaxWidth);
     if (const auto dropout = root.Find("lora_dropout"))
       adapter.dropout = dropout->Real();
-    const auto rank = static_cast<double>(adapter.rank);
-    const std::optional<JsonField> alpha = root.Find("lora_alpha");
-    adapter.scale = (alpha ? alpha->Real() : 8) /
-                    (root.BoolOr("use_rslora", false) ? std::sqrt(rank) : rank);
+    adapter.scale = LoraScale(root, ReadLoraAlpha(root), adapter.rank);
+    shapes = ParameterShapes(config);
+    for (const auto& [name, shape] : shapes)
+      wanted[name] = FactorsWanted(root, config, adapter, shapes, name);
   };
   if (!ReadSideFile(folder, kAdapterConfig, read)) return std::nullopt;
   adapter.file = std::make_shared<Checkpoint>(folder, kAdapterWeights);
-  FindFactors(config, adapter);
+  FindFactors(wanted, adapter);
   ReadSideFile(folder, kAdapterConfig, [&](const JsonField& root) {
     for (const auto& [matrix, factors] : adapter.factors) {
+      const auto bare = FindBareParameter(config, matrix, shapes.at(matrix));
+      if (bare && ChoosesBare(root, *bare)) continue;
       llvm::StringRef module = factors.a->name;
       module.consume_front("base_model.model.");
       module.consume_back(".lora_A.weight");

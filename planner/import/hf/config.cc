@@ -116,6 +116,8 @@ llvm::Expected<Config> ReadConfig(std::string_view json, bool untied) try {
   family.read(in);
   in.Finish();
   RefuseOtherArithmetic(in);
+  config.model_type = decoder ? JsonField(document).TextOr("model_type", "")
+                              : family.model_type;
   if (decoder) ReadWrapper(JsonField(document), config);
   config.claims_tying = ClaimsTying(JsonField(document));
   if (untied) config.tied_embeddings = false;

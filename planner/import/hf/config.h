@@ -16,6 +16,8 @@ inline constexpr const char* kPredictionNote =
     "leaves them out of this model";
 
 struct Config : models::DecoderSpec {
+  // Of the whole model, if that is multimodal.
+  std::string model_type;
   SavedForm saved;
   // Where transformers' modules of a multimodal model have the decoder and its
   // head, in place of "model" and "lm_head". PEFT names modules by them.

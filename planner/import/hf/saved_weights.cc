@@ -39,28 +39,31 @@ int64_t CountPresent(const AxisRange& range, int64_t extent) {
   return std::clamp<int64_t>(extent - range.begin, 0, range.count);
 }
 
-// Adds an adapter's product to rows of one matrix, in f64.
+// Adds an adapter's product to rows of one parameter, in f64.
 class AdapterMerger {
  public:
-  AdapterMerger(const Adapter& adapter, const Adapter::Factors& factors)
-      : adapter_(adapter),
-        place_(factors.place),
+  explicit AdapterMerger(const Adapter::Factors& factors)
+      : factors_(factors),
         a_(AsDoubles(factors.a->data, *factors.a->float_type())),
         b_(AsDoubles(factors.b->data, *factors.b->float_type())) {}
 
   // `values` are those of the row from `column` on.
-  void AddTo(int64_t row, int64_t column, std::vector<double>& values) const {
-    for (int64_t k = 0; k < adapter_.rank; ++k) {
+  void AddTo(int64_t expert, int64_t row, int64_t column,
+             std::vector<double>& values) const {
+    const SavedPlace& place = factors_.place;
+    const int64_t rank = factors_.rank;
+    for (int64_t k = 0; k < rank; ++k) {
       const double weight =
-          adapter_.scale * b_[place_.SavedRow(row) * adapter_.rank + k];
-      const double* const of_a = &a_[k * place_.columns + column];
+          factors_.scale *
+          b_[(place.SavedRow(row) * rank + k) * place.experts + expert];
+      const double* const of_a =
+          &a_[(expert * rank + k) * place.columns + column];
       for (size_t i = 0; i < values.size(); ++i) values[i] += weight * of_a[i];
     }
   }
 
  private:
-  const Adapter& adapter_;
-  const SavedPlace& place_;
+  const Adapter::Factors& factors_;
   std::vector<double> a_;
   std::vector<double> b_;
 };
@@ -101,7 +104,7 @@ void WriteMatrix(const SavedTensor& tensor, const SavedPlace& place,
     if (merger) {
       std::vector<double> sums =
           AsDoubles(std::string_view(piece).substr(start), saved);
-      merger->AddTo(row, box.columns.begin, sums);
+      merger->AddTo(expert, row, box.columns.begin, sums);
       piece.resize(start);
       piece.append(reinterpret_cast<const char*>(sums.data()),
                    sums.size() * sizeof(double));
@@ -161,8 +164,7 @@ llvm::Error SavedWeights::Read(const std::string& name, const Dims& shape,
   SavedPlace place = Locate(name, shape);
   const ReadBox box(place, shape, ranges);
   std::optional<AdapterMerger> merger;
-  if (adapter_.factors.contains(name))
-    merger.emplace(adapter_, adapter_.factors[name]);
+  if (adapter_.factors.contains(name)) merger.emplace(adapter_.factors[name]);
   const int64_t experts = CountPresent(box.experts, place.experts);
   for (int64_t i = 0; i < experts; ++i) {
     const int64_t expert = box.experts.begin + i;

@@ -21,6 +21,10 @@ struct Adapter {
     const SavedTensor* b = nullptr;
     // Which of the rows of b are the parameter's.
     SavedPlace place;
+    // The adapter's, unless it has others for the experts' gate and up. Stacked
+    // experts have a[experts, rank, columns] and b[rows, rank, experts].
+    int64_t rank = 0;
+    double scale = 1;
   };
 
   std::shared_ptr<Checkpoint> file;

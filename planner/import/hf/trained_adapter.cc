@@ -10,8 +10,10 @@
 #include <vector>
 
 #include "llvm/ADT/StringExtras.h"
+#include "planner/import/hf/bare_parameters.h"
 #include "planner/import/hf/readers.h"
 #include "schema/decoder_ports.h"
+#include "schema/limits.h"
 #include "schema/support/digest.h"
 #include "schema/support/error.h"
 
@@ -33,43 +35,60 @@ llvm::StringRef LeafOf(llvm::StringRef module) {
   return module.substr(module.rfind('.') + 1);
 }
 
-// Where transformers' modules have each linear layer, by its module in the
-// planner. PEFT adapts a fused matrix as a whole.
-using LinearPlaces = std::map<std::string, SavedPlace>;
+// Where transformers' modules have each matrix that can be adapted, by its
+// module in the planner. PEFT adapts a fused matrix as a whole.
+using LinearPlaces = std::map<std::string, TargetPlace>;
 
 LinearPlaces FindLinearLayers(const Config& config, const Shapes& shapes) {
   LinearPlaces layers;
   for (const auto& [name, shape] : shapes) {
-    if (shape.size() != 2 || !models::IsMatrix(name, shape)) continue;
     const std::string module = llvm::StringRef(name).rsplit('.').first.str();
+    if (auto bare = FindBareParameter(config, name, shape)) {
+      layers[module] = std::move(*bare);
+      continue;
+    }
+    if (shape.size() != 2 || !models::IsMatrix(name, shape)) continue;
     if (models::IsEmbedding(module) || module.ends_with(".mlp.gate")) continue;
     const auto places = config.saved.PlacesOf(name, shape, shapes);
     const auto fused = llvm::find_if(places, [](const SavedPlace& place) {
       return place.saved_rows() != place.rows;
     });
-    SavedPlace& place = layers[module] =
-        fused == places.end() ? places[0] : *fused;
-    llvm::StringRef inside = place.name;
-    if (inside == kHeadName) {
-      place.name = config.head_module + ".weight";
-    } else if (inside.consume_front("model.")) {
-      place.name = config.decoder_module + "." + inside.str();
-    }
+    SavedPlace place = fused == places.end() ? places[0] : *fused;
+    place.name = NameInModules(config, place.name);
+    layers[module] = {place, place.Module(0)};
   }
   return layers;
 }
 
 // `target` is in lower case, as are the names of all modules.
-bool IsTarget(const std::string& target, const SavedPlace& place) {
+bool IsTarget(const std::string& target, const TargetPlace& place) {
   if (target == kAllLinear) return ShortName(place.name) != kHeadName;
-  return ("." + place.Module(0)).ends_with("." + target);
+  return ("." + place.target).ends_with("." + target);
 }
 
 std::string ListLeaves(const LinearPlaces& layers, const char* separator) {
   std::set<std::string> leaves;
   for (const auto& [module, place] : layers)
-    leaves.insert(LeafOf(place.Module(0)).str());
+    leaves.insert(LeafOf(place.target).str());
   return llvm::join(leaves, separator);
+}
+
+void RefuseHalfOfFused(const LinearPlaces& layers, const LinearPlaces& chosen) {
+  std::map<std::string, std::string> fused;
+  for (const auto& [module, place] : chosen) {
+    if (place.is_gate_and_up()) fused[place.name] = place.target;
+  }
+  for (const auto& [module, place] : layers) {
+    if (!fused.contains(place.name) || chosen.contains(module)) continue;
+    Refuse(
+        "--lora-targets chooses '{0}' without its {1}, but PEFT adapts the two "
+        "as one matrix; name both",
+        fused[place.name], LeafOf(place.target));
+  }
+}
+
+int64_t RankAt(const TargetPlace& place, int64_t rank) {
+  return place.is_gate_and_up() ? 2 * rank : rank;
 }
 
 LinearPlaces ChooseByTargets(const LinearPlaces& layers,
@@ -90,10 +109,11 @@ LinearPlaces ChooseByTargets(const LinearPlaces& layers,
     }
     if (matches) continue;
     Refuse(
-        "--lora-targets '{0}' names no linear layer that can be adapted, as "
-        "embeddings, routers and routed experts cannot; this model has {1}",
+        "--lora-targets '{0}' names no linear layer that can be adapted; "
+        "this model has {1}",
         target, ListLeaves(layers, ", "));
   }
+  RefuseHalfOfFused(layers, chosen);
   return chosen;
 }
 
@@ -139,6 +159,15 @@ LinearPlaces ContinueAdapter(const Adapter& adapter, const LinearPlaces& layers,
       Refuse("{0} adapts '{1}', which --lora-rank leaves frozen",
              kAdapterWeights, matrix);
     }
+    if (factors.rank != RankAt(layer->second, adapter.rank) ||
+        std::abs(factors.scale - adapter.scale) >
+            kRounding * std::abs(adapter.scale)) {
+      Refuse(
+          "{0}: --lora-rank trains '{1}' only at twice 'r' and at the scale of "
+          "the other matrices, which 'rank_pattern', 'alpha_pattern' and "
+          "'use_rslora' do not give it",
+          kAdapterConfig, layer->second.name);
+    }
     chosen.insert(*layer);
   }
   if (!lora.targets.empty() &&
@@ -172,13 +201,23 @@ class WeightsWithFactors : public models::WeightSource {
                    ByteSink sink) override {
     const std::optional<Factor> factor = FindFactor(name);
     if (!factor) return base_->Read(name, shape, ranges, dtype, sink);
-    AxisRange box[] = {{0, 0, shape[0]}, {1, 0, shape[1]}};
-    for (const AxisRange& range : ranges) box[range.axis] = range;
-    const auto [rows, columns] = box;
-    for (int64_t row = rows.begin; row < rows.begin + rows.count; ++row) {
-      std::vector<double> values(shape[1]);
-      if (row < shape[0]) ReadRow(*factor, row, values);
-      values.resize(std::max(shape[1], columns.begin + columns.count));
+    const Dims sides = AsStack(shape);
+    AxisRange box[] = {{0, 0, sides[0]}, {1, 0, sides[1]}, {2, 0, sides[2]}};
+    for (const AxisRange& range : ranges)
+      box[range.axis + sides.size() - shape.size()] = range;
+    const auto [experts, rows, columns] = box;
+    for (int64_t i = 0; i < experts.count * rows.count; ++i) {
+      const int64_t expert = experts.begin + i / rows.count;
+      const int64_t row = rows.begin + i % rows.count;
+      std::vector<double> values(sides[2]);
+      if (expert < sides[0] && row < sides[1]) {
+        if (factor->is_a) {
+          ReadRowOfA(factor->module, expert * sides[1] + row, values);
+        } else {
+          ReadRowOfB(factor->module, expert, row, values);
+        }
+      }
+      values.resize(std::max(sides[2], columns.begin + columns.count));
       sink(Converted({reinterpret_cast<const char*>(&values[columns.begin]),
                       columns.count * sizeof(double)},
                      DType::kF64, dtype));
@@ -190,19 +229,28 @@ class WeightsWithFactors : public models::WeightSource {
   void DescribeSavedForm(const Parameter& parameter,
                          fb::ShardingT& sharding) override {
     const Factor factor = FindFactor(parameter.name).value();
-    const SavedPlace& place = adapted_.at(factor.module);
-    const int64_t rows = parameter.shape[0];
-    const int64_t columns = parameter.shape[1];
-    const int64_t groups = factor.is_a ? 1 : place.groups;
-    const int64_t period = factor.is_a ? rows : place.period;
-    sharding.saved_name = decoder_ports::kAdapterPrefix + place.Module(0) +
-                          (factor.is_a ? kLoraASuffix : kLoraBSuffix);
-    sharding.saved_shape = {groups * period, columns};
-    sharding.saved_offset = factor.is_a ? 0 : place.first * columns;
-    sharding.saved_axes = {{1, 0},
-                           {groups, period * columns},
-                           {rows / groups, columns},
-                           {columns, 1}};
+    const TargetPlace& place = adapted_.at(factor.module);
+    const Dims sides = AsStack(parameter.shape);
+    const int64_t experts = sides[0];
+    const int64_t rows = sides[1];
+    const int64_t columns = sides[2];
+    sharding.saved_name =
+        decoder_ports::kAdapterPrefix +
+        place.FactorModule(adapted_.contains(DownOfExperts(factor.module))) +
+        (factor.is_a ? kLoraASuffix : kLoraBSuffix);
+    if (factor.is_a) {
+      sharding.saved_shape = {experts * rows, columns};
+      sharding.saved_axes = {
+          {1, 0}, {1, 0}, {experts * rows, columns}, {columns, 1}};
+      return;
+    }
+    const int64_t width = columns * experts;
+    sharding.saved_shape = {place.saved_rows(), width};
+    sharding.saved_offset = place.first * width;
+    sharding.saved_axes = {{experts, place.stacked ? 1 : 0},
+                           {place.groups, place.period * width},
+                           {rows / place.groups, width},
+                           {columns, experts}};
   }
 
  private:
@@ -217,27 +265,46 @@ class WeightsWithFactors : public models::WeightSource {
     return std::nullopt;
   }
 
-  // `values` are zeros, as a new B stays. A new A is drawn as PyTorch draws a
+  // [experts, rows, columns], with one expert for a plain matrix.
+  static Dims AsStack(const Dims& shape) {
+    return shape.size() == 2 ? Dims{1, shape[0], shape[1]} : shape;
+  }
+
+  static std::vector<double> SavedRun(const SavedTensor& x, int64_t first,
+                                      int64_t count) {
+    const DType dtype = *x.float_type();
+    const int64_t width = ElementBytes(dtype);
+    return AsDoubles(x.data.substr(first * width, count * width), dtype);
+  }
+
+  // `row` counts those of all experts. A new A is drawn as PyTorch draws a
   // linear layer's matrix.
-  void ReadRow(const Factor& factor, int64_t row,
-               std::vector<double>& values) const {
+  void ReadRowOfA(const std::string& module, int64_t row,
+                  std::vector<double>& values) const {
     const int64_t columns = std::ssize(values);
     if (start_) {
-      const Adapter::Factors& saved =
-          start_->factors.at(factor.module + ".weight");
-      const SavedTensor& x = factor.is_a ? *saved.a : *saved.b;
-      const int64_t bytes = columns * ElementBytes(*x.float_type());
-      const int64_t at = factor.is_a ? row : saved.place.SavedRow(row);
-      values = AsDoubles(x.data.substr(at * bytes, bytes), *x.float_type());
-    } else if (factor.is_a) {
-      Digest seed;
-      seed.AddBytes(factor.module);
-      const uint64_t of_module = seed.value();
-      for (int64_t i = 0; i < columns; ++i) {
-        values[i] = SeededNumber(of_module, row * columns + i) /
-                    std::sqrt(static_cast<double>(columns));
-      }
+      values = SavedRun(*start_->factors.at(module + ".weight").a,
+                        row * columns, columns);
+      return;
     }
+    Digest seed;
+    seed.AddBytes(module);
+    const uint64_t of_module = seed.value();
+    for (int64_t i = 0; i < columns; ++i) {
+      values[i] = SeededNumber(of_module, row * columns + i) /
+                  std::sqrt(static_cast<double>(columns));
+    }
+  }
+
+  // `values` are zeros, as a new B stays.
+  void ReadRowOfB(const std::string& module, int64_t expert, int64_t row,
+                  std::vector<double>& values) const {
+    if (!start_) return;
+    const Adapter::Factors& saved = start_->factors.at(module + ".weight");
+    const int64_t first = saved.place.SavedRow(row) * saved.rank;
+    for (int64_t k = 0; k < saved.rank; ++k)
+      values[k] =
+          SavedRun(*saved.b, (first + k) * saved.place.experts + expert, 1)[0];
   }
 
   std::shared_ptr<models::WeightSource> base_;
@@ -260,30 +327,28 @@ llvm::Expected<std::shared_ptr<models::WeightSource>> AddTrainedAdapter(
            ListLeaves(layers, ", "));
   }
   std::map<std::string, std::string> owners;
-  int64_t parameters = 0;
+  double parameters = 0;
+  bool adapts_experts = false;
   for (const auto& [module, place] : chosen) {
     const auto [owner, is_new] = owners.try_emplace(place.name, module);
     lora.adapted[module] = owner->second;
-    parameters += lora.rank * (place.rows + (is_new ? place.columns : 0));
+    const int64_t sides = place.rows + (is_new ? place.columns : 0);
+    parameters +=
+        static_cast<double>(place.experts * RankAt(place, lora.rank)) *
+        static_cast<double>(sides);
+    adapts_experts |= place.stacked;
   }
   const bool has_experts = llvm::any_of(shapes, [](const auto& parameter) {
     return llvm::StringRef(parameter.first).contains(".mlp.experts.");
   });
   recipe.notes.push_back(Format(
-      "{0} {1:N} parameters, on {2} matrices: {3}. All else is frozen{4}.",
+      "{0} {1:N} parameters, on {2} matrices: {3}.{4} All else is frozen{5}.",
       folder.adapter ? "The folder's adapter goes on training its"
                      : "The adapter trains",
-      parameters, owners.size(), ListLeaves(chosen, ", "),
-      has_experts ? ", the routed experts and their routers too" : ""));
-  constexpr const char* kOfExpertsToo[] = {kAllLinear, "gate_proj", "up_proj",
-                                           "down_proj"};
-  if (has_experts && llvm::any_of(kOfExpertsToo, [&](const char* target) {
-        return llvm::is_contained(lora.targets, target);
-      })) {
-    recipe.notes.emplace_back(
-        "Given these targets, PEFT adapts the routed experts of some families "
-        "too, and then needs more memory than this.");
-  }
+      static_cast<int64_t>(std::min<double>(parameters, kMaxBytes)),
+      owners.size(), ListLeaves(chosen, ", "),
+      adapts_experts ? " Each stack of routed experts counts as one." : "",
+      has_experts && !adapts_experts ? ", the routed experts too" : ""));
   return std::make_shared<WeightsWithFactors>(folder, std::move(chosen));
 } catch (const Refusal& refusal) {
   return BadInput("{0}", refusal.what());

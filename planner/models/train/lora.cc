@@ -2,6 +2,7 @@
 
 #include "planner/models/decoder_builder.h"
 #include "planner/models/facts.h"
+#include "planner/models/train/routed_lora.h"
 #include "planner/models/train/trained_parameters.h"
 #include "schema/decoder_ports.h"
 
@@ -39,13 +40,44 @@ Tensor WithAdapter(DecoderBuilder& build, const Linear& layer, const Tensor& x,
               layer.heads});
   build.Enter(layer.module, kAdapterOperator, "lora_A");
   const Tensor narrow = build.Temporary(x.dtype, {x.shape[0], lora.rank});
-  build.Matmul(x, Transpose(a, 0, 1), narrow);
+  // A router may compute in a wider type than the model.
+  build.Matmul(x, Transpose(build.Cast(a, x.dtype), 0, 1), narrow);
   build.Enter(layer.module, kAdapterOperator, "lora_B");
   Tensor sum = build.Temporary(y.dtype, y.shape);
   build.Matmul(
-      narrow, Transpose(b, 0, 1), sum,
+      narrow, Transpose(build.Cast(b, x.dtype), 0, 1), sum,
       {.bias = y, .alpha = lora.alpha / static_cast<double>(lora.rank)});
   return sum;
+}
+
+Tensor WithAdapter(DecoderBuilder& build, const RoutedLinear& layer,
+                   const Tensor& x, const Tensor& choices, const Tensor& y) {
+  const Lora& lora = build.recipe.lora;
+  const Linear& each = layer.each;
+  const auto owner = lora.adapted.find(each.module);
+  if (owner == lora.adapted.end()) return y;
+  const bool is_down = each.partition == Partition::kColumns;
+  const int64_t rank = is_down ? lora.rank : 2 * lora.rank;
+  const Partition divided = layer.weight().partition;
+  const Tensor a =
+      TrainedParameter(build, {owner->second + decoder_ports::kLoraASuffix,
+                               {layer.experts, rank, each.inputs},
+                               is_down ? divided : Partition::kExperts});
+  const Tensor b =
+      TrainedParameter(build, {each.module + decoder_ports::kLoraBSuffix,
+                               {layer.experts, each.outputs, rank},
+                               is_down ? Partition::kExperts : divided});
+  build.Enter(each.module, kAdapterOperator, "lora_A");
+  const Tensor narrow =
+      build.Temporary(x.dtype, WithAxis(choices.shape, 2, rank));
+  build.RoutedMatmul(x, Transpose(a, 1, 2), choices, narrow);
+  const Tensor scaled = build.Apply(
+      Function::kMul, {narrow, lora.alpha / static_cast<double>(lora.rank)},
+      x.dtype);
+  build.Enter(each.module, kAdapterOperator, "lora_B");
+  const Tensor change = build.Temporary(y.dtype, y.shape);
+  build.RoutedMatmul(scaled, Transpose(b, 1, 2), choices, change);
+  return build.Apply(Function::kAdd, {y, change}, y.dtype);
 }
 
 bool IsOfAdapter(const Graph& graph, const Node& node) {

@@ -46,12 +46,19 @@ EXPERT_LAYOUTS = [
     "--batch 1 --tp 4 --sequence-parallel --fsdp 2 --ep 2 --pp 2 --microbatches 2",
 ]
 REFUSED = ["per-layer embeddings down a pipeline", "which --mode train cannot do"]
-# What is trained, and the flags that say so. PEFT makes the last one's adapter.
+# What is trained, and the flags that say so. PEFT makes the last two's adapters.
 METHODS = {
     "full": "",
     "lora": "--lora-rank 3 --lora-alpha 12",
     "adopted": "--lora-rank 2",
+    "all_linear": "--lora-rank 2 --lora-targets all-linear",
 }
+# PEFT leaves their routed experts frozen, whatever `target_modules` says.
+FROZEN_EXPERTS = ("gpt_oss", "llama4", "granitemoe", "gemma4")
+
+
+def adapts_experts(row):
+    return row.experts and not row.name.startswith(FROZEN_EXPERTS)
 
 
 def cases():
@@ -62,6 +69,8 @@ def cases():
         for seed in SEEDS:
             for i, method in enumerate(METHODS):
                 if method == "full" and row in WRAPPERS:
+                    continue
+                if method == "all_linear" and not adapts_experts(row):
                     continue
                 first = (seed + i) * LAYOUTS_A_SEED
                 turns = range(first, first + LAYOUTS_A_SEED)
@@ -121,6 +130,18 @@ def save_random_adapter(row, base, folder):
     )
 
 
+def save_all_linear_adapter(row, base, folder):
+    """On routers and routed experts too."""
+    model = load(row, base)
+    if any(x.numel() == 0 for x in model.parameters()):
+        pytest.skip("PEFT saves invalid factors for a shared expert of no width")
+    torch.manual_seed(0)
+    config = peft.LoraConfig(
+        r=2, lora_alpha=1, target_modules="all-linear", init_lora_weights=False
+    )
+    peft.get_peft_model(model, config).save_pretrained(folder)
+
+
 def values(model):
     return {name: x.numpy().copy() for name, x in model.state_dict().items()}
 
@@ -148,8 +169,9 @@ def test_three_steps(row, seed, method, layout, tmp_path):
         reference("results", config, row.auto_class)[0] / "saved", base
     )
     shutil.copytree(base, given)
-    if method == "adopted":
-        save_random_adapter(row, base, start)
+    makers = {"adopted": save_random_adapter, "all_linear": save_all_linear_adapter}
+    if method in makers:
+        makers[method](row, base, start)
         shutil.copytree(start, given, dirs_exist_ok=True)
 
     clips = (seed + len(layout)) % 2 == 0
