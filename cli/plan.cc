@@ -145,7 +145,7 @@ llvm::Error PlanCommand(const Flags& flags, Report& report) {
     llvm::raw_string_ostream text(report.text);
     if (missed->is_too_large()) PrintPeakBuffers(peak, text);
     for (const Advice& advice :
-         AdviseOnTraining(planned.plan, summary.ranks[missed->rank], peak)) {
+         AdviseOnSettings(planned.plan, summary.ranks[missed->rank], peak)) {
       text << WrapLines(advice.text + '\n');
     }
     return llvm::Error::success();

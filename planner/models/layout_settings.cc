@@ -54,7 +54,8 @@ void KeepSourcesInStage(const DecoderSpec& spec, bool given,
   counts.back() = std::ssize(spec.layers) - begin;
 }
 
-// Of the layer that has the fewest; 0 if none has any.
+}  // namespace
+
 int64_t CountRoutedExperts(const DecoderSpec& spec) {
   int64_t fewest = 0;
   for (const LayerSpec& layer : spec.layers) {
@@ -68,8 +69,6 @@ int64_t CountRoutedExperts(const DecoderSpec& spec) {
   }
   return fewest;
 }
-
-}  // namespace
 
 std::string ResolveTensorParallel(const SettingReader& in) {
   std::string value = in.Count(in.recipe.tp, 1, kMaxWorldSize);
@@ -158,6 +157,13 @@ std::string ResolveExpertSets(const SettingReader& in) {
   const int64_t ranks = recipe.tp * recipe.dp * recipe.fsdp;
   recipe.ep = sets;
   if (sets <= experts && ranks % sets == 0) return value;
+  if (sets <= experts && sets > ranks) {
+    Refuse(
+        "--ep {0} adds no ranks, but divides the experts among those of --tp, "
+        "--dp and --fsdp; raise one of them until their product, now {1}, is a "
+        "multiple of {0}",
+        value, ranks);
+  }
   std::vector<std::string> degrees;
   for (int64_t ep = 1; ep <= std::min(experts, ranks); ++ep) {
     if (ranks % ep == 0) degrees.push_back(std::to_string(ep));

@@ -73,10 +73,12 @@ std::optional<Quantization> QuantizationNamed(const std::string& name,
 QuantizedWeights QuantizedWeights::OfLinearLayers(
     const Quantization& scheme, const std::map<std::string, Dims>& shapes) {
   QuantizedWeights weights{.method = scheme.method};
+  // It stands for bitsandbytes, which transformers keeps from stacked experts.
+  const size_t most_axes = scheme.method == "nf4" ? 2 : 3;
   for (const auto& [name, shape] : shapes) {
     const std::string module = name.substr(0, name.rfind('.'));
     if (IsMatrix(name, shape) && !IsEmbedding(module) && !IsGate(module) &&
-        module != "lm_head") {
+        module != "lm_head" && shape.size() <= most_axes) {
       weights.modules[module] = scheme;
     }
   }

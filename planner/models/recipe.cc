@@ -33,6 +33,12 @@ std::string ResolveSeq(const SettingReader& in) {
     Refuse("--seq {0} is more than the {1} positions that have an embedding",
            value, trained);
   }
+  if (in.recipe.seq > in.spec.LongestSequence()) {
+    in.recipe.notes.push_back(
+        Format("--seq {0} is more than the {1:N} tokens that the model is made "
+               "for.",
+               value, in.spec.LongestSequence()));
+  }
   if (!in.text) {
     in.recipe.notes.push_back(
         Format("--seq is not given, so this is for the config's "
@@ -43,12 +49,17 @@ std::string ResolveSeq(const SettingReader& in) {
 }
 
 std::string ResolveComputeType(const SettingReader& in) {
+  // MXFP4's kernels compute in bf16, and its configs do not say so.
+  const bool is_mxfp4 =
+      in.spec.quantization && in.spec.quantization->method == "mxfp4";
+  const DType unnamed = is_mxfp4 ? DType::kBF16 : DType::kF32;
   if (!in.text && !in.spec.dtype) {
-    in.recipe.notes.emplace_back(
-        "The config names no dtype, so this is for f32; --dtype sets another.");
+    in.recipe.notes.push_back(Format(
+        "The config names no dtype, so this is for {0}; --dtype sets another.",
+        is_mxfp4 ? "bf16" : "f32"));
   }
   std::string value =
-      in.FloatType(in.recipe.dtype, in.spec.dtype.value_or(DType::kF32),
+      in.FloatType(in.recipe.dtype, in.spec.dtype.value_or(unnamed),
                    "bf16, f16, f32 or f64; --weight-dtype and --kv-dtype take "
                    "fewer bits");
   in.recipe.weight_dtype = in.recipe.kv_dtype = in.recipe.dtype;
@@ -116,6 +127,11 @@ std::string ResolveWeightType(const SettingReader& in) {
       scheme->method, scheme->scale_bits == 8 ? "an" : "a", scheme->scale_bits,
       group > 0 ? Format("group of {0}", group) : "row",
       std::string(DTypeName(recipe.weight_dtype))));
+  if (scheme->method == "nf4" && CountRoutedExperts(in.spec) > 0) {
+    recipe.notes.emplace_back(
+        "As in transformers, nf4 leaves the routed experts as they are; "
+        "--weight-dtype int4 quantises them too.");
+  }
   return scheme->method;
 }
 

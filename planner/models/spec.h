@@ -134,11 +134,12 @@ struct DecoderSpec {
     });
   }
 
-  // The most tokens that the model is made for, with RoPE's scaling.
+  // The most tokens that the model is made for, with the scaling that all its
+  // ropes have.
   int64_t LongestSequence() const {
-    int64_t longest = max_positions;
+    int64_t longest = ropes.empty() ? max_positions : kMaxPositions;
     for (const Rope& rope : ropes)
-      longest = std::max(longest, rope.LongestSequence());
+      longest = std::min(longest, rope.LongestSequence());
     return longest;
   }
 };

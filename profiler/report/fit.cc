@@ -135,7 +135,7 @@ void PrintFit(const FitResult& result, llvm::raw_ostream& out) {
   const FitPoint& next = *result.next;
   const RankSummary& missing = next.summary.ranks[MissedBy(next).rank];
   const Peak peak = ExplainPeak(next.plan, missing.rank);
-  for (const Advice& advice : AdviseOnTraining(next.plan, missing, peak)) {
+  for (const Advice& advice : AdviseOnSettings(next.plan, missing, peak)) {
     out << WrapLines(Format("At {0:N}: {1}\n", next.value, advice.text));
   }
   if (limit != "arena") return;
@@ -143,7 +143,7 @@ void PrintFit(const FitResult& result, llvm::raw_ostream& out) {
   if (!options.smallest() && !options.as_given()) {
     out << "More may fit with --arena-budget min.\n";
   }
-  PrintPeakBuffers(peak, out);
+  PrintPeakBuffers(peak, out, Format(" of {0:N}", next.value));
 }
 
 JsonRows AddFitJson(const FitResult& result, llvm::json::Object& report) {

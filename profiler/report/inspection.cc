@@ -41,7 +41,7 @@ class Adviser {
         inspection_(inspection),
         rank_(inspection.rank),
         live_bytes_(inspection.peak.peak.bytes),
-        advice_(AdviseOnTraining(plan, rank_, inspection.peak)) {}
+        advice_(AdviseOnSettings(plan, rank_, inspection.peak)) {}
 
   std::vector<Advice> Advise() {
     OnRewrites();
@@ -49,8 +49,8 @@ class Adviser {
     OnPlacement();
     OnResidents();
     OnState();
-    // A training step that we built has no source for its user to change.
-    if (!from_config_ || !rank_.sharded) OnBuffers();
+    // A model that we built has no source for its user to change.
+    if (!from_config_) OnBuffers();
     OnInputs();
     std::ranges::stable_sort(advice_, std::greater<>(), &Advice::bytes);
     return std::move(advice_);
@@ -146,10 +146,17 @@ class Adviser {
 
   void OnState() {
     if (rank_.cache_bytes > rank_.total_bytes / 4) {
+      // Every tensor-parallel rank has all of a latent cache.
+      const bool latent =
+          std::ranges::any_of(inspection_.state, [](const StateGroup& group) {
+            return group.name.find("latent_cache") != std::string::npos;
+          });
       Add("cache", rank_.cache_bytes,
           Format("Caches are {0} of the total; narrow them with --kv-dtype, "
-                 "lower --batch, --lanes or --seq, or raise --tp or --pp.",
-                 FormatPercent(rank_.cache_bytes, rank_.total_bytes)));
+                 "lower --batch, --lanes or --seq, or {1}.",
+                 FormatPercent(rank_.cache_bytes, rank_.total_bytes),
+                 latent ? "divide them with --dp, --pp or --cp"
+                        : "raise --tp or --pp"));
     } else if (rank_.state_bytes > rank_.total_bytes / 4 && !from_config_) {
       Add("state", rank_.state_bytes,
           Format("State is {0} of the total. If it is a cache, export a "
@@ -293,12 +300,8 @@ Inspection InspectRank(const Plan& plan, const RankSummary& rank) {
   return inspection;
 }
 
-std::vector<Advice> AdviseOnTraining(const Plan& plan, const RankSummary& rank,
+std::vector<Advice> AdviseOnSettings(const Plan& plan, const RankSummary& rank,
                                      const Peak& peak) {
-  if (SettingText(plan, "mode") != "train" || !rank.peak_split ||
-      !rank.sharded) {
-    return {};
-  }
   std::vector<Advice> advice;
   const auto add = [&](const char* key, int64_t bytes, const char* subject,
                        const std::string& remedy) {
@@ -307,6 +310,15 @@ std::vector<Advice> AdviseOnTraining(const Plan& plan, const RankSummary& rank,
         {key, bytes,
          Format("{0} take {1}; {2}.", subject, FormatBytes(bytes), remedy)});
   };
+  if (SettingText(plan, "mode") == "decode" &&
+      SettingCount(plan, "prefill-chunk") > 1) {
+    add("prefill_chunk", rank.arena_bytes, "Prefill's activations",
+        "a smaller --prefill-chunk shrinks them, for more calls");
+  }
+  if (SettingText(plan, "mode") != "train" || !rank.peak_split ||
+      !rank.sharded) {
+    return advice;
+  }
   const PeakSplit& split = *rank.peak_split;
   const PeakActivations activations = SortActivations(peak);
   const int64_t microbatches = SettingCount(plan, "microbatches");

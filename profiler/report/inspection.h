@@ -38,9 +38,9 @@ struct Inspection {
 
 Inspection InspectRank(const Plan& plan, const RankSummary& rank);
 
-// Which flags of --mode train would lower the rank's total, the most bytes
-// first. Empty for any other plan.
-std::vector<Advice> AdviseOnTraining(const Plan& plan, const RankSummary& rank,
+// Which flags of --mode train or decode would lower the rank's total, the most
+// bytes first. Empty for any other plan.
+std::vector<Advice> AdviseOnSettings(const Plan& plan, const RankSummary& rank,
                                      const Peak& peak);
 
 // Never wider than 80 columns, the most useful first.

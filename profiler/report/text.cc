@@ -404,12 +404,14 @@ void PrintVerdicts(const Plan& plan, const Summary& summary,
   out << WrapLines(DescribeScope(summary.scope) + '\n', 0);
 }
 
-void PrintPeakBuffers(const Peak& peak, llvm::raw_ostream& out) {
+void PrintPeakBuffers(const Peak& peak, llvm::raw_ostream& out,
+                      const std::string& whose) {
   if (peak.buffers.empty()) return;
   out << '\n'
-      << ClipEnd(Format("Live at the peak, step {0}{1}", peak.peak.time,
-                        peak.step ? " (" + peak.step->op + ")" : ""),
-                 kTerminalColumns)
+      << ClipEnd(
+             Format("Live at the peak{0}, step {1}{2}", whose, peak.peak.time,
+                    peak.step ? " (" + peak.step->op + ")" : ""),
+             kTerminalColumns)
       << '\n';
   PrintBufferGroups(peak, GroupAlike(peak), out);
 }

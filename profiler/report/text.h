@@ -50,7 +50,8 @@ void PrintRankFigures(const Plan& plan, const Summary& summary,
                       const RankSummary& rank, llvm::raw_ostream& out);
 
 // The largest buffers at the peak, under a heading.
-void PrintPeakBuffers(const Peak& peak, llvm::raw_ostream& out);
+void PrintPeakBuffers(const Peak& peak, llvm::raw_ostream& out,
+                      const std::string& whose = "");
 
 void PrintProfile(const RankSummary& planned, const Profile& profile,
                   llvm::raw_ostream& out);

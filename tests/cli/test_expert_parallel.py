@@ -176,7 +176,7 @@ class SizesTest(ExpertsTest):
 
     def test_refusals_name_what_works(self):
         self.sizes("--tp 2 --dp 3 --ep 4", status=2, says=["--ep 4", "1, 2, 3, 6"])
-        self.sizes("--cp 2 --ep 2", status=2, says=["--ep 2", "choose from 1"])
+        self.sizes("--cp 2 --ep 2", status=2, says=["--ep 2 adds no ranks"])
         self.sizes("--dp 32 --ep 32", status=2, says=["16 experts", "4, 8, 16"])
         TrainingTest.make_model(self)
         self.call("plan", "model", "--tp=2", "--ep=2", status=2, says=["has none"])

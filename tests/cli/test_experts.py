@@ -251,6 +251,17 @@ class ConfigTest(DecoderTest):
                 command = self.plan_of(family, changes)
                 self.call(*command, status=2, says=[next(iter(changes))])
 
+    def test_nf4_leaves_the_experts_and_mxfp4_implies_bf16(self):
+        config = config_of("qwen2_moe")
+        path = self.write("sized.json", json.dumps(config))
+        for method, packs_experts in [("nf4", False), ("int4", True)]:
+            text = self.call("plan", path, "--seq", 4, "--weight-dtype", method)
+            self.assertEqual(f"{method}_routed_matmul" in text, packs_experts)
+        config = config_of("gpt_oss", quantization_config={"quant_method": "mxfp4"})
+        config = {key: value for key, value in config.items() if "dtype" not in key}
+        path = self.write("sized.json", json.dumps(config))
+        self.call("plan", path, "--seq", 4, says=["so this is for bf16"])
+
     def test_layers_for_more_tokens_get_a_note(self):
         command = self.plan_of("glm4_moe", {"num_nextn_predict_layers": 1})
         self.call(*command, says=["num_nextn_predict_layers"])

@@ -29,6 +29,29 @@ class FamilyTest(DecoderTest):
         (output,) = self.report("generate", *files, *asked)["outputs"]
         self.assertEqual(output["tokens"], case["tokens"])
 
+    def config_of(self, name, **changes):
+        return self.write("sized.json", json.dumps(CASES[name]["config"] | changes))
+
+    def test_scaling_of_the_full_layers_alone_does_not_lengthen_the_context(self):
+        stretched = {"full_attention": {"rope_type": "linear", "factor": 8}}
+        config = self.config_of(
+            "gemma3_text",
+            num_hidden_layers=2,
+            layer_types=["sliding_attention", "full_attention"],
+            rope_parameters=stretched,
+            rope_scaling=None,
+        )
+        found = self.report("fit", config, "--vary", "seq", "--capacity", "1GiB")
+        self.assertEqual(found["value"], 64)
+        self.call("plan", config, "--seq", 65, says=["more than the 64 tokens"])
+
+    def test_advice_for_a_latent_cache_and_for_prefill(self):
+        flags = [self.config_of("deepseek_v3"), "--mode", "decode", "--seq", 65536]
+        report = self.report("inspect", *flags, "--prefill-chunk", 64)
+        advice = {item["kind"]: item["text"] for item in report["advice"]}
+        self.assertIn("--dp, --pp or --cp", advice["cache"])
+        self.assertIn("--prefill-chunk", advice["prefill_chunk"])
+
     def test_logits_and_tokens(self):
         for turn, (name, case) in enumerate(CASES.items()):
             model = self.tmp / "model"

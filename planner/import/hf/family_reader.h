@@ -66,7 +66,7 @@ struct RopeRule {
   bool interleaved = false;
   // For a family whose rope_parameters has an entry for each type of layer.
   const char* layer_type = nullptr;
-  // The older key for the base.
+  // The older key for the base, if there is one.
   const char* theta_key = "rope_theta";
   // Whether the types "su" and "yarn" are early names of "longrope".
   bool early_longrope = false;

@@ -127,6 +127,7 @@ size_t FamilyReader::ReadRope(int64_t head_size, const RopeRule& rule) {
     for (const JsonField& keys : objects) {
       if (auto field = keys.Find(key)) return field;
     }
+    if (outer_key == nullptr) return Default(key);
     std::optional<JsonField> outer = Find(outer_key);
     return outer ? outer : Default(outer_key);
   };

@@ -97,7 +97,7 @@ void ReadOlmo3(FamilyReader& in) {
       in.Windowed(ReadOlmoAttention(in), in.ReadWindow(),
                   [](int64_t layer) { return layer % 4 != 3; });
   // transformers gives rope_theta to the full layers alone.
-  in.ReadRopeByLayerType(mixers, "sliding_rope_theta");
+  in.ReadRopeByLayerType(mixers, nullptr);
   in.AddLayers(mixers, mlp);
 }
 
@@ -225,7 +225,7 @@ constexpr Family kDenseFamilies[] = {
      R"({"vocab_size": 50304, "rms_norm_eps": 1e-5, "pad_token_id": 1})"},
     {"OLMo 3", "olmo3", "Olmo3ForCausalLM", ReadOlmo3, R"({
         "vocab_size": 50304, "rms_norm_eps": 1e-5, "pad_token_id": 1,
-        "sliding_window": 4096, "rope_theta": 5e5, "sliding_rope_theta": 5e5})"},
+        "sliding_window": 4096, "rope_theta": 5e5})"},
     {"SmolLM3", "smollm3", "SmolLM3ForCausalLM", ReadSmolLm3, R"({
         "vocab_size": 128256, "hidden_size": 2048, "num_hidden_layers": 36,
         "num_attention_heads": 16, "num_key_value_heads": 4, "rope_theta": 2e6,
