@@ -1,6 +1,16 @@
 """Llama and the families that differ from it in their norms, windows or scales."""
 
-from .family import SEQ, VOCABULARY, Family, flags, layer_types, rope, rope_by_layer_type, sizes, some
+from .family import (
+    SEQ,
+    VOCABULARY,
+    Family,
+    flags,
+    layer_types,
+    rope,
+    rope_by_layer_type,
+    sizes,
+    some,
+)
 
 
 def llama_like(rng):
