@@ -18,7 +18,7 @@ SHAPE = {
     "eos_token_id": None,
 }
 # Many narrow experts, and few wide ones. Each model has about 200M parameters.
-FAMILIES = {
+FAMILIES: dict[str, dict[str, int | str]] = {
     "qwen3_moe": {
         "num_experts": 64,
         "num_experts_per_tok": 8,

@@ -196,10 +196,9 @@ const CacheAccess::Addressing& CacheAccess::AddressingFor(
   const Pointwise seen =
       chunked ? query % window + 1
               : Pointwise(Function::kMinimum, {query + 1, window});
-  const Tensor reach =
-      build_.Compute(".reach", DType::kI64, query.shape,
-                     Choose(token < ViewAs(lengths_, {build_.batch, 1, 1, 1}),
-seen, 0));
+  const Tensor reach = build_.Compute(
+      ".reach", DType::kI64, query.shape,
+      Choose(token < ViewAs(lengths_, {build_.batch, 1, 1, 1}), seen, 0));
   const Tensor key = build_.Apply(
       Function::kAdd,
       {build_.Count(made.slots, 0, cp.size), build_.ValueOf(cp.member)},
@@ -295,8 +294,8 @@ Tensor CacheAccess::MergeRanks(const Tensor& y, const Tensor& log_sum_exp,
   Tensor all = build_.AllGather(Unsqueeze(log_sum_exp, 0), cp.communicator);
   if (sinks) {
     // They count as one more rank, which has no values.
-    const Tensor more =
-        build_.Temporary(all.dtype, WithAxis(log_sum_exp.shape, 0, cp.size + 1));
+    const Tensor more = build_.Temporary(
+        all.dtype, WithAxis(log_sum_exp.shape, 0, cp.size + 1));
     build_.Concat({all, BroadcastTo(*sinks, WithAxis(log_sum_exp.shape, 0, 1))},
                   0, more);
     all = more;
@@ -345,15 +344,16 @@ Tensor CacheAccess::Attend(int64_t layer, const Builder::Qkv& qkv,
   if (const auto& method = recipe.kv_quantization) {
     std::vector<Operand> operands = {Read(HeadsFirst(queries))};
     for (const Tensor& part : cache) operands.push_back(Read(part));
-    operands.push_back(Read(BroadcastTo(
-        *options.mask,
-        {build_.batch, q.shape[2], queries.shape[0], addressing.slots})));
+    operands.push_back(
+        Read(BroadcastTo(*options.mask, {build_.batch, q.shape[2],
+                                         queries.shape[0], addressing.slots})));
     operands.push_back(Write(HeadsFirst(y)));
     operands.push_back(Optional(options.log_sum_exp, Access::kWrite));
     build_.Emit(Op::kOpaque, QuantizedKernel(*method, "attention"),
                 std::move(operands));
   } else {
-    build_.Attention(HeadsFirst(queries), cache.front(), Slice(cache.back(), 3, 0, features), HeadsFirst(y),
+    build_.Attention(HeadsFirst(queries), cache.front(),
+                     Slice(cache.back(), 3, 0, features), HeadsFirst(y),
                      options);
   }
   return log_sum_exp ? MergeRanks(y, *log_sum_exp, scores.sinks) : y;

@@ -85,7 +85,8 @@ class CacheAccess {
 
   bool prefills() const { return prefills_; }
 
-  // Stores the keys and values in the layer's cache, and attends to those there.
+  // Stores the keys and values in the layer's cache, and attends to those
+  // there.
   Tensor Attend(int64_t layer, const Builder::Qkv& qkv, const Scores& scores);
 
   // Stores keys[tokens, batch, 1, features] in a cache that keeps all tokens.
@@ -104,7 +105,8 @@ class CacheAccess {
     Tensor mask;
   };
 
-  const Addressing& AddressingFor(int64_t layer, int64_t kept, const Scores& scores);
+  const Addressing& AddressingFor(int64_t layer, int64_t kept,
+                                  const Scores& scores);
   // The rows' positions. Fails the run if a ring of `period` positions no
   // longer has the keys that one of them would see.
   Tensor CheckedPositions(int64_t window, int64_t period);

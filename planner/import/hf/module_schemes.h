@@ -78,8 +78,8 @@ class ModuleSchemes {
   llvm::StringMap<std::vector<Scheme>> wholes_;
   llvm::StringMap<std::vector<Scheme>> runs_;
   std::vector<Pattern> patterns_;
-  // Whether any rule names a multimodal wrapper, and whether a name or a pattern
-  // may tell experts apart.
+  // Whether any rule names a multimodal wrapper, and whether a name or a
+  // pattern may tell experts apart.
   bool names_wrapper_ = false;
   bool names_differ_ = false;
   bool patterns_differ_ = false;
