@@ -87,12 +87,8 @@ class HeadMaker {
 
   Tensor Projected(size_t index) const {
     if (!all_) return AsHeads(linear_.One(index, x_));
-    const auto rows = [&](size_t i) {
-      return layers_[i].weight().LocalShape(build_.mesh)[0];
-    };
-    int64_t first = 0;
-    for (size_t i = 0; i < index; ++i) first += rows(i);
-    return AsHeads(Slice(*all_, 1, first, rows(index)));
+    return AsHeads(
+        Slice(*all_, 1, linear_.WidthOf(0, index), linear_.WidthOf(index)));
   }
 
   Tensor Queries() {

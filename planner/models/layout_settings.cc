@@ -2,7 +2,6 @@
 #include <algorithm>
 #include <cstdlib>
 #include <numeric>
-#include <variant>
 
 #include "planner/models/setting_reader.h"
 #include "schema/limits.h"
@@ -55,20 +54,6 @@ void KeepSourcesInStage(const DecoderSpec& spec, bool given,
 }
 
 }  // namespace
-
-int64_t CountRoutedExperts(const DecoderSpec& spec) {
-  int64_t fewest = 0;
-  for (const LayerSpec& layer : spec.layers) {
-    const auto of_block = [&](const auto& block) {
-      return block.Parameters(0, spec.hidden);
-    };
-    for (const Parameter& each : std::visit(of_block, layer.feed_forward)) {
-      if (each.is_of_experts() && (fewest == 0 || each.shape[0] < fewest))
-        fewest = each.shape[0];
-    }
-  }
-  return fewest;
-}
 
 std::string ResolveTensorParallel(const SettingReader& in) {
   std::string value = in.Count(in.recipe.tp, 1, kMaxWorldSize);
@@ -146,7 +131,7 @@ std::string ResolveStageLayers(const SettingReader& in) {
 
 std::string ResolveExpertSets(const SettingReader& in) {
   Recipe& recipe = in.recipe;
-  const int64_t experts = CountRoutedExperts(in.spec);
+  const int64_t experts = in.spec.RoutedExperts();
   int64_t sets = 1;
   std::string value = in.Count(sets, 1, kMaxWorldSize);
   if (experts == 0) {

@@ -4,7 +4,7 @@
 
 #include "llvm/ADT/StringRef.h"
 #include "planner/models/decoder_builder.h"
-#include "planner/models/train/routed_lora.h"
+#include "planner/models/train/lora.h"
 #include "planner/models/train/trained_parameters.h"
 #include "planner/models/weight_parts.h"
 #include "schema/support/error.h"
@@ -59,8 +59,8 @@ Tensor TimesMatrix(DecoderBuilder& build, const Tensor& x, const Tensor& matrix,
 void QuantizedProduct(DecoderBuilder& build, const char* work,
                       const Parameter& weight, std::vector<Operand> operands,
                       const Tensor& y) {
-  const Quantization& method = *build.recipe.quantization->Find(
-      weight.name.substr(0, weight.name.rfind('.')));
+  const Quantization& method =
+      *build.recipe.quantization->Find(ParentOf(weight.name));
   for (const Tensor& part :
        AddQuantized(build, weight.name, method, weight.LocalShape(build.mesh),
                     BufferRole::kParameter, Space::kWeight)) {
@@ -253,12 +253,14 @@ Tensor ColumnParallel::StackedRows(int64_t first, int64_t count,
 Tensor ColumnParallel::One(size_t layer, const Tensor& x) const {
   if (!weights_) return ApplyLinear(build_, layers_[layer], x);
   build_.Enter(layers_[layer].module, "linear");
-  const auto rows = [&](size_t i) {
-    return layers_[i].weight().LocalShape(build_.mesh)[0];
-  };
-  int64_t first = 0;
-  for (size_t i = 0; i < layer; ++i) first += rows(i);
-  return StackedRows(first, rows(layer), x);
+  return StackedRows(WidthOf(0, layer), WidthOf(layer), x);
+}
+
+int64_t ColumnParallel::WidthOf(size_t first, size_t count) const {
+  int64_t width = 0;
+  for (size_t i = first; i < first + count; ++i)
+    width += layers_[i].weight().LocalShape(build_.mesh)[0];
+  return width;
 }
 
 std::optional<Tensor> ColumnParallel::All(const Tensor& x) const {
@@ -285,8 +287,7 @@ Tensor RowParallel(DecoderBuilder& build, const Linear& layer, const Tensor& x,
   }
   if (!residual) return y;
   // The decoder layer is two modules up.
-  const llvm::StringRef block = llvm::StringRef(layer.module).rsplit('.').first;
-  build.Enter(block.rsplit('.').first.str(), "add", sum_name);
+  build.Enter(ParentOf(ParentOf(layer.module)), "add", sum_name);
   return build.Apply(Function::kAdd, {*residual, y}, y.dtype);
 }
 

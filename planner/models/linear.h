@@ -11,6 +11,11 @@ namespace memplan::models {
 
 class DecoderBuilder;
 
+// The module that holds a parameter, or another module.
+inline std::string ParentOf(const std::string& name) {
+  return name.substr(0, name.rfind('.'));
+}
+
 struct Linear {
   // Such as "model.layers.0.mlp.up_proj".
   std::string module;
@@ -106,6 +111,8 @@ class ColumnParallel {
   // Those of all, side by side, from one product. Nothing unless the builder
   // merges steps and the weights allow it.
   std::optional<Tensor> All(const Tensor& x) const;
+  // How many outputs this rank has of `count` layers from `first` on.
+  int64_t WidthOf(size_t first, size_t count = 1) const;
 
  private:
   Tensor StackedRows(int64_t first, int64_t count, const Tensor& x) const;

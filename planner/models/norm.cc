@@ -2,6 +2,7 @@
 
 #include "planner/models/decoder_builder.h"
 #include "planner/models/facts.h"
+#include "planner/models/linear.h"
 
 namespace memplan::models {
 namespace {
@@ -39,7 +40,7 @@ Tensor Norm::Build(DecoderBuilder& build, const std::string& module,
 
 Tensor Norm::BuildAcrossRanks(DecoderBuilder& build, const Parameter& weight,
                               const Tensor& x) const {
-  build.Enter(llvm::StringRef(weight.name).rsplit('.').first.str(), "rms_norm");
+  build.Enter(ParentOf(weight.name), "rms_norm");
   const Tensor factors = FactorsOf(build, *this, weight);
   const ProcessGroup& tp = build.mesh.tp;
   if (tp.size == 1) {

@@ -76,7 +76,7 @@ QuantizedWeights QuantizedWeights::OfLinearLayers(
   // It stands for bitsandbytes, which transformers keeps from stacked experts.
   const size_t most_axes = scheme.method == "nf4" ? 2 : 3;
   for (const auto& [name, shape] : shapes) {
-    const std::string module = name.substr(0, name.rfind('.'));
+    const std::string module = ParentOf(name);
     if (IsMatrix(name, shape) && !IsEmbedding(module) && !IsGate(module) &&
         module != "lm_head" && shape.size() <= most_axes) {
       weights.modules[module] = scheme;

@@ -127,7 +127,7 @@ std::string ResolveWeightType(const SettingReader& in) {
       scheme->method, scheme->scale_bits == 8 ? "an" : "a", scheme->scale_bits,
       group > 0 ? Format("group of {0}", group) : "row",
       std::string(DTypeName(recipe.weight_dtype))));
-  if (scheme->method == "nf4" && CountRoutedExperts(in.spec) > 0) {
+  if (scheme->method == "nf4" && in.spec.RoutedExperts() > 0) {
     recipe.notes.emplace_back(
         "As in transformers, nf4 leaves the routed experts as they are; "
         "--weight-dtype int4 quantises them too.");

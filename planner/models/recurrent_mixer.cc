@@ -94,15 +94,9 @@ void RecurrentLayer::Begin(DecoderBuilder& build, const Tensor& x) {
   all_ = linear_.emplace(build, module_ + ".in_proj", inward_).All(x);
 }
 
-int64_t RecurrentLayer::LocalWidth(size_t projection) const {
-  return inward_[projection].weight().LocalShape(build_->mesh)[0];
-}
-
 Tensor RecurrentLayer::Projected(size_t first, size_t count) const {
-  int64_t before = 0;
-  int64_t width = 0;
-  for (size_t i = 0; i < first + count; ++i)
-    (i < first ? before : width) += LocalWidth(i);
+  const int64_t before = linear_->WidthOf(0, first);
+  const int64_t width = linear_->WidthOf(first, count);
   return ViewAs(all_ ? Slice(*all_, 1, before, width) : linear_->One(first, x_),
                 {build_->tokens.local, build_->batch, width});
 }
@@ -111,8 +105,8 @@ RecurrentLayer::Convolved RecurrentLayer::Convolve() const {
   DecoderBuilder& build = *build_;
   const int64_t tokens = build.tokens.local;
   const int64_t earlier = mixer_.taps - 1;
-  const int64_t keys = 2 * LocalWidth(0);
-  const int64_t values = LocalWidth(2);
+  const int64_t keys = 2 * linear_->WidthOf(0);
+  const int64_t values = linear_->WidthOf(2);
   const std::string conv = module_ + ".conv1d";
   build.Enter(conv, "conv1d");
   const Tensor window = build.New(

@@ -73,7 +73,6 @@ class RecurrentLayer {
   // Of the convolution of the queries, keys and values.
   std::vector<Parameter> Filters() const;
   std::vector<Parameter> FilterBiases() const;
-  int64_t LocalWidth(size_t projection) const;
   // [tokens, batch, features], of `count` neighbouring projections if they come
   // from one product, and else of one.
   Tensor Projected(size_t first, size_t count = 1) const;

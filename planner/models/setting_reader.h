@@ -84,9 +84,6 @@ struct SettingReader {
   }
 };
 
-// Of the layer that has the fewest; 0 if none has any.
-int64_t CountRoutedExperts(const DecoderSpec& spec);
-
 // Those that divide a model among ranks (layout_settings.cc).
 std::string ResolveTensorParallel(const SettingReader& in);
 std::string ResolveSequenceParallel(const SettingReader& in);

@@ -134,6 +134,17 @@ struct DecoderSpec {
     });
   }
 
+  // Of the layer that has the fewest; 0 if none has any.
+  int64_t RoutedExperts() const {
+    int64_t fewest = 0;
+    for (const LayerSpec& layer : layers) {
+      const auto* block = std::get_if<Experts>(&layer.feed_forward);
+      if (block && (fewest == 0 || block->router.experts < fewest))
+        fewest = block->router.experts;
+    }
+    return fewest;
+  }
+
   // The most tokens that the model is made for, with the scaling that all its
   // ropes have.
   int64_t LongestSequence() const {

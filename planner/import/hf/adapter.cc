@@ -11,6 +11,7 @@
 
 #include "planner/import/hf/bare_parameters.h"
 #include "planner/import/hf/readers.h"
+#include "planner/models/linear.h"
 
 namespace memplan::hf {
 namespace {
@@ -172,8 +173,7 @@ std::vector<WantedFactors> FactorsWanted(const JsonField& root,
   }
   const auto place = FindBareParameter(config, name, shape);
   if (!place || !ChoosesBare(root, *place)) return wanted;
-  const std::string down =
-      DownOfExperts(name.substr(0, name.rfind('.'))) + ".weight";
+  const std::string down = DownOfExperts(models::ParentOf(name)) + ".weight";
   const auto of_down = FindBareParameter(config, down, shapes.at(down));
   wanted.emplace_back(
       place->FactorModule(of_down && ChoosesBare(root, *of_down)), at(*place));

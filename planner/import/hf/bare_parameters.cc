@@ -2,6 +2,7 @@
 
 #include "llvm/ADT/STLExtras.h"
 #include "llvm/ADT/StringRef.h"
+#include "planner/models/linear.h"
 
 namespace memplan::hf {
 namespace {
@@ -23,9 +24,7 @@ constexpr struct {
                       {"up_proj", "w3", "gate_up_proj", 1, 2},
                       {"down_proj", "w2", "down_proj", 0, 1}};
 
-std::string ParentOf(const std::string& name) {
-  return name.substr(0, name.rfind('.'));
-}
+using models::ParentOf;
 
 }  // namespace
 

@@ -7,6 +7,7 @@
 #include "llvm/ADT/STLExtras.h"
 #include "planner/import/hf/saved_weights.h"
 #include "planner/ir/refusal.h"
+#include "planner/models/linear.h"
 #include "schema/decoder_ports.h"
 #include "schema/limits.h"
 
@@ -90,7 +91,7 @@ class HeaderAuditor {
     std::vector<SavedPlace> places =
         config_.saved.PlacesOf(name, shape, shapes_);
     const bool is_matrix = models::IsMatrix(name, shape);
-    const std::string module = llvm::StringRef(name).rsplit('.').first.str();
+    const std::string module = models::ParentOf(name);
     for (SavedPlace& place : places) {
       const Parts parts = is_matrix ? PartsAt(place, 0) : Parts();
       if (!parts.empty() && !IsPlain(place, 0, parts))

@@ -255,7 +255,7 @@ models::QuantizedWeights ModuleSchemes::Resolve(
   int64_t work = 0;
   for (const auto& [name, shape] : shapes) {
     if (!models::IsMatrix(name, shape)) continue;
-    const std::string module = llvm::StringRef(name).rsplit('.').first.str();
+    const std::string module = models::ParentOf(name);
     std::vector<SavedPlace> places = config.saved.PlacesOf(name, shape, shapes);
     // Rules for a tied head are not the embedding's.
     if (name != kHeadName && places.back().name == kHeadName) places.pop_back();

@@ -4,7 +4,6 @@
 #include <initializer_list>
 #include <string>
 #include <utility>
-#include <variant>
 
 #include "llvm/ADT/STLExtras.h"
 #include "llvm/ADT/StringExtras.h"
@@ -22,12 +21,6 @@ constexpr double kTwoScalesBits = 64;
 
 void RefuseIfSet(const JsonField& keys, const char* key) {
   if (const auto field = keys.FindSet(key)) RefuseToSize(*field);
-}
-
-bool HasRoutedExperts(const Config& config) {
-  return llvm::any_of(config.layers, [](const models::LayerSpec& layer) {
-    return std::holds_alternative<models::Experts>(layer.feed_forward);
-  });
 }
 
 double ModelBits(const Config& config) {
@@ -180,7 +173,7 @@ ModuleSchemes ReadBitsAndBytes(const JsonField& keys, Config& config) {
   // A list replaces the default.
   schemes.takes_head = keys.Find("llm_int8_skip_modules").has_value();
   schemes.of_experts.reset();
-  if (HasRoutedExperts(config)) {
+  if (config.RoutedExperts() > 0) {
     config.notes.emplace_back(
         "As in transformers, bitsandbytes leaves the routed experts as they "
         "are, unless the checkpoint's headers show them quantised");
@@ -338,7 +331,7 @@ ModuleSchemes ReadModelOpt(const JsonField& field, Config& config) {
   }
   schemes.of_linear_layers = schemes.of_experts = ReadModelOptScheme(keys);
   // NVIDIA's mixtures keep much of the rest in 16 bits, and differ in what.
-  if (!has_list && schemes.of_experts && HasRoutedExperts(config)) {
+  if (!has_list && schemes.of_experts && config.RoutedExperts() > 0) {
     schemes.of_linear_layers.reset();
     config.notes.emplace_back(
         "ModelOpt's settings have no exclude_modules, so without the "

@@ -12,6 +12,7 @@
 #include "llvm/ADT/StringExtras.h"
 #include "planner/import/hf/bare_parameters.h"
 #include "planner/import/hf/readers.h"
+#include "planner/models/linear.h"
 #include "schema/decoder_ports.h"
 #include "schema/limits.h"
 #include "schema/support/digest.h"
@@ -42,7 +43,7 @@ using LinearPlaces = std::map<std::string, TargetPlace>;
 LinearPlaces FindLinearLayers(const Config& config, const Shapes& shapes) {
   LinearPlaces layers;
   for (const auto& [name, shape] : shapes) {
-    const std::string module = llvm::StringRef(name).rsplit('.').first.str();
+    const std::string module = models::ParentOf(name);
     if (auto bare = FindBareParameter(config, name, shape)) {
       layers[module] = std::move(*bare);
       continue;
@@ -153,8 +154,7 @@ LinearPlaces ContinueAdapter(const Adapter& adapter, const LinearPlaces& layers,
       models::ShortestText(alpha);
   LinearPlaces chosen;
   for (const auto& [matrix, factors] : adapter.factors) {
-    const auto layer =
-        layers.find(llvm::StringRef(matrix).rsplit('.').first.str());
+    const auto layer = layers.find(models::ParentOf(matrix));
     if (layer == layers.end()) {
       Refuse("{0} adapts '{1}', which --lora-rank leaves frozen",
              kAdapterWeights, matrix);

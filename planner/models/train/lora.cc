@@ -2,7 +2,6 @@
 
 #include "planner/models/decoder_builder.h"
 #include "planner/models/facts.h"
-#include "planner/models/train/routed_lora.h"
 #include "planner/models/train/trained_parameters.h"
 #include "schema/decoder_ports.h"
 

@@ -29,6 +29,10 @@ struct Lora {
 // adapter, if it has one.
 Tensor WithAdapter(DecoderBuilder& build, const Linear& layer, const Tensor& x,
                    const Tensor& y);
+// Likewise for routed experts, each of which has factors of its own. Gate and
+// up share an A of twice the rank, as in PEFT.
+Tensor WithAdapter(DecoderBuilder& build, const RoutedLinear& layer,
+                   const Tensor& x, const Tensor& choices, const Tensor& y);
 
 bool IsOfAdapter(const Graph& graph, const Node& node);
 
